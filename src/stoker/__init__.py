@@ -1,0 +1,43 @@
+"""Stoker: fast, exact, local LLM inference."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stoker.errors import EngineError, ModelError, RequestError, StokerError
+
+__all__ = [
+    "Choice",
+    "Completion",
+    "Delta",
+    "EngineError",
+    "Frame",
+    "Logprob",
+    "Model",
+    "ModelError",
+    "Reply",
+    "RequestError",
+    "Session",
+    "Speculation",
+    "StokerError",
+    "Stream",
+    "ToolCall",
+    "Usage",
+    "load",
+]
+
+if TYPE_CHECKING:
+    from stoker.generation.completion import Completion, Stream
+    from stoker.generation.frames import Choice, Delta, Frame, Logprob, Reply, Speculation, ToolCall, Usage
+    from stoker.generation.model import Model, load
+    from stoker.generation.session import Session
+else:
+    # The engine process and `stoker --help` import this package too, and need none of the frontend.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        homes = {"Completion": "completion", "Stream": "completion", "Session": "session"}
+        homes |= {"Model": "model", "load": "model"}
+        return getattr(import_module(f"stoker.generation.{homes.get(name, 'frames')}"), name)
+
+    def __dir__() -> list[str]:
+        return list(__all__)

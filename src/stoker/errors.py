@@ -1,0 +1,26 @@
+"""The errors that Stoker raises. Each message is one line, fit to show to a user."""
+
+
+class StokerError(Exception):
+    """Base of every error that Stoker raises on purpose."""
+
+
+class ModelError(StokerError):
+    """A model is missing, damaged or unsupported, or cannot be loaded with the given options."""
+
+
+class RequestError(StokerError, ValueError):
+    """The caller asked for something that cannot be served as written. `param` names the field."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str = "invalid_value") -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(StokerError):
+    """The engine failed or is gone; the request was not at fault."""
+
+    def __init__(self, message: str, *, code: str = "engine_error") -> None:
+        super().__init__(message)
+        self.code = code

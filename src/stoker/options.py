@@ -1,0 +1,77 @@
+"""How a model is loaded: the options that the command line, the library and the engine process share."""
+
+import re
+import sys
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from stoker.errors import RequestError
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None leaves the choice to the engine."""
+
+    threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
+    context: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    runtime: Literal["auto", "native"] = "auto"
+    weights: Literal["q8", "q4", "bf16"] | None = None
+    kv_memory: Positive | None = None
+    kv_bits: Literal[16, 8] = 16
+    disk_cache: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_running: Positive = 32
+    max_queue: Annotated[int, msgspec.Meta(ge=0)] | None = None  # a server has a limit; a program needs none
+    speculate: Annotated[str, msgspec.Meta(pattern="^(auto|off|lookup|mtp|draft:.+)$")] = "auto"
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.speculate.removeprefix("draft:") if self.speculate.startswith("draft:") else None
+
+
+def engine_options(**given: Any) -> EngineOptions:
+    """Check options as users write them: None means absent, and a size may be text such as "4G"."""
+    values = {name: value for name, value in given.items() if value is not None}
+    for name in ("kv_memory", "disk_cache"):
+        if isinstance(size := values.get(name), str):
+            values[name] = parse_size(size, name)
+    for name, value in values.items():
+        try:
+            msgspec.convert({name: value}, EngineOptions)
+        except msgspec.ValidationError as error:
+            reason = str(error).partition(" - at ")[0]
+            raise RequestError(f"{name}={value!r} is not a valid option: {reason}", param=name) from None
+    return msgspec.convert(values, EngineOptions)
+
+
+def parse_size(text: str, name: str) -> int:
+    """Bytes from "512M", "1.5 GB", "2GiB" or "4096". Units are powers of 1024."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?\s*", text, re.IGNORECASE)
+    if not match:
+        raise RequestError(f"{name}={text!r} is not a size; write it like 512M or 4G", param=name)
+    return int(float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())))
+
+
+def format_size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+class EngineLaunch(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything that an engine process is told at its start.
+
+    A `supervised` engine exits when its standard input closes, and writes the reason for a failed start to its
+    standard output, for its parent to report. Logs go to standard error either way.
+    """
+
+    path: str
+    name: str
+    connect: str
+    options: EngineOptions = EngineOptions()
+    index: int = 0
+    supervised: bool = False
+    log_level: int = 20
+
+    def command(self) -> list[str]:
+        # -P keeps the working directory off the module path, where a user's file could shadow a dependency.
+        return [sys.executable, "-P", "-m", "stoker.engine", msgspec.json.encode(self).decode()]

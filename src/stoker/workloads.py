@@ -1,0 +1,52 @@
+"""The four workloads by which speed is stated, for any engine that can continue token ids."""
+
+import random
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+
+class Timing(NamedTuple):
+    """Seconds from sending the requests."""
+
+    first_token: float
+    last_token: float
+
+
+# Generates exactly so many tokens, greedily, for each of the prompts at once.
+Generate = Callable[[list[list[int]], int], Timing]
+
+
+class Workload(NamedTuple):
+    name: str
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    timed: Literal["prompt", "output", "all"]
+
+    def prompts(self, vocab_size: int, repeat: int) -> list[list[int]]:
+        """Random ids. Repeats share a prompt only where it is not timed, so a cache saves waiting and nothing else."""
+        chance = random.Random(f"{self.name} {0 if self.timed == 'output' else repeat}")
+        ordinary = range(vocab_size // 10, vocab_size * 9 // 10)  # control tokens lie at either end
+        return [chance.choices(ordinary, k=self.prompt_tokens) for _ in range(self.requests)]
+
+    def measure(self, generate: Generate, vocab_size: int, repeat: int) -> float:
+        return self.rate(*generate(self.prompts(vocab_size, repeat), self.output_tokens))
+
+    def rate(self, first_token: float, last_token: float) -> float:
+        """Tokens per second."""
+        if self.timed == "prompt":
+            return self.requests * self.prompt_tokens / first_token
+        if self.timed == "output":
+            return self.requests * (self.output_tokens - 1) / (last_token - first_token)
+        return self.requests * self.output_tokens / last_token
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("prefill", 1, 512, 1, "prompt"),
+        Workload("decode", 1, 4, 64, "output"),
+        Workload("batch16", 16, 8, 48, "all"),
+        Workload("deep", 1, 4096, 33, "output"),
+    ]
+}
