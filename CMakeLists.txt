@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(stoker LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Equal bits need every rounding to be where the source puts it.
+add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
+
+add_subdirectory(csrc)
+
+if(STOKER_KERNEL_DRIVER)
+  add_executable(driver tests/kernels/driver.cpp)
+  target_link_libraries(driver PRIVATE stoker_core)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_kernels csrc/module.cpp)
+  target_link_libraries(_kernels PRIVATE stoker_core)
+  install(TARGETS _kernels LIBRARY DESTINATION stoker)
+endif()

@@ -1,0 +1,27 @@
+# The kernels as a static library that needs no Python, so that it can also be cross-compiled for tests.
+find_package(Threads REQUIRED)
+
+add_library(stoker_core STATIC dispatch.cpp experts.cpp program.cpp program_state.cpp workers.cpp)
+target_include_directories(stoker_core PUBLIC .)
+target_link_libraries(stoker_core PUBLIC Threads::Threads)
+
+function(add_instruction_set isa)
+  add_library(kernels_${isa} OBJECT kernels/table.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE STOKER_ISA=${isa} STOKER_${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_sources(stoker_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+else()
+  set(processor ${CMAKE_SYSTEM_PROCESSOR})
+endif()
+
+add_instruction_set(plain)
+if(processor MATCHES "^(x86_64|amd64|AMD64)$")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()

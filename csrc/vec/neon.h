@@ -1,0 +1,35 @@
+// AArch64 NEON with the dot-product extension. `vec.h` says what each name means.
+#pragma once
+
+constexpr int kTileVectors = 4, kTileTokens = 4, kAttentionVectors = 4, kAttentionRows = 6;
+constexpr bool kFusedMultiplyAdd = true, kSignedDot = true;
+template <int Bits> constexpr int kNarrowSteps = 0;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats min(Floats a, Floats b) { return vminq_f32(a, b); }
+INLINE float reduce_max(Floats a) { return vmaxvq_f32(a); }
+INLINE float reduce_add(Floats a) { return vaddvq_f32(a); }
+INLINE int32_t reduce_add(Ints a) { return vaddvq_s32(a); }
+INLINE Ints round_to_ints(Floats a) { return vcvtnq_s32_f32(a); }
+
+INLINE Floats load_f16(const void* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+INLINE Ints load_u16(const void* from) { return Ints(vmovl_u16(read<uint16x4_t>(from))); }
+INLINE Ints load_i8(const void* from) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
+}
+INLINE void store_f16(void* to, Floats a) { write(to, vcvt_f16_f32(a)); }
+INLINE void store_i8(void* to, Ints a) {
+    int16x4_t shorts = vmovn_s32(a);
+    write(to, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+}
+
+INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
+    return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+}
+
+template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints activations) {
+    return vdotq_s32(sums, int8x16_t(codes), int8x16_t(activations));
+}
+
+INLINE Ints widen(Ints sums) { return sums; }
