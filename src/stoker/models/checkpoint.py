@@ -1,0 +1,55 @@
+"""A model on disk, described the same way whether it is a safetensors folder or a GGUF file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+import msgspec
+
+from stoker.errors import ModelError
+from stoker.models.tensors import Tensor
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    format: Literal["safetensors", "gguf"]
+    config: dict[str, Any]  # as in config.json; a GGUF file's keys are translated
+    tensors: dict[str, Tensor]  # under the file's own names
+    metadata: dict[str, Any]  # a GGUF file's keys and values, with arrays as lists; empty for safetensors
+    vocab_size: int
+    end_tokens: frozenset[int]
+    sampling_defaults: dict[str, float | int]  # any of temperature, top_k, top_p, min_p and repetition_penalty
+    unsupported: str = ""  # what of a GGUF file's metadata the config does not express
+
+    @property
+    def config_file(self) -> Path:
+        return self.path if self.format == "gguf" else self.path / "config.json"
+
+    def settings(self, schema: type[T]) -> T:
+        """The config, checked against `schema`. Null means absent, unless the field can be None."""
+        nullable = {field.name for field in msgspec.structs.fields(schema) if type(None) in get_args(field.type)}
+        try:
+            return msgspec.convert({k: v for k, v in self.config.items() if v is not None or k in nullable}, schema)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"{self.config_file}: unsupported model configuration: {error}") from None
+
+
+def read_json(file: Path, *, required: bool = True) -> dict[str, Any]:
+    """A model's JSON file, also as Windows editors save it."""
+    try:
+        value = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        if required:
+            raise ModelError(f"{file} is missing") from None
+        return {}
+    except OSError as error:
+        raise ModelError(f"{file} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{file} must hold a JSON object")
+    return value

@@ -1,0 +1,151 @@
+"""A GGUF file's vocabulary, restated as a tokenizer.json that splits text as llama.cpp does."""
+
+import re
+from typing import Any, NamedTuple
+
+from stoker.models.tokenizer import SPACE_MARK, Tokenizer
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+# The first three keys are those of older files.
+_FIM_ROLES = {
+    "prefix": "prefix", "suffix": "suffix", "middle": "middle",
+    "fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle",
+    "fim_rep": "repository", "fim_sep": "file", "fim_pad": "pad",
+}  # fmt: skip
+
+
+class _Splitter(NamedTuple):
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp knows the case of ASCII letters only.
+_UPPER, _LOWER = r"(?:[^\P{L}a-z]|\p{M})", r"(?:[^\P{L}A-Z]|\p{M})"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, marks: str = "") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[\p{{L}}{marks}]+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+# Keyed by `tokenizer.ggml.pre`.
+SPLITTERS = {
+    name: splitter
+    for names, splitter in {
+        "default": _Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+        "gpt-2 phi-2 mpt olmo": _Splitter((_GPT2,)),
+        "smollm starcoder refact command-r": _Splitter((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3": _Splitter((_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
+        "dbrx smaug-bpe": _Splitter((_words(r"\p{N}{1,3}"),)),
+        "qwen2 deepseek-r1-qwen stablelm2": _Splitter((_words(r"\p{N}"),)),
+        "qwen35": _Splitter((_words(r"\p{N}", marks=r"\p{M}"),)),
+        "tekken pixtral": _Splitter((_cased_words(r"\p{N}"),), whole_words=True, adds_bos=True),
+        "gpt-4o": _Splitter((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+    }.items()
+    for name in names.split()
+}
+
+
+def gguf_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    pieces: list[str] = fields["tokens"]
+    kinds: list[int] = fields.get("token_type") or [_NORMAL] * len(pieces)
+    if (model := fields.get("model")) == "gpt2":
+        spec, adds_bos = _byte_level(fields)
+    elif model == "llama":
+        fields = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | fields
+        spec, adds_bos = _sentencepiece(fields, kinds), True
+    elif model == "gemma4":
+        fields["add_bos_token"] = True  # early files deny it, but the model needs it
+        spec, adds_bos = _space_marked(fields, fields["merges"], prefix=False), True
+    else:
+        raise ValueError(f"the tokenizer model {model!r} is not supported")
+    for key in ("normalizer.lowercase", "normalizer.strip_accents"):
+        if fields.get(key):
+            raise ValueError(f"tokenizer.ggml.{key} is not supported")
+    if model != "llama" and fields.get("metaspace.prepend_scheme", "never") != "never":
+        raise ValueError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
+
+    spec["model"] |= {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    # The converter calls some of Gemma 4's control tokens user-defined, only so that llama.cpp prints them.
+    spec["added_tokens"] = [
+        {"id": token, "content": piece, "special": kind != _USER_DEFINED or model == "gemma4", **flags}
+        for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True))
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and piece
+    ]
+    # Phi-3's markers swallow the white space after them. Files do not record it, so the model's name must tell.
+    if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
+        for added in spec["added_tokens"]:
+            added["rstrip"] = added["content"] not in ("<unk>", "<s>", "<|endoftext|>")
+    names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+    ids = {
+        name: token for key, name in names.items() if 0 <= (token := fields.get(f"{key}_token_id", -1)) < len(pieces)
+    }
+    named_tokens = {name: pieces[token] for name, token in ids.items()}
+    fim_ids = {role: fields[f"{key}_token_id"] for key, role in _FIM_ROLES.items() if f"{key}_token_id" in fields}
+    tokenizer = Tokenizer({"version": "1.0", **spec}, named_tokens, metadata.get("tokenizer.chat_template"), fim_ids)
+    if "bos_token" in ids and fields.get("add_bos_token", adds_bos):
+        tokenizer.start_ids = [ids["bos_token"]]
+    return tokenizer
+
+
+def _byte_level(fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    name = fields.get("pre") or "default"
+    if (splitter := SPLITTERS.get(name)) is None:
+        raise ValueError(f"the pre-tokenizer {name!r} is not supported")
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitter.patterns
+    ]
+    spec = {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "model": {"merges": fields["merges"], "ignore_merges": splitter.whole_words},
+        "decoder": to_bytes,
+    }
+    return spec, splitter.adds_bos
+
+
+def _sentencepiece(fields: dict[str, Any], kinds: list[int]) -> dict[str, Any]:
+    """SentencePiece joins the two neighbours that make the piece with the best score. That is a list of merges."""
+    pieces: list[str] = fields["tokens"]
+    scores: list[float] = fields.get("scores") or [0.0] * len(pieces)
+    normal = {piece: score for piece, score, kind in zip(pieces, scores, kinds, strict=True) if kind == _NORMAL}
+    merges = [
+        (piece[:cut], piece[cut:])
+        # Runs of spaces share one score, and the leftmost pair wins: the longer run, which is still growing.
+        for piece in sorted(normal, key=lambda piece: (-normal[piece], -len(piece)))
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in normal and piece[cut:] in normal
+    ]
+    return _space_marked(fields, merges, prefix=fields.get("add_space_prefix", True))
+
+
+def _space_marked(fields: dict[str, Any], merges: list[Any], *, prefix: bool) -> dict[str, Any]:
+    """Merges over characters, with a mark for the space, and bytes for what has no piece."""
+    pieces: list[str] = fields["tokens"]
+    unknown = fields.get("unknown_token_id")
+    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
+    decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "}]
+    if prefix:
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
+        decoders += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": {
+            "merges": merges,
+            "byte_fallback": "<0x00>" in pieces,
+            "unk_token": None if unknown is None else pieces[unknown],
+        },
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }

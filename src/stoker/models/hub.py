@@ -1,0 +1,93 @@
+"""Models on the Hugging Face Hub, kept in the cache that other tools share."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from stoker.errors import ModelError
+
+_INDEX = "model.safetensors.index.json"
+_REQUIRED = ("config.json", "tokenizer.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATES)
+_PART = r"(?:-\d{5}-of-(?P<count>\d{5}))?\.gguf"
+
+
+def fetch(repository: str, quant: str | None) -> Path:
+    """The model's folder, or its GGUF file if `quant` is given. A complete cached copy needs no network."""
+    return _find_cached(repository, quant) or _download(repository, quant)
+
+
+def _find_cached(repository: str, quant: str | None) -> Path | None:
+    # The cache's layout is documented, and importing its library would be a good part of our start-up time.
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    root = Path(os.path.expandvars(cache)).expanduser().absolute() / f"models--{repository.replace('/', '--')}"
+    try:
+        snapshot = root / "snapshots" / (root / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+    files = {file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()}
+    if quant:
+        return snapshot / parts[0] if (parts := _gguf_parts(files, quant)) else None
+    return snapshot if files >= {*_REQUIRED, *_weight_files(snapshot)} else None
+
+
+def _download(repository: str, quant: str | None) -> Path:
+    from huggingface_hub import errors, list_repo_files, snapshot_download
+
+    def download(names: Collection[str]) -> Path:
+        return Path(str(snapshot_download(repository, allow_patterns=[glob.escape(name) for name in names])))
+
+    try:
+        files = set(list_repo_files(repository))
+        if quant and (parts := _gguf_parts(files, quant)):
+            return download(parts) / parts[0]
+        if quant or not (files >= set(_REQUIRED) and files & {_INDEX, "model.safetensors"}):
+            raise ModelError(_explain_absence(repository, quant, files))
+        # Weights come last, so that having them means having everything.
+        return download(_weight_files(download([*_REQUIRED, *_OPTIONAL, _INDEX])))
+    except ModelError:
+        raise
+    except errors.GatedRepoError:
+        raise ModelError(f"{repository} is gated: accept its terms on Hugging Face, then set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise ModelError(f"{repository} is neither a local path nor a Hugging Face model that you can read") from None
+    except Exception as error:  # the library lets the errors of its HTTP and storage clients through
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise ModelError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
+
+
+def _weight_files(folder: Path) -> set[str]:
+    try:
+        return set(map(str, json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+    except FileNotFoundError:
+        return {"model.safetensors"}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise ModelError(f"{folder / _INDEX} is damaged") from None
+
+
+def _gguf_parts(files: Collection[str], quant: str) -> list[str]:
+    """All parts of the model with this quantization, in order; nothing if one is absent."""
+    pattern = re.compile(rf"(?P<stem>(?:.*[-._/])?{re.escape(quant)}){_PART}", re.IGNORECASE)
+    matches = [match for name in files if "mmproj" not in name and (match := pattern.fullmatch(name))]
+    if not matches:
+        return []
+    best = min(matches, key=lambda match: (len(match["stem"]), len(match[0]), match[0]))
+    if not (count := best["count"]):
+        return [best[0]]
+    parts = [f"{best['stem']}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
+    return parts if all(part in files for part in parts) else []
+
+
+def _explain_absence(repository: str, quant: str | None, files: Collection[str]) -> str:
+    pattern = re.compile(rf"(\w+){_PART}$")
+    offered = sorted({match[1] for name in files if "mmproj" not in name and (match := pattern.search(name))})
+    if offered:
+        problem = f"has no complete {quant} file" if quant else "holds GGUF files"
+        return f"{repository} {problem}; write {repository}:QUANT with one of {', '.join(offered)}"
+    missing = "GGUF files" if quant else next((name for name in _REQUIRED if name not in files), "model.safetensors")
+    return f"{repository} has no {missing}"

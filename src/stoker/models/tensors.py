@@ -1,0 +1,90 @@
+"""Tensors as they lie in a checkpoint's files, read on demand."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import ModelError
+
+
+class Block(NamedTuple):
+    values: int
+    size: int
+
+
+# The element types that can be read, by their GGUF names.
+BLOCKS = {
+    "F32": Block(1, 4),
+    "F16": Block(1, 2),
+    "BF16": Block(1, 2),
+    "Q8_0": Block(32, 34),
+    "Q4_0": Block(32, 18),
+    "Q4_1": Block(32, 20),
+    "Q5_0": Block(32, 22),
+    "Q5_1": Block(32, 24),
+    "IQ4_NL": Block(32, 18),
+    "IQ4_XS": Block(256, 136),
+    "Q4_K": Block(256, 144),
+    "Q5_K": Block(256, 176),
+    "Q6_K": Block(256, 210),
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]  # outermost first
+    file: Path
+    offset: int
+
+    def check_readable(self) -> None:
+        if self.type not in BLOCKS:
+            raise ModelError(
+                f"{self.file}: tensor {self.name} has the unsupported type {self.type}; supported: {', '.join(BLOCKS)}"
+            )
+
+    @property
+    def row_size(self) -> int:
+        self.check_readable()
+        block = BLOCKS[self.type]
+        blocks, rest = divmod(self.shape[-1] if self.shape else 1, block.values)
+        if rest:
+            raise ModelError(f"{self.file}: tensor {self.name} does not fill whole {self.type} blocks")
+        return blocks * block.size
+
+    def check_within(self, file_size: int) -> None:
+        """A type that cannot be read is left for whoever needs the tensor to refuse."""
+        end = self.offset + (self.row_size * math.prod(self.shape[:-1]) if self.type in BLOCKS else 0)
+        if end > file_size:
+            raise ModelError(f"{self.file} is truncated: it has {file_size:,} bytes, but {self.name} ends at {end:,}")
+
+    def rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """The stored bytes of some rows, as [rows, bytes]."""
+        count = (math.prod(self.shape[:-1]) if stop is None else stop) - start
+        data = np.fromfile(self.file, np.uint8, count * self.row_size, offset=self.offset + start * self.row_size)
+        if data.size != count * self.row_size:
+            raise ModelError(f"{self.file} is truncated inside tensor {self.name}")
+        return data.reshape(count, self.row_size)
+
+    def part(self, start: int, count: int) -> "Tensor":
+        """Some consecutive rows, as a matrix."""
+        name, shape = f"{self.name}[{start}:{start + count}]", (count, self.shape[-1])
+        return replace(self, name=name, shape=shape, offset=self.offset + start * self.row_size)
+
+    def floats(self) -> NDArray[np.float32]:
+        if self.type not in ("F32", "F16", "BF16"):
+            raise ModelError(f"{self.file}: tensor {self.name} must hold floats, not {self.type}")
+        return to_floats(self.rows(), self.type).reshape(self.shape)
+
+
+def to_floats(rows: NDArray[np.uint8], element_type: str) -> NDArray[np.float32]:
+    if element_type == "BF16":
+        widened = rows.view("<u2").astype(np.uint32)
+        widened <<= 16
+        return widened.view(np.float32)
+    return rows.view({"F32": "<f4", "F16": "<f2"}[element_type]).astype(np.float32)

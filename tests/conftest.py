@@ -1,0 +1,19 @@
+import pytest
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stoker_home(tmp_path_factory):
+    """Tests never touch the user's own state."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STOKER_HOME", str(home))
+        yield home
+
+
+@pytest.fixture(scope="session")
+def small_model_path():
+    from stoker.models.locate import locate
+
+    return locate(SMALL_MODEL).path

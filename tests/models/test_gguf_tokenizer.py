@@ -1,0 +1,96 @@
+"""Our reading of a GGUF vocabulary against llama.cpp's, on vocabularies in which every wrong split shows."""
+
+import os
+import random
+import re
+
+import pytest
+
+from stoker.models.gguf_tokenizer import SPLITTERS, gguf_tokenizer
+from tests.families.gguf_writer import plain_vocabulary, write
+
+llama_cpp = pytest.importorskip("llama_cpp")
+
+FRAGMENTS = [
+    "Hello", " world", " don't", " WE'LL", "iPhone", "HTTPServer", " 1234567", "3.14", "x²", "٣٤", " naïve", "e\u0301",
+    " Привет", " мир", "日本語の", "中文", "。", " 한국어", " مَرْحَبًا", " नमस्ते", "สวัสดี", " Việt",
+    "def f(x):", "\n", "\n\n", "\r\n", "\t", " ", "  ", "    ", "a+=b;", "</div>", "//\n/", "$x|~y", "_id", "?!", "'",
+    "<think>", "<|im_end|>", "<|im_", "🦉", "👩\u200d💻", "\u00a0",
+]  # fmt: skip
+TEXTS = ["".join(random.Random(seed).choices(FRAGMENTS, k=8)) for seed in range(300)]
+ADDED = {"<unk>": 2, "<s>": 3, "</s>": 3, "<|im_end|>": 3, "<|endoftext|>": 3, "<think>": 4}
+BYTES = plain_vocabulary(257)["tokenizer.ggml.tokens"][:256]
+PRINTABLE = [ord(letter) for letter in BYTES if ord(letter) < 256]
+SPELLING = dict(zip([*PRINTABLE, *sorted(set(range(256)) - set(PRINTABLE))], BYTES, strict=True))
+
+
+def learn(texts):
+    """Merges that join neighbours at random, across words too, until few pieces of each text are left."""
+    chance, merges, made = random.Random(0), [], set()
+    for text in texts:
+        pieces = list(text)
+        while len(pieces) > len(text) // 3 + 1:
+            at = chance.randrange(len(pieces) - 1)
+            if (joined := pieces[at] + pieces[at + 1]) not in made:
+                made.add(joined)
+                merges.append((pieces[at], pieces[at + 1]))
+            pieces[at : at + 2] = [joined]
+    return [pair for pair in merges if "".join(pair) not in ADDED]
+
+
+def vocabulary(model, letters, merges, byte_tokens=(), **fields):
+    normal = [*letters, *map("".join, merges)]
+    fields |= {
+        "model": model,
+        "tokens": [*ADDED, *byte_tokens, *normal],
+        "token_type": [*ADDED.values(), *[6] * len(byte_tokens), *[1] * len(normal)],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    if model == "llama":
+        fields["scores"] = [-float(rank) for rank in range(len(fields["tokens"]))]
+    else:
+        fields["merges"] = [" ".join(pair) for pair in merges]
+    return {"general.architecture": "llama"} | {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+
+
+def assert_agreement(tmp_path, metadata, texts=TEXTS):
+    ours, settings = gguf_tokenizer(metadata), llama_cpp.llama_model_default_params()
+    settings.vocab_only = True
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(write(tmp_path / "v.gguf", metadata, {})), settings)
+    assert model
+    theirs, ids = llama_cpp.llama_model_get_vocab(model), (llama_cpp.llama_token * 1024)()
+    for text in texts:
+        count = llama_cpp.llama_tokenize(theirs, text.encode(), len(text.encode()), ids, len(ids), True, True)
+        assert ours.start_ids + ours.encode(text) == ids[:count], text
+    llama_cpp.llama_model_free(model)
+
+
+@pytest.fixture(scope="module")
+def byte_merges():
+    return learn("".join(SPELLING[byte] for byte in text.encode()) for text in TEXTS[:120])
+
+
+@pytest.mark.parametrize("pre", SPLITTERS)
+def test_byte_level_vocabularies(tmp_path, byte_merges, pre):
+    assert_agreement(tmp_path, vocabulary("gpt2", BYTES, byte_merges, pre=pre))
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "name"),
+    [
+        ("llama", {}, "Mistral"),
+        ("llama", {"add_space_prefix": False}, "Gemma 3"),
+        ("llama", {}, "Phi-3-mini"),
+        ("gemma4", {"add_space_prefix": False}, "Gemma 4"),
+    ],
+)
+def test_vocabularies_that_mark_spaces(tmp_path, model, fields, name):
+    marked = [text.replace(" ", "▁").replace("🦉", "") for text in TEXTS[:120]]  # the owl falls back to bytes
+    # As in Gemma's vocabularies, line breaks join only each other.
+    merges = [("\n", "\n"), ("\n\n", "\n"), *learn(line for text in marked for line in text.split("\n"))]
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+    metadata = vocabulary(model, sorted(set("".join(marked))), merges, byte_tokens, **fields)
+    # After Phi-3's markers we drop any white space, as its own tokenizer does, and llama.cpp only that of ASCII.
+    texts = [text for text in TEXTS if "Phi" not in name or not re.search(r">\s*\xa0", text)]
+    assert_agreement(tmp_path, metadata | {"general.name": name}, texts)
