@@ -1,0 +1,1 @@
+"""The frontend-engine wire: TokenSpeed-compatible msgpack over ZeroMQ."""

@@ -1,0 +1,180 @@
+"""The wire's messages. The order of fields is the protocol: never reorder, remove or append one.
+
+What the wire lacks travels in `SamplingParams.custom_params` and in extra keys of the finish details.
+"""
+
+from typing import Annotated, Any, Literal, get_args
+
+from msgspec import Meta, Struct
+
+ADD = b"\x00"
+ABORT = b"\x01"
+CONTROL = b"\x02"
+ENGINE_DEAD = b"ENGINE_CORE_DEAD"
+
+MAX_TOP_LOGPROBS = 20
+
+Priority = Literal["interactive", "completion", "agent", "background"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # highest first
+
+ERROR_OTHER = 522
+ERROR_NUMERICAL = 523
+
+
+class Greeting(Struct):
+    status: str
+    local: bool = True
+    headless: bool = True
+    parallel_config_hash: str | None = None
+
+
+class Addresses(Struct):
+    inputs: list[str]
+    outputs: list[str]
+    coordinator_input: str | None = None
+    coordinator_output: str | None = None
+    frontend_stats_publish_address: str | None = None
+
+
+class Init(Struct):
+    addresses: Addresses
+    parallel_config: dict[str, Any] = {}
+
+
+class Registration(Struct, kw_only=True):
+    max_model_len: int = 0
+    num_gpu_blocks: int = 0
+    prefix_granularity: int = 0
+    dp_stats_address: str | None = None
+    dtype: str = "bfloat16"
+    multimodal_encoder_dtype: str | None = None
+    vllm_version: str = ""
+    world_size: int = 1
+    data_parallel_size: int = 1
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
+    data_parallel_rank: int = 0
+    max_num_seqs: int = 0
+    max_num_batched_tokens: int = 0
+    instance_id: str = ""
+    kv_cache_size_tokens: int | None = None
+    kv_cache_max_concurrency: float | None = None
+    kv_events_config: dict[str, Any] | None = None
+
+
+class SamplingParams(Struct, array_like=True, kw_only=True):
+    """`ebnf` takes GBNF or llguidance's Lark, in which a control token is written `<[id]>`."""
+
+    max_new_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_new_tokens: int = 0
+    json_schema: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    no_stop_trim: bool = False
+    thinking_budget: int | None = None
+    custom_params: dict[str, Any] | None = None
+    stream_interval: int | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    logprobs: int | None = None
+    n: int = 1
+    stop_strs: str | list[str] | None = None
+    stop_str_max_len: int = 0
+    is_normalized: bool = False
+
+
+class ReasoningMarkers(Struct):
+    """The markers are matched on the output's text, with control tokens spelled out."""
+
+    open: str
+    close: str
+    opened: bool  # the prompt ends inside the reasoning
+    closing_ids: list[int]  # forced once the budget is spent
+
+
+class Extras(Struct, kw_only=True):
+    """Our keys in `custom_params`."""
+
+    # How many trailing `input_ids` are earlier output of this reply. They count towards limits, penalties, the grammar
+    # and `completion_tokens`, and are not sent again.
+    resumed: Annotated[int, Meta(ge=0)] = 0
+    # Unix seconds. A request that has not started by then finishes as `length`, with `expired` in its details.
+    start_by: float | None = None
+    reasoning: ReasoningMarkers | None = None  # what `thinking_budget` counts and forces
+    priority: Priority = "agent"
+    cache_salt: str = ""  # requests share cached prefixes and drafts only under one salt
+
+
+class SessionParams(Struct, array_like=True, kw_only=True):
+    id: str | None = None
+    rid: str | None = None
+    offset: int | None = None
+    replace: bool | None = None
+
+
+class GenerateRequest(Struct, array_like=True, kw_only=True, tag="TokenizedGenerateReqInput"):
+    rid: str | list[str] | None = None
+    http_worker_ipc: str | None = None
+    input_text: str | None = None
+    input_ids: list[int] | None = None
+    sampling_params: SamplingParams
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: int = 0
+    token_ids_logprob: list[int] | None = None
+    stream: bool = False
+    input_embeds: list[list[float]] | None = None
+    session_params: SessionParams | None = None
+    custom_logit_processor: str | None = None
+    return_hidden_states: bool = False
+    created_time: float = 0.0
+    bootstrap_host: str | None = None
+    bootstrap_port: int | None = None
+    bootstrap_room: int | None = None
+    input_multi_ids: list[list[int]] | None = None
+    input_extra_infos: list[dict[str, Any]] | None = None
+    input_ids_unpadded: list[int] | None = None
+    multimodal_inputs: list[Any] | None = None
+    validation_error: str | None = None
+    data_parallel_rank: int | None = None
+
+
+class OutputBatch(Struct, array_like=True, kw_only=True, tag="BatchTokenIDOutSlim"):
+    """One step's output, by column. `stoker.wire.rows` turns it into rows and back."""
+
+    rids: list[str]
+    output_ids: list[list[int]]
+    finished_reasons: list[str]
+    prompt_tokens: list[int]
+    completion_tokens: list[int]
+    cached_tokens: list[int]
+    output_token_logprobs_val: list[list[float]]
+    output_token_logprobs_idx: list[list[int]]
+    engine_index: int = 0
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_active_pages: int = 0
+    kv_total_pages: int = 0
+    finish_reason_details: list[dict[str, Any] | None] = []
+    spec_verify_ct: list[int] = []
+    accept_draft_tokens: list[float | None] = []
+    input_token_logprobs_val: list[list[float | None]] = []
+    input_token_logprobs_idx: list[list[int]] = []
+    input_top_logprobs_val: list[list[list[float] | None]] = []
+    input_top_logprobs_idx: list[list[list[int] | None]] = []
+    output_top_logprobs_val: list[list[list[float]]] = []
+    output_top_logprobs_idx: list[list[list[int]]] = []
