@@ -1,0 +1,59 @@
+"""Rewrite the tests' expected values with fp32 transformers. Needs torch and transformers.
+
+Run from the project's root: python -m scripts.write_expected
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tests.checkpoints import write_tiny
+from tests.families import oracle as families
+from tests.oracle import EXPECTED, SMALL_TEXT, TINY_POSITIONS, TINY_TOKENS, TINY_VARIANTS
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def logits(model: str | Path, tokens: list[int]) -> torch.Tensor:
+    with torch.inference_mode():
+        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+
+
+def write_llama() -> None:
+    expected = {}
+    for name, changes in TINY_VARIANTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            expected[name] = logits(write_tiny(Path(folder), **changes), TINY_TOKENS)[TINY_POSITIONS].numpy()
+    tokens = AutoTokenizer.from_pretrained(SMALL_MODEL).encode(SMALL_TEXT)
+    logprobs = logits(SMALL_MODEL, tokens).log_softmax(-1).numpy()
+    expected["small_tokens"] = np.array(tokens, np.int32)
+    expected["small_logprobs"] = logprobs[np.arange(len(tokens) - 1), tokens[1:]]
+    np.savez_compressed(EXPECTED, **expected)
+
+
+@torch.inference_mode()
+def write_families() -> None:
+    expected, configs, tokens = {}, {}, torch.tensor([families.TOKENS])
+    for name in families.VARIANTS:
+        with tempfile.TemporaryDirectory() as folder:
+            families.write_variant(name, Path(folder))
+            model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+            if missing := [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]:
+                raise ValueError(f"{name} lacks {missing}")
+            expected[name] = model(tokens).logits[0, families.POSITIONS, : families.COLUMNS].numpy()
+            if name in families.PREDICTING:
+                expected[f"{name}.hidden"] = model.model(tokens[:, : families.PREDICTION_PROMPT])[0][0].numpy()
+            saved = json.loads(AutoConfig.from_pretrained(folder).to_json_string())
+            configs[name] = {key: value for key, value in saved.items() if key != "vision_config"}
+    np.savez_compressed(families.EXPECTED, **expected)
+    lines = [f"{json.dumps(name)}: {json.dumps(config)}" for name, config in configs.items()]
+    families.REWRITTEN.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    write_llama()
+    write_families()

@@ -1,0 +1,34 @@
+"""One module per family, with its `Config` and a `describe` that lays out the layers and returns the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stoker.runtimes.native.architectures import (
+    gemma3,
+    gemma4,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
+from stoker.runtimes.native.blocks import Blocks
+from stoker.runtimes.native.config import DecoderConfig
+
+ARCHITECTURES: dict[str, tuple[type[DecoderConfig], Callable[[Blocks[Any]], int]]] = {
+    "llama": (llama.Config, llama.describe),
+    "mistral": (mistral.Config, llama.describe),
+    "qwen2": (qwen2.Config, llama.describe),
+    "qwen3": (qwen3.Config, qwen3.describe),
+    "qwen3_moe": (qwen3_moe.Config, qwen3_moe.describe),
+    "smollm3": (smollm3.Config, smollm3.describe),
+    "phi3": (phi3.Config, phi3.describe),
+    "gemma3_text": (gemma3.Config, gemma3.describe),
+    "gemma4_text": (gemma4.Config, gemma4.describe),
+    "qwen3_5_text": (qwen3_5.Config, qwen3_5.describe),
+    "qwen3_5_moe_text": (qwen3_5_moe.Config, qwen3_5_moe.describe),
+}

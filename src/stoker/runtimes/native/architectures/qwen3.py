@@ -1,0 +1,14 @@
+"""Qwen3: each head of the queries and keys is normalized."""
+
+from stoker.runtimes.native.architectures import llama, qwen2
+from stoker.runtimes.native.attention import Attention
+from stoker.runtimes.native.blocks import Blocks
+from stoker.runtimes.native.config import Size
+
+
+class Config(qwen2.Config, kw_only=True):
+    head_dim: Size | None = 128
+
+
+def describe(blocks: Blocks[Config]) -> int:
+    return llama.describe(blocks, project=Attention.project_and_normalize)

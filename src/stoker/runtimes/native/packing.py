@@ -1,0 +1,118 @@
+"""Turning a checkpoint's tensor into the strips that the kernels read (see `csrc/kernels.h`)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker._kernels import STRIP_ROWS, Device
+from stoker.models.tensors import BLOCKS, Tensor, to_floats
+
+Element = TypeVar("Element", bound=np.generic)
+
+_BATCH_VALUES = 1 << 21
+
+# Each block's fields, as (bytes, bytes that stay together when rows are interleaved).
+_FIELDS = {
+    "F32": [(4, 4)],
+    "F16": [(2, 2)],
+    "BF16": [(2, 2)],
+    "Q8_0": [(2, 2), (32, 4)],
+    "Q4_0": [(2, 2), (16, 4)],
+    "Q4_1": [(4, 2), (16, 4)],
+    "Q5_0": [(2, 2), (20, 4)],
+    "Q5_1": [(4, 2), (20, 4)],
+    "IQ4_NL": [(2, 2), (16, 4)],
+    "IQ4_XS": [(4, 2), (132, 4)],
+    "Q4_K": [(4, 2), (140, 4)],
+    "Q5_K": [(4, 2), (172, 4)],
+    "Q6_K": [(192, 4), (16, 1), (2, 2)],
+}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Everything that decides a packed matrix's bytes."""
+
+    tensor: Tensor
+    format: str
+    paired_head_size: int = 0  # if set, rows are heads of this size whose rotary pairs lie side by side
+    input_norm: Tensor | None = None  # its weights tell a quantizer which columns carry large activations
+    norm_offset: float = 0  # what the model adds to those weights
+
+    @property
+    def size(self) -> int:
+        rows, columns = self.tensor.shape
+        block = BLOCKS[self.format]
+        return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
+
+
+def pack(packing: Packing, device: Device) -> Iterator[NDArray[np.uint8]]:
+    """The packed bytes, in pieces small enough that packing needs little memory."""
+    tensor = packing.tensor
+    count, columns = tensor.shape
+    unit = STRIP_ROWS * (packing.paired_head_size or 1)
+    batch = max(1, _BATCH_VALUES // (columns * unit)) * unit
+    importance = _importance(packing.input_norm, packing.norm_offset, columns)
+    for start in range(0, count, batch):
+        rows = tensor.rows(start, min(start + batch, count))
+        if packing.paired_head_size:
+            rows = split_rotary_pairs(rows, packing.paired_head_size)
+        if padding := -len(rows) % STRIP_ROWS:
+            rows = np.pad(rows, [(0, padding), (0, 0)])
+        if packing.format == tensor.type:
+            yield interleave(rows, tensor.type)
+        elif packing.format == "BF16":
+            yield interleave(_round_to_bf16(to_floats(rows, tensor.type)), "BF16")
+        else:
+            block = BLOCKS[packing.format]
+            packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
+            device.encode(to_floats(rows, tensor.type), importance, packing.format, packed)
+            yield packed
+
+
+def split_rotary_pairs(rows: NDArray[Element], head_size: int) -> NDArray[Element]:
+    """The kernels rotate dimension i with i + head_size / 2."""
+    return rows.reshape(-1, head_size // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
+    """Whole strips of GGUF blocks, rearranged without loss or growth."""
+    size = BLOCKS[format].size
+    blocks = _recode(rows.reshape(-1, size), format).reshape(len(rows) // STRIP_ROWS, STRIP_ROWS, -1, size)
+    strips, _, count, _ = blocks.shape
+    packed = np.empty((strips, count, size * STRIP_ROWS), np.uint8)
+    start = 0
+    for length, unit in _FIELDS[format]:
+        target = packed[:, :, start * STRIP_ROWS : (start + length) * STRIP_ROWS].view(f"u{unit}")
+        source = blocks[..., start : start + length].view(f"u{unit}")
+        target.reshape(strips, count, -1, STRIP_ROWS)[:] = source.transpose(0, 2, 3, 1)
+        start += length
+    return packed.reshape(-1)
+
+
+def _recode(blocks: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
+    """The two changes that `csrc/kernels/formats.h` expects within a block."""
+    if format == "Q8_0":
+        blocks = blocks.copy()
+        blocks[:, 2:] ^= 0x80
+    elif format in ("Q5_0", "Q5_1"):
+        blocks = blocks.copy()
+        fifth_bits = blocks[:, -20:-16]
+        by_value = np.unpackbits(fifth_bits, axis=1, bitorder="little").reshape(-1, 8, 4)
+        fifth_bits[:] = np.packbits(by_value.swapaxes(1, 2).reshape(-1, 32), axis=1, bitorder="little")
+    return blocks
+
+
+def _round_to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint8]:
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(np.uint8)
+
+
+def _importance(norm: Tensor | None, offset: float, columns: int) -> NDArray[np.float32]:
+    if norm is None:
+        return np.ones(columns, np.float32)
+    squares = np.square(norm.floats() + offset, dtype=np.float64)
+    return np.asarray(squares / (squares.mean() or 1) + 0.1, np.float32)

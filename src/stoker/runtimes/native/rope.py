@@ -1,0 +1,95 @@
+"""The frequencies of rotary position embeddings, with the common scalings."""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
+Theta = Annotated[float, msgspec.Meta(gt=1)]
+Length = Annotated[int, msgspec.Meta(ge=2)]
+Kind = Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope", "su", "proportional"]
+
+
+class Rope(msgspec.Struct, frozen=True):
+    """A config's `rope_parameters`, formerly `rope_scaling`."""
+
+    rope_type: Kind | None = None
+    type: Kind = "default"  # the older name
+    rope_theta: Theta | None = None
+    partial_rotary_factor: Fraction | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Length | None = None
+    low_freq_factor: Positive = 1
+    high_freq_factor: Positive = 4
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+    # Newer configs may have one for each type of layer.
+    full_attention: "Rope | None" = None
+    sliding_attention: "Rope | None" = None
+
+    @property
+    def kind(self) -> Kind:
+        kind = self.rope_type or self.type
+        return "longrope" if kind == "su" else kind
+
+    def longest_context(self, trained: int) -> int:
+        """Some configs state the length from before scaling."""
+        if self.kind in ("default", "llama3", "longrope"):
+            return trained
+        return max(trained, int((self.original_max_position_embeddings or trained) * (self.factor or 1)))
+
+    def frequencies(self, theta: float, size: int, trained: int, context: int) -> NDArray[np.float64]:
+        """Radians per position for each pair. `context` fixes what depends on length, so no angle ever moves."""
+        theta, factor = self.rope_theta or theta, self.factor or 1
+        original = self.original_max_position_embeddings or trained
+        if self.kind == "dynamic":
+            theta *= (factor * max(context, trained) / trained - (factor - 1)) ** (size / (size - 2))
+        pairs = np.arange(size // 2, dtype=np.float64)
+        plain: NDArray[np.float64] = theta ** (-2 * pairs / size)
+        if self.kind == "longrope":
+            divisors = self.long_factor if context > original else self.short_factor
+            if len(divisors) != len(pairs):
+                raise ValueError(f"longrope needs {len(pairs)} numbers in short_factor and in long_factor")
+            return plain / np.array(divisors, np.float64)
+        if self.kind == "proportional":
+            return np.where(pairs < (self.partial_rotary_factor or 1) * size // 2, plain / factor, 0)
+
+        # How far each pair is slowed by `factor`, from 0 to 1.
+        slowed = np.full_like(pairs, self.kind == "linear")
+        if self.kind == "llama3":
+            turns = original * plain / (2 * math.pi)
+            slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
+        elif self.kind == "yarn":
+            low, high = (
+                size * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+                for turns in (self.beta_fast or 32, self.beta_slow or 1)
+            )
+            if self.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            low, high = max(low, 0), min(high, size - 1)
+            slowed = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
+        return plain * (1 - slowed + slowed / factor)
+
+    def magnitude(self, trained: int) -> float:
+        """What cosines and sines are multiplied by."""
+        if self.kind not in ("yarn", "longrope"):
+            return 1
+        if self.attention_factor:
+            return self.attention_factor
+        if self.kind == "longrope":
+            original = self.original_max_position_embeddings or trained
+            return math.sqrt(1 + math.log(max(self.factor or trained / original, 1), original))
+        growth = 0.1 * math.log(max(self.factor or 1, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
