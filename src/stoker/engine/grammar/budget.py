@@ -1,0 +1,42 @@
+"""Counting a reply's reasoning tokens, and closing the reasoning when they are spent."""
+
+import codecs
+
+from stoker.wire.messages import ReasoningMarkers
+
+
+class ReasoningBudget:
+    """Reasoning that the prompt has not opened must open the reply; a marker further on is only a mention."""
+
+    def __init__(self, tokens: int, markers: ReasoningMarkers) -> None:
+        self._left = tokens
+        self._opening = b"" if markers.opened else markers.open.encode().strip()  # what is still to come of it
+        self._started = markers.opened
+        self._close = markers.close.encode().strip()
+        self._closing = list(markers.closing_ids)
+        self._tail = b""
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    @property
+    def forced(self) -> list[int]:
+        """The tokens that must come next. A character is finished first."""
+        return self._closing if self._left <= 0 and not self._opening and not self._characters.getstate()[0] else []
+
+    def accept(self, token: int, data: bytes) -> None:
+        if self._opening:
+            data = data if self._started else data.lstrip()
+            self._started |= bool(data)
+            if not self._opening.startswith(data[: len(self._opening)]):
+                self.drop()
+            self._opening = self._opening[len(data) :]
+        elif self.forced[:1] == [token]:
+            del self._closing[0]
+        elif self._closing:
+            self._left -= 1
+            self._characters.decode(data)
+            self._tail = self._tail[-len(self._close) :] + data
+            if self._close in self._tail:
+                self.drop()
+
+    def drop(self) -> None:
+        self._opening, self._closing = b"", []

@@ -1,0 +1,94 @@
+"""From a request's grammar fields to a `Guide`, away from the thread that steps."""
+
+import json
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from stoker.engine.grammar.budget import ReasoningBudget
+from stoker.engine.grammar.guide import GrammarError, Guide
+from stoker.errors import RequestError
+from stoker.models.tokenizer import Tokenizer
+from stoker.wire.grammars import bounded
+from stoker.wire.messages import ReasoningMarkers, SamplingParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from stoker.engine.grammar.vocabulary import Vocabulary
+
+GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf")
+_LONGEST_REASON = 600
+
+
+def grammar_field(params: SamplingParams) -> str | None:
+    return next((field for field in GRAMMAR_FIELDS if getattr(params, field) is not None), None)
+
+
+def needs_guide(params: SamplingParams) -> bool:
+    return grammar_field(params) is not None or params.thinking_budget is not None
+
+
+class GuideCompiler:
+    """llguidance lets other threads run while it compiles. The tokenizer is read when it is first needed."""
+
+    def __init__(self, tokenizer: Callable[[], Tokenizer], vocab_size: int, end_tokens: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_tokens = end_tokens
+        self._pool = ThreadPoolExecutor(2, "stoker-grammar")
+
+    def compile(
+        self, params: SamplingParams, markers: ReasoningMarkers | None, earlier_output: list[int]
+    ) -> Future[Guide]:
+        """The future fails with RequestError if the request is at fault."""
+        return self._pool.submit(self._guide, params, markers, earlier_output)
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from stoker.engine.grammar.vocabulary import Vocabulary
+
+        return Vocabulary(self._tokenizer(), self._vocab_size, self._end_tokens)
+
+    def _guide(self, params: SamplingParams, markers: ReasoningMarkers | None, earlier_output: list[int]) -> Guide:
+        field = grammar_field(params)
+        budget = (
+            ReasoningBudget(params.thinking_budget, markers) if params.thinking_budget is not None and markers else None
+        )
+        try:
+            matcher = self._matcher(field, getattr(params, field)) if field else None
+            guide = Guide(self._vocabulary, matcher, budget)
+            for token in earlier_output:
+                guide.forced()  # as it was asked the first time
+                guide.accept(token)
+            guide.allowed()  # the first mask is the slow one, and shows most faults
+        except (GrammarError, ValueError, TypeError, RecursionError) as error:
+            raise grammar_refusal(field, error) from None
+        return guide
+
+    def _matcher(self, field: str, text: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        if field == "json_schema":
+            schema = json.loads(text)
+            grammar = LLMatcher.grammar_from_json_schema(bounded({} if schema is True else schema))
+        elif field == "regex":
+            grammar = LLMatcher.grammar_from_regex(text)
+        else:
+            try:
+                grammar = LLMatcher.grammar_from_lark(any_to_lark(text))
+            except Exception as error:  # the GBNF reader raises plain ones too
+                raise GrammarError(str(error)) from None
+        # Verbose errors would quote the reply.
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary.llguidance, grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise GrammarError(matcher.get_error())
+        return matcher
+
+
+def grammar_refusal(field: str | None, error: Exception) -> RequestError:
+    reason = " ".join(str(error).split())[:_LONGEST_REASON]
+    return RequestError(f"The grammar cannot be enforced: {reason}", param=field, code="invalid_grammar")

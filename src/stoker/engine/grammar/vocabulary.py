@@ -1,0 +1,29 @@
+"""A model's tokenizer as llguidance wants it."""
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from stoker.models.tokenizer import Tokenizer
+
+_LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts before a text
+
+
+class Vocabulary:
+    """One more token than the model has stands for the end, so that a model without end tokens has one too."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
+        self.size = size
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)] + [b"<end>"]
+        self.special_token_ids = sorted(token for token in tokenizer.control_ids | end_tokens | {size} if token <= size)
+        self.eos_token_id, self.bos_token_id = size, None
+        self._tokenizer = tokenizer
+        self._lead = tokenizer.encode_marked(_LEAD) if tokenizer.adds_space else []
+        special = set(self.special_token_ids)
+        self._bytes = {data[0]: t for t, data in enumerate(self.tokens) if len(data) == 1 and t not in special}
+        self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=[*sorted(end_tokens), size])
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokens that spell exactly this text. llguidance asks for them where a grammar leaves no choice."""
+        ids = self._tokenizer.encode_marked(_LEAD + text if self._lead else text)[len(self._lead) :]
+        if all(token < self.size for token in ids) and b"".join(self.tokens[token] for token in ids) == text.encode():
+            return ids
+        return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]  # a normalizer changed it

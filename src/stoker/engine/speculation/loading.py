@@ -1,0 +1,51 @@
+"""From the `speculate` option to a speculator."""
+
+from pathlib import Path
+
+from msgspec import structs
+
+from stoker.engine.speculation.best_of import BestOf
+from stoker.engine.speculation.draft_model import ModelDrafter
+from stoker.engine.speculation.lookup import LookupDrafter
+from stoker.engine.speculation.prediction import PredictionDrafter
+from stoker.engine.speculation.speculator import Speculator
+from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.reader import open_checkpoint
+from stoker.models.vocabulary import check_same_vocabulary
+from stoker.options import EngineOptions
+from stoker.runtimes.base import Runtime
+from stoker.runtimes.loading import load_runtime
+
+_DRAFT_MODEL_SHARE = 5  # it gets a fifth of the KV memory
+
+
+def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Runtime, Speculator | None]:
+    if options.draft_model is None:
+        runtime = load_runtime(checkpoint, options)
+        if options.speculate == "mtp" and not runtime.capabilities.predicts:
+            raise ModelError(f"{checkpoint.path} has no multi-token-prediction head to speculate with")
+        return runtime, _own_speculator(runtime, options.speculate)
+
+    smaller = open_checkpoint(Path(options.draft_model))
+    check_same_vocabulary(checkpoint, smaller)
+    if total := options.kv_memory:
+        options = structs.replace(options, kv_memory=total - total // _DRAFT_MODEL_SHARE)
+    runtime = load_runtime(checkpoint, options)
+    memory = runtime.capabilities.memory // (_DRAFT_MODEL_SHARE - 1)
+    draft_options = EngineOptions(threads=options.threads, kv_bits=options.kv_bits, kv_memory=memory, speculate="off")
+    try:
+        drafter = ModelDrafter(load_runtime(smaller, draft_options), runtime.capabilities.vocab_size)
+    except ModelError as error:
+        raise ModelError(f"the draft model, with its fifth of kv_memory, cannot be loaded: {error}") from None
+    return runtime, Speculator(drafter, insist=True)
+
+
+def _own_speculator(runtime: Runtime, mode: str) -> Speculator | None:
+    if mode == "off":
+        return None
+    if mode == "mtp":
+        return Speculator(PredictionDrafter(runtime), insist=True)
+    if mode == "auto" and runtime.capabilities.predicts:
+        return Speculator(BestOf(LookupDrafter(), PredictionDrafter(runtime)), insist=False)
+    return Speculator(LookupDrafter(), insist=mode == "lookup")

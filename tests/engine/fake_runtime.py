@@ -1,0 +1,116 @@
+"""A runtime without a model, which checks that the scheduler keeps to the interface."""
+
+import math
+import random
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from stoker.engine.engine import Engine
+from stoker.runtimes.base import Capabilities
+
+VOCAB = 16
+BLOCK = 4
+
+
+@dataclass(eq=False)
+class State:
+    tokens: list = field(default_factory=list)
+    blocks: list = field(default_factory=list)
+    snapshot: object = None  # the memory of the layers that cannot rewind
+    final: float = 0  # where it cannot rewind, the shortest length from which it can go on
+
+
+class FakeRuntime:
+    """Logits are a hash of all the tokens so far. If it cannot rewind, a state also costs a snapshot."""
+
+    def __init__(self, *, rewinds, blocks=1000, context=64):
+        self._rewinds = rewinds
+        self.capabilities = Capabilities(
+            vocab_size=VOCAB, context=context, memory=blocks, block_tokens=BLOCK, rewinds=rewinds
+        )
+        self.states = set()
+        self.steps = []
+
+    @property
+    def used(self):
+        return len({part for state in self.states for part in (*state.blocks, state.snapshot)} - {None})
+
+    def new_state(self):
+        self.states.add(state := State())
+        return state
+
+    def resumable(self, state, limit):
+        length = min(limit, len(state.tokens))
+        return length if self._rewinds or length >= state.final else 0
+
+    def share(self, state, length, *, snapshot=True):
+        assert state in self.states
+        assert self.resumable(state, length) == length if snapshot else length % BLOCK == 0
+        shared = self.new_state()
+        shared.tokens, shared.blocks = state.tokens[:length], state.blocks[: -(-length // BLOCK)]
+        shared.snapshot, shared.final = (state.snapshot, length) if snapshot else (None, math.inf)
+        return shared
+
+    def truncate(self, state, length):
+        assert self.resumable(state, length) == length
+        state.tokens, state.blocks = state.tokens[:length], state.blocks[: -(-length // BLOCK)]
+        state.final = min(state.final, length)
+
+    def free(self, state):
+        self.states.remove(state)
+
+    def cost(self, tokens):
+        return -(-tokens // BLOCK) + (not self._rewinds)
+
+    def reserve(self, state, length):
+        needed, copies = max(0, -(-length // BLOCK) - len(state.blocks)), not self._owns_snapshot(state)
+        if self.used + needed + copies > self.capabilities.memory:
+            return False
+        state.blocks = state.blocks + [object() for _ in range(needed)]
+        state.snapshot = object() if copies else state.snapshot
+        return True
+
+    def step(self, spans):
+        self.steps.append([len(span.tokens) for span in spans])
+        rows = []
+        for state, tokens, logit_rows, tentative in spans:
+            assert self.resumable(state, len(state.tokens)) == len(state.tokens)
+            assert 0 <= logit_rows <= len(tokens) > 0
+            self._grow(state, tokens)
+            state.final = state.final if tentative == len(tokens) else len(state.tokens) - tentative
+            rows += [self.logits(state.tokens[: len(state.tokens) - back]) for back in reversed(range(logit_rows))]
+        return np.array(rows, np.float32).reshape(-1, self.capabilities.vocab_size)
+
+    def export_state(self, state, start):
+        return bytes([state.final < math.inf, *state.tokens[start:]])
+
+    def import_state(self, state, length, data):
+        self._grow(state, list(data[1:]))
+        assert len(state.tokens) == length
+        state.final = length if data[0] else math.inf
+
+    def _grow(self, state, tokens):
+        assert state in self.states
+        assert self._owns_snapshot(state)
+        state.tokens = state.tokens + tokens
+        assert len(state.tokens) <= min(len(state.blocks) * BLOCK, self.capabilities.context)
+
+    def _owns_snapshot(self, state):
+        return self._rewinds or (state.snapshot and sum(held.snapshot is state.snapshot for held in self.states) == 1)
+
+    def logits(self, tokens):
+        return np.random.default_rng(zlib.crc32(bytes(tokens))).standard_normal(VOCAB) * 2
+
+
+either_kind = pytest.mark.parametrize("rewinds", [True, False])
+
+
+def fake_engine(rewinds=True, *, blocks=1000, context=64, speculator=None, **options):
+    return Engine(FakeRuntime(rewinds=rewinds, blocks=blocks, context=context), frozenset({0}), speculator, **options)
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(1, VOCAB), k=length)

@@ -1,0 +1,130 @@
+"""Whatever happens in whatever order, every page is either free or held, and replies equal their solo runs."""
+
+import itertools
+import uuid
+from collections import Counter, defaultdict
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+from stoker._kernels import PAGE_TOKENS
+from stoker.engine.disk_cache import DiskCache
+from stoker.engine.engine import Engine
+from stoker.engine.speculation.lookup import LookupDrafter
+from stoker.engine.speculation.prediction import PredictionDrafter
+from stoker.engine.speculation.speculator import Speculator
+from stoker.models.reader import open_checkpoint
+from stoker.options import EngineOptions
+from stoker.runtimes.loading import load_runtime
+from stoker.wire.control import Forget
+from stoker.wire.messages import PRIORITIES
+from tests.checkpoints import write_tiny
+from tests.engine.driving import Outcome, request, run_one
+from tests.engine.fake_runtime import BLOCK, FakeRuntime, prompt
+from tests.families.engines import hybrid_engine, write_hybrid
+
+TEXTS = st.tuples(st.integers(0, 1), st.floats(0, 3), st.integers(2, 4), st.floats(0.3, 2))
+
+
+class Accounting(RuleBasedStateMachine):
+    def __init__(self, new_runtime, block):
+        super().__init__()
+        self.block, self.runtime, self.solo = block, new_runtime(), Engine(new_runtime(), frozenset())
+        self.disk = DiskCache(uuid.uuid4().hex, 1 << 30)
+        drafter = PredictionDrafter(self.runtime) if self.runtime.capabilities.predicts else LookupDrafter()
+        speculator = Speculator(drafter, insist=True, clock=itertools.count().__next__)
+        self.engine = Engine(
+            self.runtime, frozenset(), speculator, max_running=3, step_tokens=2 * block, disk=self.disk
+        )
+        self.requests, self.outcomes = {}, defaultdict(Outcome)
+
+    def text(self, recipe):
+        first, shared, second, own = recipe
+        return prompt(first, int(shared * self.block)) + prompt(second, int(own * self.block))
+
+    def take(self, rows):
+        for row in rows:
+            self.outcomes[row.rid].add(row)
+
+    @rule(recipe=TEXTS, reply=st.floats(0, 2), priority=st.sampled_from(PRIORITIES))
+    def add(self, recipe, reply, priority):
+        rid, extras = f"r{len(self.requests)}", {"priority": priority}
+        self.requests[rid] = request(rid, self.text(recipe), int(reply * self.block), custom_params=extras)
+        self.take(self.engine.add(self.requests[rid]))
+
+    @rule(count=st.sampled_from([1, 2, 5, 20]))
+    def step(self, count):
+        for _ in range(count):
+            self.take(self.engine.step())
+            self.disk.flush()
+
+    @rule(back=st.integers(1, 4))
+    def abort(self, back):
+        self.take(self.engine.abort([f"r{len(self.requests) - back}"]))
+
+    @rule(recipe=TEXTS, keep=st.integers(0, 40))
+    def forget(self, recipe, keep):
+        self.engine.forget(Forget(self.text(recipe), keep))
+
+    @rule()
+    def evict(self):
+        self.engine.scheduler.cache.evict()
+
+    @invariant()
+    def every_page_is_free_or_held(self):
+        scheduler, runtime = self.engine.scheduler, self.runtime
+        states = [holder.state for holder in (*scheduler.running, *scheduler.cache._nodes.values())]
+        if isinstance(runtime, FakeRuntime):
+            assert (set(states), True) == (runtime.states, runtime.used <= runtime.capabilities.memory)
+            return
+        held = set()
+        for page in (state.last for state in states):
+            while page:
+                held.add(page)
+                page = page.previous
+        slots = Counter(state.slot.memory for state in states if state.slot and state.slot.memory)
+        assert all(slot.references == holders for slot, holders in slots.items())
+        taken = [page.index for page in held] + [index for slot in slots for index in slot.pages]
+        assert sorted(taken + runtime._free) == list(range(len(runtime.memory)))
+
+    def teardown(self):
+        for _ in range(2000):
+            self.take(self.engine.step())
+        assert self.engine.idle
+        for rid, one in self.requests.items():
+            alone, outcome = run_one(self.solo, one), self.outcomes[rid]
+            assert outcome == alone or outcome.finish["type"] == "abort"
+        while self.engine.scheduler.cache.evict():
+            pass
+        assert (self.engine.state().kv_cached_pages, self.engine.state().kv_active_pages) == (0, 0)
+        self.every_page_is_free_or_held()
+
+
+@pytest.mark.parametrize("kind", ["native", "rewinding", "recurrent"])
+def test_accounting(kind, tmp_path):
+    checkpoint = open_checkpoint(write_tiny(tmp_path))
+
+    def new_runtime():
+        if kind == "native":
+            return load_runtime(checkpoint, EngineOptions(threads=1, kv_memory=8 * 8192, context=8 * PAGE_TOKENS))
+        return FakeRuntime(rewinds=kind == "rewinding", blocks=9, context=8 * BLOCK)
+
+    run_state_machine_as_test(
+        lambda: Accounting(new_runtime, PAGE_TOKENS if kind == "native" else BLOCK),
+        settings=settings(max_examples=25, stateful_step_count=40, derandomize=True, deadline=None, database=None),
+    )
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
+def test_accounting_of_slots(family, tmp_path):
+    path = write_hybrid(family, tmp_path)
+
+    def new_runtime():
+        return hybrid_engine(path, slots=3, tokens=8 * PAGE_TOKENS, speculate="auto").scheduler.runtime
+
+    run_state_machine_as_test(
+        lambda: Accounting(new_runtime, PAGE_TOKENS),
+        settings=settings(max_examples=6, stateful_step_count=40, derandomize=True, deadline=None, database=None),
+    )

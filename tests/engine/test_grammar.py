@@ -1,0 +1,170 @@
+"""Grammars and reasoning budgets, on a tiny random model with a real vocabulary: it would write anything."""
+
+import itertools
+import json
+import re
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from stoker.engine.engine import Engine
+from stoker.engine.grammar.budget import ReasoningBudget
+from stoker.engine.grammar.compiler import GuideCompiler
+from stoker.engine.speculation.loading import load_with_speculator
+from stoker.engine.speculation.lookup import LookupDrafter
+from stoker.engine.speculation.speculator import Speculator
+from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizer_reader import folder_tokenizer
+from stoker.options import EngineOptions
+from stoker.wire.messages import ReasoningMarkers
+from tests.checkpoints import write_tiny
+from tests.engine.driving import request, resumed, run, run_one
+from tests.engine.fake_runtime import FakeRuntime
+from tests.models.vocabularies import sentencepiece_metadata
+
+PERSON = {
+    "type": "object",
+    "properties": {"full_name_of_person": {"type": "string", "maxLength": 12}, "is_a_night_owl": {"type": "boolean"}},
+    "required": ["full_name_of_person", "is_a_night_owl"],
+    "additionalProperties": False,
+}
+
+
+class Rig:
+    def __init__(self, folder, tokenizer, vocab_size):
+        self.tokenizer = tokenizer
+        self._checkpoint = open_checkpoint(write_tiny(folder, vocab_size=vocab_size, tie_word_embeddings=True))
+        self.guides = GuideCompiler(lambda: tokenizer, vocab_size, frozenset({2}))
+
+    def engine(self, speculate="off"):
+        options = EngineOptions(speculate=speculate, kv_memory=1 << 22)
+        runtime, speculator = load_with_speculator(self._checkpoint, options)
+        return Engine(runtime, frozenset({2}), speculator, guides=self.guides)
+
+    def run(self, max_tokens=80, **sampling):
+        return run_one(self.engine(), request("a", [5, 6], max_tokens, **sampling))
+
+    def text(self, outcome):
+        return b"".join(self.tokenizer.token_bytes(token) for token in outcome.tokens if token != 2).decode()
+
+
+@pytest.fixture(scope="module")
+def rig(small_model_path, tmp_path_factory):
+    return Rig(tmp_path_factory.mktemp("tiny"), folder_tokenizer(small_model_path), 49160)
+
+
+def test_a_schema_holds_with_equal_bits_under_drafts_batching_and_resuming(rig):
+    requests = [request(f"r{seed}", [5, 6], 80, json_schema=json.dumps(PERSON), seed=seed) for seed in range(4)]
+    alone = {one.rid: run_one(rig.engine(), one) for one in requests}
+    drafted = run(rig.engine("lookup"), [*requests, request("free", [7], 30)])
+    for one in requests:
+        whole = alone[one.rid]
+        jsonschema.validate(json.loads(rig.text(whole)), PERSON)
+        assert (drafted[one.rid], whole.finish) == (whole, {"type": "stop"})
+        assert drafted[one.rid].speculation["accepted"] > 8
+    for cut in range(1, len(whole.tokens), 2):
+        assert run_one(rig.engine(), resumed(one, whole.tokens[:cut])).scores == whole.scores[cut:]
+
+
+@pytest.mark.parametrize(
+    ("field", "grammar", "pattern"),
+    [
+        ("regex", r"[a-c]{3}-\d\d", r"[a-c]{3}-\d\d"),
+        ("ebnf", 'root ::= "yes" | "no" [0-9]', r"yes|no\d"),
+        ("ebnf", 'start: "a" <[1]> "🦉"', r"a<\|im_start\|>🦉"),
+        ("regex", r"<\|im_end\|>", r"<\|im_end\|>"),
+    ],
+)
+def test_each_kind_of_grammar_holds(rig, field, grammar, pattern):
+    outcome = rig.run(**{field: grammar}, ignore_eos=True, min_new_tokens=50)
+    assert re.fullmatch(pattern, rig.text(outcome))
+    assert outcome.finish == {"type": "stop"}
+
+
+def test_whitespace_is_bounded_however_much_it_is_favoured(rig):
+    (newline,) = rig.tokenizer.encode("\n")
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    text = rig.text(rig.run(json_schema=json.dumps(schema), logit_bias={str(newline): 100}))
+    assert (json.loads(text), max(map(len, re.findall(r"\s+", text)))) == ({"a": 1}, 4)
+
+
+@pytest.mark.parametrize(
+    ("field", "grammar"),
+    [
+        ("json_schema", "{"),
+        ("json_schema", "[]"),
+        ("json_schema", '{"$ref": "#/$defs/none"}'),
+        ("regex", "(ab"),
+        ("ebnf", "start: missing"),
+        ("ebnf", "root ::= ("),
+        ("ebnf", ""),
+        ("ebnf", "start: <[900000]>"),
+    ],
+)
+def test_a_grammar_that_does_not_compile_is_refused_by_name(rig, field, grammar):
+    outcome = rig.run(**{field: grammar})
+    assert (outcome.tokens, outcome.finish["status_code"], outcome.finish["param"]) == ([], 400, field)
+
+
+def test_an_abort_reaches_a_request_that_is_still_compiling(rig):
+    engine = rig.engine()
+    assert engine.add(request("a", [5], regex="a+")) == []
+    assert [row.finish_reason for row in engine.abort(["a"]) + engine.step()] == ["abort"]
+    assert engine.idle
+
+
+def test_forced_text_gets_no_sentencepiece_space(tmp_path):
+    rig = Rig(tmp_path, gguf_tokenizer(sentencepiece_metadata()), 280)
+    assert rig.text(rig.run(regex="owl hi🦉")) == "owl hi🦉"
+
+
+@pytest.mark.parametrize("grammar", [None, 'start: thought "\\n" ("yes" | "no")\nthought[lazy]: /(.|\\n)*<\\/think>/'])
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_spent_budget_forces_the_closing_marker(rig, grammar, budget):
+    closing = rig.tokenizer.encode("</think>\n")
+    markers = {"open": "<think>", "close": "</think>", "opened": True, "closing_ids": closing}
+    one = request("a", [5], 20, thinking_budget=budget, ebnf=grammar, custom_params={"reasoning": markers})
+    outcome = run_one(rig.engine(), one)
+    assert outcome.tokens[budget : budget + len(closing)] == closing
+    assert grammar is None or rig.text(outcome).endswith(("</think>\nyes", "</think>\nno"))
+    assert run_one(rig.engine("lookup"), one) == outcome
+
+
+@pytest.mark.parametrize(
+    ("pieces", "forced"),
+    [
+        ([b"\n", b"<th", b"ink>\n", b"a"], False),
+        ([b"\n", b"<th", b"ink>\n", b"a", b"b"], True),
+        ([b"<think>", b"a", b"\xf0\x9f"], False),
+        ([b"<think>", b"a", b"\xf0\x9f", b"\xa6\x89"], True),
+        ([b"<think>", b"</th", b"ink>", b"a", b"b"], False),
+        ([b"Say", b"<think>", b"a", b"b", b"c"], False),
+    ],
+)
+def test_only_opened_and_unclosed_reasoning_counts(pieces, forced):
+    budget = ReasoningBudget(2, ReasoningMarkers("<think>", "</think>", opened=False, closing_ids=[9]))
+    for piece in pieces:
+        budget.accept(1, piece)
+    assert budget.forced == [9] * forced
+
+
+def test_the_mask_applies_right_after_a_closing_marker_inside_a_draft(rig):
+    thought, wrong = rig.tokenizer.encode("hm</think>"), rig.tokenizer.encode("Sure")
+    script = [5, *thought, *wrong, *wrong]
+
+    class Insistent(FakeRuntime):
+        """It wants to say the script, which also stands in its prompt to be drafted from."""
+
+        def logits(self, tokens):
+            return np.arange(49160) == script[len(tokens) % len(script)]
+
+    runtime = Insistent(rewinds=True)
+    runtime.capabilities = replace(runtime.capabilities, vocab_size=49160)
+    speculator = Speculator(LookupDrafter(), insist=True, clock=itertools.count().__next__)
+    grammar = 'start: thought %json {"const": 4}\nthought[lazy]: /(.|\\n)*<\\/think>/'
+    one = request("a", script * 3 + [5], 12, ebnf=grammar, temperature=0)
+    outcome = run_one(Engine(runtime, frozenset({2}), speculator, guides=rig.guides), one)
+    assert (rig.text(outcome), outcome.speculation["accepted"] >= len(thought) - 1) == ("hm</think>4", True)

@@ -1,0 +1,102 @@
+"""A real engine process, driven over real sockets."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from msgspec import msgpack
+
+from stoker.options import EngineLaunch
+from stoker.wire.messages import ABORT, ADD, OutputBatch
+from stoker.wire.rows import Load, Row, to_batch, to_rows
+from stoker.wire.transport import FrontendLink
+from tests.checkpoints import write_tiny
+from tests.engine.driving import request
+
+
+class Running:
+    def __init__(self, link, process):
+        self.link, self.process = link, process
+        self.registration = link.accept(self._check)
+
+    def _check(self):
+        assert self.process.poll() is None
+
+    def send_raw(self, *frames):
+        self.link._input.send_multipart([b"\0\0", *frames])
+
+    def rows_until_final(self):
+        rows = []
+        while not rows or not rows[-1].finish_reason:
+            rows += to_rows(self.link.receive(self.process.stdout.fileno()))
+        return rows
+
+
+@pytest.fixture
+def engine(tmp_path):
+    with tempfile.TemporaryDirectory() as folder:
+        link = FrontendLink(Path(folder))
+        path = write_tiny(tmp_path, max_position_embeddings=100_000)
+        launch = EngineLaunch(path=str(path), name="tiny", connect=link.address, supervised=True)
+        with subprocess.Popen(launch.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            yield Running(link, process)
+        link.close()
+
+
+def test_a_request_is_acknowledged_streamed_and_finished(engine):
+    assert (engine.registration.max_model_len, engine.registration.instance_id) == (100_000, "tiny")
+    engine.link.add(request("a", [1, 2, 3], 2, ignore_eos=True))
+    rows = engine.rows_until_final()
+    assert [(len(row.token_ids), row.completion_tokens, row.finish_reason) for row in rows] == [
+        (0, 0, ""),
+        (1, 1, ""),
+        (1, 2, "length"),
+    ]
+
+
+def test_an_abort_is_answered(engine):
+    engine.link.add(request("a", [1], None, ignore_eos=True))
+    engine.link.abort(["unknown", "a"])
+    assert engine.rows_until_final()[-1].finish_reason == "abort"
+
+
+def test_malformed_messages_neither_kill_the_engine_nor_hang_a_request(engine):
+    for frames in [[b""], [ADD], [ADD, b"\xc1"], [ABORT, msgpack.encode([1])], [b"\x09", b"x"], [ADD, b"\x91" * 9999]]:
+        engine.send_raw(*frames)
+    engine.send_raw(ADD, msgpack.encode(["TokenizedGenerateReqInput", "bad", None, None, "not ids", []]))
+    (row,) = engine.rows_until_final()
+    assert (row.rid, row.finish_details["status_code"]) == ("bad", 400)
+
+    engine.send_raw(ADD, msgpack.encode(["TokenizedGenerateReqInput", "short", None, None, [1], [1]]))
+    assert engine.rows_until_final()[-1].completion_tokens == 1
+
+
+def test_a_terminated_engine_says_so(engine):
+    engine.link.add(request("a", [1], 1))
+    engine.rows_until_final()
+    engine.process.terminate()
+    assert engine.link.receive() is None
+
+
+def test_the_engine_does_not_outlive_its_parent(engine):
+    engine.process.stdin.close()
+    assert engine.process.wait(30) == 0
+
+
+def test_rows_survive_the_batch_and_its_older_forms():
+    rows = [Row(rid="a", token_ids=[1], logprobs=[-0.5], logprob_ids=[1]), Row(rid="b", finish_reason="stop")]
+    columns = msgpack.decode(msgpack.encode(to_batch(rows, Load())))
+    assert len(columns) == 23
+    for form in (columns, columns[:9], columns[:14], [*columns, "surplus"]):
+        assert to_rows(msgpack.decode(msgpack.encode(form), type=OutputBatch)) == rows
+
+
+def test_a_link_that_is_never_closed_is_collected_without_hanging():
+    program = (
+        "import gc, pathlib, sys; from stoker.wire.transport import FrontendLink\n"
+        "link = FrontendLink(pathlib.Path(sys.argv[1])); link.cycle = link; del link; gc.collect()"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        assert subprocess.run([sys.executable, "-c", program, folder], timeout=60).returncode == 0
