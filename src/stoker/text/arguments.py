@@ -1,0 +1,157 @@
+"""A call's arguments in each syntax, passed on as JSON while they are written.
+
+Each function returns whether the arguments were whole. Those that break off are never closed.
+"""
+
+import json
+import re
+from contextlib import suppress
+
+import msgspec
+
+from stoker.text.formats import Quoted, Tags, atoms
+from stoker.text.reader import Reader, Reading, Sink
+from stoker.text.schemas import ALL_TYPES, Tool, needs_quotes, type_of, types_of
+
+MAX_NAME = 256
+_IN_STRING = re.compile(rb'[^"\\]*')
+_SCALAR = re.compile(rb"[\w.+-]*")
+_BETWEEN_BRACKETS = re.compile(rb'[^"{}\[\]<`\xff]*')  # the last three can only begin a marker
+_BARE_KEY = re.compile(rb"[^:{}<\xff]*")
+_NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
+_PYTHON_WORDS = {b"True": b"true", b"False": b"false", b"None": b"null"}  # some templates teach these
+_BEGINNINGS = {
+    "null": ("null", "None"),
+    "boolean": ("true", "false", "True", "False"),
+    "integer": tuple("-0123456789"),
+    "number": tuple("-0123456789"),
+    "array": ("[",),
+    "object": ("{",),
+    "string": ('"',),
+}
+
+
+def read_json(reader: Reader, sink: Sink) -> Reading[bool]:
+    """Finds where a value ends, and leaves it to the client to judge what is inside."""
+    yield from reader.skip_space()
+    if not (yield from reader.peek('"', "{", "[")):
+        return bool((yield from reader.span(_SCALAR, sink)))
+    depth = 0
+    while mark := (yield from reader.take('"', "{", "}", "[", "]")):
+        sink(mark.encode())
+        if mark != '"':
+            depth += 1 if mark in "{[" else -1
+        elif not (yield from _rest_of_string(reader, sink)):
+            return False
+        if not depth:
+            return True
+        yield from reader.span(_BETWEEN_BRACKETS, sink)
+    return False
+
+
+def _rest_of_string(reader: Reader, sink: Sink) -> Reading[bool]:
+    while True:
+        yield from reader.span(_IN_STRING, sink)
+        if not (mark := (yield from reader.take('"', '\\"', "\\\\", "\\"))):
+            return False
+        sink(mark.encode())
+        if mark == '"':
+            return True
+
+
+def read_tags(reader: Reader, sink: Sink, tags: Tags, tool: Tool, tail: str) -> Reading[bool]:
+    opening = b"{"
+    while (yield from reader.accept(tags.key)):
+        start = reader.position
+        yield from reader.until(atoms(tags.value)[:1], limit=MAX_NAME)
+        key = reader.since(start).strip()
+        if (yield from reader.accept(tags.value)):
+            types, quotes = (frozenset({"string"}), False) if tags.json_value else _expected(tool, key)
+        elif tags.json_value and (yield from reader.accept(tags.json_value)):
+            types, quotes = ALL_TYPES - {"string"}, False
+        else:
+            return False
+        sink(b'%s"%s": ' % (opening, _escape(key)))
+        opening = b", "
+        if not (yield from _bare_value(reader, sink, tags, types, quotes)):
+            return False
+    yield from reader.skip_space()
+    if whole := bool((yield from reader.peek(*atoms(tail)))):
+        sink(b"{}" if opening == b"{" else b"}")
+    else:
+        yield from reader.close(tags.key)
+    return whole
+
+
+def _expected(tool: Tool, key: bytes) -> tuple[frozenset[str], bool]:
+    branches = tool.branches(key.decode(errors="replace"))
+    return frozenset().union(*map(types_of, branches)), tool.strict and any(map(needs_quotes, branches))
+
+
+def _bare_value(reader: Reader, sink: Sink, tags: Tags, types: frozenset[str], quotes: bool) -> Reading[bool]:
+    """A string streams. What may be of another type is held to its end, since it is a string if it does not parse."""
+    ends = (tags.pad + tags.end.strip(), tags.end.strip())
+    as_json = types if quotes else types - {"string"}
+    yield from reader.take(tags.pad)
+    start = reader.position
+    yield from reader.skip_space()
+    may_be_json = yield from reader.peek(*(beginning for kind in as_json for beginning in _BEGINNINGS[kind]))
+    reader.position = start
+    if "string" in types and not may_be_json:
+        return (yield from _string_until(reader, sink, ends))
+    if not (yield from reader.until(ends)):
+        sink(reader.since(start))
+        return False
+    sink(_cast(reader.since(start), as_json if "string" in types else ALL_TYPES))
+    yield from reader.take(*ends)
+    return True
+
+
+def _cast(text: bytes, types: frozenset[str]) -> bytes:
+    value = _PYTHON_WORDS.get(text.strip(), text.strip())
+    with suppress(ValueError, RecursionError):
+        if type_of(msgspec.json.decode(value)) in types:
+            return value
+    return b'"%s"' % _escape(text)
+
+
+def read_quoted(reader: Reader, sink: Sink, syntax: Quoted) -> Reading[bool]:
+    """Plain JSON is understood within it, which lets a grammar fall back on JSON for any part of a schema."""
+    brackets: list[str] = []
+    wants_key = False
+    while True:
+        yield from reader.skip_space()
+        mark = yield from reader.take(*("{}[],:" if brackets else "{"))
+        if mark:
+            sink(mark.encode() + b" " * (mark in ",:"))
+            if mark in "{[":
+                brackets.append(mark)
+            elif mark in "}]":
+                brackets.pop()
+            if not brackets:
+                return True
+        elif not brackets or not (yield from _quoted_item(reader, sink, syntax.quote, wants_key)):
+            return False
+        wants_key = mark in ("{", ",") and brackets[-1] == "{"
+
+
+def _quoted_item(reader: Reader, sink: Sink, quote: str, is_key: bool) -> Reading[bool]:
+    if (yield from reader.take(quote)):
+        return (yield from _string_until(reader, sink, (quote,)))
+    if (yield from reader.peek('"')):
+        return (yield from read_json(reader, sink))
+    if word := (yield from reader.span(_BARE_KEY if is_key else _SCALAR)):
+        sink(b'"%s"' % _escape(word.strip()) if is_key else _cast(word, ALL_TYPES))
+    return bool(word)
+
+
+def _string_until(reader: Reader, sink: Sink, ends: tuple[str, ...]) -> Reading[bool]:
+    sink(b'"')
+    yield from reader.until(ends, lambda text: sink(_escape(text)))
+    if whole := bool((yield from reader.take(*ends))):
+        sink(b'"')
+    return whole
+
+
+def _escape(text: bytes) -> bytes:
+    return _NEEDS_ESCAPE.sub(lambda match: json.dumps(match[0].decode())[1:-1].encode(), text)

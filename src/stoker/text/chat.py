@@ -1,0 +1,155 @@
+"""A model's way of chatting: the prompt for a conversation, and what to expect after it."""
+
+from typing import Any, Literal, Protocol
+
+from stoker.errors import RequestError
+from stoker.text import fallback, history
+from stoker.text.formats import CallFormat
+from stoker.text.parser import Expectation
+from stoker.text.schemas import Tool
+from stoker.text.template import ChatTemplate
+from stoker.text.traits import Message, Traits, thinking_switches
+
+NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
+_COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+Start = Literal["before", "inside", "after"]
+
+
+class Conversation(Protocol):
+    @property
+    def messages(self) -> list[Message]: ...
+    @property
+    def tools(self) -> list[Message] | None: ...
+    @property
+    def tool_choice(self) -> str: ...
+    @property
+    def thinking(self) -> bool | None: ...
+    @property
+    def reasoning_effort(self) -> str | None: ...
+    @property
+    def continues(self) -> bool: ...
+    @property
+    def template_variables(self) -> dict[str, Any] | None: ...
+
+
+class ChatFormat:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._mark = template.controls.mark
+        self.traits = Traits(template)
+
+    def prepare(self, chat: Conversation, *, constrained: bool = False) -> tuple[str, Expectation]:
+        """The prompt as marked text."""
+        traits = self.traits
+        thinking = chat.thinking
+        if thinking is None and chat.reasoning_effort:
+            thinking = chat.reasoning_effort != "none"
+        messages = chat.messages[:-1] if chat.continues else chat.messages
+        variables = self._variables(thinking, chat.reasoning_effort) | (chat.template_variables or {})
+        text, calls = self._render_tools(chat, messages, variables)
+        text, start, midway = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
+        forced = constrained or chat.tool_choice == "required"
+        if start == "before" and forced and (thinking is False or traits.opens_reasoning):
+            start = "after"  # reasoning is off, and must not be a way around the grammar
+
+        markers = [marker for form in (traits.reasoning, calls) if form for marker in form.markers()]
+        functions = [tool["function"] for tool in chat.tools or ()]
+        return text, Expectation(
+            reasoning=traits.reasoning,
+            start=start,
+            midway=midway,
+            gap=traits.gap if traits.reasoning else "",
+            calls=None if chat.tool_choice == "none" else calls,
+            tools={one["name"]: Tool(_parameters(one), bool(one.get("strict"))) for one in functions},
+            lead=traits.lead if calls and calls is traits.call_format else "\n",
+            constrained=constrained,
+            controls=frozenset(self._template.controls.find("\n".join(markers))),
+            used_ids=frozenset(call["id"] for message in messages for call in message.get("tool_calls", ())),
+        )
+
+    def _variables(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
+        variables = {} if thinking is None else thinking_switches(thinking)
+        if effort and effort != "none":
+            named = any(f"{quote}{effort}{quote}" in self._template.source for quote in "'\"")
+            variables["reasoning_effort"] = effort if named else _COMMON_EFFORTS.get(effort, effort)
+        return variables
+
+    def _render_tools(
+        self, chat: Conversation, messages: list[Message], variables: dict[str, Any]
+    ) -> tuple[str, CallFormat | None]:
+        traits = self.traits
+        if not chat.tools:
+            if any("tool_calls" in message for message in messages):
+                native = traits.takes_objects or traits.takes_text
+                messages = self._past_calls(messages, native)
+            return self._render(messages, None, variables), None
+
+        tools = [_shown(tool["function"], traits) for tool in chat.tools]
+        form = traits.call_format
+        if form and traits.shows_tools:
+            try:
+                return self._render(self._past_calls(messages, True), tools, variables), form
+            except RequestError:
+                # Templates that walk a schema trip over some valid ones. Any other fault is raised again here.
+                self._render(self._past_calls(messages, True), None, variables)
+        if not (form and fallback.can_teach(form)):
+            form = fallback.FORMAT
+        messages = self._past_calls(messages, form is traits.call_format)
+        if chat.tool_choice != "none":
+            messages = fallback.with_instruction(messages, tools, form, self._mark)
+        return self._render(messages, None, variables), form
+
+    def _past_calls(self, messages: list[Message], native: bool) -> list[Message]:
+        return history.native_calls(messages, self.traits) if native else fallback.calls_as_text(messages, self._mark)
+
+    def _render(self, messages: list[Message], tools: list[Message] | None, variables: dict[str, Any]) -> str:
+        traits = self.traits
+        messages = [
+            fallback.as_user(message) if message["role"] == "tool" and not traits.shows_results else message
+            for message in messages
+        ]
+        messages = history.placed_instructions(messages, traits)
+        if len(messages) > 1 and traits.alternates:
+            messages = history.alternating(messages)
+        messages = [history.replayed(message, traits) for message in messages]
+        return self._template.render(messages, tools or traits.no_tools, variables)
+
+    def _begin_reply(self, text: str, begun: Message, thinking: bool | None) -> tuple[str, Start, bool]:
+        """Adds what the client has `begun` as the model would have written it, or else ends unwanted reasoning."""
+        thought, content = begun.get("reasoning_content", ""), begun.get("content", "")
+        if not (form := self.traits.reasoning):
+            return text + content, "after", bool(content)
+        opening, closing = self._mark(form.open), self._mark(form.close)
+        ending = text.rstrip()
+        start: Start = "inside" if ending.endswith(opening) else "after" if ending.endswith(closing) else "before"
+        if start == "before" and content.lstrip().startswith(opening):  # the client wrote the markers itself
+            return text + content, "after" if closing in content else "inside", True
+        unwanted = thinking is False and not self.traits.switches_thinking
+        if start == "before" and (thought or unwanted):
+            text, start = text + opening + self.traits.gap[:1], "inside"
+        if start == "inside":
+            text += thought
+            if not (content or unwanted):
+                return text, start, bool(thought)
+            text, start = text + self._mark(self.closing), "after"
+        return (text + self._mark(form.answer) + content, "after", True) if content else (text, start, False)
+
+    @property
+    def closing(self) -> str:
+        """What ends reasoning that the model has not ended."""
+        form, gap = self.traits.reasoning, self.traits.gap
+        return gap[:1] + form.close + form.handover + gap if form else ""
+
+
+def _parameters(function: Message) -> dict[str, Any]:
+    given: dict[str, Any] | None = function.get("parameters")
+    return NO_PARAMETERS if given is None else given
+
+
+def _shown(function: Message, traits: Traits) -> Message:
+    """The same tool gives the same prompt, whichever dialect it came through."""
+    defaults = {"description": "", "parameters": NO_PARAMETERS}
+    fields = {key: function.get(key) for key in ("name", *defaults)}
+    if None in fields.values() and not traits.takes_bare_tools:
+        fields = {key: defaults[key] if value is None else value for key, value in fields.items()}
+    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}

@@ -1,0 +1,67 @@
+"""Tools for a template that ignores them, in the format that SmolLM2 was trained on."""
+
+import json
+from collections.abc import Callable
+
+from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, Json
+from stoker.text.history import exchanges, join
+from stoker.text.traits import Message
+
+FORMAT = CALL_FORMATS["smollm2"]
+Mark = Callable[[str], str]
+
+_INSTRUCTION = """You are an expert in composing functions. You are given a question and a set of possible functions. \
+Call one or more of them when they help. Once you have their results, or if none is needed, answer in plain text.
+
+You have access to the following tools:
+<tools>{tools}</tools>
+
+Write calls in exactly this format:
+{example}"""
+# Without this, SmolLM2 repeats the call or imitates the result.
+_AFTER_RESULTS = "Now tell me the answer in a plain sentence, unless you need another tool first."
+_EXAMPLE = {"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}}
+
+
+def can_teach(form: CallFormat) -> bool:
+    parts = form.heads[0]
+    return isinstance(form.arguments, Json | Envelope) and not any(isinstance(part, Filler) for part in parts)
+
+
+def with_instruction(messages: list[Message], tools: list[Message], form: CallFormat, mark: Mark) -> list[Message]:
+    text = _INSTRUCTION.format(tools=json.dumps(tools, ensure_ascii=False), example=_write(form, [_EXAMPLE], mark))
+    if messages and messages[0]["role"] in ("system", "developer"):
+        return [messages[0] | {"content": join(messages[0]["content"], text)}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def calls_as_text(messages: list[Message], mark: Mark) -> list[Message]:
+    """Calls become the assistant's text, and their results the user's."""
+    plain = []
+    for message, results in exchanges(messages):
+        if calls := message.get("tool_calls"):
+            written = _write(FORMAT, [call["function"] for call in calls], mark)
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            message["content"] = "\n".join(filter(None, (message["content"], written)))
+        plain.append(message)
+        if results:
+            plain.append(as_user(*results))
+    return plain
+
+
+def as_user(*results: Message) -> Message:
+    texts = [f"<tool_response>{result['content']}</tool_response>" for result in results]
+    return {"role": "user", "content": "\n".join([*texts, _AFTER_RESULTS])}
+
+
+def _write(form: CallFormat, functions: list[Message], mark: Mark) -> str:
+    """Only the format's own markers are marked."""
+    calls = []
+    for function in functions:
+        name, body = function["name"], function["arguments"]
+        body = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
+        if isinstance(form.arguments, Envelope):
+            body = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.arguments.key}": {body}}}'
+        head = "".join(mark(part) if isinstance(part, str) else name for part in form.heads[0])
+        calls.append(head + body + mark(form.tail))
+    return mark(form.start) + form.separator.join(calls) + mark(form.end)

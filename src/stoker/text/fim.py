@@ -1,0 +1,73 @@
+"""The order of markers and texts in a fill-in-the-middle prompt."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from stoker.errors import RequestError
+
+Mode = Literal["psm", "spm"]
+
+# Editors send neither name. These are the stand-ins, and the plain separator, that llama.cpp's server uses.
+_REPOSITORY, _CURRENT_FILE, _CHUNK_FILE = "myproject", "filename", "tmp"
+_SEPARATOR = "\n\n--- snippet ---\n\n"
+
+
+class Chunk(Struct, frozen=True):
+    """Code from elsewhere in the project."""
+
+    text: str
+    filename: str | None = None
+
+
+class Markers(Protocol):
+    @property
+    def style(self) -> str: ...
+    @property
+    def prefix(self) -> int: ...
+    @property
+    def suffix(self) -> int: ...
+    @property
+    def middle(self) -> int | None: ...
+    @property
+    def repository(self) -> int | None: ...
+    @property
+    def file(self) -> int | None: ...
+
+
+class Text(NamedTuple):
+    text: str
+    opens: bool = False  # it starts a document, so SentencePiece writes its space before it
+
+
+def lay_out(
+    markers: Markers, prefix: str, suffix: str, mode: Mode | None = None, typed: str = "", chunks: Sequence[Chunk] = ()
+) -> list[int | Text]:
+    """The prompt after BOS. `typed` is the start of the middle, which the reply continues."""
+    context: list[int | Text] = []
+    if chunks and markers.file is None:
+        context = [Text("".join(_SEPARATOR + chunk.text for chunk in chunks), opens=True)]
+    elif chunks and markers.file is not None:
+        # StarCoder2 has no line break after the repository's name, and counts a file's name as part of its text.
+        starcoder = markers.style == "starcoder"
+        if markers.repository is not None:
+            context += [markers.repository, Text(_REPOSITORY if starcoder else f"{_REPOSITORY}\n")]
+        for chunk in chunks:
+            context += [markers.file, Text(f"{chunk.filename or _CHUNK_FILE}\n{chunk.text}")]
+        context.append(markers.file)
+        if starcoder:
+            prefix = f"{_CURRENT_FILE}\n{prefix}"
+        else:
+            context.append(Text(f"{_CURRENT_FILE}\n"))
+
+    if markers.middle is None:
+        if mode == "psm":
+            message = "fim_mode psm is not supported by this model, which reads the suffix first"
+            raise RequestError(message, param="fim_mode", code="unsupported_parameter")
+        return [*context, markers.suffix, Text(suffix), markers.prefix, Text(prefix + typed, opens=True)]
+    if mode == "spm":
+        before, after = "", Text(prefix + typed, opens=True)
+    else:
+        before, after = prefix, Text(typed)
+    return [*context, markers.prefix, Text(before, opens=True), markers.suffix, Text(suffix), markers.middle, after]

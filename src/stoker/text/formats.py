@@ -1,0 +1,179 @@
+"""How each family of models writes reasoning and tool calls. The parser and the grammars both follow these tables.
+
+Markers are written as the family's template writes them. A grammar demands that whitespace; the parser takes any.
+"""
+
+# ruff: noqa: RUF001
+
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from msgspec import Struct
+
+
+class ReasoningFormat(Struct, frozen=True):
+    open: str
+    close: str
+    handover: str = ""  # always follows `close`
+    answer: str = ""  # always precedes content
+    ignored: tuple[str, ...] = ()  # framing, wherever it occurs in content
+    recurs: bool = False  # it may also open after content
+
+    def markers(self) -> Iterator[str]:
+        yield from (self.open, self.close, self.handover, self.answer, *self.ignored)
+
+
+class Name(Struct, frozen=True):
+    """The place of the tool's name in a call's head."""
+
+
+class Filler(Struct, frozen=True):
+    """Text in a head that says nothing we need. A grammar allows `pattern` there."""
+
+    pattern: str
+    is_id: bool = False
+
+
+class Json(Struct, frozen=True):
+    """Arguments as a JSON object."""
+
+
+class Envelope(Struct, frozen=True):
+    """One JSON object that holds the name, and the arguments under `key`."""
+
+    key: str = "arguments"
+
+
+class Tags(Struct, frozen=True):
+    """Each argument is `key` KEY `value` VALUE `end`. Strings are bare, so types come from the schema."""
+
+    key: str
+    value: str
+    end: str
+    json_value: str = ""  # stands for `value` before anything but a string, in a format that tells them apart
+    pad: str = ""  # on both sides of VALUE
+
+
+class Quoted(Struct, frozen=True):
+    """Like JSON, but keys are bare and strings lie unescaped between two `quote`."""
+
+    quote: str
+
+
+Head = tuple[str | Name | Filler, ...]
+
+
+class CallFormat(Struct, frozen=True):
+    """Calls are `start` CALL (`separator` CALL)* `end`, and a CALL is one of `heads`, the arguments, and `tail`."""
+
+    heads: tuple[Head, ...]
+    arguments: Json | Envelope | Tags | Quoted = Json()
+    tail: str = ""
+    start: str = ""
+    separator: str = ""
+    end: str = ""
+    parallel: bool = True
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """What calls can begin with. Without any, a call is only recognised as the beginning of a reply."""
+        openings = [self.start] if self.start else [str(head[0]) for head in self.heads if head]
+        return tuple(dict.fromkeys("".join(text.partition(atoms(text)[0])[:2]) for text in openings))
+
+    def markers(self) -> Iterator[str]:
+        yield from (self.start, self.tail, self.end)
+        yield from (part for head in self.heads for part in head if isinstance(part, str))
+        if isinstance(tags := self.arguments, Tags):
+            yield from (tags.key, tags.value, tags.json_value, tags.end)
+        elif isinstance(self.arguments, Quoted):
+            yield self.arguments.quote
+
+
+@cache
+def atoms(marker: str) -> tuple[str, ...]:
+    """The parts of a marker between which a model may put whitespace."""
+    return tuple(filter(None, re.split(r"\s+|(?<=[>\]])(?=[<\[])", marker)))
+
+
+REASONING_FORMATS = {
+    "harmony": ReasoningFormat(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        handover="<|start|>assistant",
+        answer="<|channel|>final<|message|>",
+        ignored=(
+            "<|end|>",
+            "<|start|>assistant",
+            "<|channel|>final<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>commentary<|message|>",
+        ),
+        recurs=True,
+    ),
+    "gemma": ReasoningFormat("<|channel>thought", "<channel|>", recurs=True),
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "think": ReasoningFormat("<think>", "</think>"),
+}
+
+NAME = Name()
+
+CALL_FORMATS = {
+    "hermes": CallFormat((("<tool_call>\n",),), Envelope(), "\n</tool_call>", separator="\n"),
+    "smollm2": CallFormat(((),), Envelope(), start="<tool_call>[", separator=", ", end="]</tool_call>"),
+    "qwen-xml": CallFormat(
+        (("<tool_call>\n<function=", NAME, ">\n"),),
+        Tags("<parameter=", ">", "</parameter>\n", pad="\n"),
+        "</function>\n</tool_call>",
+        separator="\n",
+    ),
+    "glm-4.5": CallFormat(
+        (("<tool_call>", NAME, "\n"),),
+        Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        "</tool_call>",
+        separator="\n",
+    ),
+    "glm-4.7": CallFormat(
+        (("<tool_call>", NAME),), Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"), "</tool_call>"
+    ),
+    "mistral-nemo": CallFormat(((),), Envelope(), start="[TOOL_CALLS][", separator=", ", end="]"),
+    "mistral-small": CallFormat((("[TOOL_CALLS]", NAME, "[CALL_ID]", Filler("[a-zA-Z0-9]{9}", True), "[ARGS]"),)),
+    "ministral": CallFormat((("[TOOL_CALLS]", NAME, "[ARGS]"),)),
+    "deepseek-r1": CallFormat(
+        (("<｜tool▁call▁begin｜>function<｜tool▁sep｜>", NAME, "\n```json\n"),),
+        tail="\n```<｜tool▁call▁end｜>",
+        separator="\n",
+        start="<｜tool▁calls▁begin｜>",
+        end="<｜tool▁calls▁end｜>",
+    ),
+    "deepseek-v3.1": CallFormat(
+        (("<｜tool▁call▁begin｜>", NAME, "<｜tool▁sep｜>"),),
+        tail="<｜tool▁call▁end｜>",
+        start="<｜tool▁calls▁begin｜>",
+        end="<｜tool▁calls▁end｜>",
+    ),
+    "deepseek-v4": CallFormat(
+        (('<｜DSML｜invoke name="', NAME, '">\n'),),
+        Tags('<｜DSML｜parameter name="', '" string="true">', "</｜DSML｜parameter>\n", '" string="false">'),
+        "</｜DSML｜invoke>\n",
+        start="<｜DSML｜tool_calls>\n",
+        end="</｜DSML｜tool_calls>",
+    ),
+    "kimi": CallFormat(
+        (("<|tool_call_begin|>functions.", NAME, ":", Filler("[0-9]{1,4}"), "<|tool_call_argument_begin|>"),),
+        tail="<|tool_call_end|>",
+        start="<|tool_calls_section_begin|>",
+        end="<|tool_calls_section_end|>",
+    ),
+    "gemma": CallFormat((("<|tool_call>call:", NAME),), Quoted('<|"|>'), "<tool_call|>"),
+    "harmony": CallFormat(
+        (
+            ("<|channel|>commentary to=functions.", NAME, " <|constrain|>json<|message|>"),
+            ("<|channel|>commentary to=functions.", NAME, Filler(" json"), "<|message|>"),
+            ("<|channel|>analysis to=functions.", NAME, Filler(" json"), "<|message|>"),
+            (" to=functions.", NAME, "<|channel|>", Filler("commentary json"), "<|message|>"),
+        ),
+        parallel=False,
+    ),
+    "llama": CallFormat(((),), Envelope("parameters"), parallel=False),
+}

@@ -1,0 +1,125 @@
+"""A cursor over bytes that are still arriving.
+
+Its methods are generators, which pause until the bytes so far settle their answer. So a parser written with them reads
+like one over a whole text, and cannot tell how that text was cut.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import lru_cache
+from typing import TypeVar
+
+from stoker.text.formats import atoms
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[bytes], object]
+
+CONTROL = b"\xff"  # never part of UTF-8; precedes the text of a control token, so that a spelled copy is only text
+_SPACE = re.compile(rb"\s*")
+
+
+class Reader:
+    def __init__(self, controls: frozenset[str]) -> None:
+        """`controls` are the parts of markers that the tokenizer has as control tokens."""
+        self._controls = controls
+        self.data = bytearray()
+        self.position = 0
+        self.ended = False
+
+    def encode(self, marker: str) -> bytes:
+        return _encode(marker, self._controls)
+
+    def since(self, start: int) -> bytes:
+        return bytes(self.data[start : self.position])
+
+    def next_byte(self) -> Reading[bytes]:
+        """Not consumed. Empty at the end."""
+        while self.position == len(self.data) and not self.ended:
+            yield
+        return bytes(self.data[self.position : self.position + 1])
+
+    def peek(self, *markers: str) -> Reading[str | None]:
+        """The first of `markers` that comes next."""
+        for marker in markers:
+            wanted = self.encode(marker)
+            while not self.ended and self._ends_within(wanted):
+                yield
+            if self.data.startswith(wanted, self.position):
+                return marker
+        return None
+
+    def take(self, *markers: str) -> Reading[str | None]:
+        if found := (yield from self.peek(*markers)):
+            self.position += len(self.encode(found))
+        return found
+
+    def accept(self, marker: str) -> Reading[bool]:
+        """Consume all of `marker`, with any whitespace before and within it, or else nothing."""
+        start = self.position
+        for atom in atoms(marker):
+            yield from self.skip_space()
+            if not (yield from self.take(atom)):
+                self.position = start
+                return False
+        return True
+
+    def close(self, marker: str) -> Reading[None]:
+        """Consume whichever parts of a closing marker are there, also one that the end cuts short."""
+        for atom in atoms(marker):
+            if not (yield from self.accept(atom)) and self.ended:
+                start = self.position
+                yield from self.skip_space()
+                self.position = len(self.data) if self._ends_within(self.encode(atom)) else start
+
+    def span(self, run: re.Pattern[bytes], sink: Sink | None = None) -> Reading[bytes]:
+        """Consume a run of one class of bytes."""
+        start = self.position
+        while (yield from self.next_byte()):
+            match = run.match(self.data, self.position)
+            self._advance(match.end() if match else self.position, sink)
+            if self.position < len(self.data):
+                break
+        return self.since(start)
+
+    def skip_space(self) -> Reading[bytes]:
+        return self.span(_SPACE)
+
+    def until(self, markers: tuple[str, ...], sink: Sink | None = None, limit: int | None = None) -> Reading[bool]:
+        """Consume what precedes the first of `markers`. False if there is none, or none within `limit` bytes."""
+        whole, partial = _searches(tuple(map(self.encode, markers)))
+        last = None if limit is None else self.position + limit
+        while True:
+            match = (whole if self.ended else partial).search(self.data, self.position)
+            end = match.start() if match else len(self.data)
+            if last is not None and end > last:
+                self._advance(last, sink)
+                return False
+            self._advance(end, sink)
+            if (found := bool(whole.match(self.data, end))) or self.ended:
+                return found
+            yield
+
+    def _advance(self, end: int, sink: Sink | None) -> None:
+        start, self.position = self.position, end
+        if sink and end > start:
+            sink(self.since(start))
+
+    def _ends_within(self, wanted: bytes) -> bool:
+        return len(self.data) - self.position < len(wanted) and wanted.startswith(self.data[self.position :])
+
+
+@lru_cache(1024)
+def _encode(marker: str, controls: frozenset[str]) -> bytes:
+    data = marker.encode()
+    for control in controls:
+        data = data.replace(control.encode(), CONTROL + control.encode())
+    return data
+
+
+@lru_cache(256)
+def _searches(markers: tuple[bytes, ...]) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """One finds a marker. The other also finds the beginning of one at the end of the data."""
+    whole = [re.escape(marker) for marker in markers]
+    cut = [re.escape(marker[:length]) + rb"\Z" for marker in markers for length in range(1, len(marker))]
+    return re.compile(b"|".join(whole) or b"(?!)"), re.compile(b"|".join(whole + cut) or b"(?!)")

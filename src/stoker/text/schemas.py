@@ -1,0 +1,72 @@
+"""What a tool's JSON Schema says about values that a model writes without their types."""
+
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_MAX_VISITS = 256  # references can form cycles
+
+
+class Tool(NamedTuple):
+    parameters: Schema
+    strict: bool = False
+
+    def branches(self, key: str) -> list[Schema]:
+        """The schemas of which one describes this argument."""
+        found = []
+        for shape in branches(self.parameters, self.parameters):
+            if isinstance(properties := shape.get("properties"), dict) and key in properties:
+                found += branches(properties[key], self.parameters)
+        return found or branches(self.parameters.get("additionalProperties"), self.parameters)
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def types_of(branch: Schema) -> frozenset[str]:
+    if isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
+        return frozenset(map(type_of, values))
+    named = branch.get("type")
+    types = ALL_TYPES & set(map(str, named if isinstance(named, list) else [named]))
+    return (types | {"integer"} if "number" in types else types) or ALL_TYPES
+
+
+def needs_quotes(branch: Schema) -> bool:
+    """A grammar can hold a string to these keywords only if it is written as JSON."""
+    return "pattern" in branch or "format" in branch
+
+
+def resolve(reference: Any, root: Schema) -> Any:
+    """None unless it points into `root`."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """`schema` with its references and combinations opened up. Takes any value, since clients send anything."""
+    found: list[Schema] = []
+    pending = [schema]
+    for _ in range(_MAX_VISITS):
+        if not pending:
+            break
+        if not isinstance(current := pending.pop(), dict):
+            found.append({})
+        elif "type" in current:
+            found.append(current)
+        elif "$ref" in current:
+            pending.append(resolve(current["$ref"], root))
+        elif isinstance(parts := current.get("anyOf") or current.get("oneOf") or current.get("allOf"), list):
+            pending += parts
+        else:
+            found.append(current)
+    return found or [{}]

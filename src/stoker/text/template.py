@@ -1,0 +1,81 @@
+"""A conversation as prompt text, in which only the template's own control tokens are marked as such.
+
+The marking is done in the template's source. So whatever a client writes stays plain text, however the template cuts
+or joins it.
+"""
+
+import re
+import secrets
+from contextlib import suppress
+from typing import Any, Protocol
+
+from stoker.errors import RequestError
+from stoker.text.sandbox import GLOBAL_NAMES, SandboxedTemplate
+
+_PROBES = (("user",), ("system", "user", "assistant", "user"), ("user", "assistant", "tool"), ("developer", "user"))
+
+
+class Controls(Protocol):
+    """A tokenizer's control tokens. Only the marked form of one is encoded as that token."""
+
+    def find(self, text: str) -> list[str]: ...
+    def mark(self, text: str) -> str: ...
+    def unmark(self, text: str) -> str: ...
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: dict[str, str], controls: Controls) -> None:
+        self._template = SandboxedTemplate(source, controls.mark)
+        self.source = source
+        self.controls = controls
+        self._named_tokens = {name: controls.mark(text) for name, text in named_tokens.items()}
+        self._knows_developer = "developer" in source
+        self._role_tokens = self._probe_role_tokens()
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        """Marked text that ends where the assistant's turn begins."""
+        if not self._knows_developer:
+            messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        for name in variables or ():
+            if name in given or name in self._named_tokens or name in GLOBAL_NAMES:
+                raise RequestError(f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
+        try:
+            return self._render(given | (variables or {}))
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = self.controls.unmark(str(error)) or type(error).__name__
+            message = f"The chat template cannot render these messages: {reason}"
+            raise RequestError(message, param="messages", code="template_error") from None
+
+    def _render(self, given: dict[str, Any]) -> str:
+        if not (pattern := self._role_tokens):
+            return self._template.render(given | self._named_tokens)
+        # These tokens can only be marked after rendering, so a client's own copies are tagged first.
+        tag = str(secrets.randbits(96))
+        text = self._template.render(_tag_matches(given, pattern, tag) | self._named_tokens)
+        return pattern.sub(lambda match: self.controls.mark(match[0]), text).replace(tag, "")
+
+    def _probe_role_tokens(self) -> re.Pattern[str] | None:
+        """The control tokens that the template puts together itself, as in `'<|' + role + '|>'`."""
+        found: set[str] = set()
+        for roles in _PROBES:
+            messages = [{"role": role, "content": "text"} for role in roles]
+            given = {"messages": messages, "tools": None, "add_generation_prompt": True}
+            with suppress(Exception):  # not every template takes every order of roles
+                found.update(self.controls.find(self._template.render(given | self._named_tokens)))
+        return re.compile("|".join(map(re.escape, sorted(found, key=len, reverse=True)))) if found else None
+
+
+def _tag_matches(value: Any, pattern: re.Pattern[str], tag: str) -> Any:
+    if isinstance(value, str):
+        return pattern.sub(lambda match: match[0][0] + tag + match[0][1:], value)
+    if isinstance(value, dict):
+        return {_tag_matches(key, pattern, tag): _tag_matches(item, pattern, tag) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_tag_matches(item, pattern, tag) for item in value]
+    return value

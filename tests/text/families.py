@@ -1,0 +1,193 @@
+"""A small template for each format, the real ones where they are at hand, and a model whose output is scripted."""
+
+# ruff: noqa: RUF001
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from stoker.generation.decoder import ChoiceDecoder
+from stoker.generation.frames import Frame, Usage, fold
+from stoker.generation.keywords import chat_request
+from stoker.generation.prompts import Prompter
+from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.text.template import ChatTemplate
+from stoker.wire.rows import Row
+from tests.models.vocabularies import sentencepiece_metadata
+
+END = 2
+QUESTION = [{"role": "user", "content": "Go."}]
+_SHARED = Path(__file__).parents[3] / "shared" / "templates"
+_MARKER = re.compile(
+    r'<[|｜][\w▁"]+[|｜]?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]|｜DSML｜'
+)
+
+
+def tool(name, strict=None, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+ADD = tool("add", a={"type": "integer"}, b={"type": "integer"})
+PUT = tool("put", text={"type": "string"})
+
+
+def template(call, start="", separator="", end="", think=("<think>\n", "\n</think>\n\n"), answer="", prompt=""):
+    """`call` is Jinja over `f`, the function, and `c`, the call."""
+    opening, closing = think or ("", "")
+    thought = f"{{% if m.reasoning_content %}}{opening}{{{{ m.reasoning_content }}}}{closing}{{% endif %}}"
+    source = (
+        "{% if tools %}<|turn|>tools\n{{ tools | tojson }}</s>{% endif %}"
+        "{% for m in messages %}<|turn|>{{ m.role }}\n"
+        + (thought if think else "")
+        + f"{{% if m.content and m.role == 'assistant' %}}{answer}{{% endif %}}{{{{ m.content }}}}"
+        + f"{{% if m.tool_calls %}}{start}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}"
+        + f"{{% if not loop.last %}}{separator}{{% endif %}}{{% endfor %}}{end}{{% endif %}}</s>{{% endfor %}}"
+        + f"<|turn|>assistant\n{prompt}"
+    )
+    return source.replace("\n", "{{ '\\n' }}")
+
+
+def _each(argument):
+    return "{% for k, v in f.arguments.items() %}" + argument + "{% endfor %}"
+
+
+_JSON, _BARE = "{{ f.arguments | tojson }}", "{{ v if v is string else v | tojson }}"
+_ENVELOPE = '{"name": "{{ f.name }}", "arguments": ' + _JSON + "}"
+_DEEPSEEK = {"start": "<｜tool▁calls▁begin｜>", "end": "<｜tool▁calls▁end｜>"}
+_GEMMA_VALUE = (
+    '{% macro w(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}{% for k in v %}'
+    '{{ k }}:{{ w(v[k]) }}{{ "" if loop.last else "," }}{% endfor %}}{% elif v is sequence %}[{% for x in v %}'
+    '{{ w(x) }}{{ "" if loop.last else "," }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}'
+)
+
+OWN = {
+    "hermes": template(f"<tool_call>\n{_ENVELOPE}\n</tool_call>", separator="\n"),
+    "smollm2": "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<|turn|>assistant\n\n",
+    "qwen-xml": template(
+        "<tool_call>\n<function={{ f.name }}>\n"
+        + _each("<parameter={{ k }}>\n" + _BARE + "\n</parameter>\n")
+        + "</function>\n</tool_call>",
+        separator="\n",
+        prompt="<think>\n",
+    ),
+    "glm-4.5": template(
+        "<tool_call>{{ f.name }}\n"
+        + _each("<arg_key>{{ k }}</arg_key>\n<arg_value>" + _BARE + "</arg_value>\n")
+        + "</tool_call>",
+        separator="\n",
+    ),
+    "glm-4.7": template(
+        "<tool_call>{{ f.name }}"
+        + _each("<arg_key>{{ k }}</arg_key><arg_value>" + _BARE + "</arg_value>")
+        + "</tool_call>"
+    ),
+    "mistral-nemo": template(_ENVELOPE[:-1] + ', "id": "{{ c.id }}"}', "[TOOL_CALLS][", ", ", "]", think=None),
+    "mistral-small": template("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]" + _JSON, think=None),
+    "ministral": template("[TOOL_CALLS]{{ f.name }}[ARGS]" + _JSON, think=("[THINK]", "[/THINK]")),
+    "deepseek-r1": template(
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n```json\n" + _JSON + "\n```<｜tool▁call▁end｜>",
+        separator="\n",
+        **_DEEPSEEK,
+    ),
+    "deepseek-v3.1": template(
+        "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>" + _JSON + "<｜tool▁call▁end｜>", **_DEEPSEEK
+    ),
+    "deepseek-v4": template(
+        '<｜DSML｜invoke name="{{ f.name }}">\n'
+        + _each(
+            '<｜DSML｜parameter name="{{ k }}" string="{{ v is string | tojson }}">' + _BARE + "</｜DSML｜parameter>\n"
+        )
+        + "</｜DSML｜invoke>\n",
+        start="<｜DSML｜tool_calls>\n",
+        end="</｜DSML｜tool_calls>",
+    ),
+    "kimi": template(
+        "<|tool_call_begin|>functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>"
+        + _JSON
+        + "<|tool_call_end|>",
+        start="<|tool_calls_section_begin|>",
+        end="<|tool_calls_section_end|>",
+    ),
+    "gemma": _GEMMA_VALUE
+    + template(
+        "<|tool_call>call:{{ f.name }}{{ w(f.arguments) }}<tool_call|>", think=("<|channel>thought\n", "\n<channel|>")
+    ),
+    "harmony": template(
+        "<|channel|>commentary to=functions.{{ f.name }} <|constrain|>json<|message|>" + _JSON,
+        think=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+        answer="<|channel|>final<|message|>",
+    ),
+    "llama": template(_ENVELOPE.replace('arguments":', 'parameters":'), think=None),
+}
+REAL = {file.stem: file.read_text(encoding="utf-8") for file in sorted(_SHARED.glob("*.jinja"))}
+_ABSENT = pytest.param("", marks=pytest.mark.skip(reason="the real templates are not at hand"))
+EVERY = [*OWN, *(REAL or [_ABSENT])]
+
+
+class Family:
+    """With `controls`, the tokenizer has the template's markers as control tokens. Otherwise they are text."""
+
+    def __init__(self, source, controls=False):
+        markers = sorted(set(_MARKER.findall(source) if controls else ()) | {"<|turn|>"})
+        tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *markers]
+        types = [2, 3, 3] + [6] * 256 + [3] * len(markers)
+        metadata = sentencepiece_metadata(
+            tokens=tokens, token_type=types, scores=[0.0] * len(tokens), add_space_prefix=False
+        )
+        self.size = len(tokens)
+        self.tokenizer = gguf_tokenizer(metadata)
+        compiled = ChatTemplate(source, self.tokenizer.named_tokens, self.tokenizer.controls)
+        self.prompter = Prompter(self.tokenizer, compiled, self.size, 1 << 20, {})
+        self._controls = {text: token for token, text in enumerate(tokens) if types[token] == 3}
+
+    def ids(self, text):
+        """A token for each byte and each control token."""
+        pieces = re.split(f"({'|'.join(map(re.escape, self._controls))})", text)
+        spelled = ([self._controls[one]] if one in self._controls else [3 + b for b in one.encode()] for one in pieces)
+        return [token for piece in spelled for token in piece]
+
+    def render(self, messages, **keywords):
+        return self.prompter.render(chat_request(messages, **keywords).prompt)
+
+    def prompt(self, messages=QUESTION, **keywords):
+        request = chat_request(messages, **keywords)
+        return request, self.prompter.prompts(request, lambda _text: [1])[0]
+
+    def params(self, messages=QUESTION, **keywords):
+        return self.prompter.engine_requests(*self.prompt(messages, **keywords))[0].sampling_params
+
+    def deltas(self, output, finish="stop", *, messages=QUESTION, per_row=1, resumed=0, **keywords):
+        request, prompt = self.prompt(messages, **keywords)
+        ids = self.ids(output) if isinstance(output, str) else output
+        decoder = ChoiceDecoder(0, request, prompt._replace(resumed=tuple(ids[:resumed])), self.tokenizer)
+        parts = [ids[start : start + per_row] for start in range(resumed, len(ids), per_row)]
+        rows = [Row(rid="", token_ids=part, logprobs=[-1.0] * len(part)) for part in parts]
+        return [
+            delta for row in (*rows, Row(rid="", token_ids=[], finish_reason=finish)) for delta in decoder.feed(row)
+        ]
+
+    def reply(self, output, finish="stop", **keywords):
+        usage = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)
+        return fold("", [Frame(choices=self.deltas(output, finish, **keywords), usage=usage)])
+
+
+@cache
+def family(name, controls=False):
+    return Family((OWN | REAL)[name], controls)
+
+
+def calls(reply):
+    return [(call.name, call.arguments) for call in reply.tool_calls]
+
+
+def past_call(name, arguments, call_id="abcdefghi"):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def exchange(*made, **assistant):
+    """An assistant's message with these calls, and their results."""
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"result{i}"} for i, call in enumerate(made)]
+    return [{"role": "assistant", "content": None, "tool_calls": list(made), **assistant}, *results]

@@ -1,0 +1,49 @@
+import random
+
+from stoker.text.stops import StopScanner
+
+
+def test_only_a_tail_that_could_match_is_held_back():
+    scanner = StopScanner(["END!"])
+    assert [scanner.feed(chunk) for chunk in (b"go E", b"N", b"E", b"ND! x")] == [b"go ", b"", b"EN", b""]
+    assert scanner.match == "END!"
+
+
+def test_the_held_tail_is_flushed_at_the_end():
+    scanner = StopScanner(["END!"])
+    assert (scanner.feed(b"the EN"), scanner.flush(), scanner.match) == (b"the ", b"EN", None)
+
+
+def test_empty_stops_are_ignored():
+    scanner = StopScanner([""])
+    assert (scanner.feed(b"text"), scanner.match) == (b"text", None)
+
+
+def test_a_match_passes_while_unarmed():
+    scanner = StopScanner(["aa"])
+    assert scanner.feed(b"xaa", armed=False) == b"xa"
+    assert (scanner.feed(b"a"), scanner.match) == (b"", "aa")
+
+
+def test_scanning_agrees_with_searching_the_whole_text():
+    rng = random.Random(0)
+
+    def word(most):
+        return "".join(rng.choices("aabé", k=rng.randint(1, most)))
+
+    for _ in range(3000):
+        stops = [word(6) for _ in range(rng.randint(1, 3))]
+        scanner, text, shown = StopScanner(stops), "", b""
+        while scanner.match is None and len(text) < 30:
+            text += (chunk := word(4))
+            shown += scanner.feed(chunk.encode())
+            found = [(text.find(stop), stop) for stop in stops if stop in text]
+            open_from = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in stops))
+            cut, match = min(found, default=(open_from, None))
+            assert (shown.decode(), scanner.match) == (text[:cut], match)
+
+
+def test_a_long_near_match_is_held_and_then_released():
+    scanner = StopScanner(["a" * 50_000 + "b"])
+    assert sum(len(scanner.feed(b"a")) for _ in range(60_000)) == 10_000
+    assert len(scanner.feed(b"c")) == 50_001
