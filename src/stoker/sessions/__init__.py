@@ -1,0 +1,1 @@
+"""The durable tree of turns, in SQLite."""

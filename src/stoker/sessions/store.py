@@ -1,0 +1,148 @@
+"""Sessions, as every face of Stoker uses them. Each method is one transaction."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stoker.errors import RequestError
+from stoker.sessions.database import Database
+from stoker.sessions.records import Erased, SessionInfo, Turn
+from stoker.sessions.retention import Retention
+from stoker.sessions.tree import Tree
+
+_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+_SESSIONS = "SELECT id, created, updated, newest, base FROM sessions"
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(16)}"
+
+
+class SessionStore:
+    """Threads and processes may share a folder. `on_erased` hears of deleted turns once they are gone."""
+
+    def __init__(self, folder: Path, retention: Retention, on_erased: Callable[[list[Erased]], None]) -> None:
+        self._database = Database(folder)
+        self._retention = retention
+        self._on_erased = on_erased
+
+    def create(self) -> SessionInfo:
+        with self._tree(write=True, create=True) as tree:
+            return self._insert(tree, new_id("sess"), None)
+
+    def fork(self, session: str, rid: str | None = None) -> SessionInfo:
+        """A new session that goes on from this turn, or from the newest."""
+        with self._tree(write=True) as tree:
+            return self._insert(tree, new_id("sess"), _resolve(tree, session, rid))
+
+    def info(self, session: str) -> SessionInfo:
+        with self._tree() as tree:
+            return _info(tree, session)
+
+    def recent(self, limit: int | None = None, after: str | None = None) -> list[SessionInfo]:
+        """The most recently changed first."""
+        with self._tree() as tree:
+            start = (_info(tree, after).updated, after) if after else (float("inf"), "")
+            query = f"{_SESSIONS} WHERE (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?"
+            return [_to_info(*row) for row in tree.db.execute(query, (*start, -1 if limit is None else limit))]
+
+    def turns(self, session: str) -> tuple[SessionInfo, list[Turn]]:
+        """Every branch, oldest turn first."""
+        with self._tree() as tree:
+            info = _info(tree, session)
+            return info, tree.seen_by(session, info.forked_at)
+
+    def path(self, session: str, rid: str | None = None) -> list[Turn]:
+        """From the root to this turn, or to the newest."""
+        with self._tree() as tree:
+            return tree.path(_resolve(tree, session, rid))
+
+    def append(self, session: str, turn: Turn, *, replace: bool = False) -> None:
+        """With `replace`, the session loses whatever else was built on the turn's parent."""
+        with self._tree(write=True) as tree:
+            with _as_conflict():
+                _resolve(tree, session, turn.parent)
+            released = tree.cut_below(session, turn.parent) if replace and turn.parent else []
+            _add(tree, session, turn)
+            tree.erase_unseen(released)
+            self._retention.enforce(tree, session)
+
+    def append_as_fork(self, session: str | None, turn: Turn) -> None:
+        """Make the turn a session of its own, named by its rid. `session` is where its parent was found."""
+        with self._tree(write=True, create=True) as tree:
+            if session:
+                with _as_conflict():
+                    _resolve(tree, session, turn.parent)
+            self._insert(tree, turn.rid, turn.parent)
+            _add(tree, turn.rid, turn)
+            self._retention.enforce(tree, turn.rid)
+
+    def delete(self, session: str) -> None:
+        with self._tree(write=True) as tree:
+            tree.delete_session(_info(tree, session).id)
+
+    @contextmanager
+    def appending(self, path: list[Turn]) -> Iterator[None]:
+        """Around storing the path's last turn. If that is refused, its deleted ancestors' pages can now be dropped."""
+        try:
+            yield
+        except RequestError:
+            with self._tree() as tree:
+                tree.note_lost(path)
+            raise
+
+    def _insert(self, tree: Tree, session: str, base: str | None) -> SessionInfo:
+        now = time.time()
+        tree.db.execute("INSERT INTO sessions VALUES (?, ?, ?, ?, ?)", (session, base, base, now, now))
+        self._retention.enforce(tree, session)
+        return _to_info(session, now, now, base, base)
+
+    @contextmanager
+    def _tree(self, *, write: bool = False, create: bool = False) -> Iterator[Tree]:
+        with self._database.transaction(write=write, create=create) as db:
+            yield (tree := Tree(db))
+        if tree.erased:
+            self._on_erased(tree.erased)
+
+
+def _to_info(session: str, created: float, updated: float, newest: str | None, base: str | None) -> SessionInfo:
+    return SessionInfo(id=session, created=created, updated=updated, newest=newest, forked_at=base)
+
+
+def _check_id(value: str, param: str) -> None:
+    if not _ID.fullmatch(value):
+        raise RequestError(f"Invalid {param}: an id is 1 to 128 letters, digits, '-' and '_'", param=param)
+
+
+def _info(tree: Tree, session: str) -> SessionInfo:
+    _check_id(session, "session.id")
+    if row := tree.db.execute(f"{_SESSIONS} WHERE id = ?", (session,)).fetchone():
+        return _to_info(*row)
+    raise RequestError(f"There is no session {session}", param="session.id", code="not_found")
+
+
+def _resolve(tree: Tree, session: str, rid: str | None) -> str | None:
+    info = _info(tree, session)
+    if rid is None:
+        return info.newest
+    _check_id(rid, "session.rid")
+    if not tree.sees(session, info.forked_at, rid):
+        raise RequestError(f"Session {session} has no turn {rid}", param="session.rid", code="not_found")
+    return rid
+
+
+def _add(tree: Tree, session: str, turn: Turn) -> None:
+    tree.add(session, turn)
+    tree.db.execute("UPDATE sessions SET newest = ?, updated = ? WHERE id = ?", (turn.rid, time.time(), session))
+
+
+@contextmanager
+def _as_conflict() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        message = f"{error} any more: it was deleted or replaced while this reply was being written"
+        raise RequestError(message, param=error.param, code="conflict") from None

@@ -1,0 +1,30 @@
+"""Sessions as JSON, the same over HTTP, in the library and on the command line."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from stoker.sessions.records import SessionInfo, Turn
+
+_INNER = ("rendered", "attachment", "cache_salt")
+
+
+def summary(info: SessionInfo) -> dict[str, Any]:
+    times = {"created": int(info.created), "updated": int(info.updated)}
+    return {"id": info.id, "object": "session", **times, "newest": info.newest, "forked_at": info.forked_at}
+
+
+def whole(info: SessionInfo, turns: list[Turn]) -> dict[str, Any]:
+    return summary(info) | {"turns": list(map(_turn, turns))}
+
+
+def _turn(turn: Turn) -> dict[str, Any]:
+    return {
+        "rid": turn.rid,
+        "parent": turn.parent,
+        "created": int(turn.created),
+        **{name: value for name, value in asdict(turn.content).items() if name not in _INNER},
+        "total_tokens": turn.shared + len(turn.added),
+        "shared_tokens": turn.shared,
+        "token_ids": turn.added,
+    }

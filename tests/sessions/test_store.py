@@ -1,0 +1,241 @@
+import json
+import random
+import re
+import sqlite3
+import struct
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from stoker.errors import RequestError, StokerError
+from stoker.generation.session_store import open_store
+from stoker.sessions.database import FILE_NAME, VERSION
+from stoker.sessions.records import Content, Turn, tokens_of
+from stoker.sessions.retention import Retention
+from stoker.sessions.store import SessionStore, new_id
+from tests.sessions.files import on_disk, restore_version_1
+
+
+@pytest.fixture
+def erased():
+    return []
+
+
+@pytest.fixture
+def store(tmp_path, erased):
+    return SessionStore(tmp_path / "sessions", Retention(), erased.extend)
+
+
+def turn(path, text, added, shared=None):
+    content = Content(model="m", tokenizer="t", prompt_tokens=1, sampling={}, prompt=text)
+    shared = len(tokens_of(path)) if shared is None else shared
+    parent = path[-1].rid if path else None
+    return Turn(rid=new_id("turn"), parent=parent, created=0, shared=shared, added=added, content=content)
+
+
+def say(store, session, text, added=(1,), rid=None, shared=None, replace=False):
+    new = turn(store.path(session, rid), text, list(added), shared)
+    store.append(session, new, replace=replace)
+    return new.rid
+
+
+def texts(turns):
+    return [one.content.prompt for one in turns]
+
+
+def test_random_work_matches_a_copying_model_and_erases_the_rest(store, tmp_path):
+    """In the model, each session holds its own copy of every path."""
+    chance, sessions, words = random.Random(5), {}, {}
+    for step in range(160):
+        session = chance.choice(list(sessions)) if sessions else None
+        paths = sessions.get(session, {})
+        rid, action = chance.choice(list(paths)) if paths else None, chance.random()
+        if session is None or action < 0.05:
+            sessions[store.create().id] = {}
+        elif action < 0.2 and rid:
+            sessions[store.fork(session, rid).id] = {one: paths[one] for one in paths[rid]}
+        elif action < 0.3:
+            store.delete(session)
+            del sessions[session]
+        else:
+            replace = bool(rid) and action < 0.45
+            text = f"<word {step}>" * chance.choice([1, 5, 40, 300])
+            new = say(store, session, text, [0xABCD0000 + step] * 3, rid, replace=replace)
+            words[new] = step
+            kept = {one: path for one, path in paths.items() if not (replace and rid in path[:-1])}
+            sessions[session] = kept | {new: [*paths.get(rid, ()), new]}
+
+    assert len(sessions) > 3
+    for session, paths in sessions.items():
+        assert {one.rid for one in store.turns(session)[1]} == paths.keys()
+        for rid, path in paths.items():
+            assert tokens_of(store.path(session, rid)) == [0xABCD0000 + words[one] for one in path for _ in range(3)]
+    alive, data = {words[rid] for paths in sessions.values() for rid in paths}, on_disk(tmp_path)
+    assert 10 < len(alive) < len(words) - 10
+    assert {int(step) for step in re.findall(rb"<word (\d+)>", data)} == alive
+    assert {step for step in words.values() if struct.pack("<2I", *[0xABCD0000 + step] * 2) in data} == alive
+
+
+def test_text_never_lies_in_a_page_whose_rows_move(store, tmp_path):
+    session = store.create().id
+    for size in range(1, 400, 13):
+        say(store, session, "secret " * size)
+    data = (tmp_path / "sessions" / FILE_NAME).read_bytes()
+    size = int.from_bytes(data[16:18])
+    # An overflow page opens with the number of the next, and a b-tree page with its type.
+    first_bytes = {data[start] for start in range(0, len(data), size) if b"secret" in data[start : start + size]}
+    assert first_bytes == {0}
+
+
+def test_a_fork_copies_nothing_and_outlives_its_origin(store, tmp_path, erased):
+    origin = store.create().id
+    first = say(store, origin, "shared words", [1, 2, 3])
+    say(store, origin, "private words", [4, 5])
+    say(store, origin, "rewritten words", [6], shared=2)
+    fork = store.fork(origin, first).id
+    say(store, fork, "later", [7])
+    assert on_disk(tmp_path).count(b"shared words") == 1
+
+    store.delete(origin)
+    assert texts(store.path(fork)) == ["shared words", "later"]
+    assert b"private words" not in on_disk(tmp_path)
+    assert {(tuple(one.token_ids), one.keep) for one in erased} == {((1, 2, 3, 4, 5), 3), ((1, 2, 6), 2)}
+    store.delete(fork)
+    assert erased[-1] == ("t", [1, 2, 3, 7], 0, "")
+    assert b"words" not in on_disk(tmp_path)
+
+
+def test_two_writers_get_two_branches_or_a_conflict(store):
+    session = store.create().id
+    root = say(store, session, "root")
+    one, two = (turn(store.path(session), text, [2]) for text in ("one", "two"))
+    store.append(session, one)
+    store.append(session, two)
+    assert texts(store.path(session, one.rid)) == ["root", "one"]
+    assert texts(store.path(session)) == ["root", "two"]
+
+    late = turn(store.path(session), "late", [3])
+    say(store, session, "instead", rid=root, replace=True)
+    with pytest.raises(RequestError, match="deleted or replaced") as refusal:
+        store.append(session, late)
+    assert refusal.value.code == "conflict"
+    assert texts(store.turns(session)[1]) == ["root", "instead"]
+
+
+def test_retention_drops_the_longest_unchanged(store, tmp_path):
+    folder = tmp_path / "sessions"
+    old, fresh = store.create().id, store.create().id
+    say(store, old, "stale words")
+    with closing(sqlite3.connect(folder / FILE_NAME)) as db, db:
+        db.execute("UPDATE sessions SET updated = updated - 91 * 86400 WHERE id = ?", (old,))
+    say(store, fresh, "new")
+    assert [info.id for info in store.recent()] == [fresh]
+    assert b"stale words" not in on_disk(folder)
+
+    small, made = SessionStore(folder, Retention(size=100_000), lambda _erased: None), []
+    for _ in range(6):
+        made.append(small.create().id)
+        say(small, made[-1], "x" * 30_000)
+    assert [info.id for info in small.recent()] == [made[-1], made[-2]]
+    assert len(on_disk(folder)) <= 100_000
+    with pytest.raises(StokerError, match="STOKER_SESSION_SIZE"):
+        say(small, made[-1], "x" * 100_000)
+    assert len(small.recent()) == 2
+
+
+def test_retention_reads_the_environment(monkeypatch):
+    monkeypatch.setenv("STOKER_SESSION_SIZE", "2M")
+    monkeypatch.setenv("STOKER_SESSION_DAYS", "0.5")
+    assert Retention.from_environment() == (0.5, 2 << 20)
+    monkeypatch.setenv("STOKER_SESSION_DAYS", "soon")
+    with pytest.raises(StokerError, match="STOKER_SESSION_DAYS"):
+        Retention.from_environment()
+
+
+def test_files_are_private_and_made_only_by_a_write(store, tmp_path):
+    folder = tmp_path / "sessions"
+    assert store.recent() == []
+    with pytest.raises(RequestError, match="no session"):
+        store.delete("absent")
+    assert not folder.exists()
+    folder.mkdir(0o755)
+    store.create()
+    assert [path.stat().st_mode & 0o077 for path in (folder, folder / FILE_NAME)] == [0, 0]
+    with closing(sqlite3.connect(folder / FILE_NAME)) as db:
+        assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+
+@pytest.mark.parametrize("foreign", [False, True], ids=["junk", "another program's"])
+def test_a_file_that_is_no_store_is_a_miss(store, tmp_path, caplog, foreign):
+    folder = tmp_path / "sessions"
+    folder.mkdir()
+    if foreign:
+        with closing(sqlite3.connect(folder / FILE_NAME)) as db:
+            db.execute("CREATE TABLE sessions (other)")
+    else:
+        (folder / FILE_NAME).write_bytes(random.Random(1).randbytes(5000))
+    before = (folder / FILE_NAME).read_bytes()
+    with pytest.raises(RequestError, match="no session"):
+        store.path("any")
+    assert "not a session store" in caplog.text
+    assert [file.read_bytes() for file in folder.glob("*.unreadable-*")] == [before]
+    say(store, store.create().id, "works again")
+
+
+def test_a_newer_schema_is_refused_and_left_alone(store, tmp_path):
+    store.create()
+    with closing(sqlite3.connect(tmp_path / "sessions" / FILE_NAME)) as db:
+        db.execute(f"PRAGMA user_version = {VERSION + 1}")
+    before = on_disk(tmp_path)
+    with pytest.raises(StokerError, match=f"schema version {VERSION + 1}"):
+        store.create()
+    assert on_disk(tmp_path) == before
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from stoker.sessions.records import Content, Turn
+from stoker.sessions.retention import Retention
+from stoker.sessions.store import SessionStore, new_id
+
+store = SessionStore(Path(sys.argv[1]), Retention(), print)
+session, parent = store.create().id, None
+for count in range(5000):
+    content = Content(model="m", tokenizer="t", prompt_tokens=1, sampling={}, prompt="x" * 9000)
+    turn = Turn(rid=new_id("turn"), parent=parent, created=0, shared=count, added=[count], content=content)
+    store.append(session, turn)
+    print(session, parent := turn.rid, flush=True)
+"""
+
+
+def test_processes_share_a_store_and_may_be_killed_in_mid_write(store, tmp_path):
+    command = [sys.executable, "-c", WRITER, tmp_path / "sessions"]
+    writers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    acknowledged = []
+    for count, writer in zip((3, 8, 15), writers, strict=True):
+        with writer:
+            lines = [writer.stdout.readline() for _ in range(count)]
+            writer.kill()
+            acknowledged.append([line.split() for line in [*lines, *writer.stdout] if line.endswith("\n")])
+    for count, lines in zip((3, 8, 15), acknowledged, strict=True):
+        assert len(lines) >= count
+        assert tokens_of(store.path(*lines[-1])) == list(range(len(lines)))
+
+
+def test_the_command_line(home):
+    def run(*arguments):
+        return subprocess.run([sys.executable, "-m", "stoker", "sessions", *arguments], capture_output=True, text=True)
+
+    restore_version_1(home)
+    (session,) = (info.id for info in open_store().recent())
+    assert run("list").stdout.split()[0] == session
+    assert "user: My name is Ada." in run("show", session).stdout
+    exported = json.loads(run("export", session).stdout)
+    assert exported["turns"][0]["token_ids"] == open_store().path(session)[0].added
+    assert run("delete", session).returncode == 0
+    assert b"Ada" not in on_disk(home)
+    missing = run("show", session)
+    assert (missing.returncode, missing.stderr) == (1, f"stoker: There is no session {session}\n")
