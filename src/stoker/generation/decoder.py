@@ -1,0 +1,128 @@
+"""One choice's rows of token ids, turned into deltas."""
+
+from collections.abc import Sequence
+
+from stoker.generation.frames import Delta, FinishReason, Logprob
+from stoker.generation.prompts import Prompt
+from stoker.generation.request import Chat, Raw, Request
+from stoker.generation.splitter import Splitter
+from stoker.models.tokenizer import Tokenizer
+from stoker.text.utf8 import Utf8Stream
+from stoker.wire.rows import Row
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_FINISH_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length", "abort": "aborted"}
+
+
+class ChoiceDecoder:
+    """Works a token at a time, so the result does not depend on how the engine groups tokens into rows."""
+
+    def __init__(self, index: int, request: Request, prompt: Prompt, tokenizer: Tokenizer) -> None:
+        self._index = index
+        self._tokenizer = tokenizer
+        self._echo = prompt if isinstance(request.prompt, Raw) and request.prompt.echo else None
+        # A reply in a chat is a text of its own; a raw completion or a begun message continues its prompt's.
+        self._strip_space = tokenizer.adds_space and isinstance(request.prompt, Chat) and not prompt.expected.midway
+        self._min_tokens = request.sampling.get("min_tokens") or 0
+        stop = request.sampling.get("stop") or ()
+        self._splitter = Splitter(prompt.expected, [stop] if isinstance(stop, str) else stop)
+        self._offsets = Utf8Stream()  # sees each token at once, also those that are held back
+        self.token_count = self.reasoning_count = 0
+        for token in prompt.resumed:
+            self._offsets.feed(self._read(token, armed=False))
+        self._splitter.take()
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string has matched. Later tokens are dropped."""
+        return self._splitter.stops.match is not None
+
+    def feed(self, row: Row) -> list[Delta]:
+        deltas = []
+        if self._echo and (row.token_ids or row.finish_reason or row.prompt_logprobs):
+            deltas.append(self._echo_delta(self._echo, row))
+            self._echo = None
+
+        matched = (row.finish_details or {}).get("matched")
+        logprobs, taken = [], 0
+        for position, token in enumerate(row.token_ids):
+            if self.stopped:
+                break
+            taken += 1
+            ends = token == matched and taken == len(row.token_ids)
+            piece = self._read(token, armed=self.token_count >= self._min_tokens, ends=ends)
+            if row.logprobs:
+                top = (row.top_ids[position], row.top_logprobs[position]) if row.top_ids else ((), ())
+                logprobs.append(self._logprob(token, piece, row.logprobs[position], *top))
+
+        reason = self._finish(row.finish_reason) if row.finish_reason else None
+        if taken or reason:
+            parts = self._splitter.take(final=reason is not None)
+            parts[0] |= {"token_ids": row.token_ids[:taken], "logprobs": logprobs}
+            if reason:
+                reason = "tool_calls" if reason == "stop" and self._splitter.call_count else reason
+                parts[-1] |= {"finish_reason": reason, "stopped_by": self._splitter.stops.match or matched}
+            deltas += [Delta(index=self._index, **part) for part in parts]
+        return deltas
+
+    def _read(self, token: int, *, armed: bool, ends: bool = False) -> bytes:
+        """Returns the token's bytes, unless it is a hidden one."""
+        parser, piece = self._splitter.parser, b""
+        was_reasoning = parser.is_reasoning
+        if ends:
+            events = []
+        elif token in self._tokenizer.control_ids:
+            events = parser.feed_control(self._tokenizer.token_bytes(token))
+        else:
+            piece = self._tokenizer.token_bytes(token)
+            if self._strip_space:
+                piece, self._strip_space = piece.removeprefix(b" "), False
+            events = parser.feed(piece)
+        self._splitter.add(events, armed=armed)
+        self.token_count += 1
+        self.reasoning_count += was_reasoning or parser.is_reasoning
+        return piece
+
+    def _finish(self, engine_reason: str) -> FinishReason:
+        reason = _FINISH_REASONS.get(engine_reason, "stop")
+        events = self._splitter.parser.finish(cut=reason != "stop")
+        self._splitter.add(events, armed=self.token_count > self._min_tokens)
+        return "stop" if self.stopped else reason
+
+    def _echo_delta(self, prompt: Prompt, row: Row) -> Delta:
+        pieces = [b""] * prompt.added + list(self._tokenizer.spell_out(prompt.ids[prompt.added :]))
+        logprobs = []
+        for position, logprob in enumerate(row.prompt_logprobs):
+            top = (row.prompt_top_ids[position], row.prompt_top_logprobs[position]) if row.prompt_top_ids else ((), ())
+            logprobs.append(self._logprob(prompt.ids[position], pieces[position], logprob, *top))
+        data = b"".join(pieces)
+        return Delta(index=self._index, data=data, text=self._splitter.text.feed(data), logprobs=logprobs)
+
+    def _logprob(
+        self,
+        token: int,
+        piece: bytes,
+        logprob: float | None,
+        top_ids: Sequence[int] | None,
+        top_logprobs: Sequence[float] | None,
+    ) -> Logprob:
+        offset = self._offsets.offset_of(piece)
+        self._offsets.feed(piece)
+
+        def entry(token: int, data: bytes, logprob: float | None, top: list[Logprob]) -> Logprob:
+            logprob = None if logprob is None else max(logprob, _LOWEST_LOGPROB)
+            label = _label(data or self._tokenizer.token_bytes(token))
+            return Logprob(token_id=token, token=label, data=data, logprob=logprob, offset=offset, top=top)
+
+        top = [
+            entry(other, piece if other == token else self._tokenizer.token_bytes(other), value, [])
+            for other, value in zip(top_ids or (), top_logprobs or (), strict=True)
+        ]
+        return entry(token, piece, logprob, top)
+
+
+def _label(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

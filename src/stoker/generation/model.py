@@ -1,0 +1,109 @@
+"""The library's way in."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from stoker.generation.completion import Completion
+from stoker.generation.constraints import take_constraint
+from stoker.generation.infill import Infiller, check_infill
+from stoker.generation.keywords import ChatKeywords, RawKeywords, chat_request, raw_request
+from stoker.generation.request import check_sampling, checked
+from stoker.generation.supervisor import Supervisor
+from stoker.generation.terms import split_terms, under
+from stoker.models.locate import locate
+from stoker.options import engine_options
+from stoker.text.fim import Mode
+
+if TYPE_CHECKING:
+    from stoker.generation.pipeline import Pipeline
+    from stoker.generation.session import Session
+
+
+class Model:
+    """A loaded model with its own engine process. Threads and tasks may share it; their requests are batched."""
+
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline = pipeline
+        self._infiller = Infiller(pipeline)
+
+    @property
+    def name(self) -> str:
+        return self._pipeline.name
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._pipeline.context
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[ChatKeywords]) -> Completion:
+        """Start the assistant's next turn. Nothing in the messages can become a control token."""
+        terms, fields = split_terms(keywords)
+        with under(terms):
+            return self._pipeline.submit(chat_request(messages, **fields))
+
+    def complete(
+        self,
+        prompt: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        echo: bool = False,
+        **keywords: Unpack[RawKeywords],
+    ) -> Completion:
+        """Continue a text, a list of token ids, or each of several. With `echo`, the reply opens with the prompt."""
+        terms, fields = split_terms(keywords)
+        with under(terms):
+            return self._pipeline.submit(raw_request(prompt, echo, **fields))
+
+    def infill(
+        self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[RawKeywords]
+    ) -> Completion:
+        """Write what belongs between two texts. Nothing in them can become a control token."""
+        terms, fields = split_terms(keywords)
+        infill = check_infill(prefix, suffix, fim_mode, take_constraint(fields))
+        with under(terms):
+            return self._infiller.submit(infill, check_sampling(fields))
+
+    def session(self, id: str | None = None) -> "Session":
+        """Start a stored conversation, or open the one with this id."""
+        from stoker.generation.session import Session
+
+        return Session(self._pipeline, id)
+
+    def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]:
+        """Control tokens are parsed. With `add_bos`, these are the ids that `complete(text)` starts from."""
+        tokenizer = self._pipeline.prompter.tokenizer
+        ids = tokenizer.encode(checked(text, str, "text"))
+        return tokenizer.with_start(ids) if add_bos else ids
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """Control tokens are spelled out."""
+        ids = checked(list(token_ids), list[int], "token_ids")
+        self._pipeline.prompter.check_ids(ids, "token_ids")
+        return self._pipeline.prompter.tokenizer.decode(ids)
+
+    def close(self) -> None:
+        """End the engine. Completions that are still running fail with EngineError."""
+        self._pipeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(
+    model: str | os.PathLike[str], *, chat_template: str | os.PathLike[str] | None = None, **options: Any
+) -> Model:
+    """Load a folder, a GGUF file or a Hugging Face id. The options are those of `stoker serve`."""
+    checked_options = engine_options(**options)
+    engine = Supervisor(locate(model), checked_options)
+    try:
+        # Imported only now, so that the engine starts meanwhile.
+        from stoker.generation.pipeline import Pipeline
+
+        return Model(Pipeline(engine, None if chat_template is None else Path(chat_template)))
+    except BaseException:
+        engine.close()
+        raise

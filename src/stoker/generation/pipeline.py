@@ -1,0 +1,83 @@
+"""One loaded model, as the library and the server both use it: requests in, completions out."""
+
+import hashlib
+import weakref
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+from stoker.errors import ModelError
+from stoker.generation.completion import Completion
+from stoker.generation.decoder import ChoiceDecoder
+from stoker.generation.generation import Generation, Keep, Stamp
+from stoker.generation.prompts import Prompt, Prompter
+from stoker.generation.request import Chat, Request, unsupported
+from stoker.generation.session_store import LOADED
+from stoker.generation.session_turn import submit_in_session
+from stoker.generation.supervisor import Supervisor
+from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizer import Tokenizer
+from stoker.models.tokenizer_reader import open_tokenizer, read_template
+from stoker.text.template import ChatTemplate
+
+
+class Pipeline:
+    """Takes over an engine that has just been started, and loads the tokenizer while that loads the weights."""
+
+    def __init__(self, engine: Supervisor, template_file: Path | None = None) -> None:
+        self.engine = engine
+        self.name = engine.model.name
+        checkpoint = open_checkpoint(engine.model.path)
+        tokenizer = open_tokenizer(checkpoint)
+        template = _compile_template(tokenizer, template_file, checkpoint.path)
+        self.context = engine.connect().max_model_len
+        self.prompter = Prompter(tokenizer, template, checkpoint.vocab_size, self.context, checkpoint.sampling_defaults)
+        self.close = weakref.finalize(self, engine.close)
+        LOADED.add(self)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same for models whose token ids mean the same, however far each pads its vocabulary."""
+        pieces = map(self.prompter.tokenizer.token_bytes, range(self.prompter.vocab_size))
+        spelled = (b"%d:%d:%b" % (token, len(piece), piece) for token, piece in enumerate(pieces) if piece)
+        return hashlib.sha256(b"".join(spelled)).hexdigest()[:32]
+
+    def submit(
+        self,
+        request: Request,
+        *,
+        prompts: list[Prompt] | None = None,
+        stamp: Stamp | None = None,
+        keep: Keep | None = None,
+    ) -> Completion:
+        """Raises RequestError before the engine sees any part of a bad request. `prompts` replace the request's own."""
+        if request.session:
+            if prompts or stamp or keep:
+                raise unsupported("session", "A session for this kind of request")
+            return submit_in_session(self, request, request.session)
+        engine_requests = []
+        decoders: dict[str, ChoiceDecoder] = {}
+        prompt_lengths: dict[str, int] = {}
+        for prompt in prompts or self.prompter.prompts(request):
+            choices = self.prompter.engine_requests(request, prompt)
+            engine_requests += choices
+            prompt_lengths[cast(str, choices[0].rid)] = len(prompt.ids) + len(prompt.resumed)
+            for choice in choices:
+                decoders[cast(str, choice.rid)] = ChoiceDecoder(len(decoders), request, prompt, self.prompter.tokenizer)
+        names = {"input_ids": "messages" if isinstance(request.prompt, Chat) else "prompt"}
+        names |= dict.fromkeys(
+            ("json_schema", "regex", "ebnf"), request.constraint.param if request.constraint else "tools"
+        )
+        generation = Generation(decoders, prompt_lengths, names, self.engine.abort, stamp, keep)
+        self.engine.submit(engine_requests, generation)
+        return Completion(generation, self.name, self)
+
+
+def _compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:
+    source = read_template(file) if file else tokenizer.chat_template
+    if source is None:
+        return None
+    try:
+        return ChatTemplate(source, tokenizer.named_tokens, tokenizer.controls)
+    except Exception as error:  # Jinja lets Python's own compile errors through
+        raise ModelError(f"{file or model}: the chat template does not compile: {error}") from None

@@ -1,0 +1,25 @@
+"""On PYTHONPATH, this makes an engine fail inside its forward step."""
+
+import os
+import sys
+from pathlib import Path
+
+POISON = 4242
+
+if "stoker.engine" in sys.orig_argv:
+    from stoker.runtimes.native.runtime import NativeRuntime
+
+    folder, healthy, steps = Path(os.environ["FAULTS"]), NativeRuntime.step, 0
+    if (folder / "no start").exists():
+        os._exit(3)
+
+    def step(self, spans):
+        global steps
+        steps += 1
+        if any(POISON in span.tokens for span in spans):
+            os.abort()
+        if steps == 3 and (folder / "third step").exists():
+            raise RuntimeError("an injected fault")
+        return healthy(self, spans)
+
+    NativeRuntime.step = step

@@ -1,0 +1,119 @@
+"""Scripted rows through the output path, for what a real model does not readily produce."""
+
+import pytest
+
+from stoker import EngineError, Reply, RequestError, Speculation
+from stoker.generation.completion import Completion
+from stoker.generation.conversation import check_chat
+from stoker.generation.decoder import ChoiceDecoder
+from stoker.generation.generation import Generation
+from stoker.generation.prompts import Prompt, Prompter
+from stoker.generation.request import Chat, Raw, Request
+from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.text.template import ChatTemplate
+from stoker.wire.rows import Row, abort_row
+from tests.models.vocabularies import sentencepiece_metadata
+
+TOKENIZER = gguf_tokenizer(sentencepiece_metadata())
+HI, OWL = TOKENIZER.encode("hi owl")
+END = 2
+RAW = Raw(["hi"])
+
+
+def byte_ids(data):
+    return [3 + byte for byte in data]
+
+
+class Script:
+    def __init__(self, prompt=RAW, rids="a", **sampling):
+        request = Request(prompt, sampling)
+        decoders = {rid: ChoiceDecoder(i, request, Prompt([1, HI], 1), TOKENIZER) for i, rid in enumerate(rids)}
+        self.aborted = []
+        self.generation = Generation(decoders, {"a": 2}, {}, self.aborted.extend)
+        self.completion = Completion(self.generation, "scripted", None)
+
+    def row(self, ids=(), finish="", rid="a", details=None, **columns):
+        self.generation.on_row(
+            Row(rid=rid, token_ids=list(ids), finish_reason=finish, finish_details=details, **columns)
+        )
+        return self
+
+
+def test_invalid_and_unfinished_bytes_are_replaced_in_text_and_kept_in_bytes():
+    completion = Script().row(byte_ids(b"ok")).row(byte_ids(b"\xff!")).row(byte_ids(b"\xe2\x82"), "length").completion
+    assert list(completion.strings()) == ["ok", "\ufffd!", "\ufffd"]
+    assert b"".join(completion.bytes()) == b"ok\xff!\xe2\x82"
+
+
+@pytest.mark.parametrize("per_row", [1, 2, 3, 9])
+def test_everything_is_cut_at_the_token_that_completes_a_stop_string(per_row):
+    script, ids = Script(stop="END!", logprobs=True), byte_ids(b"go END! x")
+    for start in range(0, len(ids), per_row):
+        script.row(part := ids[start : start + per_row], logprobs=[-1.0] * len(part))
+    assert script.aborted == ["a"]
+    reply = script.row(finish="abort").completion.result()
+    assert (reply.text, reply.finish_reason, reply.choices[0].stopped_by) == ("go ", "stop", "END!")
+    assert (reply.token_ids, len(reply.logprobs), reply.usage.completion_tokens) == (ids[:7], 7, 7)
+
+
+def test_stop_strings_wait_for_min_tokens():
+    assert Script(stop="o", min_tokens=2).row(byte_ids(b"ooxoy"), "length").completion.result().text == "oox"
+
+
+def test_the_ending_token_is_counted_but_hidden():
+    reply = Script().row([HI, END, OWL], "stop", details={"matched": OWL}).completion.result()
+    assert (reply.text, reply.token_ids) == (" hi", [HI, END, OWL])
+
+
+def test_a_chat_reply_loses_the_space_that_sentencepiece_adds():
+    assert Script(Chat(messages=[])).row([HI, OWL], "length").completion.result().text == "hi owl"
+
+
+def test_an_echo_leaves_out_the_bos_that_was_added():
+    script = Script(Raw(["hi"], echo=True), logprobs=True)
+    reply = script.row([OWL], "length", logprobs=[-2.0], prompt_logprobs=[None, -1.0]).completion.result()
+    assert reply.text == "hi owl"
+    assert [(entry.token, entry.offset) for entry in reply.logprobs] == [("<s>", 0), ("hi", 0), (" owl", 2)]
+
+
+def test_speculation_is_summed_over_choices_and_survives_json():
+    script = Script(rids="ab")
+    for rid, depths in (("a", [1]), ("b", [0, 2])):
+        counts = {"drafted": 6, "accepted": 3, "rounds": 2, "accepted_by_depth": depths}
+        script.row(byte_ids(b"\xf0"), "length", rid, {"speculation": counts}, logprobs=[float("-inf")])
+    reply = script.completion.result()
+    assert reply.speculation == Speculation(drafted=12, accepted=6, rounds=4, accepted_by_depth=[1, 2])
+    assert Reply.from_json(reply.to_json()) == reply
+
+
+def test_a_refused_choice_fails_the_request_before_its_first_frame():
+    script = Script(rids="ab").row([HI])
+    script.generation.on_row(abort_row("b", "too many", status_code=400, param="max_new_tokens"))
+    with pytest.raises(RequestError, match="too many") as caught:
+        next(script.completion.frames())
+    assert caught.value.param == "max_tokens"
+    assert "a" in script.aborted
+
+
+def test_an_engine_failure_comes_after_the_text_before_it():
+    script = Script().row([HI])
+    script.generation.on_row(abort_row("a", "not a number"))
+    strings = script.completion.strings()
+    assert next(strings) == " hi"
+    with pytest.raises(EngineError, match="not a number"):
+        next(strings)
+
+
+def test_a_template_and_a_tokenizer_that_both_add_bos_give_one():
+    template = ChatTemplate("{{ bos_token }}{{ messages[0].content }}", TOKENIZER.named_tokens, TOKENIZER.controls)
+    prompter = Prompter(TOKENIZER, template, 300, 16, {})
+    for source in (check_chat([{"role": "user", "content": "hi"}]), Raw(["hi"]), Raw(["<s>hi"]), Raw([[1, HI]])):
+        assert prompter.prompts(Request(source, {}))[0].ids == [1, HI]
+
+
+def test_the_models_defaults_fill_only_absent_fields_and_each_choice_has_its_seed():
+    prompter = Prompter(TOKENIZER, None, 300, 16, {"temperature": 0.6, "top_k": 20})
+    request = Request(RAW, {"top_k": 0, "seed": -1, "n": 2, "max_tokens": 10**30})
+    first, second = (sent.sampling_params for sent in prompter.engine_requests(request, Prompt([1, HI])))
+    assert (first.temperature, first.top_k, first.max_new_tokens) == (0.6, -1, 14)
+    assert (first.seed, second.seed) == (2**64 - 1, 0)
