@@ -1,0 +1,1 @@
+"""The HTTP dialects. Each turns JSON into a `Request`, and frames into bytes."""

@@ -1,0 +1,23 @@
+"""POST /infill"""
+
+from typing import Any
+
+from stoker.api.dialect import Models, required
+from stoker.api.llamacpp.exchange import LlamaCppExchange
+from stoker.generation.completion import Completion
+from stoker.generation.infill import Infill
+from stoker.generation.request import checked
+from stoker.text.fim import Chunk, Mode
+
+
+class InfillExchange(LlamaCppExchange):
+    def __init__(self, fields: dict[str, Any]) -> None:
+        prefix, suffix = (checked(required(fields, name), str, name) for name in ("input_prefix", "input_suffix"))
+        mode = checked(fields.pop("fim_mode", None), Mode | None, "fim_mode")
+        typed = checked(fields.pop("prompt", ""), str, "prompt")
+        chunks = checked(fields.pop("input_extra", []), list[Chunk], "input_extra")
+        super().__init__(fields)
+        self._infill = Infill(prefix, suffix, mode, typed, chunks, self._constraint, self._limits, self._watch)
+
+    def submit(self, models: Models) -> Completion:
+        return models.infill(self.model, self._infill, self._sampling)

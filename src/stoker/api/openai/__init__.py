@@ -1,0 +1,1 @@
+"""OpenAI's dialect: chat completions, legacy completions, the model list and errors."""

@@ -1,0 +1,69 @@
+"""Stored responses. Each is a session of one turn, forked from the response before it, and all three share its id.
+
+The turn's attachment holds the `response` as it was sent, and its `input` items.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from stoker.api.dialect import Call
+from stoker.api.openai.responses.items import Item
+from stoker.api.sessions import page, page_size
+from stoker.errors import RequestError
+from stoker.generation.request import unsupported
+from stoker.generation.session_store import open_store
+from stoker.sessions.records import Turn
+
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
+
+
+def chain(response_id: str, param: str = "response_id", missing: str = "not_found") -> list[Turn]:
+    """The response, after those that it follows."""
+    try:
+        return open_store().path(response_id, response_id)
+    except RequestError as error:
+        if error.code == "not_found":
+            raise RequestError(f"There is no stored response {response_id}", param=param, code=missing) from None
+        raise RequestError(f"Invalid {param}: it is not the id of a response", param=param) from None
+
+
+def items_of(path: list[Turn]) -> Iterator[Item]:
+    for turn in path:
+        yield from turn.content.attachment["input"]
+        yield from turn.content.attachment["response"]["output"]
+
+
+def referenced(item_id: Any, param: str) -> Item:
+    """An item's id holds that of its response."""
+    if owner := _ITEM_ID.fullmatch(str(item_id)):
+        for item in items_of(chain(f"resp_{owner[1]}", param)[-1:]):
+            if item["id"] == item_id:
+                return item
+    raise RequestError(f"{param} is not the id of a stored item", param=param, code="not_found")
+
+
+def retrieve(call: Call) -> Any:
+    if call.query.get("stream", "false") != "false":
+        raise unsupported("stream", "Streaming a stored response")
+    return chain(call.path["id"])[-1].content.attachment["response"]
+
+
+def delete(call: Call) -> dict[str, Any]:
+    open_store().delete(chain(call.path["id"])[-1].rid)
+    return {"id": call.path["id"], "object": "response", "deleted": True}
+
+
+def input_items(call: Call) -> dict[str, Any]:
+    limit, order = page_size(call.query, default=20, most=100), call.query.get("order", "desc")
+    if order not in ("asc", "desc"):
+        raise RequestError("order must be asc or desc", param="order")
+    *earlier, last = chain(call.path["id"])
+    items = [*items_of(earlier), *last.content.attachment["input"]][:: 1 if order == "asc" else -1]
+    if after := call.query.get("after"):
+        # An item that was sent twice keeps its id, and going on from its first place would never end.
+        places = [index for index, item in enumerate(items) if item["id"] == after]
+        if not places:
+            raise RequestError("after is not the id of one of these items", param="after")
+        items = items[places[-1] + 1 :]
+    return page(items, limit)

@@ -1,0 +1,17 @@
+"""The routes of OpenAI's dialect."""
+
+from stoker.api.dialect import Dialect, Generating, Query
+from stoker.api.openai.chat import ChatExchange
+from stoker.api.openai.completions import CompletionExchange
+from stoker.api.openai.errors import error_body
+from stoker.api.openai.models import list_models, show_model
+
+DIALECT = Dialect(
+    [
+        Query("GET", "/v1/models", list_models),
+        Query("GET", "/v1/models/{name:path}", show_model),
+        Generating("/v1/chat/completions", ChatExchange),
+        Generating("/v1/completions", CompletionExchange),
+    ],
+    error_body,
+)

@@ -1,0 +1,1 @@
+"""The HTTP server: routes, loaded models and the process that runs them."""

@@ -1,0 +1,170 @@
+"""A dialect's routes as plain ASGI, which sees a client leave at any stage, streamed or not."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from stoker.api.dialect import Call, Dialect, Exchange, Generating, Models, Query, read_fields
+from stoker.errors import RequestError, StokerError
+from stoker.generation.completion import Completion
+from stoker.generation.frames import Frame
+from stoker.generation.terms import check_terms, under
+from stoker.server.failures import code_of, error_response, shown
+from stoker.server.visits import Visit
+
+MAX_BODY_BYTES = 32 << 20
+KEEP_ALIVE_SECONDS = 10
+_PRIORITY_HEADER = "x-stoker-priority"
+
+
+class Endpoint:
+    def __init__(self, models: Models, dialect: Dialect, route: Generating | Query) -> None:
+        self._models = models
+        self._dialect = dialect
+        self._route = route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            body = await _read_body(request)
+            await _unless_client_leaves(self._answer(request, body, send), receive)
+        except ClientDisconnect:
+            pass
+        except Exception as failure:
+            await error_response(self._dialect, _noted(failure, scope["visit"]))(scope, receive, send)
+
+    async def _answer(self, request: Request, body: bytearray, send: Send) -> None:
+        route, visit = self._route, request.scope["visit"]
+        if isinstance(route, Query):
+
+            def answer() -> bytes:
+                fields = _read_fields(request, body or b"{}")
+                call = Call(self._models, fields, request.path_params, request.query_params)
+                return msgspec.json.encode(route.answer(call))
+
+            return await _send_json(await asyncio.to_thread(answer), request, send)
+
+        # If the client leaves while the worker thread runs, dropping its result stops the work.
+        exchange, started = await asyncio.to_thread(self._start, route, request, body)
+        body.clear()  # a reply can take hours
+        if isinstance(started, bytes):
+            return await _send_json(started, request, send)
+        if isinstance(started, StokerError):
+            await _open_stream(exchange, send)
+            return await send({"type": "http.response.body", "body": exchange.error_event(_noted(started, visit))})
+        with started as completion:
+            if exchange.stream:
+                return await _stream(exchange, completion, visit, send)
+            async for frame in completion.frames():
+                visit.observe(completion.model, frame)
+                exchange.observe(frame)
+            reply = await completion
+            headers = {"x-stoker-warm": str(reply.usage.cached_tokens)}
+            return await _send_json(exchange.reply(reply), request, send, headers=headers)
+
+    def _start(
+        self, route: Generating, request: Request, body: bytearray
+    ) -> tuple[Exchange, Completion | bytes | StokerError]:
+        exchange = route.exchange(_read_fields(request, body))
+        try:
+            with under(request.scope["visit"].terms):
+                return exchange, exchange.at_once(self._models) or exchange.submit(self._models)
+        except StokerError as error:
+            if exchange.stream and exchange.streams_refusal(error):
+                return exchange, error
+            raise
+
+
+def _read_fields(request: Request, body: bytes | bytearray) -> dict[str, Any]:
+    """The terms are the same in every dialect, so they go to the visit and no dialect sees them."""
+    fields, priority = read_fields(body), request.headers.get(_PRIORITY_HEADER)
+    request.scope["visit"].terms = check_terms(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER)
+    return fields
+
+
+async def _stream(exchange: Exchange, completion: Completion, visit: Visit, send: Send) -> None:
+    model, frames = completion.model, completion.frames()
+    frame = await anext(frames)  # up to here, a refusal can still be a status code
+    await _open_stream(exchange, send)
+    sent = False
+
+    async def write(events: bytes) -> None:
+        nonlocal sent
+        if events:
+            sent = True
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    def observe(frame: Frame) -> None:
+        visit.observe(model, frame)
+        exchange.observe(frame)
+
+    async def keep_alive() -> None:
+        nonlocal sent
+        while True:
+            sent = False
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if not sent:
+                await write(exchange.keep_alive(model))
+
+    pulse = asyncio.create_task(keep_alive())
+    try:
+        observe(frame)
+        while not frame.last:
+            await write(exchange.events(model, frame))
+            observe(frame := await anext(frames))
+        ending = exchange.events(model, frame)
+    except Exception as failure:
+        ending = exchange.error_event(_noted(failure, visit))
+    finally:
+        pulse.cancel()
+    await send({"type": "http.response.body", "body": ending})
+
+
+async def _open_stream(exchange: Exchange, send: Send) -> None:
+    headers = [
+        (b"content-type", exchange.stream_type.encode()),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+    ]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+async def _send_json(body: bytes, request: Request, send: Send, headers: dict[str, str] | None = None) -> None:
+    await Response(body, 200, headers, "application/json")(request.scope, request.receive, send)
+
+
+def _noted(failure: Exception, visit: Visit) -> StokerError:
+    error = shown(failure)
+    visit.error_code = code_of(error)
+    return error
+
+
+async def _read_body(request: Request) -> bytearray:
+    body = bytearray()
+    _check_size(int(request.headers.get("content-length", 0)))
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
+
+
+async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Once the body has been read, the only message left to receive is the disconnect."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
