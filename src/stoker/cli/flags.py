@@ -1,0 +1,56 @@
+"""The flags that say how to load a model, declared once for every verb."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stoker.errors import RequestError
+from stoker.options import engine_options
+
+
+def flag(name: str, description: str, **settings: Any) -> Any:
+    """An option that is also read from STOKER_<NAME>."""
+    return typer.Option(f"--{name.replace('_', '-')}", envvar=f"STOKER_{name.upper()}", help=description, **settings)
+
+
+TemplateFile = Annotated[
+    Path | None, flag("chat_template", "A Jinja file to use in place of the model's chat template.", metavar="FILE")
+]
+
+# One entry for each field of EngineOptions, which holds the defaults and the valid values.
+_ENGINE_FLAGS: dict[str, tuple[type, str, str]] = {
+    "threads": (int, "N", "Compute threads. Default: the cores this process may use."),
+    "context": (int, "N", "Most tokens in a prompt and its reply. Default: the model's own, if KV memory holds it."),
+    "runtime": (str, "auto|native", "What runs the model. Default: auto."),
+    "weights": (str, "q8|q4|bf16", "How safetensors weights are packed. Default: q8."),
+    "kv_memory": (str, "SIZE", "Memory for the KV cache, such as 2G. Default: up to half of what is free."),
+    "kv_bits": (int, "16|8", "Bits for each value in the KV cache. Default: 16."),
+    "disk_cache": (str, "SIZE", "Disk space for cached prefixes; 0 is off. Default: 10G, or a tenth of what is free."),
+    "max_running": (int, "N", "Most requests generating at once. Default: 32."),
+    "max_queue": (int, "N", "Most requests waiting beyond those; more are refused. Default for serve: 256."),
+    "speculate": (str, "auto|off|lookup|mtp|draft:MODEL", "How tokens are guessed ahead. Default: auto."),
+}
+
+
+def with_engine_flags(verb: Callable[..., None]) -> Callable[..., None]:
+    """Replace the verb's `options` parameter by the flags that make it up."""
+
+    @functools.wraps(verb)
+    def run(**arguments: Any) -> None:
+        try:
+            options = engine_options(**{name: arguments.pop(name) for name in _ENGINE_FLAGS})
+        except RequestError as error:
+            raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
+        verb(**arguments, options=options)
+
+    parameters = [parameter for name, parameter in inspect.signature(verb).parameters.items() if name != "options"]
+    for name, (kind, metavar, description) in _ENGINE_FLAGS.items():
+        annotation = Annotated[kind | None, flag(name, description, metavar=metavar)]  # type: ignore[valid-type]
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,74 @@
+"""`stoker sessions`. It reads the store itself, so it works with or without a server."""
+
+import json
+import re
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from stoker.sessions.store import SessionStore
+
+app = typer.Typer(help="List, read and delete stored sessions.", no_args_is_help=True, rich_markup_mode=None)
+
+SessionId = Annotated[str, typer.Argument(metavar="ID")]
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@app.command("list")
+def list_sessions() -> None:
+    """List the sessions, the most recently changed first."""
+    for info in _store().recent():
+        print(info.id, _local(info.updated), sep="  ")
+
+
+@app.command()
+def show(session: SessionId) -> None:
+    """Print a session's turns."""
+    _info, turns = _store().turns(session)
+    for turn in turns:
+        content = turn.content
+        origin = f"{'continues' if content.resumes else 'after'} {turn.parent}" if turn.parent else "first"
+        cut = f" at token {content.offset}" if content.offset else ""
+        print(f"{turn.rid}  {_local(turn.created)}  {content.model}  {origin}{cut}  {content.finish_reason}")
+        _print("instructions", content.instructions)
+        _print("prompt", content.prompt)
+        for message in [*content.messages, content.reply]:
+            _print("reasoning", message.get("reasoning_content"))
+            _print(message["role"], message["content"])
+            for call in message.get("tool_calls", ()):
+                _print("call", json.dumps(call["function"], ensure_ascii=False))
+        print()
+
+
+@app.command()
+def export(session: SessionId) -> None:
+    """Print a session as JSON, with its settings and token ids."""
+    from stoker.sessions import views
+
+    print(json.dumps(views.whole(*_store().turns(session))))
+
+
+@app.command()
+def delete(sessions: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
+    """Erase sessions. Their forks stay whole."""
+    for session in sessions:
+        _store().delete(session)
+
+
+def _store() -> "SessionStore":
+    from stoker.generation.session_store import open_store
+
+    return open_store()
+
+
+def _local(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def _print(label: str, value: Any) -> None:
+    """Stored text must not steer the terminal."""
+    if value:
+        text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(value))
+        print(f"  {label}: {text}".replace("\n", "\n    "))
