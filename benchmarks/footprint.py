@@ -1,0 +1,49 @@
+"""A server's start-up time with packed weights cached, its resident memory, and its CPU use when idle. Linux only."""
+
+import argparse
+import time
+
+from benchmarks.served import Served, cpu_seconds
+from stoker.models.locate import locate
+from stoker.models.reader import open_checkpoint
+from stoker.workloads import WORKLOADS
+
+IDLE_SECONDS = 10
+
+
+def kv_bytes_per_token(config):
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size
+
+
+def report_memory(label, server, kv_bytes):
+    resident = sum(process.memory_info().rss for process in server.processes)
+    weights = sum(area.rss for area in server.processes[1].memory_maps() if area.path.endswith(".pack"))
+    sizes = {"resident": resident, "weights": weights, "KV in use": kv_bytes, "the rest": resident - weights - kv_bytes}
+    print(f"{label}: " + ", ".join(f"{name} {size / 1e6:.0f} MB" for name, size in sizes.items()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    model = parser.parse_args().model
+    checkpoint = open_checkpoint(locate(model).path)
+
+    with Served(model):
+        pass
+    with Served(model) as server:
+        print(f"ready after {server.ready_seconds:.2f} s")
+        report_memory("at the start", server, 0)
+        tokens = 0
+        for workload in (WORKLOADS["prefill"], WORKLOADS["batch16"]):
+            workload.measure(server.generate, checkpoint.vocab_size, 0)
+            tokens += workload.requests * (workload.prompt_tokens + workload.output_tokens)
+        report_memory("after prefill and batch16", server, tokens * kv_bytes_per_token(checkpoint.config))
+        time.sleep(1)
+        before = cpu_seconds(server.processes)
+        time.sleep(IDLE_SECONDS)
+        print(f"idle: {(cpu_seconds(server.processes) - before) * 1e3:.1f} ms of CPU in {IDLE_SECONDS} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+// Prints this machine's int8 peak in operations per second and its read bandwidth in bytes per second,
+// for the number of threads in the first argument. Compile it for the instruction set to be measured.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#include "../csrc/vec/vec.h"
+
+using namespace stoker;
+
+volatile int32_t sink;
+
+template <class Work> double best_rate(int threads, double amount, Work work) {
+    double best = 0;
+    for (int repeat = 0; repeat < 4; ++repeat) {
+        auto start = std::chrono::steady_clock::now();
+        std::vector<std::thread> running;
+        for (int i = 0; i < threads; ++i) running.emplace_back(work, i);
+        for (auto& thread : running) thread.join();
+        best = std::max(best, amount / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+    return best;
+}
+
+constexpr int kChains = 12, kRounds = 10'000'000;
+
+void multiply(int) {
+    Ints sums[kChains], codes = splat(sink);
+    UNROLL for (Ints& sum : sums) sum = splat(sink);
+    for (int round = 0; round < kRounds; ++round) {
+        // On AVX2 the peak is that of three instructions which would saturate on full-range bytes.
+        UNROLL for (Ints& sum : sums) {
+            sum = kNarrowSteps<7> ? sum + widen(dot<7>(Ints{}, codes, sum)) : dot<8>(sum, codes, kSignedDot ? sum : codes);
+        }
+    }
+    UNROLL for (Ints& sum : sums) sink = sum[0];
+}
+
+// Some processors fetch more with several streams than with one.
+template <int Streams> void read_all(const char* data, size_t size) {
+    Ints total{};
+    size_t stream = size / Streams / 64 * 64;
+    for (size_t at = 0; at < stream; at += 64) {
+        UNROLL for (int i = 0; i < Streams; ++i) total ^= read<Ints>(data + i * stream + at);
+    }
+    sink = reduce_add(total);
+}
+
+int main(int, char** arguments) {
+    int threads = atoi(arguments[1]);
+    size_t size = size_t(1) << 30, share = size / threads;
+    char* data = static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+#ifdef MADV_HUGEPAGE
+    madvise(data, size, MADV_HUGEPAGE);
+#endif
+    memset(data, 1, size);
+    double bandwidth = 0;
+    for (auto reader : {read_all<1>, read_all<6>, read_all<12>}) {
+        bandwidth = std::max(bandwidth, best_rate(threads, size, [&](int i) { reader(data + i * share, share); }));
+    }
+    printf("%.0f %.0f\n", best_rate(threads, 8.0 * kLanes * kChains * kRounds * threads, multiply), bandwidth);
+}

@@ -1,0 +1,63 @@
+"""What the machine could do at best, and how much of it a workload's figure is."""
+
+import math
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.runtimes.native.loading import chosen_isa
+
+
+class Limits(NamedTuple):
+    operations: float
+    bandwidth: float
+
+
+class Probe:
+    def __init__(self, threads):
+        self._folder = tempfile.TemporaryDirectory()
+        self._command = [Path(self._folder.name, "limits"), str(threads)]
+        source = Path(__file__).with_suffix(".cpp")
+        flags = ["-std=c++20", "-O2", "-march=native", "-pthread", f"-DSTOKER_{chosen_isa()}"]
+        subprocess.run(["c++", *flags, source, "-o", self._command[0]], check=True)
+
+    def measure(self):
+        return Limits(*map(float, subprocess.check_output(self._command).split()))
+
+
+def ceiling(workload, checkpoint, limits):
+    """Tokens per second if each step took just the longer of its matrix arithmetic and its reading of memory."""
+    config, depth = checkpoint.config, checkpoint.config["num_hidden_layers"]
+    prefixes = tuple(f"blk.{layer}." for layer in range(depth))  # without a prediction head
+    layers = [tensor for name, tensor in checkpoint.tensors.items() if name.startswith(prefixes)]
+    head = checkpoint.tensors.get("output.weight") or checkpoint.tensors["token_embd.weight"]
+    active = (config.get("num_experts_per_tok") or config.get("top_k_experts") or 1) / (config.get("num_experts") or 1)
+
+    def share(tensor, tokens):
+        """How much of a tensor is used, if tokens choose their experts independently. Like tokens use fewer."""
+        return 1 - (1 - active) ** tokens if "_exps." in tensor.name else 1
+
+    # Of the last layer, a token that needs no logits needs only the first three projections.
+    late = [t for t in layers if t.name.startswith((f"{prefixes[-1]}ffn", f"{prefixes[-1]}attn_output"))]
+    per_output = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in [*late, head])
+    per_token = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in layers if tensor not in late)
+
+    def state_bytes(layer, length):
+        kind = config["layer_types"][layer] if "layer_types" in config else "full_attention"
+        if kind == "linear_attention":
+            return 4 * math.prod(config[f"linear_{n}"] for n in ("num_value_heads", "key_head_dim", "value_head_dim"))
+        keys = checkpoint.tensors.get(f"blk.{layer}.attn_k.weight")
+        width = keys.shape[0] if keys else config["head_dim"] * config["num_key_value_heads"]
+        return 4 * width * (min(length, config["sliding_window"]) if kind == "sliding_attention" else length)
+
+    def step_seconds(tokens, length):
+        operations = workload.requests * (tokens * per_token + per_output)
+        read = sum(t.row_size * math.prod(t.shape[:-1]) * share(t, workload.requests * tokens) for t in [*layers, head])
+        read += workload.requests * sum(state_bytes(layer, length) for layer in range(depth))
+        return max(operations / limits.operations, read / limits.bandwidth)
+
+    prompt, count = workload.prompt_tokens, workload.output_tokens
+    first = step_seconds(prompt, prompt)
+    last = first + sum(step_seconds(1, prompt + made) for made in range(1, count))
+    return workload.rate(first, last)
