@@ -20,9 +20,10 @@ from stoker.engine.speculation.loading import load_with_speculator
 from stoker.models.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
+from stoker.wire.engine_link import EngineLink
+from stoker.wire.frontend_link import FrontendLink
 from stoker.wire.messages import GenerateRequest, Registration, SamplingParams
 from stoker.wire.rows import to_batch
-from stoker.wire.transport import EngineLink, FrontendLink
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "seed": 1, "ignore_eos": True}
 SIZES = [(400, 10_000), (4000, 10_000), (400, 100_000)]  # tokens in the sequence, and in the prefix cache

@@ -8,6 +8,8 @@ import msgspec
 
 from stoker.errors import RequestError
 
+BOOTSTRAP_PORT = 8998
+
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -16,7 +18,9 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     context: Annotated[int, msgspec.Meta(ge=2)] | None = None
-    runtime: Literal["auto", "native"] = "auto"
+    runtime: Literal["auto", "native", "llamacpp", "onnx", "mlx"] = "auto"
+    gpu_layers: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    providers: tuple[str, ...] = ()
     weights: Literal["q8", "q4", "bf16"] | None = None
     kv_memory: Positive | None = None
     kv_bits: Literal[16, 8] = 16
@@ -24,6 +28,9 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     max_running: Positive = 32
     max_queue: Annotated[int, msgspec.Meta(ge=0)] | None = None  # a server has a limit; a program needs none
     speculate: Annotated[str, msgspec.Meta(pattern="^(auto|off|lookup|mtp|draft:.+)$")] = "auto"
+    logit_processors: tuple[str, ...] = ()  # each as NAME=MODULE:FUNCTION
+    engines: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
+    listen: str | None = None  # wait here for engines that others start
 
     @property
     def draft_model(self) -> str | None:
@@ -69,6 +76,9 @@ class EngineLaunch(msgspec.Struct, frozen=True, kw_only=True):
     connect: str
     options: EngineOptions = EngineOptions()
     index: int = 0
+    role: Literal["both", "prefill", "decode"] = "both"
+    bootstrap_host: str = "127.0.0.1"
+    bootstrap_port: int = BOOTSTRAP_PORT
     supervised: bool = False
     log_level: int = 20
 

@@ -10,7 +10,7 @@ import pytest
 
 from stoker import Reply
 from stoker.options import EngineOptions
-from stoker.wire.transport import FrontendLink
+from stoker.wire.frontend_link import FrontendLink
 
 STOKER = [sys.executable, "-m", "stoker"]
 

@@ -9,9 +9,9 @@ import pytest
 from msgspec import msgpack
 
 from stoker.options import EngineLaunch
+from stoker.wire.frontend_link import FrontendLink
 from stoker.wire.messages import ABORT, ADD, OutputBatch
 from stoker.wire.rows import Load, Row, to_batch, to_rows
-from stoker.wire.transport import FrontendLink
 from tests.checkpoints import write_tiny
 from tests.engine.driving import request
 
@@ -95,7 +95,7 @@ def test_rows_survive_the_batch_and_its_older_forms():
 
 def test_a_link_that_is_never_closed_is_collected_without_hanging():
     program = (
-        "import gc, pathlib, sys; from stoker.wire.transport import FrontendLink\n"
+        "import gc, pathlib, sys; from stoker.wire.frontend_link import FrontendLink\n"
         "link = FrontendLink(pathlib.Path(sys.argv[1])); link.cycle = link; del link; gc.collect()"
     )
     with tempfile.TemporaryDirectory() as folder:

@@ -1,38 +1,40 @@
-"""`stoker bench`: the standard workloads on this machine."""
+"""`stoker bench`."""
 
-import time
-from functools import partial
-from statistics import median
+import logging
+from typing import Annotated
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+import typer
+from msgspec.structs import asdict, replace
 
-from stoker.generation.model import Model
-from stoker.workloads import Timing, Workload
-
-
-def report(model: Model, vocab_size: int, workloads: list[Workload], repeats: int) -> None:
-    """Figures go to standard output, and progress to standard error."""
-    generate, console = partial(_generate, model), Console(stderr=True)
-    generate([[vocab_size // 2]], 1)  # brings the weights into memory
-    for workload in workloads:
-        if (needed := workload.prompt_tokens + workload.output_tokens) > model.context:
-            print(f"{workload.name:8} skipped: it needs a context of {needed} tokens")
-            continue
-        if console.is_terminal:
-            columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-            with Progress(*columns, console=console, transient=True, refresh_per_second=1) as progress:
-                rounds = progress.track(range(repeats), description=workload.name)
-                rates = [workload.measure(generate, vocab_size, repeat) for repeat in rounds]
-        else:
-            console.print(f"Measuring {workload.name}")
-            rates = [workload.measure(generate, vocab_size, repeat) for repeat in range(repeats)]
-        shape = f"{workload.requests} x ({workload.prompt_tokens} in, {workload.output_tokens} out)"
-        print(f"{workload.name:8} {median(rates):8.1f} tokens/s   {shape}", flush=True)
+from stoker.cli.flags import ModelName, with_engine_flags
+from stoker.cli.process import prepare_process
+from stoker.options import EngineOptions
+from stoker.workloads import WORKLOADS
 
 
-def _generate(model: Model, prompts: list[list[int]], count: int) -> Timing:
-    started = time.perf_counter()
-    frames = model.complete(prompts, max_tokens=count, temperature=0, ignore_eos=True).frames()
-    times = [time.perf_counter() - started for frame in frames if frame.usage.completion_tokens]
-    return Timing(times[0], times[-1])
+@with_engine_flags
+def bench(
+    model: ModelName,
+    *,
+    workload: Annotated[
+        list[str] | None, typer.Option(metavar="|".join(WORKLOADS), help="May be repeated. Default: all.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Runs to take the median of.")] = 3,
+    options: EngineOptions,
+) -> None:
+    """Measure a model's speed on this machine."""
+    from stoker.cli.speeds import report
+    from stoker.generation.model import load
+    from stoker.models.locate import locate
+    from stoker.models.reader import open_checkpoint
+
+    if unknown := set(workload or ()) - set(WORKLOADS):
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(WORKLOADS)}", param_hint="--workload")
+    prepare_process(logging.INFO)
+    # Replies to random tokens soon repeat themselves, which would flatter drafts.
+    speculate = "off" if options.speculate == "auto" else options.speculate
+    # An earlier run's pages would flatter the prefill.
+    options = replace(options, speculate=speculate, disk_cache=options.disk_cache or 0)
+    with load(model, **asdict(options)) as loaded:
+        vocab_size = open_checkpoint(locate(model).path).vocab_size
+        report(loaded, vocab_size, [WORKLOADS[name] for name in workload or WORKLOADS], repeats)

@@ -17,15 +17,19 @@ def flag(name: str, description: str, **settings: Any) -> Any:
     return typer.Option(f"--{name.replace('_', '-')}", envvar=f"STOKER_{name.upper()}", help=description, **settings)
 
 
+MODEL_HELP = "A Hugging Face id (org/name, or org/name:QUANT for GGUF), a folder or a .gguf file."
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 TemplateFile = Annotated[
     Path | None, flag("chat_template", "A Jinja file to use in place of the model's chat template.", metavar="FILE")
 ]
 
 # One entry for each field of EngineOptions, which holds the defaults and the valid values.
-_ENGINE_FLAGS: dict[str, tuple[type, str, str]] = {
+_ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "threads": (int, "N", "Compute threads. Default: the cores this process may use."),
     "context": (int, "N", "Most tokens in a prompt and its reply. Default: the model's own, if KV memory holds it."),
-    "runtime": (str, "auto|native", "What runs the model. Default: auto."),
+    "runtime": (str, "auto|native|llamacpp|onnx|mlx", "What runs the model. Default: auto."),
+    "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU. Default: all, if its build has one."),
+    "providers": (list[str], "NAME", "An execution provider for ONNX Runtime, best first. Repeatable."),
     "weights": (str, "q8|q4|bf16", "How safetensors weights are packed. Default: q8."),
     "kv_memory": (str, "SIZE", "Memory for the KV cache, such as 2G. Default: up to half of what is free."),
     "kv_bits": (int, "16|8", "Bits for each value in the KV cache. Default: 16."),
@@ -33,22 +37,35 @@ _ENGINE_FLAGS: dict[str, tuple[type, str, str]] = {
     "max_running": (int, "N", "Most requests generating at once. Default: 32."),
     "max_queue": (int, "N", "Most requests waiting beyond those; more are refused. Default for serve: 256."),
     "speculate": (str, "auto|off|lookup|mtp|draft:MODEL", "How tokens are guessed ahead. Default: auto."),
+    "logit_processors": (list[str], "NAME=MODULE:FUNCTION", "A function that requests may name. Repeatable."),
+}
+_FLEET_FLAGS: dict[str, tuple[Any, str, str]] = {
+    "engines": (int, "N", "Engines that share the requests. Default: 1."),
+    "listen": (str, "ADDRESS", "Start no engines, and wait at this ZeroMQ address for those that others start."),
 }
 
 
 def with_engine_flags(verb: Callable[..., None]) -> Callable[..., None]:
     """Replace the verb's `options` parameter by the flags that make it up."""
+    return _with_flags(verb, _ENGINE_FLAGS)
 
+
+def with_fleet_flags(verb: Callable[..., None]) -> Callable[..., None]:
+    """The same, for a verb that can drive several engines."""
+    return _with_flags(verb, _ENGINE_FLAGS | _FLEET_FLAGS)
+
+
+def _with_flags(verb: Callable[..., None], flags: dict[str, tuple[Any, str, str]]) -> Callable[..., None]:
     @functools.wraps(verb)
     def run(**arguments: Any) -> None:
         try:
-            options = engine_options(**{name: arguments.pop(name) for name in _ENGINE_FLAGS})
+            options = engine_options(**{name: arguments.pop(name) for name in flags})
         except RequestError as error:
             raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
         verb(**arguments, options=options)
 
     parameters = [parameter for name, parameter in inspect.signature(verb).parameters.items() if name != "options"]
-    for name, (kind, metavar, description) in _ENGINE_FLAGS.items():
+    for name, (kind, metavar, description) in flags.items():
         annotation = Annotated[kind | None, flag(name, description, metavar=metavar)]  # type: ignore[valid-type]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -41,7 +41,7 @@ class Scheduler(Residency):
     ) -> None:
         self.runtime = runtime
         self.cache = PrefixCache(runtime, disk)
-        super().__init__(runtime, self.cache, max_running)
+        super().__init__(runtime, self.cache, min(max_running, runtime.capabilities.most_sequences))
         self.step_tokens = min(step_tokens, runtime.capabilities.longest_span)
         self._pacer = Pacer(step_seconds) if step_seconds else None
         self._clock = clock

@@ -14,10 +14,11 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizer_reader import open_tokenizer
 from stoker.options import EngineLaunch, EngineOptions
 from stoker.runtimes.base import Runtime
+from stoker.wire.codec import Abort, UndecodableError
 from stoker.wire.control import Control
-from stoker.wire.messages import Registration
+from stoker.wire.engine_link import EngineLink
+from stoker.wire.messages import Offer, Registration
 from stoker.wire.rows import Row, to_batch
-from stoker.wire.transport import Abort, EngineLink, Undecodable
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,13 @@ def serve(launch: EngineLaunch) -> None:
                     replies += engine.abort(message.rids)
                 elif isinstance(message, Control):
                     link.send(answer_control(engine, message))
-                elif isinstance(message, Undecodable):
-                    replies += engine.refuse(message.rid, f"the request does not decode: {message.reason}")
+                elif isinstance(message, UndecodableError):
+                    if message.rid is None:
+                        log.warning("Dropped a message: %s", message)
+                        continue
+                    replies += (
+                        engine.refuse(message.rid, f"the request does not decode: {message}")
+                    )
                 else:
                     replies += engine.add(message)
             send(replies)
@@ -69,7 +75,11 @@ def serve(launch: EngineLaunch) -> None:
 
 def _open_disk_cache(runtime: Runtime, options: EngineOptions) -> DiskCache | None:
     try:
-        return None if options.disk_cache == 0 else DiskCache(runtime.capabilities.fingerprint, options.disk_cache)
+        return (
+            None
+            if options.disk_cache == 0 or not runtime.capabilities.fingerprint
+            else DiskCache(runtime.capabilities.fingerprint, options.disk_cache)
+        )
     except OSError as error:
         log.warning("Running without a disk cache: %s", error)
         return None
@@ -91,4 +101,12 @@ def _registration(engine: Engine, launch: EngineLaunch) -> Registration:
         instance_id=launch.name,
         kv_cache_size_tokens=kv_tokens,
         kv_cache_max_concurrency=kv_tokens / capabilities.context,
+        stoker=Offer(
+            runtime=capabilities.runtime,
+            device=capabilities.device,
+            features=["generate", *["exact"] * capabilities.exact],
+            vocab_size=capabilities.vocab_size,
+            kv_memory=launch.options.kv_memory or capabilities.memory,
+            fingerprint=capabilities.fingerprint,
+        ),
     )

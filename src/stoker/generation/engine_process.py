@@ -13,8 +13,8 @@ from stoker.errors import ModelError
 from stoker.models.locate import Located
 from stoker.options import EngineLaunch, EngineOptions
 from stoker.wire.control import ControlReply
+from stoker.wire.frontend_link import FrontendLink
 from stoker.wire.messages import OutputBatch, Registration
-from stoker.wire.transport import FrontendLink
 
 log = logging.getLogger(__name__)
 

@@ -19,6 +19,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizer import Tokenizer
 from stoker.models.tokenizer_reader import open_tokenizer, read_template
 from stoker.text.template import ChatTemplate
+from stoker.wire.messages import Offer
 
 
 class Pipeline:
@@ -30,7 +31,9 @@ class Pipeline:
         checkpoint = open_checkpoint(engine.model.path)
         tokenizer = open_tokenizer(checkpoint)
         template = _compile_template(tokenizer, template_file, checkpoint.path)
-        self.context = engine.connect().max_model_len
+        registration = engine.connect()
+        self.context = registration.max_model_len
+        self.offer = registration.stoker or Offer(features=["generate"], device="unknown")
         self.prompter = Prompter(tokenizer, template, checkpoint.vocab_size, self.context, checkpoint.sampling_defaults)
         self.close = weakref.finalize(self, engine.close)
         LOADED.add(self)

@@ -18,10 +18,10 @@ from stoker.generation.flights import Flights, Listener
 from stoker.generation.watchdog import CHECK_SECONDS, Watchdog
 from stoker.models.locate import Located, with_draft_model_located
 from stoker.options import EngineOptions
+from stoker.wire.codec import Abort
 from stoker.wire.control import ControlRequest, EngineState, Forget, GetState, SetState, StateReply
 from stoker.wire.messages import GenerateRequest, OutputBatch, Registration
 from stoker.wire.rows import abort_row, to_rows
-from stoker.wire.transport import Abort
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,10 @@ from stoker.errors import ModelError
 _INDEX = "model.safetensors.index.json"
 _REQUIRED = ("config.json", "tokenizer.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
-_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATES)
+_POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json")
+_IMAGES = ("preprocessor_config.json", "processor_config.json")
+_SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+_OPTIONAL = (*_SETTINGS, *_TEMPLATES, *_POOLING, *_IMAGES)
 _PART = r"(?:-\d{5}-of-(?P<count>\d{5}))?\.gguf"
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +12,39 @@ State = Any
 
 
 @dataclass(frozen=True, kw_only=True)
+class Vision:
+    """What a `Viewer` takes and gives. A picture comes as one or more tiles."""
+
+    tile_shape: tuple[int, ...]  # channels, height, width
+    tile_tokens: int
+    joint: bool  # a tile's tokens attend to each other in both directions, so a span never ends inside one
+
+
+@dataclass(frozen=True, kw_only=True)
 class Capabilities:
     vocab_size: int
     context: int
     memory: int  # bytes for all states together
-    block_tokens: int  # the prefix cache keeps a state at multiples of this
+    block_tokens: int  # the prefix cache keeps a state at multiples of this. The disk tier needs `BLOCK_TOKENS`.
     rewinds: bool  # False if some layer is recurrent or windowed, so that a state resumes only at certain lengths
     longest_span: int = 1 << 30
     longest_draft: int = 32  # tentative tokens in a row. They become final when one that is not tentative follows.
+    most_sequences: int = 1 << 30  # that can run at once
     predicts: bool = False  # it is also a `Predictor`
-    fingerprint: str = ""  # 32 characters that differ wherever the bits of an exported state could
+    hidden_size: int = 0  # if not 0, spans can have `inserts`, and it is also a `Revealer`
+    vision: Vision | None = None  # it is also a `Viewer`
+    fingerprint: str = ""  # 32 characters that differ wherever the bits of an export could. Empty if it has none.
+    runtime: str = ""
+    device: str = "cpu"
+    exact: bool = False  # a row's bits depend on its sequence's tokens alone
+
+
+class Insert(NamedTuple):
+    """Rows that enter the first layer in place of some tokens' own embeddings."""
+
+    first: int  # within the span
+    rows: NDArray[np.float32]
+    joint: bool = False  # they also attend to those of them that follow
 
 
 class Span(NamedTuple):
@@ -31,6 +54,7 @@ class Span(NamedTuple):
     tokens: list[int]
     logit_rows: int  # how many of the last tokens need logits
     tentative: int = 0  # how many of the last tokens can be truncated, even if the runtime cannot rewind
+    inserts: Sequence[Insert] = ()
 
 
 class Runtime(Protocol):
@@ -76,3 +100,30 @@ class Predictor(Protocol):
 
         Calls go from 0 ahead upwards, within reserved room, and leave the states as they were.
         """
+
+
+class Revealer(Protocol):
+    def hidden_states(self) -> NDArray[np.float32]:
+        """What the output head read in the last step, row for row with its logits. Valid until the next step."""
+
+
+class Viewer(Protocol):
+    """A runtime whose model has a vision tower."""
+
+    def view(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The rows to insert for a tile of normalized pixels. They are the caller's to keep."""
+
+
+class PoolInput(NamedTuple):
+    tokens: list[int]
+    second_segment: int = 0  # where the second text of a pair begins; 0 if there is none
+
+
+class Pooler(Protocol):
+    """A model that turns a whole input into one vector. It keeps no state, and is no `Runtime`."""
+
+    capabilities: Capabilities
+    task: Literal["embed", "rerank"]
+
+    def pool(self, inputs: Sequence[PoolInput]) -> NDArray[np.float32]:
+        """A row for each: an embedding as the checkpoint pools and normalizes it, or a cross-encoder's one logit."""

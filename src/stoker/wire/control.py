@@ -1,6 +1,6 @@
 """CONTROL requests and their replies. Each request gets one reply, and those of a kind are answered in order."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -40,6 +40,7 @@ class Forget(Struct):
     token_ids: list[int]
     keep: int = 0
     cache_salt: str = ""
+    media: list[tuple[int, int, int]] = []  # each run of media tokens: first and last position, and content hash
 
 
 class SetState(Control, kw_only=True, tag="SetInternalStateReq"):
@@ -53,5 +54,77 @@ class SetStateReply(Control, kw_only=True, tag="SetInternalStateReqOutput"):
     server_args: dict[str, Any]
 
 
-ControlRequest = GetState | SetState
-ControlReply = StateReply | SetStateReply
+class Flush(Control, kw_only=True, tag="FlushCacheReqInput"):
+    """Drop the cached prefixes, in memory and on disk. It fails while requests are live."""
+
+
+class FlushReply(Control, kw_only=True, tag="FlushCacheReqOutput"):
+    success: bool
+
+
+class Pause(Control, kw_only=True, tag="PauseSchedulerReqInput"):
+    """Live requests are cancelled, left to end before the reply, or frozen. New ones wait."""
+
+    mode: Literal["abort", "wait", "keep"] = "abort"
+
+
+class PauseReply(Control, kw_only=True, tag="PauseSchedulerReqOutput"):
+    success: bool
+    message: str = ""
+
+
+class Resume(Control, kw_only=True, tag="ResumeSchedulerReqInput"):
+    pass
+
+
+class ResumeReply(Control, kw_only=True, tag="ResumeSchedulerReqOutput"):
+    success: bool
+    message: str = ""
+
+
+class IsPaused(Control, kw_only=True, tag="IsSchedulerPausedReqInput"):
+    pass
+
+
+class IsPausedReply(Control, kw_only=True, tag="IsSchedulerPausedReqOutput"):
+    is_paused: bool
+
+
+class ReleaseMemory(Control, kw_only=True, tag="ReleaseMemoryOccupationReqInput"):
+    tags: list[str] | None = None
+
+
+class ReleaseMemoryReply(Control, kw_only=True, tag="ReleaseMemoryOccupationReqOutput"):
+    success: bool = True
+    message: str = ""
+
+
+class ResumeMemory(Control, kw_only=True, tag="ResumeMemoryOccupationReqInput"):
+    tags: list[str] | None = None
+
+
+class ResumeMemoryReply(Control, kw_only=True, tag="ResumeMemoryOccupationReqOutput"):
+    success: bool = True
+    message: str = ""
+
+
+class IsSleeping(Control, kw_only=True, tag="IsSleepingReqInput"):
+    pass
+
+
+class IsSleepingReply(Control, kw_only=True, tag="IsSleepingReqOutput"):
+    is_sleeping: bool
+
+
+ControlRequest = GetState | SetState | Flush | Pause | Resume | IsPaused | ReleaseMemory | ResumeMemory | IsSleeping
+ControlReply = (
+    StateReply
+    | SetStateReply
+    | FlushReply
+    | PauseReply
+    | ResumeReply
+    | IsPausedReply
+    | ReleaseMemoryReply
+    | ResumeMemoryReply
+    | IsSleepingReply
+)

@@ -5,7 +5,9 @@ What the wire lacks travels in `SamplingParams.custom_params` and in extra keys 
 
 from typing import Annotated, Any, Literal, get_args
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from stoker.wire.tensors import Tensor
 
 ADD = b"\x00"
 ABORT = b"\x01"
@@ -19,6 +21,9 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # highest first
 
 ERROR_OTHER = 522
 ERROR_NUMERICAL = 523
+ERROR_CAPACITY = 524
+
+IMAGE = 1  # a media item's modality
 
 
 class Greeting(Struct):
@@ -41,6 +46,36 @@ class Init(Struct):
     parallel_config: dict[str, Any] = {}
 
 
+Role = Literal["both", "prefill", "decode"]
+
+
+class WireCapabilities(Struct, kw_only=True):
+    """Which parts of the wire an engine speaks. Older engines do not say."""
+
+    wire_revision: int = 1
+    request_types: list[str] = []
+    output_columns: list[str] = []
+    finish_detail_keys: list[str] = []
+    max_top_logprobs: int = 0
+
+
+class Offer(Struct, kw_only=True):
+    """What a Stoker engine adds to its registration. Having one means that it reads `Extras`.
+
+    The features are among: generate, embed, rerank, images, input_embeds, hidden_states, mtp, state_export and exact.
+    """
+
+    runtime: str = ""
+    device: str = "cpu"
+    features: list[str] = []
+    vocab_size: int = 0
+    kv_memory: int = 0  # the value of that option which gives the same context again
+    fingerprint: str = ""  # engines with the same one can exchange KV, and give the same bits if they are exact
+    role: Role = "both"
+    bootstrap_host: str | None = None  # where a prefill engine hands out its pages
+    bootstrap_port: int | None = None
+
+
 class Registration(Struct, kw_only=True):
     max_model_len: int = 0
     num_gpu_blocks: int = 0
@@ -61,6 +96,8 @@ class Registration(Struct, kw_only=True):
     kv_cache_size_tokens: int | None = None
     kv_cache_max_concurrency: float | None = None
     kv_events_config: dict[str, Any] | None = None
+    capabilities: WireCapabilities | UnsetType | None = UNSET
+    stoker: Offer | UnsetType = UNSET
 
 
 class SamplingParams(Struct, array_like=True, kw_only=True):
@@ -117,6 +154,8 @@ class Extras(Struct, kw_only=True):
     reasoning: ReasoningMarkers | None = None  # what `thinking_budget` counts and forces
     priority: Priority = "agent"
     cache_salt: str = ""  # requests share cached prefixes and drafts only under one salt
+    pool: bool = False  # asks for the input's vector, which comes as `vector` in the finish details
+    second_segment: Annotated[int, Meta(ge=0)] = 0  # where the second text of a pooled pair begins
 
 
 class SessionParams(Struct, array_like=True, kw_only=True):
@@ -124,6 +163,36 @@ class SessionParams(Struct, array_like=True, kw_only=True):
     rid: str | None = None
     offset: int | None = None
     replace: bool | None = None
+
+
+class MediaItem(Struct, array_like=True, kw_only=True):
+    """Our engine takes an image as `feature`, of shape [tiles, channels, height, width], with a tile for each offset."""
+
+    modality: int
+    hash: int | None = None
+    pad_value: int | None = None
+    offsets: list[tuple[int, int]] | None = None  # first and last position, both inclusive
+    feature: Tensor | None = None
+    feature_shm: dict[str, Any] | None = None
+    model_specific_data: dict[str, Tensor] = {}
+    encoded: Tensor | None = None
+    encoded_deepstack: Tensor | None = None
+    encode_handshake: dict[str, Any] | None = None
+
+
+class MultimodalInputs(Struct, array_like=True, kw_only=True):
+    mm_items: list[MediaItem]
+    im_token_id: int | None = None
+    video_token_id: int | None = None
+    mrope_positions: Tensor | None = None
+    mrope_position_delta: Tensor | None = None
+    mrope_position_delta_scalar: int | None = None
+    mrope_position_delta_repeated_cache: Tensor | None = None
+
+
+def pad_value(modality: int, content_hash: int) -> int:
+    """The id, beyond any vocabulary, that stands for a media item in `input_ids`."""
+    return 1_000_000 + (modality - 1) * 715_494_549 + content_hash % 715_494_549
 
 
 class GenerateRequest(Struct, array_like=True, kw_only=True, tag="TokenizedGenerateReqInput"):
@@ -148,7 +217,7 @@ class GenerateRequest(Struct, array_like=True, kw_only=True, tag="TokenizedGener
     input_multi_ids: list[list[int]] | None = None
     input_extra_infos: list[dict[str, Any]] | None = None
     input_ids_unpadded: list[int] | None = None
-    multimodal_inputs: list[Any] | None = None
+    multimodal_inputs: MultimodalInputs | None = None
     validation_error: str | None = None
     data_parallel_rank: int | None = None
 

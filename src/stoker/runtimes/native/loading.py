@@ -78,6 +78,8 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions) -> NativeRuntime
         block_tokens=PAGE_TOKENS,
         rewinds=True,
         fingerprint=fingerprint,
+        runtime="native",
+        exact=True,
     )
     try:
         runtime = (

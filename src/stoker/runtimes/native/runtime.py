@@ -64,7 +64,7 @@ class SlottedRuntime(SlottedPool):
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         tokens, selected = _pack(spans)
         sequences = []
-        for state, own, _, tentative in spans:
+        for state, own, _, tentative, _ in spans:
             slot, end = state.slot, state.length + len(own)
             settling = slot.final if tentative == len(own) else end - tentative
             sequences.append((len(own), state.length, state.table, slot.memory.data, slot.settled, settling))

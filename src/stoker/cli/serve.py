@@ -1,0 +1,56 @@
+"""`stoker serve`."""
+
+import logging
+import os
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from stoker.cli.flags import MODEL_HELP, TemplateFile, flag, with_fleet_flags
+from stoker.cli.process import prepare_process
+from stoker.logs import FORMAT_VARIABLE
+from stoker.options import EngineOptions
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+@with_fleet_flags
+def serve(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)],
+    *,
+    host: Annotated[str, flag("host", "The address to listen on.", metavar="HOST")] = "127.0.0.1",
+    port: Annotated[int, flag("port", "The port; 0 picks a free one.", min=0, max=65535, metavar="PORT")] = 8377,
+    fim_model: Annotated[
+        str | None, flag("fim_model", "The model that takes every fill-in-the-middle request.", metavar="MODEL")
+    ] = None,
+    fim_deadline_ms: Annotated[
+        int, flag("fim_deadline_ms", "Answer FIM requests that wait longer with no text.", min=0, metavar="MS")
+    ] = 0,
+    api_key: Annotated[
+        str | None, flag("api_key", "The key that clients must send, except to /health.", metavar="KEY")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, flag("allow_host", "A name that clients may call this server. Repeatable.", metavar="NAME")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, flag("allow_origin", "A web origin that may use this server. Repeatable.", metavar="ORIGIN")
+    ] = None,
+    log_format: Annotated[LogFormat, flag("log_format", "How log lines are written.")] = LogFormat.TEXT,
+    chat_template: TemplateFile = None,
+    options: EngineOptions,
+) -> None:
+    """Serve models over an OpenAI-compatible HTTP API."""
+    from stoker.server import daemon
+
+    if api_key is not None and not api_key.strip():  # such as a shell variable that was not set
+        raise typer.BadParameter("it is empty", param_hint="--api-key")
+    os.environ[FORMAT_VARIABLE] = log_format
+    prepare_process(logging.INFO, status_on_terminate=0)
+    daemon.serve(
+        models, host, port, options, chat_template, fim_model, fim_deadline_ms,
+        api_key=api_key and api_key.strip(), allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
+    )  # fmt: skip

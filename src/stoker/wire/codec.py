@@ -1,0 +1,86 @@
+"""Messages to ZeroMQ frames and back. Frames are as the engine sees them, without a ROUTER's identity."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+import msgspec
+from msgspec import msgpack
+
+from stoker.wire.control import ControlReply, ControlRequest
+from stoker.wire.messages import ABORT, ADD, CONTROL, GenerateRequest, OutputBatch
+from stoker.wire.tensors import TensorFrames
+
+Output = OutputBatch | ControlReply
+
+_decode_control: Callable[[bytes], ControlRequest] = msgpack.Decoder(ControlRequest).decode
+_decode_output: Callable[[bytes], Output] = msgpack.Decoder(Output).decode
+_inline = TensorFrames(None).write
+
+
+class Abort(NamedTuple):
+    rids: list[str]
+
+
+Input = GenerateRequest | Abort | ControlRequest
+
+
+class UndecodableError(ValueError):
+    """A message that does not fit the schema. If it is a request whose id can be read, that can still be answered."""
+
+    def __init__(self, reason: object, rid: str | None = None) -> None:
+        super().__init__(str(reason))
+        self.rid = rid
+
+
+def encode_input(message: Input) -> list[bytes]:
+    if isinstance(message, Abort):
+        return [ABORT, msgpack.encode(message.rids)]
+    tensors: list[bytes] = []
+    payload = msgpack.encode(message, enc_hook=TensorFrames(tensors).write)
+    return [ADD if isinstance(message, GenerateRequest) else CONTROL, payload, *tensors]
+
+
+def decode_input(frames: Sequence[bytes]) -> Input:
+    """Raises UndecodableError."""
+    kind, payload, *tensors = *frames, *[b""] * (2 - len(frames))
+    try:
+        if kind == ADD:
+            return msgpack.decode(payload, type=GenerateRequest, dec_hook=TensorFrames(tensors).read)
+        if kind == ABORT:
+            return Abort(msgpack.decode(payload, type=list[str]))
+        if kind == CONTROL:
+            return _decode_control(payload)
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise UndecodableError(error, _salvage_rid(payload) if kind == ADD else None) from None
+    raise UndecodableError(f"its type {kind[:8].hex()!r} is unknown")
+
+
+def encode_output(message: Output) -> bytes:
+    return msgpack.encode(message, enc_hook=_inline)
+
+
+def decode_output(frame: bytes) -> Output:
+    """Raises UndecodableError, also for `ENGINE_DEAD`, which is no msgpack."""
+    try:
+        return _decode_output(frame)
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise UndecodableError(error) from None
+
+
+def _salvage_rid(payload: bytes) -> str | None:
+    """It reads only the array's start, so the rest may be cut or damaged."""
+    headers = {0xDC: 3, 0xDD: 5} | dict.fromkeys(range(0x92, 0xA0), 1)
+    if not payload or payload[0] not in headers:
+        return None
+    rest, value = payload[headers[payload[0]] :], b""
+    for _ in ("tag", "rid"):
+        first = rest[0] if rest else 0
+        width = {0xD9: 1, 0xDA: 2, 0xDB: 4}.get(first, 0)
+        if not width and not 0xA0 <= first <= 0xBF:
+            return None
+        end = 1 + width + (int.from_bytes(rest[1 : 1 + width]) if width else first & 0x1F)
+        value, rest = rest[:end], rest[end:]
+    try:
+        return cast(str, msgpack.decode(value))
+    except (msgspec.DecodeError, UnicodeError):
+        return None

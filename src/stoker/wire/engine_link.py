@@ -1,0 +1,105 @@
+"""The engine's end of the wire."""
+
+import logging
+from typing import Any
+
+import msgspec
+import zmq
+from msgspec import msgpack
+
+from stoker.errors import EngineError
+from stoker.wire.codec import Input, Output, UndecodableError, decode_input, encode_output
+from stoker.wire.messages import ENGINE_DEAD, Greeting, Init, Registration
+from stoker.wire.sockets import identity_of, open_socket
+
+log = logging.getLogger(__name__)
+
+_LINGER_MS = 1000
+# The wire has no heartbeat, but ZeroMQ's own finds a frontend whose host has gone without closing its sockets.
+_PING_MS = 5_000
+_SILENCE_MS = 30_000
+
+
+class FrontendGoneError(EngineError):
+    """The frontend has closed its sockets. One that takes its place expects a new handshake."""
+
+
+class EngineLink:
+    """Making one shakes hands, which waits for a frontend at `address`."""
+
+    def __init__(self, address: str, index: int, registration: Registration) -> None:
+        self._context = zmq.Context()
+        self._identity = identity_of(index)
+        try:
+            while (init := self._greet(address)) is None:
+                pass
+            if not init.addresses.inputs or not init.addresses.outputs:
+                raise EngineError(f"the frontend at {address} named no input or no output address")
+            self._input, self._hangups = self._dial(init.addresses.inputs[0])
+            self._input.send(msgpack.encode(registration))
+            self._output = open_socket(self._context, zmq.PUSH, _LINGER_MS)
+            self._output.connect(init.addresses.outputs[0])
+        except BaseException as error:
+            self._context.destroy(linger=0)
+            if isinstance(error, zmq.ZMQError | msgspec.DecodeError):
+                raise EngineError(f"cannot shake hands with a frontend at {address}: {error}") from None
+            raise
+
+    def _greet(self, address: str) -> Init | None:
+        """None if the frontend left before it answered, and took the greeting with it."""
+        handshake, hangups = self._dial(address)
+        with handshake, hangups:
+            handshake.send(msgpack.encode(Greeting("HELLO")))
+            answered = handshake in _readable(handshake, hangups, None)
+            handshake.disable_monitor()
+            if not answered:
+                return None
+            init = msgpack.decode(handshake.recv(), type=Init)
+            handshake.send(msgpack.encode(Greeting("READY")))
+            return init
+
+    def _dial(self, address: str) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+        """The second socket becomes readable when the first loses its peer."""
+        socket = open_socket(self._context, zmq.DEALER, _LINGER_MS)
+        socket.identity = self._identity
+        socket.heartbeat_ivl, socket.heartbeat_timeout = _PING_MS, _SILENCE_MS
+        hangups = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        try:
+            socket.connect(address)
+        except zmq.ZMQError:
+            socket.close()
+            hangups.close()
+            raise
+        return socket, hangups
+
+    def receive(self, *, wait_ms: int | None) -> list[Input | UndecodableError]:
+        """Every message that has arrived, after waiting so long for the first. None waits for as long as it takes.
+
+        Raises FrontendGoneError.
+        """
+        messages: list[Input | UndecodableError] = []
+        while ready := _readable(self._input, self._hangups, wait_ms):
+            if self._hangups in ready:
+                raise FrontendGoneError("the frontend is gone")
+            wait_ms = 0
+            try:
+                messages.append(decode_input(self._input.recv_multipart()))
+            except UndecodableError as error:
+                messages.append(error)
+        return messages
+
+    def send(self, message: Output) -> None:
+        self._output.send(encode_output(message))
+
+    def close(self) -> None:
+        """Tell the frontend that this engine is gone."""
+        if self._hangups.poll(0):  # nothing may reach a frontend that has taken the old one's address
+            self._context.destroy(linger=0)
+        else:
+            self._output.send(ENGINE_DEAD)
+            self._context.destroy()
+
+
+def _readable(socket: zmq.Socket[bytes], hangups: zmq.Socket[bytes], wait_ms: int | None) -> list[Any]:
+    sources = [(socket, zmq.POLLIN), (hangups, zmq.POLLIN)]
+    return [source for source, _ in zmq.zmq_poll(sources, -1 if wait_ms is None else wait_ms)]
