@@ -63,6 +63,11 @@ class Supervisor:
         """It takes requests, which is also so during a restart."""
         return self._flights.refusal is None
 
+    @property
+    def busy(self) -> int:
+        """How many requests are in flight."""
+        return len(self._flights)
+
     def connect(self) -> Registration:
         registration = self._process.connect()
         self._options = msgspec.structs.replace(self._options, context=registration.max_model_len)
