@@ -9,13 +9,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from stoker.api import sessions
-from stoker.api.anthropic import routes as anthropic
 from stoker.api.dialect import Dialect, Query
-from stoker.api.llamacpp import generating, tokenizing
-from stoker.api.ollama import routes as ollama
+from stoker.api.dialects import DIALECTS
 from stoker.api.openai import routes as openai
-from stoker.api.openai.responses import routes as responses
 from stoker.errors import RequestError
 from stoker.server.access import Access, guarded
 from stoker.server.catalog import Catalog
@@ -23,16 +19,6 @@ from stoker.server.endpoints import Endpoint
 from stoker.server.failures import error_response
 from stoker.server.metrics import CONTENT_TYPE, Metrics
 from stoker.server.visits import NoteVisits
-
-DIALECTS = [
-    openai.DIALECT,
-    responses.DIALECT,
-    sessions.DIALECT,
-    anthropic.DIALECT,
-    ollama.DIALECT,
-    tokenizing.DIALECT,
-    generating.DIALECT,
-]
 
 
 def create_app(catalog: Catalog, access: Access) -> ASGIApp:
