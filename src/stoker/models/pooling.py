@@ -1,0 +1,127 @@
+"""How a checkpoint turns a whole input into a vector or a score, as its sentence-transformers files say."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint, read_json
+
+Size = Annotated[int, msgspec.Meta(ge=1)]
+Mode = Literal["cls", "max", "mean", "lasttoken"]
+
+ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
+_PIPELINES = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+# Older files have a flag for each mode. Their vectors are joined in this order.
+_MODE_FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean", "lasttoken": "lasttoken"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    task: Literal["embed", "rerank"]
+    dimensions: int  # 1 for a cross-encoder
+    max_tokens: int  # with the tokenizer's special tokens
+    modes: tuple[Mode, ...] = ("cls",)  # their vectors lie side by side
+    normalize: bool = False
+    lower_case: bool = False  # of a text, before the tokenizer sees it
+    prompt: str = ""  # what the checkpoint puts before every text
+    activation: Literal["identity", "sigmoid"] = "identity"  # what makes a cross-encoder's logit its score
+
+
+class _Module(msgspec.Struct):
+    type: str
+    path: str = ""
+
+
+class _Config(msgspec.Struct):
+    hidden_size: Size = 768
+    dim: Size | None = None  # DistilBERT's name for it
+    max_position_embeddings: Size = 512
+    pad_token_id: int = 1
+    id2label: dict[str, Any] = {"0": "", "1": ""}
+    sentence_transformers: dict[str, Any] = {}
+    sbert_ce_default_activation_function: str = "Sigmoid"
+
+
+class _Texts(msgspec.Struct):
+    max_seq_length: Size | None = None
+    model_max_length: Annotated[float, msgspec.Meta(ge=1)] | None = None
+    do_lower_case: bool = False
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+
+
+class _Modes(msgspec.Struct):
+    pooling_mode: Mode | Annotated[tuple[Mode, ...], msgspec.Meta(min_length=1)] | None = None
+    include_prompt: bool = True
+
+
+def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
+    """None for a model that generates."""
+    folder, model_type = checkpoint.path, checkpoint.config.get("model_type")
+    if not folder.is_dir() or not ((modules := _read_modules(folder / "modules.json")) or model_type in ENCODERS):
+        return None
+    config, kinds = checkpoint.settings(_Config), [module.type.rpartition(".")[2] for module in modules]
+    texts: _Texts = _read(folder / "sentence_bert_config.json", _Texts)
+    prompts: _Texts = _read(folder / "config_sentence_transformers.json", _Texts)
+    tokenizer: _Texts = _read(folder / "tokenizer_config.json", _Texts)
+    # RoBERTa's positions start after that of its padding.
+    positions = config.max_position_embeddings - (config.pad_token_id + 1 if "roberta" in str(model_type) else 0)
+    common: dict[str, Any] = {
+        "max_tokens": int(min(positions, texts.max_seq_length or tokenizer.model_max_length or positions)),
+        "lower_case": texts.do_lower_case,
+        "prompt": prompts.prompts.get(prompts.default_prompt_name or "") or "",
+    }
+    if "ForSequenceClassification" in str(checkpoint.config.get("architectures")) and kinds in ([], ["Transformer"]):
+        return Pooling(task="rerank", dimensions=1, activation=_activation(checkpoint, config), **common)
+    if modules and (kinds not in _PIPELINES or modules[0].path):
+        raise ModelError(
+            f"{folder / 'modules.json'}: the modules {', '.join(kinds)} are not supported; "
+            "supported: a Transformer in the model's own folder, Pooling, and perhaps Normalize"
+        )
+    modes = _read_modes(folder / modules[1].path / "config.json", common["prompt"]) if modules else ("mean",)
+    dimensions = len(modes) * (config.dim or config.hidden_size)
+    return Pooling(task="embed", dimensions=dimensions, modes=modes, normalize="Normalize" in kinds, **common)
+
+
+def _activation(checkpoint: Checkpoint, config: _Config) -> Literal["identity", "sigmoid"]:
+    if len(config.id2label) != 1:
+        raise ModelError(f"{checkpoint.config_file}: id2label has {len(config.id2label)} labels; a reranker has one")
+    older = config.sentence_transformers.get("activation_fn") or config.sbert_ce_default_activation_function
+    name = str(read_json(checkpoint.path / "config_sentence_transformers.json", required=False).get("activation_fn"))
+    name = (str(older) if name == "None" else name).rpartition(".")[2]
+    if name not in ("Identity", "Sigmoid"):
+        raise ModelError(f"{checkpoint.path}: the activation {name} is not supported; supported: Identity, Sigmoid")
+    return "sigmoid" if name == "Sigmoid" else "identity"
+
+
+def _read_modes(file: Path, prompt: str) -> tuple[Mode, ...]:
+    content = read_json(file)
+    flags = {key.removeprefix("pooling_mode_") for key, on in content.items() if on and key.startswith("pooling_mode_")}
+    flagged = [mode for flag, mode in _MODE_FLAGS.items() if flag in flags] + sorted(flags - set(_MODE_FLAGS))
+    modes: _Modes = _convert(file, {"pooling_mode": flagged or None} | content, _Modes)
+    if prompt and not modes.include_prompt:
+        raise ModelError(f"{file}: include_prompt must be true for a model with a default prompt")
+    return (modes.pooling_mode,) if isinstance(modes.pooling_mode, str) else modes.pooling_mode or ("mean",)
+
+
+def _read_modules(file: Path) -> list[_Module]:
+    try:
+        return msgspec.json.decode(file.read_bytes().decode("utf-8-sig"), type=list[_Module])
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"{file} cannot be read: {error}") from None
+
+
+def _read(file: Path, schema: type) -> Any:
+    return _convert(file, read_json(file, required=False), schema)
+
+
+def _convert(file: Path, content: dict[str, Any], schema: type) -> Any:
+    try:
+        return msgspec.convert(content, schema)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{file}: {error}") from None
