@@ -40,7 +40,7 @@ class _Config(msgspec.Struct):
     dim: Size | None = None  # DistilBERT's name for it
     max_position_embeddings: Size = 512
     pad_token_id: int = 1
-    id2label: dict[str, Any] = {"0": "", "1": ""}
+    id2label: dict[str, Any] | None = None  # absent if there are two
     sentence_transformers: dict[str, Any] = {}
     sbert_ce_default_activation_function: str = "Sigmoid"
 
@@ -87,11 +87,11 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
 
 
 def _activation(checkpoint: Checkpoint, config: _Config) -> Literal["identity", "sigmoid"]:
-    if len(config.id2label) != 1:
-        raise ModelError(f"{checkpoint.config_file}: id2label has {len(config.id2label)} labels; a reranker has one")
-    older = config.sentence_transformers.get("activation_fn") or config.sbert_ce_default_activation_function
-    name = str(read_json(checkpoint.path / "config_sentence_transformers.json", required=False).get("activation_fn"))
-    name = (str(older) if name == "None" else name).rpartition(".")[2]
+    if len(config.id2label or ()) != 1:
+        raise ModelError(f"{checkpoint.config_file}: id2label must have one label, which is a reranker's score")
+    newer = read_json(checkpoint.path / "config_sentence_transformers.json", required=False)
+    path = newer.get("activation_fn") or config.sentence_transformers.get("activation_fn")
+    name = str(path or config.sbert_ce_default_activation_function).rpartition(".")[2]
     if name not in ("Identity", "Sigmoid"):
         raise ModelError(f"{checkpoint.path}: the activation {name} is not supported; supported: Identity, Sigmoid")
     return "sigmoid" if name == "Sigmoid" else "identity"
