@@ -1,0 +1,98 @@
+"""Which engines take part. The wire cannot turn one away, so one that is refused is left connected and idle."""
+
+import logging
+from collections import deque
+from pathlib import PurePosixPath
+
+from msgspec.structs import replace
+
+from stoker.generation.engines.peer import Peer
+from stoker.models.locate import Located
+from stoker.wire.control import ControlRequest
+from stoker.wire.messages import Registration
+
+log = logging.getLogger(__name__)
+
+_MOST_OWED = 1024
+
+
+class Roster:
+    """The sending thread changes it, and any thread may read `peers` and `ranks`."""
+
+    def __init__(self, model: Located, vocab_size: int | None, context: int | None) -> None:
+        """Without `vocab_size` the engines are children, which need no checks."""
+        self.peers: tuple[Peer, ...] = ()
+        self.ranks: frozenset[int] = frozenset()  # of every engine that has ever served
+        self.returns = 0
+        self._model, self._vocab_size, self._context = model, vocab_size, context
+        self._spares: list[Peer] = []  # each has the rank of one that takes part
+        self._owed: dict[int, deque[ControlRequest]] = {}  # by the rank of an engine that has left
+
+    @property
+    def serving(self) -> list[Peer]:
+        return [peer for peer in self.peers if peer.serves]
+
+    def settle(self) -> Registration:
+        """What the engines offer together. One that comes later must have as long a context."""
+        first = min(self.serving, key=lambda peer: (peer.offer is None, peer.rank))
+        if self._context is None or self._vocab_size is None:
+            self._context = min(peer.registration.max_model_len for peer in self.serving)
+        return replace(first.registration, max_model_len=self._context)
+
+    def add(self, peer: Peer) -> None:
+        if objection := self._objection(peer):
+            log.error("Refused engine %d: %s", peer.rank, objection)
+        elif any(other.rank == peer.rank for other in self.peers):
+            if self._vocab_size is not None:
+                log.error("Engine %d waits, because another has that index; give each its own --index", peer.rank)
+            self._spares.append(peer)
+        else:
+            self._admit(peer)
+
+    def remove(self, peer: Peer) -> None:
+        self._spares = [spare for spare in self._spares if spare is not peer]
+        if peer in self.peers:
+            self.peers = tuple(other for other in self.peers if other is not peer)
+            self._owed[peer.rank] = deque(maxlen=_MOST_OWED)
+            if heir := next((spare for spare in self._spares if spare.rank == peer.rank), None):
+                self._spares.remove(heir)
+                self.add(heir)
+
+    def tell_all(self, request: ControlRequest) -> None:
+        """Each of our own engines. One that has left is told when it is back, since its disk outlives it."""
+        for peer in self.peers:
+            if peer.offer:
+                peer.link.control(request)
+        for owed in self._owed.values():
+            owed.append(request)
+
+    def _admit(self, peer: Peer) -> None:
+        self.returns += peer.rank in self._owed
+        for request in self._owed.pop(peer.rank, ()):
+            if peer.offer:
+                peer.link.control(request)
+        self.peers = (*self.peers, peer)
+        self.ranks = self.ranks | {peer.rank} if peer.serves else self.ranks - {peer.rank}
+        if self._vocab_size is not None:
+            log.info("Engine %d has joined (%s)", peer.rank, peer.registration.vllm_version or "no version")
+        if len({other.offer and other.offer.fingerprint for other in self.peers}) > 1:
+            message = "Engine %d differs from others in its weights, options or processor: they share no bits or KV"
+            log.warning(message, peer.rank)
+
+    def _objection(self, peer: Peer) -> str | None:
+        if self._vocab_size is None:
+            return None
+        model, registration = self._model, peer.registration
+        names = {_last_part(model.name), _last_part(model.path.name)}
+        if registration.instance_id and _last_part(registration.instance_id) not in names:
+            return f"it serves {registration.instance_id!r}, and this frontend {model.name!r}"
+        if peer.offer and peer.offer.vocab_size != self._vocab_size:
+            return f"its vocabulary has {peer.offer.vocab_size} tokens, and that of {model.name} {self._vocab_size}"
+        if registration.max_model_len < (needed := self._context or 2):
+            return f"its context is {registration.max_model_len} tokens, and this frontend needs {needed}"
+        return None
+
+
+def _last_part(name: str) -> str:
+    """A model's folder and its owner differ from machine to machine."""
+    return PurePosixPath(name).name.casefold()
