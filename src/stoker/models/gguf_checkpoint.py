@@ -20,7 +20,8 @@ _SAMPLING_KEYS = {
 # A GGUF file has room for one end token of each kind, and converters often leave out the end of a turn.
 _END_TEXTS = {
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>",
-    "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>",
+    "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|eot|>", "<|return|>", "<|call|>", "<|flush|>",
+    "<|calls|>", "<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "[e~[",
 }  # fmt: skip
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
@@ -35,8 +36,8 @@ def read_gguf(file: Path) -> Checkpoint:
 
     config, unsupported = gguf_config(metadata, tensors)
     end_tokens = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    # Where <|return|> ends a reply, <|end|> only ends one of its messages.
-    texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in tokens else _END_TEXTS
+    # Where <|return|> or <|flush|> ends a reply, <|end|> only ends one of its messages.
+    texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in tokens or "<|flush|>" in tokens else _END_TEXTS
     end_tokens += [token for token, text in enumerate(tokens) if text in texts]
     sampling = _translate(metadata, "general.sampling", _SAMPLING_KEYS)
     return Checkpoint(
@@ -56,13 +57,19 @@ def _translate(metadata: dict[str, Any], prefix: str, names: dict[str, str]) -> 
     return {ours: metadata[key] for theirs, ours in names.items() if (key := f"{prefix}.{theirs}") in metadata}
 
 
+def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
+    """All files of a model, in order, from any one of them and its metadata."""
+    count = metadata.get("split.count", 1)
+    if not isinstance(count, int) or count <= 1:
+        return [file]
+    name = _SPLIT_NAME.fullmatch(file.name)
+    if not name or int(name[3]) != count:
+        raise ModelError(f"{file} is one of {count} parts, which must be named like x-00001-of-{count:05}.gguf")
+    return [file.with_name(f"{name[1]}-{part:05}-of-{name[3]}.gguf") for part in range(1, count + 1)]
+
+
 def _read_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Any part of a split model opens all of it. The first part holds the metadata."""
-    parts = [read_header(file)]
-    count = parts[0][0].get("split.count", 1)
-    if isinstance(count, int) and count > 1:
-        name = _SPLIT_NAME.fullmatch(file.name)
-        if not name or int(name[3]) != count:
-            raise ModelError(f"{file} is one of {count} parts, which must be named like x-00001-of-{count:05}.gguf")
-        parts = [read_header(file.with_name(f"{name[1]}-{part:05}-of-{name[3]}.gguf")) for part in range(1, count + 1)]
+    """The first part holds the metadata."""
+    given = read_header(file)
+    parts = [given if part == file else read_header(part) for part in gguf_parts(file, given[0])]
     return parts[0][0], {tensor.name: tensor for _, tensors in parts for tensor in tensors}

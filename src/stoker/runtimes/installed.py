@@ -1,0 +1,67 @@
+"""The runtimes that this environment has, and their accelerators. `python -m` on this module prints them as JSON."""
+
+import json
+import platform
+import shlex
+import sys
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+# An extra has its runtime's name.
+_MODULES = {"native": "stoker._kernels", "llamacpp": "llama_cpp", "onnx": "onnxruntime", "mlx": "mlx_lm"}
+_CPU_LIBRARIES = ("base", "cpu", "blas")
+
+
+def is_installed(runtime: str) -> bool:
+    """Without importing it."""
+    return find_spec(_MODULES[runtime]) is not None
+
+
+def accelerator(runtime: str) -> str:
+    """The device that the runtime would use unasked, or "" for the CPU. Only a GPU build of llama.cpp is imported."""
+    if runtime == "mlx" and is_installed(runtime) and (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        return "Apple silicon"
+    if runtime == "llamacpp" and _has_gpu_backend():
+        with suppress(ImportError, OSError, RuntimeError):  # its driver is missing
+            from stoker.runtimes.llamacpp.library import accelerators
+
+            return ", ".join(device.name for device in accelerators())
+    return ""
+
+
+def _has_gpu_backend() -> bool:
+    spec = find_spec("llama_cpp")
+    libraries = Path(spec.origin).parent.glob("lib/*ggml-*") if spec and spec.origin else ()
+    return any(not file.name.partition("ggml-")[2].startswith(_CPU_LIBRARIES) for file in libraries)
+
+
+def install_command(extra: str) -> str:
+    """It adds the extra to this environment, from wherever Stoker itself came."""
+    origin, installer = {}, ""
+    with suppress(metadata.PackageNotFoundError, ValueError):
+        distribution = metadata.distribution("stoker")
+        installer = (distribution.read_text("INSTALLER") or "").strip()
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    python, url = shlex.quote(sys.executable), urlsplit(origin.get("url", ""))
+    install = f"uv pip install --python {python}" if installer == "uv" else f"{python} -m pip install"
+    if vcs := origin.get("vcs_info"):
+        return f"{install} " + shlex.quote(f"stoker[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}")
+    if url.scheme == "file" and (path := Path(unquote(url.path))).exists():
+        return f"{install} {'-e ' * origin.get('dir_info', {}).get('editable', 0)}" + shlex.quote(f"{path}[{extra}]")
+    return f"{install} '.[{extra}]' (in a clone of Stoker)"
+
+
+def survey() -> dict[str, dict[str, str | bool]]:
+    return {
+        name: {"installed": True, "accelerator": accelerator(name)}
+        if is_installed(name)
+        else {"installed": False, "install": install_command(name)}
+        for name in _MODULES
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(survey()))

@@ -1,0 +1,1 @@
+"""Any GGUF model, through llama.cpp and whichever accelerator it was built for."""

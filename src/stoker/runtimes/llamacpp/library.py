@@ -1,0 +1,67 @@
+"""What llama.cpp keeps for a whole process: its log and its devices."""
+
+import ctypes
+import functools
+import logging
+from collections import deque
+from typing import Any, NamedTuple
+
+import llama_cpp
+from llama_cpp._ggml import libggml
+
+log = logging.getLogger(__name__)
+
+api: Any = llama_cpp  # its annotations describe ctypes' objects, not the Python values that it takes
+_ERROR = 4  # in ggml_log_level
+_GPU_KINDS = (1, 2)  # in ggml_backend_dev_type: discrete and integrated
+_errors: deque[str] = deque(maxlen=64)
+
+
+class Device(NamedTuple):
+    name: str
+    free: int  # bytes
+    is_gpu: bool
+
+
+def _hear(level: int, text: bytes, _: object) -> None:
+    if line := " ".join(text.decode(errors="replace").split()).strip("."):
+        log.debug("llama.cpp: %s", line)
+        if level == _ERROR:
+            _errors.append(line)
+
+
+_listener = api.llama_log_callback(_hear)
+
+
+@functools.cache
+def start() -> None:
+    api.llama_log_set(_listener, None)
+    api.llama_backend_init()
+
+
+def complaint() -> str:
+    """The first error since the last call. Those that follow it only say that something failed."""
+    first = _errors[0] if _errors else "it gave no reason"
+    _errors.clear()
+    return first
+
+
+def _ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """The bindings leave out ggml's own functions."""
+    return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, libggml))(*arguments)
+
+
+def devices() -> list[Device]:
+    start()
+    found = []
+    for index in range(_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
+        device = ctypes.c_void_p(_ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index)))
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        _ggml("ggml_backend_dev_memory", None, device, ctypes.pointer(free), ctypes.pointer(total))
+        name = _ggml("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
+        found.append(Device(name, free.value, _ggml("ggml_backend_dev_type", ctypes.c_int, device) in _GPU_KINDS))
+    return found
+
+
+def accelerators() -> list[Device]:
+    return [device for device in devices() if device.is_gpu]

@@ -1,0 +1,112 @@
+"""From a GGUF checkpoint and options to a llama.cpp runtime."""
+
+import logging
+from pathlib import Path
+
+import xxhash
+
+from stoker.errors import ModelError
+from stoker.hardware import available_memory, default_threads
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.gguf_checkpoint import gguf_parts
+from stoker.options import EngineOptions, format_size
+from stoker.page_files import BLOCK_TOKENS
+from stoker.runtimes.base import Capabilities
+from stoker.runtimes.llamacpp.context import Context, Model, Run
+from stoker.runtimes.llamacpp.library import accelerators, api
+from stoker.runtimes.llamacpp.runtime import LlamaCppRuntime
+from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
+
+log = logging.getLogger(__name__)
+
+_ROLLBACK = 3  # each token of it costs every lane another recurrent state, so it is only kept on request
+_SMALLEST_PAGE = 1 << 12  # where no layer attends to everything, pages only count tokens
+
+
+def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRuntime:
+    metadata, files = checkpoint.metadata, gguf_parts(checkpoint.path, checkpoint.metadata)
+    architecture = metadata["general.architecture"]
+    if metadata.get(f"{architecture}.attention.causal") is False:
+        raise ModelError(f"{checkpoint.path}: attention.causal is false, so the model cannot generate")
+    weight_bytes = sum(file.stat().st_size for file in files)
+    layers, share = _offload(options, metadata.get(f"{architecture}.block_count"), weight_bytes)
+    free = max(0, available_memory() - int((1 - share) * weight_bytes))
+    model = Model(files[0], layers)
+    if (options.context or 0) > model.trained_context:
+        longest = model.trained_context
+        raise ModelError(f"{checkpoint.path}: context {options.context} is more than the model's {longest} tokens")
+
+    threads, gpus = options.threads or default_threads(), accelerators() if layers else []
+    kv_type = api.GGML_TYPE_Q8_0 if options.kv_bits == 8 else api.GGML_TYPE_F16
+    insists = options.speculate == "lookup" or options.draft_model is not None
+    settings = {"n_threads": threads, "n_threads_batch": threads, "type_k": kv_type, "type_v": kv_type}
+    settings |= {"offload_kqv": bool(gpus), "op_offload": bool(gpus), "n_rs_seq": _ROLLBACK * insists}
+    costs = _measure(Context(model, n_ctx=256, n_seq_max=1, **settings))
+    if gpus:  # work buffers need some too
+        free = int(0.75 * sum(gpu.free for gpu in gpus) / share)
+    if (options.kv_memory or 0) > free:
+        raise ModelError(f"kv_memory {format_size(options.kv_memory or 0)} is more than the {format_size(free)} free")
+    pages, lanes, tokens = lay_out(costs, options, model.trained_context, weight_bytes, free)
+    cells = pages * BLOCK_TOKENS
+    context = Context(model, n_ctx=cells, n_seq_max=lanes, **settings)
+    longest_draft = context.rollback if model.recurrent or (costs.snapshot and not model.window) else 32
+    if insists and not longest_draft:
+        raise ModelError(f"speculate: llama.cpp cannot take a draft back from the recurrent layers of {architecture}")
+
+    device = ", ".join(gpu.name for gpu in gpus) or "cpu"
+    # llama.cpp picks a model's long or short rotary factors by the size of the whole pool.
+    stretched = cells + -cells % 256 > metadata.get(f"{architecture}.rope.scaling.original_context_length", 0)
+    capabilities = Capabilities(
+        vocab_size=model.vocab_size,
+        context=tokens,
+        memory=pages * costs.page + (lanes - 1) * costs.snapshot,
+        block_tokens=BLOCK_TOKENS,
+        rewinds=not costs.snapshot,
+        longest_span=context.longest_batch,
+        longest_draft=longest_draft,
+        most_sequences=lanes - 1,
+        fingerprint=_fingerprint(files, device, layers, kv_type, stretched),
+        runtime="llamacpp",
+        device=device,
+    )
+    if tokens < (wanted := options.context or model.trained_context):
+        log.warning("The context is %d of the model's %d tokens; raise context or kv_memory for more", tokens, wanted)
+    log.info(
+        "llama.cpp runtime: %d layers offloaded, %d threads, context %d, %s of KV for %d tokens in up to %d sequences",
+        *(layers, threads, tokens, format_size(pages * costs.page + lanes * costs.lane), cells, lanes - 1),
+    )
+    return LlamaCppRuntime(context, pages, costs, capabilities)
+
+
+def _offload(options: EngineOptions, block_count: object, weight_bytes: int) -> tuple[int, float]:
+    """How many layers go to the GPUs, and what share of all they are."""
+    gpus, total = accelerators(), block_count if isinstance(block_count, int) else 0
+    if options.gpu_layers and not gpus:
+        raise ModelError("gpu_layers: llama.cpp finds no GPU; build llama-cpp-python for yours (see docs/runtimes.md)")
+    fitting = gpu_layers(total, weight_bytes, sum(gpu.free for gpu in gpus))
+    layers = fitting if options.gpu_layers is None else min(options.gpu_layers, total + 1)
+    return layers, layers / (total + 1)
+
+
+def _measure(probe: Context) -> Costs:
+    """From how a state grows, which holds for any architecture. This also brings the weights in."""
+    sizes = []
+    for position in range(3):
+        sizes.append((probe.size(0, partial=False), probe.size(0, partial=True)))
+        if position < 2:
+            probe.decode([Run(0, position, [0], 1)])
+    (_, blank), (whole, partial), (longer, longer_partial) = sizes
+    windowed = longer_partial - partial  # for each token
+    window, recurrent = windowed * probe.model.window, partial - windowed - blank
+    return Costs(
+        page=max(_SMALLEST_PAGE, (longer - whole - windowed) * BLOCK_TOKENS),
+        snapshot=window + recurrent,
+        lane=window + recurrent * (1 + probe.rollback),
+    )
+
+
+def _fingerprint(files: list[Path], *facts: object) -> str:
+    """Files are known by place, size and time: the weights, llama.cpp's libraries, and the code that frames exports."""
+    code = [*Path(api.__file__).parent.glob("lib/*"), *Path(__file__).parent.glob("*.py")]
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in [*files, *sorted(code)]]
+    return xxhash.xxh3_128_hexdigest(repr((stamps, facts)).encode())
