@@ -10,6 +10,7 @@ import threading
 import time
 import warnings
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import anthropic
@@ -20,8 +21,10 @@ import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access
-from stoker.server.app import create_app
+from stoker.server.app import app_around, create_app
+from stoker.server.catalog import Catalog
 from tests.fim_models import write_fim_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -143,9 +146,15 @@ def serving(folder, *arguments, key=None, environment=None, faulty=False):
 
 
 @contextmanager
-def serving_here(catalog):
+def serving_here(model):
     """The app on a thread of this process, so that a test can see or script what lies behind the dialects."""
-    app = create_app(catalog, Access())
+    if isinstance(model, Pipeline):
+        app = app_around(model)
+    elif isinstance(model, Catalog):
+        app = create_app(model, Access())
+    else:  # a script that stands for a catalog and its model
+        lease = SimpleNamespace(find=model.find, keep_alive=lambda _: None, close=lambda: None)
+        app = create_app(SimpleNamespace(lease=lambda: lease, pipelines={}), Access())
     server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -86,6 +86,7 @@ def test_two_models_with_a_template_that_tries_to_leave_the_sandbox(small_model_
         assert server.ollama.generate("twin:latest").model == "twin"
         assert server.post(MESSAGES, model="other", messages=user("Hi")).json()["error"]["type"] == "not_found_error"
         assert server.http.get("/props?model=twin").json()["chat_template"] == template.read_text()
+        server.ollama.generate(small_model_path.name)
         engines = server.engines
     assert server.process.returncode == 0
     assert [engine.is_running() for engine in engines] == [False, False]

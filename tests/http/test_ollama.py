@@ -3,7 +3,7 @@ import json
 import ollama
 import pytest
 
-from tests.http.servers import user
+from tests.http.servers import user, wait_until
 
 QUESTION = "What is the capital of France?"
 GREEDY = {"temperature": 0, "num_predict": 4}
@@ -11,7 +11,7 @@ GREEDY = {"temperature": 0, "num_predict": 4}
 
 def test_chat_and_generate_give_the_same_answer_streamed_or_not(server, small_model_path):
     options = {"temperature": 0, "num_predict": -1, "num_ctx": 32768, "seed": -1, "repeat_last_n": 64}
-    whole = server.ollama.chat("any", user(QUESTION), options=options, think=False, format="", keep_alive="5m")
+    whole = server.ollama.chat("any", user(QUESTION), options=options, think=False, format="", keep_alive="-5m")
     *parts, last = server.ollama.generate("any", QUESTION, options=options, stream=True)
     assert "Paris" in whole.message.content
     assert "".join(part.response for part in parts) == whole.message.content
@@ -51,6 +51,10 @@ def test_a_request_without_a_prompt_loads_or_unloads(server):
     assert server.ollama.generate("any").done_reason == server.ollama.chat("any").done_reason == "load"
     (only,) = server.ollama.generate("any:latest", "", keep_alive=0, stream=True)
     assert (only.done, only.done_reason, only.response) == (True, "unload", "")
+    wait_until(lambda: not server.engines)
+    assert (server.ollama.ps().models, server.http.get("/health").status_code) == ([], 200)
+    assert server.ollama.generate("any", QUESTION, options=GREEDY).load_duration > 0
+    assert server.ollama.ps().models[0].expires_at.year == 2300
 
 
 def test_what_it_says_about_models(server, small_model_path):
@@ -73,6 +77,7 @@ BAD = {
     "options.mirostat": {"options": {"mirostat": 2}},
     "options.stop": {"options": {"stop": [1]}},
     "format": {"format": {"$ref": "#/$defs/no"}},
+    "keep_alive": {"keep_alive": "soon"},
     "think": {"think": "vastly"},
     "images": {"images": ["AA=="]},
     "context": {"context": [1]},

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from stoker.errors import RequestError, StokerError
@@ -14,6 +15,8 @@ from stoker.generation.frames import Frame, Reply
 from stoker.generation.infill import Infill
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request import Sampling, checked, unsupported
+from stoker.models.summary import Summary
+from stoker.wire.messages import Offer
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +26,53 @@ _FIELD_NAME = re.compile(r"[\w.-]+")
 _logged_names: set[str] = set()
 
 
+class Offered(Protocol):
+    """A model, whether it is loaded or not. Until it has been, its offer and context are what its files suggest."""
+
+    name: str
+    path: Path
+    aliases: Sequence[str]
+    error: str | None  # of the last attempt to load it
+
+    @property
+    def status(self) -> str:
+        """One of unloaded, loading, loaded and unloading. The last still serves."""
+
+    @property
+    def expires_at(self) -> float | None: ...
+    @property
+    def summary(self) -> Summary: ...
+    @property
+    def offer(self) -> Offer: ...
+    @property
+    def context(self) -> int: ...
+    @property
+    def sampling_defaults(self) -> dict[str, float | int]: ...
+    def abilities(self, *, read_files: bool) -> frozenset[str]:
+        """Which of tools, thinking and insert it has. That takes the tokenizer, which is slow to read."""
+
+
 class Models(Protocol):
-    """What a server offers to its dialects."""
+    """What a server offers to one request.
+
+    If `find` or `infill` has to load the model, the route is run again from its start. So call them first.
+    """
 
     created: int
+    fim_model: str | None
 
-    def loaded(self) -> list[Pipeline]: ...
-    def find(self, name: str | None) -> Pipeline: ...
-    def can_infill(self, model_name: str | None) -> bool: ...
+    def offered(self) -> Sequence[Offered]: ...
+    def describe(self, name: str | None, task: str = "generate") -> Offered:
+        """A lone model for the task, which is a feature of offers, answers to any name: agents send their own."""
+
+    def find(self, name: str | None, task: str = "generate") -> Pipeline:
+        """The same model, loaded until the request ends."""
+
     def infill(self, model_name: str | None, infill: Infill, sampling: Sampling) -> Completion: ...
+    def keep_alive(self, seconds: float | None) -> None:
+        """How long the model that this request goes on to find may then be idle. None leaves that as it is."""
+
+    def unload(self, name: str | None) -> Offered: ...
 
 
 class Exchange(ABC):

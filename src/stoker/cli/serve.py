@@ -3,14 +3,17 @@
 import logging
 import os
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from stoker.api.keep_alive import parse_keep_alive
 from stoker.cli.flags import MODEL_HELP, TemplateFile, flag, with_fleet_flags
 from stoker.cli.process import prepare_process
+from stoker.errors import RequestError
 from stoker.logs import FORMAT_VARIABLE
-from stoker.options import EngineOptions
+from stoker.options import EngineOptions, parse_size
 
 
 class LogFormat(StrEnum):
@@ -20,10 +23,20 @@ class LogFormat(StrEnum):
 
 @with_fleet_flags
 def serve(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)],
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help=f"{MODEL_HELP} Default: the models on disk.")
+    ] = None,
     *,
     host: Annotated[str, flag("host", "The address to listen on.", metavar="HOST")] = "127.0.0.1",
     port: Annotated[int, flag("port", "The port; 0 picks a free one.", min=0, max=65535, metavar="PORT")] = 8377,
+    config: Annotated[Path | None, flag("config", "A TOML file with settings for each model.", metavar="FILE")] = None,
+    keep_alive: Annotated[
+        str | None,
+        flag("keep_alive", "Unload a model after so long idle. Default: 5m; never for a lone one.", metavar="TIME"),
+    ] = None,
+    memory: Annotated[
+        str | None, flag("memory", "Memory for all models together. Default: what is free.", metavar="SIZE")
+    ] = None,
     fim_model: Annotated[
         str | None, flag("fim_model", "The model that takes every fill-in-the-middle request.", metavar="MODEL")
     ] = None,
@@ -45,12 +58,20 @@ def serve(
 ) -> None:
     """Serve models over an OpenAI-compatible HTTP API."""
     from stoker.server import daemon
+    from stoker.server.roster import Choice
 
     if api_key is not None and not api_key.strip():  # such as a shell variable that was not set
         raise typer.BadParameter("it is empty", param_hint="--api-key")
+    try:
+        idle_seconds, memory_bytes = parse_keep_alive(keep_alive), parse_size(memory, "memory") if memory else None
+    except RequestError as error:
+        raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
+    if memory_bytes == 0:
+        raise typer.BadParameter("it must be more than 0", param_hint="--memory")
     os.environ[FORMAT_VARIABLE] = log_format
     prepare_process(logging.INFO, status_on_terminate=0)
     daemon.serve(
-        models, host, port, options, chat_template, fim_model, fim_deadline_ms,
+        Choice(models or (), options, chat_template, fim_model, config, idle_seconds), host, port,
+        memory=memory_bytes, fim_deadline_ms=fim_deadline_ms,
         api_key=api_key and api_key.strip(), allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
     )  # fmt: skip

@@ -13,12 +13,18 @@ from stoker.api.dialect import Dialect, Query
 from stoker.api.dialects import DIALECTS
 from stoker.api.openai import routes as openai
 from stoker.errors import RequestError
+from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access, guarded
 from stoker.server.catalog import Catalog
 from stoker.server.endpoints import Endpoint
 from stoker.server.failures import error_response
 from stoker.server.metrics import CONTENT_TYPE, Metrics
 from stoker.server.visits import NoteVisits
+
+
+def app_around(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
+    """For another HTTP server to run. The caller keeps the model, and closes it."""
+    return create_app(Catalog.around(pipeline), access or Access())
 
 
 def create_app(catalog: Catalog, access: Access) -> ASGIApp:

@@ -1,18 +1,18 @@
-"""Starting and ending a server. The engines start first, so the slow imports run while they load."""
+"""Starting and ending a server. A lone model's engine starts first, so the slow imports run while it loads."""
 
 import ipaddress
 import logging
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from stoker.errors import ModelError, StokerError
+from stoker.errors import StokerError
 from stoker.generation.supervisor import Supervisor
-from stoker.models.locate import locate
-from stoker.options import EngineOptions
+from stoker.hardware import available_memory
+from stoker.models.installed import stored_size
+from stoker.server.roster import Choice, Entry, make_roster
 
 log = logging.getLogger(__name__)
 
@@ -21,47 +21,45 @@ _STALLED_READER_MS = 120_000
 
 
 def serve(
-    models: Sequence[str],
+    choice: Choice,
     host: str,
     port: int,
-    options: EngineOptions,
-    template_file: Path | None,
-    fim_model: str | None = None,
-    fim_deadline_ms: int = 0,
     *,
+    memory: int | None = None,
+    fim_deadline_ms: int = 0,
     api_key: str | None = None,
     allowed_hosts: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
 ) -> None:
-    """Run until a signal arrives. Raises ModelError if a model cannot be loaded."""
-    if options.max_queue is None:
-        options = replace(options, max_queue=_DEFAULT_MAX_QUEUE)
+    """Run until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
+    if choice.options.max_queue is None:
+        choice = choice._replace(options=replace(choice.options, max_queue=_DEFAULT_MAX_QUEUE))
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(_bind(host, port))
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s without --api-key: whoever reaches it can use it and read its sessions", host)
-        located = [locate(model) for model in models]
-        main = [model.name for model in located]
-        fim = locate(fim_model) if fim_model else None
-        if fim and fim not in located:
-            located.append(fim)
-        names = [model.name for model in located]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise ModelError(f"two models are named {repeated[0]}")
-        engines = []
-        for model in located:
-            # A draft model was chosen for the main models' vocabulary.
-            own = replace(options, speculate="auto") if options.draft_model and model.name not in main else options
-            engines.append(engine := Supervisor(model, own))
-            cleanup.callback(engine.close)
+        entries, engine = make_roster(choice), None
+        early = cleanup.enter_context(ExitStack())
+        if len(entries) == 1 and not memory and _plainly_fits(entries[0]):
+            engine = Supervisor(entries[0].model, entries[0].options)
+            early.callback(engine.close)
 
         from stoker.server.access import Access
-        from stoker.server.catalog import Roles
+        from stoker.server.catalog import Catalog
         from stoker.server.http import HttpServer
 
-        roles = Roles(main, fim.name if fim else None, fim_deadline_ms / 1000 or None)
-        access = Access(api_key, [host, *allowed_hosts], allowed_origins)
-        HttpServer(engines, roles, template_file, access).run([listener])
+        catalog = Catalog(entries, engine=engine, memory=memory, fim_deadline_seconds=fim_deadline_ms / 1000 or None)
+        early.pop_all()
+        cleanup.callback(catalog.loader.close)
+        HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins)).run([listener])
+
+
+def _plainly_fits(entry: Entry) -> bool:
+    """Then its engine need not wait for an estimate, and can choose its own KV memory."""
+    options = entry.options
+    if not entry.at_start or options.engines > 1:
+        return False
+    return 2 * stored_size(entry.model.path) + (options.kv_memory or 0) < available_memory()
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,8 +1,9 @@
 """A dialect's routes as plain ASGI, which sees a client leave at any stage, streamed or not."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from contextlib import closing
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -10,12 +11,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stoker.api.dialect import Call, Dialect, Exchange, Generating, Models, Query, read_fields
-from stoker.errors import RequestError, StokerError
+from stoker.errors import EngineError, ModelError, RequestError, StokerError
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame
 from stoker.generation.terms import check_terms, under
+from stoker.server.catalog import Catalog, NotLoadedError
 from stoker.server.failures import code_of, error_response, shown
 from stoker.server.visits import Visit
+
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 << 20
 KEEP_ALIVE_SECONDS = 10
@@ -23,8 +27,8 @@ _PRIORITY_HEADER = "x-stoker-priority"
 
 
 class Endpoint:
-    def __init__(self, models: Models, dialect: Dialect, route: Generating | Query) -> None:
-        self._models = models
+    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query) -> None:
+        self._catalog = catalog
         self._dialect = dialect
         self._route = route
 
@@ -32,26 +36,34 @@ class Endpoint:
         request = Request(scope, receive)
         try:
             body = await _read_body(request)
-            await _unless_client_leaves(self._answer(request, body, send), receive)
+            with closing(self._catalog.lease()) as models:
+                await _unless_client_leaves(self._answer(models, request, body, send), receive)
         except ClientDisconnect:
             pass
         except Exception as failure:
             await error_response(self._dialect, _noted(failure, scope["visit"]))(scope, receive, send)
 
-    async def _answer(self, request: Request, body: bytearray, send: Send) -> None:
+    async def _answer(self, models: Models, request: Request, body: bytearray, send: Send) -> None:
         route, visit = self._route, request.scope["visit"]
         if isinstance(route, Query):
 
             def answer() -> bytes:
                 fields = _read_fields(request, body or b"{}")
-                call = Call(self._models, fields, request.path_params, request.query_params)
+                call = Call(models, fields, request.path_params, request.query_params)
                 return msgspec.json.encode(route.answer(call))
 
-            return await _send_json(await asyncio.to_thread(answer), request, send)
+            return await _send_json(await _once_loaded(answer), request, send)
+
+        exchange: Exchange | None = None
+
+        def start() -> tuple[Exchange, Completion | bytes | StokerError]:
+            nonlocal exchange
+            exchange = exchange or route.exchange(_read_fields(request, body))
+            body.clear()  # a reply can take hours
+            return exchange, _start(exchange, models, visit)
 
         # If the client leaves while the worker thread runs, dropping its result stops the work.
-        exchange, started = await asyncio.to_thread(self._start, route, request, body)
-        body.clear()  # a reply can take hours
+        exchange, started = await _once_loaded(start)
         if isinstance(started, bytes):
             return await _send_json(started, request, send)
         if isinstance(started, StokerError):
@@ -67,17 +79,28 @@ class Endpoint:
             headers = {"x-stoker-warm": str(reply.usage.cached_tokens)}
             return await _send_json(exchange.reply(reply), request, send, headers=headers)
 
-    def _start(
-        self, route: Generating, request: Request, body: bytearray
-    ) -> tuple[Exchange, Completion | bytes | StokerError]:
-        exchange = route.exchange(_read_fields(request, body))
+
+def _start(exchange: Exchange, models: Models, visit: Visit) -> Completion | bytes | StokerError:
+    try:
+        with under(visit.terms):
+            return exchange.at_once(models) or exchange.submit(models)
+    except StokerError as error:
+        if exchange.stream and exchange.streams_refusal(error):
+            return error
+        raise
+
+
+async def _once_loaded(work: Callable[[], T]) -> T:
+    """Run it on a worker thread. Waiting for a model takes none, so any number of requests can."""
+    while True:
         try:
-            with under(request.scope["visit"].terms):
-                return exchange, exchange.at_once(self._models) or exchange.submit(self._models)
-        except StokerError as error:
-            if exchange.stream and exchange.streams_refusal(error):
-                return exchange, error
-            raise
+            return await asyncio.to_thread(work)
+        except NotLoadedError as absence:
+            loading = absence.loading
+        try:
+            await asyncio.wrap_future(loading)
+        except ModelError as error:
+            raise EngineError(f"The model cannot be loaded: {error}", code="model_load_failed") from None
 
 
 def _read_fields(request: Request, body: bytes | bytearray) -> dict[str, Any]:

@@ -18,12 +18,15 @@ _STATUS_BY_CODE = {
     "request_too_large": 413,
     "overloaded": 429,
     "engine_unavailable": 503,
+    "insufficient_memory": 507,
 }
 _HEADERS_BY_CODE = {
     "invalid_api_key": {"www-authenticate": "Bearer"},
     "overloaded": {"retry-after": "1"},
     "engine_unavailable": {"retry-after": "5"},
     "engine_crashed": {"x-should-retry": "false"},  # SDKs retry a 500, and each try would cost two more restarts
+    "insufficient_memory": {"x-should-retry": "false"},
+    "model_load_failed": {"x-should-retry": "false"},
 }
 
 

@@ -2,17 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
-from stoker.generation.pipeline import Pipeline
-from stoker.generation.supervisor import Supervisor
 from stoker.server.access import Access
 from stoker.server.app import create_app
-from stoker.server.catalog import Catalog, Roles
+from stoker.server.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +17,8 @@ _LAST_WRITE_SECONDS = 3
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, engines: Sequence[Supervisor], roles: Roles, template_file: Path | None, access: Access) -> None:
-        self._engines = engines
-        self._template_files = dict.fromkeys(roles.main, template_file)
-        self._catalog = Catalog(roles)
+    def __init__(self, catalog: Catalog, access: Access) -> None:
+        self._catalog = catalog
         self._exit, self._hurry = asyncio.Event(), asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
         config = uvicorn.Config(
@@ -60,7 +54,7 @@ class HttpServer(uvicorn.Server):
             await asyncio.wait(waits, timeout=_GRACE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:
                 wait.cancel()
-        self._interrupt_engines()  # what is left ends with an error, not with a broken connection
+        self._catalog.loader.interrupt()  # what is left ends with an error, not with a broken connection
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
@@ -69,20 +63,16 @@ class HttpServer(uvicorn.Server):
             self._loop.call_soon_threadsafe(self._on_signal)
 
     def _on_signal(self) -> None:
-        if not self._catalog.pipelines or self._exit.is_set():
+        if not self._catalog.ready or self._exit.is_set():
             self._hurry.set()
-            self._interrupt_engines()
+            self._catalog.loader.interrupt()
         self._catalog.draining = True
         self._exit.set()
 
-    def _interrupt_engines(self) -> None:
-        for engine in self._engines:
-            engine.interrupt()
-
     def _load(self) -> None:
-        pipelines = [Pipeline(engine, self._template_files.get(engine.model.name)) for engine in self._engines]
-        self._catalog.open(pipelines)
+        self._catalog.open()
         host, port = self.servers[0].sockets[0].getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        for pipeline in pipelines:
-            log.info("Serving %s at %s/v1 with a context of %d tokens", pipeline.name, url, pipeline.context)
+        for slot in self._catalog.slots:
+            how = f"with a context of {slot.context} tokens" if slot.pipeline else "from its first use"
+            log.info("Serving %s at %s/v1 %s", slot.name, url, how)

@@ -59,7 +59,7 @@ def _props(call: Call) -> dict[str, Any]:
         "model_alias": pipeline.name,
         "model_path": pipeline.name,
         "default_generation_settings": {"n_ctx": pipeline.context, "params": defaults},
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": "images" in pipeline.offer.features, "audio": False},
     }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from stoker.api.dialect import Exchange, Models, named_message, stoker_object, take
+from stoker.api.keep_alive import parse_keep_alive
 from stoker.api.logprobs import logprob_object
 from stoker.api.ollama.options import dismiss_options, take_format, take_sampling
 from stoker.errors import StokerError
@@ -33,12 +34,12 @@ class OllamaExchange(Exchange):
     stream_type = "application/x-ndjson"
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        self._began = time.monotonic_ns()
+        self._began = self._loaded = time.monotonic_ns()
         self._first_token: int | None = None
         self._frames: list[Frame] = []
         self.model = take_model(fields)
         self.stream = take(fields, "stream", bool) is not False
-        self._unloads = fields.get("keep_alive") in (0, "0", "0s", "0m", "0h")
+        self._keep_alive = parse_keep_alive(fields.pop("keep_alive", None))
         prompt, sampling, constraint = self._take_prompt(fields), take_sampling(fields), take_format(fields)
         self.request = None if prompt is None else Request(prompt, sampling, constraint)
         dismiss_options(fields)
@@ -51,9 +52,13 @@ class OllamaExchange(Exchange):
     def _output(self, text: str, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]: ...
 
     def at_once(self, models: Models) -> bytes | None:
+        self._loaded = time.monotonic_ns()  # a load makes this run again
+        models.keep_alive(self._keep_alive)
         if self.request is not None:
             return None
-        return self._line(models.find(self.model).name, done=True, done_reason="unload" if self._unloads else "load")
+        if self._keep_alive == 0:
+            return self._line(models.unload(self.model).name, done=True, done_reason="unload")
+        return self._line(models.find(self.model).name, done=True, done_reason="load")
 
     def submit(self, models: Models) -> Completion:
         assert self.request is not None
@@ -111,10 +116,10 @@ class OllamaExchange(Exchange):
             "done": True,
             "done_reason": "stop" if reply.finish_reason in ("stop", "tool_calls") else "length",
             "total_duration": now - self._began,
-            "load_duration": 0,
+            "load_duration": self._loaded - self._began,
             "prompt_eval_count": reply.usage.prompt_tokens,
             "prompt_eval_cached_count": reply.usage.cached_tokens,
-            "prompt_eval_duration": first_token - self._began,
+            "prompt_eval_duration": first_token - self._loaded,
             "eval_count": reply.usage.completion_tokens,
             "eval_duration": max(now - first_token, 1),  # clients divide by it
             "stoker": stoker_object(reply),

@@ -1,92 +1,80 @@
-"""/api/tags, /api/ps and /api/show. A served model is always loaded."""
+"""/api/tags, /api/ps and /api/show. None of them loads a model."""
 
 import hashlib
-import math
-from collections import Counter
 from datetime import UTC, datetime
-from functools import lru_cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from stoker.api.dialect import Call
+from stoker.api.dialect import Call, Offered
 from stoker.api.ollama.exchange import take_model
-from stoker.generation.pipeline import Pipeline
-from stoker.models.reader import open_checkpoint
 
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC)
 _OPTION_NAMES = {"repetition_penalty": "repeat_penalty"}
 # Clients read from this Go template only whether the model takes a suffix or tools.
 _TEMPLATE_PARTS = {"completion": "{{ .Prompt }}", "insert": "{{ .Suffix }}", "tools": "{{ .Tools }}"}
-
-
-class _Files(NamedTuple):
-    listing: dict[str, Any]
-    family: str
-    parameters: int
+_CAPABILITIES = {"generate": "completion", "embed": "embedding", "images": "vision"}
 
 
 def list_models(call: Call) -> dict[str, Any]:
-    return {"models": [_entry(call, pipeline) for pipeline in call.models.loaded()]}
+    return {"models": [_entry(call, model) for model in call.models.offered()]}
 
 
 def list_running(call: Call) -> dict[str, Any]:
-    return {
-        "models": [
-            _entry(call, pipeline) | {"expires_at": _NEVER, "size_vram": 0, "context_length": pipeline.context}
-            for pipeline in call.models.loaded()
-        ]
-    }
+    running = [model for model in call.models.offered() if model.status in ("loaded", "unloading")]
+    return {"models": [_entry(call, model) | _residence(model) for model in running]}
 
 
 def show_model(call: Call) -> dict[str, Any]:
-    pipeline = call.models.find(take_model(call.fields) or take_model(call.fields, "name"))
-    files, capabilities = _describe(pipeline.engine.model.path), _capabilities(call, pipeline)
-    options = {"num_ctx": pipeline.context, **pipeline.prompter.sampling_defaults}
+    model = call.models.describe(take_model(call.fields) or take_model(call.fields, "name"))
+    summary, capabilities, entry = model.summary, _capabilities(call, model, read_files=True), _entry(call, model)
+    options = {"num_ctx": model.context, **model.sampling_defaults}
     return {
-        "modified_at": files.listing["modified_at"],
-        "details": files.listing["details"],
+        "modified_at": entry["modified_at"],
+        "details": entry["details"],
         "capabilities": capabilities,
         "template": "".join(_TEMPLATE_PARTS.get(name, "") for name in capabilities),
         "parameters": "\n".join(f"{_OPTION_NAMES.get(name, name)} {value}" for name, value in options.items()),
         "model_info": {
-            "general.architecture": files.family,
-            "general.basename": pipeline.name,
-            "general.parameter_count": files.parameters,
-            f"{files.family}.context_length": pipeline.context,
+            "general.architecture": summary.family,
+            "general.basename": model.name,
+            "general.parameter_count": summary.parameters,
+            f"{summary.family}.context_length": model.context,
         },
     }
 
 
-def _entry(call: Call, pipeline: Pipeline) -> dict[str, Any]:
-    names = {"name": pipeline.name, "model": pipeline.name}
-    return names | _describe(pipeline.engine.model.path).listing | {"capabilities": _capabilities(call, pipeline)}
-
-
-def _capabilities(call: Call, pipeline: Pipeline) -> list[str]:
-    insert = ["insert"] if call.models.can_infill(pipeline.name) else []
-    return ["completion", *sorted(pipeline.prompter.features & {"tools", "thinking"}), *insert]
-
-
-@lru_cache(maxsize=64)
-def _describe(path: Path) -> _Files:
-    checkpoint = open_checkpoint(path)
-    by_type: Counter[str] = Counter()
-    for tensor in checkpoint.tensors.values():
-        by_type[tensor.type] += math.prod(tensor.shape)
-    stats = [file.stat() for file in sorted({tensor.file for tensor in checkpoint.tensors.values()})]
-    size, modified = sum(stat.st_size for stat in stats), max(stat.st_mtime for stat in stats)
-    family, count = str(checkpoint.config.get("model_type", "unknown")), by_type.total()
-    listing = {
-        "modified_at": datetime.fromtimestamp(modified, UTC),
-        "size": size,
-        "digest": hashlib.sha256(repr((str(path), size, modified)).encode()).hexdigest(),
+def _entry(call: Call, model: Offered) -> dict[str, Any]:
+    summary, count = model.summary, model.summary.parameters
+    return {
+        "name": model.name,
+        "model": model.name,
+        "modified_at": datetime.fromtimestamp(summary.modified, UTC),
+        "size": summary.size,
+        "digest": hashlib.sha256(repr((str(model.path), summary.size, summary.modified)).encode()).hexdigest(),
         "details": {
             "parent_model": "",
-            "format": checkpoint.format,
-            "family": family,
-            "families": [family],
+            "format": summary.format,
+            "family": summary.family,
+            "families": [summary.family],
             "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
-            "quantization_level": by_type.most_common(1)[0][0],
+            "quantization_level": summary.element_type,
         },
+        "capabilities": _capabilities(call, model, read_files=False),
     }
-    return _Files(listing, family, count)
+
+
+def _residence(model: Offered) -> dict[str, Any]:
+    expires_at = model.expires_at
+    return {
+        "expires_at": datetime.fromtimestamp(expires_at, UTC) if expires_at else _NEVER,
+        "size_vram": 0,
+        "context_length": model.context,
+    }
+
+
+def _capabilities(call: Call, model: Offered, *, read_files: bool) -> list[str]:
+    names = [theirs for ours, theirs in _CAPABILITIES.items() if ours in model.offer.features]
+    if "completion" not in names:
+        return names
+    abilities = model.abilities(read_files=read_files)
+    insert = ["insert"] if call.models.fim_model or "insert" in abilities else []
+    return [*names, *sorted(abilities - {"insert"}), *insert]

@@ -15,7 +15,7 @@ _SAMPLING = {name: f"options.{name}" for name in _SAME_NAMES} | {
     "top_logprobs": "top_logprobs",
 }
 # These say how to load a model, or permit cutting a prompt, or tune a sampler that is off.
-_HINTS = {"keep_alive", "truncate", "shift"} | {
+_HINTS = {"truncate", "shift"} | {
     f"options.{name}"
     for name in (
         "num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv",
