@@ -9,11 +9,13 @@ __all__ = [
     "Choice",
     "Completion",
     "Delta",
+    "Embeddings",
     "EngineError",
     "Frame",
     "Logprob",
     "Model",
     "ModelError",
+    "Ranked",
     "Reply",
     "RequestError",
     "Session",
@@ -30,13 +32,14 @@ if TYPE_CHECKING:
     from stoker.generation.frames import Choice, Delta, Frame, Logprob, Reply, Speculation, ToolCall, Usage
     from stoker.generation.model import Model, load
     from stoker.generation.session import Session
+    from stoker.generation.vectors import Embeddings, Ranked
 else:
     # The engine process and `stoker --help` import this package too, and need none of the frontend.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
         homes = {"Completion": "completion", "Stream": "completion", "Session": "session"}
-        homes |= {"Model": "model", "load": "model"}
+        homes |= {"Model": "model", "load": "model", "Embeddings": "vectors", "Ranked": "vectors"}
         return getattr(import_module(f"stoker.generation.{homes.get(name, 'frames')}"), name)
 
     def __dir__() -> list[str]:

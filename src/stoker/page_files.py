@@ -1,6 +1,6 @@
 """The disk cache's files: one for each block of a prefix, in one folder for each model and its numerics.
 
-A block's name depends only on the tokens up to its end, so that it can be erased without loading any model.
+A block's name depends only on the tokens and media up to its end, so that it can be erased without loading any model.
 """
 
 import hashlib
@@ -15,6 +15,8 @@ import xxhash
 from stoker.home import cache_folder
 
 BLOCK_TOKENS = 32
+# Tokens that stand for something else, such as a picture: the first and last position, and a hash of the content.
+MediaRun = tuple[int, int, int]
 # Magic with the format's version, the folder's name, the block's key, and the checksum of what follows.
 _HEADER = struct.Struct("<8s32s32s16s")
 _MAGIC = b"STOKKV01"
@@ -24,8 +26,19 @@ def root_key(salt: str) -> bytes:
     return hashlib.sha256(salt.encode()).digest()
 
 
-def next_key(parent: bytes, block: Sequence[int]) -> bytes:
-    return hashlib.sha256(parent + array("I", block).tobytes()).digest()
+def next_key(parent: bytes, block: Sequence[int], media: Sequence[MediaRun] = ()) -> bytes:
+    """`media` holds the runs that begin in this block."""
+    marks = b"".join(struct.pack("<3Q", *run) for run in media)
+    return hashlib.sha256(parent + array("I", block).tobytes() + marks).digest()
+
+
+def extend_keys(
+    keys: list[bytes], count: int, tokens: Sequence[int], salt: str, media: Sequence[MediaRun], block: int
+) -> None:
+    """Until there are those of the first `count` blocks."""
+    for start in range(len(keys) * block, count * block, block):
+        begun = [run for run in media if start <= run[0] < start + block]
+        keys.append(next_key(keys[-1] if keys else root_key(salt), tokens[start : start + block], begun))
 
 
 def file_name(key: bytes, resumable: bool) -> str:
@@ -61,9 +74,8 @@ def erase_keys(keys: Sequence[bytes]) -> None:
             erase_from(folder, keys)
 
 
-def erase_beyond(tokens: Sequence[int], keep: int, salt: str = "") -> None:
+def erase_beyond(tokens: Sequence[int], keep: int, salt: str = "", media: Sequence[MediaRun] = ()) -> None:
     """Erase the blocks that reach beyond the first `keep` tokens."""
-    keys = [root_key(salt)]
-    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-        keys.append(next_key(keys[-1], tokens[end - BLOCK_TOKENS : end]))
-    erase_keys(keys[1 + keep // BLOCK_TOKENS :])
+    keys: list[bytes] = []
+    extend_keys(keys, len(tokens) // BLOCK_TOKENS, tokens, salt, media, BLOCK_TOKENS)
+    erase_keys(keys[keep // BLOCK_TOKENS :])

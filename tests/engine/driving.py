@@ -55,7 +55,7 @@ def run(engine, requests, arrivals=None, aborts=()):
     for step in range(20_000):
         rows = [row for at, one in zip(arrivals, requests, strict=True) if at == step for row in engine.add(one)]
         rows += engine.abort([rid for at, rid in aborts if at == step])
-        concurrent.futures.wait(engine._compiling.values())  # so that no step depends on the clock
+        concurrent.futures.wait(engine._preparing.values())  # so that no step depends on the clock
         for row in rows + engine.step():
             outcomes[row.rid].add(row)
         if engine.idle and step >= max(arrivals):

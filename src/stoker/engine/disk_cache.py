@@ -76,6 +76,11 @@ class DiskCache:
         """This model's files only."""
         page_files.erase_from(self._folder, keys)
 
+    def clear(self) -> None:
+        """This model's files only."""
+        self._writer.submit(shutil.rmtree, self._folder, ignore_errors=True)
+        self._writer.submit(self._trim).result()
+
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
 

@@ -1,28 +1,32 @@
 """The engine without its sockets: requests in, rows out."""
 
-import logging
 import time
 from collections import Counter
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from stoker.engine.grammar.compiler import GuideCompiler, grammar_field, grammar_refusal, needs_guide
 from stoker.engine.grammar.guide import GrammarError, Guide
+from stoker.engine.inlays import Inserter
 from stoker.engine.logprobs import Logits, NumericalError
+from stoker.engine.parcel import Parcel
+from stoker.engine.processors import ProcessorError, Processors
+from stoker.engine.refusals import require
 from stoker.engine.scheduler import Scheduler, Work
 from stoker.engine.sequence import Sequence
+from stoker.engine.session_table import SessionTable
 from stoker.engine.speculation.speculator import Speculator
+from stoker.engine.split import Split
 from stoker.engine.validation import validate
+from stoker.engine.worker import Worker
 from stoker.errors import RequestError, StokerError
-from stoker.runtimes.base import Runtime
+from stoker.runtimes.base import Revealer, Runtime, Span
 from stoker.wire.control import EngineState, Forget
 from stoker.wire.messages import ERROR_NUMERICAL, PRIORITIES, GenerateRequest
-from stoker.wire.rows import Load, Row, abort_details, abort_row
-
-log = logging.getLogger(__name__)
+from stoker.wire.rows import Load, Row, abort_details
 
 
-class Engine:
+class Engine(Worker[Sequence]):
     def __init__(
         self,
         runtime: Runtime,
@@ -30,86 +34,75 @@ class Engine:
         speculator: Speculator | None = None,
         *,
         guides: GuideCompiler | None = None,
+        processors: Processors | None = None,
+        split: Split | None = None,
         **scheduling: Any,
     ) -> None:
         """`scheduling` holds the scheduler's options."""
+        super().__init__()
         self._speculator = speculator
         self.scheduler = Scheduler(runtime, **scheduling)
         self._runtime = runtime
         self._end_tokens = end_tokens
         self._guides = guides
-        self._live: dict[str, Sequence] = {}
-        self._compiling: dict[Sequence, Future[Guide]] = {}
+        self._processors = processors or Processors()
+        self._split = split or Split()
+        self._sessions = SessionTable()
+        self._inserter = Inserter(runtime)
+        # Sequences that wait for another thread: for their grammar, and then for their pages.
+        self._preparing: dict[Sequence, Future[Guide] | Future[Parcel]] = {}
         self._totals: Counter[str] = Counter()
 
     @property
-    def idle(self) -> bool:
-        return not self._live
+    def only_waiting(self) -> bool:
+        return len(self.live) == len(self._preparing)
 
-    @property
-    def only_compiling(self) -> bool:
-        return len(self._live) == len(self._compiling)
-
-    def add(self, request: GenerateRequest) -> list[Row]:
-        """Answers with an empty row if the request will be served, and with a final one if not.
-
-        For a request with a grammar, that answer comes from a later step.
-        """
-        rid = request.rid
-        if not isinstance(rid, str):
-            log.warning("Dropped a request that does not have exactly one id")
-            return [row for one in rid or () for row in self.refuse(one, "rid must be one string", param="rid")]
-        if rid in self._live:
-            return self.refuse(rid, "rid is already in use", param="rid")
-        try:
-            validate(request, self._runtime.capabilities, self._end_tokens)
-            if needs_guide(params := request.sampling_params) and not self._guides:
-                raise RequestError("This engine has no tokenizer for grammars", param=grammar_field(params))
-        except RequestError as error:
-            return self.refuse(rid, str(error), param=error.param, code=error.code)
-        sequence = self._live[rid] = Sequence(rid, request, self._runtime.capabilities, self._end_tokens)
+    def _take(self, rid: str, request: GenerateRequest) -> list[Row]:
+        request, capabilities = self._split.own_part(self._sessions.expand(request)), self._runtime.capabilities
+        job, params = validate(request, capabilities, self._end_tokens), request.sampling_params
+        if needs_guide(params):
+            field = grammar_field(params) or ("stop" if params.stop_strings else "thinking_budget")
+            require(self._guides is not None, field, "needs a tokenizer, which this engine lacks")
+        sequence = self.live[rid] = Sequence(rid, job, capabilities, self._end_tokens, self._processors.find(request))
+        self._sessions.open(rid, request.session_params)
+        self._split.open(rid, request)
         if self._guides and needs_guide(params):
-            earlier = sequence.tokens[sequence.prompt_length :]
-            self._compiling[sequence] = self._guides.compile(params, sequence.extras.reasoning, earlier)
+            prompt, earlier = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
+            self._preparing[sequence] = self._guides.compile(params, sequence.extras.reasoning, prompt, earlier)
             return []
-        self.scheduler.add(sequence)
+        return self._accept(sequence)
+
+    def _accept(self, sequence: Sequence) -> list[Row]:
+        if pages := self._split.fetch(sequence, self.scheduler.cache, self._runtime):
+            self._preparing[sequence] = pages
+        else:
+            self.scheduler.add(sequence)
         return [sequence.report()]
 
-    def refuse(self, rid: str, message: str, **details: str | None) -> list[Row]:
-        """An id gets one final row, so this also ends a live request of the same id."""
-        # Some gateways lose the message. A grammar's would quote the request, and logs hold no text.
-        log.info(
-            "Refused a request: %s", "its grammar is invalid" if details.get("code") == "invalid_grammar" else message
-        )
-        self.abort([rid])
-        return [abort_row(rid, message, status_code=400, **details)]
-
-    def abort(self, rids: list[str]) -> list[Row]:
-        rows = []
-        for rid in rids:
-            if sequence := self._live.get(rid):
-                sequence.finish = abort_details("aborted by the frontend")
-                rows.append(self._report(sequence))
-        return rows
+    def _cancel(self, sequence: Sequence) -> Row:
+        sequence.finish = abort_details("aborted by the frontend")
+        return self._report(sequence)
 
     def step(self) -> list[Row]:
-        return self._collect_guides() + self._expire() + self._compute()
+        return self._collect_prepared() + self._expire() + self._compute()
 
-    def _collect_guides(self) -> list[Row]:
+    def _collect_prepared(self) -> list[Row]:
         rows = []
-        for sequence, future in list(self._compiling.items()):
-            if not future.done():
-                continue
+        for sequence, future in [entry for entry in self._preparing.items() if entry[1].done()]:
             try:
-                sequence.guide = future.result()
+                prepared = future.result()
             except RequestError as error:
-                rows += self.refuse(sequence.rid, str(error), param=error.param, code=error.code)
+                rows += self.refuse(sequence.rid, error)
             except StokerError as error:  # the model has no usable tokenizer
-                rows += self.refuse(sequence.rid, str(error), param=sequence.grammar_field)
+                rows += self.refuse(sequence.rid, RequestError(str(error), param=sequence.grammar_field))
             else:
-                del self._compiling[sequence]
-                self.scheduler.add(sequence)
-                rows.append(sequence.report())
+                del self._preparing[sequence]
+                if isinstance(prepared, Guide):
+                    sequence.guide = prepared
+                    rows += self._accept(sequence)
+                else:
+                    sequence.branch.received = prepared if prepared.pages else None
+                    self.scheduler.add(sequence)
         return rows
 
     def _expire(self) -> list[Row]:
@@ -123,20 +116,30 @@ class Engine:
         plan = self.scheduler.plan()
         if not plan:
             return []
-        if self._speculator and (room := self.scheduler.room_for_drafts(plan)) > 0:
-            drafts = self._speculator.propose([work.sequence for work in plan], room)
+        speculator = self._speculator if (room := self.scheduler.room_for_drafts(plan)) > 0 else None
+        if speculator:
+            drafts = speculator.propose([work.sequence for work in plan], room)
             plan = [self.scheduler.with_draft(work, drafts.get(work.sequence, [])) for work in plan]
-            logits = self._runtime.step([work.span for work in plan])
-            self._speculator.observe(drafted=len(logits) - len(plan))
+        spans, started = [self._with_inserts(work) for work in plan], time.perf_counter()
+        logits, hidden = self._runtime.step(spans), None
+        if speculator:
+            speculator.observe(drafted=sum(span.tentative for span in spans))
         else:
-            started = time.perf_counter()
-            logits = self._runtime.step([work.span for work in plan])
             self.scheduler.observe(plan, time.perf_counter() - started)
-        first = 0
+        if any(work.sequence.observations.wants_hidden and work.span.logit_rows for work in plan):
+            hidden = cast(Revealer, self._runtime).hidden_states()
+        own = slice(0)
         for work in plan:
-            self._settle(work, logits[first : first + work.span.logit_rows])
-            first += work.span.logit_rows
+            own = slice(own.stop, own.stop + work.span.logit_rows)
+            self._settle(work, logits[own], None if hidden is None else hidden[own])
         return [self._report(work.sequence) for work in plan if work.sequence.has_news]
+
+    def _with_inserts(self, work: Work) -> Span:
+        sequence, span = work
+        if not sequence.inlays or (start := sequence.computed) >= sequence.prompt_length:
+            return span
+        inserts = self._inserter.inserts(sequence.inlays, sequence.branch.salt, start, start + len(span.tokens))
+        return span._replace(inserts=inserts)
 
     def load(self, engine_index: int) -> Load:
         scheduler = self.scheduler
@@ -155,7 +158,7 @@ class Engine:
         scheduler, load = self.scheduler, self.load(0)
         return EngineState(
             running=by_class(scheduler.running),
-            waiting=by_class([*scheduler.waiting, *self._compiling]),
+            waiting=by_class([*scheduler.waiting, *self._preparing]),
             kv_active_pages=load.kv_active_pages,
             kv_cached_pages=scheduler.cache.blocks,
             kv_total_pages=load.kv_total_pages,
@@ -165,20 +168,28 @@ class Engine:
             drafted_tokens=self._totals["drafted"],
             accepted_tokens=self._totals["accepted"],
             preemptions=scheduler.preemptions,
+            viewed_tiles=self._inserter.tiles_viewed,
         )
 
     def forget(self, what: Forget) -> None:
-        self.scheduler.cache.forget(what.token_ids, what.keep, what.cache_salt)
+        self.scheduler.cache.forget(what.token_ids, what.keep, what.cache_salt, what.media)
+        self._inserter.forget()
         if self._speculator:
             self._speculator.drafter.forget(what)
 
-    def _settle(self, work: Work, logits: Logits) -> None:
+    def flush(self) -> None:
+        self.scheduler.cache.flush()
+        self._inserter.forget()
+
+    def _settle(self, work: Work, logits: Logits, hidden: Logits | None) -> None:
         sequence, span = work
-        draft = span.tokens[len(sequence.tokens) - sequence.computed :]
+        draft = span.tokens[len(span.tokens) - span.tentative :]
         try:
-            accepted = sequence.consume(sequence.computed + len(span.tokens) - len(logits), logits, draft)
+            accepted = sequence.consume(sequence.computed + len(span.tokens) - len(logits), logits, draft, hidden)
         except NumericalError:
             sequence.finish = abort_details("the model's logits are not finite", err_type=ERROR_NUMERICAL)
+        except ProcessorError as failure:
+            sequence.finish = abort_details(str(failure))
         except GrammarError as failure:
             error = grammar_refusal(sequence.grammar_field, failure)
             sequence.finish = abort_details(str(error), status_code=400, param=error.param, code=error.code)
@@ -188,8 +199,10 @@ class Engine:
 
     def _report(self, sequence: Sequence) -> Row:
         if sequence.finish:
-            del self._live[sequence.rid]
-            if future := self._compiling.pop(sequence, None):
+            del self.live[sequence.rid]
+            self._sessions.close(sequence.rid, sequence.tokens)
+            self._split.close(sequence, self.scheduler.cache)
+            if future := self._preparing.pop(sequence, None):
                 future.cancel()
             else:
                 self.scheduler.remove(sequence)

@@ -37,9 +37,14 @@ def top_ids(logits: Logits, count: int) -> NDArray[np.intp]:
     return ids
 
 
-def score(logits: Logits, token: int, alternatives: int) -> Score:
+def logprobs_of(logits: Logits, ids: list[int]) -> Logits:
     shifted = logits - logits[best_token(logits)]
-    log_total = np.float32(math.log(np.exp(shifted).sum()))
+    return np.asarray(shifted[ids] - np.float32(math.log(np.exp(shifted).sum())))
+
+
+def score(logits: Logits, token: int, alternatives: int) -> Score:
+    best_token(logits)  # nothing can be ranked among logits that are not numbers
     ids = top_ids(logits, alternatives) if alternatives else np.arange(0)
-    ids = ids[np.argsort(-logits[ids], kind="stable")]
-    return Score(float(shifted[token] - log_total), (shifted[ids] - log_total).tolist(), ids.tolist())
+    ranked = ids[np.argsort(-logits[ids], kind="stable")].tolist()
+    logprob, *top = logprobs_of(logits, [token, *ranked]).tolist()
+    return Score(logprob, top, ranked)

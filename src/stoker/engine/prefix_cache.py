@@ -5,10 +5,12 @@ child with one dictionary look-up however large it grows.
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stoker.engine.disk_cache import DiskCache
-from stoker.page_files import next_key, root_key
+from stoker.engine.parcel import Parcel
+from stoker.page_files import MediaRun, extend_keys
 from stoker.runtimes.base import Runtime, State
 
 _SNAPSHOT_SHARE = 3  # snapshots get a third of the memory at most
@@ -34,6 +36,8 @@ class Branch:
     """
 
     salt: str = ""
+    media: Sequence[MediaRun] = ()
+    received: Parcel | None = None  # pages from another engine, which are read in place of the disk
     landmarks: set[int] = field(default_factory=set)
     keys: list[bytes] = field(default_factory=list)
     pinned: list[_Node] = field(default_factory=list)
@@ -62,9 +66,8 @@ class PrefixCache:
         return len(self._nodes) - len(self._idle)
 
     def key(self, branch: Branch, tokens: list[int], index: int) -> bytes:
-        while (known := len(branch.keys)) <= index:
-            parent = branch.keys[-1] if known else root_key(branch.salt)
-            branch.keys.append(next_key(parent, tokens[known * self._block : (known + 1) * self._block]))
+        if index >= len(branch.keys):
+            extend_keys(branch.keys, index + 1, tokens, branch.salt, branch.media, self._block)
         return branch.keys[index]
 
     def reach(self, branch: Branch, tokens: list[int], limit: int) -> int:
@@ -90,29 +93,30 @@ class PrefixCache:
             self._snapshots.move_to_end(tip.key)
         return self._runtime.share(tip.state, length), length
 
-    def reach_on_disk(self, branch: Branch, tokens: list[int], limit: int) -> int:
-        """Like `reach`. It also writes whatever the disk has lost of the pinned prefix."""
+    def reach_stored(self, branch: Branch, tokens: list[int], limit: int) -> int:
+        """Like `reach`, outside memory. It also writes whatever the disk has lost of the pinned prefix."""
         longest = 0
-        if self.disk:
-            for node in branch.pinned:
-                self._spill(node)
+        for node in branch.pinned:
+            self._spill(node)
+        if store := branch.received or self.disk:
             for index in range(len(branch.pinned), limit // self._block):
-                if self.disk.has(key := self.key(branch, tokens, index), resumable=True):
+                if store.has(key := self.key(branch, tokens, index), resumable=True):
                     longest = (index + 1) * self._block
-                elif not self.disk.has(key, resumable=False):
+                elif not store.has(key, resumable=False):
                     break
         return longest
 
     def restore(self, branch: Branch, tokens: list[int], state: State, target: int) -> tuple[int, bool]:
-        """Grow a state of the pinned prefix towards `target` from the disk. Gives its length, and False on a fault."""
-        assert self.disk
+        """Grow a state of the pinned prefix towards a stored `target`. Gives its length, and False on a fault."""
+        store = branch.received or self.disk
+        assert store
         length, unread = len(branch.pinned) * self._block, _RESTORE_BYTES
         while length < target and unread > 0:
             key, last = branch.keys[length // self._block], length + self._block == target
-            data = None if last else self.disk.read(key, resumable=False)
-            if (data := data or self.disk.read(key, resumable=True)) is None:
+            data = None if last else store.read(key, resumable=False)
+            if (data := data or store.read(key, resumable=True)) is None:
                 # Damage seldom comes alone, and a file that exists is not written again.
-                self.disk.discard(branch.keys[length // self._block : target // self._block])
+                store.discard(branch.keys[length // self._block : target // self._block])
                 break
             length, unread = length + self._block, unread - len(data)
             self._runtime.import_state(state, length, data)
@@ -165,9 +169,20 @@ class PrefixCache:
             return False
         return True
 
-    def forget(self, tokens: list[int], keep: int, salt: str = "") -> None:
+    def flush(self) -> None:
+        """Drop every block. None may be pinned."""
+        while self.evict():
+            pass
+        if self.disk:
+            self.disk.clear()
+
+    def export(self, branch: Branch) -> Parcel:
+        """The pinned prefix."""
+        return Parcel({node.key: (self._resumable(node), self._export(node)) for node in branch.pinned})
+
+    def forget(self, tokens: list[int], keep: int, salt: str = "", media: Sequence[MediaRun] = ()) -> None:
         """Drop the blocks that reach beyond the first `keep` tokens, from the tip up to the first that is shared."""
-        branch, erased = Branch(salt), []
+        branch, erased = Branch(salt, media), []
         for index in reversed(range(max(0, keep) // self._block, len(tokens) // self._block)):
             if node := self._nodes.get(key := self.key(branch, tokens, index)):
                 if node.users or node.children:
@@ -201,8 +216,10 @@ class PrefixCache:
 
     def _spill(self, node: _Node) -> None:
         if self.disk:
-            start = node.length - self._block
-            self.disk.offer(node.key, self._resumable(node), lambda: self._runtime.export_state(node.state, start))
+            self.disk.offer(node.key, self._resumable(node), lambda: self._export(node))
+
+    def _export(self, node: _Node) -> bytes:
+        return self._runtime.export_state(node.state, node.length - self._block)
 
     def _resumable(self, node: _Node) -> bool:
         return self._runtime.resumable(node.state, node.length) == node.length

@@ -9,8 +9,8 @@ from stoker.runtimes.base import Runtime
 
 class Residency:
     def __init__(self, runtime: Runtime, cache: PrefixCache, max_running: int) -> None:
-        self._runtime = runtime
-        self._cache = cache
+        self.runtime = runtime
+        self.cache = cache
         self.max_running = max_running
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -30,8 +30,8 @@ class Residency:
 
     def active_blocks(self) -> int:
         """The memory that eviction cannot free: what running sequences have published, and the rest of them."""
-        own = sum(self._runtime.cost(len(s.tokens) - len(s.branch.pinned) * self._block) for s in self.running)
-        return self._cache.pinned_blocks + -(-own // self._block_cost)
+        own = sum(self.runtime.cost(len(s.tokens) - len(s.branch.pinned) * self._block) for s in self.running)
+        return self.cache.pinned_blocks + -(-own // self._block_cost)
 
     def make_room(self) -> None:
         """Reserve for every known token, in order of precedence, at the cost of the cache and then of the last."""
@@ -50,7 +50,7 @@ class Residency:
             return False
         self._attach(sequence)
         self.running.append(sequence)
-        if lower and self._shortage() > sum(self._runtime.cost(len(s.tokens)) // self._block_cost + 1 for s in lower):
+        if lower and self._shortage() > sum(self.runtime.cost(len(s.tokens)) // self._block_cost + 1 for s in lower):
             lower = []
         while lower and (len(self.running) > self.max_running or self._shortage() > 0):
             self._preempt(lower.pop())
@@ -60,23 +60,24 @@ class Residency:
             return False
         self.waiting.remove(sequence)
         self._count_hit(sequence, "memory")
-        sequence.on_disk = self._cache.reach_on_disk(sequence.branch, sequence.tokens, sequence.first_wanted)
+        sequence.stored = self.cache.reach_stored(sequence.branch, sequence.tokens, sequence.first_wanted)
         return True
 
     def catch_up(self, sequence: Sequence) -> bool:
         """Take from the cache what it has gained since. False if the sequence cannot compute in this step."""
         branch, tokens = sequence.branch, sequence.tokens
-        if sequence.on_disk > sequence.computed:
-            sequence.computed, intact = self._cache.restore(branch, tokens, sequence.state, sequence.on_disk)
-            if intact and sequence.computed < sequence.on_disk:
+        if sequence.stored > sequence.computed:
+            sequence.computed, intact = self.cache.restore(branch, tokens, sequence.state, sequence.stored)
+            if intact and sequence.computed < sequence.stored:
                 return False
             if not intact:
                 self._reattach(sequence)
-            self._count_hit(sequence, "disk")
-        elif self._cache.reach(branch, tokens, sequence.first_wanted) > sequence.computed:
+            self._count_hit(sequence, "transfer" if branch.received else "disk")
+        elif self.cache.reach(branch, tokens, sequence.first_wanted) > sequence.computed:
             self._reattach(sequence)
             self._count_hit(sequence, "memory")
-        return self._cache.reserve(sequence.state, len(tokens))
+        branch.received = None
+        return self.cache.reserve(sequence.state, len(tokens))
 
     def _shortage(self) -> int:
         """In blocks. A spare one for each other stream avoids thrashing."""
@@ -84,20 +85,20 @@ class Residency:
         return self.active_blocks() + others - self.total_blocks if others else 0
 
     def _count_hit(self, sequence: Sequence, tier: str) -> None:
-        """Finding its own work again, after a preemption, is no hit."""
+        """Finding its own work again, after a preemption, is no hit. Nor is having it done by another engine."""
         found = max(0, min(sequence.computed, sequence.prompt_length) - sequence.furthest)
-        sequence.cached += found
+        sequence.cached += found if tier != "transfer" else 0
         self.hits[tier] += found
         sequence.furthest = max(sequence.furthest, sequence.computed)
         sequence.started = True
 
     def _reserve(self, sequence: Sequence) -> bool:
-        if self._cache.reserve(sequence.state, len(sequence.tokens)):
+        if self.cache.reserve(sequence.state, len(sequence.tokens)):
             return True
         if len(self.running) > 1:
             return False
-        self._cache.shed(sequence.branch, sequence.state)
-        if not self._runtime.reserve(sequence.state, len(sequence.tokens)):
+        self.cache.shed(sequence.branch, sequence.state)
+        if not self.runtime.reserve(sequence.state, len(sequence.tokens)):
             raise MemoryError("the runtime cannot hold one sequence within its own context")
         return True
 
@@ -107,12 +108,12 @@ class Residency:
         self.waiting.append(sequence)
 
     def _attach(self, sequence: Sequence) -> None:
-        sequence.state, sequence.computed = self._cache.resume(sequence.branch, sequence.tokens, sequence.first_wanted)
+        sequence.state, sequence.computed = self.cache.resume(sequence.branch, sequence.tokens, sequence.first_wanted)
 
     def _detach(self, sequence: Sequence) -> None:
-        self._cache.release(sequence.branch)
-        self._runtime.free(sequence.state)
-        sequence.state, sequence.computed, sequence.on_disk = None, 0, 0
+        self.cache.release(sequence.branch)
+        self.runtime.free(sequence.state)
+        sequence.state, sequence.computed, sequence.stored = None, 0, 0
 
     def _reattach(self, sequence: Sequence) -> None:
         self._detach(sequence)

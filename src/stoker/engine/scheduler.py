@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stoker.engine.disk_cache import DiskCache
+from stoker.engine.inlays import span_end
 from stoker.engine.pacer import Pacer, Run
 from stoker.engine.prefix_cache import PrefixCache
 from stoker.engine.residency import Residency
@@ -39,9 +40,7 @@ class Scheduler(Residency):
         disk: DiskCache | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.runtime = runtime
-        self.cache = PrefixCache(runtime, disk)
-        super().__init__(runtime, self.cache, min(max_running, runtime.capabilities.most_sequences))
+        super().__init__(runtime, PrefixCache(runtime, disk), min(max_running, runtime.capabilities.most_sequences))
         self.step_tokens = min(step_tokens, runtime.capabilities.longest_span)
         self._pacer = Pacer(step_seconds) if step_seconds else None
         self._clock = clock
@@ -74,7 +73,7 @@ class Scheduler(Residency):
 
     def room_for_drafts(self, plan: list[Work]) -> int:
         """Drafts use arithmetic that would otherwise idle, so there are none beside a prefill."""
-        streaming = all(len(work.sequence.tokens) - work.sequence.computed == 1 for work in plan)
+        streaming = all(work.sequence.gap == 1 for work in plan)
         return min(self.step_tokens, self._logit_rows) - len(plan) if streaming else 0
 
     def with_draft(self, work: Work, draft: list[int]) -> Work:
@@ -82,7 +81,10 @@ class Scheduler(Residency):
         (sequence, span), draft = work, draft[: self.runtime.capabilities.longest_draft]
         if not draft or not self.cache.reserve(span.state, len(sequence.tokens) + len(draft)):
             return work
-        return Work(sequence, Span(span.state, span.tokens + draft, span.logit_rows + len(draft), len(draft)))
+        tokens = span.tokens + draft
+        return Work(
+            sequence, span._replace(tokens=tokens, logit_rows=span.logit_rows + len(draft), tentative=len(draft))
+        )
 
     def advance(self, sequence: Sequence, count: int, rejected: int) -> None:
         """The runtime has computed `count` more tokens, of which the last were a `rejected` draft."""
@@ -139,4 +141,6 @@ class Scheduler(Residency):
             # Such a state can be cached only where a step ends, so steps end on landmarks, or else on blocks.
             boundary = min(end, len(sequence.tokens) - 1) // self._block * self._block
             end = min(stop for stop in (*sequence.branch.landmarks, boundary, end) if stop > start)
+        if sequence.inlays:
+            end = span_end(sequence.inlays, start, end)
         return Span(sequence.state, sequence.tokens[start:end], max(0, end - max(start, wanted)))

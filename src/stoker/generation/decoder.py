@@ -9,6 +9,7 @@ from stoker.generation.splitter import Splitter
 from stoker.models.tokenizer import Tokenizer
 from stoker.text.utf8 import Utf8Stream
 from stoker.wire.rows import Row
+from stoker.wire.tensors import read_tensor
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _FINISH_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length", "abort": "aborted"}
@@ -62,6 +63,7 @@ class ChoiceDecoder:
             if reason:
                 reason = "tool_calls" if reason == "stop" and self._splitter.call_count else reason
                 parts[-1] |= {"finish_reason": reason, "stopped_by": self._splitter.stops.match or matched}
+                parts[-1] |= self._tables(row)
             deltas += [Delta(index=self._index, **part) for part in parts]
         return deltas
 
@@ -88,6 +90,15 @@ class ChoiceDecoder:
         events = self._splitter.parser.finish(cut=reason != "stop")
         self._splitter.add(events, armed=self.token_count > self._min_tokens)
         return "stop" if self.stopped else reason
+
+    def _tables(self, row: Row) -> dict[str, list[list[float]]]:
+        """Without the rows of what the engine made after a stop string."""
+        tables, surplus = {}, max(0, row.completion_tokens - self.token_count)
+        for name in (row.finish_details or {}).keys() & {"token_ids_logprobs", "hidden_states"}:
+            rows = read_tensor((row.finish_details or {})[name]).floats()
+            rows = rows.clip(_LOWEST_LOGPROB) if name == "token_ids_logprobs" else rows
+            tables[name] = rows[: len(rows) - surplus].tolist()
+        return tables
 
     def _echo_delta(self, prompt: Prompt, row: Row) -> Delta:
         pieces = [b""] * prompt.added + list(self._tokenizer.spell_out(prompt.ids[prompt.added :]))

@@ -84,6 +84,9 @@ class Delta(Struct, frozen=True, kw_only=True):
     logprobs: list[Logprob] = []
     finish_reason: FinishReason | None = None
     stopped_by: str | int | None = None  # the stop string, or the id of the token that ended the choice
+    token_ids_logprobs: list[list[float]] = []  # these two come whole, with the finish reason
+    hidden_states: list[list[float]] = []
+    vector: bytes = b""  # what a model that pools gives, as float32
 
 
 class Frame(Struct, frozen=True, kw_only=True):
@@ -112,6 +115,10 @@ class Choice(Struct, frozen=True, kw_only=True):
     logprobs: list[Logprob] = []
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    # A row for each token of the reply, and with `echo` of the prompt after its first. At least that of the next token.
+    token_ids_logprobs: list[list[float]] = []
+    hidden_states: list[list[float]] = []  # a row for each token of the prompt, and of the reply but its last
+    vector: bytes = b""
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -177,6 +184,9 @@ def _fold_choice(deltas: Sequence[Delta]) -> Choice:
         stopped_by=deltas[-1].stopped_by,
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=_fold_calls([call for delta in deltas for call in delta.tool_calls]),
+        token_ids_logprobs=deltas[-1].token_ids_logprobs,
+        hidden_states=deltas[-1].hidden_states,
+        vector=deltas[-1].vector,
     )
 
 

@@ -3,13 +3,12 @@
 import copy
 import logging
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import msgspec
 
 from stoker.errors import EngineError, RequestError, StokerError
-from stoker.generation.decoder import ChoiceDecoder
 from stoker.generation.frame_log import FrameLog
 from stoker.generation.frames import Delta, Frame, Speculation, Usage
 from stoker.wire.rows import Row
@@ -25,12 +24,25 @@ Stamp = Callable[[Frame], Frame]
 Keep = Callable[[list[Frame]], None]
 
 
+class Decoder(Protocol):
+    """Of one choice."""
+
+    token_count: int
+    reasoning_count: int
+
+    @property
+    def stopped(self) -> bool:
+        """It has all that it wants, though the engine would go on."""
+
+    def feed(self, row: Row) -> list[Delta]: ...
+
+
 class Generation(FrameLog):
     """Rows are decoded as they arrive, so a stop string ends the work even when nobody is reading."""
 
     def __init__(
         self,
-        decoders: dict[str, ChoiceDecoder],
+        decoders: Mapping[str, Decoder],
         prompt_lengths: dict[str, int],
         field_names: dict[str, str],
         abort: Callable[[list[str]], None],

@@ -4,11 +4,15 @@ from typing import Any
 
 from stoker.generation.constraints import Constraints, take_constraint
 from stoker.generation.conversation import ChatOptions, check_chat
-from stoker.generation.request import Request, Sampling, check_raw, check_sampling
+from stoker.generation.request import Chat, Probing, Raw, Request, Sampling, check_raw, check_sampling, take_probing
 from stoker.generation.terms import TermKeywords
 
 
-class RawKeywords(Sampling, Constraints, TermKeywords, total=False):
+class InfillKeywords(Sampling, Constraints, TermKeywords, total=False):
+    pass
+
+
+class RawKeywords(InfillKeywords, Probing, total=False):
     pass
 
 
@@ -18,10 +22,13 @@ class ChatKeywords(RawKeywords, ChatOptions, total=False):
 
 def chat_request(messages: Any, **keywords: Any) -> Request:
     chat = check_chat(messages, **{name: keywords.pop(name, None) for name in ChatOptions.__annotations__})
-    constraint = take_constraint(keywords)
-    return Request(chat, check_sampling(keywords), constraint)
+    return _request(chat, keywords)
 
 
-def raw_request(prompt: Any, echo: Any = False, **keywords: Any) -> Request:
-    constraint = take_constraint(keywords)
-    return Request(check_raw(prompt, echo), check_sampling(keywords), constraint)
+def raw_request(prompt: Any, echo: Any = False, input_embeds: Any = None, **keywords: Any) -> Request:
+    return _request(check_raw(prompt, echo, input_embeds), keywords)
+
+
+def _request(prompt: Chat | Raw, keywords: dict[str, Any]) -> Request:
+    constraint, probing = take_constraint(keywords), take_probing(keywords)
+    return Request(prompt, check_sampling(keywords), constraint, probing=probing)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from stoker.generation.completion import Completion
 from stoker.generation.constraints import take_constraint
 from stoker.generation.infill import Infiller, check_infill
-from stoker.generation.keywords import ChatKeywords, RawKeywords, chat_request, raw_request
+from stoker.generation.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
 from stoker.generation.request import check_sampling, checked
 from stoker.generation.supervisor import Supervisor
 from stoker.generation.terms import split_terms, under
@@ -17,8 +17,11 @@ from stoker.options import engine_options
 from stoker.text.fim import Mode
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
     from stoker.generation.pipeline import Pipeline
     from stoker.generation.session import Session
+    from stoker.generation.vectors import Embeddings, Ranked
 
 
 class Model:
@@ -45,24 +48,45 @@ class Model:
 
     def complete(
         self,
-        prompt: str | Sequence[int] | Sequence[str | Sequence[int]],
+        prompt: str | Sequence[int] | Sequence[str | Sequence[int]] | None = None,
         *,
         echo: bool = False,
+        input_embeds: "ArrayLike | None" = None,
         **keywords: Unpack[RawKeywords],
     ) -> Completion:
-        """Continue a text, a list of token ids, or each of several. With `echo`, the reply opens with the prompt."""
+        """Continue a text, a list of token ids, or each of several. With `echo`, the reply opens with the prompt.
+
+        `input_embeds`, a row for each position, takes the place of the prompt.
+        """
         terms, fields = split_terms(keywords)
         with under(terms):
-            return self._pipeline.submit(raw_request(prompt, echo, **fields))
+            return self._pipeline.submit(raw_request(prompt, echo, input_embeds, **fields))
 
     def infill(
-        self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[RawKeywords]
+        self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[InfillKeywords]
     ) -> Completion:
         """Write what belongs between two texts. Nothing in them can become a control token."""
         terms, fields = split_terms(keywords)
         infill = check_infill(prefix, suffix, fim_mode, take_constraint(fields))
         with under(terms):
             return self._infiller.submit(infill, check_sampling(fields))
+
+    def embed(
+        self, texts: str | Sequence[str], *, dimensions: int | None = None, truncate: bool = False
+    ) -> "Embeddings":
+        """A vector for each text. One that is too long for the model is refused, unless `truncate` is set."""
+        from stoker.generation.vectors import Dimensions, Embeddings, Vectorizer, check_texts
+
+        vectorizer, kept = Vectorizer(self._pipeline, "embed"), checked(dimensions, Dimensions | None, "dimensions")
+        reply = vectorizer.embed(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=kept).result()
+        return Embeddings(vectorizer.vectors(reply, kept), reply.usage)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> "list[Ranked]":
+        """The documents' positions and scores, with the one that answers the query best first."""
+        from stoker.generation.vectors import Vectorizer, check_texts, ranking
+
+        texts = checked(query, str, "query"), check_texts(documents, "documents")
+        return ranking(Vectorizer(self._pipeline, "rerank").rerank(*texts, truncate=truncate).result())
 
     def session(self, id: str | None = None) -> "Session":
         """Start a stored conversation, or open the one with this id."""

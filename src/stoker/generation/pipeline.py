@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -9,17 +10,19 @@ from typing import cast
 from stoker.errors import ModelError
 from stoker.generation.completion import Completion
 from stoker.generation.decoder import ChoiceDecoder
-from stoker.generation.generation import Generation, Keep, Stamp
+from stoker.generation.generation import Decoder, Generation, Keep, Stamp
 from stoker.generation.prompts import Prompt, Prompter
 from stoker.generation.request import Chat, Request, unsupported
 from stoker.generation.session_store import LOADED
 from stoker.generation.session_turn import submit_in_session
 from stoker.generation.supervisor import Supervisor
+from stoker.generation.vectors import wrong_kind
+from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizer import Tokenizer
 from stoker.models.tokenizer_reader import open_tokenizer, read_template
 from stoker.text.template import ChatTemplate
-from stoker.wire.messages import Offer
+from stoker.wire.messages import GenerateRequest, Offer
 
 
 class Pipeline:
@@ -30,11 +33,14 @@ class Pipeline:
         self.name = engine.model.name
         checkpoint = open_checkpoint(engine.model.path)
         tokenizer = open_tokenizer(checkpoint)
-        template = _compile_template(tokenizer, template_file, checkpoint.path)
+        template = compile_template(tokenizer, template_file, checkpoint.path)
         registration = engine.connect()
         self.context = registration.max_model_len
         self.offer = registration.stoker or Offer(features=["generate"], device="unknown")
-        self.prompter = Prompter(tokenizer, template, checkpoint.vocab_size, self.context, checkpoint.sampling_defaults)
+        self.pooling = read_pooling(checkpoint)
+        refusal = wrong_kind(self.name, self.pooling, "generate") if self.pooling else None
+        defaults = checkpoint.sampling_defaults
+        self.prompter = Prompter(tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal)
         self.close = weakref.finalize(self, engine.close)
         LOADED.add(self)
 
@@ -71,12 +77,23 @@ class Pipeline:
         names |= dict.fromkeys(
             ("json_schema", "regex", "ebnf"), request.constraint.param if request.constraint else "tools"
         )
-        generation = Generation(decoders, prompt_lengths, names, self.engine.abort, stamp, keep)
-        self.engine.submit(engine_requests, generation)
+        return self.start(engine_requests, decoders, prompt_lengths, names, stamp, keep)
+
+    def start(
+        self,
+        requests: list[GenerateRequest],
+        decoders: Mapping[str, Decoder],
+        prompt_lengths: dict[str, int],
+        field_names: dict[str, str],
+        stamp: Stamp | None = None,
+        keep: Keep | None = None,
+    ) -> Completion:
+        generation = Generation(decoders, prompt_lengths, field_names, self.engine.abort, stamp, keep)
+        self.engine.submit(requests, generation)
         return Completion(generation, self.name, self)
 
 
-def _compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:
+def compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:
     source = read_template(file) if file else tokenizer.chat_template
     if source is None:
         return None

@@ -39,7 +39,10 @@ class Prompter:
         vocab_size: int,
         context: int,
         sampling_defaults: dict[str, float | int],
+        refusal: str | None = None,
     ) -> None:
+        """`refusal` says why this model takes no prompts at all."""
+        self._refusal = refusal
         self.tokenizer = tokenizer
         self.template = template
         self.vocab_size = vocab_size
@@ -64,6 +67,7 @@ class Prompter:
 
     def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
         """`encode` stands in for the tokenizer on a chat's marked text, so that a session can replay stored ids."""
+        self._check_generates()
         source = request.prompt
         if isinstance(source, Chat):
             # Whether a conversation opens with BOS is the template's business.
@@ -91,17 +95,25 @@ class Prompter:
         extras |= current_terms()._asdict()
         if (budget := sampling.get("thinking_budget")) is not None and (markers := self._markers(prompt.expected)):
             fields["thinking_budget"], extras["reasoning"] = min(budget, self.context), msgspec.to_builtins(markers)
-        fields["custom_params"] = {name: value for name, value in extras.items() if value} or None
+        probing, raw = request.probing, request.prompt if isinstance(request.prompt, Raw) else Raw([])
+        extras = {name: value for name, value in extras.items() if value}
+        fields["custom_params"] = {**(probing.get("custom_params") or {}), **extras} or None
+        self.check_ids(scored := list(probing.get("token_ids_logprob") or ()), "token_ids_logprob")
         seed = secrets.randbits(64) if (given := sampling.get("seed")) is None else given
-        logprobs = bool(sampling.get("logprobs"))
+        logprobs = bool(sampling.get("logprobs") or scored)
         return [
             GenerateRequest(
                 rid=uuid.uuid4().hex,
-                input_ids=[*prompt.ids, *prompt.resumed],
+                input_ids=[] if raw.embeds else [*prompt.ids, *prompt.resumed],
+                input_embeds=raw.embeds,
                 sampling_params=SamplingParams(**fields, seed=(seed + choice) % 2**64),
                 return_logprob=logprobs,
-                logprob_start_len=0 if logprobs and isinstance(request.prompt, Raw) and request.prompt.echo else -1,
+                logprob_start_len=0 if logprobs and raw.echo else -1,
                 top_logprobs_num=sampling.get("top_logprobs") or 0,
+                token_ids_logprob=scored or None,
+                return_hidden_states=bool(probing.get("return_hidden_states")),
+                custom_logit_processor=probing.get("custom_logit_processor"),
+                data_parallel_rank=probing.get("data_parallel_rank"),
                 stream=True,
                 created_time=time.time(),
             )
@@ -112,8 +124,13 @@ class Prompter:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise RequestError(f"Invalid {name}: token ids must be from 0 to {self.vocab_size - 1}", param=name)
 
+    def _check_generates(self) -> None:
+        if self._refusal:
+            raise RequestError(self._refusal, param="model", code="unsupported_model")
+
     @property
     def _chat_format(self) -> ChatFormat:
+        self._check_generates()
         if self._format is None:
             message = "This model has no chat template for messages: supply one, or send a raw prompt"
             raise RequestError(message, param="messages", code="template_error")

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stoker.errors import RequestError
-from stoker.wire.messages import MAX_TOP_LOGPROBS
+from stoker.wire.messages import MAX_TOP_LOGPROBS, Extras
 
 MAX_CHOICES = 1024
 MAX_STOPS = 256
@@ -43,6 +43,16 @@ class Sampling(TypedDict, total=False):
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None
 
 
+class Probing(TypedDict, total=False):
+    """For programs that study or steer a model. The names are the wire's."""
+
+    token_ids_logprob: Sequence[int] | None
+    return_hidden_states: bool | None
+    custom_logit_processor: str | None
+    custom_params: Mapping[str, Any] | None  # for that processor
+    data_parallel_rank: Count | None
+
+
 class Chat(Struct, frozen=True, kw_only=True):
     """A conversation. Messages and tools are in the shape that chat templates read, which is OpenAI's."""
 
@@ -62,6 +72,7 @@ class Raw(Struct, frozen=True):
 
     prompts: list[str | list[int]]
     echo: bool = False
+    embeds: list[list[float]] | None = None  # the one prompt is these rows, and its ids are only placeholders
 
 
 class Constraint(Struct, frozen=True):
@@ -87,6 +98,7 @@ class Request(Struct, frozen=True):
     constraint: Constraint | None = None
     start_by: float | None = None  # Unix seconds; if it has not started by then, it ends empty, as `length`
     session: SessionRef | None = None
+    probing: Probing = {}
 
 
 def checked(value: Any, schema: Any, name: str) -> Any:
@@ -141,8 +153,24 @@ def check_sampling(given: Mapping[str, Any]) -> Sampling:
     return cast(Sampling, values)
 
 
-def check_raw(prompt: Any, echo: Any) -> Raw:
+def take_probing(fields: dict[str, Any]) -> Probing:
+    given = {name: checked(fields.pop(name, None), schema, name) for name, schema in Probing.__annotations__.items()}
+    if params := given["custom_params"]:
+        if not given["custom_logit_processor"]:
+            raise RequestError("custom_params needs a custom_logit_processor to read it", param="custom_params")
+        if reserved := params.keys() & Extras.__struct_fields__:
+            raise RequestError(f"custom_params cannot have the key {min(reserved)}", param="custom_params")
+    return cast(Probing, {name: value for name, value in given.items() if value is not None})
+
+
+def check_raw(prompt: Any, echo: Any, input_embeds: Any = None) -> Raw:
     """`prompt` is a text, a list of token ids, or a list of either."""
+    if input_embeds is not None:
+        if echo or checked(prompt, Any, "prompt"):
+            name = "echo" if echo else "prompt"
+            raise RequestError(f"{name} cannot be combined with input_embeds", param=name)
+        rows = checked(input_embeds, Annotated[list[list[float]], Meta(min_length=1)], "input_embeds")
+        return Raw([[0] * len(rows)], embeds=rows)
     value = checked(prompt, str | list[int | str | list[int]], "prompt")
     if isinstance(value, str) or all(isinstance(item, int) for item in value):
         value = [value]

@@ -171,6 +171,8 @@ def _check(request: Request) -> None:
             raise unsupported("prompt", "More than one prompt in a session")
         if request.prompt.echo:
             raise unsupported("echo", "echo in a session")
+        if request.prompt.embeds:
+            raise unsupported("input_embeds", "input_embeds in a session")
 
 
 def _check_unchanged(given: Request, stored: Request) -> None:

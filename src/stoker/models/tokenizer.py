@@ -1,4 +1,4 @@
-"""Text to token ids and ids to bytes, for byte-level and SentencePiece-style vocabularies.
+"""Text to token ids and ids to bytes, for byte-level, SentencePiece-style and WordPiece vocabularies.
 
 The `tokenizers` library is given a vocabulary in which each control token is renamed to a marker that nobody can
 guess. So no text becomes a control token unless it has been through `ControlTokens.mark`.
@@ -82,10 +82,12 @@ class Tokenizer:
 
         decoders = list(_steps(spec.get("decoder")))
         self._byte_level = any(step["type"] == "ByteLevel" for step in decoders)
-        if not self._byte_level and not any(step["type"] in ("Metaspace", "Replace") for step in decoders):
-            raise ValueError("only byte-level and SentencePiece-style tokenizers are supported")
+        self._inner_mark = spec["model"].get("continuing_subword_prefix") if _is_word_piece(spec) else None
+        spaced = any(step["type"] in ("Metaspace", "Replace") for step in decoders)
+        if not (self._byte_level or spaced or self._inner_mark):
+            raise ValueError("only byte-level, SentencePiece-style and WordPiece tokenizers are supported")
         # SentencePiece writes a space before the first word, which is no part of the text.
-        self.adds_space = any(map(_strips_space, decoders))
+        self.adds_space = bool(self._inner_mark) or any(map(_strips_space, decoders))
 
         _rename(spec, self.controls.markers)
         spec["truncation"] = spec["padding"] = None
@@ -105,6 +107,25 @@ class Tokenizer:
         """Only markers become control tokens."""
         ids: list[int] = self._encode_batch([text], add_special_tokens=False)[0].ids
         return ids
+
+    def encode_each(self, texts: Iterable[str]) -> list[list[int]]:
+        """Like `encode`, for many."""
+        return [one.ids for one in self._encode_batch(list(map(self.controls.mark, texts)), add_special_tokens=False)]
+
+    def framing(self, texts: int) -> tuple[list[list[int]], int | None]:
+        """The ids that the model expects before, between and after one text or two.
+
+        The number says how many of those between them belong to the first segment. None if there is no second.
+        """
+        samples = ("a", "b")[:texts]
+        whole = self._backend.encode_batch([samples if texts == 2 else samples[0]], add_special_tokens=True)[0]
+        parts, at, first_end = [], 0, 0
+        for ids in self.encode_each(samples):
+            start = next(i for i in range(at, len(whole.ids)) if whole.ids[i : i + len(ids)] == ids)
+            parts.append(whole.ids[at:start])
+            at = start + len(ids)
+            first_end = first_end or at
+        return [*parts, whole.ids[at:]], whole.type_ids.index(1) - first_end if 1 in whole.type_ids else None
 
     def encode_continuation(self, text: str) -> list[int]:
         """Like `encode_marked`, without the space that SentencePiece writes before a text."""
@@ -142,6 +163,10 @@ class Tokenizer:
             return piece.encode()
         if self._byte_level:
             return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+        if self._inner_mark:
+            return (
+                piece.removeprefix(self._inner_mark) if piece.startswith(self._inner_mark) else f" {piece}"
+            ).encode()
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE_MARK, " ").encode()
@@ -153,6 +178,11 @@ def _with_controls(added: list[dict[str, Any]], controls: dict[int, str]) -> lis
     for token, text in controls.items():
         by_id[token] = by_id.get(token, {"id": token, "content": text, **flags}) | {"special": True}
     return [by_id[token] for token in sorted(by_id)]
+
+
+def _is_word_piece(spec: dict[str, Any]) -> bool:
+    """Old files do not name their model's type."""
+    return "max_input_chars_per_word" in spec["model"]
 
 
 def _steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -183,5 +213,6 @@ def _rename(spec: dict[str, Any], names: dict[str, str]) -> None:
     elif renamed := names.keys() & vocabulary.keys():
         for text in renamed:
             vocabulary[names[text]] = vocabulary.pop(text)
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ()))
-        model["merges"] = [(left, right) for left, right in pairs if renamed.isdisjoint((left, right, left + right))]
+        if "merges" in model:
+            pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+            model["merges"] = [(one, other) for one, other in pairs if renamed.isdisjoint((one, other, one + other))]

@@ -1,8 +1,10 @@
 """CONTROL requests and their replies. Each request gets one reply, and those of a kind are answered in order."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+_Word = Annotated[int, Meta(ge=0)]
 
 
 class Control(Struct, array_like=True, kw_only=True):
@@ -27,11 +29,17 @@ class EngineState(Struct, kw_only=True):
     kv_cached_pages: int = 0
     kv_total_pages: int = 0
     disk_cache_bytes: int = 0
-    hit_tokens: dict[str, int] = {}  # total prompt tokens found, by tier: memory or disk
+    hit_tokens: dict[str, int] = {}  # total prompt tokens found, by tier: memory, disk or transfer
     computed_tokens: int = 0  # total, drafts included
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
+    viewed_tiles: int = 0  # total runs of the vision tower
+    # For requests with a `created_time`: how many, and their seconds from then in all.
+    first_tokens: int = 0
+    first_token_seconds: float = 0
+    finished_requests: int = 0
+    request_seconds: float = 0
 
 
 class Forget(Struct):
@@ -40,7 +48,7 @@ class Forget(Struct):
     token_ids: list[int]
     keep: int = 0
     cache_salt: str = ""
-    media: list[tuple[int, int, int]] = []  # each run of media tokens: first and last position, and content hash
+    media: list[tuple[_Word, _Word, _Word]] = []  # each run's first and last position, and its content hash
 
 
 class SetState(Control, kw_only=True, tag="SetInternalStateReq"):

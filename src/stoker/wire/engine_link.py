@@ -15,9 +15,8 @@ from stoker.wire.sockets import identity_of, open_socket
 log = logging.getLogger(__name__)
 
 _LINGER_MS = 1000
-# The wire has no heartbeat, but ZeroMQ's own finds a frontend whose host has gone without closing its sockets.
-_PING_MS = 5_000
-_SILENCE_MS = 30_000
+# The wire has no heartbeat, so TCP's finds a frontend whose host has gone without closing its sockets.
+_PROBE_SECONDS = 5
 
 
 class FrontendGoneError(EngineError):
@@ -62,7 +61,7 @@ class EngineLink:
         """The second socket becomes readable when the first loses its peer."""
         socket = open_socket(self._context, zmq.DEALER, _LINGER_MS)
         socket.identity = self._identity
-        socket.heartbeat_ivl, socket.heartbeat_timeout = _PING_MS, _SILENCE_MS
+        socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, _PROBE_SECONDS, _PROBE_SECONDS
         hangups = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
             socket.connect(address)

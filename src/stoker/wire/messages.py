@@ -133,6 +133,11 @@ class SamplingParams(Struct, array_like=True, kw_only=True):
     stop_str_max_len: int = 0
     is_normalized: bool = False
 
+    @property
+    def stop_strings(self) -> list[str]:
+        given = self.stop_strs if self.is_normalized else self.stop
+        return [stop for stop in ([given] if isinstance(given, str) else given or ()) if stop]
+
 
 class ReasoningMarkers(Struct):
     """The markers are matched on the output's text, with control tokens spelled out."""
@@ -166,7 +171,7 @@ class SessionParams(Struct, array_like=True, kw_only=True):
 
 
 class MediaItem(Struct, array_like=True, kw_only=True):
-    """Our engine takes an image as `feature`, of shape [tiles, channels, height, width], with a tile for each offset."""
+    """Our engine takes an image as a `feature` of [tiles, channels, height, width], with a tile for each offset."""
 
     modality: int
     hash: int | None = None

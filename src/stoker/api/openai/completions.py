@@ -10,7 +10,7 @@ from stoker.errors import RequestError
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Choice, Delta, Frame, Logprob
 from stoker.generation.infill import Infill, check_infill
-from stoker.generation.request import Raw, Sampling, check_raw, checked
+from stoker.generation.request import Probing, Raw, Sampling, check_raw, checked
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
 
@@ -33,10 +33,14 @@ class CompletionExchange(OpenAIExchange):
             fields["logprobs"] = True
         if in_session and fields.get("prompt", []) == []:
             fields["prompt"] = ""
-        raw = check_raw(required(fields, "prompt"), fields.pop("echo", None))
+        embeds = fields.pop("input_embeds", None)
+        prompt = required(fields, "prompt") if embeds is None else fields.pop("prompt", None)
+        raw = check_raw(prompt, fields.pop("echo", None), embeds)
         if fields.get("suffix", "") != "" or "fim_mode" in fields:
-            if raw.echo or in_session:
-                name = "echo" if raw.echo else "session"
+            others = {"echo": raw.echo, "session": in_session} | {
+                name: name in fields for name in Probing.__annotations__
+            }
+            if name := next((name for name, given in others.items() if given), None):
                 raise RequestError(f"{name} cannot be combined with suffix", param=name)
             if len(raw.prompts) != 1 or not isinstance(raw.prompts[0], str):
                 raise RequestError("With suffix, prompt must be one text", param="prompt")

@@ -14,8 +14,18 @@ from stoker.api.openai.errors import error_body
 from stoker.errors import RequestError, StokerError
 from stoker.generation.completion import Completion
 from stoker.generation.constraints import JSON_OBJECT, take_constraint
-from stoker.generation.frames import Choice, FinishReason, Frame, Reply, Usage
-from stoker.generation.request import Chat, Constraint, Raw, Request, Sampling, check_sampling, check_session, checked
+from stoker.generation.frames import Choice, Delta, FinishReason, Frame, Reply, Usage
+from stoker.generation.request import (
+    Chat,
+    Constraint,
+    Raw,
+    Request,
+    Sampling,
+    check_sampling,
+    check_session,
+    checked,
+    take_probing,
+)
 
 _DONE = b"data: [DONE]\n\n"
 _encode = msgspec.json.Encoder().encode
@@ -76,7 +86,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys((
         "audio", "web_search_options", "moderation", "fim_mode", "chat_template", "allowed_token_ids",
         "prompt_logprobs", "truncate_prompt_tokens", "structural_tag", "guided_whitespace_pattern",
-        "structured_outputs.structural_tag", "structured_outputs.whitespace_pattern",
+        "structured_outputs.structural_tag", "structured_outputs.whitespace_pattern", "input_embeds", "prompt_embeds",
     ), ()),
 }  # fmt: skip
 
@@ -101,7 +111,9 @@ class OpenAIExchange(Exchange):
         session = check_session(fields.pop("session", None))
         prompt = self._take_prompt(fields, in_session=session is not None)
         sampling = check_sampling({name: fields.pop(name) for name in Sampling.__annotations__ if name in fields})
-        self.request = Request(prompt, sampling, _take_constraint(fields), session=session)
+        self.request = Request(
+            prompt, sampling, _take_constraint(fields), session=session, probing=take_probing(fields)
+        )
         self._wants_logprobs = bool(sampling.get("logprobs"))
 
         if fields.get("best_of") == sampling.get("n", 1):
@@ -132,12 +144,16 @@ class OpenAIExchange(Exchange):
         return b"data: %b\n\n" % _encode(self._envelope(self.chunk_object, model, [self._empty_choice()]))
 
     def reply(self, reply: Reply) -> bytes:
-        choices = [{"index": index, **self._choice(choice)} for index, choice in enumerate(reply.choices)]
+        choices = [{"index": index, **self._choice(one), **_tables(one)} for index, one in enumerate(reply.choices)]
         envelope = self._envelope(self.reply_object, reply.model, choices)
         return _encode(envelope | {"usage": _usage(reply.usage), "stoker": stoker_object(reply)})
 
     def events(self, model: str, frame: Frame) -> bytes:
-        chunks = [self._envelope(self.chunk_object, model, [choice]) for choice in self._chunk_choices(frame)]
+        choices = self._chunk_choices(frame)
+        if self.request.probing:
+            tables = {delta.index: _tables(delta) for delta in frame.choices}
+            choices = [one | tables[one["index"]] if one["finish_reason"] else one for one in choices]
+        chunks = [self._envelope(self.chunk_object, model, [choice]) for choice in choices]
         if self._options.continuous_usage_stats or self._options.include_usage:
             for chunk in chunks:
                 chunk["usage"] = _usage(frame.usage) if self._options.continuous_usage_stats else None
@@ -180,6 +196,11 @@ def _take_constraint(fields: dict[str, Any]) -> Constraint | None:
 def finish_reason(reason: FinishReason | None) -> str | None:
     """Typed clients reject a reason that OpenAI lacks; `length` at least says that the reply was cut."""
     return "length" if reason == "aborted" else reason
+
+
+def _tables(choice: Choice | Delta) -> dict[str, Any]:
+    tables = {"token_ids_logprobs": choice.token_ids_logprobs, "hidden_states": choice.hidden_states}
+    return {name: rows for name, rows in tables.items() if rows}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

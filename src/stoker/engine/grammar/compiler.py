@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from stoker.engine.grammar.budget import ReasoningBudget
 from stoker.engine.grammar.guide import GrammarError, Guide
+from stoker.engine.grammar.structural_tag import tag_grammar
 from stoker.errors import RequestError
 from stoker.models.tokenizer import Tokenizer
 from stoker.wire.grammars import bounded
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
     from stoker.engine.grammar.vocabulary import Vocabulary
 
-GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf")
+GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 _LONGEST_REASON = 600
 
 
@@ -27,7 +28,7 @@ def grammar_field(params: SamplingParams) -> str | None:
 
 
 def needs_guide(params: SamplingParams) -> bool:
-    return grammar_field(params) is not None or params.thinking_budget is not None
+    return grammar_field(params) is not None or params.thinking_budget is not None or bool(params.stop_strings)
 
 
 class GuideCompiler:
@@ -40,10 +41,10 @@ class GuideCompiler:
         self._pool = ThreadPoolExecutor(2, "stoker-grammar")
 
     def compile(
-        self, params: SamplingParams, markers: ReasoningMarkers | None, earlier_output: list[int]
+        self, params: SamplingParams, markers: ReasoningMarkers | None, prompt: list[int], earlier_output: list[int]
     ) -> Future[Guide]:
         """The future fails with RequestError if the request is at fault."""
-        return self._pool.submit(self._guide, params, markers, earlier_output)
+        return self._pool.submit(self._guide, params, markers, prompt, earlier_output)
 
     @cached_property
     def _vocabulary(self) -> "Vocabulary":
@@ -51,14 +52,15 @@ class GuideCompiler:
 
         return Vocabulary(self._tokenizer(), self._vocab_size, self._end_tokens)
 
-    def _guide(self, params: SamplingParams, markers: ReasoningMarkers | None, earlier_output: list[int]) -> Guide:
-        field = grammar_field(params)
-        budget = (
-            ReasoningBudget(params.thinking_budget, markers) if params.thinking_budget is not None and markers else None
-        )
+    def _guide(
+        self, params: SamplingParams, markers: ReasoningMarkers | None, prompt: list[int], earlier_output: list[int]
+    ) -> Guide:
+        field, budget = grammar_field(params), None
+        if params.thinking_budget is not None:
+            budget = ReasoningBudget(params.thinking_budget, markers or self._usual_markers(prompt))
         try:
             matcher = self._matcher(field, getattr(params, field)) if field else None
-            guide = Guide(self._vocabulary, matcher, budget)
+            guide = Guide(self._vocabulary, matcher, budget, params.stop_strings)
             for token in earlier_output:
                 guide.forced()  # as it was asked the first time
                 guide.accept(token)
@@ -66,6 +68,15 @@ class GuideCompiler:
         except (GrammarError, ValueError, TypeError, RecursionError) as error:
             raise grammar_refusal(field, error) from None
         return guide
+
+    def _usual_markers(self, prompt: list[int]) -> ReasoningMarkers:
+        """For a frontend that does not say how the model reasons."""
+        tokens = self._vocabulary.tokens
+        if b"</think>" not in tokens:
+            message = "thinking_budget needs custom_params.reasoning, as this model has no </think> token"
+            raise RequestError(message, param="thinking_budget")
+        opened = b"".join(tokens[token] for token in prompt[-4:]).rstrip().endswith(b"<think>")
+        return ReasoningMarkers("<think>", "</think>", opened, [tokens.index(b"</think>")])
 
     def _matcher(self, field: str, text: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
@@ -76,6 +87,8 @@ class GuideCompiler:
             grammar = LLMatcher.grammar_from_json_schema(bounded({} if schema is True else schema))
         elif field == "regex":
             grammar = LLMatcher.grammar_from_regex(text)
+        elif field == "structural_tag":
+            grammar = LLMatcher.grammar_from_lark(tag_grammar(text, self._vocabulary.controls))
         else:
             try:
                 grammar = LLMatcher.grammar_from_lark(any_to_lark(text))

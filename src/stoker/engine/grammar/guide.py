@@ -20,10 +20,16 @@ class GrammarError(Exception):
 class Guide:
     """Its state follows from the output alone, so drafts and resumption change nothing."""
 
-    def __init__(self, vocabulary: "Vocabulary", matcher: "LLMatcher | None", budget: ReasoningBudget | None) -> None:
+    def __init__(
+        self, vocabulary: "Vocabulary", matcher: "LLMatcher | None", budget: ReasoningBudget | None, stops: list[str]
+    ) -> None:
+        """Our own frontend matches its stop strings itself, and sends none."""
         self._vocabulary = vocabulary
         self._matcher = matcher
         self._budget = budget
+        self._stops = {stop.encode(): stop for stop in stops}
+        self._tail, self._longest_stop = b"", max(map(len, self._stops), default=0)
+        self.stop_match: str | None = None  # one that the last token completed
 
     @property
     def complete(self) -> bool:
@@ -44,6 +50,11 @@ class Guide:
         return mask
 
     def accept(self, token: int) -> None:
+        if self._stops:
+            text = self._tail + self._vocabulary.tokens[token]
+            found = ((text.find(stop, max(0, len(self._tail) - len(stop) + 1)), stop) for stop in self._stops)
+            ends = [(at + len(stop), self._stops[stop]) for at, stop in found if at >= 0]
+            self.stop_match, self._tail = min(ends)[1] if ends else None, text[-self._longest_stop :]
         if self._budget:
             self._budget.accept(token, self._vocabulary.tokens[token])
         if self._matcher:

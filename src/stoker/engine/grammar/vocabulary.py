@@ -14,6 +14,7 @@ class Vocabulary:
         self.size = size
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)] + [b"<end>"]
         self.special_token_ids = sorted(token for token in tokenizer.control_ids | end_tokens | {size} if token <= size)
+        self.controls = {self.tokens[token].decode(errors="replace"): token for token in self.special_token_ids[:-1]}
         self.eos_token_id, self.bos_token_id = size, None
         self._tokenizer = tokenizer
         self._lead = tokenizer.encode_marked(_LEAD) if tokenizer.adds_space else []

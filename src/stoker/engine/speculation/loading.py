@@ -41,6 +41,11 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
     return runtime, Speculator(drafter, insist=True)
 
 
+def whole_kv_memory(main_memory: int, options: EngineOptions) -> int:
+    """The `kv_memory` option that leaves the main model so much."""
+    return main_memory + (main_memory // (_DRAFT_MODEL_SHARE - 1) if options.draft_model else 0)
+
+
 def _own_speculator(runtime: Runtime, mode: str) -> Speculator | None:
     if mode == "off":
         return None
