@@ -113,3 +113,41 @@ def test_a_network_failure_is_one_line(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
     with pytest.raises(ModelError, match=r"^org/name .* no route$"):
         locate("org/name")
+
+
+ONNX = dict.fromkeys(
+    ["config.json", "tokenizer.json", "onnx/model.onnx", "onnx/model_q4.onnx", "onnx/model_q4.onnx_data"], "{}"
+)
+GENAI = {
+    f"{folder}/{name}": "{}"
+    for folder in ("cpu/int4", "gpu/int4", "gpu/fp16")
+    for name in ("genai_config.json", "tokenizer.json", "phi.onnx", "phi.onnx.data")
+}
+
+
+def test_a_variant_picks_a_graph_and_its_weights(hub):
+    hub.files = ONNX
+    assert locate("org/name:Q4").path == locate("org/name:q4").path == hub.snapshot / "onnx" / "model_q4.onnx"
+    assert (hub.downloaded(), hub.calls) == (set(ONNX) - {"onnx/model.onnx"}, 1)
+    assert locate("org/name").path == locate("org/name").path == hub.snapshot / "onnx" / "model.onnx"
+    assert hub.calls == 2
+
+
+def test_a_cached_graph_does_not_take_the_place_of_safetensors(hub):
+    hub.files = ONNX | {"model.safetensors": ""}
+    assert locate("org/name:fp32").path.name == "model.onnx"
+    assert (locate("org/name").path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("variant", "folder"), [("fp16", "gpu/fp16"), ("cpu.int4", "cpu/int4")])
+def test_a_variant_picks_a_genai_folder(hub, variant, folder):
+    hub.files = GENAI
+    assert locate(f"org/name:{variant}").path == locate(f"org/name:{variant}").path == hub.snapshot / folder
+    assert (hub.downloaded(), hub.calls) == ({name for name in GENAI if name.startswith(folder)}, 1)
+
+
+@pytest.mark.parametrize("model", ["org/name", "org/name:int4"])
+def test_an_onnx_repository_says_what_it_offers(hub, model):
+    hub.files = GENAI
+    with pytest.raises(ModelError, match=r"VARIANT with one of cpu\.int4, fp16, gpu\.int4"):
+        locate(model)

@@ -1,4 +1,4 @@
-"""A model on disk, described the same way whether it is a safetensors folder or a GGUF file."""
+"""A model on disk, described the same way whatever its format."""
 
 import json
 from dataclasses import dataclass
@@ -10,24 +10,27 @@ import msgspec
 from stoker.errors import ModelError
 from stoker.models.tensors import Tensor
 
+Format = Literal["safetensors", "gguf", "onnx", "mlx"]  # the last is safetensors that MLX has quantized
 T = TypeVar("T", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
-    format: Literal["safetensors", "gguf"]
+    path: Path  # a GGUF file, or the folder with the tokenizer
+    format: Format
     config: dict[str, Any]  # as in config.json; a GGUF file's keys are translated
-    tensors: dict[str, Tensor]  # under the file's own names
-    metadata: dict[str, Any]  # a GGUF file's keys and values, with arrays as lists; empty for safetensors
+    tensors: dict[str, Tensor]  # under the file's own names; empty for ONNX
+    metadata: dict[str, Any]  # a GGUF file's keys and values, with arrays as lists; a GenAI export's session settings
     vocab_size: int
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, float | int]  # any of temperature, top_k, top_p, min_p and repetition_penalty
     unsupported: str = ""  # what of a GGUF file's metadata the config does not express
+    weight_files: tuple[Path, ...] = ()  # of a folder. An ONNX graph comes first.
+    described_by: Path | None = None  # where the config comes from, if not from the usual place
 
     @property
     def config_file(self) -> Path:
-        return self.path if self.format == "gguf" else self.path / "config.json"
+        return self.described_by or (self.path if self.format == "gguf" else self.path / "config.json")
 
     def settings(self, schema: type[T]) -> T:
         """The config, checked against `schema`. Null means absent, unless the field can be None."""

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from stoker.errors import ModelError
+from stoker.models import onnx_files
 
 _INDEX = "model.safetensors.index.json"
 _REQUIRED = ("config.json", "tokenizer.json")
@@ -16,15 +17,16 @@ _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transf
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 _OPTIONAL = (*_SETTINGS, *_TEMPLATES, *_POOLING, *_IMAGES)
+_OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
 _PART = r"(?:-\d{5}-of-(?P<count>\d{5}))?\.gguf"
 
 
 def fetch(repository: str, quant: str | None) -> Path:
-    """The model's folder, or its GGUF file if `quant` is given. A complete cached copy needs no network."""
-    return _find_cached(repository, quant) or _download(repository, quant)
+    """The model's folder, or the GGUF file or ONNX export that `quant` names. A complete copy needs no network."""
+    return find_cached(repository, quant) or _download(repository, quant)
 
 
-def _find_cached(repository: str, quant: str | None) -> Path | None:
+def find_cached(repository: str, quant: str | None) -> Path | None:
     # The cache's layout is documented, and importing its library would be a good part of our start-up time.
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
@@ -34,9 +36,18 @@ def _find_cached(repository: str, quant: str | None) -> Path | None:
     except OSError:
         return None
     files = {file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()}
-    if quant:
-        return snapshot / parts[0] if (parts := _gguf_parts(files, quant)) else None
-    return snapshot if files >= {*_REQUIRED, *_weight_files(snapshot)} else None
+    if quant and (parts := _gguf_parts(files, quant)):
+        return snapshot / parts[0]
+    if not quant and files >= {*_REQUIRED, *_weight_files(snapshot)}:
+        return snapshot
+    if not quant and (note := _default_note(snapshot)).is_file():
+        quant = note.read_text()
+    return snapshot / export if quant and (export := onnx_files.choose(files, quant)) else None
+
+
+def _default_note(snapshot: Path) -> Path:
+    """It names the ONNX export that the bare id means, which the files that happen to be cached cannot tell."""
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / "stoker-default-variant"
 
 
 def _download(repository: str, quant: str | None) -> Path:
@@ -49,10 +60,19 @@ def _download(repository: str, quant: str | None) -> Path:
         files = set(list_repo_files(repository))
         if quant and (parts := _gguf_parts(files, quant)):
             return download(parts) / parts[0]
-        if quant or not (files >= set(_REQUIRED) and files & {_INDEX, "model.safetensors"}):
+        # Weights come last, and a graph after them, so that having these means having everything.
+        if not quant and files >= set(_REQUIRED) and files & {_INDEX, "model.safetensors"}:
+            return download(_weight_files(download([*_REQUIRED, *_OPTIONAL, _INDEX])))
+        if not (export := onnx_files.choose(files, quant)):
             raise ModelError(_explain_absence(repository, quant, files))
-        # Weights come last, so that having them means having everything.
-        return download(_weight_files(download([*_REQUIRED, *_OPTIONAL, _INDEX])))
+        parts = [name for name in onnx_files.parts(files, export) if not name.endswith(_OTHER_WEIGHTS)]
+        graphs = [name for name in parts if name.endswith(".onnx")]
+        download({*_REQUIRED, *_SETTINGS, *_TEMPLATES, *parts} - set(graphs))
+        snapshot = download(graphs)
+        if not quant:
+            (note := _default_note(snapshot)).parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(next(name for name, path in onnx_files.variants(files).items() if path == export))
+        return snapshot / export
     except ModelError:
         raise
     except errors.GatedRepoError:
@@ -92,5 +112,10 @@ def _explain_absence(repository: str, quant: str | None, files: Collection[str])
     if offered:
         problem = f"has no complete {quant} file" if quant else "holds GGUF files"
         return f"{repository} {problem}; write {repository}:QUANT with one of {', '.join(offered)}"
-    missing = "GGUF files" if quant else next((name for name in _REQUIRED if name not in files), "model.safetensors")
+    if exports := onnx_files.variants(files):
+        problem = f"has no {quant} export" if quant else "holds ONNX exports"
+        return f"{repository} {problem}; write {repository}:VARIANT with one of {', '.join(sorted(exports))}"
+    missing = (
+        "GGUF or ONNX files" if quant else next((name for name in _REQUIRED if name not in files), "model.safetensors")
+    )
     return f"{repository} has no {missing}"

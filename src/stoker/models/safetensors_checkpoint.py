@@ -6,9 +6,11 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.checkpoint import Checkpoint, Format, read_json
 from stoker.models.multimodal import text_half
 from stoker.models.tensors import Tensor
+
+_INDEX = "model.safetensors.index.json"
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -55,38 +57,70 @@ class _TokenizerConfig(msgspec.Struct):
 
 
 def read_safetensors(folder: Path) -> Checkpoint:
-    whole = read_json(config_file := folder / "config.json")
-    config, tensors = text_half(whole, [tensor for file in _weight_files(folder) for tensor in _read_header(file)])
-    vocabulary: _Vocabulary = _convert(config_file, config, _Vocabulary)
-    outer: _Ends = _convert(config_file, whole, _Ends)
-    generation: _Generation = _read(folder / "generation_config.json", _Generation)
+    whole, files = read_json(folder / "config.json"), _weight_files(folder)
+    config, tensors = text_half(whole, [tensor for file in files for tensor in _read_header(file)])
+    by_mlx = isinstance(quantization := whole.get("quantization"), dict) and "group_size" in quantization
+    kind: Format = "mlx" if by_mlx else "safetensors"
+    return folder_checkpoint(folder, kind, config, whole, weight_files=tuple(files), tensors=tensors)
+
+
+def holds_safetensors(folder: Path) -> bool:
+    return (folder / _INDEX).exists() or (folder / "model.safetensors").exists()
+
+
+def folder_checkpoint(
+    folder: Path,
+    kind: Format,
+    config: dict[str, Any],
+    whole: dict[str, Any],
+    *,
+    weight_files: tuple[Path, ...],
+    tensors: dict[str, Tensor] | None = None,
+    metadata: dict[str, Any] | None = None,
+    described_by: Path | None = None,
+    generation: dict[str, Any] | None = None,
+) -> Checkpoint:
+    """Add what the folder says of ends and sampling. `config` is the text model's part of the `whole` one.
+
+    `generation` stands in for a generation_config.json that is not there.
+    """
+    config_file, generation_file = described_by or folder / "config.json", folder / "generation_config.json"
+    vocabulary: _Vocabulary = convert(config_file, config, _Vocabulary)
+    outer: _Ends = convert(config_file, whole, _Ends)
+    sampling: _Generation = (
+        _read(generation_file, _Generation)
+        if generation_file.exists()
+        else convert(config_file, generation or {}, _Generation)
+    )
 
     end_tokens = _tokenizer_end_tokens(folder)
-    for ids in (vocabulary.eos_token_id, outer.eos_token_id, generation.eos_token_id):
+    for ids in (vocabulary.eos_token_id, outer.eos_token_id, sampling.eos_token_id):
         end_tokens.update([ids] if isinstance(ids, int) else ids or [])
 
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = {name: value for name in names if (value := getattr(generation, name)) is not None}
-    if generation.do_sample is False:
+    defaults = {name: value for name in names if (value := getattr(sampling, name)) is not None}
+    if sampling.do_sample is False:
         defaults["temperature"] = 0.0
 
     return Checkpoint(
         path=folder,
-        format="safetensors",
+        format=kind,
         config=config,
-        tensors=tensors,
-        metadata={},
+        tensors=tensors or {},
+        metadata=metadata or {},
         vocab_size=vocabulary.vocab_size,
         end_tokens=frozenset(token for token in end_tokens if 0 <= token < vocabulary.vocab_size),
         sampling_defaults=defaults,
+        weight_files=weight_files,
+        described_by=described_by,
     )
 
 
 def _read(file: Path, schema: type) -> Any:
-    return _convert(file, read_json(file, required=False), schema)
+    return convert(file, read_json(file, required=False), schema)
 
 
-def _convert(file: Path, content: dict[str, Any], schema: type) -> Any:
+def convert(file: Path, content: dict[str, Any], schema: type) -> Any:
     try:
         return msgspec.convert(content, schema, str_keys=True)
     except msgspec.ValidationError as error:
@@ -105,7 +139,7 @@ def _tokenizer_end_tokens(folder: Path) -> set[int]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (index := folder / "model.safetensors.index.json").exists():
+    if (index := folder / _INDEX).exists():
         return [folder / name for name in sorted(set(_read(index, _Index).weight_map.values()))]
     return [folder / "model.safetensors"]
 

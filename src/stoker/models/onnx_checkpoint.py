@@ -1,0 +1,118 @@
+"""An ONNX export: a GenAI folder, or a graph beside or below a Hugging Face config. The graph itself is not read."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from stoker.errors import ModelError
+from stoker.models import onnx_files
+from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.multimodal import text_half
+from stoker.models.safetensors_checkpoint import convert, folder_checkpoint
+
+# Beyond these lengths their graphs rotate keys differently, and all that was cached would be wrong.
+_SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
+
+
+class _Decoder(msgspec.Struct):
+    filename: str = ""
+    head_size: int | None = None
+    hidden_size: int | None = None
+    num_attention_heads: int | None = None
+    num_key_value_heads: int | None = None
+    num_hidden_layers: int | None = None
+    session_options: dict[str, Any] = {}
+
+
+class _Model(msgspec.Struct):
+    type: str
+    vocab_size: Annotated[int, msgspec.Meta(ge=1)]
+    context_length: Annotated[int, msgspec.Meta(ge=1)]
+    decoder: _Decoder
+    eos_token_id: int | list[int] | None = None
+
+
+class _GenAi(msgspec.Struct):
+    model: _Model
+    search: dict[str, Any] = {}
+
+
+def holds_onnx(folder: Path) -> bool:
+    return (folder / onnx_files.GENAI_CONFIG).exists() or any(name.endswith(".onnx") for name in _names(folder))
+
+
+def read_onnx(path: Path) -> Checkpoint:
+    """`path` is a folder or a graph."""
+    folder, graph = (path, None) if path.is_dir() else (path.parent, path)
+    if (folder / onnx_files.GENAI_CONFIG).exists():
+        return _read_genai(folder, graph)
+    if graph is None:
+        return read_onnx(folder / _default_export(folder))
+    home = _home(folder, "config.json")
+    whole = read_json(home / "config.json")
+    config, _ = text_half(whole, [])
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if (
+        isinstance(rope, dict)
+        and "long_factor" in rope
+        and (short := (config | rope).get("original_max_position_embeddings"))
+    ):
+        config = config | {"max_position_embeddings": short}
+    return folder_checkpoint(home, "onnx", config, whole, weight_files=_weight_files(graph))
+
+
+def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
+    file = folder / onnx_files.GENAI_CONFIG
+    genai: _GenAi = convert(file, read_json(file), _GenAi)
+    model, decoder = genai.model, genai.model.decoder
+    if not decoder.filename:
+        raise ModelError(f"{file}: the decoder has no filename; a pipeline of several graphs is not supported")
+    config = {
+        "model_type": model.type,
+        "vocab_size": model.vocab_size,
+        "max_position_embeddings": min(model.context_length, _SHORT_ROPE.get(model.type, model.context_length)),
+        "eos_token_id": model.eos_token_id,
+        "head_dim": decoder.head_size,
+        "hidden_size": decoder.hidden_size,
+        "num_attention_heads": decoder.num_attention_heads,
+        "num_key_value_heads": decoder.num_key_value_heads,
+        "num_hidden_layers": decoder.num_hidden_layers,
+    }
+    # The builder fills in a top_k and a top_p even for a model that does not sample.
+    unused = () if genai.search.get("do_sample") else ("top_k", "top_p")
+    return folder_checkpoint(
+        _home(folder, "tokenizer.json"),
+        "onnx",
+        config,
+        config,
+        weight_files=_weight_files(graph or folder / decoder.filename),
+        metadata={
+            key: value for key, value in decoder.session_options.items() if "." in key and isinstance(value, str)
+        },
+        described_by=file,
+        generation={key: value for key, value in genai.search.items() if key not in unused},
+    )
+
+
+def _home(folder: Path, name: str) -> Path:
+    """A repository keeps its exports in a subfolder, and what they share at the top."""
+    return folder.parent if folder.name == "onnx" and not (folder / name).exists() else folder
+
+
+def _names(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in (*folder.glob("*"), *folder.glob("onnx/*"))]
+
+
+def _default_export(folder: Path) -> str:
+    names = _names(folder)
+    graphs = sorted(name for name in names if name.endswith(".onnx"))
+    if chosen := onnx_files.choose(names, None) or (graphs[0] if len(graphs) == 1 else None):
+        return chosen
+    raise ModelError(f"{folder} holds several graphs; give the path of one: {', '.join(graphs)}")
+
+
+def _weight_files(graph: Path) -> tuple[Path, ...]:
+    graph.stat()  # a missing one is named
+    names = [file.name for file in graph.parent.iterdir()]
+    return graph, *(graph.with_name(name) for name in onnx_files.parts(names, graph.name) if name != graph.name)

@@ -1,0 +1,44 @@
+"""Which of a folder's or a repository's files make up an ONNX model. All names are relative, with slashes."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+GENAI_CONFIG = "genai_config.json"
+DEFAULT_VARIANT = "fp32"
+_GRAPH = re.compile(r"(?:onnx/)?(?:model|decoder_model_merged)(?:_(?P<variant>[\w.-]+))?\.onnx")
+
+
+def variants(files: Collection[str]) -> dict[str, str]:
+    """By name: the folder of each GenAI export, or the graph of each other one."""
+    folders = sorted(str(path.parent) for path in map(PurePosixPath, files) if path.name == GENAI_CONFIG)
+    folders = [folder for folder in folders if any(name.endswith(".onnx") for name in _within(files, folder))]
+    found: dict[str, str] = {}
+    for folder in folders:
+        last = PurePosixPath(folder).name or DEFAULT_VARIANT
+        twins = sum(PurePosixPath(other).name == last for other in folders) > 1
+        found[folder.replace("/", ".") if twins else last] = folder
+    for name in sorted(files, key=lambda name: (len(name), name)):
+        if (match := _GRAPH.fullmatch(name)) and str(PurePosixPath(name).parent) not in folders:
+            found.setdefault(match["variant"] or DEFAULT_VARIANT, name)
+    return found
+
+
+def choose(files: Collection[str], variant: str | None) -> str | None:
+    """A folder also answers to its whole path, since what is cached of a repository may lack its twin."""
+    found = {name.lower(): path for name, path in variants(files).items()}
+    if variant is None and len(found) == 1:
+        return next(iter(found.values()))
+    found |= {path.lower().replace("/", "."): path for path in found.values()}
+    return found.get((variant or DEFAULT_VARIANT).lower())
+
+
+def parts(files: Collection[str], chosen: str) -> list[str]:
+    """A graph and the weights that lie beside it, or all of a GenAI folder."""
+    if not chosen.endswith(".onnx") or chosen not in files:
+        return _within(files, chosen)
+    return sorted(name for name in files if re.fullmatch(rf"{re.escape(chosen)}([._]data(_\d+)?)?", name))
+
+
+def _within(files: Collection[str], folder: str) -> list[str]:
+    return sorted(name for name in files if str(PurePosixPath(name).parent) == folder)
