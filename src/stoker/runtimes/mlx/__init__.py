@@ -1,0 +1,1 @@
+"""mlx-lm's models on MLX."""

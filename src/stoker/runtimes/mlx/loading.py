@@ -1,0 +1,102 @@
+"""From a checkpoint and options to a runtime on MLX."""
+
+import itertools
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+from stoker.errors import ModelError
+from stoker.hardware import available_memory
+from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.options import EngineOptions, format_size
+from stoker.runtimes.buffer_sizing import fingerprint, fit
+from stoker.runtimes.buffers import Layout, Shape
+from stoker.runtimes.mlx.caches import Batch, Caches
+from stoker.runtimes.mlx.runtime import MlxRuntime
+
+log = logging.getLogger(__name__)
+
+_KEPT_FOR_REUSE = 256 << 20  # of freed memory. MLX would keep all, and each length leaves tensors of a new size.
+
+
+def load_mlx(checkpoint: Checkpoint, options: EngineOptions) -> MlxRuntime:
+    if "model_file" in read_json(checkpoint.config_file):
+        raise ModelError(f"{checkpoint.config_file}: model_file names code of the model's own, which Stoker never runs")
+    try:
+        model, _ = load_model(checkpoint.path, lazy=True)
+        template = make_prompt_cache(model)
+        layout = _find_layout(model, template, checkpoint.vocab_size)
+        mx.eval(model.parameters())
+    except Exception as error:  # each architecture checks its config and its weights in its own way
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise ModelError(f"{checkpoint.path} cannot be run with mlx-lm: {reason}") from None
+
+    mx.set_cache_limit(_KEPT_FOR_REUSE)
+    device, free_memory = _take_device()
+    files, versions = [checkpoint.config_file, *checkpoint.weight_files], (version("mlx"), version("mlx-lm"))
+    capabilities = replace(
+        fit(checkpoint, options, layout, free_memory),
+        fingerprint=fingerprint(files, Path(__file__).parent, versions, device),
+        runtime="mlx",
+        device=device,
+    )
+    runtime = MlxRuntime(model, template, layout, capabilities)
+    runtime.batches = _takes_batches(model, template, layout)
+    log.info(
+        "MLX %s on %s: context %d, up to %s of KV, %s",
+        *(versions[0], device, capabilities.context, format_size(capabilities.memory)),
+        "batched decode" if runtime.batches else "one sequence at a time, as this architecture takes no batches",
+    )
+    return runtime
+
+
+def _take_device() -> tuple[str, int]:
+    """Its name, and its free bytes."""
+    if mx.default_device() == mx.Device(mx.cpu):
+        return "cpu", available_memory()
+    facts: dict[str, Any] = mx.device_info()
+    if not mx.metal.is_available():
+        return "cuda", facts["free_memory"]
+    mx.set_wired_limit(limit := facts["max_recommended_working_set_size"])  # or macOS pages the weights out
+    return "metal", min(available_memory(), limit - mx.get_active_memory())
+
+
+def _find_layout(model: Any, template: list[Any], vocab_size: int) -> Layout:
+    """MLX is lazy, so a pass whose results are never read gives their shapes for nothing."""
+
+    def after(count: int) -> Layout:
+        tensors: Any = defaultdict(lambda: None)
+        caches = Caches(template, Batch([tensors], [0]), itertools.repeat(None))
+        if (width := model(mx.array([[0] * count]), cache=caches.layers).shape[-1]) < vocab_size:
+            raise ModelError(f"it gives {width} logits, but vocab_size is {vocab_size}")
+        growing = [_shape(tensors[index]).of(1) for index in range(2 * len(caches.attention))]
+        return Layout(growing, [_shape(tensor) for tensor in caches.recurrent()])
+
+    layout = after(1)
+    if [shape.dims for shape in layout.recurrent] != [shape.dims for shape in after(5).recurrent]:
+        raise ModelError("its recurrent state changes in size, which the mlx runtime does not support")
+    return layout
+
+
+def _shape(tensor: mx.array | None) -> Shape:
+    if tensor is None:  # a place that the model leaves unused
+        return Shape((1, 0, 1, 0), mx.float32, 4)
+    return Shape(tuple(tensor.shape), tensor.dtype, tensor.itemsize)
+
+
+def _takes_batches(model: Any, template: list[Any], layout: Layout) -> bool:
+    """Some architectures need one position for the whole batch."""
+    tensors = [[mx.zeros(shape.of(8).dims, shape.dtype) for shape in layout.growing] for _ in range(3)]
+    recurrent = (mx.zeros((3, *shape.dims[1:]), shape.dtype) for shape in layout.recurrent)
+    try:
+        caches = Caches(template, Batch(tensors, [1, 4, 6]), recurrent)
+        return bool(model(mx.array([[0, 0]] * 3), cache=caches.layers).shape[:2] == (3, 2))
+    except Exception:
+        return False
