@@ -132,9 +132,11 @@ class Supervisor:
         if rids:
             self._orders.put(Abort(rids))
 
-    def forget(self, token_ids: Sequence[int], keep: int, cache_salt: str = "") -> None:
+    def forget(
+        self, token_ids: Sequence[int], keep: int, cache_salt: str = "", media: Sequence[tuple[int, int, int]] = ()
+    ) -> None:
         """Drop what is cached of these tokens beyond the first `keep`, before any later request is served."""
-        self._orders.put(SetState(server_args={"forget": Forget(list(token_ids), keep, cache_salt)}))
+        self._orders.put(SetState(server_args={"forget": Forget(list(token_ids), keep, cache_salt, list(media))}))
 
     def state(self, seconds: float = 1) -> EngineState:
         """The engines' sum. They answer between steps; after so many seconds, a previous answer stands in."""

@@ -32,11 +32,12 @@ _LONGEST_GREETING = 1 << 16
 class Visit(Channel):
     """One engine's sockets, from its greeting until either of its connections drops."""
 
-    def __init__(self, context: zmq.Context[Any], index: int, addresses: list[str], *, ping: bool) -> None:
+    def __init__(self, context: zmq.Context[Any], index: int, addresses: list[str], host: str | None) -> None:
         self.index = index
+        self.host = host  # the engine's, unless it came through a socket file
         with ExitStack() as cleanup:
             super().__init__(*(cleanup.enter_context(open_socket(context, kind, 0)) for kind in (zmq.ROUTER, zmq.PULL)))
-            if ping:
+            if host:
                 self._input.heartbeat_ivl, self._input.heartbeat_timeout = _PING_MS, _SILENCE_MS
             for one, address in zip((self._input, self._output), addresses, strict=True):
                 hangups = one.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED)
@@ -55,7 +56,7 @@ class Visit(Channel):
 
 
 class Gate:
-    """The handshake socket, at a `tcp://HOST:PORT` or `ipc://PATH` address. Raises EngineError if it cannot be bound."""
+    """The handshake socket, at `tcp://HOST:PORT` or `ipc://PATH`. Raises EngineError if it cannot be bound."""
 
     def __init__(self, address: str) -> None:
         with ExitStack() as cleanup:
@@ -88,20 +89,19 @@ class Gate:
         return None
 
     def _answer(self, identity: bytes, greeting: zmq.Frame) -> Visit:
-        local = self.address.startswith("ipc://")
-        if local:
-            addresses = [f"{self.address}-{secrets.token_hex(4)}" for _ in range(2)]
+        if self.address.startswith("ipc://"):
+            addresses, host = [f"{self.address}-{secrets.token_hex(4)}" for _ in range(2)], None
         else:
-            addresses = [_tcp(_dialled_host(greeting), "*")] * 2
-        visit = Visit(self._context, int.from_bytes(identity, "little"), addresses, ping=not local)
+            with socket.socket(fileno=os.dup(cast(int, greeting.get(zmq.SRCFD)))) as connection:
+                dialled, host = _host(connection.getsockname()), _host(connection.getpeername())
+            addresses = [_tcp(dialled, "*")] * 2  # of this machine's addresses, one that the engine is known to reach
+        visit = Visit(self._context, int.from_bytes(identity, "little"), addresses, host)
         self._socket.send_multipart([identity, visit._init()])
         return visit
 
 
-def _dialled_host(greeting: zmq.Frame) -> str:
-    """Of this machine's addresses, one that this engine is known to reach."""
-    with socket.socket(fileno=os.dup(cast(int, greeting.get(zmq.SRCFD)))) as connection:
-        host: str = connection.getsockname()[0]
+def _host(address: tuple[Any, ...]) -> str:
+    host = str(address[0])
     return host.removeprefix("::ffff:") if "." in host else host
 
 
@@ -125,7 +125,7 @@ def _resolved(address: str) -> str:
     if scheme != "tcp" or not host or not (port == "*" or (port.isdecimal() and int(port) < 1 << 16)):
         raise ValueError("write it like tcp://127.0.0.1:30500 or ipc:///run/stoker/engines")
     found = socket.getaddrinfo("0.0.0.0" if host == "*" else host.strip("[]"), None, type=socket.SOCK_STREAM)
-    return _tcp(str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), port)
+    return _tcp(_host(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4]), port)
 
 
 def _bind(one: zmq.Socket[bytes], address: str, cleanup: ExitStack) -> None:

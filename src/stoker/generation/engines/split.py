@@ -10,6 +10,7 @@ from stoker.generation.engines.routing import BLOCK_TOKENS
 from stoker.wire.messages import GenerateRequest, SamplingParams
 
 _SHORTEST_SPLIT = 2 * BLOCK_TOKENS  # the decode engine computes the last block anyway
+_WILDCARDS = (None, "", "0.0.0.0", "::")
 
 
 def feeds(prefill: Peer, decode: Peer) -> bool:
@@ -31,14 +32,14 @@ def worth_splitting(request: GenerateRequest, cached_blocks: int) -> bool:
 def split(request: GenerateRequest, prefill: Peer) -> tuple[GenerateRequest, GenerateRequest]:
     """The request for the decode engine, and its twin."""
     assert prefill.offer
-    host, port = prefill.offer.bootstrap_host or "127.0.0.1", prefill.offer.bootstrap_port
+    host, port = prefill.offer.bootstrap_host, prefill.offer.bootstrap_port
+    if host in _WILDCARDS:
+        host = prefill.link.host or "127.0.0.1"
     request = replace(request, bootstrap_host=host, bootstrap_port=port, bootstrap_room=secrets.randbits(64))
-    extras = request.sampling_params.custom_params or {}
-    terms = {name: extras[name] for name in ("priority", "cache_salt") if name in extras}
     twin = replace(
         request,
         rid=uuid.uuid4().hex,
-        sampling_params=SamplingParams(max_new_tokens=0, custom_params=terms or None),
+        sampling_params=SamplingParams(max_new_tokens=0, custom_params=request.sampling_params.custom_params),
         return_logprob=False,
         top_logprobs_num=0,
         token_ids_logprob=None,
