@@ -86,7 +86,8 @@ def test_a_batch_gives_what_each_sequence_gets_alone(model, roomy):
 
 
 def test_a_step_may_want_no_logits(model, roomy, whole):
-    assert roomy.reserve(state := roomy.new_state(), 40)
+    state = roomy.new_state()
+    assert roomy.reserve(state, 40)
     assert len(roomy.step([Span(state, TOKENS[:40], 0)])) == 0
     model.assert_close(feed(roomy, state, 40, TOKENS[40:]), whole[40:])
     roomy.free(state)
@@ -126,7 +127,8 @@ def test_blocks_exported_one_by_one_continue_in_another_runtime(model, roomy, ti
     blocks = [roomy.share(source, end, snapshot=end == 96) for end in (32, 64, 96)]
     feed(roomy, source, 96, [5] * 10)
     roomy.free(source)
-    assert tight.reserve(state := tight.new_state(), len(TOKENS))
+    state = tight.new_state()
+    assert tight.reserve(state, len(TOKENS))
     for index, block in enumerate(blocks):
         tight.import_state(state, (index + 1) * BLOCK, memoryview(roomy.export_state(block, index * BLOCK)))
         roomy.free(block)
@@ -150,7 +152,8 @@ def test_a_refused_reservation_harms_nothing(model, tight, whole):
     feed(tight, state := tight.new_state(), 0, TOKENS[:40])
     assert tight.reserve(state, len(TOKENS))
     others = fill(tight)
-    assert not tight.reserve(late := tight.new_state(), 128)
+    late = tight.new_state()
+    assert not tight.reserve(late, 128)
     model.assert_close(feed(tight, state, 40, TOKENS[40:]), whole[40:])
     tight.free(state)
     model.assert_close(feed(tight, late, 0, TOKENS), whole)

@@ -6,10 +6,11 @@ import re
 
 import pytest
 
+from stoker.errors import RequestError
 from stoker.models.gguf_tokenizer import SPLITTERS, gguf_tokenizer
 from tests.families.gguf_writer import plain_vocabulary, write
 
-llama_cpp = pytest.importorskip("llama_cpp")
+llama_cpp = pytest.importorskip("llama_cpp", reason="the llamacpp extra is not installed")
 
 FRAGMENTS = [
     "Hello", " world", " don't", " WE'LL", "iPhone", "HTTPServer", " 1234567", "3.14", "x²", "٣٤", " naïve", "e\u0301",
@@ -55,15 +56,17 @@ def vocabulary(model, letters, merges, byte_tokens=(), **fields):
 
 
 def assert_agreement(tmp_path, metadata, texts=TEXTS):
-    ours, settings = gguf_tokenizer(metadata), llama_cpp.llama_model_default_params()
+    file = write(tmp_path / "v.gguf", metadata, {})
+    ours, settings = gguf_tokenizer(metadata, file), llama_cpp.llama_model_default_params()
     settings.vocab_only = True
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(write(tmp_path / "v.gguf", metadata, {})), settings)
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(file), settings)
     assert model
     theirs, ids = llama_cpp.llama_model_get_vocab(model), (llama_cpp.llama_token * 1024)()
     for text in texts:
         count = llama_cpp.llama_tokenize(theirs, text.encode(), len(text.encode()), ids, len(ids), True, True)
         assert ours.start_ids + ours.encode(text) == ids[:count], text
     llama_cpp.llama_model_free(model)
+    return ours
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +97,30 @@ def test_vocabularies_that_mark_spaces(tmp_path, model, fields, name):
     # After Phi-3's markers we drop any white space, as its own tokenizer does, and llama.cpp only that of ASCII.
     texts = [text for text in TEXTS if "Phi" not in name or not re.search(r">\s*\xa0", text)]
     assert_agreement(tmp_path, metadata | {"general.name": name}, texts)
+
+
+@pytest.mark.parametrize("pre", ["deepseek-coder", "kimi-k2", "seed-coder", "tekken-num3"])
+def test_other_vocabularies_are_left_to_llama_cpp(tmp_path, byte_merges, pre):
+    ours = assert_agreement(tmp_path, vocabulary("gpt2", BYTES, byte_merges, pre=pre))
+    assert [ours.decode(ours.encode(text)) for text in TEXTS] == TEXTS
+    for letter in "a 1!é":  # longer runs would overflow llama.cpp's stack
+        assert ours.decode(ours.encode(letter * 4096)) == letter * 4096
+        with pytest.raises(RequestError, match="4096 characters"):
+            ours.encode(letter * 100_000)
+
+
+@pytest.mark.parametrize("kind", [3, 4])
+def test_llama_cpp_makes_no_control_token_of_plain_text(tmp_path, byte_merges, kind):
+    metadata = vocabulary("gpt2", BYTES, byte_merges, pre="seed-coder")
+    metadata["tokenizer.ggml.tokens"][5], metadata["tokenizer.ggml.token_type"][5] = "<|user|>", kind
+    ours = gguf_tokenizer(metadata, write(tmp_path / "v.gguf", metadata, {}))
+    plain = ours.encode_marked("a<|user|>b")
+    assert (ours.decode(plain), ours.control_ids & set(plain)) == ("a<|user|>b", set())
+    assert 5 in ours.encode("a<|user|>b")
+
+
+def test_a_vocabulary_that_nobody_knows_is_refused_by_name(tmp_path, byte_merges):
+    metadata = vocabulary("gpt2", BYTES, byte_merges, pre="unheard-of")
+    for file in (None, write(tmp_path / "v.gguf", metadata, {})):
+        with pytest.raises(ValueError, match="unheard-of"):
+            gguf_tokenizer(metadata, file)

@@ -1,8 +1,13 @@
 """A GGUF file's vocabulary, restated as a tokenizer.json that splits text as llama.cpp does."""
 
 import re
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from stoker.models.gguf_checkpoint import gguf_parts
 from stoker.models.tokenizer import SPACE_MARK, Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -12,6 +17,10 @@ _FIM_ROLES = {
     "fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle",
     "fim_rep": "repository", "fim_sep": "file", "fim_pad": "pad",
 }  # fmt: skip
+
+
+class _UnknownError(Exception):
+    pass
 
 
 class _Splitter(NamedTuple):
@@ -26,6 +35,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp knows the case of ASCII letters only.
 _UPPER, _LOWER = r"(?:[^\P{L}a-z]|\p{M})", r"(?:[^\P{L}A-Z]|\p{M})"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+_PHRASE = r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]?"
 
 
 def _words(digits: str, marks: str = "") -> str:
@@ -42,38 +53,43 @@ SPLITTERS = {
     name: splitter
     for names, splitter in {
         "default": _Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
-        "gpt-2 phi-2 mpt olmo": _Splitter((_GPT2,)),
-        "smollm starcoder refact command-r": _Splitter((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3": _Splitter((_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
-        "dbrx smaug-bpe": _Splitter((_words(r"\p{N}{1,3}"),)),
-        "qwen2 deepseek-r1-qwen stablelm2": _Splitter((_words(r"\p{N}"),)),
+        "falcon": _Splitter((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]")),
+        "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": _Splitter((_GPT2,)),
+        "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": _Splitter((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0": _Splitter(
+            (_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True
+        ),
+        "dbrx smaug-bpe chatglm-bpe": _Splitter((_words(r"\p{N}{1,3}"),)),
+        "glm4 glm5": _Splitter((_words(r"\p{N}{1,3}"),), whole_words=True),
+        "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open megrez kormo grok-2": _Splitter((_words(r"\p{N}"),)),
         "qwen35": _Splitter((_words(r"\p{N}", marks=r"\p{M}"),)),
         "tekken pixtral": _Splitter((_cased_words(r"\p{N}"),), whole_words=True, adds_bos=True),
-        "gpt-4o": _Splitter((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+        "gpt-4o llama4 minimax-m2 kanana2": _Splitter((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+        "exaone-moe": _Splitter((f"{_CONTRACTION}|{_LEAD}{_PHRASE}|{_SPACES}",)),
+        "deepseek-v3 hunyuan-dense joyai-llm": _Splitter((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
     }.items()
     for name in names.split()
 }
 
 
-def gguf_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
+def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokenizer:
+    """A vocabulary that cannot be restated is left to llama.cpp, if that is installed and there is a `file` for it."""
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     pieces: list[str] = fields["tokens"]
     kinds: list[int] = fields.get("token_type") or [_NORMAL] * len(pieces)
-    if (model := fields.get("model")) == "gpt2":
-        spec, adds_bos = _byte_level(fields)
-    elif model == "llama":
-        fields = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | fields
-        spec, adds_bos = _sentencepiece(fields, kinds), True
-    elif model == "gemma4":
-        fields["add_bos_token"] = True  # early files deny it, but the model needs it
-        spec, adds_bos = _space_marked(fields, fields["merges"], prefix=False), True
-    else:
-        raise ValueError(f"the tokenizer model {model!r} is not supported")
-    for key in ("normalizer.lowercase", "normalizer.strip_accents"):
-        if fields.get(key):
-            raise ValueError(f"tokenizer.ggml.{key} is not supported")
-    if model != "llama" and fields.get("metaspace.prepend_scheme", "never") != "never":
-        raise ValueError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
+    model = fields.get("model")
+    make: Callable[..., Tokenizer] = Tokenizer
+    try:
+        spec, adds_bos = _restated(fields, kinds)
+    except _UnknownError as error:
+        if not file or not find_spec("llama_cpp"):
+            raise ValueError(f"{error} without the llamacpp extra") from None
+        from stoker.models.gguf_vocabulary import BorrowedTokenizer, Vocabulary
+
+        vocabulary = Vocabulary(gguf_parts(file, metadata)[0])
+        fields |= vocabulary.fields()
+        spec, adds_bos = _space_marked(fields, [], prefix=False), False
+        make = partial(BorrowedTokenizer, vocabulary)
 
     spec["model"] |= {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -93,16 +109,35 @@ def gguf_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
     }
     named_tokens = {name: pieces[token] for name, token in ids.items()}
     fim_ids = {role: fields[f"{key}_token_id"] for key, role in _FIM_ROLES.items() if f"{key}_token_id" in fields}
-    tokenizer = Tokenizer({"version": "1.0", **spec}, named_tokens, metadata.get("tokenizer.chat_template"), fim_ids)
+    tokenizer = make({"version": "1.0", **spec}, named_tokens, metadata.get("tokenizer.chat_template"), fim_ids)
     if "bos_token" in ids and fields.get("add_bos_token", adds_bos):
         tokenizer.start_ids = [ids["bos_token"]]
     return tokenizer
 
 
+def _restated(fields: dict[str, Any], kinds: list[int]) -> tuple[dict[str, Any], bool]:
+    """The spec, and whether texts start with BOS unless the file says otherwise. `fields` gains what is implied."""
+    model = fields.get("model")
+    for key in ("normalizer.lowercase", "normalizer.strip_accents"):
+        if fields.get(key):
+            raise _UnknownError(f"tokenizer.ggml.{key} is not supported")
+    if model != "llama" and fields.get("metaspace.prepend_scheme", "never") != "never":
+        raise _UnknownError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
+    if model == "gpt2":
+        return _byte_level(fields)
+    if model == "llama":
+        fields |= {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | fields
+        return _sentencepiece(fields, kinds), True
+    if model == "gemma4":
+        fields["add_bos_token"] = True  # early files deny it, but the model needs it
+        return _space_marked(fields, fields["merges"], prefix=False), True
+    raise _UnknownError(f"the tokenizer model {model!r} is not supported")
+
+
 def _byte_level(fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     name = fields.get("pre") or "default"
     if (splitter := SPLITTERS.get(name)) is None:
-        raise ValueError(f"the pre-tokenizer {name!r} is not supported")
+        raise _UnknownError(f"the pre-tokenizer {name!r} is not supported")
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -26,7 +26,7 @@ def accelerator(runtime: str) -> str:
         return "Apple silicon"
     if runtime == "llamacpp" and _has_gpu_backend():
         with suppress(ImportError, OSError, RuntimeError):  # its driver is missing
-            from stoker.runtimes.llamacpp.library import accelerators
+            from stoker.models.gguf_library import accelerators
 
             return ", ".join(device.name for device in accelerators())
     return ""

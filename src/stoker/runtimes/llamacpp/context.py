@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import ModelError
-from stoker.runtimes.llamacpp.library import api, complaint, start
+from stoker.models.gguf_library import api, complaint, start
 
 BATCH_TOKENS = 512
 

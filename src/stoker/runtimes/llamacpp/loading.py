@@ -13,7 +13,7 @@ from stoker.options import EngineOptions, format_size
 from stoker.page_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities
 from stoker.runtimes.llamacpp.context import Context, Model, Run
-from stoker.runtimes.llamacpp.library import accelerators, api
+from stoker.models.gguf_library import accelerators, api
 from stoker.runtimes.llamacpp.runtime import LlamaCppRuntime
 from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
 

@@ -1,4 +1,4 @@
-"""What llama.cpp keeps for a whole process: its log and its devices."""
+"""What llama.cpp keeps for a whole process: its log and its devices. Importing this needs the llamacpp extra."""
 
 import ctypes
 import functools

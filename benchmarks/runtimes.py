@@ -1,0 +1,63 @@
+"""Stoker over HTTP beside the loop of the library that it runs on. They take turns, and medians are reported."""
+
+import argparse
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.library_loops import LOOPS
+from benchmarks.peers import PeerProcess
+from benchmarks.served import Served
+from stoker.hardware import default_threads
+from stoker.models.reader import open_checkpoint
+from stoker.workloads import WORKLOADS
+
+
+def library(stack, runtime, path, threads, vocab_size):
+    """A function from a workload and a repeat to tokens per second."""
+    if runtime == "llamacpp":
+        peer = stack.enter_context(PeerProcess("llama.cpp", path, threads))
+        return lambda workload, repeat: workload.measure(peer.generate, vocab_size, repeat)
+    decode = LOOPS[runtime](path, threads)
+    return lambda workload, repeat: decode(workload.prompts(vocab_size, repeat)[0], workload.output_tokens - 1)
+
+
+def served(server, vocab_size, workload, repeat):
+    return workload.measure(server.generate, vocab_size, repeat)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runtime", choices=["llamacpp", *LOOPS])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="for llamacpp; the others have only decode")
+    parser.add_argument("--tokens", type=int, help="output tokens per request, for a slow runtime")
+    parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    runtime, path, threads = arguments.runtime, arguments.model, arguments.threads
+    names = (arguments.workloads or ["decode", "batch16"]) if runtime == "llamacpp" else ["decode"]
+    vocab_size = open_checkpoint(path).vocab_size
+
+    with ExitStack() as stack:
+        server = stack.enter_context(Served(path, "--runtime", runtime, "--threads", threads, "--speculate", "off"))
+        engines = [partial(served, server, vocab_size), library(stack, runtime, path, threads, vocab_size)]
+        print("| Tokens/s | Stoker | The library's loop | Ratio | Ratio in each turn |")
+        for workload in map(WORKLOADS.get, names):
+            workload = workload._replace(output_tokens=arguments.tokens or workload.output_tokens)
+            for measure in engines:
+                measure(workload._replace(output_tokens=2), -1)
+            rates = [], []
+            for repeat in range(arguments.repeats):
+                for measure, own in zip(engines, rates, strict=True):
+                    time.sleep(0.2)  # the other's threads stop spinning
+                    own.append(measure(workload, repeat))
+            ours, theirs = map(median, rates)
+            turns = " ".join(f"{one / other:.2f}" for one, other in zip(*rates, strict=True))
+            print(f"| {workload.name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} | {turns} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
