@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.errors import ModelError
+from stoker.models import onnx_files
 from stoker.models.hub import find_cached
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
@@ -32,10 +33,12 @@ def installed_models() -> list[Installed]:
                 if (path := find_cached(repository, variant)) and (files := weight_files(path)):
                     name = f"{repository}:{variant}" if variant else repository
                     found.append(Installed(name, path, _format(files), stored_size(path)))
-    return sorted(found)
+    return sorted({model.path: model for model in reversed(found)}.values())  # an export may have two names
 
 
 def weight_files(path: Path) -> list[Path]:
+    if path.suffix == ".onnx" and path.is_file():
+        return [path.with_name(name) for name in onnx_files.parts([f.name for f in path.parent.iterdir()], path.name)]
     if not path.is_dir():
         whole = _PART.sub("", path.name)
         if whole == path.name:
@@ -54,6 +57,9 @@ def _variants(folder: Path) -> Iterator[str | None]:
     yield None
     names = (_PART.sub("", file.name) for file in folder.glob("snapshots/**/*.gguf"))
     yield from {match[1].upper() for name in names if (match := _QUANT.search(name))}
+    for snapshot in folder.glob("snapshots/*"):
+        files = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
+        yield from onnx_files.variants(files)
 
 
 def _format(files: list[Path]) -> str:

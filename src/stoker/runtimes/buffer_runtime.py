@@ -47,7 +47,8 @@ class BufferRuntime(BufferPool):
         tensors = [tensor[:, :, start : state.length] for tensor in state.buffer.tensors]
         head = [_NO_SNAPSHOT]
         if (snapshot := state.snapshot) and snapshot.reaches(state.length):
-            head = [logged := state.length - snapshot.length, *snapshot.log[:logged]]
+            log = snapshot.log[: state.length - snapshot.length]
+            head = [len(log), *log]
             tensors += snapshot.tensors
         return b"".join([struct.pack(f"<{len(head)}i", *head), *map(self._to_bytes, tensors)])
 

@@ -1,6 +1,6 @@
 """What mlx-lm's layers are given as their caches: views, for one pass, of some sequences' buffers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -70,7 +70,7 @@ class Caches:
         self.attention: list[AttentionView] = []
         self._arrays: list[Any] = []
         self._batch = batch
-        self._next: Callable[[], Any] = recurrent.__next__
+        self._recurrent = recurrent
         self.layers = [self._view(cache) for cache in template]
 
     def recurrent(self) -> list[Any]:
@@ -79,10 +79,10 @@ class Caches:
     def _view(self, cache: Any) -> Any:
         kind = type(cache)
         if kind is CacheList:
-            return CacheList(*map(self._view, cache.caches))  # type: ignore[no-untyped-call]
+            return type(cache)(*map(self._view, cache.caches))
         if kind is ArraysCache:
             self._arrays.append(arrays := ArraysCache(len(cache.cache)))
-            arrays.cache = [self._next() for _ in cache.cache]
+            arrays.cache = [next(self._recurrent) for _ in cache.cache]
             return arrays
         if kind is KVCache or (kind is RotatingKVCache and not cache.keep):
             window = cache.max_size if kind is RotatingKVCache else None
