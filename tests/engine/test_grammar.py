@@ -19,7 +19,7 @@ from stoker.models.gguf_tokenizer import gguf_tokenizer
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizer_reader import folder_tokenizer
 from stoker.options import EngineOptions
-from stoker.wire.messages import ReasoningMarkers
+from stoker.wire.messages import ReasoningMarkers, SamplingParams
 from tests.checkpoints import write_tiny
 from tests.engine.driving import request, resumed, run, run_one
 from tests.engine.fake_runtime import FakeRuntime
@@ -168,3 +168,73 @@ def test_the_mask_applies_right_after_a_closing_marker_inside_a_draft(rig):
     one = request("a", script * 3 + [5], 12, ebnf=grammar, temperature=0)
     outcome = run_one(Engine(runtime, frozenset({2}), speculator, guides=rig.guides), one)
     assert (rig.text(outcome), outcome.speculation["accepted"] >= len(thought) - 1) == ("hm</think>4", True)
+
+
+def constant(value):
+    return {"type": "const_string", "value": value}
+
+
+def tag(begin, content, end):
+    return {"begin": begin, "content": content, "end": end}
+
+
+DIGIT = {"type": "regex", "pattern": r"^\d/?$"}
+FLAG = {"type": "json_schema", "json_schema": {"type": "boolean"}}
+CALLS = {"type": "triggered_tags", "triggers": ["<f="], "tags": [tag("<f=a>", DIGIT, "</f>"), tag("<f=b>", FLAG, "!")]}
+
+
+@pytest.mark.parametrize(
+    ("form", "valid", "invalid"),
+    [
+        ({"type": "sequence", "elements": [constant("é\n"), DIGIT]}, ["é\n1", "é\n1/"], ["é\n", "1"]),
+        ({"type": "or", "elements": [constant("a"), FLAG]}, ["a", "true"], ["b"]),
+        (CALLS, ["hi", "a<f=a>1</f> b <f=b>true! c"], ["<f=c>", "x<f=a>y</f>", "<f=a>1"]),
+        (CALLS | {"at_least_one": True, "stop_after_first": True}, ["<f=b>true!"], ["hi", "<f=b>true! c"]),
+        (
+            {"type": "tags_with_separator", "tags": [tag("[", DIGIT, "]")], "separator": ","},
+            ["", "[1],[2]"],
+            ["[1][2]"],
+        ),
+        (
+            {"type": "tag", **tag("<|im_start|>", {"type": "any_text"}, "end")},
+            ["<|im_start|>a end"],
+            ["<|im_start|>end end"],
+        ),
+        (None, ["x<f=b>true!"], ["x<f=b>1!"]),
+    ],
+)
+def test_a_structural_tag_allows_what_it_says(rig, form, valid, invalid):
+    older = {"structures": [{"begin": "<f=b>", "schema": {"type": "boolean"}, "end": "!"}], "triggers": ["<f="]}
+    text = json.dumps({"type": "structural_tag", **({"format": form} if form else older)})
+
+    def allows(reply):
+        guide = rig.guides.compile(SamplingParams(structural_tag=text), None, [], []).result()
+        for token in rig.tokenizer.encode(reply):
+            if guide.complete or guide.valid_part([token]) != [token]:
+                return False
+            guide.accept(token)
+        return guide.complete or bool(guide.allowed()[2])
+
+    assert [reply for reply in valid + invalid if allows(reply)] == valid
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        ({"type": "qwen_xml_parameter", "json_schema": {}}, "qwen_xml_parameter"),
+        ({"type": "any_text", "excludes": ["a"]}, "excludes"),
+        ({"type": "sequence", "elements": [CALLS, constant("a")]}, "triggered_tags"),
+    ],
+)
+def test_a_structural_tag_that_cannot_be_expressed_is_refused_by_name(rig, form, named):
+    finish = rig.run(structural_tag=json.dumps({"type": "structural_tag", "format": form})).finish
+    assert (finish["param"], named in finish["message"]) == ("structural_tag", True)
+
+
+@pytest.mark.parametrize(
+    "stops", [{"stop": "z wor"}, {"stop_strs": ["x", "z wor"], "stop": "o", "is_normalized": True}]
+)
+def test_the_engine_matches_the_stop_strings_of_a_frontend_that_sends_them(rig, stops):
+    outcome = rig.run(regex="oz world, and more", **stops)
+    assert outcome.finish == {"type": "stop", "matched": "z wor"}
+    assert rig.text(outcome) in ("oz wor", "oz worl", "oz world")

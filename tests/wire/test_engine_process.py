@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,8 @@ from msgspec import msgpack
 
 from stoker.options import EngineLaunch
 from stoker.wire.frontend_link import FrontendLink
-from stoker.wire.messages import ABORT, ADD, OutputBatch
-from stoker.wire.rows import Load, Row, to_batch, to_rows
+from stoker.wire.messages import ABORT, ADD
+from stoker.wire.rows import to_rows
 from tests.checkpoints import write_tiny
 from tests.engine.driving import request
 
@@ -85,12 +86,14 @@ def test_the_engine_does_not_outlive_its_parent(engine):
     assert engine.process.wait(30) == 0
 
 
-def test_rows_survive_the_batch_and_its_older_forms():
-    rows = [Row(rid="a", token_ids=[1], logprobs=[-0.5], logprob_ids=[1]), Row(rid="b", finish_reason="stop")]
-    columns = msgpack.decode(msgpack.encode(to_batch(rows, Load())))
-    assert len(columns) == 23
-    for form in (columns, columns[:9], columns[:14], [*columns, "surplus"]):
-        assert to_rows(msgpack.decode(msgpack.encode(form), type=OutputBatch)) == rows
+def test_the_engine_shakes_hands_with_a_frontend_that_takes_the_place_of_its_first(engine):
+    engine.link.add(request("a", [1], None, ignore_eos=True))
+    engine.link.receive()
+    engine.link.close()
+    with closing(FrontendLink(Path(engine.link.address.removeprefix("ipc://")).parent)) as link:
+        again = Running(link, engine.process)
+        link.add(request("b", [1], 2, ignore_eos=True))
+        assert {row.rid for row in again.rows_until_final()} == {"b"}
 
 
 def test_a_link_that_is_never_closed_is_collected_without_hanging():

@@ -25,7 +25,8 @@ _ASK = struct.Struct("<QI")
 _RECORD = struct.Struct("<BI")
 _PART, _WHOLE, _PULSE = range(3)
 _PULSE_SECONDS = 1
-_PATIENCE_SECONDS = 5  # for a silent peer, and for a room that has not been opened
+_OPENING_SECONDS = 3  # for which a room that has not been opened is waited for
+_PATIENCE_SECONDS = 6  # with a silent peer
 _ROOM_SECONDS = 30  # from its filling
 _ROOMS_BYTES = 2 << 30
 
@@ -42,8 +43,8 @@ class Rooms(socketserver.ThreadingTCPServer):
     daemon_threads = allow_reuse_address = True
     request_queue_size = 128
 
-    def __init__(self, host: str, port: int, fingerprint: str, keep_seconds: float = _ROOM_SECONDS) -> None:
-        self._fingerprint, self._keep_seconds = fingerprint, keep_seconds
+    def __init__(self, host: str, port: int, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
         self._rooms: dict[int, _Room] = {}
         self._changed = threading.Condition()
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -74,7 +75,7 @@ class Rooms(socketserver.ThreadingTCPServer):
             held = 0
             for number, room in reversed(list(self._rooms.items())):
                 if room.parcel:
-                    if held > _ROOMS_BYTES or time.monotonic() > room.filled_at + self._keep_seconds:
+                    if held > _ROOMS_BYTES or time.monotonic() > room.filled_at + _ROOM_SECONDS:
                         del self._rooms[number]
                     held += room.parcel.size
 
@@ -92,7 +93,7 @@ class Rooms(socketserver.ThreadingTCPServer):
     def _take(self, number: int) -> Parcel | None:
         """None while the room's request is being served."""
         with self._changed:
-            if not self._changed.wait_for(lambda: number in self._rooms, _PATIENCE_SECONDS - 2 * _PULSE_SECONDS):
+            if not self._changed.wait_for(lambda: number in self._rooms, _OPENING_SECONDS):
                 return Parcel()
             if self._changed.wait_for(lambda: self._rooms.get(number) != _Room(), _PULSE_SECONDS):
                 return self._rooms.pop(number, _Room()).parcel or Parcel()

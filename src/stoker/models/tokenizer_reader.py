@@ -11,7 +11,7 @@ from stoker.models.tokenizer import Tokenizer
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     is_gguf = checkpoint.format == "gguf"
     try:
-        return gguf_tokenizer(checkpoint.metadata) if is_gguf else folder_tokenizer(checkpoint.path)
+        return gguf_tokenizer(checkpoint.metadata, checkpoint.path) if is_gguf else folder_tokenizer(checkpoint.path)
     except ModelError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception

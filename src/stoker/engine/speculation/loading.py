@@ -33,11 +33,15 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
         options = structs.replace(options, kv_memory=total - total // _DRAFT_MODEL_SHARE)
     runtime = load_runtime(checkpoint, options)
     memory = runtime.capabilities.memory // (_DRAFT_MODEL_SHARE - 1)
-    draft_options = EngineOptions(threads=options.threads, kv_bits=options.kv_bits, kv_memory=memory, speculate="off")
+    device = {name: getattr(options, name) for name in ("threads", "kv_bits", "runtime", "gpu_layers", "providers")}
     try:
-        drafter = ModelDrafter(load_runtime(smaller, draft_options), runtime.capabilities.vocab_size)
+        drafting = load_runtime(smaller, EngineOptions(**device, kv_memory=memory, speculate="off"))
     except ModelError as error:
         raise ModelError(f"the draft model, with its fifth of kv_memory, cannot be loaded: {error}") from None
+    for model, one in ((checkpoint, runtime), (smaller, drafting)):
+        if not one.capabilities.longest_draft:
+            raise ModelError(f"{model.path} cannot take back a draft on the {one.capabilities.runtime} runtime")
+    drafter = ModelDrafter(drafting, runtime.capabilities.vocab_size)
     return runtime, Speculator(drafter, insist=True)
 
 

@@ -1,0 +1,78 @@
+"""CONTROL, as a frontend sees it."""
+
+import time
+
+import pytest
+from msgspec.structs import replace
+
+from stoker.engine.disk_cache import DiskCache
+from stoker.engine.dispatcher import Dispatcher
+from stoker.wire import Abort, OutputBatch, control, to_rows
+from tests.engine.driving import request
+from tests.engine.fake_runtime import fake_engine, prompt
+
+
+class Frontend:
+    def __init__(self):
+        self.disk, self._sent = DiskCache("c" * 32, 1 << 20), []
+        self.dispatcher = Dispatcher(fake_engine(disk=self.disk), 0, self._sent.append)
+
+    def send(self, *messages):
+        """What comes back until the engine waits: final rows, and replies."""
+        self.dispatcher.turn(list(messages))
+        while self.dispatcher.wait_ms is not None:
+            self.dispatcher.turn([])
+        sent, self._sent[:] = list(self._sent), []
+        parts = [part for one in sent for part in (to_rows(one) if isinstance(one, OutputBatch) else [one])]
+        return [part for part in parts if getattr(part, "finish_reason", True)]
+
+
+@pytest.fixture
+def frontend():
+    return Frontend()
+
+
+def long(rid):
+    return request(rid, prompt(1, 21), ignore_eos=True)
+
+
+def endings(parts):
+    return [(part.rid, part.finish_reason) if hasattr(part, "finish_reason") else part for part in parts]
+
+
+def test_a_flush_empties_memory_and_disk_but_not_under_a_live_request(frontend):
+    refused, _ = frontend.send(long("a"), control.Flush(rid="x"))
+    assert refused == control.FlushReply(rid="x", success=False)
+    assert frontend.send(long("b"))[0].cached_tokens == 20
+    assert frontend.send(control.Flush()) == [control.FlushReply(success=True)]
+    assert frontend.send(long("c"))[0].cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "before", "after"),
+    [("abort", [("a", "abort")], []), ("wait", [("a", "length")], []), ("keep", [], [("a", "length")])],
+)
+def test_a_pause_ends_awaits_or_freezes_live_requests_and_holds_new_ones(frontend, mode, before, after):
+    paused = frontend.send(long("a"), control.Pause(mode=mode), long("b"), long("c"))
+    assert endings(paused) == [*before, control.PauseReply(success=True)]
+    asked = frontend.send(Abort(["c"]), control.IsPaused())
+    assert endings(asked) == [("c", "abort"), control.IsPausedReply(is_paused=True)]
+    reply, *rows = endings(frontend.send(control.Resume()))
+    assert (reply, sorted(rows)) == (control.ResumeReply(success=True), [*after, ("b", "length")])
+
+
+def test_a_pause_that_is_overtaken_is_still_answered(frontend):
+    paused, resumed, row = frontend.send(long("a"), control.Pause(mode="wait"), control.Resume())
+    assert (paused.success, resumed.success, row.finish_reason) == (False, True, "length")
+
+
+def test_releasing_memory_is_refused(frontend):
+    released, sleeping = frontend.send(control.ReleaseMemory(), control.IsSleeping())
+    assert (released.success, sleeping.is_sleeping) == (False, False)
+
+
+def test_latency_counts_from_the_created_time(frontend):
+    frontend.send(replace(long("a"), created_time=time.time() - 1000), long("untimed"))
+    state = frontend.send(control.GetState())[0].internal_state
+    assert (state["first_tokens"], state["finished_requests"]) == (1, 1)
+    assert 1000 <= state["first_token_seconds"] <= state["request_seconds"] < 2000
