@@ -9,7 +9,6 @@ from stoker.generation.pipeline import Pipeline
 from stoker.generation.supervisor import Supervisor
 from stoker.models.locate import locate
 from stoker.options import EngineOptions
-from stoker.server.catalog import Catalog, Roles
 from tests.checkpoints import write_tiny
 from tests.http.servers import serving_here, user
 from tests.http.tools import ADD, for_anthropic
@@ -44,15 +43,14 @@ def spied(small_model_path, tmp_path_factory):
     (template := folder / "strict.jinja").write_text(TEMPLATE)
 
     pipeline = Pipeline(engine := Supervisor(locate(folder), EngineOptions(threads=1, kv_memory=8 << 20)), template)
-    catalog, prompts, submit = Catalog(Roles(["tiny"])), [], engine.submit
+    prompts, submit = [], engine.submit
 
     def record(requests, listener):
         prompts.extend(request.input_ids for request in requests)
         submit(requests, listener)
 
     engine.submit = record
-    catalog.open([pipeline])
-    with serving_here(catalog) as clients:
+    with serving_here(pipeline) as clients:
         yield clients, prompts
     pipeline.close()
 
