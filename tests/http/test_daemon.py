@@ -258,11 +258,16 @@ def test_nothing_is_unpickled():
 
 def test_a_request_is_one_line_and_its_counts(server):
     names = [("first_token_seconds_count", {}), ("tokens_total", {"kind": "completion"})]
-    names += [("requests_total", {"route": COMPLETIONS, "status": "200"})]
+    names += [("requests_total", {"route": COMPLETIONS, "status": "200"}), ("engine_requests_total", {})]
     before = [server.metric(name, **labels) for name, labels in names]
     _, line = logged(server, lambda: server.post(COMPLETIONS, prompt=[5, 6], max_tokens=3, ignore_eos=True))
     assert line.items() >= {"route": COMPLETIONS, "status": 200, "prompt_tokens": 2, "completion_tokens": 3}.items()
-    assert [server.metric(name, **labels) - was for (name, labels), was in zip(names, before, strict=True)] == [1, 3, 1]
+    assert [server.metric(name, **labels) - was for (name, labels), was in zip(names, before, strict=True)] == [
+        1,
+        3,
+        1,
+        1,
+    ]
 
 
 def test_a_refusal_before_any_route_is_logged_with_its_code(server):

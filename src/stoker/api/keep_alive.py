@@ -19,7 +19,7 @@ def parse_keep_alive(value: Any) -> float | None:
     if value is None:
         return None
     seconds = _from_text(value.strip()) if isinstance(value, str) else value
-    if type(seconds) not in (int, float) or (isinstance(seconds, float) and math.isnan(seconds)):
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds != seconds:  # NaN
         message = 'keep_alive must be a number of seconds or a duration such as "90s", "10m" or "1h30m"'
         raise RequestError(message, param="keep_alive")
     return float(seconds) if 0 <= seconds < _CENTURY else math.inf

@@ -58,7 +58,7 @@ class Loader:
                 slot.keep_alive = keep_alive
             if not slot.pipeline and not slot.loading:
                 self._check_open()
-                slot.loading = future = Future()
+                slot.loading = future = Future[None]()
                 future.set_running_or_notify_cancel()  # so that one waiter's leaving cannot cancel it
                 self._spawn(lambda: self._load(slot, future))
             return slot.loading

@@ -26,6 +26,10 @@ _ENGINE_FIGURES: dict[str, tuple[Any, str, str, str | None]] = {
     "drafted_tokens": (CounterMetricFamily, "drafted_tokens", "Tokens guessed ahead", None),
     "accepted_tokens": (CounterMetricFamily, "accepted_tokens", "Guessed tokens that were right", None),
     "preemptions": (CounterMetricFamily, "preemptions", "Times that a running choice was paused", None),
+    "first_tokens": (CounterMetricFamily, "engine_first_tokens", "Choices that have had a first token", None),
+    "first_token_seconds": (CounterMetricFamily, "engine_first_token_seconds", "Their time until then", None),
+    "finished_requests": (CounterMetricFamily, "engine_requests", "Choices that the engine has finished", None),
+    "request_seconds": (CounterMetricFamily, "engine_request_seconds", "Their time until then", None),
     "restarts": (CounterMetricFamily, "engine_restarts", "Times that the engine was started again", None),
     "up": (GaugeMetricFamily, "engine_up", "1 if the model takes requests", None),
 }

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from stoker.generation.infill import Infiller
-from stoker.generation.pipeline import Pipeline, _compile_template
+from stoker.generation.pipeline import Pipeline, compile_template
 from stoker.generation.prompts import Prompter
 from stoker.generation.supervisor import Supervisor
 from stoker.models.installed import stored_size
@@ -97,5 +97,5 @@ class Slot:
     def _read_prompter(self) -> Prompter:
         checkpoint = open_checkpoint(self.path)
         tokenizer = open_tokenizer(checkpoint)
-        template = _compile_template(tokenizer, self.entry.template, self.path)
+        template = compile_template(tokenizer, self.entry.template, self.path)
         return Prompter(tokenizer, template, checkpoint.vocab_size, self.context, {})

@@ -2,6 +2,7 @@
 
 from stoker.api.dialect import Dialect, Generating, Query
 from stoker.api.ollama.chat import ChatExchange
+from stoker.api.ollama.embed import EmbedExchange, OlderEmbedExchange
 from stoker.api.ollama.exchange import error_body
 from stoker.api.ollama.generate import GenerateExchange
 from stoker.api.ollama.models import list_models, list_running, show_model
@@ -13,6 +14,8 @@ DIALECT = Dialect(
     [
         Generating("/api/chat", ChatExchange),
         Generating("/api/generate", GenerateExchange),
+        Generating("/api/embed", EmbedExchange),
+        Generating("/api/embeddings", OlderEmbedExchange),
         Query("GET", "/api/tags", list_models),
         Query("GET", "/api/ps", list_running),
         Query("POST", "/api/show", show_model),
