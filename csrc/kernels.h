@@ -48,13 +48,14 @@ struct Rows {
     int count, width, stride;
 };
 
+enum class Activation { Identity, Silu, Gelu, Sigmoid, Tanh, ErfGelu, Relu };
+
 struct Projection {
     Matrix weights;
     const float* bias;  // null, or padded like the output
     Rows output;
+    Activation activation = Activation::Identity;  // for Combine::Store. It must map zero to zero.
 };
-
-enum class Activation { Identity, Silu, Gelu, Sigmoid, Tanh };
 
 enum class Combine {
     Store,   // each output = its product
@@ -76,6 +77,8 @@ struct Span {
     uint8_t* slot = nullptr;  // the sequence's memory for layers that cannot rewind
     // The slot's recurrent states cover the tokens below `settled`, and afterwards those below `settling`.
     int settled = 0, settling = 0;
+    // For each token, the last position that it attends to. They never fall, and stay within the span. Null if causal.
+    const int32_t* horizons = nullptr;
 };
 
 // One layer's keys and values. Within a page, each head has its keys as [dimension][token], then its values as
@@ -127,6 +130,9 @@ struct Kernels {
     void (*embed)(Workers&, const Matrix& table, const int32_t* tokens, const Rows& output);
     // Each run of `group` columns is normalized on its own, with the same weights.
     void (*rms_norm)(Workers&, const Rows& input, const float* weight, int group, float epsilon, const Rows& output);
+    // The weights and biases are padded with zeros.
+    void (*layer_norm)(Workers&, const Rows& input, const float* weight, const float* bias, float epsilon,
+                       const Rows& output);
     // output = activation(before * input) * after * factors + terms. Either of those two may be null, and an input of
     // one column serves every column.
     void (*pointwise)(Workers&, const Rows& input, float before, Activation, float after, const Rows* factors,

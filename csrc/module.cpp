@@ -93,7 +93,7 @@ struct OwningProgram : Program {
 };
 
 Activation activation_named(const std::string& name) {
-    constexpr const char* kNames[] = {"identity", "silu", "gelu", "sigmoid", "tanh"};
+    constexpr const char* kNames[] = {"identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu"};
     for (size_t i = 0; i < std::size(kNames); ++i) {
         if (name == kNames[i]) return Activation(i);
     }
@@ -102,10 +102,23 @@ Activation activation_named(const std::string& name) {
 
 using Operand = std::optional<int>;
 using SequenceTuple = std::tuple<int, int, Array<const int32_t, 1>, std::optional<Array<uint8_t, 1>>, int, int>;
+using InsertTuple = std::tuple<int, Array<const float, 2>, bool>;
+
+auto view_of(OwningProgram& program, Rows rows) {
+    static float nothing;
+    return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data ? rows.data : &nothing,
+                                                      {size_t(rows.count), size_t(rows.width)}, nb::find(&program),
+                                                      {rows.stride, 1});
+}
 
 auto run(OwningProgram& program, int result, const std::vector<int32_t>& tokens,
-         const std::vector<SequenceTuple>& sequences, const std::vector<int32_t>& selected, Array<uint8_t, 2> pool) {
-    Step step{tokens, {}, selected, {pool.data(), pool.shape(0), pool.shape(1)}};
+         const std::vector<SequenceTuple>& sequences, const std::vector<int32_t>& selected, Array<uint8_t, 2> pool,
+         const std::vector<InsertTuple>& inserts) {
+    Step step{tokens, {}, selected, {pool.data(), pool.shape(0), pool.shape(1)}, {}};
+    for (const auto& [first_row, rows, joint] : inserts) {
+        require(rows.shape(0) <= tokens.size(), "an insert is outside the step");
+        step.inserts.push_back({first_row, int(rows.shape(0)), int(rows.shape(1)), rows.data(), joint});
+    }
     for (const auto& [count, position, pages, slot, settled, settling] : sequences) {
         auto memory = slot ? std::span(slot->data(), slot->size()) : std::span<uint8_t>();
         step.sequences.push_back({count, position, {pages.data(), pages.size()}, memory, settled, settling});
@@ -115,10 +128,7 @@ auto run(OwningProgram& program, int result, const std::vector<int32_t>& tokens,
         nb::gil_scoped_release unlocked;
         rows = program.run(step, result);
     }
-    static float nothing;
-    return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data ? rows.data : &nothing,
-                                                      {size_t(rows.count), size_t(rows.width)}, nb::find(&program),
-                                                      {rows.stride, 1});
+    return view_of(program, rows);
 }
 
 }  // namespace
@@ -149,15 +159,20 @@ NB_MODULE(_kernels, module) {
     nb::class_<P>(module, "Program")
         .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
         .def("embed", [](P& p, const Weights& table) { return p.embed(p.keep(table).weights); })
+        .def("zeros", &P::zeros)
+        .def("insert", &P::insert)
         .def("rotation", [](P& p, FloatVector frequencies, float size) { return p.rotation(copy_of(frequencies), size); })
         .def("rms_norm", [](P& p, int input, FloatVector weight, float epsilon) {
             return p.rms_norm(input, copy_of(weight), epsilon);
         })
-        .def("project", [](P& p, int input, const std::vector<Weights>& matrices) {
+        .def("layer_norm", [](P& p, int input, FloatVector weight, FloatVector bias, float epsilon) {
+            return p.layer_norm(input, copy_of(weight), copy_of(bias), epsilon);
+        })
+        .def("project", [](P& p, int input, const std::vector<Weights>& matrices, const std::string& activation) {
             std::vector<Linear> linears;
             for (const Weights& weights : matrices) linears.push_back(p.keep(weights));
-            return p.project(input, std::move(linears));
-        })
+            return p.project(input, std::move(linears), activation_named(activation));
+        }, "x"_a, "matrices"_a, "activation"_a = "identity")
         .def("gated", [](P& p, int input, const Weights& gate, const Weights& up, const std::string& activation) {
             return p.gated(input, p.keep(gate), p.keep(up), activation_named(activation));
         })
@@ -205,5 +220,8 @@ NB_MODULE(_kernels, module) {
         .def("select", &P::select)
         .def_prop_ro("page_bytes", &P::page_bytes)
         .def_prop_ro("slot_bytes", &P::slot_bytes)
-        .def("run", run, "result"_a, "tokens"_a, "sequences"_a, "selected"_a, "pool"_a.noconvert());
+        .def("retain", &P::retain)
+        .def("retained", [](P& p, int buffer) { return view_of(p, p.retained(buffer)); })
+        .def("run", run, "result"_a, "tokens"_a, "sequences"_a, "selected"_a, "pool"_a.noconvert(),
+             "inserts"_a = nb::tuple());
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace stoker {
 namespace {
@@ -15,7 +16,7 @@ int stride_for(int width) { return padded(width) + (padded(width) % 256 == 0 ? k
 
 int Program::add_buffer(int width, bool selected) {
     require(width > 0, "a buffer needs a width");
-    planned_results_.clear();
+    memory_assigned_ = false;
     buffers_.push_back({width, selected, operations_.size(), operations_.size()});
     return int(buffers_.size()) - 1;
 }
@@ -23,7 +24,7 @@ int Program::add_buffer(int width, bool selected) {
 const Program::Buffer& Program::use(int buffer) {
     require(buffer >= 0 && size_t(buffer) < buffers_.size(), "no such buffer");
     require(buffers_[buffer].first_use >= sections_.back(), "the buffer belongs to another section");
-    planned_results_.clear();
+    memory_assigned_ = false;
     buffers_[buffer].last_use = operations_.size();
     return buffers_[buffer];
 }
@@ -35,6 +36,28 @@ int Program::embed(const Matrix& table) {
         kernels_.embed(workers_, table, step.tokens.data(), rows(output));
     });
     return output;
+}
+
+int Program::zeros(int width) {
+    int output = add_buffer(width, false);
+    operations_.push_back([=, this](const Step&) {
+        std::fill_n(rows(output).data, size_t(rows(output).count) * rows(output).stride, 0.f);
+    });
+    return output;
+}
+
+int Program::insert(int buffer) {
+    require(!use(buffer).selected, "inserts need every row");
+    buffers_[buffer].takes_inserts = true;
+    operations_.push_back([=, this](const Step& step) {
+        Rows to = rows(buffer);
+        for (const Insert& from : step.inserts) {
+            for (size_t i = 0; i < size_t(from.count); ++i) {
+                std::copy_n(from.data + i * to.width, to.width, to.data + (from.first_row + i) * to.stride);
+            }
+        }
+    });
+    return buffer;
 }
 
 int Program::rotation(std::vector<float> frequencies, float magnitude) {
@@ -64,6 +87,17 @@ int Program::rms_norm(int input, std::vector<float> weight, float epsilon) {
     int output = add_buffer(in.width, in.selected);
     operations_.push_back([=, this](const Step&) {
         kernels_.rms_norm(workers_, rows(input), weight.data(), group, epsilon, rows(output));
+    });
+    return output;
+}
+
+int Program::layer_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon) {
+    Buffer in = use(input);
+    require(weight.size() == size_t(in.width) && bias.size() == weight.size(), "a norm's weight does not match its input");
+    weight.resize(padded(in.width)), bias.resize(padded(in.width));
+    int output = add_buffer(in.width, in.selected);
+    operations_.push_back([=, this](const Step&) {
+        kernels_.layer_norm(workers_, rows(input), weight.data(), bias.data(), epsilon, rows(output));
     });
     return output;
 }
@@ -106,7 +140,8 @@ int Program::join(std::vector<Columns> parts) {
     return output;
 }
 
-void Program::add_projections(int input, std::vector<Linear> linears, std::vector<int> outputs, Combine combine) {
+void Program::add_projections(int input, std::vector<Linear> linears, std::vector<int> outputs, Combine combine,
+                              Activation activation) {
     Buffer in = use(input);
     require(!linears.empty(), "nothing to project with");
     for (size_t i = 0; i < linears.size(); ++i) {
@@ -121,16 +156,17 @@ void Program::add_projections(int input, std::vector<Linear> linears, std::vecto
     operations_.push_back([=, this, projections = std::vector<Projection>(linears.size())](const Step&) mutable {
         for (size_t i = 0; i < linears.size(); ++i) {
             auto& [weights, bias] = linears[i];
-            projections[i] = {weights, bias.empty() ? nullptr : bias.data(), rows(outputs[i])};
+            projections[i] = {weights, bias.empty() ? nullptr : bias.data(), rows(outputs[i]), activation};
         }
         kernels_.project(workers_, rows(input), projections.data(), int(projections.size()), combine);
     });
 }
 
-std::vector<int> Program::project(int input, std::vector<Linear> linears) {
+std::vector<int> Program::project(int input, std::vector<Linear> linears, Activation activation) {
+    require(activation != Activation::Sigmoid, "a projection's activation must map zero to zero");
     std::vector<int> outputs;
     for (const Linear& linear : linears) outputs.push_back(add_buffer(linear.weights.rows, use(input).selected));
-    add_projections(input, std::move(linears), outputs, Combine::Store);
+    add_projections(input, std::move(linears), outputs, Combine::Store, activation);
     return outputs;
 }
 
@@ -176,14 +212,26 @@ void Program::assign_memory() {
         Buffer& buffer = buffers_[i];
         auto reusable = std::find_if(holders.begin(), holders.end(), [&](size_t holder) {
             const Buffer& old = buffers_[holder];
-            return std::ranges::count(planned_results_, int(holder)) == 0 && old.last_use < buffer.first_use &&
-                   old.width == buffer.width && old.selected == buffer.selected;
+            return !old.retained && old.last_use < buffer.first_use && old.width == buffer.width &&
+                   old.selected == buffer.selected;
         });
+        buffer.rows = {};
         buffer.memory = reusable - holders.begin();
         if (reusable == holders.end()) holders.push_back(i);
         holders[buffer.memory] = i;
     }
     memory_ = std::vector<AlignedMemory>(holders.size());
+    memory_assigned_ = true;
+}
+
+void Program::retain(int buffer) {
+    require(buffer >= 0 && size_t(buffer) < buffers_.size(), "no such buffer");
+    if (!buffers_[buffer].retained) buffers_[buffer].retained = true, memory_assigned_ = false;
+}
+
+Rows Program::retained(int buffer) const {
+    require(buffer >= 0 && size_t(buffer) < buffers_.size() && buffers_[buffer].retained, "the buffer is not retained");
+    return rows(buffer);
 }
 
 void Program::check(const Step& step) const {
@@ -210,27 +258,46 @@ void Program::check(const Step& step) const {
     require(total == step.tokens.size(), "the sequences do not add up to the tokens");
 }
 
-Rows Program::run(const Step& step, int result) {
-    require(result >= 0 && size_t(result) < buffers_.size(), "no such buffer");
-    check(step);
-    if (std::ranges::count(planned_results_, result) == 0) {
-        planned_results_.push_back(result);
-        assign_memory();
+void Program::lay_out_spans(const Step& step) {
+    spans_.clear();
+    horizons_.resize(step.tokens.size());
+    auto insert = step.inserts.begin();
+    int first_row = 0;
+    for (const auto& [count, position, pages, slot, settled, settling] : step.sequences) {
+        Span span{first_row, count, position, pages.data(), slot.data(), settled, settling};
+        int32_t* horizons = horizons_.data() + first_row;
+        for (int taken = 0; insert != step.inserts.end() && insert->first_row < first_row + count; ++insert) {
+            require(insert->first_row >= first_row + taken && insert->count <= first_row + count - insert->first_row,
+                    "inserts must be in order, each within one sequence");
+            taken = insert->first_row - first_row + insert->count;
+            if (!insert->joint) continue;
+            if (!span.horizons) std::iota(horizons, horizons + count, position), span.horizons = horizons;
+            std::fill_n(horizons + taken - insert->count, insert->count, position + taken - 1);
+        }
+        spans_.push_back(span);
+        first_row += count;
     }
+    require(insert == step.inserts.end(), "an insert is outside the step");
+}
+
+Rows Program::run(const Step& step, int result) {
+    retain(result);
+    check(step);
+    lay_out_spans(step);
+    if (!memory_assigned_) assign_memory();
     auto next_section = std::ranges::upper_bound(sections_, buffers_[result].first_use);
     size_t begin = next_section[-1], end = next_section == sections_.end() ? operations_.size() : *next_section;
+    bool inserts_taken = step.inserts.empty();
     for (Buffer& buffer : buffers_) {
         if (buffer.first_use < begin || buffer.first_use >= end) continue;
         int count = int(buffer.selected ? step.selected.size() : step.tokens.size()), stride = stride_for(buffer.width);
         void* data = memory_[buffer.memory].reserve(size_t(count) * stride * sizeof(float));
         buffer.rows = {static_cast<float*>(data), count, buffer.width, stride};
+        if (!buffer.takes_inserts) continue;
+        for (const Insert& insert : step.inserts) require(insert.width == buffer.width, "an insert has the wrong width");
+        inserts_taken = true;
     }
-    spans_.clear();
-    int first_row = 0;
-    for (const auto& [count, position, pages, slot, settled, settling] : step.sequences) {
-        spans_.push_back({first_row, count, position, pages.data(), slot.data(), settled, settling});
-        first_row += count;
-    }
+    require(inserts_taken, "the program takes no inserts");
     for (size_t i = begin; i < end; ++i) operations_[i](step);
     workers_.rest();
     return rows(result);

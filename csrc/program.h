@@ -49,11 +49,19 @@ inline void require(bool condition, const char* message) {
 constexpr int kNoBuffer = -1;
 constexpr int kMaxWindowedSpan = 256;  // what a ring holds beyond its window
 
+// Rows that a step brings along, for consecutive tokens of one sequence.
+struct Insert {
+    int first_row, count, width;
+    const float* data;
+    bool joint;  // their tokens attend to each other in both directions
+};
+
 struct Step {
     std::span<const int32_t> tokens;
     std::vector<Sequence> sequences;  // their counts add up to the tokens
     std::span<const int32_t> selected;
     KvPool pool;
+    std::vector<Insert> inserts;  // in order
 };
 
 class Program {
@@ -63,11 +71,14 @@ public:
 
     // Each operation returns the buffer or buffers that hold its result.
     int embed(const Matrix& table);
+    int zeros(int width);
+    int insert(int buffer);  // in place: the step's inserts replace their rows
     int rotation(std::vector<float> frequencies, float magnitude);
     int rms_norm(int input, std::vector<float> weight, float epsilon);  // each run of as many columns as weights
+    int layer_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon);
     int pointwise(int input, float before, Activation activation, float after, int factors, int terms);
     int join(std::vector<Columns> parts);
-    std::vector<int> project(int input, std::vector<Linear> linears);
+    std::vector<int> project(int input, std::vector<Linear> linears, Activation activation);
     int gated(int input, Linear gate, Linear up, Activation activation);
     int add_projection(int residual, int input, Linear linear);  // in place
     int mix(int input, int scores, Experts experts);
@@ -91,6 +102,10 @@ public:
     // Runs the section that makes buffer `result`. Its rows are valid until the next run.
     Rows run(const Step& step, int result);
 
+    // No later buffer takes the memory of one that is retained, so its rows can be read until its section runs again.
+    void retain(int buffer);
+    Rows retained(int buffer) const;
+
 private:
     struct Buffer {
         int width;
@@ -98,6 +113,7 @@ private:
         size_t first_use, last_use;
         size_t memory = 0;
         Rows rows{};
+        bool retained = false, takes_inserts = false;
     };
 
     struct RowLog {
@@ -108,9 +124,11 @@ private:
     size_t take_from_slot(size_t bytes);
     int add_buffer(int width, bool selected);
     const Buffer& use(int buffer);
-    void add_projections(int input, std::vector<Linear> linears, std::vector<int> outputs, Combine combine);
+    void add_projections(int input, std::vector<Linear> linears, std::vector<int> outputs, Combine combine,
+                         Activation activation = Activation::Identity);
     void assign_memory();
     void check(const Step& step) const;
+    void lay_out_spans(const Step& step);
     Rows rows(int buffer) const { return buffer == kNoBuffer ? Rows{} : buffers_[buffer].rows; }
 
     const Kernels& kernels_;
@@ -119,11 +137,12 @@ private:
     std::vector<Buffer> buffers_;
     std::vector<AlignedMemory> memory_;
     std::vector<Span> spans_;
+    std::vector<int32_t> horizons_;
     std::vector<size_t> sections_{0};
     std::vector<KvLayer> caches_;
     std::vector<RowLog> logs_;
     ExpertMixer mixer_;
-    std::vector<int> planned_results_;
+    bool memory_assigned_ = false;
     int vocabulary_ = 0;
     size_t page_bytes_ = 0, slot_bytes_ = 0;
 };

@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values, always as they were rounded for storage.
+// Attention over paged keys and values, always as they were rounded for storage. It is causal but for a span's horizons.
 //
 // Keys are cut into segments at fixed absolute positions. A query gets one softmax per segment, and its segments are
 // merged in order. That arithmetic is the same whether one thread walks all segments or several share them.
@@ -27,6 +27,7 @@ struct Queries {
 
     INLINE int position(int query) const { return span.position + query / group; }
     INLINE int first_key(int query) const { return first_seen(a, position(query)); }
+    INLINE int last_key(int query) const { return span.horizons ? span.horizons[query / group] : position(query); }
     INLINE float* in(const Rows& rows, int query) const {
         return row_of(rows, span.first_row + query / group) + (head * group + query % group) * a.cache.head_size;
     }
@@ -102,7 +103,7 @@ INLINE Softmax weigh(float* scores, int first, int begin, int end, int count) {
 // One segment for up to kAttentionRows queries. Calls done(query, softmax, weighted values) for those that see it.
 template <class Kv, class Done> void attend_segment(const Queries& q, int first, int rows, int segment, Done done) {
     const KvLayer& cache = q.a.cache;
-    int size = cache.head_size, start = segment * kSegment, remaining = q.position(first + rows - 1) + 1 - start;
+    int size = cache.head_size, start = segment * kSegment, remaining = q.last_key(first + rows - 1) + 1 - start;
     int first_page = greater(0, q.first_key(first) - start) / kPageTokens;
     if (remaining <= 0 || first_page >= kSegment / kPageTokens) return;
     int count = lesser(remaining, kSegment), page_count = divide_up(count, kPageTokens);
@@ -132,7 +133,7 @@ template <class Kv, class Done> void attend_segment(const Queries& q, int first,
 
     Softmax softmax[kAttentionRows];
     auto begin = [&](int r) { return greater(0, q.first_key(first + r) - start); };
-    auto end = [&](int r) { return lesser(q.position(first + r) + 1 - start, count); };
+    auto end = [&](int r) { return lesser(q.last_key(first + r) + 1 - start, count); };
     for (int r = 0; r < rows; ++r) softmax[r] = weigh(scores[r], first_page * kPageTokens, begin(r), end(r), count);
 
     for (int page = first_page; page < page_count; ++page) {
@@ -160,7 +161,7 @@ inline void merge(const Queries& q, int query, int segment, Softmax& running, So
         new_factor = exponential(splat(part.largest - largest))[0];
         running = {largest, running.total * old_factor + part.total * new_factor};
     }
-    if (segment == q.position(query) / kSegment) old_factor /= running.total, new_factor /= running.total;
+    if (segment == q.last_key(query) / kSegment) old_factor /= running.total, new_factor /= running.total;
     for (int i = 0; i < q.a.cache.head_size; i += kLanes) {
         Floats added = load(values + i) * new_factor;
         write(output + i, opens ? added : fma(load(output + i), splat(old_factor), added));
@@ -218,7 +219,7 @@ template <class Kv> void attend_with(Workers& workers, const Attention& a) {
         }
         int first = index * kTaskQueries, end = lesser(first + kTaskQueries, work.queries);
         Softmax running[kTaskQueries];
-        for (int segment = q.first_key(first) / kSegment; segment <= q.position(end - 1) / kSegment; ++segment) {
+        for (int segment = q.first_key(first) / kSegment; segment <= q.last_key(end - 1) / kSegment; ++segment) {
             attend_tiles(first, end, segment, [&](int query, Softmax softmax, const float* values) {
                 merge(q, query, segment, running[query - first], softmax, values);
             });
@@ -232,7 +233,7 @@ template <class Kv> void attend_with(Workers& workers, const Attention& a) {
             Queries q{a, *span, head, group};
             for (int query = 0; work.by_segments && query < work.queries; ++query) {
                 Softmax running{};
-                for (int segment = q.first_key(query) / kSegment; segment <= q.position(query) / kSegment; ++segment) {
+                for (int segment = q.first_key(query) / kSegment; segment <= q.last_key(query) / kSegment; ++segment) {
                     const float* part = part_at(head, first_part + query * work.segments + segment - work.first_segment);
                     merge(q, query, segment, running, read<Softmax>(part + size), part);
                 }

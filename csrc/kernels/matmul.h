@@ -86,6 +86,9 @@ inline void combine_strip(const Projection* projection, int strip, const TokenBl
     if (combine == Combine::Add) {
         return project_strip(*projection, strip, block, [](Floats old, Floats product) { return old + product; });
     }
+    if (Activation own = projection->activation; own != Activation::Identity) {
+        return project_strip(*projection, strip, block, [=](Floats, Floats product) { return activate(product, own); });
+    }
     project_strip(*projection, strip, block, [](Floats, Floats product) { return product; });
     if (!is_gated(combine)) return;
     Activation activation = combine == Combine::SwiGlu ? Activation::Silu : Activation::Gelu;

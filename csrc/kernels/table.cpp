@@ -7,8 +7,8 @@
 #include "rowwise.h"
 
 #define TABLE_NAMED(isa) \
-    extern const Kernels kernels_##isa = {#isa, kTileTokens, embed, rms_norm, pointwise, project, project_groups, \
-                                          attend, delta_net, encode}
+    extern const Kernels kernels_##isa = {#isa, kTileTokens, embed, rms_norm, layer_norm, pointwise, project, \
+                                          project_groups, attend, delta_net, encode}
 #define TABLE(isa) TABLE_NAMED(isa)
 
 namespace stoker {

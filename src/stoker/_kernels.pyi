@@ -11,7 +11,8 @@ PAGE_TOKENS: int
 MAX_TENTATIVE: int  # how many of its last tokens a sequence with a slot can take back
 MAX_WINDOWED_SPAN: int  # the most tokens that such a sequence can have in one step
 
-Activation: TypeAlias = Literal["identity", "silu", "gelu", "sigmoid", "tanh"]  # gelu in its tanh form
+# Plain gelu is the tanh form.
+Activation: TypeAlias = Literal["identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu"]
 
 def supported_isas() -> list[str]:
     """The instruction sets that this processor runs, best first."""
@@ -33,9 +34,13 @@ class Program:
 
     def __init__(self, device: Device) -> None: ...
     def embed(self, table: Weights, /) -> int: ...
+    def zeros(self, width: int, /) -> int: ...
+    def insert(self, x: int, /) -> int:
+        """In place: a run's `inserts` replace their rows."""
     def rotation(self, frequencies: NDArray[np.float32], magnitude: float, /) -> int: ...
     def rms_norm(self, x: int, weight: NDArray[np.float32], epsilon: float, /) -> int:
         """With fewer weights than columns, each head of that size is normalized on its own."""
+    def layer_norm(self, x: int, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, /) -> int: ...
     def pointwise(
         self,
         x: int,
@@ -48,7 +53,7 @@ class Program:
         """activation(before * x) * after * times + plus. An `x` of one column serves every column of `times`."""
     def join(self, parts: Sequence[tuple[int, int, int]], /) -> int:
         """Runs of columns side by side, each as (buffer, first column, count)."""
-    def project(self, x: int, matrices: Sequence[Weights], /) -> list[int]: ...
+    def project(self, x: int, matrices: Sequence[Weights], activation: Activation = "identity") -> list[int]: ...
     def gated(self, x: int, gate: Weights, up: Weights, activation: Activation, /) -> int: ...
     def add_projection(self, residual: int, x: int, weights: Weights, /) -> int:
         """In place."""
@@ -104,6 +109,9 @@ class Program:
     @property
     def slot_bytes(self) -> int:
         """What each sequence needs, zeroed at first, for the layers that cannot rewind."""
+    def retain(self, x: int, /) -> None:
+        """Keep a buffer's rows until its section runs again. A run retains its result; a new one voids all views."""
+    def retained(self, x: int, /) -> NDArray[np.float32]: ...
     def run(
         self,
         result: int,
@@ -111,9 +119,11 @@ class Program:
         sequences: Sequence[tuple[int, int, NDArray[np.int32], NDArray[np.uint8] | None, int, int]],
         selected: Sequence[int],
         pool: NDArray[np.uint8],
+        inserts: Sequence[tuple[int, NDArray[np.float32], bool]] = (),
     ) -> NDArray[np.float32]:
         """Runs the result's section. The result is a view, valid until the next run.
 
         Each sequence is (token count, first position, pages, slot, settled, settling). The slot's recurrent states
-        cover the tokens below `settled`, and afterwards those below `settling`.
+        cover the tokens below `settled`, and afterwards those below `settling`. Each insert is (first row, rows,
+        joint), in order and within one sequence. The tokens of a joint one attend to each other in both directions.
         """

@@ -155,9 +155,25 @@ def write_family(name, folder: Path, *, edit=None, **changes) -> Path:
     return folder
 
 
-class Tensors(dict):
+class Seeded(dict):
     """Values that bfloat16 and float16 both hold exactly. Each tensor's seed is its name."""
 
+    def add(self, name, shape, spread, mean=0.0):
+        random = np.random.RandomState(zlib.crc32(name.encode()))  # its stream is frozen across numpy versions
+        values = np.round((mean + spread * random.standard_normal(shape)) * 2**14) / 2**14
+        self[name] = (values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+    def linear(self, module, rows, columns, gain=1.0, bias=False):
+        self.add(f"{module}.weight", (rows, columns), gain / np.sqrt(columns))
+        if bias:
+            self.add(f"{module}.bias", rows, 0.3)
+
+    def layer_norm(self, module, size):
+        self.add(f"{module}.weight", size, 0.2, 1)
+        self.add(f"{module}.bias", size, 0.2)
+
+
+class Tensors(Seeded):
     def __init__(self, config):
         self.config, self.family, self.hidden = config, config["model_type"], config["hidden_size"]
         self.gemma, self.gemma4 = self.family.startswith("gemma"), self.family == "gemma4_text"
@@ -178,16 +194,6 @@ class Tensors(dict):
                 self.norm(f"mtp.{name}")
             self.linear("mtp.fc", hidden, 2 * hidden)
             self.layer("mtp.layers.0", FULL, 0)
-
-    def add(self, name, shape, spread, mean=0.0):
-        random = np.random.RandomState(zlib.crc32(name.encode()))  # its stream is frozen across numpy versions
-        values = np.round((mean + spread * random.standard_normal(shape)) * 2**14) / 2**14
-        self[name] = (values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
-
-    def linear(self, module, rows, columns, gain=1.0, bias=False):
-        self.add(f"{module}.weight", (rows, columns), gain / np.sqrt(columns))
-        if bias:
-            self.add(f"{module}.bias", rows, 0.3)
 
     def norm(self, module, size=None, mean=1.0):
         offset = self.qwen3_5 or self.family == "gemma3_text"

@@ -25,6 +25,14 @@ def shuffled_pages(tokens):
     return np.random.default_rng(0).permutation(-(-tokens // PAGE_TOKENS)).astype(np.int32)
 
 
+def horizons(count, joint):
+    """The last key that each query sees."""
+    last = np.arange(count, dtype=np.int32)
+    for tokens in joint:
+        last[tokens] = tokens[-1]
+    return last
+
+
 class Local:
     """Feeds arrays to a program as rows of float embeddings."""
 
@@ -45,18 +53,26 @@ class Local:
         normed = program.rms_norm(feed(program, x), norm, 1e-5)
         return _run(program, program.gated(normed, floats(gate), floats(up), "silu"), len(x))
 
-    def attention(self, q, k, v, frequencies, bits, chunks):
+    def encoder_feed_forward(self, up, x, weight, bias):
+        program = Program(self.device)
+        normed = program.layer_norm(feed(program, x), weight, bias, 1e-5)
+        return _run(program, program.project(normed, [floats(up)], "erf_gelu")[0], len(x))
+
+    def attention(self, q, k, v, frequencies, bits, chunks, joint=()):
+        """The tokens of each range in `joint` see each other. No chunk ends inside one."""
         count, _, size = q.shape
         program = Program(self.device)
         inputs = [feed(program, array.reshape(count, -1)) for array in (q, k, v)]
+        program.insert(program.zeros(1))
         cache = program.kv_cache(k.shape[1], size, bits)
         result = program.attend(cache, *inputs, program.rotation(frequencies, 1), size**-0.5)
         pages = shuffled_pages(count)
         pool = np.full((len(pages), program.page_bytes), 0xFF, np.uint8)  # NaN wherever nothing was written
-        outputs = [
-            program.run(result, range(start, end), [(end - start, start, pages, None, 0, 0)], [], pool).copy()
-            for start, end in itertools.pairwise(itertools.accumulate(chunks, initial=0))
-        ]
+        outputs = []
+        for start, end in itertools.pairwise(itertools.accumulate(chunks, initial=0)):
+            inserts = [(r.start - start, np.zeros((len(r), 1), np.float32), True) for r in joint if start <= r[0] < end]
+            sequence = (end - start, start, pages, None, 0, 0)
+            outputs.append(program.run(result, range(start, end), [sequence], [], pool, inserts).copy())
         return np.concatenate(outputs).reshape(q.shape)
 
 
@@ -92,10 +108,14 @@ class Emulated:
         arrays = [pack_rows(gate, "F32"), pack_rows(up, "F32"), padded(x, 1), padded(norm, 0)]
         return self._call(["feed_forward", *gate.shape], arrays, len(gate))
 
-    def attention(self, q, k, v, frequencies, bits, chunks):
+    def encoder_feed_forward(self, up, x, weight, bias):
+        arrays = [pack_rows(up, "F32"), padded(x, 1), padded(weight, 0), padded(bias, 0)]
+        return self._call(["encoder_feed_forward", *up.shape], arrays, len(up))
+
+    def attention(self, q, k, v, frequencies, bits, chunks, joint=()):
         count, heads, size = q.shape
         turned = angles(count, frequencies)
         rotation = np.concatenate([np.cos(turned), np.sin(turned)], axis=1)
         arrays = [padded(array.reshape(count, -1), 1) for array in (q, k, v, rotation)]
-        arrays += [shuffled_pages(count), np.array(chunks, np.int32)]
+        arrays += [shuffled_pages(count), np.array(chunks, np.int32), horizons(count, joint)]
         return self._call(["attention", heads, k.shape[1], size, bits], arrays, heads * size).reshape(q.shape)

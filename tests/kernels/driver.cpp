@@ -66,12 +66,21 @@ int main(int, char** arguments) {
                              {{up.data(), Format::F32, rows, columns}, nullptr, output.rows}};
         kernels.project(workers, normed.rows, both, 2, Combine::SwiGlu);
         output.print();
+    } else if (command == "encoder_feed_forward") {
+        int rows = number(0), columns = number(1);
+        auto up = next_array<uint8_t>();
+        Buffer input(next_array<float>(), columns), normed(input.rows.count, columns), output(input.rows.count, rows);
+        auto weight = next_array<float>(), bias = next_array<float>();
+        kernels.layer_norm(workers, input.rows, weight.data(), bias.data(), 1e-5f, normed.rows);
+        Projection projection{{up.data(), Format::F32, rows, columns}, nullptr, output.rows, Activation::ErfGelu};
+        kernels.project(workers, normed.rows, &projection, 1, Combine::Store);
+        output.print();
     } else {
         int heads = number(0), kv_heads = number(1), size = number(2), bits = number(3);
         Buffer q(next_array<float>(), heads * size), k(next_array<float>(), kv_heads * size);
         Buffer v(next_array<float>(), kv_heads * size), rotation(next_array<float>(), size);
         Buffer output(q.rows.count, heads * size);
-        auto pages = next_array<int32_t>(), chunks = next_array<int32_t>();
+        auto pages = next_array<int32_t>(), chunks = next_array<int32_t>(), horizons = next_array<int32_t>();
         size_t page_bytes = 2 * kv_heads * kv_half_bytes(size, bits);
         std::vector<uint8_t> pool(pages.size() * page_bytes, 0xff);
         int position = 0;
@@ -80,6 +89,7 @@ int main(int, char** arguments) {
                 return Rows{all.rows.data + position * all.rows.stride, count, all.rows.width, all.rows.stride};
             };
             Span span{0, count, position, pages.data()};
+            span.horizons = horizons.data() + position;
             KvLayer cache{pool.data(), page_bytes, kv_heads, size, bits};
             float scale = 1 / __builtin_sqrtf(float(size));
             kernels.attend(workers, {part(q), part(k), part(v), part(rotation), part(output), cache, scale, &span, 1});

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kernels.backends import angles
+from tests.kernels.backends import angles, horizons
 
 
 def rotated(x, frequencies):
@@ -18,11 +18,12 @@ def stored(x, bits):
     return np.rint(x / scales) * scales
 
 
-def reference(q, k, v, frequencies, bits, window=10**6):
+def reference(q, k, v, frequencies, bits, window=10**6, joint=()):
     group = q.shape[1] // k.shape[1]
     k, v = (np.repeat(stored(x, bits), group, axis=1).swapaxes(0, 1) for x in (rotated(k, frequencies), v))
     scores = rotated(q, frequencies).swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1])
-    scores = np.where(np.tri(len(q), dtype=bool) & ~np.tri(len(q), k=-window, dtype=bool), scores, -np.inf)
+    reached = np.arange(len(q)) <= horizons(len(q), joint)[:, None]
+    scores = np.where(reached & ~np.tri(len(q), k=-window, dtype=bool), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
 
@@ -43,6 +44,18 @@ def test_attention_matches_the_reference_however_it_is_chunked(backend, heads, k
 
     chunks = [1, 30, 2, 219, 3, 2, 1, 1, count - 264, 4, 1]
     np.testing.assert_array_equal(backend.attention(q, k, v, frequencies, bits, chunks), whole)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (2, 2)])
+def test_joint_tokens_see_each_other_in_both_directions(backend, heads, kv_heads):
+    random, joint = np.random.default_rng(heads), [range(3, 40), range(40, 42), range(253, 259), range(270, 530)]
+    q, k, v = (random.standard_normal((540, n, 32), np.float32) for n in (heads, kv_heads, kv_heads))
+    frequencies = (1e4 ** -np.linspace(0, 1, 16)).astype(np.float32)
+
+    whole = backend.attention(q, k, v, frequencies, 16, [540], joint)
+    np.testing.assert_allclose(whole, reference(q, k, v, frequencies, 16, joint=joint), atol=2e-3)
+    chunked = backend.attention(q, k, v, frequencies, 16, [3, 37, 212, 7, 1, 270, 10], joint)
+    np.testing.assert_array_equal(chunked, whole)
 
 
 def test_values_round_to_half_floats_and_never_to_infinity(backend):

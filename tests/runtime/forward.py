@@ -5,7 +5,7 @@ from stoker.runtimes.loading import load_runtime
 
 
 def load(path, **options):
-    return load_runtime(open_checkpoint(path), EngineOptions(**options))
+    return load_runtime(open_checkpoint(path), EngineOptions(**{"runtime": "native"} | options))
 
 
 def forward(runtime, tokens, state=None, start=0):

@@ -27,7 +27,6 @@ class Pooling:
     normalize: bool = False
     lower_case: bool = False  # of a text, before the tokenizer sees it
     prompt: str = ""  # what the checkpoint puts before every text
-    activation: Literal["identity", "sigmoid"] = "identity"  # what makes a cross-encoder's logit its score
 
 
 class _Module(msgspec.Struct):
@@ -41,8 +40,6 @@ class _Config(msgspec.Struct):
     max_position_embeddings: Size = 512
     pad_token_id: int = 1
     id2label: dict[str, Any] | None = None  # absent if there are two
-    sentence_transformers: dict[str, Any] = {}
-    sbert_ce_default_activation_function: str = "Sigmoid"
 
 
 class _Texts(msgspec.Struct):
@@ -75,7 +72,9 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
         "prompt": prompts.prompts.get(prompts.default_prompt_name or "") or "",
     }
     if "ForSequenceClassification" in str(checkpoint.config.get("architectures")) and kinds in ([], ["Transformer"]):
-        return Pooling(task="rerank", dimensions=1, activation=_activation(checkpoint, config), **common)
+        if len(config.id2label or ()) != 1:
+            raise ModelError(f"{checkpoint.config_file}: id2label must have one label, which is a reranker's score")
+        return Pooling(task="rerank", dimensions=1, **common)
     if modules and (kinds not in _PIPELINES or modules[0].path):
         raise ModelError(
             f"{folder / 'modules.json'}: the modules {', '.join(kinds)} are not supported; "
@@ -84,17 +83,6 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     modes = _read_modes(folder / modules[1].path / "config.json", common["prompt"]) if modules else ("mean",)
     dimensions = len(modes) * (config.dim or config.hidden_size)
     return Pooling(task="embed", dimensions=dimensions, modes=modes, normalize="Normalize" in kinds, **common)
-
-
-def _activation(checkpoint: Checkpoint, config: _Config) -> Literal["identity", "sigmoid"]:
-    if len(config.id2label or ()) != 1:
-        raise ModelError(f"{checkpoint.config_file}: id2label must have one label, which is a reranker's score")
-    newer = read_json(checkpoint.path / "config_sentence_transformers.json", required=False)
-    path = newer.get("activation_fn") or config.sentence_transformers.get("activation_fn")
-    name = str(path or config.sbert_ce_default_activation_function).rpartition(".")[2]
-    if name not in ("Identity", "Sigmoid"):
-        raise ModelError(f"{checkpoint.path}: the activation {name} is not supported; supported: Identity, Sigmoid")
-    return "sigmoid" if name == "Sigmoid" else "identity"
 
 
 def _read_modes(file: Path, prompt: str) -> tuple[Mode, ...]:

@@ -13,12 +13,25 @@ Config = TypeVar("Config", bound=DecoderConfig, covariant=True)
 
 
 class Blocks(Generic[Config]):
-    def __init__(self, config: Config, parameters: Parameters, program: Program, context: int, options: EngineOptions):
+    def __init__(
+        self,
+        config: Config,
+        parameters: Parameters,
+        program: Program,
+        context: int,
+        options: EngineOptions,
+        *,
+        headless: bool = False,
+    ) -> None:
+        """If `headless`, the output head is left out."""
         self.config = config
         self.parameters = parameters
         self.program = program
         self.context = context
         self.options = options
+        self.headless = headless
+        self.takes_inserts = True
+        self.hidden: int | None = None  # what the output head reads
         self.predicted: int | None = None  # the logits of a multi-token-prediction head, in a section of its own
         self.rope_facts: list[float] = []  # the frequencies and magnitudes, which can depend on the context
         self._rotations: dict[tuple[LayerType, int], int] = {}
@@ -30,12 +43,16 @@ class Blocks(Generic[Config]):
         self.program.begin_section()
         self._rotations.clear()
 
-    def embedding(self) -> int:
-        config = self.config
+    def embedding(self, scale: float = 1) -> int:
+        """With a step's inserts in their places, which are not scaled."""
+        config, linear = self.config, self.parameters.linear
         if self._tied:
-            return self.program.embed(self._head())
-        table = self.parameters.linear("model.embed_tokens", config.vocab_size, config.hidden_size, role="embedding")
-        return self.program.embed(table)
+            x = self.program.embed(self._head())
+        else:
+            x = self.program.embed(
+                linear("model.embed_tokens", config.vocab_size, config.hidden_size, role="embedding")
+            )
+        return self.program.insert(x if scale == 1 else self.program.pointwise(x, scale))
 
     def rotation(self, kind: LayerType, head_size: int) -> int:
         """Layers of one kind share it."""
@@ -71,6 +88,11 @@ class Blocks(Generic[Config]):
         return self.program.add_projection(x, mixed, output)
 
     def logits(self, normed: int) -> int:
+        if self.hidden is None:  # a prediction head comes later
+            self.hidden = normed
+        if self.headless:
+            self.parameters.ignore_module("lm_head")
+            return normed
         return self.program.project(normed, [self._head()])[0]
 
     def _head(self) -> Weights:

@@ -3,44 +3,49 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from stoker._kernels import PAGE_TOKENS, Device, Program, supported_isas
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.multimodal import VISION
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities
-from stoker.runtimes.native.architectures import ARCHITECTURES
+from stoker.runtimes.choice import UnsupportedError
+from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
 from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.packing import Packing
 from stoker.runtimes.native.pages import pages_for
 from stoker.runtimes.native.parameters import Parameters
-from stoker.runtimes.native.runtime import NativeRuntime, SlottedRuntime, page_size
-from stoker.runtimes.native.weight_cache import identify, packed_weights
+from stoker.runtimes.native.plan import Plan
+from stoker.runtimes.native.runtime import Decoder, NativeRuntime, SlottedRuntime, page_size
+from stoker.runtimes.native.tower import Tower
 
 log = logging.getLogger(__name__)
 
 
-def load_native(checkpoint: Checkpoint, options: EngineOptions) -> NativeRuntime | SlottedRuntime:
+def load_native(
+    checkpoint: Checkpoint, options: EngineOptions, *, headless: bool = False
+) -> NativeRuntime | SlottedRuntime:
+    """If `headless`, a step gives the hidden states in place of the logits."""
     if checkpoint.unsupported:
-        raise ModelError(f"{checkpoint.path}: {checkpoint.unsupported}")
+        raise UnsupportedError(f"{checkpoint.path}: {checkpoint.unsupported}")
     model_type = str(checkpoint.config.get("model_type"))
     if model_type not in ARCHITECTURES:
-        raise ModelError(
+        raise UnsupportedError(
             f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
-            f"supported: {', '.join(ARCHITECTURES)}"
+            f"supported: {', '.join(ARCHITECTURES)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
     if options.weights and checkpoint.format == "gguf":
         raise ModelError(f"{checkpoint.path}: the weights option is for safetensors; a GGUF file runs as it is stored")
     schema, describe = ARCHITECTURES[model_type]
-    config = checkpoint.settings(schema)
+    with _blaming_the_model():
+        config = checkpoint.settings(schema)
     context = options.context or config.max_position_embeddings
     if context > (longest := config.longest_context):
         raise ModelError(f"{checkpoint.config_file}: context {context} is more than the model's {longest} tokens")
@@ -48,45 +53,39 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions) -> NativeRuntime
     isa, threads = chosen_isa(), options.threads or default_threads()
     device = Device(isa, threads)
 
-    def build(packed: Callable[[Packing], NDArray[np.uint8]]) -> tuple[Blocks[Any], int]:
-        parameters = Parameters(checkpoint, options.weights or "q8", config.norm_offset, packed)
-        blocks = Blocks(config, parameters, Program(device), context, options)
-        try:
-            logits = describe(blocks)
-        except ValueError as error:
-            raise ModelError(f"{checkpoint.config_file}: unsupported model configuration: {error}") from None
-        parameters.check_all_used()
-        return blocks, logits
+    def lay_out(parameters: Parameters, program: Program) -> tuple[Blocks[Any], Decoder]:
+        blocks = Blocks(config, parameters, program, context, options, headless=headless)
+        logits = describe(blocks)
+        parameters.ignore_module(VISION)
+        assert blocks.hidden is not None
+        return blocks, Decoder(program, blocks.hidden if headless else logits, blocks.hidden, blocks.predicted)
 
-    # A dry run over untouched memory finds what to pack, and every mistake, before the slow part.
-    blocks, _ = build(lambda packing: np.empty(packing.size, np.uint8))
-    program, packings = blocks.program, list(blocks.parameters.packings)
-    weight_bytes = sum(packing.size for packing in packings)
-    pages, tokens = _count_pages(options, program, weight_bytes)
+    with _blaming_the_model():
+        plan = Plan(checkpoint, device, lay_out, options.weights, config.norm_offset)
+    weight_bytes = plan.weight_bytes
+    pages, tokens = _count_pages(options, plan.sketch[0].program, weight_bytes)
     if tokens < context:  # the layers stay as they are, so that no bit depends on the free memory
         message = "KV memory holds %d tokens, so the context is lowered from %d for %s"
         log.warning(message, tokens, context, checkpoint.path)
-    blocks, logits = build(packed_weights(packings, device).__getitem__)
-    program = blocks.program
+    blocks, decoder = plan.build()
+    program, tower = blocks.program, _find_tower(checkpoint, device, options, config.hidden_size)
 
     layout = (program.page_bytes, program.slot_bytes, options.kv_bits)
-    fingerprint = _fingerprint(identify(packings), config, blocks.rope_facts, isa, layout)
+    fingerprint = _fingerprint(plan.identity, tower and tower.identity, config, blocks.rope_facts, isa, layout)
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
         context=min(context, tokens),
         memory=pages * page_size(program),
         block_tokens=PAGE_TOKENS,
         rewinds=True,
+        hidden_size=config.hidden_size if blocks.takes_inserts else 0,
+        vision=tower.vision if tower else None,
         fingerprint=fingerprint,
         runtime="native",
         exact=True,
     )
     try:
-        runtime = (
-            SlottedRuntime(program, logits, pages, capabilities, blocks.predicted)
-            if program.slot_bytes
-            else NativeRuntime(program, logits, pages, capabilities)
-        )
+        runtime = (SlottedRuntime if program.slot_bytes else NativeRuntime)(decoder, tower, pages, capabilities)
     except (OSError, OverflowError):
         raise ModelError(f"kv_memory {format_size(capabilities.memory)} is more than this machine has") from None
     log.info(
@@ -94,6 +93,24 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions) -> NativeRuntime
         *(isa, threads, format_size(weight_bytes), capabilities.context, format_size(runtime.memory.size), tokens),
     )
     return runtime
+
+
+@contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    """No option would mend these mistakes, but another runtime might."""
+    try:
+        yield
+    except ModelError as error:
+        raise UnsupportedError(str(error)) from None
+
+
+def _find_tower(checkpoint: Checkpoint, device: Device, options: EngineOptions, width: int) -> Tower | None:
+    """The text model is of use without it."""
+    try:
+        return Tower(checkpoint, device, options.weights, width) if VISION in checkpoint.config else None
+    except ModelError as error:
+        log.warning("The model takes no images, because its vision tower cannot be loaded: %s", error)
+        return None
 
 
 def _fingerprint(*facts: object) -> str:

@@ -41,10 +41,15 @@ class Packing:
     paired_head_size: int = 0  # if set, rows are heads of this size whose rotary pairs lie side by side
     input_norm: Tensor | None = None  # its weights tell a quantizer which columns carry large activations
     norm_offset: float = 0  # what the model adds to those weights
+    transposed: bool = False  # the tensor, of floats, holds the matrix column by column
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape[::-1] if self.transposed else self.tensor.shape
 
     @property
     def size(self) -> int:
-        rows, columns = self.tensor.shape
+        rows, columns = self.shape
         block = BLOCKS[self.format]
         return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
 
@@ -52,12 +57,12 @@ class Packing:
 def pack(packing: Packing, device: Device) -> Iterator[NDArray[np.uint8]]:
     """The packed bytes, in pieces small enough that packing needs little memory."""
     tensor = packing.tensor
-    count, columns = tensor.shape
+    count, columns = packing.shape
     unit = STRIP_ROWS * (packing.paired_head_size or 1)
     batch = max(1, _BATCH_VALUES // (columns * unit)) * unit
     importance = _importance(packing.input_norm, packing.norm_offset, columns)
     for start in range(0, count, batch):
-        rows = tensor.rows(start, min(start + batch, count))
+        rows = _read_rows(packing, start, min(start + batch, count))
         if packing.paired_head_size:
             rows = split_rotary_pairs(rows, packing.paired_head_size)
         if padding := -len(rows) % STRIP_ROWS:
@@ -71,6 +76,13 @@ def pack(packing: Packing, device: Device) -> Iterator[NDArray[np.uint8]]:
             packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
             device.encode(to_floats(rows, tensor.type), importance, packing.format, packed)
             yield packed
+
+
+def _read_rows(packing: Packing, start: int, stop: int) -> NDArray[np.uint8]:
+    if not packing.transposed:
+        return packing.tensor.rows(start, stop)
+    elements = packing.tensor.rows().view(f"u{BLOCKS[packing.tensor.type].size}")
+    return np.ascontiguousarray(elements[:, start:stop].T).view(np.uint8)
 
 
 def split_rotary_pairs(rows: NDArray[Element], head_size: int) -> NDArray[Element]:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors as an architecture asks for them: by name, with their shapes checked."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -61,6 +62,16 @@ class Parameters:
             bias = split_rotary_pairs(bias, paired_head_size)
         return self._matrix(tensor, role, norm, paired_head_size, bias)
 
+    def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Weights:
+        """One whose windows do not overlap, as a matrix over each window's values."""
+        tensor = replace(self._tensor(f"{module}.weight", rows, *kernel), shape=(rows, math.prod(kernel)))
+        return self._matrix(tensor, "unrounded", bias=self.vector(f"{module}.bias", rows))
+
+    def transposed(self, name: str, rows: int, columns: int) -> Weights:
+        """A matrix that is stored column by column. It keeps its type."""
+        tensor = self._tensor(name, columns, rows)
+        return self._weights_of(Packing(tensor, tensor.type, transposed=True))
+
     def fused(self, module: str, parts: Sequence[tuple[int, Role]], columns: int, *, norm: str = "") -> list[Weights]:
         """The matrices that one module holds below each other, each given as (rows, role)."""
         *starts, total = itertools.accumulate((rows for rows, _ in parts), initial=0)
@@ -112,13 +123,16 @@ class Parameters:
         paired_head_size: int = 0,
         bias: NDArray[np.float32] | None = None,
     ) -> Weights:
-        rows, columns = tensor.shape
         if self._is_gguf:
             packing = Packing(tensor, tensor.type, paired_head_size)
         else:
-            input_norm = self._tensor(f"{norm}.weight", columns) if norm else None
+            input_norm = self._tensor(f"{norm}.weight", tensor.shape[1]) if norm else None
             format = choose_format(self._weights, role, tensor)
             packing = Packing(tensor, format, paired_head_size, input_norm, self._norm_offset)
+        return self._weights_of(packing, bias)
+
+    def _weights_of(self, packing: Packing, bias: NDArray[np.float32] | None = None) -> Weights:
+        rows, columns = packing.shape
         self.packings[packing] = None
         return Weights(self._packed(packing), packing.format, rows, columns, bias)
 

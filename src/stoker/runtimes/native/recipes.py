@@ -4,7 +4,7 @@ from typing import Literal
 
 from stoker.models.tensors import BLOCKS, Tensor
 
-Role = Literal["embedding", "head", "value", "down", "router", "other"]
+Role = Literal["embedding", "head", "value", "down", "router", "unrounded", "other"]
 
 # In order of preference: the first whose blocks divide a row is used. Errors in the head, the values and the
 # feed-forward output hurt most, so q4 spends more bits there.
@@ -16,7 +16,7 @@ _RECIPES: dict[str, dict[Role, tuple[str, ...]]] = {
 
 
 def choose_format(weights: str, role: Role, tensor: Tensor) -> str:
-    if role == "router":  # small matrices, whose errors would change choices
+    if role in ("router", "unrounded"):  # small matrices, whose errors would change choices or reach every value
         return tensor.type
     recipe = _RECIPES[weights]
     fitting = (name for name in recipe.get(role, recipe["other"]) if tensor.shape[1] % BLOCKS[name].values == 0)

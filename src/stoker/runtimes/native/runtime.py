@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from stoker._kernels import MAX_TENTATIVE, MAX_WINDOWED_SPAN, Program
 from stoker.runtimes.base import Capabilities, Span, State
 from stoker.runtimes.native.pages import PagePool
 from stoker.runtimes.native.slots import SlottedPool
+from stoker.runtimes.native.tower import Tower
 
 _SMALLEST_PAGE = 1 << 16  # where every layer has a window, pages only count tokens
 
@@ -18,61 +20,88 @@ def page_size(program: Program) -> int:
     return program.page_bytes or _SMALLEST_PAGE
 
 
-def _pack(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
-    """All tokens, and the rows that need logits."""
-    tokens: list[int] = []
-    selected: list[int] = []
-    for span in spans:
-        tokens += span.tokens
-        selected += range(len(tokens) - span.logit_rows, len(tokens))
-    return tokens, selected
+class Decoder(NamedTuple):
+    """A program, and the buffers that hold its results."""
+
+    program: Program
+    logits: int
+    hidden: int
+    predicted: int | None  # the logits of a multi-token-prediction head
 
 
-class NativeRuntime(PagePool):
-    def __init__(self, program: Program, logits: int, pages: int, capabilities: Capabilities) -> None:
-        super().__init__(pages, page_size(program))
-        self._program = program
-        self._logits = logits
+_Sequence = tuple[int, int, NDArray[np.int32], NDArray[np.uint8] | None, int, int]
+
+
+class _Running:
+    """What does not depend on how states are kept."""
+
+    memory: NDArray[np.uint8]
+
+    def _adopt(self, decoder: Decoder, tower: Tower | None) -> None:
+        self._decoder, self._tower = decoder, tower
+        for result in (decoder.logits, decoder.hidden, decoder.predicted):
+            if result is not None:
+                decoder.program.retain(result)
+
+    def hidden_states(self) -> NDArray[np.float32]:
+        return self._decoder.program.retained(self._decoder.hidden)
+
+    def view(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
+        assert self._tower
+        return self._tower.view(tile)
+
+    def _run(self, spans: Sequence[Span], sequences: Sequence[_Sequence]) -> NDArray[np.float32]:
+        tokens: list[int] = []
+        selected: list[int] = []
+        inserts = []
+        for span in spans:
+            for first, rows, joint in span.inserts:
+                if not 0 <= first <= len(span.tokens) - len(rows):
+                    raise ValueError("an insert is outside its span")
+                inserts.append((len(tokens) + first, rows, joint))
+            tokens += span.tokens
+            selected += range(len(tokens) - span.logit_rows, len(tokens))
+        inserts.sort(key=lambda insert: insert[0])
+        return self._decoder.program.run(self._decoder.logits, tokens, sequences, selected, self.memory, inserts)
+
+
+class NativeRuntime(PagePool, _Running):
+    def __init__(self, decoder: Decoder, tower: Tower | None, pages: int, capabilities: Capabilities) -> None:
+        super().__init__(pages, page_size(decoder.program))
+        self._adopt(decoder, tower)
         self.capabilities = capabilities
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        tokens, selected = _pack(spans)
-        sequences = [(len(span.tokens), span.state.length, span.state.table, None, 0, 0) for span in spans]
-        logits = self._program.run(self._logits, tokens, sequences, selected, self.memory)
+        logits = self._run(spans, [(len(s.tokens), s.state.length, s.state.table, None, 0, 0) for s in spans])
         for span in spans:
             span.state.length += len(span.tokens)
         return logits
 
 
-class SlottedRuntime(SlottedPool):
-    def __init__(
-        self, program: Program, logits: int, pages: int, capabilities: Capabilities, predicted: int | None = None
-    ) -> None:
-        """`predicted` is the buffer with the logits of a multi-token-prediction head."""
-        super().__init__(pages, page_size(program), program.slot_bytes)
-        self._program = program
-        self._logits = logits
-        self._predicted = predicted
+class SlottedRuntime(SlottedPool, _Running):
+    def __init__(self, decoder: Decoder, tower: Tower | None, pages: int, capabilities: Capabilities) -> None:
+        super().__init__(pages, page_size(decoder.program), decoder.program.slot_bytes)
+        self._adopt(decoder, tower)
         self.capabilities = replace(
             capabilities,
             rewinds=False,
             longest_span=MAX_WINDOWED_SPAN,
             longest_draft=MAX_TENTATIVE,
-            predicts=predicted is not None,
+            predicts=decoder.predicted is not None,
         )
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        tokens, selected = _pack(spans)
         sequences = []
         for state, own, _, tentative, _ in spans:
             slot, end = state.slot, state.length + len(own)
             settling = slot.final if tentative == len(own) else end - tentative
             sequences.append((len(own), state.length, state.table, slot.memory.data, slot.settled, settling))
             state.length, slot.settled, slot.final = end, settling, settling
-        return self._program.run(self._logits, tokens, sequences, selected, self.memory)
+        return self._run(spans, sequences)
 
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
-        assert self._predicted is not None
+        program, predicted = self._decoder.program, self._decoder.predicted
+        assert predicted is not None
         # The head has no recurrent layer, so it settles nothing. What it writes lies beyond the state's length.
         sequences = [(1, at := s.length + ahead, s.table, s.slot.memory.data, at, at) for s in states]
-        return self._program.run(self._predicted, tokens, sequences, range(len(tokens)), self.memory)
+        return program.run(predicted, tokens, sequences, range(len(tokens)), self.memory)

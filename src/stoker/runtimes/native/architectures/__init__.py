@@ -1,9 +1,11 @@
-"""One module per family, with its `Config` and a `describe` that lays out the layers and returns the logits."""
+"""One module per family, with its `Config`. A decoder's has a `describe` that lays out the layers up to the logits."""
 
 from collections.abc import Callable
 from typing import Any
 
 from stoker.runtimes.native.architectures import (
+    bert,
+    distilbert,
     gemma3,
     gemma4,
     llama,
@@ -14,6 +16,8 @@ from stoker.runtimes.native.architectures import (
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    roberta,
+    siglip,
     smollm3,
 )
 from stoker.runtimes.native.blocks import Blocks
@@ -31,4 +35,15 @@ ARCHITECTURES: dict[str, tuple[type[DecoderConfig], Callable[[Blocks[Any]], int]
     "gemma4_text": (gemma4.Config, gemma4.describe),
     "qwen3_5_text": (qwen3_5.Config, qwen3_5.describe),
     "qwen3_5_moe_text": (qwen3_5_moe.Config, qwen3_5_moe.describe),
+}
+ENCODERS: dict[str, type[bert.Config]] = {
+    "bert": bert.Config,
+    "distilbert": distilbert.Config,
+    "roberta": roberta.Config,
+    "xlm-roberta": roberta.Config,
+}
+TOWERS: dict[str, type[siglip.Config]] = {
+    "gemma3": siglip.Gemma3Config,
+    "idefics3": siglip.Idefics3Config,
+    "smolvlm": siglip.Idefics3Config,
 }

@@ -69,7 +69,7 @@ def describe(blocks: Blocks[Config]) -> int:
 
 
 def scaled_embedding(blocks: Blocks[GemmaConfig]) -> int:
-    return blocks.program.pointwise(blocks.embedding(), blocks.config.hidden_size**0.5)
+    return blocks.embedding(blocks.config.hidden_size**0.5)
 
 
 def add_normed(blocks: Blocks[GemmaConfig], x: int, update: int, norm: str) -> int:

@@ -58,6 +58,7 @@ class Config(gemma3.GemmaConfig, kw_only=True):
 def describe(blocks: Blocks[Config]) -> int:
     config, program = blocks.config, blocks.program
     x, width = gemma3.scaled_embedding(blocks), config.hidden_size_per_layer_input
+    blocks.takes_inserts = not width  # those inputs come from a token's id, which an inserted row lacks
     inputs = _per_layer_inputs(blocks, x) if width else None
     caches: dict[LayerType, int] = {}  # the last of each kind, which the sharing layers read
     for index in range(config.num_hidden_layers):

@@ -1,0 +1,89 @@
+"""Rewrite the expected values for inserts, vision towers and poolers. Needs torch and sentence-transformers.
+
+Run from the project's root: python -m scripts.write_expected_encoders
+"""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Pooling
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
+
+from tests.families import encoder_oracle as oracle
+from tests.families import pooling, seeing, tiny
+
+Values = Iterator[tuple[str, torch.Tensor]]
+
+
+def load(kind: type, model: str | Path) -> torch.nn.Module:
+    loaded, report = kind.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
+    if report["missing_keys"]:
+        raise ValueError(f"{model} lacks {report['missing_keys']}")
+    return loaded
+
+
+def inserts(root: Path) -> Values:
+    for family in tiny.FAMILIES:
+        if tiny.text_config(family).get("hidden_size_per_layer_input"):
+            continue
+        model = AutoModelForCausalLM.from_pretrained(tiny.write_family(family, root / family), dtype=torch.float32)
+        rows = model.get_input_embeddings()(torch.tensor([oracle.INSERT_TOKENS]))
+        given = torch.from_numpy(oracle.inserted_rows(rows.shape[-1]))
+        rows[0, oracle.INSERT_AT : oracle.INSERT_AT + len(given)] = given
+        hidden = model.get_decoder()(inputs_embeds=rows).last_hidden_state
+        yield f"inserts.{family}", hidden[0, oracle.INSERT_POSITIONS, : oracle.COLUMNS]
+
+
+def towers(root: Path) -> Values:
+    for family, write in seeing.WRITERS.items():
+        model = load(AutoModelForImageTextToText, write(root / f"seeing_{family}"))
+        tokens, tiles = oracle.picture_prompt(family)
+        ids, pixels = torch.tensor([tokens]), torch.from_numpy(tiles)
+        marked = {"token_type_ids": (ids == oracle.SEEING[family][2]).long()} if family == "gemma3" else {}
+        pixels = pixels if marked else pixels[None]
+        logits = model(ids, pixel_values=pixels, **marked).logits
+        yield f"{family}.logits", logits[0, oracle.PICTURE_POSITIONS, : oracle.COLUMNS]
+        yield f"{family}.rows", model.get_image_features(pixels).pooler_output[0][:, : oracle.COLUMNS]
+    real = load(AutoModelForImageTextToText, oracle.REAL_VIEWER)
+    rows = real.get_image_features(torch.from_numpy(oracle.drawn_tile())[None, None]).pooler_output
+    yield oracle.REAL_VIEWER, rows[0][::4].half()
+
+
+def tiny_poolers(root: Path) -> Values:
+    for variant, (family, settings) in pooling.VARIANTS.items():
+        folder, vectors = pooling.write_pooler(variant, root / variant), []
+        model = load(AutoModel if settings else AutoModelForSequenceClassification, folder)
+        for tokens, second in pooling.inputs_of(variant):
+            ids = torch.tensor([tokens])
+            marks = {"token_type_ids": (torch.arange(len(tokens)) >= second)[None].long()}
+            output = model(ids, **marks if second and family == "bert" else {})
+            if not settings:
+                vectors.append(output.logits[0])
+                continue
+            features = {"token_embeddings": output.last_hidden_state, "attention_mask": torch.ones_like(ids)}
+            vector = Pooling.load(str(folder / "1_Pooling"))(features)["sentence_embedding"][0]
+            vectors.append(vector / vector.norm() if settings.get("normalize", True) else vector)
+        yield variant, torch.stack(vectors)
+
+
+def real_poolers() -> Values:
+    for name in oracle.EMBEDDERS:
+        yield name, SentenceTransformer(name).encode(oracle.PASSAGES, convert_to_tensor=True).half()
+    pairs = [(oracle.QUERY, passage) for passage in oracle.PASSAGES]
+    yield oracle.RERANKER, CrossEncoder(oracle.RERANKER).predict(pairs, convert_to_tensor=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
+        root = Path(temporary)
+        found = [*inserts(root), *towers(root), *tiny_poolers(root), *real_poolers()]
+    np.savez_compressed(oracle.EXPECTED, **{name.replace("/", "--"): values.numpy() for name, values in found})

@@ -1,0 +1,46 @@
+"""Loading a model that embeds or reranks."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.pooling import Mode, Pooling, read_pooling
+from stoker.options import EngineOptions
+from stoker.runtimes.base import Pooler, PoolInput
+from stoker.runtimes.native.architectures import ENCODERS
+from stoker.runtimes.native.readers import DecoderReader, EncoderReader
+
+_POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
+    "cls": lambda rows: rows[0],
+    "max": lambda rows: rows.max(axis=0),
+    "mean": lambda rows: rows.mean(axis=0),
+    "lasttoken": lambda rows: rows[-1],
+}
+
+
+def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
+    if (pooling := read_pooling(checkpoint)) is None:
+        raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
+    if options.runtime not in ("auto", "native") or checkpoint.format != "safetensors":
+        raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs safetensors and the native runtime")
+    reader = EncoderReader if str(checkpoint.config.get("model_type")) in ENCODERS else DecoderReader
+    return _Pooler(reader(checkpoint, options, pooling), pooling)
+
+
+class _Pooler:
+    def __init__(self, reader: EncoderReader | DecoderReader, pooling: Pooling) -> None:
+        self._reader, self._pooling = reader, pooling
+        self.capabilities, self.task = reader.capabilities, pooling.task
+
+    def pool(self, inputs: Sequence[PoolInput]) -> NDArray[np.float32]:
+        if not all(0 < len(text.tokens) <= self.capabilities.context for text in inputs):
+            raise ValueError(f"an input must have 1 to {self.capabilities.context} tokens")
+        vectors = np.empty((len(inputs), self._pooling.dimensions), np.float32)
+        for vector, rows in zip(vectors, self._reader.read(inputs), strict=True):
+            vector[:] = np.concatenate([_POOLS[mode](rows) for mode in self._pooling.modes])
+            if self._pooling.normalize:
+                vector /= max(np.sqrt(np.square(vector).sum()), 1e-12)
+        return vectors
