@@ -256,7 +256,7 @@ class Supervisor:
             process = self._children[peer.rank].process if self._children else None
             if not loads[peer]:
                 peer.watchdog.silent_checks = 0
-            elif peer.watchdog.finds_hang(process and process.pid):
+            elif peer.watchdog.finds_hang(process.pid if process else None):
                 log.error("Engine %d of %s hangs", peer.rank, self.model.name)
                 if process:
                     process.kill()

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import zmq
 from msgspec import msgpack
@@ -92,7 +92,7 @@ class Gate:
         if self.address.startswith("ipc://"):
             addresses, host = [f"{self.address}-{secrets.token_hex(4)}" for _ in range(2)], None
         else:
-            with socket.socket(fileno=os.dup(cast(int, greeting.get(zmq.SRCFD)))) as connection:
+            with socket.socket(fileno=os.dup(greeting.get(zmq.SRCFD))) as connection:
                 dialled, host = _host(connection.getsockname()), _host(connection.getpeername())
             addresses = [_tcp(dialled, "*")] * 2  # of this machine's addresses, one that the engine is known to reach
         visit = Visit(self._context, int.from_bytes(identity, "little"), addresses, host)

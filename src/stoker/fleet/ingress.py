@@ -1,0 +1,69 @@
+"""The one frontend of a Ray Serve application. Tokens travel on the wire, as with any engine that dials in."""
+
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, cast
+
+import ray
+from msgspec.structs import replace
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.fleet.seats import Seat, Seats
+from stoker.fleet.settings import Settings
+from stoker.generation.pipeline import Pipeline
+from stoker.generation.supervisor import Supervisor
+from stoker.logs import start_logging
+from stoker.models.locate import locate
+from stoker.server.access import Access
+from stoker.server.app import app_around
+
+
+class Ingress:
+    """It is up before any engine is, because the replicas ask it where to dial."""
+
+    def __init__(self, settings: Settings, _replicas: object) -> None:
+        start_logging(logging.INFO)
+        host = cast(Any, ray.util).get_node_ip_address()
+        listen = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
+        self._engines = Supervisor(locate(settings.model), replace(settings.options, listen=listen))
+        self._seats = Seats()
+        self._app = ThreadPoolExecutor(1, "stoker-load").submit(self._load, settings)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return _WhenLoaded(self._app)
+
+    async def seat(self, replica: str) -> Seat:
+        loads = self._engines.loads
+        rank = self._seats.rank_of(replica, loads)
+        return Seat(self._engines.address, rank, loads.get(rank) if self._app.done() else None)
+
+    async def check_health(self) -> None:
+        if self._app.done():
+            self._app.result()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_engines"):
+            self._engines.close()
+
+    def _load(self, settings: Settings) -> ASGIApp:
+        pipeline = Pipeline(self._engines, Path(settings.chat_template) if settings.chat_template else None)
+        key = settings.api_key and settings.api_key.strip()
+        return app_around(pipeline, Access(key, settings.allow_host, settings.allow_origin))
+
+
+class _WhenLoaded:
+    def __init__(self, app: Future[ASGIApp]) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp
+        if scope["type"] != "http":
+            app = Starlette()  # answers the lifespan's events, and closes a WebSocket
+        elif self._app.done():
+            app = self._app.result()
+        else:
+            app = JSONResponse({"status": "loading"}, 503, {"retry-after": "1"})
+        await app(scope, receive, send)
