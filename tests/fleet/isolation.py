@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from tests.extras import lacking
 
 _UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", *["--map-root-user"] * bool(os.getuid())]
 _SET_FLAGS, _UP = 0x8914, 0x1
@@ -18,8 +18,7 @@ _SET_FLAGS, _UP = 0x8914, 0x1
 
 def run_isolated(module, function, *arguments, seconds=600):
     if not shutil.which("unshare") or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
-        reason = "`unshare` cannot make a network namespace here"
-        pytest.fail(reason) if os.environ.get("STOKER_TEST_EXTRAS") == "1" else pytest.skip(reason)
+        lacking("`unshare` cannot make a network namespace here")
     command = [*_UNSHARE, sys.executable, "-m", __name__, module, function, *map(str, arguments)]
     environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, timeout=seconds, check=True)

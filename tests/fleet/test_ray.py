@@ -1,6 +1,5 @@
 """The Ray Serve application, on a cluster of two nodes that has no way out."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -16,6 +15,7 @@ import pytest
 import stoker
 from stoker.fleet.seats import Seats
 from stoker.fleet.settings import read_settings
+from tests.extras import need
 from tests.fleet.frontends import prompt
 from tests.fleet.isolation import run_isolated
 from tests.http.servers import COMPLETIONS, Clients, wait_until
@@ -44,8 +44,7 @@ def test_a_rank_is_given_away_only_when_its_replica_has_gone(monkeypatch):
 
 
 def test_killing_a_replica_under_load_loses_no_request(tiny):
-    if not importlib.util.find_spec("ray"):  # Ray is not even imported outside the namespace
-        pytest.skip("needs the extra ray")
+    need("ray", "ray")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's socket files
         run_isolated("tests.fleet.test_ray", "kill_a_replica", tiny, folder)
 

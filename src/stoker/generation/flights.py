@@ -50,7 +50,8 @@ class Flight:
     @property
     def resumed(self) -> int:
         """The tokens of this reply so far, also those that the request came with."""
-        return cast(int, (self.request.sampling_params.custom_params or {}).get("resumed", 0)) + len(self.output)
+        given = (self.request.sampling_params.custom_params or {}).get("resumed")
+        return (given if isinstance(given, int) else 0) + len(self.output)  # the engine refuses any other type
 
     def resumption(self) -> GenerateRequest:
         request = self.request

@@ -86,7 +86,7 @@ class FrontendLink(Channel):
         socket.bind(address)
         return socket
 
-    def accept(self, check: Callable[[], None]) -> Registration:
+    def accept(self, check: Callable[[], None] = lambda: None) -> Registration:
         """Wait for an engine to dial `address`. `check` is called now and then, and raises to give up."""
         identity, *_hello = _wait_for(self._handshake, check)
         self._handshake.send_multipart([identity, self._init()])
