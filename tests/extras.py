@@ -10,7 +10,7 @@ def lacking(reason):
     """Skip, unless STOKER_TEST_EXTRAS=1 says that everything must be there."""
     if os.environ.get("STOKER_TEST_EXTRAS") == "1":
         pytest.fail(reason)
-    pytest.skip(reason)
+    pytest.skip(reason, allow_module_level=True)
 
 
 def need(module, extra):

@@ -45,6 +45,14 @@ def test_async_reading_gives_the_same_reply(model):
     assert asyncio.run(read()) == (expected.token_ids[0], expected.text, expected.text)
 
 
+def test_the_blocking_calls_work_inside_a_running_loop_as_in_jupyter(model):
+    async def cell():
+        completion = model.complete("Once upon a time", max_tokens=4, temperature=0)
+        return "".join(completion.strings()), completion.result().text, (await completion).text
+
+    assert len(set(asyncio.run(cell()))) == 1
+
+
 def test_threads_share_a_model(model):
     def sample(seed):
         return model.complete("Owls", seed=seed, max_tokens=4).result().token_ids

@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.extras import need
+
+OUTPUTS = {
+    "agent": r"Review\(mood='happy'\)",
+    "extract": r"\['Lisbon', 'Oslo'\]",
+    "search": r"^0\.\d+ Owls hunt at night\.\n0\.\d+ Owls nest",
+    "stream": r"(?s)[Oo]wls.* 32 of \d+ prompt tokens",
+}
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parents[2].glob("examples/*.py")), ids=lambda file: file.stem)
+def test_an_example_prints_what_it_should(file):
+    if "pydantic_ai" in file.read_text():
+        need("pydantic_ai", "pydantic-ai")
+    output = subprocess.run([sys.executable, file], stdout=subprocess.PIPE, text=True, check=True, timeout=600).stdout
+    assert re.search(OUTPUTS[file.stem], output), output
