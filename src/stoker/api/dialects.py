@@ -2,10 +2,18 @@
 
 from stoker.api import rerank, sessions
 from stoker.api.anthropic import routes as anthropic
+from stoker.api.dialect import Call, Dialect, Query
 from stoker.api.llamacpp import generating, tokenizing
 from stoker.api.ollama import routes as ollama
 from stoker.api.openai import routes as openai
 from stoker.api.openai.responses import routes as responses
+
+
+def _describe(_call: Call) -> object:
+    from stoker.api.openapi.document import document  # few servers are ever asked
+
+    return document()
+
 
 DIALECTS = [
     openai.DIALECT,
@@ -16,4 +24,5 @@ DIALECTS = [
     ollama.DIALECT,
     tokenizing.DIALECT,
     generating.DIALECT,
+    Dialect([Query("GET", "/openapi.json", _describe)], openai.DIALECT.error_body),
 ]
