@@ -28,7 +28,7 @@ _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "threads": (int, "N", "Compute threads. Default: the cores this process may use."),
     "context": (int, "N", "Most tokens in a prompt and its reply. Default: the model's own, if KV memory holds it."),
     "runtime": (str, "auto|native|llamacpp|onnx|mlx", "What runs the model. Default: auto."),
-    "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU. Default: all, if its build has one."),
+    "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU. Default: as many as fit, if it has one."),
     "providers": (list[str], "NAME", "An execution provider for ONNX Runtime, best first. Repeatable."),
     "weights": (str, "q8|q4|bf16", "How safetensors weights are packed. Default: q8."),
     "kv_memory": (str, "SIZE", "Memory for the KV cache, such as 2G. Default: up to half of what is free."),
