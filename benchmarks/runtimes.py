@@ -44,7 +44,7 @@ def main():
     with ExitStack() as stack:
         server = stack.enter_context(Served(path, "--runtime", runtime, "--threads", threads, "--speculate", "off"))
         engines = [partial(served, server, vocab_size), library(stack, runtime, path, threads, vocab_size)]
-        print("| Tokens/s | Stoker | The library's loop | Ratio | Ratio in each turn |")
+        print("| Tokens/s | Stoker | The library's loop | Median ratio of a turn | Lowest | Highest |")
         for workload in map(WORKLOADS.get, names):
             workload = workload._replace(output_tokens=arguments.tokens or workload.output_tokens)
             for measure in engines:
@@ -55,8 +55,9 @@ def main():
                     time.sleep(0.2)  # the other's threads stop spinning
                     own.append(measure(workload, repeat))
             ours, theirs = map(median, rates)
-            turns = " ".join(f"{one / other:.2f}" for one, other in zip(*rates, strict=True))
-            print(f"| {workload.name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} | {turns} |", flush=True)
+            turns = [one / other for one, other in zip(*rates, strict=True)]
+            ratios = " | ".join(f"{pick(turns):.2f}" for pick in (median, min, max))
+            print(f"| {workload.name} | {ours:.1f} | {theirs:.1f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

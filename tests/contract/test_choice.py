@@ -76,14 +76,12 @@ def test_the_cpu_serves_what_the_accelerated_runtime_refuses(tmp_path, monkeypat
     assert "Chose the native runtime on cpu, because the first choice refused" in caplog.text
 
 
-def test_the_survey_imports_no_extra_for_nothing():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", installed.__name__], capture_output=True, text=True
-    )
+def test_the_survey_imports_no_cpu_build_that_competes_with_native():
+    command = [sys.executable, "-X", "importtime", "-m", installed.__name__]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["native"] == {"installed": True, "accelerator": ""}
     assert ("llama_cpp" in done.stderr) == installed._has_gpu_backend()
-    assert "onnxruntime" not in done.stderr
-    assert "mlx" not in done.stderr
+    assert "mlx_lm" not in done.stderr
 
 
 def test_as_many_layers_are_offloaded_as_fit():

@@ -5,7 +5,7 @@ import platform
 import shlex
 import sys
 from contextlib import suppress
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 # An extra has its runtime's name.
 _MODULES = {"native": "stoker._kernels", "llamacpp": "llama_cpp", "onnx": "onnxruntime", "mlx": "mlx_lm"}
 _CPU_LIBRARIES = ("base", "cpu", "blas")
+_MLX_CUDA = ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13")
 
 
 def is_installed(runtime: str) -> bool:
@@ -21,15 +22,22 @@ def is_installed(runtime: str) -> bool:
 
 
 def accelerator(runtime: str) -> str:
-    """The device that the runtime would use unasked, or "" for the CPU. Only a GPU build of llama.cpp is imported."""
-    if runtime == "mlx" and is_installed(runtime) and (sys.platform, platform.machine()) == ("darwin", "arm64"):
-        return "Apple silicon"
-    if runtime == "llamacpp" and _has_gpu_backend():
-        with suppress(ImportError, OSError, RuntimeError):  # its driver is missing
-            from stoker.models.gguf_library import accelerators
-
-            return ", ".join(device.name for device in accelerators())
+    """The device that the runtime would use unasked, or "" for the CPU. A CPU build that competes is not imported."""
+    with suppress(ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
+        if runtime == "llamacpp" and _has_gpu_backend():
+            return ", ".join(device.name for device in import_module("stoker.models.gguf_library").accelerators())
+        if runtime == "mlx" and is_installed(runtime):
+            if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+                return "Apple silicon"
+            if any(_has_distribution(name) for name in _MLX_CUDA) and import_module("mlx.core").cuda.is_available():
+                return "CUDA"
+        if runtime == "onnx":
+            return ", ".join(import_module("stoker.runtimes.onnx.providers").accelerators())
     return ""
+
+
+def _has_distribution(name: str) -> bool:
+    return any(True for _ in metadata.distributions(name=name))
 
 
 def _has_gpu_backend() -> bool:

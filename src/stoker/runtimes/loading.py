@@ -33,7 +33,7 @@ def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
 def _worth_another_try(checkpoint: Checkpoint, error: ModelError) -> bool:
     """llama.cpp defines what a GGUF file means. But mlx-lm would ignore the setting that made a known family odd."""
     if checkpoint.format == "gguf":
-        return isinstance(error, UnsupportedError) or bool(checkpoint.unsupported)
+        return isinstance(error, UnsupportedError)
     return str(checkpoint.config.get("model_type")) not in ARCHITECTURES
 
 

@@ -9,11 +9,11 @@ from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.gguf_checkpoint import gguf_parts
+from stoker.models.gguf_library import accelerators, api
 from stoker.options import EngineOptions, format_size
 from stoker.page_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities
 from stoker.runtimes.llamacpp.context import Context, Model, Run
-from stoker.models.gguf_library import accelerators, api
 from stoker.runtimes.llamacpp.runtime import LlamaCppRuntime
 from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
 
