@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,11 +13,13 @@ from tests.contract.onnx_exports import write_export
 from tests.contract.onnx_subject import NEEDS
 from tests.contract.subjects import require
 from tests.oracle import TINY_TOKENS
-from tests.runtime.forward import forward, load
+from tests.runtime.forward import forward
+from tests.runtime.forward import load as load_on
 
 require("onnx", *NEEDS)
 
 TOKENS = TINY_TOKENS[:40]
+load = partial(load_on, runtime="onnx")
 
 
 @pytest.fixture

@@ -70,7 +70,6 @@ def _open_session(checkpoint: Checkpoint, providers: list[str], threads: int) ->
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     settings.log_severity_level = _ONLY_FATAL
-    settings.enable_mem_pattern = False  # it would be planned anew for each length
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # the HTTP process shares the cores
     for key, value in checkpoint.metadata.items():
         settings.add_session_config_entry(key, value)

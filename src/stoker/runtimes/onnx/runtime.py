@@ -22,6 +22,7 @@ class OnnxRuntime(BufferRuntime):
         self._session = session
         self._graph = graph
         self._kv_device = kv_device
+        self._row: Any = None  # one token's logits land here, which is quicker than asking for outputs
         self.in_place = in_place
 
     def _run(self, spans: Sequence[Span]) -> NDArray[np.float32]:
@@ -37,7 +38,9 @@ class OnnxRuntime(BufferRuntime):
 
     def _forward(self, state: BufferState, tokens: list[int], rows: int) -> NDArray[np.float32]:
         graph, buffer, start, end = self._graph, state.buffer, state.length, state.length + len(tokens)
-        feed = graph.inputs(tokens, start, rows) | dict(zip(graph.recurrent, self._recurrent(state), strict=True))
+        feed = graph.inputs(tokens, start, rows)
+        if graph.recurrent:
+            feed.update(zip(graph.recurrent, self._recurrent(state), strict=True))
         wanted = [LOGITS, *graph.recurrent.values()]
         if self.in_place:
             logits, *recurrent = self._run_in_place(buffer, feed, wanted)
@@ -49,7 +52,8 @@ class OnnxRuntime(BufferRuntime):
             for tensor, present in zip(buffer.tensors, outputs[len(wanted) :], strict=True):
                 tensor[:, :, start:end] = present[:, :, start:end]
         self._advance(state, end, recurrent)
-        return np.array(logits[0, logits.shape[1] - rows :, : self.capabilities.vocab_size], np.float32)
+        wanted_rows = logits[0, logits.shape[1] - rows :, : self.capabilities.vocab_size]
+        return np.array(wanted_rows, np.float32, copy=rows < len(tokens) or None)  # a view would hold all rows
 
     def _run_in_place(self, buffer: Buffer, feed: dict[str, Any], wanted: list[str]) -> list[Any]:
         """Each layer's past and present are the same memory."""
@@ -63,13 +67,24 @@ class OnnxRuntime(BufferRuntime):
                 binding.bind_ortvalue_output(present, value)
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
+        if self._graph.recurrent:  # the binding is not kept, as it would hold on to a snapshot
+            return self._fetch(binding, len(wanted))
+        buffer.binding = binding
+        if self._row is None or feed["input_ids"].size > 1:
+            outputs = self._fetch(binding, 1)
+            self._row = self._row or OrtValue.ortvalue_from_numpy(outputs[0][:, -1:].copy())
+            binding.bind_ortvalue_output(LOGITS, self._row)  # lets go of a prompt's logits
+            return outputs
+        binding.bind_ortvalue_output(LOGITS, self._row)
+        self._session.run_with_iobinding(binding)
+        return [self._row.numpy().copy()]
+
+    def _fetch(self, binding: Any, count: int) -> list[Any]:
+        """Run, and let the library find room for the first outputs."""
+        binding.bind_output(LOGITS)
         self._session.run_with_iobinding(binding)
         values = binding.get_outputs_as_ortvaluevector()
-        outputs = [values[index].numpy().copy() for index in range(len(wanted))]
-        # A binding that is kept must hold on to neither logits nor a snapshot.
-        binding.bind_output(LOGITS)
-        buffer.binding = None if self._graph.recurrent else binding
-        return outputs
+        return [values[index].numpy().copy() for index in range(count)]
 
     def _moved(self, tensor: Any, keep: int, shape: Shape) -> Any:
         if not self._kv_device:
