@@ -8,12 +8,11 @@ Such a module must be importable without the extra.
 """
 
 import importlib
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pytest
+from tests.extras import need
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +31,5 @@ def subject_modules():
 
 
 def require(extra, *modules):
-    """Skip without an extra, unless STOKER_TEST_EXTRAS=1 says that all of them must be there."""
     for module in modules:
-        if os.environ.get("STOKER_TEST_EXTRAS") == "1":
-            importlib.import_module(module)
-        else:
-            pytest.importorskip(module, reason=f"the {extra} extra is not installed")
+        need(module, extra)

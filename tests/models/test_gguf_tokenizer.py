@@ -8,9 +8,11 @@ import pytest
 
 from stoker.errors import RequestError
 from stoker.models.gguf_tokenizer import SPLITTERS, gguf_tokenizer
+from tests.extras import need
 from tests.families.gguf_writer import plain_vocabulary, write
 
-llama_cpp = pytest.importorskip("llama_cpp", reason="the llamacpp extra is not installed")
+need("llama_cpp", "llamacpp")
+llama_cpp = pytest.importorskip("llama_cpp")
 
 FRAGMENTS = [
     "Hello", " world", " don't", " WE'LL", "iPhone", "HTTPServer", " 1234567", "3.14", "x²", "٣٤", " naïve", "e\u0301",
