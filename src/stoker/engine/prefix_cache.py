@@ -15,7 +15,8 @@ from stoker.runtimes.base import Runtime, State
 
 _SNAPSHOT_SHARE = 3  # snapshots get a third of the memory at most
 _FEWEST_SNAPSHOTS = 4  # two near a prompt's end, and two while the newest block's replaces the one before
-_RESTORE_BYTES = 128 << 20  # per call, so that reading a long prefix never stalls the streams
+_RESTORE_BYTES = 128 << 20  # per call, so that a long prefix never keeps the engine from its input
+_SHARED_RESTORE = 32  # beside a stream, a call takes so many times less
 
 
 @dataclass(slots=True, eq=False)
@@ -106,11 +107,11 @@ class PrefixCache:
                     break
         return longest
 
-    def restore(self, branch: Branch, tokens: list[int], state: State, target: int) -> tuple[int, bool]:
+    def restore(self, branch: Branch, tokens: list[int], state: State, target: int, alone: bool) -> tuple[int, bool]:
         """Grow a state of the pinned prefix towards a stored `target`. Gives its length, and False on a fault."""
         store = branch.received or self.disk
         assert store
-        length, unread = len(branch.pinned) * self._block, _RESTORE_BYTES
+        length, unread = len(branch.pinned) * self._block, _RESTORE_BYTES / (1 if alone else _SHARED_RESTORE)
         while length < target and unread > 0:
             key, last = branch.keys[length // self._block], length + self._block == target
             data = None if last else store.read(key, resumable=False)

@@ -67,7 +67,8 @@ class Residency:
         """Take from the cache what it has gained since. False if the sequence cannot compute in this step."""
         branch, tokens = sequence.branch, sequence.tokens
         if sequence.stored > sequence.computed:
-            sequence.computed, intact = self.cache.restore(branch, tokens, sequence.state, sequence.stored)
+            alone = all(other.gap > 1 for other in self.running if other is not sequence)
+            sequence.computed, intact = self.cache.restore(branch, tokens, sequence.state, sequence.stored, alone)
             if intact and sequence.computed < sequence.stored:
                 return False
             if not intact:
