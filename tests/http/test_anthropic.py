@@ -113,14 +113,14 @@ def test_an_over_long_prompt_is_refused_with_both_counts(server, stream):
     assert caught.value.body == {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
 
 
-IMAGE = {"type": "image", "source": {}}
+DOCUMENT = {"type": "document", "source": {}}
 BAD = {
     "messages": {"messages": []},
     "messages[0].role": {"messages": [{"role": "tool", "content": "7"}]},
     "messages[0].content": {"system": "s", "messages": user(None)},
-    "messages[0].content[0].type": {"system": "s", "messages": user([IMAGE])},
+    "messages[0].content[0].type": {"system": "s", "messages": user([DOCUMENT])},
     "messages[0].content[0].content[0].type": {
-        "messages": user([{"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}])
+        "messages": user([{"type": "tool_result", "tool_use_id": "1", "content": [DOCUMENT]}])
     },
     "system": {"system": "\ud83e"},
     "stop_sequences": {"stop_sequences": [1]},

@@ -79,7 +79,7 @@ BAD = {
     "format": {"format": {"$ref": "#/$defs/no"}},
     "keep_alive": {"keep_alive": "soon"},
     "think": {"think": "vastly"},
-    "images": {"images": ["AA=="]},
+    "images[0]": {"images": ["AA=="]},
     "context": {"context": [1]},
     "session": {"session": {"id": "a"}},
     "tool_choice": {"tool_choice": "required"},
@@ -87,7 +87,7 @@ BAD = {
     "system": {"raw": True, "system": "s"},
     "suffix": {"suffix": "end"},
     "your prompt": {"prompt": " a" * 600},
-    "messages[0].images": {"messages": [{"role": "user", "images": ["AA=="]}]},
+    "messages[0].images[0]": {"messages": [{"role": "user", "images": ["AA=="]}]},
     "messages[0].role": {"messages": [{"role": "owl"}]},
 }
 

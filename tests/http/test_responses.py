@@ -166,7 +166,7 @@ def test_a_full_context_fails_the_stream_as_codex_expects(server):
     [
         ({"input": None}, "input"),
         ({"input": []}, "input"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0].type"),
         ({"input": [{"type": "function_call", "name": "add"}]}, "input[0]"),
         ({"background": True}, "background"),

@@ -103,8 +103,15 @@ def test_a_fork_copies_nothing_and_outlives_its_origin(store, tmp_path, erased):
     assert b"private words" not in on_disk(tmp_path)
     assert {(tuple(one.token_ids), one.keep) for one in erased} == {((1, 2, 3, 4, 5), 3), ((1, 2, 6), 2)}
     store.delete(fork)
-    assert erased[-1] == ("t", [1, 2, 3, 7], 0, "")
+    assert erased[-1] == ("t", [1, 2, 3, 7], 0, "", ())
     assert b"words" not in on_disk(tmp_path)
+
+
+def test_a_branch_can_start_before_the_first_turn(store):
+    session = store.create().id
+    first = say(store, session, "first")
+    say(store, session, "again", rid="root")
+    assert (texts(store.path(session)), texts(store.path(session, first))) == (["again"], ["first"])
 
 
 def test_two_writers_get_two_branches_or_a_conflict(store):

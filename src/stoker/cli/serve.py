@@ -52,11 +52,26 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, flag("allow_origin", "A web origin that may use this server. Repeatable.", metavar="ORIGIN")
     ] = None,
+    allow_image_folder: Annotated[
+        list[Path] | None,
+        flag(
+            "allow_image_folder",
+            "A folder whose images clients may name by file: URLs. Repeatable.",
+            metavar="FOLDER",
+            exists=True,
+            file_okay=False,
+        ),
+    ] = None,
+    allow_image_host: Annotated[
+        list[str] | None,
+        flag("allow_image_host", "A host to fetch clients' image URLs from. Repeatable.", metavar="HOST"),
+    ] = None,
     log_format: Annotated[LogFormat, flag("log_format", "How log lines are written.")] = LogFormat.TEXT,
     chat_template: TemplateFile = None,
     options: EngineOptions,
 ) -> None:
     """Serve models over an OpenAI-compatible HTTP API."""
+    from stoker.images.reach import Reach
     from stoker.server import daemon
     from stoker.server.roster import Choice
 
@@ -68,10 +83,14 @@ def serve(
         raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
     if memory_bytes == 0:
         raise typer.BadParameter("it must be more than 0", param_hint="--memory")
+    try:
+        reach = Reach.of(allow_image_folder or (), allow_image_host or ())
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--allow-image-host") from None
     os.environ[FORMAT_VARIABLE] = log_format
     prepare_process(logging.INFO, status_on_terminate=0)
     daemon.serve(
         Choice(models or (), options, chat_template, fim_model, config, idle_seconds), host, port,
-        memory=memory_bytes, fim_deadline_ms=fim_deadline_ms,
+        memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, reach=reach,
         api_key=api_key and api_key.strip(), allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
     )  # fmt: skip

@@ -8,9 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stoker.errors import RequestError
+from stoker.generation.content import CHAT_PARTS, check_content, holds_objects
 from stoker.generation.request import Chat, Effort, checked, unsupported
-
-_TEXT_KEYS = {"text": "text", "refusal": "refusal"}
 
 
 class ChatOptions(TypedDict, total=False):
@@ -29,7 +28,7 @@ def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
     def option(name: str, schema: Any) -> Any:
         return checked(options.get(name), schema | None, name)
 
-    turns = checked(messages, Annotated[list[dict[str, Any]], Meta(min_length=1)], "messages")
+    turns = _as_dicts(messages)
     tools = _by_name(option("tools", list[dict[str, Any]]) or [])
     choice: Any = option("tool_choice", Literal["auto", "none", "required"] | dict[str, Any])
     named, asked = None, set()
@@ -87,6 +86,19 @@ class _PastCall(Struct):
     id: str | None = None
 
 
+def _as_dicts(messages: Any) -> list[dict[str, Any]]:
+    """Content with images in it is set aside while the rest is checked as JSON."""
+    aside = {}
+    if isinstance(messages, Sequence) and not isinstance(messages, str | bytes):
+        contents = (turn.get("content") if isinstance(turn, Mapping) else None for turn in messages)
+        aside = {index: content for index, content in enumerate(contents) if holds_objects(content)}
+        messages = [{**turn, "content": ""} if index in aside else turn for index, turn in enumerate(messages)]
+    turns: list[dict[str, Any]] = checked(messages, Annotated[list[dict[str, Any]], Meta(min_length=1)], "messages")
+    for index, content in aside.items():
+        turns[index]["content"] = content
+    return turns
+
+
 def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """A call carries only the name, so it could not say which of two schemas it follows."""
     found: dict[str, dict[str, Any]] = {}
@@ -105,7 +117,7 @@ def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
     content = given.get("content")
     if content is None and role in ("assistant", "tool"):
         content = ""
-    message: dict[str, Any] = {"role": role, "content": check_content(content, f"{name}.content", _TEXT_KEYS)}
+    message: dict[str, Any] = {"role": role, "content": check_content(content, f"{name}.content", CHAT_PARTS, role)}
     for key in ("name", "tool_call_id"):
         if given.get(key) is not None:
             message[key] = checked(given[key], str, f"{name}.{key}")
@@ -115,19 +127,6 @@ def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
     if calls := checked(given.get("tool_calls"), list[_PastCall] | None, f"{name}.tool_calls"):
         message["tool_calls"] = [_template_call(call) for call in calls]
     return message
-
-
-def check_content(content: Any, name: str, text_keys: Mapping[str, str]) -> str:
-    """A text, or a list of parts. `text_keys` says where each accepted type of part has its text."""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for index, part in enumerate(checked(content, str | list[dict[str, Any]], name)):
-        kind = checked(part.get("type"), str, f"{name}[{index}].type")
-        if (key := text_keys.get(kind)) is None:
-            raise unsupported(f"{name}[{index}].type", f"Content of type {kind!r} in {name}")
-        texts.append(checked(part.get(key), str, f"{name}[{index}].{key}"))
-    return "\n".join(texts)
 
 
 def _template_call(call: _PastCall) -> dict[str, Any]:

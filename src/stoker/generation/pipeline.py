@@ -15,6 +15,7 @@ from stoker.generation.prompts import Prompt, Prompter
 from stoker.generation.request import Chat, Request, unsupported
 from stoker.generation.session_store import LOADED
 from stoker.generation.session_turn import submit_in_session
+from stoker.generation.sight import Sight
 from stoker.generation.supervisor import Supervisor
 from stoker.generation.vectors import wrong_kind
 from stoker.models.pooling import read_pooling
@@ -40,7 +41,8 @@ class Pipeline:
         self.pooling = read_pooling(checkpoint)
         refusal = wrong_kind(self.name, self.pooling, "generate") if self.pooling else None
         defaults = checkpoint.sampling_defaults
-        self.prompter = Prompter(tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal)
+        sight = Sight(checkpoint, tokenizer) if "images" in self.offer.features else None
+        self.prompter = Prompter(tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal, sight)
         self.close = weakref.finalize(self, engine.close)
         LOADED.add(self)
 
@@ -73,7 +75,8 @@ class Pipeline:
             prompt_lengths[cast(str, choices[0].rid)] = len(prompt.ids) + len(prompt.resumed)
             for choice in choices:
                 decoders[cast(str, choice.rid)] = ChoiceDecoder(len(decoders), request, prompt, self.prompter.tokenizer)
-        names = {"input_ids": "messages" if isinstance(request.prompt, Chat) else "prompt"}
+        source = "messages" if isinstance(request.prompt, Chat) else "prompt"
+        names = dict.fromkeys(("input_ids", "multimodal_inputs"), source)
         names |= dict.fromkeys(
             ("json_schema", "regex", "ebnf"), request.constraint.param if request.constraint else "tools"
         )

@@ -4,19 +4,24 @@ import secrets
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
 from stoker.errors import RequestError
 from stoker.generation.grammar import grammar_fields
 from stoker.generation.request import MAX_CHOICES, Chat, Raw, Request, Sampling, countable
+from stoker.generation.sight import Placed, Sight, cannot_see, pictures_of
 from stoker.generation.terms import current_terms
+from stoker.images.picture import Picture
 from stoker.models.tokenizer import Tokenizer
 from stoker.text.chat import ChatFormat
 from stoker.text.parser import Expectation
 from stoker.text.template import ChatTemplate
 from stoker.wire.messages import GenerateRequest, ReasoningMarkers, SamplingParams
+
+if TYPE_CHECKING:
+    from stoker.images.viewer import View
 
 _SAME_ON_THE_WIRE = (
     "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty",
@@ -29,6 +34,7 @@ class Prompt(NamedTuple):
     added: int = 0  # leading ids that the caller did not write
     resumed: tuple[int, ...] = ()  # earlier output of the reply, which follows `ids`
     expected: Expectation = Expectation()  # by default, a reply is all content
+    pictures: tuple[Placed, ...] = ()
 
 
 class Prompter:
@@ -40,9 +46,11 @@ class Prompter:
         context: int,
         sampling_defaults: dict[str, float | int],
         refusal: str | None = None,
+        sight: Sight | None = None,
     ) -> None:
         """`refusal` says why this model takes no prompts at all."""
         self._refusal = refusal
+        self.sight = sight
         self.tokenizer = tokenizer
         self.template = template
         self.vocab_size = vocab_size
@@ -59,11 +67,11 @@ class Prompter:
 
     def render(self, chat: Chat) -> str:
         """The prompt as plain text."""
-        return self.tokenizer.controls.unmark(self._chat_format.prepare(chat)[0])
+        return self.tokenizer.controls.unmark(self._prepare(chat)[0])
 
     def count(self, chat: Chat) -> int:
         """The prompt's tokens, even if they are more than the context holds."""
-        return len(self.tokenizer.encode_marked(countable(self._chat_format.prepare(chat)[0], "messages")))
+        return len(self.tokenizer.encode_marked(countable(self._prepare(chat)[0], "messages")))
 
     def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
         """`encode` stands in for the tokenizer on a chat's marked text, so that a session can replay stored ids."""
@@ -71,8 +79,12 @@ class Prompter:
         source = request.prompt
         if isinstance(source, Chat):
             # Whether a conversation opens with BOS is the template's business.
-            text, expected = self._chat_format.prepare(source, constrained=request.constraint is not None)
-            name, prompts = "messages", [Prompt(self._encode(text, "messages", encode), expected=expected)]
+            text, expected, views = self._prepare(
+                source, request.constraint is not None, request.sampling.get("n") or 1
+            )
+            ids = self._encode(text, "messages", encode)
+            pictures = self.sight.place(views, ids) if views and self.sight else ()
+            name, prompts = "messages", [Prompt(ids, expected=expected, pictures=pictures)]
         else:
             if len(source.prompts) * (request.sampling.get("n") or 1) > MAX_CHOICES:
                 raise RequestError(f"prompt and n ask for more than {MAX_CHOICES} choices", param="prompt")
@@ -101,10 +113,12 @@ class Prompter:
         self.check_ids(scored := list(probing.get("token_ids_logprob") or ()), "token_ids_logprob")
         seed = secrets.randbits(64) if (given := sampling.get("seed")) is None else given
         logprobs = bool(sampling.get("logprobs") or scored)
+        ids = [] if raw.embeds else [*prompt.ids, *prompt.resumed]
+        inputs = self.sight.wire_fields(prompt.pictures, ids) if prompt.pictures and self.sight else {"input_ids": ids}
         return [
             GenerateRequest(
                 rid=uuid.uuid4().hex,
-                input_ids=[] if raw.embeds else [*prompt.ids, *prompt.resumed],
+                **inputs,
                 input_embeds=raw.embeds,
                 sampling_params=SamplingParams(**fields, seed=(seed + choice) % 2**64),
                 return_logprob=logprobs,
@@ -123,6 +137,18 @@ class Prompter:
     def check_ids(self, ids: Sequence[int], name: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise RequestError(f"Invalid {name}: token ids must be from 0 to {self.vocab_size - 1}", param=name)
+
+    def sight_for(self, pictures: Sequence[Picture]) -> Sight:
+        if self.sight is None:
+            raise cannot_see(pictures[0])
+        return self.sight
+
+    def _prepare(
+        self, chat: Chat, constrained: bool = False, choices: int = 1
+    ) -> "tuple[str, Expectation, list[View]]":
+        if pictures := pictures_of(chat.messages):
+            return self.sight_for(pictures).prepare(self._chat_format, chat, constrained=constrained, copies=choices)
+        return *self._chat_format.prepare(chat, constrained=constrained), []
 
     def _check_generates(self) -> None:
         if self._refusal:

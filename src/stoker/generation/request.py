@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stoker.errors import RequestError
+from stoker.sessions.records import ROOT
 from stoker.wire.messages import MAX_TOP_LOGPROBS, Extras
 
 MAX_CHOICES = 1024
@@ -181,6 +182,6 @@ def check_raw(prompt: Any, echo: Any, input_embeds: Any = None) -> Raw:
 
 def check_session(value: Any) -> SessionRef | None:
     session: SessionRef | None = checked(value, SessionRef | None, "session")
-    if session and session.replace and session.rid is None:
+    if session and session.replace and session.rid in (None, ROOT):
         raise RequestError("session.replace needs session.rid, the turn to go on from", param="session.replace")
     return session

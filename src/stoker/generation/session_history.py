@@ -10,6 +10,7 @@ from stoker.generation.decoder import ChoiceDecoder
 from stoker.generation.frames import Choice, Frame, Usage, fold
 from stoker.generation.prompts import Prompt, Prompter
 from stoker.generation.request import Chat, Constraint, Raw, Request, check_sampling
+from stoker.generation.session_pictures import kept_pictures, revived
 from stoker.sessions.records import Content, Message, Turn, tokens_of
 from stoker.wire.rows import Row
 
@@ -30,7 +31,7 @@ def conversation(earlier: list[Turn], last: Content) -> list[Message]:
     for content, reply in asked[:-1]:
         messages += content.messages
         messages.append(_joined(messages.pop(), reply) if (content.chat or {}).get("continues") else reply)
-    return messages + asked[-1][0].messages
+    return list(map(revived, messages + asked[-1][0].messages))
 
 
 def _joined(start: Message, rest: Message) -> Message:
@@ -47,6 +48,8 @@ def restore(prompter: Prompter, path: list[Turn], length: int) -> tuple[Request,
         source = msgspec.convert(content.chat | {"messages": conversation(path[:-1], content)}, Chat)
     request = Request(source, check_sampling(content.sampling), msgspec.convert(content.constraint, Constraint | None))
     (prompt,) = prompter.prompts(request, lambda _marked: ids)
+    if content.chat is None:
+        prompt = prompt._replace(pictures=kept_pictures(prompter, path, len(ids)))
     return request, prompt._replace(resumed=tuple(tokens[len(ids) : length]))
 
 

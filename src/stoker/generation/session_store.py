@@ -22,8 +22,10 @@ def open_store() -> SessionStore:
 
 def drop_cached_pages(erased: list[Erased]) -> None:
     """Every deletion ends here, also in a process that has no model loaded."""
-    for tokenizer, token_ids, keep, cache_salt in erased:
+    for tokenizer, token_ids, keep, cache_salt, media in erased:
         for pipeline in list(LOADED):
             if tokenizer == pipeline.fingerprint:
-                pipeline.engine.forget(token_ids, keep, cache_salt)
-        erase_beyond(token_ids, keep, cache_salt)
+                pipeline.engine.forget(token_ids, keep, cache_salt, media)
+                if media and pipeline.prompter.sight:
+                    pipeline.prompter.sight.forget()
+        erase_beyond(token_ids, keep, cache_salt, media)

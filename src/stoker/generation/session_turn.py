@@ -12,8 +12,10 @@ from stoker.generation.frames import Frame, TurnId, fold
 from stoker.generation.prompts import Prompt
 from stoker.generation.request import Chat, Raw, Request, Sampling, SessionRef, unsupported
 from stoker.generation.session_history import as_message, call_ids, conversation, reread, restore
+from stoker.generation.session_pictures import as_stored, first_difference, kept_pictures
 from stoker.generation.session_replay import Replayer, encode_after
 from stoker.generation.session_store import open_store
+from stoker.generation.sight import media_runs
 from stoker.generation.terms import current_terms
 from stoker.sessions.records import Content, Turn, common_length, tokens_of
 from stoker.sessions.store import new_id
@@ -100,12 +102,15 @@ class NewTurn:
         content = replace(
             self._content,
             prompt_tokens=len(self.prompt.ids),
+            media=media_runs(self.prompt.pictures),
+            messages=list(map(as_stored, self._content.messages)),
             reply=as_message(whole, known_ids),
             finish_reason=reply.finish_reason,
             attachment=attachment,
         )
         tokens = [*self.prompt.ids, *self.prompt.resumed, *reply.token_ids]
-        shared = common_length(self._before, tokens)
+        alike = first_difference(self._parent.media if self._parent else (), content.media)
+        shared = common_length(self._before[:alike], tokens)
         parent = self._path[-1].rid if self._path else None
         return Turn(rid=rid, parent=parent, created=time.time(), shared=shared, added=tokens[shared:], content=content)
 
@@ -136,6 +141,7 @@ class NewTurn:
                 ids = encode_after(tokenizer, kept[-1], tokenizer.controls.mark(ids))
             request = replace(request, prompt=Raw([kept + ids]))
         (prompt,) = self._prompter.prompts(request)
+        prompt = prompt._replace(pictures=kept_pictures(self._prompter, self._path, self._kept))
         return _Plan(request, prompt, replace(content, prompt=new))
 
     def _resume(self, given: Request, content: Content, parent: Content) -> _Plan:

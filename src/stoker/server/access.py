@@ -12,8 +12,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.errors import RequestError
+from stoker.server.web.routes import NAMES_BY_PATH
+from stoker.images.reach import NOWHERE, Reach
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", *NAMES_BY_PATH)
 _HOST = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
 
 Check = Callable[[Headers, str], RequestError | None]  # from the headers and the path
@@ -26,6 +28,7 @@ class Access(NamedTuple):
     api_key: str | None = None
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
+    reach: Reach = NOWHERE  # where the pictures that clients name may come from
 
 
 def guarded(app: ASGIApp, access: Access, refusal: Refusal) -> ASGIApp:

@@ -20,6 +20,7 @@ from stoker.server.endpoints import Endpoint
 from stoker.server.failures import error_response
 from stoker.server.metrics import CONTENT_TYPE, Metrics
 from stoker.server.visits import NoteVisits
+from stoker.server.web import routes as web
 
 
 def app_around(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
@@ -40,13 +41,13 @@ def create_app(catalog: Catalog, access: Access) -> ASGIApp:
     routes = [
         Route(
             route.path,
-            Endpoint(catalog, dialect, route),
+            Endpoint(catalog, dialect, route, access.reach),
             methods=[route.method if isinstance(route, Query) else "POST"],
         )
         for dialect in DIALECTS
         for route in dialect.routes
     ]
-    routes = [Route("/health", health), Route("/metrics", scrape), *routes]
+    routes = [Route("/health", health), Route("/metrics", scrape), *routes, *web.ROUTES]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _on_unknown_route})
     return NoteVisits(guarded(app, access, lambda error, path: error_response(_nearest_dialect(path), error)), metrics)
 

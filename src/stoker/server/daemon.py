@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stoker.errors import StokerError
 from stoker.generation.supervisor import Supervisor
 from stoker.hardware import available_memory
+from stoker.images.reach import NOWHERE, Reach
 from stoker.models.installed import stored_size
 from stoker.server.roster import Choice, Entry, make_roster
 
@@ -30,6 +31,7 @@ def serve(
     api_key: str | None = None,
     allowed_hosts: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
+    reach: Reach = NOWHERE,
 ) -> None:
     """Run until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
     if choice.options.max_queue is None:
@@ -51,7 +53,7 @@ def serve(
         catalog = Catalog(entries, engine=engine, memory=memory, fim_deadline_seconds=fim_deadline_ms / 1000 or None)
         early.pop_all()
         cleanup.callback(catalog.loader.close)
-        HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins)).run([listener])
+        HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins, reach)).run([listener])
 
 
 def _plainly_fits(entry: Entry) -> bool:

@@ -15,6 +15,7 @@ from stoker.errors import EngineError, ModelError, RequestError, StokerError
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame
 from stoker.generation.terms import check_terms, under
+from stoker.images.reach import Reach, reaching
 from stoker.server.catalog import Catalog, NotLoadedError
 from stoker.server.failures import code_of, error_response, shown
 from stoker.server.visits import Visit
@@ -27,16 +28,17 @@ _PRIORITY_HEADER = "x-stoker-priority"
 
 
 class Endpoint:
-    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query) -> None:
+    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query, reach: Reach) -> None:
         self._catalog = catalog
         self._dialect = dialect
         self._route = route
+        self._reach = reach
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             body = await _read_body(request)
-            with closing(self._catalog.lease()) as models:
+            with closing(self._catalog.lease()) as models, reaching(self._reach):
                 await _unless_client_leaves(self._answer(models, request, body, send), receive)
         except ClientDisconnect:
             pass

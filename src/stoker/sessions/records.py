@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from stoker.page_files import MediaRun
+
 Message = dict[str, Any]
+ROOT = "root"  # as a rid, the place before a session's first turn
 
 
 class Content(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -18,12 +21,13 @@ class Content(Struct, frozen=True, kw_only=True, omit_defaults=True):
     offset: int | None = None  # the tokens of its parent that it went on from, if not all
     resumes: bool = False  # it goes on with its parent's reply, and `reply` is the whole of it
     cache_salt: str = ""  # what its pages were cached under
+    media: list[MediaRun] = []  # where its tokens, also those of earlier turns, stand for pictures
 
     prompt: str | list[int] | None = None  # what was new in a raw turn
 
     chat: dict[str, Any] | None = None  # a chat turn's tools and switches
     instructions: str | None = None  # a system message for this turn alone
-    messages: list[Message] = []  # what was new in a chat turn
+    messages: list[Message] = []  # what was new in a chat turn, with each image as a data URL
     parent_reply: Message | None = None  # what `offset` left of the reply before
     rendered: tuple[int, str] | None = None  # the length and the digest of the prompt's text
 
@@ -58,6 +62,7 @@ class Erased(NamedTuple):
     token_ids: list[int]
     keep: int
     cache_salt: str = ""
+    media: tuple[MediaRun, ...] = ()
 
 
 def tokens_of(path: list[Turn]) -> list[int]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stoker.errors import RequestError
 from stoker.sessions.database import Database
-from stoker.sessions.records import Erased, SessionInfo, Turn
+from stoker.sessions.records import ROOT, Erased, SessionInfo, Turn
 from stoker.sessions.retention import Retention
 from stoker.sessions.tree import Tree
 
@@ -128,6 +128,8 @@ def _resolve(tree: Tree, session: str, rid: str | None) -> str | None:
     info = _info(tree, session)
     if rid is None:
         return info.newest
+    if rid == ROOT:
+        return None
     _check_id(rid, "session.rid")
     if not tree.sees(session, info.forked_at, rid):
         raise RequestError(f"Session {session} has no turn {rid}", param="session.rid", code="not_found")

@@ -120,5 +120,7 @@ def _sequences(path: list[Turn], alive: int) -> list[Erased]:
         if depth < alive:
             kept[salt] = len(tokens)
         elif child is None or child.shared < len(tokens) or child.content.cache_salt != salt:
-            found.append(Erased(turn.content.tokenizer, tokens.copy(), kept.get(salt, 0), salt))
+            found.append(
+                Erased(turn.content.tokenizer, tokens.copy(), kept.get(salt, 0), salt, tuple(turn.content.media))
+            )
     return found

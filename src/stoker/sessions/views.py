@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from stoker.sessions.records import SessionInfo, Turn
 
-_INNER = ("rendered", "attachment", "cache_salt")
+_INNER = ("rendered", "attachment", "cache_salt", "media")
 
 
 def summary(info: SessionInfo) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """A model's way of chatting: the prompt for a conversation, and what to expect after it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, Protocol
 
 from stoker.errors import RequestError
@@ -7,12 +9,14 @@ from stoker.text import fallback, history
 from stoker.text.formats import CallFormat
 from stoker.text.parser import Expectation
 from stoker.text.schemas import Tool
+from stoker.text.slots import Slots
 from stoker.text.template import ChatTemplate
 from stoker.text.traits import Message, Traits, thinking_switches
 
 NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 Start = Literal["before", "inside", "after"]
+_Render = Callable[[list[Message], list[Message] | None], str]
 
 
 class Conversation(Protocol):
@@ -38,15 +42,17 @@ class ChatFormat:
         self._mark = template.controls.mark
         self.traits = Traits(template)
 
-    def prepare(self, chat: Conversation, *, constrained: bool = False) -> tuple[str, Expectation]:
-        """The prompt as marked text."""
+    def prepare(
+        self, chat: Conversation, *, constrained: bool = False, slots: Slots | None = None
+    ) -> tuple[str, Expectation]:
+        """The prompt as marked text. The `slots` that the messages hold are still in it."""
         traits = self.traits
         thinking = chat.thinking
         if thinking is None and chat.reasoning_effort:
             thinking = chat.reasoning_effort != "none"
         messages = chat.messages[:-1] if chat.continues else chat.messages
         variables = self._variables(thinking, chat.reasoning_effort) | (chat.template_variables or {})
-        text, calls = self._render_tools(chat, messages, variables)
+        text, calls = self._render_tools(chat, messages, partial(self._render, variables, slots))
         text, start, midway = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
         forced = constrained or chat.tool_choice == "required"
         if start == "before" and forced and (thinking is False or traits.opens_reasoning):
@@ -75,34 +81,36 @@ class ChatFormat:
         return variables
 
     def _render_tools(
-        self, chat: Conversation, messages: list[Message], variables: dict[str, Any]
+        self, chat: Conversation, messages: list[Message], render: _Render
     ) -> tuple[str, CallFormat | None]:
         traits = self.traits
         if not chat.tools:
             if any("tool_calls" in message for message in messages):
                 native = traits.takes_objects or traits.takes_text
                 messages = self._past_calls(messages, native)
-            return self._render(messages, None, variables), None
+            return render(messages, None), None
 
         tools = [_shown(tool["function"], traits) for tool in chat.tools]
         form = traits.call_format
         if form and traits.shows_tools:
             try:
-                return self._render(self._past_calls(messages, True), tools, variables), form
+                return render(self._past_calls(messages, True), tools), form
             except RequestError:
                 # Templates that walk a schema trip over some valid ones. Any other fault is raised again here.
-                self._render(self._past_calls(messages, True), None, variables)
+                render(self._past_calls(messages, True), None)
         if not (form and fallback.can_teach(form)):
             form = fallback.FORMAT
         messages = self._past_calls(messages, form is traits.call_format)
         if chat.tool_choice != "none":
             messages = fallback.with_instruction(messages, tools, form, self._mark)
-        return self._render(messages, None, variables), form
+        return render(messages, None), form
 
     def _past_calls(self, messages: list[Message], native: bool) -> list[Message]:
         return history.native_calls(messages, self.traits) if native else fallback.calls_as_text(messages, self._mark)
 
-    def _render(self, messages: list[Message], tools: list[Message] | None, variables: dict[str, Any]) -> str:
+    def _render(
+        self, variables: dict[str, Any], slots: Slots | None, messages: list[Message], tools: list[Message] | None
+    ) -> str:
         traits = self.traits
         messages = [
             fallback.as_user(message) if message["role"] == "tool" and not traits.shows_results else message
@@ -112,7 +120,10 @@ class ChatFormat:
         if len(messages) > 1 and traits.alternates:
             messages = history.alternating(messages)
         messages = [history.replayed(message, traits) for message in messages]
-        return self._template.render(messages, tools or traits.no_tools, variables)
+        render = partial(self._template.render, tools=tools or traits.no_tools, variables=variables)
+        if slots and traits.writes_images(slots.placeholder):
+            return slots.render_as_parts(messages, render)
+        return render(messages)
 
     def _begin_reply(self, text: str, begun: Message, thinking: bool | None) -> tuple[str, Start, bool]:
         """Adds what the client has `begun` as the model would have written it, or else ends unwanted reasoning."""

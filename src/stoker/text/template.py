@@ -30,6 +30,7 @@ class ChatTemplate:
         self.controls = controls
         self._named_tokens = {name: controls.mark(text) for name, text in named_tokens.items()}
         self._knows_developer = "developer" in source
+        self._wants_parts = self._probe_parts()
         self._role_tokens = self._probe_role_tokens()
 
     def render(
@@ -41,7 +42,7 @@ class ChatTemplate:
         """Marked text that ends where the assistant's turn begins."""
         if not self._knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        given = self._given(messages, tools)
         for name in variables or ():
             if name in given or name in self._named_tokens or name in GLOBAL_NAMES:
                 raise RequestError(f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
@@ -51,6 +52,22 @@ class ChatTemplate:
             reason = self.controls.unmark(str(error)) or type(error).__name__
             message = f"The chat template cannot render these messages: {reason}"
             raise RequestError(message, param="messages", code="template_error") from None
+
+    def _given(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+        if self._wants_parts:
+            messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
+        return {"messages": messages, "tools": tools, "add_generation_prompt": True}
+
+    def _probe_parts(self) -> bool:
+        """Some templates of models that see show a text only if it is in a list of parts."""
+
+        def shows(content: Any) -> bool:
+            given = {"messages": [{"role": "user", "content": content}], "tools": None, "add_generation_prompt": True}
+            with suppress(Exception):
+                return "SAMPLE" in self._template.render(given | self._named_tokens)
+            return False
+
+        return not shows("SAMPLE") and shows(_as_parts("SAMPLE"))
 
     def _render(self, given: dict[str, Any]) -> str:
         if not (pattern := self._role_tokens):
@@ -64,11 +81,14 @@ class ChatTemplate:
         """The control tokens that the template puts together itself, as in `'<|' + role + '|>'`."""
         found: set[str] = set()
         for roles in _PROBES:
-            messages = [{"role": role, "content": "text"} for role in roles]
-            given = {"messages": messages, "tools": None, "add_generation_prompt": True}
+            given = self._given([{"role": role, "content": "text"} for role in roles])
             with suppress(Exception):  # not every template takes every order of roles
                 found.update(self.controls.find(self._template.render(given | self._named_tokens)))
         return re.compile("|".join(map(re.escape, sorted(found, key=len, reverse=True)))) if found else None
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _tag_matches(value: Any, pattern: re.Pattern[str], tag: str) -> Any:

@@ -147,6 +147,14 @@ class Traits:
         found = replayed or re.search(rf"{close}(\n*)\Z", self._prompt(thinking=False))
         return found[1] if found else ""
 
+    def writes_images(self, placeholder: str) -> bool:
+        """As this marked text, given an image part."""
+        return self._template.controls.unmark(placeholder) in self._image_sample
+
+    @cached_property
+    def _image_sample(self) -> str:
+        return self._try([{"role": "user", "content": [{"type": "image"}]}], self.no_tools)
+
     def _prompt(self, thinking: bool) -> str:
         return self._try([_say("user")], self.no_tools, thinking_switches(thinking))
 

@@ -1,12 +1,13 @@
 """Anthropic's content blocks as the messages that templates read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from stoker.api.anthropic.signatures import hidden_thinking
 from stoker.generation.request import checked, unsupported
+from stoker.images.picture import Base64, Picture, joined
 
 # Claude Code opens its system prompt with this line. It differs between requests, which would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -22,6 +23,18 @@ class _Message(Struct):
 
 class _Text(Struct, tag="text"):
     text: str
+
+
+class _Base64Source(Struct, tag="base64"):
+    data: str
+
+
+class _UrlSource(Struct, tag="url"):
+    url: str
+
+
+class _Image(Struct, tag="image"):
+    source: _Base64Source | _UrlSource
 
 
 class _ToolReference(Struct, tag="tool_reference"):
@@ -69,16 +82,28 @@ def read_history(system: Any, messages: Any) -> list[dict[str, Any]]:
 
 def _user_turns(content: _Content, name: str) -> list[dict[str, Any]]:
     """Results come first, since templates expect them right after their calls."""
-    turns, texts = [], []
-    for block, path in _blocks(content, name, _Text, _ToolResult):
-        if isinstance(block, _Text):
-            texts.append(block.text)
-            continue
-        result = _turn("tool", _texts(block.content or [], f"{path}.content"))
-        if block.is_error:  # templates have no flag for it
-            result["content"] = f"Error: {result['content']}"
-        turns.append(result | {"tool_call_id": block.tool_use_id})
-    return [*turns, _turn("user", texts)] if texts or not turns else turns
+    turns, parts = [], []
+    for block, path in _blocks(content, name, _Text, _Image, _ToolResult):
+        if isinstance(block, _ToolResult):
+            turns.append(_result(block, path))
+        else:
+            parts.append(_part(block, path))
+    return [*turns, _turn("user", parts)] if parts or not turns else turns
+
+
+def _result(block: _ToolResult, name: str) -> dict[str, Any]:
+    blocks = _blocks(block.content or [], f"{name}.content", _Text, _Image, _ToolReference)
+    parts = [part for inner, path in blocks if (part := _part(inner, path))]
+    if block.is_error:  # templates have no flag for it
+        opening = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+        parts.insert(0, f"Error: {opening}")
+    return _turn("tool", parts) | {"tool_call_id": block.tool_use_id}
+
+
+def _part(block: _Text | _ToolReference | _Image, name: str) -> str | Picture:
+    if isinstance(block, _Image):
+        return Picture(Base64(block.source.data) if isinstance(block.source, _Base64Source) else block.source.url, name)
+    return block.text if isinstance(block, _Text) else block.tool_name
 
 
 def _assistant_turns(content: _Content, name: str) -> list[dict[str, Any]]:
@@ -93,8 +118,8 @@ def _assistant_turns(content: _Content, name: str) -> list[dict[str, Any]]:
     return [_turn("assistant", texts) | {"reasoning_content": "\n".join(thoughts) or None, "tool_calls": calls}]
 
 
-def _turn(role: str, texts: list[str]) -> dict[str, Any]:
-    return {"role": role, "content": "\n".join(filter(None, texts))}
+def _turn(role: str, parts: Sequence[str | Picture]) -> dict[str, Any]:
+    return {"role": role, "content": joined(filter(None, parts))}
 
 
 def _texts(content: _Content, name: str) -> list[str]:

@@ -6,16 +6,17 @@ from msgspec import Struct
 
 from stoker.api.dialect import take
 from stoker.api.ollama.exchange import OllamaExchange
+from stoker.api.ollama.images import with_images
 from stoker.api.ollama.options import take_think
 from stoker.generation.conversation import check_chat
-from stoker.generation.request import Chat, checked, unsupported
+from stoker.generation.request import Chat, checked
 
 
 class _Message(Struct):
     role: str
     content: str | None = None
     thinking: str | None = None
-    images: list[Any] | None = None
+    images: list[str] | None = None
     tool_calls: list[Any] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -38,11 +39,9 @@ class ChatExchange(OllamaExchange):
 
 def _turn(given: dict[str, Any], name: str) -> dict[str, Any]:
     message: _Message = checked(given, _Message, name)
-    if message.images:
-        raise unsupported(f"{name}.images")
     return {
         "role": message.role.lower(),
-        "content": message.content or "",
+        "content": with_images(message.content or "", message.images, f"{name}.images"),
         "reasoning_content": message.thinking,
         "tool_calls": message.tool_calls,
         "name": message.tool_name,

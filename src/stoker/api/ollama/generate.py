@@ -4,6 +4,7 @@ from typing import Any
 
 from stoker.api.dialect import Models, known_as, take
 from stoker.api.ollama.exchange import OllamaExchange
+from stoker.api.ollama.images import with_images
 from stoker.api.ollama.options import take_think
 from stoker.errors import RequestError
 from stoker.generation.completion import Completion
@@ -21,12 +22,15 @@ class GenerateExchange(OllamaExchange):
             raise RequestError(f"{name} cannot be combined with raw", param=name)
         if self._suffix and system:
             raise RequestError("system cannot be combined with suffix", param="system")
-        if not (self._prompt or self._suffix):
+        images = take(fields, "images", list[str])
+        if images and (raw or self._suffix):
+            raise RequestError(f"images cannot be combined with {'raw' if raw else 'suffix'}", param="images")
+        if not (self._prompt or self._suffix or images):
             return None
         if raw or self._suffix:
             return Raw([self._prompt])
-        turns = [{"role": role, "content": text} for role, text in (("system", system), ("user", self._prompt)) if text]
-        return check_chat(turns, **thinking)
+        contents = {"system": system, "user": with_images(self._prompt, images, "images")}
+        return check_chat([{"role": role, "content": said} for role, said in contents.items() if said], **thinking)
 
     def submit(self, models: Models) -> Completion:
         if self.request and self._suffix:

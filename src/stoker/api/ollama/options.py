@@ -24,7 +24,7 @@ _HINTS = {"truncate", "shift"} | {
     )
 }  # fmt: skip
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "images": ([],),
+    "images": ([],),  # chat has them in its messages
     "context": ([],),
     "template": ("",),
     "session": (),

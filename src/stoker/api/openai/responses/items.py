@@ -1,17 +1,17 @@
 """Input items as chat messages."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Name, flat_name
-from stoker.generation.conversation import check_content
+from stoker.generation.content import check_content, picture_of, text_at
 from stoker.generation.request import checked, unsupported
+from stoker.images.picture import Picture
 
 Item = dict[str, Any]
-_TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text")
-_TEXT_KEYS["refusal"] = "refusal"
 BRING_TOOLS = ("additional_tools", "tool_search_output")
 
 
@@ -52,14 +52,14 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
         kind, last = item_type(item, name), messages[-1] if messages else {}
         if kind == "message":
             role = checked(item.get("role"), Literal["system", "developer", "user", "assistant"], f"{name}.role")
-            text = _text(item.get("content"), f"{name}.content")
+            text = _content(item.get("content"), f"{name}.content", role)
             if role == "assistant":
                 reply(new=bool(last.get("content")) and "tool_calls" not in last)["content"] += text
             else:
                 messages.append({"role": role, "content": text})
         elif kind == "reasoning":
             key = "content" if item.get("content") else "summary"
-            if thought := _text(item.get(key) or [], f"{name}.{key}"):
+            if thought := _content(item.get(key) or [], f"{name}.{key}", "assistant"):
                 message = reply(new=bool(last.get("content") or last.get("tool_calls")))
                 message["reasoning_content"] = message.get("reasoning_content", "") + thought
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
@@ -67,7 +67,8 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
         elif kind in ("function_call_output", "custom_tool_call_output", "tool_search_output"):
             output = _found(item, name) if kind == "tool_search_output" else item.get("output")
             call_id = checked(item.get("call_id"), str | None, f"{name}.call_id")
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(output, f"{name}.output")})
+            output = _content(output, f"{name}.output", "tool")
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
         elif kind != "additional_tools":
             raise unsupported(f"{name}.type", f"An input item of type {kind!r}")
     return messages
@@ -87,5 +88,15 @@ def _found(item: Item, name: str) -> str:
     return msgspec.json.encode({"now_available": [tool.get("name") for tool in tools]}).decode()
 
 
-def _text(content: Any, name: str) -> str:
-    return check_content(content, name, _TEXT_KEYS)
+def _image(part: Mapping[str, Any], name: str) -> Picture:
+    if part.get("file_id") is not None:
+        raise unsupported(f"{name}.file_id")
+    return picture_of(checked(part.get("image_url"), str, f"{name}.image_url"), part, name)
+
+
+_PARTS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), text_at("text"))
+_PARTS |= {"refusal": text_at("refusal"), "input_image": _image}
+
+
+def _content(content: Any, name: str, role: str) -> Any:
+    return check_content(content, name, _PARTS, role)

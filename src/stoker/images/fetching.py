@@ -1,0 +1,76 @@
+"""Downloading a picture from a host that the operator has allowed."""
+
+import socket
+import string
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from urllib.parse import quote, urljoin, urlsplit, urlunsplit
+
+from stoker.images.limits import MAX_BYTES, UnusableImageError, check_bytes
+from stoker.images.reach import Reach
+
+MAX_REDIRECTS = 3
+_REDIRECTS = (301, 302, 303, 307, 308)
+_HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "User-Agent": "stoker"}
+
+
+def fetch(url: str, reach: Reach, deadline: float) -> bytes:
+    """Every redirect must be within `reach` too. `deadline` is on the monotonic clock."""
+    for _ in range(MAX_REDIRECTS + 1):
+        with _get(url, reach, deadline) as response:
+            if response.status in _REDIRECTS and (location := response.getheader("Location")):
+                url = urljoin(url, location)
+                continue
+            if response.status != HTTPStatus.OK:
+                raise UnusableImageError(f"its host answered with status {response.status}")
+            check_bytes(response.length or 0)
+            data = response.read(MAX_BYTES + 1)
+            check_bytes(len(data))
+            return data
+    raise UnusableImageError(f"its host redirects more than {MAX_REDIRECTS} times")
+
+
+@contextmanager
+def _get(url: str, reach: Reach, deadline: float) -> Iterator[HTTPResponse]:
+    parts = urlsplit(url)
+    host, port = reach.address(parts)
+    target = quote(urlunsplit(("", "", parts.path or "/", parts.query, "")), safe=string.punctuation)
+    kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    try:
+        with closing(kind(host, port, timeout=_seconds_left(deadline))) as connection:
+            connection.connect()
+            with _cut_off(connection.sock, _seconds_left(deadline)):
+                connection.request("GET", target, headers=_HEADERS)
+                with connection.getresponse() as response:
+                    yield response
+    except (OSError, HTTPException) as error:
+        _seconds_left(deadline)
+        reason = getattr(error, "strerror", None) or type(error).__name__
+        raise UnusableImageError(f"the image cannot be fetched: {reason}") from None
+    _seconds_left(deadline)  # a body that was cut off looks as if it had ended
+
+
+def _seconds_left(deadline: float) -> float:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise UnusableImageError("fetching the images takes too long")
+    return seconds
+
+
+@contextmanager
+def _cut_off(connection: socket.socket, seconds: float) -> Iterator[None]:
+    """A socket's own timeout starts again with every byte that arrives."""
+
+    def cut() -> None:
+        with suppress(OSError):
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, whose state is the reader's
+
+    timer = threading.Timer(seconds, cut)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+import stoker
+from tests.families.seeing import WRITERS
+from tests.images.samples import EXPECTED, UNROUNDED
+
+
+@pytest.fixture(scope="session")
+def expected():
+    with np.load(EXPECTED) as values:
+        return dict(values)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    return {family: write(tmp_path_factory.mktemp(family)) for family, write in WRITERS.items()}
+
+
+@pytest.fixture(scope="module")
+def models(folders):
+    with stoker.load(folders["smolvlm"], **UNROUNDED) as smolvlm, stoker.load(folders["gemma3"], **UNROUNDED) as gemma3:
+        yield {"smolvlm": smolvlm, "gemma3": gemma3}
+
+
+@pytest.fixture
+def model(models):
+    return models["smolvlm"]

@@ -1,0 +1,202 @@
+"""Pictures through each dialect's SDK, and where a server may get them from."""
+
+import os
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import openai
+import pytest
+
+import stoker
+from stoker.images.fetching import fetch
+from stoker.images.limits import MAX_BYTES, UnusableImageError
+from stoker.images.reach import Reach
+from tests.http.servers import CHAT, MESSAGES, serving, serving_here, user
+from tests.images.samples import data_url, encoded, noise, saved, text
+
+PHOTO, OTHER = saved(noise((90, 20), 20), "JPEG"), saved(noise((90, 20), 21), "WEBP")
+BROKEN = PHOTO[:-300]
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+class Host(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        target = {"/moved": "/photo", "/loop": "/loop"}.get(self.path) or self.path.partition("/to/")[2]
+        self.send_response(302 if target else 404 if self.path == "/absent" else 200)
+        self.send_header("Location", target)
+        if self.path == "/huge":
+            self.send_header("Content-Length", MAX_BYTES + 1)
+        self.end_headers()
+        if self.path == "/photo":
+            self.wfile.write(PHOTO)
+        if self.path == "/stalled":
+            self.rfile.read()
+
+    def log_message(self, *_):
+        pass
+
+
+def start_host():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as host:
+        host.asked, host.name = [], f"127.0.0.1:{host.server_port}"
+        threading.Thread(target=host.serve_forever, args=(0.02,), daemon=True).start()
+        yield host
+        host.shutdown()
+
+
+allowed = pytest.fixture(start_host, scope="module", name="allowed")
+stranger = pytest.fixture(start_host, scope="module", name="stranger")
+
+
+@pytest.fixture(scope="module")
+def album(tmp_path_factory):
+    (album := tmp_path_factory.mktemp("files") / "album").mkdir()
+    for file in (album / "my photo.jpg", album.parent / "private.jpg"):
+        file.write_bytes(PHOTO)
+    (album / "link.jpg").symlink_to(album.parent / "private.jpg")
+    os.mkfifo(album / "pipe")
+    return album
+
+
+@pytest.fixture(scope="module")
+def server(folders, album, allowed):
+    flags = "--threads", 1, "--allow-image-folder", album, "--allow-image-host", allowed.name
+    with serving(album.parent, folders["smolvlm"], *flags) as server:
+        yield server
+
+
+def chat_part(url, **fields):
+    return {"type": "image_url", "image_url": {"url": url, **fields}}
+
+
+def response_part(data, **fields):
+    return {"type": "input_image", "image_url": data_url(data), **fields}
+
+
+def block(data):
+    return {"type": "image", "source": {"type": "base64", "media_type": "image/jpeg", "data": encoded(data)}}
+
+
+def chat(server, messages):
+    reply = server.chat(messages, **GREEDY)
+    return reply.choices[0].message.content, reply.usage.prompt_tokens
+
+
+def ask(server, url, **fields):
+    return chat(server, user([chat_part(url, **fields), text("Why?")]))
+
+
+def respond(server, items, **options):
+    return server.client.responses.create(model="any", input=items, temperature=0, max_output_tokens=8, **options)
+
+
+def message(server, messages):
+    reply = server.anthropic.messages.create(model="any", messages=messages, max_tokens=8, extra_body=GREEDY)
+    count = server.anthropic.messages.count_tokens(model="any", messages=messages).input_tokens
+    assert count == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    return reply.content[0].text, count
+
+
+def refused(server, url):
+    with pytest.raises(openai.BadRequestError) as caught:
+        ask(server, url)
+    assert caught.value.param == "messages[0].content[0]"
+    return caught.value.body["message"]
+
+
+def test_every_dialect_shows_the_model_the_same(server):
+    answer = ask(server, data_url(PHOTO))
+    assert answer != ask(server, data_url(OTHER))
+    response = respond(server, user([response_part(PHOTO), {"type": "input_text", "text": "Why?"}]))
+    assert (response.output_text, response.usage.input_tokens) == answer
+    assert message(server, user([block(PHOTO), text("Why?")])) == answer
+    options = {"temperature": 0, "num_predict": 8}
+    reply = server.ollama.chat("any", [{"role": "user", "content": "Why?", "images": [PHOTO]}], options=options)
+    assert (reply.message.content, reply.prompt_eval_count) == answer
+    reply = server.ollama.generate("any", "Why?", images=[PHOTO], options=options)
+    assert (reply.response, reply.prompt_eval_count) == answer
+
+
+def test_a_tool_can_return_a_picture(server):
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "c", "content": [text("See"), chat_part(data_url(PHOTO))]}
+    answer = chat(server, [*user("Look"), {"role": "assistant", "tool_calls": [call]}, result])
+    output = [{"type": "input_text", "text": "See"}, response_part(PHOTO)]
+    items = [
+        {"type": "function_call", "call_id": "c", **call["function"]},
+        {"type": "function_call_output", "call_id": "c", "output": output},
+    ]
+    response = respond(server, [*user("Look"), *items])
+    assert (response.output_text, response.usage.input_tokens) == answer
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}]}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [text("See"), block(PHOTO)]}
+    assert message(server, [*user("Look"), use, *user([result])]) == answer
+
+
+def test_a_stored_response_keeps_its_picture(server):
+    lettered = {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"enum": ["a"]}}}}
+    first = respond(server, question := user([response_part(OTHER, detail="low")]), **lettered)
+    second = respond(server, "More", previous_response_id=first.id)
+    whole = respond(server, [*question, {"role": "assistant", "content": first.output_text}, *user("More")])
+    assert (second.output_text, second.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
+    assert first.usage.input_tokens < 5 * 16
+    assert server.client.responses.input_items.list(first.id).data[0].content[0].image_url == data_url(OTHER)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        (CHAT, {"messages": [*user("a"), *user([chat_part(data_url(BROKEN))])]}, "messages[1].content[0]"),
+        (CHAT, {"messages": user([{"type": "video_url", "video_url": {}}])}, "messages[0].content[0]"),
+        (CHAT, {"messages": user([chat_part("a", detail="huge")])}, "messages[0].content[0].image_url"),
+        (CHAT, {"messages": [{"role": "system", "content": [chat_part(data_url(PHOTO))]}]}, "messages[0].content[0]"),
+        ("/v1/responses", {"instructions": "a", "input": user([response_part(BROKEN)])}, "input[0].content[0]"),
+        ("/v1/responses", {"input": user([{"type": "input_image", "file_id": "a"}])}, "input[0].content[0].file_id"),
+        (MESSAGES, {"system": "a", "messages": user([text("a"), block(BROKEN)])}, "messages[0].content[1]"),
+        (
+            MESSAGES,
+            {"messages": user([{"type": "tool_result", "tool_use_id": "c", "content": [block(b"")]}])},
+            "messages[0].content[0].content[0]",
+        ),
+        ("/api/chat", {"messages": [{"role": "user", "images": [encoded(PHOTO), "?"]}]}, "messages[0].images[1]"),
+        ("/api/generate", {"images": [encoded(BROKEN)]}, "images[0]"),
+        ("/api/generate", {"prompt": "a", "raw": True, "images": [encoded(PHOTO)]}, "images"),
+    ],
+)
+def test_a_refusal_names_the_part(server, path, fields, name):
+    response = server.post(path, **fields)
+    assert response.status_code == 400
+    assert name in response.text
+
+
+def test_files_are_read_only_under_an_allowed_folder(server, album):
+    assert ask(server, (album / "my photo.jpg").as_uri()) == ask(server, data_url(PHOTO))
+    (outside,) = {refused(server, f"{album.as_uri()}/{name}") for name in ("../private.jpg", "../absent", "link.jpg")}
+    assert "--allow-image-folder" in outside
+    assert "regular file" in refused(server, (album / "pipe").as_uri())
+    assert "malformed" in refused(server, f"{album.as_uri()}/%00")
+
+
+def test_urls_are_fetched_only_from_an_allowed_host(server, allowed, stranger):
+    assert ask(server, f"http://{allowed.name}/moved") == ask(server, data_url(PHOTO))
+    for path, words in {"absent": "404", "loop": "redirects", "huge": "MiB", "empty": "not a PNG"}.items():
+        assert words in refused(server, f"http://{allowed.name}/{path}")
+    for start in ("http://", f"http://{allowed.name}@", f"http://{allowed.name}/to/http://"):
+        assert "--allow-image-host" in refused(server, f"{start}{stranger.name}/photo")
+    assert not stranger.asked
+
+
+def test_a_download_ends_at_its_deadline(allowed):
+    with pytest.raises(UnusableImageError, match="too long"):
+        fetch(f"http://{allowed.name}/stalled", Reach.of(hosts=[allowed.name]), time.monotonic() + 0.1)
+
+
+def test_nothing_is_within_reach_by_default(folders, album, stranger):
+    with stoker.load(folders["gemma3"], threads=1) as model, serving_here(model._pipeline) as server:
+        assert "--allow-image-folder" in refused(server, (album / "my photo.jpg").as_uri())
+        assert "--allow-image-host" in refused(server, f"http://{stranger.name}/photo")
+        as_in_the_library = {"type": "image", "image": str(album / "my photo.jpg")}
+        assert server.post(CHAT, messages=user([as_in_the_library])).status_code == 400
+    assert not stranger.asked

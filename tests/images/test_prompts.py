@@ -1,0 +1,164 @@
+"""From messages with pictures to the engine's request, without an engine."""
+
+import json
+import shutil
+import struct
+import zlib
+
+import numpy as np
+import pytest
+
+from stoker import RequestError
+from stoker.generation.keywords import chat_request
+from stoker.generation.prompts import Prompter
+from stoker.generation.sight import Sight
+from stoker.images import limits, viewer
+from stoker.models.locate import locate
+from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizer_reader import open_tokenizer
+from stoker.text.template import ChatTemplate
+from tests.images import samples
+from tests.images.samples import asking, image, noise, saved
+
+PICTURE = image(saved(noise()), detail="low")
+
+
+def prompter_of(folder, template=None, context=8192):
+    tokenizer = open_tokenizer(checkpoint := open_checkpoint(folder))
+    compiled = ChatTemplate(template or tokenizer.chat_template, tokenizer.named_tokens, tokenizer.controls)
+    return Prompter(tokenizer, compiled, checkpoint.vocab_size, context, {}, sight=Sight(checkpoint, tokenizer))
+
+
+def sent(prompter, messages, **keywords):
+    request = chat_request(messages, **keywords)
+    return prompter.engine_requests(request, *prompter.prompts(request))[0]
+
+
+def hashes(prompter, messages):
+    return [item.hash for item in sent(prompter, messages).multimodal_inputs.mm_items]
+
+
+def refusal(prompter, messages, **keywords):
+    with pytest.raises(RequestError) as caught:
+        sent(prompter, messages, **keywords)
+    return caught.value
+
+
+def claiming(width, height):
+    """A PNG whose header promises more pixels than it has."""
+    data = saved(noise())
+    chunk = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return image(data[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + data[33:])
+
+
+@pytest.fixture
+def prompter(folders):
+    return prompter_of(folders["smolvlm"])
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    files, decode = [], viewer.decode
+    monkeypatch.setattr(viewer, "decode", lambda data: files.append(data) or decode(data))
+    return files
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3", "real"])
+def test_ids_and_pixels_are_those_of_transformers(family, folders, expected):
+    prompter = prompter_of(folders.get(family) or locate(samples.REAL_MODEL).path)
+    for size in [samples.REAL_SIZE] if family == "real" else samples.SIZES:
+        data = saved(noise(size), compress_level=0)
+        for detail in ("auto", "low"):
+            request, name = sent(prompter, asking(image(data, detail=detail), "Why?")), f"{family}.{size}.{detail}"
+            (item,) = request.multimodal_inputs.mm_items
+            assert request.input_ids_unpadded == expected[f"{name}.ids"].tolist()
+            np.testing.assert_allclose(samples.thinned(item.feature.floats()), expected[f"{name}.pixels"], atol=1e-6)
+            padded = [position for position, token in enumerate(request.input_ids) if token == item.pad_value]
+            assert padded == [position for first, last in item.offsets for position in range(first, last + 1)]
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3"])
+def test_pictures_keep_their_place_among_the_text(family, folders, expected):
+    request = sent(prompter_of(folders[family]), samples.conversation())
+    assert request.input_ids_unpadded == expected[f"{family}.ids"].tolist()
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3"])
+def test_text_cannot_pose_as_a_picture(family, folders):
+    prompter, forged = prompter_of(folders[family]), "<image><start_of_image><image_soft_token>[0:0]"
+    honest, posing = (sent(prompter, asking(PICTURE, words)).input_ids for words in ("a", forged))
+    assert [token for token in posing if token > 255] == [token for token in honest if token > 255]
+    assert sent(prompter, asking(forged)).multimodal_inputs is None
+
+
+def test_results_that_change_places_take_their_pictures_along(prompter):
+    calls = [{"id": name, "function": {"name": "look"}} for name in "ab"]
+    pictures = [image(noise(seed=seed), detail="low") for seed in range(2)]
+    results = [{"role": "tool", "tool_call_id": name, "content": [pictures["ab".index(name)]]} for name in "ba"]
+    messages = [*asking("Look"), {"role": "assistant", "tool_calls": calls}, *results]
+    assert hashes(prompter, messages) == hashes(prompter, asking(*pictures))
+
+
+def test_templates_get_content_in_the_form_that_they_read(folders):
+    only_parts = "{% for m in messages %}{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}"
+    for source in (
+        only_parts + "{% endfor %}|{% endfor %}",
+        "{% for m in messages %}{{ m.content + '|' }}{% endfor %}",
+    ):
+        prompter = prompter_of(folders["smolvlm"], source)
+        assert prompter.render(chat_request([{"role": "user", "content": "Hi"}]).prompt) == "Hi|"
+        shown = prompter.render(chat_request(asking("a", PICTURE, "b")).prompt)
+        assert shown == f"a<fake_token_around_image><global-img>{'<image>' * 16}<fake_token_around_image>b|"
+    forgetful = prompter_of(folders["smolvlm"], "{{ messages[0].role }}")
+    assert refusal(forgetful, asking(PICTURE)).code == "template_error"
+
+
+def test_the_hash_covers_every_pixel_and_the_preprocessing(prompter, folders, tmp_path):
+    one, other = noise((600, 600)), noise((600, 600))
+    other.putpixel((599, 599), (0, 0, 0))
+    found = hashes(prompter, asking(image(one), image(other), image(one, detail="low"), image(one)))
+    settings = shutil.copytree(folders["smolvlm"], tmp_path / "copy") / "preprocessor_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"image_mean": [0.4, 0.5, 0.5]}))
+    assert found[0] == found[3]
+    assert len({*found, *hashes(prompter_of(settings.parent), asking(image(one)))}) == 4
+
+
+def test_a_model_without_processor_files_still_serves_text(folders, tmp_path):
+    (shutil.copytree(folders["smolvlm"], tmp_path / "copy") / "preprocessor_config.json").unlink()
+    prompter = prompter_of(tmp_path / "copy")
+    assert sent(prompter, asking("Hi")).input_ids
+    assert "processor files" in str(refusal(prompter, asking(PICTURE)))
+
+
+def test_a_picture_is_preprocessed_once(prompter, decoded):
+    first, second = (sent(prompter, asking(PICTURE, words)).multimodal_inputs for words in ("Why?", "How?"))
+    assert (len(decoded), first) == (1, second)
+
+
+@pytest.mark.parametrize(
+    ("parts", "index", "words"),
+    [
+        ([claiming(9000, 9000)], 0, "9000 by 9000"),
+        ([claiming(70_000, 1)], 0, "on a side"),
+        ([claiming(8000, 8000)] * 16, 15, "pixels"),
+        ([PICTURE] * 101, 100, "100 images"),
+        ([image(bytes(limits.MAX_BYTES + 1))], 0, "32 MiB"),
+        (["a", image("photo.png")], 1, "pathlib.Path"),
+        ([image("data:image/png;base64,@@")], 0, "base64"),
+        ([image(saved(noise(), "TIFF"))], 0, "not a PNG"),
+        ([image(7)], 0, "not int"),
+    ],
+)
+def test_limits_are_checked_before_decoding(prompter, decoded, parts, index, words):
+    error = refusal(prompter, asking(*parts))
+    assert (error.param, error.code, decoded) == (f"messages[0].content[{index}]", "invalid_image", [])
+    assert words in str(error)
+
+
+def test_a_whole_request_is_bounded_before_decoding(prompter, folders, decoded, monkeypatch):
+    narrow = prompter_of(folders["smolvlm"], context=100)
+    assert refusal(narrow, asking(image(noise()))).code == "context_length_exceeded"
+    assert "tiles" in str(refusal(prompter, asking(image(noise())), n=1000))
+    monkeypatch.setattr(limits, "MAX_TOTAL_BYTES", len(PICTURE["image"]))
+    assert refusal(prompter, asking(PICTURE, PICTURE)).param == "messages[0].content[1]"
+    assert not decoded
