@@ -1,36 +1,28 @@
-import os
+import re
 import socket
 import subprocess
-import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import typer
 
 from stoker import Reply
+from stoker.cli.verbs import app
+from stoker.generation.session_store import open_store
 from stoker.options import EngineOptions
 from stoker.wire.frontend_link import FrontendLink
-
-STOKER = [sys.executable, "-m", "stoker"]
-
-
-def run(*arguments, **environment):
-    command = [*STOKER, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | environment)
-
-
-def error_line(result):
-    assert (result.returncode, result.stdout) == (1, "")
-    (line,) = result.stderr.splitlines()
-    return line
+from tests.cli.commands import STOKER, error_line, run, run_here
 
 
 def test_generate_prints_the_answer_as_text_or_json(small_model_path):
-    arguments = ("generate", small_model_path, "What is the capital of France?", "--max-tokens", 12)
-    text = run(*arguments).stdout
-    assert "Paris" in text
-    assert Reply.from_json(run(*arguments, "--json").stdout).text + "\n" == text
+    arguments = ("generate", small_model_path, "--max-tokens", 7)
+    text = run(*arguments, "What is the capital of France?")
+    assert "Paris" in text.stdout
+    assert text.stderr == "stoker: the reply was cut after 7 tokens, by --max-tokens\n"
+    piped = run(*arguments, "--json", input="What is the capital of France?\r\n")
+    assert Reply.from_json(piped.stdout).text + "\n" == text.stdout
 
 
 def test_a_flag_is_also_read_from_the_environment(small_model_path):
@@ -38,16 +30,54 @@ def test_a_flag_is_also_read_from_the_environment(small_model_path):
     assert "maximum context length is 64 tokens" in error_line(result)
 
 
-@pytest.mark.parametrize("verb", ["serve", "generate", "engine"])
+@pytest.mark.parametrize("verb", ["serve", "chat", "generate", "doctor", "bench", "engine"])
 def test_every_verb_has_every_engine_option(verb):
-    usage = run(verb, "--help").stdout
-    assert [name for name in EngineOptions.__struct_fields__ if f"--{name.replace('_', '-')} " not in usage] == []
+    usage = run_here(verb, "--help").stdout
+    absent = [name for name in EngineOptions.__struct_fields__ if f"--{name.replace('_', '-')} " not in usage]
+    assert absent == ([] if verb == "serve" else ["engines", "listen"])
 
 
-def test_a_bad_option_names_its_flag():
-    result = run("serve", "model", "--kv-memory", "lots")
-    assert result.returncode == 2
-    assert "--kv-memory" in result.stderr
+def test_the_manual_has_every_verb_and_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    for verb, command in typer.main.get_command(app).commands.items():
+        flags = {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+        assert f"stoker {verb}" in manual
+        assert flags <= set(re.findall(r"--[\w-]+", manual))
+
+
+def test_help_imports_nothing_slow():
+    imported = set(re.findall(r"\| +(\w+)\n", run("--help", PYTHONPROFILEIMPORTTIME="1").stderr))
+    assert "typer" in imported
+    assert not imported & {"asyncio", "huggingface_hub", "numpy", "psutil", "rich", "starlette", "tokenizers", "zmq"}
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("serve model --kv-memory lots", "--kv-memory"),
+        ("serve model --port 70000", "--port"),
+        ("generate model Hi --max-token 3", "--max-tokens"),
+        ("generate", "MODEL"),
+        ("chat model Hello", "--resume"),
+        ("launch vim", "opencode"),
+        ("launch", "AGENT"),
+        ("pull", "MODEL"),
+        ("list all", "all"),
+        ("doctor --weights q3", "--weights"),
+        ("bench model --workload slow", "--workload"),
+        ("engine model", "--connect"),
+        ("sessions", "stoker sessions --help"),
+        ("serv", "serve"),
+    ],
+)
+def test_a_wrong_command_line_is_one_line(command, named):
+    assert named in error_line(run_here(*command.split()), status=2)
+
+
+def test_deleting_sessions_goes_on_after_an_unknown_one():
+    first, last = (open_store().create().id for _ in range(2))
+    assert "no session sess_0" in error_line(run_here("sessions", "delete", first, "sess_0", first, last))
+    assert not {first, last} & {info.id for info in open_store().recent()}
 
 
 @pytest.mark.parametrize("verb", [("generate", "Hi"), ("serve", "--port", "0")], ids=lambda verb: verb[0])
@@ -83,7 +113,7 @@ def test_the_engine_alone_registers_with_another_frontend(small_model_path):
 
 
 def test_version():
-    assert run("--version").stdout == f"stoker {version('stoker')}\n"
+    assert run_here("--version").stdout == f"stoker {version('stoker')}\n"
 
 
 def test_bench_reports_each_workload_or_why_it_was_skipped(small_model_path):

@@ -1,5 +1,4 @@
 import json
-from fnmatch import fnmatch
 
 import huggingface_hub
 import pytest
@@ -37,14 +36,14 @@ class Hub:
         self.calls += 1
         return list(self.files)
 
-    def snapshot_download(self, repository, allow_patterns):
+    def download_files(self, repository, names, folder):
         for name, content in self.files.items():
-            if any(fnmatch(name, pattern) for pattern in allow_patterns):
+            if name in names:
                 (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.snapshot / name).write_text(content)
         (self.root / "refs").mkdir(exist_ok=True)
         (self.root / "refs" / "main").write_text("abc")
-        return str(self.snapshot)
+        return self.snapshot
 
     def downloaded(self):
         return {str(file.relative_to(self.snapshot)) for file in self.snapshot.rglob("*") if file.is_file()}
@@ -55,7 +54,7 @@ def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr("stoker.models.download.download_files", hub.download_files)
     return hub
 
 

@@ -33,7 +33,7 @@ def engine(
     ] = BOOTSTRAP_PORT,
     options: EngineOptions,
 ) -> None:
-    """Run the engine alone, behind another frontend that speaks the TokenSpeed wire."""
+    """Run the engine alone, behind another frontend."""
     from stoker.generation.engine_process import engine_environment
     from stoker.models.locate import locate, with_draft_model_located
 

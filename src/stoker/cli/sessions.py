@@ -1,19 +1,20 @@
 """`stoker sessions`. It reads the store itself, so it works with or without a server."""
 
 import json
-import re
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stoker.cli.failures import for_each
+from stoker.cli.terminal import harmless, text_of
+
 if TYPE_CHECKING:
     from stoker.sessions.store import SessionStore
 
-app = typer.Typer(help="List, read and delete stored sessions.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="List, read and delete stored sessions.", rich_markup_mode=None)
 
 SessionId = Annotated[str, typer.Argument(metavar="ID")]
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @app.command("list")
@@ -31,12 +32,12 @@ def show(session: SessionId) -> None:
         content = turn.content
         origin = f"{'continues' if content.resumes else 'after'} {turn.parent}" if turn.parent else "first"
         cut = f" at token {content.offset}" if content.offset else ""
-        print(f"{turn.rid}  {_local(turn.created)}  {content.model}  {origin}{cut}  {content.finish_reason}")
+        print(turn.rid, _local(turn.created), harmless(content.model), origin + cut, content.finish_reason, sep="  ")
         _print("instructions", content.instructions)
         _print("prompt", content.prompt)
         for message in [*content.messages, content.reply]:
             _print("reasoning", message.get("reasoning_content"))
-            _print(message["role"], message["content"])
+            _print(message["role"], text_of(message))
             for call in message.get("tool_calls", ()):
                 _print("call", json.dumps(call["function"], ensure_ascii=False))
         print()
@@ -51,10 +52,9 @@ def export(session: SessionId) -> None:
 
 
 @app.command()
-def delete(sessions: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
+def delete(sessions: Annotated[list[str], typer.Argument(metavar="ID")]) -> None:
     """Erase sessions. Their forks stay whole."""
-    for session in sessions:
-        _store().delete(session)
+    for_each(sessions, _store().delete)
 
 
 def _store() -> "SessionStore":
@@ -68,7 +68,5 @@ def _local(seconds: float) -> str:
 
 
 def _print(label: str, value: Any) -> None:
-    """Stored text must not steer the terminal."""
     if value:
-        text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(value))
-        print(f"  {label}: {text}".replace("\n", "\n    "))
+        print(harmless(f"  {label}: {value}").replace("\n", "\n    "))

@@ -6,19 +6,33 @@ import typer
 
 from stoker.cli import sessions
 from stoker.cli.bench import bench
+from stoker.cli.chat import chat
+from stoker.cli.doctor import doctor
 from stoker.cli.engine import engine
+from stoker.cli.failures import Verbs
 from stoker.cli.generate import generate
+from stoker.cli.launch import launch
+from stoker.cli.models import list_models, pull, remove
 from stoker.cli.serve import serve
 
 app = typer.Typer(
     help="Fast, exact, local LLM inference.",
-    no_args_is_help=True,
+    cls=Verbs,
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for verb in (serve, generate, engine, bench):
-    app.command()(verb)
+app.command()(chat)
+app.command()(generate)
+app.command()(serve)
+app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(launch)
+app.command()(pull)
+app.command("list")(list_models)
+app.command()(remove)
+app.command()(doctor)
+app.command()(bench)
+app.command()(engine)
 app.add_typer(sessions.app, name="sessions")
 
 

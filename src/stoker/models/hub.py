@@ -1,6 +1,5 @@
 """Models on the Hugging Face Hub, kept in the cache that other tools share."""
 
-import glob
 import json
 import os
 import re
@@ -21,20 +20,40 @@ _OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
 _PART = r"(?:-\d{5}-of-(?P<count>\d{5}))?\.gguf"
 
 
+class UnknownModelError(ModelError):
+    """Nothing has this name, so it may be misspelt."""
+
+
 def fetch(repository: str, quant: str | None) -> Path:
     """The model's folder, or the GGUF file or ONNX export that `quant` names. A complete copy needs no network."""
     return find_cached(repository, quant) or _download(repository, quant)
 
 
-def find_cached(repository: str, quant: str | None) -> Path | None:
+def cache_root() -> Path:
     # The cache's layout is documented, and importing its library would be a good part of our start-up time.
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    root = Path(os.path.expandvars(cache)).expanduser().absolute() / f"models--{repository.replace('/', '--')}"
+    return Path(os.path.expandvars(cache)).expanduser().absolute()
+
+
+def repository_folder(repository: str) -> Path:
+    return cache_root() / f"models--{repository.replace('/', '--')}"
+
+
+def find_cached(repository: str, quant: str | None) -> Path | None:
+    """Downloading any file moves `main` on, so a model may be whole only in an earlier revision."""
+    root = repository_folder(repository)
     try:
-        snapshot = root / "snapshots" / (root / "refs" / "main").read_text().strip()
+        main = (root / "refs" / "main").read_text().strip()
+        branches = {ref.read_text().strip() for ref in (root / "refs").rglob("*") if ref.is_file()}
+        earlier = [snapshot for snapshot in root.glob("snapshots/*") if snapshot.name not in branches]
+        earlier.sort(key=os.path.getmtime, reverse=True)
     except OSError:
         return None
+    return next(filter(None, (_find_in(snapshot, quant) for snapshot in [root / "snapshots" / main, *earlier])), None)
+
+
+def _find_in(snapshot: Path, quant: str | None) -> Path | None:
     files = {file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()}
     if quant and (parts := _gguf_parts(files, quant)):
         return snapshot / parts[0]
@@ -51,10 +70,12 @@ def _default_note(snapshot: Path) -> Path:
 
 
 def _download(repository: str, quant: str | None) -> Path:
-    from huggingface_hub import errors, list_repo_files, snapshot_download
+    from huggingface_hub import errors, list_repo_files
+
+    from stoker.models.download import download_files
 
     def download(names: Collection[str]) -> Path:
-        return Path(str(snapshot_download(repository, allow_patterns=[glob.escape(name) for name in names])))
+        return download_files(repository, files.intersection(names), repository_folder(repository))
 
     try:
         files = set(list_repo_files(repository))
@@ -76,9 +97,11 @@ def _download(repository: str, quant: str | None) -> Path:
     except ModelError:
         raise
     except errors.GatedRepoError:
-        raise ModelError(f"{repository} is gated: accept its terms on Hugging Face, then set HF_TOKEN") from None
+        steps = "accept its terms on its Hugging Face page, then set HF_TOKEN to a token of that account"
+        raise ModelError(f"{repository} is gated: {steps}") from None
     except errors.RepositoryNotFoundError:
-        raise ModelError(f"{repository} is neither a local path nor a Hugging Face model that you can read") from None
+        steps = "check its spelling, or set HF_TOKEN if it is private"
+        raise UnknownModelError(f"{repository} is neither a local path nor a Hugging Face model: {steps}") from None
     except Exception as error:  # the library lets the errors of its HTTP and storage clients through
         reason = " ".join(str(error).split()) or type(error).__name__
         raise ModelError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stoker.errors import ModelError
 from stoker.models import onnx_files
-from stoker.models.hub import find_cached
+from stoker.models.hub import cache_root, find_cached
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _QUANT = re.compile(r"(\w+)\.gguf$", re.ASCII)
@@ -23,10 +23,8 @@ class Installed(NamedTuple):
 
 def installed_models() -> list[Installed]:
     """In order of their names. Other programs share the cache, so not all of these need be language models."""
-    from huggingface_hub import constants
-
     found = []
-    for folder in Path(constants.HF_HUB_CACHE).glob("models--*--*"):
+    for folder in cache_root().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
         for variant in _variants(folder):
             with suppress(ModelError, OSError):

@@ -1,0 +1,1 @@
+"""Using a server that is already running."""

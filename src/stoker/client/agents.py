@@ -1,0 +1,93 @@
+"""How to point each coding agent at a server for one run, with no change to its files."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stoker.client.server import ServedModel, Server
+from stoker.errors import StokerError
+
+KEY_VARIABLE = "STOKER_API_KEY"
+_MOST_OUTPUT_TOKENS = 32_000
+
+
+class Launch(NamedTuple):
+    arguments: list[str]
+    environment: dict[str, str]
+    key_variable: str  # the API key goes here and nowhere else, since other users can read arguments
+
+
+class Agent(NamedTuple):
+    package: str  # on npm
+    configure: Callable[[Server, ServedModel, Sequence[str]], Launch]
+
+
+def choose_model(server: Server, name: str | None) -> ServedModel:
+    able = [model for model in server.models() if "generate" in model.capabilities]
+    chosen = server.find(name) if name else able[0] if len(able) == 1 else None
+    if chosen and "generate" in chosen.capabilities:
+        return chosen
+    if not able:
+        raise StokerError(f"the server at {server.url} offers no model that generates text")
+    raise StokerError(f"give --model one of those served at {server.url}: {', '.join(model.id for model in able)}")
+
+
+def _output_tokens(model: ServedModel) -> int:
+    """Agents keep this much of the context free."""
+    return min(_MOST_OUTPUT_TOKENS, model.max_model_len // 4)
+
+
+def _claude(server: Server, model: ServedModel, arguments: Sequence[str]) -> Launch:
+    tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU"))
+    clouds = (f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY"))
+    environment = {
+        "ANTHROPIC_BASE_URL": server.url,
+        **dict.fromkeys(("ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"), model.id),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(model.max_model_len),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_output_tokens(model)),
+        **dict.fromkeys(("ANTHROPIC_API_KEY", *clouds), ""),
+    }
+    if not server.api_key:
+        environment["ANTHROPIC_AUTH_TOKEN"] = "unused"  # without one, it asks to log in
+    # Its settings files win over the environment, and could send the work elsewhere. This flag wins over them.
+    return Launch(["--settings", json.dumps({"env": environment}), *arguments], environment, "ANTHROPIC_AUTH_TOKEN")
+
+
+def _codex(server: Server, model: ServedModel, arguments: Sequence[str]) -> Launch:
+    provider = {"name": "Stoker", "base_url": f"{server.url}/v1", "wire_api": "responses"}
+    provider |= {"env_key": KEY_VARIABLE} if server.api_key else {}
+    settings = {"model": model.id, "model_provider": "stoker", "model_context_window": model.max_model_len}
+    settings |= {f"model_providers.stoker.{key}": value for key, value in provider.items()}
+    overrides = [
+        word for key, one in settings.items() for word in ("-c", f"{key}={json.dumps(one, ensure_ascii=False)}")
+    ]
+    # An override after a subcommand would discard all those before it, so the user's join ours.
+    rest: list[str] = []
+    for word in (words := iter(arguments)):
+        if word == "--":
+            rest += [word, *words]
+        elif word in ("-c", "--config"):
+            overrides += [word, next(words, "")]
+        else:
+            (overrides if word.startswith(("-c", "--config=")) else rest).append(word)
+    return Launch(overrides + rest, {}, KEY_VARIABLE)
+
+
+def _opencode(server: Server, model: ServedModel, arguments: Sequence[str]) -> Launch:
+    entry: dict[str, Any] = {"limit": {"context": model.max_model_len, "output": _output_tokens(model)}}
+    if "images" in model.capabilities:
+        entry["modalities"] = {"input": ["text", "image"], "output": ["text"]}
+    options = {"baseURL": f"{server.url}/v1"} | ({"apiKey": f"{{env:{KEY_VARIABLE}}}"} if server.api_key else {})
+    provider = {"npm": "@ai-sdk/openai-compatible", "name": "Stoker", "options": options, "models": {model.id: entry}}
+    config = dict.fromkeys(("model", "small_model"), f"stoker/{model.id}") | {"provider": {"stoker": provider}}
+    if os.environ.get("OPENCODE_CONFIG_CONTENT"):  # it may hold permissions, which must not be lost
+        raise StokerError("OPENCODE_CONFIG_CONTENT is set, and launch needs it; move its settings to opencode.json")
+    return Launch(list(arguments), {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, KEY_VARIABLE)
+
+
+AGENTS = {
+    "claude": Agent("@anthropic-ai/claude-code", _claude),
+    "codex": Agent("@openai/codex", _codex),
+    "opencode": Agent("opencode-ai", _opencode),
+}

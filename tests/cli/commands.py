@@ -1,0 +1,43 @@
+"""Running the command as a user would."""
+
+import io
+import os
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from unittest.mock import patch
+
+import pytest
+
+from stoker.cli import main
+
+STOKER = [sys.executable, "-m", "stoker"]
+
+
+def run(*arguments, input="", **environment):
+    command, environment = [*STOKER, *map(str, arguments)], os.environ | environment
+    return subprocess.run(command, input=input, capture_output=True, text=True, timeout=120, env=environment)
+
+
+def run_here(*arguments, input=""):
+    """Without the cost of a new interpreter. The signal handlers and logging of this one stay as they are."""
+    stdin, stdout, stderr = (io.TextIOWrapper(io.BytesIO(data.encode()), "utf-8") for data in (input, "", ""))
+    with (
+        patch.multiple(sys, argv=["stoker", *map(str, arguments)], stdin=stdin),
+        patch("signal.signal"),
+        patch("stoker.cli.process.start_logging"),
+        patch.dict(os.environ),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    printed = [stream.detach().getvalue().decode() for stream in (stdout, stderr)]
+    return subprocess.CompletedProcess(arguments, ending.value.code or 0, *printed)
+
+
+def error_line(result, status=1):
+    assert (result.returncode, result.stdout) == (status, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("stoker: ")
+    return line

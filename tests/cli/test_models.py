@@ -1,0 +1,129 @@
+"""pull, list, remove and doctor, on a cache of the test's own."""
+
+import signal
+import subprocess
+import threading
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from stoker.home import cache_folder
+from stoker.models.locate import locate
+from stoker.models.reader import open_checkpoint
+from stoker.options import EngineOptions
+from stoker.runtimes.loading import load_runtime
+from tests.checkpoints import write_gguf
+from tests.cli.commands import STOKER, error_line, run_here
+from tests.cli.hub import Hub
+from tests.http.servers import wait_until
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="module")
+def gguf(owl, tmp_path_factory):
+    return write_gguf(owl, tmp_path_factory.mktemp("gguf") / "owl.gguf").read_bytes()
+
+
+@pytest.fixture
+def hub(cache, owl, gguf, monkeypatch):
+    with Hub() as hub:
+        hub.files = {file.name: file.read_bytes() for file in owl.iterdir()}
+        hub.files |= {"owl-Q8_0.gguf": gguf, "owl-Q6_K.gguf": gguf, "owl-Q4_0.gguf": gguf + bytes(32)}
+        switches = {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
+        for name, value in switches.items():
+            monkeypatch.setenv(name, str(int(value)))
+            monkeypatch.setattr(constants, name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.released.set()
+        hub.shutdown()
+
+
+def succeed(*arguments):
+    result = run_here(*arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def listed():
+    return [line.split()[0] for line in succeed("list").splitlines()]
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_an_interrupted_pull_goes_on_where_it_was(hub, cache, damaged):
+    hub.stall_at = chunk = constants.DOWNLOAD_CHUNK_SIZE
+    hub.files["owl-Q8_0.gguf"] += bytes(chunk)
+    with subprocess.Popen([*STOKER, "pull", "org/owl:Q8_0"], stderr=subprocess.PIPE) as pull:
+        (partial,) = wait_until(lambda: [file for file in cache.rglob("*.incomplete") if file.stat().st_size == chunk])
+        pull.send_signal(signal.SIGINT)
+        assert (pull.stderr.read(), pull.wait(120)) == (b"", 130)
+    assert listed() == []
+    hub.stall_at = None
+    if damaged:
+        partial.write_bytes(bytes(chunk))
+        assert "arrived damaged" in error_line(run_here("pull", "org/owl:Q8_0"))
+    assert "is on disk" in succeed("pull", "org/owl:Q8_0")
+    assert hub.starts == [0, chunk, *[0] * damaged]
+    assert locate("org/owl:Q8_0").path.read_bytes() == hub.files["owl-Q8_0.gguf"]
+
+
+def test_a_model_stays_on_disk_when_its_repository_moves_on(hub):
+    succeed("pull", "org/owl")
+    hub.commit = "b" * 40
+    succeed("pull", "org/owl:Q4_0")
+    hub.files = {}
+    assert listed() == ["org/owl", "org/owl:Q4_0"]
+    assert "is on disk" in succeed("pull", "org/owl")
+
+
+def test_removing_one_model_leaves_the_others_whole(hub, cache):
+    succeed("pull", "org/owl", "org/owl:Q8_0", "org/owl:Q6_K", "org/owl:Q4_0")
+    for name in ("org/owl:Q4_0", "org/owl:Q6_K"):
+        load_runtime(open_checkpoint(locate(name).path), EngineOptions(threads=1, context=64))
+    blobs = len(list(cache.glob("*/blobs/*")))
+
+    succeed("remove", "org/owl:q4_0", "org/owl:Q8_0", "org/owl")  # Q8_0 shares its bytes with Q6_K
+    assert listed() == ["org/owl:Q6_K"]
+    assert len(list(cache.glob("*/blobs/*"))) == blobs - 2
+    assert len(list(cache_folder("weights").glob("*.pack"))) == 1
+    assert "name one of org/owl:Q6_K" in error_line(run_here("remove", "org/owl"))
+
+    result = run_here("remove", "org/hawk", "org/owl:Q6_K")
+    assert (result.returncode, "org/hawk is not in" in result.stderr) == (1, True)
+    assert [*cache.glob("models--*"), *cache_folder("weights").glob("*.pack")] == []
+
+
+def test_a_path_is_never_removed(cache, owl):
+    assert "not in the Hugging Face cache" in error_line(run_here("remove", owl))
+    assert owl.exists()
+
+
+def test_a_gated_or_misspelt_model_is_told_what_to_do(hub):
+    assert "accept its terms" in error_line(run_here("pull", "org/gated"))
+    assert "check its spelling" in error_line(run_here("pull", "org/owk"))
+    succeed("pull", "org/owl")
+    assert "did you mean org/owl?" in error_line(run_here("pull", "org/owk"))
+    assert "did you mean org/owl?" in error_line(run_here("generate", "Owl", "Hi", "--no-stdin"))
+
+
+def test_doctor_describes_the_machine_and_whether_a_model_fits(cache, owl, server):
+    rows = dict(map(str.strip, line.split("  ", 1)) for line in succeed("doctor", owl).splitlines())
+    assert rows.keys() >= {"Instruction set", "Threads", "Memory", "Runtime llamacpp"}
+    assert (rows["Server"], rows["Fits"]) == (f"{server.url} offers owl", "yes")
+    assert rows["KV cache"] == "16.0 MiB for a context of 65536 tokens"
+    assert "lowered to about 4096 tokens" in succeed("doctor", owl, "--kv-memory", "1M")
+    for arguments, reason in [((owl, "--kv-memory", "900T"), "is available"), (("org/owl",), "stoker pull org/owl")]:
+        result = run_here("doctor", *arguments)
+        assert (result.returncode, "Threads" in result.stdout, reason in result.stderr) == (1, True, True)
