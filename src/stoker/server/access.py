@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.errors import RequestError
-from stoker.server.web.routes import NAMES_BY_PATH
 from stoker.images.reach import NOWHERE, Reach
+from stoker.server.web.routes import NAMES_BY_PATH
 
 _OPEN_PATHS = ("/health", *NAMES_BY_PATH)
 _HOST = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")

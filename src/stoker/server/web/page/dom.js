@@ -1,0 +1,72 @@
+// Building nodes. Strings only ever become text nodes.
+
+export const byId = (id) => document.getElementById(id);
+
+/** An attribute that starts with "on" is a listener. Attributes and children that are null or false are left out. */
+export const el = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const button = (label, onclick, attributes) =>
+  el("button", { type: "button", class: "quiet", onclick, ...attributes }, label);
+
+const isPresent = (value) => value != null && value !== false;
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (isPresent(value)) node.setAttribute(name, value === true ? "" : value);
+  }
+  for (const child of children.flat(Infinity)) if (isPresent(child)) node.append(child);
+  return node;
+}
+
+/** Replace only the children that differ, so that a selection or the focus survives in the others. */
+export function patch(parent, nodes) {
+  nodes.forEach((node, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(node);
+    else if (!old.isEqualNode(node)) old.replaceWith(node);
+  });
+  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
+}
+
+/** Replace all children. The focus goes to the new node with the `data-focus` of the one that had it. */
+export function rebuild(parent, nodes) {
+  const name = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
+  parent.replaceChildren(...nodes);
+  if (name) parent.querySelector(`[data-focus="${CSS.escape(name)}"]`)?.focus({ preventScroll: true });
+}
+
+/** A textarea's `keydown` listener. */
+export function submitOnEnter(event) {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  event.target.form.requestSubmit();
+}
+
+export function onSubmit(action) {
+  return (event) => {
+    event.preventDefault();
+    action();
+  };
+}
+
+export function copyButton(text, label) {
+  return button("Copy", async ({ target }) => {
+    target.textContent = (await copy(text)) ? "Copied" : "Not copied";
+    setTimeout(() => (target.textContent = "Copy"), 1500);
+  }, { "aria-label": label });
+}
+
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text).then(() => true, () => false);
+  // Plain HTTP from another machine has no Clipboard API.
+  const supply = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", supply, { once: true });
+  return document.execCommand("copy");
+}

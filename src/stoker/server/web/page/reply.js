@@ -1,0 +1,55 @@
+// A reply as it streams in, with what a session does not store: its timing and its tokens' probabilities.
+
+const NOTHING = { content: "", reasoning_content: "", tool_calls: [] };
+
+export class Reply {
+  started = performance.now();
+  firstAt = null;
+  firstCount = null;
+  lastAt = null;
+  usage = null;
+  extras = null; // the last chunk's `stoker` object
+
+  /** `start` and `tokens` are those of a cut reply that this one continues. */
+  constructor(start = {}, tokens = []) {
+    this.message = structuredClone({ ...NOTHING, ...start });
+    this.tokens = [...tokens];
+  }
+
+  add({ choices: [choice], usage, stoker }) {
+    if (usage?.completion_tokens > (this.usage?.completion_tokens ?? 0)) {
+      this.lastAt = performance.now();
+      this.firstAt ??= this.lastAt;
+      this.firstCount ??= usage.completion_tokens;
+    }
+    this.usage = usage ?? this.usage;
+    this.extras = stoker ?? this.extras;
+    if (!choice) return;
+    this.tokens.push(...(choice.logprobs?.content ?? []));
+    for (const field of ["content", "reasoning_content"]) this.message[field] += choice.delta[field] ?? "";
+    for (const { index, function: news } of choice.delta.tool_calls ?? []) {
+      const call = (this.message.tool_calls[index] ??= { function: { name: news.name, arguments: "" } });
+      if (typeof call.function.arguments !== "string") call.function.arguments = "";
+      call.function.arguments += news.arguments ?? "";
+    }
+  }
+
+  /** Times are as the browser saw them. */
+  figures() {
+    if (this.firstAt === null) return [];
+    const { completion_tokens: count, prompt_tokens: prompt, prompt_tokens_details: details } = this.usage;
+    const seconds = (this.lastAt - this.firstAt) / 1000;
+    const drafts = this.extras?.speculation;
+    return [
+      countOfTokens(count),
+      seconds > 0.01 && `${((count - this.firstCount) / seconds).toFixed(1)} tokens/s`,
+      `first after ${duration(this.firstAt - this.started)}`,
+      `${details.cached_tokens} of ${prompt} cached`,
+      drafts && `${drafts.accepted} of ${drafts.drafted} drafts kept`,
+    ].filter(Boolean);
+  }
+}
+
+export const countOfTokens = (count) => `${count} token${count === 1 ? "" : "s"}`;
+
+export const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);

@@ -1,0 +1,52 @@
+// The settings form, which the browser remembers, as fields of a request.
+
+import { byId } from "./dom.js";
+
+const NAME = "stoker.settings";
+const ALTERNATIVES = 5;
+const form = byId("settings-form");
+
+export function startSettings() {
+  const saved = JSON.parse(localStorage.getItem(NAME)) ?? {};
+  for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? "";
+  form.oninput = save;
+  form.onreset = () => setTimeout(save); // the event comes before the change
+  save();
+}
+
+function save() {
+  localStorage.setItem(NAME, JSON.stringify(Object.fromEntries(new FormData(form))));
+  document.documentElement.dataset.theme = form.elements.theme.value;
+}
+
+export function systemMessages() {
+  const content = form.elements.system.value.trim();
+  return content ? [{ role: "system", content }] : [];
+}
+
+/** Throws if one is wrong. */
+export function requestFields() {
+  const fields = { logprobs: true, top_logprobs: ALTERNATIVES };
+  for (const input of form.querySelectorAll("input")) {
+    if (!input.validity.valid) throw new Error(`${labelOf(input)}: ${input.validationMessage}`);
+    if (input.value) fields[input.name] = input.valueAsNumber;
+  }
+  const { thinking, tools, more } = form.elements;
+  if (thinking.value) fields.thinking = thinking.value === "true";
+  if (tools.value.trim()) {
+    fields.tools = [parsed(tools)].flat().map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
+  }
+  return more.value.trim() ? { ...fields, ...parsed(more) } : fields;
+}
+
+const labelOf = (field) => field.labels[0].firstChild.textContent.trim();
+
+function parsed(field) {
+  try {
+    const value = JSON.parse(field.value);
+    if (value === null || typeof value !== "object") throw new Error("it holds no object");
+    return value;
+  } catch (error) {
+    throw new Error(`${labelOf(field)}: ${error.message}`);
+  }
+}

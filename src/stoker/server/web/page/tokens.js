@@ -1,0 +1,66 @@
+// A reply's tokens, coloured by probability, with the alternatives to the one that is picked.
+
+import { el } from "./dom.js";
+
+const BANDS = [[0.9, "90% or more"], [0.6, "60%"], [0.3, "30%"], [0.1, "10%"], [0, "less"]];
+const STEPS = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, Home: -Infinity, End: Infinity };
+
+const bandOf = ({ logprob }) => `band-${BANDS.findIndex(([least]) => Math.exp(logprob) >= least)}`;
+const visible = ({ token }) => token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
+
+function percent({ logprob }) {
+  const share = 100 * Math.exp(logprob);
+  return share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`;
+}
+
+export function tokenView(tokens, name) {
+  const decoder = new TextDecoder();
+  const options = tokens.map((entry, index) => {
+    const isControl = !entry.bytes.length;
+    const text = isControl ? entry.token : decoder.decode(new Uint8Array(entry.bytes), { stream: true });
+    const pickThis = () => pick(index);
+    return el("span", {
+      id: `${name}-${index}`,
+      role: "option",
+      class: `${bandOf(entry)}${isControl ? " control" : ""}`,
+      "aria-label": `${entry.token}, ${percent(entry)}`,
+      onpointermove: pickThis,
+      onclick: pickThis,
+    }, text.replaceAll("\n", "↵\n"));
+  });
+  const strip = el("div", { role: "listbox", "aria-label": "Tokens", tabindex: 0, onkeydown: move }, options);
+  const alternatives = el("tbody");
+  let picked = null;
+
+  function pick(index) {
+    if (index === picked) return;
+    options[picked]?.removeAttribute("aria-selected");
+    options[(picked = index)].setAttribute("aria-selected", "true");
+    strip.setAttribute("aria-activedescendant", options[index].id);
+    alternatives.replaceChildren(...alternativeRows(tokens[index]));
+  }
+
+  function move(event) {
+    if (!(event.key in STEPS)) return;
+    event.preventDefault();
+    pick(Math.max(0, Math.min(tokens.length - 1, picked + STEPS[event.key])));
+    options[picked].scrollIntoView({ block: "nearest" });
+  }
+
+  pick(0);
+  const legend = BANDS.map(([, label], band) => el("span", { class: `band-${band}` }, label));
+  return el("div", { class: "tokens" }, strip,
+    el("div", { class: "alternatives" }, el("table", { "aria-label": "Alternatives", "aria-live": "polite" }, alternatives)),
+    el("p", { class: "legend hint" }, legend, "Point at a token, or use the arrow keys"));
+}
+
+function alternativeRows(chosen) {
+  const isChosen = (entry) => entry.token === chosen.token;
+  const entries = chosen.top_logprobs.some(isChosen) ? chosen.top_logprobs : [...chosen.top_logprobs, chosen];
+  return entries.map((entry) => {
+    const bar = el("span", { class: "bar" });
+    bar.style.width = `${100 * Math.exp(entry.logprob)}%`;
+    return el("tr", { "aria-current": isChosen(entry) && "true" },
+      el("th", { scope: "row" }, visible(entry)), el("td", {}, percent(entry), bar));
+  });
+}

@@ -1,0 +1,60 @@
+import pytest
+
+from tests.families.seeing import write_smolvlm
+from tests.http.servers import serving, write_long_model
+from tests.web.chromium import PATIENCE, User, expect, launched
+
+KEY = "open-sesame"
+_TEMPLATE = (
+    "{% for m in messages %}{{ '<s>' + m.role + '\n' + (m.content or '') + '</s>' }}{% endfor %}"
+    "{{ '<s>assistant\n' }}{{ '<think>\n' if enable_thinking else '' }}"
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with launched() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    """It offers `talker` and `seer`, wants a key, and has no sessions but its own."""
+    folder = tmp_path_factory.mktemp("web")
+    (write_long_model(folder / "talker") / "chat_template.jinja").write_text(_TEMPLATE)
+    write_smolvlm(folder / "seer")
+    config = folder / "stoker.toml"
+    config.write_text("".join(f'[models.{name}]\nmodel = "{name}"\n' for name in ("talker", "seer")))
+    arguments = ["talker", "seer", "--config", config, "--threads", 1, "--kv-memory", "64M"]
+    with serving(folder, *arguments, key=KEY, environment={"STOKER_HOME": folder / "home"}) as server:
+        yield server
+
+
+@pytest.fixture
+def stranger(browser, server):
+    """A user who has not given the key. Every test also checks that the page neither fails nor calls elsewhere."""
+    for session in server.http.get("/v1/sessions").json()["data"]:
+        server.http.delete(f"/v1/sessions/{session['id']}")
+    context = browser.new_context(
+        viewport={"width": 1280, "height": 800}, permissions=["clipboard-read", "clipboard-write"]
+    )
+    context.set_default_timeout(PATIENCE)
+    page, addresses, faults = context.new_page(), [], []
+    context.on("request", lambda request: addresses.append(request.url))
+    page.on("pageerror", faults.append)
+    page.on("console", lambda line: line.type == "error" and "a status of 4" not in line.text and faults.append(line))
+    page.goto(server.url)
+    yield User(page)
+    context.close()
+    assert faults == []
+    assert [address for address in addresses if not address.startswith(f"{server.url}/")] == []
+
+
+@pytest.fixture
+def user(stranger):
+    field = stranger.page.get_by_label("API key", exact=True)
+    field.fill(KEY)
+    field.press("Enter")
+    expect(stranger.page.get_by_role("combobox", name="Model")).to_have_value("talker")
+    stranger.script("Yes")
+    return stranger

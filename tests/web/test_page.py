@@ -1,0 +1,317 @@
+"""The page in Chromium, against a real server."""
+
+import base64
+import io
+import math
+import re
+
+import pytest
+from PIL import Image
+
+from tests.http.tools import PICK
+from tests.web.chromium import expect
+
+ENDLESS = {"ignore_eos": True, "regex": "[a-z ]{50000}"}
+MARKDOWN = """# Title
+Some **bold *and* more**, `co*de*`, snake_case_name, 2 * 3 * 4 and [a link](https://example.com/a_(b)).
+
+3. three
+   - inner
+
+4. four
+
+| a | b |
+|---|--:|
+| 1 | x \\| y |
+
+> quoted
+
+```py
+if a < b:
+    pass
+```"""
+
+
+def stored_turns(server):
+    (session,) = server.http.get("/v1/sessions").json()["data"]
+    return server.http.get(f"/v1/sessions/{session['id']}").json()["turns"]
+
+
+def test_the_key_is_asked_for_until_it_is_right(stranger, server):
+    page, field = stranger.page, stranger.page.get_by_label("API key", exact=True)
+    field.fill("wrong")
+    field.press("Enter")
+    expect(page.get_by_text("The server refused that key")).to_be_visible()
+    field.fill(server.key)
+    field.press("Enter")
+    expect(page.get_by_role("option")).to_have_text(["talker", "seer"])
+    page.reload()
+    expect(page.get_by_role("option")).to_have_text(["talker", "seer"])
+    expect(field).to_be_hidden()
+
+
+def test_settings_reach_the_model_and_figures_follow_the_reply(user, server):
+    user.set("System prompt", "Be brief. " * 10)
+    user.set("Temperature", "0.25")
+    user.page.reload()
+    expect(user.page.get_by_role("option", name="talker")).to_be_attached()
+    user.say("One")
+    expect(user.say("Two")).to_have_text("Yes", use_inner_text=True)
+    first, second = stored_turns(server)
+    assert [message["role"] for message in first["messages"] + second["messages"]] == ["system", "user", "user"]
+    assert (second["parent"], second["sampling"]["temperature"]) == (first["rid"], 0.25)
+    figures = rf"3 tokens.* first after .* [1-9]\d* of {second['prompt_tokens']} cached"
+    expect(user.last.locator(".figures")).to_have_text(re.compile(figures))
+    assert server.metric("first_token_seconds_count") == server.metric(
+        "first_token_seconds_count", priority="interactive"
+    )
+
+
+def test_a_reply_streams_stops_and_continues(user, server):
+    user.set("More request fields", ENDLESS)
+    user.start("Go on")
+    expect(user.last.locator(".reply")).to_have_text(re.compile("[a-z]{3}.*[a-z]{3}"), use_inner_text=True)
+    user.button("Stop").click()
+    user.reply()
+    expect(user.last.locator(".figures")).to_contain_text("Stopped")
+    user.set("Max tokens", "5")
+    user.button("Continue").click()
+    shown = user.reply()
+    cut, whole = stored_turns(server)
+    assert (cut["finish_reason"], whole["reply"]["content"][:-5]) == ("aborted", cut["reply"]["content"])
+    expect(shown).to_have_text(whole["reply"]["content"], use_inner_text=True)
+    expect(user.turns).to_have_count(1)
+    expect(user.button("Next branch")).to_have_count(0)
+
+
+def test_markdown(user):
+    user.script(MARKDOWN)
+    reply = user.say("Write")
+    expected = {
+        "h2": ["Title"],
+        "strong": ["bold and more"],
+        "em": ["and"],
+        "p > code": ["co*de*"],
+        "a[href='https://example.com/a_(b)'][rel~=noreferrer]": ["a link"],
+        "ol[start='3'] > li > p": ["three", "four"],
+        "ol ul li": ["inner"],
+        "td.right": ["x | y"],
+        "blockquote": ["quoted"],
+    }
+    assert {selector: reply.locator(selector).all_text_contents() for selector in expected} == expected
+    user.button("Copy code").click()
+    expect(user.button("Copy code")).to_have_text("Copied")
+    assert user.page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass"
+
+
+def test_any_start_of_a_text_and_any_nesting_can_be_shown(user):
+    texts = [MARKDOWN[:end] for end in range(1, len(MARKDOWN))]
+    texts += [piece * 3000 + "x" for piece in (">", "- ", "*a ", "**_", "[", "[a](", "`a", "|", "http://")]
+    counts = "texts => import('./web/markdown.js').then(({ markdown }) => texts.map(text => markdown(text).length))"
+    assert all(user.page.evaluate(counts, texts))
+
+
+def test_html_stays_text(user, server):
+    html = f"<img src={server.url}/x onerror=alert(1)><script>alert(1)</script> [a](javascript:alert(1)) [b](/v1)"
+    user.script(f"{html}\n\n![cat]({server.url}/cat.png)\n```<b>\n</pre><b>")
+    reply = user.say("<b>Hello</b>")
+    expect(reply).to_contain_text(html)
+    expect(user.page.get_by_role("link", name="<b>Hello</b>")).to_be_visible()
+    assert reply.get_by_role("link").all_text_contents() == [f"{server.url}/x", "Image: cat"]
+    user.button("Tokens").click()
+    assert user.page.locator("main img, body script, b").count() == 0
+    parse = "() => { try { document.createElement('p').innerHTML = '<b>' } catch (error) { return error.name } }"
+    other = user.page.context.new_page()
+    other.goto(server.url)
+    assert other.evaluate(parse) == "TypeError"
+
+
+def test_reasoning_is_folded(user, server):
+    user.script("Answer", thinking_budget=12, logit_bias={str(token): 50 for token in range(67, 93)})
+    user.page.get_by_label("Reasoning").select_option("On")
+    reply = user.say("Think")
+    thought = reply.get_by_text(stored_turns(server)[0]["reply"]["reasoning_content"].strip())
+    expect(thought).to_be_hidden()
+    expect(reply.get_by_text("Answer")).to_be_visible()
+    reply.get_by_text("Reasoning").click()
+    expect(thought).to_be_visible()
+
+
+def test_a_tool_call_is_shown_and_answered(user, server):
+    user.set("Tools", [PICK["function"]])
+    user.set("More request fields", {"tool_choice": "required", "parallel_tool_calls": False})
+    expect(user.say("Pick a bird")).to_contain_text(re.compile(r'Calls pick.*"bird": "(owl|heron)"', re.DOTALL))
+    result = user.page.get_by_label("Result of pick")
+    expect(result).to_be_focused()
+    user.script("Done", tool_choice="none")
+    result.fill("It flew away")
+    result.press("Enter")
+    expect(user.reply()).to_contain_text("Done")
+    called, answered = stored_turns(server)
+    (call,) = called["reply"]["tool_calls"]
+    assert answered["messages"] == [{"role": "tool", "tool_call_id": call["id"], "content": "It flew away"}]
+
+
+def test_images_are_attached_pasted_and_dropped(user, server):
+    page, file = user.page, io.BytesIO()
+    Image.new("RGB", (40, 30), "teal").save(file, "PNG")
+    user.say("Load the model")
+    expect(page.get_by_role("link", name="Load the model")).to_be_visible()
+    page.reload()
+    expect(user.turns).to_have_count(1)
+    user.button("Add image").click()
+    expect(page.get_by_role("alert")).to_contain_text("This model takes no images")
+
+    page.get_by_role("link", name="New chat").click()
+    page.get_by_role("combobox", name="Model").select_option("seer")
+    with page.expect_file_chooser() as chooser:
+        user.button("Add image").click()
+    chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()})
+    give = """(box, bytes) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
+        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData: data, bubbles: true }));
+        box.dispatchEvent(new DragEvent("drop", { dataTransfer: data, bubbles: true }));
+    }"""
+    user.box.evaluate(give, list(file.getvalue()))
+    user.button("Remove image 3").click()
+    user.button("Remove image 2").click()
+    with page.expect_request("**/chat/completions") as sent:
+        user.say("What is it?")
+    image, text = sent.value.post_data_json["messages"][0]["content"]
+    assert (base64.b64decode(image["image_url"]["url"].split(",")[1]), text["text"]) == (file.getvalue(), "What is it?")
+    page.reload()
+    expect(page.get_by_role("img", name="Attached image")).to_have_js_property("naturalWidth", 40)
+
+
+def test_branches_forks_and_deletion(user, server):
+    page, texts = user.page, user.page.locator(".message p, .prose p")
+    user.say("One")
+    user.say("Two")
+    user.script("No")
+    user.button("Regenerate", user.last).click()
+    user.reply()
+    expect(texts).to_have_text(["One", "Yes", "Two", "No"])
+    user.button("Edit", user.turns.first).click()
+    page.keyboard.type(" more")
+    page.keyboard.press("Enter")
+    user.reply()
+    expect(texts).to_have_text(["One more", "No"])
+    turns = stored_turns(server)
+    assert [turn["parent"] for turn in turns] == [None, turns[0]["rid"], turns[0]["rid"], None]
+
+    user.button("Previous branch").click()
+    user.button("Previous branch", user.last).click()
+    page.reload()
+    expect(texts).to_have_text(["One", "Yes", "Two", "Yes"])
+    expect(page.get_by_role("group", name="Branches")).to_contain_text(["1 / 2", "1 / 2"])
+
+    user.button("Fork", user.turns.first).click()
+    expect(texts).to_have_text(["One", "Yes"])
+    page.get_by_role("link", name="One more").click()
+    expect(texts).to_have_text(["One more", "No"])
+    page.once("dialog", lambda dialog: dialog.accept())
+    user.button("Delete One more").click()
+    expect(page.get_by_role("navigation").get_by_role("listitem")).to_have_text([re.compile("^One.*fork")])
+    expect(user.turns).to_have_count(0)
+    assert len(stored_turns(server)) == 1
+
+
+def test_a_refused_message_is_kept_for_another_try(user, server):
+    user.set("Tools", "[")
+    user.start("Hello")
+    expect(user.page.get_by_role("alert")).to_contain_text("Tools, as JSON:")
+    expect(user.box).to_have_value("Hello")
+    user.set("Tools", "")
+    user.script("Yes", top_p=7)
+    user.box.press("Enter")
+    expect(user.last.get_by_role("alert")).to_contain_text("top_p")
+    assert server.http.get("/v1/sessions").json()["data"] == []
+    user.script("Yes")
+    user.button("Try again").click()
+    expect(user.reply()).to_contain_text("Yes")
+    assert stored_turns(server)[0]["messages"][0]["content"] == "Hello"
+
+
+def test_the_token_view_shows_the_models_own_probabilities(user, server):
+    user.script("né!")
+    user.say("Hi")
+    messages = [{"role": "user", "content": "Hi"}]
+    fields = {"model": "talker", "messages": messages, "choice": ["né!"], "logprobs": True, "top_logprobs": 5}
+    entry = server.post("/v1/chat/completions", **fields).json()["choices"][0]["logprobs"]["content"][3]
+    user.button("Tokens").click()
+    expect(user.page.get_by_role("listbox")).to_contain_text("né!")
+    for key in ("End", "ArrowLeft", "ArrowRight"):
+        user.page.keyboard.press(key)
+    expect(user.last.get_by_role("option", selected=True)).to_have_text("!")
+    alternatives = user.page.get_by_role("table", name="Alternatives")
+    expect(alternatives.locator("[aria-current] th")).to_have_text("!")
+    shown = [float(text.strip("<%")) for text in alternatives.get_by_role("cell").all_inner_texts()]
+    assert shown[:5] == pytest.approx([100 * math.exp(one["logprob"]) for one in entry["top_logprobs"]], abs=0.1)
+    user.last.get_by_role("option").first.hover()
+    expect(alternatives.locator("[aria-current] th")).to_have_text("n")
+
+
+def test_the_charts_follow_the_server(user):
+    def value(title):
+        return user.page.get_by_role("figure", name=title).get_by_role("definition").first
+
+    user.set("More request fields", {"regex": "(abcdefgh){5000}"})
+    with user.page.expect_response("**/metrics"):
+        user.button("Activity").click()
+    user.start("Repeat")
+    expect(value("Queue")).to_have_text("1")
+    for title in ("Tokens per second", "First token", "Draft acceptance"):
+        expect(value(title)).to_have_text(re.compile("[1-9]"))
+    user.button("Stop").click()
+    expect(value("Queue")).to_have_text("0")
+    for title in ("Cache use", "Cache hits"):
+        expect(value(title)).to_have_text(re.compile(r"\d%"))
+
+
+def test_the_keyboard_is_enough(user):
+    page, keyboard = user.page, user.page.keyboard
+    user.set("More request fields", ENDLESS)
+    page.reload()
+    expect(page.get_by_text("Start a chat")).to_be_visible()
+    for key in ("a", "Shift+Enter", "b", "Enter"):
+        keyboard.press(key)
+    expect(user.last.locator(".prose p")).to_be_visible()
+    keyboard.press("Escape")
+    user.reply()
+    assert user.last.locator(".message p").text_content() == "a\nb"
+    expect(page.get_by_role("link", name="a b")).to_be_visible()
+    reached = []
+    for _ in range(14):
+        keyboard.press("Shift+Tab")
+        reached.append(page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent"))
+    assert {"Fork", "Continue", "Regenerate", "Tokens", "Edit", "Delete a\nb", "New chat", "Settings"} <= set(reached)
+    user.button("Settings").press("Enter")
+    assert not re.search(
+        r"- (button|textbox|combobox|spinbutton|link)(:|$)", page.locator("body").aria_snapshot(), re.M
+    )
+
+
+def test_a_phone_needs_no_sideways_scrolling(user):
+    page = user.page
+    user.script(f"{'w' * 90}\n```\n{'c' * 90}\n```\n|{'a' * 60}|b|\n|-|-|")
+    page.set_viewport_size({"width": 340, "height": 640})
+    expect(page.get_by_role("navigation")).to_be_hidden()
+    user.say("x" * 90)
+    overflow = "['html', '#scroller', '.panel'].flatMap(s => [...document.querySelectorAll(s)])"
+    overflow += ".filter(node => node.scrollWidth > node.clientWidth).map(node => node.id)"
+    for name in ("Tokens", "Tokens", "Settings", "Activity", "Chats"):
+        user.button(name).click()
+        assert page.evaluate(overflow) == []
+    expect(user.box).to_be_hidden()
+    page.get_by_role("link", name="New chat").click()
+    expect(user.box).to_be_in_viewport()
+
+
+def test_the_theme_follows_the_system_unless_it_is_set(user):
+    body = user.page.locator("body")
+    expect(body).to_have_css("background-color", "rgb(255, 255, 255)")
+    user.page.emulate_media(color_scheme="dark")
+    expect(body).not_to_have_css("background-color", "rgb(255, 255, 255)")
+    user.page.get_by_label("Theme").select_option("Light")
+    expect(body).to_have_css("background-color", "rgb(255, 255, 255)")
