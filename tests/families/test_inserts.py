@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from stoker.models.locate import locate
 from stoker.runtimes.base import Insert, Span, Vision
 from tests.families import encoder_oracle as oracle
 from tests.families.seeing import WRITERS, write_gemma3, write_smolvlm
@@ -65,7 +66,8 @@ def test_inputs_for_each_layer_rule_out_inserts(tmp_path):
 def test_hidden_states_follow_the_logit_rows_and_outlast_a_prediction(tmp_path):
     runtime, tokens = load(write_family("qwen3_5", tmp_path), **SMALL), oracle.INSERT_TOKENS
     _, hidden = run(runtime, tokens, [], [60])
-    assert runtime.reserve(state := runtime.new_state(), 62)
+    state = runtime.new_state()
+    assert runtime.reserve(state, 62)
     runtime.step([Span(state, tokens, 2)])
     runtime.predict([state], [5], 0)
     assert np.array_equal(runtime.hidden_states(), hidden[-2:])
@@ -165,3 +167,10 @@ def test_a_tower_that_is_not_implemented_is_named_and_the_text_model_still_runs(
     assert runtime.capabilities.vision is None
     assert named in caplog.text
     assert np.isfinite(forward(runtime, [3, 4])).all()
+
+
+def test_the_real_tower_of_smolvlm_at_the_default_weights():
+    pytest.importorskip("PIL", reason="SmolVLM is downloaded only where Pillow lets pictures be used")
+    found = load(locate(oracle.REAL_VIEWER).path).view(oracle.drawn_tile())[::4]
+    rows = expected[oracle.REAL_VIEWER.replace("/", "--")].astype(np.float32)
+    assert ((found * rows).sum(axis=1) / np.linalg.norm(found, axis=1) / np.linalg.norm(rows, axis=1)).min() > 0.998

@@ -122,3 +122,9 @@ def test_another_module_or_runtime_is_refused_by_name(tmp_path):
     write_modules(tmp_path, ["Transformer", "Pooling", "Dense", "Normalize"])
     with pytest.raises(ModelError, match="Dense"):
         load(tmp_path)
+
+
+def test_the_shortest_texts_which_rounding_hurts_most():
+    path, marks = locate(oracle.EMBEDDERS[0]).path, range(999, 1037)  # punctuation and digits
+    inputs = [PoolInput([101, mark, 102]) for mark in marks]
+    assert (load(path).pool(inputs) * load(path, weights="bf16").pool(inputs)).sum(axis=1).min() > 0.998

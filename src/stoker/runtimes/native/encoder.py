@@ -1,4 +1,4 @@
-"""The blocks of a bidirectional encoder, for text and for pictures. A value is the number of a buffer in the program."""
+"""The blocks of a bidirectional encoder, for text and pictures. A value is the number of a buffer in the program."""
 
 from collections.abc import Sequence
 from typing import Annotated, Generic, Literal, TypeVar
@@ -55,7 +55,7 @@ class Encoder(Generic[Config]):
         program, linear, hidden = self.program, self.parameters.linear, self.config.hidden_size
         size, padding, heads = self._head_size, self._padding, range(self.config.num_attention_heads)
         matrices = [linear(query, hidden, hidden), linear(key, hidden, hidden)]
-        q, k, v = program.project(x, [*matrices, linear(value, hidden, hidden, role="value")])
+        q, k, v = program.project(x, [*matrices, linear(value, hidden, hidden, role="encoder_value")])
         if padding:
             zeros = (program.zeros(padding), 0, padding)
             q, k, v = (program.join([run for h in heads for run in ((y, h * size, size), zeros)]) for y in (q, k, v))

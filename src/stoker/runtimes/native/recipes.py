@@ -4,14 +4,21 @@ from typing import Literal
 
 from stoker.models.tensors import BLOCKS, Tensor
 
-Role = Literal["embedding", "head", "value", "down", "router", "unrounded", "other"]
+Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unrounded", "other"]
 
 # In order of preference: the first whose blocks divide a row is used. Errors in the head, the values and the
-# feed-forward output hurt most, so q4 spends more bits there.
+# feed-forward output hurt most, so q4 spends more bits there. Rounding an encoder's values causes half of
+# a short text's error, so q8 leaves them in floats.
 _RECIPES: dict[str, dict[Role, tuple[str, ...]]] = {
     "bf16": {"other": ()},
-    "q8": {"other": ("Q8_0",)},
-    "q4": {"other": ("Q4_K", "Q5_0"), "head": ("Q6_K", "Q8_0"), "value": ("Q6_K", "Q8_0"), "down": ("Q5_K", "Q5_0")},
+    "q8": {"other": ("Q8_0",), "encoder_value": ()},
+    "q4": {
+        "other": ("Q4_K", "Q5_0"),
+        "head": ("Q6_K", "Q8_0"),
+        "value": ("Q6_K", "Q8_0"),
+        "encoder_value": ("Q8_0",),
+        "down": ("Q5_K", "Q5_0"),
+    },
 }
 
 

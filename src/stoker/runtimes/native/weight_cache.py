@@ -6,7 +6,7 @@ import itertools
 import logging
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from stoker._kernels import Device
 from stoker.home import cache_folder
+from stoker.models import packs
 from stoker.options import format_size
 from stoker.runtimes.native.packing import Packing, pack
 from stoker.runtimes.native.pages import prefer_huge_pages
@@ -55,13 +56,13 @@ def identify(packings: Sequence[Packing]) -> tuple[str, str]:
 
 def _map_file(packings: Sequence[Packing], size: int, device: Device) -> mmap.mmap:
     model, state = identify(packings)
-    file = cache_folder("weights") / f"{model}-{state}.pack"
+    file = cache_folder(packs.FOLDER) / f"{model}-{state}.pack"
     if not _is_whole(file, size):
         with file.with_name(f"{model}.lock").open("wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not _is_whole(file, size):
                 os.write(lock.fileno(), os.fsencode(packings[0].tensor.file.resolve()))
-                for outdated in [*file.parent.glob(f"{model}-*"), *_orphans(file.parent)]:
+                for outdated in [*file.parent.glob(f"{model}-*"), *packs.orphaned_packs(file.parent)]:
                     outdated.unlink(missing_ok=True)
                 log.info("Packing the weights (%s), once, into %s", format_size(size), file.parent)
                 _write_file(packings, device, file)
@@ -69,13 +70,6 @@ def _map_file(packings: Sequence[Packing], size: int, device: Device) -> mmap.mm
         memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     prefer_huge_pages(memory)
     return memory
-
-
-def _orphans(folder: Path) -> Iterator[Path]:
-    """The packs of models that have been deleted. A lock file holds the path of its model."""
-    for lock in folder.glob("*.lock"):
-        if (source := lock.read_bytes()) and not os.access(source, os.F_OK):
-            yield from folder.glob(f"{lock.stem}-*.pack")
 
 
 def _write_file(packings: Sequence[Packing], device: Device, file: Path) -> None:
