@@ -1,5 +1,6 @@
 """pull, list, remove and doctor, on a cache of the test's own."""
 
+import hashlib
 import signal
 import subprocess
 import threading
@@ -61,22 +62,26 @@ def listed():
     return [line.split()[0] for line in succeed("list").splitlines()]
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-def test_an_interrupted_pull_goes_on_where_it_was(hub, cache, damaged):
+def test_an_interrupted_pull_goes_on_where_it_was(hub, cache):
     hub.stall_at = chunk = constants.DOWNLOAD_CHUNK_SIZE
     hub.files["owl-Q8_0.gguf"] += bytes(chunk)
     with subprocess.Popen([*STOKER, "pull", "org/owl:Q8_0"], stderr=subprocess.PIPE) as pull:
-        (partial,) = wait_until(lambda: [file for file in cache.rglob("*.incomplete") if file.stat().st_size == chunk])
+        wait_until(lambda: [file for file in cache.rglob("*.incomplete") if file.stat().st_size == chunk])
         pull.send_signal(signal.SIGINT)
         assert (pull.stderr.read(), pull.wait(120)) == (b"", 130)
     assert listed() == []
     hub.stall_at = None
-    if damaged:
-        partial.write_bytes(bytes(chunk))
-        assert "arrived damaged" in error_line(run_here("pull", "org/owl:Q8_0"))
     assert "is on disk" in succeed("pull", "org/owl:Q8_0")
-    assert hub.starts == [0, chunk, *[0] * damaged]
+    assert hub.starts == [0, chunk]
     assert locate("org/owl:Q8_0").path.read_bytes() == hub.files["owl-Q8_0.gguf"]
+
+
+def test_a_damaged_part_is_discarded(hub, cache, gguf):
+    (blobs := cache / "models--org--owl" / "blobs").mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(gguf).hexdigest()}.stoker.incomplete").write_bytes(b"wrong")
+    assert "arrived damaged" in error_line(run_here("pull", "org/owl:Q8_0"))
+    succeed("pull", "org/owl:Q8_0")
+    assert hub.starts == [5, 0]
 
 
 def test_a_model_stays_on_disk_when_its_repository_moves_on(hub):

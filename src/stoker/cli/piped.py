@@ -26,11 +26,13 @@ def message_from(prompt: str | None, stdin: bool | None) -> str:
 def decode(data: bytes) -> str:
     """Windows tools write byte order marks and UTF-16, which JSON's rule for telling encodings apart covers."""
     try:
-        if "\0" not in (text := data.decode(json.detect_encoding(data))):
-            return re.sub(r"\r+\n?", lambda match: "\n" * (1 if "\n" in match[0] else len(match[0])), text).rstrip("\n")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        pass
-    raise StokerError("the piped input is not UTF-8 or UTF-16 text; convert it, as with: iconv -f cp1252 -t utf-8")
+        advice = "convert it, as with: iconv -f cp1252 -t utf-8"
+        raise StokerError(f"the piped input is not UTF-8 or UTF-16 text; {advice}") from None
+    if "\0" in text:
+        raise StokerError("the piped input is not UTF-8 or UTF-16 text: it holds NUL bytes")
+    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\n")
 
 
 def _has_begun() -> bool:

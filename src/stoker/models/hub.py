@@ -104,7 +104,10 @@ def _download(repository: str, quant: str | None) -> Path:
         raise UnknownModelError(f"{repository} is neither a local path nor a Hugging Face model: {steps}") from None
     except Exception as error:  # the library lets the errors of its HTTP and storage clients through
         reason = " ".join(str(error).split()) or type(error).__name__
-        raise ModelError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
+        problem = f"{repository} is not a local path, and cannot be downloaded"
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+            raise UnknownModelError(f"{problem}; check its spelling and HF_TOKEN: {reason}") from None
+        raise ModelError(f"{problem}: {reason}") from None
 
 
 def _weight_files(folder: Path) -> set[str]:
