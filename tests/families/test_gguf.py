@@ -137,7 +137,7 @@ def test_an_unknown_architecture_or_tensor_is_refused_by_name(tmp_path):
     ("texts", "ends"),
     [
         (["<|end|>", "<|user|>"], {0}),
-        (["<|end|>", "<|return|>"], set()),
+        (["<|end|>", "<|return|>"], {1}),
         (["<eos>", "<|turn>", "<turn|>", "<|tool_response>", "</s>"], {0, 2, 3}),
     ],
 )
