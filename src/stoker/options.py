@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -47,7 +47,8 @@ def engine_options(**given: Any) -> EngineOptions:
         try:
             msgspec.convert({name: value}, EngineOptions)
         except msgspec.ValidationError as error:
-            reason = str(error).partition(" - at ")[0]
+            choices = get_args(kind) if get_origin(kind := EngineOptions.__annotations__.get(name)) is Literal else ()
+            reason = f"choose from {', '.join(map(str, choices))}" if choices else str(error).partition(" - at ")[0]
             raise RequestError(f"{name}={value!r} is not a valid option: {reason}", param=name) from None
     return msgspec.convert(values, EngineOptions)
 
