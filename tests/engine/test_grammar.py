@@ -238,3 +238,37 @@ def test_the_engine_matches_the_stop_strings_of_a_frontend_that_sends_them(rig, 
     outcome = rig.run(regex="oz world, and more", **stops)
     assert outcome.finish == {"type": "stop", "matched": "z wor"}
     assert rig.text(outcome) in ("oz wor", "oz worl", "oz world")
+
+
+def test_a_long_chain_of_references_does_not_fill_the_stack(rig):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(6000)} | {"d6000": {"const": 7}}
+    assert rig.text(rig.run(json_schema=json.dumps({"$ref": "#/$defs/d0", "$defs": links}))) == "7"
+    assert "the limit is 1,048,576" in rig.run(regex="a" * (2**20 + 1)).finish["message"]
+
+
+def test_a_fault_of_the_compiler_ends_only_its_request(rig, monkeypatch):
+    class Panic(BaseException):
+        pass
+
+    def panic(*_):
+        raise Panic
+
+    monkeypatch.setattr(rig.guides, "_matcher", panic)
+    outcomes = run(rig.engine(), [request("a", [5], regex="a"), request("b", [5], ignore_eos=True)])
+    assert [outcomes[rid].finish["type"] for rid in "ab"] == ["abort", "length"]
+
+
+def test_without_markers_a_budget_counts_between_think_tags(rig, tmp_path):
+    assert rig.run(thinking_budget=2).finish["param"] == "thinking_budget"  # this model has no such tokens
+    metadata = sentencepiece_metadata()
+    opening, closing = 5, 6
+    metadata["tokenizer.ggml.tokens"][opening : closing + 1] = ["<think>", "</think>"]
+    metadata["tokenizer.ggml.token_type"][opening : closing + 1] = [4, 4]
+    thinker, letter = Rig(tmp_path, gguf_tokenizer(metadata), 280), 3 + ord("a")
+
+    def reply(prompt):
+        one = request("a", prompt, 4, thinking_budget=2, logit_bias={str(letter): 50})
+        return run_one(thinker.engine(), one).tokens
+
+    assert reply([letter, opening]) == [letter, letter, closing, letter]
+    assert reply([letter]) == [letter] * 4

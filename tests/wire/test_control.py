@@ -76,3 +76,9 @@ def test_latency_counts_from_the_created_time(frontend):
     state = frontend.send(control.GetState())[0].internal_state
     assert (state["first_tokens"], state["finished_requests"]) == (1, 1)
     assert 1000 <= state["first_token_seconds"] <= state["request_seconds"] < 2000
+
+
+def test_a_fault_while_taking_a_request_ends_only_that_request(frontend, monkeypatch):
+    frontend.dispatcher.turn([long("a")])
+    monkeypatch.setattr("stoker.engine.split.Split.fetch", lambda *_: 1 / 0)
+    assert endings(frontend.send(long("b"))) == [("b", "abort"), ("a", "length")]

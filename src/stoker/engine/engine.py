@@ -1,5 +1,6 @@
 """The engine without its sockets: requests in, rows out."""
 
+import logging
 import time
 from collections import Counter
 from concurrent.futures import Future
@@ -24,6 +25,8 @@ from stoker.runtimes.base import Revealer, Runtime, Span
 from stoker.wire.control import EngineState, Forget
 from stoker.wire.messages import ERROR_NUMERICAL, PRIORITIES, GenerateRequest
 from stoker.wire.rows import Load, Row, abort_details
+
+log = logging.getLogger(__name__)
 
 
 class Engine(Worker[Sequence]):
@@ -89,15 +92,18 @@ class Engine(Worker[Sequence]):
     def _collect_prepared(self) -> list[Row]:
         rows = []
         for sequence, future in [entry for entry in self._preparing.items() if entry[1].done()]:
-            try:
-                prepared = future.result()
-            except RequestError as error:
+            error = future.exception()
+            if isinstance(error, RequestError):
                 rows += self.refuse(sequence.rid, error)
-            except StokerError as error:  # the model has no usable tokenizer
+            elif isinstance(error, StokerError):  # the model has no usable tokenizer
                 rows += self.refuse(sequence.rid, RequestError(str(error), param=sequence.grammar_field))
+            elif error:  # such as a panic in llguidance, which is no Exception
+                log.error("Could not prepare a request: %s", type(error).__name__)
+                sequence.finish = abort_details("the engine could not take this request")
+                rows.append(self._report(sequence))
             else:
                 del self._preparing[sequence]
-                if isinstance(prepared, Guide):
+                if isinstance(prepared := future.result(), Guide):
                     sequence.guide = prepared
                     rows += self._accept(sequence)
                 else:
@@ -204,7 +210,7 @@ class Engine(Worker[Sequence]):
             self._split.close(sequence, self.scheduler.cache)
             if future := self._preparing.pop(sequence, None):
                 future.cancel()
-            else:
+            elif sequence.state is not None or sequence in self.scheduler.waiting:  # taking it may have failed
                 self.scheduler.remove(sequence)
             if self._speculator:
                 self._speculator.drafter.release(sequence)

@@ -16,7 +16,7 @@ def require(condition: bool, field: str, rule: str) -> None:
 
 def require_absent(message: object, fields: Iterable[str], prefix: str = "", where: str = "") -> None:
     for field in fields:
-        if getattr(message, field) not in (None, False, []):
+        if (value := getattr(message, field)) is not False and value not in (None, []):
             name = prefix + field
             raise RequestError(f"{name} is not supported{where}", param=name, code="unsupported_parameter")
 

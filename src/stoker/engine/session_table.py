@@ -34,7 +34,7 @@ class SessionTable:
             return request
         require_absent(request, ("input_embeds", "multimodal_inputs"), where=" with session_params")
         require(len(place.id) + len(str(request.rid)) <= _LONGEST_NAME, "session_params", "has too long an id")
-        turn = self._turns.get((place.id, place.rid or ""))
+        turn = None if place.rid is None else self._turns.get((place.id, place.rid))
         require(place.rid is None or turn is not None, "session_params", "names a request that is unknown or expired")
         earlier = turn.tokens if turn else array("I")
         require(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from stoker.engine.grammar.budget import ReasoningBudget
@@ -11,7 +11,7 @@ from stoker.engine.grammar.guide import GrammarError, Guide
 from stoker.engine.grammar.structural_tag import tag_grammar
 from stoker.errors import RequestError
 from stoker.models.tokenizer import Tokenizer
-from stoker.wire.grammars import bounded
+from stoker.wire.grammars import bounded, compile_safely
 from stoker.wire.messages import ReasoningMarkers, SamplingParams
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class GuideCompiler:
         if params.thinking_budget is not None:
             budget = ReasoningBudget(params.thinking_budget, markers or self._usual_markers(prompt))
         try:
-            matcher = self._matcher(field, getattr(params, field)) if field else None
+            matcher = compile_safely(partial(self._matcher, field), getattr(params, field)) if field else None
             guide = Guide(self._vocabulary, matcher, budget, params.stop_strings)
             for token in earlier_output:
                 guide.forced()  # as it was asked the first time
@@ -83,7 +83,8 @@ class GuideCompiler:
         from llguidance.gbnf_to_lark import any_to_lark
 
         if field == "json_schema":
-            schema = json.loads(text)
+            if (schema := json.loads(text)) is not True and not isinstance(schema, dict):
+                raise GrammarError("a schema must be an object, or true")
             grammar = LLMatcher.grammar_from_json_schema(bounded({} if schema is True else schema))
         elif field == "regex":
             grammar = LLMatcher.grammar_from_regex(text)
