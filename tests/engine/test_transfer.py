@@ -3,7 +3,6 @@
 import socket
 import threading
 import time
-from dataclasses import replace as with_fields
 
 import pytest
 from msgspec.structs import replace
@@ -19,9 +18,7 @@ ONE = request("a", prompt(1, 43), ignore_eos=True)
 
 
 def engine(rewinds=True, rooms=None, model=MODEL):
-    runtime = FakeRuntime(rewinds=rewinds)
-    runtime.capabilities = with_fields(runtime.capabilities, fingerprint=model)
-    return Engine(runtime, frozenset({0}), split=Split(rooms))
+    return Engine(FakeRuntime(rewinds=rewinds), frozenset({0}), split=Split(model, rooms))
 
 
 def meeting(port, one=ONE):

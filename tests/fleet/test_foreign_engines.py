@@ -145,6 +145,7 @@ def test_malformed_output_fails_only_the_requests_that_it_names(model, engine):
     ("keys", "reason"),
     [
         ({"instance_id": "org/another"}, "it serves 'org/another'"),
+        ({"instance_id": "copy", "stoker": {"weights": "0" * 32}}, "it serves 'copy'"),
         ({"stoker": {"vocab_size": 7}}, "its vocabulary has 7 tokens"),
         ({"max_model_len": 100}, "its context is 100 tokens"),
         ({"max_model_len": "long"}, "its registration does not decode"),

@@ -1,5 +1,6 @@
 """Real `stoker engine` processes that dial in: one prefills, and one decodes."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,10 +21,12 @@ LONG = 500
 
 @pytest.fixture(scope="module")
 def fleet(tiny):
+    """As on two hosts, the prefill engine has its own copy of the model, under another name."""
+    paths = {"decode": tiny, "prefill": shutil.copytree(tiny, tiny.with_name("copy"), copy_function=shutil.copy)}
     with listening(tiny, engines=2) as engines, ExitStack() as stack:
         processes = []
-        for index, role in enumerate(["decode", "prefill"]):
-            command = [sys.executable, "-m", "stoker", "engine", tiny, "--connect", engines.address, "--role", role]
+        for index, (role, path) in enumerate(paths.items()):
+            command = [sys.executable, "-m", "stoker", "engine", path, "--connect", engines.address, "--role", role]
             command += f"--index {index} --bootstrap-port 0 --threads 1 --disk-cache 0 --speculate off".split()
             processes.append(stack.enter_context(subprocess.Popen(command)))
             stack.callback(processes[-1].kill)

@@ -7,6 +7,7 @@ from typing import Any
 from stoker.engine.disk_cache import DiskCache
 from stoker.engine.engine import Engine
 from stoker.engine.grammar.compiler import GuideCompiler
+from stoker.engine.kinship import shared_fingerprint
 from stoker.engine.pooling import STEP_TOKENS, PoolingEngine
 from stoker.engine.processors import Processors
 from stoker.engine.speculation.loading import load_with_speculator, whole_kv_memory
@@ -15,6 +16,7 @@ from stoker.engine.transfer import Rooms
 from stoker.engine.worker import Worker
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.installed import weight_files
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizer_reader import open_tokenizer
@@ -22,6 +24,7 @@ from stoker.options import EngineLaunch
 from stoker.page_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities
 from stoker.wire.messages import MAX_TOP_LOGPROBS, Offer, OutputBatch, Registration, WireCapabilities
+from stoker.wire.weights import weights_digest
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +51,12 @@ def _generating(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Engine, R
         lambda: open_tokenizer(open_checkpoint(Path(launch.path))), capabilities.vocab_size, checkpoint.end_tokens
     )
     offer, rooms = _offer(capabilities, launch, "generate"), None
+    if offer.weights:
+        offer.fingerprint = shared_fingerprint(runtime, offer.weights, checkpoint.config)
     if launch.role == "prefill":
         if not capabilities.fingerprint:
             raise ModelError(f"the {capabilities.runtime} runtime cannot export this model's state for another engine")
-        rooms = Rooms(launch.bootstrap_host, launch.bootstrap_port, capabilities.fingerprint)
+        rooms = Rooms(launch.bootstrap_host, launch.bootstrap_port, offer.fingerprint)
         offer.bootstrap_host, offer.bootstrap_port = launch.bootstrap_host, rooms.server_address[1]
     engine = Engine(
         runtime,
@@ -59,7 +64,7 @@ def _generating(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Engine, R
         speculator,
         guides=guides,
         processors=processors,
-        split=Split(rooms, launch.bootstrap_port),
+        split=Split(offer.fingerprint, rooms, launch.bootstrap_port),
         max_running=launch.options.max_running,
         step_seconds=_STEP_SECONDS,
         disk=_open_disk_cache(capabilities, launch.options.disk_cache),
@@ -106,12 +111,14 @@ def _offer(capabilities: Capabilities, launch: EngineLaunch, task: str) -> Offer
         features |= dict.fromkeys(("input_embeds", "hidden_states"), capabilities.hidden_size > 0)
         features |= {"images": bool(capabilities.vision), "mtp": capabilities.predicts}
         features |= {"state_export": bool(capabilities.fingerprint)}
+    child = launch.supervised and launch.connect.startswith("ipc://")  # it meets only engines with its own files
     return Offer(
         runtime=capabilities.runtime,
         device=capabilities.device,
         features=[name for name, offered in features.items() if offered],
         vocab_size=capabilities.vocab_size,
         kv_memory=launch.options.kv_memory or whole_kv_memory(capabilities.memory, launch.options),
+        weights="" if child else weights_digest(weight_files(Path(launch.path))),
         fingerprint=capabilities.fingerprint,
         role=launch.role,
     )

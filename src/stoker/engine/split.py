@@ -19,7 +19,10 @@ _PAGE_SLACK = 1 << 20  # an export may be a little larger than the state
 class Split:
     """With `rooms`, a request that names a room is only prefilled. Without, its pages are fetched first."""
 
-    def __init__(self, rooms: transfer.Rooms | None = None, default_port: int = BOOTSTRAP_PORT) -> None:
+    def __init__(
+        self, fingerprint: str = "", rooms: transfer.Rooms | None = None, default_port: int = BOOTSTRAP_PORT
+    ) -> None:
+        self._fingerprint = fingerprint
         self._rooms = rooms
         self._default_port = default_port
         self._meetings: dict[str, tuple[tuple[str, int], int]] = {}  # the address and the room, by request
@@ -49,11 +52,11 @@ class Split:
             return None
         branch, tokens, block = sequence.branch, sequence.tokens, runtime.capabilities.block_tokens
         held, wanted = cache.reach(branch, tokens, sequence.first_wanted) // block, sequence.first_wanted // block
-        if held == wanted or not (fingerprint := runtime.capabilities.fingerprint):
+        if held == wanted or not self._fingerprint:
             return None
         keys = [cache.key(branch, tokens, index) for index in range(wanted)]
         largest = 2 * runtime.cost(block) + _PAGE_SLACK
-        return transfer.fetch(*self._meetings[sequence.rid], keys, held, fingerprint, largest)
+        return transfer.fetch(*self._meetings[sequence.rid], keys, held, self._fingerprint, largest)
 
     def close(self, sequence: Sequence, cache: PrefixCache) -> None:
         """The sequence has ended, and still holds its blocks."""

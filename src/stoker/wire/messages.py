@@ -70,6 +70,7 @@ class Offer(Struct, kw_only=True):
     features: list[str] = []
     vocab_size: int = 0
     kv_memory: int = 0  # the value of that option which gives the same context again
+    weights: str = ""  # a digest of the files' bytes; a frontend's own children leave it out
     fingerprint: str = ""  # engines with the same one can exchange KV, and give the same bits if they are exact
     role: Role = "both"
     bootstrap_host: str | None = None  # where a prefill engine hands out its pages

@@ -2,10 +2,12 @@
 
 import logging
 from collections import deque
+from functools import cached_property
 from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
+from stoker.errors import ModelError
 from stoker.generation.engines.peer import Peer
 from stoker.models.locate import Located
 from stoker.wire.control import ControlRequest
@@ -79,13 +81,25 @@ class Roster:
             message = "Engine %d differs from others in its weights, options or processor: they share no bits or KV"
             log.warning(message, peer.rank)
 
+    @cached_property
+    def _weights(self) -> str:
+        from stoker.models.installed import weight_files  # few frontends need these
+        from stoker.wire.weights import weights_digest
+
+        try:
+            return weights_digest(weight_files(self._model.path))
+        except (OSError, ModelError):
+            return ""
+
     def _objection(self, peer: Peer) -> str | None:
         if self._vocab_size is None:
             return None
         model, registration = self._model, peer.registration
         names = {_last_part(model.name), _last_part(model.path.name)}
-        if registration.instance_id and _last_part(registration.instance_id) not in names:
-            return f"it serves {registration.instance_id!r}, and this frontend {model.name!r}"
+        named_alike = not registration.instance_id or _last_part(registration.instance_id) in names
+        if not named_alike and not (peer.offer and peer.offer.weights and peer.offer.weights == self._weights):
+            advice = "if that is the same model, give their folders or files one name"
+            return f"it serves {registration.instance_id!r}, and this frontend {model.name!r}; {advice}"
         if peer.offer and peer.offer.vocab_size != self._vocab_size:
             return f"its vocabulary has {peer.offer.vocab_size} tokens, and that of {model.name} {self._vocab_size}"
         if registration.max_model_len < (needed := self._context or 2):

@@ -1,0 +1,34 @@
+"""Naming a model's weights by their bytes, so that both sides of the wire know a copy under another name."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import xxhash
+
+from stoker.home import cache_folder
+
+_DIGITS = 32
+
+
+def weights_digest(files: Iterable[Path]) -> str:
+    """Empty if there are no files."""
+    digests = "".join(sorted(map(_file_digest, files)))
+    return digests and xxhash.xxh3_128_hexdigest(digests.encode())
+
+
+def _file_digest(file: Path) -> str:
+    """A file is read once, unless it changes."""
+    status = file.stat()
+    stamp = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ino))
+    note = xxhash.xxh3_128_hexdigest(stamp.encode())
+    with suppress(OSError, ValueError):
+        if len(digest := (cache_folder("digests") / note).read_text()) == _DIGITS:
+            return digest
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()
+    with suppress(OSError):
+        (cache_folder("digests") / note).write_text(digest)
+    return digest
