@@ -11,6 +11,7 @@ from stoker.runtimes import installed, loading
 from stoker.runtimes.choice import candidates
 from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
 from tests.checkpoints import write_gguf, write_tiny
+from tests.families.seeing import write_gemma3
 from tests.runtime.forward import load
 
 CPU, CUDA, MAC = {}, {"llamacpp": "CUDA0"}, {"llamacpp": "MTL0", "mlx": "Apple silicon"}
@@ -60,6 +61,13 @@ def test_what_no_runtime_can_honour_is_refused_by_name(format, options, message)
         ranked(format, CUDA, **options)
 
 
+def test_a_model_with_a_vision_tower_keeps_its_images_beside_an_accelerator(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(loading, "accelerator", lambda runtime: MAC.get(runtime, ""))
+    caplog.set_level(logging.INFO, "stoker")
+    assert load(write_gemma3(tmp_path), runtime="auto").capabilities.vision
+    assert "runtime mlx would use Apple silicon" in caplog.text
+
+
 def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(installed._MODULES, "llamacpp", "not_installed")
     file = write_gguf(write_tiny(tmp_path), tmp_path / "a.gguf", edit=lambda writer: writer.add_logit_scale(0.5))
@@ -80,7 +88,7 @@ def test_the_survey_imports_no_cpu_build_that_competes_with_native():
     command = [sys.executable, "-X", "importtime", "-m", installed.__name__]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["native"] == {"installed": True, "accelerator": ""}
-    assert ("llama_cpp" in done.stderr) == installed._has_gpu_backend()
+    assert ("llama_cpp" in done.stderr) == installed.llamacpp_has_gpu_backend()
     assert "mlx_lm" not in done.stderr
 
 
@@ -94,9 +102,10 @@ def test_llama_cpp_gets_modest_memory_unless_more_is_asked_for(costs):
         return lay_out(costs, EngineOptions(**options), 1 << 18, weight_bytes=5 * GIB, free=64 * GIB)
 
     for options, most in [({}, 2.5 * GIB), ({"kv_memory": GIB}, GIB)]:
-        pages, lanes, context = layout(**options)
+        pages, lanes, context, memory = layout(**options)
         assert most / 2 < pages * costs.page + lanes * costs.lane <= most
         assert context == 32 * pages
+        assert layout(kv_memory=memory).context == context  # as an engine is restarted
     assert layout(context=200_000).context == 200_000
     with pytest.raises(ModelError, match="raise kv_memory or lower context"):
         layout(context=200_000, kv_memory=GIB)

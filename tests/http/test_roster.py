@@ -14,7 +14,8 @@ from stoker.options import EngineOptions
 from stoker.server.catalog import Catalog
 from stoker.server.memory import Demand, choose_kv_memory
 from stoker.server.roster import Choice, make_roster
-from tests.checkpoints import write_tiny
+from tests.checkpoints import write_gguf, write_tiny
+from tests.contract.onnx_exports import write_export
 
 GIB = 1 << 30
 
@@ -96,7 +97,27 @@ def test_only_models_that_can_do_the_task_count_as_lone(folder, tmp_path):
 def test_the_estimate_for_a_real_model(small_model_path):
     footprint = estimate(open_checkpoint(small_model_path), EngineOptions())
     assert footprint.weights == pytest.approx(134.5e6 * 34 / 32, rel=0.01)
-    assert footprint[1:] == (30 * 2 * 3 * 64 * 2, 0, 8192)
+    assert footprint[1:] == (30 * 2 * 3 * 64 * 2, 0, 8192, False)
+
+
+def test_a_flag_for_one_format_leaves_the_other_models_alone(folder):
+    models = [folder / "a", write_gguf(folder / "a", folder / "c.gguf"), write_export("optimum", folder / "d")]
+    entries = roster(folder, "", *map(str, models), weights="q4", kv_bits=8, gpu_layers=3, providers=("cpu",))
+    assert [entry.options for entry in entries] == [
+        EngineOptions(weights="q4", kv_bits=8),
+        EngineOptions(kv_bits=8, gpu_layers=3),
+        EngineOptions(providers=("cpu",)),
+    ]
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_runtime_that_commits_its_kv_gets_a_modest_share(others):
+    def share(commits_kv, **options):
+        demand = Demand("a", Footprint(GIB, 32 << 10, 0, 131_072, commits_kv), EngineOptions(**options))
+        return choose_kv_memory(demand, [demand] * (1 + others), 64 * GIB)
+
+    assert share(True) == GIB < share(False) / 10
+    assert share(True, context=131_072) > 4 * GIB
 
 
 @pytest.mark.parametrize("engines", [1, 2])

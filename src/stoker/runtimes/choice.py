@@ -32,8 +32,13 @@ def _demands(options: EngineOptions) -> dict[str, tuple[str, ...]]:
     return {option: runtimes for option, given, runtimes in table if given}
 
 
-def candidates(format: str, options: EngineOptions, accelerator: Callable[[str], str]) -> list[Candidate]:
-    """Best first. `accelerator` names the device that a runtime would use here, if it is installed and has one."""
+def candidates(
+    format: str, options: EngineOptions, accelerator: Callable[[str], str], *, sees: bool = False
+) -> list[Candidate]:
+    """Best first. `accelerator` names the device that a runtime would use here, if it is installed and has one.
+
+    A model that `sees` has a vision tower which the native runtime knows.
+    """
     names, reason = list(_BY_FORMAT[format]), f"the model's format is {format}"
     if options.runtime != "auto":
         if options.runtime not in names:
@@ -50,6 +55,9 @@ def candidates(format: str, options: EngineOptions, accelerator: Callable[[str],
     if len(names) == 1:
         return [Candidate(names[0], reason)]
     devices = {name: "" if options.gpu_layers == 0 else accelerator(name) for name in names}
+    if sees and (faster := next(filter(devices.get, names), None)):
+        reason = f"only it takes this model's images; for text alone, runtime {faster} would use {devices[faster]}"
+        return [Candidate(name, reason) for name in names]
     return [
         Candidate(name, f"it can use {devices[name]}" if devices[name] else f"{reason}, and no accelerator is in use")
         for name in sorted(names, key=lambda name: not devices[name])

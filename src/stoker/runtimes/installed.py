@@ -1,7 +1,6 @@
 """The runtimes that this environment has, and their accelerators. `python -m` on this module prints them as JSON."""
 
 import json
-import platform
 import shlex
 import sys
 from contextlib import suppress
@@ -10,9 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from stoker.models.likely_runtime import is_apple_silicon, llamacpp_has_gpu_backend
+
 # An extra has its runtime's name.
 _MODULES = {"native": "stoker._kernels", "llamacpp": "llama_cpp", "onnx": "onnxruntime", "mlx": "mlx_lm"}
-_CPU_LIBRARIES = ("base", "cpu", "blas")
 _MLX_CUDA = ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13")
 
 
@@ -24,10 +24,10 @@ def is_installed(runtime: str) -> bool:
 def accelerator(runtime: str) -> str:
     """The device that the runtime would use unasked, or "" for the CPU. A CPU build that competes is not imported."""
     with suppress(ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
-        if runtime == "llamacpp" and _has_gpu_backend():
+        if runtime == "llamacpp" and llamacpp_has_gpu_backend():
             return ", ".join(device.name for device in import_module("stoker.models.gguf_library").accelerators())
         if runtime == "mlx" and is_installed(runtime):
-            if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+            if is_apple_silicon():
                 return "Apple silicon"
             if any(_has_distribution(name) for name in _MLX_CUDA) and import_module("mlx.core").cuda.is_available():
                 return "CUDA"
@@ -38,12 +38,6 @@ def accelerator(runtime: str) -> str:
 
 def _has_distribution(name: str) -> bool:
     return any(True for _ in metadata.distributions(name=name))
-
-
-def _has_gpu_backend() -> bool:
-    spec = find_spec("llama_cpp")
-    libraries = Path(spec.origin).parent.glob("lib/*ggml-*") if spec and spec.origin else ()
-    return any(not file.name.partition("ggml-")[2].startswith(_CPU_LIBRARIES) for file in libraries)
 
 
 def install_command(extra: str) -> str:

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.multimodal import VISION
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime
 from stoker.runtimes.choice import UnsupportedError, candidates
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
     refusals: list[str] = []
-    for name, reason in candidates(checkpoint.format, options, accelerator):
+    for name, reason in candidates(checkpoint.format, options, accelerator, sees=VISION in checkpoint.config):
         try:
             runtime = _load(name, checkpoint, options)
         except ModelError as error:

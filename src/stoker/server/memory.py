@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stoker.errors import EngineError
 from stoker.hardware import available_memory
-from stoker.models.footprint import Footprint
+from stoker.models.footprint import Footprint, modest_kv
 from stoker.options import EngineOptions, format_size
 
 _ENGINE_BYTES = 160 << 20  # an engine's interpreter, buffers and tokenizer
@@ -59,7 +59,9 @@ def choose_kv_memory(demand: Demand, everyone: Sequence[Demand], budget: int) ->
         raise EngineError(shortage(demand, least, budget), code="insufficient_memory")
     if options.kv_memory:
         return options.kv_memory
-    half = spare // (2 * options.engines)
+    half, whole_context = spare // (2 * options.engines), demand.kv_for(demand.footprint.context)
+    if demand.footprint.commits_kv:
+        half = min(half, modest_kv(demand.footprint.weights), max(_AMPLE_KV, 2 * whole_context))
     if len(everyone) == 1:
         return max(least, half)
     useful = demand.kv_for(_USEFUL_TOKENS)
@@ -67,7 +69,7 @@ def choose_kv_memory(demand: Demand, everyone: Sequence[Demand], budget: int) ->
     share = left * 3 // (4 * sum(one.options.engines for one in everyone if not one.options.kv_memory))
     if share < useful:  # they cannot all be loaded at once
         share = max(half // 2, useful)
-    ample = max(_AMPLE_KV, _MOST_CONTEXTS * demand.kv_for(demand.footprint.context))
+    ample = max(_AMPLE_KV, _MOST_CONTEXTS * whole_context)
     return max(least, min(share, half, ample))
 
 

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 300
+_FLAG_FORMATS = {
+    "weights": ["safetensors"],
+    "kv_bits": ["safetensors", "gguf"],
+    "gpu_layers": ["gguf"],
+    "providers": ["onnx"],
+}
 
 
 class Entry(NamedTuple):
@@ -112,8 +118,8 @@ def _configured(entry: Entry, choice: Choice, table: "Table | None") -> Entry:
     options = choice.options
     if options.draft_model and not entry.main:  # it was chosen for the main models' vocabulary
         options = replace(options, speculate="auto")
-    if not (entry.at_start and entry.main) and not entry.model.path.is_dir():  # a GGUF file runs as it is stored
-        options = replace(options, weights=None)
+    if not (entry.at_start and entry.main):
+        options = _meant_for(entry.model.path, options)
     entry = entry._replace(template=choice.template if entry.main else None)
     wishes = [choice.keep_alive, math.inf if entry.at_start else _KEEP_ALIVE_SECONDS]
     if table:
@@ -124,6 +130,17 @@ def _configured(entry: Entry, choice: Choice, table: "Table | None") -> Entry:
         wishes.insert(0, table.keep_alive)
     keep_alive = math.inf if entry.permanent else next(wish for wish in wishes if wish is not None)
     return entry._replace(options=with_draft_model_located(options), keep_alive=keep_alive)
+
+
+def _meant_for(path: Path, options: EngineOptions) -> EngineOptions:
+    """Without the flags that only other formats have."""
+    usual = EngineOptions()
+    if not (given := [name for name in _FLAG_FORMATS if getattr(options, name) != getattr(usual, name)]):
+        return options
+    from stoker.models.reader import open_checkpoint
+
+    format = open_checkpoint(path).format
+    return replace(options, **{name: getattr(usual, name) for name in given if format not in _FLAG_FORMATS[name]})
 
 
 def _check_names(chosen: "list[tuple[Located, Table | None]]") -> None:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import xxhash
+from msgspec.structs import replace
 
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
@@ -44,9 +45,12 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     costs = _measure(Context(model, n_ctx=256, n_seq_max=1, **settings))
     if gpus:  # work buffers need some too
         free = int(0.75 * sum(gpu.free for gpu in gpus) / share)
+        if (options.kv_memory or 0) > free > 0:  # a server's share is reckoned from main memory
+            log.warning("kv_memory is lowered to the %s that the GPUs have room for", format_size(free))
+            options = replace(options, kv_memory=free)
     if (options.kv_memory or 0) > free:
         raise ModelError(f"kv_memory {format_size(options.kv_memory or 0)} is more than the {format_size(free)} free")
-    pages, lanes, tokens = lay_out(costs, options, model.trained_context, weight_bytes, free)
+    pages, lanes, tokens, memory = lay_out(costs, options, model.trained_context, weight_bytes, free)
     cells = pages * BLOCK_TOKENS
     context = Context(model, n_ctx=cells, n_seq_max=lanes, **settings)
     longest_draft = context.rollback if model.recurrent or (costs.snapshot and not model.window) else 32
@@ -59,7 +63,7 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     capabilities = Capabilities(
         vocab_size=model.vocab_size,
         context=tokens,
-        memory=pages * costs.page + (lanes - 1) * costs.snapshot,
+        memory=memory,
         block_tokens=BLOCK_TOKENS,
         rewinds=not costs.snapshot,
         longest_span=context.longest_batch,

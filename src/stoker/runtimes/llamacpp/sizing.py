@@ -1,14 +1,15 @@
 """How much memory to ask of llama.cpp, which allocates and clears all of it at the start."""
 
+import math
 from typing import NamedTuple
 
 from stoker.errors import ModelError
+from stoker.models.footprint import modest_kv
 from stoker.options import EngineOptions, format_size
 from stoker.page_files import BLOCK_TOKENS
 
 _MOST_LANES = 256  # llama.cpp's limit
 _FEWEST_LANES = 2  # one is for scratch work
-_USUAL_BYTES = 1 << 30
 _WEIGHTS_SHARE = 0.8  # of a GPU's free memory; KV and work buffers need the rest
 
 
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     pages: int
     lanes: int
     context: int
+    memory: int  # the kv_memory that gives this context again
 
 
 def gpu_layers(layers: int, weight_bytes: int, free: int) -> int:
@@ -43,12 +45,12 @@ def lay_out(costs: Costs, options: EngineOptions, longest: int, weight_bytes: in
             f"a context of {options.context or BLOCK_TOKENS} tokens needs {format_size(int(needed / usable))} of KV "
             f"memory, but there is {format_size(limit)}; raise kv_memory or lower context"
         )
-    memory = max(needed, int(usable * (options.kv_memory or min(free // 2, max(_USUAL_BYTES, weight_bytes // 2)))))
+    memory = max(needed, int(usable * (options.kv_memory or min(free // 2, modest_kv(weight_bytes)))))
     lanes = _MOST_LANES
     if costs.lane:
         affordable = min(memory // 2, memory - least) // costs.lane
         lanes = max(_FEWEST_LANES, min(affordable, 2 * options.max_running + 1, _MOST_LANES))
     pages = (memory - lanes * costs.lane) // costs.page
-    if not options.kv_memory:
-        pages = min(pages, -(-max(2 * context, 4096) // BLOCK_TOKENS))
-    return Layout(pages, lanes, min(context, pages * BLOCK_TOKENS))
+    if not options.kv_memory and pages > (enough := -(-max(2 * context, 4096) // BLOCK_TOKENS)):
+        pages, memory = enough, enough * costs.page + lanes * costs.lane
+    return Layout(pages, lanes, min(context, pages * BLOCK_TOKENS), math.ceil(memory / usable))
