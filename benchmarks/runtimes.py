@@ -35,7 +35,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="for llamacpp; the others have only decode")
     parser.add_argument("--tokens", type=int, help="output tokens per request, for a slow runtime")
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
     runtime, path, threads = arguments.runtime, arguments.model, arguments.threads
     names = (arguments.workloads or ["decode", "batch16"]) if runtime == "llamacpp" else ["decode"]
@@ -51,7 +51,7 @@ def main():
                 measure(workload._replace(output_tokens=2), -1)
             rates = [], []
             for repeat in range(arguments.repeats):
-                for measure, own in zip(engines, rates, strict=True):
+                for measure, own in list(zip(engines, rates, strict=True))[:: -1 if repeat % 2 else 1]:
                     time.sleep(0.2)  # the other's threads stop spinning
                     own.append(measure(workload, repeat))
             ours, theirs = map(median, rates)

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 
 from stoker.errors import ModelError
+from stoker.models.reader import open_checkpoint
 from stoker.runtimes.base import Span
 from tests.contract.onnx_exports import write_export
 from tests.contract.onnx_subject import NEEDS
-from tests.contract.subjects import require
+from tests.extras import need
 from tests.oracle import TINY_TOKENS
 from tests.runtime.forward import forward
 from tests.runtime.forward import load as load_on
 
-require("onnx", *NEEDS)
+need(NEEDS, "onnx")
 
 TOKENS = TINY_TOKENS[:40]
 load = partial(load_on, runtime="onnx")
@@ -169,3 +170,12 @@ def test_a_recurrent_state_is_carried_and_takes_back_a_draft(request, export):
         runtime.truncate(state, length + 2)
     assert not runtime.capabilities.rewinds
     np.testing.assert_allclose(forward(runtime, TOKENS[39:], state, 39), expected, atol=1e-2)
+
+
+def test_an_exports_settings_cannot_make_the_library_write_files(tmp_path):
+    file = write_export("genai-fp32", tmp_path) / "genai_config.json"
+    config, harmless = json.loads(file.read_text()), {"session.disable_prepacking": "1"}
+    writing = {"ep.context_enable": "1", "ep.context_file_path": str(tmp_path / "written.onnx")}
+    config["model"]["decoder"]["session_options"] = harmless | writing
+    file.write_text(json.dumps(config))
+    assert open_checkpoint(tmp_path).metadata == harmless

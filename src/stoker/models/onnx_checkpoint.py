@@ -1,5 +1,6 @@
 """An ONNX export: a GenAI folder, or a graph beside or below a Hugging Face config. The graph itself is not read."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,8 @@ from stoker.models.safetensors_checkpoint import convert, folder_checkpoint
 
 # Beyond these lengths their graphs rotate keys differently, and all that was cached would be wrong.
 _SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
+# A downloaded model does not get to say what the library reads or writes.
+_TOUCHES_FILES = re.compile("file|path|folder|dir|dump|debug|context")
 
 
 class _Decoder(msgspec.Struct):
@@ -88,7 +91,9 @@ def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
         config,
         weight_files=_weight_files(graph or folder / decoder.filename),
         metadata={
-            key: value for key, value in decoder.session_options.items() if "." in key and isinstance(value, str)
+            key: value
+            for key, value in decoder.session_options.items()
+            if "." in key and isinstance(value, str) and not _TOUCHES_FILES.search(key)
         },
         described_by=file,
         generation={key: value for key, value in genai.search.items() if key not in unused},

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _ONLY_FATAL = 4  # the library's errors reach us as exceptions
 _DEVICE_MEMORY = 4 << 30  # taken to be free on a GPU, about which the library tells nothing
+_loaded = WeakSet[OnnxRuntime]()
 
 
 def load_onnx(checkpoint: Checkpoint, options: EngineOptions) -> OnnxRuntime:
@@ -40,7 +42,7 @@ def load_onnx(checkpoint: Checkpoint, options: EngineOptions) -> OnnxRuntime:
 def _load(checkpoint: Checkpoint, options: EngineOptions, providers: list[str]) -> OnnxRuntime:
     file, threads, device = checkpoint.weight_files[0], options.threads or default_threads(), short_name(providers[0])
     try:
-        session = _open_session(checkpoint, providers, threads)
+        session = _open_session(checkpoint, providers, threads, takes_turns=bool(options.draft_model or _loaded))
         graph = Graph(session, checkpoint.config)
     except Exception as error:  # the library's errors have no common base
         raise ModelError(f"{file}: {' '.join(str(error).split())}") from None
@@ -58,6 +60,7 @@ def _load(checkpoint: Checkpoint, options: EngineOptions, providers: list[str]) 
     )
     runtime = OnnxRuntime(session, graph, capabilities, in_place=in_place, kv_device=kv_device)
     _try_out(runtime, file)
+    _loaded.add(runtime)
     log.info(
         "ONNX Runtime %s: %s on %s, %d threads, context %d, up to %s of KV, %s",
         *(onnxruntime.__version__, file.name, device, threads, capabilities.context, format_size(capabilities.memory)),
@@ -66,12 +69,13 @@ def _load(checkpoint: Checkpoint, options: EngineOptions, providers: list[str]) 
     return runtime
 
 
-def _open_session(checkpoint: Checkpoint, providers: list[str], threads: int) -> Any:
+def _open_session(checkpoint: Checkpoint, providers: list[str], threads: int, *, takes_turns: bool) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     settings.log_severity_level = _ONLY_FATAL
-    settings.add_session_config_entry("session.force_spinning_stop", "1")  # the HTTP process shares the cores
-    for key, value in checkpoint.metadata.items():
+    # Waking the threads for each step is slow, so they spin on, unless a second model needs their cores.
+    entries = {"session.force_spinning_stop": str(int(takes_turns))} | checkpoint.metadata
+    for key, value in entries.items():
         settings.add_session_config_entry(key, value)
     session = onnxruntime.InferenceSession(checkpoint.weight_files[0], settings, providers, enable_fallback=False)
     if absent := [short_name(name) for name in providers if name not in session.get_providers()]:
