@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.contract.subjects import Subject, require, subject_modules
+from tests.contract.subjects import Subject, subject_modules
+from tests.extras import need
 from tests.runtime.forward import load
 
 MODULES = subject_modules()
@@ -32,7 +33,7 @@ class Model:
 )
 def model(request, tmp_path_factory):
     runtime, subject = request.param
-    require(runtime, *MODULES[runtime].NEEDS)
+    need(MODULES[runtime].NEEDS, runtime)
     return Model(runtime, subject, subject.write(tmp_path_factory.mktemp(runtime)))
 
 

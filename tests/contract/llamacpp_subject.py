@@ -23,7 +23,7 @@ def write_small(source, folder):
     return write_gguf(source, folder / "small.gguf", "Q8_0")
 
 
-NEEDS = ("llama_cpp",)
+NEEDS = "llama_cpp"
 _subject = partial(Subject, tolerance=0.01, drift=0.08)  # its attention sums in half precision
 SUBJECTS = [
     _subject(name="plain", write=write_plain),

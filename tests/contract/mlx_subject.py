@@ -4,7 +4,7 @@ from tests.checkpoints import write_tiny
 from tests.contract.subjects import Subject
 from tests.families.oracle import write_variant
 
-NEEDS = ("mlx_lm",)
+NEEDS = "mlx_lm"
 
 
 def write_quantized(folder, bits=8):

@@ -4,7 +4,7 @@ from tests.checkpoints import write_tiny
 from tests.contract.subjects import Subject
 from tests.families.oracle import write_variant
 
-NEEDS = ()
+NEEDS = "stoker._kernels"
 _exact = partial(Subject, tolerance=0.005, drift=0, options={"weights": "bf16"})
 SUBJECTS = [
     _exact(name="plain", write=write_tiny),

@@ -10,7 +10,7 @@ from tests.contract.subjects import Subject
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the suite imports the library before Stoker does
 
-NEEDS = ("onnxruntime",)
+NEEDS = "onnxruntime"
 SUBJECTS = [
     Subject(name="genai_fp32", write=partial(write_export, "genai-fp32"), tolerance=1e-4, drift=1e-3),
     Subject(name="genai_int4", write=partial(write_export, "genai-int4"), tolerance=0.6, drift=0.3),

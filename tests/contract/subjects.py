@@ -1,6 +1,6 @@
 """What a runtime brings to the contract suite, in a module of this folder named `<runtime>_subject.py`:
 
-- `NEEDS`: the modules that its extra installs.
+- `NEEDS`: the module that its extra installs.
 - `SUBJECTS`: its tiny models.
 - `write_small(source, folder)`: SmolLM2-135M in its format, made from the safetensors folder `source`.
 
@@ -11,8 +11,6 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from tests.extras import need
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +26,3 @@ class Subject:
 def subject_modules():
     names = sorted(file.stem for file in Path(__file__).parent.glob("*_subject.py"))
     return {name.removesuffix("_subject"): importlib.import_module(f"tests.contract.{name}") for name in names}
-
-
-def require(extra, *modules):
-    for module in modules:
-        need(module, extra)

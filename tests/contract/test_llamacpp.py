@@ -11,15 +11,15 @@ from stoker.errors import ModelError
 from stoker.runtimes.base import Span
 from tests.checkpoints import write_gguf, write_tiny
 from tests.contract.llamacpp_subject import NEEDS, write_family, write_plain
-from tests.contract.subjects import require
 from tests.contract.test_engine import ask
 from tests.contract.test_runtime import TOKENS, room, solo
 from tests.engine.driving import run, run_one
+from tests.extras import need
 from tests.families.gguf_writer import convert, plain_vocabulary, write
 from tests.families.tiny import VOCAB, Tensors, text_config
 from tests.runtime.forward import load
 
-require("llamacpp", *NEEDS)
+need(NEEDS, "llamacpp")
 
 
 def llama(path, **options):

@@ -7,11 +7,11 @@ from stoker.errors import ModelError
 from stoker.runtimes.base import Span
 from tests.checkpoints import write_tiny
 from tests.contract.mlx_subject import NEEDS
-from tests.contract.subjects import require
+from tests.extras import need
 from tests.oracle import TINY_TOKENS
 from tests.runtime.forward import forward, load
 
-require("mlx", *NEEDS)
+need(NEEDS, "mlx")
 
 
 def write_seeded(folder, dtype="float32", **config):
