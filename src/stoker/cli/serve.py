@@ -11,6 +11,7 @@ import typer
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.cli.flags import MODEL_HELP, TemplateFile, flag, with_fleet_flags
 from stoker.cli.process import prepare_process
+from stoker.cli.shared_flags import DEFAULT_HOST, DEFAULT_PORT
 from stoker.errors import RequestError
 from stoker.logs import FORMAT_VARIABLE
 from stoker.options import EngineOptions, parse_size
@@ -24,11 +25,13 @@ class LogFormat(StrEnum):
 @with_fleet_flags
 def serve(
     models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help=f"{MODEL_HELP} Default: the models on disk.")
+        list[str] | None, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} Default: the models on disk.")
     ] = None,
     *,
-    host: Annotated[str, flag("host", "The address to listen on.", metavar="HOST")] = "127.0.0.1",
-    port: Annotated[int, flag("port", "The port; 0 picks a free one.", min=0, max=65535, metavar="PORT")] = 8377,
+    host: Annotated[str, flag("host", "The address to listen on.", metavar="HOST")] = DEFAULT_HOST,
+    port: Annotated[
+        int, flag("port", "The port; 0 picks a free one.", min=0, max=65535, metavar="PORT")
+    ] = DEFAULT_PORT,
     config: Annotated[Path | None, flag("config", "A TOML file with settings for each model.", metavar="FILE")] = None,
     keep_alive: Annotated[
         str | None,
