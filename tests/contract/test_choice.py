@@ -87,7 +87,9 @@ def test_the_cpu_serves_what_the_accelerated_runtime_refuses(tmp_path, monkeypat
 def test_the_survey_imports_no_cpu_build_that_competes_with_native():
     command = [sys.executable, "-X", "importtime", "-m", installed.__name__]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["native"] == {"installed": True, "accelerator": ""}
+    native = json.loads(done.stdout)["native"]
+    assert {"llama", "bert"} <= set(native.pop("architectures"))
+    assert native == {"installed": True, "accelerator": ""}
     assert ("llama_cpp" in done.stderr) == installed.llamacpp_has_gpu_backend()
     assert "mlx_lm" not in done.stderr
 

@@ -56,13 +56,17 @@ def install_command(extra: str) -> str:
     return f"{install} '.[{extra}]' (in a clone of Stoker)"
 
 
-def survey() -> dict[str, dict[str, str | bool]]:
-    return {
+def survey() -> dict[str, dict[str, object]]:
+    from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
+
+    found: dict[str, dict[str, object]] = {
         name: {"installed": True, "accelerator": accelerator(name)}
         if is_installed(name)
         else {"installed": False, "install": install_command(name)}
         for name in _MODULES
     }
+    found["native"]["architectures"] = [*ARCHITECTURES, *ENCODERS]
+    return found
 
 
 if __name__ == "__main__":
