@@ -1,12 +1,17 @@
 """Embeddings and reranking with real models, through the library and each route."""
 
+import json
+
 import numpy as np
 import ollama
 import openai
 import pytest
 
 import stoker
+from stoker.generation import request, vectors
 from tests.families.encoder_oracle import EMBEDDERS, EXPECTED, PASSAGES, QUERY, RERANKER
+from tests.families.pooling import TEXTS, write_pooler
+from tests.families.tiny import VOCAB
 from tests.http.servers import CHAT, COMPLETIONS, MESSAGES, serving_here, user
 
 LONG = "word " * 600
@@ -29,10 +34,43 @@ def reranker():
 
 
 def test_vectors_are_those_of_sentence_transformers_with_the_same_bits_in_any_batch(embedder):
-    vectors = embedder.embed(PASSAGES).vectors
-    assert (vectors * expected(EMBEDDERS[0])).sum(axis=1).min() > 0.998
-    assert np.array_equal(vectors, [embedder.embed(text).vectors[0] for text in PASSAGES])
-    assert np.array_equal(vectors, embedder.embed(PASSAGES * 9).vectors[-len(PASSAGES) :])
+    found = embedder.embed(PASSAGES).vectors
+    assert (found * expected(EMBEDDERS[0])).sum(axis=1).min() > 0.998
+    assert np.array_equal(found, [embedder.embed(text).vectors[0] for text in PASSAGES])
+    assert np.array_equal(found, embedder.embed(PASSAGES * 9).vectors[-len(PASSAGES) :])
+
+
+def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
+    assert (embedder.embed([]).vectors.shape, reranker.rerank(QUERY, [])) == ((0, 384), [])
+    texts = [f"text {number}" for number in range(7)]
+    whole, ranked = embedder.embed(texts), reranker.rerank("3", texts)
+    monkeypatch.setattr(request, "MAX_COUNTED_LENGTH", 10)
+    monkeypatch.setattr(vectors, "MAX_INPUTS", 3)
+    monkeypatch.setattr(vectors, "_TOKENIZED_TOGETHER", 2)
+    parted = embedder.embed(texts)
+    assert (parted.vectors.tolist(), parted.usage) == (whole.vectors.tolist(), whole.usage)
+    assert reranker.rerank("3", texts) == ranked
+    assert embedder.server.post("/v1/embeddings", input=texts).json()["error"]["code"] == "request_too_large"
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_decoder_pools_the_last_token_which_its_tokenizer_may_add(tmp_path, ends):
+    *ids, last = TEXTS[1]
+    single = [{"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": "end", "type_id": 0}}]
+    special = {"end": {"id": "end", "ids": [last], "tokens": [f"w{last}"]}}
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    framing = {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+    words = {"a": 0} | {f"w{token}": token for token in range(1, VOCAB)}
+    word_piece = {"unk_token": "w1", "continuing_subword_prefix": "##", "max_input_chars_per_word": 9, "vocab": words}
+    spec = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": {"type": "WordPiece", **word_piece}}
+    file = write_pooler("qwen3_last", tmp_path) / "tokenizer.json"
+    file.write_text(json.dumps(spec | {"post_processor": framing if ends else None}))
+    with stoker.load(tmp_path, weights="bf16", threads=1) as model:
+        text = " ".join(f"w{token}" for token in (ids if ends else TEXTS[1]))
+        np.testing.assert_allclose(model.embed(text).vectors[0], expected("qwen3_last")[1], atol=0.002)
+        if not ends:
+            with pytest.raises(stoker.RequestError, match=r"texts\[1\]: it is empty"):
+                model.embed([text, ""])
 
 
 def test_every_route_gives_the_library_s_vectors(embedder):

@@ -37,7 +37,7 @@ class RerankExchange(VectorExchange):
 
     def submit(self, models: Models) -> Completion:
         vectorizer = Vectorizer(models.find(self.model, "rerank"), "rerank")
-        return vectorizer.rerank(self._query, self._documents, truncate=self._truncate)
+        return vectorizer.submit(vectorizer.pairs(self._query, self._documents, truncate=self._truncate), "documents")
 
     def reply(self, reply: Reply) -> bytes:
         results = [

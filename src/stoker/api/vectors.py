@@ -5,6 +5,7 @@ from typing import Any
 from stoker.api.dialect import Exchange, take
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame
+from stoker.generation.request import countable
 from stoker.generation.vectors import MAX_INPUTS, Vectorizer, check_texts
 
 
@@ -29,6 +30,7 @@ class VectorExchange(Exchange):
 
 
 def read_texts(value: Any, name: str) -> list[str]:
-    if isinstance(value, list) and len(value) > MAX_INPUTS:
-        raise RequestError(f"{name} must have at most {MAX_INPUTS} texts", param=name)
-    return check_texts(value, name)
+    if isinstance(value, list) and not 0 < len(value) <= MAX_INPUTS:
+        raise RequestError(f"{name} must have 1 to {MAX_INPUTS} texts", param=name)
+    countable("".join(texts := check_texts(value, name)), name)
+    return texts

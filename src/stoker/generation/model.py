@@ -9,7 +9,7 @@ from stoker.generation.completion import Completion
 from stoker.generation.constraints import take_constraint
 from stoker.generation.infill import Infiller, check_infill
 from stoker.generation.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
-from stoker.generation.request import check_sampling, checked
+from stoker.generation.request import check_sampling, checked, countable
 from stoker.generation.supervisor import Supervisor
 from stoker.generation.terms import split_terms, under
 from stoker.models.locate import locate
@@ -78,15 +78,17 @@ class Model:
         from stoker.generation.vectors import Dimensions, Embeddings, Vectorizer, check_texts
 
         vectorizer, kept = Vectorizer(self._pipeline, "embed"), checked(dimensions, Dimensions | None, "dimensions")
-        reply = vectorizer.embed(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=kept).result()
+        inputs = vectorizer.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=kept)
+        reply = vectorizer.run(inputs, "texts")
         return Embeddings(vectorizer.vectors(reply, kept), reply.usage)
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> "list[Ranked]":
         """The documents' positions and scores, with the one that answers the query best first."""
         from stoker.generation.vectors import Vectorizer, check_texts, ranking
 
-        texts = checked(query, str, "query"), check_texts(documents, "documents")
-        return ranking(Vectorizer(self._pipeline, "rerank").rerank(*texts, truncate=truncate).result())
+        vectorizer, asked = Vectorizer(self._pipeline, "rerank"), countable(checked(query, str, "query"), "query")
+        inputs = vectorizer.pairs(asked, check_texts(documents, "documents"), truncate=truncate)
+        return ranking(vectorizer.run(inputs, "documents"))
 
     def session(self, id: str | None = None) -> "Session":
         """Start a stored conversation, or open the one with this id."""

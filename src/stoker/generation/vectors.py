@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ from stoker.wire.tensors import read_tensor
 if TYPE_CHECKING:
     from stoker.generation.pipeline import Pipeline
 
-MAX_INPUTS = 2048  # for each request over HTTP
+MAX_INPUTS = 2048  # that the engine is sent at once, and so for each request over HTTP
+_TOKENIZED_TOGETHER = 64  # a tokenizer's results take far more memory than their ids
 Dimensions = Annotated[int, Meta(ge=1)]
 _KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
 
@@ -37,15 +39,19 @@ class Ranked(NamedTuple):
     score: float  # from 0 to 1
 
 
+class _Input(NamedTuple):
+    ids: Sequence[int]
+    second_segment: int = 0
+
+
 def wrong_kind(name: str, pooling: Pooling | None, task: str) -> str:
     return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
 
 
 def check_texts(value: Any, name: str) -> list[str]:
     """One text or several."""
-    texts = checked(value, str | Annotated[list[str], Meta(min_length=1)], name)
-    countable("".join(texts), name)
-    return [texts] if isinstance(texts, str) else list(texts)
+    texts = checked(value, str | list[str], name)
+    return [countable(text, name) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
 class _VectorDecoder:
@@ -71,17 +77,17 @@ class Vectorizer:
         self._pipeline, self.pooling = pipeline, pipeline.pooling
         self._tokenizer, self._context = pipeline.prompter.tokenizer, pipeline.context
 
-    def embed(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> Completion:
+    def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
         if (dimensions or 0) > self.pooling.dimensions:
             raise RequestError(f"dimensions must be at most {self.pooling.dimensions}", param="dimensions")
         (before, after), _ = self._tokenizer.framing(1)
         inputs = []
         for index, ids in enumerate(self._encode(texts)):
             room = self._room(len(ids), len(before + after), f"{name}[{index}]", name, truncate)
-            inputs.append(([*before, *ids[:room], *after], 0))
-        return self._submit(inputs, name)
+            inputs.append(_Input(array("i", [*before, *ids[:room], *after])))
+        return inputs
 
-    def rerank(self, query: str, documents: list[str], *, truncate: bool) -> Completion:
+    def pairs(self, query: str, documents: list[str], *, truncate: bool) -> list[_Input]:
         (before, between, after), of_first = self._tokenizer.framing(2)
         (asked,), inputs = self._encode([query]), []
         for index, ids in enumerate(self._encode(documents, prompted=False)):
@@ -89,24 +95,52 @@ class Vectorizer:
             room = self._room(len(asked) + len(ids), len(before + between + after), what, "documents", truncate)
             first = before + asked[: max(room - len(ids), room // 2)]  # the longer of the two gives way
             second = ids[: room + len(before) - len(first)]
-            inputs.append(([*first, *between, *second, *after], 0 if of_first is None else len(first) + of_first))
-        return self._submit(inputs, "documents")
+            whole = array("i", [*first, *between, *second, *after])
+            inputs.append(_Input(whole, 0 if of_first is None else len(first) + of_first))
+        return inputs
+
+    def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
+        """At least one."""
+        extras, now = {"pool": True, "priority": current_terms().priority_class()}, time.time()
+        requests = [
+            GenerateRequest(
+                rid=uuid.uuid4().hex,
+                input_ids=list(ids),
+                sampling_params=SamplingParams(max_new_tokens=0, custom_params=extras | {"second_segment": second}),
+                created_time=now,
+            )
+            for ids, second in inputs
+        ]
+        decoders = {str(request.rid): _VectorDecoder(index) for index, request in enumerate(requests)}
+        lengths = {rid: len(ids) for rid, (ids, _) in zip(decoders, inputs, strict=True)}
+        return self._pipeline.start(requests, decoders, lengths, {"input_ids": name})
+
+    def run(self, inputs: Sequence[_Input], name: str) -> Reply:
+        """Any number, a part at a time."""
+        parts = (inputs[start : start + MAX_INPUTS] for start in range(0, len(inputs), MAX_INPUTS))
+        choices = [choice for part in parts for choice in self.submit(part, name).result().choices]
+        usage = Usage(prompt_tokens=sum(len(ids) for ids, _ in inputs), cached_tokens=0, completion_tokens=0)
+        return Reply(model=self._pipeline.name, choices=choices, usage=usage)
 
     def vectors(self, reply: Reply, dimensions: int | None = None, *, unit: bool = False) -> NDArray[np.float32]:
         """With `unit`, each has a length of 1 even if the checkpoint does not ask for that."""
-        rows = _rows(reply)
+        rows = _rows(reply, self.pooling.dimensions)
         cut = rows[:, :dimensions]
         if (self.pooling.normalize and cut.shape != rows.shape) or (unit and not self.pooling.normalize):
             lengths = np.sqrt(np.square(cut, dtype=np.float64).cumsum(axis=1)[:, -1:])  # in one order, in any batch
             cut = cut / np.maximum(lengths, 1e-12)
         return np.array(cut, np.float32)
 
-    def _encode(self, texts: list[str], *, prompted: bool = True) -> list[list[int]]:
-        texts = [self.pooling.prompt + text for text in texts] if prompted else texts
-        return self._tokenizer.encode_each(map(str.lower, texts) if self.pooling.lower_case else texts)
+    def _encode(self, texts: list[str], *, prompted: bool = True) -> Iterator[list[int]]:
+        prompt = self.pooling.prompt if prompted else ""
+        for start in range(0, len(texts), _TOKENIZED_TOGETHER):
+            some = (prompt + text for text in texts[start : start + _TOKENIZED_TOGETHER])
+            yield from self._tokenizer.encode_each(map(str.lower, some) if self.pooling.lower_case else some)
 
     def _room(self, written: int, framing: int, what: str, name: str, truncate: bool) -> int:
         """For the caller's own tokens."""
+        if not written + framing:
+            raise RequestError(f"Invalid {what}: it is empty, and this model adds no token of its own", param=name)
         if written + framing > self._context and not truncate:
             message = (
                 f"This model's maximum context length is {self._context} tokens. However, {what} has "
@@ -115,28 +149,13 @@ class Vectorizer:
             raise RequestError(message, param=name, code="context_length_exceeded")
         return max(0, self._context - framing)
 
-    def _submit(self, inputs: Sequence[tuple[list[int], int]], name: str) -> Completion:
-        extras = {"pool": True, "priority": current_terms().priority_class()}
-        requests = [
-            GenerateRequest(
-                rid=uuid.uuid4().hex,
-                input_ids=ids,
-                sampling_params=SamplingParams(max_new_tokens=0, custom_params=extras | {"second_segment": second}),
-                created_time=time.time(),
-            )
-            for ids, second in inputs
-        ]
-        decoders = {str(request.rid): _VectorDecoder(index) for index, request in enumerate(requests)}
-        lengths = {rid: len(ids) for rid, (ids, _) in zip(decoders, inputs, strict=True)}
-        return self._pipeline.start(requests, decoders, lengths, {"input_ids": name})
-
 
 def ranking(reply: Reply, top_n: int | None = None) -> list[Ranked]:
     """Best first. Among equals, the earlier."""
-    logits = _rows(reply)[:, 0].astype(np.float64)
+    logits = _rows(reply, 1)[:, 0].astype(np.float64)
     scores = np.exp(-np.logaddexp(0, -logits))
     return [Ranked(int(position), float(scores[position])) for position in np.argsort(-logits, kind="stable")[:top_n]]
 
 
-def _rows(reply: Reply) -> NDArray[np.float32]:
-    return np.frombuffer(b"".join(choice.vector for choice in reply.choices), "<f4").reshape(len(reply.choices), -1)
+def _rows(reply: Reply, width: int) -> NDArray[np.float32]:
+    return np.frombuffer(b"".join(choice.vector for choice in reply.choices), "<f4").reshape(-1, width)

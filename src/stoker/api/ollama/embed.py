@@ -32,7 +32,8 @@ class EmbedExchange(VectorExchange):
         return None if self._texts else self._body(pipeline.name, [], 0)
 
     def submit(self, models: Models) -> Completion:
-        return self._vectorizer.embed(self._texts, self.field, truncate=self._truncate, dimensions=self._dimensions)
+        inputs = self._vectorizer.texts(self._texts, self.field, truncate=self._truncate, dimensions=self._dimensions)
+        return self._vectorizer.submit(inputs, self.field)
 
     def reply(self, reply: Reply) -> bytes:
         vectors = self._vectorizer.vectors(reply, self._dimensions, unit=self.field == "input")

@@ -33,7 +33,8 @@ class EmbeddingsExchange(VectorExchange):
 
     def submit(self, models: Models) -> Completion:
         self._vectorizer = Vectorizer(models.find(self.model, "embed"), "embed")
-        return self._vectorizer.embed(self._texts, "input", truncate=self._truncate, dimensions=self._dimensions)
+        inputs = self._vectorizer.texts(self._texts, "input", truncate=self._truncate, dimensions=self._dimensions)
+        return self._vectorizer.submit(inputs, "input")
 
     def reply(self, reply: Reply) -> bytes:
         rows, tokens = self._vectorizer.vectors(reply, self._dimensions), reply.usage.prompt_tokens
