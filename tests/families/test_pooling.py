@@ -4,16 +4,17 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 from stoker.errors import ModelError
 from stoker.models.locate import locate
 from stoker.models.pooling import ENCODERS, Pooling, read_pooling
 from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizer_reader import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.runtimes.base import PoolInput
 from stoker.runtimes.native import architectures
 from stoker.runtimes.pooling import load_pooler
+from tests.checkpoints import write_gguf, write_tiny
 from tests.families import encoder_oracle as oracle
 from tests.families.pooling import TEXTS, VARIANTS, inputs_of, write_modules, write_pooler
 from tests.families.tiny import write_family
@@ -44,12 +45,9 @@ def test_a_decoder_reads_more_inputs_than_its_memory_holds_at_once(tmp_path):
 
 
 def real_inputs(path, *, query=None):
-    """Without the padding and truncation that a tokenizer's file may ask for."""
-    content = json.loads((path / "tokenizer.json").read_bytes()) | {"padding": None, "truncation": None}
-    tokenizer = Tokenizer.from_str(json.dumps(content))
-    (start, *first), passages = tokenizer.encode(query or "").ids, oracle.PASSAGES
-    before = [start, *first] if query else [start]
-    return [PoolInput(before + tokenizer.encode(text).ids[1:], len(before) if query else 0) for text in passages]
+    encode = folder_tokenizer(path).encode
+    before = encode(f"[CLS]{query}[SEP]" if query else "[CLS]")
+    return [PoolInput(before + encode(f"{text}[SEP]"), len(before) if query else 0) for text in oracle.PASSAGES]
 
 
 @pytest.mark.parametrize("name", oracle.EMBEDDERS)
@@ -107,7 +105,7 @@ def test_the_context_is_the_checkpoints_unless_the_option_sets_it(tmp_path):
         ("bert_mean", {"is_decoder": True}, "is_decoder"),
         ("bert_mean", {"hidden_act": "swish"}, "hidden_act"),
         ("bert_mean", {"num_hidden_layers": 1}, "encoder.layer.1"),
-        ("bert_mean", {"model_type": "mpnet"}, "mpnet"),
+        ("bert_mean", {"model_type": "mpnet"}, "'mpnet' is not supported; supported to embed: bert"),
         ("bert_rerank", {"id2label": {"0": "no", "1": "yes"}}, "id2label"),
     ],
 )
@@ -122,6 +120,17 @@ def test_another_module_or_runtime_is_refused_by_name(tmp_path):
     write_modules(tmp_path, ["Transformer", "Pooling", "Dense", "Normalize"])
     with pytest.raises(ModelError, match="Dense"):
         load(tmp_path)
+
+
+def test_a_gguf_that_pools_does_not_pass_for_a_model_that_generates(tmp_path):
+    def read(kind):
+        file = tmp_path / f"{kind}.gguf"
+        write_gguf(write_tiny(tmp_path), file, edit=lambda writer: writer.add_uint32("llama.pooling_type", kind))
+        return read_pooling(open_checkpoint(file))
+
+    assert read(0) is None
+    with pytest.raises(ModelError, match="made to embed or rerank"):
+        read(3)
 
 
 def test_the_shortest_texts_which_rounding_hurts_most():

@@ -58,6 +58,8 @@ class _Modes(msgspec.Struct):
 def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     """None for a model that generates."""
     folder, model_type = checkpoint.path, checkpoint.config.get("model_type")
+    if checkpoint.format == "gguf":
+        _check_generates(checkpoint)
     if not folder.is_dir() or not ((modules := _read_modules(folder / "modules.json")) or model_type in ENCODERS):
         return None
     config, kinds = checkpoint.settings(_Config), [module.type.rpartition(".")[2] for module in modules]
@@ -83,6 +85,16 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     modes = _read_modes(folder / modules[1].path / "config.json", common["prompt"]) if modules else ("mean",)
     dimensions = len(modes) * (config.dim or config.hidden_size)
     return Pooling(task="embed", dimensions=dimensions, modes=modes, normalize="Normalize" in kinds, **common)
+
+
+def _check_generates(gguf: Checkpoint) -> None:
+    """A decoder that was trained to embed would otherwise chat, in nonsense."""
+    architecture = str(gguf.metadata.get("general.architecture"))
+    if gguf.metadata.get(f"{architecture}.pooling_type") or "bert" in architecture:
+        raise ModelError(
+            f"{gguf.path} is made to embed or rerank, which is not supported from GGUF; "
+            "use the model's original repository, in safetensors"
+        )
 
 
 def _read_modes(file: Path, prompt: str) -> tuple[Mode, ...]:

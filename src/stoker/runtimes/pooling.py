@@ -10,7 +10,7 @@ from stoker.models.checkpoint import Checkpoint
 from stoker.models.pooling import Mode, Pooling, read_pooling
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Pooler, PoolInput
-from stoker.runtimes.native.architectures import ENCODERS
+from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
 from stoker.runtimes.native.readers import DecoderReader, EncoderReader
 
 _POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
@@ -26,7 +26,14 @@ def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
         raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
     if options.runtime not in ("auto", "native") or checkpoint.format != "safetensors":
         raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs safetensors and the native runtime")
-    reader = EncoderReader if str(checkpoint.config.get("model_type")) in ENCODERS else DecoderReader
+    model_type = str(checkpoint.config.get("model_type"))
+    if model_type not in ENCODERS and (pooling.task == "rerank" or model_type not in ARCHITECTURES):
+        supported = [*ENCODERS, *(ARCHITECTURES if pooling.task == "embed" else ())]
+        raise ModelError(
+            f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
+            f"supported to {pooling.task}: {', '.join(supported)}"
+        )
+    reader = EncoderReader if model_type in ENCODERS else DecoderReader
     return _Pooler(reader(checkpoint, options, pooling), pooling)
 
 

@@ -58,8 +58,6 @@ class EncoderReader:
 
 class DecoderReader:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
-        if pooling.task == "rerank":
-            raise ModelError(f"{checkpoint.config_file}: a reranker must be one of {', '.join(ENCODERS)}")
         if "embed_tokens.weight" in checkpoint.tensors:  # saved without the model around it
             checkpoint = replace(checkpoint, tensors={f"model.{n}": t for n, t in checkpoint.tensors.items()})
         self._runtime = load_native(checkpoint, structs.replace(options, speculate="off"), headless=True)
