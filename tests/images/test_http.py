@@ -9,6 +9,7 @@ import openai
 import pytest
 
 import stoker
+from stoker.generation.session_store import open_store
 from stoker.images.fetching import fetch
 from stoker.images.limits import MAX_BYTES, UnusableImageError
 from stoker.images.reach import Reach
@@ -135,7 +136,7 @@ def test_a_tool_can_return_a_picture(server):
     assert message(server, [*user("Look"), use, *user([result])]) == answer
 
 
-def test_a_stored_response_keeps_its_picture(server):
+def test_a_stored_response_keeps_its_picture_once(server):
     lettered = {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"enum": ["a"]}}}}
     first = respond(server, question := user([response_part(OTHER, detail="low")]), **lettered)
     second = respond(server, "More", previous_response_id=first.id)
@@ -143,6 +144,8 @@ def test_a_stored_response_keeps_its_picture(server):
     assert (second.output_text, second.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
     assert first.usage.input_tokens < 5 * 16
     assert server.client.responses.input_items.list(first.id).data[0].content[0].image_url == data_url(OTHER)
+    assert server.client.responses.input_items.list(second.id).data[-1].content[0].image_url == data_url(OTHER)
+    assert repr(open_store().path(first.id, first.id)).count(encoded(OTHER)) == 1
 
 
 @pytest.mark.parametrize(

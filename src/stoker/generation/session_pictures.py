@@ -24,6 +24,11 @@ def revived(message: Message) -> Message:
     return message | {"content": Parts(map(_revived_part, parts))}
 
 
+def stored_urls(messages: list[Message]) -> list[str]:
+    contents = (parts for message in messages if isinstance(parts := message.get("content"), list))
+    return [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
+
+
 def kept_pictures(prompter: Prompter, path: list[Turn], length: int) -> tuple[Placed, ...]:
     """Those among the first `length` tokens of the path's last turn, for a prompt that goes on from its ids."""
     runs = [run for run in path[-1].content.media if run[0] < length] if path else []

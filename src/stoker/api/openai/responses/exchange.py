@@ -11,6 +11,7 @@ from stoker.api.dialect import Exchange, Models, known_as, stoker_object, take
 from stoker.api.openai.responses.items import listed
 from stoker.api.openai.responses.output import Event, Output
 from stoker.api.openai.responses.request import NAMES, ResponseRequest
+from stoker.api.openai.responses.stored import with_items
 from stoker.errors import RequestError, StokerError
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
@@ -85,8 +86,8 @@ class ResponseExchange(Exchange):
         for frame in frames:
             output.feed(frame)
         items = [listed(item, f"item_{self._key}_{index}") for index, item in enumerate(self._asked.items)]
-        attachment = {"response": self._finished(output, frames[-1]), "input": items}
-        store, record = open_store(), turn.record(self._id, frames, attachment)
+        attachment = {"response": self._finished(output, frames[-1])}
+        store, record = open_store(), with_items(turn.record(self._id, frames, attachment), items)
         with store.appending([*self._asked.path, record]):
             store.append_as_fork(self._asked.previous, record)
 

@@ -1,17 +1,22 @@
 """Stored responses. Each is a session of one turn, forked from the response before it, and all three share its id.
 
-The turn's attachment holds the `response` as it was sent, and its `input` items.
+The turn's attachment holds the `response` as it was sent, and its `input` items. An image's base64 is only in the
+turn's messages, and `images` says where in the items each belongs.
 """
 
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from msgspec.structs import replace
 
 from stoker.api.dialect import Call
 from stoker.api.openai.responses.items import Item
 from stoker.api.sessions import page, page_size
 from stoker.errors import RequestError
 from stoker.generation.request import unsupported
+from stoker.generation.session_pictures import stored_urls
 from stoker.generation.session_store import open_store
 from stoker.sessions.records import Turn
 
@@ -28,9 +33,39 @@ def chain(response_id: str, param: str = "response_id", missing: str = "not_foun
         raise RequestError(f"Invalid {param}: it is not the id of a response", param=param) from None
 
 
+def with_items(turn: Turn, items: list[Item]) -> Turn:
+    """The turn, with these as its input."""
+    numbers = {text: number for number, text in enumerate(_images_of(turn))}
+    items, places = copy.deepcopy(items), []
+    for index, item in enumerate(items):
+        for key in ("content", "output"):
+            for position, part in enumerate(parts if isinstance(parts := item.get(key), list) else ()):
+                if isinstance(part, dict) and isinstance(url := part.get("image_url"), str):
+                    header, comma, text = url.partition(",")
+                    if text in numbers:
+                        part["image_url"] = header + comma
+                        places.append((index, key, position, numbers[text]))
+    attachment = turn.content.attachment | {"input": items, "images": places}
+    return replace(turn, content=replace(turn.content, attachment=attachment))
+
+
+def _input_of(turn: Turn) -> list[Item]:
+    items: list[Item] = turn.content.attachment["input"]
+    if places := turn.content.attachment.get("images"):
+        items, texts = copy.deepcopy(items), _images_of(turn)
+        for index, key, position, number in places:
+            items[index][key][position]["image_url"] += texts[number]
+    return items
+
+
+def _images_of(turn: Turn) -> list[str]:
+    """In base64."""
+    return [url.partition(",")[2] for url in stored_urls(turn.content.messages)]
+
+
 def items_of(path: list[Turn]) -> Iterator[Item]:
     for turn in path:
-        yield from turn.content.attachment["input"]
+        yield from _input_of(turn)
         yield from turn.content.attachment["response"]["output"]
 
 
@@ -59,7 +94,7 @@ def input_items(call: Call) -> dict[str, Any]:
     if order not in ("asc", "desc"):
         raise RequestError("order must be asc or desc", param="order")
     *earlier, last = chain(call.path["id"])
-    items = [*items_of(earlier), *last.content.attachment["input"]][:: 1 if order == "asc" else -1]
+    items = [*items_of(earlier), *_input_of(last)][:: 1 if order == "asc" else -1]
     if after := call.query.get("after"):
         # An item that was sent twice keeps its id, and going on from its first place would never end.
         places = [index for index, item in enumerate(items) if item["id"] == after]
