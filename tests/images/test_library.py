@@ -66,10 +66,18 @@ def test_a_picture_is_viewed_once_and_shares_nothing_with_another(models, family
 def test_a_reply_goes_on_with_the_same_bits_after_a_crash(model):
     question, long, engine = asking(image(noise(seed=7)), "Why?"), SCORED | {"max_tokens": 200}, model._pipeline.engine
     whole, restarts = scores(model.chat(question, **long)), engine.restarts
-    os.kill(engine.pid, signal.SIGSTOP)
     completion = model.chat(question, **long, cache_salt="crash")
+    next(completion)
     os.kill(engine.pid, signal.SIGKILL)
-    assert (scores(completion), engine.restarts) == (whole, restarts + 1)
+    assert scores(completion) == whole
+    wait_until(lambda: engine.restarts == restarts + 1)
+
+
+def test_a_string_names_no_file(model, tmp_path):
+    noise().save(file := tmp_path / "photo.png")
+    for source in (str(file), file.as_uri()):
+        with pytest.raises(stoker.RequestError, match=r"pathlib\.Path"):
+            model.chat(asking(image(source)))
 
 
 def test_a_session_keeps_its_pictures(model, folders, tmp_path):

@@ -29,7 +29,10 @@ class Reach(NamedTuple):
             path = Path(os.path.realpath(unquote(url.path)))
             if any(map(path.is_relative_to, self.folders)):
                 return path
-        raise UnusableImageError("send the image itself; a file is read only under a server's --allow-image-folder")
+        raise UnusableImageError(
+            "send the image itself (to the library, as a pathlib.Path); "
+            "a file URL is read only under a server's --allow-image-folder"
+        )
 
     def address(self, url: SplitResult) -> tuple[str, int]:
         if (usual := WEB_PORTS.get(url.scheme)) and url.hostname and url.username is None:
