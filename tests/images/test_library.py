@@ -63,14 +63,16 @@ def test_a_picture_is_viewed_once_and_shares_nothing_with_another(models, family
     assert cold != scores(reply) == scores(model.chat(asking(image(other), why), **SCORED, cache_salt="cold"))
 
 
-def test_a_reply_goes_on_with_the_same_bits_after_a_crash(model):
+def test_a_reply_goes_on_with_the_same_bits_after_a_crash_before_and_after_its_first_token(model):
     question, long, engine = asking(image(noise(seed=7)), "Why?"), SCORED | {"max_tokens": 200}, model._pipeline.engine
     whole, restarts = scores(model.chat(question, **long)), engine.restarts
+    os.kill(engine.pid, signal.SIGSTOP)
     completion = model.chat(question, **long, cache_salt="crash")
+    os.kill(engine.pid, signal.SIGKILL)
     next(completion)
     os.kill(engine.pid, signal.SIGKILL)
     assert scores(completion) == whole
-    wait_until(lambda: engine.restarts == restarts + 1)
+    wait_until(lambda: engine.restarts == restarts + 2)
 
 
 def test_a_string_names_no_file(model, tmp_path):
