@@ -69,10 +69,15 @@ def kill_a_replica(model, folder):
     engines = engine_processes()
     assert len({engine.parent().ppid() for engine in engines}) == 2, "each node has one"
 
+    def fields(seed):
+        return {"prompt": prompt(seed, 70), "seed": seed, "max_tokens": TOKENS, "ignore_eos": True}
+
+    def whole(seed):
+        return server.post(COMPLETIONS, **fields(seed)).json()["choices"][0]["text"]
+
     def stream(seed):
-        fields = {"prompt": prompt(seed, 70), "seed": seed, "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
         choices = []
-        with server.http.stream("POST", COMPLETIONS, json=fields) as response:
+        with server.http.stream("POST", COMPLETIONS, json=fields(seed) | {"stream": True}) as response:
             for line in response.iter_lines():
                 if line.startswith("data: {"):
                     choices += json.loads(line[6:])["choices"]
@@ -80,7 +85,7 @@ def kill_a_replica(model, folder):
         return "".join(choice["text"] for choice in choices)
 
     with ThreadPoolExecutor(STREAMS) as pool:
-        expected = list(pool.map(stream, range(STREAMS)))
+        expected = list(pool.map(whole, range(STREAMS)))
         warm = [server.complete(prompt(seed, 99), max_tokens=1).usage for seed in reversed(range(STREAMS))]
         assert [usage.prompt_tokens_details.cached_tokens for usage in warm] == [64] * STREAMS
 
