@@ -25,10 +25,10 @@ def _file_digest(file: Path) -> str:
     stamp = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ino))
     note = xxhash.xxh3_128_hexdigest(stamp.encode())
     with suppress(OSError, ValueError):
-        if len(digest := (cache_folder("digests") / note).read_text()) == _DIGITS:
-            return digest
+        if len(known := (cache_folder("digests") / note).read_text()) == _DIGITS:
+            return known
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()
     with suppress(OSError):
         (cache_folder("digests") / note).write_text(digest)
-    return digest
+    return str(digest)
