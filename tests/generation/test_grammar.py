@@ -11,6 +11,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 
 from stoker import RequestError
+from stoker.generation.lark import UnenforceableError, check_schema
 from tests.text.families import ADD, END, OWN, PUT, calls, family, tool
 from tests.text.test_round_trips import OPTIONS, written
 
@@ -219,3 +220,10 @@ def test_an_enum_keeps_to_its_lengths_in_every_format(name):
     for seed in range(2):
         for reply in wander(model, seed, tools=[pick], tool_choice="required"):
             assert {call.arguments["word"] for call in reply.tool_calls} == {"abc"}
+
+
+def test_a_long_chain_of_references_does_not_fill_the_stack():
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(6000)}
+    check_schema({"$ref": "#/$defs/d0", "$defs": links | {"d6000": {"const": 7}}})
+    with pytest.raises(UnenforceableError, match="limit"):
+        check_schema({"const": "a" * (1 << 20)})

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from stoker.text.schemas import Schema
-from stoker.wire.grammars import bounded
+from stoker.wire.grammars import bounded, compile_safely
 
 ANYTHING = "(?s:.*)"
 _MAX_SUSPECTS = 64  # schemas tried at each level, in the search for a fault
@@ -133,7 +133,9 @@ def _compile(schema: str) -> str:
     from llguidance import LLMatcher
 
     try:
-        fault = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+        fault = compile_safely(
+            lambda text: LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text)), schema
+        )
     except ValueError as error:
         fault = str(error)
     return " ".join(fault.split())[:300]
