@@ -25,14 +25,23 @@ def _leave(*_: object) -> None:
 def _exit_with_parent() -> None:
     while os.read(0, 1024):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)  # lets the disk cache finish its writes
-    time.sleep(_EXIT_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _exit_soon_after_signal(wakeups: int) -> None:
+    """The handler runs only once the main thread is back in Python, and a finalizer can swallow its exit."""
+    os.read(wakeups, 1)
+    time.sleep(_EXIT_SECONDS)  # lets the disk cache finish its writes
     os._exit(0)
 
 
 def main() -> None:
     launch = msgspec.json.decode(sys.argv[1], type=EngineLaunch)
     start_logging(launch.log_level)
+    wakeups, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    threading.Thread(target=_exit_soon_after_signal, args=(wakeups,), daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave)
     if launch.supervised:
