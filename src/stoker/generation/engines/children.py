@@ -113,12 +113,12 @@ def _share(model: Located, options: EngineOptions) -> EngineOptions:
     """What one engine would take, divided. Options that are given hold for each."""
     if (count := options.engines) == 1:
         return options
-    files = model.path.iterdir() if model.path.is_dir() else [model.path]
-    free, weights = available_memory(), sum(file.stat().st_size for file in files if file.is_file())
-    return replace(
-        options,
-        engines=1,
-        threads=options.threads or max(1, default_threads() // count),
-        # The engines map the same weights, which are seldom larger than their files.
-        kv_memory=options.kv_memory or max(free - weights, free // 4, 1 << 20) // 2 // count,
-    )
+    from stoker.models.footprint import estimate  # slow to import, and a lone engine starts before that
+    from stoker.models.reader import open_checkpoint
+
+    # The engines map the same weights. A runtime that commits its KV at the start has a modest default of its own.
+    footprint = estimate(open_checkpoint(model.path), options)
+    free = available_memory()
+    share = None if footprint.commits_kv else max(free - footprint.weights, free // 4, 1 << 20) // 2 // count
+    threads = options.threads or max(1, default_threads() // count)
+    return replace(options, engines=1, threads=threads, kv_memory=options.kv_memory or share)
