@@ -39,6 +39,13 @@ def test_steps_are_filled_by_priority_and_a_long_input_has_one_to_itself(engine)
     assert engine.state().computed_tokens == STEP_TOKENS * 5 // 2 + 2
 
 
+def test_small_requests_overtake_a_large_one_of_their_class_and_never_starve_it(engine):
+    for created, rids, priority in [(1, "abcd", "agent"), (2, "x", "agent"), (3, "y", "agent"), (4, "z", "background")]:
+        for rid in rids:
+            engine.add(replace(pooled(rid, [1] * STEP_TOKENS, priority=priority), created_time=created))
+    assert "".join(row.rid for _ in range(7) for row in engine.step()) == "xaybcdz"
+
+
 def test_an_input_that_fails_or_is_aborted_spares_its_batch(engine):
     for one in (pooled("bad", [POISON]), pooled("gone", [1]), pooled("good", [1, 2, 3], second_segment=2)):
         assert engine.add(one) == []

@@ -1,6 +1,7 @@
 """The engine of a model that turns each input into a vector."""
 
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class _Input(NamedTuple):
     rid: str
     priority: str
     content: PoolInput
+    group: float  # its `created_time`, which the texts of one client's request share
 
 
 class PoolingEngine(Worker[_Input]):
@@ -37,6 +39,7 @@ class PoolingEngine(Worker[_Input]):
         super().__init__()
         self._pooler = pooler
         self._computed = 0
+        self._small_first = False
 
     def _take(self, rid: str, request: GenerateRequest) -> list[Row]:
         extras, tokens = read_extras(request.sampling_params), request.input_ids or []
@@ -47,7 +50,9 @@ class PoolingEngine(Worker[_Input]):
         check_input(request, tokens, self._pooler.capabilities)
         require(extras.second_segment < len(tokens), "custom_params.second_segment", "must be within the input")
         due = time.monotonic() + AGING_SECONDS * PRIORITIES.index(extras.priority)
-        self.live[rid] = _Input(due, rid, extras.priority, PoolInput(tokens, extras.second_segment))
+        self.live[rid] = _Input(
+            due, rid, extras.priority, PoolInput(tokens, extras.second_segment), request.created_time
+        )
         return []
 
     def _cancel(self, task: _Input) -> Row:
@@ -56,7 +61,7 @@ class PoolingEngine(Worker[_Input]):
     def step(self) -> list[Row]:
         batch: list[_Input] = []
         room = STEP_TOKENS
-        for task in sorted(self.live.values()):
+        for task in self._in_order():
             if batch and len(task.content.tokens) > room:
                 break
             batch.append(self.live.pop(task.rid))
@@ -74,6 +79,15 @@ class PoolingEngine(Worker[_Input]):
             else abort_row(task.rid, "the model's vector is not finite", err_type=ERROR_NUMERICAL)
             for task, vector in zip(batch, vectors, strict=True)
         ]
+
+    def _in_order(self) -> list[_Input]:
+        """Within a class, every other step lets small requests overtake. So a query never waits for a corpus."""
+        tasks = sorted(self.live.values())
+        self._small_first = not self._small_first
+        if tasks and self._small_first:
+            sizes, leading = Counter(task.group for task in tasks), tasks[0].priority
+            tasks.sort(key=lambda task: sizes[task.group] if task.priority == leading else len(self.live) + 1)
+        return tasks
 
     def load(self, engine_index: int) -> Load:
         return Load(engine_index=engine_index, num_waiting=len(self.live))

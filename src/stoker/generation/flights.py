@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol, cast
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _FATAL_CRASHES = 2
 _MOST_EXCUSES = 3
+_FULL_BYTES = 1 << 30
 
 
 class Listener(Protocol):
@@ -52,6 +54,18 @@ class Flight:
         """The tokens of this reply so far, also those that the request came with."""
         given = (self.request.sampling_params.custom_params or {}).get("resumed")
         return (given if isinstance(given, int) else 0) + len(self.output)  # the engine refuses any other type
+
+    @cached_property
+    def place(self) -> int:
+        """In the queue. The texts of one request for vectors share theirs."""
+        return id(self.listener if (self.request.sampling_params.custom_params or {}).get("pool") else self)
+
+    @cached_property
+    def size(self) -> int:
+        """About how many bytes its input takes here."""
+        media = self.request.multimodal_inputs
+        tiles = sum(len(item.feature.data) for item in (media.mm_items if media else ()) if item.feature)
+        return 4096 + 40 * len(self.request.input_ids or ()) + tiles
 
     def resumption(self) -> GenerateRequest:
         request = self.request
@@ -93,7 +107,7 @@ class Flights:
         with self._lock:
             if self.refusal:
                 raise EngineError(self.refusal, code="engine_unavailable")
-            if self.limit is not None and len(self._flights) >= self.limit:
+            if self.limit is not None and self._is_full(self.limit):
                 raise EngineError("The server has too many requests waiting; try again shortly", code="overloaded")
             self._flights |= {flight.rid: flight for flight in flights}
 
@@ -171,3 +185,7 @@ class Flights:
                 self.refusal, flights, self._flights = reason, self._flights, {}
             for listener in {flight.listener for flight in flights.values()}:
                 listener.fail(EngineError(reason, code="engine_unavailable"))
+
+    def _is_full(self, places: int) -> bool:
+        flights = self._flights.values()
+        return len({one.place for one in flights}) >= places or sum(one.size for one in flights) >= _FULL_BYTES
