@@ -33,12 +33,12 @@ class Pipeline:
         self.engine = engine
         self.name = engine.model.name
         checkpoint = open_checkpoint(engine.model.path)
+        self.pooling = read_pooling(checkpoint)
         tokenizer = open_tokenizer(checkpoint)
         template = compile_template(tokenizer, template_file, checkpoint.path)
         registration = engine.connect()
         self.context = registration.max_model_len
         self.offer = registration.stoker or Offer(features=["generate"], device="unknown")
-        self.pooling = read_pooling(checkpoint)
         refusal = wrong_kind(self.name, self.pooling, "generate") if self.pooling else None
         defaults = checkpoint.sampling_defaults
         sight = Sight(checkpoint, tokenizer) if "images" in self.offer.features else None
