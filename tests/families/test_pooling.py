@@ -44,24 +44,11 @@ def test_a_decoder_reads_more_inputs_than_its_memory_holds_at_once(tmp_path):
     assert np.array_equal(load(path, kv_memory=3 << 14).pool(inputs), load(path).pool(inputs))
 
 
-def real_inputs(path, *, query=None):
-    encode = folder_tokenizer(path).encode
-    before = encode(f"[CLS]{query}[SEP]" if query else "[CLS]")
-    return [PoolInput(before + encode(f"{text}[SEP]"), len(before) if query else 0) for text in oracle.PASSAGES]
-
-
-@pytest.mark.parametrize("name", oracle.EMBEDDERS)
+@pytest.mark.parametrize("name", oracle.EMBEDDERS[1:])  # the first, and the reranker, are tested through the library
 def test_real_embedders_at_the_default_weights(name):
-    path = locate(name).path
-    cosines = (load(path).pool(real_inputs(path)) * expected[name.replace("/", "--")]).sum(axis=1)
-    np.testing.assert_allclose(cosines, 1, atol=0.002)
-
-
-def test_a_real_reranker_at_the_default_weights():
-    path, scores = locate(oracle.RERANKER).path, expected[oracle.RERANKER.replace("/", "--")]
-    found = load(path).pool(real_inputs(path, query=oracle.QUERY))[:, 0]
-    assert found.argsort().tolist() == scores.argsort().tolist()
-    np.testing.assert_allclose(found, scores, atol=0.15)
+    encode = folder_tokenizer(path := locate(name).path).encode
+    vectors = load(path).pool([PoolInput(encode(f"[CLS]{text}[SEP]")) for text in oracle.PASSAGES])
+    np.testing.assert_allclose((vectors * expected[name.replace("/", "--")]).sum(axis=1), 1, atol=0.002)
 
 
 def test_what_the_files_say(tmp_path):
