@@ -5,8 +5,15 @@ import pytest
 
 import stoker
 from tests.extras import need
+from tests.families.seeing import write_smolvlm
+from tests.http.servers import wait_until, write_long_model
+from tests.images.samples import asking, image, noise, saved
 
 GREEDY = {"temperature": 0, "max_tokens": 60}
+THINKING = (
+    "{% for m in messages %}{{ m.role }}: {{ m.reasoning_content or '' }}{{ m.content }}\n{% endfor %}"
+    "{{ 'assistant: ' + ('<think>\n' if enable_thinking else '') }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -18,11 +25,24 @@ def ai():
 
 
 @pytest.fixture(scope="module")
-def model(ai, small_model_path):
+def adapt(ai):
     from stoker.pydantic_ai import StokerModel
 
+    return lambda loaded: StokerModel(loaded, settings=GREEDY)
+
+
+@pytest.fixture(scope="module")
+def model(adapt, small_model_path):
     with stoker.load(small_model_path, speculate="lookup") as loaded:
-        yield StokerModel(loaded, settings=GREEDY)
+        yield adapt(loaded)
+
+
+@pytest.fixture(scope="module")
+def thinker(ai, tmp_path_factory):
+    folder = write_long_model(tmp_path_factory.mktemp("models") / "thinker")
+    (folder / "chat_template.jinja").write_text(THINKING)
+    with stoker.load(folder, threads=1) as loaded:
+        yield loaded
 
 
 def test_a_reply_streams_and_its_next_turn_reports_cache_and_speculation(ai, model):
@@ -85,7 +105,75 @@ def test_a_retry_is_shown_to_the_model(ai, model):
 
 
 def test_what_cannot_be_served_is_refused(ai, model):
-    with pytest.raises(stoker.RequestError, match="mirostat"):
+    with pytest.raises(ai.ModelRequestRejectedError, match="mirostat"):
         ai.Agent(model).run_sync("Hi", model_settings={"extra_body": {"mirostat": 2}})
     with pytest.raises(ai.UserError):
         ai.Agent(model).run_sync([ai.BinaryContent(b"RIFF", media_type="audio/wav")])
+
+
+def test_a_fallback_takes_what_is_too_long_or_finds_the_engine_gone(ai, adapt, thinker, tmp_path):
+    from pydantic_ai.models.fallback import FallbackModel
+
+    async def stream(agent, prompt):
+        async with agent.run_stream(prompt) as run:
+            await run.get_output()
+            return run.response
+
+    (folder := write_long_model(tmp_path / "short")).joinpath("chat_template.jinja").write_text(THINKING)
+    with stoker.load(folder, threads=1, context=64) as short:
+        agent = ai.Agent(
+            FallbackModel(adapt(short), adapt(thinker)), model_settings={"extra_body": {"choice": ["Yes"]}}
+        )
+        assert adapt(short).context_window == 64
+        with pytest.raises(ai.ModelContextWindowExceededError):
+            ai.Agent(adapt(short)).run_sync("a" * 99)
+        assert agent.run_sync("Hi").response.model_name == "short"
+        assert agent.run_sync("a" * 99).response.model_name == "thinker"
+        assert asyncio.run(stream(agent, "a" * 99)).model_name == "thinker"
+    assert agent.run_sync("Hi").response.model_name == "thinker"
+
+
+def test_reasoning_is_a_part_of_its_own_and_goes_back_to_the_model(ai, adapt, thinker):
+    letters = {str(token): 50 for token in range(67, 93)}
+    settings = {"logit_bias": letters, "extra_body": {"choice": ["Yes"], "thinking_budget": 12}}
+    agent = ai.Agent(adapt(thinker), model_settings=settings)
+    plain, thought = (agent.run_sync("Hi", model_settings={"thinking": switch}) for switch in (False, True))
+    assert (plain.output, plain.response.thinking, thought.output) == ("Yes", None, "Yes")
+    assert len(thought.response.thinking.strip()) == 12
+    after_plain, after_thought = (
+        agent.run_sync("Why?", message_history=run.all_messages()).response.usage for run in (plain, thought)
+    )
+    assert after_thought.input_tokens >= after_plain.input_tokens + 12
+
+
+@pytest.mark.parametrize("way", ["cancel", "leave", "timeout"])
+def test_a_reply_that_is_given_up_stops_its_work(ai, adapt, thinker, way):
+    agent = ai.Agent(adapt(thinker), model_settings={"max_tokens": 60_000, "extra_body": {"regex": "[a-z]{50000}"}})
+
+    async def give_up():
+        if way == "timeout":
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(agent.run("Hi"), 0.2)
+            return
+        async with agent.run_stream("Hi") as run:
+            async for _ in run.stream_text(debounce_by=None):
+                if way == "leave":
+                    break
+                await run.cancel()
+            assert run.response.usage.output_tokens < 50_000
+
+    engine = thinker._pipeline.engine
+    before = engine.state(60).computed_tokens
+    asyncio.run(give_up())
+    wait_until(lambda: not any(engine.state(60).running.values()))
+    assert engine.state(60).computed_tokens - before < 50_000
+
+
+def test_a_picture_reaches_the_model(ai, adapt, tmp_path):
+    write_smolvlm(tmp_path)
+    with stoker.load(tmp_path, threads=1) as seer:
+        picture, settings = saved(noise()), {"temperature": 0, "max_tokens": 20, "regex": "[a-z]{12}"}
+        expected = seer.chat(asking(image(picture), "What?"), **settings).result()
+        agent = ai.Agent(adapt(seer), model_settings={"extra_body": settings})
+        response = agent.run_sync([ai.BinaryContent(picture, media_type="image/png"), "What?"]).response
+    assert (response.text, response.usage.input_tokens) == (expected.text, expected.usage.prompt_tokens)

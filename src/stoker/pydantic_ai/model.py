@@ -16,6 +16,7 @@ from pydantic_ai.usage import RequestUsage
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Delta, Frame
 from stoker.generation.model import Model
+from stoker.pydantic_ai.failures import translated_errors
 from stoker.pydantic_ai.requests import chat_keywords, chat_messages
 
 _PROVIDER = "stoker"
@@ -34,7 +35,7 @@ class StokerModel(models.Model[Any]):
     """`model` is what `stoker.load` returned, and stays the caller's to close."""
 
     def __init__(self, model: Model, *, settings: ModelSettings | None = None) -> None:
-        super().__init__(settings=settings, profile=_PROFILE)
+        super().__init__(settings=settings, profile=_PROFILE | ModelProfile(context_window=model.context))
         self._model = model
 
     @property
@@ -75,7 +76,9 @@ class StokerModel(models.Model[Any]):
         settings, parameters = self.prepare_request(settings, parameters)
         instructions = [part.content for part in self._get_instruction_parts(messages, parameters) or ()]
         turns, keywords = chat_messages(messages, instructions), chat_keywords(settings or {}, parameters)
-        with await asyncio.to_thread(self._model.chat, turns, **keywords) as completion:
+        with translated_errors(self.model_name):
+            completion = await asyncio.to_thread(self._model.chat, turns, **keywords)
+        with completion:
             yield _Response(parameters, completion)
 
 
@@ -85,12 +88,13 @@ class _Response(models.StreamedResponse):
     _created: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
-        async for frame in self._completion.frames():
-            self._usage = _usage(frame)
-            for delta in frame.choices:
-                self.finish_reason = _FINISH_REASONS.get(delta.finish_reason or "")
-                for event in self._events(delta):
-                    yield event
+        with translated_errors(self.model_name):
+            async for frame in self._completion.frames():
+                self._usage = _usage(frame)
+                for delta in frame.choices:
+                    self.finish_reason = _FINISH_REASONS.get(delta.finish_reason or "")
+                    for event in self._events(delta):
+                        yield event
 
     def _events(self, delta: Delta) -> Iterator[ModelResponseStreamEvent]:
         if delta.reasoning:
