@@ -38,7 +38,8 @@ def test_claude_is_started_with_the_server_and_its_own_arguments(server, home):
     (flag, settings, *passed), environment = json.loads(result.stdout)
     assert (result.returncode, flag, passed) == (7, "--settings", ["-p", "a b", "--verbose", "--print"])
     wanted = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_DEFAULT_HAIKU_MODEL": "owl", "ANTHROPIC_API_KEY": ""}
-    wanted["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = "40000"
+    wanted |= {"ANTHROPIC_DEFAULT_FABLE_MODEL": "owl", "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "40000"}
+    wanted["CLAUDE_CODE_USE_MANTLE"] = ""
     assert wanted.items() <= json.loads(settings)["env"].items() <= environment.items()
     assert (environment["ANTHROPIC_AUTH_TOKEN"], server.key in settings) == (server.key, False)
     assert printed_and_run(server, "claude")[1]["ANTHROPIC_AUTH_TOKEN"] == server.key

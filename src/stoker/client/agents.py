@@ -39,8 +39,8 @@ def _output_tokens(model: ServedModel) -> int:
 
 
 def _claude(server: Server, model: ServedModel, arguments: Sequence[str]) -> Launch:
-    tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU"))
-    clouds = (f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY"))
+    tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU"))
+    clouds = (f"CLAUDE_CODE_USE_{cloud}" for cloud in ("ANTHROPIC_AWS", "BEDROCK", "FOUNDRY", "MANTLE", "VERTEX"))
     environment = {
         "ANTHROPIC_BASE_URL": server.url,
         **dict.fromkeys(("ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"), model.id),
