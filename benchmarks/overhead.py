@@ -22,7 +22,8 @@ from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.wire.engine_link import EngineLink
 from stoker.wire.frontend_link import FrontendLink
-from stoker.wire.messages import GenerateRequest, Registration, SamplingParams
+from stoker.wire.handshake import Registration
+from stoker.wire.messages import GenerateRequest, SamplingParams
 from stoker.wire.rows import to_batch
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "seed": 1, "ignore_eos": True}

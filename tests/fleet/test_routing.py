@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from stoker.generation.engines.peer import Peer
 from stoker.generation.engines.routing import Router, prefix_keys
-from stoker.wire.messages import Registration
+from stoker.wire.handshake import Registration
 from tests.engine.driving import request
 from tests.fleet.frontends import prompt
 

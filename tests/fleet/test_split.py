@@ -11,7 +11,7 @@ import pytest
 
 import stoker
 from stoker.generation.engines.split import split
-from stoker.wire.messages import Offer
+from stoker.wire.handshake import Offer
 from tests.engine.driving import request
 from tests.fleet.frontends import SCORED, listening, model_over, pinned, prompt
 from tests.http.servers import wait_until

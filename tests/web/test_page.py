@@ -60,6 +60,7 @@ def test_settings_reach_the_model_and_figures_follow_the_reply(user, server):
     first, second = stored_turns(server)
     assert [message["role"] for message in first["messages"] + second["messages"]] == ["system", "user", "user"]
     assert (second["parent"], second["sampling"]["temperature"]) == (first["rid"], 0.25)
+    assert second["sampling"]["min_p"] == 0.05
     figures = rf"3 tokens.* first after .* [1-9]\d* of {second['prompt_tokens']} cached"
     expect(user.last.locator(".figures")).to_have_text(re.compile(figures))
     assert server.metric("first_token_seconds_count") == server.metric(

@@ -16,7 +16,7 @@ from stoker.generation.infill import Infill
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request import Sampling, checked, unsupported
 from stoker.models.summary import Summary
-from stoker.wire.messages import Offer
+from stoker.wire.handshake import Offer
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +76,9 @@ class Models(Protocol):
 
 
 class Exchange(ABC):
-    """One request that generates, and the way to write its answer. Making one reads the body's fields."""
+    """One request that gives a model work, and the way to write its answer. Making one reads the body's fields."""
 
-    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     model: str | None
-    stream: bool
 
     @abstractmethod
     def submit(self, models: Models) -> Completion:
@@ -88,6 +86,18 @@ class Exchange(ABC):
 
     @abstractmethod
     def reply(self, reply: Reply) -> bytes: ...
+
+    def at_once(self, models: Models) -> bytes | None:
+        """The whole answer, if this request turns out to generate nothing."""
+        return None
+
+    def observe(self, frame: Frame) -> None:  # noqa: B027
+        """Sees each frame as it arrives, streamed or not."""
+
+
+class StreamableExchange(Exchange):
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+    stream: bool
 
     @abstractmethod
     def events(self, model: str, frame: Frame) -> bytes: ...
@@ -99,13 +109,6 @@ class Exchange(ABC):
     @abstractmethod
     def error_event(self, error: StokerError) -> bytes:
         """The end of a stream that failed."""
-
-    def at_once(self, models: Models) -> bytes | None:
-        """The whole answer, if this request turns out to generate nothing."""
-        return None
-
-    def observe(self, frame: Frame) -> None:  # noqa: B027
-        """Sees each frame as it arrives, streamed or not."""
 
     def streams_refusal(self, error: StokerError) -> bool:
         """True to answer a refused stream with status 200 and `error_event`, for clients that read it only there."""

@@ -3,30 +3,17 @@
 from typing import Any
 
 from stoker.api.dialect import Exchange, take
-from stoker.errors import RequestError, StokerError
-from stoker.generation.frames import Frame
+from stoker.errors import RequestError
 from stoker.generation.request import countable
 from stoker.generation.vectors import MAX_INPUTS, Vectorizer, check_texts
 
 
 class VectorExchange(Exchange):
-    """It is never streamed."""
-
-    stream = False
     _vectorizer: Vectorizer
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.model: str | None = take(fields, "model", str)
         self._truncate = bool(take(fields, "truncate", bool))
-
-    def events(self, model: str, frame: Frame) -> bytes:
-        raise NotImplementedError
-
-    def keep_alive(self, model: str) -> bytes:
-        raise NotImplementedError
-
-    def error_event(self, error: StokerError) -> bytes:
-        raise NotImplementedError
 
 
 def read_texts(value: Any, name: str) -> list[str]:

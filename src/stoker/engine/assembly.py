@@ -23,7 +23,8 @@ from stoker.models.tokenizer_reader import open_tokenizer
 from stoker.options import EngineLaunch
 from stoker.page_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities
-from stoker.wire.messages import MAX_TOP_LOGPROBS, Offer, OutputBatch, Registration, WireCapabilities
+from stoker.wire.handshake import Offer, Registration, WireCapabilities
+from stoker.wire.messages import MAX_TOP_LOGPROBS, OutputBatch
 from stoker.wire.weights import weights_digest
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,8 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizer import Tokenizer
 from stoker.models.tokenizer_reader import open_tokenizer, read_template
 from stoker.text.template import ChatTemplate
-from stoker.wire.messages import GenerateRequest, Offer
+from stoker.wire.handshake import Offer
+from stoker.wire.messages import GenerateRequest
 
 
 class Pipeline:

@@ -24,7 +24,8 @@ from stoker.models.locate import Located, with_draft_model_located
 from stoker.options import EngineOptions
 from stoker.wire.codec import Abort, Output
 from stoker.wire.control import EngineState, Forget, GetState, SetState, StateReply
-from stoker.wire.messages import GenerateRequest, Registration
+from stoker.wire.handshake import Registration
+from stoker.wire.messages import GenerateRequest
 from stoker.wire.rows import Row
 
 log = logging.getLogger(__name__)

@@ -38,7 +38,7 @@ def locate(model: str | os.PathLike[str], *, download: bool = True) -> Located:
 
 
 def _likely(name: str) -> str:
-    """The model on disk that a wrong name may have meant, with or without its owner."""
+    """The models on disk that a wrong name may have meant, whole or in part, with or without its owner."""
     from difflib import get_close_matches
 
     from stoker.models.installed import installed_models
@@ -46,7 +46,8 @@ def _likely(name: str) -> str:
     names = [model.name for model in installed_models()]
     spellings = {(one if "/" in name else one.partition("/")[2]).lower(): one for one in names}
     close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.8)
-    return f" (did you mean {spellings[close[0]]}?)" if close else ""
+    close = close or [spelling for spelling in spellings if name and name.lower() in spelling][:3]
+    return f" (did you mean {' or '.join(spellings[one] for one in close)}?)" if close else ""
 
 
 def with_draft_model_located(options: EngineOptions) -> EngineOptions:

@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from stoker.api.dialect import Call, Dialect, Exchange, Generating, Models, Query, read_fields
+from stoker.api.dialect import Call, Dialect, Exchange, Generating, Models, Query, StreamableExchange, read_fields
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame
@@ -69,10 +69,11 @@ class Endpoint:
         if isinstance(started, bytes):
             return await _send_json(started, request, send)
         if isinstance(started, StokerError):
+            assert _streams(exchange)
             await _open_stream(exchange, send)
             return await send({"type": "http.response.body", "body": exchange.error_event(_noted(started, visit))})
         with started as completion:
-            if exchange.stream:
+            if _streams(exchange):
                 return await _stream(exchange, completion, visit, send)
             async for frame in completion.frames():
                 visit.observe(completion.model, frame)
@@ -82,12 +83,16 @@ class Endpoint:
             return await _send_json(exchange.reply(reply), request, send, headers=headers)
 
 
+def _streams(exchange: Exchange) -> TypeGuard[StreamableExchange]:
+    return isinstance(exchange, StreamableExchange) and exchange.stream
+
+
 def _start(exchange: Exchange, models: Models, visit: Visit) -> Completion | bytes | StokerError:
     try:
         with under(visit.terms):
             return exchange.at_once(models) or exchange.submit(models)
     except StokerError as error:
-        if exchange.stream and exchange.streams_refusal(error):
+        if _streams(exchange) and exchange.streams_refusal(error):
             return error
         raise
 
@@ -112,7 +117,7 @@ def _read_fields(request: Request, body: bytes | bytearray) -> dict[str, Any]:
     return fields
 
 
-async def _stream(exchange: Exchange, completion: Completion, visit: Visit, send: Send) -> None:
+async def _stream(exchange: StreamableExchange, completion: Completion, visit: Visit, send: Send) -> None:
     model, frames = completion.model, completion.frames()
     frame = await anext(frames)  # up to here, a refusal can still be a status code
     await _open_stream(exchange, send)
@@ -150,7 +155,7 @@ async def _stream(exchange: Exchange, completion: Completion, visit: Visit, send
     await send({"type": "http.response.body", "body": ending})
 
 
-async def _open_stream(exchange: Exchange, send: Send) -> None:
+async def _open_stream(exchange: StreamableExchange, send: Send) -> None:
     headers = [
         (b"content-type", exchange.stream_type.encode()),
         (b"cache-control", b"no-cache"),

@@ -16,7 +16,7 @@ from stoker.models.summary import Summary, summarize
 from stoker.models.tokenizer_reader import open_tokenizer
 from stoker.server.memory import Demand
 from stoker.server.roster import Entry
-from stoker.wire.messages import Offer
+from stoker.wire.handshake import Offer
 
 
 class Slot:

@@ -7,16 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stoker.wire.codec import Abort, UndecodableError, decode_input, decode_output, encode_input, encode_output
+from stoker.wire.handshake import Addresses, Greeting, Init, Registration
 from stoker.wire.messages import (
     ENGINE_DEAD,
-    Addresses,
     GenerateRequest,
-    Greeting,
-    Init,
     MediaItem,
     MultimodalInputs,
     OutputBatch,
-    Registration,
     SamplingParams,
     SessionParams,
 )

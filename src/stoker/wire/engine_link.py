@@ -9,7 +9,8 @@ from msgspec import msgpack
 
 from stoker.errors import EngineError
 from stoker.wire.codec import Input, Output, UndecodableError, decode_input, encode_output
-from stoker.wire.messages import ENGINE_DEAD, Greeting, Init, Registration
+from stoker.wire.handshake import Greeting, Init, Registration
+from stoker.wire.messages import ENGINE_DEAD
 from stoker.wire.sockets import identity_of, open_socket
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,8 @@ from msgspec import msgpack
 
 from stoker.wire.codec import Abort, Input, Output, UndecodableError, decode_output, encode_input
 from stoker.wire.control import ControlRequest
-from stoker.wire.messages import ENGINE_DEAD, Addresses, GenerateRequest, Init, Registration
+from stoker.wire.handshake import Addresses, Init, Registration
+from stoker.wire.messages import ENGINE_DEAD, GenerateRequest
 from stoker.wire.sockets import open_socket
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from msgspec import msgpack
 
 from stoker.errors import EngineError
 from stoker.wire.frontend_link import Channel
-from stoker.wire.messages import Greeting, Registration
+from stoker.wire.handshake import Greeting, Registration
 from stoker.wire.sockets import open_socket
 
 log = logging.getLogger(__name__)

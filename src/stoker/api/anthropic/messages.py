@@ -11,7 +11,7 @@ from stoker.api.anthropic.blocks import BlockStream, Event
 from stoker.api.anthropic.errors import error_body
 from stoker.api.anthropic.request import read_request
 from stoker.api.anthropic.signatures import signature
-from stoker.api.dialect import Call, Exchange, Models, known_as, stoker_object, take
+from stoker.api.dialect import Call, Models, StreamableExchange, known_as, stoker_object, take
 from stoker.errors import RequestError, StokerError
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
@@ -28,7 +28,7 @@ def count_tokens(call: Call) -> dict[str, int]:
     return {"input_tokens": call.models.find(name).prompter.count(chat)}
 
 
-class MessagesExchange(Exchange):
+class MessagesExchange(StreamableExchange):
     def __init__(self, fields: dict[str, Any]) -> None:
         self.model = take(fields, "model", str)
         self.stream = bool(take(fields, "stream", bool))

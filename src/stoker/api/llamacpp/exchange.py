@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from stoker.api.dialect import Exchange, dismiss_rest, stoker_object, take
+from stoker.api.dialect import StreamableExchange, dismiss_rest, stoker_object, take
 from stoker.api.llamacpp.sampling import UNSERVED_SAMPLERS, take_sampling
 from stoker.api.logprobs import logprob_object
 from stoker.api.openai.errors import error_body
@@ -32,7 +32,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = UNSERVED_SAMPLERS | {
 }
 
 
-class LlamaCppExchange(Exchange):
+class LlamaCppExchange(StreamableExchange):
     """A subclass takes its own fields first, and shows each frame to `_watch` as it arrives."""
 
     def __init__(self, fields: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from stoker.api.dialect import Exchange, Models, named_message, stoker_object, take
+from stoker.api.dialect import Models, StreamableExchange, named_message, stoker_object, take
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.api.logprobs import logprob_object
 from stoker.api.ollama.options import dismiss_options, take_format, take_sampling
@@ -30,7 +30,7 @@ def take_model(fields: dict[str, Any], key: str = "model") -> str | None:
     return name and name.removesuffix(":latest")
 
 
-class OllamaExchange(Exchange):
+class OllamaExchange(StreamableExchange):
     stream_type = "application/x-ndjson"
 
     def __init__(self, fields: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from stoker.api.dialect import Exchange, Models, dismiss_rest, inline, stoker_object, take
+from stoker.api.dialect import Models, StreamableExchange, dismiss_rest, inline, stoker_object, take
 from stoker.api.openai.errors import error_body
 from stoker.errors import RequestError, StokerError
 from stoker.generation.completion import Completion
@@ -96,7 +96,7 @@ class _StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIExchange(Exchange):
+class OpenAIExchange(StreamableExchange):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]

@@ -15,7 +15,7 @@ from stoker.generation.engines.peer import THREAD_PREFIX
 from stoker.hardware import available_memory, default_threads
 from stoker.models.locate import Located
 from stoker.options import EngineOptions
-from stoker.wire.messages import Offer
+from stoker.wire.handshake import Offer
 
 log = logging.getLogger(__name__)
 

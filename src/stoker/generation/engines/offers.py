@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stoker.wire.messages import GenerateRequest, Registration
+from stoker.wire.handshake import Registration
+from stoker.wire.messages import GenerateRequest
 from stoker.wire.rows import Row
 
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)

@@ -5,7 +5,7 @@ import time
 from stoker.generation.watchdog import Watchdog
 from stoker.wire.control import EngineState
 from stoker.wire.gate import Visit
-from stoker.wire.messages import Offer, Registration
+from stoker.wire.handshake import Offer, Registration
 
 THREAD_PREFIX = "stoker-engines"
 

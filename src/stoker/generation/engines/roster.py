@@ -11,7 +11,7 @@ from stoker.errors import ModelError
 from stoker.generation.engines.peer import Peer
 from stoker.models.locate import Located
 from stoker.wire.control import ControlRequest
-from stoker.wire.messages import Registration
+from stoker.wire.handshake import Registration
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import msgspec
 from msgspec.structs import replace
 
-from stoker.api.dialect import Exchange, Models, known_as, stoker_object, take
+from stoker.api.dialect import Models, StreamableExchange, known_as, stoker_object, take
 from stoker.api.openai.responses.items import listed
 from stoker.api.openai.responses.output import Event, Output
 from stoker.api.openai.responses.request import NAMES, ResponseRequest
@@ -23,7 +23,7 @@ from stoker.sessions.store import new_id
 _OVERFLOW = "context_length_exceeded"
 
 
-class ResponseExchange(Exchange):
+class ResponseExchange(StreamableExchange):
     def __init__(self, fields: dict[str, Any]) -> None:
         self.model = take(fields, "model", str)
         self.stream = bool(take(fields, "stream", bool))
