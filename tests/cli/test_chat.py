@@ -76,6 +76,7 @@ def test_resuming_finds_the_newest_chat_or_the_one_named(server, owl):
     assert re.search(r"cut, 4 tokens, .*\d+/\d+ cached, context 0%", output)
     chat("--resume", "four\n", first, owl)
     assert (asked(first), asked(second)) == ([["Be brief.", "one"], ["four"]], [["two"], ["three"]])
+    assert re.search(rf"^{first}  [-\d :]+  one$", run_here("sessions", "list").stdout, re.MULTILINE)
     assert "no session sess_0" in error_line(run_here("chat", owl, "--resume", "sess_0"))
 
 

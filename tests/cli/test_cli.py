@@ -21,12 +21,13 @@ def test_generate_prints_the_answer_as_text_or_json(small_model_path):
     text = run(*arguments, "What is the capital of France?")
     assert "Paris" in text.stdout
     assert text.stderr == "stoker: the reply was cut after 7 tokens, by --max-tokens\n"
-    piped = run(*arguments, "--json", input="What is the capital of France?\r\n")
+    piped = run_here(*arguments, "--json", input="What is the capital of France?\r\n")
     assert Reply.from_json(piped.stdout).text + "\n" == text.stdout
 
 
-def test_a_flag_is_also_read_from_the_environment(small_model_path):
-    result = run("generate", small_model_path, "word " * 99, STOKER_CONTEXT="64")
+def test_a_flag_is_also_read_from_the_environment(owl, monkeypatch):
+    monkeypatch.setenv("STOKER_CONTEXT", "64")
+    result = run_here("generate", owl, "--threads", 1, input="word " * 99)
     assert "maximum context length is 64 tokens" in error_line(result)
 
 
@@ -89,16 +90,16 @@ def test_a_bad_model_is_one_line_that_names_the_file(tmp_path, verb, content):
     assert str(file) in error_line(run(verb[0], file, *verb[1:]))
 
 
-def test_a_port_in_use_is_one_line(small_model_path):
+def test_a_port_in_use_is_one_line(owl):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"cannot listen on 127.0.0.1:{port}" in error_line(run("serve", small_model_path, "--port", port))
+        assert f"cannot listen on 127.0.0.1:{port}" in error_line(run("serve", owl, "--port", port))
 
 
-def test_the_engine_alone_registers_with_another_frontend(small_model_path):
+def test_the_engine_alone_registers_with_another_frontend(owl):
     with tempfile.TemporaryDirectory() as folder:
         link = FrontendLink(Path(folder))
-        command = [*STOKER, "engine", small_model_path, "--connect", link.address, "--context", "96"]
+        command = [*STOKER, "engine", owl, "--connect", link.address, "--context", "96"]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as engine:
 
             def check():
@@ -109,15 +110,15 @@ def test_the_engine_alone_registers_with_another_frontend(small_model_path):
             finally:
                 engine.terminate()
                 link.close()
-    assert (registration.max_model_len, registration.instance_id) == (96, small_model_path.name)
+    assert (registration.max_model_len, registration.instance_id) == (96, "owl")
 
 
 def test_version():
     assert run_here("--version").stdout == f"stoker {version('stoker')}\n"
 
 
-def test_bench_reports_each_workload_or_why_it_was_skipped(small_model_path):
-    result = run("bench", small_model_path, "--repeats", 1, "--context", 100)
+def test_bench_reports_each_workload_or_why_it_was_skipped(owl):
+    result = run_here("bench", owl, "--repeats", 1, "--context", 100, "--threads", 1)
     lines = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
     assert list(lines) == ["prefill", "decode", "batch16", "deep"]
     assert float(lines["decode"].split()[0]) > 0

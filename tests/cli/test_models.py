@@ -1,6 +1,8 @@
 """pull, list, remove and doctor, on a cache of the test's own."""
 
 import hashlib
+import json
+import shutil
 import signal
 import subprocess
 import threading
@@ -8,6 +10,7 @@ import threading
 import pytest
 from huggingface_hub import constants, hf_api
 
+from stoker.cli import findings
 from stoker.home import cache_folder
 from stoker.models.locate import locate
 from stoker.models.reader import open_checkpoint
@@ -121,14 +124,51 @@ def test_a_gated_or_misspelt_model_is_told_what_to_do(hub):
     succeed("pull", "org/owl")
     assert "did you mean org/owl?" in error_line(run_here("pull", "org/owk"))
     assert "did you mean org/owl?" in error_line(run_here("generate", "Owl", "Hi", "--no-stdin"))
+    succeed("pull", "org/owl:Q4_0")
+    assert "did you mean org/owl:Q4_0?" in error_line(run_here("chat", "q4_0"))
 
 
-def test_doctor_describes_the_machine_and_whether_a_model_fits(cache, owl, server):
+def test_a_file_that_was_cut_on_disk_can_be_pulled_afresh(hub, gguf):
+    succeed("pull", "org/owl:Q8_0")
+    locate("org/owl:Q8_0").path.write_bytes(gguf[:-999])
+    assert "first run: stoker remove org/owl:Q8_0" in error_line(run_here("pull", "org/owl:Q8_0"))
+    succeed("remove", "org/owl:Q8_0")
+    succeed("pull", "org/owl:Q8_0")
+
+
+@pytest.fixture(scope="module")
+def surveyed():
+    return findings.survey_runtimes()
+
+
+@pytest.fixture
+def runtimes(surveyed, monkeypatch):
+    """One survey serves every run, since it imports each runtime that is installed."""
+    monkeypatch.setattr(findings, "survey_runtimes", lambda: runtimes)
+    return (runtimes := dict(surveyed))
+
+
+def test_doctor_describes_the_machine_and_whether_a_model_fits(cache, owl, server, runtimes):
     rows = dict(map(str.strip, line.split("  ", 1)) for line in succeed("doctor", owl).splitlines())
     assert rows.keys() >= {"Instruction set", "Threads", "Memory", "Runtime llamacpp"}
-    assert (rows["Server"], rows["Fits"]) == (f"{server.url} offers owl", "yes")
+    assert (rows["Server"], rows["Runs on"], rows["Fits"]) == (f"{server.url} offers owl", "native", "yes")
     assert rows["KV cache"] == "16.0 MiB for a context of 65536 tokens"
     assert "lowered to about 4096 tokens" in succeed("doctor", owl, "--kv-memory", "1M")
     for arguments, reason in [((owl, "--kv-memory", "900T"), "is available"), (("org/owl",), "stoker pull org/owl")]:
         result = run_here("doctor", *arguments)
         assert (result.returncode, "Threads" in result.stdout, reason in result.stderr) == (1, True, True)
+
+
+def test_doctor_says_what_an_unknown_architecture_needs(owl, runtimes, tmp_path):
+    config = shutil.copytree(owl, tmp_path / "odd") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "odd"}))
+    runtimes["mlx"] = {"installed": True}
+    assert "mlx, if that knows the architecture" in succeed("doctor", config.parent)
+    runtimes["mlx"] = {"installed": False, "install": "pip install it"}
+    for flags, reason in [((), "run: pip install it"), (("--runtime", "native"), "cannot run")]:
+        result = run_here("doctor", config.parent, *flags)
+        assert (result.returncode, "'odd' is not supported" in result.stderr, reason in result.stderr) == (
+            1,
+            True,
+            True,
+        )

@@ -18,8 +18,10 @@ from stoker.hardware import available_memory, default_threads
 from stoker.home import cache_folder, data_path
 from stoker.models.hub import cache_root
 from stoker.models.installed import stored_size
-from stoker.models.locate import locate
-from stoker.models.summary import summarize
+from stoker.models.likely_runtime import likely_runtime
+from stoker.models.locate import Located, locate
+from stoker.models.reader import open_checkpoint
+from stoker.models.summary import Summary, summarize
 from stoker.options import EngineOptions, format_size
 from stoker.server.memory import Demand, choose_kv_memory
 
@@ -62,24 +64,43 @@ def server(running: Server) -> Row:
 
 
 def model(name: str, options: EngineOptions, runtimes: Runtimes) -> Iterator[Row]:
-    """By the estimate that a server makes. Raises if it does not fit."""
+    """By the estimate that a server makes. Raises if it cannot run, or does not fit."""
     located = locate(name, download=False)
     summary = summarize(located.path, options)
-    footprint, parameters = summary.footprint, f"{summary.parameters / 1e6:,.0f}M parameters"
-    yield "Model", f"{located.name}: {summary.family}, {parameters}, {summary.format}"
+    footprint, millions = summary.footprint, round(summary.parameters / 1e6)  # an ONNX export states none
+    parameters = f"{millions:,}M parameters, " if millions else ""
+    yield "Model", f"{located.name}: {summary.family}, {parameters}{summary.format}"
     yield "Weights", f"{format_size(footprint.weights)} in memory, {format_size(summary.size)} on disk"
-    runtime = summary.format if options.runtime == "auto" else options.runtime
-    if install := runtimes.get(runtime, {}).get("install"):
-        raise ModelError(f"{located.name} needs the {runtime} extra; to add it, run: {install}")
+    yield "Runs on", _runtime(located, summary, options, runtimes)
     if (context := options.context or footprint.context) > footprint.context:
         yield "Context", f"{context} is more than the {footprint.context} tokens that the model states"
     if options.draft_model:
         draft = stored_size(locate(options.draft_model, download=False).path)
         footprint = footprint._replace(weights=footprint.weights + draft)
-    yield "KV cache", f"{format_size(footprint.kv_bytes(context))} for a context of {context} tokens"
+    if summary.task == "generate":
+        yield "KV cache", f"{format_size(footprint.kv_bytes(context))} for a context of {context} tokens"
     demand = Demand(located.name, footprint, options)
     room = choose_kv_memory(demand, [demand], available_memory()) - footprint.sequence_bytes
     tokens = max(0, min(context, room // footprint.token_bytes if footprint.token_bytes else context))
     if tokens < (options.context or 1):
         raise ModelError(f"{located.name} does not fit: its KV memory holds {tokens} of {context} tokens")
     yield "Fits", "yes" if tokens == context else f"yes, with the context lowered to about {tokens} tokens"
+
+
+def _runtime(located: Located, summary: Summary, options: EngineOptions, runtimes: Runtimes) -> str:
+    if summary.task is None:
+        raise ModelError(f"{located.name} is not made to generate text, to embed or to rerank")
+    checkpoint = open_checkpoint(located.path)
+    runtime, problem = likely_runtime(checkpoint, options), checkpoint.unsupported
+    if runtime == "native" and not problem and summary.family not in runtimes["native"]["architectures"]:
+        problem = f"the architecture {summary.family!r} is not supported"
+    if runtime == "native" and problem:
+        if summary.task != "generate" or options.runtime == "native":
+            raise ModelError(f"{located.name} cannot run on the native runtime: {problem}")
+        runtime = "llamacpp" if summary.format == "gguf" else "mlx"
+    if summary.task != "generate" and (runtime, summary.format) != ("native", "safetensors"):
+        raise ModelError(f"{located.name} is made to {summary.task}, which needs safetensors and the native runtime")
+    if install := runtimes[runtime].get("install"):
+        why = f" ({problem} by the native runtime)" if problem and not checkpoint.unsupported else ""
+        raise ModelError(f"{located.name} needs the {runtime} extra{why}; to add it, run: {install}")
+    return runtime if runtime == "native" else f"{runtime}, if that knows the architecture"

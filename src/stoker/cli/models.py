@@ -8,6 +8,7 @@ import typer
 from stoker.cli.failures import for_each
 from stoker.cli.process import prepare_process
 from stoker.cli.terminal import note, print_columns
+from stoker.errors import ModelError
 from stoker.options import format_size
 
 HubIds = Annotated[
@@ -17,12 +18,19 @@ HubIds = Annotated[
 
 def pull(models: HubIds) -> None:
     """Download models, or finish downloading them."""
+    from stoker.models.hub import cache_root
     from stoker.models.installed import stored_size
     from stoker.models.locate import locate
     from stoker.models.reader import open_checkpoint
 
     def pull_one(model: str) -> None:
-        path = open_checkpoint(locate(model).path).path
+        found = locate(model).path
+        try:
+            path = open_checkpoint(found).path
+        except ModelError as error:
+            if not found.is_relative_to(cache_root()):
+                raise
+            raise ModelError(f"{error}; to download it afresh, first run: stoker remove {model}") from None
         print(f"{model} is on disk ({format_size(stored_size(path))}): {path}", flush=True)
 
     prepare_process(logging.WARNING)

@@ -2,17 +2,21 @@
 
 import json
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stoker.cli.failures import for_each
 from stoker.cli.terminal import harmless, text_of
+from stoker.errors import RequestError
 
 if TYPE_CHECKING:
     from stoker.sessions.store import SessionStore
 
 app = typer.Typer(help="List, read and delete stored sessions.", rich_markup_mode=None)
+
+_TITLE_CHARACTERS = 50
 
 SessionId = Annotated[str, typer.Argument(metavar="ID")]
 
@@ -20,8 +24,9 @@ SessionId = Annotated[str, typer.Argument(metavar="ID")]
 @app.command("list")
 def list_sessions() -> None:
     """List the sessions, the most recently changed first."""
-    for info in _store().recent():
-        print(info.id, _local(info.updated), sep="  ")
+    for info in (store := _store()).recent():
+        with suppress(RequestError):  # it has just been deleted
+            print(f"{info.id}  {_local(info.updated)}  {_title(store, info.id)}".rstrip())
 
 
 @app.command()
@@ -61,6 +66,15 @@ def _store() -> "SessionStore":
     from stoker.generation.session_store import open_store
 
     return open_store()
+
+
+def _title(store: "SessionStore", session: str) -> str:
+    """The start of what was first asked."""
+    for turn in store.path(session)[:1]:
+        asked = (text_of(message) for message in turn.content.messages if message["role"] == "user")
+        text = next(asked, turn.content.prompt if isinstance(turn.content.prompt, str) else "")
+        return harmless(" ".join(text.split())[:_TITLE_CHARACTERS])
+    return ""
 
 
 def _local(seconds: float) -> str:
