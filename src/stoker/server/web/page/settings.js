@@ -8,7 +8,7 @@ const form = byId("settings-form");
 
 export function startSettings() {
   const saved = JSON.parse(localStorage.getItem(NAME)) ?? {};
-  for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? "";
+  for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? field.value;
   form.oninput = save;
   form.onreset = () => setTimeout(save); // the event comes before the change
   save();
