@@ -10,7 +10,7 @@ import typer
 
 from stoker import Reply
 from stoker.cli.verbs import app
-from stoker.generation.session_store import open_store
+from stoker.generation.turns.store import open_store
 from stoker.options import EngineOptions
 from stoker.wire.frontend_link import FrontendLink
 from tests.cli.commands import STOKER, error_line, run, run_here

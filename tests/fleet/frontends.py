@@ -2,9 +2,9 @@
 
 from contextlib import closing, contextmanager
 
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.model import Model
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.supervisor import Supervisor
 from stoker.models.locate import locate
 from stoker.options import EngineOptions
 from tests.engine.driving import request

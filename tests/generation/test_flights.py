@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from stoker.generation.flights import Flight, Flights
+from stoker.generation.engines.flights import Flight, Flights
 from stoker.wire.rows import Row
 from tests.engine.driving import request
 

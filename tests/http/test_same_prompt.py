@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.supervisor import Supervisor
 from stoker.models.locate import locate
 from stoker.options import EngineOptions
 from tests.checkpoints import write_tiny

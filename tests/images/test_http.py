@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import stoker
-from stoker.generation.session_store import open_store
+from stoker.generation.turns.store import open_store
 from stoker.images.fetching import fetch
 from stoker.images.limits import MAX_BYTES, UnusableImageError
 from stoker.images.reach import Reach

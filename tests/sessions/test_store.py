@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from stoker.errors import RequestError, StokerError
-from stoker.generation.session_store import open_store
+from stoker.generation.turns.store import open_store
 from stoker.sessions.database import FILE_NAME, VERSION
 from stoker.sessions.records import Content, Turn, tokens_of
 from stoker.sessions.retention import Retention

@@ -3,8 +3,8 @@ import threading
 import pytest
 
 import stoker
-from stoker.generation.session_replay import Replayer
-from stoker.generation.session_store import open_store
+from stoker.generation.turns.replay import Replayer
+from stoker.generation.turns.store import open_store
 from stoker.models.tokenizer_reader import folder_tokenizer
 from stoker.sessions.records import Content, Turn, tokens_of
 from stoker.sessions.store import SessionStore

@@ -7,7 +7,7 @@ from stoker.api.dialect import Call, Dialect, Query, log_unknown
 from stoker.api.openai.errors import error_body
 from stoker.errors import RequestError
 from stoker.generation.request import checked
-from stoker.generation.session_store import open_store
+from stoker.generation.turns.store import open_store
 from stoker.sessions import views
 
 

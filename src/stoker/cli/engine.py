@@ -34,7 +34,7 @@ def engine(
     options: EngineOptions,
 ) -> None:
     """Run the engine alone, behind another frontend."""
-    from stoker.generation.engine_process import engine_environment
+    from stoker.generation.engines.process import engine_environment
     from stoker.models.locate import locate, with_draft_model_located
 
     name, path = locate(model)

@@ -46,9 +46,7 @@ def serve(
     fim_deadline_ms: Annotated[
         int, flag("fim_deadline_ms", "Answer FIM requests that wait longer with no text.", min=0, metavar="MS")
     ] = 0,
-    api_key: Annotated[
-        str | None, flag("api_key", "The key that clients must send to the API.", metavar="KEY")
-    ] = None,
+    api_key: Annotated[str | None, flag("api_key", "The key that clients must send to the API.", metavar="KEY")] = None,
     allow_host: Annotated[
         list[str] | None, flag("allow_host", "A name that clients may call this server. Repeatable.", metavar="NAME")
     ] = None,

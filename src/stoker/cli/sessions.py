@@ -63,7 +63,7 @@ def delete(sessions: Annotated[list[str], typer.Argument(metavar="ID")]) -> None
 
 
 def _store() -> "SessionStore":
-    from stoker.generation.session_store import open_store
+    from stoker.generation.turns.store import open_store
 
     return open_store()
 

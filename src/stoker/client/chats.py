@@ -23,7 +23,7 @@ class Chats(NamedTuple):
 
     @classmethod
     def local(cls, model: "Model") -> Self:
-        from stoker.generation.session_store import open_store
+        from stoker.generation.turns.store import open_store
 
         return cls(
             model.name, model.context, model.session, lambda: [one.id for one in open_store().recent(_MOST_SEARCHED)]

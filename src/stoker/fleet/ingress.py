@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.fleet.seats import Seat, Seats
 from stoker.fleet.settings import Settings
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.supervisor import Supervisor
 from stoker.logs import start_logging
 from stoker.models.locate import locate
 from stoker.server.access import Access

@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 from stoker.errors import EngineError, ModelError
 from stoker.fleet.seats import ASK_SECONDS, Seat
 from stoker.fleet.settings import Settings
-from stoker.generation.engine_process import EngineProcess
+from stoker.generation.engines.process import EngineProcess
 from stoker.logs import start_logging
 from stoker.models.locate import locate, with_draft_model_located
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from stoker.generation.completion import Completion
 from stoker.generation.constraints import take_constraint
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.infill import Infiller, check_infill
 from stoker.generation.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
 from stoker.generation.request import check_sampling, checked, countable
-from stoker.generation.supervisor import Supervisor
 from stoker.generation.terms import split_terms, under
 from stoker.models.locate import locate
 from stoker.options import engine_options

@@ -10,13 +10,13 @@ from typing import cast
 from stoker.errors import ModelError
 from stoker.generation.completion import Completion
 from stoker.generation.decoder import ChoiceDecoder
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.generation import Decoder, Generation, Keep, Stamp
 from stoker.generation.prompts import Prompt, Prompter
 from stoker.generation.request import Chat, Request, unsupported
-from stoker.generation.session_store import LOADED
-from stoker.generation.session_turn import submit_in_session
 from stoker.generation.sight import Sight
-from stoker.generation.supervisor import Supervisor
+from stoker.generation.turns.new_turn import submit_in_session
+from stoker.generation.turns.store import LOADED
 from stoker.generation.vectors import wrong_kind
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint

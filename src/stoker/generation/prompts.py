@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from stoker.errors import RequestError
-from stoker.generation.grammar import grammar_fields
+from stoker.generation.grammars.reply import grammar_fields
 from stoker.generation.request import MAX_CHOICES, Chat, Raw, Request, Sampling, countable
 from stoker.generation.sight import Placed, Sight, cannot_see, pictures_of
 from stoker.generation.terms import current_terms

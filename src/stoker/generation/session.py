@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from stoker.generation.completion import Completion
 from stoker.generation.keywords import ChatKeywords, RawKeywords, chat_request, raw_request
 from stoker.generation.request import Chat, Request, Sampling, check_sampling, check_session, checked
-from stoker.generation.session_store import open_store
 from stoker.generation.terms import TermKeywords, Terms, split_terms, under
+from stoker.generation.turns.store import open_store
 from stoker.sessions import views
 
 if TYPE_CHECKING:

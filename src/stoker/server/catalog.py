@@ -8,10 +8,10 @@ from typing import Self
 
 from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.completion import Completion
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.infill import Infill
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request import Sampling
-from stoker.generation.supervisor import Supervisor
 from stoker.server.loader import Loader
 from stoker.server.roster import Entry
 from stoker.server.slot import Slot

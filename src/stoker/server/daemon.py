@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from stoker.errors import StokerError
-from stoker.generation.supervisor import Supervisor
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.hardware import available_memory
 from stoker.images.reach import NOWHERE, Reach
 from stoker.models.installed import stored_size

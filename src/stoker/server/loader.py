@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from stoker.errors import EngineError, ModelError
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.supervisor import Supervisor
 from stoker.options import EngineOptions
 from stoker.server.failures import shown
 from stoker.server.memory import capacity, choose_kv_memory, shortage

@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 
+from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.infill import Infiller
 from stoker.generation.pipeline import Pipeline, compile_template
 from stoker.generation.prompts import Prompter
-from stoker.generation.supervisor import Supervisor
 from stoker.models.installed import stored_size
 from stoker.models.reader import open_checkpoint
 from stoker.models.summary import Summary, summarize

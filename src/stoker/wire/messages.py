@@ -21,7 +21,6 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # highest first
 
 ERROR_OTHER = 522
 ERROR_NUMERICAL = 523
-ERROR_CAPACITY = 524
 
 IMAGE = 1  # a media item's modality
 

@@ -1,1 +1,1 @@
-"""The parts of the supervisor. Child processes, foreign engines and Ray replicas all join it in the same way."""
+"""Supervising engines. Child processes, foreign engines and Ray replicas all join it in the same way."""

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stoker.generation.engine_process import EngineProcess
 from stoker.generation.engines.peer import THREAD_PREFIX
+from stoker.generation.engines.process import EngineProcess
 from stoker.hardware import available_memory, default_threads
 from stoker.models.locate import Located
 from stoker.options import EngineOptions

@@ -7,10 +7,10 @@ from typing import NamedTuple, cast
 from msgspec.structs import replace
 
 from stoker.generation.engines import offers
+from stoker.generation.engines.flights import Flight, Flights
 from stoker.generation.engines.peer import Peer
 from stoker.generation.engines.routing import Router, prefix_keys
 from stoker.generation.engines.split import feeds, split, worth_splitting
-from stoker.generation.flights import Flight, Flights
 from stoker.wire.messages import GenerateRequest
 from stoker.wire.rows import Row, abort_row
 

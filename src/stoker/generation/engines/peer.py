@@ -2,7 +2,7 @@
 
 import time
 
-from stoker.generation.watchdog import Watchdog
+from stoker.generation.engines.watchdog import Watchdog
 from stoker.wire.control import EngineState
 from stoker.wire.gate import Visit
 from stoker.wire.handshake import Offer, Registration

@@ -16,8 +16,8 @@ from stoker.errors import RequestError, StokerError
 from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
 from stoker.generation.request import Chat
-from stoker.generation.session_store import open_store
-from stoker.generation.session_turn import NewTurn
+from stoker.generation.turns.new_turn import NewTurn
+from stoker.generation.turns.store import open_store
 from stoker.sessions.store import new_id
 
 _OVERFLOW = "context_length_exceeded"

@@ -16,8 +16,8 @@ from stoker.api.openai.responses.items import Item
 from stoker.api.sessions import page, page_size
 from stoker.errors import RequestError
 from stoker.generation.request import unsupported
-from stoker.generation.session_pictures import stored_urls
-from stoker.generation.session_store import open_store
+from stoker.generation.turns.pictures import stored_urls
+from stoker.generation.turns.store import open_store
 from stoker.sessions.records import Turn
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")

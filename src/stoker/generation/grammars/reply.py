@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 
 from stoker.errors import RequestError
-from stoker.generation.argument_grammar import arguments, closed
-from stoker.generation.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
+from stoker.generation.grammars.arguments import arguments, closed
+from stoker.generation.grammars.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
 from stoker.generation.request import Chat, Constraint, Request
 from stoker.text.calls import ENVELOPE_KEYS
 from stoker.text.formats import CallFormat, Envelope, Filler, Head, Name, atoms

@@ -11,12 +11,12 @@ from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame, TurnId, fold
 from stoker.generation.prompts import Prompt
 from stoker.generation.request import Chat, Raw, Request, Sampling, SessionRef, unsupported
-from stoker.generation.session_history import as_message, call_ids, conversation, reread, restore
-from stoker.generation.session_pictures import as_stored, first_difference, kept_pictures
-from stoker.generation.session_replay import Replayer, encode_after
-from stoker.generation.session_store import open_store
 from stoker.generation.sight import media_runs
 from stoker.generation.terms import current_terms
+from stoker.generation.turns.history import as_message, call_ids, conversation, reread, restore
+from stoker.generation.turns.pictures import as_stored, first_difference, kept_pictures
+from stoker.generation.turns.replay import Replayer, encode_after
+from stoker.generation.turns.store import open_store
 from stoker.sessions.records import Content, Turn, common_length, tokens_of
 from stoker.sessions.store import new_id
 

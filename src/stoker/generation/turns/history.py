@@ -10,7 +10,7 @@ from stoker.generation.decoder import ChoiceDecoder
 from stoker.generation.frames import Choice, Frame, Usage, fold
 from stoker.generation.prompts import Prompt, Prompter
 from stoker.generation.request import Chat, Constraint, Raw, Request, check_sampling
-from stoker.generation.session_pictures import kept_pictures, revived
+from stoker.generation.turns.pictures import kept_pictures, revived
 from stoker.sessions.records import Content, Message, Turn, tokens_of
 from stoker.wire.rows import Row
 

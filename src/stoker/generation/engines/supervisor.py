@@ -11,15 +11,15 @@ from enum import Enum, auto
 from queue import Empty, SimpleQueue
 
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
-from stoker.generation.engine_process import EXIT_SECONDS
 from stoker.generation.engines.children import Children, NoStart
 from stoker.generation.engines.dispatcher import Dispatcher
+from stoker.generation.engines.flights import Flights, Listener
 from stoker.generation.engines.peer import THREAD_PREFIX, Peer
+from stoker.generation.engines.process import EXIT_SECONDS
 from stoker.generation.engines.reception import Joined, Left, Reception
 from stoker.generation.engines.roster import Roster
 from stoker.generation.engines.states import States
-from stoker.generation.flights import Flights, Listener
-from stoker.generation.watchdog import CHECK_SECONDS
+from stoker.generation.engines.watchdog import CHECK_SECONDS
 from stoker.models.locate import Located, with_draft_model_located
 from stoker.options import EngineOptions
 from stoker.wire.codec import Abort, Output

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stoker.generation.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
+from stoker.generation.grammars.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
 from stoker.text.formats import CallFormat, Quoted, Tags
 from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
 

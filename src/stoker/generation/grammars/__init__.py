@@ -1,0 +1,1 @@
+"""Writing the one grammar that the engine enforces for a reply."""
