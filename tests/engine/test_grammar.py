@@ -261,9 +261,9 @@ def test_a_fault_of_the_compiler_ends_only_its_request(rig, monkeypatch):
 def test_without_markers_a_budget_counts_between_think_tags(rig, tmp_path):
     assert rig.run(thinking_budget=2).finish["param"] == "thinking_budget"  # this model has no such tokens
     metadata = sentencepiece_metadata()
-    opening, closing = 5, 6
-    metadata["tokenizer.ggml.tokens"][opening : closing + 1] = ["<think>", "</think>"]
-    metadata["tokenizer.ggml.token_type"][opening : closing + 1] = [4, 4]
+    opening, closing = 273, 274  # the last two pieces
+    metadata["tokenizer.ggml.tokens"][opening:] = ["<think>", "</think>"]
+    metadata["tokenizer.ggml.token_type"][opening:] = [4, 4]
     thinker, letter = Rig(tmp_path, gguf_tokenizer(metadata), 280), 3 + ord("a")
 
     def reply(prompt):

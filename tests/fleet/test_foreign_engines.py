@@ -10,7 +10,7 @@ import zmq
 from msgspec import msgpack
 
 import stoker
-from stoker.generation import supervisor
+from stoker.generation.engines import supervisor
 from tests.fleet.foreign import ForeignEngine
 from tests.fleet.frontends import listening, model_over
 from tests.http.servers import wait_until

@@ -3,7 +3,7 @@
 import pytest
 
 from stoker.errors import EngineError
-from stoker.generation import flights
+from stoker.generation.engines import flights
 from stoker.wire.messages import IMAGE, GenerateRequest, MediaItem, MultimodalInputs, SamplingParams
 from stoker.wire.tensors import Tensor
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import stoker
-from stoker.generation import supervisor
+from stoker.generation.engines import supervisor
 from tests.engine.driving import request
 from tests.faults.sitecustomize import POISON
 from tests.http.servers import wait_until
