@@ -123,6 +123,10 @@ def test_llama_cpp_makes_no_control_token_of_plain_text(tmp_path, byte_merges, k
 
 def test_a_vocabulary_that_nobody_knows_is_refused_by_name(tmp_path, byte_merges):
     metadata = vocabulary("gpt2", BYTES, byte_merges, pre="unheard-of")
-    for file in (None, write(tmp_path / "v.gguf", metadata, {})):
-        with pytest.raises(ValueError, match="unheard-of"):
+    file = write(tmp_path / "v.gguf", metadata, {})
+    with pytest.raises(ValueError, match="'unheard-of' is not supported without"):
+        gguf_tokenizer(metadata)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"'unheard-of' is not supported, and llama\.cpp .*unheard-of"):
             gguf_tokenizer(metadata, file)
+        llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), None)  # as a program's own use of the library may

@@ -31,12 +31,12 @@ def _hear(level: int, text: bytes, _: object) -> None:
 
 
 _listener = api.llama_log_callback(_hear)
+_start_backends = functools.cache(api.llama_backend_init)
 
 
-@functools.cache
 def start() -> None:
-    api.llama_log_set(_listener, None)
-    api.llama_backend_init()
+    api.llama_log_set(_listener, None)  # each time, as another user of the library may have set its own
+    _start_backends()
 
 
 def complaint() -> str:

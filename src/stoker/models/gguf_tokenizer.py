@@ -86,7 +86,10 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
             raise ValueError(f"{error} without the llamacpp extra") from None
         from stoker.models.gguf_vocabulary import BorrowedTokenizer, Vocabulary
 
-        vocabulary = Vocabulary(gguf_parts(file, metadata)[0])
+        try:
+            vocabulary = Vocabulary(gguf_parts(file, metadata)[0])
+        except ValueError as refusal:
+            raise ValueError(f"{error}, and {refusal}") from None
         fields |= vocabulary.fields()
         spec, adds_bos = _space_marked(fields, [], prefix=False), False
         make = partial(BorrowedTokenizer, vocabulary)
