@@ -14,6 +14,8 @@ TOKENS = np.random.RandomState(5).randint(0, VOCAB, 150).tolist()  # longer than
 CONVERTIBLE = [name for name in FAMILIES if name != "mistral_window"]  # the converter drops Mistral's window
 # llama.cpp takes for granted that the last layers with keys of their own are a sliding and then a full one.
 SHARED = {"layer_types": [SLIDING, SLIDING, SLIDING, FULL, SLIDING, FULL]}
+# llama.cpp looks GELU up in a 16-bit table, which is enough to turn a near tie between two experts the other way.
+ALL_EXPERTS = {"top_k_experts": 8}
 YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}}
 
 
@@ -39,7 +41,8 @@ def test_a_gguf_file_gives_the_logits_of_its_source(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [*({name: {} for name in CONVERTIBLE} | {"gemma4": SHARED}).items(), ("qwen3", YARN)]
+    ("name", "changes"),
+    [*({name: {} for name in CONVERTIBLE} | {"gemma4": SHARED, "gemma4_moe": ALL_EXPERTS}).items(), ("qwen3", YARN)],
 )
 def test_llama_cpp_agrees(tmp_path, name, changes):
     pytest.importorskip("llama_cpp")
