@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -30,5 +31,11 @@ def _build_neon_driver(source, build):
 def backend(request, tmp_path_factory):
     if request.param in supported_isas():
         return Local(request.param)
-    driver = _build_neon_driver(request.config.rootpath, tmp_path_factory.mktemp("neon"))
+    # The build takes most of a minute, so all modules and workers of a run share one.
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent
+    with (run_folder / "neon.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        driver = _build_neon_driver(request.config.rootpath, run_folder / "neon")
     return Emulated(["qemu-aarch64", "-cpu", "neoverse-n1", driver, "neon"])
