@@ -1,12 +1,14 @@
 """One frontend's messages, turned into an engine's work and its answers."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from stoker.engine.latencies import Latencies
+from stoker.engine.outbox import Outbox
 from stoker.engine.worker import Worker
 from stoker.errors import RequestError
 from stoker.wire import control
@@ -23,7 +25,8 @@ class Dispatcher:
     def __init__(self, engine: Worker[Any], index: int, send: Callable[[Output], None]) -> None:
         self._engine, self._index, self._send = engine, index, send
         self._latencies = Latencies()
-        self._rows: list[Row] = []
+        self._outbox = Outbox(self._send_batch)
+        self._rows: list[Row] = []  # in answer to messages
         self._paused = False
         self._draining: list[control.Pause] = []  # answered once the live requests have ended
         self._held: list[GenerateRequest] = []  # they came during the pause
@@ -43,10 +46,12 @@ class Dispatcher:
         """Read what has arrived, and take a step."""
         for message in messages:
             self._take(message)
-        self._send_rows()
-        if not self._frozen:
-            self._rows += self._engine.step()
+        if messages:
             self._send_rows()
+        if not self._frozen:
+            started = time.perf_counter()
+            rows = self._engine.step()
+            self._outbox.gather(rows, time.perf_counter() - started)
         if self._engine.idle:
             self._end_draining(success=True)
 
@@ -71,6 +76,7 @@ class Dispatcher:
             self._held.append(request)
             return
         self._latencies.start(request)
+        self._outbox.expect(request)
         try:
             self._rows += self._engine.add(request)
         except Exception:  # one request's fault must not end the others
@@ -135,8 +141,10 @@ class Dispatcher:
         self._send(reply)
 
     def _send_rows(self) -> None:
-        if self._rows:
-            for row in self._rows:
-                self._latencies.observe(row)
-            self._send(to_batch(self._rows, self._engine.load(self._index)))
-            self._rows = []
+        self._outbox.send(self._rows)
+        self._rows = []
+
+    def _send_batch(self, rows: list[Row]) -> None:
+        for row in rows:
+            self._latencies.observe(row)
+        self._send(to_batch(rows, self._engine.load(self._index)))
