@@ -64,5 +64,8 @@ class EngineProcess:
 
 
 def engine_environment() -> dict[str, str]:
-    """The kernels have their own threads; numpy's would only compete with them."""
-    return {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    # A step reads every weight, and other libraries keep theirs on the heap, where huge pages save a tenth of its time.
+    # Of two settings glibc takes the later, which is the user's.
+    tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
+    # The kernels have their own threads; numpy's would only compete with them.
+    return {**os.environ, "GLIBC_TUNABLES": tunables, "OPENBLAS_NUM_THREADS": "1"}
