@@ -10,6 +10,8 @@ from stoker.generation.generation import Generation
 from stoker.generation.prompts import Prompt, Prompter
 from stoker.generation.request import Chat, Raw, Request
 from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.text.formats import REASONING_FORMATS
+from stoker.text.parser import Expectation
 from stoker.text.template import ChatTemplate
 from stoker.wire.rows import Row, abort_row
 from tests.models.vocabularies import sentencepiece_metadata
@@ -41,7 +43,7 @@ class Script:
 
 def test_invalid_and_unfinished_bytes_are_replaced_in_text_and_kept_in_bytes():
     completion = Script().row(byte_ids(b"ok")).row(byte_ids(b"\xff!")).row(byte_ids(b"\xe2\x82"), "length").completion
-    assert list(completion.strings()) == ["ok", "\ufffd!", "\ufffd"]
+    assert list(completion.strings()) == ["o", "k", "\ufffd", "!", "\ufffd"]
     assert b"".join(completion.bytes()) == b"ok\xff!\xe2\x82"
 
 
@@ -54,6 +56,21 @@ def test_everything_is_cut_at_the_token_that_completes_a_stop_string(per_row):
     reply = script.row(finish="abort").completion.result()
     assert (reply.text, reply.finish_reason, reply.choices[0].stopped_by) == ("go ", "stop", "END!")
     assert (reply.token_ids, len(reply.logprobs), reply.usage.completion_tokens) == (ids[:7], 7, 7)
+
+
+@pytest.mark.parametrize("per_row", [2, 3, 50])
+def test_deltas_do_not_depend_on_how_rows_group_tokens(per_row):
+    ids = byte_ids("<think>hm</think>Café. No".encode())
+    prompt = Prompt([1, HI], expected=Expectation(reasoning=REASONING_FORMATS["think"]))
+
+    def deltas(size):
+        decoder = ChoiceDecoder(0, Request(RAW, {"stop": ". ", "logprobs": True}), prompt, TOKENIZER)
+        parts = [ids[start : start + size] for start in range(0, len(ids), size)]
+        rows = [Row(rid="a", token_ids=part, logprobs=[-1.0] * len(part)) for part in parts]
+        return [delta for row in [*rows, abort_row("a", "stopped")] for delta in decoder.feed(row)]
+
+    assert deltas(per_row) == deltas(1)
+    assert ["".join(getattr(delta, kind) for delta in deltas(1)) for kind in ("reasoning", "text")] == ["hm", "Café"]
 
 
 def test_stop_strings_wait_for_min_tokens():

@@ -1,6 +1,9 @@
 """One choice's rows of token ids, turned into deltas."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from stoker.generation.frames import Delta, FinishReason, Logprob
 from stoker.generation.prompts import Prompt
@@ -16,7 +19,7 @@ _FINISH_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length", 
 
 
 class ChoiceDecoder:
-    """Works a token at a time, so the result does not depend on how the engine groups tokens into rows."""
+    """Gives each token its own deltas, so nothing downstream depends on how the engine groups tokens into rows."""
 
     def __init__(self, index: int, request: Request, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self._index = index
@@ -45,27 +48,33 @@ class ChoiceDecoder:
             self._echo = None
 
         matched = (row.finish_details or {}).get("matched")
-        logprobs, taken = [], 0
+        origin: dict[str, Any] = {}  # the token whose deltas are still to be taken
         for position, token in enumerate(row.token_ids):
             if self.stopped:
                 break
-            taken += 1
-            ends = token == matched and taken == len(row.token_ids)
+            if origin:
+                deltas += self._take(origin)
+            ends = token == matched and position == len(row.token_ids) - 1
             piece = self._read(token, armed=self.token_count >= self._min_tokens, ends=ends)
+            origin = {"token_ids": [token]}
             if row.logprobs:
                 top = (row.top_ids[position], row.top_logprobs[position]) if row.top_ids else ((), ())
-                logprobs.append(self._logprob(token, piece, row.logprobs[position], *top))
+                origin["logprobs"] = [self._logprob(token, piece, row.logprobs[position], *top)]
 
-        reason = self._finish(row.finish_reason) if row.finish_reason else None
-        if taken or reason:
-            parts = self._splitter.take(final=reason is not None)
-            parts[0] |= {"token_ids": row.token_ids[:taken], "logprobs": logprobs}
-            if reason:
-                reason = "tool_calls" if reason == "stop" and self._splitter.call_count else reason
-                parts[-1] |= {"finish_reason": reason, "stopped_by": self._splitter.stops.match or matched}
-                parts[-1] |= self._tables(row)
-            deltas += [Delta(index=self._index, **part) for part in parts]
+        if row.finish_reason:
+            reason = self._finish(row.finish_reason)
+            deltas += self._take(origin, final=True)
+            reason = "tool_calls" if reason == "stop" and self._splitter.call_count else reason
+            stopped_by = self._splitter.stops.match or matched
+            deltas[-1] = replace(deltas[-1], finish_reason=reason, stopped_by=stopped_by, **self._tables(row))
+        elif origin:
+            deltas += self._take(origin)
         return deltas
+
+    def _take(self, origin: dict[str, Any], *, final: bool = False) -> list[Delta]:
+        parts = self._splitter.take(final=final)
+        parts[0] |= origin
+        return [Delta(index=self._index, **part) for part in parts]
 
     def _read(self, token: int, *, armed: bool, ends: bool = False) -> bytes:
         """Returns the token's bytes, unless it is a hidden one."""

@@ -61,7 +61,7 @@ class LineLimiter:
             choice.unshown += sum(map(self._size, delta.token_ids)) - len(delta.data)
             return delta
 
-        # Count tokens up to the one that broke the limit, however the engine has grouped them.
+        # Count tokens up to the one that broke the limit.
         kept, size = 0, choice.unshown
         while kept < len(delta.token_ids) and size <= cut:
             size += self._size(delta.token_ids[kept])
