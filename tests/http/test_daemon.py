@@ -139,6 +139,14 @@ def test_a_stream_goes_on_between_the_chunks_of_a_long_prefill(server):
         assert server.metric("inter_token_seconds_count") - before >= 6000 // 256
 
 
+def test_every_token_is_timed_once(server):
+    names = ("first_token_seconds_count", "inter_token_seconds_count")
+    wait_until(lambda: not server.metric("requests_running"))
+    before = [server.metric(name) for name in names]
+    server.complete("Hi", max_tokens=40, n=2, extra_body={"ignore_eos": True})
+    assert [server.metric(name) - count for name, count in zip(names, before, strict=True)] == [1, 79]
+
+
 def test_a_reader_that_has_stopped_holds_up_nobody(server):
     before = server.metric("computed_tokens_total")
     with server.open(**ENDLESS | {"max_tokens": 2000}, logprobs=20, n=2) as stopped:

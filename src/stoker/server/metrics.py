@@ -43,7 +43,7 @@ class Metrics:
         self.requests = Counter("requests", "HTTP requests that have ended", ["route", "status"], **ours)
         self.tokens = Counter("tokens", "Tokens of requests that have ended", ["model", "kind"], **ours)
         self.first_token = Histogram("first_token_seconds", "From a request's arrival to its first token", **timed)
-        self.inter_token = Histogram("inter_token_seconds", "Between a reply's deliveries of tokens", **timed)
+        self.inter_token = Histogram("inter_token_seconds", "Between a reply's tokens", **timed)
         ProcessCollector(registry=registry)
         registry.register(_Engines(catalog))
 

@@ -35,9 +35,11 @@ class Visit:
             self._facts = {"model": model, "priority": self.terms.priority_class(fim=frame.fim is not None)}
             self._first_token = self._metrics.first_token.labels(**self._facts)
             self._inter_token = self._metrics.inter_token.labels(**self._facts)
-        if frame.usage.completion_tokens > (before or 0):
+        if (new := frame.usage.completion_tokens - (before or 0)) > 0:
             now = time.perf_counter()
             (self._inter_token if before else self._first_token).observe(now - self._last_token)
+            for _ in range(new - 1):
+                self._inter_token.observe(0)
             if not before:
                 self._facts["first_token_ms"] = round(1000 * (now - self._arrived))
             self._last_token = now

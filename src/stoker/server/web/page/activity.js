@@ -13,8 +13,8 @@ const whole = (value) => String(Math.round(value));
 const percent = (share) => `${Math.round(100 * share)}%`;
 const pages = (name) => (now) => now.level(name) / now.level("kv_capacity_pages");
 
-// `tokens_total` grows only when a request ends. A delivery is one token and the drafts that were kept.
-const DELIVERED = ["first_token_seconds_count", "inter_token_seconds_count", "accepted_tokens_total"];
+// `tokens_total` grows only when a request ends. These two count each token as it is delivered.
+const DELIVERED = ["first_token_seconds_count", "inter_token_seconds_count"];
 const generated = (now) => DELIVERED.reduce((sum, name) => sum + now.growth(name), 0);
 
 const CHARTS = [
