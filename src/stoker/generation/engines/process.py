@@ -64,7 +64,7 @@ class EngineProcess:
 
 
 def engine_environment() -> dict[str, str]:
-    # A step reads every weight, and other libraries keep theirs on the heap, where huge pages save a tenth of its time.
+    # A step reads every weight, and other libraries keep theirs on the heap, which is quicker to read in huge pages.
     # Of two settings glibc takes the later, which is the user's.
     tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
     # The kernels have their own threads; numpy's would only compete with them.
