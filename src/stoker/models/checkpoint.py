@@ -24,13 +24,17 @@ class Checkpoint:
     vocab_size: int
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, float | int]  # any of temperature, top_k, top_p, min_p and repetition_penalty
+    weight_files: tuple[Path, ...]  # an ONNX graph, or a GGUF model's first part, comes first
     unsupported: str = ""  # what of a GGUF file's metadata the config does not express
-    weight_files: tuple[Path, ...] = ()  # of a folder. An ONNX graph comes first.
     described_by: Path | None = None  # where the config comes from, if not from the usual place
 
     @property
     def config_file(self) -> Path:
         return self.described_by or (self.path if self.format == "gguf" else self.path / "config.json")
+
+    @property
+    def stored_size(self) -> int:
+        return sum(file.stat().st_size for file in self.weight_files)
 
     def settings(self, schema: type[T]) -> T:
         """The config, checked against `schema`. Null means absent, unless the field can be None."""

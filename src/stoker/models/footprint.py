@@ -3,7 +3,6 @@
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stoker.models.installed import stored_size
 from stoker.models.likely_runtime import likely_runtime
 from stoker.options import EngineOptions
 
@@ -107,7 +106,7 @@ def _weight_bytes(checkpoint: "Checkpoint", options: EngineOptions, runtime: str
     tensors = checkpoint.tensors.values()
     packable = checkpoint.format == "safetensors" and all(tensor.type in _FLOATS for tensor in tensors)
     if not (packable and runtime == "native"):
-        return sum(file.stat().st_size for file in checkpoint.weight_files) or stored_size(checkpoint.path)
+        return checkpoint.stored_size
     bits = _PACKED_BITS[options.weights or "q8"]
     return int(sum(math.prod(tensor.shape) * (bits if len(tensor.shape) > 1 else 32) for tensor in tensors)) // 8
 

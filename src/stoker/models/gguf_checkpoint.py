@@ -49,6 +49,7 @@ def read_gguf(file: Path) -> Checkpoint:
         vocab_size=len(tokens),
         end_tokens=frozenset(token for token in end_tokens if isinstance(token, int) and 0 <= token < len(tokens)),
         sampling_defaults={name: value for name, value in sampling.items() if isinstance(value, int | float)},
+        weight_files=tuple(gguf_parts(file, metadata)),
         unsupported=unsupported,
     )
 

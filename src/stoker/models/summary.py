@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.footprint import Footprint, estimate
-from stoker.models.installed import weight_files
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
@@ -31,7 +30,6 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
     checkpoint = open_checkpoint(path)
     pooling = read_pooling(checkpoint)
     footprint = estimate(checkpoint, options)
-    files = checkpoint.weight_files or weight_files(path)
     by_type: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         by_type[tensor.type] += math.prod(tensor.shape)
@@ -40,8 +38,8 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
         family=str(checkpoint.config.get("model_type", "unknown")),
         parameters=by_type.total(),
         element_type=max(by_type, key=by_type.__getitem__, default="unknown"),
-        size=sum(file.stat().st_size for file in files),
-        modified=max(file.stat().st_mtime for file in files),
+        size=checkpoint.stored_size,
+        modified=max(file.stat().st_mtime for file in checkpoint.weight_files),
         task=pooling.task if pooling else _other_task(checkpoint),
         sampling_defaults=checkpoint.sampling_defaults,
         footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,

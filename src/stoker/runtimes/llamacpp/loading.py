@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.gguf_checkpoint import gguf_parts
 from stoker.models.gguf_library import accelerators, api
 from stoker.options import EngineOptions, format_size
 from stoker.page_files import BLOCK_TOKENS
@@ -25,11 +24,11 @@ _SMALLEST_PAGE = 1 << 12  # where no layer attends to everything, pages only cou
 
 
 def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRuntime:
-    metadata, files = checkpoint.metadata, gguf_parts(checkpoint.path, checkpoint.metadata)
+    metadata, files = checkpoint.metadata, checkpoint.weight_files
     architecture = metadata["general.architecture"]
     if metadata.get(f"{architecture}.attention.causal") is False:
         raise ModelError(f"{checkpoint.path}: attention.causal is false, so the model cannot generate")
-    weight_bytes = sum(file.stat().st_size for file in files)
+    weight_bytes = checkpoint.stored_size
     layers, share = _offload(options, metadata.get(f"{architecture}.block_count"), weight_bytes)
     free = max(0, available_memory() - int((1 - share) * weight_bytes))
     model = Model(files[0], layers)
@@ -109,7 +108,7 @@ def _measure(probe: Context) -> Costs:
     )
 
 
-def _fingerprint(files: list[Path], *facts: object) -> str:
+def _fingerprint(files: tuple[Path, ...], *facts: object) -> str:
     """Files are known by place, size and time: the weights, llama.cpp's libraries, and the code that frames exports."""
     code = [*Path(api.__file__).parent.glob("lib/*"), *Path(__file__).parent.glob("*.py")]
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in [*files, *sorted(code)]]
