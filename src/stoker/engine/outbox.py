@@ -34,11 +34,11 @@ class Outbox:
             self._gathered[row.rid] = row
         self._seconds += step_seconds
         if self._seconds + step_seconds > GATHER_SECONDS:
-            self.flush()
+            self._flush()
 
     def send(self, rows: list[Row]) -> None:
         """At once, after what has been gathered."""
-        self.flush()
+        self._flush()
         for row in rows:
             if row.finish_reason:
                 self._own_pace.discard(row.rid)
@@ -48,7 +48,7 @@ class Outbox:
         if rows:
             self._send(rows)
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if self._gathered:
             self._send(list(self._gathered.values()))
             self._gathered, self._seconds = {}, 0.0
