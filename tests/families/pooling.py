@@ -83,13 +83,17 @@ def _write_encoder(family, folder, *, reranks, hidden=64, **changes):
     config = dict(
         zip(("dim", "hidden_dim", "n_layers", "n_heads") if distilled else keys, (hidden, inner, 2, 2), strict=True)
     )
-    config |= {"model_type": family, "vocab_size": VOCAB, "max_position_embeddings": 300}
+    config |= {"model_type": family, "vocab_size": changes.get("vocab_size", VOCAB), "max_position_embeddings": 300}
     config |= {"architectures": [name + ("ForSequenceClassification" if reranks else "Model")]}
     if "roberta" in family:
         config |= {"type_vocab_size": 1, "pad_token_id": 1, "layer_norm_eps": 1e-5}
 
     tensors, prefix = Seeded(), f"{family.removeprefix('xlm-')}." if reranks else ""
-    tables = {"word": VOCAB, "position": 300, "token_type": 0 if distilled else config.get("type_vocab_size", 2)}
+    tables = {
+        "word": config["vocab_size"],
+        "position": 300,
+        "token_type": 0 if distilled else config.get("type_vocab_size", 2),
+    }
     for table, rows in tables.items():
         if rows:
             tensors.add(f"{prefix}embeddings.{table}_embeddings.weight", (rows, hidden), 0.3)
