@@ -4,7 +4,7 @@ import argparse
 import time
 
 from benchmarks.served import Served, cpu_seconds
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.workloads import WORKLOADS
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import llama_cpp
 
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from tests.checkpoints import write_gguf
 
 

@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.served import Served
 from stoker.hardware import default_threads
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.workloads import WORKLOADS
 

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.served import Served, cpu_seconds
 from stoker.engine.engine import Engine
 from stoker.engine.speculation.loading import load_with_speculator
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.wire.engine_link import EngineLink

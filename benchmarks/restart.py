@@ -6,7 +6,7 @@ import time
 from statistics import median, quantiles
 
 from benchmarks.served import Served, private_disk_cache
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 
 DISK = ("--disk-cache", "4G")

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack
 
 from benchmarks.served import Served
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.workloads import WORKLOADS
 

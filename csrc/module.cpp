@@ -137,8 +137,8 @@ auto run(OwningProgram& program, int result, const std::vector<int32_t>& tokens,
 NB_MODULE(_kernels, module) {
     using namespace stoker;
     module.attr("STRIP_ROWS") = kStripRows;
-    module.attr("PAGE_TOKENS") = kPageTokens;
-    module.attr("MAX_TENTATIVE") = kMaxTentative;
+    module.attr("BLOCK_TOKENS") = kPageTokens;
+    module.attr("MAX_DRAFT_TOKENS") = kMaxTentative;
     module.attr("MAX_WINDOWED_SPAN") = kMaxWindowedSpan;
 
     module.def("supported_isas", [] {
@@ -160,15 +160,15 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
         .def("embed", [](P& p, const Weights& table) { return p.embed(p.keep(table).weights); })
         .def("zeros", &P::zeros)
-        .def("insert", &P::insert)
-        .def("rotation", [](P& p, FloatVector frequencies, float size) { return p.rotation(copy_of(frequencies), size); })
+        .def("input_embeds", &P::insert)
+        .def("rope_table", [](P& p, FloatVector frequencies, float size) { return p.rotation(copy_of(frequencies), size); })
         .def("rms_norm", [](P& p, int input, FloatVector weight, float epsilon) {
             return p.rms_norm(input, copy_of(weight), epsilon);
         })
         .def("layer_norm", [](P& p, int input, FloatVector weight, FloatVector bias, float epsilon) {
             return p.layer_norm(input, copy_of(weight), copy_of(bias), epsilon);
         })
-        .def("project", [](P& p, int input, const std::vector<Weights>& matrices, const std::string& activation) {
+        .def("linear", [](P& p, int input, const std::vector<Weights>& matrices, const std::string& activation) {
             std::vector<Linear> linears;
             for (const Weights& weights : matrices) linears.push_back(p.keep(weights));
             return p.project(input, std::move(linears), activation_named(activation));
@@ -181,12 +181,12 @@ NB_MODULE(_kernels, module) {
             return p.pointwise(input, before, activation_named(activation), after, factors.value_or(kNoBuffer),
                                terms.value_or(kNoBuffer));
         }, "x"_a, "before"_a = 1, "activation"_a = "identity", "after"_a = 1, "times"_a = nb::none(), "plus"_a = nb::none())
-        .def("join", [](P& p, const std::vector<std::tuple<int, int, int>>& parts) {
+        .def("concat", [](P& p, const std::vector<std::tuple<int, int, int>>& parts) {
             std::vector<Columns> columns;
             for (auto [buffer, first, count] : parts) columns.push_back({buffer, first, count});
             return p.join(std::move(columns));
         })
-        .def("mix", [](P& p, int input, int scores, const std::vector<std::tuple<Weights, Weights, Weights>>& matrices,
+        .def("moe", [](P& p, int input, int scores, const std::vector<std::tuple<Weights, Weights, Weights>>& matrices,
                        FloatVector scales, int active, bool normalize, const std::string& activation) {
             Experts experts{{}, {}, {}, copy_of(scales), active, normalize, activation_named(activation)};
             for (const auto& [gate, up, down] : matrices) {
@@ -198,7 +198,7 @@ NB_MODULE(_kernels, module) {
             }
             return p.mix(input, scores, std::move(experts));
         }, "x"_a, "scores"_a, "experts"_a, "scales"_a, "active"_a, "normalize"_a, "activation"_a)
-        .def("add_projection", [](P& p, int residual, int input, const Weights& weights) {
+        .def("add_linear", [](P& p, int residual, int input, const Weights& weights) {
             return p.add_projection(residual, input, p.keep(weights));
         })
         .def("kv_cache", &P::kv_cache, "heads"_a, "head_size"_a, "bits"_a, "window"_a = 0)
@@ -217,11 +217,11 @@ NB_MODULE(_kernels, module) {
              "log"_a, "x"_a.none())
         .def("log_rows", &P::log_rows)
         .def("begin_section", &P::begin_section)
-        .def("select", &P::select)
-        .def_prop_ro("page_bytes", &P::page_bytes)
+        .def("gather_rows", &P::select)
+        .def_prop_ro("block_bytes", &P::block_bytes)
         .def_prop_ro("slot_bytes", &P::slot_bytes)
         .def("retain", &P::retain)
         .def("retained", [](P& p, int buffer) { return view_of(p, p.retained(buffer)); })
         .def("run", run, "result"_a, "tokens"_a, "sequences"_a, "selected"_a, "pool"_a.noconvert(),
-             "inserts"_a = nb::tuple());
+             "input_embeds"_a = nb::tuple());
 }

@@ -240,7 +240,7 @@ void Program::check(const Step& step) const {
     };
     require(all_below(step.tokens, vocabulary_), "a token is outside the vocabulary");
     require(all_below(step.selected, step.tokens.size()), "a selected row is outside the step");
-    require(step.pool.page_bytes >= page_bytes_ && step.pool.page_bytes % 4 == 0, "the pool's pages do not fit");
+    require(step.pool.block_bytes >= page_bytes_ && step.pool.block_bytes % 4 == 0, "the pool's pages do not fit");
     size_t total = 0;
     for (const auto& [count, position, pages, slot, settled, settling] : step.sequences) {
         require(count > 0 && position >= 0 && position <= INT32_MAX - count, "a sequence needs tokens and a position");

@@ -22,7 +22,7 @@ struct Linear {
 
 struct KvPool {
     uint8_t* data;
-    size_t pages, page_bytes;
+    size_t pages, block_bytes;
 };
 
 struct Sequence {
@@ -96,7 +96,7 @@ public:
     void begin_section() { sections_.push_back(operations_.size()); }
 
     // The bytes in a page of keys and values, and in a sequence's slot, for all layers together.
-    size_t page_bytes() const { return page_bytes_; }
+    size_t block_bytes() const { return page_bytes_; }
     size_t slot_bytes() const { return slot_bytes_; }
 
     // Runs the section that makes buffer `result`. Its rows are valid until the next run.

@@ -41,7 +41,7 @@ int Program::attend(int cache, int queries, int keys, int values, int rotation, 
     int output = queries == kNoBuffer ? kNoBuffer : add_buffer(width_of(queries), false);
     operations_.push_back([=, this](const Step& step) {
         KvLayer layer = caches_[cache];
-        if (!layer.window) layer.data = step.pool.data + layer.slot_offset, layer.page_stride = step.pool.page_bytes;
+        if (!layer.window) layer.data = step.pool.data + layer.slot_offset, layer.page_stride = step.pool.block_bytes;
         kernels_.attend(workers_, {rows(queries), rows(keys), rows(values), rows(rotation), rows(output), layer, scale,
                                    spans_.data(), int(spans_.size()), first_position});
     });

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.checkpoints import write_tiny
-from tests.families import oracle as families
 from tests.oracle import EXPECTED, SMALL_TEXT, TINY_POSITIONS, TINY_TOKENS, TINY_VARIANTS
+from tests.runtimes.native.families import oracle as families
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -18,8 +18,8 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from tests.families import encoder_oracle as oracle
-from tests.families import pooling, seeing, tiny
+from tests.runtimes.native.families import encoder_oracle as oracle
+from tests.runtimes.native.families import pooling, tiny, vision
 
 Values = Iterator[tuple[str, torch.Tensor]]
 
@@ -31,7 +31,7 @@ def load(kind: type, model: str | Path) -> torch.nn.Module:
     return loaded
 
 
-def inserts(root: Path) -> Values:
+def input_embeds(root: Path) -> Values:
     for family in tiny.FAMILIES:
         if tiny.text_config(family).get("hidden_size_per_layer_input"):
             continue
@@ -44,7 +44,7 @@ def inserts(root: Path) -> Values:
 
 
 def towers(root: Path) -> Values:
-    for family, write in seeing.WRITERS.items():
+    for family, write in vision.WRITERS.items():
         model = load(AutoModelForImageTextToText, write(root / f"seeing_{family}"))
         tokens, tiles = oracle.picture_prompt(family)
         ids, pixels = torch.tensor([tokens]), torch.from_numpy(tiles)
@@ -85,5 +85,5 @@ def real_poolers() -> Values:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
         root = Path(temporary)
-        found = [*inserts(root), *towers(root), *tiny_poolers(root), *real_poolers()]
+        found = [*input_embeds(root), *towers(root), *tiny_poolers(root), *real_poolers()]
     np.savez_compressed(oracle.EXPECTED, **{name.replace("/", "--"): values.numpy() for name, values in found})

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from stoker.models.locate import locate
-from tests.families.seeing import WRITERS
+from stoker.models.hub.locate import locate
 from tests.images import samples
+from tests.runtimes.native.families.vision import WRITERS
 
 Values = Iterator[tuple[str, Any]]
 

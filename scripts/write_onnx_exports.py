@@ -15,7 +15,7 @@ from pathlib import Path
 import onnx
 
 from tests.checkpoints import write_tiny
-from tests.contract.onnx_exports import ARCHIVE
+from tests.runtimes.contract.onnx_exports import ARCHIVE
 
 _TOKENIZER = {"version": "1.0", "added_tokens": [], "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}
 _GRAPH_FILES = ("genai_config.json", "config.json", "model.onnx", "model.onnx.data")

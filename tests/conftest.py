@@ -2,6 +2,10 @@ import signal
 
 import pytest
 
+from stoker.models.hub.locate import locate
+from stoker.models.tokenizers.loading import folder_tokenizer
+from tests.servers import serving, write_long_model
+
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -21,6 +25,28 @@ def stoker_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_model_path():
-    from stoker.models.locate import locate
-
     return locate(SMALL_MODEL).path
+
+
+@pytest.fixture(scope="session")
+def tokenizer(small_model_path):
+    return folder_tokenizer(small_model_path)
+
+
+@pytest.fixture(scope="session")
+def server(small_model_path, tmp_path_factory):
+    """Its KV memory holds about 2,000 tokens, so that the tests also meet eviction."""
+    with serving(tmp_path_factory.mktemp("server"), small_model_path, "--context", 512, "--kv-memory", "48M") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_long_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty STOKER_HOME for one test."""
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"

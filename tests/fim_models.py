@@ -2,7 +2,7 @@
 
 import json
 
-from stoker.models.tokenizer import _BYTE_OF
+from stoker.models.tokenizers.tokenizer import _BYTE_OF
 from tests.checkpoints import write_tiny
 
 DEEPSEEK = [f"<\uff5c{name}\uff5c>" for name in ("fim▁begin", "fim▁hole", "fim▁end", "begin▁of▁sentence")]

@@ -28,19 +28,20 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from stoker.generation.completion import Completion, Stream
     from stoker.generation.frames import Choice, Delta, Frame, Logprob, Reply, Speculation, ToolCall, Usage
-    from stoker.generation.model import Model, load
-    from stoker.generation.session import Session
-    from stoker.generation.vectors import Embeddings, Ranked
+    from stoker.generation.output.completion import Completion, Stream
+    from stoker.library.model import Model, load
+    from stoker.library.session import Session
+    from stoker.tasks.pooling import Embeddings, Ranked
 else:
     # The engine process and `stoker --help` import this package too, and need none of the frontend.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-        homes = {"Completion": "completion", "Stream": "completion", "Session": "session"}
-        homes |= {"Model": "model", "load": "model", "Embeddings": "vectors", "Ranked": "vectors"}
-        return getattr(import_module(f"stoker.generation.{homes.get(name, 'frames')}"), name)
+        homes = dict.fromkeys(("Completion", "Stream"), "generation.output.completion")
+        homes |= dict.fromkeys(("Model", "load"), "library.model") | {"Session": "library.session"}
+        homes |= dict.fromkeys(("Embeddings", "Ranked"), "tasks.pooling")
+        return getattr(import_module(f"stoker.{homes.get(name, 'generation.frames')}"), name)
 
     def __dir__() -> list[str]:
         return list(__all__)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 STRIP_ROWS: int
-PAGE_TOKENS: int
-MAX_TENTATIVE: int  # how many of its last tokens a sequence with a slot can take back
+BLOCK_TOKENS: int
+MAX_DRAFT_TOKENS: int  # how many of its last tokens a sequence with a slot can take back
 MAX_WINDOWED_SPAN: int  # the most tokens that such a sequence can have in one step
 
 # Plain gelu is the tanh form.
@@ -35,9 +35,9 @@ class Program:
     def __init__(self, device: Device) -> None: ...
     def embed(self, table: Weights, /) -> int: ...
     def zeros(self, width: int, /) -> int: ...
-    def insert(self, x: int, /) -> int:
-        """In place: a run's `inserts` replace their rows."""
-    def rotation(self, frequencies: NDArray[np.float32], magnitude: float, /) -> int: ...
+    def input_embeds(self, x: int, /) -> int:
+        """In place: a run's `input_embeds` replace their rows."""
+    def rope_table(self, frequencies: NDArray[np.float32], magnitude: float, /) -> int: ...
     def rms_norm(self, x: int, weight: NDArray[np.float32], epsilon: float, /) -> int:
         """With fewer weights than columns, each head of that size is normalized on its own."""
     def layer_norm(self, x: int, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, /) -> int: ...
@@ -51,13 +51,13 @@ class Program:
         plus: int | None = None,
     ) -> int:
         """activation(before * x) * after * times + plus. An `x` of one column serves every column of `times`."""
-    def join(self, parts: Sequence[tuple[int, int, int]], /) -> int:
+    def concat(self, parts: Sequence[tuple[int, int, int]], /) -> int:
         """Runs of columns side by side, each as (buffer, first column, count)."""
-    def project(self, x: int, matrices: Sequence[Weights], activation: Activation = "identity") -> list[int]: ...
+    def linear(self, x: int, matrices: Sequence[Weights], activation: Activation = "identity") -> list[int]: ...
     def gated(self, x: int, gate: Weights, up: Weights, activation: Activation, /) -> int: ...
-    def add_projection(self, residual: int, x: int, weights: Weights, /) -> int:
+    def add_linear(self, residual: int, x: int, weights: Weights, /) -> int:
         """In place."""
-    def mix(
+    def moe(
         self,
         x: int,
         scores: int,
@@ -68,7 +68,7 @@ class Program:
         activation: Activation,
     ) -> int:
         """The best experts, each (gate, up, down), weighed by the softmax of `scores` and by their `scales`."""
-    def select(self, x: int, /) -> int: ...
+    def gather_rows(self, x: int, /) -> int: ...
     def kv_cache(self, heads: int, head_size: int, bits: int, window: int = 0) -> int: ...
     def attend(
         self,
@@ -105,7 +105,7 @@ class Program:
     def begin_section(self) -> None:
         """Later operations run apart from the earlier ones, on the same caches and logs."""
     @property
-    def page_bytes(self) -> int: ...
+    def block_bytes(self) -> int: ...
     @property
     def slot_bytes(self) -> int:
         """What each sequence needs, zeroed at first, for the layers that cannot rewind."""
@@ -119,7 +119,7 @@ class Program:
         sequences: Sequence[tuple[int, int, NDArray[np.int32], NDArray[np.uint8] | None, int, int]],
         selected: Sequence[int],
         pool: NDArray[np.uint8],
-        inserts: Sequence[tuple[int, NDArray[np.float32], bool]] = (),
+        input_embeds: Sequence[tuple[int, NDArray[np.float32], bool]] = (),
     ) -> NDArray[np.float32]:
         """Runs the result's section. The result is a view, valid until the next run.
 

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tests.http.servers import serving, write_long_model
+from tests.servers import serving, write_long_model
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 KEY = "a key for tests"

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from stoker.generation.turns.store import open_store
+from stoker.tasks.turns.store import open_store
 from tests.cli.commands import STOKER, error_line, run_here
 
 

@@ -10,8 +10,8 @@ import typer
 
 from stoker import Reply
 from stoker.cli.verbs import app
-from stoker.generation.turns.store import open_store
 from stoker.options import EngineOptions
+from stoker.tasks.turns.store import open_store
 from stoker.wire.frontend_link import FrontendLink
 from tests.cli.commands import STOKER, error_line, run, run_here
 

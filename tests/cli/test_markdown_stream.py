@@ -4,9 +4,9 @@ import re
 import pytest
 from rich.console import Console
 
-from stoker.cli import markdown_stream
-from stoker.cli.markdown_stream import MarkdownStream
-from stoker.cli.replies import show_reply
+from stoker.cli.ui import markdown_stream
+from stoker.cli.ui.markdown_stream import MarkdownStream
+from stoker.cli.ui.replies import show_reply
 from stoker.generation.frames import Delta, Frame, Usage
 
 HEIGHT = 8

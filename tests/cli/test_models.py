@@ -12,14 +12,14 @@ from huggingface_hub import constants, hf_api
 
 from stoker.cli import findings
 from stoker.home import cache_folder
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import write_gguf
 from tests.cli.commands import STOKER, error_line, run_here
 from tests.cli.hub import Hub
-from tests.http.servers import wait_until
+from tests.servers import wait_until
 
 
 @pytest.fixture

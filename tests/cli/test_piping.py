@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from stoker import StokerError
-from stoker.cli import piped
+from stoker.cli.ui import piped
 from tests.cli.commands import STOKER, error_line, run_here
 
 

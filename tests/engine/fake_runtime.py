@@ -26,10 +26,10 @@ class State:
 class FakeRuntime:
     """Logits are a hash of all the tokens so far. If it cannot rewind, a state also costs a snapshot."""
 
-    def __init__(self, *, rewinds, blocks=1000, context=64):
-        self._rewinds = rewinds
+    def __init__(self, *, can_truncate, blocks=1000, context=64):
+        self._rewinds = can_truncate
         self.capabilities = Capabilities(
-            vocab_size=VOCAB, context=context, memory=blocks, block_tokens=BLOCK, rewinds=rewinds
+            vocab_size=VOCAB, context=context, memory=blocks, block_tokens=BLOCK, can_truncate=can_truncate
         )
         self.states = set()
         self.steps = []
@@ -76,11 +76,11 @@ class FakeRuntime:
     def step(self, spans):
         self.steps.append([len(span.tokens) for span in spans])
         rows = []
-        for state, tokens, logit_rows, tentative, _ in spans:
+        for state, tokens, logit_rows, num_draft_tokens, _ in spans:
             assert self.resumable(state, len(state.tokens)) == len(state.tokens)
             assert 0 <= logit_rows <= len(tokens) > 0
             self._grow(state, tokens)
-            state.final = state.final if tentative == len(tokens) else len(state.tokens) - tentative
+            state.final = state.final if num_draft_tokens == len(tokens) else len(state.tokens) - num_draft_tokens
             rows += [self.logits(state.tokens[: len(state.tokens) - back]) for back in reversed(range(logit_rows))]
         return np.array(rows, np.float32).reshape(-1, self.capabilities.vocab_size)
 
@@ -105,11 +105,13 @@ class FakeRuntime:
         return np.random.default_rng(zlib.crc32(bytes(tokens))).standard_normal(VOCAB) * 2
 
 
-either_kind = pytest.mark.parametrize("rewinds", [True, False])
+either_kind = pytest.mark.parametrize("can_truncate", [True, False])
 
 
-def fake_engine(rewinds=True, *, blocks=1000, context=64, speculator=None, **options):
-    return Engine(FakeRuntime(rewinds=rewinds, blocks=blocks, context=context), frozenset({0}), speculator, **options)
+def fake_engine(can_truncate=True, *, blocks=1000, context=64, speculator=None, **options):
+    return Engine(
+        FakeRuntime(can_truncate=can_truncate, blocks=blocks, context=context), frozenset({0}), speculator, **options
+    )
 
 
 def prompt(seed, length):

@@ -9,11 +9,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from stoker._kernels import PAGE_TOKENS
-from stoker.engine.disk_cache import DiskCache
+from stoker._kernels import BLOCK_TOKENS
 from stoker.engine.engine import Engine
+from stoker.engine.kv_cache.disk import DiskCache
 from stoker.engine.speculation.lookup import LookupDrafter
-from stoker.engine.speculation.prediction import PredictionDrafter
+from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
@@ -23,7 +23,7 @@ from stoker.wire.messages import PRIORITIES
 from tests.checkpoints import write_tiny
 from tests.engine.driving import Outcome, request, run_one
 from tests.engine.fake_runtime import BLOCK, FakeRuntime, prompt
-from tests.families.engines import hybrid_engine, write_hybrid
+from tests.runtimes.native.families.engines import hybrid_engine, write_hybrid
 
 TEXTS = st.tuples(st.integers(0, 1), st.floats(0, 3), st.integers(2, 4), st.floats(0.3, 2))
 
@@ -33,7 +33,7 @@ class Accounting(RuleBasedStateMachine):
         super().__init__()
         self.block, self.runtime, self.solo = block, new_runtime(), Engine(new_runtime(), frozenset())
         self.disk = DiskCache(uuid.uuid4().hex, 1 << 30)
-        drafter = PredictionDrafter(self.runtime) if self.runtime.capabilities.predicts else LookupDrafter()
+        drafter = MTPDrafter(self.runtime) if self.runtime.capabilities.has_mtp else LookupDrafter()
         speculator = Speculator(drafter, insist=True, clock=itertools.count().__next__)
         self.engine = Engine(
             self.runtime, frozenset(), speculator, max_running=3, step_tokens=2 * block, disk=self.disk
@@ -108,11 +108,11 @@ def test_accounting(kind, tmp_path):
 
     def new_runtime():
         if kind == "native":
-            return load_runtime(checkpoint, EngineOptions(threads=1, kv_memory=8 * 8192, context=8 * PAGE_TOKENS))
-        return FakeRuntime(rewinds=kind == "rewinding", blocks=9, context=8 * BLOCK)
+            return load_runtime(checkpoint, EngineOptions(threads=1, kv_memory=8 * 8192, context=8 * BLOCK_TOKENS))
+        return FakeRuntime(can_truncate=kind == "rewinding", blocks=9, context=8 * BLOCK)
 
     run_state_machine_as_test(
-        lambda: Accounting(new_runtime, PAGE_TOKENS if kind == "native" else BLOCK),
+        lambda: Accounting(new_runtime, BLOCK_TOKENS if kind == "native" else BLOCK),
         settings=settings(max_examples=25, stateful_step_count=40, derandomize=True, deadline=None, database=None),
     )
 
@@ -122,9 +122,9 @@ def test_accounting_of_slots(family, tmp_path):
     path = write_hybrid(family, tmp_path)
 
     def new_runtime():
-        return hybrid_engine(path, slots=3, tokens=8 * PAGE_TOKENS, speculate="auto").scheduler.runtime
+        return hybrid_engine(path, slots=3, tokens=8 * BLOCK_TOKENS, speculate="auto").scheduler.runtime
 
     run_state_machine_as_test(
-        lambda: Accounting(new_runtime, PAGE_TOKENS),
+        lambda: Accounting(new_runtime, BLOCK_TOKENS),
         settings=settings(max_examples=6, stateful_step_count=40, derandomize=True, deadline=None, database=None),
     )

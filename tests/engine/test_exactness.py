@@ -12,8 +12,8 @@ from stoker.options import EngineOptions
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import TINY_CONFIG, write_tiny
 from tests.engine.driving import crowds, request, resumed, run, run_one
-from tests.families.engines import HYBRIDS, hybrid_engine, write_hybrid
 from tests.oracle import EXPECTED
+from tests.runtimes.native.families.engines import HYBRIDS, hybrid_engine, write_hybrid
 
 
 def native_engine(path, *, step_tokens=256, pages=None, **options):

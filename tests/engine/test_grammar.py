@@ -11,13 +11,13 @@ import pytest
 
 from stoker.engine.engine import Engine
 from stoker.engine.grammar.budget import ReasoningBudget
-from stoker.engine.grammar.compiler import GuideCompiler
+from stoker.engine.grammar.compiler import GrammarCompiler
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.models.gguf_tokenizer import gguf_tokenizer
 from stoker.models.reader import open_checkpoint
-from stoker.models.tokenizer_reader import folder_tokenizer
+from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.wire.messages import ReasoningMarkers, SamplingParams
 from tests.checkpoints import write_tiny
@@ -37,7 +37,7 @@ class Rig:
     def __init__(self, folder, tokenizer, vocab_size):
         self.tokenizer = tokenizer
         self._checkpoint = open_checkpoint(write_tiny(folder, vocab_size=vocab_size, tie_word_embeddings=True))
-        self.guides = GuideCompiler(lambda: tokenizer, vocab_size, frozenset({2}))
+        self.guides = GrammarCompiler(lambda: tokenizer, vocab_size, frozenset({2}))
 
     def engine(self, speculate="off"):
         options = EngineOptions(speculate=speculate, kv_memory=1 << 22)
@@ -161,7 +161,7 @@ def test_the_mask_applies_right_after_a_closing_marker_inside_a_draft(rig):
         def logits(self, tokens):
             return np.arange(49160) == script[len(tokens) % len(script)]
 
-    runtime = Insistent(rewinds=True)
+    runtime = Insistent(can_truncate=True)
     runtime.capabilities = replace(runtime.capabilities, vocab_size=49160)
     speculator = Speculator(LookupDrafter(), insist=True, clock=itertools.count().__next__)
     grammar = 'start: thought %json {"const": 4}\nthought[lazy]: /(.|\\n)*<\\/think>/'

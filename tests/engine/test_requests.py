@@ -11,7 +11,7 @@ from tests.engine.fake_runtime import VOCAB, FakeRuntime
 
 @pytest.fixture
 def engine():
-    return Engine(FakeRuntime(rewinds=True, context=20), frozenset({0}))
+    return Engine(FakeRuntime(can_truncate=True, context=20), frozenset({0}))
 
 
 def test_a_valid_request_is_acknowledged_with_an_empty_row(engine):

@@ -29,7 +29,7 @@ class Scripted(FakeRuntime):
     """Says the script whatever came before. Its clock runs by a cost per step and per token."""
 
     def __init__(self, script, token_cost=0.03):
-        super().__init__(rewinds=True, context=len(script))
+        super().__init__(can_truncate=True, context=len(script))
         self.script, self.token_cost, self.seconds = script, token_cost, 0.0
 
     def logits(self, tokens):
@@ -58,17 +58,19 @@ def text(seed, length):
     step_tokens=st.integers(1, 50),
     aborts=st.lists(st.tuples(st.integers(0, 20), st.just("r0")), max_size=1),
 )
-def test_drafts_change_no_bit_and_leak_nothing(rewinds, crowd, drafter, blocks, step_tokens, aborts):
+def test_drafts_change_no_bit_and_leak_nothing(can_truncate, crowd, drafter, blocks, step_tokens, aborts):
     requests, arrivals = crowd
-    runtime = Forgetful(rewinds=rewinds, blocks=blocks)
-    smaller = Forgetful(rewinds=rewinds, **({"blocks": 9, "context": 32} if drafter == "short of memory" else {}))
+    runtime = Forgetful(can_truncate=can_truncate, blocks=blocks)
+    smaller = Forgetful(
+        can_truncate=can_truncate, **({"blocks": 9, "context": 32} if drafter == "short of memory" else {})
+    )
     chosen = LookupDrafter() if drafter == "lookup" else ModelDrafter(smaller, VOCAB)
     speculator = Speculator(chosen, insist=True, clock=itertools.count().__next__)
     engine = Engine(runtime, END, speculator, step_tokens=step_tokens)
     outcomes = run(engine, requests, arrivals, aborts)
     later = run(engine, requests)
     for one in requests:
-        alone = run_one(Engine(Forgetful(rewinds=True), END), one)
+        alone = run_one(Engine(Forgetful(can_truncate=True), END), one)
         assert later[one.rid] == alone
         assert outcomes[one.rid] == alone or (aborts and one.rid == "r0")
         if counts := later[one.rid].speculation:
@@ -86,8 +88,8 @@ def test_drafts_change_no_bit_and_leak_nothing(rewinds, crowd, drafter, blocks, 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_an_identical_draft_model_is_always_right_because_it_shares_the_random_numbers(temperature):
-    drafter = ModelDrafter(FakeRuntime(rewinds=True), VOCAB)
-    engine = Engine(FakeRuntime(rewinds=True), END, Speculator(drafter, insist=True))
+    drafter = ModelDrafter(FakeRuntime(can_truncate=True), VOCAB)
+    engine = Engine(FakeRuntime(can_truncate=True), END, Speculator(drafter, insist=True))
     counts = run_one(engine, request("a", [1, 2], 50, temperature=temperature, ignore_eos=True)).speculation
     assert counts["accepted"] == counts["drafted"] >= 24
 

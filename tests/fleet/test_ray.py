@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 import stoker
-from stoker.fleet.seats import Seats
+from stoker.fleet.ranks import RankAllocator
 from stoker.fleet.settings import read_settings
+from tests.engine_client.frontends import prompt
 from tests.extras import need
-from tests.fleet.frontends import prompt
-from tests.fleet.isolation import run_isolated
-from tests.http.servers import COMPLETIONS, Clients, wait_until
+from tests.isolation import run_isolated
+from tests.servers import COMPLETIONS, Clients, wait_until
 
 STREAMS, TOKENS = 6, 1500
 
@@ -37,9 +37,9 @@ def test_a_wrong_argument_is_named(given):
 
 
 def test_a_rank_is_given_away_only_when_its_replica_has_gone(monkeypatch):
-    seats = Seats()
+    seats = RankAllocator()
     assert [seats.rank_of(replica, ()) for replica in "abab"] == [0, 1, 0, 1]
-    monkeypatch.setattr("stoker.fleet.seats._ABSENT_SECONDS", -1)
+    monkeypatch.setattr("stoker.fleet.ranks._ABSENT_SECONDS", -1)
     assert seats.rank_of("c", connected={0}) == 1
 
 

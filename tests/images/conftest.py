@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import stoker
-from tests.families.seeing import WRITERS
 from tests.images.samples import EXPECTED, UNROUNDED
+from tests.runtimes.native.families.vision import WRITERS
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,12 @@ import openai
 import pytest
 
 import stoker
-from stoker.generation.turns.store import open_store
+from stoker.images.allowlist import MediaAllowlist
 from stoker.images.fetching import fetch
 from stoker.images.limits import MAX_BYTES, UnusableImageError
-from stoker.images.reach import Reach
-from tests.http.servers import CHAT, MESSAGES, serving, serving_here, user
+from stoker.tasks.turns.store import open_store
 from tests.images.samples import data_url, encoded, noise, saved, text
+from tests.servers import CHAT, MESSAGES, serving, serving_here, user
 
 PHOTO, OTHER = saved(noise((90, 20), 20), "JPEG"), saved(noise((90, 20), 21), "WEBP")
 BROKEN = PHOTO[:-300]
@@ -193,7 +193,7 @@ def test_urls_are_fetched_only_from_an_allowed_host(server, allowed, stranger):
 
 def test_a_download_ends_at_its_deadline(allowed):
     with pytest.raises(UnusableImageError, match="too long"):
-        fetch(f"http://{allowed.name}/stalled", Reach.of(hosts=[allowed.name]), time.monotonic() + 0.1)
+        fetch(f"http://{allowed.name}/stalled", MediaAllowlist.of(hosts=[allowed.name]), time.monotonic() + 0.1)
 
 
 def test_nothing_is_within_reach_by_default(folders, album, stranger):

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image, ImageDraw
 
 import stoker
-from stoker.page_files import root_folder
-from tests.http.servers import wait_until
+from stoker.block_files import root_folder
 from tests.images import samples
 from tests.images.samples import asking, encoded, image, noise, saved
+from tests.servers import wait_until
 from tests.sessions.files import on_disk
 
 SCORED = {"seed": 3, "temperature": 1, "max_tokens": 6, "ignore_eos": True, "logprobs": True}

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from stoker import RequestError
-from stoker.generation.keywords import chat_request
-from stoker.generation.prompts import Prompter
-from stoker.generation.sight import Sight
-from stoker.images import limits, viewer
-from stoker.models.locate import locate
+from stoker.generation.input.multimodal import MultimodalProcessor
+from stoker.generation.input.processor import InputProcessor
+from stoker.generation.request.keywords import chat_request
+from stoker.images import limits, loader
+from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
-from stoker.models.tokenizer_reader import open_tokenizer
+from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.text.template import ChatTemplate
 from tests.images import samples
 from tests.images.samples import asking, image, noise, saved
@@ -26,7 +26,9 @@ PICTURE = image(saved(noise()), detail="low")
 def prompter_of(folder, template=None, context=8192):
     tokenizer = open_tokenizer(checkpoint := open_checkpoint(folder))
     compiled = ChatTemplate(template or tokenizer.chat_template, tokenizer.named_tokens, tokenizer.controls)
-    return Prompter(tokenizer, compiled, checkpoint.vocab_size, context, {}, sight=Sight(checkpoint, tokenizer))
+    return InputProcessor(
+        tokenizer, compiled, checkpoint.vocab_size, context, {}, sight=MultimodalProcessor(checkpoint, tokenizer)
+    )
 
 
 def sent(prompter, messages, **keywords):
@@ -58,8 +60,8 @@ def prompter(folders):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    files, decode = [], viewer.decode
-    monkeypatch.setattr(viewer, "decode", lambda data: files.append(data) or decode(data))
+    files, decode = [], loader.decode
+    monkeypatch.setattr(loader, "decode", lambda data: files.append(data) or decode(data))
     return files
 
 

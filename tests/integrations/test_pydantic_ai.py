@@ -5,9 +5,9 @@ import pytest
 
 import stoker
 from tests.extras import need
-from tests.families.seeing import write_smolvlm
-from tests.http.servers import wait_until, write_long_model
 from tests.images.samples import asking, image, noise, saved
+from tests.runtimes.native.families.vision import write_smolvlm
+from tests.servers import wait_until, write_long_model
 
 GREEDY = {"temperature": 0, "max_tokens": 60}
 THINKING = (

@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 
-from stoker._kernels import PAGE_TOKENS, Device, Program, Weights
+from stoker._kernels import BLOCK_TOKENS, Device, Program, Weights
 from stoker.runtimes.native.packing import interleave
 
 
@@ -22,13 +22,13 @@ def angles(count, frequencies):
 
 
 def shuffled_pages(tokens):
-    return np.random.default_rng(0).permutation(-(-tokens // PAGE_TOKENS)).astype(np.int32)
+    return np.random.default_rng(0).permutation(-(-tokens // BLOCK_TOKENS)).astype(np.int32)
 
 
-def horizons(count, joint):
+def horizons(count, bidirectional):
     """The last key that each query sees."""
     last = np.arange(count, dtype=np.int32)
-    for tokens in joint:
+    for tokens in bidirectional:
         last[tokens] = tokens[-1]
     return last
 
@@ -41,7 +41,7 @@ class Local:
 
     def matmul(self, packed, format, rows, x):
         program = Program(self.device)
-        (result,) = program.project(feed(program, x), [Weights(packed, format, rows, x.shape[1])])
+        (result,) = program.linear(feed(program, x), [Weights(packed, format, rows, x.shape[1])])
         return _run(program, result, len(x))
 
     def dequantize(self, packed, format, rows, columns):
@@ -56,23 +56,25 @@ class Local:
     def encoder_feed_forward(self, up, x, weight, bias):
         program = Program(self.device)
         normed = program.layer_norm(feed(program, x), weight, bias, 1e-5)
-        return _run(program, program.project(normed, [floats(up)], "erf_gelu")[0], len(x))
+        return _run(program, program.linear(normed, [floats(up)], "erf_gelu")[0], len(x))
 
-    def attention(self, q, k, v, frequencies, bits, chunks, joint=()):
-        """The tokens of each range in `joint` see each other. No chunk ends inside one."""
+    def attention(self, q, k, v, frequencies, bits, chunks, bidirectional=()):
+        """The tokens of each range in `bidirectional` see each other. No chunk ends inside one."""
         count, _, size = q.shape
         program = Program(self.device)
         inputs = [feed(program, array.reshape(count, -1)) for array in (q, k, v)]
-        program.insert(program.zeros(1))
+        program.input_embeds(program.zeros(1))
         cache = program.kv_cache(k.shape[1], size, bits)
-        result = program.attend(cache, *inputs, program.rotation(frequencies, 1), size**-0.5)
+        result = program.attend(cache, *inputs, program.rope_table(frequencies, 1), size**-0.5)
         pages = shuffled_pages(count)
-        pool = np.full((len(pages), program.page_bytes), 0xFF, np.uint8)  # NaN wherever nothing was written
+        pool = np.full((len(pages), program.block_bytes), 0xFF, np.uint8)  # NaN wherever nothing was written
         outputs = []
         for start, end in itertools.pairwise(itertools.accumulate(chunks, initial=0)):
-            inserts = [(r.start - start, np.zeros((len(r), 1), np.float32), True) for r in joint if start <= r[0] < end]
+            input_embeds = [
+                (r.start - start, np.zeros((len(r), 1), np.float32), True) for r in bidirectional if start <= r[0] < end
+            ]
             sequence = (end - start, start, pages, None, 0, 0)
-            outputs.append(program.run(result, range(start, end), [sequence], [], pool, inserts).copy())
+            outputs.append(program.run(result, range(start, end), [sequence], [], pool, input_embeds).copy())
         return np.concatenate(outputs).reshape(q.shape)
 
 
@@ -112,10 +114,10 @@ class Emulated:
         arrays = [pack_rows(up, "F32"), padded(x, 1), padded(weight, 0), padded(bias, 0)]
         return self._call(["encoder_feed_forward", *up.shape], arrays, len(up))
 
-    def attention(self, q, k, v, frequencies, bits, chunks, joint=()):
+    def attention(self, q, k, v, frequencies, bits, chunks, bidirectional=()):
         count, heads, size = q.shape
         turned = angles(count, frequencies)
         rotation = np.concatenate([np.cos(turned), np.sin(turned)], axis=1)
         arrays = [padded(array.reshape(count, -1), 1) for array in (q, k, v, rotation)]
-        arrays += [shuffled_pages(count), np.array(chunks, np.int32), horizons(count, joint)]
+        arrays += [shuffled_pages(count), np.array(chunks, np.int32), horizons(count, bidirectional)]
         return self._call(["attention", heads, k.shape[1], size, bits], arrays, heads * size).reshape(q.shape)

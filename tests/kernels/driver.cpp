@@ -81,8 +81,8 @@ int main(int, char** arguments) {
         Buffer v(next_array<float>(), kv_heads * size), rotation(next_array<float>(), size);
         Buffer output(q.rows.count, heads * size);
         auto pages = next_array<int32_t>(), chunks = next_array<int32_t>(), horizons = next_array<int32_t>();
-        size_t page_bytes = 2 * kv_heads * kv_half_bytes(size, bits);
-        std::vector<uint8_t> pool(pages.size() * page_bytes, 0xff);
+        size_t block_bytes = 2 * kv_heads * kv_half_bytes(size, bits);
+        std::vector<uint8_t> pool(pages.size() * block_bytes, 0xff);
         int position = 0;
         for (int count : chunks) {
             auto part = [&](const Buffer& all) {
@@ -90,7 +90,7 @@ int main(int, char** arguments) {
             };
             Span span{0, count, position, pages.data()};
             span.horizons = horizons.data() + position;
-            KvLayer cache{pool.data(), page_bytes, kv_heads, size, bits};
+            KvLayer cache{pool.data(), block_bytes, kv_heads, size, bits};
             float scale = 1 / __builtin_sqrtf(float(size));
             kernels.attend(workers, {part(q), part(k), part(v), part(rotation), part(output), cache, scale, &span, 1});
             position += count;

@@ -18,11 +18,11 @@ def stored(x, bits):
     return np.rint(x / scales) * scales
 
 
-def reference(q, k, v, frequencies, bits, window=10**6, joint=()):
+def reference(q, k, v, frequencies, bits, window=10**6, bidirectional=()):
     group = q.shape[1] // k.shape[1]
     k, v = (np.repeat(stored(x, bits), group, axis=1).swapaxes(0, 1) for x in (rotated(k, frequencies), v))
     scores = rotated(q, frequencies).swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1])
-    reached = np.arange(len(q)) <= horizons(len(q), joint)[:, None]
+    reached = np.arange(len(q)) <= horizons(len(q), bidirectional)[:, None]
     scores = np.where(reached & ~np.tri(len(q), k=-window, dtype=bool), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
@@ -48,13 +48,16 @@ def test_attention_matches_the_reference_however_it_is_chunked(backend, heads, k
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (2, 2)])
 def test_joint_tokens_see_each_other_in_both_directions(backend, heads, kv_heads):
-    random, joint = np.random.default_rng(heads), [range(3, 40), range(40, 42), range(253, 259), range(270, 530)]
+    random, bidirectional = (
+        np.random.default_rng(heads),
+        [range(3, 40), range(40, 42), range(253, 259), range(270, 530)],
+    )
     q, k, v = (random.standard_normal((540, n, 32), np.float32) for n in (heads, kv_heads, kv_heads))
     frequencies = (1e4 ** -np.linspace(0, 1, 16)).astype(np.float32)
 
-    whole = backend.attention(q, k, v, frequencies, 16, [540], joint)
-    np.testing.assert_allclose(whole, reference(q, k, v, frequencies, 16, joint=joint), atol=2e-3)
-    chunked = backend.attention(q, k, v, frequencies, 16, [3, 37, 212, 7, 1, 270, 10], joint)
+    whole = backend.attention(q, k, v, frequencies, 16, [540], bidirectional)
+    np.testing.assert_allclose(whole, reference(q, k, v, frequencies, 16, bidirectional=bidirectional), atol=2e-3)
+    chunked = backend.attention(q, k, v, frequencies, 16, [3, 37, 212, 7, 1, 270, 10], bidirectional)
     np.testing.assert_array_equal(chunked, whole)
 
 

@@ -28,9 +28,9 @@ def test_the_exact_gelu_is_not_its_tanh_form(backend):
     np.testing.assert_allclose(found[0], [v * (1 + math.erf(v / math.sqrt(2))) / 2 for v in x.tolist()], atol=2e-6)
 
 
-def run(program, result, counts, inserts):
+def run(program, result, counts, input_embeds):
     sequences = [(count, 0, np.zeros(0, np.int32), None, 0, 0) for count in counts]
-    return program.run(result, range(sum(counts)), sequences, [], np.zeros((1, 4), np.uint8), inserts)
+    return program.run(result, range(sum(counts)), sequences, [], np.zeros((1, 4), np.uint8), input_embeds)
 
 
 def new_program():
@@ -39,8 +39,8 @@ def new_program():
 
 def test_inserts_replace_their_rows_and_a_retained_buffer_outlives_its_last_use():
     program, x, given = new_program(), normal(1, 9, 5), normal(2, 4, 5)
-    program.retain(inserted := program.insert(feed(program, x)))
-    (result,) = program.project(program.pointwise(inserted, 2), [floats(np.eye(5, dtype=np.float32))], "relu")
+    program.retain(inserted := program.input_embeds(feed(program, x)))
+    (result,) = program.linear(program.pointwise(inserted, 2), [floats(np.eye(5, dtype=np.float32))], "relu")
     found = run(program, result, [4, 5], [(1, given[:3], False), (8, given[3:], True)])
     x[[1, 2, 3, 8]] = given
     np.testing.assert_array_equal(found, np.maximum(2 * x, 0))
@@ -48,11 +48,11 @@ def test_inserts_replace_their_rows_and_a_retained_buffer_outlives_its_last_use(
 
 
 @pytest.mark.parametrize(
-    "inserts",
+    "input_embeds",
     [[(-1, 2, 5)], [(3, 2, 5)], [(8, 2, 5)], [(9, 1, 5)], [(0, 2, 6)], [(0, 2, 5), (1, 2, 5)], [(5, 1, 5), (0, 1, 5)]],
 )
-def test_an_insert_that_does_not_fit_is_refused(inserts):
+def test_an_insert_that_does_not_fit_is_refused(input_embeds):
     program = new_program()
-    result = program.insert(feed(program, normal(1, 9, 5)))
+    result = program.input_embeds(feed(program, normal(1, 9, 5)))
     with pytest.raises(ValueError, match="insert"):
-        run(program, result, [4, 5], [(first, normal(2, *shape), True) for first, *shape in inserts])
+        run(program, result, [4, 5], [(first, normal(2, *shape), True) for first, *shape in input_embeds])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stoker._kernels import MAX_TENTATIVE, Device, Program, Weights, supported_isas
+from stoker._kernels import MAX_DRAFT_TOKENS, Device, Program, Weights, supported_isas
 from tests.kernels.backends import feed
 from tests.kernels.test_attention import reference
 from tests.kernels.test_matmul import random_matrix, rounded_to_int8
@@ -30,7 +30,7 @@ def run_in_chunks(program, result, count, seed):
     outputs, position, settled = [], 0, 0
     while position < count:
         sure, right, wrong = (
-            (random.choice([1, 1, 3, 40, 256 - MAX_TENTATIVE]), *random.integers(0, 9, 2)) if seed else (256, 0, 0)
+            (random.choice([1, 1, 3, 40, 256 - MAX_DRAFT_TOKENS]), *random.integers(0, 9, 2)) if seed else (256, 0, 0)
         )
         sure = min(sure, count - position)
         kept = min(sure + right, count - position)
@@ -54,7 +54,7 @@ def test_a_window_with_partial_rotation(isa, window, size, rotated):
     frequencies = (1e4 ** -np.linspace(0, 1, rotated)).astype(np.float32)
     program = Program(Device(isa, 2))
     inputs = [feed(program, array.reshape(COUNT, -1)) for array in (q, k, v)]
-    rotation = program.rotation(frequencies, 1) if rotated else None
+    rotation = program.rope_table(frequencies, 1) if rotated else None
     result = program.attend(program.kv_cache(1, size, 16, window), *inputs, rotation, size**-0.5)
     output = same_bits_in_any_chunks(program, result, COUNT).reshape(q.shape)
     np.testing.assert_allclose(output, reference(q, k, v, frequencies, 16, window), atol=2e-3)
@@ -95,7 +95,7 @@ def test_experts(isa, normalize, activation):
         experts.append(tuple(Weights(*arguments) for arguments in formats))
         gated = rounded_to_int8(x) @ gates.T
         outputs.append((gelu(gated) if activation == "gelu" else gated * sigmoid(gated)) * (x @ ups.T) @ downs.T)
-    result = program.mix(feed(program, x), feed(program, scores), experts, scales, 3, normalize, activation)
+    result = program.moe(feed(program, x), feed(program, scores), experts, scales, 3, normalize, activation)
 
     chosen = np.exp(scores) * (scores >= np.sort(scores)[:, -3:-2])
     weights = chosen / (chosen if normalize else np.exp(scores)).sum(1, keepdims=True) * scales
@@ -108,7 +108,7 @@ def test_pointwise_joins_and_norms_by_head(isa):
     x, y, gate, weight = normal(0, 9, 48), normal(1, 9, 37), normal(2, 9, 1), normal(3, 16)
     program = Program(Device(isa, 2))
     normed = program.rms_norm(feed(program, x), weight, 1e-6)
-    joined = program.join([(normed, 16, 30), (normed, 0, 7)])
+    joined = program.concat([(normed, 16, 30), (normed, 0, 7)])
     capped = program.pointwise(joined, 0.5, "tanh", 2, plus=feed(program, y))
     result = program.pointwise(feed(program, gate), activation="sigmoid", times=capped)
     heads = x.reshape(9, 3, 16)

@@ -108,9 +108,9 @@ def test_bad_shapes_and_indices_raise_instead_of_crashing():
     program, table = Program(Device("plain", 1)), Weights(packed, "Q8_0", 32, 64)
     x = program.embed(table)
     with pytest.raises(ValueError, match="output"):
-        program.add_projection(x, x, table)
-    result = program.attend(program.kv_cache(4, 16, 16), x, x, x, program.rotation(np.ones(8, np.float32), 1), 1)
-    pool, page = np.zeros((1, program.page_bytes), np.uint8), np.int32([0])
+        program.add_linear(x, x, table)
+    result = program.attend(program.kv_cache(4, 16, 16), x, x, x, program.rope_table(np.ones(8, np.float32), 1), 1)
+    pool, page = np.zeros((1, program.block_bytes), np.uint8), np.int32([0])
     for message, tokens, sequence, selected in [
         ("vocabulary", [32], (1, 0, page), []),
         ("lacks pages", [0], (1, 32, page), []),

@@ -9,7 +9,7 @@ import pytest
 from stoker.errors import RequestError
 from stoker.models.gguf_tokenizer import SPLITTERS, gguf_tokenizer
 from tests.extras import need
-from tests.families.gguf_writer import plain_vocabulary, write
+from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write
 
 need("llama_cpp", "llamacpp")
 llama_cpp = pytest.importorskip("llama_cpp")

@@ -4,8 +4,8 @@ import huggingface_hub
 import pytest
 
 from stoker.errors import ModelError
-from stoker.models.locate import locate
-from stoker.models.tokenizer_reader import folder_tokenizer
+from stoker.models.hub.locate import locate
+from stoker.models.tokenizers.loading import folder_tokenizer
 from tests.fim_models import write_fim_model
 
 SHARDS = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}})
@@ -54,7 +54,7 @@ def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
-    monkeypatch.setattr("stoker.models.download.download_files", hub.download_files)
+    monkeypatch.setattr("stoker.models.hub.download.download_files", hub.download_files)
     return hub
 
 

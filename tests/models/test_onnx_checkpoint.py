@@ -5,7 +5,7 @@ import pytest
 from stoker.errors import ModelError
 from stoker.models.reader import open_checkpoint
 from tests.checkpoints import write_tiny
-from tests.contract.onnx_exports import write_export
+from tests.runtimes.contract.onnx_exports import write_export
 
 
 def edit_genai(folder, edit):

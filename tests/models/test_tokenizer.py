@@ -9,8 +9,8 @@ import tokenizers
 from stoker.errors import ModelError
 from stoker.models.gguf_tokenizer import gguf_tokenizer
 from stoker.models.reader import open_checkpoint
-from stoker.models.tokenizer import Tokenizer
-from stoker.models.tokenizer_reader import folder_tokenizer, open_tokenizer
+from stoker.models.tokenizers.loading import folder_tokenizer, open_tokenizer
+from stoker.models.tokenizers.tokenizer import Tokenizer
 from tests.models.vocabularies import sentencepiece_metadata
 
 FRAGMENTS = ["Hello", " world", "  ", "\n\n", " don't", "12345", "🦉", "日本語", "é", "<|im_end|>", "<|im_", "a+b"]

@@ -16,9 +16,9 @@ from stoker.cli.verbs import app
 from stoker.errors import StokerError
 from stoker.fleet.settings import Settings
 from stoker.options import EngineOptions
-from stoker.server.config import read_config
+from stoker.server.models.config import read_config
 from tests.fim_models import write_fim_model
-from tests.http.servers import COMPLETIONS, serving
+from tests.servers import COMPLETIONS, serving
 
 RECORDED = Path(__file__).parent / "interface.txt"
 # These protocols are part of how programs use a class.

@@ -12,13 +12,13 @@ import msgspec
 from numpy._core._multiarray_umath import __cpu_dispatch__
 
 import stoker
-from stoker.generation.turns.store import open_store
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
+from stoker.tasks.turns.store import open_store
 from tests.conftest import SMALL_MODEL
-from tests.families.pooling import write_pooler
-from tests.families.seeing import WRITERS
-from tests.families.tiny import write_family
 from tests.fim_models import write_fim_model
+from tests.runtimes.native.families.pooling import write_pooler
+from tests.runtimes.native.families.tiny import write_family
+from tests.runtimes.native.families.vision import WRITERS
 
 RECORDED = Path(__file__).parent / "replies.json"
 AVX2_ONLY = {

@@ -10,11 +10,11 @@ from contextlib import closing
 import pytest
 
 from stoker.errors import RequestError, StokerError
-from stoker.generation.turns.store import open_store
 from stoker.sessions.database import FILE_NAME, VERSION
 from stoker.sessions.records import Content, Turn, tokens_of
 from stoker.sessions.retention import Retention
 from stoker.sessions.store import SessionStore, new_id
+from stoker.tasks.turns.store import open_store
 from tests.sessions.files import on_disk, restore_version_1
 
 

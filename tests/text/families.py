@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from stoker.generation.decoder import ChoiceDecoder
-from stoker.generation.frames import Frame, Usage, fold
-from stoker.generation.keywords import chat_request
-from stoker.generation.prompts import Prompter
+from stoker.generation.frames import Frame, Usage, aggregate
+from stoker.generation.input.processor import InputProcessor
+from stoker.generation.output.processor import OutputProcessor
+from stoker.generation.request.keywords import chat_request
 from stoker.models.gguf_tokenizer import gguf_tokenizer
 from stoker.text.template import ChatTemplate
 from stoker.wire.rows import Row
@@ -140,7 +140,7 @@ class Family:
         self.size = len(tokens)
         self.tokenizer = gguf_tokenizer(metadata)
         compiled = ChatTemplate(source, self.tokenizer.named_tokens, self.tokenizer.controls)
-        self.prompter = Prompter(self.tokenizer, compiled, self.size, 1 << 20, {})
+        self.prompter = InputProcessor(self.tokenizer, compiled, self.size, 1 << 20, {})
         self._controls = {text: token for token, text in enumerate(tokens) if types[token] == 3}
 
     def ids(self, text):
@@ -162,7 +162,7 @@ class Family:
     def deltas(self, output, finish="stop", *, messages=QUESTION, per_row=1, resumed=0, **keywords):
         request, prompt = self.prompt(messages, **keywords)
         ids = self.ids(output) if isinstance(output, str) else output
-        decoder = ChoiceDecoder(0, request, prompt._replace(resumed=tuple(ids[:resumed])), self.tokenizer)
+        decoder = OutputProcessor(0, request, prompt._replace(resumed=tuple(ids[:resumed])), self.tokenizer)
         parts = [ids[start : start + per_row] for start in range(resumed, len(ids), per_row)]
         rows = [Row(rid="", token_ids=part, logprobs=[-1.0] * len(part)) for part in parts]
         return [
@@ -171,7 +171,7 @@ class Family:
 
     def reply(self, output, finish="stop", **keywords):
         usage = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)
-        return fold("", [Frame(choices=self.deltas(output, finish, **keywords), usage=usage)])
+        return aggregate("", [Frame(choices=self.deltas(output, finish, **keywords), usage=usage)])
 
 
 @cache

@@ -1,7 +1,7 @@
 import pytest
 
 from stoker.errors import RequestError
-from stoker.models.tokenizer import ControlTokens
+from stoker.models.tokenizers.tokenizer import ControlTokens
 from stoker.text import sandbox
 from stoker.text.template import ChatTemplate
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.families.seeing import write_smolvlm
-from tests.http.servers import serving, write_long_model
+from tests.runtimes.native.families.vision import write_smolvlm
+from tests.servers import serving, write_long_model
 from tests.web.chromium import PATIENCE, User, expect, launched
 
 KEY = "open-sesame"

@@ -8,7 +8,7 @@ import re
 import pytest
 from PIL import Image
 
-from tests.http.tools import PICK
+from tests.api.tools import PICK
 from tests.web.chromium import expect
 
 ENDLESS = {"ignore_eos": True, "regex": "[a-z ]{50000}"}

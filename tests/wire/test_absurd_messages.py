@@ -8,15 +8,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from stoker.engine.assembly import assemble
-from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.build import assemble
+from stoker.engine.serving.loop import Dispatcher
 from stoker.options import EngineLaunch, EngineOptions
 from stoker.wire import Abort, OutputBatch, control, to_rows
 from stoker.wire.codec import decode_input, decode_output, encode_input, encode_output
 from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
 from stoker.wire.tensors import Tensor
 from tests.engine.driving import request, run_one
-from tests.families.seeing import VOCAB, write_gemma3, write_smolvlm
+from tests.runtimes.native.families.vision import VOCAB, write_gemma3, write_smolvlm
 
 CONTEXT = 128
 INTEGERS = [0, 0, 1, 1, 2, 3, 20, 32, CONTEXT, VOCAB - 1, VOCAB, -1, -2, 2**31, 2**64 - 1, -(2**63)]

@@ -5,8 +5,8 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from stoker.engine.disk_cache import DiskCache
-from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.kv_cache.disk import DiskCache
+from stoker.engine.serving.loop import Dispatcher
 from stoker.wire import Abort, OutputBatch, control, to_rows
 from tests.engine.driving import request
 from tests.engine.fake_runtime import fake_engine, prompt
@@ -80,5 +80,5 @@ def test_latency_counts_from_the_created_time(frontend):
 
 def test_a_fault_while_taking_a_request_ends_only_that_request(frontend, monkeypatch):
     frontend.dispatcher.turn([long("a")])
-    monkeypatch.setattr("stoker.engine.split.Split.fetch", lambda *_: 1 / 0)
+    monkeypatch.setattr("stoker.engine.disagg.Split.fetch", lambda *_: 1 / 0)
     assert endings(frontend.send(long("b"))) == [("b", "abort"), ("a", "length")]

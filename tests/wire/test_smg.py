@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 
 from tests.extras import need
-from tests.http.servers import CHAT, Clients, user, wait_until
+from tests.servers import CHAT, Clients, user, wait_until
 
 QUESTION = user("What is the capital of France?")
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from stoker.errors import RequestError, StokerError
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame, Reply
-from stoker.generation.infill import Infill
+from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request import Sampling, checked, unsupported
+from stoker.generation.request.types import Sampling, checked, unsupported
 from stoker.models.summary import Summary
-from stoker.wire.handshake import Offer
+from stoker.tasks.infill import Infill
+from stoker.wire.handshake import EngineInfo
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Offered(Protocol):
     @property
     def summary(self) -> Summary: ...
     @property
-    def offer(self) -> Offer: ...
+    def offer(self) -> EngineInfo: ...
     @property
     def context(self) -> int: ...
     @property

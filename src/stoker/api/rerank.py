@@ -8,10 +8,10 @@ import msgspec
 from stoker.api.dialect import Dialect, Generating, Models, dismiss_rest, required, take
 from stoker.api.openai.errors import error_body
 from stoker.api.vectors import VectorExchange, read_texts
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Reply
-from stoker.generation.request import checked, countable
-from stoker.generation.vectors import Vectorizer, ranking
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import checked, countable
+from stoker.tasks.pooling import PoolingPipeline, ranking
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "rank_fields": (["text"],),
@@ -36,7 +36,7 @@ class RerankExchange(VectorExchange):
         dismiss_rest(fields, _UNSUPPORTED, {"user", "priority"})
 
     def submit(self, models: Models) -> Completion:
-        vectorizer = Vectorizer(models.find(self.model, "rerank"), "rerank")
+        vectorizer = PoolingPipeline(models.find(self.model, "rerank"), "rerank")
         return vectorizer.submit(vectorizer.pairs(self._query, self._documents, truncate=self._truncate), "documents")
 
     def reply(self, reply: Reply) -> bytes:

@@ -6,9 +6,9 @@ from typing import Any
 from stoker.api.dialect import Call, Dialect, Query, log_unknown
 from stoker.api.openai.errors import error_body
 from stoker.errors import RequestError
-from stoker.generation.request import checked
-from stoker.generation.turns.store import open_store
+from stoker.generation.request.types import checked
 from stoker.sessions import views
+from stoker.tasks.turns.store import open_store
 
 
 def page_size(query: Mapping[str, str], default: int, most: int) -> int:

@@ -4,12 +4,12 @@ from typing import Any
 
 from stoker.api.dialect import Exchange, take
 from stoker.errors import RequestError
-from stoker.generation.request import countable
-from stoker.generation.vectors import MAX_INPUTS, Vectorizer, check_texts
+from stoker.generation.request.types import countable
+from stoker.tasks.pooling import MAX_INPUTS, PoolingPipeline, check_texts
 
 
 class VectorExchange(Exchange):
-    _vectorizer: Vectorizer
+    _vectorizer: PoolingPipeline
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.model: str | None = take(fields, "model", str)

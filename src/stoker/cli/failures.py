@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from stoker.cli.terminal import note
+from stoker.cli.ui.terminal import note
 from stoker.errors import StokerError
 
 

@@ -16,14 +16,14 @@ from stoker.client.server import Server
 from stoker.errors import ModelError, StokerError
 from stoker.hardware import available_memory, default_threads
 from stoker.home import cache_folder, data_path
-from stoker.models.hub import cache_root
-from stoker.models.installed import stored_size
+from stoker.models.hub.installed import stored_size
+from stoker.models.hub.locate import Located, locate
+from stoker.models.hub.repository import cache_root
 from stoker.models.likely_runtime import likely_runtime
-from stoker.models.locate import Located, locate
 from stoker.models.reader import open_checkpoint
 from stoker.models.summary import Summary, summarize
 from stoker.options import EngineOptions, format_size
-from stoker.server.memory import Demand, choose_kv_memory
+from stoker.server.models.memory import Demand, choose_kv_memory
 
 Row = tuple[str, str]
 Runtimes = dict[str, dict[str, Any]]

@@ -7,7 +7,7 @@ from statistics import median
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from stoker.generation.model import Model
+from stoker.library.model import Model
 from stoker.workloads import Timing, Workload
 
 

@@ -4,16 +4,16 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli import sessions
-from stoker.cli.bench import bench
-from stoker.cli.chat import chat
-from stoker.cli.doctor import doctor
-from stoker.cli.engine import engine
+from stoker.cli.commands import sessions
+from stoker.cli.commands.bench import bench
+from stoker.cli.commands.chat import chat
+from stoker.cli.commands.doctor import doctor
+from stoker.cli.commands.engine import engine
+from stoker.cli.commands.generate import generate
+from stoker.cli.commands.launch import launch
+from stoker.cli.commands.models import list_models, pull, remove
+from stoker.cli.commands.serve import serve
 from stoker.cli.failures import Verbs
-from stoker.cli.generate import generate
-from stoker.cli.launch import launch
-from stoker.cli.models import list_models, pull, remove
-from stoker.cli.serve import serve
 
 app = typer.Typer(
     help="Fast, exact, local LLM inference.",

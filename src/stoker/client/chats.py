@@ -9,8 +9,8 @@ from stoker.client.session import RemoteSession
 from stoker.errors import RequestError, StokerError
 
 if TYPE_CHECKING:
-    from stoker.generation.model import Model
-    from stoker.generation.session import Session
+    from stoker.library.model import Model
+    from stoker.library.session import Session
 
 _MOST_SEARCHED = 200
 
@@ -23,7 +23,7 @@ class Chats(NamedTuple):
 
     @classmethod
     def local(cls, model: "Model") -> Self:
-        from stoker.generation.turns.store import open_store
+        from stoker.tasks.turns.store import open_store
 
         return cls(
             model.name, model.context, model.session, lambda: [one.id for one in open_store().recent(_MOST_SEARCHED)]

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from stoker.errors import RequestError, StokerError
-from stoker.models.installed import stored_size, weight_files
+from stoker.models.hub.installed import stored_size, weight_files
 
 _ANSWER_SECONDS = 10  # for what needs no model
 _LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # a server may listen at these; nobody can dial them

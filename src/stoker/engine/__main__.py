@@ -9,7 +9,7 @@ import time
 
 import msgspec
 
-from stoker.engine.service import serve
+from stoker.engine.serving.loop import serve
 from stoker.errors import StokerError
 from stoker.logs import start_logging
 from stoker.options import EngineLaunch

@@ -6,22 +6,22 @@ from collections import Counter
 from concurrent.futures import Future
 from typing import Any, cast
 
-from stoker.engine.grammar.compiler import GuideCompiler, grammar_field, grammar_refusal, needs_guide
-from stoker.engine.grammar.guide import GrammarError, Guide
-from stoker.engine.inlays import Inserter
-from stoker.engine.logprobs import Logits, NumericalError
-from stoker.engine.parcel import Parcel
-from stoker.engine.processors import ProcessorError, Processors
-from stoker.engine.refusals import require
-from stoker.engine.scheduler import Scheduler, Work
-from stoker.engine.sequence import Sequence
-from stoker.engine.session_table import SessionTable
+from stoker.engine.base import EngineBase
+from stoker.engine.compat.session_table import SessionTable
+from stoker.engine.disagg import Split
+from stoker.engine.grammar.compiler import GrammarCompiler, grammar_field, grammar_refusal, needs_guide
+from stoker.engine.grammar.state import GrammarError, GrammarState
+from stoker.engine.kv_cache.blocks import KVBlocks
+from stoker.engine.multimodal import EncoderCache
+from stoker.engine.sampling.logit_processors import ProcessorError, Processors
+from stoker.engine.sampling.logprobs import Logits, NumericalError
+from stoker.engine.scheduling.scheduler import Scheduler, Work
+from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.serving.refusals import require
+from stoker.engine.serving.validation import validate
 from stoker.engine.speculation.speculator import Speculator
-from stoker.engine.split import Split
-from stoker.engine.validation import validate
-from stoker.engine.worker import Worker
 from stoker.errors import RequestError, StokerError
-from stoker.runtimes.base import Revealer, Runtime, Span
+from stoker.runtimes.base import Runtime, Span, SupportsHiddenStates
 from stoker.wire.control import EngineState, Forget
 from stoker.wire.messages import ERROR_NUMERICAL, PRIORITIES, GenerateRequest
 from stoker.wire.rows import Load, Row, abort_details
@@ -29,14 +29,14 @@ from stoker.wire.rows import Load, Row, abort_details
 log = logging.getLogger(__name__)
 
 
-class Engine(Worker[Sequence]):
+class Engine(EngineBase[Sequence]):
     def __init__(
         self,
         runtime: Runtime,
         end_tokens: frozenset[int],
         speculator: Speculator | None = None,
         *,
-        guides: GuideCompiler | None = None,
+        guides: GrammarCompiler | None = None,
         processors: Processors | None = None,
         split: Split | None = None,
         **scheduling: Any,
@@ -51,9 +51,9 @@ class Engine(Worker[Sequence]):
         self._processors = processors or Processors()
         self._split = split or Split()
         self._sessions = SessionTable()
-        self._inserter = Inserter(runtime)
+        self._inserter = EncoderCache(runtime)
         # Sequences that wait for another thread: for their grammar, and then for their pages.
-        self._preparing: dict[Sequence, Future[Guide] | Future[Parcel]] = {}
+        self._preparing: dict[Sequence, Future[GrammarState] | Future[KVBlocks]] = {}
         self._totals: Counter[str] = Counter()
 
     @property
@@ -103,7 +103,7 @@ class Engine(Worker[Sequence]):
                 rows.append(self._report(sequence))
             else:
                 del self._preparing[sequence]
-                if isinstance(prepared := future.result(), Guide):
+                if isinstance(prepared := future.result(), GrammarState):
                     sequence.guide = prepared
                     rows += self._accept(sequence)
                 else:
@@ -129,11 +129,11 @@ class Engine(Worker[Sequence]):
         spans, started = [self._with_inserts(work) for work in plan], time.perf_counter()
         logits, hidden = self._runtime.step(spans), None
         if speculator:
-            speculator.observe(drafted=sum(span.tentative for span in spans))
+            speculator.observe(drafted=sum(span.num_draft_tokens for span in spans))
         else:
             self.scheduler.observe(plan, time.perf_counter() - started)
         if any(work.sequence.observations.wants_hidden and work.span.logit_rows for work in plan):
-            hidden = cast(Revealer, self._runtime).hidden_states()
+            hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
         own = slice(0)
         for work in plan:
             own = slice(own.stop, own.stop + work.span.logit_rows)
@@ -144,8 +144,10 @@ class Engine(Worker[Sequence]):
         sequence, span = work
         if not sequence.inlays or (start := sequence.computed) >= sequence.prompt_length:
             return span
-        inserts = self._inserter.inserts(sequence.inlays, sequence.branch.salt, start, start + len(span.tokens))
-        return span._replace(inserts=inserts)
+        input_embeds = self._inserter.input_embeds(
+            sequence.inlays, sequence.branch.salt, start, start + len(span.tokens)
+        )
+        return span._replace(input_embeds=input_embeds)
 
     def load(self, engine_index: int) -> Load:
         scheduler = self.scheduler
@@ -189,7 +191,7 @@ class Engine(Worker[Sequence]):
 
     def _settle(self, work: Work, logits: Logits, hidden: Logits | None) -> None:
         sequence, span = work
-        draft = span.tokens[len(span.tokens) - span.tentative :]
+        draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
         try:
             accepted = sequence.consume(sequence.computed + len(span.tokens) - len(logits), logits, draft, hidden)
         except NumericalError:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.engine.refusals import require, require_absent
-from stoker.engine.sequence import AGING_SECONDS
-from stoker.engine.validation import check_input, read_extras
-from stoker.engine.worker import Worker
+from stoker.engine.base import EngineBase
+from stoker.engine.scheduling.sequence import AGING_SECONDS
+from stoker.engine.serving.refusals import require, require_absent
+from stoker.engine.serving.validation import check_input, read_extras
 from stoker.errors import RequestError
 from stoker.runtimes.base import Pooler, PoolInput
 from stoker.wire.control import EngineState
@@ -32,7 +32,7 @@ class _Input(NamedTuple):
     group: float  # its `created_time`, which the texts of one client's request share
 
 
-class PoolingEngine(Worker[_Input]):
+class PoolingEngine(EngineBase[_Input]):
     """A request's only row is its final one."""
 
     def __init__(self, pooler: Pooler) -> None:

@@ -11,12 +11,12 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.fleet.seats import Seat, Seats
+from stoker.engine_client.supervisor import Supervisor
+from stoker.fleet.ranks import RankAllocator, Seat
 from stoker.fleet.settings import Settings
-from stoker.generation.engines.supervisor import Supervisor
 from stoker.generation.pipeline import Pipeline
 from stoker.logs import start_logging
-from stoker.models.locate import locate
+from stoker.models.hub.locate import locate
 from stoker.server.access import Access
 from stoker.server.app import app_around
 
@@ -29,7 +29,7 @@ class Ingress:
         host = cast(Any, ray.util).get_node_ip_address()
         listen = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
         self._engines = Supervisor(locate(settings.model), replace(settings.options, listen=listen))
-        self._seats = Seats()
+        self._seats = RankAllocator()
         self._app = ThreadPoolExecutor(1, "stoker-load").submit(self._load, settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

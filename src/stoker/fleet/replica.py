@@ -10,12 +10,12 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from stoker.engine_client.processes import EngineProcess
 from stoker.errors import EngineError, ModelError
-from stoker.fleet.seats import ASK_SECONDS, Seat
+from stoker.fleet.ranks import ASK_SECONDS, Seat
 from stoker.fleet.settings import Settings
-from stoker.generation.engines.process import EngineProcess
 from stoker.logs import start_logging
-from stoker.models.locate import locate, with_draft_model_located
+from stoker.models.hub.locate import locate, with_draft_model_located
 
 log = logging.getLogger(__name__)
 

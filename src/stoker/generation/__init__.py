@@ -1,1 +1,1 @@
-"""From a request to a prompt, through the engine, to frames; and the library's `Model` and `Completion`."""
+"""The pipeline that turns a request into token ids, and the engine's outputs into frames."""

@@ -163,7 +163,7 @@ class Reply(Struct, frozen=True, kw_only=True):
         return msgspec.json.decode(text, type=cls)
 
 
-def fold(model: str, frames: Sequence[Frame]) -> Reply:
+def aggregate(model: str, frames: Sequence[Frame]) -> Reply:
     by_choice: dict[int, list[Delta]] = {}
     for frame in frames:
         for delta in frame.choices:

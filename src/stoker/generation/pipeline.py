@@ -7,23 +7,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
+from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError
-from stoker.generation.completion import Completion
-from stoker.generation.decoder import ChoiceDecoder
-from stoker.generation.engines.supervisor import Supervisor
-from stoker.generation.generation import Decoder, Generation, Keep, Stamp
-from stoker.generation.prompts import Prompt, Prompter
-from stoker.generation.request import Chat, Request, unsupported
-from stoker.generation.sight import Sight
-from stoker.generation.turns.new_turn import submit_in_session
-from stoker.generation.turns.store import LOADED
-from stoker.generation.vectors import wrong_kind
+from stoker.generation.input.multimodal import MultimodalProcessor
+from stoker.generation.input.processor import InputProcessor, Prompt
+from stoker.generation.output.completion import Completion
+from stoker.generation.output.generation import Decoder, FrameTransform, Generation, OnComplete
+from stoker.generation.output.processor import OutputProcessor
+from stoker.generation.request.types import Chat, Request, unsupported
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
-from stoker.models.tokenizer import Tokenizer
-from stoker.models.tokenizer_reader import open_tokenizer, read_template
+from stoker.models.tokenizers.loading import open_tokenizer, read_template
+from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.tasks.pooling import wrong_kind
+from stoker.tasks.turns.new_turn import submit_in_session
+from stoker.tasks.turns.store import LOADED
 from stoker.text.template import ChatTemplate
-from stoker.wire.handshake import Offer
+from stoker.wire.handshake import EngineInfo
 from stoker.wire.messages import GenerateRequest
 
 
@@ -39,11 +39,13 @@ class Pipeline:
         template = compile_template(tokenizer, template_file, checkpoint.path)
         registration = engine.connect()
         self.context = registration.max_model_len
-        self.offer = registration.stoker or Offer(features=["generate"], device="unknown")
+        self.offer = registration.stoker or EngineInfo(features=["generate"], device="unknown")
         refusal = wrong_kind(self.name, self.pooling, "generate") if self.pooling else None
         defaults = checkpoint.sampling_defaults
-        sight = Sight(checkpoint, tokenizer) if "images" in self.offer.features else None
-        self.prompter = Prompter(tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal, sight)
+        sight = MultimodalProcessor(checkpoint, tokenizer) if "images" in self.offer.features else None
+        self.prompter = InputProcessor(
+            tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal, sight
+        )
         self.close = weakref.finalize(self, engine.close)
         LOADED.add(self)
 
@@ -59,8 +61,8 @@ class Pipeline:
         request: Request,
         *,
         prompts: list[Prompt] | None = None,
-        stamp: Stamp | None = None,
-        keep: Keep | None = None,
+        stamp: FrameTransform | None = None,
+        keep: OnComplete | None = None,
     ) -> Completion:
         """Raises RequestError before the engine sees any part of a bad request. `prompts` replace the request's own."""
         if request.session:
@@ -68,14 +70,16 @@ class Pipeline:
                 raise unsupported("session", "A session for this kind of request")
             return submit_in_session(self, request, request.session)
         engine_requests = []
-        decoders: dict[str, ChoiceDecoder] = {}
+        decoders: dict[str, OutputProcessor] = {}
         prompt_lengths: dict[str, int] = {}
         for prompt in prompts or self.prompter.prompts(request):
             choices = self.prompter.engine_requests(request, prompt)
             engine_requests += choices
             prompt_lengths[cast(str, choices[0].rid)] = len(prompt.ids) + len(prompt.resumed)
             for choice in choices:
-                decoders[cast(str, choice.rid)] = ChoiceDecoder(len(decoders), request, prompt, self.prompter.tokenizer)
+                decoders[cast(str, choice.rid)] = OutputProcessor(
+                    len(decoders), request, prompt, self.prompter.tokenizer
+                )
         source = "messages" if isinstance(request.prompt, Chat) else "prompt"
         names = dict.fromkeys(("input_ids", "multimodal_inputs"), source)
         names |= dict.fromkeys(
@@ -89,8 +93,8 @@ class Pipeline:
         decoders: Mapping[str, Decoder],
         prompt_lengths: dict[str, int],
         field_names: dict[str, str],
-        stamp: Stamp | None = None,
-        keep: Keep | None = None,
+        stamp: FrameTransform | None = None,
+        keep: OnComplete | None = None,
     ) -> Completion:
         generation = Generation(decoders, prompt_lengths, field_names, self.engine.abort, stamp, keep)
         self.engine.submit(requests, generation)

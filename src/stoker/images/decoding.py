@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
+from stoker.images.input import media_type
 from stoker.images.limits import UnusableImageError, check_size
-from stoker.images.picture import media_type
 
 # No other decoder ever sees a client's bytes. An MPO file is a JPEG with more pictures behind it.
 _READERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {

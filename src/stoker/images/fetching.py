@@ -10,15 +10,15 @@ from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 
+from stoker.images.allowlist import MediaAllowlist
 from stoker.images.limits import MAX_BYTES, UnusableImageError, check_bytes
-from stoker.images.reach import Reach
 
 MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "User-Agent": "stoker"}
 
 
-def fetch(url: str, reach: Reach, deadline: float) -> bytes:
+def fetch(url: str, reach: MediaAllowlist, deadline: float) -> bytes:
     """Every redirect must be within `reach` too. `deadline` is on the monotonic clock."""
     for _ in range(MAX_REDIRECTS + 1):
         with _get(url, reach, deadline) as response:
@@ -35,7 +35,7 @@ def fetch(url: str, reach: Reach, deadline: float) -> bytes:
 
 
 @contextmanager
-def _get(url: str, reach: Reach, deadline: float) -> Iterator[HTTPResponse]:
+def _get(url: str, reach: MediaAllowlist, deadline: float) -> Iterator[HTTPResponse]:
     parts = urlsplit(url)
     host, port = reach.address(parts)
     target = quote(urlunsplit(("", "", parts.path or "/", parts.query, "")), safe=string.punctuation)

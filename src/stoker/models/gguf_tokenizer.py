@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.models.gguf_checkpoint import gguf_parts
-from stoker.models.tokenizer import SPACE_MARK, Tokenizer
+from stoker.models.tokenizers.tokenizer import SPACE_MARK, Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 # The first three keys are those of older files.

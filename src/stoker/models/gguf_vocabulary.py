@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.errors import RequestError
 from stoker.models.gguf_library import api, complaint, start
-from stoker.models.tokenizer import Tokenizer
+from stoker.models.tokenizers.tokenizer import Tokenizer
 
 # llama.cpp splits text with regular expressions that recurse for each character of a match, until the stack overflows.
 _LONGEST_RUN = 4096

@@ -13,9 +13,9 @@ from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Delta, Frame
-from stoker.generation.model import Model
+from stoker.generation.output.completion import Completion
+from stoker.library.model import Model
 from stoker.pydantic_ai.failures import translated_errors
 from stoker.pydantic_ai.requests import chat_keywords, chat_messages
 

@@ -13,11 +13,11 @@ State = Any
 
 @dataclass(frozen=True, kw_only=True)
 class Vision:
-    """What a `Viewer` takes and gives. A picture comes as one or more tiles."""
+    """What a `VisionEncoder` takes and gives. A picture comes as one or more tiles."""
 
     tile_shape: tuple[int, ...]  # channels, height, width
     tile_tokens: int
-    joint: bool  # a tile's tokens attend to each other in both directions, so a span never ends inside one
+    bidirectional: bool  # a tile's tokens attend to each other in both directions, so a span never ends inside one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,25 +26,25 @@ class Capabilities:
     context: int
     memory: int  # bytes for all states together
     block_tokens: int  # the prefix cache keeps a state at multiples of this. The disk tier needs `BLOCK_TOKENS`.
-    rewinds: bool  # False if some layer is recurrent or windowed, so that a state resumes only at certain lengths
-    longest_span: int = 1 << 30
-    longest_draft: int = 32  # tentative tokens in a row. They become final when one that is not tentative follows.
-    most_sequences: int = 1 << 30  # that can run at once
-    predicts: bool = False  # it is also a `Predictor`
-    hidden_size: int = 0  # if not 0, spans can have `inserts`, and it is also a `Revealer`
-    vision: Vision | None = None  # it is also a `Viewer`
+    can_truncate: bool  # False if some layer is recurrent or windowed, so that a state resumes only at certain lengths
+    max_span_tokens: int = 1 << 30
+    max_draft_tokens: int = 32  # tentative tokens in a row. They become final when one that is not tentative follows.
+    max_sequences: int = 1 << 30  # that can run at once
+    has_mtp: bool = False  # it is also a `SupportsMTP`
+    hidden_size: int = 0  # if not 0, spans can have `input_embeds`, and it is also a `SupportsHiddenStates`
+    vision: Vision | None = None  # it is also a `VisionEncoder`
     fingerprint: str = ""  # 32 characters that differ wherever the bits of an export could. Empty if it has none.
     runtime: str = ""
     device: str = "cpu"
     exact: bool = False  # a row's bits depend on its sequence's tokens alone
 
 
-class Insert(NamedTuple):
+class InputEmbeds(NamedTuple):
     """Rows that enter the first layer in place of some tokens' own embeddings."""
 
     first: int  # within the span
     rows: NDArray[np.float32]
-    joint: bool = False  # they also attend to those of them that follow
+    bidirectional: bool = False  # they also attend to those of them that follow
 
 
 class Span(NamedTuple):
@@ -53,8 +53,8 @@ class Span(NamedTuple):
     state: State
     tokens: list[int]
     logit_rows: int  # how many of the last tokens need logits
-    tentative: int = 0  # how many of the last tokens can be truncated, even if the runtime cannot rewind
-    inserts: Sequence[Insert] = ()
+    num_draft_tokens: int = 0  # how many of the last tokens can be truncated, even if the runtime cannot rewind
+    input_embeds: Sequence[InputEmbeds] = ()
 
 
 class Runtime(Protocol):
@@ -92,7 +92,7 @@ class Runtime(Protocol):
         """Grow a state of those first tokens to `length`, within its reserved room, from an export."""
 
 
-class Predictor(Protocol):
+class SupportsMTP(Protocol):
     """A runtime whose model has a multi-token-prediction head."""
 
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
@@ -102,15 +102,15 @@ class Predictor(Protocol):
         """
 
 
-class Revealer(Protocol):
+class SupportsHiddenStates(Protocol):
     def hidden_states(self) -> NDArray[np.float32]:
         """What the output head read in the last step, row for row with its logits. Valid until the next step."""
 
 
-class Viewer(Protocol):
+class VisionEncoder(Protocol):
     """A runtime whose model has a vision tower."""
 
-    def view(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
+    def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         """The rows to insert for a tile of normalized pixels. They are the caller's to keep."""
 
 

@@ -36,7 +36,7 @@ class BufferRuntime(BufferPool):
         if not self._layout.recurrent:
             return self._run(spans)
         spans = [self._with_replay(span) for span in spans]
-        drafts = [(span, span.state.length, self._recurrent(span.state)) for span in spans if span.tentative]
+        drafts = [(span, span.state.length, self._recurrent(span.state)) for span in spans if span.num_draft_tokens]
         logits = self._run(spans)
         for span, length, tensors in drafts:
             span.state.snapshot.set(tensors, length, span.tokens)
@@ -79,7 +79,7 @@ class BufferRuntime(BufferPool):
             return span
         replay = list(state.snapshot.log[: state.length - state.snapshot.length])
         state.length = state.snapshot.length
-        if len(replay) > _LONGEST_REPLAY and 0 < span.tentative < len(span.tokens):
+        if len(replay) > _LONGEST_REPLAY and 0 < span.num_draft_tokens < len(span.tokens):
             self._run([Span(state, replay, 0)])
             return span
         return span._replace(tokens=replay + span.tokens)

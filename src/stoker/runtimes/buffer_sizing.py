@@ -42,7 +42,7 @@ def fit(checkpoint: Checkpoint, options: EngineOptions, layout: Layout, free_mem
         context=min(context, held),
         memory=memory,
         block_tokens=BLOCK_TOKENS,
-        rewinds=not layout.recurrent,
+        can_truncate=not layout.recurrent,
     )
 
 

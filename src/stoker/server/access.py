@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.errors import RequestError
-from stoker.images.reach import NOWHERE, Reach
+from stoker.images.allowlist import NOWHERE, MediaAllowlist
 from stoker.server.web.routes import NAMES_BY_PATH
 
 _OPEN_PATHS = ("/health", *NAMES_BY_PATH)
@@ -28,7 +28,7 @@ class Access(NamedTuple):
     api_key: str | None = None
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
-    reach: Reach = NOWHERE  # where the pictures that clients name may come from
+    reach: MediaAllowlist = NOWHERE  # where the pictures that clients name may come from
 
 
 def guarded(app: ASGIApp, access: Access, refusal: Refusal) -> ASGIApp:

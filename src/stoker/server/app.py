@@ -15,11 +15,11 @@ from stoker.api.openai import routes as openai
 from stoker.errors import RequestError
 from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access, guarded
-from stoker.server.catalog import Catalog
+from stoker.server.access_log import NoteVisits
 from stoker.server.endpoints import Endpoint
 from stoker.server.failures import error_response
 from stoker.server.metrics import CONTENT_TYPE, Metrics
-from stoker.server.visits import NoteVisits
+from stoker.server.models.catalog import Catalog
 from stoker.server.web import routes as web
 
 

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
+from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import StokerError
-from stoker.generation.engines.supervisor import Supervisor
 from stoker.hardware import available_memory
-from stoker.images.reach import NOWHERE, Reach
-from stoker.models.installed import stored_size
-from stoker.server.roster import Choice, Entry, make_roster
+from stoker.images.allowlist import NOWHERE, MediaAllowlist
+from stoker.models.hub.installed import stored_size
+from stoker.server.models.specs import Choice, Entry, make_roster
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def serve(
     api_key: str | None = None,
     allowed_hosts: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
-    reach: Reach = NOWHERE,
+    reach: MediaAllowlist = NOWHERE,
 ) -> None:
     """Run until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
     if choice.options.max_queue is None:
@@ -47,8 +47,8 @@ def serve(
             early.callback(engine.close)
 
         from stoker.server.access import Access
-        from stoker.server.catalog import Catalog
         from stoker.server.http import HttpServer
+        from stoker.server.models.catalog import Catalog
 
         catalog = Catalog(entries, engine=engine, memory=memory, fim_deadline_seconds=fim_deadline_ms / 1000 or None)
         early.pop_all()

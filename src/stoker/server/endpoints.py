@@ -12,13 +12,13 @@ from starlette.types import Receive, Scope, Send
 
 from stoker.api.dialect import Call, Dialect, Exchange, Generating, Models, Query, StreamableExchange, read_fields
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame
-from stoker.generation.terms import check_terms, under
-from stoker.images.reach import Reach, reaching
-from stoker.server.catalog import Catalog, NotLoadedError
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.terms import check_terms, under
+from stoker.images.allowlist import MediaAllowlist, reaching
+from stoker.server.access_log import Visit
 from stoker.server.failures import code_of, error_response, shown
-from stoker.server.visits import Visit
+from stoker.server.models.catalog import Catalog, NotLoadedError
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _PRIORITY_HEADER = "x-stoker-priority"
 
 
 class Endpoint:
-    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query, reach: Reach) -> None:
+    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query, reach: MediaAllowlist) -> None:
         self._catalog = catalog
         self._dialect = dialect
         self._route = route

@@ -8,7 +8,7 @@ import uvicorn
 
 from stoker.server.access import Access
 from stoker.server.app import create_app
-from stoker.server.catalog import Catalog
+from stoker.server.models.catalog import Catalog
 
 log = logging.getLogger(__name__)
 

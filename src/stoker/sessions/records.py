@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from stoker.page_files import MediaRun
+from stoker.block_files import MediaRun
 
 Message = dict[str, Any]
 ROOT = "root"  # as a rid, the place before a session's first turn

@@ -34,5 +34,5 @@ class Retention(NamedTuple):
 
     def _full(self, tree: Tree) -> bool:
         names = ("page_count", "freelist_count", "page_size")
-        pages, free, page_bytes = (int(tree.db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
-        return (pages - free) * page_bytes > self.size
+        pages, free, block_bytes = (int(tree.db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
+        return (pages - free) * block_bytes > self.size

@@ -6,12 +6,12 @@ from typing import Any, Literal, Protocol
 
 from stoker.errors import RequestError
 from stoker.text import fallback, history
+from stoker.text.capabilities import Message, TemplateCapabilities, thinking_switches
 from stoker.text.formats import CallFormat
-from stoker.text.parser import Expectation
+from stoker.text.parser import ParserConfig
 from stoker.text.schemas import Tool
 from stoker.text.slots import Slots
 from stoker.text.template import ChatTemplate
-from stoker.text.traits import Message, Traits, thinking_switches
 
 NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
@@ -40,11 +40,11 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._mark = template.controls.mark
-        self.traits = Traits(template)
+        self.traits = TemplateCapabilities(template)
 
     def prepare(
         self, chat: Conversation, *, constrained: bool = False, slots: Slots | None = None
-    ) -> tuple[str, Expectation]:
+    ) -> tuple[str, ParserConfig]:
         """The prompt as marked text. The `slots` that the messages hold are still in it."""
         traits = self.traits
         thinking = chat.thinking
@@ -60,7 +60,7 @@ class ChatFormat:
 
         markers = [marker for form in (traits.reasoning, calls) if form for marker in form.markers()]
         functions = [tool["function"] for tool in chat.tools or ()]
-        return text, Expectation(
+        return text, ParserConfig(
             reasoning=traits.reasoning,
             start=start,
             midway=midway,
@@ -157,7 +157,7 @@ def _parameters(function: Message) -> dict[str, Any]:
     return NO_PARAMETERS if given is None else given
 
 
-def _shown(function: Message, traits: Traits) -> Message:
+def _shown(function: Message, traits: TemplateCapabilities) -> Message:
     """The same tool gives the same prompt, whichever dialect it came through."""
     defaults = {"description": "", "parameters": NO_PARAMETERS}
     fields = {key: function.get(key) for key in ("name", *defaults)}

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable
 
+from stoker.text.capabilities import Message
 from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, Json
 from stoker.text.history import exchanges, join
-from stoker.text.traits import Message
 
 FORMAT = CALL_FORMATS["smollm2"]
 Mark = Callable[[str], str]

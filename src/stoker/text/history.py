@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 
-from stoker.text.traits import Message, Traits, with_reasoning
+from stoker.text.capabilities import Message, TemplateCapabilities, with_reasoning
 
 PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")  # the strictest templates take no other
 _INSTRUCTING = ("system", "developer")
@@ -59,7 +59,7 @@ def _paired(calls: list[Message], results: list[Message]) -> list[Message]:
     return [result | {"tool_call_id": call["id"], "name": call["function"]["name"]} for call, result in pairs]
 
 
-def native_calls(messages: list[Message], traits: Traits) -> list[Message]:
+def native_calls(messages: list[Message], traits: TemplateCapabilities) -> list[Message]:
     """For a template that writes calls itself."""
     shaped = []
     for message, results in exchanges(messages):
@@ -79,7 +79,7 @@ def native_calls(messages: list[Message], traits: Traits) -> list[Message]:
     return shaped
 
 
-def _shaped_call(call: Message, traits: Traits) -> Message:
+def _shaped_call(call: Message, traits: TemplateCapabilities) -> Message:
     arguments = call["function"]["arguments"]
     if isinstance(arguments, str):  # they were broken
         arguments = arguments if traits.takes_text else {"arguments": arguments}
@@ -88,7 +88,7 @@ def _shaped_call(call: Message, traits: Traits) -> Message:
     return call | {"id": _shaped_id(call["id"], traits), "function": call["function"] | {"arguments": arguments}}
 
 
-def _shaped_id(given: str, traits: Traits) -> str:
+def _shaped_id(given: str, traits: TemplateCapabilities) -> str:
     return given if PLAIN_ID.fullmatch(given) or traits.takes_any_id else _plain_id(given)
 
 
@@ -96,7 +96,7 @@ def _plain_id(seed: str) -> str:
     return hashlib.sha256(seed.encode()).hexdigest()[:9]
 
 
-def placed_instructions(messages: list[Message], traits: Traits) -> list[Message]:
+def placed_instructions(messages: list[Message], traits: TemplateCapabilities) -> list[Message]:
     """An instruction that the template would refuse, drop or move joins its neighbour instead."""
     leading = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
     placed: list[Message] = []
@@ -122,7 +122,7 @@ def placed_instructions(messages: list[Message], traits: Traits) -> list[Message
     return [*placed, {"role": "user", "content": waiting}] if waiting else placed
 
 
-def _kept_role(role: str, first: bool, traits: Traits) -> str | None:
+def _kept_role(role: str, first: bool, traits: TemplateCapabilities) -> str | None:
     if first:
         return role if role == "developer" and traits.shows_developer else "system" if traits.shows_system else None
     return next((one for one in (role, "system") if one in traits.late_roles), None)
@@ -142,7 +142,7 @@ def alternating(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def replayed(message: Message, traits: Traits) -> Message:
+def replayed(message: Message, traits: TemplateCapabilities) -> Message:
     """With its reasoning where the template looks for it."""
     if thought := message.get("reasoning_content"):
         if "tool_calls" in message and message["content"] and not traits.reasons_beside_text:

@@ -13,7 +13,7 @@ from stoker.text.schemas import Tool
 _NEWLINES = re.compile(rb"\n*")
 
 
-class Expectation(Struct, frozen=True, kw_only=True):
+class ParserConfig(Struct, frozen=True, kw_only=True):
     """What can follow one prompt."""
 
     reasoning: ReasoningFormat | None = None
@@ -31,7 +31,7 @@ class Expectation(Struct, frozen=True, kw_only=True):
 class ReplyParser:
     """Takes time linear in the text, and gives the same events, once joined, however the text is cut."""
 
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: ParserConfig) -> None:
         self._expected = expected
         self._reader = Reader(expected.controls)
         self._triggers = expected.calls.triggers if expected.calls else ()

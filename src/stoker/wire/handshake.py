@@ -38,7 +38,7 @@ class WireCapabilities(Struct, kw_only=True):
     max_top_logprobs: int = 0
 
 
-class Offer(Struct, kw_only=True):
+class EngineInfo(Struct, kw_only=True):
     """What a Stoker engine adds to its registration. Having one means that it reads `Extras`.
 
     The features are among: generate, embed, rerank, images, input_embeds, hidden_states, mtp, state_export and exact.
@@ -77,4 +77,4 @@ class Registration(Struct, kw_only=True):
     kv_cache_max_concurrency: float | None = None
     kv_events_config: dict[str, Any] | None = None
     capabilities: WireCapabilities | UnsetType | None = UNSET
-    stoker: Offer | UnsetType = UNSET
+    stoker: EngineInfo | UnsetType = UNSET

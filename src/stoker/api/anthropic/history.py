@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from stoker.api.anthropic.signatures import hidden_thinking
-from stoker.generation.request import checked, unsupported
-from stoker.images.picture import Base64, Picture, joined
+from stoker.generation.request.types import checked, unsupported
+from stoker.images.input import Base64, ImageInput, joined
 
 # Claude Code opens its system prompt with this line. It differs between requests, which would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -100,9 +100,11 @@ def _result(block: _ToolResult, name: str) -> dict[str, Any]:
     return _turn("tool", parts) | {"tool_call_id": block.tool_use_id}
 
 
-def _part(block: _Text | _ToolReference | _Image, name: str) -> str | Picture:
+def _part(block: _Text | _ToolReference | _Image, name: str) -> str | ImageInput:
     if isinstance(block, _Image):
-        return Picture(Base64(block.source.data) if isinstance(block.source, _Base64Source) else block.source.url, name)
+        return ImageInput(
+            Base64(block.source.data) if isinstance(block.source, _Base64Source) else block.source.url, name
+        )
     return block.text if isinstance(block, _Text) else block.tool_name
 
 
@@ -118,7 +120,7 @@ def _assistant_turns(content: _Content, name: str) -> list[dict[str, Any]]:
     return [_turn("assistant", texts) | {"reasoning_content": "\n".join(thoughts) or None, "tool_calls": calls}]
 
 
-def _turn(role: str, parts: Sequence[str | Picture]) -> dict[str, Any]:
+def _turn(role: str, parts: Sequence[str | ImageInput]) -> dict[str, Any]:
     return {"role": role, "content": joined(filter(None, parts))}
 
 

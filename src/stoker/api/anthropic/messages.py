@@ -13,9 +13,9 @@ from stoker.api.anthropic.request import read_request
 from stoker.api.anthropic.signatures import signature
 from stoker.api.dialect import Call, Models, StreamableExchange, known_as, stoker_object, take
 from stoker.errors import RequestError, StokerError
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
-from stoker.generation.request import Chat
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import Chat
 
 # Claude Code gives up after some minutes of pings alone.
 _PINGS_PER_EMPTY_DELTA = 12

@@ -4,9 +4,9 @@ from typing import Any
 
 from stoker.api.dialect import Models, required
 from stoker.api.llamacpp.exchange import LlamaCppExchange
-from stoker.generation.completion import Completion
-from stoker.generation.line_limits import LineLimiter
-from stoker.generation.request import Request, check_raw
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import Request, check_raw
+from stoker.tasks.line_limits import LineLimiter
 
 
 class CompletionExchange(LlamaCppExchange):

@@ -11,10 +11,10 @@ from stoker.api.llamacpp.sampling import UNSERVED_SAMPLERS, take_sampling
 from stoker.api.logprobs import logprob_object
 from stoker.api.openai.errors import error_body
 from stoker.errors import StokerError
-from stoker.generation.constraints import take_constraint
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
-from stoker.generation.line_limits import LineLimits
-from stoker.generation.request import Count
+from stoker.generation.request.constraints import take_constraint
+from stoker.generation.request.types import Count
+from stoker.tasks.line_limits import LineLimits
 
 _encode = msgspec.json.Encoder().encode
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from stoker.api.dialect import Models, required
 from stoker.api.llamacpp.exchange import LlamaCppExchange
-from stoker.generation.completion import Completion
-from stoker.generation.infill import Infill
-from stoker.generation.request import checked
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import checked
+from stoker.tasks.infill import Infill
 from stoker.text.fim import Chunk, Mode
 
 

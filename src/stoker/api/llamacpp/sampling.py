@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from stoker.errors import RequestError
-from stoker.generation.request import Sampling, check_sampling, checked, unsupported
+from stoker.generation.request.types import Sampling, check_sampling, checked, unsupported
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 _BANNED = -100

@@ -6,9 +6,9 @@ from stoker.api.dialect import Call, Dialect, Query, dismiss_rest, required, tak
 from stoker.api.openai.chat import take_chat
 from stoker.api.openai.errors import error_body
 from stoker.errors import RequestError
+from stoker.generation.input.processor import InputProcessor
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.prompts import Prompter
-from stoker.generation.request import checked, countable, unsupported
+from stoker.generation.request.types import checked, countable, unsupported
 
 
 def _tokenize(call: Call) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def _pipeline(call: Call) -> Pipeline:
     return call.models.find(take(call.fields, "model", str) or call.query.get("model"))
 
 
-def _info(prompter: Prompter) -> dict[str, Any]:
+def _info(prompter: InputProcessor) -> dict[str, Any]:
     named = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | prompter.tokenizer.named_tokens
     return named | {"chat_template": prompter.template.source if prompter.template else None}
 

@@ -8,9 +8,9 @@ import msgspec
 from stoker.api.dialect import Models, dismiss_rest, take
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.api.vectors import VectorExchange, read_texts
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Reply
-from stoker.generation.vectors import Dimensions, Vectorizer
+from stoker.generation.output.completion import Completion
+from stoker.tasks.pooling import Dimensions, PoolingPipeline
 
 
 class EmbedExchange(VectorExchange):
@@ -28,7 +28,7 @@ class EmbedExchange(VectorExchange):
     def at_once(self, models: Models) -> bytes | None:
         """Without a text, it only loads the model."""
         models.keep_alive(self._keep_alive)
-        self._vectorizer = Vectorizer(pipeline := models.find(self.model, "embed"), "embed")
+        self._vectorizer = PoolingPipeline(pipeline := models.find(self.model, "embed"), "embed")
         return None if self._texts else self._body(pipeline.name, [], 0)
 
     def submit(self, models: Models) -> Completion:

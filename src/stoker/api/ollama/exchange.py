@@ -13,9 +13,9 @@ from stoker.api.keep_alive import parse_keep_alive
 from stoker.api.logprobs import logprob_object
 from stoker.api.ollama.options import dismiss_options, take_format, take_sampling
 from stoker.errors import StokerError
-from stoker.generation.completion import Completion
-from stoker.generation.frames import Choice, Frame, Logprob, Reply, ToolCall, fold
-from stoker.generation.request import Chat, Raw, Request
+from stoker.generation.frames import Choice, Frame, Logprob, Reply, ToolCall, aggregate
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import Chat, Raw, Request
 
 _encode = msgspec.json.Encoder().encode
 
@@ -82,7 +82,7 @@ class OllamaExchange(StreamableExchange):
             if delta.text or delta.reasoning or delta.logprobs
         ]
         if frame.last:
-            reply = fold(model, self._frames)
+            reply = aggregate(model, self._frames)
             if calls := _calls(reply.choices[0]):  # their arguments are objects, so they can only go out whole
                 lines.append(self._line(model, calls=calls))
             lines.append(self._line(model, **self._ending(reply)))

@@ -7,10 +7,10 @@ from stoker.api.ollama.exchange import OllamaExchange
 from stoker.api.ollama.images import with_images
 from stoker.api.ollama.options import take_think
 from stoker.errors import RequestError
-from stoker.generation.completion import Completion
-from stoker.generation.conversation import check_chat
-from stoker.generation.infill import Infill
-from stoker.generation.request import Chat, Raw
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.chat import check_chat
+from stoker.generation.request.types import Chat, Raw
+from stoker.tasks.infill import Infill
 
 
 class GenerateExchange(OllamaExchange):

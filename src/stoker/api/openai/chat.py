@@ -7,9 +7,9 @@ from msgspec import Struct, structs
 from stoker.api.dialect import inline, required, take
 from stoker.api.logprobs import logprob_object
 from stoker.api.openai.exchange import OpenAIExchange, finish_reason, resolve_aliases
-from stoker.generation.conversation import ChatOptions, check_chat
 from stoker.generation.frames import Choice, Delta, Frame, Logprob, ToolCallDelta
-from stoker.generation.request import Chat
+from stoker.generation.request.chat import ChatOptions, check_chat
+from stoker.generation.request.types import Chat
 
 _ALIASES = {"enable_thinking": "thinking", "reasoning.enabled": "thinking", "reasoning.effort": "reasoning_effort"}
 

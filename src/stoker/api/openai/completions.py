@@ -7,10 +7,10 @@ from msgspec import structs
 from stoker.api.dialect import Models, required
 from stoker.api.openai.exchange import OpenAIExchange, finish_reason
 from stoker.errors import RequestError
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Choice, Delta, Frame, Logprob
-from stoker.generation.infill import Infill, check_infill
-from stoker.generation.request import Probing, Raw, Sampling, check_raw, checked
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import ExtraOutputs, Raw, Sampling, check_raw, checked
+from stoker.tasks.infill import Infill, check_infill
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
 
@@ -38,7 +38,7 @@ class CompletionExchange(OpenAIExchange):
         raw = check_raw(prompt, fields.pop("echo", None), embeds)
         if fields.get("suffix", "") != "" or "fim_mode" in fields:
             others = {"echo": raw.echo, "session": in_session} | {
-                name: name in fields for name in Probing.__annotations__
+                name: name in fields for name in ExtraOutputs.__annotations__
             }
             if name := next((name for name, given in others.items() if given), None):
                 raise RequestError(f"{name} cannot be combined with suffix", param=name)

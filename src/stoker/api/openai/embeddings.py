@@ -8,9 +8,9 @@ import msgspec
 from stoker.api.dialect import Models, dismiss_rest, required, take
 from stoker.api.vectors import VectorExchange, read_texts
 from stoker.errors import RequestError
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Reply
-from stoker.generation.vectors import Dimensions, Vectorizer
+from stoker.generation.output.completion import Completion
+from stoker.tasks.pooling import Dimensions, PoolingPipeline
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "stream": (False,),
@@ -32,7 +32,7 @@ class EmbeddingsExchange(VectorExchange):
         dismiss_rest(fields, _UNSUPPORTED, {"user"})
 
     def submit(self, models: Models) -> Completion:
-        self._vectorizer = Vectorizer(models.find(self.model, "embed"), "embed")
+        self._vectorizer = PoolingPipeline(models.find(self.model, "embed"), "embed")
         inputs = self._vectorizer.texts(self._texts, "input", truncate=self._truncate, dimensions=self._dimensions)
         return self._vectorizer.submit(inputs, "input")
 

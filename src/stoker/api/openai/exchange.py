@@ -12,10 +12,10 @@ import msgspec
 from stoker.api.dialect import Models, StreamableExchange, dismiss_rest, inline, stoker_object, take
 from stoker.api.openai.errors import error_body
 from stoker.errors import RequestError, StokerError
-from stoker.generation.completion import Completion
-from stoker.generation.constraints import JSON_OBJECT, take_constraint
 from stoker.generation.frames import Choice, Delta, FinishReason, Frame, Reply, Usage
-from stoker.generation.request import (
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.constraints import JSON_OBJECT, take_constraint
+from stoker.generation.request.types import (
     Chat,
     Constraint,
     Raw,
@@ -24,7 +24,7 @@ from stoker.generation.request import (
     check_sampling,
     check_session,
     checked,
-    take_probing,
+    take_extra_outputs,
 )
 
 _DONE = b"data: [DONE]\n\n"
@@ -112,7 +112,7 @@ class OpenAIExchange(StreamableExchange):
         prompt = self._take_prompt(fields, in_session=session is not None)
         sampling = check_sampling({name: fields.pop(name) for name in Sampling.__annotations__ if name in fields})
         self.request = Request(
-            prompt, sampling, _take_constraint(fields), session=session, probing=take_probing(fields)
+            prompt, sampling, _take_constraint(fields), session=session, probing=take_extra_outputs(fields)
         )
         self._wants_logprobs = bool(sampling.get("logprobs"))
 

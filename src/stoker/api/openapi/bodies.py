@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, Required, TypedDict
 
-from stoker.generation.constraints import Constraints
-from stoker.generation.conversation import ChatOptions
-from stoker.generation.request import Count, Effort, Probing, Sampling, SessionRef
-from stoker.generation.vectors import Dimensions
+from stoker.generation.request.chat import ChatOptions
+from stoker.generation.request.constraints import Constraints
+from stoker.generation.request.types import Count, Effort, ExtraOutputs, Sampling, SessionRef
+from stoker.tasks.pooling import Dimensions
 from stoker.text.fim import Chunk, Mode
 
 
@@ -36,7 +36,7 @@ class Message(TypedDict, total=False):
     tool_call_id: str
 
 
-class _OpenAI(Streamed, Sampling, Constraints, Probing, total=False):
+class _OpenAI(Streamed, Sampling, Constraints, ExtraOutputs, total=False):
     stream_options: dict[Literal["include_usage", "continuous_usage_stats"], bool]
     session: SessionRef
 

@@ -1,4 +1,4 @@
-"""From a request's grammar fields to a `Guide`, away from the thread that steps."""
+"""From a request's grammar fields to a `GrammarState`, away from the thread that steps."""
 
 import json
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from stoker.engine.compat.structural_tag import tag_grammar
 from stoker.engine.grammar.budget import ReasoningBudget
-from stoker.engine.grammar.guide import GrammarError, Guide
-from stoker.engine.grammar.structural_tag import tag_grammar
+from stoker.engine.grammar.state import GrammarError, GrammarState
 from stoker.errors import RequestError
-from stoker.models.tokenizer import Tokenizer
+from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.wire.grammars import bounded, compile_safely
 from stoker.wire.messages import ReasoningMarkers, SamplingParams
 
@@ -31,7 +31,7 @@ def needs_guide(params: SamplingParams) -> bool:
     return grammar_field(params) is not None or params.thinking_budget is not None or bool(params.stop_strings)
 
 
-class GuideCompiler:
+class GrammarCompiler:
     """llguidance lets other threads run while it compiles. The tokenizer is read when it is first needed."""
 
     def __init__(self, tokenizer: Callable[[], Tokenizer], vocab_size: int, end_tokens: frozenset[int]) -> None:
@@ -42,7 +42,7 @@ class GuideCompiler:
 
     def compile(
         self, params: SamplingParams, markers: ReasoningMarkers | None, prompt: list[int], earlier_output: list[int]
-    ) -> Future[Guide]:
+    ) -> Future[GrammarState]:
         """The future fails with RequestError if the request is at fault."""
         return self._pool.submit(self._guide, params, markers, prompt, earlier_output)
 
@@ -54,13 +54,13 @@ class GuideCompiler:
 
     def _guide(
         self, params: SamplingParams, markers: ReasoningMarkers | None, prompt: list[int], earlier_output: list[int]
-    ) -> Guide:
+    ) -> GrammarState:
         field, budget = grammar_field(params), None
         if params.thinking_budget is not None:
             budget = ReasoningBudget(params.thinking_budget, markers or self._usual_markers(prompt))
         try:
             matcher = compile_safely(partial(self._matcher, field), getattr(params, field)) if field else None
-            guide = Guide(self._vocabulary, matcher, budget, params.stop_strings)
+            guide = GrammarState(self._vocabulary, matcher, budget, params.stop_strings)
             for token in earlier_output:
                 guide.forced()  # as it was asked the first time
                 guide.accept(token)

@@ -2,7 +2,7 @@
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from stoker.models.tokenizer import Tokenizer
+from stoker.models.tokenizers.tokenizer import Tokenizer
 
 _LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts before a text
 

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-from stoker.engine.sequence import Sequence
+from stoker.engine.scheduling.sequence import Sequence
 from stoker.engine.speculation.drafter import Drafter
 from stoker.wire.control import Forget
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.engine.logprobs import Logits
-from stoker.engine.prefix_cache import Branch, PrefixCache
-from stoker.engine.sequence import Sequence
+from stoker.engine.kv_cache.prefix_cache import CacheHandle, PrefixCache
+from stoker.engine.sampling.logprobs import Logits
+from stoker.engine.scheduling.sequence import Sequence
 from stoker.runtimes.base import Runtime, Span, State
 from stoker.wire.control import Forget
 
@@ -20,7 +20,7 @@ _PRIOR_CHANCE, _PRIOR_WEIGHT, _DECAY = 0.6, 3, 0.95
 class _Shadow:
     """The smaller model's state for one sequence: `agreed` of its tokens, and then those of the last draft."""
 
-    branch: Branch
+    branch: CacheHandle
     state: State
     agreed: int
     last_draft: list[int]
@@ -39,7 +39,7 @@ class ModelDrafter:
         shadow = self._settle(sequence)
         chance = (shadow.hits + _PRIOR_WEIGHT * _PRIOR_CHANCE) / (shadow.trials + _PRIOR_WEIGHT)
         capabilities = self._runtime.capabilities
-        return itertools.repeat(chance, min(capabilities.longest_draft, capabilities.context - len(sequence.tokens)))
+        return itertools.repeat(chance, min(capabilities.max_draft_tokens, capabilities.context - len(sequence.tokens)))
 
     def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         spans, budget = {}, _CATCH_UP_TOKENS
@@ -57,7 +57,7 @@ class ModelDrafter:
                 shadow = self._shadows[sequence]
                 shadow.last_draft.append(self._guess(sequence, logits, len(shadow.last_draft)))
                 if len(shadow.last_draft) < counts[sequence]:
-                    spans[sequence] = self._span(shadow, shadow.last_draft[-1:], True)._replace(tentative=1)
+                    spans[sequence] = self._span(shadow, shadow.last_draft[-1:], True)._replace(num_draft_tokens=1)
         return {sequence: self._shadows[sequence].last_draft for sequence in counts}
 
     def release(self, sequence: Sequence) -> None:
@@ -72,7 +72,7 @@ class ModelDrafter:
         """Keep what the state has of the last draft's accepted tokens, and learn from the outcome."""
         tokens = sequence.tokens
         if (shadow := self._shadows.get(sequence)) is None:
-            branch = Branch(sequence.branch.salt)
+            branch = CacheHandle(sequence.branch.salt)
             state, length = self._cache.resume(branch, tokens, len(tokens) - 1)
             shadow = self._shadows[sequence] = _Shadow(branch, state, length, [])
         draft, outcomes = shadow.last_draft, tokens[shadow.agreed : shadow.agreed + len(shadow.last_draft)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from stoker.engine.sequence import Sequence
+from stoker.engine.scheduling.sequence import Sequence
 from stoker.wire.control import Forget
 
 

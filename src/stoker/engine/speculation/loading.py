@@ -7,12 +7,12 @@ from msgspec import structs
 from stoker.engine.speculation.best_of import BestOf
 from stoker.engine.speculation.draft_model import ModelDrafter
 from stoker.engine.speculation.lookup import LookupDrafter
-from stoker.engine.speculation.prediction import PredictionDrafter
+from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.reader import open_checkpoint
-from stoker.models.vocabulary import check_same_vocabulary
+from stoker.models.tokenizers.vocabulary import check_same_vocabulary
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime
 from stoker.runtimes.loading import load_runtime
@@ -23,7 +23,7 @@ _DRAFT_MODEL_SHARE = 5  # it gets a fifth of the KV memory
 def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Runtime, Speculator | None]:
     if options.draft_model is None:
         runtime = load_runtime(checkpoint, options)
-        if options.speculate == "mtp" and not runtime.capabilities.predicts:
+        if options.speculate == "mtp" and not runtime.capabilities.has_mtp:
             raise ModelError(f"{checkpoint.path} has no multi-token-prediction head to speculate with")
         return runtime, _own_speculator(runtime, options.speculate)
 
@@ -39,7 +39,7 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
     except ModelError as error:
         raise ModelError(f"the draft model, with its fifth of kv_memory, cannot be loaded: {error}") from None
     for model, one in ((checkpoint, runtime), (smaller, drafting)):
-        if not one.capabilities.longest_draft:
+        if not one.capabilities.max_draft_tokens:
             raise ModelError(f"{model.path} cannot take back a draft on the {one.capabilities.runtime} runtime")
     drafter = ModelDrafter(drafting, runtime.capabilities.vocab_size)
     return runtime, Speculator(drafter, insist=True)
@@ -54,7 +54,7 @@ def _own_speculator(runtime: Runtime, mode: str) -> Speculator | None:
     if mode == "off":
         return None
     if mode == "mtp":
-        return Speculator(PredictionDrafter(runtime), insist=True)
-    if mode == "auto" and runtime.capabilities.predicts:
-        return Speculator(BestOf(LookupDrafter(), PredictionDrafter(runtime)), insist=False)
+        return Speculator(MTPDrafter(runtime), insist=True)
+    if mode == "auto" and runtime.capabilities.has_mtp:
+        return Speculator(BestOf(LookupDrafter(), MTPDrafter(runtime)), insist=False)
     return Speculator(LookupDrafter(), insist=mode == "lookup")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from collections.abc import Sequence as Tokens
 from typing import NamedTuple
 
-from stoker.engine.sequence import Sequence
+from stoker.engine.scheduling.sequence import Sequence
 from stoker.engine.speculation.ngrams import LONGEST_ORDER, NgramIndex, context_hashes
 from stoker.wire.control import Forget
 

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable
 
-from stoker.engine.sequence import Sequence
+from stoker.engine.scheduling.sequence import Sequence
 from stoker.engine.speculation.drafter import Drafter
 from stoker.engine.speculation.sizing import DraftCost, size_drafts
 

@@ -6,7 +6,7 @@ tree needs a lane for each growing state and for each other leaf, and none for t
 
 from dataclasses import dataclass, field
 
-from stoker.page_files import BLOCK_TOKENS
+from stoker.block_files import BLOCK_TOKENS
 from stoker.runtimes.llamacpp.context import Context
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import xxhash
 from msgspec.structs import replace
 
+from stoker.block_files import BLOCK_TOKENS
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.gguf_library import accelerators, api
 from stoker.options import EngineOptions, format_size
-from stoker.page_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities
 from stoker.runtimes.llamacpp.context import Context, Model, Run
 from stoker.runtimes.llamacpp.runtime import LlamaCppRuntime
@@ -52,8 +52,8 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     pages, lanes, tokens, memory = lay_out(costs, options, model.trained_context, weight_bytes, free)
     cells = pages * BLOCK_TOKENS
     context = Context(model, n_ctx=cells, n_seq_max=lanes, **settings)
-    longest_draft = context.rollback if model.recurrent or (costs.snapshot and not model.window) else 32
-    if insists and not longest_draft:
+    max_draft_tokens = context.rollback if model.recurrent or (costs.snapshot and not model.window) else 32
+    if insists and not max_draft_tokens:
         raise ModelError(f"speculate: llama.cpp cannot take a draft back from the recurrent layers of {architecture}")
 
     device = ", ".join(gpu.name for gpu in gpus) or "cpu"
@@ -64,10 +64,10 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
         context=tokens,
         memory=memory,
         block_tokens=BLOCK_TOKENS,
-        rewinds=not costs.snapshot,
-        longest_span=context.longest_batch,
-        longest_draft=longest_draft,
-        most_sequences=lanes - 1,
+        can_truncate=not costs.snapshot,
+        max_span_tokens=context.longest_batch,
+        max_draft_tokens=max_draft_tokens,
+        max_sequences=lanes - 1,
         fingerprint=_fingerprint(files, device, layers, kv_type, stretched),
         runtime="llamacpp",
         device=device,

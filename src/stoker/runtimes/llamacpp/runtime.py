@@ -27,7 +27,7 @@ class LlamaCppRuntime:
 
     def resumable(self, state: LaneState, limit: int) -> int:
         length, model = min(limit, state.length), self._context.model
-        if self.capabilities.rewinds or (state.complete and length == state.length):
+        if self.capabilities.can_truncate or (state.complete and length == state.length):
             return length
         if state.complete and state.lane and model.window and not model.recurrent:
             return length if 0 <= self._context.oldest(state.lane.id) <= max(0, length + 1 - model.window) else 0
@@ -35,7 +35,7 @@ class LlamaCppRuntime:
 
     def share(self, state: LaneState, length: int, *, snapshot: bool = True) -> LaneState:
         shared = self._pool.prefix(state, length)
-        if length and not self.capabilities.rewinds:
+        if length and not self.capabilities.can_truncate:
             shared.snapshot = self._snapshot(state, length) if snapshot else None
             shared.complete = shared.snapshot is not None
         return shared
@@ -72,7 +72,7 @@ class LlamaCppRuntime:
         with self._scratch() as scratch:
             self._context.copy(state.holder.id, scratch, start, state.length)
             cells = self._context.save(scratch, partial=False)
-        snapshot = None if self.capabilities.rewinds else self._snapshot(state, state.length)
+        snapshot = None if self.capabilities.can_truncate else self._snapshot(state, state.length)
         return b"".join((_SIZE.pack(len(cells)), cells, snapshot or b""))
 
     def import_state(self, state: LaneState, length: int, data: bytes | memoryview) -> None:
@@ -83,7 +83,7 @@ class LlamaCppRuntime:
             self._context.copy(scratch, lane, state.length, length)
         if snapshot := view[end:]:
             self._context.restore(lane, snapshot, partial=True)
-        state.length, state.complete = length, self.capabilities.rewinds or bool(snapshot)
+        state.length, state.complete = length, self.capabilities.can_truncate or bool(snapshot)
 
     def _snapshot(self, state: LaneState, length: int) -> memoryview | None:
         if self.resumable(state, length) != length:

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
+from stoker.block_files import BLOCK_TOKENS
 from stoker.errors import ModelError
 from stoker.models.footprint import modest_kv
 from stoker.options import EngineOptions, format_size
-from stoker.page_files import BLOCK_TOKENS
 
 _MOST_LANES = 256  # llama.cpp's limit
 _FEWEST_LANES = 2  # one is for scratch work

@@ -38,7 +38,7 @@ class Attention:
             )
             for name in names
         ]
-        return self.blocks.program.project(self.blocks.norm(x, self.input_norm), matrices)
+        return self.blocks.program.linear(self.blocks.norm(x, self.input_norm), matrices)
 
     def project_and_normalize(self, x: int) -> list[int]:
         q, k, v = self.project(x)

@@ -52,7 +52,7 @@ class Blocks(Generic[Config]):
             x = self.program.embed(
                 linear("model.embed_tokens", config.vocab_size, config.hidden_size, role="embedding")
             )
-        return self.program.insert(x if scale == 1 else self.program.pointwise(x, scale))
+        return self.program.input_embeds(x if scale == 1 else self.program.pointwise(x, scale))
 
     def rotation(self, kind: LayerType, head_size: int) -> int:
         """Layers of one kind share it."""
@@ -66,7 +66,7 @@ class Blocks(Generic[Config]):
                 frequencies /= self.parameters.vector("rope_freqs.weight", len(frequencies))
             self.parameters.ignore("rotary_emb.inv_freq")
             self.rope_facts += [*frequencies.tolist(), magnitude := rope.magnitude(trained)]
-            self._rotations[kind, head_size] = self.program.rotation(frequencies.astype(np.float32), magnitude)
+            self._rotations[kind, head_size] = self.program.rope_table(frequencies.astype(np.float32), magnitude)
         return self._rotations[kind, head_size]
 
     def kv_cache(self, kind: LayerType, heads: int, head_size: int) -> int:
@@ -84,8 +84,8 @@ class Blocks(Generic[Config]):
     def add_output(self, x: int, mixed: int, output: Weights, *, last: bool = False) -> int:
         """x + output(mixed). After the `last` block that mixes tokens, only the rows that need logits go on."""
         if last:
-            x, mixed = self.program.select(x), self.program.select(mixed)
-        return self.program.add_projection(x, mixed, output)
+            x, mixed = self.program.gather_rows(x), self.program.gather_rows(mixed)
+        return self.program.add_linear(x, mixed, output)
 
     def logits(self, normed: int) -> int:
         if self.hidden is None:  # a prediction head comes later
@@ -93,7 +93,7 @@ class Blocks(Generic[Config]):
         if self.headless:
             self.parameters.ignore_module("lm_head")
             return normed
-        return self.program.project(normed, [self._head()])[0]
+        return self.program.linear(normed, [self._head()])[0]
 
     def _head(self) -> Weights:
         config, module = self.config, "lm_head"

@@ -41,11 +41,11 @@ class Encoder(Generic[Config]):
         self._head_size = config.hidden_size // config.num_attention_heads
         self._padding = -self._head_size % 16  # the kernel's heads are multiples of 16
         self._cache = program.kv_cache(config.num_attention_heads, self._head_size + self._padding, 16)
-        self._pool = np.empty((0, program.page_bytes), np.uint8)
+        self._pool = np.empty((0, program.block_bytes), np.uint8)
 
     def given(self, width: int) -> int:
         """The rows that `run` is given."""
-        return self.program.insert(self.program.zeros(width))
+        return self.program.input_embeds(self.program.zeros(width))
 
     def norm(self, x: int, module: str) -> int:
         weight, bias = (self.parameters.vector(f"{module}.{n}", self.config.hidden_size) for n in ("weight", "bias"))
@@ -55,35 +55,35 @@ class Encoder(Generic[Config]):
         program, linear, hidden = self.program, self.parameters.linear, self.config.hidden_size
         size, padding, heads = self._head_size, self._padding, range(self.config.num_attention_heads)
         matrices = [linear(query, hidden, hidden), linear(key, hidden, hidden)]
-        q, k, v = program.project(x, [*matrices, linear(value, hidden, hidden, role="encoder_value")])
+        q, k, v = program.linear(x, [*matrices, linear(value, hidden, hidden, role="encoder_value")])
         if padding:
             zeros = (program.zeros(padding), 0, padding)
-            q, k, v = (program.join([run for h in heads for run in ((y, h * size, size), zeros)]) for y in (q, k, v))
+            q, k, v = (program.concat([run for h in heads for run in ((y, h * size, size), zeros)]) for y in (q, k, v))
         attended = program.attend(self._cache, q, k, v, None, size**-0.5)
-        return program.join([(attended, h * (size + padding), size) for h in heads]) if padding else attended
+        return program.concat([(attended, h * (size + padding), size) for h in heads]) if padding else attended
 
     def add_output(self, x: int, attended: int, module: str) -> int:
         hidden = self.config.hidden_size
-        return self.program.add_projection(x, attended, self.parameters.linear(module, hidden, hidden))
+        return self.program.add_linear(x, attended, self.parameters.linear(module, hidden, hidden))
 
     def add_feed_forward(self, x: int, normed: int, up: str, down: str) -> int:
         program, linear, name = self.program, self.parameters.linear, self.config.hidden_act
         hidden, inner = self.config.hidden_size, self.config.intermediate_size
-        (activated,) = program.project(
+        (activated,) = program.linear(
             normed, [linear(up, inner, hidden)], "erf_gelu" if name == "gelu" else "relu" if name == "relu" else "gelu"
         )
-        return program.add_projection(x, activated, linear(down, hidden, inner, role="down"))
+        return program.add_linear(x, activated, linear(down, hidden, inner, role="down"))
 
     def run(
         self, result: int, tokens: Sequence[int], given: Sequence[NDArray[np.float32]], selected: Sequence[int] = ()
     ) -> NDArray[np.float32]:
         """Whole sequences back to back, each with its `given` rows. The result is valid until the next run."""
-        sequences, inserts, row, page = [], [], 0, 0
+        sequences, input_embeds, row, page = [], [], 0, 0
         for rows in given:
             pages = np.arange(page, page + pages_for(len(rows)), dtype=np.int32)
             sequences.append((len(rows), 0, pages, None, 0, 0))
-            inserts.append((row, rows, True))
+            input_embeds.append((row, rows, True))
             row, page = row + len(rows), page + len(pages)
         if page > len(self._pool):
-            self._pool = np.zeros((page, self.program.page_bytes), np.uint8)
-        return self.program.run(result, tokens, sequences, selected, self._pool, inserts)
+            self._pool = np.zeros((page, self.program.block_bytes), np.uint8)
+        return self.program.run(result, tokens, sequences, selected, self._pool, input_embeds)

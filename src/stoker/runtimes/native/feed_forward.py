@@ -29,7 +29,7 @@ class Experts:
 
     def scores(self, x: int, router: str) -> int:
         weights = self._blocks.parameters.linear(router, self._count, self._blocks.config.hidden_size, role="router")
-        return self._blocks.program.project(x, [weights])[0]
+        return self._blocks.program.linear(x, [weights])[0]
 
     def mix(
         self,
@@ -44,4 +44,4 @@ class Experts:
         config, program = self._blocks.config, self._blocks.program
         experts = self._blocks.parameters.experts(module, self._count, config.hidden_size, self._inner, norm=norm)
         scales = np.ones(self._count, np.float32) if scales is None else scales
-        return program.mix(normed, scores, experts, scales, self._active, normalize, config.activation)
+        return program.moe(normed, scores, experts, scales, self._active, normalize, config.activation)

@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from stoker._kernels import PAGE_TOKENS, Device, Program, supported_isas
+from stoker._kernels import BLOCK_TOKENS, Device, Program, supported_isas
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
@@ -70,14 +70,14 @@ def load_native(
     blocks, decoder = plan.build()
     program, tower = blocks.program, _find_tower(checkpoint, device, options, config.hidden_size)
 
-    layout = (program.page_bytes, program.slot_bytes, options.kv_bits)
+    layout = (program.block_bytes, program.slot_bytes, options.kv_bits)
     fingerprint = _fingerprint(plan.identity, tower and tower.identity, config, blocks.rope_facts, isa, layout)
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
         context=min(context, tokens),
         memory=pages * page_size(program),
-        block_tokens=PAGE_TOKENS,
-        rewinds=True,
+        block_tokens=BLOCK_TOKENS,
+        can_truncate=True,
         hidden_size=config.hidden_size if blocks.takes_inserts else 0,
         vision=tower.vision if tower else None,
         fingerprint=fingerprint,
@@ -131,13 +131,13 @@ def chosen_isa() -> str:
 
 def _count_pages(options: EngineOptions, program: Program, weight_bytes: int) -> tuple[int, int]:
     """All pages, and the tokens that they hold beside one slot."""
-    page_bytes = page_size(program)
-    slot_pages = -(-program.slot_bytes // page_bytes)
+    block_bytes = page_size(program)
+    slot_pages = -(-program.slot_bytes // block_bytes)
     memory = options.kv_memory or max(0, available_memory() - weight_bytes) // 2
-    tokens = options.context or PAGE_TOKENS
-    if (needed := (pages_for(tokens) + slot_pages) * page_bytes) > memory:
+    tokens = options.context or BLOCK_TOKENS
+    if (needed := (pages_for(tokens) + slot_pages) * block_bytes) > memory:
         raise ModelError(
             f"a context of {tokens} tokens needs {format_size(needed)} of KV memory, but there is "
             f"{format_size(memory)} beside {format_size(weight_bytes)} of weights; raise kv_memory or lower context"
         )
-    return memory // page_bytes, (memory // page_bytes - slot_pages) * PAGE_TOKENS
+    return memory // block_bytes, (memory // block_bytes - slot_pages) * BLOCK_TOKENS

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import PAGE_TOKENS
+from stoker._kernels import BLOCK_TOKENS
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return -(-tokens // BLOCK_TOKENS)
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
@@ -60,12 +60,12 @@ _NO_PAGES = np.zeros(0, np.int32)
 
 
 class PagePool:
-    def __init__(self, count: int, page_bytes: int) -> None:
+    def __init__(self, count: int, block_bytes: int) -> None:
         # Anonymous memory becomes resident only when written, and the lowest free page is always used first.
-        memory = mmap.mmap(-1, count * page_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, count * block_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         prefer_huge_pages(memory)
         self._mapping = memory
-        self.memory = np.frombuffer(memory, np.uint8).reshape(count, page_bytes)
+        self.memory = np.frombuffer(memory, np.uint8).reshape(count, block_bytes)
         self._free = list(range(count))
 
     @property
@@ -101,7 +101,7 @@ class PagePool:
     def reserve(self, state: PagedState, length: int) -> bool:
         if length <= state.length:
             return True
-        pages, writing = state.listed(), state.length // PAGE_TOKENS
+        pages, writing = state.listed(), state.length // BLOCK_TOKENS
         shared, needed = self._shared_page(state), self._pages_needed(state, length)
         if needed <= 0:
             return True
@@ -119,35 +119,35 @@ class PagePool:
 
     def export_state(self, state: PagedState, start: int) -> bytes:
         page, pages = state.last, []
-        for _ in range(start // PAGE_TOKENS, pages_for(state.length)):
+        for _ in range(start // BLOCK_TOKENS, pages_for(state.length)):
             assert page
             pages.append(self.memory[page.index].data)
             page = page.previous
         return b"".join(reversed(pages))
 
     def import_state(self, state: PagedState, length: int, data: bytes | memoryview) -> None:
-        indices = state.table[state.length // PAGE_TOKENS : pages_for(length)]
+        indices = state.table[state.length // BLOCK_TOKENS : pages_for(length)]
         self.memory[indices] = np.frombuffer(data, np.uint8).reshape(len(indices), self.memory.shape[1])
         state.length = length
 
     def _shared_page(self, state: PagedState) -> _Page | None:
         """A page that is partly filled and shared is copied before it is written."""
-        pages, writing = state.listed(), state.length // PAGE_TOKENS
+        pages, writing = state.listed(), state.length // BLOCK_TOKENS
         return pages[writing] if writing < len(pages) and pages[writing].references > 1 else None
 
     def _pages_needed(self, state: PagedState, length: int) -> int:
-        kept = state.length // PAGE_TOKENS if self._shared_page(state) else len(state.listed())
+        kept = state.length // BLOCK_TOKENS if self._shared_page(state) else len(state.listed())
         return max(0, pages_for(length) - kept)
 
     def _set_aside(self, count: int) -> list[int]:
         """Free pages whose share of the memory is to be spent elsewhere. They are given back to the system."""
         self._free.sort()  # a sorted list is a heap, and the highest pages are the least likely to have been touched
-        indices, page_bytes = self._free[-count:], self.memory.shape[1]
+        indices, block_bytes = self._free[-count:], self.memory.shape[1]
         del self._free[-count:]
         for _, run in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
             neighbours = [index for _, index in run]
-            start = -(-neighbours[0] * page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-            if (length := (neighbours[-1] + 1) * page_bytes // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
+            start = -(-neighbours[0] * block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            if (length := (neighbours[-1] + 1) * block_bytes // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
                 self._mapping.madvise(mmap.MADV_DONTNEED, start, length)
         return indices
 

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from stoker._kernels import PAGE_TOKENS, Device, Program
+from stoker._kernels import BLOCK_TOKENS, Device, Program
 from stoker.errors import ModelError
 from stoker.hardware import default_threads
 from stoker.models.checkpoint import Checkpoint
@@ -74,7 +74,7 @@ class DecoderReader:
 
     def _read_some(self, batch: Sequence[PoolInput]) -> list[NDArray[np.float32]]:
         """The first inputs, as many as memory holds together. That is at least one, since each fits the context."""
-        runtime, step = self._runtime, min(_STEP_TOKENS, self._runtime.capabilities.longest_span)
+        runtime, step = self._runtime, min(_STEP_TOKENS, self._runtime.capabilities.max_span_tokens)
         states = [runtime.new_state() for _ in batch]
         try:
             pairs = zip(states, (text.tokens for text in batch), strict=True)
@@ -114,8 +114,8 @@ def _capabilities(vocab_size: int, context: int) -> Capabilities:
         vocab_size=vocab_size,
         context=context,
         memory=0,
-        block_tokens=PAGE_TOKENS,
-        rewinds=False,
+        block_tokens=BLOCK_TOKENS,
+        can_truncate=False,
         runtime="native",
         exact=True,
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import MAX_TENTATIVE, MAX_WINDOWED_SPAN, Program
+from stoker._kernels import MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Program
 from stoker.runtimes.base import Capabilities, Span, State
 from stoker.runtimes.native.pages import PagePool
 from stoker.runtimes.native.slots import SlottedPool
@@ -17,7 +17,7 @@ _SMALLEST_PAGE = 1 << 16  # where every layer has a window, pages only count tok
 
 
 def page_size(program: Program) -> int:
-    return program.page_bytes or _SMALLEST_PAGE
+    return program.block_bytes or _SMALLEST_PAGE
 
 
 class Decoder(NamedTuple):
@@ -46,23 +46,23 @@ class _Running:
     def hidden_states(self) -> NDArray[np.float32]:
         return self._decoder.program.retained(self._decoder.hidden)
 
-    def view(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
+    def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         assert self._tower
-        return self._tower.view(tile)
+        return self._tower.encode_tile(tile)
 
     def _run(self, spans: Sequence[Span], sequences: Sequence[_Sequence]) -> NDArray[np.float32]:
         tokens: list[int] = []
         selected: list[int] = []
-        inserts = []
+        input_embeds = []
         for span in spans:
-            for first, rows, joint in span.inserts:
+            for first, rows, bidirectional in span.input_embeds:
                 if not 0 <= first <= len(span.tokens) - len(rows):
                     raise ValueError("an insert is outside its span")
-                inserts.append((len(tokens) + first, rows, joint))
+                input_embeds.append((len(tokens) + first, rows, bidirectional))
             tokens += span.tokens
             selected += range(len(tokens) - span.logit_rows, len(tokens))
-        inserts.sort(key=lambda insert: insert[0])
-        return self._decoder.program.run(self._decoder.logits, tokens, sequences, selected, self.memory, inserts)
+        input_embeds.sort(key=lambda insert: insert[0])
+        return self._decoder.program.run(self._decoder.logits, tokens, sequences, selected, self.memory, input_embeds)
 
 
 class NativeRuntime(PagePool, _Running):
@@ -84,17 +84,17 @@ class SlottedRuntime(SlottedPool, _Running):
         self._adopt(decoder, tower)
         self.capabilities = replace(
             capabilities,
-            rewinds=False,
-            longest_span=MAX_WINDOWED_SPAN,
-            longest_draft=MAX_TENTATIVE,
-            predicts=decoder.predicted is not None,
+            can_truncate=False,
+            max_span_tokens=MAX_WINDOWED_SPAN,
+            max_draft_tokens=MAX_DRAFT_TOKENS,
+            has_mtp=decoder.predicted is not None,
         )
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         sequences = []
-        for state, own, _, tentative, _ in spans:
+        for state, own, _, num_draft_tokens, _ in spans:
             slot, end = state.slot, state.length + len(own)
-            settling = slot.final if tentative == len(own) else end - tentative
+            settling = slot.final if num_draft_tokens == len(own) else end - num_draft_tokens
             sequences.append((len(own), state.length, state.table, slot.memory.data, slot.settled, settling))
             state.length, slot.settled, slot.final = end, settling, settling
         return self._run(spans, sequences)

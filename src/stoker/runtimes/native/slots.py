@@ -30,10 +30,10 @@ class Slot:
 
 
 class SlottedPool(PagePool):
-    def __init__(self, count: int, page_bytes: int, slot_bytes: int) -> None:
-        super().__init__(count, page_bytes)
+    def __init__(self, count: int, block_bytes: int, slot_bytes: int) -> None:
+        super().__init__(count, block_bytes)
         self._slot_bytes = slot_bytes
-        self._slot_pages = -(-slot_bytes // page_bytes)
+        self._slot_pages = -(-slot_bytes // block_bytes)
         self._spare: list[NDArray[np.uint8]] = []  # fresh memory is slow to touch
 
     def new_state(self) -> PagedState:

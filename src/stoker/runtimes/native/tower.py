@@ -28,9 +28,9 @@ class Tower:
         self.vision = Vision(
             tile_shape=(tower.num_channels, tower.image_size, tower.image_size),
             tile_tokens=(tower.side // config.square) ** 2,
-            joint=config.joint,
+            bidirectional=config.bidirectional,
         )
-        if config.joint and self.vision.tile_tokens > MAX_WINDOWED_SPAN:
+        if config.bidirectional and self.vision.tile_tokens > MAX_WINDOWED_SPAN:
             raise ModelError(f"{half.config_file}: mm_tokens_per_image must be at most {MAX_WINDOWED_SPAN}")
 
         def describe(parameters: Parameters, program: Program) -> Siglip:
@@ -40,10 +40,10 @@ class Tower:
         self._plan = Plan(half, device, describe, "q8" if weights == "q4" else weights)
         self.identity = (self._plan.identity, config)
 
-    def view(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
+    def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         if tile.shape != self.vision.tile_shape:
             raise ValueError(f"a tile has the shape {tile.shape}, but the model takes {self.vision.tile_shape}")
-        return self._model.view(tile)
+        return self._model.encode_tile(tile)
 
     @cached_property
     def _model(self) -> Siglip:

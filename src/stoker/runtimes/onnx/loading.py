@@ -53,7 +53,7 @@ def _load(checkpoint: Checkpoint, options: EngineOptions, providers: list[str]) 
     facts = (onnxruntime.__version__, providers, checkpoint.metadata)
     capabilities = replace(
         capabilities,
-        longest_draft=0 if graph.last_row_only else capabilities.longest_draft,
+        max_draft_tokens=0 if graph.last_row_only else capabilities.max_draft_tokens,
         fingerprint="" if kv_device else fingerprint(checkpoint.weight_files, Path(__file__).parent, *facts),
         runtime="onnx",
         device=device,

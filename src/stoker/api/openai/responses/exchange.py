@@ -13,12 +13,12 @@ from stoker.api.openai.responses.output import Event, Output
 from stoker.api.openai.responses.request import NAMES, ResponseRequest
 from stoker.api.openai.responses.stored import with_items
 from stoker.errors import RequestError, StokerError
-from stoker.generation.completion import Completion
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
-from stoker.generation.request import Chat
-from stoker.generation.turns.new_turn import NewTurn
-from stoker.generation.turns.store import open_store
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import Chat
 from stoker.sessions.store import new_id
+from stoker.tasks.turns.new_turn import NewTurn
+from stoker.tasks.turns.store import open_store
 
 _OVERFLOW = "context_length_exceeded"
 

@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Name, flat_name
-from stoker.generation.content import check_content, picture_of, text_at
-from stoker.generation.request import checked, unsupported
-from stoker.images.picture import Picture
+from stoker.generation.request.chat import check_content, picture_of, text_at
+from stoker.generation.request.types import checked, unsupported
+from stoker.images.input import ImageInput
 
 Item = dict[str, Any]
 BRING_TOOLS = ("additional_tools", "tool_search_output")
@@ -88,7 +88,7 @@ def _found(item: Item, name: str) -> str:
     return msgspec.json.encode({"now_available": [tool.get("name") for tool in tools]}).decode()
 
 
-def _image(part: Mapping[str, Any], name: str) -> Picture:
+def _image(part: Mapping[str, Any], name: str) -> ImageInput:
     if part.get("file_id") is not None:
         raise unsupported(f"{name}.file_id")
     return picture_of(checked(part.get("image_url"), str, f"{name}.image_url"), part, name)

@@ -9,9 +9,9 @@ from stoker.api.openai.responses import stored
 from stoker.api.openai.responses.items import BRING_TOOLS, Item, item_type, to_messages
 from stoker.api.openai.responses.tools import Toolbox
 from stoker.errors import RequestError
-from stoker.generation.constraints import take_constraint
-from stoker.generation.keywords import chat_request
-from stoker.generation.request import Sampling, checked
+from stoker.generation.request.constraints import take_constraint
+from stoker.generation.request.keywords import chat_request
+from stoker.generation.request.types import Sampling, checked
 
 NAMES = {
     "messages": "input",

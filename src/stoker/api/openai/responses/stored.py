@@ -15,10 +15,10 @@ from stoker.api.dialect import Call
 from stoker.api.openai.responses.items import Item
 from stoker.api.sessions import page, page_size
 from stoker.errors import RequestError
-from stoker.generation.request import unsupported
-from stoker.generation.turns.pictures import stored_urls
-from stoker.generation.turns.store import open_store
+from stoker.generation.request.types import unsupported
 from stoker.sessions.records import Turn
+from stoker.tasks.turns.images import stored_urls
+from stoker.tasks.turns.store import open_store
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 

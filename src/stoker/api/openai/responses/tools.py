@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from stoker.errors import RequestError
-from stoker.generation.request import checked, unsupported
+from stoker.generation.request.types import checked, unsupported
 
 Name = Annotated[str, Meta(min_length=1)]
 SEARCH = "tool_search"

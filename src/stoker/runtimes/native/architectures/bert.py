@@ -53,15 +53,15 @@ class Bert:
             layer = f"encoder.layer.{index}"
             attended = encoder.attend(x, *(f"{layer}.attention.self.{name}" for name in ("query", "key", "value")))
             if first_only and index == layers - 1:
-                x, attended = program.select(x), program.select(attended)
+                x, attended = program.gather_rows(x), program.gather_rows(attended)
             x = encoder.add_output(x, attended, f"{layer}.attention.output.dense")
             x = encoder.norm(x, f"{layer}.attention.output.LayerNorm")
             x = encoder.add_feed_forward(x, x, f"{layer}.intermediate.dense", f"{layer}.output.dense")
             x = encoder.norm(x, f"{layer}.output.LayerNorm")
         if scores:
             dense, activation, output = config.head
-            (x,) = program.project(x, [parameters.linear(dense, hidden, hidden, role="unrounded")], activation)
-            (x,) = program.project(x, [parameters.linear(output, 1, hidden, role="unrounded")])
+            (x,) = program.linear(x, [parameters.linear(dense, hidden, hidden, role="unrounded")], activation)
+            (x,) = program.linear(x, [parameters.linear(output, 1, hidden, role="unrounded")])
         self.result = x
 
         for module in config.unused:

@@ -80,15 +80,15 @@ def add_attention(
     blocks: Blocks[GemmaConfig], x: int, attended: int, attention: Attention, layer: str, *, last: bool
 ) -> int:
     if last:
-        x, attended = blocks.program.select(x), blocks.program.select(attended)
-    (update,) = blocks.program.project(attended, [attention.output()])
+        x, attended = blocks.program.gather_rows(x), blocks.program.gather_rows(attended)
+    (update,) = blocks.program.linear(attended, [attention.output()])
     return add_normed(blocks, x, update, f"{layer}.post_attention_layernorm")
 
 
 def feed_forward(blocks: Blocks[GemmaConfig], x: int, layer: str, inner: int) -> int:
     norm = f"{layer}.pre_feedforward_layernorm"
     activated, down = gated(blocks, blocks.norm(x, norm), f"{layer}.mlp", inner, norm)
-    return blocks.program.project(activated, [down])[0]
+    return blocks.program.linear(activated, [down])[0]
 
 
 def capped_logits(blocks: Blocks[GemmaConfig], x: int) -> int:

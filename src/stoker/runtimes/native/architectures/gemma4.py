@@ -84,8 +84,8 @@ def describe(blocks: Blocks[Config]) -> int:
             fed = gemma3.add_normed(blocks, _experts(blocks, x, layer), fed, f"{layer}.post_feedforward_layernorm_1")
         x = gemma3.add_normed(blocks, x, fed, f"{layer}.post_feedforward_layernorm")
         if inputs is not None:
-            own = program.join([(inputs, index * width, width)])
-            x = _add_input(blocks, x, program.select(own) if last else own, layer)
+            own = program.concat([(inputs, index * width, width)])
+            x = _add_input(blocks, x, program.gather_rows(own) if last else own, layer)
         x = program.pointwise(x, float(blocks.parameters.vector(f"{layer}.layer_scalar", 1)[0]))
     return gemma3.capped_logits(blocks, x)
 
@@ -119,7 +119,7 @@ def _per_layer_inputs(blocks: Blocks[Config], x: int) -> int:
     config, program, linear = blocks.config, blocks.program, blocks.parameters.linear
     hidden, width = config.hidden_size, config.hidden_size_per_layer_input
     total = config.num_hidden_layers * width
-    (projected,) = program.project(x, [linear("model.per_layer_model_projection", total, hidden)])
+    (projected,) = program.linear(x, [linear("model.per_layer_model_projection", total, hidden)])
     normed = blocks.norm(program.pointwise(projected, hidden**-0.5), "model.per_layer_projection_norm", width)
     table = linear("model.embed_tokens_per_layer", config.vocab_size_per_layer_input, total, role="embedding")
     return program.pointwise(program.pointwise(program.embed(table), width**0.5, plus=normed), 0.5**0.5)
@@ -128,7 +128,7 @@ def _per_layer_inputs(blocks: Blocks[Config], x: int) -> int:
 def _add_input(blocks: Blocks[Config], x: int, own: int, layer: str) -> int:
     program, linear = blocks.program, blocks.parameters.linear
     hidden, width = blocks.config.hidden_size, blocks.config.hidden_size_per_layer_input
-    (gate,) = program.project(x, [linear(f"{layer}.per_layer_input_gate", width, hidden)])
+    (gate,) = program.linear(x, [linear(f"{layer}.per_layer_input_gate", width, hidden)])
     gated = program.pointwise(gate, activation="gelu", times=own)
-    (update,) = program.project(gated, [linear(f"{layer}.per_layer_projection", hidden, width)])
+    (update,) = program.linear(gated, [linear(f"{layer}.per_layer_projection", hidden, width)])
     return gemma3.add_normed(blocks, x, update, f"{layer}.post_per_layer_input_norm")

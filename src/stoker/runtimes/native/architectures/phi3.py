@@ -42,7 +42,7 @@ def _project(attention: Attention, x: int) -> list[int]:
         blocks.config.hidden_size,
         norm=norm,
     )
-    return blocks.program.project(blocks.norm(x, norm), matrices)
+    return blocks.program.linear(blocks.norm(x, norm), matrices)
 
 
 def _add_feed_forward(blocks: Blocks[Config], x: int, layer: str) -> int:

@@ -48,7 +48,7 @@ class Config(DecoderConfig, kw_only=True):
 
 
 def describe(blocks: Blocks[Config], add_feed_forward: FeedForward = add_dense) -> int:
-    predicts = blocks.options.speculate in ("auto", "mtp") and blocks.parameters.has("mtp.fc.weight")
+    has_mtp = blocks.options.speculate in ("auto", "mtp") and blocks.parameters.has("mtp.fc.weight")
     x, layers = blocks.embedding(), blocks.config.num_hidden_layers
     for index in range(layers):
         layer = f"model.layers.{index}"
@@ -56,13 +56,13 @@ def describe(blocks: Blocks[Config], add_feed_forward: FeedForward = add_dense) 
             mixed, output = _delta_net(blocks, x, layer)
         else:
             mixed, output = _gated_attention(Attention(blocks, layer, FULL), x)
-        x = blocks.add_output(x, mixed, output, last=index == layers - 1 and not predicts)
+        x = blocks.add_output(x, mixed, output, last=index == layers - 1 and not has_mtp)
         x = add_feed_forward(blocks, x, layer)
     normed = blocks.norm(x, "model.norm")
-    if not predicts:
+    if not has_mtp:
         blocks.parameters.ignore_module("mtp")
         return blocks.logits(normed)
-    logits = blocks.logits(blocks.program.select(normed))
+    logits = blocks.logits(blocks.program.gather_rows(normed))
     blocks.predicted = _prediction_head(blocks, normed, add_feed_forward)
     return logits
 
@@ -70,7 +70,7 @@ def describe(blocks: Blocks[Config], add_feed_forward: FeedForward = add_dense) 
 def _gated_attention(attention: Attention, x: int, first_position: int = 0) -> tuple[int, Weights]:
     program, size, width = attention.blocks.program, attention.size, 2 * attention.q_width
     both, k, v = attention.project(x, q_width=width)  # each head's query, and then its gate
-    q, gate = (program.join([(both, at, size) for at in range(first, width, 2 * size)]) for first in (0, size))
+    q, gate = (program.concat([(both, at, size) for at in range(first, width, 2 * size)]) for first in (0, size))
     q, k = attention.normalize(q, "q"), attention.normalize(k, "k")
     attended = attention.attend(q, k, v, first_position=first_position)
     return program.pointwise(gate, activation="sigmoid", times=attended), attention.output()
@@ -82,7 +82,7 @@ def _delta_net(blocks: Blocks[Config], x: int, layer: str) -> tuple[int, Weights
     key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
     heads, size = config.linear_num_value_heads, config.linear_value_head_dim
     channels = 2 * key_heads * key_size + heads * size
-    mixed, gate, decays, strengths = program.project(
+    mixed, gate, decays, strengths = program.linear(
         blocks.norm(x, norm),
         [
             parameters.linear(f"{module}.in_proj_qkv", channels, hidden, role="value", norm=norm),
@@ -119,8 +119,8 @@ def _prediction_head(blocks: Blocks[Config], normed: int, add_feed_forward: Feed
     def entry(states: int | None) -> int:
         token = blocks.norm(blocks.embedding(), "mtp.pre_fc_norm_embedding")
         state = blocks.norm(program.previous_rows(log, states), "mtp.pre_fc_norm_hidden")
-        joined = program.join([(token, 0, hidden), (state, 0, hidden)])
-        return program.project(joined, [blocks.parameters.linear("mtp.fc", hidden, 2 * hidden)])[0]
+        joined = program.concat([(token, 0, hidden), (state, 0, hidden)])
+        return program.linear(joined, [blocks.parameters.linear("mtp.fc", hidden, 2 * hidden)])[0]
 
     k, v = attention.project(entry(normed), "kv")
     attention.attend(None, attention.normalize(k, "k"), v)

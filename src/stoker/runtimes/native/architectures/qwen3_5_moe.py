@@ -31,7 +31,7 @@ def _add_experts(blocks: Blocks[Config], x: int, layer: str) -> int:
     mixed = experts.mix(normed, experts.scores(normed, f"{module}.gate"), f"{module}.experts", norm)
 
     activated, down = gated(blocks, normed, f"{module}.shared_expert", config.shared_expert_intermediate_size, norm)
-    (shared,) = program.project(activated, [down])
+    (shared,) = program.linear(activated, [down])
     gate = blocks.parameters.linear(f"{module}.shared_expert_gate", 1, config.hidden_size, role="router")
-    (opening,) = program.project(normed, [gate])
+    (opening,) = program.linear(normed, [gate])
     return program.pointwise(program.pointwise(opening, activation="sigmoid", times=shared, plus=mixed), plus=x)

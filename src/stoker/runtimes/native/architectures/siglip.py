@@ -28,7 +28,7 @@ class TowerConfig(EncoderConfig, kw_only=True):
 class Config(msgspec.Struct, kw_only=True):
     """That of the whole model."""
 
-    joint: ClassVar[bool] = False
+    bidirectional: ClassVar[bool] = False
 
     vision_config: TowerConfig
 
@@ -71,13 +71,13 @@ class Idefics3Config(Config, kw_only=True):
     def connect(self, encoder: Encoder[TowerConfig], width: int) -> int:
         merged = encoder.config.hidden_size * self.square**2
         matrix = encoder.parameters.linear(f"{CONNECTOR}.modality_projection.proj", width, merged)
-        return encoder.program.project(encoder.given(merged), [matrix])[0]
+        return encoder.program.linear(encoder.given(merged), [matrix])[0]
 
 
 class Gemma3Config(Config, kw_only=True):
     """The patches of a square are averaged."""
 
-    joint = True
+    bidirectional = True
 
     mm_tokens_per_image: Size = 256
 
@@ -93,7 +93,7 @@ class Gemma3Config(Config, kw_only=True):
         weight = parameters.vector(f"{CONNECTOR}.mm_soft_emb_norm.weight", hidden) + np.float32(1)
         normed = encoder.program.rms_norm(encoder.given(hidden), weight, encoder.config.layer_norm_eps)
         matrix = parameters.transposed(f"{CONNECTOR}.mm_input_projection_weight", width, hidden)
-        return encoder.program.project(normed, [matrix])[0]
+        return encoder.program.linear(normed, [matrix])[0]
 
 
 class Siglip:
@@ -106,7 +106,7 @@ class Siglip:
         for result in (self._features, self._tokens):
             encoder.program.retain(result)
 
-    def view(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
+    def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         config, run = self._config, self._encoder.run
         side, patch, square = config.vision_config.side, config.vision_config.patch_size, config.square
         pixels = tile[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch)
@@ -122,7 +122,7 @@ def _describe_tower(encoder: Encoder[TowerConfig]) -> int:
     hidden, patch = config.hidden_size, (config.num_channels, config.patch_size, config.patch_size)
     places = parameters.linear(f"{TOWER}.embeddings.position_embedding", config.side**2, hidden, role="unrounded")
     patches = parameters.convolution(f"{TOWER}.embeddings.patch_embedding", hidden, patch)
-    x = program.add_projection(program.embed(places), encoder.given(math.prod(patch)), patches)
+    x = program.add_linear(program.embed(places), encoder.given(math.prod(patch)), patches)
     for index in range(config.num_hidden_layers):
         layer = f"{TOWER}.encoder.layers.{index}"
         normed = encoder.norm(x, f"{layer}.layer_norm1")

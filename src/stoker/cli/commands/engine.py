@@ -1,0 +1,51 @@
+"""`stoker engine`."""
+
+import os
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from stoker.cli.flags import ModelName, with_engine_flags
+from stoker.options import BOOTSTRAP_PORT, EngineLaunch, EngineOptions
+
+
+class Role(StrEnum):
+    BOTH = "both"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+@with_engine_flags
+def engine(
+    model: ModelName,
+    *,
+    connect: Annotated[str, typer.Option(metavar="ADDRESS", help="The frontend's ZeroMQ handshake address.")],
+    index: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="Its rank among the engines of one frontend.")
+    ] = 0,
+    role: Annotated[Role, typer.Option(help="Its half of each request, where the two are split.")] = Role.BOTH,
+    bootstrap_host: Annotated[
+        str, typer.Option(metavar="HOST", help="The address at which a prefill engine hands out its pages.")
+    ] = "127.0.0.1",
+    bootstrap_port: Annotated[
+        int, typer.Option(metavar="PORT", min=0, max=65535, help="The port for that; 0 picks a free one.")
+    ] = BOOTSTRAP_PORT,
+    options: EngineOptions,
+) -> None:
+    """Run the engine alone, behind another frontend."""
+    from stoker.engine_client.processes import engine_environment
+    from stoker.models.hub.locate import locate, with_draft_model_located
+
+    name, path = locate(model)
+    command = EngineLaunch(
+        path=str(path),
+        name=name,
+        connect=connect,
+        options=with_draft_model_located(options),
+        index=index,
+        role=role.value,
+        bootstrap_host=bootstrap_host,
+        bootstrap_port=bootstrap_port,
+    ).command()
+    os.execve(command[0], command, engine_environment())

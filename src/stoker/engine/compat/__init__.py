@@ -1,0 +1,1 @@
+"""Features that only other frontends ask of the engine. Stoker's frontend does this work itself."""

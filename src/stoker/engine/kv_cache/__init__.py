@@ -1,0 +1,1 @@
+"""The prefix cache, its disk tier, and KV transfer between engines."""

@@ -1,0 +1,145 @@
+"""The prefix cache's disk tier. It reads on the stepping thread, and does all else on a thread of its own.
+
+Processes share it without locks: a file appears by renaming, and is trusted only after its checksum has been read.
+"""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from stoker import block_files
+from stoker.home import make_private
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_BYTES = 10 << 30
+_BACKLOG_BYTES = 256 << 20  # beyond this, blocks are skipped until they are next used
+_SLACK = 20  # the folder is measured again after each twentieth of the limit, as other processes write to it too
+_WARNING_SECONDS = 60
+_ABANDONED_SECONDS = 60
+
+
+class DiskCache:
+    def __init__(self, model: str, limit: int | None) -> None:
+        """`model` is a digest of whatever decides a state's bits. Raises OSError if there can be no folder."""
+        self._model = model
+        self._root = block_files.root_folder()
+        self._folder = self._root / model
+        self._limit = limit
+        self._pending: dict[str, int] = {}  # sizes by file name
+        self._unmeasured = 0
+        self._warned: dict[str, float] = {}
+        self.size = 0
+        self._writer = ThreadPoolExecutor(1, "stoker-disk")
+        self._writer.submit(self._trim)
+
+    def has(self, key: bytes, resumable: bool) -> bool:
+        return os.access(self._folder / block_files.file_name(key, resumable), os.F_OK)
+
+    def read(self, key: bytes, resumable: bool) -> memoryview | None:
+        file = self._folder / block_files.file_name(key, resumable)
+        try:
+            if (data := block_files.payload(self._model, key, file.read_bytes())) is None:
+                self._warn("Ignored a damaged or foreign file in the disk cache: %s", file)
+                file.unlink()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._warn("The disk cache cannot be read: %s", error)
+            return None
+        return data
+
+    def offer(self, key: bytes, resumable: bool, export: Callable[[], bytes]) -> None:
+        name, pending = block_files.file_name(key, resumable), self._pending.copy()
+        # One snapshot can be larger than the whole backlog, and must not cost the pages that follow it.
+        backlog = sum(pending.values()) - max(pending.values(), default=0)
+        if name in pending or backlog > _BACKLOG_BYTES or self.has(key, resumable):
+            return
+        data = export()
+        self._pending[name] = len(data)
+        self._writer.submit(self._write, name, key, data)
+
+    def mark_used(self, keys: list[bytes]) -> None:
+        self._writer.submit(self._touch, keys)
+
+    def erase(self, keys: list[bytes]) -> None:
+        """At once, and again behind the writes that are on their way."""
+        block_files.erase_keys(keys)
+        self._writer.submit(block_files.erase_keys, keys)
+
+    def discard(self, keys: list[bytes]) -> None:
+        """This model's files only."""
+        block_files.erase_from(self._folder, keys)
+
+    def clear(self) -> None:
+        """This model's files only."""
+        self._writer.submit(shutil.rmtree, self._folder, ignore_errors=True)
+        self._writer.submit(self._trim).result()
+
+    def flush(self) -> None:
+        self._writer.submit(lambda: None).result()
+
+    def _write(self, name: str, key: bytes, data: bytes) -> None:
+        partial = self._folder / f"{name}.{os.getpid()}.partial"
+        try:
+            if self._limit is not None and len(data) < self._limit:
+                self._make_room(len(data))
+                make_private(self._folder)
+                with partial.open("wb") as stream:
+                    stream.writelines((block_files.header(self._model, key, data), data))
+                partial.rename(self._folder / name)
+        except OSError as error:
+            self._warn("The disk cache cannot be written: %s", error)
+            with suppress(OSError):
+                partial.unlink()
+        finally:
+            del self._pending[name]
+
+    def _touch(self, keys: list[bytes]) -> None:
+        """A block is useless without those before it, so the first is made the newest."""
+        now = time.time_ns()
+        for age, key in enumerate(keys):
+            for resumable in (True, False):
+                with suppress(OSError):
+                    os.utime(self._folder / block_files.file_name(key, resumable), ns=(now, now - 1000 * age))
+
+    def _make_room(self, size: int) -> None:
+        assert self._limit is not None
+        size += 4096  # with its header, on whole blocks of the disk
+        if self.size + size > self._limit or self._unmeasured > self._limit // _SLACK:
+            self._trim(size)
+        self.size += size
+        self._unmeasured += size
+
+    def _trim(self, room: int = 0) -> None:
+        """Least recently used first, whichever model they belong to."""
+        files = sorted(self._files())
+        self.size, self._unmeasured = sum(size for _, size, _ in files), 0
+        if self._limit is None:
+            self._limit = min(_DEFAULT_BYTES, (shutil.disk_usage(self._root).free + self.size) // 10)
+        if self.size + room > self._limit:
+            for _, size, file in files:
+                if self.size + room <= self._limit - self._limit // _SLACK:
+                    break
+                with suppress(OSError):
+                    file.unlink()
+                self.size -= size
+
+    def _files(self) -> Iterator[tuple[int, int, Path]]:
+        for file in self._root.glob("*/*"):
+            with suppress(OSError):
+                status = file.stat()
+                if file.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                    file.unlink()  # its writer was killed
+                else:
+                    yield status.st_mtime_ns, status.st_size, file
+
+    def _warn(self, message: str, detail: object) -> None:
+        if time.monotonic() >= self._warned.get(message, 0):
+            self._warned[message] = time.monotonic() + _WARNING_SECONDS
+            log.warning(message, detail)

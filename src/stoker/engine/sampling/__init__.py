@@ -1,0 +1,1 @@
+"""The sampler, logprobs and logit processors."""

@@ -1,0 +1,1 @@
+"""The engine's event loop: it validates requests and sends outputs."""

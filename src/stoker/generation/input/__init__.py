@@ -1,0 +1,1 @@
+"""Input processing: a request becomes token ids, images and a grammar."""

@@ -1,0 +1,172 @@
+"""A tool's schema as a grammar for its arguments, in each syntax that text/arguments.py reads."""
+
+from typing import Any
+
+from stoker.generation.input.grammars.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
+from stoker.text.formats import CallFormat, Quoted, Tags
+from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
+
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
+_OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
+_COMBINATIONS = {"$ref", "anyOf", "oneOf", "allOf"}
+_KEY = r'[^\s<>":,{}\[\]]{1,64}'
+_MAX_DEPTH = 6  # below this, and so in any recursive schema, a value is written as JSON
+_MAX_STEPS = 20_000  # references can make a small schema unfold into a huge one
+
+
+def arguments(lark: Lark, form: CallFormat, tool: Tool, *, by_schema: bool) -> str:
+    """Without `by_schema`, or if a tool that is not strict has a schema that cannot be enforced: any arguments."""
+    if by_schema:
+        try:
+            return _Arguments(lark, form, tool._replace(parameters=closed(tool.parameters))).whole()
+        except UnenforceableError:
+            if tool.strict:
+                raise
+    return _Arguments(lark, form, Tool({"type": "object"})).whole()
+
+
+def closed(schema: Schema) -> Schema:
+    """A tool that lists its parameters has no use for others, and a small model would invent them."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    listed = isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= set(properties)
+    return (
+        {"type": "object"} | ({"additionalProperties": False} if listed and _only(schema, _OF_OBJECTS) else {}) | schema
+    )
+
+
+def _only(schema: Schema, keywords: set[str]) -> bool:
+    return all(key in keywords or key in _NOTES or key.startswith("x-") for key in schema)
+
+
+class _Arguments:
+    def __init__(self, lark: Lark, form: CallFormat, tool: Tool) -> None:
+        self._lark = lark
+        self._syntax = form.arguments
+        self._root = tool.parameters
+        self._strict = tool.strict
+        self._steps = 0
+        self._quoted_rules: dict[tuple[int, int], str] = {}
+
+    def whole(self) -> str:
+        check_schema(schema := self._root)
+        if isinstance(self._syntax, Quoted):
+            return self._quoted(self._syntax.quote, schema, 0)
+        if not isinstance(self._syntax, Tags):
+            return self._lark.json(schema)
+        if _only(schema, {"type", "$ref"}) and isinstance(target := resolve(schema.get("$ref"), schema), dict):
+            schema = closed(target)
+        if not _only(schema, _OF_OBJECTS):
+            keyword = min(schema.keys() - _OF_OBJECTS - _NOTES)
+            raise UnenforceableError(f"{keyword!r} at #: this model writes each argument on its own")
+        return self._tags(self._syntax, schema)
+
+    def _options(self, schema: Any, depth: int = 0) -> list[Schema]:
+        """Schemas of which a value must fit one, with a single type each where that can be had."""
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise UnenforceableError("it has too many alternatives")
+        if not isinstance(schema, dict):
+            return [{"type": kind} for kind in sorted(ALL_TYPES)] if schema else []
+        if depth < _MAX_DEPTH and "$ref" in schema and _only(schema, {"$ref"}):
+            return self._options(resolve(schema["$ref"], self._root), depth + 1) or [schema]
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            # llguidance has accepted this oneOf, so its parts exclude each other.
+            alternatives = schema.get(keyword) and (keyword != "allOf" or len(schema[keyword]) == 1)
+            if depth < _MAX_DEPTH and alternatives and _only(schema, {keyword}):
+                return [option for part in schema[keyword] for option in self._options(part, depth + 1)]
+        if schema.keys() & _COMBINATIONS:
+            if isinstance(self._syntax, Tags) and any(
+                "string" in types_of(one) for one in branches(schema, self._root)
+            ):
+                keyword = min(schema.keys() & _COMBINATIONS)
+                raise UnenforceableError(f"{keyword!r} with other keywords: this model writes strings without quotes")
+            return [schema]
+        named = schema.get("type", ALL_TYPES)
+        types = types_of(schema) & ({named} if isinstance(named, str) else set(named))
+        return [schema | {"type": kind} for kind in sorted(types)] or [schema]
+
+    def _members(self, schema: Schema) -> list[tuple[str, Any, bool]]:
+        """Each key, its schema, and whether it is required."""
+        required, extra = schema.get("required", []), schema.get("additionalProperties", True)
+        members = schema.get("properties", {})
+        members = members | {key: extra for key in required if key not in members}
+        return [(key, part, key in required) for key, part in members.items() if part is not False]
+
+    def _bare_string(self, option: Schema, end: str, pad: str = "") -> str | None:
+        """Through `end`, if it is a string that can be written without quotes."""
+        if option.get("type") != "string" or (self._strict and needs_quotes(option)):
+            return None
+        shortest, longest = int(option.get("minLength", 0)), option.get("maxLength")
+        if (values := [option["const"]] if "const" in option else option.get("enum")) is not None:
+            texts = [text for text in values if isinstance(text, str)]
+            texts = [text for text in texts if len(text) >= shortest and (longest is None or len(text) <= longest)]
+            if not texts:
+                raise UnenforceableError("'enum' or 'const': an argument allows no value")
+            pattern = f"({'|'.join(map(escape, texts))})"
+        elif self._strict and option.keys() & {"minLength", "maxLength"}:
+            if longest is not None and shortest > longest:
+                raise UnenforceableError("'minLength' is above 'maxLength': an argument allows no value")
+            pattern = f"(?s:.{{{shortest},{'' if longest is None else int(longest)}}})"
+        else:
+            pattern = ANYTHING
+        inside = [f"{ANYTHING}{escape(end)}(?s:.+)"] if pad and self._lark.is_plain(end) else []
+        return self._lark.through(pad + end, pattern, inside)
+
+    def _json(self, option: Schema) -> str:
+        return self._lark.json(extract(option, self._root))
+
+    def _tags(self, tags: Tags, schema: Schema) -> str:
+        lark = self._lark
+        members = [
+            lark.rule(f"{lark.marker(tags.key)} {lark.text(key)} {self._tagged(tags, part)}") + "?" * (not required)
+            for key, part, required in self._members(schema)
+        ]
+        if not members and (extra := schema.get("additionalProperties", True)) is not False:
+            members = [f"({lark.marker(tags.key)} {lark.terminal(_KEY)} {self._tagged(tags, extra)})*"]
+        return " ".join(members)
+
+    def _tagged(self, tags: Tags, schema: Any) -> str:
+        lark, end = self._lark, tags.end.strip()
+        values = []
+        for option in self._options(schema):
+            if bare := self._bare_string(option, end, tags.pad):
+                values.append(f"{lark.marker(tags.value + tags.pad)} {bare} {lark.text(tags.end.removeprefix(end))}")
+                continue
+            opening = lark.marker((tags.json_value or tags.value) + tags.pad)
+            values.append(f"{opening} {self._json(option)} {lark.marker(tags.pad + tags.end)}")
+        if not values:
+            raise UnenforceableError("an argument allows no value")
+        return lark.either(*values)
+
+    def _quoted(self, quote: str, schema: Any, depth: int) -> str:
+        if known := self._quoted_rules.get(key := (id(schema), depth)):  # each is a part of the root, so it stays alive
+            return known
+        lark, values = self._lark, []
+        for option in self._options(schema):
+            kind = option.get("type") if depth < _MAX_DEPTH else None
+            if bare := self._bare_string(option, quote):
+                values.append(f"{lark.marker(quote)} {bare}")
+            elif kind == "object" and _only(option, _OF_OBJECTS):
+                values.append(f'"{{" {self._quoted_members(quote, option, depth + 1)} "}}"')
+            elif kind == "array" and _only(option, {"type", "items"}):
+                item = self._quoted(quote, option.get("items", True), depth + 1)
+                values.append(f'"[" ({item} ("," {item})*)? "]"')
+            else:
+                values.append(self._json(option))
+        if not values:
+            raise UnenforceableError("an argument allows no value")
+        return self._quoted_rules.setdefault(key, lark.either(*values))
+
+    def _quoted_members(self, quote: str, schema: Schema, depth: int) -> str:
+        lark = self._lark
+        if not (members := self._members(schema)):
+            if (extra := schema.get("additionalProperties", True)) is False:
+                return ""
+            member = f'{lark.terminal(_KEY)} ":" {self._quoted(quote, extra, depth)}'
+            return f'({member} ("," {member})*)?'
+        first = later = ""  # the members from here on, when none has been written yet and when one has
+        for key, part, required in sorted(members, key=lambda member: member[0].lower(), reverse=True):
+            member = f"{lark.text(key + ':')} {self._quoted(quote, part, depth)} {later}"
+            first = lark.either(member, *[first] * (not required))
+            later = lark.either(f'"," {member}', *[later] * (not required))
+        return first

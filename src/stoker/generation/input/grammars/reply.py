@@ -1,0 +1,165 @@
+"""Reasoning, tool calls and a constraint on the content, as the one grammar that the engine enforces."""
+
+import json
+from collections.abc import Mapping
+
+from stoker.errors import RequestError
+from stoker.generation.input.grammars.arguments import arguments, closed
+from stoker.generation.input.grammars.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
+from stoker.generation.request.types import Chat, Constraint, Request
+from stoker.text.calls import ENVELOPE_KEYS
+from stoker.text.formats import CallFormat, Envelope, Filler, Head, Name, atoms
+from stoker.text.parser import ParserConfig
+from stoker.text.schemas import Tool, branches, types_of
+
+_NEWLINES = r"/\n{1,2}/?"
+
+
+def grammar_fields(request: Request, expected: ParserConfig, controls: Mapping[str, int]) -> dict[str, str]:
+    """The wire's `json_schema`, `regex` or `ebnf`; nothing if there is nothing to enforce."""
+    chat, constraint = request.prompt, request.constraint
+    if constraint and constraint.kind == "json_schema":
+        try:
+            check_schema(constraint.value)
+        except UnenforceableError as error:
+            raise RequestError(f"Invalid {constraint.param}: {error}", param=constraint.param) from None
+    if constraint and expected.midway and expected.start == "after":
+        raise RequestError(f"{constraint.param} cannot apply to a message that is continued", param=constraint.param)
+    if isinstance(chat, Chat):
+        reasoning = expected.reasoning
+        framed = reasoning and (expected.start != "after" or reasoning.answer)
+        if _limits_calls(chat, expected) or (constraint and (framed or expected.calls)):
+            return {"ebnf": _Reply(chat, constraint, expected, Lark(controls)).source()}
+    if constraint is None:
+        return {}
+    if constraint.kind == "json_schema":
+        return {"json_schema": json.dumps(constraint.value)}
+    return {"ebnf": constraint.value} if constraint.kind == "grammar" else {"regex": _regex(constraint)}
+
+
+def _limits_calls(chat: Chat, expected: ParserConfig) -> bool:
+    if not expected.calls:
+        return False
+    strict = any(tool.strict for tool in expected.tools.values())
+    return strict or chat.tool_choice == "required" or (expected.calls.parallel and not chat.parallel_tool_calls)
+
+
+def _regex(constraint: Constraint) -> str:
+    return "|".join(map(escape, constraint.value)) if constraint.kind == "choice" else constraint.value
+
+
+class _Reply:
+    def __init__(self, chat: Chat, constraint: Constraint | None, expected: ParserConfig, lark: Lark) -> None:
+        self._chat = chat
+        self._constraint = constraint
+        self._expected = expected
+        self._lark = lark
+        self._required = chat.tool_choice == "required"
+
+    def source(self) -> str:
+        lark, expected, form = self._lark, self._expected, self._expected.reasoning
+        if not form or expected.start == "after":
+            return lark.source(self._answer([]))
+        thought = f"{lark.through(form.close)} {lark.marker(form.handover + expected.gap)} {self._answer([])}"
+        if expected.start == "inside":
+            return lark.source(thought)
+        # The parser takes a reply that begins with the marker as reasoning, so free text must not.
+        taken = [rf"\s*{escape(form.open)}{ANYTHING}"] if lark.is_plain(form.open) else []
+        if form.answer:
+            opening = lark.marker(form.open)
+        elif self._required or self._constraint:
+            opening = f"{_NEWLINES} {lark.marker(form.open)}"
+        else:
+            opening = lark.through(form.open, r"\s*")
+        return lark.source(f"{opening} {thought} | {self._answer(taken)}")
+
+    def _answer(self, unless: list[str]) -> str:
+        """Content or calls. Free text matches nothing in `unless`."""
+        lark, expected, calls = self._lark, self._expected, self._expected.calls
+        header = expected.reasoning.answer if expected.reasoning else ""
+        begun = expected.midway and expected.start == "after"
+        options = []
+        if self._required or self._constraint or header:
+            if calls:
+                options.append(f"{'' if header else _NEWLINES} {self._calls(calls)}")
+        elif calls and calls.triggers:
+            options.append(f"{lark.through(calls.triggers[0], unless=unless)} {self._calls(calls, calls.triggers[0])}")
+        elif calls:
+            options.append(self._calls(calls))
+        if not self._required:
+            content = self._constrained(self._constraint) if self._constraint else self._free_text(unless)
+            options.append(f"{'' if begun else lark.marker(header)} {content}")
+        return lark.either(*options)
+
+    def _free_text(self, unless: list[str]) -> str:
+        """Whatever the parser could not take for a call."""
+        lark, calls = self._lark, self._expected.calls
+        if calls and not calls.triggers:
+            unless = [*unless, rf'\s*\{{\s*"({"|".join(ENVELOPE_KEYS)})"{ANYTHING}']
+        elif calls and len(calls.triggers) > 1:  # a single trigger ends the text by itself, being lazy
+            before_name = sorted({escape(atoms(str(head[0]))[-1]) for head in calls.heads})
+            unless = [*unless, f"{ANYTHING}({'|'.join(before_name)}){ANYTHING}"]
+        return lark.terminal(ANYTHING, unless)
+
+    def _constrained(self, constraint: Constraint) -> str:
+        from llguidance import regex_to_lark
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        if constraint.kind == "json_schema":
+            return self._lark.json(constraint.value)
+        if constraint.kind != "grammar":
+            return self._lark.terminal(regex_to_lark(_regex(constraint), "") or "(?:)")  # `//` would be a comment
+        try:
+            return self._lark.rule(f"%lark {{\n{any_to_lark(constraint.value)}\n}}")
+        except Exception as error:  # the converter has no error class of its own
+            reason = " ".join(str(error).split())
+            raise RequestError(f"Invalid {constraint.param}: {reason}", param=constraint.param) from None
+
+    def _calls(self, form: CallFormat, written: str = "") -> str:
+        """`written` is their beginning, which the text before them has already matched."""
+        lark, chat = self._lark, self._chat
+        first = self._call(form, "" if form.start else written)
+        many = form.parallel and chat.parallel_tool_calls and not chat.named_tool
+        more = f"({lark.text(form.separator)} {self._call(form, '')})*" if many else ""
+        return f"{lark.marker(form.start.removeprefix(written))} {first} {more} {lark.marker(form.end)}"
+
+    def _call(self, form: CallFormat, written: str) -> str:
+        options = []
+        for name, tool in self._expected.tools.items():
+            if self._chat.named_tool in (None, name):
+                try:
+                    body = self._body(form, name, tool)
+                except UnenforceableError as error:
+                    raise RequestError(f"Invalid tools: strict tool {name!r}: {error}", param="tools") from None
+                options += [f"{self._head(head, name, written)} {body}" for head in form.heads]
+        return f"{self._lark.either(*options)} {self._lark.marker(form.tail)}"
+
+    def _head(self, head: Head, name: str, written: str) -> str:
+        lark, parts = self._lark, []
+        for index, part in enumerate(head):
+            if isinstance(part, Name):
+                parts.append(lark.text(name))
+            elif isinstance(part, Filler):
+                parts.append(lark.terminal(part.pattern))
+            else:
+                parts.append(lark.marker(part if index else part.removeprefix(written)))
+        return " ".join(parts)
+
+    def _body(self, form: CallFormat, name: str, tool: Tool) -> str:
+        # A grammar fixes the order of keys, so a call that the model chose to make keeps its freedom.
+        lark, by_schema = self._lark, tool.strict or self._required
+        if by_schema and not any("object" in types_of(one) for one in branches(tool.parameters, tool.parameters)):
+            if tool.strict:
+                raise UnenforceableError("'type' at #: arguments must be an object")
+            by_schema = False
+        inner = arguments(lark, form, tool, by_schema=by_schema)
+        if not isinstance(form.arguments, Envelope):
+            return inner
+        key = form.arguments.key
+        if self._constraint and not (form.triggers or self._required):
+            # The call begins like a JSON answer, and only another JSON schema is read side by side with that.
+            schema = closed(tool.parameters) if tool.strict else {"type": "object"}
+            envelope = {"properties": {"name": {"const": name}, key: schema}, "required": ["name", key]}
+            return lark.json(extract(closed(envelope), schema))
+        opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
+        return f'{lark.text(opening)} {inner} "}}"'

@@ -1,0 +1,1 @@
+"""Output processing: the engine's token ids become frames."""

@@ -1,0 +1,202 @@
+"""The handle on a reply that is being generated."""
+
+import asyncio
+import builtins
+import copy
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from stoker.errors import StokerError
+from stoker.generation.frames import Frame, Reply, aggregate
+
+
+class FrameLog:
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+        self.done = False
+        self._error: StokerError | None = None
+        self._lock = threading.Lock()
+        self._waiters: list[Callable[[], object]] = []
+
+    def cancel(self) -> None:
+        """Stop whatever work feeds the log."""
+
+    def append(self, frame: Frame) -> None:
+        with self._lock:
+            self.frames.append(frame)
+            self.done = frame.last
+            self._wake()
+
+    def fail(self, error: StokerError) -> None:
+        self.cancel()
+        with self._lock:
+            if not self.done:
+                self._error, self.done = error, True
+                self._wake()
+
+    def frame(self, index: int) -> Frame | None:
+        """Wait for this frame. None means that there are no more."""
+        if not self._has(index):
+            arrived = threading.Event()
+            self._notify(index, arrived.set)
+            arrived.wait()
+        return self._get(index)
+
+    async def frame_async(self, index: int) -> Frame | None:
+        if not self._has(index):
+            arrived = asyncio.Event()
+            self._notify(index, partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set))
+            await arrived.wait()
+        return self._get(index)
+
+    def _has(self, index: int) -> bool:
+        return index < len(self.frames) or self.done
+
+    def _get(self, index: int) -> Frame | None:
+        if index < len(self.frames):
+            return self.frames[index]
+        if self._error:
+            raise copy.copy(self._error)  # a stored traceback would keep its readers alive
+        return None
+
+    def _notify(self, index: int, wake: Callable[[], object]) -> None:
+        with self._lock:
+            if self._has(index):
+                wake()
+            else:
+                self._waiters.append(wake)
+
+    def _wake(self) -> None:
+        while self._waiters:
+            with suppress(RuntimeError):  # the waiter's event loop has closed
+                self._waiters.pop()()
+
+
+T = TypeVar("T")
+
+
+class Stream(Generic[T]):
+    """One pass over a completion from its start, for `for` and for `async for`."""
+
+    def __init__(self, log: FrameLog, select: Callable[[Frame], Iterable[T]], owner: object = None) -> None:
+        self._log = log
+        self._select = select
+        self._owner = owner  # kept alive, since dropping it would stop the work
+        self._next_frame = 0
+        self._items: deque[T] = deque()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        while not self._items:
+            try:
+                frame = self._log.frame(self._next_frame)
+            except BaseException:  # such as Ctrl-C
+                self._log.cancel()
+                raise
+            if not self._take(frame):
+                raise StopIteration
+        return self._items.popleft()
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            try:
+                frame = await self._log.frame_async(self._next_frame)
+            except BaseException:  # such as the task's cancellation
+                self._log.cancel()
+                raise
+            if not self._take(frame):
+                raise StopAsyncIteration
+        return self._items.popleft()
+
+    def _take(self, frame: Frame | None) -> bool:
+        if frame is not None:
+            self._next_frame += 1
+            self._items.extend(self._select(frame))
+        return frame is not None
+
+
+class Completion:
+    """Iterating it yields token ids. Cancelling, closing or dropping it stops the work.
+
+    `tokens`, `bytes` and `strings` follow the first choice; `frames` and `result` have them all.
+    """
+
+    def __init__(self, log: FrameLog, model: str, owner: object) -> None:
+        self._log = log
+        self.model = model
+        self._owner = owner  # kept alive, since dropping it would end the engine
+        self._tokens = Stream(log, _token_ids)
+
+    def tokens(self) -> Stream[int]:
+        """Every generated id, including the one that ended the reply."""
+        return Stream(self._log, _token_ids, self)
+
+    def bytes(self) -> Stream[builtins.bytes]:
+        """The text's raw bytes, which may end inside a character."""
+        return Stream(self._log, lambda frame: (d.data for d in frame.choices if d.data and not d.index), self)
+
+    def strings(self) -> Stream[str]:
+        return Stream(self._log, lambda frame: (d.text for d in frame.choices if d.text and not d.index), self)
+
+    def frames(self) -> Stream[Frame]:
+        return Stream(self._log, lambda frame: (frame,), self)
+
+    def result(self) -> Reply:
+        """Wait for the whole reply, whatever has been read already."""
+        return aggregate(self.model, list(self.frames()))
+
+    def __await__(self) -> Generator[Any, None, Reply]:
+        return self._result_async().__await__()
+
+    async def _result_async(self) -> Reply:
+        return aggregate(self.model, [frame async for frame in self.frames()])
+
+    def cancel(self) -> None:
+        """Stop the work. What was generated can still be read, and finishes as `aborted`."""
+        self._log.cancel()
+
+    def close(self) -> None:
+        self.cancel()
+
+    async def aclose(self) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        return next(self._tokens)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> int:
+        return await anext(self._tokens)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+
+def _token_ids(frame: Frame) -> Iterable[int]:
+    return (token for delta in frame.choices if not delta.index for token in delta.token_ids)

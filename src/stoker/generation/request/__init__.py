@@ -1,0 +1,1 @@
+"""The frontend's request type, and the checks that need no model."""

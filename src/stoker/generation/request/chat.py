@@ -1,0 +1,201 @@
+"""Checking a conversation and its tools, which callers write in OpenAI's shapes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypedDict, Unpack
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stoker.errors import RequestError
+from stoker.generation.request.types import Chat, Effort, checked, unsupported
+from stoker.images.input import ImageInput, Parts, images_in, joined
+
+PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # from a part and its name
+Detail = Literal["auto", "low", "high", "original"] | None
+
+
+class _ImageUrl(Struct):
+    url: str
+    detail: Detail = None
+
+
+def text_at(key: str) -> PartReader:
+    return lambda part, name: checked(part.get(key), str, f"{name}.{key}")
+
+
+def picture_of(source: Any, part: Mapping[str, Any], name: str) -> ImageInput:
+    return ImageInput(source, name, low_detail=checked(part.get("detail"), Detail, f"{name}.detail") == "low")
+
+
+def _image_url(part: Mapping[str, Any], name: str) -> ImageInput:
+    image = checked(part.get("image_url"), str | _ImageUrl, f"{name}.image_url")
+    if isinstance(image, str):
+        return picture_of(image, part, name)
+    return ImageInput(image.url, name, low_detail=image.detail == "low")
+
+
+CHAT_PARTS: dict[str, PartReader] = {
+    "text": text_at("text"),
+    "refusal": text_at("refusal"),
+    "image_url": _image_url,
+    "image": lambda part, name: picture_of(part.get("image"), part, name),
+}
+
+
+def holds_objects(content: Any) -> bool:
+    """Those that are no JSON values, and that only `check_content` can check."""
+    return isinstance(content, Parts) or (isinstance(content, list | tuple) and any(map(_is_image, content)))
+
+
+def check_content(content: Any, name: str, readers: Mapping[str, PartReader], role: str) -> str | Parts:
+    """`readers` has one for each accepted type of part."""
+    if isinstance(content, str):
+        return content
+    parts = content if holds_objects(content) else checked(content, str | list[dict[str, Any]], name)
+    read = parts if isinstance(parts, Parts) else joined(_read_parts(parts, name, readers))
+    if role not in ("user", "tool") and (pictures := images_in(read)):
+        message = f"Invalid {pictures[0].name}: only a user's message or a tool's result can hold an image"
+        raise RequestError(message, param=pictures[0].name)
+    return read
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind == "image"
+
+
+def _read_parts(parts: Sequence[Any], name: str, readers: Mapping[str, PartReader]) -> list[str | ImageInput]:
+    read = []
+    for index, given in enumerate(parts):
+        part = given if isinstance(given, Mapping) else checked(given, dict[str, Any], f"{name}[{index}]")
+        kind = checked(part.get("type"), str, f"{name}[{index}].type")
+        if kind not in readers:
+            raise unsupported(f"{name}[{index}].type", f"Content of type {kind!r} in {name}")
+        read.append(readers[kind](part, f"{name}[{index}]"))
+    return read
+
+
+class ChatOptions(TypedDict, total=False):
+    """None means absent."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking: bool | None
+    reasoning_effort: Effort | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
+    def option(name: str, schema: Any) -> Any:
+        return checked(options.get(name), schema | None, name)
+
+    turns = _as_dicts(messages)
+    tools = _by_name(option("tools", list[dict[str, Any]]) or [])
+    choice: Any = option("tool_choice", Literal["auto", "none", "required"] | dict[str, Any])
+    named, asked = None, set()
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = checked(choice.get("allowed_tools"), _AllowedTools, "tool_choice.allowed_tools")
+        choice, asked = allowed.mode, {tool.function.name for tool in allowed.tools}
+        tools = {name: tool for name, tool in tools.items() if name in asked}
+    elif isinstance(choice, dict):
+        named = checked(choice, _Tool, "tool_choice").function.name
+        choice, asked = "required", {named}
+    if asked - tools.keys() or (choice == "required" and not tools):
+        raise RequestError("tool_choice asks for a tool that is not in tools", param="tool_choice")
+    continues = bool(option("continue_final_message", bool) or turns[-1].get("prefix"))
+    if continues and turns[-1].get("role") != "assistant":
+        raise RequestError("Only a final assistant message can be continued", param="continue_final_message")
+    if continues and turns[-1].get("tool_calls"):
+        raise RequestError("A message with tool calls cannot be continued", param="continue_final_message")
+    return Chat(
+        messages=[_check_message(turn, f"messages[{index}]") for index, turn in enumerate(turns)],
+        tools=list(tools.values()) or None,
+        tool_choice=choice or "auto",
+        named_tool=named,
+        parallel_tool_calls=option("parallel_tool_calls", bool) is not False,
+        thinking=option("thinking", bool),
+        reasoning_effort=option("reasoning_effort", Effort),
+        continues=continues,
+        template_variables=option("chat_template_kwargs", dict[str, Any]),
+    )
+
+
+class _Signature(Struct):
+    name: Annotated[str, Meta(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: _Signature
+    type: Literal["function"] = "function"
+
+
+class _AllowedTools(Struct):
+    tools: list[_Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _PastCall(Struct):
+    function: _Function
+    id: str | None = None
+
+
+def _as_dicts(messages: Any) -> list[dict[str, Any]]:
+    """Content with images in it is set aside while the rest is checked as JSON."""
+    aside = {}
+    if isinstance(messages, Sequence) and not isinstance(messages, str | bytes):
+        contents = (turn.get("content") if isinstance(turn, Mapping) else None for turn in messages)
+        aside = {index: content for index, content in enumerate(contents) if holds_objects(content)}
+        messages = [{**turn, "content": ""} if index in aside else turn for index, turn in enumerate(messages)]
+    turns: list[dict[str, Any]] = checked(messages, Annotated[list[dict[str, Any]], Meta(min_length=1)], "messages")
+    for index, content in aside.items():
+        turns[index]["content"] = content
+    return turns
+
+
+def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A call carries only the name, so it could not say which of two schemas it follows."""
+    found: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(tools):
+        name = checked(tool, _Tool, f"tools[{index}]").function.name
+        if found.setdefault(name, tool) != tool:
+            raise RequestError(f"Invalid tools[{index}]: another tool is called {name!r}", param=f"tools[{index}]")
+    return found
+
+
+def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
+    role = checked(given.get("role"), Literal["system", "developer", "user", "assistant", "tool"], f"{name}.role")
+    for key in ("audio", "function_call"):
+        if given.get(key):
+            raise unsupported(f"{name}.{key}")
+    content = given.get("content")
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    message: dict[str, Any] = {"role": role, "content": check_content(content, f"{name}.content", CHAT_PARTS, role)}
+    for key in ("name", "tool_call_id"):
+        if given.get(key) is not None:
+            message[key] = checked(given[key], str, f"{name}.{key}")
+    key = "reasoning_content" if given.get("reasoning_content") else "reasoning"
+    if reasoning := checked(given.get(key), str | None, f"{name}.{key}"):
+        message["reasoning_content"] = reasoning
+    if calls := checked(given.get("tool_calls"), list[_PastCall] | None, f"{name}.tool_calls"):
+        message["tool_calls"] = [_template_call(call) for call in calls]
+    return message
+
+
+def _template_call(call: _PastCall) -> dict[str, Any]:
+    """Templates expect arguments as an object. Broken ones stay text, so that the conversation can go on."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = msgspec.json.decode(arguments, type=dict)
+    return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

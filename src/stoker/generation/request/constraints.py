@@ -1,0 +1,62 @@
+"""Checking the ways in which callers constrain a reply. Whether one compiles is found out later."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict
+
+from msgspec import Meta, Struct
+
+from stoker.errors import RequestError
+from stoker.generation.request.types import Constraint, checked
+
+JSON_OBJECT = {"type": "object"}
+_VALUES: dict[str, Any] = {
+    "json_schema": dict[str, Any],
+    "regex": str,
+    "choice": Annotated[list[str], Meta(min_length=1)],
+    "grammar": str,
+}
+
+
+class Constraints(TypedDict, total=False):
+    """At most one may be given. None means absent."""
+
+    response_format: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+
+
+class _NamedSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp's clients put it here
+
+
+def check_constraint(kind: str, value: Any, param: str) -> Constraint | None:
+    """`kind` is a key of `Constraints`, and `param` the name that the caller knows it by."""
+    if value is None:
+        return None
+    if kind != "response_format":
+        return Constraint(kind, checked(value, _VALUES[kind], param), param)  # type: ignore[arg-type]
+    wanted: _ResponseFormat = checked(value, _ResponseFormat, param)
+    if wanted.type == "text":
+        return None
+    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+    if schema is None and wanted.type == "json_schema":
+        message = f"Invalid {param}: its type is json_schema, but it has no schema"
+        raise RequestError(message, param=param, code="missing_required_parameter")
+    return Constraint("json_schema", JSON_OBJECT if schema is None else schema, param)
+
+
+def take_constraint(fields: dict[str, Any], aliases: Mapping[str, str] | None = None) -> Constraint | None:
+    """Remove the keys of `Constraints` from `fields`, and also `aliases`, which map to them."""
+    kinds = {kind: kind for kind in Constraints.__annotations__} | dict(aliases or {})
+    found = [one for name, kind in kinds.items() if (one := check_constraint(kind, fields.pop(name, None), name))]
+    if len(found) > 1:
+        raise RequestError(f"{found[1].param} cannot be combined with {found[0].param}", param=found[1].param)
+    return found[0] if found else None

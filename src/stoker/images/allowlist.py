@@ -1,0 +1,79 @@
+"""The folders and hosts from which a URL may bring a picture. Outside of `reaching`, there are none."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from stoker.images.limits import MAX_BYTES, UnusableImageError, check_bytes
+
+WEB_PORTS = {"http": 80, "https": 443}
+
+
+class MediaAllowlist(NamedTuple):
+    folders: tuple[Path, ...] = ()  # with their links resolved
+    hosts: frozenset[tuple[str, int | None]] = frozenset()  # without a port, a host is allowed on the usual one
+
+    @classmethod
+    def of(cls, folders: Iterable[Path] = (), hosts: Iterable[str] = ()) -> Self:
+        """Raises ValueError for a host that is neither NAME nor NAME:PORT."""
+        return cls(tuple(folder.resolve() for folder in folders), frozenset(map(_parse_host, hosts)))
+
+    def file(self, url: SplitResult) -> Path:
+        """The refusal is the same whether or not the file exists."""
+        if url.netloc in ("", "localhost") and url.path.startswith("/") and self.folders:
+            path = Path(os.path.realpath(unquote(url.path)))
+            if any(map(path.is_relative_to, self.folders)):
+                return path
+        raise UnusableImageError(
+            "send the image itself (to the library, as a pathlib.Path); "
+            "a file URL is read only under a server's --allow-image-folder"
+        )
+
+    def address(self, url: SplitResult) -> tuple[str, int]:
+        if (usual := WEB_PORTS.get(url.scheme)) and url.hostname and url.username is None:
+            address = url.hostname, usual if url.port is None else url.port
+            if address in self.hosts or (address[1] == usual and (url.hostname, None) in self.hosts):
+                return address
+        raise UnusableImageError("send the image itself; a URL is fetched only from a server's --allow-image-host")
+
+
+NOWHERE = MediaAllowlist()
+_current = ContextVar("reach", default=NOWHERE)
+
+
+def current_reach() -> MediaAllowlist:
+    return _current.get()
+
+
+@contextmanager
+def reaching(reach: MediaAllowlist) -> Iterator[None]:
+    token = _current.set(reach)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        # Opening a pipe would otherwise wait for a writer.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise UnusableImageError("it is not a regular file")
+            check_bytes(status.st_size)
+            return file.read(min(status.st_size, MAX_BYTES))
+    except OSError as error:
+        raise UnusableImageError(f"the file cannot be read: {error.strerror}") from None
+
+
+def _parse_host(text: str) -> tuple[str, int | None]:
+    parts = urlsplit(f"//{text}")
+    if not parts.hostname or parts.netloc != text or any(character in text for character in "@*, "):
+        raise ValueError(f"{text!r} is neither a host's name nor NAME:PORT")
+    return parts.hostname, parts.port

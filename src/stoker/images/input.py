@@ -1,0 +1,144 @@
+"""A picture in a message. Nothing is read until a model that can see is asked about it."""
+
+import base64
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from stoker.images.allowlist import WEB_PORTS, current_reach, read_file
+from stoker.images.limits import UnusableImageError, check_bytes
+
+_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
+_SIGNATURES = {
+    "image/png": b"\x89PNG\r\n\x1a\n",
+    "image/jpeg": b"\xff\xd8\xff",
+    "image/webp": b"RIFFWEBP",
+    "image/gif": b"GIF8",
+}
+
+
+class Base64(NamedTuple):
+    text: str
+
+
+class Stored(NamedTuple):
+    """A data URL of our own making, which has been within the limits before."""
+
+    url: str
+
+
+class ImageInput:
+    """`source` is a file's bytes, a path, a PIL image, or one of the classes above. A `str` is always a URL.
+
+    So JSON, whoever wrote it, can name no file that is out of reach.
+    """
+
+    def __init__(self, source: Any, name: str, *, low_detail: bool = False) -> None:
+        self._source = source
+        self._data: bytes | None = None
+        self.name = name  # of its part, in the caller's words
+        self.low_detail = low_detail
+
+    def read(self, deadline: float = 0) -> bytes:
+        """The file. A download has until `deadline`, on the monotonic clock."""
+        if self._data is None:
+            with self.blamed():
+                self._data, self._source = _read(self._source, deadline), None
+        return self._data
+
+    def data_url(self) -> str:
+        return f"data:{media_type(self.read())};base64,{base64.b64encode(self.read()).decode()}"
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except UnusableImageError as error:
+            raise error.named(self.name) from None
+
+
+class Parts(tuple[str | ImageInput, ...]):
+    """The checked content of a message that has pictures."""
+
+    __slots__ = ()
+
+
+def joined(parts: Iterable[str | ImageInput]) -> str | Parts:
+    """Texts that follow each other become the lines of one."""
+    merged: list[str | ImageInput] = []
+    lines: list[str] = []
+    for part in parts:
+        if isinstance(part, str):
+            lines.append(part)
+        else:
+            merged += ["\n".join(lines), part]
+            lines = []
+    return Parts(filter(None, [*merged, "\n".join(lines)])) if merged else "\n".join(lines)
+
+
+def images_in(content: Any) -> list[ImageInput]:
+    return [part for part in content if isinstance(part, ImageInput)] if isinstance(content, Parts) else []
+
+
+def media_type(data: bytes) -> str:
+    """By the file's first bytes. What a client declares is often wrong."""
+    start = data[:4] + data[8:12] if data.startswith(b"RIFF") else data[:8]
+    for kind, signature in _SIGNATURES.items():
+        if start.startswith(signature):
+            return kind
+    raise UnusableImageError("it is not a PNG, JPEG, WebP or GIF image")
+
+
+def _read(source: Any, deadline: float) -> bytes:
+    try:
+        match source:
+            case Stored(url):
+                return base64.b64decode(url.partition(",")[2])
+            case Base64(text):
+                return _from_base64(text)
+            case bytes() | bytearray() | memoryview():
+                check_bytes(memoryview(source).nbytes)
+                return bytes(source)
+            case os.PathLike():
+                return read_file(Path(source))
+            case str():
+                return _from_url(source, deadline)
+    except ValueError:  # such as a port that is no number, or a null character
+        raise UnusableImageError("its address is malformed") from None
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
+        from stoker.images.decoding import as_png
+
+        return as_png(source)
+    raise UnusableImageError(f"an image is a URL, bytes, a pathlib.Path or a PIL image, not {type(source).__name__}")
+
+
+def _from_url(url: str, deadline: float) -> bytes:
+    scheme = url[:8].partition(":")[0].lower()
+    if scheme == "data":
+        header, _, text = url.partition(",")
+        if not header.lower().endswith(";base64"):
+            raise UnusableImageError("a data URL must hold base64, as in data:image/png;base64,...")
+        return _from_base64(text)
+    if scheme == "file":
+        return read_file(current_reach().file(urlsplit(url)))
+    if scheme in WEB_PORTS:
+        from stoker.images.fetching import fetch
+
+        return fetch(url, current_reach(), deadline)
+    raise UnusableImageError(
+        "it is not a URL such as data:image/png;base64,... (the library takes a file as a pathlib.Path)"
+    )
+
+
+def _from_base64(text: str) -> bytes:
+    """In either alphabet, with or without line breaks and padding."""
+    try:
+        digits = text.encode("ascii").translate(_STANDARD_BASE64, b" \t\r\n").rstrip(b"=")
+        check_bytes(len(digits) * 3 // 4)
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise UnusableImageError("the image is not valid base64") from None

@@ -1,0 +1,1 @@
+"""The Python library: `load`, `Model` and `Session`."""

@@ -1,0 +1,138 @@
+"""The library's way in."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from stoker.engine_client.supervisor import Supervisor
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.constraints import take_constraint
+from stoker.generation.request.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
+from stoker.generation.request.terms import split_terms, under
+from stoker.generation.request.types import check_sampling, checked, countable
+from stoker.models.hub.locate import locate
+from stoker.options import engine_options
+from stoker.tasks.infill import Infiller, check_infill
+from stoker.text.fim import Mode
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from stoker.generation.pipeline import Pipeline
+    from stoker.library.session import Session
+    from stoker.tasks.pooling import Embeddings, Ranked
+
+
+class Model:
+    """A loaded model with its own engine process. Threads and tasks may share it; their requests are batched."""
+
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline = pipeline
+        self._infiller = Infiller(pipeline)
+
+    @property
+    def name(self) -> str:
+        return self._pipeline.name
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._pipeline.context
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[ChatKeywords]) -> Completion:
+        """Start the assistant's next turn. Nothing in the messages can become a control token."""
+        terms, fields = split_terms(keywords)
+        with under(terms):
+            return self._pipeline.submit(chat_request(messages, **fields))
+
+    def complete(
+        self,
+        prompt: str | Sequence[int] | Sequence[str | Sequence[int]] | None = None,
+        *,
+        echo: bool = False,
+        input_embeds: "ArrayLike | None" = None,
+        **keywords: Unpack[RawKeywords],
+    ) -> Completion:
+        """Continue a text, a list of token ids, or each of several. With `echo`, the reply opens with the prompt.
+
+        `input_embeds`, a row for each position, takes the place of the prompt.
+        """
+        terms, fields = split_terms(keywords)
+        with under(terms):
+            return self._pipeline.submit(raw_request(prompt, echo, input_embeds, **fields))
+
+    def infill(
+        self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[InfillKeywords]
+    ) -> Completion:
+        """Write what belongs between two texts. Nothing in them can become a control token."""
+        terms, fields = split_terms(keywords)
+        infill = check_infill(prefix, suffix, fim_mode, take_constraint(fields))
+        with under(terms):
+            return self._infiller.submit(infill, check_sampling(fields))
+
+    def embed(
+        self, texts: str | Sequence[str], *, dimensions: int | None = None, truncate: bool = False
+    ) -> "Embeddings":
+        """A vector for each text. One that is too long for the model is refused, unless `truncate` is set."""
+        from stoker.tasks.pooling import Dimensions, Embeddings, PoolingPipeline, check_texts
+
+        vectorizer, kept = (
+            PoolingPipeline(self._pipeline, "embed"),
+            checked(dimensions, Dimensions | None, "dimensions"),
+        )
+        inputs = vectorizer.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=kept)
+        reply = vectorizer.run(inputs, "texts")
+        return Embeddings(vectorizer.vectors(reply, kept), reply.usage)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> "list[Ranked]":
+        """The documents' positions and scores, with the one that answers the query best first."""
+        from stoker.tasks.pooling import PoolingPipeline, check_texts, ranking
+
+        vectorizer, asked = PoolingPipeline(self._pipeline, "rerank"), countable(checked(query, str, "query"), "query")
+        inputs = vectorizer.pairs(asked, check_texts(documents, "documents"), truncate=truncate)
+        return ranking(vectorizer.run(inputs, "documents"))
+
+    def session(self, id: str | None = None) -> "Session":
+        """Start a stored conversation, or open the one with this id."""
+        from stoker.library.session import Session
+
+        return Session(self._pipeline, id)
+
+    def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]:
+        """Control tokens are parsed. With `add_bos`, these are the ids that `complete(text)` starts from."""
+        tokenizer = self._pipeline.prompter.tokenizer
+        ids = tokenizer.encode(checked(text, str, "text"))
+        return tokenizer.with_start(ids) if add_bos else ids
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """Control tokens are spelled out."""
+        ids = checked(list(token_ids), list[int], "token_ids")
+        self._pipeline.prompter.check_ids(ids, "token_ids")
+        return self._pipeline.prompter.tokenizer.decode(ids)
+
+    def close(self) -> None:
+        """End the engine. Completions that are still running fail with EngineError."""
+        self._pipeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(
+    model: str | os.PathLike[str], *, chat_template: str | os.PathLike[str] | None = None, **options: Any
+) -> Model:
+    """Load a folder, a GGUF file or a Hugging Face id. The options are those of `stoker serve`."""
+    checked_options = engine_options(**options)
+    engine = Supervisor(locate(model), checked_options)
+    try:
+        # Imported only now, so that the engine starts meanwhile.
+        from stoker.generation.pipeline import Pipeline
+
+        return Model(Pipeline(engine, None if chat_template is None else Path(chat_template)))
+    except BaseException:
+        engine.close()
+        raise

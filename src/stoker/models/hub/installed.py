@@ -1,0 +1,64 @@
+"""The models that are complete in the Hugging Face cache. Nothing here uses the network."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.errors import ModelError
+from stoker.models import onnx_files
+from stoker.models.hub.repository import cache_root, find_cached
+
+_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+_QUANT = re.compile(r"(\w+)\.gguf$", re.ASCII)
+
+
+class Installed(NamedTuple):
+    name: str  # as a MODEL argument
+    path: Path
+    format: str
+    size: int
+
+
+def installed_models() -> list[Installed]:
+    """In order of their names. Other programs share the cache, so not all of these need be language models."""
+    found = []
+    for folder in cache_root().glob("models--*--*"):
+        repository = folder.name.removeprefix("models--").replace("--", "/", 1)
+        for variant in _variants(folder):
+            with suppress(ModelError, OSError):
+                if (path := find_cached(repository, variant)) and (files := weight_files(path)):
+                    name = f"{repository}:{variant}" if variant else repository
+                    found.append(Installed(name, path, _format(files), stored_size(path)))
+    return sorted({model.path: model for model in reversed(found)}.values())  # an export may have two names
+
+
+def weight_files(path: Path) -> list[Path]:
+    if path.suffix == ".onnx" and path.is_file():
+        return [path.with_name(name) for name in onnx_files.parts([f.name for f in path.parent.iterdir()], path.name)]
+    if not path.is_dir():
+        whole = _PART.sub("", path.name)
+        if whole == path.name:
+            return [path]
+        return sorted(file for file in path.parent.iterdir() if _PART.subn("", file.name) == (whole, 1))
+    # The narrowest pattern comes first, since repositories often hold the same weights in several forms.
+    forms = (sorted(path.glob(pattern)) for pattern in ("model*.safetensors", "*.safetensors", "*.onnx*", "*/*.onnx*"))
+    return next(filter(None, forms), [])
+
+
+def stored_size(path: Path) -> int:
+    return sum(file.stat().st_size for file in weight_files(path) if file.exists())
+
+
+def _variants(folder: Path) -> Iterator[str | None]:
+    yield None
+    names = (_PART.sub("", file.name) for file in folder.glob("snapshots/**/*.gguf"))
+    yield from {match[1].upper() for name in names if (match := _QUANT.search(name))}
+    for snapshot in folder.glob("snapshots/*"):
+        files = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
+        yield from onnx_files.variants(files)
+
+
+def _format(files: list[Path]) -> str:
+    return "onnx" if ".onnx" in files[0].name else files[0].suffix.removeprefix(".")

@@ -1,0 +1,74 @@
+"""Deleting a model from the Hugging Face cache, and nothing that another model there uses."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from stoker.errors import ModelError
+from stoker.home import cache_folder
+from stoker.models import packs
+from stoker.models.hub.installed import installed_models, weight_files
+from stoker.models.hub.locate import HUB_ID
+from stoker.models.hub.repository import cache_root, find_cached, repository_folder
+
+_SETTINGS = (".json", ".jinja")
+
+
+def remove_model(name: str) -> int:
+    """Returns the bytes deleted, packed weights included. A bare id also clears away an unfinished download."""
+    hub_id = HUB_ID.fullmatch(name)
+    if not hub_id or not (folder := repository_folder(hub_id["repository"])).is_dir():
+        raise ModelError(f"{name} is not in the Hugging Face cache; stoker list shows what is")
+    path = find_cached(hub_id["repository"], hub_id["quant"])
+    others = [model for model in installed_models() if model.path.is_relative_to(folder) and model.path != path]
+    if not path and (others or hub_id["quant"]):
+        advice = f"name one of {', '.join(model.name for model in others)}" if others else "remove it without the colon"
+        raise ModelError(f"{name} is not on disk; {advice}")
+
+    links = {file for file in folder.glob("snapshots/**/*") if not file.is_dir()}
+    own = {_name_in(folder, file) for file in weight_files(path)} if path else set()
+    doomed = {file for file in links if _name_in(folder, file) in own}  # in every revision
+    # Other programs may have fetched files that we would not list, and a quantization's name does not mean those.
+    whole = not others and (not hub_id["quant"] or all(file.suffix in _SETTINGS for file in links - doomed))
+    before = _size(folder)
+    try:
+        if whole:
+            _delete(repos={folder})
+        else:
+            blobs = set(map(_blob, doomed)) - set(map(_blob, links - doomed))
+            for file in doomed:
+                file.unlink()
+            _delete(blobs={blob for blob in blobs if blob.parent == folder / "blobs"})
+    except OSError as error:
+        raise ModelError(f"{name} cannot be removed: {error.filename}: {error.strerror}") from None
+    if whole and folder.exists():  # the library only logs why
+        raise ModelError(f"{name} cannot be removed: check the permissions of {folder}")
+    return before - _size(folder) + _drop_packs()
+
+
+def _delete(repos: set[Path] | None = None, blobs: set[Path] | None = None) -> None:
+    """Through the library, whose newer versions share blobs between repositories."""
+    from huggingface_hub import scan_cache_dir
+
+    nothing = scan_cache_dir(cache_root()).delete_revisions()
+    dataclasses.replace(nothing, repos=frozenset(repos or ()), blobs=frozenset(blobs or ())).execute()
+
+
+def _drop_packs() -> int:
+    freed = 0
+    for pack in list(packs.orphaned_packs(cache_folder(packs.FOLDER))):
+        freed += pack.stat().st_size
+        pack.unlink()
+    return freed
+
+
+def _name_in(folder: Path, file: Path) -> tuple[str, ...]:
+    return file.relative_to(folder / "snapshots").parts[1:]
+
+
+def _blob(file: Path) -> Path:
+    return Path(os.path.normpath(file.parent / file.readlink())) if file.is_symlink() else file
+
+
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in {file.resolve() for file in folder.rglob("*") if file.is_file()})

@@ -1,0 +1,44 @@
+"""Opening the tokenizer and chat template of a checkpoint of either format."""
+
+from pathlib import Path
+
+from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.models.tokenizers.tokenizer import Tokenizer
+
+
+def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    is_gguf = checkpoint.format == "gguf"
+    try:
+        return gguf_tokenizer(checkpoint.metadata, checkpoint.path) if is_gguf else folder_tokenizer(checkpoint.path)
+    except ModelError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exception
+        file = checkpoint.path if is_gguf else checkpoint.path / "tokenizer.json"
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise ModelError(f"{file} has no usable tokenizer: {reason}") from None
+
+
+def folder_tokenizer(folder: Path) -> Tokenizer:
+    config = read_json(folder / "special_tokens_map.json", required=False)
+    config |= read_json(folder / "tokenizer_config.json", required=False)
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    named_tokens = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+
+    # Some multimodal checkpoints have it only in their processor's file.
+    template = (read_json(folder / "chat_template.json", required=False) | config).get("chat_template")
+    if (file := folder / "chat_template.jinja").exists():
+        template = read_template(file)
+    elif isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return Tokenizer(read_json(folder / "tokenizer.json"), named_tokens, template)
+
+
+def read_template(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ModelError(f"{file} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ModelError(f"{file} is not UTF-8 text") from None

@@ -1,0 +1,218 @@
+"""Text to token ids and ids to bytes, for byte-level, SentencePiece-style and WordPiece vocabularies.
+
+The `tokenizers` library is given a vocabulary in which each control token is renamed to a marker that nobody can
+guess. So no text becomes a control token unless it has been through `ControlTokens.mark`.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from stoker.models.tokenizers.fim_markers import find_fim_markers
+
+# Some models leave their turn markers unflagged; this shape gives them away.
+_CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+SPACE_MARK = "\u2581"
+_LONE_CHARACTERS = "\u263a\n\0"  # these hardly ever merge with what follows
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
+}
+
+
+class ControlTokens:
+    """Swaps the texts of control tokens for their markers, and back."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        secret = secrets.token_hex(12)
+        # A marker comes unharmed through JSON, repr and HTML escaping, all of which templates apply.
+        self.markers = {text: f"[{secret}:{number}]" for number, text in enumerate(texts)}
+        self._texts = list(self.markers)
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        self._text_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._marker_pattern = re.compile(rf"\[{secret}:(\d+)\]")
+
+    def find(self, text: str) -> list[str]:
+        return self._text_pattern.findall(text)
+
+    def mark(self, text: str) -> str:
+        return self._text_pattern.sub(lambda match: self.markers[match[0]], text)
+
+    def unmark(self, text: str) -> str:
+        return self._marker_pattern.sub(lambda match: self._texts[int(match[1])], text)
+
+
+class Tokenizer:
+    """Built from the contents of a tokenizer.json, which it consumes. Safe to share between threads."""
+
+    def __init__(
+        self,
+        spec: dict[str, Any],
+        named_tokens: dict[str, str],
+        chat_template: str | None,
+        fim_ids: Mapping[str, int] | None = None,
+    ) -> None:
+        self.named_tokens = named_tokens  # bos_token, eos_token and the like, as templates know them
+        self.chat_template = chat_template
+
+        added = [token for token in spec.get("added_tokens") or [] if token["content"]]
+        vocabulary = spec["model"]["vocab"]
+        self._pieces: dict[int, str] = (
+            {token: piece for piece, token in vocabulary.items()}
+            if isinstance(vocabulary, dict)
+            else {token: piece for token, (piece, _score) in enumerate(vocabulary)}
+        )
+        self._pieces |= {token["id"]: token["content"] for token in added}
+        self.fim = find_fim_markers(self._pieces, fim_ids or {})
+        if self.fim:  # some vocabularies list these as ordinary tokens
+            added = spec["added_tokens"] = _with_controls(added, {one: self._pieces[one] for one in self.fim.ends})
+        self._added_ids = frozenset(token["id"] for token in added)
+        controls = [token for token in added if token.get("special") or _CONTROL_SHAPE.fullmatch(token["content"])]
+        self.control_ids = frozenset(token["id"] for token in controls)
+        self.controls = ControlTokens(token["content"] for token in controls)
+        self.longest_token = max(map(len, [*self._pieces.values(), *self.controls.markers.values()]))
+        self._bytes: dict[int, bytes] = {}
+
+        decoders = list(_steps(spec.get("decoder")))
+        self._byte_level = any(step["type"] == "ByteLevel" for step in decoders)
+        self._inner_mark = spec["model"].get("continuing_subword_prefix") if _is_word_piece(spec) else None
+        spaced = any(step["type"] in ("Metaspace", "Replace") for step in decoders)
+        if not (self._byte_level or spaced or self._inner_mark):
+            raise ValueError("only byte-level, SentencePiece-style and WordPiece tokenizers are supported")
+        # SentencePiece writes a space before the first word, which is no part of the text.
+        self.adds_space = bool(self._inner_mark) or any(map(_strips_space, decoders))
+
+        _rename(spec, self.controls.markers)
+        spec["truncation"] = spec["padding"] = None
+        backend: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+        # Version 1.0 added this step. Earlier versions stay supported because transformers requires them.
+        self._backend = backend.compile() if hasattr(backend, "compile") else backend
+        # Before that version, only the batch calls let other threads run, and the fast one skips offsets.
+        self._encode_batch = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
+        framed: list[int] = self._backend.encode("a", add_special_tokens=True).ids
+        self.start_ids = framed[:1] if framed and framed[:1] != self.encode_marked("a")[:1] else []
+
+    def encode(self, text: str) -> list[int]:
+        """Control tokens are parsed, and nothing is added."""
+        return self.encode_marked(self.controls.mark(text))
+
+    def encode_marked(self, text: str) -> list[int]:
+        """Only markers become control tokens."""
+        ids: list[int] = self._encode_batch([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def encode_each(self, texts: Iterable[str]) -> list[list[int]]:
+        """Like `encode`, for many."""
+        return [one.ids for one in self._encode_batch(list(map(self.controls.mark, texts)), add_special_tokens=False)]
+
+    def framing(self, texts: int) -> tuple[list[list[int]], int | None]:
+        """The ids that the model expects before, between and after one text or two.
+
+        The number says how many of those between them belong to the first segment. None if there is no second.
+        """
+        samples = ("a", "b")[:texts]
+        whole = self._backend.encode_batch([samples if texts == 2 else samples[0]], add_special_tokens=True)[0]
+        parts, at, first_end = [], 0, 0
+        for ids in self.encode_each(samples):
+            start = next(i for i in range(at, len(whole.ids)) if whole.ids[i : i + len(ids)] == ids)
+            parts.append(whole.ids[at:start])
+            at = start + len(ids)
+            first_end = first_end or at
+        return [*parts, whole.ids[at:]], whole.type_ids.index(1) - first_end if 1 in whole.type_ids else None
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Like `encode_marked`, without the space that SentencePiece writes before a text."""
+        for lead in _LONE_CHARACTERS if self.adds_space else ():
+            head, ids = self.encode_marked(lead), self.encode_marked(lead + text)
+            if ids[: len(head)] == head:
+                return ids[len(head) :]
+        return self.encode_marked(text)
+
+    def with_start(self, ids: list[int]) -> list[int]:
+        """`ids` behind exactly one BOS, if this tokenizer uses one."""
+        return ids if ids[:1] == self.start_ids else self.start_ids + ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """A control token gives its text. Ids that only pad the model's vocabulary give nothing."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.spell_out(ids)).decode(errors="replace")
+
+    def spell_out(self, ids: Iterable[int]) -> Iterator[bytes]:
+        """The bytes of each token of a whole text."""
+        strip = self.adds_space
+        for token in ids:
+            data = self.token_bytes(token)
+            if strip and token not in self.control_ids:
+                data, strip = data.removeprefix(b" "), False
+            yield data
+
+    def _spell(self, token: int) -> bytes:
+        piece = self._pieces.get(token, "")
+        if token in self.control_ids or (self._byte_level and token in self._added_ids):
+            return piece.encode()
+        if self._byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+        if self._inner_mark:
+            return (
+                piece.removeprefix(self._inner_mark) if piece.startswith(self._inner_mark) else f" {piece}"
+            ).encode()
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace(SPACE_MARK, " ").encode()
+
+
+def _with_controls(added: list[dict[str, Any]], controls: dict[int, str]) -> list[dict[str, Any]]:
+    by_id = {token["id"]: token for token in added}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    for token, text in controls.items():
+        by_id[token] = by_id.get(token, {"id": token, "content": text, **flags}) | {"special": True}
+    return [by_id[token] for token in sorted(by_id)]
+
+
+def _is_word_piece(spec: dict[str, Any]) -> bool:
+    """Old files do not name their model's type."""
+    return "max_input_chars_per_word" in spec["model"]
+
+
+def _steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if decoder:
+        yield decoder
+        for inner in decoder.get("decoders", ()):
+            yield from _steps(inner)
+
+
+def _strips_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return step.get("prepend_scheme") != "never" and step.get("add_prefix_space") is not False
+    return step["type"] == "Strip" and bool(step.get("start"))
+
+
+def _rename(spec: dict[str, Any], names: dict[str, str]) -> None:
+    """Rename tokens and keep their ids. No merge leads to their old texts any more."""
+    model = spec["model"]
+    for token in spec.get("added_tokens") or []:
+        if token["content"] in names:
+            # A marker that failed to match, after normalizing or beside a letter, would enter the prompt as text.
+            token |= {"content": names[token["content"]], "normalized": False, "single_word": False}
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    vocabulary = model["vocab"]
+    if not isinstance(vocabulary, dict):
+        model["vocab"] = [(names.get(piece, piece), score) for piece, score in vocabulary]
+    elif renamed := names.keys() & vocabulary.keys():
+        for text in renamed:
+            vocabulary[names[text]] = vocabulary.pop(text)
+        if "merges" in model:
+            pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+            model["merges"] = [(one, other) for one, other in pairs if renamed.isdisjoint((one, other, one + other))]

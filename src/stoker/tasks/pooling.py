@@ -1,0 +1,161 @@
+"""Embedding and reranking: texts in, and a vector for each out, through the same frames as any reply."""
+
+import time
+import uuid
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from stoker.errors import RequestError
+from stoker.generation.frames import Delta, Reply, Usage
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.terms import current_terms
+from stoker.generation.request.types import checked, countable
+from stoker.models.pooling import Pooling
+from stoker.wire.messages import GenerateRequest, SamplingParams
+from stoker.wire.rows import Row
+from stoker.wire.tensors import read_tensor
+
+if TYPE_CHECKING:
+    from stoker.generation.pipeline import Pipeline
+
+MAX_INPUTS = 2048  # that the engine is sent at once, and so for each request over HTTP
+_TOKENIZED_TOGETHER = 64  # a tokenizer's results take far more memory than their ids
+Dimensions = Annotated[int, Meta(ge=1)]
+_KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
+
+
+class Embeddings(Struct, frozen=True, eq=False):
+    vectors: NDArray[np.float32]  # a row for each text
+    usage: Usage
+
+
+class Ranked(NamedTuple):
+    position: int  # among the documents as they were given
+    score: float  # from 0 to 1
+
+
+class _Input(NamedTuple):
+    ids: Sequence[int]
+    second_segment: int = 0
+
+
+def wrong_kind(name: str, pooling: Pooling | None, task: str) -> str:
+    return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
+
+
+def check_texts(value: Any, name: str) -> list[str]:
+    """One text or several."""
+    texts = checked(value, str | list[str], name)
+    return [countable(text, name) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+class _VectorDecoder:
+    stopped, token_count, reasoning_count = False, 0, 0
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def feed(self, row: Row) -> list[Delta]:
+        if row.finish_reason != "stop":
+            return [Delta(index=self._index, finish_reason="aborted")] if row.finish_reason else []
+        vector = read_tensor((row.finish_details or {})["vector"]).data
+        return [Delta(index=self._index, finish_reason="stop", vector=vector)]
+
+
+class PoolingPipeline:
+    """Making one raises RequestError if the model cannot do the task. Each `name` is the caller's for a field."""
+
+    def __init__(self, pipeline: "Pipeline", task: str) -> None:
+        if pipeline.pooling is None or pipeline.pooling.task != task:
+            message = wrong_kind(pipeline.name, pipeline.pooling, task)
+            raise RequestError(message, param="model", code="unsupported_model")
+        self._pipeline, self.pooling = pipeline, pipeline.pooling
+        self._tokenizer, self._context = pipeline.prompter.tokenizer, pipeline.context
+
+    def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
+        if (dimensions or 0) > self.pooling.dimensions:
+            raise RequestError(f"dimensions must be at most {self.pooling.dimensions}", param="dimensions")
+        (before, after), _ = self._tokenizer.framing(1)
+        inputs = []
+        for index, ids in enumerate(self._encode(texts)):
+            room = self._room(len(ids), len(before + after), f"{name}[{index}]", name, truncate)
+            inputs.append(_Input(array("i", [*before, *ids[:room], *after])))
+        return inputs
+
+    def pairs(self, query: str, documents: list[str], *, truncate: bool) -> list[_Input]:
+        (before, between, after), of_first = self._tokenizer.framing(2)
+        (asked,), inputs = self._encode([query]), []
+        for index, ids in enumerate(self._encode(documents, prompted=False)):
+            what = f"the query with documents[{index}]"
+            room = self._room(len(asked) + len(ids), len(before + between + after), what, "documents", truncate)
+            first = before + asked[: max(room - len(ids), room // 2)]  # the longer of the two gives way
+            second = ids[: room + len(before) - len(first)]
+            whole = array("i", [*first, *between, *second, *after])
+            inputs.append(_Input(whole, 0 if of_first is None else len(first) + of_first))
+        return inputs
+
+    def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
+        """At least one."""
+        extras, now = {"pool": True, "priority": current_terms().priority_class()}, time.time()
+        requests = [
+            GenerateRequest(
+                rid=uuid.uuid4().hex,
+                input_ids=list(ids),
+                sampling_params=SamplingParams(max_new_tokens=0, custom_params=extras | {"second_segment": second}),
+                created_time=now,
+            )
+            for ids, second in inputs
+        ]
+        decoders = {str(request.rid): _VectorDecoder(index) for index, request in enumerate(requests)}
+        lengths = {rid: len(ids) for rid, (ids, _) in zip(decoders, inputs, strict=True)}
+        return self._pipeline.start(requests, decoders, lengths, {"input_ids": name})
+
+    def run(self, inputs: Sequence[_Input], name: str) -> Reply:
+        """Any number, a part at a time."""
+        parts = (inputs[start : start + MAX_INPUTS] for start in range(0, len(inputs), MAX_INPUTS))
+        choices = [choice for part in parts for choice in self.submit(part, name).result().choices]
+        usage = Usage(prompt_tokens=sum(len(ids) for ids, _ in inputs), cached_tokens=0, completion_tokens=0)
+        return Reply(model=self._pipeline.name, choices=choices, usage=usage)
+
+    def vectors(self, reply: Reply, dimensions: int | None = None, *, unit: bool = False) -> NDArray[np.float32]:
+        """With `unit`, each has a length of 1 even if the checkpoint does not ask for that."""
+        rows = _rows(reply, self.pooling.dimensions)
+        cut = rows[:, :dimensions]
+        if (self.pooling.normalize and cut.shape != rows.shape) or (unit and not self.pooling.normalize):
+            lengths = np.sqrt(np.square(cut, dtype=np.float64).cumsum(axis=1)[:, -1:])  # in one order, in any batch
+            cut = cut / np.maximum(lengths, 1e-12)
+        return np.array(cut, np.float32)
+
+    def _encode(self, texts: list[str], *, prompted: bool = True) -> Iterator[list[int]]:
+        prompt = self.pooling.prompt if prompted else ""
+        for start in range(0, len(texts), _TOKENIZED_TOGETHER):
+            some = (prompt + text for text in texts[start : start + _TOKENIZED_TOGETHER])
+            yield from self._tokenizer.encode_each(map(str.lower, some) if self.pooling.lower_case else some)
+
+    def _room(self, written: int, framing: int, what: str, name: str, truncate: bool) -> int:
+        """For the caller's own tokens."""
+        if not written + framing:
+            raise RequestError(f"Invalid {what}: it is empty, and this model adds no token of its own", param=name)
+        if written + framing > self._context and not truncate:
+            message = (
+                f"This model's maximum context length is {self._context} tokens. However, {what} has "
+                f"{written + framing} tokens. Shorten it, or set truncate to true."
+            )
+            raise RequestError(message, param=name, code="context_length_exceeded")
+        return max(0, self._context - framing)
+
+
+def ranking(reply: Reply, top_n: int | None = None) -> list[Ranked]:
+    """Best first. Among equals, the earlier."""
+    logits = _rows(reply, 1)[:, 0].astype(np.float64)
+    scores = np.exp(-np.logaddexp(0, -logits))
+    return [Ranked(int(position), float(scores[position])) for position in np.argsort(-logits, kind="stable")[:top_n]]
+
+
+def _rows(reply: Reply, width: int) -> NDArray[np.float32]:
+    return np.frombuffer(b"".join(choice.vector for choice in reply.choices), "<f4").reshape(-1, width)

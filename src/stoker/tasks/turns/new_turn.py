@@ -1,0 +1,197 @@
+"""A new turn of a session: its prompt, made from the turns before it, and its record once the reply has ended."""
+
+import secrets
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from msgspec.structs import asdict, replace
+
+from stoker.errors import RequestError
+from stoker.generation.frames import Frame, TurnId, aggregate
+from stoker.generation.input.multimodal import media_runs
+from stoker.generation.input.processor import Prompt
+from stoker.generation.output.completion import Completion
+from stoker.generation.request.terms import current_terms
+from stoker.generation.request.types import Chat, Raw, Request, Sampling, SessionRef, unsupported
+from stoker.sessions.records import Content, Turn, common_length, tokens_of
+from stoker.sessions.store import new_id
+from stoker.tasks.turns.history import as_message, call_ids, conversation, reread, restore
+from stoker.tasks.turns.images import as_stored, first_difference, kept_pictures
+from stoker.tasks.turns.replay import Replayer, encode_after
+from stoker.tasks.turns.store import open_store
+
+if TYPE_CHECKING:
+    from stoker.generation.pipeline import Pipeline
+
+_CUT = ("length", "aborted")
+_NOT_INHERITED = ("max_tokens", "logprobs", "top_logprobs")
+
+
+class _Plan(NamedTuple):
+    request: Request
+    prompt: Prompt
+    content: Content
+
+
+def submit_in_session(pipeline: "Pipeline", request: Request, place: SessionRef) -> Completion:
+    store = open_store()
+    path = store.path(place.id, place.rid)
+    turn = NewTurn(pipeline, request, path, offset=place.offset)
+    name = TurnId(id=place.id, rid=new_id("turn"))
+
+    def keep(frames: list[Frame]) -> None:
+        record = turn.record(name.rid, frames)
+        with store.appending([*path, record]):
+            store.append(name.id, record, replace=bool(place.replace))
+
+    return pipeline.submit(
+        turn.request, prompts=[turn.prompt], stamp=lambda frame: replace(frame, session=name), keep=keep
+    )
+
+
+class NewTurn:
+    """`request` and `prompt` are what to submit: they hold the whole history, and name no session."""
+
+    def __init__(
+        self,
+        pipeline: "Pipeline",
+        request: Request,
+        path: list[Turn],
+        *,
+        offset: int | None = None,
+        instructions: str | None = None,
+    ) -> None:
+        self._prompter, self._path, self._before = pipeline.prompter, path, tokens_of(path)
+        self._parent = parent = path[-1].content if path else None
+        _check(request)
+        if parent and parent.tokenizer != pipeline.fingerprint:
+            message = f"This session was made with {parent.model}, whose tokenizer is not that of {pipeline.name}"
+            raise RequestError(message, param="session", code="tokenizer_mismatch")
+        if (offset or 0) > len(self._before):
+            raise RequestError(f"session.offset is past the turn's {len(self._before)} tokens", param="session.offset")
+        self._kept = offset or len(self._before)
+
+        source, request = request.prompt, replace(request, session=None)
+        content = Content(
+            model=pipeline.name,
+            tokenizer=pipeline.fingerprint,
+            prompt_tokens=0,
+            sampling={"seed": secrets.randbits(64), **request.sampling},
+            constraint=asdict(request.constraint) if request.constraint else None,
+            offset=self._kept if self._kept < len(self._before) else None,
+            instructions=instructions,
+            cache_salt=current_terms().cache_salt,
+        )
+        seeded = replace(request, sampling=cast(Sampling, content.sampling))
+        is_cut = parent and self._kept >= parent.prompt_tokens and (content.offset or parent.finish_reason in _CUT)
+        if parent and is_cut and not (source.messages if isinstance(source, Chat) else source.prompts[0]):
+            plan = self._resume(request, content, parent)
+        elif isinstance(source, Chat):
+            plan = self._chat(seeded, content, source)
+        else:
+            plan = self._raw(seeded, content, source.prompts[0])
+        self.request, self.prompt, self._content = plan
+
+    def record(self, rid: str, frames: list[Frame], attachment: Any = None) -> Turn:
+        reply = whole = aggregate("", frames).choices[0]
+        known_ids: dict[int, str] = {}
+        if self._parent and self._content.resumes:
+            whole = reread(self._prompter, self.request, self.prompt, reply)
+            calls = (call for frame in frames for delta in frame.choices for call in delta.tool_calls)
+            known_ids = call_ids(self._parent.reply) | {call.index: call.id for call in calls if call.id}
+        content = replace(
+            self._content,
+            prompt_tokens=len(self.prompt.ids),
+            media=media_runs(self.prompt.pictures),
+            messages=list(map(as_stored, self._content.messages)),
+            reply=as_message(whole, known_ids),
+            finish_reason=reply.finish_reason,
+            attachment=attachment,
+        )
+        tokens = [*self.prompt.ids, *self.prompt.resumed, *reply.token_ids]
+        alike = first_difference(self._parent.media if self._parent else (), content.media)
+        shared = common_length(self._before[:alike], tokens)
+        parent = self._path[-1].rid if self._path else None
+        return Turn(rid=rid, parent=parent, created=time.time(), shared=shared, added=tokens[shared:], content=content)
+
+    def _chat(self, request: Request, content: Content, chat: Chat) -> _Plan:
+        if self._parent and self._parent.chat is None:
+            raise RequestError("That turn continued a raw prompt, so it has no messages to add to", param="session")
+        if self._parent and content.offset:
+            if content.offset < (first := self._parent.prompt_tokens):
+                message = f"With messages, session.offset must be in the turn's reply: {first} to {len(self._before)}"
+                raise RequestError(message, param="session.offset")
+            left = reread(self._prompter, *restore(self._prompter, self._path, content.offset))
+            content = replace(content, parent_reply=as_message(left, call_ids(self._parent.reply)))
+        if not chat.messages:
+            raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
+        switches = {name: value for name, value in asdict(chat).items() if name != "messages"}
+        content = replace(content, chat=switches, messages=chat.messages)
+        request = replace(request, prompt=replace(chat, messages=conversation(self._path, content)))
+        replayer = Replayer(self._prompter.tokenizer, self._path)
+        (prompt,) = self._prompter.prompts(request, replayer.encode)
+        return _Plan(request, prompt, replace(content, rendered=replayer.rendered))
+
+    def _raw(self, request: Request, content: Content, new: str | list[int]) -> _Plan:
+        if kept := self._before[: self._kept]:
+            tokenizer, ids = self._prompter.tokenizer, new
+            if isinstance(ids, str):
+                if len(ids) > self._prompter.context * tokenizer.longest_token:
+                    self._prompter.prompts(request)  # refuses it, without tokenizing megabytes
+                ids = encode_after(tokenizer, kept[-1], tokenizer.controls.mark(ids))
+            request = replace(request, prompt=Raw([kept + ids]))
+        (prompt,) = self._prompter.prompts(request)
+        prompt = prompt._replace(pictures=kept_pictures(self._prompter, self._path, self._kept))
+        return _Plan(request, prompt, replace(content, prompt=new))
+
+    def _resume(self, given: Request, content: Content, parent: Content) -> _Plan:
+        """The parent's request again. Sampling fields that are given win, and limits count from the cut."""
+        request, prompt = restore(self._prompter, self._path, self._kept)
+        _check_unchanged(given, request)
+        self._prompter.prompts(Request(Raw([self._before[: self._kept]]), given.sampling))  # the context may be full
+        sampling: dict[str, Any] = {name: one for name, one in request.sampling.items() if name not in _NOT_INHERITED}
+        for name, value in cast(dict[str, Any], given.sampling).items():
+            sampling[name] = value + len(prompt.resumed) if name in ("max_tokens", "min_tokens") else value
+        content = replace(
+            parent,
+            model=content.model,
+            cache_salt=content.cache_salt,
+            sampling=dict(sampling),
+            offset=content.offset,
+            resumes=True,
+            prompt=None,
+            messages=[],
+            parent_reply=None,
+        )
+        if "min_tokens" not in given.sampling and sampling.keys() >= {"min_tokens", "max_tokens"}:
+            sampling["min_tokens"] = min(sampling["min_tokens"], sampling["max_tokens"])
+        request = replace(given, prompt=request.prompt, sampling=sampling, constraint=request.constraint)
+        return _Plan(request, prompt, content)
+
+
+def _check(request: Request) -> None:
+    if (request.sampling.get("n") or 1) > 1:
+        raise unsupported("n", "More than one choice in a session")
+    if isinstance(request.prompt, Raw):
+        if len(request.prompt.prompts) > 1:
+            raise unsupported("prompt", "More than one prompt in a session")
+        if request.prompt.echo:
+            raise unsupported("echo", "echo in a session")
+        if request.prompt.embeds:
+            raise unsupported("input_embeds", "input_embeds in a session")
+
+
+def _check_unchanged(given: Request, stored: Request) -> None:
+    """What shaped a reply's first half cannot change for its second. Leaving it out is fine."""
+    changed = []
+    if given.constraint and given.constraint.value != (stored.constraint and stored.constraint.value):
+        changed.append(given.constraint.param)
+    if isinstance(given.prompt, Chat):
+        plain = Chat(messages=[])
+        was = asdict(stored.prompt if isinstance(stored.prompt, Chat) else plain)
+        names = {"named_tool": "tool_choice", "template_variables": "chat_template_kwargs"}
+        for name, value in asdict(given.prompt).items():
+            if value not in (getattr(plain, name), was[name]):
+                changed.append(names.get(name, name))
+    if changed:
+        raise RequestError(f"{changed[0]} cannot change while a cut reply is continued", param=changed[0])

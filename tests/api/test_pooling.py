@@ -1,0 +1,148 @@
+"""Embeddings and reranking with real models, through the library and each route."""
+
+import json
+
+import numpy as np
+import ollama
+import openai
+import pytest
+
+import stoker
+from stoker.generation.request import types as request
+from stoker.tasks import pooling as vectors
+from tests.runtimes.native.families.encoder_oracle import EMBEDDERS, EXPECTED, PASSAGES, QUERY, RERANKER
+from tests.runtimes.native.families.pooling import TEXTS, write_pooler
+from tests.runtimes.native.families.tiny import VOCAB
+from tests.servers import CHAT, COMPLETIONS, MESSAGES, serving_here, user
+
+LONG = "word " * 600
+
+
+def expected(name):
+    return np.load(EXPECTED)[name.replace("/", "--")].astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with stoker.load(EMBEDDERS[0]) as model, serving_here(model._pipeline) as model.server:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    with stoker.load(RERANKER) as model, serving_here(model._pipeline) as model.server:
+        yield model
+
+
+def test_vectors_are_those_of_sentence_transformers_with_the_same_bits_in_any_batch(embedder):
+    found = embedder.embed(PASSAGES).vectors
+    assert (found * expected(EMBEDDERS[0])).sum(axis=1).min() > 0.998
+    assert np.array_equal(found, [embedder.embed(text).vectors[0] for text in PASSAGES])
+    assert np.array_equal(found, embedder.embed(PASSAGES * 9).vectors[-len(PASSAGES) :])
+
+
+def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
+    assert (embedder.embed([]).vectors.shape, reranker.rerank(QUERY, [])) == ((0, 384), [])
+    texts = [f"text {number}" for number in range(7)]
+    whole, ranked = embedder.embed(texts), reranker.rerank("3", texts)
+    monkeypatch.setattr(request, "MAX_COUNTED_LENGTH", 10)
+    monkeypatch.setattr(vectors, "MAX_INPUTS", 3)
+    monkeypatch.setattr(vectors, "_TOKENIZED_TOGETHER", 2)
+    parted = embedder.embed(texts)
+    assert (parted.vectors.tolist(), parted.usage) == (whole.vectors.tolist(), whole.usage)
+    assert reranker.rerank("3", texts) == ranked
+    assert embedder.server.post("/v1/embeddings", input=texts).json()["error"]["code"] == "request_too_large"
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_decoder_pools_the_last_token_which_its_tokenizer_may_add(tmp_path, ends):
+    *ids, last = TEXTS[1]
+    single = [{"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": "end", "type_id": 0}}]
+    special = {"end": {"id": "end", "ids": [last], "tokens": [f"w{last}"]}}
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    framing = {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+    words = {"a": 0} | {f"w{token}": token for token in range(1, VOCAB)}
+    word_piece = {"unk_token": "w1", "continuing_subword_prefix": "##", "max_input_chars_per_word": 9, "vocab": words}
+    spec = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": {"type": "WordPiece", **word_piece}}
+    file = write_pooler("qwen3_last", tmp_path) / "tokenizer.json"
+    file.write_text(json.dumps(spec | {"post_processor": framing if ends else None}))
+    with stoker.load(tmp_path, weights="bf16", threads=1) as model:
+        text = " ".join(f"w{token}" for token in (ids if ends else TEXTS[1]))
+        np.testing.assert_allclose(model.embed(text).vectors[0], expected("qwen3_last")[1], atol=0.002)
+        if not ends:
+            with pytest.raises(stoker.RequestError, match=r"texts\[1\]: it is empty"):
+                model.embed([text, ""])
+
+
+def test_every_route_gives_the_library_s_vectors(embedder):
+    whole, server = embedder.embed(PASSAGES), embedder.server
+    for form in ({}, {"encoding_format": "float"}):  # the SDK's default is base64
+        reply = server.client.embeddings.create(model="any", input=PASSAGES, **form)
+        assert [one.embedding for one in reply.data] == whole.vectors.tolist()
+        assert reply.usage.prompt_tokens == whole.usage.prompt_tokens > 200
+    assert server.ollama.embed("any", PASSAGES).embeddings == whole.vectors.tolist()
+    assert server.ollama.embeddings("any", PASSAGES[0]).embedding == whole.vectors[0].tolist()
+    assert server.ollama.embed("any", "").embeddings == []
+
+
+def test_fewer_dimensions_are_the_first_ones_at_unit_length(embedder):
+    first = embedder.embed(PASSAGES[0]).vectors[0, :50]
+    (cut,) = embedder.server.client.embeddings.create(model="any", input=PASSAGES[0], dimensions=50).data
+    np.testing.assert_allclose(cut.embedding, first / np.linalg.norm(first), atol=1e-6)
+
+
+def test_a_long_text_is_refused_unless_it_may_be_cut(embedder):
+    with pytest.raises(openai.BadRequestError, match=r"256 tokens. However, input\[1\] has 602"):
+        embedder.server.client.embeddings.create(model="any", input=["a", LONG])
+    with pytest.raises(ollama.ResponseError, match="truncate"):
+        embedder.server.ollama.embed("any", LONG)
+    cut = embedder.server.ollama.embed("any", LONG, truncate=True)
+    assert (cut.prompt_eval_count, cut.embeddings) == (256, embedder.embed("word " * 254).vectors.tolist())
+
+
+def test_the_reranker_s_order_and_scores_are_the_reference_s(reranker):
+    logits, ranked = expected(RERANKER), reranker.rerank(QUERY, PASSAGES)
+    assert [one.position for one in ranked] == np.argsort(-logits).tolist()
+    np.testing.assert_allclose([np.log(s / (1 - s)) for _, s in ranked], -np.sort(-logits), atol=0.1)
+    documents = [{"text": PASSAGES[0]}, *PASSAGES[1:]]
+    results = reranker.server.post("/v1/rerank", query=QUERY, documents=documents, top_n=2).json()["results"]
+    assert results == [{"index": i, "relevance_score": s, "document": {"text": PASSAGES[i]}} for i, s in ranked[:2]]
+
+
+def test_the_longer_of_a_pair_is_cut(reranker):
+    with pytest.raises(stoker.RequestError, match=r"documents\[0\] has 604 tokens"):
+        reranker.rerank("word", [LONG])
+    for query, document, kept in [(1, 600, (1, 508)), (600, 1, (508, 1)), (600, 600, (254, 255))]:
+        cut = reranker.rerank("word " * query, ["text " * document], truncate=True)
+        assert cut == reranker.rerank("word " * kept[0], ["text " * kept[1]])
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": user("Hi")}),
+        (COMPLETIONS, {"prompt": "Hi"}),
+        (MESSAGES, {"messages": user("Hi"), "max_tokens": 5}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/api/generate", {"prompt": "Hi"}),
+        ("/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
+    ],
+)
+def test_an_embedding_model_says_what_it_is_when_asked_for_something_else(embedder, path, fields):
+    for name in (embedder.name, "any"):
+        response = embedder.server.post(path, model=name, **fields)
+        assert (response.status_code, "is an embedding model" in response.text) == (400, True)
+
+
+def test_a_chat_model_does_not_embed(server):
+    response = server.post("/v1/embeddings", input="Hi")
+    assert (response.status_code, "needs an embedding model" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"input": []}, {"input": [[1, 2]]}, {"input": ["a"] * 2049}, {"dimensions": 385}, {"encoding_format": "int8"}],
+)
+def test_a_bad_field_is_refused_by_name(embedder, fields):
+    response = embedder.server.post("/v1/embeddings", **{"input": "a"} | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)

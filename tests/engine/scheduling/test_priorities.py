@@ -1,0 +1,107 @@
+"""Who goes first, who gives way, and how long a step may take."""
+
+import itertools
+
+import pytest
+
+from stoker.engine.scheduling.sequence import AGING_SECONDS
+from stoker.engine.scheduling.token_budget import TokenBudget
+from stoker.wire.messages import PRIORITIES
+from tests.engine.driving import request, run, run_one
+from tests.engine.fake_runtime import either_kind, fake_engine, prompt
+
+
+def ranked(rid, priority, tokens, max_tokens=8):
+    return request(rid, tokens, max_tokens, ignore_eos=True, custom_params={"priority": priority})
+
+
+def finishing_order(engine):
+    order = []
+    while not engine.idle:
+        order += [row.rid for row in engine.step() if row.finish_reason]
+    return order
+
+
+def test_classes_are_served_in_order():
+    engine = fake_engine(max_running=1)
+    for seed, priority in enumerate(reversed(PRIORITIES)):
+        engine.add(ranked(priority, priority, prompt(seed, 9)))
+    assert finishing_order(engine) == list(PRIORITIES)
+
+
+@either_kind
+@pytest.mark.parametrize("limit", [{"max_running": 1}, {"blocks": 17}])
+def test_a_higher_class_preempts_and_the_stream_only_pauses(can_truncate, limit):
+    requests = [ranked("low", "background", prompt(0, 30), 30), ranked("high", "interactive", prompt(1, 40), 2)]
+    engine = fake_engine(can_truncate, **limit)
+    outcomes = run(engine, requests, [0, 5])
+    assert engine.scheduler.preemptions == 1
+    assert max(map(sum, engine.scheduler.runtime.steps[5:6])) >= 36
+    assert [outcomes[one.rid] for one in requests] == [run_one(fake_engine(), one) for one in requests]
+
+
+def test_a_stream_that_is_preempted_in_vain_leaves_the_step():
+    """It shares its memory with one that stays, so pausing it frees too little."""
+    twins = [ranked(priority, priority, prompt(0, 41)) for priority in ("interactive", "background")]
+    requests, engine = [*twins, ranked("late", "agent", prompt(1, 30))], fake_engine(blocks=17)
+    outcomes = run(engine, requests, [0, 0, 3])
+    assert [outcomes[one.rid] for one in requests] == [run_one(fake_engine(), one) for one in requests]
+
+
+def test_an_interactive_prompt_gets_the_very_next_step_to_itself():
+    engine = fake_engine(step_tokens=16)
+    for seed in range(6):
+        engine.add(ranked(f"agent{seed}", "agent", prompt(seed, 60)))
+    engine.step()
+    engine.add(ranked("chat", "interactive", prompt(9, 5)))
+    assert [row.rid for row in engine.step()] == ["chat"]
+    assert engine.scheduler.runtime.steps[-1] == [5]
+
+
+def test_a_short_prompt_overtakes_a_long_one_of_its_class():
+    engine = fake_engine(step_tokens=8)
+    engine.add(request("long", prompt(0, 60), 1))
+    engine.add(request("short", prompt(1, 4), 1))
+    assert finishing_order(engine) == ["short", "long"]
+
+
+@pytest.mark.parametrize("limit", [{"max_running": 1}, {"blocks": 17}, {}])
+def test_nothing_starves_under_an_endless_flood(limit):
+    seconds = itertools.count()
+    engine = fake_engine(step_tokens=8, clock=lambda: next(seconds), **limit)
+    engine.add(ranked("patient", "background", prompt(0, 50)))
+    for step in range(5 * AGING_SECONDS):
+        engine.add(ranked(f"r{step}", "interactive", prompt(step + 1, 8), 3))
+        if any(row.rid == "patient" and row.finish_reason for row in engine.step()):
+            assert step >= 3 * AGING_SECONDS
+            return
+    pytest.fail("it never finished")
+
+
+@either_kind
+@pytest.mark.parametrize("max_running", [1, 4, 32])
+@pytest.mark.parametrize("step_tokens", [30, 256, 2000])
+def test_requests_that_arrive_together_prefill_their_prefix_once(can_truncate, max_running, step_tokens):
+    system = [*prompt(0, 999), 0]
+    requests = [request(f"r{i}", system + prompt(i + 1, 10), 1) for i in range(12)]
+    engine = fake_engine(can_truncate, context=1100, blocks=4000, max_running=max_running, step_tokens=step_tokens)
+    outcomes = run(engine, requests)
+    computed = sum(map(sum, engine.scheduler.runtime.steps))
+    assert computed <= 1000 + 12 * 10 + 100
+    assert computed + sum(outcome.cached for outcome in outcomes.values()) == 12 * 1010
+
+
+def test_a_salt_keeps_caches_apart():
+    engine = fake_engine()
+    hits = [run_one(engine, request("a", prompt(0, 30), custom_params={"cache_salt": salt})).cached for salt in "aba"]
+    assert hits == [0, 0, 28]
+
+
+def test_steps_are_sized_by_measured_time_and_by_depth():
+    pacer = TokenBudget(0.1)
+    assert (pacer.tokens(0, [], 0, alone=False), pacer.tokens(0, [], 0, alone=True)) == (16, 64)
+    pacer.observe([(0, 100)], 0.05)
+    assert pacer.tokens(0, [], 0, alone=False) == pytest.approx(200, abs=3)
+    assert pacer.tokens(4096, [], 0, alone=False) == pytest.approx(100, abs=2)
+    assert pacer.tokens(0, [(0, 1)] * 50, 0, alone=False) == pytest.approx(150, abs=3)
+    assert pacer.tokens(0, [(0, 300)], 300, alone=False) <= 0

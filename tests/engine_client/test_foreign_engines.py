@@ -1,0 +1,196 @@
+"""A frontend that listens, and engines that are not Stoker's."""
+
+import socket
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+import zmq
+from msgspec import msgpack
+
+import stoker
+from stoker.engine_client import supervisor
+from tests.engine_client.foreign import ForeignEngine
+from tests.engine_client.frontends import listening, model_over
+from tests.servers import wait_until
+
+RID, IDS, PARAMS, CUSTOM = 1, 4, 5, 20
+ABORT = b"\x01"
+A, B, C = 70, 71, 72
+
+
+@pytest.fixture
+def engines(tiny):
+    with listening(tiny) as engines:
+        yield engines
+
+
+@pytest.fixture
+def dial(engines):
+    with ExitStack() as stack:
+        yield lambda *index, **keys: stack.enter_context(closing(ForeignEngine(engines.address, *index, **keys)))
+
+
+@pytest.fixture
+def engine(dial):
+    return dial()
+
+
+@pytest.fixture
+def model(engines, engine):
+    return model_over(engines)
+
+
+def test_it_serves_a_reply_and_hides_the_token_that_ended_it(model, engine):
+    completion = model.complete([5, 6], max_tokens=9, stop_token_ids=[C])
+    added = engine.read()
+    assert (added[IDS], added[PARAMS][0], added[PARAMS][CUSTOM], model.context) == ([5, 6], 9, None, 512)
+    engine.say(added[RID], [A])
+    engine.say(added[RID], [B, C], "stop", total=3)
+    reply = completion.result()
+    assert (reply.text, reply.finish_reason, reply.usage.completion_tokens) == (model.detokenize([A, B]), "stop", 3)
+
+
+def test_cancelling_and_stop_strings_wait_for_no_answer(model, engine, engines):
+    cancelled = model.complete([5])
+    rid = engine.read()[RID]
+    cancelled.cancel()
+    assert (cancelled.result().finish_reason, engine.read(ABORT)) == ("aborted", [rid])
+    stopped = model.complete([5], stop=model.detokenize([B]))
+    engine.say(rid := engine.read()[RID], [A, B])
+    assert (stopped.result().finish_reason, engine.read(ABORT)) == ("stop", [rid])
+    engines.forget([5], 0)
+    assert engines.state().computed_tokens == 0
+    model.complete([6])
+    assert engine.read()[IDS] == [6]  # no CONTROL came before it
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("cache_salt", {"cache_salt": "mine"}),
+        ("priority", {"priority": "background"}),
+        ("top_logprobs", {"logprobs": True, "top_logprobs": 1}),
+        ("echo", {"logprobs": True, "echo": True}),
+        ("stop_token_ids", {"stop_token_ids": [A], "ignore_eos": True}),
+    ],
+)
+def test_what_it_does_not_offer_is_refused_by_name(model, engine, name, keywords):
+    with pytest.raises(stoker.RequestError, match=name) as caught:
+        model.complete([5], **keywords).result()
+    assert (caught.value.param, caught.value.code, engine.has_input()) == (name, "unsupported_parameter", False)
+
+
+def test_a_request_goes_to_an_engine_that_offers_what_it_needs(model, engines, dial):
+    able = dial(1, capabilities={"output_columns": ["output_top_logprobs_val"], "max_top_logprobs": 3})
+    wait_until(lambda: 1 in engines.loads)
+    held = [model.complete([5], logprobs=True, top_logprobs=3) for _ in range(3)]
+    assert [able.read()[8] for _ in held] == [3, 3, 3]
+    with pytest.raises(stoker.RequestError, match="top_logprobs"):
+        model.complete([5], logprobs=True, top_logprobs=4).result()
+
+
+@pytest.mark.parametrize("ending", ["marker", "dropped connection"])
+def test_a_stream_waits_for_its_engine_to_come_back(model, engines, engine, dial, ending):
+    plain, penalized = model.complete([5], max_tokens=3), model.complete([6], presence_penalty=1)
+    for completion in (plain, penalized):
+        engine.say(engine.read()[RID], [A])
+        next(completion)
+    engine.send(b"ENGINE_CORE_DEAD") if ending == "marker" else engine.close()
+    wait_until(lambda: not engines.alive)
+    with pytest.raises(stoker.EngineError, match="No engine"):
+        model.complete([5])
+    added = (engine := dial()).read()
+    assert (added[IDS], added[PARAMS][0], added[PARAMS][CUSTOM]) == ([5, A], 2, None)
+    engine.say(added[RID], [B, C], "length")
+    assert (list(plain.tokens()), engines.restarts) == ([A, B, C], 1)
+    with pytest.raises(stoker.EngineError, match="presence_penalty"):
+        penalized.result()
+
+
+def test_a_stream_fails_if_no_engine_comes_back(model, engine, monkeypatch):
+    monkeypatch.setattr(supervisor, "_RETURN_SECONDS", 0)
+    completion = model.complete([5])
+    engine.close()
+    with pytest.raises(stoker.EngineError, match="No engine"):
+        completion.result()
+
+
+def test_malformed_output_fails_only_the_requests_that_it_names(model, engine):
+    completions = [model.complete([5]) for _ in range(4)]
+    healthy, uneven, mistyped, skipping = (engine.read()[RID] for _ in completions)
+    for message in [
+        None,
+        ["BatchTokenIDOutSlim"],
+        ["BatchTokenIDOutSlim", [], [[A]], [""], [1], [1], [0], [[]], [[]]],
+        ["BatchTokenIDOutSlim", [uneven], [[A], [B]], [""], [1], [1], [0], [[]], [[]]],
+        ["BatchTokenIDOutSlim", [mistyped], [[A]], [None], [1], [1], [0], [[]], [[]]],
+        ["GetInternalStateReqOutput", None, None, {"running": 3}],
+        ["ControlReplySlim", 1, True, None, 0],
+    ]:
+        engine.send(msgpack.encode(message))
+    for frame in (b"", b"\xc1", b"\x91" * 100_000):
+        engine.send(frame)
+    engine.say("unknown", [A], "stop")
+    engine.say(skipping, [B], total=2)
+    engine.say(healthy, [A], "length")
+    assert list(completions[0]) == [A]
+    for completion in completions[1:]:
+        with pytest.raises(stoker.EngineError, match="output"):
+            completion.result()
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"instance_id": "org/another"}, "it serves 'org/another'"),
+        ({"instance_id": "copy", "stoker": {"weights": "0" * 32}}, "it serves 'copy'"),
+        ({"stoker": {"vocab_size": 7}}, "its vocabulary has 7 tokens"),
+        ({"max_model_len": 100}, "its context is 100 tokens"),
+        ({"max_model_len": "long"}, "its registration does not decode"),
+    ],
+)
+def test_an_engine_that_does_not_fit_is_refused(model, engines, dial, caplog, keys, reason):
+    dial(1, **keys)
+    wait_until(lambda: f"Refused engine 1: {reason}" in caplog.text)
+    assert engines.loads == {0: 0}
+
+
+def test_a_second_engine_of_one_index_waits_for_the_first_to_leave(model, engine, dial, caplog):
+    second = dial()
+    wait_until(lambda: "another has that index" in caplog.text)
+    completion = model.complete([5])
+    rid = engine.read()[RID]
+    engine.close()
+    assert second.read()[RID] == rid
+    second.say(rid, [A], "length")
+    assert list(completion) == [A]
+
+
+def test_bad_greetings_keep_no_engine_out(engines, dial):
+    with zmq.Context() as context:
+        for identity, greeting in [(b"long name", {"status": "HELLO"}), (b"\1\0", 5), (b"\2\0", {"status": "HELLO"})]:
+            with context.socket(zmq.DEALER) as stranger:
+                stranger.identity = identity
+                stranger.connect(engines.address)
+                stranger.send(msgpack.encode(greeting))
+    dial(2)
+    assert engines.connect().max_model_len == 512
+
+
+def test_socket_files_are_neither_taken_over_nor_left_behind(tiny):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        with listening(tiny, f"ipc://{folder}/a") as engines, closing(ForeignEngine(engines.address)):
+            with pytest.raises(stoker.EngineError, match="in use"), listening(tiny, engines.address):
+                pass
+            engines.connect()
+        wait_until(lambda: not list(Path(folder).iterdir()))
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:5", "tcp://127.0.0.1", "tcp://127.0.0.1:70000", "ipc://", "taken"])
+def test_an_address_that_cannot_be_used_is_one_line(tiny, address):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"tcp://127.0.0.1:{taken.getsockname()[1]}" if address == "taken" else address
+        with pytest.raises(stoker.EngineError, match="cannot listen for engines at"), listening(tiny, address):
+            pass

@@ -1,0 +1,21 @@
+"""Listening on every address, in a network namespace where that reaches nobody."""
+
+import socket
+from contextlib import closing
+
+from stoker.wire.gate import Gate
+from tests.engine_client.foreign import ForeignEngine
+from tests.isolation import run_isolated
+
+
+def dial_a_wildcard():
+    gate = Gate("tcp://*:0")
+    with closing(gate), closing(ForeignEngine(gate.address.replace("0.0.0.0", "127.0.0.9"))) as engine:
+        quiet, _other_end = socket.socketpair()
+        with closing(gate.next_visit(quiet.fileno())) as visit:
+            visit.register(lambda: None)
+    assert [engine.addresses[key][0].rpartition(":")[0] for key in ("inputs", "outputs")] == ["tcp://127.0.0.9"] * 2
+
+
+def test_an_engine_is_sent_to_the_address_that_it_dialled():
+    run_isolated("tests.engine_client.test_wildcard", "dial_a_wildcard")

@@ -1,0 +1,31 @@
+"""Running a function with loopback as its only network. Whatever it starts ends with it."""
+
+import fcntl
+import importlib
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.extras import lacking
+
+_UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", *["--map-root-user"] * bool(os.getuid())]
+_SET_FLAGS, _UP = 0x8914, 0x1
+
+
+def run_isolated(module, function, *arguments, seconds=600):
+    if not shutil.which("unshare") or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
+        lacking("`unshare` cannot make a network namespace here")
+    command = [*_UNSHARE, sys.executable, "-m", __name__, module, function, *map(str, arguments)]
+    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
+    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, timeout=seconds, check=True)
+
+
+if __name__ == "__main__":
+    assert len(Path("/proc/net/route").read_text().splitlines()) <= 1, "this namespace has a route"
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*sys.argv[3:])

@@ -1,0 +1,113 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from stoker.errors import ModelError
+from stoker.options import EngineOptions
+from stoker.runtimes import installed, loading
+from stoker.runtimes.choice import candidates
+from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
+from tests.checkpoints import write_gguf, write_tiny
+from tests.runtimes.forward import load
+from tests.runtimes.native.families.vision import write_gemma3
+
+CPU, CUDA, MAC = {}, {"llamacpp": "CUDA0"}, {"llamacpp": "MTL0", "mlx": "Apple silicon"}
+GIB = 1 << 30
+
+
+def ranked(format, hardware, **options):
+    return candidates(format, EngineOptions(**options), lambda runtime: hardware.get(runtime, ""))
+
+
+@pytest.mark.parametrize(
+    ("format", "hardware", "options", "order", "reason"),
+    [
+        ("gguf", CPU, {}, "native llamacpp", "no accelerator"),
+        ("gguf", CUDA, {}, "llamacpp native", "CUDA0"),
+        ("gguf", MAC, {"kv_bits": 8}, "llamacpp native", "MTL0"),
+        ("gguf", CUDA, {"gpu_layers": 0}, "native llamacpp", "no accelerator"),
+        ("gguf", CUDA, {"speculate": "mtp"}, "native", "speculate=mtp"),
+        ("gguf", CUDA, {"runtime": "native"}, "native", "asked for"),
+        ("gguf", CPU, {"gpu_layers": 9}, "llamacpp", "gpu_layers"),
+        ("safetensors", CUDA, {}, "native mlx", "no accelerator"),
+        ("safetensors", MAC, {}, "mlx native", "Apple silicon"),
+        ("safetensors", MAC, {"weights": "q4"}, "native", "weights"),
+        ("mlx", CPU, {}, "mlx", "format"),
+        ("onnx", MAC, {"providers": ("cpu",)}, "onnx", "format"),
+    ],
+)
+def test_the_choice_follows_format_options_and_hardware(format, hardware, options, order, reason):
+    found = ranked(format, hardware, **options)
+    assert [candidate.runtime for candidate in found] == order.split()
+    assert reason in found[0].reason
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "message"),
+    [
+        ("safetensors", {"runtime": "llamacpp"}, "llamacpp cannot run a model in safetensors format"),
+        ("gguf", {"runtime": "llamacpp", "weights": "q4"}, "weights option"),
+        ("gguf", {"runtime": "native", "gpu_layers": 1}, "gpu_layers option"),
+        ("gguf", {"gpu_layers": 1, "speculate": "mtp"}, "speculate=mtp option.*gpu_layers needs it"),
+        ("gguf", {"providers": ("cuda",)}, "providers option"),
+        ("onnx", {"kv_bits": 8}, "kv_bits option"),
+    ],
+)
+def test_what_no_runtime_can_honour_is_refused_by_name(format, options, message):
+    with pytest.raises(ModelError, match=message):
+        ranked(format, CUDA, **options)
+
+
+def test_a_model_with_a_vision_tower_keeps_its_images_beside_an_accelerator(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(loading, "accelerator", lambda runtime: MAC.get(runtime, ""))
+    caplog.set_level(logging.INFO, "stoker")
+    assert load(write_gemma3(tmp_path), runtime="auto").capabilities.vision
+    assert "runtime mlx would use Apple silicon" in caplog.text
+
+
+def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(installed._MODULES, "llamacpp", "not_installed")
+    file = write_gguf(write_tiny(tmp_path), tmp_path / "a.gguf", edit=lambda writer: writer.add_logit_scale(0.5))
+    with pytest.raises(ModelError, match=r"logit_scale is not supported; .*pip install .*\[llamacpp\]"):
+        load(file, runtime="auto")
+    assert "[llamacpp]" in installed.survey()["llamacpp"]["install"]
+
+
+def test_the_cpu_serves_what_the_accelerated_runtime_refuses(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(loading, "accelerator", lambda runtime: CUDA.get(runtime, ""))
+    caplog.set_level(logging.INFO, "stoker")
+    file = write_gguf(write_tiny(tmp_path), tmp_path / "a.gguf")  # llama.cpp needs merges, which it lacks
+    assert load(file, runtime="auto").capabilities.runtime == "native"
+    assert "Chose the native runtime on cpu, because the first choice refused" in caplog.text
+
+
+def test_the_survey_imports_no_cpu_build_that_competes_with_native():
+    command = [sys.executable, "-X", "importtime", "-m", installed.__name__]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    native = json.loads(done.stdout)["native"]
+    assert {"llama", "bert"} <= set(native.pop("architectures"))
+    assert native == {"installed": True, "accelerator": ""}
+    assert ("llama_cpp" in done.stderr) == installed.llamacpp_has_gpu_backend()
+    assert "mlx_lm" not in done.stderr
+
+
+def test_as_many_layers_are_offloaded_as_fit():
+    assert [gpu_layers(39, 10 * GIB, free * GIB) for free in (0, 5, 24)] == [0, 16, 40]
+
+
+@pytest.mark.parametrize("costs", [Costs(4 << 20, 0, 0), Costs(1 << 20, 50 << 20, 200 << 20)])
+def test_llama_cpp_gets_modest_memory_unless_more_is_asked_for(costs):
+    def layout(**options):
+        return lay_out(costs, EngineOptions(**options), 1 << 18, weight_bytes=5 * GIB, free=64 * GIB)
+
+    for options, most in [({}, 2.5 * GIB), ({"kv_memory": GIB}, GIB)]:
+        pages, lanes, context, memory = layout(**options)
+        assert most / 2 < pages * costs.page + lanes * costs.lane <= most
+        assert context == 32 * pages
+        assert layout(kv_memory=memory).context == context  # as an engine is restarted
+    assert layout(context=200_000).context == 200_000
+    with pytest.raises(ModelError, match="raise kv_memory or lower context"):
+        layout(context=200_000, kv_memory=GIB)

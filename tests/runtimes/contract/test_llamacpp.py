@@ -1,0 +1,137 @@
+"""What is llama.cpp's own: its few sequence ids, its options, and the files that only it can run."""
+
+import random
+
+import gguf
+import numpy as np
+import pytest
+
+from stoker.engine.engine import Engine
+from stoker.errors import ModelError
+from stoker.runtimes.base import Span
+from tests.checkpoints import write_gguf, write_tiny
+from tests.engine.driving import run, run_one
+from tests.extras import need
+from tests.runtimes.contract.llamacpp_subject import NEEDS, write_family, write_plain
+from tests.runtimes.contract.test_engine import ask
+from tests.runtimes.contract.test_runtime import TOKENS, room, solo
+from tests.runtimes.forward import load
+from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
+from tests.runtimes.native.families.tiny import VOCAB, Tensors, text_config
+
+need(NEEDS, "llamacpp")
+
+
+def llama(path, **options):
+    return load(path, **{"runtime": "llamacpp", "threads": 1, "context": 512} | options)
+
+
+def write_mamba(folder):
+    chance, hidden, inner = np.random.RandomState(0), 32, 64
+    keys = {"context_length": 1024, "embedding_length": hidden, "block_count": 1, "feed_forward_length": 0}
+    keys |= {"attention.head_count": 0, "attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4}
+    keys |= {"ssm.inner_size": inner, "ssm.state_size": 16, "ssm.time_step_rank": 4}
+    shapes = {"attn_norm.weight": [hidden], "ssm_in.weight": [2 * inner, hidden], "ssm_out.weight": [hidden, inner]}
+    shapes |= {"ssm_conv1d.weight": [inner, 4], "ssm_conv1d.bias": [inner], "ssm_x.weight": [36, inner]}
+    shapes |= {"ssm_dt.weight": [inner, 4], "ssm_dt.bias": [inner], "ssm_a": [inner, 16], "ssm_d": [inner]}
+    shapes = {f"blk.0.{name}": shape for name, shape in shapes.items()}
+    shapes |= {"token_embd.weight": [VOCAB, hidden], "output_norm.weight": [hidden]}
+    tensors = {name: np.float32(0.5 * chance.standard_normal(shape)) for name, shape in shapes.items()}
+    tensors["blk.0.ssm_a"] = -0.1 * np.abs(tensors["blk.0.ssm_a"])
+    metadata = {"general.architecture": "mamba"} | {f"mamba.{key}": value for key, value in keys.items()}
+    return write(folder / "mamba.gguf", metadata | plain_vocabulary(VOCAB), tensors)
+
+
+def test_an_unknown_architecture_without_attention_runs_from_its_snapshots(tmp_path, capfd):
+    runtime = llama(file := write_mamba(tmp_path), runtime="auto")
+    assert (runtime.capabilities.runtime, runtime.capabilities.can_truncate) == ("llamacpp", False)
+    engine = Engine(runtime, frozenset())
+    first, again = (run_one(engine, ask(rid, TOKENS[:100])) for rid in "ab")
+    assert again.cached == 96
+    np.testing.assert_allclose([s[0] for s in again.scores], [s[0] for s in first.scores], atol=1e-3)
+    with pytest.raises(ModelError, match=r"speculate: .* mamba"):
+        llama(file, speculate="lookup")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):
+    config = text_config("qwen3")
+    metadata, tensors = convert(config, Tensors(config))
+    file = write(tmp_path / "a.gguf", metadata | plain_vocabulary(VOCAB), tensors, "MXFP4", gguf.quantize)
+    runtime = llama(file, runtime="auto")
+    assert runtime.capabilities.runtime == "llamacpp"
+    assert (
+        np.corrcoef(solo(runtime, TOKENS).ravel(), solo(llama(write_family("qwen3", tmp_path)), TOKENS).ravel())[0, 1]
+        > 0.7
+    )
+
+
+def test_a_split_file_opens_from_any_part(tmp_path):
+    whole = solo(llama(write_plain(tmp_path)), TOKENS)
+    options = {"split_max_tensors": 8, "edit": lambda writer: writer.add_token_merges(["t 1"])}
+    write_gguf(tmp_path, tmp_path / "split.gguf", "F32", **options)
+    np.testing.assert_array_equal(solo(llama(tmp_path / "split-00002-of-00003.gguf"), TOKENS), whole)
+
+
+def test_eight_bit_kv_is_smaller_and_close(tmp_path):
+    options = {"edit": lambda writer: writer.add_token_merges(["t 1"])}
+    file = write_gguf(write_tiny(tmp_path, head_dim=64), tmp_path / "a.gguf", "F32", **options)
+    wide, narrow = llama(file), llama(file, kv_bits=8)
+    assert narrow.cost(64) < 0.6 * wide.cost(64)
+    assert narrow.capabilities.fingerprint != wide.capabilities.fingerprint
+    assert 0 < np.abs(solo(narrow, TOKENS) - solo(wide, TOKENS)).mean() < 0.05
+
+
+def test_refusals_name_their_cause(tmp_path):
+    from stoker.models.gguf_library import accelerators, devices
+
+    file = write_plain(tmp_path)
+    cases = [({"context": 2048}, "model's 1024"), ({"kv_memory": 1 << 50}, "kv_memory"), ({"kv_bits": 8}, "kv_bits")]
+    assert "CPU" in [device.name for device in devices()]
+    for options, message in cases + [({"gpu_layers": 1}, "gpu_layers: .* no GPU")] * (not accelerators()):
+        with pytest.raises(ModelError, match=message):
+            llama(file, **options)
+    metadata = plain_vocabulary(VOCAB) | {"general.architecture": "unheard-of"}
+    with pytest.raises(ModelError, match=r"llama\.cpp cannot load it: .*unheard-of"):
+        llama(write(tmp_path / "b.gguf", metadata, {}), runtime="auto")
+
+
+def test_more_branches_than_sequence_ids_evict_the_oldest(tmp_path):
+    engine = Engine(llama(write_plain(tmp_path), kv_memory=1 << 23), frozenset())
+    prompts = [[*TOKENS[:32], *divmod(index, 100), *TOKENS[:31]] for index in range(300)]
+    run(engine, [ask(str(index), prompt, 1) for index, prompt in enumerate(prompts)])
+    assert [run_one(engine, ask("again", prompts[index], 1)).cached for index in (299, 100, 0)] == [64, 64, 32]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3_5"])
+def test_states_stay_true_through_any_history(tmp_path, family):
+    file, chance = write_family(family, tmp_path), random.Random(family)
+    judge = llama(file)
+    runtime = llama(file, context=128, kv_memory=judge.cost(512) + 15 * judge.cost(0))
+    at_first, texts, checked = room(runtime), {}, 0
+    for _ in range(300):
+        if not texts:
+            texts[runtime.new_state()] = []
+        text = texts[state := chance.choice(list(texts))]
+        length = runtime.resumable(
+            state, chance.choice([len(text), len(text) // 32 * 32, chance.randint(0, len(text))])
+        )
+        more, action = chance.choices(range(3, 200), k=chance.choice([1, 7, 32])), chance.random()
+        if action < 0.2:
+            texts[runtime.share(state, length)] = text[:length]
+        elif action < 0.3:
+            runtime.truncate(state, length)
+            del text[length:]
+        elif action < 0.85 and len(text) < 300 and runtime.reserve(state, len(text) + len(more)):
+            text += more
+            logits = runtime.step([Span(state, more, 1)])
+            np.testing.assert_allclose(logits[0], solo(judge, text)[-1], atol=0.08)
+            checked += 1
+        else:
+            runtime.free(state)
+            del texts[state]
+    for state in texts:
+        runtime.free(state)
+    assert checked > 100
+    assert room(runtime) == at_first
+    assert all(runtime._context.oldest(lane) < 0 for lane in range(runtime._context.lanes))

@@ -1,0 +1,59 @@
+"""What `scripts/write_expected_encoders.py` asks about inserts, pictures and real encoders, and where it is kept."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tests.runtimes.native.families.oracle import TOKENS
+from tests.runtimes.native.families.vision import GEMMA3_SPECIALS, SMOLVLM_SPECIALS, seeded_tiles
+
+EXPECTED = Path(__file__).parents[3] / "data" / "encoders.npz"
+COLUMNS = 32  # of logits, hidden states and a tile's rows
+
+INSERT_TOKENS, INSERT_AT, INSERT_POSITIONS = TOKENS[:60], 20, [19, 20, 34, 35, 59]
+
+
+def inserted_rows(width):
+    return np.random.RandomState(2).standard_normal((15, width)).astype(np.float32)
+
+
+# A tile's side, its tokens and their id. The second tile lies across a segment of keys.
+SEEING = {
+    "smolvlm": (64, 16, 256 + SMOLVLM_SPECIALS.index("<image>")),
+    "gemma3": (56, 49, 256 + GEMMA3_SPECIALS.index("<image_soft_token>")),
+}
+TILES_AT, PICTURE_POSITIONS = [5, 245], [4, 5, 12, 20, 53, 60, 245, 255, 256, 293, 299]
+
+
+def picture_prompt(family):
+    side, count, mark = SEEING[family]
+    tokens = TOKENS[:300]
+    for at in TILES_AT:
+        tokens[at : at + count] = [mark] * count
+    return tokens, seeded_tiles(2, side)
+
+
+REAL_VIEWER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def drawn_tile():
+    """A red disc and a blue bar on a grey slope."""
+    y, x = np.mgrid[-1:1:512j, -1:1:512j]
+    tile = np.stack([0.5 + 0.3 * x + 0.1 * y] * 3)
+    tile[:, (x + 0.3) ** 2 + y**2 < 0.16] = [[0.9], [-0.8], [-0.8]]
+    tile[:, (abs(x - 0.6) < 0.1) & (abs(y) < 0.7)] = [[-0.8], [-0.6], [0.9]]
+    return tile.astype(np.float32)
+
+
+EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "How does a steam engine work?"
+PASSAGES = [
+    "Boiling water makes steam, which pushes a piston, and a crank turns that into rotation.",
+    "ok",
+    "The first steam engines pumped water out of mines in England.",
+    "def mean(values):\n    return sum(values) / len(values)",
+    "A diesel engine ignites its fuel by compressing air.",
+    "Über den Wolken: 東京 to Zürich in 14 hours, for $1,250.",
+    "Steam the dumplings for ten minutes, and serve them hot. " * 18,
+]

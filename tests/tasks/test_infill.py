@@ -1,0 +1,54 @@
+import itertools
+
+import pytest
+
+from stoker.generation.frames import Delta, Frame, Usage, aggregate
+from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.models.tokenizers.loading import folder_tokenizer
+from stoker.tasks.infill import ResultCache
+from stoker.tasks.line_limits import LineLimiter, LineLimits
+from tests.models.vocabularies import PIECES, sentencepiece_metadata
+
+USAGE = Usage(prompt_tokens=1, cached_tokens=0, completion_tokens=0)
+
+
+def test_the_cache_drops_what_was_used_longest_ago():
+    def frames(size):
+        return [Frame(choices=[Delta(index=0, text="x" * size)], usage=USAGE, last=True)]
+
+    cache = ResultCache(most_bytes=25_000)
+    cache.put(b"a", frames(10_000))
+    cache.put(b"b", frames(10_000))
+    assert cache.get(b"a") == frames(10_000)
+    cache.put(b"c", frames(10_000))
+    cache.put(b"huge", frames(30_000))
+    assert [key for key in (b"a", b"b", b"c", b"huge") if cache.get(key)] == [b"a", b"c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [("x\n    é\n  y = 2", "x\n    é\n  "), ("x\n    y\n\n    z", "x\n    y\n"), ("x\n    y", "x\n    y")],
+)
+def test_the_indent_limit_does_not_depend_on_grouping(small_model_path, text, kept):
+    tokenizer = folder_tokenizer(small_model_path)
+    ids, results = tokenizer.encode(text), set()
+    for cuts in itertools.combinations(range(len(ids) + 1), 2):
+        limiter, frames = LineLimiter(LineLimits(min_indent=4), tokenizer, 1), []
+        for start, end in itertools.pairwise([0, *cuts, None]):
+            piece, reason = tokenizer.decode(ids[start:end]), "stop" if end is None else None
+            delta = Delta(index=0, token_ids=ids[start:end], data=piece.encode(), text=piece, finish_reason=reason)
+            if not (frames and frames[-1].last):
+                frames.append(limiter(Frame(choices=[delta], usage=USAGE, last=end is None)))
+        reply = aggregate("", frames)
+        assert reply.usage.completion_tokens == len(reply.token_ids)
+        results.add((reply.text, reply.finish_reason, len(reply.token_ids)))
+    assert [result[:2] for result in results] == [(kept, "stop" if kept == text else "length")]
+
+
+def test_no_merge_leads_to_a_marker_that_a_file_lists_as_ordinary():
+    pieces = [*PIECES, "P", "R", "E", "▁<", "PR", "PRE", "▁<PRE", "▁<PRE>", "▁<SUF>", "▁<MID>"]
+    tokens = ["<unk>", "<s>", "</s>", *pieces]
+    kinds, scores = [2, 3, 3] + [1] * len(pieces), [-float(rank) for rank in range(len(tokens))]
+    tokenizer = gguf_tokenizer(sentencepiece_metadata(tokens=tokens, token_type=kinds, scores=scores))
+    assert tokenizer.fim.prefix == tokens.index("▁<PRE>")
+    assert [tokens[token] for token in tokenizer.encode_marked("hi <PRE>")] == ["▁hi", "▁<PRE", ">"]

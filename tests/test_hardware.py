@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from stoker.hardware import available_memory, default_threads
+from tests.checkpoints import write_tiny
+from tests.runtimes.forward import forward, load
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        ({f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 4},{i % 4 + 4}" for i in range(8)}, 4),
+        ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}, 8),
+        ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "350000 100000"}, 3),
+        ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "20000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/docker/x\n",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "200000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            2,
+        ),
+    ],
+)
+def test_threads_respect_affinity_siblings_and_quotas(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert default_threads(write_tree(tmp_path, files)) == expected
+
+
+def test_memory_respects_the_cgroup_limit(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/a\n",
+        "sys/fs/cgroup/a/memory.max": "5000\n",
+        "sys/fs/cgroup/a/memory.stat": "anon 1000\nfile 3000\n",
+    }
+    assert available_memory(write_tree(tmp_path, files)) == 4000
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads move each other only on Linux")
+def test_threads_that_move_beside_a_busy_process_keep_their_affinity_and_their_bits(tmp_path):
+    runtime, allowed = load(write_tiny(tmp_path, hidden_size=256)), os.sched_getaffinity(0)
+    expected = forward(runtime, list(range(100)))
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            results = [forward(runtime, list(range(100))) for _ in range(100)]
+        finally:
+            neighbour.kill()
+    assert all((result == expected).all() for result in results)
+    del runtime  # ends its workers, one of which may be on the move
+    assert os.sched_getaffinity(0) == allowed
