@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.served import Served, private_disk_cache
 from benchmarks.streams import Stream, prose
-from stoker.wire.messages import PRIORITIES
+from stoker.protocol.request import PRIORITIES
 
 CLIENTS, LEAVERS = 24, 0.15
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "required": ["age"]}

@@ -17,9 +17,9 @@ from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
+from stoker.protocol.request import PRIORITIES
 from stoker.runtimes.loading import load_runtime
 from stoker.wire.control import Forget
-from stoker.wire.messages import PRIORITIES
 from tests.checkpoints import write_tiny
 from tests.engine.driving import Outcome, request, run_one
 from tests.engine.fake_runtime import BLOCK, FakeRuntime, prompt

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame, Reply
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.types import Sampling, checked, unsupported
+from stoker.generation.request.types import Sampling
 from stoker.models.summary import Summary
 from stoker.tasks.infill import Infill
 from stoker.wire.handshake import EngineInfo

@@ -8,9 +8,9 @@ import msgspec
 from stoker.api.dialect import Dialect, Generating, Models, dismiss_rest, required, take
 from stoker.api.openai.errors import error_body
 from stoker.api.vectors import VectorExchange, read_texts
+from stoker.checks import checked, countable
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import checked, countable
 from stoker.tasks.pooling import PoolingPipeline, ranking
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {

@@ -5,8 +5,8 @@ from typing import Any
 
 from stoker.api.dialect import Call, Dialect, Query, log_unknown
 from stoker.api.openai.errors import error_body
+from stoker.checks import checked
 from stoker.errors import RequestError
-from stoker.generation.request.types import checked
 from stoker.sessions import views
 from stoker.tasks.turns.store import open_store
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from stoker.api.dialect import Exchange, take
+from stoker.checks import countable
 from stoker.errors import RequestError
-from stoker.generation.request.types import countable
 from stoker.tasks.pooling import MAX_INPUTS, PoolingPipeline, check_texts
 
 

@@ -24,9 +24,10 @@ from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineLaunch
+from stoker.protocol.request import MAX_TOP_LOGPROBS
 from stoker.runtimes.base import Capabilities, Runtime, Span
 from stoker.wire.handshake import EngineInfo, Registration, WireCapabilities
-from stoker.wire.messages import MAX_TOP_LOGPROBS, OutputBatch
+from stoker.wire.messages import OutputBatch
 from stoker.wire.weights import weights_digest
 
 

@@ -21,9 +21,10 @@ from stoker.engine.serving.refusals import require
 from stoker.engine.serving.validation import validate
 from stoker.engine.speculation.speculator import Speculator
 from stoker.errors import RequestError, StokerError
+from stoker.protocol.request import PRIORITIES
 from stoker.runtimes.base import Runtime, Span, SupportsHiddenStates
 from stoker.wire.control import EngineState, Forget
-from stoker.wire.messages import ERROR_NUMERICAL, PRIORITIES, GenerateRequest
+from stoker.wire.messages import ERROR_NUMERICAL, GenerateRequest
 from stoker.wire.rows import Load, Row, abort_details
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,10 @@ from stoker.engine.scheduling.sequence import AGING_SECONDS
 from stoker.engine.serving.refusals import require, require_absent
 from stoker.engine.serving.validation import check_input, read_extras
 from stoker.errors import RequestError
+from stoker.protocol.request import PRIORITIES
 from stoker.runtimes.base import Pooler, PoolInput
 from stoker.wire.control import EngineState
-from stoker.wire.messages import ERROR_NUMERICAL, PRIORITIES, GenerateRequest
+from stoker.wire.messages import ERROR_NUMERICAL, GenerateRequest
 from stoker.wire.rows import Load, Row, abort_row
 from stoker.wire.tensors import Tensor
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
+from stoker.checks import unsupported
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError
 from stoker.generation.input.multimodal import MultimodalProcessor
@@ -14,7 +15,7 @@ from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import Decoder, FrameTransform, Generation, OnComplete
 from stoker.generation.output.processor import OutputProcessor
-from stoker.generation.request.types import Chat, Request, unsupported
+from stoker.generation.request.types import Chat, Request
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer, read_template

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from stoker.checks import checked, countable
 from stoker.engine_client.supervisor import Supervisor
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import take_constraint
 from stoker.generation.request.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
 from stoker.generation.request.terms import split_terms, under
-from stoker.generation.request.types import check_sampling, checked, countable
+from stoker.generation.request.types import check_sampling
 from stoker.models.hub.locate import locate
 from stoker.options import engine_options
 from stoker.tasks.infill import Infiller, check_infill

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from msgspec.structs import replace
 
+from stoker.checks import checked
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.keywords import ChatKeywords, RawKeywords, chat_request, raw_request
 from stoker.generation.request.terms import TermKeywords, Terms, split_terms, under
-from stoker.generation.request.types import Chat, Request, Sampling, check_sampling, check_session, checked
+from stoker.generation.request.types import Chat, Request, Sampling, check_sampling, check_session
 from stoker.sessions import views
 from stoker.tasks.turns.store import open_store
 

@@ -11,11 +11,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stoker.checks import checked
 from stoker.errors import RequestError
 from stoker.generation.frames import Fim, Frame
 from stoker.generation.output.completion import Completion, FrameLog
 from stoker.generation.request.terms import current_terms, under
-from stoker.generation.request.types import Constraint, Raw, Request, Sampling, checked
+from stoker.generation.request.types import Constraint, Raw, Request, Sampling
 from stoker.tasks.line_limits import LineLimiter, LineLimits
 from stoker.text.fim import Chunk, Mode, Text, lay_out
 

@@ -10,11 +10,11 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from stoker.checks import checked, countable
 from stoker.errors import RequestError
 from stoker.generation.frames import Delta, Reply, Usage
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.terms import current_terms
-from stoker.generation.request.types import checked, countable
 from stoker.models.pooling import Pooling
 from stoker.wire.messages import GenerateRequest, SamplingParams
 from stoker.wire.rows import Row

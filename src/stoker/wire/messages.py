@@ -3,21 +3,17 @@
 What the wire lacks travels in `SamplingParams.custom_params` and in extra keys of the finish details.
 """
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from stoker.protocol.request import Priority
 from stoker.wire.tensors import Tensor
 
 ADD = b"\x00"
 ABORT = b"\x01"
 CONTROL = b"\x02"
 ENGINE_DEAD = b"ENGINE_CORE_DEAD"
-
-MAX_TOP_LOGPROBS = 20
-
-Priority = Literal["interactive", "completion", "agent", "background"]
-PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # highest first
 
 ERROR_OTHER = 522
 ERROR_NUMERICAL = 523

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.engine.scheduling.sequence import AGING_SECONDS
 from stoker.engine.scheduling.token_budget import TokenBudget
-from stoker.wire.messages import PRIORITIES
+from stoker.protocol.request import PRIORITIES
 from tests.engine.driving import request, run, run_one
 from tests.engine.fake_runtime import either_kind, fake_engine, prompt
 

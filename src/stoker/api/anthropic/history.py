@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from stoker.api.anthropic.signatures import hidden_thinking
-from stoker.generation.request.types import checked, unsupported
+from stoker.checks import checked, unsupported
 from stoker.images.input import Base64, ImageInput, joined
 
 # Claude Code opens its system prompt with this line. It differs between requests, which would defeat the cache.

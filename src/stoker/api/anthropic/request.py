@@ -6,18 +6,10 @@ from msgspec import Meta, Struct
 
 from stoker.api.anthropic.history import read_history
 from stoker.api.dialect import dismiss_rest, inline, known_as, required, take
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.chat import check_chat
-from stoker.generation.request.types import (
-    Chat,
-    Constraint,
-    Count,
-    Effort,
-    Request,
-    check_sampling,
-    checked,
-    unsupported,
-)
+from stoker.generation.request.types import Chat, Constraint, Count, Effort, Request, check_sampling
 
 _SAMPLING = {"stop": "stop_sequences"} | {
     name: name for name in ("max_tokens", "temperature", "top_p", "top_k", "seed")

@@ -4,8 +4,8 @@ from typing import Any
 
 from stoker.api.dialect import Models, required
 from stoker.api.llamacpp.exchange import LlamaCppExchange
+from stoker.checks import checked
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import checked
 from stoker.tasks.infill import Infill
 from stoker.text.fim import Chunk, Mode
 

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.types import Sampling, check_sampling, checked, unsupported
+from stoker.generation.request.types import Sampling, check_sampling
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 _BANNED = -100

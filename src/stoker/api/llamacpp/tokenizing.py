@@ -5,10 +5,10 @@ from typing import Any
 from stoker.api.dialect import Call, Dialect, Query, dismiss_rest, required, take
 from stoker.api.openai.chat import take_chat
 from stoker.api.openai.errors import error_body
+from stoker.checks import checked, countable, unsupported
 from stoker.errors import RequestError
 from stoker.generation.input.processor import InputProcessor
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.types import checked, countable, unsupported
 
 
 def _tokenize(call: Call) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from stoker.api.dialect import take
 from stoker.api.ollama.exchange import OllamaExchange
 from stoker.api.ollama.images import with_images
 from stoker.api.ollama.options import take_think
+from stoker.checks import checked
 from stoker.generation.request.chat import check_chat
-from stoker.generation.request.types import Chat, checked
+from stoker.generation.request.types import Chat
 
 
 class _Message(Struct):

@@ -3,9 +3,10 @@
 from typing import Any, Literal
 
 from stoker.api.dialect import dismiss_rest, inline, known_as, take
+from stoker.checks import unsupported
 from stoker.generation.request.chat import ChatOptions
 from stoker.generation.request.constraints import JSON_OBJECT
-from stoker.generation.request.types import Constraint, Effort, Sampling, check_sampling, unsupported
+from stoker.generation.request.types import Constraint, Effort, Sampling, check_sampling
 
 _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty")
 _SAMPLING = {name: f"options.{name}" for name in _SAME_NAMES} | {

@@ -6,10 +6,11 @@ from msgspec import structs
 
 from stoker.api.dialect import Models, required
 from stoker.api.openai.exchange import OpenAIExchange, finish_reason
+from stoker.checks import checked
 from stoker.errors import RequestError
 from stoker.generation.frames import Choice, Delta, Frame, Logprob
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import ExtraOutputs, Raw, Sampling, check_raw, checked
+from stoker.generation.request.types import ExtraOutputs, Raw, Sampling, check_raw
 from stoker.tasks.infill import Infill, check_infill
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only

@@ -11,6 +11,7 @@ import msgspec
 
 from stoker.api.dialect import Models, StreamableExchange, dismiss_rest, inline, stoker_object, take
 from stoker.api.openai.errors import error_body
+from stoker.checks import checked
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, FinishReason, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -23,7 +24,6 @@ from stoker.generation.request.types import (
     Sampling,
     check_sampling,
     check_session,
-    checked,
     take_extra_outputs,
 )
 

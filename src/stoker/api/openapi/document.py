@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stoker.api.openapi import bodies
-from stoker.wire.messages import PRIORITIES
+from stoker.protocol.request import PRIORITIES
 
 _JSON, _EVENTS, _LINES = "application/json", "text/event-stream", "application/x-ndjson"
 

@@ -12,8 +12,8 @@ from stoker.engine.sampling.logit_processors import Processor
 from stoker.engine.sampling.logprobs import Logits, LogprobsCollector, NumericalError
 from stoker.engine.sampling.sampler import Sampler
 from stoker.engine.serving.validation import Job
+from stoker.protocol.request import PRIORITIES
 from stoker.runtimes.base import Capabilities, State
-from stoker.wire.messages import PRIORITIES
 from stoker.wire.rows import Row
 
 AGING_SECONDS = 30  # of waiting, for each class that a request rises

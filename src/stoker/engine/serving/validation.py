@@ -9,8 +9,9 @@ from stoker.engine.grammar.compiler import GRAMMAR_FIELDS
 from stoker.engine.multimodal import MultimodalSpan, read_inlays
 from stoker.engine.serving.refusals import require, require_absent
 from stoker.errors import RequestError
+from stoker.protocol.request import MAX_TOP_LOGPROBS
 from stoker.runtimes.base import Capabilities
-from stoker.wire.messages import MAX_TOP_LOGPROBS, Extras, GenerateRequest, SamplingParams
+from stoker.wire.messages import Extras, GenerateRequest, SamplingParams
 
 _MOST_SCORED_IDS = 4096
 _MOST_STOP_BYTES = 1 << 16

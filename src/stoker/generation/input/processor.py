@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from stoker.checks import countable
 from stoker.errors import RequestError
 from stoker.generation.input.grammars.reply import grammar_fields
 from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProcessor, cannot_see, images_of
 from stoker.generation.request.terms import current_terms
-from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling, countable
+from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
 from stoker.images.input import ImageInput
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.text.chat import ChatFormat

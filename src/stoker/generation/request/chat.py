@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, TypedDict, Unpack
 import msgspec
 from msgspec import Meta, Struct
 
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.types import Chat, Effort, checked, unsupported
+from stoker.generation.request.types import Chat, Effort
 from stoker.images.input import ImageInput, Parts, images_in, joined
 
 PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # from a part and its name

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta, Struct
 
+from stoker.checks import checked
 from stoker.errors import RequestError
-from stoker.generation.request.types import Constraint, checked
+from stoker.generation.request.types import Constraint
 
 JSON_OBJECT = {"type": "object"}
 _VALUES: dict[str, Any] = {

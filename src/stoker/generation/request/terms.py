@@ -10,9 +10,9 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 
 from msgspec import Meta
 
+from stoker.checks import checked
 from stoker.errors import RequestError
-from stoker.generation.request.types import checked
-from stoker.wire.messages import PRIORITIES, Priority
+from stoker.protocol.request import PRIORITIES, Priority
 
 _Salt = Annotated[str, Meta(max_length=1024)]
 

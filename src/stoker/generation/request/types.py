@@ -3,36 +3,29 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict, cast
 
-import msgspec
 from msgspec import Meta, Struct
 
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
+from stoker.protocol.request import MAX_TOP_LOGPROBS
+from stoker.protocol.sampling import SamplerFields
 from stoker.sessions.records import ROOT
-from stoker.wire.messages import MAX_TOP_LOGPROBS, Extras
+from stoker.wire.messages import Extras
 
 MAX_CHOICES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
-MAX_COUNTED_LENGTH = 8 << 20
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Count = Annotated[int, Meta(ge=0)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
-class Sampling(TypedDict, total=False):
+class Sampling(SamplerFields[None], total=False):
     """How to generate. None means absent, and leaves a field to the model's own default."""
 
     max_tokens: Count | None
     min_tokens: Count | None
-    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None
-    top_k: Annotated[int, Meta(ge=-1)] | None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None
-    frequency_penalty: Penalty | None
-    presence_penalty: Penalty | None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None
     logit_bias: Mapping[int, Annotated[float, Meta(ge=-100, le=100)]] | None
     seed: int | None
     stop: Stop | Annotated[Sequence[Stop], Meta(max_length=MAX_STOPS)] | None
@@ -100,46 +93,6 @@ class Request(Struct, frozen=True):
     start_by: float | None = None  # Unix seconds; if it has not started by then, it ends empty, as `length`
     session: SessionRef | None = None
     probing: ExtraOutputs = {}
-
-
-def checked(value: Any, schema: Any, name: str) -> Any:
-    """A copy of `value` that fits `schema` and is valid Unicode throughout. Otherwise an error that names the field."""
-    try:
-        value = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_plain)
-        value = msgspec.convert(value, schema, str_keys=True)
-        return msgspec.json.decode(msgspec.json.encode(value), type=schema)
-    except UnicodeError:
-        reason = "it holds a lone surrogate, which is not text"
-    except RecursionError:
-        reason = "it is nested too deeply"
-    except (ValueError, TypeError, OverflowError) as error:
-        reason = str(error).replace("`$", f"`{name}")
-    raise RequestError(f"Invalid {name}: {reason}", param=name)
-
-
-def _plain(value: Any) -> Any:
-    """The library's callers often hold their numbers and token ids in numpy or torch."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "model_dump"):  # such as a message that an SDK returned
-        return value.model_dump()
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Sequence):
-        return str(value) if isinstance(value, str) else list(value)
-    raise TypeError(f"{type(value).__name__} is not a JSON value")
-
-
-def unsupported(name: str, what: str | None = None) -> RequestError:
-    return RequestError(f"{what or name} is not supported", param=name, code="unsupported_parameter")
-
-
-def countable(text: str, name: str) -> str:
-    """For a text that no context bounds. Tokenizing takes far more memory than the text does."""
-    if len(text) > MAX_COUNTED_LENGTH:
-        message = f"{name} is over {MAX_COUNTED_LENGTH:,} characters, too long to tokenize"
-        raise RequestError(message, param=name, code="request_too_large")
-    return text
 
 
 def check_sampling(given: Mapping[str, Any]) -> Sampling:

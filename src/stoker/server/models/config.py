@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.api.keep_alive import parse_keep_alive
+from stoker.checks import checked
 from stoker.errors import RequestError, StokerError
-from stoker.generation.request.types import check_sampling, checked
+from stoker.generation.request.types import check_sampling
 from stoker.options import EngineOptions, engine_options
 
 _OPTIONS = tuple(name for name in EngineOptions.__struct_fields__ if name != "listen")

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from msgspec.structs import asdict, replace
 
+from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.generation.frames import Frame, TurnId, aggregate
 from stoker.generation.input.multimodal import media_runs
 from stoker.generation.input.processor import Prompt
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.terms import current_terms
-from stoker.generation.request.types import Chat, Raw, Request, Sampling, SessionRef, unsupported
+from stoker.generation.request.types import Chat, Raw, Request, Sampling, SessionRef
 from stoker.sessions.records import Content, Turn, common_length, tokens_of
 from stoker.sessions.store import new_id
 from stoker.tasks.turns.history import as_message, call_ids, conversation, reread, restore

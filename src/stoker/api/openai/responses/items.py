@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Name, flat_name
+from stoker.checks import checked, unsupported
 from stoker.generation.request.chat import check_content, picture_of, text_at
-from stoker.generation.request.types import checked, unsupported
 from stoker.images.input import ImageInput
 
 Item = dict[str, Any]

@@ -8,10 +8,11 @@ from stoker.api.dialect import dismiss_rest, inline, known_as, required, take
 from stoker.api.openai.responses import stored
 from stoker.api.openai.responses.items import BRING_TOOLS, Item, item_type, to_messages
 from stoker.api.openai.responses.tools import Toolbox
+from stoker.checks import checked
 from stoker.errors import RequestError
 from stoker.generation.request.constraints import take_constraint
 from stoker.generation.request.keywords import chat_request
-from stoker.generation.request.types import Sampling, checked
+from stoker.generation.request.types import Sampling
 
 NAMES = {
     "messages": "input",

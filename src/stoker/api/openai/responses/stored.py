@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from stoker.api.dialect import Call
 from stoker.api.openai.responses.items import Item
 from stoker.api.sessions import page, page_size
+from stoker.checks import unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.types import unsupported
 from stoker.sessions.records import Turn
 from stoker.tasks.turns.images import stored_urls
 from stoker.tasks.turns.store import open_store

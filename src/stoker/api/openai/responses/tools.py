@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.types import checked, unsupported
 
 Name = Annotated[str, Meta(min_length=1)]
 SEARCH = "tool_search"

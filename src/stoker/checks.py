@@ -1,0 +1,50 @@
+"""Checks on a caller's values. Each raises a RequestError that names the field."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from stoker.errors import RequestError
+
+MAX_COUNTED_LENGTH = 8 << 20
+
+
+def checked(value: Any, schema: Any, name: str) -> Any:
+    """Returns a copy of `value` that fits `schema` and is valid Unicode throughout."""
+    try:
+        value = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_plain)
+        value = msgspec.convert(value, schema, str_keys=True)
+        return msgspec.json.decode(msgspec.json.encode(value), type=schema)
+    except UnicodeError:
+        reason = "it holds a lone surrogate, which is not text"
+    except RecursionError:
+        reason = "it is nested too deeply"
+    except (ValueError, TypeError, OverflowError) as error:
+        reason = str(error).replace("`$", f"`{name}")
+    raise RequestError(f"Invalid {name}: {reason}", param=name)
+
+
+def _plain(value: Any) -> Any:
+    """The library's callers often pass numpy arrays, torch tensors or an SDK's message objects."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Sequence):
+        return str(value) if isinstance(value, str) else list(value)
+    raise TypeError(f"{type(value).__name__} is not a JSON value")
+
+
+def unsupported(name: str, what: str | None = None) -> RequestError:
+    return RequestError(f"{what or name} is not supported", param=name, code="unsupported_parameter")
+
+
+def countable(text: str, name: str) -> str:
+    """Limits a text that no context bounds, since tokenizing takes far more memory than the text does."""
+    if len(text) > MAX_COUNTED_LENGTH:
+        message = f"{name} is over {MAX_COUNTED_LENGTH:,} characters, too long to tokenize"
+        raise RequestError(message, param=name, code="request_too_large")
+    return text
