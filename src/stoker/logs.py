@@ -14,7 +14,7 @@ class _Text(logging.Formatter):
     """A record's `facts`, if it has any, follow its message."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        facts = (f"{name}={value}" for name, value in getattr(record, "facts", {}).items())
+        facts = (f"{name}={value}" for name, value in getattr(record, "fields", {}).items())
         return " ".join([self.formatTime(record, "%H:%M:%S"), record.levelname, record.message, *facts])
 
     def formatException(self, ei: Any) -> str:  # noqa: N802
@@ -25,7 +25,7 @@ class _Text(logging.Formatter):
 class _Json(_Text):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        line = {"time": time, "level": record.levelname, "message": record.getMessage()} | getattr(record, "facts", {})
+        line = {"time": time, "level": record.levelname, "message": record.getMessage()} | getattr(record, "fields", {})
         return json.dumps(line | ({"traceback": self.formatException(record.exc_info)} if record.exc_info else {}))
 
 

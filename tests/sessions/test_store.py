@@ -12,8 +12,7 @@ import pytest
 from stoker.errors import RequestError, StokerError
 from stoker.sessions.database import FILE_NAME, VERSION
 from stoker.sessions.records import Content, Turn, tokens_of
-from stoker.sessions.retention import Retention
-from stoker.sessions.store import SessionStore, new_id
+from stoker.sessions.store import Retention, SessionStore, new_id
 from stoker.tasks.turns.store import open_store
 from tests.sessions.files import on_disk, restore_version_1
 
@@ -205,7 +204,7 @@ WRITER = """
 import sys
 from pathlib import Path
 from stoker.sessions.records import Content, Turn
-from stoker.sessions.retention import Retention
+from stoker.sessions.store import Retention
 from stoker.sessions.store import SessionStore, new_id
 
 store = SessionStore(Path(sys.argv[1]), Retention(), print)

@@ -35,7 +35,7 @@ def _list(call: Call) -> dict[str, Any]:
 
 
 def _show(call: Call) -> dict[str, Any]:
-    return views.whole(*open_store().turns(call.path["id"]))
+    return views.export(*open_store().turns(call.path["id"]))
 
 
 def _fork(call: Call) -> dict[str, Any]:

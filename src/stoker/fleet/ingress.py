@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.engine_client.supervisor import Supervisor
-from stoker.fleet.ranks import RankAllocator, Seat
+from stoker.fleet.ranks import RankAllocator, RankAssignment
 from stoker.fleet.settings import Settings
 from stoker.generation.pipeline import Pipeline
 from stoker.logs import start_logging
@@ -29,16 +29,16 @@ class Ingress:
         host = cast(Any, ray.util).get_node_ip_address()
         listen = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
         self._engines = Supervisor(locate(settings.model), replace(settings.options, listen=listen))
-        self._seats = RankAllocator()
+        self._ranks = RankAllocator()
         self._app = ThreadPoolExecutor(1, "stoker-load").submit(self._load, settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return _WhenLoaded(self._app)
 
-    async def seat(self, replica: str) -> Seat:
+    async def assignment(self, replica: str) -> RankAssignment:
         loads = self._engines.loads
-        rank = self._seats.rank_of(replica, loads)
-        return Seat(self._engines.address, rank, loads.get(rank) if self._app.done() else None)
+        rank = self._ranks.rank_of(replica, loads)
+        return RankAssignment(self._engines.address, rank, loads.get(rank) if self._app.done() else None)
 
     async def check_health(self) -> None:
         if self._app.done():

@@ -9,7 +9,7 @@ ASK_SECONDS = 2
 _ABSENT_SECONDS = 3 * ASK_SECONDS
 
 
-class Seat(NamedTuple):
+class RankAssignment(NamedTuple):
     address: str
     rank: int
     load: int | None  # the requests that its engine holds, or None while that is not connected

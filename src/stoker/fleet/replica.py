@@ -12,7 +12,7 @@ from ray.serve.exceptions import RayServeException
 
 from stoker.engine_client.processes import EngineProcess
 from stoker.errors import EngineError, ModelError
-from stoker.fleet.ranks import ASK_SECONDS, Seat
+from stoker.fleet.ranks import ASK_SECONDS, RankAssignment
 from stoker.fleet.settings import Settings
 from stoker.logs import start_logging
 from stoker.models.hub.locate import locate, with_draft_model_located
@@ -35,10 +35,10 @@ class Replica:
         self._ingress = serve.get_deployment_handle(INGRESS, context.app_name)
         self._model = await asyncio.to_thread(locate, settings.model)
         self._options = await asyncio.to_thread(with_draft_model_located, settings.options)
-        self._seat = Seat("", 0, None)
+        self._assignment = RankAssignment("", 0, None)
         self._ending: Future[str] = Future()
         self._connected = self._asked = math.inf  # when each last happened
-        while self._seat.load is None:
+        while self._assignment.load is None:
             if self._ending.done():
                 raise ModelError(self._ending.result())
             await self._follow_ingress()
@@ -54,7 +54,7 @@ class Replica:
             raise EngineError("The ingress has dropped the engine")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD_METRIC: self._seat.load or 0}
+        return {LOAD_METRIC: self._assignment.load or 0}
 
     def __del__(self) -> None:
         """Its streams go on in the other replicas."""
@@ -71,16 +71,16 @@ class Replica:
     async def _follow_ingress(self) -> None:
         """An ingress that Ray has started anew has another address, so the engine starts anew too."""
         try:
-            seat: Seat = await self._ingress.seat.remote(self._name)
+            assignment: RankAssignment = await self._ingress.assignment.remote(self._name)
         except (RayError, RayServeException) as error:
             log.warning("The ingress does not answer: %s", type(error).__name__)
             return
-        if (seat.address, seat.rank) != (self._seat.address, self._seat.rank):
+        if (assignment.address, assignment.rank) != (self._assignment.address, self._assignment.rank):
             self._ending, self._connected = Future(), math.inf
             if self._process:
                 await asyncio.to_thread(self._process.reap)
-            self._process = EngineProcess(self._model, self._options, seat.address, seat.rank)
+            self._process = EngineProcess(self._model, self._options, assignment.address, assignment.rank)
             self._ending = ThreadPoolExecutor(1, "stoker-wait").submit(self._process.wait)
-        self._seat, self._asked = seat, time.monotonic()
-        if seat.load is not None:
+        self._assignment, self._asked = assignment, time.monotonic()
+        if assignment.load is not None:
             self._connected = self._asked

@@ -62,7 +62,7 @@ class Session:
 
     def export(self) -> dict[str, Any]:
         """The session and all its turns, as plain JSON values."""
-        return views.whole(*open_store().turns(self.id))
+        return views.export(*open_store().turns(self.id))
 
     def delete(self) -> None:
         open_store().delete(self.id)

@@ -54,7 +54,7 @@ class Visit:
         if code := self.error_code or (None if self.answered else "client_left"):
             facts["error"] = code
         facts["ms"] = round(1000 * (time.perf_counter() - self._arrived))
-        log.log(logging.DEBUG if route in _POLLED else logging.INFO, "request", extra={"facts": facts})
+        log.log(logging.DEBUG if route in _POLLED else logging.INFO, "request", extra={"fields": facts})
 
 
 class NoteVisits:

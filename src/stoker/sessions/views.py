@@ -14,7 +14,7 @@ def summary(info: SessionInfo) -> dict[str, Any]:
     return {"id": info.id, "object": "session", **times, "newest": info.newest, "forked_at": info.forked_at}
 
 
-def whole(info: SessionInfo, turns: list[Turn]) -> dict[str, Any]:
+def export(info: SessionInfo, turns: list[Turn]) -> dict[str, Any]:
     return summary(info) | {"turns": list(map(_turn, turns))}
 
 

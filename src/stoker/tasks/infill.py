@@ -18,7 +18,7 @@ from stoker.generation.output.completion import Completion, FrameLog
 from stoker.generation.request.terms import current_terms, under
 from stoker.generation.request.types import Constraint, Raw, Request, Sampling
 from stoker.tasks.line_limits import LineLimiter, LineLimits
-from stoker.text.fim import Chunk, Mode, Text, lay_out
+from stoker.text.fim import Chunk, FimText, Mode, build_fim_prompt
 
 _MOST_BYTES = 16 << 20
 _ENTRY_BYTES = 256  # about what the key and the table spend on an entry
@@ -113,18 +113,21 @@ class Infiller:
         if (markers := tokenizer.fim) is None:
             message = f"{self._pipeline.name} does not support fill-in-the-middle: its tokenizer has no markers for it"
             raise RequestError(message, param="suffix", code="fim_unsupported")
-        parts = lay_out(markers, infill.prefix, infill.suffix, infill.mode, infill.typed, infill.chunks)
+        parts = build_fim_prompt(markers, infill.prefix, infill.suffix, infill.mode, infill.typed, infill.chunks)
         # Tokenizing megabytes takes seconds and far more memory than the text does.
-        if sum(len(part.text) / tokenizer.longest_token if isinstance(part, Text) else 1 for part in parts) > context:
+        if (
+            sum(len(part.text) / tokenizer.longest_token if isinstance(part, FimText) else 1 for part in parts)
+            > context
+        ):
             message = f"This model's maximum context length is {context} tokens. However, your prompt has more."
             raise RequestError(message, param="prompt", code="context_length_exceeded")
 
         ids = list(tokenizer.start_ids)
         for part in parts:
-            if not isinstance(part, Text):
+            if not isinstance(part, FimText):
                 ids.append(part)
             elif part.text:
-                ids += tokenizer.encode_marked(part.text) if part.opens else tokenizer.encode_continuation(part.text)
+                ids += tokenizer.encode_marked(part.text) if part.at_start else tokenizer.encode_continuation(part.text)
         if not sampling.get("ignore_eos"):
             sampling = sampling | {"stop_token_ids": sorted({*(sampling.get("stop_token_ids") or ()), *markers.ends})}
         return Request(Raw([ids]), sampling, infill.constraint, start_by=start_by)

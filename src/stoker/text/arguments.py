@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import msgspec
 
-from stoker.text.formats import Quoted, Tags, atoms
-from stoker.text.reader import Reader, Reading, Sink
+from stoker.text.cursor import Cursor, Parsing, Sink
+from stoker.text.formats import Quoted, Tags, marker_parts
 from stoker.text.schemas import ALL_TYPES, Tool, needs_quotes, type_of, types_of
 
 MAX_NAME = 256
@@ -31,55 +31,55 @@ _BEGINNINGS = {
 }
 
 
-def read_json(reader: Reader, sink: Sink) -> Reading[bool]:
+def read_json(cursor: Cursor, sink: Sink) -> Parsing[bool]:
     """Finds where a value ends, and leaves it to the client to judge what is inside."""
-    yield from reader.skip_space()
-    if not (yield from reader.peek('"', "{", "[")):
-        return bool((yield from reader.span(_SCALAR, sink)))
+    yield from cursor.skip_space()
+    if not (yield from cursor.peek('"', "{", "[")):
+        return bool((yield from cursor.span(_SCALAR, sink)))
     depth = 0
-    while mark := (yield from reader.take('"', "{", "}", "[", "]")):
+    while mark := (yield from cursor.take('"', "{", "}", "[", "]")):
         sink(mark.encode())
         if mark != '"':
             depth += 1 if mark in "{[" else -1
-        elif not (yield from _rest_of_string(reader, sink)):
+        elif not (yield from _rest_of_string(cursor, sink)):
             return False
         if not depth:
             return True
-        yield from reader.span(_BETWEEN_BRACKETS, sink)
+        yield from cursor.span(_BETWEEN_BRACKETS, sink)
     return False
 
 
-def _rest_of_string(reader: Reader, sink: Sink) -> Reading[bool]:
+def _rest_of_string(cursor: Cursor, sink: Sink) -> Parsing[bool]:
     while True:
-        yield from reader.span(_IN_STRING, sink)
-        if not (mark := (yield from reader.take('"', '\\"', "\\\\", "\\"))):
+        yield from cursor.span(_IN_STRING, sink)
+        if not (mark := (yield from cursor.take('"', '\\"', "\\\\", "\\"))):
             return False
         sink(mark.encode())
         if mark == '"':
             return True
 
 
-def read_tags(reader: Reader, sink: Sink, tags: Tags, tool: Tool, tail: str) -> Reading[bool]:
+def read_tags(cursor: Cursor, sink: Sink, tags: Tags, tool: Tool, tail: str) -> Parsing[bool]:
     opening = b"{"
-    while (yield from reader.accept(tags.key)):
-        start = reader.position
-        yield from reader.until(atoms(tags.value)[:1], limit=MAX_NAME)
-        key = reader.since(start).strip()
-        if (yield from reader.accept(tags.value)):
+    while (yield from cursor.accept(tags.key)):
+        start = cursor.position
+        yield from cursor.until(marker_parts(tags.value)[:1], limit=MAX_NAME)
+        key = cursor.since(start).strip()
+        if (yield from cursor.accept(tags.value)):
             types, quotes = (frozenset({"string"}), False) if tags.json_value else _expected(tool, key)
-        elif tags.json_value and (yield from reader.accept(tags.json_value)):
+        elif tags.json_value and (yield from cursor.accept(tags.json_value)):
             types, quotes = ALL_TYPES - {"string"}, False
         else:
             return False
         sink(b'%s"%s": ' % (opening, _escape(key)))
         opening = b", "
-        if not (yield from _bare_value(reader, sink, tags, types, quotes)):
+        if not (yield from _bare_value(cursor, sink, tags, types, quotes)):
             return False
-    yield from reader.skip_space()
-    if whole := bool((yield from reader.peek(*atoms(tail)))):
+    yield from cursor.skip_space()
+    if whole := bool((yield from cursor.peek(*marker_parts(tail)))):
         sink(b"{}" if opening == b"{" else b"}")
     else:
-        yield from reader.close(tags.key)
+        yield from cursor.close(tags.key)
     return whole
 
 
@@ -88,22 +88,22 @@ def _expected(tool: Tool, key: bytes) -> tuple[frozenset[str], bool]:
     return frozenset().union(*map(types_of, branches)), tool.strict and any(map(needs_quotes, branches))
 
 
-def _bare_value(reader: Reader, sink: Sink, tags: Tags, types: frozenset[str], quotes: bool) -> Reading[bool]:
+def _bare_value(cursor: Cursor, sink: Sink, tags: Tags, types: frozenset[str], quotes: bool) -> Parsing[bool]:
     """A string streams. What may be of another type is held to its end, since it is a string if it does not parse."""
     ends = (tags.pad + tags.end.strip(), tags.end.strip())
     as_json = types if quotes else types - {"string"}
-    yield from reader.take(tags.pad)
-    start = reader.position
-    yield from reader.skip_space()
-    may_be_json = yield from reader.peek(*(beginning for kind in as_json for beginning in _BEGINNINGS[kind]))
-    reader.position = start
+    yield from cursor.take(tags.pad)
+    start = cursor.position
+    yield from cursor.skip_space()
+    may_be_json = yield from cursor.peek(*(beginning for kind in as_json for beginning in _BEGINNINGS[kind]))
+    cursor.position = start
     if "string" in types and not may_be_json:
-        return (yield from _string_until(reader, sink, ends))
-    if not (yield from reader.until(ends)):
-        sink(reader.since(start))
+        return (yield from _string_until(cursor, sink, ends))
+    if not (yield from cursor.until(ends)):
+        sink(cursor.since(start))
         return False
-    sink(_cast(reader.since(start), as_json if "string" in types else ALL_TYPES))
-    yield from reader.take(*ends)
+    sink(_cast(cursor.since(start), as_json if "string" in types else ALL_TYPES))
+    yield from cursor.take(*ends)
     return True
 
 
@@ -115,13 +115,13 @@ def _cast(text: bytes, types: frozenset[str]) -> bytes:
     return b'"%s"' % _escape(text)
 
 
-def read_quoted(reader: Reader, sink: Sink, syntax: Quoted) -> Reading[bool]:
+def read_quoted(cursor: Cursor, sink: Sink, syntax: Quoted) -> Parsing[bool]:
     """Plain JSON is understood within it, which lets a grammar fall back on JSON for any part of a schema."""
     brackets: list[str] = []
     wants_key = False
     while True:
-        yield from reader.skip_space()
-        mark = yield from reader.take(*("{}[],:" if brackets else "{"))
+        yield from cursor.skip_space()
+        mark = yield from cursor.take(*("{}[],:" if brackets else "{"))
         if mark:
             sink(mark.encode() + b" " * (mark in ",:"))
             if mark in "{[":
@@ -130,25 +130,25 @@ def read_quoted(reader: Reader, sink: Sink, syntax: Quoted) -> Reading[bool]:
                 brackets.pop()
             if not brackets:
                 return True
-        elif not brackets or not (yield from _quoted_item(reader, sink, syntax.quote, wants_key)):
+        elif not brackets or not (yield from _quoted_item(cursor, sink, syntax.quote, wants_key)):
             return False
         wants_key = mark in ("{", ",") and brackets[-1] == "{"
 
 
-def _quoted_item(reader: Reader, sink: Sink, quote: str, is_key: bool) -> Reading[bool]:
-    if (yield from reader.take(quote)):
-        return (yield from _string_until(reader, sink, (quote,)))
-    if (yield from reader.peek('"')):
-        return (yield from read_json(reader, sink))
-    if word := (yield from reader.span(_BARE_KEY if is_key else _SCALAR)):
+def _quoted_item(cursor: Cursor, sink: Sink, quote: str, is_key: bool) -> Parsing[bool]:
+    if (yield from cursor.take(quote)):
+        return (yield from _string_until(cursor, sink, (quote,)))
+    if (yield from cursor.peek('"')):
+        return (yield from read_json(cursor, sink))
+    if word := (yield from cursor.span(_BARE_KEY if is_key else _SCALAR)):
         sink(b'"%s"' % _escape(word.strip()) if is_key else _cast(word, ALL_TYPES))
     return bool(word)
 
 
-def _string_until(reader: Reader, sink: Sink, ends: tuple[str, ...]) -> Reading[bool]:
+def _string_until(cursor: Cursor, sink: Sink, ends: tuple[str, ...]) -> Parsing[bool]:
     sink(b'"')
-    yield from reader.until(ends, lambda text: sink(_escape(text)))
-    if whole := bool((yield from reader.take(*ends))):
+    yield from cursor.until(ends, lambda text: sink(_escape(text)))
+    if whole := bool((yield from cursor.take(*ends))):
         sink(b'"')
     return whole
 

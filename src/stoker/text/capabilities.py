@@ -89,7 +89,7 @@ class TemplateCapabilities:
         return None if 0 < null < empty else ""
 
     @cached_property
-    def lead(self) -> str:
+    def before_calls(self) -> str:
         found = re.search(r"SAMPLETEXT(\n*)", self._try_loop(self._loop(content="SAMPLETEXT")))
         return found[1] if found else "\n"
 
@@ -118,7 +118,9 @@ class TemplateCapabilities:
         source = self._template.source
         # A marker like harmony's <|end|> also ends the turns of models that never reason.
         known = REASONING_FORMATS.values()
-        return next((form for form in known if form.open in source or (form.close in source and not form.recurs)), None)
+        return next(
+            (form for form in known if form.open in source or (form.close in source and not form.reopens)), None
+        )
 
     @cached_property
     def reasoning_field(self) -> str:
@@ -141,7 +143,7 @@ class TemplateCapabilities:
         return self.reasoning is not None and self._prompt(thinking=True).rstrip().endswith(self.reasoning.open)
 
     @cached_property
-    def gap(self) -> str:
+    def after_reasoning(self) -> str:
         close = re.escape(self.reasoning.close if self.reasoning else "")
         replayed = re.search(rf"{close}(\n*)SAMPLETEXT", self._replay(self.reasoning_field, "SAMPLETEXT"))
         found = replayed or re.search(rf"{close}(\n*)\Z", self._prompt(thinking=False))

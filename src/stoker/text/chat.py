@@ -8,9 +8,9 @@ from stoker.errors import RequestError
 from stoker.text import fallback, history
 from stoker.text.capabilities import Message, TemplateCapabilities, thinking_switches
 from stoker.text.formats import CallFormat
+from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig
 from stoker.text.schemas import Tool
-from stoker.text.slots import Slots
 from stoker.text.template import ChatTemplate
 
 NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
@@ -40,34 +40,34 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._mark = template.controls.mark
-        self.traits = TemplateCapabilities(template)
+        self.capabilities = TemplateCapabilities(template)
 
     def prepare(
-        self, chat: Conversation, *, constrained: bool = False, slots: Slots | None = None
+        self, chat: Conversation, *, constrained: bool = False, placeholders: TextPlaceholders | None = None
     ) -> tuple[str, ParserConfig]:
-        """The prompt as marked text. The `slots` that the messages hold are still in it."""
-        traits = self.traits
+        """The prompt as marked text. The `placeholders` that the messages hold are still in it."""
+        capabilities = self.capabilities
         thinking = chat.thinking
         if thinking is None and chat.reasoning_effort:
             thinking = chat.reasoning_effort != "none"
         messages = chat.messages[:-1] if chat.continues else chat.messages
         variables = self._variables(thinking, chat.reasoning_effort) | (chat.template_variables or {})
-        text, calls = self._render_tools(chat, messages, partial(self._render, variables, slots))
-        text, start, midway = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
+        text, calls = self._render_tools(chat, messages, partial(self._render, variables, placeholders))
+        text, start, continued = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
         forced = constrained or chat.tool_choice == "required"
-        if start == "before" and forced and (thinking is False or traits.opens_reasoning):
+        if start == "before" and forced and (thinking is False or capabilities.opens_reasoning):
             start = "after"  # reasoning is off, and must not be a way around the grammar
 
-        markers = [marker for form in (traits.reasoning, calls) if form for marker in form.markers()]
+        markers = [marker for form in (capabilities.reasoning, calls) if form for marker in form.markers()]
         functions = [tool["function"] for tool in chat.tools or ()]
         return text, ParserConfig(
-            reasoning=traits.reasoning,
+            reasoning=capabilities.reasoning,
             start=start,
-            midway=midway,
-            gap=traits.gap if traits.reasoning else "",
+            continued=continued,
+            after_reasoning=capabilities.after_reasoning if capabilities.reasoning else "",
             calls=None if chat.tool_choice == "none" else calls,
             tools={one["name"]: Tool(_parameters(one), bool(one.get("strict"))) for one in functions},
-            lead=traits.lead if calls and calls is traits.call_format else "\n",
+            before_calls=capabilities.before_calls if calls and calls is capabilities.call_format else "\n",
             constrained=constrained,
             controls=frozenset(self._template.controls.find("\n".join(markers))),
             used_ids=frozenset(call["id"] for message in messages for call in message.get("tool_calls", ())),
@@ -83,16 +83,16 @@ class ChatFormat:
     def _render_tools(
         self, chat: Conversation, messages: list[Message], render: _Render
     ) -> tuple[str, CallFormat | None]:
-        traits = self.traits
+        capabilities = self.capabilities
         if not chat.tools:
             if any("tool_calls" in message for message in messages):
-                native = traits.takes_objects or traits.takes_text
+                native = capabilities.takes_objects or capabilities.takes_text
                 messages = self._past_calls(messages, native)
             return render(messages, None), None
 
-        tools = [_shown(tool["function"], traits) for tool in chat.tools]
-        form = traits.call_format
-        if form and traits.shows_tools:
+        tools = [_shown(tool["function"], capabilities) for tool in chat.tools]
+        form = capabilities.call_format
+        if form and capabilities.shows_tools:
             try:
                 return render(self._past_calls(messages, True), tools), form
             except RequestError:
@@ -100,56 +100,64 @@ class ChatFormat:
                 render(self._past_calls(messages, True), None)
         if not (form and fallback.can_teach(form)):
             form = fallback.FORMAT
-        messages = self._past_calls(messages, form is traits.call_format)
+        messages = self._past_calls(messages, form is capabilities.call_format)
         if chat.tool_choice != "none":
             messages = fallback.with_instruction(messages, tools, form, self._mark)
         return render(messages, None), form
 
     def _past_calls(self, messages: list[Message], native: bool) -> list[Message]:
-        return history.native_calls(messages, self.traits) if native else fallback.calls_as_text(messages, self._mark)
+        return (
+            history.native_calls(messages, self.capabilities)
+            if native
+            else fallback.calls_as_text(messages, self._mark)
+        )
 
     def _render(
-        self, variables: dict[str, Any], slots: Slots | None, messages: list[Message], tools: list[Message] | None
+        self,
+        variables: dict[str, Any],
+        placeholders: TextPlaceholders | None,
+        messages: list[Message],
+        tools: list[Message] | None,
     ) -> str:
-        traits = self.traits
+        capabilities = self.capabilities
         messages = [
-            fallback.as_user(message) if message["role"] == "tool" and not traits.shows_results else message
+            fallback.as_user(message) if message["role"] == "tool" and not capabilities.shows_results else message
             for message in messages
         ]
-        messages = history.placed_instructions(messages, traits)
-        if len(messages) > 1 and traits.alternates:
+        messages = history.placed_instructions(messages, capabilities)
+        if len(messages) > 1 and capabilities.alternates:
             messages = history.alternating(messages)
-        messages = [history.replayed(message, traits) for message in messages]
-        render = partial(self._template.render, tools=tools or traits.no_tools, variables=variables)
-        if slots and traits.writes_images(slots.placeholder):
-            return slots.render_as_parts(messages, render)
+        messages = [history.replayed(message, capabilities) for message in messages]
+        render = partial(self._template.render, tools=tools or capabilities.no_tools, variables=variables)
+        if placeholders and capabilities.writes_images(placeholders.placeholder):
+            return placeholders.render_as_parts(messages, render)
         return render(messages)
 
     def _begin_reply(self, text: str, begun: Message, thinking: bool | None) -> tuple[str, Start, bool]:
         """Adds what the client has `begun` as the model would have written it, or else ends unwanted reasoning."""
         thought, content = begun.get("reasoning_content", ""), begun.get("content", "")
-        if not (form := self.traits.reasoning):
+        if not (form := self.capabilities.reasoning):
             return text + content, "after", bool(content)
         opening, closing = self._mark(form.open), self._mark(form.close)
         ending = text.rstrip()
         start: Start = "inside" if ending.endswith(opening) else "after" if ending.endswith(closing) else "before"
         if start == "before" and content.lstrip().startswith(opening):  # the client wrote the markers itself
             return text + content, "after" if closing in content else "inside", True
-        unwanted = thinking is False and not self.traits.switches_thinking
+        unwanted = thinking is False and not self.capabilities.switches_thinking
         if start == "before" and (thought or unwanted):
-            text, start = text + opening + self.traits.gap[:1], "inside"
+            text, start = text + opening + self.capabilities.after_reasoning[:1], "inside"
         if start == "inside":
             text += thought
             if not (content or unwanted):
                 return text, start, bool(thought)
             text, start = text + self._mark(self.closing), "after"
-        return (text + self._mark(form.answer) + content, "after", True) if content else (text, start, False)
+        return (text + self._mark(form.content_prefix) + content, "after", True) if content else (text, start, False)
 
     @property
     def closing(self) -> str:
         """What ends reasoning that the model has not ended."""
-        form, gap = self.traits.reasoning, self.traits.gap
-        return gap[:1] + form.close + form.handover + gap if form else ""
+        form, after_reasoning = self.capabilities.reasoning, self.capabilities.after_reasoning
+        return after_reasoning[:1] + form.close + form.after_close + after_reasoning if form else ""
 
 
 def _parameters(function: Message) -> dict[str, Any]:
@@ -157,10 +165,10 @@ def _parameters(function: Message) -> dict[str, Any]:
     return NO_PARAMETERS if given is None else given
 
 
-def _shown(function: Message, traits: TemplateCapabilities) -> Message:
+def _shown(function: Message, capabilities: TemplateCapabilities) -> Message:
     """The same tool gives the same prompt, whichever dialect it came through."""
     defaults = {"description": "", "parameters": NO_PARAMETERS}
     fields = {key: function.get(key) for key in ("name", *defaults)}
-    if None in fields.values() and not traits.takes_bare_tools:
+    if None in fields.values() and not capabilities.takes_bare_tools:
         fields = {key: defaults[key] if value is None else value for key, value in fields.items()}
     return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}

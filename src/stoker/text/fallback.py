@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 
 from stoker.text.capabilities import Message
-from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, Json
+from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, JsonObject
 from stoker.text.history import exchanges, join
 
 FORMAT = CALL_FORMATS["smollm2"]
@@ -24,8 +24,8 @@ _EXAMPLE = {"name": "func_name1", "arguments": {"argument1": "value1", "argument
 
 
 def can_teach(form: CallFormat) -> bool:
-    parts = form.heads[0]
-    return isinstance(form.arguments, Json | Envelope) and not any(isinstance(part, Filler) for part in parts)
+    parts = form.headers[0]
+    return isinstance(form.arguments, JsonObject | Envelope) and not any(isinstance(part, Filler) for part in parts)
 
 
 def with_instruction(messages: list[Message], tools: list[Message], form: CallFormat, mark: Mark) -> list[Message]:
@@ -62,6 +62,6 @@ def _write(form: CallFormat, functions: list[Message], mark: Mark) -> str:
         body = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
         if isinstance(form.arguments, Envelope):
             body = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.arguments.key}": {body}}}'
-        head = "".join(mark(part) if isinstance(part, str) else name for part in form.heads[0])
+        head = "".join(mark(part) if isinstance(part, str) else name for part in form.headers[0])
         calls.append(head + body + mark(form.tail))
     return mark(form.start) + form.separator.join(calls) + mark(form.end)

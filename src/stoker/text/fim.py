@@ -36,38 +36,46 @@ class Markers(Protocol):
     def file(self) -> int | None: ...
 
 
-class Text(NamedTuple):
+class FimText(NamedTuple):
     text: str
-    opens: bool = False  # it starts a document, so SentencePiece writes its space before it
+    at_start: bool = False  # it starts a document, so SentencePiece writes its space before it
 
 
-def lay_out(
+def build_fim_prompt(
     markers: Markers, prefix: str, suffix: str, mode: Mode | None = None, typed: str = "", chunks: Sequence[Chunk] = ()
-) -> list[int | Text]:
+) -> list[int | FimText]:
     """The prompt after BOS. `typed` is the start of the middle, which the reply continues."""
-    context: list[int | Text] = []
+    context: list[int | FimText] = []
     if chunks and markers.file is None:
-        context = [Text("".join(_SEPARATOR + chunk.text for chunk in chunks), opens=True)]
+        context = [FimText("".join(_SEPARATOR + chunk.text for chunk in chunks), at_start=True)]
     elif chunks and markers.file is not None:
         # StarCoder2 has no line break after the repository's name, and counts a file's name as part of its text.
         starcoder = markers.style == "starcoder"
         if markers.repository is not None:
-            context += [markers.repository, Text(_REPOSITORY if starcoder else f"{_REPOSITORY}\n")]
+            context += [markers.repository, FimText(_REPOSITORY if starcoder else f"{_REPOSITORY}\n")]
         for chunk in chunks:
-            context += [markers.file, Text(f"{chunk.filename or _CHUNK_FILE}\n{chunk.text}")]
+            context += [markers.file, FimText(f"{chunk.filename or _CHUNK_FILE}\n{chunk.text}")]
         context.append(markers.file)
         if starcoder:
             prefix = f"{_CURRENT_FILE}\n{prefix}"
         else:
-            context.append(Text(f"{_CURRENT_FILE}\n"))
+            context.append(FimText(f"{_CURRENT_FILE}\n"))
 
     if markers.middle is None:
         if mode == "psm":
             message = "fim_mode psm is not supported by this model, which reads the suffix first"
             raise RequestError(message, param="fim_mode", code="unsupported_parameter")
-        return [*context, markers.suffix, Text(suffix), markers.prefix, Text(prefix + typed, opens=True)]
+        return [*context, markers.suffix, FimText(suffix), markers.prefix, FimText(prefix + typed, at_start=True)]
     if mode == "spm":
-        before, after = "", Text(prefix + typed, opens=True)
+        before, after = "", FimText(prefix + typed, at_start=True)
     else:
-        before, after = prefix, Text(typed)
-    return [*context, markers.prefix, Text(before, opens=True), markers.suffix, Text(suffix), markers.middle, after]
+        before, after = prefix, FimText(typed)
+    return [
+        *context,
+        markers.prefix,
+        FimText(before, at_start=True),
+        markers.suffix,
+        FimText(suffix),
+        markers.middle,
+        after,
+    ]

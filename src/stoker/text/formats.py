@@ -15,16 +15,16 @@ from msgspec import Struct
 class ReasoningFormat(Struct, frozen=True):
     open: str
     close: str
-    handover: str = ""  # always follows `close`
-    answer: str = ""  # always precedes content
+    after_close: str = ""  # always follows `close`
+    content_prefix: str = ""  # always precedes content
     ignored: tuple[str, ...] = ()  # framing, wherever it occurs in content
-    recurs: bool = False  # it may also open after content
+    reopens: bool = False  # it may also open after content
 
     def markers(self) -> Iterator[str]:
-        yield from (self.open, self.close, self.handover, self.answer, *self.ignored)
+        yield from (self.open, self.close, self.after_close, self.content_prefix, *self.ignored)
 
 
-class Name(Struct, frozen=True):
+class ToolName(Struct, frozen=True):
     """The place of the tool's name in a call's head."""
 
 
@@ -35,7 +35,7 @@ class Filler(Struct, frozen=True):
     is_id: bool = False
 
 
-class Json(Struct, frozen=True):
+class JsonObject(Struct, frozen=True):
     """Arguments as a JSON object."""
 
 
@@ -61,14 +61,14 @@ class Quoted(Struct, frozen=True):
     quote: str
 
 
-Head = tuple[str | Name | Filler, ...]
+Header = tuple[str | ToolName | Filler, ...]
 
 
 class CallFormat(Struct, frozen=True):
-    """Calls are `start` CALL (`separator` CALL)* `end`, and a CALL is one of `heads`, the arguments, and `tail`."""
+    """Calls are `start` CALL (`separator` CALL)* `end`, and a CALL is one of `headers`, the arguments, and `tail`."""
 
-    heads: tuple[Head, ...]
-    arguments: Json | Envelope | Tags | Quoted = Json()
+    headers: tuple[Header, ...]
+    arguments: JsonObject | Envelope | Tags | Quoted = JsonObject()
     tail: str = ""
     start: str = ""
     separator: str = ""
@@ -78,12 +78,12 @@ class CallFormat(Struct, frozen=True):
     @property
     def triggers(self) -> tuple[str, ...]:
         """What calls can begin with. Without any, a call is only recognised as the beginning of a reply."""
-        openings = [self.start] if self.start else [str(head[0]) for head in self.heads if head]
-        return tuple(dict.fromkeys("".join(text.partition(atoms(text)[0])[:2]) for text in openings))
+        openings = [self.start] if self.start else [str(head[0]) for head in self.headers if head]
+        return tuple(dict.fromkeys("".join(text.partition(marker_parts(text)[0])[:2]) for text in openings))
 
     def markers(self) -> Iterator[str]:
         yield from (self.start, self.tail, self.end)
-        yield from (part for head in self.heads for part in head if isinstance(part, str))
+        yield from (part for head in self.headers for part in head if isinstance(part, str))
         if isinstance(tags := self.arguments, Tags):
             yield from (tags.key, tags.value, tags.json_value, tags.end)
         elif isinstance(self.arguments, Quoted):
@@ -91,7 +91,7 @@ class CallFormat(Struct, frozen=True):
 
 
 @cache
-def atoms(marker: str) -> tuple[str, ...]:
+def marker_parts(marker: str) -> tuple[str, ...]:
     """The parts of a marker between which a model may put whitespace."""
     return tuple(filter(None, re.split(r"\s+|(?<=[>\]])(?=[<\[])", marker)))
 
@@ -100,8 +100,8 @@ REASONING_FORMATS = {
     "harmony": ReasoningFormat(
         "<|channel|>analysis<|message|>",
         "<|end|>",
-        handover="<|start|>assistant",
-        answer="<|channel|>final<|message|>",
+        after_close="<|start|>assistant",
+        content_prefix="<|channel|>final<|message|>",
         ignored=(
             "<|end|>",
             "<|start|>assistant",
@@ -109,14 +109,14 @@ REASONING_FORMATS = {
             "<|channel|>final <|constrain|>json<|message|>",
             "<|channel|>commentary<|message|>",
         ),
-        recurs=True,
+        reopens=True,
     ),
-    "gemma": ReasoningFormat("<|channel>thought", "<channel|>", recurs=True),
+    "gemma": ReasoningFormat("<|channel>thought", "<channel|>", reopens=True),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "think": ReasoningFormat("<think>", "</think>"),
 }
 
-NAME = Name()
+NAME = ToolName()
 
 CALL_FORMATS = {
     "hermes": CallFormat((("<tool_call>\n",),), Envelope(), "\n</tool_call>", separator="\n"),

@@ -59,15 +59,15 @@ def _paired(calls: list[Message], results: list[Message]) -> list[Message]:
     return [result | {"tool_call_id": call["id"], "name": call["function"]["name"]} for call, result in pairs]
 
 
-def native_calls(messages: list[Message], traits: TemplateCapabilities) -> list[Message]:
+def native_calls(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """For a template that writes calls itself."""
     shaped = []
     for message, results in exchanges(messages):
-        if not (calls := [_shaped_call(call, traits) for call in message.get("tool_calls", ())]):
+        if not (calls := [_shaped_call(call, capabilities) for call in message.get("tool_calls", ())]):
             shaped.append(message)
             continue
-        results = [result | {"tool_call_id": _shaped_id(result["tool_call_id"], traits)} for result in results]
-        if len(calls) == 1 or traits.shows_parallel_calls:
+        results = [result | {"tool_call_id": _shaped_id(result["tool_call_id"], capabilities)} for result in results]
+        if len(calls) == 1 or capabilities.shows_parallel_calls:
             shaped += [message | {"tool_calls": calls}, *results]
             continue
         by_id = defaultdict(list)
@@ -79,34 +79,34 @@ def native_calls(messages: list[Message], traits: TemplateCapabilities) -> list[
     return shaped
 
 
-def _shaped_call(call: Message, traits: TemplateCapabilities) -> Message:
+def _shaped_call(call: Message, capabilities: TemplateCapabilities) -> Message:
     arguments = call["function"]["arguments"]
     if isinstance(arguments, str):  # they were broken
-        arguments = arguments if traits.takes_text else {"arguments": arguments}
-    elif not traits.takes_objects:
+        arguments = arguments if capabilities.takes_text else {"arguments": arguments}
+    elif not capabilities.takes_objects:
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return call | {"id": _shaped_id(call["id"], traits), "function": call["function"] | {"arguments": arguments}}
+    return call | {"id": _shaped_id(call["id"], capabilities), "function": call["function"] | {"arguments": arguments}}
 
 
-def _shaped_id(given: str, traits: TemplateCapabilities) -> str:
-    return given if PLAIN_ID.fullmatch(given) or traits.takes_any_id else _plain_id(given)
+def _shaped_id(given: str, capabilities: TemplateCapabilities) -> str:
+    return given if PLAIN_ID.fullmatch(given) or capabilities.takes_any_id else _plain_id(given)
 
 
 def _plain_id(seed: str) -> str:
     return hashlib.sha256(seed.encode()).hexdigest()[:9]
 
 
-def placed_instructions(messages: list[Message], traits: TemplateCapabilities) -> list[Message]:
+def placed_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """An instruction that the template would refuse, drop or move joins its neighbour instead."""
     leading = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
     placed: list[Message] = []
     waiting = ""  # for the next user or tool message
-    if len(leading) > 1 and "system" not in traits.late_roles:
+    if len(leading) > 1 and "system" not in capabilities.late_roles:
         messages = [leading[0] | {"content": join(*(one["content"] for one in leading))}, *messages[len(leading) :]]
     for index, message in enumerate(messages):
         role = message["role"]
         if role in _INSTRUCTING:
-            if kept := _kept_role(role, index == 0, traits):
+            if kept := _kept_role(role, index == 0, capabilities):
                 placed.append(message | {"role": kept})
             elif placed and placed[-1]["role"] in ("user", "tool"):
                 placed[-1] = placed[-1] | {"content": join(placed[-1]["content"], message["content"])}
@@ -122,10 +122,16 @@ def placed_instructions(messages: list[Message], traits: TemplateCapabilities) -
     return [*placed, {"role": "user", "content": waiting}] if waiting else placed
 
 
-def _kept_role(role: str, first: bool, traits: TemplateCapabilities) -> str | None:
+def _kept_role(role: str, first: bool, capabilities: TemplateCapabilities) -> str | None:
     if first:
-        return role if role == "developer" and traits.shows_developer else "system" if traits.shows_system else None
-    return next((one for one in (role, "system") if one in traits.late_roles), None)
+        return (
+            role
+            if role == "developer" and capabilities.shows_developer
+            else "system"
+            if capabilities.shows_system
+            else None
+        )
+    return next((one for one in (role, "system") if one in capabilities.late_roles), None)
 
 
 def alternating(messages: list[Message]) -> list[Message]:
@@ -142,12 +148,12 @@ def alternating(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def replayed(message: Message, traits: TemplateCapabilities) -> Message:
+def replayed(message: Message, capabilities: TemplateCapabilities) -> Message:
     """With its reasoning where the template looks for it."""
     if thought := message.get("reasoning_content"):
-        if "tool_calls" in message and message["content"] and not traits.reasons_beside_text:
+        if "tool_calls" in message and message["content"] and not capabilities.reasons_beside_text:
             message, thought = message | {"content": ""}, join(thought, message["content"])
-        message = with_reasoning(message, traits.reasoning_field, thought)
+        message = with_reasoning(message, capabilities.reasoning_field, thought)
     if "tool_calls" in message and not message["content"]:
-        return message | {"content": traits.no_content}
+        return message | {"content": capabilities.no_content}
     return message

@@ -53,7 +53,7 @@ def export(session: SessionId) -> None:
     """Print a session as JSON, with its settings and token ids."""
     from stoker.sessions import views
 
-    print(json.dumps(views.whole(*_store().turns(session))))
+    print(json.dumps(views.export(*_store().turns(session))))
 
 
 @app.command()

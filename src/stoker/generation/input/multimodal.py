@@ -16,8 +16,8 @@ from stoker.models.checkpoint import Checkpoint, read_json
 from stoker.models.multimodal import VISION
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.text.chat import ChatFormat
+from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig
-from stoker.text.slots import Slots
 from stoker.wire.messages import IMAGE, MediaItem, MultimodalInputs, pad_value
 from stoker.wire.tensors import Tensor
 
@@ -64,16 +64,18 @@ class MultimodalProcessor:
         """The prompt as marked text, and its pictures in their order there."""
         views = self.views(images_of(chat.messages), copies)
         processor, mark = self._viewer.processor, self._tokenizer.controls.mark
-        slots, numbers = Slots(mark(processor.placeholder)), iter(range(len(views)))
+        placeholders, numbers = TextPlaceholders(mark(processor.placeholder)), iter(range(len(views)))
 
-        def with_slots(message: dict[str, Any]) -> dict[str, Any]:
+        def with_placeholders(message: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(parts := message.get("content"), Parts):
                 return message
-            return message | {"content": "".join(p if isinstance(p, str) else slots.name(next(numbers)) for p in parts)}
+            return message | {
+                "content": "".join(p if isinstance(p, str) else placeholders.name(next(numbers)) for p in parts)
+            }
 
-        chat = replace(chat, messages=list(map(with_slots, chat.messages)))
-        text, expected = form.prepare(chat, constrained=constrained, slots=slots)
-        text, order = slots.fill(text, [mark(processor.text(view.layout)) for view in views])
+        chat = replace(chat, messages=list(map(with_placeholders, chat.messages)))
+        text, expected = form.prepare(chat, constrained=constrained, placeholders=placeholders)
+        text, order = placeholders.fill(text, [mark(processor.text(view.layout)) for view in views])
         return text, expected, [views[number] for number in order]
 
     def place(self, views: "Sequence[ProcessedImage]", ids: list[int]) -> tuple[ImagePlaceholder, ...]:

@@ -64,7 +64,7 @@ class InputProcessor:
         """Which of "tools" and "thinking" the model can do."""
         if self._format is None:
             return frozenset()
-        return frozenset({"tools", "thinking"} if self._format.traits.reasoning else {"tools"})
+        return frozenset({"tools", "thinking"} if self._format.capabilities.reasoning else {"tools"})
 
     def render(self, chat: Chat) -> str:
         """The prompt as plain text."""
@@ -166,7 +166,7 @@ class InputProcessor:
     def _markers(self, expected: ParserConfig) -> ReasoningMarkers | None:
         """None if the reply can have no reasoning."""
         form = expected.reasoning
-        if form is None or (expected.start == "after" and not form.recurs):
+        if form is None or (expected.start == "after" and not form.reopens):
             return None
         closing_ids = self.tokenizer.encode_continuation(self.tokenizer.controls.mark(self._chat_format.closing))
         return ReasoningMarkers(form.open, form.close, expected.start == "inside", closing_ids)

@@ -12,7 +12,7 @@ from stoker.generation.frames import Delta, FinishReason, Logprob, ToolCallDelta
 from stoker.generation.input.processor import Prompt
 from stoker.generation.request.types import Chat, Raw, Request
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.text.calls import Event
+from stoker.text.calls import ParserEvent
 from stoker.text.history import PLAIN_ID
 from stoker.text.parser import ParserConfig, ReplyParser
 from stoker.text.stops import StopScanner
@@ -32,22 +32,22 @@ class Splitter:
         self._reasoning = Utf8Stream()
         self._arguments = Utf8Stream()
         self._used_ids = set(expected.used_ids)
-        self._events: list[Event] = []
+        self._events: list[ParserEvent] = []
 
-    def add(self, events: list[Event], *, armed: bool) -> None:
+    def add(self, events: list[ParserEvent], *, armed: bool) -> None:
         """Stop strings apply to content only, and only when `armed`."""
         for event in events:
             if self.stops.match is not None:
                 break
             if event.kind == "text":
-                self._events.append(Event("text", self.stops.feed(event.data, armed=armed)))
+                self._events.append(ParserEvent("text", self.stops.feed(event.data, armed=armed)))
             else:
-                self._events += [Event("text", self.stops.flush()), event]
+                self._events += [ParserEvent("text", self.stops.flush()), event]
 
     def take(self, *, final: bool = False) -> list[dict[str, Any]]:
         """What has been added, as the fields of one or more deltas."""
         if final:
-            self._events.append(Event("text", self.stops.flush()))
+            self._events.append(ParserEvent("text", self.stops.flush()))
         events, self._events = [event for event in self._events if event.data], []
         parts: list[dict[str, Any]] = [{}]
         reached = 0
@@ -73,7 +73,7 @@ class Splitter:
         if rest := self._arguments.feed(b"", final=True):
             part.setdefault("tool_calls", []).append(ToolCallDelta(index=self.call_count - 1, arguments=rest))
 
-    def _calls(self, events: Iterable[Event]) -> list[ToolCallDelta]:
+    def _calls(self, events: Iterable[ParserEvent]) -> list[ToolCallDelta]:
         deltas = []
         for kind, run in groupby(events, lambda event: event.kind):
             if kind == "call":
@@ -82,7 +82,7 @@ class Splitter:
                 deltas.append(ToolCallDelta(index=self.call_count - 1, arguments=arguments))
         return deltas
 
-    def _open(self, call: Event) -> ToolCallDelta:
+    def _open(self, call: ParserEvent) -> ToolCallDelta:
         # The model's own id, sent back, keeps the prompt the same as what it wrote.
         call_id = call.id.decode(errors="replace")
         while call_id in self._used_ids or not PLAIN_ID.fullmatch(call_id):
@@ -105,7 +105,7 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._echo = prompt if isinstance(request.prompt, Raw) and request.prompt.echo else None
         # A reply in a chat is a text of its own; a raw completion or a begun message continues its prompt's.
-        self._strip_space = tokenizer.adds_space and isinstance(request.prompt, Chat) and not prompt.expected.midway
+        self._strip_space = tokenizer.adds_space and isinstance(request.prompt, Chat) and not prompt.expected.continued
         self._min_tokens = request.sampling.get("min_tokens") or 0
         stop = request.sampling.get("stop") or ()
         self._splitter = Splitter(prompt.expected, [stop] if isinstance(stop, str) else stop)

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from stoker.block_files import erase_beyond
 from stoker.home import data_path
 from stoker.sessions.records import Erased
-from stoker.sessions.retention import Retention
-from stoker.sessions.store import SessionStore
+from stoker.sessions.store import Retention, SessionStore
 
 if TYPE_CHECKING:
     from stoker.generation.pipeline import Pipeline

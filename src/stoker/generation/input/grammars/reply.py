@@ -8,7 +8,7 @@ from stoker.generation.input.grammars.arguments import arguments, closed
 from stoker.generation.input.grammars.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
 from stoker.generation.request.types import Chat, Constraint, Request
 from stoker.text.calls import ENVELOPE_KEYS
-from stoker.text.formats import CallFormat, Envelope, Filler, Head, Name, atoms
+from stoker.text.formats import CallFormat, Envelope, Filler, Header, ToolName, marker_parts
 from stoker.text.parser import ParserConfig
 from stoker.text.schemas import Tool, branches, types_of
 
@@ -23,11 +23,11 @@ def grammar_fields(request: Request, expected: ParserConfig, controls: Mapping[s
             check_schema(constraint.value)
         except UnenforceableError as error:
             raise RequestError(f"Invalid {constraint.param}: {error}", param=constraint.param) from None
-    if constraint and expected.midway and expected.start == "after":
+    if constraint and expected.continued and expected.start == "after":
         raise RequestError(f"{constraint.param} cannot apply to a message that is continued", param=constraint.param)
     if isinstance(chat, Chat):
         reasoning = expected.reasoning
-        framed = reasoning and (expected.start != "after" or reasoning.answer)
+        framed = reasoning and (expected.start != "after" or reasoning.content_prefix)
         if _limits_calls(chat, expected) or (constraint and (framed or expected.calls)):
             return {"ebnf": _Reply(chat, constraint, expected, Lark(controls)).source()}
     if constraint is None:
@@ -60,12 +60,14 @@ class _Reply:
         lark, expected, form = self._lark, self._expected, self._expected.reasoning
         if not form or expected.start == "after":
             return lark.source(self._answer([]))
-        thought = f"{lark.through(form.close)} {lark.marker(form.handover + expected.gap)} {self._answer([])}"
+        thought = (
+            f"{lark.through(form.close)} {lark.marker(form.after_close + expected.after_reasoning)} {self._answer([])}"
+        )
         if expected.start == "inside":
             return lark.source(thought)
         # The parser takes a reply that begins with the marker as reasoning, so free text must not.
         taken = [rf"\s*{escape(form.open)}{ANYTHING}"] if lark.is_plain(form.open) else []
-        if form.answer:
+        if form.content_prefix:
             opening = lark.marker(form.open)
         elif self._required or self._constraint:
             opening = f"{_NEWLINES} {lark.marker(form.open)}"
@@ -76,8 +78,8 @@ class _Reply:
     def _answer(self, unless: list[str]) -> str:
         """Content or calls. Free text matches nothing in `unless`."""
         lark, expected, calls = self._lark, self._expected, self._expected.calls
-        header = expected.reasoning.answer if expected.reasoning else ""
-        begun = expected.midway and expected.start == "after"
+        header = expected.reasoning.content_prefix if expected.reasoning else ""
+        begun = expected.continued and expected.start == "after"
         options = []
         if self._required or self._constraint or header:
             if calls:
@@ -97,7 +99,7 @@ class _Reply:
         if calls and not calls.triggers:
             unless = [*unless, rf'\s*\{{\s*"({"|".join(ENVELOPE_KEYS)})"{ANYTHING}']
         elif calls and len(calls.triggers) > 1:  # a single trigger ends the text by itself, being lazy
-            before_name = sorted({escape(atoms(str(head[0]))[-1]) for head in calls.heads})
+            before_name = sorted({escape(marker_parts(str(head[0]))[-1]) for head in calls.headers})
             unless = [*unless, f"{ANYTHING}({'|'.join(before_name)}){ANYTHING}"]
         return lark.terminal(ANYTHING, unless)
 
@@ -131,13 +133,13 @@ class _Reply:
                     body = self._body(form, name, tool)
                 except UnenforceableError as error:
                     raise RequestError(f"Invalid tools: strict tool {name!r}: {error}", param="tools") from None
-                options += [f"{self._head(head, name, written)} {body}" for head in form.heads]
+                options += [f"{self._head(head, name, written)} {body}" for head in form.headers]
         return f"{self._lark.either(*options)} {self._lark.marker(form.tail)}"
 
-    def _head(self, head: Head, name: str, written: str) -> str:
+    def _head(self, head: Header, name: str, written: str) -> str:
         lark, parts = self._lark, []
         for index, part in enumerate(head):
-            if isinstance(part, Name):
+            if isinstance(part, ToolName):
                 parts.append(lark.text(name))
             elif isinstance(part, Filler):
                 parts.append(lark.terminal(part.pattern))

@@ -9,17 +9,17 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from stoker.text.formats import atoms
+from stoker.text.formats import marker_parts
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[bytes], object]
 
 CONTROL = b"\xff"  # never part of UTF-8; precedes the text of a control token, so that a spelled copy is only text
 _SPACE = re.compile(rb"\s*")
 
 
-class Reader:
+class Cursor:
     def __init__(self, controls: frozenset[str]) -> None:
         """`controls` are the parts of markers that the tokenizer has as control tokens."""
         self._controls = controls
@@ -33,13 +33,13 @@ class Reader:
     def since(self, start: int) -> bytes:
         return bytes(self.data[start : self.position])
 
-    def next_byte(self) -> Reading[bytes]:
+    def next_byte(self) -> Parsing[bytes]:
         """Not consumed. Empty at the end."""
         while self.position == len(self.data) and not self.ended:
             yield
         return bytes(self.data[self.position : self.position + 1])
 
-    def peek(self, *markers: str) -> Reading[str | None]:
+    def peek(self, *markers: str) -> Parsing[str | None]:
         """The first of `markers` that comes next."""
         for marker in markers:
             wanted = self.encode(marker)
@@ -49,30 +49,30 @@ class Reader:
                 return marker
         return None
 
-    def take(self, *markers: str) -> Reading[str | None]:
+    def take(self, *markers: str) -> Parsing[str | None]:
         if found := (yield from self.peek(*markers)):
             self.position += len(self.encode(found))
         return found
 
-    def accept(self, marker: str) -> Reading[bool]:
+    def accept(self, marker: str) -> Parsing[bool]:
         """Consume all of `marker`, with any whitespace before and within it, or else nothing."""
         start = self.position
-        for atom in atoms(marker):
+        for atom in marker_parts(marker):
             yield from self.skip_space()
             if not (yield from self.take(atom)):
                 self.position = start
                 return False
         return True
 
-    def close(self, marker: str) -> Reading[None]:
+    def close(self, marker: str) -> Parsing[None]:
         """Consume whichever parts of a closing marker are there, also one that the end cuts short."""
-        for atom in atoms(marker):
+        for atom in marker_parts(marker):
             if not (yield from self.accept(atom)) and self.ended:
                 start = self.position
                 yield from self.skip_space()
                 self.position = len(self.data) if self._ends_within(self.encode(atom)) else start
 
-    def span(self, run: re.Pattern[bytes], sink: Sink | None = None) -> Reading[bytes]:
+    def span(self, run: re.Pattern[bytes], sink: Sink | None = None) -> Parsing[bytes]:
         """Consume a run of one class of bytes."""
         start = self.position
         while (yield from self.next_byte()):
@@ -82,10 +82,10 @@ class Reader:
                 break
         return self.since(start)
 
-    def skip_space(self) -> Reading[bytes]:
+    def skip_space(self) -> Parsing[bytes]:
         return self.span(_SPACE)
 
-    def until(self, markers: tuple[str, ...], sink: Sink | None = None, limit: int | None = None) -> Reading[bool]:
+    def until(self, markers: tuple[str, ...], sink: Sink | None = None, limit: int | None = None) -> Parsing[bool]:
         """Consume what precedes the first of `markers`. False if there is none, or none within `limit` bytes."""
         whole, partial = _searches(tuple(map(self.encode, markers)))
         last = None if limit is None else self.position + limit

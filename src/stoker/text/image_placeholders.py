@@ -8,7 +8,7 @@ from stoker.errors import RequestError
 from stoker.text.capabilities import Message
 
 
-class Slots:
+class TextPlaceholders:
     """A slot's name is secret and lasts for one prompt, so no client can write one."""
 
     def __init__(self, placeholder: str) -> None:
@@ -20,7 +20,7 @@ class Slots:
         return f"[{self._secret}:{number}]"
 
     def render_as_parts(self, messages: list[Message], render: Callable[[list[Message]], str]) -> str:
-        """The template is shown a user's slots as image parts, since it may space and trim text around those."""
+        """The template is shown a user's placeholders as image parts, since it may space and trim text around those."""
         numbers: list[str] = []
         shown = []
         for message in messages:
@@ -39,7 +39,7 @@ class Slots:
         return first + "".join(self.name(number) + text for number, text in zip(numbers, rest, strict=True))
 
     def fill(self, text: str, fillings: Sequence[str]) -> tuple[str, list[int]]:
-        """Also the slots' numbers in the order of the text, where tool results may have changed places."""
+        """Also the placeholders' numbers in the order of the text, where tool results may have changed places."""
         order = list(map(int, self._pattern.findall(text)))
         if sorted(order) != list(range(len(fillings))):
             raise _lost()
