@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "../csrc/vec/vec.h"
+#include "../csrc/cpu/vec/vec.h"
 
 using namespace stoker;
 

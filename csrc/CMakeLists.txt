@@ -1,12 +1,12 @@
 # The kernels as a static library that needs no Python, so that it can also be cross-compiled for tests.
 find_package(Threads REQUIRED)
 
-add_library(stoker_core STATIC dispatch.cpp experts.cpp program.cpp program_state.cpp workers.cpp)
+add_library(stoker_core STATIC cpu/dispatch.cpp cpu/moe.cpp cpu/thread_pool.cpp graph/program.cpp graph/program_state.cpp)
 target_include_directories(stoker_core PUBLIC .)
 target_link_libraries(stoker_core PUBLIC Threads::Threads)
 
 function(add_instruction_set isa)
-  add_library(kernels_${isa} OBJECT kernels/table.cpp)
+  add_library(kernels_${isa} OBJECT cpu/kernels/table.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE STOKER_ISA=${isa} STOKER_${isa})
   target_compile_options(kernels_${isa} PRIVATE ${ARGN})
   target_sources(stoker_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "program.h"
+#include "graph/program.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

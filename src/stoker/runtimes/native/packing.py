@@ -1,4 +1,4 @@
-"""Turning a checkpoint's tensor into the strips that the kernels read (see `csrc/kernels.h`)."""
+"""Turning a checkpoint's tensor into the strips that the kernels read (see `csrc/cpu/kernels.h`)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -106,7 +106,7 @@ def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
 
 
 def _recode(blocks: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
-    """The two changes that `csrc/kernels/formats.h` expects within a block."""
+    """The two changes that `csrc/cpu/kernels/formats.h` expects within a block."""
     if format == "Q8_0":
         blocks = blocks.copy()
         blocks[:, 2:] ^= 0x80

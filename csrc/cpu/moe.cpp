@@ -1,9 +1,10 @@
-#include "experts.h"
+#include "moe.h"
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
-#include "program.h"
+#include "require.h"
 
 namespace stoker {
 

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "workers.h"
+#include "thread_pool.h"
 
 namespace stoker {
 

@@ -6,12 +6,12 @@
 
 #include <functional>
 #include <span>
-#include <stdexcept>
 #include <vector>
 
-#include "aligned.h"
-#include "experts.h"
-#include "kernels.h"
+#include "cpu/aligned.h"
+#include "cpu/kernels.h"
+#include "cpu/moe.h"
+#include "require.h"
 
 namespace stoker {
 
@@ -41,10 +41,6 @@ struct DeltaNetWeights {
     std::vector<float> convolution, decay_rates, decay_biases;
     std::vector<int32_t> key_head_of;
 };
-
-inline void require(bool condition, const char* message) {
-    if (!condition) throw std::invalid_argument(message);
-}
 
 constexpr int kNoBuffer = -1;
 constexpr int kMaxWindowedSpan = 256;  // what a ring holds beyond its window

@@ -1,4 +1,4 @@
-#include "workers.h"
+#include "thread_pool.h"
 
 #include <atomic>
 #include <chrono>
@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "aligned.h"
-#include "placement.h"
+#include "affinity.h"
 
 namespace stoker {
 namespace {
