@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -19,8 +20,8 @@ from stoker.home import cache_folder, data_path
 from stoker.models.hub.installed import stored_size
 from stoker.models.hub.locate import Located, locate
 from stoker.models.hub.repository import cache_root
-from stoker.models.likely_runtime import likely_runtime
 from stoker.models.reader import open_checkpoint
+from stoker.models.runtime_choice import predict_runtime
 from stoker.models.summary import Summary, summarize
 from stoker.options import EngineOptions, format_size
 from stoker.server.models.memory import Demand, choose_kv_memory
@@ -91,16 +92,14 @@ def _runtime(located: Located, summary: Summary, options: EngineOptions, runtime
     if summary.task is None:
         raise ModelError(f"{located.name} is not made to generate text, to embed or to rerank")
     checkpoint = open_checkpoint(located.path)
-    runtime, problem = likely_runtime(checkpoint, options), checkpoint.unsupported
-    if runtime == "native" and not problem and summary.family not in runtimes["native"]["architectures"]:
+    problem = checkpoint.unsupported
+    if not problem and summary.family not in runtimes["native"]["architectures"]:
         problem = f"the architecture {summary.family!r} is not supported"
+    checkpoint = replace(checkpoint, unsupported=problem)
+    runtime = predict_runtime(checkpoint, options, lambda name: runtimes[name].get("accelerator", ""))
     if runtime == "native" and problem:
-        if summary.task != "generate" or options.runtime == "native":
-            raise ModelError(f"{located.name} cannot run on the native runtime: {problem}")
-        runtime = "llamacpp" if summary.format == "gguf" else "mlx"
-    if summary.task != "generate" and (runtime, summary.format) != ("native", "safetensors"):
-        raise ModelError(f"{located.name} is made to {summary.task}, which needs safetensors and the native runtime")
+        raise ModelError(f"{located.name} cannot run on the native runtime: {problem}")
     if install := runtimes[runtime].get("install"):
-        why = f" ({problem} by the native runtime)" if problem and not checkpoint.unsupported else ""
+        why = f" (on the native runtime, {problem})" if problem else ""
         raise ModelError(f"{located.name} needs the {runtime} extra{why}; to add it, run: {install}")
     return runtime if runtime == "native" else f"{runtime}, if that knows the architecture"

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stoker.models.likely_runtime import likely_runtime
+from stoker.models.runtime_choice import runtime_for_estimate
 from stoker.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -46,7 +46,10 @@ def modest_kv(weight_bytes: int) -> int:
 def estimate(checkpoint: "Checkpoint", options: EngineOptions) -> Footprint:
     """The config has not been checked yet, so a value that makes no sense counts as absent."""
     config = _UNSTATED.get(str(checkpoint.config.get("model_type")), {}) | checkpoint.config
-    runtime, context = likely_runtime(checkpoint, options), _number(config, "max_position_embeddings", "n_positions")
+    runtime, context = (
+        runtime_for_estimate(checkpoint, options),
+        _number(config, "max_position_embeddings", "n_positions"),
+    )
     kinds, bits = _layer_kinds(config, checkpoint.metadata), _kv_bits(checkpoint, options, runtime)
     full, sliding = (kinds.count(kind) * _layer_values(config, kind) * bits // 8 for kind in (_FULL, _SLIDING))
     window = _number(config, "sliding_window")

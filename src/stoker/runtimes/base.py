@@ -1,4 +1,8 @@
-"""The interface between the engine and a runtime."""
+"""The interface between the engine and a runtime.
+
+A runtime owns the weights and the KV memory, and computes logits. The engine schedules and samples. For each sequence,
+it gets a state from `new_state` or `share`, calls `reserve` and `step` until the sequence ends, and then calls `free`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,17 +11,23 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# What a runtime keeps for a run of tokens: pages, a slot, tensors or snapshots. The engine never looks inside.
+from stoker.errors import ModelError
+
+# An opaque handle to the KV cache and recurrent state of one sequence's computed tokens.
 State = Any
+
+
+class UnsupportedError(ModelError):
+    """The runtime cannot run this model with any options, so the loader may try another runtime."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vision:
-    """What a `VisionEncoder` takes and gives. A picture comes as one or more tiles."""
+    """The input and output size of a `VisionEncoder`. An image is encoded as one or more tiles."""
 
     tile_shape: tuple[int, ...]  # channels, height, width
     tile_tokens: int
-    bidirectional: bool  # a tile's tokens attend to each other in both directions, so a span never ends inside one
+    bidirectional: bool  # a tile's tokens use bidirectional attention, so a span must not end inside a tile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,35 +35,35 @@ class Capabilities:
     vocab_size: int
     context: int
     memory: int  # bytes for all states together
-    block_tokens: int  # the prefix cache keeps a state at multiples of this. The disk tier needs `BLOCK_TOKENS`.
-    can_truncate: bool  # False if some layer is recurrent or windowed, so that a state resumes only at certain lengths
+    block_tokens: int  # the prefix cache's block size; the disk cache works only if it is `BLOCK_TOKENS`
+    can_truncate: bool  # False with recurrent or sliding-window layers, which resume only from a snapshot
     max_span_tokens: int = 1 << 30
-    max_draft_tokens: int = 32  # tentative tokens in a row. They become final when one that is not tentative follows.
-    max_sequences: int = 1 << 30  # that can run at once
-    has_mtp: bool = False  # it is also a `SupportsMTP`
-    hidden_size: int = 0  # if not 0, spans can have `input_embeds`, and it is also a `SupportsHiddenStates`
-    vision: Vision | None = None  # it is also a `VisionEncoder`
-    fingerprint: str = ""  # 32 characters that differ wherever the bits of an export could. Empty if it has none.
+    max_draft_tokens: int = 32  # consecutive ones; the next token that is not a draft commits them
+    max_sequences: int = 1 << 30  # running at once
+    has_mtp: bool = False  # the runtime implements `SupportsMTP`
+    hidden_size: int = 0  # if not 0, the runtime takes `input_embeds` and implements `SupportsHiddenStates`
+    vision: Vision | None = None  # if set, the runtime implements `VisionEncoder`
+    fingerprint: str = ""  # 32 characters, equal only if exported states have equal bits; empty if it cannot export
     runtime: str = ""
     device: str = "cpu"
-    exact: bool = False  # a row's bits depend on its sequence's tokens alone
+    exact: bool = False  # batch-invariant: a token's logits depend only on its own sequence's tokens
 
 
 class InputEmbeds(NamedTuple):
-    """Rows that enter the first layer in place of some tokens' own embeddings."""
+    """Input embeddings that replace those of consecutive tokens, such as an image's placeholders."""
 
-    first: int  # within the span
+    first: int  # the first token's index in the span
     rows: NDArray[np.float32]
-    bidirectional: bool = False  # they also attend to those of them that follow
+    bidirectional: bool = False  # each of these tokens also attends to the later ones
 
 
 class Span(NamedTuple):
-    """One sequence's share of a step: the tokens that follow its state."""
+    """One sequence's part of a step: the tokens to append to its state."""
 
     state: State
     tokens: list[int]
     logit_rows: int  # how many of the last tokens need logits
-    num_draft_tokens: int = 0  # how many of the last tokens can be truncated, even if the runtime cannot rewind
+    num_draft_tokens: int = 0  # how many of the last tokens may be truncated later, even without `can_truncate`
     input_embeds: Sequence[InputEmbeds] = ()
 
 
@@ -63,13 +73,13 @@ class Runtime(Protocol):
     def new_state(self) -> State: ...
 
     def resumable(self, state: State, limit: int) -> int:
-        """The longest length up to `limit` to which the state can be truncated, and from which it can go on."""
+        """Returns the greatest length up to `limit` from which the state can continue after truncation."""
 
     def share(self, state: State, length: int, *, snapshot: bool = True) -> State:
-        """An independent state for the first `length` tokens. It costs nothing until one of the two is reserved for.
+        """Returns a copy-on-write state of the first `length` tokens. It takes no memory until either state grows.
 
-        Without `snapshot`, any whole number of blocks can be shared, but layers that cannot rewind are left out. Such
-        a state can be exported, but is not resumable.
+        With `snapshot=False`, `length` may be any whole number of blocks, but recurrent and sliding-window layers are
+        left out. Such a state can be exported, but not resumed.
         """
 
     def truncate(self, state: State, length: int) -> None: ...
@@ -77,41 +87,39 @@ class Runtime(Protocol):
     def free(self, state: State) -> None: ...
 
     def reserve(self, state: State, length: int) -> bool:
-        """Make room for the state to grow to `length` tokens. If memory is short, change nothing and say False."""
+        """Reserves memory for the state to grow to `length` tokens. Returns False and changes nothing if it cannot."""
 
     def cost(self, tokens: int) -> int:
-        """The bytes that so many tokens take when they share nothing. That of no tokens is the size of a snapshot."""
+        """Returns the bytes of an unshared state of that many tokens. `cost(0)` is the size of a snapshot."""
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """Advance each state, within its reserved room. The spans' logit rows are valid until the next step."""
+        """Runs one forward pass in reserved memory. Returns the spans' logits in order, valid until the next step."""
 
     def export_state(self, state: State, start: int) -> bytes:
-        """What the state holds beyond its first `start` tokens, which are whole blocks."""
+        """Serializes the state from token `start` on. `start` is a whole number of blocks."""
 
     def import_state(self, state: State, length: int, data: bytes | memoryview) -> None:
-        """Grow a state of those first tokens to `length`, within its reserved room, from an export."""
+        """Extends a state to `length` tokens, in reserved memory, from an export that starts at the state's end."""
 
 
 class SupportsMTP(Protocol):
-    """A runtime whose model has a multi-token-prediction head."""
+    """A runtime whose model has a multi-token prediction (MTP) head."""
 
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
-        """The head's logits after each token, which lies `ahead` positions beyond its state's end.
+        """Returns the MTP head's logits after each token, which lies `ahead` positions past the end of its state.
 
-        Calls go from 0 ahead upwards, within reserved room, and leave the states as they were.
+        The caller counts `ahead` up from 0, within reserved memory. The states do not change.
         """
 
 
 class SupportsHiddenStates(Protocol):
     def hidden_states(self) -> NDArray[np.float32]:
-        """What the output head read in the last step, row for row with its logits. Valid until the next step."""
+        """Returns the output head's input for each row of the last step's logits, valid until the next step."""
 
 
 class VisionEncoder(Protocol):
-    """A runtime whose model has a vision tower."""
-
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The rows to insert for a tile of normalized pixels. They are the caller's to keep."""
+        """Returns the input embeddings for a tile of normalized pixels. The caller owns the array."""
 
 
 class PoolInput(NamedTuple):
@@ -120,10 +128,10 @@ class PoolInput(NamedTuple):
 
 
 class Pooler(Protocol):
-    """A model that turns a whole input into one vector. It keeps no state, and is no `Runtime`."""
+    """An embedding or reranking model. It keeps no state, so it is not a `Runtime`."""
 
     capabilities: Capabilities
     task: Literal["embed", "rerank"]
 
     def pool(self, inputs: Sequence[PoolInput]) -> NDArray[np.float32]:
-        """A row for each: an embedding as the checkpoint pools and normalizes it, or a cross-encoder's one logit."""
+        """Returns one row per input: its pooled embedding, normalized if the model says so, or a reranker's logit."""

@@ -5,39 +5,25 @@ import shlex
 import sys
 from contextlib import suppress
 from importlib import import_module, metadata
-from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from stoker.models.likely_runtime import is_apple_silicon, llamacpp_has_gpu_backend
-
-# An extra has its runtime's name.
-_MODULES = {"native": "stoker._kernels", "llamacpp": "llama_cpp", "onnx": "onnxruntime", "mlx": "mlx_lm"}
-_MLX_CUDA = ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13")
-
-
-def is_installed(runtime: str) -> bool:
-    """Without importing it."""
-    return find_spec(_MODULES[runtime]) is not None
+from stoker.models.runtime_choice import RUNTIMES, built_for_accelerator, is_installed
 
 
 def accelerator(runtime: str) -> str:
-    """The device that the runtime would use unasked, or "" for the CPU. A CPU build that competes is not imported."""
-    with suppress(ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
-        if runtime == "llamacpp" and llamacpp_has_gpu_backend():
-            return ", ".join(device.name for device in import_module("stoker.models.gguf_library").accelerators())
-        if runtime == "mlx" and is_installed(runtime):
-            if is_apple_silicon():
-                return "Apple silicon"
-            if any(_has_distribution(name) for name in _MLX_CUDA) and import_module("mlx.core").cuda.is_available():
-                return "CUDA"
+    """An `AcceleratorProbe` that asks the runtime's library. It does not import a CPU build of llama.cpp or MLX."""
+    device = built_for_accelerator(runtime)
+    try:
+        if runtime == "llamacpp" and device:
+            return ", ".join(gpu.name for gpu in import_module("stoker.models.gguf_library").accelerators())
+        if runtime == "mlx" and device == "CUDA" and not import_module("mlx.core").cuda.is_available():
+            return ""
         if runtime == "onnx":
             return ", ".join(import_module("stoker.runtimes.onnx.providers").accelerators())
-    return ""
-
-
-def _has_distribution(name: str) -> bool:
-    return any(True for _ in metadata.distributions(name=name))
+    except (ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
+        return ""
+    return device
 
 
 def install_command(extra: str) -> str:
@@ -63,7 +49,7 @@ def survey() -> dict[str, dict[str, object]]:
         name: {"installed": True, "accelerator": accelerator(name)}
         if is_installed(name)
         else {"installed": False, "install": install_command(name)}
-        for name in _MODULES
+        for name in RUNTIMES
     }
     found["native"]["architectures"] = [*ARCHITECTURES, *ENCODERS]
     return found

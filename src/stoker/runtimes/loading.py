@@ -5,11 +5,10 @@ from importlib import import_module
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.multimodal import VISION
+from stoker.models.runtime_choice import is_installed, rank_runtimes
 from stoker.options import EngineOptions
-from stoker.runtimes.base import Runtime
-from stoker.runtimes.choice import UnsupportedError, candidates
-from stoker.runtimes.installed import accelerator, install_command, is_installed
+from stoker.runtimes.base import Runtime, UnsupportedError
+from stoker.runtimes.installed import accelerator, install_command
 from stoker.runtimes.native.architectures import ARCHITECTURES
 
 log = logging.getLogger(__name__)
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
     refusals: list[str] = []
-    for name, reason in candidates(checkpoint.format, options, accelerator, sees=VISION in checkpoint.config):
+    for name, reason in rank_runtimes(checkpoint, options, accelerator):
         try:
             runtime = _load(name, checkpoint, options)
         except ModelError as error:

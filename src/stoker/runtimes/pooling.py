@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.pooling import Mode, Pooling, read_pooling
+from stoker.models.runtime_choice import check_pooling_runtime
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Pooler, PoolInput
 from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
@@ -24,8 +25,7 @@ _POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
 def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
     if (pooling := read_pooling(checkpoint)) is None:
         raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
-    if options.runtime not in ("auto", "native") or checkpoint.format != "safetensors":
-        raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs safetensors and the native runtime")
+    check_pooling_runtime(checkpoint, options)
     model_type = str(checkpoint.config.get("model_type"))
     if model_type not in ENCODERS and (pooling.task == "rerank" or model_type not in ARCHITECTURES):
         supported = [*ENCODERS, *(ARCHITECTURES if pooling.task == "embed" else ())]

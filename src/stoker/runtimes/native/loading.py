@@ -16,8 +16,7 @@ from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.multimodal import VISION
 from stoker.options import EngineOptions, format_size
-from stoker.runtimes.base import Capabilities
-from stoker.runtimes.choice import UnsupportedError
+from stoker.runtimes.base import Capabilities, UnsupportedError
 from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
 from stoker.runtimes.native.blocks import Blocks
 from stoker.runtimes.native.pages import pages_for
@@ -41,8 +40,6 @@ def load_native(
             f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
             f"supported: {', '.join(ARCHITECTURES)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
-    if options.weights and checkpoint.format == "gguf":
-        raise ModelError(f"{checkpoint.path}: the weights option is for safetensors; a GGUF file runs as it is stored")
     schema, describe = ARCHITECTURES[model_type]
     with _blaming_the_model():
         config = checkpoint.settings(schema)

@@ -19,12 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 300
-_FLAG_FORMATS = {
-    "weights": ["safetensors"],
-    "kv_bits": ["safetensors", "gguf"],
-    "gpu_layers": ["gguf"],
-    "providers": ["onnx"],
-}
 
 
 class Entry(NamedTuple):
@@ -134,13 +128,10 @@ def _configured(entry: Entry, choice: Choice, table: "Table | None") -> Entry:
 
 def _meant_for(path: Path, options: EngineOptions) -> EngineOptions:
     """Without the flags that only other formats have."""
-    usual = EngineOptions()
-    if not (given := [name for name in _FLAG_FORMATS if getattr(options, name) != getattr(usual, name)]):
-        return options
     from stoker.models.reader import open_checkpoint
+    from stoker.models.runtime_choice import options_for_format, restricted_options
 
-    format = open_checkpoint(path).format
-    return replace(options, **{name: getattr(usual, name) for name in given if format not in _FLAG_FORMATS[name]})
+    return options_for_format(options, open_checkpoint(path).format) if restricted_options(options) else options
 
 
 def _check_names(chosen: "list[tuple[Located, Table | None]]") -> None:

@@ -2,13 +2,18 @@ import json
 import logging
 import subprocess
 import sys
+from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 
+from stoker.cli import findings
 from stoker.errors import ModelError
+from stoker.models import footprint, runtime_choice
+from stoker.models.reader import open_checkpoint
+from stoker.models.runtime_choice import RUNTIMES, options_for_format, rank_runtimes
 from stoker.options import EngineOptions
 from stoker.runtimes import installed, loading
-from stoker.runtimes.choice import candidates
 from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
 from tests.checkpoints import write_gguf, write_tiny
 from tests.runtimes.forward import load
@@ -19,7 +24,8 @@ GIB = 1 << 30
 
 
 def ranked(format, hardware, **options):
-    return candidates(format, EngineOptions(**options), lambda runtime: hardware.get(runtime, ""))
+    checkpoint = SimpleNamespace(format=format, config={})
+    return rank_runtimes(checkpoint, EngineOptions(**options), lambda runtime: hardware.get(runtime, ""))
 
 
 @pytest.mark.parametrize(
@@ -56,12 +62,87 @@ def test_the_choice_follows_format_options_and_hardware(format, hardware, option
         ("onnx", {"kv_bits": 8}, "kv_bits option"),
     ],
 )
-def test_what_no_runtime_can_honour_is_refused_by_name(format, options, message):
+def test_an_unsupported_option_is_refused_by_name(format, options, message):
     with pytest.raises(ModelError, match=message):
         ranked(format, CUDA, **options)
 
 
-def test_a_model_with_a_vision_tower_keeps_its_images_beside_an_accelerator(tmp_path, monkeypatch, caplog):
+def test_the_runtime_option_accepts_every_runtime():
+    assert get_args(EngineOptions.__annotations__["runtime"]) == ("auto", *RUNTIMES)
+
+
+@pytest.mark.parametrize(
+    ("format", "kept"),
+    [("safetensors", "weights kv_bits gpu_layers"), ("gguf", "kv_bits gpu_layers"), ("onnx", "providers"), ("mlx", "")],
+)
+def test_a_format_keeps_the_options_that_the_loader_accepts_for_it(format, kept):
+    given = {"weights": "q4", "kv_bits": 8, "gpu_layers": 0, "providers": ("cpu",)}
+    kept = {name: given[name] for name in kept.split()}
+    assert options_for_format(EngineOptions(**given), format) == EngineOptions(**kept)
+    assert ranked(format, CPU, **kept)
+
+
+WRITERS = {
+    "safetensors": write_tiny,
+    "vision": write_gemma3,
+    "gguf": lambda folder: write_gguf(write_tiny(folder), folder / "a.gguf"),
+    "odd gguf": lambda folder: write_gguf(
+        write_tiny(folder), folder / "a.gguf", edit=lambda writer: writer.add_logit_scale(0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "hardware", "options", "expected"),
+    [
+        ("safetensors", {"mlx": "CUDA"}, {}, "mlx"),
+        ("safetensors", MAC, {"gpu_layers": 0}, "native"),
+        ("safetensors", MAC, {}, "mlx"),
+        ("safetensors", CPU, {}, "native"),
+        ("vision", MAC, {}, "native"),
+        ("gguf", CUDA, {}, "llamacpp"),
+        ("gguf", CUDA, {"gpu_layers": 0}, "native"),
+        ("odd gguf", CPU, {}, "llamacpp"),
+    ],
+)
+def test_the_loader_the_estimate_and_doctor_agree(tmp_path, monkeypatch, model, hardware, options, expected):
+    path = WRITERS[model](tmp_path)
+    checkpoint, options = open_checkpoint(path), EngineOptions(**options)
+    load_real = loading._load
+
+    def load_native_only(name, *arguments):
+        if name == "native":
+            return load_real(name, *arguments)
+        return SimpleNamespace(capabilities=SimpleNamespace(runtime=name, device=""))
+
+    monkeypatch.setattr(loading, "_load", load_native_only)
+    monkeypatch.setattr(loading, "accelerator", lambda runtime: hardware.get(runtime, ""))
+    assert loading.load_runtime(checkpoint, options).capabilities.runtime == expected
+
+    monkeypatch.setattr(runtime_choice, "built_for_accelerator", loading.accelerator)
+    assert runtime_choice.runtime_for_estimate(checkpoint, options) == expected
+    assert footprint.estimate(checkpoint, options) == footprint.estimate(checkpoint, EngineOptions(runtime=expected))
+
+    monkeypatch.setattr(installed, "accelerator", loading.accelerator)
+    monkeypatch.setattr(installed, "is_installed", lambda runtime: True)
+    report = dict(findings.model(str(path), options, installed.survey()))
+    assert report["Runs on"].split(",")[0] == expected
+
+
+def test_doctor_refuses_the_options_that_the_loader_refuses(tmp_path):
+    with pytest.raises(ModelError, match="providers option"):
+        list(findings.model(str(write_tiny(tmp_path)), EngineOptions(providers=("cpu",)), installed.survey()))
+
+
+def test_a_cuda_build_of_mlx_is_recognized_from_its_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(RUNTIMES, "mlx", RUNTIMES["mlx"]._replace(module="json"))
+    monkeypatch.setattr(runtime_choice.platform, "machine", lambda: "x86_64")
+    (tmp_path / "mlx_cuda_12-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert runtime_choice.built_for_accelerator("mlx") == "CUDA"
+
+
+def test_a_model_with_a_vision_encoder_runs_natively_despite_an_accelerator(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(loading, "accelerator", lambda runtime: MAC.get(runtime, ""))
     caplog.set_level(logging.INFO, "stoker")
     assert load(write_gemma3(tmp_path), runtime="auto").capabilities.vision
@@ -69,7 +150,7 @@ def test_a_model_with_a_vision_tower_keeps_its_images_beside_an_accelerator(tmp_
 
 
 def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch):
-    monkeypatch.setitem(installed._MODULES, "llamacpp", "not_installed")
+    monkeypatch.setitem(RUNTIMES, "llamacpp", RUNTIMES["llamacpp"]._replace(module="not_installed"))
     file = write_gguf(write_tiny(tmp_path), tmp_path / "a.gguf", edit=lambda writer: writer.add_logit_scale(0.5))
     with pytest.raises(ModelError, match=r"logit_scale is not supported; .*pip install .*\[llamacpp\]"):
         load(file, runtime="auto")
@@ -90,7 +171,7 @@ def test_the_survey_imports_no_cpu_build_that_competes_with_native():
     native = json.loads(done.stdout)["native"]
     assert {"llama", "bert"} <= set(native.pop("architectures"))
     assert native == {"installed": True, "accelerator": ""}
-    assert ("llama_cpp" in done.stderr) == installed.llamacpp_has_gpu_backend()
+    assert ("llama_cpp" in done.stderr) == bool(runtime_choice.built_for_accelerator("llamacpp"))
     assert "mlx_lm" not in done.stderr
 
 

@@ -1,0 +1,154 @@
+"""The rule that chooses a runtime for a model. The loader, the memory estimate and `doctor` all use it."""
+
+import platform
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.multimodal import VISION
+from stoker.models.pooling import read_pooling
+from stoker.options import EngineOptions
+
+
+class RuntimeSpec(NamedTuple):
+    module: str  # the runtime is installed if this module is
+    formats: tuple[str, ...]
+    options: tuple[str, ...] = ()  # which of the `restricted_options` it supports
+
+
+# Without an accelerator, earlier entries are preferred. A runtime's package and its extra share its name.
+RUNTIMES = {
+    "native": RuntimeSpec(
+        "stoker._kernels", ("gguf", "safetensors"), ("weights", "kv_bits", "gpu_layers=0", "speculate=mtp")
+    ),
+    "llamacpp": RuntimeSpec("llama_cpp", ("gguf",), ("kv_bits", "gpu_layers", "gpu_layers=0")),
+    "onnx": RuntimeSpec("onnxruntime", ("onnx",), ("providers",)),
+    "mlx": RuntimeSpec("mlx_lm", ("safetensors", "mlx")),
+}
+
+# Returns the name of the accelerator that a runtime would use, or "" for the CPU.
+AcceleratorProbe = Callable[[str], str]
+
+
+class Candidate(NamedTuple):
+    runtime: str
+    reason: str
+
+
+def restricted_options(options: EngineOptions) -> list[str]:
+    """Returns the options that are set and that only some runtimes support."""
+    is_set = {
+        "weights": options.weights,
+        "kv_bits": options.kv_bits != 16,
+        "gpu_layers": options.gpu_layers,
+        "gpu_layers=0": options.gpu_layers == 0,
+        "providers": options.providers,
+        "speculate=mtp": options.speculate == "mtp",
+    }
+    return [option for option, value in is_set.items() if value]
+
+
+def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
+    """Resets the options that only other formats support, so that one command line can serve several formats."""
+    kept = {option for spec in RUNTIMES.values() if format in spec.formats for option in spec.options}
+    kept.add("speculate=mtp")  # it asks for a part of the model, so a model without that part is refused
+    if format == "gguf":
+        kept.remove("weights")
+    fields = [option.partition("=")[0] for option in restricted_options(options) if option not in kept]
+    return replace(options, **{field: getattr(EngineOptions(), field) for field in fields})
+
+
+def rank_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> list[Candidate]:
+    """Returns the runtimes that support the model's format and the options, best first. Raises if there is none."""
+    names, reason = _eligible_runtimes(checkpoint.format, options)
+    if len(names) == 1:
+        return [Candidate(names[0], reason)]
+    devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
+    if devices and VISION in checkpoint.config:  # only the native runtime has vision encoders
+        faster, device = next(iter(devices.items()))
+        reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
+        return [Candidate(name, reason) for name in names]
+    accelerated = [Candidate(name, f"it can use {device}") for name, device in devices.items()]
+    on_cpu = [Candidate(name, f"{reason}, and no accelerator is in use") for name in names if name not in devices]
+    return accelerated + on_cpu
+
+
+def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], str]:
+    """Also returns the reason for the last narrowing of the list."""
+    names = for_format = [name for name, spec in RUNTIMES.items() if format in spec.formats]
+    reason = f"the model's format is {format}"
+    if options.runtime != "auto":
+        if options.runtime not in names:
+            raise ModelError(f"runtime {options.runtime} cannot run a model in {format} format; use {_either(names)}")
+        names, reason = [options.runtime], "it was asked for"
+    if options.weights and format == "gguf":
+        raise ModelError("the weights option is for safetensors; a GGUF file runs as it is stored")
+    for option in restricted_options(options):
+        supporting = [name for name, spec in RUNTIMES.items() if option in spec.options]
+        remaining = [name for name in names if name in supporting]
+        if not remaining:
+            why = "" if names == for_format else f": {reason}"
+            raise ModelError(
+                f"the {option} option is for the {_either(supporting)} runtime, "
+                f"but this model runs on {_either(names)}{why}"
+            )
+        if remaining != names:
+            names, reason = remaining, f"{option} needs it"
+    return names, reason
+
+
+def _either(names: list[str]) -> str:
+    return " or ".join(names)
+
+
+def check_pooling_runtime(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    if options.runtime not in ("auto", "native") or checkpoint.format != "safetensors":
+        raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs safetensors and the native runtime")
+
+
+def predict_runtime(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> str:
+    """Returns the runtime that the loader will end up with, as far as the model's headers tell. Raises as it would."""
+    if read_pooling(checkpoint):
+        check_pooling_runtime(checkpoint, options)
+        return "native"
+    first, *others = rank_runtimes(checkpoint, options, accelerator)
+    return others[0].runtime if others and first.runtime == "native" and checkpoint.unsupported else first.runtime
+
+
+def runtime_for_estimate(checkpoint: Checkpoint, options: EngineOptions) -> str:
+    """Never raises, because a server also lists models that will then fail to load."""
+    try:
+        return predict_runtime(checkpoint, options, built_for_accelerator)
+    except ModelError:
+        return rank_runtimes(checkpoint, EngineOptions(), built_for_accelerator)[0].runtime
+
+
+def is_installed(runtime: str) -> bool:
+    return find_spec(RUNTIMES[runtime].module) is not None
+
+
+def built_for_accelerator(runtime: str) -> str:
+    """An `AcceleratorProbe` that reads only the installed files, and so assumes that the hardware is present.
+
+    The frontend uses it because importing a GPU build is slow, and a driver can crash the process.
+    """
+    if runtime == "llamacpp" and (spec := find_spec("llama_cpp")) and spec.origin:
+        backends = [file.name.partition("ggml-")[2] for file in Path(spec.origin).parent.glob("lib/*ggml-*")]
+        if any(not backend.startswith(("base", "cpu", "blas")) for backend in backends):
+            return "GPU"
+    if runtime == "mlx" and is_installed(runtime):
+        if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+            return "Apple silicon"
+        for package in ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13"):
+            with suppress(metadata.PackageNotFoundError):
+                metadata.distribution(package)
+                return "CUDA"
+    return ""
