@@ -15,8 +15,8 @@ from stoker.engine.grammar.compiler import GrammarCompiler
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.speculator import Speculator
-from stoker.models.gguf_tokenizer import gguf_tokenizer
 from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.wire.messages import ReasoningMarkers, SamplingParams

@@ -9,7 +9,7 @@ from stoker.generation.output.generation import Generation
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.chat import check_chat
 from stoker.generation.request.types import Chat, Raw, Request
-from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.text.formats import REASONING_FORMATS
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate

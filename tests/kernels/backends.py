@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 
 from stoker._kernels import BLOCK_TOKENS, Device, Program, Weights
-from stoker.runtimes.native.packing import interleave
+from stoker.runtimes.native.weights.packing import interleave
 
 
 def padded(array, axis):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from stoker._kernels import Device, Program, Weights, supported_isas
-from stoker.models.tensors import BLOCKS
+from stoker.models.tensors import QUANT_BLOCKS
 from tests.kernels.backends import Local, pack_rows
 
 FLOAT_FORMATS = ["F32", "F16", "BF16"]
@@ -17,7 +17,7 @@ def random_matrix(format, rows, columns, fill=None):
         values = random.standard_normal((rows, columns)) * 10.0 ** random.integers(-7, 1, (rows, 1))
         stored = gguf.quantize(values.astype(np.float32), kind).view(np.uint8)
     else:
-        shape = (rows, columns // BLOCKS[format].values, BLOCKS[format].size)
+        shape = (rows, columns // QUANT_BLOCKS[format].values, QUANT_BLOCKS[format].size)
         stored = random.integers(0, 256, shape, np.uint8) if fill is None else np.full(shape, fill, np.uint8)
         for at in HALF_SCALES_AT.get(format, [0]):
             scales = random.standard_normal((*shape[:2], 1)) * 10.0 ** random.integers(-6, 1, (rows, 1, 1))
@@ -37,13 +37,13 @@ def assert_product(product, weights, x, format):
     assert np.all(np.abs(product - x @ weights.T) <= 1e-6 * (np.abs(x) @ np.abs(weights).T))
 
 
-@pytest.mark.parametrize("format", BLOCKS)
+@pytest.mark.parametrize("format", QUANT_BLOCKS)
 def test_weights_decode_as_the_gguf_package_does(backend, format):
     packed, weights = random_matrix(format, 70, 512)
     np.testing.assert_array_equal(backend.dequantize(packed, format, 70, 512), weights.astype(np.float32))
 
 
-@pytest.mark.parametrize("format", BLOCKS)
+@pytest.mark.parametrize("format", QUANT_BLOCKS)
 def test_product_matches_the_reference_and_no_row_depends_on_its_batch(backend, format):
     columns = 777 if format in FLOAT_FORMATS else 1280
     packed, weights = random_matrix(format, 45, columns)
@@ -56,7 +56,7 @@ def test_product_matches_the_reference_and_no_row_depends_on_its_batch(backend, 
         np.testing.assert_array_equal(backend.matmul(packed, format, 45, x[start:end]), whole[start:end])
 
 
-@pytest.mark.parametrize("format", [format for format in BLOCKS if format not in FLOAT_FORMATS])
+@pytest.mark.parametrize("format", [format for format in QUANT_BLOCKS if format not in FLOAT_FORMATS])
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_do_not_overflow(backend, format, fill):
     packed, weights = random_matrix(format, 32, 256, fill)
@@ -93,7 +93,7 @@ def test_encoders_are_accurate_and_agree_across_instruction_sets(format, plain_e
     weights[5], weights[6, :32] = 0, 2
     results = []
     for isa in supported_isas():
-        results.append(np.empty(weights.size // BLOCKS[format].values * BLOCKS[format].size, np.uint8))
+        results.append(np.empty(weights.size // QUANT_BLOCKS[format].values * QUANT_BLOCKS[format].size, np.uint8))
         Device(isa, 2).encode(weights, np.ones(512, np.float32), format, results[-1])
         np.testing.assert_array_equal(results[-1], results[0])
     decoded = Local("plain").dequantize(results[0], format, 64, 512)

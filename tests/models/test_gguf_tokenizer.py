@@ -7,7 +7,7 @@ import re
 import pytest
 
 from stoker.errors import RequestError
-from stoker.models.gguf_tokenizer import SPLITTERS, gguf_tokenizer
+from stoker.models.tokenizers.gguf import SPLITTERS, gguf_tokenizer
 from tests.extras import need
 from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write
 

@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 
 from stoker.errors import ModelError
-from stoker.models.gguf_tokenizer import gguf_tokenizer
 from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.loading import folder_tokenizer, open_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from tests.models.vocabularies import sentencepiece_metadata

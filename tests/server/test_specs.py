@@ -112,8 +112,8 @@ def test_a_flag_for_one_format_leaves_the_other_models_alone(folder):
 
 @pytest.mark.parametrize("others", [0, 1])
 def test_a_runtime_that_commits_its_kv_gets_a_modest_share(others):
-    def share(commits_kv, **options):
-        demand = Demand("a", Footprint(GIB, 32 << 10, 0, 131_072, commits_kv), EngineOptions(**options))
+    def share(preallocates_kv, **options):
+        demand = Demand("a", Footprint(GIB, 32 << 10, 0, 131_072, preallocates_kv), EngineOptions(**options))
         return choose_kv_memory(demand, [demand] * (1 + others), 64 * GIB)
 
     assert share(True) == GIB < share(False) / 10

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from stoker.generation.frames import Delta, Frame, Usage, aggregate
-from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.tasks.infill import ResultCache
 from stoker.tasks.line_limits import LineLimiter, LineLimits

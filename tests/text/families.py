@@ -12,7 +12,7 @@ from stoker.generation.frames import Frame, Usage, aggregate
 from stoker.generation.input.processor import InputProcessor
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.keywords import chat_request
-from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.text.template import ChatTemplate
 from stoker.wire.rows import Row
 from tests.models.vocabularies import sentencepiece_metadata

@@ -15,7 +15,7 @@ from stoker.generation.frames import Frame, Reply
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling
-from stoker.models.summary import Summary
+from stoker.models.reader import Summary
 from stoker.tasks.infill import Infill
 from stoker.wire.handshake import EngineInfo
 

@@ -20,9 +20,8 @@ from stoker.home import cache_folder, data_path
 from stoker.models.hub.installed import stored_size
 from stoker.models.hub.locate import Located, locate
 from stoker.models.hub.repository import cache_root
-from stoker.models.reader import open_checkpoint
+from stoker.models.reader import Summary, open_checkpoint, summarize
 from stoker.models.runtime_choice import predict_runtime
-from stoker.models.summary import Summary, summarize
 from stoker.options import EngineOptions, format_size
 from stoker.server.models.memory import Demand, choose_kv_memory
 

@@ -180,6 +180,6 @@ def _share(model: Located, options: EngineOptions) -> EngineOptions:
     # The engines map the same weights. A runtime that commits its KV at the start has a modest default of its own.
     footprint = estimate(open_checkpoint(model.path), options)
     free = available_memory()
-    share = None if footprint.commits_kv else max(free - footprint.weights, free // 4, 1 << 20) // 2 // count
+    share = None if footprint.preallocates_kv else max(free - footprint.weights, free // 4, 1 << 20) // 2 // count
     threads = options.threads or max(1, default_threads() // count)
     return replace(options, engines=1, threads=threads, kv_memory=options.kv_memory or share)

@@ -8,7 +8,10 @@ from typing import Any, Literal, TypeVar, get_args
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.tensors import Tensor
+from stoker.models.tensors import TensorInfo
+
+# The key of the whole model's config within the text model's, and the modules that hold the tensors for pictures.
+VISION, TOWER, CONNECTOR = "vision", "vision.tower", "vision.connector"
 
 Format = Literal["safetensors", "gguf", "onnx", "mlx"]  # the last is safetensors that MLX has quantized
 T = TypeVar("T", bound=msgspec.Struct)
@@ -19,7 +22,7 @@ class Checkpoint:
     path: Path  # a GGUF file, or the folder with the tokenizer
     format: Format
     config: dict[str, Any]  # as in config.json; a GGUF file's keys are translated
-    tensors: dict[str, Tensor]  # under the file's own names; empty for ONNX
+    tensors: dict[str, TensorInfo]  # under the file's own names; empty for ONNX
     metadata: dict[str, Any]  # a GGUF file's keys and values, with arrays as lists; a GenAI export's session settings
     vocab_size: int
     end_tokens: frozenset[int]

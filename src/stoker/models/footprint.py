@@ -31,14 +31,14 @@ class Footprint(NamedTuple):
     token_bytes: int  # of KV
     sequence_bytes: int  # of the layers whose state does not grow with the context
     context: int  # the model's own
-    commits_kv: bool = False  # its runtime takes all KV memory at the start, and not as it is used
+    preallocates_kv: bool = False  # its runtime takes all KV memory at the start, and not as it is used
 
     def kv_bytes(self, tokens: int) -> int:
         """For one sequence."""
         return tokens * self.token_bytes + self.sequence_bytes
 
 
-def modest_kv(weight_bytes: int) -> int:
+def default_kv_limit(weight_bytes: int) -> int:
     """The most that is committed to KV unasked."""
     return max(_MODEST_KV, weight_bytes // 2)
 
@@ -61,7 +61,7 @@ def estimate(checkpoint: "Checkpoint", options: EngineOptions) -> Footprint:
         token_bytes=full,
         sequence_bytes=sequence * (3 if runtime == "llamacpp" else 1),  # with its scratch sequence, and a snapshot
         context=context or _USUAL_CONTEXT,
-        commits_kv=runtime == "llamacpp",
+        preallocates_kv=runtime == "llamacpp",
     )
 
 

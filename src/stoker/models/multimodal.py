@@ -3,10 +3,8 @@
 import re
 from typing import Any
 
-from stoker.models.tensors import Tensor
-
-# The key of the whole model's config within the text model's, and the modules that hold the tensors for pictures.
-VISION, TOWER, CONNECTOR = "vision", "vision.tower", "vision.connector"
+from stoker.models.checkpoint import CONNECTOR, TOWER, VISION
+from stoker.models.tensors import TensorInfo
 
 _TEXT_TYPES = {
     "gemma3": "gemma3_text",
@@ -27,7 +25,7 @@ _CONNECTOR = re.compile(r"^(model\.)?(multi_modal_projector|connector)(?=\.)")
 _OTHER_HALF = re.compile(r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
 
 
-def text_half(config: dict[str, Any], tensors: list[Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def text_half(config: dict[str, Any], tensors: list[TensorInfo]) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     """The config, and the tensors by name, as in a checkpoint of the text model alone, but for those under `VISION`."""
     outer_type = str(config.get("model_type"))
     named = {tensor.name: tensor for tensor in tensors}

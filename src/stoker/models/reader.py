@@ -1,12 +1,18 @@
-"""Opening a checkpoint of any format."""
+"""What a model's headers say about it, in a form small enough to keep for models that are not loaded."""
 
+import math
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.gguf_checkpoint import read_gguf
-from stoker.models.onnx_checkpoint import holds_onnx, read_onnx
-from stoker.models.safetensors_checkpoint import holds_safetensors, read_safetensors
+from stoker.models.footprint import Footprint, estimate
+from stoker.models.formats.gguf.checkpoint import read_gguf
+from stoker.models.formats.onnx import holds_onnx, read_onnx
+from stoker.models.formats.safetensors import holds_safetensors, read_safetensors
+from stoker.models.pooling import read_pooling
+from stoker.options import EngineOptions
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -19,3 +25,44 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise ModelError(f"{error.filename} is missing") from None
     except OSError as error:
         raise ModelError(f"{error.filename or path} cannot be read: {error.strerror}") from None
+
+
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+class Summary(NamedTuple):
+    format: str
+    family: str
+    parameters: int
+    element_type: str  # that of most parameters
+    size: int  # on disk
+    modified: float
+    task: str | None  # generate, embed or rerank; None if the files say that it is made for something else
+    sampling_defaults: dict[str, float | int]
+    footprint: Footprint
+
+
+def summarize(path: Path, options: EngineOptions) -> Summary:
+    checkpoint = open_checkpoint(path)
+    pooling = read_pooling(checkpoint)
+    footprint = estimate(checkpoint, options)
+    by_type: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        by_type[tensor.type] += math.prod(tensor.shape)
+    return Summary(
+        format=checkpoint.format,
+        family=str(checkpoint.config.get("model_type", "unknown")),
+        parameters=by_type.total(),
+        element_type=max(by_type, key=by_type.__getitem__, default="unknown"),
+        size=checkpoint.stored_size,
+        modified=max(file.stat().st_mtime for file in checkpoint.weight_files),
+        task=pooling.task if pooling else _other_task(checkpoint),
+        sampling_defaults=checkpoint.sampling_defaults,
+        footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,
+    )
+
+
+def _other_task(checkpoint: Checkpoint) -> str | None:
+    classes = checkpoint.config.get("architectures")
+    generates = not isinstance(classes, list) or any(str(name).endswith(_GENERATING) for name in classes)
+    return "generate" if generates and not checkpoint.config.get("is_encoder_decoder") else None

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint
-from stoker.models.multimodal import VISION
+from stoker.models.checkpoint import VISION, Checkpoint
 from stoker.models.pooling import read_pooling
 from stoker.options import EngineOptions
 

@@ -17,7 +17,7 @@ class Block(NamedTuple):
 
 
 # The element types that can be read, by their GGUF names.
-BLOCKS = {
+QUANT_BLOCKS = {
     "F32": Block(1, 4),
     "F16": Block(1, 2),
     "BF16": Block(1, 2),
@@ -35,7 +35,7 @@ BLOCKS = {
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorInfo:
     name: str
     type: str
     shape: tuple[int, ...]  # outermost first
@@ -43,15 +43,16 @@ class Tensor:
     offset: int
 
     def check_readable(self) -> None:
-        if self.type not in BLOCKS:
+        if self.type not in QUANT_BLOCKS:
             raise ModelError(
-                f"{self.file}: tensor {self.name} has the unsupported type {self.type}; supported: {', '.join(BLOCKS)}"
+                f"{self.file}: tensor {self.name} has the unsupported type {self.type}; "
+                f"supported: {', '.join(QUANT_BLOCKS)}"
             )
 
     @property
     def row_size(self) -> int:
         self.check_readable()
-        block = BLOCKS[self.type]
+        block = QUANT_BLOCKS[self.type]
         blocks, rest = divmod(self.shape[-1] if self.shape else 1, block.values)
         if rest:
             raise ModelError(f"{self.file}: tensor {self.name} does not fill whole {self.type} blocks")
@@ -59,7 +60,7 @@ class Tensor:
 
     def check_within(self, file_size: int) -> None:
         """A type that cannot be read is left for whoever needs the tensor to refuse."""
-        end = self.offset + (self.row_size * math.prod(self.shape[:-1]) if self.type in BLOCKS else 0)
+        end = self.offset + (self.row_size * math.prod(self.shape[:-1]) if self.type in QUANT_BLOCKS else 0)
         if end > file_size:
             raise ModelError(f"{self.file} is truncated: it has {file_size:,} bytes, but {self.name} ends at {end:,}")
 
@@ -71,7 +72,7 @@ class Tensor:
             raise ModelError(f"{self.file} is truncated inside tensor {self.name}")
         return data.reshape(count, self.row_size)
 
-    def part(self, start: int, count: int) -> "Tensor":
+    def part(self, start: int, count: int) -> "TensorInfo":
         """Some consecutive rows, as a matrix."""
         name, shape = f"{self.name}[{start}:{start + count}]", (count, self.shape[-1])
         return replace(self, name=name, shape=shape, offset=self.offset + start * self.row_size)

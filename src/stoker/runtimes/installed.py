@@ -16,7 +16,7 @@ def accelerator(runtime: str) -> str:
     device = built_for_accelerator(runtime)
     try:
         if runtime == "llamacpp" and device:
-            return ", ".join(gpu.name for gpu in import_module("stoker.models.gguf_library").accelerators())
+            return ", ".join(gpu.name for gpu in import_module("stoker.models.formats.gguf.llamacpp").accelerators())
         if runtime == "mlx" and device == "CUDA" and not import_module("mlx.core").cuda.is_available():
             return ""
         if runtime == "onnx":

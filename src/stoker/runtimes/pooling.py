@@ -12,7 +12,7 @@ from stoker.models.runtime_choice import check_pooling_runtime
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Pooler, PoolInput
 from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
-from stoker.runtimes.native.readers import DecoderReader, EncoderReader
+from stoker.runtimes.native.pooling import DecoderEmbedder, EncoderEmbedder
 
 _POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
     "cls": lambda rows: rows[0],
@@ -33,12 +33,12 @@ def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
             f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
             f"supported to {pooling.task}: {', '.join(supported)}"
         )
-    reader = EncoderReader if model_type in ENCODERS else DecoderReader
+    reader = EncoderEmbedder if model_type in ENCODERS else DecoderEmbedder
     return _Pooler(reader(checkpoint, options, pooling), pooling)
 
 
 class _Pooler:
-    def __init__(self, reader: EncoderReader | DecoderReader, pooling: Pooling) -> None:
+    def __init__(self, reader: EncoderEmbedder | DecoderEmbedder, pooling: Pooling) -> None:
         self._reader, self._pooling = reader, pooling
         self.capabilities, self.task = reader.capabilities, pooling.task
 

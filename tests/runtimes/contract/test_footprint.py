@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from stoker.models.footprint import estimate
-from stoker.models.reader import open_checkpoint
-from stoker.models.summary import summarize
+from stoker.models.reader import open_checkpoint, summarize
 from stoker.options import EngineOptions
 from stoker.server.models.memory import Demand
 from tests.runtimes.contract.onnx_exports import write_export

@@ -83,7 +83,7 @@ def test_eight_bit_kv_is_smaller_and_close(tmp_path):
 
 
 def test_refusals_name_their_cause(tmp_path):
-    from stoker.models.gguf_library import accelerators, devices
+    from stoker.models.formats.gguf.llamacpp import accelerators, devices
 
     file = write_plain(tmp_path)
     cases = [({"context": 2048}, "model's 1024"), ({"kv_memory": 1 << 50}, "kv_memory"), ({"kv_bits": 8}, "kv_bits")]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stoker._kernels import supported_isas
-from stoker.runtimes.native.rope import Rope
+from stoker.models.families.rope import Rope
 from tests.checkpoints import write_gguf, write_tiny
 from tests.oracle import EXPECTED, TINY_POSITIONS, TINY_TOKENS, TINY_VARIANTS
 from tests.runtimes.forward import forward, load

@@ -12,8 +12,7 @@ from stoker.errors import ModelError, RequestError
 from stoker.generation.request.terms import current_terms
 from stoker.generation.request.types import Chat
 from stoker.images.input import ImageInput, Parts, images_in
-from stoker.models.checkpoint import Checkpoint, read_json
-from stoker.models.multimodal import VISION
+from stoker.models.checkpoint import VISION, Checkpoint, read_json
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.text.chat import ChatFormat
 from stoker.text.image_placeholders import TextPlaceholders

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.errors import ModelError
-from stoker.models import onnx_files
+from stoker.models.formats import onnx_files
 from stoker.models.hub.repository import cache_root, find_cached
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")

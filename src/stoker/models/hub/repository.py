@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from stoker.errors import ModelError
-from stoker.models import onnx_files
+from stoker.models.formats import onnx_files
 
 _INDEX = "model.safetensors.index.json"
 _REQUIRED = ("config.json", "tokenizer.json")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, read_json
-from stoker.models.gguf_tokenizer import gguf_tokenizer
+from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import ModelError
-from stoker.models.gguf_library import api, complaint, start
+from stoker.models.formats.gguf.llamacpp import api, start, take_error
 
 BATCH_TOKENS = 512
 
@@ -29,12 +29,12 @@ class Run(NamedTuple):
 class Model:
     def __init__(self, file: Path, gpu_layers: int) -> None:
         start()
-        complaint()
+        take_error()
         settings = api.llama_model_default_params()
         settings.n_gpu_layers = gpu_layers
         self.handle = api.llama_model_load_from_file(os.fsencode(file), settings)
         if not self.handle:
-            raise ModelError(f"{file}: llama.cpp cannot load it: {complaint()}")
+            raise ModelError(f"{file}: llama.cpp cannot load it: {take_error()}")
         weakref.finalize(self, api.llama_model_free, self.handle)
         if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):
             raise ModelError(f"{file} is an encoder or diffusion model; only causal language models can generate")
@@ -62,7 +62,9 @@ class Context:
         self.model = model
         self._handle = api.llama_init_from_model(model.handle, settings)
         if not self._handle:
-            raise ModelError(f"llama.cpp cannot make a context; check kv_memory, kv_bits and gpu_layers: {complaint()}")
+            raise ModelError(
+                f"llama.cpp cannot make a context; check kv_memory, kv_bits and gpu_layers: {take_error()}"
+            )
         self._batch = batch = api.llama_batch_init(BATCH_TOKENS, 0, 1)
         weakref.finalize(self, _close, self._handle, batch, model)
         self._memory = api.llama_get_memory(self._handle)
@@ -91,7 +93,7 @@ class Context:
                 count += 1
         batch.n_tokens = count
         if status := api.llama_decode(self._handle, batch):
-            raise RuntimeError(f"llama_decode gave {status}: {complaint()}")
+            raise RuntimeError(f"llama_decode gave {status}: {take_error()}")
         if not rows:
             api.llama_synchronize(self._handle)  # steps are timed
             return self._no_logits
@@ -124,13 +126,13 @@ class Context:
     def save(self, lane: int, *, partial: bool) -> memoryview:
         data = np.empty(self.size(lane, partial=partial), np.uint8)
         if api.llama_state_seq_get_data_ext(self._handle, _address(data), data.size, lane, partial) != data.size:
-            raise RuntimeError(f"llama.cpp cannot save a state: {complaint()}")
+            raise RuntimeError(f"llama.cpp cannot save a state: {take_error()}")
         return data.data
 
     def restore(self, lane: int, saved: memoryview, *, partial: bool) -> None:
         data = np.frombuffer(saved, np.uint8)
         if not api.llama_state_seq_set_data_ext(self._handle, _address(data), data.size, lane, partial):
-            raise RuntimeError(f"llama.cpp cannot restore a state: {complaint()}")
+            raise RuntimeError(f"llama.cpp cannot restore a state: {take_error()}")
 
     def _drop_recurrent(self, lane: int) -> None:
         if self.model.recurrent:

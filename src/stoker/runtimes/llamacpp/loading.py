@@ -10,7 +10,7 @@ from stoker.block_files import BLOCK_TOKENS
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.gguf_library import accelerators, api
+from stoker.models.formats.gguf.llamacpp import accelerators, api
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities
 from stoker.runtimes.llamacpp.context import Context, Model, Run

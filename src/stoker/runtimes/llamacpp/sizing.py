@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stoker.block_files import BLOCK_TOKENS
 from stoker.errors import ModelError
-from stoker.models.footprint import modest_kv
+from stoker.models.footprint import default_kv_limit
 from stoker.options import EngineOptions, format_size
 
 _MOST_LANES = 256  # llama.cpp's limit
@@ -45,7 +45,7 @@ def lay_out(costs: Costs, options: EngineOptions, longest: int, weight_bytes: in
             f"a context of {options.context or BLOCK_TOKENS} tokens needs {format_size(int(needed / usable))} of KV "
             f"memory, but there is {format_size(limit)}; raise kv_memory or lower context"
         )
-    memory = max(needed, int(usable * (options.kv_memory or min(free // 2, modest_kv(weight_bytes)))))
+    memory = max(needed, int(usable * (options.kv_memory or min(free // 2, default_kv_limit(weight_bytes)))))
     lanes = _MOST_LANES
     if costs.lane:
         affordable = min(memory // 2, memory - least) // costs.lane

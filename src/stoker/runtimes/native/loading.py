@@ -13,17 +13,16 @@ import xxhash
 from stoker._kernels import BLOCK_TOKENS, Device, Program, supported_isas
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
-from stoker.models.checkpoint import Checkpoint
-from stoker.models.multimodal import VISION
+from stoker.models.checkpoint import VISION, Checkpoint
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
 from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.pages import pages_for
-from stoker.runtimes.native.parameters import Parameters
-from stoker.runtimes.native.plan import Plan
+from stoker.runtimes.native.kv.blocks import pages_for
+from stoker.runtimes.native.layers.builder import Blocks
 from stoker.runtimes.native.runtime import Decoder, NativeRuntime, SlottedRuntime, page_size
-from stoker.runtimes.native.tower import Tower
+from stoker.runtimes.native.vision import Tower
+from stoker.runtimes.native.weights.parameters import Parameters
+from stoker.runtimes.native.weights.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from stoker._kernels import MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Program
 from stoker.runtimes.base import Capabilities, Span, State
-from stoker.runtimes.native.pages import PagePool
-from stoker.runtimes.native.slots import SlottedPool
-from stoker.runtimes.native.tower import Tower
+from stoker.runtimes.native.kv.blocks import PagePool
+from stoker.runtimes.native.kv.slots import SlottedPool
+from stoker.runtimes.native.vision import Tower
 
 _SMALLEST_PAGE = 1 << 16  # where every layer has a window, pages only count tokens
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stoker.errors import EngineError
 from stoker.hardware import available_memory
-from stoker.models.footprint import Footprint, modest_kv
+from stoker.models.footprint import Footprint, default_kv_limit
 from stoker.options import EngineOptions, format_size
 
 _ENGINE_BYTES = 160 << 20  # an engine's interpreter, buffers and tokenizer
@@ -60,8 +60,8 @@ def choose_kv_memory(demand: Demand, everyone: Sequence[Demand], budget: int) ->
     if options.kv_memory:
         return options.kv_memory
     half, whole_context = spare // (2 * options.engines), demand.kv_for(demand.footprint.context)
-    if demand.footprint.commits_kv:
-        half = min(half, modest_kv(demand.footprint.weights), max(_AMPLE_KV, 2 * whole_context))
+    if demand.footprint.preallocates_kv:
+        half = min(half, default_kv_limit(demand.footprint.weights), max(_AMPLE_KV, 2 * whole_context))
     if len(everyone) == 1:
         return max(least, half)
     useful = demand.kv_for(_USEFUL_TOKENS)

@@ -10,8 +10,7 @@ from stoker.engine_client.supervisor import Supervisor
 from stoker.generation.input.processor import InputProcessor
 from stoker.generation.pipeline import Pipeline, compile_template
 from stoker.models.hub.installed import stored_size
-from stoker.models.reader import open_checkpoint
-from stoker.models.summary import Summary, summarize
+from stoker.models.reader import Summary, open_checkpoint, summarize
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.server.models.memory import Demand
 from stoker.server.models.specs import Entry

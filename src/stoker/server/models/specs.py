@@ -94,7 +94,7 @@ def _locate_table(table: "Table") -> Located:
 
 
 def _everything(tables: "list[Table]", options: EngineOptions) -> "list[tuple[Located, Table | None]]":
-    from stoker.models.summary import summarize
+    from stoker.models.reader import summarize
 
     found: list[tuple[Located, Table | None]] = [(_locate_table(table), table) for table in tables]
     taken = {part for model, _ in found for part in model} | {alias for table in tables for alias in table.aliases}

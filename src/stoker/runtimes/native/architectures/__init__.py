@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from stoker.models.families.config import DecoderConfig
 from stoker.runtimes.native.architectures import (
     bert,
     distilbert,
@@ -20,8 +21,7 @@ from stoker.runtimes.native.architectures import (
     siglip,
     smollm3,
 )
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import DecoderConfig
+from stoker.runtimes.native.layers.builder import Blocks
 
 ARCHITECTURES: dict[str, tuple[type[DecoderConfig], Callable[[Blocks[Any]], int]]] = {
     "llama": (llama.Config, llama.describe),

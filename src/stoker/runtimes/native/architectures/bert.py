@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.models.families.config import Count, Size
 from stoker.runtimes.base import PoolInput
-from stoker.runtimes.native.config import Count, Size
-from stoker.runtimes.native.encoder import Encoder, EncoderConfig
+from stoker.runtimes.native.layers.encoder import Encoder, EncoderConfig
 
 
 class Config(EncoderConfig, kw_only=True):

@@ -2,9 +2,9 @@
 
 from msgspec import field
 
+from stoker.models.families.config import Count, Size
 from stoker.runtimes.native.architectures import bert
-from stoker.runtimes.native.config import Count, Size
-from stoker.runtimes.native.encoder import ActivationName
+from stoker.runtimes.native.layers.encoder import ActivationName
 
 
 class Config(bert.Config, kw_only=True):

@@ -4,11 +4,11 @@ from typing import Literal
 
 from msgspec import structs
 
-from stoker.runtimes.native.attention import Attention
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import FULL, SLIDING, DecoderConfig, LayerType, Size
-from stoker.runtimes.native.feed_forward import gated
-from stoker.runtimes.native.rope import Positive, Rope, Theta
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, Size
+from stoker.models.families.rope import Positive, Rope, Theta
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import Blocks
+from stoker.runtimes.native.layers.mlp import gated
 
 
 class GemmaConfig(DecoderConfig, kw_only=True):

@@ -5,12 +5,12 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from stoker.models.families.config import FULL, Count, HeadSize, LayerType, Size
+from stoker.models.families.rope import Rope
 from stoker.runtimes.native.architectures import gemma3
-from stoker.runtimes.native.attention import Attention
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import FULL, Count, HeadSize, LayerType, Size
-from stoker.runtimes.native.feed_forward import Experts
-from stoker.runtimes.native.rope import Rope
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import Blocks
+from stoker.runtimes.native.layers.mlp import Experts
 
 
 class Heads(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from stoker.runtimes.native.attention import Attention
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import FULL, DecoderConfig
-from stoker.runtimes.native.feed_forward import add_dense
+from stoker.models.families.config import FULL, DecoderConfig
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import Blocks
+from stoker.runtimes.native.layers.mlp import add_dense
 
 
 class Config(DecoderConfig, kw_only=True):

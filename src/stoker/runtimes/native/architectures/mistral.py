@@ -1,6 +1,6 @@
 """Mistral: Llama's layers, perhaps all with a window."""
 
-from stoker.runtimes.native.config import FULL, SLIDING, DecoderConfig, LayerType, Size
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, Size
 
 
 class Config(DecoderConfig, kw_only=True):

@@ -2,11 +2,11 @@
 
 from msgspec import structs
 
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, Size
+from stoker.models.families.rope import Length, Positive, Rope
 from stoker.runtimes.native.architectures import llama
-from stoker.runtimes.native.attention import Attention
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import FULL, SLIDING, DecoderConfig, LayerType, Size
-from stoker.runtimes.native.rope import Length, Positive, Rope
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import Blocks
 
 
 class Config(DecoderConfig, kw_only=True):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stoker.runtimes.native.config import FULL, SLIDING, Count, DecoderConfig, LayerType, Size
+from stoker.models.families.config import FULL, SLIDING, Count, DecoderConfig, LayerType, Size
 
 
 class DualChunks(msgspec.Struct):

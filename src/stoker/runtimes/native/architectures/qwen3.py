@@ -1,9 +1,9 @@
 """Qwen3: each head of the queries and keys is normalized."""
 
+from stoker.models.families.config import Size
 from stoker.runtimes.native.architectures import llama, qwen2
-from stoker.runtimes.native.attention import Attention
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import Size
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import Blocks
 
 
 class Config(qwen2.Config, kw_only=True):

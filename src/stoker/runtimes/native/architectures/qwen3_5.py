@@ -7,11 +7,11 @@ import numpy as np
 from msgspec import Meta
 
 from stoker._kernels import Weights
-from stoker.runtimes.native.attention import Attention
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import FULL, LINEAR, DecoderConfig, HeadSize, LayerType, Size
-from stoker.runtimes.native.feed_forward import add_dense
-from stoker.runtimes.native.rope import Fraction
+from stoker.models.families.config import FULL, LINEAR, DecoderConfig, HeadSize, LayerType, Size
+from stoker.models.families.rope import Fraction
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import Blocks
+from stoker.runtimes.native.layers.mlp import add_dense
 
 FeedForward = Callable[[Blocks[Any], int, str], int]
 

@@ -1,9 +1,9 @@
 """The mixtures of experts of Qwen3.5 and 3.6, with one more expert that all tokens share."""
 
+from stoker.models.families.config import Size
 from stoker.runtimes.native.architectures import qwen3_5
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import Size
-from stoker.runtimes.native.feed_forward import Experts, gated
+from stoker.runtimes.native.layers.builder import Blocks
+from stoker.runtimes.native.layers.mlp import Experts, gated
 
 
 class Config(qwen3_5.Config, kw_only=True):

@@ -1,10 +1,10 @@
 """Qwen3's mixtures of experts."""
 
+from stoker.models.families.config import FULL, SLIDING, Count, LayerType, Size
 from stoker.runtimes.native.architectures import llama, qwen2
-from stoker.runtimes.native.attention import Attention
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import FULL, SLIDING, Count, LayerType, Size
-from stoker.runtimes.native.feed_forward import Experts, add_dense
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import Blocks
+from stoker.runtimes.native.layers.mlp import Experts, add_dense
 
 
 class Config(qwen2.Config, kw_only=True):

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.models.families.config import Count
 from stoker.runtimes.native.architectures import bert
-from stoker.runtimes.native.config import Count
 
 
 class Config(bert.Config, kw_only=True):

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.models.multimodal import CONNECTOR, TOWER
-from stoker.runtimes.native.config import Size
-from stoker.runtimes.native.encoder import ActivationName, Encoder, EncoderConfig, Epsilon
+from stoker.models.checkpoint import CONNECTOR, TOWER
+from stoker.models.families.config import Size
+from stoker.runtimes.native.layers.encoder import ActivationName, Encoder, EncoderConfig, Epsilon
 
 
 class TowerConfig(EncoderConfig, kw_only=True):

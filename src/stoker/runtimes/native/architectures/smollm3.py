@@ -1,9 +1,9 @@
 """SmolLM3: some layers have no rotation."""
 
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, Size
+from stoker.models.families.rope import Theta
 from stoker.runtimes.native.architectures import llama
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import FULL, SLIDING, DecoderConfig, LayerType, Size
-from stoker.runtimes.native.rope import Theta
+from stoker.runtimes.native.layers.builder import Blocks
 
 
 class Config(DecoderConfig, kw_only=True):

@@ -1,8 +1,8 @@
 """Grouped-query attention, in the pieces that families put together in their own ways."""
 
 from stoker._kernels import Weights
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import DecoderConfig, LayerType
+from stoker.models.families.config import DecoderConfig, LayerType
+from stoker.runtimes.native.layers.builder import Blocks
 
 
 class Attention:

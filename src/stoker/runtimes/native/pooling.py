@@ -18,16 +18,16 @@ from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, PoolInput, Span
 from stoker.runtimes.native.architectures import ENCODERS
 from stoker.runtimes.native.architectures.bert import Bert
-from stoker.runtimes.native.encoder import Encoder
+from stoker.runtimes.native.layers.encoder import Encoder
 from stoker.runtimes.native.loading import chosen_isa, load_native
-from stoker.runtimes.native.parameters import Parameters
-from stoker.runtimes.native.plan import Plan
+from stoker.runtimes.native.weights.parameters import Parameters
+from stoker.runtimes.native.weights.plan import Plan
 
 # Enough to keep the threads busy between their meetings, while the activations still fit the processor's caches.
 _STEP_TOKENS = 1024
 
 
-class EncoderReader:
+class EncoderEmbedder:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
         config = checkpoint.settings(ENCODERS[checkpoint.config["model_type"]])
         context = options.context or pooling.max_tokens
@@ -56,7 +56,7 @@ class EncoderReader:
             yield from np.split(rows, len(batch) if self._first_only else starts[1:])
 
 
-class DecoderReader:
+class DecoderEmbedder:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
         if "embed_tokens.weight" in checkpoint.tensors:  # saved without the model around it
             checkpoint = replace(checkpoint, tensors={f"model.{n}": t for n, t in checkpoint.tensors.items()})

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.runtimes.native.pages import PagedState, PagePool, pages_for, prefer_huge_pages
+from stoker.runtimes.native.kv.blocks import PagedState, PagePool, pages_for, prefer_huge_pages
 
 _SETTLED = struct.Struct("<q")
 

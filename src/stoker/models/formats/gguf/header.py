@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import ModelError
-from stoker.models.tensors import Tensor
+from stoker.models.tensors import TensorInfo
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -55,7 +55,7 @@ class _Cursor:
         return list(self.numbers(_SCALARS[kind], count))
 
 
-def read_header(file: Path) -> tuple[dict[str, Any], list[Tensor]]:
+def read_header(file: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
     with file.open("rb") as stream:
         if stream.read(4) != b"GGUF":
             raise ModelError(f"{file} is not a GGUF file; a model is a .gguf file or a folder with config.json")
@@ -69,7 +69,7 @@ def read_header(file: Path) -> tuple[dict[str, Any], list[Tensor]]:
     return metadata, tensors
 
 
-def _parse(file: Path, cursor: _Cursor) -> tuple[dict[str, Any], list[Tensor]]:
+def _parse(file: Path, cursor: _Cursor) -> tuple[dict[str, Any], list[TensorInfo]]:
     if (version := cursor.number("I")) not in (2, 3):
         raise ModelError(f"{file} has GGUF version {version}; only little-endian versions 2 and 3 are supported")
     tensor_count, key_count = cursor.numbers("Q", 2)
@@ -89,4 +89,4 @@ def _parse(file: Path, cursor: _Cursor) -> tuple[dict[str, Any], list[Tensor]]:
     if not isinstance(alignment, int) or alignment < 1:
         raise ModelError(f"{file} has an invalid general.alignment")
     start = cursor.position + -cursor.position % alignment
-    return metadata, [Tensor(name, kind, shape, file, start + offset) for name, kind, shape, offset in entries]
+    return metadata, [TensorInfo(name, kind, shape, file, start + offset) for name, kind, shape, offset in entries]

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import Weights
-from stoker.runtimes.native.blocks import Blocks
-from stoker.runtimes.native.config import DecoderConfig
+from stoker.models.families.config import DecoderConfig
+from stoker.runtimes.native.layers.builder import Blocks
 
 
 def gated(blocks: Blocks[DecoderConfig], normed: int, module: str, inner: int, norm: str) -> tuple[int, Weights]:

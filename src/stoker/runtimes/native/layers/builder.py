@@ -5,9 +5,9 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from stoker._kernels import Program, Weights
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType
 from stoker.options import EngineOptions
-from stoker.runtimes.native.config import FULL, SLIDING, DecoderConfig, LayerType
-from stoker.runtimes.native.parameters import Parameters
+from stoker.runtimes.native.weights.parameters import Parameters
 
 Config = TypeVar("Config", bound=DecoderConfig, covariant=True)
 

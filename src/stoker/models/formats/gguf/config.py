@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from stoker.models.tensors import Tensor
+from stoker.models.tensors import TensorInfo
 
 T = TypeVar("T")
 Config = dict[str, Any]
@@ -50,7 +50,7 @@ _MAX_LAYERS = 4096
 class _Translation:
     """Keys and tensors are taken as they are understood."""
 
-    def __init__(self, keys: dict[str, Any], tensors: dict[str, Tensor], config: Config) -> None:
+    def __init__(self, keys: dict[str, Any], tensors: dict[str, TensorInfo], config: Config) -> None:
         self.keys, self.tensors, self.config = keys, tensors, config
         self.layers = self.take("block_count", int)
         if self.layers > _MAX_LAYERS:
@@ -226,7 +226,7 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[_Translation], None] | None]] = {
 }
 
 
-def gguf_config(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Config, str]:
+def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tuple[Config, str]:
     """The config, and why it cannot be run if it leaves something out. Tensors that go into it leave `tensors`."""
     architecture = metadata["general.architecture"]
     prefix = f"{architecture}."

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.models.gguf_checkpoint import gguf_parts
+from stoker.models.formats.gguf.checkpoint import gguf_parts
 from stoker.models.tokenizers.tokenizer import SPACE_MARK, Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -84,7 +84,7 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
     except _UnknownError as error:
         if not file or not find_spec("llama_cpp"):
             raise ValueError(f"{error} without the llamacpp extra") from None
-        from stoker.models.gguf_vocabulary import BorrowedTokenizer, Vocabulary
+        from stoker.models.tokenizers.llamacpp import BorrowedTokenizer, Vocabulary
 
         try:
             vocabulary = Vocabulary(gguf_parts(file, metadata)[0])

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import STRIP_ROWS, Device
-from stoker.models.tensors import BLOCKS, Tensor, to_floats
+from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
 
 Element = TypeVar("Element", bound=np.generic)
 
@@ -36,10 +36,10 @@ _FIELDS = {
 class Packing:
     """Everything that decides a packed matrix's bytes."""
 
-    tensor: Tensor
+    tensor: TensorInfo
     format: str
     paired_head_size: int = 0  # if set, rows are heads of this size whose rotary pairs lie side by side
-    input_norm: Tensor | None = None  # its weights tell a quantizer which columns carry large activations
+    input_norm: TensorInfo | None = None  # its weights tell a quantizer which columns carry large activations
     norm_offset: float = 0  # what the model adds to those weights
     transposed: bool = False  # the tensor, of floats, holds the matrix column by column
 
@@ -50,7 +50,7 @@ class Packing:
     @property
     def size(self) -> int:
         rows, columns = self.shape
-        block = BLOCKS[self.format]
+        block = QUANT_BLOCKS[self.format]
         return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
 
 
@@ -72,7 +72,7 @@ def pack(packing: Packing, device: Device) -> Iterator[NDArray[np.uint8]]:
         elif packing.format == "BF16":
             yield interleave(_round_to_bf16(to_floats(rows, tensor.type)), "BF16")
         else:
-            block = BLOCKS[packing.format]
+            block = QUANT_BLOCKS[packing.format]
             packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
             device.encode(to_floats(rows, tensor.type), importance, packing.format, packed)
             yield packed
@@ -81,7 +81,7 @@ def pack(packing: Packing, device: Device) -> Iterator[NDArray[np.uint8]]:
 def _read_rows(packing: Packing, start: int, stop: int) -> NDArray[np.uint8]:
     if not packing.transposed:
         return packing.tensor.rows(start, stop)
-    elements = packing.tensor.rows().view(f"u{BLOCKS[packing.tensor.type].size}")
+    elements = packing.tensor.rows().view(f"u{QUANT_BLOCKS[packing.tensor.type].size}")
     return np.ascontiguousarray(elements[:, start:stop].T).view(np.uint8)
 
 
@@ -92,7 +92,7 @@ def split_rotary_pairs(rows: NDArray[Element], head_size: int) -> NDArray[Elemen
 
 def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
     """Whole strips of GGUF blocks, rearranged without loss or growth."""
-    size = BLOCKS[format].size
+    size = QUANT_BLOCKS[format].size
     blocks = _recode(rows.reshape(-1, size), format).reshape(len(rows) // STRIP_ROWS, STRIP_ROWS, -1, size)
     strips, _, count, _ = blocks.shape
     packed = np.empty((strips, count, size * STRIP_ROWS), np.uint8)
@@ -123,8 +123,34 @@ def _round_to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint8]:
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(np.uint8)
 
 
-def _importance(norm: Tensor | None, offset: float, columns: int) -> NDArray[np.float32]:
+def _importance(norm: TensorInfo | None, offset: float, columns: int) -> NDArray[np.float32]:
     if norm is None:
         return np.ones(columns, np.float32)
     squares = np.square(norm.floats() + offset, dtype=np.float64)
     return np.asarray(squares / (squares.mean() or 1) + 0.1, np.float32)
+
+
+Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unrounded", "other"]
+
+# In order of preference: the first whose blocks divide a row is used. Errors in the head, the values and the
+# feed-forward output hurt most, so q4 spends more bits there. Rounding an encoder's values causes half of
+# a short text's error, so q8 leaves them in floats.
+_RECIPES: dict[str, dict[Role, tuple[str, ...]]] = {
+    "bf16": {"other": ()},
+    "q8": {"other": ("Q8_0",), "encoder_value": ()},
+    "q4": {
+        "other": ("Q4_K", "Q5_0"),
+        "head": ("Q6_K", "Q8_0"),
+        "value": ("Q6_K", "Q8_0"),
+        "encoder_value": ("Q8_0",),
+        "down": ("Q5_K", "Q5_0"),
+    },
+}
+
+
+def choose_format(weights: str, role: Role, tensor: TensorInfo) -> str:
+    if role in ("router", "unrounded"):  # small matrices, whose errors would change choices or reach every value
+        return tensor.type
+    recipe = _RECIPES[weights]
+    fitting = (name for name in recipe.get(role, recipe["other"]) if tensor.shape[1] % QUANT_BLOCKS[name].values == 0)
+    return next(fitting, "F16" if tensor.type == "F16" else "BF16")

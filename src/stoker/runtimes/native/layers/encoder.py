@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import Program
-from stoker.runtimes.native.config import Size
-from stoker.runtimes.native.pages import pages_for
-from stoker.runtimes.native.parameters import Parameters
+from stoker.models.families.config import Size
+from stoker.runtimes.native.kv.blocks import pages_for
+from stoker.runtimes.native.weights.parameters import Parameters
 
 ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 Epsilon = Annotated[float, msgspec.Meta(gt=0)]

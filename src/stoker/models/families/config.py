@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 from msgspec import structs
 
-from stoker.runtimes.native.rope import Fraction, Rope, Theta
+from stoker.models.families.rope import Fraction, Rope, Theta
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]

@@ -6,9 +6,9 @@ from typing import Any
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.gguf_config import gguf_config
-from stoker.models.gguf_header import read_header
-from stoker.models.tensors import Tensor
+from stoker.models.formats.gguf.config import gguf_config
+from stoker.models.formats.gguf.header import read_header
+from stoker.models.tensors import TensorInfo
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -69,7 +69,7 @@ def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
     return [file.with_name(f"{name[1]}-{part:05}-of-{name[3]}.gguf") for part in range(1, count + 1)]
 
 
-def _read_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_parts(file: Path) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     """The first part holds the metadata."""
     given = read_header(file)
     parts = [given if part == file else read_header(part) for part in gguf_parts(file, given[0])]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import RequestError
-from stoker.models.gguf_library import api, complaint, start
+from stoker.models.formats.gguf.llamacpp import api, start, take_error
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
 # llama.cpp splits text with regular expressions that recurse for each character of a match, until the stack overflows.
@@ -19,11 +19,11 @@ _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST_RUN + 1}}}|(?<!\s)\s{{{_LONGEST_R
 class Vocabulary:
     def __init__(self, file: Path) -> None:
         start()
-        complaint()
+        take_error()
         settings = api.llama_model_default_params()
         settings.vocab_only = True
         if not (model := api.llama_model_load_from_file(os.fsencode(file), settings)):
-            raise ValueError(f"llama.cpp cannot read it: {complaint()}")
+            raise ValueError(f"llama.cpp cannot read it: {take_error()}")
         weakref.finalize(self, api.llama_model_free, model)
         self._handle = api.llama_model_get_vocab(model)
         if (kind := api.llama_vocab_type(self._handle)) == api.LLAMA_VOCAB_TYPE_NONE:

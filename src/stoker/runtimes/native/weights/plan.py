@@ -6,19 +6,54 @@ import itertools
 import logging
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import Device
+from stoker._kernels import Device, Program
+from stoker.errors import ModelError
 from stoker.home import cache_folder
 from stoker.models import packs
+from stoker.models.checkpoint import Checkpoint
 from stoker.options import format_size
-from stoker.runtimes.native.packing import Packing, pack
-from stoker.runtimes.native.pages import prefer_huge_pages
+from stoker.runtimes.native.kv.blocks import prefer_huge_pages
+from stoker.runtimes.native.weights.packing import Packing, pack
+from stoker.runtimes.native.weights.parameters import Parameters
+
+Described = TypeVar("Described")
+
+
+class Plan(Generic[Described]):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: Device,
+        describe: Callable[[Parameters, Program], Described],
+        weights: str | None,
+        norm_offset: float = 0,
+    ) -> None:
+        self._checkpoint, self._device, self._describe = checkpoint, device, describe
+        self._weights, self._norm_offset = weights or "q8", norm_offset
+        # The sketch has the right shapes, but must not be run.
+        self.sketch, self._packings = self._run(lambda packing: np.empty(packing.size, np.uint8))
+        self.weight_bytes = sum(packing.size for packing in self._packings)
+        self.identity = identify(self._packings)
+
+    def build(self) -> Described:
+        return self._run(packed_weights(self._packings, self._device).__getitem__)[0]
+
+    def _run(self, packed: Callable[[Packing], NDArray[np.uint8]]) -> tuple[Described, list[Packing]]:
+        parameters = Parameters(self._checkpoint, self._weights, self._norm_offset, packed)
+        try:
+            described = self._describe(parameters, Program(self._device))
+        except ValueError as error:
+            raise ModelError(f"{self._checkpoint.config_file}: unsupported model configuration: {error}") from None
+        parameters.check_all_used()
+        return described, list(parameters.packings)
+
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from stoker._kernels import MAX_WINDOWED_SPAN, Device, Program
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint
-from stoker.models.multimodal import VISION
+from stoker.models.checkpoint import VISION, Checkpoint
 from stoker.runtimes.base import Vision
 from stoker.runtimes.native.architectures import TOWERS
 from stoker.runtimes.native.architectures.siglip import Siglip
-from stoker.runtimes.native.encoder import Encoder
-from stoker.runtimes.native.parameters import Parameters
-from stoker.runtimes.native.plan import Plan
+from stoker.runtimes.native.layers.encoder import Encoder
+from stoker.runtimes.native.weights.parameters import Parameters
+from stoker.runtimes.native.weights.plan import Plan
 
 
 class Tower:

@@ -8,7 +8,7 @@ import msgspec
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, Format, read_json
 from stoker.models.multimodal import text_half
-from stoker.models.tensors import Tensor
+from stoker.models.tensors import TensorInfo
 
 _INDEX = "model.safetensors.index.json"
 
@@ -75,7 +75,7 @@ def folder_checkpoint(
     whole: dict[str, Any],
     *,
     weight_files: tuple[Path, ...],
-    tensors: dict[str, Tensor] | None = None,
+    tensors: dict[str, TensorInfo] | None = None,
     metadata: dict[str, Any] | None = None,
     described_by: Path | None = None,
     generation: dict[str, Any] | None = None,
@@ -144,7 +144,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / "model.safetensors"]
 
 
-def _read_header(file: Path) -> list[Tensor]:
+def _read_header(file: Path) -> list[TensorInfo]:
     file_size = file.stat().st_size
     with file.open("rb") as stream:
         data_start = 8 + int.from_bytes(stream.read(8), "little")
@@ -156,7 +156,7 @@ def _read_header(file: Path) -> list[Tensor]:
         entries = {name: msgspec.json.decode(raw[name], type=_Entry) for name in raw if name != "__metadata__"}
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{file} has a damaged header: {error}") from None
-    tensors = [Tensor(name, e.dtype, e.shape, file, data_start + e.data_offsets[0]) for name, e in entries.items()]
+    tensors = [TensorInfo(name, e.dtype, e.shape, file, data_start + e.data_offsets[0]) for name, e in entries.items()]
     for tensor in tensors:
         tensor.check_within(file_size)
     return tensors

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from stoker._kernels import Weights
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.tensors import Tensor
-from stoker.runtimes.native.packing import Packing, split_rotary_pairs
-from stoker.runtimes.native.recipes import Role, choose_format
-from stoker.runtimes.native.tensor_names import named_tensors
+from stoker.models.formats.gguf.tensor_names import named_tensors
+from stoker.models.tensors import TensorInfo
+from stoker.runtimes.native.weights.packing import Packing, Role, choose_format, split_rotary_pairs
 
 
 class Parameters:
@@ -87,7 +86,7 @@ class Parameters:
     ) -> list[tuple[Weights, Weights, Weights]]:
         """Each expert's gate, up and down. `module` holds them all, like model.layers.0.mlp.experts."""
 
-        def stack(name: str, rows: int, columns: int, each: int = 1) -> list[Tensor]:
+        def stack(name: str, rows: int, columns: int, each: int = 1) -> list[TensorInfo]:
             if not self.has(f"{module}.{name}"):
                 return [self._tensor(f"{module}.{index}.{name}.weight", rows, columns) for index in range(count)]
             tensor = self._tensor(f"{module}.{name}", count, each * rows, columns)
@@ -117,7 +116,7 @@ class Parameters:
 
     def _matrix(
         self,
-        tensor: Tensor,
+        tensor: TensorInfo,
         role: Role,
         norm: str = "",
         paired_head_size: int = 0,
@@ -136,7 +135,7 @@ class Parameters:
         self.packings[packing] = None
         return Weights(self._packed(packing), packing.format, rows, columns, bias)
 
-    def _tensor(self, name: str, *shape: int) -> Tensor:
+    def _tensor(self, name: str, *shape: int) -> TensorInfo:
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"{self.checkpoint.path}: tensor {name} is missing")
         if self._is_gguf and _squeezed(tensor.shape) == _squeezed(shape):

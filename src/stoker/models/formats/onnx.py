@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models import onnx_files
 from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.formats import onnx_files
+from stoker.models.formats.safetensors import convert, folder_checkpoint
 from stoker.models.multimodal import text_half
-from stoker.models.safetensors_checkpoint import convert, folder_checkpoint
 
 # Beyond these lengths their graphs rotate keys differently, and all that was cached would be wrong.
 _SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}

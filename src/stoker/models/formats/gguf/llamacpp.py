@@ -39,7 +39,7 @@ def start() -> None:
     _start_backends()
 
 
-def complaint() -> str:
+def take_error() -> str:
     """The first error since the last call. Those that follow it only say that something failed."""
     first = _errors[0] if _errors else "it gave no reason"
     _errors.clear()

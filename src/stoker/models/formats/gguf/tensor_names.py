@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.tensors import Tensor
+from stoker.models.tensors import TensorInfo
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
 # A key is a tensor's name, or that of a module with a weight and perhaps a bias.
@@ -75,11 +75,11 @@ _BY_MODEL_TYPE = {
 }
 
 
-def named_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     """A tensor that has no other name keeps the file's."""
     if checkpoint.format != "gguf":
         return checkpoint.tensors
-    config, tensors = checkpoint.config, dict[str, Tensor]()
+    config, tensors = checkpoint.config, dict[str, TensorInfo]()
     layers, names = config["num_hidden_layers"], _COMMON | _BY_MODEL_TYPE.get(config["model_type"], {})
     for stored, tensor in checkpoint.tensors.items():
         if not (layer := _LAYER.fullmatch(stored)):
@@ -99,7 +99,7 @@ def _renamed(name: str, names: dict[str, str]) -> str:
     return names.get(name) or (f"{names[module]}.{parameter}" if module in names else "")
 
 
-def _unmerged(name: str, tensor: Tensor, config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def _unmerged(name: str, tensor: TensorInfo, config: dict[str, Any]) -> Iterator[tuple[str, TensorInfo]]:
     """Newer files stack the delta net's projections in pairs."""
     heads, size = config.get("linear_num_value_heads", 0), config.get("linear_value_head_dim", 0)
     merged = {

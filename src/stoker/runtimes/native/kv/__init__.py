@@ -1,0 +1,1 @@
+"""Storage for KV blocks and recurrent state slots."""

@@ -1,0 +1,1 @@
+"""The layers that the architectures are built from."""

@@ -1,0 +1,1 @@
+"""Reading, quantizing and caching weights."""
