@@ -1,4 +1,4 @@
-"""Mean error of logprobs against fp32 transformers, for Stoker and llama.cpp. Needs torch and transformers."""
+"""Measures Stoker's and llama.cpp's mean logprob error against fp32 transformers. Needs torch and transformers."""
 
 import argparse
 import inspect
@@ -37,7 +37,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="the safetensors model that the GGUF files were made from")
     parser.add_argument("files", nargs="*")
-    parser.add_argument("--weights", nargs="*", default=[], help="also measure the model itself, packed in these ways")
+    parser.add_argument("--weights", nargs="*", default=[], help="also measure MODEL with these --weights values")
     parser.add_argument("--kv-bits", type=int, default=16)
     arguments = parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""Texts of mixed lengths through Stoker's library, sentence-transformers and ONNX Runtime, which take turns.
+"""Compares the embedding speed of Stoker's library, sentence-transformers and ONNX Runtime, in alternating runs.
 
 Needs: pip install sentence-transformers onnxruntime
 """
@@ -19,18 +19,19 @@ import stoker
 from stoker.hardware import default_threads
 
 MODEL, ONNX_EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-BATCHES = (8, 32)  # each peer is judged by its better one
+BATCHES = (8, 32)  # each peer's faster batch size counts
 
 
 def mixed_texts(count):
-    """Runs of 2 to 150 words from Python's own manual. Queries and passages are about equally many."""
-    chance, words = random.Random(0), [word for word in " ".join(topics.values()).split() if word.isalpha()]
-    lengths = [round(2 * 75 ** chance.random()) for _ in range(count)]
-    return [" ".join(words[(start := chance.randrange(len(words) - length)) : start + length]) for length in lengths]
+    """Returns excerpts of 2 to 150 words from Python's manual, about as many queries as passages."""
+    rng, words = random.Random(0), [word for word in " ".join(topics.values()).split() if word.isalpha()]
+    lengths = [round(2 * 75 ** rng.random()) for _ in range(count)]
+    starts = [rng.randrange(len(words) - length) for length in lengths]
+    return [" ".join(words[start : start + length]) for start, length in zip(starts, lengths, strict=True)]
 
 
 class OnnxEmbedder:
-    """The fp32 export, in batches of similar lengths."""
+    """Runs the fp32 export in batches of similar lengths."""
 
     def __init__(self, tokenizer, threads):
         onnxruntime.disable_telemetry_events()
@@ -70,14 +71,14 @@ def main():
             embed(texts[:32], batch)
         for _ in range(arguments.repeats):
             for (name, batch), embed in engines.items():
-                time.sleep(0.2)  # the previous engine's threads stop spinning
+                time.sleep(0.2)  # lets the last engine's threads stop spinning
                 start = time.perf_counter()
                 vectors[name] = embed(texts, batch)
                 seconds[name, batch].append(time.perf_counter() - start)
 
     lengths = [len(ids) for ids in peer.tokenizer(texts)["input_ids"]]
     print(f"{len(texts)} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all")
-    print("| Engine | Batch | Texts/s | Stoker's ratio to it | Least cosine to sentence-transformers |")
+    print("| Engine | Batch | Texts/s | Stoker's ratio to it | Min cosine to sentence-transformers |")
     for name, found in vectors.items():
         best, batch = min((median(times), batch) for (engine, batch), times in seconds.items() if engine == name)
         ratio, cosine = best / median(seconds["Stoker", None]), (found * vectors["sentence-transformers"]).sum(1).min()

@@ -1,4 +1,4 @@
-"""A server's start-up time with packed weights cached, its resident memory, and its CPU use when idle. Linux only."""
+"""Measures a server's start-up time (packed weights cached), resident memory and idle CPU use. Linux only."""
 
 import argparse
 import time

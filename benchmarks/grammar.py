@@ -1,4 +1,4 @@
-"""Decoding speed under a grammar, as a share of the speed without one. Speculation is off."""
+"""Compares decoding speed with and without a grammar. Speculation is off."""
 
 import argparse
 import time
@@ -26,7 +26,7 @@ TOKENS = 96
 
 
 def rate(server, fields):
-    """A reply, less one that ends at its first token. A request before both fills the cache."""
+    """Returns tokens/s, from the difference between a long and a one-token reply. A first request warms the cache."""
     body = {"messages": [{"role": "user", "content": "List fifty birds as JSON."}], "temperature": 0.8, "seed": 1}
     seconds = []
     for count in (1, 1, TOKENS + 1):

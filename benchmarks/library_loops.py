@@ -1,6 +1,6 @@
 """The libraries' own decode loops, without Stoker.
 
-Each loads a model and gives `decode(prompt, count)`: greedy tokens per second over `count` tokens after the first.
+Each loads a model and returns `decode(prompt, count)`: the greedy tokens/s of `count` tokens after the first.
 """
 
 import json

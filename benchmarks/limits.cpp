@@ -34,7 +34,7 @@ void multiply(int) {
     Ints sums[kChains], codes = splat(sink);
     UNROLL for (Ints& sum : sums) sum = splat(sink);
     for (int round = 0; round < kRounds; ++round) {
-        // On AVX2 the peak is that of three instructions which would saturate on full-range bytes.
+        // On AVX2 the peak uses the three-instruction dot product, which saturates on full-range bytes.
         UNROLL for (Ints& sum : sums) {
             sum = kNarrowSteps<7> ? sum + widen(dot<7>(Ints{}, codes, sum)) : dot<8>(sum, codes, kSignedDot ? sum : codes);
         }

@@ -1,4 +1,4 @@
-"""What the machine could do at best, and how much of it a workload's figure is."""
+"""A roofline model: the machine's int8 peak and bandwidth, and the speed that they allow a workload."""
 
 import math
 import subprocess
@@ -27,18 +27,18 @@ class Probe:
 
 
 def ceiling(workload, checkpoint, limits):
-    """Tokens per second if each step took just the longer of its matrix arithmetic and its reading of memory."""
+    """Returns the tokens/s if each step took only the longer of its matrix arithmetic and its memory reads."""
     config, depth = checkpoint.config, checkpoint.config["num_hidden_layers"]
-    prefixes = tuple(f"blk.{layer}." for layer in range(depth))  # without a prediction head
+    prefixes = tuple(f"blk.{layer}." for layer in range(depth))  # without an MTP head
     layers = [tensor for name, tensor in checkpoint.tensors.items() if name.startswith(prefixes)]
     head = checkpoint.tensors.get("output.weight") or checkpoint.tensors["token_embd.weight"]
     active = (config.get("num_experts_per_tok") or config.get("top_k_experts") or 1) / (config.get("num_experts") or 1)
 
     def share(tensor, tokens):
-        """How much of a tensor is used, if tokens choose their experts independently. Like tokens use fewer."""
+        """Returns the fraction of a tensor that is used if tokens pick experts independently, an upper estimate."""
         return 1 - (1 - active) ** tokens if "_exps." in tensor.name else 1
 
-    # Of the last layer, a token that needs no logits needs only the first three projections.
+    # In the last layer, a token without logits needs only the Q, K and V projections.
     late = [t for t in layers if t.name.startswith((f"{prefixes[-1]}ffn", f"{prefixes[-1]}attn_output"))]
     per_output = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in [*late, head])
     per_token = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in layers if tensor not in late)

@@ -1,4 +1,4 @@
-"""Write GGUF files of a SmolLM2 model, quantized by llama.cpp, for all engines to share."""
+"""Writes GGUF files of a SmolLM2 model, quantized by llama.cpp, for all engines to share."""
 
 import argparse
 from pathlib import Path

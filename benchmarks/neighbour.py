@@ -1,4 +1,4 @@
-"""How much one busy process slows decoding. A fair share of N cores leaves Stoker N / (N + 1) of its speed."""
+"""Measures how much one busy process slows decoding. On N cores, a fair share is N / (N + 1) of full speed."""
 
 import argparse
 import subprocess

@@ -1,4 +1,4 @@
-"""What a decode step costs outside the kernels, at the usual sizes and at ten times those. Linux only.
+"""Measures a decode step's time outside the kernels, at usual sizes and at ten times those. Linux only.
 
 The engine's part (scheduler, lookup drafter, sampler, wire) is timed in this process, around a real model's steps.
 The frontend's part (wire, text, SSE) is the CPU time of a real server process.
@@ -40,7 +40,7 @@ class TimedRuntime:
         return value
 
     def step(self, spans):
-        if self.skipping:  # nothing reads the entries that only fill the cache
+        if self.skipping:  # these requests only fill the cache, so their KV is never read
             for span in spans:
                 span.state.length += len(span.tokens)
             return np.zeros((sum(span.logit_rows for span in spans), self.capabilities.vocab_size), np.float32)
@@ -50,7 +50,7 @@ class TimedRuntime:
         return logits
 
 
-def text_like(length):
+def random_tokens(length):
     return random.choices(range(1000, 20_000), k=length)
 
 
@@ -60,16 +60,16 @@ def add(engine, tokens, count):
 
 
 def engine_seconds(checkpoint, link, length, cached):
-    """Per step, in the kernels and outside them."""
+    """Returns the seconds per step inside and outside the kernels."""
     runtime, speculator = load_with_speculator(checkpoint, EngineOptions())
     engine = Engine(runtime := TimedRuntime(runtime), checkpoint.end_tokens, speculator)
     runtime.skipping = True
     for _ in range(cached // 1000):
-        add(engine, text_like(1000), 0)
+        add(engine, random_tokens(1000), 0)
         while not engine.idle:
             engine.step()
     runtime.skipping = False
-    add(engine, text_like(length), STEPS)
+    add(engine, random_tokens(length), STEPS)
     while not engine.step():
         pass
     runtime.seconds, steps, started = 0.0, 0, time.perf_counter()
@@ -81,8 +81,8 @@ def engine_seconds(checkpoint, link, length, cached):
 
 
 def frontend_seconds(server, length):
-    """Per token: a reply, less one that ends at its first token."""
-    prompt, spent = text_like(length), []
+    """Returns CPU seconds per token, from the difference between a long and a one-token reply."""
+    prompt, spent = random_tokens(length), []
     for count in (1, 1, STEPS + 1):
         before = cpu_seconds(server.processes[:1])
         server.generate([prompt], count, **SAMPLING)

@@ -12,7 +12,7 @@ from stoker.workloads import Timing
 
 
 class LlamaCpp:
-    """Each shape of workload gets a context that just fits it."""
+    """Creates a context of just the needed size for each workload."""
 
     def __init__(self, file, threads, flash_attention=True):
         import llama_cpp
@@ -55,7 +55,7 @@ class LlamaCpp:
         self._last_prompts[context] = prompts
         memory = self._api.llama_get_memory(context)
         if not all(self._api.llama_memory_seq_rm(memory, sequence, kept, -1) for sequence in range(len(prompts))):
-            self._api.llama_memory_clear(memory, True)  # recurrent layers cannot rewind
+            self._api.llama_memory_clear(memory, True)  # recurrent layers cannot truncate
             kept = 0
 
         started = time.perf_counter()

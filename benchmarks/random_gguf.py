@@ -1,4 +1,4 @@
-"""Write Q8_0 GGUF files with random weights in the shapes of published models, for `benchmarks.speed`."""
+"""Writes Q8_0 GGUF files with random weights in the shapes of published models, for `benchmarks.speed`."""
 
 import argparse
 from pathlib import Path
@@ -66,10 +66,10 @@ SHAPES = {
         "moe_intermediate_size": 768,
     },
 }
-_CODE_SPREAD = 74  # of uniform signed bytes
+_CODE_STD = 74  # the standard deviation of uniform signed bytes
 
 
-class Outline(Tensors):
+class ShapesOnly(Tensors):
     """Small tensors have values. A matrix has only its shape, and takes no memory."""
 
     def add(self, name, shape, spread, mean=0.0):
@@ -84,8 +84,8 @@ class Outline(Tensors):
 
 def write_random(config, file):
     random = np.random.default_rng(0)
-    metadata, tensors = convert(config, Outline(config))
-    # With a head of its own, the embedding can be large, so that different tokens go to different experts.
+    metadata, tensors = convert(config, ShapesOnly(config))
+    # An untied embedding can have large values, which send different tokens to different experts.
     embedding = None if config["tie_word_embeddings"] else tensors["token_embd.weight"]
 
     def encode(values, kind):
@@ -94,7 +94,7 @@ def write_random(config, file):
         count = values.size // 32
         blocks = random.bit_generator.random_raw(-(-count * 34 // 8)).view(np.uint8)[: count * 34].reshape(count, 34)
         np.maximum(blocks.view(np.int8), -127, out=blocks.view(np.int8))  # no quantizer writes -128
-        blocks.view(np.float16)[:, 0] = (1 if values is embedding else values.shape[-1] ** -0.5) / _CODE_SPREAD
+        blocks.view(np.float16)[:, 0] = (1 if values is embedding else values.shape[-1] ** -0.5) / _CODE_STD
         return blocks
 
     return write(file, metadata | plain_vocabulary(config["vocab_size"]), tensors, "Q8_0", encode)

@@ -1,4 +1,4 @@
-"""The disk cache: the first token of a long prompt cold and after a restart, and what writing costs live streams."""
+"""Measures the disk cache: time to first token, cold and after a restart, and how much its writes slow streams."""
 
 import argparse
 import random
@@ -34,7 +34,7 @@ def restart(model, prompt):
 
 
 def cost_of_writing(model, tokens, rounds):
-    """Prompts and replies are all new, so every page is written."""
+    """Prompts and replies are all new, so every block is written."""
     ratios = []
     with Served(model, "--speculate", "off") as plain, Served(model, "--speculate", "off", *DISK) as writing:
         for number in range(rounds + 1):

@@ -1,4 +1,4 @@
-"""Stoker over HTTP beside the loop of the library that it runs on. They take turns, and medians are reported."""
+"""Compares Stoker over HTTP with its runtime library's own loop, in alternating runs. Reports medians."""
 
 import argparse
 import time
@@ -16,7 +16,7 @@ from stoker.workloads import WORKLOADS
 
 
 def library(stack, runtime, path, threads, vocab_size):
-    """A function from a workload and a repeat to tokens per second."""
+    """Returns `measure(workload, repeat)`, which gives tokens/s."""
     if runtime == "llamacpp":
         peer = stack.enter_context(PeerProcess("llama.cpp", path, threads))
         return lambda workload, repeat: workload.measure(peer.generate, vocab_size, repeat)
@@ -44,7 +44,7 @@ def main():
     with ExitStack() as stack:
         server = stack.enter_context(Served(path, "--runtime", runtime, "--threads", threads, "--speculate", "off"))
         engines = [partial(served, server, vocab_size), library(stack, runtime, path, threads, vocab_size)]
-        print("| Tokens/s | Stoker | The library's loop | Median ratio of a turn | Lowest | Highest |")
+        print("| Tokens/s | Stoker | The library's loop | Median ratio | Lowest | Highest |")
         for workload in map(WORKLOADS.get, names):
             workload = workload._replace(output_tokens=arguments.tokens or workload.output_tokens)
             for measure in engines:
@@ -52,7 +52,7 @@ def main():
             rates = [], []
             for repeat in range(arguments.repeats):
                 for measure, own in list(zip(engines, rates, strict=True))[:: -1 if repeat % 2 else 1]:
-                    time.sleep(0.2)  # the other's threads stop spinning
+                    time.sleep(0.2)  # lets the other's threads stop spinning
                     own.append(measure(workload, repeat))
             ours, theirs = map(median, rates)
             turns = [one / other for one, other in zip(*rates, strict=True)]

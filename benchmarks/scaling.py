@@ -1,10 +1,8 @@
-"""Several engines against one: gaps under heavy prefill, split and not, and the hit rate of conversations."""
+"""Compares several engines with one: stream gaps under heavy prefill, and the cache hit rate of chats."""
 
 import argparse
 import asyncio
-import ipaddress
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,18 +10,17 @@ import time
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from statistics import median
-from urllib.parse import urlsplit
 
 from benchmarks.served import Served
-from benchmarks.streams import Stream, prose
+from benchmarks.streams import Stream, is_loopback, prose
 from stoker.hardware import default_threads
 
 PROMPTS, PROMPT_TOKENS = 3, 1000
-TALKS, TURNS, SYSTEM_TOKENS, TURN_TOKENS = 8, 4, 128, 48
+CHATS, TURNS, SYSTEM_TOKENS, TURN_TOKENS = 8, 4, 128, 48
 
 
 @contextmanager
-def split(model, threads):
+def disaggregated(model, threads):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ExitStack() as stack:
         address = f"ipc://{folder}/engines"
         for index, role in enumerate(["decode", "prefill"]):
@@ -37,7 +34,7 @@ async def gaps(url):
     def complete(prompt, max_tokens):
         return Stream(url, {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0})
 
-    # Counting never ends, and each of its tokens has text, so a gap is the server's own.
+    # The model counts forever and every token has text, so any gap comes from the server.
     running, words = complete("1, 2, 3, 4, 5, 6, 7, 8,", 6000), random.Random(0)
     streaming = asyncio.create_task(running.run())
     while len(running.times) < 20 and not streaming.done():
@@ -57,7 +54,7 @@ async def gaps(url):
 async def hit_rate(url):
     system, usages = prose(random.Random(0), SYSTEM_TOKENS), []
 
-    async def talk(words):
+    async def chat(words):
         messages = [{"role": "system", "content": system}]
         for _ in range(TURNS):
             await asyncio.sleep(words.random() / 5)
@@ -66,7 +63,7 @@ async def hit_rate(url):
             messages.append({"role": "assistant", "content": stream.text})
             usages.append((stream.cached_tokens, stream.usage["prompt_tokens"]))
 
-    await asyncio.gather(*(talk(random.Random(seed + 1)) for seed in range(TALKS)))
+    await asyncio.gather(*(chat(random.Random(seed + 1)) for seed in range(CHATS)))
     cached, total = map(sum, zip(*usages, strict=True))
     return cached / total
 
@@ -77,7 +74,7 @@ def compare_gaps(model):
     for name, start in {
         "one": lambda: Served(model, "--speculate", "off"),
         "two, data parallel": lambda: Served(model, "--speculate", "off", "--engines", 2),
-        "two, split": lambda: split(model, half),
+        "two, disaggregated": lambda: disaggregated(model, half),
     }.items():
         with start() as server:
             print(f"| {name} | {asyncio.run(gaps(server.url))} |", flush=True)
@@ -97,9 +94,12 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--url", help="for hits: a cold server in place of two engines, like http://127.0.0.1:8000/v1")
     arguments = parser.parse_args()
-    if (url := arguments.url) and not ipaddress.ip_address(socket.gethostbyname(urlsplit(url).hostname)).is_loopback:
+    if arguments.url and not is_loopback(arguments.url):
         parser.error("--url must be on loopback")
-    compare_gaps(arguments.model) if arguments.measure == "gaps" else compare_hits(arguments.model, url)
+    if arguments.measure == "gaps":
+        compare_gaps(arguments.model)
+    else:
+        compare_hits(arguments.model, arguments.url)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,15 @@
-"""Latency behind other requests' prefill, and how often requests that arrive together compute a shared prompt."""
+"""Measures latency during other requests' prefill, and how often concurrent requests compute a shared prompt."""
 
 import argparse
 import asyncio
-import ipaddress
 import random
-import socket
 from contextlib import ExitStack
 from statistics import median
-from urllib.parse import urlsplit
 
 from benchmarks.served import Served
-from benchmarks.streams import Stream, prose
+from benchmarks.streams import Stream, is_loopback, prose
 
-AGENTS, SHARERS = 6, 12
+AGENTS, SHARING = 6, 12
 RANDOM = random.Random()  # unseeded, since a server that is already running may have cached an earlier run
 
 
@@ -27,7 +24,7 @@ async def behind_agents(url, model, tokens):
 
     await question().run()
     alone = (await question().run()).first_token_seconds
-    # Counting never ends, and each of its tokens has text, so a gap is the server's own.
+    # The model counts forever and every token has text, so any gap comes from the server.
     running = Stream(url, {"model": model, "prompt": "1, 2, 3, 4, 5, 6, 7, 8,", "max_tokens": 2000, "temperature": 0})
     streaming = asyncio.create_task(running.run())
     while not running.times and not streaming.done():
@@ -45,7 +42,7 @@ async def behind_agents(url, model, tokens):
     streaming.cancel()
     print(f"{AGENTS} agents with {tokens:,}-token prompts took {seconds:.1f} s")
     print(
-        f"first token of an interactive chat: {alone:.2f} s alone; behind them {waits[0]:.2f} s for the first, "
+        f"first token of an interactive chat: {alone:.2f} s alone; with agents: first {waits[0]:.2f} s, "
         f"median {median(waits):.2f} s, worst {max(waits):.2f} s of {len(waits)}"
     )
     print(f"longest gap of a running stream: {running.longest_gap:.2f} s")
@@ -54,10 +51,10 @@ async def behind_agents(url, model, tokens):
 async def shared_prompt(url, model, tokens):
     one = await chat(url, model, "Say 0.", 2, system=prose(RANDOM, tokens)).run()
     system = prose(RANDOM, tokens)
-    streams = await asyncio.gather(*(chat(url, model, f"Say {n}.", 2, system=system).run() for n in range(SHARERS)))
+    streams = await asyncio.gather(*(chat(url, model, f"Say {n}.", 2, system=system).run() for n in range(SHARING)))
     slowest = max(stream.first_token_seconds for stream in streams if stream.times)
     print(
-        f"{SHARERS} requests on one {tokens:,}-token prompt: {slowest:.1f} s; one alone {one.first_token_seconds:.1f} s"
+        f"{SHARING} requests on one {tokens:,}-token prompt: {slowest:.1f} s; one alone {one.first_token_seconds:.1f} s"
     )
     if all(stream.cached_tokens is not None for stream in streams):
         computed = sum(stream.usage["prompt_tokens"] - stream.cached_tokens for stream in streams)
@@ -74,7 +71,7 @@ def main():
     arguments, flags = parser.parse_known_args()
     with ExitStack() as stack:
         url = arguments.url or stack.enter_context(Served(arguments.model, *flags)).url
-        if not ipaddress.ip_address(socket.gethostbyname(urlsplit(url).hostname)).is_loopback:
+        if not is_loopback(url):
             parser.error("--url must be on loopback")
         asyncio.run(behind_agents(url, arguments.model, arguments.agent_tokens))
         asyncio.run(shared_prompt(url, arguments.model, arguments.shared_tokens))

@@ -1,4 +1,4 @@
-"""A Stoker server in its own process, and a client light enough not to take the kernels' cores."""
+"""A Stoker server in its own process, and a client light enough not to slow it."""
 
 import asyncio
 import json
@@ -21,14 +21,14 @@ from stoker.workloads import Timing
 
 
 def cpu_seconds(processes):
-    """Finer than the kernel's ticks. Linux only."""
+    """Reads schedstat, which is finer than clock ticks. Linux only."""
     threads = [thread for process in processes for thread in Path(f"/proc/{process.pid}/task").iterdir()]
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 @contextmanager
 def private_disk_cache():
-    """A home of their own for the servers started within: on the user's disk, and with the user's packed weights."""
+    """Gives servers a temporary STOKER_HOME that shares the user's disk and packed weights."""
     weights = cache_folder("weights")
     with tempfile.TemporaryDirectory(dir=weights.parent) as home, patch.dict(os.environ, STOKER_HOME=home):
         (Path(home) / "cache").mkdir()
@@ -87,7 +87,7 @@ class Served:
         return [frontend, *frontend.children()]
 
     def generate(self, prompts, count, **sampling):
-        """One streamed request per prompt."""
+        """Sends one streamed request per prompt."""
         body = {"max_tokens": count, "ignore_eos": True, "temperature": 0, "stream": True} | sampling
         body["stream_options"] = {"continuous_usage_stats": True, "include_usage": True}
 

@@ -1,4 +1,4 @@
-"""Mixed requests with disconnects, little KV memory and engine kills. Every finished reply must equal its solo run."""
+"""Sends requests with disconnects, little KV memory and engine kills. Every finished reply must equal its solo run."""
 
 import argparse
 import asyncio
@@ -10,10 +10,10 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.served import Served, private_disk_cache
-from benchmarks.streams import Stream, prose
+from benchmarks.streams import Stream, choice_text, prose
 from stoker.protocol.request import PRIORITIES
 
-CLIENTS, LEAVERS = 24, 0.15
+CLIENTS, DISCONNECT_RATE = 24, 0.15
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "required": ["age"]}
 KINDS = [
     {"temperature": 0},
@@ -36,13 +36,13 @@ def make_pool(rng, size):
 
 
 def outcome(stream):
-    """Each choice's text, logprobs and finish, however they were cut into chunks."""
+    """Joins each choice's text, logprobs and finish reason across chunks."""
     found = {}
     for choice in stream.choices:
         text, scores, finish = found.get(choice["index"], ("", [], None))
         logprobs = choice.get("logprobs") or {}
         scores += logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs.get("content") or ()]
-        text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+        text += choice_text(choice)
         found[choice["index"]] = text, scores, choice.get("finish_reason") or finish
     return found, stream.usage["completion_tokens"]
 
@@ -53,7 +53,7 @@ class Soak:
         self.counts = Counter()
 
     async def run(self, pool):
-        # A salt of its own makes each solo run cold.
+        # A distinct salt makes each solo run cold.
         solo = [Stream(self.server.url, body | {"cache_salt": f"solo {n}"}) for n, body in enumerate(pool)]
         expected = [outcome(await stream.run()) for stream in solo]
         work = iter(self.rng.choices(list(zip(pool, expected, strict=True)), k=self.requests))
@@ -63,23 +63,23 @@ class Soak:
     async def _client(self, work):
         for body, expected in work:
             stream = Stream(self.server.url, body, self.rng.choice(PRIORITIES))
-            leaves = self.rng.random() < LEAVERS
+            disconnects = self.rng.random() < DISCONNECT_RATE
             try:
-                await asyncio.wait_for(stream.run(), self.rng.expovariate(2) if leaves else 300)
+                await asyncio.wait_for(stream.run(), self.rng.expovariate(2) if disconnects else 300)
                 self.counts["equal" if outcome(stream) == expected else "DIFFERENT"] += 1
             except TimeoutError:
-                self.counts["left" if leaves else "HUNG"] += 1
+                self.counts["disconnected" if disconnects else "HUNG"] += 1
             except RuntimeError as error:
                 print(error)
                 self.counts["FAILED"] += 1
 
-    async def _reach(self, share):
+    async def _wait_for(self, share):
         while self.counts.total() < share * self.requests:
             await asyncio.sleep(0.05)
 
     async def _kill_engines(self):
         for number in range(self.kills):
-            await self._reach((number + 0.5) / self.kills)
+            await self._wait_for((number + 0.5) / self.kills)
             while self.server.metric("stoker_engine_restarts_total") < number:
                 await asyncio.sleep(0.2)
             self.server.processes[1].kill()
@@ -87,7 +87,7 @@ class Soak:
     async def _report(self):
         started = time.perf_counter()
         for tenth in range(1, 11):
-            await self._reach(tenth / 10)
+            await self._wait_for(tenth / 10)
             frontend, *engines = self.server.processes
             engine = 0
             with suppress(psutil.NoSuchProcess):
@@ -112,8 +112,10 @@ def main():
         server.post("/v1/completions", prompt="Last", max_tokens=1)
         names = ("engine_restarts_total", "requests_running", "requests_waiting", "kv_active_pages")
         restarts, *left_over = (server.metric(f"stoker_{name}") for name in names)
-    print(f"{dict(soak.counts)}; {restarts:.0f} restarts; running, waiting and active pages at the end: {left_over}")
-    if soak.counts.keys() - {"equal", "left"} or any(left_over) or restarts != arguments.kills:
+    print(
+        f"{dict(soak.counts)}; {restarts:.0f} restarts; running, waiting and active KV blocks at the end: {left_over}"
+    )
+    if soak.counts.keys() - {"equal", "disconnected"} or any(left_over) or restarts != arguments.kills:
         raise SystemExit("the soak failed")
 
 

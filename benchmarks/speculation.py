@@ -1,4 +1,4 @@
-"""Each way of speculating against `off`, over HTTP. Every request is new to its server, so no earlier reply helps."""
+"""Compares speculation modes with `off`, over HTTP. No prompt repeats, so no drafter can copy an earlier reply."""
 
 import argparse
 import inspect
@@ -7,6 +7,7 @@ import shlex
 import statistics
 import textwrap
 import time
+from collections import Counter
 from contextlib import ExitStack
 
 from benchmarks.served import Served
@@ -38,7 +39,7 @@ MAX_TOKENS = {"copy code": 400, "edit code": 400, "prose": 128}
 
 
 def chat(server, text, max_tokens, **sampling):
-    """The reply and its seconds, with the prompt cached by a first request that generates nothing."""
+    """Returns the reply and its duration. A first request without output caches the prompt."""
     body = {"messages": [{"role": "user", "content": text}], "seed": 1} | sampling
     server.post("/v1/chat/completions", max_tokens=0, **body)
     started = time.perf_counter()
@@ -47,7 +48,8 @@ def chat(server, text, max_tokens, **sampling):
 
 
 def compare_task(name, servers, temperature):
-    seconds, counts, tokens = dict.fromkeys(servers, 0.0), {mode: [0, 0] for mode in servers}, 0
+    seconds, accepted, drafted = Counter(), Counter(), Counter()
+    tokens = 0
     for text in TASKS[name]:
         choices = []
         for mode, server in servers.items():
@@ -55,11 +57,12 @@ def compare_task(name, servers, temperature):
             seconds[mode] += elapsed
             choices.append(reply["choices"])
             if drafts := reply["stoker"].get("speculation"):
-                counts[mode] = [counts[mode][0] + drafts["accepted"], counts[mode][1] + drafts["drafted"]]
+                accepted[mode] += drafts["accepted"]
+                drafted[mode] += drafts["drafted"]
         if any(choice != choices[0] for choice in choices):
             raise SystemExit("speculation changed a reply")
         tokens += reply["usage"]["completion_tokens"]
-    cells = [f"{seconds['off'] / seconds[m]:.2f} ({counts[m][0]} of {counts[m][1]})" for m in list(servers)[1:]]
+    cells = [f"{seconds['off'] / seconds[m]:.2f} ({accepted[m]} of {drafted[m]})" for m in list(servers)[1:]]
     print(f"| {name}, temperature {temperature} | {tokens / seconds['off']:.1f} | {' | '.join(cells)} |", flush=True)
 
 

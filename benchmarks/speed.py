@@ -1,4 +1,4 @@
-"""Stoker over HTTP beside its peers, on the same GGUF files. The engines take turns, and medians are reported."""
+"""Compares Stoker over HTTP with its peers on the same GGUF files, in alternating runs. Reports medians."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def compare(file, workloads, peers, threads, repeats):
             limits.append(probe.measure())
             for workload in workloads:
                 for name, engine in engines.items():
-                    time.sleep(0.2)  # the previous engine's threads stop spinning
+                    time.sleep(0.2)  # lets the last engine's threads stop spinning
                     rates[workload.name][name].append(workload.measure(engine.generate, checkpoint.vocab_size, repeat))
     limit = Limits(*map(median, zip(*limits, strict=True)))
     print(f"\n{file.name}: int8 peak {limit.operations / 1e9:.0f} GOP/s, bandwidth {limit.bandwidth / 1e9:.1f} GB/s")

@@ -1,16 +1,22 @@
-"""A streaming client for any OpenAI-compatible server on loopback, light enough not to take the kernels' cores."""
+"""A streaming client for any OpenAI-compatible server on loopback, light enough not to slow the server."""
 
 import asyncio
+import ipaddress
 import json
+import socket
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 from urllib.parse import urlsplit
 
 
+def is_loopback(url):
+    return ipaddress.ip_address(socket.gethostbyname(urlsplit(url).hostname)).is_loopback
+
+
 @dataclass
 class Stream:
-    """Run it as a task to watch it fill; cancelling that disconnects."""
+    """One request. Its fields update as chunks arrive, and cancelling `run` disconnects."""
 
     url: str  # up to and including /v1
     body: dict
@@ -30,11 +36,11 @@ class Stream:
 
     @property
     def text(self):
-        return "".join(map(_text, self.choices))
+        return "".join(map(choice_text, self.choices))
 
     @property
     def cached_tokens(self):
-        """None if the server does not say."""
+        """None if the server omits it."""
         return (self.usage.get("prompt_tokens_details") or {}).get("cached_tokens")
 
     async def run(self):
@@ -52,21 +58,21 @@ class Stream:
                 if line.strip() == b"data: [DONE]":
                     return self
                 if line.startswith(b"data:"):
-                    self._take(json.loads(line[5:]))
+                    self._record(json.loads(line[5:]))
             raise RuntimeError("a stream was cut short")
         finally:
             writer.close()
 
-    def _take(self, chunk):
+    def _record(self, chunk):
         if "error" in chunk:
             raise RuntimeError(f"a stream failed: {chunk['error']}")
         self.usage = chunk.get("usage") or self.usage
         self.choices += chunk["choices"]
-        if any(map(_text, chunk["choices"])):
+        if any(map(choice_text, chunk["choices"])):
             self.times.append(time.perf_counter())
 
 
-def _text(choice):
+def choice_text(choice):
     return choice.get("text") or choice.get("delta", {}).get("content") or ""
 
 
