@@ -66,7 +66,7 @@ def assert_agreement(tmp_path, metadata, texts=TEXTS):
     theirs, ids = llama_cpp.llama_model_get_vocab(model), (llama_cpp.llama_token * 1024)()
     for text in texts:
         count = llama_cpp.llama_tokenize(theirs, text.encode(), len(text.encode()), ids, len(ids), True, True)
-        assert ours.start_ids + ours.encode(text) == ids[:count], text
+        assert ours.bos_ids + ours.encode(text) == ids[:count], text
     llama_cpp.llama_model_free(model)
     return ours
 

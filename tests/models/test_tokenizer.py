@@ -72,13 +72,13 @@ def test_ids_beyond_the_tokenizer_have_no_text(tokenizer):
 def test_a_byte_level_gguf_vocabulary_matches_its_source(small_model_path, tokenizer):
     converted = gguf_tokenizer(byte_level_metadata(small_model_path, "smollm"))
     assert [converted.encode(text) for text in TEXTS] == [tokenizer.encode(text) for text in TEXTS]
-    assert (converted.control_ids, converted.start_ids) == (tokenizer.control_ids, [])
+    assert (converted.control_ids, converted.bos_ids) == (tokenizer.control_ids, [])
 
 
 def test_the_named_splitter_decides_where_words_end(small_model_path):
     tekken = gguf_tokenizer(byte_level_metadata(small_model_path, "tekken"))
     assert spelled(tekken, " iPhone") == [b" i", b"Phone"]
-    assert tekken.start_ids == [1]
+    assert tekken.bos_ids == [1]
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
@@ -96,8 +96,8 @@ def test_sentencepiece_without_a_space_prefix():
 
 def test_bos_is_added_once_and_never_made_from_plain_text():
     tokenizer = gguf_tokenizer(sentencepiece_metadata())
-    assert tokenizer.with_start(tokenizer.encode("hi")) == tokenizer.with_start(tokenizer.encode("<s>hi"))
-    assert tokenizer.with_start(tokenizer.encode("hi")).count(1) == 1
+    assert tokenizer.with_bos(tokenizer.encode("hi")) == tokenizer.with_bos(tokenizer.encode("<s>hi"))
+    assert tokenizer.with_bos(tokenizer.encode("hi")).count(1) == 1
     assert 1 not in tokenizer.encode_marked("<s>")
 
 
@@ -126,7 +126,7 @@ def test_a_sentencepiece_style_tokenizer_json(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}, "chat_template": "old"}')
     (tmp_path / "chat_template.jinja").write_text("new")
     tokenizer = folder_tokenizer(tmp_path)
-    assert tokenizer.with_start(tokenizer.encode("a<e> a")) == [0, 7, 1, 3]
+    assert tokenizer.with_bos(tokenizer.encode("a<e> a")) == [0, 7, 1, 3]
     assert tokenizer.encode_marked("a<e>") == [7, 8, 6]
     assert tokenizer.decode([7, 7]) == "a a"
     assert (tokenizer.named_tokens, tokenizer.chat_template) == ({"bos_token": "<s>"}, "new")

@@ -104,7 +104,7 @@ class Model:
         """Control tokens are parsed. With `add_bos`, these are the ids that `complete(text)` starts from."""
         tokenizer = self._pipeline.prompter.tokenizer
         ids = tokenizer.encode(checked(text, str, "text"))
-        return tokenizer.with_start(ids) if add_bos else ids
+        return tokenizer.with_bos(ids) if add_bos else ids
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """Control tokens are spelled out."""

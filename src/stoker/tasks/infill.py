@@ -122,7 +122,7 @@ class Infiller:
             message = f"This model's maximum context length is {context} tokens. However, your prompt has more."
             raise RequestError(message, param="prompt", code="context_length_exceeded")
 
-        ids = list(tokenizer.start_ids)
+        ids = list(tokenizer.bos_ids)
         for part in parts:
             if not isinstance(part, FimText):
                 ids.append(part)

@@ -80,7 +80,7 @@ class PoolingPipeline:
     def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
         if (dimensions or 0) > self.pooling.dimensions:
             raise RequestError(f"dimensions must be at most {self.pooling.dimensions}", param="dimensions")
-        (before, after), _ = self._tokenizer.framing(1)
+        (before, after), _ = self._tokenizer.special_ids_around(1)
         inputs = []
         for index, ids in enumerate(self._encode(texts)):
             room = self._room(len(ids), len(before + after), f"{name}[{index}]", name, truncate)
@@ -88,7 +88,7 @@ class PoolingPipeline:
         return inputs
 
     def pairs(self, query: str, documents: list[str], *, truncate: bool) -> list[_Input]:
-        (before, between, after), of_first = self._tokenizer.framing(2)
+        (before, between, after), of_first = self._tokenizer.special_ids_around(2)
         (asked,), inputs = self._encode([query]), []
         for index, ids in enumerate(self._encode(documents, prompted=False)):
             what = f"the query with documents[{index}]"
@@ -135,7 +135,7 @@ class PoolingPipeline:
         prompt = self.pooling.prompt if prompted else ""
         for start in range(0, len(texts), _TOKENIZED_TOGETHER):
             some = (prompt + text for text in texts[start : start + _TOKENIZED_TOGETHER])
-            yield from self._tokenizer.encode_each(map(str.lower, some) if self.pooling.lower_case else some)
+            yield from self._tokenizer.encode_batch(map(str.lower, some) if self.pooling.lower_case else some)
 
     def _room(self, written: int, framing: int, what: str, name: str, truncate: bool) -> int:
         """For the caller's own tokens."""

@@ -24,7 +24,7 @@ def _tokenize(call: Call) -> dict[str, Any]:
     ids = tokenizer.encode_marked(text) if take(fields, "parse_special", bool) is False else tokenizer.encode(text)
     fields.setdefault(flag, name == "prompt")
     if take(fields, flag, bool):
-        ids = tokenizer.with_start(ids)
+        ids = tokenizer.with_bos(ids)
     tokens: list[Any] = ids
     if take(fields, "with_pieces", bool):
         tokens = [{"id": token, "piece": _piece(tokenizer.token_bytes(token))} for token in ids]

@@ -175,7 +175,7 @@ class InputProcessor:
         if not isinstance(prompt, str):
             return Prompt(prompt)
         written = self._encode(self.tokenizer.controls.mark(prompt), "prompt")
-        ids = self.tokenizer.with_start(written)
+        ids = self.tokenizer.with_bos(written)
         return Prompt(ids, len(ids) - len(written))
 
     def _encode(self, marked: str, name: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:

@@ -189,7 +189,7 @@ class OutputProcessor:
         return tables
 
     def _echo_delta(self, prompt: Prompt, row: Row) -> Delta:
-        pieces = [b""] * prompt.added + list(self._tokenizer.spell_out(prompt.ids[prompt.added :]))
+        pieces = [b""] * prompt.added + list(self._tokenizer.decode_pieces(prompt.ids[prompt.added :]))
         logprobs = []
         for position, logprob in enumerate(row.prompt_logprobs):
             top = (row.prompt_top_ids[position], row.prompt_top_logprobs[position]) if row.prompt_top_ids else ((), ())

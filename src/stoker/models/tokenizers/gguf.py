@@ -114,7 +114,7 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
     fim_ids = {role: fields[f"{key}_token_id"] for key, role in _FIM_ROLES.items() if f"{key}_token_id" in fields}
     tokenizer = make({"version": "1.0", **spec}, named_tokens, metadata.get("tokenizer.chat_template"), fim_ids)
     if "bos_token" in ids and fields.get("add_bos_token", adds_bos):
-        tokenizer.start_ids = [ids["bos_token"]]
+        tokenizer.bos_ids = [ids["bos_token"]]
     return tokenizer
 
 

@@ -97,7 +97,7 @@ class Tokenizer:
         # Before that version, only the batch calls let other threads run, and the fast one skips offsets.
         self._encode_batch = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
         framed: list[int] = self._backend.encode("a", add_special_tokens=True).ids
-        self.start_ids = framed[:1] if framed and framed[:1] != self.encode_marked("a")[:1] else []
+        self.bos_ids = framed[:1] if framed and framed[:1] != self.encode_marked("a")[:1] else []
 
     def encode(self, text: str) -> list[int]:
         """Control tokens are parsed, and nothing is added."""
@@ -108,11 +108,11 @@ class Tokenizer:
         ids: list[int] = self._encode_batch([text], add_special_tokens=False)[0].ids
         return ids
 
-    def encode_each(self, texts: Iterable[str]) -> list[list[int]]:
+    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
         """Like `encode`, for many."""
         return [one.ids for one in self._encode_batch(list(map(self.controls.mark, texts)), add_special_tokens=False)]
 
-    def framing(self, texts: int) -> tuple[list[list[int]], int | None]:
+    def special_ids_around(self, texts: int) -> tuple[list[list[int]], int | None]:
         """The ids that the model expects before, between and after one text or two.
 
         The number says how many of those between them belong to the first segment. None if there is no second.
@@ -120,7 +120,7 @@ class Tokenizer:
         samples = ("a", "b")[:texts]
         whole = self._backend.encode_batch([samples if texts == 2 else samples[0]], add_special_tokens=True)[0]
         parts, at, first_end = [], 0, 0
-        for ids in self.encode_each(samples):
+        for ids in self.encode_batch(samples):
             start = next(i for i in range(at, len(whole.ids)) if whole.ids[i : i + len(ids)] == ids)
             parts.append(whole.ids[at:start])
             at = start + len(ids)
@@ -135,9 +135,9 @@ class Tokenizer:
                 return ids[len(head) :]
         return self.encode_marked(text)
 
-    def with_start(self, ids: list[int]) -> list[int]:
+    def with_bos(self, ids: list[int]) -> list[int]:
         """`ids` behind exactly one BOS, if this tokenizer uses one."""
-        return ids if ids[:1] == self.start_ids else self.start_ids + ids
+        return ids if ids[:1] == self.bos_ids else self.bos_ids + ids
 
     def token_bytes(self, token: int) -> bytes:
         """A control token gives its text. Ids that only pad the model's vocabulary give nothing."""
@@ -146,9 +146,9 @@ class Tokenizer:
         return known
 
     def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(self.spell_out(ids)).decode(errors="replace")
+        return b"".join(self.decode_pieces(ids)).decode(errors="replace")
 
-    def spell_out(self, ids: Iterable[int]) -> Iterator[bytes]:
+    def decode_pieces(self, ids: Iterable[int]) -> Iterator[bytes]:
         """The bytes of each token of a whole text."""
         strip = self.adds_space
         for token in ids:
