@@ -10,7 +10,7 @@ class ModelError(StokerError):
 
 
 class RequestError(StokerError, ValueError):
-    """The caller asked for something that cannot be served as written. `param` names the field."""
+    """The request cannot be served as written. `param` names the field."""
 
     def __init__(self, message: str, *, param: str | None = None, code: str = "invalid_value") -> None:
         super().__init__(message)

@@ -1,6 +1,5 @@
-"""How much of this machine the process may use."""
+"""The cores and memory that this process may use."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,24 +10,24 @@ _ROOT = Path("/")
 
 
 def default_threads(root: Path = _ROOT) -> int:
-    """One per physical core that affinity allows, within the cgroup's CPU quota."""
+    """Returns the physical cores that affinity allows, capped by the cgroup's CPU quota."""
     cores = _allowed_cores(root)
     for folder in _cgroup_folders(root, "cpu"):
         limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(limit) == 2 and limit[0].isdigit():
-            cores = min(cores, math.floor(int(limit[0]) / int(limit[1])))
+            cores = min(cores, int(limit[0]) // int(limit[1]))
     return max(1, cores)
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can be taken without swapping or passing the cgroup's limit."""
+    """Returns the bytes that can be allocated without swapping or exceeding the cgroup's limit."""
     available = psutil.virtual_memory().available
     for folder in _cgroup_folders(root, "memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
             words = _words(folder / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
-            # Cached files give way, so only anonymous memory counts as used.
+            # The file cache is reclaimable, so only anonymous memory counts as used.
             available = min(available, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
     return max(0, available)
 
@@ -41,7 +40,7 @@ def _allowed_cores(root: Path) -> int:
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """The process's cgroup and all above it, in either version of the hierarchy."""
+    """Yields the process's cgroup and its ancestors, under cgroup v1 or v2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -7,17 +7,17 @@ import platformdirs
 
 
 def cache_folder(name: str) -> Path:
-    """A folder, private to the user, for files that can be rebuilt."""
+    """Creates a private folder for files that can be rebuilt."""
     return make_private(_root("cache", platformdirs.user_cache_path("stoker")) / name)
 
 
 def data_path(name: str) -> Path:
-    """The place of a folder for files that cannot be rebuilt. Whoever first writes there makes it."""
+    """Returns the folder for files that cannot be rebuilt, without creating it."""
     return _root("data", platformdirs.user_data_path("stoker")) / name
 
 
 def make_private(folder: Path) -> Path:
-    """Missing parents are made private too. Those that exist may not be ours, and are left alone."""
+    """Creates the folder and any missing parents with mode 0700. Existing parents are left alone."""
     for part in (*reversed(folder.parents), folder):
         if not part.is_dir():
             part.mkdir(mode=0o700, exist_ok=True)

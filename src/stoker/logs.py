@@ -1,4 +1,4 @@
-"""How a process writes its log: as text, or as one JSON object a line."""
+"""Log output, as text or as one JSON object per line."""
 
 import json
 import logging
@@ -10,19 +10,19 @@ from typing import Any
 FORMAT_VARIABLE = "STOKER_LOG_FORMAT"  # child processes inherit it
 
 
-class _Text(logging.Formatter):
-    """A record's `facts`, if it has any, follow its message."""
+class _TextFormatter(logging.Formatter):
+    """Appends a record's `fields` to its message."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        facts = (f"{name}={value}" for name, value in getattr(record, "fields", {}).items())
-        return " ".join([self.formatTime(record, "%H:%M:%S"), record.levelname, record.message, *facts])
+        fields = (f"{name}={value}" for name, value in getattr(record, "fields", {}).items())
+        return " ".join([self.formatTime(record, "%H:%M:%S"), record.levelname, record.message, *fields])
 
     def formatException(self, ei: Any) -> str:  # noqa: N802
-        """Without the exception's message, which may quote a request."""
+        """Omits the exception's message, which may quote a request."""
         return f"Traceback (most recent call last):\n{''.join(traceback.format_tb(ei[2]))}{ei[0].__name__}"
 
 
-class _Json(_Text):
+class _JsonFormatter(_TextFormatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname, "message": record.getMessage()} | getattr(record, "fields", {})
@@ -31,6 +31,6 @@ class _Json(_Text):
 
 def start_logging(level: int) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if os.environ.get(FORMAT_VARIABLE) == "json" else _Text())
+    handler.setFormatter(_JsonFormatter() if os.environ.get(FORMAT_VARIABLE) == "json" else _TextFormatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("stoker").setLevel(level)

@@ -1,4 +1,4 @@
-"""How a model is loaded: the options that the command line, the library and the engine process share."""
+"""The model-loading options that the command line, the library and the engine process share."""
 
 import re
 import sys
@@ -26,11 +26,11 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     kv_bits: Literal[16, 8] = 16
     disk_cache: Annotated[int, msgspec.Meta(ge=0)] | None = None
     max_running: Positive = 32
-    max_queue: Annotated[int, msgspec.Meta(ge=0)] | None = None  # a server has a limit; a program needs none
+    max_queue: Annotated[int, msgspec.Meta(ge=0)] | None = None  # unlimited unless a server sets it
     speculate: Annotated[str, msgspec.Meta(pattern="^(auto|off|lookup|mtp|draft:.+)$")] = "auto"
     logit_processors: tuple[str, ...] = ()  # each as NAME=MODULE:FUNCTION
     engines: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
-    listen: str | None = None  # wait here for engines that others start
+    listen: str | None = None  # the address for externally started engines
 
     @property
     def draft_model(self) -> str | None:
@@ -38,7 +38,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 def engine_options(**given: Any) -> EngineOptions:
-    """Check options as users write them: None means absent, and a size may be text such as "4G"."""
+    """Validates options as users write them: None means absent, and a size may be text such as "4G"."""
     values = {name: value for name, value in given.items() if value is not None}
     for name in ("kv_memory", "disk_cache"):
         if isinstance(size := values.get(name), str):
@@ -47,14 +47,15 @@ def engine_options(**given: Any) -> EngineOptions:
         try:
             msgspec.convert({name: value}, EngineOptions)
         except msgspec.ValidationError as error:
-            choices = get_args(kind) if get_origin(kind := EngineOptions.__annotations__.get(name)) is Literal else ()
+            kind = EngineOptions.__annotations__.get(name)
+            choices = get_args(kind) if get_origin(kind) is Literal else ()
             reason = f"choose from {', '.join(map(str, choices))}" if choices else str(error).partition(" - at ")[0]
             raise RequestError(f"{name}={value!r} is not a valid option: {reason}", param=name) from None
     return msgspec.convert(values, EngineOptions)
 
 
 def parse_size(text: str, name: str) -> int:
-    """Bytes from "512M", "1.5 GB", "2GiB" or "4096". Units are powers of 1024."""
+    """Parses "512M", "1.5 GB", "2GiB" or "4096" as bytes. Units are powers of 1024."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?\s*", text, re.IGNORECASE)
     if not match:
         raise RequestError(f"{name}={text!r} is not a size; write it like 512M or 4G", param=name)
@@ -66,7 +67,7 @@ def format_size(size: int) -> str:
 
 
 class EngineLaunch(msgspec.Struct, frozen=True, kw_only=True):
-    """Everything that an engine process is told at its start.
+    """The arguments of an engine process.
 
     A `supervised` engine exits when its standard input closes, and writes the reason for a failed start to its
     standard output, for its parent to report. Logs go to standard error either way.

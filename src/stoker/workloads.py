@@ -1,4 +1,4 @@
-"""The four workloads by which speed is stated, for any engine that can continue token ids."""
+"""The four standard benchmark workloads, for any engine that takes token ids."""
 
 import random
 from collections.abc import Callable
@@ -12,7 +12,7 @@ class Timing(NamedTuple):
     last_token: float
 
 
-# Generates exactly so many tokens, greedily, for each of the prompts at once.
+# Greedily generates the given number of tokens for all prompts at once.
 Generate = Callable[[list[list[int]], int], Timing]
 
 
@@ -24,10 +24,10 @@ class Workload(NamedTuple):
     timed: Literal["prompt", "output", "all"]
 
     def prompts(self, vocab_size: int, repeat: int) -> list[list[int]]:
-        """Random ids. Repeats share a prompt only where it is not timed, so a cache saves waiting and nothing else."""
-        chance = random.Random(f"{self.name} {0 if self.timed == 'output' else repeat}")
+        """Returns random ids. Repeats share a prompt only if it is not timed, so caching inflates no result."""
+        rng = random.Random(f"{self.name} {0 if self.timed == 'output' else repeat}")
         ordinary = range(vocab_size // 10, vocab_size * 9 // 10)  # control tokens lie at either end
-        return [chance.choices(ordinary, k=self.prompt_tokens) for _ in range(self.requests)]
+        return [rng.choices(ordinary, k=self.prompt_tokens) for _ in range(self.requests)]
 
     def measure(self, generate: Generate, vocab_size: int, repeat: int) -> float:
         return self.rate(*generate(self.prompts(vocab_size, repeat), self.output_tokens))

@@ -39,7 +39,7 @@ def test_a_wrong_argument_is_named(given):
 def test_a_rank_is_given_away_only_when_its_replica_has_gone(monkeypatch):
     ranks = RankAllocator()
     assert [ranks.rank_of(replica, ()) for replica in "abab"] == [0, 1, 0, 1]
-    monkeypatch.setattr("stoker.fleet.ranks._ABSENT_SECONDS", -1)
+    monkeypatch.setattr("stoker.fleet.ranks._RANK_TIMEOUT", -1)
     assert ranks.rank_of("c", connected={0}) == 1
 
 

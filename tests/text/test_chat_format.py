@@ -3,7 +3,7 @@
 import pytest
 
 from stoker import RequestError
-from stoker.text.history import exchanges
+from stoker.text.history import with_results
 from tests.text.families import ADD, QUESTION, Family, exchange, family, past_call, template
 
 STRICT = (
@@ -55,7 +55,7 @@ def test_foreign_ids_are_mapped_for_a_template_that_demands_nine_characters():
 )
 def test_a_result_never_takes_the_call_that_another_one_names(labels, text):
     made = say("assistant", "", tool_calls=[past_call("add", {}, "a"), past_call("put", {}, "b")])
-    ((_, results),) = exchanges([made, *(say("tool", str(index), **label) for index, label in enumerate(labels))])
+    ((_, results),) = with_results([made, *(say("tool", str(index), **label) for index, label in enumerate(labels))])
     assert "".join(result["tool_call_id"] + result["content"] for result in results) == text
 
 

@@ -13,7 +13,7 @@ __all__ = ["app"]
 
 
 def app(args: Mapping[str, Any]) -> "Application":
-    """One ingress, and replicas that are engines."""
+    """Builds one ingress, and replicas that each run an engine."""
     settings = read_settings(args)
     try:
         from stoker.fleet.deployment import bind

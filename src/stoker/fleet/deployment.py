@@ -1,4 +1,4 @@
-"""What Ray is told: where the parts may run, and how many replicas the load calls for."""
+"""The Ray deployments, their placement and their autoscaling."""
 
 from typing import Any
 
@@ -10,18 +10,18 @@ from stoker.fleet.replica import INGRESS, LOAD_METRIC, Replica
 from stoker.fleet.settings import Settings
 
 _HEAD_NODE = {"node:__internal_head__": 0.001}
-_UNLIMITED = 1_000_000  # the supervisor has a limit of its own, and answers in the client's dialect
+_UNLIMITED = 1_000_000  # Stoker applies its own limit, with an error in the client's dialect
 
 
 def bind(settings: Settings) -> serve.Application:
     threads = settings.options.threads
-    # Unless its threads are counted, an engine takes every core of its node.
+    # Without a thread count, an engine uses every core of its node.
     replica: dict[str, Any] = {"ray_actor_options": {"num_cpus": threads or 1}}
     replica |= {} if threads else {"max_replicas_per_node": 1}
-    if (most := settings.max_replicas or settings.replicas) > settings.replicas:
+    if (settings.max_replicas or 0) > settings.replicas:
         replica["autoscaling_config"] = {
             "min_replicas": settings.replicas,
-            "max_replicas": most,
+            "max_replicas": settings.max_replicas,
             "target_ongoing_requests": settings.options.max_running / 2,
             "policy": {"policy_function": f"{__name__}:{replicas_for_load.__name__}"},
         }
@@ -40,7 +40,7 @@ def bind(settings: Settings) -> serve.Application:
 
 
 def replicas_for_load(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
-    """Ray's own rule, on the requests that the engines hold: none of those passes through Ray's handles."""
+    """Applies Ray's default policy to the engines' request counts, since requests bypass Ray's handles."""
     loads = (context.aggregated_metrics or {}).get(LOAD_METRIC)
     if not loads or context.config is None:
         return context.target_num_replicas, {}

@@ -1,4 +1,4 @@
-"""The one frontend of a Ray Serve application. Tokens travel on the wire, as with any engine that dials in."""
+"""The application's single frontend. It talks to its engines over the wire, not through Ray."""
 
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +22,7 @@ from stoker.server.app import app_around
 
 
 class Ingress:
-    """It is up before any engine is, because the replicas ask it where to dial."""
+    """Starts before any engine, because the replicas ask it where to connect."""
 
     def __init__(self, settings: Settings, _replicas: object) -> None:
         start_logging(logging.INFO)

@@ -1,23 +1,23 @@
-"""Which replica's engine has which rank. Replicas keep asking, so neither side has to hear of the other's end."""
+"""Assigns ranks to replicas. Replicas poll, so neither side has to be told when the other dies."""
 
 import itertools
 import time
 from collections.abc import Container
 from typing import NamedTuple
 
-ASK_SECONDS = 2
-_ABSENT_SECONDS = 3 * ASK_SECONDS
+POLL_SECONDS = 2
+_RANK_TIMEOUT = 3 * POLL_SECONDS
 
 
 class RankAssignment(NamedTuple):
     address: str
     rank: int
-    load: int | None  # the requests that its engine holds, or None while that is not connected
+    load: int | None  # the engine's request count, or None while it is disconnected
 
 
 class RankAllocator:
     def __init__(self) -> None:
-        self._taken: dict[str, tuple[int, float]] = {}  # by replica: its rank, and when it last asked
+        self._taken: dict[str, tuple[int, float]] = {}  # by replica: its rank, and when it last polled
 
     def rank_of(self, replica: str, connected: Container[int]) -> int:
         now = time.monotonic()
@@ -25,9 +25,9 @@ class RankAllocator:
             rank = self._taken[replica][0]
         else:
             self._taken = {
-                other: (rank, asked)
-                for other, (rank, asked) in self._taken.items()
-                if rank in connected or now < asked + _ABSENT_SECONDS
+                other: (rank, polled)
+                for other, (rank, polled) in self._taken.items()
+                if rank in connected or now < polled + _RANK_TIMEOUT
             }
             ranks = {rank for rank, _ in self._taken.values()}
             rank = next(rank for rank in itertools.count() if rank not in ranks)

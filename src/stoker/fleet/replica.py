@@ -1,4 +1,4 @@
-"""A replica holds one engine process, and tells Ray its health and its load."""
+"""A replica runs one engine process, and reports its health and load to Ray."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from ray.serve.exceptions import RayServeException
 
 from stoker.engine_client.processes import EngineProcess
 from stoker.errors import EngineError, ModelError
-from stoker.fleet.ranks import ASK_SECONDS, RankAssignment
+from stoker.fleet.ranks import POLL_SECONDS, RankAssignment
 from stoker.fleet.settings import Settings
 from stoker.logs import start_logging
 from stoker.models.hub.locate import locate, with_draft_model_located
@@ -21,14 +21,14 @@ log = logging.getLogger(__name__)
 
 INGRESS = "Ingress"
 LOAD_METRIC = "stoker_requests"
-_DROPPED_SECONDS = 60  # an engine that was dropped shakes hands again at once, unless it hangs
+_RECONNECT_TIMEOUT = 60  # a dropped engine reconnects at once, unless it hangs
 
 
 class Replica:
     _process: EngineProcess | None = None
 
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        """Ray counts it as running once this returns, which is when its engine takes requests."""
+        """Returns once the engine takes requests. Ray then counts the replica as running."""
         start_logging(logging.INFO)
         context = serve.get_replica_context()
         self._name = context.replica_tag
@@ -36,51 +36,53 @@ class Replica:
         self._model = await asyncio.to_thread(locate, settings.model)
         self._options = await asyncio.to_thread(with_draft_model_located, settings.options)
         self._assignment = RankAssignment("", 0, None)
-        self._ending: Future[str] = Future()
-        self._connected = self._asked = math.inf  # when each last happened
+        self._exit: Future[str] = Future()
+        self._connected_at = self._polled_at = math.inf
         while self._assignment.load is None:
-            if self._ending.done():
-                raise ModelError(self._ending.result())
-            await self._follow_ingress()
-            await asyncio.sleep(ASK_SECONDS / 8)
-        self._following = asyncio.create_task(self._keep_following())
+            if self._exit.done():
+                raise ModelError(self._exit.result())
+            await self._poll()
+            await asyncio.sleep(POLL_SECONDS / 8)
+        self._poller = asyncio.create_task(self._poll_forever())
 
     async def check_health(self) -> None:
-        if self._following.done():
-            self._following.result()
-        if self._process and self._ending.done():
+        if self._poller.done():
+            self._poller.result()
+        if self._process and self._exit.done():
             raise EngineError(f"The engine {self._process.reap()}")
-        if self._asked - self._connected > _DROPPED_SECONDS:
+        if self._polled_at - self._connected_at > _RECONNECT_TIMEOUT:
             raise EngineError("The ingress has dropped the engine")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD_METRIC: self._assignment.load or 0}
 
     def __del__(self) -> None:
-        """Its streams go on in the other replicas."""
-        if hasattr(self, "_following") and not self._following.get_loop().is_closed():
-            self._following.get_loop().call_soon_threadsafe(self._following.cancel)
+        """The engine's requests resume on the other replicas."""
+        if hasattr(self, "_poller") and not self._poller.get_loop().is_closed():
+            self._poller.get_loop().call_soon_threadsafe(self._poller.cancel)
         if self._process:
             self._process.reap()
 
-    async def _keep_following(self) -> None:
+    async def _poll_forever(self) -> None:
         while True:
-            await asyncio.sleep(ASK_SECONDS)
-            await self._follow_ingress()
+            await asyncio.sleep(POLL_SECONDS)
+            await self._poll()
 
-    async def _follow_ingress(self) -> None:
-        """An ingress that Ray has started anew has another address, so the engine starts anew too."""
+    async def _poll(self) -> None:
+        """Restarts the engine if its address or rank changes, as when Ray restarts the ingress."""
         try:
             assignment: RankAssignment = await self._ingress.assignment.remote(self._name)
         except (RayError, RayServeException) as error:
             log.warning("The ingress does not answer: %s", type(error).__name__)
             return
         if (assignment.address, assignment.rank) != (self._assignment.address, self._assignment.rank):
-            self._ending, self._connected = Future(), math.inf
+            self._exit = Future()
+            self._connected_at = math.inf
             if self._process:
                 await asyncio.to_thread(self._process.reap)
             self._process = EngineProcess(self._model, self._options, assignment.address, assignment.rank)
-            self._ending = ThreadPoolExecutor(1, "stoker-wait").submit(self._process.wait)
-        self._assignment, self._asked = assignment, time.monotonic()
+            self._exit = ThreadPoolExecutor(1, "stoker-wait").submit(self._process.wait)
+        self._assignment = assignment
+        self._polled_at = time.monotonic()
         if assignment.load is not None:
-            self._connected = self._asked
+            self._connected_at = self._polled_at

@@ -1,4 +1,4 @@
-"""The application's arguments. `serve run` gives each as text, and a config file with its type."""
+"""The application's arguments. `serve run` passes strings, and a config file typed values."""
 
 import os
 from collections.abc import Mapping

@@ -1,26 +1,31 @@
-"""The adapter, which turns frames into pydantic-ai's events."""
+"""Turns Stoker's frames and errors into pydantic-ai's events and exceptions."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic_ai import RunContext, models
+from pydantic_ai import RunContext, exceptions, models
 from pydantic_ai.messages import FinishReason, ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
+from stoker.errors import EngineError, RequestError
 from stoker.generation.frames import Delta, Frame
 from stoker.generation.output.completion import Completion
 from stoker.library.model import Model
-from stoker.pydantic_ai.failures import translated_errors
 from stoker.pydantic_ai.requests import chat_keywords, chat_messages
 
 _PROVIDER = "stoker"
 _FINISH_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length", "tool_calls": "tool_call"}
+_ERRORS = {
+    "context_length_exceeded": exceptions.ModelContextWindowExceededError,
+    "engine_unavailable": exceptions.ModelUnavailableError,
+    "overloaded": exceptions.ModelOverloadedError,
+}
 _PROFILE = ModelProfile(
     supports_json_schema_output=True,
     supports_json_object_output=True,
@@ -32,7 +37,7 @@ _PROFILE = ModelProfile(
 
 
 class StokerModel(models.Model[Any]):
-    """`model` is what `stoker.load` returned, and stays the caller's to close."""
+    """`model` is the result of `stoker.load`. The caller must close it."""
 
     def __init__(self, model: Model, *, settings: ModelSettings | None = None) -> None:
         super().__init__(settings=settings, profile=_PROFILE | ModelProfile(context_window=model.context))
@@ -52,7 +57,7 @@ class StokerModel(models.Model[Any]):
         model_settings: ModelSettings | None,
         model_request_parameters: models.ModelRequestParameters,
     ) -> ModelResponse:
-        async with self._respond(messages, model_settings, model_request_parameters) as response:
+        async with self.request_stream(messages, model_settings, model_request_parameters) as response:
             async for _ in response:
                 pass
             return response.get()
@@ -65,18 +70,12 @@ class StokerModel(models.Model[Any]):
         model_request_parameters: models.ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[models.StreamedResponse]:
-        async with self._respond(messages, model_settings, model_request_parameters) as response:
-            yield response
-
-    @asynccontextmanager
-    async def _respond(
-        self, messages: list[ModelMessage], settings: ModelSettings | None, parameters: models.ModelRequestParameters
-    ) -> AsyncGenerator["_Response"]:
         models.check_allow_model_requests()
-        settings, parameters = self.prepare_request(settings, parameters)
+        settings, parameters = self.prepare_request(model_settings, model_request_parameters)
         instructions = [part.content for part in self._get_instruction_parts(messages, parameters) or ()]
-        turns, keywords = chat_messages(messages, instructions), chat_keywords(settings or {}, parameters)
-        with translated_errors(self.model_name):
+        turns = chat_messages(messages, instructions)
+        keywords = chat_keywords(settings or {}, parameters)
+        with _map_errors(self.model_name):
             completion = await asyncio.to_thread(self._model.chat, turns, **keywords)
         with completion:
             yield _Response(parameters, completion)
@@ -88,7 +87,7 @@ class _Response(models.StreamedResponse):
     _created: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
-        with translated_errors(self.model_name):
+        with _map_errors(self.model_name):
             async for frame in self._completion.frames():
                 self._usage = _usage(frame)
                 for delta in frame.choices:
@@ -126,8 +125,19 @@ class _Response(models.StreamedResponse):
         return self._created
 
 
+@contextmanager
+def _map_errors(model_name: str) -> Iterator[None]:
+    """Raises the exceptions on which pydantic-ai's fallbacks, retries and compaction act."""
+    try:
+        yield
+    except (RequestError, EngineError) as error:
+        other = exceptions.ModelRequestRejectedError if isinstance(error, RequestError) else exceptions.ModelServerError
+        raise _ERRORS.get(error.code, other)(model_name, str(error), provider_error_code=error.code) from error
+
+
 def _usage(frame: Frame) -> RequestUsage:
-    usage, counts = frame.usage, ("drafted", "accepted", "rounds") if frame.speculation else ()
+    usage = frame.usage
+    counts = ("drafted", "accepted", "rounds") if frame.speculation else ()
     return RequestUsage(
         input_tokens=usage.prompt_tokens,
         cache_read_tokens=usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""pydantic-ai's messages and settings, as the arguments of `Model.chat`."""
+"""Converts pydantic-ai's messages and settings to the arguments of `Model.chat`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -17,7 +17,7 @@ _SAME_NAME = (
 
 
 def chat_messages(history: Sequence[parts.ModelMessage], instructions: Sequence[str]) -> list[Message]:
-    """The instructions join the system messages at the start."""
+    """Merges `instructions` with the leading system messages."""
     messages = [one for turn in history for one in _turn(turn)]
     start = next((index for index, one in enumerate(messages) if one["role"] != "system"), len(messages))
     opening = "\n\n".join([*(one["content"] for one in messages[:start]), *instructions])
@@ -36,7 +36,8 @@ def chat_keywords(settings: ModelSettings, parameters: ModelRequestParameters) -
 
 def _tools(settings: ModelSettings, parameters: ModelRequestParameters) -> dict[str, Any]:
     choice, offered = settings.get("tool_choice"), parameters.declared_tool_defs
-    allowed, required = set(offered), choice == "required" or not parameters.allow_text_output
+    allowed = set(offered)
+    required = choice == "required" or not parameters.allow_text_output
     if choice in ("none", []) or isinstance(choice, ToolOrOutput):
         allowed = {tool.name for tool in parameters.output_tools} | set(getattr(choice, "function_tools", ()))
     elif isinstance(choice, list):

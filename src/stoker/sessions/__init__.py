@@ -1,1 +1,1 @@
-"""The durable tree of turns, in SQLite."""
+"""Stored sessions: trees of turns in SQLite."""

@@ -1,8 +1,6 @@
-"""The SQLite file: its schema, and transactions that are on disk when they end."""
+"""The SQLite file, its schema and its durable transactions."""
 
-import fcntl
 import logging
-import os
 import sqlite3
 import threading
 import time
@@ -11,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
+from filelock import FileLock
 
 from stoker.errors import StokerError
 from stoker.home import make_private
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "sessions.sqlite3"
 APPLICATION_ID = 0x53544B52  # "STKR"
-_BUSY_SECONDS = 30
+_BUSY_TIMEOUT = 30
 
 # Step i takes a file from version i to version i + 1. A released step is never edited.
 _MIGRATIONS = [
@@ -54,10 +53,10 @@ _MIGRATIONS = [
 VERSION = len(_MIGRATIONS)
 
 # SQLite zeroes the pages that it frees, but leaves stale copies of the rows that it moves between pages. A row that
-# opens with a page of padding has the rest in overflow pages, which are never moved that way.
+# starts with a page of padding keeps the rest in overflow pages, which never move, so deleting it leaves no copy.
 PAGE_BYTES = 1024
 
-# Threads queue here, not in SQLite's sleeping retries.
+# Threads wait here, because SQLite would sleep and retry.
 _lock = threading.Lock()
 
 
@@ -76,7 +75,7 @@ class Database:
                 db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield db
                 db.execute("COMMIT")
-                if write:  # until then, the file and its log still hold what was deleted
+                if write:  # deleted data stays in the file and its log until a checkpoint
                     db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
             raise StokerError(f"The session store {self.file} cannot be used: {error}") from None
@@ -86,19 +85,16 @@ class Database:
             db = sqlite3.connect(":memory:", isolation_level=None)
             _migrate(db, 0)
             return db
-        folder = os.open(make_private(self.file.parent), os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # one process at a time makes, upgrades or replaces the file
-            while (ours := self._open()) is None:
-                self._set_aside()
-            return ours
-        finally:
-            os.close(folder)
+        make_private(self.file.parent)
+        with FileLock(f"{self.file}.lock", mode=0o600):  # one process at a time creates, upgrades or replaces the file
+            while (opened := self._open()) is None:
+                self._move_aside()
+            return opened
 
     def _open(self) -> sqlite3.Connection | None:
-        """None if the file is something else than a session store."""
+        """Returns None if the file is not a session store."""
         self.file.touch(0o600)  # SQLite gives its log the same mode
-        db = sqlite3.connect(self.file, timeout=_BUSY_SECONDS, isolation_level=None)
+        db = sqlite3.connect(self.file, timeout=_BUSY_TIMEOUT, isolation_level=None)
         try:
             if (version := _version(db)) is None:
                 db.close()
@@ -117,7 +113,7 @@ class Database:
             raise
         return db
 
-    def _set_aside(self) -> None:
+    def _move_aside(self) -> None:
         aside = f"{self.file}.unreadable-{time.time_ns()}"
         log.warning("%s is not a session store; moving it to %s", self.file, aside)
         for suffix in ("-wal", "-shm", ""):
@@ -139,5 +135,5 @@ def _version(db: sqlite3.Connection) -> int | None:
 
 def _migrate(db: sqlite3.Connection, version: int) -> None:
     if steps := "".join(_MIGRATIONS[version:]):
-        marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};"
-        db.executescript(f"BEGIN IMMEDIATE; {steps} {marks} COMMIT;")
+        pragmas = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};"
+        db.executescript(f"BEGIN IMMEDIATE; {steps} {pragmas} COMMIT;")

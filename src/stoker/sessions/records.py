@@ -1,4 +1,4 @@
-"""What the store keeps. `Content` is a file format: its fields may gain company, but never a new name or meaning."""
+"""The stored records. `Content` is a file format: fields may be added, but never renamed or redefined."""
 
 from typing import Any, NamedTuple
 
@@ -7,28 +7,28 @@ from msgspec import Struct
 from stoker.block_files import MediaRun
 
 Message = dict[str, Any]
-ROOT = "root"  # as a rid, the place before a session's first turn
+ROOT = "root"  # the rid (turn id) for the start of a session
 
 
 class Content(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All of a turn that a user or the model wrote, its token ids aside."""
+    """Everything in a turn except its token ids."""
 
     model: str
-    tokenizer: str  # a fingerprint of its vocabulary
+    tokenizer: str  # the vocabulary hash
     prompt_tokens: int  # the turn's later tokens are its reply
     sampling: dict[str, Any]  # with the seed that was used
     constraint: dict[str, Any] | None = None
-    offset: int | None = None  # the tokens of its parent that it went on from, if not all
-    resumes: bool = False  # it goes on with its parent's reply, and `reply` is the whole of it
-    cache_salt: str = ""  # what its pages were cached under
-    media: list[MediaRun] = []  # where its tokens, also those of earlier turns, stand for pictures
+    offset: int | None = None  # how many of the parent's tokens it follows, if not all
+    resumes: bool = False  # it continues the parent's reply, and `reply` holds both parts
+    cache_salt: str = ""
+    media: list[MediaRun] = []  # the token ranges of images, including those of earlier turns
 
-    prompt: str | list[int] | None = None  # what was new in a raw turn
+    prompt: str | list[int] | None = None  # a raw turn's new input
 
     chat: dict[str, Any] | None = None  # a chat turn's tools and switches
     instructions: str | None = None  # a system message for this turn alone
-    messages: list[Message] = []  # what was new in a chat turn, with each image as a data URL
-    parent_reply: Message | None = None  # what `offset` left of the reply before
+    messages: list[Message] = []  # a chat turn's new messages, with each image as a data URL
+    parent_reply: Message | None = None  # the parent's reply, truncated at `offset`
     rendered: tuple[int, str] | None = None  # the length and the digest of the prompt's text
 
     reply: Message = {}
@@ -47,7 +47,7 @@ class Turn(Struct, frozen=True, kw_only=True):
     content: Content
 
 
-class SessionInfo(Struct, frozen=True, kw_only=True):
+class SessionInfo(Struct, frozen=True):
     id: str
     created: float
     updated: float
@@ -66,7 +66,7 @@ class Erased(NamedTuple):
 
 
 def tokens_of(path: list[Turn]) -> list[int]:
-    """The prompt and reply of the last turn of a path from the root."""
+    """Returns the last turn's prompt and reply. `path` starts at the root."""
     tokens: list[int] = []
     for turn in path:
         tokens[turn.shared :] = turn.added

@@ -1,4 +1,4 @@
-"""Sessions, as every face of Stoker uses them. Each method is one transaction."""
+"""The session store and its retention limits. Each method of the store is one transaction."""
 
 import os
 import re
@@ -31,18 +31,21 @@ class Retention(NamedTuple):
         return cls(float(days or default.days), parse_size(size, "STOKER_SESSION_SIZE") if size else default.size)
 
     def enforce(self, tree: Tree, spared: str) -> None:
-        """Delete sessions, the longest unchanged first. If that is not enough, the error undoes the transaction."""
+        """Deletes the least recently changed sessions. Raises, which rolls back, if `spared` alone is too large."""
         query = "SELECT id, updated FROM sessions WHERE id != ? ORDER BY updated LIMIT 1"
         expiry = time.time() - self.days * _DAY
-        while (oldest := tree.db.execute(query, (spared,)).fetchone()) and (oldest[1] < expiry or self._full(tree)):
-            tree.delete_session(oldest[0])
+        while oldest := tree.db.execute(query, (spared,)).fetchone():
+            session, updated = oldest
+            if updated >= expiry and not self._full(tree):
+                break
+            tree.delete_session(session)
         if self._full(tree):
             raise StokerError(f"Session {spared} alone is larger than STOKER_SESSION_SIZE, {format_size(self.size)}")
 
     def _full(self, tree: Tree) -> bool:
         names = ("page_count", "freelist_count", "page_size")
-        pages, free, block_bytes = (int(tree.db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
-        return (pages - free) * block_bytes > self.size
+        pages, free, page_bytes = (int(tree.db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
+        return (pages - free) * page_bytes > self.size
 
 
 _ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
@@ -54,7 +57,7 @@ def new_id(prefix: str) -> str:
 
 
 class SessionStore:
-    """Threads and processes may share a folder. `on_erased` hears of deleted turns once they are gone."""
+    """Threads and processes may share a folder. `on_erased` is called after turns are erased."""
 
     def __init__(self, folder: Path, retention: Retention, on_erased: Callable[[list[Erased]], None]) -> None:
         self._database = Database(folder)
@@ -66,7 +69,7 @@ class SessionStore:
             return self._insert(tree, new_id("sess"), None)
 
     def fork(self, session: str, rid: str | None = None) -> SessionInfo:
-        """A new session that goes on from this turn, or from the newest."""
+        """Creates a session that continues from `rid`, or from the newest turn."""
         with self._tree(write=True) as tree:
             return self._insert(tree, new_id("sess"), _resolve(tree, session, rid))
 
@@ -75,35 +78,35 @@ class SessionStore:
             return _info(tree, session)
 
     def recent(self, limit: int | None = None, after: str | None = None) -> list[SessionInfo]:
-        """The most recently changed first."""
+        """Lists the most recently changed first."""
         with self._tree() as tree:
             start = (_info(tree, after).updated, after) if after else (float("inf"), "")
             query = f"{_SESSIONS} WHERE (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?"
-            return [_to_info(*row) for row in tree.db.execute(query, (*start, -1 if limit is None else limit))]
+            return [SessionInfo(*row) for row in tree.db.execute(query, (*start, -1 if limit is None else limit))]
 
     def turns(self, session: str) -> tuple[SessionInfo, list[Turn]]:
-        """Every branch, oldest turn first."""
+        """Returns the turns of every branch, oldest first."""
         with self._tree() as tree:
             info = _info(tree, session)
-            return info, tree.seen_by(session, info.forked_at)
+            return info, tree.visible_turns(session, info.forked_at)
 
     def path(self, session: str, rid: str | None = None) -> list[Turn]:
-        """From the root to this turn, or to the newest."""
+        """Returns the turns from the root to `rid`, or to the newest."""
         with self._tree() as tree:
             return tree.path(_resolve(tree, session, rid))
 
     def append(self, session: str, turn: Turn, *, replace: bool = False) -> None:
-        """With `replace`, the session loses whatever else was built on the turn's parent."""
+        """With `replace`, the parent's other descendants are removed from the session."""
         with self._tree(write=True) as tree:
             with _as_conflict():
                 _resolve(tree, session, turn.parent)
-            released = tree.cut_below(session, turn.parent) if replace and turn.parent else []
+            released = tree.detach_below(session, turn.parent) if replace and turn.parent else []
             _add(tree, session, turn)
-            tree.erase_unseen(released)
+            tree.erase_orphans(released)
             self._retention.enforce(tree, session)
 
     def append_as_fork(self, session: str | None, turn: Turn) -> None:
-        """Make the turn a session of its own, named by its rid. `session` is where its parent was found."""
+        """Stores the turn as a new session named by its rid. `session` holds its parent."""
         with self._tree(write=True, create=True) as tree:
             if session:
                 with _as_conflict():
@@ -118,30 +121,27 @@ class SessionStore:
 
     @contextmanager
     def appending(self, path: list[Turn]) -> Iterator[None]:
-        """Around storing the path's last turn. If that is refused, its deleted ancestors' pages can now be dropped."""
+        """Wraps an append of the path's last turn. If it fails, `on_erased` gets the turns that are not stored."""
         try:
             yield
         except RequestError:
             with self._tree() as tree:
-                tree.note_lost(path)
+                tree.record_missing(path)
             raise
 
     def _insert(self, tree: Tree, session: str, base: str | None) -> SessionInfo:
         now = time.time()
         tree.db.execute("INSERT INTO sessions VALUES (?, ?, ?, ?, ?)", (session, base, base, now, now))
         self._retention.enforce(tree, session)
-        return _to_info(session, now, now, base, base)
+        return SessionInfo(session, now, now, base, base)
 
     @contextmanager
     def _tree(self, *, write: bool = False, create: bool = False) -> Iterator[Tree]:
         with self._database.transaction(write=write, create=create) as db:
-            yield (tree := Tree(db))
+            tree = Tree(db)
+            yield tree
         if tree.erased:
             self._on_erased(tree.erased)
-
-
-def _to_info(session: str, created: float, updated: float, newest: str | None, base: str | None) -> SessionInfo:
-    return SessionInfo(id=session, created=created, updated=updated, newest=newest, forked_at=base)
 
 
 def _check_id(value: str, param: str) -> None:
@@ -152,7 +152,7 @@ def _check_id(value: str, param: str) -> None:
 def _info(tree: Tree, session: str) -> SessionInfo:
     _check_id(session, "session.id")
     if row := tree.db.execute(f"{_SESSIONS} WHERE id = ?", (session,)).fetchone():
-        return _to_info(*row)
+        return SessionInfo(*row)
     raise RequestError(f"There is no session {session}", param="session.id", code="not_found")
 
 
@@ -163,7 +163,7 @@ def _resolve(tree: Tree, session: str, rid: str | None) -> str | None:
     if rid == ROOT:
         return None
     _check_id(rid, "session.rid")
-    if not tree.sees(session, info.forked_at, rid):
+    if not tree.is_visible(session, info.forked_at, rid):
         raise RequestError(f"Session {session} has no turn {rid}", param="session.rid", code="not_found")
     return rid
 

@@ -1,7 +1,7 @@
-"""The tree of turns, within one transaction.
+"""Queries on the tree of turns, within one transaction.
 
-A turn belongs to the session that made it. A fork only points at a turn, and sees that and its ancestors. A turn is
-erased once no session sees it.
+A turn belongs to the session that created it. A fork points at a base turn, and shares it and its ancestors. A turn
+that no session can reach is an orphan, and is erased.
 """
 
 import sqlite3
@@ -28,7 +28,7 @@ _TURNS = """
     SELECT rid, parent, created, shared, added, content FROM turns JOIN contents USING (rid)
     WHERE {} ORDER BY turns.rowid
 """
-_UNSEEN_LEAF = """
+_ORPHAN_LEAF = """
     SELECT parent FROM turns WHERE rid = :rid AND session IS NULL
     AND NOT EXISTS (SELECT 1 FROM turns WHERE parent = :rid) AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = :rid)
 """
@@ -40,13 +40,12 @@ class Tree:
         self.erased: list[Erased] = []
 
     def path(self, rid: str | None) -> list[Turn]:
-        """From the root to this turn."""
         return self._turns(f"rid IN ({_ANCESTORS})", tip=rid)
 
-    def seen_by(self, session: str, base: str | None) -> list[Turn]:
+    def visible_turns(self, session: str, base: str | None) -> list[Turn]:
         return self._turns(f"session = :session OR rid IN ({_ANCESTORS})", session=session, tip=base)
 
-    def sees(self, session: str, base: str | None, rid: str) -> bool:
+    def is_visible(self, session: str, base: str | None, rid: str) -> bool:
         query = f"SELECT 1 FROM turns WHERE rid = :rid AND (session = :session OR rid IN ({_ANCESTORS}))"
         return self.db.execute(query, {"rid": rid, "session": session, "tip": base}).fetchone() is not None
 
@@ -59,8 +58,8 @@ class Tree:
             (turn.rid, PAGE_BYTES, struct.pack(f"<{len(turn.added)}I", *turn.added), msgspec.json.encode(turn.content)),
         )
 
-    def cut_below(self, session: str, root: str) -> list[str]:
-        """Take this turn's descendants out of a session. Returns them, for `erase_unseen`."""
+    def detach_below(self, session: str, root: str) -> list[str]:
+        """Removes the descendants of `root` from a session, and returns them."""
         names = {"session": session, "root": root}
         self.db.execute(f"UPDATE turns SET session = NULL WHERE session = :session AND rid IN ({_DESCENDANTS})", names)
         self.db.execute(f"UPDATE sessions SET base = :root WHERE id = :session AND base IN ({_DESCENDANTS})", names)
@@ -70,27 +69,26 @@ class Tree:
         query = "SELECT rid FROM turns WHERE session = :id UNION SELECT base FROM sessions WHERE id = :id"
         released = [rid for (rid,) in self.db.execute(query, {"id": session})]
         self.db.execute("DELETE FROM sessions WHERE id = ?", (session,))
-        self.erase_unseen(released)
+        self.erase_orphans(released)
 
-    def erase_unseen(self, candidates: Iterable[str | None]) -> None:
-        """Erase each of these that is a leaf which no session sees, and then those of its ancestors that become so."""
+    def erase_orphans(self, candidates: Iterable[str | None]) -> None:
+        """Erases each candidate that is an orphaned leaf, and then each ancestor that becomes one."""
         for rid in candidates:
-            if not self._is_unseen_leaf(rid):
+            if not self._is_orphan_leaf(rid):
                 continue
             path = self.path(rid)
             alive = len(path)
-            while alive and self._is_unseen_leaf(path[alive - 1].rid):
+            while alive and self._is_orphan_leaf(path[alive - 1].rid):
                 alive -= 1
                 self.db.execute("DELETE FROM turns WHERE rid = ?", (path[alive].rid,))
             self.erased += _sequences(path, alive)
 
-    def note_lost(self, path: list[Turn]) -> None:
-        """Count as erased the turns of this path that are not stored."""
+    def record_missing(self, path: list[Turn]) -> None:
         stored = (self.db.execute("SELECT 1 FROM turns WHERE rid = ?", (turn.rid,)).fetchone() for turn in path)
         self.erased += _sequences(path, sum(map(bool, stored)))
 
-    def _is_unseen_leaf(self, rid: str | None) -> bool:
-        return self.db.execute(_UNSEEN_LEAF, {"rid": rid}).fetchone() is not None
+    def _is_orphan_leaf(self, rid: str | None) -> bool:
+        return self.db.execute(_ORPHAN_LEAF, {"rid": rid}).fetchone() is not None
 
     def _turns(self, condition: str, **names: str | None) -> list[Turn]:
         return [
@@ -107,16 +105,17 @@ class Tree:
 
 
 def _sequences(path: list[Turn], alive: int) -> list[Erased]:
-    """Those of the turns from `alive` on. A turn that its child only extends needs no entry of its own.
+    """Returns the sequences of `path[alive:]`, omitting any that its child only extends.
 
-    Each salt has its own copy of the pages, and a surviving turn keeps only the copy that it used.
+    Each cache salt has its own KV blocks, and a surviving turn keeps only those of its own salt.
     """
     tokens: list[int] = []
     kept: dict[str, int] = {}
     found = []
     for depth, (turn, child) in enumerate(zip(path, [*path[1:], None], strict=True)):
         tokens[turn.shared :] = turn.added
-        kept, salt = {salt: min(count, turn.shared) for salt, count in kept.items()}, turn.content.cache_salt
+        kept = {salt: min(count, turn.shared) for salt, count in kept.items()}
+        salt = turn.content.cache_salt
         if depth < alive:
             kept[salt] = len(tokens)
         elif child is None or child.shared < len(tokens) or child.content.cache_salt != salt:

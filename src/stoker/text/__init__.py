@@ -1,1 +1,1 @@
-"""Chat templates, reasoning and tool calls, UTF-8 and stop strings. Pure: no I/O, and no knowledge of the engine."""
+"""Chat templates and the parsing of replies. This package does no I/O and knows nothing of the engine."""

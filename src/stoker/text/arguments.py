@@ -1,6 +1,6 @@
-"""A call's arguments in each syntax, passed on as JSON while they are written.
+"""Parses a tool call's arguments in each syntax, and streams them to a sink as JSON.
 
-Each function returns whether the arguments were whole. Those that break off are never closed.
+Each parser returns whether the arguments were complete. If they were not, their JSON is left unclosed.
 """
 
 import json
@@ -19,8 +19,8 @@ _SCALAR = re.compile(rb"[\w.+-]*")
 _BETWEEN_BRACKETS = re.compile(rb'[^"{}\[\]<`\xff]*')  # the last three can only begin a marker
 _BARE_KEY = re.compile(rb"[^:{}<\xff]*")
 _NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
-_PYTHON_WORDS = {b"True": b"true", b"False": b"false", b"None": b"null"}  # some templates teach these
-_BEGINNINGS = {
+_PYTHON_WORDS = {b"True": b"true", b"False": b"false", b"None": b"null"}  # some templates write these
+_PREFIXES = {
     "null": ("null", "None"),
     "boolean": ("true", "false", "True", "False"),
     "integer": tuple("-0123456789"),
@@ -32,15 +32,15 @@ _BEGINNINGS = {
 
 
 def read_json(cursor: Cursor, sink: Sink) -> Parsing[bool]:
-    """Finds where a value ends, and leaves it to the client to judge what is inside."""
+    """Copies one JSON value to the sink. It only finds the value's end, and validates nothing."""
     yield from cursor.skip_space()
     if not (yield from cursor.peek('"', "{", "[")):
         return bool((yield from cursor.span(_SCALAR, sink)))
     depth = 0
-    while mark := (yield from cursor.take('"', "{", "}", "[", "]")):
-        sink(mark.encode())
-        if mark != '"':
-            depth += 1 if mark in "{[" else -1
+    while char := (yield from cursor.take('"', "{", "}", "[", "]")):
+        sink(char.encode())
+        if char != '"':
+            depth += 1 if char in "{[" else -1
         elif not (yield from _rest_of_string(cursor, sink)):
             return False
         if not depth:
@@ -52,10 +52,10 @@ def read_json(cursor: Cursor, sink: Sink) -> Parsing[bool]:
 def _rest_of_string(cursor: Cursor, sink: Sink) -> Parsing[bool]:
     while True:
         yield from cursor.span(_IN_STRING, sink)
-        if not (mark := (yield from cursor.take('"', '\\"', "\\\\", "\\"))):
+        if not (char := (yield from cursor.take('"', '\\"', "\\\\", "\\"))):
             return False
-        sink(mark.encode())
-        if mark == '"':
+        sink(char.encode())
+        if char == '"':
             return True
 
 
@@ -66,7 +66,7 @@ def read_tags(cursor: Cursor, sink: Sink, tags: Tags, tool: Tool, tail: str) -> 
         yield from cursor.until(marker_parts(tags.value)[:1], limit=MAX_NAME)
         key = cursor.since(start).strip()
         if (yield from cursor.accept(tags.value)):
-            types, quotes = (frozenset({"string"}), False) if tags.json_value else _expected(tool, key)
+            types, quotes = (frozenset({"string"}), False) if tags.json_value else _schema_types(tool, key)
         elif tags.json_value and (yield from cursor.accept(tags.json_value)):
             types, quotes = ALL_TYPES - {"string"}, False
         else:
@@ -76,26 +76,26 @@ def read_tags(cursor: Cursor, sink: Sink, tags: Tags, tool: Tool, tail: str) -> 
         if not (yield from _bare_value(cursor, sink, tags, types, quotes)):
             return False
     yield from cursor.skip_space()
-    if whole := bool((yield from cursor.peek(*marker_parts(tail)))):
+    if (yield from cursor.peek(*marker_parts(tail))):
         sink(b"{}" if opening == b"{" else b"}")
-    else:
-        yield from cursor.close(tags.key)
-    return whole
+        return True
+    yield from cursor.close(tags.key)
+    return False
 
 
-def _expected(tool: Tool, key: bytes) -> tuple[frozenset[str], bool]:
+def _schema_types(tool: Tool, key: bytes) -> tuple[frozenset[str], bool]:
     branches = tool.branches(key.decode(errors="replace"))
     return frozenset().union(*map(types_of, branches)), tool.strict and any(map(needs_quotes, branches))
 
 
 def _bare_value(cursor: Cursor, sink: Sink, tags: Tags, types: frozenset[str], quotes: bool) -> Parsing[bool]:
-    """A string streams. What may be of another type is held to its end, since it is a string if it does not parse."""
+    """Streams a string. A value that may have another type is buffered, and is a string if it does not parse."""
     ends = (tags.pad + tags.end.strip(), tags.end.strip())
     as_json = types if quotes else types - {"string"}
     yield from cursor.take(tags.pad)
     start = cursor.position
     yield from cursor.skip_space()
-    may_be_json = yield from cursor.peek(*(beginning for kind in as_json for beginning in _BEGINNINGS[kind]))
+    may_be_json = yield from cursor.peek(*(prefix for kind in as_json for prefix in _PREFIXES[kind]))
     cursor.position = start
     if "string" in types and not may_be_json:
         return (yield from _string_until(cursor, sink, ends))
@@ -116,23 +116,23 @@ def _cast(text: bytes, types: frozenset[str]) -> bytes:
 
 
 def read_quoted(cursor: Cursor, sink: Sink, syntax: Quoted) -> Parsing[bool]:
-    """Plain JSON is understood within it, which lets a grammar fall back on JSON for any part of a schema."""
+    """Also accepts plain JSON, so that a grammar can fall back on JSON for any part of a schema."""
     brackets: list[str] = []
     wants_key = False
     while True:
         yield from cursor.skip_space()
-        mark = yield from cursor.take(*("{}[],:" if brackets else "{"))
-        if mark:
-            sink(mark.encode() + b" " * (mark in ",:"))
-            if mark in "{[":
-                brackets.append(mark)
-            elif mark in "}]":
+        char = yield from cursor.take(*("{}[],:" if brackets else "{"))
+        if char:
+            sink(char.encode() + b" " * (char in ",:"))
+            if char in "{[":
+                brackets.append(char)
+            elif char in "}]":
                 brackets.pop()
             if not brackets:
                 return True
         elif not brackets or not (yield from _quoted_item(cursor, sink, syntax.quote, wants_key)):
             return False
-        wants_key = mark in ("{", ",") and brackets[-1] == "{"
+        wants_key = char in ("{", ",") and brackets[-1] == "{"
 
 
 def _quoted_item(cursor: Cursor, sink: Sink, quote: str, is_key: bool) -> Parsing[bool]:
@@ -148,9 +148,10 @@ def _quoted_item(cursor: Cursor, sink: Sink, quote: str, is_key: bool) -> Parsin
 def _string_until(cursor: Cursor, sink: Sink, ends: tuple[str, ...]) -> Parsing[bool]:
     sink(b'"')
     yield from cursor.until(ends, lambda text: sink(_escape(text)))
-    if whole := bool((yield from cursor.take(*ends))):
+    complete = bool((yield from cursor.take(*ends)))
+    if complete:
         sink(b'"')
-    return whole
+    return complete
 
 
 def _escape(text: bytes) -> bytes:

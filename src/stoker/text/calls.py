@@ -1,4 +1,4 @@
-"""Parsing a run of tool calls in any format of the table."""
+"""Parses consecutive tool calls in any `CallFormat`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _WORD = re.compile(rb"[\w./\x80-\xf4-]*")
 
 
 class ParserEvent(NamedTuple):
-    """A `call` has the tool's name as its data, and the `arguments` that follow belong to it."""
+    """A `call` event's data is the tool's name. The `arguments` events that follow belong to that call."""
 
     kind: Literal["reasoning", "text", "call", "arguments"]
     data: bytes
@@ -26,98 +26,101 @@ class ParserEvent(NamedTuple):
 
 
 class CallParser:
-    """Nothing is emitted before a name is complete, so until then the text can still turn out to be content."""
+    """Emits nothing until a tool's name is complete, because until then the text may be content."""
 
     def __init__(
-        self, cursor: Cursor, form: CallFormat, tools: Mapping[str, Tool], emit: Callable[[ParserEvent], object]
+        self, cursor: Cursor, fmt: CallFormat, tools: Mapping[str, Tool], emit: Callable[[ParserEvent], object]
     ) -> None:
         self._cursor = cursor
-        self._form = form
+        self._fmt = fmt
         self._tools = tools
         self._names = sorted(tools, key=len, reverse=True)
         self._emit = emit
         self.count = 0
-        self.whole = True  # the last call's arguments were
+        self.complete = True  # whether the last call's arguments were complete
 
     def read(self) -> Parsing[bool]:
-        """If there was no call, the cursor is left where that became clear."""
-        cursor, form = self._cursor, self._form
-        if not ((yield from cursor.accept(form.start)) and (yield from self._call())):
+        """Returns whether there was a call. If not, the cursor stays where that became clear."""
+        cursor, fmt = self._cursor, self._fmt
+        if not ((yield from cursor.accept(fmt.start)) and (yield from self._call())):
             return False
-        while form.parallel:
+        while fmt.parallel:
             end = cursor.position
-            yield from cursor.close(form.separator.strip())
+            yield from cursor.close(fmt.separator.strip())
             if not (yield from self._call()):
                 cursor.position = end
                 break
-        yield from cursor.close(form.separator.strip() + " " + form.end)
+        yield from cursor.close(fmt.separator.strip() + " " + fmt.end)
         return True
 
     def _call(self) -> Parsing[bool]:
-        cursor, syntax = self._cursor, self._form.arguments
+        cursor, syntax = self._cursor, self._fmt.arguments
         start, count = cursor.position, self.count
-        for head in self._form.headers:
+        for header in self._fmt.headers:
             cursor.position = start
-            if call := (yield from self._head(head)):
+            if call := (yield from self._header(header)):
                 break
         else:
             return False
         if isinstance(syntax, Envelope):
-            whole = yield from self._envelope()
+            complete = yield from self._envelope()
             if self.count == count:
                 return False
         else:
             self._open(call)
             if isinstance(syntax, Tags):
                 tool = self._tools.get(call.data.decode(errors="replace"), Tool({}))
-                whole = yield from read_tags(cursor, self._arguments, syntax, tool, self._form.tail)
+                complete = yield from read_tags(cursor, self._arguments, syntax, tool, self._fmt.tail)
             elif isinstance(syntax, Quoted):
-                whole = yield from read_quoted(cursor, self._arguments, syntax)
+                complete = yield from read_quoted(cursor, self._arguments, syntax)
             else:
-                whole = yield from read_json(cursor, self._arguments)
-        self.whole = whole
-        yield from cursor.close(self._form.tail)
+                complete = yield from read_json(cursor, self._arguments)
+        self.complete = complete
+        yield from cursor.close(self._fmt.tail)
         return True
 
-    def _head(self, head: Header) -> Parsing[ParserEvent | None]:
+    def _header(self, header: Header) -> Parsing[ParserEvent | None]:
         cursor, call = self._cursor, ParserEvent("call", b"")
-        for index, part in enumerate(head):
+        for index, part in enumerate(header):
             if isinstance(part, str):
                 if not (yield from cursor.accept(part)):
                     return None
             elif isinstance(part, ToolName):
-                if not (name := (yield from self._name(ends_head=not "".join(map(str, head[index + 1 :])).strip()))):
+                rest = "".join(map(str, header[index + 1 :]))
+                if not (name := (yield from self._name(is_last=not rest.strip()))):
                     return None
                 call = call._replace(data=name)
             else:
                 start = cursor.position
-                if not (yield from cursor.until(marker_parts(str(head[index + 1]))[:1], limit=MAX_NAME)):
+                if not (yield from cursor.until(marker_parts(str(header[index + 1]))[:1], limit=MAX_NAME)):
                     cursor.position = start
                     return None
                 call = call._replace(id=cursor.since(start)) if part.is_id else call
         return call
 
-    def _name(self, ends_head: bool) -> Parsing[bytes]:
+    def _name(self, is_last: bool) -> Parsing[bytes]:
         cursor = self._cursor
         yield from cursor.skip_space()
         start = cursor.position
         yield from cursor.take(*self._names)  # these may hold any character
         yield from cursor.span(_WORD)
         name, end = cursor.since(start), cursor.position
-        if ends_head:  # only what comes next tells a name from a word of prose
+        if is_last:  # only what follows distinguishes a name from prose
             yield from cursor.skip_space()
-            syntax = self._form.arguments
-            follows = (
-                (marker_parts(syntax.key)[0], marker_parts(self._form.tail)[0]) if isinstance(syntax, Tags) else ("{",)
-            )
+            syntax = self._fmt.arguments
+            follows = ["{"]
+            if isinstance(syntax, Tags):
+                follows = [marker_parts(marker)[0] for marker in (syntax.key, self._fmt.tail)]
             known = name.decode(errors="replace") in self._tools and end < len(cursor.data)
             name = name if known or (yield from cursor.peek(*follows)) else b""
         return name
 
     def _envelope(self) -> Parsing[bool]:
-        """Without a marker, only an offered name and its arguments tell a call from an answer in JSON."""
-        cursor, bare = self._cursor, not self._form.triggers
-        name, held, opened, has_arguments = "", bytearray(), False, False
+        """In a format without markers, an object is a call only if it names an offered tool and has arguments."""
+        cursor, bare = self._cursor, not self._fmt.triggers
+        name = ""
+        held = bytearray()  # arguments that precede the name
+        opened = has_arguments = False
         if not (yield from cursor.accept("{")):
             return False
         while key := (yield from self._string()):
@@ -139,7 +142,8 @@ class CallParser:
                 return False
             if not (yield from cursor.accept(",")):
                 break
-        if (closed := (yield from cursor.accept("}"))) and opened and not has_arguments:
+        closed = yield from cursor.accept("}")
+        if closed and opened and not has_arguments:
             self._arguments(b"{}")
         return closed
 
@@ -155,7 +159,7 @@ class CallParser:
         return (yield from read_json(self._cursor, sink))
 
     def _string(self) -> Parsing[str]:
-        """Empty unless a JSON string comes next."""
+        """Returns the next JSON string, or "" if none comes next."""
         text = bytearray()
         yield from self._cursor.skip_space()
         if (yield from self._cursor.peek('"')):

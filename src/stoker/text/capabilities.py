@@ -1,4 +1,4 @@
-"""What a template does with each kind of message, found by rendering samples when a request first needs to know."""
+"""Detects what a chat template supports by rendering sample messages. Each probe runs on first use."""
 
 import json
 import re
@@ -40,35 +40,34 @@ class TemplateCapabilities:
 
     @cached_property
     def no_tools(self) -> list[Message] | None:
-        """How to say that there are none."""
-        return None if self._try([_say("user")], None) or not self._try([_say("user")], []) else []
+        """The value to pass as `tools` when there are none."""
+        return None if self._try([_sample("user")], None) or not self._try([_sample("user")], []) else []
 
     @cached_property
     def shows_tools(self) -> bool:
-        return _NAME in self._try([_say("user")], _TOOLS)
+        return _NAME in self._try([_sample("user")], _TOOLS)
 
     @cached_property
     def takes_bare_tools(self) -> bool:
-        """Those without a description or parameters."""
-        return bool(self._try([_say("user")], [{"type": "function", "function": {"name": _NAME}}]))
+        """Whether a tool may lack a description and parameters."""
+        return bool(self._try([_sample("user")], [{"type": "function", "function": {"name": _NAME}}]))
 
     @cached_property
-    def takes_objects(self) -> bool:
-        """As a call's arguments."""
+    def takes_object_args(self) -> bool:
         text = self._try(_loop(_ARGUMENTS), _TOOLS)
         return "SAMPLEWORD" in text and repr(_ARGUMENTS) not in text
 
     @cached_property
-    def takes_text(self) -> bool:
-        """As a call's arguments, and writes it unchanged."""
+    def takes_string_args(self) -> bool:
+        """Whether arguments given as a string are rendered unchanged."""
         return '{"SAMPLE' in self._try(_loop('{"SAMPLE'), _TOOLS)
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """The one that reads a rendered call back. Some differ only in whitespace, which then decides."""
+        """The format that parses a rendered call. Whitespace breaks ties."""
         text = self._try_loop(self._loop())
-        readers = [form for form in CALL_FORMATS.values() if _reads_sample(form, text)]
-        return max(readers, key=lambda form: all(marker in text for marker in form.markers()), default=None)
+        matches = [fmt for fmt in CALL_FORMATS.values() if _parses_sample(fmt, text)]
+        return max(matches, key=lambda fmt: all(marker in text for marker in fmt.markers()), default=None)
 
     @cached_property
     def shows_results(self) -> bool:
@@ -84,7 +83,7 @@ class TemplateCapabilities:
 
     @cached_property
     def no_content(self) -> str | None:
-        """How to say that a message has only calls. One template writes a whole extra turn for an empty string."""
+        """The content for a message that has only calls. One template renders an extra turn for ""."""
         empty, null = (len(self._try_loop(self._loop(content=content))) for content in ("", None))
         return None if 0 < null < empty else ""
 
@@ -95,8 +94,8 @@ class TemplateCapabilities:
 
     @cached_property
     def shows_system(self) -> bool:
-        """As the first message, also in the middle of a tool loop."""
-        looping = self._try([_say("system"), *self._loop()], _TOOLS)
+        """Whether a first system message is rendered, also during a tool loop."""
+        looping = self._try([_sample("system"), *self._loop()], _TOOLS)
         return self._in_order("system", "user") and (not looping or "SAMPLE-system" in looping)
 
     @cached_property
@@ -105,12 +104,12 @@ class TemplateCapabilities:
 
     @cached_property
     def late_roles(self) -> frozenset[str]:
-        """Those that keep their place and their text after the first message."""
+        """The system roles that keep their position and text after the first message."""
         before = ("system", "user", "assistant")
         return frozenset(role for role in ("system", "developer") if self._in_order(*before, role, "user", role))
 
     @cached_property
-    def alternates(self) -> bool:
+    def needs_alternation(self) -> bool:
         return not self._in_order("user", "user") and self._in_order("user", "assistant", "user")
 
     @cached_property
@@ -118,28 +117,26 @@ class TemplateCapabilities:
         source = self._template.source
         # A marker like harmony's <|end|> also ends the turns of models that never reason.
         known = REASONING_FORMATS.values()
-        return next(
-            (form for form in known if form.open in source or (form.close in source and not form.reopens)), None
-        )
+        return next((fmt for fmt in known if fmt.open in source or (fmt.close in source and not fmt.reopens)), None)
 
     @cached_property
     def reasoning_field(self) -> str:
-        """Where an earlier message's reasoning goes."""
+        """The field that holds an earlier message's reasoning."""
         shown = (field for field in REASONING_FIELDS if re.search(r"(?<!')SAMPLETHOUGHT", self._replay(field, "")))
         return next(shown, REASONING_FIELDS[0])
 
     @cached_property
-    def reasons_beside_text(self) -> bool:
-        """A message with calls may have both reasoning and content."""
+    def reasons_with_text(self) -> bool:
+        """Whether a message with calls may have both reasoning and content."""
         return bool(self._replay(self.reasoning_field, "SAMPLETEXT")) or not self._replay(self.reasoning_field, "")
 
     @cached_property
-    def switches_thinking(self) -> bool:
+    def has_thinking_switch(self) -> bool:
         return self._prompt(thinking=True) != self._prompt(thinking=False)
 
     @cached_property
     def opens_reasoning(self) -> bool:
-        """When thinking is on, so the model never has to."""
+        """Whether the prompt ends with the opening marker when thinking is on."""
         return self.reasoning is not None and self._prompt(thinking=True).rstrip().endswith(self.reasoning.open)
 
     @cached_property
@@ -150,7 +147,7 @@ class TemplateCapabilities:
         return found[1] if found else ""
 
     def writes_images(self, placeholder: str) -> bool:
-        """As this marked text, given an image part."""
+        """Whether an image part is rendered as this marked text."""
         return self._template.controls.unmark(placeholder) in self._image_sample
 
     @cached_property
@@ -158,7 +155,7 @@ class TemplateCapabilities:
         return self._try([{"role": "user", "content": [{"type": "image"}]}], self.no_tools)
 
     def _prompt(self, thinking: bool) -> str:
-        return self._try([_say("user")], self.no_tools, thinking_switches(thinking))
+        return self._try([_sample("user")], self.no_tools, thinking_switches(thinking))
 
     def _replay(self, field: str, content: str) -> str:
         question, reply, result = self._loop(content=content)
@@ -171,10 +168,10 @@ class TemplateCapabilities:
         return found == [message["content"] for message in messages]
 
     def _loop(self, **options: Any) -> list[Message]:
-        return _loop(_ARGUMENTS if self.takes_objects else json.dumps(_ARGUMENTS), **options)
+        return _loop(_ARGUMENTS if self.takes_object_args else json.dumps(_ARGUMENTS), **options)
 
     def _try_loop(self, messages: list[Message]) -> str:
-        """Only what follows the question, since a description of tools has examples of calls."""
+        """Returns only what follows the question, since the tool description may contain example calls."""
         return self._try(messages, _TOOLS).partition("SAMPLE-user")[2]
 
     def _try(self, messages: list[Message], tools: list[Message] | None, variables: Message | None = None) -> str:
@@ -183,7 +180,7 @@ class TemplateCapabilities:
         return ""
 
 
-def _say(role: str) -> Message:
+def _sample(role: str) -> Message:
     return {"role": role, "content": f"SAMPLE-{role}"}
 
 
@@ -191,15 +188,15 @@ def _loop(arguments: Any, count: int = 1, call_id: str = "sampleid", content: st
     ids = [f"{call_id}{index}" for index in range(count)]
     calls = [{"id": one, "type": "function", "function": {"name": _NAME, "arguments": arguments}} for one in ids]
     results = [{"role": "tool", "tool_call_id": one, "name": _NAME, "content": "SAMPLERESULT"} for one in ids]
-    return [_say("user"), {"role": "assistant", "content": content, "tool_calls": calls}, *results]
+    return [_sample("user"), {"role": "assistant", "content": content, "tool_calls": calls}, *results]
 
 
-def _reads_sample(form: CallFormat, text: str) -> bool:
-    if not form.triggers:
+def _parses_sample(fmt: CallFormat, text: str) -> bool:
+    if not fmt.triggers:
         before, brace, after = text.partition("{")
-        # Any marker of a call would be one that we do not know.
+        # Such a word is the marker of an unknown format.
         text = "" if re.search(r"tool|call|function", before, re.IGNORECASE) else brace + after
-    parser = ReplyParser(ParserConfig(calls=form, tools={_NAME: Tool(_PARAMETERS)}))
+    parser = ReplyParser(ParserConfig(calls=fmt, tools={_NAME: Tool(_PARAMETERS)}))
     events = parser.feed(text.encode()) + parser.finish()
     with suppress(ValueError):
         arguments = json.loads(b"".join(event.data for event in events if event.kind == "arguments"))

@@ -1,21 +1,20 @@
-"""A model's way of chatting: the prompt for a conversation, and what to expect after it."""
+"""Renders a conversation as a prompt, and configures the parser for the reply."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from stoker.errors import RequestError
 from stoker.text import fallback, history
 from stoker.text.capabilities import Message, TemplateCapabilities, thinking_switches
 from stoker.text.formats import CallFormat
 from stoker.text.image_placeholders import TextPlaceholders
-from stoker.text.parser import ParserConfig
+from stoker.text.parser import ParserConfig, Start
 from stoker.text.schemas import Tool
 from stoker.text.template import ChatTemplate
 
 NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
-Start = Literal["before", "inside", "after"]
 _Render = Callable[[list[Message], list[Message] | None], str]
 
 
@@ -45,7 +44,7 @@ class ChatFormat:
     def prepare(
         self, chat: Conversation, *, constrained: bool = False, placeholders: TextPlaceholders | None = None
     ) -> tuple[str, ParserConfig]:
-        """The prompt as marked text. The `placeholders` that the messages hold are still in it."""
+        """Returns the prompt as marked text, still with its image placeholders, and the parser's config."""
         capabilities = self.capabilities
         thinking = chat.thinking
         if thinking is None and chat.reasoning_effort:
@@ -56,9 +55,9 @@ class ChatFormat:
         text, start, continued = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
         forced = constrained or chat.tool_choice == "required"
         if start == "before" and forced and (thinking is False or capabilities.opens_reasoning):
-            start = "after"  # reasoning is off, and must not be a way around the grammar
+            start = "after"  # reasoning is off, so it must not be opened to escape the grammar
 
-        markers = [marker for form in (capabilities.reasoning, calls) if form for marker in form.markers()]
+        markers = [marker for fmt in (capabilities.reasoning, calls) if fmt for marker in fmt.markers()]
         functions = [tool["function"] for tool in chat.tools or ()]
         return text, ParserConfig(
             reasoning=capabilities.reasoning,
@@ -86,78 +85,74 @@ class ChatFormat:
         capabilities = self.capabilities
         if not chat.tools:
             if any("tool_calls" in message for message in messages):
-                native = capabilities.takes_objects or capabilities.takes_text
+                native = capabilities.takes_object_args or capabilities.takes_string_args
                 messages = self._past_calls(messages, native)
             return render(messages, None), None
 
-        tools = [_shown(tool["function"], capabilities) for tool in chat.tools]
-        form = capabilities.call_format
-        if form and capabilities.shows_tools:
+        tools = [_normalize_tool(tool["function"], capabilities) for tool in chat.tools]
+        fmt = capabilities.call_format
+        if fmt and capabilities.shows_tools:
             try:
-                return render(self._past_calls(messages, True), tools), form
+                return render(self._past_calls(messages, True), tools), fmt
             except RequestError:
-                # Templates that walk a schema trip over some valid ones. Any other fault is raised again here.
+                # Some templates fail on valid schemas. Any other error is raised again here.
                 render(self._past_calls(messages, True), None)
-        if not (form and fallback.can_teach(form)):
-            form = fallback.FORMAT
-        messages = self._past_calls(messages, form is capabilities.call_format)
+        if not (fmt and fallback.can_describe(fmt)):
+            fmt = fallback.FORMAT
+        messages = self._past_calls(messages, fmt is capabilities.call_format)
         if chat.tool_choice != "none":
-            messages = fallback.with_instruction(messages, tools, form, self._mark)
-        return render(messages, None), form
+            messages = fallback.with_instruction(messages, tools, fmt, self._mark)
+        return render(messages, None), fmt
 
     def _past_calls(self, messages: list[Message], native: bool) -> list[Message]:
-        return (
-            history.native_calls(messages, self.capabilities)
-            if native
-            else fallback.calls_as_text(messages, self._mark)
-        )
+        if native:
+            return history.native_calls(messages, self.capabilities)
+        return fallback.calls_as_text(messages, self._mark)
 
     def _render(
-        self,
-        variables: dict[str, Any],
-        placeholders: TextPlaceholders | None,
-        messages: list[Message],
-        tools: list[Message] | None,
+        self, variables: Message, images: TextPlaceholders | None, messages: list[Message], tools: list[Message] | None
     ) -> str:
         capabilities = self.capabilities
         messages = [
             fallback.as_user(message) if message["role"] == "tool" and not capabilities.shows_results else message
             for message in messages
         ]
-        messages = history.placed_instructions(messages, capabilities)
-        if len(messages) > 1 and capabilities.alternates:
-            messages = history.alternating(messages)
-        messages = [history.replayed(message, capabilities) for message in messages]
+        messages = history.place_instructions(messages, capabilities)
+        if len(messages) > 1 and capabilities.needs_alternation:
+            messages = history.alternate_roles(messages)
+        messages = [history.place_reasoning(message, capabilities) for message in messages]
         render = partial(self._template.render, tools=tools or capabilities.no_tools, variables=variables)
-        if placeholders and capabilities.writes_images(placeholders.placeholder):
-            return placeholders.render_as_parts(messages, render)
+        if images and capabilities.writes_images(images.template_text):
+            return images.render_as_parts(messages, render)
         return render(messages)
 
-    def _begin_reply(self, text: str, begun: Message, thinking: bool | None) -> tuple[str, Start, bool]:
-        """Adds what the client has `begun` as the model would have written it, or else ends unwanted reasoning."""
-        thought, content = begun.get("reasoning_content", ""), begun.get("content", "")
-        if not (form := self.capabilities.reasoning):
+    def _begin_reply(self, text: str, unfinished: Message, thinking: bool | None) -> tuple[str, Start, bool]:
+        """Appends the client's `unfinished` reply as the model would have written it, or closes unwanted reasoning."""
+        thought, content = unfinished.get("reasoning_content", ""), unfinished.get("content", "")
+        if not (fmt := self.capabilities.reasoning):
             return text + content, "after", bool(content)
-        opening, closing = self._mark(form.open), self._mark(form.close)
+        opening, closing = self._mark(fmt.open), self._mark(fmt.close)
         ending = text.rstrip()
         start: Start = "inside" if ending.endswith(opening) else "after" if ending.endswith(closing) else "before"
         if start == "before" and content.lstrip().startswith(opening):  # the client wrote the markers itself
             return text + content, "after" if closing in content else "inside", True
-        unwanted = thinking is False and not self.capabilities.switches_thinking
+        unwanted = thinking is False and not self.capabilities.has_thinking_switch
         if start == "before" and (thought or unwanted):
-            text, start = text + opening + self.capabilities.after_reasoning[:1], "inside"
+            text += opening + self.capabilities.after_reasoning[:1]
+            start = "inside"
         if start == "inside":
             text += thought
             if not (content or unwanted):
                 return text, start, bool(thought)
-            text, start = text + self._mark(self.closing), "after"
-        return (text + self._mark(form.content_prefix) + content, "after", True) if content else (text, start, False)
+            text += self._mark(self.closing)
+            start = "after"
+        return (text + self._mark(fmt.content_prefix) + content, "after", True) if content else (text, start, False)
 
     @property
     def closing(self) -> str:
-        """What ends reasoning that the model has not ended."""
-        form, after_reasoning = self.capabilities.reasoning, self.capabilities.after_reasoning
-        return after_reasoning[:1] + form.close + form.after_close + after_reasoning if form else ""
+        """The text that forces reasoning to end."""
+        fmt, newlines = self.capabilities.reasoning, self.capabilities.after_reasoning
+        return newlines[:1] + fmt.close + fmt.after_close + newlines if fmt else ""
 
 
 def _parameters(function: Message) -> dict[str, Any]:
@@ -165,8 +160,8 @@ def _parameters(function: Message) -> dict[str, Any]:
     return NO_PARAMETERS if given is None else given
 
 
-def _shown(function: Message, capabilities: TemplateCapabilities) -> Message:
-    """The same tool gives the same prompt, whichever dialect it came through."""
+def _normalize_tool(function: Message, capabilities: TemplateCapabilities) -> Message:
+    """Makes a tool give the same prompt from every dialect."""
     defaults = {"description": "", "parameters": NO_PARAMETERS}
     fields = {key: function.get(key) for key in ("name", *defaults)}
     if None in fields.values() and not capabilities.takes_bare_tools:

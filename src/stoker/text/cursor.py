@@ -1,7 +1,7 @@
 """A cursor over bytes that are still arriving.
 
-Its methods are generators, which pause until the bytes so far settle their answer. So a parser written with them reads
-like one over a whole text, and cannot tell how that text was cut.
+Its methods are generators that yield until enough bytes have arrived. A parser built on them reads like one over a
+complete text, and its result does not depend on how the text was chunked.
 """
 
 import re
@@ -15,7 +15,7 @@ T = TypeVar("T")
 Parsing = Generator[None, None, T]
 Sink = Callable[[bytes], object]
 
-CONTROL = b"\xff"  # never part of UTF-8; precedes the text of a control token, so that a spelled copy is only text
+CONTROL = b"\xff"  # invalid in UTF-8; precedes a control token's text, to distinguish it from plain text
 _SPACE = re.compile(rb"\s*")
 
 
@@ -34,13 +34,13 @@ class Cursor:
         return bytes(self.data[start : self.position])
 
     def next_byte(self) -> Parsing[bytes]:
-        """Not consumed. Empty at the end."""
+        """Returns the next byte without consuming it, or b"" at the end."""
         while self.position == len(self.data) and not self.ended:
             yield
         return bytes(self.data[self.position : self.position + 1])
 
     def peek(self, *markers: str) -> Parsing[str | None]:
-        """The first of `markers` that comes next."""
+        """Returns the first of `markers` that comes next."""
         for marker in markers:
             wanted = self.encode(marker)
             while not self.ended and self._ends_within(wanted):
@@ -55,7 +55,7 @@ class Cursor:
         return found
 
     def accept(self, marker: str) -> Parsing[bool]:
-        """Consume all of `marker`, with any whitespace before and within it, or else nothing."""
+        """Consumes all of `marker`, with any whitespace before and within it, or else nothing."""
         start = self.position
         for atom in marker_parts(marker):
             yield from self.skip_space()
@@ -65,7 +65,7 @@ class Cursor:
         return True
 
     def close(self, marker: str) -> Parsing[None]:
-        """Consume whichever parts of a closing marker are there, also one that the end cuts short."""
+        """Consumes whichever parts of a closing marker are present, even a truncated last one."""
         for atom in marker_parts(marker):
             if not (yield from self.accept(atom)) and self.ended:
                 start = self.position
@@ -73,7 +73,7 @@ class Cursor:
                 self.position = len(self.data) if self._ends_within(self.encode(atom)) else start
 
     def span(self, run: re.Pattern[bytes], sink: Sink | None = None) -> Parsing[bytes]:
-        """Consume a run of one class of bytes."""
+        """Consumes bytes while they match the character class `run`."""
         start = self.position
         while (yield from self.next_byte()):
             match = run.match(self.data, self.position)
@@ -86,8 +86,8 @@ class Cursor:
         return self.span(_SPACE)
 
     def until(self, markers: tuple[str, ...], sink: Sink | None = None, limit: int | None = None) -> Parsing[bool]:
-        """Consume what precedes the first of `markers`. False if there is none, or none within `limit` bytes."""
-        whole, partial = _searches(tuple(map(self.encode, markers)))
+        """Consumes up to the first of `markers`. Returns False if there is none (within `limit` bytes)."""
+        whole, partial = _patterns(tuple(map(self.encode, markers)))
         last = None if limit is None else self.position + limit
         while True:
             match = (whole if self.ended else partial).search(self.data, self.position)
@@ -96,7 +96,8 @@ class Cursor:
                 self._advance(last, sink)
                 return False
             self._advance(end, sink)
-            if (found := bool(whole.match(self.data, end))) or self.ended:
+            found = bool(whole.match(self.data, end))
+            if found or self.ended:
                 return found
             yield
 
@@ -118,8 +119,8 @@ def _encode(marker: str, controls: frozenset[str]) -> bytes:
 
 
 @lru_cache(256)
-def _searches(markers: tuple[bytes, ...]) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """One finds a marker. The other also finds the beginning of one at the end of the data."""
+def _patterns(markers: tuple[bytes, ...]) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Returns a pattern for the markers, and one that also matches a marker's prefix at the end of the data."""
     whole = [re.escape(marker) for marker in markers]
     cut = [re.escape(marker[:length]) + rb"\Z" for marker in markers for length in range(1, len(marker))]
     return re.compile(b"|".join(whole) or b"(?!)"), re.compile(b"|".join(whole + cut) or b"(?!)")

@@ -1,11 +1,11 @@
-"""Tools for a template that ignores them, in the format that SmolLM2 was trained on."""
+"""Tool calling for templates that ignore tools, by default in the format that SmolLM2 was trained on."""
 
 import json
 from collections.abc import Callable
 
 from stoker.text.capabilities import Message
 from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, JsonObject
-from stoker.text.history import exchanges, join
+from stoker.text.history import join, with_results
 
 FORMAT = CALL_FORMATS["smollm2"]
 Mark = Callable[[str], str]
@@ -23,13 +23,13 @@ _AFTER_RESULTS = "Now tell me the answer in a plain sentence, unless you need an
 _EXAMPLE = {"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}}
 
 
-def can_teach(form: CallFormat) -> bool:
-    parts = form.headers[0]
-    return isinstance(form.arguments, JsonObject | Envelope) and not any(isinstance(part, Filler) for part in parts)
+def can_describe(fmt: CallFormat) -> bool:
+    parts = fmt.headers[0]
+    return isinstance(fmt.arguments, JsonObject | Envelope) and not any(isinstance(part, Filler) for part in parts)
 
 
-def with_instruction(messages: list[Message], tools: list[Message], form: CallFormat, mark: Mark) -> list[Message]:
-    text = _INSTRUCTION.format(tools=json.dumps(tools, ensure_ascii=False), example=_write(form, [_EXAMPLE], mark))
+def with_instruction(messages: list[Message], tools: list[Message], fmt: CallFormat, mark: Mark) -> list[Message]:
+    text = _INSTRUCTION.format(tools=json.dumps(tools, ensure_ascii=False), example=_write(fmt, [_EXAMPLE], mark))
     if messages and messages[0]["role"] in ("system", "developer"):
         return [messages[0] | {"content": join(messages[0]["content"], text)}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
@@ -38,7 +38,7 @@ def with_instruction(messages: list[Message], tools: list[Message], form: CallFo
 def calls_as_text(messages: list[Message], mark: Mark) -> list[Message]:
     """Calls become the assistant's text, and their results the user's."""
     plain = []
-    for message, results in exchanges(messages):
+    for message, results in with_results(messages):
         if calls := message.get("tool_calls"):
             written = _write(FORMAT, [call["function"] for call in calls], mark)
             message = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -54,14 +54,14 @@ def as_user(*results: Message) -> Message:
     return {"role": "user", "content": "\n".join([*texts, _AFTER_RESULTS])}
 
 
-def _write(form: CallFormat, functions: list[Message], mark: Mark) -> str:
-    """Only the format's own markers are marked."""
+def _write(fmt: CallFormat, functions: list[Message], mark: Mark) -> str:
+    """Only the format's own markers are marked as control tokens."""
     calls = []
     for function in functions:
         name, body = function["name"], function["arguments"]
         body = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
-        if isinstance(form.arguments, Envelope):
-            body = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.arguments.key}": {body}}}'
-        head = "".join(mark(part) if isinstance(part, str) else name for part in form.headers[0])
-        calls.append(head + body + mark(form.tail))
-    return mark(form.start) + form.separator.join(calls) + mark(form.end)
+        if isinstance(fmt.arguments, Envelope):
+            body = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{fmt.arguments.key}": {body}}}'
+        head = "".join(mark(part) if isinstance(part, str) else name for part in fmt.headers[0])
+        calls.append(head + body + mark(fmt.tail))
+    return mark(fmt.start) + fmt.separator.join(calls) + mark(fmt.end)

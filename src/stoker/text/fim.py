@@ -1,4 +1,4 @@
-"""The order of markers and texts in a fill-in-the-middle prompt."""
+"""Builds fill-in-the-middle (FIM) prompts."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -9,7 +9,7 @@ from stoker.errors import RequestError
 
 Mode = Literal["psm", "spm"]
 
-# Editors send neither name. These are the stand-ins, and the plain separator, that llama.cpp's server uses.
+# Editors send no such names. These defaults and the separator are those of llama.cpp's server.
 _REPOSITORY, _CURRENT_FILE, _CHUNK_FILE = "myproject", "filename", "tmp"
 _SEPARATOR = "\n\n--- snippet ---\n\n"
 
@@ -38,13 +38,13 @@ class Markers(Protocol):
 
 class FimText(NamedTuple):
     text: str
-    at_start: bool = False  # it starts a document, so SentencePiece writes its space before it
+    at_start: bool = False  # it starts a document, so SentencePiece adds a leading space
 
 
 def build_fim_prompt(
     markers: Markers, prefix: str, suffix: str, mode: Mode | None = None, typed: str = "", chunks: Sequence[Chunk] = ()
 ) -> list[int | FimText]:
-    """The prompt after BOS. `typed` is the start of the middle, which the reply continues."""
+    """Returns the prompt after BOS. `typed` is the start of the middle, which the reply continues."""
     context: list[int | FimText] = []
     if chunks and markers.file is None:
         context = [FimText("".join(_SEPARATOR + chunk.text for chunk in chunks), at_start=True)]
@@ -67,15 +67,7 @@ def build_fim_prompt(
             raise RequestError(message, param="fim_mode", code="unsupported_parameter")
         return [*context, markers.suffix, FimText(suffix), markers.prefix, FimText(prefix + typed, at_start=True)]
     if mode == "spm":
-        before, after = "", FimText(prefix + typed, at_start=True)
+        before, after = FimText("", at_start=True), FimText(prefix + typed, at_start=True)
     else:
-        before, after = prefix, FimText(typed)
-    return [
-        *context,
-        markers.prefix,
-        FimText(before, at_start=True),
-        markers.suffix,
-        FimText(suffix),
-        markers.middle,
-        after,
-    ]
+        before, after = FimText(prefix, at_start=True), FimText(typed)
+    return [*context, markers.prefix, before, markers.suffix, FimText(suffix), markers.middle, after]

@@ -1,6 +1,6 @@
-"""How each family of models writes reasoning and tool calls. The parser and the grammars both follow these tables.
+"""How each model family writes reasoning and tool calls. The parser and the grammars both follow these tables.
 
-Markers are written as the family's template writes them. A grammar demands that whitespace; the parser takes any.
+Markers have the whitespace of the family's template. A grammar requires it exactly; the parser accepts any.
 """
 
 # ruff: noqa: RUF001
@@ -17,19 +17,19 @@ class ReasoningFormat(Struct, frozen=True):
     close: str
     after_close: str = ""  # always follows `close`
     content_prefix: str = ""  # always precedes content
-    ignored: tuple[str, ...] = ()  # framing, wherever it occurs in content
-    reopens: bool = False  # it may also open after content
+    ignored: tuple[str, ...] = ()  # markers that are dropped from content
+    reopens: bool = False  # reasoning may open again after content
 
     def markers(self) -> Iterator[str]:
         yield from (self.open, self.close, self.after_close, self.content_prefix, *self.ignored)
 
 
 class ToolName(Struct, frozen=True):
-    """The place of the tool's name in a call's head."""
+    """Stands for the tool's name in a call's header."""
 
 
 class Filler(Struct, frozen=True):
-    """Text in a head that says nothing we need. A grammar allows `pattern` there."""
+    """Variable text in a header. A grammar allows `pattern` there; the parser skips it unless it is the id."""
 
     pattern: str
     is_id: bool = False
@@ -51,7 +51,7 @@ class Tags(Struct, frozen=True):
     key: str
     value: str
     end: str
-    json_value: str = ""  # stands for `value` before anything but a string, in a format that tells them apart
+    json_value: str = ""  # replaces `value` before a non-string, in some formats
     pad: str = ""  # on both sides of VALUE
 
 
@@ -77,7 +77,7 @@ class CallFormat(Struct, frozen=True):
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """What calls can begin with. Without any, a call is only recognised as the beginning of a reply."""
+        """The markers that can start a call. Without any, a call is recognized only at the start of a reply."""
         openings = [self.start] if self.start else [str(head[0]) for head in self.headers if head]
         return tuple(dict.fromkeys("".join(text.partition(marker_parts(text)[0])[:2]) for text in openings))
 
@@ -92,7 +92,7 @@ class CallFormat(Struct, frozen=True):
 
 @cache
 def marker_parts(marker: str) -> tuple[str, ...]:
-    """The parts of a marker between which a model may put whitespace."""
+    """Splits a marker wherever a model may put whitespace."""
     return tuple(filter(None, re.split(r"\s+|(?<=[>\]])(?=[<\[])", marker)))
 
 

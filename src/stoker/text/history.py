@@ -1,6 +1,6 @@
-"""A conversation, reshaped so that its template keeps every message's text and place.
+"""Rewrites a conversation so that its template keeps every message's text and position.
 
-What a message becomes does not depend on later turns, so that the prompt keeps its prefix.
+A message's rewriting never depends on later turns, so each prompt extends the previous one.
 """
 
 import hashlib
@@ -13,23 +13,23 @@ from itertools import takewhile
 from stoker.text.capabilities import Message, TemplateCapabilities, with_reasoning
 
 PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")  # the strictest templates take no other
-_INSTRUCTING = ("system", "developer")
+_SYSTEM_ROLES = ("system", "developer")
 
 
 def join(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """Each message with the results of its calls. Each gets its call's id, name and rank, by which templates pair."""
+def with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
+    """Yields each message with its tool results, which get the order, ids and names of their calls."""
     index = 0
     while index < len(messages):
-        message, index = messages[index], index + 1
+        message = messages[index]
+        index += 1
         results = []
         if "tool_calls" in message:
             calls = [
-                call | {"id": call["id"] or _plain_id(f"{index}.{rank}")}
-                for rank, call in enumerate(message["tool_calls"])
+                call | {"id": call["id"] or _plain_id(f"{index}.{at}")} for at, call in enumerate(message["tool_calls"])
             ]
             message = message | {"tool_calls": calls}
             while index < len(messages) and messages[index]["role"] == "tool":
@@ -40,55 +40,55 @@ def exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]
 
 
 def _paired(calls: list[Message], results: list[Message]) -> list[Message]:
-    """By id, then by name, then by order. Each kind goes first for all, so that a weaker match takes no one's call."""
+    """Matches by id, then name, then order. Each pass covers all results, so a weaker match never wins a call."""
     call_keys = [(call["id"], call["function"]["name"], None) for call in calls]
     result_keys = [(result.get("tool_call_id"), result.get("name"), None) for result in results]
-    ranks: dict[int, int] = {}  # by result
+    matches: dict[int, int] = {}  # result index to call index
     for kind in range(3):
-        answered = set(ranks.values())
+        answered = set(matches.values())
         waiting = defaultdict(list)
-        for rank in reversed(range(len(calls))):
-            if rank not in answered:
-                waiting[call_keys[rank][kind]].append(rank)
+        for at in reversed(range(len(calls))):
+            if at not in answered:
+                waiting[call_keys[at][kind]].append(at)
         for index, keys in enumerate(result_keys):
-            if index not in ranks and (candidates := waiting.get(keys[kind])):
+            if index not in matches and (candidates := waiting.get(keys[kind])):
                 # A further result for an id belongs to that call too.
-                ranks[index] = candidates.pop() if kind or len(candidates) > 1 else candidates[0]
-    order = sorted((ranks.get(index, len(calls)), index) for index in range(len(results)))
-    pairs = ((calls[min(rank, len(calls) - 1)], results[index]) for rank, index in order)
+                matches[index] = candidates.pop() if kind or len(candidates) > 1 else candidates[0]
+    order = sorted((matches.get(index, len(calls)), index) for index in range(len(results)))
+    pairs = ((calls[min(at, len(calls) - 1)], results[index]) for at, index in order)
     return [result | {"tool_call_id": call["id"], "name": call["function"]["name"]} for call, result in pairs]
 
 
 def native_calls(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """For a template that writes calls itself."""
-    shaped = []
-    for message, results in exchanges(messages):
-        if not (calls := [_shaped_call(call, capabilities) for call in message.get("tool_calls", ())]):
-            shaped.append(message)
+    """Adapts calls and results for a template that renders calls itself."""
+    adapted = []
+    for message, results in with_results(messages):
+        if not (calls := [_adapt_call(call, capabilities) for call in message.get("tool_calls", ())]):
+            adapted.append(message)
             continue
-        results = [result | {"tool_call_id": _shaped_id(result["tool_call_id"], capabilities)} for result in results]
+        results = [result | {"tool_call_id": _adapt_id(result["tool_call_id"], capabilities)} for result in results]
         if len(calls) == 1 or capabilities.shows_parallel_calls:
-            shaped += [message | {"tool_calls": calls}, *results]
+            adapted += [message | {"tool_calls": calls}, *results]
             continue
         by_id = defaultdict(list)
         for result in results:
             by_id[result["tool_call_id"]].append(result)
         for call in calls:
-            shaped += [message | {"tool_calls": [call]}, *by_id.pop(call["id"], ())]
+            adapted += [message | {"tool_calls": [call]}, *by_id.pop(call["id"], ())]
             message = {"role": "assistant", "content": ""}
-    return shaped
+    return adapted
 
 
-def _shaped_call(call: Message, capabilities: TemplateCapabilities) -> Message:
+def _adapt_call(call: Message, capabilities: TemplateCapabilities) -> Message:
     arguments = call["function"]["arguments"]
-    if isinstance(arguments, str):  # they were broken
-        arguments = arguments if capabilities.takes_text else {"arguments": arguments}
-    elif not capabilities.takes_objects:
+    if isinstance(arguments, str):  # they were not valid JSON
+        arguments = arguments if capabilities.takes_string_args else {"arguments": arguments}
+    elif not capabilities.takes_object_args:
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return call | {"id": _shaped_id(call["id"], capabilities), "function": call["function"] | {"arguments": arguments}}
+    return call | {"id": _adapt_id(call["id"], capabilities), "function": call["function"] | {"arguments": arguments}}
 
 
-def _shaped_id(given: str, capabilities: TemplateCapabilities) -> str:
+def _adapt_id(given: str, capabilities: TemplateCapabilities) -> str:
     return given if PLAIN_ID.fullmatch(given) or capabilities.takes_any_id else _plain_id(given)
 
 
@@ -96,16 +96,16 @@ def _plain_id(seed: str) -> str:
     return hashlib.sha256(seed.encode()).hexdigest()[:9]
 
 
-def placed_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """An instruction that the template would refuse, drop or move joins its neighbour instead."""
-    leading = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+def place_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Merges a system or developer message into its neighbour if the template would reject, drop or move it."""
+    leading = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
     placed: list[Message] = []
     waiting = ""  # for the next user or tool message
     if len(leading) > 1 and "system" not in capabilities.late_roles:
         messages = [leading[0] | {"content": join(*(one["content"] for one in leading))}, *messages[len(leading) :]]
     for index, message in enumerate(messages):
         role = message["role"]
-        if role in _INSTRUCTING:
+        if role in _SYSTEM_ROLES:
             if kept := _kept_role(role, index == 0, capabilities):
                 placed.append(message | {"role": kept})
             elif placed and placed[-1]["role"] in ("user", "tool"):
@@ -124,18 +124,14 @@ def placed_instructions(messages: list[Message], capabilities: TemplateCapabilit
 
 def _kept_role(role: str, first: bool, capabilities: TemplateCapabilities) -> str | None:
     if first:
-        return (
-            role
-            if role == "developer" and capabilities.shows_developer
-            else "system"
-            if capabilities.shows_system
-            else None
-        )
+        if role == "developer" and capabilities.shows_developer:
+            return role
+        return "system" if capabilities.shows_system else None
     return next((one for one in (role, "system") if one in capabilities.late_roles), None)
 
 
-def alternating(messages: list[Message]) -> list[Message]:
-    """For a template that wants an answer between any two user messages, and does not count calls as one."""
+def alternate_roles(messages: list[Message]) -> list[Message]:
+    """Puts an assistant's text between user messages. Templates that require this do not count calls."""
     turns: list[Message] = []
     for message in messages:
         last = turns[-1] if turns else {"role": ""}
@@ -148,11 +144,12 @@ def alternating(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def replayed(message: Message, capabilities: TemplateCapabilities) -> Message:
-    """With its reasoning where the template looks for it."""
+def place_reasoning(message: Message, capabilities: TemplateCapabilities) -> Message:
+    """Moves a message's reasoning to the field that the template reads."""
     if thought := message.get("reasoning_content"):
-        if "tool_calls" in message and message["content"] and not capabilities.reasons_beside_text:
-            message, thought = message | {"content": ""}, join(thought, message["content"])
+        if "tool_calls" in message and message["content"] and not capabilities.reasons_with_text:
+            thought = join(thought, message["content"])
+            message = message | {"content": ""}
         message = with_reasoning(message, capabilities.reasoning_field, thought)
     if "tool_calls" in message and not message["content"]:
         return message | {"content": capabilities.no_content}

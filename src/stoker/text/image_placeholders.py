@@ -1,4 +1,4 @@
-"""The places of pictures in a conversation's text, which keep through any reshaping of its messages."""
+"""Text placeholders that hold the positions of images while messages are rewritten and rendered."""
 
 import re
 import secrets
@@ -9,10 +9,10 @@ from stoker.text.capabilities import Message
 
 
 class TextPlaceholders:
-    """A slot's name is secret and lasts for one prompt, so no client can write one."""
+    """Placeholders contain a secret that is new for each prompt, so a client cannot forge one."""
 
-    def __init__(self, placeholder: str) -> None:
-        self.placeholder = placeholder  # the marked text that a template writes for an image part
+    def __init__(self, template_text: str) -> None:
+        self.template_text = template_text  # the marked text that a template writes for an image part
         self._secret = secrets.token_hex(12)
         self._pattern = re.compile(rf"\[{self._secret}:(\d+)\]")
 
@@ -20,7 +20,7 @@ class TextPlaceholders:
         return f"[{self._secret}:{number}]"
 
     def render_as_parts(self, messages: list[Message], render: Callable[[list[Message]], str]) -> str:
-        """The template is shown a user's placeholders as image parts, since it may space and trim text around those."""
+        """Passes a user's placeholders as image parts, since a template may space or trim text around those."""
         numbers: list[str] = []
         shown = []
         for message in messages:
@@ -33,19 +33,19 @@ class TextPlaceholders:
                 if piece
             ]
             shown.append(message | {"content": parts} if len(pieces) > 1 else message)
-        first, *rest = render(shown).split(self.placeholder)
+        first, *rest = render(shown).split(self.template_text)
         if len(rest) != len(numbers):
-            raise _lost()
+            raise _mismatch()
         return first + "".join(self.name(number) + text for number, text in zip(numbers, rest, strict=True))
 
-    def fill(self, text: str, fillings: Sequence[str]) -> tuple[str, list[int]]:
-        """Also the placeholders' numbers in the order of the text, where tool results may have changed places."""
+    def fill(self, text: str, texts: Sequence[str]) -> tuple[str, list[int]]:
+        """Replaces each placeholder. Also returns the images' order, which sorting tool results may change."""
         order = list(map(int, self._pattern.findall(text)))
-        if sorted(order) != list(range(len(fillings))):
-            raise _lost()
-        return self._pattern.sub(lambda slot: fillings[int(slot[1])], text), order
+        if sorted(order) != list(range(len(texts))):
+            raise _mismatch()
+        return self._pattern.sub(lambda match: texts[int(match[1])], text), order
 
 
-def _lost() -> RequestError:
-    message = "The chat template does not show each image of these messages once"
+def _mismatch() -> RequestError:
+    message = "The chat template does not render each image exactly once"
     return RequestError(message, param="messages", code="template_error")

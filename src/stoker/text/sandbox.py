@@ -14,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MAX_SECONDS = 5.0  # of the rendering thread's CPU time, so that a busy machine refuses nothing
+MAX_SECONDS = 5.0  # the thread's CPU time, so that a busy machine causes no timeout
 MAX_SIZE = 1 << 25
 _MAX_NUMBER_BITS = 1 << 14
 _TRAINING_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -34,13 +34,14 @@ class SandboxedTemplate:
         _deadline.set(time.thread_time() + MAX_SECONDS)
         pieces, size = [], 0
         for piece in self._template.generate(variables):
-            _check_size(size := size + len(piece))
+            size += len(piece)
+            _check_size(size)
             pieces.append(piece)
         return "".join(pieces)
 
 
 class _Instrument(NodeTransformer):
-    """Puts a check on every turn of a loop, and on every expression that can make a value grow."""
+    """Adds a check to every loop iteration, and to every expression that can grow a value."""
 
     def __init__(self, rewrite: Callable[[str], str]) -> None:
         self._rewrite = rewrite

@@ -1,4 +1,4 @@
-"""What a tool's JSON Schema says about values that a model writes without their types."""
+"""Reads argument types from a tool's JSON Schema, for formats that write no types."""
 
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -7,7 +7,7 @@ Schema = dict[str, Any]
 
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_MAX_VISITS = 256  # references can form cycles
+_MAX_STEPS = 256  # references can form cycles
 
 
 class Tool(NamedTuple):
@@ -15,7 +15,7 @@ class Tool(NamedTuple):
     strict: bool = False
 
     def branches(self, key: str) -> list[Schema]:
-        """The schemas of which one describes this argument."""
+        """Returns the alternative schemas for the argument `key`."""
         found = []
         for shape in branches(self.parameters, self.parameters):
             if isinstance(properties := shape.get("properties"), dict) and key in properties:
@@ -28,7 +28,8 @@ def type_of(value: Any) -> str:
 
 
 def types_of(branch: Schema) -> frozenset[str]:
-    if isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    if isinstance(values, list):
         return frozenset(map(type_of, values))
     named = branch.get("type")
     types = ALL_TYPES & set(map(str, named if isinstance(named, list) else [named]))
@@ -36,12 +37,12 @@ def types_of(branch: Schema) -> frozenset[str]:
 
 
 def needs_quotes(branch: Schema) -> bool:
-    """A grammar can hold a string to these keywords only if it is written as JSON."""
+    """A grammar can enforce these keywords only on a JSON string."""
     return "pattern" in branch or "format" in branch
 
 
 def resolve(reference: Any, root: Schema) -> Any:
-    """None unless it points into `root`."""
+    """Returns a `$ref`'s target, or None if it is not in `root`."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
@@ -53,10 +54,10 @@ def resolve(reference: Any, root: Schema) -> Any:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """`schema` with its references and combinations opened up. Takes any value, since clients send anything."""
+    """Flattens `$ref`, `anyOf`, `oneOf` and `allOf`. Accepts any value, since clients send anything."""
     found: list[Schema] = []
     pending = [schema]
-    for _ in range(_MAX_VISITS):
+    for _ in range(_MAX_STEPS):
         if not pending:
             break
         if not isinstance(current := pending.pop(), dict):

@@ -1,7 +1,6 @@
-"""A conversation as prompt text, in which only the template's own control tokens are marked as such.
+"""Renders a chat template as marked text, in which only the template's own control tokens are marked.
 
-The marking is done in the template's source. So whatever a client writes stays plain text, however the template cuts
-or joins it.
+The marks are put into the template's source, so client text stays plain however the template cuts or joins it.
 """
 
 import re
@@ -39,51 +38,51 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        """Marked text that ends where the assistant's turn begins."""
+        """Returns marked text that ends where the assistant's turn begins."""
         if not self._knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        given = self._given(messages, tools)
+        inputs = self._inputs(messages, tools)
         for name in variables or ():
-            if name in given or name in self._named_tokens or name in GLOBAL_NAMES:
+            if name in inputs or name in self._named_tokens or name in GLOBAL_NAMES:
                 raise RequestError(f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
         try:
-            return self._render(given | (variables or {}))
+            return self._render(inputs | (variables or {}))
         except Exception as error:  # a template is a program, and can fail in any way
             reason = self.controls.unmark(str(error)) or type(error).__name__
             message = f"The chat template cannot render these messages: {reason}"
             raise RequestError(message, param="messages", code="template_error") from None
 
-    def _given(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+    def _inputs(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> dict[str, Any]:
         if self._wants_parts:
             messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
         return {"messages": messages, "tools": tools, "add_generation_prompt": True}
 
     def _probe_parts(self) -> bool:
-        """Some templates of models that see show a text only if it is in a list of parts."""
+        """Some multimodal templates render text only if it is in a list of parts."""
 
         def shows(content: Any) -> bool:
-            given = {"messages": [{"role": "user", "content": content}], "tools": None, "add_generation_prompt": True}
+            inputs = {"messages": [{"role": "user", "content": content}], "tools": None, "add_generation_prompt": True}
             with suppress(Exception):
-                return "SAMPLE" in self._template.render(given | self._named_tokens)
+                return "SAMPLE" in self._template.render(inputs | self._named_tokens)
             return False
 
         return not shows("SAMPLE") and shows(_as_parts("SAMPLE"))
 
-    def _render(self, given: dict[str, Any]) -> str:
+    def _render(self, inputs: dict[str, Any]) -> str:
         if not (pattern := self._role_tokens):
-            return self._template.render(given | self._named_tokens)
+            return self._template.render(inputs | self._named_tokens)
         # These tokens can only be marked after rendering, so a client's own copies are tagged first.
         tag = str(secrets.randbits(96))
-        text = self._template.render(_tag_matches(given, pattern, tag) | self._named_tokens)
+        text = self._template.render(_tag_matches(inputs, pattern, tag) | self._named_tokens)
         return pattern.sub(lambda match: self.controls.mark(match[0]), text).replace(tag, "")
 
     def _probe_role_tokens(self) -> re.Pattern[str] | None:
-        """The control tokens that the template puts together itself, as in `'<|' + role + '|>'`."""
+        """Finds the control tokens that the template assembles, as in `'<|' + role + '|>'`."""
         found: set[str] = set()
         for roles in _PROBES:
-            given = self._given([{"role": role, "content": "text"} for role in roles])
+            inputs = self._inputs([{"role": role, "content": "text"} for role in roles])
             with suppress(Exception):  # not every template takes every order of roles
-                found.update(self.controls.find(self._template.render(given | self._named_tokens)))
+                found.update(self.controls.find(self._template.render(inputs | self._named_tokens)))
         return re.compile("|".join(map(re.escape, sorted(found, key=len, reverse=True)))) if found else None
 
 

@@ -1,10 +1,10 @@
-"""Text from bytes that arrive in pieces."""
+"""Incremental UTF-8 decoding."""
 
 import codecs
 
 
 class Utf8Stream:
-    """The pieces, joined, equal `bytes.decode(errors="replace")` of the whole. No character comes out in halves."""
+    """Never splits a character. The joined output equals `bytes.decode(errors="replace")` of the input."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -16,7 +16,7 @@ class Utf8Stream:
         return text
 
     def offset_of(self, data: bytes) -> int:
-        """The index of the character in which `data` would begin, if it were fed next."""
+        """Returns the index of the character in which `data` would begin, if it were fed next."""
         unfinished = self._decoder.getstate()[0]
         if not unfinished or not data:
             return self._length
