@@ -1,6 +1,7 @@
 """Embeddings and reranking with real models, through the library and each route."""
 
 import json
+from functools import partial
 
 import numpy as np
 import ollama
@@ -8,7 +9,8 @@ import openai
 import pytest
 
 import stoker
-from stoker.generation.request import types as request
+from stoker import checks
+from stoker.engine_client.supervisor import Supervisor
 from stoker.tasks import pooling as vectors
 from tests.runtimes.native.families.encoder_oracle import EMBEDDERS, EXPECTED, PASSAGES, QUERY, RERANKER
 from tests.runtimes.native.families.pooling import TEXTS, write_pooler
@@ -45,13 +47,29 @@ def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
     assert (embedder.embed([]).vectors.shape, reranker.rerank(QUERY, [])) == ((0, 384), [])
     texts = [f"text {number}" for number in range(7)]
     whole, ranked = embedder.embed(texts), reranker.rerank("3", texts)
-    monkeypatch.setattr(request, "MAX_COUNTED_LENGTH", 10)
+    monkeypatch.setattr(checks, "MAX_COUNTED_LENGTH", 10)
     monkeypatch.setattr(vectors, "MAX_INPUTS", 3)
     monkeypatch.setattr(vectors, "_TOKENIZED_TOGETHER", 2)
     parted = embedder.embed(texts)
     assert (parted.vectors.tolist(), parted.usage) == (whole.vectors.tolist(), whole.usage)
     assert reranker.rerank("3", texts) == ranked
     assert embedder.server.post("/v1/embeddings", input=texts).json()["error"]["code"] == "request_too_large"
+
+
+def test_the_library_sends_its_priority_to_the_engine(embedder, reranker, monkeypatch):
+    priorities, submit = [], Supervisor.submit
+
+    def record(self, requests, receiver):
+        priorities.append(requests[0].sampling_params.custom_params["priority"])
+        submit(self, requests, receiver)
+
+    monkeypatch.setattr(Supervisor, "submit", record)
+    for call in (partial(embedder.embed, "a"), partial(reranker.rerank, "a", ["b"])):
+        call()
+        call(priority="background")
+        with pytest.raises(stoker.RequestError, match="priority must be one of"):
+            call(priority="urgent")
+    assert priorities == ["agent", "background"] * 2
 
 
 @pytest.mark.parametrize("ends", [True, False])

@@ -13,6 +13,7 @@ from stoker.api.openai.responses.exchange import ResponseExchange
 from stoker.api.openai.responses.request import ResponseRequest
 from stoker.errors import EngineError
 from stoker.generation.frames import Delta, Frame, ToolCallDelta, Usage
+from stoker.generation.request.types import SchedulingOptions
 from tests.fim_models import write_fim_model
 from tests.servers import CHAT, user
 from tests.sessions.files import on_disk
@@ -124,7 +125,13 @@ def test_a_strict_template_gets_late_developer_messages_in_place(tmp_path):
     items = [{"role": role, "content": f"#{n}"} for n, role in enumerate(["developer", "user"] * 2, 1)]
     with stoker.load(folder) as model:
         models = SimpleNamespace(find=lambda _name: model._pipeline)
-        reply = ResponseExchange({"instructions": "#0", "input": items, "max_output_tokens": 0}).submit(models).result()
+        reply = (
+            ResponseExchange(
+                {"instructions": "#0", "input": items, "max_output_tokens": 0}, SchedulingOptions(None, "")
+            )
+            .submit(models)
+            .result()
+        )
         (turn,) = model.session(reply.session.id).export()["turns"]
         assert re.findall(r"#(\d)", model.detokenize(turn["token_ids"])) == list("01234")
 
@@ -188,7 +195,9 @@ def test_refusals_name_the_field(server, fields, param):
 
 def written(deltas):
     """The events for scripted frames, with a keep-alive after each."""
-    exchange = ResponseExchange({"input": "Hi", "stream": True, "tools": [MATH, PATCH, SEARCH]})
+    exchange = ResponseExchange(
+        {"input": "Hi", "stream": True, "tools": [MATH, PATCH, SEARCH]}, SchedulingOptions(None, "")
+    )
     usage, data = Usage(prompt_tokens=1, cached_tokens=0, completion_tokens=1), b""
     for delta in deltas:
         frame = Frame(choices=[Delta(index=0, **delta)], usage=usage, last="finish_reason" in delta)
@@ -225,7 +234,7 @@ def test_every_kind_of_item_is_written_in_turn_and_read_back():
     assert events[-1]["response"]["stoker"]["unenforced_grammars"] == ["patch"]
 
     found = {"type": "tool_search_output", "call_id": "call_2", "tools": [ADD]}
-    chat = ResponseRequest({"input": [*output, found]}).request.prompt
+    chat = ResponseRequest({"input": [*output, found]}, SchedulingOptions(None, "")).request.prompt
     reply, result = chat.messages
     assert (reply["reasoning_content"], reply["content"], result["tool_call_id"]) == ("hmm", "On it", "call_2")
     assert {call["function"]["name"]: call["function"]["arguments"] for call in reply["tool_calls"]} == {

@@ -8,7 +8,7 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import Generation
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.chat import check_chat
-from stoker.generation.request.types import Chat, Raw, Request
+from stoker.generation.request.types import Chat, Raw, SchedulingOptions
 from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.text.formats import REASONING_FORMATS
 from stoker.text.parser import ParserConfig
@@ -19,6 +19,7 @@ from tests.models.vocabularies import sentencepiece_metadata
 TOKENIZER = gguf_tokenizer(sentencepiece_metadata())
 HI, OWL = TOKENIZER.encode("hi owl")
 END = 2
+DEFAULTS = SchedulingOptions(None, "")
 RAW = Raw(["hi"])
 
 
@@ -28,7 +29,7 @@ def byte_ids(data):
 
 class Script:
     def __init__(self, prompt=RAW, rids="a", **sampling):
-        request = Request(prompt, sampling)
+        request = DEFAULTS.request(prompt, sampling)
         decoders = {rid: OutputProcessor(i, request, Prompt([1, HI], 1), TOKENIZER) for i, rid in enumerate(rids)}
         self.aborted = []
         self.generation = Generation(decoders, {"a": 2}, {}, self.aborted.extend)
@@ -61,10 +62,10 @@ def test_everything_is_cut_at_the_token_that_completes_a_stop_string(per_row):
 @pytest.mark.parametrize("per_row", [2, 3, 50])
 def test_deltas_do_not_depend_on_how_rows_group_tokens(per_row):
     ids = byte_ids("<think>hm</think>Café. No".encode())
-    prompt = Prompt([1, HI], expected=ParserConfig(reasoning=REASONING_FORMATS["think"]))
+    prompt = Prompt([1, HI], parser_config=ParserConfig(reasoning=REASONING_FORMATS["think"]))
 
     def deltas(size):
-        decoder = OutputProcessor(0, Request(RAW, {"stop": ". ", "logprobs": True}), prompt, TOKENIZER)
+        decoder = OutputProcessor(0, DEFAULTS.request(RAW, {"stop": ". ", "logprobs": True}), prompt, TOKENIZER)
         parts = [ids[start : start + size] for start in range(0, len(ids), size)]
         rows = [Row(rid="a", token_ids=part, logprobs=[-1.0] * len(part)) for part in parts]
         return [delta for row in [*rows, abort_row("a", "stopped")] for delta in decoder.feed(row)]
@@ -123,14 +124,14 @@ def test_an_engine_failure_comes_after_the_text_before_it():
 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_one():
     template = ChatTemplate("{{ bos_token }}{{ messages[0].content }}", TOKENIZER.named_tokens, TOKENIZER.controls)
-    prompter = InputProcessor(TOKENIZER, template, 300, 16, {})
+    input_processor = InputProcessor(TOKENIZER, template, 300, 16, {})
     for source in (check_chat([{"role": "user", "content": "hi"}]), Raw(["hi"]), Raw(["<s>hi"]), Raw([[1, HI]])):
-        assert prompter.prompts(Request(source, {}))[0].ids == [1, HI]
+        assert input_processor.prompts(DEFAULTS.request(source, {}))[0].ids == [1, HI]
 
 
 def test_the_models_defaults_fill_only_absent_fields_and_each_choice_has_its_seed():
-    prompter = InputProcessor(TOKENIZER, None, 300, 16, {"temperature": 0.6, "top_k": 20})
-    request = Request(RAW, {"top_k": 0, "seed": -1, "n": 2, "max_tokens": 10**30})
-    first, second = (sent.sampling_params for sent in prompter.engine_requests(request, Prompt([1, HI])))
+    input_processor = InputProcessor(TOKENIZER, None, 300, 16, {"temperature": 0.6, "top_k": 20})
+    request = DEFAULTS.request(RAW, {"top_k": 0, "seed": -1, "n": 2, "max_tokens": 10**30})
+    first, second = (sent.sampling_params for sent in input_processor.engine_requests(request, Prompt([1, HI])))
     assert (first.temperature, first.top_k, first.max_new_tokens) == (0.6, -1, 14)
     assert (first.seed, second.seed) == (2**64 - 1, 0)

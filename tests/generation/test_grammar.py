@@ -67,7 +67,7 @@ def allows(model, output, **options):
 def wander(model, seed, **options):
     """Replies by a model that writes at random, but likes markers and ending things."""
     rng, start = random.Random(seed), matcher(model, **options)
-    expected = model.prompt(**options)[1].expected
+    expected = model.prompt(**options)[1].parser_config
     markers = [marker for form in (expected.reasoning, expected.calls) if form for marker in form.markers()]
     words = [*markers, *(marker.strip() for marker in markers), *'"}]', *'"}]', "\n</parameter>", "</s>", "</s>"]
     words = [model.ids(word) for word in words if word]
@@ -135,7 +135,7 @@ def test_what_a_template_writes_is_allowed(name, controls):
     tools = [*OPTIONS["tools"], RICH]
     for options in ({}, {"tool_choice": "required"}, {"json_schema": ANSWER}):
         assert allows(model, output, tools=tools, **options), options
-    header = getattr(model.prompt()[1].expected.reasoning, "answer", "")
+    header = getattr(model.prompt()[1].parser_config.reasoning, "answer", "")
     opening = "hm</think>\n\n" if name == "qwen-xml" else header
     assert allows(model, opening + "Just <text>.", tools=tools)
     assert allows(model, opening + '{"name": "x"}', tools=tools, json_schema=ANSWER)

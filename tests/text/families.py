@@ -140,7 +140,7 @@ class Family:
         self.size = len(tokens)
         self.tokenizer = gguf_tokenizer(metadata)
         compiled = ChatTemplate(source, self.tokenizer.named_tokens, self.tokenizer.controls)
-        self.prompter = InputProcessor(self.tokenizer, compiled, self.size, 1 << 20, {})
+        self.input_processor = InputProcessor(self.tokenizer, compiled, self.size, 1 << 20, {})
         self._controls = {text: token for token, text in enumerate(tokens) if types[token] == 3}
 
     def ids(self, text):
@@ -150,14 +150,14 @@ class Family:
         return [token for piece in spelled for token in piece]
 
     def render(self, messages, **keywords):
-        return self.prompter.render(chat_request(messages, **keywords).prompt)
+        return self.input_processor.render(chat_request(messages, **keywords).prompt)
 
     def prompt(self, messages=QUESTION, **keywords):
         request = chat_request(messages, **keywords)
-        return request, self.prompter.prompts(request, lambda _text: [1])[0]
+        return request, self.input_processor.prompts(request, lambda _text: [1])[0]
 
     def params(self, messages=QUESTION, **keywords):
-        return self.prompter.engine_requests(*self.prompt(messages, **keywords))[0].sampling_params
+        return self.input_processor.engine_requests(*self.prompt(messages, **keywords))[0].sampling_params
 
     def deltas(self, output, finish="stop", *, messages=QUESTION, per_row=1, resumed=0, **keywords):
         request, prompt = self.prompt(messages, **keywords)

@@ -125,4 +125,7 @@ def test_a_budget_is_sent_only_where_there_can_be_reasoning():
     assert (params.thinking_budget, params.custom_params) == (5, {"reasoning": markers})
     assert model.params(thinking_budget=5, thinking=False).thinking_budget is None
     assert family("llama").params(thinking_budget=5, reasoning_effort="high").custom_params is None
-    assert (model.prompter.features, family("llama").prompter.features) == ({"tools", "thinking"}, {"tools"})
+    assert (model.input_processor.features, family("llama").input_processor.features) == (
+        {"tools", "thinking"},
+        {"tools"},
+    )

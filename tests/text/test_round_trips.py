@@ -39,7 +39,7 @@ REWRITES_ITS_PROMPT = ("R1-Distill", "V3.1")
 
 def written(model):
     """A reply as the template writes it, with the calls that it holds."""
-    expected = model.prompt(**OPTIONS)[1].expected
+    expected = model.prompt(**OPTIONS)[1].parser_config
     made = MADE if expected.calls.parallel else MADE[:1]
     past = [past_call(name, arguments, f"abcdefgh{index}") for index, (name, arguments) in enumerate(made)]
     prompt = model.render(QUESTION, **OPTIONS)
@@ -52,7 +52,7 @@ def written(model):
 
 
 def test_each_format_has_a_template_and_is_detected_from_it():
-    assert {name: family(name).prompt(**OPTIONS)[1].expected.calls for name in OWN} == CALL_FORMATS
+    assert {name: family(name).prompt(**OPTIONS)[1].parser_config.calls for name in OWN} == CALL_FORMATS
 
 
 @pytest.mark.parametrize("controls", [False, True])
@@ -82,7 +82,7 @@ def parse(expected, pieces, cut=False):
 
 @pytest.mark.parametrize("name", OWN)
 def test_every_cut_gives_the_same_result(name):
-    expected, data = family(name).prompt(**OPTIONS)[1].expected, written(family(name))[0].encode()
+    expected, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     whole = parse(expected, [data])
     for cut in range(len(data)):
         assert parse(expected, [data[:cut], data[cut:]]) == whole
@@ -90,7 +90,7 @@ def test_every_cut_gives_the_same_result(name):
 
 @pytest.mark.parametrize("name", OWN)
 def test_damaged_output_gives_the_same_result_however_it_is_cut(name):
-    expected, data = family(name).prompt(**OPTIONS)[1].expected, written(family(name))[0].encode()
+    expected, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     rng = random.Random(name)
     for _ in range(20):
         a, b, c, d = (rng.randrange(len(data)) for _ in range(4))
@@ -100,7 +100,7 @@ def test_damaged_output_gives_the_same_result_however_it_is_cut(name):
 
 @pytest.mark.parametrize("name", OWN)
 def test_a_reply_that_is_cut_is_never_made_to_look_whole(name):
-    expected, data = family(name).prompt(**OPTIONS)[1].expected, written(family(name))[0].encode()
+    expected, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     for length in range(0, len(data), 5):
         parts = [part for kind, part in parse(expected, [data[:length]], cut=True) if kind == "arguments"]
         for part, (_, arguments) in zip(parts, MADE, strict=False):
@@ -148,7 +148,7 @@ def test_nothing_that_a_client_writes_becomes_a_control_token(name):
         messages = [{"role": "system", "content": text}, *QUESTION]
         messages += exchange(past_call("add", {text: text}), reasoning=text)
         messages += [{"role": "system", "content": text}, {"role": "assistant", "content": text, "prefix": True}]
-        ids = model.prompter.prompts(model.prompt(messages, tools=tools)[0])[0].ids
+        ids = model.input_processor.prompts(model.prompt(messages, tools=tools)[0])[0].ids
         return [token for token in ids if token in model.tokenizer.control_ids]
 
     assert control_ids("x" + "".join(model.tokenizer.controls.markers)) == control_ids("x")

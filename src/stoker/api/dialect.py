@@ -14,7 +14,7 @@ from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame, Reply
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.types import Sampling
+from stoker.generation.request.types import Sampling, SchedulingOptions
 from stoker.models.reader import Summary
 from stoker.tasks.infill import Infill
 from stoker.wire.handshake import EngineInfo
@@ -69,7 +69,9 @@ class Models(Protocol):
     def find(self, name: str | None, task: str = "generate") -> Pipeline:
         """The same model, loaded until the request ends."""
 
-    def infill(self, model_name: str | None, infill: Infill, sampling: Sampling) -> Completion: ...
+    def infill(
+        self, model_name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions
+    ) -> Completion: ...
     def keep_alive(self, seconds: float | None) -> None:
         """How long the model that this request goes on to find may then be idle. None leaves that as it is."""
 
@@ -118,12 +120,13 @@ class StreamableExchange(Exchange):
 
 class Generating(NamedTuple):
     path: str
-    exchange: Callable[[dict[str, Any]], Exchange]
+    exchange: Callable[[dict[str, Any], SchedulingOptions], Exchange]
 
 
 class Call(NamedTuple):
     models: Models
     fields: dict[str, Any]  # of the JSON body, if there is one
+    scheduling: SchedulingOptions
     path: Mapping[str, str]
     query: Mapping[str, str]
 

@@ -11,6 +11,7 @@ from stoker.api.vectors import VectorExchange, read_texts
 from stoker.checks import checked, countable
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import SchedulingOptions
 from stoker.tasks.pooling import PoolingPipeline, ranking
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -26,8 +27,8 @@ class _Document(msgspec.Struct):
 
 
 class RerankExchange(VectorExchange):
-    def __init__(self, fields: dict[str, Any]) -> None:
-        super().__init__(fields)
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        super().__init__(fields, scheduling)
         self._query = countable(checked(required(fields, "query"), str, "query"), "query")
         documents = checked(required(fields, "documents"), list[str | _Document], "documents")
         self._documents = read_texts([one if isinstance(one, str) else one.text for one in documents], "documents")
@@ -36,8 +37,8 @@ class RerankExchange(VectorExchange):
         dismiss_rest(fields, _UNSUPPORTED, {"user", "priority"})
 
     def submit(self, models: Models) -> Completion:
-        vectorizer = PoolingPipeline(models.find(self.model, "rerank"), "rerank")
-        return vectorizer.submit(vectorizer.pairs(self._query, self._documents, truncate=self._truncate), "documents")
+        pooler = PoolingPipeline(models.find(self.model, "rerank"), "rerank", self._scheduling)
+        return pooler.submit(pooler.pairs(self._query, self._documents, truncate=self._truncate), "documents")
 
     def reply(self, reply: Reply) -> bytes:
         results = [

@@ -5,13 +5,15 @@ from typing import Any
 from stoker.api.dialect import Exchange, take
 from stoker.checks import countable
 from stoker.errors import RequestError
+from stoker.generation.request.types import SchedulingOptions
 from stoker.tasks.pooling import MAX_INPUTS, PoolingPipeline, check_texts
 
 
 class VectorExchange(Exchange):
-    _vectorizer: PoolingPipeline
+    _pooler: PoolingPipeline
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        self._scheduling = scheduling
         self.model: str | None = take(fields, "model", str)
         self._truncate = bool(take(fields, "truncate", bool))
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from stoker.checks import unsupported
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError
 from stoker.generation.input.multimodal import MultimodalProcessor
@@ -16,22 +15,26 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import Decoder, FrameTransform, Generation, OnComplete
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.types import Chat, Request
-from stoker.models.pooling import read_pooling
+from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
+from stoker.models.pooling import Pooling, read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer, read_template
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.tasks.pooling import wrong_kind
-from stoker.tasks.turns.new_turn import submit_in_session
-from stoker.tasks.turns.store import LOADED
+from stoker.sessions.records import Erased
 from stoker.text.template import ChatTemplate
 from stoker.wire.handshake import EngineInfo
 from stoker.wire.messages import GenerateRequest
+
+LOADED: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
+_KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
 
 
 class Pipeline:
     """Takes over an engine that has just been started, and loads the tokenizer while that loads the weights."""
 
-    def __init__(self, engine: Supervisor, template_file: Path | None = None) -> None:
+    def __init__(
+        self, engine: Supervisor, template_file: Path | None = None, allowlist: MediaAllowlist = EMPTY_ALLOWLIST
+    ) -> None:
         self.engine = engine
         self.name = engine.model.name
         checkpoint = open_checkpoint(engine.model.path)
@@ -40,20 +43,22 @@ class Pipeline:
         template = compile_template(tokenizer, template_file, checkpoint.path)
         registration = engine.connect()
         self.context = registration.max_model_len
-        self.offer = registration.stoker or EngineInfo(features=["generate"], device="unknown")
+        self.engine_info = registration.stoker or EngineInfo(features=["generate"], device="unknown")
         refusal = wrong_kind(self.name, self.pooling, "generate") if self.pooling else None
         defaults = checkpoint.sampling_defaults
-        sight = MultimodalProcessor(checkpoint, tokenizer) if "images" in self.offer.features else None
-        self.prompter = InputProcessor(
-            tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal, sight
+        multimodal = (
+            MultimodalProcessor(checkpoint, tokenizer, allowlist) if "images" in self.engine_info.features else None
+        )
+        self.input_processor = InputProcessor(
+            tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal, multimodal
         )
         self.close = weakref.finalize(self, engine.close)
         LOADED.add(self)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def vocab_hash(self) -> str:
         """The same for models whose token ids mean the same, however far each pads its vocabulary."""
-        pieces = map(self.prompter.tokenizer.token_bytes, range(self.prompter.vocab_size))
+        pieces = map(self.input_processor.tokenizer.token_bytes, range(self.input_processor.vocab_size))
         spelled = (b"%d:%d:%b" % (token, len(piece), piece) for token, piece in enumerate(pieces) if piece)
         return hashlib.sha256(b"".join(spelled)).hexdigest()[:32]
 
@@ -62,31 +67,27 @@ class Pipeline:
         request: Request,
         *,
         prompts: list[Prompt] | None = None,
-        stamp: FrameTransform | None = None,
-        keep: OnComplete | None = None,
+        transform: FrameTransform | None = None,
+        on_complete: OnComplete | None = None,
     ) -> Completion:
         """Raises RequestError before the engine sees any part of a bad request. `prompts` replace the request's own."""
-        if request.session:
-            if prompts or stamp or keep:
-                raise unsupported("session", "A session for this kind of request")
-            return submit_in_session(self, request, request.session)
         engine_requests = []
         decoders: dict[str, OutputProcessor] = {}
         prompt_lengths: dict[str, int] = {}
-        for prompt in prompts or self.prompter.prompts(request):
-            choices = self.prompter.engine_requests(request, prompt)
+        for prompt in prompts or self.input_processor.prompts(request):
+            choices = self.input_processor.engine_requests(request, prompt)
             engine_requests += choices
             prompt_lengths[cast(str, choices[0].rid)] = len(prompt.ids) + len(prompt.resumed)
             for choice in choices:
                 decoders[cast(str, choice.rid)] = OutputProcessor(
-                    len(decoders), request, prompt, self.prompter.tokenizer
+                    len(decoders), request, prompt, self.input_processor.tokenizer
                 )
         source = "messages" if isinstance(request.prompt, Chat) else "prompt"
         names = dict.fromkeys(("input_ids", "multimodal_inputs"), source)
         names |= dict.fromkeys(
             ("json_schema", "regex", "ebnf"), request.constraint.param if request.constraint else "tools"
         )
-        return self.start(engine_requests, decoders, prompt_lengths, names, stamp, keep)
+        return self.start(engine_requests, decoders, prompt_lengths, names, transform, on_complete)
 
     def start(
         self,
@@ -94,12 +95,24 @@ class Pipeline:
         decoders: Mapping[str, Decoder],
         prompt_lengths: dict[str, int],
         field_names: dict[str, str],
-        stamp: FrameTransform | None = None,
-        keep: OnComplete | None = None,
+        transform: FrameTransform | None = None,
+        on_complete: OnComplete | None = None,
     ) -> Completion:
-        generation = Generation(decoders, prompt_lengths, field_names, self.engine.abort, stamp, keep)
+        generation = Generation(decoders, prompt_lengths, field_names, self.engine.abort, transform, on_complete)
         self.engine.submit(requests, generation)
         return Completion(generation, self.name, self)
+
+    def forget(self, erased: Erased) -> None:
+        """Drops the cached KV blocks and image tiles of a deleted token sequence, if it is in this vocabulary."""
+        vocab_hash, token_ids, keep, cache_salt, media = erased
+        if vocab_hash == self.vocab_hash:
+            self.engine.forget(token_ids, keep, cache_salt, media)
+            if media and self.input_processor.multimodal:
+                self.input_processor.multimodal.forget()
+
+
+def wrong_kind(name: str, pooling: Pooling | None, task: str) -> str:
+    return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
 
 
 def compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:

@@ -1,10 +1,8 @@
-"""The folders and hosts from which a URL may bring a picture. Outside of `reaching`, there are none."""
+"""The folders and hosts from which a URL may bring an image."""
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -42,21 +40,7 @@ class MediaAllowlist(NamedTuple):
         raise UnusableImageError("send the image itself; a URL is fetched only from a server's --allow-image-host")
 
 
-NOWHERE = MediaAllowlist()
-_current = ContextVar("reach", default=NOWHERE)
-
-
-def current_reach() -> MediaAllowlist:
-    return _current.get()
-
-
-@contextmanager
-def reaching(reach: MediaAllowlist) -> Iterator[None]:
-    token = _current.set(reach)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+EMPTY_ALLOWLIST = MediaAllowlist()
 
 
 def read_file(path: Path) -> bytes:

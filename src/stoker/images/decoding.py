@@ -7,10 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-from stoker.images.input import media_type
-from stoker.images.limits import UnusableImageError, check_size
+from stoker.images.limits import UnusableImageError, check_size, media_type
 
-# No other decoder ever sees a client's bytes. An MPO file is a JPEG with more pictures behind it.
+# No other decoder ever sees a client's bytes. An MPO file is a JPEG with more images behind it.
 _READERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "image/png": PngImagePlugin.PngImageFile,
     "image/jpeg": JpegImagePlugin.JpegImageFile,
@@ -65,7 +64,7 @@ def _orientation(image: Image.Image) -> int:
     try:
         # PNG's own method would decode the pixels, to look for metadata behind them.
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show a picture whose metadata is damaged
+    except Exception:  # viewers show a image whose metadata is damaged
         return 1
 
 

@@ -1,4 +1,4 @@
-"""Downloading a picture from a host that the operator has allowed."""
+"""Downloading a image from a host that the operator has allowed."""
 
 import socket
 import string
@@ -18,10 +18,10 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "User-Agent": "stoker"}
 
 
-def fetch(url: str, reach: MediaAllowlist, deadline: float) -> bytes:
-    """Every redirect must be within `reach` too. `deadline` is on the monotonic clock."""
+def fetch(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
+    """Every redirect must be within `allowlist` too. `deadline` is on the monotonic clock."""
     for _ in range(MAX_REDIRECTS + 1):
-        with _get(url, reach, deadline) as response:
+        with _get(url, allowlist, deadline) as response:
             if response.status in _REDIRECTS and (location := response.getheader("Location")):
                 url = urljoin(url, location)
                 continue
@@ -35,9 +35,9 @@ def fetch(url: str, reach: MediaAllowlist, deadline: float) -> bytes:
 
 
 @contextmanager
-def _get(url: str, reach: MediaAllowlist, deadline: float) -> Iterator[HTTPResponse]:
+def _get(url: str, allowlist: MediaAllowlist, deadline: float) -> Iterator[HTTPResponse]:
     parts = urlsplit(url)
-    host, port = reach.address(parts)
+    host, port = allowlist.address(parts)
     target = quote(urlunsplit(("", "", parts.path or "/", parts.query, "")), safe=string.punctuation)
     kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
     try:

@@ -1,4 +1,4 @@
-"""A picture in a message. Nothing is read until a model that can see is asked about it."""
+"""A image in a message. Nothing is read until a model that can see is asked about it."""
 
 import base64
 import os
@@ -9,16 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from stoker.images.allowlist import WEB_PORTS, current_reach, read_file
-from stoker.images.limits import UnusableImageError, check_bytes
+from stoker.images.allowlist import EMPTY_ALLOWLIST, WEB_PORTS, MediaAllowlist, read_file
+from stoker.images.limits import UnusableImageError, check_bytes, media_type
 
 _STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
-_SIGNATURES = {
-    "image/png": b"\x89PNG\r\n\x1a\n",
-    "image/jpeg": b"\xff\xd8\xff",
-    "image/webp": b"RIFFWEBP",
-    "image/gif": b"GIF8",
-}
 
 
 class Base64(NamedTuple):
@@ -43,11 +37,11 @@ class ImageInput:
         self.name = name  # of its part, in the caller's words
         self.low_detail = low_detail
 
-    def read(self, deadline: float = 0) -> bytes:
+    def read(self, allowlist: MediaAllowlist = EMPTY_ALLOWLIST, deadline: float = 0) -> bytes:
         """The file. A download has until `deadline`, on the monotonic clock."""
         if self._data is None:
             with self.blamed():
-                self._data, self._source = _read(self._source, deadline), None
+                self._data, self._source = _read(self._source, allowlist, deadline), None
         return self._data
 
     def data_url(self) -> str:
@@ -62,7 +56,7 @@ class ImageInput:
 
 
 class Parts(tuple[str | ImageInput, ...]):
-    """The checked content of a message that has pictures."""
+    """The checked content of a message that has images."""
 
     __slots__ = ()
 
@@ -84,16 +78,7 @@ def images_in(content: Any) -> list[ImageInput]:
     return [part for part in content if isinstance(part, ImageInput)] if isinstance(content, Parts) else []
 
 
-def media_type(data: bytes) -> str:
-    """By the file's first bytes. What a client declares is often wrong."""
-    start = data[:4] + data[8:12] if data.startswith(b"RIFF") else data[:8]
-    for kind, signature in _SIGNATURES.items():
-        if start.startswith(signature):
-            return kind
-    raise UnusableImageError("it is not a PNG, JPEG, WebP or GIF image")
-
-
-def _read(source: Any, deadline: float) -> bytes:
+def _read(source: Any, allowlist: MediaAllowlist, deadline: float) -> bytes:
     try:
         match source:
             case Stored(url):
@@ -106,7 +91,7 @@ def _read(source: Any, deadline: float) -> bytes:
             case os.PathLike():
                 return read_file(Path(source))
             case str():
-                return _from_url(source, deadline)
+                return _from_url(source, allowlist, deadline)
     except ValueError:  # such as a port that is no number, or a null character
         raise UnusableImageError("its address is malformed") from None
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
@@ -116,7 +101,7 @@ def _read(source: Any, deadline: float) -> bytes:
     raise UnusableImageError(f"an image is a URL, bytes, a pathlib.Path or a PIL image, not {type(source).__name__}")
 
 
-def _from_url(url: str, deadline: float) -> bytes:
+def _from_url(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
     scheme = url[:8].partition(":")[0].lower()
     if scheme == "data":
         header, _, text = url.partition(",")
@@ -124,11 +109,11 @@ def _from_url(url: str, deadline: float) -> bytes:
             raise UnusableImageError("a data URL must hold base64, as in data:image/png;base64,...")
         return _from_base64(text)
     if scheme == "file":
-        return read_file(current_reach().file(urlsplit(url)))
+        return read_file(allowlist.file(urlsplit(url)))
     if scheme in WEB_PORTS:
         from stoker.images.fetching import fetch
 
-        return fetch(url, current_reach(), deadline)
+        return fetch(url, allowlist, deadline)
     raise UnusableImageError(
         "it is not a URL such as data:image/png;base64,... (the library takes a file as a pathlib.Path)"
     )

@@ -1,4 +1,4 @@
-"""How each family cuts a picture into tiles, and writes it in a prompt. The numbers come from its processor files."""
+"""How each family cuts a image into tiles, and writes it in a prompt. The numbers come from its processor files."""
 
 import math
 from abc import abstractmethod
@@ -18,7 +18,7 @@ _LONGEST_EDGE = 4096  # whatever an Idefics 3 processor's files say
 
 
 class Layout(NamedTuple):
-    """A picture is scaled to each of `steps` in turn. Its tiles are the cells of the grid, and then the whole."""
+    """A image is scaled to each of `steps` in turn. Its tiles are the cells of the grid, and then the whole."""
 
     steps: tuple[Size, ...]
     tile: Size
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 
 class Processor(Struct, frozen=True, kw_only=True):
-    placeholder: ClassVar[str]  # what a chat template writes for a picture
+    placeholder: ClassVar[str]  # what a chat template writes for a image
     token: ClassVar[str]  # what stands at each position of a tile
 
     resample: _Filter = 2

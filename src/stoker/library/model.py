@@ -9,11 +9,18 @@ from stoker.checks import checked, countable
 from stoker.engine_client.supervisor import Supervisor
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import take_constraint
-from stoker.generation.request.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
-from stoker.generation.request.terms import split_terms, under
-from stoker.generation.request.types import check_sampling
+from stoker.generation.request.keywords import (
+    ChatKeywords,
+    InfillKeywords,
+    RawKeywords,
+    chat_request,
+    raw_request,
+    take_scheduling,
+)
+from stoker.generation.request.types import check_sampling, check_scheduling
 from stoker.models.hub.locate import locate
 from stoker.options import engine_options
+from stoker.protocol.request import Priority
 from stoker.tasks.infill import Infiller, check_infill
 from stoker.text.fim import Mode
 
@@ -43,9 +50,7 @@ class Model:
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[ChatKeywords]) -> Completion:
         """Start the assistant's next turn. Nothing in the messages can become a control token."""
-        terms, fields = split_terms(keywords)
-        with under(terms):
-            return self._pipeline.submit(chat_request(messages, **fields))
+        return self._pipeline.submit(chat_request(messages, **keywords))
 
     def complete(
         self,
@@ -59,40 +64,44 @@ class Model:
 
         `input_embeds`, a row for each position, takes the place of the prompt.
         """
-        terms, fields = split_terms(keywords)
-        with under(terms):
-            return self._pipeline.submit(raw_request(prompt, echo, input_embeds, **fields))
+        return self._pipeline.submit(raw_request(prompt, echo, input_embeds, **keywords))
 
     def infill(
         self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[InfillKeywords]
     ) -> Completion:
         """Write what belongs between two texts. Nothing in them can become a control token."""
-        terms, fields = split_terms(keywords)
+        fields = dict(keywords)
+        scheduling = take_scheduling(fields)
         infill = check_infill(prefix, suffix, fim_mode, take_constraint(fields))
-        with under(terms):
-            return self._infiller.submit(infill, check_sampling(fields))
+        return self._infiller.submit(infill, check_sampling(fields), scheduling)
 
     def embed(
-        self, texts: str | Sequence[str], *, dimensions: int | None = None, truncate: bool = False
+        self,
+        texts: str | Sequence[str],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        priority: Priority | None = None,
     ) -> "Embeddings":
         """A vector for each text. One that is too long for the model is refused, unless `truncate` is set."""
         from stoker.tasks.pooling import Dimensions, Embeddings, PoolingPipeline, check_texts
 
-        vectorizer, kept = (
-            PoolingPipeline(self._pipeline, "embed"),
-            checked(dimensions, Dimensions | None, "dimensions"),
-        )
-        inputs = vectorizer.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=kept)
-        reply = vectorizer.run(inputs, "texts")
-        return Embeddings(vectorizer.vectors(reply, kept), reply.usage)
+        pooler = PoolingPipeline(self._pipeline, "embed", check_scheduling(priority, None))
+        kept = checked(dimensions, Dimensions | None, "dimensions")
+        inputs = pooler.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=kept)
+        reply = pooler.run(inputs, "texts")
+        return Embeddings(pooler.vectors(reply, kept), reply.usage)
 
-    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> "list[Ranked]":
+    def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, priority: Priority | None = None
+    ) -> "list[Ranked]":
         """The documents' positions and scores, with the one that answers the query best first."""
         from stoker.tasks.pooling import PoolingPipeline, check_texts, ranking
 
-        vectorizer, asked = PoolingPipeline(self._pipeline, "rerank"), countable(checked(query, str, "query"), "query")
-        inputs = vectorizer.pairs(asked, check_texts(documents, "documents"), truncate=truncate)
-        return ranking(vectorizer.run(inputs, "documents"))
+        pooler = PoolingPipeline(self._pipeline, "rerank", check_scheduling(priority, None))
+        asked = countable(checked(query, str, "query"), "query")
+        inputs = pooler.pairs(asked, check_texts(documents, "documents"), truncate=truncate)
+        return ranking(pooler.run(inputs, "documents"))
 
     def session(self, id: str | None = None) -> "Session":
         """Start a stored conversation, or open the one with this id."""
@@ -102,15 +111,15 @@ class Model:
 
     def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Control tokens are parsed. With `add_bos`, these are the ids that `complete(text)` starts from."""
-        tokenizer = self._pipeline.prompter.tokenizer
+        tokenizer = self._pipeline.input_processor.tokenizer
         ids = tokenizer.encode(checked(text, str, "text"))
         return tokenizer.with_bos(ids) if add_bos else ids
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """Control tokens are spelled out."""
         ids = checked(list(token_ids), list[int], "token_ids")
-        self._pipeline.prompter.check_ids(ids, "token_ids")
-        return self._pipeline.prompter.tokenizer.decode(ids)
+        self._pipeline.input_processor.check_ids(ids, "token_ids")
+        return self._pipeline.input_processor.tokenizer.decode(ids)
 
     def close(self) -> None:
         """End the engine. Completions that are still running fail with EngineError."""

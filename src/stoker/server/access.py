@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.errors import RequestError
-from stoker.images.allowlist import NOWHERE, MediaAllowlist
 from stoker.server.web.routes import NAMES_BY_PATH
 
 _OPEN_PATHS = ("/health", *NAMES_BY_PATH)
@@ -28,7 +27,6 @@ class Access(NamedTuple):
     api_key: str | None = None
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
-    reach: MediaAllowlist = NOWHERE  # where the pictures that clients name may come from
 
 
 def guarded(app: ASGIApp, access: Access, refusal: Refusal) -> ASGIApp:

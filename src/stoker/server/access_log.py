@@ -7,7 +7,8 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.generation.frames import Frame
-from stoker.generation.request.terms import Terms
+from stoker.generation.request.types import resolve_priority
+from stoker.protocol.request import Priority
 from stoker.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class Visit:
     def __init__(self, metrics: Metrics) -> None:
         self.status = _CLIENT_LEFT
         self.answered = False
-        self.terms = Terms()
+        self.priority: Priority | None = None
         self.error_code: str | None = None
         self._metrics = metrics
         self._arrived = self._last_token = time.perf_counter()
@@ -32,7 +33,7 @@ class Visit:
     def observe(self, model: str, frame: Frame) -> None:
         before, self._frame = self._frame.usage.completion_tokens if self._frame else None, frame
         if before is None:
-            self._facts = {"model": model, "priority": self.terms.priority_class(fim=frame.fim is not None)}
+            self._facts = {"model": model, "priority": resolve_priority(self.priority, infill=frame.fim is not None)}
             self._first_token = self._metrics.first_token.labels(**self._facts)
             self._inter_token = self._metrics.inter_token.labels(**self._facts)
         if (new := frame.usage.completion_tokens - (before or 0)) > 0:

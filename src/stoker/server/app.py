@@ -41,7 +41,7 @@ def create_app(catalog: Catalog, access: Access) -> ASGIApp:
     routes = [
         Route(
             route.path,
-            Endpoint(catalog, dialect, route, access.reach),
+            Endpoint(catalog, dialect, route),
             methods=[route.method if isinstance(route, Query) else "POST"],
         )
         for dialect in DIALECTS

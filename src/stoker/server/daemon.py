@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import StokerError
 from stoker.hardware import available_memory
-from stoker.images.allowlist import NOWHERE, MediaAllowlist
+from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.hub.installed import stored_size
 from stoker.server.models.specs import Choice, Entry, make_roster
 
@@ -31,7 +31,7 @@ def serve(
     api_key: str | None = None,
     allowed_hosts: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
-    reach: MediaAllowlist = NOWHERE,
+    allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
 ) -> None:
     """Run until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
     if choice.options.max_queue is None:
@@ -50,10 +50,16 @@ def serve(
         from stoker.server.http import HttpServer
         from stoker.server.models.catalog import Catalog
 
-        catalog = Catalog(entries, engine=engine, memory=memory, fim_deadline_seconds=fim_deadline_ms / 1000 or None)
+        catalog = Catalog(
+            entries,
+            engine=engine,
+            memory=memory,
+            fim_deadline_seconds=fim_deadline_ms / 1000 or None,
+            allowlist=allowlist,
+        )
         early.pop_all()
         cleanup.callback(catalog.loader.close)
-        HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins, reach)).run([listener])
+        HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins)).run([listener])
 
 
 def _plainly_fits(entry: Entry) -> bool:

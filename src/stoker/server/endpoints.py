@@ -14,8 +14,7 @@ from stoker.api.dialect import Call, Dialect, Exchange, Generating, Models, Quer
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
 from stoker.generation.frames import Frame
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.terms import check_terms, under
-from stoker.images.allowlist import MediaAllowlist, reaching
+from stoker.generation.request.types import SchedulingOptions, check_scheduling
 from stoker.server.access_log import Visit
 from stoker.server.failures import code_of, error_response, shown
 from stoker.server.models.catalog import Catalog, NotLoadedError
@@ -28,17 +27,16 @@ _PRIORITY_HEADER = "x-stoker-priority"
 
 
 class Endpoint:
-    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query, reach: MediaAllowlist) -> None:
+    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query) -> None:
         self._catalog = catalog
         self._dialect = dialect
         self._route = route
-        self._reach = reach
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             body = await _read_body(request)
-            with closing(self._catalog.lease()) as models, reaching(self._reach):
+            with closing(self._catalog.lease()) as models:
                 await _unless_client_leaves(self._answer(models, request, body, send), receive)
         except ClientDisconnect:
             pass
@@ -50,8 +48,8 @@ class Endpoint:
         if isinstance(route, Query):
 
             def answer() -> bytes:
-                fields = _read_fields(request, body or b"{}")
-                call = Call(models, fields, request.path_params, request.query_params)
+                fields, scheduling = _read_fields(request, body or b"{}")
+                call = Call(models, fields, scheduling, request.path_params, request.query_params)
                 return msgspec.json.encode(route.answer(call))
 
             return await _send_json(await _once_loaded(answer), request, send)
@@ -60,9 +58,9 @@ class Endpoint:
 
         def start() -> tuple[Exchange, Completion | bytes | StokerError]:
             nonlocal exchange
-            exchange = exchange or route.exchange(_read_fields(request, body))
+            exchange = exchange or route.exchange(*_read_fields(request, body))
             body.clear()  # a reply can take hours
-            return exchange, _start(exchange, models, visit)
+            return exchange, _start(exchange, models)
 
         # If the client leaves while the worker thread runs, dropping its result stops the work.
         exchange, started = await _once_loaded(start)
@@ -87,10 +85,9 @@ def _streams(exchange: Exchange) -> TypeGuard[StreamableExchange]:
     return isinstance(exchange, StreamableExchange) and exchange.stream
 
 
-def _start(exchange: Exchange, models: Models, visit: Visit) -> Completion | bytes | StokerError:
+def _start(exchange: Exchange, models: Models) -> Completion | bytes | StokerError:
     try:
-        with under(visit.terms):
-            return exchange.at_once(models) or exchange.submit(models)
+        return exchange.at_once(models) or exchange.submit(models)
     except StokerError as error:
         if _streams(exchange) and exchange.streams_refusal(error):
             return error
@@ -110,11 +107,12 @@ async def _once_loaded(work: Callable[[], T]) -> T:
             raise EngineError(f"The model cannot be loaded: {error}", code="model_load_failed") from None
 
 
-def _read_fields(request: Request, body: bytes | bytearray) -> dict[str, Any]:
-    """The terms are the same in every dialect, so they go to the visit and no dialect sees them."""
+def _read_fields(request: Request, body: bytes | bytearray) -> tuple[dict[str, Any], SchedulingOptions]:
+    """Every dialect gives the priority and cache salt in the same way, so they are read here."""
     fields, priority = read_fields(body), request.headers.get(_PRIORITY_HEADER)
-    request.scope["visit"].terms = check_terms(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER)
-    return fields
+    scheduling = check_scheduling(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER)
+    request.scope["visit"].priority = scheduling.priority  # Only to label the log line and the metrics.
+    return fields, scheduling
 
 
 async def _stream(exchange: StreamableExchange, completion: Completion, visit: Visit, send: Send) -> None:

@@ -15,8 +15,7 @@ from stoker.checks import checked
 from stoker.errors import RequestError
 from stoker.generation.frames import Fim, Frame
 from stoker.generation.output.completion import Completion, FrameLog
-from stoker.generation.request.terms import current_terms, under
-from stoker.generation.request.types import Constraint, Raw, Request, Sampling
+from stoker.generation.request.types import Constraint, Raw, Request, Sampling, SchedulingOptions, resolve_priority
 from stoker.tasks.line_limits import LineLimiter, LineLimits
 from stoker.text.fim import Chunk, FimText, Mode, build_fim_prompt
 
@@ -80,23 +79,23 @@ class Infiller:
 
     @property
     def supported(self) -> bool:
-        return self._pipeline.prompter.tokenizer.fim is not None
+        return self._pipeline.input_processor.tokenizer.fim is not None
 
-    def submit(self, infill: Infill, sampling: Sampling) -> Completion:
+    def submit(self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
         # A request for no tokens is there to warm the engine, so it neither expires nor is answered from results.
         generates = sampling.get("max_tokens") != 0
         start_by = time.time() + self._deadline_seconds if generates and self._deadline_seconds else None
-        request = self._request(infill, sampling, start_by)
-        name, cache, terms = self._pipeline.name, self._cache, current_terms()
+        request = self._request(infill, sampling, scheduling, start_by)
+        name, cache = self._pipeline.name, self._cache
 
-        key = _key(request, infill.limits, terms.cache_salt) if generates and self._repeats(sampling) else None
+        key = _key(request, infill.limits) if generates and self._repeats(sampling) else None
         if key and (stored := cache.get(key)):
             return Completion(_replay(stored, name), name, None)
 
-        limiter = LineLimiter(infill.limits, self._pipeline.prompter.tokenizer, sampling.get("n") or 1)
+        limiter = LineLimiter(infill.limits, self._pipeline.input_processor.tokenizer, sampling.get("n") or 1)
         frames: list[Frame] = []
 
-        def stamp(frame: Frame) -> Frame:
+        def transform(frame: Frame) -> Frame:
             frames.append(frame := limiter(frame))
             expired = generates and frame.last and _expired(frames)
             if key and frame.last and not (expired or limiter.timed_out or _aborted(frames)):
@@ -105,11 +104,12 @@ class Infiller:
                 infill.watch(frame)
             return replace(frame, fim=Fim(cached=False, expired=expired, served_by=name))
 
-        with under(terms._replace(priority=terms.priority_class(fim=True))):
-            return self._pipeline.submit(request, stamp=stamp)
+        return self._pipeline.submit(request, transform=transform)
 
-    def _request(self, infill: Infill, sampling: Sampling, start_by: float | None) -> Request:
-        tokenizer, context = self._pipeline.prompter.tokenizer, self._pipeline.context
+    def _request(
+        self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions, start_by: float | None
+    ) -> Request:
+        tokenizer, context = self._pipeline.input_processor.tokenizer, self._pipeline.context
         if (markers := tokenizer.fim) is None:
             message = f"{self._pipeline.name} does not support fill-in-the-middle: its tokenizer has no markers for it"
             raise RequestError(message, param="suffix", code="fim_unsupported")
@@ -130,17 +130,24 @@ class Infiller:
                 ids += tokenizer.encode_marked(part.text) if part.at_start else tokenizer.encode_continuation(part.text)
         if not sampling.get("ignore_eos"):
             sampling = sampling | {"stop_token_ids": sorted({*(sampling.get("stop_token_ids") or ()), *markers.ends})}
-        return Request(Raw([ids]), sampling, infill.constraint, start_by=start_by)
+        return Request(
+            prompt=Raw([ids]),
+            sampling=sampling,
+            priority=resolve_priority(scheduling.priority, infill=True),
+            cache_salt=scheduling.cache_salt,
+            constraint=infill.constraint,
+            start_by=start_by,
+        )
 
     def _repeats(self, sampling: Sampling) -> bool:
         """Whether the model would give the same reply again."""
-        given: dict[str, Any] = {**self._pipeline.prompter.sampling_defaults, **sampling}
+        given: dict[str, Any] = {**self._pipeline.input_processor.sampling_defaults, **sampling}
         return "seed" in given or given.get("temperature") == 0 or given.get("top_k") == 1 or given.get("top_p") == 0
 
 
-def _key(request: Request, limits: LineLimits, salt: str) -> bytes:
+def _key(request: Request, limits: LineLimits) -> bytes:
     """The time limit is left out: only replies that it did not cut are stored."""
-    asked = request.prompt, sorted(request.sampling.items()), request.constraint, limits.min_indent, salt
+    asked = request.prompt, sorted(request.sampling.items()), request.constraint, limits.min_indent, request.cache_salt
     return hashlib.sha256(msgspec.json.encode(asked)).digest()
 
 

@@ -28,7 +28,7 @@ class _Choice:
 
 
 class LineLimiter:
-    """A stamp that cuts choices as `length`. Closing the completion after its last frame stops the engine."""
+    """A transform that cuts choices as `length`. Closing the completion after its last frame stops the engine."""
 
     def __init__(self, limits: LineLimits, tokenizer: "Tokenizer", choices: int) -> None:
         self._limits = limits

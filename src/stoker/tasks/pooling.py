@@ -4,7 +4,7 @@ import time
 import uuid
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -14,19 +14,15 @@ from stoker.checks import checked, countable
 from stoker.errors import RequestError
 from stoker.generation.frames import Delta, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.terms import current_terms
-from stoker.models.pooling import Pooling
+from stoker.generation.pipeline import Pipeline, wrong_kind
+from stoker.generation.request.types import SchedulingOptions, resolve_priority
 from stoker.wire.messages import GenerateRequest, SamplingParams
 from stoker.wire.rows import Row
 from stoker.wire.tensors import read_tensor
 
-if TYPE_CHECKING:
-    from stoker.generation.pipeline import Pipeline
-
 MAX_INPUTS = 2048  # that the engine is sent at once, and so for each request over HTTP
 _TOKENIZED_TOGETHER = 64  # a tokenizer's results take far more memory than their ids
 Dimensions = Annotated[int, Meta(ge=1)]
-_KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
 
 
 class Embeddings(Struct, frozen=True, eq=False):
@@ -42,10 +38,6 @@ class Ranked(NamedTuple):
 class _Input(NamedTuple):
     ids: Sequence[int]
     second_segment: int = 0
-
-
-def wrong_kind(name: str, pooling: Pooling | None, task: str) -> str:
-    return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
 
 
 def check_texts(value: Any, name: str) -> list[str]:
@@ -70,12 +62,13 @@ class _VectorDecoder:
 class PoolingPipeline:
     """Making one raises RequestError if the model cannot do the task. Each `name` is the caller's for a field."""
 
-    def __init__(self, pipeline: "Pipeline", task: str) -> None:
+    def __init__(self, pipeline: Pipeline, task: str, scheduling: SchedulingOptions) -> None:
         if pipeline.pooling is None or pipeline.pooling.task != task:
             message = wrong_kind(pipeline.name, pipeline.pooling, task)
             raise RequestError(message, param="model", code="unsupported_model")
         self._pipeline, self.pooling = pipeline, pipeline.pooling
-        self._tokenizer, self._context = pipeline.prompter.tokenizer, pipeline.context
+        self._scheduling = scheduling
+        self._tokenizer, self._context = pipeline.input_processor.tokenizer, pipeline.context
 
     def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
         if (dimensions or 0) > self.pooling.dimensions:
@@ -101,7 +94,7 @@ class PoolingPipeline:
 
     def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
         """At least one."""
-        extras, now = {"pool": True, "priority": current_terms().priority_class()}, time.time()
+        extras, now = {"pool": True, "priority": resolve_priority(self._scheduling.priority)}, time.time()
         requests = [
             GenerateRequest(
                 rid=uuid.uuid4().hex,

@@ -15,7 +15,7 @@ from stoker.api.dialect import Call, Models, StreamableExchange, known_as, stoke
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import Chat
+from stoker.generation.request.types import Chat, SchedulingOptions
 
 # Claude Code gives up after some minutes of pings alone.
 _PINGS_PER_EMPTY_DELTA = 12
@@ -24,15 +24,15 @@ _encode = msgspec.json.Encoder().encode
 
 def count_tokens(call: Call) -> dict[str, int]:
     name = take(call.fields, "model", str)
-    chat = cast(Chat, read_request(call.fields).prompt)
-    return {"input_tokens": call.models.find(name).prompter.count(chat)}
+    chat = cast(Chat, read_request(call.fields, call.scheduling).prompt)
+    return {"input_tokens": call.models.find(name).input_processor.count(chat)}
 
 
 class MessagesExchange(StreamableExchange):
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
         self.model = take(fields, "model", str)
         self.stream = bool(take(fields, "stream", bool))
-        self.request = read_request(fields)
+        self.request = read_request(fields, scheduling)
         self._hide_thinking = fields.get("thinking.display") == "omitted"
         self._id = f"msg_{uuid.uuid4().hex}"
         self._blocks = BlockStream(self._hide_thinking)
@@ -51,7 +51,7 @@ class MessagesExchange(StreamableExchange):
             if error.code != "context_length_exceeded":
                 raise
             # Claude Code reads both counts from these words, and compacts its history.
-            count = pipeline.prompter.count(cast(Chat, self.request.prompt))
+            count = pipeline.input_processor.count(cast(Chat, self.request.prompt))
             message = f"prompt is too long: {count} tokens > {min(pipeline.context, count - 1)} maximum"
             raise RequestError(message, code=error.code) from None
 

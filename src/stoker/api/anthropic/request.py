@@ -9,7 +9,7 @@ from stoker.api.dialect import dismiss_rest, inline, known_as, required, take
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.chat import check_chat
-from stoker.generation.request.types import Chat, Constraint, Count, Effort, Request, check_sampling
+from stoker.generation.request.types import Chat, Constraint, Count, Effort, Request, SchedulingOptions, check_sampling
 
 _SAMPLING = {"stop": "stop_sequences"} | {
     name: name for name in ("max_tokens", "temperature", "top_p", "top_k", "seed")
@@ -43,7 +43,7 @@ class _Format(Struct):
     schema: dict[str, Any]
 
 
-def read_request(fields: dict[str, Any]) -> Request:
+def read_request(fields: dict[str, Any], scheduling: SchedulingOptions) -> Request:
     """Takes every field that is left."""
     inline(fields, "thinking")
     inline(fields, "output_config")
@@ -58,7 +58,7 @@ def read_request(fields: dict[str, Any]) -> Request:
                 raise RequestError(f"{name} cannot be combined with {constraint.param}", param=name)
             constraint = Constraint("json_schema", wanted.schema, name)
     dismiss_rest(fields, _UNSUPPORTED, _HINTS)
-    return Request(chat, checked_sampling, constraint)
+    return scheduling.request(chat, checked_sampling, constraint=constraint)
 
 
 def _take_chat(fields: dict[str, Any]) -> Chat:

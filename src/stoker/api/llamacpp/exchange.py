@@ -13,7 +13,7 @@ from stoker.api.openai.errors import error_body
 from stoker.errors import StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.request.constraints import take_constraint
-from stoker.generation.request.types import Count
+from stoker.generation.request.types import Count, SchedulingOptions
 from stoker.tasks.line_limits import LineLimits
 
 _encode = msgspec.json.Encoder().encode
@@ -35,7 +35,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = UNSERVED_SAMPLERS | {
 class LlamaCppExchange(StreamableExchange):
     """A subclass takes its own fields first, and shows each frame to `_watch` as it arrives."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        self._scheduling = scheduling
         self.model = take(fields, "model", str)
         self.stream = bool(take(fields, "stream", bool))
         self._returns_tokens = bool(take(fields, "return_tokens", bool))

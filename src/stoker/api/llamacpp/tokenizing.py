@@ -14,7 +14,7 @@ from stoker.generation.pipeline import Pipeline
 def _tokenize(call: Call) -> dict[str, Any]:
     """The two families name the text differently, and differ in whether BOS is added by default."""
     pipeline, fields = _pipeline(call), call.fields
-    tokenizer = pipeline.prompter.tokenizer
+    tokenizer = pipeline.input_processor.tokenizer
     if "content" in fields and "prompt" in fields:
         raise RequestError("content cannot be combined with prompt", param="content")
     if "messages" in fields:
@@ -33,33 +33,33 @@ def _tokenize(call: Call) -> dict[str, Any]:
 
 
 def _detokenize(call: Call) -> dict[str, str]:
-    prompter = _pipeline(call).prompter
+    input_processor = _pipeline(call).input_processor
     ids = checked(required(call.fields, "tokens"), list[int], "tokens")
-    prompter.check_ids(ids, "tokens")
-    return dict.fromkeys(("content", "prompt"), prompter.tokenizer.decode(ids))
+    input_processor.check_ids(ids, "tokens")
+    return dict.fromkeys(("content", "prompt"), input_processor.tokenizer.decode(ids))
 
 
 def _tokenizer_info(call: Call) -> dict[str, Any]:
-    return _info(_pipeline(call).prompter)
+    return _info(_pipeline(call).input_processor)
 
 
 def _apply_template(call: Call) -> dict[str, str]:
     """The body is that of a chat completion; the fields that do not shape the prompt have no effect."""
-    prompter, chat = _pipeline(call).prompter, take_chat(call.fields)
+    input_processor, chat = _pipeline(call).input_processor, take_chat(call.fields)
     for name, harmless in (("add_generation_prompt", True), ("chat_template", None)):
         if call.fields.get(name, harmless) != harmless:
             raise unsupported(name)
-    return {"prompt": prompter.render(chat)}
+    return {"prompt": input_processor.render(chat)}
 
 
 def _props(call: Call) -> dict[str, Any]:
     pipeline = _pipeline(call)
-    defaults = pipeline.prompter.sampling_defaults
-    return _info(pipeline.prompter) | {
+    defaults = pipeline.input_processor.sampling_defaults
+    return _info(pipeline.input_processor) | {
         "model_alias": pipeline.name,
         "model_path": pipeline.name,
         "default_generation_settings": {"n_ctx": pipeline.context, "params": defaults},
-        "modalities": {"vision": "images" in pipeline.offer.features, "audio": False},
+        "modalities": {"vision": "images" in pipeline.engine_info.features, "audio": False},
     }
 
 
@@ -67,9 +67,9 @@ def _pipeline(call: Call) -> Pipeline:
     return call.models.find(take(call.fields, "model", str) or call.query.get("model"))
 
 
-def _info(prompter: InputProcessor) -> dict[str, Any]:
-    named = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | prompter.tokenizer.named_tokens
-    return named | {"chat_template": prompter.template.source if prompter.template else None}
+def _info(input_processor: InputProcessor) -> dict[str, Any]:
+    named = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | input_processor.tokenizer.named_tokens
+    return named | {"chat_template": input_processor.template.source if input_processor.template else None}
 
 
 def _piece(data: bytes) -> str | list[int]:

@@ -10,14 +10,15 @@ from stoker.api.keep_alive import parse_keep_alive
 from stoker.api.vectors import VectorExchange, read_texts
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import SchedulingOptions
 from stoker.tasks.pooling import Dimensions, PoolingPipeline
 
 
 class EmbedExchange(VectorExchange):
     field = "input"
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        super().__init__(fields)
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        super().__init__(fields, scheduling)
         self._started = time.monotonic_ns()
         given = fields.pop(self.field, "")
         self._texts = [] if given in ("", []) else read_texts(given, self.field)
@@ -28,15 +29,15 @@ class EmbedExchange(VectorExchange):
     def at_once(self, models: Models) -> bytes | None:
         """Without a text, it only loads the model."""
         models.keep_alive(self._keep_alive)
-        self._vectorizer = PoolingPipeline(pipeline := models.find(self.model, "embed"), "embed")
+        self._pooler = PoolingPipeline(pipeline := models.find(self.model, "embed"), "embed", self._scheduling)
         return None if self._texts else self._body(pipeline.name, [], 0)
 
     def submit(self, models: Models) -> Completion:
-        inputs = self._vectorizer.texts(self._texts, self.field, truncate=self._truncate, dimensions=self._dimensions)
-        return self._vectorizer.submit(inputs, self.field)
+        inputs = self._pooler.texts(self._texts, self.field, truncate=self._truncate, dimensions=self._dimensions)
+        return self._pooler.submit(inputs, self.field)
 
     def reply(self, reply: Reply) -> bytes:
-        vectors = self._vectorizer.vectors(reply, self._dimensions, unit=self.field == "input")
+        vectors = self._pooler.vectors(reply, self._dimensions, unit=self.field == "input")
         return self._body(reply.model, vectors.tolist(), reply.usage.prompt_tokens)
 
     def _body(self, model: str, vectors: list[list[float]], tokens: int) -> bytes:
@@ -47,8 +48,8 @@ class EmbedExchange(VectorExchange):
 class OlderEmbedExchange(EmbedExchange):
     field = "prompt"
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        super().__init__(fields | {"prompt": take(fields, "prompt", str) or ""})
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        super().__init__(fields | {"prompt": take(fields, "prompt", str) or ""}, scheduling)
 
     def _body(self, model: str, vectors: list[list[float]], tokens: int) -> bytes:
         return msgspec.json.encode({"embedding": vectors[0] if vectors else []})

@@ -15,7 +15,7 @@ from stoker.api.ollama.options import dismiss_options, take_format, take_samplin
 from stoker.errors import StokerError
 from stoker.generation.frames import Choice, Frame, Logprob, Reply, ToolCall, aggregate
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import Chat, Raw, Request
+from stoker.generation.request.types import Chat, Raw, SchedulingOptions
 
 _encode = msgspec.json.Encoder().encode
 
@@ -33,7 +33,8 @@ def take_model(fields: dict[str, Any], key: str = "model") -> str | None:
 class OllamaExchange(StreamableExchange):
     stream_type = "application/x-ndjson"
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        self._scheduling = scheduling
         self._began = self._loaded = time.monotonic_ns()
         self._first_token: int | None = None
         self._frames: list[Frame] = []
@@ -41,7 +42,7 @@ class OllamaExchange(StreamableExchange):
         self.stream = take(fields, "stream", bool) is not False
         self._keep_alive = parse_keep_alive(fields.pop("keep_alive", None))
         prompt, sampling, constraint = self._take_prompt(fields), take_sampling(fields), take_format(fields)
-        self.request = None if prompt is None else Request(prompt, sampling, constraint)
+        self.request = None if prompt is None else scheduling.request(prompt, sampling, constraint=constraint)
         dismiss_options(fields)
 
     @abstractmethod

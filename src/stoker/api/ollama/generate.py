@@ -35,7 +35,7 @@ class GenerateExchange(OllamaExchange):
     def submit(self, models: Models) -> Completion:
         if self.request and self._suffix:
             infill = Infill(self._prompt, self._suffix, constraint=self.request.constraint)
-            return models.infill(self.model, infill, self.request.sampling)
+            return models.infill(self.model, infill, self.request.sampling, self._scheduling)
         with known_as({"messages": "prompt"}):
             return super().submit(models)
 

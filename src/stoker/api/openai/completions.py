@@ -25,7 +25,7 @@ class CompletionExchange(OpenAIExchange):
         if self._infill is None:
             return super().submit(models)
         infill = structs.replace(self._infill, constraint=self.request.constraint)
-        return models.infill(self.model, infill, self.request.sampling)
+        return models.infill(self.model, infill, self.request.sampling, self._scheduling)
 
     def _take_prompt(self, fields: dict[str, Any], in_session: bool) -> Raw:
         fields.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)

@@ -10,6 +10,7 @@ from stoker.api.vectors import VectorExchange, read_texts
 from stoker.errors import RequestError
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
+from stoker.generation.request.types import SchedulingOptions
 from stoker.tasks.pooling import Dimensions, PoolingPipeline
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -20,8 +21,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class EmbeddingsExchange(VectorExchange):
-    def __init__(self, fields: dict[str, Any]) -> None:
-        super().__init__(fields)
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        super().__init__(fields, scheduling)
         if isinstance(given := required(fields, "input"), list) and any(isinstance(one, int | list) for one in given):
             # Clients that send ids have made them with OpenAI's vocabulary, and the vectors would be nonsense.
             message = "input must be text, not token ids. In LangChain, set check_embedding_ctx_length=False"
@@ -32,12 +33,12 @@ class EmbeddingsExchange(VectorExchange):
         dismiss_rest(fields, _UNSUPPORTED, {"user"})
 
     def submit(self, models: Models) -> Completion:
-        self._vectorizer = PoolingPipeline(models.find(self.model, "embed"), "embed")
-        inputs = self._vectorizer.texts(self._texts, "input", truncate=self._truncate, dimensions=self._dimensions)
-        return self._vectorizer.submit(inputs, "input")
+        self._pooler = PoolingPipeline(models.find(self.model, "embed"), "embed", self._scheduling)
+        inputs = self._pooler.texts(self._texts, "input", truncate=self._truncate, dimensions=self._dimensions)
+        return self._pooler.submit(inputs, "input")
 
     def reply(self, reply: Reply) -> bytes:
-        rows, tokens = self._vectorizer.vectors(reply, self._dimensions), reply.usage.prompt_tokens
+        rows, tokens = self._pooler.vectors(reply, self._dimensions), reply.usage.prompt_tokens
         written = [base64.b64encode(row.tobytes()).decode() for row in rows] if self._base64 else rows.tolist()
         data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(written)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -20,12 +20,12 @@ from stoker.generation.request.types import (
     Chat,
     Constraint,
     Raw,
-    Request,
     Sampling,
+    SchedulingOptions,
     check_sampling,
-    check_session,
     take_extra_outputs,
 )
+from stoker.tasks.turns.new_turn import check_session, submit_in_session
 
 _DONE = b"data: [DONE]\n\n"
 _encode = msgspec.json.Encoder().encode
@@ -101,18 +101,19 @@ class OpenAIExchange(StreamableExchange):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
+        self._scheduling = scheduling
         self.model: str | None = take(fields, "model", str)
         self.stream = bool(take(fields, "stream", bool))
         self._options: _StreamOptions = take(fields, "stream_options", _StreamOptions) or _StreamOptions()
         if fields.get("n_predict") == -1:  # llama.cpp's "no limit"
             del fields["n_predict"]
         resolve_aliases(fields, _ALIASES, Sampling.__annotations__)
-        session = check_session(fields.pop("session", None))
-        prompt = self._take_prompt(fields, in_session=session is not None)
+        self._session = check_session(fields.pop("session")) if "session" in fields else None
+        prompt = self._take_prompt(fields, in_session=self._session is not None)
         sampling = check_sampling({name: fields.pop(name) for name in Sampling.__annotations__ if name in fields})
-        self.request = Request(
-            prompt, sampling, _take_constraint(fields), session=session, probing=take_extra_outputs(fields)
+        self.request = scheduling.request(
+            prompt, sampling, constraint=_take_constraint(fields), extra_outputs=take_extra_outputs(fields)
         )
         self._wants_logprobs = bool(sampling.get("logprobs"))
 
@@ -137,7 +138,10 @@ class OpenAIExchange(StreamableExchange):
     def _empty_choice(self) -> dict[str, Any]: ...
 
     def submit(self, models: Models) -> Completion:
-        return models.find(self.model).submit(self.request)
+        pipeline = models.find(self.model)
+        if self._session:
+            return submit_in_session(pipeline, self.request, self._session)
+        return pipeline.submit(self.request)
 
     def keep_alive(self, model: str) -> bytes:
         """SDKs drop comments before their callers' idle timers see them, so this is a real chunk."""
@@ -150,7 +154,7 @@ class OpenAIExchange(StreamableExchange):
 
     def events(self, model: str, frame: Frame) -> bytes:
         choices = self._chunk_choices(frame)
-        if self.request.probing:
+        if self.request.extra_outputs:
             tables = {delta.index: _tables(delta) for delta in frame.choices}
             choices = [one | tables[one["index"]] if one["finish_reason"] else one for one in choices]
         chunks = [self._envelope(self.chunk_object, model, [choice]) for choice in choices]

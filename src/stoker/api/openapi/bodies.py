@@ -4,8 +4,9 @@ from typing import Any, Literal, Required, TypedDict
 
 from stoker.generation.request.chat import ChatOptions
 from stoker.generation.request.constraints import Constraints
-from stoker.generation.request.types import Count, Effort, ExtraOutputs, Sampling, SessionRef
+from stoker.generation.request.types import Count, Effort, ExtraOutputs, Sampling
 from stoker.tasks.pooling import Dimensions
+from stoker.tasks.turns.new_turn import SessionRef
 from stoker.text.fim import Chunk, Mode
 
 

@@ -85,13 +85,13 @@ def serve(
     if memory_bytes == 0:
         raise typer.BadParameter("it must be more than 0", param_hint="--memory")
     try:
-        reach = MediaAllowlist.of(allow_image_folder or (), allow_image_host or ())
+        allowlist = MediaAllowlist.of(allow_image_folder or (), allow_image_host or ())
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--allow-image-host") from None
     os.environ[FORMAT_VARIABLE] = log_format
     prepare_process(logging.INFO, status_on_terminate=0)
     daemon.serve(
         Choice(models or (), options, chat_template, fim_model, config, idle_seconds), host, port,
-        memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, reach=reach,
+        memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, allowlist=allowlist,
         api_key=api_key and api_key.strip(), allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Pictures in a prompt: their text, their positions among its ids, and their form on the wire."""
+"""Images in a prompt: their text, their positions among its ids, and their form on the wire."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from stoker.block_files import MediaRun
 from stoker.errors import ModelError, RequestError
-from stoker.generation.request.terms import current_terms
 from stoker.generation.request.types import Chat
+from stoker.images.allowlist import MediaAllowlist
 from stoker.images.input import ImageInput, Parts, images_in
 from stoker.models.checkpoint import VISION, Checkpoint, read_json
 from stoker.models.tokenizers.tokenizer import Tokenizer
@@ -25,45 +25,46 @@ if TYPE_CHECKING:
 
 
 class ImagePlaceholder(NamedTuple):
-    view: "ProcessedImage"
+    image: "ProcessedImage"
     offsets: list[tuple[int, int]]  # the first and last position of each tile
 
 
 def images_of(messages: Sequence[dict[str, Any]]) -> list[ImageInput]:
-    return [picture for message in messages for picture in images_in(message.get("content"))]
+    return [image for message in messages for image in images_in(message.get("content"))]
 
 
-def media_runs(pictures: Sequence[ImagePlaceholder]) -> list[MediaRun]:
-    return [(first, last, view.hash) for view, offsets in pictures for first, last in offsets]
+def media_runs(images: Sequence[ImagePlaceholder]) -> list[MediaRun]:
+    return [(first, last, image.hash) for image, offsets in images for first, last in offsets]
 
 
-def cannot_see(picture: ImageInput, reason: str = "This model cannot see images") -> RequestError:
-    return RequestError(f"{reason}, and {picture.name} has one", param=picture.name, code="unsupported_parameter")
+def images_unsupported(image: ImageInput, reason: str = "This model cannot see images") -> RequestError:
+    return RequestError(f"{reason}, and {image.name} has one", param=image.name, code="unsupported_parameter")
 
 
 class MultimodalProcessor:
-    """Of a model whose engine takes pictures. Its processor is read on first use, so text is served without one."""
+    """Of a model whose engine takes images. Its processor is read on first use, so text is served without one."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, allowlist: MediaAllowlist) -> None:
+        self._allowlist = allowlist
         self._folder: Path = checkpoint.path
         self._model_type = str(checkpoint.config.get(VISION, {}).get("model_type"))
         self._tokenizer = tokenizer
 
-    def views(self, pictures: Sequence[ImageInput], copies: int = 1) -> "list[ProcessedImage]":
+    def load(self, images: Sequence[ImageInput], copies: int = 1) -> "list[ProcessedImage]":
         try:
-            viewer = self._viewer
+            loader = self._loader
         except (ModelError, ValueError) as error:
             reason = f"This model's processor files are missing or unusable ({error}), so it cannot see images"
-            raise cannot_see(pictures[0], reason) from None
-        return viewer.views(pictures, copies)
+            raise images_unsupported(images[0], reason) from None
+        return loader.load(images, copies)
 
     def prepare(
         self, form: ChatFormat, chat: Chat, *, constrained: bool, copies: int
     ) -> "tuple[str, ParserConfig, list[ProcessedImage]]":
-        """The prompt as marked text, and its pictures in their order there."""
-        views = self.views(images_of(chat.messages), copies)
-        processor, mark = self._viewer.processor, self._tokenizer.controls.mark
-        placeholders, numbers = TextPlaceholders(mark(processor.placeholder)), iter(range(len(views)))
+        """The prompt as marked text, and its images in their order there."""
+        processed = self.load(images_of(chat.messages), copies)
+        processor, mark = self._loader.processor, self._tokenizer.controls.mark
+        placeholders, numbers = TextPlaceholders(mark(processor.placeholder)), iter(range(len(processed)))
 
         def with_placeholders(message: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(parts := message.get("content"), Parts):
@@ -73,40 +74,40 @@ class MultimodalProcessor:
             }
 
         chat = replace(chat, messages=list(map(with_placeholders, chat.messages)))
-        text, expected = form.prepare(chat, constrained=constrained, placeholders=placeholders)
-        text, order = placeholders.fill(text, [mark(processor.text(view.layout)) for view in views])
-        return text, expected, [views[number] for number in order]
+        text, parser_config = form.prepare(chat, constrained=constrained, placeholders=placeholders)
+        text, order = placeholders.fill(text, [mark(processor.text(image.layout)) for image in processed])
+        return text, parser_config, [processed[number] for number in order]
 
-    def place(self, views: "Sequence[ProcessedImage]", ids: list[int]) -> tuple[ImagePlaceholder, ...]:
-        token, length = self._token_id, self._viewer.processor.tile_tokens
+    def place(self, processed: "Sequence[ProcessedImage]", ids: list[int]) -> tuple[ImagePlaceholder, ...]:
+        token, length = self._token_id, self._loader.processor.tile_tokens
         positions = [position for position, one in enumerate(ids) if one == token]
-        if len(positions) != length * sum(view.layout.tiles for view in views):
+        if len(positions) != length * sum(image.layout.tiles for image in processed):
             message = "The prompt's image tokens are not those that this model makes of its images"
             raise RequestError(message, param="messages", code="template_error")
         runs = ((first, first + length - 1) for first in positions[::length])
-        return tuple(ImagePlaceholder(view, [next(runs) for _ in range(view.layout.tiles)]) for view in views)
+        return tuple(ImagePlaceholder(image, [next(runs) for _ in range(image.layout.tiles)]) for image in processed)
 
-    def wire_fields(self, pictures: Sequence[ImagePlaceholder], ids: list[int]) -> dict[str, Any]:
-        """This decodes the pictures, so it comes after every other check."""
+    def wire_fields(self, images: Sequence[ImagePlaceholder], ids: list[int], cache_salt: str) -> dict[str, Any]:
+        """This decodes the images, so it comes after every other check."""
         padded, items = ids.copy(), []
-        for view, offsets in pictures:
-            pad, tiles = pad_value(IMAGE, view.hash), Tensor.of(self._viewer.pixels(view, current_terms().cache_salt))
-            items.append(MediaItem(modality=IMAGE, hash=view.hash, pad_value=pad, offsets=offsets, feature=tiles))
+        for image, offsets in images:
+            pad, tiles = pad_value(IMAGE, image.hash), Tensor.of(self._loader.pixels(image, cache_salt))
+            items.append(MediaItem(modality=IMAGE, hash=image.hash, pad_value=pad, offsets=offsets, feature=tiles))
             for first, last in offsets:
                 padded[first : last + 1] = [pad] * (last + 1 - first)
         media = MultimodalInputs(mm_items=items, im_token_id=self._token_id)
         return {"input_ids": padded, "input_ids_unpadded": ids, "multimodal_inputs": media}
 
     def forget(self) -> None:
-        if "_viewer" in vars(self):
-            self._viewer.forget()
+        if "_loader" in vars(self):
+            self._loader.forget()
 
     @cached_property
     def _token_id(self) -> int:
-        return self._tokenizer.encode(self._viewer.processor.token)[-1]
+        return self._tokenizer.encode(self._loader.processor.token)[-1]
 
     @cached_property
-    def _viewer(self) -> "ImageLoader":
+    def _loader(self) -> "ImageLoader":
         from stoker.images.loader import ImageLoader
         from stoker.images.processors import read_processor
 
@@ -115,4 +116,4 @@ class MultimodalProcessor:
         for token in (processor.placeholder, processor.token):
             if token not in self._tokenizer.controls.markers:  # or a client could write it
                 raise ValueError(f"{token} is not a special token")
-        return ImageLoader(processor)
+        return ImageLoader(processor, self._allowlist)

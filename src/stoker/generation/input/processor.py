@@ -11,11 +11,11 @@ import msgspec
 from stoker.checks import countable
 from stoker.errors import RequestError
 from stoker.generation.input.grammars.reply import grammar_fields
-from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProcessor, cannot_see, images_of
-from stoker.generation.request.terms import current_terms
+from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProcessor, images_of, images_unsupported
 from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
 from stoker.images.input import ImageInput
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.protocol.request import DEFAULT_PRIORITY
 from stoker.text.chat import ChatFormat
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
@@ -34,8 +34,8 @@ class Prompt(NamedTuple):
     ids: list[int]
     added: int = 0  # leading ids that the caller did not write
     resumed: tuple[int, ...] = ()  # earlier output of the reply, which follows `ids`
-    expected: ParserConfig = ParserConfig()  # by default, a reply is all content
-    pictures: tuple[ImagePlaceholder, ...] = ()
+    parser_config: ParserConfig = ParserConfig()  # by default, a reply is all content
+    images: tuple[ImagePlaceholder, ...] = ()
 
 
 class InputProcessor:
@@ -47,11 +47,11 @@ class InputProcessor:
         context: int,
         sampling_defaults: dict[str, float | int],
         refusal: str | None = None,
-        sight: MultimodalProcessor | None = None,
+        multimodal: MultimodalProcessor | None = None,
     ) -> None:
         """`refusal` says why this model takes no prompts at all."""
         self._refusal = refusal
-        self.sight = sight
+        self.multimodal = multimodal
         self.tokenizer = tokenizer
         self.template = template
         self.vocab_size = vocab_size
@@ -80,12 +80,12 @@ class InputProcessor:
         source = request.prompt
         if isinstance(source, Chat):
             # Whether a conversation opens with BOS is the template's business.
-            text, expected, views = self._prepare(
+            text, parser_config, processed = self._prepare(
                 source, request.constraint is not None, request.sampling.get("n") or 1
             )
             ids = self._encode(text, "messages", encode)
-            pictures = self.sight.place(views, ids) if views and self.sight else ()
-            name, prompts = "messages", [Prompt(ids, expected=expected, pictures=pictures)]
+            images = self.multimodal.place(processed, ids) if processed and self.multimodal else ()
+            name, prompts = "messages", [Prompt(ids, parser_config=parser_config, images=images)]
         else:
             if len(source.prompts) * (request.sampling.get("n") or 1) > MAX_CHOICES:
                 raise RequestError(f"prompt and n ask for more than {MAX_CHOICES} choices", param="prompt")
@@ -102,20 +102,27 @@ class InputProcessor:
         """One for each choice of this prompt."""
         sampling = request.sampling
         fields = self._wire_fields(sampling, room=self.context - len(prompt.ids))
-        controls = {text: self.tokenizer.encode(text)[-1] for text in prompt.expected.controls}
-        fields |= grammar_fields(request, prompt.expected, controls)
+        controls = {text: self.tokenizer.encode(text)[-1] for text in prompt.parser_config.controls}
+        fields |= grammar_fields(request, prompt.parser_config, controls)
         extras: dict[str, Any] = {"resumed": len(prompt.resumed), "start_by": request.start_by}
-        extras |= current_terms()._asdict()
-        if (budget := sampling.get("thinking_budget")) is not None and (markers := self._markers(prompt.expected)):
+        extras |= {
+            "priority": request.priority != DEFAULT_PRIORITY and request.priority,
+            "cache_salt": request.cache_salt,
+        }
+        if (budget := sampling.get("thinking_budget")) is not None and (markers := self._markers(prompt.parser_config)):
             fields["thinking_budget"], extras["reasoning"] = min(budget, self.context), msgspec.to_builtins(markers)
-        probing, raw = request.probing, request.prompt if isinstance(request.prompt, Raw) else Raw([])
+        extra_outputs, raw = request.extra_outputs, request.prompt if isinstance(request.prompt, Raw) else Raw([])
         extras = {name: value for name, value in extras.items() if value}
-        fields["custom_params"] = {**(probing.get("custom_params") or {}), **extras} or None
-        self.check_ids(scored := list(probing.get("token_ids_logprob") or ()), "token_ids_logprob")
+        fields["custom_params"] = {**(extra_outputs.get("custom_params") or {}), **extras} or None
+        self.check_ids(scored := list(extra_outputs.get("token_ids_logprob") or ()), "token_ids_logprob")
         seed = secrets.randbits(64) if (given := sampling.get("seed")) is None else given
         logprobs = bool(sampling.get("logprobs") or scored)
         ids = [] if raw.embeds else [*prompt.ids, *prompt.resumed]
-        inputs = self.sight.wire_fields(prompt.pictures, ids) if prompt.pictures and self.sight else {"input_ids": ids}
+        inputs = (
+            self.multimodal.wire_fields(prompt.images, ids, request.cache_salt)
+            if prompt.images and self.multimodal
+            else {"input_ids": ids}
+        )
         return [
             GenerateRequest(
                 rid=uuid.uuid4().hex,
@@ -126,9 +133,9 @@ class InputProcessor:
                 logprob_start_len=0 if logprobs and raw.echo else -1,
                 top_logprobs_num=sampling.get("top_logprobs") or 0,
                 token_ids_logprob=scored or None,
-                return_hidden_states=bool(probing.get("return_hidden_states")),
-                custom_logit_processor=probing.get("custom_logit_processor"),
-                data_parallel_rank=probing.get("data_parallel_rank"),
+                return_hidden_states=bool(extra_outputs.get("return_hidden_states")),
+                custom_logit_processor=extra_outputs.get("custom_logit_processor"),
+                data_parallel_rank=extra_outputs.get("data_parallel_rank"),
                 stream=True,
                 created_time=time.time(),
             )
@@ -139,16 +146,16 @@ class InputProcessor:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise RequestError(f"Invalid {name}: token ids must be from 0 to {self.vocab_size - 1}", param=name)
 
-    def sight_for(self, pictures: Sequence[ImageInput]) -> MultimodalProcessor:
-        if self.sight is None:
-            raise cannot_see(pictures[0])
-        return self.sight
+    def multimodal_for(self, images: Sequence[ImageInput]) -> MultimodalProcessor:
+        if self.multimodal is None:
+            raise images_unsupported(images[0])
+        return self.multimodal
 
     def _prepare(
         self, chat: Chat, constrained: bool = False, choices: int = 1
     ) -> "tuple[str, ParserConfig, list[ProcessedImage]]":
-        if pictures := images_of(chat.messages):
-            return self.sight_for(pictures).prepare(self._chat_format, chat, constrained=constrained, copies=choices)
+        if images := images_of(chat.messages):
+            return self.multimodal_for(images).prepare(self._chat_format, chat, constrained=constrained, copies=choices)
         return *self._chat_format.prepare(chat, constrained=constrained), []
 
     def _check_generates(self) -> None:
@@ -163,13 +170,13 @@ class InputProcessor:
             raise RequestError(message, param="messages", code="template_error")
         return self._format
 
-    def _markers(self, expected: ParserConfig) -> ReasoningMarkers | None:
+    def _markers(self, parser_config: ParserConfig) -> ReasoningMarkers | None:
         """None if the reply can have no reasoning."""
-        form = expected.reasoning
-        if form is None or (expected.start == "after" and not form.reopens):
+        form = parser_config.reasoning
+        if form is None or (parser_config.start == "after" and not form.reopens):
             return None
         closing_ids = self.tokenizer.encode_continuation(self.tokenizer.controls.mark(self._chat_format.closing))
-        return ReasoningMarkers(form.open, form.close, expected.start == "inside", closing_ids)
+        return ReasoningMarkers(form.open, form.close, parser_config.start == "inside", closing_ids)
 
     def _raw_prompt(self, prompt: str | list[int]) -> Prompt:
         if not isinstance(prompt, str):

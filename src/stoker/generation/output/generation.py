@@ -46,16 +46,16 @@ class Generation(FrameLog):
         prompt_lengths: dict[str, int],
         field_names: dict[str, str],
         abort: Callable[[list[str]], None],
-        stamp: FrameTransform | None = None,
-        keep: OnComplete | None = None,
+        transform: FrameTransform | None = None,
+        on_complete: OnComplete | None = None,
     ) -> None:
         """Two maps are keyed by engine request id; `prompt_lengths` has only the first choice of each prompt.
 
         `field_names` gives the caller's names for the wire's fields.
         """
         super().__init__()
-        self._stamp = stamp or (lambda frame: frame)
-        self._keep = keep
+        self._transform = transform or (lambda frame: frame)
+        self._on_complete = on_complete
         self._decoders = decoders
         self._field_names = _FIELD_NAMES | field_names
         self._abort = abort
@@ -119,21 +119,23 @@ class Generation(FrameLog):
         frame = Frame(choices=self._pending, usage=usage, speculation=self._speculation, last=not self._running)
         self._pending = []
         try:
-            frame = self._stamp(frame)
+            frame = self._transform(frame)
         except StokerError as error:
             self.fail(error)
             return
-        if frame.last and self._keep:
+        if frame.last and self._on_complete:
             # Not a daemon, so that a program's exit waits for it.
-            threading.Thread(target=self._finish, args=(self._keep, frame), name="stoker-keep", daemon=False).start()
+            threading.Thread(
+                target=self._finish, args=(self._on_complete, frame), name="stoker-keep", daemon=False
+            ).start()
         else:
             self.append(frame)
 
-    def _finish(self, keep: OnComplete, last: Frame) -> None:
+    def _finish(self, on_complete: OnComplete, last: Frame) -> None:
         try:
-            keep([*self.frames, last])
+            on_complete([*self.frames, last])
         except StokerError as error:
-            self.fail(copy.copy(error))  # its traceback would keep the model alive
+            self.fail(copy.copy(error))  # its traceback would on_complete the model alive
         except Exception:
             log.exception("Could not store a reply")
             self.fail(StokerError("The reply could not be stored"))

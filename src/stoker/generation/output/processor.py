@@ -105,10 +105,12 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._echo = prompt if isinstance(request.prompt, Raw) and request.prompt.echo else None
         # A reply in a chat is a text of its own; a raw completion or a begun message continues its prompt's.
-        self._strip_space = tokenizer.adds_space and isinstance(request.prompt, Chat) and not prompt.expected.continued
+        self._strip_space = (
+            tokenizer.adds_space and isinstance(request.prompt, Chat) and not prompt.parser_config.continued
+        )
         self._min_tokens = request.sampling.get("min_tokens") or 0
         stop = request.sampling.get("stop") or ()
-        self._splitter = Splitter(prompt.expected, [stop] if isinstance(stop, str) else stop)
+        self._splitter = Splitter(prompt.parser_config, [stop] if isinstance(stop, str) else stop)
         self._offsets = Utf8Stream()  # sees each token at once, also those that are held back
         self.token_count = self.reasoning_count = 0
         for token in prompt.resumed:

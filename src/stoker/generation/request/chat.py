@@ -21,26 +21,26 @@ class _ImageUrl(Struct):
     detail: Detail = None
 
 
-def text_at(key: str) -> PartReader:
+def text_reader(key: str) -> PartReader:
     return lambda part, name: checked(part.get(key), str, f"{name}.{key}")
 
 
-def picture_of(source: Any, part: Mapping[str, Any], name: str) -> ImageInput:
+def image_part(source: Any, part: Mapping[str, Any], name: str) -> ImageInput:
     return ImageInput(source, name, low_detail=checked(part.get("detail"), Detail, f"{name}.detail") == "low")
 
 
 def _image_url(part: Mapping[str, Any], name: str) -> ImageInput:
     image = checked(part.get("image_url"), str | _ImageUrl, f"{name}.image_url")
     if isinstance(image, str):
-        return picture_of(image, part, name)
+        return image_part(image, part, name)
     return ImageInput(image.url, name, low_detail=image.detail == "low")
 
 
 CHAT_PARTS: dict[str, PartReader] = {
-    "text": text_at("text"),
-    "refusal": text_at("refusal"),
+    "text": text_reader("text"),
+    "refusal": text_reader("refusal"),
     "image_url": _image_url,
-    "image": lambda part, name: picture_of(part.get("image"), part, name),
+    "image": lambda part, name: image_part(part.get("image"), part, name),
 }
 
 
@@ -55,9 +55,9 @@ def check_content(content: Any, name: str, readers: Mapping[str, PartReader], ro
         return content
     parts = content if holds_objects(content) else checked(content, str | list[dict[str, Any]], name)
     read = parts if isinstance(parts, Parts) else joined(_read_parts(parts, name, readers))
-    if role not in ("user", "tool") and (pictures := images_in(read)):
-        message = f"Invalid {pictures[0].name}: only a user's message or a tool's result can hold an image"
-        raise RequestError(message, param=pictures[0].name)
+    if role not in ("user", "tool") and (images := images_in(read)):
+        message = f"Invalid {images[0].name}: only a user's message or a tool's result can hold an image"
+        raise RequestError(message, param=images[0].name)
     return read
 
 

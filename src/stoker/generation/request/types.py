@@ -1,15 +1,14 @@
 """What a caller asks for, whether through the library or a dialect, and the checks that need no model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict, cast
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
 
 from msgspec import Meta, Struct
 
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.protocol.request import MAX_TOP_LOGPROBS
+from stoker.protocol.request import DEFAULT_PRIORITY, MAX_TOP_LOGPROBS, PRIORITIES, Priority
 from stoker.protocol.sampling import SamplerFields
-from stoker.sessions.records import ROOT
 from stoker.wire.messages import Extras
 
 MAX_CHOICES = 1024
@@ -18,6 +17,7 @@ MAX_STOP_LENGTH = 4096
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Count = Annotated[int, Meta(ge=0)]
+CacheSalt = Annotated[str, Meta(max_length=1024)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 
@@ -77,22 +77,38 @@ class Constraint(Struct, frozen=True):
     param: str  # the field that the caller wrote it in
 
 
-class SessionRef(Struct, frozen=True, forbid_unknown_fields=True):
-    """The place in a stored session that a request goes on from. The request's prompt holds only what is new."""
+class Request(Struct, frozen=True, kw_only=True):
+    """One request to generate, from the library or from any dialect."""
 
-    id: str
-    rid: str | None = None  # None is the newest turn
-    offset: Count | None = None  # how many tokens of that turn's prompt and reply to keep; None or 0 keeps all
-    replace: bool | None = None  # delete what was built on that turn before
-
-
-class Request(Struct, frozen=True):
     prompt: Chat | Raw
-    sampling: Sampling  # checked, and without None
+    sampling: Sampling  # Checked already, so no value is None.
+    priority: Priority
+    cache_salt: str  # Requests share cached prefixes only if their salts are equal.
     constraint: Constraint | None = None
-    start_by: float | None = None  # Unix seconds; if it has not started by then, it ends empty, as `length`
-    session: SessionRef | None = None
-    probing: ExtraOutputs = {}
+    start_by: float | None = None  # In Unix seconds. If it has not started by then, it ends empty, as `length`.
+    extra_outputs: ExtraOutputs = {}
+
+
+class SchedulingOptions(NamedTuple):
+    """The priority and cache salt that a caller gave. Neither changes the reply."""
+
+    priority: Priority | None
+    cache_salt: str
+
+    def request(self, prompt: Chat | Raw, sampling: Sampling, **fields: Any) -> Request:
+        """Returns a request with these options. `fields` are its optional fields."""
+        priority = resolve_priority(self.priority)
+        return Request(prompt=prompt, sampling=sampling, priority=priority, cache_salt=self.cache_salt, **fields)
+
+
+def resolve_priority(given: Priority | None, *, infill: bool = False) -> Priority:
+    return given or ("completion" if infill else DEFAULT_PRIORITY)
+
+
+def check_scheduling(priority: Any, cache_salt: Any, priority_param: str = "priority") -> SchedulingOptions:
+    if priority is not None and priority not in PRIORITIES:
+        raise RequestError(f"{priority_param} must be one of {', '.join(PRIORITIES)}", param=priority_param)
+    return SchedulingOptions(priority, checked(cache_salt, CacheSalt | None, "cache_salt") or "")
 
 
 def check_sampling(given: Mapping[str, Any]) -> Sampling:
@@ -133,10 +149,3 @@ def check_raw(prompt: Any, echo: Any, input_embeds: Any = None) -> Raw:
     elif any(isinstance(item, int) for item in value):
         raise RequestError("Invalid prompt: it mixes token ids with whole prompts", param="prompt")
     return Raw(value, bool(checked(echo, bool | None, "echo")))
-
-
-def check_session(value: Any) -> SessionRef | None:
-    session: SessionRef | None = checked(value, SessionRef | None, "session")
-    if session and session.replace and session.rid in (None, ROOT):
-        raise RequestError("session.replace needs session.rid, the turn to go on from", param="session.replace")
-    return session

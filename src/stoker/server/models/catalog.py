@@ -10,7 +10,8 @@ from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.types import Sampling
+from stoker.generation.request.types import Sampling, SchedulingOptions
+from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.server.models.loader import Loader
 from stoker.server.models.served import Slot
 from stoker.server.models.specs import Entry
@@ -34,11 +35,12 @@ class Catalog:
         engine: Supervisor | None = None,
         memory: int | None = None,
         fim_deadline_seconds: float | None = None,
+        allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
     ) -> None:
         self.slots = [Slot(entry) for entry in entries]
         self.slots[0].engine = engine
         self.fim = next((slot for slot in self.slots if slot.entry.infills), None)
-        self.loader = Loader(self.slots, memory, fim_deadline_seconds)
+        self.loader = Loader(self.slots, memory, fim_deadline_seconds, allowlist)
         self.created = int(time.time())
         self.ready = self.draining = False
 
@@ -129,10 +131,12 @@ class Lease:
         assert pipeline
         return pipeline
 
-    def infill(self, model_name: str | None, infill: Infill, sampling: Sampling) -> Completion:
+    def infill(
+        self, model_name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions
+    ) -> Completion:
         infiller = self._loaded(self.fim_model or model_name, "generate").infiller
         assert infiller
-        return infiller.submit(infill, sampling)
+        return infiller.submit(infill, sampling, scheduling)
 
     def keep_alive(self, seconds: float | None) -> None:
         self._keep_alive = seconds

@@ -10,6 +10,7 @@ from contextlib import suppress
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError
 from stoker.generation.pipeline import Pipeline
+from stoker.images.allowlist import MediaAllowlist
 from stoker.options import EngineOptions
 from stoker.server.failures import shown
 from stoker.server.models.memory import capacity, choose_kv_memory, shortage
@@ -22,7 +23,10 @@ _LONGEST_SLEEP_SECONDS = 86_400
 
 
 class Loader:
-    def __init__(self, slots: Sequence[Slot], memory: int | None, fim_deadline_seconds: float | None) -> None:
+    def __init__(
+        self, slots: Sequence[Slot], memory: int | None, fim_deadline_seconds: float | None, allowlist: MediaAllowlist
+    ) -> None:
+        self._allowlist = allowlist
         self._slots = slots
         self._memory = memory
         self._budget = memory or capacity()
@@ -94,7 +98,7 @@ class Loader:
 
     def _load(self, slot: Slot, future: Future[None]) -> None:
         try:
-            pipeline = Pipeline(slot.engine or self._start_engine(slot), slot.entry.template)
+            pipeline = Pipeline(slot.engine or self._start_engine(slot), slot.entry.template, self._allowlist)
         except Exception as failure:
             if slot.engine:
                 slot.engine.close()

@@ -37,8 +37,11 @@ class Slot:
         self._abilities: frozenset[str] | None = None
 
     def fill(self, pipeline: Pipeline, fim_deadline_seconds: float | None) -> None:
-        pipeline.prompter.sampling_defaults = {**pipeline.prompter.sampling_defaults, **self.entry.sampling}
-        self._last_load, self.error = (pipeline.offer, pipeline.context), None
+        pipeline.input_processor.sampling_defaults = {
+            **pipeline.input_processor.sampling_defaults,
+            **self.entry.sampling,
+        }
+        self._last_load, self.error = (pipeline.engine_info, pipeline.context), None
         self.infiller, self.engine = Infiller(pipeline, fim_deadline_seconds), pipeline.engine
         self.pipeline, self.last_used = pipeline, time.monotonic()
 
@@ -89,11 +92,11 @@ class Slot:
     def abilities(self, *, read_files: bool) -> frozenset[str]:
         pipeline = self.pipeline
         if self._abilities is None and (pipeline or read_files):
-            prompter = pipeline.prompter if pipeline else self._read_prompter()
-            self._abilities = prompter.features | ({"insert"} if prompter.tokenizer.fim else set())
+            input_processor = pipeline.input_processor if pipeline else self._read_input_processor()
+            self._abilities = input_processor.features | ({"insert"} if input_processor.tokenizer.fim else set())
         return self._abilities or frozenset()
 
-    def _read_prompter(self) -> InputProcessor:
+    def _read_input_processor(self) -> InputProcessor:
         checkpoint = open_checkpoint(self.path)
         tokenizer = open_tokenizer(checkpoint)
         template = compile_template(tokenizer, self.entry.template, self.path)

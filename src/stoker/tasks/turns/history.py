@@ -10,8 +10,9 @@ from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.chat import check_chat
 from stoker.generation.request.types import Chat, Constraint, Raw, Request, check_sampling
+from stoker.protocol.request import DEFAULT_PRIORITY
 from stoker.sessions.records import Content, Message, Turn, tokens_of
-from stoker.tasks.turns.images import kept_pictures, revived
+from stoker.tasks.turns.images import kept_images, revived
 from stoker.wire.rows import Row
 
 _NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)
@@ -39,21 +40,27 @@ def _joined(start: Message, rest: Message) -> Message:
     return start | rest | {key: start[key] + rest[key] for key in growing if key in start and key in rest}
 
 
-def restore(prompter: InputProcessor, path: list[Turn], length: int) -> tuple[Request, Prompt]:
+def restore(input_processor: InputProcessor, path: list[Turn], length: int) -> tuple[Request, Prompt]:
     """The request that made the path's last turn, with its reply resumed after `length` tokens in all."""
     content, tokens = path[-1].content, tokens_of(path)
     ids = tokens[: content.prompt_tokens]
     source: Chat | Raw = Raw([ids])
     if content.chat is not None:
         source = msgspec.convert(content.chat | {"messages": conversation(path[:-1], content)}, Chat)
-    request = Request(source, check_sampling(content.sampling), msgspec.convert(content.constraint, Constraint | None))
-    (prompt,) = prompter.prompts(request, lambda _marked: ids)
+    request = Request(
+        prompt=source,
+        sampling=check_sampling(content.sampling),
+        priority=DEFAULT_PRIORITY,
+        cache_salt=content.cache_salt,
+        constraint=msgspec.convert(content.constraint, Constraint | None),
+    )
+    (prompt,) = input_processor.prompts(request, lambda _marked: ids)
     if content.chat is None:
-        prompt = prompt._replace(pictures=kept_pictures(prompter, path, len(ids)))
+        prompt = prompt._replace(images=kept_images(input_processor, path, len(ids)))
     return request, prompt._replace(resumed=tuple(tokens[len(ids) : length]))
 
 
-def reread(prompter: InputProcessor, request: Request, prompt: Prompt, more: Choice | None = None) -> Choice:
+def reread(input_processor: InputProcessor, request: Request, prompt: Prompt, more: Choice | None = None) -> Choice:
     """The resumed tokens, and `more`, as one reply. Joining texts would not do: a cut can fall inside a character."""
     ended = more is not None and more.finish_reason in ("stop", "tool_calls")
     row = Row(
@@ -62,7 +69,7 @@ def reread(prompter: InputProcessor, request: Request, prompt: Prompt, more: Cho
         finish_reason="stop" if ended else "length",
         finish_details={"matched": more.stopped_by} if more and isinstance(more.stopped_by, int) else None,
     )
-    deltas = OutputProcessor(0, request, prompt._replace(resumed=()), prompter.tokenizer).feed(row)
+    deltas = OutputProcessor(0, request, prompt._replace(resumed=()), input_processor.tokenizer).feed(row)
     return aggregate("", [Frame(choices=deltas, usage=_NO_USAGE)]).choices[0]
 
 

@@ -1,4 +1,4 @@
-"""Pictures in stored turns. A turn holds the files themselves, so they last as long as it does, and no longer."""
+"""Images in stored turns. A turn holds the files themselves, so they last as long as it does, and no longer."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -29,21 +29,21 @@ def stored_urls(messages: list[Message]) -> list[str]:
     return [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
 
 
-def kept_pictures(prompter: InputProcessor, path: list[Turn], length: int) -> tuple[ImagePlaceholder, ...]:
+def kept_images(input_processor: InputProcessor, path: list[Turn], length: int) -> tuple[ImagePlaceholder, ...]:
     """Those among the first `length` tokens of the path's last turn, for a prompt that goes on from its ids."""
     runs = [run for run in path[-1].content.media if run[0] < length] if path else []
     if not runs:
         return ()
-    pictures = images_of([revived(message) for turn in path for message in turn.content.messages])
-    views = {view.hash: view for view in prompter.sight_for(pictures).views(pictures)}
+    images = images_of([revived(message) for turn in path for message in turn.content.messages])
+    processed = {image.hash: image for image in input_processor.multimodal_for(images).load(images)}
     placed = []
     while runs:
-        if (view := views.get(runs[0][2])) is None:
+        if (image := processed.get(runs[0][2])) is None:
             raise RequestError("This session's images were prepared for another model", param="session")
-        own, runs = runs[: view.layout.tiles], runs[view.layout.tiles :]
-        if len(own) < view.layout.tiles or own[-1][1] >= length:
+        own, runs = runs[: image.layout.tiles], runs[image.layout.tiles :]
+        if len(own) < image.layout.tiles or own[-1][1] >= length:
             raise RequestError("session.offset is inside an image", param="session.offset")
-        placed.append(ImagePlaceholder(view, [(first, last) for first, last, _ in own]))
+        placed.append(ImagePlaceholder(image, [(first, last) for first, last, _ in own]))
     return tuple(placed)
 
 

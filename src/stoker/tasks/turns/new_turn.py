@@ -2,30 +2,44 @@
 
 import secrets
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from stoker.checks import unsupported
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.generation.frames import Frame, TurnId, aggregate
 from stoker.generation.input.multimodal import media_runs
 from stoker.generation.input.processor import Prompt
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.terms import current_terms
-from stoker.generation.request.types import Chat, Raw, Request, Sampling, SessionRef
-from stoker.sessions.records import Content, Turn, common_length, tokens_of
+from stoker.generation.pipeline import Pipeline
+from stoker.generation.request.types import Chat, Count, Raw, Request, Sampling
+from stoker.sessions.records import ROOT, Content, Turn, common_length, tokens_of
 from stoker.sessions.store import new_id
 from stoker.tasks.turns.history import as_message, call_ids, conversation, reread, restore
-from stoker.tasks.turns.images import as_stored, first_difference, kept_pictures
+from stoker.tasks.turns.images import as_stored, first_difference, kept_images
 from stoker.tasks.turns.replay import Replayer, encode_after
 from stoker.tasks.turns.store import open_store
 
-if TYPE_CHECKING:
-    from stoker.generation.pipeline import Pipeline
-
 _CUT = ("length", "aborted")
 _NOT_INHERITED = ("max_tokens", "logprobs", "top_logprobs")
+
+
+class SessionRef(Struct, frozen=True, forbid_unknown_fields=True):
+    """The place in a stored session that a request goes on from. The request's prompt holds only what is new."""
+
+    id: str
+    rid: str | None = None  # None is the newest turn
+    offset: Count | None = None  # how many tokens of that turn's prompt and reply to keep; None or 0 keeps all
+    replace: bool | None = None  # delete what was built on that turn before
+
+
+def check_session(value: Any) -> SessionRef:
+    session: SessionRef = checked(value, SessionRef, "session")
+    if session.replace and session.rid in (None, ROOT):
+        raise RequestError("session.replace needs session.rid, the turn to go on from", param="session.replace")
+    return session
 
 
 class _Plan(NamedTuple):
@@ -34,19 +48,22 @@ class _Plan(NamedTuple):
     content: Content
 
 
-def submit_in_session(pipeline: "Pipeline", request: Request, place: SessionRef) -> Completion:
+def submit_in_session(pipeline: Pipeline, request: Request, place: SessionRef) -> Completion:
     store = open_store()
     path = store.path(place.id, place.rid)
     turn = NewTurn(pipeline, request, path, offset=place.offset)
     name = TurnId(id=place.id, rid=new_id("turn"))
 
-    def keep(frames: list[Frame]) -> None:
+    def on_complete(frames: list[Frame]) -> None:
         record = turn.record(name.rid, frames)
         with store.appending([*path, record]):
             store.append(name.id, record, replace=bool(place.replace))
 
     return pipeline.submit(
-        turn.request, prompts=[turn.prompt], stamp=lambda frame: replace(frame, session=name), keep=keep
+        turn.request,
+        prompts=[turn.prompt],
+        transform=lambda frame: replace(frame, session=name),
+        on_complete=on_complete,
     )
 
 
@@ -55,33 +72,33 @@ class NewTurn:
 
     def __init__(
         self,
-        pipeline: "Pipeline",
+        pipeline: Pipeline,
         request: Request,
         path: list[Turn],
         *,
         offset: int | None = None,
         instructions: str | None = None,
     ) -> None:
-        self._prompter, self._path, self._before = pipeline.prompter, path, tokens_of(path)
+        self._input_processor, self._path, self._before = pipeline.input_processor, path, tokens_of(path)
         self._parent = parent = path[-1].content if path else None
         _check(request)
-        if parent and parent.tokenizer != pipeline.fingerprint:
+        if parent and parent.tokenizer != pipeline.vocab_hash:
             message = f"This session was made with {parent.model}, whose tokenizer is not that of {pipeline.name}"
             raise RequestError(message, param="session", code="tokenizer_mismatch")
         if (offset or 0) > len(self._before):
             raise RequestError(f"session.offset is past the turn's {len(self._before)} tokens", param="session.offset")
         self._kept = offset or len(self._before)
 
-        source, request = request.prompt, replace(request, session=None)
+        source = request.prompt
         content = Content(
             model=pipeline.name,
-            tokenizer=pipeline.fingerprint,
+            tokenizer=pipeline.vocab_hash,
             prompt_tokens=0,
             sampling={"seed": secrets.randbits(64), **request.sampling},
             constraint=asdict(request.constraint) if request.constraint else None,
             offset=self._kept if self._kept < len(self._before) else None,
             instructions=instructions,
-            cache_salt=current_terms().cache_salt,
+            cache_salt=request.cache_salt,
         )
         seeded = replace(request, sampling=cast(Sampling, content.sampling))
         is_cut = parent and self._kept >= parent.prompt_tokens and (content.offset or parent.finish_reason in _CUT)
@@ -97,13 +114,13 @@ class NewTurn:
         reply = whole = aggregate("", frames).choices[0]
         known_ids: dict[int, str] = {}
         if self._parent and self._content.resumes:
-            whole = reread(self._prompter, self.request, self.prompt, reply)
+            whole = reread(self._input_processor, self.request, self.prompt, reply)
             calls = (call for frame in frames for delta in frame.choices for call in delta.tool_calls)
             known_ids = call_ids(self._parent.reply) | {call.index: call.id for call in calls if call.id}
         content = replace(
             self._content,
             prompt_tokens=len(self.prompt.ids),
-            media=media_runs(self.prompt.pictures),
+            media=media_runs(self.prompt.images),
             messages=list(map(as_stored, self._content.messages)),
             reply=as_message(whole, known_ids),
             finish_reason=reply.finish_reason,
@@ -122,34 +139,36 @@ class NewTurn:
             if content.offset < (first := self._parent.prompt_tokens):
                 message = f"With messages, session.offset must be in the turn's reply: {first} to {len(self._before)}"
                 raise RequestError(message, param="session.offset")
-            left = reread(self._prompter, *restore(self._prompter, self._path, content.offset))
+            left = reread(self._input_processor, *restore(self._input_processor, self._path, content.offset))
             content = replace(content, parent_reply=as_message(left, call_ids(self._parent.reply)))
         if not chat.messages:
             raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
         switches = {name: value for name, value in asdict(chat).items() if name != "messages"}
         content = replace(content, chat=switches, messages=chat.messages)
         request = replace(request, prompt=replace(chat, messages=conversation(self._path, content)))
-        replayer = Replayer(self._prompter.tokenizer, self._path)
-        (prompt,) = self._prompter.prompts(request, replayer.encode)
+        replayer = Replayer(self._input_processor.tokenizer, self._path)
+        (prompt,) = self._input_processor.prompts(request, replayer.encode)
         return _Plan(request, prompt, replace(content, rendered=replayer.rendered))
 
     def _raw(self, request: Request, content: Content, new: str | list[int]) -> _Plan:
         if kept := self._before[: self._kept]:
-            tokenizer, ids = self._prompter.tokenizer, new
+            tokenizer, ids = self._input_processor.tokenizer, new
             if isinstance(ids, str):
-                if len(ids) > self._prompter.context * tokenizer.longest_token:
-                    self._prompter.prompts(request)  # refuses it, without tokenizing megabytes
+                if len(ids) > self._input_processor.context * tokenizer.longest_token:
+                    self._input_processor.prompts(request)  # refuses it, without tokenizing megabytes
                 ids = encode_after(tokenizer, kept[-1], tokenizer.controls.mark(ids))
             request = replace(request, prompt=Raw([kept + ids]))
-        (prompt,) = self._prompter.prompts(request)
-        prompt = prompt._replace(pictures=kept_pictures(self._prompter, self._path, self._kept))
+        (prompt,) = self._input_processor.prompts(request)
+        prompt = prompt._replace(images=kept_images(self._input_processor, self._path, self._kept))
         return _Plan(request, prompt, replace(content, prompt=new))
 
     def _resume(self, given: Request, content: Content, parent: Content) -> _Plan:
         """The parent's request again. Sampling fields that are given win, and limits count from the cut."""
-        request, prompt = restore(self._prompter, self._path, self._kept)
+        request, prompt = restore(self._input_processor, self._path, self._kept)
         _check_unchanged(given, request)
-        self._prompter.prompts(Request(Raw([self._before[: self._kept]]), given.sampling))  # the context may be full
+        self._input_processor.prompts(
+            replace(given, prompt=Raw([self._before[: self._kept]]))
+        )  # the context may be full
         sampling: dict[str, Any] = {name: one for name, one in request.sampling.items() if name not in _NOT_INHERITED}
         for name, value in cast(dict[str, Any], given.sampling).items():
             sampling[name] = value + len(prompt.resumed) if name in ("max_tokens", "min_tokens") else value

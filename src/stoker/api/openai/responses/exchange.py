@@ -15,7 +15,7 @@ from stoker.api.openai.responses.stored import with_items
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import Chat
+from stoker.generation.request.types import Chat, SchedulingOptions
 from stoker.sessions.store import new_id
 from stoker.tasks.turns.new_turn import NewTurn
 from stoker.tasks.turns.store import open_store
@@ -24,10 +24,10 @@ _OVERFLOW = "context_length_exceeded"
 
 
 class ResponseExchange(StreamableExchange):
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
         self.model = take(fields, "model", str)
         self.stream = bool(take(fields, "stream", bool))
-        self._asked = ResponseRequest(fields)
+        self._asked = ResponseRequest(fields, scheduling)
         self._id = new_id("resp")
         self._key = self._id.removeprefix("resp_")
         self._created = int(time.time())
@@ -47,8 +47,10 @@ class ResponseExchange(StreamableExchange):
             turn = NewTurn(pipeline, asked.request, asked.path, instructions=asked.instructions)
             if not asked.store:
                 return pipeline.submit(turn.request, prompts=[turn.prompt])
-            stamp = partial(replace, session=TurnId(id=self._id, rid=self._id))
-            return pipeline.submit(turn.request, prompts=[turn.prompt], stamp=stamp, keep=partial(self._keep, turn))
+            transform = partial(replace, session=TurnId(id=self._id, rid=self._id))
+            return pipeline.submit(
+                turn.request, prompts=[turn.prompt], transform=transform, on_complete=partial(self._keep, turn)
+            )
 
     def observe(self, frame: Frame) -> None:
         self._news = self._output.feed(frame)

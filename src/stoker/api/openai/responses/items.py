@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Name, flat_name
 from stoker.checks import checked, unsupported
-from stoker.generation.request.chat import check_content, picture_of, text_at
+from stoker.generation.request.chat import check_content, image_part, text_reader
 from stoker.images.input import ImageInput
 
 Item = dict[str, Any]
@@ -91,11 +91,11 @@ def _found(item: Item, name: str) -> str:
 def _image(part: Mapping[str, Any], name: str) -> ImageInput:
     if part.get("file_id") is not None:
         raise unsupported(f"{name}.file_id")
-    return picture_of(checked(part.get("image_url"), str, f"{name}.image_url"), part, name)
+    return image_part(checked(part.get("image_url"), str, f"{name}.image_url"), part, name)
 
 
-_PARTS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), text_at("text"))
-_PARTS |= {"refusal": text_at("refusal"), "input_image": _image}
+_PARTS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), text_reader("text"))
+_PARTS |= {"refusal": text_reader("refusal"), "input_image": _image}
 
 
 def _content(content: Any, name: str, role: str) -> Any:

@@ -12,7 +12,7 @@ from stoker.checks import checked
 from stoker.errors import RequestError
 from stoker.generation.request.constraints import take_constraint
 from stoker.generation.request.keywords import chat_request
-from stoker.generation.request.types import Sampling
+from stoker.generation.request.types import Sampling, SchedulingOptions
 
 NAMES = {
     "messages": "input",
@@ -39,7 +39,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 class ResponseRequest:
     """`request` holds only the new messages. `path` has the stored responses before them."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
         self.store = take(fields, "store", bool) is not False
         self.instructions: str | None = take(fields, "instructions", str)
         self.previous: str | None = take(fields, "previous_response_id", str)
@@ -63,7 +63,7 @@ class ResponseRequest:
         constraint = take_constraint(fields, {"text.format": "response_format"})
         keywords = self.toolbox.keywords(tool_choice) | _take_keywords(fields)
         with known_as(NAMES):
-            self.request = replace(chat_request(messages, **keywords), constraint=constraint)
+            self.request = replace(chat_request(messages, **keywords, **scheduling._asdict()), constraint=constraint)
 
         take(fields, "truncation", Literal["auto", "disabled"])  # "auto" permits a cut, and we never make one
         sampling = self.request.sampling
