@@ -61,7 +61,7 @@ class Parts(tuple[str | ImageInput, ...]):
     __slots__ = ()
 
 
-def joined(parts: Iterable[str | ImageInput]) -> str | Parts:
+def join_parts(parts: Iterable[str | ImageInput]) -> str | Parts:
     """Texts that follow each other become the lines of one."""
     merged: list[str | ImageInput] = []
     lines: list[str] = []

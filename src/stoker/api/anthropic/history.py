@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from stoker.api.anthropic.signatures import hidden_thinking
 from stoker.checks import checked, unsupported
-from stoker.images.input import Base64, ImageInput, joined
+from stoker.images.input import Base64, ImageInput, join_parts
 
 # Claude Code opens its system prompt with this line. It differs between requests, which would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -121,7 +121,7 @@ def _assistant_turns(content: _Content, name: str) -> list[dict[str, Any]]:
 
 
 def _turn(role: str, parts: Sequence[str | ImageInput]) -> dict[str, Any]:
-    return {"role": role, "content": joined(filter(None, parts))}
+    return {"role": role, "content": join_parts(filter(None, parts))}
 
 
 def _texts(content: _Content, name: str) -> list[str]:

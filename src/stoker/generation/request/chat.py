@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.types import Chat, Effort
-from stoker.images.input import ImageInput, Parts, images_in, joined
+from stoker.images.input import ImageInput, Parts, images_in, join_parts
 
 PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # from a part and its name
 Detail = Literal["auto", "low", "high", "original"] | None
@@ -54,7 +54,7 @@ def check_content(content: Any, name: str, readers: Mapping[str, PartReader], ro
     if isinstance(content, str):
         return content
     parts = content if holds_objects(content) else checked(content, str | list[dict[str, Any]], name)
-    read = parts if isinstance(parts, Parts) else joined(_read_parts(parts, name, readers))
+    read = parts if isinstance(parts, Parts) else join_parts(_read_parts(parts, name, readers))
     if role not in ("user", "tool") and (images := images_in(read)):
         message = f"Invalid {images[0].name}: only a user's message or a tool's result can hold an image"
         raise RequestError(message, param=images[0].name)

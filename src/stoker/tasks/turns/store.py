@@ -8,10 +8,10 @@ from stoker.sessions.store import Retention, SessionStore
 
 def open_store() -> SessionStore:
     """This touches no file yet."""
-    return SessionStore(data_path("sessions"), Retention.from_environment(), drop_cached_pages)
+    return SessionStore(data_path("sessions"), Retention.from_environment(), drop_cached_blocks)
 
 
-def drop_cached_pages(erased: list[Erased]) -> None:
+def drop_cached_blocks(erased: list[Erased]) -> None:
     """Every deletion ends here, also in a process that has no model loaded."""
     from stoker.generation.pipeline import LOADED  # It is slow to import, and listing sessions does not need it.
 
