@@ -48,8 +48,8 @@ def test_memory_respects_the_cgroup_limit(tmp_path):
     assert available_memory(write_tree(tmp_path, files)) == 4000
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads move each other only on Linux")
-def test_threads_that_move_beside_a_busy_process_keep_their_affinity_and_their_bits(tmp_path):
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads are migrated only on Linux")
+def test_threads_that_migrate_beside_a_busy_process_keep_their_affinity_and_their_bits(tmp_path):
     runtime, allowed = load(write_tiny(tmp_path, hidden_size=256)), os.sched_getaffinity(0)
     expected = forward(runtime, list(range(100)))
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
@@ -58,5 +58,5 @@ def test_threads_that_move_beside_a_busy_process_keep_their_affinity_and_their_b
         finally:
             neighbour.kill()
     assert all((result == expected).all() for result in results)
-    del runtime  # ends its workers, one of which may be on the move
+    del runtime  # ends its workers, one of which may be migrating
     assert os.sched_getaffinity(0) == allowed

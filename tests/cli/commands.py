@@ -1,4 +1,4 @@
-"""Running the command as a user would."""
+"""Runs the `stoker` command as a user would."""
 
 import io
 import os
@@ -20,12 +20,12 @@ def run(*arguments, input="", **environment):
 
 
 def run_here(*arguments, input=""):
-    """Without the cost of a new interpreter. The signal handlers and logging of this one stay as they are."""
+    """Runs the command in this process, leaving its signal handlers and logging unchanged."""
     stdin, stdout, stderr = (io.TextIOWrapper(io.BytesIO(data.encode()), "utf-8") for data in (input, "", ""))
     with (
         patch.multiple(sys, argv=["stoker", *map(str, arguments)], stdin=stdin),
         patch("signal.signal"),
-        patch("stoker.cli.process.start_logging"),
+        patch("stoker.cli.commands.start_logging"),
         patch.dict(os.environ),
         redirect_stdout(stdout),
         redirect_stderr(stderr),

@@ -11,7 +11,7 @@ KEY = "a key for tests"
 
 @pytest.fixture(autouse=True)
 def no_server(monkeypatch):
-    """The default port may be the user's own server, so tests get one at which nothing listens."""
+    """The default port may be the user's own server, so tests get one that is closed."""
     for name in ("STOKER_HOST", "STOKER_API_KEY", "OPENCODE_CONFIG_CONTENT"):
         monkeypatch.delenv(name, raising=False)
     with socket.socket() as reserved:

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on loopback, which the real library can download from."""
+"""A mock Hugging Face Hub on loopback, from which the real library can download."""
 
 import hashlib
 import json
@@ -9,13 +9,13 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """It has one repository, org/owl, and a gated twin."""
+    """Serves the repository org/owl, and a gated copy as org/gated."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit = {}, "a" * 40
-        self.starts = []  # of each download of weights
+        self.starts = []  # the start offset of each download of weights
         self.stall_at, self.released = None, threading.Event()
 
 

@@ -31,7 +31,7 @@ def asked(session):
 
 @contextmanager
 def in_terminal(*arguments):
-    """Gives a function that types keys, and returns what is printed up to a pattern."""
+    """Yields a function that types keys, and returns what is printed up to a pattern."""
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     process = subprocess.Popen(
@@ -80,7 +80,7 @@ def test_resuming_finds_the_newest_chat_or_the_one_named(server, owl):
     assert "no session sess_0" in error_line(run_here("chat", owl, "--resume", "sess_0"))
 
 
-def test_a_chat_is_interactive_and_a_refused_one_stores_nothing(server, owl):
+def test_a_chat_has_interactive_priority_and_a_refused_one_stores_nothing(server, owl):
     before = server.metric("first_token_seconds_count", priority="interactive"), len(open_store().recent())
     refused = run_here("chat", "owl", input="a" * 50_000)
     assert (refused.returncode, "maximum context length is 40000" in refused.stderr) == (1, True)

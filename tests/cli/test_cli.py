@@ -71,11 +71,11 @@ def test_help_imports_nothing_slow():
         ("serv", "serve"),
     ],
 )
-def test_a_wrong_command_line_is_one_line(command, named):
+def test_a_wrong_command_line_is_a_one_line_error(command, named):
     assert named in error_line(run_here(*command.split()), status=2)
 
 
-def test_deleting_sessions_goes_on_after_an_unknown_one():
+def test_deleting_sessions_continues_after_an_unknown_one():
     first, last = (open_store().create().id for _ in range(2))
     assert "no session sess_0" in error_line(run_here("sessions", "delete", first, "sess_0", first, last))
     assert not {first, last} & {info.id for info in open_store().recent()}
@@ -83,14 +83,14 @@ def test_deleting_sessions_goes_on_after_an_unknown_one():
 
 @pytest.mark.parametrize("verb", [("generate", "Hi"), ("serve", "--port", "0")], ids=lambda verb: verb[0])
 @pytest.mark.parametrize("content", [None, b"GGUF\x03\0\0\0\x01"], ids=["missing", "truncated"])
-def test_a_bad_model_is_one_line_that_names_the_file(tmp_path, verb, content):
+def test_a_bad_model_is_a_one_line_error_that_names_the_file(tmp_path, verb, content):
     file = tmp_path / "owl.gguf"
     if content:
         file.write_bytes(content)
     assert str(file) in error_line(run(verb[0], file, *verb[1:]))
 
 
-def test_a_port_in_use_is_one_line(owl):
+def test_a_port_in_use_is_a_one_line_error(owl):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"cannot listen on 127.0.0.1:{port}" in error_line(run("serve", owl, "--port", port))

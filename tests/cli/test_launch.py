@@ -10,7 +10,7 @@ import pytest
 
 from tests.cli.commands import error_line, run, run_here
 
-STAND_IN = f"""#!/bin/sh
+FAKE_AGENT = f"""#!/bin/sh
 exec '{sys.executable}' -c 'import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)' "$@"
 """
 
@@ -19,7 +19,7 @@ exec '{sys.executable}' -c 'import json, os, sys; print(json.dumps([sys.argv[1:]
 def home(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     for agent in ("claude", "codex", "opencode"):
-        (tmp_path / "bin" / agent).write_text(STAND_IN)
+        (tmp_path / "bin" / agent).write_text(FAKE_AGENT)
         (tmp_path / "bin" / agent).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -63,13 +63,13 @@ def test_opencode_gets_a_provider(server, home):
     assert provider["models"]["owl"]["limit"] == {"context": 40000, "output": 10000}
 
 
-def test_no_server_and_no_agent_are_one_line(tmp_path, monkeypatch):
+def test_no_server_and_no_agent_are_one_line_errors(tmp_path, monkeypatch):
     assert "start one with: stoker serve" in error_line(run_here("launch", "codex", "--print"))
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "codex is not on the PATH" in error_line(run_here("launch", "codex"))
 
 
-def test_a_wrong_key_or_model_is_one_line(server):
+def test_a_wrong_key_or_model_is_a_one_line_error(server):
     assert "set STOKER_API_KEY" in error_line(run_here("launch", "codex", "--print", "--api-key", "wrong"))
     assert error_line(run_here("launch", "codex", "--print", "--model", "hawk")).endswith(": owl")
 

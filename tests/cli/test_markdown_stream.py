@@ -5,8 +5,8 @@ import pytest
 from rich.console import Console
 
 from stoker.cli.ui import markdown_stream
+from stoker.cli.ui.chat import show_reply
 from stoker.cli.ui.markdown_stream import MarkdownStream
-from stoker.cli.ui.replies import show_reply
 from stoker.generation.frames import Delta, Frame, Usage
 
 HEIGHT = 8
@@ -24,7 +24,7 @@ BLOCKS = [
 @pytest.fixture
 def console(monkeypatch):
     monkeypatch.setattr(markdown_stream, "_FRAME_SECONDS", 0)
-    monkeypatch.setattr(markdown_stream, "_REST_PER_DRAWING", 0)
+    monkeypatch.setattr(markdown_stream, "_IDLE_RATIO", 0)
     return Console(file=io.StringIO(), force_terminal=True, width=40, height=HEIGHT, _environ={"TERM": "xterm"})
 
 
@@ -37,7 +37,7 @@ def streamed(console, text, size):
 
 
 def screen(output):
-    """What a terminal holds afterwards, scrollback included. It knows the few sequences that may be sent."""
+    """Emulates a terminal for the few escape sequences that may be sent, and returns its lines with scrollback."""
     lines, row, lowest = [], 0, 0
     for up, text, clear in re.findall(r"\x1b\[(\d+)A|([^\x1b\n]*)(?:\x1b\[K)?\n|(\x1b\[J)", plain(output)):
         if up:
@@ -46,7 +46,8 @@ def screen(output):
             del lines[row:]
         else:
             lines[row : row + 1] = [text]
-            lowest = max(lowest, row := row + 1)
+            row += 1
+            lowest = max(lowest, row)
     return lines
 
 
@@ -68,7 +69,7 @@ def test_unchanged_lines_are_not_drawn_again(console):
 
 
 @pytest.mark.parametrize("drawn", [True, False])
-def test_a_model_cannot_steer_the_terminal(console, drawn):
+def test_a_model_cannot_control_the_terminal(console, drawn):
     text = (
         "\x1b]0;title\x07 \x9b2J a\rb &#27;c &#13; &#12; <http://a/%1B%5B2J> ![&#12;](x) [link](http://b)\n```\n\x1bc"
     )

@@ -1,4 +1,4 @@
-"""pull, list, remove and doctor, on a cache of the test's own."""
+"""pull, list, remove and doctor, on a temporary Hugging Face cache."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ import threading
 import pytest
 from huggingface_hub import constants, hf_api
 
-from stoker.cli import findings
+from stoker.cli.commands import doctor
 from stoker.home import cache_folder
 from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
@@ -65,7 +65,7 @@ def listed():
     return [line.split()[0] for line in succeed("list").splitlines()]
 
 
-def test_an_interrupted_pull_goes_on_where_it_was(hub, cache):
+def test_an_interrupted_pull_resumes(hub, cache):
     hub.stall_at = chunk = constants.DOWNLOAD_CHUNK_SIZE
     hub.files["owl-Q8_0.gguf"] += bytes(chunk)
     with subprocess.Popen([*STOKER, "pull", "org/owl:Q8_0"], stderr=subprocess.PIPE) as pull:
@@ -79,7 +79,7 @@ def test_an_interrupted_pull_goes_on_where_it_was(hub, cache):
     assert locate("org/owl:Q8_0").path.read_bytes() == hub.files["owl-Q8_0.gguf"]
 
 
-def test_a_damaged_part_is_discarded(hub, cache, gguf):
+def test_a_damaged_partial_download_is_discarded(hub, cache, gguf):
     (blobs := cache / "models--org--owl" / "blobs").mkdir(parents=True)
     (blobs / f"{hashlib.sha256(gguf).hexdigest()}.stoker.incomplete").write_bytes(b"wrong")
     assert "arrived damaged" in error_line(run_here("pull", "org/owl:Q8_0"))
@@ -87,7 +87,7 @@ def test_a_damaged_part_is_discarded(hub, cache, gguf):
     assert hub.starts == [5, 0]
 
 
-def test_a_model_stays_on_disk_when_its_repository_moves_on(hub):
+def test_a_model_stays_on_disk_when_its_repository_gets_a_new_commit(hub):
     succeed("pull", "org/owl")
     hub.commit = "b" * 40
     succeed("pull", "org/owl:Q4_0")
@@ -96,7 +96,7 @@ def test_a_model_stays_on_disk_when_its_repository_moves_on(hub):
     assert "is on disk" in succeed("pull", "org/owl")
 
 
-def test_removing_one_model_leaves_the_others_whole(hub, cache):
+def test_removing_one_model_leaves_the_others_intact(hub, cache):
     succeed("pull", "org/owl", "org/owl:Q8_0", "org/owl:Q6_K", "org/owl:Q4_0")
     for name in ("org/owl:Q4_0", "org/owl:Q6_K"):
         load_runtime(open_checkpoint(locate(name).path), EngineOptions(threads=1, context=64))
@@ -118,7 +118,7 @@ def test_a_path_is_never_removed(cache, owl):
     assert owl.exists()
 
 
-def test_a_gated_or_misspelt_model_is_told_what_to_do(hub):
+def test_a_gated_or_misspelt_model_gets_advice(hub):
     assert "accept its terms" in error_line(run_here("pull", "org/gated"))
     assert "check its spelling" in error_line(run_here("pull", "org/owk"))
     succeed("pull", "org/owl")
@@ -128,7 +128,7 @@ def test_a_gated_or_misspelt_model_is_told_what_to_do(hub):
     assert "did you mean org/owl:Q4_0?" in error_line(run_here("chat", "q4_0"))
 
 
-def test_a_file_that_was_cut_on_disk_can_be_pulled_afresh(hub, gguf):
+def test_a_truncated_file_can_be_pulled_again(hub, gguf):
     succeed("pull", "org/owl:Q8_0")
     locate("org/owl:Q8_0").path.write_bytes(gguf[:-999])
     assert "first run: stoker remove org/owl:Q8_0" in error_line(run_here("pull", "org/owl:Q8_0"))
@@ -138,13 +138,13 @@ def test_a_file_that_was_cut_on_disk_can_be_pulled_afresh(hub, gguf):
 
 @pytest.fixture(scope="module")
 def surveyed():
-    return findings.survey_runtimes()
+    return doctor.survey_runtimes()
 
 
 @pytest.fixture
 def runtimes(surveyed, monkeypatch):
-    """One survey serves every run, since it imports each runtime that is installed."""
-    monkeypatch.setattr(findings, "survey_runtimes", lambda: runtimes)
+    """Reuses one survey, which is slow because it imports every installed runtime."""
+    monkeypatch.setattr(doctor, "survey_runtimes", lambda: runtimes)
     return (runtimes := dict(surveyed))
 
 
@@ -163,7 +163,7 @@ def test_doctor_says_what_an_unknown_architecture_needs(owl, runtimes, tmp_path)
     config = shutil.copytree(owl, tmp_path / "odd") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "odd"}))
     runtimes["mlx"] = {"installed": True}
-    assert "mlx, if that knows the architecture" in succeed("doctor", config.parent)
+    assert "mlx, if it supports the architecture" in succeed("doctor", config.parent)
     runtimes["mlx"] = {"installed": False, "install": "pip install it"}
     for flags, reason in [((), "run: pip install it"), (("--runtime", "native"), "cannot run")]:
         result = run_here("doctor", config.parent, *flags)

@@ -1,4 +1,4 @@
-"""The Ray Serve application, on a cluster of two nodes that has no way out."""
+"""The Ray Serve application, on a cluster of two nodes without network access."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def test_a_wrong_argument_is_named(given):
         read_settings({"model": "a/b", "replicas": 2} | given)
 
 
-def test_a_rank_is_given_away_only_when_its_replica_has_gone(monkeypatch):
+def test_a_rank_is_reassigned_only_when_its_replica_has_gone(monkeypatch):
     ranks = RankAllocator()
     assert [ranks.rank_of(replica, ()) for replica in "abab"] == [0, 1, 0, 1]
     monkeypatch.setattr("stoker.fleet.ranks._RANK_TIMEOUT", -1)

@@ -94,7 +94,7 @@ def test_a_retry_is_shown_to_the_model(ai, model):
     agent, drafts = ai.Agent(model, model_settings={"max_tokens": 8}), []
 
     @agent.output_validator
-    def insist(text):
+    def retry_once(text):
         drafts.append(text)
         if len(drafts) == 1:
             raise ai.ModelRetry("Name its river instead.")
@@ -104,14 +104,14 @@ def test_a_retry_is_shown_to_the_model(ai, model):
     assert second.input_tokens > first.input_tokens + first.output_tokens + 5
 
 
-def test_what_cannot_be_served_is_refused(ai, model):
+def test_unsupported_settings_and_content_are_refused(ai, model):
     with pytest.raises(ai.ModelRequestRejectedError, match="mirostat"):
         ai.Agent(model).run_sync("Hi", model_settings={"extra_body": {"mirostat": 2}})
     with pytest.raises(ai.UserError):
         ai.Agent(model).run_sync([ai.BinaryContent(b"RIFF", media_type="audio/wav")])
 
 
-def test_a_fallback_takes_what_is_too_long_or_finds_the_engine_gone(ai, adapt, thinker, tmp_path):
+def test_a_fallback_model_takes_over_on_a_long_prompt_or_a_closed_engine(ai, adapt, thinker, tmp_path):
     from pydantic_ai.models.fallback import FallbackModel
 
     async def stream(agent, prompt):
@@ -147,10 +147,10 @@ def test_reasoning_is_a_part_of_its_own_and_goes_back_to_the_model(ai, adapt, th
 
 
 @pytest.mark.parametrize("way", ["cancel", "leave", "timeout"])
-def test_a_reply_that_is_given_up_stops_its_work(ai, adapt, thinker, way):
+def test_an_abandoned_reply_stops_generating(ai, adapt, thinker, way):
     agent = ai.Agent(adapt(thinker), model_settings={"max_tokens": 60_000, "extra_body": {"regex": "[a-z]{50000}"}})
 
-    async def give_up():
+    async def abandon():
         if way == "timeout":
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(agent.run("Hi"), 0.2)
@@ -164,16 +164,16 @@ def test_a_reply_that_is_given_up_stops_its_work(ai, adapt, thinker, way):
 
     engine = thinker._pipeline.engine
     before = engine.state(60).computed_tokens
-    asyncio.run(give_up())
+    asyncio.run(abandon())
     wait_until(lambda: not any(engine.state(60).running.values()))
     assert engine.state(60).computed_tokens - before < 50_000
 
 
-def test_a_picture_reaches_the_model(ai, adapt, tmp_path):
+def test_an_image_reaches_the_model(ai, adapt, tmp_path):
     write_smolvlm(tmp_path)
-    with stoker.load(tmp_path, threads=1) as seer:
-        picture, settings = saved(noise()), {"temperature": 0, "max_tokens": 20, "regex": "[a-z]{12}"}
-        expected = seer.chat(asking(image(picture), "What?"), **settings).result()
-        agent = ai.Agent(adapt(seer), model_settings={"extra_body": settings})
-        response = agent.run_sync([ai.BinaryContent(picture, media_type="image/png"), "What?"]).response
+    with stoker.load(tmp_path, threads=1) as vision_model:
+        png, settings = saved(noise()), {"temperature": 0, "max_tokens": 20, "regex": "[a-z]{12}"}
+        expected = vision_model.chat(asking(image(png), "What?"), **settings).result()
+        agent = ai.Agent(adapt(vision_model), model_settings={"extra_body": settings})
+        response = agent.run_sync([ai.BinaryContent(png, media_type="image/png"), "What?"]).response
     assert (response.text, response.usage.input_tokens) == (expected.text, expected.usage.prompt_tokens)

@@ -1,4 +1,4 @@
-"""The session store's files, seen from outside."""
+"""Direct access to the session store's files."""
 
 import sqlite3
 from contextlib import closing

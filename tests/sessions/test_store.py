@@ -44,13 +44,13 @@ def texts(turns):
     return [one.content.prompt for one in turns]
 
 
-def test_random_work_matches_a_copying_model_and_erases_the_rest(store, tmp_path):
-    """In the model, each session holds its own copy of every path."""
-    chance, sessions, words = random.Random(5), {}, {}
+def test_random_operations_match_a_reference_and_leave_no_deleted_data(store, tmp_path):
+    """In the reference, each session holds its own copy of every path."""
+    rng, sessions, words = random.Random(5), {}, {}
     for step in range(160):
-        session = chance.choice(list(sessions)) if sessions else None
+        session = rng.choice(list(sessions)) if sessions else None
         paths = sessions.get(session, {})
-        rid, action = chance.choice(list(paths)) if paths else None, chance.random()
+        rid, action = rng.choice(list(paths)) if paths else None, rng.random()
         if session is None or action < 0.05:
             sessions[store.create().id] = {}
         elif action < 0.2 and rid:
@@ -60,7 +60,7 @@ def test_random_work_matches_a_copying_model_and_erases_the_rest(store, tmp_path
             del sessions[session]
         else:
             replace = bool(rid) and action < 0.45
-            text = f"<word {step}>" * chance.choice([1, 5, 40, 300])
+            text = f"<word {step}>" * rng.choice([1, 5, 40, 300])
             new = say(store, session, text, [0xABCD0000 + step] * 3, rid, replace=replace)
             words[new] = step
             kept = {one: path for one, path in paths.items() if not (replace and rid in path[:-1])}
@@ -77,7 +77,7 @@ def test_random_work_matches_a_copying_model_and_erases_the_rest(store, tmp_path
     assert {step for step in words.values() if struct.pack("<2I", *[0xABCD0000 + step] * 2) in data} == alive
 
 
-def test_text_never_lies_in_a_page_whose_rows_move(store, tmp_path):
+def test_text_is_stored_only_in_overflow_pages(store, tmp_path):
     session = store.create().id
     for size in range(1, 400, 13):
         say(store, session, "secret " * size)
@@ -130,7 +130,7 @@ def test_two_writers_get_two_branches_or_a_conflict(store):
     assert texts(store.turns(session)[1]) == ["root", "instead"]
 
 
-def test_retention_drops_the_longest_unchanged(store, tmp_path):
+def test_retention_deletes_the_least_recently_changed(store, tmp_path):
     folder = tmp_path / "sessions"
     old, fresh = store.create().id, store.create().id
     say(store, old, "stale words")
@@ -174,7 +174,7 @@ def test_files_are_private_and_made_only_by_a_write(store, tmp_path):
 
 
 @pytest.mark.parametrize("foreign", [False, True], ids=["junk", "another program's"])
-def test_a_file_that_is_no_store_is_a_miss(store, tmp_path, caplog, foreign):
+def test_a_file_that_is_not_a_store_is_moved_aside(store, tmp_path, caplog, foreign):
     folder = tmp_path / "sessions"
     folder.mkdir()
     if foreign:

@@ -1,4 +1,4 @@
-"""A small template for each format, the real ones where they are at hand, and a model whose output is scripted."""
+"""A small template for each format, the real templates if available, and a model with scripted output."""
 
 # ruff: noqa: RUF001
 
@@ -123,7 +123,7 @@ OWN = {
     "llama": template(_ENVELOPE.replace('arguments":', 'parameters":'), think=None),
 }
 REAL = {file.stem: file.read_text(encoding="utf-8") for file in sorted(_SHARED.glob("*.jinja"))}
-_ABSENT = pytest.param("", marks=pytest.mark.skip(reason="the real templates are not at hand"))
+_ABSENT = pytest.param("", marks=pytest.mark.skip(reason="the real templates are not available"))
 EVERY = [*OWN, *(REAL or [_ABSENT])]
 
 
@@ -144,7 +144,7 @@ class Family:
         self._controls = {text: token for token, text in enumerate(tokens) if types[token] == 3}
 
     def ids(self, text):
-        """A token for each byte and each control token."""
+        """Returns one token for each byte and each control token."""
         pieces = re.split(f"({'|'.join(map(re.escape, self._controls))})", text)
         spelled = ([self._controls[one]] if one in self._controls else [3 + b for b in one.encode()] for one in pieces)
         return [token for piece in spelled for token in piece]
@@ -188,6 +188,6 @@ def past_call(name, arguments, call_id="abcdefghi"):
 
 
 def exchange(*made, **assistant):
-    """An assistant's message with these calls, and their results."""
+    """Returns an assistant's message with these calls, followed by their results."""
     results = [{"role": "tool", "tool_call_id": call["id"], "content": f"result{i}"} for i, call in enumerate(made)]
     return [{"role": "assistant", "content": None, "tool_calls": list(made), **assistant}, *results]

@@ -1,4 +1,4 @@
-"""Conversations through templates with quirks."""
+"""Rendering conversations with templates that have limitations."""
 
 import pytest
 
@@ -53,7 +53,7 @@ def test_foreign_ids_are_mapped_for_a_template_that_demands_nine_characters():
         ([{}, {}, {}], "a0b1b2"),
     ],
 )
-def test_a_result_never_takes_the_call_that_another_one_names(labels, text):
+def test_a_result_is_never_matched_to_a_call_that_another_result_names(labels, text):
     made = say("assistant", "", tool_calls=[past_call("add", {}, "a"), past_call("put", {}, "b")])
     ((_, results),) = with_results([made, *(say("tool", str(index), **label) for index, label in enumerate(labels))])
     assert "".join(result["tool_call_id"] + result["content"] for result in results) == text
@@ -70,7 +70,7 @@ def test_late_instructions_stay_in_place_so_each_turn_extends_the_last():
         before = after
 
 
-def test_a_template_that_ignores_tools_is_told_of_them():
+def test_a_template_that_ignores_tools_gets_them_in_the_system_message():
     messages = [say("system", "Be brief."), *QUESTION, *exchange(past_call("add", '{"a":1}'))]
     system, _, call, result, _ = family("smollm2").render(messages, tools=[ADD]).split("</s>")
     assert "Be brief." in system
@@ -95,7 +95,7 @@ def test_thinking_switches_reach_the_template(options, ending):
 
 
 @pytest.mark.parametrize(("name", "ending"), [("hermes", "<think>\n\n</think>\n\n"), ("ministral", "[THINK][/THINK]")])
-def test_without_a_switch_thinking_is_turned_off_by_an_empty_block(name, ending):
+def test_without_a_switch_thinking_is_turned_off_by_empty_reasoning(name, ending):
     assert family(name).render(QUESTION, thinking=False) == family(name).render(QUESTION) + ending
 
 
@@ -111,7 +111,7 @@ def test_a_final_message_is_continued_where_it_ends():
         assert (reply.reasoning, reply.text) == parts
 
 
-def test_a_constraint_on_half_a_message_is_refused():
+def test_a_constraint_on_a_continued_message_is_refused():
     with pytest.raises(RequestError) as caught:
         family("hermes").params([*QUESTION, say("assistant", "a", prefix=True)], regex="ab")
     assert caught.value.param == "regex"

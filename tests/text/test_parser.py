@@ -1,4 +1,4 @@
-"""Scripted output through the parser and the decoder."""
+"""Scripted output through the parser and the output processor."""
 
 import json
 
@@ -19,7 +19,7 @@ def xml_call(*arguments, name="put"):
     return f"</think><tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
 
 
-def test_text_held_by_the_parser_survives_a_stop_string():
+def test_text_buffered_by_the_parser_survives_a_stop_string():
     reply = HERMES.reply("see <tool##", stop="##", **TOOLS)
     assert (reply.text, reply.finish_reason) == ("see <tool", "stop")
 
@@ -94,7 +94,7 @@ def test_what_only_looked_like_a_call_is_content(name, text, controls):
     assert (reply.text, reply.tool_calls, reply.finish_reason) == (text, [], "stop")
 
 
-def test_a_marker_that_is_a_control_token_cannot_be_spelled_and_other_control_tokens_stay_hidden():
+def test_plain_text_never_matches_a_control_token_marker_and_other_control_tokens_are_dropped():
     model = family("hermes", True)
     assert model.reply(HERMES.ids(call()), **TOOLS).text == call()
     assert model.reply("a<|turn|>b", **TOOLS).text == "ab"
@@ -106,7 +106,7 @@ def test_with_tool_choice_none_a_call_is_content(controls):
     assert (reply.text, reply.tool_calls) == (call(), [])
 
 
-def test_a_broken_call_is_reported_and_a_cut_one_is_length():
+def test_a_broken_call_is_reported_and_a_truncated_one_finishes_as_length():
     reply = HERMES.reply('<tool_call>{"name":"add","arguments":{"a":1\n</tool_call>', **TOOLS)
     assert (reply.tool_calls[0].raw_arguments, calls(reply), reply.text) == ('{"a":1\n', [("add", None)], "")
     reply = HERMES.reply(call()[:-4], "length", **TOOLS)
@@ -123,7 +123,7 @@ def test_bare_values_are_typed_by_the_schema():
 
 
 @pytest.mark.parametrize(("value", "text"), [("\n\tx = 1\n\n", "\tx = 1\n"), ("ends in </tool_call> here",) * 2])
-def test_a_bare_string_loses_only_its_framing(value, text):
+def test_a_bare_string_loses_only_its_padding(value, text):
     assert calls(XML.reply(xml_call(("text", value)), **TOOLS)) == [("put", {"text": text})]
 
 
@@ -140,7 +140,7 @@ def test_the_prompt_can_open_the_reasoning():
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("hm", "", "length")
 
 
-def test_a_call_in_thought_counts_only_if_it_ends_the_reply():
+def test_a_call_in_reasoning_counts_only_if_it_ends_the_reply():
     reply = HERMES.reply(f"<think>maybe {call()}</think>No.", **TOOLS)
     assert (reply.reasoning, reply.text, reply.tool_calls) == (f"maybe {call()}", "No.", [])
     reply = HERMES.reply(f"<think>ok {call()}\n", **TOOLS)

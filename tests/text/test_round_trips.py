@@ -1,4 +1,4 @@
-"""What a template writes for a reply, the parser reads back: for every format, with every cut."""
+"""The parser reads back what a template writes for a reply, in every format and with any chunking."""
 
 import json
 import random
@@ -33,21 +33,21 @@ ENDS = (
     "</s>", "<|im_end|>", "<|eot_id|>", "<|call|>", "<|end_of_text|>", "<|observation|>", "<|tool_response>",
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )  # fmt: skip
-# These write a past turn without the opening of reasoning that they had prompted it with.
+# These write a past turn without the opening reasoning marker that ended its prompt.
 REWRITES_ITS_PROMPT = ("R1-Distill", "V3.1")
 
 
 def written(model):
-    """A reply as the template writes it, with the calls that it holds."""
-    expected = model.prompt(**OPTIONS)[1].parser_config
-    made = MADE if expected.calls.parallel else MADE[:1]
+    """Returns a reply as the template writes it, and the calls in it."""
+    config = model.prompt(**OPTIONS)[1].parser_config
+    made = MADE if config.calls.parallel else MADE[:1]
     past = [past_call(name, arguments, f"abcdefgh{index}") for index, (name, arguments) in enumerate(made)]
     prompt = model.render(QUESTION, **OPTIONS)
     text = model.render([*QUESTION, *exchange(*past, reasoning="Hm, <so> é")], **OPTIONS)
     if text.startswith(prompt):
         text = text.removeprefix(prompt)
     else:
-        text = "</think>" + text[text.rindex(expected.calls.triggers[0]) :]
+        text = "</think>" + text[text.rindex(config.calls.triggers[0]) :]
     return text[: min(text.index(end) for end in ENDS if end in text)], made
 
 
@@ -74,35 +74,35 @@ def test_calls_are_read_back_and_the_next_prompt_extends_what_was_generated(name
         assert next_prompt.startswith(generated)
 
 
-def parse(expected, pieces, cut=False):
-    parser = ReplyParser(expected)
+def parse(config, pieces, cut=False):
+    parser = ReplyParser(config)
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut=cut)
     return [(kind, b"".join(event.data for event in run)) for kind, run in groupby(events, lambda event: event.kind)]
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_every_cut_gives_the_same_result(name):
-    expected, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
-    whole = parse(expected, [data])
+def test_every_chunking_gives_the_same_result(name):
+    config, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
+    whole = parse(config, [data])
     for cut in range(len(data)):
-        assert parse(expected, [data[:cut], data[cut:]]) == whole
+        assert parse(config, [data[:cut], data[cut:]]) == whole
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_damaged_output_gives_the_same_result_however_it_is_cut(name):
-    expected, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
+def test_damaged_output_gives_the_same_result_however_it_is_chunked(name):
+    config, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     rng = random.Random(name)
     for _ in range(20):
         a, b, c, d = (rng.randrange(len(data)) for _ in range(4))
         damaged = data[:a] + data[b : b + 30] + rng.choice([b"", b"\n", b"\xff"]) + data[c:] + data[d : d + 9]
-        assert parse(expected, [bytes([byte]) for byte in damaged]) == parse(expected, [damaged])
+        assert parse(config, [bytes([byte]) for byte in damaged]) == parse(config, [damaged])
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_a_reply_that_is_cut_is_never_made_to_look_whole(name):
-    expected, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
+def test_truncated_arguments_never_look_complete(name):
+    config, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     for length in range(0, len(data), 5):
-        parts = [part for kind, part in parse(expected, [data[:length]], cut=True) if kind == "arguments"]
+        parts = [part for kind, part in parse(config, [data[:length]], cut=True) if kind == "arguments"]
         for part, (_, arguments) in zip(parts, MADE, strict=False):
             try:
                 parsed = json.loads(part)

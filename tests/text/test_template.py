@@ -31,7 +31,7 @@ def test_only_the_templates_own_control_tokens_are_marked():
         ("{{ messages[0].content | lower }}", "<|END|>"),
     ],
 )
-def test_a_template_cannot_be_led_to_assemble_a_control_token(source, content):
+def test_a_template_cannot_be_tricked_into_assembling_a_control_token(source, content):
     assert render(source, content) == "<|end|>"
 
 

@@ -1,8 +1,12 @@
-"""The table of verbs. Each imports what it needs when it runs, which keeps `--help` and start-up quick."""
+"""The table of verbs, and the reporting of a failure as one line on standard error."""
 
-from typing import Annotated
+import os
+import signal
+import sys
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from stoker.cli.commands import sessions
 from stoker.cli.commands.bench import bench
@@ -13,11 +17,52 @@ from stoker.cli.commands.generate import generate
 from stoker.cli.commands.launch import launch
 from stoker.cli.commands.models import list_models, pull, remove
 from stoker.cli.commands.serve import serve
-from stoker.cli.failures import Verbs
+from stoker.cli.ui.terminal import note
+from stoker.errors import StokerError
+
+
+class _Verbs(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Exits quietly if a reader such as `head` closes the pipe. Typer would exit with status 1."""
+        try:
+            super().invoke(ctx)
+            print(end="", flush=True)
+        except BrokenPipeError:
+            _discard_output()
+            raise typer.Exit(128 + signal.SIGPIPE) from None
+
+
+def run() -> None:
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="stoker", standalone_mode=False))
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        message = error.format_message()
+        stop = "" if message.endswith((".", "?", ")")) else "."
+        note(f"{message}{stop} See {context.command_path} --help" if context else message)
+        sys.exit(error.exit_code)
+    except (StokerError, OSError) as error:
+        note(_explain(error))
+        _discard_output()  # on a full disk, the flush at exit would fail again
+        sys.exit(1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def _discard_output() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
 
 app = typer.Typer(
     help="Fast, exact, local LLM inference.",
-    cls=Verbs,
+    cls=_Verbs,
     context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,1 +1,1 @@
-"""Using a server that is already running."""
+"""The client of a running server."""

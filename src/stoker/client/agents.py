@@ -1,44 +1,44 @@
-"""How to point each coding agent at a server for one run, with no change to its files."""
+"""Points a coding agent at a server for one run, without changing its files."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stoker.client.server import ServedModel, Server
+from stoker.client.server import Client, ModelInfo
 from stoker.errors import StokerError
 
 KEY_VARIABLE = "STOKER_API_KEY"
-_MOST_OUTPUT_TOKENS = 32_000
+_MAX_OUTPUT_TOKENS = 32_000
 
 
-class Launch(NamedTuple):
+class AgentCommand(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
-    key_variable: str  # the API key goes here and nowhere else, since other users can read arguments
+    key_variable: str  # the API key goes only here, since other users can read arguments
 
 
 class Agent(NamedTuple):
     package: str  # on npm
-    configure: Callable[[Server, ServedModel, Sequence[str]], Launch]
+    configure: Callable[[Client, ModelInfo, Sequence[str]], AgentCommand]
 
 
-def choose_model(server: Server, name: str | None) -> ServedModel:
-    able = [model for model in server.models() if "generate" in model.capabilities]
-    chosen = server.find(name) if name else able[0] if len(able) == 1 else None
+def choose_model(server: Client, name: str | None) -> ModelInfo:
+    usable = [model for model in server.models() if "generate" in model.capabilities]
+    chosen = server.find(name) if name else usable[0] if len(usable) == 1 else None
     if chosen and "generate" in chosen.capabilities:
         return chosen
-    if not able:
+    if not usable:
         raise StokerError(f"the server at {server.url} offers no model that generates text")
-    raise StokerError(f"give --model one of those served at {server.url}: {', '.join(model.id for model in able)}")
+    raise StokerError(f"set --model to one of the models at {server.url}: {', '.join(model.id for model in usable)}")
 
 
-def _output_tokens(model: ServedModel) -> int:
-    """Agents keep this much of the context free."""
-    return min(_MOST_OUTPUT_TOKENS, model.max_model_len // 4)
+def _output_tokens(model: ModelInfo) -> int:
+    """Agents reserve this much of the context."""
+    return min(_MAX_OUTPUT_TOKENS, model.max_model_len // 4)
 
 
-def _claude(server: Server, model: ServedModel, arguments: Sequence[str]) -> Launch:
+def _claude(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentCommand:
     tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU"))
     clouds = (f"CLAUDE_CODE_USE_{cloud}" for cloud in ("ANTHROPIC_AWS", "BEDROCK", "FOUNDRY", "MANTLE", "VERTEX"))
     environment = {
@@ -50,11 +50,13 @@ def _claude(server: Server, model: ServedModel, arguments: Sequence[str]) -> Lau
     }
     if not server.api_key:
         environment["ANTHROPIC_AUTH_TOKEN"] = "unused"  # without one, it asks to log in
-    # Its settings files win over the environment, and could send the work elsewhere. This flag wins over them.
-    return Launch(["--settings", json.dumps({"env": environment}), *arguments], environment, "ANTHROPIC_AUTH_TOKEN")
+    # Its settings files override the environment, and could name another server. This flag overrides them.
+    return AgentCommand(
+        ["--settings", json.dumps({"env": environment}), *arguments], environment, "ANTHROPIC_AUTH_TOKEN"
+    )
 
 
-def _codex(server: Server, model: ServedModel, arguments: Sequence[str]) -> Launch:
+def _codex(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentCommand:
     provider = {"name": "Stoker", "base_url": f"{server.url}/v1", "wire_api": "responses"}
     provider |= {"env_key": KEY_VARIABLE} if server.api_key else {}
     settings = {"model": model.id, "model_provider": "stoker", "model_context_window": model.max_model_len}
@@ -62,19 +64,20 @@ def _codex(server: Server, model: ServedModel, arguments: Sequence[str]) -> Laun
     overrides = [
         word for key, one in settings.items() for word in ("-c", f"{key}={json.dumps(one, ensure_ascii=False)}")
     ]
-    # An override after a subcommand would discard all those before it, so the user's join ours.
+    # An override after a subcommand would discard all those before it, so the user's are moved up with ours.
     rest: list[str] = []
-    for word in (words := iter(arguments)):
+    words = iter(arguments)
+    for word in words:
         if word == "--":
             rest += [word, *words]
         elif word in ("-c", "--config"):
             overrides += [word, next(words, "")]
         else:
             (overrides if word.startswith(("-c", "--config=")) else rest).append(word)
-    return Launch(overrides + rest, {}, KEY_VARIABLE)
+    return AgentCommand(overrides + rest, {}, KEY_VARIABLE)
 
 
-def _opencode(server: Server, model: ServedModel, arguments: Sequence[str]) -> Launch:
+def _opencode(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentCommand:
     entry: dict[str, Any] = {"limit": {"context": model.max_model_len, "output": _output_tokens(model)}}
     if "images" in model.capabilities:
         entry["modalities"] = {"input": ["text", "image"], "output": ["text"]}
@@ -83,7 +86,7 @@ def _opencode(server: Server, model: ServedModel, arguments: Sequence[str]) -> L
     config = dict.fromkeys(("model", "small_model"), f"stoker/{model.id}") | {"provider": {"stoker": provider}}
     if os.environ.get("OPENCODE_CONFIG_CONTENT"):  # it may hold permissions, which must not be lost
         raise StokerError("OPENCODE_CONFIG_CONTENT is set, and launch needs it; move its settings to opencode.json")
-    return Launch(list(arguments), {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, KEY_VARIABLE)
+    return AgentCommand(list(arguments), {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, KEY_VARIABLE)
 
 
 AGENTS = {

@@ -1,4 +1,4 @@
-"""A running server, as another process sees it. It uses the standard library alone, and never a proxy."""
+"""An HTTP client for a Stoker server. It uses the standard library, and never a proxy."""
 
 import json
 from collections.abc import Iterator
@@ -13,15 +13,15 @@ import msgspec
 from stoker.errors import RequestError, StokerError
 from stoker.models.hub.installed import stored_size, weight_files
 
-_ANSWER_SECONDS = 10  # for what needs no model
-_LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # a server may listen at these; nobody can dial them
+_REPLY_TIMEOUT = 10  # for requests that need no model
+_LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # wildcards cannot be connected to
 
 
 class NoServerError(StokerError):
     """Nothing answers at the address, or something other than Stoker does."""
 
 
-class ServedModel(msgspec.Struct, frozen=True):
+class ModelInfo(msgspec.Struct, frozen=True):
     id: str
     owned_by: str
     max_model_len: int
@@ -29,7 +29,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     capabilities: list[str]
 
 
-class Server:
+class Client:
     def __init__(self, host: str, port: int, api_key: str | None = None) -> None:
         self._address = _LOOPBACK.get(host, host), port
         self.api_key = (api_key or "").strip()
@@ -37,30 +37,31 @@ class Server:
         if not self.api_key.isprintable():
             raise StokerError("the API key holds a control character")
 
-    def models(self) -> list[ServedModel]:
+    def models(self) -> list[ModelInfo]:
         with suppress(msgspec.ValidationError, LookupError, TypeError):
-            models = msgspec.convert(self.call("GET", "/v1/models")["data"], list[ServedModel])
+            models = msgspec.convert(self.call("GET", "/v1/models")["data"], list[ModelInfo])
             if all(model.owned_by == "stoker" for model in models):
                 return models
-        raise self._foreign()
+        raise self._not_stoker()
 
-    def find(self, model: str) -> ServedModel | None:
-        """This very model. A request could not tell, since a lone model answers to any name."""
+    def find(self, model: str) -> ModelInfo | None:
+        """Returns exactly this model, if it is served. A request cannot tell: a single model accepts any name."""
         models = self.models()
         if not (files := _local_weights(model)):
             return next((one for one in models if model in (one.id, *one.aliases)), None)
-        # A path is served under its last part, which many share. Ollama's list says more about the files.
-        size, modified = stored_size(Path(model).expanduser()), max(file.stat().st_mtime for file in files)
+        # Many paths have the same last part, and so the same id. Ollama's list adds the size and modification time.
+        size = stored_size(Path(model).expanduser())
+        modified = max(file.stat().st_mtime for file in files)
         for tag in self.call("GET", "/api/tags")["models"]:
             if tag["size"] == size and abs(datetime.fromisoformat(tag["modified_at"]).timestamp() - modified) < 1e-5:
                 return next((one for one in models if one.id == tag["name"]), None)
         return None
 
-    def load(self, model: ServedModel) -> ServedModel:
-        """Only a loaded model's context is certain."""
-        return msgspec.convert(self.call("POST", "/v1/models/load", {"model": model.id}, timeout=None), ServedModel)
+    def load(self, model: ModelInfo) -> ModelInfo:
+        """Loads the model, since its context size is not known until then."""
+        return msgspec.convert(self.call("POST", "/v1/models/load", {"model": model.id}, timeout=None), ModelInfo)
 
-    def call(self, method: str, path: str, body: Any = None, timeout: float | None = _ANSWER_SECONDS) -> Any:
+    def call(self, method: str, path: str, body: Any = None, timeout: float | None = _REPLY_TIMEOUT) -> Any:
         with closing(self.send(method, path, body, timeout=timeout)) as connection, self.reading():
             return json.load(self.response(connection))
 
@@ -69,7 +70,7 @@ class Server:
     ) -> HTTPConnection:
         headers = {"content-type": "application/json", "x-api-key": self.api_key, "x-stoker-priority": priority}
         try:
-            connection = HTTPConnection(*self._address, timeout=_ANSWER_SECONDS)
+            connection = HTTPConnection(*self._address, timeout=_REPLY_TIMEOUT)
             data = None if body is None else json.dumps(body)
             connection.request(method, path, data, {name: value.encode() for name, value in headers.items() if value})
         except (OSError, HTTPException, UnicodeError):
@@ -85,12 +86,12 @@ class Server:
     def error(self, body: Any) -> StokerError:
         match body:
             case {"error": {"code": "invalid_api_key"}}:
-                return StokerError(f"the server at {self.url} wants its API key; set STOKER_API_KEY to it")
+                return StokerError(f"the server at {self.url} needs its API key; set STOKER_API_KEY")
             case {"error": {"message": str(message), "code": str(code), "type": "invalid_request_error"}}:
                 return RequestError(message, code=code)
             case {"error": {"message": str(message), "type": "server_error"}}:
                 return StokerError(f"{message} (at {self.url})")
-        return self._foreign()
+        return self._not_stoker()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -99,14 +100,15 @@ class Server:
         except (OSError, HTTPException):
             raise NoServerError(f"the server at {self.url} does not answer") from None
         except (json.JSONDecodeError, UnicodeError):
-            raise self._foreign() from None
+            raise self._not_stoker() from None
 
-    def _foreign(self) -> NoServerError:
-        return NoServerError(f"what answers at {self.url} is not Stoker; set STOKER_PORT to the port of one that is")
+    def _not_stoker(self) -> NoServerError:
+        return NoServerError(f"the server at {self.url} is not Stoker; set STOKER_PORT to Stoker's port")
 
 
 def _local_weights(model: str) -> list[Path]:
     try:
-        return weight_files(path) if model and (path := Path(model).expanduser()).exists() else []
+        path = Path(model).expanduser()
+        return weight_files(path) if model and path.exists() else []
     except (OSError, RuntimeError):  # it cannot be a path
         return []

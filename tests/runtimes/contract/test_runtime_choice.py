@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 
-from stoker.cli import findings
+from stoker.cli.commands import doctor
 from stoker.errors import ModelError
 from stoker.models import footprint, runtime_choice
 from stoker.models.reader import open_checkpoint
@@ -125,13 +125,13 @@ def test_the_loader_the_estimate_and_doctor_agree(tmp_path, monkeypatch, model, 
 
     monkeypatch.setattr(installed, "accelerator", loading.accelerator)
     monkeypatch.setattr(installed, "is_installed", lambda runtime: True)
-    report = dict(findings.model(str(path), options, installed.survey()))
+    report = dict(doctor.describe_model(str(path), options, installed.survey()))
     assert report["Runs on"].split(",")[0] == expected
 
 
 def test_doctor_refuses_the_options_that_the_loader_refuses(tmp_path):
     with pytest.raises(ModelError, match="providers option"):
-        list(findings.model(str(write_tiny(tmp_path)), EngineOptions(providers=("cpu",)), installed.survey()))
+        list(doctor.describe_model(str(write_tiny(tmp_path)), EngineOptions(providers=("cpu",)), installed.survey()))
 
 
 def test_a_cuda_build_of_mlx_is_recognized_from_its_package(tmp_path, monkeypatch):

@@ -1,1 +1,30 @@
-"""The verbs of the `stoker` command."""
+"""The verbs of the `stoker` command. Each imports what it needs when it runs, so that `--help` stays quick."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterable
+
+import typer
+
+from stoker.cli.ui.terminal import note
+from stoker.errors import StokerError
+from stoker.logs import start_logging
+
+
+def prepare_process(log_level: int, status_on_terminate: int = 128 + signal.SIGTERM) -> None:
+    start_logging(log_level)
+    # Unwinding the stack stops the engines and removes their sockets.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status_on_terminate))
+
+
+def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:
+    """Like `rm`, reports a name that fails and continues with the rest."""
+    failed = False
+    for name in dict.fromkeys(names):
+        try:
+            action(name)
+        except StokerError as error:
+            note(str(error))
+            failed = True
+    if failed:
+        raise typer.Exit(1)

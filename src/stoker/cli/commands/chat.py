@@ -7,18 +7,29 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import asdict
 
-from stoker.cli.flags import ModelName, TemplateFile, with_engine_flags
-from stoker.cli.process import prepare_process
-from stoker.cli.shared_flags import DEFAULT_HOST, DEFAULT_PORT, ApiKey, Host, MaxTokens, Port, Seed, System
+from stoker.cli.commands import prepare_process
+from stoker.cli.commands.flags import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    ApiKey,
+    Host,
+    MaxTokens,
+    ModelName,
+    Port,
+    Seed,
+    System,
+    TemplateFile,
+    with_engine_flags,
+)
 from stoker.cli.ui.terminal import note
 from stoker.errors import ModelError, StokerError
 from stoker.options import EngineOptions
 
 if TYPE_CHECKING:
     from stoker.client.chats import Chats
-    from stoker.client.server import Server
+    from stoker.client.server import Client
 
-_MIN_P = 0.05  # many models state no settings, and ramble when their whole distribution is sampled
+_MIN_P = 0.05  # many models have no sampling defaults, and ramble if the whole distribution is sampled
 
 
 @with_engine_flags
@@ -27,7 +38,7 @@ def chat(
     model: ModelName,
     session: Annotated[str | None, typer.Argument(metavar="ID", help="The session to resume.")] = None,
     *,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with ID, or the newest chat with MODEL.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Resume ID, or the newest chat with MODEL.")] = False,
     system: System = None,
     max_tokens: MaxTokens = None,
     temperature: Annotated[float | None, typer.Option(metavar="T", min=0, help="Default: the model's own.")] = None,
@@ -38,37 +49,39 @@ def chat(
     chat_template: TemplateFile = None,
     options: EngineOptions,
 ) -> None:
-    """Talk with a model, through a running server if that offers it."""
+    """Chat with a model, through a running server if it serves that model."""
     if session is not None and not resume:
         raise typer.BadParameter("it needs --resume; to ask one question, use stoker generate", param_hint="ID")
     if resume and system:
-        raise typer.BadParameter("a resumed chat keeps the one that it began with", param_hint="--system")
+        raise typer.BadParameter("a resumed chat keeps its system message", param_hint="--system")
     if session and model.startswith("sess_"):  # --resume ID MODEL
         model, session = session, model
 
-    from stoker.cli.ui.dialogue import Dialogue
+    from stoker.cli.ui.chat import ChatLoop
     from stoker.client.chats import Chats
-    from stoker.client.server import Server
+    from stoker.client.server import Client
 
     prepare_process(logging.WARNING)
     sources = (ctx.get_parameter_source(name) for name in ("chat_template", *options.__struct_fields__))
-    own_way = any(source and source.name == "COMMANDLINE" for source in sources)  # a server would ignore these flags
-    server = Server(host, port, api_key)
+    has_flags = any(source and source.name == "COMMANDLINE" for source in sources)  # a server would ignore these flags
+    server = Client(host, port, api_key)
     with ExitStack() as cleanup:
-        if not own_way and (chats := _served(server, model)):
+        chats = None if has_flags else _served(server, model)
+        if chats:
             where = f"on the server at {server.url}"
         else:
             from stoker.library.model import load
 
             loaded = cleanup.enter_context(load(model, chat_template=chat_template, **asdict(options)))
-            chats, where = Chats.local(loaded), "loaded here"
+            chats = Chats.local(loaded)
+            where = "loaded here"
         resumed = (session or chats.newest()) if resume else None
         sampling = {"min_p": _MIN_P} if temperature is None else {"temperature": temperature}
-        dialogue = Dialogue(chats, system, {"max_tokens": max_tokens, "seed": seed, **sampling})
-        dialogue.run(f"{chats.model}, {where}, with a context of {chats.context} tokens.", resumed)
+        loop = ChatLoop(chats, system, {"max_tokens": max_tokens, "seed": seed, **sampling})
+        loop.run(f"{chats.model}, {where}, with a context of {chats.context} tokens.", resumed)
 
 
-def _served(server: "Server", model: str) -> "Chats | None":
+def _served(server: "Client", model: str) -> "Chats | None":
     from stoker.client.chats import Chats
     from stoker.client.server import NoServerError
 
@@ -79,5 +92,5 @@ def _served(server: "Server", model: str) -> "Chats | None":
             note(f"loading the model here: {error}")
         return None
     if served and "generate" not in served.capabilities:
-        raise ModelError(f"{served.id} cannot chat: it is made to {served.capabilities[0]}")
+        raise ModelError(f"{served.id} cannot chat: it can only {served.capabilities[0]}")
     return Chats.remote(server, server.load(served)) if served else None

@@ -1,12 +1,24 @@
 """`stoker doctor`."""
 
-from typing import Annotated
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from stoker.cli.flags import MODEL_HELP, with_engine_flags
-from stoker.cli.shared_flags import DEFAULT_HOST, DEFAULT_PORT, ApiKey, Host, Port
-from stoker.options import EngineOptions
+from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, ApiKey, Host, Port, with_engine_flags
+from stoker.cli.ui.terminal import print_columns
+from stoker.errors import ModelError, StokerError
+from stoker.options import EngineOptions, format_size
+
+Line = tuple[str, str]  # a label and its text
+Runtimes = dict[str, dict[str, Any]]
 
 
 @with_engine_flags
@@ -19,14 +31,104 @@ def doctor(
     options: EngineOptions,
 ) -> None:
     """Describe this machine, and say whether a model fits."""
-    from stoker.cli import findings
-    from stoker.cli.ui.terminal import print_columns
-    from stoker.client.server import Server
+    from stoker.client.server import Client
 
-    runtimes = findings.survey_runtimes()
-    rows = [*findings.machine(options, runtimes), findings.server(Server(host, port, api_key))]
+    runtimes = survey_runtimes()
+    lines = list(describe_machine(options, runtimes))
+    server = Client(host, port, api_key)
     try:
-        for row in findings.model(model, options, runtimes) if model is not None else ():
-            rows.append(row)  # those before a failure are printed too
+        lines.append(("Server", f"{server.url} offers {', '.join(served.id for served in server.models())}"))
+    except StokerError as error:
+        lines.append(("Server", str(error)))
+    try:
+        for line in describe_model(model, options, runtimes) if model is not None else ():
+            lines.append(line)  # the lines before a failure are printed too
     finally:
-        print_columns(rows)
+        print_columns(lines)
+
+
+def survey_runtimes() -> Runtimes:
+    """Asks a child process, because querying a GPU's driver may crash."""
+    result = subprocess.run([sys.executable, "-P", "-m", "stoker.runtimes.installed"], capture_output=True, text=True)
+    if result.returncode:
+        reason = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
+        raise StokerError(f"the runtimes cannot be examined: {reason}")
+    return dict(json.loads(result.stdout.splitlines()[-1]))
+
+
+def describe_machine(options: EngineOptions, runtimes: Runtimes) -> Iterator[Line]:
+    from importlib.metadata import version
+
+    import psutil
+
+    from stoker._kernels import supported_isas
+    from stoker.hardware import available_memory, default_threads
+    from stoker.home import cache_folder, data_path
+    from stoker.models.hub.repository import cache_root
+
+    yield "Stoker", f"{version('stoker')}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    isas = supported_isas()
+    isa = os.environ.get("STOKER_ISA", "").lower() or isas[0]
+    if isa not in isas:
+        raise StokerError(f"STOKER_ISA is {isa!r}, but this processor runs only {', '.join(isas)}")
+    yield "Instruction set", f"{isa} (this processor runs {', '.join(isas)})"
+    yield "Threads", f"{options.threads or default_threads()} (the machine has {os.cpu_count()} logical cores)"
+    yield "Memory", f"{format_size(available_memory())} available of {format_size(psutil.virtual_memory().total)}"
+    for name, info in runtimes.items():
+        device = f"installed, on {info.get('accelerator') or 'the CPU'}"
+        yield f"Runtime {name}", device if info["installed"] else f"not installed; to add it, run: {info['install']}"
+    yield "Models", str(cache_root())
+    yield "Cache", str(cache_folder(""))
+    yield "Sessions", str(data_path("sessions"))
+
+
+def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Iterator[Line]:
+    """Uses the server's memory estimate. Raises if the model cannot run or does not fit."""
+    from stoker.hardware import available_memory
+    from stoker.models.hub.installed import stored_size
+    from stoker.models.hub.locate import locate
+    from stoker.models.reader import summarize
+    from stoker.server.models.memory import Demand, choose_kv_memory
+
+    located = locate(name, download=False)
+    summary = summarize(located.path, options)
+    footprint = summary.footprint
+    millions = round(summary.parameters / 1e6)  # 0 for an ONNX export
+    parameters = f"{millions:,}M parameters, " if millions else ""
+    yield "Model", f"{located.name}: {summary.family}, {parameters}{summary.format}"
+    yield "Weights", f"{format_size(footprint.weights)} in memory, {format_size(summary.size)} on disk"
+    if summary.task is None:
+        raise ModelError(f"{located.name} is not made to generate text, to embed or to rerank")
+    yield "Runs on", _runtime(located.name, located.path, summary.family, options, runtimes)
+    context = options.context or footprint.context
+    if context > footprint.context:
+        yield "Context", f"{context} is more than the model's maximum of {footprint.context} tokens"
+    if options.draft_model:
+        draft = stored_size(locate(options.draft_model, download=False).path)
+        footprint = footprint._replace(weights=footprint.weights + draft)
+    if summary.task == "generate":
+        yield "KV cache", f"{format_size(footprint.kv_bytes(context))} for a context of {context} tokens"
+    demand = Demand(located.name, footprint, options)
+    kv_bytes = choose_kv_memory(demand, [demand], available_memory()) - footprint.sequence_bytes
+    tokens = max(0, min(context, kv_bytes // footprint.token_bytes if footprint.token_bytes else context))
+    if tokens < (options.context or 1):
+        raise ModelError(f"{located.name} does not fit: its KV memory holds {tokens} of {context} tokens")
+    yield "Fits", "yes" if tokens == context else f"yes, with the context lowered to about {tokens} tokens"
+
+
+def _runtime(name: str, path: Path, family: str, options: EngineOptions, runtimes: Runtimes) -> str:
+    from stoker.models.reader import open_checkpoint
+    from stoker.models.runtime_choice import predict_runtime
+
+    checkpoint = open_checkpoint(path)
+    problem = checkpoint.unsupported
+    if not problem and family not in runtimes["native"]["architectures"]:
+        problem = f"the architecture {family!r} is not supported"
+    checkpoint = replace(checkpoint, unsupported=problem)
+    runtime = predict_runtime(checkpoint, options, lambda runtime: runtimes[runtime].get("accelerator", ""))
+    if runtime == "native" and problem:
+        raise ModelError(f"{name} cannot run on the native runtime: {problem}")
+    if install := runtimes[runtime].get("install"):
+        why = f" (on the native runtime, {problem})" if problem else ""
+        raise ModelError(f"{name} needs the {runtime} extra{why}; to add it, run: {install}")
+    return runtime if runtime == "native" else f"{runtime}, if it supports the architecture"

@@ -1,19 +1,12 @@
 """`stoker engine`."""
 
 import os
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from stoker.cli.flags import ModelName, with_engine_flags
+from stoker.cli.commands.flags import ModelName, with_engine_flags
 from stoker.options import BOOTSTRAP_PORT, EngineLaunch, EngineOptions
-
-
-class Role(StrEnum):
-    BOTH = "both"
-    PREFILL = "prefill"
-    DECODE = "decode"
 
 
 @with_engine_flags
@@ -21,15 +14,13 @@ def engine(
     model: ModelName,
     *,
     connect: Annotated[str, typer.Option(metavar="ADDRESS", help="The frontend's ZeroMQ handshake address.")],
-    index: Annotated[
-        int, typer.Option(metavar="N", min=0, max=65535, help="Its rank among the engines of one frontend.")
-    ] = 0,
-    role: Annotated[Role, typer.Option(help="Its half of each request, where the two are split.")] = Role.BOTH,
+    index: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="This engine's data-parallel rank.")] = 0,
+    role: Annotated[Literal["both", "prefill", "decode"], typer.Option(help="For disaggregated prefill.")] = "both",
     bootstrap_host: Annotated[
-        str, typer.Option(metavar="HOST", help="The address at which a prefill engine hands out its pages.")
+        str, typer.Option(metavar="HOST", help="Where a prefill engine serves its KV blocks.")
     ] = "127.0.0.1",
     bootstrap_port: Annotated[
-        int, typer.Option(metavar="PORT", min=0, max=65535, help="The port for that; 0 picks a free one.")
+        int, typer.Option(metavar="PORT", min=0, max=65535, help="The port at that host; 0 picks a free one.")
     ] = BOOTSTRAP_PORT,
     options: EngineOptions,
 ) -> None:
@@ -44,7 +35,7 @@ def engine(
         connect=connect,
         options=with_draft_model_located(options),
         index=index,
-        role=role.value,
+        role=role,
         bootstrap_host=bootstrap_host,
         bootstrap_port=bootstrap_port,
     ).command()

@@ -7,11 +7,9 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from stoker.cli.flags import ModelName, TemplateFile, with_engine_flags
-from stoker.cli.process import prepare_process
-from stoker.cli.shared_flags import MaxTokens, Seed, System
-from stoker.cli.ui.piped import message_from
-from stoker.cli.ui.terminal import harmless, note
+from stoker.cli.commands import prepare_process
+from stoker.cli.commands.flags import MaxTokens, ModelName, Seed, System, TemplateFile, with_engine_flags
+from stoker.cli.ui.terminal import note, read_message, sanitize
 from stoker.options import EngineOptions
 
 
@@ -28,7 +26,7 @@ def generate(
     seed: Seed = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole reply as JSON.")] = False,
     stdin: Annotated[
-        bool | None, typer.Option("--stdin/--no-stdin", help="Wait for piped text however long, or ignore it.")
+        bool | None, typer.Option("--stdin/--no-stdin", help="Always wait for piped text, or never read it.")
     ] = None,
     chat_template: TemplateFile = None,
     options: EngineOptions,
@@ -37,12 +35,12 @@ def generate(
     from stoker.library.model import load
 
     messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": message_from(prompt, stdin)})
+    messages.append({"role": "user", "content": read_message(prompt, stdin)})
     prepare_process(logging.WARNING)
     with load(model, chat_template=chat_template, **asdict(options)) as loaded:
         completion = loaded.chat(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
         for piece in [completion.result().to_json()] if as_json else completion.strings():
-            sys.stdout.buffer.write((harmless(piece) if sys.stdout.isatty() else piece).encode())
+            sys.stdout.buffer.write((sanitize(piece) if sys.stdout.isatty() else piece).encode())
             sys.stdout.buffer.flush()
         print(flush=True)
         if (reply := completion.result()).finish_reason == "length":

@@ -4,28 +4,22 @@ import os
 import shlex
 import shutil
 import signal
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from stoker.cli.shared_flags import DEFAULT_HOST, DEFAULT_PORT, ApiKey, Host, Port
-from stoker.cli.ui.terminal import harmless, note
+from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, ApiKey, Host, Port
+from stoker.cli.ui.terminal import note, sanitize
 from stoker.errors import StokerError
 
-_USEFUL_CONTEXT = 32_768
-
-
-class AgentName(StrEnum):
-    CLAUDE = "claude"
-    CODEX = "codex"
-    OPENCODE = "opencode"
+_MIN_USEFUL_CONTEXT = 32_768
+AgentName = Literal["claude", "codex", "opencode"]
 
 
 def launch(
     agent: Annotated[AgentName, typer.Argument(metavar="AGENT", help="claude, codex or opencode.")],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="ARGUMENT", help="For the agent, as is all that follows --.")
+        list[str] | None, typer.Argument(metavar="ARGUMENT", help="Passed to the agent, like everything after --.")
     ] = None,
     *,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if the server has several.")] = None,
@@ -36,22 +30,22 @@ def launch(
 ) -> None:
     """Start a coding agent against a running server."""
     from stoker.client.agents import AGENTS, KEY_VARIABLE, choose_model
-    from stoker.client.server import Server
+    from stoker.client.server import Client
 
     package, configure = AGENTS[agent]
     if not (only_print or shutil.which(agent)):
-        raise StokerError(f"{agent} is not on the PATH; install it, as with: npm install -g {package}")
-    server = Server(host, port, api_key)
+        raise StokerError(f"{agent} is not on the PATH; to install it, run: npm install -g {package}")
+    server = Client(host, port, api_key)
     served = server.load(choose_model(server, model))
     words, environment, key_variable = configure(server, served, arguments or ())
-    if served.max_model_len < _USEFUL_CONTEXT:
+    if served.max_model_len < _MIN_USEFUL_CONTEXT:
         note(f"{served.id} has a context of {served.max_model_len} tokens, which {agent}'s own prompt may fill")
     if only_print:
         settings = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
         settings += [f'{key_variable}="${KEY_VARIABLE}"'] if server.api_key else []
-        print(harmless(" \\\n".join([*settings, shlex.join([agent, *words])])))
+        print(sanitize(" \\\n".join([*settings, shlex.join([agent, *words])])))
         return
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the agent would inherit that
-    os.execvpe(
-        agent, [agent, *words], os.environ | environment | ({key_variable: server.api_key} if server.api_key else {})
-    )
+    if server.api_key:
+        environment[key_variable] = server.api_key
+    os.execvpe(agent, [agent, *words], os.environ | environment)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli.failures import for_each
-from stoker.cli.process import prepare_process
+from stoker.cli.commands import for_each, prepare_process
 from stoker.cli.ui.terminal import note, print_columns
 from stoker.errors import ModelError
 from stoker.options import format_size
@@ -30,7 +29,7 @@ def pull(models: HubIds) -> None:
         except ModelError as error:
             if not found.is_relative_to(cache_root()):
                 raise
-            raise ModelError(f"{error}; to download it afresh, first run: stoker remove {model}") from None
+            raise ModelError(f"{error}; to download it again, first run: stoker remove {model}") from None
         print(f"{model} is on disk ({format_size(stored_size(path))}): {path}", flush=True)
 
     prepare_process(logging.WARNING)
@@ -44,7 +43,7 @@ def list_models() -> None:
     if models := installed_models():
         print_columns([(model.name, model.format, format_size(model.size).rjust(10)) for model in models])
     else:
-        note("there are no models on disk; get one, as with: stoker pull HuggingFaceTB/SmolLM2-360M-Instruct")
+        note("there are no models on disk; to get one, try: stoker pull HuggingFaceTB/SmolLM2-360M-Instruct")
 
 
 def remove(models: HubIds) -> None:

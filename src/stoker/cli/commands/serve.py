@@ -2,24 +2,24 @@
 
 import logging
 import os
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.cli.flags import MODEL_HELP, TemplateFile, flag, with_fleet_flags
-from stoker.cli.process import prepare_process
-from stoker.cli.shared_flags import DEFAULT_HOST, DEFAULT_PORT
-from stoker.errors import RequestError
+from stoker.cli.commands import prepare_process
+from stoker.cli.commands.flags import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    MODEL_HELP,
+    TemplateFile,
+    flag,
+    usage_errors,
+    with_fleet_flags,
+)
 from stoker.logs import FORMAT_VARIABLE
 from stoker.options import EngineOptions, parse_size
-
-
-class LogFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
 
 
 @with_fleet_flags
@@ -35,7 +35,7 @@ def serve(
     config: Annotated[Path | None, flag("config", "A TOML file with settings for each model.", metavar="FILE")] = None,
     keep_alive: Annotated[
         str | None,
-        flag("keep_alive", "Unload a model after so long idle. Default: 5m; never for a lone one.", metavar="TIME"),
+        flag("keep_alive", "Idle time before unloading. Default: 5m; never for a single model.", metavar="TIME"),
     ] = None,
     memory: Annotated[
         str | None, flag("memory", "Memory for all models together. Default: what is free.", metavar="SIZE")
@@ -44,11 +44,11 @@ def serve(
         str | None, flag("fim_model", "The model that takes every fill-in-the-middle request.", metavar="MODEL")
     ] = None,
     fim_deadline_ms: Annotated[
-        int, flag("fim_deadline_ms", "Answer FIM requests that wait longer with no text.", min=0, metavar="MS")
+        int, flag("fim_deadline_ms", "Reply with no text to a FIM request queued this long.", min=0, metavar="MS")
     ] = 0,
     api_key: Annotated[str | None, flag("api_key", "The key that clients must send to the API.", metavar="KEY")] = None,
     allow_host: Annotated[
-        list[str] | None, flag("allow_host", "A name that clients may call this server. Repeatable.", metavar="NAME")
+        list[str] | None, flag("allow_host", "A host name that clients may connect to. Repeatable.", metavar="NAME")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, flag("allow_origin", "A web origin that may use this server. Repeatable.", metavar="ORIGIN")
@@ -57,7 +57,7 @@ def serve(
         list[Path] | None,
         flag(
             "allow_image_folder",
-            "A folder whose images clients may name by file: URLs. Repeatable.",
+            "A folder that file: image URLs may point into. Repeatable.",
             metavar="FOLDER",
             exists=True,
             file_okay=False,
@@ -67,7 +67,7 @@ def serve(
         list[str] | None,
         flag("allow_image_host", "A host to fetch clients' image URLs from. Repeatable.", metavar="HOST"),
     ] = None,
-    log_format: Annotated[LogFormat, flag("log_format", "How log lines are written.")] = LogFormat.TEXT,
+    log_format: Annotated[Literal["text", "json"], flag("log_format", "The format of log lines.")] = "text",
     chat_template: TemplateFile = None,
     options: EngineOptions,
 ) -> None:
@@ -78,10 +78,9 @@ def serve(
 
     if api_key is not None and not api_key.strip():  # such as a shell variable that was not set
         raise typer.BadParameter("it is empty", param_hint="--api-key")
-    try:
-        idle_seconds, memory_bytes = parse_keep_alive(keep_alive), parse_size(memory, "memory") if memory else None
-    except RequestError as error:
-        raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
+    with usage_errors():
+        idle_seconds = parse_keep_alive(keep_alive)
+        memory_bytes = parse_size(memory, "memory") if memory else None
     if memory_bytes == 0:
         raise typer.BadParameter("it must be more than 0", param_hint="--memory")
     try:

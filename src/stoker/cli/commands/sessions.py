@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stoker.cli.failures import for_each
-from stoker.cli.ui.terminal import harmless, text_of
+from stoker.cli.commands import for_each
+from stoker.cli.ui.terminal import sanitize, text_of
 from stoker.errors import RequestError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, read and delete stored sessions.", rich_markup_mode=None)
 
-_TITLE_CHARACTERS = 50
+_MAX_TITLE_CHARS = 50
 
 SessionId = Annotated[str, typer.Argument(metavar="ID")]
 
@@ -24,7 +24,8 @@ SessionId = Annotated[str, typer.Argument(metavar="ID")]
 @app.command("list")
 def list_sessions() -> None:
     """List the sessions, the most recently changed first."""
-    for info in (store := _store()).recent():
+    store = _store()
+    for info in store.recent():
         with suppress(RequestError):  # it has just been deleted
             print(f"{info.id}  {_local(info.updated)}  {_title(store, info.id)}".rstrip())
 
@@ -37,7 +38,7 @@ def show(session: SessionId) -> None:
         content = turn.content
         origin = f"{'continues' if content.resumes else 'after'} {turn.parent}" if turn.parent else "first"
         cut = f" at token {content.offset}" if content.offset else ""
-        print(turn.rid, _local(turn.created), harmless(content.model), origin + cut, content.finish_reason, sep="  ")
+        print(turn.rid, _local(turn.created), sanitize(content.model), origin + cut, content.finish_reason, sep="  ")
         _print("instructions", content.instructions)
         _print("prompt", content.prompt)
         for message in [*content.messages, content.reply]:
@@ -58,7 +59,7 @@ def export(session: SessionId) -> None:
 
 @app.command()
 def delete(sessions: Annotated[list[str], typer.Argument(metavar="ID")]) -> None:
-    """Erase sessions. Their forks stay whole."""
+    """Erase sessions. Their forks are kept intact."""
     for_each(sessions, _store().delete)
 
 
@@ -69,11 +70,11 @@ def _store() -> "SessionStore":
 
 
 def _title(store: "SessionStore", session: str) -> str:
-    """The start of what was first asked."""
+    """Returns the start of the first user message or prompt."""
     for turn in store.path(session)[:1]:
         asked = (text_of(message) for message in turn.content.messages if message["role"] == "user")
         text = next(asked, turn.content.prompt if isinstance(turn.content.prompt, str) else "")
-        return harmless(" ".join(text.split())[:_TITLE_CHARACTERS])
+        return sanitize(" ".join(text.split())[:_MAX_TITLE_CHARS])
     return ""
 
 
@@ -83,4 +84,4 @@ def _local(seconds: float) -> str:
 
 def _print(label: str, value: Any) -> None:
     if value:
-        print(harmless(f"  {label}: {value}").replace("\n", "\n    "))
+        print(sanitize(f"  {label}: {value}").replace("\n", "\n    "))

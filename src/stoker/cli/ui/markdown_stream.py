@@ -1,7 +1,7 @@
-"""Markdown that is drawn while it is being written.
+"""Renders Markdown while it streams.
 
-Finished blocks are printed once. Only the last block is drawn again, and only the lines of it that have changed. The
-cursor cannot reach what has scrolled off, so a block taller than the screen shows its end until it is finished.
+Finished blocks are printed once, and only the changed lines of the last block are redrawn. The cursor cannot reach
+lines that have scrolled off, so a block taller than the screen shows only its end until it is finished.
 """
 
 import time
@@ -13,55 +13,57 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.segment import Segment, Segments
 
-from stoker.cli.ui.terminal import harmless
+from stoker.cli.ui.terminal import sanitize
 
 _FRAME_SECONDS = 0.04
-_REST_PER_DRAWING = 10  # the engine needs the cores more than a long block needs redrawing
+_IDLE_RATIO = 10  # idle time as a multiple of drawing time, to leave the cores to the engine
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])  # rich would drop `<T>`
 
 
 class MarkdownStream:
-    """Where there is no cursor to move, the text is written as it comes."""
+    """Writes plain text if the output is not a terminal with a movable cursor."""
 
     def __init__(self, console: Console, style: str = "none") -> None:
         self._console, self._style = console, style
-        self._drawn = console.is_terminal and not console.is_dumb_terminal
-        self._source = ""  # from the start of the first block that has not been printed for good
+        self._redraws = console.is_terminal and not console.is_dumb_terminal
+        self._source = ""  # from the start of the first block that may still be redrawn
         self._shown: list[str] = []
         self._gap: list[str] = []
         self._next_drawing = 0.0
 
     def write(self, text: str) -> None:
-        self._source += (text := harmless(text))
-        if not self._drawn:
+        text = sanitize(text)
+        self._source += text
+        if not self._redraws:
             self._emit(text)
         elif (started := time.monotonic()) >= self._next_drawing:
             self._print_finished_blocks()
             self._show(self._render(self._source)[-max(1, self._console.height - 2) :])
-            self._next_drawing = started + max(_FRAME_SECONDS, _REST_PER_DRAWING * (time.monotonic() - started))
+            self._next_drawing = started + max(_FRAME_SECONDS, _IDLE_RATIO * (time.monotonic() - started))
 
     def close(self) -> None:
-        """It ends with an empty line, if anything was written. More may be written afterwards."""
-        if self._drawn:
+        """Ends any output with an empty line. The stream can be written to again."""
+        if self._redraws:
             self._show(self._render(self._source))
         if self._source:
-            self._emit("\n" if self._drawn or self._source.endswith("\n") else "\n\n")
+            self._emit("\n" if self._redraws or self._source.endswith("\n") else "\n\n")
         self._source, self._shown, self._gap = "", [], []
 
     def _print_finished_blocks(self) -> None:
         lines = self._source.split("\n")
-        # What the last line is cannot be told before it has ended.
+        # The last line cannot be classified until it is complete.
         starts = [token.map[0] for token in _PARSER.parse("\n".join(lines[:-1])) if token.map and not token.level]
         if len(starts) > 1:
             self._show(self._render("\n".join(lines[: starts[-1]])))
-            self._source, self._shown, self._gap = "\n".join(lines[starts[-1] :]), [], [""]
+            self._source = "\n".join(lines[starts[-1] :])
+            self._shown, self._gap = [], [""]
 
     def _render(self, source: str) -> list[str]:
         markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False, style=self._style)
         markdown.parsed = _PARSER.parse(source)
         for token in _walk(markdown.parsed):
-            token.type = token.type.replace("softbreak", "hardbreak")  # models break lines where they mean to
-            token.content = harmless(token.content)  # an entity or a link's text can spell a control character
+            token.type = token.type.replace("softbreak", "hardbreak")  # a model's line breaks are intentional
+            token.content = sanitize(token.content)  # an entity or a link's text can spell a control character
         options = self._console.options.update_width(max(8, self._console.width - 1))
         lines = [_without_padding(line) for line in self._console.render_lines(markdown, options, pad=False)]
         with self._console.capture() as capture:
@@ -70,7 +72,7 @@ class MarkdownStream:
         return self._gap + text.split("\n") if text else []
 
     def _show(self, lines: list[str]) -> None:
-        """In one write, and over the old lines: erasing them first would flicker."""
+        """Overwrites the old lines in one write, since erasing them first would flicker."""
         pairs = enumerate(zip(self._shown, lines, strict=False))
         same = next((index for index, (old, new) in pairs if old != new), min(len(self._shown), len(lines)))
         up = f"\x1b[{len(self._shown) - same}A" if len(self._shown) > same else ""

@@ -1,8 +1,9 @@
-"""The flags that say how to load a model, declared once for every verb."""
+"""The flags that several verbs share."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from stoker.options import engine_options
 
 
 def flag(name: str, description: str, **settings: Any) -> Any:
-    """An option that is also read from STOKER_<NAME>."""
+    """Declares an option that is also read from STOKER_<NAME>."""
     return typer.Option(f"--{name.replace('_', '-')}", envvar=f"STOKER_{name.upper()}", help=description, **settings)
 
 
@@ -23,45 +24,60 @@ TemplateFile = Annotated[
     Path | None, flag("chat_template", "A Jinja file to use in place of the model's chat template.", metavar="FILE")
 ]
 
+MaxTokens = Annotated[int | None, typer.Option(metavar="N", min=0, help="Maximum tokens in a reply.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
+
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8377
+Host = Annotated[str, flag("host", "The server's address.", metavar="HOST")]
+Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535, metavar="PORT")]
+ApiKey = Annotated[str | None, flag("api_key", "The server's API key.", metavar="KEY")]
+
 # One entry for each field of EngineOptions, which holds the defaults and the valid values.
 _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "threads": (int, "N", "Compute threads. Default: the cores this process may use."),
-    "context": (int, "N", "Most tokens in a prompt and its reply. Default: the model's own, if KV memory holds it."),
-    "runtime": (str, "auto|native|llamacpp|onnx|mlx", "What runs the model. Default: auto."),
-    "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU. Default: as many as fit, if it has one."),
+    "context": (int, "N", "Maximum tokens of prompt plus reply. Default: the model's own, if KV memory allows."),
+    "runtime": (str, "auto|native|llamacpp|onnx|mlx", "The inference backend. Default: auto."),
+    "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU. Default: as many as fit, if there is one."),
     "providers": (list[str], "NAME", "An execution provider for ONNX Runtime, best first. Repeatable."),
     "weights": (str, "q8|q4|bf16", "How safetensors weights are packed. Default: q8."),
     "kv_memory": (str, "SIZE", "Memory for the KV cache, such as 2G. Default: up to half of what is free."),
     "kv_bits": (int, "16|8", "Bits for each value in the KV cache. Default: 16."),
     "disk_cache": (str, "SIZE", "Disk space for cached prefixes; 0 is off. Default: 10G, or a tenth of what is free."),
-    "max_running": (int, "N", "Most requests generating at once. Default: 32."),
-    "max_queue": (int, "N", "Most requests waiting beyond those; more are refused. Default for serve: 256."),
-    "speculate": (str, "auto|off|lookup|mtp|draft:MODEL", "How tokens are guessed ahead. Default: auto."),
-    "logit_processors": (list[str], "NAME=MODULE:FUNCTION", "A function that requests may name. Repeatable."),
+    "max_running": (int, "N", "Maximum requests running at once. Default: 32."),
+    "max_queue": (int, "N", "Maximum requests waiting; more are refused. Default for serve: 256."),
+    "speculate": (str, "auto|off|lookup|mtp|draft:MODEL", "Speculative decoding method. Default: auto."),
+    "logit_processors": (list[str], "NAME=MODULE:FUNCTION", "A processor that requests may select. Repeatable."),
 }
 _FLEET_FLAGS: dict[str, tuple[Any, str, str]] = {
-    "engines": (int, "N", "Engines that share the requests. Default: 1."),
-    "listen": (str, "ADDRESS", "Start no engines, and wait at this ZeroMQ address for those that others start."),
+    "engines": (int, "N", "Data-parallel engines. Default: 1."),
+    "listen": (str, "ADDRESS", "Start no engines; accept external ones at this ZeroMQ address."),
 }
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
 
 
 def with_engine_flags(verb: Callable[..., None]) -> Callable[..., None]:
-    """Replace the verb's `options` parameter by the flags that make it up."""
+    """Replaces the verb's `options` parameter with the flags that make it up."""
     return _with_flags(verb, _ENGINE_FLAGS)
 
 
 def with_fleet_flags(verb: Callable[..., None]) -> Callable[..., None]:
-    """The same, for a verb that can drive several engines."""
+    """Like `with_engine_flags`, for a verb that can run several engines."""
     return _with_flags(verb, _ENGINE_FLAGS | _FLEET_FLAGS)
 
 
 def _with_flags(verb: Callable[..., None], flags: dict[str, tuple[Any, str, str]]) -> Callable[..., None]:
     @functools.wraps(verb)
     def run(**arguments: Any) -> None:
-        try:
+        with usage_errors():
             options = engine_options(**{name: arguments.pop(name) for name in flags})
-        except RequestError as error:
-            raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
         verb(**arguments, options=options)
 
     parameters = [parameter for name, parameter in inspect.signature(verb).parameters.items() if name != "options"]
