@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access
-from stoker.server.app import app_around, create_app
+from stoker.server.app import app_for_pipeline, create_app
 from stoker.server.models.catalog import Catalog
 from tests.fim_models import write_fim_model
 
@@ -149,7 +149,7 @@ def serving(folder, *arguments, key=None, environment=None, faulty=False):
 def serving_here(model):
     """The app on a thread of this process, so that a test can see or script what lies behind the dialects."""
     if isinstance(model, Pipeline):
-        app = app_around(model)
+        app = app_for_pipeline(model)
     elif isinstance(model, Catalog):
         app = create_app(model, Access())
     else:  # a script that stands for a catalog and its model

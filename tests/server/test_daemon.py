@@ -18,7 +18,7 @@ import pytest
 import stoker
 from stoker.options import EngineOptions
 from stoker.server import daemon
-from stoker.server.models.specs import Choice
+from stoker.server.models.specs import ServeArgs
 from tests.servers import (
     CHAT,
     COMPLETIONS,
@@ -248,7 +248,7 @@ def test_it_listens_only_on_loopback_and_in_private_folders(server, folder):
 def test_being_exposed_without_a_key_is_a_warning(key, monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(daemon, "_bind", lambda *_: socket.socket())  # unbound, it names every interface
     with pytest.raises(stoker.ModelError):
-        daemon.serve(Choice([str(tmp_path / "missing.gguf")], EngineOptions()), "0.0.0.0", 0, api_key=key)
+        daemon.serve(ServeArgs([str(tmp_path / "missing.gguf")], EngineOptions()), "0.0.0.0", 0, api_key=key)
     assert ("without --api-key" in caplog.text) == (key is None)
 
 

@@ -13,7 +13,7 @@ from stoker.models.hub.locate import locate
 from stoker.options import EngineOptions
 from stoker.server.models import loader
 from stoker.server.models.catalog import Catalog
-from stoker.server.models.specs import Entry
+from stoker.server.models.specs import ModelSpec
 from tests.checkpoints import write_gguf, write_tiny
 from tests.servers import (
     COMPLETIONS,
@@ -165,7 +165,7 @@ def test_keep_alive_sets_the_expiry(server):
 @contextmanager
 def two_models(folder, memory):
     options = EngineOptions(threads=1, kv_memory=20 << 20)
-    catalog = Catalog([Entry(locate(folder / "long")._replace(name=name), options) for name in "ab"], memory=memory)
+    catalog = Catalog([ModelSpec(locate(folder / "long")._replace(name=name), options) for name in "ab"], memory=memory)
     with closing(catalog.loader):
         catalog.open()
         with serving_here(catalog) as clients:

@@ -12,8 +12,8 @@ from stoker.models.footprint import Footprint, estimate
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.server.models.catalog import Catalog
-from stoker.server.models.memory import Demand, choose_kv_memory
-from stoker.server.models.specs import Choice, make_roster
+from stoker.server.models.memory import MemoryEstimate, choose_kv_memory
+from stoker.server.models.specs import ServeArgs, resolve_specs
 from tests.checkpoints import write_gguf, write_tiny
 from tests.runtimes.contract.onnx_exports import write_export
 
@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 
 def roster(folder, text, *models, encoding="utf-8", **flags):
     (file := folder / "stoker.toml").write_bytes(text.encode(encoding))
-    return make_roster(Choice(models, EngineOptions(**flags), config=file))
+    return resolve_specs(ServeArgs(models, EngineOptions(**flags), config=file))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -113,7 +113,7 @@ def test_a_flag_for_one_format_leaves_the_other_models_alone(folder):
 @pytest.mark.parametrize("others", [0, 1])
 def test_a_runtime_that_commits_its_kv_gets_a_modest_share(others):
     def share(preallocates_kv, **options):
-        demand = Demand("a", Footprint(GIB, 32 << 10, 0, 131_072, preallocates_kv), EngineOptions(**options))
+        demand = MemoryEstimate("a", Footprint(GIB, 32 << 10, 0, 131_072, preallocates_kv), EngineOptions(**options))
         return choose_kv_memory(demand, [demand] * (1 + others), 64 * GIB)
 
     assert share(True) == GIB < share(False) / 10
@@ -123,9 +123,9 @@ def test_a_runtime_that_commits_its_kv_gets_a_modest_share(others):
 @pytest.mark.parametrize("engines", [1, 2])
 def test_models_that_can_fit_together_leave_each_other_room(engines):
     options = EngineOptions(engines=engines)
-    demands = [Demand(str(size), Footprint(size * GIB, 32 << 10, 0, 131_072), options) for size in (2, 4, 8)]
+    demands = [MemoryEstimate(str(size), Footprint(size * GIB, 32 << 10, 0, 131_072), options) for size in (2, 4, 8)]
     shares = [choose_kv_memory(demand, demands, 24 * GIB) for demand in demands]
-    assert sum(map(Demand.total, demands, shares)) < 24 * GIB
+    assert sum(map(MemoryEstimate.total, demands, shares)) < 24 * GIB
     assert min(shares) > 16_384 * (32 << 10)
     with pytest.raises(EngineError, match=r"8\.0 GiB of weights.* but 8\.0 GiB is available"):
         choose_kv_memory(demands[2], demands, 8 * GIB)

@@ -18,7 +18,7 @@ from stoker.generation.pipeline import Pipeline
 from stoker.logs import start_logging
 from stoker.models.hub.locate import locate
 from stoker.server.access import Access
-from stoker.server.app import app_around
+from stoker.server.app import app_for_pipeline
 
 
 class Ingress:
@@ -51,7 +51,7 @@ class Ingress:
     def _load(self, settings: Settings) -> ASGIApp:
         pipeline = Pipeline(self._engines, Path(settings.chat_template) if settings.chat_template else None)
         key = settings.api_key and settings.api_key.strip()
-        return app_around(pipeline, Access(key, settings.allow_host, settings.allow_origin))
+        return app_for_pipeline(pipeline, Access(key, settings.allow_host, settings.allow_origin))
 
 
 class _WhenLoaded:

@@ -23,7 +23,7 @@ from stoker.server.models.catalog import Catalog
 from stoker.server.web import routes as web
 
 
-def app_around(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
+def app_for_pipeline(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
     """For another HTTP server to run. The caller keeps the model, and closes it."""
     return create_app(Catalog.around(pipeline), access or Access())
 

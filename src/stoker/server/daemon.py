@@ -13,7 +13,7 @@ from stoker.errors import StokerError
 from stoker.hardware import available_memory
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.hub.installed import stored_size
-from stoker.server.models.specs import Choice, Entry, make_roster
+from stoker.server.models.specs import ModelSpec, ServeArgs, resolve_specs
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _STALLED_READER_MS = 120_000
 
 
 def serve(
-    choice: Choice,
+    choice: ServeArgs,
     host: str,
     port: int,
     *,
@@ -40,7 +40,7 @@ def serve(
         listener = cleanup.enter_context(_bind(host, port))
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s without --api-key: whoever reaches it can use it and read its sessions", host)
-        entries, engine = make_roster(choice), None
+        entries, engine = resolve_specs(choice), None
         early = cleanup.enter_context(ExitStack())
         if len(entries) == 1 and not memory and _plainly_fits(entries[0]):
             engine = Supervisor(entries[0].model, entries[0].options)
@@ -62,7 +62,7 @@ def serve(
         HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins)).run([listener])
 
 
-def _plainly_fits(entry: Entry) -> bool:
+def _plainly_fits(entry: ModelSpec) -> bool:
     """Then its engine need not wait for an estimate, and can choose its own KV memory."""
     options = entry.options
     if not entry.at_start or options.engines > 1:

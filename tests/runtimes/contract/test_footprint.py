@@ -8,7 +8,7 @@ import pytest
 from stoker.models.footprint import estimate
 from stoker.models.reader import open_checkpoint, summarize
 from stoker.options import EngineOptions
-from stoker.server.models.memory import Demand
+from stoker.server.models.memory import MemoryEstimate
 from tests.runtimes.contract.onnx_exports import write_export
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.oracle import write_variant
@@ -16,7 +16,7 @@ from tests.runtimes.native.families.oracle import write_variant
 
 def test_the_memory_that_is_promised_for_a_context_holds_it(model):
     options = EngineOptions(runtime=model.runtime, context=512)
-    promised = Demand("a", estimate(open_checkpoint(model.path), options), options).kv_for(512)
+    promised = MemoryEstimate("a", estimate(open_checkpoint(model.path), options), options).kv_for(512)
     runtime = model.load(kv_memory=promised, speculate="auto")
     assert runtime.capabilities.context == 512
 

@@ -88,7 +88,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     from stoker.models.hub.installed import stored_size
     from stoker.models.hub.locate import locate
     from stoker.models.reader import summarize
-    from stoker.server.models.memory import Demand, choose_kv_memory
+    from stoker.server.models.memory import MemoryEstimate, choose_kv_memory
 
     located = locate(name, download=False)
     summary = summarize(located.path, options)
@@ -108,7 +108,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
         footprint = footprint._replace(weights=footprint.weights + draft)
     if summary.task == "generate":
         yield "KV cache", f"{format_size(footprint.kv_bytes(context))} for a context of {context} tokens"
-    demand = Demand(located.name, footprint, options)
+    demand = MemoryEstimate(located.name, footprint, options)
     kv_bytes = choose_kv_memory(demand, [demand], available_memory()) - footprint.sequence_bytes
     tokens = max(0, min(context, kv_bytes // footprint.token_bytes if footprint.token_bytes else context))
     if tokens < (options.context or 1):

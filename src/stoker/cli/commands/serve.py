@@ -74,7 +74,7 @@ def serve(
     """Serve models over an OpenAI-compatible HTTP API."""
     from stoker.images.allowlist import MediaAllowlist
     from stoker.server import daemon
-    from stoker.server.models.specs import Choice
+    from stoker.server.models.specs import ServeArgs
 
     if api_key is not None and not api_key.strip():  # such as a shell variable that was not set
         raise typer.BadParameter("it is empty", param_hint="--api-key")
@@ -90,7 +90,7 @@ def serve(
     os.environ[FORMAT_VARIABLE] = log_format
     prepare_process(logging.INFO, status_on_terminate=0)
     daemon.serve(
-        Choice(models or (), options, chat_template, fim_model, config, idle_seconds), host, port,
+        ServeArgs(models or (), options, chat_template, fim_model, config, idle_seconds), host, port,
         memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, allowlist=allowlist,
         api_key=api_key and api_key.strip(), allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
     )  # fmt: skip

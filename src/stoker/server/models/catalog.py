@@ -13,8 +13,8 @@ from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling, SchedulingOptions
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.server.models.loader import Loader
-from stoker.server.models.served import Slot
-from stoker.server.models.specs import Entry
+from stoker.server.models.served import ServedModel
+from stoker.server.models.specs import ModelSpec
 from stoker.tasks.infill import Infill
 
 
@@ -30,14 +30,14 @@ class Catalog:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        entries: Sequence[ModelSpec],
         *,
         engine: Supervisor | None = None,
         memory: int | None = None,
         fim_deadline_seconds: float | None = None,
         allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
     ) -> None:
-        self.slots = [Slot(entry) for entry in entries]
+        self.slots = [ServedModel(entry) for entry in entries]
         self.slots[0].engine = engine
         self.fim = next((slot for slot in self.slots if slot.entry.infills), None)
         self.loader = Loader(self.slots, memory, fim_deadline_seconds, allowlist)
@@ -47,7 +47,7 @@ class Catalog:
     @classmethod
     def around(cls, pipeline: Pipeline) -> Self:
         """For a model that its caller has loaded, and will close."""
-        catalog = cls([Entry(pipeline.engine.model, permanent=True)])
+        catalog = cls([ModelSpec(pipeline.engine.model, permanent=True)])
         catalog.slots[0].fill(pipeline, None)
         catalog.ready = True
         return catalog
@@ -95,7 +95,7 @@ class Lease:
         self.fim_model = catalog.fim.name if catalog.fim else None
         self._catalog = catalog
         self._keep_alive: float | None = None
-        self._held: set[Slot] = set()
+        self._held: set[ServedModel] = set()
         self._closed = False
         self._lock = threading.Lock()  # a worker thread can outlast a request whose client has left
 
@@ -105,14 +105,14 @@ class Lease:
             while self._held:
                 self._catalog.loader.release(self._held.pop())
 
-    def offered(self) -> list[Slot]:
+    def offered(self) -> list[ServedModel]:
         if self._catalog.draining:
             raise EngineError("The server is shutting down", code="engine_unavailable")
         if not self._catalog.ready:
             raise EngineError("The model is still loading", code="engine_unavailable")
         return self._catalog.slots
 
-    def describe(self, name: str | None, task: str = "generate") -> Slot:
+    def describe(self, name: str | None, task: str = "generate") -> ServedModel:
         slots = self.offered()
         for spelling in (name, f"{name}:latest"):  # Ollama's routes drop that tag
             for slot in slots:
@@ -141,7 +141,7 @@ class Lease:
     def keep_alive(self, seconds: float | None) -> None:
         self._keep_alive = seconds
 
-    def unload(self, name: str | None) -> Slot:
+    def unload(self, name: str | None) -> ServedModel:
         slot = self.describe(name)
         if slot.entry.permanent:
             message = f"{slot.name} cannot be unloaded, since this server did not start its engines"
@@ -149,7 +149,7 @@ class Lease:
         self._catalog.loader.unload(slot)
         return slot
 
-    def _loaded(self, name: str | None, task: str) -> Slot:
+    def _loaded(self, name: str | None, task: str) -> ServedModel:
         slot = self.describe(name, task)
         with self._lock:
             if self._closed:

@@ -14,7 +14,7 @@ from stoker.images.allowlist import MediaAllowlist
 from stoker.options import EngineOptions
 from stoker.server.failures import shown
 from stoker.server.models.memory import capacity, choose_kv_memory, shortage
-from stoker.server.models.served import Slot
+from stoker.server.models.served import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,11 @@ _LONGEST_SLEEP_SECONDS = 86_400
 
 class Loader:
     def __init__(
-        self, slots: Sequence[Slot], memory: int | None, fim_deadline_seconds: float | None, allowlist: MediaAllowlist
+        self,
+        slots: Sequence[ServedModel],
+        memory: int | None,
+        fim_deadline_seconds: float | None,
+        allowlist: MediaAllowlist,
     ) -> None:
         self._allowlist = allowlist
         self._slots = slots
@@ -42,12 +46,12 @@ class Loader:
             self._started = True
             self._spawn(self._unload_idle)
 
-    def hold(self, slot: Slot) -> None:
+    def hold(self, slot: ServedModel) -> None:
         """Until `release`, the model is not unloaded."""
         with self._changed:
             slot.users += 1
 
-    def release(self, slot: Slot) -> None:
+    def release(self, slot: ServedModel) -> None:
         with self._changed:
             slot.users -= 1
             slot.last_used = time.monotonic()
@@ -55,7 +59,7 @@ class Loader:
                 slot.keep_alive = slot.entry.keep_alive
             self._changed.notify_all()
 
-    def load(self, slot: Slot, keep_alive: float | None = None) -> Future[None] | None:
+    def load(self, slot: ServedModel, keep_alive: float | None = None) -> Future[None] | None:
         """What to wait for, unless it is loaded. Everyone who asks meanwhile waits for the same."""
         with self._changed:
             if keep_alive is not None and not slot.entry.permanent:
@@ -67,7 +71,7 @@ class Loader:
                 self._spawn(lambda: self._load(slot, future))
             return slot.loading
 
-    def unload(self, slot: Slot) -> None:
+    def unload(self, slot: ServedModel) -> None:
         """If it is in use, that happens when its last request ends."""
         with self._changed:
             if slot.users or slot.loading:
@@ -96,7 +100,7 @@ class Loader:
             elif slot.engine:
                 slot.engine.close()
 
-    def _load(self, slot: Slot, future: Future[None]) -> None:
+    def _load(self, slot: ServedModel, future: Future[None]) -> None:
         try:
             pipeline = Pipeline(slot.engine or self._start_engine(slot), slot.entry.template, self._allowlist)
         except Exception as failure:
@@ -118,14 +122,14 @@ class Loader:
                 log.info("Loaded %s with a context of %d tokens", slot.name, pipeline.context)
             future.set_result(None)
 
-    def _start_engine(self, slot: Slot) -> Supervisor:
+    def _start_engine(self, slot: ServedModel) -> Supervisor:
         engine = Supervisor(slot.entry.model, slot.entry.options if slot.entry.permanent else self._admit(slot))
         with self._changed:
             slot.engine = engine
             self._check_open()
         return engine
 
-    def _admit(self, slot: Slot) -> EngineOptions:
+    def _admit(self, slot: ServedModel) -> EngineOptions:
         """Claim its memory, from idle models if need be."""
         demand, everyone, limit = slot.demand, [one.demand for one in self._slots], self._memory or capacity()
         # The budget stands unless other programs have taken or freed much, so that a reload gives the same context.
@@ -150,7 +154,7 @@ class Loader:
             slot.claim = needed
         return demand.with_kv(kv_memory)
 
-    def _make_room(self, missing: int, newcomer: Slot) -> bool:
+    def _make_room(self, missing: int, newcomer: ServedModel) -> bool:
         """The least recently used go first, and none goes unless that helps."""
         idle = sorted(self._idle(), key=lambda slot: slot.last_used)
         if sum(slot.claim for slot in idle) < missing:
@@ -172,10 +176,10 @@ class Loader:
                 self._evict(slot, "because it is idle")
         return min([_LONGEST_SLEEP_SECONDS, *(slot.idle_seconds_left for slot in self._idle())])
 
-    def _idle(self) -> list[Slot]:
+    def _idle(self) -> list[ServedModel]:
         return [slot for slot in self._slots if slot.pipeline and not slot.users]
 
-    def _evict(self, slot: Slot, reason: str) -> threading.Thread:
+    def _evict(self, slot: ServedModel, reason: str) -> threading.Thread:
         pipeline, claim = slot.pipeline, slot.claim
         assert pipeline
         log.info("Unloading %s %s", slot.name, reason)

@@ -19,7 +19,7 @@ _MOST_CONTEXTS = 8  # KV for more than so many whole contexts is better left to 
 _AMPLE_KV = 256 << 20
 
 
-class Demand(NamedTuple):
+class MemoryEstimate(NamedTuple):
     name: str
     footprint: Footprint
     options: EngineOptions
@@ -51,7 +51,7 @@ def capacity() -> int:
     return min(available_memory() + held, psutil.virtual_memory().total)
 
 
-def choose_kv_memory(demand: Demand, everyone: Sequence[Demand], budget: int) -> int:
+def choose_kv_memory(demand: MemoryEstimate, everyone: Sequence[MemoryEstimate], budget: int) -> int:
     """For each of its engines. It depends on which models are offered, and not on which are loaded."""
     options, spare = demand.options, budget - demand.fixed
     least = options.kv_memory or demand.kv_for(_LEAST_TOKENS)
@@ -73,7 +73,7 @@ def choose_kv_memory(demand: Demand, everyone: Sequence[Demand], budget: int) ->
     return max(least, min(share, half, ample))
 
 
-def shortage(demand: Demand, kv_memory: int, free: int) -> str:
+def shortage(demand: MemoryEstimate, kv_memory: int, free: int) -> str:
     engines = demand.options.engines
     return (
         f"{demand.name} needs {format_size(demand.total(kv_memory))} of memory "

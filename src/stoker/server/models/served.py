@@ -12,16 +12,16 @@ from stoker.generation.pipeline import Pipeline, compile_template
 from stoker.models.hub.installed import stored_size
 from stoker.models.reader import Summary, open_checkpoint, summarize
 from stoker.models.tokenizers.loading import open_tokenizer
-from stoker.server.models.memory import Demand
-from stoker.server.models.specs import Entry
+from stoker.server.models.memory import MemoryEstimate
+from stoker.server.models.specs import ModelSpec
 from stoker.tasks.infill import Infiller
 from stoker.wire.handshake import EngineInfo
 
 
-class Slot:
+class ServedModel:
     """Only the `Loader` changes it, under its lock."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: ModelSpec) -> None:
         self.entry = entry
         self.name, self.path, self.aliases = entry.model.name, entry.model.path, entry.aliases
         self.engine: Supervisor | None = None  # from its start, which is before there is a pipeline
@@ -50,11 +50,11 @@ class Slot:
         return summarize(self.path, self.entry.options)
 
     @cached_property
-    def demand(self) -> Demand:
+    def demand(self) -> MemoryEstimate:
         footprint, options = self.summary.footprint, self.entry.options
         if options.draft_model:
             footprint = footprint._replace(weights=footprint.weights + stored_size(Path(options.draft_model)))
-        return Demand(self.name, footprint, options)
+        return MemoryEstimate(self.name, footprint, options)
 
     @property
     def status(self) -> str:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 300
 
 
-class Entry(NamedTuple):
+class ModelSpec(NamedTuple):
     model: Located
     options: EngineOptions = EngineOptions()
     template: Path | None = None
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     permanent: bool = False  # its engines are someone else's, so it is neither measured nor unloaded
 
 
-class Choice(NamedTuple):
+class ServeArgs(NamedTuple):
     """What the command line says about models."""
 
     models: Sequence[str]
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
     keep_alive: float | None = None
 
 
-def make_roster(choice: Choice) -> list[Entry]:
+def resolve_specs(choice: ServeArgs) -> list[ModelSpec]:
     """Downloads what the user has named and the disk lacks."""
     if choice.options.listen and (len(choice.models) != 1 or choice.fim_model):
         raise StokerError("--listen needs exactly one model, and no --fim-model: name the one that the engines run")
@@ -66,7 +66,7 @@ def make_roster(choice: Choice) -> list[Entry]:
     entries = []
     for one in chosen:
         at_start = len(choice.models) == 1 or one == fim
-        entry = Entry(
+        entry = ModelSpec(
             one[0], main=one in main, infills=one == fim, at_start=at_start, permanent=bool(choice.options.listen)
         )
         entries.append(_configured(entry, choice, one[1]))
@@ -107,7 +107,7 @@ def _everything(tables: "list[Table]", options: EngineOptions) -> "list[tuple[Lo
     return found
 
 
-def _configured(entry: Entry, choice: Choice, table: "Table | None") -> Entry:
+def _configured(entry: ModelSpec, choice: ServeArgs, table: "Table | None") -> ModelSpec:
     """A flag is for every model that it can be meant for, and a model's table overrides it."""
     options = choice.options
     if options.draft_model and not entry.main:  # it was chosen for the main models' vocabulary
