@@ -25,7 +25,7 @@ GGUF = dict.fromkeys(
 
 
 class Hub:
-    """Stands in for the network, and fills a cache of its own."""
+    """Replaces the network, and downloads into a private cache."""
 
     def __init__(self, cache):
         self.files, self.calls = {}, 0
@@ -99,13 +99,13 @@ def test_a_quantization_picks_its_file_or_all_its_parts(hub):
 
 
 @pytest.mark.parametrize("model", ["org/name", "org/name:Q2_K"])
-def test_a_gguf_repository_says_what_it_offers(hub, model):
+def test_a_gguf_repository_lists_its_variants(hub, model):
     hub.files = GGUF
     with pytest.raises(ModelError, match="BF16, Q8_0, f16"):
         locate(model)
 
 
-def test_a_network_failure_is_one_line(hub, monkeypatch):
+def test_a_network_failure_gives_a_one_line_error(hub, monkeypatch):
     def fail(_repository):
         raise ConnectionError("no\nroute")
 
@@ -132,7 +132,7 @@ def test_a_variant_picks_a_graph_and_its_weights(hub):
     assert hub.calls == 2
 
 
-def test_a_cached_graph_does_not_take_the_place_of_safetensors(hub):
+def test_a_cached_graph_does_not_replace_safetensors(hub):
     hub.files = ONNX | {"model.safetensors": ""}
     assert locate("org/name:fp32").path.name == "model.onnx"
     assert (locate("org/name").path / "model.safetensors").exists()
@@ -146,7 +146,7 @@ def test_a_variant_picks_a_genai_folder(hub, variant, folder):
 
 
 @pytest.mark.parametrize("model", ["org/name", "org/name:int4"])
-def test_an_onnx_repository_says_what_it_offers(hub, model):
+def test_an_onnx_repository_lists_its_variants(hub, model):
     hub.files = GENAI
     with pytest.raises(ModelError, match=r"VARIANT with one of cpu\.int4, fp16, gpu\.int4"):
         locate(model)

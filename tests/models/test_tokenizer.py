@@ -42,7 +42,7 @@ def byte_level_metadata(folder, pre):
     return {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
 
 
-def spelled(tokenizer, text):
+def token_pieces(tokenizer, text):
     return [tokenizer.token_bytes(token) for token in tokenizer.encode(text)]
 
 
@@ -75,22 +75,22 @@ def test_a_byte_level_gguf_vocabulary_matches_its_source(small_model_path, token
     assert (converted.control_ids, converted.bos_ids) == (tokenizer.control_ids, [])
 
 
-def test_the_named_splitter_decides_where_words_end(small_model_path):
+def test_the_named_pre_tokenizer_decides_where_words_end(small_model_path):
     tekken = gguf_tokenizer(byte_level_metadata(small_model_path, "tekken"))
-    assert spelled(tekken, " iPhone") == [b" i", b"Phone"]
+    assert token_pieces(tekken, " iPhone") == [b" i", b"Phone"]
     assert tekken.bos_ids == [1]
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
     tokenizer = gguf_tokenizer(sentencepiece_metadata())
-    assert spelled(tokenizer, "hi owl howl é") == [b" hi", b" owl", b" h", b"o", b"wl", b" ", b"\xc3", b"\xa9"]
+    assert token_pieces(tokenizer, "hi owl howl é") == [b" hi", b" owl", b" h", b"o", b"wl", b" ", b"\xc3", b"\xa9"]
     for text in ("hi owl", " hi", "🦉\n"):
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_sentencepiece_without_a_space_prefix():
     tokenizer = gguf_tokenizer(sentencepiece_metadata(add_space_prefix=False))
-    assert spelled(tokenizer, "hi") == [b"h", b"i"]
+    assert token_pieces(tokenizer, "hi") == [b"h", b"i"]
     assert tokenizer.decode(tokenizer.encode(" hi")) == " hi"
 
 

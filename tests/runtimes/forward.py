@@ -9,7 +9,7 @@ def load(path, **options):
 
 
 def forward(runtime, tokens, state=None, start=0):
-    """The logits after every token."""
+    """Returns the logits after every token."""
     state = state or runtime.new_state()
     assert runtime.reserve(state, start + len(tokens))
     return runtime.step([Span(state, tokens, len(tokens))]).copy()

@@ -3,7 +3,6 @@
 import platform
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -146,8 +145,6 @@ def built_for_accelerator(runtime: str) -> str:
     if runtime == "mlx" and is_installed(runtime):
         if (sys.platform, platform.machine()) == ("darwin", "arm64"):
             return "Apple silicon"
-        for package in ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13"):
-            with suppress(metadata.PackageNotFoundError):
-                metadata.distribution(package)
-                return "CUDA"
+        if any(list(metadata.distributions(name=name)) for name in ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13")):
+            return "CUDA"
     return ""

@@ -1,4 +1,4 @@
-"""The runtimes that this environment has, and their accelerators. `python -m` on this module prints them as JSON."""
+"""Detects the installed runtimes and their accelerators. Run as a module, it prints them as JSON for `doctor`."""
 
 import json
 import shlex
@@ -20,25 +20,29 @@ def accelerator(runtime: str) -> str:
         if runtime == "mlx" and device == "CUDA" and not import_module("mlx.core").cuda.is_available():
             return ""
         if runtime == "onnx":
-            return ", ".join(import_module("stoker.runtimes.onnx.providers").accelerators())
+            return ", ".join(import_module("stoker.runtimes.onnx.loading").accelerators())
     except (ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
         return ""
     return device
 
 
 def install_command(extra: str) -> str:
-    """It adds the extra to this environment, from wherever Stoker itself came."""
-    origin, installer = {}, ""
+    """Returns the command that installs the extra from the same source as Stoker itself."""
+    origin = {}
+    installer = ""
     with suppress(metadata.PackageNotFoundError, ValueError):
         distribution = metadata.distribution("stoker")
         installer = (distribution.read_text("INSTALLER") or "").strip()
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    python, url = shlex.quote(sys.executable), urlsplit(origin.get("url", ""))
+    python = shlex.quote(sys.executable)
     install = f"uv pip install --python {python}" if installer == "uv" else f"{python} -m pip install"
     if vcs := origin.get("vcs_info"):
         return f"{install} " + shlex.quote(f"stoker[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}")
-    if url.scheme == "file" and (path := Path(unquote(url.path))).exists():
-        return f"{install} {'-e ' * origin.get('dir_info', {}).get('editable', 0)}" + shlex.quote(f"{path}[{extra}]")
+    url = urlsplit(origin.get("url", ""))
+    path = Path(unquote(url.path))
+    if url.scheme == "file" and path.exists():
+        editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
+        return f"{install} {editable}" + shlex.quote(f"{path}[{extra}]")
     return f"{install} '.[{extra}]' (in a clone of Stoker)"
 
 

@@ -1,4 +1,4 @@
-"""Loading the best runtime that can run a model."""
+"""Loads a model with the first runtime that accepts it, in the order of `rank_runtimes`."""
 
 import logging
 from importlib import import_module
@@ -21,17 +21,17 @@ def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
             runtime = _load(name, checkpoint, options)
         except ModelError as error:
             refusals.append(f"{name}: {error}" if refusals else str(error))
-            if name == "native" and not _worth_another_try(checkpoint, error):
+            if name == "native" and not _may_fall_back(checkpoint, error):
                 break
         else:
-            why = f"the first choice refused: {refusals[0]}" if refusals else reason
+            why = f"the first choice refused the model: {refusals[0]}" if refusals else reason
             log.info("Chose the %s runtime on %s, because %s", name, runtime.capabilities.device, why)
             return runtime
     raise ModelError("; ".join(refusals))
 
 
-def _worth_another_try(checkpoint: Checkpoint, error: ModelError) -> bool:
-    """llama.cpp defines what a GGUF file means. But mlx-lm would ignore the setting that made a known family odd."""
+def _may_fall_back(checkpoint: Checkpoint, error: ModelError) -> bool:
+    """llama.cpp is the reference for GGUF, but mlx-lm may silently ignore a setting that the native runtime refused."""
     if checkpoint.format == "gguf":
         return isinstance(error, UnsupportedError)
     return str(checkpoint.config.get("model_type")) not in ARCHITECTURES
@@ -44,6 +44,6 @@ def _load(name: str, checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
         module = import_module(f"stoker.runtimes.{name}.loading")
     except (ImportError, OSError, RuntimeError) as error:
         reason = " ".join(str(error).split())
-        raise ModelError(f"the {name} extra is broken ({reason}); to mend it, run: {install_command(name)}") from None
+        raise ModelError(f"the {name} extra is broken ({reason}); to fix it, run: {install_command(name)}") from None
     runtime: Runtime = getattr(module, f"load_{name}")(checkpoint, options)
     return runtime

@@ -1,4 +1,4 @@
-"""Loading a model that embeds or reranks."""
+"""Loads an embedding or reranking model, and pools its hidden states."""
 
 from collections.abc import Callable, Sequence
 
@@ -33,20 +33,22 @@ def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
             f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
             f"supported to {pooling.task}: {', '.join(supported)}"
         )
-    reader = EncoderEmbedder if model_type in ENCODERS else DecoderEmbedder
-    return _Pooler(reader(checkpoint, options, pooling), pooling)
+    embedder = EncoderEmbedder if model_type in ENCODERS else DecoderEmbedder
+    return _Pooler(embedder(checkpoint, options, pooling), pooling)
 
 
 class _Pooler:
-    def __init__(self, reader: EncoderEmbedder | DecoderEmbedder, pooling: Pooling) -> None:
-        self._reader, self._pooling = reader, pooling
-        self.capabilities, self.task = reader.capabilities, pooling.task
+    def __init__(self, embedder: EncoderEmbedder | DecoderEmbedder, pooling: Pooling) -> None:
+        self._embedder = embedder
+        self._pooling = pooling
+        self.capabilities = embedder.capabilities
+        self.task = pooling.task
 
     def pool(self, inputs: Sequence[PoolInput]) -> NDArray[np.float32]:
         if not all(0 < len(text.tokens) <= self.capabilities.context for text in inputs):
             raise ValueError(f"an input must have 1 to {self.capabilities.context} tokens")
         vectors = np.empty((len(inputs), self._pooling.dimensions), np.float32)
-        for vector, rows in zip(vectors, self._reader.read(inputs), strict=True):
+        for vector, rows in zip(vectors, self._embedder.read(inputs), strict=True):
             vector[:] = np.concatenate([_POOLS[mode](rows) for mode in self._pooling.modes])
             if self._pooling.normalize:
                 vector /= max(np.sqrt(np.square(vector).sum()), 1e-12)

@@ -20,8 +20,8 @@ class Model:
     path: Path
 
     def load(self, **options):
-        usual = {"threads": 1, "context": 512, "speculate": "lookup", "max_running": 8}
-        return load(self.path, runtime=self.runtime, **usual | self.subject.options | options)
+        defaults = {"threads": 1, "context": 512, "speculate": "lookup", "max_running": 8}
+        return load(self.path, runtime=self.runtime, **defaults | self.subject.options | options)
 
     def assert_close(self, ours, theirs):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=self.subject.drift)
@@ -39,12 +39,12 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def roomy(model):
-    """Tests give back whatever they take of it."""
+    """A runtime with ample memory. It is shared, so tests must free their states."""
     probe = model.load()
     return model.load(kv_memory=probe.cost(4096) + 127 * probe.cost(0))
 
 
 @pytest.fixture
 def tight(model, roomy):
-    """Memory for a few sequences of its short context."""
+    """A runtime with memory for only a few short sequences."""
     return model.load(context=128, kv_memory=roomy.cost(384) + 23 * roomy.cost(0))

@@ -1,4 +1,4 @@
-"""The tiny checkpoint as real exporters wrote it; `scripts/write_onnx_exports.py` makes the archive."""
+"""Real ONNX exports of the tiny checkpoint, archived by `scripts/write_onnx_exports.py`."""
 
 import tarfile
 from pathlib import Path
@@ -8,7 +8,7 @@ EXPORTS = ("genai-fp32", "genai-int4", "optimum")
 
 
 def write_export(name: str, folder: Path) -> Path:
-    """One of `EXPORTS`, without a tokenizer."""
+    """Writes one of `EXPORTS`, without a tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(ARCHIVE) as archive:
         for entry in archive:

@@ -1,8 +1,8 @@
-"""What a runtime brings to the contract suite, in a module of this folder named `<runtime>_subject.py`:
+"""A runtime joins the contract suite with a module `<runtime>_subject.py` in this folder, which defines:
 
 - `NEEDS`: the module that its extra installs.
 - `SUBJECTS`: its tiny models.
-- `write_small(source, folder)`: SmolLM2-135M in its format, made from the safetensors folder `source`.
+- `write_small(source, folder)`: converts SmolLM2-135M from the safetensors folder `source` to its format.
 
 Such a module must be importable without the extra.
 """
@@ -16,10 +16,10 @@ from pathlib import Path
 @dataclass(frozen=True, kw_only=True)
 class Subject:
     name: str
-    write: Callable[[Path], Path]  # into an empty folder; gives the model's path
+    write: Callable[[Path], Path]  # writes into an empty folder, and returns the model's path
     reference: str = "plain"  # one of `tests.oracle.TINY_VARIANTS` or `tests.runtimes.native.families.oracle.VARIANTS`
     tolerance: float  # the mean error of a logit against transformers
-    drift: float  # the largest error of a logit against the same runtime's, when the work is divided differently
+    drift: float  # the largest change in a logit when batching or chunking differs
     options: dict = field(default_factory=dict)
 
 

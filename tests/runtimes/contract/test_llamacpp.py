@@ -1,4 +1,4 @@
-"""What is llama.cpp's own: its few sequence ids, its options, and the files that only it can run."""
+"""Tests specific to llama.cpp: its limited sequence ids, its options, and files that only it can run."""
 
 import random
 
@@ -14,7 +14,7 @@ from tests.engine.driving import run, run_one
 from tests.extras import need
 from tests.runtimes.contract.llamacpp_subject import NEEDS, write_family, write_plain
 from tests.runtimes.contract.test_engine import ask
-from tests.runtimes.contract.test_runtime import TOKENS, room, solo
+from tests.runtimes.contract.test_runtime import TOKENS, free_capacity, logits_alone
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
 from tests.runtimes.native.families.tiny import VOCAB, Tensors, text_config
@@ -27,7 +27,7 @@ def llama(path, **options):
 
 
 def write_mamba(folder):
-    chance, hidden, inner = np.random.RandomState(0), 32, 64
+    rng, hidden, inner = np.random.RandomState(0), 32, 64
     keys = {"context_length": 1024, "embedding_length": hidden, "block_count": 1, "feed_forward_length": 0}
     keys |= {"attention.head_count": 0, "attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4}
     keys |= {"ssm.inner_size": inner, "ssm.state_size": 16, "ssm.time_step_rank": 4}
@@ -36,7 +36,7 @@ def write_mamba(folder):
     shapes |= {"ssm_dt.weight": [inner, 4], "ssm_dt.bias": [inner], "ssm_a": [inner, 16], "ssm_d": [inner]}
     shapes = {f"blk.0.{name}": shape for name, shape in shapes.items()}
     shapes |= {"token_embd.weight": [VOCAB, hidden], "output_norm.weight": [hidden]}
-    tensors = {name: np.float32(0.5 * chance.standard_normal(shape)) for name, shape in shapes.items()}
+    tensors = {name: np.float32(0.5 * rng.standard_normal(shape)) for name, shape in shapes.items()}
     tensors["blk.0.ssm_a"] = -0.1 * np.abs(tensors["blk.0.ssm_a"])
     metadata = {"general.architecture": "mamba"} | {f"mamba.{key}": value for key, value in keys.items()}
     return write(folder / "mamba.gguf", metadata | plain_vocabulary(VOCAB), tensors)
@@ -60,17 +60,15 @@ def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):
     file = write(tmp_path / "a.gguf", metadata | plain_vocabulary(VOCAB), tensors, "MXFP4", gguf.quantize)
     runtime = llama(file, runtime="auto")
     assert runtime.capabilities.runtime == "llamacpp"
-    assert (
-        np.corrcoef(solo(runtime, TOKENS).ravel(), solo(llama(write_family("qwen3", tmp_path)), TOKENS).ravel())[0, 1]
-        > 0.7
-    )
+    unquantized = logits_alone(llama(write_family("qwen3", tmp_path)), TOKENS)
+    assert np.corrcoef(logits_alone(runtime, TOKENS).ravel(), unquantized.ravel())[0, 1] > 0.7
 
 
 def test_a_split_file_opens_from_any_part(tmp_path):
-    whole = solo(llama(write_plain(tmp_path)), TOKENS)
+    whole = logits_alone(llama(write_plain(tmp_path)), TOKENS)
     options = {"split_max_tensors": 8, "edit": lambda writer: writer.add_token_merges(["t 1"])}
     write_gguf(tmp_path, tmp_path / "split.gguf", "F32", **options)
-    np.testing.assert_array_equal(solo(llama(tmp_path / "split-00002-of-00003.gguf"), TOKENS), whole)
+    np.testing.assert_array_equal(logits_alone(llama(tmp_path / "split-00002-of-00003.gguf"), TOKENS), whole)
 
 
 def test_eight_bit_kv_is_smaller_and_close(tmp_path):
@@ -79,7 +77,7 @@ def test_eight_bit_kv_is_smaller_and_close(tmp_path):
     wide, narrow = llama(file), llama(file, kv_bits=8)
     assert narrow.cost(64) < 0.6 * wide.cost(64)
     assert narrow.capabilities.fingerprint != wide.capabilities.fingerprint
-    assert 0 < np.abs(solo(narrow, TOKENS) - solo(wide, TOKENS)).mean() < 0.05
+    assert 0 < np.abs(logits_alone(narrow, TOKENS) - logits_alone(wide, TOKENS)).mean() < 0.05
 
 
 def test_refusals_name_their_cause(tmp_path):
@@ -104,19 +102,17 @@ def test_more_branches_than_sequence_ids_evict_the_oldest(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3_5"])
-def test_states_stay_true_through_any_history(tmp_path, family):
-    file, chance = write_family(family, tmp_path), random.Random(family)
-    judge = llama(file)
-    runtime = llama(file, context=128, kv_memory=judge.cost(512) + 15 * judge.cost(0))
-    at_first, texts, checked = room(runtime), {}, 0
+def test_states_stay_correct_under_random_operations(tmp_path, family):
+    file, rng = write_family(family, tmp_path), random.Random(family)
+    reference = llama(file)
+    runtime = llama(file, context=128, kv_memory=reference.cost(512) + 15 * reference.cost(0))
+    initially, texts, checked = free_capacity(runtime), {}, 0
     for _ in range(300):
         if not texts:
             texts[runtime.new_state()] = []
-        text = texts[state := chance.choice(list(texts))]
-        length = runtime.resumable(
-            state, chance.choice([len(text), len(text) // 32 * 32, chance.randint(0, len(text))])
-        )
-        more, action = chance.choices(range(3, 200), k=chance.choice([1, 7, 32])), chance.random()
+        text = texts[state := rng.choice(list(texts))]
+        length = runtime.resumable(state, rng.choice([len(text), len(text) // 32 * 32, rng.randint(0, len(text))]))
+        more, action = rng.choices(range(3, 200), k=rng.choice([1, 7, 32])), rng.random()
         if action < 0.2:
             texts[runtime.share(state, length)] = text[:length]
         elif action < 0.3:
@@ -125,7 +121,7 @@ def test_states_stay_true_through_any_history(tmp_path, family):
         elif action < 0.85 and len(text) < 300 and runtime.reserve(state, len(text) + len(more)):
             text += more
             logits = runtime.step([Span(state, more, 1)])
-            np.testing.assert_allclose(logits[0], solo(judge, text)[-1], atol=0.08)
+            np.testing.assert_allclose(logits[0], logits_alone(reference, text)[-1], atol=0.08)
             checked += 1
         else:
             runtime.free(state)
@@ -133,5 +129,5 @@ def test_states_stay_true_through_any_history(tmp_path, family):
     for state in texts:
         runtime.free(state)
     assert checked > 100
-    assert room(runtime) == at_first
-    assert all(runtime._context.oldest(lane) < 0 for lane in range(runtime._context.lanes))
+    assert free_capacity(runtime) == initially
+    assert all(runtime._context.min_position(seq_id) < 0 for seq_id in range(runtime._context.num_seqs))

@@ -15,7 +15,7 @@ need(NEEDS, "mlx")
 
 
 def write_seeded(folder, dtype="float32", **config):
-    """Any architecture, with the weights that mlx-lm starts it with. Also gives that model."""
+    """Writes any architecture with mlx-lm's initial weights, and returns the model."""
     import mlx.core as mx
     from mlx_lm.utils import _get_classes, save_model
 
@@ -29,7 +29,7 @@ def write_seeded(folder, dtype="float32", **config):
     return model.eval()
 
 
-def test_streams_of_different_lengths_are_decoded_in_one_pass(tmp_path):
+def test_sequences_of_different_lengths_are_decoded_in_one_pass(tmp_path):
     runtime, lengths = load(write_tiny(tmp_path), runtime="mlx"), [3, 70, 33]
     expected, spans = forward(runtime, TINY_TOKENS[:71])[lengths], []
     for length in lengths:
@@ -84,6 +84,6 @@ def test_a_models_own_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_missing_tensor_is_one_line(tmp_path):
+def test_a_missing_tensor_gives_a_one_line_error(tmp_path):
     with pytest.raises(ModelError, match=r"\A.*model\.norm\.weight.*\Z"):
         load(write_tiny(tmp_path, edit=lambda tensors: tensors.pop("model.norm.weight")), runtime="mlx")

@@ -34,7 +34,7 @@ def optimum(tmp_path):
 
 
 def rewrite(folder, edit):
-    """Change the graph, by a function of the onnx module and the graph."""
+    """Applies `edit(onnx, graph)` to the folder's model."""
     onnx = pytest.importorskip("onnx", reason="editing a graph needs the onnx package")
     model = onnx.load(folder / "model.onnx", load_external_data=False)
     edit(onnx, model.graph)
@@ -47,7 +47,7 @@ def rename_output(graph, old, new):
         node.output[:] = [new if name == old else name for name in node.output]
 
 
-def in_pieces(runtime, tokens=TOKENS, cuts=(0, 33, 34)):
+def in_chunks(runtime, tokens=TOKENS, cuts=(0, 33, 34)):
     state, ends = runtime.new_state(), (*cuts[1:], len(tokens))
     return np.concatenate([forward(runtime, tokens[a:b], state, a) for a, b in zip(cuts, ends, strict=True)])
 
@@ -61,7 +61,7 @@ def test_buffers_can_live_on_a_device(genai):
 
     usual = load(genai)
     placed = OnnxRuntime(usual._session, usual._graph, usual.capabilities, in_place=True, kv_device="cpu")
-    grown = in_pieces(placed, TINY_TOKENS, (0, 250, 251))
+    grown = in_chunks(placed, TINY_TOKENS, (0, 250, 251))
     np.testing.assert_allclose(grown, forward(usual, TINY_TOKENS), atol=1e-3)
 
 
@@ -76,10 +76,10 @@ def test_an_absent_provider_is_refused(genai):
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
-def test_an_accelerator_that_does_not_start_is_passed_over(genai, monkeypatch, caplog):
+def test_an_accelerator_that_does_not_start_is_skipped(genai, monkeypatch, caplog):
     monkeypatch.setattr("stoker.runtimes.onnx.loading.accelerators", lambda: ["CANNExecutionProvider"])
     assert load(genai).capabilities.device == "cpu"
-    assert "Passing over the provider cann" in caplog.text
+    assert "Skipping the provider cann" in caplog.text
 
 
 def test_telemetry_is_off_before_the_library_is_imported():
@@ -90,7 +90,7 @@ def test_telemetry_is_off_before_the_library_is_imported():
     assert subprocess.check_output([sys.executable, "-c", code], env=environment).split() == [b"1", b"False"]
 
 
-def test_a_model_in_the_hubs_cache_is_made_of_links(genai, tmp_path):
+def test_a_model_loads_through_the_hub_caches_symlinks(genai, tmp_path):
     root = tmp_path / "models--org--name"
     (snapshot := root / "snapshots" / "abc").mkdir(parents=True)
     (root / "blobs").mkdir()
@@ -101,7 +101,7 @@ def test_a_model_in_the_hubs_cache_is_made_of_links(genai, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
-def test_a_damaged_file_is_one_line(genai, name):
+def test_a_damaged_file_gives_a_one_line_error(genai, name):
     (genai / name).write_bytes((genai / name).read_bytes()[:5000])
     with pytest.raises(ModelError, match=r"\A.*model\.onnx: .*\Z"):
         load(genai)
@@ -124,15 +124,15 @@ def test_an_unknown_input_is_named(optimum):
 
 def test_a_merged_decoder_is_told_whether_there_is_a_past(optimum):
     def add(onnx, graph):
-        """It adds the flag to the logits."""
+        """Adds the flag to the logits."""
         graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
         rename_output(graph, "logits", "own")
         graph.node.append(onnx.helper.make_node("Cast", ["use_cache_branch"], ["flag"], to=onnx.TensorProto.FLOAT))
         graph.node.append(onnx.helper.make_node("Add", ["own", "flag"], ["logits"]))
 
-    expected = in_pieces(load(optimum)) + (np.arange(len(TOKENS)) >= 33)[:, None]
+    expected = in_chunks(load(optimum)) + (np.arange(len(TOKENS)) >= 33)[:, None]
     (rewrite(optimum, add) / "model.onnx").rename(optimum / "decoder_model_merged.onnx")
-    np.testing.assert_allclose(in_pieces(load(optimum)), expected, atol=1e-4)
+    np.testing.assert_allclose(in_chunks(load(optimum)), expected, atol=1e-4)
 
 
 def test_a_graph_that_gives_only_its_last_row_still_scores_a_prompt(genai):
@@ -145,11 +145,11 @@ def test_a_graph_that_gives_only_its_last_row_still_scores_a_prompt(genai):
     expected = forward(load(genai), TOKENS)
     runtime = load(rewrite(genai, prune))
     assert runtime.capabilities.max_draft_tokens == 0
-    np.testing.assert_allclose(in_pieces(runtime), expected, atol=1e-3)
+    np.testing.assert_allclose(in_chunks(runtime), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("export", ["genai", "optimum"])
-def test_a_recurrent_state_is_carried_and_takes_back_a_draft(request, export):
+def test_a_recurrent_state_persists_and_rolls_back_a_draft(request, export):
     def add(onnx, graph):
         """The state is the sum of all token ids, and is added to the logits."""
         node, real = onnx.helper.make_node, onnx.TensorProto.FLOAT

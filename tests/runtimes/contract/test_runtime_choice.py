@@ -14,7 +14,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.runtime_choice import RUNTIMES, options_for_format, rank_runtimes
 from stoker.options import EngineOptions
 from stoker.runtimes import installed, loading
-from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
+from stoker.runtimes.llamacpp.sizing import ByteCosts, gpu_layers, size_pool
 from tests.checkpoints import write_gguf, write_tiny
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.vision import write_gemma3
@@ -157,7 +157,7 @@ def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch):
     assert "[llamacpp]" in installed.survey()["llamacpp"]["install"]
 
 
-def test_the_cpu_serves_what_the_accelerated_runtime_refuses(tmp_path, monkeypatch, caplog):
+def test_the_cpu_serves_a_model_that_the_accelerated_runtime_refuses(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(loading, "accelerator", lambda runtime: CUDA.get(runtime, ""))
     caplog.set_level(logging.INFO, "stoker")
     file = write_gguf(write_tiny(tmp_path), tmp_path / "a.gguf")  # llama.cpp needs merges, which it lacks
@@ -165,7 +165,7 @@ def test_the_cpu_serves_what_the_accelerated_runtime_refuses(tmp_path, monkeypat
     assert "Chose the native runtime on cpu, because the first choice refused" in caplog.text
 
 
-def test_the_survey_imports_no_cpu_build_that_competes_with_native():
+def test_the_survey_imports_no_cpu_build_of_llama_cpp_or_mlx():
     command = [sys.executable, "-X", "importtime", "-m", installed.__name__]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     native = json.loads(done.stdout)["native"]
@@ -179,16 +179,16 @@ def test_as_many_layers_are_offloaded_as_fit():
     assert [gpu_layers(39, 10 * GIB, free * GIB) for free in (0, 5, 24)] == [0, 16, 40]
 
 
-@pytest.mark.parametrize("costs", [Costs(4 << 20, 0, 0), Costs(1 << 20, 50 << 20, 200 << 20)])
-def test_llama_cpp_gets_modest_memory_unless_more_is_asked_for(costs):
-    def layout(**options):
-        return lay_out(costs, EngineOptions(**options), 1 << 18, weight_bytes=5 * GIB, free=64 * GIB)
+@pytest.mark.parametrize("costs", [ByteCosts(4 << 20, 0, 0), ByteCosts(1 << 20, 50 << 20, 200 << 20)])
+def test_llama_cpp_gets_limited_memory_by_default(costs):
+    def pool_size(**options):
+        return size_pool(costs, EngineOptions(**options), 1 << 18, weight_bytes=5 * GIB, free=64 * GIB)
 
     for options, most in [({}, 2.5 * GIB), ({"kv_memory": GIB}, GIB)]:
-        pages, lanes, context, memory = layout(**options)
-        assert most / 2 < pages * costs.page + lanes * costs.lane <= most
-        assert context == 32 * pages
-        assert layout(kv_memory=memory).context == context  # as an engine is restarted
-    assert layout(context=200_000).context == 200_000
+        blocks, seqs, context, memory = pool_size(**options)
+        assert most / 2 < blocks * costs.block + seqs * costs.seq <= most
+        assert context == 32 * blocks
+        assert pool_size(kv_memory=memory).context == context  # as after an engine restart
+    assert pool_size(context=200_000).context == 200_000
     with pytest.raises(ModelError, match="raise kv_memory or lower context"):
-        layout(context=200_000, kv_memory=GIB)
+        pool_size(context=200_000, kv_memory=GIB)

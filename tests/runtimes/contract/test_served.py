@@ -1,4 +1,4 @@
-"""One server with a model on each of the other runtimes. What the shared code gives must reach them all."""
+"""Checks the server's shared features on each runtime other than native."""
 
 import json
 import string
@@ -71,13 +71,13 @@ def complete(server, name, **fields):
     return response.json()
 
 
-def test_the_entry_says_what_runs_and_what_it_lacks_is_refused_by_name(name, server):
+def test_the_model_lists_its_runtime_and_refuses_missing_capabilities(name, server):
     entry = server.post("/v1/models/load", model=name).json()
     assert (entry["runtime"], entry["max_model_len"]) == (name, 1024)
     assert not {"exact", "images"} & set(entry["capabilities"])
-    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
     refusals = (
-        server.post(CHAT, model=name, messages=user(picture)),
+        server.post(CHAT, model=name, messages=user(image)),
         server.post("/v1/embeddings", model=name, input="a"),
     )
     for refusal, word in zip(refusals, ("image", "embed"), strict=True):
@@ -97,7 +97,7 @@ def test_requests_with_a_schema_run_together(name, server):
         assert set(pool.map(ask, range(4))) <= {"yes", "no"}
 
 
-def test_a_session_goes_on_from_the_disk_after_its_model_was_unloaded(name, server):
+def test_a_session_continues_from_the_disk_cache_after_its_model_was_unloaded(name, server):
     session = {"id": server.post("/v1/sessions").json()["id"]}
     first = complete(server, name, session=session, prompt=PROMPT[::-1], max_tokens=4, ignore_eos=True)
     assert server.post("/v1/models/unload", model=name).json()["status"] == "unloaded"
@@ -106,7 +106,7 @@ def test_a_session_goes_on_from_the_disk_after_its_model_was_unloaded(name, serv
     assert usage["prompt_tokens_details"]["cached_tokens"] == 96
 
 
-def test_a_stream_outlives_its_engine(name, server):
+def test_a_stream_survives_an_engine_crash(name, server):
     server.post("/v1/models/unload", model=name)
     others = set(server.engines)
     request = {"model": name, "prompt": PROMPT, "max_tokens": 900, "ignore_eos": True, "stream": True}

@@ -1,18 +1,17 @@
-"""Downloading into the Hugging Face cache so that a later run goes on where this one was stopped.
+"""Resumable downloads into the Hugging Face cache.
 
-The Hub's library discards a partial file. So large files are fetched here, and the library then finds and links them.
+huggingface_hub discards partial files, so large files are fetched here, and it then finds and links them.
 """
 
-import fcntl
 import glob
 import hashlib
-import os
 import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, snapshot_download
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
@@ -21,7 +20,7 @@ from stoker.errors import ModelError
 from stoker.options import format_size
 
 _SMALL = (".json", ".jinja")
-_SHA256 = re.compile(r"[0-9a-f]{64}")  # the tag of a file in large-file storage
+_SHA256 = re.compile(r"[0-9a-f]{64}")  # the ETag of an LFS file
 
 
 class _NoProgress(tqdm):
@@ -30,35 +29,36 @@ class _NoProgress(tqdm):
 
 
 def download_files(repository: str, names: Collection[str], folder: Path) -> Path:
-    """Returns the snapshot. `folder` is the repository's, in the cache. Progress goes to standard error."""
+    """Downloads into the repository's cache `folder` and returns the snapshot. Progress goes to standard error."""
     for name in sorted(names):
         if not name.endswith(_SMALL):
-            _fetch_blob(repository, name, folder / "blobs")
+            _fetch_blob(repository, name, folder)
     patterns = [glob.escape(name) for name in names]
-    return Path(
-        str(snapshot_download(repository, allow_patterns=patterns, cache_dir=folder.parent, tqdm_class=_NoProgress))
-    )
+    snapshot = snapshot_download(repository, allow_patterns=patterns, cache_dir=folder.parent, tqdm_class=_NoProgress)
+    return Path(str(snapshot))
 
 
-def _fetch_blob(repository: str, name: str, blobs: Path) -> None:
+def _fetch_blob(repository: str, name: str, folder: Path) -> None:
     file = get_hf_file_metadata(hf_hub_url(repository, name))
     size, digest = file.size or 0, file.etag or ""
-    if not (_SHA256.fullmatch(digest) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE) or (blobs / digest).exists():
+    blob = folder / "blobs" / digest
+    if not (_SHA256.fullmatch(digest) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE) or blob.exists():
         return
-    blobs.mkdir(parents=True, exist_ok=True)
-    partial = blobs / f"{digest}.stoker.incomplete"
-    with partial.open("a+b") as stream:
-        fcntl.flock(stream, fcntl.LOCK_EX)
-        if (blobs / digest).exists():  # another process was at it
-            partial.unlink(missing_ok=True)
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.parent / ".locks" / folder.name / f"{digest}.lock"):  # huggingface_hub's lock for this blob
+        if blob.exists():  # another process has downloaded it
             return
-        if (done := stream.seek(0, os.SEEK_END)) < size:
-            if size - done > (free := shutil.disk_usage(blobs).free):
-                raise ModelError(f"{name} needs {format_size(size - done)}, but {blobs} has {format_size(free)} free")
-            url, headers = hf_hub_url(repository, name, revision=file.commit_hash), build_hf_headers()
-            http_get(url, stream, resume_size=done, headers=headers, expected_size=size, displayed_filename=name)
-        stream.seek(0)
-        if hashlib.file_digest(stream, "sha256").hexdigest() != digest:
-            partial.unlink()
-            raise ModelError(f"{name} of {repository} arrived damaged, and was discarded; try again")
-        partial.rename(blobs / digest)
+        partial = blob.with_suffix(".stoker.incomplete")
+        with partial.open("a+b") as stream:
+            done = stream.tell()
+            free = shutil.disk_usage(folder).free
+            if size - done > free:
+                raise ModelError(f"{name} needs {format_size(size - done)}, but {folder} has {format_size(free)} free")
+            if done < size:
+                url, headers = hf_hub_url(repository, name, revision=file.commit_hash), build_hf_headers()
+                http_get(url, stream, resume_size=done, headers=headers, expected_size=size, displayed_filename=name)
+            stream.seek(0)
+            if hashlib.file_digest(stream, "sha256").hexdigest() != digest:
+                partial.unlink()
+                raise ModelError(f"{name} of {repository} arrived damaged, and was discarded; try again")
+        partial.rename(blob)

@@ -1,17 +1,15 @@
-"""The models that are complete in the Hugging Face cache. Nothing here uses the network."""
+"""Lists the complete models in the Hugging Face cache, without using the network."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from stoker.errors import ModelError
 from stoker.models.formats import onnx_files
-from stoker.models.hub.repository import cache_root, find_cached
+from stoker.models.hub.repository import cache_root, find_cached, gguf_quants
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
-_QUANT = re.compile(r"(\w+)\.gguf$", re.ASCII)
 
 
 class Installed(NamedTuple):
@@ -22,15 +20,17 @@ class Installed(NamedTuple):
 
 
 def installed_models() -> list[Installed]:
-    """In order of their names. Other programs share the cache, so not all of these need be language models."""
+    """Returns them sorted by name. Other programs share the cache, so some may not be language models."""
     found = []
     for folder in cache_root().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
         for variant in _variants(folder):
             with suppress(ModelError, OSError):
-                if (path := find_cached(repository, variant)) and (files := weight_files(path)):
+                path = find_cached(repository, variant)
+                if path and (files := weight_files(path)):
                     name = f"{repository}:{variant}" if variant else repository
-                    found.append(Installed(name, path, _format(files), stored_size(path)))
+                    format = "onnx" if ".onnx" in files[0].name else files[0].suffix.removeprefix(".")
+                    found.append(Installed(name, path, format, stored_size(path)))
     return sorted({model.path: model for model in reversed(found)}.values())  # an export may have two names
 
 
@@ -42,7 +42,7 @@ def weight_files(path: Path) -> list[Path]:
         if whole == path.name:
             return [path]
         return sorted(file for file in path.parent.iterdir() if _PART.subn("", file.name) == (whole, 1))
-    # The narrowest pattern comes first, since repositories often hold the same weights in several forms.
+    # Repositories often hold the same weights in several forms, so the narrowest pattern wins.
     forms = (sorted(path.glob(pattern)) for pattern in ("model*.safetensors", "*.safetensors", "*.onnx*", "*/*.onnx*"))
     return next(filter(None, forms), [])
 
@@ -51,14 +51,9 @@ def stored_size(path: Path) -> int:
     return sum(file.stat().st_size for file in weight_files(path) if file.exists())
 
 
-def _variants(folder: Path) -> Iterator[str | None]:
-    yield None
-    names = (_PART.sub("", file.name) for file in folder.glob("snapshots/**/*.gguf"))
-    yield from {match[1].upper() for name in names if (match := _QUANT.search(name))}
+def _variants(folder: Path) -> list[str | None]:
+    variants: list[str | None] = [None]
     for snapshot in folder.glob("snapshots/*"):
         files = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
-        yield from onnx_files.variants(files)
-
-
-def _format(files: list[Path]) -> str:
-    return "onnx" if ".onnx" in files[0].name else files[0].suffix.removeprefix(".")
+        variants += [*map(str.upper, gguf_quants(files)), *onnx_files.variants(files)]
+    return variants

@@ -1,4 +1,4 @@
-"""From a MODEL argument to a path on disk."""
+"""Resolves a MODEL argument to a path on disk."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from stoker.errors import ModelError
-from stoker.models.hub.repository import UnknownModelError, fetch, find_cached
+from stoker.models.hub.repository import UnknownModelError, download_model, find_cached
 from stoker.options import EngineOptions
 
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
@@ -20,25 +20,28 @@ class Located(NamedTuple):
 
 
 def locate(model: str | os.PathLike[str], *, download: bool = True) -> Located:
-    """Find a folder, a GGUF file or a Hugging Face id, which is downloaded if need be. What is on disk wins."""
+    """Resolves a folder, a GGUF file or a Hugging Face id. It downloads only what is not on disk."""
+    name = os.fspath(model)
     # Links are not resolved: in the Hugging Face cache they lead to blobs without names or siblings.
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
-    if os.fspath(model) and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
+    if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
         return Located(path.name, path)
-    if not isinstance(model, str) or model.endswith(".gguf") or not (hub_id := HUB_ID.fullmatch(model)):
-        name = os.fspath(model)
-        raise ModelError(f"{name!r} is missing; a model is a folder, a .gguf file or a Hugging Face id{_likely(name)}")
+    hub_id = HUB_ID.fullmatch(name)
+    if not hub_id or not isinstance(model, str) or name.endswith(".gguf"):
+        raise ModelError(f"{name!r} is missing; a model is a folder, a .gguf file or a Hugging Face id{_hint(name)}")
+    found = find_cached(*hub_id.groups())
     try:
-        found = (fetch if download else find_cached)(hub_id["repository"], hub_id["quant"])
+        if not found and download:
+            found = download_model(*hub_id.groups())
     except UnknownModelError as error:
-        raise ModelError(f"{error}{_likely(model)}") from None
+        raise ModelError(f"{error}{_hint(model)}") from None
     if not found:
-        raise ModelError(f"{model} is not on disk; get it with: stoker pull {model}{_likely(model)}")
+        raise ModelError(f"{model} is not on disk; get it with: stoker pull {model}{_hint(model)}")
     return Located(model, found)
 
 
-def _likely(name: str) -> str:
-    """The models on disk that a wrong name may have meant, whole or in part, with or without its owner."""
+def _hint(name: str) -> str:
+    """Suggests installed models that resemble or contain the name, with or without its owner."""
     from difflib import get_close_matches
 
     from stoker.models.hub.installed import installed_models
@@ -51,7 +54,7 @@ def _likely(name: str) -> str:
 
 
 def with_draft_model_located(options: EngineOptions) -> EngineOptions:
-    """An engine process is given only paths."""
+    """Replaces the draft model's name by its path, since an engine process takes only paths."""
     if options.draft_model is None:
         return options
     return structs.replace(options, speculate=f"draft:{locate(options.draft_model).path}")

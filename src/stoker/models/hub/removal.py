@@ -1,4 +1,4 @@
-"""Deleting a model from the Hugging Face cache, and nothing that another model there uses."""
+"""Deletes a model from the Hugging Face cache, keeping the files that other models use."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ _SETTINGS = (".json", ".jinja")
 
 
 def remove_model(name: str) -> int:
-    """Returns the bytes deleted, packed weights included. A bare id also clears away an unfinished download."""
+    """Returns the bytes deleted, packed weights included. A bare id also deletes an unfinished download."""
     hub_id = HUB_ID.fullmatch(name)
     if not hub_id or not (folder := repository_folder(hub_id["repository"])).is_dir():
         raise ModelError(f"{name} is not in the Hugging Face cache; stoker list shows what is")
@@ -27,16 +27,16 @@ def remove_model(name: str) -> int:
 
     links = {file for file in folder.glob("snapshots/**/*") if not file.is_dir()}
     own = {_name_in(folder, file) for file in weight_files(path)} if path else set()
-    doomed = {file for file in links if _name_in(folder, file) in own}  # in every revision
-    # Other programs may have fetched files that we would not list, and a quantization's name does not mean those.
-    whole = not others and (not hub_id["quant"] or all(file.suffix in _SETTINGS for file in links - doomed))
+    unwanted = {file for file in links if _name_in(folder, file) in own}  # in every revision
+    # Removing one quantization must not delete unlisted files that other programs have fetched.
+    whole = not others and (not hub_id["quant"] or all(file.suffix in _SETTINGS for file in links - unwanted))
     before = _size(folder)
     try:
         if whole:
             _delete(repos={folder})
         else:
-            blobs = set(map(_blob, doomed)) - set(map(_blob, links - doomed))
-            for file in doomed:
+            blobs = set(map(_blob, unwanted)) - set(map(_blob, links - unwanted))
+            for file in unwanted:
                 file.unlink()
             _delete(blobs={blob for blob in blobs if blob.parent == folder / "blobs"})
     except OSError as error:
@@ -47,11 +47,11 @@ def remove_model(name: str) -> int:
 
 
 def _delete(repos: set[Path] | None = None, blobs: set[Path] | None = None) -> None:
-    """Through the library, whose newer versions share blobs between repositories."""
+    """Uses huggingface_hub, whose newer versions share blobs between repositories."""
     from huggingface_hub import scan_cache_dir
 
-    nothing = scan_cache_dir(cache_root()).delete_revisions()
-    dataclasses.replace(nothing, repos=frozenset(repos or ()), blobs=frozenset(blobs or ())).execute()
+    empty = scan_cache_dir(cache_root()).delete_revisions()
+    dataclasses.replace(empty, repos=frozenset(repos or ()), blobs=frozenset(blobs or ())).execute()
 
 
 def _drop_packs() -> int:

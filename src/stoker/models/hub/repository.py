@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub, kept in the cache that other tools share."""
+"""Selects a model's files in a Hugging Face repository, either in the local cache or on the Hub."""
 
 import json
 import os
@@ -21,16 +21,11 @@ _PART = r"(?:-\d{5}-of-(?P<count>\d{5}))?\.gguf"
 
 
 class UnknownModelError(ModelError):
-    """Nothing has this name, so it may be misspelt."""
-
-
-def fetch(repository: str, quant: str | None) -> Path:
-    """The model's folder, or the GGUF file or ONNX export that `quant` names. A complete copy needs no network."""
-    return find_cached(repository, quant) or _download(repository, quant)
+    """No repository has this name."""
 
 
 def cache_root() -> Path:
-    # The cache's layout is documented, and importing its library would be a good part of our start-up time.
+    # Follows the documented layout, because importing huggingface_hub would slow start-up.
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(cache)).expanduser().absolute()
@@ -41,11 +36,12 @@ def repository_folder(repository: str) -> Path:
 
 
 def find_cached(repository: str, quant: str | None) -> Path | None:
-    """Downloading any file moves `main` on, so a model may be whole only in an earlier revision."""
+    """Returns the model's folder, or the GGUF file or ONNX export that `quant` names, if it is complete."""
     root = repository_folder(repository)
     try:
         main = (root / "refs" / "main").read_text().strip()
         branches = {ref.read_text().strip() for ref in (root / "refs").rglob("*") if ref.is_file()}
+        # Downloading any file updates `main`, so the model may be complete only in an earlier revision.
         earlier = [snapshot for snapshot in root.glob("snapshots/*") if snapshot.name not in branches]
         earlier.sort(key=os.path.getmtime, reverse=True)
     except OSError:
@@ -59,17 +55,18 @@ def _find_in(snapshot: Path, quant: str | None) -> Path | None:
         return snapshot / parts[0]
     if not quant and files >= {*_REQUIRED, *_weight_files(snapshot)}:
         return snapshot
-    if not quant and (note := _default_note(snapshot)).is_file():
-        quant = note.read_text()
-    return snapshot / export if quant and (export := onnx_files.choose(files, quant)) else None
+    if not quant and _default_variant_file(snapshot).is_file():
+        quant = _default_variant_file(snapshot).read_text()
+    export = quant and onnx_files.choose(files, quant)
+    return snapshot / export if export else None
 
 
-def _default_note(snapshot: Path) -> Path:
-    """It names the ONNX export that the bare id means, which the files that happen to be cached cannot tell."""
+def _default_variant_file(snapshot: Path) -> Path:
+    """This file records which ONNX export the bare id means, since a partial cache cannot show that."""
     return snapshot.parent.parent / ".no_exist" / snapshot.name / "stoker-default-variant"
 
 
-def _download(repository: str, quant: str | None) -> Path:
+def download_model(repository: str, quant: str | None) -> Path:
     from huggingface_hub import errors, list_repo_files
 
     from stoker.models.hub.download import download_files
@@ -81,7 +78,7 @@ def _download(repository: str, quant: str | None) -> Path:
         files = set(list_repo_files(repository))
         if quant and (parts := _gguf_parts(files, quant)):
             return download(parts) / parts[0]
-        # Weights come last, and a graph after them, so that having these means having everything.
+        # Weights, and then any graph, come last, so that their presence marks a complete download.
         if not quant and files >= set(_REQUIRED) and files & {_INDEX, "model.safetensors"}:
             return download(_weight_files(download([*_REQUIRED, *_OPTIONAL, _INDEX])))
         if not (export := onnx_files.choose(files, quant)):
@@ -91,7 +88,8 @@ def _download(repository: str, quant: str | None) -> Path:
         download({*_REQUIRED, *_SETTINGS, *_TEMPLATES, *parts} - set(graphs))
         snapshot = download(graphs)
         if not quant:
-            (note := _default_note(snapshot)).parent.mkdir(parents=True, exist_ok=True)
+            note = _default_variant_file(snapshot)
+            note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(next(name for name, path in onnx_files.variants(files).items() if path == export))
         return snapshot / export
     except ModelError:
@@ -102,7 +100,7 @@ def _download(repository: str, quant: str | None) -> Path:
     except errors.RepositoryNotFoundError:
         steps = "check its spelling, or set HF_TOKEN if it is private"
         raise UnknownModelError(f"{repository} is neither a local path nor a Hugging Face model: {steps}") from None
-    except Exception as error:  # the library lets the errors of its HTTP and storage clients through
+    except Exception as error:  # huggingface_hub does not wrap its clients' errors
         reason = " ".join(str(error).split()) or type(error).__name__
         problem = f"{repository} is not a local path, and cannot be downloaded"
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
@@ -120,9 +118,9 @@ def _weight_files(folder: Path) -> set[str]:
 
 
 def _gguf_parts(files: Collection[str], quant: str) -> list[str]:
-    """All parts of the model with this quantization, in order; nothing if one is absent."""
+    """Returns all parts of this quantization in order, or none if any is missing."""
     pattern = re.compile(rf"(?P<stem>(?:.*[-._/])?{re.escape(quant)}){_PART}", re.IGNORECASE)
-    matches = [match for name in files if "mmproj" not in name and (match := pattern.fullmatch(name))]
+    matches = list(filter(None, (pattern.fullmatch(name) for name in files if "mmproj" not in name)))
     if not matches:
         return []
     best = min(matches, key=lambda match: (len(match["stem"]), len(match[0]), match[0]))
@@ -132,16 +130,17 @@ def _gguf_parts(files: Collection[str], quant: str) -> list[str]:
     return parts if all(part in files for part in parts) else []
 
 
+def gguf_quants(files: Collection[str]) -> list[str]:
+    matches = [re.search(rf"(\w+){_PART}$", name, re.ASCII) for name in files if "mmproj" not in name]
+    return sorted({match[1] for match in matches if match})
+
+
 def _explain_absence(repository: str, quant: str | None, files: Collection[str]) -> str:
-    pattern = re.compile(rf"(\w+){_PART}$")
-    offered = sorted({match[1] for name in files if "mmproj" not in name and (match := pattern.search(name))})
-    if offered:
+    if offered := gguf_quants(files):
         problem = f"has no complete {quant} file" if quant else "holds GGUF files"
         return f"{repository} {problem}; write {repository}:QUANT with one of {', '.join(offered)}"
     if exports := onnx_files.variants(files):
         problem = f"has no {quant} export" if quant else "holds ONNX exports"
         return f"{repository} {problem}; write {repository}:VARIANT with one of {', '.join(sorted(exports))}"
-    missing = (
-        "GGUF or ONNX files" if quant else next((name for name in _REQUIRED if name not in files), "model.safetensors")
-    )
-    return f"{repository} has no {missing}"
+    missing = next((name for name in _REQUIRED if name not in files), "model.safetensors")
+    return f"{repository} has no {'GGUF or ONNX files' if quant else missing}"

@@ -1,4 +1,4 @@
-"""Finding the tokens that a vocabulary has for fill-in-the-middle."""
+"""Finds a vocabulary's fill-in-the-middle tokens."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -50,7 +50,7 @@ _SPELLINGS = (
 
 
 def find_fim_markers(pieces: Mapping[int, str], declared: Mapping[str, int]) -> FimMarkers | None:
-    """`declared` has the ids that a checkpoint names for each role. A known spelling wins, as it also gives a style."""
+    """`declared` holds the checkpoint's own ids by role. Known spellings take precedence, since they give the style."""
     named = {role: pieces[token] for role, token in declared.items() if token in pieces}
     spellings = list(_SPELLINGS)
     if named.keys() >= {"prefix", "suffix", "middle"}:

@@ -1,4 +1,4 @@
-"""Opening the tokenizer and chat template of a checkpoint of either format."""
+"""Opens a checkpoint's tokenizer and chat template."""
 
 from pathlib import Path
 
@@ -26,10 +26,10 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     named_tokens = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
 
-    # Some multimodal checkpoints have it only in their processor's file.
+    # Some multimodal checkpoints have the template only in their processor's file.
     template = (read_json(folder / "chat_template.json", required=False) | config).get("chat_template")
-    if (file := folder / "chat_template.jinja").exists():
-        template = read_template(file)
+    if (folder / "chat_template.jinja").exists():
+        template = read_template(folder / "chat_template.jinja")
     elif isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return Tokenizer(read_json(folder / "tokenizer.json"), named_tokens, template)

@@ -1,7 +1,7 @@
-"""Text to token ids and ids to bytes, for byte-level, SentencePiece-style and WordPiece vocabularies.
+"""Encodes and decodes with byte-level, SentencePiece-style and WordPiece vocabularies.
 
-The `tokenizers` library is given a vocabulary in which each control token is renamed to a marker that nobody can
-guess. So no text becomes a control token unless it has been through `ControlTokens.mark`.
+To prevent control-token injection, the `tokenizers` library knows each control token only by a random marker. Text
+becomes a control token only through `ControlTokens.mark`.
 """
 
 import re
@@ -14,7 +14,7 @@ import tokenizers
 
 from stoker.models.tokenizers.fim_markers import find_fim_markers
 
-# Some models leave their turn markers unflagged; this shape gives them away.
+# Some models do not flag their control tokens, so tokens of this shape count too.
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE_MARK = "\u2581"
@@ -32,7 +32,7 @@ class ControlTokens:
 
     def __init__(self, texts: Iterable[str]) -> None:
         secret = secrets.token_hex(12)
-        # A marker comes unharmed through JSON, repr and HTML escaping, all of which templates apply.
+        # Templates apply JSON, repr and HTML escaping, none of which changes a marker.
         self.markers = {text: f"[{secret}:{number}]" for number, text in enumerate(texts)}
         self._texts = list(self.markers)
         longest_first = sorted(self.markers, key=len, reverse=True)
@@ -50,7 +50,7 @@ class ControlTokens:
 
 
 class Tokenizer:
-    """Built from the contents of a tokenizer.json, which it consumes. Safe to share between threads."""
+    """Built from the contents of a tokenizer.json, which it modifies. Thread-safe."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Tokenizer:
         chat_template: str | None,
         fim_ids: Mapping[str, int] | None = None,
     ) -> None:
-        self.named_tokens = named_tokens  # bos_token, eos_token and the like, as templates know them
+        self.named_tokens = named_tokens  # template variables such as bos_token and eos_token
         self.chat_template = chat_template
 
         added = [token for token in spec.get("added_tokens") or [] if token["content"]]
@@ -82,12 +82,13 @@ class Tokenizer:
 
         decoders = list(_steps(spec.get("decoder")))
         self._byte_level = any(step["type"] == "ByteLevel" for step in decoders)
-        self._inner_mark = spec["model"].get("continuing_subword_prefix") if _is_word_piece(spec) else None
+        is_word_piece = "max_input_chars_per_word" in spec["model"]  # old files do not name the model's type
+        self._subword_prefix = spec["model"].get("continuing_subword_prefix") if is_word_piece else None
         spaced = any(step["type"] in ("Metaspace", "Replace") for step in decoders)
-        if not (self._byte_level or spaced or self._inner_mark):
+        if not (self._byte_level or spaced or self._subword_prefix):
             raise ValueError("only byte-level, SentencePiece-style and WordPiece tokenizers are supported")
-        # SentencePiece writes a space before the first word, which is no part of the text.
-        self.adds_space = bool(self._inner_mark) or any(map(_strips_space, decoders))
+        # SentencePiece writes a space before the first word, which is not part of the text.
+        self.adds_space = bool(self._subword_prefix) or any(map(_strips_space, decoders))
 
         _rename(spec, self.controls.markers)
         spec["truncation"] = spec["padding"] = None
@@ -95,37 +96,38 @@ class Tokenizer:
         # Version 1.0 added this step. Earlier versions stay supported because transformers requires them.
         self._backend = backend.compile() if hasattr(backend, "compile") else backend
         # Before that version, only the batch calls let other threads run, and the fast one skips offsets.
-        self._encode_batch = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
+        self._backend_encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
         framed: list[int] = self._backend.encode("a", add_special_tokens=True).ids
         self.bos_ids = framed[:1] if framed and framed[:1] != self.encode_marked("a")[:1] else []
 
     def encode(self, text: str) -> list[int]:
-        """Control tokens are parsed, and nothing is added."""
+        """Parses control tokens, and adds no BOS."""
         return self.encode_marked(self.controls.mark(text))
 
     def encode_marked(self, text: str) -> list[int]:
         """Only markers become control tokens."""
-        ids: list[int] = self._encode_batch([text], add_special_tokens=False)[0].ids
+        ids: list[int] = self._backend_encode([text], add_special_tokens=False)[0].ids
         return ids
 
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
-        """Like `encode`, for many."""
-        return [one.ids for one in self._encode_batch(list(map(self.controls.mark, texts)), add_special_tokens=False)]
+        return [one.ids for one in self._backend_encode(list(map(self.controls.mark, texts)), add_special_tokens=False)]
 
     def special_ids_around(self, texts: int) -> tuple[list[list[int]], int | None]:
-        """The ids that the model expects before, between and after one text or two.
+        """Returns the ids that the model expects before, between and after one or two texts.
 
-        The number says how many of those between them belong to the first segment. None if there is no second.
+        Also returns how many of the ids between them have token type 0, or None if there is no type 1.
         """
         samples = ("a", "b")[:texts]
         whole = self._backend.encode_batch([samples if texts == 2 else samples[0]], add_special_tokens=True)[0]
-        parts, at, first_end = [], 0, 0
+        parts = []
+        at = first_end = 0
         for ids in self.encode_batch(samples):
             start = next(i for i in range(at, len(whole.ids)) if whole.ids[i : i + len(ids)] == ids)
             parts.append(whole.ids[at:start])
             at = start + len(ids)
             first_end = first_end or at
-        return [*parts, whole.ids[at:]], whole.type_ids.index(1) - first_end if 1 in whole.type_ids else None
+        in_first_segment = whole.type_ids.index(1) - first_end if 1 in whole.type_ids else None
+        return [*parts, whole.ids[at:]], in_first_segment
 
     def encode_continuation(self, text: str) -> list[int]:
         """Like `encode_marked`, without the space that SentencePiece writes before a text."""
@@ -136,11 +138,11 @@ class Tokenizer:
         return self.encode_marked(text)
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """`ids` behind exactly one BOS, if this tokenizer uses one."""
+        """Prepends BOS, if this tokenizer uses one and `ids` lacks it."""
         return ids if ids[:1] == self.bos_ids else self.bos_ids + ids
 
     def token_bytes(self, token: int) -> bytes:
-        """A control token gives its text. Ids that only pad the model's vocabulary give nothing."""
+        """Returns a control token's text, and no bytes for an id that only pads the vocabulary."""
         if (known := self._bytes.get(token)) is None:
             known = self._bytes[token] = self._spell(token)
         return known
@@ -149,12 +151,13 @@ class Tokenizer:
         return b"".join(self.decode_pieces(ids)).decode(errors="replace")
 
     def decode_pieces(self, ids: Iterable[int]) -> Iterator[bytes]:
-        """The bytes of each token of a whole text."""
+        """Yields each token's bytes, without the space that SentencePiece adds before a text."""
         strip = self.adds_space
         for token in ids:
             data = self.token_bytes(token)
             if strip and token not in self.control_ids:
-                data, strip = data.removeprefix(b" "), False
+                data = data.removeprefix(b" ")
+                strip = False
             yield data
 
     def _spell(self, token: int) -> bytes:
@@ -163,10 +166,8 @@ class Tokenizer:
             return piece.encode()
         if self._byte_level:
             return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
-        if self._inner_mark:
-            return (
-                piece.removeprefix(self._inner_mark) if piece.startswith(self._inner_mark) else f" {piece}"
-            ).encode()
+        if prefix := self._subword_prefix:
+            return (piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}").encode()
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE_MARK, " ").encode()
@@ -178,11 +179,6 @@ def _with_controls(added: list[dict[str, Any]], controls: dict[int, str]) -> lis
     for token, text in controls.items():
         by_id[token] = by_id.get(token, {"id": token, "content": text, **flags}) | {"special": True}
     return [by_id[token] for token in sorted(by_id)]
-
-
-def _is_word_piece(spec: dict[str, Any]) -> bool:
-    """Old files do not name their model's type."""
-    return "max_input_chars_per_word" in spec["model"]
 
 
 def _steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -199,7 +195,7 @@ def _strips_space(step: dict[str, Any]) -> bool:
 
 
 def _rename(spec: dict[str, Any], names: dict[str, str]) -> None:
-    """Rename tokens and keep their ids. No merge leads to their old texts any more."""
+    """Renames tokens, keeping their ids, and drops the merges that use or produce their old texts."""
     model = spec["model"]
     for token in spec.get("added_tokens") or []:
         if token["content"] in names:

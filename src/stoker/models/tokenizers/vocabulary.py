@@ -1,4 +1,4 @@
-"""Telling whether two models mean the same by their token ids."""
+"""Checks that a draft model shares its target's vocabulary."""
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, read_json

@@ -1,1 +1,1 @@
-"""Any GGUF model, through llama.cpp and whichever accelerator it was built for."""
+"""Runs GGUF models through llama.cpp, on any accelerator that it was built for."""

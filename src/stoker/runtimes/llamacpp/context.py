@@ -1,7 +1,4 @@
-"""A llama.cpp model and context, in Python's terms.
-
-A lane is one of llama.cpp's sequence ids. Its partial state is what its windowed and recurrent layers hold.
-"""
+"""Wraps a llama.cpp model and context. A "partial" state is that of the sliding-window and recurrent layers."""
 
 import ctypes
 import os
@@ -19,8 +16,8 @@ from stoker.models.formats.gguf.llamacpp import api, start, take_error
 BATCH_TOKENS = 512
 
 
-class Run(NamedTuple):
-    lane: int
+class SeqSpan(NamedTuple):
+    seq_id: int
     start: int
     tokens: list[int]
     logit_rows: int
@@ -51,92 +48,88 @@ def _close(context: int, batch: Any, _model: Model) -> None:
 
 
 class Context:
-    """All lanes draw on one pool of cells, so copying a prefix moves no data."""
+    """All sequences share one pool of KV cells, so copying a prefix moves no data."""
 
-    def __init__(self, model: Model, **given: int) -> None:
-        """`given` holds fields of llama_context_params."""
+    def __init__(self, model: Model, **context_params: int) -> None:
         settings = api.llama_context_default_params()
-        usual = {"n_batch": BATCH_TOKENS, "n_ubatch": BATCH_TOKENS, "kv_unified": True, "swa_full": False}
-        for name, value in (usual | given).items():
+        defaults = {"n_batch": BATCH_TOKENS, "n_ubatch": BATCH_TOKENS, "kv_unified": True, "swa_full": False}
+        for name, value in (defaults | context_params).items():
             setattr(settings, name, value)
         self.model = model
         self._handle = api.llama_init_from_model(model.handle, settings)
         if not self._handle:
-            raise ModelError(
-                f"llama.cpp cannot make a context; check kv_memory, kv_bits and gpu_layers: {take_error()}"
-            )
+            raise ModelError(f"llama.cpp cannot start; check kv_memory, kv_bits and gpu_layers: {take_error()}")
         self._batch = batch = api.llama_batch_init(BATCH_TOKENS, 0, 1)
         weakref.finalize(self, _close, self._handle, batch, model)
         self._memory = api.llama_get_memory(self._handle)
         if not self._memory:
             raise ModelError("the model keeps no state between tokens; only causal language models can generate")
-        self.lanes: int = api.llama_n_seq_max(self._handle)
-        self.longest_batch: int = api.llama_n_batch(self._handle)
-        self.rollback: int = api.llama_n_rs_seq(self._handle)  # tokens that recurrent layers can take back
-        self._blank = self.save(0, partial=True)
-        self._no_logits = np.zeros((0, model.vocab_size), np.float32)
+        self.num_seqs: int = api.llama_n_seq_max(self._handle)
+        self.max_batch_tokens: int = api.llama_n_batch(self._handle)
+        self.rollback: int = api.llama_n_rs_seq(self._handle)  # how many tokens recurrent layers can truncate
+        self._empty_partial = self.save(0, partial=True)
         for index in range(BATCH_TOKENS):
             batch.n_seq_id[index] = 1
-        self._lane_of = [batch.seq_id[index] for index in range(BATCH_TOKENS)]
+        self._seq_ids = [batch.seq_id[index] for index in range(BATCH_TOKENS)]
 
-    def decode(self, runs: Sequence[Run]) -> NDArray[np.float32]:
-        """The logits stay llama.cpp's, and are valid until the next call."""
-        batch, count, rows = self._batch, 0, 0
-        if sum(len(run.tokens) for run in runs) > self.longest_batch:
-            raise ValueError(f"a step has more than {self.longest_batch} tokens")
-        tokens, positions, wanted, lanes = batch.token, batch.pos, batch.logits, self._lane_of
-        for lane, first, own, logit_rows in runs:
-            silent, rows = len(own) - logit_rows, rows + logit_rows
-            for offset, token in enumerate(own):
-                tokens[count], positions[count], wanted[count] = token, first + offset, offset >= silent
-                lanes[count][0] = lane
+    def decode(self, spans: Sequence[SeqSpan]) -> NDArray[np.float32]:
+        """Returns a view of llama.cpp's logits, valid until the next call."""
+        batch = self._batch
+        count = 0
+        if sum(len(span.tokens) for span in spans) > self.max_batch_tokens:
+            raise ValueError(f"a step has more than {self.max_batch_tokens} tokens")
+        tokens, positions, wants_logits = batch.token, batch.pos, batch.logits
+        for seq_id, first, span_tokens, logit_rows in spans:
+            for offset, token in enumerate(span_tokens):
+                tokens[count] = token
+                positions[count] = first + offset
+                wants_logits[count] = offset >= len(span_tokens) - logit_rows
+                self._seq_ids[count][0] = seq_id
                 count += 1
         batch.n_tokens = count
         if status := api.llama_decode(self._handle, batch):
-            raise RuntimeError(f"llama_decode gave {status}: {take_error()}")
+            raise RuntimeError(f"llama_decode returned {status}: {take_error()}")
+        rows = sum(span.logit_rows for span in spans)
         if not rows:
-            api.llama_synchronize(self._handle)  # steps are timed
-            return self._no_logits
+            api.llama_synchronize(self._handle)  # the engine times each step
+            return np.zeros((0, self.model.vocab_size), np.float32)
         return np.ctypeslib.as_array(api.llama_get_logits(self._handle), (rows, self.model.vocab_size))
 
     def copy(self, source: int, target: int, first: int, end: int) -> None:
-        """The target is left without a recurrent state, since the source's belongs to another length."""
+        """Copies KV only: the source's recurrent state belongs to another length."""
         api.llama_memory_seq_cp(self._memory, source, target, first, end)
         self._drop_recurrent(target)
 
-    def rewind(self, lane: int, length: int) -> None:
-        """So that the lane can go on from there."""
-        if not api.llama_memory_seq_rm(self._memory, lane, length, -1):
-            raise RuntimeError("llama.cpp cannot take back so many tokens")
+    def truncate(self, seq_id: int, length: int) -> None:
+        if not api.llama_memory_seq_rm(self._memory, seq_id, length, -1):
+            raise RuntimeError("llama.cpp cannot truncate that many tokens")
 
-    def cut(self, lane: int, length: int) -> None:
-        """To any length, at the cost of the recurrent state."""
-        self._drop_recurrent(lane)
-        self.rewind(lane, length)
+    def truncate_kv(self, seq_id: int, length: int) -> None:
+        """Truncates to any length by discarding the recurrent state."""
+        self._drop_recurrent(seq_id)
+        self.truncate(seq_id, length)
 
-    def oldest(self, lane: int) -> int:
-        """The first position that windowed layers still hold."""
-        position: int = api.llama_memory_seq_pos_min(self._memory, lane)
-        return position
+    def min_position(self, seq_id: int) -> int:
+        """Returns the first position that sliding-window layers still hold."""
+        return int(api.llama_memory_seq_pos_min(self._memory, seq_id))
 
-    def size(self, lane: int, *, partial: bool) -> int:
-        size: int = api.llama_state_seq_get_size_ext(self._handle, lane, partial)
-        return size
+    def size(self, seq_id: int, *, partial: bool) -> int:
+        return int(api.llama_state_seq_get_size_ext(self._handle, seq_id, partial))
 
-    def save(self, lane: int, *, partial: bool) -> memoryview:
-        data = np.empty(self.size(lane, partial=partial), np.uint8)
-        if api.llama_state_seq_get_data_ext(self._handle, _address(data), data.size, lane, partial) != data.size:
+    def save(self, seq_id: int, *, partial: bool) -> memoryview:
+        data = np.empty(self.size(seq_id, partial=partial), np.uint8)
+        if api.llama_state_seq_get_data_ext(self._handle, _address(data), data.size, seq_id, partial) != data.size:
             raise RuntimeError(f"llama.cpp cannot save a state: {take_error()}")
         return data.data
 
-    def restore(self, lane: int, saved: memoryview, *, partial: bool) -> None:
+    def restore(self, seq_id: int, saved: memoryview, *, partial: bool) -> None:
         data = np.frombuffer(saved, np.uint8)
-        if not api.llama_state_seq_set_data_ext(self._handle, _address(data), data.size, lane, partial):
+        if not api.llama_state_seq_set_data_ext(self._handle, _address(data), data.size, seq_id, partial):
             raise RuntimeError(f"llama.cpp cannot restore a state: {take_error()}")
 
-    def _drop_recurrent(self, lane: int) -> None:
+    def _drop_recurrent(self, seq_id: int) -> None:
         if self.model.recurrent:
-            self.restore(lane, self._blank, partial=True)
+            self.restore(seq_id, self._empty_partial, partial=True)
 
 
 def _address(data: NDArray[np.uint8]) -> Any:

@@ -1,9 +1,8 @@
-"""From a GGUF checkpoint and options to a llama.cpp runtime."""
+"""Loads a GGUF checkpoint into llama.cpp."""
 
 import logging
 from pathlib import Path
 
-import xxhash
 from msgspec.structs import replace
 
 from stoker.block_files import BLOCK_TOKENS
@@ -13,14 +12,15 @@ from stoker.models.checkpoint import Checkpoint
 from stoker.models.formats.gguf.llamacpp import accelerators, api
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities
-from stoker.runtimes.llamacpp.context import Context, Model, Run
+from stoker.runtimes.fingerprint import fingerprint
+from stoker.runtimes.llamacpp.context import Context, Model, SeqSpan
 from stoker.runtimes.llamacpp.runtime import LlamaCppRuntime
-from stoker.runtimes.llamacpp.sizing import Costs, gpu_layers, lay_out
+from stoker.runtimes.llamacpp.sizing import ByteCosts, gpu_layers, size_pool
 
 log = logging.getLogger(__name__)
 
-_ROLLBACK = 3  # each token of it costs every lane another recurrent state, so it is only kept on request
-_SMALLEST_PAGE = 1 << 12  # where no layer attends to everything, pages only count tokens
+_ROLLBACK = 3  # each token costs every sequence another recurrent state, so only explicit speculation enables it
+_MIN_BLOCK_BYTES = 1 << 12  # without full-attention layers, blocks only count tokens
 
 
 def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRuntime:
@@ -36,39 +36,41 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
         longest = model.trained_context
         raise ModelError(f"{checkpoint.path}: context {options.context} is more than the model's {longest} tokens")
 
-    threads, gpus = options.threads or default_threads(), accelerators() if layers else []
+    threads = options.threads or default_threads()
+    gpus = accelerators() if layers else []
     kv_type = api.GGML_TYPE_Q8_0 if options.kv_bits == 8 else api.GGML_TYPE_F16
-    insists = options.speculate == "lookup" or options.draft_model is not None
+    must_draft = options.speculate == "lookup" or options.draft_model is not None
     settings = {"n_threads": threads, "n_threads_batch": threads, "type_k": kv_type, "type_v": kv_type}
-    settings |= {"offload_kqv": bool(gpus), "op_offload": bool(gpus), "n_rs_seq": _ROLLBACK * insists}
-    costs = _measure(Context(model, n_ctx=256, n_seq_max=1, **settings))
-    if gpus:  # work buffers need some too
+    settings |= {"offload_kqv": bool(gpus), "op_offload": bool(gpus), "n_rs_seq": _ROLLBACK * must_draft}
+    costs = _measure_costs(Context(model, n_ctx=256, n_seq_max=1, **settings))
+    if gpus:  # a quarter is left for work buffers
         free = int(0.75 * sum(gpu.free for gpu in gpus) / share)
-        if (options.kv_memory or 0) > free > 0:  # a server's share is reckoned from main memory
+        if (options.kv_memory or 0) > free > 0:  # the server sized it for main memory
             log.warning("kv_memory is lowered to the %s that the GPUs have room for", format_size(free))
             options = replace(options, kv_memory=free)
     if (options.kv_memory or 0) > free:
         raise ModelError(f"kv_memory {format_size(options.kv_memory or 0)} is more than the {format_size(free)} free")
-    pages, lanes, tokens, memory = lay_out(costs, options, model.trained_context, weight_bytes, free)
-    cells = pages * BLOCK_TOKENS
-    context = Context(model, n_ctx=cells, n_seq_max=lanes, **settings)
+    blocks, seqs, tokens, memory = size_pool(costs, options, model.trained_context, weight_bytes, free)
+    cells = blocks * BLOCK_TOKENS
+    context = Context(model, n_ctx=cells, n_seq_max=seqs, **settings)
     max_draft_tokens = context.rollback if model.recurrent or (costs.snapshot and not model.window) else 32
-    if insists and not max_draft_tokens:
-        raise ModelError(f"speculate: llama.cpp cannot take a draft back from the recurrent layers of {architecture}")
+    if must_draft and not max_draft_tokens:
+        raise ModelError(f"speculate: llama.cpp cannot roll back the recurrent layers of {architecture}")
 
     device = ", ".join(gpu.name for gpu in gpus) or "cpu"
-    # llama.cpp picks a model's long or short rotary factors by the size of the whole pool.
-    stretched = cells + -cells % 256 > metadata.get(f"{architecture}.rope.scaling.original_context_length", 0)
+    # llama.cpp picks a model's long or short RoPE factors by the size of the whole pool.
+    long_rope = cells + -cells % 256 > metadata.get(f"{architecture}.rope.scaling.original_context_length", 0)
+    libraries = Path(api.__file__).parent.glob("lib/*")
     capabilities = Capabilities(
         vocab_size=model.vocab_size,
         context=tokens,
         memory=memory,
         block_tokens=BLOCK_TOKENS,
         can_truncate=not costs.snapshot,
-        max_span_tokens=context.longest_batch,
+        max_span_tokens=context.max_batch_tokens,
         max_draft_tokens=max_draft_tokens,
-        max_sequences=lanes - 1,
-        fingerprint=_fingerprint(files, device, layers, kv_type, stretched),
+        max_sequences=seqs - 1,
+        fingerprint=fingerprint([*files, *libraries], ["llamacpp"], device, layers, kv_type, long_rope),
         runtime="llamacpp",
         device=device,
     )
@@ -76,14 +78,15 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
         log.warning("The context is %d of the model's %d tokens; raise context or kv_memory for more", tokens, wanted)
     log.info(
         "llama.cpp runtime: %d layers offloaded, %d threads, context %d, %s of KV for %d tokens in up to %d sequences",
-        *(layers, threads, tokens, format_size(pages * costs.page + lanes * costs.lane), cells, lanes - 1),
+        *(layers, threads, tokens, format_size(blocks * costs.block + seqs * costs.seq), cells, seqs - 1),
     )
-    return LlamaCppRuntime(context, pages, costs, capabilities)
+    return LlamaCppRuntime(context, blocks, costs, capabilities)
 
 
 def _offload(options: EngineOptions, block_count: object, weight_bytes: int) -> tuple[int, float]:
-    """How many layers go to the GPUs, and what share of all they are."""
-    gpus, total = accelerators(), block_count if isinstance(block_count, int) else 0
+    """Returns how many layers go to the GPUs, and their fraction of all layers."""
+    gpus = accelerators()
+    total = block_count if isinstance(block_count, int) else 0
     if options.gpu_layers and not gpus:
         raise ModelError("gpu_layers: llama.cpp finds no GPU; build llama-cpp-python for yours (see docs/runtimes.md)")
     fitting = gpu_layers(total, weight_bytes, sum(gpu.free for gpu in gpus))
@@ -91,25 +94,19 @@ def _offload(options: EngineOptions, block_count: object, weight_bytes: int) -> 
     return layers, layers / (total + 1)
 
 
-def _measure(probe: Context) -> Costs:
-    """From how a state grows, which holds for any architecture. This also brings the weights in."""
+def _measure_costs(probe: Context) -> ByteCosts:
+    """Measures how a state grows, which works for any architecture. This also reads the weights into memory."""
     sizes = []
     for position in range(3):
         sizes.append((probe.size(0, partial=False), probe.size(0, partial=True)))
         if position < 2:
-            probe.decode([Run(0, position, [0], 1)])
+            probe.decode([SeqSpan(0, position, [0], 1)])
     (_, blank), (whole, partial), (longer, longer_partial) = sizes
-    windowed = longer_partial - partial  # for each token
-    window, recurrent = windowed * probe.model.window, partial - windowed - blank
-    return Costs(
-        page=max(_SMALLEST_PAGE, (longer - whole - windowed) * BLOCK_TOKENS),
+    windowed = longer_partial - partial  # bytes per token
+    window = windowed * probe.model.window
+    recurrent = partial - windowed - blank
+    return ByteCosts(
+        block=max(_MIN_BLOCK_BYTES, (longer - whole - windowed) * BLOCK_TOKENS),
         snapshot=window + recurrent,
-        lane=window + recurrent * (1 + probe.rollback),
+        seq=window + recurrent * (1 + probe.rollback),
     )
-
-
-def _fingerprint(files: tuple[Path, ...], *facts: object) -> str:
-    """Files are known by place, size and time: the weights, llama.cpp's libraries, and the code that frames exports."""
-    code = [*Path(api.__file__).parent.glob("lib/*"), *Path(__file__).parent.glob("*.py")]
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in [*files, *sorted(code)]]
-    return xxhash.xxh3_128_hexdigest(repr((stamps, facts)).encode())

@@ -1,4 +1,4 @@
-"""How much memory to ask of llama.cpp, which allocates and clears all of it at the start."""
+"""Decides how much KV memory to request from llama.cpp, which allocates and clears all of it at the start."""
 
 import math
 from typing import NamedTuple
@@ -8,37 +8,38 @@ from stoker.errors import ModelError
 from stoker.models.footprint import default_kv_limit
 from stoker.options import EngineOptions, format_size
 
-_MOST_LANES = 256  # llama.cpp's limit
-_FEWEST_LANES = 2  # one is for scratch work
+_MAX_SEQS = 256  # llama.cpp's limit
+_MIN_SEQS = 2  # one is the scratch sequence
 _WEIGHTS_SHARE = 0.8  # of a GPU's free memory; KV and work buffers need the rest
 
 
-class Costs(NamedTuple):
-    """In bytes."""
-
-    page: int
-    snapshot: int  # 0 if every layer can rewind
-    lane: int  # more than a snapshot, if recurrent layers keep states to roll back to
+class ByteCosts(NamedTuple):
+    block: int
+    snapshot: int  # 0 if every layer can truncate
+    seq: int  # for each sequence id: a snapshot, plus any recurrent states kept for rollback
 
 
-class Layout(NamedTuple):
-    pages: int
-    lanes: int
+class PoolSize(NamedTuple):
+    blocks: int
+    seqs: int
     context: int
-    memory: int  # the kv_memory that gives this context again
+    memory: int  # the kv_memory that reproduces this context
+
+
+def blocks_for(tokens: int) -> int:
+    return math.ceil(tokens / BLOCK_TOKENS)
 
 
 def gpu_layers(layers: int, weight_bytes: int, free: int) -> int:
-    """As many as are likely to fit. The output head counts as one."""
+    """Estimates how many layers fit on the GPUs. The output head counts as one."""
     return min(layers + 1, int((layers + 1) * _WEIGHTS_SHARE * free / max(1, weight_bytes)))
 
 
-def lay_out(costs: Costs, options: EngineOptions, longest: int, weight_bytes: int, free: int) -> Layout:
-    context = options.context or longest
-    # The cache's snapshots take up to a third as much again as the pages and lanes.
-    usable = 0.75 if costs.snapshot else 1
-    least = -(-(options.context or BLOCK_TOKENS) // BLOCK_TOKENS) * costs.page
-    needed = least + _FEWEST_LANES * costs.lane
+def size_pool(costs: ByteCosts, options: EngineOptions, max_context: int, weight_bytes: int, free: int) -> PoolSize:
+    context = options.context or max_context
+    usable = 0.75 if costs.snapshot else 1  # the rest is for the prefix cache's snapshots
+    min_kv = blocks_for(options.context or BLOCK_TOKENS) * costs.block
+    needed = min_kv + _MIN_SEQS * costs.seq
     limit = options.kv_memory or free
     if needed > usable * limit:
         raise ModelError(
@@ -46,11 +47,13 @@ def lay_out(costs: Costs, options: EngineOptions, longest: int, weight_bytes: in
             f"memory, but there is {format_size(limit)}; raise kv_memory or lower context"
         )
     memory = max(needed, int(usable * (options.kv_memory or min(free // 2, default_kv_limit(weight_bytes)))))
-    lanes = _MOST_LANES
-    if costs.lane:
-        affordable = min(memory // 2, memory - least) // costs.lane
-        lanes = max(_FEWEST_LANES, min(affordable, 2 * options.max_running + 1, _MOST_LANES))
-    pages = (memory - lanes * costs.lane) // costs.page
-    if not options.kv_memory and pages > (enough := -(-max(2 * context, 4096) // BLOCK_TOKENS)):
-        pages, memory = enough, enough * costs.page + lanes * costs.lane
-    return Layout(pages, lanes, min(context, pages * BLOCK_TOKENS), math.ceil(memory / usable))
+    seqs = _MAX_SEQS
+    if costs.seq:
+        affordable = min(memory // 2, memory - min_kv) // costs.seq
+        seqs = max(_MIN_SEQS, min(affordable, 2 * options.max_running + 1, _MAX_SEQS))
+    blocks = (memory - seqs * costs.seq) // costs.block
+    enough = blocks_for(max(2 * context, 4096))
+    if not options.kv_memory and blocks > enough:
+        blocks = enough
+        memory = blocks * costs.block + seqs * costs.seq
+    return PoolSize(blocks, seqs, min(context, blocks * BLOCK_TOKENS), math.ceil(memory / usable))

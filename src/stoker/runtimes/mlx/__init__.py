@@ -1,1 +1,1 @@
-"""mlx-lm's models on MLX."""
+"""Runs mlx-lm's models on MLX."""

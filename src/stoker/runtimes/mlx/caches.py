@@ -1,4 +1,4 @@
-"""What mlx-lm's layers are given as their caches: views, for one pass, of some sequences' buffers."""
+"""Presents a batch's KV buffers to mlx-lm's layers as their caches, for one forward pass."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from stoker.errors import ModelError
 
 
 class Batch:
-    """Sequences that each take the same number of tokens. The shorter ones are padded on the left, as in mlx-lm."""
+    """Sequences that each append the same number of tokens. Shorter ones are left-padded, as in mlx-lm."""
 
     def __init__(self, tensors: list[list[Any]], lengths: list[int]) -> None:
         self.tensors = tensors
@@ -21,13 +21,13 @@ class Batch:
 
 
 class AttentionView:
-    """One layer's keys and values. A windowed layer keeps them all, in order to rewind, but reads only its window."""
+    """One layer's KV. A sliding-window layer keeps all of it so that it can truncate, but reads only its window."""
 
     def __init__(self, batch: Batch, index: int, window: int | None) -> None:
         self._batch = batch
         self._index = index
         self._window = window
-        self._skipped = max(0, batch.longest - window + 1) if window else 0
+        self._past = min(batch.longest, window - 1) if window else batch.longest  # earlier positions to read
         self.offset = batch.offset
         self.keys: Any = None
         self.values: Any = None
@@ -41,8 +41,8 @@ class AttentionView:
         return self.keys, self.values
 
     def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> Any:
-        batch, window = self._batch, window_size or self._window
-        past = batch.longest - self._skipped
+        batch, past = self._batch, self._past
+        window = window_size or self._window
         if len(batch.lengths) > 1:
             padding = mx.array([max(0, past - length) for length in batch.lengths])
             return create_causal_mask(count, past, window, left_padding=padding)
@@ -51,10 +51,10 @@ class AttentionView:
         return "causal" if count > 1 else None
 
     def _append(self, index: int, new: mx.array) -> mx.array:
-        batch, rows = self._batch, []
-        past = batch.longest - self._skipped
+        batch, past = self._batch, self._past
+        rows = []
         for row, (tensors, length) in enumerate(zip(batch.tensors, batch.lengths, strict=True)):
-            if tensors[index] is None:  # the pass that finds the shapes
+            if tensors[index] is None:  # only while probing the shapes
                 tensors[index] = new
             end = length + new.shape[2]
             tensors[index][:, :, length:end] = new if len(batch.lengths) == 1 else new[row : row + 1]
@@ -64,7 +64,7 @@ class AttentionView:
 
 
 class Caches:
-    """The caches for one pass, arranged as in `template`, which is what the model would make for itself."""
+    """All layers' caches, structured like `template`, the model's own prompt cache."""
 
     def __init__(self, template: list[Any], batch: Batch, recurrent: Iterator[Any]) -> None:
         self.attention: list[AttentionView] = []
@@ -81,11 +81,12 @@ class Caches:
         if kind is CacheList:
             return type(cache)(*map(self._view, cache.caches))
         if kind is ArraysCache:
-            self._arrays.append(arrays := ArraysCache(len(cache.cache)))
+            arrays = ArraysCache(len(cache.cache))
             arrays.cache = [next(self._recurrent) for _ in cache.cache]
+            self._arrays.append(arrays)
             return arrays
         if kind is KVCache or (kind is RotatingKVCache and not cache.keep):
             window = cache.max_size if kind is RotatingKVCache else None
-            self.attention.append(view := AttentionView(self._batch, 2 * len(self.attention), window))
-            return view
+            self.attention.append(AttentionView(self._batch, 2 * len(self.attention), window))
+            return self.attention[-1]
         raise ModelError(f"its layers keep their state in a {kind.__name__}, which the mlx runtime does not support")

@@ -1,11 +1,10 @@
-"""From a checkpoint and options to a runtime on MLX."""
+"""Loads a checkpoint with mlx-lm."""
 
 import itertools
 import logging
 from collections import defaultdict
 from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -16,19 +15,19 @@ from stoker.errors import ModelError
 from stoker.hardware import available_memory
 from stoker.models.checkpoint import Checkpoint, read_json
 from stoker.options import EngineOptions, format_size
-from stoker.runtimes.buffer_sizing import fingerprint, fit
-from stoker.runtimes.buffers import Layout, Shape
+from stoker.runtimes.buffered.layout import Shape, StateLayout, fit_context
+from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.mlx.caches import Batch, Caches
 from stoker.runtimes.mlx.runtime import MlxRuntime
 
 log = logging.getLogger(__name__)
 
-_KEPT_FOR_REUSE = 256 << 20  # of freed memory. MLX would keep all, and each length leaves tensors of a new size.
+_MAX_CACHED_BYTES = 256 << 20  # MLX would cache all freed memory, and each new length frees tensors of a new size
 
 
 def load_mlx(checkpoint: Checkpoint, options: EngineOptions) -> MlxRuntime:
     if "model_file" in read_json(checkpoint.config_file):
-        raise ModelError(f"{checkpoint.config_file}: model_file names code of the model's own, which Stoker never runs")
+        raise ModelError(f"{checkpoint.config_file}: model_file names custom code, which Stoker never runs")
     try:
         model, _ = load_model(checkpoint.path, lazy=True)
         template = make_prompt_cache(model)
@@ -38,46 +37,49 @@ def load_mlx(checkpoint: Checkpoint, options: EngineOptions) -> MlxRuntime:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise ModelError(f"{checkpoint.path} cannot be run with mlx-lm: {reason}") from None
 
-    mx.set_cache_limit(_KEPT_FOR_REUSE)
-    device, free_memory = _take_device()
-    files, versions = [checkpoint.config_file, *checkpoint.weight_files], (version("mlx"), version("mlx-lm"))
+    mx.set_cache_limit(_MAX_CACHED_BYTES)
+    device, free_memory = _prepare_device()
+    versions = version("mlx"), version("mlx-lm")
     capabilities = replace(
-        fit(checkpoint, options, layout, free_memory),
-        fingerprint=fingerprint(files, Path(__file__).parent, versions, device),
+        fit_context(checkpoint, options, layout, free_memory),
+        fingerprint=fingerprint(
+            [checkpoint.config_file, *checkpoint.weight_files], ["buffered", "mlx"], versions, device
+        ),
         runtime="mlx",
         device=device,
     )
-    runtime = MlxRuntime(model, template, layout, capabilities)
-    runtime.batches = _takes_batches(model, template, layout)
+    can_batch = _can_batch(model, template, layout)
     log.info(
         "MLX %s on %s: context %d, up to %s of KV, %s",
         *(versions[0], device, capabilities.context, format_size(capabilities.memory)),
-        "batched decode" if runtime.batches else "one sequence at a time, as this architecture takes no batches",
+        "batched decode" if can_batch else "one sequence at a time, as this architecture cannot batch",
     )
-    return runtime
+    return MlxRuntime(model, template, layout, capabilities, can_batch)
 
 
-def _take_device() -> tuple[str, int]:
-    """Its name, and its free bytes."""
+def _prepare_device() -> tuple[str, int]:
+    """Returns the device's name and free bytes."""
     if mx.default_device() == mx.Device(mx.cpu):
         return "cpu", available_memory()
-    facts: dict[str, Any] = mx.device_info()
+    info: dict[str, Any] = mx.device_info()
     if not mx.metal.is_available():
-        return "cuda", facts["free_memory"]
-    mx.set_wired_limit(limit := facts["max_recommended_working_set_size"])  # or macOS pages the weights out
+        return "cuda", info["free_memory"]
+    limit = info["max_recommended_working_set_size"]
+    mx.set_wired_limit(limit)  # otherwise macOS swaps the weights out
     return "metal", min(available_memory(), limit - mx.get_active_memory())
 
 
-def _find_layout(model: Any, template: list[Any], vocab_size: int) -> Layout:
-    """MLX is lazy, so a pass whose results are never read gives their shapes for nothing."""
+def _find_layout(model: Any, template: list[Any], vocab_size: int) -> StateLayout:
+    """MLX is lazy, so a pass whose results are never read reveals their shapes at no cost."""
 
-    def after(count: int) -> Layout:
+    def after(count: int) -> StateLayout:
         tensors: Any = defaultdict(lambda: None)
         caches = Caches(template, Batch([tensors], [0]), itertools.repeat(None))
-        if (width := model(mx.array([[0] * count]), cache=caches.layers).shape[-1]) < vocab_size:
+        width = model(mx.array([[0] * count]), cache=caches.layers).shape[-1]
+        if width < vocab_size:
             raise ModelError(f"it gives {width} logits, but vocab_size is {vocab_size}")
-        growing = [_shape(tensors[index]).of(1) for index in range(2 * len(caches.attention))]
-        return Layout(growing, [_shape(tensor) for tensor in caches.recurrent()])
+        kv = [_shape(tensors[index]).with_tokens(1) for index in range(2 * len(caches.attention))]
+        return StateLayout(kv, [_shape(tensor) for tensor in caches.recurrent()])
 
     layout = after(1)
     if [shape.dims for shape in layout.recurrent] != [shape.dims for shape in after(5).recurrent]:
@@ -86,14 +88,14 @@ def _find_layout(model: Any, template: list[Any], vocab_size: int) -> Layout:
 
 
 def _shape(tensor: mx.array | None) -> Shape:
-    if tensor is None:  # a place that the model leaves unused
+    if tensor is None:  # a cache entry that the model does not use
         return Shape((1, 0, 1, 0), mx.float32, 4)
     return Shape(tuple(tensor.shape), tensor.dtype, tensor.itemsize)
 
 
-def _takes_batches(model: Any, template: list[Any], layout: Layout) -> bool:
+def _can_batch(model: Any, template: list[Any], layout: StateLayout) -> bool:
     """Some architectures need one position for the whole batch."""
-    tensors = [[mx.zeros(shape.of(8).dims, shape.dtype) for shape in layout.growing] for _ in range(3)]
+    tensors = [[mx.zeros(shape.with_tokens(8).dims, shape.dtype) for shape in layout.kv] for _ in range(3)]
     recurrent = (mx.zeros((3, *shape.dims[1:]), shape.dtype) for shape in layout.recurrent)
     try:
         caches = Caches(template, Batch(tensors, [1, 4, 6]), recurrent)

@@ -8,20 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.runtimes.base import Capabilities, Span
-from stoker.runtimes.buffer_runtime import BufferRuntime
-from stoker.runtimes.buffers import BufferState, Layout, Shape
+from stoker.runtimes.buffered.layout import Shape, StateLayout
+from stoker.runtimes.buffered.runtime import BufferedRuntime, BufferState
 from stoker.runtimes.mlx.caches import Batch, Caches
 
-_FREE_PADDING = 256  # tokens. Beyond these, a batch's longest sequence is at most twice its shortest.
-_WASTED_ROWS = 32  # more tokens than these without logits get a pass of their own, which skips the output head
+_PADDING_TOKENS = 256  # a batch's longest sequence is at most twice its shortest, plus this
+_MAX_UNUSED_LOGITS = 32  # more tokens without logits than this get a separate pass that skips the output head
 
 
-class MlxRuntime(BufferRuntime):
-    def __init__(self, model: Any, template: list[Any], layout: Layout, capabilities: Capabilities) -> None:
+class MlxRuntime(BufferedRuntime):
+    def __init__(
+        self, model: Any, template: list[Any], layout: StateLayout, capabilities: Capabilities, can_batch: bool
+    ) -> None:
         super().__init__(layout, capabilities)
         self._model = model
         self._template = template
-        self.batches = True
+        self._can_batch = can_batch
 
     def _run(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         ends = np.cumsum([span.logit_rows for span in spans])
@@ -29,7 +31,7 @@ class MlxRuntime(BufferRuntime):
         for group in list(self._groups(spans)):
             states, tokens = [spans[i].state for i in group], [spans[i].tokens for i in group]
             rows = spans[group[0]].logit_rows
-            if rows and len(tokens[0]) - rows > _WASTED_ROWS:
+            if rows and len(tokens[0]) - rows > _MAX_UNUSED_LOGITS:
                 self._forward(states, [own[:-rows] for own in tokens], 0)
                 tokens = [own[-rows:] for own in tokens]
             for index, own in zip(group, self._forward(states, tokens, rows), strict=True):
@@ -41,33 +43,35 @@ class MlxRuntime(BufferRuntime):
         mx.eval(state.buffer.tensors)
 
     def _groups(self, spans: Sequence[Span]) -> Iterator[list[int]]:
-        """Streams with drafts of one length, or with none, run together."""
+        """Yields the indices of spans that can share a forward pass."""
         group: list[int] = []
         for index in sorted(range(len(spans)), key=lambda i: (len(spans[i].tokens), spans[i].state.length)):
-            if group and not (self.batches and _go_together(spans[group[0]], spans[index])):
+            if group and not (self._can_batch and _compatible(spans[group[0]], spans[index])):
                 yield group
                 group = []
             group.append(index)
         yield group
 
     def _forward(self, states: list[BufferState], tokens: list[list[int]], rows: int) -> NDArray[np.float32]:
-        count, alone = len(tokens[0]), len(states) == 1
+        count = len(tokens[0])
         batch = Batch([state.buffer.tensors for state in states], [state.length for state in states])
-        before = zip(*map(self._recurrent, states), strict=True)
-        caches = Caches(self._template, batch, (parts[0] if alone else mx.concatenate(list(parts)) for parts in before))
+        by_layer = zip(*map(self._recurrent, states), strict=True)
+        before = (parts[0] if len(parts) == 1 else mx.concatenate(list(parts)) for parts in by_layer)
+        caches = Caches(self._template, batch, before)
         logits = self._model(mx.array(tokens), cache=caches.layers)[:, count - rows :, : self.capabilities.vocab_size]
         logits = logits.astype(mx.float32) if rows else mx.zeros(logits.shape)
         after = [t.astype(shape.dtype) for t, shape in zip(caches.recurrent(), self._layout.recurrent, strict=True)]
         snapshots = [[mx.contiguous(tensor[row : row + 1]) for tensor in after] for row in range(len(states))]
-        del caches, after  # MLX writes in place only to what nothing else refers to
+        del caches, before, after  # MLX updates an array in place only if nothing else refers to it
         mx.eval(logits, batch.tensors, snapshots)
         for state, snapshot in zip(states, snapshots, strict=True):
             self._advance(state, state.length + count, snapshot)
         return np.asarray(logits)
 
-    def _moved(self, tensor: Any, keep: int, shape: Shape) -> Any:
-        mx.eval(moved := super()._moved(tensor, keep, shape))
-        return moved
+    def _reallocate(self, tensor: Any, keep: int, shape: Shape) -> Any:
+        new = super()._reallocate(tensor, keep, shape)
+        mx.eval(new)
+        return new
 
     def _zeros(self, shape: Shape) -> mx.array:
         return mx.zeros(shape.dims, shape.dtype)
@@ -79,6 +83,6 @@ class MlxRuntime(BufferRuntime):
         return mx.array(np.frombuffer(data, np.uint8)).view(shape.dtype).reshape(shape.dims)
 
 
-def _go_together(shortest: Span, other: Span) -> bool:
+def _compatible(shortest: Span, other: Span) -> bool:
     alike = len(shortest.tokens) == len(other.tokens) and shortest.logit_rows == other.logit_rows
-    return alike and bool(other.state.length <= 2 * shortest.state.length + _FREE_PADDING)
+    return alike and bool(other.state.length <= 2 * shortest.state.length + _PADDING_TOKENS)

@@ -1,6 +1,6 @@
-"""Exported decoders on ONNX Runtime."""
+"""Runs exported decoders on ONNX Runtime."""
 
 import os
 
-# The library reads this once, as it is imported. Its own switch comes too late for the first event.
+# ONNX Runtime reads this on import. Its `disable_telemetry_events` comes too late for the first event.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
