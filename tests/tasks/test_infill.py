@@ -16,7 +16,7 @@ def test_the_cache_drops_what_was_used_longest_ago():
     def frames(size):
         return [Frame(choices=[Delta(index=0, text="x" * size)], usage=USAGE, last=True)]
 
-    cache = ResultCache(most_bytes=25_000)
+    cache = ResultCache(max_bytes=25_000)
     cache.put(b"a", frames(10_000))
     cache.put(b"b", frames(10_000))
     assert cache.get(b"a") == frames(10_000)

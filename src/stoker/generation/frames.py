@@ -1,4 +1,4 @@
-"""What comes back, in no protocol's terms: a stream of frames, and the reply that is their fold."""
+"""The output types of the library and every dialect: streamed frames, and the reply that aggregates them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,26 +12,28 @@ FinishReason = Literal["stop", "length", "tool_calls", "aborted"]
 
 
 class Logprob(Struct, frozen=True, kw_only=True):
-    """The model's own log-probability of a token: before temperature, bias and penalties."""
+    """A token's log-probability, before temperature, bias and penalties."""
 
     token_id: int
     token: str  # for display; part of a character reads like `bytes:\xf0\x9f`
-    data: bytes  # what the token adds to the text; nothing, for a hidden one
+    data: bytes  # what the token adds to the text; empty for a hidden token
     logprob: float | None  # None for the first token of a prompt
     offset: int  # where the token begins in the choice's text, in characters
     top: list["Logprob"] = []  # the likeliest tokens at this position, best first
 
 
 class Usage(Struct, frozen=True, kw_only=True):
-    """A prompt counts once, however many choices it has. `cached_tokens` is a part of `prompt_tokens`."""
+    """Token counts. A prompt counts once, however many choices it has."""
 
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # a part of `prompt_tokens`
     completion_tokens: int
     reasoning_tokens: int = 0  # a part of `completion_tokens`
 
 
 class Speculation(Struct, frozen=True, kw_only=True):
+    """Draft token counts, summed over the choices."""
+
     drafted: int
     accepted: int
     rounds: int
@@ -54,14 +56,14 @@ class Fim(Struct, frozen=True, kw_only=True):
 
 
 class TurnId(Struct, frozen=True, kw_only=True):
-    """Where a reply is stored: the session, and the turn within it."""
+    """The session (`id`) and the turn (`rid`) that store a reply."""
 
     id: str
     rid: str
 
 
 class ToolCallDelta(Struct, frozen=True, kw_only=True):
-    """A call's first delta has its id and its whole name. The later ones have only more of its arguments' JSON."""
+    """A call's first delta has its id and whole name. Later deltas only add to the arguments' JSON."""
 
     index: int
     id: str | None = None
@@ -70,9 +72,9 @@ class ToolCallDelta(Struct, frozen=True, kw_only=True):
 
 
 class Delta(Struct, frozen=True, kw_only=True):
-    """What is new in one choice. Bytes can trail their tokens, and text its bytes, while something is held back.
+    """New output of one choice, which the model wrote in the order `reasoning`, `text`, `tool_calls`.
 
-    Its reasoning was written before its text, and its text before its calls.
+    `data` lags the tokens, and `text` lags `data`, while a partial stop string or character is held back.
     """
 
     index: int
@@ -84,13 +86,13 @@ class Delta(Struct, frozen=True, kw_only=True):
     logprobs: list[Logprob] = []
     finish_reason: FinishReason | None = None
     stopped_by: str | int | None = None  # the stop string, or the id of the token that ended the choice
-    token_ids_logprobs: list[list[float]] = []  # these two come whole, with the finish reason
+    token_ids_logprobs: list[list[float]] = []  # this and the next two come only in the final delta
     hidden_states: list[list[float]] = []
-    vector: bytes = b""  # what a model that pools gives, as float32
+    vector: bytes = b""  # a pooling model's output, as float32
 
 
 class Frame(Struct, frozen=True, kw_only=True):
-    """The first frame says that the engine has accepted the request. Counts are running totals."""
+    """One update of a stream. The first means that the engine accepted the request. Counts are running totals."""
 
     choices: list[Delta]
     usage: Usage
@@ -108,6 +110,8 @@ class ToolCall(Struct, frozen=True, kw_only=True):
 
 
 class Choice(Struct, frozen=True, kw_only=True):
+    """One generated sequence. A reply has `n` for each prompt."""
+
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
@@ -115,14 +119,14 @@ class Choice(Struct, frozen=True, kw_only=True):
     logprobs: list[Logprob] = []
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
-    # A row for each token of the reply, and with `echo` of the prompt after its first. At least that of the next token.
+    # A row for each reply token (at least one) and, with `echo`, for each prompt token but the first.
     token_ids_logprobs: list[list[float]] = []
-    hidden_states: list[list[float]] = []  # a row for each token of the prompt, and of the reply but its last
+    hidden_states: list[list[float]] = []  # a row for each prompt and reply token but the last
     vector: bytes = b""
 
 
 class Reply(Struct, frozen=True, kw_only=True):
-    """A whole answer. Its properties are those of the first choice."""
+    """A finished reply. Its properties are shortcuts to the first choice."""
 
     model: str
     choices: list[Choice]
@@ -168,14 +172,14 @@ def aggregate(model: str, frames: Sequence[Frame]) -> Reply:
     for frame in frames:
         for delta in frame.choices:
             by_choice.setdefault(delta.index, []).append(delta)
-    choices = [_fold_choice(by_choice[index]) for index in sorted(by_choice)]
+    choices = [_aggregate_choice(by_choice[index]) for index in sorted(by_choice)]
     last = frames[-1]
     return Reply(
         model=model, choices=choices, usage=last.usage, speculation=last.speculation, fim=last.fim, session=last.session
     )
 
 
-def _fold_choice(deltas: Sequence[Delta]) -> Choice:
+def _aggregate_choice(deltas: Sequence[Delta]) -> Choice:
     return Choice(
         text="".join(delta.text for delta in deltas),
         token_ids=[token for delta in deltas for token in delta.token_ids],
@@ -183,20 +187,21 @@ def _fold_choice(deltas: Sequence[Delta]) -> Choice:
         finish_reason=deltas[-1].finish_reason or "aborted",
         stopped_by=deltas[-1].stopped_by,
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=_fold_calls([call for delta in deltas for call in delta.tool_calls]),
+        tool_calls=_aggregate_calls([call for delta in deltas for call in delta.tool_calls]),
         token_ids_logprobs=deltas[-1].token_ids_logprobs,
         hidden_states=deltas[-1].hidden_states,
         vector=deltas[-1].vector,
     )
 
 
-def _fold_calls(deltas: Sequence[ToolCallDelta]) -> list[ToolCall]:
+def _aggregate_calls(deltas: Sequence[ToolCallDelta]) -> list[ToolCall]:
     by_call: dict[int, list[ToolCallDelta]] = {}
     for delta in deltas:
         by_call.setdefault(delta.index, []).append(delta)
     calls = []
     for parts in by_call.values():
-        raw, arguments = "".join(part.arguments for part in parts), None
+        raw = "".join(part.arguments for part in parts)
+        arguments = None
         with suppress(ValueError, RecursionError):
             arguments = msgspec.json.decode(raw, type=dict)
         calls.append(ToolCall(id=parts[0].id or "", name=parts[0].name or "", arguments=arguments, raw_arguments=raw))

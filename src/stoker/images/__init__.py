@@ -1,1 +1,1 @@
-"""Images, from what a caller gives to the tiles that a vision tower reads. Pillow is imported on first use."""
+"""Turns a caller's images into tiles for the vision encoder. Pillow is imported on first use."""

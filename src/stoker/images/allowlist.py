@@ -1,4 +1,4 @@
-"""The folders and hosts from which a URL may bring an image."""
+"""The folders and hosts that an image URL may name."""
 
 import os
 import stat
@@ -13,8 +13,8 @@ WEB_PORTS = {"http": 80, "https": 443}
 
 
 class MediaAllowlist(NamedTuple):
-    folders: tuple[Path, ...] = ()  # with their links resolved
-    hosts: frozenset[tuple[str, int | None]] = frozenset()  # without a port, a host is allowed on the usual one
+    folders: tuple[Path, ...] = ()  # with symlinks resolved
+    hosts: frozenset[tuple[str, int | None]] = frozenset()  # a port of None allows the scheme's default
 
     @classmethod
     def of(cls, folders: Iterable[Path] = (), hosts: Iterable[str] = ()) -> Self:
@@ -22,7 +22,7 @@ class MediaAllowlist(NamedTuple):
         return cls(tuple(folder.resolve() for folder in folders), frozenset(map(_parse_host, hosts)))
 
     def file(self, url: SplitResult) -> Path:
-        """The refusal is the same whether or not the file exists."""
+        """Returns the URL's path if it is allowed. The error does not reveal whether the file exists."""
         if url.netloc in ("", "localhost") and url.path.startswith("/") and self.folders:
             path = Path(os.path.realpath(unquote(url.path)))
             if any(map(path.is_relative_to, self.folders)):
@@ -33,9 +33,10 @@ class MediaAllowlist(NamedTuple):
         )
 
     def address(self, url: SplitResult) -> tuple[str, int]:
-        if (usual := WEB_PORTS.get(url.scheme)) and url.hostname and url.username is None:
-            address = url.hostname, usual if url.port is None else url.port
-            if address in self.hosts or (address[1] == usual and (url.hostname, None) in self.hosts):
+        default = WEB_PORTS.get(url.scheme)
+        if default and url.hostname and url.username is None:
+            address = url.hostname, default if url.port is None else url.port
+            if address in self.hosts or (address[1] == default and (url.hostname, None) in self.hosts):
                 return address
         raise UnusableImageError("send the image itself; a URL is fetched only from a server's --allow-image-host")
 
@@ -59,5 +60,5 @@ def read_file(path: Path) -> bytes:
 def _parse_host(text: str) -> tuple[str, int | None]:
     parts = urlsplit(f"//{text}")
     if not parts.hostname or parts.netloc != text or any(character in text for character in "@*, "):
-        raise ValueError(f"{text!r} is neither a host's name nor NAME:PORT")
+        raise ValueError(f"{text!r} is neither a host name nor NAME:PORT")
     return parts.hostname, parts.port

@@ -1,4 +1,4 @@
-"""An image file as a viewer shows it: upright, in 8-bit RGB, over white. Of several frames, the first."""
+"""Decodes an image file's first frame to upright 8-bit RGB over a white background."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
 from stoker.images.limits import UnusableImageError, check_size, media_type
 
-# No other decoder ever sees a client's bytes. An MPO file is a JPEG with more images behind it.
+# Only these decoders get a client's bytes. An MPO file is a JPEG followed by more images.
 _READERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "image/png": PngImagePlugin.PngImageFile,
     "image/jpeg": JpegImagePlugin.JpegImageFile,
@@ -26,26 +26,27 @@ _QUARTER_TURNS = {
 
 
 def measure(data: bytes) -> tuple[int, int]:
-    """The width and height that `decode` will give, from the header alone."""
-    with _as_damage():
+    """Returns the width and height that `decode` will give, from the header alone."""
+    with _decode_errors():
         image = _open(data)
         return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
 
 def decode(data: bytes) -> Image.Image:
-    with _as_damage():
-        return _shown(_open(data))
+    with _decode_errors():
+        return _upright_rgb(_open(data))
 
 
 def as_png(image: Image.Image) -> bytes:
     check_size(*image.size)
-    with _as_damage():
-        _shown(image).save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+    file = io.BytesIO()
+    with _decode_errors():
+        _upright_rgb(image).save(file, "PNG", compress_level=1, icc_profile=None)
     return file.getvalue()
 
 
 @contextmanager
-def _as_damage() -> Iterator[None]:
+def _decode_errors() -> Iterator[None]:
     try:
         yield
     except (UnusableImageError, MemoryError):
@@ -64,11 +65,11 @@ def _orientation(image: Image.Image) -> int:
     try:
         # PNG's own method would decode the pixels, to look for metadata behind them.
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show a image whose metadata is damaged
+    except Exception:  # damaged metadata does not make the image unusable
         return 1
 
 
-def _shown(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> Image.Image:
     turn = (_MIRRORS | _QUARTER_TURNS).get(_orientation(image))
     image.load()
     if image.mode.startswith("I;16"):
@@ -84,6 +85,6 @@ def _eight_bit_grey(image: Image.Image) -> Image.Image:
     """Pillow's conversion clips at 255, which leaves nearly everything white."""
     values = np.asarray(image)
     grey = (values >> 8).astype(np.uint8)
-    if (clear := image.info.get("transparency")) is not None:
-        grey[values == clear] = 255
+    if (transparent := image.info.get("transparency")) is not None:
+        grey[values == transparent] = 255
     return Image.fromarray(grey)

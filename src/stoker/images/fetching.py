@@ -1,4 +1,4 @@
-"""Downloading a image from a host that the operator has allowed."""
+"""Downloads an image from a host on the allowlist."""
 
 import socket
 import string
@@ -19,10 +19,11 @@ _HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "User-Agen
 
 
 def fetch(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
-    """Every redirect must be within `allowlist` too. `deadline` is on the monotonic clock."""
+    """Checks every redirect against `allowlist` too. `deadline` is on the monotonic clock."""
     for _ in range(MAX_REDIRECTS + 1):
         with _get(url, allowlist, deadline) as response:
-            if response.status in _REDIRECTS and (location := response.getheader("Location")):
+            location = response.getheader("Location")
+            if location and response.status in _REDIRECTS:
                 url = urljoin(url, location)
                 continue
             if response.status != HTTPStatus.OK:
@@ -43,7 +44,7 @@ def _get(url: str, allowlist: MediaAllowlist, deadline: float) -> Iterator[HTTPR
     try:
         with closing(kind(host, port, timeout=_seconds_left(deadline))) as connection:
             connection.connect()
-            with _cut_off(connection.sock, _seconds_left(deadline)):
+            with _shut_down_after(connection.sock, _seconds_left(deadline)):
                 connection.request("GET", target, headers=_HEADERS)
                 with connection.getresponse() as response:
                     yield response
@@ -61,12 +62,12 @@ def _seconds_left(deadline: float) -> float:
 
 
 @contextmanager
-def _cut_off(connection: socket.socket, seconds: float) -> Iterator[None]:
-    """A socket's own timeout starts again with every byte that arrives."""
+def _shut_down_after(connection: socket.socket, seconds: float) -> Iterator[None]:
+    """Enforces a total time, since a socket's own timeout restarts with every byte."""
 
     def cut() -> None:
         with suppress(OSError):
-            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, whose state is the reader's
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # bypasses TLS, whose state another thread uses
 
     timer = threading.Timer(seconds, cut)
     timer.start()

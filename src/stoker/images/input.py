@@ -1,4 +1,4 @@
-"""A image in a message. Nothing is read until a model that can see is asked about it."""
+"""An image in a message. It is read only once a model that takes images needs it."""
 
 import base64
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from stoker.errors import RequestError
 from stoker.images.allowlist import EMPTY_ALLOWLIST, WEB_PORTS, MediaAllowlist, read_file
 from stoker.images.limits import UnusableImageError, check_bytes, media_type
 
@@ -20,7 +21,7 @@ class Base64(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A data URL of our own making, which has been within the limits before."""
+    """A data URL from a stored session, which has passed the size limit already."""
 
     url: str
 
@@ -28,31 +29,32 @@ class Stored(NamedTuple):
 class ImageInput:
     """`source` is a file's bytes, a path, a PIL image, or one of the classes above. A `str` is always a URL.
 
-    So JSON, whoever wrote it, can name no file that is out of reach.
+    Untrusted JSON therefore cannot name a file outside the allowlist.
     """
 
     def __init__(self, source: Any, name: str, *, low_detail: bool = False) -> None:
         self._source = source
         self._data: bytes | None = None
-        self.name = name  # of its part, in the caller's words
+        self.name = name  # the content part, as errors name it
         self.low_detail = low_detail
 
     def read(self, allowlist: MediaAllowlist = EMPTY_ALLOWLIST, deadline: float = 0) -> bytes:
-        """The file. A download has until `deadline`, on the monotonic clock."""
+        """Returns the file's bytes, reading them once. A download has until `deadline`, on the monotonic clock."""
         if self._data is None:
-            with self.blamed():
-                self._data, self._source = _read(self._source, allowlist, deadline), None
+            with self.naming_errors():
+                self._data = _read(self._source, allowlist, deadline)
+            self._source = None
         return self._data
 
     def data_url(self) -> str:
         return f"data:{media_type(self.read())};base64,{base64.b64encode(self.read()).decode()}"
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_errors(self) -> Iterator[None]:
         try:
             yield
         except UnusableImageError as error:
-            raise error.named(self.name) from None
+            raise RequestError(f"Invalid {self.name}: {error}", param=self.name, code="invalid_image") from None
 
 
 class Parts(tuple[str | ImageInput, ...]):
@@ -62,7 +64,7 @@ class Parts(tuple[str | ImageInput, ...]):
 
 
 def join_parts(parts: Iterable[str | ImageInput]) -> str | Parts:
-    """Texts that follow each other become the lines of one."""
+    """Joins adjacent texts with newlines."""
     merged: list[str | ImageInput] = []
     lines: list[str] = []
     for part in parts:
@@ -94,7 +96,8 @@ def _read(source: Any, allowlist: MediaAllowlist, deadline: float) -> bytes:
                 return _from_url(source, allowlist, deadline)
     except ValueError:  # such as a port that is no number, or a null character
         raise UnusableImageError("its address is malformed") from None
-    if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
+    pillow = sys.modules.get("PIL.Image")
+    if pillow and isinstance(source, pillow.Image):
         from stoker.images.decoding import as_png
 
         return as_png(source)
@@ -120,7 +123,7 @@ def _from_url(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
 
 
 def _from_base64(text: str) -> bytes:
-    """In either alphabet, with or without line breaks and padding."""
+    """Accepts either alphabet, with or without line breaks and padding."""
     try:
         digits = text.encode("ascii").translate(_STANDARD_BASE64, b" \t\r\n").rstrip(b"=")
         check_bytes(len(digits) * 3 // 4)

@@ -1,17 +1,15 @@
-"""What images may cost. Each limit is checked before any pixel is decoded."""
-
-from stoker.errors import RequestError
+"""The limits and formats that are checked before any pixel is decoded."""
 
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # resampling takes memory for each pixel of a side, however thin the image is
 
-# For all the images of a request together, with those of the turns before it.
+# These apply to all of a request's images together, including those of earlier turns.
 MAX_COUNT = 100
 MAX_TOTAL_BYTES = 128 << 20
 MAX_TOTAL_PIXELS = 1_000_000_000
 MAX_TILE_BYTES = 512 << 20
-MAX_FETCH_SECONDS = 30
+FETCH_TIMEOUT = 30  # seconds
 
 _SIGNATURES = {
     "image/png": b"\x89PNG\r\n\x1a\n",
@@ -22,14 +20,11 @@ _SIGNATURES = {
 
 
 class UnusableImageError(Exception):
-    """Why a image is refused, from code that does not know what the caller calls it."""
-
-    def named(self, name: str) -> RequestError:
-        return RequestError(f"Invalid {name}: {self}", param=name, code="invalid_image")
+    """`ImageInput.naming_errors` turns this into a RequestError that names the content part."""
 
 
 def media_type(data: bytes) -> str:
-    """By the file's first bytes. What a client declares is often wrong."""
+    """Detects the type from the first bytes, since the declared type is often wrong."""
     start = data[:4] + data[8:12] if data.startswith(b"RIFF") else data[:8]
     for kind, signature in _SIGNATURES.items():
         if start.startswith(signature):

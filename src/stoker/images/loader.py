@@ -1,14 +1,15 @@
-"""A request's images as one model sees them. Their headers tell the prompt's text; pixels are decoded last."""
+"""Preprocesses images for one model. The headers decide the prompt's text, so pixels can be decoded last."""
 
 import hashlib
 import math
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from stoker.images import limits
@@ -16,9 +17,9 @@ from stoker.images.allowlist import MediaAllowlist
 from stoker.images.decoding import decode, measure
 from stoker.images.input import ImageInput
 from stoker.images.limits import UnusableImageError
-from stoker.images.processors import Layout, Processor
+from stoker.images.processors import ImageProcessor, Layout
 
-_REMEMBERED_BYTES = 64 << 20
+MAX_CACHE_BYTES = 64 << 20
 # A decoded image can take hundreds of times the memory of its file.
 _decoding = threading.BoundedSemaphore(2)
 
@@ -26,59 +27,60 @@ _decoding = threading.BoundedSemaphore(2)
 class ProcessedImage(NamedTuple):
     source: ImageInput
     layout: Layout
-    hash: int  # 64 bits, of the whole file and of all that is done to it
+    hash: int  # 64 bits, over the file and its preprocessing settings
 
 
 class ImageLoader:
-    """It remembers the newest images' tiles, since every turn of a conversation brings its images again."""
+    """Caches recent tiles, since every turn of a conversation sends its images again."""
 
-    def __init__(self, processor: Processor, allowlist: MediaAllowlist) -> None:
+    def __init__(self, processor: ImageProcessor, allowlist: MediaAllowlist) -> None:
         self._allowlist = allowlist
         self.processor = processor
-        self._remembered: OrderedDict[tuple[str, int], NDArray[np.uint8]] = OrderedDict()
+        self._tiles = LRUCache[tuple[str, int], NDArray[np.uint8]](MAX_CACHE_BYTES, lambda tiles: tiles.nbytes)
         self._lock = threading.Lock()
 
     def load(self, images: Sequence[ImageInput], copies: int = 1) -> list[ProcessedImage]:
-        """`copies` is how often the engine will be sent their tiles."""
+        """Reads the files and checks the limits. The engine will get `copies` copies of the tiles."""
         if len(images) > limits.MAX_COUNT:
-            raise _too_much(f"{limits.MAX_COUNT} images").named(images[limits.MAX_COUNT].name)
-        deadline = time.monotonic() + limits.MAX_FETCH_SECONDS
-        processed, file_bytes, pixels, tile_bytes = [], 0, 0, 0
+            with images[limits.MAX_COUNT].naming_errors():
+                raise _over_limit(f"{limits.MAX_COUNT} images")
+        deadline = time.monotonic() + limits.FETCH_TIMEOUT
+        processed = []
+        file_bytes = pixels = tile_bytes = 0
         for image in images:
             data = image.read(self._allowlist, deadline)
-            with image.blamed():
+            with image.naming_errors():
                 size = measure(data)
                 layout = self.processor.layout(size, image.low_detail)
-                if (file_bytes := file_bytes + len(data)) > limits.MAX_TOTAL_BYTES:
-                    raise _too_much(f"{limits.MAX_TOTAL_BYTES >> 20} MiB of images")
-                if (pixels := pixels + math.prod(size)) > limits.MAX_TOTAL_PIXELS:
-                    raise _too_much(f"{limits.MAX_TOTAL_PIXELS:,} pixels")
+                file_bytes += len(data)
+                if file_bytes > limits.MAX_TOTAL_BYTES:
+                    raise _over_limit(f"{limits.MAX_TOTAL_BYTES >> 20} MiB of images")
+                pixels += math.prod(size)
+                if pixels > limits.MAX_TOTAL_PIXELS:
+                    raise _over_limit(f"{limits.MAX_TOTAL_PIXELS:,} pixels")
                 tile_bytes += copies * layout.tiles * math.prod(layout.tile) * 3 * np.float32().nbytes
                 if tile_bytes > limits.MAX_TILE_BYTES:
-                    raise _too_much(f"{limits.MAX_TILE_BYTES >> 20} MiB of image tiles, counted once for each choice")
+                    raise _over_limit(f"{limits.MAX_TILE_BYTES >> 20} MiB of image tiles, counted once for each choice")
             digest = hashlib.sha256(repr((self.processor, layout)).encode())
             digest.update(data)
             processed.append(ProcessedImage(image, layout, int.from_bytes(digest.digest()[:8])))
         return processed
 
     def pixels(self, image: ProcessedImage, salt: str) -> NDArray[np.float32]:
-        """[tiles, channels, height, width]. Under another salt, not even the time tells that a image is known."""
+        """Returns [tiles, channels, height, width]. The cache is per salt, so timing leaks nothing across salts."""
         with self._lock:
-            tiles = self._remembered.get(key := (salt, image.hash))
+            tiles = self._tiles.get((salt, image.hash))
         if tiles is None:
-            with _decoding, image.source.blamed():
+            with _decoding, image.source.naming_errors():
                 tiles = self.processor.cut(decode(image.source.read()), image.layout)
-        with self._lock:
-            self._remembered[key] = tiles
-            self._remembered.move_to_end(key)
-            while sum(kept.nbytes for kept in self._remembered.values()) > _REMEMBERED_BYTES:
-                self._remembered.popitem(last=False)
+            with self._lock, suppress(ValueError):  # the tiles are larger than the cache
+                self._tiles[salt, image.hash] = tiles
         return self.processor.normalized(tiles)
 
     def forget(self) -> None:
         with self._lock:
-            self._remembered.clear()
+            self._tiles.clear()
 
 
-def _too_much(limit: str) -> UnusableImageError:
+def _over_limit(limit: str) -> UnusableImageError:
     return UnusableImageError(f"a conversation may have at most {limit}")

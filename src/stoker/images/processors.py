@@ -1,4 +1,7 @@
-"""How each family cuts a image into tiles, and writes it in a prompt. The numbers come from its processor files."""
+"""How each model family tiles an image and writes it in a prompt.
+
+Stored sessions hold hashes of these classes' reprs, so their names and fields must not change.
+"""
 
 import math
 from abc import abstractmethod
@@ -14,11 +17,11 @@ Size = tuple[int, int]  # width and height
 _Side = Annotated[int, Meta(ge=1, le=8192)]
 _PerChannel = float | tuple[float, float, float]
 _Filter = Literal[0, 1, 2, 3, 4, 5]  # Pillow's numbers
-_LONGEST_EDGE = 4096  # whatever an Idefics 3 processor's files say
+_MAX_EDGE = 4096  # whatever an Idefics 3 processor's files say
 
 
 class Layout(NamedTuple):
-    """A image is scaled to each of `steps` in turn. Its tiles are the cells of the grid, and then the whole."""
+    """An image is resized to each of `steps` in turn. Its tiles are the grid's cells, then the whole image."""
 
     steps: tuple[Size, ...]
     tile: Size
@@ -30,9 +33,9 @@ class Layout(NamedTuple):
         return self.columns * self.rows + 1
 
 
-class Processor(Struct, frozen=True, kw_only=True):
-    placeholder: ClassVar[str]  # what a chat template writes for a image
-    token: ClassVar[str]  # what stands at each position of a tile
+class ImageProcessor(Struct, frozen=True, kw_only=True):
+    placeholder: ClassVar[str]  # what a chat template writes for an image
+    token: ClassVar[str]  # the token at each position of a tile
 
     resample: _Filter = 2
     do_rescale: bool = True
@@ -52,7 +55,7 @@ class Processor(Struct, frozen=True, kw_only=True):
     def text(self, layout: Layout) -> str: ...
 
     def cut(self, image: Image.Image, layout: Layout) -> NDArray[np.uint8]:
-        """[tiles, channels, height, width]"""
+        """Returns [tiles, channels, height, width]"""
         for size in layout.steps:
             image = image.resize(size, self.resample)
         width, height = layout.tile
@@ -63,8 +66,8 @@ class Processor(Struct, frozen=True, kw_only=True):
 
     def normalized(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
         levels = (np.arange(256) * (self.rescale_factor if self.do_rescale else 1)).astype(np.float32)
-        mean, spread = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
-        tables = (levels - np.full(3, mean, np.float32)[:, None]) / np.full(3, spread, np.float32)[:, None]
+        mean, std = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
+        tables = (levels - np.full(3, mean, np.float32)[:, None]) / np.full(3, std, np.float32)[:, None]
         values = np.empty(tiles.shape, np.float32)
         for tile, channel in np.ndindex(tiles.shape[:2]):
             values[tile, channel] = tables[channel].take(tiles[tile, channel])
@@ -76,7 +79,7 @@ class _Rectangle(Struct, frozen=True):
     height: _Side
 
 
-class Gemma3(Processor, frozen=True, kw_only=True):
+class Gemma3(ImageProcessor, frozen=True, kw_only=True):
     placeholder: ClassVar[str] = "<start_of_image>"
     token: ClassVar[str] = "<image_soft_token>"
 
@@ -98,8 +101,8 @@ class _Edge(Struct, frozen=True):
     longest_edge: _Side
 
 
-class Idefics3(Processor, frozen=True, kw_only=True):
-    """Also SmolVLM's."""
+class Idefics3(ImageProcessor, frozen=True, kw_only=True):
+    """SmolVLM uses this too."""
 
     placeholder: ClassVar[str] = "<image>"
     token: ClassVar[str] = "<image>"
@@ -116,13 +119,14 @@ class Idefics3(Processor, frozen=True, kw_only=True):
         return self.image_seq_len
 
     def layout(self, size: Size, low_detail: bool) -> Layout:
-        side, steps = self.max_image_size.longest_edge, []
+        side = self.max_image_size.longest_edge
+        steps = []
         if self.do_resize:
             width, height = _with_longest_edge(size, self.size.longest_edge)
             size = (width + width % 2, height) if size[0] < size[1] else (width, height + height % 2)
             size = max(size[0], 1), max(size[1], 1)
-            if max(size) > _LONGEST_EDGE:
-                width, height = _with_longest_edge(size, _LONGEST_EDGE)
+            if max(size) > _MAX_EDGE:
+                width, height = _with_longest_edge(size, _MAX_EDGE)
                 size = max(width, 1), max(height, 1)
             steps.append(size)
         if low_detail or not self.do_image_splitting:
@@ -133,7 +137,8 @@ class Idefics3(Processor, frozen=True, kw_only=True):
         return Layout(tuple(steps), (side, side), *((columns, rows) if columns * rows > 1 else ()))
 
     def text(self, layout: Layout) -> str:
-        edge, tile = "<fake_token_around_image>", self.token * self.tile_tokens
+        edge = "<fake_token_around_image>"
+        tile = self.token * self.tile_tokens
         grid = "".join(
             "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(layout.columns)) + "\n"
             for row in range(layout.rows)
@@ -141,14 +146,11 @@ class Idefics3(Processor, frozen=True, kw_only=True):
         return (grid and grid + "\n") + f"{edge}<global-img>{tile}{edge}"
 
 
-_BY_MODEL_TYPE: dict[str, type[Processor]] = {"gemma3": Gemma3, "idefics3": Idefics3, "smolvlm": Idefics3}
+_BY_MODEL_TYPE: dict[str, type[ImageProcessor]] = {"gemma3": Gemma3, "idefics3": Idefics3, "smolvlm": Idefics3}
 
 
-def read_processor(model_type: str, preprocessor: dict[str, Any], processor: dict[str, Any]) -> Processor:
-    """From the contents of preprocessor_config.json and processor_config.json. Raises ValueError.
-
-    Newer checkpoints have the first inside the second.
-    """
+def read_processor(model_type: str, preprocessor: dict[str, Any], processor: dict[str, Any]) -> ImageProcessor:
+    """Takes preprocessor_config.json and processor_config.json, which may embed the first. Raises ValueError."""
     if model_type not in _BY_MODEL_TYPE:
         raise ValueError(f"the processor of {model_type!r} models is not supported")
     inner = msgspec.convert(processor.get("image_processor") or preprocessor, dict[str, Any])
@@ -157,6 +159,6 @@ def read_processor(model_type: str, preprocessor: dict[str, Any], processor: dic
 
 
 def _with_longest_edge(size: Size, edge: int) -> Size:
-    """It rounds as the models' own processors do, down to the order of the divisions."""
+    """Rounds as transformers does, down to the order of the divisions."""
     ratio = size[0] / size[1]
     return (edge, int(edge / ratio)) if size[0] >= size[1] else (int(edge * ratio), edge)

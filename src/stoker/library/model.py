@@ -1,4 +1,4 @@
-"""The library's way in."""
+"""`load` and `Model`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,11 +45,11 @@ class Model:
 
     @property
     def context(self) -> int:
-        """The most tokens that a prompt and its reply can have together."""
+        """The context length, which a prompt and its reply share."""
         return self._pipeline.context
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[ChatKeywords]) -> Completion:
-        """Start the assistant's next turn. Nothing in the messages can become a control token."""
+        """Starts the assistant's next turn. Nothing in the messages can become a control token."""
         return self._pipeline.submit(chat_request(messages, **keywords))
 
     def complete(
@@ -60,16 +60,16 @@ class Model:
         input_embeds: "ArrayLike | None" = None,
         **keywords: Unpack[RawKeywords],
     ) -> Completion:
-        """Continue a text, a list of token ids, or each of several. With `echo`, the reply opens with the prompt.
+        """Continues a text, a list of token ids, or each of several. With `echo`, the reply starts with the prompt.
 
-        `input_embeds`, a row for each position, takes the place of the prompt.
+        `input_embeds`, a row for each position, replaces the prompt.
         """
         return self._pipeline.submit(raw_request(prompt, echo, input_embeds, **keywords))
 
     def infill(
         self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[InfillKeywords]
     ) -> Completion:
-        """Write what belongs between two texts. Nothing in them can become a control token."""
+        """Generates the text between `prefix` and `suffix`. Nothing in them can become a control token."""
         fields = dict(keywords)
         scheduling = take_scheduling(fields)
         infill = check_infill(prefix, suffix, fim_mode, take_constraint(fields))
@@ -83,46 +83,46 @@ class Model:
         truncate: bool = False,
         priority: Priority | None = None,
     ) -> "Embeddings":
-        """A vector for each text. One that is too long for the model is refused, unless `truncate` is set."""
+        """Returns a vector for each text. A text that is too long raises RequestError, unless `truncate` is set."""
         from stoker.tasks.pooling import Dimensions, Embeddings, PoolingPipeline, check_texts
 
         pooler = PoolingPipeline(self._pipeline, "embed", check_scheduling(priority, None))
-        kept = checked(dimensions, Dimensions | None, "dimensions")
-        inputs = pooler.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=kept)
+        dimensions = checked(dimensions, Dimensions | None, "dimensions")
+        inputs = pooler.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=dimensions)
         reply = pooler.run(inputs, "texts")
-        return Embeddings(pooler.vectors(reply, kept), reply.usage)
+        return Embeddings(pooler.vectors(reply, dimensions), reply.usage)
 
     def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False, priority: Priority | None = None
     ) -> "list[Ranked]":
-        """The documents' positions and scores, with the one that answers the query best first."""
+        """Returns each document's position and score, most relevant first."""
         from stoker.tasks.pooling import PoolingPipeline, check_texts, ranking
 
         pooler = PoolingPipeline(self._pipeline, "rerank", check_scheduling(priority, None))
-        asked = countable(checked(query, str, "query"), "query")
-        inputs = pooler.pairs(asked, check_texts(documents, "documents"), truncate=truncate)
+        query = countable(checked(query, str, "query"), "query")
+        inputs = pooler.pairs(query, check_texts(documents, "documents"), truncate=truncate)
         return ranking(pooler.run(inputs, "documents"))
 
     def session(self, id: str | None = None) -> "Session":
-        """Start a stored conversation, or open the one with this id."""
+        """Starts a stored conversation, or opens the one with this id."""
         from stoker.library.session import Session
 
         return Session(self._pipeline, id)
 
     def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]:
-        """Control tokens are parsed. With `add_bos`, these are the ids that `complete(text)` starts from."""
+        """Encodes a text, parsing control tokens. With `add_bos`, the ids are those that `complete(text)` uses."""
         tokenizer = self._pipeline.input_processor.tokenizer
         ids = tokenizer.encode(checked(text, str, "text"))
         return tokenizer.with_bos(ids) if add_bos else ids
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
-        """Control tokens are spelled out."""
+        """Decodes token ids, including control tokens."""
         ids = checked(list(token_ids), list[int], "token_ids")
         self._pipeline.input_processor.check_ids(ids, "token_ids")
         return self._pipeline.input_processor.tokenizer.decode(ids)
 
     def close(self) -> None:
-        """End the engine. Completions that are still running fail with EngineError."""
+        """Stops the engine. Completions that are still running fail with EngineError."""
         self._pipeline.close()
 
     def __enter__(self) -> Self:
@@ -135,11 +135,11 @@ class Model:
 def load(
     model: str | os.PathLike[str], *, chat_template: str | os.PathLike[str] | None = None, **options: Any
 ) -> Model:
-    """Load a folder, a GGUF file or a Hugging Face id. The options are those of `stoker serve`."""
+    """Loads a folder, a GGUF file or a Hugging Face id. The options are those of `stoker serve`."""
     checked_options = engine_options(**options)
     engine = Supervisor(locate(model), checked_options)
     try:
-        # Imported only now, so that the engine starts meanwhile.
+        # This slow import overlaps with the engine's start.
         from stoker.generation.pipeline import Pipeline
 
         return Model(Pipeline(engine, None if chat_template is None else Path(chat_template)))

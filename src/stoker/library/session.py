@@ -1,6 +1,7 @@
 """The library's handle on a stored session."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from stoker.checks import checked
@@ -20,61 +21,61 @@ from stoker.tasks.turns.new_turn import check_session, submit_in_session
 from stoker.tasks.turns.store import open_store
 
 
-class Place(TypedDict, total=False):
-    """Where a turn goes on from. None means absent."""
-
+class _TurnKeywords(TypedDict, total=False):
     rid: str | None
     offset: int | None
     replace: bool | None
 
 
-class _ChatTurn(ChatKeywords, Place, total=False):
+class _ChatTurn(ChatKeywords, _TurnKeywords, total=False):
     pass
 
 
-class _RawTurn(RawKeywords, Place, total=False):
+class _RawTurn(RawKeywords, _TurnKeywords, total=False):
     pass
 
 
-class _ResumedTurn(Sampling, SchedulingKeywords, Place, total=False):
+class _ResumedTurn(Sampling, SchedulingKeywords, _TurnKeywords, total=False):
     pass
 
 
 class Session:
-    """A tree of turns on disk. Each call takes only what is new, and goes on from the newest turn unless told where."""
+    """A conversation on disk, as a tree of turns. Each call takes only new input.
+
+    A turn follows the turn `rid` (by default the newest), of which it keeps `offset` tokens (by default all).
+    With `replace`, it deletes the turns that already follow `rid`.
+    """
 
     def __init__(self, pipeline: Pipeline, id: str | None = None) -> None:
         self._pipeline = pipeline
         self.id = (open_store().create() if id is None else open_store().info(checked(id, str, "id"))).id
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[_ChatTurn]) -> Completion:
-        place, rest = _split(keywords)
-        return self._submit(chat_request(messages, **rest), place)
+        return self._submit(partial(chat_request, messages), dict(keywords))
 
     def complete(self, prompt: str | Sequence[int], **keywords: Unpack[_RawTurn]) -> Completion:
-        place, rest = _split(keywords)
-        return self._submit(raw_request(prompt, **rest), place)
+        return self._submit(partial(raw_request, prompt), dict(keywords))
 
     def resume(self, **keywords: Unpack[_ResumedTurn]) -> Completion:
-        """Go on with a reply that was cut, or that `offset` cuts, as if it never had been."""
-        place, rest = _split(keywords)
-        scheduling = take_scheduling(rest)
-        return self._submit(scheduling.request(Chat(messages=[]), check_sampling(rest)), place)
+        """Continues a reply that was cut short, or that `offset` cuts, with the tokens it would have had."""
+        return self._submit(_resume_request, dict(keywords))
 
     def fork(self, rid: str | None = None) -> "Session":
+        """Returns a new session that continues from the turn `rid`, or from the newest."""
         return Session(self._pipeline, open_store().fork(self.id, checked(rid, str | None, "rid")).id)
 
     def export(self) -> dict[str, Any]:
-        """The session and all its turns, as plain JSON values."""
+        """Returns the session and all its turns as JSON values."""
         return views.export(*open_store().turns(self.id))
 
     def delete(self) -> None:
         open_store().delete(self.id)
 
-    def _submit(self, request: Request, place: dict[str, Any]) -> Completion:
-        return submit_in_session(self._pipeline, request, check_session({"id": self.id, **place}))
+    def _submit(self, make_request: Callable[..., Request], keywords: dict[str, Any]) -> Completion:
+        ref = {name: keywords.pop(name, None) for name in _TurnKeywords.__annotations__}
+        return submit_in_session(self._pipeline, make_request(**keywords), check_session({"id": self.id, **ref}))
 
 
-def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    rest = dict(keywords)
-    return {name: rest.pop(name, None) for name in Place.__annotations__}, rest
+def _resume_request(**keywords: Any) -> Request:
+    scheduling = take_scheduling(keywords)
+    return scheduling.request(Chat(messages=[]), check_sampling(keywords))

@@ -1,13 +1,14 @@
-"""Fill-in-the-middle: what a caller asks for, and serving that from one model."""
+"""Fill-in-the-middle, with a cache of deterministic replies."""
 
 import hashlib
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -19,42 +20,15 @@ from stoker.generation.request.types import Constraint, Raw, Request, Sampling, 
 from stoker.tasks.line_limits import LineLimiter, LineLimits
 from stoker.text.fim import Chunk, FimText, Mode, build_fim_prompt
 
-_MOST_BYTES = 16 << 20
-_ENTRY_BYTES = 256  # about what the key and the table spend on an entry
-
-
-class ResultCache:
-    """Drops the least recently used. Frames are kept encoded, so their size is known and no reader can change them."""
-
-    def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
-        self._entries: OrderedDict[bytes, bytes] = OrderedDict()
-        self._room = self._most_bytes = most_bytes
-        self._lock = threading.Lock()
-
-    def get(self, key: bytes) -> list[Frame] | None:
-        with self._lock:
-            if (encoded := self._entries.get(key)) is None:
-                return None
-            self._entries.move_to_end(key)
-        return msgspec.msgpack.decode(encoded, type=list[Frame])
-
-    def put(self, key: bytes, frames: list[Frame]) -> None:
-        encoded = msgspec.msgpack.encode(frames)
-        with self._lock:
-            if key in self._entries or len(encoded) + _ENTRY_BYTES > self._most_bytes:
-                return
-            self._entries[key] = encoded
-            self._room -= len(encoded) + _ENTRY_BYTES
-            while self._room < 0:
-                self._room += len(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
-
-
 if TYPE_CHECKING:
     from stoker.generation.pipeline import Pipeline
 
+MAX_CACHE_BYTES = 16 << 20
+_ENTRY_BYTES = 256  # roughly the overhead of a key and its table entry
+
 
 class Infill(Struct, frozen=True):
-    """Nothing in its texts can become a control token."""
+    """The input of one request. Nothing in its texts can become a control token."""
 
     prefix: str
     suffix: str
@@ -63,7 +37,7 @@ class Infill(Struct, frozen=True):
     chunks: Sequence[Chunk] = ()
     constraint: Constraint | None = None
     limits: LineLimits = LineLimits()
-    watch: Callable[[Frame], object] | None = None  # sees each frame that the model makes, as it arrives
+    watch: Callable[[Frame], object] | None = None  # called with each newly generated frame
 
 
 def check_infill(prefix: Any, suffix: Any, mode: Any = None, constraint: Constraint | None = None) -> Infill:
@@ -71,32 +45,55 @@ def check_infill(prefix: Any, suffix: Any, mode: Any = None, constraint: Constra
     return Infill(*texts, checked(mode, Mode | None, "fim_mode"), constraint=constraint)
 
 
+class ResultCache:
+    """An LRU cache of replies. They are stored encoded, so their size is known and no reader can change them."""
+
+    def __init__(self, max_bytes: int = MAX_CACHE_BYTES) -> None:
+        self._entries = LRUCache[bytes, bytes](max_bytes, getsizeof=lambda encoded: len(encoded) + _ENTRY_BYTES)
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> list[Frame] | None:
+        with self._lock:
+            encoded = self._entries.get(key)
+        return msgspec.msgpack.decode(encoded, type=list[Frame]) if encoded else None
+
+    def put(self, key: bytes, frames: list[Frame]) -> None:
+        encoded = msgspec.msgpack.encode(frames)
+        with self._lock, suppress(ValueError):  # the reply is larger than the cache
+            self._entries[key] = encoded
+
+
 class Infiller:
     def __init__(self, pipeline: "Pipeline", deadline_seconds: float | None = None) -> None:
         self._pipeline = pipeline
+        self._tokenizer = pipeline.input_processor.tokenizer
         self._deadline_seconds = deadline_seconds
         self._cache = ResultCache()
 
     @property
     def supported(self) -> bool:
-        return self._pipeline.input_processor.tokenizer.fim is not None
+        return self._tokenizer.fim is not None
 
     def submit(self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
-        # A request for no tokens is there to warm the engine, so it neither expires nor is answered from results.
+        # A request for no tokens only warms the KV cache, so it has no deadline and skips the result cache.
         generates = sampling.get("max_tokens") != 0
         start_by = time.time() + self._deadline_seconds if generates and self._deadline_seconds else None
         request = self._request(infill, sampling, scheduling, start_by)
-        name, cache = self._pipeline.name, self._cache
+        # `transform` must not refer to `self`, or the engine's thread would keep the model alive.
+        name = self._pipeline.name
+        cache = self._cache
 
-        key = _key(request, infill.limits) if generates and self._repeats(sampling) else None
-        if key and (stored := cache.get(key)):
+        key = _cache_key(request, infill.limits) if generates and self._is_deterministic(sampling) else None
+        stored = cache.get(key) if key else None
+        if stored:
             return Completion(_replay(stored, name), name, None)
 
-        limiter = LineLimiter(infill.limits, self._pipeline.input_processor.tokenizer, sampling.get("n") or 1)
+        limiter = LineLimiter(infill.limits, self._tokenizer, sampling.get("n") or 1)
         frames: list[Frame] = []
 
         def transform(frame: Frame) -> Frame:
-            frames.append(frame := limiter(frame))
+            frame = limiter(frame)
+            frames.append(frame)
             expired = generates and frame.last and _expired(frames)
             if key and frame.last and not (expired or limiter.timed_out or _aborted(frames)):
                 cache.put(key, frames)
@@ -109,16 +106,15 @@ class Infiller:
     def _request(
         self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions, start_by: float | None
     ) -> Request:
-        tokenizer, context = self._pipeline.input_processor.tokenizer, self._pipeline.context
+        tokenizer = self._tokenizer
         if (markers := tokenizer.fim) is None:
             message = f"{self._pipeline.name} does not support fill-in-the-middle: its tokenizer has no markers for it"
             raise RequestError(message, param="suffix", code="fim_unsupported")
         parts = build_fim_prompt(markers, infill.prefix, infill.suffix, infill.mode, infill.typed, infill.chunks)
         # Tokenizing megabytes takes seconds and far more memory than the text does.
-        if (
-            sum(len(part.text) / tokenizer.longest_token if isinstance(part, FimText) else 1 for part in parts)
-            > context
-        ):
+        min_tokens = sum(len(part.text) / tokenizer.longest_token if isinstance(part, FimText) else 1 for part in parts)
+        context = self._pipeline.context
+        if min_tokens > context:
             message = f"This model's maximum context length is {context} tokens. However, your prompt has more."
             raise RequestError(message, param="prompt", code="context_length_exceeded")
 
@@ -130,29 +126,22 @@ class Infiller:
                 ids += tokenizer.encode_marked(part.text) if part.at_start else tokenizer.encode_continuation(part.text)
         if not sampling.get("ignore_eos"):
             sampling = sampling | {"stop_token_ids": sorted({*(sampling.get("stop_token_ids") or ()), *markers.ends})}
-        return Request(
-            prompt=Raw([ids]),
-            sampling=sampling,
-            priority=resolve_priority(scheduling.priority, infill=True),
-            cache_salt=scheduling.cache_salt,
-            constraint=infill.constraint,
-            start_by=start_by,
-        )
+        scheduling = scheduling._replace(priority=resolve_priority(scheduling.priority, infill=True))
+        return scheduling.request(Raw([ids]), sampling, constraint=infill.constraint, start_by=start_by)
 
-    def _repeats(self, sampling: Sampling) -> bool:
-        """Whether the model would give the same reply again."""
+    def _is_deterministic(self, sampling: Sampling) -> bool:
         given: dict[str, Any] = {**self._pipeline.input_processor.sampling_defaults, **sampling}
         return "seed" in given or given.get("temperature") == 0 or given.get("top_k") == 1 or given.get("top_p") == 0
 
 
-def _key(request: Request, limits: LineLimits) -> bytes:
-    """The time limit is left out: only replies that it did not cut are stored."""
-    asked = request.prompt, sorted(request.sampling.items()), request.constraint, limits.min_indent, request.cache_salt
-    return hashlib.sha256(msgspec.json.encode(asked)).digest()
+def _cache_key(request: Request, limits: LineLimits) -> bytes:
+    """Omits the time limit, because replies that it cut are never stored."""
+    inputs = request.prompt, sorted(request.sampling.items()), request.constraint, limits.min_indent, request.cache_salt
+    return hashlib.sha256(msgspec.json.encode(inputs)).digest()
 
 
 def _expired(frames: list[Frame]) -> bool:
-    """A choice that has started yields at least one token."""
+    """Returns whether a choice missed its deadline, and so ended without a token."""
     deltas = [delta for frame in frames for delta in frame.choices]
     started = {delta.index for delta in deltas if delta.token_ids}
     return any(delta.finish_reason == "length" and delta.index not in started for delta in deltas)
@@ -163,8 +152,8 @@ def _aborted(frames: list[Frame]) -> bool:
 
 
 def _replay(frames: list[Frame], model: str) -> FrameLog:
-    log, facts = FrameLog(), Fim(cached=True, expired=False, served_by=model)
+    log = FrameLog()
     for frame in frames:
         usage = replace(frame.usage, cached_tokens=frame.usage.prompt_tokens)
-        log.append(replace(frame, usage=usage, speculation=None, fim=facts))
+        log.append(replace(frame, usage=usage, speculation=None, fim=Fim(cached=True, expired=False, served_by=model)))
     return log

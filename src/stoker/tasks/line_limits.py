@@ -1,4 +1,4 @@
-"""Ending a code suggestion at a line: one that is indented too little, or one that comes too late."""
+"""Ends a code suggestion at a line that is indented too little, or that starts after a time limit."""
 
 import time
 from collections import defaultdict
@@ -19,21 +19,21 @@ class LineLimits(Struct, frozen=True):
     seconds: float | None = None  # from the first token; the next line break after that ends the choice
 
 
-class _Choice:
+class _LineState:
     def __init__(self) -> None:
         self.text = Utf8Stream()
         self.indent: int | None = None  # None once the line has more than indentation
-        self.unshown = 0  # bytes by which the text trails the tokens
+        self.held_bytes = 0  # how far the text lags the tokens
         self.finished = False
 
 
 class LineLimiter:
-    """A transform that cuts choices as `length`. Closing the completion after its last frame stops the engine."""
+    """A frame transform that ends choices as `length`. Closing the completion after its last frame stops the engine."""
 
     def __init__(self, limits: LineLimits, tokenizer: "Tokenizer", choices: int) -> None:
         self._limits = limits
         self._tokenizer = tokenizer
-        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+        self._states: defaultdict[int, _LineState] = defaultdict(_LineState)
         self._running = choices
         self._first_token_at: float | None = None
         self._tokens = 0
@@ -46,23 +46,24 @@ class LineLimiter:
         if frame.choices and self._limits.seconds is not None:
             self._first_token_at = self._first_token_at or time.monotonic()
             late = time.monotonic() - self._first_token_at >= self._limits.seconds
-        deltas = [self._limit(delta, late) for delta in frame.choices if not self._choices[delta.index].finished]
+        deltas = [self._limit(delta, late) for delta in frame.choices if not self._states[delta.index].finished]
         self._tokens += sum(len(delta.token_ids) for delta in deltas)
         self._running -= sum(delta.finish_reason is not None for delta in deltas)
         usage = replace(frame.usage, completion_tokens=self._tokens)
         return replace(frame, choices=deltas, usage=usage, last=not self._running)
 
     def _limit(self, delta: Delta, late: bool) -> Delta:
-        choice = self._choices[delta.index]
-        cut = self._find_cut(choice, delta.data, late)
-        choice.finished = cut is not None or delta.finish_reason is not None
+        state = self._states[delta.index]
+        cut = self._find_cut(state, delta.data, late)
+        state.finished = cut is not None or delta.finish_reason is not None
         if cut is None:
-            choice.text.feed(delta.data)
-            choice.unshown += sum(map(self._size, delta.token_ids)) - len(delta.data)
+            state.text.feed(delta.data)
+            state.held_bytes += sum(map(self._size, delta.token_ids)) - len(delta.data)
             return delta
 
         # Count tokens up to the one that broke the limit.
-        kept, size = 0, choice.unshown
+        kept = 0
+        size = state.held_bytes
         while kept < len(delta.token_ids) and size <= cut:
             size += self._size(delta.token_ids[kept])
             kept += 1
@@ -71,24 +72,24 @@ class LineLimiter:
             index=delta.index,
             token_ids=delta.token_ids[:kept],
             data=data,
-            text=choice.text.feed(data, final=True),
+            text=state.text.feed(data, final=True),
             logprobs=delta.logprobs[:kept],
             finish_reason="length",
         )
 
-    def _find_cut(self, choice: _Choice, data: bytes, late: bool) -> int | None:
-        """The position of the byte that ends the choice."""
+    def _find_cut(self, state: _LineState, data: bytes, late: bool) -> int | None:
+        """Returns the position of the byte that ends the choice."""
         for position, byte in enumerate(data):
-            if choice.indent is not None:
+            if state.indent is not None:
                 if byte in b" \t":
-                    choice.indent += 1
+                    state.indent += 1
                     continue
-                if choice.indent < self._limits.min_indent:
+                if state.indent < self._limits.min_indent:
                     return position
             if late and byte == ord("\n"):
                 self.timed_out = True
                 return position
-            choice.indent = 0 if byte == ord("\n") else None
+            state.indent = 0 if byte == ord("\n") else None
         return None
 
     def _size(self, token: int) -> int:

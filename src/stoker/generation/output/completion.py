@@ -1,4 +1,4 @@
-"""The handle on a reply that is being generated."""
+"""`Completion`, the handle on a reply in progress, and the frame log that it reads."""
 
 import asyncio
 import builtins
@@ -13,8 +13,12 @@ from typing import Any, Generic, Self, TypeVar
 from stoker.errors import StokerError
 from stoker.generation.frames import Frame, Reply, aggregate
 
+T = TypeVar("T")
+
 
 class FrameLog:
+    """An append-only list of frames, on which any thread or event loop can wait."""
+
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.done = False
@@ -23,7 +27,7 @@ class FrameLog:
         self._waiters: list[Callable[[], object]] = []
 
     def cancel(self) -> None:
-        """Stop whatever work feeds the log."""
+        """Stops the work that feeds the log."""
 
     def append(self, frame: Frame) -> None:
         with self._lock:
@@ -35,25 +39,26 @@ class FrameLog:
         self.cancel()
         with self._lock:
             if not self.done:
-                self._error, self.done = error, True
+                self._error = error
+                self.done = True
                 self._wake()
 
     def frame(self, index: int) -> Frame | None:
-        """Wait for this frame. None means that there are no more."""
-        if not self._has(index):
+        """Waits for the frame at `index`. Returns None after the last."""
+        if not self._ready(index):
             arrived = threading.Event()
             self._notify(index, arrived.set)
             arrived.wait()
         return self._get(index)
 
     async def frame_async(self, index: int) -> Frame | None:
-        if not self._has(index):
+        if not self._ready(index):
             arrived = asyncio.Event()
             self._notify(index, partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set))
             await arrived.wait()
         return self._get(index)
 
-    def _has(self, index: int) -> bool:
+    def _ready(self, index: int) -> bool:
         return index < len(self.frames) or self.done
 
     def _get(self, index: int) -> Frame | None:
@@ -65,7 +70,7 @@ class FrameLog:
 
     def _notify(self, index: int, wake: Callable[[], object]) -> None:
         with self._lock:
-            if self._has(index):
+            if self._ready(index):
                 wake()
             else:
                 self._waiters.append(wake)
@@ -76,11 +81,8 @@ class FrameLog:
                 self._waiters.pop()()
 
 
-T = TypeVar("T")
-
-
 class Stream(Generic[T]):
-    """One pass over a completion from its start, for `for` and for `async for`."""
+    """An iterator and async iterator over a completion, from its start."""
 
     def __init__(self, log: FrameLog, select: Callable[[Frame], Iterable[T]], owner: object = None) -> None:
         self._log = log
@@ -125,7 +127,7 @@ class Stream(Generic[T]):
 
 
 class Completion:
-    """Iterating it yields token ids. Cancelling, closing or dropping it stops the work.
+    """A reply in progress. Iterate it for token ids, or await it. Cancelling, closing or dropping it stops the work.
 
     `tokens`, `bytes` and `strings` follow the first choice; `frames` and `result` have them all.
     """
@@ -137,21 +139,22 @@ class Completion:
         self._tokens = Stream(log, _token_ids)
 
     def tokens(self) -> Stream[int]:
-        """Every generated id, including the one that ended the reply."""
+        """Yields every generated id, including the one that ended the reply."""
         return Stream(self._log, _token_ids, self)
 
     def bytes(self) -> Stream[builtins.bytes]:
-        """The text's raw bytes, which may end inside a character."""
+        """Yields the text's raw bytes, which may end inside a character."""
         return Stream(self._log, lambda frame: (d.data for d in frame.choices if d.data and not d.index), self)
 
     def strings(self) -> Stream[str]:
+        """Yields the text in whole characters."""
         return Stream(self._log, lambda frame: (d.text for d in frame.choices if d.text and not d.index), self)
 
     def frames(self) -> Stream[Frame]:
         return Stream(self._log, lambda frame: (frame,), self)
 
     def result(self) -> Reply:
-        """Wait for the whole reply, whatever has been read already."""
+        """Waits for the whole reply, including the part already read."""
         return aggregate(self.model, list(self.frames()))
 
     def __await__(self) -> Generator[Any, None, Reply]:
@@ -161,16 +164,12 @@ class Completion:
         return aggregate(self.model, [frame async for frame in self.frames()])
 
     def cancel(self) -> None:
-        """Stop the work. What was generated can still be read, and finishes as `aborted`."""
+        """Stops the work. The output so far stays readable, and finishes as `aborted`."""
         self._log.cancel()
 
-    def close(self) -> None:
-        self.cancel()
+    close = __del__ = cancel
 
     async def aclose(self) -> None:
-        self.cancel()
-
-    def __del__(self) -> None:
         self.cancel()
 
     def __iter__(self) -> Self:

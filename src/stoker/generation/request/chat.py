@@ -1,4 +1,4 @@
-"""Checking a conversation and its tools, which callers write in OpenAI's shapes."""
+"""Checks a conversation's messages, content parts and tools, which are in OpenAI's shapes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,73 +12,11 @@ from stoker.errors import RequestError
 from stoker.generation.request.types import Chat, Effort
 from stoker.images.input import ImageInput, Parts, images_in, join_parts
 
-PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # from a part and its name
+PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # takes a content part and its name for errors
 Detail = Literal["auto", "low", "high", "original"] | None
 
 
-class _ImageUrl(Struct):
-    url: str
-    detail: Detail = None
-
-
-def text_reader(key: str) -> PartReader:
-    return lambda part, name: checked(part.get(key), str, f"{name}.{key}")
-
-
-def image_part(source: Any, part: Mapping[str, Any], name: str) -> ImageInput:
-    return ImageInput(source, name, low_detail=checked(part.get("detail"), Detail, f"{name}.detail") == "low")
-
-
-def _image_url(part: Mapping[str, Any], name: str) -> ImageInput:
-    image = checked(part.get("image_url"), str | _ImageUrl, f"{name}.image_url")
-    if isinstance(image, str):
-        return image_part(image, part, name)
-    return ImageInput(image.url, name, low_detail=image.detail == "low")
-
-
-CHAT_PARTS: dict[str, PartReader] = {
-    "text": text_reader("text"),
-    "refusal": text_reader("refusal"),
-    "image_url": _image_url,
-    "image": lambda part, name: image_part(part.get("image"), part, name),
-}
-
-
-def holds_objects(content: Any) -> bool:
-    """Those that are no JSON values, and that only `check_content` can check."""
-    return isinstance(content, Parts) or (isinstance(content, list | tuple) and any(map(_is_image, content)))
-
-
-def check_content(content: Any, name: str, readers: Mapping[str, PartReader], role: str) -> str | Parts:
-    """`readers` has one for each accepted type of part."""
-    if isinstance(content, str):
-        return content
-    parts = content if holds_objects(content) else checked(content, str | list[dict[str, Any]], name)
-    read = parts if isinstance(parts, Parts) else join_parts(_read_parts(parts, name, readers))
-    if role not in ("user", "tool") and (images := images_in(read)):
-        message = f"Invalid {images[0].name}: only a user's message or a tool's result can hold an image"
-        raise RequestError(message, param=images[0].name)
-    return read
-
-
-def _is_image(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind == "image"
-
-
-def _read_parts(parts: Sequence[Any], name: str, readers: Mapping[str, PartReader]) -> list[str | ImageInput]:
-    read = []
-    for index, given in enumerate(parts):
-        part = given if isinstance(given, Mapping) else checked(given, dict[str, Any], f"{name}[{index}]")
-        kind = checked(part.get("type"), str, f"{name}[{index}].type")
-        if kind not in readers:
-            raise unsupported(f"{name}[{index}].type", f"Content of type {kind!r} in {name}")
-        read.append(readers[kind](part, f"{name}[{index}]"))
-    return read
-
-
 class ChatOptions(TypedDict, total=False):
-    """None means absent."""
-
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -86,41 +24,6 @@ class ChatOptions(TypedDict, total=False):
     reasoning_effort: Effort | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
-
-
-def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
-    def option(name: str, schema: Any) -> Any:
-        return checked(options.get(name), schema | None, name)
-
-    turns = _as_dicts(messages)
-    tools = _by_name(option("tools", list[dict[str, Any]]) or [])
-    choice: Any = option("tool_choice", Literal["auto", "none", "required"] | dict[str, Any])
-    named, asked = None, set()
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        allowed = checked(choice.get("allowed_tools"), _AllowedTools, "tool_choice.allowed_tools")
-        choice, asked = allowed.mode, {tool.function.name for tool in allowed.tools}
-        tools = {name: tool for name, tool in tools.items() if name in asked}
-    elif isinstance(choice, dict):
-        named = checked(choice, _Tool, "tool_choice").function.name
-        choice, asked = "required", {named}
-    if asked - tools.keys() or (choice == "required" and not tools):
-        raise RequestError("tool_choice asks for a tool that is not in tools", param="tool_choice")
-    continues = bool(option("continue_final_message", bool) or turns[-1].get("prefix"))
-    if continues and turns[-1].get("role") != "assistant":
-        raise RequestError("Only a final assistant message can be continued", param="continue_final_message")
-    if continues and turns[-1].get("tool_calls"):
-        raise RequestError("A message with tool calls cannot be continued", param="continue_final_message")
-    return Chat(
-        messages=[_check_message(turn, f"messages[{index}]") for index, turn in enumerate(turns)],
-        tools=list(tools.values()) or None,
-        tool_choice=choice or "auto",
-        named_tool=named,
-        parallel_tool_calls=option("parallel_tool_calls", bool) is not False,
-        thinking=option("thinking", bool),
-        reasoning_effort=option("reasoning_effort", Effort),
-        continues=continues,
-        template_variables=option("chat_template_kwargs", dict[str, Any]),
-    )
 
 
 class _Signature(Struct):
@@ -150,21 +53,64 @@ class _PastCall(Struct):
     id: str | None = None
 
 
+class _ImageUrl(Struct):
+    url: str
+    detail: Detail = None
+
+
+def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
+    def option(name: str, schema: Any) -> Any:
+        return checked(options.get(name), schema | None, name)
+
+    dicts = _as_dicts(messages)
+    tools = _by_name(option("tools", list[dict[str, Any]]) or [])
+    choice: Any = option("tool_choice", Literal["auto", "none", "required"] | dict[str, Any])
+    named = None
+    asked: set[str] = set()
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = checked(choice.get("allowed_tools"), _AllowedTools, "tool_choice.allowed_tools")
+        choice = allowed.mode
+        asked = {tool.function.name for tool in allowed.tools}
+        tools = {name: tool for name, tool in tools.items() if name in asked}
+    elif isinstance(choice, dict):
+        named = checked(choice, _Tool, "tool_choice").function.name
+        choice = "required"
+        asked = {named}
+    if asked - tools.keys() or (choice == "required" and not tools):
+        raise RequestError("tool_choice asks for a tool that is not in tools", param="tool_choice")
+    continues = bool(option("continue_final_message", bool) or dicts[-1].get("prefix"))
+    if continues and dicts[-1].get("role") != "assistant":
+        raise RequestError("Only a final assistant message can be continued", param="continue_final_message")
+    if continues and dicts[-1].get("tool_calls"):
+        raise RequestError("A message with tool calls cannot be continued", param="continue_final_message")
+    return Chat(
+        messages=[_check_message(message, f"messages[{index}]") for index, message in enumerate(dicts)],
+        tools=list(tools.values()) or None,
+        tool_choice=choice or "auto",
+        named_tool=named,
+        parallel_tool_calls=option("parallel_tool_calls", bool) is not False,
+        thinking=option("thinking", bool),
+        reasoning_effort=option("reasoning_effort", Effort),
+        continues=continues,
+        template_variables=option("chat_template_kwargs", dict[str, Any]),
+    )
+
+
 def _as_dicts(messages: Any) -> list[dict[str, Any]]:
-    """Content with images in it is set aside while the rest is checked as JSON."""
+    """Checks the messages as JSON, except for content with image objects."""
     aside = {}
     if isinstance(messages, Sequence) and not isinstance(messages, str | bytes):
         contents = (turn.get("content") if isinstance(turn, Mapping) else None for turn in messages)
-        aside = {index: content for index, content in enumerate(contents) if holds_objects(content)}
+        aside = {index: content for index, content in enumerate(contents) if _has_image_objects(content)}
         messages = [{**turn, "content": ""} if index in aside else turn for index, turn in enumerate(messages)]
-    turns: list[dict[str, Any]] = checked(messages, Annotated[list[dict[str, Any]], Meta(min_length=1)], "messages")
+    dicts: list[dict[str, Any]] = checked(messages, Annotated[list[dict[str, Any]], Meta(min_length=1)], "messages")
     for index, content in aside.items():
-        turns[index]["content"] = content
-    return turns
+        dicts[index]["content"] = content
+    return dicts
 
 
 def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A call carries only the name, so it could not say which of two schemas it follows."""
+    """Refuses different tools with one name, since a call carries only the name."""
     found: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(tools):
         name = checked(tool, _Tool, f"tools[{index}]").function.name
@@ -194,9 +140,64 @@ def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _template_call(call: _PastCall) -> dict[str, Any]:
-    """Templates expect arguments as an object. Broken ones stay text, so that the conversation can go on."""
+    """Templates expect arguments as an object. Invalid JSON stays text, so the conversation can continue."""
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = msgspec.json.decode(arguments, type=dict)
     return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+
+
+def check_content(content: Any, name: str, readers: Mapping[str, PartReader], role: str) -> str | Parts:
+    """`readers` maps each accepted part type to its reader."""
+    if isinstance(content, str):
+        return content
+    parts = content if _has_image_objects(content) else checked(content, str | list[dict[str, Any]], name)
+    read = parts if isinstance(parts, Parts) else join_parts(_read_parts(parts, name, readers))
+    images = images_in(read)
+    if images and role not in ("user", "tool"):
+        message = f"Invalid {images[0].name}: only a user's message or a tool's result can hold an image"
+        raise RequestError(message, param=images[0].name)
+    return read
+
+
+def _read_parts(parts: Sequence[Any], name: str, readers: Mapping[str, PartReader]) -> list[str | ImageInput]:
+    read = []
+    for index, given in enumerate(parts):
+        part = given if isinstance(given, Mapping) else checked(given, dict[str, Any], f"{name}[{index}]")
+        kind = checked(part.get("type"), str, f"{name}[{index}].type")
+        if kind not in readers:
+            raise unsupported(f"{name}[{index}].type", f"Content of type {kind!r} in {name}")
+        read.append(readers[kind](part, f"{name}[{index}]"))
+    return read
+
+
+def _has_image_objects(content: Any) -> bool:
+    """Returns whether the content may hold bytes, paths or PIL images, which are not JSON."""
+    if not isinstance(content, list | tuple):
+        return False
+    kinds = (part.get("type") for part in content if isinstance(part, Mapping))
+    return isinstance(content, Parts) or any(isinstance(kind, str) and kind == "image" for kind in kinds)
+
+
+def text_reader(key: str) -> PartReader:
+    return lambda part, name: checked(part.get(key), str, f"{name}.{key}")
+
+
+def image_part(source: Any, part: Mapping[str, Any], name: str) -> ImageInput:
+    return ImageInput(source, name, low_detail=checked(part.get("detail"), Detail, f"{name}.detail") == "low")
+
+
+def _image_url(part: Mapping[str, Any], name: str) -> ImageInput:
+    image = checked(part.get("image_url"), str | _ImageUrl, f"{name}.image_url")
+    if isinstance(image, str):
+        return image_part(image, part, name)
+    return ImageInput(image.url, name, low_detail=image.detail == "low")
+
+
+CHAT_PARTS: dict[str, PartReader] = {
+    "text": text_reader("text"),
+    "refusal": text_reader("refusal"),
+    "image_url": _image_url,
+    "image": lambda part, name: image_part(part.get("image"), part, name),
+}

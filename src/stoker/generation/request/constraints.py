@@ -1,4 +1,4 @@
-"""Checking the ways in which callers constrain a reply. Whether one compiles is found out later."""
+"""Checks the structured output keywords. The constraint is compiled later."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
@@ -10,7 +10,7 @@ from stoker.errors import RequestError
 from stoker.generation.request.types import Constraint
 
 JSON_OBJECT = {"type": "object"}
-_VALUES: dict[str, Any] = {
+_TYPES: dict[str, Any] = {
     "json_schema": dict[str, Any],
     "regex": str,
     "choice": Annotated[list[str], Meta(min_length=1)],
@@ -38,26 +38,25 @@ class _ResponseFormat(Struct):
     schema: dict[str, Any] | None = None  # llama.cpp's clients put it here
 
 
-def check_constraint(kind: str, value: Any, param: str) -> Constraint | None:
-    """`kind` is a key of `Constraints`, and `param` the name that the caller knows it by."""
+def _check_constraint(kind: str, value: Any, param: str) -> Constraint | None:
     if value is None:
         return None
     if kind != "response_format":
-        return Constraint(kind, checked(value, _VALUES[kind], param), param)  # type: ignore[arg-type]
-    wanted: _ResponseFormat = checked(value, _ResponseFormat, param)
-    if wanted.type == "text":
+        return Constraint(kind, checked(value, _TYPES[kind], param), param)  # type: ignore[arg-type]
+    given: _ResponseFormat = checked(value, _ResponseFormat, param)
+    if given.type == "text":
         return None
-    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
-    if schema is None and wanted.type == "json_schema":
+    schema = given.json_schema.schema if given.json_schema else given.schema
+    if schema is None and given.type == "json_schema":
         message = f"Invalid {param}: its type is json_schema, but it has no schema"
         raise RequestError(message, param=param, code="missing_required_parameter")
     return Constraint("json_schema", JSON_OBJECT if schema is None else schema, param)
 
 
 def take_constraint(fields: dict[str, Any], aliases: Mapping[str, str] | None = None) -> Constraint | None:
-    """Remove the keys of `Constraints` from `fields`, and also `aliases`, which map to them."""
+    """Removes the keys of `Constraints` and their `aliases` from `fields`, and returns the one that was given."""
     kinds = {kind: kind for kind in Constraints.__annotations__} | dict(aliases or {})
-    found = [one for name, kind in kinds.items() if (one := check_constraint(kind, fields.pop(name, None), name))]
+    found = list(filter(None, (_check_constraint(kind, fields.pop(name, None), name) for name, kind in kinds.items())))
     if len(found) > 1:
         raise RequestError(f"{found[1].param} cannot be combined with {found[0].param}", param=found[1].param)
     return found[0] if found else None

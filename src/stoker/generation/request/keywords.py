@@ -1,4 +1,4 @@
-"""Requests from keywords, which are the library's arguments and the terms that each dialect translates into."""
+"""Builds requests from the library's keywords."""
 
 from typing import Any, TypedDict
 

@@ -1,4 +1,4 @@
-"""What a caller asks for, whether through the library or a dialect, and the checks that need no model."""
+"""The request that the library and every dialect build."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
@@ -22,7 +22,7 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 
 class Sampling(SamplerFields[None], total=False):
-    """How to generate. None means absent, and leaves a field to the model's own default."""
+    """The sampling keywords. None leaves a field at the model's default."""
 
     max_tokens: Count | None
     min_tokens: Count | None
@@ -38,7 +38,7 @@ class Sampling(SamplerFields[None], total=False):
 
 
 class ExtraOutputs(TypedDict, total=False):
-    """For programs that study or steer a model. The names are the wire's."""
+    """Keywords for programs that inspect or steer a model, named as in TokenSpeed."""
 
     token_ids_logprob: Sequence[int] | None
     return_hidden_states: bool | None
@@ -48,7 +48,7 @@ class ExtraOutputs(TypedDict, total=False):
 
 
 class Chat(Struct, frozen=True, kw_only=True):
-    """A conversation. Messages and tools are in the shape that chat templates read, which is OpenAI's."""
+    """A conversation. Messages and tools are in OpenAI's shape, which chat templates read."""
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
@@ -57,16 +57,16 @@ class Chat(Struct, frozen=True, kw_only=True):
     parallel_tool_calls: bool = True
     thinking: bool | None = None  # None leaves it to the template
     reasoning_effort: Effort | None = None
-    continues: bool = False  # the last message is the assistant's, and the reply goes on from it
+    continues: bool = False  # the reply continues the final assistant message
     template_variables: dict[str, Any] | None = None
 
 
 class Raw(Struct, frozen=True):
-    """Prompts to continue as they are. Each gets `n` choices."""
+    """Prompts without a chat template. Each gets `n` choices."""
 
     prompts: list[str | list[int]]
     echo: bool = False
-    embeds: list[list[float]] | None = None  # the one prompt is these rows, and its ids are only placeholders
+    embeds: list[list[float]] | None = None  # input embeddings; the one prompt's ids are then placeholders
 
 
 class Constraint(Struct, frozen=True):
@@ -74,18 +74,16 @@ class Constraint(Struct, frozen=True):
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     value: Any
-    param: str  # the field that the caller wrote it in
+    param: str  # the request field to name in errors
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One request to generate, from the library or from any dialect."""
-
     prompt: Chat | Raw
-    sampling: Sampling  # Checked already, so no value is None.
+    sampling: Sampling  # already checked, so no value is None
     priority: Priority
-    cache_salt: str  # Requests share cached prefixes only if their salts are equal.
+    cache_salt: str  # only requests with equal salts share cached prefixes
     constraint: Constraint | None = None
-    start_by: float | None = None  # In Unix seconds. If it has not started by then, it ends empty, as `length`.
+    start_by: float | None = None  # Unix time; a request that has not started by then ends empty, as `length`
     extra_outputs: ExtraOutputs = {}
 
 
@@ -96,7 +94,6 @@ class SchedulingOptions(NamedTuple):
     cache_salt: str
 
     def request(self, prompt: Chat | Raw, sampling: Sampling, **fields: Any) -> Request:
-        """Returns a request with these options. `fields` are its optional fields."""
         priority = resolve_priority(self.priority)
         return Request(prompt=prompt, sampling=sampling, priority=priority, cache_salt=self.cache_salt, **fields)
 

@@ -1,1 +1,1 @@
-"""A session's turns: from stored ones to a prompt, and from a reply to a stored one."""
+"""Builds prompts from a session's stored turns, and stores new turns."""

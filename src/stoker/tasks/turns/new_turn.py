@@ -1,8 +1,9 @@
-"""A new turn of a session: its prompt, made from the turns before it, and its record once the reply has ended."""
+"""Builds a new turn's prompt from the earlier turns, and its record once the reply has ended."""
 
 import secrets
 import time
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any, cast
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -27,48 +28,38 @@ _NOT_INHERITED = ("max_tokens", "logprobs", "top_logprobs")
 
 
 class SessionRef(Struct, frozen=True, forbid_unknown_fields=True):
-    """The place in a stored session that a request goes on from. The request's prompt holds only what is new."""
+    """The point in a stored session from which a request continues."""
 
     id: str
     rid: str | None = None  # None is the newest turn
     offset: Count | None = None  # how many tokens of that turn's prompt and reply to keep; None or 0 keeps all
-    replace: bool | None = None  # delete what was built on that turn before
+    replace: bool | None = None  # delete the turns that already follow it
 
 
 def check_session(value: Any) -> SessionRef:
     session: SessionRef = checked(value, SessionRef, "session")
     if session.replace and session.rid in (None, ROOT):
-        raise RequestError("session.replace needs session.rid, the turn to go on from", param="session.replace")
+        raise RequestError("session.replace needs session.rid, the turn to continue from", param="session.replace")
     return session
 
 
-class _Plan(NamedTuple):
-    request: Request
-    prompt: Prompt
-    content: Content
-
-
-def submit_in_session(pipeline: Pipeline, request: Request, place: SessionRef) -> Completion:
+def submit_in_session(pipeline: Pipeline, request: Request, ref: SessionRef) -> Completion:
     store = open_store()
-    path = store.path(place.id, place.rid)
-    turn = NewTurn(pipeline, request, path, offset=place.offset)
-    name = TurnId(id=place.id, rid=new_id("turn"))
+    path = store.path(ref.id, ref.rid)
+    turn = NewTurn(pipeline, request, path, offset=ref.offset)
+    turn_id = TurnId(id=ref.id, rid=new_id("turn"))
 
     def on_complete(frames: list[Frame]) -> None:
-        record = turn.record(name.rid, frames)
+        record = turn.record(turn_id.rid, frames)
         with store.appending([*path, record]):
-            store.append(name.id, record, replace=bool(place.replace))
+            store.append(ref.id, record, replace=bool(ref.replace))
 
-    return pipeline.submit(
-        turn.request,
-        prompts=[turn.prompt],
-        transform=lambda frame: replace(frame, session=name),
-        on_complete=on_complete,
-    )
+    transform = partial(replace, session=turn_id)
+    return pipeline.submit(turn.request, prompts=[turn.prompt], transform=transform, on_complete=on_complete)
 
 
 class NewTurn:
-    """`request` and `prompt` are what to submit: they hold the whole history, and name no session."""
+    """Prepares the `request` and `prompt` to submit, which hold the whole history."""
 
     def __init__(
         self,
@@ -79,15 +70,17 @@ class NewTurn:
         offset: int | None = None,
         instructions: str | None = None,
     ) -> None:
-        self._input_processor, self._path, self._before = pipeline.input_processor, path, tokens_of(path)
+        self._inputs = pipeline.input_processor
+        self._path = path
+        self._history = tokens_of(path)
         self._parent = parent = path[-1].content if path else None
-        _check(request)
+        _check_supported(request)
         if parent and parent.tokenizer != pipeline.vocab_hash:
             message = f"This session was made with {parent.model}, whose tokenizer is not that of {pipeline.name}"
             raise RequestError(message, param="session", code="tokenizer_mismatch")
-        if (offset or 0) > len(self._before):
-            raise RequestError(f"session.offset is past the turn's {len(self._before)} tokens", param="session.offset")
-        self._kept = offset or len(self._before)
+        if (offset or 0) > len(self._history):
+            raise RequestError(f"session.offset is past the turn's {len(self._history)} tokens", param="session.offset")
+        self._kept = offset or len(self._history)
 
         source = request.prompt
         content = Content(
@@ -96,25 +89,25 @@ class NewTurn:
             prompt_tokens=0,
             sampling={"seed": secrets.randbits(64), **request.sampling},
             constraint=asdict(request.constraint) if request.constraint else None,
-            offset=self._kept if self._kept < len(self._before) else None,
+            offset=self._kept if self._kept < len(self._history) else None,
             instructions=instructions,
             cache_salt=request.cache_salt,
         )
         seeded = replace(request, sampling=cast(Sampling, content.sampling))
         is_cut = parent and self._kept >= parent.prompt_tokens and (content.offset or parent.finish_reason in _CUT)
         if parent and is_cut and not (source.messages if isinstance(source, Chat) else source.prompts[0]):
-            plan = self._resume(request, content, parent)
+            prepared = self._resume(request, content, parent)
         elif isinstance(source, Chat):
-            plan = self._chat(seeded, content, source)
+            prepared = self._chat(seeded, content, source)
         else:
-            plan = self._raw(seeded, content, source.prompts[0])
-        self.request, self.prompt, self._content = plan
+            prepared = self._raw(seeded, content, source.prompts[0])
+        self.request, self.prompt, self._content = prepared
 
     def record(self, rid: str, frames: list[Frame], attachment: Any = None) -> Turn:
         reply = whole = aggregate("", frames).choices[0]
         known_ids: dict[int, str] = {}
         if self._parent and self._content.resumes:
-            whole = reread(self._input_processor, self.request, self.prompt, reply)
+            whole = reread(self._inputs, self.request, self.prompt, reply)
             calls = (call for frame in frames for delta in frame.choices for call in delta.tool_calls)
             known_ids = call_ids(self._parent.reply) | {call.index: call.id for call in calls if call.id}
         content = replace(
@@ -127,48 +120,48 @@ class NewTurn:
             attachment=attachment,
         )
         tokens = [*self.prompt.ids, *self.prompt.resumed, *reply.token_ids]
-        alike = first_difference(self._parent.media if self._parent else (), content.media)
-        shared = common_length(self._before[:alike], tokens)
+        limit = first_difference(self._parent.media if self._parent else (), content.media)
+        shared = common_length(self._history[:limit], tokens)
         parent = self._path[-1].rid if self._path else None
         return Turn(rid=rid, parent=parent, created=time.time(), shared=shared, added=tokens[shared:], content=content)
 
-    def _chat(self, request: Request, content: Content, chat: Chat) -> _Plan:
+    def _chat(self, request: Request, content: Content, chat: Chat) -> tuple[Request, Prompt, Content]:
         if self._parent and self._parent.chat is None:
             raise RequestError("That turn continued a raw prompt, so it has no messages to add to", param="session")
         if self._parent and content.offset:
-            if content.offset < (first := self._parent.prompt_tokens):
-                message = f"With messages, session.offset must be in the turn's reply: {first} to {len(self._before)}"
+            first = self._parent.prompt_tokens
+            if content.offset < first:
+                message = f"With messages, session.offset must be in the turn's reply: {first} to {len(self._history)}"
                 raise RequestError(message, param="session.offset")
-            left = reread(self._input_processor, *restore(self._input_processor, self._path, content.offset))
+            left = reread(self._inputs, *restore(self._inputs, self._path, content.offset))
             content = replace(content, parent_reply=as_message(left, call_ids(self._parent.reply)))
         if not chat.messages:
             raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
         switches = {name: value for name, value in asdict(chat).items() if name != "messages"}
         content = replace(content, chat=switches, messages=chat.messages)
         request = replace(request, prompt=replace(chat, messages=conversation(self._path, content)))
-        replayer = Replayer(self._input_processor.tokenizer, self._path)
-        (prompt,) = self._input_processor.prompts(request, replayer.encode)
-        return _Plan(request, prompt, replace(content, rendered=replayer.rendered))
+        replayer = Replayer(self._inputs.tokenizer, self._path)
+        (prompt,) = self._inputs.prompts(request, replayer.encode)
+        return request, prompt, replace(content, rendered=replayer.rendered)
 
-    def _raw(self, request: Request, content: Content, new: str | list[int]) -> _Plan:
-        if kept := self._before[: self._kept]:
-            tokenizer, ids = self._input_processor.tokenizer, new
+    def _raw(self, request: Request, content: Content, new: str | list[int]) -> tuple[Request, Prompt, Content]:
+        if kept := self._history[: self._kept]:
+            tokenizer = self._inputs.tokenizer
+            ids = new
             if isinstance(ids, str):
-                if len(ids) > self._input_processor.context * tokenizer.longest_token:
-                    self._input_processor.prompts(request)  # refuses it, without tokenizing megabytes
+                if len(ids) > self._inputs.context * tokenizer.longest_token:
+                    self._inputs.prompts(request)  # raises the overflow error without tokenizing
                 ids = encode_after(tokenizer, kept[-1], tokenizer.controls.mark(ids))
             request = replace(request, prompt=Raw([kept + ids]))
-        (prompt,) = self._input_processor.prompts(request)
-        prompt = prompt._replace(images=kept_images(self._input_processor, self._path, self._kept))
-        return _Plan(request, prompt, replace(content, prompt=new))
+        (prompt,) = self._inputs.prompts(request)
+        prompt = prompt._replace(images=kept_images(self._inputs, self._path, self._kept))
+        return request, prompt, replace(content, prompt=new)
 
-    def _resume(self, given: Request, content: Content, parent: Content) -> _Plan:
-        """The parent's request again. Sampling fields that are given win, and limits count from the cut."""
-        request, prompt = restore(self._input_processor, self._path, self._kept)
+    def _resume(self, given: Request, content: Content, parent: Content) -> tuple[Request, Prompt, Content]:
+        """Rebuilds the parent's request. Given sampling fields override it, and token limits count from the cut."""
+        request, prompt = restore(self._inputs, self._path, self._kept)
         _check_unchanged(given, request)
-        self._input_processor.prompts(
-            replace(given, prompt=Raw([self._before[: self._kept]]))
-        )  # the context may be full
+        self._inputs.prompts(replace(given, prompt=Raw([self._history[: self._kept]])))  # raises if the context is full
         sampling: dict[str, Any] = {name: one for name, one in request.sampling.items() if name not in _NOT_INHERITED}
         for name, value in cast(dict[str, Any], given.sampling).items():
             sampling[name] = value + len(prompt.resumed) if name in ("max_tokens", "min_tokens") else value
@@ -186,10 +179,10 @@ class NewTurn:
         if "min_tokens" not in given.sampling and sampling.keys() >= {"min_tokens", "max_tokens"}:
             sampling["min_tokens"] = min(sampling["min_tokens"], sampling["max_tokens"])
         request = replace(given, prompt=request.prompt, sampling=sampling, constraint=request.constraint)
-        return _Plan(request, prompt, content)
+        return request, prompt, content
 
 
-def _check(request: Request) -> None:
+def _check_supported(request: Request) -> None:
     if (request.sampling.get("n") or 1) > 1:
         raise unsupported("n", "More than one choice in a session")
     if isinstance(request.prompt, Raw):
@@ -202,16 +195,16 @@ def _check(request: Request) -> None:
 
 
 def _check_unchanged(given: Request, stored: Request) -> None:
-    """What shaped a reply's first half cannot change for its second. Leaving it out is fine."""
+    """Raises if a resumed reply gets different chat options or another constraint. Omitting them is fine."""
     changed = []
     if given.constraint and given.constraint.value != (stored.constraint and stored.constraint.value):
         changed.append(given.constraint.param)
     if isinstance(given.prompt, Chat):
-        plain = Chat(messages=[])
-        was = asdict(stored.prompt if isinstance(stored.prompt, Chat) else plain)
+        defaults = Chat(messages=[])
+        was = asdict(stored.prompt if isinstance(stored.prompt, Chat) else defaults)
         names = {"named_tool": "tool_choice", "template_variables": "chat_template_kwargs"}
         for name, value in asdict(given.prompt).items():
-            if value not in (getattr(plain, name), was[name]):
+            if value not in (getattr(defaults, name), was[name]):
                 changed.append(names.get(name, name))
     if changed:
         raise RequestError(f"{changed[0]} cannot change while a cut reply is continued", param=changed[0])

@@ -1,4 +1,4 @@
-"""The user's session store, joined to the caches that must forget what it erases."""
+"""Opens the session store so that deleting a turn also clears it from the caches."""
 
 from stoker.block_files import erase_beyond
 from stoker.home import data_path
@@ -7,13 +7,12 @@ from stoker.sessions.store import Retention, SessionStore
 
 
 def open_store() -> SessionStore:
-    """This touches no file yet."""
     return SessionStore(data_path("sessions"), Retention.from_environment(), drop_cached_blocks)
 
 
 def drop_cached_blocks(erased: list[Erased]) -> None:
-    """Every deletion ends here, also in a process that has no model loaded."""
-    from stoker.generation.pipeline import LOADED  # It is slow to import, and listing sessions does not need it.
+    """Runs after every deletion, even in a process with no model loaded."""
+    from stoker.generation.pipeline import LOADED  # slow to import, and only deletion needs it
 
     for sequence in erased:
         for pipeline in list(LOADED):
