@@ -28,9 +28,9 @@ def inputs(processor: Any, messages: list[dict[str, Any]], **options: Any) -> An
 def prepared(name: str, processor: Any, size: tuple[int, int]) -> Values:
     for detail in ("auto", "low"):
         options = {"do_image_splitting": False} if detail == "low" and name != "gemma3" else {}
-        given = inputs(processor, samples.asking(samples.image(samples.noise(size)), "Why?"), **options)
+        given = inputs(processor, samples.user_message(samples.image(samples.noise(size)), "Why?"), **options)
         yield f"{name}.{size}.{detail}.ids", given["input_ids"][0].numpy()
-        yield f"{name}.{size}.{detail}.pixels", samples.thinned(given["pixel_values"].flatten(0, -4).numpy())
+        yield f"{name}.{size}.{detail}.pixels", samples.subsample(given["pixel_values"].flatten(0, -4).numpy())
 
 
 def values(root: Path) -> Values:

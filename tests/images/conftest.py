@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import stoker
-from tests.images.samples import EXPECTED, UNROUNDED
+from tests.images.samples import EXPECTED, UNQUANTIZED
 from tests.runtimes.native.families.vision import WRITERS
 
 
@@ -19,7 +19,10 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(folders):
-    with stoker.load(folders["smolvlm"], **UNROUNDED) as smolvlm, stoker.load(folders["gemma3"], **UNROUNDED) as gemma3:
+    with (
+        stoker.load(folders["smolvlm"], **UNQUANTIZED) as smolvlm,
+        stoker.load(folders["gemma3"], **UNQUANTIZED) as gemma3,
+    ):
         yield {"smolvlm": smolvlm, "gemma3": gemma3}
 
 

@@ -1,4 +1,4 @@
-"""The pictures and conversations that both the tests and transformers are given."""
+"""The images and conversations that both the tests and transformers are given."""
 
 import base64
 import io
@@ -9,7 +9,7 @@ from PIL import Image
 
 EXPECTED = Path(__file__).parents[1] / "data" / "images.npz"
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-UNROUNDED = {"weights": "bf16", "threads": 1}
+UNQUANTIZED = {"weights": "bf16", "threads": 1}
 SIZES = [(90, 60), (61, 333), (300, 300), (301, 299), (700, 9), (5, 3)]
 REAL_SIZE = (1170, 2532)
 
@@ -39,20 +39,20 @@ def image(source, **fields):
     return {"type": "image", "image": source, **fields}
 
 
-def asking(*parts):
+def user_message(*parts):
     return [{"role": "user", "content": [text(part) if isinstance(part, str) else part for part in parts]}]
 
 
 def conversation():
     return [
         {"role": "system", "content": [text("Be brief.")]},
-        *asking(image(noise((200, 40), 1)), "What is this? "),
+        *user_message(image(noise((200, 40), 1)), "What is this? "),
         {"role": "assistant", "content": [text("Noise.")]},
-        *asking("And ", image(noise((20, 90), 2)), " or this?"),
+        *user_message("And ", image(noise((20, 90), 2)), " or this?"),
     ]
 
 
-def thinned(pixels):
+def subsample(pixels):
     """A few pixels from all over each tile, and the tile's mean."""
     step = pixels.shape[-1] // 4 - 1
     return np.hstack([pixels[..., ::step, ::step].reshape(len(pixels), -1), pixels.mean((1, 2, 3))[:, None]])

@@ -46,7 +46,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("kind", FILES)
-def test_a_file_is_seen_as_a_viewer_shows_it(kind):
+def test_every_mode_decodes_to_rgb_over_white(kind):
     data, colour = FILES[kind]
     for shown in (decode(data), decode(as_png(Image.open(io.BytesIO(data))))):
         assert (shown.mode, shown.size) == ("RGB", measure(data))
@@ -66,11 +66,11 @@ def test_every_orientation_is_turned_upright_once(kind):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF"])
 def test_damage_is_refused_or_harmless(kind):
-    whole, chance = saved(noise(), kind), random.Random(0)
+    whole, rng = saved(noise(), kind), random.Random(0)
     with pytest.raises(UnusableImageError):
         decode(whole[: len(whole) // 2])
     for _ in range(40):
         data = bytearray(whole)
-        data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
         with contextlib.suppress(UnusableImageError):
             assert decode(bytes(data)).size == measure(bytes(data))

@@ -1,4 +1,4 @@
-"""Pictures through each dialect's SDK, and where a server may get them from."""
+"""Images through each dialect's SDK, and where a server may get them from."""
 
 import os
 import threading
@@ -48,23 +48,23 @@ def start_host():
 
 
 allowed = pytest.fixture(start_host, scope="module", name="allowed")
-stranger = pytest.fixture(start_host, scope="module", name="stranger")
+other_host = pytest.fixture(start_host, scope="module", name="other_host")
 
 
 @pytest.fixture(scope="module")
-def album(tmp_path_factory):
-    (album := tmp_path_factory.mktemp("files") / "album").mkdir()
-    for file in (album / "my photo.jpg", album.parent / "private.jpg"):
+def folder(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("files") / "folder").mkdir()
+    for file in (folder / "my photo.jpg", folder.parent / "private.jpg"):
         file.write_bytes(PHOTO)
-    (album / "link.jpg").symlink_to(album.parent / "private.jpg")
-    os.mkfifo(album / "pipe")
-    return album
+    (folder / "link.jpg").symlink_to(folder.parent / "private.jpg")
+    os.mkfifo(folder / "pipe")
+    return folder
 
 
 @pytest.fixture(scope="module")
-def server(folders, album, allowed):
-    flags = "--threads", 1, "--allow-image-folder", album, "--allow-image-host", allowed.name
-    with serving(album.parent, folders["smolvlm"], *flags) as server:
+def server(folders, folder, allowed):
+    flags = "--threads", 1, "--allow-image-folder", folder, "--allow-image-host", allowed.name
+    with serving(folder.parent, folders["smolvlm"], *flags) as server:
         yield server
 
 
@@ -107,7 +107,7 @@ def refused(server, url):
     return caught.value.body["message"]
 
 
-def test_every_dialect_shows_the_model_the_same(server):
+def test_every_dialect_builds_the_same_prompt(server):
     answer = ask(server, data_url(PHOTO))
     assert answer != ask(server, data_url(OTHER))
     response = respond(server, user([response_part(PHOTO), {"type": "input_text", "text": "Why?"}]))
@@ -120,7 +120,7 @@ def test_every_dialect_shows_the_model_the_same(server):
     assert (reply.response, reply.prompt_eval_count) == answer
 
 
-def test_a_tool_can_return_a_picture(server):
+def test_a_tool_can_return_an_image(server):
     call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     result = {"role": "tool", "tool_call_id": "c", "content": [text("See"), chat_part(data_url(PHOTO))]}
     answer = chat(server, [*user("Look"), {"role": "assistant", "tool_calls": [call]}, result])
@@ -136,9 +136,9 @@ def test_a_tool_can_return_a_picture(server):
     assert message(server, [*user("Look"), use, *user([result])]) == answer
 
 
-def test_a_stored_response_keeps_its_picture_once(server):
-    lettered = {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"enum": ["a"]}}}}
-    first = respond(server, question := user([response_part(OTHER, detail="low")]), **lettered)
+def test_a_stored_response_keeps_its_image_once(server):
+    constrained = {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"enum": ["a"]}}}}
+    first = respond(server, question := user([response_part(OTHER, detail="low")]), **constrained)
     second = respond(server, "More", previous_response_id=first.id)
     whole = respond(server, [*question, {"role": "assistant", "content": first.output_text}, *user("More")])
     assert (second.output_text, second.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
@@ -174,21 +174,21 @@ def test_a_refusal_names_the_part(server, path, fields, name):
     assert name in response.text
 
 
-def test_files_are_read_only_under_an_allowed_folder(server, album):
-    assert ask(server, (album / "my photo.jpg").as_uri()) == ask(server, data_url(PHOTO))
-    (outside,) = {refused(server, f"{album.as_uri()}/{name}") for name in ("../private.jpg", "../absent", "link.jpg")}
+def test_files_are_read_only_under_an_allowed_folder(server, folder):
+    assert ask(server, (folder / "my photo.jpg").as_uri()) == ask(server, data_url(PHOTO))
+    (outside,) = {refused(server, f"{folder.as_uri()}/{name}") for name in ("../private.jpg", "../absent", "link.jpg")}
     assert "--allow-image-folder" in outside
-    assert "regular file" in refused(server, (album / "pipe").as_uri())
-    assert "malformed" in refused(server, f"{album.as_uri()}/%00")
+    assert "regular file" in refused(server, (folder / "pipe").as_uri())
+    assert "malformed" in refused(server, f"{folder.as_uri()}/%00")
 
 
-def test_urls_are_fetched_only_from_an_allowed_host(server, allowed, stranger):
+def test_urls_are_fetched_only_from_an_allowed_host(server, allowed, other_host):
     assert ask(server, f"http://{allowed.name}/moved") == ask(server, data_url(PHOTO))
     for path, words in {"absent": "404", "loop": "redirects", "huge": "MiB", "empty": "not a PNG"}.items():
         assert words in refused(server, f"http://{allowed.name}/{path}")
     for start in ("http://", f"http://{allowed.name}@", f"http://{allowed.name}/to/http://"):
-        assert "--allow-image-host" in refused(server, f"{start}{stranger.name}/photo")
-    assert not stranger.asked
+        assert "--allow-image-host" in refused(server, f"{start}{other_host.name}/photo")
+    assert not other_host.asked
 
 
 def test_a_download_ends_at_its_deadline(allowed):
@@ -196,10 +196,10 @@ def test_a_download_ends_at_its_deadline(allowed):
         fetch(f"http://{allowed.name}/stalled", MediaAllowlist.of(hosts=[allowed.name]), time.monotonic() + 0.1)
 
 
-def test_nothing_is_within_reach_by_default(folders, album, stranger):
+def test_the_allowlist_is_empty_by_default(folders, folder, other_host):
     with stoker.load(folders["gemma3"], threads=1) as model, serving_here(model._pipeline) as server:
-        assert "--allow-image-folder" in refused(server, (album / "my photo.jpg").as_uri())
-        assert "--allow-image-host" in refused(server, f"http://{stranger.name}/photo")
-        as_in_the_library = {"type": "image", "image": str(album / "my photo.jpg")}
+        assert "--allow-image-folder" in refused(server, (folder / "my photo.jpg").as_uri())
+        assert "--allow-image-host" in refused(server, f"http://{other_host.name}/photo")
+        as_in_the_library = {"type": "image", "image": str(folder / "my photo.jpg")}
         assert server.post(CHAT, messages=user([as_in_the_library])).status_code == 400
-    assert not stranger.asked
+    assert not other_host.asked

@@ -5,7 +5,7 @@ import pytest
 
 import stoker
 from tests.extras import need
-from tests.images.samples import asking, image, noise, saved
+from tests.images.samples import image, noise, saved, user_message
 from tests.runtimes.native.families.vision import write_smolvlm
 from tests.servers import wait_until, write_long_model
 
@@ -173,7 +173,7 @@ def test_an_image_reaches_the_model(ai, adapt, tmp_path):
     write_smolvlm(tmp_path)
     with stoker.load(tmp_path, threads=1) as vision_model:
         png, settings = saved(noise()), {"temperature": 0, "max_tokens": 20, "regex": "[a-z]{12}"}
-        expected = vision_model.chat(asking(image(png), "What?"), **settings).result()
+        expected = vision_model.chat(user_message(image(png), "What?"), **settings).result()
         agent = ai.Agent(adapt(vision_model), model_settings={"extra_body": settings})
         response = agent.run_sync([ai.BinaryContent(png, media_type="image/png"), "What?"]).response
     assert (response.text, response.usage.input_tokens) == (expected.text, expected.usage.prompt_tokens)

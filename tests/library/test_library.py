@@ -23,7 +23,7 @@ def model(small_model_path):
         yield model
 
 
-def test_every_view_tells_the_same_reply(model):
+def test_every_stream_gives_the_same_reply(model):
     completion = model.chat(QUESTION, **GREEDY)
     first, rest = next(completion), list(completion)
     reply = completion.result()
@@ -68,7 +68,7 @@ def test_a_cancelled_completion_keeps_what_it_has(model):
     assert (reply.token_ids[0], reply.finish_reason) == (first, "aborted")
 
 
-def test_dropping_a_completion_stops_it_but_a_view_keeps_it_alive(model):
+def test_dropping_a_completion_stops_it_but_a_stream_keeps_it_alive(model):
     next(model.complete("Owls", **ENDLESS))
     assert len(list(model.complete("Owls", max_tokens=5, ignore_eos=True).tokens())) == 5
 

@@ -11,7 +11,7 @@ TEXT = "x = 1\n" * 12
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_fim_model(tmp_path_factory.mktemp("terms") / "model", "qwen")
+    return write_fim_model(tmp_path_factory.mktemp("fim") / "model", "qwen")
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def test_infill_lays_out_the_markers_and_keeps_results_by_salt(model, folder):
     assert model.infill("a", "b", choice=["owl"], priority="background").result().text == "owl"
 
 
-def test_deleting_forgets_each_salts_pages_but_those_that_a_fork_uses(model):
+def test_deleting_forgets_each_salts_kv_blocks_but_those_that_a_fork_uses(model):
     def cached(salt):
         return model.complete(TEXT + "?", cache_salt=salt, **GREEDY).result().usage.cached_tokens >= 64
 
@@ -43,7 +43,7 @@ def test_deleting_forgets_each_salts_pages_but_those_that_a_fork_uses(model):
 
 
 @pytest.mark.parametrize("keywords", [{"priority": "urgent"}, {"priority": 1}, {"cache_salt": 1}])
-def test_bad_terms_are_refused_by_name(model, keywords):
+def test_a_bad_priority_or_salt_is_refused_by_name(model, keywords):
     with pytest.raises(stoker.RequestError) as caught:
         model.complete("a", **keywords)
     assert [caught.value.param] == list(keywords)

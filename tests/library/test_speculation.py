@@ -34,7 +34,7 @@ def test_logprobs_are_the_models_own(plain, drafting, temperature):
 
 
 @pytest.mark.parametrize("ending", [{"stop": "two bl"}, {"max_tokens": 5}])
-def test_an_ending_inside_a_draft_falls_where_it_would_without(plain, drafting, ending):
+def test_a_stop_among_draft_tokens_gives_the_same_reply(plain, drafting, ending):
     options = {"temperature": 0, "logprobs": True, "max_tokens": 24} | ending
     expected, reply = (model.complete(VERSE + " one", **options).result() for model in (plain, drafting))
     assert reply.choices == expected.choices

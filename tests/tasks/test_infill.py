@@ -12,7 +12,7 @@ from tests.models.vocabularies import PIECES, sentencepiece_metadata
 USAGE = Usage(prompt_tokens=1, cached_tokens=0, completion_tokens=0)
 
 
-def test_the_cache_drops_what_was_used_longest_ago():
+def test_the_cache_evicts_the_least_recently_used():
     def frames(size):
         return [Frame(choices=[Delta(index=0, text="x" * size)], usage=USAGE, last=True)]
 

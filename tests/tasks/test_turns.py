@@ -39,7 +39,7 @@ def tokens(session, rid=None):
     return tokens_of(open_store().path(session.id, rid))
 
 
-def spelled(model, session):
+def decoded(model, session):
     return model.detokenize(tokens(session))
 
 
@@ -61,7 +61,7 @@ def test_a_turn_replays_the_ids_that_the_model_wrote(model):
     assert second.usage.cached_tokens > len(before) - 33
     history = [*user("Hoot"), {"role": "assistant", "content": first.text}, *user("Again")]
     assert model.chat(history, max_tokens=0).result().usage.prompt_tokens < second.usage.prompt_tokens
-    assert spelled(model, session).endswith(
+    assert decoded(model, session).endswith(
         f"{'o' * 40}<|im_end|>\n<|im_start|>user\nAgain<|im_end|>\n<|im_start|>assistant\n{second.text}"
     )
 
@@ -82,7 +82,7 @@ def test_a_cut_reply_continues_as_the_uncut_one(model):
         model.session().resume()
 
 
-def test_a_cut_inside_a_character_or_a_constraint_is_mended(model):
+def test_a_reply_resumes_inside_a_character_or_a_constraint(model):
     session = model.session()
     assert session.chat(user("Draw"), choice=["🦉🦉 owl"], max_tokens=1, temperature=0).result().text == "\ufffd"
     assert session.resume().result().finish_reason == "stop"
@@ -94,7 +94,7 @@ def test_a_cut_inside_a_character_or_a_constraint_is_mended(model):
     assert tokens(session)[: len(before)] == before
 
 
-def test_a_cancelled_reply_is_kept_and_can_go_on(model):
+def test_a_cancelled_reply_is_stored_and_can_resume(model):
     session = model.session()
     completion = session.complete("Once", max_tokens=400, seed=3, **RANDOM)
     next(completion)
@@ -112,14 +112,14 @@ def test_branch_replace_fork_and_offset(model):
     session.chat(user("Two"), **SHORT).result()
     fork = session.fork()
     session.chat(user("Three"), rid=rid, **SHORT).result()
-    assert "Two" not in spelled(model, session)
+    assert "Two" not in decoded(model, session)
     assert len(session.export()["turns"]) == 3
 
     session.chat(user("Four"), rid=rid, replace=True, offset=root.usage.prompt_tokens + 1, **SHORT).result()
     assert [turn["messages"] for turn in session.export()["turns"]] == [user("One"), user("Four")]
     session.chat(user("Five"), **SHORT).result()
-    assert f"assistant\n{model.detokenize(root.token_ids[:1])}<|im_end|>" in spelled(model, session)
-    assert f"{root.text}<|im_end|>\n<|im_start|>user\nTwo" in spelled(model, fork)
+    assert f"assistant\n{model.detokenize(root.token_ids[:1])}<|im_end|>" in decoded(model, session)
+    assert f"{root.text}<|im_end|>\n<|im_start|>user\nTwo" in decoded(model, fork)
     for offset in (3, 9999):
         with pytest.raises(stoker.RequestError, match="offset"):
             session.chat(user("Six"), offset=offset)
@@ -130,10 +130,10 @@ def test_a_continued_message_stays_one_message(model):
     begun = [*user("Count"), {"role": "assistant", "content": "1, 2,"}]
     reply = session.chat(begun, continue_final_message=True, **SHORT).result()
     session.chat(user("On"), **SHORT).result()
-    assert f"assistant\n1, 2,{reply.text}<|im_end|>" in spelled(model, session)
+    assert f"assistant\n1, 2,{reply.text}<|im_end|>" in decoded(model, session)
 
 
-def test_deleting_drops_the_pages_that_no_fork_uses(model):
+def test_deleting_drops_the_kv_blocks_that_no_fork_uses(model):
     session = model.session()
     session.complete(list(range(1000, 1040)), max_tokens=1).result()
     fork = session.fork()
@@ -144,7 +144,7 @@ def test_deleting_drops_the_pages_that_no_fork_uses(model):
     assert tokens(fork) == whole[:41]
 
 
-def test_deleting_under_a_live_turn_drops_its_pages_too(model):
+def test_deleting_under_a_live_turn_drops_its_kv_blocks_too(model):
     session = model.session()
     session.complete(list(range(3000, 3040)), max_tokens=1).result()
     session.fork()
@@ -180,7 +180,7 @@ def test_the_last_frame_waits_for_the_disk_and_other_streams_do_not(model, monke
     assert not any(frame.last for frame in frames)
 
 
-def test_a_store_of_version_1_goes_on(model, home):
+def test_a_session_from_a_version_1_store_continues(model, home):
     restore_version_1(home)
     (info,) = open_store().recent()
     session = model.session(info.id)
@@ -188,7 +188,7 @@ def test_a_store_of_version_1_goes_on(model, home):
     session.resume(max_tokens=2).result()
     session.chat(user("Thanks"), **SHORT).result()
     assert tokens(session)[: len(before)] == before
-    assert "My name is Ada." in spelled(model, session)
+    assert "My name is Ada." in decoded(model, session)
 
 
 def test_another_tokenizer_is_refused_by_name(model, tiny):
@@ -199,7 +199,7 @@ def test_another_tokenizer_is_refused_by_name(model, tiny):
     assert refusal.value.code == "tokenizer_mismatch"
 
 
-def test_the_template_wins_where_it_rewrites(tiny):
+def test_turns_that_the_template_rewrites_are_tokenized_again(tiny):
     session, letter = tiny.session(), tiny.tokenize("x")[-1]
     for text in "abc":
         session.chat(user(text), max_tokens=5, logit_bias={letter: 100}).result()
