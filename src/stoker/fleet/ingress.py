@@ -61,7 +61,7 @@ class _WhenLoaded:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp
         if scope["type"] != "http":
-            app = Starlette()  # answers the lifespan's events, and closes a WebSocket
+            app = Starlette()  # answers lifespan events, and closes a WebSocket
         elif self._app.done():
             app = self._app.result()
         else:

@@ -37,7 +37,7 @@ class Content(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Turn(Struct, frozen=True, kw_only=True):
-    """Its tokens are the first `shared` of its parent's, and then `added`."""
+    """A turn's tokens are the first `shared` tokens of its parent, followed by `added`."""
 
     rid: str
     parent: str | None

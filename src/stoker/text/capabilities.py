@@ -104,7 +104,7 @@ class TemplateCapabilities:
 
     @cached_property
     def late_roles(self) -> frozenset[str]:
-        """The system roles that keep their position and text after the first message."""
+        """Which of "system" and "developer" keep their position and text after the first message."""
         before = ("system", "user", "assistant")
         return frozenset(role for role in ("system", "developer") if self._in_order(*before, role, "user", role))
 

@@ -29,7 +29,8 @@ def with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Messag
         results = []
         if "tool_calls" in message:
             calls = [
-                call | {"id": call["id"] or _plain_id(f"{index}.{at}")} for at, call in enumerate(message["tool_calls"])
+                call | {"id": call["id"] or _plain_id(f"{index}.{number}")}
+                for number, call in enumerate(message["tool_calls"])
             ]
             message = message | {"tool_calls": calls}
             while index < len(messages) and messages[index]["role"] == "tool":
@@ -44,18 +45,18 @@ def _paired(calls: list[Message], results: list[Message]) -> list[Message]:
     call_keys = [(call["id"], call["function"]["name"], None) for call in calls]
     result_keys = [(result.get("tool_call_id"), result.get("name"), None) for result in results]
     matches: dict[int, int] = {}  # result index to call index
-    for kind in range(3):
+    for kind in range(3):  # id, name, order
         answered = set(matches.values())
         waiting = defaultdict(list)
-        for at in reversed(range(len(calls))):
-            if at not in answered:
-                waiting[call_keys[at][kind]].append(at)
+        for call_index in reversed(range(len(calls))):
+            if call_index not in answered:
+                waiting[call_keys[call_index][kind]].append(call_index)
         for index, keys in enumerate(result_keys):
             if index not in matches and (candidates := waiting.get(keys[kind])):
                 # A further result for an id belongs to that call too.
                 matches[index] = candidates.pop() if kind or len(candidates) > 1 else candidates[0]
     order = sorted((matches.get(index, len(calls)), index) for index in range(len(results)))
-    pairs = ((calls[min(at, len(calls) - 1)], results[index]) for at, index in order)
+    pairs = ((calls[min(call_index, len(calls) - 1)], results[index]) for call_index, index in order)
     return [result | {"tool_call_id": call["id"], "name": call["function"]["name"]} for call, result in pairs]
 
 

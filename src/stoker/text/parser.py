@@ -44,7 +44,7 @@ class ReplyParser:
         self._progress = self._reply()
 
     def feed(self, data: bytes) -> list[ParserEvent]:
-        # Text must not contain CONTROL. Both bytes decode as U+FFFD.
+        # Text must not contain CONTROL. Its replacement is invalid UTF-8 too, so both decode as U+FFFD.
         return self._run(data.replace(CONTROL, b"\xfe") if self._config.controls else data)
 
     def feed_control(self, text: bytes) -> list[ParserEvent]:

@@ -104,7 +104,7 @@ class _Environment(SandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """These two can exhaust memory in one step, so they are checked beforehand."""
+        """Checks `*` and `**` beforehand, since they can exhaust memory in one step."""
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             _check_size(bits, _MAX_NUMBER_BITS)

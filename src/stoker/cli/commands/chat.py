@@ -63,7 +63,8 @@ def chat(
 
     prepare_process(logging.WARNING)
     sources = (ctx.get_parameter_source(name) for name in ("chat_template", *options.__struct_fields__))
-    has_flags = any(source and source.name == "COMMANDLINE" for source in sources)  # a server would ignore these flags
+    # A server would ignore the loading flags, so any of them forces a local load.
+    has_flags = any(source and source.name == "COMMANDLINE" for source in sources)
     server = Client(host, port, api_key)
     with ExitStack() as cleanup:
         chats = None if has_flags else _served(server, model)

@@ -38,7 +38,7 @@ _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "threads": (int, "N", "Compute threads. Default: the cores this process may use."),
     "context": (int, "N", "Maximum tokens of prompt plus reply. Default: the model's own, if KV memory allows."),
     "runtime": (str, "auto|native|llamacpp|onnx|mlx", "The inference backend. Default: auto."),
-    "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU. Default: as many as fit, if there is one."),
+    "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU, if any. Default: as many as fit."),
     "providers": (list[str], "NAME", "An execution provider for ONNX Runtime, best first. Repeatable."),
     "weights": (str, "q8|q4|bf16", "How safetensors weights are packed. Default: q8."),
     "kv_memory": (str, "SIZE", "Memory for the KV cache, such as 2G. Default: up to half of what is free."),
