@@ -86,8 +86,8 @@ class Accounting(RuleBasedStateMachine):
                 page = page.previous
         slots = Counter(state.slot.memory for state in states if state.slot and state.slot.memory)
         assert all(slot.references == holders for slot, holders in slots.items())
-        taken = [page.index for page in held] + [index for slot in slots for index in slot.pages]
-        assert sorted(taken + runtime._free) == list(range(len(runtime.memory)))
+        taken = [page.index for page in held] + [index for slot in slots for index in slot.blocks]
+        assert sorted(taken + runtime.pool._free) == list(range(len(runtime.pool.memory)))
 
     def teardown(self):
         for _ in range(2000):

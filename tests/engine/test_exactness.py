@@ -62,7 +62,7 @@ def check_against(alone, engine, requests, arrivals, fraction):
 
     while engine.scheduler.cache.evict():
         pass
-    assert engine.scheduler.runtime.free_pages == len(engine.scheduler.runtime.memory)
+    assert engine.scheduler.runtime.pool.free_blocks == len(engine.scheduler.runtime.pool.memory)
 
 
 @pytest.fixture(scope="module", params=HYBRIDS)

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from stoker.errors import RequestError
-from stoker.models.tokenizers.gguf import SPLITTERS, gguf_tokenizer
+from stoker.models.tokenizers.gguf import PRE_TOKENIZERS, gguf_tokenizer
 from tests.extras import need
 from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write
 
@@ -76,7 +76,7 @@ def byte_merges():
     return learn("".join(SPELLING[byte] for byte in text.encode()) for text in TEXTS[:120])
 
 
-@pytest.mark.parametrize("pre", SPLITTERS)
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_byte_level_vocabularies(tmp_path, byte_merges, pre):
     assert_agreement(tmp_path, vocabulary("gpt2", BYTES, byte_merges, pre=pre))
 

@@ -1,1 +1,1 @@
-"""Finding, downloading and reading checkpoints. Both the frontend and the engine use this package."""
+"""Finds, downloads and reads checkpoints. Both the frontend and the engine use this package."""

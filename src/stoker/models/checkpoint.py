@@ -10,10 +10,10 @@ import msgspec
 from stoker.errors import ModelError
 from stoker.models.tensors import TensorInfo
 
-# The key of the whole model's config within the text model's, and the modules that hold the tensors for pictures.
-VISION, TOWER, CONNECTOR = "vision", "vision.tower", "vision.connector"
+# The key under which a text model's config holds the multimodal config, and the prefixes of the image tensors.
+VISION, VISION_ENCODER, CONNECTOR = "vision", "vision.encoder", "vision.connector"
 
-Format = Literal["safetensors", "gguf", "onnx", "mlx"]  # the last is safetensors that MLX has quantized
+Format = Literal["safetensors", "gguf", "onnx", "mlx"]  # "mlx" is safetensors quantized by MLX
 T = TypeVar("T", bound=msgspec.Struct)
 
 
@@ -22,25 +22,21 @@ class Checkpoint:
     path: Path  # a GGUF file, or the folder with the tokenizer
     format: Format
     config: dict[str, Any]  # as in config.json; a GGUF file's keys are translated
-    tensors: dict[str, TensorInfo]  # under the file's own names; empty for ONNX
-    metadata: dict[str, Any]  # a GGUF file's keys and values, with arrays as lists; a GenAI export's session settings
+    config_file: Path
+    tensors: dict[str, TensorInfo]  # by stored name; empty for ONNX
+    metadata: dict[str, Any]  # a GGUF file's keys and values, or a GenAI export's session options
     vocab_size: int
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, float | int]  # any of temperature, top_k, top_p, min_p and repetition_penalty
     weight_files: tuple[Path, ...]  # an ONNX graph, or a GGUF model's first part, comes first
-    unsupported: str = ""  # what of a GGUF file's metadata the config does not express
-    described_by: Path | None = None  # where the config comes from, if not from the usual place
-
-    @property
-    def config_file(self) -> Path:
-        return self.described_by or (self.path if self.format == "gguf" else self.path / "config.json")
+    unsupported: str = ""  # why `config` does not fully describe a GGUF file, if it does not
 
     @property
     def stored_size(self) -> int:
         return sum(file.stat().st_size for file in self.weight_files)
 
-    def settings(self, schema: type[T]) -> T:
-        """The config, checked against `schema`. Null means absent, unless the field can be None."""
+    def parse_config(self, schema: type[T]) -> T:
+        """Validates the config against `schema`. A null counts as absent, unless the field can be None."""
         nullable = {field.name for field in msgspec.structs.fields(schema) if type(None) in get_args(field.type)}
         try:
             return msgspec.convert({k: v for k, v in self.config.items() if v is not None or k in nullable}, schema)
@@ -49,7 +45,7 @@ class Checkpoint:
 
 
 def read_json(file: Path, *, required: bool = True) -> dict[str, Any]:
-    """A model's JSON file, also as Windows editors save it."""
+    """Reads a JSON object. It may be in UTF-16 or have a byte order mark, as Windows editors save it."""
     try:
         value = json.loads(file.read_bytes())
     except FileNotFoundError:
@@ -63,3 +59,15 @@ def read_json(file: Path, *, required: bool = True) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{file} must hold a JSON object")
     return value
+
+
+def read_json_as(file: Path, schema: type[T]) -> T:
+    """Reads and validates a JSON object. A missing file counts as an empty object."""
+    return validate(file, read_json(file, required=False), schema)
+
+
+def validate(file: Path, content: dict[str, Any], schema: type[T]) -> T:
+    try:
+        return msgspec.convert(content, schema, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{file}: {error}") from None

@@ -1,123 +1,148 @@
-"""How much memory a model will take, estimated from its headers before anything is loaded."""
+"""Estimates a model's memory from its headers, before anything is loaded."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Device, Program
+from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import DECODERS, ENCODERS
+from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, KVSpec, RecurrentSpec
+from stoker.models.formats.gguf.tensor_names import named_tensors
 from stoker.models.runtime_choice import runtime_for_estimate
+from stoker.models.tensors import FLOAT_TYPES
 from stoker.options import EngineOptions
 
-if TYPE_CHECKING:
-    from stoker.models.checkpoint import Checkpoint
-
-Config = dict[str, Any]
-
-_FLOATS = ("F32", "F16", "BF16")
-_PACKED_BITS = {"q8": 8.5, "q4": 5.5, "bf16": 16}  # q4 spends more than four on some matrices
-_WINDOW_SLACK = 320  # a window's ring also holds the tokens of a step
-_LOGGED_TOKENS = 20  # so many lie beside a recurrent state, so that a draft can be taken back
-_USUAL_CONTEXT = 4096  # for a model that states none
-_MODEST_KV = 1 << 30
-_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-# Published configs leave these to the defaults of transformers.
-_GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131_072}
-_UNSTATED = {
-    "gemma3_text": _GEMMA | {"sliding_window_pattern": 6, "sliding_window": 4096},
-    "gemma4_text": _GEMMA | {"sliding_window_pattern": 6, "sliding_window": 512, "global_head_dim": 512},
-}
+_PACKED_BITS = {"q8": 8.5, "q4": 5.5, "bf16": 16}  # q4 uses more than four bits for some matrices
+_DEFAULT_CONTEXT = 4096  # for a model that states none
 
 
 class Footprint(NamedTuple):
     weights: int
-    token_bytes: int  # of KV
-    sequence_bytes: int  # of the layers whose state does not grow with the context
-    context: int  # the model's own
-    preallocates_kv: bool = False  # its runtime takes all KV memory at the start, and not as it is used
+    token_bytes: int  # KV for each token
+    sequence_bytes: int  # windows and recurrent states, which do not grow with the context
+    context: int  # the model's default
+    preallocates_kv: bool = False
 
     def kv_bytes(self, tokens: int) -> int:
-        """For one sequence."""
         return tokens * self.token_bytes + self.sequence_bytes
 
 
 def default_kv_limit(weight_bytes: int) -> int:
-    """The most that is committed to KV unasked."""
-    return max(_MODEST_KV, weight_bytes // 2)
+    """Returns the most KV memory that a runtime preallocates unless `kv_memory` is set."""
+    return max(1 << 30, weight_bytes // 2)
 
 
-def estimate(checkpoint: "Checkpoint", options: EngineOptions) -> Footprint:
-    """The config has not been checked yet, so a value that makes no sense counts as absent."""
-    config = _UNSTATED.get(str(checkpoint.config.get("model_type")), {}) | checkpoint.config
-    runtime, context = (
-        runtime_for_estimate(checkpoint, options),
-        _number(config, "max_position_embeddings", "n_positions"),
-    )
-    kinds, bits = _layer_kinds(config, checkpoint.metadata), _kv_bits(checkpoint, options, runtime)
-    full, sliding = (kinds.count(kind) * _layer_values(config, kind) * bits // 8 for kind in (_FULL, _SLIDING))
-    window = _number(config, "sliding_window")
-    if runtime in ("onnx", "mlx") or not 0 < window < (options.context or context):  # these keep every token
-        full, sliding = full + sliding, 0
-    sequence = sliding * (window + _WINDOW_SLACK) + kinds.count(_LINEAR) * _recurrent_bytes(config)
-    return Footprint(
-        weights=_weight_bytes(checkpoint, options, runtime),
-        token_bytes=full,
-        sequence_bytes=sequence * (3 if runtime == "llamacpp" else 1),  # with its scratch sequence, and a snapshot
-        context=context or _USUAL_CONTEXT,
-        preallocates_kv=runtime == "llamacpp",
-    )
+def pool_layout(program: Program) -> tuple[int, int]:
+    """Returns the bytes in one of the native runtime's KV blocks, and how many blocks a state slot counts as."""
+    block_bytes = program.block_bytes or 1 << 16  # if every layer has a window, blocks only count tokens
+    return block_bytes, -(-program.slot_bytes // block_bytes)
 
 
-def _layer_kinds(config: Config, metadata: dict[str, Any]) -> list[Any]:
-    """Of the layers that have a state of their own."""
+def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
+    """KV sizes are exact for a known family on the native runtime. A bad config is left for the loader to refuse."""
+    runtime = runtime_for_estimate(checkpoint, options)
+    weights = _weight_bytes(checkpoint, options, runtime)
+    specs, context = _guess_layout(checkpoint, options)
+    model_type = str(checkpoint.config.get("model_type"))
+    with suppress(ModelError, ValueError):
+        if model_type in ENCODERS:
+            encoder = checkpoint.parse_config(ENCODERS[model_type])
+            return Footprint(weights, *_native_sizes([encoder.kv_spec], 16), encoder.max_context)
+        if model_type in DECODERS:
+            unquantized = replace(checkpoint, config=checkpoint.config | {"quantization_config": None})
+            config = unquantized.parse_config(DECODERS[model_type].config)
+            context = config.max_position_embeddings
+            native = runtime == "native" and not checkpoint.unsupported
+            mtp = native and config.loads_mtp(options.speculate, named_tensors(checkpoint))
+            layers = min(config.num_hidden_layers, MAX_LAYERS) + mtp
+            specs = [config.cache_spec(index, options.context or context) for index in range(layers)]
+            if native:
+                return Footprint(weights, *_native_sizes(specs, options.kv_bits, mtp * config.hidden_size), context)
+    sizes = _approximate_sizes(specs, _kv_bits(checkpoint, options, runtime), runtime)
+    return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp")
+
+
+def _native_sizes(specs: list[CacheSpec], kv_bits: int, mtp_width: int = 0) -> tuple[int, int]:
+    """Returns the bytes per token and per sequence, by declaring the caches in a program that is never run."""
+    program = Program(Device("plain", 1))
+    for spec in specs:
+        if isinstance(spec, RecurrentSpec):
+            qkv, gate = program.zeros(spec.channels), program.zeros(spec.value_heads)
+            taps, rates = np.zeros(spec.channels, np.float32), np.zeros(spec.value_heads, np.float32)
+            program.delta_net(qkv, gate, gate, spec.key_size, spec.value_size, taps, rates, rates, [0] * len(rates))
+        elif spec.shared_from is None:
+            program.kv_cache(spec.heads, spec.head_size, kv_bits, spec.window)
+    if mtp_width:
+        program.row_log(mtp_width)
+    block_bytes, slot_blocks = pool_layout(program)
+    return block_bytes // BLOCK_TOKENS, slot_blocks * block_bytes
+
+
+def _approximate_sizes(specs: list[CacheSpec], kv_bits: int, runtime: str) -> tuple[int, int]:
+    token_bytes = sequence_bytes = 0
+    for spec in specs:
+        if isinstance(spec, RecurrentSpec):
+            sequence_bytes += 4 * (
+                spec.value_heads * spec.key_size * spec.value_size + MAX_DRAFT_TOKENS * spec.channels
+            )
+        elif spec.shared_from is None:
+            size = 2 * spec.heads * spec.head_size * kv_bits // 8
+            if spec.window and runtime not in ("onnx", "mlx"):  # those two keep every token
+                sequence_bytes += size * (spec.window + MAX_WINDOWED_SPAN + 2 * BLOCK_TOKENS)
+            else:
+                token_bytes += size
+    return token_bytes, sequence_bytes * (3 if runtime == "llamacpp" else 1)  # with a scratch sequence and a snapshot
+
+
+def _guess_layout(checkpoint: Checkpoint, options: EngineOptions) -> tuple[list[CacheSpec], int]:
+    """Returns the cache specs and context of an unknown family, from the keys that most configs share."""
+    config, metadata = checkpoint.config, checkpoint.metadata
+    context = _number(config, "max_position_embeddings", "n_positions") or _DEFAULT_CONTEXT
     layers = _number(config, "num_hidden_layers", "n_layer")
     layers = layers or _number(metadata, f"{metadata.get('general.architecture')}.block_count")
-    layers = min(layers, 1 << 12) - _number(config, "num_kv_shared_layers")
-    if isinstance(listed := config.get("layer_types"), list):
-        kinds = [kind if kind in (_SLIDING, _LINEAR) else _FULL for kind in listed]
-    elif period := _number(config, "sliding_window_pattern"):
-        kinds = [_SLIDING if (index + 1) % period else _FULL for index in range(layers)]
-    else:
-        kinds = [_SLIDING] * layers if config.get("model_type") in ("mistral", "phi3") else []
-    return (kinds + [_FULL] * layers)[: max(0, layers)] + [_FULL] * bool(_number(config, "mtp_num_hidden_layers"))
-
-
-def _layer_values(config: Config, kind: str) -> int:
-    """In a token's keys and values."""
+    layers = min(layers, MAX_LAYERS) - _number(config, "num_kv_shared_layers")
     heads = _number(config, "num_attention_heads", "n_head") or 1
-    kv_heads = _number(config, "num_key_value_heads") or heads
-    size = _number(config, "head_dim") or _number(config, "hidden_size", "n_embd") // heads
-    if kind == _FULL:
-        size = _number(config, "global_head_dim") or size
-        if config.get("attention_k_eq_v"):
-            kv_heads = _number(config, "num_global_key_value_heads") or kv_heads
-    return 2 * kv_heads * size
+    head_size = _number(config, "head_dim") or _number(config, "hidden_size", "n_embd") // heads
+    full = KVSpec(_number(config, "num_key_value_heads") or heads, head_size)
+    window = _number(config, "sliding_window")
+    keys = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim")
+    by_type: dict[str, CacheSpec] = {
+        SLIDING: full._replace(window=window if window < (options.context or context) else 0),
+        LINEAR: RecurrentSpec(*(_number(config, f"linear_{key}") for key in keys)),
+    }
+    if not isinstance(types := config.get("layer_types"), list):
+        period = _number(config, "sliding_window_pattern") or 1
+        types = [SLIDING if (index + 1) % period else None for index in range(layers)]
+    # A layer of any other type counts as full attention, so that a long context is not underestimated.
+    return [by_type.get(str(kind), full) for kind in (types + [None] * layers)[: max(0, layers)]], context
 
 
-def _recurrent_bytes(config: Config) -> int:
-    names = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim")
-    key_heads, key_size, value_heads, value_size = (_number(config, f"linear_{name}") for name in names)
-    token = 2 * key_heads * key_size + value_heads * value_size
-    return 4 * (value_heads * key_size * value_size + _LOGGED_TOKENS * token)
-
-
-def _kv_bits(checkpoint: "Checkpoint", options: EngineOptions, runtime: str) -> int:
-    """ONNX Runtime and MLX keep it in the type of their activations. An export for the CPU has 32 bits."""
+def _kv_bits(checkpoint: Checkpoint, options: EngineOptions, runtime: str) -> int:
+    """ONNX Runtime and MLX store KV in the type of their activations. An ONNX export for the CPU uses 32 bits."""
     if runtime == "onnx" or (runtime == "mlx" and not any("F16" in one.type for one in checkpoint.tensors.values())):
         return 32
-    return 9 if options.kv_bits == 8 else 16  # with the scales
+    return 9 if options.kv_bits == 8 else 16  # including the scales
 
 
-def _weight_bytes(checkpoint: "Checkpoint", options: EngineOptions, runtime: str) -> int:
+def _weight_bytes(checkpoint: Checkpoint, options: EngineOptions, runtime: str) -> int:
     tensors = checkpoint.tensors.values()
-    packable = checkpoint.format == "safetensors" and all(tensor.type in _FLOATS for tensor in tensors)
+    packable = checkpoint.format == "safetensors" and all(tensor.type in FLOAT_TYPES for tensor in tensors)
     if not (packable and runtime == "native"):
         return checkpoint.stored_size
     bits = _PACKED_BITS[options.weights or "q8"]
     return int(sum(math.prod(tensor.shape) * (bits if len(tensor.shape) > 1 else 32) for tensor in tensors)) // 8
 
 
-def _number(config: Config, *keys: str) -> int:
-    """Under the first key that has one. Of a value for each layer, the largest."""
+def _number(config: dict[str, Any], *keys: str) -> int:
+    """Returns the first positive integer found under `keys`, or 0. Of a per-layer list, it takes the largest."""
     for key in keys:
-        values = value if isinstance(value := config.get(key), list) else [value]
+        value = config.get(key)
+        values = value if isinstance(value, list) else [value]
         if numbers := [one for one in values if isinstance(one, int) and one > 0]:
             return max(numbers)
     return 0

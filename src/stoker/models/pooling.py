@@ -1,5 +1,6 @@
-"""How a checkpoint turns a whole input into a vector or a score, as its sentence-transformers files say."""
+"""Reads how a model turns an input into an embedding or a score, from its sentence-transformers files."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,14 +8,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.checkpoint import Checkpoint, read_json, read_json_as, validate
+from stoker.models.families import ENCODERS
+from stoker.models.families.config import Size
 
-Size = Annotated[int, msgspec.Meta(ge=1)]
 Mode = Literal["cls", "max", "mean", "lasttoken"]
 
-ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 _PIPELINES = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
-# Older files have a flag for each mode. Their vectors are joined in this order.
+# Older files have a flag for each mode. Their vectors are concatenated in this order.
 _MODE_FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean", "lasttoken": "lasttoken"}
 
 
@@ -23,10 +24,10 @@ class Pooling:
     task: Literal["embed", "rerank"]
     dimensions: int  # 1 for a cross-encoder
     max_tokens: int  # with the tokenizer's special tokens
-    modes: tuple[Mode, ...] = ("cls",)  # their vectors lie side by side
+    modes: tuple[Mode, ...] = ("cls",)  # their vectors are concatenated
     normalize: bool = False
-    lower_case: bool = False  # of a text, before the tokenizer sees it
-    prompt: str = ""  # what the checkpoint puts before every text
+    lower_case: bool = False  # whether text is lower-cased before tokenizing
+    prompt: str = ""  # a prefix for every text
 
 
 class _Module(msgspec.Struct):
@@ -36,13 +37,11 @@ class _Module(msgspec.Struct):
 
 class _Config(msgspec.Struct):
     hidden_size: Size = 768
-    dim: Size | None = None  # DistilBERT's name for it
     max_position_embeddings: Size = 512
-    pad_token_id: int = 1
-    id2label: dict[str, Any] | None = None  # absent if there are two
+    id2label: dict[str, Any] | None = None  # absent if there are two labels
 
 
-class _Texts(msgspec.Struct):
+class _TextSettings(msgspec.Struct):
     max_seq_length: Size | None = None
     model_max_length: Annotated[float, msgspec.Meta(ge=1)] | None = None
     do_lower_case: bool = False
@@ -56,18 +55,25 @@ class _Modes(msgspec.Struct):
 
 
 def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
-    """None for a model that generates."""
-    folder, model_type = checkpoint.path, checkpoint.config.get("model_type")
+    """Returns None for a model that generates text."""
+    folder = checkpoint.path
     if checkpoint.format == "gguf":
-        _check_generates(checkpoint)
-    if not folder.is_dir() or not ((modules := _read_modules(folder / "modules.json")) or model_type in ENCODERS):
+        _refuse_pooling_gguf(checkpoint)
         return None
-    config, kinds = checkpoint.settings(_Config), [module.type.rpartition(".")[2] for module in modules]
-    texts: _Texts = _read(folder / "sentence_bert_config.json", _Texts)
-    prompts: _Texts = _read(folder / "config_sentence_transformers.json", _Texts)
-    tokenizer: _Texts = _read(folder / "tokenizer_config.json", _Texts)
-    # RoBERTa's positions start after that of its padding.
-    positions = config.max_position_embeddings - (config.pad_token_id + 1 if "roberta" in str(model_type) else 0)
+    encoder = ENCODERS.get(str(checkpoint.config.get("model_type")))
+    modules = _read_modules(folder / "modules.json")
+    if not modules and not encoder:
+        return None
+    kinds = [module.type.rpartition(".")[2] for module in modules]
+    config = checkpoint.parse_config(_Config)
+    hidden_size, positions = config.hidden_size, config.max_position_embeddings
+    if encoder:
+        with suppress(ModelError):  # loading the model reports it
+            parsed = checkpoint.parse_config(encoder)
+            hidden_size, positions = parsed.hidden_size, parsed.max_context
+    texts = read_json_as(folder / "sentence_bert_config.json", _TextSettings)
+    prompts = read_json_as(folder / "config_sentence_transformers.json", _TextSettings)
+    tokenizer = read_json_as(folder / "tokenizer_config.json", _TextSettings)
     common: dict[str, Any] = {
         "max_tokens": int(min(positions, texts.max_seq_length or tokenizer.model_max_length or positions)),
         "lower_case": texts.do_lower_case,
@@ -80,15 +86,15 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     if modules and (kinds not in _PIPELINES or modules[0].path):
         raise ModelError(
             f"{folder / 'modules.json'}: the modules {', '.join(kinds)} are not supported; "
-            "supported: a Transformer in the model's own folder, Pooling, and perhaps Normalize"
+            "supported: a Transformer in the model's own folder, Pooling, and optionally Normalize"
         )
     modes = _read_modes(folder / modules[1].path / "config.json", common["prompt"]) if modules else ("mean",)
-    dimensions = len(modes) * (config.dim or config.hidden_size)
+    dimensions = len(modes) * hidden_size
     return Pooling(task="embed", dimensions=dimensions, modes=modes, normalize="Normalize" in kinds, **common)
 
 
-def _check_generates(gguf: Checkpoint) -> None:
-    """A decoder that was trained to embed would otherwise chat, in nonsense."""
+def _refuse_pooling_gguf(gguf: Checkpoint) -> None:
+    """A decoder that was trained to embed would otherwise be served for chat, and generate nonsense."""
     architecture = str(gguf.metadata.get("general.architecture"))
     if gguf.metadata.get(f"{architecture}.pooling_type") or "bert" in architecture:
         raise ModelError(
@@ -101,7 +107,7 @@ def _read_modes(file: Path, prompt: str) -> tuple[Mode, ...]:
     content = read_json(file)
     flags = {key.removeprefix("pooling_mode_") for key, on in content.items() if on and key.startswith("pooling_mode_")}
     flagged = [mode for flag, mode in _MODE_FLAGS.items() if flag in flags] + sorted(flags - set(_MODE_FLAGS))
-    modes: _Modes = _convert(file, {"pooling_mode": flagged or None} | content, _Modes)
+    modes = validate(file, {"pooling_mode": flagged or None} | content, _Modes)
     if prompt and not modes.include_prompt:
         raise ModelError(f"{file}: include_prompt must be true for a model with a default prompt")
     return (modes.pooling_mode,) if isinstance(modes.pooling_mode, str) else modes.pooling_mode or ("mean",)
@@ -114,14 +120,3 @@ def _read_modules(file: Path) -> list[_Module]:
         return []
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"{file} cannot be read: {error}") from None
-
-
-def _read(file: Path, schema: type) -> Any:
-    return _convert(file, read_json(file, required=False), schema)
-
-
-def _convert(file: Path, content: dict[str, Any], schema: type) -> Any:
-    try:
-        return msgspec.convert(content, schema)
-    except msgspec.ValidationError as error:
-        raise ModelError(f"{file}: {error}") from None

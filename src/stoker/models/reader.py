@@ -1,4 +1,4 @@
-"""What a model's headers say about it, in a form small enough to keep for models that are not loaded."""
+"""Opens a checkpoint of any format, and summarizes its headers for model listings."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from stoker.options import EngineOptions
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Read and check the headers of a model folder, a GGUF file or an ONNX graph. No weights are loaded."""
+    """Reads and checks the headers of a model folder, a GGUF file or an ONNX graph. No weights are loaded."""
     try:
         if not path.is_dir():
             return read_onnx(path) if path.suffix == ".onnx" else read_gguf(path)
@@ -27,17 +27,19 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise ModelError(f"{error.filename or path} cannot be read: {error.strerror}") from None
 
 
-_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class Summary(NamedTuple):
+    """What a server keeps about a model that is not loaded."""
+
     format: str
     family: str
     parameters: int
-    element_type: str  # that of most parameters
-    size: int  # on disk
+    element_type: str  # the type of most parameters
+    size: int  # bytes on disk
     modified: float
-    task: str | None  # generate, embed or rerank; None if the files say that it is made for something else
+    task: str | None  # generate, embed or rerank; None if the model is made for something else
     sampling_defaults: dict[str, float | int]
     footprint: Footprint
 
@@ -56,13 +58,13 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
         element_type=max(by_type, key=by_type.__getitem__, default="unknown"),
         size=checkpoint.stored_size,
         modified=max(file.stat().st_mtime for file in checkpoint.weight_files),
-        task=pooling.task if pooling else _other_task(checkpoint),
+        task=pooling.task if pooling else _generation_task(checkpoint),
         sampling_defaults=checkpoint.sampling_defaults,
         footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,
     )
 
 
-def _other_task(checkpoint: Checkpoint) -> str | None:
+def _generation_task(checkpoint: Checkpoint) -> str | None:
     classes = checkpoint.config.get("architectures")
-    generates = not isinstance(classes, list) or any(str(name).endswith(_GENERATING) for name in classes)
+    generates = not isinstance(classes, list) or any(str(name).endswith(_GENERATING_CLASSES) for name in classes)
     return "generate" if generates and not checkpoint.config.get("is_encoder_decoder") else None

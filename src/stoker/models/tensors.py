@@ -1,4 +1,4 @@
-"""Tensors as they lie in a checkpoint's files, read on demand."""
+"""Where a tensor is stored in a checkpoint's files, and how to read it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,26 +11,27 @@ from numpy.typing import NDArray
 from stoker.errors import ModelError
 
 
-class Block(NamedTuple):
+class QuantBlock(NamedTuple):
     values: int
-    size: int
+    size: int  # in bytes
 
 
+FLOAT_TYPES = ("F32", "F16", "BF16")
 # The element types that can be read, by their GGUF names.
 QUANT_BLOCKS = {
-    "F32": Block(1, 4),
-    "F16": Block(1, 2),
-    "BF16": Block(1, 2),
-    "Q8_0": Block(32, 34),
-    "Q4_0": Block(32, 18),
-    "Q4_1": Block(32, 20),
-    "Q5_0": Block(32, 22),
-    "Q5_1": Block(32, 24),
-    "IQ4_NL": Block(32, 18),
-    "IQ4_XS": Block(256, 136),
-    "Q4_K": Block(256, 144),
-    "Q5_K": Block(256, 176),
-    "Q6_K": Block(256, 210),
+    "F32": QuantBlock(1, 4),
+    "F16": QuantBlock(1, 2),
+    "BF16": QuantBlock(1, 2),
+    "Q8_0": QuantBlock(32, 34),
+    "Q4_0": QuantBlock(32, 18),
+    "Q4_1": QuantBlock(32, 20),
+    "Q5_0": QuantBlock(32, 22),
+    "Q5_1": QuantBlock(32, 24),
+    "IQ4_NL": QuantBlock(32, 18),
+    "IQ4_XS": QuantBlock(256, 136),
+    "Q4_K": QuantBlock(256, 144),
+    "Q5_K": QuantBlock(256, 176),
+    "Q6_K": QuantBlock(256, 210),
 }
 
 
@@ -59,13 +60,13 @@ class TensorInfo:
         return blocks * block.size
 
     def check_within(self, file_size: int) -> None:
-        """A type that cannot be read is left for whoever needs the tensor to refuse."""
+        """Raises if the file is too short. An unsupported type is reported only when the tensor is used."""
         end = self.offset + (self.row_size * math.prod(self.shape[:-1]) if self.type in QUANT_BLOCKS else 0)
         if end > file_size:
             raise ModelError(f"{self.file} is truncated: it has {file_size:,} bytes, but {self.name} ends at {end:,}")
 
     def rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
-        """The stored bytes of some rows, as [rows, bytes]."""
+        """Returns the stored bytes of a range of rows, as [rows, bytes]."""
         count = (math.prod(self.shape[:-1]) if stop is None else stop) - start
         data = np.fromfile(self.file, np.uint8, count * self.row_size, offset=self.offset + start * self.row_size)
         if data.size != count * self.row_size:
@@ -73,12 +74,12 @@ class TensorInfo:
         return data.reshape(count, self.row_size)
 
     def part(self, start: int, count: int) -> "TensorInfo":
-        """Some consecutive rows, as a matrix."""
-        name, shape = f"{self.name}[{start}:{start + count}]", (count, self.shape[-1])
-        return replace(self, name=name, shape=shape, offset=self.offset + start * self.row_size)
+        """Returns a range of rows as a matrix of its own."""
+        name = f"{self.name}[{start}:{start + count}]"
+        return replace(self, name=name, shape=(count, self.shape[-1]), offset=self.offset + start * self.row_size)
 
     def floats(self) -> NDArray[np.float32]:
-        if self.type not in ("F32", "F16", "BF16"):
+        if self.type not in FLOAT_TYPES:
             raise ModelError(f"{self.file}: tensor {self.name} must hold floats, not {self.type}")
         return to_floats(self.rows(), self.type).reshape(self.shape)
 

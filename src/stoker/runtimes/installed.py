@@ -47,16 +47,12 @@ def install_command(extra: str) -> str:
 
 
 def survey() -> dict[str, dict[str, object]]:
-    from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
-
-    found: dict[str, dict[str, object]] = {
+    return {
         name: {"installed": True, "accelerator": accelerator(name)}
         if is_installed(name)
         else {"installed": False, "install": install_command(name)}
         for name in RUNTIMES
     }
-    found["native"]["architectures"] = [*ARCHITECTURES, *ENCODERS]
-    return found
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ from importlib import import_module
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import DECODERS
 from stoker.models.runtime_choice import is_installed, rank_runtimes
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime, UnsupportedError
 from stoker.runtimes.installed import accelerator, install_command
-from stoker.runtimes.native.architectures import ARCHITECTURES
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _may_fall_back(checkpoint: Checkpoint, error: ModelError) -> bool:
     """llama.cpp is the reference for GGUF, but mlx-lm may silently ignore a setting that the native runtime refused."""
     if checkpoint.format == "gguf":
         return isinstance(error, UnsupportedError)
-    return str(checkpoint.config.get("model_type")) not in ARCHITECTURES
+    return str(checkpoint.config.get("model_type")) not in DECODERS
 
 
 def _load(name: str, checkpoint: Checkpoint, options: EngineOptions) -> Runtime:

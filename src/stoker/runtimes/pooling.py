@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.pooling import Mode, Pooling, read_pooling
 from stoker.models.runtime_choice import check_pooling_runtime
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Pooler, PoolInput
-from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
 from stoker.runtimes.native.pooling import DecoderEmbedder, EncoderEmbedder
 
 _POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
@@ -27,8 +27,8 @@ def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
         raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
     check_pooling_runtime(checkpoint, options)
     model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in ENCODERS and (pooling.task == "rerank" or model_type not in ARCHITECTURES):
-        supported = [*ENCODERS, *(ARCHITECTURES if pooling.task == "embed" else ())]
+    if model_type not in ENCODERS and (pooling.task == "rerank" or model_type not in DECODERS):
+        supported = [*ENCODERS, *(DECODERS if pooling.task == "embed" else ())]
         raise ModelError(
             f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
             f"supported to {pooling.task}: {', '.join(supported)}"
@@ -48,7 +48,7 @@ class _Pooler:
         if not all(0 < len(text.tokens) <= self.capabilities.context for text in inputs):
             raise ValueError(f"an input must have 1 to {self.capabilities.context} tokens")
         vectors = np.empty((len(inputs), self._pooling.dimensions), np.float32)
-        for vector, rows in zip(vectors, self._embedder.read(inputs), strict=True):
+        for vector, rows in zip(vectors, self._embedder.hidden_states(inputs), strict=True):
             vector[:] = np.concatenate([_POOLS[mode](rows) for mode in self._pooling.modes])
             if self._pooling.normalize:
                 vector /= max(np.sqrt(np.square(vector).sum()), 1e-12)

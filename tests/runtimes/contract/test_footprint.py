@@ -1,17 +1,23 @@
-"""The estimate that a server makes from headers, against what the runtimes then take."""
+"""Compares the memory estimate, which reads only headers, with what the runtimes take."""
 
 import json
 import shutil
 
 import pytest
 
+from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.footprint import estimate
 from stoker.models.reader import open_checkpoint, summarize
 from stoker.options import EngineOptions
+from stoker.runtimes.pooling import load_pooler
 from stoker.server.models.memory import MemoryEstimate
+from tests.checkpoints import write_tiny
 from tests.runtimes.contract.onnx_exports import write_export
 from tests.runtimes.forward import load
-from tests.runtimes.native.families.oracle import write_variant
+from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
+from tests.runtimes.native.families.oracle import VARIANTS, write_variant
+from tests.runtimes.native.families.pooling import write_pooler
+from tests.runtimes.native.families.tiny import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, Tensors, text_config
 
 
 def test_the_memory_that_is_promised_for_a_context_holds_it(model):
@@ -21,15 +27,58 @@ def test_the_memory_that_is_promised_for_a_context_holds_it(model):
     assert runtime.capabilities.context == 512
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma3", "gemma4", "gemma4_moe", "qwen3_5"])
-def test_windowed_and_recurrent_layers_are_estimated_as_they_are_stored(tmp_path, name):
-    footprint, runtime = estimate(open_checkpoint(write_variant(name, tmp_path)), EngineOptions()), load(tmp_path)
-    for tokens in (32, 4096):
-        assert footprint.kv_bytes(tokens) == pytest.approx(runtime.cost(tokens), rel=0.2)
-    assert footprint.sequence_bytes == pytest.approx(runtime.cost(0), rel=0.2)
+ENCODER_VARIANTS = {
+    "bert": "bert_ragged",
+    "distilbert": "distilbert_max",
+    "roberta": "roberta_mean",
+    "xlm-roberta": "xlm-roberta_rerank",
+}
 
 
-def test_gemma_3_is_known_from_the_little_that_its_config_states(tmp_path):
+def assert_exact(path, **options):
+    footprint = estimate(open_checkpoint(path), EngineOptions(runtime="native", **options))
+    runtime = load(path, threads=1, kv_memory=1 << 26, **options)
+    for tokens in (0, 32, 4096):
+        assert footprint.kv_bytes(tokens) == runtime.cost(tokens)
+    assert options.get("context", footprint.context) == runtime.capabilities.context
+
+
+def test_the_tests_below_cover_every_family():
+    assert {"llama"} | {text_config(name)["model_type"] for name in FAMILIES} == set(DECODERS)
+    assert set(ENCODER_VARIANTS) == set(ENCODERS)
+
+
+@pytest.mark.parametrize("name", ["llama", *VARIANTS])
+def test_a_decoders_kv_estimate_is_exact(tmp_path, name):
+    path = write_tiny(tmp_path) if name == "llama" else write_variant(name, tmp_path)
+    for options in ({}, {"kv_bits": 8, "speculate": "off"}, {"context": 32}):  # the last is within every window
+        assert_exact(path, **options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_gguf_files_kv_estimate_is_exact(tmp_path, name):
+    config = text_config(name)
+    metadata, tensors = convert(config, Tensors(config))
+    assert_exact(write(tmp_path / "tiny.gguf", metadata | plain_vocabulary(VOCAB), tensors))
+
+
+@pytest.mark.parametrize("variant", ENCODER_VARIANTS.values())
+def test_an_encoders_kv_estimate_is_exact(tmp_path, variant):
+    checkpoint = open_checkpoint(write_pooler(variant, tmp_path))
+    program = load_pooler(checkpoint, EngineOptions(threads=1))._embedder._model.encoder.program
+    assert estimate(checkpoint, EngineOptions()).kv_bytes(32) == program.block_bytes
+
+
+def test_an_unknown_family_is_estimated_from_the_common_keys(tmp_path):
+    config = text_config("qwen3_5", model_type="unknown", sliding_window=40, layer_types=[FULL, "new", SLIDING, LINEAR])
+    (write_tiny(tmp_path) / "config.json").write_text(json.dumps(config))
+    footprint = estimate(open_checkpoint(tmp_path), EngineOptions())
+    layer_bytes = 2 * 2 * 64 * 2
+    assert (footprint.token_bytes, footprint.context) == (2 * layer_bytes, 4096)
+    assert footprint.sequence_bytes > 40 * layer_bytes + 4 * 32 * 32 * 4
+
+
+def test_keys_that_a_config_omits_take_the_familys_defaults(tmp_path):
     text = {"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024, "vocab_size": 256}
     config = write_variant("gemma3", tmp_path) / "config.json"
     config.write_text(json.dumps({"model_type": "gemma3", "text_config": text}))

@@ -169,7 +169,6 @@ def test_the_survey_imports_no_cpu_build_of_llama_cpp_or_mlx():
     command = [sys.executable, "-X", "importtime", "-m", installed.__name__]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     native = json.loads(done.stdout)["native"]
-    assert {"llama", "bert"} <= set(native.pop("architectures"))
     assert native == {"installed": True, "accelerator": ""}
     assert ("llama_cpp" in done.stderr) == bool(runtime_choice.built_for_accelerator("llamacpp"))
     assert "mlx_lm" not in done.stderr

@@ -31,13 +31,13 @@ def test_a_shared_prefix_and_its_source_go_their_own_ways(runtime, whole, length
     np.testing.assert_array_equal(forward(runtime, TOKENS[length:], bystander, length), whole[length:])
     for state in (source, branch, bystander):
         runtime.free(state)
-    assert runtime.free_pages == 16
+    assert runtime.pool.free_blocks == 16
 
 
 def test_a_truncated_state_forgets_its_tail(runtime, whole):
     forward(runtime, TOKENS[:40] + [9] * 50, state := runtime.new_state())
     runtime.truncate(state, runtime.resumable(state, 40))
-    assert runtime.free_pages == 14
+    assert runtime.pool.free_blocks == 14
     np.testing.assert_array_equal(forward(runtime, TOKENS[40:], state, 40), whole[40:])
 
 
@@ -52,4 +52,4 @@ def test_an_export_continues_in_another_runtime(runtime, whole, tmp_path):
 
 def test_a_failed_reservation_takes_nothing(runtime):
     assert not runtime.reserve(runtime.new_state(), 16 * 32 + 1)
-    assert runtime.free_pages == 16
+    assert runtime.pool.free_blocks == 16

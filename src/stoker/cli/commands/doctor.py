@@ -117,12 +117,13 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
 
 
 def _runtime(name: str, path: Path, family: str, options: EngineOptions, runtimes: Runtimes) -> str:
+    from stoker.models.families import DECODERS, ENCODERS
     from stoker.models.reader import open_checkpoint
     from stoker.models.runtime_choice import predict_runtime
 
     checkpoint = open_checkpoint(path)
     problem = checkpoint.unsupported
-    if not problem and family not in runtimes["native"]["architectures"]:
+    if not problem and family not in DECODERS | ENCODERS:
         problem = f"the architecture {family!r} is not supported"
     checkpoint = replace(checkpoint, unsupported=problem)
     runtime = predict_runtime(checkpoint, options, lambda runtime: runtimes[runtime].get("accelerator", ""))

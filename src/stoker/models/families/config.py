@@ -1,26 +1,55 @@
-"""What the configs of all decoders have in common. A family adds its own keys, and overrides defaults."""
+"""The config keys and cache layout that all families share. A family's subclass adds keys and overrides defaults."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Container
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
-import msgspec
-from msgspec import structs
+from msgspec import Meta, Struct, structs
 
-from stoker.models.families.rope import Fraction, Rope, Theta
+from stoker.models.families.rope import Fraction, Positive, Rope, Theta
 
-Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
-HeadSize = Annotated[int, msgspec.Meta(ge=16, le=512, multiple_of=16)]
+MAX_LAYERS = 4096
+
+Size = Annotated[int, Meta(ge=1, le=1 << 30)]
+Count = Annotated[int, Meta(ge=0, le=1 << 30)]
+HeadSize = Annotated[int, Meta(ge=16, le=512, multiple_of=16)]
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 
 FULL: LayerType = "full_attention"
 SLIDING: LayerType = "sliding_attention"
 LINEAR: LayerType = "linear_attention"
 
 
-class DecoderConfig(msgspec.Struct, kw_only=True):
-    known_layer_types: ClassVar[tuple[LayerType, ...]] = (FULL, SLIDING)
-    rotates_partly: ClassVar[bool] = False  # whether the family honours partial_rotary_factor
-    norm_offset: ClassVar[float] = 0  # what is added to the stored weights of norms
+class KVSpec(NamedTuple):
+    """An attention layer's cache: KV blocks, or with a `window`, a ring buffer in the sequence's state slot."""
+
+    heads: int
+    head_size: int
+    window: int = 0
+    shared_from: int | None = None  # the earlier layer whose cache it reads, if it has none of its own
+
+
+class RecurrentSpec(NamedTuple):
+    """A gated delta net's state, which is kept in the sequence's state slot."""
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+
+    @property
+    def channels(self) -> int:
+        """The width of a token's queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+CacheSpec = KVSpec | RecurrentSpec
+
+
+class DecoderConfig(Struct, kw_only=True):
+    supported_layer_types: ClassVar[tuple[LayerType, ...]] = (FULL, SLIDING)
+    supports_partial_rope: ClassVar[bool] = False
+    norm_offset: ClassVar[float] = 0  # the model adds this to its stored RMS norm weights
     activation: ClassVar[Literal["silu", "gelu"]] = "silu"
 
     vocab_size: Size
@@ -34,7 +63,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     layer_types: list[LayerType] | None = None
     sliding_window: int | None = None
     max_position_embeddings: Size = 2048
-    rms_norm_eps: Annotated[float, msgspec.Meta(gt=0)] = 1e-6
+    rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: Theta = 10_000
     rope_parameters: Rope = Rope()
@@ -53,10 +82,9 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
             raise ValueError(f"hidden_act is {self.hidden_act!r}, but must be 'silu'")
         if not self.is_causal:
             raise ValueError("is_causal must be true")
-        if self.layer_types is not None and (
-            len(self.layer_types) != self.num_hidden_layers or not set(self.layer_types) <= set(self.known_layer_types)
-        ):
-            raise ValueError(f"layer_types must name {' or '.join(self.known_layer_types)} for each layer")
+        types, supported = self.layer_types, self.supported_layer_types
+        if types is not None and (len(types) != self.num_hidden_layers or not set(types) <= set(supported)):
+            raise ValueError(f"layer_types must name {' or '.join(supported)} for each layer")
 
     @property
     def head_size(self) -> int:
@@ -67,8 +95,8 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
-    def longest_context(self) -> int:
-        return self.rope(FULL).longest_context(self.max_position_embeddings)
+    def max_context(self) -> int:
+        return self.rope(FULL).max_context(self.max_position_embeddings)
 
     def layer_type(self, index: int) -> LayerType:
         return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
@@ -76,8 +104,27 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     def default_layer_type(self, index: int) -> LayerType:
         return FULL
 
+    def cache_spec(self, index: int, context: int) -> CacheSpec:
+        """Returns what a layer keeps between steps. An MTP head counts as the layer after the last."""
+        return self.kv_spec(index, context)
+
+    def kv_spec(self, index: int, context: int) -> KVSpec:
+        window = 0
+        if self.layer_type(index) == SLIDING:
+            window = self.sliding_window or 0
+            if window < 1:
+                raise ValueError("a sliding_attention layer needs a sliding_window")
+        # A window that covers the context never slides, so its layer uses KV blocks, which can be truncated.
+        return KVSpec(self.kv_heads, self.head_size, window if window < context else 0)
+
+    def loads_mtp(self, speculate: str, tensor_names: Container[str]) -> bool:
+        return False
+
+    def uses_rope(self, index: int) -> bool:
+        return True
+
     def rope(self, kind: LayerType) -> Rope:
-        """That of this kind of layer, with the values that older configs keep outside it."""
+        """Returns a layer type's RoPE settings, including those that older configs keep at the top level."""
         newer: Rope = getattr(self.rope_parameters, kind) or self.rope_parameters
         rope = self.rope_scaling or newer
         return structs.replace(
@@ -87,11 +134,31 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         )
 
     def rotary_size(self, rope: Rope, head_size: int) -> int:
-        """How many of a head's dimensions the rotation covers."""
+        """Returns how many of a head's dimensions RoPE covers."""
         if rope.kind == "proportional":
             return head_size
         size = self.rotary_dim or int(head_size * (rope.partial_rotary_factor or 1))
-        if size != head_size and not (self.rotates_partly and 0 < size < head_size and size % 2 == 0):
+        if size != head_size and not (self.supports_partial_rope and 0 < size < head_size and size % 2 == 0):
             key = "rotary_dim" if self.rotary_dim else "partial_rotary_factor"
             raise ValueError(f"{key} would rotate {size} of a head's {head_size} dimensions")
         return size
+
+
+class EncoderConfig(Struct, kw_only=True):
+    hidden_size: Size = 768
+    intermediate_size: Size = 3072
+    num_hidden_layers: Size = 12
+    num_attention_heads: Size = 12
+    hidden_act: Activation = "gelu"
+    layer_norm_eps: Positive = 1e-12
+    quantization_config: None = None
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("num_attention_heads must divide hidden_size")
+
+    @property
+    def kv_spec(self) -> KVSpec:
+        """The one cache that all layers reuse. Heads are padded to the kernel's multiple of 16."""
+        head_size = self.hidden_size // self.num_attention_heads
+        return KVSpec(self.num_attention_heads, head_size + -head_size % 16)

@@ -42,33 +42,34 @@ class Rope(msgspec.Struct, frozen=True):
         kind = self.rope_type or self.type
         return "longrope" if kind == "su" else kind
 
-    def longest_context(self, trained: int) -> int:
-        """Some configs state the length from before scaling."""
+    def max_context(self, trained: int) -> int:
+        """Applies the scaling factor, because some configs state the unscaled length."""
         if self.kind in ("default", "llama3", "longrope"):
             return trained
         return max(trained, int((self.original_max_position_embeddings or trained) * (self.factor or 1)))
 
     def frequencies(self, theta: float, size: int, trained: int, context: int) -> NDArray[np.float64]:
-        """Radians per position for each pair. `context` fixes what depends on length, so no angle ever moves."""
-        theta, factor = self.rope_theta or theta, self.factor or 1
+        """Returns radians per position for each pair. They depend on `context`, never on a sequence's length."""
+        theta = self.rope_theta or theta
+        factor = self.factor or 1
         original = self.original_max_position_embeddings or trained
         if self.kind == "dynamic":
             theta *= (factor * max(context, trained) / trained - (factor - 1)) ** (size / (size - 2))
         pairs = np.arange(size // 2, dtype=np.float64)
-        plain: NDArray[np.float64] = theta ** (-2 * pairs / size)
+        base: NDArray[np.float64] = theta ** (-2 * pairs / size)
         if self.kind == "longrope":
             divisors = self.long_factor if context > original else self.short_factor
             if len(divisors) != len(pairs):
                 raise ValueError(f"longrope needs {len(pairs)} numbers in short_factor and in long_factor")
-            return plain / np.array(divisors, np.float64)
+            return base / np.array(divisors, np.float64)
         if self.kind == "proportional":
-            return np.where(pairs < (self.partial_rotary_factor or 1) * size // 2, plain / factor, 0)
+            return np.where(pairs < (self.partial_rotary_factor or 1) * size // 2, base / factor, 0)
 
-        # How far each pair is slowed by `factor`, from 0 to 1.
-        slowed = np.full_like(pairs, self.kind == "linear")
+        # Each pair's share of interpolation, from 0 (unchanged) to 1 (divided by `factor`).
+        ramp = np.full_like(pairs, self.kind == "linear")
         if self.kind == "llama3":
-            turns = original * plain / (2 * math.pi)
-            slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
+            turns = original * base / (2 * math.pi)
+            ramp = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
         elif self.kind == "yarn":
             low, high = (
                 size * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
@@ -77,11 +78,11 @@ class Rope(msgspec.Struct, frozen=True):
             if self.truncate:
                 low, high = math.floor(low), math.ceil(high)
             low, high = max(low, 0), min(high, size - 1)
-            slowed = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
-        return plain * (1 - slowed + slowed / factor)
+            ramp = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
+        return base * (1 - ramp + ramp / factor)
 
     def magnitude(self, trained: int) -> float:
-        """What cosines and sines are multiplied by."""
+        """Returns the factor on the cosines and sines."""
         if self.kind not in ("yarn", "longrope"):
             return 1
         if self.attention_factor:

@@ -1,4 +1,4 @@
-"""An ONNX export: a GenAI folder, or a graph beside or below a Hugging Face config. The graph itself is not read."""
+"""Reads an ONNX export's config: a GenAI folder's, or the Hugging Face config beside or above a graph."""
 
 import re
 from pathlib import Path
@@ -7,18 +7,17 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.checkpoint import Checkpoint, read_json, validate
 from stoker.models.formats import onnx_files
-from stoker.models.formats.safetensors import convert, folder_checkpoint
-from stoker.models.multimodal import text_half
+from stoker.models.formats.safetensors import extract_text_model, folder_checkpoint
 
-# Beyond these lengths their graphs rotate keys differently, and all that was cached would be wrong.
-_SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
-# A downloaded model does not get to say what the library reads or writes.
-_TOUCHES_FILES = re.compile("file|path|folder|dir|dump|debug|context")
+# Beyond these lengths, GenAI graphs switch to other RoPE factors, which would invalidate the cached keys.
+_MAX_CONTEXT = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
+# Matching session options are dropped, so that a downloaded model cannot make ONNX Runtime read or write files.
+_FILE_OPTIONS = re.compile("file|path|folder|dir|dump|debug|context")
 
 
-class _Decoder(msgspec.Struct):
+class _GenAiDecoder(msgspec.Struct):
     filename: str = ""
     head_size: int | None = None
     hidden_size: int | None = None
@@ -28,16 +27,16 @@ class _Decoder(msgspec.Struct):
     session_options: dict[str, Any] = {}
 
 
-class _Model(msgspec.Struct):
+class _GenAiModel(msgspec.Struct):
     type: str
     vocab_size: Annotated[int, msgspec.Meta(ge=1)]
     context_length: Annotated[int, msgspec.Meta(ge=1)]
-    decoder: _Decoder
+    decoder: _GenAiDecoder
     eos_token_id: int | list[int] | None = None
 
 
 class _GenAi(msgspec.Struct):
-    model: _Model
+    model: _GenAiModel
     search: dict[str, Any] = {}
 
 
@@ -52,29 +51,26 @@ def read_onnx(path: Path) -> Checkpoint:
         return _read_genai(folder, graph)
     if graph is None:
         return read_onnx(folder / _default_export(folder))
-    home = _home(folder, "config.json")
-    whole = read_json(home / "config.json")
-    config, _ = text_half(whole, [])
-    rope = config.get("rope_scaling") or config.get("rope_parameters")
-    if (
-        isinstance(rope, dict)
-        and "long_factor" in rope
-        and (short := (config | rope).get("original_max_position_embeddings"))
-    ):
-        config = config | {"max_position_embeddings": short}
-    return folder_checkpoint(home, "onnx", config, whole, weight_files=_weight_files(graph))
+    root = _folder_with(folder, "config.json")
+    whole = read_json(root / "config.json")
+    config, _ = extract_text_model(whole, [])
+    rope: Any = config.get("rope_scaling") or config.get("rope_parameters")
+    is_longrope = isinstance(rope, dict) and "long_factor" in rope
+    if is_longrope and (short := (config | rope).get("original_max_position_embeddings")):
+        config["max_position_embeddings"] = short
+    return folder_checkpoint(root, "onnx", config, whole, weight_files=_weight_files(graph))
 
 
 def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
     file = folder / onnx_files.GENAI_CONFIG
-    genai: _GenAi = convert(file, read_json(file), _GenAi)
+    genai = validate(file, read_json(file), _GenAi)
     model, decoder = genai.model, genai.model.decoder
     if not decoder.filename:
         raise ModelError(f"{file}: the decoder has no filename; a pipeline of several graphs is not supported")
     config = {
         "model_type": model.type,
         "vocab_size": model.vocab_size,
-        "max_position_embeddings": min(model.context_length, _SHORT_ROPE.get(model.type, model.context_length)),
+        "max_position_embeddings": min(model.context_length, _MAX_CONTEXT.get(model.type, model.context_length)),
         "eos_token_id": model.eos_token_id,
         "head_dim": decoder.head_size,
         "hidden_size": decoder.hidden_size,
@@ -82,10 +78,10 @@ def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
         "num_key_value_heads": decoder.num_key_value_heads,
         "num_hidden_layers": decoder.num_hidden_layers,
     }
-    # The builder fills in a top_k and a top_p even for a model that does not sample.
+    # GenAI's model builder fills in a top_k and a top_p even for a model that does not sample.
     unused = () if genai.search.get("do_sample") else ("top_k", "top_p")
     return folder_checkpoint(
-        _home(folder, "tokenizer.json"),
+        _folder_with(folder, "tokenizer.json"),
         "onnx",
         config,
         config,
@@ -93,15 +89,15 @@ def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
         metadata={
             key: value
             for key, value in decoder.session_options.items()
-            if "." in key and isinstance(value, str) and not _TOUCHES_FILES.search(key)
+            if "." in key and isinstance(value, str) and not _FILE_OPTIONS.search(key)
         },
-        described_by=file,
+        config_file=file,
         generation={key: value for key, value in genai.search.items() if key not in unused},
     )
 
 
-def _home(folder: Path, name: str) -> Path:
-    """A repository keeps its exports in a subfolder, and what they share at the top."""
+def _folder_with(folder: Path, name: str) -> Path:
+    """Returns the folder that has a shared file. A repository keeps those above its `onnx` subfolder."""
     return folder.parent if folder.name == "onnx" and not (folder / name).exists() else folder
 
 
@@ -118,6 +114,6 @@ def _default_export(folder: Path) -> str:
 
 
 def _weight_files(graph: Path) -> tuple[Path, ...]:
-    graph.stat()  # a missing one is named
+    graph.stat()  # raises if it is missing
     names = [file.name for file in graph.parent.iterdir()]
     return graph, *(graph.with_name(name) for name in onnx_files.parts(names, graph.name) if name != graph.name)

@@ -1,4 +1,4 @@
-"""Which of a folder's or a repository's files make up an ONNX model. All names are relative, with slashes."""
+"""Selects the files of an ONNX model in a folder or repository. All names are relative POSIX paths."""
 
 import re
 from collections.abc import Collection
@@ -10,14 +10,14 @@ _GRAPH = re.compile(r"(?:onnx/)?(?:model|decoder_model_merged)(?:_(?P<variant>[\
 
 
 def variants(files: Collection[str]) -> dict[str, str]:
-    """By name: the folder of each GenAI export, or the graph of each other one."""
+    """Maps each variant's name to its folder if it is a GenAI export, and otherwise to its graph."""
     folders = sorted(str(path.parent) for path in map(PurePosixPath, files) if path.name == GENAI_CONFIG)
     folders = [folder for folder in folders if any(name.endswith(".onnx") for name in _within(files, folder))]
     found: dict[str, str] = {}
     for folder in folders:
         last = PurePosixPath(folder).name or DEFAULT_VARIANT
-        twins = sum(PurePosixPath(other).name == last for other in folders) > 1
-        found[folder.replace("/", ".") if twins else last] = folder
+        ambiguous = sum(PurePosixPath(other).name == last for other in folders) > 1
+        found[folder.replace("/", ".") if ambiguous else last] = folder
     for name in sorted(files, key=lambda name: (len(name), name)):
         if (match := _GRAPH.fullmatch(name)) and str(PurePosixPath(name).parent) not in folders:
             found.setdefault(match["variant"] or DEFAULT_VARIANT, name)
@@ -25,7 +25,7 @@ def variants(files: Collection[str]) -> dict[str, str]:
 
 
 def choose(files: Collection[str], variant: str | None) -> str | None:
-    """A folder also answers to its whole path, since what is cached of a repository may lack its twin."""
+    """Also accepts a folder's dotted path, because the cache may lack the folder that made its name ambiguous."""
     found = {name.lower(): path for name, path in variants(files).items()}
     if variant is None and len(found) == 1:
         return next(iter(found.values()))
@@ -34,7 +34,7 @@ def choose(files: Collection[str], variant: str | None) -> str | None:
 
 
 def parts(files: Collection[str], chosen: str) -> list[str]:
-    """A graph and the weights that lie beside it, or all of a GenAI folder."""
+    """Returns a graph and its external weight files, or every file of a GenAI folder."""
     if not chosen.endswith(".onnx") or chosen not in files:
         return _within(files, chosen)
     return sorted(name for name in files if re.fullmatch(rf"{re.escape(chosen)}([._]data(_\d+)?)?", name))

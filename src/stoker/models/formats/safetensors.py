@@ -1,16 +1,33 @@
-"""A Hugging Face model folder. The headers are read directly, because numpy has no type for bfloat16."""
+"""Reads a Hugging Face model folder. The headers are parsed here, because numpy has no type for bfloat16."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint, Format, read_json
-from stoker.models.multimodal import text_half
+from stoker.models.checkpoint import (
+    CONNECTOR,
+    VISION,
+    VISION_ENCODER,
+    Checkpoint,
+    Format,
+    read_json,
+    read_json_as,
+    validate,
+)
+from stoker.models.families import DECODERS, VISION_CONFIGS
 from stoker.models.tensors import TensorInfo
 
 _INDEX = "model.safetensors.index.json"
+# Maps each multimodal model type to that of its text model.
+_TEXT_TYPES = {outer: name for name, family in DECODERS.items() for outer in family.multimodal}
+_INHERITED_KEYS = ("tie_word_embeddings", "quantization_config")
+_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
+_VISION_PREFIX = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_model)(?=\.)")
+_CONNECTOR_PREFIX = re.compile(r"^(model\.)?(multi_modal_projector|connector)(?=\.)")
+_UNUSED_PREFIX = re.compile(r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -25,15 +42,15 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _Ends(msgspec.Struct):
+class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
-class _Vocabulary(_Ends, kw_only=True):
+class _Vocabulary(_EndTokens, kw_only=True):
     vocab_size: Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _Generation(_Ends):
+class _Generation(_EndTokens):
     do_sample: bool | None = None
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
     top_k: Annotated[int, msgspec.Meta(ge=-1)] | None = None
@@ -57,15 +74,45 @@ class _TokenizerConfig(msgspec.Struct):
 
 
 def read_safetensors(folder: Path) -> Checkpoint:
-    whole, files = read_json(folder / "config.json"), _weight_files(folder)
-    config, tensors = text_half(whole, [tensor for file in files for tensor in _read_header(file)])
-    by_mlx = isinstance(quantization := whole.get("quantization"), dict) and "group_size" in quantization
-    kind: Format = "mlx" if by_mlx else "safetensors"
+    whole = read_json(folder / "config.json")
+    files = _weight_files(folder)
+    config, tensors = extract_text_model(whole, [tensor for file in files for tensor in _read_header(file)])
+    quantization = whole.get("quantization")
+    kind: Format = "mlx" if isinstance(quantization, dict) and "group_size" in quantization else "safetensors"
     return folder_checkpoint(folder, kind, config, whole, weight_files=tuple(files), tensors=tensors)
 
 
 def holds_safetensors(folder: Path) -> bool:
     return (folder / _INDEX).exists() or (folder / "model.safetensors").exists()
+
+
+def extract_text_model(
+    whole: dict[str, Any], tensors: list[TensorInfo]
+) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
+    """Returns a text-only checkpoint's config and tensors. A supported vision encoder is kept under `VISION`."""
+    outer_type = str(whole.get("model_type"))
+    text_type = _TEXT_TYPES.get(outer_type)
+    has_vision = outer_type in VISION_CONFIGS
+    named = {}
+    for tensor in tensors:
+        name = tensor.name
+        if has_vision:
+            name = _CONNECTOR_PREFIX.sub(CONNECTOR, _VISION_PREFIX.sub(VISION_ENCODER, name))
+        if not _UNUSED_PREFIX.match(name):
+            named[_TEXT_PREFIX.sub("", name)] = tensor
+    config = dict(whole)
+    if isinstance(inner := whole.get("text_config"), dict):
+        family = DECODERS.get(str(inner.get("model_type", text_type)))
+        inherited = {key: whole[key] for key in _INHERITED_KEYS if key in whole}
+        config = {"model_type": text_type, **(family.text_config_defaults if family else {}), **inherited, **inner}
+        if text_type is None:  # an unknown outer model may change what its text model does, so it must be refused
+            config["model_type"] = outer_type
+        if has_vision and any(name.startswith(VISION_ENCODER) for name in named):
+            config[VISION] = {key: value for key, value in whole.items() if key != "text_config"}
+    embedding = named.get("model.embed_tokens.weight")
+    if embedding and embedding.shape:
+        config.setdefault("vocab_size", embedding.shape[0])
+    return config, named
 
 
 def folder_checkpoint(
@@ -77,21 +124,20 @@ def folder_checkpoint(
     weight_files: tuple[Path, ...],
     tensors: dict[str, TensorInfo] | None = None,
     metadata: dict[str, Any] | None = None,
-    described_by: Path | None = None,
+    config_file: Path | None = None,
     generation: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """Add what the folder says of ends and sampling. `config` is the text model's part of the `whole` one.
+    """Adds the folder's end tokens and sampling defaults. `config` is the text model's part of `whole`.
 
-    `generation` stands in for a generation_config.json that is not there.
+    `generation` is used if the folder has no generation_config.json.
     """
-    config_file, generation_file = described_by or folder / "config.json", folder / "generation_config.json"
-    vocabulary: _Vocabulary = convert(config_file, config, _Vocabulary)
-    outer: _Ends = convert(config_file, whole, _Ends)
-    sampling: _Generation = (
-        _read(generation_file, _Generation)
-        if generation_file.exists()
-        else convert(config_file, generation or {}, _Generation)
-    )
+    config_file = config_file or folder / "config.json"
+    vocabulary = validate(config_file, config, _Vocabulary)
+    outer = validate(config_file, whole, _EndTokens)
+    if (generation_file := folder / "generation_config.json").exists():
+        sampling = read_json_as(generation_file, _Generation)
+    else:
+        sampling = validate(config_file, generation or {}, _Generation)
 
     end_tokens = _tokenizer_end_tokens(folder)
     for ids in (vocabulary.eos_token_id, outer.eos_token_id, sampling.eos_token_id):
@@ -112,35 +158,26 @@ def folder_checkpoint(
         end_tokens=frozenset(token for token in end_tokens if 0 <= token < vocabulary.vocab_size),
         sampling_defaults=defaults,
         weight_files=weight_files,
-        described_by=described_by,
+        config_file=config_file,
     )
-
-
-def _read(file: Path, schema: type) -> Any:
-    return convert(file, read_json(file, required=False), schema)
-
-
-def convert(file: Path, content: dict[str, Any], schema: type) -> Any:
-    try:
-        return msgspec.convert(content, schema, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise ModelError(f"{file}: {error}") from None
 
 
 def _tokenizer_end_tokens(folder: Path) -> set[int]:
     """Fine-tunes often name their end-of-turn token only here."""
-    config: _TokenizerConfig = _read(folder / "tokenizer_config.json", _TokenizerConfig)
-    named = config.eos_token or _read(folder / "special_tokens_map.json", _TokenizerConfig).eos_token
+    config = read_json_as(folder / "tokenizer_config.json", _TokenizerConfig)
+    named = config.eos_token or read_json_as(folder / "special_tokens_map.json", _TokenizerConfig).eos_token
     if not (text := named.content if isinstance(named, _AddedToken) else named):
         return set()
     listed = {token for token, added in config.added_tokens_decoder.items() if added.content == text}
-    # tokenizer.json always has the ids, but takes much longer to read.
-    return listed or {t.id for t in _read(folder / "tokenizer.json", _TokenizerFile).added_tokens if t.content == text}
+    if listed:
+        return listed
+    added_tokens = read_json_as(folder / "tokenizer.json", _TokenizerFile).added_tokens  # complete, but slow to read
+    return {added.id for added in added_tokens if added.content == text}
 
 
 def _weight_files(folder: Path) -> list[Path]:
     if (index := folder / _INDEX).exists():
-        return [folder / name for name in sorted(set(_read(index, _Index).weight_map.values()))]
+        return [folder / name for name in sorted(set(read_json_as(index, _Index).weight_map.values()))]
     return [folder / "model.safetensors"]
 
 

@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 
 from stoker.errors import ModelError
-from stoker.home import cache_folder
-from stoker.models import packs
 from stoker.models.hub.installed import installed_models, weight_files
 from stoker.models.hub.locate import HUB_ID
 from stoker.models.hub.repository import cache_root, find_cached, repository_folder
+from stoker.models.weight_cache import remove_orphaned_packs
 
 _SETTINGS = (".json", ".jinja")
 
@@ -43,7 +42,7 @@ def remove_model(name: str) -> int:
         raise ModelError(f"{name} cannot be removed: {error.filename}: {error.strerror}") from None
     if whole and folder.exists():  # the library only logs why
         raise ModelError(f"{name} cannot be removed: check the permissions of {folder}")
-    return before - _size(folder) + _drop_packs()
+    return before - _size(folder) + remove_orphaned_packs()
 
 
 def _delete(repos: set[Path] | None = None, blobs: set[Path] | None = None) -> None:
@@ -52,14 +51,6 @@ def _delete(repos: set[Path] | None = None, blobs: set[Path] | None = None) -> N
 
     empty = scan_cache_dir(cache_root()).delete_revisions()
     dataclasses.replace(empty, repos=frozenset(repos or ()), blobs=frozenset(blobs or ())).execute()
-
-
-def _drop_packs() -> int:
-    freed = 0
-    for pack in list(packs.orphaned_packs(cache_folder(packs.FOLDER))):
-        freed += pack.stat().st_size
-        pack.unlink()
-    return freed
 
 
 def _name_in(folder: Path, file: Path) -> tuple[str, ...]:

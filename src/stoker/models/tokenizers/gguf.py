@@ -1,4 +1,4 @@
-"""A GGUF file's vocabulary, restated as a tokenizer.json that splits text as llama.cpp does."""
+"""Converts a GGUF file's vocabulary to a tokenizer.json that splits text as llama.cpp does."""
 
 import re
 from collections.abc import Callable
@@ -19,20 +19,20 @@ _FIM_ROLES = {
 }  # fmt: skip
 
 
-class _UnknownError(Exception):
+class _NotConvertibleError(Exception):
     pass
 
 
-class _Splitter(NamedTuple):
+class _PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+    ignore_merges: bool = False  # a word that is in the vocabulary skips the merges
     adds_bos: bool = False  # unless the file says otherwise
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp knows the case of ASCII letters only.
+# llama.cpp distinguishes case only for ASCII letters.
 _UPPER, _LOWER = r"(?:[^\P{L}a-z]|\p{M})", r"(?:[^\P{L}A-Z]|\p{M})"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
@@ -49,50 +49,52 @@ def _cased_words(digits: str, ending: str = "") -> str:
 
 
 # Keyed by `tokenizer.ggml.pre`.
-SPLITTERS = {
-    name: splitter
-    for names, splitter in {
-        "default": _Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
-        "falcon": _Splitter((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]")),
-        "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": _Splitter((_GPT2,)),
-        "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": _Splitter((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0": _Splitter(
-            (_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True
+PRE_TOKENIZERS = {
+    name: pre
+    for names, pre in {
+        "default": _PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+        "falcon": _PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]")),
+        "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": _PreTokenizer((_GPT2,)),
+        "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": _PreTokenizer((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0": _PreTokenizer(
+            (_words(r"\p{N}{1,3}"),), ignore_merges=True, adds_bos=True
         ),
-        "dbrx smaug-bpe chatglm-bpe": _Splitter((_words(r"\p{N}{1,3}"),)),
-        "glm4 glm5": _Splitter((_words(r"\p{N}{1,3}"),), whole_words=True),
-        "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open megrez kormo grok-2": _Splitter((_words(r"\p{N}"),)),
-        "qwen35": _Splitter((_words(r"\p{N}", marks=r"\p{M}"),)),
-        "tekken pixtral": _Splitter((_cased_words(r"\p{N}"),), whole_words=True, adds_bos=True),
-        "gpt-4o llama4 minimax-m2 kanana2": _Splitter((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
-        "exaone-moe": _Splitter((f"{_CONTRACTION}|{_LEAD}{_PHRASE}|{_SPACES}",)),
-        "deepseek-v3 hunyuan-dense joyai-llm": _Splitter((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
+        "dbrx smaug-bpe chatglm-bpe": _PreTokenizer((_words(r"\p{N}{1,3}"),)),
+        "glm4 glm5": _PreTokenizer((_words(r"\p{N}{1,3}"),), ignore_merges=True),
+        "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open megrez kormo grok-2": _PreTokenizer((_words(r"\p{N}"),)),
+        "qwen35": _PreTokenizer((_words(r"\p{N}", marks=r"\p{M}"),)),
+        "tekken pixtral": _PreTokenizer((_cased_words(r"\p{N}"),), ignore_merges=True, adds_bos=True),
+        "gpt-4o llama4 minimax-m2 kanana2": _PreTokenizer((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+        "exaone-moe": _PreTokenizer((f"{_CONTRACTION}|{_LEAD}{_PHRASE}|{_SPACES}",)),
+        "deepseek-v3 hunyuan-dense joyai-llm": _PreTokenizer(
+            (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)
+        ),
     }.items()
     for name in names.split()
 }
 
 
 def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokenizer:
-    """A vocabulary that cannot be restated is left to llama.cpp, if that is installed and there is a `file` for it."""
+    """Falls back to llama.cpp for a vocabulary that cannot be converted, if it is installed and `file` is given."""
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     pieces: list[str] = fields["tokens"]
     kinds: list[int] = fields.get("token_type") or [_NORMAL] * len(pieces)
     model = fields.get("model")
     make: Callable[..., Tokenizer] = Tokenizer
     try:
-        spec, adds_bos = _restated(fields, kinds)
-    except _UnknownError as error:
+        spec, adds_bos = _convert(fields, kinds)
+    except _NotConvertibleError as error:
         if not file or not find_spec("llama_cpp"):
             raise ValueError(f"{error} without the llamacpp extra") from None
-        from stoker.models.tokenizers.llamacpp import BorrowedTokenizer, Vocabulary
+        from stoker.models.tokenizers.llamacpp import LlamaCppTokenizer, Vocabulary
 
         try:
             vocabulary = Vocabulary(gguf_parts(file, metadata)[0])
-        except ValueError as refusal:
-            raise ValueError(f"{error}, and {refusal}") from None
+        except ValueError as failure:
+            raise ValueError(f"{error}, and {failure}") from None
         fields |= vocabulary.fields()
-        spec, adds_bos = _space_marked(fields, [], prefix=False), False
-        make = partial(BorrowedTokenizer, vocabulary)
+        spec, adds_bos = _metaspace_bpe(fields, [], prefix=False), False
+        make = partial(LlamaCppTokenizer, vocabulary)
 
     spec["model"] |= {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -102,7 +104,7 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
         for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True))
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and piece
     ]
-    # Phi-3's markers swallow the white space after them. Files do not record it, so the model's name must tell.
+    # Phi-3's special tokens strip the white space after them. GGUF has no key for that, so the name decides.
     if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
         for added in spec["added_tokens"]:
             added["rstrip"] = added["content"] not in ("<unk>", "<s>", "<|endoftext|>")
@@ -118,59 +120,59 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
     return tokenizer
 
 
-def _restated(fields: dict[str, Any], kinds: list[int]) -> tuple[dict[str, Any], bool]:
-    """The spec, and whether texts start with BOS unless the file says otherwise. `fields` gains what is implied."""
+def _convert(fields: dict[str, Any], kinds: list[int]) -> tuple[dict[str, Any], bool]:
+    """Returns the tokenizer.json, and the default for add_bos_token. Adds llama.cpp's other defaults to `fields`."""
     model = fields.get("model")
     for key in ("normalizer.lowercase", "normalizer.strip_accents"):
         if fields.get(key):
-            raise _UnknownError(f"tokenizer.ggml.{key} is not supported")
+            raise _NotConvertibleError(f"tokenizer.ggml.{key} is not supported")
     if model != "llama" and fields.get("metaspace.prepend_scheme", "never") != "never":
-        raise _UnknownError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
+        raise _NotConvertibleError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
     if model == "gpt2":
         return _byte_level(fields)
     if model == "llama":
         fields |= {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | fields
         return _sentencepiece(fields, kinds), True
     if model == "gemma4":
-        fields["add_bos_token"] = True  # early files deny it, but the model needs it
-        return _space_marked(fields, fields["merges"], prefix=False), True
-    raise _UnknownError(f"the tokenizer model {model!r} is not supported")
+        fields["add_bos_token"] = True  # early files say false, but the model needs it
+        return _metaspace_bpe(fields, fields["merges"], prefix=False), True
+    raise _NotConvertibleError(f"the tokenizer model {model!r} is not supported")
 
 
 def _byte_level(fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     name = fields.get("pre") or "default"
-    if (splitter := SPLITTERS.get(name)) is None:
-        raise _UnknownError(f"the pre-tokenizer {name!r} is not supported")
+    if (pre := PRE_TOKENIZERS.get(name)) is None:
+        raise _NotConvertibleError(f"the pre-tokenizer {name!r} is not supported")
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in splitter.patterns
+        for pattern in pre.patterns
     ]
     spec = {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {"merges": fields["merges"], "ignore_merges": splitter.whole_words},
+        "model": {"merges": fields["merges"], "ignore_merges": pre.ignore_merges},
         "decoder": to_bytes,
     }
-    return spec, splitter.adds_bos
+    return spec, pre.adds_bos
 
 
 def _sentencepiece(fields: dict[str, Any], kinds: list[int]) -> dict[str, Any]:
-    """SentencePiece joins the two neighbours that make the piece with the best score. That is a list of merges."""
+    """SentencePiece merges the adjacent pair with the best score, which is BPE with merges sorted by score."""
     pieces: list[str] = fields["tokens"]
     scores: list[float] = fields.get("scores") or [0.0] * len(pieces)
     normal = {piece: score for piece, score, kind in zip(pieces, scores, kinds, strict=True) if kind == _NORMAL}
     merges = [
         (piece[:cut], piece[cut:])
-        # Runs of spaces share one score, and the leftmost pair wins: the longer run, which is still growing.
+        # Runs of spaces share one score. SentencePiece merges the leftmost pair, so longer runs must come first.
         for piece in sorted(normal, key=lambda piece: (-normal[piece], -len(piece)))
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in normal and piece[cut:] in normal
     ]
-    return _space_marked(fields, merges, prefix=fields.get("add_space_prefix", True))
+    return _metaspace_bpe(fields, merges, prefix=fields.get("add_space_prefix", True))
 
 
-def _space_marked(fields: dict[str, Any], merges: list[Any], *, prefix: bool) -> dict[str, Any]:
-    """Merges over characters, with a mark for the space, and bytes for what has no piece."""
+def _metaspace_bpe(fields: dict[str, Any], merges: list[Any], *, prefix: bool) -> dict[str, Any]:
+    """Returns BPE over characters, with `SPACE_MARK` for spaces and with byte fallback."""
     pieces: list[str] = fields["tokens"]
     unknown = fields.get("unknown_token_id")
     normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]

@@ -12,8 +12,8 @@ from stoker.models.formats.gguf.llamacpp import api, start, take_error
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
 # llama.cpp splits text with regular expressions that recurse for each character of a match, until the stack overflows.
-_LONGEST_RUN = 4096
-_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST_RUN + 1}}}|(?<!\s)\s{{{_LONGEST_RUN + 1}}}")
+_MAX_RUN = 4096
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN + 1}}}|(?<!\s)\s{{{_MAX_RUN + 1}}}")
 
 
 class Vocabulary:
@@ -32,7 +32,7 @@ class Vocabulary:
         self.size: int = api.llama_vocab_n_tokens(self._handle)
 
     def fields(self) -> dict[str, int]:
-        """With the defaults that llama.cpp has for this kind of vocabulary."""
+        """Returns the BOS and EOS settings, including llama.cpp's defaults for this kind of vocabulary."""
         return {
             "add_bos_token": api.llama_vocab_get_add_bos(self._handle),
             "bos_token_id": api.llama_vocab_bos(self._handle),
@@ -42,16 +42,16 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         if self._recurses and _LONG_RUN.search(text):
             raise RequestError(
-                f"this model's tokenizer cannot take a word or a run of white space of over {_LONGEST_RUN} characters",
+                f"this model's tokenizer cannot take a word or a run of white space of over {_MAX_RUN} characters",
                 param="prompt",
             )
         data = text.encode()
-        room = len(data) + 4
+        capacity = len(data) + 4
         while True:
-            ids = (api.llama_token * room)()
-            if (count := api.llama_tokenize(self._handle, data, len(data), ids, room, False, False)) >= 0:
+            ids = (api.llama_token * capacity)()
+            if (count := api.llama_tokenize(self._handle, data, len(data), ids, capacity, False, False)) >= 0:
                 return list(ids[:count])
-            room = -count
+            capacity = -count
 
     def spell(self, token: int) -> bytes:
         size = -api.llama_token_to_piece(self._handle, token, None, 0, 0, True)
@@ -60,8 +60,8 @@ class Vocabulary:
         return piece.raw
 
 
-class BorrowedTokenizer(Tokenizer):
-    """Its spec only lists the tokens."""
+class LlamaCppTokenizer(Tokenizer):
+    """Encodes with llama.cpp. The tokenizer.json that it is given only lists the tokens."""
 
     def __init__(self, vocabulary: Vocabulary, *description: Any) -> None:
         self._vocabulary = vocabulary

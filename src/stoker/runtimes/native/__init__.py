@@ -1,1 +1,1 @@
-"""The native runtime: Stoker's own CPU kernels over packed weights and paged KV."""
+"""The native runtime: Stoker's own CPU kernels over packed weights and KV blocks."""

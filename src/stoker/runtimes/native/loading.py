@@ -1,120 +1,114 @@
-"""From a checkpoint and options to a native runtime."""
+"""Builds the native runtime for a checkpoint."""
 
-import inspect
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import xxhash
-
-from stoker._kernels import BLOCK_TOKENS, Device, Program, supported_isas
+from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Device, Program, supported_isas
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import VISION, Checkpoint
+from stoker.models.families import DECODERS, ENCODERS
+from stoker.models.footprint import pool_layout
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
-from stoker.runtimes.native.architectures import ARCHITECTURES, ENCODERS
-from stoker.runtimes.native.kv.blocks import pages_for
-from stoker.runtimes.native.layers.builder import Blocks
-from stoker.runtimes.native.runtime import Decoder, NativeRuntime, SlottedRuntime, page_size
-from stoker.runtimes.native.vision import Tower
+from stoker.runtimes.native.architectures import find_graph
+from stoker.runtimes.native.fingerprint import fingerprint
+from stoker.runtimes.native.kv.blocks import BlockPool, blocks_for
+from stoker.runtimes.native.kv.slots import SlottedPool
+from stoker.runtimes.native.layers.builder import ModelBuilder
+from stoker.runtimes.native.runtime import DecoderGraph, NativeRuntime
+from stoker.runtimes.native.vision import VisionModel
 from stoker.runtimes.native.weights.parameters import Parameters
-from stoker.runtimes.native.weights.plan import Plan
+from stoker.runtimes.native.weights.plan import WeightPlan
 
 log = logging.getLogger(__name__)
 
 
-def load_native(
-    checkpoint: Checkpoint, options: EngineOptions, *, headless: bool = False
-) -> NativeRuntime | SlottedRuntime:
-    """If `headless`, a step gives the hidden states in place of the logits."""
+def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: bool = False) -> NativeRuntime:
+    """If `headless`, a step returns hidden states instead of logits."""
     if checkpoint.unsupported:
         raise UnsupportedError(f"{checkpoint.path}: {checkpoint.unsupported}")
     model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in ARCHITECTURES:
+    if model_type not in DECODERS:
         raise UnsupportedError(
             f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
-            f"supported: {', '.join(ARCHITECTURES)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
+            f"supported: {', '.join(DECODERS)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
-    schema, describe = ARCHITECTURES[model_type]
-    with _blaming_the_model():
-        config = checkpoint.settings(schema)
+    family = DECODERS[model_type]
+    with _as_unsupported():
+        config = checkpoint.parse_config(family.config)
     context = options.context or config.max_position_embeddings
-    if context > (longest := config.longest_context):
-        raise ModelError(f"{checkpoint.config_file}: context {context} is more than the model's {longest} tokens")
-
+    check_context(checkpoint, context, config.max_context)
     isa, threads = chosen_isa(), options.threads or default_threads()
     device = Device(isa, threads)
 
-    def lay_out(parameters: Parameters, program: Program) -> tuple[Blocks[Any], Decoder]:
-        blocks = Blocks(config, parameters, program, context, options, headless=headless)
-        logits = describe(blocks)
+    def build(parameters: Parameters, program: Program) -> tuple[ModelBuilder[Any], DecoderGraph]:
+        builder = ModelBuilder(config, parameters, program, context, options, headless=headless)
+        logits = find_graph(family.graph)(builder)
         parameters.ignore_module(VISION)
-        assert blocks.hidden is not None
-        return blocks, Decoder(program, blocks.hidden if headless else logits, blocks.hidden, blocks.predicted)
+        assert builder.hidden is not None
+        return builder, DecoderGraph(
+            program, builder.hidden if headless else logits, builder.hidden, builder.mtp_logits
+        )
 
-    with _blaming_the_model():
-        plan = Plan(checkpoint, device, lay_out, options.weights, config.norm_offset)
-    weight_bytes = plan.weight_bytes
-    pages, tokens = _count_pages(options, plan.sketch[0].program, weight_bytes)
-    if tokens < context:  # the layers stay as they are, so that no bit depends on the free memory
+    with _as_unsupported():
+        plan = WeightPlan(checkpoint, device, build, options.weights, config.norm_offset)
+    pool, tokens = _make_pool(options, plan.dry_run[0].program, plan.weight_bytes)
+    if tokens < context:  # the graph keeps the full context, so that no bit depends on the free memory
         message = "KV memory holds %d tokens, so the context is lowered from %d for %s"
         log.warning(message, tokens, context, checkpoint.path)
-    blocks, decoder = plan.build()
-    program, tower = blocks.program, _find_tower(checkpoint, device, options, config.hidden_size)
+    builder, graph = plan.build()
+    vision = _load_vision(checkpoint, device, options, config.hidden_size)
 
-    layout = (program.block_bytes, program.slot_bytes, options.kv_bits)
-    fingerprint = _fingerprint(plan.identity, tower and tower.identity, config, blocks.rope_facts, isa, layout)
+    layout = (graph.program.block_bytes, graph.program.slot_bytes, options.kv_bits)
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
         context=min(context, tokens),
-        memory=pages * page_size(program),
+        memory=pool.memory.size,
         block_tokens=BLOCK_TOKENS,
-        can_truncate=True,
-        hidden_size=config.hidden_size if blocks.takes_inserts else 0,
-        vision=tower.vision if tower else None,
-        fingerprint=fingerprint,
+        can_truncate=not graph.program.slot_bytes,
+        has_mtp=graph.mtp_logits is not None,
+        hidden_size=config.hidden_size if builder.takes_input_embeds else 0,
+        vision=vision.info if vision else None,
+        fingerprint=fingerprint(
+            plan.weights_digest, vision and vision.identity, config, builder.rope_values, isa, layout
+        ),
         runtime="native",
         exact=True,
     )
-    try:
-        runtime = (SlottedRuntime if program.slot_bytes else NativeRuntime)(decoder, tower, pages, capabilities)
-    except (OSError, OverflowError):
-        raise ModelError(f"kv_memory {format_size(capabilities.memory)} is more than this machine has") from None
+    if graph.program.slot_bytes:
+        capabilities = replace(capabilities, max_span_tokens=MAX_WINDOWED_SPAN, max_draft_tokens=MAX_DRAFT_TOKENS)
     log.info(
         "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of KV for %d tokens",
-        *(isa, threads, format_size(weight_bytes), capabilities.context, format_size(runtime.memory.size), tokens),
+        *(isa, threads, format_size(plan.weight_bytes), capabilities.context, format_size(pool.memory.size), tokens),
     )
-    return runtime
+    return NativeRuntime(graph, pool, vision, capabilities)
+
+
+def check_context(checkpoint: Checkpoint, context: int, limit: int) -> None:
+    if context > limit:
+        raise ModelError(f"{checkpoint.config_file}: context {context} is more than the model's {limit} tokens")
 
 
 @contextmanager
-def _blaming_the_model() -> Iterator[None]:
-    """No option would mend these mistakes, but another runtime might."""
+def _as_unsupported() -> Iterator[None]:
+    """Marks errors that no option would fix, so that another runtime may be tried."""
     try:
         yield
     except ModelError as error:
         raise UnsupportedError(str(error)) from None
 
 
-def _find_tower(checkpoint: Checkpoint, device: Device, options: EngineOptions, width: int) -> Tower | None:
-    """The text model is of use without it."""
+def _load_vision(checkpoint: Checkpoint, device: Device, options: EngineOptions, width: int) -> VisionModel | None:
     try:
-        return Tower(checkpoint, device, options.weights, width) if VISION in checkpoint.config else None
-    except ModelError as error:
-        log.warning("The model takes no images, because its vision tower cannot be loaded: %s", error)
+        return VisionModel(checkpoint, device, options.weights, width) if VISION in checkpoint.config else None
+    except ModelError as error:  # the text model is still useful
+        log.warning("The model takes no images, because its vision encoder cannot be loaded: %s", error)
         return None
-
-
-def _fingerprint(*facts: object) -> str:
-    """The code is one of the facts: both the kernels and the way that layers are laid out on them."""
-    digest = xxhash.xxh3_128(repr(facts).encode())
-    for file in [Path(inspect.getfile(Device)), *sorted(Path(__file__).parent.rglob("*.py"))]:
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
 
 
 def chosen_isa() -> str:
@@ -125,15 +119,24 @@ def chosen_isa() -> str:
     return isa
 
 
-def _count_pages(options: EngineOptions, program: Program, weight_bytes: int) -> tuple[int, int]:
-    """All pages, and the tokens that they hold beside one slot."""
-    block_bytes = page_size(program)
-    slot_pages = -(-program.slot_bytes // block_bytes)
+def _make_pool(options: EngineOptions, program: Program, weight_bytes: int) -> tuple[BlockPool, int]:
+    """Returns the pool, and how many tokens of one sequence it holds."""
+    block_bytes, slot_blocks = pool_layout(program)
     memory = options.kv_memory or max(0, available_memory() - weight_bytes) // 2
     tokens = options.context or BLOCK_TOKENS
-    if (needed := (pages_for(tokens) + slot_pages) * block_bytes) > memory:
+    needed = (blocks_for(tokens) + slot_blocks) * block_bytes
+    if needed > memory:
         raise ModelError(
             f"a context of {tokens} tokens needs {format_size(needed)} of KV memory, but there is "
             f"{format_size(memory)} beside {format_size(weight_bytes)} of weights; raise kv_memory or lower context"
         )
-    return memory // block_bytes, (memory // block_bytes - slot_pages) * BLOCK_TOKENS
+    count = memory // block_bytes
+    try:
+        pool = (
+            SlottedPool(count, block_bytes, program.slot_bytes, slot_blocks)
+            if slot_blocks
+            else BlockPool(count, block_bytes)
+        )
+    except (OSError, OverflowError):
+        raise ModelError(f"kv_memory {format_size(count * block_bytes)} is more than this machine has") from None
+    return pool, (count - slot_blocks) * BLOCK_TOKENS

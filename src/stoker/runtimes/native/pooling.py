@@ -1,96 +1,95 @@
-"""Models that read whole inputs, and give the rows of each that a pooler needs."""
+"""Runs whole inputs through an encoder or a decoder, and yields the hidden states that a pooler needs."""
 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
 from stoker._kernels import BLOCK_TOKENS, Device, Program
-from stoker.errors import ModelError
 from stoker.hardware import default_threads
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import ENCODERS
 from stoker.models.pooling import Pooling
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, PoolInput, Span
-from stoker.runtimes.native.architectures import ENCODERS
-from stoker.runtimes.native.architectures.bert import Bert
-from stoker.runtimes.native.layers.encoder import Encoder
-from stoker.runtimes.native.loading import chosen_isa, load_native
+from stoker.runtimes.native.architectures import find_graph
+from stoker.runtimes.native.layers.encoder import EncoderBuilder
+from stoker.runtimes.native.loading import check_context, chosen_isa, load_native
 from stoker.runtimes.native.weights.parameters import Parameters
-from stoker.runtimes.native.weights.plan import Plan
+from stoker.runtimes.native.weights.plan import WeightPlan
 
-# Enough to keep the threads busy between their meetings, while the activations still fit the processor's caches.
+# Enough to keep the threads busy between barriers, while the activations still fit the processor's caches.
 _STEP_TOKENS = 1024
 
 
 class EncoderEmbedder:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
-        config = checkpoint.settings(ENCODERS[checkpoint.config["model_type"]])
+        config = checkpoint.parse_config(ENCODERS[checkpoint.config["model_type"]])
         context = options.context or pooling.max_tokens
-        if context > (longest := config.longest_context):
-            raise ModelError(f"{checkpoint.config_file}: context {context} is more than the model's {longest} tokens")
+        check_context(checkpoint, context, config.max_context)
         tensors = checkpoint.tensors
         for pattern, replacement in config.renames.items():
             tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
         self._first_only = pooling.modes == ("cls",)
 
-        def describe(parameters: Parameters, program: Program) -> Bert:
-            encoder = Encoder(config, parameters, program)
-            return Bert(encoder, first_only=self._first_only, scores=pooling.task == "rerank")
+        def build(parameters: Parameters, program: Program) -> Any:
+            encoder = EncoderBuilder(config, parameters, program)
+            return find_graph(config.graph)(encoder, first_only=self._first_only, scores=pooling.task == "rerank")
 
         device = Device(chosen_isa(), options.threads or default_threads())
-        self._model = Plan(replace(checkpoint, tensors=tensors), device, describe, options.weights).build()
+        self._model = WeightPlan(replace(checkpoint, tensors=tensors), device, build, options.weights).build()
         self.capabilities = _capabilities(config.vocab_size, context)
 
-    def read(self, inputs: Sequence[PoolInput]) -> Iterator[NDArray[np.float32]]:
-        """Each array is valid until the next."""
+    def hidden_states(self, inputs: Sequence[PoolInput]) -> Iterator[NDArray[np.float32]]:
+        """Yields an array for each input, which is valid until the next is requested."""
         model = self._model
         for batch in _batches(inputs):
             tokens = [token for text in batch for token in text.tokens]
             starts = list(itertools.accumulate((len(text.tokens) for text in batch[:-1]), initial=0))
-            rows = model.encoder.run(model.result, tokens, [model.placed(text) for text in batch], starts)
+            rows = model.encoder.run(model.result, tokens, [model.position_embeds(text) for text in batch], starts)
             yield from np.split(rows, len(batch) if self._first_only else starts[1:])
 
 
 class DecoderEmbedder:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
-        if "embed_tokens.weight" in checkpoint.tensors:  # saved without the model around it
+        if "embed_tokens.weight" in checkpoint.tensors:  # saved as a base model, without an output head
             checkpoint = replace(checkpoint, tensors={f"model.{n}": t for n, t in checkpoint.tensors.items()})
         self._runtime = load_native(checkpoint, structs.replace(options, speculate="off"), headless=True)
         self._last_only = pooling.modes == ("lasttoken",)
-        own = self._runtime.capabilities
-        self.capabilities = _capabilities(own.vocab_size, min(own.context, options.context or pooling.max_tokens))
+        inner = self._runtime.capabilities
+        self.capabilities = _capabilities(inner.vocab_size, min(inner.context, options.context or pooling.max_tokens))
 
-    def read(self, inputs: Sequence[PoolInput]) -> Iterator[NDArray[np.float32]]:
+    def hidden_states(self, inputs: Sequence[PoolInput]) -> Iterator[NDArray[np.float32]]:
         for batch in _batches(inputs):
             while batch:
-                found = self._read_some(batch)
-                yield from found
-                batch = batch[len(found) :]
+                outputs = self._run_some(batch)
+                yield from outputs
+                batch = batch[len(outputs) :]
 
-    def _read_some(self, batch: Sequence[PoolInput]) -> list[NDArray[np.float32]]:
-        """The first inputs, as many as memory holds together. That is at least one, since each fits the context."""
-        runtime, step = self._runtime, min(_STEP_TOKENS, self._runtime.capabilities.max_span_tokens)
+    def _run_some(self, batch: Sequence[PoolInput]) -> list[NDArray[np.float32]]:
+        """Runs as many leading inputs as fit in KV memory. That is at least one, since each fits the context."""
+        runtime = self._runtime
+        step = min(_STEP_TOKENS, runtime.capabilities.max_span_tokens)
         states = [runtime.new_state() for _ in batch]
         try:
             pairs = zip(states, (text.tokens for text in batch), strict=True)
-            held = list(itertools.takewhile(lambda pair: runtime.reserve(pair[0], len(pair[1])), pairs))
-            found: list[list[NDArray[np.float32]]] = [[] for _ in held]
-            for start in range(0, max(len(tokens) for _, tokens in held), step):
-                spans = {
-                    index: Span(state, chunk, 1 if self._last_only else len(chunk))
-                    for index, (state, tokens) in enumerate(held)
-                    if (chunk := tokens[start : start + step])
-                }
+            reserved = list(itertools.takewhile(lambda pair: runtime.reserve(pair[0], len(pair[1])), pairs))
+            outputs: list[list[NDArray[np.float32]]] = [[] for _ in reserved]
+            for start in range(0, max(len(tokens) for _, tokens in reserved), step):
+                spans = {}
+                for index, (state, tokens) in enumerate(reserved):
+                    if chunk := tokens[start : start + step]:
+                        spans[index] = Span(state, chunk, 1 if self._last_only else len(chunk))
                 rows = runtime.step(list(spans.values())).copy()
                 for index, span in spans.items():
                     own, rows = np.split(rows, [span.logit_rows])
-                    found[index].append(own)
-            return [np.concatenate(parts) for parts in found]
+                    outputs[index].append(own)
+            return [np.concatenate(parts) for parts in outputs]
         finally:
             for state in states:
                 runtime.free(state)
@@ -102,7 +101,8 @@ def _batches(inputs: Sequence[PoolInput]) -> Iterator[list[PoolInput]]:
     for text in inputs:
         if batch and tokens + len(text.tokens) > _STEP_TOKENS:
             yield batch
-            batch, tokens = [], 0
+            batch = []
+            tokens = 0
         batch.append(text)
         tokens += len(text.tokens)
     if batch:

@@ -77,7 +77,10 @@ def test_hidden_states_follow_the_logit_rows_and_outlast_a_prediction(tmp_path):
 
 def picture_inserts(runtime, tiles):
     bidirectional = runtime.capabilities.vision.bidirectional
-    return [InputEmbeds(at, runtime.view(tile), bidirectional) for at, tile in zip(oracle.TILES_AT, tiles, strict=True)]
+    return [
+        InputEmbeds(at, runtime.encode_tile(tile), bidirectional)
+        for at, tile in zip(oracle.TILES_AT, tiles, strict=True)
+    ]
 
 
 def picture_error(runtime, family, input_embeds):
@@ -97,7 +100,7 @@ def test_a_prompt_with_pictures_has_the_logits_of_transformers(tmp_path, family)
     assert picture_error(runtime, family, input_embeds) < EXACT_WEIGHTS
     other_mask = [insert._replace(bidirectional=not insert.bidirectional) for insert in input_embeds]
     assert picture_error(runtime, family, other_mask) > 10 * EXACT_WEIGHTS
-    assert np.array_equal(load(path, **SMALL | {"threads": 3}).view(tiles[0]), input_embeds[0].rows)
+    assert np.array_equal(load(path, **SMALL | {"threads": 3}).encode_tile(tiles[0]), input_embeds[0].rows)
 
     rounded = load(path, **SMALL | {"weights": None})
     assert picture_error(rounded, family, picture_inserts(rounded, tiles)) < 0.2
@@ -121,7 +124,7 @@ def test_the_tower_is_packed_for_the_first_picture(tmp_path, monkeypatch):
     runtime = load(write_gemma3(tmp_path), **SMALL)
     forward(runtime, [3, 4])
     assert len(list(tmp_path.rglob("*.pack"))) == 1
-    runtime.view(oracle.picture_prompt("gemma3")[1][0])
+    runtime.encode_tile(oracle.picture_prompt("gemma3")[1][0])
     assert len(list(tmp_path.rglob("*.pack"))) == 2
 
 
@@ -173,6 +176,6 @@ def test_a_tower_that_is_not_implemented_is_named_and_the_text_model_still_runs(
 
 def test_the_real_tower_of_smolvlm_at_the_default_weights():
     pytest.importorskip("PIL", reason="SmolVLM is downloaded only where Pillow lets pictures be used")
-    found = load(locate(oracle.REAL_VIEWER).path).view(oracle.drawn_tile())[::4]
+    found = load(locate(oracle.REAL_VIEWER).path).encode_tile(oracle.drawn_tile())[::4]
     rows = expected[oracle.REAL_VIEWER.replace("/", "--")].astype(np.float32)
     assert ((found * rows).sum(axis=1) / np.linalg.norm(found, axis=1) / np.linalg.norm(rows, axis=1)).min() > 0.998

@@ -7,12 +7,11 @@ import pytest
 
 from stoker.errors import ModelError
 from stoker.models.hub.locate import locate
-from stoker.models.pooling import ENCODERS, Pooling, read_pooling
+from stoker.models.pooling import Pooling, read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.runtimes.base import PoolInput
-from stoker.runtimes.native import architectures
 from stoker.runtimes.pooling import load_pooler
 from tests.checkpoints import write_gguf, write_tiny
 from tests.runtimes.native.families import encoder_oracle as oracle
@@ -71,7 +70,6 @@ def test_what_the_files_say(tmp_path):
     (tmp_path / "modules.json").unlink()
     assert read().modes == ("mean",)
     assert read_pooling(open_checkpoint(write_family("qwen3", tmp_path / "chat"))) is None
-    assert set(ENCODERS) == set(architectures.ENCODERS)
 
 
 def test_the_context_is_the_checkpoints_unless_the_option_sets_it(tmp_path):

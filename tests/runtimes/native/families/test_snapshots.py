@@ -65,7 +65,7 @@ def test_windowed_layers_do_not_grow(tmp_path):
         state, used = runtime.new_state(), []
         for start in range(0, 2000, 200):
             forward(runtime, PROMPT[start : start + 200], state, start)
-            used.append(runtime.capabilities.memory - runtime.free_pages * runtime.memory.shape[1])
+            used.append(runtime.capabilities.memory - runtime.pool.free_blocks * runtime.pool.block_bytes)
         growths.append([later - used[0] for later in used])
     assert growths[0] == growths[1]
     assert growths[0][-1] > 0

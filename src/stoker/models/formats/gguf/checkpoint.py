@@ -1,4 +1,4 @@
-"""A GGUF model, in one file or split over several."""
+"""Reads a GGUF model, in one file or split over several."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,6 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.formats.gguf.config import gguf_config
 from stoker.models.formats.gguf.header import read_header
-from stoker.models.tensors import TensorInfo
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -17,7 +16,7 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# A GGUF file has room for one end token of each kind, and converters often leave out the end of a turn.
+# GGUF has keys for only three end tokens, and converters often omit the one that ends a turn.
 _END_TEXTS = {
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>",
     "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|eot|>", "<|return|>", "<|call|>", "<|flush|>",
@@ -27,9 +26,13 @@ _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
 def read_gguf(file: Path) -> Checkpoint:
-    metadata, tensors = _read_parts(file)
-    architecture, tokens = metadata.get("general.architecture"), metadata.get("tokenizer.ggml.tokens")
-    if not isinstance(architecture, str):
+    given = read_header(file)
+    files = gguf_parts(file, given[0])
+    headers = [given if part == file else read_header(part) for part in files]
+    metadata = headers[0][0]  # only the first part has all of it
+    tensors = {tensor.name: tensor for _, listed in headers for tensor in listed}
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if not isinstance(metadata.get("general.architecture"), str):
         raise ModelError(f"{file} names no architecture")
     if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], str):
         raise ModelError(f"{file} holds no tokenizer, so it is not a language model")
@@ -39,11 +42,12 @@ def read_gguf(file: Path) -> Checkpoint:
     # Where <|return|> or <|flush|> ends a reply, <|end|> only ends one of its messages.
     texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in tokens or "<|flush|>" in tokens else _END_TEXTS
     end_tokens += [token for token, text in enumerate(tokens) if text in texts]
-    sampling = _translate(metadata, "general.sampling", _SAMPLING_KEYS)
+    sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
     return Checkpoint(
         path=file,
         format="gguf",
         config=config,
+        config_file=file,
         tensors=tensors,
         metadata=metadata,
         vocab_size=len(tokens),
@@ -54,12 +58,8 @@ def read_gguf(file: Path) -> Checkpoint:
     )
 
 
-def _translate(metadata: dict[str, Any], prefix: str, names: dict[str, str]) -> dict[str, Any]:
-    return {ours: metadata[key] for theirs, ours in names.items() if (key := f"{prefix}.{theirs}") in metadata}
-
-
 def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
-    """All files of a model, in order, from any one of them and its metadata."""
+    """Returns all files of a model in order, given any one of them and its metadata."""
     count = metadata.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:
         return [file]
@@ -67,10 +67,3 @@ def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
     if not name or int(name[3]) != count:
         raise ModelError(f"{file} is one of {count} parts, which must be named like x-00001-of-{count:05}.gguf")
     return [file.with_name(f"{name[1]}-{part:05}-of-{name[3]}.gguf") for part in range(1, count + 1)]
-
-
-def _read_parts(file: Path) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
-    """The first part holds the metadata."""
-    given = read_header(file)
-    parts = [given if part == file else read_header(part) for part in gguf_parts(file, given[0])]
-    return parts[0][0], {tensor.name: tensor for _, tensors in parts for tensor in tensors}

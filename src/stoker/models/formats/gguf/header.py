@@ -1,4 +1,4 @@
-"""The header of one GGUF file.
+"""Reads the header of one GGUF file.
 
 The `gguf` package's reader makes numpy views for every string, which takes seconds for a vocabulary.
 """
@@ -36,7 +36,8 @@ class _Cursor:
         return self.numbers(code, 1)[0]
 
     def strings(self, count: int) -> list[str]:
-        data, end, read_length = self._data, self.position, struct.Struct("<Q").unpack_from
+        data, end = self._data, self.position
+        read_length = struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):
             start = end + 8

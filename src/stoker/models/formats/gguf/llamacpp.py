@@ -1,4 +1,4 @@
-"""What llama.cpp keeps for a whole process: its log and its devices. Importing this needs the llamacpp extra."""
+"""llama.cpp's process-wide state: its log and its devices. Importing this needs the llamacpp extra."""
 
 import ctypes
 import functools
@@ -17,41 +17,41 @@ _GPU_KINDS = (1, 2)  # in ggml_backend_dev_type: discrete and integrated
 _errors: deque[str] = deque(maxlen=64)
 
 
-class Device(NamedTuple):
+class GgmlDevice(NamedTuple):
     name: str
     free: int  # bytes
     is_gpu: bool
 
 
-def _hear(level: int, text: bytes, _: object) -> None:
+def _on_log(level: int, text: bytes, _: object) -> None:
     if line := " ".join(text.decode(errors="replace").split()).strip("."):
         log.debug("llama.cpp: %s", line)
         if level == _ERROR:
             _errors.append(line)
 
 
-_listener = api.llama_log_callback(_hear)
+_log_callback = api.llama_log_callback(_on_log)
 _start_backends = functools.cache(api.llama_backend_init)
 
 
 def start() -> None:
-    api.llama_log_set(_listener, None)  # each time, as another user of the library may have set its own
+    api.llama_log_set(_log_callback, None)  # each time, as another user of the library may have set its own
     _start_backends()
 
 
 def take_error() -> str:
-    """The first error since the last call. Those that follow it only say that something failed."""
+    """Returns the first error logged since the last call. Later ones only repeat that something failed."""
     first = _errors[0] if _errors else "it gave no reason"
     _errors.clear()
     return first
 
 
 def _ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """The bindings leave out ggml's own functions."""
+    """Calls a ggml function that the Python bindings omit."""
     return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, libggml))(*arguments)
 
 
-def devices() -> list[Device]:
+def devices() -> list[GgmlDevice]:
     start()
     found = []
     for index in range(_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
@@ -59,9 +59,9 @@ def devices() -> list[Device]:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         _ggml("ggml_backend_dev_memory", None, device, ctypes.pointer(free), ctypes.pointer(total))
         name = _ggml("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
-        found.append(Device(name, free.value, _ggml("ggml_backend_dev_type", ctypes.c_int, device) in _GPU_KINDS))
+        found.append(GgmlDevice(name, free.value, _ggml("ggml_backend_dev_type", ctypes.c_int, device) in _GPU_KINDS))
     return found
 
 
-def accelerators() -> list[Device]:
+def accelerators() -> list[GgmlDevice]:
     return [device for device in devices() if device.is_gpu]

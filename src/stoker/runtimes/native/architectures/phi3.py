@@ -1,53 +1,29 @@
-"""Phi-3, Phi-3.5 and Phi-4: fused projections, and a rotation that may be partial or stretched pair by pair."""
+"""Phi-3's graph: Llama's, with fused projections."""
 
-from msgspec import structs
-
-from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, Size
-from stoker.models.families.rope import Length, Positive, Rope
+from stoker.models.families.phi3 import Phi3Config
 from stoker.runtimes.native.architectures import llama
 from stoker.runtimes.native.layers.attention import Attention
-from stoker.runtimes.native.layers.builder import Blocks
+from stoker.runtimes.native.layers.builder import ModelBuilder
 
 
-class Config(DecoderConfig, kw_only=True):
-    rotates_partly = True
-
-    max_position_embeddings: Size = 4096
-    original_max_position_embeddings: Length | None = None
-    rms_norm_eps: Positive = 1e-5
-
-    def default_layer_type(self, index: int) -> LayerType:
-        return SLIDING if self.sliding_window else FULL
-
-    def rope(self, kind: LayerType) -> Rope:
-        rope = super().rope(kind)
-        return structs.replace(
-            rope,
-            rope_type="longrope" if rope.kind == "yarn" else rope.kind,  # as its first configs called it
-            original_max_position_embeddings=self.original_max_position_embeddings
-            or rope.original_max_position_embeddings
-            or 4096,
-        )
-
-
-def describe(blocks: Blocks[Config]) -> int:
-    return llama.describe(blocks, project=_project, add_feed_forward=_add_feed_forward)
+def build(builder: ModelBuilder[Phi3Config]) -> int:
+    return llama.build(builder, project=_project, add_mlp=_add_mlp)
 
 
 def _project(attention: Attention, x: int) -> list[int]:
-    blocks, norm, kv_width = attention.blocks, attention.input_norm, attention.kv_width
-    matrices = blocks.parameters.fused(
+    builder, norm, kv_width = attention.builder, attention.input_norm, attention.kv_width
+    matrices = builder.parameters.fused(
         f"{attention.module}.qkv_proj",
         [(attention.q_width, "other"), (kv_width, "other"), (kv_width, "value")],
-        blocks.config.hidden_size,
+        builder.config.hidden_size,
         norm=norm,
     )
-    return blocks.program.linear(blocks.norm(x, norm), matrices)
+    return builder.program.linear(builder.norm(x, norm), matrices)
 
 
-def _add_feed_forward(blocks: Blocks[Config], x: int, layer: str) -> int:
-    hidden, inner = blocks.config.hidden_size, blocks.config.intermediate_size
+def _add_mlp(builder: ModelBuilder[Phi3Config], x: int, layer: str) -> int:
+    hidden, inner = builder.config.hidden_size, builder.config.intermediate_size
     norm = f"{layer}.post_attention_layernorm"
-    gate, up = blocks.parameters.fused(f"{layer}.mlp.gate_up_proj", [(inner, "other")] * 2, hidden, norm=norm)
-    down = blocks.parameters.linear(f"{layer}.mlp.down_proj", hidden, inner, role="down")
-    return blocks.add_output(x, blocks.program.gated(blocks.norm(x, norm), gate, up, "silu"), down)
+    gate, up = builder.parameters.fused(f"{layer}.mlp.gate_up_proj", [(inner, "other")] * 2, hidden, norm=norm)
+    down = builder.parameters.linear(f"{layer}.mlp.down_proj", hidden, inner, role="down")
+    return builder.add_output(x, builder.program.gated(builder.norm(x, norm), gate, up, "silu"), down)

@@ -1,9 +1,8 @@
-"""Paged storage for keys and values.
+"""The pool of KV blocks.
 
-A page points to the one before it, so a state is just its last page: sharing a prefix of any length is one reference.
+Each block points to the one before it, so a state is just its last block, and sharing any prefix costs one reference.
 """
 
-import contextlib
 import heapq
 import itertools
 import mmap
@@ -14,160 +13,166 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import BLOCK_TOKENS
+from stoker.runtimes.base import Span
+from stoker.runtimes.native.memory import anonymous_memory
+
+# One sequence's arguments to `Program.run`: token count, first position, block table, slot, committed_len, commit_to.
+SequenceArgs = tuple[int, int, NDArray[np.int32], NDArray[np.uint8] | None, int, int]
+
+_EMPTY_TABLE = np.zeros(0, np.int32)
 
 
-def pages_for(tokens: int) -> int:
+def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def prefer_huge_pages(memory: mmap.mmap) -> None:
-    """Streaming through memory is faster with fewer address translations."""
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-
-
 @dataclass(slots=True, eq=False, repr=False)
-class _Page:
+class _Block:
     index: int
-    previous: "_Page | None"
-    references: int = 1  # states that end here, and pages that follow it
+    previous: "_Block | None"
+    references: int = 1  # from the states that end here, and from the blocks that follow
 
 
-class PagedState:
-    """Only a state that grows lists its pages; the cache's many states cost a few bytes each."""
+class SequenceState:
+    """Builds its block table only when it must, so the prefix cache's many states cost a few bytes each."""
 
-    __slots__ = ("last", "length", "pages", "slot", "table")
+    __slots__ = ("blocks", "last", "length", "slot", "table")
 
-    def __init__(self, last: _Page | None = None, length: int = 0) -> None:
+    def __init__(self, last: _Block | None = None, length: int = 0) -> None:
         self.last = last
         self.length = length
-        self.pages: list[_Page] = []
-        self.table: NDArray[np.int32] = _NO_PAGES
-        self.slot: Any = None  # for a runtime that keeps more than pages
+        self.blocks: list[_Block] = []
+        self.table: NDArray[np.int32] = _EMPTY_TABLE
+        self.slot: Any = None  # used by `SlottedPool`
 
-    def listed(self) -> list[_Page]:
-        if self.last and not self.pages:
-            page: _Page | None = self.last
-            while page:
-                self.pages.append(page)
-                page = page.previous
-            self.pages.reverse()
-            self.table = np.array([page.index for page in self.pages], np.int32)
-        return self.pages
-
-
-_NO_PAGES = np.zeros(0, np.int32)
+    def list_blocks(self) -> list[_Block]:
+        if self.last and not self.blocks:
+            block: _Block | None = self.last
+            while block:
+                self.blocks.append(block)
+                block = block.previous
+            self.blocks.reverse()
+            self.table = np.array([block.index for block in self.blocks], np.int32)
+        return self.blocks
 
 
-class PagePool:
+class BlockPool:
+    """Implements the state methods of `Runtime`, with copy-on-write."""
+
     def __init__(self, count: int, block_bytes: int) -> None:
-        # Anonymous memory becomes resident only when written, and the lowest free page is always used first.
-        memory = mmap.mmap(-1, count * block_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        prefer_huge_pages(memory)
-        self._mapping = memory
-        self.memory = np.frombuffer(memory, np.uint8).reshape(count, block_bytes)
-        self._free = list(range(count))
+        self.block_bytes = block_bytes
+        self._mapping = anonymous_memory(count * block_bytes)
+        self.memory = np.frombuffer(self._mapping, np.uint8).reshape(count, block_bytes)
+        self._free = list(range(count))  # a heap: using the lowest block first keeps resident memory small
 
     @property
-    def free_pages(self) -> int:
+    def free_blocks(self) -> int:
         return len(self._free)
 
-    def new_state(self) -> PagedState:
-        return PagedState()
+    def new_state(self) -> SequenceState:
+        return SequenceState()
 
-    def resumable(self, state: PagedState, limit: int) -> int:
+    def resumable(self, state: SequenceState, limit: int) -> int:
         return min(limit, state.length)
 
     def cost(self, tokens: int) -> int:
-        return pages_for(tokens) * int(self.memory.shape[1])
+        return blocks_for(tokens) * self.block_bytes
 
-    def share(self, state: PagedState, length: int, *, snapshot: bool = True) -> PagedState:
+    def share(self, state: SequenceState, length: int, *, snapshot: bool = True) -> SequenceState:
         if length == 0:
-            return PagedState()
-        whole = length == state.length and not state.pages
-        last = state.last if whole else state.listed()[pages_for(length) - 1]
+            return SequenceState()
+        whole = length == state.length and not state.blocks
+        last = state.last if whole else state.list_blocks()[blocks_for(length) - 1]
         assert last
         last.references += 1
-        return PagedState(last, length)
+        return SequenceState(last, length)
 
-    def truncate(self, state: PagedState, length: int) -> None:
-        self._keep_pages(state, pages_for(length))
+    def truncate(self, state: SequenceState, length: int) -> None:
+        self._keep_blocks(state, blocks_for(length))
         state.length = length
 
-    def free(self, state: PagedState) -> None:
+    def free(self, state: SequenceState) -> None:
         self._release(state.last)
-        state.last, state.length, state.pages, state.table = None, 0, [], _NO_PAGES
+        state.last, state.length = None, 0
+        state.blocks, state.table = [], _EMPTY_TABLE
 
-    def reserve(self, state: PagedState, length: int) -> bool:
+    def reserve(self, state: SequenceState, length: int) -> bool:
         if length <= state.length:
             return True
-        pages, writing = state.listed(), state.length // BLOCK_TOKENS
-        shared, needed = self._shared_page(state), self._pages_needed(state, length)
+        blocks = state.list_blocks()
+        needed = self._blocks_needed(state, length)
         if needed <= 0:
             return True
         if needed > len(self._free):
             return False
         indices = [heapq.heappop(self._free) for _ in range(needed)]
-        if shared:
+        if shared := self._shared_block(state):
             self.memory[indices[0]] = self.memory[shared.index]
-            self._keep_pages(state, writing)
+            self._keep_blocks(state, state.length // BLOCK_TOKENS)
         for index in indices:
-            state.last = _Page(index, state.last)
-            pages.append(state.last)
+            state.last = _Block(index, state.last)
+            blocks.append(state.last)
         state.table = np.concatenate([state.table, np.array(indices, np.int32)])
         return True
 
-    def export_state(self, state: PagedState, start: int) -> bytes:
-        page, pages = state.last, []
-        for _ in range(start // BLOCK_TOKENS, pages_for(state.length)):
-            assert page
-            pages.append(self.memory[page.index].data)
-            page = page.previous
-        return b"".join(reversed(pages))
+    def step_args(self, span: Span) -> SequenceArgs:
+        return len(span.tokens), span.state.length, span.state.table, None, 0, 0
 
-    def import_state(self, state: PagedState, length: int, data: bytes | memoryview) -> None:
-        indices = state.table[state.length // BLOCK_TOKENS : pages_for(length)]
-        self.memory[indices] = np.frombuffer(data, np.uint8).reshape(len(indices), self.memory.shape[1])
+    def advance(self, span: Span) -> None:
+        span.state.length += len(span.tokens)
+
+    def export_state(self, state: SequenceState, start: int) -> bytes:
+        block, blocks = state.last, []
+        for _ in range(start // BLOCK_TOKENS, blocks_for(state.length)):
+            assert block
+            blocks.append(self.memory[block.index].data)
+            block = block.previous
+        return b"".join(reversed(blocks))
+
+    def import_state(self, state: SequenceState, length: int, data: bytes | memoryview) -> None:
+        indices = state.table[state.length // BLOCK_TOKENS : blocks_for(length)]
+        self.memory[indices] = np.frombuffer(data, np.uint8).reshape(len(indices), self.block_bytes)
         state.length = length
 
-    def _shared_page(self, state: PagedState) -> _Page | None:
-        """A page that is partly filled and shared is copied before it is written."""
-        pages, writing = state.listed(), state.length // BLOCK_TOKENS
-        return pages[writing] if writing < len(pages) and pages[writing].references > 1 else None
+    def _shared_block(self, state: SequenceState) -> _Block | None:
+        """Returns the block that is written next, if it is shared and must be copied first."""
+        blocks, writing = state.list_blocks(), state.length // BLOCK_TOKENS
+        return blocks[writing] if writing < len(blocks) and blocks[writing].references > 1 else None
 
-    def _pages_needed(self, state: PagedState, length: int) -> int:
-        kept = state.length // BLOCK_TOKENS if self._shared_page(state) else len(state.listed())
-        return max(0, pages_for(length) - kept)
+    def _blocks_needed(self, state: SequenceState, length: int) -> int:
+        kept = state.length // BLOCK_TOKENS if self._shared_block(state) else len(state.list_blocks())
+        return max(0, blocks_for(length) - kept)
 
-    def _set_aside(self, count: int) -> list[int]:
-        """Free pages whose share of the memory is to be spent elsewhere. They are given back to the system."""
-        self._free.sort()  # a sorted list is a heap, and the highest pages are the least likely to have been touched
-        indices, block_bytes = self._free[-count:], self.memory.shape[1]
+    def _withhold(self, count: int) -> list[int]:
+        """Takes free blocks out of the pool to pay for a slot, and returns their memory to the system."""
+        self._free.sort()  # a sorted list is a heap, and the highest blocks are the least likely to have been touched
+        indices, block_bytes = self._free[-count:], self.block_bytes
         del self._free[-count:]
         for _, run in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
             neighbours = [index for _, index in run]
             start = -(-neighbours[0] * block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-            if (length := (neighbours[-1] + 1) * block_bytes // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
-                self._mapping.madvise(mmap.MADV_DONTNEED, start, length)
+            end = (neighbours[-1] + 1) * block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if end > start:
+                self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
         return indices
 
-    def _take_back(self, indices: list[int]) -> None:
+    def _give_back(self, indices: list[int]) -> None:
         for index in indices:
             heapq.heappush(self._free, index)
 
-    def _keep_pages(self, state: PagedState, count: int) -> None:
-        pages, dropped = state.listed(), state.last
-        del pages[count:]
+    def _keep_blocks(self, state: SequenceState, count: int) -> None:
+        blocks, dropped = state.list_blocks(), state.last
+        del blocks[count:]
         state.table = state.table[:count]
-        state.last = pages[-1] if pages else None
+        state.last = blocks[-1] if blocks else None
         if state.last:
             state.last.references += 1
         self._release(dropped)
 
-    def _release(self, page: _Page | None) -> None:
-        while page:
-            page.references -= 1
-            if page.references:
+    def _release(self, block: _Block | None) -> None:
+        while block:
+            block.references -= 1
+            if block.references:
                 return
-            heapq.heappush(self._free, page.index)
-            page = page.previous
+            heapq.heappush(self._free, block.index)
+            block = block.previous

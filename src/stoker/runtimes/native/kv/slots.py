@@ -1,105 +1,126 @@
-"""States with layers that cannot rewind: beside its pages, each has a slot for its windows and recurrent states.
+"""State slots, which hold a sequence's sliding windows and recurrent states. They cannot be truncated.
 
-A shared slot is a snapshot. Whoever writes next copies it first.
+A shared slot is a snapshot, and is copied on write.
 """
 
-import mmap
 import struct
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.runtimes.native.kv.blocks import PagedState, PagePool, pages_for, prefer_huge_pages
+from stoker.runtimes.base import Span
+from stoker.runtimes.native.kv.blocks import BlockPool, SequenceArgs, SequenceState, blocks_for
+from stoker.runtimes.native.memory import anonymous_memory
 
-_SETTLED = struct.Struct("<q")
+_COMMITTED_LEN = struct.Struct("<q")
 
 
 @dataclass(slots=True, eq=False)
-class _Memory:
+class _SlotMemory:
     data: NDArray[np.uint8]
-    pages: list[int]  # what it counts as, in the pool
+    blocks: list[int]  # withheld from the pool to pay for it
     references: int = 1
 
 
 @dataclass(slots=True)
-class Slot:
-    memory: _Memory | None = None  # a new state has none yet
-    settled: int = 0  # the recurrent states cover so many tokens; the later ones are in the slot's logs
-    final: int | None = 0  # the state can be truncated to this length. None while it is being imported.
+class StateSlot:
+    memory: _SlotMemory | None = None  # a new state has none yet
+    committed_len: int = 0  # tokens in the recurrent states; later ones are logged in the slot, to be replayed
+    min_len: int | None = 0  # the shortest length that it can be truncated to; None if it cannot be resumed
 
 
-class SlottedPool(PagePool):
-    def __init__(self, count: int, block_bytes: int, slot_bytes: int) -> None:
+class SlottedPool(BlockPool):
+    def __init__(self, count: int, block_bytes: int, slot_bytes: int, slot_blocks: int) -> None:
         super().__init__(count, block_bytes)
         self._slot_bytes = slot_bytes
-        self._slot_pages = -(-slot_bytes // block_bytes)
-        self._spare: list[NDArray[np.uint8]] = []  # fresh memory is slow to touch
+        self._slot_blocks = slot_blocks
+        self._spare: list[NDArray[np.uint8]] = []  # the last slot freed, because fresh memory is slow to fault in
 
-    def new_state(self) -> PagedState:
+    def new_state(self) -> SequenceState:
         state = super().new_state()
-        state.slot = Slot()
+        state.slot = StateSlot()
         return state
 
-    def resumable(self, state: PagedState, limit: int) -> int:
+    def resumable(self, state: SequenceState, limit: int) -> int:
         length = min(limit, state.length)
-        return length if state.slot.final is not None and length >= state.slot.final else 0
+        return length if state.slot.min_len is not None and length >= state.slot.min_len else 0
 
     def cost(self, tokens: int) -> int:
-        return super().cost(tokens) + self._slot_pages * int(self.memory.shape[1])
+        return super().cost(tokens) + self._slot_blocks * self.block_bytes
 
-    def share(self, state: PagedState, length: int, *, snapshot: bool = True) -> PagedState:
+    def share(self, state: SequenceState, length: int, *, snapshot: bool = True) -> SequenceState:
         shared = super().share(state, length)
-        shared.slot = replace(state.slot, final=length) if snapshot else Slot(final=None)
+        shared.slot = replace(state.slot, min_len=length) if snapshot else StateSlot(min_len=None)
         if length == 0:
-            shared.slot = Slot()
+            shared.slot = StateSlot()
         elif shared.slot.memory:
             shared.slot.memory.references += 1
         return shared
 
-    def truncate(self, state: PagedState, length: int) -> None:
+    def truncate(self, state: SequenceState, length: int) -> None:
         super().truncate(state, length)
         if length == 0:
             self._release_slot(state)
 
-    def free(self, state: PagedState) -> None:
+    def free(self, state: SequenceState) -> None:
         super().free(state)
         self._release_slot(state)
 
-    def reserve(self, state: PagedState, length: int) -> bool:
-        slot: Slot = state.slot
+    def reserve(self, state: SequenceState, length: int) -> bool:
+        slot: StateSlot = state.slot
         if length <= state.length or (slot.memory and slot.memory.references == 1):
             return super().reserve(state, length)
-        if self.free_pages < self._slot_pages + self._pages_needed(state, length):
+        if self.free_blocks < self._slot_blocks + self._blocks_needed(state, length):
             return False
-        memory = _Memory(self._spare.pop() if self._spare else self._new_memory(), self._set_aside(self._slot_pages))
+        data = self._spare.pop() if self._spare else np.frombuffer(anonymous_memory(self._slot_bytes), np.uint8)
+        memory = _SlotMemory(data, self._withhold(self._slot_blocks))
         memory.data[:] = slot.memory.data if slot.memory else 0
         if slot.memory:
             slot.memory.references -= 1
         slot.memory = memory
         return super().reserve(state, length)
 
-    def export_state(self, state: PagedState, start: int) -> bytes:
-        pages, slot = super().export_state(state, start), state.slot
-        return b"".join((pages, _SETTLED.pack(slot.settled), slot.memory.data)) if slot.memory else pages
+    def step_args(self, span: Span) -> SequenceArgs:
+        state = span.state
+        return (
+            len(span.tokens),
+            state.length,
+            state.table,
+            state.slot.memory.data,
+            state.slot.committed_len,
+            _commit_to(span),
+        )
 
-    def import_state(self, state: PagedState, length: int, data: bytes | memoryview) -> None:
-        view, size = memoryview(data), (pages_for(length) - pages_for(state.length)) * self.memory.shape[1]
+    def advance(self, span: Span) -> None:
+        span.state.slot.committed_len = span.state.slot.min_len = _commit_to(span)
+        super().advance(span)
+
+    def export_state(self, state: SequenceState, start: int) -> bytes:
+        blocks, slot = super().export_state(state, start), state.slot
+        return b"".join((blocks, _COMMITTED_LEN.pack(slot.committed_len), slot.memory.data)) if slot.memory else blocks
+
+    def import_state(self, state: SequenceState, length: int, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        size = (blocks_for(length) - blocks_for(state.length)) * self.block_bytes
         super().import_state(state, length, view[:size])
-        state.slot.final = None
+        state.slot.min_len = None
         if len(view) > size:
-            (state.slot.settled,), state.slot.final = _SETTLED.unpack_from(view, size), length
-            state.slot.memory.data[:] = np.frombuffer(view[size + _SETTLED.size :], np.uint8)
+            (state.slot.committed_len,) = _COMMITTED_LEN.unpack_from(view, size)
+            state.slot.min_len = length
+            state.slot.memory.data[:] = np.frombuffer(view[size + _COMMITTED_LEN.size :], np.uint8)
 
-    def _new_memory(self) -> NDArray[np.uint8]:
-        memory = mmap.mmap(-1, self._slot_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        prefer_huge_pages(memory)
-        return np.frombuffer(memory, np.uint8)
-
-    def _release_slot(self, state: PagedState) -> None:
-        memory, state.slot = state.slot.memory, Slot()
+    def _release_slot(self, state: SequenceState) -> None:
+        memory = state.slot.memory
+        state.slot = StateSlot()
         if memory:
             memory.references -= 1
             if not memory.references:
-                self._take_back(memory.pages)
+                self._give_back(memory.blocks)
                 self._spare = [memory.data]
+
+
+def _commit_to(span: Span) -> int:
+    """Draft tokens stay uncommitted until a token that is not a draft follows them."""
+    certain = len(span.tokens) - span.num_draft_tokens
+    return int(span.state.length + certain if certain else span.state.slot.min_len)

@@ -1,1 +1,1 @@
-"""The layers that the architectures are built from."""
+"""The layers that architectures are built from. An `int` that they pass around names a buffer in the program."""

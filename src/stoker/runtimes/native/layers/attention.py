@@ -1,32 +1,27 @@
-"""Grouped-query attention, in the pieces that families put together in their own ways."""
+"""Grouped-query attention, in steps that each architecture combines in its own way."""
 
 from stoker._kernels import Weights
-from stoker.models.families.config import DecoderConfig, LayerType
-from stoker.runtimes.native.layers.builder import Blocks
+from stoker.models.families.config import DecoderConfig
+from stoker.runtimes.native.layers.builder import ModelBuilder
 
 
 class Attention:
-    """One layer's, with its cache. Given the `cache` of an earlier layer, it only reads."""
-
-    def __init__(
-        self,
-        blocks: Blocks[DecoderConfig],
-        layer: str,
-        kind: LayerType,
-        *,
-        head_size: int = 0,
-        kv_heads: int = 0,
-        cache: int | None = None,
-    ) -> None:
-        self.blocks, self.kind = blocks, kind
-        self.module, self.input_norm = f"{layer}.self_attn", f"{layer}.input_layernorm"
-        self.size, kv_heads = head_size or blocks.config.head_size, kv_heads or blocks.config.kv_heads
-        self.q_width, self.kv_width = blocks.config.num_attention_heads * self.size, kv_heads * self.size
-        self.cache = blocks.kv_cache(kind, kv_heads, self.size) if cache is None else cache
+    def __init__(self, builder: ModelBuilder[DecoderConfig], layer: str, index: int) -> None:
+        config = builder.config
+        self.builder = builder
+        self.module = f"{layer}.self_attn"
+        self.input_norm = f"{layer}.input_layernorm"
+        self.kind = config.layer_type(index)
+        self.spec = config.kv_spec(index, builder.context)
+        self.head_size = self.spec.head_size
+        self.q_width = config.num_attention_heads * self.head_size
+        self.kv_width = self.spec.heads * self.head_size
+        self._uses_rope = config.uses_rope(index)
+        self._cache = builder.kv_cache(index, self.spec)
 
     def project(self, x: int, names: str = "qkv", *, q_width: int = 0) -> list[int]:
-        """Some of the queries, keys and values of norm(x)."""
-        parameters, hidden = self.blocks.parameters, self.blocks.config.hidden_size
+        """Normalizes `x`, and returns the projections that `names` lists."""
+        parameters, hidden = self.builder.parameters, self.builder.config.hidden_size
         matrices = [
             parameters.linear(
                 f"{self.module}.{name}_proj",
@@ -34,31 +29,24 @@ class Attention:
                 hidden,
                 role="value" if name == "v" else "other",
                 norm=self.input_norm,
-                paired_head_size=self.size if parameters.paired and name != "v" else 0,
+                paired_head_size=self.head_size if parameters.interleaved_rope and name != "v" else 0,
             )
             for name in names
         ]
-        return self.blocks.program.linear(self.blocks.norm(x, self.input_norm), matrices)
+        return self.builder.program.linear(self.builder.norm(x, self.input_norm), matrices)
 
     def project_and_normalize(self, x: int) -> list[int]:
         q, k, v = self.project(x)
         return [self.normalize(q, "q"), self.normalize(k, "k"), v]
 
     def normalize(self, heads: int, name: str) -> int:
-        return self.blocks.norm(heads, f"{self.module}.{name}_norm", self.size)
+        return self.builder.norm(heads, f"{self.module}.{name}_norm", self.head_size)
 
     def attend(
-        self,
-        q: int | None,
-        k: int | None = None,
-        v: int | None = None,
-        *,
-        rotate: bool = True,
-        scale: float | None = None,
-        first_position: int = 0,
+        self, q: int | None, k: int | None = None, v: int | None = None, *, scale: float = 0, first_position: int = 0
     ) -> int:
-        rotation = self.blocks.rotation(self.kind, self.size) if rotate else None
-        return self.blocks.program.attend(self.cache, q, k, v, rotation, scale or self.size**-0.5, first_position)
+        rope = self.builder.rope_table(self.kind, self.head_size) if self._uses_rope else None
+        return self.builder.program.attend(self._cache, q, k, v, rope, scale or self.head_size**-0.5, first_position)
 
     def output(self) -> Weights:
-        return self.blocks.parameters.linear(f"{self.module}.o_proj", self.blocks.config.hidden_size, self.q_width)
+        return self.builder.parameters.linear(f"{self.module}.o_proj", self.builder.config.hidden_size, self.q_width)

@@ -1,4 +1,4 @@
-"""Turning a checkpoint's tensor into the strips that the kernels read (see `csrc/cpu/kernels.h`)."""
+"""Quantizes a matrix and lays it out in the strips that the kernels read (see `csrc/cpu/kernels.h`)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Element = TypeVar("Element", bound=np.generic)
 
 _BATCH_VALUES = 1 << 21
 
-# Each block's fields, as (bytes, bytes that stay together when rows are interleaved).
+# The fields of each quantization block, as (bytes, bytes that stay together when rows are interleaved).
 _FIELDS = {
     "F32": [(4, 4)],
     "F16": [(2, 2)],
@@ -31,17 +31,34 @@ _FIELDS = {
     "Q6_K": [(192, 4), (16, 1), (2, 2)],
 }
 
+Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unrounded", "other"]
+
+# For each `--weights` value and role, the first format whose block size divides a row is used. Errors in the head,
+# the values and the MLP output hurt most, so q4 gives them more bits. Quantizing an encoder's values causes half of
+# a short text's error, so q8 leaves them in floats.
+_RECIPES: dict[str, dict[Role, tuple[str, ...]]] = {
+    "bf16": {"other": ()},
+    "q8": {"other": ("Q8_0",), "encoder_value": ()},
+    "q4": {
+        "other": ("Q4_K", "Q5_0"),
+        "head": ("Q6_K", "Q8_0"),
+        "value": ("Q6_K", "Q8_0"),
+        "encoder_value": ("Q8_0",),
+        "down": ("Q5_K", "Q5_0"),
+    },
+}
+
 
 @dataclass(frozen=True)
-class Packing:
-    """Everything that decides a packed matrix's bytes."""
+class PackSpec:
+    """Everything that determines a packed matrix's bytes."""
 
     tensor: TensorInfo
     format: str
-    paired_head_size: int = 0  # if set, rows are heads of this size whose rotary pairs lie side by side
-    input_norm: TensorInfo | None = None  # its weights tell a quantizer which columns carry large activations
+    paired_head_size: int = 0  # if set, the rows are heads of this size with adjacent RoPE pairs
+    input_norm: TensorInfo | None = None  # its weights tell the quantizer which columns have large activations
     norm_offset: float = 0  # what the model adds to those weights
-    transposed: bool = False  # the tensor, of floats, holds the matrix column by column
+    transposed: bool = False  # the tensor holds floats in column-major order
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,44 +71,44 @@ class Packing:
         return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
 
 
-def pack(packing: Packing, device: Device) -> Iterator[NDArray[np.uint8]]:
-    """The packed bytes, in pieces small enough that packing needs little memory."""
-    tensor = packing.tensor
-    count, columns = packing.shape
-    unit = STRIP_ROWS * (packing.paired_head_size or 1)
+def pack(spec: PackSpec, device: Device) -> Iterator[NDArray[np.uint8]]:
+    """Yields the packed bytes in small pieces, so that packing needs little memory."""
+    tensor = spec.tensor
+    count, columns = spec.shape
+    unit = STRIP_ROWS * (spec.paired_head_size or 1)
     batch = max(1, _BATCH_VALUES // (columns * unit)) * unit
-    importance = _importance(packing.input_norm, packing.norm_offset, columns)
+    importance = _importance(spec.input_norm, spec.norm_offset, columns)
     for start in range(0, count, batch):
-        rows = _read_rows(packing, start, min(start + batch, count))
-        if packing.paired_head_size:
-            rows = split_rotary_pairs(rows, packing.paired_head_size)
+        rows = _read_rows(spec, start, min(start + batch, count))
+        if spec.paired_head_size:
+            rows = split_rotary_pairs(rows, spec.paired_head_size)
         if padding := -len(rows) % STRIP_ROWS:
             rows = np.pad(rows, [(0, padding), (0, 0)])
-        if packing.format == tensor.type:
+        if spec.format == tensor.type:
             yield interleave(rows, tensor.type)
-        elif packing.format == "BF16":
+        elif spec.format == "BF16":
             yield interleave(_round_to_bf16(to_floats(rows, tensor.type)), "BF16")
         else:
-            block = QUANT_BLOCKS[packing.format]
+            block = QUANT_BLOCKS[spec.format]
             packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
-            device.encode(to_floats(rows, tensor.type), importance, packing.format, packed)
+            device.encode(to_floats(rows, tensor.type), importance, spec.format, packed)
             yield packed
 
 
-def _read_rows(packing: Packing, start: int, stop: int) -> NDArray[np.uint8]:
-    if not packing.transposed:
-        return packing.tensor.rows(start, stop)
-    elements = packing.tensor.rows().view(f"u{QUANT_BLOCKS[packing.tensor.type].size}")
+def _read_rows(spec: PackSpec, start: int, stop: int) -> NDArray[np.uint8]:
+    if not spec.transposed:
+        return spec.tensor.rows(start, stop)
+    elements = spec.tensor.rows().view(f"u{QUANT_BLOCKS[spec.tensor.type].size}")
     return np.ascontiguousarray(elements[:, start:stop].T).view(np.uint8)
 
 
 def split_rotary_pairs(rows: NDArray[Element], head_size: int) -> NDArray[Element]:
-    """The kernels rotate dimension i with i + head_size / 2."""
+    """Reorders adjacent RoPE pairs for the kernels, which pair dimension i with i + head_size / 2."""
     return rows.reshape(-1, head_size // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
 def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
-    """Whole strips of GGUF blocks, rearranged without loss or growth."""
+    """Losslessly rearranges rows of GGUF blocks into strips of the same size."""
     size = QUANT_BLOCKS[format].size
     blocks = _recode(rows.reshape(-1, size), format).reshape(len(rows) // STRIP_ROWS, STRIP_ROWS, -1, size)
     strips, _, count, _ = blocks.shape
@@ -106,7 +123,7 @@ def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
 
 
 def _recode(blocks: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
-    """The two changes that `csrc/cpu/kernels/formats.h` expects within a block."""
+    """Makes the two changes that `csrc/cpu/kernels/formats.h` expects within a block."""
     if format == "Q8_0":
         blocks = blocks.copy()
         blocks[:, 2:] ^= 0x80
@@ -130,26 +147,8 @@ def _importance(norm: TensorInfo | None, offset: float, columns: int) -> NDArray
     return np.asarray(squares / (squares.mean() or 1) + 0.1, np.float32)
 
 
-Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unrounded", "other"]
-
-# In order of preference: the first whose blocks divide a row is used. Errors in the head, the values and the
-# feed-forward output hurt most, so q4 spends more bits there. Rounding an encoder's values causes half of
-# a short text's error, so q8 leaves them in floats.
-_RECIPES: dict[str, dict[Role, tuple[str, ...]]] = {
-    "bf16": {"other": ()},
-    "q8": {"other": ("Q8_0",), "encoder_value": ()},
-    "q4": {
-        "other": ("Q4_K", "Q5_0"),
-        "head": ("Q6_K", "Q8_0"),
-        "value": ("Q6_K", "Q8_0"),
-        "encoder_value": ("Q8_0",),
-        "down": ("Q5_K", "Q5_0"),
-    },
-}
-
-
 def choose_format(weights: str, role: Role, tensor: TensorInfo) -> str:
-    if role in ("router", "unrounded"):  # small matrices, whose errors would change choices or reach every value
+    if role in ("router", "unrounded"):  # small matrices, whose errors would change routing or affect every value
         return tensor.type
     recipe = _RECIPES[weights]
     fitting = (name for name in recipe.get(role, recipe["other"]) if tensor.shape[1] % QUANT_BLOCKS[name].values == 0)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as an architecture asks for them: by name, with their shapes checked."""
+"""Gives an architecture the checkpoint's tensors by name, and checks their shapes."""
 
 import itertools
 import math
@@ -11,71 +11,62 @@ from numpy.typing import NDArray
 from stoker._kernels import Weights
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import DECODERS
 from stoker.models.formats.gguf.tensor_names import named_tensors
 from stoker.models.tensors import TensorInfo
-from stoker.runtimes.native.weights.packing import Packing, Role, choose_format, split_rotary_pairs
+from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format, split_rotary_pairs
 
 
 class Parameters:
-    """Names and values are those of Hugging Face checkpoints, whatever the format. Two orders of rows may differ."""
+    """Uses Hugging Face's tensor names for every format."""
 
     def __init__(
-        self, checkpoint: Checkpoint, weights: str, norm_offset: float, packed: Callable[[Packing], NDArray[np.uint8]]
+        self, checkpoint: Checkpoint, weights: str, norm_offset: float, packed: Callable[[PackSpec], NDArray[np.uint8]]
     ) -> None:
-        self.checkpoint = checkpoint
-        self.packings: dict[Packing, None] = {}  # in order of first use
-        self._is_gguf = checkpoint.format == "gguf"
-        # Whether the rotary pairs of queries and keys lie side by side.
-        self.paired = self._is_gguf and checkpoint.config["model_type"] in ("llama", "smollm3")
-        # Whether a delta net's value head h uses key head h % key_heads, rather than h // ratio.
-        self.tiled_value_heads = self._is_gguf
+        self.tensors = named_tensors(checkpoint)
+        self.specs: dict[PackSpec, None] = {}  # in order of first use
+        self.is_gguf = checkpoint.format == "gguf"
+        gguf = DECODERS[checkpoint.config["model_type"]].gguf if self.is_gguf else None
+        self.interleaved_rope = gguf is not None and gguf.interleaved_rope
         self._norm_offset = norm_offset
         self._weights = weights
         self._packed = packed
-        self._tensors = named_tensors(checkpoint)
-        self._unused = set(self._tensors)
-
-    def has(self, name: str) -> bool:
-        return name in self._tensors
-
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return self.array(name, size)
+        self._path = checkpoint.path
+        self._unused = set(self.tensors)
 
     def array(self, name: str, *shape: int) -> NDArray[np.float32]:
-        values = self._tensor(name, *shape).floats()
-        # Undo what the converter has computed in advance.
-        if self._is_gguf and name.endswith("A_log"):
-            with np.errstate(all="ignore"):
-                return np.log(-values)
-        if self._is_gguf and "norm" in name and not name.endswith("linear_attn.norm.weight"):
-            return values - np.float32(self._norm_offset)
-        return values
+        return self._tensor(name, *shape).floats()
+
+    def norm_weight(self, module: str, size: int) -> NDArray[np.float32]:
+        """Returns an RMS norm's weight, including the family's offset."""
+        weight, offset = self.array(f"{module}.weight", size), np.float32(self._norm_offset)
+        return (weight - offset if self.is_gguf else weight) + offset  # the GGUF converter has already added it
 
     def linear(
         self, module: str, rows: int, columns: int, *, role: Role = "other", norm: str = "", paired_head_size: int = 0
     ) -> Weights:
-        """A module's matrix, with its bias if it has one. `norm` is the module that feeds it."""
+        """Returns a module's matrix and optional bias. `norm` names the module that produces its input."""
         tensor = self._tensor(f"{module}.weight", rows, columns)
-        bias = self.vector(f"{module}.bias", rows) if self.has(f"{module}.bias") else None
+        bias = self.array(f"{module}.bias", rows) if f"{module}.bias" in self.tensors else None
         if bias is not None and paired_head_size:
             bias = split_rotary_pairs(bias, paired_head_size)
         return self._matrix(tensor, role, norm, paired_head_size, bias)
 
     def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Weights:
-        """One whose windows do not overlap, as a matrix over each window's values."""
+        """Returns a convolution whose stride equals its kernel, as a matrix over a flattened patch."""
         tensor = replace(self._tensor(f"{module}.weight", rows, *kernel), shape=(rows, math.prod(kernel)))
-        return self._matrix(tensor, "unrounded", bias=self.vector(f"{module}.bias", rows))
+        return self._matrix(tensor, "unrounded", bias=self.array(f"{module}.bias", rows))
 
     def transposed(self, name: str, rows: int, columns: int) -> Weights:
-        """A matrix that is stored column by column. It keeps its type."""
+        """Returns a matrix that is stored in column-major order. It is not quantized."""
         tensor = self._tensor(name, columns, rows)
-        return self._weights_of(Packing(tensor, tensor.type, transposed=True))
+        return self._load(PackSpec(tensor, tensor.type, transposed=True))
 
     def fused(self, module: str, parts: Sequence[tuple[int, Role]], columns: int, *, norm: str = "") -> list[Weights]:
-        """The matrices that one module holds below each other, each given as (rows, role)."""
+        """Splits a fused module into its matrices, each given as (rows, role)."""
         *starts, total = itertools.accumulate((rows for rows, _ in parts), initial=0)
         tensor = self._tensor(f"{module}.weight", total, columns)
-        bias = self.vector(f"{module}.bias", total) if self.has(f"{module}.bias") else None
+        bias = self.array(f"{module}.bias", total) if f"{module}.bias" in self.tensors else None
         return [
             self._matrix(tensor.part(start, rows), role, norm, 0, None if bias is None else bias[start : start + rows])
             for start, (rows, role) in zip(starts, parts, strict=True)
@@ -84,15 +75,15 @@ class Parameters:
     def experts(
         self, module: str, count: int, hidden: int, inner: int, *, norm: str = ""
     ) -> list[tuple[Weights, Weights, Weights]]:
-        """Each expert's gate, up and down. `module` holds them all, like model.layers.0.mlp.experts."""
+        """Returns each expert's gate, up and down matrices. `module` is a name like model.layers.0.mlp.experts."""
 
         def stack(name: str, rows: int, columns: int, each: int = 1) -> list[TensorInfo]:
-            if not self.has(f"{module}.{name}"):
+            if f"{module}.{name}" not in self.tensors:
                 return [self._tensor(f"{module}.{index}.{name}.weight", rows, columns) for index in range(count)]
             tensor = self._tensor(f"{module}.{name}", count, each * rows, columns)
             return [tensor.part(index * rows, rows) for index in range(each * count)]
 
-        if self.has(f"{module}.gate_up_proj"):
+        if f"{module}.gate_up_proj" in self.tensors:
             both = stack("gate_up_proj", inner, hidden, each=2)
             gates, ups = both[::2], both[1::2]
         else:
@@ -109,9 +100,9 @@ class Parameters:
         self._unused = {name for name in self._unused if not name.startswith(f"{module}.")}
 
     def check_all_used(self) -> None:
-        """A tensor that nothing reads belongs to a feature that we would silently leave out."""
+        """Raises if a tensor was never read, because it belongs to a feature that is not implemented."""
         if self._unused:
-            tensor = self._tensors[min(self._unused)]
+            tensor = self.tensors[min(self._unused)]
             raise ModelError(f"{tensor.file}: tensor {tensor.name} is not part of a supported architecture")
 
     def _matrix(
@@ -122,23 +113,23 @@ class Parameters:
         paired_head_size: int = 0,
         bias: NDArray[np.float32] | None = None,
     ) -> Weights:
-        if self._is_gguf:
-            packing = Packing(tensor, tensor.type, paired_head_size)
+        if self.is_gguf:
+            spec = PackSpec(tensor, tensor.type, paired_head_size)
         else:
             input_norm = self._tensor(f"{norm}.weight", tensor.shape[1]) if norm else None
             format = choose_format(self._weights, role, tensor)
-            packing = Packing(tensor, format, paired_head_size, input_norm, self._norm_offset)
-        return self._weights_of(packing, bias)
+            spec = PackSpec(tensor, format, paired_head_size, input_norm, self._norm_offset)
+        return self._load(spec, bias)
 
-    def _weights_of(self, packing: Packing, bias: NDArray[np.float32] | None = None) -> Weights:
-        rows, columns = packing.shape
-        self.packings[packing] = None
-        return Weights(self._packed(packing), packing.format, rows, columns, bias)
+    def _load(self, spec: PackSpec, bias: NDArray[np.float32] | None = None) -> Weights:
+        rows, columns = spec.shape
+        self.specs[spec] = None
+        return Weights(self._packed(spec), spec.format, rows, columns, bias)
 
     def _tensor(self, name: str, *shape: int) -> TensorInfo:
-        if (tensor := self._tensors.get(name)) is None:
-            raise ModelError(f"{self.checkpoint.path}: tensor {name} is missing")
-        if self._is_gguf and _squeezed(tensor.shape) == _squeezed(shape):
+        if (tensor := self.tensors.get(name)) is None:
+            raise ModelError(f"{self._path}: tensor {name} is missing")
+        if self.is_gguf and _squeezed(tensor.shape) == _squeezed(shape):
             tensor = replace(tensor, shape=shape)
         if tensor.shape != shape:
             raise ModelError(

@@ -1,0 +1,86 @@
+"""Llama 1 to 3, and the families that use the same layers: Mistral and SmolLM."""
+
+from typing import Literal
+
+from stoker.models.families.config import (
+    FULL,
+    SLIDING,
+    DecoderConfig,
+    LayerType,
+    Size,
+)
+from stoker.models.families.gguf import GgufMetadata
+from stoker.models.families.record import Family, GgufNames
+from stoker.models.families.rope import Theta
+from stoker.models.families.siglip import MultimodalConfig, SiglipConfig
+
+
+class LlamaConfig(DecoderConfig, kw_only=True):
+    supported_layer_types = (FULL,)
+
+    num_local_experts: Literal[0] = 0  # GGUF files call Mixtral "llama" too
+
+
+class MistralConfig(DecoderConfig, kw_only=True):
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131_072
+    sliding_window: int | None = 4096
+
+    def default_layer_type(self, index: int) -> LayerType:
+        return SLIDING if self.sliding_window else FULL
+
+
+class SmolLM3Config(DecoderConfig, kw_only=True):
+    num_key_value_heads: Size | None = 4
+    max_position_embeddings: Size = 32_768
+    tie_word_embeddings: bool = True
+    rope_theta: Theta = 2_000_000
+    no_rope_layers: list[int] | None = None  # despite its name, 1 for each layer that uses RoPE
+    no_rope_layer_interval: Size = 4
+    use_sliding_window: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_rope_layers is not None and len(self.no_rope_layers) < self.num_hidden_layers:
+            raise ValueError("no_rope_layers needs an entry for each layer")
+
+    def uses_rope(self, index: int) -> bool:
+        return bool(self.no_rope_layers[index] if self.no_rope_layers else (index + 1) % self.no_rope_layer_interval)
+
+    def default_layer_type(self, index: int) -> LayerType:
+        return SLIDING if self.use_sliding_window and self.sliding_window and not self.uses_rope(index) else FULL
+
+
+class Idefics3VisionConfig(SiglipConfig, kw_only=True):
+    hidden_size: Size = 1152
+    num_attention_heads: Size = 16
+    patch_size: Size = 32
+
+
+class Idefics3Config(MultimodalConfig, kw_only=True):
+    connector = "pixel_shuffle"
+
+    vision_config: Idefics3VisionConfig
+    scale_factor: Size = 2
+
+    @property
+    def merge_size(self) -> int:
+        return self.scale_factor
+
+
+def _read_smollm3_keys(file: GgufMetadata) -> None:
+    file.config["no_rope_layers"] = [int(flag) for flag in file.layer_flags("attention.rope_pattern", 4)]
+
+
+_DEFAULTS = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+FAMILIES = {
+    "llama": Family(
+        LlamaConfig,
+        "llama:build",
+        GgufNames("llama", interleaved_rope=True),
+        multimodal={"idefics3": Idefics3Config, "smolvlm": Idefics3Config},
+        text_config_defaults=_DEFAULTS,
+    ),
+    "mistral": Family(MistralConfig, "llama:build", multimodal={"mistral3": None}),  # its GGUF files say "llama"
+    "smollm3": Family(SmolLM3Config, "llama:build", GgufNames("smollm3", _read_smollm3_keys, interleaved_rope=True)),
+}
