@@ -20,13 +20,14 @@ from stoker.engine.speculation.loading import load_with_speculator
 from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
+from stoker.protocol.request import GenerationRequest
+from stoker.wire.engine_adapter import EngineAdapter
 from stoker.wire.engine_link import EngineLink
 from stoker.wire.frontend_link import FrontendLink
 from stoker.wire.handshake import Registration
-from stoker.wire.messages import GenerateRequest, SamplingParams
-from stoker.wire.rows import to_batch
 
-SAMPLING = {"temperature": 0.8, "top_p": 0.95, "seed": 1, "ignore_eos": True}
+SAMPLER = {"temperature": 0.8, "top_p": 0.95}
+OTHER_FIELDS = {"seed": 1, "ignore_eos": True}
 SIZES = [(400, 10_000), (4000, 10_000), (400, 100_000)]  # tokens in the sequence, and in the prefix cache
 STEPS = 128
 
@@ -55,8 +56,7 @@ def random_tokens(length):
 
 
 def add(engine, tokens, count):
-    sampling = SamplingParams(max_new_tokens=count, **SAMPLING)
-    engine.add(GenerateRequest(rid="one", input_ids=tokens, sampling_params=sampling))
+    engine.add(GenerationRequest(rid="one", prompt_ids=tokens, max_tokens=count, sampler=SAMPLER, **OTHER_FIELDS))
 
 
 def engine_seconds(checkpoint, link, length, cached):
@@ -75,7 +75,7 @@ def engine_seconds(checkpoint, link, length, cached):
     runtime.seconds, steps, started = 0.0, 0, time.perf_counter()
     while not engine.idle:
         link.receive(wait_ms=0)
-        link.send(to_batch(engine.step(), engine.load(0)))
+        EngineAdapter(link.send).send_outputs(engine.step(), engine.load(0))
         steps += 1
     return runtime.seconds / steps, (time.perf_counter() - started - runtime.seconds) / steps
 
@@ -85,7 +85,7 @@ def frontend_seconds(server, length):
     prompt, spent = random_tokens(length), []
     for count in (1, 1, STEPS + 1):
         before = cpu_seconds(server.processes[:1])
-        server.generate([prompt], count, **SAMPLING)
+        server.generate([prompt], count, **SAMPLER, **OTHER_FIELDS)
         spent.append(cpu_seconds(server.processes[:1]) - before)
     return (spent[2] - spent[1]) / STEPS
 

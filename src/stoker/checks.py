@@ -1,6 +1,6 @@
 """Checks on a caller's values. Each raises a RequestError that names the field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -40,6 +40,19 @@ def _plain(value: Any) -> Any:
 
 def unsupported(name: str, what: str | None = None) -> RequestError:
     return RequestError(f"{what or name} is not supported", param=name, code="unsupported_parameter")
+
+
+def require(condition: bool, name: str, rule: str) -> None:
+    if not condition:
+        raise RequestError(f"{name} {rule}", param=name)
+
+
+def require_absent(holder: object, names: Iterable[str], prefix: str = "", where: str = "") -> None:
+    for name in names:
+        value = getattr(holder, name)
+        if value is not False and value not in (None, []):
+            message = f"{prefix}{name} is not supported{where}"
+            raise RequestError(message, param=prefix + name, code="unsupported_parameter")
 
 
 def countable(text: str, name: str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.engine.sampling.logit_processors import ENTRY_POINTS, Processors
+from stoker.engine.sampling.logit_processors import ENTRY_POINTS, LogitProcessors
 from tests.probe_oracle import EMBEDS, EXPECTED, SCORED, TOKENS, write_model
 from tests.servers import COMPLETIONS, serving_here
 
@@ -105,7 +105,7 @@ def test_a_processor_that_fails_ends_only_its_request(model):
 @pytest.mark.parametrize("entry", ["nameless", "a=no.such.module:f", "a=missing.py:f", "a=math:pi"])
 def test_a_processor_that_cannot_be_loaded_is_named(entry):
     with pytest.raises(stoker.ModelError, match=entry):
-        Processors([entry])
+        LogitProcessors([entry])
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_the_library_sends_its_priority_to_the_engine(embedder, reranker, monkey
     priorities, submit = [], Supervisor.submit
 
     def record(self, requests, receiver):
-        priorities.append(requests[0].sampling_params.custom_params["priority"])
+        priorities.append(requests[0].priority)
         submit(self, requests, receiver)
 
     monkeypatch.setattr(Supervisor, "submit", record)

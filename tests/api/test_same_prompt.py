@@ -46,7 +46,7 @@ def spied(small_model_path, tmp_path_factory):
     prompts, submit = [], engine.submit
 
     def record(requests, listener):
-        prompts.extend(request.input_ids for request in requests)
+        prompts.extend(request.prompt_ids for request in requests)
         submit(requests, listener)
 
     engine.submit = record

@@ -3,33 +3,33 @@
 import concurrent.futures
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import get_args
 
 from hypothesis import strategies as st
 from msgspec import structs
 
-from stoker.wire.messages import GenerateRequest, SamplingParams
+from stoker.protocol.request import GenerationRequest, Grammar, GrammarKind, LogprobParams
+from stoker.protocol.sampling import SAMPLER_FIELDS
+from stoker.wire.outputs import to_row
 
 
-def request(rid, tokens, max_tokens=8, *, score_from=-1, top=2, **sampling):
-    return GenerateRequest(
-        rid=rid,
-        input_ids=list(tokens),
-        sampling_params=SamplingParams(max_new_tokens=max_tokens, **{"seed": 1, **sampling}),
-        return_logprob=True,
-        logprob_start_len=score_from,
-        top_logprobs_num=top,
-    )
+def request(rid, tokens, max_tokens=8, *, score_from=-1, top=2, **fields):
+    """`fields` are those of the request or of the sampler, or one kind of grammar."""
+    sampler = {name: fields.pop(name) for name in SAMPLER_FIELDS if name in fields}
+    for kind in get_args(GrammarKind):
+        if (text := fields.pop(kind, None)) is not None:
+            fields["grammar"] = Grammar(kind, text)
+    fields = {"seed": 1, "logprobs": LogprobParams(top, score_from), **fields}
+    return GenerationRequest(rid=rid, prompt_ids=list(tokens), max_tokens=max_tokens, sampler=sampler, **fields)
 
 
 def resumed(original, output):
-    extras = (original.sampling_params.custom_params or {}) | {"resumed": len(output)}
-    params = structs.replace(original.sampling_params, custom_params=extras)
-    return structs.replace(original, input_ids=original.input_ids + output, sampling_params=params)
+    return structs.replace(original, output_ids=output)
 
 
 @dataclass
 class Outcome:
-    """Two outcomes are equal if all their bits are, whatever came from the cache or from drafts."""
+    """A request's outputs as the wire shows them. Equality compares the bits, but not cache hits or drafts."""
 
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
@@ -39,8 +39,9 @@ class Outcome:
     cached: int = field(default=0, compare=False)
     speculation: dict | None = field(default=None, compare=False)
 
-    def add(self, row):
-        assert self.finish is None, "a row came after the final one"
+    def add(self, output):
+        assert self.finish is None, "an output came after the final one"
+        row = to_row(output)
         self.tokens += row.token_ids
         self.scores += zip(row.logprobs, row.top_logprobs, row.top_ids, strict=True)
         self.prompt_scores += zip(row.prompt_logprobs, row.prompt_top_logprobs, row.prompt_top_ids, strict=True)
@@ -53,11 +54,11 @@ def run(engine, requests, arrivals=None, aborts=()):
     arrivals = arrivals or [0] * len(requests)
     outcomes = defaultdict(Outcome)
     for step in range(20_000):
-        rows = [row for at, one in zip(arrivals, requests, strict=True) if at == step for row in engine.add(one)]
-        rows += engine.abort([rid for at, rid in aborts if at == step])
-        concurrent.futures.wait(engine._preparing.values())  # so that no step depends on the clock
-        for row in rows + engine.step():
-            outcomes[row.rid].add(row)
+        outputs = [out for at, one in zip(arrivals, requests, strict=True) if at == step for out in engine.add(one)]
+        outputs += engine.abort([rid for at, rid in aborts if at == step])
+        concurrent.futures.wait(engine._preparing.values())  # No step may depend on the clock.
+        for output in outputs + engine.step():
+            outcomes[output.rid].add(output)
         if engine.idle and step >= max(arrivals):
             return outcomes
     raise AssertionError("the engine makes no progress")
@@ -76,7 +77,7 @@ SAMPLINGS = st.fixed_dictionaries(
         "frequency_penalty": st.floats(-1, 1),
         "presence_penalty": st.floats(-1, 1),
         "repetition_penalty": st.floats(0.5, 2),
-        "logit_bias": st.just({"5": 2.0, "7": -3.0}),
+        "logit_bias": st.just({5: 2.0, 7: -3.0}),
         "stop_token_ids": st.just([9]),
         "ignore_eos": st.booleans(),
     },
@@ -84,7 +85,7 @@ SAMPLINGS = st.fixed_dictionaries(
 
 
 @st.composite
-def crowds(draw, *, vocab, longest_prompt, longest_reply, most=6):
+def workloads(draw, *, vocab, longest_prompt, longest_reply, most=6):
     """Requests that share prefixes of every length, with the steps at which they arrive."""
     random = draw(st.randoms(use_true_random=True))
     common = random.choices(range(vocab), k=longest_prompt)
@@ -95,6 +96,6 @@ def crowds(draw, *, vocab, longest_prompt, longest_reply, most=6):
         tokens = common[:shared] + random.choices(range(vocab), k=length - shared)
         max_tokens = random.randint(0, longest_reply)
         score_from = random.choice([-1, -1, 0, random.randrange(length)])
-        sampling = draw(SAMPLINGS) | {"min_new_tokens": random.randint(0, max_tokens)}
+        sampling = draw(SAMPLINGS) | {"min_tokens": random.randint(0, max_tokens)}
         requests.append(request(f"r{index}", tokens, max_tokens, score_from=score_from, **sampling))
     return requests, [random.choice([0, random.randrange(12)]) for _ in requests]

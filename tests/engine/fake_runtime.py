@@ -27,7 +27,7 @@ class FakeRuntime:
     """Logits are a hash of all the tokens so far. If it cannot rewind, a state also costs a snapshot."""
 
     def __init__(self, *, can_truncate, blocks=1000, context=64):
-        self._rewinds = can_truncate
+        self._can_truncate = can_truncate
         self.capabilities = Capabilities(
             vocab_size=VOCAB, context=context, memory=blocks, block_tokens=BLOCK, can_truncate=can_truncate
         )
@@ -44,7 +44,7 @@ class FakeRuntime:
 
     def resumable(self, state, limit):
         length = min(limit, len(state.tokens))
-        return length if self._rewinds or length >= state.final else 0
+        return length if self._can_truncate or length >= state.final else 0
 
     def share(self, state, length, *, snapshot=True):
         assert state in self.states
@@ -63,7 +63,7 @@ class FakeRuntime:
         self.states.remove(state)
 
     def cost(self, tokens):
-        return -(-tokens // BLOCK) + (not self._rewinds)
+        return -(-tokens // BLOCK) + (not self._can_truncate)
 
     def reserve(self, state, length):
         needed, copies = max(0, -(-length // BLOCK) - len(state.blocks)), not self._owns_snapshot(state)
@@ -99,7 +99,9 @@ class FakeRuntime:
         assert len(state.tokens) <= min(len(state.blocks) * BLOCK, self.capabilities.context)
 
     def _owns_snapshot(self, state):
-        return self._rewinds or (state.snapshot and sum(held.snapshot is state.snapshot for held in self.states) == 1)
+        return self._can_truncate or (
+            state.snapshot and sum(held.snapshot is state.snapshot for held in self.states) == 1
+        )
 
     def logits(self, tokens):
         return np.random.default_rng(zlib.crc32(bytes(tokens))).standard_normal(VOCAB) * 2

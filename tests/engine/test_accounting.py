@@ -17,9 +17,9 @@ from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
+from stoker.protocol.engine import Forget
 from stoker.protocol.request import PRIORITIES
 from stoker.runtimes.loading import load_runtime
-from stoker.wire.control import Forget
 from tests.checkpoints import write_tiny
 from tests.engine.driving import Outcome, request, run_one
 from tests.engine.fake_runtime import BLOCK, FakeRuntime, prompt
@@ -34,7 +34,7 @@ class Accounting(RuleBasedStateMachine):
         self.block, self.runtime, self.solo = block, new_runtime(), Engine(new_runtime(), frozenset())
         self.disk = DiskCache(uuid.uuid4().hex, 1 << 30)
         drafter = MTPDrafter(self.runtime) if self.runtime.capabilities.has_mtp else LookupDrafter()
-        speculator = Speculator(drafter, insist=True, clock=itertools.count().__next__)
+        speculator = Speculator(drafter, always_draft=True, clock=itertools.count().__next__)
         self.engine = Engine(
             self.runtime, frozenset(), speculator, max_running=3, step_tokens=2 * block, disk=self.disk
         )
@@ -44,14 +44,14 @@ class Accounting(RuleBasedStateMachine):
         first, shared, second, own = recipe
         return prompt(first, int(shared * self.block)) + prompt(second, int(own * self.block))
 
-    def take(self, rows):
-        for row in rows:
-            self.outcomes[row.rid].add(row)
+    def take(self, outputs):
+        for output in outputs:
+            self.outcomes[output.rid].add(output)
 
     @rule(recipe=TEXTS, reply=st.floats(0, 2), priority=st.sampled_from(PRIORITIES))
     def add(self, recipe, reply, priority):
-        rid, extras = f"r{len(self.requests)}", {"priority": priority}
-        self.requests[rid] = request(rid, self.text(recipe), int(reply * self.block), custom_params=extras)
+        rid = f"r{len(self.requests)}"
+        self.requests[rid] = request(rid, self.text(recipe), int(reply * self.block), priority=priority)
         self.take(self.engine.add(self.requests[rid]))
 
     @rule(count=st.sampled_from([1, 2, 5, 20]))

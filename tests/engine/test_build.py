@@ -1,10 +1,10 @@
-"""Which engines take each other for the same."""
+"""Which engines get the same fingerprint."""
 
 import shutil
 
 import pytest
 
-from stoker.engine.build import assemble
+from stoker.engine.build import build_engine
 from stoker.options import EngineLaunch, EngineOptions
 from tests.checkpoints import write_tiny
 from tests.runtimes.native.families.tiny import write_family
@@ -13,11 +13,11 @@ from tests.runtimes.native.families.tiny import write_family
 def fingerprint(path, **options):
     options = EngineOptions(**{"threads": 1, "kv_memory": 1 << 22, "disk_cache": 0} | options)
     launch = EngineLaunch(path=str(path), name=path.name, connect="", options=options)
-    return assemble(launch)[1].stoker.fingerprint
+    return build_engine(launch)[1].info.fingerprint
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
-def test_a_copy_on_another_machine_is_kin_but_not_with_other_numerics(tmp_path, family):
+def test_a_copy_on_another_machine_matches_unless_its_numerics_differ(tmp_path, family):
     path = write_family(family, tmp_path / "a")
     copy = shutil.copytree(path, tmp_path / "b", copy_function=shutil.copy)
     assert fingerprint(path) == fingerprint(copy, threads=2, kv_memory=1 << 23)

@@ -11,7 +11,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import TINY_CONFIG, write_tiny
-from tests.engine.driving import crowds, request, resumed, run, run_one
+from tests.engine.driving import request, resumed, run, run_one, workloads
 from tests.oracle import EXPECTED
 from tests.runtimes.native.families.engines import HYBRIDS, hybrid_engine, write_hybrid
 
@@ -32,7 +32,7 @@ def tiny(tmp_path_factory):
 @pytest.mark.parametrize("isa", supported_isas())
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(
-    crowd=crowds(vocab=TINY_CONFIG["vocab_size"], longest_prompt=540, longest_reply=60, most=4),
+    workload=workloads(vocab=TINY_CONFIG["vocab_size"], longest_prompt=540, longest_reply=60, most=4),
     numerics=st.fixed_dictionaries(
         {"weights": st.sampled_from(["q8", "q4", "bf16"]), "kv_bits": st.sampled_from([16, 8])}
     ),
@@ -42,9 +42,9 @@ def tiny(tmp_path_factory):
     fraction=st.floats(0, 0.99),
 )
 def test_batching_chunking_caching_threads_and_resuming(
-    tiny, isa, crowd, numerics, threads, step_tokens, pages, fraction
+    tiny, isa, workload, numerics, threads, step_tokens, pages, fraction
 ):
-    requests, arrivals = crowd
+    requests, arrivals = workload
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_ISA", isa)
         alone = {one.rid: run_one(native_engine(tiny, threads=1, kv_memory=2**21, **numerics), one) for one in requests}
@@ -72,7 +72,7 @@ def hybrid(request, tmp_path_factory):
 
 @settings(max_examples=6, derandomize=True, deadline=None, database=None)
 @given(
-    crowd=crowds(vocab=TINY_CONFIG["vocab_size"], longest_prompt=420, longest_reply=60, most=4),
+    workload=workloads(vocab=TINY_CONFIG["vocab_size"], longest_prompt=420, longest_reply=60, most=4),
     kv_bits=st.sampled_from([16, 8]),
     setting=st.fixed_dictionaries(
         {
@@ -84,8 +84,8 @@ def hybrid(request, tmp_path_factory):
     ),
     fraction=st.floats(0, 0.99),
 )
-def test_windowed_and_recurrent_layers(hybrid, crowd, kv_bits, setting, fraction):
-    requests, arrivals = crowd
+def test_windowed_and_recurrent_layers(hybrid, workload, kv_bits, setting, fraction):
+    requests, arrivals = workload
     alone = {one.rid: run_one(hybrid_engine(hybrid, kv_bits=kv_bits), one) for one in requests}
     check_against(alone, hybrid_engine(hybrid, kv_bits=kv_bits, tokens=512, **setting), requests, arrivals, fraction)
 

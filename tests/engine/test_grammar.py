@@ -19,7 +19,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
-from stoker.wire.messages import ReasoningMarkers, SamplingParams
+from stoker.protocol.request import ReasoningMarkers
 from tests.checkpoints import write_tiny
 from tests.engine.driving import request, resumed, run, run_one
 from tests.engine.fake_runtime import FakeRuntime
@@ -37,12 +37,12 @@ class Rig:
     def __init__(self, folder, tokenizer, vocab_size):
         self.tokenizer = tokenizer
         self._checkpoint = open_checkpoint(write_tiny(folder, vocab_size=vocab_size, tie_word_embeddings=True))
-        self.guides = GrammarCompiler(lambda: tokenizer, vocab_size, frozenset({2}))
+        self.grammars = GrammarCompiler(lambda: tokenizer, vocab_size, frozenset({2}))
 
     def engine(self, speculate="off"):
         options = EngineOptions(speculate=speculate, kv_memory=1 << 22)
         runtime, speculator = load_with_speculator(self._checkpoint, options)
-        return Engine(runtime, frozenset({2}), speculator, guides=self.guides)
+        return Engine(runtime, frozenset({2}), speculator, grammars=self.grammars)
 
     def run(self, max_tokens=80, **sampling):
         return run_one(self.engine(), request("a", [5, 6], max_tokens, **sampling))
@@ -79,7 +79,7 @@ def test_a_schema_holds_with_equal_bits_under_drafts_batching_and_resuming(rig):
     ],
 )
 def test_each_kind_of_grammar_holds(rig, field, grammar, pattern):
-    outcome = rig.run(**{field: grammar}, ignore_eos=True, min_new_tokens=50)
+    outcome = rig.run(**{field: grammar}, ignore_eos=True, min_tokens=50)
     assert re.fullmatch(pattern, rig.text(outcome))
     assert outcome.finish == {"type": "stop"}
 
@@ -87,7 +87,7 @@ def test_each_kind_of_grammar_holds(rig, field, grammar, pattern):
 def test_whitespace_is_bounded_however_much_it_is_favoured(rig):
     (newline,) = rig.tokenizer.encode("\n")
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
-    text = rig.text(rig.run(json_schema=json.dumps(schema), logit_bias={str(newline): 100}))
+    text = rig.text(rig.run(json_schema=json.dumps(schema), logit_bias={newline: 100}))
     assert (json.loads(text), max(map(len, re.findall(r"\s+", text)))) == ({"a": 1}, 4)
 
 
@@ -112,7 +112,7 @@ def test_a_grammar_that_does_not_compile_is_refused_by_name(rig, field, grammar)
 def test_an_abort_reaches_a_request_that_is_still_compiling(rig):
     engine = rig.engine()
     assert engine.add(request("a", [5], regex="a+")) == []
-    assert [row.finish_reason for row in engine.abort(["a"]) + engine.step()] == ["abort"]
+    assert [output.finish_reason for output in engine.abort(["a"]) + engine.step()] == ["abort"]
     assert engine.idle
 
 
@@ -125,8 +125,8 @@ def test_forced_text_gets_no_sentencepiece_space(tmp_path):
 @pytest.mark.parametrize("budget", [0, 3])
 def test_a_spent_budget_forces_the_closing_marker(rig, grammar, budget):
     closing = rig.tokenizer.encode("</think>\n")
-    markers = {"open": "<think>", "close": "</think>", "opened": True, "closing_ids": closing}
-    one = request("a", [5], 20, thinking_budget=budget, ebnf=grammar, custom_params={"reasoning": markers})
+    markers = ReasoningMarkers("<think>", "</think>", opened=True, closing_ids=closing)
+    one = request("a", [5], 20, thinking_budget=budget, ebnf=grammar, reasoning=markers)
     outcome = run_one(rig.engine(), one)
     assert outcome.tokens[budget : budget + len(closing)] == closing
     assert grammar is None or rig.text(outcome).endswith(("</think>\nyes", "</think>\nno"))
@@ -155,18 +155,18 @@ def test_the_mask_applies_right_after_a_closing_marker_inside_a_draft(rig):
     thought, wrong = rig.tokenizer.encode("hm</think>"), rig.tokenizer.encode("Sure")
     script = [5, *thought, *wrong, *wrong]
 
-    class Insistent(FakeRuntime):
+    class Scripted(FakeRuntime):
         """It wants to say the script, which also stands in its prompt to be drafted from."""
 
         def logits(self, tokens):
             return np.arange(49160) == script[len(tokens) % len(script)]
 
-    runtime = Insistent(can_truncate=True)
+    runtime = Scripted(can_truncate=True)
     runtime.capabilities = replace(runtime.capabilities, vocab_size=49160)
-    speculator = Speculator(LookupDrafter(), insist=True, clock=itertools.count().__next__)
+    speculator = Speculator(LookupDrafter(), always_draft=True, clock=itertools.count().__next__)
     grammar = 'start: thought %json {"const": 4}\nthought[lazy]: /(.|\\n)*<\\/think>/'
     one = request("a", script * 3 + [5], 12, ebnf=grammar, temperature=0)
-    outcome = run_one(Engine(runtime, frozenset({2}), speculator, guides=rig.guides), one)
+    outcome = run_one(Engine(runtime, frozenset({2}), speculator, grammars=rig.grammars), one)
     assert (rig.text(outcome), outcome.speculation["accepted"] >= len(thought) - 1) == ("hm</think>4", True)
 
 
@@ -208,12 +208,12 @@ def test_a_structural_tag_allows_what_it_says(rig, form, valid, invalid):
     text = json.dumps({"type": "structural_tag", **({"format": form} if form else older)})
 
     def allows(reply):
-        guide = rig.guides.compile(SamplingParams(structural_tag=text), None, [], []).result()
+        grammar = rig.grammars.compile(request("a", [], structural_tag=text)).result().grammar
         for token in rig.tokenizer.encode(reply):
-            if guide.complete or guide.valid_part([token]) != [token]:
+            if grammar.complete or grammar.valid_prefix([token]) != [token]:
                 return False
-            guide.accept(token)
-        return guide.complete or bool(guide.allowed()[2])
+            grammar.accept(token)
+        return grammar.complete or bool(grammar.allowed()[2])
 
     assert [reply for reply in valid + invalid if allows(reply)] == valid
 
@@ -231,11 +231,9 @@ def test_a_structural_tag_that_cannot_be_expressed_is_refused_by_name(rig, form,
     assert (finish["param"], named in finish["message"]) == ("structural_tag", True)
 
 
-@pytest.mark.parametrize(
-    "stops", [{"stop": "z wor"}, {"stop_strs": ["x", "z wor"], "stop": "o", "is_normalized": True}]
-)
+@pytest.mark.parametrize("stops", [["z wor"], ["x", "z wor"]])
 def test_the_engine_matches_the_stop_strings_of_a_frontend_that_sends_them(rig, stops):
-    outcome = rig.run(regex="oz world, and more", **stops)
+    outcome = rig.run(regex="oz world, and more", stop=stops)
     assert outcome.finish == {"type": "stop", "matched": "z wor"}
     assert rig.text(outcome) in ("oz wor", "oz worl", "oz world")
 
@@ -253,7 +251,7 @@ def test_a_fault_of_the_compiler_ends_only_its_request(rig, monkeypatch):
     def panic(*_):
         raise Panic
 
-    monkeypatch.setattr(rig.guides, "_matcher", panic)
+    monkeypatch.setattr(rig.grammars, "_matcher", panic)
     outcomes = run(rig.engine(), [request("a", [5], regex="a"), request("b", [5], ignore_eos=True)])
     assert [outcomes[rid].finish["type"] for rid in "ab"] == ["abort", "length"]
 
@@ -267,7 +265,7 @@ def test_without_markers_a_budget_counts_between_think_tags(rig, tmp_path):
     thinker, letter = Rig(tmp_path, gguf_tokenizer(metadata), 280), 3 + ord("a")
 
     def reply(prompt):
-        one = request("a", prompt, 4, thinking_budget=2, logit_bias={str(letter): 50})
+        one = request("a", prompt, 4, thinking_budget=2, logit_bias={letter: 50})
         return run_one(thinker.engine(), one).tokens
 
     assert reply([letter, opening]) == [letter, letter, closing, letter]

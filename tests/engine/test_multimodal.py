@@ -1,19 +1,21 @@
-"""Pictures and given embeddings in a prompt, on tiny models."""
+"""Images and input embeddings in a prompt, on tiny models."""
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from stoker.wire.messages import IMAGE, MediaItem, MultimodalInputs, pad_value
+from stoker.wire.messages import MediaItem, MultimodalInputs
+from stoker.wire.requests import from_message
 from stoker.wire.tensors import Tensor
 from tests.engine.driving import request, run_one
 from tests.runtimes.native.families.vision import write_gemma3, write_smolvlm
+from tests.wire.frontend import message
 from tests.wire.test_absurd_messages import engine_of
 
 
 @pytest.fixture(scope="module", params=[write_smolvlm, write_gemma3])
 def path(request, tmp_path_factory):
-    return request.param(tmp_path_factory.mktemp("seeing"))
+    return request.param(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture
@@ -21,31 +23,31 @@ def engine(path):
     return engine_of(path, speculate="off", disk_cache=0, kv_memory=1 << 24)
 
 
-def pictured(engine, seed, first=30):
-    """The tile lies across the end of the first block."""
+def with_image(engine, seed, first=30):
+    """The tile crosses the end of the first block. It comes as from a frontend that sends no hash."""
     vision = engine.scheduler.runtime.capabilities.vision
     pixels = np.random.default_rng(seed).standard_normal((1, *vision.tile_shape), np.float32)
-    item = MediaItem(modality=IMAGE, offsets=[(first, first + vision.tile_tokens - 1)], feature=Tensor.of(pixels))
-    one = request("a", [5] * first + [pad_value(IMAGE, 1)] * vision.tile_tokens + [6] * 40)
-    return replace(one, multimodal_inputs=MultimodalInputs(mm_items=[item]))
+    sent = message("a", [5] * first + [1_000_001] * vision.tile_tokens + [6] * 40)
+    item = MediaItem(modality=1, offsets=[(first, first + vision.tile_tokens - 1)], feature=Tensor.of(pixels))
+    return from_message(replace(sent, multimodal_inputs=MultimodalInputs(mm_items=[item])))
 
 
-def test_the_cache_knows_a_picture_by_its_pixels(engine):
-    first, other, again = (run_one(engine, pictured(engine, seed)) for seed in (1, 2, 1))
+def test_the_cache_knows_an_image_by_its_pixels(engine):
+    first, other, again = (run_one(engine, with_image(engine, seed)) for seed in (1, 2, 1))
     assert (again, other.cached, engine.state().viewed_tiles) == (first, 0, 2)
     assert again.cached >= 64
     assert other.scores != first.scores
 
 
-def test_small_steps_cut_no_joint_tile_and_change_no_bit(engine):
-    whole = run_one(engine, pictured(engine, 1))
+def test_small_steps_cut_no_bidirectional_tile_and_change_no_bit(engine):
+    whole = run_one(engine, with_image(engine, 1))
     engine.flush()
     engine.scheduler.step_tokens = 3
-    assert (run_one(engine, pictured(engine, 1)), engine.state().viewed_tiles) == (whole, 2)
+    assert (run_one(engine, with_image(engine, 1)), engine.state().viewed_tiles) == (whole, 2)
 
 
-@pytest.mark.parametrize("path", [write_smolvlm], indirect=True)  # the other has no snapshot where they part
-def test_embeddings_that_begin_alike_share_their_pages(engine):
+@pytest.mark.parametrize("path", [write_smolvlm], indirect=True)  # Gemma has no snapshot where they diverge.
+def test_embeddings_that_begin_alike_share_their_blocks(engine):
     rows = np.random.default_rng(0).standard_normal((70, engine.scheduler.runtime.capabilities.hidden_size))
     edited = np.concatenate([rows[:40], -rows[40:]])
     first, second = (replace(request("a", []), input_embeds=given.tolist()) for given in (rows, edited))

@@ -11,8 +11,8 @@ from stoker.engine.speculation.draft_model import ModelDrafter
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.ngrams import NgramIndex, context_hashes
 from stoker.engine.speculation.speculator import Speculator
-from stoker.wire.control import Forget
-from tests.engine.driving import crowds, request, run, run_one
+from stoker.protocol.engine import Forget
+from tests.engine.driving import request, run, run_one, workloads
 from tests.engine.fake_runtime import VOCAB, FakeRuntime, either_kind
 
 END = frozenset({0})
@@ -40,9 +40,11 @@ class Scripted(FakeRuntime):
         return super().step(spans)
 
 
-def scripted_engine(script, *, insist=False, **costs):
+def scripted_engine(script, *, always_draft=False, **costs):
     runtime = Scripted(script, **costs)
-    return Engine(runtime, END, Speculator(LookupDrafter(), insist=insist, clock=lambda: runtime.seconds)), runtime
+    return Engine(
+        runtime, END, Speculator(LookupDrafter(), always_draft=always_draft, clock=lambda: runtime.seconds)
+    ), runtime
 
 
 def text(seed, length):
@@ -52,20 +54,20 @@ def text(seed, length):
 @either_kind
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(
-    crowd=crowds(vocab=VOCAB, longest_prompt=30, longest_reply=40),
+    workload=workloads(vocab=VOCAB, longest_prompt=30, longest_reply=40),
     drafter=st.sampled_from(["lookup", "model", "short of memory"]),
     blocks=st.sampled_from([18, 1000]),
     step_tokens=st.integers(1, 50),
     aborts=st.lists(st.tuples(st.integers(0, 20), st.just("r0")), max_size=1),
 )
-def test_drafts_change_no_bit_and_leak_nothing(can_truncate, crowd, drafter, blocks, step_tokens, aborts):
-    requests, arrivals = crowd
+def test_drafts_change_no_bit_and_leak_nothing(can_truncate, workload, drafter, blocks, step_tokens, aborts):
+    requests, arrivals = workload
     runtime = Forgetful(can_truncate=can_truncate, blocks=blocks)
     smaller = Forgetful(
         can_truncate=can_truncate, **({"blocks": 9, "context": 32} if drafter == "short of memory" else {})
     )
     chosen = LookupDrafter() if drafter == "lookup" else ModelDrafter(smaller, VOCAB)
-    speculator = Speculator(chosen, insist=True, clock=itertools.count().__next__)
+    speculator = Speculator(chosen, always_draft=True, clock=itertools.count().__next__)
     engine = Engine(runtime, END, speculator, step_tokens=step_tokens)
     outcomes = run(engine, requests, arrivals, aborts)
     later = run(engine, requests)
@@ -89,7 +91,7 @@ def test_drafts_change_no_bit_and_leak_nothing(can_truncate, crowd, drafter, blo
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_an_identical_draft_model_is_always_right_because_it_shares_the_random_numbers(temperature):
     drafter = ModelDrafter(FakeRuntime(can_truncate=True), VOCAB)
-    engine = Engine(FakeRuntime(can_truncate=True), END, Speculator(drafter, insist=True))
+    engine = Engine(FakeRuntime(can_truncate=True), END, Speculator(drafter, always_draft=True))
     counts = run_one(engine, request("a", [1, 2], 50, temperature=temperature, ignore_eos=True)).speculation
     assert counts["accepted"] == counts["drafted"] >= 24
 
@@ -140,7 +142,7 @@ def test_drafts_shrink_as_verifying_gets_dearer():
 
 
 def test_a_reply_without_drafts_has_no_counts():
-    engine, _ = scripted_engine(list(range(1, VOCAB)), insist=True)
+    engine, _ = scripted_engine(list(range(1, VOCAB)), always_draft=True)
     assert run_one(engine, request("a", [1], None)).speculation is None
 
 
@@ -162,7 +164,7 @@ def test_replies_are_drafted_from_only_under_their_own_salt_and_until_forgotten(
 
     def steps(engine, runtime, salt):
         runtime.steps.clear()
-        run_one(engine, request("a", script[:1], 50, custom_params={"cache_salt": salt}))
+        run_one(engine, request("a", script[:1], 50, cache_salt=salt))
         return len(runtime.steps)
 
     rig = scripted_engine(script)

@@ -61,12 +61,12 @@ def test_two_engines_keep_the_cache_hit_rate_of_one(one, two, engines):
     assert hit_rate(two) >= 0.9 * (alone := hit_rate(one))
     assert alone > 0.7
     state = engines.state(60)
-    assert state.computed_tokens == sum(peer.state.computed_tokens for peer in engines._roster.peers)
+    assert state.computed_tokens == sum(engine.state.computed_tokens for engine in engines._registry.engines)
 
 
 def test_a_rank_pins_a_request(engines):
     rids = [f"pinned {number}" for number in range(3)]
-    engines.submit([pinned(1, rid, 60_000) for rid in rids], SimpleNamespace(on_row=lambda _row: None))
+    engines.submit([pinned(1, rid, 60_000) for rid in rids], SimpleNamespace(on_output=lambda _output: None))
     wait_until(lambda: engines.loads == {0: 0, 1: 3})
     engines.abort(rids)
     with pytest.raises(stoker.RequestError, match="one of 0, 1") as caught:
@@ -95,4 +95,4 @@ def test_a_restart_keeps_the_context_without_asking_for_it(tiny):
         os.kill(engines.pid, signal.SIGKILL)
         wait_until(lambda: engines.restarts)
         assert options_of(engines.pid)["context"] is None
-        assert engines._roster.peers[0].registration.max_model_len == model.context
+        assert engines._registry.engines[0].spec.context == model.context

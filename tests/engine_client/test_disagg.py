@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 import stoker
-from stoker.engine_client.disagg import split
-from stoker.wire.handshake import EngineInfo
+from stoker.engine_client.disagg import disaggregate
+from stoker.protocol.engine import EngineInfo
 from tests.engine.driving import request
 from tests.engine_client.frontends import SCORED, listening, model_over, pinned, prompt
 from tests.servers import wait_until
@@ -35,7 +35,7 @@ def fleet(tiny):
 
 def computed(fleet):
     fleet.engines.state(60)
-    return {peer.rank: peer.state.computed_tokens for peer in fleet.engines._roster.peers}
+    return {engine.rank: engine.state.computed_tokens for engine in fleet.engines._registry.engines}
 
 
 def work_for(fleet, completion_of):
@@ -51,7 +51,7 @@ def whole(tiny):
         yield model
 
 
-def test_a_split_reply_has_the_bits_of_a_whole_one(fleet, whole):
+def test_a_disaggregated_reply_has_the_bits_of_one_engine(fleet, whole):
     def ask(model):
         return model.complete(prompt(1, LONG), max_tokens=8, **SCORED)
 
@@ -61,7 +61,7 @@ def test_a_split_reply_has_the_bits_of_a_whole_one(fleet, whole):
     assert prefilled >= LONG - 32
 
 
-def test_short_cached_and_scored_prompts_have_no_twin(fleet):
+def test_short_cached_and_scored_prompts_are_not_disaggregated(fleet):
     fleet.model.complete(prompt(2, LONG), max_tokens=1).result()
     for tokens, keywords in [(prompt(3, 50), {}), (prompt(2, LONG + 9), {}), (prompt(4, LONG), {"echo": True})]:
         _, (_, prefilled) = work_for(fleet, lambda m: m.complete(tokens, max_tokens=1, **SCORED | keywords))  # noqa: B023
@@ -82,10 +82,11 @@ def test_a_prefill_engine_has_no_rank_to_pin(fleet):
         fleet.engines.submit([pinned(1)], None)
 
 
-def test_pages_offered_on_every_address_are_fetched_from_the_one_that_dialled():
-    offer = EngineInfo(role="prefill", bootstrap_host="0.0.0.0", bootstrap_port=9)
-    ours, twin = split(request("a", [1]), SimpleNamespace(offer=offer, link=SimpleNamespace(host="127.0.0.9")))
-    assert (ours.bootstrap_host, ours.bootstrap_room) == ("127.0.0.9", twin.bootstrap_room)
+def test_blocks_served_on_every_address_are_fetched_from_the_one_that_dialled():
+    info = EngineInfo(role="prefill", bootstrap_host="0.0.0.0", bootstrap_port=9)
+    engine = SimpleNamespace(info=info, connection=SimpleNamespace(host="127.0.0.9"))
+    decode, prefill = disaggregate(request("a", [1]), engine)
+    assert (decode.kv_transfer.host, decode.kv_transfer) == ("127.0.0.9", prefill.kv_transfer)
 
 
 def test_the_decode_engine_does_it_all_once_the_prefill_engine_is_killed(fleet, whole):

@@ -11,6 +11,7 @@ from msgspec import msgpack
 
 import stoker
 from stoker.engine_client import supervisor
+from stoker.protocol.engine import Forget
 from tests.engine_client.foreign import ForeignEngine
 from tests.engine_client.frontends import listening, model_over
 from tests.servers import wait_until
@@ -60,7 +61,7 @@ def test_cancelling_and_stop_strings_wait_for_no_answer(model, engine, engines):
     stopped = model.complete([5], stop=model.detokenize([B]))
     engine.say(rid := engine.read()[RID], [A, B])
     assert (stopped.result().finish_reason, engine.read(ABORT)) == ("stop", [rid])
-    engines.forget([5], 0)
+    engines.forget(Forget([5]))
     assert engines.state().computed_tokens == 0
     model.complete([6])
     assert engine.read()[IDS] == [6]  # no CONTROL came before it
@@ -110,7 +111,7 @@ def test_a_stream_waits_for_its_engine_to_come_back(model, engines, engine, dial
 
 
 def test_a_stream_fails_if_no_engine_comes_back(model, engine, monkeypatch):
-    monkeypatch.setattr(supervisor, "_RETURN_SECONDS", 0)
+    monkeypatch.setattr(supervisor, "_REJOIN_TIMEOUT", 0)
     completion = model.complete([5])
     engine.close()
     with pytest.raises(stoker.EngineError, match="No engine"):
@@ -176,7 +177,7 @@ def test_bad_greetings_keep_no_engine_out(engines, dial):
                 stranger.connect(engines.address)
                 stranger.send(msgpack.encode(greeting))
     dial(2)
-    assert engines.connect().max_model_len == 512
+    assert engines.connect().context == 512
 
 
 def test_socket_files_are_neither_taken_over_nor_left_behind(tiny):

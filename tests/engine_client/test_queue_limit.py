@@ -1,41 +1,44 @@
 """What counts against the limit on waiting requests."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
-from stoker.engine_client import tracker as flights
+from stoker.engine_client import recovery
 from stoker.errors import EngineError
-from stoker.wire.messages import IMAGE, GenerateRequest, MediaItem, MultimodalInputs, SamplingParams
-from stoker.wire.tensors import Tensor
+from stoker.protocol.request import GenerationRequest, ImageTiles, PoolingRequest
 
 
-class Deaf:
-    def on_row(self, row):
-        pass
+def limited_to(limit):
+    tracker = recovery.RequestTracker(lambda: None)
+    tracker.limit = limit
+    return tracker
 
 
-def add(queue, rids, *, pool=False, **fields):
-    sampling = SamplingParams(custom_params={"pool": pool})
-    queue.add([GenerateRequest(rid=rid, input_ids=[1], sampling_params=sampling, **fields) for rid in rids], Deaf())
+def add(tracker, rids, kind=GenerationRequest, **fields):
+    consumer = SimpleNamespace(on_output=lambda _output: None)
+    tracker.add([kind(rid=rid, prompt_ids=[1], **fields) for rid in rids], consumer)
 
 
-def test_a_request_for_vectors_takes_one_place_and_each_choice_its_own():
-    queue = flights.RequestTracker(3)
-    add(queue, "abcde", pool=True)
-    add(queue, "fg")
+def test_a_pooling_call_takes_one_place_and_each_choice_its_own():
+    tracker = limited_to(3)
+    add(tracker, "abcde", PoolingRequest)
+    add(tracker, "fg")
     with pytest.raises(EngineError, match="too many"):
-        add(queue, "h", pool=True)
+        add(tracker, "h", PoolingRequest)
 
 
-def test_waiting_pictures_fill_a_limited_queue_until_one_leaves(monkeypatch):
-    monkeypatch.setattr(flights, "_FULL_BYTES", 150_000)
-    tile = MediaItem(modality=IMAGE, feature=Tensor("uint8", [100_000], bytes(100_000)))
-    queue, media = flights.RequestTracker(100), MultimodalInputs(mm_items=[tile])
+def test_waiting_images_fill_a_limited_queue_until_one_leaves(monkeypatch):
+    monkeypatch.setattr(recovery, "_MAX_QUEUE_BYTES", 150_000)
+    tracker = limited_to(100)
+    images = [ImageTiles(0, [], np.zeros(25_000, np.float32))]
     for rid in "ab":
-        add(queue, rid, multimodal_inputs=media)
+        add(tracker, rid, images=images)
     with pytest.raises(EngineError, match="too many"):
-        add(queue, "c", multimodal_inputs=media)
-    queue.cancel(["a"])
-    add(queue, "c", multimodal_inputs=media)
-    queue.limit = None
-    add(queue, "d", multimodal_inputs=media)
-    assert len(queue) == 3
+        add(tracker, "c", images=images)
+    tracker.cancel(["a"])
+    add(tracker, "c", images=images)
+    tracker.limit = None
+    add(tracker, "d", images=images)
+    assert len(tracker) == 3

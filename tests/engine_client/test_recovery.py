@@ -118,7 +118,7 @@ def test_an_engine_never_outlives_a_killed_parent(small_model_path):
 
 
 def test_a_request_that_the_wire_cannot_carry_fails_alone(model):
-    rows = SimpleQueue()
-    engine_of(model).submit([request("huge", [1], thinking_budget=10**30)], SimpleNamespace(on_row=rows.put))
-    assert rows.get(timeout=60).finish_details["status_code"] == 400
+    outputs = SimpleQueue()
+    engine_of(model).submit([request("huge", [1], thinking_budget=10**30)], SimpleNamespace(on_output=outputs.put))
+    assert outputs.get(timeout=60).failure.kind == "refusal"
     assert model.complete("Owls", max_tokens=1).result().usage.completion_tokens == 1

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from stoker.engine_client.registry import EngineHandle
 from stoker.engine_client.router import Router, prefix_keys
-from stoker.wire.handshake import Registration
+from stoker.protocol.engine import EngineSpec
 from tests.engine.driving import request
 from tests.engine_client.frontends import prompt
 
@@ -13,16 +13,16 @@ from tests.engine_client.frontends import prompt
 class Fleet:
     """Requests stay on their engine until the test clears `loads`."""
 
-    def __init__(self, size, **registration):
-        self.peers = [EngineHandle(SimpleNamespace(index=rank), Registration(**registration)) for rank in range(size)]
+    def __init__(self, size, **spec):
+        self.engines = [EngineHandle(SimpleNamespace(rank=rank), EngineSpec(**spec)) for rank in range(size)]
         self.router, self.loads = Router(), Counter()
 
-    def send(self, tokens, *, sibling=False, **extras):
-        keys = prefix_keys(request("a", tokens, custom_params=extras))
-        peer = self.router.choose(self.peers, keys, self.loads, sibling=sibling)
-        self.router.remember(peer, keys)
-        self.loads[peer] += 1
-        return peer.rank
+    def send(self, tokens, *, sibling=False, **fields):
+        keys = prefix_keys(request("a", tokens, **fields))
+        engine = self.router.choose(self.engines, keys, self.loads, sibling=sibling)
+        self.router.remember(engine, keys)
+        self.loads[engine] += 1
+        return engine.rank
 
 
 def test_conversations_spread_out_and_then_stay():
@@ -47,7 +47,7 @@ def test_the_choices_of_one_request_stay_together():
 
 
 def test_a_conversation_leaves_an_engine_that_would_make_it_queue():
-    fleet = Fleet(2, max_num_seqs=2)
+    fleet = Fleet(2, max_running=2)
     assert [fleet.send(prompt(0, 64 * turn)) for turn in (1, 2, 3)] == [0, 0, 1]
 
 
@@ -57,7 +57,7 @@ def test_a_prefix_under_another_salt_is_another_prefix():
 
 
 def test_what_an_engine_has_no_room_for_is_forgotten_from_its_end():
-    fleet = Fleet(1, kv_cache_size_tokens=4 * 32)
+    fleet = Fleet(1, kv_tokens=4 * 32)
     fleet.send(prompt(0, 3 * 32))
     fleet.send(prompt(1, 3 * 32))
-    assert fleet.router.match(fleet.peers[0], prefix_keys(request("a", prompt(0, 3 * 32)))) == 1
+    assert fleet.router.match(fleet.engines[0], prefix_keys(request("a", prompt(0, 3 * 32)))) == 1

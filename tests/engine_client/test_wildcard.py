@@ -3,17 +3,17 @@
 import socket
 from contextlib import closing
 
-from stoker.wire.gate import Gate
+from stoker.wire.frontend_link import HandshakeSocket
 from tests.engine_client.foreign import ForeignEngine
 from tests.isolation import run_isolated
 
 
 def dial_a_wildcard():
-    gate = Gate("tcp://*:0")
-    with closing(gate), closing(ForeignEngine(gate.address.replace("0.0.0.0", "127.0.0.9"))) as engine:
+    handshake = HandshakeSocket("tcp://*:0")
+    with closing(handshake), closing(ForeignEngine(handshake.address.replace("0.0.0.0", "127.0.0.9"))) as engine:
         quiet, _other_end = socket.socketpair()
-        with closing(gate.next_visit(quiet.fileno())) as visit:
-            visit.register(lambda: None)
+        with closing(handshake.accept(quiet.fileno())) as connection:
+            connection.read_spec(lambda: None)
     assert [engine.addresses[key][0].rpartition(":")[0] for key in ("inputs", "outputs")] == ["tcp://127.0.0.9"] * 2
 
 

@@ -11,7 +11,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 
 from stoker import RequestError
-from stoker.generation.input.grammars.lark import UnenforceableError, check_schema
+from stoker.generation.input.grammars.schemas import UnenforceableError, check_schema
 from tests.text.families import ADD, END, OWN, PUT, calls, family, tool
 from tests.text.test_round_trips import OPTIONS, written
 

@@ -18,6 +18,7 @@ from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.text.template import ChatTemplate
+from stoker.wire.requests import to_message
 from tests.images import samples
 from tests.images.samples import image, noise, saved, user_message
 
@@ -39,7 +40,7 @@ def input_processor_of(folder, template=None, context=8192):
 
 def sent(input_processor, messages, **keywords):
     request = chat_request(messages, **keywords)
-    return input_processor.engine_requests(request, *input_processor.prompts(request))[0]
+    return to_message(input_processor.engine_requests(request, *input_processor.prompts(request))[0])
 
 
 def hashes(input_processor, messages):

@@ -13,8 +13,9 @@ from stoker.generation.input.processor import InputProcessor
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.keywords import chat_request
 from stoker.models.tokenizers.gguf import gguf_tokenizer
+from stoker.protocol.output import EngineOutput, TokenScore
 from stoker.text.template import ChatTemplate
-from stoker.wire.rows import Row
+from stoker.wire.requests import to_message
 from tests.models.vocabularies import sentencepiece_metadata
 
 END = 2
@@ -157,17 +158,16 @@ class Family:
         return request, self.input_processor.prompts(request, lambda _text: [1])[0]
 
     def params(self, messages=QUESTION, **keywords):
-        return self.input_processor.engine_requests(*self.prompt(messages, **keywords))[0].sampling_params
+        return to_message(self.input_processor.engine_requests(*self.prompt(messages, **keywords))[0]).sampling_params
 
     def deltas(self, output, finish="stop", *, messages=QUESTION, per_row=1, resumed=0, **keywords):
         request, prompt = self.prompt(messages, **keywords)
         ids = self.ids(output) if isinstance(output, str) else output
         decoder = OutputProcessor(0, request, prompt._replace(resumed=tuple(ids[:resumed])), self.tokenizer)
         parts = [ids[start : start + per_row] for start in range(resumed, len(ids), per_row)]
-        rows = [Row(rid="", token_ids=part, logprobs=[-1.0] * len(part)) for part in parts]
-        return [
-            delta for row in (*rows, Row(rid="", token_ids=[], finish_reason=finish)) for delta in decoder.feed(row)
-        ]
+        score = TokenScore(0, -1.0, [], [])
+        outputs = [EngineOutput(rid="", token_ids=part, scores=[score] * len(part)) for part in parts]
+        return [delta for one in (*outputs, EngineOutput(rid="", finish_reason=finish)) for delta in decoder.feed(one)]
 
     def reply(self, output, finish="stop", **keywords):
         usage = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)

@@ -1,6 +1,5 @@
 """Messages that decode but make no sense, against the native runtime."""
 
-import concurrent.futures
 import math
 import random
 from collections import Counter
@@ -8,15 +7,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from stoker.engine.build import assemble
-from stoker.engine.serving.loop import Dispatcher
+from stoker.engine.build import build_engine
 from stoker.options import EngineLaunch, EngineOptions
 from stoker.wire import Abort, OutputBatch, control, to_rows
-from stoker.wire.codec import decode_input, decode_output, encode_input, encode_output
 from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
 from stoker.wire.tensors import Tensor
 from tests.engine.driving import request, run_one
 from tests.runtimes.native.families.vision import VOCAB, write_gemma3, write_smolvlm
+from tests.wire.frontend import Frontend
 
 CONTEXT = 128
 INTEGERS = [0, 0, 1, 1, 2, 3, 20, 32, CONTEXT, VOCAB - 1, VOCAB, -1, -2, 2**31, 2**64 - 1, -(2**63)]
@@ -31,7 +29,7 @@ GRAMMARS = {
 
 
 class Absurdities(random.Random):
-    """Each request is sound but for a few fields, so that many are served. None names a host to fetch pages from."""
+    """Each request is valid but for a few fields, so that many are served. None names a host to fetch KV from."""
 
     def __init__(self, seed, capabilities):
         super().__init__(seed)
@@ -107,20 +105,21 @@ class Absurdities(random.Random):
 
 
 def bombard(engine, seed, turns):
-    """The final rows. Each request gets one, and each CONTROL message a reply."""
-    source, sent = Absurdities(seed, engine.scheduler.runtime.capabilities), []
-    dispatcher, asked = Dispatcher(engine, 0, lambda message: sent.append(decode_output(encode_output(message)))), 0
+    """Returns the final rows. Each request must get one, and each CONTROL message a reply."""
+    source = Absurdities(seed, engine.scheduler.runtime.capabilities)
+    frontend = Frontend(engine)
+    sent = frontend.received
+    asked = 0
 
     def turn(*messages):
-        concurrent.futures.wait(engine._preparing.values())
-        dispatcher.turn([decode_input(encode_input(message)) for message in messages])
+        frontend.turn(*messages)
         return sum(isinstance(message, control.Control) for message in messages)
 
     for _ in range(turns):
         asked += turn(*(source.order() if source.random() < 0.15 else source.request() for _ in range(3)))
     asked += turn(control.Resume())
     for _ in range(100 * turns):
-        if dispatcher.wait_ms is None:
+        if frontend.loop.wait_ms is None:
             break
         turn()
     finals = [row for one in sent if isinstance(one, OutputBatch) for row in to_rows(one) if row.finish_reason]
@@ -131,7 +130,7 @@ def bombard(engine, seed, turns):
 
 def engine_of(path, **options):
     options = EngineOptions(**{"threads": 1, "context": CONTEXT, "kv_memory": 1 << 20, "max_running": 4} | options)
-    return assemble(EngineLaunch(path=str(path), name="tiny", connect="", options=options))[0]
+    return build_engine(EngineLaunch(path=str(path), name="tiny", connect="", options=options))[0]
 
 
 @pytest.mark.filterwarnings("error")

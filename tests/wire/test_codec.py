@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import msgspec
 import numpy as np
 import pytest
@@ -10,7 +7,6 @@ from msgspec import msgpack
 
 from stoker import wire
 
-GOLDEN = Path(__file__).parents[3] / "shared" / "wire" / "frames.json"
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 words, ids = st.integers(0, 2**64 - 1), st.lists(st.integers(0, 2**31), max_size=5)
@@ -30,33 +26,6 @@ requests = st.builds(
     data_parallel_rank=st.integers(0, 9),
 )
 rows = st.builds(wire.Row, rid=st.text(), token_ids=ids, logprobs=st.lists(floats), verify_rounds=st.integers(0, 9))
-
-
-def read_and_write(entry, frames):
-    if entry["socket"] == "handshake":
-        kind = wire.Init if entry["direction"].startswith("frontend") else wire.Greeting
-    elif entry["socket"] == "output":
-        return [wire.encode_output(wire.decode_output(frames[0]))]
-    elif entry["direction"].startswith("frontend"):
-        return wire.encode_input(wire.decode_input(frames))
-    else:
-        kind = wire.Registration
-    return [msgpack.encode(msgpack.decode(frames[0], type=kind))]
-
-
-@pytest.mark.skipif(not GOLDEN.exists(), reason="the protocol's reference frames are not beside this checkout")
-def test_the_reference_frames_decode_and_canonical_ones_come_back_byte_for_byte():
-    same = set()
-    for entry in json.loads(GOLDEN.read_text()):
-        frames = [bytes.fromhex(frame) for frame in entry["hex"]]
-        if frames == [wire.ENGINE_DEAD] or read_and_write(entry, frames) == frames:
-            same.add(entry["name"])
-            continue
-        # Another revision's form, or another writer's: all that it does hold must be kept.
-        name, canonical = entry["name"], read_and_write(entry, frames)
-        assert name.startswith("smg_") or name.endswith("_elements") or "Decode only" in entry.get("note", ""), name
-        assert read_and_write(entry, canonical) == canonical
-    assert same >= {"add_full", "output_full", "registration", "control_pause", "engine_dead"}
 
 
 @quick

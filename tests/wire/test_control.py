@@ -6,34 +6,18 @@ import pytest
 from msgspec.structs import replace
 
 from stoker.engine.kv_cache.disk import DiskCache
-from stoker.engine.serving.loop import Dispatcher
-from stoker.wire import Abort, OutputBatch, control, to_rows
-from tests.engine.driving import request
+from stoker.wire import Abort, control
 from tests.engine.fake_runtime import fake_engine, prompt
-
-
-class Frontend:
-    def __init__(self):
-        self.disk, self._sent = DiskCache("c" * 32, 1 << 20), []
-        self.dispatcher = Dispatcher(fake_engine(disk=self.disk), 0, self._sent.append)
-
-    def send(self, *messages):
-        """What comes back until the engine waits: final rows, and replies."""
-        self.dispatcher.turn(list(messages))
-        while self.dispatcher.wait_ms is not None:
-            self.dispatcher.turn([])
-        sent, self._sent[:] = list(self._sent), []
-        parts = [part for one in sent for part in (to_rows(one) if isinstance(one, OutputBatch) else [one])]
-        return [part for part in parts if getattr(part, "finish_reason", True)]
+from tests.wire.frontend import Frontend, message
 
 
 @pytest.fixture
 def frontend():
-    return Frontend()
+    return Frontend(fake_engine(disk=DiskCache("c" * 32, 1 << 20)))
 
 
 def long(rid):
-    return request(rid, prompt(1, 21), ignore_eos=True)
+    return message(rid, prompt(1, 21), ignore_eos=True)
 
 
 def endings(parts):
@@ -79,6 +63,6 @@ def test_latency_counts_from_the_created_time(frontend):
 
 
 def test_a_fault_while_taking_a_request_ends_only_that_request(frontend, monkeypatch):
-    frontend.dispatcher.turn([long("a")])
-    monkeypatch.setattr("stoker.engine.disagg.Split.fetch", lambda *_: 1 / 0)
+    frontend.turn(long("a"))
+    monkeypatch.setattr("stoker.engine.disagg.Disaggregation.fetch", lambda *_: 1 / 0)
     assert endings(frontend.send(long("b"))) == [("b", "abort"), ("a", "length")]

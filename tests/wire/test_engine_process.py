@@ -11,10 +11,9 @@ from msgspec import msgpack
 
 from stoker.options import EngineLaunch
 from stoker.wire.frontend_link import FrontendLink
-from stoker.wire.messages import ABORT, ADD
-from stoker.wire.rows import to_rows
+from stoker.wire.messages import ABORT, ADD, to_rows
 from tests.checkpoints import write_tiny
-from tests.engine.driving import request
+from tests.wire.frontend import message
 
 
 class Running:
@@ -48,7 +47,7 @@ def engine(tmp_path):
 
 def test_a_request_is_acknowledged_streamed_and_finished(engine):
     assert (engine.registration.max_model_len, engine.registration.instance_id) == (100_000, "tiny")
-    engine.link.add(request("a", [1, 2, 3], 2, ignore_eos=True))
+    engine.link.add(message("a", [1, 2, 3], 2, ignore_eos=True))
     rows = engine.rows_until_final()
     assert [(len(row.token_ids), row.completion_tokens, row.finish_reason) for row in rows] == [
         (0, 0, ""),
@@ -58,7 +57,7 @@ def test_a_request_is_acknowledged_streamed_and_finished(engine):
 
 
 def test_an_abort_is_answered(engine):
-    engine.link.add(request("a", [1], None, ignore_eos=True))
+    engine.link.add(message("a", [1], None, ignore_eos=True))
     engine.link.abort(["unknown", "a"])
     assert engine.rows_until_final()[-1].finish_reason == "abort"
 
@@ -75,7 +74,7 @@ def test_malformed_messages_neither_kill_the_engine_nor_hang_a_request(engine):
 
 
 def test_a_terminated_engine_says_so(engine):
-    engine.link.add(request("a", [1], 1))
+    engine.link.add(message("a", [1], 1))
     engine.rows_until_final()
     engine.process.terminate()
     assert engine.link.receive() is None
@@ -87,12 +86,12 @@ def test_the_engine_does_not_outlive_its_parent(engine):
 
 
 def test_the_engine_shakes_hands_with_a_frontend_that_takes_the_place_of_its_first(engine):
-    engine.link.add(request("a", [1], None, ignore_eos=True))
+    engine.link.add(message("a", [1], None, ignore_eos=True))
     engine.link.receive()
     engine.link.close()
     with closing(FrontendLink(Path(engine.link.address.removeprefix("ipc://")).parent)) as link:
         again = Running(link, engine.process)
-        link.add(request("b", [1], 2, ignore_eos=True))
+        link.add(message("b", [1], 2, ignore_eos=True))
         assert {row.rid for row in again.rows_until_final()} == {"b"}
 
 

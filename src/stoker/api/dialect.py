@@ -16,8 +16,8 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling, SchedulingOptions
 from stoker.models.reader import Summary
+from stoker.protocol.engine import EngineInfo
 from stoker.tasks.infill import Infill
-from stoker.wire.handshake import EngineInfo
 
 log = logging.getLogger(__name__)
 

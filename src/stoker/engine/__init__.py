@@ -1,1 +1,1 @@
-"""The engine: token ids in, token ids out, in a process of its own."""
+"""The engine: it turns token ids into more token ids, in a process of its own."""

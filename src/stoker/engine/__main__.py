@@ -1,25 +1,71 @@
 """The engine process. `stoker.options.EngineLaunch` builds its command line."""
 
+import gc
 import logging
 import os
 import signal
 import sys
 import threading
 import time
+from contextlib import closing, suppress
 
 import msgspec
 
-from stoker.engine.serving.loop import serve
+from stoker.engine.build import build_engine
+from stoker.engine.serving.loop import EngineLoop
 from stoker.errors import StokerError
 from stoker.logs import start_logging
 from stoker.options import EngineLaunch
+from stoker.wire.engine_adapter import EngineAdapter
+from stoker.wire.engine_link import EngineLink, FrontendGoneError
+from stoker.wire.handshake import to_registration
 
-_EXIT_SECONDS = 2
+log = logging.getLogger("stoker.engine")
+
+_EXIT_TIMEOUT = 2  # This lets the disk cache finish its writes.
 
 
-def _leave(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it can come twice: from the parent, and from its absence
-    sys.exit(0)
+def serve(launch: EngineLaunch) -> None:
+    """Serves one frontend after another, and keeps the prefix cache between them."""
+    engine, spec = build_engine(launch)
+    registration = to_registration(spec, launch.index)
+    gc.freeze()
+    while True:
+        if not launch.supervised:
+            log.info("Waiting for a frontend at %s", launch.connect)
+        with suppress(FrontendGoneError), closing(EngineLink(launch.connect, launch.index, registration)) as link:
+            adapter = EngineAdapter(link.send)
+            loop = EngineLoop(engine, launch.index, adapter.send_outputs)
+            while True:
+                adapter.dispatch(link.receive(wait_ms=loop.wait_ms), loop)
+                loop.step()
+        engine.abort(list(engine.live))
+
+
+def exit_on_signals() -> None:
+    exiting = False
+
+    def handle(*_: object) -> None:
+        # SIGTERM can come twice: from the parent, and from `_exit_with_parent`. Switching to SIG_IGN here would race
+        # with the second, for which Python would then print a traceback.
+        nonlocal exiting
+        if not exiting:
+            exiting = True
+            sys.exit(0)
+
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    threading.Thread(target=_force_exit_after_signal, args=(reader,), daemon=True).start()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+
+
+def _force_exit_after_signal(wakeup_fd: int) -> None:
+    """A handler runs only once the main thread is back in Python, and a finalizer can swallow its SystemExit."""
+    os.read(wakeup_fd, 1)
+    time.sleep(_EXIT_TIMEOUT)
+    os._exit(0)
 
 
 def _exit_with_parent() -> None:
@@ -28,22 +74,10 @@ def _exit_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _exit_soon_after_signal(wakeups: int) -> None:
-    """The handler runs only once the main thread is back in Python, and a finalizer can swallow its exit."""
-    os.read(wakeups, 1)
-    time.sleep(_EXIT_SECONDS)  # lets the disk cache finish its writes
-    os._exit(0)
-
-
 def main() -> None:
     launch = msgspec.json.decode(sys.argv[1], type=EngineLaunch)
     start_logging(launch.log_level)
-    wakeups, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
-    threading.Thread(target=_exit_soon_after_signal, args=(wakeups,), daemon=True).start()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _leave)
+    exit_on_signals()
     if launch.supervised:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
@@ -53,8 +87,8 @@ def main() -> None:
             print(error, flush=True)
         sys.exit(1 if launch.supervised else f"stoker: {error}")
     except Exception:
-        logging.getLogger("stoker.engine").exception("The engine failed")
-        os._exit(1)  # a thread that compiles or writes must not hold up the restart
+        log.exception("The engine failed")
+        os._exit(1)  # A thread that is compiling or writing must not delay the restart.
 
 
 if __name__ == "__main__":

@@ -1,74 +1,67 @@
-"""What the wire asks of an engine, whether its model generates or pools."""
+"""What the generation engine and the pooling engine have in common."""
 
 import logging
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from stoker.engine.serving.refusals import refusal_row
 from stoker.errors import RequestError
-from stoker.wire.control import EngineState, Forget
-from stoker.wire.messages import GenerateRequest
-from stoker.wire.rows import Load, Row
+from stoker.protocol.engine import EngineState, Forget, Load
+from stoker.protocol.output import EngineOutput, Failure, aborted
+from stoker.protocol.request import EngineRequest
 
 log = logging.getLogger(__name__)
 
-Task = TypeVar("Task")
+ABORTED = Failure("aborted by the frontend")
+Live = TypeVar("Live")
 
 
-class EngineBase(ABC, Generic[Task]):
+class EngineBase(ABC, Generic[Live]):
     def __init__(self) -> None:
-        self.live: dict[str, Task] = {}
+        self.live: dict[str, Live] = {}
 
     @property
     def idle(self) -> bool:
         return not self.live
 
     @property
-    def only_waiting(self) -> bool:
-        """Whatever is live waits for another thread."""
+    def blocked(self) -> bool:
+        """True if every live request is waiting for another thread."""
         return self.idle
 
-    def add(self, request: GenerateRequest) -> list[Row]:
-        """Answers with an empty row if the request will be served, and with a final one if not.
-
-        The answer may come from a later step, as it does for a request with a grammar.
-        """
-        if not isinstance(rid := request.rid, str):
-            log.warning("Dropped a request that does not have exactly one id")
-            error = RequestError("rid must be one string", param="rid")
-            return [row for one in rid or () for row in self.refuse(one, error)]
+    def add(self, request: EngineRequest) -> list[EngineOutput]:
+        """Accepts or refuses a request. The answer may come from a later step, as it does for a grammar."""
         try:
-            if rid in self.live:
+            if request.rid in self.live:
                 raise RequestError("rid is already in use", param="rid")
-            if request.validation_error:
-                raise RequestError(request.validation_error, param="validation_error")
-            return self._take(rid, request)
+            return self._add(request)
         except RequestError as error:
-            return self.refuse(rid, error)
+            return self.refuse(request.rid, error)
 
-    def refuse(self, rid: str, error: RequestError) -> list[Row]:
-        """An id gets one final row, so this also ends a live request of the same id."""
+    def refuse(self, rid: str, error: RequestError) -> list[EngineOutput]:
+        """An id gets only one final output, so this also ends a live request with the same id."""
         self.abort([rid])
-        return [refusal_row(rid, error)]
+        # Some gateways drop the message, so it is logged. A grammar's message would quote the client's text.
+        log.info("Refused a request: %s", "its grammar is invalid" if error.code == "invalid_grammar" else error)
+        return [aborted(rid, Failure.refusal(error))]
 
-    def abort(self, rids: list[str]) -> list[Row]:
+    def abort(self, rids: list[str]) -> list[EngineOutput]:
         return [self._cancel(self.live[rid]) for rid in rids if rid in self.live]
 
     def forget(self, what: Forget) -> None:
-        """Keep nothing of these tokens."""
+        """Drops these tokens from all caches."""
 
     def flush(self) -> None:
-        """Keep nothing of any. No request is live."""
+        """Clears all caches. No request may be live."""
 
     @abstractmethod
-    def _take(self, rid: str, request: GenerateRequest) -> list[Row]:
-        """Make it live, or raise RequestError."""
+    def _add(self, request: EngineRequest) -> list[EngineOutput]:
+        """Makes the request live, or raises RequestError."""
 
     @abstractmethod
-    def _cancel(self, task: Task) -> Row: ...
+    def _cancel(self, live: Live) -> EngineOutput: ...
 
     @abstractmethod
-    def step(self) -> list[Row]: ...
+    def step(self) -> list[EngineOutput]: ...
 
     @abstractmethod
     def load(self, engine_index: int) -> Load: ...

@@ -1,4 +1,4 @@
-"""The engine without its sockets: requests in, rows out."""
+"""The generation engine. Each step schedules tokens, runs the model on them and samples."""
 
 import logging
 import time
@@ -6,26 +6,25 @@ from collections import Counter
 from concurrent.futures import Future
 from typing import Any, cast
 
-from stoker.engine.base import EngineBase
+from stoker.checks import require
+from stoker.engine.base import ABORTED, EngineBase
 from stoker.engine.compat.session_table import SessionTable
-from stoker.engine.disagg import Split
-from stoker.engine.grammar.compiler import GrammarCompiler, grammar_field, grammar_refusal, needs_guide
-from stoker.engine.grammar.state import GrammarError, GrammarState
+from stoker.engine.disagg import Disaggregation
+from stoker.engine.grammar.compiler import Compiled, GrammarCompiler, field_to_compile, grammar_refusal
+from stoker.engine.grammar.state import GrammarError
 from stoker.engine.kv_cache.blocks import KVBlocks
 from stoker.engine.multimodal import EncoderCache
-from stoker.engine.sampling.logit_processors import ProcessorError, Processors
+from stoker.engine.sampling.logit_processors import LogitProcessorError, LogitProcessors
 from stoker.engine.sampling.logprobs import Logits, NumericalError
-from stoker.engine.scheduling.scheduler import Scheduler, Work
+from stoker.engine.scheduling.scheduler import Scheduled, Scheduler
 from stoker.engine.scheduling.sequence import Sequence
-from stoker.engine.serving.refusals import require
-from stoker.engine.serving.validation import validate
 from stoker.engine.speculation.speculator import Speculator
+from stoker.engine.validation import validate
 from stoker.errors import RequestError, StokerError
-from stoker.protocol.request import PRIORITIES
+from stoker.protocol.engine import EngineState, Forget, Load
+from stoker.protocol.output import EngineOutput, Failure
+from stoker.protocol.request import PRIORITIES, EngineRequest, GenerationRequest
 from stoker.runtimes.base import Runtime, Span, SupportsHiddenStates
-from stoker.wire.control import EngineState, Forget
-from stoker.wire.messages import ERROR_NUMERICAL, GenerateRequest
-from stoker.wire.rows import Load, Row, abort_details
 
 log = logging.getLogger(__name__)
 
@@ -37,118 +36,154 @@ class Engine(EngineBase[Sequence]):
         end_tokens: frozenset[int],
         speculator: Speculator | None = None,
         *,
-        guides: GrammarCompiler | None = None,
-        processors: Processors | None = None,
-        split: Split | None = None,
-        **scheduling: Any,
+        grammars: GrammarCompiler | None = None,
+        processors: LogitProcessors | None = None,
+        disagg: Disaggregation | None = None,
+        **scheduler_options: Any,
     ) -> None:
-        """`scheduling` holds the scheduler's options."""
         super().__init__()
-        self._speculator = speculator
-        self.scheduler = Scheduler(runtime, **scheduling)
+        self.scheduler = Scheduler(runtime, **scheduler_options)
         self._runtime = runtime
         self._end_tokens = end_tokens
-        self._guides = guides
-        self._processors = processors or Processors()
-        self._split = split or Split()
+        self._speculator = speculator
+        self._grammars = grammars
+        self._processors = processors or LogitProcessors()
+        self._disagg = disagg or Disaggregation()
         self._sessions = SessionTable()
-        self._inserter = EncoderCache(runtime)
-        # Sequences that wait for another thread: for their grammar, and then for their pages.
-        self._preparing: dict[Sequence, Future[GrammarState] | Future[KVBlocks]] = {}
+        self._encoder_cache = EncoderCache(runtime)
+        # These sequences wait for another thread: first for their grammar, and then for transferred KV blocks.
+        self._preparing: dict[Sequence, Future[Compiled] | Future[KVBlocks]] = {}
         self._totals: Counter[str] = Counter()
 
     @property
-    def only_waiting(self) -> bool:
+    def blocked(self) -> bool:
         return len(self.live) == len(self._preparing)
 
-    def _take(self, rid: str, request: GenerateRequest) -> list[Row]:
-        request, capabilities = self._split.own_part(self._sessions.expand(request)), self._runtime.capabilities
-        job, params = validate(request, capabilities, self._end_tokens), request.sampling_params
-        if needs_guide(params):
-            field = grammar_field(params) or ("stop" if params.stop_strings else "thinking_budget")
-            require(self._guides is not None, field, "needs a tokenizer, which this engine lacks")
-        sequence = self.live[rid] = Sequence(rid, job, capabilities, self._end_tokens, self._processors.find(request))
-        self._sessions.open(rid, request.session_params)
-        self._split.open(rid, request)
-        if self._guides and needs_guide(params):
-            prompt, earlier = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
-            self._preparing[sequence] = self._guides.compile(params, sequence.extras.reasoning, prompt, earlier)
+    def _add(self, request: EngineRequest) -> list[EngineOutput]:
+        if not isinstance(request, GenerationRequest):
+            raise RequestError("pool needs an embedding or reranking model", param="pool")
+        capabilities = self._runtime.capabilities
+        request = self._disagg.own_part(self._sessions.expand(request))
+        request, multimodal_spans = validate(request, capabilities, self._end_tokens)
+        if field := field_to_compile(request):
+            require(self._grammars is not None, field, "needs a tokenizer, which this engine lacks")
+        sequence = Sequence(request, multimodal_spans, capabilities, self._end_tokens, self._processors.find(request))
+        self.live[request.rid] = sequence
+        self._sessions.open(request)
+        self._disagg.open(request)
+        if field and self._grammars:
+            self._preparing[sequence] = self._grammars.compile(request)
             return []
         return self._accept(sequence)
 
-    def _accept(self, sequence: Sequence) -> list[Row]:
-        if pages := self._split.fetch(sequence, self.scheduler.cache, self._runtime):
-            self._preparing[sequence] = pages
+    def _accept(self, sequence: Sequence) -> list[EngineOutput]:
+        if blocks := self._disagg.fetch(sequence, self.scheduler.cache, self._runtime):
+            self._preparing[sequence] = blocks
         else:
             self.scheduler.add(sequence)
-        return [sequence.report()]
+        return [sequence.take_output()]
 
-    def _cancel(self, sequence: Sequence) -> Row:
-        sequence.finish = abort_details("aborted by the frontend")
-        return self._report(sequence)
+    def _cancel(self, sequence: Sequence) -> EngineOutput:
+        sequence.finish("abort", failure=ABORTED)
+        return self._take_output(sequence)
 
-    def step(self) -> list[Row]:
-        return self._collect_prepared() + self._expire() + self._compute()
+    def step(self) -> list[EngineOutput]:
+        outputs = self._collect_prepared()
+        outputs += self._expire()
+        return outputs + self._compute()
 
-    def _collect_prepared(self) -> list[Row]:
-        rows = []
+    def _collect_prepared(self) -> list[EngineOutput]:
+        outputs = []
         for sequence, future in [entry for entry in self._preparing.items() if entry[1].done()]:
             error = future.exception()
             if isinstance(error, RequestError):
-                rows += self.refuse(sequence.rid, error)
-            elif isinstance(error, StokerError):  # the model has no usable tokenizer
-                rows += self.refuse(sequence.rid, RequestError(str(error), param=sequence.grammar_field))
-            elif error:  # such as a panic in llguidance, which is no Exception
+                outputs += self.refuse(sequence.rid, error)
+            elif isinstance(error, StokerError):  # The model has no usable tokenizer.
+                outputs += self.refuse(sequence.rid, RequestError(str(error), param=field_to_compile(sequence.request)))
+            elif error:  # This includes a panic in llguidance, which is not an Exception.
                 log.error("Could not prepare a request: %s", type(error).__name__)
-                sequence.finish = abort_details("the engine could not take this request")
-                rows.append(self._report(sequence))
+                sequence.finish("abort", failure=Failure("the engine could not take this request"))
+                outputs.append(self._take_output(sequence))
             else:
                 del self._preparing[sequence]
-                if isinstance(prepared := future.result(), GrammarState):
-                    sequence.guide = prepared
-                    rows += self._accept(sequence)
+                prepared = future.result()
+                if isinstance(prepared, Compiled):
+                    sequence.grammar, sequence.stop_strings = prepared
+                    outputs += self._accept(sequence)
                 else:
-                    sequence.branch.received = prepared if prepared.pages else None
+                    sequence.cache_handle.received = prepared if prepared.blocks else None
                     self.scheduler.add(sequence)
-        return rows
+        return outputs
 
-    def _expire(self) -> list[Row]:
+    def _expire(self) -> list[EngineOutput]:
         now = time.time()
-        late = [s for s in self.scheduler.waiting if not s.started and now > (s.extras.start_by or now)]
+        late = [s for s in self.scheduler.waiting if not s.started and now > (s.request.start_by or now)]
         for sequence in late:
-            sequence.finish = {"type": "length", "length": 0, "expired": True}
-        return [self._report(sequence) for sequence in late]
+            sequence.finish("length", expired=True)
+        return list(map(self._take_output, late))
 
-    def _compute(self) -> list[Row]:
-        plan = self.scheduler.plan()
-        if not plan:
+    def _compute(self) -> list[EngineOutput]:
+        batch = self.scheduler.schedule()
+        if not batch:
             return []
-        speculator = self._speculator if (room := self.scheduler.room_for_drafts(plan)) > 0 else None
+        draft_budget = self.scheduler.draft_budget(batch)
+        speculator = self._speculator if draft_budget > 0 else None
         if speculator:
-            drafts = speculator.propose([work.sequence for work in plan], room)
-            plan = [self.scheduler.with_draft(work, drafts.get(work.sequence, [])) for work in plan]
-        spans, started = [self._with_inserts(work) for work in plan], time.perf_counter()
-        logits, hidden = self._runtime.step(spans), None
+            drafts = speculator.propose([sequence for sequence, _ in batch], draft_budget)
+            batch = [self.scheduler.with_draft(one, drafts.get(one.sequence, [])) for one in batch]
+        spans = list(map(self._with_input_embeds, batch))
+        started = time.perf_counter()  # The token budget must not count the vision encoder's time.
+        logits = self._runtime.step(spans)
         if speculator:
             speculator.observe(drafted=sum(span.num_draft_tokens for span in spans))
         else:
-            self.scheduler.observe(plan, time.perf_counter() - started)
-        if any(work.sequence.observations.wants_hidden and work.span.logit_rows for work in plan):
+            self.scheduler.observe(batch, time.perf_counter() - started)
+        hidden = None
+        if any(sequence.request.return_hidden_states and span.logit_rows for sequence, span in batch):
             hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
-        own = slice(0)
-        for work in plan:
-            own = slice(own.stop, own.stop + work.span.logit_rows)
-            self._settle(work, logits[own], None if hidden is None else hidden[own])
-        return [self._report(work.sequence) for work in plan if work.sequence.has_news]
+        rows = slice(0)
+        for scheduled in batch:
+            rows = slice(rows.stop, rows.stop + scheduled.span.logit_rows)
+            self._sample(scheduled, logits[rows], None if hidden is None else hidden[rows])
+        return [self._take_output(sequence) for sequence, _ in batch if sequence.has_output]
 
-    def _with_inserts(self, work: Work) -> Span:
-        sequence, span = work
-        if not sequence.inlays or (start := sequence.computed) >= sequence.prompt_length:
+    def _with_input_embeds(self, scheduled: Scheduled) -> Span:
+        sequence, span = scheduled
+        start = sequence.computed
+        if not sequence.multimodal_spans or start >= sequence.prompt_length:
             return span
-        input_embeds = self._inserter.input_embeds(
-            sequence.inlays, sequence.branch.salt, start, start + len(span.tokens)
-        )
-        return span._replace(input_embeds=input_embeds)
+        salt = sequence.request.cache_salt
+        embeds = self._encoder_cache.input_embeds(sequence.multimodal_spans, salt, start, start + len(span.tokens))
+        return span._replace(input_embeds=embeds)
+
+    def _sample(self, scheduled: Scheduled, logits: Logits, hidden: Logits | None) -> None:
+        sequence, span = scheduled
+        draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
+        try:
+            accepted = sequence.consume(sequence.computed + len(span.tokens) - len(logits), logits, draft, hidden)
+        except NumericalError:
+            sequence.finish("abort", failure=Failure("the model's logits are not finite", "numerical"))
+        except LogitProcessorError as error:
+            sequence.finish("abort", failure=Failure(str(error)))
+        except GrammarError as error:
+            sequence.finish("abort", failure=Failure.refusal(grammar_refusal(sequence.request, error)))
+        else:
+            self.scheduler.advance(sequence, len(span.tokens), rejected=len(draft) - accepted)
+            self._totals.update(computed=len(span.tokens), drafted=len(draft), accepted=accepted)
+
+    def _take_output(self, sequence: Sequence) -> EngineOutput:
+        """If the sequence has finished, this also releases all that it holds."""
+        if sequence.finished:
+            del self.live[sequence.rid]
+            self._sessions.close(sequence.rid, sequence.tokens)
+            self._disagg.close(sequence, self.scheduler.cache)
+            if future := self._preparing.pop(sequence, None):
+                future.cancel()
+            elif sequence.state is not None or sequence in self.scheduler.waiting:  # Adding it may have failed.
+                self.scheduler.remove(sequence)
+            if self._speculator:
+                self._speculator.drafter.release(sequence)
+        return sequence.take_output()
 
     def load(self, engine_index: int) -> Load:
         scheduler = self.scheduler
@@ -161,60 +196,31 @@ class Engine(EngineBase[Sequence]):
         )
 
     def state(self) -> EngineState:
-        def by_class(sequences: list[Sequence]) -> dict[str, int]:
-            return {name: sum(sequence.extras.priority == name for sequence in sequences) for name in PRIORITIES}
+        def by_priority(sequences: list[Sequence]) -> dict[str, int]:
+            return {name: sum(sequence.request.priority == name for sequence in sequences) for name in PRIORITIES}
 
-        scheduler, load = self.scheduler, self.load(0)
+        scheduler = self.scheduler
         return EngineState(
-            running=by_class(scheduler.running),
-            waiting=by_class([*scheduler.waiting, *self._preparing]),
-            kv_active_pages=load.kv_active_pages,
+            running=by_priority(scheduler.running),
+            waiting=by_priority([*scheduler.waiting, *self._preparing]),
+            kv_active_pages=self.load(0).kv_active_pages,
             kv_cached_pages=scheduler.cache.blocks,
-            kv_total_pages=load.kv_total_pages,
+            kv_total_pages=scheduler.total_blocks,
             disk_cache_bytes=scheduler.cache.disk.size if scheduler.cache.disk else 0,
             hit_tokens=dict(scheduler.hits),
             computed_tokens=self._totals["computed"],
             drafted_tokens=self._totals["drafted"],
             accepted_tokens=self._totals["accepted"],
             preemptions=scheduler.preemptions,
-            viewed_tiles=self._inserter.tiles_viewed,
+            viewed_tiles=self._encoder_cache.tiles_encoded,
         )
 
     def forget(self, what: Forget) -> None:
         self.scheduler.cache.forget(what.token_ids, what.keep, what.cache_salt, what.media)
-        self._inserter.forget()
+        self._encoder_cache.clear()
         if self._speculator:
             self._speculator.drafter.forget(what)
 
     def flush(self) -> None:
         self.scheduler.cache.flush()
-        self._inserter.forget()
-
-    def _settle(self, work: Work, logits: Logits, hidden: Logits | None) -> None:
-        sequence, span = work
-        draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
-        try:
-            accepted = sequence.consume(sequence.computed + len(span.tokens) - len(logits), logits, draft, hidden)
-        except NumericalError:
-            sequence.finish = abort_details("the model's logits are not finite", err_type=ERROR_NUMERICAL)
-        except ProcessorError as failure:
-            sequence.finish = abort_details(str(failure))
-        except GrammarError as failure:
-            error = grammar_refusal(sequence.grammar_field, failure)
-            sequence.finish = abort_details(str(error), status_code=400, param=error.param, code=error.code)
-        else:
-            self.scheduler.advance(sequence, len(span.tokens), rejected=len(draft) - accepted)
-            self._totals.update(computed=len(span.tokens), drafted=len(draft), accepted=accepted)
-
-    def _report(self, sequence: Sequence) -> Row:
-        if sequence.finish:
-            del self.live[sequence.rid]
-            self._sessions.close(sequence.rid, sequence.tokens)
-            self._split.close(sequence, self.scheduler.cache)
-            if future := self._preparing.pop(sequence, None):
-                future.cancel()
-            elif sequence.state is not None or sequence in self.scheduler.waiting:  # taking it may have failed
-                self.scheduler.remove(sequence)
-            if self._speculator:
-                self._speculator.drafter.release(sequence)
-        return sequence.report()
+        self._encoder_cache.clear()

@@ -1,4 +1,4 @@
-"""The engine of a model that turns each input into a vector."""
+"""The engine of an embedding or reranking model, which turns each input into a vector."""
 
 import time
 from collections import Counter
@@ -6,35 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.engine.base import EngineBase
+from stoker.checks import require
+from stoker.engine.base import ABORTED, EngineBase
 from stoker.engine.scheduling.sequence import AGING_SECONDS
-from stoker.engine.serving.refusals import require, require_absent
-from stoker.engine.serving.validation import check_input, read_extras
+from stoker.engine.validation import check_prompt
 from stoker.errors import RequestError
-from stoker.protocol.request import PRIORITIES
+from stoker.protocol.engine import EngineState, Load
+from stoker.protocol.output import EngineOutput, Failure, aborted
+from stoker.protocol.request import PRIORITIES, EngineRequest, PoolingRequest
 from stoker.runtimes.base import Pooler, PoolInput
-from stoker.wire.control import EngineState
-from stoker.wire.messages import ERROR_NUMERICAL, GenerateRequest
-from stoker.wire.rows import Load, Row, abort_row
-from stoker.wire.tensors import Tensor
 
 STEP_TOKENS = 1024
-_UNSERVED = (
-    "return_logprob", "input_embeds", "session_params", "custom_logit_processor", "return_hidden_states",
-    "bootstrap_room", "multimodal_inputs",
-)  # fmt: skip
 
 
-class _Input(NamedTuple):
-    due: float  # each class waits so much longer than the one above it, and no more
-    rid: str
-    priority: str
-    content: PoolInput
-    group: float  # its `created_time`, which the texts of one client's request share
+class _Queued(NamedTuple):
+    due: float  # Each lower priority adds `AGING_SECONDS` to the arrival time, so no request starves.
+    request: PoolingRequest
 
 
-class PoolingEngine(EngineBase[_Input]):
-    """A request's only row is its final one."""
+class PoolingEngine(EngineBase[_Queued]):
+    """A request's only output is its final one."""
 
     def __init__(self, pooler: Pooler) -> None:
         super().__init__()
@@ -42,57 +33,50 @@ class PoolingEngine(EngineBase[_Input]):
         self._computed = 0
         self._small_first = False
 
-    def _take(self, rid: str, request: GenerateRequest) -> list[Row]:
-        extras, tokens = read_extras(request.sampling_params), request.input_ids or []
-        if not extras.pool:
+    def _add(self, request: EngineRequest) -> list[EngineOutput]:
+        if not isinstance(request, PoolingRequest):
             message = f"This model is made to {self._pooler.task} text, and cannot generate any"
-            raise RequestError(message, param="custom_params.pool", code="unsupported_parameter")
-        require_absent(request, _UNSERVED, where=" by a model that pools")
-        check_input(request, tokens, self._pooler.capabilities)
-        require(extras.second_segment < len(tokens), "custom_params.second_segment", "must be within the input")
-        due = time.monotonic() + AGING_SECONDS * PRIORITIES.index(extras.priority)
-        self.live[rid] = _Input(
-            due, rid, extras.priority, PoolInput(tokens, extras.second_segment), request.created_time
-        )
+            raise RequestError(message, param="pool", code="unsupported_parameter")
+        check_prompt(request.prompt_ids, self._pooler.capabilities)
+        require(request.second_segment < len(request.prompt_ids), "second_segment", "must be within the input")
+        self.live[request.rid] = _Queued(time.monotonic() + AGING_SECONDS * PRIORITIES.index(request.priority), request)
         return []
 
-    def _cancel(self, task: _Input) -> Row:
-        return abort_row(self.live.pop(task.rid).rid, "aborted by the frontend")
+    def _cancel(self, queued: _Queued) -> EngineOutput:
+        del self.live[queued.request.rid]
+        return aborted(queued.request.rid, ABORTED)
 
-    def step(self) -> list[Row]:
-        batch: list[_Input] = []
-        room = STEP_TOKENS
-        for task in self._in_order():
-            if batch and len(task.content.tokens) > room:
+    def step(self) -> list[EngineOutput]:
+        batch: list[PoolingRequest] = []
+        tokens = 0
+        for request in self._in_order():
+            if batch and tokens + len(request.prompt_ids) > STEP_TOKENS:
                 break
-            batch.append(self.live.pop(task.rid))
-            room -= len(task.content.tokens)
-        self._computed += STEP_TOKENS - room
-        vectors = self._pooler.pool([task.content for task in batch]) if batch else ()
+            batch.append(self.live.pop(request.rid).request)
+            tokens += len(request.prompt_ids)
+        self._computed += tokens
+        vectors = self._pooler.pool([PoolInput(one.prompt_ids, one.second_segment) for one in batch]) if batch else ()
         return [
-            Row(
-                rid=task.rid,
-                finish_reason="stop",
-                finish_details={"type": "stop", "vector": Tensor.of(vector)},
-                prompt_tokens=len(task.content.tokens),
-            )
+            EngineOutput(rid=request.rid, finish_reason="stop", vector=vector, prompt_tokens=len(request.prompt_ids))
             if np.isfinite(vector).all()
-            else abort_row(task.rid, "the model's vector is not finite", err_type=ERROR_NUMERICAL)
-            for task, vector in zip(batch, vectors, strict=True)
+            else aborted(request.rid, Failure("the model's vector is not finite", "numerical"))
+            for request, vector in zip(batch, vectors, strict=True)
         ]
 
-    def _in_order(self) -> list[_Input]:
-        """Within a class, every other step lets small requests overtake. So a query never waits for a corpus."""
-        tasks = sorted(self.live.values())
+    def _in_order(self) -> list[PoolingRequest]:
+        """On every other step, small groups of the leading priority go first. So a query never waits for a corpus."""
+        requests = [request for _, request in sorted(self.live.values(), key=lambda queued: queued.due)]
         self._small_first = not self._small_first
-        if tasks and self._small_first:
-            sizes, leading = Counter(task.group for task in tasks), tasks[0].priority
-            tasks.sort(key=lambda task: sizes[task.group] if task.priority == leading else len(self.live) + 1)
-        return tasks
+        if requests and self._small_first:
+            sizes = Counter(request.created_time for request in requests)
+            leading = requests[0].priority
+            requests.sort(key=lambda one: sizes[one.created_time] if one.priority == leading else len(self.live) + 1)
+        return requests
 
     def load(self, engine_index: int) -> Load:
         return Load(engine_index=engine_index, num_waiting=len(self.live))
 
     def state(self) -> EngineState:
-        waiting = {str(name): sum(task.priority == name for task in self.live.values()) for name in PRIORITIES}
-        return EngineState(running=dict.fromkeys(PRIORITIES, 0), waiting=waiting, computed_tokens=self._computed)
+        waiting = Counter(queued.request.priority for queued in self.live.values())
+        by_priority = {str(name): waiting[name] for name in PRIORITIES}
+        return EngineState(running=dict.fromkeys(PRIORITIES, 0), waiting=by_priority, computed_tokens=self._computed)

@@ -1,145 +1,139 @@
-"""Handing flights to engines, and their rows back. All but `hear` runs on the sending thread."""
+"""Sends the tracker's requests to engines. Everything here but `loads` runs on the supervisor's sending thread."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from stoker.engine_client import compat as offers
-from stoker.engine_client.disagg import feeds, split, worth_splitting
+from stoker.engine_client.compat import Unsupported, find_unsupported
+from stoker.engine_client.disagg import can_prefill_for, disaggregate, worth_disaggregating
+from stoker.engine_client.recovery import InflightRequest, RequestTracker
 from stoker.engine_client.registry import EngineHandle
 from stoker.engine_client.router import Router, prefix_keys
-from stoker.engine_client.tracker import InflightRequest, RequestTracker
-from stoker.wire.messages import GenerateRequest
-from stoker.wire.rows import Row, abort_row
+from stoker.protocol.output import Failure, aborted
+from stoker.protocol.request import EngineRequest, GenerationRequest
 
 
-class _Twin(NamedTuple):
-    peer: EngineHandle
+class _Prefill(NamedTuple):
+    engine: EngineHandle
     rid: str
 
 
 class Dispatcher:
-    def __init__(self, flights: RequestTracker, *, routes: bool) -> None:
-        """Unless it `routes`, there is never more than one engine, and no prompt is hashed."""
-        self._flights = flights
-        self._routes = routes
+    def __init__(self, tracker: RequestTracker, *, routing: bool) -> None:
+        """Without `routing` there is never more than one engine, so no prompt is hashed."""
+        self._tracker = tracker
+        self._routing = routing
         self._router = Router()
-        self._twins: dict[str, _Twin] = {}  # by the id of the request that each is for
-        self._prefilling: dict[str, EngineHandle] = {}  # by the twin's own id
-        self._ended: deque[tuple[EngineHandle, InflightRequest]] = deque()
-        self._previous: tuple[int, list[int]] = (0, [])
+        self._prefills: dict[str, _Prefill] = {}  # by the id of the decode request
+        self._previous_prompt: tuple[int, list[bytes]] = (0, [])
 
-    def loads(self) -> Counter[Hashable]:
-        """The requests that each engine holds, with twins."""
-        return self._flights.loads() + Counter[Hashable](self._prefilling.copy().values())
+    def loads(self, engines: Sequence[EngineHandle]) -> Counter[Hashable]:
+        """Counts the requests on each engine, including prefill-only ones."""
+        return self._tracker.loads() + Counter[Hashable]({engine: len(engine.prefill_rids) for engine in engines})
 
-    def hear(self, peer: EngineHandle, rows: list[Row]) -> bool:
-        """True if there is now something for `send_due` to do."""
-        due = False
-        for row in rows:
-            if row.finish_reason and (flight := self._flights.held(row.rid, peer)):
-                if peer.offer is None:
-                    offers.fill_in(row, flight.request)
-                if self._routes:
-                    self._ended.append((peer, flight))
-                    due = True
-            elif row.finish_reason:
-                self._prefilling.pop(row.rid, None)
-            due |= self._flights.deliver(row, peer)
-        return due
-
-    def send_due(self, peers: Sequence[EngineHandle]) -> None:
-        while self._ended:
-            peer, flight = self._ended.popleft()
-            self._end_twin(flight.rid)
-            if flight.output and peer in peers:  # the next turn will begin with the reply
-                self._router.remember(peer, prefix_keys(flight.request, flight.output))
-        while any(peer.serves for peer in peers) and (due := self._flights.unsent()):
-            loads = self.loads() if self._routes else Counter()
-            for flight in due:
-                self._send(flight, peers, loads)
-            if all(flight.rid in self._flights for flight in due):
-                break  # or else a suspect may have been refused, and others can follow
+    def send_due(self, engines: Sequence[EngineHandle]) -> None:
+        while self._tracker.finished:
+            finished = self._tracker.finished.popleft()
+            self._abort_prefill(finished.rid)
+            # The next turn's prompt will include this reply.
+            if finished.new_ids and finished.engine and finished.engine in engines:
+                self._router.remember(finished.engine, prefix_keys(finished.request, finished.new_ids))
+        while any(engine.decodes for engine in engines) and (due := self._tracker.unsent()):
+            loads = self.loads(engines) if self._routing else Counter()
+            for inflight in due:
+                self._send(inflight, engines, loads)
+            # If a quarantined request was refused just now, the others can follow.
+            if all(inflight.rid in self._tracker for inflight in due):
+                break
 
     def cancel(self, rids: list[str]) -> None:
-        held: dict[EngineHandle, list[str]] = {}
-        for flight in self._flights.cancel(rids):
-            held.setdefault(cast(EngineHandle, flight.engine), []).append(flight.rid)
-            self._end_twin(flight.rid)
-        for peer, its_rids in held.items():
-            peer.link.abort(its_rids)
-            if peer.offer is None:  # only ours answer
-                self.hear(peer, [abort_row(rid, "cancelled") for rid in its_rids])
+        by_engine: dict[EngineHandle, list[str]] = {}
+        for inflight in self._tracker.cancel(rids):
+            assert inflight.engine
+            by_engine.setdefault(inflight.engine, []).append(inflight.rid)
+            self._abort_prefill(inflight.rid)
+        for engine, its_rids in by_engine.items():
+            engine.connection.abort(its_rids)
+            if engine.info is None:  # A foreign engine does not answer an abort.
+                for rid in its_rids:
+                    self._tracker.deliver(aborted(rid, "cancelled"), engine)
 
-    def drop(self, peer: EngineHandle) -> None:
-        """It has died. What it held is sent anew, except twins: a decode engine makes up for those by itself."""
-        for rid, twin in list(self._twins.items()):
-            if twin.peer is peer:
-                del self._twins[rid]
-                self._prefilling.pop(twin.rid, None)
-            elif self._flights.held(rid, peer):
-                self._end_twin(rid)
-        self._router.drop(peer)
-        self._flights.note_crash(peer, peer.joined)
+    def on_crash(self, engine: EngineHandle) -> None:
+        """Its requests will be sent again, except prefill-only ones: their decode engines prefill for themselves."""
+        for rid, prefill in list(self._prefills.items()):
+            if prefill.engine is engine:
+                del self._prefills[rid]
+            elif self._tracker.find(rid, engine):
+                self._abort_prefill(rid)
+        self._router.drop(engine)
+        self._tracker.on_crash(engine)
 
-    def _send(self, flight: InflightRequest, peers: Sequence[EngineHandle], loads: Counter[Hashable]) -> None:
-        request = flight.resumption()
-        serving = [peer for peer in peers if peer.serves]
-        # The stream of a pinned engine that has died goes on elsewhere.
-        serving = [peer for peer in serving if peer.rank == request.data_parallel_rank] or serving
-        lacks = {peer: offers.lack(request, peer.registration) for peer in serving}
-        able = [peer for peer in serving if not lacks[peer]]
+    def _send(self, inflight: InflightRequest, engines: Sequence[EngineHandle], loads: Counter[Hashable]) -> None:
+        request = inflight.resumed_request()
+        candidates = [engine for engine in engines if engine.decodes]
+        # A request that is pinned to an engine that has died resumes on another.
+        candidates = [engine for engine in candidates if engine.rank == request.data_parallel_rank] or candidates
+        unsupported = {engine: found for engine in candidates if (found := find_unsupported(request, engine.spec))}
+        able = [engine for engine in candidates if engine not in unsupported]
         if not able:
-            self._flights.deliver(_refusal(flight, cast(offers.Unsupported, lacks[serving[0]])), None)
+            self._tracker.deliver(aborted(inflight.rid, _failure(inflight, unsupported[candidates[0]])), None)
             return
-        if request.data_parallel_rank is not None:
-            request = replace(request, data_parallel_rank=None)
-        peer = able[0]
+        engine = able[0]
         try:
-            if self._routes:
-                peer, request = self._route(flight, request, able, peers, loads)
-            flight.engine = peer
-            peer.link.add(request if peer.offer else offers.translate(request))
-        except (OverflowError, ValueError, TypeError) as error:  # such as an integer beyond 64 bits
-            self._end_twin(flight.rid)
-            self._flights.deliver(abort_row(flight.rid, f"Invalid request: {error}", status_code=400), flight.engine)
+            if self._routing:
+                keys = prefix_keys(request)
+                engine = self._choose(inflight, keys, able, loads)
+                request = self._start_prefill(request, keys, engine, engines, loads)
+                self._router.remember(engine, keys)
+                loads[engine] += 1
+            inflight.engine = engine
+            engine.connection.submit(request, foreign=engine.info is None)
+        except (OverflowError, ValueError, TypeError) as error:  # An integer beyond 64 bits is one cause.
+            self._abort_prefill(inflight.rid)
+            self._tracker.deliver(
+                aborted(inflight.rid, Failure(f"Invalid request: {error}", "refusal")), inflight.engine
+            )
 
-    def _route(
+    def _choose(
+        self, inflight: InflightRequest, keys: list[bytes], able: list[EngineHandle], loads: Counter[Hashable]
+    ) -> EngineHandle:
+        prompt = (id(inflight.consumer), keys[-1:])
+        sibling = prompt == self._previous_prompt
+        self._previous_prompt = prompt
+        return self._router.choose(able, keys, loads, sibling)
+
+    def _start_prefill(
         self,
-        flight: InflightRequest,
-        request: GenerateRequest,
-        able: list[EngineHandle],
-        peers: Sequence[EngineHandle],
+        request: EngineRequest,
+        keys: list[bytes],
+        decode_engine: EngineHandle,
+        engines: Sequence[EngineHandle],
         loads: Counter[Hashable],
-    ) -> tuple[EngineHandle, GenerateRequest]:
-        keys = prefix_keys(request)
-        this = (id(flight.listener), keys[-1:])
-        sibling, self._previous = this == self._previous, this
-        peer = self._router.choose(able, keys, loads, sibling=sibling)
-        feeders = [other for other in peers if feeds(other, peer)]
-        if feeders and worth_splitting(request, self._router.match(peer, keys)):
-            feeder = self._router.choose(feeders, keys, loads)
-            request, twin = split(request, feeder)
-            rid = cast(str, twin.rid)
-            self._twins[flight.rid], self._prefilling[rid] = _Twin(feeder, rid), feeder
-            feeder.link.add(twin)
-            self._router.remember(feeder, keys)
-            loads[feeder] += 1
-        self._router.remember(peer, keys)
-        loads[peer] += 1
-        return peer, request
+    ) -> EngineRequest:
+        """Sends the prompt to a prefill engine if that pays. Returns the request for the decode engine."""
+        candidates = [engine for engine in engines if can_prefill_for(engine, decode_engine)]
+        if not candidates or not isinstance(request, GenerationRequest):
+            return request
+        if not worth_disaggregating(request, self._router.match(decode_engine, keys)):
+            return request
+        prefill_engine = self._router.choose(candidates, keys, loads)
+        request, prefill_request = disaggregate(request, prefill_engine)
+        self._prefills[request.rid] = _Prefill(prefill_engine, prefill_request.rid)
+        prefill_engine.prefill_rids.add(prefill_request.rid)
+        prefill_engine.connection.submit(prefill_request)
+        self._router.remember(prefill_engine, keys)
+        loads[prefill_engine] += 1
+        return request
 
-    def _end_twin(self, rid: str) -> None:
-        if twin := self._twins.pop(rid, None):
-            self._prefilling.pop(twin.rid, None)
-            twin.peer.link.abort([twin.rid])
+    def _abort_prefill(self, rid: str) -> None:
+        if prefill := self._prefills.pop(rid, None):
+            prefill.engine.prefill_rids.discard(prefill.rid)
+            prefill.engine.connection.abort([prefill.rid])
 
 
-def _refusal(flight: InflightRequest, lack: offers.Unsupported) -> Row:
-    what = lack.what or lack.param
-    if flight.last_crash:  # it was valid where it began
-        return abort_row(flight.rid, f"The engine has stopped, and no other offers {what}")
+def _failure(inflight: InflightRequest, unsupported: Unsupported) -> Failure:
+    what = unsupported.description or unsupported.param
+    if inflight.last_crash:  # Its first engine accepted it, so the request is not at fault.
+        return Failure(f"The engine has stopped, and no other offers {what}")
     message = f"The engine behind this server does not offer {what}"
-    return abort_row(flight.rid, message, status_code=400, param=lack.param, code="unsupported_parameter")
+    return Failure(message, "refusal", unsupported.param, "unsupported_parameter")

@@ -1,4 +1,4 @@
-"""Meeting engines and listening to them: one thread answers greetings, and each engine has one that receives."""
+"""Accepts engines on one thread, and receives from each engine on a thread of its own."""
 
 import logging
 import os
@@ -7,106 +7,94 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import msgspec
-
-from stoker.engine_client.registry import THREAD_PREFIX, EngineHandle
-from stoker.wire.codec import Output, decode_output
-from stoker.wire.gate import Gate, Visit
-from stoker.wire.messages import OutputBatch
-from stoker.wire.rows import Row, abort_row, to_rows
+from stoker.engine_client.recovery import RequestTracker
+from stoker.engine_client.registry import THREAD_PREFIX, EngineHandle, EngineRegistry
+from stoker.protocol.engine import EngineState
+from stoker.wire.frontend_link import EngineConnection, HandshakeSocket
 
 log = logging.getLogger(__name__)
 
-_REGISTRATION_SECONDS = 600  # some engines load their model in the middle of the handshake
+_REGISTRATION_TIMEOUT = 600  # Some engines load their model in the middle of the handshake.
 
 
 class Joined(NamedTuple):
-    peer: EngineHandle
+    engine: EngineHandle
 
 
 class Left(NamedTuple):
-    """Nothing more will be heard from it. Whoever reads this calls `Reception.release`."""
+    """The engine's receiving thread has ended. The reader of this event must call `EngineListener.release`."""
 
-    peer: EngineHandle
-
-
-class _BatchHead(msgspec.Struct, array_like=True, tag=OutputBatch.__struct_config__.tag):
-    rids: list[str]
+    engine: EngineHandle
 
 
 class EngineListener:
-    """`hear` gets each engine's rows and other replies, on that engine's thread."""
-
     def __init__(
-        self,
-        address: str,
-        post: Callable[[Joined | Left], None],
-        hear: Callable[[EngineHandle, list[Row] | Output], None],
+        self, address: str, tracker: RequestTracker, registry: EngineRegistry, post: Callable[[Joined | Left], None]
     ) -> None:
-        self._gate = Gate(address)
-        self.address = self._gate.address
-        self._post, self._hear = post, hear
+        self._handshake = HandshakeSocket(address)
+        self.address = self._handshake.address
+        self._tracker = tracker
+        self._registry = registry
+        self._post = post
         self._closing = False
-        self._alarm, self._ring = os.pipe()
-        self._visits: dict[Visit, threading.Thread] = {}
-        self._newest: dict[int, Visit] = {}
-        self._greeter = threading.Thread(target=self._greet, name=f"{THREAD_PREFIX}-greet", daemon=True)
-        self._greeter.start()
+        self._wakeup_reader, self._wakeup_writer = os.pipe()
+        self._receivers: dict[EngineConnection, threading.Thread] = {}
+        self._newest: dict[int, EngineConnection] = {}  # by rank
+        self._acceptor = threading.Thread(target=self._accept, name=f"{THREAD_PREFIX}-accept", daemon=True)
+        self._acceptor.start()
 
-    def release(self, link: Visit) -> None:
-        link.close()
-        del self._visits[link]
+    def release(self, connection: EngineConnection) -> None:
+        connection.close()
+        del self._receivers[connection]
 
     def close(self) -> None:
         """No thread may be sending."""
         self._closing = True
-        os.write(self._ring, b"!")
-        self._greeter.join()
-        for link, thread in self._visits.copy().items():
+        os.write(self._wakeup_writer, b"!")
+        self._acceptor.join()
+        for connection, thread in self._receivers.copy().items():
             thread.join()
-            link.close()
-        self._gate.close()
-        os.close(self._alarm)
-        os.close(self._ring)
+            connection.close()
+        self._handshake.close()
+        os.close(self._wakeup_reader)
+        os.close(self._wakeup_writer)
 
-    def _greet(self) -> None:
-        while link := self._gate.next_visit(self._alarm):
-            thread = threading.Thread(target=self._attend, args=(link,), name=f"{THREAD_PREFIX}-receive", daemon=True)
-            self._newest[link.index], self._visits[link] = link, thread
+    def _accept(self) -> None:
+        while connection := self._handshake.accept(self._wakeup_reader):
+            name = f"{THREAD_PREFIX}-receive"
+            thread = threading.Thread(target=self._register, args=(connection,), name=name, daemon=True)
+            self._newest[connection.rank] = connection
+            self._receivers[connection] = thread
             thread.start()
 
-    def _attend(self, link: Visit) -> None:
-        deadline = time.monotonic() + _REGISTRATION_SECONDS
+    def _register(self, connection: EngineConnection) -> None:
+        deadline = time.monotonic() + _REGISTRATION_TIMEOUT
 
         def check() -> None:
-            if self._closing or self._newest[link.index] is not link or time.monotonic() > deadline:
+            if self._closing or self._newest[connection.rank] is not connection or time.monotonic() > deadline:
                 raise TimeoutError
 
         try:
-            peer = EngineHandle(link, link.register(check))
+            engine = EngineHandle(connection, connection.read_spec(check))
         except (TimeoutError, ValueError, RecursionError) as error:
             if not isinstance(error, TimeoutError):
-                log.error("Refused engine %d: its registration does not decode: %s", link.index, error)
-            self.release(link)
+                log.error("Refused engine %d: its registration does not decode: %s", connection.rank, error)
+            self.release(connection)
             return
-        self._post(Joined(peer))
+        self._post(Joined(engine))
         try:
-            while not self._closing and (frame := link.receive_frame(self._alarm)) is not None:
-                peer.watchdog.silent_checks = 0
-                self._hear(peer, _read(frame))
+            self._receive(engine)
         finally:
-            self._post(Left(peer))
+            self._post(Left(engine))
 
-
-def _read(frame: bytes) -> list[Row] | Output:
-    """The requests that a malformed batch names fail, since they have lost tokens or their end."""
-    try:
-        message = decode_output(frame)
-        return to_rows(message) if isinstance(message, OutputBatch) else message
-    except (ValueError, TypeError) as error:
-        log.warning("Dropped an engine message that does not decode: %s", error)
-    try:
-        rids = msgspec.msgpack.decode(frame, type=_BatchHead).rids
-    except (ValueError, RecursionError):
-        return []
-    return [abort_row(rid, "The engine's output could not be decoded") for rid in rids]
+    def _receive(self, engine: EngineHandle) -> None:
+        while not self._closing and (frame := engine.connection.receive_frame(self._wakeup_reader)) is not None:
+            engine.watchdog.silent_checks = 0
+            message = engine.connection.decode(frame)
+            if isinstance(message, EngineState):
+                self._registry.on_state(engine, message)
+                continue
+            for output in message:
+                if output.finish_reason:
+                    engine.prefill_rids.discard(output.rid)
+                self._tracker.deliver(output, engine)

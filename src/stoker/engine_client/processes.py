@@ -1,4 +1,4 @@
-"""The engines that a supervisor starts itself, and starts again when they end."""
+"""Starts engines as child processes, and restarts them when they end."""
 
 import logging
 import os
@@ -15,15 +15,18 @@ from stoker.engine_client.registry import THREAD_PREFIX
 from stoker.hardware import available_memory, default_threads
 from stoker.models.hub.locate import Located
 from stoker.options import EngineLaunch, EngineOptions
-from stoker.wire.handshake import EngineInfo
+from stoker.protocol.engine import EngineInfo
 
 log = logging.getLogger(__name__)
 
-EXIT_SECONDS = 5
+EXIT_TIMEOUT = 5
+_QUICK_RESTARTS = 3  # Requests wait through so many failed starts.
+_MAX_BACKOFF_SECONDS = 30
+_MAX_TEMP_PATH = 60  # A Unix socket's whole path must fit in about 100 bytes.
 
 
 class EngineProcess:
-    """Making one starts the engine and returns at once. It dials `address` when it has loaded."""
+    """The constructor starts the engine and returns at once. The engine dials `address` when it has loaded."""
 
     def __init__(self, model: Located, options: EngineOptions, address: str, index: int) -> None:
         self._model = model
@@ -41,20 +44,21 @@ class EngineProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=engine_environment(),
-            start_new_session=True,  # Ctrl-C is for the parent to handle
+            start_new_session=True,  # Only the parent handles Ctrl-C.
         )
         self.pid = self._process.pid
-        self._stdin, self._stdout = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
+        self._stdin = cast(IO[bytes], self._process.stdin)
+        self._stdout = cast(IO[bytes], self._process.stdout)
 
     def wait(self) -> str:
-        """Until it ends, for one thread. Returns the line to show if it never got as far as to dial."""
+        """Waits for the exit, and returns the error to show if the engine never joined. One thread may call this."""
         with self._stdout:
             reason = self._stdout.read().decode(errors="replace").strip()
         ending = self.reap()
         return reason or f"{self._model.path}: the engine {ending} while loading it"
 
     def interrupt(self) -> None:
-        """Ask the engine to exit. Any thread may call this at any time."""
+        """Asks the engine to exit. Any thread may call this at any time."""
         self._stdin.close()
         self._process.terminate()
 
@@ -62,10 +66,10 @@ class EngineProcess:
         self._process.kill()
 
     def reap(self) -> str:
-        """End it, and say how it ended."""
+        """Ends the process, and describes how it ended."""
         self.interrupt()
         try:
-            self._process.wait(EXIT_SECONDS)
+            self._process.wait(EXIT_TIMEOUT)
         except subprocess.TimeoutExpired:
             self._process.kill()
         status = self._process.wait()
@@ -73,61 +77,59 @@ class EngineProcess:
 
 
 def engine_environment() -> dict[str, str]:
-    # A step reads every weight, and other libraries keep theirs on the heap, which is quicker to read in huge pages.
-    # Of two settings glibc takes the later, which is the user's.
+    # Other runtimes keep their weights on the heap, which is quicker to read in huge pages.
+    # glibc takes the later of two settings, so the user's wins.
     tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
     # The kernels have their own threads; numpy's would only compete with them.
     return {**os.environ, "GLIBC_TUNABLES": tunables, "OPENBLAS_NUM_THREADS": "1"}
 
 
-_QUICK_RESTARTS = 3  # requests wait through so many attempts
-_LONGEST_PAUSE_SECONDS = 30
-_LONGEST_TEMP_PATH = 60  # a Unix socket's whole path must fit in about 100 bytes
-
-
-class NoStart(NamedTuple):
-    """A child's first start has failed, or so many later ones that nothing should wait for it."""
+class StartFailed(NamedTuple):
+    """A child's first start has failed, or so many restarts that requests should stop waiting for it."""
 
     reason: str
 
 
-class Child:
-    """A thread keeps it running until `closed` is set."""
+class ChildEngine:
+    """A thread restarts this engine until `closed` is set."""
 
     def __init__(
         self, start: Callable[[EngineOptions], EngineProcess], options: EngineOptions, closed: threading.Event
     ) -> None:
-        self._start, self._options, self._closed = start, options, closed
+        self._start = start
+        self._options = options
+        self._closed = closed
         self.process = start(options)
-        self.failures = 0  # starts in a row
+        self.failures = 0  # consecutive failed starts
         self._joined: EngineProcess | None = None
 
-    def note_joined(self, offer: EngineInfo | None) -> None:
-        self._joined, self.failures = self.process, 0
-        # The same memory gives the same context again. Asking for that context could lay the layers out otherwise.
-        self._options = replace(self._options, kv_memory=(offer and offer.kv_memory) or self._options.kv_memory)
+    def on_join(self, info: EngineInfo | None) -> None:
+        self._joined = self.process
+        self.failures = 0
+        # A restart with the same memory gets the same context. Setting the context could change the layers' layout.
+        self._options = replace(self._options, kv_memory=(info and info.kv_memory) or self._options.kv_memory)
 
-    def note_left(self) -> None:
-        if self._joined:  # it may only have lost its connection, or hang on its way out
+    def on_leave(self) -> None:
+        if self._joined:  # The process may only have lost its connection, or may hang while it exits.
             threading.Thread(target=self._joined.reap, name=f"{THREAD_PREFIX}-reap", daemon=True).start()
 
-    def keep(self, name: str, post: Callable[[NoStart], None]) -> None:
+    def keep_running(self, name: str, post: Callable[[StartFailed], None]) -> None:
         reason = self.process.wait()
         while not self._closed.is_set():
             if self._joined is None:
-                post(NoStart(reason))
+                post(StartFailed(reason))
                 return
             if self._joined is self.process and not self.failures:
                 log.error("The engine of %s %s; restarting it", name, self.process.reap())
             else:
                 log.error("The engine of %s does not start: %s", name, reason)
             if self.failures >= _QUICK_RESTARTS:
-                post(NoStart(reason))
-                if self._closed.wait(min(self.failures - _QUICK_RESTARTS + 1, _LONGEST_PAUSE_SECONDS)):
+                post(StartFailed(reason))
+                if self._closed.wait(min(self.failures - _QUICK_RESTARTS + 1, _MAX_BACKOFF_SECONDS)):
                     return
-            reason = self._live()
+            reason = self._run_once()
 
-    def _live(self) -> str:
+    def _run_once(self) -> str:
         try:
             self.process = process = self._start(self._options)
         except OSError as error:
@@ -140,44 +142,48 @@ class Child:
         return reason
 
 
-class Children(list[Child]):
-    """By rank. They dial `address`, which lies in a folder that is private to the user."""
+class ChildEngines(list[ChildEngine]):
+    """The child engines by rank. They dial `address`, a socket in a folder that is private to the user."""
 
     def __init__(self) -> None:
         super().__init__()
-        too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH
+        too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_PATH
         self._folder = tempfile.mkdtemp(prefix="stoker-", dir="/tmp" if too_long else None)
         self.address = f"ipc://{self._folder}/engines"
 
     @property
-    def given_up(self) -> bool:
+    def all_failing(self) -> bool:
         return all(child.failures >= _QUICK_RESTARTS for child in self)
 
     def start(
-        self, model: Located, options: EngineOptions, closed: threading.Event, post: Callable[[NoStart], None]
+        self, model: Located, options: EngineOptions, closed: threading.Event, post: Callable[[StartFailed], None]
     ) -> None:
-        share = _share(model, options)
+        share = _options_per_engine(model, options)
         for rank in range(options.engines):
 
             def start(options: EngineOptions, rank: int = rank) -> EngineProcess:
                 return EngineProcess(model, options, self.address, rank)
 
-            self.append(child := Child(start, share, closed))
+            child = ChildEngine(start, share, closed)
+            self.append(child)
             name = model.name if options.engines == 1 else f"{model.name} with rank {rank}"
-            threading.Thread(target=child.keep, args=(name, post), name=f"{THREAD_PREFIX}-keep", daemon=True).start()
+            threading.Thread(
+                target=child.keep_running, args=(name, post), name=f"{THREAD_PREFIX}-restart", daemon=True
+            ).start()
 
     def remove_folder(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _share(model: Located, options: EngineOptions) -> EngineOptions:
-    """What one engine would take, divided. Options that are given hold for each."""
-    if (count := options.engines) == 1:
+def _options_per_engine(model: Located, options: EngineOptions) -> EngineOptions:
+    """Divides the default threads and KV memory among the engines. Explicit options apply to each as they are."""
+    count = options.engines
+    if count == 1:
         return options
-    from stoker.models.footprint import estimate  # slow to import, and a lone engine starts before that
+    from stoker.models.footprint import estimate  # These imports are slow, and must not delay a lone engine.
     from stoker.models.reader import open_checkpoint
 
-    # The engines map the same weights. A runtime that commits its KV at the start has a modest default of its own.
+    # The engines map the same weights. A runtime that allocates all its KV at the start has a small default.
     footprint = estimate(open_checkpoint(model.path), options)
     free = available_memory()
     share = None if footprint.preallocates_kv else max(free - footprint.weights, free // 4, 1 << 20) // 2 // count

@@ -1,6 +1,6 @@
-"""Choosing an engine: the one that holds most of a prompt, unless it is overloaded.
+"""Cache-aware routing: a request goes to the engine that holds most of its prompt, unless that one is overloaded.
 
-The engines are not asked what they hold. The router remembers what it has sent to each, as chained hashes.
+The engines are not asked what they hold. The router remembers the keys of the blocks that it has sent to each.
 """
 
 import itertools
@@ -8,66 +8,69 @@ from bisect import bisect_left
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+from stoker.block_files import BLOCK_TOKENS, extend_keys
 from stoker.engine_client.registry import EngineHandle
-from stoker.wire.messages import GenerateRequest
+from stoker.protocol.request import EngineRequest, GenerationRequest
 
-BLOCK_TOKENS = 32
-_MOST_BLOCKS = 1 << 15  # remembered for each engine
-# How many more requests than the idlest engine one may have, and still get those whose prefix it holds. A prefix that
-# many share is computed elsewhere once and then serves them all, whereas a conversation moves at the full price.
+_MAX_BLOCKS = 1 << 15  # for each engine
+# An engine still gets the requests whose prefix it holds while it has up to so many more than the idlest one. A shared
+# prefix is computed only once on another engine, whereas each conversation that moves must be prefilled again.
 _SHARED_SLACK = 1
 _OWN_SLACK = 8
 
 
-def prefix_keys(request: GenerateRequest, output: Sequence[int] = ()) -> list[int]:
-    """One for each whole block, which stands for all tokens up to its end."""
-    tokens = [] if request.input_embeds else [*(request.input_ids or ()), *output]
-    blocks = zip(*[iter(tokens)] * BLOCK_TOKENS, strict=False)
-    salt = hash((request.sampling_params.custom_params or {}).get("cache_salt", ""))
-    return list(itertools.accumulate(blocks, lambda key, block: hash((key, block)), initial=salt))[1:]
+def prefix_keys(request: EngineRequest, more_ids: Sequence[int] = ()) -> list[bytes]:
+    """Returns the key of each whole block of the request's tokens, followed by `more_ids`."""
+    keys: list[bytes] = []
+    if isinstance(request, GenerationRequest) and not request.input_embeds:
+        tokens = [*request.prompt_ids, *request.output_ids, *more_ids]
+        media = [(first, last, image.hash) for image in request.images for first, last in image.offsets]
+        extend_keys(keys, len(tokens) // BLOCK_TOKENS, tokens, request.cache_salt, media, BLOCK_TOKENS)
+    return keys
 
 
 class Router:
     def __init__(self) -> None:
-        # Least recently used first, each with how often a prompt's match has ended at it.
-        self._held: defaultdict[EngineHandle, OrderedDict[int, int]] = defaultdict(OrderedDict)
-        self._turns = itertools.count()
-        self._last_turn: dict[EngineHandle, int] = {}
+        # Each engine's keys are in LRU order. A key's value counts the prompts whose match ended there.
+        self._held: defaultdict[EngineHandle, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
+        self._choices = itertools.count()
+        self._last_chosen: dict[EngineHandle, int] = {}
 
-    def match(self, peer: EngineHandle, keys: list[int]) -> int:
-        """How many leading blocks it is thought to hold."""
-        held = self._held[peer]
+    def match(self, engine: EngineHandle, keys: list[bytes]) -> int:
+        """Returns how many leading blocks the engine probably holds."""
+        held = self._held[engine]
         return bisect_left(keys, True, key=lambda key: key not in held)
 
     def choose(
-        self, peers: Sequence[EngineHandle], keys: list[int], loads: Mapping[Hashable, int], *, sibling: bool = False
+        self, engines: Sequence[EngineHandle], keys: list[bytes], loads: Mapping[Hashable, int], sibling: bool = False
     ) -> EngineHandle:
-        """A `sibling` is another choice of the prompt before, which does not make its prefix a shared one."""
-        idlest = min(loads[peer] for peer in peers)
-        matches = {peer: self.match(peer, keys) for peer in peers}
+        """A `sibling` is another choice of the previous request, so it does not make that prefix count as shared."""
+        idlest = min(loads[engine] for engine in engines)
+        matches = {engine: self.match(engine, keys) for engine in engines}
 
-        def overloaded(peer: EngineHandle) -> bool:
-            shared = not sibling and matches[peer] and self._held[peer][keys[matches[peer] - 1]]
-            full = idlest < peer.registration.max_num_seqs <= loads[peer]
-            return full or loads[peer] - idlest > (_SHARED_SLACK if shared else _OWN_SLACK)
+        def preference(engine: EngineHandle) -> tuple[int, ...]:
+            shared = not sibling and matches[engine] and self._held[engine][keys[matches[engine] - 1]]
+            full = idlest < engine.spec.max_running <= loads[engine]
+            overloaded = full or loads[engine] - idlest > (_SHARED_SLACK if shared else _OWN_SLACK)
+            return overloaded, -matches[engine], loads[engine], self._last_chosen.get(engine, -1), engine.rank
 
-        chosen = min(peers, key=lambda p: (overloaded(p), -matches[p], loads[p], self._last_turn.get(p, -1), p.rank))
-        self._last_turn[chosen] = next(self._turns)
+        chosen = min(engines, key=preference)
+        self._last_chosen[chosen] = next(self._choices)
         if matches[chosen] and not sibling:
             self._held[chosen][keys[matches[chosen] - 1]] += 1
         return chosen
 
-    def remember(self, peer: EngineHandle, keys: list[int]) -> None:
-        held, registration = self._held[peer], peer.registration
-        for key in reversed(keys):  # so that a block outlives those that follow it
+    def remember(self, engine: EngineHandle, keys: list[bytes]) -> None:
+        held = self._held[engine]
+        for key in reversed(keys):  # In this order, a block is evicted after those that follow it.
             held.setdefault(key, 0)
             held.move_to_end(key)
-        tokens = registration.kv_cache_size_tokens or registration.num_gpu_blocks * registration.prefix_granularity
-        # Ours also find on disk what their memory has lost.
-        room = _MOST_BLOCKS if peer.offer or tokens <= 0 else min(tokens // BLOCK_TOKENS, _MOST_BLOCKS)
-        while len(held) > room:
+        # A Stoker engine's disk cache holds more than its memory.
+        unbounded = engine.info or engine.spec.kv_tokens <= 0
+        capacity = _MAX_BLOCKS if unbounded else min(engine.spec.kv_tokens // BLOCK_TOKENS, _MAX_BLOCKS)
+        while len(held) > capacity:
             held.popitem(last=False)
 
-    def drop(self, peer: EngineHandle) -> None:
-        self._held.pop(peer, None)
-        self._last_turn.pop(peer, None)
+    def drop(self, engine: EngineHandle) -> None:
+        self._held.pop(engine, None)
+        self._last_chosen.pop(engine, None)

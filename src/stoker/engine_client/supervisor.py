@@ -1,89 +1,83 @@
-"""Engines that are always there: when one dies or hangs, another goes on with the same requests."""
+"""Keeps a model's engines running. When one dies or hangs, another resumes its requests."""
 
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from enum import Enum, auto
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from stoker.engine_client.dispatcher import Dispatcher
 from stoker.engine_client.listener import EngineListener, Joined, Left
-from stoker.engine_client.processes import EXIT_SECONDS, Children, NoStart
-from stoker.engine_client.registry import THREAD_PREFIX, EngineHandle, EngineRegistry, States
-from stoker.engine_client.tracker import Listener, RequestTracker
+from stoker.engine_client.processes import EXIT_TIMEOUT, ChildEngines, StartFailed
+from stoker.engine_client.recovery import OutputConsumer, RequestTracker
+from stoker.engine_client.registry import THREAD_PREFIX, EngineHandle, EngineRegistry
 from stoker.engine_client.watchdog import CHECK_SECONDS
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
 from stoker.models.hub.locate import Located, with_draft_model_located
 from stoker.options import EngineOptions
-from stoker.wire.codec import Abort, Output
-from stoker.wire.control import EngineState, Forget, GetState, SetState, StateReply
-from stoker.wire.handshake import Registration
-from stoker.wire.messages import GenerateRequest
-from stoker.wire.rows import Row
+from stoker.protocol.engine import EngineSpec, EngineState, Forget
+from stoker.protocol.request import EngineRequest
 
 log = logging.getLogger(__name__)
 
-_RETURN_SECONDS = 30  # for which requests wait when the last engine that others started has left
-_CLOSED, _NO_ENGINE = "The model has been closed", "No engine is connected"
+_REJOIN_TIMEOUT = 30  # Requests wait this long after the last external engine has left.
+_CLOSED = "The model has been closed"
+_NO_ENGINE = "No engine is connected"
 
-
-class _Signal(Enum):
-    SEND = auto()
-    STOP = auto()
-
-
-_Order = _Signal | Abort | GetState | SetState | Joined | Left | NoStart
+# A function is work for the sending thread. None only wakes it.
+_Event = Joined | Left | StartFailed | Callable[[], None] | None
 
 
 class Supervisor:
-    """Making one starts the engines, or listens for them, and returns at once; `connect` waits until they are there.
+    """The constructor starts the engines, or listens for external ones, and returns at once. `connect` waits for them.
 
-    One thread sends and decides. Sockets belong to one thread, and an abort can come from a finalizer at any point of
-    any thread, so everything reaches it through a queue.
+    One thread sends to the engines and handles their joining and leaving. Other threads reach it through a queue,
+    because a socket belongs to one thread, and a finalizer can abort a request at any point in any thread.
     """
 
     def __init__(self, model: Located, options: EngineOptions) -> None:
         self.model = model
         self._options = options if options.listen else with_draft_model_located(options)
-        self._flights = RequestTracker(None)
-        self._dispatcher = Dispatcher(self._flights, routes=options.engines > 1 or bool(options.listen))
-        self._roster = EngineRegistry(model, _vocab_size(model) if options.listen else None, options.context)
-        self._states = States(one_disk=not options.listen)
-        self._orders: SimpleQueue[_Order] = SimpleQueue()
-        self._closed, self._settled = threading.Event(), threading.Event()
-        self._outcome: Registration | StokerError = ModelError(f"{model.name} was closed while it loaded")
-        self._deserted = math.inf  # since when there has been no engine
+        self._events: SimpleQueue[_Event] = SimpleQueue()
+        routing = options.engines > 1 or bool(options.listen)
+        self._tracker = RequestTracker(partial(self._events.put, None), keep_finished=routing)
+        self._dispatcher = Dispatcher(self._tracker, routing=routing)
+        self._registry = EngineRegistry(model, _vocab_size(model) if options.listen else None, options.context)
+        self._closed = threading.Event()
+        self._started = threading.Event()  # It is also set if the start has failed.
+        self._start_result: EngineSpec | StokerError = ModelError(f"{model.name} was closed while it loaded")
+        self._no_engine_since = math.inf
         self._owner_pid = os.getpid()
-        self._children: Children | None = None
+        self._children: ChildEngines | None = None
         with ExitStack() as cleanup:
             address = options.listen
             if not address:
-                self._children = Children()
+                self._children = ChildEngines()
                 cleanup.callback(self._children.remove_folder)
                 address = self._children.address
-            self._reception = EngineListener(address, self._orders.put, self._hear)
-            cleanup.callback(self._reception.close)
+            self._listener = EngineListener(address, self._tracker, self._registry, self._events.put)
+            cleanup.callback(self._listener.close)
             cleanup.callback(self._end_children)
             if self._children is None:
                 log.info("Waiting for %d engine(s) of %s at %s", options.engines, model.name, self.address)
             else:
-                self._children.start(model, self._options, self._closed, self._orders.put)
+                self._children.start(model, self._options, self._closed, self._events.put)
             self._cleanup = cleanup.pop_all()
-        self._sender = threading.Thread(target=self._supervise, name=f"{THREAD_PREFIX}-send", daemon=True)
+        self._sender = threading.Thread(target=self._run, name=f"{THREAD_PREFIX}-send", daemon=True)
         self._sender.start()
 
     @property
     def address(self) -> str:
-        """Where engines shake hands, with the port that was picked."""
-        return self._reception.address
+        """The handshake address, with the port that was picked."""
+        return self._listener.address
 
     @property
     def pids(self) -> list[int]:
-        """Of the child processes, by rank."""
+        """The child processes' ids, by rank."""
         return [child.process.pid for child in self._children or ()]
 
     @property
@@ -92,69 +86,66 @@ class Supervisor:
 
     @property
     def alive(self) -> bool:
-        """It takes requests, which is also so while a child restarts."""
-        return self._flights.refusal is None
+        """True while requests are accepted, which includes the time in which a child restarts."""
+        return self._tracker.refusal is None
 
     @property
     def restarts(self) -> int:
-        return self._roster.returns
+        return self._registry.rejoins
 
     @property
-    def busy(self) -> int:
-        """How many requests are in flight."""
-        return len(self._flights)
+    def num_inflight(self) -> int:
+        return len(self._tracker)
 
     @property
     def loads(self) -> dict[int, int]:
-        """How many requests each engine that is there holds, by its rank."""
-        loads = self._dispatcher.loads()
-        return {peer.rank: loads[peer] for peer in self._roster.peers}
+        """The number of requests on each connected engine, by rank."""
+        engines = self._registry.engines
+        loads = self._dispatcher.loads(engines)
+        return {engine.rank: loads[engine] for engine in engines}
 
-    def connect(self) -> Registration:
-        self._settled.wait()
-        if isinstance(self._outcome, StokerError):
-            raise type(self._outcome)(str(self._outcome))
-        return self._outcome
+    def connect(self) -> EngineSpec:
+        self._started.wait()
+        if isinstance(self._start_result, StokerError):
+            raise type(self._start_result)(str(self._start_result))
+        return self._start_result
 
-    def submit(self, requests: Sequence[GenerateRequest], listener: Listener) -> None:
+    def submit(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
         if os.getpid() != self._owner_pid:
             raise EngineError("A model cannot be used in a forked process; load it there")
         for rank in {request.data_parallel_rank for request in requests}:
             if rank is not None:
                 self._check_rank(rank)
-        self._flights.add(requests, listener)
-        self._orders.put(_Signal.SEND)
+        self._tracker.add(requests, consumer)
 
     def abort(self, rids: list[str]) -> None:
-        """Takes no lock, so that finalizers may call it. The answers are final rows."""
+        """Each request still gets a final output. This takes no lock, so that finalizers may call it."""
         if rids:
-            self._orders.put(Abort(rids))
+            self._events.put(partial(self._dispatcher.cancel, rids))
 
-    def forget(
-        self, token_ids: Sequence[int], keep: int, cache_salt: str = "", media: Sequence[tuple[int, int, int]] = ()
-    ) -> None:
-        """Drop what is cached of these tokens beyond the first `keep`, before any later request is served."""
-        self._orders.put(SetState(server_args={"forget": Forget(list(token_ids), keep, cache_salt, list(media))}))
+    def forget(self, what: Forget) -> None:
+        """The engines drop these tokens before they serve any later request."""
+        self._events.put(partial(self._registry.forget, what))
 
-    def state(self, seconds: float = 1) -> EngineState:
-        """The engines' sum. They answer between steps; after so many seconds, a previous answer stands in."""
-        return self._states.gather(self._roster.peers, lambda: self._orders.put(GetState()), seconds * self.alive)
+    def state(self, timeout: float = 1) -> EngineState:
+        """Returns the sum over all engines. They answer between steps; a late one's previous answer is used."""
+        return self._registry.total_state(partial(self._events.put, self._request_states), timeout * self.alive)
 
     def interrupt(self) -> None:
-        """End the engines for good. Unlike `close`, this may be called while another thread is in `connect`."""
+        """Ends the engines for good. Unlike `close`, this may be called while another thread is in `connect`."""
         self._closed.set()
-        self._orders.put(_Signal.STOP)
+        self._events.put(None)
         for child in self._children or ():
             child.process.interrupt()
 
     def close(self) -> None:
-        """Engines that others started go on running."""
-        if os.getpid() != self._owner_pid:  # a forked child must leave its parent's engines alone
+        """External engines keep running."""
+        if os.getpid() != self._owner_pid:  # A forked process must leave its parent's engines alone.
             return
         self.interrupt()
         self._end_children()
         if not threading.current_thread().name.startswith(THREAD_PREFIX):
-            self._sender.join(EXIT_SECONDS)
+            self._sender.join(EXIT_TIMEOUT)
 
     def _end_children(self) -> None:
         self._closed.set()
@@ -162,108 +153,104 @@ class Supervisor:
             child.process.reap()
 
     def _check_rank(self, rank: int) -> None:
-        if rank not in (ranks := self._roster.ranks):
+        ranks = self._registry.ranks
+        if rank not in ranks:
             known = ", ".join(map(str, sorted(ranks)))
             raise RequestError(f"data_parallel_rank must be one of {known}", param="data_parallel_rank")
-        if len(ranks) > 1 and all(peer.rank != rank for peer in self._roster.peers):
-            raise EngineError(f"The engine of data_parallel_rank {rank} is away", code="engine_unavailable")
+        if len(ranks) > 1 and all(engine.rank != rank for engine in self._registry.engines):
+            raise EngineError(f"The engine of data_parallel_rank {rank} is not connected", code="engine_unavailable")
 
-    def _hear(self, peer: EngineHandle, message: list[Row] | Output) -> None:
-        if isinstance(message, list):
-            if self._dispatcher.hear(peer, message):
-                self._orders.put(_Signal.SEND)
-        elif isinstance(message, StateReply):
-            self._states.note(peer, message)
+    # The methods below run on the sending thread.
 
-    def _supervise(self) -> None:
+    def _run(self) -> None:
         next_check = time.monotonic() + CHECK_SECONDS
         try:
             while not self._closed.is_set():
                 with suppress(Empty):
-                    self._obey(self._orders.get(timeout=CHECK_SECONDS if self._flights else None))
-                if self._flights and time.monotonic() >= next_check:
+                    self._handle(self._events.get(timeout=CHECK_SECONDS if self._tracker else None))
+                if self._tracker and time.monotonic() >= next_check:
                     next_check = time.monotonic() + CHECK_SECONDS
                     self._check_engines()
         finally:
-            self._flights.fail_all(_CLOSED)
-            self._settled.set()
+            self._tracker.fail_all(_CLOSED)
+            self._started.set()
             self._cleanup.close()
 
-    def _obey(self, order: _Order) -> None:
+    def _handle(self, event: _Event) -> None:
         if self._closed.is_set():
             return
-        if isinstance(order, GetState):
-            for peer in self._roster.peers:
-                if peer.offer:
-                    peer.link.control(order)
-        elif isinstance(order, SetState):
-            self._roster.tell_all(order)
-        elif isinstance(order, Abort):
-            self._dispatcher.cancel(order.rids)
-        elif isinstance(order, Joined):
-            self._welcome(order.peer)
-        elif isinstance(order, Left):
-            self._part_with(order.peer)
-        elif isinstance(order, NoStart):
-            self._give_up(order.reason)
-        if not isinstance(order, GetState | SetState):
-            self._dispatcher.send_due(self._roster.peers)
+        if isinstance(event, Joined):
+            self._on_join(event.engine)
+        elif isinstance(event, Left):
+            self._on_leave(event.engine)
+        elif isinstance(event, StartFailed):
+            self._on_start_failed(event.reason)
+        elif event is not None:
+            event()
+        self._dispatcher.send_due(self._registry.engines)
 
-    def _welcome(self, peer: EngineHandle) -> None:
+    def _request_states(self) -> None:
+        for engine in self._registry.engines:
+            if engine.info:
+                engine.connection.request_state()
+
+    def _on_join(self, engine: EngineHandle) -> None:
         if self._children:
-            self._children[peer.rank].note_joined(peer.offer)
-        self._roster.add(peer)
-        self._take_stock()
+            self._children[engine.rank].on_join(engine.info)
+        self._registry.add(engine)
+        self._update_availability()
 
-    def _part_with(self, peer: EngineHandle) -> None:
-        if peer in self._roster.peers:
+    def _on_leave(self, engine: EngineHandle) -> None:
+        if engine in self._registry.engines:
             if self._children:
-                self._children[peer.rank].note_left()
+                self._children[engine.rank].on_leave()
             else:
-                log.error("Engine %d of %s has left", peer.rank, self.model.name)
-        self._roster.remove(peer)
-        self._take_stock()
-        self._dispatcher.drop(peer)
-        self._reception.release(peer.link)
+                log.error("Engine %d of %s has left", engine.rank, self.model.name)
+        self._registry.remove(engine)
+        self._update_availability()
+        self._dispatcher.on_crash(engine)
+        self._listener.release(engine.connection)
 
-    def _take_stock(self) -> None:
-        options, serving = self._options, self._roster.serving
-        if serving:
-            self._flights.refusal, self._deserted = None, math.inf
+    def _update_availability(self) -> None:
+        options = self._options
+        if decoding := self._registry.decoding:
+            self._tracker.refusal = None
+            self._no_engine_since = math.inf
             if options.max_queue is not None:
-                slots = sum(peer.registration.max_num_seqs or options.max_running for peer in serving)
-                self._flights.limit = slots + options.max_queue
-            if not self._settled.is_set() and len(self._roster.peers) >= options.engines:
-                self._outcome = self._roster.settle()
-                self._settled.set()
+                max_running = sum(engine.spec.max_running or options.max_running for engine in decoding)
+                self._tracker.limit = max_running + options.max_queue
+            if not self._started.is_set() and len(self._registry.engines) >= options.engines:
+                self._start_result = self._registry.fix_spec()
+                self._started.set()
         elif self._children is None:
-            self._flights.refusal, self._deserted = _NO_ENGINE, min(self._deserted, time.monotonic())
+            self._tracker.refusal = _NO_ENGINE
+            self._no_engine_since = min(self._no_engine_since, time.monotonic())
 
-    def _give_up(self, reason: str) -> None:
-        if not self._settled.is_set():
-            self._outcome = ModelError(reason)
+    def _on_start_failed(self, reason: str) -> None:
+        if not self._started.is_set():
+            self._start_result = ModelError(reason)
             self._closed.set()
-        elif self._children and self._children.given_up and not self._roster.serving:
-            self._flights.fail_all(f"The engine has stopped, and does not start again: {reason}")
+        elif self._children and self._children.all_failing and not self._registry.decoding:
+            self._tracker.fail_all(f"The engine has stopped, and does not start again: {reason}")
 
     def _check_engines(self) -> None:
-        if time.monotonic() > self._deserted + _RETURN_SECONDS:
-            self._flights.fail_all(_NO_ENGINE)
-        loads = self._dispatcher.loads()
-        for peer in self._roster.peers:
-            process = self._children[peer.rank].process if self._children else None
-            if not loads[peer]:
-                peer.watchdog.silent_checks = 0
-            elif peer.watchdog.finds_hang(process.pid if process else None):
-                log.error("Engine %d of %s hangs", peer.rank, self.model.name)
+        if time.monotonic() > self._no_engine_since + _REJOIN_TIMEOUT:
+            self._tracker.fail_all(_NO_ENGINE)
+        loads = self._dispatcher.loads(self._registry.engines)
+        for engine in self._registry.engines:
+            process = self._children[engine.rank].process if self._children else None
+            if not loads[engine]:
+                engine.watchdog.silent_checks = 0
+            elif engine.watchdog.finds_hang(process.pid if process else None):
+                log.error("Engine %d of %s hangs", engine.rank, self.model.name)
                 if process:
                     process.kill()
-                peer.link.hang_up()
-            elif peer.offer and peer.watchdog.silent_checks == 2:
-                peer.link.control(GetState())  # a prefill sends no rows, but answers this
+                engine.connection.disconnect()
+            elif engine.info and engine.watchdog.silent_checks == 2:
+                engine.connection.request_state()  # A long prefill sends no outputs, but it answers this.
 
 
 def _vocab_size(model: Located) -> int:
-    from stoker.models.reader import open_checkpoint  # slow to import, and children start before that
+    from stoker.models.reader import open_checkpoint  # This import is slow, and must not delay a child's start.
 
     return open_checkpoint(model.path).vocab_size

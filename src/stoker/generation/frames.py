@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import zip_longest
 from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
+
+from stoker.protocol.output import Speculation as Speculation
 
 FinishReason = Literal["stop", "length", "tool_calls", "aborted"]
 
@@ -29,24 +30,6 @@ class Usage(Struct, frozen=True, kw_only=True):
     cached_tokens: int  # a part of `prompt_tokens`
     completion_tokens: int
     reasoning_tokens: int = 0  # a part of `completion_tokens`
-
-
-class Speculation(Struct, frozen=True, kw_only=True):
-    """Draft token counts, summed over the choices."""
-
-    drafted: int
-    accepted: int
-    rounds: int
-    accepted_by_depth: list[int]  # entry i counts the rounds that accepted exactly i + 1 tokens
-
-    def __add__(self, other: "Speculation") -> "Speculation":
-        depths = zip_longest(self.accepted_by_depth, other.accepted_by_depth, fillvalue=0)
-        return Speculation(
-            drafted=self.drafted + other.drafted,
-            accepted=self.accepted + other.accepted,
-            rounds=self.rounds + other.rounds,
-            accepted_by_depth=[ours + theirs for ours, theirs in depths],
-        )
 
 
 class Fim(Struct, frozen=True, kw_only=True):

@@ -2,17 +2,16 @@
 
 import hashlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import cast
 
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError
 from stoker.generation.input.multimodal import MultimodalProcessor
 from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.completion import Completion
-from stoker.generation.output.generation import Decoder, FrameTransform, Generation, OnComplete
+from stoker.generation.output.generation import ChoiceDecoder, FrameTransform, Generation, OnComplete
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.types import Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
@@ -20,10 +19,10 @@ from stoker.models.pooling import Pooling, read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer, read_template
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.protocol.engine import EngineInfo, Forget
+from stoker.protocol.request import EngineRequest
 from stoker.sessions.records import Erased
 from stoker.text.template import ChatTemplate
-from stoker.wire.handshake import EngineInfo
-from stoker.wire.messages import GenerateRequest
 
 LOADED: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 _KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
@@ -41,9 +40,9 @@ class Pipeline:
         self.pooling = read_pooling(checkpoint)
         tokenizer = open_tokenizer(checkpoint)
         template = compile_template(tokenizer, template_file, checkpoint.path)
-        registration = engine.connect()
-        self.context = registration.max_model_len
-        self.engine_info = registration.stoker or EngineInfo(features=["generate"], device="unknown")
+        spec = engine.connect()
+        self.context = spec.context
+        self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
         refusal = wrong_kind(self.name, self.pooling, "generate") if self.pooling else None
         defaults = checkpoint.sampling_defaults
         multimodal = (
@@ -77,13 +76,11 @@ class Pipeline:
         for prompt in prompts or self.input_processor.prompts(request):
             choices = self.input_processor.engine_requests(request, prompt)
             engine_requests += choices
-            prompt_lengths[cast(str, choices[0].rid)] = len(prompt.ids) + len(prompt.resumed)
+            prompt_lengths[choices[0].rid] = len(prompt.ids) + len(prompt.resumed)
             for choice in choices:
-                decoders[cast(str, choice.rid)] = OutputProcessor(
-                    len(decoders), request, prompt, self.input_processor.tokenizer
-                )
+                decoders[choice.rid] = OutputProcessor(len(decoders), request, prompt, self.input_processor.tokenizer)
         source = "messages" if isinstance(request.prompt, Chat) else "prompt"
-        names = dict.fromkeys(("input_ids", "multimodal_inputs"), source)
+        names = dict.fromkeys(("prompt_ids", "images"), source)
         names |= dict.fromkeys(
             ("json_schema", "regex", "ebnf"), request.constraint.param if request.constraint else "tools"
         )
@@ -91,8 +88,8 @@ class Pipeline:
 
     def start(
         self,
-        requests: list[GenerateRequest],
-        decoders: Mapping[str, Decoder],
+        requests: Sequence[EngineRequest],
+        decoders: Mapping[str, ChoiceDecoder],
         prompt_lengths: dict[str, int],
         field_names: dict[str, str],
         transform: FrameTransform | None = None,
@@ -106,7 +103,7 @@ class Pipeline:
         """Drops the cached KV blocks and image tiles of a deleted token sequence, if it is in this vocabulary."""
         vocab_hash, token_ids, keep, cache_salt, media = erased
         if vocab_hash == self.vocab_hash:
-            self.engine.forget(token_ids, keep, cache_salt, media)
+            self.engine.forget(Forget(list(token_ids), keep, cache_salt, list(media)))
             if media and self.input_processor.multimodal:
                 self.input_processor.multimodal.forget()
 

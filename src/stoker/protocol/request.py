@@ -1,9 +1,123 @@
-"""What the frontend asks of an engine."""
+"""What the frontend asks of an engine. `stoker.wire` encodes these requests for the way between the processes."""
 
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+
+from msgspec import Struct, field
+
+from stoker.protocol.sampling import SamplerParams
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 MAX_TOP_LOGPROBS = 20
 
 Priority = Literal["interactive", "completion", "agent", "background"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # The highest comes first.
 DEFAULT_PRIORITY: Priority = "agent"
+
+GrammarKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
+
+
+class Grammar(NamedTuple):
+    """The kind `ebnf` is GBNF or llguidance's Lark, in which a control token is written `<[id]>`."""
+
+    kind: GrammarKind
+    text: str
+
+
+class ReasoningMarkers(Struct):
+    """The markers are matched on the output's text, with control tokens spelled out."""
+
+    open: str
+    close: str
+    opened: bool  # The prompt ends inside the reasoning.
+    closing_ids: list[int]  # The engine forces these once the thinking budget is spent.
+
+
+class LogprobParams(NamedTuple):
+    top: int = 0  # alternatives for each token
+    prompt_start: int = -1  # The prompt is scored from this position on, or not at all if it is -1.
+    token_ids: list[int] | None = None  # These are scored at every position.
+
+
+class ImageTiles(NamedTuple):
+    hash: int
+    offsets: list[tuple[int, int]]  # each tile's first and last position in the prompt
+    pixels: "NDArray[np.float32]"  # [tiles, channels, height, width]
+
+
+class KVTransfer(NamedTuple):
+    """The address of a prefill engine, and the random number under which it serves one request's KV blocks."""
+
+    host: str | None
+    port: int | None
+    transfer_id: int
+
+
+class SessionTurn(NamedTuple):
+    """A place in a session that the engine keeps. Only other frontends use it."""
+
+    id: str
+    rid: str | None = None
+    offset: int | None = None
+    replace: bool | None = None
+
+
+class _Request(Struct, kw_only=True):
+    rid: str
+    prompt_ids: list[int]
+    priority: Priority = DEFAULT_PRIORITY
+    created_time: float = 0.0  # Unix seconds
+    data_parallel_rank: int | None = None
+
+
+class PoolingRequest(_Request, kw_only=True):
+    """Asks for one input's vector. Requests with the same `created_time` are scheduled as a group."""
+
+    second_segment: int = 0  # where the second text of a pair begins
+
+
+class GenerationRequest(_Request, kw_only=True):
+    """Asks for one choice of a reply."""
+
+    cache_salt: str = ""  # Only requests with the same salt share cached prefixes and drafts.
+    # A resumed request brings its earlier output. That counts towards limits, penalties and the grammar.
+    output_ids: list[int] = []
+    images: list[ImageTiles] = []
+    input_embeds: list[list[float]] | None = None  # With these, `prompt_ids` may be empty.
+
+    sampler: SamplerParams = field(default_factory=SamplerParams)  # A field that is left out has its default.
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    custom_logit_processor: str | None = None
+    custom_params: dict[str, Any] = {}  # for that processor
+    grammar: Grammar | None = None
+    thinking_budget: int | None = None
+    reasoning: ReasoningMarkers | None = None
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    start_by: float | None = None  # A request that has not started by this Unix time expires.
+
+    logprobs: LogprobParams | None = None
+    return_hidden_states: bool = False
+    kv_transfer: KVTransfer | None = None
+
+    # Stoker's frontend leaves these three unset.
+    stop: list[str] = []
+    stream_interval: int | None = None
+    session: SessionTurn | None = None
+
+    def prefill_only(self, rid: str) -> "GenerationRequest":
+        """Returns a request that computes the same KV blocks and generates nothing."""
+        kept = (
+            "prompt_ids", "output_ids", "images", "input_embeds", "priority", "cache_salt", "created_time", "start_by",
+            "kv_transfer", "session",
+        )  # fmt: skip
+        return GenerationRequest(rid=rid, max_tokens=0, **{name: getattr(self, name) for name in kept})
+
+
+EngineRequest = GenerationRequest | PoolingRequest

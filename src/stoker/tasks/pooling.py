@@ -16,9 +16,8 @@ from stoker.generation.frames import Delta, Reply, Usage
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline, wrong_kind
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
-from stoker.wire.messages import GenerateRequest, SamplingParams
-from stoker.wire.rows import Row
-from stoker.wire.tensors import read_tensor
+from stoker.protocol.output import EngineOutput
+from stoker.protocol.request import PoolingRequest
 
 MAX_INPUTS = 2048  # that the engine is sent at once, and so for each request over HTTP
 _TOKENIZED_TOGETHER = 64  # a tokenizer's results take far more memory than their ids
@@ -52,11 +51,10 @@ class _VectorDecoder:
     def __init__(self, index: int) -> None:
         self._index = index
 
-    def feed(self, row: Row) -> list[Delta]:
-        if row.finish_reason != "stop":
-            return [Delta(index=self._index, finish_reason="aborted")] if row.finish_reason else []
-        vector = read_tensor((row.finish_details or {})["vector"]).data
-        return [Delta(index=self._index, finish_reason="stop", vector=vector)]
+    def feed(self, output: EngineOutput) -> list[Delta]:
+        if output.vector is None:
+            return [Delta(index=self._index, finish_reason="aborted")] if output.finish_reason else []
+        return [Delta(index=self._index, finish_reason="stop", vector=output.vector.tobytes())]
 
 
 class PoolingPipeline:
@@ -93,20 +91,18 @@ class PoolingPipeline:
         return inputs
 
     def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
-        """At least one."""
-        extras, now = {"pool": True, "priority": resolve_priority(self._scheduling.priority)}, time.time()
+        """Starts to pool the inputs, of which there must be at least one."""
+        priority = resolve_priority(self._scheduling.priority)
+        now = time.time()
         requests = [
-            GenerateRequest(
-                rid=uuid.uuid4().hex,
-                input_ids=list(ids),
-                sampling_params=SamplingParams(max_new_tokens=0, custom_params=extras | {"second_segment": second}),
-                created_time=now,
+            PoolingRequest(
+                rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second, priority=priority, created_time=now
             )
             for ids, second in inputs
         ]
-        decoders = {str(request.rid): _VectorDecoder(index) for index, request in enumerate(requests)}
+        decoders = {request.rid: _VectorDecoder(index) for index, request in enumerate(requests)}
         lengths = {rid: len(ids) for rid, (ids, _) in zip(decoders, inputs, strict=True)}
-        return self._pipeline.start(requests, decoders, lengths, {"input_ids": name})
+        return self._pipeline.start(requests, decoders, lengths, {"prompt_ids": name})
 
     def run(self, inputs: Sequence[_Input], name: str) -> Reply:
         """Any number, a part at a time."""

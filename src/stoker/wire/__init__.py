@@ -6,6 +6,7 @@ The CONTROL requests and their replies are in `stoker.wire.control`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from stoker.protocol.engine import Load
 from stoker.wire.codec import Abort, UndecodableError, decode_input, decode_output, encode_input, encode_output
 from stoker.wire.handshake import Addresses, Greeting, Init, Registration
 from stoker.wire.messages import (
@@ -14,10 +15,12 @@ from stoker.wire.messages import (
     MediaItem,
     MultimodalInputs,
     OutputBatch,
+    Row,
     SamplingParams,
     SessionParams,
+    to_batch,
+    to_rows,
 )
-from stoker.wire.rows import Load, Row, to_batch, to_rows
 from stoker.wire.tensors import Tensor, read_tensor
 
 __all__ = [
@@ -31,7 +34,7 @@ if TYPE_CHECKING:
     from stoker.wire.engine_link import EngineLink, FrontendGoneError
     from stoker.wire.frontend_link import FrontendLink
 else:
-    # Whoever needs only the messages is spared loading ZeroMQ.
+    # A program that needs only the messages does not load ZeroMQ.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'stoker.wire' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Messages to ZeroMQ frames and back. Frames are as the engine sees them, without a ROUTER's identity."""
+"""Encodes and decodes messages as the ZeroMQ frames that the engine sees, without a ROUTER's identity."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
@@ -25,7 +25,7 @@ Input = GenerateRequest | Abort | ControlRequest
 
 
 class UndecodableError(ValueError):
-    """A message that does not fit the schema. If it is a request whose id can be read, that can still be answered."""
+    """A message that does not fit the schema. `rid` is set if it is a request whose id could be read."""
 
     def __init__(self, reason: object, rid: str | None = None) -> None:
         super().__init__(str(reason))
@@ -60,7 +60,7 @@ def encode_output(message: Output) -> bytes:
 
 
 def decode_output(frame: bytes) -> Output:
-    """Raises UndecodableError, also for `ENGINE_DEAD`, which is no msgpack."""
+    """Raises UndecodableError, also for `ENGINE_DEAD`, which is not msgpack."""
     try:
         return _decode_output(frame)
     except (ValueError, OverflowError, RecursionError) as error:
@@ -68,7 +68,7 @@ def decode_output(frame: bytes) -> Output:
 
 
 def _salvage_rid(payload: bytes) -> str | None:
-    """It reads only the array's start, so the rest may be cut or damaged."""
+    """Reads the id from the start of a msgpack array whose rest may be cut or damaged."""
     headers = {0xDC: 3, 0xDD: 5} | dict.fromkeys(range(0x92, 0xA0), 1)
     if not payload or payload[0] not in headers:
         return None

@@ -1,10 +1,12 @@
 """CONTROL requests and their replies. Each request gets one reply, and those of a kind are answered in order."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-_Word = Annotated[int, Meta(ge=0)]
+# These two are public under this module's name.
+from stoker.protocol.engine import EngineState as EngineState
+from stoker.protocol.engine import Forget as Forget
 
 
 class Control(Struct, array_like=True, kw_only=True):
@@ -17,42 +19,11 @@ class GetState(Control, kw_only=True, tag="GetInternalStateReq"):
 
 
 class StateReply(Control, kw_only=True, tag="GetInternalStateReqOutput"):
-    internal_state: dict[str, Any]
-
-
-class EngineState(Struct, kw_only=True):
-    """What our engine puts in `internal_state`. Totals count from its start."""
-
-    running: dict[str, int] = {}  # by priority class
-    waiting: dict[str, int] = {}
-    kv_active_pages: int = 0
-    kv_cached_pages: int = 0
-    kv_total_pages: int = 0
-    disk_cache_bytes: int = 0
-    hit_tokens: dict[str, int] = {}  # total prompt tokens found, by tier: memory, disk or transfer
-    computed_tokens: int = 0  # total, drafts included
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    preemptions: int = 0
-    viewed_tiles: int = 0  # total runs of the vision tower
-    # For requests with a `created_time`: how many, and their seconds from then in all.
-    first_tokens: int = 0
-    first_token_seconds: float = 0
-    finished_requests: int = 0
-    request_seconds: float = 0
-
-
-class Forget(Struct):
-    """Drop what is cached of these tokens beyond the first `keep`, unless another text goes on from it."""
-
-    token_ids: list[int]
-    keep: int = 0
-    cache_salt: str = ""
-    media: list[tuple[_Word, _Word, _Word]] = []  # each run's first and last position, and its content hash
+    internal_state: dict[str, Any]  # A Stoker engine sends an `EngineState`.
 
 
 class SetState(Control, kw_only=True, tag="SetInternalStateReq"):
-    """Our engine knows one key, `forget`, whose value is a `Forget` map."""
+    """A Stoker engine knows one key, `forget`, whose value is a `Forget` map."""
 
     server_args: dict[str, Any]
 
@@ -63,7 +34,7 @@ class SetStateReply(Control, kw_only=True, tag="SetInternalStateReqOutput"):
 
 
 class Flush(Control, kw_only=True, tag="FlushCacheReqInput"):
-    """Drop the cached prefixes, in memory and on disk. It fails while requests are live."""
+    """Drops the cached prefixes, in memory and on disk. It fails while requests are live."""
 
 
 class FlushReply(Control, kw_only=True, tag="FlushCacheReqOutput"):
@@ -71,7 +42,7 @@ class FlushReply(Control, kw_only=True, tag="FlushCacheReqOutput"):
 
 
 class Pause(Control, kw_only=True, tag="PauseSchedulerReqInput"):
-    """Live requests are cancelled, left to end before the reply, or frozen. New ones wait."""
+    """The modes cancel live requests, delay the reply until they end, or freeze them. New requests wait."""
 
     mode: Literal["abort", "wait", "keep"] = "abort"
 

@@ -11,12 +11,12 @@ from stoker.errors import EngineError
 from stoker.wire.codec import Input, Output, UndecodableError, decode_input, encode_output
 from stoker.wire.handshake import Greeting, Init, Registration
 from stoker.wire.messages import ENGINE_DEAD
-from stoker.wire.sockets import identity_of, open_socket
+from stoker.wire.sockets import open_socket
 
 log = logging.getLogger(__name__)
 
 _LINGER_MS = 1000
-# The wire has no heartbeat, so TCP's finds a frontend whose host has gone without closing its sockets.
+# The wire has no heartbeat, so TCP keepalive finds a frontend whose host has gone without closing its sockets.
 _PROBE_SECONDS = 5
 
 
@@ -25,17 +25,18 @@ class FrontendGoneError(EngineError):
 
 
 class EngineLink:
-    """Making one shakes hands, which waits for a frontend at `address`."""
+    """The constructor waits for a frontend at `address`, and shakes hands with it."""
 
     def __init__(self, address: str, index: int, registration: Registration) -> None:
         self._context = zmq.Context()
-        self._identity = identity_of(index)
+        self._identity = index.to_bytes(2, "little")
         try:
-            while (init := self._greet(address)) is None:
-                pass
+            init = None
+            while init is None:
+                init = self._greet(address)
             if not init.addresses.inputs or not init.addresses.outputs:
                 raise EngineError(f"the frontend at {address} named no input or no output address")
-            self._input, self._hangups = self._dial(init.addresses.inputs[0])
+            self._input, self._monitor = self._dial(init.addresses.inputs[0])
             self._input.send(msgpack.encode(registration))
             self._output = open_socket(self._context, zmq.PUSH, _LINGER_MS)
             self._output.connect(init.addresses.outputs[0])
@@ -46,11 +47,11 @@ class EngineLink:
             raise
 
     def _greet(self, address: str) -> Init | None:
-        """None if the frontend left before it answered, and took the greeting with it."""
-        handshake, hangups = self._dial(address)
-        with handshake, hangups:
+        """Returns None if the frontend left before it answered."""
+        handshake, monitor = self._dial(address)
+        with handshake, monitor:
             handshake.send(msgpack.encode(Greeting("HELLO")))
-            answered = handshake in _readable(handshake, hangups, None)
+            answered = handshake in _readable(handshake, monitor, None)
             handshake.disable_monitor()
             if not answered:
                 return None
@@ -59,27 +60,28 @@ class EngineLink:
             return init
 
     def _dial(self, address: str) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
-        """The second socket becomes readable when the first loses its peer."""
+        """Returns the socket, and a monitor that becomes readable when it disconnects."""
         socket = open_socket(self._context, zmq.DEALER, _LINGER_MS)
         socket.identity = self._identity
-        socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, _PROBE_SECONDS, _PROBE_SECONDS
-        hangups = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _PROBE_SECONDS
+        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
             socket.connect(address)
         except zmq.ZMQError:
             socket.close()
-            hangups.close()
+            monitor.close()
             raise
-        return socket, hangups
+        return socket, monitor
 
     def receive(self, *, wait_ms: int | None) -> list[Input | UndecodableError]:
-        """Every message that has arrived, after waiting so long for the first. None waits for as long as it takes.
+        """Returns all messages that have arrived. It waits `wait_ms` for the first, or for ever if that is None.
 
         Raises FrontendGoneError.
         """
         messages: list[Input | UndecodableError] = []
-        while ready := _readable(self._input, self._hangups, wait_ms):
-            if self._hangups in ready:
+        while ready := _readable(self._input, self._monitor, wait_ms):
+            if self._monitor in ready:
                 raise FrontendGoneError("the frontend is gone")
             wait_ms = 0
             try:
@@ -92,14 +94,14 @@ class EngineLink:
         self._output.send(encode_output(message))
 
     def close(self) -> None:
-        """Tell the frontend that this engine is gone."""
-        if self._hangups.poll(0):  # nothing may reach a frontend that has taken the old one's address
+        """Tells the frontend that this engine is gone."""
+        if self._monitor.poll(0):  # The message must not reach a new frontend at the old one's address.
             self._context.destroy(linger=0)
         else:
             self._output.send(ENGINE_DEAD)
             self._context.destroy()
 
 
-def _readable(socket: zmq.Socket[bytes], hangups: zmq.Socket[bytes], wait_ms: int | None) -> list[Any]:
-    sources = [(socket, zmq.POLLIN), (hangups, zmq.POLLIN)]
+def _readable(socket: zmq.Socket[bytes], monitor: zmq.Socket[bytes], wait_ms: int | None) -> list[Any]:
+    sources = [(socket, zmq.POLLIN), (monitor, zmq.POLLIN)]
     return [source for source, _ in zmq.zmq_poll(sources, -1 if wait_ms is None else wait_ms)]

@@ -1,107 +1,225 @@
-"""The frontend's end of the wire."""
+"""The frontend's end of the wire.
+
+Each engine gets input and output sockets of its own, because a shared socket could not tell which engine has died.
+"""
 
 import logging
+import os
+import secrets
+import socket
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import zmq
 from msgspec import msgpack
 
+from stoker.errors import EngineError
+from stoker.protocol.engine import EngineSpec, EngineState, Forget
+from stoker.protocol.output import EngineOutput, aborted
+from stoker.protocol.request import EngineRequest
 from stoker.wire.codec import Abort, Input, Output, UndecodableError, decode_output, encode_input
-from stoker.wire.control import ControlRequest
-from stoker.wire.handshake import Addresses, Init, Registration
-from stoker.wire.messages import ENGINE_DEAD, GenerateRequest
-from stoker.wire.sockets import open_socket
+from stoker.wire.control import ControlRequest, GetState, SetState, StateReply
+from stoker.wire.handshake import Addresses, Greeting, Init, Registration, from_registration
+from stoker.wire.messages import ENGINE_DEAD, GenerateRequest, OutputBatch, to_rows
+from stoker.wire.outputs import from_row
+from stoker.wire.requests import to_message
+from stoker.wire.sockets import bind, host_of, open_socket, resolve, tcp_address
 
 log = logging.getLogger(__name__)
 
 _POLL_MS = 50
+# ZeroMQ's heartbeat finds an engine whose host has gone without closing its sockets.
+_HEARTBEAT_MS = 5_000
+_HEARTBEAT_TIMEOUT_MS = 30_000
+_MAX_SOCKETS = 16_384
+_MAX_GREETING_BYTES = 1 << 16
 
 
-class Channel:
-    """The input and output sockets of one engine, already bound. Sending and receiving may each have a thread."""
+class _Channel:
+    """One engine's input and output sockets. One thread may send while another receives."""
 
-    def __init__(self, inputs: zmq.Socket[bytes], outputs: zmq.Socket[bytes]) -> None:
-        self._input, self._output = inputs, outputs
+    def __init__(self, context: zmq.Context[Any], addresses: list[str], cleanup: ExitStack) -> None:
+        self._input = cleanup.enter_context(open_socket(context, zmq.ROUTER, 0))
+        self._output = cleanup.enter_context(open_socket(context, zmq.PULL, 0))
         self._identity = b""
-        self._hangups: list[zmq.Socket[bytes]] = []
+        self._monitors: list[zmq.Socket[bytes]] = []
+        if addresses[0].startswith("tcp://"):
+            self._input.heartbeat_ivl = _HEARTBEAT_MS
+            self._input.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
+        for one, address in zip((self._input, self._output), addresses, strict=True):
+            monitor = one.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED)
+            self._monitors.append(cleanup.enter_context(monitor))
+            cleanup.callback(one.disable_monitor)  # An event that nobody reads would block all sockets.
+            bind(one, address, cleanup)
 
     def send(self, message: Input) -> None:
         self._input.send_multipart([self._identity, *encode_input(message)])
 
-    def add(self, request: GenerateRequest) -> None:
-        self.send(request)
-
     def abort(self, rids: list[str]) -> None:
         self.send(Abort(rids))
+
+    def receive_frame(self, interrupt_fd: int | None = None) -> bytes | None:
+        """Waits for the next message. Returns None if the engine is dead, or if `interrupt_fd` becomes readable."""
+        sources: list[Any] = [self._output, *self._monitors, *([] if interrupt_fd is None else [interrupt_fd])]
+        ready = [source for source, _ in zmq.zmq_poll([(source, zmq.POLLIN) for source in sources])]
+        # An engine's last outputs can arrive just after its disconnect event.
+        if self._output not in ready and (interrupt_fd in ready or not self._output.poll(_POLL_MS)):
+            return None
+        frame = self._output.recv_multipart()[0]
+        return None if frame == ENGINE_DEAD else frame
+
+    def _init_message(self) -> Init:
+        inputs, outputs = (one.getsockopt_string(zmq.LAST_ENDPOINT) for one in (self._input, self._output))
+        return Init(Addresses([inputs], [outputs]))
+
+    def _read_registration(self, check: Callable[[], None]) -> Registration:
+        while not self._input.poll(_POLL_MS):
+            check()
+        self._identity, registration, *_ = self._input.recv_multipart()
+        return msgpack.decode(registration, type=Registration)
+
+
+_C = TypeVar("_C", bound=_Channel)
+
+
+class _BatchHead(msgspec.Struct, array_like=True, tag=OutputBatch.__struct_config__.tag):
+    rids: list[str]
+
+
+class EngineConnection(_Channel):
+    """The connection to one engine, in Stoker's own types. It lasts until either socket disconnects."""
+
+    def __init__(self, context: zmq.Context[Any], addresses: list[str], rank: int, host: str | None) -> None:
+        self.rank = rank
+        self.host = host  # It is None for an engine that came through a socket file.
+        with ExitStack() as cleanup:
+            super().__init__(context, addresses, cleanup)
+            self.close = cleanup.pop_all().close
+
+    def read_spec(self, check: Callable[[], None]) -> EngineSpec:
+        """Calls `check` while it waits, which may raise to give up. Raises ValueError for a malformed message."""
+        return from_registration(self._read_registration(check))
+
+    def submit(self, request: EngineRequest, *, foreign: bool = False) -> None:
+        self.send(to_message(request, foreign=foreign))
+
+    def forget(self, what: Forget) -> None:
+        self.send(SetState(server_args={"forget": what}))
+
+    def request_state(self) -> None:
+        self.send(GetState())
+
+    def decode(self, frame: bytes) -> list[EngineOutput] | EngineState:
+        """The requests that a malformed batch names are aborted, since they have lost tokens or their final output."""
+        try:
+            message = decode_output(frame)
+            if isinstance(message, StateReply):
+                return msgspec.convert(message.internal_state, EngineState)
+            return list(map(from_row, to_rows(message))) if isinstance(message, OutputBatch) else []
+        except (ValueError, TypeError) as error:
+            log.warning("Dropped a message of engine %d that does not decode: %s", self.rank, error)
+        try:
+            rids = msgpack.decode(frame, type=_BatchHead).rids
+        except (ValueError, RecursionError):
+            return []
+        return [aborted(rid, "The engine's output could not be decoded") for rid in rids]
+
+    def disconnect(self) -> None:
+        """Makes the receiving thread see the engine as dead. Only the sending thread may call this."""
+        self._input.disable_monitor()
+
+
+class HandshakeSocket:
+    """Listens for engines at `tcp://HOST:PORT` or `ipc://PATH`. Raises EngineError if it cannot bind that."""
+
+    def __init__(self, address: str, suffix_length: int = len("-01234567")) -> None:
+        with ExitStack() as cleanup:
+            self.context = zmq.Context()
+            cleanup.callback(self.context.term)
+            self.context.max_sockets = _MAX_SOCKETS
+            self._socket = cleanup.enter_context(open_socket(self.context, zmq.ROUTER, 0))
+            self._socket.router_handover = True  # An engine may be back before its old connection has dropped.
+            self._socket.maxmsgsize = _MAX_GREETING_BYTES
+            try:
+                bind(self._socket, resolve(address, suffix_length), cleanup)
+            except (OSError, ValueError, zmq.ZMQError) as error:
+                reason = os.strerror(error.errno) if isinstance(error, zmq.ZMQError) and error.errno else error
+                raise EngineError(f"cannot listen for engines at {address}: {reason}") from None
+            self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            self.close = cleanup.pop_all().close  # Every connection must be closed first.
+
+    def accept(self, interrupt_fd: int) -> EngineConnection | None:
+        """Waits for an engine's HELLO, and answers it. Returns None if `interrupt_fd` becomes readable."""
+        sources: list[tuple[Any, int]] = [(self._socket, zmq.POLLIN), (interrupt_fd, zmq.POLLIN)]
+        while all(source is self._socket for source, _ in zmq.zmq_poll(sources)):
+            if connection := self.answer(self._connect):
+                return connection
+        return None
+
+    def answer(self, open_channel: Callable[[bytes, zmq.Frame], _C]) -> _C | None:
+        """Waits briefly for a greeting. If it is a HELLO, opens a channel and sends the engine its addresses."""
+        if not self._socket.poll(_POLL_MS):
+            return None
+        identity, greeting, *_ = self._socket.recv_multipart(copy=False)
+        try:
+            if msgpack.decode(greeting.bytes, type=Greeting).status == "HELLO":
+                channel = open_channel(identity.bytes, greeting)
+                self._socket.send_multipart([identity, msgpack.encode(channel._init_message())])
+                return channel
+        except (OSError, ValueError, RecursionError, zmq.ZMQError) as error:
+            log.warning("Could not answer an engine's greeting: %s", error)
+        return None
+
+    def _connect(self, identity: bytes, greeting: zmq.Frame) -> EngineConnection:
+        if len(identity) != 2:
+            raise ValueError("its identity is not an index of two bytes")
+        rank = int.from_bytes(identity, "little")
+        if self.address.startswith("ipc://"):
+            addresses = [f"{self.address}-{secrets.token_hex(4)}" for _ in range(2)]
+            return EngineConnection(self.context, addresses, rank, None)
+        with socket.socket(fileno=os.dup(greeting.get(zmq.SRCFD))) as tcp:
+            # Of this machine's addresses, the engine is known to reach the one that it dialled.
+            addresses = [tcp_address(host_of(tcp.getsockname()), "*")] * 2
+            return EngineConnection(self.context, addresses, rank, host_of(tcp.getpeername()))
+
+
+class FrontendLink(_Channel):
+    """A program's link to one engine. Its sockets are files in `folder`, which must be private to the user."""
+
+    def __init__(self, folder: Path) -> None:
+        with ExitStack() as cleanup:
+            self._handshake = HandshakeSocket(f"ipc://{folder}/handshake", suffix_length=0)
+            cleanup.callback(self._handshake.close)
+            self.address = self._handshake.address
+            super().__init__(self._handshake.context, [f"ipc://{folder}/input", f"ipc://{folder}/output"], cleanup)
+            # A context that is collected together with its open sockets would wait for them for ever.
+            self.close = weakref.finalize(self, cleanup.pop_all().close)
+        self.close.atexit = False  # Another thread may still be receiving at exit.
+
+    def accept(self, check: Callable[[], None] = lambda: None) -> Registration:
+        """Waits for an engine to dial `address`. Calls `check` meanwhile, which may raise to give up."""
+        while not self._handshake.answer(lambda *_: self):
+            check()
+        for monitor in self._monitors:
+            while monitor.poll(0):  # These events are about an earlier engine.
+                monitor.recv_multipart()
+        return self._read_registration(check)
+
+    def add(self, request: GenerateRequest) -> None:
+        self.send(request)
 
     def control(self, request: ControlRequest) -> None:
         self.send(request)
 
     def receive(self, interrupt_fd: int | None = None) -> Output | None:
-        """Sleep until the next message. None means that the engine is dead, or that `interrupt_fd` became readable."""
+        """Like `receive_frame`, but decodes the message."""
         while (frame := self.receive_frame(interrupt_fd)) is not None:
             try:
                 return decode_output(frame)
             except UndecodableError as error:
                 log.warning("Dropped an engine message that does not decode: %s", error)
         return None
-
-    def receive_frame(self, interrupt_fd: int | None = None) -> bytes | None:
-        """The same, without decoding it."""
-        sources: list[Any] = [self._output, *self._hangups, *([] if interrupt_fd is None else [interrupt_fd])]
-        ready = [source for source, _ in zmq.zmq_poll([(source, zmq.POLLIN) for source in sources])]
-        # An engine's last rows can arrive just after the news of its end.
-        if self._output not in ready and (interrupt_fd in ready or not self._output.poll(_POLL_MS)):
-            return None
-        frame = self._output.recv_multipart()[0]
-        return None if frame == ENGINE_DEAD else frame
-
-    def _init(self) -> bytes:
-        inputs, outputs = (socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in (self._input, self._output))
-        return msgpack.encode(Init(Addresses([inputs], [outputs])))
-
-    def _read_registration(self, check: Callable[[], None]) -> Registration:
-        self._identity, registration, *_ = _wait_for(self._input, check)
-        return msgpack.decode(registration, type=Registration)
-
-
-class FrontendLink(Channel):
-    """The frontend's end, for one engine. Its sockets are files in `folder`, which must be private to the user."""
-
-    def __init__(self, folder: Path) -> None:
-        self._context = zmq.Context()
-        self.address = f"ipc://{folder}/handshake"
-        self._handshake = self._bind(zmq.ROUTER, self.address)
-        super().__init__(
-            self._bind(zmq.ROUTER, f"ipc://{folder}/input"), self._bind(zmq.PULL, f"ipc://{folder}/output")
-        )
-        # Collected together with its open sockets, a context would wait for them for ever.
-        self.close = weakref.finalize(self, _close, self._context, self._handshake, self._input, self._output)
-        self.close.atexit = False  # another thread may still be receiving then
-
-    def _bind(self, kind: int, address: str) -> zmq.Socket[bytes]:
-        socket = open_socket(self._context, kind, 0)
-        socket.bind(address)
-        return socket
-
-    def accept(self, check: Callable[[], None] = lambda: None) -> Registration:
-        """Wait for an engine to dial `address`. `check` is called now and then, and raises to give up."""
-        identity, *_hello = _wait_for(self._handshake, check)
-        self._handshake.send_multipart([identity, self._init()])
-        _wait_for(self._handshake, check)
-        return self._read_registration(check)
-
-
-def _wait_for(socket: zmq.Socket[bytes], check: Callable[[], None]) -> list[bytes]:
-    while not socket.poll(_POLL_MS):
-        check()
-    return socket.recv_multipart()
-
-
-def _close(context: zmq.Context[Any], *sockets: zmq.Socket[bytes]) -> None:
-    for socket in sockets:
-        socket.close()
-    context.term()

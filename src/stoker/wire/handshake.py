@@ -1,8 +1,12 @@
-"""The maps with which an engine and a frontend meet."""
+"""The handshake's messages, and their conversion to and from an `EngineSpec`."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
+
+from stoker.protocol.engine import EngineInfo, EngineSpec
+from stoker.protocol.request import MAX_TOP_LOGPROBS
+from stoker.wire.messages import OutputBatch
 
 
 class Greeting(Struct):
@@ -25,35 +29,14 @@ class Init(Struct):
     parallel_config: dict[str, Any] = {}
 
 
-Role = Literal["both", "prefill", "decode"]
-
-
 class WireCapabilities(Struct, kw_only=True):
-    """Which parts of the wire an engine speaks. Older engines do not say."""
+    """The parts of the wire that an engine supports. Older engines leave this out."""
 
     wire_revision: int = 1
     request_types: list[str] = []
     output_columns: list[str] = []
     finish_detail_keys: list[str] = []
     max_top_logprobs: int = 0
-
-
-class EngineInfo(Struct, kw_only=True):
-    """What a Stoker engine adds to its registration. Having one means that it reads `Extras`.
-
-    The features are among: generate, embed, rerank, images, input_embeds, hidden_states, mtp, state_export and exact.
-    """
-
-    runtime: str = ""
-    device: str = "cpu"
-    features: list[str] = []
-    vocab_size: int = 0
-    kv_memory: int = 0  # the value of that option which gives the same context again
-    weights: str = ""  # a digest of the files' bytes; a frontend's own children leave it out
-    fingerprint: str = ""  # engines with the same one can exchange KV, and give the same bits if they are exact
-    role: Role = "both"
-    bootstrap_host: str | None = None  # where a prefill engine hands out its pages
-    bootstrap_port: int | None = None
 
 
 class Registration(Struct, kw_only=True):
@@ -78,3 +61,42 @@ class Registration(Struct, kw_only=True):
     kv_events_config: dict[str, Any] | None = None
     capabilities: WireCapabilities | UnsetType | None = UNSET
     stoker: EngineInfo | UnsetType = UNSET
+
+
+def to_registration(spec: EngineSpec, rank: int) -> Registration:
+    return Registration(
+        max_model_len=spec.context,
+        num_gpu_blocks=spec.kv_tokens // spec.block_tokens,
+        prefix_granularity=spec.block_tokens,
+        dtype="float16",
+        vllm_version=spec.version,
+        data_parallel_rank=rank,
+        max_num_seqs=spec.max_running,
+        max_num_batched_tokens=spec.step_tokens,
+        instance_id=spec.model_name,
+        kv_cache_size_tokens=spec.kv_tokens or None,
+        kv_cache_max_concurrency=spec.kv_tokens / spec.context or None,
+        capabilities=WireCapabilities(
+            request_types=["add", "abort", "control"],
+            output_columns=list(OutputBatch.__struct_fields__),
+            finish_detail_keys=["type", "matched", "length", "message", "err_type", "status_code"],
+            max_top_logprobs=MAX_TOP_LOGPROBS,
+        ),
+        stoker=spec.info or UNSET,
+    )
+
+
+def from_registration(registration: Registration) -> EngineSpec:
+    capabilities = registration.capabilities or WireCapabilities()
+    columns = capabilities.output_columns
+    return EngineSpec(
+        model_name=registration.instance_id,
+        version=registration.vllm_version,
+        context=registration.max_model_len,
+        max_running=registration.max_num_seqs,
+        kv_tokens=registration.kv_cache_size_tokens or registration.num_gpu_blocks * registration.prefix_granularity,
+        info=registration.stoker or None,
+        max_top_logprobs=capabilities.max_top_logprobs if "output_top_logprobs_val" in columns else 0,
+        scores_prompts="input_token_logprobs_val" in columns,
+        ranks_prompts="input_top_logprobs_val" in columns,
+    )

@@ -1,24 +1,16 @@
-"""The wire's messages. The order of fields is the protocol: never reorder, remove or append one.
+"""TokenSpeed's request and output messages. The order of fields is the protocol: never reorder, remove or add one."""
 
-What the wire lacks travels in `SamplingParams.custom_params` and in extra keys of the finish details.
-"""
+from typing import Any
 
-from typing import Annotated, Any
+from msgspec import Struct, structs
 
-from msgspec import Meta, Struct
-
-from stoker.protocol.request import Priority
+from stoker.protocol.engine import Load
 from stoker.wire.tensors import Tensor
 
 ADD = b"\x00"
 ABORT = b"\x01"
 CONTROL = b"\x02"
 ENGINE_DEAD = b"ENGINE_CORE_DEAD"
-
-ERROR_OTHER = 522
-ERROR_NUMERICAL = 523
-
-IMAGE = 1  # a media item's modality
 
 
 class SamplingParams(Struct, array_like=True, kw_only=True):
@@ -60,30 +52,6 @@ class SamplingParams(Struct, array_like=True, kw_only=True):
         return [stop for stop in ([given] if isinstance(given, str) else given or ()) if stop]
 
 
-class ReasoningMarkers(Struct):
-    """The markers are matched on the output's text, with control tokens spelled out."""
-
-    open: str
-    close: str
-    opened: bool  # the prompt ends inside the reasoning
-    closing_ids: list[int]  # forced once the budget is spent
-
-
-class Extras(Struct, kw_only=True):
-    """Our keys in `custom_params`."""
-
-    # How many trailing `input_ids` are earlier output of this reply. They count towards limits, penalties, the grammar
-    # and `completion_tokens`, and are not sent again.
-    resumed: Annotated[int, Meta(ge=0)] = 0
-    # Unix seconds. A request that has not started by then finishes as `length`, with `expired` in its details.
-    start_by: float | None = None
-    reasoning: ReasoningMarkers | None = None  # what `thinking_budget` counts and forces
-    priority: Priority = "agent"
-    cache_salt: str = ""  # requests share cached prefixes and drafts only under one salt
-    pool: bool = False  # asks for the input's vector, which comes as `vector` in the finish details
-    second_segment: Annotated[int, Meta(ge=0)] = 0  # where the second text of a pooled pair begins
-
-
 class SessionParams(Struct, array_like=True, kw_only=True):
     id: str | None = None
     rid: str | None = None
@@ -92,7 +60,7 @@ class SessionParams(Struct, array_like=True, kw_only=True):
 
 
 class MediaItem(Struct, array_like=True, kw_only=True):
-    """Our engine takes an image as a `feature` of [tiles, channels, height, width], with a tile for each offset."""
+    """A Stoker engine takes an image as a `feature` of [tiles, channels, height, width], one tile for each offset."""
 
     modality: int
     hash: int | None = None
@@ -114,11 +82,6 @@ class MultimodalInputs(Struct, array_like=True, kw_only=True):
     mrope_position_delta: Tensor | None = None
     mrope_position_delta_scalar: int | None = None
     mrope_position_delta_repeated_cache: Tensor | None = None
-
-
-def pad_value(modality: int, content_hash: int) -> int:
-    """The id, beyond any vocabulary, that stands for a media item in `input_ids`."""
-    return 1_000_000 + (modality - 1) * 715_494_549 + content_hash % 715_494_549
 
 
 class GenerateRequest(Struct, array_like=True, kw_only=True, tag="TokenizedGenerateReqInput"):
@@ -149,7 +112,7 @@ class GenerateRequest(Struct, array_like=True, kw_only=True, tag="TokenizedGener
 
 
 class OutputBatch(Struct, array_like=True, kw_only=True, tag="BatchTokenIDOutSlim"):
-    """One step's output, by column. `stoker.wire.rows` turns it into rows and back."""
+    """One step's output, with a column for each field of `Row`."""
 
     rids: list[str]
     output_ids: list[list[int]]
@@ -173,3 +136,43 @@ class OutputBatch(Struct, array_like=True, kw_only=True, tag="BatchTokenIDOutSli
     input_top_logprobs_idx: list[list[list[int] | None]] = []
     output_top_logprobs_val: list[list[list[float]]] = []
     output_top_logprobs_idx: list[list[list[int]]] = []
+
+
+class Row(Struct, kw_only=True):
+    """One request's part of a batch. The fields are in the order of the batch's columns."""
+
+    rid: str
+    token_ids: list[int] = []
+    finish_reason: str = ""  # "" while running, else "stop", "length" or "abort"
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    logprobs: list[float] = []
+    logprob_ids: list[int] = []
+    finish_details: dict[str, Any] | None = None
+    verify_rounds: int = 0
+    mean_accepted: float | None = None
+    prompt_logprobs: list[float | None] = []
+    prompt_logprob_ids: list[int] = []
+    prompt_top_logprobs: list[list[float] | None] = []
+    prompt_top_ids: list[list[int] | None] = []
+    top_logprobs: list[list[float]] = []
+    top_ids: list[list[int]] = []
+
+
+_COLUMNS = [name for name in OutputBatch.__struct_fields__ if name not in Load.__struct_fields__]
+
+
+def to_batch(rows: list[Row], load: Load) -> OutputBatch:
+    columns: Any = map(list, zip(*map(structs.astuple, rows), strict=True))
+    return OutputBatch(**dict(zip(_COLUMNS, columns, strict=True)), **structs.asdict(load))
+
+
+def to_rows(batch: OutputBatch) -> list[Row]:
+    """Raises ValueError if the columns are uneven."""
+    filled = {
+        field: values
+        for field, column in zip(Row.__struct_fields__, _COLUMNS, strict=True)
+        if (values := getattr(batch, column))
+    }
+    return [Row(**dict(zip(filled, values, strict=True))) for values in zip(*filled.values(), strict=True)]

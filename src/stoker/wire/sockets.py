@@ -1,21 +1,61 @@
-"""What the sockets at both ends have in common.
+"""Opening and binding ZeroMQ sockets. The frontend binds all three, and the engine connects."""
 
-The frontend binds all three and the engine connects. Like a ZeroMQ socket, a link's input side and its output side
-each belong to one thread at a time.
-"""
-
+import os
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import zmq
 
 
 def open_socket(context: zmq.Context[Any], kind: int, linger_ms: int) -> zmq.Socket[bytes]:
-    socket: zmq.Socket[bytes] = context.socket(kind)
-    socket.linger = linger_ms
-    # At its high-water mark a ROUTER drops messages without a word, and a PUSH would stall the engine.
-    socket.sndhwm = socket.rcvhwm = 0
-    return socket
+    opened: zmq.Socket[bytes] = context.socket(kind)
+    opened.linger = linger_ms
+    # At its high-water mark, a ROUTER would silently drop messages and a PUSH would stall the engine.
+    opened.sndhwm = opened.rcvhwm = 0
+    return opened
 
 
-def identity_of(engine_index: int) -> bytes:
-    return engine_index.to_bytes(2, "little")
+def bind(unbound: zmq.Socket[bytes], address: str, cleanup: ExitStack) -> None:
+    unbound.ipv6 = address.startswith("tcp://[")
+    unbound.bind(address)
+    if address.startswith("ipc://"):
+        cleanup.callback(_remove, Path(address.removeprefix("ipc://")))
+
+
+def _remove(file: Path) -> None:
+    with suppress(OSError):
+        file.unlink()
+
+
+def resolve(address: str, suffix_length: int) -> str:
+    """Returns the address to bind, or raises ValueError. A socket file's path must leave room for a suffix.
+
+    ZeroMQ itself binds no host names, wraps ports that are too large, and takes over a socket file that is in use.
+    """
+    scheme, _, place = address.partition("://")
+    if scheme == "ipc" and place:
+        path = Path(place).absolute()
+        if len(os.fsencode(path)) + suffix_length > zmq.IPC_PATH_MAX_LEN:
+            raise ValueError("the path is too long for a socket")
+        if path.exists():
+            with socket.socket(socket.AF_UNIX) as probe:
+                if not path.is_socket() or probe.connect_ex(str(path)) == 0:
+                    raise ValueError("the path is in use")
+        return f"ipc://{path}"
+    host, _, port = place.rpartition(":")
+    if scheme != "tcp" or not host or not (port == "*" or (port.isdecimal() and int(port) < 1 << 16)):
+        raise ValueError("write it like tcp://127.0.0.1:30500 or ipc:///run/stoker/engines")
+    found = socket.getaddrinfo("0.0.0.0" if host == "*" else host.strip("[]"), None, type=socket.SOCK_STREAM)
+    preferred = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return tcp_address(host_of(preferred[4]), port)
+
+
+def host_of(address: tuple[Any, ...]) -> str:
+    host = str(address[0])
+    return host.removeprefix("::ffff:") if "." in host else host
+
+
+def tcp_address(host: str, port: str) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_INLINE = 3  # the extension type. Types 1 and 2 are pickles, and are never read.
+_INLINE = 3  # The msgpack extension types 1 and 2 are pickles, and are never read.
 _OWN_FRAME_BYTES = 256
 _NUMPY_NAMES = {"bfloat16": "<u2", "float8_e4m3fn": "u1", "float8_e5m2": "u1"}
 
 
 class Tensor:
-    """Row-major and little-endian. `dtype` is a PyTorch name, such as "float32", or a NumPy one, such as "<f4"."""
+    """The data is row-major and little-endian. `dtype` is a PyTorch or NumPy name, such as "float32" or "<f4"."""
 
     __slots__ = ("data", "dtype", "shape")
 
@@ -81,5 +81,5 @@ class TensorFrames:
 
 
 def read_tensor(value: Any) -> Tensor:
-    """One that lies inline where the schema has no type for it, as in the finish details."""
+    """Reads an inline tensor from a field that has no type in the schema, such as the finish details."""
     return value if isinstance(value, Tensor) else TensorFrames(None).read(Tensor, value)

@@ -1,15 +1,14 @@
 import pytest
-from msgspec.structs import replace
 
 from stoker.engine.compat.session_table import SessionTable
 from stoker.errors import RequestError
-from stoker.wire import SessionParams
+from stoker.protocol.request import SessionTurn
 from tests.engine.driving import request, run_one
 from tests.engine.fake_runtime import fake_engine
 
 
 def turn(name, tokens, **place):
-    return replace(request(name, tokens, 3, ignore_eos=True), session_params=SessionParams(**{"id": "s", **place}))
+    return request(name, tokens, 3, ignore_eos=True, session=SessionTurn(**{"id": "s", **place}))
 
 
 def test_a_turn_goes_on_from_an_earlier_one_or_from_its_offset():
@@ -32,16 +31,16 @@ def test_replace_discards_what_was_built_on_a_turn(rid, left):
 
 
 def test_the_table_drops_the_turn_that_was_used_longest_ago():
-    table = SessionTable(most_tokens=3000)
+    table = SessionTable(max_tokens=3000)
     for name, parent in [("a", None), ("b", None), ("c", "a")]:
-        table.open(name, SessionParams(id="s", rid=parent))
+        table.open(turn(name, [], rid=parent))
         table.close(name, [7] * 1000)
-    assert len(table.expand(turn("d", [1], rid="a")).input_ids) == 1001
+    assert len(table.expand(turn("d", [1], rid="a")).prompt_ids) == 1001
     with pytest.raises(RequestError, match="expired"):
         table.expand(turn("d", [1], rid="b"))
 
 
-def test_a_stream_interval_groups_tokens_into_rows():
+def test_a_stream_interval_groups_tokens_into_outputs():
     engine = fake_engine()
     engine.add(request("a", [1], 7, ignore_eos=True, stream_interval=3))
-    assert [len(row.token_ids) for _ in range(7) for row in engine.step()] == [3, 3, 1]
+    assert [len(output.token_ids) for _ in range(7) for output in engine.step()] == [3, 3, 1]

@@ -15,8 +15,8 @@ from stoker.engine.kv_cache import prefix_cache
 from stoker.engine.kv_cache.disk import DiskCache
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
+from stoker.protocol.engine import Forget
 from stoker.runtimes.loading import load_runtime
-from stoker.wire.control import Forget
 from tests.checkpoints import write_tiny
 from tests.engine.driving import request, run_one
 from tests.engine.fake_runtime import either_kind, fake_engine, prompt
@@ -55,7 +55,7 @@ def test_a_prompt_and_its_reply_come_back_after_a_restart(can_truncate, restore_
     monkeypatch.setattr(prefix_cache, "_RESTORE_BYTES", restore_bytes)
     cold, warm = served(can_truncate=can_truncate), served(can_truncate=can_truncate)
     assert (warm, warm.cached, cold.cached) == (cold, 40, 0)
-    assert served(request("b", [*ONE.input_ids, *cold.tokens, 1]), can_truncate).cached == 44
+    assert served(request("b", [*ONE.prompt_ids, *cold.tokens, 1]), can_truncate).cached == 44
     assert served(can_truncate=can_truncate, model="x" * 32).cached == 0
 
 
@@ -75,7 +75,7 @@ def test_real_pages_come_back_bit_for_bit_and_only_for_the_same_numerics(tmp_pat
     assert (warm, warm.cached) == (cold, 288)
     assert [native(path, one, **other).cached for other in ({"kv_bits": 8}, {"weights": "q4"})] == [0, 0]
     assert native(write_tiny(path, rope_theta=600.0), one).cached == 0
-    block_files.erase_beyond(one.input_ids, 70)
+    block_files.erase_beyond(one.prompt_ids, 70)
     assert len(files()) == 4 * 2
 
 
@@ -118,7 +118,7 @@ def test_options_that_change_the_states_have_their_own_files(tmp_path, family, f
 def test_a_bad_file_is_a_miss_and_a_warning(can_truncate, damage, files, caplog):
     cold, keys = served(can_truncate=can_truncate), [block_files.root_key("")]
     for start in range(0, 20, 4):
-        keys.append(block_files.next_key(keys[-1], ONE.input_ids[start : start + 4]))
+        keys.append(block_files.next_key(keys[-1], ONE.prompt_ids[start : start + 4]))
     (victim,), (other,) = ([file for file in files() if file.stem == key.hex()] for key in (keys[5], keys[1]))
     good = victim.read_bytes()
     if damage == "a folder":
@@ -149,7 +149,7 @@ def test_the_limit_holds_and_the_least_recently_used_go_from_their_tips(files):
     limit = 4096 + 23 * files()[0].stat().st_size
     disk = DiskCache(MODEL, limit)
     for index in range(5):
-        disk.offer(bytes([index]) * 32, True, lambda: b"12345")
+        disk.store(bytes([index]) * 32, True, lambda: b"12345")
     disk.flush()
     assert sum(file.stat().st_size for file in files()) <= limit
     assert served(recent).cached == 40
@@ -161,7 +161,7 @@ def test_forgetting_erases_the_files_too(files):
     disk = DiskCache(MODEL, 1 << 20)
     engine = fake_engine(disk=disk)
     reply = run_one(engine, ONE).tokens
-    engine.forget(Forget(ONE.input_ids + reply, keep=9))
+    engine.forget(Forget(ONE.prompt_ids + reply, keep=9))
     disk.flush()
     assert len(files()) == 2
 
@@ -184,11 +184,11 @@ def test_folders_that_were_deleted_come_back_private(tmp_path):
 
 
 def test_a_backlog_is_bounded_but_one_large_snapshot_holds_up_nothing(monkeypatch):
-    monkeypatch.setattr(disk_cache, "_BACKLOG_BYTES", 25)
+    monkeypatch.setattr(disk_cache, "_MAX_BACKLOG_BYTES", 25)
     disk, slow = DiskCache(MODEL, 1 << 20), threading.Event()
     disk._writer.submit(slow.wait, 60)
     for index, size in enumerate([1000, 10, 10, 10, 10]):
-        disk.offer(bytes([index]) * 32, True, partial(bytes, size))
+        disk.store(bytes([index]) * 32, True, partial(bytes, size))
     slow.set()
     disk.flush()
     assert [disk.has(bytes([index]) * 32, True) for index in range(5)] == [True] * 4 + [False]

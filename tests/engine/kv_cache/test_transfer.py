@@ -7,9 +7,10 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from stoker.engine.disagg import Split
+from stoker.engine.disagg import Disaggregation
 from stoker.engine.engine import Engine
 from stoker.engine.kv_cache import transfer
+from stoker.protocol.request import KVTransfer
 from tests.engine.driving import request, run_one
 from tests.engine.fake_runtime import BLOCK, FakeRuntime, either_kind, prompt
 
@@ -17,12 +18,12 @@ MODEL = "m" * 32
 ONE = request("a", prompt(1, 43), ignore_eos=True)
 
 
-def engine(can_truncate=True, rooms=None, model=MODEL):
-    return Engine(FakeRuntime(can_truncate=can_truncate), frozenset({0}), split=Split(model, rooms))
+def engine(can_truncate=True, server=None, model=MODEL):
+    return Engine(FakeRuntime(can_truncate=can_truncate), frozenset({0}), disagg=Disaggregation(model, server))
 
 
-def meeting(port, one=ONE):
-    return replace(one, bootstrap_host="127.0.0.1", bootstrap_port=port, bootstrap_room=2**64 - 1)
+def with_transfer(port, one=ONE):
+    return replace(one, kv_transfer=KVTransfer("127.0.0.1", port, 2**64 - 1))
 
 
 def prefilled_here(decoder):
@@ -30,36 +31,36 @@ def prefilled_here(decoder):
 
 
 @pytest.fixture
-def rooms():
-    with transfer.KVTransferServer("127.0.0.1", 0, MODEL) as rooms:
-        rooms.request = meeting(rooms.server_address[1])
-        yield rooms
-        threading.Thread(target=rooms.shutdown).start()
+def server():
+    with transfer.KVTransferServer("127.0.0.1", 0, MODEL) as server:
+        server.request = with_transfer(server.server_address[1])
+        yield server
+        threading.Thread(target=server.shutdown).start()
 
 
 @either_kind
 @pytest.mark.parametrize("decoder_first", [False, True])
-def test_the_bits_are_those_of_one_engine_and_at_most_a_page_is_recomputed(rooms, can_truncate, decoder_first):
-    prefiller, decoder = engine(can_truncate, rooms), engine(can_truncate)
-    run_one(decoder, request("known", ONE.input_ids[:9], 0))
+def test_the_bits_are_those_of_one_engine_and_at_most_a_block_is_recomputed(server, can_truncate, decoder_first):
+    prefiller, decoder = engine(can_truncate, server), engine(can_truncate)
+    run_one(decoder, request("known", ONE.prompt_ids[:9], 0))
     computed = decoder.state().computed_tokens
-    prefilling = threading.Timer(0.05 * decoder_first, run_one, (prefiller, rooms.request))
+    prefilling = threading.Timer(0.05 * decoder_first, run_one, (prefiller, server.request))
     prefilling.start()
     prefilling.join(0 if decoder_first else None)
-    outcome = run_one(decoder, rooms.request)
+    outcome = run_one(decoder, server.request)
     assert outcome == run_one(engine(can_truncate), ONE)
     assert prefilled_here(decoder) - computed <= BLOCK
-    assert (outcome.cached, decoder.state().hit_tokens["transfer"], len(rooms)) == (8, 32, 0)
+    assert (outcome.cached, decoder.state().hit_tokens["transfer"], len(server)) == (8, 32, 0)
     assert prefiller.state().computed_tokens == 43
 
 
 @either_kind
 @pytest.mark.parametrize("fault", ["cut", "flipped"])
-def test_a_damaged_transfer_is_finished_here(rooms, can_truncate, fault):
-    run_one(engine(can_truncate, rooms), rooms.request)
+def test_a_damaged_transfer_is_finished_here(server, can_truncate, fault):
+    run_one(engine(can_truncate, server), server.request)
 
     def relay(listener):
-        with listener.accept()[0] as client, socket.create_connection(rooms.server_address) as upstream:
+        with listener.accept()[0] as client, socket.create_connection(server.server_address) as upstream:
             upstream.sendall(client.recv(12))
             data = upstream.makefile("rb").read()
             at = len(data) // 2 - 1
@@ -68,41 +69,41 @@ def test_a_damaged_transfer_is_finished_here(rooms, can_truncate, fault):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=relay, args=(listener,)).start()
         decoder = engine(can_truncate)
-        assert run_one(decoder, meeting(listener.getsockname()[1])) == run_one(engine(can_truncate), ONE)
+        assert run_one(decoder, with_transfer(listener.getsockname()[1])) == run_one(engine(can_truncate), ONE)
     assert prefilled_here(decoder) == (43 - 16 if can_truncate else 43)
 
 
-@pytest.mark.parametrize("fault", ["no engine", "no room", "aborted", "other model"])
-def test_a_lost_transfer_is_prefilled_here(rooms, fault, monkeypatch, caplog):
-    monkeypatch.setattr(transfer, "_OPENING_SECONDS", 0.05)
-    prefiller, decoder = engine(rooms=rooms), engine(model="o" * 32 if fault == "other model" else MODEL)
+@pytest.mark.parametrize("fault", ["no engine", "no transfer", "aborted", "other model"])
+def test_a_lost_transfer_is_prefilled_here(server, fault, monkeypatch, caplog):
+    monkeypatch.setattr(transfer, "_OPEN_TIMEOUT", 0.05)
+    prefiller, decoder = engine(server=server), engine(model="o" * 32 if fault == "other model" else MODEL)
     if fault == "aborted":
-        prefiller.add(rooms.request)
+        prefiller.add(server.request)
         prefiller.abort(["a"])
     if fault == "other model":
-        run_one(prefiller, rooms.request)
+        run_one(prefiller, server.request)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        sent = meeting(deaf.getsockname()[1]) if fault == "no engine" else rooms.request
+        sent = with_transfer(deaf.getsockname()[1]) if fault == "no engine" else server.request
         assert run_one(decoder, sent) == run_one(engine(), ONE)
     assert prefilled_here(decoder) == 43
     assert "prefilled here" in caplog.text
 
 
-def test_an_abort_reaches_a_request_that_waits_for_its_pages(rooms):
-    engine(rooms=rooms).add(rooms.request)
+def test_an_abort_reaches_a_request_that_waits_for_its_blocks(server):
+    engine(server=server).add(server.request)
     decoder = engine()
-    decoder.add(rooms.request)
-    assert (decoder.step(), decoder.only_waiting) == ([], True)
-    assert [row.finish_reason for row in decoder.abort(["a"])] == ["abort"]
+    decoder.add(server.request)
+    assert (decoder.step(), decoder.blocked) == ([], True)
+    assert [output.finish_reason for output in decoder.abort(["a"])] == ["abort"]
     assert decoder.idle
 
 
-def test_an_abandoned_room_expires(rooms, monkeypatch):
-    run_one(engine(rooms=rooms), rooms.request)
-    rooms.service_actions()
-    assert len(rooms) == 1
-    monkeypatch.setattr(transfer, "_ROOM_SECONDS", 0)
+def test_an_abandoned_transfer_expires(server, monkeypatch):
+    run_one(engine(server=server), server.request)
+    server.service_actions()
+    assert len(server) == 1
+    monkeypatch.setattr(transfer, "_FETCH_TIMEOUT", 0)
     time.sleep(0.001)
-    rooms.service_actions()
-    assert len(rooms) == 0
+    server.service_actions()
+    assert len(server) == 0

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from stoker.engine.sampling.logprobs import score
 from stoker.engine.sampling.sampler import Sampler, uniform
-from stoker.wire.messages import SamplingParams
+from stoker.protocol.sampling import SAMPLER_DEFAULTS
 
 
 def reference_probabilities(logits, params, prompt, output):
@@ -13,8 +15,8 @@ def reference_probabilities(logits, params, prompt, output):
         logits[token] *= 1 / params.repetition_penalty if logits[token] > 0 else params.repetition_penalty
     for token in set(output):
         logits[token] -= params.presence_penalty + params.frequency_penalty * output.count(token)
-    for token, bias in (params.logit_bias or {}).items():
-        logits[int(token)] += bias
+    for token, bias in params.logit_bias.items():
+        logits[token] += bias
     order = np.argsort(-logits, kind="stable")[: params.top_k if params.top_k > 0 else None]
     weights = np.exp((logits[order] - logits.max()) / params.temperature)
     kept = ((weights.cumsum() - weights) / weights.sum() < params.top_p) & (weights >= params.min_p)
@@ -34,14 +36,15 @@ def reference_probabilities(logits, params, prompt, output):
         {"top_p": 0.3001, "temperature": 1.7},
         {"min_p": 0.05},
         {"top_k": 300, "top_p": 0.801, "min_p": 0.01, "temperature": 0.8},
-        {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -0.4, "logit_bias": {"3": 6.0}},
+        {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -0.4, "logit_bias": {3: 6.0}},
     ],
 )
 def test_each_draw_falls_where_the_reference_distribution_puts_it(spread, settings):
     logits = (np.random.default_rng(0).standard_normal(5000) * spread).astype(np.float32)
     best = np.argsort(-logits)[:3].tolist()
-    params, prompt, output = SamplingParams(**settings), [best[0], 8], [best[1], 3, best[1], best[2]]
-    sampler = Sampler(params, 5, len(logits), prompt)
+    params = SimpleNamespace(**{"logit_bias": {}} | SAMPLER_DEFAULTS | settings)
+    prompt, output = [best[0], 8], [best[1], 3, best[1], best[2]]
+    sampler = Sampler(settings, params.logit_bias, 5, len(logits), prompt)
     for token in output:
         sampler.record(token)
     probabilities = reference_probabilities(logits, params, prompt, output)
@@ -62,7 +65,7 @@ def test_random_numbers_are_uniform_and_differ_by_seed():
 
 def test_scores_are_log_softmax_with_alternatives_in_falling_order():
     logits = np.log(np.float32([0.1, 0.3, 0.2, 0.1, 0.3])) + 7
-    logprob, top_logprobs, top_ids = score(logits, 2, 4)
+    _, logprob, top_ids, top_logprobs = score(logits, 2, 4)
     assert top_ids == [1, 4, 2, 0]
     assert np.exp(top_logprobs) == pytest.approx([0.3, 0.3, 0.2, 0.1])
     assert logprob == top_logprobs[2]

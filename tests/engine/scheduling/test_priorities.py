@@ -12,13 +12,13 @@ from tests.engine.fake_runtime import either_kind, fake_engine, prompt
 
 
 def ranked(rid, priority, tokens, max_tokens=8):
-    return request(rid, tokens, max_tokens, ignore_eos=True, custom_params={"priority": priority})
+    return request(rid, tokens, max_tokens, ignore_eos=True, priority=priority)
 
 
 def finishing_order(engine):
     order = []
     while not engine.idle:
-        order += [row.rid for row in engine.step() if row.finish_reason]
+        order += [output.rid for output in engine.step() if output.finish_reason]
     return order
 
 
@@ -54,7 +54,7 @@ def test_an_interactive_prompt_gets_the_very_next_step_to_itself():
         engine.add(ranked(f"agent{seed}", "agent", prompt(seed, 60)))
     engine.step()
     engine.add(ranked("chat", "interactive", prompt(9, 5)))
-    assert [row.rid for row in engine.step()] == ["chat"]
+    assert [output.rid for output in engine.step()] == ["chat"]
     assert engine.scheduler.runtime.steps[-1] == [5]
 
 
@@ -72,7 +72,7 @@ def test_nothing_starves_under_an_endless_flood(limit):
     engine.add(ranked("patient", "background", prompt(0, 50)))
     for step in range(5 * AGING_SECONDS):
         engine.add(ranked(f"r{step}", "interactive", prompt(step + 1, 8), 3))
-        if any(row.rid == "patient" and row.finish_reason for row in engine.step()):
+        if any(output.rid == "patient" and output.finish_reason for output in engine.step()):
             assert step >= 3 * AGING_SECONDS
             return
     pytest.fail("it never finished")
@@ -93,15 +93,15 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(can_truncate, m
 
 def test_a_salt_keeps_caches_apart():
     engine = fake_engine()
-    hits = [run_one(engine, request("a", prompt(0, 30), custom_params={"cache_salt": salt})).cached for salt in "aba"]
+    hits = [run_one(engine, request("a", prompt(0, 30), cache_salt=salt)).cached for salt in "aba"]
     assert hits == [0, 0, 28]
 
 
 def test_steps_are_sized_by_measured_time_and_by_depth():
-    pacer = TokenBudget(0.1)
-    assert (pacer.tokens(0, [], 0, alone=False), pacer.tokens(0, [], 0, alone=True)) == (16, 64)
-    pacer.observe([(0, 100)], 0.05)
-    assert pacer.tokens(0, [], 0, alone=False) == pytest.approx(200, abs=3)
-    assert pacer.tokens(4096, [], 0, alone=False) == pytest.approx(100, abs=2)
-    assert pacer.tokens(0, [(0, 1)] * 50, 0, alone=False) == pytest.approx(150, abs=3)
-    assert pacer.tokens(0, [(0, 300)], 300, alone=False) <= 0
+    budget = TokenBudget(0.1)
+    assert (budget.tokens(0, [], 0, alone=False), budget.tokens(0, [], 0, alone=True)) == (16, 64)
+    budget.observe([(0, 100)], 0.05)
+    assert budget.tokens(0, [], 0, alone=False) == pytest.approx(200, abs=3)
+    assert budget.tokens(4096, [], 0, alone=False) == pytest.approx(100, abs=2)
+    assert budget.tokens(0, [(0, 1)] * 50, 0, alone=False) == pytest.approx(150, abs=3)
+    assert budget.tokens(0, [(0, 300)], 300, alone=False) <= 0

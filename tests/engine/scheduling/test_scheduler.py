@@ -3,23 +3,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.driving import crowds, request, resumed, run, run_one
+from tests.engine.driving import request, resumed, run, run_one, workloads
 from tests.engine.fake_runtime import BLOCK, VOCAB, either_kind, fake_engine, prompt
 
 
 @either_kind
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(
-    crowd=crowds(vocab=VOCAB, longest_prompt=40, longest_reply=30, most=8),
+    workload=workloads(vocab=VOCAB, longest_prompt=40, longest_reply=30, most=8),
     blocks=st.sampled_from([18, 24, 1000]),
     step_tokens=st.integers(1, 50),
     max_running=st.integers(1, 8),
     aborts=st.lists(st.tuples(st.integers(0, 20), st.sampled_from(["r0", "r1", "unknown"])), max_size=2),
 )
 def test_any_crowd_gets_its_solo_results_and_leaks_nothing(
-    can_truncate, crowd, blocks, step_tokens, max_running, aborts
+    can_truncate, workload, blocks, step_tokens, max_running, aborts
 ):
-    requests, arrivals = crowd
+    requests, arrivals = workload
     engine = fake_engine(can_truncate, blocks=blocks, step_tokens=step_tokens, max_running=max_running)
     outcomes = run(engine, requests, arrivals, aborts)
     for one in requests:
@@ -40,9 +40,9 @@ def test_any_crowd_gets_its_solo_results_and_leaks_nothing(
 
 @either_kind
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(crowd=crowds(vocab=VOCAB, longest_prompt=20, longest_reply=30, most=1), fraction=st.floats(0, 0.99))
-def test_a_resumed_reply_continues_with_the_same_bits(can_truncate, crowd, fraction):
-    (original,), _ = crowd
+@given(workload=workloads(vocab=VOCAB, longest_prompt=20, longest_reply=30, most=1), fraction=st.floats(0, 0.99))
+def test_a_resumed_reply_continues_with_the_same_bits(can_truncate, workload, fraction):
+    (original,), _ = workload
     whole = run_one(fake_engine(), original)
     cut = int(len(whole.tokens) * fraction)
     rest = run_one(fake_engine(can_truncate), resumed(original, whole.tokens[:cut]))
@@ -134,6 +134,6 @@ def test_forgetting_drops_only_what_nothing_else_shares():
 
 
 def test_a_request_that_has_not_started_in_time_ends_empty():
-    late, timely = (request(f"r{at}", [1], custom_params={"start_by": at}) for at in (1, 1e18))
+    late, timely = (request(f"r{at}", [1], start_by=at) for at in (1, 1e18))
     assert run_one(fake_engine(), late).finish == {"type": "length", "length": 0, "expired": True}
     assert run_one(fake_engine(), timely) == run_one(fake_engine(), request("plain", [1]))

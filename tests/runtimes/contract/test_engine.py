@@ -29,8 +29,8 @@ def evict_all(engine):
 @pytest.fixture
 def check(model, roomy):
     def assert_true_scores(one, outcome):
-        assert len(outcome.tokens) == one.sampling_params.max_new_tokens
-        logits = logits_alone(roomy, one.input_ids + outcome.tokens)[len(one.input_ids) - 1 : -1].astype(np.float64)
+        assert len(outcome.tokens) == one.max_tokens
+        logits = logits_alone(roomy, one.prompt_ids + outcome.tokens)[len(one.prompt_ids) - 1 : -1].astype(np.float64)
         expected = logits[np.arange(len(logits)), outcome.tokens] - np.log(np.exp(logits).sum(axis=1))
         np.testing.assert_allclose([s[0] for s in outcome.scores], expected, atol=2 * model.subject.drift + 1e-4)
 
@@ -56,7 +56,7 @@ def test_a_prefix_is_restored_from_the_disk_cache(model, tight, check, tmp_path,
 
 
 def test_drafts_are_accepted_and_rejected(tight, check):
-    speculator = Speculator(LookupDrafter(), insist=True)
+    speculator = Speculator(LookupDrafter(), always_draft=True)
     speculator._clock = itertools.count().__next__  # drafts cost nothing
     engine = Engine(tight, frozenset(), speculator)
     one = ask("one", [5, 6, 6, 5, 5, 5, 6] * 4, 50, temperature=1.0, logit_bias={"5": 30.0, "6": 30.0})

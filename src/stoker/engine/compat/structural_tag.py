@@ -1,13 +1,12 @@
-"""XGrammar's structural tags, as llguidance's Lark. A form that cannot be expressed raises ValueError with its name."""
+"""Translates XGrammar's structural tags to Lark. A form that Lark cannot express raises ValueError."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 
-from stoker.wire.grammars import bounded
+from stoker.protocol.lark import ANYTHING, Lark
 
 
 class _Form(msgspec.Struct, tag_field="type", forbid_unknown_fields=True):
@@ -72,7 +71,7 @@ class _Structure(msgspec.Struct):
 
 
 class _Root(msgspec.Struct):
-    """The last two are the older way to write `triggered_tags`."""
+    """`structures` and `triggers` are the older way to write `triggered_tags`."""
 
     format: _AnyForm | None = None
     structures: list[_Structure] = []
@@ -80,30 +79,25 @@ class _Root(msgspec.Struct):
 
 
 def tag_grammar(text: str, controls: Mapping[str, int]) -> str:
-    root, writer = msgspec.json.decode(text, type=_Root), _Writer(controls)
+    root = msgspec.json.decode(text, type=_Root)
     older = [_Tag(one.begin, _Json(one.schema), one.end) for one in root.structures]
-    start = writer.form(root.format or _Triggered(root.triggers, older), last=True)
-    return "\n".join([f"start: {start}", r"TEXT: /(.|\n)*/", *writer.rules])
+    writer = _TagWriter(controls)
+    return writer.source(writer.form(root.format or _Triggered(root.triggers, older), last=True))
 
 
-class _Writer:
-    def __init__(self, controls: Mapping[str, int]) -> None:
-        self._controls = controls
-        self._control = re.compile(f"({'|'.join(map(re.escape, sorted(controls, key=len, reverse=True))) or '(?!)'})")
-        self.rules: list[str] = []
-
+class _TagWriter(Lark):
     def form(self, form: _AnyForm, *, last: bool = False) -> str:
-        """Free text needs an end: that of its tag, or that of the reply."""
+        """Free text is allowed only where its tag or the reply ends it. `last` says that the reply ends here."""
         match form:
             case _Constant(value):
                 return self._literal(value)
             case _Json(schema):
-                return self._rule(f"%json {json.dumps(bounded({} if schema is True else schema or {'not': {}}))}")
+                return self.json({} if schema is True else schema or {"not": {}})
             case _Regex(pattern):
                 escaped = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), pattern)
                 return f"/{escaped.removeprefix('^').removesuffix('$')}/"
             case _Sequence(parts):
-                return self._rule(" ".join(self.form(part, last=last and part is parts[-1]) for part in parts))
+                return self.rule(" ".join(self.form(part, last=last and part is parts[-1]) for part in parts))
             case _Or(parts):
                 return self._either([self.form(part, last=last) for part in parts])
             case _Tag(begin):
@@ -113,7 +107,7 @@ class _Writer:
                 more = "" if stop_after_first else f"({self._literal(separator)} {one})*"
                 return f"({one} {more}){'' if at_least_one else '?'}"
             case _AnyText() if last:
-                return "TEXT"
+                return self.terminal(ANYTHING)
             case _Triggered() if last:
                 return self._triggered(form)
         raise ValueError(f"{form.__struct_config__.tag} is supported only at the end of the format")
@@ -122,12 +116,14 @@ class _Writer:
         openings = {trigger: self._text_up_to(trigger) for trigger in form.triggers}
         calls = []
         for tag in form.tags:
-            if not (trigger := next((one for one in openings if tag.begin.startswith(one)), "")):
+            trigger = next((one for one in openings if tag.begin.startswith(one)), "")
+            if not trigger:
                 raise ValueError("each tag must begin with one of the triggers")
             calls.append(f"{openings[trigger]} {self._literal(tag.begin[len(trigger) :])} {self._body(tag)}")
         call = self._either(calls)
         first = self._either([self.form(tag) for tag in form.tags]) if form.at_least_one else ""
-        return (first or f"({call} | TEXT)") if form.stop_after_first else f"({first} {call}* TEXT)"
+        text = self.terminal(ANYTHING)
+        return (first or f"({call} | {text})") if form.stop_after_first else f"({first} {call}* {text})"
 
     def _body(self, tag: _Tag) -> str:
         if isinstance(tag.content, _AnyText):
@@ -137,22 +133,12 @@ class _Writer:
     def _text_up_to(self, marker: str) -> str:
         if not marker:
             raise ValueError("free text needs a trigger or an end that is not empty")
-        if self._control.search(marker):  # free text holds no control token
-            return f"TEXT {self._literal(marker)}"
-        return self._rule(f"TEXT {self._literal(marker)}", "[lazy]")
+        return self.through(marker)
 
     def _literal(self, text: str) -> str:
-        parts = filter(None, self._control.split(text))
-        spelled = (
-            f"<[{self._controls[p]}]>" if p in self._controls else json.dumps(p, ensure_ascii=False) for p in parts
-        )
-        return " ".join(spelled) or '""'
+        return self.marker(text) or '""'
 
     def _either(self, options: list[str]) -> str:
         if not options:
             raise ValueError("a list of elements or tags is empty")
-        return self._rule(" | ".join(options))
-
-    def _rule(self, body: str, attributes: str = "") -> str:
-        self.rules.append(f"{(name := f'rule_{len(self.rules)}')}{attributes}: {body}")
-        return name
+        return self.either(*options)

@@ -1,1 +1,1 @@
-"""Holding a reply to a grammar and to a budget for its reasoning. Only here does the engine know what tokens spell."""
+"""Structured output and thinking budgets. Only this part of the engine knows the text of tokens."""

@@ -1,16 +1,16 @@
-"""Counting a reply's reasoning tokens, and closing the reasoning when they are spent."""
+"""Counts a reply's reasoning tokens, and forces the closing marker once the thinking budget is spent."""
 
 import codecs
 
-from stoker.wire.messages import ReasoningMarkers
+from stoker.protocol.request import ReasoningMarkers
 
 
 class ReasoningBudget:
-    """Reasoning that the prompt has not opened must open the reply; a marker further on is only a mention."""
+    """Unless the prompt opened the reasoning, the reply must begin with the opening marker. A later one is text."""
 
     def __init__(self, tokens: int, markers: ReasoningMarkers) -> None:
         self._left = tokens
-        self._opening = b"" if markers.opened else markers.open.encode().strip()  # what is still to come of it
+        self._opening = b"" if markers.opened else markers.open.encode().strip()  # the part that is still expected
         self._started = markers.opened
         self._close = markers.close.encode().strip()
         self._closing = list(markers.closing_ids)
@@ -19,7 +19,7 @@ class ReasoningBudget:
 
     @property
     def forced(self) -> list[int]:
-        """The tokens that must come next. A character is finished first."""
+        """The tokens that must come next. There are none in the middle of a UTF-8 character."""
         return self._closing if self._left <= 0 and not self._opening and not self._characters.getstate()[0] else []
 
     def accept(self, token: int, data: bytes) -> None:

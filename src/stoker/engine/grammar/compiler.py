@@ -1,38 +1,44 @@
-"""From a request's grammar fields to a `GrammarState`, away from the thread that steps."""
+"""Compiles a request's grammar, thinking budget and stop strings, on other threads than the engine's."""
 
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from stoker.engine.compat.stop_strings import StopStrings
 from stoker.engine.compat.structural_tag import tag_grammar
 from stoker.engine.grammar.budget import ReasoningBudget
 from stoker.engine.grammar.state import GrammarError, GrammarState
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.wire.grammars import bounded, compile_safely
-from stoker.wire.messages import ReasoningMarkers, SamplingParams
+from stoker.protocol.lark import bounded, compile_safely
+from stoker.protocol.request import GenerationRequest, ReasoningMarkers
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from stoker.engine.grammar.vocabulary import Vocabulary
 
-GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
-_LONGEST_REASON = 600
+_MAX_REASON_LENGTH = 600
 
 
-def grammar_field(params: SamplingParams) -> str | None:
-    return next((field for field in GRAMMAR_FIELDS if getattr(params, field) is not None), None)
+class Compiled(NamedTuple):
+    grammar: GrammarState | None
+    stop_strings: StopStrings | None
 
 
-def needs_guide(params: SamplingParams) -> bool:
-    return grammar_field(params) is not None or params.thinking_budget is not None or bool(params.stop_strings)
+def field_to_compile(request: GenerationRequest) -> str | None:
+    """Returns the name of a field that needs the compiler, if the request has one."""
+    if request.grammar:
+        return request.grammar.kind
+    if request.stop:
+        return "stop"
+    return None if request.thinking_budget is None else "thinking_budget"
 
 
 class GrammarCompiler:
-    """llguidance lets other threads run while it compiles. The tokenizer is read when it is first needed."""
+    """llguidance releases the GIL while it compiles. The tokenizer is read when it is first needed."""
 
     def __init__(self, tokenizer: Callable[[], Tokenizer], vocab_size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer = tokenizer
@@ -40,11 +46,9 @@ class GrammarCompiler:
         self._end_tokens = end_tokens
         self._pool = ThreadPoolExecutor(2, "stoker-grammar")
 
-    def compile(
-        self, params: SamplingParams, markers: ReasoningMarkers | None, prompt: list[int], earlier_output: list[int]
-    ) -> Future[GrammarState]:
+    def compile(self, request: GenerationRequest) -> Future[Compiled]:
         """The future fails with RequestError if the request is at fault."""
-        return self._pool.submit(self._guide, params, markers, prompt, earlier_output)
+        return self._pool.submit(lambda: Compiled(self._grammar_state(request), self._stop_strings(request)))
 
     @cached_property
     def _vocabulary(self) -> "Vocabulary":
@@ -52,25 +56,35 @@ class GrammarCompiler:
 
         return Vocabulary(self._tokenizer(), self._vocab_size, self._end_tokens)
 
-    def _guide(
-        self, params: SamplingParams, markers: ReasoningMarkers | None, prompt: list[int], earlier_output: list[int]
-    ) -> GrammarState:
-        field, budget = grammar_field(params), None
-        if params.thinking_budget is not None:
-            budget = ReasoningBudget(params.thinking_budget, markers or self._usual_markers(prompt))
+    def _grammar_state(self, request: GenerationRequest) -> GrammarState | None:
+        budget = matcher = None
+        if request.thinking_budget is not None:
+            markers = request.reasoning or self._default_markers(request.prompt_ids)
+            budget = ReasoningBudget(request.thinking_budget, markers)
+        elif request.grammar is None:
+            return None
         try:
-            matcher = compile_safely(partial(self._matcher, field), getattr(params, field)) if field else None
-            guide = GrammarState(self._vocabulary, matcher, budget, params.stop_strings)
-            for token in earlier_output:
-                guide.forced()  # as it was asked the first time
-                guide.accept(token)
-            guide.allowed()  # the first mask is the slow one, and shows most faults
+            if request.grammar:
+                matcher = compile_safely(partial(self._matcher, request.grammar.kind), request.grammar.text)
+            state = GrammarState(self._vocabulary, matcher, budget)
+            for token in request.output_ids:
+                state.forced()  # This call can drop the budget, as it did when the token was first generated.
+                state.accept(token)
+            state.allowed()  # The first mask is the slowest, and it shows most errors.
         except (GrammarError, ValueError, TypeError, RecursionError) as error:
-            raise grammar_refusal(field, error) from None
-        return guide
+            raise grammar_refusal(request, error) from None
+        return state
 
-    def _usual_markers(self, prompt: list[int]) -> ReasoningMarkers:
-        """For a frontend that does not say how the model reasons."""
+    def _stop_strings(self, request: GenerationRequest) -> StopStrings | None:
+        if not request.stop:
+            return None
+        stops = StopStrings(request.stop, self._vocabulary.tokens)
+        for token in request.output_ids:
+            stops.match(token, armed=False)
+        return stops
+
+    def _default_markers(self, prompt: list[int]) -> ReasoningMarkers:
+        """These apply if the frontend does not say how the model marks its reasoning."""
         tokens = self._vocabulary.tokens
         if b"</think>" not in tokens:
             message = "thinking_budget needs custom_params.reasoning, as this model has no </think> token"
@@ -78,22 +92,23 @@ class GrammarCompiler:
         opened = b"".join(tokens[token] for token in prompt[-4:]).rstrip().endswith(b"<think>")
         return ReasoningMarkers("<think>", "</think>", opened, [tokens.index(b"</think>")])
 
-    def _matcher(self, field: str, text: str) -> "LLMatcher":
+    def _matcher(self, kind: str, text: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
         from llguidance.gbnf_to_lark import any_to_lark
 
-        if field == "json_schema":
-            if (schema := json.loads(text)) is not True and not isinstance(schema, dict):
+        if kind == "json_schema":
+            schema = json.loads(text)
+            if schema is not True and not isinstance(schema, dict):
                 raise GrammarError("a schema must be an object, or true")
             grammar = LLMatcher.grammar_from_json_schema(bounded({} if schema is True else schema))
-        elif field == "regex":
+        elif kind == "regex":
             grammar = LLMatcher.grammar_from_regex(text)
-        elif field == "structural_tag":
+        elif kind == "structural_tag":
             grammar = LLMatcher.grammar_from_lark(tag_grammar(text, self._vocabulary.controls))
         else:
             try:
                 grammar = LLMatcher.grammar_from_lark(any_to_lark(text))
-            except Exception as error:  # the GBNF reader raises plain ones too
+            except Exception as error:  # The GBNF reader has no error class of its own.
                 raise GrammarError(str(error)) from None
         # Verbose errors would quote the reply.
         limits = LLParserLimits(verbose_errors=False)
@@ -103,6 +118,7 @@ class GrammarCompiler:
         return matcher
 
 
-def grammar_refusal(field: str | None, error: Exception) -> RequestError:
-    reason = " ".join(str(error).split())[:_LONGEST_REASON]
+def grammar_refusal(request: GenerationRequest, error: Exception) -> RequestError:
+    reason = " ".join(str(error).split())[:_MAX_REASON_LENGTH]
+    field = request.grammar.kind if request.grammar else None
     return RequestError(f"The grammar cannot be enforced: {reason}", param=field, code="invalid_grammar")

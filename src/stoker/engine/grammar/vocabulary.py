@@ -1,21 +1,22 @@
-"""A model's tokenizer as llguidance wants it."""
+"""Adapts a model's tokenizer to llguidance."""
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
-_LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts before a text
+_LEAD = "\x02"  # This merges with nothing, and absorbs the space that SentencePiece puts before a text.
 
 
 class Vocabulary:
-    """One more token than the model has stands for the end, so that a model without end tokens has one too."""
+    """It adds an end token past the model's vocabulary, since llguidance needs one and some models have none."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self.size = size
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)] + [b"<end>"]
         self.special_token_ids = sorted(token for token in tokenizer.control_ids | end_tokens | {size} if token <= size)
         self.controls = {self.tokens[token].decode(errors="replace"): token for token in self.special_token_ids[:-1]}
-        self.eos_token_id, self.bos_token_id = size, None
+        self.eos_token_id = size
+        self.bos_token_id = None
         self._tokenizer = tokenizer
         self._lead = tokenizer.encode_marked(_LEAD) if tokenizer.adds_space else []
         special = set(self.special_token_ids)
@@ -23,8 +24,8 @@ class Vocabulary:
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=[*sorted(end_tokens), size])
 
     def __call__(self, text: str) -> list[int]:
-        """Tokens that spell exactly this text. llguidance asks for them where a grammar leaves no choice."""
+        """Returns tokens that spell exactly this text. llguidance calls this where a grammar forces the text."""
         ids = self._tokenizer.encode_marked(_LEAD + text if self._lead else text)[len(self._lead) :]
         if all(token < self.size for token in ids) and b"".join(self.tokens[token] for token in ids) == text.encode():
             return ids
-        return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]  # a normalizer changed it
+        return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]  # A normalizer changed the text.

@@ -1,6 +1,6 @@
-"""The prefix cache's disk tier. It reads on the stepping thread, and does all else on a thread of its own.
+"""The prefix cache's disk tier. It reads on the engine's thread, and writes and trims on a thread of its own.
 
-Processes share it without locks: a file appears by renaming, and is trusted only after its checksum has been read.
+Processes share it without locks: a file appears by an atomic rename, and its checksum is verified on each read.
 """
 
 import logging
@@ -18,18 +18,18 @@ from stoker.home import make_private
 log = logging.getLogger(__name__)
 
 _DEFAULT_BYTES = 10 << 30
-_BACKLOG_BYTES = 256 << 20  # beyond this, blocks are skipped until they are next used
-_SLACK = 20  # the folder is measured again after each twentieth of the limit, as other processes write to it too
+_MAX_BACKLOG_BYTES = 256 << 20  # Beyond this, a block is not written until it is next used.
+_SLACK = 20  # Other processes write too, so the folder is measured again after each twentieth of the limit.
 _WARNING_SECONDS = 60
 _ABANDONED_SECONDS = 60
 
 
 class DiskCache:
-    def __init__(self, model: str, limit: int | None) -> None:
-        """`model` is a digest of whatever decides a state's bits. Raises OSError if there can be no folder."""
-        self._model = model
+    def __init__(self, fingerprint: str, limit: int | None) -> None:
+        """Each fingerprint has a folder of its own. Raises OSError if the cache's folder cannot be made."""
+        self._fingerprint = fingerprint
         self._root = block_files.root_folder()
-        self._folder = self._root / model
+        self._folder = self._root / fingerprint
         self._limit = limit
         self._pending: dict[str, int] = {}  # sizes by file name
         self._unmeasured = 0
@@ -44,7 +44,8 @@ class DiskCache:
     def read(self, key: bytes, resumable: bool) -> memoryview | None:
         file = self._folder / block_files.file_name(key, resumable)
         try:
-            if (data := block_files.payload(self._model, key, file.read_bytes())) is None:
+            data = block_files.payload(self._fingerprint, key, file.read_bytes())
+            if data is None:
                 self._warn("Ignored a damaged or foreign file in the disk cache: %s", file)
                 file.unlink()
         except FileNotFoundError:
@@ -54,11 +55,12 @@ class DiskCache:
             return None
         return data
 
-    def offer(self, key: bytes, resumable: bool, export: Callable[[], bytes]) -> None:
-        name, pending = block_files.file_name(key, resumable), self._pending.copy()
-        # One snapshot can be larger than the whole backlog, and must not cost the pages that follow it.
+    def store(self, key: bytes, resumable: bool, export: Callable[[], bytes]) -> None:
+        name = block_files.file_name(key, resumable)
+        pending = self._pending.copy()
+        # The largest entry is left out, or one large snapshot would make the cache skip the blocks after it.
         backlog = sum(pending.values()) - max(pending.values(), default=0)
-        if name in pending or backlog > _BACKLOG_BYTES or self.has(key, resumable):
+        if name in pending or backlog > _MAX_BACKLOG_BYTES or self.has(key, resumable):
             return
         data = export()
         self._pending[name] = len(data)
@@ -68,16 +70,16 @@ class DiskCache:
         self._writer.submit(self._touch, keys)
 
     def erase(self, keys: list[bytes]) -> None:
-        """At once, and again behind the writes that are on their way."""
+        """Erases the blocks for every model, now and again after the pending writes."""
         block_files.erase_keys(keys)
         self._writer.submit(block_files.erase_keys, keys)
 
     def discard(self, keys: list[bytes]) -> None:
-        """This model's files only."""
+        """Erases the blocks for this fingerprint only."""
         block_files.erase_from(self._folder, keys)
 
     def clear(self) -> None:
-        """This model's files only."""
+        """Erases every block of this fingerprint."""
         self._writer.submit(shutil.rmtree, self._folder, ignore_errors=True)
         self._writer.submit(self._trim).result()
 
@@ -91,7 +93,7 @@ class DiskCache:
                 self._make_room(len(data))
                 make_private(self._folder)
                 with partial.open("wb") as stream:
-                    stream.writelines((block_files.header(self._model, key, data), data))
+                    stream.writelines((block_files.header(self._fingerprint, key, data), data))
                 partial.rename(self._folder / name)
         except OSError as error:
             self._warn("The disk cache cannot be written: %s", error)
@@ -101,7 +103,7 @@ class DiskCache:
             del self._pending[name]
 
     def _touch(self, keys: list[bytes]) -> None:
-        """A block is useless without those before it, so the first is made the newest."""
+        """A block is useless without those before it, so the first gets the newest time."""
         now = time.time_ns()
         for age, key in enumerate(keys):
             for resumable in (True, False):
@@ -110,16 +112,17 @@ class DiskCache:
 
     def _make_room(self, size: int) -> None:
         assert self._limit is not None
-        size += 4096  # with its header, on whole blocks of the disk
+        size += 4096  # This allows for the header and the file system's rounding.
         if self.size + size > self._limit or self._unmeasured > self._limit // _SLACK:
             self._trim(size)
         self.size += size
         self._unmeasured += size
 
     def _trim(self, room: int = 0) -> None:
-        """Least recently used first, whichever model they belong to."""
+        """Deletes the least recently used files of any model, until `room` more bytes fit."""
         files = sorted(self._files())
-        self.size, self._unmeasured = sum(size for _, size, _ in files), 0
+        self.size = sum(size for _, size, _ in files)
+        self._unmeasured = 0
         if self._limit is None:
             self._limit = min(_DEFAULT_BYTES, (shutil.disk_usage(self._root).free + self.size) // 10)
         if self.size + room > self._limit:
@@ -135,7 +138,7 @@ class DiskCache:
             with suppress(OSError):
                 status = file.stat()
                 if file.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_SECONDS:
-                    file.unlink()  # its writer was killed
+                    file.unlink()  # Its writer was killed.
                 else:
                     yield status.st_mtime_ns, status.st_size, file
 

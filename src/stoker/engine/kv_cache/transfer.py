@@ -1,7 +1,8 @@
-"""Moving a prompt's pages from the engine that prefills to the one that decodes, over TCP.
+"""Transfers a prompt's KV blocks over TCP, from the engine that prefills to the one that decodes.
 
-The decoding side sends a room and the number of blocks that it has. The other answers with a record for each further
-block: a kind, a length, and the block as a file of the disk tier. Until the room is filled, it sends pulses.
+The decode engine sends the transfer's id and the number of blocks that it already has. The prefill engine answers with
+a record for each further block: a kind, a length, and the block in the disk cache's format. Until its prefill has
+finished, it sends heartbeats.
 """
 
 import logging
@@ -21,115 +22,117 @@ from stoker.errors import EngineError
 
 log = logging.getLogger(__name__)
 
-_ASK = struct.Struct("<QI")
+_REQUEST = struct.Struct("<QI")
 _RECORD = struct.Struct("<BI")
-_PART, _WHOLE, _PULSE = range(3)
-_PULSE_SECONDS = 1
-_OPENING_SECONDS = 3  # for which a room that has not been opened is waited for
-_PATIENCE_SECONDS = 6  # with a silent peer
-_ROOM_SECONDS = 30  # from its filling
-_ROOMS_BYTES = 2 << 30
+_BLOCK, _RESUMABLE_BLOCK, _HEARTBEAT = range(3)
+_HEARTBEAT_SECONDS = 1
+_OPEN_TIMEOUT = 3  # The decode engine may ask before the prefill engine has the request.
+_SOCKET_TIMEOUT = 6
+_FETCH_TIMEOUT = 30  # Published blocks are dropped if nobody fetches them in this time.
+_MAX_HELD_BYTES = 2 << 30
 
 
 @dataclass
-class _Room:
-    parcel: KVBlocks | None = None
-    filled_at: float = 0
+class _Transfer:
+    blocks: KVBlocks | None = None
+    published_at: float = 0
 
 
 class KVTransferServer(socketserver.ThreadingTCPServer):
-    """The prefilling side. Like the wire, it has no authentication beyond the room's 64 random bits."""
+    """The prefill engine's side. It has no authentication beyond the 64 random bits of a transfer's id."""
 
     daemon_threads = allow_reuse_address = True
     request_queue_size = 128
 
     def __init__(self, host: str, port: int, fingerprint: str) -> None:
         self._fingerprint = fingerprint
-        self._rooms: dict[int, _Room] = {}
+        self._transfers: dict[int, _Transfer] = {}
         self._changed = threading.Condition()
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), socketserver.BaseRequestHandler)
         except OSError as error:
-            raise EngineError(f"cannot hand out pages at {host}:{port}: {error.strerror}") from None
-        threading.Thread(target=self.serve_forever, name="stoker-rooms", daemon=True).start()
+            raise EngineError(f"cannot serve KV blocks at {host}:{port}: {error.strerror}") from None
+        threading.Thread(target=self.serve_forever, name="stoker-kv-server", daemon=True).start()
 
     def __len__(self) -> int:
-        return len(self._rooms)
+        return len(self._transfers)
 
-    def open(self, number: int) -> None:
+    def open(self, transfer_id: int) -> None:
         with self._changed:
-            self._rooms[number] = _Room()
+            self._transfers[transfer_id] = _Transfer()
             self._changed.notify_all()
 
-    def fill(self, number: int, parcel: KVBlocks) -> None:
-        """With an empty parcel, whoever waits does the prefill."""
+    def publish(self, transfer_id: int, blocks: KVBlocks) -> None:
+        """If there are no blocks, the decode engine does the prefill itself."""
         with self._changed:
-            self._rooms.pop(number, None)
-            self._rooms[number] = _Room(parcel, time.monotonic())
+            self._transfers.pop(transfer_id, None)
+            self._transfers[transfer_id] = _Transfer(blocks, time.monotonic())
             self._changed.notify_all()
 
     def service_actions(self) -> None:
-        """Rooms that nobody came for expire, and sooner if they hold too much. The newest may be of any size."""
+        """Drops transfers that timed out, and the oldest ones while too much is held. The newest may be of any size."""
         with self._changed:
             held = 0
-            for number, room in reversed(list(self._rooms.items())):
-                if room.parcel:
-                    if held > _ROOMS_BYTES or time.monotonic() > room.filled_at + _ROOM_SECONDS:
-                        del self._rooms[number]
-                    held += room.parcel.size
+            for transfer_id, transfer in reversed(list(self._transfers.items())):
+                if transfer.blocks:
+                    if held > _MAX_HELD_BYTES or time.monotonic() > transfer.published_at + _FETCH_TIMEOUT:
+                        del self._transfers[transfer_id]
+                    held += transfer.blocks.size
 
     def finish_request(self, request: socket.socket, client_address: object) -> None:  # type: ignore[override]
-        request.settimeout(_PATIENCE_SECONDS)
+        request.settimeout(_SOCKET_TIMEOUT)
         with suppress(OSError, struct.error), request.makefile("rb") as stream:
-            number, skipped = _ASK.unpack(stream.read(_ASK.size))
-            while (parcel := self._take(number)) is None:
-                request.sendall(_RECORD.pack(_PULSE, 0))
-            for key, (whole, data) in list(parcel.pages.items())[skipped:]:
+            transfer_id, skipped = _REQUEST.unpack(stream.read(_REQUEST.size))
+            while (published := self._take(transfer_id)) is None:
+                request.sendall(_RECORD.pack(_HEARTBEAT, 0))
+            for key, (resumable, data) in list(published.blocks.items())[skipped:]:
                 header = block_files.header(self._fingerprint, key, data)
-                request.sendall(_RECORD.pack(_WHOLE if whole else _PART, len(header) + len(data)) + header)
+                kind = _RESUMABLE_BLOCK if resumable else _BLOCK
+                request.sendall(_RECORD.pack(kind, len(header) + len(data)) + header)
                 request.sendall(data)
 
-    def _take(self, number: int) -> KVBlocks | None:
-        """None while the room's request is being served."""
+    def _take(self, transfer_id: int) -> KVBlocks | None:
+        """Returns None while the prefill is still running."""
         with self._changed:
-            if not self._changed.wait_for(lambda: number in self._rooms, _OPENING_SECONDS):
+            if not self._changed.wait_for(lambda: transfer_id in self._transfers, _OPEN_TIMEOUT):
                 return KVBlocks()
-            if self._changed.wait_for(lambda: self._rooms.get(number) != _Room(), _PULSE_SECONDS):
-                return self._rooms.pop(number, _Room()).parcel or KVBlocks()
+            if self._changed.wait_for(lambda: self._transfers.get(transfer_id) != _Transfer(), _HEARTBEAT_SECONDS):
+                return self._transfers.pop(transfer_id, _Transfer()).blocks or KVBlocks()
         return None
 
 
 def fetch(
-    address: tuple[str, int], room: int, keys: list[bytes], skipped: int, fingerprint: str, largest: int
+    address: tuple[str, int], transfer_id: int, keys: list[bytes], skipped: int, fingerprint: str, max_block_bytes: int
 ) -> Future[KVBlocks]:
-    """The blocks of `keys` beyond the first `skipped`, as far as they arrive whole. Cancelling ends the transfer."""
+    """Fetches the blocks after the first `skipped`, up to any that is damaged. Cancelling the future ends that."""
     future: Future[KVBlocks] = Future()
-    parcel = KVBlocks()
+    received = KVBlocks()
 
-    def read_page(stream: BinaryIO, key: bytes) -> None:
-        kind = _PULSE
-        while kind == _PULSE:
+    def read_block(stream: BinaryIO, key: bytes) -> None:
+        kind = _HEARTBEAT
+        while kind == _HEARTBEAT:
             if future.cancelled():
                 raise ValueError("its request has ended")
             kind, size = _RECORD.unpack(stream.read(_RECORD.size))
-        if size > largest or (data := block_files.payload(fingerprint, key, stream.read(size))) is None:
-            raise ValueError("a page is damaged, or of another model")
-        parcel.pages[key] = kind == _WHOLE, data
+        data = None if size > max_block_bytes else block_files.payload(fingerprint, key, stream.read(size))
+        if data is None:
+            raise ValueError("a block is damaged, or belongs to another model")
+        received.blocks[key] = kind == _RESUMABLE_BLOCK, data
 
     def run() -> None:
         try:
-            with socket.create_connection(address, _PATIENCE_SECONDS) as peer, peer.makefile("rb") as stream:
-                peer.sendall(_ASK.pack(room, skipped))
+            with socket.create_connection(address, _SOCKET_TIMEOUT) as peer, peer.makefile("rb") as stream:
+                peer.sendall(_REQUEST.pack(transfer_id, skipped))
                 for key in keys[skipped:]:
-                    read_page(stream, key)
+                    read_block(stream, key)
         except (OSError, ValueError, struct.error) as error:
             if not future.cancelled():
                 reason = "it ended early" if isinstance(error, struct.error) else error
                 log.warning("A transfer from %s:%d failed, so the rest is prefilled here: %s", *address, reason)
         finally:
             if future.set_running_or_notify_cancel():
-                future.set_result(parcel)
+                future.set_result(received)
 
-    threading.Thread(target=run, name="stoker-fetch", daemon=True).start()
+    threading.Thread(target=run, name="stoker-kv-fetch", daemon=True).start()
     return future

@@ -10,45 +10,49 @@ import numpy as np
 
 from stoker.engine.sampling.logprobs import Logits
 from stoker.errors import ModelError, RequestError
-from stoker.wire.messages import Extras, GenerateRequest
+from stoker.protocol.request import GenerationRequest
 
 ENTRY_POINTS = "stoker.logit_processors"
 
-# From a copy of the logits, the prompt's ids, the reply's ids so far and the request's own `custom_params`.
+# The arguments are a copy of the logits, the prompt's ids, the output's ids and the request's `custom_params`.
 Function = Callable[[Logits, list[int], list[int], dict[str, Any]], Any]
 
 
-class ProcessorError(Exception):
+class LogitProcessorError(Exception):
     pass
 
 
-class Processor:
+class LogitProcessor:
     def __init__(self, name: str, function: Function, params: dict[str, Any]) -> None:
-        self._name, self._function, self._params = name, function, params
+        self._name = name
+        self._function = function
+        self._params = params
 
     def __call__(self, logits: Logits, prompt: list[int], output: list[int]) -> Logits:
         try:
             edited = np.asarray(self._function(logits.copy(), prompt, output, self._params), np.float32)
         except Exception as error:
-            raise ProcessorError(f"the logit processor {self._name} raised {error!r}") from None
+            raise LogitProcessorError(f"the logit processor {self._name} raised {error!r}") from None
         if edited.shape != logits.shape or not np.isfinite(edited.max()):
-            raise ProcessorError(f"the logit processor {self._name} must return the logits, and leave a token")
+            raise LogitProcessorError(
+                f"the logit processor {self._name} must return logits of the same shape, not all -inf"
+            )
         return edited
 
 
-class Processors:
+class LogitProcessors:
     def __init__(self, registered: Iterable[str] = ()) -> None:
-        """Each is NAME=MODULE:FUNCTION, where the module may be the path of a .py file."""
+        """Each entry is NAME=MODULE:FUNCTION, where the module may be the path of a .py file."""
         self._functions: dict[str, Function] = {}
         for entry in registered:
             name, _, target = entry.partition("=")
             try:
                 self._functions[name] = _load(target)
-            except Exception as error:  # importing runs the operator's code
+            except Exception as error:  # Importing runs the operator's code.
                 form = "" if name and ":" in target else "; write it as NAME=MODULE:FUNCTION"
                 raise ModelError(f"the logit processor {entry!r} cannot be loaded: {error}{form}") from None
 
-    def find(self, request: GenerateRequest) -> Processor | None:
+    def find(self, request: GenerationRequest) -> LogitProcessor | None:
         if not (name := request.custom_logit_processor):
             return None
         if name not in self._functions:
@@ -57,13 +61,11 @@ class Processors:
                 message = f"custom_logit_processor must be the name of one that is registered: {known}"
                 raise RequestError(message, param="custom_logit_processor")
             self._functions[name] = _load(self._entry_points[name])
-        given = request.sampling_params.custom_params or {}
-        params = {key: value for key, value in given.items() if key not in Extras.__struct_fields__}
-        return Processor(name, self._functions[name], params)
+        return LogitProcessor(name, self._functions[name], request.custom_params)
 
     @cached_property
     def _entry_points(self) -> dict[str, str]:
-        from importlib.metadata import entry_points  # reading them is slow, and few requests need it
+        from importlib.metadata import entry_points  # This is slow, and few requests need it.
 
         return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
 
@@ -72,5 +74,5 @@ def _load(target: str) -> Function:
     module, _, attribute = target.rpartition(":")
     function: Function = runpy.run_path(module)[attribute] if module.endswith(".py") else pkgutil.resolve_name(target)
     if not callable(function):
-        raise TypeError("it is no function")
+        raise TypeError("it is not a function")
     return function

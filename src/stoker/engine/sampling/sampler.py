@@ -1,22 +1,23 @@
-"""Choosing the next token. The choice depends only on the logits, the earlier tokens, the seed and the position."""
+"""Samples the next token. The result depends only on the logits, the earlier tokens, the seed and the position."""
 
 import hashlib
 import struct
 from collections import Counter
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.engine.sampling.logprobs import Logits, best_token, top_ids
-from stoker.wire.messages import SamplingParams
+from stoker.protocol.sampling import SAMPLER_DEFAULTS, SamplerParams
 
 _GREEDY_BELOW = 1e-6
-_LARGEST_FACTOR = 1e9  # keeps adjusted logits finite
-_DRAW_BLOCK = 512
+_MAX_FACTOR = 1e9  # This keeps adjusted logits finite.
+_DRAW_CHUNK = 512
 
 
 def uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) from a counter, so that a reply can resume anywhere."""
+    """Returns a counter-based random number in [0, 1), so that a reply can resume at any position."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -27,31 +28,30 @@ class Sampler:
     Penalties are kept per vocabulary entry, so a step costs the same however long the sequence is.
     """
 
-    def __init__(self, params: SamplingParams, seed: int, vocab_size: int, prompt: list[int]) -> None:
-        self._params = params
+    def __init__(
+        self, params: SamplerParams, logit_bias: dict[int, float], seed: int, vocab_size: int, prompt: list[int]
+    ) -> None:
+        self._params = params = cast(SamplerParams, SAMPLER_DEFAULTS | dict(params))
         self._seed = seed
         self._counts: Counter[int] = Counter()
-        self._bias = {
-            int(token): min(max(bias, -_LARGEST_FACTOR), _LARGEST_FACTOR)
-            for token, bias in (params.logit_bias or {}).items()
-        }
+        self._bias = {token: min(max(bias, -_MAX_FACTOR), _MAX_FACTOR) for token, bias in logit_bias.items()}
         self._offsets: Logits | None = None
-        if self._bias or params.frequency_penalty or params.presence_penalty:
+        if self._bias or params["frequency_penalty"] or params["presence_penalty"]:
             self._offsets = np.zeros(vocab_size, np.float32)
             self._offsets[list(self._bias)] = list(self._bias.values())
-        self._repetition = max(params.repetition_penalty, 1 / _LARGEST_FACTOR)
+        self._repetition = max(params["repetition_penalty"], 1 / _MAX_FACTOR)
         self._factors: Logits | None = None
         if self._repetition != 1:
             self._factors = np.ones(vocab_size, np.float32)
             self._factors[prompt] = self._repetition
 
     def record(self, token: int) -> None:
-        """Count a token of the output. Only the repetition penalty also counts the prompt."""
+        """Counts an output token for the penalties. Only the repetition penalty also counts the prompt."""
         if self._factors is not None:
             self._factors[token] = self._repetition
         if self._offsets is not None:
             self._counts[token] += 1
-            penalty = self._params.presence_penalty + self._params.frequency_penalty * self._counts[token]
+            penalty = self._params["presence_penalty"] + self._params["frequency_penalty"] * self._counts[token]
             self._offsets[token] = self._bias.get(token, 0) - penalty
 
     def sample(
@@ -61,25 +61,26 @@ class Sampler:
         banned: frozenset[int] = frozenset(),
         allowed: NDArray[np.bool_] | None = None,
     ) -> int:
-        """Where `allowed` leaves only banned tokens, the ban gives way."""
+        """The ban is ignored if the mask `allowed` leaves only banned tokens."""
         params = self._params
         if allowed is not None and banned and np.count_nonzero(allowed) == allowed[list(banned)].sum():
             banned = frozenset()
         logits = self._adjusted(logits, banned)
         if allowed is not None:
-            best_token(logits)  # the mask must not hide logits that are not numbers
+            best_token(logits)  # This raises before the mask can hide a NaN.
             logits = np.where(allowed, logits, np.float32(-np.inf))
         best = best_token(logits)
-        if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+        if params["temperature"] < _GREEDY_BELOW or params["top_k"] == 1:
             return best
 
-        ids = top_ids(logits, params.top_k) if 0 < params.top_k < len(logits) else None
+        ids = top_ids(logits, params["top_k"]) if 0 < params["top_k"] < len(logits) else None
         weights = (logits if ids is None else logits[ids]) - logits[best]
-        weights *= max(1 / params.temperature, 1 / _LARGEST_FACTOR)
+        weights *= max(1 / params["temperature"], 1 / _MAX_FACTOR)
         np.exp(weights, out=weights)
-        if params.top_p < 1 or params.min_p > 0:
-            kept = _likely(weights, params.top_p, params.min_p)
-            ids, weights = kept if ids is None else ids[kept], weights[kept]
+        if params["top_p"] < 1 or params["min_p"] > 0:
+            kept = _top_p_min_p(weights, params["top_p"], params["min_p"])
+            ids = kept if ids is None else ids[kept]
+            weights = weights[kept]
         index = _draw(weights, uniform(self._seed, position))
         return index if ids is None else int(ids[index])
 
@@ -94,8 +95,8 @@ class Sampler:
         return logits
 
 
-def _likely(weights: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
-    """The indices that top-p and min-p keep, given weights whose largest is 1."""
+def _top_p_min_p(weights: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
+    """Returns the indices that top-p and min-p keep, given weights whose largest is 1."""
     if top_p == 1:
         return np.flatnonzero(weights >= min_p)
     total = float(weights.sum())
@@ -116,12 +117,12 @@ def _likely(weights: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
 
 
 def _draw(weights: Logits, fraction: float) -> int:
-    """The index at which the running sum passes `fraction` of the total: first its block, then its place there."""
+    """Returns the index at which the running sum passes `fraction` of the total. It finds the chunk first."""
     start = 0
-    if len(weights) > 4 * _DRAW_BLOCK:
-        block, fraction = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _DRAW_BLOCK)), fraction)
-        start = block * _DRAW_BLOCK
-        weights = weights[start : start + _DRAW_BLOCK]
+    if len(weights) > 4 * _DRAW_CHUNK:
+        chunk, fraction = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _DRAW_CHUNK)), fraction)
+        start = chunk * _DRAW_CHUNK
+        weights = weights[start : start + _DRAW_CHUNK]
     return start + _locate(weights, fraction)[0]
 
 

@@ -1,178 +1,188 @@
-"""One request inside the engine: its tokens, and what it does with logits."""
+"""One request inside the engine: its tokens, its place in the schedule, and what it does with logits."""
 
 import itertools
 import zlib
 from collections import Counter
 from typing import Any
 
-from stoker.engine.grammar.compiler import grammar_field
+from stoker.engine.compat.stop_strings import StopStrings
 from stoker.engine.grammar.state import GrammarError, GrammarState
-from stoker.engine.kv_cache.prefix_cache import CacheHandle, find_landmarks
-from stoker.engine.sampling.logit_processors import Processor
+from stoker.engine.kv_cache.prefix_cache import CacheHandle, snapshot_positions
+from stoker.engine.multimodal import MultimodalSpan
+from stoker.engine.sampling.logit_processors import LogitProcessor
 from stoker.engine.sampling.logprobs import Logits, LogprobsCollector, NumericalError
 from stoker.engine.sampling.sampler import Sampler
-from stoker.engine.serving.validation import Job
-from stoker.protocol.request import PRIORITIES
+from stoker.protocol.output import EngineFinishReason, EngineOutput, Speculation
+from stoker.protocol.request import PRIORITIES, GenerationRequest
 from stoker.runtimes.base import Capabilities, State
-from stoker.wire.rows import Row
 
-AGING_SECONDS = 30  # of waiting, for each class that a request rises
+AGING_SECONDS = 30  # A request rises by one priority each time it has waited this long.
 _arrivals = itertools.count()
 
 
 class Sequence:
-    """The logits at position p follow token p: they score or choose token p + 1."""
+    """The logits at position p follow token p, so they score or choose token p + 1."""
 
     def __init__(
         self,
-        rid: str,
-        job: Job,
+        request: GenerationRequest,
+        multimodal_spans: list[MultimodalSpan],
         capabilities: Capabilities,
         end_tokens: frozenset[int],
-        processor: Processor | None = None,
+        processor: LogitProcessor | None = None,
     ) -> None:
-        request, self.extras, self.tokens, self.inlays = job
-        params = request.sampling_params
-        self.rid = rid
-        self.prompt_length = len(self.tokens) - self.extras.resumed
-        self.grammar_field = grammar_field(params)
-        self.guide: GrammarState | None = None
-        self.finish: dict[str, Any] | None = None
+        self.request = request
+        self.rid = request.rid
+        self.tokens = request.prompt_ids + request.output_ids
+        self.prompt_length = len(request.prompt_ids)
+        self.multimodal_spans = multimodal_spans
+        self.grammar: GrammarState | None = None
+        self.stop_strings: StopStrings | None = None
+        self.finished = False
 
-        # The scheduler's part.
-        self.number = next(_arrivals)
-        self.priority = PRIORITIES.index(self.extras.priority)
-        self.waited = 0.0  # seconds for which it was passed over
+        # The scheduler changes these.
+        self.arrival = next(_arrivals)
+        self.priority = PRIORITIES.index(request.priority)  # The lowest number goes first.
+        self.waited = 0.0  # the seconds for which steps passed it over
         self.started = False
         self.state: State | None = None
-        self.computed = 0
-        self.furthest = 0  # the most that it has ever had computed
-        self.expected_hit = 0  # what the cache had of it on arrival
-        self.stored = 0  # the length to which it is being restored
+        self.computed = 0  # the tokens in its state
+        self.max_computed = 0  # Preemption resets `computed`, but not this.
+        self.expected_hit = 0  # the tokens that the cache held on its arrival
+        self.restore_target = 0  # the length to load from disk or from a transfer
         self.cached = 0  # the prompt tokens that it did not have to compute
-        self.branch = CacheHandle(self.extras.cache_salt, [(i.first, i.end - 1, i.content_hash) for i in self.inlays])
+        media = [(span.start, span.end - 1, span.content_hash) for span in multimodal_spans]
+        self.cache_handle = CacheHandle(request.cache_salt, media)
         if not capabilities.can_truncate:
-            prompt = self.tokens[: self.prompt_length]
-            self.branch.landmarks = find_landmarks(prompt, end_tokens, capabilities.block_tokens)
+            self.cache_handle.snapshot_at = snapshot_positions(
+                request.prompt_ids, end_tokens, capabilities.block_tokens
+            )
 
-        wanted = capabilities.context if params.max_new_tokens is None else params.max_new_tokens
-        self._max_length = min(self.prompt_length + wanted, capabilities.context)
-        self._min_length = self.prompt_length + params.min_new_tokens
-        self._stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else end_tokens)
-        seed = zlib.crc32(rid.encode()) if params.seed is None else params.seed
-        written = [] if request.input_embeds else self.tokens[: self.prompt_length]
-        self._sampler = Sampler(params, seed, capabilities.vocab_size, written)
-        self._processor = processor
-        for token in self.tokens[self.prompt_length :]:
+        max_tokens = capabilities.context if request.max_tokens is None else request.max_tokens
+        self._max_length = min(self.prompt_length + max_tokens, capabilities.context)
+        self._min_length = self.prompt_length + request.min_tokens
+        self._stop_ids = frozenset(request.stop_token_ids or ()) | (frozenset() if request.ignore_eos else end_tokens)
+        seed = zlib.crc32(request.rid.encode()) if request.seed is None else request.seed
+        penalized = [] if request.input_embeds else request.prompt_ids
+        self._sampler = Sampler(request.sampler, request.logit_bias, seed, capabilities.vocab_size, penalized)
+        for token in request.output_ids:
             self._sampler.record(token)
-
-        self.observations = LogprobsCollector(request, self.prompt_length)
-        self._row_tokens = params.stream_interval or 1
-        self._reported = len(self.tokens)
+        self._processor = processor
+        self._logprobs = LogprobsCollector(request)
+        self._finish_fields: dict[str, Any] = {}
+        self._sent = len(self.tokens)
         self._drafted = 0
-        self._rounds: Counter[int] = Counter()  # by the number of tokens accepted
+        self._rounds: Counter[int] = Counter()  # by the number of draft tokens accepted
 
     @property
-    def rank(self) -> int:
-        """Its class, raised by waiting. The lowest goes first."""
+    def aged_priority(self) -> int:
         return max(0, self.priority - int(self.waited / AGING_SECONDS))
 
-    def precedence(self) -> tuple[int, int]:
-        return self.rank, self.number
+    def sort_key(self) -> tuple[int, int]:
+        return self.aged_priority, self.arrival
 
     @property
-    def gap(self) -> int:
-        """The tokens left to compute; an estimate while it waits."""
-        return len(self.tokens) - (max(self.expected_hit, self.furthest) if self.state is None else self.computed)
+    def num_uncomputed(self) -> int:
+        """This is 1 while the sequence decodes, and an estimate while it waits."""
+        return len(self.tokens) - (max(self.expected_hit, self.max_computed) if self.state is None else self.computed)
 
     @property
-    def first_wanted(self) -> int:
-        """The first position whose logits are still needed. Nothing from there on can come from the cache."""
-        return self.observations.first_wanted(len(self.tokens) - 1)
+    def logits_start(self) -> int:
+        """The first position whose logits are still needed. No position from there on can come from the cache."""
+        return self._logprobs.next_position(len(self.tokens) - 1)
 
     @property
     def remaining(self) -> int:
         """How many more tokens it may generate."""
         return self._max_length - len(self.tokens)
 
-    def guess(self, logits: Logits, ahead: int) -> int:
-        """The token that a drafter's logits give, `ahead` of the next position, with the same random numbers."""
+    def sample_draft(self, logits: Logits, ahead: int) -> int:
+        """Samples from a drafter's logits, `ahead` of the next position, with that position's own random number."""
         try:
-            return self._choose(logits, ahead)
+            return self._sample(logits, ahead)
         except (NumericalError, GrammarError):
-            return 0  # any guess is safe
+            return 0  # Any draft token is safe, since it will be verified.
 
-    def _choose(self, logits: Logits, ahead: int = 0) -> int:
+    def _sample(self, logits: Logits, ahead: int = 0) -> int:
         position = len(self.tokens) + ahead
         banned = self._stop_ids if position < self._min_length else frozenset()
-        allowed = self.guide.allowed() if self.guide and not ahead else None
+        allowed = self.grammar.allowed() if self.grammar and not ahead else None
         return self._sampler.sample(logits, position, banned, allowed)
 
-    def consume(self, first: int, rows: Logits, draft: list[int], hidden: Logits | None = None) -> int:
-        """Use the logits of the positions from `first` on, the last of which follow a draft. Says how much it kept."""
-        known, accepted = len(rows) - len(draft), 0
+    def consume(self, start: int, rows: Logits, draft: list[int], hidden: Logits | None = None) -> int:
+        """Takes the logits from position `start` on, whose last rows follow the draft. Returns the accepted count."""
+        first_draft_row = len(rows) - len(draft)
+        accepted = 0
         for index, logits in enumerate(rows):
-            if index >= known:
-                if draft[index - known] != self.tokens[-1]:
+            if index >= first_draft_row:
+                if draft[index - first_draft_row] != self.tokens[-1]:
                     break
                 accepted += 1
-                if self.finish:
+                if self.finished:
                     break
-            self._consume_row(first + index, logits, None if hidden is None else hidden[index])
+            self._consume_position(start + index, logits, None if hidden is None else hidden[index])
         if draft:
             self._drafted += len(draft)
             self._rounds[accepted] += 1
         return accepted
 
-    def _consume_row(self, position: int, logits: Logits, hidden: Logits | None) -> None:
-        if position != self.first_wanted:
-            return  # earlier output, which a resumed request passes between its scored prompt and its next token
-        self.observations.see(position, logits, hidden, self.tokens)
+    def _consume_position(self, position: int, logits: Logits, hidden: Logits | None) -> None:
+        if position != self.logits_start:
+            return  # A resumed request needs no logits between its scored prompt and its next token.
+        self._logprobs.record_position(position, logits, hidden)
         if position < len(self.tokens) - 1:
             return
         if self.remaining > 0:
-            edit, split = self._processor, self.prompt_length
-            token = self._choose(edit(logits, self.tokens[:split], self.tokens[split:]) if edit else logits)
-            self.observations.see_choice(logits, token)
+            edited = logits
+            if self._processor:
+                edited = self._processor(logits, self.tokens[: self.prompt_length], self.tokens[self.prompt_length :])
+            token = self._sample(edited)
+            self._logprobs.record_token(logits, token)
             self._sampler.record(token)
             self.tokens.append(token)
-            if token in self._stop_ids:
-                self.finish = {"type": "stop", "matched": token}
-                return
-            if self.guide:
-                self.guide.accept(token)
-                if self.guide.stop_match and len(self.tokens) > self._min_length:
-                    self.finish = {"type": "stop", "matched": self.guide.stop_match}
-                    return
-                if self.guide.complete:
-                    self.finish = {"type": "stop"}
-                    return
-        if self.remaining <= 0:
-            self.finish = {"type": "length", "length": len(self.tokens) - self.prompt_length}
+            self._check_stop(token)
+        if self.remaining <= 0 and not self.finished:
+            self.finish("length")
+
+    def _check_stop(self, token: int) -> None:
+        if token in self._stop_ids:
+            self.finish("stop", matched=token)
+            return
+        if self.grammar:
+            self.grammar.accept(token)
+        if self.stop_strings and (stop := self.stop_strings.match(token, armed=len(self.tokens) > self._min_length)):
+            self.finish("stop", matched=stop)
+        elif self.grammar and self.grammar.complete:
+            self.finish("stop")
+
+    def finish(self, reason: EngineFinishReason, **fields: Any) -> None:
+        """`fields` are further fields of the final `EngineOutput`."""
+        self.finished = True
+        self._finish_fields = {"finish_reason": reason, **fields}
 
     @property
-    def has_news(self) -> bool:
-        return self.finish is not None or len(self.tokens) >= self._reported + self._row_tokens
+    def has_output(self) -> bool:
+        return self.finished or len(self.tokens) >= self._sent + (self.request.stream_interval or 1)
 
-    def report(self) -> Row:
-        """A row with everything that has not been reported yet."""
-        row = Row(
+    def take_output(self) -> EngineOutput:
+        """Returns all that is new since the last call."""
+        output = EngineOutput(
             rid=self.rid,
-            token_ids=self.tokens[self._reported :],
-            finish_reason=self.finish["type"] if self.finish else "",
-            finish_details=self.finish and self.finish | self.observations.details(),
+            token_ids=self.tokens[self._sent :],
             prompt_tokens=self.prompt_length,
             completion_tokens=len(self.tokens) - self.prompt_length,
             cached_tokens=self.cached,
             verify_rounds=self._rounds.total(),
+            **self._finish_fields,
         )
-        if row.finish_details and self._drafted:
-            accepted = sum(depth * rounds for depth, rounds in self._rounds.items())
-            by_depth = [self._rounds[depth] for depth in range(1, max(self._rounds) + 1)]
-            counts = {"drafted": self._drafted, "accepted": accepted, "rounds": row.verify_rounds}
-            row.finish_details["speculation"] = counts | {"accepted_by_depth": by_depth}
-            row.mean_accepted = accepted / row.verify_rounds
-        if self.has_news:
-            self.observations.fill(row, self.tokens)
-        self._reported = len(self.tokens)
-        return row
+        if self.finished and self._drafted:
+            output.speculation = Speculation(
+                drafted=self._drafted,
+                accepted=sum(depth * rounds for depth, rounds in self._rounds.items()),
+                rounds=output.verify_rounds,
+                accepted_by_depth=[self._rounds[depth] for depth in range(1, max(self._rounds) + 1)],
+            )
+        if self.has_output:
+            self._logprobs.move_into(output)
+        self._sent = len(self.tokens)
+        return output

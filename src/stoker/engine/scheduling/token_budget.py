@@ -1,17 +1,18 @@
-"""How many tokens fit in a step that must end in time."""
+"""Turns a step's time budget into a number of prefill tokens, from the measured speed of earlier steps."""
 
 from collections.abc import Iterable
 
-_ATTENTION_PARITY = 4096  # about where a token's attention costs as much as its matrices
+_ATTENTION_PARITY = 4096  # Near this position, a token's attention costs as much as its matrix products.
 _SMOOTHING = 0.5
-# With fewer tokens than these a step mostly waits for its weights, so on a slow machine it runs over its time.
-_FEWEST_SHARED, _FEWEST_ALONE = 16, 64
+# A smaller step mostly waits for the weights. So a step gets at least these, even if it then exceeds its time.
+_MIN_SHARED = 16
+_MIN_ALONE = 64
 
-Run = tuple[int, int]  # a position, and the count of tokens from there
+Chunk = tuple[int, int]  # the first position, and the number of tokens
 
 
-def _work(runs: Iterable[Run]) -> float:
-    return sum(count * (1 + (position + count / 2) / _ATTENTION_PARITY) for position, count in runs)
+def _work(chunks: Iterable[Chunk]) -> float:
+    return sum(count * (1 + (position + count / 2) / _ATTENTION_PARITY) for position, count in chunks)
 
 
 class TokenBudget:
@@ -19,12 +20,12 @@ class TokenBudget:
         self._seconds = seconds
         self._rate = 0.0  # work per second
 
-    def tokens(self, position: int, planned: list[Run], prefilled: int, *, alone: bool) -> int:
-        """How many more, from `position` on, beside the planned runs, of which so many tokens are prefill."""
-        affordable = (self._rate * self._seconds - _work(planned)) / _work([(position, 1)])
-        return max(int(affordable), (_FEWEST_ALONE if alone else _FEWEST_SHARED) - prefilled)
+    def tokens(self, position: int, scheduled: list[Chunk], prefilled: int, *, alone: bool) -> int:
+        """Returns how many prefill tokens from `position` on still fit. `prefilled` such tokens are scheduled."""
+        affordable = (self._rate * self._seconds - _work(scheduled)) / _work([(position, 1)])
+        return max(int(affordable), (_MIN_ALONE if alone else _MIN_SHARED) - prefilled)
 
-    def observe(self, runs: list[Run], seconds: float) -> None:
-        if seconds > 0 and sum(count for _, count in runs) >= _FEWEST_SHARED:
-            rate = _work(runs) / seconds
+    def observe(self, chunks: list[Chunk], seconds: float) -> None:
+        if seconds > 0 and sum(count for _, count in chunks) >= _MIN_SHARED:
+            rate = _work(chunks) / seconds
             self._rate = rate if not self._rate else self._rate + _SMOOTHING * (rate - self._rate)

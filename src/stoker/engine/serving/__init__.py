@@ -1,1 +1,1 @@
-"""The engine's event loop: it validates requests and sends outputs."""
+"""The engine's event loop, and the sending of its outputs."""

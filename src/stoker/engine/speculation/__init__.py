@@ -1,2 +1,4 @@
-"""Guessing the next tokens, so that one step can verify several. A guess is kept only where it equals the token that
-its position draws anyway, so speculation changes the speed and nothing else."""
+"""Speculative decoding: a drafter proposes tokens, and one step verifies several.
+
+A draft token is accepted only if it equals the token that its position samples anyway, so the output never changes.
+"""

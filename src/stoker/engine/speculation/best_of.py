@@ -1,4 +1,4 @@
-"""Several drafters as one."""
+"""Combines several drafters."""
 
 import itertools
 import operator
@@ -6,25 +6,25 @@ from collections.abc import Iterator
 
 from stoker.engine.scheduling.sequence import Sequence
 from stoker.engine.speculation.drafter import Drafter
-from stoker.wire.control import Forget
+from stoker.protocol.engine import Forget
 
 _COMPARED_TOKENS = 8
 
 
 class BestOf:
-    """In each step, a sequence gets the drafter that expects the most of its tokens to be accepted."""
+    """In each step, a sequence gets the drafter with the most expected accepted tokens."""
 
     def __init__(self, *drafters: Drafter) -> None:
         self._drafters = drafters
         self._chosen: dict[Sequence, Drafter] = {}
 
-    def chances(self, sequence: Sequence) -> Iterator[float]:
-        offers = []
+    def acceptance_probs(self, sequence: Sequence) -> Iterator[float]:
+        candidates = []
         for drafter in self._drafters:
-            chances = drafter.chances(sequence)
-            first = list(itertools.islice(chances, _COMPARED_TOKENS))
-            offers.append((sum(itertools.accumulate(first, operator.mul)), drafter, itertools.chain(first, chances)))
-        _, self._chosen[sequence], best = max(offers, key=lambda offer: offer[0])
+            probs = drafter.acceptance_probs(sequence)
+            first = list(itertools.islice(probs, _COMPARED_TOKENS))
+            candidates.append((sum(itertools.accumulate(first, operator.mul)), drafter, itertools.chain(first, probs)))
+        _, self._chosen[sequence], best = max(candidates, key=lambda candidate: candidate[0])
         return best
 
     def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:

@@ -1,21 +1,21 @@
-"""The interface of whatever guesses tokens."""
+"""The interface of a drafter."""
 
 from collections.abc import Iterator
 from typing import Protocol
 
 from stoker.engine.scheduling.sequence import Sequence
-from stoker.wire.control import Forget
+from stoker.protocol.engine import Forget
 
 
 class Drafter(Protocol):
-    def chances(self, sequence: Sequence) -> Iterator[float]:
-        """For each token that it could draft next, the chance of acceptance if all before it are accepted."""
+    def acceptance_probs(self, sequence: Sequence) -> Iterator[float]:
+        """Yields each possible draft token's probability of acceptance, given that the earlier ones are accepted."""
 
     def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """At most so many tokens for each sequence. It follows `chances` for the same sequences."""
+        """Drafts up to the given count for each sequence. `acceptance_probs` must have been called for each."""
 
     def release(self, sequence: Sequence) -> None:
-        """The sequence has finished."""
+        """Drops the state of a finished sequence."""
 
     def forget(self, what: Forget) -> None:
-        """Keep nothing of these tokens."""
+        """Drops these tokens from all caches."""

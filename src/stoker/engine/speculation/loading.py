@@ -1,4 +1,4 @@
-"""From the `speculate` option to a speculator."""
+"""Loads a runtime together with the speculator that the `speculate` option asks for."""
 
 from pathlib import Path
 
@@ -17,44 +17,46 @@ from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime
 from stoker.runtimes.loading import load_runtime
 
-_DRAFT_MODEL_SHARE = 5  # it gets a fifth of the KV memory
+_DRAFT_MODEL_SHARE = 5  # The draft model gets a fifth of the KV memory.
 
 
 def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Runtime, Speculator | None]:
     if options.draft_model is None:
         runtime = load_runtime(checkpoint, options)
         if options.speculate == "mtp" and not runtime.capabilities.has_mtp:
-            raise ModelError(f"{checkpoint.path} has no multi-token-prediction head to speculate with")
-        return runtime, _own_speculator(runtime, options.speculate)
+            raise ModelError(f"{checkpoint.path} has no multi-token prediction (MTP) head to speculate with")
+        return runtime, _without_draft_model(runtime, options.speculate)
 
-    smaller = open_checkpoint(Path(options.draft_model))
-    check_same_vocabulary(checkpoint, smaller)
+    draft_checkpoint = open_checkpoint(Path(options.draft_model))
+    check_same_vocabulary(checkpoint, draft_checkpoint)
     if total := options.kv_memory:
         options = structs.replace(options, kv_memory=total - total // _DRAFT_MODEL_SHARE)
     runtime = load_runtime(checkpoint, options)
     memory = runtime.capabilities.memory // (_DRAFT_MODEL_SHARE - 1)
     device = {name: getattr(options, name) for name in ("threads", "kv_bits", "runtime", "gpu_layers", "providers")}
     try:
-        drafting = load_runtime(smaller, EngineOptions(**device, kv_memory=memory, speculate="off"))
+        draft_runtime = load_runtime(draft_checkpoint, EngineOptions(**device, kv_memory=memory, speculate="off"))
     except ModelError as error:
         raise ModelError(f"the draft model, with its fifth of kv_memory, cannot be loaded: {error}") from None
-    for model, one in ((checkpoint, runtime), (smaller, drafting)):
+    for model, one in ((checkpoint, runtime), (draft_checkpoint, draft_runtime)):
         if not one.capabilities.max_draft_tokens:
-            raise ModelError(f"{model.path} cannot take back a draft on the {one.capabilities.runtime} runtime")
-    drafter = ModelDrafter(drafting, runtime.capabilities.vocab_size)
-    return runtime, Speculator(drafter, insist=True)
+            raise ModelError(
+                f"{model.path} cannot discard rejected draft tokens on the {one.capabilities.runtime} runtime"
+            )
+    drafter = ModelDrafter(draft_runtime, runtime.capabilities.vocab_size)
+    return runtime, Speculator(drafter, always_draft=True)
 
 
 def whole_kv_memory(main_memory: int, options: EngineOptions) -> int:
-    """The `kv_memory` option that leaves the main model so much."""
+    """Returns the value of `kv_memory` that leaves `main_memory` to the main model."""
     return main_memory + (main_memory // (_DRAFT_MODEL_SHARE - 1) if options.draft_model else 0)
 
 
-def _own_speculator(runtime: Runtime, mode: str) -> Speculator | None:
+def _without_draft_model(runtime: Runtime, mode: str) -> Speculator | None:
     if mode == "off":
         return None
     if mode == "mtp":
-        return Speculator(MTPDrafter(runtime), insist=True)
+        return Speculator(MTPDrafter(runtime), always_draft=True)
     if mode == "auto" and runtime.capabilities.has_mtp:
-        return Speculator(BestOf(LookupDrafter(), MTPDrafter(runtime)), insist=False)
-    return Speculator(LookupDrafter(), insist=mode == "lookup")
+        return Speculator(BestOf(LookupDrafter(), MTPDrafter(runtime)), always_draft=False)
+    return Speculator(LookupDrafter(), always_draft=mode == "lookup")

@@ -1,4 +1,4 @@
-"""Drafting by copying what followed the same tokens before: in the request itself, or in earlier replies."""
+"""Prompt lookup: drafts by copying what followed the same tokens before, in the request or in earlier replies."""
 
 import bisect
 import itertools
@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from collections.abc import Sequence as Tokens
 from typing import NamedTuple
 
-from stoker.engine.scheduling.sequence import Sequence
-from stoker.engine.speculation.ngrams import LONGEST_ORDER, NgramIndex, context_hashes
-from stoker.wire.control import Forget
+from cachetools import LRUCache
 
-_REMEMBERED_TOKENS = 1 << 17
-_MOST_TENANTS = 8
-_SURE_MATCH = 16  # nothing better is looked for beyond this
-_EDIT_REACH = 12  # how far an edit may go, in the source and in the copy, for the copy to be picked up again
-_GRADE_STARTS = (2, 3, 4, 6, 8, 12, 16, 32)  # matches are graded by their length
-_SHARED_MEMORY, _OWN_MEMORY = 400, 40  # in outcomes
+from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.speculation.ngrams import MAX_ORDER, NgramIndex, context_hashes
+from stoker.protocol.engine import Forget
+
+_MAX_HISTORY_TOKENS = 1 << 17
+_MAX_SALTS = 8
+_SURE_MATCH = 16  # The search ends at a match of this length.
+_MAX_EDIT = 12  # A copy is picked up again after an edit of up to so many tokens.
+_BUCKET_STARTS = (2, 3, 4, 6, 8, 12, 16, 32)  # Hit rates are kept by the length of the match.
+# A hit rate averages over about so many recent tokens.
+_SHARED_WINDOW = 400
+_OWN_WINDOW = 40
 _PRIOR_WEIGHT = 4
 
 
@@ -25,44 +29,45 @@ class _Match(NamedTuple):
     source: Tokens[int]
 
 
-def _grade(length: int) -> int:
-    return bisect.bisect(_GRADE_STARTS, length)
+def _bucket(length: int) -> int:
+    return bisect.bisect(_BUCKET_STARTS, length)
 
 
-class _Record:
-    """How often a match of each grade has lately foretold the next token."""
+class _HitRate:
+    """Tracks how often a match in each length bucket has predicted the next token."""
 
-    def __init__(self, memory: int) -> None:
-        self._decay = 1 - 1 / memory
-        self._hits = [0.0] * (len(_GRADE_STARTS) + 1)
-        self._trials = [0.0] * (len(_GRADE_STARTS) + 1)
+    def __init__(self, window: int) -> None:
+        self._decay = 1 - 1 / window
+        self._hits = [0.0] * (len(_BUCKET_STARTS) + 1)
+        self._trials = [0.0] * (len(_BUCKET_STARTS) + 1)
 
-    def add(self, grade: int, hit: bool) -> None:
-        self._hits[grade] = self._hits[grade] * self._decay + hit
-        self._trials[grade] = self._trials[grade] * self._decay + 1
+    def add(self, bucket: int, hit: bool) -> None:
+        self._hits[bucket] = self._hits[bucket] * self._decay + hit
+        self._trials[bucket] = self._trials[bucket] * self._decay + 1
 
-    def chance(self, grade: int, prior: float) -> float:
-        return (self._hits[grade] + _PRIOR_WEIGHT * prior) / (self._trials[grade] + _PRIOR_WEIGHT)
+    def prob(self, bucket: int, prior: float) -> float:
+        return (self._hits[bucket] + _PRIOR_WEIGHT * prior) / (self._trials[bucket] + _PRIOR_WEIGHT)
 
 
-class _Follower:
+class _NgramMatcher:
     """Keeps the best match for the end of one sequence, at a bounded cost per token."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.index = NgramIndex(len(tokens) + 4096)
         self.index.extend(tokens)
         self.hashes = context_hashes(tokens)
-        self.record = _Record(_OWN_MEMORY)
+        self.hit_rate = _HitRate(_OWN_WINDOW)
         self.match: _Match | None = None
-        self._broken: _Match | None = None  # where a long copy was last left, and how many tokens ago
+        self._broken: _Match | None = None  # This is the last long match that failed.
         self._since_broken = 0
 
     def append(self, token: int) -> None:
         if match := self.match:
             length, position, source = match
             self.match = _Match(length + 1, position + 1, source) if source[position] == token else None
-            if not self.match and length >= LONGEST_ORDER:
-                self._broken, self._since_broken = match, 0
+            if not self.match and length >= MAX_ORDER:
+                self._broken = match
+                self._since_broken = 0
         self._since_broken += 1
         self.index.append(token, self.hashes)
         self.hashes = context_hashes(self.index.tokens)
@@ -72,84 +77,85 @@ class _Follower:
     def search(self, replies: NgramIndex) -> None:
         if self.match and self.match.length >= _SURE_MATCH:
             return
-        if self._broken and self._since_broken <= _EDIT_REACH:
+        if self._broken and self._since_broken <= _MAX_EDIT:
             _, start, source = self._broken
-            for position in range(max(1, start), min(start + _EDIT_REACH, len(source))):
+            for position in range(max(1, start), min(start + _MAX_EDIT, len(source))):
                 self._consider(source, position, bonus=2)
         for index in (self.index, replies):
             for position in index.candidates(self.hashes):
                 self._consider(index.tokens, position)
 
     def _consider(self, source: Tokens[int], position: int, bonus: int = 0) -> None:
-        tokens, length = self.index.tokens, 0
-        reach = min(_SURE_MATCH, position, len(tokens))
-        while length < reach and source[position - 1 - length] == tokens[-1 - length]:
+        tokens = self.index.tokens
+        length = 0
+        limit = min(_SURE_MATCH, position, len(tokens))
+        while length < limit and source[position - 1 - length] == tokens[-1 - length]:
             length += 1
         if length and length + bonus > (self.match.length if self.match else 0):
             self.match = _Match(length + bonus, position, source)
 
 
-class _Tenant:
-    """What the requests of one cache salt learn from each other."""
+class _SaltHistory:
+    """The recent replies and hit rates that the requests of one cache salt share."""
 
     def __init__(self) -> None:
-        self.replies = NgramIndex(_REMEMBERED_TOKENS)
-        self.record = _Record(_SHARED_MEMORY)
+        self.replies = NgramIndex(_MAX_HISTORY_TOKENS)
+        self.hit_rate = _HitRate(_SHARED_WINDOW)
 
     def remember(self, reply: list[int]) -> None:
-        if len(self.replies.tokens) + len(reply) > _REMEMBERED_TOKENS:
-            recent, self.replies = self.replies.tokens[-_REMEMBERED_TOKENS // 2 :], NgramIndex(_REMEMBERED_TOKENS)
+        if len(self.replies.tokens) + len(reply) > _MAX_HISTORY_TOKENS:
+            recent = self.replies.tokens[-_MAX_HISTORY_TOKENS // 2 :]
+            self.replies = NgramIndex(_MAX_HISTORY_TOKENS)
             self.replies.extend(recent)
         self.replies.extend(reply)
 
 
 class LookupDrafter:
-    """Every token shows whether the match would have foretold it, so chances are measured without drafting."""
+    """Each new token shows whether the match predicted it, so hit rates are measured even without drafting."""
 
     def __init__(self) -> None:
-        self._tenants: dict[str, _Tenant] = {}  # by salt, least recently used first
-        self._followers: dict[Sequence, _Follower] = {}
+        self._histories = LRUCache[str, _SaltHistory](_MAX_SALTS)
+        self._matchers: dict[Sequence, _NgramMatcher] = {}
 
-    def chances(self, sequence: Sequence) -> Iterator[float]:
-        tenant = self._tenant(sequence)
-        follower = self._follow(sequence, tenant)
-        if follower.match:
-            for length in itertools.count(follower.match.length):
-                grade = _grade(length)
-                yield follower.record.chance(grade, tenant.record.chance(grade, length / (length + 3)))
+    def acceptance_probs(self, sequence: Sequence) -> Iterator[float]:
+        history = self._history(sequence)
+        matcher = self._update_matcher(sequence, history)
+        if matcher.match:
+            for length in itertools.count(matcher.match.length):
+                bucket = _bucket(length)
+                yield matcher.hit_rate.prob(bucket, history.hit_rate.prob(bucket, length / (length + 3)))
 
     def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         drafts = {}
         for sequence, count in counts.items():
-            follower = self._followers[sequence]
-            if match := follower.match:
+            matcher = self._matchers[sequence]
+            if match := matcher.match:
                 found = match.source[match.position : match.position + count]
-                # A match that runs into the sequence's own end is a repetition, and goes round again.
-                repeats = match.source is follower.index.tokens
+                # A match that runs into the sequence's own end is a repetition, so the draft cycles through it.
+                repeats = match.source is matcher.index.tokens
                 drafts[sequence] = list(itertools.islice(itertools.cycle(found) if repeats else found, count))
         return drafts
 
     def release(self, sequence: Sequence) -> None:
-        if self._followers.pop(sequence, None):
-            self._tenant(sequence).remember(sequence.tokens[max(0, sequence.prompt_length - LONGEST_ORDER) :])
+        if self._matchers.pop(sequence, None):
+            self._history(sequence).remember(sequence.tokens[max(0, sequence.prompt_length - MAX_ORDER) :])
 
     def forget(self, what: Forget) -> None:
-        self._tenants.pop(what.cache_salt, None)
+        self._histories.pop(what.cache_salt, None)
 
-    def _tenant(self, sequence: Sequence) -> _Tenant:
-        salt = sequence.branch.salt
-        tenant = self._tenants[salt] = self._tenants.pop(salt) if salt in self._tenants else _Tenant()
-        if len(self._tenants) > _MOST_TENANTS:
-            del self._tenants[next(iter(self._tenants))]
-        return tenant
+    def _history(self, sequence: Sequence) -> _SaltHistory:
+        salt = sequence.request.cache_salt
+        if salt not in self._histories:
+            self._histories[salt] = _SaltHistory()
+        return self._histories[salt]
 
-    def _follow(self, sequence: Sequence, tenant: _Tenant) -> _Follower:
-        if (follower := self._followers.get(sequence)) is None:
-            follower = self._followers[sequence] = _Follower(sequence.tokens)
-        for token in sequence.tokens[len(follower.index.tokens) :]:
-            if match := follower.match:
-                for record in (tenant.record, follower.record):
-                    record.add(_grade(match.length), match.source[match.position] == token)
-            follower.append(token)
-        follower.search(tenant.replies)
-        return follower
+    def _update_matcher(self, sequence: Sequence, history: _SaltHistory) -> _NgramMatcher:
+        if (matcher := self._matchers.get(sequence)) is None:
+            matcher = self._matchers[sequence] = _NgramMatcher(sequence.tokens)
+        for token in sequence.tokens[len(matcher.index.tokens) :]:
+            if match := matcher.match:
+                for hit_rate in (history.hit_rate, matcher.hit_rate):
+                    hit_rate.add(_bucket(match.length), match.source[match.position] == token)
+            matcher.append(token)
+        matcher.search(history.replies)
+        return matcher

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 _ORDERS = (1, 2, 4, 8)
-LONGEST_ORDER = _ORDERS[-1]
+MAX_ORDER = _ORDERS[-1]
 _MIXER = 0x9E3779B1
 
 
 def context_hashes(tokens: Sequence[int]) -> list[int]:
-    """One hash for each order of n-gram that ends the tokens, shortest first."""
-    hashes, value = [], 0
-    for order, token in enumerate(reversed(tokens[-LONGEST_ORDER:]), 1):
+    """Returns a hash for each n-gram that ends the tokens, shortest first."""
+    hashes = []
+    value = 0
+    for order, token in enumerate(reversed(tokens[-MAX_ORDER:]), 1):
         value = (value + token + 1) * _MIXER & 0xFFFFFFFF
         if order in _ORDERS:
             hashes.append(value)
@@ -36,15 +37,16 @@ class NgramIndex:
         self.tokens.append(token)
 
     def extend(self, tokens: Sequence[int]) -> None:
-        """Add a text whose n-grams do not reach back into earlier ones."""
+        """Adds a text whose n-grams do not extend back into earlier ones."""
         start = len(self.tokens)
         self.tokens.extend(tokens)
-        values, hashes = np.array(tokens, np.uint32), np.zeros(len(tokens), np.uint32)
-        for order in range(1, min(LONGEST_ORDER + 1, len(tokens))):
+        values = np.array(tokens, np.uint32)
+        hashes = np.zeros(len(tokens), np.uint32)
+        for order in range(1, min(MAX_ORDER + 1, len(tokens))):
             hashes = (hashes[1:] + values[:-order] + 1) * np.uint32(_MIXER)
             if order in _ORDERS:
                 self._positions[hashes >> self._shift] = np.arange(start + order, len(self.tokens))
 
     def candidates(self, hashes: list[int]) -> list[int]:
-        """The positions of tokens that may have followed such a context, longest n-gram first."""
+        """Returns the positions of tokens that may have followed such a context, longest n-gram first."""
         return [position for value in reversed(hashes) if (position := self._positions.item(value >> self._shift))]

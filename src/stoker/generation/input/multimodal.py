@@ -14,11 +14,10 @@ from stoker.images.allowlist import MediaAllowlist
 from stoker.images.input import ImageInput, Parts, images_in
 from stoker.models.checkpoint import VISION, Checkpoint, read_json
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.protocol.request import ImageTiles
 from stoker.text.chat import ChatFormat
 from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig
-from stoker.wire.messages import IMAGE, MediaItem, MultimodalInputs, pad_value
-from stoker.wire.tensors import Tensor
 
 if TYPE_CHECKING:
     from stoker.images.loader import ImageLoader, ProcessedImage
@@ -87,16 +86,8 @@ class MultimodalProcessor:
         runs = ((first, first + length - 1) for first in positions[::length])
         return tuple(ImagePlaceholder(image, [next(runs) for _ in range(image.layout.tiles)]) for image in processed)
 
-    def wire_fields(self, images: Sequence[ImagePlaceholder], ids: list[int], cache_salt: str) -> dict[str, Any]:
-        """This decodes the images, so it comes after every other check."""
-        padded, items = ids.copy(), []
-        for image, offsets in images:
-            pad, tiles = pad_value(IMAGE, image.hash), Tensor.of(self._loader.pixels(image, cache_salt))
-            items.append(MediaItem(modality=IMAGE, hash=image.hash, pad_value=pad, offsets=offsets, feature=tiles))
-            for first, last in offsets:
-                padded[first : last + 1] = [pad] * (last + 1 - first)
-        media = MultimodalInputs(mm_items=items, im_token_id=self._token_id)
-        return {"input_ids": padded, "input_ids_unpadded": ids, "multimodal_inputs": media}
+    def tiles(self, images: Sequence[ImagePlaceholder], cache_salt: str) -> list[ImageTiles]:
+        return [ImageTiles(image.hash, offsets, self._loader.pixels(image, cache_salt)) for image, offsets in images]
 
     def forget(self) -> None:
         if "_loader" in vars(self):

@@ -4,30 +4,25 @@ import secrets
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import msgspec
+from msgspec.structs import replace
 
 from stoker.checks import countable
 from stoker.errors import RequestError
-from stoker.generation.input.grammars.reply import grammar_fields
+from stoker.generation.input.grammars.reply import reply_grammar
 from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProcessor, images_of, images_unsupported
 from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
 from stoker.images.input import ImageInput
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.protocol.request import DEFAULT_PRIORITY
+from stoker.protocol.request import GenerationRequest, LogprobParams, ReasoningMarkers
+from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerParams
 from stoker.text.chat import ChatFormat
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
-from stoker.wire.messages import GenerateRequest, ReasoningMarkers, SamplingParams
 
 if TYPE_CHECKING:
     from stoker.images.loader import ProcessedImage
-
-_SAME_ON_THE_WIRE = (
-    "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty",
-    "ignore_eos", "stop_token_ids",
-)  # fmt: skip
 
 
 class Prompt(NamedTuple):
@@ -98,49 +93,58 @@ class InputProcessor:
                 raise self._overflow(name, str(len(ids)))
         return prompts
 
-    def engine_requests(self, request: Request, prompt: Prompt) -> list[GenerateRequest]:
-        """One for each choice of this prompt."""
+    def engine_requests(self, request: Request, prompt: Prompt) -> list[GenerationRequest]:
+        """Returns one request for each choice of this prompt."""
         sampling = request.sampling
-        fields = self._wire_fields(sampling, room=self.context - len(prompt.ids))
+        extra = request.extra_outputs
+        raw = request.prompt if isinstance(request.prompt, Raw) else Raw([])
+        room = self.context - len(prompt.ids)
+        max_tokens = min(sampling.get("max_tokens") or 0, room) if "max_tokens" in sampling else room
+        min_tokens = sampling.get("min_tokens") or 0
+        if min_tokens > max_tokens:
+            message = f"min_tokens is more than the {max_tokens} tokens this reply may have"
+            raise RequestError(message, param="min_tokens")
+        stop_ids = sampling.get("stop_token_ids")
+        logit_bias = dict(sampling.get("logit_bias") or {})
+        scored_ids = list(extra.get("token_ids_logprob") or ())
+        self.check_ids(stop_ids or (), "stop_token_ids")
+        self.check_ids(list(logit_bias), "logit_bias")
+        self.check_ids(scored_ids, "token_ids_logprob")
         controls = {text: self.tokenizer.encode(text)[-1] for text in prompt.parser_config.controls}
-        fields |= grammar_fields(request, prompt.parser_config, controls)
-        extras: dict[str, Any] = {"resumed": len(prompt.resumed), "start_by": request.start_by}
-        extras |= {
-            "priority": request.priority != DEFAULT_PRIORITY and request.priority,
-            "cache_salt": request.cache_salt,
-        }
-        if (budget := sampling.get("thinking_budget")) is not None and (markers := self._markers(prompt.parser_config)):
-            fields["thinking_budget"], extras["reasoning"] = min(budget, self.context), msgspec.to_builtins(markers)
-        extra_outputs, raw = request.extra_outputs, request.prompt if isinstance(request.prompt, Raw) else Raw([])
-        extras = {name: value for name, value in extras.items() if value}
-        fields["custom_params"] = {**(extra_outputs.get("custom_params") or {}), **extras} or None
-        self.check_ids(scored := list(extra_outputs.get("token_ids_logprob") or ()), "token_ids_logprob")
-        seed = secrets.randbits(64) if (given := sampling.get("seed")) is None else given
-        logprobs = bool(sampling.get("logprobs") or scored)
-        ids = [] if raw.embeds else [*prompt.ids, *prompt.resumed]
-        inputs = (
-            self.multimodal.wire_fields(prompt.images, ids, request.cache_salt)
-            if prompt.images and self.multimodal
-            else {"input_ids": ids}
+        shared = GenerationRequest(
+            rid="",
+            prompt_ids=[] if raw.embeds else prompt.ids,
+            output_ids=list(prompt.resumed),
+            input_embeds=raw.embeds,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            created_time=time.time(),
+            data_parallel_rank=extra.get("data_parallel_rank"),
+            sampler=self._sampler_params(sampling),
+            logit_bias=logit_bias,
+            custom_logit_processor=extra.get("custom_logit_processor"),
+            custom_params=dict(extra.get("custom_params") or {}),
+            grammar=reply_grammar(request, prompt.parser_config, controls),
+            max_tokens=max_tokens,
+            min_tokens=min_tokens,
+            stop_token_ids=None if stop_ids is None else list(stop_ids),
+            ignore_eos=bool(sampling.get("ignore_eos")),
+            start_by=request.start_by,
+            return_hidden_states=bool(extra.get("return_hidden_states")),
         )
-        return [
-            GenerateRequest(
-                rid=uuid.uuid4().hex,
-                **inputs,
-                input_embeds=raw.embeds,
-                sampling_params=SamplingParams(**fields, seed=(seed + choice) % 2**64),
-                return_logprob=logprobs,
-                logprob_start_len=0 if logprobs and raw.echo else -1,
-                top_logprobs_num=sampling.get("top_logprobs") or 0,
-                token_ids_logprob=scored or None,
-                return_hidden_states=bool(extra_outputs.get("return_hidden_states")),
-                custom_logit_processor=extra_outputs.get("custom_logit_processor"),
-                data_parallel_rank=extra_outputs.get("data_parallel_rank"),
-                stream=True,
-                created_time=time.time(),
+        if sampling.get("logprobs") or scored_ids:
+            shared.logprobs = LogprobParams(
+                sampling.get("top_logprobs") or 0, 0 if raw.echo else -1, scored_ids or None
             )
-            for choice in range(sampling.get("n") or 1)
-        ]
+        if (budget := sampling.get("thinking_budget")) is not None:
+            shared.reasoning = self._markers(prompt.parser_config)
+            shared.thinking_budget = min(budget, self.context) if shared.reasoning else None
+        if prompt.images and self.multimodal:  # Decoding images is slow, so it follows every other check.
+            shared.images = self.multimodal.tiles(prompt.images, request.cache_salt)
+        if (seed := sampling.get("seed")) is None:
+            seed = secrets.randbits(64)
+        choices = range(sampling.get("n") or 1)
+        return [replace(shared, rid=uuid.uuid4().hex, seed=(seed + choice) % 2**64) for choice in choices]
 
     def check_ids(self, ids: Sequence[int], name: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
@@ -199,19 +203,11 @@ class InputProcessor:
         )
         return RequestError(message, param=name, code="context_length_exceeded")
 
-    def _wire_fields(self, sampling: Sampling, room: int) -> dict[str, Any]:
+    def _sampler_params(self, sampling: Sampling) -> SamplerParams:
         given: dict[str, Any] = {**self.sampling_defaults, **sampling}
-        fields = {name: given[name] for name in _SAME_ON_THE_WIRE if name in given}
-        if not 0 < fields.get("top_k", -1) < self.vocab_size:
-            fields["top_k"] = -1
-        if fields.get("top_p") == 0:  # the smallest nucleus is the best token alone
-            fields |= {"top_p": 1.0, "top_k": 1}
-        fields["max_new_tokens"] = limit = min(given.get("max_tokens", room), room)
-        fields["min_new_tokens"] = given.get("min_tokens", 0)
-        if fields["min_new_tokens"] > limit:
-            raise RequestError(f"min_tokens is more than the {limit} tokens this reply may have", param="min_tokens")
-        self.check_ids(given.get("stop_token_ids", ()), "stop_token_ids")
-        if bias := given.get("logit_bias"):
-            self.check_ids(list(bias), "logit_bias")
-            fields["logit_bias"] = {str(token): value for token, value in bias.items()}
-        return fields
+        params = cast(SamplerParams, {name: given[name] for name in SAMPLER_FIELDS if name in given})
+        if not 0 < params.get("top_k", -1) < self.vocab_size:
+            params["top_k"] = -1
+        if params.get("top_p") == 0:  # The smallest nucleus is the best token alone.
+            params.update({"top_p": 1.0, "top_k": 1})
+        return params

@@ -1,63 +1,58 @@
-"""One request in flight: the engine's rows for all its choices go in, and frames come out."""
+"""One request in flight: it turns the engine's outputs for all its choices into frames."""
 
 import copy
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
-
-import msgspec
+from typing import Protocol
 
 from stoker.errors import EngineError, RequestError, StokerError
 from stoker.generation.frames import Delta, Frame, Speculation, Usage
 from stoker.generation.output.completion import FrameLog
-from stoker.wire.rows import Row
+from stoker.protocol.output import EngineOutput, Failure
 
 log = logging.getLogger(__name__)
 
-_FIELD_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "top_logprobs_num": "top_logprobs"}
-
-
-# Sees each frame on the receiving thread before any reader does, and returns the frame to publish in its place.
+# This sees each frame on the receiving thread, before any reader, and returns the frame to publish in its place.
 FrameTransform = Callable[[Frame], Frame]
-# Stores a whole reply. It has a thread of its own, and the last frame is published only once it has returned.
+# This stores a whole reply, on a thread of its own. The last frame is published only after it has returned.
 OnComplete = Callable[[list[Frame]], None]
 
 
-class Decoder(Protocol):
-    """Of one choice."""
+class ChoiceDecoder(Protocol):
+    """Turns one choice's outputs into deltas."""
 
     token_count: int
     reasoning_count: int
 
     @property
     def stopped(self) -> bool:
-        """It has all that it wants, though the engine would go on."""
+        """True if the choice has ended although the engine would continue, as after a stop string."""
 
-    def feed(self, row: Row) -> list[Delta]: ...
+    def feed(self, output: EngineOutput) -> list[Delta]: ...
 
 
 class Generation(FrameLog):
-    """Rows are decoded as they arrive, so a stop string ends the work even when nobody is reading."""
+    """Outputs are decoded as they arrive, so a stop string ends the work even when nobody is reading."""
 
     def __init__(
         self,
-        decoders: Mapping[str, Decoder],
+        decoders: Mapping[str, ChoiceDecoder],
         prompt_lengths: dict[str, int],
         field_names: dict[str, str],
         abort: Callable[[list[str]], None],
         transform: FrameTransform | None = None,
         on_complete: OnComplete | None = None,
     ) -> None:
-        """Two maps are keyed by engine request id; `prompt_lengths` has only the first choice of each prompt.
+        """`decoders` and `prompt_lengths` are keyed by request id. The latter has only each prompt's first choice.
 
-        `field_names` gives the caller's names for the wire's fields.
+        `field_names` maps the engine's field names to the caller's.
         """
         super().__init__()
         self._transform = transform or (lambda frame: frame)
         self._on_complete = on_complete
         self._decoders = decoders
-        self._field_names = _FIELD_NAMES | field_names
+        self._field_names = field_names
         self._abort = abort
         self._unaccepted = set(decoders)
         self._running = set(decoders)
@@ -69,45 +64,44 @@ class Generation(FrameLog):
         self._speculation: Speculation | None = None
 
     def cancel(self) -> None:
-        """Takes no lock, so that finalizers may call it."""
+        """This takes no lock, so that finalizers may call it."""
         if not self._cancelled:
             self._cancelled = True
             self._abort(list(self._running))
 
-    def on_row(self, row: Row) -> None:
+    def on_output(self, output: EngineOutput) -> None:
         if self.done:
             return
-        decoder, details = self._decoders[row.rid], row.finish_details or {}
-        if row.finish_reason == "abort" and not (decoder.stopped or self._cancelled):
-            self.fail(self._explain_abort(details))
+        decoder = self._decoders[output.rid]
+        if output.failure and not (decoder.stopped or self._cancelled):
+            self.fail(self._error_for(output.failure))
             return
 
-        was_stopped, counted, reasoned = decoder.stopped, decoder.token_count, decoder.reasoning_count
-        self._pending += decoder.feed(row)
+        was_stopped = decoder.stopped
+        counted, reasoned = decoder.token_count, decoder.reasoning_count
+        self._pending += decoder.feed(output)
         self._completion_tokens += decoder.token_count - counted
         self._reasoning_tokens += decoder.reasoning_count - reasoned
-        if row.cached_tokens > self._cached.get(row.rid, row.cached_tokens):
-            self._cached_tokens += row.cached_tokens - self._cached[row.rid]
-            self._cached[row.rid] = row.cached_tokens
-        if row.finish_reason:
-            self._running.discard(row.rid)
-            if counts := details.get("speculation"):
-                speculation = msgspec.convert(counts, Speculation)
+        if output.cached_tokens > self._cached.get(output.rid, output.cached_tokens):
+            self._cached_tokens += output.cached_tokens - self._cached[output.rid]
+            self._cached[output.rid] = output.cached_tokens
+        if output.finish_reason:
+            self._running.discard(output.rid)
+            if speculation := output.speculation:
                 self._speculation = self._speculation + speculation if self._speculation else speculation
         elif decoder.stopped and not was_stopped:
-            self._abort([row.rid])
+            self._abort([output.rid])
 
         # Nothing goes out until every choice is accepted, so that a refusal never falls in mid-stream.
-        self._unaccepted.discard(row.rid)
+        self._unaccepted.discard(output.rid)
         if not self._unaccepted and (self._pending or not self.frames):
             self._publish()
 
-    def _explain_abort(self, details: dict[str, Any]) -> StokerError:
-        message = details.get("message") or "The engine dropped the request"
-        if details.get("status_code") != 400:
-            return EngineError(message)
-        param = self._field_names.get(details.get("param", ""), details.get("param"))
-        return RequestError(message, param=param, code=details.get("code") or "invalid_value")
+    def _error_for(self, failure: Failure) -> StokerError:
+        if failure.kind != "refusal":
+            return EngineError(failure.message)
+        param = self._field_names.get(failure.param or "", failure.param)
+        return RequestError(failure.message, param=param, code=failure.code or "invalid_value")
 
     def _publish(self) -> None:
         usage = Usage(
@@ -124,9 +118,9 @@ class Generation(FrameLog):
             self.fail(error)
             return
         if frame.last and self._on_complete:
-            # Not a daemon, so that a program's exit waits for it.
+            # The thread is not a daemon, so a program's exit waits for it.
             threading.Thread(
-                target=self._finish, args=(self._on_complete, frame), name="stoker-keep", daemon=False
+                target=self._finish, args=(self._on_complete, frame), name="stoker-store", daemon=False
             ).start()
         else:
             self.append(frame)
@@ -135,7 +129,7 @@ class Generation(FrameLog):
         try:
             on_complete([*self.frames, last])
         except StokerError as error:
-            self.fail(copy.copy(error))  # its traceback would on_complete the model alive
+            self.fail(copy.copy(error))  # The original's traceback would keep the model alive.
         except Exception:
             log.exception("Could not store a reply")
             self.fail(StokerError("The reply could not be stored"))

@@ -9,7 +9,7 @@ from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.protocol.request import DEFAULT_PRIORITY, MAX_TOP_LOGPROBS, PRIORITIES, Priority
 from stoker.protocol.sampling import SamplerFields
-from stoker.wire.messages import Extras
+from stoker.wire.requests import RESERVED_PARAMS
 
 MAX_CHOICES = 1024
 MAX_STOPS = 256
@@ -127,7 +127,7 @@ def take_extra_outputs(fields: dict[str, Any]) -> ExtraOutputs:
     if params := given["custom_params"]:
         if not given["custom_logit_processor"]:
             raise RequestError("custom_params needs a custom_logit_processor to read it", param="custom_params")
-        if reserved := params.keys() & Extras.__struct_fields__:
+        if reserved := params.keys() & RESERVED_PARAMS:
             raise RequestError(f"custom_params cannot have the key {min(reserved)}", param="custom_params")
     return cast(ExtraOutputs, {name: value for name, value in given.items() if value is not None})
 

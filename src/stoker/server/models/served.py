@@ -12,10 +12,10 @@ from stoker.generation.pipeline import Pipeline, compile_template
 from stoker.models.hub.installed import stored_size
 from stoker.models.reader import Summary, open_checkpoint, summarize
 from stoker.models.tokenizers.loading import open_tokenizer
+from stoker.protocol.engine import EngineInfo
 from stoker.server.models.memory import MemoryEstimate
 from stoker.server.models.specs import ModelSpec
 from stoker.tasks.infill import Infiller
-from stoker.wire.handshake import EngineInfo
 
 
 class ServedModel:

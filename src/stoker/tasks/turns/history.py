@@ -10,10 +10,10 @@ from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.chat import check_chat
 from stoker.generation.request.types import Chat, Constraint, Raw, Request, check_sampling
+from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import DEFAULT_PRIORITY
 from stoker.sessions.records import Content, Message, Turn, tokens_of
 from stoker.tasks.turns.images import kept_images, revived
-from stoker.wire.rows import Row
 
 _NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)
 
@@ -63,13 +63,13 @@ def restore(input_processor: InputProcessor, path: list[Turn], length: int) -> t
 def reread(input_processor: InputProcessor, request: Request, prompt: Prompt, more: Choice | None = None) -> Choice:
     """The resumed tokens, and `more`, as one reply. Joining texts would not do: a cut can fall inside a character."""
     ended = more is not None and more.finish_reason in ("stop", "tool_calls")
-    row = Row(
+    output = EngineOutput(
         rid="",
         token_ids=[*prompt.resumed, *(more.token_ids if more else ())],
         finish_reason="stop" if ended else "length",
-        finish_details={"matched": more.stopped_by} if more and isinstance(more.stopped_by, int) else None,
+        matched=more.stopped_by if more and isinstance(more.stopped_by, int) else None,
     )
-    deltas = OutputProcessor(0, request, prompt._replace(resumed=()), input_processor.tokenizer).feed(row)
+    deltas = OutputProcessor(0, request, prompt._replace(resumed=()), input_processor.tokenizer).feed(output)
     return aggregate("", [Frame(choices=deltas, usage=_NO_USAGE)]).choices[0]
 
 

@@ -1,1 +1,1 @@
-"""Writing the one grammar that the engine enforces for a reply."""
+"""Writes the grammar that the engine enforces for a reply."""

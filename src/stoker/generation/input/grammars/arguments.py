@@ -1,8 +1,9 @@
-"""A tool's schema as a grammar for its arguments, in each syntax that text/arguments.py reads."""
+"""Turns a tool's schema into a grammar for its arguments, in each syntax that text/arguments.py reads."""
 
 from typing import Any
 
-from stoker.generation.input.grammars.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
+from stoker.generation.input.grammars.schemas import UnenforceableError, check_schema, extract
+from stoker.protocol.lark import ANYTHING, Lark, escape
 from stoker.text.formats import CallFormat, Quoted, Tags
 from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
 
@@ -10,12 +11,12 @@ _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 _COMBINATIONS = {"$ref", "anyOf", "oneOf", "allOf"}
 _KEY = r'[^\s<>":,{}\[\]]{1,64}'
-_MAX_DEPTH = 6  # below this, and so in any recursive schema, a value is written as JSON
-_MAX_STEPS = 20_000  # references can make a small schema unfold into a huge one
+_MAX_DEPTH = 6  # A deeper value is written as JSON, which also ends a recursive schema.
+_MAX_STEPS = 20_000  # References can make a small schema unfold into a huge one.
 
 
 def arguments(lark: Lark, form: CallFormat, tool: Tool, *, by_schema: bool) -> str:
-    """Without `by_schema`, or if a tool that is not strict has a schema that cannot be enforced: any arguments."""
+    """Allows any arguments without `by_schema`, or if the tool is not strict and its schema cannot be enforced."""
     if by_schema:
         try:
             return _Arguments(lark, form, tool._replace(parameters=closed(tool.parameters))).whole()
@@ -26,7 +27,7 @@ def arguments(lark: Lark, form: CallFormat, tool: Tool, *, by_schema: bool) -> s
 
 
 def closed(schema: Schema) -> Schema:
-    """A tool that lists its parameters has no use for others, and a small model would invent them."""
+    """Forbids other parameters than those listed, which a small model would otherwise invent."""
     properties, required = schema.get("properties"), schema.get("required", [])
     listed = isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= set(properties)
     return (
@@ -48,7 +49,8 @@ class _Arguments:
         self._quoted_rules: dict[tuple[int, int], str] = {}
 
     def whole(self) -> str:
-        check_schema(schema := self._root)
+        schema = self._root
+        check_schema(schema)
         if isinstance(self._syntax, Quoted):
             return self._quoted(self._syntax.quote, schema, 0)
         if not isinstance(self._syntax, Tags):
@@ -61,7 +63,7 @@ class _Arguments:
         return self._tags(self._syntax, schema)
 
     def _options(self, schema: Any, depth: int = 0) -> list[Schema]:
-        """Schemas of which a value must fit one, with a single type each where that can be had."""
+        """Returns the schema's alternatives, each with a single type where possible."""
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise UnenforceableError("it has too many alternatives")
@@ -86,14 +88,14 @@ class _Arguments:
         return [schema | {"type": kind} for kind in sorted(types)] or [schema]
 
     def _members(self, schema: Schema) -> list[tuple[str, Any, bool]]:
-        """Each key, its schema, and whether it is required."""
+        """Returns each key, its schema, and whether it is required."""
         required, extra = schema.get("required", []), schema.get("additionalProperties", True)
         members = schema.get("properties", {})
         members = members | {key: extra for key in required if key not in members}
         return [(key, part, key in required) for key, part in members.items() if part is not False]
 
     def _bare_string(self, option: Schema, end: str, pad: str = "") -> str | None:
-        """Through `end`, if it is a string that can be written without quotes."""
+        """Matches the string and then `end`. Returns None unless it is a string that needs no quotes."""
         if option.get("type") != "string" or (self._strict and needs_quotes(option)):
             return None
         shortest, longest = int(option.get("minLength", 0)), option.get("maxLength")
@@ -139,9 +141,11 @@ class _Arguments:
         return lark.either(*values)
 
     def _quoted(self, quote: str, schema: Any, depth: int) -> str:
-        if known := self._quoted_rules.get(key := (id(schema), depth)):  # each is a part of the root, so it stays alive
-            return known
-        lark, values = self._lark, []
+        key = (id(schema), depth)  # The root keeps each schema alive, so its id is unique.
+        if key in self._quoted_rules:
+            return self._quoted_rules[key]
+        lark = self._lark
+        values = []
         for option in self._options(schema):
             kind = option.get("type") if depth < _MAX_DEPTH else None
             if bare := self._bare_string(option, quote):
@@ -164,7 +168,7 @@ class _Arguments:
                 return ""
             member = f'{lark.terminal(_KEY)} ":" {self._quoted(quote, extra, depth)}'
             return f'({member} ("," {member})*)?'
-        first = later = ""  # the members from here on, when none has been written yet and when one has
+        first = later = ""  # Both match the remaining members; `later` applies once one has been written.
         for key, part, required in sorted(members, key=lambda member: member[0].lower(), reverse=True):
             member = f"{lark.text(key + ':')} {self._quoted(quote, part, depth)} {later}"
             first = lark.either(member, *[first] * (not required))

@@ -1,12 +1,14 @@
-"""Reasoning, tool calls and a constraint on the content, as the one grammar that the engine enforces."""
+"""Combines reasoning, tool calls and a constraint on the content into the one grammar that the engine enforces."""
 
 import json
 from collections.abc import Mapping
 
 from stoker.errors import RequestError
 from stoker.generation.input.grammars.arguments import arguments, closed
-from stoker.generation.input.grammars.lark import ANYTHING, Lark, UnenforceableError, check_schema, escape, extract
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, check_schema, extract
 from stoker.generation.request.types import Chat, Constraint, Request
+from stoker.protocol.lark import ANYTHING, Lark, escape
+from stoker.protocol.request import Grammar
 from stoker.text.calls import ENVELOPE_KEYS
 from stoker.text.formats import CallFormat, Envelope, Filler, Header, ToolName, marker_parts
 from stoker.text.parser import ParserConfig
@@ -15,33 +17,34 @@ from stoker.text.schemas import Tool, branches, types_of
 _NEWLINES = r"/\n{1,2}/?"
 
 
-def grammar_fields(request: Request, expected: ParserConfig, controls: Mapping[str, int]) -> dict[str, str]:
-    """The wire's `json_schema`, `regex` or `ebnf`; nothing if there is nothing to enforce."""
-    chat, constraint = request.prompt, request.constraint
+def reply_grammar(request: Request, config: ParserConfig, controls: Mapping[str, int]) -> Grammar | None:
+    """Returns None if there is nothing to enforce. `controls` maps the names of control tokens to their ids."""
+    chat = request.prompt
+    constraint = request.constraint
     if constraint and constraint.kind == "json_schema":
         try:
             check_schema(constraint.value)
         except UnenforceableError as error:
             raise RequestError(f"Invalid {constraint.param}: {error}", param=constraint.param) from None
-    if constraint and expected.continued and expected.start == "after":
+    if constraint and config.continued and config.start == "after":
         raise RequestError(f"{constraint.param} cannot apply to a message that is continued", param=constraint.param)
     if isinstance(chat, Chat):
-        reasoning = expected.reasoning
-        framed = reasoning and (expected.start != "after" or reasoning.content_prefix)
-        if _limits_calls(chat, expected) or (constraint and (framed or expected.calls)):
-            return {"ebnf": _Reply(chat, constraint, expected, Lark(controls)).source()}
+        reasoning = config.reasoning
+        framed = reasoning and (config.start != "after" or reasoning.content_prefix)
+        if _limits_calls(chat, config) or (constraint and (framed or config.calls)):
+            return Grammar("ebnf", _Reply(chat, constraint, config, CheckedLark(controls)).source())
     if constraint is None:
-        return {}
+        return None
     if constraint.kind == "json_schema":
-        return {"json_schema": json.dumps(constraint.value)}
-    return {"ebnf": constraint.value} if constraint.kind == "grammar" else {"regex": _regex(constraint)}
+        return Grammar("json_schema", json.dumps(constraint.value))
+    return Grammar("ebnf", constraint.value) if constraint.kind == "grammar" else Grammar("regex", _regex(constraint))
 
 
-def _limits_calls(chat: Chat, expected: ParserConfig) -> bool:
-    if not expected.calls:
+def _limits_calls(chat: Chat, config: ParserConfig) -> bool:
+    if not config.calls:
         return False
-    strict = any(tool.strict for tool in expected.tools.values())
-    return strict or chat.tool_choice == "required" or (expected.calls.parallel and not chat.parallel_tool_calls)
+    strict = any(tool.strict for tool in config.tools.values())
+    return strict or chat.tool_choice == "required" or (config.calls.parallel and not chat.parallel_tool_calls)
 
 
 def _regex(constraint: Constraint) -> str:
@@ -49,21 +52,22 @@ def _regex(constraint: Constraint) -> str:
 
 
 class _Reply:
-    def __init__(self, chat: Chat, constraint: Constraint | None, expected: ParserConfig, lark: Lark) -> None:
+    def __init__(self, chat: Chat, constraint: Constraint | None, config: ParserConfig, lark: Lark) -> None:
         self._chat = chat
         self._constraint = constraint
-        self._expected = expected
+        self._config = config
         self._lark = lark
         self._required = chat.tool_choice == "required"
 
     def source(self) -> str:
-        lark, expected, form = self._lark, self._expected, self._expected.reasoning
-        if not form or expected.start == "after":
+        lark, config = self._lark, self._config
+        form = config.reasoning
+        if not form or config.start == "after":
             return lark.source(self._answer([]))
         thought = (
-            f"{lark.through(form.close)} {lark.marker(form.after_close + expected.after_reasoning)} {self._answer([])}"
+            f"{lark.through(form.close)} {lark.marker(form.after_close + config.after_reasoning)} {self._answer([])}"
         )
-        if expected.start == "inside":
+        if config.start == "inside":
             return lark.source(thought)
         # The parser takes a reply that begins with the marker as reasoning, so free text must not.
         taken = [rf"\s*{escape(form.open)}{ANYTHING}"] if lark.is_plain(form.open) else []
@@ -76,10 +80,10 @@ class _Reply:
         return lark.source(f"{opening} {thought} | {self._answer(taken)}")
 
     def _answer(self, unless: list[str]) -> str:
-        """Content or calls. Free text matches nothing in `unless`."""
-        lark, expected, calls = self._lark, self._expected, self._expected.calls
-        header = expected.reasoning.content_prefix if expected.reasoning else ""
-        begun = expected.continued and expected.start == "after"
+        """Matches content or tool calls. Free text must not match any pattern in `unless`."""
+        lark, config, calls = self._lark, self._config, self._config.calls
+        header = config.reasoning.content_prefix if config.reasoning else ""
+        begun = config.continued and config.start == "after"
         options = []
         if self._required or self._constraint or header:
             if calls:
@@ -94,11 +98,11 @@ class _Reply:
         return lark.either(*options)
 
     def _free_text(self, unless: list[str]) -> str:
-        """Whatever the parser could not take for a call."""
-        lark, calls = self._lark, self._expected.calls
+        """Matches any text that the parser would not read as a tool call."""
+        lark, calls = self._lark, self._config.calls
         if calls and not calls.triggers:
             unless = [*unless, rf'\s*\{{\s*"({"|".join(ENVELOPE_KEYS)})"{ANYTHING}']
-        elif calls and len(calls.triggers) > 1:  # a single trigger ends the text by itself, being lazy
+        elif calls and len(calls.triggers) > 1:  # A single trigger is lazy, so it ends the text by itself.
             before_name = sorted({escape(marker_parts(str(head[0]))[-1]) for head in calls.headers})
             unless = [*unless, f"{ANYTHING}({'|'.join(before_name)}){ANYTHING}"]
         return lark.terminal(ANYTHING, unless)
@@ -110,15 +114,15 @@ class _Reply:
         if constraint.kind == "json_schema":
             return self._lark.json(constraint.value)
         if constraint.kind != "grammar":
-            return self._lark.terminal(regex_to_lark(_regex(constraint), "") or "(?:)")  # `//` would be a comment
+            return self._lark.terminal(regex_to_lark(_regex(constraint), "") or "(?:)")  # `//` would be a comment.
         try:
             return self._lark.rule(f"%lark {{\n{any_to_lark(constraint.value)}\n}}")
-        except Exception as error:  # the converter has no error class of its own
+        except Exception as error:  # The converter has no error class of its own.
             reason = " ".join(str(error).split())
             raise RequestError(f"Invalid {constraint.param}: {reason}", param=constraint.param) from None
 
     def _calls(self, form: CallFormat, written: str = "") -> str:
-        """`written` is their beginning, which the text before them has already matched."""
+        """Matches the tool calls. The text before them has already matched their start, `written`."""
         lark, chat = self._lark, self._chat
         first = self._call(form, "" if form.start else written)
         many = form.parallel and chat.parallel_tool_calls and not chat.named_tool
@@ -127,7 +131,7 @@ class _Reply:
 
     def _call(self, form: CallFormat, written: str) -> str:
         options = []
-        for name, tool in self._expected.tools.items():
+        for name, tool in self._config.tools.items():
             if self._chat.named_tool in (None, name):
                 try:
                     body = self._body(form, name, tool)
@@ -137,7 +141,8 @@ class _Reply:
         return f"{self._lark.either(*options)} {self._lark.marker(form.tail)}"
 
     def _head(self, head: Header, name: str, written: str) -> str:
-        lark, parts = self._lark, []
+        lark = self._lark
+        parts = []
         for index, part in enumerate(head):
             if isinstance(part, ToolName):
                 parts.append(lark.text(name))
@@ -148,8 +153,9 @@ class _Reply:
         return " ".join(parts)
 
     def _body(self, form: CallFormat, name: str, tool: Tool) -> str:
-        # A grammar fixes the order of keys, so a call that the model chose to make keeps its freedom.
-        lark, by_schema = self._lark, tool.strict or self._required
+        # A schema's grammar fixes the order of keys, so it applies only to a strict tool or a required call.
+        lark = self._lark
+        by_schema = tool.strict or self._required
         if by_schema and not any("object" in types_of(one) for one in branches(tool.parameters, tool.parameters)):
             if tool.strict:
                 raise UnenforceableError("'type' at #: arguments must be an object")
@@ -159,7 +165,7 @@ class _Reply:
             return inner
         key = form.arguments.key
         if self._constraint and not (form.triggers or self._required):
-            # The call begins like a JSON answer, and only another JSON schema is read side by side with that.
+            # The call begins like a JSON answer, and llguidance can match only another JSON schema in parallel.
             schema = closed(tool.parameters) if tool.strict else {"type": "object"}
             envelope = {"properties": {"name": {"const": name}, key: schema}, "required": ["name", key]}
             return lark.json(extract(closed(envelope), schema))

@@ -1,4 +1,4 @@
-"""Naming a model's weights by their bytes, so that both sides of the wire know a copy under another name."""
+"""A digest of a model's weights, by which a frontend recognises an engine's copy under another name."""
 
 import hashlib
 from collections.abc import Iterable
@@ -14,13 +14,13 @@ _DIGITS = 32
 
 
 def weights_digest(files: Iterable[Path]) -> str:
-    """Empty if there are no files."""
+    """Returns an empty string if there are no files."""
     digests = "".join(sorted(map(_file_digest, files)))
     return digests and xxhash.xxh3_128_hexdigest(digests.encode())
 
 
 def _file_digest(file: Path) -> str:
-    """A file is read once, unless it changes."""
+    """The digest is cached, so a file is read again only if it changes."""
     status = file.stat()
     stamp = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ino))
     note = xxhash.xxh3_128_hexdigest(stamp.encode())

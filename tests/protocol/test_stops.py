@@ -1,6 +1,6 @@
 import random
 
-from stoker.text.stops import StopScanner
+from stoker.protocol.stops import StopScanner
 
 
 def test_only_a_tail_that_could_match_is_held_back():

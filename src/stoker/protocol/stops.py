@@ -1,22 +1,19 @@
-"""Stop strings in a stream, in time linear in its length.
-
-They are matched on UTF-8 bytes, where a match can only fall on whole characters.
-"""
+"""Finds stop strings in a stream, in linear time. A match in UTF-8 bytes always covers whole characters."""
 
 from collections.abc import Iterable
 
 
 class _Matcher:
-    """Knuth-Morris-Pratt for one string. Its table grows only as far as a match has come."""
+    """Knuth-Morris-Pratt for one string. The table is built only as far as a match has reached."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.pattern = text.encode()
         self.matched = 0
-        self._fallback = [0, 0]  # by matched length: the longest shorter match that still holds
+        self._fallback = [0, 0]  # For each matched length, this is the next shorter match.
 
     def feed(self, data: bytes) -> int | None:
-        """Where in `data` the first whole match starts; negative if it began earlier."""
+        """Returns where the first whole match starts in `data`. That is negative if it began in earlier data."""
         if not self.matched and self.pattern[0] not in data:
             return None
         start = None
@@ -36,7 +33,7 @@ class _Matcher:
 
 
 class StopScanner:
-    """Lets bytes through, holding back only a tail that could still become a stop string."""
+    """Passes bytes through, and holds back only a tail that could still become a stop string."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._matchers = [_Matcher(stop) for stop in dict.fromkeys(stops) if stop]
@@ -44,7 +41,7 @@ class StopScanner:
         self.match: str | None = None
 
     def feed(self, data: bytes, *, armed: bool = True) -> bytes:
-        """What is now safe to show. The stream ends once `match` is set, which takes `armed`."""
+        """Returns the bytes that are safe to show. If `armed`, a stop string sets `match` and ends the stream."""
         if not self._matchers:
             return data
         starts = [(start, matcher.text) for matcher in self._matchers if (start := matcher.feed(data)) is not None]
@@ -56,7 +53,7 @@ class StopScanner:
         return self._release(len(self._held) - max(matcher.matched for matcher in self._matchers))
 
     def flush(self) -> bytes:
-        """Ends a stretch of text. No stop string spans two."""
+        """Returns the held bytes. No stop string can span a flush."""
         for matcher in self._matchers:
             matcher.matched = 0
         return self._release(len(self._held))

@@ -1,0 +1,216 @@
+"""Tracks the requests in flight with their output so far, and resumes them after an engine crashes.
+
+A crash counts against every request that the engine held, until that request's next token. A request with two crashes
+is quarantined, and quarantined requests are sent one at a time. One is dropped as a poison request only if the engine
+had no other new request, since it may otherwise just have been waiting in the queue.
+"""
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from stoker.engine_client.compat import infer_stop_token
+from stoker.engine_client.registry import EngineHandle
+from stoker.errors import EngineError
+from stoker.protocol.output import EngineOutput, aborted
+from stoker.protocol.request import EngineRequest, GenerationRequest, PoolingRequest
+
+log = logging.getLogger(__name__)
+
+_QUARANTINE_CRASHES = 2
+_MAX_UNCOUNTED_CRASHES = 3
+_MAX_QUEUE_BYTES = 1 << 30
+
+
+class OutputConsumer(Protocol):
+    """The supervisor's threads call these methods, one at a time."""
+
+    def on_output(self, output: EngineOutput) -> None: ...
+    def fail(self, error: EngineError) -> None: ...
+
+
+@dataclass(eq=False)
+class InflightRequest:
+    request: EngineRequest
+    consumer: OutputConsumer
+    new_ids: list[int] = field(default_factory=list)  # the output since it was submitted
+    cached_tokens: int = 0
+    engine: EngineHandle | None = None
+    acknowledged: bool = False  # Its present engine has sent an output for it.
+    progressed: bool = False  # Its present engine has sent a token for it.
+    cancelled: bool = False
+    crashes: int = 0
+    uncounted_crashes: int = 0
+    last_crash: float = 0.0
+
+    @property
+    def rid(self) -> str:
+        return self.request.rid
+
+    @property
+    def quarantined(self) -> bool:
+        return self.crashes >= _QUARANTINE_CRASHES
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.new_ids) + (len(self.request.output_ids) if isinstance(self.request, GenerationRequest) else 0)
+
+    @cached_property
+    def queue_key(self) -> int:
+        """The inputs of one pooling call share a key, so they count once towards the queue's limit."""
+        return id(self.consumer if isinstance(self.request, PoolingRequest) else self)
+
+    @cached_property
+    def size(self) -> int:
+        """Roughly the bytes that the request takes in this process."""
+        images = self.request.images if isinstance(self.request, GenerationRequest) else ()
+        return 4096 + 40 * len(self.request.prompt_ids) + sum(image.pixels.nbytes for image in images)
+
+    def resumed_request(self) -> EngineRequest:
+        """Returns the request with its output so far, from which any engine continues with the same bits."""
+        request = self.request
+        if not self.new_ids or not isinstance(request, GenerationRequest):
+            return request
+        logprobs = request.logprobs
+        # The prompt's logprobs came with the first token, but those of fixed ids come only with the final output.
+        if logprobs and not logprobs.token_ids:
+            logprobs = logprobs._replace(prompt_start=-1)
+        return replace(request, output_ids=request.output_ids + self.new_ids, start_by=None, logprobs=logprobs)
+
+
+class RequestTracker:
+    def __init__(self, wake_sender: Callable[[], None], *, keep_finished: bool = False) -> None:
+        self.limit: int | None = None
+        self.refusal: str | None = None  # While this is set, it is the reason for refusing every request.
+        self.finished: deque[InflightRequest] = deque()  # With `keep_finished`, the dispatcher takes these.
+        self._keep_finished = keep_finished
+        self._wake_sender = wake_sender
+        self._inflight: dict[str, InflightRequest] = {}
+        self._lock = threading.Lock()
+        self._delivering = threading.RLock()  # The choices of one consumer can be on several engines.
+
+    def __len__(self) -> int:
+        return len(self._inflight)
+
+    def __contains__(self, rid: str) -> bool:
+        return rid in self._inflight
+
+    def loads(self) -> Counter[Hashable]:
+        """Counts the requests on each engine."""
+        with self._lock:
+            return Counter(inflight.engine for inflight in self._inflight.values())
+
+    def add(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
+        """Takes all of the requests if the queue has room for one, and raises EngineError if not."""
+        with self._lock:
+            if self.refusal:
+                raise EngineError(self.refusal, code="engine_unavailable")
+            if self.limit is not None and self._is_full(self.limit):
+                raise EngineError("The server has too many requests waiting; try again shortly", code="overloaded")
+            self._inflight |= {request.rid: InflightRequest(request, consumer) for request in requests}
+        self._wake_sender()
+
+    def unsent(self) -> list[InflightRequest]:
+        """Returns the requests to send now. The sender sets their `engine`."""
+        with self._lock:
+            everything = list(self._inflight.values())
+        due = [inflight for inflight in everything if inflight.quarantined][:1] or everything
+        return [inflight for inflight in due if inflight.engine is None]
+
+    def cancel(self, rids: list[str]) -> list[InflightRequest]:
+        """Ends the requests that no engine has. Returns the others, which the caller must abort on their engines."""
+        sent = []
+        for rid in rids:
+            if inflight := self._inflight.get(rid):
+                inflight.cancelled = True
+                if inflight.engine is None:
+                    self.deliver(aborted(rid, "cancelled"), None)
+                else:
+                    sent.append(inflight)
+        return sent
+
+    def find(self, rid: str, engine: EngineHandle | None) -> InflightRequest | None:
+        """Returns the request only if it is on that engine."""
+        inflight = self._inflight.get(rid)
+        return inflight if inflight and inflight.engine is engine else None
+
+    def deliver(self, output: EngineOutput, engine: EngineHandle | None) -> None:
+        """Passes an output to its consumer, unless the request has since moved to another engine."""
+        with self._delivering:
+            if (inflight := self.find(output.rid, engine)) is None:
+                return
+            if output.completion_tokens > inflight.completion_tokens + len(output.token_ids):
+                output = aborted(output.rid, "Some of the engine's output was lost")
+            if engine and engine.info is None:
+                infer_stop_token(output, inflight.request)
+            was_quarantined = inflight.quarantined
+            self._record(inflight, output)
+            try:
+                inflight.consumer.on_output(output)
+            except Exception:  # One request's fault must not end the others.
+                log.exception("Could not decode the engine's output")
+                inflight.consumer.fail(EngineError("The engine's output could not be decoded"))
+            if self.finished or (was_quarantined and not inflight.quarantined):
+                self._wake_sender()
+
+    def _record(self, inflight: InflightRequest, output: EngineOutput) -> None:
+        inflight.acknowledged = True
+        if not inflight.new_ids:  # After a crash, finding its own blocks again is not a cache hit.
+            inflight.cached_tokens = output.cached_tokens
+        output.cached_tokens = inflight.cached_tokens
+        if output.token_ids or output.finish_reason:
+            inflight.new_ids += output.token_ids
+            inflight.progressed = True
+            inflight.crashes = inflight.uncounted_crashes = 0
+        if output.finish_reason:
+            with self._lock:
+                self._inflight.pop(output.rid, None)
+            if self._keep_finished:
+                self.finished.append(inflight)
+
+    def on_crash(self, engine: EngineHandle) -> None:
+        """Makes the engine's requests unsent again, and drops one that is found to be poison."""
+        with self._lock:
+            lost = [inflight for inflight in self._inflight.values() if inflight.engine is engine]
+            new = [inflight for inflight in lost if not inflight.progressed]
+            for inflight in lost:
+                # When several engines die together, a request may be passed to one that is already dead.
+                died_together = not inflight.acknowledged and engine.joined_at < inflight.last_crash
+                if died_together and inflight.uncounted_crashes < _MAX_UNCOUNTED_CRASHES:
+                    inflight.uncounted_crashes += 1
+                else:
+                    inflight.crashes += 1
+                inflight.engine = None
+                inflight.acknowledged = inflight.progressed = False
+                inflight.last_crash = time.monotonic()
+            poison = None
+            if len(new) == 1 and new[0].crashes >= _QUARANTINE_CRASHES + (len(lost) > 1):
+                poison = self._inflight.pop(new[0].rid)
+                for inflight in self._inflight.values():
+                    inflight.crashes = 0  # Otherwise the whole queue would go one at a time, ahead of new requests.
+        if poison:
+            log.error("Dropped a request that keeps crashing the engine")
+            with self._delivering:
+                poison.consumer.fail(EngineError("This request keeps crashing the engine", code="engine_crashed"))
+        self.cancel([inflight.rid for inflight in lost if inflight.cancelled])
+
+    def fail_all(self, reason: str) -> None:
+        """New requests are refused too, until `refusal` is cleared."""
+        with self._delivering:
+            with self._lock:
+                self.refusal = reason
+                consumers = {inflight.consumer for inflight in self._inflight.values()}
+                self._inflight = {}
+            for consumer in consumers:
+                consumer.fail(EngineError(reason, code="engine_unavailable"))
+
+    def _is_full(self, limit: int) -> bool:
+        queued = self._inflight.values()
+        return len({one.queue_key for one in queued}) >= limit or sum(one.size for one in queued) >= _MAX_QUEUE_BYTES

@@ -1,0 +1,100 @@
+"""Writes and compiles grammars in llguidance's Lark."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+ANYTHING = "(?s:.*)"
+# Without a bound, a model that is unsure what to write next can write whitespace for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,4}"}
+_MAX_GRAMMAR_LENGTH = 1 << 20
+_MIN_STACK = 8 << 20
+_STACK_PER_CHARACTER = 2048  # The deepest known grammar takes 880 bytes.
+_starting = threading.Lock()
+
+
+class Lark:
+    """Collects a grammar's rules. Each method returns an expression that later rules can use.
+
+    The lexer is greedy and never backs up, so two terminals that may come next should differ before one of them ends.
+    """
+
+    def __init__(self, controls: Mapping[str, int]) -> None:
+        self._controls = controls
+        longest_first = sorted(controls, key=len, reverse=True)
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._names: dict[tuple[str, str], str] = {}
+        self._lines: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def rule(self, body: str, prefix: str = "rule", options: str = "") -> str:
+        key = (prefix, body)
+        if key not in self._names:
+            self._names[key] = f"{prefix}_{len(self._names)}"
+            self._lines.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
+
+    def either(self, *options: str) -> str:
+        return self.rule(" | ".join(option or '""' for option in dict.fromkeys(options)))
+
+    def text(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+
+    def marker(self, marker: str) -> str:
+        """Like `text`, but the names of control tokens match those tokens."""
+        pieces = filter(None, self._splitter.split(marker))
+        return " ".join(f"<[{self._controls[one]}]>" if one in self._controls else self.text(one) for one in pieces)
+
+    def is_plain(self, marker: str) -> bool:
+        return not self._splitter.search(marker)
+
+    def terminal(self, pattern: str, unless: list[str] | None = None) -> str:
+        exclusions = "".join(f" & ~/{excluded}/" for excluded in unless or ())
+        return self.rule(f"/{pattern}/{exclusions}", "TEXT")
+
+    def through(self, marker: str, pattern: str = ANYTHING, unless: list[str] | None = None) -> str:
+        """Matches text that fits `pattern`, up to and including the first `marker`."""
+        plain = self._splitter.split(marker)[0]
+        text = self.terminal(pattern + escape(plain), unless)
+        if plain == marker:
+            return self.rule(text, "lazy", "[lazy]")
+        return f"{text} {self.marker(marker.removeprefix(plain))}"
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps(bounded(schema))}")
+
+
+def escape(text: str) -> str:
+    """Returns a regex that matches exactly this text."""
+    return re.sub(r"[^a-zA-Z0-9]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
+
+
+def bounded(schema: dict[str, Any]) -> dict[str, Any]:
+    """Returns the schema with an option that allows at most 4 whitespace characters between JSON tokens."""
+    return schema | {"x-guidance": _JSON_OPTIONS}
+
+
+def compile_safely(compile_: Callable[[str], T], grammar: str) -> T:
+    """Compiles on a thread whose stack fits any grammar of this length. Raises ValueError if it is too long.
+
+    llguidance recurses along a chain of rules or references, and a stack overflow would end the process.
+    """
+    if len(grammar) > _MAX_GRAMMAR_LENGTH:
+        raise ValueError(f"it has {len(grammar):,} characters, and the limit is {_MAX_GRAMMAR_LENGTH:,}")
+    with ThreadPoolExecutor(1, "stoker-compile") as thread:
+        with _starting:
+            usual = threading.stack_size(_MIN_STACK * (2 + len(grammar) * _STACK_PER_CHARACTER // _MIN_STACK))
+            try:
+                compiled = thread.submit(compile_, grammar)
+            except RuntimeError:
+                raise ValueError("there is not enough memory to compile it") from None
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()

@@ -1,0 +1,281 @@
+"""Converts Stoker's requests to TokenSpeed's `GenerateRequest` and back.
+
+A field that has no place in that message travels in its `custom_params`.
+"""
+
+import hashlib
+import math
+import sys
+from typing import Annotated, Any, cast, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stoker.checks import checked, require, require_absent
+from stoker.errors import RequestError
+from stoker.protocol.request import (
+    DEFAULT_PRIORITY,
+    MAX_TOP_LOGPROBS,
+    EngineRequest,
+    GenerationRequest,
+    Grammar,
+    GrammarKind,
+    ImageTiles,
+    KVTransfer,
+    LogprobParams,
+    PoolingRequest,
+    Priority,
+    ReasoningMarkers,
+    SessionTurn,
+)
+from stoker.protocol.sampling import SAMPLER_DEFAULTS, SAMPLER_FIELDS, SamplerParams
+from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
+from stoker.wire.tensors import Tensor
+
+IMAGE = 1  # a media item's modality
+_MEDIA = "multimodal_inputs"
+_MAX_STOP_BYTES = 1 << 16
+_NOT_FOR_POOLING = (
+    "return_logprob", "input_embeds", "session_params", "custom_logit_processor", "return_hidden_states",
+    "bootstrap_room", _MEDIA,
+)  # fmt: skip
+# TokenSpeed's ranges differ from Stoker's for these fields.
+_SAMPLER_TYPES = SAMPLER_FIELDS | {
+    "temperature": Annotated[float, Meta(ge=0, le=sys.float_info.max)],
+    "top_p": Annotated[float, Meta(gt=0, le=1)],
+}
+
+
+class _Extras(Struct, kw_only=True, omit_defaults=True):
+    """Stoker's keys in `custom_params`."""
+
+    resumed: Annotated[int, Meta(ge=0)] = 0  # So many of the last `input_ids` are earlier output.
+    start_by: float | None = None
+    priority: Priority = DEFAULT_PRIORITY
+    cache_salt: str = ""
+    reasoning: ReasoningMarkers | None = None
+    pool: bool = False
+    second_segment: Annotated[int, Meta(ge=0)] = 0
+
+
+# Only a Stoker engine reads the sampler fields that TokenSpeed lacks.
+OWN_SAMPLER_FIELDS = frozenset(SAMPLER_FIELDS) - set(SamplingParams.__struct_fields__)
+RESERVED_PARAMS = OWN_SAMPLER_FIELDS | set(_Extras.__struct_fields__)
+
+
+def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequest:
+    """A foreign engine reads no `custom_params`, so it takes earlier output as more prompt, under lower limits."""
+    message = GenerateRequest(
+        rid=request.rid,
+        input_ids=request.prompt_ids,
+        sampling_params=SamplingParams(max_new_tokens=0),
+        created_time=request.created_time,
+    )
+    if isinstance(request, PoolingRequest):
+        extras = {"pool": True, "priority": request.priority, "second_segment": request.second_segment}
+        message.sampling_params.custom_params = extras
+        return message
+
+    message.input_ids = request.prompt_ids + request.output_ids
+    message.sampling_params = _write_params(request, foreign)
+    message.stream = True
+    message.input_embeds = request.input_embeds
+    message.custom_logit_processor = request.custom_logit_processor
+    message.return_hidden_states = request.return_hidden_states
+    if request.logprobs:
+        message.return_logprob = True
+        message.top_logprobs_num, message.logprob_start_len, message.token_ids_logprob = request.logprobs
+    if request.kv_transfer:
+        message.bootstrap_host, message.bootstrap_port, message.bootstrap_room = request.kv_transfer
+    if request.session:
+        message.session_params = SessionParams(**request.session._asdict())
+    if request.images:
+        _write_images(message, message.input_ids, request.images)
+    return message
+
+
+def _write_params(request: GenerationRequest, foreign: bool) -> SamplingParams:
+    fields: dict[str, Any] = dict(request.sampler)
+    extras = {name: fields.pop(name) for name in request.sampler if name in OWN_SAMPLER_FIELDS}
+    own = _Extras(
+        resumed=len(request.output_ids),
+        start_by=request.start_by,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+        reasoning=request.reasoning,
+    )
+    extras |= msgspec.to_builtins(own)
+    if request.grammar:
+        fields[request.grammar.kind] = request.grammar.text
+    spent = len(request.output_ids) if foreign else 0
+    return SamplingParams(
+        **fields,
+        max_new_tokens=None if request.max_tokens is None else max(0, request.max_tokens - spent),
+        min_new_tokens=max(0, request.min_tokens - spent),
+        stop=request.stop or None,
+        stop_token_ids=request.stop_token_ids,
+        ignore_eos=request.ignore_eos,
+        thinking_budget=request.thinking_budget,
+        custom_params=None if foreign else request.custom_params | extras or None,
+        stream_interval=request.stream_interval,
+        logit_bias={str(token): bias for token, bias in request.logit_bias.items()} or None,
+        seed=request.seed,
+    )
+
+
+def _write_images(message: GenerateRequest, ids: list[int], images: list[ImageTiles]) -> None:
+    """TokenSpeed marks an image's positions with an id that is derived from its hash, beyond any vocabulary."""
+    padded = ids.copy()
+    items = []
+    for image_hash, offsets, pixels in images:
+        pad = 1_000_000 + image_hash % 715_494_549
+        items.append(
+            MediaItem(modality=IMAGE, hash=image_hash, pad_value=pad, offsets=offsets, feature=Tensor.of(pixels))
+        )
+        for first, last in offsets:
+            padded[first : last + 1] = [pad] * (last + 1 - first)
+    message.input_ids = padded
+    message.input_ids_unpadded = ids
+    message.multimodal_inputs = MultimodalInputs(mm_items=items, im_token_id=ids[images[0].offsets[0][0]])
+
+
+def from_message(message: GenerateRequest) -> EngineRequest:
+    """Raises RequestError for what no model could serve. The engine checks the rest."""
+    if not isinstance(message.rid, str):
+        raise RequestError("rid must be one string", param="rid")
+    if message.validation_error:
+        raise RequestError(message.validation_error, param="validation_error")
+    require_absent(message, ("input_multi_ids", "input_extra_infos"))
+    params = message.sampling_params
+    custom = params.custom_params or {}
+    extras = _read_extras(custom)
+    common: dict[str, Any] = {"rid": message.rid, "priority": extras.priority, "created_time": message.created_time}
+    if extras.pool:
+        require_absent(message, _NOT_FOR_POOLING, where=" by a model that pools")
+        return PoolingRequest(**common, prompt_ids=message.input_ids or [], second_segment=extras.second_segment)
+
+    _check_params(params)
+    ids, images = _read_input(message, extras.resumed)
+    prompt_length = len(ids) - extras.resumed
+    grammars = [Grammar(kind, text) for kind in get_args(GrammarKind) if (text := getattr(params, kind)) is not None]
+    if len(grammars) > 1:
+        raise RequestError(f"{grammars[-1].kind} cannot be combined with another grammar", param=grammars[-1].kind)
+    return GenerationRequest(
+        **common,
+        prompt_ids=ids[:prompt_length],
+        output_ids=ids[prompt_length:],
+        cache_salt=extras.cache_salt,
+        images=images,
+        input_embeds=message.input_embeds,
+        sampler=_read_sampler(params),
+        seed=params.seed,
+        logit_bias={_read_token_id(key): bias for key, bias in (params.logit_bias or {}).items()},
+        custom_logit_processor=message.custom_logit_processor,
+        custom_params={key: value for key, value in custom.items() if key not in RESERVED_PARAMS},
+        grammar=grammars[0] if grammars else None,
+        thinking_budget=params.thinking_budget,
+        reasoning=extras.reasoning,
+        max_tokens=params.max_new_tokens,
+        min_tokens=params.min_new_tokens,
+        stop_token_ids=params.stop_token_ids,
+        ignore_eos=params.ignore_eos,
+        start_by=extras.start_by,
+        logprobs=_read_logprobs(message),
+        return_hidden_states=message.return_hidden_states,
+        kv_transfer=_read_transfer(message),
+        stop=params.stop_strings,
+        stream_interval=params.stream_interval,
+        session=_read_session(message.session_params),
+    )
+
+
+def _read_extras(custom: dict[str, Any]) -> _Extras:
+    for name in custom.keys() & _Extras.__struct_fields__:  # One key at a time, so that the refusal can name it.
+        try:
+            msgspec.convert({name: custom[name]}, _Extras)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"Invalid custom_params.{name}: {error}", param=f"custom_params.{name}") from None
+    return msgspec.convert(custom, _Extras)
+
+
+def _check_params(params: SamplingParams) -> None:
+    max_tokens = math.inf if params.max_new_tokens is None else params.max_new_tokens
+    require(max_tokens >= 0, "max_new_tokens", "must not be negative")
+    require(0 <= params.min_new_tokens <= max_tokens, "min_new_tokens", "must be from 0 to max_new_tokens")
+    require(params.top_k != 0, "top_k", "must be -1 or at least 1")
+    require((params.thinking_budget or 0) >= 0, "thinking_budget", "must not be negative")
+    require(params.stream_interval is None or params.stream_interval > 0, "stream_interval", "must be at least 1")
+    stop_bytes = sum(len(stop.encode()) for stop in params.stop_strings)
+    require(stop_bytes <= _MAX_STOP_BYTES, "stop", f"holds at most {_MAX_STOP_BYTES} bytes")
+    require(all(map(math.isfinite, (params.logit_bias or {}).values())), "logit_bias", "must hold finite values")
+    require(not params.logprobs, "logprobs", "must be nil or 0; use return_logprob")
+    require(params.n == 1, "n", "must be 1; send one request per choice")
+
+
+def _read_sampler(params: SamplingParams) -> SamplerParams:
+    given = SAMPLER_DEFAULTS | (params.custom_params or {}) | msgspec.structs.asdict(params)
+    return cast(SamplerParams, {name: checked(given[name], hint, name) for name, hint in _SAMPLER_TYPES.items()})
+
+
+def _read_token_id(key: str) -> int:
+    require(key.isascii() and key.isdigit() and len(key) < 12, "logit_bias", "must have token ids as its keys")
+    return int(key)
+
+
+def _read_input(message: GenerateRequest, resumed: int) -> tuple[list[int], list[ImageTiles]]:
+    """Returns the ids of the prompt and the earlier output without TokenSpeed's pad ids, and the images."""
+    ids = list(message.input_ids or ())
+    media = message.multimodal_inputs
+    unpadded = message.input_ids_unpadded
+    require(resumed <= len(ids), "custom_params.resumed", "must leave a prompt")
+    if unpadded is not None:
+        fits = len(unpadded) == len(ids) if media else unpadded == ids
+        require(fits, "input_ids_unpadded", "must equal input_ids, except at the positions of media")
+        ids = unpadded
+    if not media or not media.mm_items:
+        return ids, []
+
+    require_absent(media, ("mrope_positions", "mrope_position_delta", "mrope_position_delta_scalar"), f"{_MEDIA}.")
+    images = list(map(_read_image, media.mm_items))
+    spans = [(first, last + 1) for image in images for first, last in image.offsets]
+    edges = [0, *(edge for span in spans for edge in span), len(ids) - resumed]
+    require(edges == sorted(edges), _MEDIA, "must have its offsets in order, apart, and within the prompt")
+    if unpadded is None:
+        for start, end in spans:
+            ids[start:end] = [media.im_token_id or 0] * (end - start)
+    return ids, images
+
+
+def _read_image(item: MediaItem) -> ImageTiles:
+    require(item.modality == IMAGE, _MEDIA, "can hold images, but neither video nor audio")
+    require_absent(item, ("feature_shm", "encoded", "encoded_deepstack", "encode_handshake"), f"{_MEDIA}.")
+    feature = item.feature or Tensor("float32", [0], b"")  # The engine refuses this, and names the right shape.
+    try:
+        pixels = feature.floats()
+    except ValueError as error:
+        raise RequestError(f"Invalid {_MEDIA}: {error}", param=_MEDIA) from None
+    image_hash = int.from_bytes(hashlib.sha256(feature.data).digest()[:8]) if item.hash is None else item.hash % 2**64
+    return ImageTiles(image_hash, item.offsets or [], pixels)
+
+
+def _read_logprobs(message: GenerateRequest) -> LogprobParams | None:
+    if not message.return_logprob:
+        return None
+    require(0 <= message.top_logprobs_num <= MAX_TOP_LOGPROBS, "top_logprobs_num", f"is 0 to {MAX_TOP_LOGPROBS}")
+    return LogprobParams(message.top_logprobs_num, message.logprob_start_len, message.token_ids_logprob)
+
+
+def _read_transfer(message: GenerateRequest) -> KVTransfer | None:
+    if message.bootstrap_room is None:
+        require(not message.bootstrap_host, "bootstrap_host", "needs a bootstrap_room")
+        return None
+    require(0 <= message.bootstrap_room < 2**64, "bootstrap_room", "must be a number of 64 bits")
+    require(0 <= (message.bootstrap_port or 0) < 2**16, "bootstrap_port", "must be a port")
+    return KVTransfer(message.bootstrap_host, message.bootstrap_port, message.bootstrap_room)
+
+
+def _read_session(params: SessionParams | None) -> SessionTurn | None:
+    if params is None or params.id is None:
+        require(params is None or params.rid is None, "session_params", "needs an id beside its rid")
+        return None
+    return SessionTurn(params.id, params.rid, params.offset, params.replace)
