@@ -1,4 +1,4 @@
-"""Compares the embedding speed of Stoker's library, sentence-transformers and ONNX Runtime, in alternating runs.
+"""Compares the embedding speed of Stoker, sentence-transformers and ONNX Runtime.
 
 Needs: pip install sentence-transformers onnxruntime
 """

@@ -4,16 +4,13 @@ import argparse
 import time
 
 from benchmarks.served import Served, cpu_seconds
+from stoker.models.footprint import estimate
 from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
+from stoker.options import EngineOptions
 from stoker.workloads import WORKLOADS
 
 IDLE_SECONDS = 10
-
-
-def kv_bytes_per_token(config):
-    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    return 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size
 
 
 def report_memory(label, server, kv_bytes):
@@ -38,7 +35,7 @@ def main():
         for workload in (WORKLOADS["prefill"], WORKLOADS["batch16"]):
             workload.measure(server.generate, checkpoint.vocab_size, 0)
             tokens += workload.requests * (workload.prompt_tokens + workload.output_tokens)
-        report_memory("after prefill and batch16", server, tokens * kv_bytes_per_token(checkpoint.config))
+        report_memory("after prefill and batch16", server, tokens * estimate(checkpoint, EngineOptions()).token_bytes)
         time.sleep(1)
         before = cpu_seconds(server.processes)
         time.sleep(IDLE_SECONDS)

@@ -18,14 +18,13 @@ from stoker.workloads import WORKLOADS
 def library(stack, runtime, path, threads, vocab_size):
     """Returns `measure(workload, repeat)`, which gives tokens/s."""
     if runtime == "llamacpp":
-        peer = stack.enter_context(PeerProcess("llama.cpp", path, threads))
-        return lambda workload, repeat: workload.measure(peer.generate, vocab_size, repeat)
+        return partial(measure_engine, stack.enter_context(PeerProcess("llama.cpp", path, threads)), vocab_size)
     decode = LOOPS[runtime](path, threads)
     return lambda workload, repeat: decode(workload.prompts(vocab_size, repeat)[0], workload.output_tokens - 1)
 
 
-def served(server, vocab_size, workload, repeat):
-    return workload.measure(server.generate, vocab_size, repeat)
+def measure_engine(engine, vocab_size, workload, repeat):
+    return workload.measure(engine.generate, vocab_size, repeat)
 
 
 def main():
@@ -43,7 +42,7 @@ def main():
 
     with ExitStack() as stack:
         server = stack.enter_context(Served(path, "--runtime", runtime, "--threads", threads, "--speculate", "off"))
-        engines = [partial(served, server, vocab_size), library(stack, runtime, path, threads, vocab_size)]
+        engines = [partial(measure_engine, server, vocab_size), library(stack, runtime, path, threads, vocab_size)]
         print("| Tokens/s | Stoker | The library's loop | Median ratio | Lowest | Highest |")
         for workload in map(WORKLOADS.get, names):
             workload = workload._replace(output_tokens=arguments.tokens or workload.output_tokens)

@@ -9,10 +9,10 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 
@@ -68,10 +68,8 @@ class Served:
             return False
 
     def _open(self, path, data=None):
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}{path}", data, {"content-type": "application/json"}
-        )
-        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+        request = Request(f"http://127.0.0.1:{self.port}{path}", data, {"content-type": "application/json"})
+        return build_opener(ProxyHandler({})).open(request)
 
     def post(self, path, **body):
         with self._open(path, json.dumps(body).encode()) as response:

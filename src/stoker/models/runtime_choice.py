@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import VISION, Checkpoint
+from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.pooling import read_pooling
 from stoker.options import EngineOptions
 
@@ -57,7 +58,7 @@ def restricted_options(options: EngineOptions) -> list[str]:
 def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
     """Resets the options that only other formats support, so that one command line can serve several formats."""
     kept = {option for spec in RUNTIMES.values() if format in spec.formats for option in spec.options}
-    kept.add("speculate=mtp")  # it asks for a part of the model, so a model without that part is refused
+    kept.add("speculate=mtp")  # a model without an MTP head is refused instead
     if format == "gguf":
         kept.remove("weights")
     fields = [option.partition("=")[0] for option in restricted_options(options) if option not in kept]
@@ -65,7 +66,7 @@ def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
 
 
 def rank_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> list[Candidate]:
-    """Returns the runtimes that support the model's format and the options, best first. Raises if there is none."""
+    """Returns the runtimes to try, best first. Raises if there is none."""
     names, reason = _eligible_runtimes(checkpoint.format, options)
     if len(names) == 1:
         return [Candidate(names[0], reason)]
@@ -80,12 +81,13 @@ def rank_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: A
 
 
 def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], str]:
-    """Also returns the reason for the last narrowing of the list."""
+    """Returns the runtimes that support the format and the options, and why."""
     names = for_format = [name for name, spec in RUNTIMES.items() if format in spec.formats]
     reason = f"the model's format is {format}"
     if options.runtime != "auto":
         if options.runtime not in names:
-            raise ModelError(f"runtime {options.runtime} cannot run a model in {format} format; use {_either(names)}")
+            choices = " or ".join(names)
+            raise ModelError(f"runtime {options.runtime} cannot run a model in {format} format; use {choices}")
         names, reason = [options.runtime], "it was asked for"
     if options.weights and format == "gguf":
         raise ModelError("the weights option is for safetensors; a GGUF file runs as it is stored")
@@ -95,30 +97,44 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
         if not remaining:
             why = "" if names == for_format else f": {reason}"
             raise ModelError(
-                f"the {option} option is for the {_either(supporting)} runtime, "
-                f"but this model runs on {_either(names)}{why}"
+                f"the {option} option is for the {' or '.join(supporting)} runtime, "
+                f"but this model runs on {' or '.join(names)}{why}"
             )
         if remaining != names:
             names, reason = remaining, f"{option} needs it"
     return names, reason
 
 
-def _either(names: list[str]) -> str:
-    return " or ".join(names)
+def native_obstacle(checkpoint: Checkpoint) -> str:
+    """Returns why the native runtime cannot generate with this model, or "" if the headers show no reason."""
+    model_type = str(checkpoint.config.get("model_type"))
+    if checkpoint.unsupported or model_type in DECODERS:
+        return checkpoint.unsupported
+    return f"the architecture {model_type!r} is not supported"
 
 
-def check_pooling_runtime(checkpoint: Checkpoint, options: EngineOptions) -> None:
+def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:
     if options.runtime not in ("auto", "native") or checkpoint.format != "safetensors":
         raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs safetensors and the native runtime")
+    model_type = str(checkpoint.config.get("model_type"))
+    supported = [*ENCODERS, *(DECODERS if task == "embed" else ())]
+    if model_type not in supported:
+        raise ModelError(
+            f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
+            f"supported to {task}: {', '.join(supported)}"
+        )
 
 
 def predict_runtime(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> str:
-    """Returns the runtime that the loader will end up with, as far as the model's headers tell. Raises as it would."""
-    if read_pooling(checkpoint):
-        check_pooling_runtime(checkpoint, options)
+    """Returns the runtime that the loader will use, as far as the headers show. Raises if it would refuse."""
+    if pooling := read_pooling(checkpoint):
+        check_pooling_model(checkpoint, options, pooling.task)
         return "native"
-    first, *others = rank_runtimes(checkpoint, options, accelerator)
-    return others[0].runtime if others and first.runtime == "native" and checkpoint.unsupported else first.runtime
+    obstacle = native_obstacle(checkpoint)
+    for runtime, _ in rank_runtimes(checkpoint, options, accelerator):
+        if runtime != "native" or not obstacle:
+            return runtime
+    raise ModelError(f"{checkpoint.path} cannot run on the native runtime: {obstacle}")
 
 
 def runtime_for_estimate(checkpoint: Checkpoint, options: EngineOptions) -> str:

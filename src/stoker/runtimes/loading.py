@@ -5,8 +5,7 @@ from importlib import import_module
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS
-from stoker.models.runtime_choice import is_installed, rank_runtimes
+from stoker.models.runtime_choice import is_installed, native_obstacle, rank_runtimes
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime, UnsupportedError
 from stoker.runtimes.installed import accelerator, install_command
@@ -34,7 +33,7 @@ def _may_fall_back(checkpoint: Checkpoint, error: ModelError) -> bool:
     """llama.cpp is the reference for GGUF, but mlx-lm may silently ignore a setting that the native runtime refused."""
     if checkpoint.format == "gguf":
         return isinstance(error, UnsupportedError)
-    return str(checkpoint.config.get("model_type")) not in DECODERS
+    return bool(native_obstacle(checkpoint))
 
 
 def _load(name: str, checkpoint: Checkpoint, options: EngineOptions) -> Runtime:

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS, ENCODERS
+from stoker.models.families import ENCODERS
 from stoker.models.pooling import Mode, Pooling, read_pooling
-from stoker.models.runtime_choice import check_pooling_runtime
+from stoker.models.runtime_choice import check_pooling_model
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Pooler, PoolInput
 from stoker.runtimes.native.pooling import DecoderEmbedder, EncoderEmbedder
@@ -25,15 +25,8 @@ _POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
 def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
     if (pooling := read_pooling(checkpoint)) is None:
         raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
-    check_pooling_runtime(checkpoint, options)
-    model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in ENCODERS and (pooling.task == "rerank" or model_type not in DECODERS):
-        supported = [*ENCODERS, *(DECODERS if pooling.task == "embed" else ())]
-        raise ModelError(
-            f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
-            f"supported to {pooling.task}: {', '.join(supported)}"
-        )
-    embedder = EncoderEmbedder if model_type in ENCODERS else DecoderEmbedder
+    check_pooling_model(checkpoint, options, pooling.task)
+    embedder = EncoderEmbedder if checkpoint.config["model_type"] in ENCODERS else DecoderEmbedder
     return _Pooler(embedder(checkpoint, options, pooling), pooling)
 
 

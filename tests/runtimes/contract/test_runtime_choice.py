@@ -85,6 +85,7 @@ def test_a_format_keeps_the_options_that_the_loader_accepts_for_it(format, kept)
 WRITERS = {
     "safetensors": write_tiny,
     "vision": write_gemma3,
+    "unknown architecture": lambda folder: write_tiny(folder, model_type="odd"),
     "gguf": lambda folder: write_gguf(write_tiny(folder), folder / "a.gguf"),
     "odd gguf": lambda folder: write_gguf(
         write_tiny(folder), folder / "a.gguf", edit=lambda writer: writer.add_logit_scale(0.5)
@@ -99,6 +100,7 @@ WRITERS = {
         ("safetensors", MAC, {"gpu_layers": 0}, "native"),
         ("safetensors", MAC, {}, "mlx"),
         ("safetensors", CPU, {}, "native"),
+        ("unknown architecture", CPU, {}, "mlx"),
         ("vision", MAC, {}, "native"),
         ("gguf", CUDA, {}, "llamacpp"),
         ("gguf", CUDA, {"gpu_layers": 0}, "native"),

@@ -6,7 +6,6 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -99,7 +98,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     yield "Weights", f"{format_size(footprint.weights)} in memory, {format_size(summary.size)} on disk"
     if summary.task is None:
         raise ModelError(f"{located.name} is not made to generate text, to embed or to rerank")
-    yield "Runs on", _runtime(located.name, located.path, summary.family, options, runtimes)
+    yield "Runs on", _runtime(located.name, located.path, options, runtimes)
     context = options.context or footprint.context
     if context > footprint.context:
         yield "Context", f"{context} is more than the model's maximum of {footprint.context} tokens"
@@ -116,20 +115,14 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     yield "Fits", "yes" if tokens == context else f"yes, with the context lowered to about {tokens} tokens"
 
 
-def _runtime(name: str, path: Path, family: str, options: EngineOptions, runtimes: Runtimes) -> str:
-    from stoker.models.families import DECODERS, ENCODERS
+def _runtime(name: str, path: Path, options: EngineOptions, runtimes: Runtimes) -> str:
     from stoker.models.reader import open_checkpoint
-    from stoker.models.runtime_choice import predict_runtime
+    from stoker.models.runtime_choice import native_obstacle, predict_runtime
 
     checkpoint = open_checkpoint(path)
-    problem = checkpoint.unsupported
-    if not problem and family not in DECODERS | ENCODERS:
-        problem = f"the architecture {family!r} is not supported"
-    checkpoint = replace(checkpoint, unsupported=problem)
     runtime = predict_runtime(checkpoint, options, lambda runtime: runtimes[runtime].get("accelerator", ""))
-    if runtime == "native" and problem:
-        raise ModelError(f"{name} cannot run on the native runtime: {problem}")
     if install := runtimes[runtime].get("install"):
+        problem = native_obstacle(checkpoint)
         why = f" (on the native runtime, {problem})" if problem else ""
         raise ModelError(f"{name} needs the {runtime} extra{why}; to add it, run: {install}")
     return runtime if runtime == "native" else f"{runtime}, if it supports the architecture"
