@@ -37,9 +37,8 @@ RUNTIMES = {
 AcceleratorProbe = Callable[[str], str]
 
 
-class Candidate(NamedTuple):
-    runtime: str
-    reason: str
+def _runtimes_for(format: str) -> list[str]:
+    return [name for name, spec in RUNTIMES.items() if format in spec.formats]
 
 
 def restricted_options(options: EngineOptions) -> list[str]:
@@ -57,7 +56,7 @@ def restricted_options(options: EngineOptions) -> list[str]:
 
 def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
     """Resets the options that only other formats support, so that one command line can serve several formats."""
-    kept = {option for spec in RUNTIMES.values() if format in spec.formats for option in spec.options}
+    kept = {option for name in _runtimes_for(format) for option in RUNTIMES[name].options}
     kept.add("speculate=mtp")  # a model without an MTP head is refused instead
     if format == "gguf":
         kept.remove("weights")
@@ -65,24 +64,23 @@ def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
     return replace(options, **{field: getattr(EngineOptions(), field) for field in fields})
 
 
-def rank_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> list[Candidate]:
-    """Returns the runtimes to try, best first. Raises if there is none."""
+def rank_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> dict[str, str]:
+    """Maps the runtimes to try, best first, to the reason for each. Raises if there is none."""
     names, reason = _eligible_runtimes(checkpoint.format, options)
     if len(names) == 1:
-        return [Candidate(names[0], reason)]
+        return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
     if devices and VISION in checkpoint.config:  # only the native runtime has vision encoders
         faster, device = next(iter(devices.items()))
         reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
-        return [Candidate(name, reason) for name in names]
-    accelerated = [Candidate(name, f"it can use {device}") for name, device in devices.items()]
-    on_cpu = [Candidate(name, f"{reason}, and no accelerator is in use") for name in names if name not in devices]
-    return accelerated + on_cpu
+        return dict.fromkeys(names, reason)
+    accelerated = {name: f"it can use {device}" for name, device in devices.items()}
+    return accelerated | {name: f"{reason}, and no accelerator is in use" for name in names if name not in devices}
 
 
 def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], str]:
     """Returns the runtimes that support the format and the options, and why."""
-    names = for_format = [name for name, spec in RUNTIMES.items() if format in spec.formats]
+    names = _runtimes_for(format)
     reason = f"the model's format is {format}"
     if options.runtime != "auto":
         if options.runtime not in names:
@@ -95,7 +93,7 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
         supporting = [name for name, spec in RUNTIMES.items() if option in spec.options]
         remaining = [name for name in names if name in supporting]
         if not remaining:
-            why = "" if names == for_format else f": {reason}"
+            why = "" if names == _runtimes_for(format) else f": {reason}"
             raise ModelError(
                 f"the {option} option is for the {' or '.join(supporting)} runtime, "
                 f"but this model runs on {' or '.join(names)}{why}"
@@ -131,7 +129,7 @@ def predict_runtime(checkpoint: Checkpoint, options: EngineOptions, accelerator:
         check_pooling_model(checkpoint, options, pooling.task)
         return "native"
     obstacle = native_obstacle(checkpoint)
-    for runtime, _ in rank_runtimes(checkpoint, options, accelerator):
+    for runtime in rank_runtimes(checkpoint, options, accelerator):
         if runtime != "native" or not obstacle:
             return runtime
     raise ModelError(f"{checkpoint.path} cannot run on the native runtime: {obstacle}")
@@ -142,7 +140,7 @@ def runtime_for_estimate(checkpoint: Checkpoint, options: EngineOptions) -> str:
     try:
         return predict_runtime(checkpoint, options, built_for_accelerator)
     except ModelError:
-        return rank_runtimes(checkpoint, EngineOptions(), built_for_accelerator)[0].runtime
+        return _runtimes_for(checkpoint.format)[0]
 
 
 def is_installed(runtime: str) -> bool:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
     refusals: list[str] = []
-    for name, reason in rank_runtimes(checkpoint, options, accelerator):
+    for name, reason in rank_runtimes(checkpoint, options, accelerator).items():
         try:
             runtime = _load(name, checkpoint, options)
         except ModelError as error:

@@ -59,7 +59,7 @@ def test_drafts_are_accepted_and_rejected(tight, check):
     speculator = Speculator(LookupDrafter(), always_draft=True)
     speculator._clock = itertools.count().__next__  # drafts cost nothing
     engine = Engine(tight, frozenset(), speculator)
-    one = ask("one", [5, 6, 6, 5, 5, 5, 6] * 4, 50, temperature=1.0, logit_bias={"5": 30.0, "6": 30.0})
+    one = ask("one", [5, 6, 6, 5, 5, 5, 6] * 4, 50, temperature=1.0, logit_bias={5: 30.0, 6: 30.0})
     check(one, run_one(engine, one))
     assert 0 < engine.state().accepted_tokens < engine.state().drafted_tokens
 

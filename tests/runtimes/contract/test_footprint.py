@@ -72,7 +72,7 @@ def test_an_encoders_kv_estimate_is_exact(tmp_path, variant):
 def test_an_unknown_family_is_estimated_from_the_common_keys(tmp_path):
     config = text_config("qwen3_5", model_type="unknown", sliding_window=40, layer_types=[FULL, "new", SLIDING, LINEAR])
     (write_tiny(tmp_path) / "config.json").write_text(json.dumps(config))
-    footprint = estimate(open_checkpoint(tmp_path), EngineOptions())
+    footprint = estimate(open_checkpoint(tmp_path), EngineOptions(runtime="native"))
     layer_bytes = 2 * 2 * 64 * 2
     assert (footprint.token_bytes, footprint.context) == (2 * layer_bytes, 4096)
     assert footprint.sequence_bytes > 40 * layer_bytes + 4 * 32 * 32 * 4

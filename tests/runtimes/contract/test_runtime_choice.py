@@ -47,8 +47,8 @@ def ranked(format, hardware, **options):
 )
 def test_the_choice_follows_format_options_and_hardware(format, hardware, options, order, reason):
     found = ranked(format, hardware, **options)
-    assert [candidate.runtime for candidate in found] == order.split()
-    assert reason in found[0].reason
+    assert list(found) == order.split()
+    assert reason in found[order.split()[0]]
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,7 @@ from stoker.models.checkpoint import Checkpoint, read_json
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.buffered.layout import Shape, StateLayout, fit_context
 from stoker.runtimes.fingerprint import fingerprint
-from stoker.runtimes.mlx.caches import Batch, Caches
-from stoker.runtimes.mlx.runtime import MlxRuntime
+from stoker.runtimes.mlx.runtime import Batch, Caches, MlxRuntime
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,7 @@ from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Span
 from stoker.runtimes.buffered.layout import fit_context
 from stoker.runtimes.fingerprint import fingerprint
-from stoker.runtimes.onnx.graph import Graph
-from stoker.runtimes.onnx.runtime import OnnxRuntime
+from stoker.runtimes.onnx.runtime import Graph, OnnxRuntime
 
 log = logging.getLogger(__name__)
 
