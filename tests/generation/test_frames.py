@@ -1,4 +1,4 @@
-"""Scripted outputs through the output path, for what a real model does not readily produce."""
+"""Feeds scripted engine outputs to the output path, for cases that a real model rarely produces."""
 
 import pytest
 

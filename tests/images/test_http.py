@@ -52,19 +52,19 @@ other_host = pytest.fixture(start_host, scope="module", name="other_host")
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("files") / "folder").mkdir()
-    for file in (folder / "my photo.jpg", folder.parent / "private.jpg"):
+def image_dir(tmp_path_factory):
+    (image_dir := tmp_path_factory.mktemp("files") / "folder").mkdir()
+    for file in (image_dir / "my photo.jpg", image_dir.parent / "private.jpg"):
         file.write_bytes(PHOTO)
-    (folder / "link.jpg").symlink_to(folder.parent / "private.jpg")
-    os.mkfifo(folder / "pipe")
-    return folder
+    (image_dir / "link.jpg").symlink_to(image_dir.parent / "private.jpg")
+    os.mkfifo(image_dir / "pipe")
+    return image_dir
 
 
 @pytest.fixture(scope="module")
-def server(folders, folder, allowed):
-    flags = "--threads", 1, "--allow-image-folder", folder, "--allow-image-host", allowed.name
-    with serving(folder.parent, folders["smolvlm"], *flags) as server:
+def server(folders, image_dir, allowed):
+    flags = "--threads", 1, "--allow-image-folder", image_dir, "--allow-image-host", allowed.name
+    with serving(image_dir.parent, folders["smolvlm"], *flags) as server:
         yield server
 
 
@@ -174,12 +174,14 @@ def test_a_refusal_names_the_part(server, path, fields, name):
     assert name in response.text
 
 
-def test_files_are_read_only_under_an_allowed_folder(server, folder):
-    assert ask(server, (folder / "my photo.jpg").as_uri()) == ask(server, data_url(PHOTO))
-    (outside,) = {refused(server, f"{folder.as_uri()}/{name}") for name in ("../private.jpg", "../absent", "link.jpg")}
+def test_files_are_read_only_under_an_allowed_folder(server, image_dir):
+    assert ask(server, (image_dir / "my photo.jpg").as_uri()) == ask(server, data_url(PHOTO))
+    (outside,) = {
+        refused(server, f"{image_dir.as_uri()}/{name}") for name in ("../private.jpg", "../absent", "link.jpg")
+    }
     assert "--allow-image-folder" in outside
-    assert "regular file" in refused(server, (folder / "pipe").as_uri())
-    assert "malformed" in refused(server, f"{folder.as_uri()}/%00")
+    assert "regular file" in refused(server, (image_dir / "pipe").as_uri())
+    assert "malformed" in refused(server, f"{image_dir.as_uri()}/%00")
 
 
 def test_urls_are_fetched_only_from_an_allowed_host(server, allowed, other_host):
@@ -196,10 +198,10 @@ def test_a_download_ends_at_its_deadline(allowed):
         fetch(f"http://{allowed.name}/stalled", MediaAllowlist.of(hosts=[allowed.name]), time.monotonic() + 0.1)
 
 
-def test_the_allowlist_is_empty_by_default(folders, folder, other_host):
+def test_the_allowlist_is_empty_by_default(folders, image_dir, other_host):
     with stoker.load(folders["gemma3"], threads=1) as model, serving_here(model._pipeline) as server:
-        assert "--allow-image-folder" in refused(server, (folder / "my photo.jpg").as_uri())
+        assert "--allow-image-folder" in refused(server, (image_dir / "my photo.jpg").as_uri())
         assert "--allow-image-host" in refused(server, f"http://{other_host.name}/photo")
-        as_in_the_library = {"type": "image", "image": str(folder / "my photo.jpg")}
+        as_in_the_library = {"type": "image", "image": str(image_dir / "my photo.jpg")}
         assert server.post(CHAT, messages=user([as_in_the_library])).status_code == 400
     assert not other_host.asked

@@ -1,4 +1,4 @@
-"""One loaded model, as the library and the server both use it: requests in, completions out."""
+"""A loaded model, which turns requests into completions for the library and the server."""
 
 import hashlib
 import weakref
@@ -29,7 +29,7 @@ _KINDS = {"generate": "a model that generates text", "embed": "an embedding mode
 
 
 class Pipeline:
-    """Takes over an engine that has just been started, and loads the tokenizer while that loads the weights."""
+    """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
 
     def __init__(
         self, engine: Supervisor, template_file: Path | None = None, allowlist: MediaAllowlist = EMPTY_ALLOWLIST
@@ -43,11 +43,10 @@ class Pipeline:
         spec = engine.connect()
         self.context = spec.context
         self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
-        refusal = wrong_kind(self.name, self.pooling, "generate") if self.pooling else None
+        refusal = wrong_task_message(self.name, self.pooling, "generate") if self.pooling else None
         defaults = checkpoint.sampling_defaults
-        multimodal = (
-            MultimodalProcessor(checkpoint, tokenizer, allowlist) if "images" in self.engine_info.features else None
-        )
+        takes_images = "images" in self.engine_info.features
+        multimodal = MultimodalProcessor(checkpoint, tokenizer, allowlist) if takes_images else None
         self.input_processor = InputProcessor(
             tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal, multimodal
         )
@@ -56,10 +55,10 @@ class Pipeline:
 
     @cached_property
     def vocab_hash(self) -> str:
-        """The same for models whose token ids mean the same, however far each pads its vocabulary."""
+        """A hash of each token's id and bytes. It ignores the vocabulary's padding."""
         pieces = map(self.input_processor.tokenizer.token_bytes, range(self.input_processor.vocab_size))
-        spelled = (b"%d:%d:%b" % (token, len(piece), piece) for token, piece in enumerate(pieces) if piece)
-        return hashlib.sha256(b"".join(spelled)).hexdigest()[:32]
+        entries = (b"%d:%d:%b" % (token, len(piece), piece) for token, piece in enumerate(pieces) if piece)
+        return hashlib.sha256(b"".join(entries)).hexdigest()[:32]
 
     def submit(
         self,
@@ -69,7 +68,7 @@ class Pipeline:
         transform: FrameTransform | None = None,
         on_complete: OnComplete | None = None,
     ) -> Completion:
-        """Raises RequestError before the engine sees any part of a bad request. `prompts` replace the request's own."""
+        """Raises RequestError before the engine sees any part of a bad request. `prompts` overrides its prompt."""
         engine_requests = []
         decoders: dict[str, OutputProcessor] = {}
         prompt_lengths: dict[str, int] = {}
@@ -80,10 +79,9 @@ class Pipeline:
             for choice in choices:
                 decoders[choice.rid] = OutputProcessor(len(decoders), request, prompt, self.input_processor.tokenizer)
         source = "messages" if isinstance(request.prompt, Chat) else "prompt"
+        constraint = request.constraint.param if request.constraint else "tools"
         names = dict.fromkeys(("prompt_ids", "images"), source)
-        names |= dict.fromkeys(
-            ("json_schema", "regex", "ebnf"), request.constraint.param if request.constraint else "tools"
-        )
+        names |= dict.fromkeys(("json_schema", "regex", "ebnf"), constraint)
         return self.start(engine_requests, decoders, prompt_lengths, names, transform, on_complete)
 
     def start(
@@ -108,7 +106,7 @@ class Pipeline:
                 self.input_processor.multimodal.forget()
 
 
-def wrong_kind(name: str, pooling: Pooling | None, task: str) -> str:
+def wrong_task_message(name: str, pooling: Pooling | None, task: str) -> str:
     return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
 
 

@@ -86,11 +86,11 @@ class Model:
         """Returns a vector for each text. A text that is too long raises RequestError, unless `truncate` is set."""
         from stoker.tasks.pooling import Dimensions, Embeddings, PoolingPipeline, check_texts
 
-        pooler = PoolingPipeline(self._pipeline, "embed", check_scheduling(priority, None))
+        pooling = PoolingPipeline(self._pipeline, "embed", check_scheduling(priority, None))
         dimensions = checked(dimensions, Dimensions | None, "dimensions")
-        inputs = pooler.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=dimensions)
-        reply = pooler.run(inputs, "texts")
-        return Embeddings(pooler.vectors(reply, dimensions), reply.usage)
+        inputs = pooling.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=dimensions)
+        reply = pooling.run(inputs, "texts")
+        return Embeddings(pooling.vectors(reply, dimensions), reply.usage)
 
     def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False, priority: Priority | None = None
@@ -98,10 +98,10 @@ class Model:
         """Returns each document's position and score, most relevant first."""
         from stoker.tasks.pooling import PoolingPipeline, check_texts, ranking
 
-        pooler = PoolingPipeline(self._pipeline, "rerank", check_scheduling(priority, None))
+        pooling = PoolingPipeline(self._pipeline, "rerank", check_scheduling(priority, None))
         query = countable(checked(query, str, "query"), "query")
-        inputs = pooler.pairs(query, check_texts(documents, "documents"), truncate=truncate)
-        return ranking(pooler.run(inputs, "documents"))
+        inputs = pooling.pairs(query, check_texts(documents, "documents"), truncate=truncate)
+        return ranking(pooling.run(inputs, "documents"))
 
     def session(self, id: str | None = None) -> "Session":
         """Starts a stored conversation, or opens the one with this id."""

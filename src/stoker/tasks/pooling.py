@@ -1,9 +1,10 @@
-"""Embedding and reranking: texts in, and a vector for each out, through the same frames as any reply."""
+"""Embedding and reranking. Each input's vector comes back as one choice of an ordinary reply."""
 
 import time
 import uuid
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,13 @@ from stoker.checks import checked, countable
 from stoker.errors import RequestError
 from stoker.generation.frames import Delta, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.pipeline import Pipeline, wrong_kind
+from stoker.generation.pipeline import Pipeline, wrong_task_message
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import PoolingRequest
 
-MAX_INPUTS = 2048  # that the engine is sent at once, and so for each request over HTTP
-_TOKENIZED_TOGETHER = 64  # a tokenizer's results take far more memory than their ids
+MAX_INPUTS = 2048  # per submission to the engine, and so per HTTP request
+_TOKENIZED_TOGETHER = 64  # the tokenizer's results take far more memory than their ids
 Dimensions = Annotated[int, Meta(ge=1)]
 
 
@@ -40,13 +41,13 @@ class _Input(NamedTuple):
 
 
 def check_texts(value: Any, name: str) -> list[str]:
-    """One text or several."""
     texts = checked(value, str | list[str], name)
     return [countable(text, name) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
 class _VectorDecoder:
-    stopped, token_count, reasoning_count = False, 0, 0
+    stopped = False
+    token_count = reasoning_count = 0
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -58,15 +59,17 @@ class _VectorDecoder:
 
 
 class PoolingPipeline:
-    """Making one raises RequestError if the model cannot do the task. Each `name` is the caller's for a field."""
+    """Raises RequestError if the model cannot do `task`. Each method's `name` is the field to name in errors."""
 
     def __init__(self, pipeline: Pipeline, task: str, scheduling: SchedulingOptions) -> None:
         if pipeline.pooling is None or pipeline.pooling.task != task:
-            message = wrong_kind(pipeline.name, pipeline.pooling, task)
+            message = wrong_task_message(pipeline.name, pipeline.pooling, task)
             raise RequestError(message, param="model", code="unsupported_model")
-        self._pipeline, self.pooling = pipeline, pipeline.pooling
-        self._scheduling = scheduling
-        self._tokenizer, self._context = pipeline.input_processor.tokenizer, pipeline.context
+        self._pipeline = pipeline
+        self.pooling = pipeline.pooling
+        self._priority = resolve_priority(scheduling.priority)  # pooling caches nothing, so it needs no salt
+        self._tokenizer = pipeline.input_processor.tokenizer
+        self._context = pipeline.context
 
     def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
         if (dimensions or 0) > self.pooling.dimensions:
@@ -79,44 +82,41 @@ class PoolingPipeline:
         return inputs
 
     def pairs(self, query: str, documents: list[str], *, truncate: bool) -> list[_Input]:
-        (before, between, after), of_first = self._tokenizer.special_ids_around(2)
-        (asked,), inputs = self._encode([query]), []
+        (before, between, after), segment_offset = self._tokenizer.special_ids_around(2)
+        (query_ids,) = self._encode([query])
+        inputs = []
         for index, ids in enumerate(self._encode(documents, prompted=False)):
             what = f"the query with documents[{index}]"
-            room = self._room(len(asked) + len(ids), len(before + between + after), what, "documents", truncate)
-            first = before + asked[: max(room - len(ids), room // 2)]  # the longer of the two gives way
+            room = self._room(len(query_ids) + len(ids), len(before + between + after), what, "documents", truncate)
+            first = before + query_ids[: max(room - len(ids), room // 2)]  # truncates the longer text first
             second = ids[: room + len(before) - len(first)]
             whole = array("i", [*first, *between, *second, *after])
-            inputs.append(_Input(whole, 0 if of_first is None else len(first) + of_first))
+            inputs.append(_Input(whole, 0 if segment_offset is None else len(first) + segment_offset))
         return inputs
 
     def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
         """Starts to pool the inputs, of which there must be at least one."""
-        priority = resolve_priority(self._scheduling.priority)
-        now = time.time()
+        make_request = partial(PoolingRequest, priority=self._priority, created_time=time.time())
         requests = [
-            PoolingRequest(
-                rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second, priority=priority, created_time=now
-            )
-            for ids, second in inputs
+            make_request(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs
         ]
         decoders = {request.rid: _VectorDecoder(index) for index, request in enumerate(requests)}
-        lengths = {rid: len(ids) for rid, (ids, _) in zip(decoders, inputs, strict=True)}
+        lengths = {request.rid: len(request.prompt_ids) for request in requests}
         return self._pipeline.start(requests, decoders, lengths, {"prompt_ids": name})
 
     def run(self, inputs: Sequence[_Input], name: str) -> Reply:
-        """Any number, a part at a time."""
+        """Pools any number of inputs, `MAX_INPUTS` at a time, and waits for them."""
         parts = (inputs[start : start + MAX_INPUTS] for start in range(0, len(inputs), MAX_INPUTS))
         choices = [choice for part in parts for choice in self.submit(part, name).result().choices]
         usage = Usage(prompt_tokens=sum(len(ids) for ids, _ in inputs), cached_tokens=0, completion_tokens=0)
         return Reply(model=self._pipeline.name, choices=choices, usage=usage)
 
     def vectors(self, reply: Reply, dimensions: int | None = None, *, unit: bool = False) -> NDArray[np.float32]:
-        """With `unit`, each has a length of 1 even if the checkpoint does not ask for that."""
+        """With `unit`, normalizes the vectors even if the checkpoint does not."""
         rows = _rows(reply, self.pooling.dimensions)
         cut = rows[:, :dimensions]
         if (self.pooling.normalize and cut.shape != rows.shape) or (unit and not self.pooling.normalize):
-            lengths = np.sqrt(np.square(cut, dtype=np.float64).cumsum(axis=1)[:, -1:])  # in one order, in any batch
+            lengths = np.sqrt(np.square(cut, dtype=np.float64).cumsum(axis=1)[:, -1:])  # cumsum is batch-invariant
             cut = cut / np.maximum(lengths, 1e-12)
         return np.array(cut, np.float32)
 
@@ -126,21 +126,21 @@ class PoolingPipeline:
             some = (prompt + text for text in texts[start : start + _TOKENIZED_TOGETHER])
             yield from self._tokenizer.encode_batch(map(str.lower, some) if self.pooling.lower_case else some)
 
-    def _room(self, written: int, framing: int, what: str, name: str, truncate: bool) -> int:
-        """For the caller's own tokens."""
-        if not written + framing:
+    def _room(self, length: int, special: int, what: str, name: str, truncate: bool) -> int:
+        """Returns how many text tokens fit beside the special tokens."""
+        if not length + special:
             raise RequestError(f"Invalid {what}: it is empty, and this model adds no token of its own", param=name)
-        if written + framing > self._context and not truncate:
+        if length + special > self._context and not truncate:
             message = (
                 f"This model's maximum context length is {self._context} tokens. However, {what} has "
-                f"{written + framing} tokens. Shorten it, or set truncate to true."
+                f"{length + special} tokens. Shorten it, or set truncate to true."
             )
             raise RequestError(message, param=name, code="context_length_exceeded")
-        return max(0, self._context - framing)
+        return max(0, self._context - special)
 
 
 def ranking(reply: Reply, top_n: int | None = None) -> list[Ranked]:
-    """Best first. Among equals, the earlier."""
+    """Sorts by descending score. Ties keep their order."""
     logits = _rows(reply, 1)[:, 0].astype(np.float64)
     scores = np.exp(-np.logaddexp(0, -logits))
     return [Ranked(int(position), float(scores[position])) for position in np.argsort(-logits, kind="stable")[:top_n]]

@@ -1,4 +1,4 @@
-"""Images in a prompt: their text, their positions among its ids, and their form on the wire."""
+"""Expands a prompt's images into placeholder tokens, finds their positions, and prepares their tiles."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -36,12 +36,12 @@ def media_runs(images: Sequence[ImagePlaceholder]) -> list[MediaRun]:
     return [(first, last, image.hash) for image, offsets in images for first, last in offsets]
 
 
-def images_unsupported(image: ImageInput, reason: str = "This model cannot see images") -> RequestError:
-    return RequestError(f"{reason}, and {image.name} has one", param=image.name, code="unsupported_parameter")
+def images_unsupported(image: ImageInput, reason: str = "This model takes no images") -> RequestError:
+    return RequestError(f"{reason}, but {image.name} has one", param=image.name, code="unsupported_parameter")
 
 
 class MultimodalProcessor:
-    """Of a model whose engine takes images. Its processor is read on first use, so text is served without one."""
+    """Reads the model's processor files on first use, so text requests work without them."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, allowlist: MediaAllowlist) -> None:
         self._allowlist = allowlist
@@ -53,24 +53,25 @@ class MultimodalProcessor:
         try:
             loader = self._loader
         except (ModelError, ValueError) as error:
-            reason = f"This model's processor files are missing or unusable ({error}), so it cannot see images"
+            reason = f"This model's processor files are missing or unusable ({error}), so it takes no images"
             raise images_unsupported(images[0], reason) from None
         return loader.load(images, copies)
 
     def prepare(
         self, form: ChatFormat, chat: Chat, *, constrained: bool, copies: int
     ) -> "tuple[str, ParserConfig, list[ProcessedImage]]":
-        """The prompt as marked text, and its images in their order there."""
+        """Returns the prompt as marked text, its parser config, and its images in the prompt's order."""
         processed = self.load(images_of(chat.messages), copies)
-        processor, mark = self._loader.processor, self._tokenizer.controls.mark
-        placeholders, numbers = TextPlaceholders(mark(processor.placeholder)), iter(range(len(processed)))
+        processor = self._loader.processor
+        mark = self._tokenizer.controls.mark
+        placeholders = TextPlaceholders(mark(processor.placeholder))
+        numbers = iter(range(len(processed)))
 
         def with_placeholders(message: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(parts := message.get("content"), Parts):
                 return message
-            return message | {
-                "content": "".join(p if isinstance(p, str) else placeholders.name(next(numbers)) for p in parts)
-            }
+            texts = (part if isinstance(part, str) else placeholders.name(next(numbers)) for part in parts)
+            return message | {"content": "".join(texts)}
 
         chat = replace(chat, messages=list(map(with_placeholders, chat.messages)))
         text, parser_config = form.prepare(chat, constrained=constrained, placeholders=placeholders)
@@ -78,10 +79,10 @@ class MultimodalProcessor:
         return text, parser_config, [processed[number] for number in order]
 
     def place(self, processed: "Sequence[ProcessedImage]", ids: list[int]) -> tuple[ImagePlaceholder, ...]:
-        token, length = self._token_id, self._loader.processor.tile_tokens
-        positions = [position for position, one in enumerate(ids) if one == token]
+        length = self._loader.processor.tile_tokens
+        positions = [position for position, token in enumerate(ids) if token == self._token_id]
         if len(positions) != length * sum(image.layout.tiles for image in processed):
-            message = "The prompt's image tokens are not those that this model makes of its images"
+            message = "The number of image tokens in the prompt does not match its images"
             raise RequestError(message, param="messages", code="template_error")
         runs = ((first, first + length - 1) for first in positions[::length])
         return tuple(ImagePlaceholder(image, [next(runs) for _ in range(image.layout.tiles)]) for image in processed)
@@ -105,6 +106,6 @@ class MultimodalProcessor:
         files = (self._folder / f"{name}_config.json" for name in ("preprocessor", "processor"))
         processor = read_processor(self._model_type, *(read_json(file, required=False) for file in files))
         for token in (processor.placeholder, processor.token):
-            if token not in self._tokenizer.controls.markers:  # or a client could write it
+            if token not in self._tokenizer.controls.markers:  # otherwise a client's text could contain it
                 raise ValueError(f"{token} is not a special token")
         return ImageLoader(processor, self._allowlist)

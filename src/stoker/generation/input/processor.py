@@ -1,4 +1,4 @@
-"""A request as the engine's token ids and sampling parameters, with the checks that need the model."""
+"""Renders and tokenizes a request, runs the checks that need the model, and builds the engine's requests."""
 
 import secrets
 import time
@@ -44,7 +44,7 @@ class InputProcessor:
         refusal: str | None = None,
         multimodal: MultimodalProcessor | None = None,
     ) -> None:
-        """`refusal` says why this model takes no prompts at all."""
+        """`refusal` is the error message for a model that cannot generate."""
         self._refusal = refusal
         self.multimodal = multimodal
         self.tokenizer = tokenizer
@@ -56,35 +56,33 @@ class InputProcessor:
 
     @property
     def features(self) -> frozenset[str]:
-        """Which of "tools" and "thinking" the model can do."""
+        """Which of "tools" and "thinking" the model supports."""
         if self._format is None:
             return frozenset()
         return frozenset({"tools", "thinking"} if self._format.capabilities.reasoning else {"tools"})
 
     def render(self, chat: Chat) -> str:
-        """The prompt as plain text."""
         return self.tokenizer.controls.unmark(self._prepare(chat)[0])
 
     def count(self, chat: Chat) -> int:
-        """The prompt's tokens, even if they are more than the context holds."""
+        """Counts the prompt's tokens, even if they exceed the context."""
         return len(self.tokenizer.encode_marked(countable(self._prepare(chat)[0], "messages")))
 
     def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
-        """`encode` stands in for the tokenizer on a chat's marked text, so that a session can replay stored ids."""
+        """`encode` replaces the tokenizer for a chat, so that a caller can reuse stored ids."""
         self._check_generates()
         source = request.prompt
+        choices = request.sampling.get("n") or 1
+        name = "messages" if isinstance(source, Chat) else "prompt"
         if isinstance(source, Chat):
-            # Whether a conversation opens with BOS is the template's business.
-            text, parser_config, processed = self._prepare(
-                source, request.constraint is not None, request.sampling.get("n") or 1
-            )
-            ids = self._encode(text, "messages", encode)
+            text, parser_config, processed = self._prepare(source, request.constraint is not None, choices)
+            ids = self._encode(text, name, encode)  # only the template adds BOS
             images = self.multimodal.place(processed, ids) if processed and self.multimodal else ()
-            name, prompts = "messages", [Prompt(ids, parser_config=parser_config, images=images)]
+            prompts = [Prompt(ids, parser_config=parser_config, images=images)]
         else:
-            if len(source.prompts) * (request.sampling.get("n") or 1) > MAX_CHOICES:
+            if len(source.prompts) * choices > MAX_CHOICES:
                 raise RequestError(f"prompt and n ask for more than {MAX_CHOICES} choices", param="prompt")
-            name, prompts = "prompt", [self._raw_prompt(prompt) for prompt in source.prompts]
+            prompts = [self._raw_prompt(prompt) for prompt in source.prompts]
         for ids, *_ in prompts:
             if not ids:
                 raise RequestError(f"Invalid {name}: there are no tokens to continue from", param=name)
@@ -133,9 +131,8 @@ class InputProcessor:
             return_hidden_states=bool(extra.get("return_hidden_states")),
         )
         if sampling.get("logprobs") or scored_ids:
-            shared.logprobs = LogprobParams(
-                sampling.get("top_logprobs") or 0, 0 if raw.echo else -1, scored_ids or None
-            )
+            start = 0 if raw.echo else -1
+            shared.logprobs = LogprobParams(sampling.get("top_logprobs") or 0, start, scored_ids or None)
         if (budget := sampling.get("thinking_budget")) is not None:
             shared.reasoning = self._markers(prompt.parser_config)
             shared.thinking_budget = min(budget, self.context) if shared.reasoning else None
@@ -175,7 +172,7 @@ class InputProcessor:
         return self._format
 
     def _markers(self, parser_config: ParserConfig) -> ReasoningMarkers | None:
-        """None if the reply can have no reasoning."""
+        """Returns None if the reply can have no reasoning."""
         form = parser_config.reasoning
         if form is None or (parser_config.start == "after" and not form.reopens):
             return None
@@ -196,7 +193,7 @@ class InputProcessor:
         return (encode or self.tokenizer.encode_marked)(marked)
 
     def _overflow(self, name: str, count: str) -> RequestError:
-        # Clients recognise this opening, and shorten their history.
+        # Clients match the start of this message, and then shorten their history.
         message = (
             f"This model's maximum context length is {self.context} tokens. However, your {name} resulted in "
             f"{count} tokens, which leaves no room for a reply. Please reduce the length of the {name}."

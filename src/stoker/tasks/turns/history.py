@@ -1,48 +1,53 @@
-"""Stored turns as a conversation and as requests again, and replies as messages to store."""
+"""Converts between stored turns and messages, images and requests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
+from stoker.block_files import MediaRun
+from stoker.errors import RequestError
 from stoker.generation.frames import Choice, Frame, Usage, aggregate
+from stoker.generation.input.multimodal import ImagePlaceholder, images_of
 from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.chat import check_chat
 from stoker.generation.request.types import Chat, Constraint, Raw, Request, check_sampling
+from stoker.images.input import ImageInput, Parts, Stored
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import DEFAULT_PRIORITY
 from stoker.sessions.records import Content, Message, Turn, tokens_of
-from stoker.tasks.turns.images import kept_images, revived
 
 _NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)
 
 
 def conversation(earlier: list[Turn], last: Content) -> list[Message]:
-    """The messages that `last` answers."""
-    asked: list[tuple[Content, Message]] = []
+    """Returns the messages that `last` replies to."""
+    rounds: list[tuple[Content, Message]] = []
     for content in [*(turn.content for turn in earlier), last]:
         if content.resumes:
-            asked[-1] = asked[-1][0], content.reply
+            rounds[-1] = rounds[-1][0], content.reply
             continue
         if content.parent_reply is not None:
-            asked[-1] = asked[-1][0], content.parent_reply
-        asked.append((content, content.reply))
+            rounds[-1] = rounds[-1][0], content.parent_reply
+        rounds.append((content, content.reply))
     messages = [{"role": "system", "content": last.instructions}] if last.instructions else []
-    for content, reply in asked[:-1]:
+    for content, reply in rounds[:-1]:
         messages += content.messages
-        messages.append(_joined(messages.pop(), reply) if (content.chat or {}).get("continues") else reply)
-    return list(map(revived, messages + asked[-1][0].messages))
+        messages.append(_concatenate(messages.pop(), reply) if (content.chat or {}).get("continues") else reply)
+    return list(map(_from_stored, messages + rounds[-1][0].messages))
 
 
-def _joined(start: Message, rest: Message) -> Message:
+def _concatenate(start: Message, rest: Message) -> Message:
     growing = ("content", "reasoning_content", "tool_calls")
     return start | rest | {key: start[key] + rest[key] for key in growing if key in start and key in rest}
 
 
-def restore(input_processor: InputProcessor, path: list[Turn], length: int) -> tuple[Request, Prompt]:
-    """The request that made the path's last turn, with its reply resumed after `length` tokens in all."""
-    content, tokens = path[-1].content, tokens_of(path)
+def restore_request(input_processor: InputProcessor, path: list[Turn], length: int) -> tuple[Request, Prompt]:
+    """Rebuilds the last turn's request. The prompt resumes its reply after `length` tokens in all."""
+    content = path[-1].content
+    tokens = tokens_of(path)
     ids = tokens[: content.prompt_tokens]
     source: Chat | Raw = Raw([ids])
     if content.chat is not None:
@@ -60,8 +65,10 @@ def restore(input_processor: InputProcessor, path: list[Turn], length: int) -> t
     return request, prompt._replace(resumed=tuple(tokens[len(ids) : length]))
 
 
-def reread(input_processor: InputProcessor, request: Request, prompt: Prompt, more: Choice | None = None) -> Choice:
-    """The resumed tokens, and `more`, as one reply. Joining texts would not do: a cut can fall inside a character."""
+def reparse_reply(
+    input_processor: InputProcessor, request: Request, prompt: Prompt, more: Choice | None = None
+) -> Choice:
+    """Parses the resumed tokens and `more` as one reply, since a cut can fall inside a character."""
     ended = more is not None and more.finish_reason in ("stop", "tool_calls")
     output = EngineOutput(
         rid="",
@@ -85,3 +92,57 @@ def as_message(reply: Choice, known_ids: Mapping[int, str]) -> Message:
     ]
     message: dict[str, Any] = {"content": reply.text, "reasoning_content": reply.reasoning or None, "tool_calls": calls}
     return check_chat([{"role": "assistant", **message}]).messages[0]
+
+
+def to_stored(message: Message) -> Message:
+    """Embeds the image files as OpenAI's data URLs, so an exported message can be sent again."""
+    if not isinstance(parts := message["content"], Parts):
+        return message
+    return message | {"content": list(map(_part_to_stored, parts))}
+
+
+def _from_stored(message: Message) -> Message:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    return message | {"content": Parts(map(_part_from_stored, parts))}
+
+
+def stored_urls(messages: list[Message]) -> list[str]:
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    return [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
+
+
+def kept_images(input_processor: InputProcessor, path: list[Turn], length: int) -> tuple[ImagePlaceholder, ...]:
+    """Returns the images within the last turn's first `length` tokens, for a raw prompt that continues them."""
+    runs = [run for run in path[-1].content.media if run[0] < length] if path else []
+    if not runs:
+        return ()
+    images = images_of([_from_stored(message) for turn in path for message in turn.content.messages])
+    processed = {image.hash: image for image in input_processor.multimodal_for(images).load(images)}
+    placed = []
+    while runs:
+        if (image := processed.get(runs[0][2])) is None:
+            raise RequestError("This session's images were prepared for another model", param="session")
+        own, runs = runs[: image.layout.tiles], runs[image.layout.tiles :]
+        if len(own) < image.layout.tiles or own[-1][1] >= length:
+            raise RequestError("session.offset is inside an image", param="session.offset")
+        placed.append(ImagePlaceholder(image, [(first, last) for first, last, _ in own]))
+    return tuple(placed)
+
+
+def first_difference(one: Sequence[MediaRun], other: Sequence[MediaRun]) -> int | None:
+    """Returns the first position at which the images differ, though the token ids may be equal."""
+    differing = (pair for pair in zip_longest(one, other) if pair[0] != pair[1])
+    return min((run[0] for run in next(differing, ()) if run), default=None)
+
+
+def _part_to_stored(part: str | ImageInput) -> Message:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": part.data_url(), "detail": "low" if part.low_detail else "auto"}}
+
+
+def _part_from_stored(part: Message) -> str | ImageInput:
+    if image := part.get("image_url"):
+        return ImageInput(Stored(image["url"]), "session", low_detail=image["detail"] == "low")
+    return str(part["text"])

@@ -18,8 +18,16 @@ from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Chat, Count, Raw, Request, Sampling
 from stoker.sessions.records import ROOT, Content, Turn, common_length, tokens_of
 from stoker.sessions.store import new_id
-from stoker.tasks.turns.history import as_message, call_ids, conversation, reread, restore
-from stoker.tasks.turns.images import as_stored, first_difference, kept_images
+from stoker.tasks.turns.history import (
+    as_message,
+    call_ids,
+    conversation,
+    first_difference,
+    kept_images,
+    reparse_reply,
+    restore_request,
+    to_stored,
+)
 from stoker.tasks.turns.replay import Replayer, encode_after
 from stoker.tasks.turns.store import open_store
 
@@ -107,14 +115,14 @@ class NewTurn:
         reply = whole = aggregate("", frames).choices[0]
         known_ids: dict[int, str] = {}
         if self._parent and self._content.resumes:
-            whole = reread(self._inputs, self.request, self.prompt, reply)
+            whole = reparse_reply(self._inputs, self.request, self.prompt, reply)
             calls = (call for frame in frames for delta in frame.choices for call in delta.tool_calls)
             known_ids = call_ids(self._parent.reply) | {call.index: call.id for call in calls if call.id}
         content = replace(
             self._content,
             prompt_tokens=len(self.prompt.ids),
             media=media_runs(self.prompt.images),
-            messages=list(map(as_stored, self._content.messages)),
+            messages=list(map(to_stored, self._content.messages)),
             reply=as_message(whole, known_ids),
             finish_reason=reply.finish_reason,
             attachment=attachment,
@@ -133,7 +141,7 @@ class NewTurn:
             if content.offset < first:
                 message = f"With messages, session.offset must be in the turn's reply: {first} to {len(self._history)}"
                 raise RequestError(message, param="session.offset")
-            left = reread(self._inputs, *restore(self._inputs, self._path, content.offset))
+            left = reparse_reply(self._inputs, *restore_request(self._inputs, self._path, content.offset))
             content = replace(content, parent_reply=as_message(left, call_ids(self._parent.reply)))
         if not chat.messages:
             raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
@@ -159,7 +167,7 @@ class NewTurn:
 
     def _resume(self, given: Request, content: Content, parent: Content) -> tuple[Request, Prompt, Content]:
         """Rebuilds the parent's request. Given sampling fields override it, and token limits count from the cut."""
-        request, prompt = restore(self._inputs, self._path, self._kept)
+        request, prompt = restore_request(self._inputs, self._path, self._kept)
         _check_unchanged(given, request)
         self._inputs.prompts(replace(given, prompt=Raw([self._history[: self._kept]])))  # raises if the context is full
         sampling: dict[str, Any] = {name: one for name, one in request.sampling.items() if name not in _NOT_INHERITED}

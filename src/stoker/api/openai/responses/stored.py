@@ -17,7 +17,7 @@ from stoker.api.sessions import page, page_size
 from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.sessions.records import Turn
-from stoker.tasks.turns.images import stored_urls
+from stoker.tasks.turns.history import stored_urls
 from stoker.tasks.turns.store import open_store
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
