@@ -1,7 +1,7 @@
 """A model on disk, described the same way whatever its format."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
@@ -23,12 +23,12 @@ class Checkpoint:
     format: Format
     config: dict[str, Any]  # as in config.json; a GGUF file's keys are translated
     config_file: Path
-    tensors: dict[str, TensorInfo]  # by stored name; empty for ONNX
-    metadata: dict[str, Any]  # a GGUF file's keys and values, or a GenAI export's session options
     vocab_size: int
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, float | int]  # any of temperature, top_k, top_p, min_p and repetition_penalty
     weight_files: tuple[Path, ...]  # an ONNX graph, or a GGUF model's first part, comes first
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by stored name; empty for ONNX
+    metadata: dict[str, Any] = field(default_factory=dict)  # GGUF keys, or a GenAI export's session options
     unsupported: str = ""  # why `config` does not fully describe a GGUF file, if it does not
 
     @property
@@ -37,7 +37,7 @@ class Checkpoint:
 
     def parse_config(self, schema: type[T]) -> T:
         """Validates the config against `schema`. A null counts as absent, unless the field can be None."""
-        nullable = {field.name for field in msgspec.structs.fields(schema) if type(None) in get_args(field.type)}
+        nullable = {one.name for one in msgspec.structs.fields(schema) if type(None) in get_args(one.type)}
         try:
             return msgspec.convert({k: v for k, v in self.config.items() if v is not None or k in nullable}, schema)
         except msgspec.ValidationError as error:
@@ -62,7 +62,7 @@ def read_json(file: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def read_json_as(file: Path, schema: type[T]) -> T:
-    """Reads and validates a JSON object. A missing file counts as an empty object."""
+    """A missing file counts as an empty object."""
     return validate(file, read_json(file, required=False), schema)
 
 

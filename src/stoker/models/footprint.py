@@ -12,7 +12,7 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, KVSpec, RecurrentSpec
-from stoker.models.formats.gguf.tensor_names import named_tensors
+from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.runtime_choice import runtime_for_estimate
 from stoker.models.tensors import FLOAT_TYPES
 from stoker.options import EngineOptions
@@ -38,7 +38,7 @@ def default_kv_limit(weight_bytes: int) -> int:
 
 
 def pool_layout(program: Program) -> tuple[int, int]:
-    """Returns the bytes in one of the native runtime's KV blocks, and how many blocks a state slot counts as."""
+    """Returns a native KV block's bytes, and how many blocks a state slot counts as."""
     block_bytes = program.block_bytes or 1 << 16  # if every layer has a window, blocks only count tokens
     return block_bytes, -(-program.slot_bytes // block_bytes)
 
@@ -87,9 +87,8 @@ def _approximate_sizes(specs: list[CacheSpec], kv_bits: int, runtime: str) -> tu
     token_bytes = sequence_bytes = 0
     for spec in specs:
         if isinstance(spec, RecurrentSpec):
-            sequence_bytes += 4 * (
-                spec.value_heads * spec.key_size * spec.value_size + MAX_DRAFT_TOKENS * spec.channels
-            )
+            state = spec.value_heads * spec.key_size * spec.value_size
+            sequence_bytes += 4 * (state + MAX_DRAFT_TOKENS * spec.channels)
         elif spec.shared_from is None:
             size = 2 * spec.heads * spec.head_size * kv_bits // 8
             if spec.window and runtime not in ("onnx", "mlx"):  # those two keep every token
@@ -139,7 +138,7 @@ def _weight_bytes(checkpoint: Checkpoint, options: EngineOptions, runtime: str) 
 
 
 def _number(config: dict[str, Any], *keys: str) -> int:
-    """Returns the first positive integer found under `keys`, or 0. Of a per-layer list, it takes the largest."""
+    """Returns the first positive integer under `keys`, the largest of a per-layer list, or 0."""
     for key in keys:
         value = config.get(key)
         values = value if isinstance(value, list) else [value]

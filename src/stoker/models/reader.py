@@ -16,7 +16,7 @@ from stoker.options import EngineOptions
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Reads and checks the headers of a model folder, a GGUF file or an ONNX graph. No weights are loaded."""
+    """Reads only the headers of a model folder, a GGUF file or an ONNX graph."""
     try:
         if not path.is_dir():
             return read_onnx(path) if path.suffix == ".onnx" else read_gguf(path)
@@ -31,8 +31,6 @@ _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class Summary(NamedTuple):
-    """What a server keeps about a model that is not loaded."""
-
     format: str
     family: str
     parameters: int

@@ -74,7 +74,6 @@ class TensorInfo:
         return data.reshape(count, self.row_size)
 
     def part(self, start: int, count: int) -> "TensorInfo":
-        """Returns a range of rows as a matrix of its own."""
         name = f"{self.name}[{start}:{start + count}]"
         return replace(self, name=name, shape=(count, self.shape[-1]), offset=self.offset + start * self.row_size)
 

@@ -52,8 +52,10 @@ def test_gguf_variants(tmp_path, variant, kind, limit):
 def test_gguf_rope_scalings(tmp_path, variant):
     def add_scaling(writer):
         if variant == "llama3":
-            scaled = Rope(**TINY_VARIANTS[variant]["rope_scaling"]).frequencies(500, 16, 1024, 1024)
-            writer.add_tensor("rope_freqs.weight", np.float32(Rope().frequencies(500, 16, 1024, 1024) / scaled))
+            scaled = Rope(**TINY_VARIANTS[variant]["rope_scaling"]).frequencies(16, 1024, 1024)
+            writer.add_tensor(
+                "rope_freqs.weight", np.float32(Rope(rope_theta=500).frequencies(16, 1024, 1024) / scaled)
+            )
         else:
             writer.add_string("llama.rope.scaling.type", variant)
             writer.add_rope_scaling_factor(4.0)

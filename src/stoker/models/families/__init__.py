@@ -1,9 +1,9 @@
 """The model families that Stoker knows. The loader, the memory estimate and `doctor` all read these records."""
 
-from stoker.models.families import bert, gemma, llama, phi3, qwen, qwen3_5
+from stoker.models.families import bert, gemma, llama, qwen
 
 # Both are keyed by the `model_type` in config.json.
-DECODERS = llama.FAMILIES | qwen.FAMILIES | phi3.FAMILIES | gemma.FAMILIES | qwen3_5.FAMILIES
+DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES
 ENCODERS = bert.FAMILIES
 # The multimodal model types whose vision encoder is supported.
 VISION_CONFIGS = {name: config for one in DECODERS.values() for name, config in one.multimodal.items() if config}

@@ -1,4 +1,4 @@
-"""BERT and its relatives, which embed or rerank. Each family's config class is its whole record."""
+"""BERT and its relatives, which embed or rerank. Each config class is a whole record."""
 
 from typing import ClassVar, Literal
 
@@ -6,12 +6,7 @@ import numpy as np
 from msgspec import field
 from numpy.typing import NDArray
 
-from stoker.models.families.config import (
-    Activation,
-    Count,
-    EncoderConfig,
-    Size,
-)
+from stoker.models.families.config import Activation, Count, EncoderConfig, Size
 
 
 class BertConfig(EncoderConfig, kw_only=True):

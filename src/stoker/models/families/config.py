@@ -1,4 +1,4 @@
-"""The config keys and cache layout that all families share. A family's subclass adds keys and overrides defaults."""
+"""The base configs and cache specs. A family's subclass adds keys and overrides defaults."""
 
 from collections.abc import Container
 from typing import Annotated, ClassVar, Literal, NamedTuple
@@ -39,7 +39,6 @@ class RecurrentSpec(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """The width of a token's queries, keys and values together."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
@@ -102,7 +101,7 @@ class DecoderConfig(Struct, kw_only=True):
         return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
 
     def default_layer_type(self, index: int) -> LayerType:
-        return FULL
+        return SLIDING if self.sliding_window and SLIDING in self.supported_layer_types else FULL
 
     def cache_spec(self, index: int, context: int) -> CacheSpec:
         """Returns what a layer keeps between steps. An MTP head counts as the layer after the last."""
@@ -134,7 +133,6 @@ class DecoderConfig(Struct, kw_only=True):
         )
 
     def rotary_size(self, rope: Rope, head_size: int) -> int:
-        """Returns how many of a head's dimensions RoPE covers."""
         if rope.kind == "proportional":
             return head_size
         size = self.rotary_dim or int(head_size * (rope.partial_rotary_factor or 1))
@@ -162,3 +160,33 @@ class EncoderConfig(Struct, kw_only=True):
         """The one cache that all layers reuse. Heads are padded to the kernel's multiple of 16."""
         head_size = self.hidden_size // self.num_attention_heads
         return KVSpec(self.num_attention_heads, head_size + -head_size % 16)
+
+
+class SiglipConfig(EncoderConfig, kw_only=True):
+    hidden_act: Activation = "gelu_pytorch_tanh"
+    layer_norm_eps: Positive = 1e-6
+    num_channels: Size = 3
+    image_size: Size = 224
+    patch_size: Size = 16
+
+    @property
+    def grid_size(self) -> int:
+        """Patches along each side of an image. Leftover pixels are dropped."""
+        return self.image_size // self.patch_size
+
+
+class MultimodalConfig(Struct, kw_only=True):
+    connector: ClassVar[Literal["pixel_shuffle", "average_pool"]]  # how a square of patches becomes one token
+    bidirectional: ClassVar[bool] = False  # whether the text model gives a tile's tokens bidirectional attention
+
+    vision_config: SiglipConfig
+
+    def __post_init__(self) -> None:
+        grid = self.vision_config.grid_size
+        if not 0 < self.merge_size <= grid or grid % self.merge_size:
+            raise ValueError(f"{grid} patches a side cannot be divided into squares of {self.merge_size}")
+
+    @property
+    def merge_size(self) -> int:
+        """Patches along each side of the square that becomes one token."""
+        raise NotImplementedError

@@ -14,12 +14,11 @@ from stoker.models.families.config import (
     HeadSize,
     KVSpec,
     LayerType,
+    MultimodalConfig,
     Size,
 )
-from stoker.models.families.gguf import GgufMetadata, pop_renamed
-from stoker.models.families.record import Family, GgufNames
+from stoker.models.families.record import Family, GgufMetadata, GgufNames, pop_renamed
 from stoker.models.families.rope import Positive, Rope, Theta
-from stoker.models.families.siglip import MultimodalConfig
 
 
 class GemmaConfig(DecoderConfig, kw_only=True):
@@ -117,9 +116,8 @@ class Gemma4Config(GemmaConfig, kw_only=True):
         if self.per_layer_config is not None:
             heads = {int(key): value for key, value in self.per_layer_config.items()}.get(index, heads)
         elif kind == FULL:
-            heads = HeadOverrides(
-                self.global_head_dim, self.num_global_key_value_heads if self.attention_k_eq_v else None
-            )
+            kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+            heads = HeadOverrides(self.global_head_dim, kv_heads)
         shared_from = None
         first_shared = self.num_hidden_layers - self.num_kv_shared_layers
         if index >= first_shared:
@@ -136,8 +134,8 @@ def _read_shared_keys(file: GgufMetadata) -> None:
     local = {"rope_type": "default", "rope_theta": file.take("rope.freq_base_swa", float, 10_000.0)}
     file.config |= {
         "sliding_window": window or None,
-        "layer_types": ["sliding_attention" if window and slides else "full_attention" for slides in sliding],
-        "rope_parameters": {"full_attention": file.rope, "sliding_attention": local},
+        "layer_types": [SLIDING if window and slides else FULL for slides in sliding],
+        "rope_parameters": {FULL: file.rope, SLIDING: local},
         "final_logit_softcapping": file.take("final_logit_softcapping", float, 0.0) or None,
     }
 
@@ -154,7 +152,7 @@ def _read_gemma4_keys(file: GgufMetadata) -> None:
     head_size = file.take("attention.key_length_swa", int)
     file.expect("attention.value_length_swa", head_size)
     file.expect("rope.dimension_count_swa", head_size)
-    full = [kind == "full_attention" for kind in config["layer_types"]]
+    full = [kind == FULL for kind in config["layer_types"]]
     shared = file.take("attention.shared_kv_layers", int, 0)
     is_shared = [layer >= file.layers - shared for layer in range(file.layers)]
     heads, global_heads = _two_values("attention.head_count_kv", config.get("num_key_value_heads"), full)
@@ -185,7 +183,7 @@ def _read_gemma4_keys(file: GgufMetadata) -> None:
 
 
 def _two_values(key: str, values: Any, second: list[bool]) -> tuple[Any, Any]:
-    """Returns a key's value for the layers whose flag in `second` is false, and for those where it is true."""
+    """Returns a key's values for the layers where `second` is false and true."""
     if not isinstance(values, list):
         return values, values
     by_kind = dict(zip(second, values, strict=False))
@@ -207,15 +205,15 @@ _GEMMA4_TENSORS = _GEMMA3_TENSORS | {
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
     **{f"ffn_{kind}_exps.weight": f"experts.{kind}_proj" for kind in ("gate", "up", "gate_up", "down")},
-}
-_GEMMA4_MODEL_TENSORS = {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
 _GEMMA3_GGUF = GgufNames("gemma3", _read_gemma3_keys, _GEMMA3_TENSORS)
-_GEMMA4_GGUF = GgufNames("gemma4", _read_gemma4_keys, _GEMMA4_TENSORS, _GEMMA4_MODEL_TENSORS)
+_GEMMA4_GGUF = GgufNames("gemma4", _read_gemma4_keys, _GEMMA4_TENSORS)
 FAMILIES = {
-    "gemma3_text": Family(Gemma3Config, "gemma3:build", _GEMMA3_GGUF, multimodal={"gemma3": Gemma3MultimodalConfig}),
-    "gemma4_text": Family(Gemma4Config, "gemma4:build", _GEMMA4_GGUF, multimodal={"gemma4": None}),
+    "gemma3_text": Family(
+        Gemma3Config, "gemma:build_gemma3", _GEMMA3_GGUF, multimodal={"gemma3": Gemma3MultimodalConfig}
+    ),
+    "gemma4_text": Family(Gemma4Config, "gemma:build_gemma4", _GEMMA4_GGUF, multimodal={"gemma4": None}),
 }

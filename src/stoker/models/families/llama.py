@@ -1,18 +1,12 @@
-"""Llama 1 to 3, and the families that use the same layers: Mistral and SmolLM."""
+"""Llama 1 to 3, and the families with nearly the same layers: Mistral, SmolLM, Phi-3 and Phi-4."""
 
 from typing import Literal
 
-from stoker.models.families.config import (
-    FULL,
-    SLIDING,
-    DecoderConfig,
-    LayerType,
-    Size,
-)
-from stoker.models.families.gguf import GgufMetadata
-from stoker.models.families.record import Family, GgufNames
-from stoker.models.families.rope import Theta
-from stoker.models.families.siglip import MultimodalConfig, SiglipConfig
+from msgspec import structs
+
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, MultimodalConfig, SiglipConfig, Size
+from stoker.models.families.record import Family, GgufMetadata, GgufNames
+from stoker.models.families.rope import Length, Positive, Rope, Theta
 
 
 class LlamaConfig(DecoderConfig, kw_only=True):
@@ -25,9 +19,6 @@ class MistralConfig(DecoderConfig, kw_only=True):
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131_072
     sliding_window: int | None = 4096
-
-    def default_layer_type(self, index: int) -> LayerType:
-        return SLIDING if self.sliding_window else FULL
 
 
 class SmolLM3Config(DecoderConfig, kw_only=True):
@@ -68,11 +59,37 @@ class Idefics3Config(MultimodalConfig, kw_only=True):
         return self.scale_factor
 
 
+class Phi3Config(DecoderConfig, kw_only=True):
+    supports_partial_rope = True
+
+    max_position_embeddings: Size = 4096
+    original_max_position_embeddings: Length | None = None
+    rms_norm_eps: Positive = 1e-5
+
+    def rope(self, kind: LayerType) -> Rope:
+        rope = super().rope(kind)
+        original = self.original_max_position_embeddings or rope.original_max_position_embeddings or 4096
+        rope_type = "longrope" if rope.kind == "yarn" else rope.kind  # the first configs called longrope "yarn"
+        return structs.replace(rope, rope_type=rope_type, original_max_position_embeddings=original)
+
+
+def _read_phi3_keys(file: GgufMetadata) -> None:
+    file.config["sliding_window"] = file.take("attention.sliding_window", int, 0) or None
+    original = file.scaling.get("original_max_position_embeddings")
+    file.config["original_max_position_embeddings"] = original
+    names = {f"{length}_factor": f"rope_factors_{length}.weight" for length in ("long", "short")}
+    if file.tensors.keys() >= set(names.values()):
+        file.rope |= {key: file.tensors.pop(name).floats().tolist() for key, name in names.items()}
+        file.rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
+        file.rope["attention_factor"] = file.take("rope.scaling.attn_factor", float, 1.0)
+
+
 def _read_smollm3_keys(file: GgufMetadata) -> None:
     file.config["no_rope_layers"] = [int(flag) for flag in file.layer_flags("attention.rope_pattern", 4)]
 
 
 _DEFAULTS = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+_PHI3_TENSORS = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 FAMILIES = {
     "llama": Family(
         LlamaConfig,
@@ -83,4 +100,5 @@ FAMILIES = {
     ),
     "mistral": Family(MistralConfig, "llama:build", multimodal={"mistral3": None}),  # its GGUF files say "llama"
     "smollm3": Family(SmolLM3Config, "llama:build", GgufNames("smollm3", _read_smollm3_keys, interleaved_rope=True)),
+    "phi3": Family(Phi3Config, "llama:build_phi3", GgufNames("phi3", _read_phi3_keys, _PHI3_TENSORS)),
 }

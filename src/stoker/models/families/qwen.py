@@ -1,17 +1,24 @@
-"""Qwen2, Qwen2.5 and Qwen3. Their later layers may use a sliding window."""
+"""Qwen2 to Qwen3.6. From Qwen3.5 on, most layers are recurrent, and there may be an MTP head."""
 
-from msgspec import Struct
+from collections.abc import Container
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
 
 from stoker.models.families.config import (
     FULL,
+    LINEAR,
     SLIDING,
+    CacheSpec,
     Count,
     DecoderConfig,
+    HeadSize,
     LayerType,
+    RecurrentSpec,
     Size,
 )
-from stoker.models.families.gguf import GgufMetadata
-from stoker.models.families.record import Family, GgufNames
+from stoker.models.families.record import Family, GgufMetadata, GgufNames
+from stoker.models.families.rope import Fraction
 
 
 class DualChunks(Struct):
@@ -57,15 +64,13 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.max_window_layers = 0  # this family ignores the key
         self.num_experts = self.num_local_experts or self.num_experts
         if self.num_experts_per_tok > self.num_experts:
             raise ValueError("num_experts_per_tok is more than num_experts")
 
-    def default_layer_type(self, index: int) -> LayerType:
-        return SLIDING if self.sliding_window else FULL
 
-
-def read_moe_keys(file: GgufMetadata) -> None:
+def _read_moe_keys(file: GgufMetadata) -> None:
     file.config |= {
         "num_experts": file.take("expert_count", int),
         "num_experts_per_tok": file.take("expert_used_count", int),
@@ -74,8 +79,116 @@ def read_moe_keys(file: GgufMetadata) -> None:
     }
 
 
+class Qwen35Config(DecoderConfig, kw_only=True):
+    supported_layer_types = (FULL, LINEAR)
+    supports_partial_rope = True
+    norm_offset = 1
+
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = 256
+    max_position_embeddings: Size = 32_768
+    partial_rotary_factor: Fraction = 0.25
+    full_attention_interval: Size = 4
+    attn_output_gate: bool = True
+    output_gate_type: Literal["silu", "swish"] = "silu"
+    linear_conv_kernel_dim: Literal[1, 2, 3, 4] = 4
+    linear_key_head_dim: HeadSize = 128
+    linear_value_head_dim: Annotated[int, Meta(ge=32, le=512, multiple_of=32)] = 128
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Annotated[int, Meta(ge=1, le=1024)] = 32
+    mtp_num_hidden_layers: Literal[0, 1] = 1
+    mtp_use_dedicated_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
+        if not self.attn_output_gate or self.mtp_use_dedicated_embeddings:
+            raise ValueError("attn_output_gate must be true, and mtp_use_dedicated_embeddings false")
+
+    def default_layer_type(self, index: int) -> LayerType:
+        return LINEAR if (index + 1) % self.full_attention_interval else FULL
+
+    def layer_type(self, index: int) -> LayerType:
+        return FULL if index == self.num_hidden_layers else super().layer_type(index)  # the MTP head
+
+    def cache_spec(self, index: int, context: int) -> CacheSpec:
+        if self.layer_type(index) != LINEAR:
+            return self.kv_spec(index, context)
+        return RecurrentSpec(
+            self.linear_num_key_heads, self.linear_key_head_dim, self.linear_num_value_heads, self.linear_value_head_dim
+        )
+
+    def loads_mtp(self, speculate: str, tensor_names: Container[str]) -> bool:
+        return speculate in ("auto", "mtp") and "mtp.fc.weight" in tensor_names
+
+
+class Qwen35MoeConfig(Qwen35Config, kw_only=True):
+    intermediate_size: Size = 1  # no layer is dense
+    num_key_value_heads: Size | None = 2
+    num_experts: Size = 256
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 512
+    shared_expert_intermediate_size: Size = 512
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError("num_experts_per_tok is more than num_experts")
+
+
+def _read_qwen35_keys(file: GgufMetadata) -> None:
+    mtp_layers = file.take("nextn_predict_layers", int, 0)
+    file.layers -= mtp_layers
+    file.keys.pop("rope.dimension_sections", None)  # for text, all sections have the same position
+    linear = file.layer_flags("attention.recurrent_layers", file.take("full_attention_interval", int, 4))
+    value_heads = file.take("ssm.time_step_rank", int)
+    file.config |= {
+        "num_hidden_layers": file.layers,
+        "mtp_num_hidden_layers": mtp_layers,
+        "layer_types": [LINEAR if flag else FULL for flag in linear],
+        "linear_conv_kernel_dim": file.take("ssm.conv_kernel", int),
+        "linear_key_head_dim": file.take("ssm.state_size", int),
+        "linear_num_key_heads": file.take("ssm.group_count", int),
+        "linear_value_head_dim": file.take("ssm.inner_size", int) // max(value_heads, 1),
+        "linear_num_value_heads": value_heads,
+    }
+    file.rope.setdefault("partial_rotary_factor", 1.0)
+
+
+def _read_qwen35_moe_keys(file: GgufMetadata) -> None:
+    _read_qwen35_keys(file)
+    _read_moe_keys(file)
+    file.config["shared_expert_intermediate_size"] = file.take("expert_shared_feed_forward_length", int)
+
+
+def _stacked_tensors(config: dict[str, Any]) -> dict[str, tuple[str, str, int]]:
+    heads = config["linear_num_value_heads"]
+    return {
+        "attn_qkv_gate.weight": ("attn_qkv", "attn_gate", heads * config["linear_value_head_dim"]),
+        "ssm_beta_alpha.weight": ("ssm_beta", "ssm_alpha", heads),
+    }
+
+
+_TENSORS = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{kind}_shexp": f"mlp.shared_expert.{kind}_proj" for kind in ("gate", "up", "down")},
+}
+_GGUF = GgufNames("qwen35", _read_qwen35_keys, _TENSORS, stacked_tensors=_stacked_tensors)
+_MOE_GGUF = GgufNames("qwen35moe", _read_qwen35_moe_keys, _TENSORS, stacked_tensors=_stacked_tensors)
 FAMILIES = {
     "qwen2": Family(Qwen2Config, "llama:build", GgufNames("qwen2")),
-    "qwen3": Family(Qwen3Config, "qwen3:build", GgufNames("qwen3")),
-    "qwen3_moe": Family(Qwen3MoeConfig, "qwen3:build_moe", GgufNames("qwen3moe", read_moe_keys)),
+    "qwen3": Family(Qwen3Config, "qwen:build_qwen3", GgufNames("qwen3")),
+    "qwen3_moe": Family(Qwen3MoeConfig, "qwen:build_qwen3_moe", GgufNames("qwen3moe", _read_moe_keys)),
+    "qwen3_5_text": Family(Qwen35Config, "qwen:build_qwen35", _GGUF, multimodal={"qwen3_5": None}),
+    "qwen3_5_moe_text": Family(Qwen35MoeConfig, "qwen:build_qwen35_moe", _MOE_GGUF, multimodal={"qwen3_5_moe": None}),
 }

@@ -1,23 +1,86 @@
-"""What is recorded about each model family."""
+"""The record that describes a family, and the reader that its GGUF functions are given."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Struct
 
-from stoker.models.families.config import DecoderConfig
-from stoker.models.families.gguf import GgufMetadata
-from stoker.models.families.siglip import MultimodalConfig
+from stoker.models.families.config import MAX_LAYERS, DecoderConfig, MultimodalConfig
+from stoker.models.tensors import TensorInfo
+
+T = TypeVar("T")
+
+_ROPE_SCALING_KEYS = {
+    "rope.scaling.type": "rope_type",
+    "rope.scale_linear": "factor",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+
+
+class GgufMetadata:
+    """Each key or tensor is removed as it is translated into `config`, so what remains was not understood."""
+
+    def __init__(self, keys: dict[str, Any], tensors: dict[str, TensorInfo], config: dict[str, Any]) -> None:
+        self.keys = keys
+        self.tensors = tensors
+        self.config = config
+        self.layers = self.take("block_count", int)
+        if self.layers > MAX_LAYERS:
+            raise ValueError(f"block_count is {self.layers}")
+        head_size = self.take("attention.key_length", int, 0)
+        if not head_size:
+            hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
+            if not isinstance(hidden, int) or not isinstance(heads, int) or not 0 < heads <= hidden:
+                raise ValueError("embedding_length and attention.head_count give no head size")
+            head_size = hidden // heads
+        self.expect("attention.value_length", head_size)
+        self.rope: dict[str, Any] = {"rope_type": "default", "rope_theta": self.take("rope.freq_base", float, 10_000.0)}
+        if (rotary := self.take("rope.dimension_count", int, head_size)) != head_size:
+            if int(rotary / head_size * head_size) == rotary:
+                self.rope["partial_rotary_factor"] = rotary / head_size
+            else:  # the product is rounded down later, and must give the same count again
+                self.rope["partial_rotary_factor"] = (rotary + 0.5) / head_size
+        self.scaling = pop_renamed(keys, _ROPE_SCALING_KEYS)
+        if self.scaling.get("factor") and self.scaling.get("rope_type") != "none":
+            self.rope |= {"rope_type": "linear"} | self.scaling
+        config |= {"head_dim": head_size, "num_hidden_layers": self.layers, "rope_parameters": self.rope}
+
+    def take(self, key: str, kind: type[T], default: T | None = None) -> T:
+        if key not in self.keys and default is None:
+            raise ValueError(f"{key} is missing")
+        try:
+            return msgspec.convert(self.keys.pop(key, default), kind)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{key}: {error}") from None
+
+    def expect(self, key: str, value: object) -> None:
+        if (found := self.keys.pop(key, value)) != value:
+            raise ValueError(f"{key} is {found}, but only {value} is supported")
+
+    def layer_flags(self, key: str, period: int) -> list[bool]:
+        """Returns a flag for each layer. Unless the file lists them, every `period`-th is false."""
+        if isinstance(self.keys.get(key), list):
+            return [bool(flag) for flag in self.keys.pop(key)[: self.layers]]
+        period = self.take(key, int, period)
+        return [not period or (layer + 1) % period != 0 for layer in range(self.layers)]
+
+
+def pop_renamed(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {new: keys.pop(old) for old, new in names.items() if old in keys}
 
 
 class GgufNames(Struct, frozen=True):
-    """How a family's GGUF files differ from the keys and tensor names that all families share."""
+    """How a family's GGUF files differ from the common keys and tensor names."""
 
     architecture: str  # the value of general.architecture
     read_keys: Callable[[GgufMetadata], None] | None = None  # moves the family's own keys into the config
-    # These two map a GGUF tensor or module to its Hugging Face name, inside a layer and outside the layers.
-    layer_tensors: dict[str, str] = {}
-    model_tensors: dict[str, str] = {}
+    tensors: dict[str, str] = {}  # maps a GGUF tensor or module, without its layer prefix, to its Hugging Face name
     # Given the config, maps each tensor that stacks two matrices to (first, second, rows of the second).
     stacked_tensors: Callable[[dict[str, Any]], dict[str, tuple[str, str, int]]] = lambda config: {}
     interleaved_rope: bool = False  # the rows of each RoPE pair are adjacent in the query and key matrices
@@ -27,6 +90,6 @@ class Family(Struct, frozen=True):
     config: type[DecoderConfig]  # its keys, defaults and cache layout
     graph: str  # "module:function" in runtimes/native/architectures
     gguf: GgufNames | None = None
-    # The multimodal model types that contain this text model, each with a config if its vision encoder is supported.
+    # The multimodal model types built on this one, each with a config if its vision encoder is supported.
     multimodal: dict[str, type[MultimodalConfig] | None] = {}
     text_config_defaults: dict[str, int] = {}  # required keys that a multimodal model's text_config may omit

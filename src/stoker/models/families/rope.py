@@ -48,9 +48,9 @@ class Rope(msgspec.Struct, frozen=True):
             return trained
         return max(trained, int((self.original_max_position_embeddings or trained) * (self.factor or 1)))
 
-    def frequencies(self, theta: float, size: int, trained: int, context: int) -> NDArray[np.float64]:
+    def frequencies(self, size: int, trained: int, context: int) -> NDArray[np.float64]:
         """Returns radians per position for each pair. They depend on `context`, never on a sequence's length."""
-        theta = self.rope_theta or theta
+        theta = self.rope_theta or 10_000
         factor = self.factor or 1
         original = self.original_max_position_embeddings or trained
         if self.kind == "dynamic":

@@ -1,4 +1,4 @@
-"""Reads an ONNX export's config: a GenAI folder's, or the Hugging Face config beside or above a graph."""
+"""Reads an ONNX export's GenAI or Hugging Face config, but not its graph."""
 
 import re
 from pathlib import Path
@@ -58,7 +58,9 @@ def read_onnx(path: Path) -> Checkpoint:
     is_longrope = isinstance(rope, dict) and "long_factor" in rope
     if is_longrope and (short := (config | rope).get("original_max_position_embeddings")):
         config["max_position_embeddings"] = short
-    return folder_checkpoint(root, "onnx", config, whole, weight_files=_weight_files(graph))
+    return folder_checkpoint(
+        root, root / "config.json", config, whole, {}, format="onnx", weight_files=_weight_files(graph)
+    )
 
 
 def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
@@ -80,19 +82,16 @@ def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
     }
     # GenAI's model builder fills in a top_k and a top_p even for a model that does not sample.
     unused = () if genai.search.get("do_sample") else ("top_k", "top_p")
+    search = {key: value for key, value in genai.search.items() if key not in unused}
+    session_options = {
+        key: value
+        for key, value in decoder.session_options.items()
+        if "." in key and isinstance(value, str) and not _FILE_OPTIONS.search(key)
+    }
+    root = _folder_with(folder, "tokenizer.json")
+    files = _weight_files(graph or folder / decoder.filename)
     return folder_checkpoint(
-        _folder_with(folder, "tokenizer.json"),
-        "onnx",
-        config,
-        config,
-        weight_files=_weight_files(graph or folder / decoder.filename),
-        metadata={
-            key: value
-            for key, value in decoder.session_options.items()
-            if "." in key and isinstance(value, str) and not _FILE_OPTIONS.search(key)
-        },
-        config_file=file,
-        generation={key: value for key, value in genai.search.items() if key not in unused},
+        root, file, config, config, search, format="onnx", weight_files=files, metadata=session_options
     )
 
 

@@ -7,21 +7,11 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import (
-    CONNECTOR,
-    VISION,
-    VISION_ENCODER,
-    Checkpoint,
-    Format,
-    read_json,
-    read_json_as,
-    validate,
-)
+from stoker.models.checkpoint import CONNECTOR, VISION, VISION_ENCODER, Checkpoint, read_json, read_json_as, validate
 from stoker.models.families import DECODERS, VISION_CONFIGS
 from stoker.models.tensors import TensorInfo
 
 _INDEX = "model.safetensors.index.json"
-# Maps each multimodal model type to that of its text model.
 _TEXT_TYPES = {outer: name for name, family in DECODERS.items() for outer in family.multimodal}
 _INHERITED_KEYS = ("tie_word_embeddings", "quantization_config")
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
@@ -74,12 +64,13 @@ class _TokenizerConfig(msgspec.Struct):
 
 
 def read_safetensors(folder: Path) -> Checkpoint:
-    whole = read_json(folder / "config.json")
+    file = folder / "config.json"
+    whole = read_json(file)
     files = _weight_files(folder)
-    config, tensors = extract_text_model(whole, [tensor for file in files for tensor in _read_header(file)])
+    config, tensors = extract_text_model(whole, [tensor for shard in files for tensor in _read_header(shard)])
     quantization = whole.get("quantization")
-    kind: Format = "mlx" if isinstance(quantization, dict) and "group_size" in quantization else "safetensors"
-    return folder_checkpoint(folder, kind, config, whole, weight_files=tuple(files), tensors=tensors)
+    kind = "mlx" if isinstance(quantization, dict) and "group_size" in quantization else "safetensors"
+    return folder_checkpoint(folder, file, config, whole, {}, format=kind, weight_files=tuple(files), tensors=tensors)
 
 
 def holds_safetensors(folder: Path) -> bool:
@@ -117,27 +108,22 @@ def extract_text_model(
 
 def folder_checkpoint(
     folder: Path,
-    kind: Format,
+    config_file: Path,
     config: dict[str, Any],
     whole: dict[str, Any],
-    *,
-    weight_files: tuple[Path, ...],
-    tensors: dict[str, TensorInfo] | None = None,
-    metadata: dict[str, Any] | None = None,
-    config_file: Path | None = None,
-    generation: dict[str, Any] | None = None,
+    generation: dict[str, Any],
+    **fields: Any,
 ) -> Checkpoint:
-    """Adds the folder's end tokens and sampling defaults. `config` is the text model's part of `whole`.
+    """Adds the folder's end tokens and sampling defaults to `fields`. `config` is the text model's part of `whole`.
 
     `generation` is used if the folder has no generation_config.json.
     """
-    config_file = config_file or folder / "config.json"
     vocabulary = validate(config_file, config, _Vocabulary)
     outer = validate(config_file, whole, _EndTokens)
     if (generation_file := folder / "generation_config.json").exists():
         sampling = read_json_as(generation_file, _Generation)
     else:
-        sampling = validate(config_file, generation or {}, _Generation)
+        sampling = validate(config_file, generation, _Generation)
 
     end_tokens = _tokenizer_end_tokens(folder)
     for ids in (vocabulary.eos_token_id, outer.eos_token_id, sampling.eos_token_id):
@@ -150,15 +136,12 @@ def folder_checkpoint(
 
     return Checkpoint(
         path=folder,
-        format=kind,
         config=config,
-        tensors=tensors or {},
-        metadata=metadata or {},
         vocab_size=vocabulary.vocab_size,
         end_tokens=frozenset(token for token in end_tokens if 0 <= token < vocabulary.vocab_size),
         sampling_defaults=defaults,
-        weight_files=weight_files,
         config_file=config_file,
+        **fields,
     )
 
 

@@ -19,7 +19,7 @@ _FIM_ROLES = {
 }  # fmt: skip
 
 
-class _NotConvertibleError(Exception):
+class _UnsupportedError(Exception):
     pass
 
 
@@ -83,7 +83,7 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
     make: Callable[..., Tokenizer] = Tokenizer
     try:
         spec, adds_bos = _convert(fields, kinds)
-    except _NotConvertibleError as error:
+    except _UnsupportedError as error:
         if not file or not find_spec("llama_cpp"):
             raise ValueError(f"{error} without the llamacpp extra") from None
         from stoker.models.tokenizers.llamacpp import LlamaCppTokenizer, Vocabulary
@@ -125,9 +125,9 @@ def _convert(fields: dict[str, Any], kinds: list[int]) -> tuple[dict[str, Any], 
     model = fields.get("model")
     for key in ("normalizer.lowercase", "normalizer.strip_accents"):
         if fields.get(key):
-            raise _NotConvertibleError(f"tokenizer.ggml.{key} is not supported")
+            raise _UnsupportedError(f"tokenizer.ggml.{key} is not supported")
     if model != "llama" and fields.get("metaspace.prepend_scheme", "never") != "never":
-        raise _NotConvertibleError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
+        raise _UnsupportedError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
     if model == "gpt2":
         return _byte_level(fields)
     if model == "llama":
@@ -136,13 +136,13 @@ def _convert(fields: dict[str, Any], kinds: list[int]) -> tuple[dict[str, Any], 
     if model == "gemma4":
         fields["add_bos_token"] = True  # early files say false, but the model needs it
         return _metaspace_bpe(fields, fields["merges"], prefix=False), True
-    raise _NotConvertibleError(f"the tokenizer model {model!r} is not supported")
+    raise _UnsupportedError(f"the tokenizer model {model!r} is not supported")
 
 
 def _byte_level(fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     name = fields.get("pre") or "default"
     if (pre := PRE_TOKENIZERS.get(name)) is None:
-        raise _NotConvertibleError(f"the pre-tokenizer {name!r} is not supported")
+        raise _UnsupportedError(f"the pre-tokenizer {name!r} is not supported")
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -33,5 +33,5 @@ def source_files() -> list[Path]:
 
 
 def strip_prose(source: bytes) -> bytes:
-    """Removes docstrings, comments and blank lines, so that editing them does not invalidate the disk cache."""
+    """Editing a docstring or a comment must not invalidate the disk cache."""
     return b"\n".join(line.rstrip() for line in _PROSE.sub(rb"\1", source).splitlines() if line.strip())

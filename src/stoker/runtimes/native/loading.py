@@ -2,8 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +18,7 @@ from stoker.runtimes.native.fingerprint import fingerprint
 from stoker.runtimes.native.kv.blocks import BlockPool, blocks_for
 from stoker.runtimes.native.kv.slots import SlottedPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
-from stoker.runtimes.native.runtime import DecoderGraph, NativeRuntime
+from stoker.runtimes.native.runtime import NativeRuntime
 from stoker.runtimes.native.vision import VisionModel
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
@@ -29,7 +27,6 @@ log = logging.getLogger(__name__)
 
 
 def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: bool = False) -> NativeRuntime:
-    """If `headless`, a step returns hidden states instead of logits."""
     if checkpoint.unsupported:
         raise UnsupportedError(f"{checkpoint.path}: {checkpoint.unsupported}")
     model_type = str(checkpoint.config.get("model_type"))
@@ -39,68 +36,56 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
             f"supported: {', '.join(DECODERS)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
     family = DECODERS[model_type]
-    with _as_unsupported():
-        config = checkpoint.parse_config(family.config)
-    context = options.context or config.max_position_embeddings
-    check_context(checkpoint, context, config.max_context)
     isa, threads = chosen_isa(), options.threads or default_threads()
     device = Device(isa, threads)
 
-    def build(parameters: Parameters, program: Program) -> tuple[ModelBuilder[Any], DecoderGraph]:
-        builder = ModelBuilder(config, parameters, program, context, options, headless=headless)
-        logits = find_graph(family.graph)(builder)
-        parameters.ignore_module(VISION)
-        assert builder.hidden is not None
-        return builder, DecoderGraph(
-            program, builder.hidden if headless else logits, builder.hidden, builder.mtp_logits
-        )
+    def build(params: Parameters, program: Program) -> ModelBuilder[Any]:
+        model = ModelBuilder(config, params, program, context, options, headless)
+        logits = find_graph(family.graph)(model)
+        params.ignore_module(VISION)
+        model.output = model.hidden if headless else logits
+        return model
 
-    with _as_unsupported():
+    try:
+        config = checkpoint.parse_config(family.config)
+        context = options.context or config.max_position_embeddings
         plan = WeightPlan(checkpoint, device, build, options.weights, config.norm_offset)
-    pool, tokens = _make_pool(options, plan.dry_run[0].program, plan.weight_bytes)
+    except ModelError as error:  # no option would fix these errors, but another runtime may accept the model
+        raise UnsupportedError(str(error)) from None
+    check_context(checkpoint, context, config.max_context)
+    pool, tokens = _make_pool(options, plan.dry_run.program, plan.weight_bytes)
     if tokens < context:  # the graph keeps the full context, so that no bit depends on the free memory
         message = "KV memory holds %d tokens, so the context is lowered from %d for %s"
         log.warning(message, tokens, context, checkpoint.path)
-    builder, graph = plan.build()
+    model = plan.build()
     vision = _load_vision(checkpoint, device, options, config.hidden_size)
 
-    layout = (graph.program.block_bytes, graph.program.slot_bytes, options.kv_bits)
+    backend = (model.program.block_bytes, model.program.slot_bytes, options.kv_bits, isa)
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
         context=min(context, tokens),
         memory=pool.memory.size,
         block_tokens=BLOCK_TOKENS,
-        can_truncate=not graph.program.slot_bytes,
-        has_mtp=graph.mtp_logits is not None,
-        hidden_size=config.hidden_size if builder.takes_input_embeds else 0,
+        can_truncate=not model.program.slot_bytes,
+        has_mtp=model.mtp_logits is not None,
+        hidden_size=config.hidden_size if model.takes_input_embeds else 0,
         vision=vision.info if vision else None,
-        fingerprint=fingerprint(
-            plan.weights_digest, vision and vision.identity, config, builder.rope_values, isa, layout
-        ),
+        fingerprint=fingerprint(plan.weights_digest, vision and vision.identity, config, model.rope_values, backend),
         runtime="native",
         exact=True,
     )
-    if graph.program.slot_bytes:
+    if model.program.slot_bytes:
         capabilities = replace(capabilities, max_span_tokens=MAX_WINDOWED_SPAN, max_draft_tokens=MAX_DRAFT_TOKENS)
     log.info(
         "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of KV for %d tokens",
         *(isa, threads, format_size(plan.weight_bytes), capabilities.context, format_size(pool.memory.size), tokens),
     )
-    return NativeRuntime(graph, pool, vision, capabilities)
+    return NativeRuntime(model, pool, vision, capabilities)
 
 
 def check_context(checkpoint: Checkpoint, context: int, limit: int) -> None:
     if context > limit:
         raise ModelError(f"{checkpoint.config_file}: context {context} is more than the model's {limit} tokens")
-
-
-@contextmanager
-def _as_unsupported() -> Iterator[None]:
-    """Marks errors that no option would fix, so that another runtime may be tried."""
-    try:
-        yield
-    except ModelError as error:
-        raise UnsupportedError(str(error)) from None
 
 
 def _load_vision(checkpoint: Checkpoint, device: Device, options: EngineOptions, width: int) -> VisionModel | None:
@@ -132,11 +117,7 @@ def _make_pool(options: EngineOptions, program: Program, weight_bytes: int) -> t
         )
     count = memory // block_bytes
     try:
-        pool = (
-            SlottedPool(count, block_bytes, program.slot_bytes, slot_blocks)
-            if slot_blocks
-            else BlockPool(count, block_bytes)
-        )
+        pool = SlottedPool(count, block_bytes, program.slot_bytes) if slot_blocks else BlockPool(count, block_bytes)
     except (OSError, OverflowError):
         raise ModelError(f"kv_memory {format_size(count * block_bytes)} is more than this machine has") from None
     return pool, (count - slot_blocks) * BLOCK_TOKENS

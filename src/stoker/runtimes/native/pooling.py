@@ -1,4 +1,4 @@
-"""Runs whole inputs through an encoder or a decoder, and yields the hidden states that a pooler needs."""
+"""Computes the hidden states that a pooler needs, with an encoder or a decoder."""
 
 import itertools
 import re
@@ -37,8 +37,8 @@ class EncoderEmbedder:
             tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
         self._first_only = pooling.modes == ("cls",)
 
-        def build(parameters: Parameters, program: Program) -> Any:
-            encoder = EncoderBuilder(config, parameters, program)
+        def build(params: Parameters, program: Program) -> Any:
+            encoder = EncoderBuilder(config, params, program)
             return find_graph(config.graph)(encoder, first_only=self._first_only, scores=pooling.task == "rerank")
 
         device = Device(chosen_isa(), options.threads or default_threads())
@@ -46,7 +46,7 @@ class EncoderEmbedder:
         self.capabilities = _capabilities(config.vocab_size, context)
 
     def hidden_states(self, inputs: Sequence[PoolInput]) -> Iterator[NDArray[np.float32]]:
-        """Yields an array for each input, which is valid until the next is requested."""
+        """Each input's array is valid until the next is yielded."""
         model = self._model
         for batch in _batches(inputs):
             tokens = [token for text in batch for token in text.tokens]

@@ -1,37 +1,29 @@
 """The native `Runtime`: a kernel program, and the pool that holds its sequences' states."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import Program
 from stoker.runtimes.base import Capabilities, Span, State
 from stoker.runtimes.native.kv.blocks import BlockPool
+from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.vision import VisionModel
-
-
-class DecoderGraph(NamedTuple):
-    """A program, and the buffers that hold its results."""
-
-    program: Program
-    logits: int
-    hidden: int
-    mtp_logits: int | None
 
 
 class NativeRuntime:
     def __init__(
-        self, graph: DecoderGraph, pool: BlockPool, vision: VisionModel | None, capabilities: Capabilities
+        self, model: ModelBuilder[Any], pool: BlockPool, vision: VisionModel | None, capabilities: Capabilities
     ) -> None:
         self.capabilities = capabilities
         self.pool = pool
-        self._graph = graph
+        self._model = model
+        self._program = model.program
         self._vision = vision
-        for result in (graph.logits, graph.hidden, graph.mtp_logits):
+        for result in (model.output, model.hidden, model.mtp_logits):
             if result is not None:
-                graph.program.retain(result)
+                self._program.retain(result)
         # The pool implements the methods that only manage states.
         self.new_state = pool.new_state
         self.resumable = pool.resumable
@@ -55,25 +47,20 @@ class NativeRuntime:
             tokens += span.tokens
             logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
         input_embeds.sort(key=lambda embeds: embeds[0])
-        sequences = [self.pool.step_args(span) for span in spans]
-        logits = self._graph.program.run(
-            self._graph.logits, tokens, sequences, logit_rows, self.pool.memory, input_embeds
-        )
-        for span in spans:
-            self.pool.advance(span)
-        return logits
+        sequences = [self.pool.advance(span) for span in spans]
+        return self._program.run(self._model.output, tokens, sequences, logit_rows, self.pool.memory, input_embeds)
 
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
-        assert self._graph.mtp_logits is not None
+        assert self._model.mtp_logits is not None
         sequences = []
         for state in states:
             # The MTP head has no recurrent layer, so it commits nothing. It writes only beyond the state's length.
             position = state.length + ahead
             sequences.append((1, position, state.table, state.slot.memory.data, position, position))
-        return self._graph.program.run(self._graph.mtp_logits, tokens, sequences, range(len(tokens)), self.pool.memory)
+        return self._program.run(self._model.mtp_logits, tokens, sequences, range(len(tokens)), self.pool.memory)
 
     def hidden_states(self) -> NDArray[np.float32]:
-        return self._graph.program.retained(self._graph.hidden)
+        return self._program.retained(self._model.hidden)
 
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         assert self._vision

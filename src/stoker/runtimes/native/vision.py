@@ -1,17 +1,18 @@
-"""A checkpoint's vision encoder. It is checked at start-up, but packed and mapped only for the first image."""
+"""The SigLIP vision encoder and its connectors. It is checked at start-up, but packed only for the first image."""
 
+import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import MAX_WINDOWED_SPAN, Device, Program
 from stoker.errors import ModelError
-from stoker.models.checkpoint import VISION, Checkpoint
+from stoker.models.checkpoint import CONNECTOR, VISION, VISION_ENCODER, Checkpoint
 from stoker.models.families import VISION_CONFIGS
+from stoker.models.families.config import MultimodalConfig, SiglipConfig
 from stoker.runtimes.base import Vision
-from stoker.runtimes.native.architectures.siglip import Siglip
 from stoker.runtimes.native.layers.encoder import EncoderBuilder
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
@@ -23,27 +24,73 @@ class VisionModel:
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{VISION}.")}
         part = replace(checkpoint, config=checkpoint.config[VISION], tensors=tensors)
         config = part.parse_config(VISION_CONFIGS[part.config["model_type"]])
-        siglip = config.vision_config
+        self._config = config
+        vision = config.vision_config
         self.info = Vision(
-            tile_shape=(siglip.num_channels, siglip.image_size, siglip.image_size),
-            tile_tokens=(siglip.grid_size // config.merge_size) ** 2,
+            tile_shape=(vision.num_channels, vision.image_size, vision.image_size),
+            tile_tokens=(vision.grid_size // config.merge_size) ** 2,
             bidirectional=config.bidirectional,
         )
         if config.bidirectional and self.info.tile_tokens > MAX_WINDOWED_SPAN:
             raise ModelError(f"{part.config_file}: mm_tokens_per_image must be at most {MAX_WINDOWED_SPAN}")
 
-        def build(parameters: Parameters, program: Program) -> Siglip:
-            return Siglip(config, EncoderBuilder(siglip, parameters, program), width)
+        def build(params: Parameters, program: Program) -> tuple[EncoderBuilder[SiglipConfig], int, int]:
+            encoder = EncoderBuilder(vision, params, program)
+            features = _build_encoder(encoder)
+            program.begin_section()
+            embeds = _build_connector(config, encoder, width)
+            program.retain(features)
+            program.retain(embeds)
+            return encoder, features, embeds
 
         # A vision encoder is compute-bound, so four bits would cost accuracy and gain little.
-        self._plan = WeightPlan(part, device, build, "q8" if weights == "q4" else weights)
-        self.identity = (self._plan.weights_digest, config)  # for the fingerprint
+        plan = WeightPlan(part, device, build, "q8" if weights == "q4" else weights)
+        self._build = cache(plan.build)
+        self.identity = (plan.weights_digest, config)  # for the fingerprint
 
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         if tile.shape != self.info.tile_shape:
             raise ValueError(f"a tile has the shape {tile.shape}, but the model takes {self.info.tile_shape}")
-        return self._model.encode_tile(tile)
+        config = self._config
+        encoder, features_buffer, embeds_buffer = self._build()
+        side, patch = config.vision_config.grid_size, config.vision_config.patch_size
+        square = config.merge_size
+        pixels = tile[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch)
+        patches = pixels.transpose(1, 3, 0, 2, 4).reshape(side**2, -1)
+        features = encoder.run(features_buffer, range(side**2), [patches])
+        count = side // square
+        squares = features.reshape(count, square, count, square, -1).swapaxes(1, 2).reshape(count**2, square**2, -1)
+        squares = squares.copy()  # the next run overwrites the features
+        merged = squares.reshape(count**2, -1) if config.connector == "pixel_shuffle" else squares.mean(axis=1)
+        return encoder.run(embeds_buffer, range(count**2), [merged]).copy()
 
-    @cached_property
-    def _model(self) -> Siglip:
-        return self._plan.build()
+
+def _build_encoder(encoder: EncoderBuilder[SiglipConfig]) -> int:
+    """Each patch is given its position as a token id, to look up its position embedding."""
+    config, params, program = encoder.config, encoder.params, encoder.program
+    hidden = config.hidden_size
+    patch = (config.num_channels, config.patch_size, config.patch_size)
+    module = f"{VISION_ENCODER}.embeddings"
+    positions = params.linear(f"{module}.position_embedding", config.grid_size**2, hidden, role="unrounded")
+    patches = params.convolution(f"{module}.patch_embedding", hidden, patch)
+    x = program.add_linear(program.embed(positions), encoder.input_embeds(math.prod(patch)), patches)
+    for index in range(config.num_hidden_layers):
+        layer = f"{VISION_ENCODER}.encoder.layers.{index}"
+        normed = encoder.norm(x, f"{layer}.layer_norm1")
+        attended = encoder.attend(normed, *(f"{layer}.self_attn.{name}_proj" for name in "qkv"))
+        x = encoder.add_output(x, attended, f"{layer}.self_attn.out_proj")
+        normed = encoder.norm(x, f"{layer}.layer_norm2")
+        x = encoder.add_mlp(x, normed, f"{layer}.mlp.fc1", f"{layer}.mlp.fc2")
+    params.ignore_module(f"{VISION_ENCODER}.head")  # SigLIP's own pooling, which no connector reads
+    return encoder.norm(x, f"{VISION_ENCODER}.post_layernorm")
+
+
+def _build_connector(config: MultimodalConfig, encoder: EncoderBuilder[SiglipConfig], width: int) -> int:
+    params, program, hidden = encoder.params, encoder.program, encoder.config.hidden_size
+    if config.connector == "pixel_shuffle":
+        merged = hidden * config.merge_size**2
+        matrix = params.linear(f"{CONNECTOR}.modality_projection.proj", width, merged)
+        return program.linear(encoder.input_embeds(merged), [matrix])[0]
+    weight = params.array(f"{CONNECTOR}.mm_soft_emb_norm.weight", hidden) + np.float32(1)
+    normed = program.rms_norm(encoder.input_embeds(hidden), weight, encoder.config.layer_norm_eps)
+    return program.linear(normed, [params.transposed(f"{CONNECTOR}.mm_input_projection_weight", width, hidden)])[0]

@@ -1,14 +1,27 @@
-"""Reads a GGUF model, in one file or split over several."""
+"""Reads the headers of a GGUF model, which may be split over several files.
 
+The `gguf` package's reader makes numpy views for every string, which takes seconds for a vocabulary.
+"""
+
+import mmap
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.formats.gguf.config import gguf_config
-from stoker.models.formats.gguf.header import read_header
+from stoker.models.formats.gguf.translation import gguf_config
+from stoker.models.tensors import TensorInfo
 
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_TENSOR_TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
+    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
+    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
+    29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
+}  # fmt: skip
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -26,9 +39,9 @@ _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
 def read_gguf(file: Path) -> Checkpoint:
-    given = read_header(file)
+    given = _read_header(file)
     files = gguf_parts(file, given[0])
-    headers = [given if part == file else read_header(part) for part in files]
+    headers = [given if part == file else _read_header(part) for part in files]
     metadata = headers[0][0]  # only the first part has all of it
     tensors = {tensor.name: tensor for _, listed in headers for tensor in listed}
     tokens = metadata.get("tokenizer.ggml.tokens")
@@ -59,7 +72,6 @@ def read_gguf(file: Path) -> Checkpoint:
 
 
 def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
-    """Returns all files of a model in order, given any one of them and its metadata."""
     count = metadata.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:
         return [file]
@@ -67,3 +79,75 @@ def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
     if not name or int(name[3]) != count:
         raise ModelError(f"{file} is one of {count} parts, which must be named like x-00001-of-{count:05}.gguf")
     return [file.with_name(f"{name[1]}-{part:05}-of-{name[3]}.gguf") for part in range(1, count + 1)]
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self.position = 4
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        layout = struct.Struct(f"<{count}{code}")
+        values = layout.unpack_from(self._data, self.position)
+        self.position += layout.size
+        return values
+
+    def number(self, code: str) -> Any:
+        return self.numbers(code, 1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        data, end = self._data, self.position
+        read_length = struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):
+            start = end + 8
+            end = start + read_length(data, end)[0]
+            if end > len(data):
+                raise struct.error
+            strings.append(data[start:end].decode(errors="replace"))
+        self.position = end
+        return strings
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self.strings(count)
+        if kind == _ARRAY:
+            return [self.values(self.number("I"), self.number("Q")) for _ in range(count)]
+        return list(self.numbers(_SCALARS[kind], count))
+
+
+def _read_header(file: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
+    with file.open("rb") as stream:
+        if stream.read(4) != b"GGUF":
+            raise ModelError(f"{file} is not a GGUF file; a model is a .gguf file or a folder with config.json")
+        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            try:
+                metadata, tensors = _parse(file, _Cursor(data))
+            except (struct.error, KeyError, OverflowError, RecursionError):
+                raise ModelError(f"{file} is truncated or damaged inside its header") from None
+            for tensor in tensors:
+                tensor.check_within(len(data))
+    return metadata, tensors
+
+
+def _parse(file: Path, cursor: _Cursor) -> tuple[dict[str, Any], list[TensorInfo]]:
+    if (version := cursor.number("I")) not in (2, 3):
+        raise ModelError(f"{file} has GGUF version {version}; only little-endian versions 2 and 3 are supported")
+    tensor_count, key_count = cursor.numbers("Q", 2)
+    metadata = {}
+    for _ in range(key_count):
+        (key,) = cursor.strings(1)
+        (metadata[key],) = cursor.values(cursor.number("I"), 1)
+
+    entries = []
+    for _ in range(tensor_count):
+        (name,) = cursor.strings(1)
+        shape = cursor.numbers("Q", cursor.number("I"))[::-1]
+        type_id = cursor.number("I")
+        entries.append((name, _TENSOR_TYPES.get(type_id, f"number {type_id}"), shape, cursor.number("Q")))
+
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise ModelError(f"{file} has an invalid general.alignment")
+    start = cursor.position + -cursor.position % alignment
+    return metadata, [TensorInfo(name, kind, shape, file, start + offset) for name, kind, shape, offset in entries]

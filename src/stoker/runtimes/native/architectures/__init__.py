@@ -1,4 +1,4 @@
-"""The graphs that `stoker.models.families` names. A decoder's graph adds its layers and returns the logits buffer."""
+"""The graphs that `stoker.models.families` names. A decoder's graph returns its logits buffer."""
 
 from pkgutil import resolve_name
 from typing import Any

@@ -11,20 +11,17 @@ from stoker.runtimes.native.layers.encoder import EncoderBuilder
 class Bert:
     def __init__(self, encoder: EncoderBuilder[BertConfig], *, first_only: bool, scores: bool) -> None:
         """With `first_only`, the result has only each input's first row. `scores` turns that row into a logit."""
-        config, parameters, program = encoder.config, encoder.parameters, encoder.program
+        config, params, program = encoder.config, encoder.params, encoder.program
         hidden, layers, kinds = config.hidden_size, config.num_hidden_layers, config.type_vocab_size
         self.encoder = encoder
-        self._positions = parameters.array(
-            "embeddings.position_embeddings.weight", config.max_position_embeddings, hidden
-        )
+        self._positions = params.array("embeddings.position_embeddings.weight", config.max_position_embeddings, hidden)
         self._token_types = np.zeros((1, hidden), np.float32)
         if kinds:
-            self._token_types = parameters.array("embeddings.token_type_embeddings.weight", kinds, hidden)
+            self._token_types = params.array("embeddings.token_type_embeddings.weight", kinds, hidden)
 
-        words = parameters.linear("embeddings.word_embeddings", config.vocab_size, hidden, role="embedding")
-        x = encoder.norm(
-            program.pointwise(program.embed(words), plus=encoder.input_embeds(hidden)), "embeddings.LayerNorm"
-        )
+        words = params.linear("embeddings.word_embeddings", config.vocab_size, hidden, role="embedding")
+        x = program.pointwise(program.embed(words), plus=encoder.input_embeds(hidden))
+        x = encoder.norm(x, "embeddings.LayerNorm")
         for index in range(layers):
             layer = f"encoder.layer.{index}"
             attended = encoder.attend(x, *(f"{layer}.attention.self.{name}" for name in ("query", "key", "value")))
@@ -36,17 +33,17 @@ class Bert:
             x = encoder.norm(x, f"{layer}.output.LayerNorm")
         if scores:
             dense, activation, output = config.head
-            (x,) = program.linear(x, [parameters.linear(dense, hidden, hidden, role="unrounded")], activation)
-            (x,) = program.linear(x, [parameters.linear(output, 1, hidden, role="unrounded")])
+            (x,) = program.linear(x, [params.linear(dense, hidden, hidden, role="unrounded")], activation)
+            (x,) = program.linear(x, [params.linear(output, 1, hidden, role="unrounded")])
         self.result = x
 
         for module in config.unused:
-            parameters.ignore_module(module)
-        parameters.ignore("embeddings.position_ids")
-        parameters.ignore("embeddings.token_type_ids")
+            params.ignore_module(module)
+        params.ignore("embeddings.position_ids")
+        params.ignore("embeddings.token_type_ids")
 
     def position_embeds(self, text: PoolInput) -> NDArray[np.float32]:
-        """Returns the position and token type embeddings, which are added to the word embeddings."""
+        """Returns the sum of the position and token type embeddings."""
         positions = self._positions[self.encoder.config.positions(text.tokens)]
         rows: NDArray[np.float32] = positions + self._token_types[0]
         if text.second_segment and self.encoder.config.pair_token_types and len(self._token_types) > 1:

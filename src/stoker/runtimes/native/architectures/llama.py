@@ -3,23 +3,46 @@
 from collections.abc import Callable
 
 from stoker.models.families.config import DecoderConfig
+from stoker.models.families.llama import Phi3Config
 from stoker.runtimes.native.layers.attention import Attention
-from stoker.runtimes.native.layers.builder import ModelBuilder
-from stoker.runtimes.native.layers.mlp import AddMlp, add_dense
+from stoker.runtimes.native.layers.builder import AddMlp, ModelBuilder
 
 
 def build(
-    builder: ModelBuilder[DecoderConfig],
+    model: ModelBuilder[DecoderConfig],
     *,
     project: Callable[[Attention, int], list[int]] = Attention.project,
-    add_mlp: AddMlp = add_dense,
+    add_mlp: AddMlp = ModelBuilder.add_mlp,
 ) -> int:
-    x = builder.embedding()
-    layers = builder.config.num_hidden_layers
+    x = model.embedding()
+    layers = model.config.num_hidden_layers
     for index in range(layers):
         layer = f"model.layers.{index}"
-        attention = Attention(builder, layer, index)
+        attention = Attention(model, layer, index)
         attended = attention.attend(*project(attention, x))
-        x = builder.add_output(x, attended, attention.output(), last=index == layers - 1)
-        x = add_mlp(builder, x, layer)
-    return builder.logits(builder.norm(x, "model.norm"))
+        x = model.add_output(x, attended, attention.output(), last=index == layers - 1)
+        x = add_mlp(model, x, layer)
+    return model.logits(model.norm(x, "model.norm"))
+
+
+def build_phi3(model: ModelBuilder[Phi3Config]) -> int:
+    return build(model, project=_fused_project, add_mlp=_add_fused_mlp)
+
+
+def _fused_project(attention: Attention, x: int) -> list[int]:
+    model, norm, kv_width = attention.model, attention.input_norm, attention.kv_width
+    matrices = model.params.fused(
+        f"{attention.module}.qkv_proj",
+        [(attention.q_width, "other"), (kv_width, "other"), (kv_width, "value")],
+        model.config.hidden_size,
+        norm=norm,
+    )
+    return model.program.linear(model.norm(x, norm), matrices)
+
+
+def _add_fused_mlp(model: ModelBuilder[Phi3Config], x: int, layer: str) -> int:
+    hidden, inner = model.config.hidden_size, model.config.intermediate_size
+    norm = f"{layer}.post_attention_layernorm"
+    gate, up = model.params.fused(f"{layer}.mlp.gate_up_proj", [(inner, "other")] * 2, hidden, norm=norm)
+    down = model.params.linear(f"{layer}.mlp.down_proj", hidden, inner, role="down")
+    return model.add_output(x, model.program.gated(model.norm(x, norm), gate, up, "silu"), down)

@@ -16,7 +16,7 @@ from stoker._kernels import BLOCK_TOKENS
 from stoker.runtimes.base import Span
 from stoker.runtimes.native.memory import anonymous_memory
 
-# One sequence's arguments to `Program.run`: token count, first position, block table, slot, committed_len, commit_to.
+# For `Program.run`: token count, first position, block table, slot, committed_len, commit_to.
 SequenceArgs = tuple[int, int, NDArray[np.int32], NDArray[np.uint8] | None, int, int]
 
 _EMPTY_TABLE = np.zeros(0, np.int32)
@@ -115,11 +115,11 @@ class BlockPool:
         state.table = np.concatenate([state.table, np.array(indices, np.int32)])
         return True
 
-    def step_args(self, span: Span) -> SequenceArgs:
-        return len(span.tokens), span.state.length, span.state.table, None, 0, 0
-
-    def advance(self, span: Span) -> None:
+    def advance(self, span: Span) -> SequenceArgs:
+        """Adds the span's tokens to its state, and returns the kernels' arguments for them."""
+        start = span.state.length
         span.state.length += len(span.tokens)
+        return len(span.tokens), start, span.state.table, None, 0, 0
 
     def export_state(self, state: SequenceState, start: int) -> bytes:
         block, blocks = state.last, []

@@ -31,10 +31,10 @@ class StateSlot:
 
 
 class SlottedPool(BlockPool):
-    def __init__(self, count: int, block_bytes: int, slot_bytes: int, slot_blocks: int) -> None:
+    def __init__(self, count: int, block_bytes: int, slot_bytes: int) -> None:
         super().__init__(count, block_bytes)
         self._slot_bytes = slot_bytes
-        self._slot_blocks = slot_blocks
+        self._slot_blocks = -(-slot_bytes // block_bytes)
         self._spare: list[NDArray[np.uint8]] = []  # the last slot freed, because fresh memory is slow to fault in
 
     def new_state(self) -> SequenceState:
@@ -81,20 +81,13 @@ class SlottedPool(BlockPool):
         slot.memory = memory
         return super().reserve(state, length)
 
-    def step_args(self, span: Span) -> SequenceArgs:
-        state = span.state
-        return (
-            len(span.tokens),
-            state.length,
-            state.table,
-            state.slot.memory.data,
-            state.slot.committed_len,
-            _commit_to(span),
-        )
-
-    def advance(self, span: Span) -> None:
-        span.state.slot.committed_len = span.state.slot.min_len = _commit_to(span)
-        super().advance(span)
+    def advance(self, span: Span) -> SequenceArgs:
+        count, start, table, *_ = super().advance(span)
+        slot, committed_len = span.state.slot, span.state.slot.committed_len
+        if span.num_draft_tokens < count:  # draft tokens stay uncommitted until a token that is no draft follows
+            slot.min_len = span.state.length - span.num_draft_tokens
+        slot.committed_len = slot.min_len
+        return count, start, table, slot.memory.data, committed_len, slot.committed_len
 
     def export_state(self, state: SequenceState, start: int) -> bytes:
         blocks, slot = super().export_state(state, start), state.slot
@@ -118,9 +111,3 @@ class SlottedPool(BlockPool):
             if not memory.references:
                 self._give_back(memory.blocks)
                 self._spare = [memory.data]
-
-
-def _commit_to(span: Span) -> int:
-    """Draft tokens stay uncommitted until a token that is not a draft follows them."""
-    certain = len(span.tokens) - span.num_draft_tokens
-    return int(span.state.length + certain if certain else span.state.slot.min_len)

@@ -1,43 +1,41 @@
-"""`ModelBuilder`, with which an architecture adds a decoder's layers to a program."""
+"""Adds a decoder's layers to a program."""
 
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from stoker._kernels import Program, Weights
 from stoker.models.families.config import FULL, DecoderConfig, KVSpec, LayerType
 from stoker.options import EngineOptions
+from stoker.runtimes.native.weights.packing import Role
 from stoker.runtimes.native.weights.parameters import Parameters
 
 Config = TypeVar("Config", bound=DecoderConfig, covariant=True)
+AddMlp = Callable[["ModelBuilder[Any]", int, str], int]
 
 
+@dataclass
 class ModelBuilder(Generic[Config]):
-    def __init__(
-        self,
-        config: Config,
-        parameters: Parameters,
-        program: Program,
-        context: int,
-        options: EngineOptions,
-        *,
-        headless: bool = False,
-    ) -> None:
-        self.config = config
-        self.parameters = parameters
-        self.program = program
-        self.context = context
-        self.options = options
-        self.headless = headless  # whether the output head is left out
+    config: Config
+    params: Parameters
+    program: Program
+    context: int
+    options: EngineOptions
+    headless: bool = False  # whether the output head is left out
+
+    def __post_init__(self) -> None:
         self.takes_input_embeds = True
-        self.hidden: int | None = None  # the output head's input
+        self.output = -1  # what a step returns: the logits, or if `headless`, the hidden states
+        self.hidden = -1  # the output head's input
         self.mtp_logits: int | None = None
         self.rope_values: list[float] = []  # for the fingerprint, because they can depend on the context
         self._rope_tables: dict[tuple[LayerType, int], int] = {}
         self._caches: dict[int, int] = {}  # by layer
         # A fine-tune may untie the head without updating its config. As in transformers, the tensors decide.
-        both = "model.embed_tokens.weight" in parameters.tensors and "lm_head.weight" in parameters.tensors
-        self._tied = config.tie_word_embeddings and not both
+        both = self.params.tensors.keys() >= {"model.embed_tokens.weight", "lm_head.weight"}
+        self._tied = self.config.tie_word_embeddings and not both
 
     def begin_section(self) -> None:
         self.program.begin_section()
@@ -46,23 +44,21 @@ class ModelBuilder(Generic[Config]):
     def embedding(self, scale: float = 1) -> int:
         """Embeds the tokens. A step's input embeddings then replace their rows, and are not scaled."""
         shape = (self.config.vocab_size, self.config.hidden_size)
-        table = self._head() if self._tied else self.parameters.linear("model.embed_tokens", *shape, role="embedding")
+        table = self._head() if self._tied else self.params.linear("model.embed_tokens", *shape, role="embedding")
         x = self.program.embed(table)
         return self.program.input_embeds(x if scale == 1 else self.program.pointwise(x, scale))
 
     def rope_table(self, kind: LayerType, head_size: int) -> int:
-        """Returns the cosines and sines, which all layers of one type and head size share."""
+        """Layers of one type and head size share a table."""
         if (kind, head_size) not in self._rope_tables:
             config = self.config
             rope = config.rope(kind)
             trained = config.max_position_embeddings
-            frequencies = rope.frequencies(
-                config.rope_theta, config.rotary_size(rope, head_size), trained, self.context
-            )
+            frequencies = rope.frequencies(config.rotary_size(rope, head_size), trained, self.context)
             # GGUF files store some scalings as divisors. Old checkpoints store the base frequencies, unneeded here.
-            if kind == FULL and "rope_freqs.weight" in self.parameters.tensors:
-                frequencies /= self.parameters.array("rope_freqs.weight", len(frequencies))
-            self.parameters.ignore("rotary_emb.inv_freq")
+            if kind == FULL and "rope_freqs.weight" in self.params.tensors:
+                frequencies /= self.params.array("rope_freqs.weight", len(frequencies))
+            self.params.ignore("rotary_emb.inv_freq")
             magnitude = rope.magnitude(trained)
             self.rope_values += [*frequencies.tolist(), magnitude]
             self._rope_tables[kind, head_size] = self.program.rope_table(frequencies.astype(np.float32), magnitude)
@@ -74,9 +70,12 @@ class ModelBuilder(Generic[Config]):
         self._caches[index] = self.program.kv_cache(spec.heads, spec.head_size, self.options.kv_bits, spec.window)
         return self._caches[index]
 
+    def linear(self, x: int, module: str, rows: int, columns: int, role: Role = "other") -> int:
+        return self.program.linear(x, [self.params.linear(module, rows, columns, role=role)])[0]
+
     def norm(self, x: int, module: str, size: int = 0) -> int:
         """Applies an RMS norm to whole rows, or given a `size`, to each head of that size."""
-        weight = self.parameters.norm_weight(module, size or self.config.hidden_size)
+        weight = self.params.norm_weight(module, size or self.config.hidden_size)
         return self.program.rms_norm(x, weight, self.config.rms_norm_eps)
 
     def add_output(self, x: int, update: int, output: Weights, *, last: bool = False) -> int:
@@ -85,17 +84,29 @@ class ModelBuilder(Generic[Config]):
             x, update = self.program.gather_rows(x), self.program.gather_rows(update)
         return self.program.add_linear(x, update, output)
 
+    def gated_mlp(self, normed: int, module: str, inner: int, norm: str) -> tuple[int, Weights]:
+        """Returns activation(gate(normed)) * up(normed), and the down projection."""
+        linear, hidden = self.params.linear, self.config.hidden_size
+        gate, up = (linear(f"{module}.{name}_proj", inner, hidden, norm=norm) for name in ("gate", "up"))
+        down = linear(f"{module}.down_proj", hidden, inner, role="down")
+        return self.program.gated(normed, gate, up, self.config.activation), down
+
+    def add_mlp(self, x: int, layer: str) -> int:
+        norm = f"{layer}.post_attention_layernorm"
+        activated, down = self.gated_mlp(self.norm(x, norm), f"{layer}.mlp", self.config.intermediate_size, norm)
+        return self.add_output(x, activated, down)
+
     def logits(self, normed: int) -> int:
-        if self.hidden is None:  # an MTP head calls this again
+        if self.hidden < 0:  # an MTP head calls this again
             self.hidden = normed
         if self.headless:
-            self.parameters.ignore_module("lm_head")
+            self.params.ignore_module("lm_head")
             return normed
         return self.program.linear(normed, [self._head()])[0]
 
     def _head(self) -> Weights:
         config = self.config
         module = "lm_head"
-        if self._tied and "model.embed_tokens.weight" in self.parameters.tensors:  # it may be stored under either name
+        if self._tied and "model.embed_tokens.weight" in self.params.tensors:  # it may be stored under either name
             module = "model.embed_tokens"
-        return self.parameters.linear(module, config.vocab_size, config.hidden_size, role="head", norm="model.norm")
+        return self.params.linear(module, config.vocab_size, config.hidden_size, role="head", norm="model.norm")

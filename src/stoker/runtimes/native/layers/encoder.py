@@ -1,7 +1,7 @@
 """The layers of a bidirectional encoder, for text and images."""
 
 from collections.abc import Sequence
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +12,15 @@ from stoker.runtimes.native.kv.blocks import blocks_for
 from stoker.runtimes.native.weights.parameters import Parameters
 
 Config = TypeVar("Config", bound=EncoderConfig, covariant=True)
+_ACTIVATIONS: dict[str, Any] = {"gelu": "erf_gelu", "relu": "relu"}  # the kernels' "gelu" is the tanh form
 
 
 class EncoderBuilder(Generic[Config]):
     """Uses the decoders' attention kernel, with each sequence passed as bidirectional input embeddings."""
 
-    def __init__(self, config: Config, parameters: Parameters, program: Program) -> None:
+    def __init__(self, config: Config, params: Parameters, program: Program) -> None:
         self.config = config
-        self.parameters = parameters
+        self.params = params
         self.program = program
         self._head_size = config.hidden_size // config.num_attention_heads
         self._padding = config.kv_spec.head_size - self._head_size
@@ -27,15 +28,14 @@ class EncoderBuilder(Generic[Config]):
         self._pool = np.empty((0, program.block_bytes), np.uint8)
 
     def input_embeds(self, width: int) -> int:
-        """Returns the buffer that receives `run`'s input embeddings."""
         return self.program.input_embeds(self.program.zeros(width))
 
     def norm(self, x: int, module: str) -> int:
-        weight, bias = (self.parameters.array(f"{module}.{n}", self.config.hidden_size) for n in ("weight", "bias"))
+        weight, bias = (self.params.array(f"{module}.{n}", self.config.hidden_size) for n in ("weight", "bias"))
         return self.program.layer_norm(x, weight, bias, self.config.layer_norm_eps)
 
     def attend(self, x: int, query: str, key: str, value: str) -> int:
-        program, linear, hidden = self.program, self.parameters.linear, self.config.hidden_size
+        program, linear, hidden = self.program, self.params.linear, self.config.hidden_size
         size, padding = self._head_size, self._padding
         heads = range(self.config.num_attention_heads)
         matrices = [linear(query, hidden, hidden), linear(key, hidden, hidden)]
@@ -48,15 +48,12 @@ class EncoderBuilder(Generic[Config]):
 
     def add_output(self, x: int, attended: int, module: str) -> int:
         hidden = self.config.hidden_size
-        return self.program.add_linear(x, attended, self.parameters.linear(module, hidden, hidden))
+        return self.program.add_linear(x, attended, self.params.linear(module, hidden, hidden))
 
     def add_mlp(self, x: int, normed: int, up: str, down: str) -> int:
-        program, linear = self.program, self.parameters.linear
+        program, linear = self.program, self.params.linear
         hidden, inner = self.config.hidden_size, self.config.intermediate_size
-        name = self.config.hidden_act
-        activation: Literal["erf_gelu", "relu", "gelu"] = (
-            "erf_gelu" if name == "gelu" else "relu" if name == "relu" else "gelu"
-        )
+        activation = _ACTIVATIONS.get(self.config.hidden_act, "gelu")
         (activated,) = program.linear(normed, [linear(up, inner, hidden)], activation)
         return program.add_linear(x, activated, linear(down, hidden, inner, role="down"))
 

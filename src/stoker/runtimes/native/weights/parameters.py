@@ -12,7 +12,7 @@ from stoker._kernels import Weights
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS
-from stoker.models.formats.gguf.tensor_names import named_tensors
+from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.tensors import TensorInfo
 from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format, split_rotary_pairs
 
@@ -38,9 +38,8 @@ class Parameters:
         return self._tensor(name, *shape).floats()
 
     def norm_weight(self, module: str, size: int) -> NDArray[np.float32]:
-        """Returns an RMS norm's weight, including the family's offset."""
         weight, offset = self.array(f"{module}.weight", size), np.float32(self._norm_offset)
-        return (weight - offset if self.is_gguf else weight) + offset  # the GGUF converter has already added it
+        return (weight - offset if self.is_gguf else weight) + offset  # GGUF files include the offset
 
     def linear(
         self, module: str, rows: int, columns: int, *, role: Role = "other", norm: str = "", paired_head_size: int = 0
@@ -53,12 +52,12 @@ class Parameters:
         return self._matrix(tensor, role, norm, paired_head_size, bias)
 
     def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Weights:
-        """Returns a convolution whose stride equals its kernel, as a matrix over a flattened patch."""
+        """Returns a patch embedding's convolution, as a matrix over a flattened patch."""
         tensor = replace(self._tensor(f"{module}.weight", rows, *kernel), shape=(rows, math.prod(kernel)))
         return self._matrix(tensor, "unrounded", bias=self.array(f"{module}.bias", rows))
 
     def transposed(self, name: str, rows: int, columns: int) -> Weights:
-        """Returns a matrix that is stored in column-major order. It is not quantized."""
+        """Returns a column-major matrix, unquantized."""
         tensor = self._tensor(name, columns, rows)
         return self._load(PackSpec(tensor, tensor.type, transposed=True))
 
@@ -75,7 +74,7 @@ class Parameters:
     def experts(
         self, module: str, count: int, hidden: int, inner: int, *, norm: str = ""
     ) -> list[tuple[Weights, Weights, Weights]]:
-        """Returns each expert's gate, up and down matrices. `module` is a name like model.layers.0.mlp.experts."""
+        """Returns each expert's gate, up and down matrices."""
 
         def stack(name: str, rows: int, columns: int, each: int = 1) -> list[TensorInfo]:
             if f"{module}.{name}" not in self.tensors:

@@ -1,10 +1,11 @@
-"""Builds a model twice. A dry run finds every error and lists the matrices to pack; the second build uses the pack."""
+"""Builds a model twice: a dry run finds errors and lists the matrices, which are then packed for the real build."""
 
 import hashlib
 import itertools
 import logging
 import mmap
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Generic, TypeVar
 
@@ -26,20 +27,15 @@ FORMAT_VERSION = 1  # raise this when a packed layout or a quantizer changes, so
 Model = TypeVar("Model")
 
 
+@dataclass
 class WeightPlan(Generic[Model]):
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: Device,
-        build: Callable[[Parameters, Program], Model],
-        weights: str | None,
-        norm_offset: float = 0,
-    ) -> None:
-        self._checkpoint = checkpoint
-        self._device = device
-        self._build = build
-        self._weights = weights or "q8"
-        self._norm_offset = norm_offset
+    checkpoint: Checkpoint
+    device: Device
+    graph: Callable[[Parameters, Program], Model]
+    weights: str | None
+    norm_offset: float = 0
+
+    def __post_init__(self) -> None:
         # The dry run's model has the right shapes but uninitialized weights, so it must not be run.
         self.dry_run, self._specs = self._build_with(lambda spec: np.empty(spec.size, np.uint8))
         self.weight_bytes = sum(spec.size for spec in self._specs)
@@ -57,13 +53,13 @@ class WeightPlan(Generic[Model]):
         return self._build_with(dict(zip(self._specs, matrices, strict=True)).__getitem__)[0]
 
     def _build_with(self, packed: Callable[[PackSpec], NDArray[np.uint8]]) -> tuple[Model, list[PackSpec]]:
-        parameters = Parameters(self._checkpoint, self._weights, self._norm_offset, packed)
+        params = Parameters(self.checkpoint, self.weights or "q8", self.norm_offset, packed)
         try:
-            model = self._build(parameters, Program(self._device))
+            model = self.graph(params, Program(self.device))
         except ValueError as error:
-            raise ModelError(f"{self._checkpoint.config_file}: unsupported model configuration: {error}") from None
-        parameters.check_all_used()
-        return model, list(parameters.specs)
+            raise ModelError(f"{self.checkpoint.config_file}: unsupported model configuration: {error}") from None
+        params.check_all_used()
+        return model, list(params.specs)
 
     def _map_pack(self) -> mmap.mmap:
         try:
@@ -78,7 +74,7 @@ class WeightPlan(Generic[Model]):
 
     def _write_pack(self, stream: BinaryIO | mmap.mmap) -> None:
         for spec in self._specs:
-            for piece in pack(spec, self._device):
+            for piece in pack(spec, self.device):
                 stream.write(piece.data)
 
 

@@ -1,0 +1,115 @@
+"""Gemma has norms both before and after attention and the MLP. Gemma 4 adds shared KV and per-layer embeddings."""
+
+import numpy as np
+
+from stoker.models.families.config import FULL
+from stoker.models.families.gemma import Gemma3Config, Gemma4Config, GemmaConfig
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import ModelBuilder
+
+
+def build_gemma3(model: ModelBuilder[Gemma3Config]) -> int:
+    config = model.config
+    x = model.embedding(config.hidden_size**0.5)
+    for index in range(config.num_hidden_layers):
+        layer = f"model.layers.{index}"
+        attention = Attention(model, layer, index)
+        attended = attention.attend(*attention.project_and_normalize(x), scale=config.query_pre_attn_scalar**-0.5)
+        x = _add_attention(model, x, attended, attention, layer, last=index == config.num_hidden_layers - 1)
+        update = _mlp(model, x, layer, config.intermediate_size)
+        x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
+    return _capped_logits(model, x)
+
+
+def _add_normed(model: ModelBuilder[GemmaConfig], x: int, update: int, norm: str) -> int:
+    return model.program.pointwise(model.norm(update, norm), plus=x)
+
+
+def _add_attention(
+    model: ModelBuilder[GemmaConfig], x: int, attended: int, attention: Attention, layer: str, *, last: bool
+) -> int:
+    if last:
+        x, attended = model.program.gather_rows(x), model.program.gather_rows(attended)
+    (update,) = model.program.linear(attended, [attention.output()])
+    return _add_normed(model, x, update, f"{layer}.post_attention_layernorm")
+
+
+def _mlp(model: ModelBuilder[GemmaConfig], x: int, layer: str, inner: int) -> int:
+    norm = f"{layer}.pre_feedforward_layernorm"
+    activated, down = model.gated_mlp(model.norm(x, norm), f"{layer}.mlp", inner, norm)
+    return model.program.linear(activated, [down])[0]
+
+
+def _capped_logits(model: ModelBuilder[GemmaConfig], x: int) -> int:
+    logits = model.logits(model.norm(x, "model.norm"))
+    cap = model.config.final_logit_softcapping
+    return model.program.pointwise(logits, 1 / cap, "tanh", cap) if cap else logits
+
+
+def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
+    config, program = model.config, model.program
+    x = model.embedding(config.hidden_size**0.5)
+    width = config.hidden_size_per_layer_input
+    model.takes_input_embeds = not width  # per-layer embeddings need token ids
+    inputs = _per_layer_inputs(model, x) if width else None
+    for index in range(config.num_hidden_layers):
+        layer = f"model.layers.{index}"
+        last = index == config.num_hidden_layers - 1
+        attention = Attention(model, layer, index)
+        shares_kv = attention.spec.shared_from is not None
+        x = _add_attention(model, x, _attend(model, attention, x, shares_kv), attention, layer, last=last)
+
+        inner = config.intermediate_size * (2 if shares_kv and config.use_double_wide_mlp else 1)
+        update = _mlp(model, x, layer, inner)
+        if config.enable_moe_block:
+            update = _add_normed(model, _experts(model, x, layer), update, f"{layer}.post_feedforward_layernorm_1")
+        x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
+        if inputs is not None:
+            layer_input = program.concat([(inputs, index * width, width)])
+            x = _add_input(model, x, program.gather_rows(layer_input) if last else layer_input, layer)
+        x = program.pointwise(x, float(model.params.array(f"{layer}.layer_scalar", 1)[0]))
+    return _capped_logits(model, x)
+
+
+def _attend(model: ModelBuilder[Gemma4Config], attention: Attention, x: int, shares_kv: bool) -> int:
+    if shares_kv:
+        for unread in ("k_proj", "v_proj", "k_norm"):  # some checkpoints store them anyway
+            model.params.ignore(f"{attention.module}.{unread}.weight")
+        return attention.attend(attention.normalize(attention.project(x, "q")[0], "q"), scale=1)
+    keys_are_values = model.config.attention_k_eq_v and attention.kind == FULL
+    q, k, *v = attention.project(x, "qk" if keys_are_values else "qkv")
+    ones = np.ones(attention.head_size, np.float32)
+    values = model.program.rms_norm(v[0] if v else k, ones, model.config.rms_norm_eps)
+    return attention.attend(attention.normalize(q, "q"), attention.normalize(k, "k"), values, scale=1)
+
+
+def _experts(model: ModelBuilder[Gemma4Config], x: int, layer: str) -> int:
+    config, program, params = model.config, model.program, model.params
+    count, hidden = config.num_experts, config.hidden_size
+    scale = params.array(f"{layer}.router.scale", hidden) * np.float32(hidden**-0.5)
+    normed = program.rms_norm(x, scale, config.rms_norm_eps)
+    scores = model.linear(normed, f"{layer}.router.proj", count, hidden, "router")
+    norm = f"{layer}.pre_feedforward_layernorm_2"
+    scales = params.array(f"{layer}.router.per_expert_scale", count)
+    experts = params.experts(f"{layer}.experts", count, hidden, config.moe_intermediate_size, norm=norm)
+    mixed = program.moe(model.norm(x, norm), scores, experts, scales, config.top_k_experts, True, "gelu")
+    return model.norm(mixed, f"{layer}.post_feedforward_layernorm_2")
+
+
+def _per_layer_inputs(model: ModelBuilder[Gemma4Config], x: int) -> int:
+    config, program = model.config, model.program
+    hidden, width = config.hidden_size, config.hidden_size_per_layer_input
+    total = config.num_hidden_layers * width
+    projected = model.linear(x, "model.per_layer_model_projection", total, hidden)
+    normed = model.norm(program.pointwise(projected, hidden**-0.5), "model.per_layer_projection_norm", width)
+    rows = config.vocab_size_per_layer_input
+    table = model.params.linear("model.embed_tokens_per_layer", rows, total, role="embedding")
+    return program.pointwise(program.pointwise(program.embed(table), width**0.5, plus=normed), 0.5**0.5)
+
+
+def _add_input(model: ModelBuilder[Gemma4Config], x: int, layer_input: int, layer: str) -> int:
+    hidden, width = model.config.hidden_size, model.config.hidden_size_per_layer_input
+    gate = model.linear(x, f"{layer}.per_layer_input_gate", width, hidden)
+    activated = model.program.pointwise(gate, activation="gelu", times=layer_input)
+    update = model.linear(activated, f"{layer}.per_layer_projection", hidden, width)
+    return _add_normed(model, x, update, f"{layer}.post_per_layer_input_norm")

@@ -1,0 +1,152 @@
+"""Qwen3 adds query and key norms to Llama. Qwen3.5 puts gated delta nets between layers of gated attention."""
+
+from typing import Any
+
+import numpy as np
+
+from stoker._kernels import Weights
+from stoker.models.families.config import RecurrentSpec
+from stoker.models.families.qwen import Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
+from stoker.runtimes.native.architectures import llama
+from stoker.runtimes.native.layers.attention import Attention
+from stoker.runtimes.native.layers.builder import AddMlp, ModelBuilder
+
+
+def build_qwen3(model: ModelBuilder[Qwen3Config]) -> int:
+    return llama.build(model, project=Attention.project_and_normalize)
+
+
+def build_qwen3_moe(model: ModelBuilder[Qwen3MoeConfig]) -> int:
+    return llama.build(model, project=Attention.project_and_normalize, add_mlp=_add_sparse_mlp)
+
+
+def _add_sparse_mlp(model: ModelBuilder[Qwen3MoeConfig], x: int, layer: str) -> int:
+    config = model.config
+    index = int(layer.rpartition(".")[2])
+    if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        return model.add_mlp(x, layer)
+    norm = f"{layer}.post_attention_layernorm"
+    mixed = _routed_experts(model, model.norm(x, norm), f"{layer}.mlp", norm, config.norm_topk_prob)
+    return model.program.pointwise(mixed, plus=x)
+
+
+def _routed_experts(model: ModelBuilder[Any], normed: int, module: str, norm: str, normalize: bool = True) -> int:
+    config = model.config
+    scores = model.linear(normed, f"{module}.gate", config.num_experts, config.hidden_size, "router")
+    experts = model.params.experts(
+        f"{module}.experts", config.num_experts, config.hidden_size, config.moe_intermediate_size, norm=norm
+    )
+    scales = np.ones(config.num_experts, np.float32)
+    return model.program.moe(normed, scores, experts, scales, config.num_experts_per_tok, normalize, "silu")
+
+
+def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuilder.add_mlp) -> int:
+    has_mtp = model.config.loads_mtp(model.options.speculate, model.params.tensors)
+    x = model.embedding()
+    layers = model.config.num_hidden_layers
+    for index in range(layers):
+        layer = f"model.layers.{index}"
+        spec = model.config.cache_spec(index, model.context)
+        if isinstance(spec, RecurrentSpec):
+            update, output = _delta_net(model, x, layer, spec)
+        else:
+            update, output = _gated_attention(Attention(model, layer, index), x)
+        x = model.add_output(x, update, output, last=index == layers - 1 and not has_mtp)
+        x = add_mlp(model, x, layer)
+    normed = model.norm(x, "model.norm")
+    if not has_mtp:
+        model.params.ignore_module("mtp")
+        return model.logits(normed)
+    logits = model.logits(model.program.gather_rows(normed))
+    model.mtp_logits = _mtp_head(model, normed, add_mlp)
+    return logits
+
+
+def _gated_attention(attention: Attention, x: int, first_position: int = 0) -> tuple[int, Weights]:
+    program, size, width = attention.model.program, attention.head_size, 2 * attention.q_width
+    both, k, v = attention.project(x, q_width=width)  # each head's query, and then its gate
+    q, gate = (program.concat([(both, at, size) for at in range(first, width, 2 * size)]) for first in (0, size))
+    q, k = attention.normalize(q, "q"), attention.normalize(k, "k")
+    attended = attention.attend(q, k, v, first_position=first_position)
+    return program.pointwise(gate, activation="sigmoid", times=attended), attention.output()
+
+
+def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: RecurrentSpec) -> tuple[int, Weights]:
+    config, program, params = model.config, model.program, model.params
+    module, norm = f"{layer}.linear_attn", f"{layer}.input_layernorm"
+    hidden = config.hidden_size
+    key_heads, key_size, heads, size = spec
+    qkv, gate, decays, beta = program.linear(
+        model.norm(x, norm),
+        [
+            params.linear(f"{module}.in_proj_qkv", spec.channels, hidden, role="value", norm=norm),
+            params.linear(f"{module}.in_proj_z", heads * size, hidden, norm=norm),
+            params.linear(f"{module}.in_proj_a", heads, hidden, role="router"),
+            params.linear(f"{module}.in_proj_b", heads, hidden, role="router"),
+        ],
+    )
+    a_log = params.array(f"{module}.A_log", heads)
+    key_head_of = [head * key_heads // heads for head in range(heads)]
+    if params.is_gguf:  # the converter stores -exp(A_log), and reorders the value heads
+        with np.errstate(all="ignore"):
+            a_log = np.log(-a_log)
+        key_head_of = [head % key_heads for head in range(heads)]
+    y = program.delta_net(
+        qkv,
+        decays,
+        beta,
+        key_size,
+        size,
+        params.array(f"{module}.conv1d.weight", spec.channels, 1, config.linear_conv_kernel_dim).T.flatten(),
+        -np.exp(a_log),
+        params.array(f"{module}.dt_bias", heads),
+        key_head_of,
+    )
+    # Unlike the model's other norms, this one adds no offset to its weight.
+    normed = program.rms_norm(y, params.array(f"{module}.norm.weight", size), config.rms_norm_eps)
+    output = params.linear(f"{module}.out_proj", hidden, heads * size)
+    return program.pointwise(gate, activation="silu", times=normed), output
+
+
+def _mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -> int:
+    """Adds one more layer, whose input at each position is the token and the previous hidden state.
+
+    Every step stores its keys and values. The rest runs only to draft, and then feeds on its own hidden states.
+    """
+    program, hidden = model.program, model.config.hidden_size
+    layer = "mtp.layers.0"
+    attention = Attention(model, layer, model.config.num_hidden_layers)
+    log = program.row_log(hidden)
+
+    def head_input(states: int | None) -> int:
+        token = model.norm(model.embedding(), "mtp.pre_fc_norm_embedding")
+        state = model.norm(program.previous_rows(log, states), "mtp.pre_fc_norm_hidden")
+        joined = program.concat([(token, 0, hidden), (state, 0, hidden)])
+        return model.linear(joined, "mtp.fc", hidden, 2 * hidden)
+
+    k, v = attention.project(head_input(normed), "kv")
+    attention.attend(None, attention.normalize(k, "k"), v)
+    program.log_rows(log, normed)
+
+    model.begin_section()
+    x = head_input(None)
+    x = model.add_output(x, *_gated_attention(attention, x, first_position=1))  # no state precedes position 0
+    normed = model.norm(add_mlp(model, x, layer), "mtp.norm")
+    program.log_rows(log, normed)
+    return model.logits(normed)
+
+
+def build_qwen35_moe(model: ModelBuilder[Qwen35MoeConfig]) -> int:
+    return build_qwen35(model, _add_moe_with_shared_expert)
+
+
+def _add_moe_with_shared_expert(model: ModelBuilder[Qwen35MoeConfig], x: int, layer: str) -> int:
+    config, program = model.config, model.program
+    module, norm = f"{layer}.mlp", f"{layer}.post_attention_layernorm"
+    normed = model.norm(x, norm)
+    mixed = _routed_experts(model, normed, module, norm)
+
+    activated, down = model.gated_mlp(normed, f"{module}.shared_expert", config.shared_expert_intermediate_size, norm)
+    (shared,) = program.linear(activated, [down])
+    score = model.linear(normed, f"{module}.shared_expert_gate", 1, config.hidden_size, "router")
+    return program.pointwise(program.pointwise(score, activation="sigmoid", times=shared, plus=mixed), plus=x)
