@@ -45,8 +45,8 @@ def write_families() -> None:
             if missing := [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]:
                 raise ValueError(f"{name} lacks {missing}")
             expected[name] = model(tokens).logits[0, families.POSITIONS, : families.COLUMNS].numpy()
-            if name in families.PREDICTING:
-                expected[f"{name}.hidden"] = model.model(tokens[:, : families.PREDICTION_PROMPT])[0][0].numpy()
+            if name in families.MTP_FAMILIES:
+                expected[f"{name}.hidden"] = model.model(tokens[:, : families.MTP_PROMPT_LENGTH])[0][0].numpy()
             saved = json.loads(AutoConfig.from_pretrained(folder).to_json_string())
             configs[name] = {key: value for key, value in saved.items() if key != "vision_config"}
     np.savez_compressed(families.EXPECTED, **expected)

@@ -1,4 +1,4 @@
-"""Rewrite the expected values for inserts, vision towers and poolers. Needs torch and sentence-transformers.
+"""Rewrite the expected values for input embeddings, images and poolers. Needs torch and sentence-transformers.
 
 Run from the project's root: python -m scripts.write_expected_encoders
 """
@@ -36,26 +36,26 @@ def input_embeds(root: Path) -> Values:
         if tiny.text_config(family).get("hidden_size_per_layer_input"):
             continue
         model = AutoModelForCausalLM.from_pretrained(tiny.write_family(family, root / family), dtype=torch.float32)
-        rows = model.get_input_embeddings()(torch.tensor([oracle.INSERT_TOKENS]))
-        given = torch.from_numpy(oracle.inserted_rows(rows.shape[-1]))
-        rows[0, oracle.INSERT_AT : oracle.INSERT_AT + len(given)] = given
+        rows = model.get_input_embeddings()(torch.tensor([oracle.EMBEDS_TOKENS]))
+        given = torch.from_numpy(oracle.seeded_embeds(rows.shape[-1]))
+        rows[0, oracle.EMBEDS_AT : oracle.EMBEDS_AT + len(given)] = given
         hidden = model.get_decoder()(inputs_embeds=rows).last_hidden_state
-        yield f"inserts.{family}", hidden[0, oracle.INSERT_POSITIONS, : oracle.COLUMNS]
+        yield f"inserts.{family}", hidden[0, oracle.EMBEDS_POSITIONS, : oracle.COLUMNS]
 
 
-def towers(root: Path) -> Values:
+def vision_encoders(root: Path) -> Values:
     for family, write in vision.WRITERS.items():
-        model = load(AutoModelForImageTextToText, write(root / f"seeing_{family}"))
-        tokens, tiles = oracle.picture_prompt(family)
+        model = load(AutoModelForImageTextToText, write(root / f"vision_{family}"))
+        tokens, tiles = oracle.image_prompt(family)
         ids, pixels = torch.tensor([tokens]), torch.from_numpy(tiles)
-        marked = {"token_type_ids": (ids == oracle.SEEING[family][2]).long()} if family == "gemma3" else {}
+        marked = {"token_type_ids": (ids == oracle.TILES[family][2]).long()} if family == "gemma3" else {}
         pixels = pixels if marked else pixels[None]
         logits = model(ids, pixel_values=pixels, **marked).logits
-        yield f"{family}.logits", logits[0, oracle.PICTURE_POSITIONS, : oracle.COLUMNS]
+        yield f"{family}.logits", logits[0, oracle.IMAGE_POSITIONS, : oracle.COLUMNS]
         yield f"{family}.rows", model.get_image_features(pixels).pooler_output[0][:, : oracle.COLUMNS]
-    real = load(AutoModelForImageTextToText, oracle.REAL_VIEWER)
+    real = load(AutoModelForImageTextToText, oracle.REAL_VISION_MODEL)
     rows = real.get_image_features(torch.from_numpy(oracle.drawn_tile())[None, None]).pooler_output
-    yield oracle.REAL_VIEWER, rows[0][::4].half()
+    yield oracle.REAL_VISION_MODEL, rows[0][::4].half()
 
 
 def tiny_poolers(root: Path) -> Values:
@@ -85,5 +85,5 @@ def real_poolers() -> Values:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
         root = Path(temporary)
-        found = [*input_embeds(root), *towers(root), *tiny_poolers(root), *real_poolers()]
+        found = [*input_embeds(root), *vision_encoders(root), *tiny_poolers(root), *real_poolers()]
     np.savez_compressed(oracle.EXPECTED, **{name.replace("/", "--"): values.numpy() for name, values in found})

@@ -1,4 +1,4 @@
-"""Rewrite the expected pixels, prompt ids and log-probabilities for pictures. Needs torch and transformers.
+"""Rewrite the expected pixels, prompt ids and log-probabilities for images. Needs torch and transformers.
 
 Run from the project's root: python -m scripts.write_expected_images
 """
@@ -20,9 +20,9 @@ Values = Iterator[tuple[str, Any]]
 
 
 def inputs(processor: Any, messages: list[dict[str, Any]], **options: Any) -> Any:
-    pictures = [part["image"] for message in messages for part in message["content"] if part["type"] == "image"]
+    images = [part["image"] for message in messages for part in message["content"] if part["type"] == "image"]
     prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
-    return processor(text=prompt, images=pictures, add_special_tokens=False, return_tensors="pt", **options)
+    return processor(text=prompt, images=images, add_special_tokens=False, return_tensors="pt", **options)
 
 
 def prepared(name: str, processor: Any, size: tuple[int, int]) -> Values:

@@ -26,7 +26,7 @@ def export(python: str, *arguments: str | Path) -> None:
 
 
 def strip_provenance(file: Path) -> None:
-    """Exporters note stack traces, with this machine's paths."""
+    """Exporters record stack traces, which contain local paths."""
     model = onnx.load(file, load_external_data=False)
     for node in model.graph.node:
         node.ClearField("doc_string")
@@ -38,7 +38,7 @@ def main(optimum_python: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         source = write_tiny(root / "source")
-        (source / "tokenizer.json").write_text(json.dumps(_TOKENIZER))  # the builder wants one to copy
+        (source / "tokenizer.json").write_text(json.dumps(_TOKENIZER))  # the builder needs one to copy
         for precision in ("fp32", "int4"):
             folders = ("-i", source, "-o", root / f"genai-{precision}", "-c", root / "cache")
             export(sys.executable, "onnxruntime_genai.models.builder", *folders, "-p", precision, "-e", "cpu")

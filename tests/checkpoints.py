@@ -27,7 +27,7 @@ TINY_CONFIG = {
 
 
 def tiny_tensors(config):
-    """Seeded weights that bfloat16 and float16 both hold exactly, with sharp attention and uneven norms."""
+    """Returns seeded weights that bfloat16 and float16 both hold exactly, with sharp attention and uneven norms."""
     random = np.random.RandomState(7)  # its stream is frozen across numpy versions
     hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     size = config.get("head_dim", hidden // config["num_attention_heads"])
@@ -61,7 +61,7 @@ def tiny_tensors(config):
 
 
 def write_tiny(folder: Path, *, shards=1, dtype=np.float32, edit=None, **changes) -> Path:
-    """A Llama checkpoint without a tokenizer. `changes` go into its config, and `edit` may change its tensors."""
+    """Writes a Llama checkpoint without a tokenizer. `changes` go into its config; `edit` may change its tensors."""
     folder.mkdir(parents=True, exist_ok=True)
     config = TINY_CONFIG | changes
     (folder / "config.json").write_text(json.dumps(config))
@@ -80,7 +80,7 @@ def write_tiny(folder: Path, *, shards=1, dtype=np.float32, edit=None, **changes
 
 
 def write_gguf(folder: Path, file: Path, tensor_type="Q8_0", *, edit=None, **writer_options) -> Path:
-    """A Llama folder as GGUF, with its byte-level tokenizer if it has one. `edit` may add to the writer."""
+    """Converts a Llama folder to GGUF, with its byte-level tokenizer if it has one. `edit` may add to the writer."""
     checkpoint = open_checkpoint(folder)
     config = checkpoint.config
     size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])

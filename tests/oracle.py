@@ -1,4 +1,4 @@
-"""What `scripts/write_expected.py` asks transformers for, and where the answers are kept."""
+"""The Llama variants and inputs for which `scripts/write_expected.py` records expected values."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What `scripts/write_expected_probes.py` asks transformers about a tiny model, and where the answers are kept."""
+"""The model and inputs for which `scripts/write_expected_probes.py` records expected values."""
 
 from pathlib import Path
 

@@ -20,10 +20,10 @@ from tests.runtimes.native.families.pooling import write_pooler
 from tests.runtimes.native.families.tiny import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, Tensors, text_config
 
 
-def test_the_memory_that_is_promised_for_a_context_holds_it(model):
+def test_the_kv_memory_estimated_for_a_context_holds_it(model):
     options = EngineOptions(runtime=model.runtime, context=512)
-    promised = MemoryEstimate("a", estimate(open_checkpoint(model.path), options), options).kv_for(512)
-    runtime = model.load(kv_memory=promised, speculate="auto")
+    kv_memory = MemoryEstimate("a", estimate(open_checkpoint(model.path), options), options).kv_for(512)
+    runtime = model.load(kv_memory=kv_memory, speculate="auto")
     assert runtime.capabilities.context == 512
 
 

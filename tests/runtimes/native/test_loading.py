@@ -43,13 +43,13 @@ def test_weights_are_packed_once_and_again_when_their_source_changes(tmp_path, p
     assert len(packs()) == 2
 
 
-def test_a_cut_cache_file_is_rebuilt(tmp_path, packs):
+def test_a_truncated_cache_file_is_rebuilt(tmp_path, packs):
     logits = forward(load(write_tiny(tmp_path)), [1, 2])
     packs()[0].write_bytes(b"cut")
     np.testing.assert_array_equal(forward(load(tmp_path), [1, 2]), logits)
 
 
-def test_an_unwritable_home_costs_only_the_cache(tmp_path, monkeypatch, caplog):
+def test_an_unwritable_home_only_disables_the_weight_cache(tmp_path, monkeypatch, caplog):
     logits = forward(load(write_tiny(tmp_path)), [1, 2])
     monkeypatch.setenv("STOKER_HOME", str(tmp_path / "config.json"))
     np.testing.assert_array_equal(forward(load(tmp_path), [1, 2]), logits)
@@ -101,7 +101,7 @@ def test_options_that_cannot_apply_are_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["config.json", "model-00002-of-00002.safetensors", "tiny.gguf"])
-def test_a_cut_or_missing_file_is_named(tmp_path, name):
+def test_a_truncated_or_missing_file_is_named(tmp_path, name):
     write_gguf(write_tiny(tmp_path, shards=2), tmp_path / "tiny.gguf")
     file = tmp_path / name
     path, data = file if name == "tiny.gguf" else tmp_path, file.read_bytes()
@@ -118,10 +118,10 @@ def test_a_damaged_header_is_refused_or_harmless(tmp_path, name):
     file = tmp_path / name
     path, data = file if name == "tiny.gguf" else tmp_path, file.read_bytes()
     header = min(tensor.offset for tensor in open_checkpoint(path).tensors.values())
-    chance, refused = random.Random(0), 0
+    rng, refused = random.Random(0), 0
     for _ in range(250):
         damaged = bytearray(data)
-        damaged[chance.randrange(header)] = chance.choice([0, 1, 9, 0x39, 0xFF])
+        damaged[rng.randrange(header)] = rng.choice([0, 1, 9, 0x39, 0xFF])
         file.write_bytes(damaged)
         try:
             forward(load(path, threads=1, kv_memory=2**16), [1, 2])
@@ -141,11 +141,20 @@ def test_end_tokens_and_sampling_defaults_come_from_every_config(tmp_path):
     assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_p": 0.9}
 
 
-def test_the_pack_of_a_deleted_model_goes_when_another_is_made(tmp_path, packs):
+def test_the_pack_of_a_deleted_model_is_removed_when_another_is_made(tmp_path, packs):
     for name in "abc":
         load(write_tiny(tmp_path / name))
         (tmp_path / "a" / "model.safetensors").unlink(missing_ok=True)
     assert len(packs()) == 2
+
+
+def test_an_orphaned_pack_of_an_older_release_is_removed(tmp_path, packs):
+    load(write_tiny(tmp_path / "a"))
+    (note,) = packs()[0].parent.glob("*.source")
+    note.replace(note.with_suffix(".lock"))
+    (tmp_path / "a" / "model.safetensors").unlink()
+    load(write_tiny(tmp_path / "b"))
+    assert len(packs()) == 1
 
 
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])

@@ -21,20 +21,20 @@ def whole(runtime):
 
 
 @pytest.mark.parametrize("length", [0, 1, 32, 45, 70])
-def test_a_shared_prefix_and_its_source_go_their_own_ways(runtime, whole, length):
+def test_a_shared_prefix_and_its_source_are_independent(runtime, whole, length):
     forward(runtime, TOKENS[:70], source := runtime.new_state())
-    branch, bystander = runtime.share(source, length), runtime.share(source, length)
+    branch, idle = runtime.share(source, length), runtime.share(source, length)
     forward(runtime, [7] * 20, branch, length)
     np.testing.assert_array_equal(forward(runtime, TOKENS[70:], source, 70), whole[70:])
     runtime.truncate(source, length // 2)
     forward(runtime, [8] * 60, source, length // 2)
-    np.testing.assert_array_equal(forward(runtime, TOKENS[length:], bystander, length), whole[length:])
-    for state in (source, branch, bystander):
+    np.testing.assert_array_equal(forward(runtime, TOKENS[length:], idle, length), whole[length:])
+    for state in (source, branch, idle):
         runtime.free(state)
     assert runtime.pool.free_blocks == 16
 
 
-def test_a_truncated_state_forgets_its_tail(runtime, whole):
+def test_a_truncated_state_frees_and_ignores_its_tail(runtime, whole):
     forward(runtime, TOKENS[:40] + [9] * 50, state := runtime.new_state())
     runtime.truncate(state, runtime.resumable(state, 40))
     assert runtime.pool.free_blocks == 14

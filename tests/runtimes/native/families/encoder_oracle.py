@@ -1,4 +1,4 @@
-"""What `scripts/write_expected_encoders.py` asks about inserts, pictures and real encoders, and where it is kept."""
+"""The inputs for which `scripts/write_expected_encoders.py` records expected values."""
 
 from pathlib import Path
 
@@ -8,36 +8,36 @@ from tests.runtimes.native.families.oracle import TOKENS
 from tests.runtimes.native.families.vision import GEMMA3_SPECIALS, SMOLVLM_SPECIALS, seeded_tiles
 
 EXPECTED = Path(__file__).parents[3] / "data" / "encoders.npz"
-COLUMNS = 32  # of logits, hidden states and a tile's rows
+COLUMNS = 32  # columns kept of logits, hidden states and image embeddings
 
-INSERT_TOKENS, INSERT_AT, INSERT_POSITIONS = TOKENS[:60], 20, [19, 20, 34, 35, 59]
+EMBEDS_TOKENS, EMBEDS_AT, EMBEDS_POSITIONS = TOKENS[:60], 20, [19, 20, 34, 35, 59]
 
 
-def inserted_rows(width):
+def seeded_embeds(width):
     return np.random.RandomState(2).standard_normal((15, width)).astype(np.float32)
 
 
-# A tile's side, its tokens and their id. The second tile lies across a segment of keys.
-SEEING = {
+# A tile's side in pixels, its token count and its token id. The second tile crosses an attention segment's end.
+TILES = {
     "smolvlm": (64, 16, 256 + SMOLVLM_SPECIALS.index("<image>")),
     "gemma3": (56, 49, 256 + GEMMA3_SPECIALS.index("<image_soft_token>")),
 }
-TILES_AT, PICTURE_POSITIONS = [5, 245], [4, 5, 12, 20, 53, 60, 245, 255, 256, 293, 299]
+TILES_AT, IMAGE_POSITIONS = [5, 245], [4, 5, 12, 20, 53, 60, 245, 255, 256, 293, 299]
 
 
-def picture_prompt(family):
-    side, count, mark = SEEING[family]
+def image_prompt(family):
+    side, count, mark = TILES[family]
     tokens = TOKENS[:300]
     for at in TILES_AT:
         tokens[at : at + count] = [mark] * count
     return tokens, seeded_tiles(2, side)
 
 
-REAL_VIEWER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def drawn_tile():
-    """A red disc and a blue bar on a grey slope."""
+    """A red disc and a blue bar on a grey gradient."""
     y, x = np.mgrid[-1:1:512j, -1:1:512j]
     tile = np.stack([0.5 + 0.3 * x + 0.1 * y] * 3)
     tile[:, (x + 0.3) ** 2 + y**2 < 0.16] = [[0.9], [-0.8], [-0.8]]

@@ -1,4 +1,4 @@
-"""Engines over the families whose states cannot rewind."""
+"""Engines over the families whose states cannot be truncated."""
 
 import functools
 import itertools
@@ -8,10 +8,10 @@ from stoker.engine.speculation.loading import load_with_speculator
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from tests.runtimes.forward import load
-from tests.runtimes.native.families.prediction_head import write_predictable
+from tests.runtimes.native.families.mtp_head import write_predictable
 from tests.runtimes.native.families.tiny import write_family
 
-HYBRIDS = ["mistral_window", "gemma4", "qwen3_5_moe"]  # only windows; windows and pages; recurrent, with a head
+HYBRIDS = ["mistral_window", "gemma4", "qwen3_5_moe"]  # windows; windows and KV blocks; recurrent, with MTP
 
 
 def write_hybrid(family, folder):
@@ -24,7 +24,7 @@ def _probe(path, **options):
 
 
 def hybrid_engine(path, *, slots=40, tokens=4096, step_tokens=256, max_running=32, disk=None, **options):
-    """With memory for so many slots and tokens. By its clock, drafts cost nothing."""
+    """Returns an engine with memory for `slots` and `tokens`. Its speculator's fake clock makes drafts free."""
     checkpoint, options = open_checkpoint(path), {"threads": 1, "speculate": "off"} | options
     probe = _probe(path, **options)
     memory = probe.cost(tokens) + (slots - 1) * probe.cost(0)

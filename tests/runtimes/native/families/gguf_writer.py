@@ -37,7 +37,7 @@ _KEYS = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
 }
-_PREDICTION = {
+_MTP_TENSORS = {
     "mtp.fc.weight": "eh_proj",
     "mtp.pre_fc_norm_embedding.weight": "enorm",
     "mtp.pre_fc_norm_hidden.weight": "hnorm",
@@ -47,7 +47,7 @@ _SCALES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn
 
 
 def convert(config, tensors, *, merged=True):
-    """The metadata and tensors of a text model. Without `merged`, the delta net is stored as older converters did."""
+    """Returns a text model's metadata and tensors. Without `merged`, the delta net has the older layout."""
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     keys, extra = _keys(architecture, config)
     (member,) = (member for member, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
@@ -63,7 +63,7 @@ def convert(config, tensors, *, merged=True):
 
 
 def write(file, metadata, tensors, kind="F32", encode=gguf.quantize):
-    """Matrices get `kind`, but for the few that the converter keeps as floats. One tensor is encoded at a time."""
+    """Matrices get `kind`, except the few that the converter keeps as floats. One tensor is encoded at a time."""
     writer = gguf.GGUFWriter(file, metadata["general.architecture"])
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in metadata.items():
@@ -85,7 +85,7 @@ def write(file, metadata, tensors, kind="F32", encode=gguf.quantize):
 
 
 def plain_vocabulary(size):
-    """Byte-level BPE: the bytes, then pairs and triples of them, with a merge each, and last an end token."""
+    """Returns a byte-level BPE vocabulary: the bytes, then merged pairs and triples, then an end token."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     tokens = [chr(code) for code in [*printable, *range(0x100, 0x200 - len(printable))]][: size - 1]
     merges = [(index // 94, index % 94) for index in range(size - 1 - len(tokens))]
@@ -104,7 +104,7 @@ def plain_vocabulary(size):
 
 
 def _keys(architecture, config):
-    """The architecture's keys, and the tensors that stand for parts of the config."""
+    """Returns the architecture's keys, and the tensors that encode parts of the config."""
     keys, tensors = {key: config[name] for name, key in _KEYS.items() if name in config}, {}
     layers, kinds = config["num_hidden_layers"], config.get("layer_types")
     ropes = config.get("rope_parameters") or config | config.get("rope_scaling", {})
@@ -152,7 +152,7 @@ def _keys(architecture, config):
 
 
 def _stacked(tensors, config, split):
-    """Each kind of the experts' matrices as one tensor."""
+    """Stacks the experts' gate, up and down matrices into one tensor each."""
     stacked = {}
     for name, values in tensors.items():
         if match := re.fullmatch(r"(.*experts)\.(\d+)\.(.*)", name):
@@ -168,9 +168,9 @@ def _stacked(tensors, config, split):
 
 
 def _stored_name(name, names, layers):
-    """The prediction head becomes one more layer."""
-    if name in _PREDICTION:
-        return f"blk.{layers}.nextn.{_PREDICTION[name]}.weight"
+    """The MTP head becomes one more layer."""
+    if name in _MTP_TENSORS:
+        return f"blk.{layers}.nextn.{_MTP_TENSORS[name]}.weight"
     name = name.replace("mtp.layers.0", f"model.layers.{layers}")
     if (layer := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and layer[2] in _SCALES:
         return f"blk.{layer[1]}.{_SCALES[layer[2]]}"
@@ -189,7 +189,7 @@ def _stored_values(architecture, config, name, values):
 
 
 def _delta_net_values(config, name, values):
-    """Value heads go from being grouped by key head to taking the key heads in turn."""
+    """Reorders the value heads, so that head h uses key head h % key_heads."""
     if ".norm." in name:
         return values
     heads, key_heads = config["linear_num_value_heads"], config["linear_num_key_heads"]

@@ -1,4 +1,4 @@
-"""What `scripts/write_expected.py` asks transformers about the families, and where the answers are kept."""
+"""The family variants and inputs for which `scripts/write_expected.py` records expected values."""
 
 from pathlib import Path
 
@@ -11,8 +11,8 @@ REWRITTEN = EXPECTED.with_name("family_configs.json")  # each variant's config a
 
 TOKENS = np.random.RandomState(5).randint(3, VOCAB, 450).tolist()  # enough for a window's ring to wrap
 POSITIONS = [0, 1, WINDOW - 1, WINDOW, 255, 256, 390, 449]
-COLUMNS = 48  # of the logits
-PREDICTING, PREDICTION_PROMPT = ["qwen3_5", "qwen3_5_moe"], 40  # their hidden states are kept for so many tokens
+COLUMNS = 48  # logit columns kept
+MTP_FAMILIES, MTP_PROMPT_LENGTH = ["qwen3_5", "qwen3_5_moe"], 40  # hidden states are recorded for this prompt
 
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
     "qwen2_window": ("qwen2", {"use_sliding_window": True}),

@@ -1,4 +1,4 @@
-"""Tiny seeded checkpoints that embed or rerank, and what `scripts/write_expected_encoders.py` asks about them."""
+"""Tiny seeded checkpoints that embed or rerank, and their test inputs."""
 
 import json
 from pathlib import Path
@@ -52,7 +52,7 @@ def inputs_of(variant):
 
 
 def write_pooler(variant, folder: Path, **changes) -> Path:
-    """Without a tokenizer."""
+    """Writes a checkpoint without a tokenizer."""
     family, settings = VARIANTS[variant]
     settings = settings | changes
     modes, normalize = settings.pop("modes", None), settings.pop("normalize", True)

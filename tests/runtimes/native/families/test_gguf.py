@@ -12,7 +12,7 @@ from tests.runtimes.native.families.tiny import FAMILIES, FULL, SLIDING, VOCAB, 
 
 TOKENS = np.random.RandomState(5).randint(0, VOCAB, 150).tolist()  # longer than the windows and Phi's short context
 CONVERTIBLE = [name for name in FAMILIES if name != "mistral_window"]  # the converter drops Mistral's window
-# llama.cpp takes for granted that the last layers with keys of their own are a sliding and then a full one.
+# llama.cpp assumes that the last layers with keys of their own are a sliding and then a full one.
 SHARED = {"layer_types": [SLIDING, SLIDING, SLIDING, FULL, SLIDING, FULL]}
 # llama.cpp looks GELU up in a 16-bit table, which is enough to turn a near tie between two experts the other way.
 ALL_EXPERTS = {"top_k_experts": 8}
@@ -30,7 +30,7 @@ def logits(path, tokens=TOKENS, **options):
 
 
 def distance(ours, theirs):
-    """The error at the worst position, as a share of the logits' spread."""
+    """Returns the error at the worst position, relative to the logits' standard deviation."""
     return np.abs(ours - theirs).mean(axis=1).max() / theirs.std()
 
 
@@ -60,14 +60,14 @@ def test_quantized_tensors_that_hold_several_matrices(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
-def test_the_nextn_tensors_guess_as_the_head_they_came_from(tmp_path, name):
-    def guesses(path, **options):
+def test_the_nextn_tensors_give_the_logits_of_the_source_mtp_head(tmp_path, name):
+    def draft_logits(path, **options):
         runtime = load(path, speculate="mtp", context=64, threads=1, **options)
         forward(runtime, TOKENS[:20], state := runtime.new_state())
         return np.array([runtime.predict([state], [token], ahead)[0].copy() for ahead, token in enumerate(TOKENS[:4])])
 
     file = write(tmp_path / "tiny.gguf", *converted(name))
-    assert distance(guesses(file), guesses(write_family(name, tmp_path), weights="bf16")) < 0.001
+    assert distance(draft_logits(file), draft_logits(write_family(name, tmp_path), weights="bf16")) < 0.001
 
 
 def test_a_delta_net_from_an_older_converter(tmp_path):
@@ -80,7 +80,7 @@ def test_a_delta_net_from_an_older_converter(tmp_path):
 @pytest.mark.parametrize(
     ("name", "key"), [("smollm3", "smollm3.attention.rope_pattern"), ("gemma3", "gemma3.rope.freq_base_swa")]
 )
-def test_what_older_files_leave_out_is_implied(tmp_path, name, key):
+def test_keys_that_older_files_omit_take_llama_cpps_defaults(tmp_path, name, key):
     metadata, tensors = converted(name)
     stated = open_checkpoint(write(tmp_path / "new.gguf", metadata, tensors)).config
     del metadata[key]
@@ -144,7 +144,7 @@ def test_an_unknown_architecture_or_tensor_is_refused_by_name(tmp_path):
         (["<eos>", "<|turn>", "<turn|>", "<|tool_response>", "</s>"], {0, 2, 3}),
     ],
 )
-def test_the_ends_of_turns_are_known_by_their_text(tmp_path, texts, ends):
+def test_end_of_turn_tokens_are_recognized_by_their_text(tmp_path, texts, ends):
     metadata, tensors = converted("qwen3")
     metadata["tokenizer.ggml.tokens"][: len(texts)] = texts
     assert open_checkpoint(write(tmp_path / "tiny.gguf", metadata, tensors)).end_tokens == {*ends, VOCAB - 1}

@@ -78,27 +78,27 @@ DETAILS = {
     "the window": ("mistral_window", {"sliding_window": None}),
     "the window's last token": ("mistral_window", {"sliding_window": WINDOW - 1}),
     "no window": ("mistral", {"sliding_window": WINDOW}),
-    "layers without rotation": ("smollm3", {"no_rope_layers": [1] * 4}),
+    "layers without RoPE": ("smollm3", {"no_rope_layers": [1] * 4}),
     "long factors": ("phi3", rope("phi3", "rope_scaling", long_factor=[1] * 12)),
     "short factors": ("phi3_short", rope("phi3", "rope_scaling", short_factor=[1] * 12)),
     "longrope's magnitude": ("phi3", rope("phi3", "rope_scaling", attention_factor=1)),
     "normalized routing": ("qwen3_moe", {"norm_topk_prob": False}),
     "the second expert": ("qwen3_moe", {"num_experts_per_tok": 1}),
     "which layers slide": ("gemma3", {"sliding_window_pattern": 5}),
-    "the local rotation": ("gemma3", {"rope_local_base_freq": 5000.0}),
+    "the local RoPE base": ("gemma3", {"rope_local_base_freq": 5000.0}),
     "the global scaling": ("gemma3_multimodal", {"rope_scaling": None}),
     "the query scale": ("gemma3_capped", {"query_pre_attn_scalar": 32}),
-    "norms after blocks": ("gemma3", flatten("post_feedforward_layernorm.weight", 0)),
+    "norms after the MLP": ("gemma3", flatten("post_feedforward_layernorm.weight", 0)),
     "the soft cap": ("gemma4", {"final_logit_softcapping": None}),
-    "proportional rotation": ("gemma4", rope("gemma4", "rope_parameters", full_attention={"rope_theta": 5000.0})),
+    "proportional RoPE": ("gemma4", rope("gemma4", "rope_parameters", full_attention={"rope_theta": 5000.0})),
     "per-layer embeddings": ("gemma4", flatten("embed_tokens_per_layer.weight", 0)),
     "layer scalars": ("gemma4", flatten("layer_scalar", 1)),
     "the router's scale": ("gemma4_moe", flatten("router.scale", 8)),
     "the experts' scales": ("gemma4_moe", flatten("per_expert_scale", 1)),
-    "partial rotation": ("qwen3_5", rope("qwen3_5", "rope_parameters", partial_rotary_factor=1)),
+    "partial RoPE": ("qwen3_5", rope("qwen3_5", "rope_parameters", partial_rotary_factor=1)),
     "decay rates": ("qwen3_5", flatten("A_log", -2)),
     "decay biases": ("qwen3_5", flatten("dt_bias", -1)),
-    "write strengths": ("qwen3_5", flatten("in_proj_b.weight", 0)),
+    "beta": ("qwen3_5", flatten("in_proj_b.weight", 0)),
     "the shared expert's gate": ("qwen3_5_moe", flatten("shared_expert_gate.weight", 0)),
 }
 
@@ -109,7 +109,7 @@ def test_each_detail_matters(tmp_path, detail):
     assert error(write_variant(variant, tmp_path, **changes), variant) > 3 * EXACT_WEIGHTS
 
 
-def test_a_window_that_covers_the_context_rewinds_with_the_same_bits(tmp_path):
+def test_a_window_that_covers_the_context_can_truncate_and_gives_the_same_bits(tmp_path):
     path = write_variant("mistral_window", tmp_path, sliding_window=len(TOKENS))
     assert [load(path, context=len(TOKENS) + more).capabilities.can_truncate for more in (0, 1)] == [True, False]
     assert np.array_equal(logits(path), logits(path, context=len(TOKENS) + 1))

@@ -38,7 +38,7 @@ def test_each_family_and_mode_in_any_batch(tmp_path, variant):
     assert np.array_equal(load(path, threads=3).pool([inputs[index] for index in order]), alone[order])
 
 
-def test_a_decoder_reads_more_inputs_than_its_memory_holds_at_once(tmp_path):
+def test_a_decoder_embeds_more_inputs_than_its_memory_holds_at_once(tmp_path):
     path, inputs = write_pooler("qwen3_last", tmp_path), [PoolInput(tokens) for tokens in TEXTS[:3] * 9]
     assert np.array_equal(load(path, kv_memory=3 << 14).pool(inputs), load(path).pool(inputs))
 
@@ -50,7 +50,7 @@ def test_real_embedders_at_the_default_weights(name):
     np.testing.assert_allclose((vectors * expected[name.replace("/", "--")]).sum(axis=1), 1, atol=0.002)
 
 
-def test_what_the_files_say(tmp_path):
+def test_pooling_settings_are_read_from_the_sentence_transformers_files(tmp_path):
     def read(**files):
         for name, content in files.items():
             (tmp_path / f"{name}.json").write_text(json.dumps(content))
@@ -107,7 +107,7 @@ def test_another_module_or_runtime_is_refused_by_name(tmp_path):
         load(tmp_path)
 
 
-def test_a_gguf_that_pools_does_not_pass_for_a_model_that_generates(tmp_path):
+def test_an_embedding_gguf_is_refused_instead_of_served_for_chat(tmp_path):
     def read(kind):
         file = tmp_path / f"{kind}.gguf"
         write_gguf(write_tiny(tmp_path), file, edit=lambda writer: writer.add_uint32("llama.pooling_type", kind))
@@ -118,7 +118,7 @@ def test_a_gguf_that_pools_does_not_pass_for_a_model_that_generates(tmp_path):
         read(3)
 
 
-def test_the_shortest_texts_which_rounding_hurts_most():
+def test_the_shortest_texts_which_quantization_hurts_most():
     path, marks = locate(oracle.EMBEDDERS[0]).path, range(999, 1037)  # punctuation and digits
     inputs = [PoolInput([101, mark, 102]) for mark in marks]
     assert (load(path).pool(inputs) * load(path, weights="bf16").pool(inputs)).sum(axis=1).min() > 0.998

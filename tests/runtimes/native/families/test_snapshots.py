@@ -1,4 +1,4 @@
-"""What layers that cannot rewind cost, in recomputed tokens and in memory."""
+"""What windowed and recurrent layers cost, in recomputed tokens and in memory."""
 
 import itertools
 import random
@@ -35,7 +35,7 @@ def test_a_changed_ending_resumes_near_the_end(tmp_path, family, length):
 @pytest.mark.parametrize(
     ("family", "drafter"), [("qwen3_5", "qwen3_5"), ("gemma4", "qwen3_5"), ("qwen3", "mistral_window")]
 )
-def test_a_draft_model_that_cannot_rewind_changes_no_bit(tmp_path, family, drafter):
+def test_a_draft_model_that_cannot_truncate_changes_no_bit(tmp_path, family, drafter):
     path, smaller = write_family(family, tmp_path / "model"), write_family(drafter, tmp_path / "drafter")
     options = EngineOptions(speculate=f"draft:{smaller}", kv_memory=1 << 24, threads=1)
     runtime, speculator = load_with_speculator(open_checkpoint(path), options)
@@ -47,7 +47,7 @@ def test_a_draft_model_that_cannot_rewind_changes_no_bit(tmp_path, family, draft
     assert (drafted.speculation["accepted"] == drafted.speculation["drafted"]) == (family == drafter)
 
 
-def test_it_is_told_when_only_the_draft_model_lacks_memory(tmp_path, caplog):
+def test_messages_name_the_draft_model_when_only_it_lacks_memory(tmp_path, caplog):
     path, smaller = write_family("qwen3", tmp_path / "model"), write_family("qwen3_5", tmp_path / "drafter")
     options = {"speculate": f"draft:{smaller}", "context": 64, "threads": 1}
     with pytest.raises(ModelError, match=r"the draft model.* raise kv_memory"):

@@ -120,7 +120,7 @@ _CONFIGS = {
 }
 FAMILIES = list(_CONFIGS)
 
-# The whole model's type, what `model.` becomes in it, and a tensor of its other half.
+# The multimodal model's type, its prefix in place of `model.`, and one of its vision or audio tensors.
 _MULTIMODAL = {
     "gemma3_multimodal": ("gemma3", "language_model.model.", "vision_tower.vision_model.post_layernorm.bias"),
     "gemma4": ("gemma4", "model.language_model.", "model.audio_tower.output_proj.bias"),
@@ -137,7 +137,7 @@ def text_config(name, **changes):
 
 
 def write_family(name, folder: Path, *, edit=None, **changes) -> Path:
-    """Without a tokenizer. `changes` go into the text config, and `edit` may change the tensors, named `model.*`."""
+    """Writes no tokenizer. `changes` go into the text config, and `edit` may change the tensors, named `model.*`."""
     config = text_config(name, **changes)
     tensors = Tensors(config)
     if edit:

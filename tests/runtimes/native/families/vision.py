@@ -1,4 +1,4 @@
-"""Tiny seeded checkpoints that take pictures, with every file that their families are published with."""
+"""Tiny seeded checkpoints that take images, with every file that their families are published with."""
 
 import json
 from pathlib import Path
@@ -50,8 +50,8 @@ def write_smolvlm(folder: Path, *, edit=None, **changes) -> Path:
     ids = {text: 256 + index for index, text in enumerate(SMOLVLM_SPECIALS)}
     text = text_config("mistral", model_type="llama", vocab_size=VOCAB, eos_token_id=ids["<|im_end|>"])
     del text["sliding_window"]
-    tower = _tower(hidden_size=64, intermediate_size=96, image_size=64, patch_size=8)
-    tensors = _with_tower(text, "model.text_model.", tower, "model.vision_model")
+    vision = _vision_config(hidden_size=64, intermediate_size=96, image_size=64, patch_size=8)
+    tensors = _with_vision_encoder(text, "model.text_model.", vision, "model.vision_model")
     tensors.linear("model.connector.modality_projection.proj", text["hidden_size"], 4 * 64, 0.5)
     config = {
         "architectures": ["Idefics3ForConditionalGeneration"],
@@ -61,7 +61,7 @@ def write_smolvlm(folder: Path, *, edit=None, **changes) -> Path:
         "scale_factor": 2,
         "tie_word_embeddings": False,
         "text_config": text,
-        "vision_config": tower,
+        "vision_config": vision,
     }
     processor = {"processor_class": "Idefics3Processor"}
     files = {
@@ -93,12 +93,12 @@ def write_smolvlm(folder: Path, *, edit=None, **changes) -> Path:
 def write_gemma3(folder: Path, *, edit=None, **changes) -> Path:
     """A tile is 56 pixels a side and 49 tokens, which is more than the window of 40.
 
-    As in the real tower, a head's size is no multiple of 16, and the feed-forward width none of 32.
+    As in the real encoder, the head size is not a multiple of 16, nor the MLP width of 32.
     """
     ids = {text: 256 + index for index, text in enumerate(GEMMA3_SPECIALS)}
     text = text_config("gemma3_multimodal", vocab_size=VOCAB, eos_token_id=ids["<eos>"], bos_token_id=ids["<bos>"])
-    tower = _tower(hidden_size=96, intermediate_size=80, image_size=56, patch_size=4, num_attention_heads=4)
-    tensors = _with_tower(text, "language_model.model.", tower, "vision_tower.vision_model")
+    vision = _vision_config(hidden_size=96, intermediate_size=80, image_size=56, patch_size=4, num_attention_heads=4)
+    tensors = _with_vision_encoder(text, "language_model.model.", vision, "vision_tower.vision_model")
     tensors.add("multi_modal_projector.mm_soft_emb_norm.weight", 96, 0.2)
     tensors.add("multi_modal_projector.mm_input_projection_weight", (96, text["hidden_size"]), 0.2)
     config = {
@@ -110,7 +110,7 @@ def write_gemma3(folder: Path, *, edit=None, **changes) -> Path:
         "eos_token_id": [ids["<eos>"], ids["<end_of_turn>"]],
         "mm_tokens_per_image": 49,
         "text_config": text,
-        "vision_config": tower | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        "vision_config": vision | {"model_type": "siglip_vision_model", "vision_use_head": False},
     }
     processor = {"processor_class": "Gemma3Processor"}
     marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
@@ -137,30 +137,30 @@ def write_gemma3(folder: Path, *, edit=None, **changes) -> Path:
 WRITERS = {"smolvlm": write_smolvlm, "gemma3": write_gemma3}
 
 
-def _tower(**sizes):
+def _vision_config(**sizes):
     return {"num_hidden_layers": 2, "num_attention_heads": 2} | sizes
 
 
-def _with_tower(text, text_prefix, config, tower):
+def _with_vision_encoder(text, text_prefix, config, vision):
     tensors = Seeded({name.replace("model.", text_prefix, 1): values for name, values in Tensors(text).items()})
     hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
-    tensors.add(f"{tower}.embeddings.patch_embedding.weight", (hidden, 3, patch, patch), 1 / patch)
-    tensors.add(f"{tower}.embeddings.patch_embedding.bias", hidden, 0.3)
-    tensors.add(f"{tower}.embeddings.position_embedding.weight", ((config["image_size"] // patch) ** 2, hidden), 0.5)
+    tensors.add(f"{vision}.embeddings.patch_embedding.weight", (hidden, 3, patch, patch), 1 / patch)
+    tensors.add(f"{vision}.embeddings.patch_embedding.bias", hidden, 0.3)
+    tensors.add(f"{vision}.embeddings.position_embedding.weight", ((config["image_size"] // patch) ** 2, hidden), 0.5)
     for index in range(config["num_hidden_layers"]):
-        layer = f"{tower}.encoder.layers.{index}"
+        layer = f"{vision}.encoder.layers.{index}"
         for name in ("q", "k", "v", "out"):
             tensors.linear(f"{layer}.self_attn.{name}_proj", hidden, hidden, 1.3, bias=True)
         tensors.linear(f"{layer}.mlp.fc1", inner, hidden, bias=True)
         tensors.linear(f"{layer}.mlp.fc2", hidden, inner, bias=True)
         tensors.layer_norm(f"{layer}.layer_norm1", hidden)
         tensors.layer_norm(f"{layer}.layer_norm2", hidden)
-    tensors.layer_norm(f"{tower}.post_layernorm", hidden)
+    tensors.layer_norm(f"{vision}.post_layernorm", hidden)
     return tensors
 
 
 def _byte_tokenizer(specials, first=None):
-    """A byte's token is its value. With special tokens, a text begins with `first`."""
+    """Each byte's token id is its value. With special tokens, a text begins with `first`."""
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in shown]
     vocab = {chr(byte if byte in shown else 256 + hidden.index(byte)): byte for byte in range(256)}

@@ -1,4 +1,4 @@
-"""Qwen3.5's multi-token-prediction head in plain numpy, and a checkpoint whose head guesses well."""
+"""Qwen3.5's MTP head in plain numpy, and a checkpoint whose MTP head drafts well."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from tests.runtimes.native.families.tiny import Tensors, text_config, write_fami
 
 
 def write_predictable(folder, family="qwen3_5"):
-    """The next token depends mostly on the last, which is what the head looks at. The layers make it err at times."""
+    """The next token depends mostly on the last, which is all that the head reads. The layers cause some misses."""
 
     def edit(tensors):
         for name in tensors:
@@ -35,8 +35,8 @@ class Head:
         self.config = text_config(family)
         self.weights = {name.removesuffix(".weight"): np.float64(v) for name, v in Tensors(self.config).items()}
 
-    def guesses(self, states, tokens):
-        """The logits after each token that lies beyond the model's final `states`."""
+    def draft_logits(self, states, tokens):
+        """Returns the logits after each token that lies beyond the model's final hidden `states`."""
         known, states = len(states), list(states)
         for end in range(known + 1, len(tokens) + 1):
             states.append(self.run(np.array(states), tokens[1:end])[-1])
@@ -82,5 +82,5 @@ class Head:
         least = np.sort(scores)[:, [-self.config["num_experts_per_tok"]]]
         shares = softmax(np.where(scores >= least, scores, -np.inf)).T[..., None]
         routed = sum(share * self.feed_forward(x, f"{name}.experts.{index}") for index, share in enumerate(shares))
-        opening = sigmoid(self.linear(x, f"{name}.shared_expert_gate"))
-        return routed + opening * self.feed_forward(x, f"{name}.shared_expert")
+        shared_gate = sigmoid(self.linear(x, f"{name}.shared_expert_gate"))
+        return routed + shared_gate * self.feed_forward(x, f"{name}.shared_expert")

@@ -31,7 +31,7 @@ def test_genai_sampling_settings_are_the_defaults(tmp_path):
     }
 
 
-def test_a_context_ends_where_the_graph_would_change_its_rotation(tmp_path):
+def test_a_context_ends_where_the_graph_would_change_its_rope_factors(tmp_path):
     folder = edit_genai(tmp_path, lambda config: config["model"].update(type="phi3", context_length=131072))
     assert open_checkpoint(folder).config["max_position_embeddings"] == 4096
 
@@ -44,7 +44,7 @@ def test_a_context_ends_where_the_graph_would_change_its_rotation(tmp_path):
         (lambda config: config["model"]["decoder"].update(filename="gone.onnx"), "gone.onnx is missing"),
     ],
 )
-def test_a_mistake_in_a_genai_config_is_named(tmp_path, edit, message):
+def test_an_error_in_a_genai_config_is_named(tmp_path, edit, message):
     with pytest.raises(ModelError, match=message):
         open_checkpoint(edit_genai(tmp_path, edit))
 

@@ -1,4 +1,4 @@
-"""Our reading of a GGUF vocabulary against llama.cpp's, on vocabularies in which every wrong split shows."""
+"""Compares converted GGUF tokenizers with llama.cpp's, on vocabularies in which any wrong split changes the ids."""
 
 import os
 import random
@@ -28,12 +28,12 @@ SPELLING = dict(zip([*PRINTABLE, *sorted(set(range(256)) - set(PRINTABLE))], BYT
 
 
 def learn(texts):
-    """Merges that join neighbours at random, across words too, until few pieces of each text are left."""
-    chance, merges, made = random.Random(0), [], set()
+    """Returns merges that join neighbours at random, across words too, until few pieces of each text are left."""
+    rng, merges, made = random.Random(0), [], set()
     for text in texts:
         pieces = list(text)
         while len(pieces) > len(text) // 3 + 1:
-            at = chance.randrange(len(pieces) - 1)
+            at = rng.randrange(len(pieces) - 1)
             if (joined := pieces[at] + pieces[at + 1]) not in made:
                 made.add(joined)
                 merges.append((pieces[at], pieces[at + 1]))
@@ -121,7 +121,7 @@ def test_llama_cpp_makes_no_control_token_of_plain_text(tmp_path, byte_merges, k
     assert 5 in ours.encode("a<|user|>b")
 
 
-def test_a_vocabulary_that_nobody_knows_is_refused_by_name(tmp_path, byte_merges):
+def test_a_vocabulary_that_llama_cpp_does_not_know_either_is_refused_by_name(tmp_path, byte_merges):
     metadata = vocabulary("gpt2", BYTES, byte_merges, pre="unheard-of")
     file = write(tmp_path / "v.gguf", metadata, {})
     with pytest.raises(ValueError, match="'unheard-of' is not supported without"):

@@ -1,4 +1,4 @@
-"""Drafting with the model's own multi-token-prediction head."""
+"""Drafting with the model's own MTP head."""
 
 import numpy as np
 import pytest
@@ -11,13 +11,13 @@ from stoker.runtimes.base import Span
 from tests.engine.driving import request, run_one
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.engines import hybrid_engine
-from tests.runtimes.native.families.oracle import EXPECTED, PREDICTING, PREDICTION_PROMPT, TOKENS
-from tests.runtimes.native.families.prediction_head import Head, write_predictable
+from tests.runtimes.native.families.mtp_head import Head, write_predictable
+from tests.runtimes.native.families.oracle import EXPECTED, MTP_FAMILIES, MTP_PROMPT_LENGTH, TOKENS
 from tests.runtimes.native.families.tiny import write_family
 
 
-@pytest.mark.parametrize("family", PREDICTING)
-@pytest.mark.parametrize("known", [1, PREDICTION_PROMPT])
+@pytest.mark.parametrize("family", MTP_FAMILIES)
+@pytest.mark.parametrize("known", [1, MTP_PROMPT_LENGTH])
 def test_the_head_against_numpy(tmp_path, family, known):
     """The reference starts from the hidden states of transformers."""
     tokens, states = TOKENS[: known + 8], np.load(EXPECTED)[f"{family}.hidden"][:known]
@@ -25,19 +25,22 @@ def test_the_head_against_numpy(tmp_path, family, known):
     state = runtime.new_state()
     for start in range(0, known, 25):
         assert runtime.reserve(state, known + 3)
-        # Guesses and rejected tokens must leave nothing behind.
+        # Drafts and rejected tokens must not affect the state.
         runtime.predict([state], [9], 0)
         runtime.step([Span(state, [*tokens[start : min(start + 25, known)], 5, 6, 7], 0, num_draft_tokens=3)])
         runtime.truncate(state, min(start + 25, known))
     assert runtime.reserve(state, len(tokens))
     ours = [runtime.predict([state], [token], ahead)[0].copy() for ahead, token in enumerate(tokens[known:])]
-    assert np.abs(ours - Head(family).guesses(states, tokens)).mean(axis=1).max() < 0.005
-    assert np.abs(ours - Head(family).guesses(-states, tokens)).mean(axis=1).min() > 0.05
+    assert np.abs(ours - Head(family).draft_logits(states, tokens)).mean(axis=1).max() < 0.005
+    assert np.abs(ours - Head(family).draft_logits(-states, tokens)).mean(axis=1).min() > 0.05
 
 
 @pytest.mark.parametrize(
     ("mode", "sampling", "depth"),
-    [("mtp", {"temperature": 0, "frequency_penalty": 2}, 8), ("auto", {"temperature": 1.5}, 4)],  # no use to lookup
+    [
+        ("mtp", {"temperature": 0, "frequency_penalty": 2}, 8),
+        ("auto", {"temperature": 1.5}, 4),
+    ],  # settings under which lookup finds nothing
 )
 def test_drafts_are_accepted_to_several_depths_or_rejected_and_change_no_bit(tmp_path, mode, sampling, depth):
     path = write_predictable(tmp_path)
@@ -50,7 +53,7 @@ def test_drafts_are_accepted_to_several_depths_or_rejected_and_change_no_bit(tmp
     assert depth <= len(counts["accepted_by_depth"]) <= 8
 
 
-def test_the_head_is_loaded_only_to_be_used(tmp_path):
+def test_the_head_is_loaded_only_if_speculation_uses_it(tmp_path):
     path = write_family("qwen3_5", tmp_path)
     loaded = {mode: load(path, speculate=mode).capabilities for mode in ("auto", "mtp", "lookup", "off")}
     assert [one.has_mtp for one in loaded.values()] == [True, True, False, False]
