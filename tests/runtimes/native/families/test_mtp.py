@@ -75,5 +75,5 @@ def test_a_checkpoint_without_its_head_runs_but_refuses_mtp(tmp_path):
 
     path = write_family("qwen3_5", tmp_path, edit=remove_head)
     assert run_one(hybrid_engine(path, speculate="auto"), request("a", TOKENS[:9], 3, ignore_eos=True)).tokens
-    with pytest.raises(ModelError, match="no multi-token-prediction head"):
+    with pytest.raises(ModelError, match=r"no multi-token prediction \(MTP\) head"):
         hybrid_engine(path, speculate="mtp")
