@@ -1,16 +1,24 @@
 """Running requests through an engine in this process."""
 
 import concurrent.futures
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import get_args
 
+from hypothesis import settings
 from hypothesis import strategies as st
 from msgspec import structs
 
 from stoker.protocol.request import GenerationRequest, Grammar, GrammarKind, LogprobParams
 from stoker.protocol.sampling import SAMPLER_FIELDS
 from stoker.wire.outputs import to_row
+
+
+def examples(count):
+    """Runs a property on so many seeded examples, or on `STOKER_TEST_EXAMPLES` random ones if that is set."""
+    asked = int(os.environ.get("STOKER_TEST_EXAMPLES", 0))
+    return settings(max_examples=asked or count, derandomize=not asked, print_blob=True, deadline=None, database=None)
 
 
 def request(rid, tokens, max_tokens=8, *, score_from=-1, top=2, **fields):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker._kernels import supported_isas
@@ -11,17 +11,17 @@ from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import TINY_CONFIG, write_tiny
-from tests.engine.driving import request, resumed, run, run_one, workloads
+from tests.engine.driving import examples, request, resumed, run, run_one, workloads
 from tests.oracle import EXPECTED
 from tests.runtimes.native.families.engines import HYBRIDS, hybrid_engine, write_hybrid
 
 
-def native_engine(path, *, step_tokens=256, pages=None, **options):
+def native_engine(path, *, step_tokens=256, step_seconds=None, pages=None, **options):
     checkpoint = open_checkpoint(path)
     runtime = load_runtime(checkpoint, EngineOptions(**options))
     if pages:
         runtime = load_runtime(checkpoint, EngineOptions(kv_memory=pages * runtime.cost(1), **options))
-    return Engine(runtime, checkpoint.end_tokens, step_tokens=step_tokens)
+    return Engine(runtime, checkpoint.end_tokens, step_tokens=step_tokens, step_seconds=step_seconds)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.parametrize("isa", supported_isas())
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@examples(8)
 @given(
     workload=workloads(vocab=TINY_CONFIG["vocab_size"], longest_prompt=540, longest_reply=60, most=4),
     numerics=st.fixed_dictionaries(
@@ -38,17 +38,20 @@ def tiny(tmp_path_factory):
     ),
     threads=st.integers(1, 5),
     step_tokens=st.integers(3, 400),
+    step_seconds=st.sampled_from([1e-3, None, 0.1]),
     pages=st.sampled_from([19, 25, 200]),
     fraction=st.floats(0, 0.99),
 )
 def test_batching_chunking_caching_threads_and_resuming(
-    tiny, isa, workload, numerics, threads, step_tokens, pages, fraction
+    tiny, isa, workload, numerics, threads, step_tokens, step_seconds, pages, fraction
 ):
     requests, arrivals = workload
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_ISA", isa)
         alone = {one.rid: run_one(native_engine(tiny, threads=1, kv_memory=2**21, **numerics), one) for one in requests}
-        engine = native_engine(tiny, threads=threads, step_tokens=step_tokens, pages=pages, **numerics)
+        engine = native_engine(
+            tiny, threads=threads, step_tokens=step_tokens, step_seconds=step_seconds, pages=pages, **numerics
+        )
     check_against(alone, engine, requests, arrivals, fraction)
 
 
@@ -70,7 +73,7 @@ def hybrid(request, tmp_path_factory):
     return write_hybrid(request.param, tmp_path_factory.mktemp(request.param))
 
 
-@settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@examples(6)
 @given(
     workload=workloads(vocab=TINY_CONFIG["vocab_size"], longest_prompt=420, longest_reply=60, most=4),
     kv_bits=st.sampled_from([16, 8]),

@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.engine.engine import Engine
@@ -12,7 +12,7 @@ from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.ngrams import NgramIndex, context_hashes
 from stoker.engine.speculation.speculator import Speculator
 from stoker.protocol.engine import Forget
-from tests.engine.driving import request, run, run_one, workloads
+from tests.engine.driving import examples, request, run, run_one, workloads
 from tests.engine.fake_runtime import VOCAB, FakeRuntime, either_kind
 
 END = frozenset({0})
@@ -52,7 +52,7 @@ def text(seed, length):
 
 
 @either_kind
-@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@examples(80)
 @given(
     workload=workloads(vocab=VOCAB, longest_prompt=30, longest_reply=40),
     drafter=st.sampled_from(["lookup", "model", "short of memory"]),

@@ -61,13 +61,17 @@ def expected(model):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
-def test_streams_go_on_with_the_same_bits(model, expected, ending, monkeypatch):
-    restarts, completions = engine_of(model).restarts, start_all(model)
+def test_streams_go_on_with_the_same_bits(model, expected, ending, faults, monkeypatch):
+    """The engine signals itself at every 25th step. Each reply takes at least 30, so each is interrupted midway."""
+    restarts = engine_of(model).restarts
     if ending == signal.SIGSTOP:
         monkeypatch.setattr(supervisor, "CHECK_SECONDS", 0.2)
-    os.kill(engine_of(model).pid, ending)
-    assert replies(completions) == expected
-    assert engine_of(model).restarts == restarts + 1
+    (faults / "signal").write_text(str(int(ending)))
+    try:
+        assert replies(start_all(model)) == expected
+    finally:
+        (faults / "signal").unlink()
+    assert engine_of(model).restarts > restarts
 
 
 def test_an_engine_that_fails_in_every_third_step_still_finishes(model, faults):

@@ -1,6 +1,7 @@
 """On PYTHONPATH, this makes an engine fail inside its forward step."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -20,6 +21,8 @@ if "stoker.engine" in sys.orig_argv:
             os.abort()
         if steps == 3 and (folder / "third step").exists():
             raise RuntimeError("an injected fault")
+        if steps % 25 == 0 and (folder / "signal").exists():
+            signal.raise_signal(int((folder / "signal").read_text()))
         return healthy(self, spans)
 
     NativeRuntime.step = step

@@ -129,16 +129,6 @@ def test_the_excess_is_refused_before_any_stream_starts(server):
             server.anthropic.messages.create(model="any", messages=user("Hi"), max_tokens=1)
 
 
-def test_a_stream_goes_on_between_the_chunks_of_a_long_prefill(server):
-    before = server.metric("inter_token_seconds_count")
-    with server.open(**ENDLESS) as stream:
-        read_until(stream, b"data: ")
-        with server.open(prompt=[7] * 6000, max_tokens=1, stream=True, cache_salt="long") as long:
-            read_until(long, b"200 OK")
-            read_until(long, b"[DONE]")
-        assert server.metric("inter_token_seconds_count") - before >= 6000 // 256
-
-
 def test_every_token_is_timed_once(server):
     names = ("first_token_seconds_count", "inter_token_seconds_count")
     wait_until(lambda: not server.metric("requests_running"))

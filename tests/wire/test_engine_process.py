@@ -29,7 +29,7 @@ class Running:
 
     def rows_until_final(self):
         rows = []
-        while not rows or not rows[-1].finish_reason:
+        while not any(row.finish_reason for row in rows):
             rows += to_rows(self.link.receive(self.process.stdout.fileno()))
         return rows
 
@@ -54,6 +54,15 @@ def test_a_request_is_acknowledged_streamed_and_finished(engine):
         (1, 1, ""),
         (1, 2, "length"),
     ]
+
+
+def test_a_stream_goes_on_between_the_chunks_of_a_long_prefill(engine):
+    """Rows arrive in order, so those between the long prompt's acknowledgement and its end are from its prefill."""
+    engine.link.add(message("stream", [1], None, ignore_eos=True))
+    engine.link.add(message("long", [7] * 6000, 1))
+    rows = engine.rows_until_final()
+    accepted, finished = (index for index, row in enumerate(rows) if row.rid == "long")
+    assert sum(len(row.token_ids) for row in rows[accepted + 1 : finished]) >= 6000 // 256
 
 
 def test_an_abort_is_answered(engine):
@@ -83,6 +92,31 @@ def test_a_terminated_engine_says_so(engine):
 def test_the_engine_does_not_outlive_its_parent(engine):
     engine.process.stdin.close()
     assert engine.process.wait(30) == 0
+
+
+def test_the_exit_handler_stays_in_place_for_a_second_signal():
+    """If the handler were replaced by SIG_IGN while a second signal is pending, Python would print a traceback."""
+    program = """
+import signal
+from stoker.engine.__main__ import exit_on_signals
+exit_on_signals()
+try:
+    signal.raise_signal(signal.SIGTERM)
+finally:
+    signal.raise_signal(signal.SIGTERM)
+    print(callable(signal.getsignal(signal.SIGTERM)))
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "True\n", "")
+
+
+def test_a_link_accepts_another_engine_after_its_first_was_killed(engine):
+    engine.process.kill()
+    assert engine.link.receive() is None
+    with subprocess.Popen(engine.process.args, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        again = Running(engine.link, process)
+        again.link.add(message("b", [1], 2000, ignore_eos=True, stream_interval=2000))
+        assert again.rows_until_final()[-1].completion_tokens == 2000
 
 
 def test_the_engine_shakes_hands_with_a_frontend_that_takes_the_place_of_its_first(engine):

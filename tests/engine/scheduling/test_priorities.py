@@ -1,6 +1,8 @@
 """Who goes first, who gives way, and how long a step may take."""
 
 import itertools
+import statistics
+import time
 
 import pytest
 
@@ -105,3 +107,16 @@ def test_steps_are_sized_by_measured_time_and_by_depth():
     assert budget.tokens(4096, [], 0, alone=False) == pytest.approx(100, abs=2)
     assert budget.tokens(0, [(0, 1)] * 50, 0, alone=False) == pytest.approx(150, abs=3)
     assert budget.tokens(0, [(0, 300)], 300, alone=False) <= 0
+
+
+@either_kind
+def test_the_token_budget_keeps_steps_within_their_time_and_changes_no_bit(can_truncate, monkeypatch):
+    engine = fake_engine(can_truncate, context=1100, step_seconds=0.05)
+    steps = engine.scheduler.runtime.steps
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(map(sum, steps)) / 1000)  # A token takes 1 ms.
+    requests = [request("stream", [1], 60, ignore_eos=True), request("long", prompt(0, 1000), 1)]
+    outcomes = run(engine, requests, [0, 1])
+    first, *middle, _last = (step[1] for step in steps if len(step) == 2 and step[1] > 4)
+    assert first == 16  # No speed has been measured yet.
+    assert 40 <= statistics.median(middle) <= max(middle) <= 50
+    assert outcomes == run(fake_engine(context=1100), requests)

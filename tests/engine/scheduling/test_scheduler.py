@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.engine.driving import request, resumed, run, run_one, workloads
+from tests.engine.driving import examples, request, resumed, run, run_one, workloads
 from tests.engine.fake_runtime import BLOCK, VOCAB, either_kind, fake_engine, prompt
 
 
 @either_kind
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@examples(120)
 @given(
     workload=workloads(vocab=VOCAB, longest_prompt=40, longest_reply=30, most=8),
     blocks=st.sampled_from([18, 24, 1000]),
@@ -39,7 +39,7 @@ def test_any_crowd_gets_its_solo_results_and_leaks_nothing(
 
 
 @either_kind
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@examples(60)
 @given(workload=workloads(vocab=VOCAB, longest_prompt=20, longest_reply=30, most=1), fraction=st.floats(0, 0.99))
 def test_a_resumed_reply_continues_with_the_same_bits(can_truncate, workload, fraction):
     (original,), _ = workload

@@ -20,7 +20,7 @@ class DraftCost:
     """
 
     def __init__(self, sequences: int) -> None:
-        self._prior = 1 / (sequences + 12)  # A CPU reads the weights in the time that it computes 12 tokens.
+        self._prior = 1 / (sequences + 12)  # Reading the weights costs about as much as 12 tokens.
         self._products = self._squares = 0.0
 
     @property
