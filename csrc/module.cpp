@@ -1,4 +1,4 @@
-// The Python bindings. `src/stoker/_kernels.pyi` documents them.
+// The Python bindings. src/stoker/_kernels.pyi documents them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -46,26 +46,27 @@ void check_packed_size(Format format, int64_t rows, int64_t columns, size_t size
 }
 
 struct Device {
-    Device(const std::string& isa, int threads) : kernels(kernels_named(isa)), workers(threads) {}
+    Device(const std::string& isa, int thread_count) : kernels(kernels_named(isa)), threads(thread_count) {}
 
     void encode(Array<const float, 2> weights, FloatVector importance, const std::string& name,
                 Array<uint8_t, 1> packed) {
         Format format = format_named(name);
-        int rows = int(weights.shape(0)), columns = int(weights.shape(1));
+        int rows = int(weights.shape(0));
+        int columns = int(weights.shape(1));
         check_packed_size(format, rows, columns, packed.size());
         if (rows % kStripRows != 0 || importance.size() != size_t(columns)) {
             throw std::invalid_argument("encoding needs whole strips, and one importance per column");
         }
         nb::gil_scoped_release unlocked;
         Rows input{const_cast<float*>(weights.data()), rows, columns, columns};
-        if (!kernels.encode(workers, input, importance.data(), format, packed.data())) {
+        if (!kernels.encode(threads, input, importance.data(), format, packed.data())) {
             throw std::invalid_argument("no encoder for " + name);
         }
-        workers.rest();
+        threads.pause();
     }
 
     const Kernels& kernels;
-    Workers workers;
+    ThreadPool threads;
 };
 
 struct Weights {
@@ -77,14 +78,14 @@ struct Weights {
     }
 
     Array<const uint8_t, 1> memory;
-    Linear linear;
+    LinearWeights linear;
 };
 
-// A program that keeps the arrays behind its weights alive.
+// A Program that holds references to the NumPy arrays of its weights, so that they outlive it.
 struct OwningProgram : Program {
-    explicit OwningProgram(Device& device) : Program(device.kernels, device.workers) {}
+    explicit OwningProgram(Device& device) : Program(device.kernels, device.threads) {}
 
-    const Linear& keep(const Weights& weights) {
+    const LinearWeights& keep(const Weights& weights) {
         memory.push_back(weights.memory);
         return weights.linear;
     }
@@ -102,26 +103,28 @@ Activation activation_named(const std::string& name) {
 
 using Operand = std::optional<int>;
 using SequenceTuple = std::tuple<int, int, Array<const int32_t, 1>, std::optional<Array<uint8_t, 1>>, int, int>;
-using InsertTuple = std::tuple<int, Array<const float, 2>, bool>;
+using InputEmbedsTuple = std::tuple<int, Array<const float, 2>, bool>;
 
+// Returns a NumPy view of the rows, which keeps the program alive.
 auto view_of(OwningProgram& program, Rows rows) {
-    static float nothing;
-    return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data ? rows.data : &nothing,
+    static float unused;  // Empty rows may have no memory, and the view needs an address.
+    return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data ? rows.data : &unused,
                                                       {size_t(rows.count), size_t(rows.width)}, nb::find(&program),
                                                       {rows.stride, 1});
 }
 
 auto run(OwningProgram& program, int result, const std::vector<int32_t>& tokens,
          const std::vector<SequenceTuple>& sequences, const std::vector<int32_t>& selected, Array<uint8_t, 2> pool,
-         const std::vector<InsertTuple>& inserts) {
+         const std::vector<InputEmbedsTuple>& input_embeds) {
     Step step{tokens, {}, selected, {pool.data(), pool.shape(0), pool.shape(1)}, {}};
-    for (const auto& [first_row, rows, joint] : inserts) {
-        require(rows.shape(0) <= tokens.size(), "an insert is outside the step");
-        step.inserts.push_back({first_row, int(rows.shape(0)), int(rows.shape(1)), rows.data(), joint});
+    for (const auto& [first_row, rows, bidirectional] : input_embeds) {
+        require(rows.shape(0) <= tokens.size(), "input embeddings are outside the step");
+        step.input_embeds.push_back({first_row, int(rows.shape(0)), int(rows.shape(1)), rows.data(), bidirectional});
     }
-    for (const auto& [count, position, pages, slot, settled, settling] : sequences) {
+    for (const auto& [count, position, block_table, slot, committed_len, commit_to] : sequences) {
         auto memory = slot ? std::span(slot->data(), slot->size()) : std::span<uint8_t>();
-        step.sequences.push_back({count, position, {pages.data(), pages.size()}, memory, settled, settling});
+        std::span<const int32_t> blocks(block_table.data(), block_table.size());
+        step.sequences.push_back({count, position, blocks, memory, committed_len, commit_to});
     }
     Rows rows;
     {
@@ -137,8 +140,8 @@ auto run(OwningProgram& program, int result, const std::vector<int32_t>& tokens,
 NB_MODULE(_kernels, module) {
     using namespace stoker;
     module.attr("STRIP_ROWS") = kStripRows;
-    module.attr("BLOCK_TOKENS") = kPageTokens;
-    module.attr("MAX_DRAFT_TOKENS") = kMaxTentative;
+    module.attr("BLOCK_TOKENS") = kKvBlockTokens;
+    module.attr("MAX_DRAFT_TOKENS") = kMaxDraftTokens;
     module.attr("MAX_WINDOWED_SPAN") = kMaxWindowedSpan;
 
     module.def("supported_isas", [] {
@@ -160,8 +163,10 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
         .def("embed", [](P& p, const Weights& table) { return p.embed(p.keep(table).weights); })
         .def("zeros", &P::zeros)
-        .def("input_embeds", &P::insert)
-        .def("rope_table", [](P& p, FloatVector frequencies, float size) { return p.rotation(copy_of(frequencies), size); })
+        .def("input_embeds", &P::input_embeds)
+        .def("rope_table", [](P& p, FloatVector frequencies, float magnitude) {
+            return p.rope_table(copy_of(frequencies), magnitude);
+        })
         .def("rms_norm", [](P& p, int input, FloatVector weight, float epsilon) {
             return p.rms_norm(input, copy_of(weight), epsilon);
         })
@@ -169,55 +174,59 @@ NB_MODULE(_kernels, module) {
             return p.layer_norm(input, copy_of(weight), copy_of(bias), epsilon);
         })
         .def("linear", [](P& p, int input, const std::vector<Weights>& matrices, const std::string& activation) {
-            std::vector<Linear> linears;
+            std::vector<LinearWeights> linears;
             for (const Weights& weights : matrices) linears.push_back(p.keep(weights));
-            return p.project(input, std::move(linears), activation_named(activation));
+            return p.linear(input, std::move(linears), activation_named(activation));
         }, "x"_a, "matrices"_a, "activation"_a = "identity")
         .def("gated", [](P& p, int input, const Weights& gate, const Weights& up, const std::string& activation) {
             return p.gated(input, p.keep(gate), p.keep(up), activation_named(activation));
         })
-        .def("pointwise", [](P& p, int input, float before, const std::string& activation, float after, Operand factors,
-                             Operand terms) {
-            return p.pointwise(input, before, activation_named(activation), after, factors.value_or(kNoBuffer),
-                               terms.value_or(kNoBuffer));
-        }, "x"_a, "before"_a = 1, "activation"_a = "identity", "after"_a = 1, "times"_a = nb::none(), "plus"_a = nb::none())
+        .def("pointwise", [](P& p, int input, float pre_scale, const std::string& activation, float post_scale,
+                             Operand times, Operand plus) {
+            return p.pointwise(input, pre_scale, activation_named(activation), post_scale, times.value_or(kNoBuffer),
+                               plus.value_or(kNoBuffer));
+        }, "x"_a, "pre_scale"_a = 1, "activation"_a = "identity", "post_scale"_a = 1, "times"_a = nb::none(),
+           "plus"_a = nb::none())
         .def("concat", [](P& p, const std::vector<std::tuple<int, int, int>>& parts) {
-            std::vector<Columns> columns;
+            std::vector<ColumnRange> columns;
             for (auto [buffer, first, count] : parts) columns.push_back({buffer, first, count});
-            return p.join(std::move(columns));
+            return p.concat(std::move(columns));
         })
         .def("moe", [](P& p, int input, int scores, const std::vector<std::tuple<Weights, Weights, Weights>>& matrices,
-                       FloatVector scales, int active, bool normalize, const std::string& activation) {
-            Experts experts{{}, {}, {}, copy_of(scales), active, normalize, activation_named(activation)};
+                       FloatVector scales, int top_k, bool normalize, const std::string& activation) {
+            Experts experts{{}, {}, {}, copy_of(scales), top_k, normalize, activation_named(activation)};
             for (const auto& [gate, up, down] : matrices) {
                 require(gate.linear.bias.size() + up.linear.bias.size() + down.linear.bias.size() == 0,
-                        "experts have no biases");
+                        "experts with biases are not supported");
                 experts.gates.push_back(p.keep(gate).weights);
                 experts.ups.push_back(p.keep(up).weights);
                 experts.downs.push_back(p.keep(down).weights);
             }
-            return p.mix(input, scores, std::move(experts));
-        }, "x"_a, "scores"_a, "experts"_a, "scales"_a, "active"_a, "normalize"_a, "activation"_a)
+            return p.moe(input, scores, std::move(experts));
+        }, "x"_a, "scores"_a, "experts"_a, "scales"_a, "top_k"_a, "normalize"_a, "activation"_a)
         .def("add_linear", [](P& p, int residual, int input, const Weights& weights) {
-            return p.add_projection(residual, input, p.keep(weights));
+            return p.add_linear(residual, input, p.keep(weights));
         })
         .def("kv_cache", &P::kv_cache, "heads"_a, "head_size"_a, "bits"_a, "window"_a = 0)
-        .def("attend", [](P& p, int cache, Operand q, Operand k, Operand v, Operand rotation, float scale, int first) {
+        .def("attend", [](P& p, int cache, Operand q, Operand k, Operand v, Operand rope, float scale, int first) {
             return p.attend(cache, q.value_or(kNoBuffer), k.value_or(kNoBuffer), v.value_or(kNoBuffer),
-                            rotation.value_or(kNoBuffer), scale, first);
-        }, "cache"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "rotation"_a.none(), "scale"_a, "first_position"_a = 0)
-        .def("delta_net", [](P& p, int mixed, int decays, int strengths, int key_size, int value_size,
-                             FloatVector convolution, FloatVector rates, FloatVector biases, std::vector<int32_t> heads) {
-            return p.delta_net(mixed, decays, strengths, {key_size, value_size, copy_of(convolution), copy_of(rates),
-                                                          copy_of(biases), std::move(heads)});
-        }, "mixed"_a, "decays"_a, "strengths"_a, "key_size"_a, "value_size"_a, "convolution"_a, "decay_rates"_a,
+                            rope.value_or(kNoBuffer), scale, first);
+        }, "cache"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "rope"_a.none(), "scale"_a, "first_position"_a = 0)
+        .def("delta_net", [](P& p, int mixed_qkv, int decays, int beta, int key_size, int value_size,
+                             FloatVector convolution, FloatVector rates, FloatVector biases,
+                             std::vector<int32_t> key_head_of) {
+            DeltaNetWeights weights{key_size, value_size, copy_of(convolution), copy_of(rates), copy_of(biases),
+                                    std::move(key_head_of)};
+            return p.delta_net(mixed_qkv, decays, beta, std::move(weights));
+        }, "mixed_qkv"_a, "decays"_a, "beta"_a, "key_size"_a, "value_size"_a, "convolution"_a, "decay_rates"_a,
            "decay_biases"_a, "key_head_of"_a)
         .def("row_log", &P::row_log)
-        .def("previous_rows", [](P& p, int log, Operand input) { return p.previous_rows(log, input.value_or(kNoBuffer)); },
-             "log"_a, "x"_a.none())
+        .def("previous_rows", [](P& p, int log, Operand input) {
+            return p.previous_rows(log, input.value_or(kNoBuffer));
+        }, "log"_a, "x"_a.none())
         .def("log_rows", &P::log_rows)
         .def("begin_section", &P::begin_section)
-        .def("gather_rows", &P::select)
+        .def("gather_rows", &P::gather_rows)
         .def_prop_ro("block_bytes", &P::block_bytes)
         .def_prop_ro("slot_bytes", &P::slot_bytes)
         .def("retain", &P::retain)

@@ -1,6 +1,8 @@
-// Beside a busy process, the system lets one thread lose its core for milliseconds while the others wait for its task,
-// or puts two of them on one core, where each spins while the other cannot run. So they move each other.
-// A thread's affinity always ends as it was.
+// Moves the pool's threads between cores when another process competes for them. This works only on Linux.
+//
+// On a busy machine, the scheduler may deschedule one thread for milliseconds while the others wait for its task. It
+// may also put two threads on one core, where one spins while the other cannot run. To move a thread, these functions
+// narrow its affinity mask and then restore it at once, so no thread stays pinned.
 #pragma once
 
 #include <pthread.h>
@@ -19,6 +21,7 @@ namespace stoker {
 
 inline int current_core() { return sched_getcpu(); }
 
+// Returns whether the thread's CPU clock advances within 5 microseconds, or true if the clock cannot be read.
 inline bool is_running(pthread_t thread) {
     clockid_t clock;
     timespec before, after;
@@ -28,10 +31,11 @@ inline bool is_running(pthread_t thread) {
     return clock_gettime(clock, &after) != 0 || after.tv_nsec != before.tv_nsec;
 }
 
-// Moves a thread onto the calling thread's core, or else off it, provided that each of `threads` could have a core.
-inline void move(pthread_t thread, bool onto, int threads) {
-    static std::mutex moving;
-    std::unique_lock lock(moving, std::try_to_lock);
+// Moves `thread` onto the calling thread's core if `onto` is set, and otherwise off it. Does nothing if its affinity
+// mask has fewer than `threads` cores, or if another migration is under way.
+inline void migrate(pthread_t thread, bool onto, int threads) {
+    static std::mutex migrating;
+    std::unique_lock lock(migrating, std::try_to_lock);
     cpu_set_t allowed, wanted;
     int core = current_core();
     if (!lock || core < 0 || core >= CPU_SETSIZE) return;
@@ -44,21 +48,22 @@ inline void move(pthread_t thread, bool onto, int threads) {
     pthread_setaffinity_np(thread, sizeof allowed, &allowed);
 }
 
-// If `thread` has no core, it gets that of the caller, who is about to sleep.
-inline bool rescue(pthread_t thread, int threads) {
+// For a caller that is about to sleep: if `thread` is not running, moves it to the caller's core and returns true.
+inline bool donate_core(pthread_t thread, int threads) {
     if (is_running(thread)) return false;
-    move(thread, true, threads);
+    migrate(thread, /*onto=*/true, threads);
     return true;
 }
 
+// Moves the calling thread to another core if it is running on `core`.
 inline void leave_core(int core, int threads) {
-    if (current_core() == core) move(pthread_self(), false, threads);
+    if (current_core() == core) migrate(pthread_self(), /*onto=*/false, threads);
 }
 
 #else
 
 inline int current_core() { return -1; }
-inline bool rescue(pthread_t, int) { return false; }
+inline bool donate_core(pthread_t, int) { return false; }
 inline void leave_core(int, int) {}
 
 #endif

@@ -5,20 +5,31 @@
 #include <memory>
 #include <new>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace stoker {
 
-// Memory aligned to a cache line that only grows. Growing loses the contents and gives zeros.
+// A reusable allocation that is aligned to a cache line and never shrinks.
 class AlignedMemory {
 public:
+    // Returns at least `bytes` bytes. If the allocation has to grow, its contents are replaced by zeros.
     void* reserve(size_t bytes) {
-        if (bytes > size_) {
-            size_ = 0;
+        if (bytes > capacity_) {
+            capacity_ = 0;
             memory_.reset();
-            bytes = (bytes + 63) / 64 * 64;
-            memory_.reset(std::aligned_alloc(64, bytes));
+            size_t rounded = (bytes + 63) / 64 * 64;
+            memory_.reset(std::aligned_alloc(64, rounded));
             if (!memory_) throw std::bad_alloc();
-            std::memset(memory_.get(), 0, size_ = bytes);
+            capacity_ = rounded;
+            std::memset(memory_.get(), 0, capacity_);
         }
+#if defined(__SANITIZE_ADDRESS__)
+        // Otherwise the spare capacity from an earlier, larger request would hide an overrun.
+        ASAN_POISON_MEMORY_REGION(memory_.get(), capacity_);
+        ASAN_UNPOISON_MEMORY_REGION(memory_.get(), bytes);
+#endif
         return memory_.get();
     }
 
@@ -27,7 +38,7 @@ private:
         void operator()(void* memory) const { std::free(memory); }
     };
     std::unique_ptr<void, Free> memory_;
-    size_t size_ = 0;
+    size_t capacity_ = 0;
 };
 
 }  // namespace stoker

@@ -1,3 +1,4 @@
+// Finds out at run time which of the compiled instruction sets this processor supports.
 #include <vector>
 
 #include "kernels.h"
@@ -12,8 +13,11 @@ extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_plain;
 
 static std::vector<const Kernels*> detect() {
     std::vector<const Kernels*> found;
+#if defined(STOKER_ONLY_KERNELS)
+    found.push_back(&STOKER_ONLY_KERNELS);
+#else
 #if defined(__x86_64__)
-    // Every processor with AVX2 also has F16C, which older compilers cannot ask about.
+    // Older compilers cannot test for F16C, but every processor with AVX2 has it.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
@@ -27,6 +31,7 @@ static std::vector<const Kernels*> detect() {
     found.push_back(&kernels_neon);
 #endif
     found.push_back(&kernels_plain);
+#endif
     found.push_back(nullptr);
     return found;
 }

@@ -1,4 +1,5 @@
-// A mixture of experts: tokens are routed, grouped by expert, multiplied, and summed again in order of expert.
+// The mixture-of-experts layer. It routes each token to its top-k experts, groups the tokens by expert, runs each
+// expert's MLP on its group, and sums each token's results in order of expert index.
 #pragma once
 
 #include <vector>
@@ -10,34 +11,37 @@ namespace stoker {
 
 struct Experts {
     std::vector<Matrix> gates, ups, downs;
-    std::vector<float> scales;  // each expert's own factor
-    int active;
-    bool normalize;  // the active experts' probabilities are scaled to a sum of 1
+    std::vector<float> scales;  // a factor for each expert's output
+    int top_k;
+    bool normalize;  // whether the top-k probabilities are rescaled to sum to 1
     Activation activation;
 
+    // Throws unless there are `count` experts whose inputs and outputs have `width` columns.
     void check(int width, int count) const;
 };
 
-Combine gated_by(Activation activation);
+// Returns the epilogue of a gated MLP with this activation. Throws unless that is SiLU or GELU.
+Epilogue gated_epilogue(Activation activation);
 
-// Its memory serves one layer after the other.
-class ExpertMixer {
+// Runs MoE layers, one at a time, and reuses its work buffers between them.
+class MoeExecutor {
 public:
-    void mix(const Kernels&, Workers&, const Experts&, const Rows& input, const Rows& scores, const Rows& output);
+    void run(const Kernels&, ThreadPool&, const Experts&, const Rows& input, const Rows& scores, const Rows& output);
 
 private:
-    struct Choice {
+    // One of the top-k experts of one token.
+    struct Assignment {
         int expert;
         float weight;
-        int row;  // among the grouped rows
+        int row;  // in the work buffers, where rows are grouped by expert
     };
 
-    static void route(const Experts& experts, const float* scores, Choice* choices);
+    static void route(const Experts& experts, const float* scores, Assignment* assignments);
     int group_rows(const Experts& experts, int tile_tokens);
 
-    std::vector<Choice> choices_;
-    std::vector<Group> gated_groups_, down_groups_;
-    AlignedMemory outer_, inner_;
+    std::vector<Assignment> assignments_;  // top_k per token
+    std::vector<ExpertGroup> gated_groups_, down_groups_;
+    AlignedMemory hidden_, intermediate_;
 };
 
 }  // namespace stoker

@@ -1,28 +1,29 @@
-// The threads that kernels run on, and their scratch memory.
+// The threads that the kernels run on, and their scratch memory.
 #pragma once
 
 #include <stddef.h>
 
 namespace stoker {
 
-class Workers {
+// A work-stealing pool for parallel loops. Only one thread at a time may call its methods.
+class ThreadPool {
 public:
-    // The calling thread counts as one of `threads`.
-    explicit Workers(int threads);
-    ~Workers();
-    Workers(const Workers&) = delete;
-    Workers& operator=(const Workers&) = delete;
+    // Starts `threads` - 1 workers, because the thread that calls `run` also runs tasks.
+    explicit ThreadPool(int threads);
+    ~ThreadPool();
+    ThreadPool(const ThreadPool&) = delete;
+    ThreadPool& operator=(const ThreadPool&) = delete;
 
-    // Calls task(i) for every i below `count`, on any thread, and returns when all are done. A thread mostly gets
+    // Calls task(i) for every i below `count`, on any thread, and returns when all calls are done. A thread mostly gets
     // consecutive tasks, so it can prefetch across them.
     template <class Task> void run(int count, const Task& task) {
         run(count, [](const void* context, int index) { (*static_cast<const Task*>(context))(index); }, &task);
     }
 
-    // No work is coming soon: stop spinning and leave the cores to other processes.
-    void rest();
+    // Lets the workers sleep at once instead of spinning, which frees their cores. The next `run` wakes them.
+    void pause();
 
-    // Aligned to a cache line, and valid until the next call.
+    // Returns memory that is aligned to a cache line and valid until the next call.
     void* scratch(size_t bytes);
 
 private:

@@ -9,18 +9,19 @@ namespace {
 
 int padded(int width) { return (width + kStripRows - 1) / kStripRows * kStripRows; }
 
-// Rows a whole number of kilobytes apart would crowd into a few cache sets.
+// Rows that are a multiple of 1 KiB apart would compete for a few cache sets, so such rows get extra padding.
 int stride_for(int width) { return padded(width) + (padded(width) % 256 == 0 ? kStripRows : 0); }
 
 }  // namespace
 
-int Program::add_buffer(int width, bool selected) {
-    require(width > 0, "a buffer needs a width");
+int Program::add_buffer(int width, bool gathered) {
+    require(width > 0, "a buffer's width must be positive");
     memory_assigned_ = false;
-    buffers_.push_back({width, selected, operations_.size(), operations_.size()});
+    buffers_.push_back({width, gathered, operations_.size(), operations_.size()});
     return int(buffers_.size()) - 1;
 }
 
+// Checks a buffer's number, and extends its lifetime to the operation that is being added.
 const Program::Buffer& Program::use(int buffer) {
     require(buffer >= 0 && size_t(buffer) < buffers_.size(), "no such buffer");
     require(buffers_[buffer].first_use >= sections_.back(), "the buffer belongs to another section");
@@ -30,10 +31,10 @@ const Program::Buffer& Program::use(int buffer) {
 }
 
 int Program::embed(const Matrix& table) {
-    vocabulary_ = vocabulary_ ? std::min(vocabulary_, table.rows) : table.rows;
+    vocab_size_ = vocab_size_ ? std::min(vocab_size_, table.rows) : table.rows;
     int output = add_buffer(table.columns, false);
     operations_.push_back([=, this](const Step& step) {
-        kernels_.embed(workers_, table, step.tokens.data(), rows(output));
+        kernels_.embed(threads_, table, step.tokens.data(), rows(output));
     });
     return output;
 }
@@ -46,12 +47,12 @@ int Program::zeros(int width) {
     return output;
 }
 
-int Program::insert(int buffer) {
-    require(!use(buffer).selected, "inserts need every row");
-    buffers_[buffer].takes_inserts = true;
+int Program::input_embeds(int buffer) {
+    require(!use(buffer).gathered, "input_embeds must come before gather_rows");
+    buffers_[buffer].takes_input_embeds = true;
     operations_.push_back([=, this](const Step& step) {
         Rows to = rows(buffer);
-        for (const Insert& from : step.inserts) {
+        for (const InputEmbeds& from : step.input_embeds) {
             for (size_t i = 0; i < size_t(from.count); ++i) {
                 std::copy_n(from.data + i * to.width, to.width, to.data + (from.first_row + i) * to.stride);
             }
@@ -60,7 +61,7 @@ int Program::insert(int buffer) {
     return buffer;
 }
 
-int Program::rotation(std::vector<float> frequencies, float magnitude) {
+int Program::rope_table(std::vector<float> frequencies, float magnitude) {
     size_t half = frequencies.size();
     int output = add_buffer(2 * int(half), false);
     operations_.push_back([=, this](const Step&) {
@@ -69,7 +70,8 @@ int Program::rotation(std::vector<float> frequencies, float magnitude) {
             for (int position = span.position; position < span.position + span.count; ++position) {
                 for (size_t i = 0; i < half; ++i) {
                     float angle = float(position) * frequencies[i];
-                    row[i] = std::cos(angle) * magnitude, row[half + i] = std::sin(angle) * magnitude;
+                    row[i] = std::cos(angle) * magnitude;
+                    row[half + i] = std::sin(angle) * magnitude;
                 }
                 row += rows(output).stride;
             }
@@ -80,55 +82,60 @@ int Program::rotation(std::vector<float> frequencies, float magnitude) {
 
 int Program::rms_norm(int input, std::vector<float> weight, float epsilon) {
     Buffer in = use(input);
-    int group = int(weight.size());
-    require(group == in.width || (group > 0 && group % 16 == 0 && in.width % group == 0),
+    int group_size = int(weight.size());
+    require(group_size == in.width || (group_size > 0 && group_size % 16 == 0 && in.width % group_size == 0),
             "a norm's weight does not match its input");
-    weight.resize(padded(group));
-    int output = add_buffer(in.width, in.selected);
+    weight.resize(padded(group_size));
+    int output = add_buffer(in.width, in.gathered);
     operations_.push_back([=, this](const Step&) {
-        kernels_.rms_norm(workers_, rows(input), weight.data(), group, epsilon, rows(output));
+        kernels_.rms_norm(threads_, rows(input), weight.data(), group_size, epsilon, rows(output));
     });
     return output;
 }
 
 int Program::layer_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon) {
     Buffer in = use(input);
-    require(weight.size() == size_t(in.width) && bias.size() == weight.size(), "a norm's weight does not match its input");
-    weight.resize(padded(in.width)), bias.resize(padded(in.width));
-    int output = add_buffer(in.width, in.selected);
+    require(weight.size() == size_t(in.width) && bias.size() == weight.size(),
+            "a norm's weight does not match its input");
+    weight.resize(padded(in.width));
+    bias.resize(padded(in.width));
+    int output = add_buffer(in.width, in.gathered);
     operations_.push_back([=, this](const Step&) {
-        kernels_.layer_norm(workers_, rows(input), weight.data(), bias.data(), epsilon, rows(output));
+        kernels_.layer_norm(threads_, rows(input), weight.data(), bias.data(), epsilon, rows(output));
     });
     return output;
 }
 
-int Program::pointwise(int input, float before, Activation activation, float after, int factors, int terms) {
+int Program::pointwise(int input, float pre_scale, Activation activation, float post_scale, int times, int plus) {
     Buffer in = use(input);
-    int width = factors == kNoBuffer ? in.width : use(factors).width;
+    int width = times == kNoBuffer ? in.width : use(times).width;
     require(in.width == 1 || in.width == width, "the operands differ in shape");
-    for (int other : {factors, terms}) {
-        require(other == kNoBuffer || (use(other).width == width && use(other).selected == in.selected),
+    for (int other : {times, plus}) {
+        require(other == kNoBuffer || (use(other).width == width && use(other).gathered == in.gathered),
                 "the operands differ in shape");
     }
-    int output = add_buffer(width, in.selected);
+    int output = add_buffer(width, in.gathered);
     operations_.push_back([=, this](const Step&) {
-        Rows factor_rows = rows(factors), term_rows = rows(terms);
-        kernels_.pointwise(workers_, rows(input), before, activation, after, factor_rows.width ? &factor_rows : nullptr,
-                           term_rows.width ? &term_rows : nullptr, rows(output));
+        Rows times_rows = rows(times);
+        Rows plus_rows = rows(plus);
+        kernels_.pointwise(threads_, rows(input), pre_scale, activation, post_scale,
+                           times_rows.width ? &times_rows : nullptr, plus_rows.width ? &plus_rows : nullptr,
+                           rows(output));
     });
     return output;
 }
 
-int Program::join(std::vector<Columns> parts) {
-    require(!parts.empty(), "nothing to join");
+int Program::concat(std::vector<ColumnRange> parts) {
+    require(!parts.empty(), "concat needs at least one part");
     int width = 0;
-    bool selected = use(parts[0].buffer).selected;
+    bool gathered = use(parts[0].buffer).gathered;
     for (auto [buffer, first, count] : parts) {
         Buffer in = use(buffer);
-        require(first >= 0 && count > 0 && count <= in.width - first && in.selected == selected, "no such columns");
+        require(first >= 0 && count > 0 && count <= in.width - first && in.gathered == gathered,
+                "a part of concat is outside its buffer, or differs in its number of rows");
         width += count;
     }
-    int output = add_buffer(width, selected);
+    int output = add_buffer(width, gathered);
     operations_.push_back([=, this](const Step&) {
         for (size_t row = 0; row < size_t(rows(output).count); ++row) {
             float* to = rows(output).data + row * rows(output).stride;
@@ -140,61 +147,62 @@ int Program::join(std::vector<Columns> parts) {
     return output;
 }
 
-void Program::add_projections(int input, std::vector<Linear> linears, std::vector<int> outputs, Combine combine,
-                              Activation activation) {
+void Program::append_matmul(int input, std::vector<LinearWeights> linears, std::vector<int> outputs, Epilogue epilogue,
+                            Activation activation) {
     Buffer in = use(input);
-    require(!linears.empty(), "nothing to project with");
+    require(!linears.empty(), "linear needs at least one matrix");
     for (size_t i = 0; i < linears.size(); ++i) {
         auto& [weights, bias] = linears[i];
         Buffer out = use(outputs[i]);
         require(weights.columns == in.width, "a matrix does not match its input");
-        require(weights.rows == out.width && in.selected == out.selected && outputs[i] != input,
+        require(weights.rows == out.width && in.gathered == out.gathered && outputs[i] != input,
                 "a matrix does not match its output");
         require(bias.empty() || bias.size() == size_t(weights.rows), "a bias does not match its matrix");
         if (!bias.empty()) bias.resize(padded(weights.rows));
     }
-    operations_.push_back([=, this, projections = std::vector<Projection>(linears.size())](const Step&) mutable {
+    operations_.push_back([=, this, ops = std::vector<LinearOp>(linears.size())](const Step&) mutable {
         for (size_t i = 0; i < linears.size(); ++i) {
             auto& [weights, bias] = linears[i];
-            projections[i] = {weights, bias.empty() ? nullptr : bias.data(), rows(outputs[i]), activation};
+            ops[i] = {weights, bias.empty() ? nullptr : bias.data(), rows(outputs[i]), activation};
         }
-        kernels_.project(workers_, rows(input), projections.data(), int(projections.size()), combine);
+        kernels_.linear(threads_, rows(input), ops.data(), int(ops.size()), epilogue);
     });
 }
 
-std::vector<int> Program::project(int input, std::vector<Linear> linears, Activation activation) {
-    require(activation != Activation::Sigmoid, "a projection's activation must map zero to zero");
+std::vector<int> Program::linear(int input, std::vector<LinearWeights> linears, Activation activation) {
+    require(activation != Activation::Sigmoid, "the activation of a linear layer must map zero to zero");
     std::vector<int> outputs;
-    for (const Linear& linear : linears) outputs.push_back(add_buffer(linear.weights.rows, use(input).selected));
-    add_projections(input, std::move(linears), outputs, Combine::Store, activation);
+    for (const LinearWeights& layer : linears) outputs.push_back(add_buffer(layer.weights.rows, use(input).gathered));
+    append_matmul(input, std::move(linears), outputs, Epilogue::Store, activation);
     return outputs;
 }
 
-int Program::gated(int input, Linear gate, Linear up, Activation activation) {
-    int output = add_buffer(gate.weights.rows, use(input).selected);
-    add_projections(input, {std::move(gate), std::move(up)}, {output, output}, gated_by(activation));
+int Program::gated(int input, LinearWeights gate, LinearWeights up, Activation activation) {
+    int output = add_buffer(gate.weights.rows, use(input).gathered);
+    append_matmul(input, {std::move(gate), std::move(up)}, {output, output}, gated_epilogue(activation));
     return output;
 }
 
-int Program::add_projection(int residual, int input, Linear linear) {
-    add_projections(input, {std::move(linear)}, {residual}, Combine::Add);
+int Program::add_linear(int residual, int input, LinearWeights weights) {
+    append_matmul(input, {std::move(weights)}, {residual}, Epilogue::Add);
     return residual;
 }
 
-int Program::mix(int input, int scores, Experts experts) {
-    Buffer in = use(input), routed = use(scores);
-    experts.check(in.width, routed.width);
-    require(in.selected == routed.selected, "the operands differ in shape");
-    int output = add_buffer(in.width, in.selected);
+int Program::moe(int input, int scores, Experts experts) {
+    Buffer in = use(input);
+    Buffer router = use(scores);
+    experts.check(in.width, router.width);
+    require(in.gathered == router.gathered, "the operands differ in shape");
+    int output = add_buffer(in.width, in.gathered);
     operations_.push_back([=, this](const Step&) {
-        mixer_.mix(kernels_, workers_, experts, rows(input), rows(scores), rows(output));
+        moe_.run(kernels_, threads_, experts, rows(input), rows(scores), rows(output));
     });
     return output;
 }
 
-int Program::select(int input) {
+int Program::gather_rows(int input) {
     Buffer in = use(input);
-    require(!in.selected, "rows are selected only once");
+    require(!in.gathered, "gather_rows cannot be applied twice");
     int output = add_buffer(in.width, true);
     operations_.push_back([=, this](const Step& step) {
         size_t stride = rows(input).stride;
@@ -205,28 +213,31 @@ int Program::select(int input) {
     return output;
 }
 
-// A buffer takes over the memory of one that is no longer needed. Equal widths keep the padding at zero.
+// Lets each buffer reuse the memory of one whose last use has passed. Their widths must be equal, so that the padding
+// stays zero.
 void Program::assign_memory() {
-    std::vector<size_t> holders;
+    std::vector<size_t> owners;  // for each allocation, the last buffer that was assigned to it
     for (size_t i = 0; i < buffers_.size(); ++i) {
         Buffer& buffer = buffers_[i];
-        auto reusable = std::find_if(holders.begin(), holders.end(), [&](size_t holder) {
-            const Buffer& old = buffers_[holder];
+        auto reusable = std::find_if(owners.begin(), owners.end(), [&](size_t owner) {
+            const Buffer& old = buffers_[owner];
             return !old.retained && old.last_use < buffer.first_use && old.width == buffer.width &&
-                   old.selected == buffer.selected;
+                   old.gathered == buffer.gathered;
         });
         buffer.rows = {};
-        buffer.memory = reusable - holders.begin();
-        if (reusable == holders.end()) holders.push_back(i);
-        holders[buffer.memory] = i;
+        buffer.memory = reusable - owners.begin();
+        if (reusable == owners.end()) owners.push_back(i);
+        owners[buffer.memory] = i;
     }
-    memory_ = std::vector<AlignedMemory>(holders.size());
+    memory_ = std::vector<AlignedMemory>(owners.size());
     memory_assigned_ = true;
 }
 
 void Program::retain(int buffer) {
     require(buffer >= 0 && size_t(buffer) < buffers_.size(), "no such buffer");
-    if (!buffers_[buffer].retained) buffers_[buffer].retained = true, memory_assigned_ = false;
+    if (buffers_[buffer].retained) return;
+    buffers_[buffer].retained = true;
+    memory_assigned_ = false;
 }
 
 Rows Program::retained(int buffer) const {
@@ -238,68 +249,83 @@ void Program::check(const Step& step) const {
     auto all_below = [](std::span<const int32_t> values, size_t limit) {
         return std::all_of(values.begin(), values.end(), [=](int32_t i) { return i >= 0 && size_t(i) < limit; });
     };
-    require(all_below(step.tokens, vocabulary_), "a token is outside the vocabulary");
+    require(all_below(step.tokens, vocab_size_), "a token is outside the vocabulary");
     require(all_below(step.selected, step.tokens.size()), "a selected row is outside the step");
-    require(step.pool.block_bytes >= page_bytes_ && step.pool.block_bytes % 4 == 0, "the pool's pages do not fit");
+    require(step.pool.block_bytes >= block_bytes_ && step.pool.block_bytes % 4 == 0,
+            "the pool's KV blocks are too small, or not a multiple of 4 bytes");
     size_t total = 0;
-    for (const auto& [count, position, pages, slot, settled, settling] : step.sequences) {
-        require(count > 0 && position >= 0 && position <= INT32_MAX - count, "a sequence needs tokens and a position");
+    for (const auto& [count, position, block_table, slot, committed_len, commit_to] : step.sequences) {
+        require(count > 0 && position >= 0 && position <= INT32_MAX - count,
+                "a sequence has no tokens, or its position is out of range");
+        int end = position + count;
         if (slot_bytes_ > 0) {
-            require(slot.size() >= slot_bytes_ && count <= kMaxWindowedSpan, "a sequence does not fit its slot");
-            require(0 <= settled && settled <= std::min(position, settling) && settling <= position + count &&
-                        std::max(position - settled, position + count - settling) <= kMaxTentative,
-                    "a sequence has too many tentative tokens");
+            require(slot.size() >= slot_bytes_ && count <= kMaxWindowedSpan,
+                    "a sequence's slot is too small, or it has too many tokens for one step");
+            require(0 <= committed_len && committed_len <= std::min(position, commit_to) && commit_to <= end &&
+                        std::max(position - committed_len, end - commit_to) <= kMaxDraftTokens,
+                    "a sequence has too many draft tokens, or its committed length is out of range");
         }
         total += count;
-        if (page_bytes_ == 0) continue;
-        require(size_t(position) + count <= pages.size() * kPageTokens, "a sequence lacks pages");
-        require(all_below(pages, step.pool.pages), "a page is outside the pool");
+        if (block_bytes_ == 0) continue;
+        require(size_t(end) <= block_table.size() * kKvBlockTokens, "a sequence's block table is too short");
+        require(all_below(block_table, step.pool.num_blocks), "a KV block is outside the pool");
     }
-    require(total == step.tokens.size(), "the sequences do not add up to the tokens");
+    require(total == step.tokens.size(), "the sequences' counts do not add up to the number of tokens");
 }
 
-void Program::lay_out_spans(const Step& step) {
+// Turns the step's sequences into spans, and checks where its input embeddings lie.
+void Program::build_spans(const Step& step) {
     spans_.clear();
-    horizons_.resize(step.tokens.size());
-    auto insert = step.inserts.begin();
+    last_key_pos_.resize(step.tokens.size());
+    auto embeds = step.input_embeds.begin();
     int first_row = 0;
-    for (const auto& [count, position, pages, slot, settled, settling] : step.sequences) {
-        Span span{first_row, count, position, pages.data(), slot.data(), settled, settling};
-        int32_t* horizons = horizons_.data() + first_row;
-        for (int taken = 0; insert != step.inserts.end() && insert->first_row < first_row + count; ++insert) {
-            require(insert->first_row >= first_row + taken && insert->count <= first_row + count - insert->first_row,
-                    "inserts must be in order, each within one sequence");
-            taken = insert->first_row - first_row + insert->count;
-            if (!insert->joint) continue;
-            if (!span.horizons) std::iota(horizons, horizons + count, position), span.horizons = horizons;
-            std::fill_n(horizons + taken - insert->count, insert->count, position + taken - 1);
+    for (const auto& [count, position, block_table, slot, committed_len, commit_to] : step.sequences) {
+        Span span{first_row, count, position, block_table.data(), slot.data(), committed_len, commit_to};
+        int32_t* last_key_pos = last_key_pos_.data() + first_row;
+        int end_row = first_row + count;
+        int embeds_end = 0;  // where the latest input embeddings end, relative to the span
+        for (; embeds != step.input_embeds.end() && embeds->first_row < end_row; ++embeds) {
+            require(embeds->first_row >= first_row + embeds_end && embeds->count <= end_row - embeds->first_row,
+                    "input embeddings must be in order, must not overlap, and must each lie within one sequence");
+            int embeds_begin = embeds->first_row - first_row;
+            embeds_end = embeds_begin + embeds->count;
+            if (!embeds->bidirectional) continue;
+            if (!span.last_key_pos) {
+                std::iota(last_key_pos, last_key_pos + count, position);  // The other tokens stay causal.
+                span.last_key_pos = last_key_pos;
+            }
+            std::fill_n(last_key_pos + embeds_begin, embeds->count, position + embeds_end - 1);
         }
         spans_.push_back(span);
-        first_row += count;
+        first_row = end_row;
     }
-    require(insert == step.inserts.end(), "an insert is outside the step");
+    require(embeds == step.input_embeds.end(), "input embeddings are outside the step");
 }
 
 Rows Program::run(const Step& step, int result) {
     retain(result);
     check(step);
-    lay_out_spans(step);
+    build_spans(step);
     if (!memory_assigned_) assign_memory();
     auto next_section = std::ranges::upper_bound(sections_, buffers_[result].first_use);
-    size_t begin = next_section[-1], end = next_section == sections_.end() ? operations_.size() : *next_section;
-    bool inserts_taken = step.inserts.empty();
+    size_t begin = next_section[-1];
+    size_t end = next_section == sections_.end() ? operations_.size() : *next_section;
+    bool embeds_consumed = step.input_embeds.empty();
     for (Buffer& buffer : buffers_) {
         if (buffer.first_use < begin || buffer.first_use >= end) continue;
-        int count = int(buffer.selected ? step.selected.size() : step.tokens.size()), stride = stride_for(buffer.width);
+        int count = int(buffer.gathered ? step.selected.size() : step.tokens.size());
+        int stride = stride_for(buffer.width);
         void* data = memory_[buffer.memory].reserve(size_t(count) * stride * sizeof(float));
         buffer.rows = {static_cast<float*>(data), count, buffer.width, stride};
-        if (!buffer.takes_inserts) continue;
-        for (const Insert& insert : step.inserts) require(insert.width == buffer.width, "an insert has the wrong width");
-        inserts_taken = true;
+        if (!buffer.takes_input_embeds) continue;
+        for (const InputEmbeds& embeds : step.input_embeds) {
+            require(embeds.width == buffer.width, "input embeddings have the wrong width");
+        }
+        embeds_consumed = true;
     }
-    require(inserts_taken, "the program takes no inserts");
+    require(embeds_consumed, "the program takes no input embeddings");
     for (size_t i = begin; i < end; ++i) operations_[i](step);
-    workers_.rest();
+    threads_.pause();
     return rows(result);
 }
 

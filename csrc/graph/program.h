@@ -1,7 +1,8 @@
-// A list of kernel calls over numbered buffers, described once and then run for each step.
+// A model's compute graph: a list of operations over numbered buffers. It is built once, and run for every step.
 //
-// Every shape is checked as an operation is added and every index as a step is run, so that no input can make a
-// kernel read or write out of bounds. Mistakes throw std::invalid_argument.
+// Shapes are checked when an operation is added, and indices when a step is run, so that no input can make a kernel
+// read or write out of bounds. A failed check throws std::invalid_argument.
+// src/stoker/_kernels.pyi documents the operations.
 #pragma once
 
 #include <functional>
@@ -15,24 +16,16 @@
 
 namespace stoker {
 
-struct Linear {
+constexpr int kNoBuffer = -1;
+// The most tokens that a sequence with a slot can have in one step. A sliding window's ring has this much spare room.
+constexpr int kMaxWindowedSpan = 256;
+
+struct LinearWeights {
     Matrix weights;
     std::vector<float> bias;  // may be empty
 };
 
-struct KvPool {
-    uint8_t* data;
-    size_t pages, block_bytes;
-};
-
-struct Sequence {
-    int count, position;
-    std::span<const int32_t> pages;
-    std::span<uint8_t> slot;
-    int settled, settling;  // as in Span
-};
-
-struct Columns {
+struct ColumnRange {
     int buffer, first, count;
 };
 
@@ -42,105 +35,120 @@ struct DeltaNetWeights {
     std::vector<int32_t> key_head_of;
 };
 
-constexpr int kNoBuffer = -1;
-constexpr int kMaxWindowedSpan = 256;  // what a ring holds beyond its window
+// The KV blocks that all sequences share. A block holds kKvBlockTokens tokens of every full-attention layer.
+struct KvPool {
+    uint8_t* data;
+    size_t num_blocks, block_bytes;
+};
 
-// Rows that a step brings along, for consecutive tokens of one sequence.
-struct Insert {
+// One sequence of a step, before it is checked. Span documents the fields.
+struct Sequence {
+    int count, position;
+    std::span<const int32_t> block_table;
+    std::span<uint8_t> slot;
+    int committed_len, commit_to;
+};
+
+// Embeddings that the caller supplies, such as an image's, for consecutive tokens of one sequence.
+struct InputEmbeds {
     int first_row, count, width;
     const float* data;
-    bool joint;  // their tokens attend to each other in both directions
+    bool bidirectional;  // whether these tokens attend to each other in both directions
 };
 
 struct Step {
     std::span<const int32_t> tokens;
-    std::vector<Sequence> sequences;  // their counts add up to the tokens
-    std::span<const int32_t> selected;
+    std::vector<Sequence> sequences;    // Their counts add up to the number of tokens.
+    std::span<const int32_t> selected;  // the rows that `gather_rows` keeps
     KvPool pool;
-    std::vector<Insert> inserts;  // in order
+    std::vector<InputEmbeds> input_embeds;  // sorted by row
 };
 
 class Program {
 public:
-    Program(const Kernels& kernels, Workers& workers) : kernels_(kernels), workers_(workers) {}
+    Program(const Kernels& kernels, ThreadPool& threads) : kernels_(kernels), threads_(threads) {}
     Program(const Program&) = delete;
 
-    // Each operation returns the buffer or buffers that hold its result.
+    // Each of these appends an operation, and returns the buffer or buffers that hold its result.
     int embed(const Matrix& table);
     int zeros(int width);
-    int insert(int buffer);  // in place: the step's inserts replace their rows
-    int rotation(std::vector<float> frequencies, float magnitude);
-    int rms_norm(int input, std::vector<float> weight, float epsilon);  // each run of as many columns as weights
+    int input_embeds(int buffer);  // in place
+    int rope_table(std::vector<float> frequencies, float magnitude);
+    int rms_norm(int input, std::vector<float> weight, float epsilon);
     int layer_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon);
-    int pointwise(int input, float before, Activation activation, float after, int factors, int terms);
-    int join(std::vector<Columns> parts);
-    std::vector<int> project(int input, std::vector<Linear> linears, Activation activation);
-    int gated(int input, Linear gate, Linear up, Activation activation);
-    int add_projection(int residual, int input, Linear linear);  // in place
-    int mix(int input, int scores, Experts experts);
-    int select(int input);  // keeps the step's selected rows
+    int pointwise(int input, float pre_scale, Activation activation, float post_scale, int times, int plus);
+    int concat(std::vector<ColumnRange> parts);
+    std::vector<int> linear(int input, std::vector<LinearWeights> linears, Activation activation);
+    int gated(int input, LinearWeights gate, LinearWeights up, Activation activation);
+    int add_linear(int residual, int input, LinearWeights weights);  // in place
+    int moe(int input, int scores, Experts experts);
+    int gather_rows(int input);
 
-    // Layers with a state, in `program_state.cpp`.
+    // These keep state between steps, and are defined in program_state.cpp. `kv_cache` and `row_log` return the number
+    // of a new cache or log instead of a buffer.
     int kv_cache(int heads, int head_size, int bits, int window);
-    int attend(int cache, int queries, int keys, int values, int rotation, float scale, int first_position);
-    int delta_net(int mixed, int decays, int strengths, DeltaNetWeights weights);
+    int attend(int cache, int queries, int keys, int values, int rope, float scale, int first_position);
+    int delta_net(int mixed_qkv, int decays, int beta, DeltaNetWeights weights);
     int row_log(int width);
-    int previous_rows(int log, int input);  // each token's predecessor's row; from the log for a span's first
+    int previous_rows(int log, int input);
     void log_rows(int log, int input);
 
-    // The operations from here on run apart from those before, on the same states.
+    // Starts a section, such as an MTP head. Sections are run separately. They share caches and logs, but no buffers.
     void begin_section() { sections_.push_back(operations_.size()); }
 
-    // The bytes in a page of keys and values, and in a sequence's slot, for all layers together.
-    size_t block_bytes() const { return page_bytes_; }
+    // The sizes of one KV block and of one sequence's slot, for all layers together.
+    size_t block_bytes() const { return block_bytes_; }
     size_t slot_bytes() const { return slot_bytes_; }
 
-    // Runs the section that makes buffer `result`. Its rows are valid until the next run.
+    // Runs the section that computes buffer `result`, and returns its rows. They are valid until the next run.
     Rows run(const Step& step, int result);
 
-    // No later buffer takes the memory of one that is retained, so its rows can be read until its section runs again.
+    // Stops later buffers from reusing this buffer's memory, so that it can be read until its section runs again.
     void retain(int buffer);
     Rows retained(int buffer) const;
 
 private:
     struct Buffer {
         int width;
-        bool selected;
-        size_t first_use, last_use;
-        size_t memory = 0;
+        bool gathered;               // whether it has a row for each of Step::selected, instead of for each token
+        size_t first_use, last_use;  // indices into operations_
+        size_t memory = 0;           // index into memory_
         Rows rows{};
-        bool retained = false, takes_inserts = false;
+        bool retained = false;
+        bool takes_input_embeds = false;
     };
 
+    // A ring in the slot that holds one row for each of the last kLoggedTokens positions.
     struct RowLog {
         size_t offset;
         int width;
     };
 
-    size_t take_from_slot(size_t bytes);
-    int add_buffer(int width, bool selected);
+    size_t allocate_in_slot(size_t bytes);
+    int add_buffer(int width, bool gathered);
     const Buffer& use(int buffer);
-    void add_projections(int input, std::vector<Linear> linears, std::vector<int> outputs, Combine combine,
-                         Activation activation = Activation::Identity);
+    void append_matmul(int input, std::vector<LinearWeights> linears, std::vector<int> outputs, Epilogue epilogue,
+                       Activation activation = Activation::Identity);
     void assign_memory();
     void check(const Step& step) const;
-    void lay_out_spans(const Step& step);
+    void build_spans(const Step& step);
     Rows rows(int buffer) const { return buffer == kNoBuffer ? Rows{} : buffers_[buffer].rows; }
 
     const Kernels& kernels_;
-    Workers& workers_;
+    ThreadPool& threads_;
     std::vector<std::function<void(const Step&)>> operations_;
     std::vector<Buffer> buffers_;
     std::vector<AlignedMemory> memory_;
-    std::vector<Span> spans_;
-    std::vector<int32_t> horizons_;
-    std::vector<size_t> sections_{0};
+    std::vector<Span> spans_;            // of the current step
+    std::vector<int32_t> last_key_pos_;  // the storage behind Span::last_key_pos
+    std::vector<size_t> sections_{0};    // the index of each section's first operation
     std::vector<KvLayer> caches_;
     std::vector<RowLog> logs_;
-    ExpertMixer mixer_;
+    MoeExecutor moe_;
     bool memory_assigned_ = false;
-    int vocabulary_ = 0;
-    size_t page_bytes_ = 0, slot_bytes_ = 0;
+    int vocab_size_ = 0;  // the rows of the smallest embedding table
+    size_t block_bytes_ = 0;
+    size_t slot_bytes_ = 0;
 };
 
 }  // namespace stoker

@@ -1,4 +1,4 @@
-"""The C++ kernels. A device, with its programs, serves one thread at a time. Mistakes raise ValueError."""
+"""The C++ kernels. A device and its programs are not thread-safe. Bad arguments raise ValueError."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -7,68 +7,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 STRIP_ROWS: int
-BLOCK_TOKENS: int
-MAX_DRAFT_TOKENS: int  # how many of its last tokens a sequence with a slot can take back
+BLOCK_TOKENS: int  # per KV block
+MAX_DRAFT_TOKENS: int  # per step, for a sequence with a recurrent state slot
 MAX_WINDOWED_SPAN: int  # the most tokens that such a sequence can have in one step
 
-# Plain gelu is the tanh form.
+_Floats: TypeAlias = NDArray[np.float32]
+_Bytes: TypeAlias = NDArray[np.uint8]
+# "gelu" is the tanh approximation.
 Activation: TypeAlias = Literal["identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu"]
 
 def supported_isas() -> list[str]:
-    """The instruction sets that this processor runs, best first."""
+    """Returns the instruction sets that this processor supports, fastest first."""
 
 class Device:
     def __init__(self, isa: str, threads: int) -> None: ...
-    def encode(
-        self, weights: NDArray[np.float32], importance: NDArray[np.float32], format: str, packed: NDArray[np.uint8]
-    ) -> None:
-        """Quantize whole strips of rows into `packed`, weighing each column's error by its importance."""
+    def encode(self, weights: _Floats, importance: _Floats, format: str, packed: _Bytes) -> None:
+        """Quantizes whole strips of rows into `packed`, weighting each column's error by its importance."""
 
 class Weights:
-    def __init__(
-        self, packed: NDArray[np.uint8], format: str, rows: int, columns: int, bias: NDArray[np.float32] | None = None
-    ) -> None: ...
+    def __init__(self, packed: _Bytes, format: str, rows: int, columns: int, bias: _Floats | None = None) -> None: ...
 
 class Program:
-    """Operations over numbered buffers, each of which has one row per token."""
+    """A compute graph. Operations take and return the numbers of buffers, which have one row per token."""
 
     def __init__(self, device: Device) -> None: ...
     def embed(self, table: Weights, /) -> int: ...
     def zeros(self, width: int, /) -> int: ...
     def input_embeds(self, x: int, /) -> int:
-        """In place: a run's `input_embeds` replace their rows."""
-    def rope_table(self, frequencies: NDArray[np.float32], magnitude: float, /) -> int: ...
-    def rms_norm(self, x: int, weight: NDArray[np.float32], epsilon: float, /) -> int:
-        """With fewer weights than columns, each head of that size is normalized on its own."""
-    def layer_norm(self, x: int, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, /) -> int: ...
+        """Overwrites rows of `x` with the run's `input_embeds`."""
+    def rope_table(self, frequencies: _Floats, magnitude: float, /) -> int: ...
+    def rms_norm(self, x: int, weight: _Floats, epsilon: float, /) -> int:
+        """Normalizes each group of len(weight) columns separately."""
+    def layer_norm(self, x: int, weight: _Floats, bias: _Floats, epsilon: float, /) -> int: ...
     def pointwise(
         self,
         x: int,
-        before: float = 1,
+        pre_scale: float = 1,
         activation: Activation = "identity",
-        after: float = 1,
+        post_scale: float = 1,
         times: int | None = None,
         plus: int | None = None,
     ) -> int:
-        """activation(before * x) * after * times + plus. An `x` of one column serves every column of `times`."""
+        """Computes activation(pre_scale * x) * post_scale * times + plus. An `x` of one column is broadcast."""
     def concat(self, parts: Sequence[tuple[int, int, int]], /) -> int:
-        """Runs of columns side by side, each as (buffer, first column, count)."""
+        """Concatenates column ranges, each given as (buffer, first column, count)."""
     def linear(self, x: int, matrices: Sequence[Weights], activation: Activation = "identity") -> list[int]: ...
     def gated(self, x: int, gate: Weights, up: Weights, activation: Activation, /) -> int: ...
     def add_linear(self, residual: int, x: int, weights: Weights, /) -> int:
-        """In place."""
+        """Adds the product to `residual` in place."""
     def moe(
         self,
         x: int,
         scores: int,
         experts: Sequence[tuple[Weights, Weights, Weights]],
-        scales: NDArray[np.float32],
-        active: int,
+        scales: _Floats,
+        top_k: int,
         normalize: bool,
         activation: Activation,
     ) -> int:
-        """The best experts, each (gate, up, down), weighed by the softmax of `scores` and by their `scales`."""
-    def gather_rows(self, x: int, /) -> int: ...
+        """Sums the top-k experts, each (gate, up, down), weighted by softmax(scores) * scales."""
+    def gather_rows(self, x: int, /) -> int:
+        """Keeps only the run's `selected` rows."""
     def kv_cache(self, heads: int, head_size: int, bits: int, window: int = 0) -> int: ...
     def attend(
         self,
@@ -76,54 +75,54 @@ class Program:
         q: int | None,
         k: int | None,
         v: int | None,
-        rotation: int | None,
+        rope: int | None,
         scale: float,
         first_position: int = 0,
     ) -> int:
-        """Rotates `q` and `k` in place, as far as the rotation goes. Without `q` it only stores; without `k`, reads."""
+        """Applies RoPE to `q` and `k` in place. Without `q` it only writes the cache; without `k` it only reads it."""
     def delta_net(
         self,
-        mixed: int,
+        mixed_qkv: int,
         decays: int,
-        strengths: int,
+        beta: int,
         key_size: int,
         value_size: int,
-        convolution: NDArray[np.float32],
-        decay_rates: NDArray[np.float32],
-        decay_biases: NDArray[np.float32],
+        convolution: _Floats,
+        decay_rates: _Floats,
+        decay_biases: _Floats,
         key_head_of: Sequence[int],
     ) -> int:
-        """`mixed` is queries, keys and values before their convolution, which is flattened from [tap][channel].
+        """Runs Gated DeltaNet. It first applies `convolution`, flattened from [tap][channel], to `mixed_qkv`.
 
-        A head's state decays by exp(rate * softplus(decay + bias)), and is written with sigmoid(strength).
+        A head's state decays by exp(rate * softplus(decay + bias)), and its update is scaled by sigmoid(beta).
         """
     def row_log(self, width: int, /) -> int:
-        """Room in the slot for one buffer's rows at the last few positions."""
+        """Allocates a log in the slot, where `log_rows` keeps the rows of the last few positions."""
     def previous_rows(self, log: int, x: int | None) -> int:
-        """For each token, the row of the one before it: from `x` where that is in the step, else from the log."""
+        """Gives each token the previous token's row: from `x` if that is in this step, otherwise from the log."""
     def log_rows(self, log: int, x: int, /) -> None: ...
     def begin_section(self) -> None:
-        """Later operations run apart from the earlier ones, on the same caches and logs."""
+        """Starts a section, which is run separately. Sections share caches and logs."""
     @property
     def block_bytes(self) -> int: ...
     @property
     def slot_bytes(self) -> int:
-        """What each sequence needs, zeroed at first, for the layers that cannot rewind."""
+        """The size of a sequence's recurrent state slot, which must start as zeros."""
     def retain(self, x: int, /) -> None:
-        """Keep a buffer's rows until its section runs again. A run retains its result; a new one voids all views."""
-    def retained(self, x: int, /) -> NDArray[np.float32]: ...
+        """Keeps `x` readable until its section runs again. Retaining a new buffer invalidates all views."""
+    def retained(self, x: int, /) -> _Floats: ...
     def run(
         self,
         result: int,
         tokens: Sequence[int],
-        sequences: Sequence[tuple[int, int, NDArray[np.int32], NDArray[np.uint8] | None, int, int]],
+        sequences: Sequence[tuple[int, int, NDArray[np.int32], _Bytes | None, int, int]],
         selected: Sequence[int],
-        pool: NDArray[np.uint8],
-        input_embeds: Sequence[tuple[int, NDArray[np.float32], bool]] = (),
-    ) -> NDArray[np.float32]:
-        """Runs the result's section. The result is a view, valid until the next run.
+        pool: _Bytes,
+        input_embeds: Sequence[tuple[int, _Floats, bool]] = (),
+    ) -> _Floats:
+        """Runs the section that computes `result`, retains it, and returns a view that is valid until the next run.
 
-        Each sequence is (token count, first position, pages, slot, settled, settling). The slot's recurrent states
-        cover the tokens below `settled`, and afterwards those below `settling`. Each insert is (first row, rows,
-        joint), in order and within one sequence. The tokens of a joint one attend to each other in both directions.
+        A sequence is (token count, first position, block table, slot, committed_len, commit_to). The slot's recurrent
+        states cover `committed_len` tokens before the run, and `commit_to` tokens after it.
+        Input embeddings are (first row, rows, bidirectional attention), sorted, and each within one sequence.
         """

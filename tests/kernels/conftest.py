@@ -9,6 +9,8 @@ from stoker._kernels import supported_isas
 from tests.kernels.backends import Emulated, Local
 
 CROSS_TOOLS = ["aarch64-linux-gnu-g++", "qemu-aarch64", "cmake"]
+# .ci/sanitize sets the variable, because the emulated build has no sanitizers.
+EMULATED_ISAS = [] if os.environ.get("STOKER_TEST_HOST_ONLY") else ["neon"]
 
 
 def _build_neon_driver(source, build):
@@ -27,11 +29,11 @@ def _build_neon_driver(source, build):
     return build / "driver"
 
 
-@pytest.fixture(scope="session", params=dict.fromkeys([*supported_isas(), "neon"]))
+@pytest.fixture(scope="session", params=dict.fromkeys([*supported_isas(), *EMULATED_ISAS]))
 def backend(request, tmp_path_factory):
     if request.param in supported_isas():
         return Local(request.param)
-    # The build takes most of a minute, so all modules and workers of a run share one.
+    # The build takes most of a minute, so all modules and xdist workers of a test run share it.
     run_folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         run_folder = run_folder.parent

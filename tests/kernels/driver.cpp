@@ -1,5 +1,5 @@
 // Runs one kernel on arrays from standard input, so that a cross-compiled build can be tested under an emulator.
-// `backends.py` is the other side.
+// `Emulated` in backends.py writes the arguments and arrays, and reads the result from standard output.
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -39,60 +39,69 @@ int main(int, char** arguments) {
     if (arguments[1] != std::string(kernels.name)) throw "another instruction set was detected";
     std::string command = arguments[2];
     auto number = [&](int i) { return std::stoi(arguments[3 + i]); };
-    Workers workers(2);
+    ThreadPool threads(2);
 
     if (command == "matmul" || command == "dequantize") {
         auto packed = next_array<uint8_t>();
         Matrix matrix{packed.data(), format_named(arguments[5]), number(0), number(1)};
         if (command == "matmul") {
-            Buffer input(next_array<float>(), matrix.columns), output(input.rows.count, matrix.rows);
-            Projection projection{matrix, nullptr, output.rows};
-            kernels.project(workers, input.rows, &projection, 1, Combine::Store);
+            Buffer input(next_array<float>(), matrix.columns);
+            Buffer output(input.rows.count, matrix.rows);
+            LinearOp op{matrix, nullptr, output.rows};
+            kernels.linear(threads, input.rows, &op, 1, Epilogue::Store);
             output.print();
         } else {
             std::vector<int32_t> tokens;
             for (int row = 0; row < matrix.rows; ++row) tokens.push_back(row);
             Buffer output(matrix.rows, matrix.columns);
-            kernels.embed(workers, matrix, tokens.data(), output.rows);
+            kernels.embed(threads, matrix, tokens.data(), output.rows);
             output.print();
         }
-    } else if (command == "feed_forward") {
+    } else if (command == "gated_mlp") {
         int rows = number(0), columns = number(1);
-        auto gate = next_array<uint8_t>(), up = next_array<uint8_t>();
-        Buffer input(next_array<float>(), columns), weight(next_array<float>(), columns);
+        auto gate = next_array<uint8_t>();
+        auto up = next_array<uint8_t>();
+        Buffer input(next_array<float>(), columns);
+        Buffer weight(next_array<float>(), columns);
         Buffer normed(input.rows.count, columns), output(input.rows.count, rows);
-        kernels.rms_norm(workers, input.rows, weight.values.data(), columns, 1e-5f, normed.rows);
-        Projection both[] = {{{gate.data(), Format::F32, rows, columns}, nullptr, output.rows},
+        kernels.rms_norm(threads, input.rows, weight.values.data(), columns, 1e-5f, normed.rows);
+        LinearOp both[] = {{{gate.data(), Format::F32, rows, columns}, nullptr, output.rows},
                              {{up.data(), Format::F32, rows, columns}, nullptr, output.rows}};
-        kernels.project(workers, normed.rows, both, 2, Combine::SwiGlu);
+        kernels.linear(threads, normed.rows, both, 2, Epilogue::SwiGlu);
         output.print();
-    } else if (command == "encoder_feed_forward") {
+    } else if (command == "encoder_mlp") {
         int rows = number(0), columns = number(1);
         auto up = next_array<uint8_t>();
-        Buffer input(next_array<float>(), columns), normed(input.rows.count, columns), output(input.rows.count, rows);
-        auto weight = next_array<float>(), bias = next_array<float>();
-        kernels.layer_norm(workers, input.rows, weight.data(), bias.data(), 1e-5f, normed.rows);
-        Projection projection{{up.data(), Format::F32, rows, columns}, nullptr, output.rows, Activation::ErfGelu};
-        kernels.project(workers, normed.rows, &projection, 1, Combine::Store);
+        Buffer input(next_array<float>(), columns);
+        Buffer normed(input.rows.count, columns), output(input.rows.count, rows);
+        auto weight = next_array<float>();
+        auto bias = next_array<float>();
+        kernels.layer_norm(threads, input.rows, weight.data(), bias.data(), 1e-5f, normed.rows);
+        LinearOp op{{up.data(), Format::F32, rows, columns}, nullptr, output.rows, Activation::ErfGelu};
+        kernels.linear(threads, normed.rows, &op, 1, Epilogue::Store);
         output.print();
     } else {
         int heads = number(0), kv_heads = number(1), size = number(2), bits = number(3);
-        Buffer q(next_array<float>(), heads * size), k(next_array<float>(), kv_heads * size);
-        Buffer v(next_array<float>(), kv_heads * size), rotation(next_array<float>(), size);
+        Buffer q(next_array<float>(), heads * size);
+        Buffer k(next_array<float>(), kv_heads * size);
+        Buffer v(next_array<float>(), kv_heads * size);
+        Buffer rope(next_array<float>(), size);
         Buffer output(q.rows.count, heads * size);
-        auto pages = next_array<int32_t>(), chunks = next_array<int32_t>(), horizons = next_array<int32_t>();
-        size_t block_bytes = 2 * kv_heads * kv_half_bytes(size, bits);
-        std::vector<uint8_t> pool(pages.size() * block_bytes, 0xff);
+        auto block_table = next_array<int32_t>();
+        auto chunks = next_array<int32_t>();
+        auto last_key_pos = next_array<int32_t>();
+        size_t block_bytes = 2 * kv_heads * kv_head_bytes(size, bits);
+        std::vector<uint8_t> pool(block_table.size() * block_bytes, 0xff);
         int position = 0;
         for (int count : chunks) {
             auto part = [&](const Buffer& all) {
                 return Rows{all.rows.data + position * all.rows.stride, count, all.rows.width, all.rows.stride};
             };
-            Span span{0, count, position, pages.data()};
-            span.horizons = horizons.data() + position;
+            Span span{0, count, position, block_table.data()};
+            span.last_key_pos = last_key_pos.data() + position;
             KvLayer cache{pool.data(), block_bytes, kv_heads, size, bits};
             float scale = 1 / __builtin_sqrtf(float(size));
-            kernels.attend(workers, {part(q), part(k), part(v), part(rotation), part(output), cache, scale, &span, 1});
+            kernels.attend(threads, {part(q), part(k), part(v), part(rope), part(output), cache, scale, &span, 1});
             position += count;
         }
         output.print();

@@ -1,17 +1,18 @@
 import numpy as np
 import pytest
 
-from tests.kernels.backends import angles, horizons
+from tests.kernels.backends import angles, last_key_pos
 
 
 def rotated(x, frequencies):
-    turned = angles(len(x), frequencies).astype(np.float64)[:, None]
+    theta = angles(len(x), frequencies).astype(np.float64)[:, None]
     first, second, rest = np.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
-    cosine, sine = np.cos(turned), np.sin(turned)
+    cosine, sine = np.cos(theta), np.sin(theta)
     return np.concatenate([first * cosine - second * sine, second * cosine + first * sine, rest], axis=-1)
 
 
 def stored(x, bits):
+    """Rounds keys or values as the KV cache does."""
     if bits == 16:
         return x.astype(np.float16).astype(np.float64)
     scales = np.abs(x).max(-1, keepdims=True) / 127
@@ -22,8 +23,9 @@ def reference(q, k, v, frequencies, bits, window=10**6, bidirectional=()):
     group = q.shape[1] // k.shape[1]
     k, v = (np.repeat(stored(x, bits), group, axis=1).swapaxes(0, 1) for x in (rotated(k, frequencies), v))
     scores = rotated(q, frequencies).swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1])
-    reached = np.arange(len(q)) <= horizons(len(q), bidirectional)[:, None]
-    scores = np.where(reached & ~np.tri(len(q), k=-window, dtype=bool), scores, -np.inf)
+    unmasked = np.arange(len(q)) <= last_key_pos(len(q), bidirectional)[:, None]
+    unmasked &= ~np.tri(len(q), k=-window, dtype=bool)
+    scores = np.where(unmasked, scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
 
@@ -38,7 +40,7 @@ def test_attention_matches_the_reference_however_it_is_chunked(backend, heads, k
 
     whole = backend.attention(q, k, v, frequencies, bits, [count])
     errors = np.abs(whole - reference(q, k, v, frequencies, bits))
-    # A key that lies almost midway between two stored values may round the other way here.
+    # A key that lies almost midway between two representable values may round the other way in the reference.
     assert np.median(errors) < 1e-6
     assert errors.max() < (2e-3 if bits == 16 else 5e-2)
 
@@ -47,11 +49,9 @@ def test_attention_matches_the_reference_however_it_is_chunked(backend, heads, k
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (2, 2)])
-def test_joint_tokens_see_each_other_in_both_directions(backend, heads, kv_heads):
-    random, bidirectional = (
-        np.random.default_rng(heads),
-        [range(3, 40), range(40, 42), range(253, 259), range(270, 530)],
-    )
+def test_bidirectional_attention_matches_the_reference(backend, heads, kv_heads):
+    random = np.random.default_rng(heads)
+    bidirectional = [range(3, 40), range(40, 42), range(253, 259), range(270, 530)]
     q, k, v = (random.standard_normal((540, n, 32), np.float32) for n in (heads, kv_heads, kv_heads))
     frequencies = (1e4 ** -np.linspace(0, 1, 16)).astype(np.float32)
 
@@ -61,7 +61,7 @@ def test_joint_tokens_see_each_other_in_both_directions(backend, heads, kv_heads
     np.testing.assert_array_equal(chunked, whole)
 
 
-def test_values_round_to_half_floats_and_never_to_infinity(backend):
+def test_values_round_to_fp16_and_saturate_instead_of_overflowing(backend):
     values = np.float32([0, 1 + 2**-11, 1 + 3 * 2**-11, -0.1, 2**-24, 2**-25, 3e-6, 6.1e-5, 65519, 1e9, -1e9, *[1] * 5])
     ones = np.ones((1, 1, 16), np.float32)
     output = backend.attention(ones, ones, values.reshape(1, 1, 16), np.ones(8, np.float32), 16, [1])

@@ -7,12 +7,14 @@ from stoker.models.tensors import QUANT_BLOCKS
 from tests.kernels.backends import Local, pack_rows
 
 FLOAT_FORMATS = ["F32", "F16", "BF16"]
+# The byte offsets of the fp16 scales in a quantization block. The other formats have one, at offset 0.
 HALF_SCALES_AT = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 
 
 def random_matrix(format, rows, columns, fill=None):
-    """Blocks of arbitrary bits, apart from finite scales, and their values according to the `gguf` package."""
-    random, kind = np.random.default_rng(rows + columns), gguf.GGMLQuantizationType[format]
+    """Returns packed weights of random bits, with finite scales, and their values according to the `gguf` package."""
+    random = np.random.default_rng(rows + columns)
+    kind = gguf.GGMLQuantizationType[format]
     if format in FLOAT_FORMATS:
         values = random.standard_normal((rows, columns)) * 10.0 ** random.integers(-7, 1, (rows, 1))
         stored = gguf.quantize(values.astype(np.float32), kind).view(np.uint8)
@@ -44,7 +46,7 @@ def test_weights_decode_as_the_gguf_package_does(backend, format):
 
 
 @pytest.mark.parametrize("format", QUANT_BLOCKS)
-def test_product_matches_the_reference_and_no_row_depends_on_its_batch(backend, format):
+def test_product_matches_the_reference_and_is_batch_invariant(backend, format):
     columns = 777 if format in FLOAT_FORMATS else 1280
     packed, weights = random_matrix(format, 45, columns)
     x = np.random.default_rng(1).standard_normal((19, columns), np.float32)
@@ -64,7 +66,7 @@ def test_extreme_codes_do_not_overflow(backend, format, fill):
     assert_product(backend.matmul(packed, format, 32, x), weights, x, format)
 
 
-def test_norm_and_gate_match_the_reference(backend):
+def test_rms_norm_and_swiglu_match_the_reference(backend):
     random = np.random.default_rng(2)
     gate, up, x = (random.standard_normal(shape, np.float32) for shape in [(40, 72), (40, 72), (9, 72)])
     gate[:4] *= 30
@@ -72,11 +74,11 @@ def test_norm_and_gate_match_the_reference(backend):
     normed = x / np.sqrt(np.mean(np.square(x, dtype=np.float64), axis=1, keepdims=True) + 1e-5) * norm
     gated = normed @ gate.T
     expected = gated * (1 + np.tanh(gated / 2)) / 2 * (normed @ up.T)
-    np.testing.assert_allclose(backend.feed_forward(gate, up, x, norm), expected, rtol=2e-4, atol=2e-4)
+    np.testing.assert_allclose(backend.gated_mlp(gate, up, x, norm), expected, rtol=2e-4, atol=2e-4)
 
 
 @pytest.mark.parametrize("isa", supported_isas())
-def test_threads_and_token_blocks_change_no_bit(isa):
+def test_the_product_does_not_depend_on_threads_or_token_panels(isa):
     packed, _ = random_matrix("Q8_0", 200, 1024)
     x = np.random.default_rng(3).standard_normal((601, 1024), np.float32)
     alone = np.concatenate([Local(isa, 1).matmul(packed, "Q8_0", 200, part) for part in np.array_split(x, 9)])
@@ -84,19 +86,20 @@ def test_threads_and_token_blocks_change_no_bit(isa):
         np.testing.assert_array_equal(Local(isa, threads).matmul(packed, "Q8_0", 200, x), alone)
 
 
-# The error of rounding unit normal values to each format's grid with no search.
+# `plain_error` is the RMS error of round-to-nearest on standard normal values, without a search for the scales.
 @pytest.mark.parametrize(
     ("format", "plain_error"), [("Q8_0", 0.0056), ("Q6_K", 0.0185), ("Q5_K", 0.038), ("Q5_0", 0.042), ("Q4_K", 0.077)]
 )
 def test_encoders_are_accurate_and_agree_across_instruction_sets(format, plain_error):
     weights = np.random.default_rng(4).standard_normal((64, 512), np.float32)
-    weights[5], weights[6, :32] = 0, 2
+    weights[5] = 0
+    weights[6, :32] = 2
     results = []
     for isa in supported_isas():
         results.append(np.empty(weights.size // QUANT_BLOCKS[format].values * QUANT_BLOCKS[format].size, np.uint8))
         Device(isa, 2).encode(weights, np.ones(512, np.float32), format, results[-1])
         np.testing.assert_array_equal(results[-1], results[0])
-    decoded = Local("plain").dequantize(results[0], format, 64, 512)
+    decoded = Local(supported_isas()[-1]).dequantize(results[0], format, 64, 512)
     assert np.sqrt(np.mean((decoded - weights) ** 2)) < plain_error
     assert not decoded[5].any()
 
@@ -105,18 +108,20 @@ def test_bad_shapes_and_indices_raise_instead_of_crashing():
     packed, _ = random_matrix("Q8_0", 32, 64)
     with pytest.raises(ValueError, match="shape"):
         Weights(packed, "Q8_0", 33, 64)
-    program, table = Program(Device("plain", 1)), Weights(packed, "Q8_0", 32, 64)
+    program = Program(Device(supported_isas()[-1], 1))
+    table = Weights(packed, "Q8_0", 32, 64)
     x = program.embed(table)
     with pytest.raises(ValueError, match="output"):
         program.add_linear(x, x, table)
     result = program.attend(program.kv_cache(4, 16, 16), x, x, x, program.rope_table(np.ones(8, np.float32), 1), 1)
-    pool, page = np.zeros((1, program.block_bytes), np.uint8), np.int32([0])
+    pool = np.zeros((1, program.block_bytes), np.uint8)
+    block_table = np.int32([0])
     for message, tokens, sequence, selected in [
-        ("vocabulary", [32], (1, 0, page), []),
-        ("lacks pages", [0], (1, 32, page), []),
-        ("outside the pool", [0], (1, 0, page + 1), []),
-        ("add up", [0], (2, 0, page), []),
-        ("selected", [0], (1, 0, page), [1]),
+        ("vocabulary", [32], (1, 0, block_table), []),
+        ("block table is too short", [0], (1, 32, block_table), []),
+        ("outside the pool", [0], (1, 0, block_table + 1), []),
+        ("add up", [0], (2, 0, block_table), []),
+        ("selected", [0], (1, 0, block_table), [1]),
     ]:
         with pytest.raises(ValueError, match=message):
             program.run(result, tokens, [(*sequence, None, 0, 0)], selected, pool)

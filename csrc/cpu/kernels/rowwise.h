@@ -1,4 +1,4 @@
-// What treats each token's row on its own: norms and activation functions.
+// The kernels that process each token's row independently: norms, activation functions and pointwise arithmetic.
 #pragma once
 
 #include "../kernels.h"
@@ -7,18 +7,19 @@
 namespace stoker {
 namespace {
 
-INLINE float* row_of(const Rows& rows, int row) { return rows.data + size_t(row) * rows.stride; }
+INLINE float* row_at(const Rows& rows, int row) { return rows.data + size_t(row) * rows.stride; }
 
-template <class Body> INLINE void for_rows(Workers& workers, int count, Body body) {
+template <class Body> INLINE void for_rows(ThreadPool& threads, int count, Body body) {
     constexpr int kRowsPerTask = 8;
-    workers.run(divide_up(count, kRowsPerTask), [&](int task) {
-        for (int row = task * kRowsPerTask; row < lesser((task + 1) * kRowsPerTask, count); ++row) body(row);
+    threads.run(divide_up(count, kRowsPerTask), [&](int task) {
+        for (int row = task * kRowsPerTask; row < scalar_min((task + 1) * kRowsPerTask, count); ++row) body(row);
     });
 }
 
-// The normal distribution's share below x, to about 2e-7 (Abramowitz and Stegun, 26.2.17).
-INLINE Floats normal_share(Floats x) {
-    Floats t = 1.f / fma(magnitude(x), splat(0.2316419f), splat(1.f)), series = splat(1.330274429f);
+// Returns the standard normal CDF to about 2e-7 (Abramowitz and Stegun, 26.2.17).
+INLINE Floats normal_cdf(Floats x) {
+    Floats t = 1.f / fma(abs(x), splat(0.2316419f), splat(1.f));
+    Floats series = splat(1.330274429f);
     constexpr float coefficients[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
     UNROLL for (float coefficient : coefficients) series = fma(series, t, splat(coefficient));
     Floats tail = 0.3989422804f * t * series * exponential(-0.5f * x * x);
@@ -28,10 +29,11 @@ INLINE Floats normal_share(Floats x) {
 INLINE Floats activate(Floats x, Activation activation) {
     switch (activation) {
         case Activation::Silu: return x / (1.f + exponential(-x));
-        case Activation::Gelu: return x / (1.f + exponential(-1.5957691216f * (x + 0.044715f * x * x * x)));  // tanh form
+        // 0.5 * (1 + tanh(y)) equals sigmoid(2 * y).
+        case Activation::Gelu: return x / (1.f + exponential(-1.5957691216f * (x + 0.044715f * x * x * x)));
         case Activation::Sigmoid: return 1.f / (1.f + exponential(-x));
         case Activation::Tanh: return 2.f / (1.f + exponential(-2.f * x)) - 1.f;
-        case Activation::ErfGelu: return x * normal_share(x);
+        case Activation::ErfGelu: return x * normal_cdf(x);
         case Activation::Relu: return max(x, Floats{});
         default: return x;
     }
@@ -43,42 +45,46 @@ INLINE float sum_of_squares(const float* x, int count) {
     return reduce_add(squares);
 }
 
-inline void rms_norm(Workers& workers, const Rows& input, const float* weight, int group, float epsilon,
+inline void rms_norm(ThreadPool& threads, const Rows& input, const float* weight, int group_size, float epsilon,
                      const Rows& output) {
-    for_rows(workers, input.count, [&](int row) {
-        for (int first = 0; first < input.width; first += group) {
-            const float* x = row_of(input, row) + first;
-            float* y = row_of(output, row) + first;
-            float factor = 1.f / __builtin_sqrtf(sum_of_squares(x, group) / float(group) + epsilon);
-            for (int i = 0; i < group; i += kLanes) write(y + i, load(x + i) * factor * load(weight + i));
+    for_rows(threads, input.count, [&](int row) {
+        for (int first = 0; first < input.width; first += group_size) {
+            const float* x = row_at(input, row) + first;
+            float* y = row_at(output, row) + first;
+            float factor = 1.f / __builtin_sqrtf(sum_of_squares(x, group_size) / float(group_size) + epsilon);
+            for (int i = 0; i < group_size; i += kLanes) write(y + i, load(x + i) * factor * load(weight + i));
         }
     });
 }
 
-inline void layer_norm(Workers& workers, const Rows& input, const float* weight, const float* bias, float epsilon,
+inline void layer_norm(ThreadPool& threads, const Rows& input, const float* weight, const float* bias, float epsilon,
                        const Rows& output) {
     int width = input.width;
-    for_rows(workers, input.count, [&](int row) {
-        const float* x = row_of(input, row);
-        float* y = row_of(output, row);
+    for_rows(threads, input.count, [&](int row) {
+        const float* x = row_at(input, row);
+        float* y = row_at(output, row);
         Floats sums{};
         for (int i = 0; i < width; i += kLanes) sums += load(x + i);
         float mean = reduce_add(sums) / float(width);
-        for (int i = 0; i < width; i += kLanes) write(y + i, lane_numbers() < width - i ? load(x + i) - mean : Floats{});
+        for (int i = 0; i < width; i += kLanes) {
+            write(y + i, lane_numbers() < width - i ? load(x + i) - mean : Floats{});  // The padding stays zero.
+        }
         float factor = 1.f / __builtin_sqrtf(sum_of_squares(y, width) / float(width) + epsilon);
-        for (int i = 0; i < width; i += kLanes) write(y + i, fma(load(y + i) * factor, load(weight + i), load(bias + i)));
+        for (int i = 0; i < width; i += kLanes) {
+            write(y + i, fma(load(y + i) * factor, load(weight + i), load(bias + i)));
+        }
     });
 }
 
-inline void pointwise(Workers& workers, const Rows& input, float before, Activation activation, float after,
-                      const Rows* factors, const Rows* terms, const Rows& output) {
-    for_rows(workers, output.count, [&](int row) {
-        const float* x = row_of(input, row);
+inline void pointwise(ThreadPool& threads, const Rows& input, float pre_scale, Activation activation, float post_scale,
+                      const Rows* times, const Rows* plus, const Rows& output) {
+    for_rows(threads, output.count, [&](int row) {
+        const float* x = row_at(input, row);
         for (int i = 0; i < output.width; i += kLanes) {
-            Floats y = activate((input.width == 1 ? splat(*x) : load(x + i)) * before, activation) * after;
-            if (factors) y *= load(row_of(*factors, row) + i);
-            if (terms) y += load(row_of(*terms, row) + i);
-            write(row_of(output, row) + i, lane_numbers() < output.width - i ? y : Floats{});
+            Floats y = activate((input.width == 1 ? splat(*x) : load(x + i)) * pre_scale, activation) * post_scale;
+            if (times) y *= load(row_at(*times, row) + i);
+            if (plus) y += load(row_at(*plus, row) + i);
+            write(row_at(output, row) + i, lane_numbers() < output.width - i ? y : Floats{});
         }
     });
 }

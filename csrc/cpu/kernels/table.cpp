@@ -1,4 +1,4 @@
-// The one kernel source, compiled once for each value of STOKER_ISA.
+// Defines the kernel table of one instruction set. This file is compiled once for each value of STOKER_ISA.
 #include "attention.h"
 #include "delta_net.h"
 #include "embed.h"
@@ -6,9 +6,9 @@
 #include "matmul.h"
 #include "rowwise.h"
 
-#define TABLE_NAMED(isa) \
-    extern const Kernels kernels_##isa = {#isa, kTileTokens, embed, rms_norm, layer_norm, pointwise, project, \
-                                          project_groups, attend, delta_net, encode}
+#define TABLE_NAMED(isa)                                                                                     \
+    extern const Kernels kernels_##isa = {#isa, kTileTokens, embed, rms_norm, layer_norm, pointwise, linear, \
+                                          grouped_linear, attend, delta_net, encode}
 #define TABLE(isa) TABLE_NAMED(isa)
 
 namespace stoker {

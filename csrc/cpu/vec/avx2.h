@@ -1,9 +1,11 @@
-// AVX2 with FMA and F16C. `vec.h` says what each name means.
+// AVX2 with FMA and F16C. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 2, kTileTokens = 4, kAttentionVectors = 2, kAttentionRows = 6;
-constexpr bool kFusedMultiplyAdd = true, kSignedDot = true;
-// A step adds at most 2 * 127 * (2^Bits - 1) to a 16-bit sum.
+constexpr int kTileVectors = 2, kTileTokens = 4;
+constexpr int kAttentionVectors = 2, kAttentionRows = 6;
+constexpr bool kFusedMultiplyAdd = true;
+constexpr bool kSignedDot = true;
+// One call of `dot` adds at most 2 * 127 * (2^Bits - 1) to a 16-bit sum.
 template <int Bits> constexpr int kNarrowSteps = 128 >> Bits;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -38,11 +40,11 @@ INLINE Ints widen(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm2
 template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints activations) {
     __m256i w = __m256i(codes), a = __m256i(activations);
     if constexpr (Bits == 8) {
-        // Unsigned bytes up to 255 would saturate the 16-bit pairs, so the sign moves to the activations.
+        // Codes up to 255 would saturate the 16-bit sums, so they are signed, and their sign moves to the activations.
         sums += widen(Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w))));
     } else {
         sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(w, a)));
     }
-    asm("" : "+x"(sums));  // Stops the compiler from regrouping the additions into a tree that spills.
+    asm("" : "+x"(sums));  // Stops the compiler from reassociating the additions into a tree that spills registers.
     return sums;
 }

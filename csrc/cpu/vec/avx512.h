@@ -1,8 +1,10 @@
-// AVX-512 with VNNI. `vec.h` says what each name means.
+// AVX-512 with VNNI. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 2, kTileTokens = 6, kAttentionVectors = 2, kAttentionRows = 12;
-constexpr bool kFusedMultiplyAdd = true, kSignedDot = false;
+constexpr int kTileVectors = 2, kTileTokens = 6;
+constexpr int kAttentionVectors = 2, kAttentionRows = 12;
+constexpr bool kFusedMultiplyAdd = true;
+constexpr bool kSignedDot = false;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -1,8 +1,10 @@
-// AArch64 NEON with the dot-product extension. `vec.h` says what each name means.
+// AArch64 NEON with the dot-product extension. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 4, kTileTokens = 4, kAttentionVectors = 4, kAttentionRows = 6;
-constexpr bool kFusedMultiplyAdd = true, kSignedDot = true;
+constexpr int kTileVectors = 4, kTileTokens = 4;
+constexpr int kAttentionVectors = 4, kAttentionRows = 6;
+constexpr bool kFusedMultiplyAdd = true;
+constexpr bool kSignedDot = true;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

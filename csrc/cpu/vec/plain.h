@@ -1,8 +1,10 @@
-// No intrinsics: for any little-endian processor. `vec.h` says what each name means.
+// The portable fallback, for any little-endian processor. It uses no intrinsics. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 2, kTileTokens = 2, kAttentionVectors = 2, kAttentionRows = 4;
-constexpr bool kFusedMultiplyAdd = false, kSignedDot = true;
+constexpr int kTileVectors = 2, kTileTokens = 2;
+constexpr int kAttentionVectors = 2, kAttentionRows = 4;
+constexpr bool kFusedMultiplyAdd = false;
+constexpr bool kSignedDot = true;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 template <class Vector, class Lane> INLINE Vector each_lane(Lane lane) {
@@ -12,7 +14,7 @@ template <class Vector, class Lane> INLINE Vector each_lane(Lane lane) {
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
-INLINE float reduce_max(Floats a) { return greater(greater(a[0], a[1]), greater(a[2], a[3])); }
+INLINE float reduce_max(Floats a) { return scalar_max(scalar_max(a[0], a[1]), scalar_max(a[2], a[3])); }
 INLINE float reduce_add(Floats a) { return (a[0] + a[1]) + (a[2] + a[3]); }
 INLINE int32_t reduce_add(Ints a) { return a[0] + a[1] + a[2] + a[3]; }
 INLINE Ints round_to_ints(Floats a) { return Ints(Words(a + kIntegerFloat) - kIntegerFloatBits); }
@@ -28,7 +30,8 @@ INLINE void store_i8(void* to, Ints a) {
 }
 
 INLINE Floats load_f16(const void* from) {
-    Ints half = load_u16(from), magnitude = half & 0x7fff;
+    Ints half = load_u16(from);
+    Ints magnitude = half & 0x7fff;
     Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
     Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
     return Floats(Words(magnitude < 0x400 ? subnormal : normal) | Words(half & 0x8000) << 16);
@@ -38,7 +41,8 @@ INLINE void store_f16(void* to, Floats a) {
     Ints magnitude = Ints(a) & 0x7fffffff;
     Ints normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;  // ties go to even
     Ints half = magnitude < 113 << 23 ? round_to_ints(Floats(magnitude) * 0x1p24f) : normal;
-    half = magnitude > 0x7f800000 ? 0x7e00 : half > 0x7c00 ? 0x7c00 : half;
+    half = half > 0x7c00 ? 0x7c00 : half;           // overflow gives infinity
+    half = magnitude > 0x7f800000 ? 0x7e00 : half;  // NaN stays NaN
     half |= Ints(a) >> 16 & 0x8000;
     for (int i = 0; i < kLanes; ++i) write(static_cast<char*>(to) + 2 * i, uint16_t(half[i]));
 }

@@ -1,15 +1,17 @@
-// The vector layer: all that the kernels know of an instruction set. Arithmetic comes from the compiler's vector
-// types; one small header per instruction set adds the rest:
+// The SIMD layer, which is all that the kernels know about an instruction set. Arithmetic comes from the compiler's
+// vector extensions. One small header per instruction set defines loads, stores, reductions and these names:
 //
-//   kTileVectors, kTileTokens          the register tile of a matmul
-//   kAttentionVectors, kAttentionRows  the register tile of attention
-//   dot<Bits>(sums, codes, bytes)      adds four byte products to each lane; codes are unsigned, below 2^Bits
-//   kSignedDot                         8-bit codes are signed instead
-//   kNarrowSteps<Bits>                 if not 0, dot keeps 16-bit sums that need `widen` after so many steps
-//   look_up(table, nibbles)            replaces each byte, which is below 16, by its entry in the table
+//   kTileVectors, kTileTokens          The shape of the matmul's register tile.
+//   kAttentionVectors, kAttentionRows  The shape of attention's register tile.
+//   kFusedMultiplyAdd                  Whether `fma` rounds only once.
+//   dot<Bits>(sums, codes, bytes)      Adds four byte products to each lane. The codes are unsigned and below 2^Bits.
+//   kSignedDot                         Whether dot<8> takes signed codes instead.
+//   kNarrowSteps<Bits>                 If not 0, `dot` keeps 16-bit sums, which need `widen` after this many calls.
+//   look_up(table, nibbles)            Replaces each byte, which must be below 16, with its entry in the table.
 //
-// This code is compiled once per instruction set, so it all lives in an unnamed namespace and uses no inline
-// function of the standard library: the linker could hand such a function to code for a lesser processor.
+// This code is compiled once per instruction set. It therefore lives in an unnamed namespace and calls no inline
+// function of the standard library: the linker keeps one copy of such a function, and might pick one with instructions
+// that the processor lacks.
 #pragma once
 
 #include <stddef.h>
@@ -40,14 +42,15 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
-// Around 1.5 * 2^23 floats are spaced by exactly 1, so adding a small integer to the bits adds it to the value.
+// Near 1.5 * 2^23, consecutive floats differ by exactly 1. Adding a small integer to the bits adds it to the value.
 constexpr float kIntegerFloat = 0x1.8p23f;
 constexpr int32_t kIntegerFloatBits = 0x4b400000;
 
-template <class T> constexpr T lesser(T a, T b) { return b < a ? b : a; }
-template <class T> constexpr T greater(T a, T b) { return a < b ? b : a; }
+template <class T> constexpr T scalar_min(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr T scalar_max(T a, T b) { return a < b ? b : a; }
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
+// An unaligned load and store of any type.
 template <class T> INLINE T read(const void* from) {
     T value;
     __builtin_memcpy(&value, from, sizeof value);
@@ -69,7 +72,7 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat(int32_t value) { return value - Ints{}; }
 INLINE Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
-INLINE Floats magnitude(Floats a) { return Floats(Ints(a) & 0x7fffffff); }
+INLINE Floats abs(Floats a) { return Floats(Ints(a) & 0x7fffffff); }
 INLINE Floats clamp(Floats a, float low, float high) { return min(splat(high), max(splat(low), a)); }
 INLINE Floats load_bf16(const void* from) { return Floats(Words(load_u16(from)) << 16); }
 
@@ -78,10 +81,12 @@ INLINE Ints lane_numbers() {
     return read<Ints>(numbers);
 }
 
-// e^x to about 2 ulp. The argument is clamped to +-60, which keeps products of the result away from slow denormals.
+// Returns e^x to about 2 ulp. x is clamped to +-60, so that products of the result do not become slow denormals.
 INLINE Floats exponential(Floats x) {
     x = clamp(x, -60.f, 60.f);
-    Floats shifted = fma(x, splat(1.44269504f), splat(kIntegerFloat)), n = shifted - kIntegerFloat;
+    // e^x = 2^n * e^r, where n = round(x / ln 2) and r = x - n * ln 2. The low bits of `shifted` hold n.
+    Floats shifted = fma(x, splat(1.44269504f), splat(kIntegerFloat));
+    Floats n = shifted - kIntegerFloat;
     Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
     constexpr float taylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
     Floats series = splat(1.f / 720);
@@ -89,12 +94,12 @@ INLINE Floats exponential(Floats x) {
     return Floats(Words(series) + (Words(shifted) << 23));
 }
 
-// Calls body.operator()<count>() for a count from 1 to Most that is known only at run time.
-template <int Most, class Body> INLINE void with_count(int count, Body body) {
-    if constexpr (Most > 1) {
-        if (count < Most) return with_count<Most - 1>(count, body);
+// Turns a run-time count into a template argument: calls body.operator()<min(count, Max)>(). `count` is at least 1.
+template <int Max, class Body> INLINE void with_count(int count, Body body) {
+    if constexpr (Max > 1) {
+        if (count < Max) return with_count<Max - 1>(count, body);
     }
-    body.template operator()<Most>();
+    body.template operator()<Max>();
 }
 
 }  // namespace
