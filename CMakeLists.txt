@@ -5,10 +5,16 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# Equal bits need every rounding to be where the source puts it.
+# For reproducible results, the compiler must not fuse or reorder floating-point operations.
 add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
 
 add_subdirectory(csrc)
+
+# Only .ci/sanitize builds this target.
+if(STOKER_THREAD_POOL_TEST)
+  add_executable(thread_pool_test tests/kernels/thread_pool_test.cpp)
+  target_link_libraries(thread_pool_test PRIVATE stoker_core)
+endif()
 
 if(STOKER_KERNEL_DRIVER)
   add_executable(driver tests/kernels/driver.cpp)

@@ -1,11 +1,20 @@
 # The kernels as a static library that needs no Python, so that it can also be cross-compiled for tests.
 find_package(Threads REQUIRED)
 
-add_library(stoker_core STATIC cpu/dispatch.cpp cpu/moe.cpp cpu/thread_pool.cpp graph/program.cpp graph/program_state.cpp)
+add_library(stoker_core STATIC
+  cpu/dispatch.cpp cpu/moe.cpp cpu/thread_pool.cpp graph/program.cpp graph/program_state.cpp)
 target_include_directories(stoker_core PUBLIC .)
 target_link_libraries(stoker_core PUBLIC Threads::Threads)
 
+# STOKER_ONLY_ISA builds one instruction set, and uses it without asking the processor. It shortens .ci/sanitize.
+if(STOKER_ONLY_ISA)
+  target_compile_definitions(stoker_core PRIVATE STOKER_ONLY_KERNELS=kernels_${STOKER_ONLY_ISA})
+endif()
+
 function(add_instruction_set isa)
+  if(STOKER_ONLY_ISA AND NOT isa STREQUAL STOKER_ONLY_ISA)
+    return()
+  endif()
   add_library(kernels_${isa} OBJECT cpu/kernels/table.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE STOKER_ISA=${isa} STOKER_${isa})
   target_compile_options(kernels_${isa} PRIVATE ${ARGN})
