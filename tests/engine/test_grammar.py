@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from stoker.engine.engine import Engine
-from stoker.engine.grammar.budget import ReasoningBudget
 from stoker.engine.grammar.compiler import GrammarCompiler
+from stoker.engine.grammar.state import ReasoningBudget
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.speculator import Speculator

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from stoker.engine.engine import Engine
 from stoker.engine.speculation.draft_model import ModelDrafter
-from stoker.engine.speculation.lookup import LookupDrafter
-from stoker.engine.speculation.ngrams import NgramIndex, context_hashes
+from stoker.engine.speculation.lookup import LookupDrafter, NgramIndex, context_hashes
 from stoker.engine.speculation.speculator import Speculator
 from stoker.protocol.engine import Forget
 from tests.engine.driving import examples, request, run, run_one, workloads

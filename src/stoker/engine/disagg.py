@@ -3,9 +3,8 @@
 from concurrent.futures import Future
 
 from stoker.checks import require
-from stoker.engine.kv_cache.blocks import KVBlocks
 from stoker.engine.kv_cache.prefix_cache import PrefixCache
-from stoker.engine.kv_cache.transfer import KVTransferServer, fetch
+from stoker.engine.kv_cache.transfer import KVBlocks, KVTransferServer, fetch
 from stoker.engine.scheduling.sequence import Sequence
 from stoker.options import BOOTSTRAP_PORT
 from stoker.protocol.request import GenerationRequest

@@ -12,7 +12,7 @@ from stoker.engine.compat.session_table import SessionTable
 from stoker.engine.disagg import Disaggregation
 from stoker.engine.grammar.compiler import Compiled, GrammarCompiler, field_to_compile, grammar_refusal
 from stoker.engine.grammar.state import GrammarError
-from stoker.engine.kv_cache.blocks import KVBlocks
+from stoker.engine.kv_cache.transfer import KVBlocks
 from stoker.engine.multimodal import EncoderCache
 from stoker.engine.sampling.logit_processors import LogitProcessorError, LogitProcessors
 from stoker.engine.sampling.logprobs import Logits, NumericalError

@@ -94,10 +94,6 @@ class Supervisor:
         return self._registry.rejoins
 
     @property
-    def num_inflight(self) -> int:
-        return len(self._tracker)
-
-    @property
     def loads(self) -> dict[int, int]:
         """The number of requests on each connected engine, by rank."""
         engines = self._registry.engines

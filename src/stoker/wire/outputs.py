@@ -15,6 +15,7 @@ from stoker.wire.tensors import Tensor, read_tensor
 
 _ERROR_OTHER = 522
 _ERROR_NUMERICAL = 523
+_SAME_FIELDS = ("rid", "token_ids", "prompt_tokens", "completion_tokens", "cached_tokens", "verify_rounds")
 _TENSORS = ("vector", "token_ids_logprobs", "hidden_states")
 # smg's engines say "error". Any other reason counts as "stop".
 _REASONS: dict[str, EngineFinishReason] = {"length": "length", "abort": "abort", "error": "abort"}
@@ -34,14 +35,7 @@ _OWN_NAMES = {wire_name: name for name, wire_name in _WIRE_NAMES.items()}
 
 
 def to_row(output: EngineOutput) -> Row:
-    row = Row(
-        rid=output.rid,
-        token_ids=output.token_ids,
-        prompt_tokens=output.prompt_tokens,
-        completion_tokens=output.completion_tokens,
-        cached_tokens=output.cached_tokens,
-        verify_rounds=output.verify_rounds,
-    )
+    row = Row(**{name: getattr(output, name) for name in _SAME_FIELDS})
     if output.scores:
         row.logprob_ids, row.logprobs, row.top_ids, row.top_logprobs = _to_columns(output.scores)
     if output.prompt_scores:
@@ -83,14 +77,7 @@ def _write_details(output: EngineOutput) -> dict[str, Any]:
 
 def from_row(row: Row) -> EngineOutput:
     """Raises ValueError or TypeError if the finish details are malformed."""
-    output = EngineOutput(
-        rid=row.rid,
-        token_ids=row.token_ids,
-        prompt_tokens=row.prompt_tokens,
-        completion_tokens=row.completion_tokens,
-        cached_tokens=row.cached_tokens,
-        verify_rounds=row.verify_rounds,
-    )
+    output = EngineOutput(**{name: getattr(row, name) for name in _SAME_FIELDS})
     if row.logprobs:
         output.scores = _from_columns(row.token_ids, row.logprobs, row.top_ids, row.top_logprobs)
     if row.prompt_logprobs:

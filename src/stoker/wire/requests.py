@@ -13,21 +13,8 @@ from msgspec import Meta, Struct
 
 from stoker.checks import checked, require, require_absent
 from stoker.errors import RequestError
-from stoker.protocol.request import (
-    DEFAULT_PRIORITY,
-    MAX_TOP_LOGPROBS,
-    EngineRequest,
-    GenerationRequest,
-    Grammar,
-    GrammarKind,
-    ImageTiles,
-    KVTransfer,
-    LogprobParams,
-    PoolingRequest,
-    Priority,
-    ReasoningMarkers,
-    SessionTurn,
-)
+from stoker.protocol import request as own
+from stoker.protocol.request import EngineRequest, GenerationRequest, ImageTiles, PoolingRequest
 from stoker.protocol.sampling import SAMPLER_DEFAULTS, SAMPLER_FIELDS, SamplerParams
 from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
 from stoker.wire.tensors import Tensor
@@ -35,10 +22,14 @@ from stoker.wire.tensors import Tensor
 IMAGE = 1  # a media item's modality
 _MEDIA = "multimodal_inputs"
 _MAX_STOP_BYTES = 1 << 16
-_NOT_FOR_POOLING = (
-    "return_logprob", "input_embeds", "session_params", "custom_logit_processor", "return_hidden_states",
-    "bootstrap_room", _MEDIA,
-)  # fmt: skip
+# These fields have the same name and value in a request as on the wire.
+_COMMON = ("rid", "created_time")
+_GENERATION_ONLY = ("input_embeds", "custom_logit_processor", "return_hidden_states")
+_IN_MESSAGE = _COMMON + _GENERATION_ONLY
+_IN_PARAMS = ("seed", "stop_token_ids", "ignore_eos", "thinking_budget", "stream_interval")
+_IN_EXTRAS = ("start_by", "priority", "cache_salt", "reasoning")
+_POOLING_EXTRAS = ("priority", "second_segment")
+_NOT_FOR_POOLING = (*_GENERATION_ONLY, "return_logprob", "session_params", "bootstrap_room", _MEDIA)
 # TokenSpeed's ranges differ from Stoker's for these fields.
 _SAMPLER_TYPES = SAMPLER_FIELDS | {
     "temperature": Annotated[float, Meta(ge=0, le=sys.float_info.max)],
@@ -51,9 +42,9 @@ class _Extras(Struct, kw_only=True, omit_defaults=True):
 
     resumed: Annotated[int, Meta(ge=0)] = 0  # So many of the last `input_ids` are earlier output.
     start_by: float | None = None
-    priority: Priority = DEFAULT_PRIORITY
+    priority: own.Priority = own.DEFAULT_PRIORITY
     cache_salt: str = ""
-    reasoning: ReasoningMarkers | None = None
+    reasoning: own.ReasoningMarkers | None = None
     pool: bool = False
     second_segment: Annotated[int, Meta(ge=0)] = 0
 
@@ -63,25 +54,19 @@ OWN_SAMPLER_FIELDS = frozenset(SAMPLER_FIELDS) - set(SamplingParams.__struct_fie
 RESERVED_PARAMS = OWN_SAMPLER_FIELDS | set(_Extras.__struct_fields__)
 
 
+def _copy(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names}
+
+
 def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequest:
     """A foreign engine reads no `custom_params`, so it takes earlier output as more prompt, under lower limits."""
-    message = GenerateRequest(
-        rid=request.rid,
-        input_ids=request.prompt_ids,
-        sampling_params=SamplingParams(max_new_tokens=0),
-        created_time=request.created_time,
-    )
     if isinstance(request, PoolingRequest):
-        extras = {"pool": True, "priority": request.priority, "second_segment": request.second_segment}
-        message.sampling_params.custom_params = extras
-        return message
+        params = SamplingParams(max_new_tokens=0, custom_params={"pool": True} | _copy(request, _POOLING_EXTRAS))
+        return GenerateRequest(**_copy(request, _COMMON), input_ids=request.prompt_ids, sampling_params=params)
 
-    message.input_ids = request.prompt_ids + request.output_ids
-    message.sampling_params = _write_params(request, foreign)
-    message.stream = True
-    message.input_embeds = request.input_embeds
-    message.custom_logit_processor = request.custom_logit_processor
-    message.return_hidden_states = request.return_hidden_states
+    ids = request.prompt_ids + request.output_ids
+    params = _write_params(request, foreign)
+    message = GenerateRequest(**_copy(request, _IN_MESSAGE), input_ids=ids, sampling_params=params, stream=True)
     if request.logprobs:
         message.return_logprob = True
         message.top_logprobs_num, message.logprob_start_len, message.token_ids_logprob = request.logprobs
@@ -90,21 +75,14 @@ def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequ
     if request.session:
         message.session_params = SessionParams(**request.session._asdict())
     if request.images:
-        _write_images(message, message.input_ids, request.images)
+        _write_images(message, ids, request.images)
     return message
 
 
 def _write_params(request: GenerationRequest, foreign: bool) -> SamplingParams:
-    fields: dict[str, Any] = dict(request.sampler)
+    fields = _copy(request, _IN_PARAMS) | dict(request.sampler)
     extras = {name: fields.pop(name) for name in request.sampler if name in OWN_SAMPLER_FIELDS}
-    own = _Extras(
-        resumed=len(request.output_ids),
-        start_by=request.start_by,
-        priority=request.priority,
-        cache_salt=request.cache_salt,
-        reasoning=request.reasoning,
-    )
-    extras |= msgspec.to_builtins(own)
+    extras |= msgspec.to_builtins(_Extras(resumed=len(request.output_ids), **_copy(request, _IN_EXTRAS)))
     if request.grammar:
         fields[request.grammar.kind] = request.grammar.text
     spent = len(request.output_ids) if foreign else 0
@@ -113,13 +91,8 @@ def _write_params(request: GenerationRequest, foreign: bool) -> SamplingParams:
         max_new_tokens=None if request.max_tokens is None else max(0, request.max_tokens - spent),
         min_new_tokens=max(0, request.min_tokens - spent),
         stop=request.stop or None,
-        stop_token_ids=request.stop_token_ids,
-        ignore_eos=request.ignore_eos,
-        thinking_budget=request.thinking_budget,
         custom_params=None if foreign else request.custom_params | extras or None,
-        stream_interval=request.stream_interval,
         logit_bias={str(token): bias for token, bias in request.logit_bias.items()} or None,
-        seed=request.seed,
     )
 
 
@@ -149,44 +122,38 @@ def from_message(message: GenerateRequest) -> EngineRequest:
     params = message.sampling_params
     custom = params.custom_params or {}
     extras = _read_extras(custom)
-    common: dict[str, Any] = {"rid": message.rid, "priority": extras.priority, "created_time": message.created_time}
     if extras.pool:
         require_absent(message, _NOT_FOR_POOLING, where=" by a model that pools")
-        return PoolingRequest(**common, prompt_ids=message.input_ids or [], second_segment=extras.second_segment)
+        fields = _copy(message, _COMMON) | _copy(extras, _POOLING_EXTRAS)
+        return PoolingRequest(**fields, prompt_ids=message.input_ids or [])
 
     _check_params(params)
     ids, images = _read_input(message, extras.resumed)
     prompt_length = len(ids) - extras.resumed
-    grammars = [Grammar(kind, text) for kind in get_args(GrammarKind) if (text := getattr(params, kind)) is not None]
-    if len(grammars) > 1:
-        raise RequestError(f"{grammars[-1].kind} cannot be combined with another grammar", param=grammars[-1].kind)
     return GenerationRequest(
-        **common,
+        **_copy(message, _IN_MESSAGE) | _copy(params, _IN_PARAMS) | _copy(extras, _IN_EXTRAS),
         prompt_ids=ids[:prompt_length],
         output_ids=ids[prompt_length:],
-        cache_salt=extras.cache_salt,
         images=images,
-        input_embeds=message.input_embeds,
         sampler=_read_sampler(params),
-        seed=params.seed,
         logit_bias={_read_token_id(key): bias for key, bias in (params.logit_bias or {}).items()},
-        custom_logit_processor=message.custom_logit_processor,
         custom_params={key: value for key, value in custom.items() if key not in RESERVED_PARAMS},
-        grammar=grammars[0] if grammars else None,
-        thinking_budget=params.thinking_budget,
-        reasoning=extras.reasoning,
+        grammar=_read_grammar(params),
         max_tokens=params.max_new_tokens,
         min_tokens=params.min_new_tokens,
-        stop_token_ids=params.stop_token_ids,
-        ignore_eos=params.ignore_eos,
-        start_by=extras.start_by,
         logprobs=_read_logprobs(message),
-        return_hidden_states=message.return_hidden_states,
         kv_transfer=_read_transfer(message),
         stop=params.stop_strings,
-        stream_interval=params.stream_interval,
         session=_read_session(message.session_params),
     )
+
+
+def _read_grammar(params: SamplingParams) -> own.Grammar | None:
+    kinds = [kind for kind in get_args(own.GrammarKind) if getattr(params, kind) is not None]
+    if not kinds:
+        return None
+    require(len(kinds) == 1, kinds[-1], "cannot be combined with another grammar")
+    return own.Grammar(kinds[0], getattr(params, kinds[0]))
 
 
 def _read_extras(custom: dict[str, Any]) -> _Extras:
@@ -258,24 +225,26 @@ def _read_image(item: MediaItem) -> ImageTiles:
     return ImageTiles(image_hash, item.offsets or [], pixels)
 
 
-def _read_logprobs(message: GenerateRequest) -> LogprobParams | None:
+def _read_logprobs(message: GenerateRequest) -> own.LogprobParams | None:
     if not message.return_logprob:
         return None
-    require(0 <= message.top_logprobs_num <= MAX_TOP_LOGPROBS, "top_logprobs_num", f"is 0 to {MAX_TOP_LOGPROBS}")
-    return LogprobParams(message.top_logprobs_num, message.logprob_start_len, message.token_ids_logprob)
+    require(
+        0 <= message.top_logprobs_num <= own.MAX_TOP_LOGPROBS, "top_logprobs_num", f"is 0 to {own.MAX_TOP_LOGPROBS}"
+    )
+    return own.LogprobParams(message.top_logprobs_num, message.logprob_start_len, message.token_ids_logprob)
 
 
-def _read_transfer(message: GenerateRequest) -> KVTransfer | None:
+def _read_transfer(message: GenerateRequest) -> own.KVTransfer | None:
     if message.bootstrap_room is None:
         require(not message.bootstrap_host, "bootstrap_host", "needs a bootstrap_room")
         return None
     require(0 <= message.bootstrap_room < 2**64, "bootstrap_room", "must be a number of 64 bits")
     require(0 <= (message.bootstrap_port or 0) < 2**16, "bootstrap_port", "must be a port")
-    return KVTransfer(message.bootstrap_host, message.bootstrap_port, message.bootstrap_room)
+    return own.KVTransfer(message.bootstrap_host, message.bootstrap_port, message.bootstrap_room)
 
 
-def _read_session(params: SessionParams | None) -> SessionTurn | None:
+def _read_session(params: SessionParams | None) -> own.SessionTurn | None:
     if params is None or params.id is None:
         require(params is None or params.rid is None, "session_params", "needs an id beside its rid")
         return None
-    return SessionTurn(params.id, params.rid, params.offset, params.replace)
+    return own.SessionTurn(params.id, params.rid, params.offset, params.replace)

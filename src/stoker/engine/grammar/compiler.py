@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stoker.engine.compat.stop_strings import StopStrings
 from stoker.engine.compat.structural_tag import tag_grammar
-from stoker.engine.grammar.budget import ReasoningBudget
-from stoker.engine.grammar.state import GrammarError, GrammarState
+from stoker.engine.grammar.state import GrammarError, GrammarState, ReasoningBudget
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.lark import bounded, compile_safely

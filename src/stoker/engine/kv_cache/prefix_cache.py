@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stoker.block_files import MediaRun, extend_keys
-from stoker.engine.kv_cache.blocks import KVBlocks
 from stoker.engine.kv_cache.disk import DiskCache
+from stoker.engine.kv_cache.transfer import KVBlocks
 from stoker.runtimes.base import Runtime, State
 
 _SNAPSHOT_SPACING = 256

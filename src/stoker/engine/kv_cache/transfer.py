@@ -13,11 +13,10 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from stoker import block_files
-from stoker.engine.kv_cache.blocks import KVBlocks
 from stoker.errors import EngineError
 
 log = logging.getLogger(__name__)
@@ -30,6 +29,29 @@ _OPEN_TIMEOUT = 3  # The decode engine may ask before the prefill engine has the
 _SOCKET_TIMEOUT = 6
 _FETCH_TIMEOUT = 30  # Published blocks are dropped if nobody fetches them in this time.
 _MAX_HELD_BYTES = 2 << 30
+
+
+@dataclass
+class KVBlocks:
+    """The prefix cache reads these through the same methods as the disk cache."""
+
+    # The keys are in the prefix's order. Each value says whether a sequence can resume there, and holds the data.
+    blocks: dict[bytes, tuple[bool, bytes | memoryview]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(len(data) for _, data in self.blocks.values())
+
+    def has(self, key: bytes, resumable: bool) -> bool:
+        return self.read(key, resumable) is not None
+
+    def read(self, key: bytes, resumable: bool) -> bytes | memoryview | None:
+        is_resumable, data = self.blocks.get(key, (False, None))
+        return data if is_resumable == resumable else None
+
+    def discard(self, keys: list[bytes]) -> None:
+        for key in keys:
+            self.blocks.pop(key, None)
 
 
 @dataclass

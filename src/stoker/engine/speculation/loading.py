@@ -4,8 +4,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from stoker.engine.speculation.best_of import BestOf
 from stoker.engine.speculation.draft_model import ModelDrafter
+from stoker.engine.speculation.drafter import BestOf
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator

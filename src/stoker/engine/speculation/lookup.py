@@ -2,16 +2,20 @@
 
 import bisect
 import itertools
+from array import array
 from collections.abc import Iterator
 from collections.abc import Sequence as Tokens
 from typing import NamedTuple
 
+import numpy as np
 from cachetools import LRUCache
 
 from stoker.engine.scheduling.sequence import Sequence
-from stoker.engine.speculation.ngrams import MAX_ORDER, NgramIndex, context_hashes
 from stoker.protocol.engine import Forget
 
+_ORDERS = (1, 2, 4, 8)
+_MAX_ORDER = _ORDERS[-1]
+_MIXER = 0x9E3779B1
 _MAX_HISTORY_TOKENS = 1 << 17
 _MAX_SALTS = 8
 _SURE_MATCH = 16  # The search ends at a match of this length.
@@ -21,6 +25,48 @@ _BUCKET_STARTS = (2, 3, 4, 6, 8, 12, 16, 32)  # Hit rates are kept by the length
 _SHARED_WINDOW = 400
 _OWN_WINDOW = 40
 _PRIOR_WEIGHT = 4
+
+
+def context_hashes(tokens: Tokens[int]) -> list[int]:
+    """Returns a hash for each n-gram that ends the tokens, shortest first."""
+    hashes = []
+    value = 0
+    for order, token in enumerate(reversed(tokens[-_MAX_ORDER:]), 1):
+        value = (value + token + 1) * _MIXER & 0xFFFFFFFF
+        if order in _ORDERS:
+            hashes.append(value)
+    return hashes
+
+
+class NgramIndex:
+    """Maps n-grams to where they were last seen. Hashes can collide, so a hit must be checked against the tokens."""
+
+    def __init__(self, capacity: int) -> None:
+        bits = (2 * len(_ORDERS) * capacity).bit_length()
+        self.tokens = array("I")
+        self._shift = 32 - bits
+        self._positions = np.zeros(1 << bits, np.int32)
+
+    def append(self, token: int, hashes: list[int]) -> None:
+        """`hashes` are those of the tokens so far."""
+        for value in hashes:
+            self._positions[value >> self._shift] = len(self.tokens)
+        self.tokens.append(token)
+
+    def extend(self, tokens: Tokens[int]) -> None:
+        """Adds a text whose n-grams do not extend back into earlier ones."""
+        start = len(self.tokens)
+        self.tokens.extend(tokens)
+        values = np.array(tokens, np.uint32)
+        hashes = np.zeros(len(tokens), np.uint32)
+        for order in range(1, min(_MAX_ORDER + 1, len(tokens))):
+            hashes = (hashes[1:] + values[:-order] + 1) * np.uint32(_MIXER)
+            if order in _ORDERS:
+                self._positions[hashes >> self._shift] = np.arange(start + order, len(self.tokens))
+
+    def candidates(self, hashes: list[int]) -> list[int]:
+        """Returns the positions of tokens that may have followed such a context, longest n-gram first."""
+        return [position for value in reversed(hashes) if (position := self._positions.item(value >> self._shift))]
 
 
 class _Match(NamedTuple):
@@ -65,7 +111,7 @@ class _NgramMatcher:
         if match := self.match:
             length, position, source = match
             self.match = _Match(length + 1, position + 1, source) if source[position] == token else None
-            if not self.match and length >= MAX_ORDER:
+            if not self.match and length >= _MAX_ORDER:
                 self._broken = match
                 self._since_broken = 0
         self._since_broken += 1
@@ -138,7 +184,7 @@ class LookupDrafter:
 
     def release(self, sequence: Sequence) -> None:
         if self._matchers.pop(sequence, None):
-            self._history(sequence).remember(sequence.tokens[max(0, sequence.prompt_length - MAX_ORDER) :])
+            self._history(sequence).remember(sequence.tokens[max(0, sequence.prompt_length - _MAX_ORDER) :])
 
     def forget(self, what: Forget) -> None:
         self._histories.pop(what.cache_salt, None)

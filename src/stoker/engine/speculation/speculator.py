@@ -1,14 +1,18 @@
-"""Asks a drafter for as many tokens as raise throughput, and measures what they cost."""
+"""Chooses how many tokens to draft, from their acceptance probabilities and their measured cost."""
 
+import heapq
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 from stoker.engine.scheduling.sequence import Sequence
 from stoker.engine.speculation.drafter import Drafter
-from stoker.engine.speculation.sizing import DraftCost, size_drafts
 
 _MAX_DRAFT_TOKENS = 32
+# A draft slows every sequence in its step but speeds up only its own, so the other sequences' loss weighs more.
+_OTHERS_WEIGHT = 1.5
+_DECAY = 0.98
+_PRIOR_WEIGHT = 6
 
 
 class Speculator:
@@ -30,15 +34,13 @@ class Speculator:
         forced = {s: tokens for s in sequences if s.grammar and (tokens := s.grammar.forced())}
         probs = {
             sequence: itertools.islice(
-                iter([1.0] * len(forced[sequence])) if sequence in forced else self.drafter.acceptance_probs(sequence),
+                [1.0] * len(forced[sequence]) if sequence in forced else self.drafter.acceptance_probs(sequence),
                 min(sequence.remaining - 1, _MAX_DRAFT_TOKENS),
             )
             for sequence in sequences
             if sequence.remaining > 1
         }
-        counts = size_drafts(
-            probs, len(sequences), self._cost().per_token, budget=budget, at_least_one=self._always_draft
-        )
+        counts = size_drafts(probs, len(sequences), self._cost().per_token, budget, self._always_draft)
         self._started = self._clock()
         drafts = self.drafter.draft({sequence: count for sequence, count in counts.items() if sequence not in forced})
         drafts = {s: s.grammar.valid_prefix(draft) if s.grammar else draft for s, draft in drafts.items()}
@@ -56,3 +58,58 @@ class Speculator:
         if scale not in self._costs:
             self._costs[scale] = DraftCost(1 << scale - 1)
         return self._costs[scale]
+
+
+class DraftCost:
+    """Estimates the cost of drafting and verifying one more token, as a fraction of a step without drafts.
+
+    Step times drift with context length and with the machine's load, so the cost is fitted to the differences between
+    consecutive steps. Without new data it decays to its prior, so one bad step cannot end drafting for good.
+    """
+
+    def __init__(self, sequences: int) -> None:
+        self._prior = 1 / (sequences + 12)  # Reading the weights costs about as much as 12 tokens.
+        self._products = self._squares = 0.0
+
+    @property
+    def per_token(self) -> float:
+        fitted = (self._products + _PRIOR_WEIGHT * self._prior) / (self._squares + _PRIOR_WEIGHT)
+        return max(fitted, self._prior / 8)
+
+    def observe(self, before: tuple[int, float], after: tuple[int, float]) -> None:
+        """Takes two consecutive steps of the same sequences, each as (tokens drafted, seconds)."""
+        (fewer, short), (more, long) = sorted([before, after])
+        self._products *= _DECAY
+        self._squares *= _DECAY
+        if extra := more - fewer:
+            plain = short / (1 + self.per_token * fewer)
+            slope = (long - short) / plain / extra
+            # A stall says nothing about drafts, so the effect of one pair of steps is limited.
+            slope = min(max(slope, -self.per_token), 4 * self.per_token)
+            weight = min(extra, 8)
+            self._products += weight * slope
+            self._squares += weight
+
+
+def size_drafts(
+    probs: Mapping[Sequence, Iterator[float]], sequences: int, cost: float, budget: int, at_least_one: bool
+) -> dict[Sequence, int]:
+    """Adds the likeliest draft tokens while they raise the expected throughput, up to `budget` in all."""
+    keys = list(probs)
+    heap = [(-prob, index) for index, key in enumerate(keys) if (prob := next(probs[key], 0.0))]
+    heapq.heapify(heap)
+    counts: dict[Sequence, int] = {}
+    tokens = 1 + _OTHERS_WEIGHT * (sequences - 1)
+    duration = 1.0
+    while heap and budget > 0:
+        negated, index = heapq.heappop(heap)
+        key = keys[index]
+        gain = -negated
+        if gain / cost > tokens / duration or (at_least_one and key not in counts):
+            counts[key] = counts.get(key, 0) + 1
+            tokens += gain
+            duration += cost
+            budget -= 1
+            if prob := next(probs[key], 0.0):
+                heapq.heappush(heap, (-gain * prob, index))
+    return counts
