@@ -99,12 +99,12 @@ def _approximate_sizes(specs: list[CacheSpec], kv_bits: int, runtime: str) -> tu
 
 
 def _guess_layout(checkpoint: Checkpoint, options: EngineOptions) -> tuple[list[CacheSpec], int]:
-    """Returns the cache specs and context of an unknown family, from the keys that most configs share."""
+    """Returns an unknown family's cache specs and context, from the common keys."""
     config, metadata = checkpoint.config, checkpoint.metadata
     context = _number(config, "max_position_embeddings", "n_positions") or _DEFAULT_CONTEXT
     layers = _number(config, "num_hidden_layers", "n_layer")
     layers = layers or _number(metadata, f"{metadata.get('general.architecture')}.block_count")
-    layers = min(layers, MAX_LAYERS) - _number(config, "num_kv_shared_layers")
+    layers = max(0, min(layers, MAX_LAYERS) - _number(config, "num_kv_shared_layers"))
     heads = _number(config, "num_attention_heads", "n_head") or 1
     head_size = _number(config, "head_dim") or _number(config, "hidden_size", "n_embd") // heads
     full = KVSpec(_number(config, "num_key_value_heads") or heads, head_size)
@@ -118,7 +118,7 @@ def _guess_layout(checkpoint: Checkpoint, options: EngineOptions) -> tuple[list[
         period = _number(config, "sliding_window_pattern") or 1
         types = [SLIDING if (index + 1) % period else None for index in range(layers)]
     # A layer of any other type counts as full attention, so that a long context is not underestimated.
-    return [by_type.get(str(kind), full) for kind in (types + [None] * layers)[: max(0, layers)]], context
+    return [by_type.get(str(kind), full) for kind in (types + [None] * layers)[:layers]], context
 
 
 def _kv_bits(checkpoint: Checkpoint, options: EngineOptions, runtime: str) -> int:

@@ -1,4 +1,4 @@
-"""Reads how a model turns an input into an embedding or a score, from its sentence-transformers files."""
+"""Reads how a model embeds or reranks from its sentence-transformers files."""
 
 from contextlib import suppress
 from dataclasses import dataclass

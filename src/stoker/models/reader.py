@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any format, and summarizes its headers for model listings."""
+"""Opens and summarizes a checkpoint of any format."""
 
 import math
 from collections import Counter

@@ -66,7 +66,7 @@ class TensorInfo:
             raise ModelError(f"{self.file} is truncated: it has {file_size:,} bytes, but {self.name} ends at {end:,}")
 
     def rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
-        """Returns the stored bytes of a range of rows, as [rows, bytes]."""
+        """Returns the stored bytes, as [rows, bytes]."""
         count = (math.prod(self.shape[:-1]) if stop is None else stop) - start
         data = np.fromfile(self.file, np.uint8, count * self.row_size, offset=self.offset + start * self.row_size)
         if data.size != count * self.row_size:

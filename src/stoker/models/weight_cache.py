@@ -1,4 +1,4 @@
-"""The folder of packed weights. A pack is written once, and then mapped by every process that runs its model."""
+"""The cache of packed weights. A pack is written once, and mapped by every process that uses it."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def ensure_pack(model: str, version: str, size: int, source: Path, write: Callable[[BinaryIO], None]) -> Path:
-    """Returns the pack's file. If it is missing or has the wrong size, `write` fills a new one."""
+    """Returns the pack's file, calling `write` unless a complete one exists."""
     file = cache_folder("weights") / f"{model}-{version}.pack"
     if _has_size(file, size):
         return file

@@ -1,4 +1,4 @@
-"""The model families that Stoker knows. The loader, the memory estimate and `doctor` all read these records."""
+"""One record per model family, which the loader, the memory estimate and `doctor` all read."""
 
 from stoker.models.families import bert, gemma, llama, qwen
 

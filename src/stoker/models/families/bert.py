@@ -11,7 +11,7 @@ from stoker.models.families.config import Activation, Count, EncoderConfig, Size
 
 class BertConfig(EncoderConfig, kw_only=True):
     graph: ClassVar[str] = "bert:Bert"
-    # These regular expressions rewrite stored tensor names to the names that the graph uses.
+    # Regular expressions that rewrite stored tensor names to the graph's.
     renames: ClassVar[dict[str, str]] = {r"^bert\.": "", r"Norm\.gamma$": "Norm.weight", r"Norm\.beta$": "Norm.bias"}
     unused: ClassVar[tuple[str, ...]] = ("cls", "pooler")  # modules that only training uses
     head: ClassVar[tuple[str, Literal["tanh", "relu"], str]] = ("pooler.dense", "tanh", "classifier")  # a reranker's

@@ -13,7 +13,7 @@ from stoker.models.formats.safetensors import extract_text_model, folder_checkpo
 
 # Beyond these lengths, GenAI graphs switch to other RoPE factors, which would invalidate the cached keys.
 _MAX_CONTEXT = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
-# Matching session options are dropped, so that a downloaded model cannot make ONNX Runtime read or write files.
+# These session options are dropped, so that a downloaded model cannot read or write files.
 _FILE_OPTIONS = re.compile("file|path|folder|dir|dump|debug|context")
 
 

@@ -1,4 +1,4 @@
-"""Selects the files of an ONNX model in a folder or repository. All names are relative POSIX paths."""
+"""Selects an ONNX model's files from a list of relative POSIX paths."""
 
 import re
 from collections.abc import Collection
@@ -34,7 +34,6 @@ def choose(files: Collection[str], variant: str | None) -> str | None:
 
 
 def parts(files: Collection[str], chosen: str) -> list[str]:
-    """Returns a graph and its external weight files, or every file of a GenAI folder."""
     if not chosen.endswith(".onnx") or chosen not in files:
         return _within(files, chosen)
     return sorted(name for name in files if re.fullmatch(rf"{re.escape(chosen)}([._]data(_\d+)?)?", name))

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model folder. The headers are parsed here, because numpy has no type for bfloat16."""
+"""Reads a Hugging Face model folder. Headers are parsed here because numpy lacks bfloat16."""
 
 import re
 from pathlib import Path

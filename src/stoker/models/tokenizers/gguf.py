@@ -75,7 +75,7 @@ PRE_TOKENIZERS = {
 
 
 def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokenizer:
-    """Falls back to llama.cpp for a vocabulary that cannot be converted, if it is installed and `file` is given."""
+    """If conversion fails, falls back to llama.cpp, which needs its extra and `file`."""
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     pieces: list[str] = fields["tokens"]
     kinds: list[int] = fields.get("token_type") or [_NORMAL] * len(pieces)

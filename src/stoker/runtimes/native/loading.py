@@ -105,7 +105,7 @@ def chosen_isa() -> str:
 
 
 def _make_pool(options: EngineOptions, program: Program, weight_bytes: int) -> tuple[BlockPool, int]:
-    """Returns the pool, and how many tokens of one sequence it holds."""
+    """Also returns how many tokens one sequence can have."""
     block_bytes, slot_blocks = pool_layout(program)
     memory = options.kv_memory or max(0, available_memory() - weight_bytes) // 2
     tokens = options.context or BLOCK_TOKENS

@@ -72,7 +72,7 @@ class DecoderEmbedder:
                 batch = batch[len(outputs) :]
 
     def _run_some(self, batch: Sequence[PoolInput]) -> list[NDArray[np.float32]]:
-        """Runs as many leading inputs as fit in KV memory. That is at least one, since each fits the context."""
+        """Runs the leading inputs that fit in KV memory, which is at least one."""
         runtime = self._runtime
         step = min(_STEP_TOKENS, runtime.capabilities.max_span_tokens)
         states = [runtime.new_state() for _ in batch]

@@ -1,4 +1,4 @@
-"""The native `Runtime`: a kernel program, and the pool that holds its sequences' states."""
+"""The native `Runtime`: a kernel program and a pool of states."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -66,7 +66,7 @@ class VisionModel:
 
 
 def _build_encoder(encoder: EncoderBuilder[SiglipConfig]) -> int:
-    """Each patch is given its position as a token id, to look up its position embedding."""
+    """Each patch's token id is its position."""
     config, params, program = encoder.config, encoder.params, encoder.program
     hidden = config.hidden_size
     patch = (config.num_channels, config.patch_size, config.patch_size)

@@ -85,7 +85,7 @@ def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tup
 
 
 def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
-    """Returns a supported checkpoint's tensors by Hugging Face name. An unknown tensor keeps its stored name."""
+    """Returns the tensors by Hugging Face name. An unknown one keeps its stored name."""
     config = checkpoint.config
     if checkpoint.format != "gguf" or not (gguf := DECODERS[config["model_type"]].gguf):
         return checkpoint.tensors

@@ -43,7 +43,6 @@ class Bert:
         params.ignore("embeddings.token_type_ids")
 
     def position_embeds(self, text: PoolInput) -> NDArray[np.float32]:
-        """Returns the sum of the position and token type embeddings."""
         positions = self._positions[self.encoder.config.positions(text.tokens)]
         rows: NDArray[np.float32] = positions + self._token_types[0]
         if text.second_segment and self.encoder.config.pair_token_types and len(self._token_types) > 1:

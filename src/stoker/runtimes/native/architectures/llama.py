@@ -1,4 +1,4 @@
-"""Llama's graph, which other families use as it is or with their own projections and MLP."""
+"""Llama's graph, which other families reuse with their own projections and MLP."""
 
 from collections.abc import Callable
 

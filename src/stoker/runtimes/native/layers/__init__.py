@@ -1,1 +1,1 @@
-"""The layers that architectures are built from. An `int` that they pass around names a buffer in the program."""
+"""The layers that graphs are built from. The `int`s that they pass around are program buffers."""

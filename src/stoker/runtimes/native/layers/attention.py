@@ -20,7 +20,6 @@ class Attention:
         self._cache = model.kv_cache(index, self.spec)
 
     def project(self, x: int, names: str = "qkv", *, q_width: int = 0) -> list[int]:
-        """Normalizes `x`, and returns the projections that `names` lists."""
         params, hidden = self.model.params, self.model.config.hidden_size
         matrices = [
             params.linear(

@@ -49,7 +49,6 @@ class ModelBuilder(Generic[Config]):
         return self.program.input_embeds(x if scale == 1 else self.program.pointwise(x, scale))
 
     def rope_table(self, kind: LayerType, head_size: int) -> int:
-        """Layers of one type and head size share a table."""
         if (kind, head_size) not in self._rope_tables:
             config = self.config
             rope = config.rope(kind)

@@ -72,7 +72,7 @@ class PackSpec:
 
 
 def pack(spec: PackSpec, device: Device) -> Iterator[NDArray[np.uint8]]:
-    """Yields the packed bytes in small pieces, so that packing needs little memory."""
+    """Yields small pieces, so that packing needs little memory."""
     tensor = spec.tensor
     count, columns = spec.shape
     unit = STRIP_ROWS * (spec.paired_head_size or 1)

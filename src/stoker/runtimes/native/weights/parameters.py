@@ -1,4 +1,4 @@
-"""Gives an architecture the checkpoint's tensors by name, and checks their shapes."""
+"""Gives a graph the checkpoint's tensors by Hugging Face name, and checks their shapes."""
 
 import itertools
 import math
@@ -18,8 +18,6 @@ from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format
 
 
 class Parameters:
-    """Uses Hugging Face's tensor names for every format."""
-
     def __init__(
         self, checkpoint: Checkpoint, weights: str, norm_offset: float, packed: Callable[[PackSpec], NDArray[np.uint8]]
     ) -> None:
@@ -44,7 +42,7 @@ class Parameters:
     def linear(
         self, module: str, rows: int, columns: int, *, role: Role = "other", norm: str = "", paired_head_size: int = 0
     ) -> Weights:
-        """Returns a module's matrix and optional bias. `norm` names the module that produces its input."""
+        """`norm` names the module that produces its input."""
         tensor = self._tensor(f"{module}.weight", rows, columns)
         bias = self.array(f"{module}.bias", rows) if f"{module}.bias" in self.tensors else None
         if bias is not None and paired_head_size:
@@ -57,7 +55,6 @@ class Parameters:
         return self._matrix(tensor, "unrounded", bias=self.array(f"{module}.bias", rows))
 
     def transposed(self, name: str, rows: int, columns: int) -> Weights:
-        """Returns a column-major matrix, unquantized."""
         tensor = self._tensor(name, columns, rows)
         return self._load(PackSpec(tensor, tensor.type, transposed=True))
 
@@ -74,7 +71,6 @@ class Parameters:
     def experts(
         self, module: str, count: int, hidden: int, inner: int, *, norm: str = ""
     ) -> list[tuple[Weights, Weights, Weights]]:
-        """Returns each expert's gate, up and down matrices."""
 
         def stack(name: str, rows: int, columns: int, each: int = 1) -> list[TensorInfo]:
             if f"{module}.{name}" not in self.tensors:

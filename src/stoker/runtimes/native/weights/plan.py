@@ -22,7 +22,7 @@ from stoker.runtimes.native.weights.parameters import Parameters
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # raise this when a packed layout or a quantizer changes, so that cached packs are rebuilt
+FORMAT_VERSION = 1  # raise this when a layout or a quantizer changes, to rebuild cached packs
 
 Model = TypeVar("Model")
 
