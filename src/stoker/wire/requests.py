@@ -80,7 +80,7 @@ def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequ
 
 
 def _write_params(request: GenerationRequest, foreign: bool) -> SamplingParams:
-    fields = _copy(request, _IN_PARAMS) | dict(request.sampler)
+    fields: dict[str, Any] = _copy(request, _IN_PARAMS) | dict(request.sampler)
     extras = {name: fields.pop(name) for name in request.sampler if name in OWN_SAMPLER_FIELDS}
     extras |= msgspec.to_builtins(_Extras(resumed=len(request.output_ids), **_copy(request, _IN_EXTRAS)))
     if request.grammar:
