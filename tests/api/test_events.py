@@ -8,7 +8,7 @@ import ollama
 import openai
 import pytest
 
-from stoker.api.anthropic import blocks
+from stoker.api.anthropic import messages
 from stoker.errors import EngineError
 from stoker.generation.frames import Delta, Frame, ToolCallDelta, Usage
 from stoker.generation.output.completion import Completion, FrameLog
@@ -131,10 +131,10 @@ def test_anthropic_input_flows_while_the_call_is_still_being_written(clients, sc
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 def test_anthropic_does_not_read_a_long_input_again_for_each_piece(monkeypatch, size):
-    lengths, check = [], blocks._could_become_object
-    monkeypatch.setattr(blocks, "_could_become_object", lambda text: lengths.append(len(text)) or check(text))
+    lengths, check = [], messages._could_become_object
+    monkeypatch.setattr(messages, "_could_become_object", lambda text: lengths.append(len(text)) or check(text))
     text = json.dumps({"old": 'é\n"}\\🦉\\u' * 50, "new": ["\\", "🦉🦉 x" * 50], "n": 1})
-    stream, pieces = blocks.BlockStream(False), [text[at : at + size] for at in range(0, len(text), size)]
+    stream, pieces = messages.BlockStream(False), [text[at : at + size] for at in range(0, len(text), size)]
     events = [event for delta in call(0, pieces) for event in stream.feed(Delta(index=0, **delta))]
     assert "".join(event["delta"]["partial_json"] for event in events[1:]) == text
     assert max(lengths) < 64

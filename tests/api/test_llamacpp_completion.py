@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from stoker.api.llamacpp.sampling import take_sampling
+from stoker.api.body import BodyDecoder
+from stoker.api.llamacpp.completion import LlamaCppBody, read_sampling
 
 PROMPT = "One, two, three,"
 SEEDED = {"seed": 11, "temperature": 0.9}
@@ -60,7 +61,7 @@ def test_a_schema_constrains_the_content(server):
     ],
 )  # fmt: skip
 def test_sampling_fields(fields, expected):
-    assert take_sampling(fields) == expected
+    assert read_sampling(BodyDecoder(LlamaCppBody).decode(dict(fields))) == expected
 
 
 @pytest.mark.parametrize(

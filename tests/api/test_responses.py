@@ -8,9 +8,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 import stoker
-from stoker.api.openai.responses.custom_input import CustomInput
-from stoker.api.openai.responses.exchange import ResponseExchange
-from stoker.api.openai.responses.request import ResponseRequest
+from stoker.api.openai.responses.handler import BODY, ResponseRequest, ResponsesHandler
+from stoker.api.openai.responses.output import CustomInput
 from stoker.errors import EngineError
 from stoker.generation.frames import Delta, Frame, ToolCallDelta, Usage
 from stoker.generation.request.types import SchedulingOptions
@@ -26,6 +25,10 @@ ADD = {"type": "function", "name": "add", "parameters": NUMBER, "strict": True}
 MATH = {"type": "namespace", "name": "math", "description": "Sums", "tools": [ADD]}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "x"'}}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+
+
+def make_handler(**fields):
+    return ResponsesHandler(BODY.decode(fields), SchedulingOptions(None, ""))
 
 
 def parse(text):
@@ -125,13 +128,7 @@ def test_a_strict_template_gets_late_developer_messages_in_place(tmp_path):
     items = [{"role": role, "content": f"#{n}"} for n, role in enumerate(["developer", "user"] * 2, 1)]
     with stoker.load(folder) as model:
         models = SimpleNamespace(find=lambda _name: model._pipeline)
-        reply = (
-            ResponseExchange(
-                {"instructions": "#0", "input": items, "max_output_tokens": 0}, SchedulingOptions(None, "")
-            )
-            .submit(models)
-            .result()
-        )
+        reply = make_handler(instructions="#0", input=items, max_output_tokens=0).submit(models).result()
         (turn,) = model.session(reply.session.id).export()["turns"]
         assert re.findall(r"#(\d)", model.detokenize(turn["token_ids"])) == list("01234")
 
@@ -195,15 +192,13 @@ def test_refusals_name_the_field(server, fields, param):
 
 def written(deltas):
     """The events for scripted frames, with a keep-alive after each."""
-    exchange = ResponseExchange(
-        {"input": "Hi", "stream": True, "tools": [MATH, PATCH, SEARCH]}, SchedulingOptions(None, "")
-    )
+    handler = make_handler(input="Hi", stream=True, tools=[MATH, PATCH, SEARCH])
     usage, data = Usage(prompt_tokens=1, cached_tokens=0, completion_tokens=1), b""
     for delta in deltas:
         frame = Frame(choices=[Delta(index=0, **delta)], usage=usage, last="finish_reason" in delta)
-        exchange.observe(frame)
-        data += exchange.events("m", frame) + (b"" if frame.last else exchange.keep_alive("m"))
-    events = parse((data if frame.last else data + exchange.error_event(EngineError("gone"))).decode())
+        handler.observe(frame)
+        data += handler.events("m", frame) + (b"" if frame.last else handler.keep_alive("m"))
+    events = parse((data if frame.last else data + handler.error_event(EngineError("gone"))).decode())
     for event in events:
         EVENT.validate_python(event)
     return events
@@ -234,7 +229,7 @@ def test_every_kind_of_item_is_written_in_turn_and_read_back():
     assert events[-1]["response"]["stoker"]["unenforced_grammars"] == ["patch"]
 
     found = {"type": "tool_search_output", "call_id": "call_2", "tools": [ADD]}
-    chat = ResponseRequest({"input": [*output, found]}, SchedulingOptions(None, "")).request.prompt
+    chat = ResponseRequest(BODY.decode({"input": [*output, found]}), SchedulingOptions(None, "")).request.prompt
     reply, result = chat.messages
     assert (reply["reasoning_content"], reply["content"], result["tool_call_id"]) == ("hmm", "On it", "call_2")
     assert {call["function"]["name"]: call["function"]["arguments"] for call in reply["tool_calls"]} == {

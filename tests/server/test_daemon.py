@@ -147,7 +147,7 @@ def test_a_reader_that_has_stopped_holds_up_nobody(server):
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has this")
 def test_a_reader_that_has_stopped_is_dropped(monkeypatch):
-    monkeypatch.setattr(daemon, "_STALLED_READER_MS", 100)
+    monkeypatch.setattr(daemon, "_STALLED_CLIENT_TIMEOUT_MS", 100)
     with daemon._bind("127.0.0.1", 0) as listener:
         listener.listen()
         with socket.create_connection(listener.getsockname()), listener.accept()[0] as served:

@@ -184,12 +184,12 @@ def test_a_crowd_that_waits_for_one_load_takes_no_threads_from_other_models(fold
     with two_models(folder, 1 << 30) as (catalog, clients), ExitStack() as stack:
         stack.callback(gate.set)
         crowd = [stack.enter_context(clients.open(model="b", prompt="a", max_tokens=1)) for _ in range(40)]
-        wait_until(lambda: catalog.slots[1].users == 40)
+        wait_until(lambda: catalog.models[1].leases == 40)
         crowd.pop(0).close()
         assert (ask(clients, "a").status_code, state(clients, "b")["status"]) == (200, "loading")
         gate.set()
         assert {read_until(one, b"\r\n").split()[1] for one in crowd} == {b"200"}
-        wait_until(lambda: catalog.slots[1].users == 0)
+        wait_until(lambda: catalog.models[1].leases == 0)
     assert starts == ["b", "a"]
 
 
@@ -199,7 +199,7 @@ def test_memory_that_a_stream_holds_is_waited_for_and_never_taken(folder, monkey
             read_until(stream, b"data: ")
             engine = psutil.Process(catalog.pipelines["a"].engine.pid)
             with monkeypatch.context() as patch:
-                patch.setattr(loader, "PATIENCE_SECONDS", 0)
+                patch.setattr(loader, "MEMORY_TIMEOUT", 0)
                 refused = ask(clients, "b")
             assert (refused.status_code, "in use: a" in refused.text) == (503, True)
             waiting = pool.submit(ask, clients, "b")

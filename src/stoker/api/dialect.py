@@ -1,16 +1,12 @@
-"""What the server needs from a dialect, and the reading of a JSON body, which all dialects share."""
+"""The interfaces between the server and the dialects: routes, route handlers and access to the models."""
 
-import json
-import logging
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from stoker.checks import checked, unsupported
-from stoker.errors import RequestError, StokerError
+from stoker.api.body import BodyDecoder, ModelBody
+from stoker.errors import StokerError
 from stoker.generation.frames import Frame, Reply
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
@@ -19,69 +15,65 @@ from stoker.models.reader import Summary
 from stoker.protocol.engine import EngineInfo
 from stoker.tasks.infill import Infill
 
-log = logging.getLogger(__name__)
 
-MAX_NESTING = 128
-_MOST_NAMES_LOGGED = 256
-_FIELD_NAME = re.compile(r"[\w.-]+")
-_logged_names: set[str] = set()
-
-
-class Offered(Protocol):
-    """A model, whether it is loaded or not. Until it has been, its offer and context are what its files suggest."""
+class ModelInfo(Protocol):
+    """A served model. Until it is first loaded, `engine_info` and `context` are inferred from its files."""
 
     name: str
     path: Path
     aliases: Sequence[str]
-    error: str | None  # of the last attempt to load it
+    error: str | None  # Why the last load failed.
 
     @property
     def status(self) -> str:
-        """One of unloaded, loading, loaded and unloading. The last still serves."""
+        """One of unloaded, loading, loaded and unloading. An unloading model still serves requests."""
 
     @property
     def expires_at(self) -> float | None: ...
     @property
     def summary(self) -> Summary: ...
     @property
-    def offer(self) -> EngineInfo: ...
+    def engine_info(self) -> EngineInfo: ...
     @property
     def context(self) -> int: ...
     @property
     def sampling_defaults(self) -> dict[str, float | int]: ...
-    def abilities(self, *, read_files: bool) -> frozenset[str]:
-        """Which of tools, thinking and insert it has. That takes the tokenizer, which is slow to read."""
+    def text_features(self, *, read_files: bool) -> frozenset[str]:
+        """Returns a subset of tools, thinking and insert. `read_files` allows the slow read of the tokenizer."""
 
 
 class Models(Protocol):
-    """What a server offers to one request.
+    """One request's access to the served models.
 
-    If `find` or `infill` has to load the model, the route is run again from its start. So call them first.
+    If `find` or `infill` has to load the model, the route runs again from its start, so call them first.
     """
 
     created: int
     fim_model: str | None
 
-    def offered(self) -> Sequence[Offered]: ...
-    def describe(self, name: str | None, task: str = "generate") -> Offered:
-        """A lone model for the task, which is a feature of offers, answers to any name: agents send their own."""
+    def list_models(self) -> Sequence[ModelInfo]: ...
+    def describe(self, name: str | None, task: str = "generate") -> ModelInfo:
+        """Looks a model up. If only one can do the task, any name selects it, because agents send their own names."""
 
     def find(self, name: str | None, task: str = "generate") -> Pipeline:
-        """The same model, loaded until the request ends."""
+        """Like `describe`, but also loads the model and keeps it loaded until the request ends."""
 
     def infill(
         self, model_name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions
     ) -> Completion: ...
-    def keep_alive(self, seconds: float | None) -> None:
-        """How long the model that this request goes on to find may then be idle. None leaves that as it is."""
+    def set_keep_alive(self, seconds: float | None) -> None:
+        """Sets the idle timeout of the model that this request finds next. None leaves it unchanged."""
 
-    def unload(self, name: str | None) -> Offered: ...
+    def unload(self, name: str | None) -> ModelInfo: ...
 
 
-class Exchange(ABC):
-    """One request that gives a model work, and the way to write its answer. Making one reads the body's fields."""
+class Handler(ABC):
+    """Handles one request that runs a model. The constructor gets the decoded body."""
 
-    model: str | None
+    def __init__(self, body: ModelBody, scheduling: SchedulingOptions) -> None:
+        self.model = body.get("model")
+        self.stream = bool(body.get("stream"))
+        self.scheduling = scheduling
 
     @abstractmethod
     def submit(self, models: Models) -> Completion:
@@ -90,134 +82,66 @@ class Exchange(ABC):
     @abstractmethod
     def reply(self, reply: Reply) -> bytes: ...
 
-    def at_once(self, models: Models) -> bytes | None:
-        """The whole answer, if this request turns out to generate nothing."""
+    def immediate_reply(self, models: Models) -> bytes | None:
+        """Runs before `submit`. Returns the response body if the request has nothing to generate."""
         return None
 
     def observe(self, frame: Frame) -> None:  # noqa: B027
-        """Sees each frame as it arrives, streamed or not."""
+        """Is called with each frame as it arrives, whether or not the reply is streamed."""
 
 
-class StreamableExchange(Exchange):
+class StreamingHandler(Handler):
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
-    stream: bool
 
     @abstractmethod
     def events(self, model: str, frame: Frame) -> bytes: ...
 
     @abstractmethod
     def keep_alive(self, model: str) -> bytes:
-        """An event that says nothing, for a stream that has been silent for long. It follows the first frame."""
+        """Returns an empty event for an idle stream. It is never called before the first frame."""
 
     @abstractmethod
     def error_event(self, error: StokerError) -> bytes:
-        """The end of a stream that failed."""
+        """Returns the final event of a failed stream."""
 
-    def streams_refusal(self, error: StokerError) -> bool:
-        """True to answer a refused stream with status 200 and `error_event`, for clients that read it only there."""
+    def streams_error(self, error: StokerError) -> bool:
+        """Returns True if clients expect this error from `submit` as an `error_event` with status 200."""
         return False
 
 
-class Generating(NamedTuple):
+class GenerationRoute(NamedTuple):
+    """A POST route that runs a model. `summary` is for the OpenAPI document."""
+
     path: str
-    exchange: Callable[[dict[str, Any], SchedulingOptions], Exchange]
+    summary: str
+    body: BodyDecoder
+    handler: type[Handler]
+    method: str = "POST"
 
 
 class Call(NamedTuple):
+    """The arguments of a `JsonRoute`'s handler."""
+
     models: Models
-    fields: dict[str, Any]  # of the JSON body, if there is one
-    scheduling: SchedulingOptions
+    body: Any  # It has the route's body type.
     path: Mapping[str, str]
     query: Mapping[str, str]
 
 
-class Query(NamedTuple):
-    """A route that answers with one JSON value, from a worker thread."""
+class JsonRoute(NamedTuple):
+    """A route whose handler runs on a worker thread and returns one JSON value."""
 
     method: str
     path: str
-    answer: Callable[[Call], Any]
+    summary: str
+    handler: Callable[[Call], Any]
+    body: BodyDecoder | None = None
+    query: Sequence[str] = ()  # The names of its query parameters.
+
+
+Route = GenerationRoute | JsonRoute
 
 
 class Dialect(NamedTuple):
-    routes: Sequence[Generating | Query]
-    error_body: Callable[[StokerError, int], bytes]  # from the error and its HTTP status
-
-
-def read_fields(body: bytes | bytearray) -> dict[str, Any]:
-    """The fields that are not null. This parser lets NaN and lone surrogates by, so that a check can name the field."""
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The request body is not valid JSON: {error}", code="invalid_json") from None
-    if not isinstance(fields, dict):
-        raise RequestError("The request body must be a JSON object", code="invalid_json")
-    for name, value in fields.items():
-        _check_nesting(value, name)
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _check_nesting(value: Any, name: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        if not (containers := [one for one in level if isinstance(one, dict | list)]):
-            return
-        level = [inner for one in containers for inner in (one.values() if isinstance(one, dict) else one)]
-    raise RequestError(f"Invalid {name[:64]}: it is nested too deeply, over {MAX_NESTING} levels", param=name[:64])
-
-
-def required(fields: dict[str, Any], name: str) -> Any:
-    if name not in fields:
-        raise RequestError(f"{name} is required", param=name, code="missing_required_parameter")
-    return fields.pop(name)
-
-
-def take(fields: dict[str, Any], name: str, schema: Any) -> Any:
-    """Remove an optional field, and check it."""
-    return checked(fields.pop(name, None), schema | None, name)
-
-
-def inline(fields: dict[str, Any], name: str) -> None:
-    """Replace an object by its members, under dotted names that errors can quote."""
-    members = take(fields, name, dict[str, Any]) or {}
-    fields |= {f"{name}.{key}": value for key, value in members.items() if value is not None}
-
-
-@contextmanager
-def known_as(names: Mapping[str, str]) -> Iterator[None]:
-    """A refusal of one of our fields leaves under the client's name for it."""
-    try:
-        yield
-    except RequestError as error:
-        if error.param is None or error.param not in names:
-            raise
-        name = names[error.param]
-        raise RequestError(re.sub(rf"\b{error.param}\b", name, str(error)), param=name, code=error.code) from None
-
-
-def dismiss_rest(fields: dict[str, Any], unserved: Mapping[str, Sequence[Any]], hints: Collection[str]) -> None:
-    """For the fields that nothing has taken. `unserved` lists, for each, the values at which it asks for nothing."""
-    for name, harmless in unserved.items():
-        if name in fields and fields.pop(name) not in harmless:
-            raise unsupported(name)
-    log_unknown([name for name in fields if name not in hints])
-
-
-def named_message(error: StokerError) -> str:
-    """Many clients show only the message, so it names the field too."""
-    param = error.param if isinstance(error, RequestError) else None
-    return f"{error} (in {param})" if param and param not in str(error) else str(error)
-
-
-def stoker_object(source: Reply | Frame) -> dict[str, Any]:
-    """Our own facts, which every dialect adds to a reply and to the end of a stream."""
-    facts = {"speculation": source.speculation, "fim": source.fim, "session": source.session}
-    return {"warm": source.usage.cached_tokens} | {name: value for name, value in facts.items() if value}
-
-
-def log_unknown(names: Collection[str]) -> None:
-    """A key that is not shaped like a name may be a request's text, as when a body was quoted wrongly."""
-    for name in (name[:64] if _FIELD_NAME.fullmatch(name) else "?" for name in names):
-        if name not in _logged_names and len(_logged_names) < _MOST_NAMES_LOGGED:
-            _logged_names.add(name)
-            log.warning("Ignoring the unknown request field %r", name)
+    routes: Sequence[Route]
+    error_body: Callable[[StokerError, int], bytes]  # The integer is the HTTP status.

@@ -1,28 +1,24 @@
-"""Every dialect that a server speaks. Where two routes match a path, the first wins."""
+"""Every dialect that the server offers. If two routes match a path, the first one wins."""
 
-from stoker.api import rerank, sessions
-from stoker.api.anthropic import routes as anthropic
-from stoker.api.dialect import Call, Dialect, Query
-from stoker.api.llamacpp import generating, tokenizing
-from stoker.api.ollama import routes as ollama
-from stoker.api.openai import routes as openai
-from stoker.api.openai.responses import routes as responses
+from stoker.api import pooling, sessions
+from stoker.api.anthropic import messages as anthropic
+from stoker.api.dialect import Dialect, JsonRoute
+from stoker.api.llamacpp import completion, tokenizing
+from stoker.api.ollama import embed, generate
+from stoker.api.ollama import models as ollama_models
+from stoker.api.openai import chat, completions, models
+from stoker.api.openai.responses import handler as responses
+from stoker.api.openapi import build_document
+from stoker.api.replies import error_body
 
-
-def _describe(_call: Call) -> object:
-    from stoker.api.openapi.document import document  # few servers are ever asked
-
-    return document()
-
-
-DIALECTS = [
-    openai.DIALECT,
-    responses.DIALECT,
-    rerank.DIALECT,
-    sessions.DIALECT,
-    anthropic.DIALECT,
-    ollama.DIALECT,
-    tokenizing.DIALECT,
-    generating.DIALECT,
-    Dialect([Query("GET", "/openapi.json", _describe)], openai.DIALECT.error_body),
+_OPENAPI = JsonRoute("GET", "/openapi.json", "This document", lambda _call: build_document(DIALECTS))
+OPENAI = Dialect(
+    [*models.ROUTES, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES, *sessions.ROUTES, _OPENAPI],
+    error_body,
+)
+DIALECTS: list[Dialect] = [
+    OPENAI,
+    Dialect(anthropic.ROUTES, anthropic.error_body),
+    Dialect([*generate.ROUTES, *embed.ROUTES, *ollama_models.ROUTES], generate.error_body),
+    Dialect([*tokenizing.ROUTES, *completion.ROUTES], error_body),
 ]

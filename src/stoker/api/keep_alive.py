@@ -1,4 +1,4 @@
-"""How long a model stays loaded while it is idle, written as Ollama takes it."""
+"""Parses `keep_alive`, the time for which an idle model stays loaded, in Ollama's syntax."""
 
 import math
 import re
@@ -10,12 +10,12 @@ _UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _TERM = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})")
 _DURATION = re.compile(rf"[-+]?(?:(?P<bare>{_NUMBER})|(?:{_TERM.pattern})+)")
-_LONGEST_TEXT = 64
+_MAX_LENGTH = 64
 _CENTURY = 100 * 365 * 24 * 3600
 
 
 def parse_keep_alive(value: Any) -> float | None:
-    """Seconds, from a number of them or from a text such as "1h30m". A negative one means for ever, which is inf."""
+    """Returns seconds, given a number or a duration such as "1h30m". A negative value means forever, and gives inf."""
     if value is None:
         return None
     seconds = _from_text(value.strip()) if isinstance(value, str) else value
@@ -26,7 +26,7 @@ def parse_keep_alive(value: Any) -> float | None:
 
 
 def _from_text(text: str) -> float | None:
-    if len(text) > _LONGEST_TEXT or not (match := _DURATION.fullmatch(text)):
+    if len(text) > _MAX_LENGTH or not (match := _DURATION.fullmatch(text)):
         return None
     seconds = float(match["bare"] or sum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(text)))
     return -seconds if text.startswith("-") else seconds

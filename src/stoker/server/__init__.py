@@ -1,1 +1,1 @@
-"""The HTTP server: routes, loaded models and the process that runs them."""
+"""The HTTP server: the ASGI app, the served models and the daemon process."""

@@ -1,4 +1,4 @@
-"""Who may use a server. Plain ASGI, which hides no disconnect and adds nothing to a stream."""
+"""Checks the API key, Host and Origin. It is plain ASGI, so disconnects and streams pass through unchanged."""
 
 import hmac
 import ipaddress
@@ -14,62 +14,66 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stoker.errors import RequestError
 from stoker.server.web.routes import NAMES_BY_PATH
 
-_OPEN_PATHS = ("/health", *NAMES_BY_PATH)
+_PUBLIC_PATHS = ("/health", *NAMES_BY_PATH)
 _HOST = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
 
-Check = Callable[[Headers, str], RequestError | None]  # from the headers and the path
-Refusal = Callable[[RequestError, str], Response]  # in the shape that the path's clients read
+# The string is the request's path.
+Check = Callable[[Headers, str], RequestError | None]
+ErrorResponder = Callable[[RequestError, str], Response]
 
 
 class Access(NamedTuple):
-    """In a host or an origin, `*` stands for any text."""
+    """Who may use the server. In a host or an origin, `*` matches any text."""
 
     api_key: str | None = None
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
 
 
-def guarded(app: ASGIApp, access: Access, refusal: Refusal) -> ASGIApp:
-    """A browser sends no key with a preflight, and must be able to read the refusal of a wrong one."""
-    hosts, origins = _pattern(["localhost", "*.localhost", *access.hosts]), _pattern(access.origins)
+def with_access_checks(app: ASGIApp, access: Access, respond: ErrorResponder) -> ASGIApp:
+    """CORS wraps the key check, because a preflight has no key and a browser must be able to read a 401."""
+    hosts = _pattern(["localhost", "*.localhost", *access.hosts])
+    origins = _pattern(access.origins)
     if access.api_key:
-        app = _Gate(app, _key_check(access.api_key.encode()), refusal)
+        app = _CheckMiddleware(app, _key_check(access.api_key.encode()), respond)
     if access.origins:
         exposed = ["retry-after", "x-stoker-warm"]
         app = CORSMiddleware(
             app, allow_origin_regex=origins.pattern, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )
-    return _Gate(app, _site_check(hosts, origins), refusal)
+    return _CheckMiddleware(app, _host_and_origin_check(hosts, origins), respond)
 
 
-class _Gate:
-    def __init__(self, app: ASGIApp, check: Check, refusal: Refusal) -> None:
+class _CheckMiddleware:
+    def __init__(self, app: ASGIApp, check: Check, respond: ErrorResponder) -> None:
         self._app = app
         self._check = check
-        self._refusal = refusal
+        self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._check(Headers(scope=scope), scope["path"])
-        if error:
-            scope["visit"].error_code = error.code
-        await (self._refusal(error, scope["path"]) if error else self._app)(scope, receive, send)
+        app = self._app
+        if error := self._check(Headers(scope=scope), scope["path"]):
+            scope["context"].error_code = error.code
+            app = self._respond(error, scope["path"])
+        await app(scope, receive, send)
 
 
 def _key_check(key: bytes) -> Check:
     def check(headers: Headers, path: str) -> RequestError | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        if path in _OPEN_PATHS or any(hmac.compare_digest(one.encode("latin-1"), key) for one in offered):
+        given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if path in _PUBLIC_PATHS or any(hmac.compare_digest(one.encode("latin-1"), key) for one in given):
             return None
         return RequestError("Send this server's API key as a Bearer token or in x-api-key", code="invalid_api_key")
 
     return check
 
 
-def _site_check(hosts: re.Pattern[str], origins: re.Pattern[str]) -> Check:
+def _host_and_origin_check(hosts: re.Pattern[str], origins: re.Pattern[str]) -> Check:
     def check(headers: Headers, _path: str) -> RequestError | None:
-        host, origin = headers.get("host"), headers.get("origin")
-        if host is not None and not _is_ours(host, hosts):
+        host = headers.get("host")
+        origin = headers.get("origin")
+        if host is not None and not _is_allowed_host(host, hosts):
             return RequestError("This Host is not allowed; see --allow-host", code="forbidden")
         if origin not in (None, f"http://{host}", f"https://{host}") and not origins.fullmatch(origin or ""):
             return RequestError("This Origin is not allowed; see --allow-origin", code="forbidden")
@@ -78,8 +82,8 @@ def _site_check(hosts: re.Pattern[str], origins: re.Pattern[str]) -> Check:
     return check
 
 
-def _is_ours(host: str, names: re.Pattern[str]) -> bool:
-    """An address always is: a foreign page can point only a name of its own at this machine."""
+def _is_allowed_host(host: str, names: re.Pattern[str]) -> bool:
+    """An IP address is always allowed, because DNS rebinding needs a host name."""
     if not (parts := _HOST.fullmatch(host)):
         return False
     name = parts["bracketed"] or parts["name"]

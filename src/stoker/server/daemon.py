@@ -1,4 +1,4 @@
-"""Starting and ending a server. A lone model's engine starts first, so the slow imports run while it loads."""
+"""Runs the server process. With a single model, its engine starts first, so the slow imports overlap with loading."""
 
 import ipaddress
 import logging
@@ -18,11 +18,11 @@ from stoker.server.models.specs import ModelSpec, ServeArgs, resolve_specs
 log = logging.getLogger(__name__)
 
 _DEFAULT_MAX_QUEUE = 256
-_STALLED_READER_MS = 120_000
+_STALLED_CLIENT_TIMEOUT_MS = 120_000
 
 
 def serve(
-    choice: ServeArgs,
+    args: ServeArgs,
     host: str,
     port: int,
     *,
@@ -33,53 +33,49 @@ def serve(
     allowed_origins: Sequence[str] = (),
     allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
 ) -> None:
-    """Run until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
-    if choice.options.max_queue is None:
-        choice = choice._replace(options=replace(choice.options, max_queue=_DEFAULT_MAX_QUEUE))
+    """Runs until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
+    if args.options.max_queue is None:
+        args = args._replace(options=replace(args.options, max_queue=_DEFAULT_MAX_QUEUE))
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(_bind(host, port))
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("Listening on %s without --api-key: whoever reaches it can use it and read its sessions", host)
-        entries, engine = resolve_specs(choice), None
-        early = cleanup.enter_context(ExitStack())
-        if len(entries) == 1 and not memory and _plainly_fits(entries[0]):
-            engine = Supervisor(entries[0].model, entries[0].options)
+            log.warning("Listening on %s without --api-key: anyone who can connect can use it and read sessions", host)
+        deadline = fim_deadline_ms / 1000 or None
+        specs = [spec._replace(allowlist=allowlist, fim_deadline=deadline) for spec in resolve_specs(args)]
+        engine = None
+        early = cleanup.enter_context(ExitStack())  # It closes the engine until the catalog owns it.
+        if len(specs) == 1 and not memory and _fits_easily(specs[0]):
+            engine = Supervisor(specs[0].model, specs[0].options)
             early.callback(engine.close)
 
         from stoker.server.access import Access
         from stoker.server.http import HttpServer
         from stoker.server.models.catalog import Catalog
 
-        catalog = Catalog(
-            entries,
-            engine=engine,
-            memory=memory,
-            fim_deadline_seconds=fim_deadline_ms / 1000 or None,
-            allowlist=allowlist,
-        )
+        catalog = Catalog(specs, engine=engine, memory=memory)
         early.pop_all()
         cleanup.callback(catalog.loader.close)
         HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins)).run([listener])
 
 
-def _plainly_fits(entry: ModelSpec) -> bool:
-    """Then its engine need not wait for an estimate, and can choose its own KV memory."""
-    options = entry.options
-    if not entry.at_start or options.engines > 1:
+def _fits_easily(spec: ModelSpec) -> bool:
+    """Returns True if the engine can start without a memory estimate, and size its own KV cache."""
+    options = spec.options
+    if not spec.at_start or options.engines > 1:
         return False
-    return 2 * stored_size(entry.model.path) + (options.kv_memory or 0) < available_memory()
+    return 2 * stored_size(spec.model.path) + (options.kv_memory or 0) < available_memory()
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Done first, so that a port in use is reported before a long download."""
+    """Runs before anything else, so that a port in use is reported before a long download."""
     listener = None
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
+        family, kind, protocol, _, address = min(addresses, key=lambda info: info[0] != socket.AF_INET)
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # the kernel drops a reader that has stopped, which frees its reply
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_READER_MS)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel drops a client that stops reading, freeing its reply.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_TIMEOUT_MS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         if listener:

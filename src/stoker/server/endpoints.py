@@ -1,4 +1,4 @@
-"""A dialect's routes as plain ASGI, which sees a client leave at any stage, streamed or not."""
+"""Serves one route. It is plain ASGI, so it notices a disconnect at any stage, whether it streams or not."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -10,24 +10,44 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from stoker.api.dialect import Call, Dialect, Exchange, Generating, Models, Query, StreamableExchange, read_fields
+from stoker.api.body import parse_json
+from stoker.api.dialect import Call, Dialect, Handler, JsonRoute, Models, Route, StreamingHandler
+from stoker.api.replies import error_code, public_error
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
 from stoker.generation.frames import Frame
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
-from stoker.server.access_log import Visit
-from stoker.server.failures import code_of, error_response, shown
 from stoker.server.models.catalog import Catalog, NotLoadedError
+from stoker.server.telemetry import RequestContext
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 << 20
 KEEP_ALIVE_SECONDS = 10
 _PRIORITY_HEADER = "x-stoker-priority"
+_STATUS_BY_CODE = {
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "conflict": 409,
+    "request_too_large": 413,
+    "overloaded": 429,
+    "engine_unavailable": 503,
+    "insufficient_memory": 507,
+}
+_HEADERS_BY_CODE = {
+    "invalid_api_key": {"www-authenticate": "Bearer"},
+    "overloaded": {"retry-after": "1"},
+    "engine_unavailable": {"retry-after": "5"},
+    "engine_crashed": {"x-should-retry": "false"},  # SDKs retry a 500, and each retry would cause two more restarts.
+    "insufficient_memory": {"x-should-retry": "false"},
+    "model_load_failed": {"x-should-retry": "false"},
+}
 
 
 class Endpoint:
-    def __init__(self, catalog: Catalog, dialect: Dialect, route: Generating | Query) -> None:
+    def __init__(self, catalog: Catalog, dialect: Dialect, route: Route) -> None:
         self._catalog = catalog
         self._dialect = dialect
         self._route = route
@@ -37,88 +57,93 @@ class Endpoint:
         try:
             body = await _read_body(request)
             with closing(self._catalog.lease()) as models:
-                await _unless_client_leaves(self._answer(models, request, body, send), receive)
+                await _cancel_on_disconnect(self._answer(models, request, body, send), receive)
         except ClientDisconnect:
             pass
         except Exception as failure:
-            await error_response(self._dialect, _noted(failure, scope["visit"]))(scope, receive, send)
+            await error_response(self._dialect, _record_error(failure, scope["context"]))(scope, receive, send)
 
     async def _answer(self, models: Models, request: Request, body: bytearray, send: Send) -> None:
-        route, visit = self._route, request.scope["visit"]
-        if isinstance(route, Query):
+        route = self._route
+        context = request.scope["context"]
+        if isinstance(route, JsonRoute):
 
             def answer() -> bytes:
-                fields, scheduling = _read_fields(request, body or b"{}")
-                call = Call(models, fields, scheduling, request.path_params, request.query_params)
-                return msgspec.json.encode(route.answer(call))
+                decoded, _scheduling = _decode(route, request, body or b"{}")
+                call = Call(models, decoded, request.path_params, request.query_params)
+                return msgspec.json.encode(route.handler(call))
 
-            return await _send_json(await _once_loaded(answer), request, send)
+            return await _send_json(await _run_when_loaded(answer), request, send)
 
-        exchange: Exchange | None = None
+        handler: Handler | None = None
 
-        def start() -> tuple[Exchange, Completion | bytes | StokerError]:
-            nonlocal exchange
-            exchange = exchange or route.exchange(*_read_fields(request, body))
-            body.clear()  # a reply can take hours
-            return exchange, _start(exchange, models)
+        def start() -> tuple[Handler, Completion | bytes | StokerError]:
+            nonlocal handler
+            handler = handler or route.handler(*_decode(route, request, body))
+            body.clear()  # Free it now, because a reply can take hours.
+            return handler, _start(handler, models)
 
-        # If the client leaves while the worker thread runs, dropping its result stops the work.
-        exchange, started = await _once_loaded(start)
+        # If the client disconnects while the worker thread runs, its result is dropped, which cancels the work.
+        handler, started = await _run_when_loaded(start)
         if isinstance(started, bytes):
             return await _send_json(started, request, send)
         if isinstance(started, StokerError):
-            assert _streams(exchange)
-            await _open_stream(exchange, send)
-            return await send({"type": "http.response.body", "body": exchange.error_event(_noted(started, visit))})
+            assert _streams(handler)
+            await _open_stream(handler, send)
+            return await send(
+                {"type": "http.response.body", "body": handler.error_event(_record_error(started, context))}
+            )
         with started as completion:
-            if _streams(exchange):
-                return await _stream(exchange, completion, visit, send)
+            if _streams(handler):
+                return await _stream(handler, completion, context, send)
             async for frame in completion.frames():
-                visit.observe(completion.model, frame)
-                exchange.observe(frame)
+                context.observe(completion.model, frame)
+                handler.observe(frame)
             reply = await completion
             headers = {"x-stoker-warm": str(reply.usage.cached_tokens)}
-            return await _send_json(exchange.reply(reply), request, send, headers=headers)
+            return await _send_json(handler.reply(reply), request, send, headers=headers)
 
 
-def _streams(exchange: Exchange) -> TypeGuard[StreamableExchange]:
-    return isinstance(exchange, StreamableExchange) and exchange.stream
+def _streams(handler: Handler) -> TypeGuard[StreamingHandler]:
+    return isinstance(handler, StreamingHandler) and handler.stream
 
 
-def _start(exchange: Exchange, models: Models) -> Completion | bytes | StokerError:
+def _start(handler: Handler, models: Models) -> Completion | bytes | StokerError:
     try:
-        return exchange.at_once(models) or exchange.submit(models)
+        return handler.immediate_reply(models) or handler.submit(models)
     except StokerError as error:
-        if _streams(exchange) and exchange.streams_refusal(error):
+        if _streams(handler) and handler.streams_error(error):
             return error
         raise
 
 
-async def _once_loaded(work: Callable[[], T]) -> T:
-    """Run it on a worker thread. Waiting for a model takes none, so any number of requests can."""
+async def _run_when_loaded(work: Callable[[], T]) -> T:
+    """Runs `work` on a worker thread, and again after each load that it needs. Waiting for a load takes no thread."""
     while True:
         try:
             return await asyncio.to_thread(work)
-        except NotLoadedError as absence:
-            loading = absence.loading
+        except NotLoadedError as not_loaded:
+            loading = not_loaded.loading
         try:
             await asyncio.wrap_future(loading)
         except ModelError as error:
             raise EngineError(f"The model cannot be loaded: {error}", code="model_load_failed") from None
 
 
-def _read_fields(request: Request, body: bytes | bytearray) -> tuple[dict[str, Any], SchedulingOptions]:
+def _decode(route: Route, request: Request, body: bytes | bytearray) -> tuple[Any, SchedulingOptions]:
     """Every dialect gives the priority and cache salt in the same way, so they are read here."""
-    fields, priority = read_fields(body), request.headers.get(_PRIORITY_HEADER)
+    fields = parse_json(body)
+    priority = request.headers.get(_PRIORITY_HEADER)
     scheduling = check_scheduling(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER)
-    request.scope["visit"].priority = scheduling.priority  # Only to label the log line and the metrics.
-    return fields, scheduling
+    request.scope["context"].priority = scheduling.priority  # Only to label the log line and the metrics.
+    return route.body.decode(fields) if route.body else None, scheduling
 
 
-async def _stream(exchange: StreamableExchange, completion: Completion, visit: Visit, send: Send) -> None:
-    model, frames = completion.model, completion.frames()
-    frame = await anext(frames)  # up to here, a refusal can still be a status code
-    await _open_stream(exchange, send)
+async def _stream(handler: StreamingHandler, completion: Completion, context: RequestContext, send: Send) -> None:
+    model = completion.model
+    frames = completion.frames()
+    frame = await anext(frames)  # Until the first frame, an error can still set the HTTP status.
+    await _open_stream(handler, send)
     sent = False
 
     async def write(events: bytes) -> None:
@@ -128,8 +153,8 @@ async def _stream(exchange: StreamableExchange, completion: Completion, visit: V
             await send({"type": "http.response.body", "body": events, "more_body": True})
 
     def observe(frame: Frame) -> None:
-        visit.observe(model, frame)
-        exchange.observe(frame)
+        context.observe(model, frame)
+        handler.observe(frame)
 
     async def keep_alive() -> None:
         nonlocal sent
@@ -137,25 +162,26 @@ async def _stream(exchange: StreamableExchange, completion: Completion, visit: V
             sent = False
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if not sent:
-                await write(exchange.keep_alive(model))
+                await write(handler.keep_alive(model))
 
-    pulse = asyncio.create_task(keep_alive())
+    heartbeat = asyncio.create_task(keep_alive())
     try:
         observe(frame)
         while not frame.last:
-            await write(exchange.events(model, frame))
-            observe(frame := await anext(frames))
-        ending = exchange.events(model, frame)
+            await write(handler.events(model, frame))
+            frame = await anext(frames)
+            observe(frame)
+        ending = handler.events(model, frame)
     except Exception as failure:
-        ending = exchange.error_event(_noted(failure, visit))
+        ending = handler.error_event(_record_error(failure, context))
     finally:
-        pulse.cancel()
+        heartbeat.cancel()
     await send({"type": "http.response.body", "body": ending})
 
 
-async def _open_stream(exchange: StreamableExchange, send: Send) -> None:
+async def _open_stream(handler: StreamingHandler, send: Send) -> None:
     headers = [
-        (b"content-type", exchange.stream_type.encode()),
+        (b"content-type", handler.stream_type.encode()),
         (b"cache-control", b"no-cache"),
         (b"x-accel-buffering", b"no"),
     ]
@@ -166,9 +192,15 @@ async def _send_json(body: bytes, request: Request, send: Send, headers: dict[st
     await Response(body, 200, headers, "application/json")(request.scope, request.receive, send)
 
 
-def _noted(failure: Exception, visit: Visit) -> StokerError:
-    error = shown(failure)
-    visit.error_code = code_of(error)
+def error_response(dialect: Dialect, error: StokerError) -> Response:
+    code = error_code(error)
+    status = _STATUS_BY_CODE.get(code, 400 if isinstance(error, RequestError) else 500)
+    return Response(dialect.error_body(error, status), status, _HEADERS_BY_CODE.get(code), "application/json")
+
+
+def _record_error(failure: Exception, context: RequestContext) -> StokerError:
+    error = public_error(failure)
+    context.error_code = error_code(error)
     return error
 
 
@@ -186,13 +218,14 @@ def _check_size(size: int) -> None:
         raise RequestError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
 
 
-async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def _cancel_on_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     """Once the body has been read, the only message left to receive is the disconnect."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
+    working = asyncio.create_task(work)
+    disconnect = asyncio.ensure_future(receive())
     try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait((working, disconnect), return_when=asyncio.FIRST_COMPLETED)
         if working.done():
             working.result()
     finally:
         working.cancel()
-        leaving.cancel()
+        disconnect.cancel()

@@ -1,4 +1,4 @@
-"""Uvicorn, made to load our models once it listens, and to sleep while idle."""
+"""A uvicorn server that loads the models once it is listening, and does not poll while idle."""
 
 import asyncio
 import logging
@@ -12,14 +12,15 @@ from stoker.server.models.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 30
-_LAST_WRITE_SECONDS = 3
+_DRAIN_TIMEOUT = 30
+_LAST_WRITE_TIMEOUT = 3
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, catalog: Catalog, access: Access) -> None:
         self._catalog = catalog
-        self._exit, self._hurry = asyncio.Event(), asyncio.Event()
+        self._exit = asyncio.Event()
+        self._skip_drain = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
         config = uvicorn.Config(
             create_app(self._catalog, access),
@@ -28,13 +29,13 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_graceful_shutdown=_LAST_WRITE_SECONDS,
-            timeout_keep_alive=75,  # longer than clients keep idle connections, so that they never pick a closing one
+            timeout_graceful_shutdown=_LAST_WRITE_TIMEOUT,
+            timeout_keep_alive=75,  # Clients drop idle connections sooner, so they never reuse a closing one.
         )
         super().__init__(config)
 
     async def main_loop(self) -> None:
-        """Uvicorn's own loop wakes ten times a second."""
+        """Replaces uvicorn's loop, which wakes ten times a second."""
         self._loop = asyncio.get_running_loop()
         if self.should_exit:
             return
@@ -47,24 +48,24 @@ class HttpServer(uvicorn.Server):
         await self._drain()
 
     async def _drain(self) -> None:
-        """Still listening, so that a load balancer reads /health rather than a refused connection."""
+        """Waits for in-flight requests. The socket stays open, so that a load balancer can still read /health."""
         if in_flight := set(self.server_state.tasks):
-            log.info("Waiting up to %d s for replies in flight; another signal ends them now", _GRACE_SECONDS)
-            waits = [asyncio.create_task(asyncio.wait(in_flight)), asyncio.create_task(self._hurry.wait())]
-            await asyncio.wait(waits, timeout=_GRACE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            log.info("Waiting up to %d s for replies in flight; another signal ends them now", _DRAIN_TIMEOUT)
+            waits = [asyncio.create_task(asyncio.wait(in_flight)), asyncio.create_task(self._skip_drain.wait())]
+            await asyncio.wait(waits, timeout=_DRAIN_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:
                 wait.cancel()
-        self._catalog.loader.interrupt()  # what is left ends with an error, not with a broken connection
+        self._catalog.loader.interrupt()  # Remaining requests end with an error, not a broken connection.
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
-        self.force_exit = False  # uvicorn would not wait for the last events
+        self.force_exit = False  # Otherwise uvicorn would not wait for the streams' last events.
         if self._loop:
             self._loop.call_soon_threadsafe(self._on_signal)
 
     def _on_signal(self) -> None:
         if not self._catalog.ready or self._exit.is_set():
-            self._hurry.set()
+            self._skip_drain.set()
             self._catalog.loader.interrupt()
         self._catalog.draining = True
         self._exit.set()
@@ -73,6 +74,6 @@ class HttpServer(uvicorn.Server):
         self._catalog.open()
         host, port = self.servers[0].sockets[0].getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        for slot in self._catalog.slots:
-            how = f"with a context of {slot.context} tokens" if slot.pipeline else "from its first use"
-            log.info("Serving %s at %s/v1 %s", slot.name, url, how)
+        for model in self._catalog.models:
+            how = f"with a context of {model.context} tokens" if model.pipeline else "from its first use"
+            log.info("Serving %s at %s/v1 %s", model.name, url, how)

@@ -1,1 +1,1 @@
-"""Anthropic's dialect: messages and the counting of their tokens."""
+"""Anthropic's dialect: messages and token counting."""

@@ -1,39 +1,127 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
+import json
 import math
+import re
 import uuid
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
-from stoker.api.anthropic.blocks import BlockStream, Event
-from stoker.api.anthropic.errors import error_body
-from stoker.api.anthropic.request import read_request
-from stoker.api.anthropic.signatures import signature
-from stoker.api.dialect import Call, Models, StreamableExchange, known_as, stoker_object, take
+from stoker.api.anthropic.request import IGNORED, UNSUPPORTED, CountTokensBody, MessagesBody, read_request, signature
+from stoker.api.body import BodyDecoder, rename_error_fields
+from stoker.api.dialect import Call, GenerationRoute, JsonRoute, Models, Route, StreamingHandler
+from stoker.api.replies import Event, error_message, named_event, stoker_object
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import Chat, SchedulingOptions
+from stoker.generation.request.types import SchedulingOptions
 
-# Claude Code gives up after some minutes of pings alone.
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+# Claude Code times out after some minutes of nothing but pings.
 _PINGS_PER_EMPTY_DELTA = 12
-_encode = msgspec.json.Encoder().encode
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+# Matches a JSON string's complete characters. The group is its closing quote, or an unfinished escape sequence.
+_STRING = re.compile(r""""(?:[^"\\]|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*+("|.*)""", re.DOTALL)
 
 
-def count_tokens(call: Call) -> dict[str, int]:
-    name = take(call.fields, "model", str)
-    chat = cast(Chat, read_request(call.fields, call.scheduling).prompt)
-    return {"input_tokens": call.models.find(name).input_processor.count(chat)}
+class BlockStream:
+    """Turns a choice's deltas into content block events. One block is open at a time."""
+
+    def __init__(self, hide_thinking: bool) -> None:
+        self._hide_thinking = hide_thinking
+        self._index = -1
+        self._open: str | None = None
+        self._held = ""  # The open block's text that has not been sent.
+        self._outline = ""  # The tool input sent so far, with strings emptied so that long ones are not parsed again.
+
+    def feed(self, delta: Delta) -> Iterator[Event]:
+        if delta.reasoning:
+            if self._open != "thinking":
+                yield from self._start({"type": "thinking", "thinking": "", "signature": ""})
+            if self._hide_thinking:
+                self._held += delta.reasoning
+            else:
+                yield self._append(delta.reasoning)
+        if delta.text:
+            if self._open != "text":
+                yield from self._start({"type": "text", "text": ""})
+            yield self._append(delta.text)
+        for call in delta.tool_calls:
+            if call.name is not None:
+                yield from self._start({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+            self._held += call.arguments
+            # SDKs raise as soon as the input so far cannot become JSON, so an invalid call is cut off there.
+            if self._held and _could_become_object(self._outline + self._held):
+                yield self._append(self._held)
+                self._outline = _STRING.sub(r'"\1', self._outline + self._held)
+                self._held = ""
+
+    def empty_delta(self) -> Iterator[Event]:
+        if self._open is None:
+            yield from self._start({"type": "text", "text": ""})
+        yield self._append("")
+
+    def close(self) -> Iterator[Event]:
+        if self._open == "thinking":
+            yield self._delta({"type": "signature_delta", "signature": signature(self._held)})
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+        self._open = None
+        self._outline = self._held = ""
+
+    def _start(self, block: dict[str, Any]) -> Iterator[Event]:
+        yield from self.close()
+        self._open = block["type"]
+        self._index += 1
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _append(self, text: str) -> Event:
+        assert self._open
+        kind, key = _DELTAS[self._open]
+        return self._delta({"type": kind, key: text})
+
+    def _delta(self, delta: dict[str, Any]) -> Event:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
 
-class MessagesExchange(StreamableExchange):
-    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
-        self.model = take(fields, "model", str)
-        self.stream = bool(take(fields, "stream", bool))
-        self.request = read_request(fields, scheduling)
-        self._hide_thinking = fields.get("thinking.display") == "omitted"
+def _could_become_object(text: str) -> bool:
+    """The padding makes an unfinished number, word or escape count as invalid until more arrives."""
+    try:
+        msgspec.json.decode(text + " " * 12, type=dict)
+    except (ValueError, RecursionError) as error:
+        return "truncated" in str(error) and text.lstrip().startswith("{")
+    return True
+
+
+def error_body(error: StokerError, status: int) -> bytes:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return json.dumps({"type": "error", "error": {"type": kind, "message": error_message(error)}}).encode()
+
+
+def _count_tokens(call: Call) -> dict[str, int]:
+    chat, _sampling, _constraint = read_request(call.body)
+    return {"input_tokens": call.models.find(call.body.get("model")).input_processor.count(chat)}
+
+
+class MessagesHandler(StreamingHandler):
+    def __init__(self, body: MessagesBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling)
+        self._chat, sampling, constraint = read_request(body)
+        self.request = scheduling.request(self._chat, sampling, constraint=constraint)
+        self._hide_thinking = body.get("thinking", {}).get("display") == "omitted"
         self._id = f"msg_{uuid.uuid4().hex}"
         self._blocks = BlockStream(self._hide_thinking)
         self._last: Delta | None = None
@@ -45,13 +133,13 @@ class MessagesExchange(StreamableExchange):
         pipeline = models.find(self.model)
         self._context = pipeline.context
         try:
-            with known_as({"thinking_budget": "thinking.budget_tokens"}):
+            with rename_error_fields({"thinking_budget": "thinking.budget_tokens"}):
                 return pipeline.submit(self.request)
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
-            # Claude Code reads both counts from these words, and compacts its history.
-            count = pipeline.input_processor.count(cast(Chat, self.request.prompt))
+            # Claude Code parses both counts from this exact wording, and then compacts its history.
+            count = pipeline.input_processor.count(self._chat)
             message = f"prompt is too long: {count} tokens > {min(pipeline.context, count - 1)} maximum"
             raise RequestError(message, code=error.code) from None
 
@@ -65,7 +153,8 @@ class MessagesExchange(StreamableExchange):
         for call in reply.tool_calls:
             content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments or {}})
         ending = self._ending(reply.choices[0], reply.usage)
-        return _encode(self._message(reply.model, content, reply.usage) | ending | {"stoker": stoker_object(reply)})
+        message = self._message(reply.model, content, reply.usage)
+        return msgspec.json.encode(message | ending | {"stoker": stoker_object(reply)})
 
     def events(self, model: str, frame: Frame) -> bytes:
         events: list[Event] = []
@@ -78,22 +167,16 @@ class MessagesExchange(StreamableExchange):
         if frame.last:
             ending = self._ending(self._last or Delta(index=0), frame.usage)
             events += self._blocks.close()
-            events += [
-                {
-                    "type": "message_delta",
-                    "delta": ending,
-                    "usage": _usage(frame.usage),
-                    "stoker": stoker_object(frame),
-                },
-                {"type": "message_stop"},
-            ]
+            totals = {"usage": _usage(frame.usage), "stoker": stoker_object(frame)}
+            events += [{"type": "message_delta", "delta": ending, **totals}, {"type": "message_stop"}]
         if events:
             self._pings = 0
-        return _write(events)
+        return b"".join(map(named_event, events))
 
     def keep_alive(self, model: str) -> bytes:
         self._pings += 1
-        return _write([{"type": "ping"}] if self._pings % _PINGS_PER_EMPTY_DELTA else self._blocks.nothing())
+        events = [{"type": "ping"}] if self._pings % _PINGS_PER_EMPTY_DELTA else self._blocks.empty_delta()
+        return b"".join(map(named_event, events))
 
     def error_event(self, error: StokerError) -> bytes:
         return b"event: error\ndata: %b\n\n" % error_body(error, 400 if isinstance(error, RequestError) else 500)
@@ -120,7 +203,7 @@ class MessagesExchange(StreamableExchange):
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
-    """Clients add the three input counts up."""
+    """The three input counts must add up to the prompt's length."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_creation_input_tokens": 0,
@@ -130,5 +213,9 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _write(events: Iterable[Event]) -> bytes:
-    return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _encode(event)) for event in events)
+_MESSAGES = BodyDecoder(MessagesBody, UNSUPPORTED, IGNORED)
+_COUNT_TOKENS = BodyDecoder(CountTokensBody, UNSUPPORTED, IGNORED)
+ROUTES: list[Route] = [
+    GenerationRoute("/v1/messages", "Chat, in Anthropic's format", _MESSAGES, MessagesHandler),
+    JsonRoute("POST", "/v1/messages/count_tokens", "Count a conversation's tokens", _count_tokens, _COUNT_TOKENS),
+]

@@ -1,23 +1,263 @@
-"""POST /completion"""
+"""POST /completion and /infill, which share most fields and the reply format."""
 
-from typing import Any
+import time
+from collections import Counter
+from typing import Annotated, Any, Required
 
-from stoker.api.dialect import Models, required
-from stoker.api.llamacpp.exchange import LlamaCppExchange
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from stoker.api.body import Absent, Alias, BodyDecoder, GenerationBody, select
+from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
+from stoker.api.openai.handler import UNSUPPORTED_LLAMA_CPP
+from stoker.api.replies import data_event, error_body, logprob_object, stoker_object
+from stoker.checks import unsupported
+from stoker.errors import RequestError, StokerError
+from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import SchedulingOptions, check_raw
-from stoker.tasks.line_limits import LineLimiter
+from stoker.generation.request.constraints import Constraints, take_constraint
+from stoker.generation.request.types import Count, Sampling, SchedulingOptions, check_raw, check_sampling
+from stoker.tasks.infill import Infill
+from stoker.tasks.line_limits import LineLimiter, LineLimits
+from stoker.text.fim import Chunk, Mode
+
+_BANNED_BIAS = -100
+# The values that turn each sampler off.
+_SAMPLERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 1}
+_PENALTIES_OFF = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_SAMPLER_BY_LETTER = {
+    "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature", "e": "penalties", "i": "infill",
+    "d": "dry", "y": "typ_p", "s": "top_n_sigma", "x": "xtc", "a": "adaptive_p", "f": "tfs_z",
+}  # fmt: skip
+_OTHER_SPELLINGS = {"temp": "temperature", "nucleus": "top_p", "typical_p": "typ_p", "typical": "typ_p"}
+# llama.cpp's `infill` sampler keeps only tokens that are about as likely as the best one.
+_INFILL_MIN_P = 0.5
+
+# These do not affect the reply, or they tune an unsupported sampler.
+_IGNORED = {
+    "cache_prompt", "id_slot", "n_keep", "n_discard", "n_cache_reuse", "t_max_prompt_ms", "sse_ping_interval",
+    "dynatemp_exponent", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
+    "xtc_threshold", "mirostat_tau", "mirostat_eta", "adaptive_decay",
+}  # fmt: skip
+_UNSUPPORTED: dict[str, Any] = UNSUPPORTED_LLAMA_CPP | {
+    "tfs_z": (1,),
+    "top_n_sigma": (-1, 0),
+    "adaptive_target": (-1,),
+    "min_keep": (0, 1),
+    "post_sampling_probs": (False,),
+    "return_progress": (False,),
+    "image_data": ([],),
+    "session": (),
+}
 
 
-class CompletionExchange(LlamaCppExchange):
-    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
-        self._raw = check_raw(required(fields, "prompt"), echo=False)
-        super().__init__(fields, scheduling)
+class LlamaCppBody(GenerationBody, Sampling, Constraints, total=False):
+    max_tokens: int  # type: ignore[misc]  # A negative value means no limit.
+    temperature: float  # type: ignore[misc]  # A negative value means greedy.
+    seed: Annotated[int, Absent((-1, 2**32 - 1))]  # type: ignore[misc]
+    logit_bias: list[tuple[int, float | bool]] | dict[int, float | bool]  # type: ignore[misc]
+    grammar: Annotated[str, Absent(("",))]  # type: ignore[misc]
+    n_predict: Annotated[int, Alias("max_tokens", overrides=True)]
+    n_cmpl: Annotated[int, Alias("n", overrides=True)]
+    n_probs: Annotated[int, Alias("top_logprobs", overrides=True)]
+    repeat_penalty: Annotated[float, Alias("repetition_penalty", overrides=True)]
+    repeat_last_n: Annotated[int, Meta(ge=-1)]
+    samplers: str | list[str]
+    n_indent: Count
+    t_max_predict_ms: float | None
+    return_tokens: bool
+    timings_per_token: bool
+    response_fields: list[str]
+
+
+class LlamaCppCompletionBody(LlamaCppBody):
+    prompt: str | list[int | str | list[int]]
+
+
+class InfillBody(LlamaCppBody, total=False):
+    input_prefix: Required[str]
+    input_suffix: Required[str]
+    input_extra: list[Chunk]
+    prompt: str
+    fim_mode: Mode
+
+
+def read_sampling(body: LlamaCppBody) -> Sampling:
+    given = select(body, Sampling.__annotations__)
+    if given.get("top_logprobs"):
+        given["logprobs"] = True
+    if given.get("max_tokens", 0) < 0:
+        del given["max_tokens"]
+    if given.get("temperature", 0) < 0:
+        given["temperature"] = 0
+    if "logit_bias" in given:
+        biases = dict(given["logit_bias"])
+        given["logit_bias"] = {token: _BANNED_BIAS if bias is False else bias for token, bias in biases.items()}
+    if "samplers" in body:
+        _apply_samplers(body["samplers"], given)
+    window = body.get("repeat_last_n", -1)
+    if window == 0:
+        given |= _PENALTIES_OFF
+    elif window > 0 and any(given.get(name, off) != off for name, off in _PENALTIES_OFF.items()):
+        raise unsupported("repeat_last_n", "With a penalty, repeat_last_n other than -1 or 0")
+    return check_sampling(given)
+
+
+def _apply_samplers(samplers: str | list[str], given: dict[str, Any]) -> None:
+    """Turns off the samplers that are left out. `samplers` is a list of names, or a string of their letters."""
+    names = set()
+    for entry in samplers:
+        name = _SAMPLER_BY_LETTER.get(entry, "") if isinstance(samplers, str) else entry.replace("-", "_")
+        name = _OTHER_SPELLINGS.get(name, name)
+        if name not in _SAMPLER_BY_LETTER.values():
+            raise RequestError(f"Invalid samplers: {entry[:64]!r} is not a sampler", param="samplers")
+        names.add(name)
+    given |= {name: off for name, off in _SAMPLERS_OFF.items() if name not in names}
+    if "penalties" not in names:
+        given |= _PENALTIES_OFF
+    if "infill" in names:
+        given["min_p"] = max(_INFILL_MIN_P, given.get("min_p", 0))
+
+
+class LlamaCppHandler(StreamingHandler):
+    """A subclass must pass each frame to `_record_time` as the engine produces it."""
+
+    def __init__(self, body: LlamaCppBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling)
+        self._returns_tokens = body.get("return_tokens")
+        self._always_timed = body.get("timings_per_token")
+        self._selected = body.get("response_fields")
+        seconds = (body.get("t_max_predict_ms") or 0) / 1000
+        self._limits = LineLimits(body.get("n_indent", 0), seconds if seconds > 0 else None)
+        self._constraint = take_constraint(dict(body))
+        self._sampling = read_sampling(body)
+        self._predicted: Counter[int] = Counter()
+        self._started_at = self._latest_at = time.perf_counter()
+        self._first_token_at: float | None = None
+
+    def _record_time(self, frame: Frame) -> Frame:
+        self._latest_at = time.perf_counter()
+        if frame.choices and self._first_token_at is None:
+            self._first_token_at = self._latest_at
+        return frame
+
+    def reply(self, reply: Reply) -> bytes:
+        results = []
+        for index, choice in enumerate(reply.choices):
+            self._predicted[index] = len(choice.token_ids)
+            piece = self._piece(index, choice, reply.usage)
+            if not self._returns_tokens:
+                piece["tokens"] = []
+            results.append(self._ending(piece, choice, reply.model, reply))
+        return msgspec.json.encode(results if len(results) > 1 else results[0])
+
+    def events(self, model: str, frame: Frame) -> bytes:
+        events = []
+        for delta in frame.choices:
+            self._predicted[delta.index] += len(delta.token_ids)
+            if delta.text or delta.token_ids:
+                timings = {"timings": self._timings(delta.index, frame.usage)} if self._always_timed else {}
+                events.append(self._piece(delta.index, delta, frame.usage) | timings)
+            if delta.finish_reason:
+                empty = self._piece(delta.index, Delta(index=delta.index), frame.usage)
+                events.append(self._ending(empty, delta, model, frame))
+        return b"".join(map(data_event, events))
+
+    def keep_alive(self, model: str) -> bytes:
+        return b": keep-alive\n\n"
+
+    def error_event(self, error: StokerError) -> bytes:
+        return b"data: %b\n\n" % error_body(error)
+
+    def _piece(self, index: int, choice: Choice | Delta, usage: Usage) -> dict[str, Any]:
+        piece = {
+            "index": index,
+            "content": choice.text,
+            "tokens": choice.token_ids,
+            "stop": False,
+            "tokens_predicted": self._predicted[index],
+            "tokens_evaluated": usage.prompt_tokens,
+        }
+        if choice.logprobs:
+            piece["completion_probabilities"] = [logprob_object(entry, with_ids=True) for entry in choice.logprobs]
+        return piece
+
+    def _ending(self, piece: dict[str, Any], choice: Choice | Delta, model: str, end: Reply | Frame) -> dict[str, Any]:
+        word = choice.stopped_by if isinstance(choice.stopped_by, str) else ""
+        result = piece | {
+            "stop": True,
+            "model": model,
+            "stop_type": "word" if word else "eos" if choice.finish_reason == "stop" else "limit",
+            "stopping_word": word,
+            "truncated": False,  # A prompt that is too long is refused.
+            "tokens_cached": end.usage.cached_tokens,
+            "generation_settings": {"n_predict": self._sampling.get("max_tokens", -1), **self._sampling},
+            "timings": self._timings(piece["index"], end.usage),
+            "stoker": msgspec.to_builtins(stoker_object(end)),
+        }
+        return _select(result, self._selected) if self._selected else result
+
+    def _timings(self, index: int, usage: Usage) -> dict[str, float]:
+        first_token_at = self._first_token_at or self._latest_at
+        return {
+            "cache_n": usage.cached_tokens,
+            **_rates("prompt", usage.prompt_tokens - usage.cached_tokens, first_token_at - self._started_at),
+            **_rates("predicted", self._predicted[index], self._latest_at - first_token_at),
+        }
+
+
+class CompletionHandler(LlamaCppHandler):
+    def __init__(self, body: LlamaCppCompletionBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling)
+        self._raw = check_raw(body["prompt"], echo=False)
 
     def submit(self, models: Models) -> Completion:
         pipeline = models.find(self.model)
-        limiter = LineLimiter(
-            self._limits, pipeline.input_processor.tokenizer, len(self._raw.prompts) * (self._sampling.get("n") or 1)
+        choices = len(self._raw.prompts) * (self._sampling.get("n") or 1)
+        limiter = LineLimiter(self._limits, pipeline.input_processor.tokenizer, choices)
+        request = self.scheduling.request(self._raw, self._sampling, constraint=self._constraint)
+        return pipeline.submit(request, transform=lambda frame: self._record_time(limiter(frame)))
+
+
+class InfillHandler(LlamaCppHandler):
+    def __init__(self, body: InfillBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling)
+        infill = Infill(body["input_prefix"], body["input_suffix"], body.get("fim_mode"), body.get("prompt", ""))
+        chunks = body.get("input_extra", [])
+        self._infill = replace(infill, chunks=chunks, constraint=self._constraint, limits=self._limits)
+
+    def submit(self, models: Models) -> Completion:
+        return models.infill(
+            self.model, replace(self._infill, watch=self._record_time), self._sampling, self.scheduling
         )
-        request = self._scheduling.request(self._raw, self._sampling, constraint=self._constraint)
-        return pipeline.submit(request, transform=lambda frame: self._watch(limiter(frame)))
+
+
+def _rates(phase: str, tokens: int, seconds: float) -> dict[str, float]:
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": 1000 * seconds,
+        f"{phase}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
+        f"{phase}_per_second": tokens / seconds if seconds else 0.0,
+    }
+
+
+def _select(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """Implements `response_fields`. A nested field's key is its full path, and an unknown path is left out."""
+    selected = {}
+    for path in paths:
+        value: Any = result
+        for name in path.split("/"):
+            value = value.get(name) if isinstance(value, dict) else None
+        if value is not None:
+            selected[path] = value
+    return selected
+
+
+_COMPLETION = BodyDecoder(LlamaCppCompletionBody, _UNSUPPORTED, _IGNORED)
+_INFILL = BodyDecoder(InfillBody, _UNSUPPORTED, _IGNORED)
+ROUTES = [
+    GenerationRoute("/completion", "Continue a prompt, in llama.cpp's format", _COMPLETION, CompletionHandler),
+    GenerationRoute("/completions", "The same as /completion", _COMPLETION, CompletionHandler),
+    GenerationRoute("/infill", "Fill in the middle, in llama.cpp's format", _INFILL, InfillHandler),
+]

@@ -1,40 +1,54 @@
-"""The tokenizer and the template, as llama.cpp's clients and lm-eval (which follows vLLM) ask for them."""
+"""The tokenizer and template routes, for llama.cpp's clients and for lm-eval, which follows vLLM."""
 
 from typing import Any
 
-from stoker.api.dialect import Call, Dialect, Query, dismiss_rest, required, take
-from stoker.api.openai.chat import take_chat
-from stoker.api.openai.errors import error_body
-from stoker.checks import checked, countable, unsupported
+from stoker.api.body import BodyDecoder, ModelBody, required
+from stoker.api.dialect import Call, JsonRoute
+from stoker.api.openai.chat import ChatBody, ChatPromptBody, read_chat
+from stoker.api.openai.handler import IGNORED
+from stoker.checks import countable, unsupported
 from stoker.errors import RequestError
 from stoker.generation.input.processor import InputProcessor
 from stoker.generation.pipeline import Pipeline
 
 
+class TokenizeBody(ModelBody, total=False):
+    """llama.cpp sends `content` and adds no BOS by default. vLLM sends `prompt` and adds one."""
+
+    content: str
+    add_special: bool
+    prompt: str
+    add_special_tokens: bool
+    parse_special: bool
+    with_pieces: bool
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[int]
+
+
 def _tokenize(call: Call) -> dict[str, Any]:
-    """The two families name the text differently, and differ in whether BOS is added by default."""
-    pipeline, fields = _pipeline(call), call.fields
+    pipeline = _pipeline(call)
     tokenizer = pipeline.input_processor.tokenizer
-    if "content" in fields and "prompt" in fields:
+    body: TokenizeBody = call.body
+    if "content" in body and "prompt" in body:
         raise RequestError("content cannot be combined with prompt", param="content")
-    if "messages" in fields:
+    if "messages" in body:
         raise unsupported("messages", "Tokenizing messages (send them to /apply-template first)")
-    name, flag = ("prompt", "add_special_tokens") if "prompt" in fields else ("content", "add_special")
-    text = countable(checked(required(fields, name), str, name), name)
-    ids = tokenizer.encode_marked(text) if take(fields, "parse_special", bool) is False else tokenizer.encode(text)
-    fields.setdefault(flag, name == "prompt")
-    if take(fields, flag, bool):
+    name = "prompt" if "prompt" in body else "content"
+    text = countable(required(body, name), name)
+    ids = tokenizer.encode(text) if body.get("parse_special", True) else tokenizer.encode_marked(text)
+    if body.get("add_special_tokens", True) if name == "prompt" else body.get("add_special"):
         ids = tokenizer.with_bos(ids)
     tokens: list[Any] = ids
-    if take(fields, "with_pieces", bool):
+    if body.get("with_pieces"):
         tokens = [{"id": token, "piece": _piece(tokenizer.token_bytes(token))} for token in ids]
-    dismiss_rest(fields, {"return_token_strs": (False,)}, ())
     return {"tokens": tokens, "count": len(ids), "max_model_len": pipeline.context}
 
 
 def _detokenize(call: Call) -> dict[str, str]:
     input_processor = _pipeline(call).input_processor
-    ids = checked(required(call.fields, "tokens"), list[int], "tokens")
+    ids = call.body["tokens"]
     input_processor.check_ids(ids, "tokens")
     return dict.fromkeys(("content", "prompt"), input_processor.tokenizer.decode(ids))
 
@@ -44,12 +58,7 @@ def _tokenizer_info(call: Call) -> dict[str, Any]:
 
 
 def _apply_template(call: Call) -> dict[str, str]:
-    """The body is that of a chat completion; the fields that do not shape the prompt have no effect."""
-    input_processor, chat = _pipeline(call).input_processor, take_chat(call.fields)
-    for name, harmless in (("add_generation_prompt", True), ("chat_template", None)):
-        if call.fields.get(name, harmless) != harmless:
-            raise unsupported(name)
-    return {"prompt": input_processor.render(chat)}
+    return {"prompt": _pipeline(call).input_processor.render(read_chat(call.body))}
 
 
 def _props(call: Call) -> dict[str, Any]:
@@ -64,7 +73,7 @@ def _props(call: Call) -> dict[str, Any]:
 
 
 def _pipeline(call: Call) -> Pipeline:
-    return call.models.find(take(call.fields, "model", str) or call.query.get("model"))
+    return call.models.find(call.body.get("model") or call.query.get("model"))
 
 
 def _info(input_processor: InputProcessor) -> dict[str, Any]:
@@ -79,13 +88,13 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-DIALECT = Dialect(
-    [
-        Query("POST", "/tokenize", _tokenize),
-        Query("POST", "/detokenize", _detokenize),
-        Query("GET", "/tokenizer_info", _tokenizer_info),
-        Query("POST", "/apply-template", _apply_template),
-        Query("GET", "/props", _props),
-    ],
-    error_body,
-)
+_TOKENIZE = BodyDecoder(TokenizeBody, {"return_token_strs": (False,)}, {"messages"})
+# It accepts a whole chat completion body, and ignores the fields that do not shape the prompt.
+_TEMPLATE = BodyDecoder(ChatPromptBody, {"chat_template": ()}, {*ChatBody.__annotations__, *IGNORED})
+ROUTES = [
+    JsonRoute("POST", "/tokenize", "Turn text into token ids", _tokenize, _TOKENIZE),
+    JsonRoute("POST", "/detokenize", "Turn token ids into text", _detokenize, BodyDecoder(DetokenizeBody)),
+    JsonRoute("POST", "/apply-template", "Render a chat's prompt", _apply_template, _TEMPLATE),
+    JsonRoute("GET", "/tokenizer_info", "Get the special tokens", _tokenizer_info, BodyDecoder(ModelBody), ["model"]),
+    JsonRoute("GET", "/props", "Get a model's settings", _props, BodyDecoder(ModelBody), ["model"]),
+]

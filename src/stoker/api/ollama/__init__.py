@@ -1,1 +1,1 @@
-"""Ollama's dialect: chat, generate, and what it says about models."""
+"""Ollama's dialect: chat, generate, embeddings and model information."""

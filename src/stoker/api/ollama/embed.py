@@ -1,40 +1,42 @@
-"""POST /api/embed, and the older /api/embeddings. Unlike Ollama, they cut a long text only when asked to."""
+"""POST /api/embed and the older /api/embeddings. Unlike Ollama, they truncate a long text only if asked to."""
 
 import time
-from typing import Any
 
 import msgspec
 
-from stoker.api.dialect import Models, dismiss_rest, take
+from stoker.api.body import BodyDecoder, KeepAliveBody
+from stoker.api.dialect import GenerationRoute, Models
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.api.vectors import VectorExchange, read_texts
+from stoker.api.pooling import EmbedHandler, EmbedOptions, read_texts
 from stoker.generation.frames import Reply
-from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions
-from stoker.tasks.pooling import Dimensions, PoolingPipeline
+from stoker.tasks.pooling import PoolingPipeline
 
 
-class EmbedExchange(VectorExchange):
-    field = "input"
+class OllamaEmbedBody(EmbedOptions, KeepAliveBody, total=False):
+    input: str | list[str]
 
-    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
-        super().__init__(fields, scheduling)
+
+class LegacyEmbedBody(EmbedOptions, KeepAliveBody, total=False):
+    prompt: str
+
+
+class OllamaEmbedHandler(EmbedHandler):
+    def __init__(self, body: OllamaEmbedBody | LegacyEmbedBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling)
         self._started = time.monotonic_ns()
-        given = fields.pop(self.field, "")
-        self._texts = [] if given in ("", []) else read_texts(given, self.field)
-        self._dimensions: int | None = take(fields, "dimensions", Dimensions)
-        self._keep_alive = parse_keep_alive(fields.pop("keep_alive", None))
-        dismiss_rest(fields, {}, {"options"})
+        given = body.get(self.field)
+        self._texts = read_texts(given, self.field) if given else []
+        self._keep_alive = parse_keep_alive(body.get("keep_alive"))
 
-    def at_once(self, models: Models) -> bytes | None:
-        """Without a text, it only loads the model."""
-        models.keep_alive(self._keep_alive)
-        self._pooler = PoolingPipeline(pipeline := models.find(self.model, "embed"), "embed", self._scheduling)
-        return None if self._texts else self._body(pipeline.name, [], 0)
-
-    def submit(self, models: Models) -> Completion:
-        inputs = self._pooler.texts(self._texts, self.field, truncate=self._truncate, dimensions=self._dimensions)
-        return self._pooler.submit(inputs, self.field)
+    def immediate_reply(self, models: Models) -> bytes | None:
+        """A request without text only loads the model."""
+        models.set_keep_alive(self._keep_alive)
+        if self._texts:
+            return None
+        pipeline = models.find(self.model, "embed")
+        PoolingPipeline(pipeline, "embed", self.scheduling)  # This raises unless it is an embedding model.
+        return self._body(pipeline.name, [], 0)
 
     def reply(self, reply: Reply) -> bytes:
         vectors = self._pooler.vectors(reply, self._dimensions, unit=self.field == "input")
@@ -45,11 +47,16 @@ class EmbedExchange(VectorExchange):
         return msgspec.json.encode({"model": model, "embeddings": vectors, **counts})
 
 
-class OlderEmbedExchange(EmbedExchange):
+class LegacyEmbedHandler(OllamaEmbedHandler):
     field = "prompt"
-
-    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
-        super().__init__(fields | {"prompt": take(fields, "prompt", str) or ""}, scheduling)
 
     def _body(self, model: str, vectors: list[list[float]], tokens: int) -> bytes:
         return msgspec.json.encode({"embedding": vectors[0] if vectors else []})
+
+
+_EMBED = BodyDecoder(OllamaEmbedBody, ignored={"options"})
+_LEGACY = BodyDecoder(LegacyEmbedBody, ignored={"options"})
+ROUTES = [
+    GenerationRoute("/api/embed", "Embed texts, in Ollama's format", _EMBED, OllamaEmbedHandler),
+    GenerationRoute("/api/embeddings", "Embed one text, in Ollama's older format", _LEGACY, LegacyEmbedHandler),
+]

@@ -1,43 +1,160 @@
-"""POST /api/generate"""
+"""POST /api/chat and /api/generate. They reply with lines of JSON, and the last line has the token counts."""
 
+import json
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
-from stoker.api.dialect import Models, known_as, take
-from stoker.api.ollama.exchange import OllamaExchange
-from stoker.api.ollama.images import with_images
-from stoker.api.ollama.options import take_think
-from stoker.errors import RequestError
+import msgspec
+
+from stoker.api.body import BodyDecoder, rename_error_fields
+from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
+from stoker.api.keep_alive import parse_keep_alive
+from stoker.api.ollama import request
+from stoker.api.replies import error_message, logprob_object, stoker_object
+from stoker.errors import StokerError
+from stoker.generation.frames import Choice, Delta, Frame, Reply, ToolCall, aggregate
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.chat import check_chat
-from stoker.generation.request.types import Chat, Raw
+from stoker.generation.request.types import Chat, Raw, SchedulingOptions
 from stoker.tasks.infill import Infill
 
+_EMPTY = Delta(index=0)
 
-class GenerateExchange(OllamaExchange):
-    def _take_prompt(self, fields: dict[str, Any]) -> Chat | Raw | None:
-        self._prompt, self._suffix, system = (take(fields, name, str) or "" for name in ("prompt", "suffix", "system"))
-        raw, thinking = take(fields, "raw", bool), take_think(fields)
-        if raw and (system or self._suffix):
-            name = "system" if system else "suffix"
-            raise RequestError(f"{name} cannot be combined with raw", param=name)
-        if self._suffix and system:
-            raise RequestError("system cannot be combined with suffix", param="system")
-        images = take(fields, "images", list[str])
-        if images and (raw or self._suffix):
-            raise RequestError(f"images cannot be combined with {'raw' if raw else 'suffix'}", param="images")
-        if not (self._prompt or self._suffix or images):
+
+def error_body(error: StokerError, _status: int = 500) -> bytes:
+    return json.dumps({"error": error_message(error)}).encode()
+
+
+def model_name(name: str | None) -> str | None:
+    """Strips Ollama's default tag, which clients add to a name that has no tag."""
+    return name and name.removesuffix(":latest")
+
+
+class OllamaHandler(StreamingHandler):
+    """A request without a prompt only loads or unloads the model."""
+
+    stream_type = "application/x-ndjson"
+
+    def __init__(self, body: request.OllamaBody, scheduling: SchedulingOptions, prompt: Chat | Raw | None) -> None:
+        super().__init__(body, scheduling)
+        self._began = self._loaded = time.monotonic_ns()
+        self._first_token: int | None = None
+        self._frames: list[Frame] = []
+        self.model = model_name(self.model)
+        self.stream = body.get("stream", True)
+        self._keep_alive = parse_keep_alive(body.get("keep_alive"))
+        sampling = request.read_sampling(body)
+        self.request = scheduling.request(prompt, sampling, constraint=request.read_format(body)) if prompt else None
+
+    @abstractmethod
+    def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]: ...
+
+    def immediate_reply(self, models: Models) -> bytes | None:
+        self._loaded = time.monotonic_ns()  # This runs again after a load.
+        models.set_keep_alive(self._keep_alive)
+        if self.request is not None:
             return None
-        if raw or self._suffix:
-            return Raw([self._prompt])
-        contents = {"system": system, "user": with_images(self._prompt, images, "images")}
-        return check_chat([{"role": role, "content": said} for role, said in contents.items() if said], **thinking)
+        if self._keep_alive == 0:
+            return self._line(models.unload(self.model).name, done=True, done_reason="unload")
+        return self._line(models.find(self.model).name, done=True, done_reason="load")
+
+    def submit(self, models: Models) -> Completion:
+        assert self.request is not None
+        return models.find(self.model).submit(self.request)
+
+    def observe(self, frame: Frame) -> None:
+        if self._first_token is None and frame.choices:
+            self._first_token = time.monotonic_ns()
+
+    def reply(self, reply: Reply) -> bytes:
+        choice = reply.choices[0]
+        return self._line(reply.model, choice, _calls(choice), **self._ending(reply))
+
+    def events(self, model: str, frame: Frame) -> bytes:
+        self._frames.append(frame)
+        lines = [self._line(model, delta) for delta in frame.choices if delta.text or delta.reasoning or delta.logprobs]
+        if frame.last:
+            reply = aggregate(model, self._frames)
+            if calls := _calls(reply.choices[0]):  # Arguments are JSON objects, so they cannot be streamed.
+                lines.append(self._line(model, calls=calls))
+            lines.append(self._line(model, **self._ending(reply)))
+        return b"".join(lines)
+
+    def keep_alive(self, model: str) -> bytes:
+        """Sends a line with empty content, because clients would try to parse a blank line."""
+        return self._line(model)
+
+    def error_event(self, error: StokerError) -> bytes:
+        return error_body(error) + b"\n"
+
+    def _line(self, model: str, choice: Choice | Delta = _EMPTY, calls: Sequence[Any] = (), **ending: Any) -> bytes:
+        line = {"model": model, "created_at": datetime.now(UTC), **self._output(choice.text, choice.reasoning, calls)}
+        if choice.logprobs:
+            line["logprobs"] = list(map(logprob_object, choice.logprobs))
+        return msgspec.json.encode(line | {"done": False} | ending) + b"\n"
+
+    def _ending(self, reply: Reply) -> dict[str, Any]:
+        now = time.monotonic_ns()
+        first_token = self._first_token or now
+        return {
+            "done": True,
+            "done_reason": "stop" if reply.finish_reason in ("stop", "tool_calls") else "length",
+            "total_duration": now - self._began,
+            "load_duration": self._loaded - self._began,
+            "prompt_eval_count": reply.usage.prompt_tokens,
+            "prompt_eval_cached_count": reply.usage.cached_tokens,
+            "prompt_eval_duration": first_token - self._loaded,
+            "eval_count": reply.usage.completion_tokens,
+            "eval_duration": max(now - first_token, 1),  # Clients divide by it.
+            "stoker": stoker_object(reply),
+        }
+
+
+class ChatHandler(OllamaHandler):
+    def __init__(self, body: request.OllamaChatBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling, request.read_chat(body))
+
+    def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
+        extras = {key: value for key, value in (("thinking", reasoning), ("tool_calls", calls)) if value}
+        return {"message": {"role": "assistant", "content": text, **extras}}
+
+
+class GenerateHandler(OllamaHandler):
+    def __init__(self, body: request.OllamaGenerateBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling, request.read_prompt(body))
+        self._prompt = body.get("prompt", "")
+        self._suffix = body.get("suffix")
 
     def submit(self, models: Models) -> Completion:
         if self.request and self._suffix:
             infill = Infill(self._prompt, self._suffix, constraint=self.request.constraint)
-            return models.infill(self.model, infill, self.request.sampling, self._scheduling)
-        with known_as({"messages": "prompt"}):
+            return models.infill(self.model, infill, self.request.sampling, self.scheduling)
+        with rename_error_fields({"messages": "prompt"}):
             return super().submit(models)
 
-    def _output(self, text: str, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         return {"response": text, "thinking": reasoning} if reasoning else {"response": text}
+
+
+def _calls(choice: Choice) -> list[dict[str, Any]]:
+    """Leaves out an unfinished call, because any `arguments` object would make it look complete."""
+    calls = choice.tool_calls
+    if calls and calls[-1].arguments is None and choice.finish_reason in ("length", "aborted"):
+        calls = calls[:-1]
+    return [{"id": call.id, "function": {"index": index, **_function(call)}} for index, call in enumerate(calls)]
+
+
+def _function(call: ToolCall) -> dict[str, Any]:
+    if call.arguments is None:
+        return {"name": call.name, "arguments": {}, "raw_arguments": call.raw_arguments}
+    return {"name": call.name, "arguments": call.arguments}
+
+
+_CHAT = BodyDecoder(request.OllamaChatBody, request.UNSUPPORTED, request.IGNORED)
+_GENERATE = BodyDecoder(request.OllamaGenerateBody, request.UNSUPPORTED, request.IGNORED)
+ROUTES = [
+    GenerationRoute("/api/chat", "Chat, in Ollama's format", _CHAT, ChatHandler),
+    GenerationRoute("/api/generate", "Answer a prompt, in Ollama's format", _GENERATE, GenerateHandler),
+]

@@ -1,12 +1,15 @@
-"""/api/tags, /api/ps and /api/show. None of them loads a model."""
+"""/api/tags, /api/ps, /api/show and /api/version. None of them loads a model."""
 
 import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
-from stoker.api.dialect import Call, Offered
-from stoker.api.ollama.exchange import take_model
+from stoker.api.body import BodyDecoder, ModelBody
+from stoker.api.dialect import Call, JsonRoute, ModelInfo
+from stoker.api.ollama.generate import model_name
 
+# The Ollama release whose API this follows. Clients refuse a server whose version is too old.
+_VERSION = "0.33.0"
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC)
 _OPTION_NAMES = {"repetition_penalty": "repeat_penalty"}
 # Clients read from this Go template only whether the model takes a suffix or tools.
@@ -14,18 +17,24 @@ _TEMPLATE_PARTS = {"completion": "{{ .Prompt }}", "insert": "{{ .Suffix }}", "to
 _CAPABILITIES = {"generate": "completion", "embed": "embedding", "images": "vision"}
 
 
-def list_models(call: Call) -> dict[str, Any]:
-    return {"models": [_entry(call, model) for model in call.models.offered()]}
+class ShowBody(ModelBody, total=False):
+    name: str  # The older name of `model`.
 
 
-def list_running(call: Call) -> dict[str, Any]:
-    running = [model for model in call.models.offered() if model.status in ("loaded", "unloading")]
-    return {"models": [_entry(call, model) | _residence(model) for model in running]}
+def _list(call: Call) -> dict[str, Any]:
+    return {"models": [_entry(call, model) for model in call.models.list_models()]}
 
 
-def show_model(call: Call) -> dict[str, Any]:
-    model = call.models.describe(take_model(call.fields) or take_model(call.fields, "name"))
-    summary, capabilities, entry = model.summary, _capabilities(call, model, read_files=True), _entry(call, model)
+def _list_running(call: Call) -> dict[str, Any]:
+    running = [model for model in call.models.list_models() if model.status in ("loaded", "unloading")]
+    return {"models": [_entry(call, model) | _running_fields(model) for model in running]}
+
+
+def _show(call: Call) -> dict[str, Any]:
+    model = call.models.describe(model_name(call.body.get("model")) or model_name(call.body.get("name")))
+    summary = model.summary
+    capabilities = _capabilities(call, model, read_files=True)
+    entry = _entry(call, model)
     options = {"num_ctx": model.context, **model.sampling_defaults}
     return {
         "modified_at": entry["modified_at"],
@@ -42,8 +51,9 @@ def show_model(call: Call) -> dict[str, Any]:
     }
 
 
-def _entry(call: Call, model: Offered) -> dict[str, Any]:
-    summary, count = model.summary, model.summary.parameters
+def _entry(call: Call, model: ModelInfo) -> dict[str, Any]:
+    summary = model.summary
+    count = summary.parameters
     return {
         "name": model.name,
         "model": model.name,
@@ -62,7 +72,7 @@ def _entry(call: Call, model: Offered) -> dict[str, Any]:
     }
 
 
-def _residence(model: Offered) -> dict[str, Any]:
+def _running_fields(model: ModelInfo) -> dict[str, Any]:
     expires_at = model.expires_at
     return {
         "expires_at": datetime.fromtimestamp(expires_at, UTC) if expires_at else _NEVER,
@@ -71,10 +81,20 @@ def _residence(model: Offered) -> dict[str, Any]:
     }
 
 
-def _capabilities(call: Call, model: Offered, *, read_files: bool) -> list[str]:
-    names = [theirs for ours, theirs in _CAPABILITIES.items() if ours in model.offer.features]
+def _capabilities(call: Call, model: ModelInfo, *, read_files: bool) -> list[str]:
+    names = [theirs for ours, theirs in _CAPABILITIES.items() if ours in model.engine_info.features]
     if "completion" not in names:
         return names
-    abilities = model.abilities(read_files=read_files)
-    insert = ["insert"] if call.models.fim_model or "insert" in abilities else []
-    return [*names, *sorted(abilities - {"insert"}), *insert]
+    features = model.text_features(read_files=read_files)
+    insert = ["insert"] if call.models.fim_model or "insert" in features else []
+    return [*names, *sorted(features - {"insert"}), *insert]
+
+
+ROUTES = [
+    JsonRoute("GET", "/api/tags", "List the models, in Ollama's format", _list),
+    JsonRoute("GET", "/api/ps", "List the loaded models", _list_running),
+    JsonRoute(
+        "POST", "/api/show", "Get a model, in Ollama's format", _show, BodyDecoder(ShowBody, ignored={"verbose"})
+    ),
+    JsonRoute("GET", "/api/version", "Get the Ollama release that is followed", lambda _call: {"version": _VERSION}),
+]

@@ -1,1 +1,1 @@
-"""OpenAI's dialect: chat completions, legacy completions, the model list and errors."""
+"""OpenAI's dialect: chat completions, legacy completions, Responses and the model list."""

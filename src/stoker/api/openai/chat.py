@@ -1,55 +1,105 @@
 """POST /v1/chat/completions"""
 
-from typing import Any, Literal
+from typing import Any, Literal, Required, TypedDict
 
 from msgspec import Struct, structs
 
-from stoker.api.dialect import inline, required, take
-from stoker.api.logprobs import logprob_object
-from stoker.api.openai.exchange import OpenAIExchange, finish_reason, resolve_aliases
+from stoker.api.body import BodyDecoder, ModelBody, merge_alias, reject_unsupported, required, select
+from stoker.api.dialect import GenerationRoute
+from stoker.api.openai.handler import IGNORED, UNSUPPORTED, OpenAIBody, OpenAIHandler, finish_reason
+from stoker.api.replies import logprob_object
 from stoker.generation.frames import Choice, Delta, Frame, Logprob, ToolCallDelta
-from stoker.generation.request.chat import ChatOptions, check_chat
-from stoker.generation.request.types import Chat
-
-_ALIASES = {"enable_thinking": "thinking", "reasoning.enabled": "thinking", "reasoning.effort": "reasoning_effort"}
+from stoker.generation.request.chat import ChatOptions, Detail, check_chat
+from stoker.generation.request.types import Chat, Effort
 
 
-class _Thinking(Struct):
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(TypedDict):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: Detail = None
+
+
+class ImagePart(TypedDict, total=False):
+    type: Required[Literal["image_url", "image"]]
+    image_url: str | ImageUrl
+    image: Any
+    detail: Detail
+
+
+class Message(TypedDict, total=False):
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
+    content: str | list[TextPart | RefusalPart | ImagePart]
+    name: str
+    reasoning_content: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    tool_call_id: str
+    prefix: Any
+
+
+class Thinking(Struct):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = None
 
 
-def take_chat(fields: dict[str, Any], in_session: bool = False) -> Chat:
-    """Remove the conversation and what shapes its prompt. A session may go on without new messages."""
-    thinking = take(fields, "thinking", bool | _Thinking)
-    if isinstance(thinking, _Thinking):
-        if thinking.budget_tokens is not None:
-            fields.setdefault("thinking_budget", thinking.budget_tokens)
-        thinking = {"enabled": True, "disabled": False}.get(thinking.type)
-    if thinking is not None:
-        fields["thinking"] = thinking
-    inline(fields, "reasoning")
-    resolve_aliases(fields, _ALIASES, ChatOptions.__annotations__)
-    options = {name: fields.pop(name, None) for name in ChatOptions.__annotations__}
-    if in_session and fields.setdefault("messages", []) == []:
-        del fields["messages"]
-        role = "assistant" if options["continue_final_message"] else "user"
+class Reasoning(TypedDict, total=False):
+    enabled: bool
+    effort: Effort
+
+
+class ChatPromptBody(ModelBody, ChatOptions, total=False):
+    """The fields that shape a chat's prompt. `messages` is required unless the request continues a session."""
+
+    messages: list[Message]
+    thinking: bool | Thinking  # type: ignore[misc]
+    enable_thinking: bool
+    reasoning: Reasoning
+    add_generation_prompt: Any
+
+
+class ChatBody(OpenAIBody, ChatPromptBody):
+    pass
+
+
+def read_chat(body: ChatPromptBody, in_session: bool = False) -> Chat:
+    options = select(body, ChatOptions.__annotations__)
+    if isinstance(thinking := body.get("thinking"), Thinking):
+        options["thinking"] = {"enabled": True, "disabled": False}.get(thinking.type)
+    reasoning = body.get("reasoning", {})
+    merge_alias(options, "thinking", body.get("enable_thinking"), "enable_thinking")
+    merge_alias(options, "thinking", reasoning.get("enabled"), "reasoning.enabled")
+    merge_alias(options, "reasoning_effort", reasoning.get("effort"), "reasoning.effort")
+
+    if in_session and not body.get("messages"):
+        # check_chat needs a last message to check the options against.
+        role = "assistant" if options.get("continue_final_message") else "user"
         chat = structs.replace(check_chat([{"role": role, "content": ""}], **options), messages=[])
     else:
-        chat = check_chat(required(fields, "messages"), **options)
-    if chat.continues and fields.get("add_generation_prompt") is False:  # vLLM's clients send the pair
-        del fields["add_generation_prompt"]
+        chat = check_chat(required(body, "messages"), **options)
+    if not (chat.continues and body.get("add_generation_prompt") is False):  # vLLM's clients send this pair.
+        reject_unsupported(body, {"add_generation_prompt": (True,)})
     return chat
 
 
-class ChatExchange(OpenAIExchange):
+class ChatHandler(OpenAIHandler):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     _opened = False
 
-    def _take_prompt(self, fields: dict[str, Any], in_session: bool) -> Chat:
-        return take_chat(fields, in_session)
+    def _read_prompt(self, body: ChatBody, in_session: bool) -> Chat:
+        if isinstance(thinking := body.get("thinking"), Thinking):
+            body.setdefault("thinking_budget", thinking.budget_tokens)
+        return read_chat(body, in_session)
 
     def _choice(self, choice: Choice) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": choice.text}
@@ -75,11 +125,11 @@ class ChatExchange(OpenAIExchange):
 
 
 def _chunks(delta: Delta) -> list[dict[str, Any]]:
-    """One kind of news in each, since some clients read only one. A token whose text is held back makes none."""
-    news: list[dict[str, Any]] = [{"reasoning_content": delta.reasoning}] if delta.reasoning else []
-    news += [{"content": delta.text}] if delta.text else []
-    news += [{"tool_calls": [_call_delta(call)]} for call in delta.tool_calls]
-    chunks = [_chunk(delta.index, item) for item in news]
+    """Each chunk has one kind of content, because some clients read only one. Held-back text makes no chunk."""
+    changes: list[dict[str, Any]] = [{"reasoning_content": delta.reasoning}] if delta.reasoning else []
+    changes += [{"content": delta.text}] if delta.text else []
+    changes += [{"tool_calls": [_call_delta(call)]} for call in delta.tool_calls]
+    chunks = [_chunk(delta.index, item) for item in changes]
     if delta.logprobs or delta.finish_reason:
         chunks = chunks or [_chunk(delta.index, {})]
         chunks[-1]["logprobs"] = _logprobs(delta.logprobs) if delta.logprobs else None
@@ -87,8 +137,8 @@ def _chunks(delta: Delta) -> list[dict[str, Any]]:
     return chunks
 
 
-def _chunk(index: int, news: dict[str, Any]) -> dict[str, Any]:
-    return {"index": index, "delta": news, "logprobs": None, "finish_reason": None}
+def _chunk(index: int, changes: dict[str, Any]) -> dict[str, Any]:
+    return {"index": index, "delta": changes, "logprobs": None, "finish_reason": None}
 
 
 def _call(call_id: str | None, name: str, arguments: str) -> dict[str, Any]:
@@ -103,3 +153,6 @@ def _call_delta(call: ToolCallDelta) -> dict[str, Any]:
 
 def _logprobs(entries: list[Logprob]) -> dict[str, Any]:
     return {"content": list(map(logprob_object, entries))}
+
+
+ROUTE = GenerationRoute("/v1/chat/completions", "Chat", BodyDecoder(ChatBody, UNSUPPORTED, IGNORED), ChatHandler)

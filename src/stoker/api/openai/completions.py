@@ -1,22 +1,33 @@
 """POST /v1/completions"""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import structs
+from msgspec import Meta, structs
 
-from stoker.api.dialect import Models, required
-from stoker.api.openai.exchange import OpenAIExchange, finish_reason
-from stoker.checks import checked
+from stoker.api.body import BodyDecoder, required
+from stoker.api.dialect import GenerationRoute, Models
+from stoker.api.openai.handler import IGNORED, UNSUPPORTED, OpenAIBody, OpenAIHandler, finish_reason
 from stoker.errors import RequestError
 from stoker.generation.frames import Choice, Delta, Frame, Logprob
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import ExtraOutputs, Raw, Sampling, check_raw
-from stoker.tasks.infill import Infill, check_infill
+from stoker.generation.request.types import ExtraOutputs, Raw, check_raw
+from stoker.protocol.request import MAX_TOP_LOGPROBS
+from stoker.tasks.infill import Infill
+from stoker.text.fim import Mode
 
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
+_DEFAULT_MAX_TOKENS = 16  # OpenAI has this default only on this route.
 
 
-class CompletionExchange(OpenAIExchange):
+class CompletionBody(OpenAIBody, total=False):
+    prompt: str | list[int | str | list[int]]
+    input_embeds: list[list[float]]
+    echo: bool
+    suffix: str
+    fim_mode: Mode
+    logprobs: bool | Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]  # type: ignore[misc]
+
+
+class CompletionHandler(OpenAIHandler):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
     _infill: Infill | None = None
@@ -25,27 +36,25 @@ class CompletionExchange(OpenAIExchange):
         if self._infill is None:
             return super().submit(models)
         infill = structs.replace(self._infill, constraint=self.request.constraint)
-        return models.infill(self.model, infill, self.request.sampling, self._scheduling)
+        return models.infill(self.model, infill, self.request.sampling, self.scheduling)
 
-    def _take_prompt(self, fields: dict[str, Any], in_session: bool) -> Raw:
-        fields.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
-        if not isinstance(count := fields.get("logprobs", False), bool):
-            fields["top_logprobs"] = checked(count, Sampling.__annotations__["top_logprobs"], "logprobs")
-            fields["logprobs"] = True
-        if in_session and fields.get("prompt", []) == []:
-            fields["prompt"] = ""
-        embeds = fields.pop("input_embeds", None)
-        prompt = required(fields, "prompt") if embeds is None else fields.pop("prompt", None)
-        raw = check_raw(prompt, fields.pop("echo", None), embeds)
-        if fields.get("suffix", "") != "" or "fim_mode" in fields:
-            others = {"echo": raw.echo, "session": in_session} | {
-                name: name in fields for name in ExtraOutputs.__annotations__
-            }
-            if name := next((name for name, given in others.items() if given), None):
-                raise RequestError(f"{name} cannot be combined with suffix", param=name)
+    def _read_prompt(self, body: CompletionBody, in_session: bool) -> Raw:
+        body.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+        if not isinstance(count := body.get("logprobs", False), bool):
+            body["top_logprobs"] = count
+            body["logprobs"] = True
+        if in_session and not body.get("prompt"):
+            body["prompt"] = ""
+        prompt = body.get("prompt") if "input_embeds" in body else required(body, "prompt")
+        raw = check_raw(prompt, body.get("echo"), body.get("input_embeds"))
+        if body.get("suffix") or "fim_mode" in body:
+            conflicts = ["echo"] if raw.echo else []
+            conflicts += [name for name in ("session", *ExtraOutputs.__annotations__) if name in body]
+            if conflicts:
+                raise RequestError(f"{conflicts[0]} cannot be combined with suffix", param=conflicts[0])
             if len(raw.prompts) != 1 or not isinstance(raw.prompts[0], str):
                 raise RequestError("With suffix, prompt must be one text", param="prompt")
-            self._infill = check_infill(raw.prompts[0], fields.pop("suffix", ""), fields.pop("fim_mode", None))
+            self._infill = Infill(raw.prompts[0], body.get("suffix", ""), body.get("fim_mode"))
         return raw
 
     def _choice(self, choice: Choice | Delta) -> dict[str, Any]:
@@ -57,8 +66,8 @@ class CompletionExchange(OpenAIExchange):
 
     def _chunk_choices(self, frame: Frame) -> list[dict[str, Any]]:
         """A token whose text is held back makes no chunk."""
-        news = (delta for delta in frame.choices if delta.text or delta.logprobs or delta.finish_reason)
-        return [{"index": delta.index, **self._choice(delta)} for delta in news]
+        deltas = (delta for delta in frame.choices if delta.text or delta.logprobs or delta.finish_reason)
+        return [{"index": delta.index, **self._choice(delta)} for delta in deltas]
 
     def _empty_choice(self) -> dict[str, Any]:
         return {"index": 0, "text": "", "logprobs": None, "finish_reason": None}
@@ -74,8 +83,12 @@ def _logprobs(entries: list[Logprob]) -> dict[str, Any]:
 
 
 def _top(entry: Logprob) -> dict[str, float | None]:
-    """The chosen token is always listed. Of two tokens that read the same, the likelier keeps the key."""
+    """The chosen token is always listed. If two tokens have the same text, the likelier one is kept."""
     top: dict[str, float | None] = {}
     for candidate in (*entry.top, entry):
         top.setdefault(candidate.token, candidate.logprob)
     return top
+
+
+_BODY = BodyDecoder(CompletionBody, UNSUPPORTED, IGNORED)
+ROUTE = GenerationRoute("/v1/completions", "Continue a prompt, or fill in the middle", _BODY, CompletionHandler)

@@ -1,46 +1,52 @@
-"""The model list, and loading and unloading. Clients look for the context size under several names."""
+"""/v1/models: lists, loads and unloads models."""
 
 from typing import Any
 
-from stoker.api.dialect import Call, Offered, log_unknown, take
+from stoker.api.body import BodyDecoder, KeepAliveBody, ModelBody
+from stoker.api.dialect import Call, JsonRoute, ModelInfo
 from stoker.api.keep_alive import parse_keep_alive
 
 
-def list_models(call: Call) -> dict[str, Any]:
-    return {"object": "list", "data": [_entry(call, model) for model in call.models.offered()]}
+def _list(call: Call) -> dict[str, Any]:
+    return {"object": "list", "data": [_model_object(call, model) for model in call.models.list_models()]}
 
 
-def show_model(call: Call) -> dict[str, Any]:
-    return _entry(call, call.models.describe(call.path["name"]))
+def _show(call: Call) -> dict[str, Any]:
+    return _model_object(call, call.models.describe(call.path["name"]))
 
 
-def load_model(call: Call) -> dict[str, Any]:
-    name = take(call.fields, "model", str)
-    call.models.keep_alive(parse_keep_alive(call.fields.pop("keep_alive", None)))
-    log_unknown(call.fields)
-    return _entry(call, call.models.describe(call.models.find(name).name))
+def _load(call: Call) -> dict[str, Any]:
+    call.models.set_keep_alive(parse_keep_alive(call.body.get("keep_alive")))
+    return _model_object(call, call.models.describe(call.models.find(call.body.get("model")).name))
 
 
-def unload_model(call: Call) -> dict[str, Any]:
-    name = take(call.fields, "model", str)
-    log_unknown(call.fields)
-    return _entry(call, call.models.unload(name))
+def _unload(call: Call) -> dict[str, Any]:
+    return _model_object(call, call.models.unload(call.body.get("model")))
 
 
-def _entry(call: Call, model: Offered) -> dict[str, Any]:
-    offer, expires_at = model.offer, model.expires_at
+def _model_object(call: Call, model: ModelInfo) -> dict[str, Any]:
+    info = model.engine_info
+    expires_at = model.expires_at
     return {
         "id": model.name,
         "object": "model",
         "created": call.models.created,
         "owned_by": "stoker",
         "max_model_len": model.context,
-        "context_length": model.context,
+        "context_length": model.context,  # Clients look for the context size under either name.
         "aliases": model.aliases,
         "status": model.status,
-        "runtime": offer.runtime or None,
-        "device": offer.device or None,
-        "capabilities": offer.features,
+        "runtime": info.runtime or None,
+        "device": info.device or None,
+        "capabilities": info.features,
         "expires_at": expires_at and round(expires_at),
         "last_error": model.error,
     }
+
+
+ROUTES = [
+    JsonRoute("GET", "/v1/models", "List the models", _list),
+    JsonRoute("POST", "/v1/models/load", "Load a model", _load, BodyDecoder(KeepAliveBody)),
+    JsonRoute("POST", "/v1/models/unload", "Unload a model once it is idle", _unload, BodyDecoder(ModelBody)),
+    JsonRoute("GET", "/v1/models/{name:path}", "Get a model", _show),
+]

@@ -1,4 +1,4 @@
-"""The models that a server offers, and one request's hold on those that it uses."""
+"""The catalog of served models, and the lease that keeps a request's models loaded."""
 
 import threading
 import time
@@ -11,68 +11,58 @@ from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling, SchedulingOptions
-from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
-from stoker.server.models.loader import Loader
-from stoker.server.models.served import ServedModel
+from stoker.server.models.loader import Loader, ServedModel
 from stoker.server.models.specs import ModelSpec
 from stoker.tasks.infill import Infill
 
 
 class NotLoadedError(Exception):
-    """Instead of blocking a worker thread. The endpoint waits for `loading`, and runs the route again."""
+    """Raised instead of blocking a worker thread. The endpoint awaits `loading`, then runs the route again."""
 
     def __init__(self, loading: Future[None]) -> None:
         self.loading = loading
 
 
 class Catalog:
-    """It answers once `open` has returned. `engine` is that of the first entry, if it has been started already."""
+    """Serves requests once `open` has returned. `engine` is the first model's, if the caller has started it."""
 
-    def __init__(
-        self,
-        entries: Sequence[ModelSpec],
-        *,
-        engine: Supervisor | None = None,
-        memory: int | None = None,
-        fim_deadline_seconds: float | None = None,
-        allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
-    ) -> None:
-        self.slots = [ServedModel(entry) for entry in entries]
-        self.slots[0].engine = engine
-        self.fim = next((slot for slot in self.slots if slot.entry.infills), None)
-        self.loader = Loader(self.slots, memory, fim_deadline_seconds, allowlist)
+    def __init__(self, specs: Sequence[ModelSpec], engine: Supervisor | None = None, memory: int | None = None) -> None:
+        self.models = [ServedModel(spec) for spec in specs]
+        self.models[0].engine = engine
+        self.fim = next((model for model in self.models if model.spec.serves_fim), None)
+        self.loader = Loader(self.models, memory)
         self.created = int(time.time())
         self.ready = self.draining = False
 
     @classmethod
-    def around(cls, pipeline: Pipeline) -> Self:
-        """For a model that its caller has loaded, and will close."""
-        catalog = cls([ModelSpec(pipeline.engine.model, permanent=True)])
-        catalog.slots[0].fill(pipeline, None)
+    def for_pipeline(cls, pipeline: Pipeline) -> Self:
+        """Wraps a model that the caller has loaded and will close."""
+        catalog = cls([ModelSpec(pipeline.engine.model, external=True)])
+        catalog.models[0].set_loaded(pipeline)
         catalog.ready = True
         return catalog
 
     def open(self) -> None:
-        """Load what is wanted at the start, and check the headers of the rest. Raises if any of that fails."""
-        for slot in self.slots:
-            if not slot.entry.at_start:
-                _ = slot.summary
-        first = [slot for slot in self.slots if slot.entry.at_start]
-        for slot in first:
-            self.loader.hold(slot)
-        for loading in [self.loader.load(slot) for slot in first]:
+        """Loads the start-up models and checks the file headers of the others. Raises on any failure."""
+        for model in self.models:
+            if not model.spec.at_start:
+                _ = model.summary
+        initial = [model for model in self.models if model.spec.at_start]
+        for model in initial:
+            self.loader.hold(model)
+        for loading in [self.loader.load(model) for model in initial]:
             if loading:
                 loading.result()
         if self.fim and self.fim.infiller and not self.fim.infiller.supported:
-            raise ModelError(f"{self.fim.name} cannot be the FIM model: its tokenizer has no markers for that")
-        for slot in first:
-            self.loader.release(slot)
+            raise ModelError(f"{self.fim.name} cannot be the FIM model: its tokenizer has no FIM tokens")
+        for model in initial:
+            self.loader.release(model)
         self.loader.start()
         self.ready = True
 
     @property
     def pipelines(self) -> dict[str, Pipeline]:
-        return {slot.name: pipeline for slot in self.slots if (pipeline := slot.pipeline)}
+        return {model.name: pipeline for model in self.models if (pipeline := model.pipeline)}
 
     @property
     def status(self) -> str:
@@ -80,7 +70,7 @@ class Catalog:
             return "draining"
         if not self.ready:
             return "loading"
-        main = [slot.pipeline for slot in self.slots if slot.entry.main] or [self.slots[0].pipeline]
+        main = [model.pipeline for model in self.models if model.spec.main] or [self.models[0].pipeline]
         return "ok" if any(pipeline is None or pipeline.engine.alive for pipeline in main) else "unavailable"
 
     def lease(self) -> "Lease":
@@ -88,7 +78,7 @@ class Catalog:
 
 
 class Lease:
-    """What a dialect sees as `Models`. No model that it has found is unloaded before it is closed."""
+    """Implements `Models` for one request. The models that it finds stay loaded until it is closed."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.created = catalog.created
@@ -97,7 +87,7 @@ class Lease:
         self._keep_alive: float | None = None
         self._held: set[ServedModel] = set()
         self._closed = False
-        self._lock = threading.Lock()  # a worker thread can outlast a request whose client has left
+        self._lock = threading.Lock()  # A worker thread can outlive a request whose client has disconnected.
 
     def close(self) -> None:
         with self._lock:
@@ -105,25 +95,26 @@ class Lease:
             while self._held:
                 self._catalog.loader.release(self._held.pop())
 
-    def offered(self) -> list[ServedModel]:
+    def list_models(self) -> list[ServedModel]:
         if self._catalog.draining:
             raise EngineError("The server is shutting down", code="engine_unavailable")
         if not self._catalog.ready:
             raise EngineError("The model is still loading", code="engine_unavailable")
-        return self._catalog.slots
+        return self._catalog.models
 
     def describe(self, name: str | None, task: str = "generate") -> ServedModel:
-        slots = self.offered()
-        for spelling in (name, f"{name}:latest"):  # Ollama's routes drop that tag
-            for slot in slots:
-                if name and spelling in (slot.name, *slot.aliases):
-                    return slot
+        models = self.list_models()
+        for spelling in (name, f"{name}:latest"):  # Ollama's routes strip that tag.
+            for model in models:
+                if name and spelling in (model.name, *model.aliases):
+                    return model
         if ".." in (name or "").split("/"):
             raise RequestError("model is the id of a served model, never a path", param="model")
-        main = [slot for slot in slots if slot.entry.main]
-        if len(able := main if len(main) == 1 else [slot for slot in main if task in slot.offer.features]) == 1:
-            return able[0]
-        names = ", ".join(slot.name for slot in slots)
+        main = [model for model in models if model.spec.main]
+        candidates = main if len(main) == 1 else [model for model in main if task in model.engine_info.features]
+        if len(candidates) == 1:
+            return candidates[0]
+        names = ", ".join(model.name for model in models)
         raise RequestError(f"model must be one of {names}", param="model", code="model_not_found")
 
     def find(self, name: str | None, task: str = "generate") -> Pipeline:
@@ -138,25 +129,25 @@ class Lease:
         assert infiller
         return infiller.submit(infill, sampling, scheduling)
 
-    def keep_alive(self, seconds: float | None) -> None:
+    def set_keep_alive(self, seconds: float | None) -> None:
         self._keep_alive = seconds
 
     def unload(self, name: str | None) -> ServedModel:
-        slot = self.describe(name)
-        if slot.entry.permanent:
-            message = f"{slot.name} cannot be unloaded, since this server did not start its engines"
+        model = self.describe(name)
+        if model.spec.external:
+            message = f"{model.name} cannot be unloaded, since this server did not start its engines"
             raise RequestError(message, param="model", code="conflict")
-        self._catalog.loader.unload(slot)
-        return slot
+        self._catalog.loader.unload(model)
+        return model
 
     def _loaded(self, name: str | None, task: str) -> ServedModel:
-        slot = self.describe(name, task)
+        model = self.describe(name, task)
         with self._lock:
             if self._closed:
                 raise EngineError("The request has ended", code="engine_unavailable")
-            if slot not in self._held:
-                self._held.add(slot)
-                self._catalog.loader.hold(slot)
-            if loading := self._catalog.loader.load(slot, self._keep_alive):
+            if model not in self._held:
+                self._held.add(model)
+                self._catalog.loader.hold(model)
+            if loading := self._catalog.loader.load(model, self._keep_alive):
                 raise NotLoadedError(loading)
-        return slot
+        return model

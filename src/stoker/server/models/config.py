@@ -1,4 +1,4 @@
-"""The file that `--config` names: a TOML table for each model."""
+"""Reads the `--config` file, which has a TOML table for each model."""
 
 import difflib
 import json
@@ -13,70 +13,71 @@ from typing import Any, NamedTuple
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.checks import checked
 from stoker.errors import RequestError, StokerError
-from stoker.generation.request.types import check_sampling
 from stoker.options import EngineOptions, engine_options
+from stoker.protocol.sampling import SAMPLER_FIELDS
 
 _OPTIONS = tuple(name for name in EngineOptions.__struct_fields__ if name != "listen")
 _KEYS = ("model", "aliases", "chat_template", "keep_alive", "sampling", *_OPTIONS)
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-class Table(NamedTuple):
+class ModelConfig(NamedTuple):
     name: str
-    place: str  # the file and the table's key, to start a message with
-    source: str  # a MODEL argument
-    renames: bool  # the table's name is the model's id
+    location: str  # The file and the table's key, as a prefix for messages.
+    source: str  # Written like a MODEL argument.
+    renames: bool  # True if `name` becomes the model's id.
     aliases: list[str]
     template: Path | None
     keep_alive: float | None
     sampling: dict[str, Any]
-    options: dict[str, Any]  # those that it sets, as in EngineOptions
+    options: dict[str, Any]  # The EngineOptions fields that the table sets.
 
 
-def read_config(file: Path) -> list[Table]:
+def read_config(file: Path) -> list[ModelConfig]:
     document = _parse(file)
     _check_keys(document, ["models"], f"{file}: ")
     tables = []
     for name, fields in _as_table(document.get("models", {}), f"{file}: models").items():
-        place = f"{file}: models.{_written(name)}"
+        location = f"{file}: models.{_quote_key(name)}"
         if not name.strip():
-            raise StokerError(f"{place}: a model's name cannot be empty")
-        tables.append(_read_table(name, _as_table(fields, place), place, file.absolute().parent))
+            raise StokerError(f"{location}: a model's name cannot be empty")
+        tables.append(_read_table(name, _as_table(fields, location), location, file.absolute().parent))
     return tables
 
 
 def _parse(file: Path) -> dict[str, Any]:
     try:
         data = file.read_bytes()
-        # Windows tools write byte order marks and UTF-16, which JSON's rule for telling encodings apart covers.
+        # Windows tools write byte order marks and UTF-16. JSON's encoding detection handles both.
         return tomllib.loads(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
     except OSError as error:
         raise StokerError(f"{file} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise StokerError(f"{file} is not UTF-8 text; save it as that") from None
+        raise StokerError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise StokerError(f"{file} is not valid TOML: {error}") from None
 
 
-def _read_table(name: str, fields: dict[str, Any], place: str, folder: Path) -> Table:
-    _check_keys(fields, _KEYS, f"{place}.")
-    sampling = _as_table(fields.get("sampling", {}), f"{place}.sampling")
-    _check_keys(sampling, _SAMPLING, f"{place}.sampling.")
-    with _mistakes_in(f"{place}.sampling"):
-        sampling = dict(check_sampling(sampling))
-    with _mistakes_in(place):
+def _read_table(name: str, fields: dict[str, Any], location: str, folder: Path) -> ModelConfig:
+    _check_keys(fields, _KEYS, f"{location}.")
+    sampling = _as_table(fields.get("sampling", {}), f"{location}.sampling")
+    _check_keys(sampling, SAMPLER_FIELDS, f"{location}.sampling.")
+    with _errors_located_at(f"{location}.sampling"):
+        sampling = {key: checked(value, SAMPLER_FIELDS[key], key) for key, value in sampling.items()}
+    with _errors_located_at(location):
         given = {key: value for key, value in fields.items() if key in _OPTIONS}
         options = engine_options(**given)
         values = {key: getattr(options, key) for key in given}
         if options.draft_model:
-            values["speculate"] = f"draft:{_beside(folder, options.draft_model)}"
+            values["speculate"] = f"draft:{_resolve_path(folder, options.draft_model)}"
         template = checked(fields.get("chat_template"), str | None, "chat_template")
-        if template is not None and not os.path.isfile(template := _beside(folder, template)):  # noqa: PTH113
-            raise RequestError(f"{template!r} is not a file", param="chat_template")
-        return Table(
+        if template is not None:
+            template = _resolve_path(folder, template)
+            if not os.path.isfile(template):  # noqa: PTH113
+                raise RequestError(f"{template!r} is not a file", param="chat_template")
+        return ModelConfig(
             name=name,
-            place=place,
-            source=_beside(folder, checked(fields.get("model", name), str, "model")),
+            location=location,
+            source=_resolve_path(folder, checked(fields.get("model", name), str, "model")),
             renames="model" in fields,
             aliases=checked(fields.get("aliases", []), list[str], "aliases"),
             template=Path(template) if template else None,
@@ -86,15 +87,15 @@ def _read_table(name: str, fields: dict[str, Any], place: str, folder: Path) -> 
         )
 
 
-def _beside(folder: Path, name: str) -> str:
-    """A path counts from the file's folder. What is not on disk may be a Hugging Face id."""
+def _resolve_path(folder: Path, name: str) -> str:
+    """Resolves `name` against `folder`. A name that is not on disk stays as it is: it may be a Hugging Face id."""
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     return str(path) if name and os.path.exists(path) else name  # noqa: PTH110 (Path.exists raises on a long name)
 
 
-def _as_table(value: Any, place: str) -> dict[str, Any]:
+def _as_table(value: Any, location: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise StokerError(f"{place} must be a table")
+        raise StokerError(f"{location} must be a table")
     return value
 
 
@@ -107,16 +108,16 @@ def _check_keys(fields: dict[str, Any], known: Collection[str], prefix: str) -> 
                 advice = 'a name with a dot needs quotes, as in [models."qwen2.5"]'
             else:
                 advice = f"the keys here are {', '.join(known)}"
-            raise StokerError(f"{prefix}{_written(key)} is not a known key; {advice}")
+            raise StokerError(f"{prefix}{_quote_key(key)} is not a known key; {advice}")
 
 
 @contextmanager
-def _mistakes_in(place: str) -> Iterator[None]:
+def _errors_located_at(location: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise StokerError(f"{place}.{error.param}: {error}") from None
+        raise StokerError(f"{location}.{error.param}: {error}") from None
 
 
-def _written(key: str) -> str:
+def _quote_key(key: str) -> str:
     return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key, ensure_ascii=False)

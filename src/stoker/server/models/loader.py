@@ -1,166 +1,263 @@
-"""Loading and unloading. Each runs on a thread of its own, and the one lock is held only to count and to decide."""
+"""The served models' state, and their loader. Each load or unload gets a thread. The lock covers only bookkeeping."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 
+from stoker.api.replies import public_error
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError
-from stoker.generation.pipeline import Pipeline
-from stoker.images.allowlist import MediaAllowlist
+from stoker.generation.input.processor import InputProcessor
+from stoker.generation.pipeline import Pipeline, compile_template
+from stoker.models.hub.installed import stored_size
+from stoker.models.reader import Summary, open_checkpoint, summarize
+from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineOptions
-from stoker.server.failures import shown
-from stoker.server.models.memory import capacity, choose_kv_memory, shortage
-from stoker.server.models.served import ServedModel
+from stoker.protocol.engine import EngineInfo
+from stoker.server.models.memory import MemoryEstimate, capacity, choose_kv_memory, shortage_message
+from stoker.server.models.specs import ModelSpec
+from stoker.tasks.infill import Infiller
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 30  # for memory that busy models hold
-_LONGEST_SLEEP_SECONDS = 86_400
+MEMORY_TIMEOUT = 30  # How long a load waits for memory that busy models hold.
+_MAX_SLEEP_SECONDS = 86_400
+
+
+class ServedModel:
+    """Implements `ModelInfo`. Only the `Loader` changes it, under its lock."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.name = spec.model.name
+        self.path = spec.model.path
+        self.aliases = spec.aliases
+        self.engine: Supervisor | None = None  # Set when the engine starts, before `pipeline` is.
+        self.pipeline: Pipeline | None = None
+        self.infiller: Infiller | None = None
+        self.loading: Future[None] | None = None
+        self.leases = 0  # The number of requests that hold it.
+        self.last_used = time.monotonic()
+        self.keep_alive = spec.keep_alive
+        self.reserved = 0  # In bytes.
+        self.error: str | None = None
+        self._last_load: tuple[EngineInfo, int] | None = None
+        self._text_features: frozenset[str] | None = None
+
+    def set_loaded(self, pipeline: Pipeline) -> None:
+        processor = pipeline.input_processor
+        processor.sampling_defaults = {**processor.sampling_defaults, **self.spec.sampling}
+        self._last_load = (pipeline.engine_info, pipeline.context)
+        self.error = None
+        self.infiller = Infiller(pipeline, self.spec.fim_deadline)
+        self.engine = pipeline.engine
+        self.last_used = time.monotonic()
+        self.pipeline = pipeline
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarize(self.path, self.spec.options)
+
+    @cached_property
+    def estimate(self) -> MemoryEstimate:
+        footprint = self.summary.footprint
+        options = self.spec.options
+        if options.draft_model:
+            footprint = footprint._replace(weights=footprint.weights + stored_size(Path(options.draft_model)))
+        return MemoryEstimate(self.name, footprint, options)
+
+    @property
+    def status(self) -> str:
+        if self.pipeline:
+            return "loaded" if self.keep_alive else "unloading"
+        return "loading" if self.loading else "unloaded"
+
+    @property
+    def idle_seconds_left(self) -> float:
+        """The idle timer does not run while the model is in use."""
+        return self.keep_alive - (0 if self.leases else time.monotonic() - self.last_used)
+
+    @property
+    def expires_at(self) -> float | None:
+        left = self.idle_seconds_left
+        return time.time() + left if self.pipeline and math.isfinite(left) else None
+
+    @property
+    def engine_info(self) -> EngineInfo:
+        if self._last_load:
+            return self._last_load[0]
+        runtime = self.spec.options.runtime
+        return EngineInfo(
+            runtime="" if runtime == "auto" else runtime, device="", features=[self.summary.task or "generate"]
+        )
+
+    @property
+    def context(self) -> int:
+        return self._last_load[1] if self._last_load else self.spec.options.context or self.summary.footprint.context
+
+    @property
+    def sampling_defaults(self) -> dict[str, float | int]:
+        return {**self.summary.sampling_defaults, **self.spec.sampling}
+
+    def text_features(self, *, read_files: bool) -> frozenset[str]:
+        pipeline = self.pipeline
+        if self._text_features is None and (pipeline or read_files):
+            input_processor = pipeline.input_processor if pipeline else self._read_input_processor()
+            self._text_features = input_processor.features | ({"insert"} if input_processor.tokenizer.fim else set())
+        return self._text_features or frozenset()
+
+    def _read_input_processor(self) -> InputProcessor:
+        checkpoint = open_checkpoint(self.path)
+        tokenizer = open_tokenizer(checkpoint)
+        template = compile_template(tokenizer, self.spec.template, self.path)
+        return InputProcessor(tokenizer, template, checkpoint.vocab_size, self.context, {})
 
 
 class Loader:
-    def __init__(
-        self,
-        slots: Sequence[ServedModel],
-        memory: int | None,
-        fim_deadline_seconds: float | None,
-        allowlist: MediaAllowlist,
-    ) -> None:
-        self._allowlist = allowlist
-        self._slots = slots
+    def __init__(self, models: Sequence[ServedModel], memory: int | None) -> None:
+        self._models = models
         self._memory = memory
         self._budget = memory or capacity()
-        self._fim_deadline_seconds = fim_deadline_seconds
         self._changed = threading.Condition()
-        self._leaving = 0  # bytes of engines that are on their way out
+        self._unloading_bytes = 0  # Still reserved for engines that are shutting down.
         self._threads: list[threading.Thread] = []
         self._started = self._closed = False
 
     def start(self) -> None:
-        """Before this, models are loaded for the server's start, which reports how that went."""
+        """Ends start-up. Until now, loads are not logged, because the server reports their outcome itself."""
         with self._changed:
             self._started = True
             self._spawn(self._unload_idle)
 
-    def hold(self, slot: ServedModel) -> None:
-        """Until `release`, the model is not unloaded."""
+    def hold(self, model: ServedModel) -> None:
+        """Keeps the model from being unloaded until `release`."""
         with self._changed:
-            slot.users += 1
+            model.leases += 1
 
-    def release(self, slot: ServedModel) -> None:
+    def release(self, model: ServedModel) -> None:
         with self._changed:
-            slot.users -= 1
-            slot.last_used = time.monotonic()
-            if not slot.users and not slot.pipeline and not slot.loading:
-                slot.keep_alive = slot.entry.keep_alive
+            model.leases -= 1
+            model.last_used = time.monotonic()
+            if not model.leases and not model.pipeline and not model.loading:
+                model.keep_alive = model.spec.keep_alive
             self._changed.notify_all()
 
-    def load(self, slot: ServedModel, keep_alive: float | None = None) -> Future[None] | None:
-        """What to wait for, unless it is loaded. Everyone who asks meanwhile waits for the same."""
+    def load(self, model: ServedModel, keep_alive: float | None = None) -> Future[None] | None:
+        """Returns a future for the load, which all callers share, or None if the model is loaded."""
         with self._changed:
-            if keep_alive is not None and not slot.entry.permanent:
-                slot.keep_alive = keep_alive
-            if not slot.pipeline and not slot.loading:
+            if keep_alive is not None and not model.spec.external:
+                model.keep_alive = keep_alive
+            if not model.pipeline and not model.loading:
                 self._check_open()
-                slot.loading = future = Future[None]()
-                future.set_running_or_notify_cancel()  # so that one waiter's leaving cannot cancel it
-                self._spawn(lambda: self._load(slot, future))
-            return slot.loading
+                model.loading = future = Future[None]()
+                future.set_running_or_notify_cancel()  # A waiter that disconnects must not cancel it for others.
+                self._spawn(lambda: self._load(model, future))
+            return model.loading
 
-    def unload(self, slot: ServedModel) -> None:
-        """If it is in use, that happens when its last request ends."""
+    def unload(self, model: ServedModel) -> None:
+        """Unloads the model now or, if it is in use, when its last request ends."""
         with self._changed:
-            if slot.users or slot.loading:
-                slot.keep_alive = 0
+            if model.leases or model.loading:
+                model.keep_alive = 0
                 return
-            ending = self._evict(slot, "on request") if slot.pipeline else None
-        if ending:
-            ending.join()
+            thread = self._evict(model, "on request") if model.pipeline else None
+        if thread:
+            thread.join()
 
     def interrupt(self) -> None:
-        """End every engine, also those that are loading."""
+        """Stops every engine, including those that are still loading."""
         with self._changed:
             self._closed = True
-            for slot in self._slots:
-                if slot.engine:
-                    slot.engine.interrupt()
+            for model in self._models:
+                if model.engine:
+                    model.engine.interrupt()
             self._changed.notify_all()
 
     def close(self) -> None:
         self.interrupt()
         for thread in self._threads:
             thread.join()
-        for slot in self._slots:
-            if slot.pipeline:
-                slot.pipeline.close()
-            elif slot.engine:
-                slot.engine.close()
+        for model in self._models:
+            if model.pipeline:
+                model.pipeline.close()
+            elif model.engine:
+                model.engine.close()
 
-    def _load(self, slot: ServedModel, future: Future[None]) -> None:
+    def _load(self, model: ServedModel, future: Future[None]) -> None:
         try:
-            pipeline = Pipeline(slot.engine or self._start_engine(slot), slot.entry.template, self._allowlist)
+            pipeline = Pipeline(model.engine or self._start_engine(model), model.spec.template, model.spec.allowlist)
         except Exception as failure:
-            if slot.engine:
-                slot.engine.close()
-            error = failure if isinstance(failure, EngineError) else ModelError(str(shown(failure)))
+            if model.engine:
+                model.engine.close()
+            error = failure if isinstance(failure, EngineError) else ModelError(str(public_error(failure)))
             with self._changed:
-                slot.engine, slot.loading, slot.claim, slot.error = None, None, 0, str(error)
+                model.engine = model.loading = None
+                model.reserved = 0
+                model.error = str(error)
                 self._changed.notify_all()
             if self._started and not self._closed:
-                log.error("%s cannot be loaded: %s", slot.name, error)
+                log.error("%s cannot be loaded: %s", model.name, error)
             future.set_exception(error)
         else:
             with self._changed:
-                slot.fill(pipeline, self._fim_deadline_seconds)
-                slot.loading = None
+                model.set_loaded(pipeline)
+                model.loading = None
                 self._changed.notify_all()
             if self._started:
-                log.info("Loaded %s with a context of %d tokens", slot.name, pipeline.context)
+                log.info("Loaded %s with a context of %d tokens", model.name, pipeline.context)
             future.set_result(None)
 
-    def _start_engine(self, slot: ServedModel) -> Supervisor:
-        engine = Supervisor(slot.entry.model, slot.entry.options if slot.entry.permanent else self._admit(slot))
+    def _start_engine(self, model: ServedModel) -> Supervisor:
+        engine = Supervisor(
+            model.spec.model, model.spec.options if model.spec.external else self._reserve_memory(model)
+        )
         with self._changed:
-            slot.engine = engine
+            model.engine = engine
             self._check_open()
         return engine
 
-    def _admit(self, slot: ServedModel) -> EngineOptions:
-        """Claim its memory, from idle models if need be."""
-        demand, everyone, limit = slot.demand, [one.demand for one in self._slots], self._memory or capacity()
-        # The budget stands unless other programs have taken or freed much, so that a reload gives the same context.
+    def _reserve_memory(self, model: ServedModel) -> EngineOptions:
+        """Reserves the model's memory, unloading idle models if necessary. Returns options with the KV size set."""
+        estimate = model.estimate
+        estimates = [one.estimate for one in self._models]
+        limit = self._memory or capacity()
+        # Keep the earlier budget unless free memory has changed a lot, so that a reload gets the same context.
         if abs(limit - self._budget) > self._budget // 4:
             self._budget = limit
-        kv_memory = choose_kv_memory(demand, everyone, limit)
+        kv_memory = choose_kv_memory(estimate, estimates, limit)
         with suppress(EngineError):
-            if demand.total(usual := choose_kv_memory(demand, everyone, self._budget)) <= limit:
+            usual = choose_kv_memory(estimate, estimates, self._budget)
+            if estimate.total(usual) <= limit:
                 kv_memory = usual
-        needed, deadline = demand.total(kv_memory), time.monotonic() + (PATIENCE_SECONDS if self._started else 0)
+        needed = estimate.total(kv_memory)
+        deadline = time.monotonic() + (MEMORY_TIMEOUT if self._started else 0)
         with self._changed:
-            while (missing := needed + self._leaving + sum(one.claim for one in self._slots) - limit) > 0:
+            while (missing := needed + self._unloading_bytes + sum(one.reserved for one in self._models) - limit) > 0:
                 self._check_open()
-                if self._make_room(missing - self._leaving, slot):
+                if self._make_room(missing - self._unloading_bytes, model):
                     self._changed.wait()
                 elif not self._changed.wait(deadline - time.monotonic()) or time.monotonic() > deadline:
-                    busy = [one for one in self._slots if one.claim and (one.users or one.loading)]
-                    sizes = shortage(demand, kv_memory, limit - sum(one.claim for one in busy))
+                    busy = [one for one in self._models if one.reserved and (one.leases or one.loading)]
+                    sizes = shortage_message(estimate, kv_memory, limit - sum(one.reserved for one in busy))
                     names = ", ".join(one.name for one in busy)
-                    raise EngineError(f"{sizes} beside what is in use: {names}", code="engine_unavailable")
+                    raise EngineError(f"{sizes} while these models are in use: {names}", code="engine_unavailable")
             self._check_open()
-            slot.claim = needed
-        return demand.with_kv(kv_memory)
+            model.reserved = needed
+        return estimate.with_kv(kv_memory)
 
     def _make_room(self, missing: int, newcomer: ServedModel) -> bool:
-        """The least recently used go first, and none goes unless that helps."""
-        idle = sorted(self._idle(), key=lambda slot: slot.last_used)
-        if sum(slot.claim for slot in idle) < missing:
+        """Unloads idle models, least recently used first. Returns False, unloading none, if they free too little."""
+        idle = sorted(self._idle(), key=lambda model: model.last_used)
+        if sum(model.reserved for model in idle) < missing:
             return False
         while missing > 0:
-            missing -= idle[0].claim
+            missing -= idle[0].reserved
             self._evict(idle.pop(0), f"to make room for {newcomer.name}")
         return True
 
@@ -170,29 +267,31 @@ class Loader:
                 self._changed.wait(self._unload_expired())
 
     def _unload_expired(self) -> float:
-        """Returns the seconds until the next is due."""
-        for slot in self._idle():
-            if slot.idle_seconds_left <= 0:
-                self._evict(slot, "because it is idle")
-        return min([_LONGEST_SLEEP_SECONDS, *(slot.idle_seconds_left for slot in self._idle())])
+        """Returns the seconds until the next model expires."""
+        for model in self._idle():
+            if model.idle_seconds_left <= 0:
+                self._evict(model, "because it is idle")
+        return min([_MAX_SLEEP_SECONDS, *(model.idle_seconds_left for model in self._idle())])
 
     def _idle(self) -> list[ServedModel]:
-        return [slot for slot in self._slots if slot.pipeline and not slot.users]
+        return [model for model in self._models if model.pipeline and not model.leases]
 
-    def _evict(self, slot: ServedModel, reason: str) -> threading.Thread:
-        pipeline, claim = slot.pipeline, slot.claim
+    def _evict(self, model: ServedModel, reason: str) -> threading.Thread:
+        pipeline = model.pipeline
+        reserved = model.reserved
         assert pipeline
-        log.info("Unloading %s %s", slot.name, reason)
-        slot.pipeline = slot.engine = slot.infiller = None
-        slot.claim, slot.keep_alive = 0, slot.entry.keep_alive
-        self._leaving += claim
+        log.info("Unloading %s %s", model.name, reason)
+        model.pipeline = model.engine = model.infiller = None
+        model.reserved = 0
+        model.keep_alive = model.spec.keep_alive
+        self._unloading_bytes += reserved
 
         def end() -> None:
             try:
                 pipeline.close()
             finally:
                 with self._changed:
-                    self._leaving -= claim
+                    self._unloading_bytes -= reserved
                     self._changed.notify_all()
 
         return self._spawn(end)

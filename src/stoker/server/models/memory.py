@@ -1,4 +1,4 @@
-"""Dividing memory between models. KV is touched only as it is used, so what is free does not tell what is promised."""
+"""Divides memory between models. KV memory is committed only on use, so the server has to track reservations."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,10 +12,10 @@ from stoker.hardware import available_memory
 from stoker.models.footprint import Footprint, default_kv_limit
 from stoker.options import EngineOptions, format_size
 
-_ENGINE_BYTES = 160 << 20  # an engine's interpreter, buffers and tokenizer
-_LEAST_TOKENS = 512
+_ENGINE_BYTES = 160 << 20  # An engine's interpreter, buffers and tokenizer.
+_MIN_TOKENS = 512
 _USEFUL_TOKENS = 16_384
-_MOST_CONTEXTS = 8  # KV for more than so many whole contexts is better left to other models
+_MAX_CONTEXTS = 8  # Memory beyond this many full contexts is left to other models.
 _AMPLE_KV = 256 << 20
 
 
@@ -26,14 +26,14 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def fixed(self) -> int:
-        """Engines share the mapped weights."""
+        """The bytes needed apart from KV. Engines share the mapped weights."""
         return self.footprint.weights + self.options.engines * _ENGINE_BYTES
 
     def total(self, kv_memory: int) -> int:
         return self.fixed + self.options.engines * kv_memory
 
     def kv_for(self, tokens: int) -> int:
-        """For the context that was asked for, or else so many tokens; with room for the estimate to be low."""
+        """Returns the KV bytes for the configured context, or else for `tokens`, plus a safety margin."""
         needed = self.footprint.kv_bytes(self.options.context or min(tokens, self.footprint.context))
         return (needed + self.footprint.kv_bytes(32)) * (3 if self.options.draft_model else 2) * 5 // 8 or 1
 
@@ -42,7 +42,7 @@ class MemoryEstimate(NamedTuple):
 
 
 def capacity() -> int:
-    """What would be free without our engines. Their mapped weights are cached files, which count as free already."""
+    """Returns the bytes that would be free without our engines. Mapped weights already count as free."""
     held = 0
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -51,32 +51,33 @@ def capacity() -> int:
     return min(available_memory() + held, psutil.virtual_memory().total)
 
 
-def choose_kv_memory(demand: MemoryEstimate, everyone: Sequence[MemoryEstimate], budget: int) -> int:
-    """For each of its engines. It depends on which models are offered, and not on which are loaded."""
-    options, spare = demand.options, budget - demand.fixed
-    least = options.kv_memory or demand.kv_for(_LEAST_TOKENS)
-    if demand.total(least) > budget:
-        raise EngineError(shortage(demand, least, budget), code="insufficient_memory")
+def choose_kv_memory(estimate: MemoryEstimate, all_models: Sequence[MemoryEstimate], budget: int) -> int:
+    """Returns the KV bytes per engine. They depend on which models are served, not on which are loaded."""
+    options = estimate.options
+    minimum = options.kv_memory or estimate.kv_for(_MIN_TOKENS)
+    if estimate.total(minimum) > budget:
+        raise EngineError(shortage_message(estimate, minimum, budget), code="insufficient_memory")
     if options.kv_memory:
         return options.kv_memory
-    half, whole_context = spare // (2 * options.engines), demand.kv_for(demand.footprint.context)
-    if demand.footprint.preallocates_kv:
-        half = min(half, default_kv_limit(demand.footprint.weights), max(_AMPLE_KV, 2 * whole_context))
-    if len(everyone) == 1:
-        return max(least, half)
-    useful = demand.kv_for(_USEFUL_TOKENS)
-    left = budget - sum(one.total(one.options.kv_memory or 0) for one in everyone)
-    share = left * 3 // (4 * sum(one.options.engines for one in everyone if not one.options.kv_memory))
-    if share < useful:  # they cannot all be loaded at once
+    half = (budget - estimate.fixed) // (2 * options.engines)
+    whole_context = estimate.kv_for(estimate.footprint.context)
+    if estimate.footprint.preallocates_kv:
+        half = min(half, default_kv_limit(estimate.footprint.weights), max(_AMPLE_KV, 2 * whole_context))
+    if len(all_models) == 1:
+        return max(minimum, half)
+    useful = estimate.kv_for(_USEFUL_TOKENS)
+    left = budget - sum(one.total(one.options.kv_memory or 0) for one in all_models)
+    share = left * 3 // (4 * sum(one.options.engines for one in all_models if not one.options.kv_memory))
+    if share < useful:  # The models cannot all be loaded at once.
         share = max(half // 2, useful)
-    ample = max(_AMPLE_KV, _MOST_CONTEXTS * whole_context)
-    return max(least, min(share, half, ample))
+    ample = max(_AMPLE_KV, _MAX_CONTEXTS * whole_context)
+    return max(minimum, min(share, half, ample))
 
 
-def shortage(demand: MemoryEstimate, kv_memory: int, free: int) -> str:
-    engines = demand.options.engines
+def shortage_message(estimate: MemoryEstimate, kv_memory: int, free: int) -> str:
+    engines = estimate.options.engines
     return (
-        f"{demand.name} needs {format_size(demand.total(kv_memory))} of memory "
-        f"({format_size(demand.footprint.weights)} of weights, {format_size(engines * kv_memory)} of KV and "
+        f"{estimate.name} needs {format_size(estimate.total(kv_memory))} of memory "
+        f"({format_size(estimate.footprint.weights)} of weights, {format_size(engines * kv_memory)} of KV and "
         f"{format_size(engines * _ENGINE_BYTES)} to run), but {format_size(max(free, 0))} is available"
     )

@@ -1,4 +1,4 @@
-"""The page's files. They hold nothing of the server's, so they need no API key."""
+"""Serves the page's static files. They contain no server data, so they need no API key."""
 
 from functools import cache
 from importlib.resources import files

@@ -1,37 +1,97 @@
-"""Input items as chat messages."""
+"""The types of input items, and their conversion to chat messages."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, get_args
 
 import msgspec
-from msgspec import Struct
 
-from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Name, flat_name
+from stoker.api.body import DefaultType, Name, Whole
+from stoker.api.openai.chat import RefusalPart
+from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, flat_name
 from stoker.checks import checked, unsupported
-from stoker.generation.request.chat import check_content, image_part, text_reader
+from stoker.generation.request.chat import Detail, check_content, image_part, text_reader
 from stoker.images.input import ImageInput
 
-Item = dict[str, Any]
-BRING_TOOLS = ("additional_tools", "tool_search_output")
+Item = dict[str, Any]  # It has been checked against `InputItem`, or is one of our own output items.
+_TextType = Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
 
 
-class _Call(Struct):
+class ItemText(TypedDict):
+    type: _TextType
+    text: str
+
+
+class ItemImage(TypedDict, total=False):
+    type: Required[Literal["input_image"]]
+    image_url: str
+    detail: Detail
+
+
+_Content = str | list[ItemText | RefusalPart | ItemImage]
+
+
+class MessageItem(TypedDict):
+    type: NotRequired[Literal["message"]]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+
+class ReasoningItem(TypedDict, total=False):
+    type: Required[Literal["reasoning"]]
+    content: _Content
+    summary: _Content
+
+
+class _Call(TypedDict, total=False):
+    namespace: str | None
+    arguments: str | dict[str, Any] | None
+    input: str
+
+
+class CallItem(_Call):
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: Name
-    namespace: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    input: str = ""
 
 
-def item_type(item: Item, name: str) -> str:
-    implied = "item_reference" if item.get("id") and "role" not in item else "message"
-    return str(checked(item.get("type") or implied, str, f"{name}.type"))
+class SearchCallItem(_Call):
+    type: Literal["tool_search_call"]
+    call_id: NotRequired[str | None]
 
 
-def listed(item: Item, fallback_id: str) -> Item:
-    """A checked item in its full form, as `input_items` shows it."""
+class CallOutputItem(TypedDict):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: NotRequired[str]
+    output: _Content
+
+
+class SearchOutputItem(TypedDict):
+    type: Literal["tool_search_output"]
+    call_id: NotRequired[str]
+    tools: list[dict[str, Any]]
+
+
+class AdditionalToolsItem(TypedDict):
+    type: Literal["additional_tools"]
+    tools: Any  # The Toolbox checks them.
+
+
+class ItemReference(TypedDict):
+    type: NotRequired[Literal["item_reference"]]
+    id: Any
+
+
+InputItem = Annotated[
+    MessageItem | ReasoningItem | Whole[CallItem] | Whole[SearchCallItem] | CallOutputItem | SearchOutputItem
+    | AdditionalToolsItem | ItemReference,
+    DefaultType(lambda item: "item_reference" if item.get("id") and "role" not in item else "message"),
+]  # fmt: skip
+
+
+def normalize_item(item: Item, fallback_id: str) -> Item:
+    """Returns an item in its full form, as `input_items` lists it."""
     item = {"status": "completed", **{key: value for key, value in item.items() if value is not None}}
-    item |= {"id": str(item.get("id") or fallback_id), "type": item.get("type") or "message"}
+    item["id"] = str(item.get("id") or fallback_id)
     if item["type"] == "message" and isinstance(text := item["content"], str):
         kind = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
         item["content"] = [kind | {"text": text}]
@@ -39,7 +99,7 @@ def listed(item: Item, fallback_id: str) -> Item:
 
 
 def to_messages(items: list[Item]) -> list[dict[str, Any]]:
-    """The reasoning, text and calls of one reply are separate items, and become one message again."""
+    """Converts items to messages. The reasoning, text and call items of one reply are joined into one message."""
     messages: list[dict[str, Any]] = []
 
     def reply(*, new: bool) -> dict[str, Any]:
@@ -49,43 +109,39 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
 
     for index, item in enumerate(items):
         name = f"input[{index}]"
-        kind, last = item_type(item, name), messages[-1] if messages else {}
+        kind = item["type"]
+        last = messages[-1] if messages else {}
         if kind == "message":
-            role = checked(item.get("role"), Literal["system", "developer", "user", "assistant"], f"{name}.role")
-            text = _content(item.get("content"), f"{name}.content", role)
-            if role == "assistant":
-                reply(new=bool(last.get("content")) and "tool_calls" not in last)["content"] += text
+            content = check_content(item["content"], f"{name}.content", _PARTS, item["role"])
+            if item["role"] == "assistant":
+                reply(new=bool(last.get("content")) and "tool_calls" not in last)["content"] += content
             else:
-                messages.append({"role": role, "content": text})
+                messages.append({"role": item["role"], "content": content})
         elif kind == "reasoning":
             key = "content" if item.get("content") else "summary"
-            if thought := _content(item.get(key) or [], f"{name}.{key}", "assistant"):
+            if thought := check_content(item.get(key) or [], f"{name}.{key}", _PARTS, "assistant"):
                 message = reply(new=bool(last.get("content") or last.get("tool_calls")))
                 message["reasoning_content"] = message.get("reasoning_content", "") + thought
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
-            reply(new=False).setdefault("tool_calls", []).append(_call(kind, item, name))
-        elif kind in ("function_call_output", "custom_tool_call_output", "tool_search_output"):
-            output = _found(item, name) if kind == "tool_search_output" else item.get("output")
-            call_id = checked(item.get("call_id"), str | None, f"{name}.call_id")
-            output = _content(output, f"{name}.output", "tool")
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
+            reply(new=False).setdefault("tool_calls", []).append(_call(item))
         elif kind != "additional_tools":
-            raise unsupported(f"{name}.type", f"An input item of type {kind!r}")
+            output = _found_tools(item) if kind == "tool_search_output" else item["output"]
+            content = check_content(output, f"{name}.output", _PARTS, "tool")
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
     return messages
 
 
-def _call(kind: str, item: Item, name: str) -> dict[str, Any]:
-    if kind == "tool_search_call":
-        item = item | {"name": SEARCH, "call_id": item.get("call_id") or ""}
-    call: _Call = checked(item, _Call, name)
-    arguments = {CUSTOM_ARGUMENT: call.input} if kind == "custom_tool_call" else call.arguments
-    return {"id": call.call_id, "function": {"name": flat_name(call.name, call.namespace), "arguments": arguments}}
+def _call(item: Item) -> dict[str, Any]:
+    name = flat_name(SEARCH if item["type"] == "tool_search_call" else item["name"], item.get("namespace"))
+    arguments = (
+        {CUSTOM_ARGUMENT: item.get("input", "")} if item["type"] == "custom_tool_call" else item.get("arguments")
+    )
+    return {"id": item.get("call_id") or "", "function": {"name": name, "arguments": arguments}}
 
 
-def _found(item: Item, name: str) -> str:
-    """The tools themselves join the request's, so their names are enough here."""
-    tools = checked(item.get("tools"), list[dict[str, Any]], f"{name}.tools")
-    return msgspec.json.encode({"now_available": [tool.get("name") for tool in tools]}).decode()
+def _found_tools(item: Item) -> str:
+    """Lists only the names, because the tools themselves are added to the request's tools."""
+    return msgspec.json.encode({"now_available": [tool.get("name") for tool in item["tools"]]}).decode()
 
 
 def _image(part: Mapping[str, Any], name: str) -> ImageInput:
@@ -94,9 +150,5 @@ def _image(part: Mapping[str, Any], name: str) -> ImageInput:
     return image_part(checked(part.get("image_url"), str, f"{name}.image_url"), part, name)
 
 
-_PARTS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), text_reader("text"))
+_PARTS = dict.fromkeys(get_args(_TextType), text_reader("text"))
 _PARTS |= {"refusal": text_reader("refusal"), "input_image": _image}
-
-
-def _content(content: Any, name: str, role: str) -> Any:
-    return check_content(content, name, _PARTS, role)

@@ -1,19 +1,18 @@
-"""Frames as output items, and as the events that build them. One item is open at a time."""
+"""Turns frames into output items and their stream events. One item is open at a time."""
 
+import json
+import re
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from stoker.api.logprobs import logprob_object
-from stoker.api.openai.responses.custom_input import CustomInput
 from stoker.api.openai.responses.items import Item
-from stoker.api.openai.responses.tools import Toolbox
+from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, Toolbox
+from stoker.api.replies import Event, logprob_object
 from stoker.generation.frames import Delta, FinishReason, Frame, ToolCallDelta
 
-Event = dict[str, Any]
-
-# For each type of item: how its id begins, the events that carry its text, and the key that holds the whole text.
+# Maps an item type to its id prefix, the prefix of its text events, and the key that holds its complete text.
 _KINDS = {
     "reasoning": ("rs", "response.reasoning_text", "text"),
     "message": ("msg", "response.output_text", "text"),
@@ -21,27 +20,73 @@ _KINDS = {
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
     "tool_search_call": ("tsc", None, "arguments"),
 }
+_OPENING = re.compile(rf'\s*\{{\s*"{CUSTOM_ARGUMENT}"\s*:\s*"')
+# Matches only complete characters. The first half of a surrogate pair is held back until more arrives.
+_CHARACTERS = re.compile(
+    r"""(?: [^"\\]
+          | \\[^u]
+          | \\u(?![dD][89abAB]).{4}
+          | \\u[dD][89abAB].{2} (?: \\u[dD][c-fC-F].{2} | (?= [^\\] | \\[^u] | \\u[^dD] | \\u[dD][^c-fC-F] ) )
+        )*+""",
+    re.VERBOSE | re.DOTALL,
+)
+_ESCAPE = re.compile(r'(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))+')
 
 
-class Output:
+class CustomInput:
+    """Extracts a custom tool's raw input from the JSON arguments that the model streams."""
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._opened = False
+
+    def feed(self, arguments: str) -> str:
+        self._unread += arguments
+        if not self._opened and (opening := _OPENING.match(self._unread)):
+            self._opened = True
+            self._unread = self._unread[opening.end() :]
+        if not self._opened or not (whole := _CHARACTERS.match(self._unread)):
+            return ""
+        self._unread = self._unread[whole.end() :]
+        return _without_surrogates(_ESCAPE.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), whole[0]))
+
+    def finish(self) -> str:
+        """Handles arguments of an unexpected shape: returns their only string, or else their raw text."""
+        if self._opened:
+            return ""
+        with suppress(ValueError, RecursionError):
+            value = json.loads(self._unread)
+            if isinstance(value, dict):
+                value = next(iter(value.values())) if len(value) == 1 else value.get(CUSTOM_ARGUMENT)
+            if isinstance(value, str):
+                return _without_surrogates(value)
+        return self._unread
+
+
+def _without_surrogates(text: str) -> str:
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+class OutputBuilder:
     """The same frames always give the same items, ids included."""
 
     def __init__(self, key: str, toolbox: Toolbox) -> None:
         self._key = key
         self._toolbox = toolbox
-        self.items: list[Item] = []  # those that are done
+        self.items: list[Item] = []  # Only the finished items.
         self.finish_reason: FinishReason | None = None
         self._events: list[Event] = []
         self._open: Item | None = None
         self._pieces: list[str] = []
         self._custom = CustomInput()
-        self._logprobs: list[dict[str, Any]] = []  # of the open message
-        self._held: list[dict[str, Any]] = []  # of tokens whose text has not come yet
+        self._logprobs: list[dict[str, Any]] = []  # Those of the open message.
+        self._held: list[dict[str, Any]] = []  # The logprobs of tokens whose text has not arrived yet.
 
     def feed(self, frame: Frame) -> list[Event]:
         for delta in frame.choices:
             self._read(delta)
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _read(self, delta: Delta) -> None:
@@ -83,14 +128,16 @@ class Output:
         self._close("completed")
         item_id = f"{_KINDS[kind][0]}_{self._key}_{len(self.items)}"
         self._open = {"id": item_id, "type": kind, "status": "in_progress", **fields}
-        self._pieces, self._logprobs, self._custom = [], [], CustomInput()
+        self._pieces = []
+        self._logprobs = []
+        self._custom = CustomInput()
         self._events.append({"type": "response.output_item.added", "output_index": len(self.items), "item": self._open})
 
     def _write(self, text: str, **fields: Any) -> None:
         if text and self._open:
             self._pieces.append(text)
-            if family := _KINDS[self._open["type"]][1]:
-                self._emit(f"{family}.delta", delta=text, **fields)
+            if prefix := _KINDS[self._open["type"]][1]:
+                self._emit(f"{prefix}.delta", delta=text, **fields)
 
     def _close(self, status: str) -> None:
         if not self._open:
@@ -99,9 +146,10 @@ class Output:
         kind = item["type"]
         if kind == "custom_tool_call":
             self._write(self._custom.finish())
-        (_, family, key), text = _KINDS[kind], "".join(self._pieces)
-        if family:
-            self._emit(f"{family}.done", **{key: text}, **({"logprobs": self._logprobs} if kind == "message" else {}))
+        _, prefix, key = _KINDS[kind]
+        text = "".join(self._pieces)
+        if prefix:
+            self._emit(f"{prefix}.done", **{key: text}, **({"logprobs": self._logprobs} if kind == "message" else {}))
         if "content" in item:
             item["content"] = [self._part(kind, text)]
             self._emit("response.content_part.done", part=item["content"][0])

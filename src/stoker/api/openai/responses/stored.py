@@ -1,7 +1,7 @@
-"""Stored responses. Each is a session of one turn, forked from the response before it, and all three share its id.
+"""Stored responses. Each is a one-turn session, forked from the previous response. Session and turn have its id.
 
-The turn's attachment holds the `response` as it was sent, and its `input` items. An image's base64 is only in the
-turn's messages, and `images` says where in the items each belongs.
+The turn's attachment holds the `response` as it was sent, and its `input` items. An image's base64 is stored only in
+the turn's messages, and the attachment's `images` records where in the items it belongs.
 """
 
 import copy
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stoker.api.dialect import Call
 from stoker.api.openai.responses.items import Item
-from stoker.api.sessions import page, page_size
+from stoker.api.replies import page, page_size
 from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.sessions.records import Turn
@@ -24,7 +24,7 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
 
 def chain(response_id: str, param: str = "response_id", missing: str = "not_found") -> list[Turn]:
-    """The response, after those that it follows."""
+    """Returns the turns from the first response of the chain up to this one."""
     try:
         return open_store().path(response_id, response_id)
     except RequestError as error:
@@ -34,12 +34,14 @@ def chain(response_id: str, param: str = "response_id", missing: str = "not_foun
 
 
 def with_items(turn: Turn, items: list[Item]) -> Turn:
-    """The turn, with these as its input."""
-    numbers = {text: number for number, text in enumerate(_images_of(turn))}
-    items, places = copy.deepcopy(items), []
+    """Returns the turn with `items` attached as its input."""
+    numbers = {text: number for number, text in enumerate(_base64_images(turn))}
+    items = copy.deepcopy(items)
+    places = []
     for index, item in enumerate(items):
         for key in ("content", "output"):
-            for position, part in enumerate(parts if isinstance(parts := item.get(key), list) else ()):
+            parts = item.get(key)
+            for position, part in enumerate(parts if isinstance(parts, list) else ()):
                 if isinstance(part, dict) and isinstance(url := part.get("image_url"), str):
                     header, comma, text = url.partition(",")
                     if text in numbers:
@@ -52,14 +54,14 @@ def with_items(turn: Turn, items: list[Item]) -> Turn:
 def _input_of(turn: Turn) -> list[Item]:
     items: list[Item] = turn.content.attachment["input"]
     if places := turn.content.attachment.get("images"):
-        items, texts = copy.deepcopy(items), _images_of(turn)
+        items = copy.deepcopy(items)
+        texts = _base64_images(turn)
         for index, key, position, number in places:
             items[index][key][position]["image_url"] += texts[number]
     return items
 
 
-def _images_of(turn: Turn) -> list[str]:
-    """In base64."""
+def _base64_images(turn: Turn) -> list[str]:
     return [url.partition(",")[2] for url in stored_urls(turn.content.messages)]
 
 
@@ -69,8 +71,8 @@ def items_of(path: list[Turn]) -> Iterator[Item]:
         yield from turn.content.attachment["response"]["output"]
 
 
-def referenced(item_id: Any, param: str) -> Item:
-    """An item's id holds that of its response."""
+def find_item(item_id: Any, param: str) -> Item:
+    """Returns a stored item. Its id contains the id of its response."""
     if owner := _ITEM_ID.fullmatch(str(item_id)):
         for item in items_of(chain(f"resp_{owner[1]}", param)[-1:]):
             if item["id"] == item_id:
@@ -90,13 +92,14 @@ def delete(call: Call) -> dict[str, Any]:
 
 
 def input_items(call: Call) -> dict[str, Any]:
-    limit, order = page_size(call.query, default=20, most=100), call.query.get("order", "desc")
+    limit = page_size(call.query, default=20, maximum=100)
+    order = call.query.get("order", "desc")
     if order not in ("asc", "desc"):
         raise RequestError("order must be asc or desc", param="order")
     *earlier, last = chain(call.path["id"])
     items = [*items_of(earlier), *_input_of(last)][:: 1 if order == "asc" else -1]
     if after := call.query.get("after"):
-        # An item that was sent twice keeps its id, and going on from its first place would never end.
+        # An item that was sent twice keeps its id. Paging from its first position would never end.
         places = [index for index, item in enumerate(items) if item["id"] == after]
         if not places:
             raise RequestError("after is not the id of one of these items", param="after")

@@ -1,47 +1,66 @@
-"""The dialect's kinds of tools as plain functions, which are all that chat templates know, and the way back."""
+"""Maps each kind of Responses tool to a plain function, which is all that chat templates support, and calls back."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
 
-from msgspec import Meta, Struct
-
-from stoker.checks import checked, unsupported
+from stoker.api.body import Name, Schema, Whole, select
+from stoker.checks import unsupported
 from stoker.errors import RequestError
 
-Name = Annotated[str, Meta(min_length=1)]
 SEARCH = "tool_search"
 CUSTOM_ARGUMENT = "input"
 _ITEM_TYPES = {"function": "function_call", "custom": "custom_tool_call", SEARCH: "tool_search_call"}
 
 
 class Callee(NamedTuple):
-    """What the client calls a function that the model was offered."""
+    """The client's name and item type for a function that the model is offered."""
 
     item_type: str
     name: str
     namespace: str | None = None
 
 
-class _Format(Struct):
-    type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: str = ""
+class CustomFormat(TypedDict, total=False):
+    type: Required[Literal["text", "grammar"]]
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
-class _Tool(Struct):
+class _Function(TypedDict, total=False):
+    description: str | None
+    parameters: dict[str, Any] | None
+    strict: bool | None
+
+
+class NamedTool(_Function):
+    type: Literal["function", "custom", "namespace"]
     name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    format: _Format | None = None
-    tools: list[dict[str, Any]] = []
+    format: NotRequired[CustomFormat | None]
+    tools: NotRequired[list[dict[str, Any]]]  # A namespace's members.
 
 
-class _Choice(Struct):
-    type: str
-    name: str | None = None
-    namespace: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: list["_Choice"] = []
+class SearchTool(_Function):
+    type: Literal["tool_search"]
+    execution: NotRequired[Any]
+
+
+class HostedTool(TypedDict):
+    type: Name
+
+
+class AllowedTool(TypedDict, total=False):
+    type: Required[str]
+    name: str | None
+    namespace: str | None
+
+
+class ToolChoice(AllowedTool, total=False):
+    mode: Literal["auto", "required"]
+    tools: list[AllowedTool]
+
+
+ResponsesTool = Whole[NamedTool] | Whole[SearchTool] | HostedTool
+_TOOLS = Schema(list[ResponsesTool])
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -52,77 +71,78 @@ class Toolbox:
     def __init__(self) -> None:
         self._functions: dict[str, dict[str, Any]] = {}
         self._callees: dict[str, Callee] = {}
-        self.skipped: list[str] = []  # the types of tools that only a host could run
-        self.unenforced: list[str] = []  # custom tools whose grammar the model is shown, but not held to
+        self.skipped: list[str] = []  # The types of hosted tools, which Stoker cannot run.
+        self.unenforced: list[str] = []  # The custom tools whose grammar is shown to the model, but not enforced.
 
-    def add(self, tools: Any, param: str) -> list[dict[str, Any]]:
-        """Returns those that the model is offered."""
-        listed = checked(tools, list[dict[str, Any]], param)
-        return [tool for index, tool in enumerate(listed) if self._add(tool, f"{param}[{index}]", None)]
+    def add(self, tools: Sequence[Any], param: str, group: NamedTool | None = None) -> list[Any]:
+        """Adds checked tools, and returns those that the model is offered. `group` is their namespace."""
+        return [tool for index, tool in enumerate(tools) if self._add(tool, f"{param}[{index}]", group)]
+
+    def add_unchecked(self, tools: Any, param: str, group: NamedTool | None = None) -> None:
+        self.add(_TOOLS.decode(tools, param), param, group)
 
     def callee(self, name: str) -> Callee:
-        """A name that the model made up is the client's to refuse."""
+        """An unknown name is passed on as a function call, for the client to reject."""
         return self._callees.get(name) or Callee("function_call", name)
 
-    def keywords(self, tool_choice: Any) -> dict[str, Any]:
-        """`tools` and `tool_choice`, as a chat takes them."""
+    def chat_options(self, choice: str | ToolChoice) -> dict[str, Any]:
+        """Returns `tools` and `tool_choice` in the format of chat completions."""
         names = list(self._functions)
-        choice = checked(tool_choice, Literal["auto", "none", "required"] | _Choice, "tool_choice")
-        if isinstance(choice, _Choice) and choice.type == "allowed_tools":
-            for one in choice.tools:
-                if one.type not in self.skipped and not any(_allows(one, callee) for callee in self._callees.values()):
+        chat_choice: Any = choice
+        if isinstance(choice, dict) and choice["type"] == "allowed_tools":
+            allowed = choice.get("tools", [])
+            for one in allowed:
+                if one["type"] not in self.skipped and not any(_allows(one, self._callees[name]) for name in names):
                     raise RequestError("tool_choice asks for a tool that is not in tools", param="tool_choice")
-            names = [name for name in names if any(_allows(one, self._callees[name]) for one in choice.tools)]
-            choice = choice.mode
-        elif isinstance(choice, _Choice):
-            if choice.type not in ("function", "custom", SEARCH):
-                raise unsupported("tool_choice", f"Forcing a tool of type {choice.type!r}")
+            names = [name for name in names if any(_allows(one, self._callees[name]) for one in allowed)]
+            chat_choice = choice.get("mode", "auto")
+        elif isinstance(choice, dict):
+            if choice["type"] not in _ITEM_TYPES:
+                raise unsupported("tool_choice", f"Forcing a tool of type {choice['type']!r}")
             found = [name for name in names if _allows(choice, self._callees[name])]
-            exact = flat_name(choice.name or choice.type, choice.namespace)
-            choice = {"type": "function", "function": {"name": found[0] if len(found) == 1 else exact}}
+            exact = flat_name(choice.get("name") or choice["type"], choice.get("namespace"))
+            chat_choice = {"type": "function", "function": {"name": found[0] if len(found) == 1 else exact}}
         tools = [{"type": "function", "function": self._functions[name]} for name in names]
-        return {"tools": tools, "tool_choice": choice}
+        return {"tools": tools, "tool_choice": chat_choice}
 
-    def _add(self, given: dict[str, Any], param: str, group: _Tool | None) -> bool:
-        kind = checked(given.get("type"), Name, f"{param}.type")
-        searches = kind == SEARCH and given.get("execution") == "client"
-        if kind not in ("function", "custom", "namespace") and not searches:
-            self.skipped.append(kind)
-            return False
-        tool: _Tool = checked(given | {"name": SEARCH} if searches else given, _Tool, param)
+    def _add(self, tool: Any, param: str, group: NamedTool | None) -> bool:
+        kind = tool["type"]
         if kind == "namespace":
             if group:
                 raise unsupported(param, "A namespace within a namespace")
-            for index, member in enumerate(tool.tools):
-                self._add(member, f"{param}.tools[{index}]", tool)
+            self.add_unchecked(tool.get("tools", []), f"{param}.tools", tool)
             return True
+        if kind not in _ITEM_TYPES or (kind == SEARCH and tool.get("execution") != "client"):
+            self.skipped.append(kind)
+            return False
 
-        callee = Callee(_ITEM_TYPES[kind], tool.name, group.name if group else None)
+        callee = Callee(_ITEM_TYPES[kind], SEARCH if kind == SEARCH else tool["name"], group["name"] if group else None)
         name = flat_name(callee.name, callee.namespace)
         if self._callees.setdefault(name, callee) != callee:
             raise RequestError(f"Two different tools would both be called {name!r}", param=f"{param}.name")
-        description = "\n\n".join(filter(None, [group.description if group else None, tool.description]))
+        description = "\n\n".join(filter(None, [group and group.get("description"), tool.get("description")]))
         function: dict[str, Any] = {"name": name, "description": description or None}
         function |= (
-            self._custom(name, tool) if kind == "custom" else {"parameters": tool.parameters, "strict": tool.strict}
+            self._custom(name, tool.get("format")) if kind == "custom" else select(tool, ("parameters", "strict"))
         )
         self._functions[name] = {key: value for key, value in function.items() if value is not None}
         return True
 
-    def _custom(self, name: str, tool: _Tool) -> dict[str, Any]:
-        """Free text becomes a function's only argument."""
-        text, strict = {"type": "string"}, None
-        if tool.format and tool.format.type == "grammar":
-            if tool.format.syntax == "regex":
-                text["pattern"], strict = f"^(?:{tool.format.definition})$", True
+    def _custom(self, name: str, text_format: CustomFormat | None) -> dict[str, Any]:
+        """Makes a custom tool's free text the only argument of a function."""
+        text = {"type": "string"}
+        if text_format and text_format["type"] == "grammar":
+            definition = text_format.get("definition", "")
+            if text_format.get("syntax") == "regex":
+                text["pattern"] = f"^(?:{definition})$"
             else:
-                text["description"] = f"Text that follows this Lark grammar:\n{tool.format.definition}"
+                text["description"] = f"Text that follows this Lark grammar:\n{definition}"
                 self.unenforced.append(name)
         schema = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-        return {"parameters": schema | {"additionalProperties": False}, "strict": strict}
+        return {"parameters": schema | {"additionalProperties": False}, "strict": "pattern" in text or None}
 
 
-def _allows(choice: _Choice, callee: Callee) -> bool:
-    if choice.type == "namespace":
-        return choice.name == callee.namespace
-    return (choice.name or choice.type) == callee.name and choice.namespace in (None, callee.namespace)
+def _allows(choice: AllowedTool, callee: Callee) -> bool:
+    if choice["type"] == "namespace":
+        return choice.get("name") == callee.namespace
+    return (choice.get("name") or choice["type"]) == callee.name and choice.get("namespace") in (None, callee.namespace)

@@ -1,21 +1,104 @@
-// The live charts. /metrics is scraped only while they can be seen, so that an idle server stays idle.
+// The live charts. /metrics is scraped only while they are visible, so that an idle server stays idle.
 
 import { request } from "./api.js";
-import { Chart } from "./chart.js";
-import { byId } from "./dom.js";
-import { Scrape } from "./metrics.js";
+import { byId, el, svg } from "./dom.js";
 import { duration } from "./reply.js";
 
+const SPAN_MS = 60_000;
+const HEIGHT = 100;
+
+/** A small chart of the last minute. Its legend gives the latest values as text. */
+class Chart {
+  #points = [];
+  #plot = svg("svg", { viewBox: `${-SPAN_MS} 0 ${SPAN_MS} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" });
+  #scale = el("span", { class: "hint", "aria-hidden": "true" });
+  #legend = el("dl");
+  #spec;
+
+  /** `series` maps names to functions of a scrape, which return NaN for no data. `top` fixes the scale. */
+  constructor(spec) {
+    this.#spec = spec;
+    const caption = el("figcaption", {}, spec.title, this.#scale);
+    this.node = el("figure", { class: "chart", "aria-label": spec.title }, caption, this.#plot, this.#legend);
+  }
+
+  add(scrape) {
+    const { series, format, dots } = this.#spec;
+    const values = Object.values(series).map((read) => read(scrape));
+    this.#points = [...this.#points.filter(({ at }) => at >= scrape.at - SPAN_MS), { at: scrape.at, values }];
+    const lines = values.map((_, index) =>
+      this.#points.map((point) => [point.at - scrape.at, point.values[index]]).filter(([, y]) => Number.isFinite(y)));
+    const top = this.#spec.top ?? roundUp(Math.max(1, ...lines.flat().map(([, y]) => y)));
+
+    this.#scale.textContent = `up to ${format(top)}`;
+    this.#plot.replaceChildren(...lines.map((line, index) => shape(line, top, index, dots)).reverse());
+    const entries = Object.keys(series).map((name, index) => {
+      const latest = lines[index].at(-1);
+      return el("div", { class: `series-${index}` }, el("dt", {}, name), el("dd", {}, latest ? format(latest[1]) : "–"));
+    });
+    this.#legend.replaceChildren(...entries);
+  }
+}
+
+function shape(line, top, index, dots) {
+  const points = line.map(([x, y]) => `${Math.round(x)},${(HEIGHT * (1 - y / top)).toFixed(1)}`);
+  const group = (...paths) => svg("g", { class: `series-${index}` }, paths);
+  if (dots || !line.length) return group(svg("path", { class: "dots", d: points.map((point) => `M${point}h1`).join("") }));
+  const d = `M${points.join("L")}`;
+  return group(svg("path", { class: "area", d: `${d}V${HEIGHT}H${line[0][0]}Z` }), svg("path", { class: "line", d }));
+}
+
+function roundUp(value) {
+  const unit = 10 ** Math.floor(Math.log10(value));
+  return unit * [1, 2, 5, 10].find((step) => step * unit >= value);
+}
+
+const SAMPLE = /^stoker_(\w+)(\{.*\})? (\S+)$/gm;
+
+/** Parses Prometheus's text format, and compares it with the scrape before. */
+class Scrape {
+  at = performance.now();
+  #samples = new Map();
+  #before;
+
+  constructor(text, before) {
+    for (const [, name, labels = "", value] of text.matchAll(SAMPLE)) {
+      if (!this.#samples.has(name)) this.#samples.set(name, new Map());
+      this.#samples.get(name).set(labels, Number(value));
+    }
+    this.#before = (before ?? this).#samples;
+    this.seconds = before ? (this.at - before.at) / 1000 : Infinity;
+  }
+
+  /** The sum over all models. `label` is written as in the text: `kind="prompt"`. */
+  value(name, label) {
+    return this.#sum(name, label, (value) => value);
+  }
+
+  /** A counter that decreased was reset to zero by an engine restart. */
+  increase(name, label) {
+    return this.#sum(name, label, (value, labels) => {
+      const was = this.#before.get(name)?.get(labels) ?? 0;
+      return value < was ? value : value - was;
+    });
+  }
+
+  #sum(name, label = "", read) {
+    const samples = [...(this.#samples.get(name) ?? [])].filter(([labels]) => labels.includes(label));
+    return samples.reduce((sum, [labels, value]) => sum + read(value, labels), 0);
+  }
+}
+
 const INTERVAL_MS = 1000;
-const CLASSES = ["interactive", "completion", "agent", "background"];
+const PRIORITIES = ["interactive", "completion", "agent", "background"];
 
 const whole = (value) => String(Math.round(value));
 const percent = (share) => `${Math.round(100 * share)}%`;
-const pages = (name) => (now) => now.level(name) / now.level("kv_capacity_pages");
+const shareOfKv = (name) => (now) => now.value(name) / now.value("kv_capacity_pages");
 
 // `tokens_total` grows only when a request ends. These two count each token as it is delivered.
 const DELIVERED = ["first_token_seconds_count", "inter_token_seconds_count"];
-const generated = (now) => DELIVERED.reduce((sum, name) => sum + now.growth(name), 0);
+const generated = (now) => DELIVERED.reduce((sum, name) => sum + now.increase(name), 0);
 
 const CHARTS = [
   {
@@ -24,24 +107,24 @@ const CHARTS = [
     series: { generated: (now) => generated(now) / now.seconds },
   },
   {
-    title: "First token",
+    title: "Time to first token",
     format: duration,
     dots: true,
-    series: { mean: (now) => (1000 * now.growth("first_token_seconds_sum")) / now.growth("first_token_seconds_count") },
+    series: { mean: (now) => (1000 * now.increase("first_token_seconds_sum")) / now.increase("first_token_seconds_count") },
   },
   {
-    title: "Queue by class",
+    title: "Queue by priority",
     format: whole,
     series: Object.fromEntries([
-      ["running", (now) => now.level("requests_running")],
-      ...CLASSES.map((name) => [name, (now) => now.level("requests_waiting", `priority="${name}"`)]),
+      ["running", (now) => now.value("requests_running")],
+      ...PRIORITIES.map((name) => [name, (now) => now.value("requests_waiting", `priority="${name}"`)]),
     ]),
   },
   {
     title: "Cache use",
     format: percent,
     top: 1,
-    series: { active: pages("kv_active_pages"), cached: pages("kv_cached_pages") },
+    series: { active: shareOfKv("kv_active_pages"), cached: shareOfKv("kv_cached_pages") },
   },
   {
     title: "Cache hits",
@@ -49,7 +132,7 @@ const CHARTS = [
     top: 1,
     dots: true,
     series: {
-      "of prompt tokens": (now) => now.growth("tokens_total", 'kind="cached"') / now.growth("tokens_total", 'kind="prompt"'),
+      "of prompt tokens": (now) => now.increase("tokens_total", 'kind="cached"') / now.increase("tokens_total", 'kind="prompt"'),
     },
   },
   {
@@ -57,7 +140,7 @@ const CHARTS = [
     format: percent,
     top: 1,
     dots: true,
-    series: { kept: (now) => now.growth("accepted_tokens_total") / now.growth("drafted_tokens_total") },
+    series: { accepted: (now) => now.increase("accepted_tokens_total") / now.increase("drafted_tokens_total") },
   },
 ];
 

@@ -1,18 +1,18 @@
 // The stored sessions, newest first, each named by its first message.
 
 import { call, sessionPath } from "./api.js";
+import { Tree } from "./conversation.js";
 import { button, byId, el, rebuild } from "./dom.js";
-import { textOf } from "./messages.js";
-import { Tree } from "./tree.js";
+import { textOf } from "./message_view.js";
 
 const PAGE = 20;
-const LONGEST = 1000; // the route's limit
+const MAX_LIMIT = 1000; // The route accepts no larger limit.
 const DAY = { month: "short", day: "numeric" };
 const TIME = { hour: "numeric", minute: "2-digit" };
 
 export class ChatList {
   #sessions = [];
-  #titles = new Map(); // by the rid of a session's newest turn
+  #titles = new Map(); // Keyed by the rid of a session's newest turn.
   #limit = PAGE;
   #current = null;
   #onDeleted;
@@ -20,7 +20,7 @@ export class ChatList {
   constructor(onDeleted) {
     this.#onDeleted = onDeleted;
     byId("more-chats").onclick = () => {
-      this.#limit = Math.min(2 * this.#limit, LONGEST);
+      this.#limit = Math.min(2 * this.#limit, MAX_LIMIT);
       return this.refresh();
     };
   }
@@ -34,11 +34,11 @@ export class ChatList {
   async refresh() {
     const { data, has_more: hasMore } = await call("GET", `v1/sessions?limit=${this.#limit}`);
     this.#sessions = data.filter((session) => session.newest);
-    byId("more-chats").hidden = !hasMore || this.#limit === LONGEST;
+    byId("more-chats").hidden = !hasMore || this.#limit === MAX_LIMIT;
     this.#render();
     for (const { id, newest } of this.#sessions) {
       if (this.#titles.has(newest)) continue;
-      const session = await call("GET", sessionPath(id)).catch(() => null); // it may have been deleted since
+      const session = await call("GET", sessionPath(id)).catch(() => null); // It may have been deleted.
       if (session) this.#titles.set(newest, titleOf(session));
       this.#render();
     }

@@ -1,18 +1,17 @@
 // The box in which a message is written, with its images.
 
-import { button, byId, el, onSubmit, submitOnEnter } from "./dom.js";
-import { contentOf } from "./messages.js";
-import { warn } from "./notices.js";
+import { button, byId, el, onSubmit, submitOnEnter, warn } from "./dom.js";
+import { contentOf } from "./message_view.js";
 
 export class Composer {
   #box = byId("message");
   #images = [];
   #busy = false;
-  #sees;
+  #mayTakeImages;
 
-  /** `send(content)` says whether it took the message, and `sees()` whether the model may take images. */
-  constructor({ send, stop, sees }) {
-    this.#sees = sees;
+  /** `send(content)` returns false if it did not send. `mayTakeImages()` returns false if the model takes no images. */
+  constructor({ send, stop, mayTakeImages }) {
+    this.#mayTakeImages = mayTakeImages;
     byId("composer").onsubmit = onSubmit(() => {
       if (this.#busy || this.isEmpty || !send(contentOf(this.#box.value.trim(), this.#images))) return;
       this.#box.value = "";
@@ -27,7 +26,7 @@ export class Composer {
       this.#attach([...target.files]);
       target.value = "";
     };
-    // An office program copies a picture of its text along with the text.
+    // Office programs copy an image of the text along with the text itself.
     this.#box.onpaste = (event) =>
       void (event.clipboardData.types.includes("text/rtf") || this.#takeFiles(event, event.clipboardData));
     addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
@@ -55,8 +54,8 @@ export class Composer {
   }
 
   #takesImages() {
-    if (!this.#sees()) warn("This model takes no images");
-    return this.#sees();
+    if (!this.#mayTakeImages()) warn("This model takes no images");
+    return this.#mayTakeImages();
   }
 
   async #attach(files) {

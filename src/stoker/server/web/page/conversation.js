@@ -1,19 +1,59 @@
-// One chat: its stored session, the branch in view, and the turn that is being made. It knows nothing of the page.
+// One chat: its stored session, the branch in view, and the turn in progress. It does not touch the DOM.
 
 import { call, chunksOf, request, sessionPath } from "./api.js";
 import { Reply } from "./reply.js";
-import { Tree } from "./tree.js";
+
+/** A session's turns as the page shows them: a continued reply replaces the unfinished one. */
+export class Tree {
+  #turns = new Map();
+
+  constructor(stored = []) {
+    for (const turn of stored) {
+      const cut = turn.resumes && this.#turns.get(turn.parent);
+      const messages = turn.prompt == null ? turn.messages : [{ role: "user", content: String(turn.prompt) }];
+      this.#turns.set(turn.rid, { ...turn, messages: cut ? cut.messages : messages, parent: (cut || turn).parent });
+    }
+    const builtOn = new Set([...this.#turns.values()].map((turn) => turn.parent));
+    for (const { resumes, parent, offset } of stored) {
+      if (resumes && !offset && !builtOn.has(parent)) this.#turns.delete(parent);
+    }
+  }
+
+  has(rid) {
+    return this.#turns.has(rid);
+  }
+
+  /** Returns the turns from the first one to this one. */
+  path(rid) {
+    const path = [];
+    for (let turn = this.#turns.get(rid); turn; turn = this.#turns.get(turn.parent)) {
+      path.unshift({ ...turn, reply: path[0]?.parent_reply ?? turn.reply });
+    }
+    return path;
+  }
+
+  /** Returns the oldest first. A `rid` of null gives the root turns. */
+  children(rid) {
+    return [...this.#turns.values()].filter((turn) => turn.parent === rid);
+  }
+
+  /** Returns the last turn of this branch, following the newest child at each step. */
+  end(rid) {
+    const child = this.children(rid).at(-1);
+    return child ? this.end(child.rid) : rid;
+  }
+}
 
 const STREAMING = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
-const LOOKS_AFTER_STOP = 8;
+const MAX_POLLS = 8;
 
-/** Its events: "change", "progress" while a reply grows, and "ended". */
+/** Emits "change", "progress" while a reply streams, and "ended". */
 export class Conversation extends EventTarget {
   tree = new Tree();
   tip = null;
-  draft = null; // the turn that is being made, or that failed and has `error`
-  replies = new Map(); // by rid, those that streamed into this page
-  #stopper = null;
+  draft = null; // The turn in progress, or a failed one, which has `error`.
+  replies = new Map(); // The replies that streamed into this page, by rid.
+  #abort = null;
 
   constructor(id = null) {
     super();
@@ -21,7 +61,7 @@ export class Conversation extends EventTarget {
   }
 
   get busy() {
-    return this.#stopper !== null;
+    return this.#abort !== null;
   }
 
   /** The stored turns in view. A draft follows them. */
@@ -29,7 +69,7 @@ export class Conversation extends EventTarget {
     return this.tree.path(this.draft ? this.draft.parent : this.tip);
   }
 
-  /** Without `tip`, the newest turn's branch comes into view. */
+  /** Shows the branch that ends at `tip`, or else the newest turn's. */
   async load(tip) {
     const session = await call("GET", sessionPath(this.id));
     this.tree = new Tree(session.turns);
@@ -43,20 +83,20 @@ export class Conversation extends EventTarget {
 
   discard() {
     this.draft = null;
-    this.#tell("change");
+    this.#emit("change");
   }
 
   stop() {
-    this.#stopper?.abort();
+    this.#abort?.abort();
   }
 
-  /** Add a turn after `parent`. With `cut`, which is a turn, go on with its reply instead. */
+  /** Adds a turn after `parent`. If `cut` is a turn, continues its unfinished reply instead. */
   async send({ parent, messages, cut }, fields) {
     const reply = new Reply(cut?.reply, this.replies.get(cut?.rid)?.tokens);
     const draft = (this.draft = { parent, messages, cut, reply });
     const isNew = !this.id;
-    this.#stopper = new AbortController();
-    this.#tell("change");
+    this.#abort = new AbortController();
+    this.#emit("change");
     try {
       this.id ??= (await call("POST", "v1/sessions", {})).id;
       const rid = await this.#generate(draft, fields);
@@ -64,18 +104,18 @@ export class Conversation extends EventTarget {
       await this.load(rid);
       this.draft = null;
     } catch (error) {
-      draft.error = this.#stopper.signal.aborted ? "Stopped before the reply began" : error.message;
+      draft.error = this.#abort.signal.aborted ? "Stopped before the reply began" : error.message;
       if (isNew && this.id && !reply.usage) await this.#dropSession();
     }
-    this.#stopper = null;
-    this.#tell("change");
+    this.#abort = null;
+    this.#emit("change");
     this.dispatchEvent(new CustomEvent("ended", { detail: draft }));
   }
 
   async #generate({ parent, messages, cut, reply }, fields) {
-    const { signal } = this.#stopper;
+    const { signal } = this.#abort;
     const session = { id: this.id, rid: cut?.rid ?? parent ?? "root" };
-    // The tools and the sampling of a cut reply stay what they were.
+    // A continued reply keeps its original tools and sampling.
     const { model, max_tokens, logprobs, top_logprobs } = fields;
     const body = cut ? { model, max_tokens, logprobs, top_logprobs } : { ...fields, messages };
     reply.started = performance.now();
@@ -83,7 +123,7 @@ export class Conversation extends EventTarget {
     try {
       for await (const chunk of chunksOf(response)) {
         reply.add(chunk);
-        this.#tell("progress");
+        this.#emit("progress");
       }
     } catch (error) {
       if (!signal.aborted) throw error;
@@ -91,10 +131,10 @@ export class Conversation extends EventTarget {
     return reply.extras?.session.rid ?? this.#stoppedTurn(cut?.rid ?? parent);
   }
 
-  /** The server stores a reply whose client left, a moment later, and has nobody to tell its rid to. */
+  /** Polls for a stopped reply's rid, because the server stores it only after the connection has closed. */
   async #stoppedTurn(parent) {
-    for (let look = 0; look < LOOKS_AFTER_STOP; look++) {
-      await new Promise((resolve) => setTimeout(resolve, 40 * 2 ** look));
+    for (let poll = 0; poll < MAX_POLLS; poll++) {
+      await new Promise((resolve) => setTimeout(resolve, 40 * 2 ** poll));
       const newest = (await call("GET", sessionPath(this.id))).turns.at(-1);
       if (newest?.parent === parent && !this.tree.has(newest.rid)) return newest.rid;
     }
@@ -102,11 +142,11 @@ export class Conversation extends EventTarget {
   }
 
   async #dropSession() {
-    await call("DELETE", sessionPath(this.id)).catch(() => {}); // the failure that led here is the one to show
+    await call("DELETE", sessionPath(this.id)).catch(() => {}); // Show the original failure instead.
     this.id = null;
   }
 
-  #tell(type) {
+  #emit(type) {
     this.dispatchEvent(new Event(type));
   }
 }

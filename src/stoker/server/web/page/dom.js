@@ -1,4 +1,4 @@
-// Building nodes. Strings only ever become text nodes.
+// Builds DOM nodes and shows notices. Strings always become text nodes.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -22,7 +22,7 @@ function fill(node, attributes, children) {
   return node;
 }
 
-/** Replace only the children that differ, so that a selection or the focus survives in the others. */
+/** Replaces only the children that differ, so that a selection or the focus survives in the others. */
 export function patch(parent, nodes) {
   nodes.forEach((node, index) => {
     const old = parent.childNodes[index];
@@ -32,7 +32,7 @@ export function patch(parent, nodes) {
   while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
 }
 
-/** Replace all children. The focus goes to the new node with the `data-focus` of the one that had it. */
+/** Replaces all children, and moves the focus to the new node with the same `data-focus`. */
 export function rebuild(parent, nodes) {
   const name = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
   parent.replaceChildren(...nodes);
@@ -69,4 +69,15 @@ async function copy(text) {
   };
   document.addEventListener("copy", supply, { once: true });
   return document.execCommand("copy");
+}
+
+export function warn(message) {
+  byId("notice").replaceChildren(el("span", {}, message), button("Dismiss", clearWarning));
+}
+
+export const clearWarning = () => byId("notice").replaceChildren();
+
+/** Only screen readers present this. */
+export function announce(message) {
+  byId("spoken").textContent = message;
 }

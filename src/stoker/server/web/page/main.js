@@ -1,22 +1,20 @@
-// Joins the parts. The address after "#" names the chat and the branch in view.
+// The page's entry point. The URL fragment names the chat and the branch in view.
 
 import { watchActivity } from "./activity.js";
 import { call, sessionPath } from "./api.js";
 import { ChatList } from "./chat_list.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { byId } from "./dom.js";
-import { maySee, pickedModel, pickModel, refreshModels } from "./models.js";
-import { announce, clearWarning, warn } from "./notices.js";
+import { announce, byId, clearWarning, warn } from "./dom.js";
 import { openPanel, revealChat, startPanels } from "./panels.js";
-import { requestFields, startSettings, systemMessages } from "./settings.js";
+import { mayTakeImages, pickedModel, pickModel, refreshModels, requestFields, startSettings, systemMessages } from "./settings.js";
 import { Transcript } from "./transcript.js";
 
-const opened = new Set(); // a reply goes on while another chat is in view
+const opened = new Set(); // A reply keeps streaming while another chat is shown.
 let current = null;
 
 const transcript = new Transcript({ send, fork });
-const composer = new Composer({ send: sendMessage, stop: () => current.stop(), sees: maySee });
+const composer = new Composer({ send: sendMessage, stop: () => current.stop(), mayTakeImages });
 const chatList = new ChatList(forget);
 
 function conversation(id) {

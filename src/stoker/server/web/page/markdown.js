@@ -1,16 +1,67 @@
-// Markdown's blocks, as nodes. Any start of a text is valid too, since replies are shown as they arrive.
+// Renders Markdown. HTML stays text. Any prefix of a text is valid too, because replies are shown as they arrive.
 
 import { copyButton, el } from "./dom.js";
-import { inline } from "./inline.js";
 
-const DEEPEST = 12;
+// Every span has a maximum length, so a reply full of opening marks still takes linear time.
+const INSIDE = String.raw`\S(?:[^]{0,1000}?\S)??`;
+const RULES = [
+  [/\\([!-/:-@[-`{-~])/y, ([, character]) => character],
+  [/(?<!`)(`+)(?!`)([^]{1,1000}?)(?<!`)\1(?!`)/y, ([, , code]) => el("code", {}, code.replace(/^ (.+) $/, "$1"))],
+  [/(!?)\[([^[\]]{0,1000})\]\(((?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"]{0,200}")?\)/y, labelledLink],
+  [/<(https?:\/\/[^\s<>]{1,2000})>/y, ([whole, address]) => link(address, address) ?? whole],
+  [/(?<!\w)https?:\/\/[^\s<>"`]{0,2000}[^\s<>"`.,:;!?')\]*_]/y, ([address]) => link(address, address) ?? address],
+  [between("\\*\\*\\*"), ([, text]) => el("strong", {}, el("em", {}, inline(text)))],
+  [between("\\*\\*", "", "(?!\\*)"), wrapIn("strong")],
+  [between("__", "(?<!\\w)", "(?!\\w)"), wrapIn("strong")],
+  [between("\\*", "(?<![\\w*])", "(?<!\\*\\*)(?!\\*)"), wrapIn("em")],
+  [between("_", "(?<!\\w)", "(?!\\w)"), wrapIn("em")],
+  [between("~~"), wrapIn("del")],
+  [/\n/y, () => el("br")],
+];
+
+function inline(text) {
+  const nodes = [];
+  let done = 0;
+  for (const { index } of text.matchAll(/[\\`![<*_~\n]|http/g)) {
+    if (index < done) continue;
+    for (const [pattern, build] of RULES) {
+      pattern.lastIndex = index;
+      const match = pattern.exec(text);
+      if (!match) continue;
+      nodes.push(text.slice(done, index), build(match));
+      done = index + match[0].length;
+      break;
+    }
+  }
+  return [...nodes, text.slice(done)].filter(Boolean);
+}
+
+function between(mark, before = "", after = "") {
+  return new RegExp(`${before}${mark}(?!${mark})(${INSIDE})${mark}${after}`, "y");
+}
+
+function wrapIn(tag) {
+  return ([, text]) => el(tag, {}, inline(text));
+}
+
+/** An image becomes a link: loading it would tell its host what the model put in the address. */
+function labelledLink([whole, isImage, label, address]) {
+  return link(address, isImage ? `Image: ${label || address}` : inline(label || address)) ?? whole;
+}
+
+function link(address, label) {
+  if (!/^(https?:\/\/|mailto:)/i.test(address)) return null;
+  return el("a", { href: address, title: address, target: "_blank", rel: "noopener noreferrer" }, label);
+}
+
+const MAX_DEPTH = 12;
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,}) *(\S*)/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
 
-// Each takes the lines and where to start, and returns a node and where it ended, or nothing.
+// Each takes the lines and a start index, and returns [node, end index] if its block starts there.
 const BLOCKS = [fence, heading, rule, quote, list, table];
 
 export function markdown(text) {
@@ -30,7 +81,7 @@ function blocks(lines, depth) {
     paragraph = [];
   };
   for (let at = 0; at < lines.length; ) {
-    const found = depth < DEEPEST && BLOCKS.reduce((first, read) => first || read(lines, at, depth + 1), null);
+    const found = depth < MAX_DEPTH && BLOCKS.reduce((first, read) => first || read(lines, at, depth + 1), null);
     if (found) {
       endParagraph();
       nodes.push(found[0]);
@@ -52,7 +103,7 @@ function endOf(lines, from, belongs) {
 }
 
 const indentOf = (line) => line.match(/^ */)[0].length;
-const outdent = (line, most) => line.slice(Math.min(indentOf(line), most));
+const outdent = (line, max) => line.slice(Math.min(indentOf(line), max));
 
 function fence(lines, at) {
   const [, indent, mark, language] = FENCE.exec(lines[at]) ?? [];

@@ -1,14 +1,49 @@
-// What the user wrote, and the forms that write it: editing a turn, and answering tool calls.
+// Shows messages and replies, and the forms for editing a turn and answering tool calls.
 
-import { button, el, onSubmit, submitOnEnter } from "./dom.js";
-import { contentOf, imagesOf, textOf } from "./messages.js";
+import { button, el, onSubmit, patch, submitOnEnter } from "./dom.js";
+import { codeBlock, markdown } from "./markdown.js";
+
+export class ReplyView {
+  #summary = el("summary");
+  #reasoning = el("div", { class: "prose" });
+  #details = el("details", { class: "reasoning" }, this.#summary, this.#reasoning);
+  #text = el("div", { class: "prose" });
+  #calls = el("div", { class: "calls" });
+  node = el("div", { class: "reply" }, this.#details, this.#text, this.#calls);
+
+  show({ content, reasoning_content: reasoning, tool_calls: calls = [] }, isStreaming = false) {
+    this.#details.hidden = !reasoning?.trim();
+    this.#summary.textContent = isStreaming && !content && !calls.length ? "Reasoning…" : "Reasoning";
+    patch(this.#reasoning, markdown(reasoning ?? ""));
+    patch(this.#text, markdown(content ?? ""));
+    patch(this.#calls, calls.map(callBlock));
+    return this.node;
+  }
+}
+
+/** The arguments are an object in a stored call, and text while the call is streaming. */
+function callBlock({ function: { name, arguments: given } }) {
+  return codeBlock(typeof given === "string" ? given : JSON.stringify(given, null, 2), `Calls ${name}`);
+}
+
+const partsOf = ({ content }) => (Array.isArray(content) ? content : [{ text: content ?? "" }]);
+
+export const textOf = (message) => partsOf(message).flatMap((part) => part.text ?? []).join("\n");
+
+const imagesOf = (message) => partsOf(message).flatMap((part) => part.image_url?.url ?? []);
+
+export function contentOf(text, images) {
+  if (!images.length) return text;
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
+}
 
 const ROLES = { user: "You", assistant: "Assistant", system: "System", developer: "Developer", tool: "Tool result" };
 
 export function messageView(message) {
   const images = imagesOf(message).filter((url) => url.startsWith("data:image/"));
   return el("div", { class: "message", "data-role": message.role },
-    el("span", { class: message.role === "user" ? "unseen" : "hint" }, ROLES[message.role]),
+    el("span", { class: message.role === "user" ? "sr-only" : "hint" }, ROLES[message.role]),
     images.length > 0 && el("div", { class: "images" }, images.map((src) => el("img", { src, alt: "Attached image" }))),
     el("p", {}, textOf(message)));
 }

@@ -1,10 +1,10 @@
-// The side panels. In a narrow window, one at a time takes the place of the chat.
+// The side panels. In a narrow window, an open panel replaces the chat.
 
 import { byId } from "./dom.js";
 
 const narrow = matchMedia("(max-width: 60rem)");
 const toggles = document.querySelectorAll("header [aria-controls]");
-const RIVALS = { settings: "activity", activity: "settings" };
+const SHARES_SIDE = { settings: "activity", activity: "settings" };
 
 export function startPanels() {
   for (const toggle of toggles) {
@@ -17,7 +17,7 @@ export function startPanels() {
 
 export function openPanel(id) {
   revealChat();
-  if (RIVALS[id]) set(RIVALS[id], false);
+  if (SHARES_SIDE[id]) set(SHARES_SIDE[id], false);
   set(id, true);
   byId(id).querySelector("a, textarea")?.focus();
 }

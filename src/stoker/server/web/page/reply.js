@@ -1,6 +1,6 @@
 // A reply as it streams in, with what a session does not store: its timing and its tokens' probabilities.
 
-const NOTHING = { content: "", reasoning_content: "", tool_calls: [] };
+const EMPTY = { content: "", reasoning_content: "", tool_calls: [] };
 
 export class Reply {
   started = performance.now();
@@ -8,11 +8,11 @@ export class Reply {
   firstCount = null;
   lastAt = null;
   usage = null;
-  extras = null; // the last chunk's `stoker` object
+  extras = null; // The last chunk's `stoker` object.
 
-  /** `start` and `tokens` are those of a cut reply that this one continues. */
+  /** `start` and `tokens` come from the unfinished reply that this one continues. */
   constructor(start = {}, tokens = []) {
-    this.message = structuredClone({ ...NOTHING, ...start });
+    this.message = structuredClone({ ...EMPTY, ...start });
     this.tokens = [...tokens];
   }
 
@@ -27,15 +27,15 @@ export class Reply {
     if (!choice) return;
     this.tokens.push(...(choice.logprobs?.content ?? []));
     for (const field of ["content", "reasoning_content"]) this.message[field] += choice.delta[field] ?? "";
-    for (const { index, function: news } of choice.delta.tool_calls ?? []) {
-      const call = (this.message.tool_calls[index] ??= { function: { name: news.name, arguments: "" } });
+    for (const { index, function: delta } of choice.delta.tool_calls ?? []) {
+      const call = (this.message.tool_calls[index] ??= { function: { name: delta.name, arguments: "" } });
       if (typeof call.function.arguments !== "string") call.function.arguments = "";
-      call.function.arguments += news.arguments ?? "";
+      call.function.arguments += delta.arguments ?? "";
     }
   }
 
-  /** Times are as the browser saw them. */
-  figures() {
+  /** The times are measured in the browser. */
+  stats() {
     if (this.firstAt === null) return [];
     const { completion_tokens: count, prompt_tokens: prompt, prompt_tokens_details: details } = this.usage;
     const seconds = (this.lastAt - this.firstAt) / 1000;
@@ -45,7 +45,7 @@ export class Reply {
       seconds > 0.01 && `${((count - this.firstCount) / seconds).toFixed(1)} tokens/s`,
       `first after ${duration(this.firstAt - this.started)}`,
       `${details.cached_tokens} of ${prompt} cached`,
-      drafts && `${drafts.accepted} of ${drafts.drafted} drafts kept`,
+      drafts && `${drafts.accepted} of ${drafts.drafted} drafts accepted`,
     ].filter(Boolean);
   }
 }

@@ -1,21 +1,48 @@
-// The settings form, which the browser remembers, as fields of a request.
+// The model picker and the settings form. The browser saves both, and they become a request's fields.
 
-import { byId } from "./dom.js";
+import { call } from "./api.js";
+import { byId, el, patch } from "./dom.js";
 
-const NAME = "stoker.settings";
+const MODEL_KEY = "stoker.model";
+const picker = byId("model");
+let models = [];
+
+picker.onchange = () => localStorage.setItem(MODEL_KEY, picker.value);
+
+export async function refreshModels() {
+  models = (await call("GET", "v1/models")).data.filter((model) => model.capabilities.includes("generate"));
+  const wanted = picker.value || localStorage.getItem(MODEL_KEY);
+  const options = models.map(({ id }) => el("option", { value: id }, id));
+  patch(picker, options.length ? options : [el("option", { value: "" }, "No chat model is offered")]);
+  pickModel(wanted);
+}
+
+export function pickModel(id) {
+  if (models.some((model) => model.id === id)) picker.value = id;
+}
+
+export const pickedModel = () => picker.value;
+
+/** Image support is known only once a model has loaded. Until then, the server decides. */
+export function mayTakeImages() {
+  const model = models.find(({ id }) => id === picker.value);
+  return model?.status !== "loaded" || model.capabilities.includes("images");
+}
+
+const SETTINGS_KEY = "stoker.settings";
 const ALTERNATIVES = 5;
 const form = byId("settings-form");
 
 export function startSettings() {
-  const saved = JSON.parse(localStorage.getItem(NAME)) ?? {};
+  const saved = JSON.parse(localStorage.getItem(SETTINGS_KEY)) ?? {};
   for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? field.value;
   form.oninput = save;
-  form.onreset = () => setTimeout(save); // the event comes before the change
+  form.onreset = () => setTimeout(save); // The event fires before the values change.
   save();
 }
 
 function save() {
-  localStorage.setItem(NAME, JSON.stringify(Object.fromEntries(new FormData(form))));
+  localStorage.setItem(SETTINGS_KEY, JSON.stringify(Object.fromEntries(new FormData(form))));
   document.documentElement.dataset.theme = form.elements.theme.value;
 }
 
@@ -24,7 +51,7 @@ export function systemMessages() {
   return content ? [{ role: "system", content }] : [];
 }
 
-/** Throws if one is wrong. */
+/** Throws if a setting is invalid. */
 export function requestFields() {
   const fields = { logprobs: true, top_logprobs: ALTERNATIVES };
   for (const input of form.querySelectorAll("input")) {
@@ -44,7 +71,7 @@ const labelOf = (field) => field.labels[0].firstChild.textContent.trim();
 function parsed(field) {
   try {
     const value = JSON.parse(field.value);
-    if (value === null || typeof value !== "object") throw new Error("it holds no object");
+    if (value === null || typeof value !== "object") throw new Error("it is not an object");
     return value;
   } catch (error) {
     throw new Error(`${labelOf(field)}: ${error.message}`);

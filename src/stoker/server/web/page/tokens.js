@@ -1,11 +1,11 @@
-// A reply's tokens, coloured by probability, with the alternatives to the one that is picked.
+// A reply's tokens, coloured by probability, with the alternatives to the selected one.
 
 import { el } from "./dom.js";
 
 const BANDS = [[0.9, "90% or more"], [0.6, "60%"], [0.3, "30%"], [0.1, "10%"], [0, "less"]];
 const STEPS = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, Home: -Infinity, End: Infinity };
 
-const bandOf = ({ logprob }) => `band-${BANDS.findIndex(([least]) => Math.exp(logprob) >= least)}`;
+const bandOf = ({ logprob }) => `band-${BANDS.findIndex(([min]) => Math.exp(logprob) >= min)}`;
 const visible = ({ token }) => token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
 
 function percent({ logprob }) {

@@ -1,9 +1,8 @@
-// The branch in view, turn by turn, with what can be done to each.
+// Shows the turns of the current branch, each with its action buttons.
 
 import { button, byId, copyButton, el, rebuild } from "./dom.js";
-import { editForm, messageView, resultsForm } from "./message_view.js";
+import { editForm, messageView, ReplyView, resultsForm } from "./message_view.js";
 import { countOfTokens } from "./reply.js";
-import { ReplyView } from "./reply_view.js";
 import { tokenView } from "./tokens.js";
 
 const CUT = { length: "Reached its limit", aborted: "Stopped" };
@@ -11,7 +10,7 @@ const CUT = { length: "Reached its limit", aborted: "Stopped" };
 export class Transcript {
   #scroller = byId("scroller");
   #chat = null;
-  #growing = null;
+  #streaming = null;
   #frame = null;
   #actions;
 
@@ -22,23 +21,23 @@ export class Transcript {
 
   show(chat) {
     const { path, draft } = chat;
-    const toEnd = chat !== this.#chat || (chat.busy && !this.#growing);
+    const toEnd = chat !== this.#chat || (chat.busy && !this.#streaming);
     this.#chat = chat;
-    this.#growing = null;
+    this.#streaming = null;
     const turns = path.map((turn, depth) => this.#turn(turn, depth, !draft && depth === path.length - 1));
     if (draft) turns.push(this.#draft(draft));
-    this.#following(() => rebuild(byId("transcript"), turns.length ? turns : [welcome()]), toEnd);
+    this.#autoScroll(() => rebuild(byId("transcript"), turns.length ? turns : [welcome()]), toEnd);
   }
 
   showProgress() {
     this.#frame ??= requestAnimationFrame(() => {
       this.#frame = null;
-      this.#following(() => this.#growing?.show(this.#chat.draft.reply.message, true));
+      this.#autoScroll(() => this.#streaming?.show(this.#chat.draft.reply.message, true));
     });
   }
 
-  /** Keep the end in view, unless the user has scrolled away from it. */
-  #following(change, toEnd = false) {
+  /** Applies a change and keeps the end in view, unless the user has scrolled up. */
+  #autoScroll(change, toEnd = false) {
     const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
     change();
     if (toEnd || scrollHeight - scrollTop - clientHeight < 40) this.#scroller.scrollTop = this.#scroller.scrollHeight;
@@ -48,7 +47,7 @@ export class Transcript {
     const view = new ReplyView();
     view.show(draft.reply.message, !draft.error);
     if (!draft.error) {
-      this.#growing = view;
+      this.#streaming = view;
       return el("article", { "aria-busy": "true" }, draft.messages.map(messageView), view.node);
     }
     const retry = button("Try again", () => this.#actions.send(draft));
@@ -63,7 +62,7 @@ export class Transcript {
     const streamed = this.#chat.replies.get(rid);
     const body = new ReplyView().show(reply);
     const cut = CUT[turn.finish_reason];
-    const figures = streamed?.figures() ?? [countOfTokens(turn.total_tokens - turn.prompt_tokens), turn.model];
+    const stats = streamed?.stats() ?? [countOfTokens(turn.total_tokens - turn.prompt_tokens), turn.model];
     const calls = isLast && !cut && reply.tool_calls;
     return el("article", {}, this.#asked(turn, depth), body,
       el("footer", {},
@@ -73,8 +72,8 @@ export class Transcript {
           streamed?.tokens.length > 0 && tokensToggle(body, streamed.tokens, rid),
           this.#action("Regenerate", () => send({ parent, messages })),
           cut && isLast && this.#action("Continue", () => send({ parent, messages, cut: turn })),
-          this.#action("Fork", () => fork(rid), { title: "Go on from here in a new chat" })),
-        el("p", { class: "figures hint", title: turn.model }, [cut, ...figures].filter(Boolean).join(" · "))),
+          this.#action("Fork", () => fork(rid), { title: "Continue from here in a new chat" })),
+        el("p", { class: "figures hint", title: turn.model }, [cut, ...stats].filter(Boolean).join(" · "))),
       calls && resultsForm(calls, (results) => send({ parent: rid, messages: results })));
   }
 

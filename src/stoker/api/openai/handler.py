@@ -1,43 +1,25 @@
-"""What chat and legacy completions have in common: most fields, the envelope, usage and the end of a stream."""
+"""The base of chat and legacy completions: their common fields, the reply envelope, usage and the end of a stream."""
 
 import json
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypedDict
 
 import msgspec
 
-from stoker.api.dialect import Models, StreamableExchange, dismiss_rest, inline, stoker_object, take
-from stoker.api.openai.errors import error_body
-from stoker.checks import checked
+from stoker.api.body import Absent, Alias, GenerationBody, reject_unsupported, select
+from stoker.api.dialect import Models, StreamingHandler
+from stoker.api.replies import data_event, error_body, stoker_object
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, FinishReason, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.constraints import JSON_OBJECT, take_constraint
-from stoker.generation.request.types import (
-    Chat,
-    Constraint,
-    Raw,
-    Sampling,
-    SchedulingOptions,
-    check_sampling,
-    take_extra_outputs,
-)
-from stoker.tasks.turns.new_turn import check_session, submit_in_session
+from stoker.generation.request import types
+from stoker.generation.request.constraints import JSON_OBJECT, Constraints, take_constraint
+from stoker.generation.request.types import Chat, Constraint, ExtraOutputs, Raw, Sampling, SchedulingOptions
+from stoker.tasks.turns.new_turn import SessionRef, check_session, submit_in_session
 
 _DONE = b"data: [DONE]\n\n"
-_encode = msgspec.json.Encoder().encode
-
-_ALIASES = {
-    "max_completion_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-    "n_predict": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "repeat_penalty": "repetition_penalty",
-    "thinking_token_budget": "thinking_budget",
-}
 
 _CONSTRAINT_ALIASES = {
     "guided_json": "json_schema",
@@ -52,22 +34,26 @@ _CONSTRAINT_ALIASES = {
     "structured_outputs.json_object": "json_schema",
 }
 
-# These ask nothing of the reply.
-_HINTS = {
+IGNORED = {
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
     "prompt_cache_options", "parallel_tool_calls", "prediction", "reasoning_effort", "verbosity", "cache_prompt",
     "id_slot", "samplers", "response_fields", "t_max_prompt_ms", "guided_decoding_backend",
 }  # fmt: skip
 
-# Fields that cannot be honoured unless the route has taken them, each with the values at which it asks for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+# llama.cpp's routes refuse these too.
+UNSUPPORTED_LLAMA_CPP: dict[str, Any] = {
+    "typical_p": (1,),
+    "lora": ([],),
+    "grammar_lazy": (False,),
+    **dict.fromkeys(("mirostat", "xtc_probability", "dry_multiplier", "dynatemp_range"), (0,)),
+}
+UNSUPPORTED = UNSUPPORTED_LLAMA_CPP | {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "suffix": ("",),
     "echo": (False,),
-    "best_of": (1,),
     "use_beam_search": (False,),
     "modalities": (["text"],),
     "add_generation_prompt": (True,),
@@ -76,13 +62,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "bad_words": ([],),
     "add_special_tokens": (True,),
-    "typical_p": (1,),
     "documents": ([],),
-    "lora": ([],),
-    **dict.fromkeys(("mirostat", "xtc_probability", "dry_multiplier", "dynatemp_range"), (0,)),
-    **dict.fromkeys((
-        "grammar_lazy", "structured_outputs.disable_any_whitespace", "structured_outputs.disable_additional_properties",
-    ), (False,)),
+    "structured_outputs.disable_any_whitespace": (False,),
+    "structured_outputs.disable_additional_properties": (False,),
     **dict.fromkeys((
         "audio", "web_search_options", "moderation", "fim_mode", "chat_template", "allowed_token_ids",
         "prompt_logprobs", "truncate_prompt_tokens", "structural_tag", "guided_whitespace_pattern",
@@ -91,48 +73,67 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }  # fmt: skip
 
 
-class _StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIExchange(StreamableExchange):
+class StructuredOutputs(TypedDict, total=False):
+    json: dict[str, Any] | str
+    json_object: bool
+    regex: str
+    choice: list[str]
+    grammar: str
+
+
+class OpenAIBody(GenerationBody, Sampling, Constraints, ExtraOutputs, total=False):
+    stream_options: StreamOptions
+    session: SessionRef
+    max_completion_tokens: Annotated[int, Alias("max_tokens")]
+    max_output_tokens: Annotated[int, Alias("max_tokens")]
+    n_predict: Annotated[int, Alias("max_tokens"), Absent((-1,))]
+    min_new_tokens: Annotated[int, Alias("min_tokens")]
+    repeat_penalty: Annotated[float, Alias("repetition_penalty")]
+    thinking_token_budget: Annotated[int, Alias("thinking_budget")]
+    best_of: Any  # Only 1 and the value of `n` are supported.
+    json_schema: dict[str, Any] | str  # type: ignore[misc]
+    grammar: Annotated[str, Absent(("",))]  # type: ignore[misc]
+    guided_json: dict[str, Any] | str
+    guided_regex: str
+    guided_choice: list[str]
+    guided_grammar: str
+    ebnf: str
+    structured_outputs: StructuredOutputs
+
+
+class OpenAIHandler(StreamingHandler):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, fields: dict[str, Any], scheduling: SchedulingOptions) -> None:
-        self._scheduling = scheduling
-        self.model: str | None = take(fields, "model", str)
-        self.stream = bool(take(fields, "stream", bool))
-        self._options: _StreamOptions = take(fields, "stream_options", _StreamOptions) or _StreamOptions()
-        if fields.get("n_predict") == -1:  # llama.cpp's "no limit"
-            del fields["n_predict"]
-        resolve_aliases(fields, _ALIASES, Sampling.__annotations__)
-        self._session = check_session(fields.pop("session")) if "session" in fields else None
-        prompt = self._take_prompt(fields, in_session=self._session is not None)
-        sampling = check_sampling({name: fields.pop(name) for name in Sampling.__annotations__ if name in fields})
-        self.request = scheduling.request(
-            prompt, sampling, constraint=_take_constraint(fields), extra_outputs=take_extra_outputs(fields)
-        )
+    def __init__(self, body: OpenAIBody, scheduling: SchedulingOptions) -> None:
+        super().__init__(body, scheduling)
+        self._options = body.get("stream_options", StreamOptions())
+        self._session = check_session(body["session"]) if "session" in body else None
+        prompt = self._read_prompt(body, in_session=self._session is not None)
+        sampling = types.check_sampling(select(body, Sampling.__annotations__))
+        extras = types.take_extra_outputs(dict(body))
+        self.request = scheduling.request(prompt, sampling, constraint=_read_constraint(body), extra_outputs=extras)
+        reject_unsupported(body, {"best_of": (1, sampling.get("n"))})
         self._wants_logprobs = bool(sampling.get("logprobs"))
-
-        if fields.get("best_of") == sampling.get("n", 1):
-            del fields["best_of"]
-        dismiss_rest(fields, _UNSUPPORTED, _HINTS)
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
 
     @abstractmethod
-    def _take_prompt(self, fields: dict[str, Any], in_session: bool) -> Chat | Raw:
-        """Remove this route's own fields, and restate its sampling fields in the library's terms."""
+    def _read_prompt(self, body: Any, in_session: bool) -> Chat | Raw:
+        """Returns the prompt. It may also set `Sampling` fields in `body` from the route's own fields."""
 
     @abstractmethod
     def _choice(self, choice: Choice) -> dict[str, Any]: ...
 
     @abstractmethod
     def _chunk_choices(self, frame: Frame) -> list[dict[str, Any]]:
-        """One for each chunk to send."""
+        """Returns one choice object for each chunk to send."""
 
     @abstractmethod
     def _empty_choice(self) -> dict[str, Any]: ...
@@ -144,19 +145,21 @@ class OpenAIExchange(StreamableExchange):
         return pipeline.submit(self.request)
 
     def keep_alive(self, model: str) -> bytes:
-        """SDKs drop comments before their callers' idle timers see them, so this is a real chunk."""
-        return b"data: %b\n\n" % _encode(self._envelope(self.chunk_object, model, [self._empty_choice()]))
+        """Sends a real chunk, because SDKs drop SSE comments before they can reset a caller's idle timer."""
+        return data_event(self._envelope(self.chunk_object, model, [self._empty_choice()]))
 
     def reply(self, reply: Reply) -> bytes:
-        choices = [{"index": index, **self._choice(one), **_tables(one)} for index, one in enumerate(reply.choices)]
+        choices = [
+            {"index": index, **self._choice(one), **_extra_outputs(one)} for index, one in enumerate(reply.choices)
+        ]
         envelope = self._envelope(self.reply_object, reply.model, choices)
-        return _encode(envelope | {"usage": _usage(reply.usage), "stoker": stoker_object(reply)})
+        return msgspec.json.encode(envelope | {"usage": _usage(reply.usage), "stoker": stoker_object(reply)})
 
     def events(self, model: str, frame: Frame) -> bytes:
         choices = self._chunk_choices(frame)
         if self.request.extra_outputs:
-            tables = {delta.index: _tables(delta) for delta in frame.choices}
-            choices = [one | tables[one["index"]] if one["finish_reason"] else one for one in choices]
+            extras = {delta.index: _extra_outputs(delta) for delta in frame.choices}
+            choices = [one | extras[one["index"]] if one["finish_reason"] else one for one in choices]
         chunks = [self._envelope(self.chunk_object, model, [choice]) for choice in choices]
         if self._options.continuous_usage_stats or self._options.include_usage:
             for chunk in chunks:
@@ -165,7 +168,7 @@ class OpenAIExchange(StreamableExchange):
             if self._options.include_usage:
                 chunks.append(self._envelope(self.chunk_object, model, []) | {"usage": _usage(frame.usage)})
             chunks[-1]["stoker"] = stoker_object(frame)
-        return b"".join(b"data: %b\n\n" % _encode(chunk) for chunk in chunks) + (_DONE if frame.last else b"")
+        return b"".join(map(data_event, chunks)) + (_DONE if frame.last else b"")
 
     def error_event(self, error: StokerError) -> bytes:
         return b"data: %b\n\n%b" % (error_body(error), _DONE)
@@ -174,22 +177,13 @@ class OpenAIExchange(StreamableExchange):
         return {"id": self._id, "object": kind, "created": self._created, "model": model, "choices": choices}
 
 
-def resolve_aliases(fields: dict[str, Any], aliases: Mapping[str, str], schemas: Mapping[str, Any]) -> None:
-    for alias, name in aliases.items():
-        if alias in fields:
-            value = checked(fields.pop(alias), schemas[name], alias)
-            if fields.setdefault(name, value) != value:
-                raise RequestError(f"{alias} contradicts {name}", param=alias)
-
-
-def _take_constraint(fields: dict[str, Any]) -> Constraint | None:
-    inline(fields, "structured_outputs")
-    if take(fields, "structured_outputs.json_object", bool):
+def _read_constraint(body: OpenAIBody) -> Constraint | None:
+    fields: dict[str, Any] = dict(body)
+    fields |= {f"structured_outputs.{key}": value for key, value in body.get("structured_outputs", {}).items()}
+    if fields.pop("structured_outputs.json_object", False):
         fields["structured_outputs.json_object"] = JSON_OBJECT
-    if fields.get("grammar") == "":  # llama.cpp's "none"
-        del fields["grammar"]
     for name in ("json_schema", "guided_json", "structured_outputs.json"):
-        if isinstance(fields.get(name), str):  # vLLM and SGLang also take a schema as text
+        if isinstance(fields.get(name), str):  # vLLM and SGLang also accept a schema as text.
             try:
                 fields[name] = json.loads(fields[name])
             except (ValueError, RecursionError) as error:
@@ -198,13 +192,13 @@ def _take_constraint(fields: dict[str, Any]) -> Constraint | None:
 
 
 def finish_reason(reason: FinishReason | None) -> str | None:
-    """Typed clients reject a reason that OpenAI lacks; `length` at least says that the reply was cut."""
+    """Typed clients reject a reason that OpenAI lacks, and `length` at least says that the reply is incomplete."""
     return "length" if reason == "aborted" else reason
 
 
-def _tables(choice: Choice | Delta) -> dict[str, Any]:
-    tables = {"token_ids_logprobs": choice.token_ids_logprobs, "hidden_states": choice.hidden_states}
-    return {name: rows for name, rows in tables.items() if rows}
+def _extra_outputs(choice: Choice | Delta) -> dict[str, Any]:
+    extras = {"token_ids_logprobs": choice.token_ids_logprobs, "hidden_states": choice.hidden_states}
+    return {name: rows for name, rows in extras.items() if rows}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

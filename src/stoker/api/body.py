@@ -1,0 +1,260 @@
+"""Decodes a JSON request body against its route's TypedDict. The OpenAPI document is built from the same types.
+
+A TypedDict is checked field by field, and a list of them item by item, so that an error's `param` is a path such as
+`messages[0].role`. In a union of TypedDicts, the `type` field selects one. Any other type is checked as a single value.
+A null field counts as absent. The markers below go into `Annotated`.
+"""
+
+import json
+import logging
+import operator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from types import GenericAlias, UnionType
+from typing import Annotated, Any, NotRequired, Required, TypedDict, TypeVar, Union, get_args, get_origin, is_typeddict
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stoker.checks import checked, unsupported
+from stoker.errors import RequestError
+from stoker.generation.request.types import CacheSalt
+
+log = logging.getLogger(__name__)
+
+MAX_NESTING = 128
+_MAX_LOGGED_NAMES = 256
+_FIELD_NAME = re.compile(r"[\w.-]+")
+_CONTAINERS = (dict, list)
+_logged_names: set[str] = set()
+
+T = TypeVar("T")
+# Checks a TypedDict as a single value, and keeps its null fields.
+Whole = Annotated[T, "whole"]
+Name = Annotated[str, Meta(min_length=1)]
+# Maps each unsupported field to the values that turn it off. Those values are accepted.
+Unsupported = Mapping[str, Sequence[Any]]
+
+
+class Alias(Struct, frozen=True):
+    """Marks another name for `target`, which must be declared earlier. Unless it `overrides`, the two must agree."""
+
+    target: str
+    overrides: bool = False
+
+
+class Absent(Struct, frozen=True):
+    """Lists values that mean the same as leaving the field out."""
+
+    values: tuple[Any, ...]
+
+
+class DefaultType(Struct, frozen=True):
+    """Infers the `type` of an object that has none."""
+
+    infer: Callable[[dict[str, Any]], str]
+
+
+class ModelBody(TypedDict, total=False):
+    model: str
+
+
+class KeepAliveBody(ModelBody, total=False):
+    keep_alive: int | float | str
+
+
+class GenerationBody(ModelBody, total=False):
+    stream: bool
+    cache_salt: CacheSalt  # The endpoint reads it, together with the priority header.
+
+
+class Schema:
+    """A type annotation, taken apart once so that checking a value is fast."""
+
+    def __init__(self, annotation: Any) -> None:
+        if get_origin(annotation) in (Required, NotRequired):
+            (annotation,) = get_args(annotation)
+        self.type, *markers = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+        self.alias = next((one for one in markers if isinstance(one, Alias)), None)
+        self.absent = [value for one in markers if isinstance(one, Absent) for value in one.values]
+        self._infer_type = next((one.infer for one in markers if isinstance(one, DefaultType)), None)
+        self._whole = "whole" in markers
+        self.fields: dict[str, Schema] = {}
+        self.options: list[Schema] = []  # The members of a union.
+        self.objects: list[Schema] = []  # The TypedDicts that a dict may match.
+        self.items: Schema | None = None  # The item type, if a list may hold TypedDicts.
+
+        outline = self.type
+        if is_typeddict(self.type):
+            self.fields = {name: Schema(hint) for name, hint in self.type.__annotations__.items()}
+            self.objects = [self]
+            outline = dict[str, Any]
+        elif get_origin(self.type) in (Union, UnionType):
+            self.options = [Schema(option) for option in get_args(self.type)]
+            self.objects = [one for option in self.options for one in option.objects]
+            self.items = next((option.items for option in self.options if option.items), None)
+            outline = reduce(operator.or_, (option.outline for option in self.options))
+        elif get_origin(self.type) is list and (items := Schema(*get_args(self.type))).objects:
+            self.items = items
+            outline = GenericAlias(list, items.outline)
+        limits = [one for one in markers if isinstance(one, Meta)]
+        # The type that msgspec checks first. In it, every TypedDict is a plain dict.
+        self.outline: Any = Annotated[outline, *limits] if limits else outline
+        self._by_type = {tag: one for one in self.objects for tag in one._type_tags() or [None]}
+
+    def decode(self, value: Any, name: str) -> Any:
+        """Returns a checked copy of `value`. Raises a RequestError that names the field at fault."""
+        return self._check_contents(checked(value, self.outline, name), name)
+
+    def _decode_nested(self, value: Any, name: str) -> Any:
+        """Like `decode`, but does not copy or scan strings, because the enclosing value's check has done that."""
+        if type(value) is self.outline:
+            return value
+        return self._check_contents(_convert(value, self.outline, name), name)
+
+    def _check_contents(self, value: Any, name: str) -> Any:
+        if self.items and isinstance(value, list):
+            return [self.items._check_contents(item, f"{name}[{index}]") for index, item in enumerate(value)]
+        if self.objects and isinstance(value, dict):
+            selected = self._select(value, name)
+            if selected._whole:
+                _convert(value, selected.type, name)
+            else:
+                selected.decode_fields(value, name)
+        return value
+
+    def decode_fields(self, values: dict[str, Any], parent: str = "") -> None:
+        """Checks a TypedDict's fields in place, resolves aliases and removes absent fields. Other keys are kept."""
+        for key, field in self.fields.items():
+            value = values.get(key)
+            if (value is None and key not in self.type.__required_keys__) or value in field.absent:
+                values.pop(key, None)
+                continue
+            name = f"{parent}.{key}" if parent else key
+            schema = self.fields[field.alias.target] if field.alias else field
+            value = schema._decode_nested(value, name) if parent else schema.decode(required(values, key), name)
+            if not field.alias:
+                values[key] = value
+            elif field.alias.overrides:
+                values[field.alias.target] = value
+            else:
+                merge_alias(values, field.alias.target, value, name)
+
+    def _type_tags(self) -> tuple[Any, ...]:
+        """Returns the `type` values that select this TypedDict. One without any matches all remaining values."""
+        return get_args(self.fields["type"].type) if "type" in self.fields else ()
+
+    def _select(self, value: dict[str, Any], name: str) -> "Schema":
+        if self._infer_type and not value.get("type"):
+            value["type"] = self._infer_type(value)
+        if len(self.objects) == 1 and not self._infer_type:
+            return self.objects[0]
+        tag = _convert(value.get("type"), str, f"{name}.type")
+        if (selected := self._by_type.get(tag) or self._by_type.get(None)) is None:
+            raise unsupported(f"{name}.type", f"{name}.type {tag!r}")
+        return selected
+
+
+class BodyDecoder:
+    """Decodes one route's body. A field that its type declares is never treated as unsupported or ignored.
+
+    Both tables name a nested field by its path, as in `options.mirostat`. Ignored fields stay in the body, unchecked.
+    """
+
+    def __init__(self, body_type: type, unsupported: Unsupported | None = None, ignored: Collection[str] = ()) -> None:
+        self.schema = Schema(body_type)
+        self._unsupported = unsupported or {}
+        self._ignored = ignored
+
+    def decode(self, body: dict[str, Any]) -> Any:
+        self.schema.decode_fields(body)
+        undeclared = {name: value for name, value in body.items() if name not in self.schema.fields}
+        for name, field in self.schema.fields.items():
+            if field.fields and name in body:
+                undeclared |= {f"{name}.{key}": value for key, value in body[name].items() if key not in field.fields}
+        reject_unsupported(undeclared, self._unsupported)
+        for name, value in undeclared.items():
+            if name not in self._ignored:
+                body.pop(name, None)
+                if value is not None and name not in self._unsupported:
+                    _log_unknown(name)
+        return body
+
+
+def parse_json(body: bytes | bytearray) -> dict[str, Any]:
+    """Returns the fields of a JSON object that are not null."""
+    try:
+        fields = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        # The slower parser accepts NaN and lone surrogates, so that a later check can name the field.
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"The request body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The request body must be a JSON object", code="invalid_json")
+    for name, value in fields.items():
+        _check_nesting(value, name[:64])
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def required(body: Mapping[str, Any], name: str) -> Any:
+    if name not in body:
+        raise RequestError(f"{name} is required", param=name, code="missing_required_parameter")
+    return body[name]
+
+
+def select(body: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: body[name] for name in names if name in body}
+
+
+def merge_alias(body: dict[str, Any], name: str, value: Any, alias: str) -> None:
+    """Sets `name` to the value that was given as `alias`. Raises if `name` already has another value."""
+    if body.get(name) is None:
+        body[name] = value
+    elif value not in (None, body[name]):
+        raise RequestError(f"{alias} contradicts {name}", param=alias)
+
+
+def reject_unsupported(body: Mapping[str, Any], fields: Unsupported) -> None:
+    for name, off_values in fields.items():
+        if body.get(name) not in (None, *off_values):
+            raise unsupported(name)
+
+
+@contextmanager
+def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Rewrites a RequestError about one of Stoker's fields so that it uses the dialect's name for the field."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        raise RequestError(re.sub(rf"\b{error.param}\b", name, str(error)), param=name, code=error.code) from None
+
+
+def _convert(value: Any, annotation: Any, name: str) -> Any:
+    try:
+        return msgspec.convert(value, annotation)
+    except (ValueError, OverflowError):
+        return checked(value, annotation, name)  # This raises the error that the client gets.
+
+
+def _check_nesting(value: Any, name: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (containers := [one for one in level if type(one) in _CONTAINERS]):
+            return
+        level = [inner for one in containers for inner in (one.values() if isinstance(one, dict) else one)]
+    raise RequestError(f"Invalid {name}: it is nested too deeply, over {MAX_NESTING} levels", param=name)
+
+
+def _log_unknown(name: str) -> None:
+    # A key that does not look like a name may be prompt text from a wrongly quoted body, which must not be logged.
+    name = name[:64] if _FIELD_NAME.fullmatch(name) else "?"
+    if name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
+        _logged_names.add(name)
+        log.warning("Ignoring the unknown request field %r", name)

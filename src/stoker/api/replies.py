@@ -1,0 +1,80 @@
+"""The JSON objects and server-sent events that several dialects put in their responses."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.json import encode
+
+from stoker.errors import EngineError, RequestError, StokerError
+from stoker.generation.frames import Frame, Logprob, Reply
+
+log = logging.getLogger(__name__)
+
+Event = dict[str, Any]  # A server-sent event whose `type` is also its name.
+
+
+def data_event(data: Any) -> bytes:
+    return b"data: %b\n\n" % encode(data)
+
+
+def named_event(event: Event) -> bytes:
+    return b"event: %b\n%b" % (event["type"].encode(), data_event(event))
+
+
+def public_error(failure: Exception) -> StokerError:
+    """Returns an error that a client may see. An unexpected exception is logged and replaced."""
+    if isinstance(failure, StokerError):
+        return failure
+    log.error("A request failed", exc_info=failure)
+    return StokerError("The server failed; its log has the details")
+
+
+def error_code(error: StokerError) -> str:
+    return error.code if isinstance(error, RequestError | EngineError) else "internal_error"
+
+
+def error_message(error: StokerError) -> str:
+    """Adds the field's name to the message, because many clients show nothing else."""
+    param = error.param if isinstance(error, RequestError) else None
+    return f"{error} (in {param})" if param and param not in str(error) else str(error)
+
+
+def error_body(error: StokerError, _status: int = 500) -> bytes:
+    """Returns the error in OpenAI's format."""
+    fields = {
+        "message": error_message(error),
+        "type": "invalid_request_error" if isinstance(error, RequestError) else "server_error",
+        "param": error.param if isinstance(error, RequestError) else None,
+        "code": error_code(error),
+    }
+    # A message may quote a client's lone surrogate, which only an escaping encoder can write.
+    return json.dumps({"error": fields}).encode()
+
+
+def stoker_object(source: Reply | Frame) -> dict[str, Any]:
+    """Returns the `stoker` extension, which every dialect adds to a reply and to the end of a stream."""
+    extras = {"speculation": source.speculation, "fim": source.fim, "session": source.session}
+    return {"warm": source.usage.cached_tokens} | {name: value for name, value in extras.items() if value}
+
+
+def logprob_object(entry: Logprob, *, with_ids: bool = False) -> dict[str, Any]:
+    def fields(one: Logprob) -> dict[str, Any]:
+        shown = {"token": one.token, "logprob": one.logprob, "bytes": list(one.data)}
+        return {"id": one.token_id, **shown} if with_ids else shown
+
+    return fields(entry) | {"top_logprobs": list(map(fields, entry.top))}
+
+
+def page_size(query: Mapping[str, str], default: int, maximum: int) -> int:
+    text = query.get("limit", str(default))
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= maximum):
+        raise RequestError(f"limit must be from 1 to {maximum}", param="limit")
+    return int(text)
+
+
+def page(items: list[dict[str, Any]], limit: int) -> dict[str, Any]:
+    data = items[:limit]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(items) > limit}

@@ -1,0 +1,153 @@
+"""Prometheus metrics and the access log. Client text is never logged."""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import asdict
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stoker.generation.frames import Frame
+from stoker.generation.request.types import resolve_priority
+from stoker.protocol.request import Priority
+from stoker.server.models.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+_CLIENT_DISCONNECTED = 499  # This is nginx's status for a request that got no response.
+_POLLED_ROUTES = ("/health", "/metrics")
+
+# Maps each EngineState field to its metric's name and help text.
+_GAUGES = {
+    "running": ("requests_running", "Choices that hold KV memory"),
+    "waiting": ("requests_waiting", "Choices in the queue"),
+    "kv_active_pages": ("kv_active_pages", "KV blocks of running choices"),
+    "kv_cached_pages": ("kv_cached_pages", "KV blocks in the prefix cache"),
+    "kv_total_pages": ("kv_capacity_pages", "KV blocks in total"),
+    "disk_cache_bytes": ("disk_cache_bytes", "Size of the disk cache"),
+    "up": ("engine_up", "1 if the model takes requests"),
+}
+_COUNTERS = {
+    "hit_tokens": ("cache_hit_tokens", "Prompt tokens found in a cache"),
+    "computed_tokens": ("computed_tokens", "Tokens run through the model"),
+    "drafted_tokens": ("drafted_tokens", "Draft tokens proposed"),
+    "accepted_tokens": ("accepted_tokens", "Draft tokens accepted"),
+    "preemptions": ("preemptions", "Preemptions of running choices"),
+    "first_tokens": ("engine_first_tokens", "Choices that have had a first token"),
+    "first_token_seconds": ("engine_first_token_seconds", "Total time to first token"),
+    "finished_requests": ("engine_requests", "Choices that the engine has finished"),
+    "request_seconds": ("engine_request_seconds", "Total time of finished choices"),
+    "restarts": ("engine_restarts", "Engine restarts"),
+}
+_KEY_LABELS = {"running": "priority", "waiting": "priority", "hit_tokens": "tier"}  # These fields are dicts.
+
+
+class Metrics:
+    def __init__(self, catalog: Catalog) -> None:
+        self._registry = registry = CollectorRegistry()
+        common: dict[str, Any] = {"namespace": "stoker", "registry": registry}
+        timed: dict[str, Any] = common | {"labelnames": ["model", "priority"], "buckets": _BUCKETS}
+        self.requests = Counter("requests", "HTTP requests that have ended", ["route", "status"], **common)
+        self.tokens = Counter("tokens", "Tokens of requests that have ended", ["model", "kind"], **common)
+        self.first_token = Histogram("first_token_seconds", "Time to first token, from a request's arrival", **timed)
+        self.inter_token = Histogram("inter_token_seconds", "Time between a reply's tokens", **timed)
+        ProcessCollector(registry=registry)
+        registry.register(_EngineCollector(catalog))
+
+    def render(self) -> bytes:
+        """Blocks until each engine has finished its current step."""
+        return generate_latest(self._registry)
+
+
+class _EngineCollector(Collector):
+    """Asks the engines for their state only during a scrape, so an idle server stays idle."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def collect(self) -> Iterator[Metric]:
+        states: dict[str, dict[str, Any]] = {}
+        for model, pipeline in self._catalog.pipelines.items():
+            engine = pipeline.engine
+            states[model] = asdict(engine.state()) | {"restarts": engine.restarts, "up": engine.alive}
+        for key, (name, help_text) in (_GAUGES | _COUNTERS).items():
+            kind = GaugeMetricFamily if key in _GAUGES else CounterMetricFamily
+            label = _KEY_LABELS.get(key)
+            family = kind(f"stoker_{name}", help_text, labels=["model", label] if label else ["model"])
+            for model, values in states.items():
+                if label:
+                    for part, value in values[key].items():
+                        family.add_metric([model, part], value)
+                else:
+                    family.add_metric([model], values[key])
+            yield family
+
+
+class RequestContext:
+    """Collects one request's log fields and metrics. Endpoints find it in `scope["context"]`."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self.status = _CLIENT_DISCONNECTED
+        self.response_sent = False
+        self.priority: Priority | None = None
+        self.error_code: str | None = None
+        self._metrics = metrics
+        self._arrived = self._last_token = time.perf_counter()
+        self._fields: dict[str, Any] = {}
+        self._frame: Frame | None = None
+
+    def observe(self, model: str, frame: Frame) -> None:
+        before = self._frame.usage.completion_tokens if self._frame else 0
+        if self._frame is None:
+            self._fields = {"model": model, "priority": resolve_priority(self.priority, infill=frame.fim is not None)}
+            self._first_token = self._metrics.first_token.labels(**self._fields)
+            self._inter_token = self._metrics.inter_token.labels(**self._fields)
+        self._frame = frame
+        if (new := frame.usage.completion_tokens - before) > 0:
+            now = time.perf_counter()
+            (self._inter_token if before else self._first_token).observe(now - self._last_token)
+            for _ in range(new - 1):
+                self._inter_token.observe(0)
+            if not before:
+                self._fields["first_token_ms"] = round(1000 * (now - self._arrived))
+            self._last_token = now
+
+    def end(self, method: str, route: str) -> None:
+        self._metrics.requests.labels(route, self.status).inc()
+        fields = {"method": method, "route": route, "status": self.status, **self._fields}
+        if self._frame:
+            for kind in ("prompt", "cached", "completion"):
+                fields[f"{kind}_tokens"] = count = getattr(self._frame.usage, f"{kind}_tokens")
+                self._metrics.tokens.labels(fields["model"], kind).inc(count)
+        if code := self.error_code or (None if self.response_sent else "client_left"):
+            fields["error"] = code
+        fields["ms"] = round(1000 * (time.perf_counter() - self._arrived))
+        log.log(logging.DEBUG if route in _POLLED_ROUTES else logging.INFO, "request", extra={"fields": fields})
+
+
+class AccessLogMiddleware:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["context"] = context = RequestContext(self._metrics)
+
+        async def send_and_record(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                context.status = message["status"]
+            elif not message.get("more_body"):
+                context.response_sent = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_record)
+        finally:
+            # Log the route's pattern, because the path itself is client text.
+            context.end(scope["method"], getattr(scope.get("route"), "path_format", "-"))
