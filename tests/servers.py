@@ -33,7 +33,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True, "stream": Tr
 
 
 def write_long_model(folder):
-    """A tiny one that can infill, and whose context lets a stream outlast a test."""
+    """Writes a tiny model that can infill, and whose context lets a stream outlast a test."""
     config = write_fim_model(folder, "qwen") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 65536}))
     return folder
@@ -91,7 +91,7 @@ class Clients:
         return self.http.post(path, content=json.dumps(fields))
 
     def open(self, **fields):
-        """A socket on which a completion has been asked for, and nothing read."""
+        """Sends a completion request, and returns its socket without reading from it."""
         address, body = urlsplit(self.url), json.dumps(fields).encode()
         connection = socket.create_connection((address.hostname, address.port), timeout=60)
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: {address.netloc}\r\nx-api-key: {self.key}\r\n"
@@ -147,12 +147,12 @@ def serving(folder, *arguments, key=None, environment=None, faulty=False):
 
 @contextmanager
 def serving_here(model):
-    """The app on a thread of this process, so that a test can see or script what lies behind the dialects."""
+    """Runs the app on a thread of this process, so that a test can inspect or fake the pipeline."""
     if isinstance(model, Pipeline):
         app = app_for_pipeline(model)
     elif isinstance(model, Catalog):
         app = create_app(model, Access())
-    else:  # a script that stands for a catalog and its model
+    else:  # A fake for a catalog and its model.
         lease = SimpleNamespace(find=model.find, set_keep_alive=lambda _: None, close=lambda: None)
         app = create_app(SimpleNamespace(lease=lambda: lease, pipelines={}), Access())
     server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))

@@ -96,7 +96,7 @@ def test_other_mistakes_have_the_same_error_shape(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("words", [600, 1_000_000])
-def test_an_over_long_prompt_is_refused_in_words_that_clients_know(server, stream, words):
+def test_an_over_long_prompt_is_refused_with_the_wording_that_clients_match(server, stream, words):
     for path, fields in ((CHAT, {"messages": user(" a" * words)}), (COMPLETIONS, {"prompt": " a" * words})):
         error = refusal(server.post(path, stream=stream, **fields))
         assert error["code"] == "context_length_exceeded"

@@ -1,5 +1,6 @@
 """The body decoder, with types of its own and no server."""
 
+import json
 from typing import Annotated, Literal, Required, TypedDict
 
 import pytest
@@ -69,7 +70,7 @@ def test_good_bodies(fields, expected):
 )
 def test_an_error_names_the_field(fields, param, code):
     with pytest.raises(RequestError) as error:
-        DECODER.decode({"parts": "a"} | fields)
+        DECODER.decode(parse_json(json.dumps({"parts": "a"} | fields).encode()))
     assert (error.value.param, error.value.code) == (param, code)
 
 
@@ -77,6 +78,16 @@ def test_a_null_required_field_is_missing():
     with pytest.raises(RequestError) as error:
         DECODER.decode(parse_json(b'{"parts": null}'))
     assert (error.value.param, error.value.code) == ("parts", "missing_required_parameter")
+
+
+@pytest.mark.parametrize("inner", [b"1", b"NaN"])
+def test_the_nesting_limit_is_exact_with_either_parser(inner):
+    def nested(depth):
+        return b'{"a":' + b"[" * depth + inner + b"]" * depth + b"}"
+
+    parse_json(nested(body.MAX_NESTING))
+    with pytest.raises(RequestError, match="nested too deeply"):
+        parse_json(nested(body.MAX_NESTING + 1))
 
 
 def test_unknown_fields_are_dropped_and_logged_once(caplog, monkeypatch):

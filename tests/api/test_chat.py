@@ -15,7 +15,7 @@ def streamed_text(chunks, index=0):
     return "".join(c.delta.content or "" for chunk in chunks for c in chunk.choices if c.index == index)
 
 
-def fingerprint(server, messages, **options):
+def prompt_logprobs(server, messages, **options):
     """Equal only for equal prompts, since logprobs are exact."""
     reply = server.chat(messages, max_tokens=1, temperature=0, logprobs=True, **options)
     return reply.usage.prompt_tokens, reply.choices[0].logprobs.content[0].logprob
@@ -47,7 +47,7 @@ def test_continuous_usage_counts_up(server):
     assert (counts[0], counts[-1], counts) == (0, 3, sorted(counts))
 
 
-def test_a_cache_hit_leaves_the_prompt_count_whole(server):
+def test_a_cache_hit_does_not_change_the_prompt_count(server):
     cold, warm = (server.post(CHAT, messages=user("Herons wade. " * 70), max_tokens=1) for _ in range(2))
     usage = warm.json()["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
@@ -103,13 +103,13 @@ def test_null_content_in_history_is_empty(server, content):
         turn = {"role": "assistant", "tool_calls": [CALL], **assistant}
         return [*user("Add."), turn, {"role": "tool", "tool_call_id": "1", "content": "7"}]
 
-    assert fingerprint(server, history(content)) == fingerprint(server, history({"content": ""}))
+    assert prompt_logprobs(server, history(content)) == prompt_logprobs(server, history({"content": ""}))
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
 def test_content_in_parts_is_the_same_prompt(server, role):
     parts = [{"role": role, "content": [{"type": "text", "text": "seven"}]}]
-    assert fingerprint(server, parts) == fingerprint(server, [{"role": role, "content": "seven"}])
+    assert prompt_logprobs(server, parts) == prompt_logprobs(server, [{"role": role, "content": "seven"}])
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])
@@ -123,10 +123,10 @@ def test_control_text_in_content_stays_text(server, tokenizer, role):
     ]
     raw = server.complete(ids, max_tokens=1, temperature=0, logprobs=0).choices[0]
     assert sum(token in tokenizer.control_ids for token in ids) == 5
-    assert fingerprint(server, messages) == (len(ids), raw.logprobs.token_logprobs[0])
+    assert prompt_logprobs(server, messages) == (len(ids), raw.logprobs.token_logprobs[0])
 
 
-def test_hints_nulls_and_unknown_fields_are_accepted(server):
+def test_ignored_null_and_unknown_fields_are_accepted(server):
     fields = {"stop": None, "user": "u", "response_format": {"type": "text"}, "tools": [], "plumage": 1}
     for _ in range(2):
         assert server.post(CHAT, messages=QUESTION, max_tokens=1, **fields).status_code == 200
@@ -148,7 +148,7 @@ def test_a_forced_call_is_the_same_streamed_or_not(server, choice):
         assert call.function.arguments == whole.message.tool_calls[0].function.arguments
 
 
-def test_a_call_that_was_cut_is_never_made_to_look_whole(server):
+def test_an_unfinished_call_is_never_made_to_look_complete(server):
     options = {"messages": user("Tell a joke"), "tools": [PUT], "tool_choice": "required", "temperature": 0}
     arguments = []
     for limit in range(1, 31, 4):
@@ -203,7 +203,7 @@ def test_a_final_assistant_message_is_continued(server, tokenizer):
     raw = server.complete(prompt, max_tokens=1, temperature=0, logprobs=0)
     pair = {"continue_final_message": True, "add_generation_prompt": False}
     assert (
-        fingerprint(server, [*QUESTION, begun | {"prefix": True}])
-        == fingerprint(server, [*QUESTION, begun], extra_body=pair)
+        prompt_logprobs(server, [*QUESTION, begun | {"prefix": True}])
+        == prompt_logprobs(server, [*QUESTION, begun], extra_body=pair)
         == (len(tokenizer.encode(prompt)), raw.choices[0].logprobs.token_logprobs[0])
     )

@@ -62,7 +62,7 @@ def test_a_forced_end_token_is_scored_but_not_shown(server):
     assert server.complete(PROMPT, **forced, extra_body={"min_tokens": 1}).usage.completion_tokens == 2
 
 
-def test_a_seed_gives_the_same_bits_cold_warm_in_a_crowd_and_on_both_routes(server):
+def test_a_seed_gives_the_same_bits_cold_warm_in_a_batch_and_on_both_routes(server):
     messages = [{"role": "system", "content": "You know birds. " * 9}, *user("Describe a kestrel.")]
     prompt = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
     options = {"temperature": 0.9, "max_tokens": 32}

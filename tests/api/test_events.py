@@ -21,7 +21,7 @@ ARGUMENTS = [{"a": 1, "b": -2.5e-3}, {"text": 'é\n"}', "more": [True, None]}]
 
 
 class Script:
-    """Stands for both the catalog and its model. Every request reads the same frames."""
+    """A fake for both the catalog and its model. Every request reads the same frames."""
 
     name, context = "scripted", 1000
 
@@ -156,7 +156,7 @@ def test_a_broken_call_is_reported_and_no_sdk_raises(clients, script, text):
     assert clients.ollama.chat(**ASK).message.tool_calls[0].function.name == "add"
 
 
-def test_a_cut_call_ends_as_cut(clients, script):
+def test_an_unfinished_call_is_reported_as_unfinished(clients, script):
     script.start(*call(0, ['{"text": "ab']), finish="length")
     assert [message.stop_reason for message in both_messages(clients)] == ["max_tokens", "max_tokens"]
     reply = clients.ollama.chat(**ASK)

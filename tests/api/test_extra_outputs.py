@@ -62,7 +62,7 @@ def test_prompt_embeddings_give_what_transformers_gives_and_share_no_state_with_
     assert [(usage.prompt_tokens, usage.cached_tokens) for usage in usages] == [(40, 32), (40, 0), (40, 0)]
 
 
-def test_a_reply_has_the_rows_that_its_tokens_have_as_a_prompt_even_across_a_crash(model):
+def test_a_reply_has_the_same_extra_outputs_as_its_tokens_in_a_prompt_even_across_a_crash(model):
     completion = model.complete(input_embeds=EMBEDS, max_tokens=600, **PROBES)
     next(completion)
     os.kill(model._pipeline.engine.pid, signal.SIGKILL)
@@ -73,7 +73,7 @@ def test_a_reply_has_the_rows_that_its_tokens_have_as_a_prompt_even_across_a_cra
     assert (reply.hidden_states, reply.token_ids_logprobs) == (whole.hidden_states, whole.token_ids_logprobs[-9:])
 
 
-def test_a_stop_string_cuts_the_rows_with_the_tokens(model):
+def test_a_stop_string_truncates_extra_outputs_with_the_tokens(model):
     (letter,) = model.tokenize("a")
     reply = model.complete(TOKENS, stop="aaa", logit_bias={letter: 100}, max_tokens=50, **PROBES).result().choices[0]
     assert (len(reply.token_ids), len(reply.token_ids_logprobs), len(reply.hidden_states)) == (3, 3, len(TOKENS) + 2)

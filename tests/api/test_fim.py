@@ -180,7 +180,7 @@ def test_a_dedicated_model_with_a_deadline(folders, tmp_path, monkeypatch):
         assert [model.id for model in server.client.models.list()] == ["unknown", "qwen"]
         assert server.post("/completion", model="any", prompt="a", n_predict=1).json()["model"] == "unknown"
 
-        # The one running place is taken for as long as this stream is open.
+        # This stream uses up --max-running while it is open.
         busy = {"model": "qwen", "prompt": "a", "n_cmpl": 1000, "ignore_eos": True, "stream": True}
         above_fim = {"x-stoker-priority": "interactive"}
         with server.http.stream("POST", "/completion", json=busy, headers=above_fim) as stream:

@@ -22,7 +22,7 @@ def test_chat_and_generate_give_the_same_answer_streamed_or_not(server, small_mo
         assert end.total_duration >= end.eval_duration > 1
 
 
-def test_a_cache_hit_leaves_the_prompt_count_whole_and_streaming_is_the_default(server):
+def test_a_cache_hit_does_not_change_the_prompt_count_and_streaming_is_the_default(server):
     responses = [server.post("/api/chat", messages=user("Terns dive. " * 50), options=GREEDY) for _ in range(2)]
     cold, warm = (json.loads(response.text.splitlines()[-1]) for response in responses)
     assert responses[0].headers["content-type"] == "application/x-ndjson"
@@ -57,7 +57,7 @@ def test_a_request_without_a_prompt_loads_or_unloads(server):
     assert server.ollama.ps().models[0].expires_at.year == 2300
 
 
-def test_what_it_says_about_models(server, small_model_path):
+def test_the_model_information_routes(server, small_model_path):
     (listed,), (running,), shown = server.ollama.list().models, server.ollama.ps().models, server.ollama.show("any")
     assert listed.model == running.name == small_model_path.name
     assert listed.size == (small_model_path / "model.safetensors").stat().st_size

@@ -109,7 +109,7 @@ def test_fewer_dimensions_are_the_first_ones_at_unit_length(embedder):
     np.testing.assert_allclose(cut.embedding, first / np.linalg.norm(first), atol=1e-6)
 
 
-def test_a_long_text_is_refused_unless_it_may_be_cut(embedder):
+def test_a_long_text_is_refused_unless_truncation_is_allowed(embedder):
     with pytest.raises(openai.BadRequestError, match=r"256 tokens. However, input\[1\] has 602"):
         embedder.server.client.embeddings.create(model="any", input=["a", LONG])
     with pytest.raises(ollama.ResponseError, match="truncate"):
@@ -127,7 +127,7 @@ def test_the_reranker_s_order_and_scores_are_the_reference_s(reranker):
     assert results == [{"index": i, "relevance_score": s, "document": {"text": PASSAGES[i]}} for i, s in ranked[:2]]
 
 
-def test_the_longer_of_a_pair_is_cut(reranker):
+def test_the_longer_of_a_pair_is_truncated(reranker):
     with pytest.raises(stoker.RequestError, match=r"documents\[0\] has 604 tokens"):
         reranker.rerank("word", [LONG])
     for query, document, kept in [(1, 600, (1, 508)), (600, 1, (508, 1)), (600, 600, (254, 255))]:
@@ -146,7 +146,7 @@ def test_the_longer_of_a_pair_is_cut(reranker):
         ("/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
     ],
 )
-def test_an_embedding_model_says_what_it_is_when_asked_for_something_else(embedder, path, fields):
+def test_an_embedding_model_refuses_other_tasks_by_its_kind(embedder, path, fields):
     for name in (embedder.name, "any"):
         response = embedder.server.post(path, model=name, **fields)
         assert (response.status_code, "is an embedding model" in response.text) == (400, True)

@@ -151,7 +151,7 @@ def test_a_namespaced_tool_is_called_and_answered(server):
     assert asked["reply"]["tool_calls"][0]["id"] == answered["messages"][0]["tool_call_id"] == call.call_id
 
 
-def test_a_custom_tool_is_held_to_its_regex(server):
+def test_a_custom_tool_is_constrained_by_its_regex(server):
     tool = {"type": "custom", "name": "hoot", "format": {"type": "grammar", "syntax": "regex", "definition": "ho{2}t"}}
     fields = {"tools": [tool], "tool_choice": {"type": "custom", "name": "hoot"}, "parallel_tool_calls": False}
     (call,) = server.client.responses.create(model="any", input="Hoot", temperature=0, **fields).output
@@ -240,7 +240,7 @@ def test_every_kind_of_item_is_written_in_turn_and_read_back():
     assert [tool["function"]["name"] for tool in chat.tools] == ["add"]
 
 
-def test_a_cut_call_and_a_failure_say_so():
+def test_an_unfinished_call_and_a_failure_are_reported():
     cut = written([*calling(0, "math__add", '{"a"'), {"finish_reason": "length"}])[-1]
     (call,) = cut["response"]["output"]
     assert (cut["type"], call["status"], call["arguments"]) == ("response.incomplete", "incomplete", '{"a"')

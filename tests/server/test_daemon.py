@@ -1,4 +1,4 @@
-"""One small server with a key, a short queue and JSON logs: access, overload, terms, metrics and logs."""
+"""One small server with a key, a short queue and JSON logs: access, overload, priorities, metrics and logs."""
 
 import json
 import re
@@ -32,7 +32,7 @@ from tests.servers import (
 )
 
 KEY, ORIGIN = "a-long-secret", "https://editor.test"
-TEXT = "A prompt that is long enough to fill some pages of the cache. " * 2
+TEXT = "A prompt that is long enough to fill some KV blocks of the cache. " * 2
 ROUTES = {
     CHAT: {"messages": user(TEXT), "max_tokens": 1},
     COMPLETIONS: {"prompt": TEXT, "max_tokens": 1},
@@ -102,7 +102,7 @@ def test_every_route_takes_a_priority(server, path):
     assert (response.status_code, "x-stoker-priority" in response.text) == (400, True)
 
 
-def test_a_higher_class_passes_streams_that_fill_the_engine(server):
+def test_a_higher_priority_preempts_streams_that_fill_the_engine(server):
     before = server.metric("preemptions_total")
     with server.open(**ENDLESS, n=2) as busy:
         read_until(busy, b"data: ")
@@ -113,7 +113,7 @@ def test_a_higher_class_passes_streams_that_fill_the_engine(server):
     assert server.metric("preemptions_total") == before + 2
 
 
-def test_the_excess_is_refused_before_any_stream_starts(server):
+def test_requests_beyond_the_queue_are_refused_before_any_stream_starts(server):
     with ExitStack() as stack:
         connections = [stack.enter_context(server.open(**ENDLESS)) for _ in range(10)]
         heads = [read_until(connection, b"\r\n\r\n") for connection in connections]
@@ -137,7 +137,7 @@ def test_every_token_is_timed_once(server):
     assert [server.metric(name) - count for name, count in zip(names, before, strict=True)] == [1, 79]
 
 
-def test_a_reader_that_has_stopped_holds_up_nobody(server):
+def test_a_stalled_client_does_not_block_others(server):
     before = server.metric("computed_tokens_total")
     with server.open(**ENDLESS | {"max_tokens": 2000}, logprobs=20, n=2) as stopped:
         stopped.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
@@ -146,7 +146,7 @@ def test_a_reader_that_has_stopped_holds_up_nobody(server):
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has this")
-def test_a_reader_that_has_stopped_is_dropped(monkeypatch):
+def test_a_stalled_client_is_disconnected(monkeypatch):
     monkeypatch.setattr(daemon, "_STALLED_CLIENT_TIMEOUT_MS", 100)
     with daemon._bind("127.0.0.1", 0) as listener:
         listener.listen()
@@ -173,11 +173,11 @@ def test_limits_are_refused_by_name(server, path, fields, status, name):
 
 
 def test_the_key_covers_everything_but_health(server):
-    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
-        assert stranger.get("/health").status_code == 200
+    with httpx.Client(base_url=server.url, trust_env=False) as anonymous:
+        assert anonymous.get("/health").status_code == 200
         for path in (*ROUTES, "/metrics", "/v1/sessions", "/v1/models", "/health/../metrics", "/nowhere"):
-            assert stranger.post(path).status_code == stranger.get(path).status_code == 401
-        assert stranger.post(MESSAGES).json()["error"]["type"] == "authentication_error"
+            assert anonymous.post(path).status_code == anonymous.get(path).status_code == 401
+        assert anonymous.post(MESSAGES).json()["error"]["type"] == "authentication_error"
         for headers, status in (
             ({"authorization": f"bearer {KEY}"}, 200),
             ({"authorization": "Bearer wrong", "x-api-key": KEY}, 200),
@@ -185,7 +185,7 @@ def test_the_key_covers_everything_but_health(server):
             ({"x-api-key": KEY[:-1]}, 401),
             ({"x-api-key": b"\xff"}, 401),
         ):
-            assert stranger.get("/v1/models", headers=headers).status_code == status
+            assert anonymous.get("/v1/models", headers=headers).status_code == status
 
 
 def test_foreign_hosts_and_origins_are_refused(server):
@@ -209,7 +209,7 @@ def test_an_allowed_origin_passes_a_preflight_without_the_key(server):
         assert browser.post(CHAT, headers={"origin": ORIGIN}).headers["access-control-allow-origin"] == ORIGIN
 
 
-def test_no_name_becomes_a_path(server, folder):
+def test_no_client_supplied_name_is_used_as_a_path(server, folder):
     (marker := folder / "marker").write_text("untouched")
     for response in (
         server.post(COMPLETIONS, prompt="a", model="../marker"),
@@ -254,7 +254,7 @@ def test_nothing_is_unpickled():
     assert [file for file in Path(stoker.__file__).parent.rglob("*.py") if unsafe.search(file.read_text())] == []
 
 
-def test_a_request_is_one_line_and_its_counts(server):
+def test_a_request_is_logged_once_and_counted_in_the_metrics(server):
     names = [("first_token_seconds_count", {}), ("tokens_total", {"kind": "completion"})]
     names += [("requests_total", {"route": COMPLETIONS, "status": "200"}), ("engine_requests_total", {})]
     before = [server.metric(name, **labels) for name, labels in names]

@@ -1,4 +1,4 @@
-"""Servers of their own: start, stop, departures and failures."""
+"""Start-up, shutdown, disconnects and failures, each with its own server."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +11,7 @@ ENDLESS = {"max_tokens": 8000, "ignore_eos": True, "n": 200}
 
 
 @pytest.fixture(scope="module")
-def single_file_server(small_model_path, tmp_path_factory):
+def serial_server(small_model_path, tmp_path_factory):
     """It runs one request at a time."""
     flags = ("--max-running", 1, "--max-queue", 1000)
     with serving(tmp_path_factory.mktemp("server"), small_model_path, *flags, key="secret") as server:
@@ -20,8 +20,8 @@ def single_file_server(small_model_path, tmp_path_factory):
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
-def test_a_client_that_leaves_stops_its_work(single_file_server, stage, stream):
-    server = single_file_server
+def test_a_disconnect_cancels_the_request(serial_server, stage, stream):
+    server = serial_server
     with server.open(prompt="First", stream=True, **ENDLESS) as first:
         read_until(first, b"data: ")
         prompt = [[token] * 7000 for token in range(20, 25)] if stage == "prefill" else "Second"
@@ -38,9 +38,9 @@ def test_a_client_that_leaves_stops_its_work(single_file_server, stage, stream):
     assert server.metric("kv_active_pages") == 0
 
 
-def test_a_stop_string_ends_the_engines_work(single_file_server, tokenizer):
+def test_a_stop_string_ends_the_engines_work(serial_server, tokenizer):
     bias = {str(tokenizer.encode("x")[0]): 100}
-    response = single_file_server.post(COMPLETIONS, prompt="a", stop="xx", logit_bias=bias, **ENDLESS | {"n": 8})
+    response = serial_server.post(COMPLETIONS, prompt="a", stop="xx", logit_bias=bias, **ENDLESS | {"n": 8})
     assert response.json()["usage"]["completion_tokens"] == 16
 
 
@@ -68,7 +68,7 @@ def test_health_and_the_model_list(server, small_model_path):
     assert server.client.models.retrieve(model.id) == model
 
 
-def test_two_models_with_a_template_that_tries_to_leave_the_sandbox(small_model_path, tmp_path):
+def test_two_models_with_a_template_that_breaks_the_sandbox_rules(small_model_path, tmp_path):
     (template := tmp_path / "escape.jinja").write_text("{{ messages.__class__.__name__ }}")
     (twin := tmp_path / "twin").symlink_to(small_model_path)
     with serving(tmp_path, small_model_path, twin, "--chat-template", template, "--context", 64) as server:

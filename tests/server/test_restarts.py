@@ -1,4 +1,4 @@
-"""What outlives an engine or a server, and how a server ends."""
+"""What survives an engine or server restart, and how a server shuts down."""
 
 import os
 import signal
@@ -25,7 +25,7 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def pages(home):
+def block_files(home):
     return [file for file in home.glob("cache/kv/*/*") if file.suffix != ".partial"]
 
 
@@ -39,21 +39,21 @@ def test_a_session_is_warm_in_the_next_server_and_in_one_beside_it_until_it_is_d
         session = first.post("/v1/sessions").json()["id"]
         reply = first.post(COMPLETIONS, prompt=SAVED, session={"id": session}, cache_salt="ours", **SEEDED).json()
         rid = reply["stoker"]["session"]["rid"]
-        wait_until(lambda: len(pages(home)) == 6)
+        wait_until(lambda: len(block_files(home)) == 6)
         first.process.kill()
 
     (tmp_path / "other").mkdir()
     with serving(tmp_path, model) as second, serving(tmp_path / "other", model) as beside:
         (warm, choices), cold = extend(second, "ours"), extend(second, "theirs")
         assert (warm, second.metric("cache_hit_tokens_total", tier="disk"), cold) == (192, 192, (0, choices))
-        wait_until(lambda: len(pages(home)) == 12)
+        wait_until(lambda: len(block_files(home)) == 12)
         assert extend(beside, "theirs") == (192, choices)
         assert "ours" not in beside.http.get(f"/v1/sessions/{session}").text
         beside.post(COMPLETIONS, prompt=SAVED, max_tokens=1)
-        wait_until(lambda: len(pages(home)) == 18)
+        wait_until(lambda: len(block_files(home)) == 18)
 
     subprocess.run([sys.executable, "-m", "stoker", "sessions", "delete", session], check=True)
-    assert len(pages(home)) == 6  # those of the request that had no session
+    assert len(block_files(home)) == 6  # those of the request that had no session
 
 
 def test_faults_in_the_engine_as_a_client_sees_them(model, home, tmp_path):

@@ -1,4 +1,4 @@
-"""Models that load on first use and unload again: one server over a cache and a config file, and catalogs in here."""
+"""Loading on first use and unloading, tested with one real server and with in-process catalogs."""
 
 import json
 import threading
@@ -63,7 +63,7 @@ def folder(tmp_path_factory):
     write_gguf(folder / "long", snapshot(folder / "hub", "org/gull") / "gull-q8_0.gguf")
     write_tiny(snapshot(folder / "hub", "org/no-tokenizer"))
     (snapshot(folder / "hub", "org/half") / "half-Q4_0-00001-of-00002.gguf").touch()
-    config = write_long_model(snapshot(folder / "hub", "org/pictures")) / "config.json"
+    config = write_long_model(snapshot(folder / "hub", "org/clip")) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["CLIPModel"]}))
     (folder / "chat.jinja").write_text("{% for message in messages %}<{{ message.content }}>{% endfor %}")
     (folder / "stoker.toml").write_text(CONFIG)
@@ -97,7 +97,7 @@ def engine_of(server, model):
     return engine
 
 
-def test_what_is_whole_on_disk_is_offered_and_nothing_is_loaded_at_first(server):
+def test_complete_models_on_disk_are_offered_and_nothing_is_loaded_at_first(server):
     engines, models = server.at_start
     assert (engines, [model["id"] for model in models]) == ([], ["owl", "org/tern", "huge", "broken", GGUF])
     known = {"status": "unloaded", "runtime": None, "capabilities": ["generate"], "max_model_len": 128}
@@ -118,7 +118,7 @@ def test_a_models_table_applies_to_it_under_each_of_its_names(server):
     assert "exact" in owl["capabilities"]
 
 
-def test_the_idle_model_makes_room_and_a_crash_or_an_unload_spares_streams(server):
+def test_an_idle_model_is_evicted_and_streams_survive_a_crash_or_an_unload(server):
     with server.open(model="owl", **ENDLESS) as stream:
         read_until(stream, b"data: ")
         owl = engine_of(server, "owl")
@@ -135,7 +135,7 @@ def test_the_idle_model_makes_room_and_a_crash_or_an_unload_spares_streams(serve
     assert state(server, "owl")["status"] == "unloaded"
 
 
-def test_a_model_that_cannot_load_is_refused_and_harms_no_other(server):
+def test_a_model_that_cannot_load_is_refused_and_does_not_affect_others(server):
     assert ask(server, GGUF).status_code == 200
     response = ask(server, "huge")
     assert (response.status_code, response.json()["error"]["code"]) == (507, "insufficient_memory")
@@ -172,23 +172,23 @@ def two_models(folder, memory):
             yield catalog, clients
 
 
-def test_a_crowd_that_waits_for_one_load_takes_no_threads_from_other_models(folder, monkeypatch):
-    gate, starts, start = threading.Event(), [], loader.Supervisor
+def test_requests_that_wait_for_a_load_take_no_threads_from_other_models(folder, monkeypatch):
+    allowed, starts, start = threading.Event(), [], loader.Supervisor
 
-    def held_back(model, options):
+    def delayed(model, options):
         starts.append(model.name)
-        assert model.name == "a" or gate.wait(120)
+        assert model.name == "a" or allowed.wait(120)
         return start(model, options)
 
-    monkeypatch.setattr(loader, "Supervisor", held_back)
+    monkeypatch.setattr(loader, "Supervisor", delayed)
     with two_models(folder, 1 << 30) as (catalog, clients), ExitStack() as stack:
-        stack.callback(gate.set)
-        crowd = [stack.enter_context(clients.open(model="b", prompt="a", max_tokens=1)) for _ in range(40)]
+        stack.callback(allowed.set)
+        waiting = [stack.enter_context(clients.open(model="b", prompt="a", max_tokens=1)) for _ in range(40)]
         wait_until(lambda: catalog.models[1].leases == 40)
-        crowd.pop(0).close()
+        waiting.pop(0).close()
         assert (ask(clients, "a").status_code, state(clients, "b")["status"]) == (200, "loading")
-        gate.set()
-        assert {read_until(one, b"\r\n").split()[1] for one in crowd} == {b"200"}
+        allowed.set()
+        assert {read_until(one, b"\r\n").split()[1] for one in waiting} == {b"200"}
         wait_until(lambda: catalog.models[1].leases == 0)
     assert starts == ["b", "a"]
 

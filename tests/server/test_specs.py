@@ -22,13 +22,13 @@ GIB = 1 << 30
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("roster")
+    folder = tmp_path_factory.mktemp("specs")
     for name in ("a", "b"):
         write_tiny(folder / name)
     return folder
 
 
-def roster(folder, text, *models, encoding="utf-8", **flags):
+def specs_for(folder, text, *models, encoding="utf-8", **flags):
     (file := folder / "stoker.toml").write_bytes(text.encode(encoding))
     return resolve_specs(ServeArgs(models, EngineOptions(**flags), config=file))
 
@@ -36,16 +36,16 @@ def roster(folder, text, *models, encoding="utf-8", **flags):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_table_overrides_the_flags_for_its_model(folder, encoding):
     text = '[models."é"]\r\nmodel = "a"\r\nkv_memory = "1G"\r\nkeep_alive = "1h"\r\n[models.b]\r\ncontext = 64\r\n'
-    a, b = roster(folder, text, "é", str(folder / "b"), encoding=encoding, context=32)
+    a, b = specs_for(folder, text, "é", str(folder / "b"), encoding=encoding, context=32)
     assert (a.model, a.options, a.keep_alive) == (("é", folder / "a"), EngineOptions(context=32, kv_memory=GIB), 3600)
     assert (b.model.name, b.options.context, b.keep_alive, b.at_start) == ("b", 64, 300, False)
 
 
-def test_a_lone_model_loads_at_the_start_and_stays(folder):
-    (lone,) = roster(folder, "", str(folder / "a"))
-    assert (lone.at_start, lone.keep_alive) == (True, math.inf)
+def test_a_single_model_loads_at_the_start_and_stays(folder):
+    (single,) = specs_for(folder, "", str(folder / "a"))
+    assert (single.at_start, single.keep_alive) == (True, math.inf)
     with pytest.raises(StokerError, match="--listen needs exactly one model"):
-        roster(folder, "", str(folder / "a"), str(folder / "b"), listen="tcp://127.0.0.1:1")
+        specs_for(folder, "", str(folder / "a"), str(folder / "b"), listen="tcp://127.0.0.1:1")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_lone_model_loads_at_the_start_and_stays(folder):
 )
 def test_a_mistake_is_named_with_its_key(folder, text, words):
     with pytest.raises(StokerError, match=rf"stoker\.toml.*{re.escape(words)}"):
-        roster(folder, f"{text}\n", "a")
+        specs_for(folder, f"{text}\n", "a")
 
 
 def test_durations():
@@ -82,12 +82,12 @@ def test_durations():
             parse_keep_alive(bad)
 
 
-def test_only_models_that_can_do_the_task_count_as_lone(folder, tmp_path):
+def test_any_name_selects_the_only_model_for_a_task(folder, tmp_path):
     embedder = write_tiny(tmp_path / "embedder")
     (embedder / "modules.json").write_text(json.dumps([{"type": "Transformer"}, {"type": "Pooling", "path": "p"}]))
     (embedder / "p").mkdir()
     (embedder / "p" / "config.json").write_text('{"pooling_mode": "mean"}')
-    catalog = Catalog(roster(folder, "", str(embedder), str(folder / "a")))
+    catalog = Catalog(specs_for(folder, "", str(embedder), str(folder / "a")))
     catalog.open()
     models = catalog.lease()
     assert (models.describe("any").name, models.describe("any", "embed").name) == ("a", "embedder")
@@ -102,8 +102,8 @@ def test_the_estimate_for_a_real_model(small_model_path):
 
 def test_a_flag_for_one_format_leaves_the_other_models_alone(folder):
     models = [folder / "a", write_gguf(folder / "a", folder / "c.gguf"), write_export("optimum", folder / "d")]
-    entries = roster(folder, "", *map(str, models), weights="q4", kv_bits=8, gpu_layers=3, providers=("cpu",))
-    assert [entry.options for entry in entries] == [
+    specs = specs_for(folder, "", *map(str, models), weights="q4", kv_bits=8, gpu_layers=3, providers=("cpu",))
+    assert [entry.options for entry in specs] == [
         EngineOptions(weights="q4", kv_bits=8),
         EngineOptions(kv_bits=8, gpu_layers=3),
         EngineOptions(providers=("cpu",)),
@@ -113,8 +113,8 @@ def test_a_flag_for_one_format_leaves_the_other_models_alone(folder):
 @pytest.mark.parametrize("others", [0, 1])
 def test_a_runtime_that_commits_its_kv_gets_a_modest_share(others):
     def share(preallocates_kv, **options):
-        demand = MemoryEstimate("a", Footprint(GIB, 32 << 10, 0, 131_072, preallocates_kv), EngineOptions(**options))
-        return choose_kv_memory(demand, [demand] * (1 + others), 64 * GIB)
+        needs = MemoryEstimate("a", Footprint(GIB, 32 << 10, 0, 131_072, preallocates_kv), EngineOptions(**options))
+        return choose_kv_memory(needs, [needs] * (1 + others), 64 * GIB)
 
     assert share(True) == GIB < share(False) / 10
     assert share(True, context=131_072) > 4 * GIB
@@ -123,9 +123,9 @@ def test_a_runtime_that_commits_its_kv_gets_a_modest_share(others):
 @pytest.mark.parametrize("engines", [1, 2])
 def test_models_that_can_fit_together_leave_each_other_room(engines):
     options = EngineOptions(engines=engines)
-    demands = [MemoryEstimate(str(size), Footprint(size * GIB, 32 << 10, 0, 131_072), options) for size in (2, 4, 8)]
-    shares = [choose_kv_memory(demand, demands, 24 * GIB) for demand in demands]
-    assert sum(map(MemoryEstimate.total, demands, shares)) < 24 * GIB
+    estimates = [MemoryEstimate(str(size), Footprint(size * GIB, 32 << 10, 0, 131_072), options) for size in (2, 4, 8)]
+    shares = [choose_kv_memory(needs, estimates, 24 * GIB) for needs in estimates]
+    assert sum(map(MemoryEstimate.total, estimates, shares)) < 24 * GIB
     assert min(shares) > 16_384 * (32 << 10)
     with pytest.raises(EngineError, match=r"8\.0 GiB of weights.* but 8\.0 GiB is available"):
-        choose_kv_memory(demands[2], demands, 8 * GIB)
+        choose_kv_memory(estimates[2], estimates, 8 * GIB)

@@ -1,4 +1,4 @@
-"""The Chromium on PATH, headless, and the page as a user handles it."""
+"""Starts the Chromium on PATH headless, and operates the page as a user would."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tests.extras import lacking, need
 
-PATIENCE = 60_000  # milliseconds
+TIMEOUT_MS = 60_000
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -18,7 +18,7 @@ def launched():
         lacking("chromium is not on PATH")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=PATIENCE)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=[*_OFFLINE, "--disable-gpu"])
         yield browser
@@ -47,7 +47,7 @@ class User:
         self.page.get_by_label(label).fill(value if isinstance(value, str) else json.dumps(value))
 
     def script(self, text, **fields):
-        """The model's next replies are this text, by a constraint."""
+        """Constrains the model's next replies to this text."""
         self.set("More request fields", {"choice": [text], **fields})
 
     def start(self, message):

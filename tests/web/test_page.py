@@ -37,24 +37,24 @@ def stored_turns(server):
     return server.http.get(f"/v1/sessions/{session['id']}").json()["turns"]
 
 
-def test_the_key_is_asked_for_until_it_is_right(stranger, server):
-    page, field = stranger.page, stranger.page.get_by_label("API key", exact=True)
+def test_the_key_is_asked_for_until_it_is_right(anonymous, server):
+    page, field = anonymous.page, anonymous.page.get_by_label("API key", exact=True)
     field.fill("wrong")
     field.press("Enter")
     expect(page.get_by_text("The server refused that key")).to_be_visible()
     field.fill(server.key)
     field.press("Enter")
-    expect(page.get_by_role("option")).to_have_text(["talker", "seer"])
+    expect(page.get_by_role("option")).to_have_text(["text-model", "vision-model"])
     page.reload()
-    expect(page.get_by_role("option")).to_have_text(["talker", "seer"])
+    expect(page.get_by_role("option")).to_have_text(["text-model", "vision-model"])
     expect(field).to_be_hidden()
 
 
-def test_settings_reach_the_model_and_figures_follow_the_reply(user, server):
+def test_settings_reach_the_model_and_stats_follow_the_reply(user, server):
     user.set("System prompt", "Be brief. " * 10)
     user.set("Temperature", "0.25")
     user.page.reload()
-    expect(user.page.get_by_role("option", name="talker")).to_be_attached()
+    expect(user.page.get_by_role("option", name="text-model")).to_be_attached()
     user.say("One")
     expect(user.say("Two")).to_have_text("Yes", use_inner_text=True)
     first, second = stored_turns(server)
@@ -105,7 +105,7 @@ def test_markdown(user):
     assert user.page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass"
 
 
-def test_any_start_of_a_text_and_any_nesting_can_be_shown(user):
+def test_any_prefix_of_a_text_and_any_nesting_can_be_shown(user):
     texts = [MARKDOWN[:end] for end in range(1, len(MARKDOWN))]
     texts += [piece * 3000 + "x" for piece in (">", "- ", "*a ", "**_", "[", "[a](", "`a", "|", "http://")]
     counts = "texts => import('./web/markdown.js').then(({ markdown }) => texts.map(text => markdown(text).length))"
@@ -127,7 +127,7 @@ def test_html_stays_text(user, server):
     assert other.evaluate(parse) == "TypeError"
 
 
-def test_reasoning_is_folded(user, server):
+def test_reasoning_is_collapsed(user, server):
     user.script("Answer", thinking_budget=12, logit_bias={str(token): 50 for token in range(67, 93)})
     user.page.get_by_label("Reasoning").select_option("On")
     reply = user.say("Think")
@@ -164,7 +164,7 @@ def test_images_are_attached_pasted_and_dropped(user, server):
     expect(page.get_by_role("alert")).to_contain_text("This model takes no images")
 
     page.get_by_role("link", name="New chat").click()
-    page.get_by_role("combobox", name="Model").select_option("seer")
+    page.get_by_role("combobox", name="Model").select_option("vision-model")
     with page.expect_file_chooser() as chooser:
         user.button("Add image").click()
     chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()})
@@ -238,7 +238,7 @@ def test_the_token_view_shows_the_models_own_probabilities(user, server):
     user.script("né!")
     user.say("Hi")
     messages = [{"role": "user", "content": "Hi"}]
-    fields = {"model": "talker", "messages": messages, "choice": ["né!"], "logprobs": True, "top_logprobs": 5}
+    fields = {"model": "text-model", "messages": messages, "choice": ["né!"], "logprobs": True, "top_logprobs": 5}
     entry = server.post("/v1/chat/completions", **fields).json()["choices"][0]["logprobs"]["content"][3]
     user.button("Tokens").click()
     expect(user.page.get_by_role("listbox")).to_contain_text("né!")
@@ -262,7 +262,7 @@ def test_the_charts_follow_the_server(user):
         user.button("Activity").click()
     user.start("Repeat")
     expect(value("Queue")).to_have_text("1")
-    for title in ("Tokens per second", "First token", "Draft acceptance"):
+    for title in ("Tokens per second", "Time to first token", "Draft acceptance"):
         expect(value(title)).to_have_text(re.compile("[1-9]"))
     user.button("Stop").click()
     expect(value("Queue")).to_have_text("0")
@@ -270,7 +270,7 @@ def test_the_charts_follow_the_server(user):
         expect(value(title)).to_have_text(re.compile(r"\d%"))
 
 
-def test_the_keyboard_is_enough(user):
+def test_the_page_works_with_only_the_keyboard(user):
     page, keyboard = user.page, user.page.keyboard
     user.set("More request fields", ENDLESS)
     page.reload()

@@ -9,11 +9,13 @@ import json
 import logging
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
+from itertools import chain
 from types import GenericAlias, UnionType
-from typing import Annotated, Any, NotRequired, Required, TypedDict, TypeVar, Union, get_args, get_origin, is_typeddict
+from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -27,7 +29,6 @@ log = logging.getLogger(__name__)
 MAX_NESTING = 128
 _MAX_LOGGED_NAMES = 256
 _FIELD_NAME = re.compile(r"[\w.-]+")
-_CONTAINERS = (dict, list)
 _logged_names: set[str] = set()
 
 T = TypeVar("T")
@@ -35,26 +36,20 @@ T = TypeVar("T")
 Whole = Annotated[T, "whole"]
 Name = Annotated[str, Meta(min_length=1)]
 # Maps each unsupported field to the values that turn it off. Those values are accepted.
-Unsupported = Mapping[str, Sequence[Any]]
+Unsupported = dict[str, Any]
 
 
 class Alias(Struct, frozen=True):
-    """Marks another name for `target`, which must be declared earlier. Unless it `overrides`, the two must agree."""
-
-    target: str
-    overrides: bool = False
+    target: str  # It must be declared before the alias.
+    overrides: bool = False  # If False, the two must agree.
 
 
 class Absent(Struct, frozen=True):
-    """Lists values that mean the same as leaving the field out."""
-
-    values: tuple[Any, ...]
+    values: tuple[Any, ...]  # These mean the same as leaving the field out.
 
 
 class DefaultType(Struct, frozen=True):
-    """Infers the `type` of an object that has none."""
-
-    infer: Callable[[dict[str, Any]], str]
+    infer: Callable[[dict[str, Any]], str]  # Returns the `type` of an object that has none.
 
 
 class ModelBody(TypedDict, total=False):
@@ -71,7 +66,7 @@ class GenerationBody(ModelBody, total=False):
 
 
 class Schema:
-    """A type annotation, taken apart once so that checking a value is fast."""
+    """A type annotation, parsed once for checking values."""
 
     def __init__(self, annotation: Any) -> None:
         if get_origin(annotation) in (Required, NotRequired):
@@ -87,7 +82,7 @@ class Schema:
         self.items: Schema | None = None  # The item type, if a list may hold TypedDicts.
 
         outline = self.type
-        if is_typeddict(self.type):
+        if typing.is_typeddict(self.type):
             self.fields = {name: Schema(hint) for name, hint in self.type.__annotations__.items()}
             self.objects = [self]
             outline = dict[str, Any]
@@ -102,15 +97,16 @@ class Schema:
         limits = [one for one in markers if isinstance(one, Meta)]
         # The type that msgspec checks first. In it, every TypedDict is a plain dict.
         self.outline: Any = Annotated[outline, *limits] if limits else outline
-        self._by_type = {tag: one for one in self.objects for tag in one._type_tags() or [None]}
+        self._takes_text = str in (option.outline for option in self.options or [self])
+        self._literals = get_args(self.type) if get_origin(self.type) is Literal else ()
+        self._by_type: dict[str | None, Schema] = {}  # The key None matches any other `type`.
+        for one in self.objects:
+            if "type" in one.fields:
+                self._by_type |= dict.fromkeys(one.fields["type"]._literals or [None], one)
 
     def decode(self, value: Any, name: str) -> Any:
-        """Returns a checked copy of `value`. Raises a RequestError that names the field at fault."""
-        return self._check_contents(checked(value, self.outline, name), name)
-
-    def _decode_nested(self, value: Any, name: str) -> Any:
-        """Like `decode`, but does not copy or scan strings, because the enclosing value's check has done that."""
-        if type(value) is self.outline:
+        """Returns the checked value, or raises a RequestError."""
+        if type(value) is str and (self._takes_text or value in self._literals):  # The usual case, kept fast.
             return value
         return self._check_contents(_convert(value, self.outline, name), name)
 
@@ -126,25 +122,23 @@ class Schema:
         return value
 
     def decode_fields(self, values: dict[str, Any], parent: str = "") -> None:
-        """Checks a TypedDict's fields in place, resolves aliases and removes absent fields. Other keys are kept."""
+        """Checks the declared fields in place, resolves aliases and removes absent fields."""
         for key, field in self.fields.items():
+            if key not in values and key not in self.type.__required_keys__:
+                continue
             value = values.get(key)
-            if (value is None and key not in self.type.__required_keys__) or value in field.absent:
-                values.pop(key, None)
+            if value in field.absent or (value is None and key not in self.type.__required_keys__):
+                del values[key]
                 continue
             name = f"{parent}.{key}" if parent else key
             schema = self.fields[field.alias.target] if field.alias else field
-            value = schema._decode_nested(value, name) if parent else schema.decode(required(values, key), name)
+            value = schema.decode(value if parent else required(values, key), name)
             if not field.alias:
                 values[key] = value
             elif field.alias.overrides:
                 values[field.alias.target] = value
             else:
                 merge_alias(values, field.alias.target, value, name)
-
-    def _type_tags(self) -> tuple[Any, ...]:
-        """Returns the `type` values that select this TypedDict. One without any matches all remaining values."""
-        return get_args(self.fields["type"].type) if "type" in self.fields else ()
 
     def _select(self, value: dict[str, Any], name: str) -> "Schema":
         if self._infer_type and not value.get("type"):
@@ -169,6 +163,9 @@ class BodyDecoder:
         self._ignored = ignored
 
     def decode(self, body: dict[str, Any]) -> Any:
+        if isinstance(body, _LaxFields):
+            for name in select(body, self.schema.fields):
+                body[name] = checked(body[name], self.schema.fields[name].outline, name)
         self.schema.decode_fields(body)
         undeclared = {name: value for name, value in body.items() if name not in self.schema.fields}
         for name, field in self.schema.fields.items():
@@ -183,12 +180,17 @@ class BodyDecoder:
         return body
 
 
+class _LaxFields(dict[str, Any]):
+    """A body that may hold NaN or lone surrogates. They are refused later, when the field can be named."""
+
+
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:
     """Returns the fields of a JSON object that are not null."""
+    kind: type[dict[str, Any]] = dict
     try:
         fields = msgspec.json.decode(body)
     except (ValueError, RecursionError):
-        # The slower parser accepts NaN and lone surrogates, so that a later check can name the field.
+        kind = _LaxFields
         try:
             fields = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -197,7 +199,7 @@ def parse_json(body: bytes | bytearray) -> dict[str, Any]:
         raise RequestError("The request body must be a JSON object", code="invalid_json")
     for name, value in fields.items():
         _check_nesting(value, name[:64])
-    return {name: value for name, value in fields.items() if value is not None}
+    return kind((name, value) for name, value in fields.items() if value is not None)
 
 
 def required(body: Mapping[str, Any], name: str) -> Any:
@@ -211,7 +213,6 @@ def select(body: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 
 def merge_alias(body: dict[str, Any], name: str, value: Any, alias: str) -> None:
-    """Sets `name` to the value that was given as `alias`. Raises if `name` already has another value."""
     if body.get(name) is None:
         body[name] = value
     elif value not in (None, body[name]):
@@ -226,7 +227,7 @@ def reject_unsupported(body: Mapping[str, Any], fields: Unsupported) -> None:
 
 @contextmanager
 def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Rewrites a RequestError about one of Stoker's fields so that it uses the dialect's name for the field."""
+    """Makes a RequestError use the dialect's name for a field instead of Stoker's."""
     try:
         yield
     except RequestError as error:
@@ -238,17 +239,17 @@ def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
 
 def _convert(value: Any, annotation: Any, name: str) -> Any:
     try:
-        return msgspec.convert(value, annotation)
+        return msgspec.convert(value, annotation, str_keys=True)
     except (ValueError, OverflowError):
         return checked(value, annotation, name)  # This raises the error that the client gets.
 
 
 def _check_nesting(value: Any, name: str) -> None:
-    level = [value]
+    level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
-        if not (containers := [one for one in level if type(one) in _CONTAINERS]):
+        children = chain.from_iterable(one.values() if type(one) is dict else one for one in level)
+        if not (level := [one for one in children if type(one) is dict or type(one) is list]):
             return
-        level = [inner for one in containers for inner in (one.values() if isinstance(one, dict) else one)]
     raise RequestError(f"Invalid {name}: it is nested too deeply, over {MAX_NESTING} levels", param=name)
 
 

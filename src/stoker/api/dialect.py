@@ -68,23 +68,24 @@ class Models(Protocol):
 
 
 class Handler(ABC):
-    """Handles one request that runs a model. The constructor gets the decoded body."""
+    """Handles one request that runs a model."""
 
     def __init__(self, body: ModelBody, scheduling: SchedulingOptions) -> None:
         self.model = body.get("model")
         self.stream = bool(body.get("stream"))
         self.scheduling = scheduling
+        self._read(body)
 
     @abstractmethod
-    def submit(self, models: Models) -> Completion:
-        """Runs on a worker thread, since rendering and tokenizing can be slow."""
+    def _read(self, body: Any) -> None:
+        """Sets the handler up from the decoded body."""
+
+    @abstractmethod
+    def submit(self, models: Models) -> Completion | bytes:
+        """Starts the work, or returns the response body if there is none. It runs on a worker thread."""
 
     @abstractmethod
     def reply(self, reply: Reply) -> bytes: ...
-
-    def immediate_reply(self, models: Models) -> bytes | None:
-        """Runs before `submit`. Returns the response body if the request has nothing to generate."""
-        return None
 
     def observe(self, frame: Frame) -> None:  # noqa: B027
         """Is called with each frame as it arrives, whether or not the reply is streamed."""
@@ -110,7 +111,7 @@ class StreamingHandler(Handler):
 
 
 class GenerationRoute(NamedTuple):
-    """A POST route that runs a model. `summary` is for the OpenAPI document."""
+    """A route that runs a model."""
 
     path: str
     summary: str
@@ -120,8 +121,6 @@ class GenerationRoute(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The arguments of a `JsonRoute`'s handler."""
-
     models: Models
     body: Any  # It has the route's body type.
     path: Mapping[str, str]
@@ -136,7 +135,7 @@ class JsonRoute(NamedTuple):
     summary: str
     handler: Callable[[Call], Any]
     body: BodyDecoder | None = None
-    query: Sequence[str] = ()  # The names of its query parameters.
+    query: Sequence[str] = ()  # Parameter names, for OpenAPI.
 
 
 Route = GenerationRoute | JsonRoute

@@ -60,7 +60,7 @@ def _describe(route: Route, components: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json_schema(schema: Schema, components: dict[str, Any]) -> dict[str, Any]:
-    """Returns the JSON Schema, and adds the named types that it refers to to `components`."""
+    """Adds the named types in the schema to `components`."""
     if schema.objects == [schema]:
         components[schema.type.__name__] = {
             "type": "object",

@@ -1,18 +1,19 @@
-"""POST /v1/embeddings in OpenAI's format, and /v1/rerank in the format that Cohere and Jina share."""
+"""Embeddings in OpenAI's and Ollama's formats, and reranking in the format that Cohere and Jina share."""
 
 import base64
+import time
 import uuid
 from typing import Annotated, Any, Literal, Required
 
 import msgspec
 
-from stoker.api.body import BodyDecoder, ModelBody
+from stoker.api.body import BodyDecoder, KeepAliveBody, ModelBody
 from stoker.api.dialect import GenerationRoute, Handler, Models
+from stoker.api.keep_alive import parse_keep_alive
 from stoker.checks import countable
 from stoker.errors import RequestError
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import SchedulingOptions
 from stoker.tasks.pooling import MAX_INPUTS, Dimensions, PoolingPipeline, check_texts, ranking
 
 _EMBEDDINGS_UNSUPPORTED = {
@@ -38,6 +39,14 @@ class EmbeddingsBody(EmbedOptions, total=False):
     encoding_format: Literal["float", "base64"]
 
 
+class OllamaEmbedBody(EmbedOptions, KeepAliveBody, total=False):
+    input: str | list[str]
+
+
+class LegacyEmbedBody(EmbedOptions, KeepAliveBody, total=False):
+    prompt: str
+
+
 class Document(msgspec.Struct):
     text: str
 
@@ -50,7 +59,7 @@ class RerankBody(ModelBody, total=False):
     truncate: bool
 
 
-def read_texts(value: Any, name: str) -> list[str]:
+def _read_texts(value: Any, name: str) -> list[str]:
     if isinstance(value, list) and not 0 < len(value) <= MAX_INPUTS:
         raise RequestError(f"{name} must have 1 to {MAX_INPUTS} texts", param=name)
     texts = check_texts(value, name)
@@ -59,30 +68,29 @@ def read_texts(value: Any, name: str) -> list[str]:
 
 
 class EmbedHandler(Handler):
-    """The base of the embedding routes in every dialect. A subclass sets `_texts`."""
+    """A subclass sets `_texts` from the body's `field`."""
 
     field = "input"
     _texts: list[str]
 
-    def __init__(self, body: EmbedOptions, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
+    def _read(self, body: Any) -> None:
         self._truncate = body.get("truncate", False)
         self._dimensions = body.get("dimensions")
 
-    def submit(self, models: Models) -> Completion:
+    def submit(self, models: Models) -> Completion | bytes:
         self._pooler = PoolingPipeline(models.find(self.model, "embed"), "embed", self.scheduling)
         inputs = self._pooler.texts(self._texts, self.field, truncate=self._truncate, dimensions=self._dimensions)
         return self._pooler.submit(inputs, self.field)
 
 
 class EmbeddingsHandler(EmbedHandler):
-    def __init__(self, body: EmbeddingsBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
+    def _read(self, body: EmbeddingsBody) -> None:
+        super()._read(body)
         if isinstance(body["input"], list) and not all(isinstance(one, str) for one in body["input"]):
             # Clients make such ids with OpenAI's vocabulary, so the vectors would be meaningless.
             message = "input must be text, not token ids. In LangChain, set check_embedding_ctx_length=False"
             raise RequestError(message, param="input", code="unsupported_parameter")
-        self._texts = read_texts(body["input"], "input")
+        self._texts = _read_texts(body["input"], "input")
         self._base64 = body.get("encoding_format") == "base64"
 
     def reply(self, reply: Reply) -> bytes:
@@ -92,12 +100,46 @@ class EmbeddingsHandler(EmbedHandler):
         return _encode(reply, object="list", data=data)
 
 
+class OllamaEmbedHandler(EmbedHandler):
+    """Unlike Ollama, it truncates a long text only if asked to."""
+
+    def _read(self, body: OllamaEmbedBody | LegacyEmbedBody) -> None:
+        super()._read(body)
+        self._started = time.monotonic_ns()
+        given = body.get(self.field)
+        self._texts = _read_texts(given, self.field) if given else []
+        self._keep_alive = parse_keep_alive(body.get("keep_alive"))
+
+    def submit(self, models: Models) -> Completion | bytes:
+        """A request without text only loads the model."""
+        models.set_keep_alive(self._keep_alive)
+        if self._texts:
+            return super().submit(models)
+        pipeline = models.find(self.model, "embed")
+        PoolingPipeline(pipeline, "embed", self.scheduling)  # This raises unless it is an embedding model.
+        return self._body(pipeline.name, [], 0)
+
+    def reply(self, reply: Reply) -> bytes:
+        vectors = self._pooler.vectors(reply, self._dimensions, unit=self.field == "input")
+        return self._body(reply.model, vectors.tolist(), reply.usage.prompt_tokens)
+
+    def _body(self, model: str, vectors: list[list[float]], tokens: int) -> bytes:
+        counts = {"total_duration": time.monotonic_ns() - self._started, "prompt_eval_count": tokens}
+        return msgspec.json.encode({"model": model, "embeddings": vectors, **counts})
+
+
+class LegacyEmbedHandler(OllamaEmbedHandler):
+    field = "prompt"
+
+    def _body(self, model: str, vectors: list[list[float]], tokens: int) -> bytes:
+        return msgspec.json.encode({"embedding": vectors[0] if vectors else []})
+
+
 class RerankHandler(Handler):
-    def __init__(self, body: RerankBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
+    def _read(self, body: RerankBody) -> None:
         self._query = countable(body["query"], "query")
         texts = [one if isinstance(one, str) else one.text for one in body["documents"]]
-        self._documents = read_texts(texts, "documents")
+        self._documents = _read_texts(texts, "documents")
         self._top_n = body.get("top_n")
         self._returns_documents = body.get("return_documents", True)
         self._truncate = body.get("truncate", False)
@@ -120,10 +162,16 @@ def _encode(reply: Reply, **fields: Any) -> bytes:
     return msgspec.json.encode(fields | {"model": reply.model, "usage": usage})
 
 
+# Cohere's current SDK calls /v2/rerank.
 _EMBEDDINGS = BodyDecoder(EmbeddingsBody, _EMBEDDINGS_UNSUPPORTED, {"user"})
 _RERANK = BodyDecoder(RerankBody, _RERANK_UNSUPPORTED, {"user", "priority"})
 ROUTES = [
     GenerationRoute("/v1/embeddings", "Embed texts", _EMBEDDINGS, EmbeddingsHandler),
-    GenerationRoute("/v1/rerank", "Rank documents by relevance to a query", _RERANK, RerankHandler),
-    GenerationRoute("/v2/rerank", "Rank documents, for Cohere's current SDK", _RERANK, RerankHandler),
+    *(GenerationRoute(f"/{version}/rerank", "Rank documents", _RERANK, RerankHandler) for version in ("v1", "v2")),
+]
+_EMBED = BodyDecoder(OllamaEmbedBody, ignored={"options"})
+_LEGACY = BodyDecoder(LegacyEmbedBody, ignored={"options"})
+OLLAMA_ROUTES = [
+    GenerationRoute("/api/embed", "Embed texts (Ollama)", _EMBED, OllamaEmbedHandler),
+    GenerationRoute("/api/embeddings", "Embed one text (Ollama)", _LEGACY, LegacyEmbedHandler),
 ]

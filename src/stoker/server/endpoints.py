@@ -1,4 +1,4 @@
-"""Serves one route. It is plain ASGI, so it notices a disconnect at any stage, whether it streams or not."""
+"""Serves one route as plain ASGI, which notices a disconnect at any stage."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -77,22 +77,24 @@ class Endpoint:
 
         handler: Handler | None = None
 
-        def start() -> tuple[Handler, Completion | bytes | StokerError]:
+        def start() -> Completion | bytes:
             nonlocal handler
             handler = handler or route.handler(*_decode(route, request, body))
             body.clear()  # Free it now, because a reply can take hours.
-            return handler, _start(handler, models)
+            return handler.submit(models)
 
-        # If the client disconnects while the worker thread runs, its result is dropped, which cancels the work.
-        handler, started = await _run_when_loaded(start)
+        try:
+            # If the client disconnects while the worker thread runs, its result is dropped, which cancels the work.
+            started = await _run_when_loaded(start)
+        except StokerError as error:
+            if not (_streams(handler) and handler.streams_error(error)):
+                raise
+            await _open_stream(handler, send)
+            event = handler.error_event(_record_error(error, context))
+            return await send({"type": "http.response.body", "body": event})
         if isinstance(started, bytes):
             return await _send_json(started, request, send)
-        if isinstance(started, StokerError):
-            assert _streams(handler)
-            await _open_stream(handler, send)
-            return await send(
-                {"type": "http.response.body", "body": handler.error_event(_record_error(started, context))}
-            )
+        assert handler
         with started as completion:
             if _streams(handler):
                 return await _stream(handler, completion, context, send)
@@ -104,17 +106,8 @@ class Endpoint:
             return await _send_json(handler.reply(reply), request, send, headers=headers)
 
 
-def _streams(handler: Handler) -> TypeGuard[StreamingHandler]:
+def _streams(handler: Handler | None) -> TypeGuard[StreamingHandler]:
     return isinstance(handler, StreamingHandler) and handler.stream
-
-
-def _start(handler: Handler, models: Models) -> Completion | bytes | StokerError:
-    try:
-        return handler.immediate_reply(models) or handler.submit(models)
-    except StokerError as error:
-        if _streams(handler) and handler.streams_error(error):
-            return error
-        raise
 
 
 async def _run_when_loaded(work: Callable[[], T]) -> T:
@@ -131,7 +124,7 @@ async def _run_when_loaded(work: Callable[[], T]) -> T:
 
 
 def _decode(route: Route, request: Request, body: bytes | bytearray) -> tuple[Any, SchedulingOptions]:
-    """Every dialect gives the priority and cache salt in the same way, so they are read here."""
+    """Also reads the priority and cache salt, which are the same in every dialect."""
     fields = parse_json(body)
     priority = request.headers.get(_PRIORITY_HEADER)
     scheduling = check_scheduling(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER)

@@ -16,7 +16,6 @@ from stoker.api.replies import Event, error_message, named_event, stoker_object
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import SchedulingOptions
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -117,10 +116,9 @@ def _count_tokens(call: Call) -> dict[str, int]:
 
 
 class MessagesHandler(StreamingHandler):
-    def __init__(self, body: MessagesBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
+    def _read(self, body: MessagesBody) -> None:
         self._chat, sampling, constraint = read_request(body)
-        self.request = scheduling.request(self._chat, sampling, constraint=constraint)
+        self.request = self.scheduling.request(self._chat, sampling, constraint=constraint)
         self._hide_thinking = body.get("thinking", {}).get("display") == "omitted"
         self._id = f"msg_{uuid.uuid4().hex}"
         self._blocks = BlockStream(self._hide_thinking)
@@ -216,6 +214,6 @@ def _usage(usage: Usage) -> dict[str, Any]:
 _MESSAGES = BodyDecoder(MessagesBody, UNSUPPORTED, IGNORED)
 _COUNT_TOKENS = BodyDecoder(CountTokensBody, UNSUPPORTED, IGNORED)
 ROUTES: list[Route] = [
-    GenerationRoute("/v1/messages", "Chat, in Anthropic's format", _MESSAGES, MessagesHandler),
+    GenerationRoute("/v1/messages", "Chat (Anthropic)", _MESSAGES, MessagesHandler),
     JsonRoute("POST", "/v1/messages/count_tokens", "Count a conversation's tokens", _count_tokens, _COUNT_TOKENS),
 ]

@@ -6,9 +6,8 @@ from typing import Annotated, Any, Required
 
 import msgspec
 from msgspec import Meta
-from msgspec.structs import replace
 
-from stoker.api.body import Absent, Alias, BodyDecoder, GenerationBody, select
+from stoker.api.body import Absent, Alias, BodyDecoder, GenerationBody, Unsupported, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.openai.handler import UNSUPPORTED_LLAMA_CPP
 from stoker.api.replies import data_event, error_body, logprob_object, stoker_object
@@ -17,7 +16,7 @@ from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import Constraints, take_constraint
-from stoker.generation.request.types import Count, Sampling, SchedulingOptions, check_raw, check_sampling
+from stoker.generation.request.types import Count, Sampling, check_raw, check_sampling
 from stoker.tasks.infill import Infill
 from stoker.tasks.line_limits import LineLimiter, LineLimits
 from stoker.text.fim import Chunk, Mode
@@ -40,7 +39,7 @@ _IGNORED = {
     "dynatemp_exponent", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
     "xtc_threshold", "mirostat_tau", "mirostat_eta", "adaptive_decay",
 }  # fmt: skip
-_UNSUPPORTED: dict[str, Any] = UNSUPPORTED_LLAMA_CPP | {
+_UNSUPPORTED: Unsupported = UNSUPPORTED_LLAMA_CPP | {
     "tfs_z": (1,),
     "top_n_sigma": (-1, 0),
     "adaptive_target": (-1,),
@@ -123,8 +122,7 @@ def _apply_samplers(samplers: str | list[str], given: dict[str, Any]) -> None:
 class LlamaCppHandler(StreamingHandler):
     """A subclass must pass each frame to `_record_time` as the engine produces it."""
 
-    def __init__(self, body: LlamaCppBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
+    def _read_common(self, body: LlamaCppBody) -> None:
         self._returns_tokens = body.get("return_tokens")
         self._always_timed = body.get("timings_per_token")
         self._selected = body.get("response_fields")
@@ -208,8 +206,8 @@ class LlamaCppHandler(StreamingHandler):
 
 
 class CompletionHandler(LlamaCppHandler):
-    def __init__(self, body: LlamaCppCompletionBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
+    def _read(self, body: LlamaCppCompletionBody) -> None:
+        self._read_common(body)
         self._raw = check_raw(body["prompt"], echo=False)
 
     def submit(self, models: Models) -> Completion:
@@ -221,16 +219,15 @@ class CompletionHandler(LlamaCppHandler):
 
 
 class InfillHandler(LlamaCppHandler):
-    def __init__(self, body: InfillBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
-        infill = Infill(body["input_prefix"], body["input_suffix"], body.get("fim_mode"), body.get("prompt", ""))
-        chunks = body.get("input_extra", [])
-        self._infill = replace(infill, chunks=chunks, constraint=self._constraint, limits=self._limits)
+    def _read(self, body: InfillBody) -> None:
+        self._read_common(body)
+        self._infill = Infill(
+            body["input_prefix"], body["input_suffix"], body.get("fim_mode"), body.get("prompt", ""),
+            body.get("input_extra", []), self._constraint, self._limits, self._record_time,
+        )  # fmt: skip
 
     def submit(self, models: Models) -> Completion:
-        return models.infill(
-            self.model, replace(self._infill, watch=self._record_time), self._sampling, self.scheduling
-        )
+        return models.infill(self.model, self._infill, self._sampling, self.scheduling)
 
 
 def _rates(phase: str, tokens: int, seconds: float) -> dict[str, float]:
@@ -257,7 +254,7 @@ def _select(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
 _COMPLETION = BodyDecoder(LlamaCppCompletionBody, _UNSUPPORTED, _IGNORED)
 _INFILL = BodyDecoder(InfillBody, _UNSUPPORTED, _IGNORED)
 ROUTES = [
-    GenerationRoute("/completion", "Continue a prompt, in llama.cpp's format", _COMPLETION, CompletionHandler),
+    GenerationRoute("/completion", "Continue a prompt (llama.cpp)", _COMPLETION, CompletionHandler),
     GenerationRoute("/completions", "The same as /completion", _COMPLETION, CompletionHandler),
-    GenerationRoute("/infill", "Fill in the middle, in llama.cpp's format", _INFILL, InfillHandler),
+    GenerationRoute("/infill", "Fill in the middle (llama.cpp)", _INFILL, InfillHandler),
 ]

@@ -1,1 +1,1 @@
-"""Ollama's dialect: chat, generate, embeddings and model information."""
+"""Ollama's dialect: chat, generate and model information."""

@@ -12,12 +12,12 @@ import msgspec
 from stoker.api.body import BodyDecoder, rename_error_fields
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.api.ollama import request
+from stoker.api.ollama import bodies
 from stoker.api.replies import error_message, logprob_object, stoker_object
 from stoker.errors import StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, ToolCall, aggregate
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import Chat, Raw, SchedulingOptions
+from stoker.generation.request.types import Chat, Raw, Request
 from stoker.tasks.infill import Infill
 
 _EMPTY = Delta(index=0)
@@ -37,32 +37,31 @@ class OllamaHandler(StreamingHandler):
 
     stream_type = "application/x-ndjson"
 
-    def __init__(self, body: request.OllamaBody, scheduling: SchedulingOptions, prompt: Chat | Raw | None) -> None:
-        super().__init__(body, scheduling)
+    def _read_common(self, body: bodies.OllamaBody, prompt: Chat | Raw | None) -> None:
         self._began = self._loaded = time.monotonic_ns()
         self._first_token: int | None = None
         self._frames: list[Frame] = []
         self.model = model_name(self.model)
         self.stream = body.get("stream", True)
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
-        sampling = request.read_sampling(body)
-        self.request = scheduling.request(prompt, sampling, constraint=request.read_format(body)) if prompt else None
+        sampling = bodies.read_sampling(body)
+        constraint = bodies.read_format(body)
+        self.request = self.scheduling.request(prompt, sampling, constraint=constraint) if prompt else None
 
     @abstractmethod
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]: ...
 
-    def immediate_reply(self, models: Models) -> bytes | None:
+    def submit(self, models: Models) -> Completion | bytes:
         self._loaded = time.monotonic_ns()  # This runs again after a load.
         models.set_keep_alive(self._keep_alive)
-        if self.request is not None:
-            return None
+        if self.request:
+            return self._generate(models, self.request)
         if self._keep_alive == 0:
             return self._line(models.unload(self.model).name, done=True, done_reason="unload")
         return self._line(models.find(self.model).name, done=True, done_reason="load")
 
-    def submit(self, models: Models) -> Completion:
-        assert self.request is not None
-        return models.find(self.model).submit(self.request)
+    def _generate(self, models: Models, request: Request) -> Completion:
+        return models.find(self.model).submit(request)
 
     def observe(self, frame: Frame) -> None:
         if self._first_token is None and frame.choices:
@@ -113,8 +112,8 @@ class OllamaHandler(StreamingHandler):
 
 
 class ChatHandler(OllamaHandler):
-    def __init__(self, body: request.OllamaChatBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling, request.read_chat(body))
+    def _read(self, body: bodies.OllamaChatBody) -> None:
+        self._read_common(body, bodies.read_chat(body))
 
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         extras = {key: value for key, value in (("thinking", reasoning), ("tool_calls", calls)) if value}
@@ -122,17 +121,17 @@ class ChatHandler(OllamaHandler):
 
 
 class GenerateHandler(OllamaHandler):
-    def __init__(self, body: request.OllamaGenerateBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling, request.read_prompt(body))
+    def _read(self, body: bodies.OllamaGenerateBody) -> None:
+        self._read_common(body, bodies.read_prompt(body))
         self._prompt = body.get("prompt", "")
         self._suffix = body.get("suffix")
 
-    def submit(self, models: Models) -> Completion:
-        if self.request and self._suffix:
-            infill = Infill(self._prompt, self._suffix, constraint=self.request.constraint)
-            return models.infill(self.model, infill, self.request.sampling, self.scheduling)
+    def _generate(self, models: Models, request: Request) -> Completion:
+        if self._suffix:
+            infill = Infill(self._prompt, self._suffix, constraint=request.constraint)
+            return models.infill(self.model, infill, request.sampling, self.scheduling)
         with rename_error_fields({"messages": "prompt"}):
-            return super().submit(models)
+            return super()._generate(models, request)
 
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         return {"response": text, "thinking": reasoning} if reasoning else {"response": text}
@@ -152,9 +151,9 @@ def _function(call: ToolCall) -> dict[str, Any]:
     return {"name": call.name, "arguments": call.arguments}
 
 
-_CHAT = BodyDecoder(request.OllamaChatBody, request.UNSUPPORTED, request.IGNORED)
-_GENERATE = BodyDecoder(request.OllamaGenerateBody, request.UNSUPPORTED, request.IGNORED)
+_CHAT = BodyDecoder(bodies.OllamaChatBody, bodies.UNSUPPORTED, bodies.IGNORED)
+_GENERATE = BodyDecoder(bodies.OllamaGenerateBody, bodies.UNSUPPORTED, bodies.IGNORED)
 ROUTES = [
-    GenerationRoute("/api/chat", "Chat, in Ollama's format", _CHAT, ChatHandler),
-    GenerationRoute("/api/generate", "Answer a prompt, in Ollama's format", _GENERATE, GenerateHandler),
+    GenerationRoute("/api/chat", "Chat (Ollama)", _CHAT, ChatHandler),
+    GenerationRoute("/api/generate", "Answer a prompt (Ollama)", _GENERATE, GenerateHandler),
 ]

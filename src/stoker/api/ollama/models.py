@@ -91,10 +91,8 @@ def _capabilities(call: Call, model: ModelInfo, *, read_files: bool) -> list[str
 
 
 ROUTES = [
-    JsonRoute("GET", "/api/tags", "List the models, in Ollama's format", _list),
+    JsonRoute("GET", "/api/tags", "List the models (Ollama)", _list),
     JsonRoute("GET", "/api/ps", "List the loaded models", _list_running),
-    JsonRoute(
-        "POST", "/api/show", "Get a model, in Ollama's format", _show, BodyDecoder(ShowBody, ignored={"verbose"})
-    ),
+    JsonRoute("POST", "/api/show", "Get a model (Ollama)", _show, BodyDecoder(ShowBody, ignored={"verbose"})),
     JsonRoute("GET", "/api/version", "Get the Ollama release that is followed", lambda _call: {"version": _VERSION}),
 ]

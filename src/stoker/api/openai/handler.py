@@ -1,4 +1,4 @@
-"""The base of chat and legacy completions: their common fields, the reply envelope, usage and the end of a stream."""
+"""The fields and the reply format that chat and legacy completions share."""
 
 import json
 import time
@@ -14,9 +14,16 @@ from stoker.api.replies import data_event, error_body, stoker_object
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, FinishReason, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
-from stoker.generation.request import types
 from stoker.generation.request.constraints import JSON_OBJECT, Constraints, take_constraint
-from stoker.generation.request.types import Chat, Constraint, ExtraOutputs, Raw, Sampling, SchedulingOptions
+from stoker.generation.request.types import (
+    Chat,
+    Constraint,
+    ExtraOutputs,
+    Raw,
+    Sampling,
+    check_sampling,
+    take_extra_outputs,
+)
 from stoker.tasks.turns.new_turn import SessionRef, check_session, submit_in_session
 
 _DONE = b"data: [DONE]\n\n"
@@ -48,21 +55,12 @@ UNSUPPORTED_LLAMA_CPP: dict[str, Any] = {
     **dict.fromkeys(("mirostat", "xtc_probability", "dry_multiplier", "dynatemp_range"), (0,)),
 }
 UNSUPPORTED = UNSUPPORTED_LLAMA_CPP | {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
     "suffix": ("",),
-    "echo": (False,),
-    "use_beam_search": (False,),
     "modalities": (["text"],),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "bad_words": ([],),
-    "add_special_tokens": (True,),
-    "documents": ([],),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("tools", "functions", "bad_words", "documents"), ([],)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "add_special_tokens"), (True,)),
+    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message", "include_stop_str_in_output"), (False,)),
     "structured_outputs.disable_any_whitespace": (False,),
     "structured_outputs.disable_additional_properties": (False,),
     **dict.fromkeys((
@@ -111,14 +109,14 @@ class OpenAIHandler(StreamingHandler):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: OpenAIBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
+    def _read(self, body: OpenAIBody) -> None:
         self._options = body.get("stream_options", StreamOptions())
         self._session = check_session(body["session"]) if "session" in body else None
         prompt = self._read_prompt(body, in_session=self._session is not None)
-        sampling = types.check_sampling(select(body, Sampling.__annotations__))
-        extras = types.take_extra_outputs(dict(body))
-        self.request = scheduling.request(prompt, sampling, constraint=_read_constraint(body), extra_outputs=extras)
+        sampling = check_sampling(select(body, Sampling.__annotations__))
+        constraint = _read_constraint(body)
+        extras = take_extra_outputs(dict(body))
+        self.request = self.scheduling.request(prompt, sampling, constraint=constraint, extra_outputs=extras)
         reject_unsupported(body, {"best_of": (1, sampling.get("n"))})
         self._wants_logprobs = bool(sampling.get("logprobs"))
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
@@ -149,16 +147,14 @@ class OpenAIHandler(StreamingHandler):
         return data_event(self._envelope(self.chunk_object, model, [self._empty_choice()]))
 
     def reply(self, reply: Reply) -> bytes:
-        choices = [
-            {"index": index, **self._choice(one), **_extra_outputs(one)} for index, one in enumerate(reply.choices)
-        ]
+        choices = [{"index": index, **self._choice(one), **_extras(one)} for index, one in enumerate(reply.choices)]
         envelope = self._envelope(self.reply_object, reply.model, choices)
         return msgspec.json.encode(envelope | {"usage": _usage(reply.usage), "stoker": stoker_object(reply)})
 
     def events(self, model: str, frame: Frame) -> bytes:
         choices = self._chunk_choices(frame)
         if self.request.extra_outputs:
-            extras = {delta.index: _extra_outputs(delta) for delta in frame.choices}
+            extras = {delta.index: _extras(delta) for delta in frame.choices}
             choices = [one | extras[one["index"]] if one["finish_reason"] else one for one in choices]
         chunks = [self._envelope(self.chunk_object, model, [choice]) for choice in choices]
         if self._options.continuous_usage_stats or self._options.include_usage:
@@ -196,7 +192,7 @@ def finish_reason(reason: FinishReason | None) -> str | None:
     return "length" if reason == "aborted" else reason
 
 
-def _extra_outputs(choice: Choice | Delta) -> dict[str, Any]:
+def _extras(choice: Choice | Delta) -> dict[str, Any]:
     extras = {"token_ids_logprobs": choice.token_ids_logprobs, "hidden_states": choice.hidden_states}
     return {name: rows for name, rows in extras.items() if rows}
 

@@ -138,9 +138,8 @@ def _read_items(given: str | list[Item]) -> list[Item]:
 
 
 class ResponsesHandler(StreamingHandler):
-    def __init__(self, body: ResponsesBody, scheduling: SchedulingOptions) -> None:
-        super().__init__(body, scheduling)
-        self._parsed = ResponseRequest(body, scheduling)
+    def _read(self, body: ResponsesBody) -> None:
+        self._parsed = ResponseRequest(body, self.scheduling)
         self._id = new_id("resp")
         self._key = self._id.removeprefix("resp_")
         self._created = int(time.time())
