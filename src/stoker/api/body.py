@@ -62,7 +62,7 @@ class KeepAliveBody(ModelBody, total=False):
 
 class GenerationBody(ModelBody, total=False):
     stream: bool
-    cache_salt: CacheSalt  # The endpoint reads it, together with the priority header.
+    cache_salt: CacheSalt  # The endpoint reads it.
 
 
 class Schema:
@@ -91,8 +91,9 @@ class Schema:
             self.objects = [one for option in self.options for one in option.objects]
             self.items = next((option.items for option in self.options if option.items), None)
             outline = reduce(operator.or_, (option.outline for option in self.options))
-        elif get_origin(self.type) is list and (items := Schema(*get_args(self.type))).objects:
-            self.items = items
+        elif get_origin(self.type) is list:
+            items = Schema(*get_args(self.type))
+            self.items = items if items.objects else None
             outline = GenericAlias(list, items.outline)
         limits = [one for one in markers if isinstance(one, Meta)]
         # The type that msgspec checks first. In it, every TypedDict is a plain dict.
@@ -105,7 +106,6 @@ class Schema:
                 self._by_type |= dict.fromkeys(one.fields["type"]._literals or [None], one)
 
     def decode(self, value: Any, name: str) -> Any:
-        """Returns the checked value, or raises a RequestError."""
         if type(value) is str and (self._takes_text or value in self._literals):  # The usual case, kept fast.
             return value
         return self._check_contents(_convert(value, self.outline, name), name)
@@ -248,7 +248,8 @@ def _check_nesting(value: Any, name: str) -> None:
     level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
         children = chain.from_iterable(one.values() if type(one) is dict else one for one in level)
-        if not (level := [one for one in children if type(one) is dict or type(one) is list]):
+        level = [one for one in children if type(one) is dict or type(one) is list]
+        if not level:
             return
     raise RequestError(f"Invalid {name}: it is nested too deeply, over {MAX_NESTING} levels", param=name)
 

@@ -1,4 +1,4 @@
-"""The interfaces between the server and the dialects: routes, route handlers and access to the models."""
+"""The interfaces between the server and the dialects."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -77,8 +77,7 @@ class Handler(ABC):
         self._read(body)
 
     @abstractmethod
-    def _read(self, body: Any) -> None:
-        """Sets the handler up from the decoded body."""
+    def _read(self, body: Any) -> None: ...
 
     @abstractmethod
     def submit(self, models: Models) -> Completion | bytes:
@@ -88,7 +87,7 @@ class Handler(ABC):
     def reply(self, reply: Reply) -> bytes: ...
 
     def observe(self, frame: Frame) -> None:  # noqa: B027
-        """Is called with each frame as it arrives, whether or not the reply is streamed."""
+        """Gets each frame as it arrives, even if the reply is not streamed."""
 
 
 class StreamingHandler(Handler):
@@ -102,8 +101,7 @@ class StreamingHandler(Handler):
         """Returns an empty event for an idle stream. It is never called before the first frame."""
 
     @abstractmethod
-    def error_event(self, error: StokerError) -> bytes:
-        """Returns the final event of a failed stream."""
+    def error_event(self, error: StokerError) -> bytes: ...
 
     def streams_error(self, error: StokerError) -> bool:
         """Returns True if clients expect this error from `submit` as an `error_event` with status 200."""
@@ -111,8 +109,6 @@ class StreamingHandler(Handler):
 
 
 class GenerationRoute(NamedTuple):
-    """A route that runs a model."""
-
     path: str
     summary: str
     body: BodyDecoder
@@ -122,13 +118,13 @@ class GenerationRoute(NamedTuple):
 
 class Call(NamedTuple):
     models: Models
-    body: Any  # It has the route's body type.
+    body: Any
     path: Mapping[str, str]
     query: Mapping[str, str]
 
 
 class JsonRoute(NamedTuple):
-    """A route whose handler runs on a worker thread and returns one JSON value."""
+    """Its handler runs on a worker thread and returns a JSON value."""
 
     method: str
     path: str

@@ -15,7 +15,7 @@ _CENTURY = 100 * 365 * 24 * 3600
 
 
 def parse_keep_alive(value: Any) -> float | None:
-    """Returns seconds, given a number or a duration such as "1h30m". A negative value means forever, and gives inf."""
+    """Returns seconds, given a number or a duration such as "1h30m". A negative value gives inf."""
     if value is None:
         return None
     seconds = _from_text(value.strip()) if isinstance(value, str) else value
@@ -26,7 +26,8 @@ def parse_keep_alive(value: Any) -> float | None:
 
 
 def _from_text(text: str) -> float | None:
-    if len(text) > _MAX_LENGTH or not (match := _DURATION.fullmatch(text)):
+    match = len(text) <= _MAX_LENGTH and _DURATION.fullmatch(text)
+    if not match:
         return None
     seconds = float(match["bare"] or sum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(text)))
     return -seconds if text.startswith("-") else seconds

@@ -1,4 +1,4 @@
-"""Builds the OpenAPI document from the routes and the types that decode their bodies."""
+"""Builds the OpenAPI document from the routes and their body types."""
 
 import re
 from collections.abc import Sequence

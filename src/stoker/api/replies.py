@@ -1,4 +1,4 @@
-"""The JSON objects and server-sent events that several dialects put in their responses."""
+"""The reply objects and events that several dialects share."""
 
 import json
 import logging

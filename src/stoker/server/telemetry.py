@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
-_CLIENT_DISCONNECTED = 499  # This is nginx's status for a request that got no response.
+_CLIENT_DISCONNECTED = 499  # As in nginx.
 _POLLED_ROUTES = ("/health", "/metrics")
 
 # Maps each EngineState field to its metric's name and help text.

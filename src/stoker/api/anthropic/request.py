@@ -1,4 +1,4 @@
-"""The body of /v1/messages and count_tokens, and its conversion to chat messages."""
+"""Anthropic's request body, and its conversion to a chat."""
 
 import base64
 from collections.abc import Iterator, Sequence
@@ -250,7 +250,7 @@ def _texts(content: str | Sequence[_Block], name: str) -> list[str]:
 
 
 def _blocks(content: str | Sequence[_Block], name: str, *allowed: str) -> Iterator[tuple[Any, str]]:
-    """Yields each block with its path in the request. Raises if its type is not allowed in this place."""
+    """Yields each block with its path in the request."""
     for index, block in enumerate([TextPart(type="text", text=content)] if isinstance(content, str) else content):
         path = f"{name}[{index}]"
         if block["type"] not in allowed:

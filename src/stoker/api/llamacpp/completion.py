@@ -1,4 +1,4 @@
-"""POST /completion and /infill, which share most fields and the reply format."""
+"""POST /completion and /infill"""
 
 import time
 from collections import Counter

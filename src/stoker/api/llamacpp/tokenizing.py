@@ -8,7 +8,6 @@ from stoker.api.openai.chat import ChatBody, ChatPromptBody, read_chat
 from stoker.api.openai.handler import IGNORED
 from stoker.checks import countable, unsupported
 from stoker.errors import RequestError
-from stoker.generation.input.processor import InputProcessor
 from stoker.generation.pipeline import Pipeline
 
 
@@ -47,14 +46,10 @@ def _tokenize(call: Call) -> dict[str, Any]:
 
 
 def _detokenize(call: Call) -> dict[str, str]:
-    input_processor = _pipeline(call).input_processor
+    processor = _pipeline(call).input_processor
     ids = call.body["tokens"]
-    input_processor.check_ids(ids, "tokens")
-    return dict.fromkeys(("content", "prompt"), input_processor.tokenizer.decode(ids))
-
-
-def _tokenizer_info(call: Call) -> dict[str, Any]:
-    return _info(_pipeline(call).input_processor)
+    processor.check_ids(ids, "tokens")
+    return dict.fromkeys(("content", "prompt"), processor.tokenizer.decode(ids))
 
 
 def _apply_template(call: Call) -> dict[str, str]:
@@ -64,7 +59,7 @@ def _apply_template(call: Call) -> dict[str, str]:
 def _props(call: Call) -> dict[str, Any]:
     pipeline = _pipeline(call)
     defaults = pipeline.input_processor.sampling_defaults
-    return _info(pipeline.input_processor) | {
+    return _tokenizer_info(call) | {
         "model_alias": pipeline.name,
         "model_path": pipeline.name,
         "default_generation_settings": {"n_ctx": pipeline.context, "params": defaults},
@@ -76,9 +71,10 @@ def _pipeline(call: Call) -> Pipeline:
     return call.models.find(call.body.get("model") or call.query.get("model"))
 
 
-def _info(input_processor: InputProcessor) -> dict[str, Any]:
-    named = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | input_processor.tokenizer.named_tokens
-    return named | {"chat_template": input_processor.template.source if input_processor.template else None}
+def _tokenizer_info(call: Call) -> dict[str, Any]:
+    processor = _pipeline(call).input_processor
+    named = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | processor.tokenizer.named_tokens
+    return named | {"chat_template": processor.template.source if processor.template else None}
 
 
 def _piece(data: bytes) -> str | list[int]:

@@ -1,4 +1,4 @@
-"""The bodies of /api/chat and /api/generate, and their conversion to Stoker's request fields."""
+"""The bodies of /api/chat and /api/generate, and their conversion to a request."""
 
 from typing import Annotated, Any, Literal, Required, TypedDict
 

@@ -1,4 +1,4 @@
-"""POST /api/chat and /api/generate. They reply with lines of JSON, and the last line has the token counts."""
+"""POST /api/chat and /api/generate, which reply with lines of JSON."""
 
 import json
 import time
@@ -142,13 +142,12 @@ def _calls(choice: Choice) -> list[dict[str, Any]]:
     calls = choice.tool_calls
     if calls and calls[-1].arguments is None and choice.finish_reason in ("length", "aborted"):
         calls = calls[:-1]
-    return [{"id": call.id, "function": {"index": index, **_function(call)}} for index, call in enumerate(calls)]
+    return [{"id": call.id, "function": _function(index, call)} for index, call in enumerate(calls)]
 
 
-def _function(call: ToolCall) -> dict[str, Any]:
-    if call.arguments is None:
-        return {"name": call.name, "arguments": {}, "raw_arguments": call.raw_arguments}
-    return {"name": call.name, "arguments": call.arguments}
+def _function(index: int, call: ToolCall) -> dict[str, Any]:
+    raw = {"raw_arguments": call.raw_arguments} if call.arguments is None else {}
+    return {"index": index, "name": call.name, "arguments": call.arguments or {}, **raw}
 
 
 _CHAT = BodyDecoder(bodies.OllamaChatBody, bodies.UNSUPPORTED, bodies.IGNORED)

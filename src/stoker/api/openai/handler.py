@@ -124,7 +124,7 @@ class OpenAIHandler(StreamingHandler):
 
     @abstractmethod
     def _read_prompt(self, body: Any, in_session: bool) -> Chat | Raw:
-        """Returns the prompt. It may also set `Sampling` fields in `body` from the route's own fields."""
+        """May also set `Sampling` fields in `body`."""
 
     @abstractmethod
     def _choice(self, choice: Choice) -> dict[str, Any]: ...

@@ -108,8 +108,8 @@ class ServedModel:
     def text_features(self, *, read_files: bool) -> frozenset[str]:
         pipeline = self.pipeline
         if self._text_features is None and (pipeline or read_files):
-            input_processor = pipeline.input_processor if pipeline else self._read_input_processor()
-            self._text_features = input_processor.features | ({"insert"} if input_processor.tokenizer.fim else set())
+            processor = pipeline.input_processor if pipeline else self._read_input_processor()
+            self._text_features = processor.features | ({"insert"} if processor.tokenizer.fim else set())
         return self._text_features or frozenset()
 
     def _read_input_processor(self) -> InputProcessor:
@@ -171,7 +171,7 @@ class Loader:
             thread.join()
 
     def interrupt(self) -> None:
-        """Stops every engine, including those that are still loading."""
+        """Stops every engine, even one that is loading."""
         with self._changed:
             self._closed = True
             for model in self._models:

@@ -48,7 +48,7 @@ class ServeArgs(NamedTuple):
 
 
 def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
-    """Returns a spec for each model to serve. Downloads the named models that are not on disk."""
+    """Downloads the named models that are not on disk."""
     if args.options.listen and (len(args.models) != 1 or args.fim_model):
         raise StokerError("--listen needs exactly one model, and no --fim-model: name the one that the engines run")
     tables = read_config(args.config) if args.config else []

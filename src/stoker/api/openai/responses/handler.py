@@ -1,4 +1,4 @@
-"""POST /v1/responses, and the route table of the Responses API."""
+"""The routes of /v1/responses."""
 
 import itertools
 import time
@@ -143,7 +143,6 @@ class ResponsesHandler(StreamingHandler):
         self._id = new_id("resp")
         self._key = self._id.removeprefix("resp_")
         self._created = int(time.time())
-        self._served_by = self.model or ""
         self._output = OutputBuilder(self._key, self._parsed.toolbox)
         self._events: list[Event] = []
         self._started = False
@@ -152,7 +151,7 @@ class ResponsesHandler(StreamingHandler):
     def submit(self, models: Models) -> Completion:
         pipeline = models.find(self.model)
         parsed = self._parsed
-        self._served_by = pipeline.name
+        self.model = pipeline.name
         with rename_error_fields(_FIELD_NAMES):
             if not parsed.store and not parsed.path:
                 chat = cast(Chat, parsed.request.prompt)
@@ -202,7 +201,7 @@ class ResponsesHandler(StreamingHandler):
         items = [normalize_item(item, f"item_{self._key}_{index}") for index, item in enumerate(self._parsed.items)]
         attachment = {"response": self._finished(output, frames[-1])}
         store = open_store()
-        record = stored.with_items(turn.record(self._id, frames, attachment), items)
+        record = stored.with_input(turn.record(self._id, frames, attachment), items)
         with store.appending([*self._parsed.path, record]):
             store.append_as_fork(self._parsed.previous, record)
 
@@ -222,7 +221,7 @@ class ResponsesHandler(StreamingHandler):
             "id": self._id,
             "object": "response",
             "created_at": self._created,
-            "model": self._served_by,
+            "model": self.model or "",
             "status": status,
             "output": output.items,
             **dict.fromkeys(("error", "incomplete_details", "usage")),

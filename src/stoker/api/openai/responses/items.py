@@ -12,7 +12,7 @@ from stoker.checks import checked, unsupported
 from stoker.generation.request.chat import Detail, check_content, image_part, text_reader
 from stoker.images.input import ImageInput
 
-Item = dict[str, Any]  # It has been checked against `InputItem`, or is one of our own output items.
+Item = dict[str, Any]  # A checked `InputItem`, or an output item.
 _TextType = Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
 
 
@@ -92,14 +92,14 @@ def normalize_item(item: Item, fallback_id: str) -> Item:
     """Returns an item in its full form, as `input_items` lists it."""
     item = {"status": "completed", **{key: value for key, value in item.items() if value is not None}}
     item["id"] = str(item.get("id") or fallback_id)
-    if item["type"] == "message" and isinstance(text := item["content"], str):
+    if item["type"] == "message" and isinstance(item["content"], str):
         kind = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
-        item["content"] = [kind | {"text": text}]
+        item["content"] = [kind | {"text": item["content"]}]
     return item
 
 
 def to_messages(items: list[Item]) -> list[dict[str, Any]]:
-    """Converts items to messages. The reasoning, text and call items of one reply are joined into one message."""
+    """Joins the reasoning, text and call items of one reply into one message."""
     messages: list[dict[str, Any]] = []
 
     def reply(*, new: bool) -> dict[str, Any]:

@@ -42,11 +42,13 @@ class CustomInput:
 
     def feed(self, arguments: str) -> str:
         self._unread += arguments
-        if not self._opened and (opening := _OPENING.match(self._unread)):
+        if not self._opened:
+            if (opening := _OPENING.match(self._unread)) is None:
+                return ""
             self._opened = True
             self._unread = self._unread[opening.end() :]
-        if not self._opened or not (whole := _CHARACTERS.match(self._unread)):
-            return ""
+        whole = _CHARACTERS.match(self._unread)
+        assert whole
         self._unread = self._unread[whole.end() :]
         return _without_surrogates(_ESCAPE.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), whole[0]))
 

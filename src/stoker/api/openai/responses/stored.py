@@ -33,8 +33,7 @@ def chain(response_id: str, param: str = "response_id", missing: str = "not_foun
         raise RequestError(f"Invalid {param}: it is not the id of a response", param=param) from None
 
 
-def with_items(turn: Turn, items: list[Item]) -> Turn:
-    """Returns the turn with `items` attached as its input."""
+def with_input(turn: Turn, items: list[Item]) -> Turn:
     numbers = {text: number for number, text in enumerate(_base64_images(turn))}
     items = copy.deepcopy(items)
     places = []
@@ -42,8 +41,8 @@ def with_items(turn: Turn, items: list[Item]) -> Turn:
         for key in ("content", "output"):
             parts = item.get(key)
             for position, part in enumerate(parts if isinstance(parts, list) else ()):
-                if isinstance(part, dict) and isinstance(url := part.get("image_url"), str):
-                    header, comma, text = url.partition(",")
+                if isinstance(part, dict) and isinstance(part.get("image_url"), str):
+                    header, comma, text = part["image_url"].partition(",")
                     if text in numbers:
                         part["image_url"] = header + comma
                         places.append((index, key, position, numbers[text]))

@@ -1,4 +1,4 @@
-"""Maps each kind of Responses tool to a plain function, which is all that chat templates support, and calls back."""
+"""Presents each kind of Responses tool as a plain function, because chat templates support nothing else."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
@@ -75,7 +75,7 @@ class Toolbox:
         self.unenforced: list[str] = []  # The custom tools whose grammar is shown to the model, but not enforced.
 
     def add(self, tools: Sequence[Any], param: str, group: NamedTool | None = None) -> list[Any]:
-        """Adds checked tools, and returns those that the model is offered. `group` is their namespace."""
+        """Returns those that the model is offered. `group` is their namespace."""
         return [tool for index, tool in enumerate(tools) if self._add(tool, f"{param}[{index}]", group)]
 
     def add_unchecked(self, tools: Any, param: str, group: NamedTool | None = None) -> None:
@@ -86,7 +86,6 @@ class Toolbox:
         return self._callees.get(name) or Callee("function_call", name)
 
     def chat_options(self, choice: str | ToolChoice) -> dict[str, Any]:
-        """Returns `tools` and `tool_choice` in the format of chat completions."""
         names = list(self._functions)
         chat_choice: Any = choice
         if isinstance(choice, dict) and choice["type"] == "allowed_tools":

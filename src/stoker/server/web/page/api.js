@@ -29,7 +29,7 @@ export async function request(method, path, body, signal) {
     const key = currentKey();
     const headers = { "x-stoker-priority": "interactive", "content-type": "application/json" };
     if (key) headers.authorization = `Bearer ${key}`;
-    const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch(unreachable);
+    const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch(offline);
     if (response.ok) return response;
     const failure = await response.json().catch(() => null);
     if (response.status !== 401) throw new Error(failure?.error?.message ?? `The server answered ${response.status}`);
@@ -45,8 +45,8 @@ export const sessionPath = (id) => `v1/sessions/${encodeURIComponent(id)}`;
 export async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { value, done } = await reader.read().catch(unreachable);
-    if (done) unreachable();
+    const { value, done } = await reader.read().catch(offline);
+    if (done) offline();
     const events = (rest + value).split("\n\n");
     rest = events.pop();
     for (const event of events) {
@@ -58,6 +58,6 @@ export async function* chunksOf(response) {
   }
 }
 
-function unreachable() {
+function offline() {
   throw new Error("The server cannot be reached");
 }
