@@ -16,7 +16,7 @@ def pytest_configure():
 
 @pytest.fixture(scope="session", autouse=True)
 def stoker_home(tmp_path_factory):
-    """Tests never touch the user's own state."""
+    """Keeps the tests away from the user's own state."""
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_HOME", str(home))
@@ -35,7 +35,7 @@ def tokenizer(small_model_path):
 
 @pytest.fixture(scope="session")
 def server(small_model_path, tmp_path_factory):
-    """Its KV memory holds about 2,000 tokens, so that the tests also meet eviction."""
+    """Its KV memory holds about 2,000 tokens, so the tests also exercise eviction."""
     with serving(tmp_path_factory.mktemp("server"), small_model_path, "--context", 512, "--kv-memory", "48M") as server:
         yield server
 

@@ -1,4 +1,4 @@
-"""Tests of what is optional."""
+"""Skips tests whose optional dependencies are missing."""
 
 import os
 from importlib.util import find_spec
@@ -7,7 +7,7 @@ import pytest
 
 
 def lacking(reason):
-    """Skip, unless STOKER_TEST_EXTRAS=1 says that everything must be there."""
+    """Skips the test, or fails it if STOKER_TEST_EXTRAS=1 says that every extra must be installed."""
     if os.environ.get("STOKER_TEST_EXTRAS") == "1":
         pytest.fail(reason)
     pytest.skip(reason, allow_module_level=True)

@@ -17,7 +17,7 @@ MARKERS = {
 
 
 def write_fim_model(folder, style):
-    """The JSON is written directly, since the library's ways to build it differ between its versions."""
+    """Writes tokenizer.json directly, since the API of `tokenizers` for building one differs between versions."""
     markers = MARKERS[style]
     spec = _sentencepiece(markers) if style in ("codellama", "codestral") else _byte_level(markers)
     vocabulary = spec["model"]["vocab"]
@@ -42,7 +42,7 @@ def write_fim_model(folder, style):
 
 
 def ids_of(folder, *parts):
-    """Each part is one token of the vocabulary, or else a text with a token for each character."""
+    """Returns one id for a part that is in the vocabulary, and one for each character of any other part."""
     spec = json.loads((folder / "tokenizer.json").read_bytes())
     vocabulary = spec["model"]["vocab"] | {token["content"]: token["id"] for token in spec["added_tokens"]}
     spelled = {"\n": "Ċ", " ": "Ġ"} if "Ġ" in vocabulary else {" ": "▁"}
@@ -57,7 +57,7 @@ def _numbered(pieces):
 def _byte_level(markers):
     vocabulary = _numbered([*sorted(_BYTE_OF), "~~", *markers])
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": [["~", "~"]]}  # a GGUF file needs at least one merge
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [["~", "~"]]}  # GGUF needs at least one merge.
     return {"model": model, "pre_tokenizer": step, "decoder": step}
 
 

@@ -1,4 +1,4 @@
-"""Running a function with loopback as its only network. Whatever it starts ends with it."""
+"""Runs a function with loopback as its only network. Any process that it starts is killed when it returns."""
 
 import fcntl
 import importlib
@@ -13,7 +13,8 @@ from pathlib import Path
 from tests.extras import lacking
 
 _UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", *["--map-root-user"] * bool(os.getuid())]
-_SET_FLAGS, _UP = 0x8914, 0x1
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 0x1
 
 
 def run_isolated(module, function, *arguments, seconds=600):
@@ -27,5 +28,5 @@ def run_isolated(module, function, *arguments, seconds=600):
 if __name__ == "__main__":
     assert len(Path("/proc/net/route").read_text().splitlines()) <= 1, "this namespace has a route"
     with socket.socket() as control:
-        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*sys.argv[3:])

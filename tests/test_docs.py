@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the files that it names exist."""
+"""The docs have no broken links, and the files that they name exist."""
 
 import re
 from pathlib import Path
@@ -31,12 +31,12 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
-    def leads_somewhere(link):
+    def resolves(link):
         name, _, anchor = link.partition("#")
         target = page.parent / (name or page.name)
         return target.exists() and (not anchor or anchor in anchors(target))
 
-    assert [link for link in links(page) if not leads_somewhere(link)] == []
+    assert [link for link in links(page) if not resolves(link)] == []
 
 
 def test_the_readme_lists_every_page():

@@ -1,4 +1,4 @@
-"""Running requests through an engine in this process."""
+"""Runs requests through an engine in this process."""
 
 import concurrent.futures
 import os
@@ -16,13 +16,15 @@ from stoker.wire.outputs import to_row
 
 
 def examples(count):
-    """Runs a property on so many seeded examples, or on `STOKER_TEST_EXAMPLES` random ones if that is set."""
-    asked = int(os.environ.get("STOKER_TEST_EXAMPLES", 0))
-    return settings(max_examples=asked or count, derandomize=not asked, print_blob=True, deadline=None, database=None)
+    """Runs a property on `count` seeded examples, or on `STOKER_TEST_EXAMPLES` random ones if that is set."""
+    requested = int(os.environ.get("STOKER_TEST_EXAMPLES", 0))
+    return settings(
+        max_examples=requested or count, derandomize=not requested, print_blob=True, deadline=None, database=None
+    )
 
 
 def request(rid, tokens, max_tokens=8, *, score_from=-1, top=2, **fields):
-    """`fields` are those of the request or of the sampler, or one kind of grammar."""
+    """Each of `fields` is a field of the request, a sampler field or a kind of grammar."""
     sampler = {name: fields.pop(name) for name in SAMPLER_FIELDS if name in fields}
     for kind in get_args(GrammarKind):
         if (text := fields.pop(kind, None)) is not None:
@@ -37,7 +39,7 @@ def resumed(original, output):
 
 @dataclass
 class Outcome:
-    """A request's outputs as the wire shows them. Equality compares the bits, but not cache hits or drafts."""
+    """A request's outputs in their wire form. Equality ignores cache hits and draft counts."""
 
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
@@ -53,7 +55,9 @@ class Outcome:
         self.tokens += row.token_ids
         self.scores += zip(row.logprobs, row.top_logprobs, row.top_ids, strict=True)
         self.prompt_scores += zip(row.prompt_logprobs, row.prompt_top_logprobs, row.prompt_top_ids, strict=True)
-        self.finish, self.completion_tokens, self.cached = row.finish_details, row.completion_tokens, row.cached_tokens
+        self.finish = row.finish_details
+        self.completion_tokens = row.completion_tokens
+        self.cached = row.cached_tokens
         self.speculation = (self.finish or {}).pop("speculation", None)
 
 
@@ -62,9 +66,10 @@ def run(engine, requests, arrivals=None, aborts=()):
     arrivals = arrivals or [0] * len(requests)
     outcomes = defaultdict(Outcome)
     for step in range(20_000):
-        outputs = [out for at, one in zip(arrivals, requests, strict=True) if at == step for out in engine.add(one)]
+        arriving = [one for at, one in zip(arrivals, requests, strict=True) if at == step]
+        outputs = [output for one in arriving for output in engine.add(one)]
         outputs += engine.abort([rid for at, rid in aborts if at == step])
-        concurrent.futures.wait(engine._preparing.values())  # No step may depend on the clock.
+        concurrent.futures.wait(engine._preparing.values())  # This keeps the steps independent of thread timing.
         for output in outputs + engine.step():
             outcomes[output.rid].add(output)
         if engine.idle and step >= max(arrivals):
@@ -93,16 +98,16 @@ SAMPLINGS = st.fixed_dictionaries(
 
 
 @st.composite
-def workloads(draw, *, vocab, longest_prompt, longest_reply, most=6):
-    """Requests that share prefixes of every length, with the steps at which they arrive."""
+def workloads(draw, *, vocab, max_prompt, max_reply, max_requests=6):
+    """Draws requests that share prefixes of any length, and the step at which each arrives."""
     random = draw(st.randoms(use_true_random=True))
-    common = random.choices(range(vocab), k=longest_prompt)
+    common = random.choices(range(vocab), k=max_prompt)
     requests = []
-    for index in range(draw(st.integers(1, most))):
-        length = random.randint(1, longest_prompt)
+    for index in range(draw(st.integers(1, max_requests))):
+        length = random.randint(1, max_prompt)
         shared = random.choice([0, length, random.randint(0, length)])
         tokens = common[:shared] + random.choices(range(vocab), k=length - shared)
-        max_tokens = random.randint(0, longest_reply)
+        max_tokens = random.randint(0, max_reply)
         score_from = random.choice([-1, -1, 0, random.randrange(length)])
         sampling = draw(SAMPLINGS) | {"min_tokens": random.randint(0, max_tokens)}
         requests.append(request(f"r{index}", tokens, max_tokens, score_from=score_from, **sampling))

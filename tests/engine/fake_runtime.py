@@ -1,4 +1,4 @@
-"""A runtime without a model, which checks that the scheduler keeps to the interface."""
+"""A runtime without a model, which checks that the scheduler follows the runtime interface."""
 
 import math
 import random
@@ -15,16 +15,20 @@ VOCAB = 16
 BLOCK = 4
 
 
+def blocks_for(length):
+    return math.ceil(length / BLOCK)
+
+
 @dataclass(eq=False)
 class State:
     tokens: list = field(default_factory=list)
     blocks: list = field(default_factory=list)
-    snapshot: object = None  # the memory of the layers that cannot rewind
-    final: float = 0  # where it cannot rewind, the shortest length from which it can go on
+    snapshot: object = None  # the state of the layers that cannot be truncated
+    committed_len: float = 0  # Without `can_truncate`, this is the shortest length from which it can resume.
 
 
 class FakeRuntime:
-    """Logits are a hash of all the tokens so far. If it cannot rewind, a state also costs a snapshot."""
+    """Logits are a hash of all the tokens so far. Without `can_truncate`, each state also costs a snapshot."""
 
     def __init__(self, *, can_truncate, blocks=1000, context=64):
         self._can_truncate = can_truncate
@@ -39,38 +43,44 @@ class FakeRuntime:
         return len({part for state in self.states for part in (*state.blocks, state.snapshot)} - {None})
 
     def new_state(self):
-        self.states.add(state := State())
+        state = State()
+        self.states.add(state)
         return state
 
     def resumable(self, state, limit):
         length = min(limit, len(state.tokens))
-        return length if self._can_truncate or length >= state.final else 0
+        return length if self._can_truncate or length >= state.committed_len else 0
 
     def share(self, state, length, *, snapshot=True):
         assert state in self.states
         assert self.resumable(state, length) == length if snapshot else length % BLOCK == 0
         shared = self.new_state()
-        shared.tokens, shared.blocks = state.tokens[:length], state.blocks[: -(-length // BLOCK)]
-        shared.snapshot, shared.final = (state.snapshot, length) if snapshot else (None, math.inf)
+        shared.tokens = state.tokens[:length]
+        shared.blocks = state.blocks[: blocks_for(length)]
+        shared.snapshot = state.snapshot if snapshot else None
+        shared.committed_len = length if snapshot else math.inf
         return shared
 
     def truncate(self, state, length):
         assert self.resumable(state, length) == length
-        state.tokens, state.blocks = state.tokens[:length], state.blocks[: -(-length // BLOCK)]
-        state.final = min(state.final, length)
+        state.tokens = state.tokens[:length]
+        state.blocks = state.blocks[: blocks_for(length)]
+        state.committed_len = min(state.committed_len, length)
 
     def free(self, state):
         self.states.remove(state)
 
     def cost(self, tokens):
-        return -(-tokens // BLOCK) + (not self._can_truncate)
+        return blocks_for(tokens) + (not self._can_truncate)
 
     def reserve(self, state, length):
-        needed, copies = max(0, -(-length // BLOCK) - len(state.blocks)), not self._owns_snapshot(state)
-        if self.used + needed + copies > self.capabilities.memory:
+        needed = max(0, blocks_for(length) - len(state.blocks))
+        copies_snapshot = not self._owns_snapshot(state)
+        if self.used + needed + copies_snapshot > self.capabilities.memory:
             return False
         state.blocks = state.blocks + [object() for _ in range(needed)]
-        state.snapshot = object() if copies else state.snapshot
+        if copies_snapshot:
+            state.snapshot = object()
         return True
 
     def step(self, spans):
@@ -80,17 +90,18 @@ class FakeRuntime:
             assert self.resumable(state, len(state.tokens)) == len(state.tokens)
             assert 0 <= logit_rows <= len(tokens) > 0
             self._grow(state, tokens)
-            state.final = state.final if num_draft_tokens == len(tokens) else len(state.tokens) - num_draft_tokens
+            if num_draft_tokens != len(tokens):
+                state.committed_len = len(state.tokens) - num_draft_tokens
             rows += [self.logits(state.tokens[: len(state.tokens) - back]) for back in reversed(range(logit_rows))]
         return np.array(rows, np.float32).reshape(-1, self.capabilities.vocab_size)
 
     def export_state(self, state, start):
-        return bytes([state.final < math.inf, *state.tokens[start:]])
+        return bytes([state.committed_len < math.inf, *state.tokens[start:]])
 
     def import_state(self, state, length, data):
         self._grow(state, list(data[1:]))
         assert len(state.tokens) == length
-        state.final = length if data[0] else math.inf
+        state.committed_len = length if data[0] else math.inf
 
     def _grow(self, state, tokens):
         assert state in self.states
@@ -107,13 +118,12 @@ class FakeRuntime:
         return np.random.default_rng(zlib.crc32(bytes(tokens))).standard_normal(VOCAB) * 2
 
 
-either_kind = pytest.mark.parametrize("can_truncate", [True, False])
+both_cache_kinds = pytest.mark.parametrize("can_truncate", [True, False])
 
 
 def fake_engine(can_truncate=True, *, blocks=1000, context=64, speculator=None, **options):
-    return Engine(
-        FakeRuntime(can_truncate=can_truncate, blocks=blocks, context=context), frozenset({0}), speculator, **options
-    )
+    runtime = FakeRuntime(can_truncate=can_truncate, blocks=blocks, context=context)
+    return Engine(runtime, frozenset({0}), speculator, **options)
 
 
 def prompt(seed, length):

@@ -1,4 +1,4 @@
-"""Whatever happens in whatever order, every page is either free or held, and replies equal their solo runs."""
+"""After any sequence of operations, every KV block is either free or held, and replies are batch-invariant."""
 
 import itertools
 import uuid
@@ -25,55 +25,59 @@ from tests.engine.driving import Outcome, request, run_one
 from tests.engine.fake_runtime import BLOCK, FakeRuntime, prompt
 from tests.runtimes.native.families.engines import hybrid_engine, write_hybrid
 
-TEXTS = st.tuples(st.integers(0, 1), st.floats(0, 3), st.integers(2, 4), st.floats(0.3, 2))
+# Each recipe is the seed and the length in blocks of a shared prefix, and then the same for a suffix.
+RECIPES = st.tuples(st.integers(0, 1), st.floats(0, 3), st.integers(2, 4), st.floats(0.3, 2))
 
 
 class Accounting(RuleBasedStateMachine):
     def __init__(self, new_runtime, block):
         super().__init__()
-        self.block, self.runtime, self.solo = block, new_runtime(), Engine(new_runtime(), frozenset())
+        self.block = block
+        self.runtime = new_runtime()
+        self.solo = Engine(new_runtime(), frozenset())
         self.disk = DiskCache(uuid.uuid4().hex, 1 << 30)
         drafter = MTPDrafter(self.runtime) if self.runtime.capabilities.has_mtp else LookupDrafter()
         speculator = Speculator(drafter, always_draft=True, clock=itertools.count().__next__)
         self.engine = Engine(
             self.runtime, frozenset(), speculator, max_running=3, step_tokens=2 * block, disk=self.disk
         )
-        self.requests, self.outcomes = {}, defaultdict(Outcome)
+        self.requests = {}
+        self.outcomes = defaultdict(Outcome)
 
-    def text(self, recipe):
-        first, shared, second, own = recipe
-        return prompt(first, int(shared * self.block)) + prompt(second, int(own * self.block))
+    def tokens(self, recipe):
+        prefix_seed, prefix, suffix_seed, suffix = recipe
+        return prompt(prefix_seed, int(prefix * self.block)) + prompt(suffix_seed, int(suffix * self.block))
 
-    def take(self, outputs):
+    def record(self, outputs):
         for output in outputs:
             self.outcomes[output.rid].add(output)
 
-    @rule(recipe=TEXTS, reply=st.floats(0, 2), priority=st.sampled_from(PRIORITIES))
+    @rule(recipe=RECIPES, reply=st.floats(0, 2), priority=st.sampled_from(PRIORITIES))
     def add(self, recipe, reply, priority):
         rid = f"r{len(self.requests)}"
-        self.requests[rid] = request(rid, self.text(recipe), int(reply * self.block), priority=priority)
-        self.take(self.engine.add(self.requests[rid]))
+        self.requests[rid] = request(rid, self.tokens(recipe), int(reply * self.block), priority=priority)
+        self.record(self.engine.add(self.requests[rid]))
 
     @rule(count=st.sampled_from([1, 2, 5, 20]))
     def step(self, count):
         for _ in range(count):
-            self.take(self.engine.step())
+            self.record(self.engine.step())
             self.disk.flush()
 
     @rule(back=st.integers(1, 4))
     def abort(self, back):
-        self.take(self.engine.abort([f"r{len(self.requests) - back}"]))
+        self.record(self.engine.abort([f"r{len(self.requests) - back}"]))
 
-    @rule(recipe=TEXTS, keep=st.integers(0, 40))
+    @rule(recipe=RECIPES, keep=st.integers(0, 40))
     def forget(self, recipe, keep):
-        self.engine.forget(Forget(self.text(recipe), keep))
+        self.engine.forget(Forget(self.tokens(recipe), keep))
 
     @rule()
     def evict(self):
         self.engine.scheduler.cache.evict()
 
     @invariant()
-    def every_page_is_free_or_held(self):
+    def every_block_is_free_or_held(self):
         scheduler, runtime = self.engine.scheduler, self.runtime
         states = [holder.state for holder in (*scheduler.running, *scheduler.cache._nodes.values())]
         if isinstance(runtime, FakeRuntime):
@@ -91,25 +95,26 @@ class Accounting(RuleBasedStateMachine):
 
     def teardown(self):
         for _ in range(2000):
-            self.take(self.engine.step())
+            self.record(self.engine.step())
         assert self.engine.idle
         for rid, one in self.requests.items():
-            alone, outcome = run_one(self.solo, one), self.outcomes[rid]
+            alone = run_one(self.solo, one)
+            outcome = self.outcomes[rid]
             assert outcome == alone or outcome.finish["type"] == "abort"
         while self.engine.scheduler.cache.evict():
             pass
         assert (self.engine.state().kv_cached_pages, self.engine.state().kv_active_pages) == (0, 0)
-        self.every_page_is_free_or_held()
+        self.every_block_is_free_or_held()
 
 
-@pytest.mark.parametrize("kind", ["native", "rewinding", "recurrent"])
+@pytest.mark.parametrize("kind", ["native", "truncatable", "recurrent"])
 def test_accounting(kind, tmp_path):
     checkpoint = open_checkpoint(write_tiny(tmp_path))
 
     def new_runtime():
         if kind == "native":
             return load_runtime(checkpoint, EngineOptions(threads=1, kv_memory=8 * 8192, context=8 * BLOCK_TOKENS))
-        return FakeRuntime(can_truncate=kind == "rewinding", blocks=9, context=8 * BLOCK)
+        return FakeRuntime(can_truncate=kind == "truncatable", blocks=9, context=8 * BLOCK)
 
     run_state_machine_as_test(
         lambda: Accounting(new_runtime, BLOCK_TOKENS if kind == "native" else BLOCK),
@@ -118,7 +123,7 @@ def test_accounting(kind, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
-def test_accounting_of_slots(family, tmp_path):
+def test_accounting_of_recurrent_state_slots(family, tmp_path):
     path = write_hybrid(family, tmp_path)
 
     def new_runtime():

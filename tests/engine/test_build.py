@@ -17,14 +17,14 @@ def fingerprint(path, **options):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
-def test_a_copy_on_another_machine_matches_unless_its_numerics_differ(tmp_path, family):
+def test_a_copy_has_the_same_fingerprint_unless_its_quantization_differs(tmp_path, family):
     path = write_family(family, tmp_path / "a")
     copy = shutil.copytree(path, tmp_path / "b", copy_function=shutil.copy)
     assert fingerprint(path) == fingerprint(copy, threads=2, kv_memory=1 << 23)
     assert len({fingerprint(path), fingerprint(path, kv_bits=8), fingerprint(path, weights="bf16")}) == 3
 
 
-def test_a_changed_weight_counts_even_if_few_prompts_use_it(tmp_path):
+def test_a_changed_weight_changes_the_fingerprint_even_if_few_prompts_use_it(tmp_path):
     def edit(tensors):
         tensors["model.embed_tokens.weight"][1] = 0
 

@@ -1,4 +1,4 @@
-"""The same request gives the same bits on the native runtime, whatever goes on around it."""
+"""On the native runtime, a request's bits do not depend on batching, chunking, caching, threads or preemption."""
 
 import numpy as np
 import pytest
@@ -16,11 +16,11 @@ from tests.oracle import EXPECTED
 from tests.runtimes.native.families.engines import HYBRIDS, hybrid_engine, write_hybrid
 
 
-def native_engine(path, *, step_tokens=256, step_seconds=None, pages=None, **options):
+def native_engine(path, *, step_tokens=256, step_seconds=None, blocks=None, **options):
     checkpoint = open_checkpoint(path)
     runtime = load_runtime(checkpoint, EngineOptions(**options))
-    if pages:
-        runtime = load_runtime(checkpoint, EngineOptions(kv_memory=pages * runtime.cost(1), **options))
+    if blocks:
+        runtime = load_runtime(checkpoint, EngineOptions(kv_memory=blocks * runtime.cost(1), **options))
     return Engine(runtime, checkpoint.end_tokens, step_tokens=step_tokens, step_seconds=step_seconds)
 
 
@@ -32,25 +32,25 @@ def tiny(tmp_path_factory):
 @pytest.mark.parametrize("isa", supported_isas())
 @examples(8)
 @given(
-    workload=workloads(vocab=TINY_CONFIG["vocab_size"], longest_prompt=540, longest_reply=60, most=4),
+    workload=workloads(vocab=TINY_CONFIG["vocab_size"], max_prompt=540, max_reply=60, max_requests=4),
     numerics=st.fixed_dictionaries(
         {"weights": st.sampled_from(["q8", "q4", "bf16"]), "kv_bits": st.sampled_from([16, 8])}
     ),
     threads=st.integers(1, 5),
     step_tokens=st.integers(3, 400),
     step_seconds=st.sampled_from([1e-3, None, 0.1]),
-    pages=st.sampled_from([19, 25, 200]),
+    blocks=st.sampled_from([19, 25, 200]),
     fraction=st.floats(0, 0.99),
 )
 def test_batching_chunking_caching_threads_and_resuming(
-    tiny, isa, workload, numerics, threads, step_tokens, step_seconds, pages, fraction
+    tiny, isa, workload, numerics, threads, step_tokens, step_seconds, blocks, fraction
 ):
     requests, arrivals = workload
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_ISA", isa)
         alone = {one.rid: run_one(native_engine(tiny, threads=1, kv_memory=2**21, **numerics), one) for one in requests}
         engine = native_engine(
-            tiny, threads=threads, step_tokens=step_tokens, step_seconds=step_seconds, pages=pages, **numerics
+            tiny, threads=threads, step_tokens=step_tokens, step_seconds=step_seconds, blocks=blocks, **numerics
         )
     check_against(alone, engine, requests, arrivals, fraction)
 
@@ -75,7 +75,7 @@ def hybrid(request, tmp_path_factory):
 
 @examples(6)
 @given(
-    workload=workloads(vocab=TINY_CONFIG["vocab_size"], longest_prompt=420, longest_reply=60, most=4),
+    workload=workloads(vocab=TINY_CONFIG["vocab_size"], max_prompt=420, max_reply=60, max_requests=4),
     kv_bits=st.sampled_from([16, 8]),
     setting=st.fixed_dictionaries(
         {
@@ -112,7 +112,7 @@ def test_the_real_model_under_preemption(small_model_path):
         for i, score_from in enumerate([0, -1, 30, -1])
     ]
     alone = {one.rid: run_one(native_engine(small_model_path, threads=2), one) for one in requests}
-    engine = native_engine(small_model_path, threads=3, step_tokens=23, pages=4)
+    engine = native_engine(small_model_path, threads=3, step_tokens=23, blocks=4)
     assert run(engine, requests) == alone
     assert engine.scheduler.preemptions > 0
     warm = run_one(engine, requests[-1])

@@ -1,4 +1,4 @@
-"""Grammars and reasoning budgets, on a tiny random model with a real vocabulary: it would write anything."""
+"""Grammars and thinking budgets, on a tiny model with random weights and a real vocabulary."""
 
 import itertools
 import json
@@ -33,7 +33,7 @@ PERSON = {
 }
 
 
-class Rig:
+class TinyModel:
     def __init__(self, folder, tokenizer, vocab_size):
         self.tokenizer = tokenizer
         self._checkpoint = open_checkpoint(write_tiny(folder, vocab_size=vocab_size, tie_word_embeddings=True))
@@ -52,21 +52,21 @@ class Rig:
 
 
 @pytest.fixture(scope="module")
-def rig(small_model_path, tmp_path_factory):
-    return Rig(tmp_path_factory.mktemp("tiny"), folder_tokenizer(small_model_path), 49160)
+def model(small_model_path, tmp_path_factory):
+    return TinyModel(tmp_path_factory.mktemp("tiny"), folder_tokenizer(small_model_path), 49160)
 
 
-def test_a_schema_holds_with_equal_bits_under_drafts_batching_and_resuming(rig):
+def test_a_schema_is_enforced_with_the_same_bits_under_drafts_batching_and_resuming(model):
     requests = [request(f"r{seed}", [5, 6], 80, json_schema=json.dumps(PERSON), seed=seed) for seed in range(4)]
-    alone = {one.rid: run_one(rig.engine(), one) for one in requests}
-    drafted = run(rig.engine("lookup"), [*requests, request("free", [7], 30)])
+    alone = {one.rid: run_one(model.engine(), one) for one in requests}
+    drafted = run(model.engine("lookup"), [*requests, request("free", [7], 30)])
     for one in requests:
         whole = alone[one.rid]
-        jsonschema.validate(json.loads(rig.text(whole)), PERSON)
+        jsonschema.validate(json.loads(model.text(whole)), PERSON)
         assert (drafted[one.rid], whole.finish) == (whole, {"type": "stop"})
         assert drafted[one.rid].speculation["accepted"] > 8
     for cut in range(1, len(whole.tokens), 2):
-        assert run_one(rig.engine(), resumed(one, whole.tokens[:cut])).scores == whole.scores[cut:]
+        assert run_one(model.engine(), resumed(one, whole.tokens[:cut])).scores == whole.scores[cut:]
 
 
 @pytest.mark.parametrize(
@@ -78,16 +78,16 @@ def test_a_schema_holds_with_equal_bits_under_drafts_batching_and_resuming(rig):
         ("regex", r"<\|im_end\|>", r"<\|im_end\|>"),
     ],
 )
-def test_each_kind_of_grammar_holds(rig, field, grammar, pattern):
-    outcome = rig.run(**{field: grammar}, ignore_eos=True, min_tokens=50)
-    assert re.fullmatch(pattern, rig.text(outcome))
+def test_each_kind_of_grammar_is_enforced(model, field, grammar, pattern):
+    outcome = model.run(**{field: grammar}, ignore_eos=True, min_tokens=50)
+    assert re.fullmatch(pattern, model.text(outcome))
     assert outcome.finish == {"type": "stop"}
 
 
-def test_whitespace_is_bounded_however_much_it_is_favoured(rig):
-    (newline,) = rig.tokenizer.encode("\n")
+def test_whitespace_is_bounded_even_with_a_large_bias(model):
+    (newline,) = model.tokenizer.encode("\n")
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
-    text = rig.text(rig.run(json_schema=json.dumps(schema), logit_bias={newline: 100}))
+    text = model.text(model.run(json_schema=json.dumps(schema), logit_bias={newline: 100}))
     assert (json.loads(text), max(map(len, re.findall(r"\s+", text)))) == ({"a": 1}, 4)
 
 
@@ -104,33 +104,33 @@ def test_whitespace_is_bounded_however_much_it_is_favoured(rig):
         ("ebnf", "start: <[900000]>"),
     ],
 )
-def test_a_grammar_that_does_not_compile_is_refused_by_name(rig, field, grammar):
-    outcome = rig.run(**{field: grammar})
+def test_a_grammar_that_does_not_compile_is_refused_by_name(model, field, grammar):
+    outcome = model.run(**{field: grammar})
     assert (outcome.tokens, outcome.finish["status_code"], outcome.finish["param"]) == ([], 400, field)
 
 
-def test_an_abort_reaches_a_request_that_is_still_compiling(rig):
-    engine = rig.engine()
+def test_a_request_whose_grammar_is_compiling_can_be_aborted(model):
+    engine = model.engine()
     assert engine.add(request("a", [5], regex="a+")) == []
     assert [output.finish_reason for output in engine.abort(["a"]) + engine.step()] == ["abort"]
     assert engine.idle
 
 
 def test_forced_text_gets_no_sentencepiece_space(tmp_path):
-    rig = Rig(tmp_path, gguf_tokenizer(sentencepiece_metadata()), 280)
-    assert rig.text(rig.run(regex="owl hi🦉")) == "owl hi🦉"
+    model = TinyModel(tmp_path, gguf_tokenizer(sentencepiece_metadata()), 280)
+    assert model.text(model.run(regex="owl hi🦉")) == "owl hi🦉"
 
 
 @pytest.mark.parametrize("grammar", [None, 'start: thought "\\n" ("yes" | "no")\nthought[lazy]: /(.|\\n)*<\\/think>/'])
 @pytest.mark.parametrize("budget", [0, 3])
-def test_a_spent_budget_forces_the_closing_marker(rig, grammar, budget):
-    closing = rig.tokenizer.encode("</think>\n")
+def test_a_spent_budget_forces_the_closing_marker(model, grammar, budget):
+    closing = model.tokenizer.encode("</think>\n")
     markers = ReasoningMarkers("<think>", "</think>", opened=True, closing_ids=closing)
     one = request("a", [5], 20, thinking_budget=budget, ebnf=grammar, reasoning=markers)
-    outcome = run_one(rig.engine(), one)
+    outcome = run_one(model.engine(), one)
     assert outcome.tokens[budget : budget + len(closing)] == closing
-    assert grammar is None or rig.text(outcome).endswith(("</think>\nyes", "</think>\nno"))
-    assert run_one(rig.engine("lookup"), one) == outcome
+    assert grammar is None or model.text(outcome).endswith(("</think>\nyes", "</think>\nno"))
+    assert run_one(model.engine("lookup"), one) == outcome
 
 
 @pytest.mark.parametrize(
@@ -151,12 +151,13 @@ def test_only_opened_and_unclosed_reasoning_counts(pieces, forced):
     assert budget.forced == [9] * forced
 
 
-def test_the_mask_applies_right_after_a_closing_marker_inside_a_draft(rig):
-    thought, wrong = rig.tokenizer.encode("hm</think>"), rig.tokenizer.encode("Sure")
+def test_the_mask_applies_right_after_a_closing_marker_inside_a_draft(model):
+    thought = model.tokenizer.encode("hm</think>")
+    wrong = model.tokenizer.encode("Sure")
     script = [5, *thought, *wrong, *wrong]
 
     class Scripted(FakeRuntime):
-        """It wants to say the script, which also stands in its prompt to be drafted from."""
+        """Its logits follow the script. The prompt holds the script too, so prompt lookup drafts it."""
 
         def logits(self, tokens):
             return np.arange(49160) == script[len(tokens) % len(script)]
@@ -166,8 +167,9 @@ def test_the_mask_applies_right_after_a_closing_marker_inside_a_draft(rig):
     speculator = Speculator(LookupDrafter(), always_draft=True, clock=itertools.count().__next__)
     grammar = 'start: thought %json {"const": 4}\nthought[lazy]: /(.|\\n)*<\\/think>/'
     one = request("a", script * 3 + [5], 12, ebnf=grammar, temperature=0)
-    outcome = run_one(Engine(runtime, frozenset({2}), speculator, grammars=rig.grammars), one)
-    assert (rig.text(outcome), outcome.speculation["accepted"] >= len(thought) - 1) == ("hm</think>4", True)
+    outcome = run_one(Engine(runtime, frozenset({2}), speculator, grammars=model.grammars), one)
+    assert model.text(outcome) == "hm</think>4"
+    assert outcome.speculation["accepted"] >= len(thought) - 1
 
 
 def constant(value):
@@ -203,13 +205,13 @@ CALLS = {"type": "triggered_tags", "triggers": ["<f="], "tags": [tag("<f=a>", DI
         (None, ["x<f=b>true!"], ["x<f=b>1!"]),
     ],
 )
-def test_a_structural_tag_allows_what_it_says(rig, form, valid, invalid):
+def test_a_structural_tag_allows_only_matching_replies(model, form, valid, invalid):
     older = {"structures": [{"begin": "<f=b>", "schema": {"type": "boolean"}, "end": "!"}], "triggers": ["<f="]}
     text = json.dumps({"type": "structural_tag", **({"format": form} if form else older)})
 
     def allows(reply):
-        grammar = rig.grammars.compile(request("a", [], structural_tag=text)).result().grammar
-        for token in rig.tokenizer.encode(reply):
+        grammar = model.grammars.compile(request("a", [], structural_tag=text)).result().grammar
+        for token in model.tokenizer.encode(reply):
             if grammar.complete or grammar.valid_prefix([token]) != [token]:
                 return False
             grammar.accept(token)
@@ -226,47 +228,49 @@ def test_a_structural_tag_allows_what_it_says(rig, form, valid, invalid):
         ({"type": "sequence", "elements": [CALLS, constant("a")]}, "triggered_tags"),
     ],
 )
-def test_a_structural_tag_that_cannot_be_expressed_is_refused_by_name(rig, form, named):
-    finish = rig.run(structural_tag=json.dumps({"type": "structural_tag", "format": form})).finish
-    assert (finish["param"], named in finish["message"]) == ("structural_tag", True)
+def test_a_structural_tag_that_cannot_be_expressed_is_refused_by_name(model, form, named):
+    finish = model.run(structural_tag=json.dumps({"type": "structural_tag", "format": form})).finish
+    assert finish["param"] == "structural_tag"
+    assert named in finish["message"]
 
 
 @pytest.mark.parametrize("stops", [["z wor"], ["x", "z wor"]])
-def test_the_engine_matches_the_stop_strings_of_a_frontend_that_sends_them(rig, stops):
-    outcome = rig.run(regex="oz world, and more", stop=stops)
+def test_the_engine_matches_the_stop_strings_of_a_frontend_that_sends_them(model, stops):
+    outcome = model.run(regex="oz world, and more", stop=stops)
     assert outcome.finish == {"type": "stop", "matched": "z wor"}
-    assert rig.text(outcome) in ("oz wor", "oz worl", "oz world")
+    assert model.text(outcome) in ("oz wor", "oz worl", "oz world")
 
 
-def test_a_long_chain_of_references_does_not_fill_the_stack(rig):
+def test_a_long_chain_of_references_does_not_overflow_the_stack(model):
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(6000)} | {"d6000": {"const": 7}}
-    assert rig.text(rig.run(json_schema=json.dumps({"$ref": "#/$defs/d0", "$defs": links}))) == "7"
-    assert "the limit is 1,048,576" in rig.run(regex="a" * (2**20 + 1)).finish["message"]
+    assert model.text(model.run(json_schema=json.dumps({"$ref": "#/$defs/d0", "$defs": links}))) == "7"
+    assert "the limit is 1,048,576" in model.run(regex="a" * (2**20 + 1)).finish["message"]
 
 
-def test_a_fault_of_the_compiler_ends_only_its_request(rig, monkeypatch):
+def test_a_panic_in_the_compiler_ends_only_its_request(model, monkeypatch):
     class Panic(BaseException):
         pass
 
     def panic(*_):
         raise Panic
 
-    monkeypatch.setattr(rig.grammars, "_matcher", panic)
-    outcomes = run(rig.engine(), [request("a", [5], regex="a"), request("b", [5], ignore_eos=True)])
+    monkeypatch.setattr(model.grammars, "_matcher", panic)
+    outcomes = run(model.engine(), [request("a", [5], regex="a"), request("b", [5], ignore_eos=True)])
     assert [outcomes[rid].finish["type"] for rid in "ab"] == ["abort", "length"]
 
 
-def test_without_markers_a_budget_counts_between_think_tags(rig, tmp_path):
-    assert rig.run(thinking_budget=2).finish["param"] == "thinking_budget"  # this model has no such tokens
+def test_without_markers_a_budget_counts_between_think_tags(model, tmp_path):
+    assert model.run(thinking_budget=2).finish["param"] == "thinking_budget"  # This model has no such tokens.
     metadata = sentencepiece_metadata()
     opening, closing = 273, 274  # the last two pieces
     metadata["tokenizer.ggml.tokens"][opening:] = ["<think>", "</think>"]
     metadata["tokenizer.ggml.token_type"][opening:] = [4, 4]
-    thinker, letter = Rig(tmp_path, gguf_tokenizer(metadata), 280), 3 + ord("a")
+    reasoning_model = TinyModel(tmp_path, gguf_tokenizer(metadata), 280)
+    letter = 3 + ord("a")
 
     def reply(prompt):
         one = request("a", prompt, 4, thinking_budget=2, logit_bias={letter: 50})
-        return run_one(thinker.engine(), one).tokens
+        return run_one(reasoning_model.engine(), one).tokens
 
     assert reply([letter, opening]) == [letter, letter, closing, letter]
     assert reply([letter]) == [letter] * 4

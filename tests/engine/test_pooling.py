@@ -1,4 +1,4 @@
-"""The engine of a model that pools, over a stand-in for the model."""
+"""The pooling engine, with a fake model."""
 
 import numpy as np
 import pytest
@@ -8,31 +8,33 @@ from stoker.engine.pooling import STEP_TOKENS, PoolingEngine
 from stoker.protocol.request import GenerationRequest, PoolingRequest
 from stoker.runtimes.base import Capabilities
 
-POISON = 9
+NAN_TOKEN = 9
 
 
-class Counting:
+class FakePooler:
+    """Each vector holds the input's length and the start of its second segment."""
+
     task = "embed"
     capabilities = Capabilities(vocab_size=10, context=2 * STEP_TOKENS, memory=0, block_tokens=1, can_truncate=True)
 
     def pool(self, inputs):
-        return np.array([[np.nan if POISON in ids else len(ids), second] for ids, second in inputs], np.float32)
+        return np.array([[np.nan if NAN_TOKEN in ids else len(ids), second] for ids, second in inputs], np.float32)
 
 
-def pooled(rid, tokens, **fields):
+def pooling_request(rid, tokens, **fields):
     return PoolingRequest(rid=rid, prompt_ids=tokens, **fields)
 
 
 @pytest.fixture
 def engine():
-    return PoolingEngine(Counting())
+    return PoolingEngine(FakePooler())
 
 
-def test_steps_are_filled_by_priority_and_a_long_input_has_one_to_itself(engine):
-    engine.add(pooled("late", [1], priority="background"))
-    engine.add(pooled("long", [1] * (STEP_TOKENS + 1)))
+def test_steps_are_filled_by_priority_and_a_long_input_runs_alone(engine):
+    engine.add(pooling_request("late", [1], priority="background"))
+    engine.add(pooling_request("long", [1] * (STEP_TOKENS + 1)))
     for rid in "abc":
-        engine.add(pooled(rid, [1] * (STEP_TOKENS // 2), priority="interactive"))
+        engine.add(pooling_request(rid, [1] * (STEP_TOKENS // 2), priority="interactive"))
     assert [[output.rid for output in engine.step()] for _ in range(5)] == [["a", "b"], ["c"], ["long"], ["late"], []]
     assert engine.state().computed_tokens == STEP_TOKENS * 5 // 2 + 2
 
@@ -40,12 +42,16 @@ def test_steps_are_filled_by_priority_and_a_long_input_has_one_to_itself(engine)
 def test_small_requests_overtake_a_large_one_of_their_priority_and_never_starve_it(engine):
     for created, rids, priority in [(1, "abcd", "agent"), (2, "x", "agent"), (3, "y", "agent"), (4, "z", "background")]:
         for rid in rids:
-            engine.add(replace(pooled(rid, [1] * STEP_TOKENS, priority=priority), created_time=created))
+            engine.add(replace(pooling_request(rid, [1] * STEP_TOKENS, priority=priority), created_time=created))
     assert "".join(output.rid for _ in range(7) for output in engine.step()) == "xaybcdz"
 
 
-def test_an_input_that_fails_or_is_aborted_spares_its_batch(engine):
-    for one in (pooled("bad", [POISON]), pooled("gone", [1]), pooled("good", [1, 2, 3], second_segment=2)):
+def test_an_input_that_fails_or_is_aborted_does_not_affect_its_batch(engine):
+    for one in (
+        pooling_request("bad", [NAN_TOKEN]),
+        pooling_request("gone", [1]),
+        pooling_request("good", [1, 2, 3], second_segment=2),
+    ):
         assert engine.add(one) == []
     assert [output.finish_reason for output in engine.abort(["gone"])] == ["abort"]
     bad, good = engine.step()
@@ -56,11 +62,11 @@ def test_an_input_that_fails_or_is_aborted_spares_its_batch(engine):
     ("one", "field"),
     [
         (GenerationRequest(rid="a", prompt_ids=[1]), "pool"),
-        (pooled("a", [1], second_segment=1), "second_segment"),
-        (pooled("a", [10]), "prompt_ids"),
-        (pooled("a", [1] * (2 * STEP_TOKENS + 1)), "prompt_ids"),
+        (pooling_request("a", [1], second_segment=1), "second_segment"),
+        (pooling_request("a", [10]), "prompt_ids"),
+        (pooling_request("a", [1] * (2 * STEP_TOKENS + 1)), "prompt_ids"),
     ],
 )
-def test_what_cannot_be_pooled_is_refused_by_name(engine, one, field):
+def test_an_invalid_pooling_request_is_refused_by_name(engine, one, field):
     (output,) = engine.add(one)
     assert (output.failure.param, engine.idle) == (field, True)

@@ -22,7 +22,7 @@ def test_end_tokens_and_stop_ids_end_a_reply_and_are_counted(engine):
     assert run_one(engine, request("c", [1], logit_bias={4: 100}, stop_token_ids=[4], ignore_eos=True)).tokens == [4]
 
 
-def test_min_tokens_holds_back_every_stop_token(engine):
+def test_min_tokens_suppresses_every_stop_token(engine):
     bias = {0: 100, 4: 90, 6: 80}
     assert run_one(engine, request("a", [1], logit_bias=bias, stop_token_ids=[4], min_tokens=2)).tokens == [6, 6, 0]
 
@@ -34,7 +34,7 @@ def test_max_tokens_is_lowered_to_fit(engine, length, max_tokens, expected):
 
 
 @pytest.mark.parametrize(("length", "max_tokens"), [(20, 1), (20, None), (21, 0)])
-def test_a_prompt_that_leaves_no_room_is_refused(engine, length, max_tokens):
+def test_a_prompt_that_fills_the_context_is_refused(engine, length, max_tokens):
     assert run_one(engine, request("a", [1] * length, max_tokens)).finish["code"] == "context_length_exceeded"
 
 

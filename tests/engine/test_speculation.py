@@ -12,24 +12,26 @@ from stoker.engine.speculation.lookup import LookupDrafter, NgramIndex, context_
 from stoker.engine.speculation.speculator import Speculator
 from stoker.protocol.engine import Forget
 from tests.engine.driving import examples, request, run, run_one, workloads
-from tests.engine.fake_runtime import VOCAB, FakeRuntime, either_kind
+from tests.engine.fake_runtime import VOCAB, FakeRuntime, both_cache_kinds
 
 END = frozenset({0})
 
 
-class Forgetful(FakeRuntime):
-    """Its logits depend mostly on the last token, so it repeats itself and can be guessed."""
+class Repetitive(FakeRuntime):
+    """Its logits depend mostly on the last token, so it repeats itself and drafts are often accepted."""
 
     def logits(self, tokens):
         return super().logits(tokens[-1:]) * 2 + super().logits(tokens) / 4
 
 
 class Scripted(FakeRuntime):
-    """Says the script whatever came before. Its clock runs by a cost per step and per token."""
+    """Generates the script, whatever the input. Its clock advances by a cost per step and per token."""
 
     def __init__(self, script, token_cost=0.03):
         super().__init__(can_truncate=True, context=len(script))
-        self.script, self.token_cost, self.seconds = script, token_cost, 0.0
+        self.script = script
+        self.token_cost = token_cost
+        self.seconds = 0.0
 
     def logits(self, tokens):
         return np.eye(VOCAB)[self.script[len(tokens)]] * 100
@@ -41,19 +43,18 @@ class Scripted(FakeRuntime):
 
 def scripted_engine(script, *, always_draft=False, **costs):
     runtime = Scripted(script, **costs)
-    return Engine(
-        runtime, END, Speculator(LookupDrafter(), always_draft=always_draft, clock=lambda: runtime.seconds)
-    ), runtime
+    speculator = Speculator(LookupDrafter(), always_draft=always_draft, clock=lambda: runtime.seconds)
+    return Engine(runtime, END, speculator), runtime
 
 
-def text(seed, length):
+def random_tokens(seed, length):
     return random.Random(seed).choices(range(2, VOCAB), k=length)
 
 
-@either_kind
+@both_cache_kinds
 @examples(80)
 @given(
-    workload=workloads(vocab=VOCAB, longest_prompt=30, longest_reply=40),
+    workload=workloads(vocab=VOCAB, max_prompt=30, max_reply=40),
     drafter=st.sampled_from(["lookup", "model", "short of memory"]),
     blocks=st.sampled_from([18, 1000]),
     step_tokens=st.integers(1, 50),
@@ -61,17 +62,16 @@ def text(seed, length):
 )
 def test_drafts_change_no_bit_and_leak_nothing(can_truncate, workload, drafter, blocks, step_tokens, aborts):
     requests, arrivals = workload
-    runtime = Forgetful(can_truncate=can_truncate, blocks=blocks)
-    smaller = Forgetful(
-        can_truncate=can_truncate, **({"blocks": 9, "context": 32} if drafter == "short of memory" else {})
-    )
-    chosen = LookupDrafter() if drafter == "lookup" else ModelDrafter(smaller, VOCAB)
+    runtime = Repetitive(can_truncate=can_truncate, blocks=blocks)
+    limits = {"blocks": 9, "context": 32} if drafter == "short of memory" else {}
+    draft_runtime = Repetitive(can_truncate=can_truncate, **limits)
+    chosen = LookupDrafter() if drafter == "lookup" else ModelDrafter(draft_runtime, VOCAB)
     speculator = Speculator(chosen, always_draft=True, clock=itertools.count().__next__)
     engine = Engine(runtime, END, speculator, step_tokens=step_tokens)
     outcomes = run(engine, requests, arrivals, aborts)
     later = run(engine, requests)
     for one in requests:
-        alone = run_one(Engine(Forgetful(can_truncate=True), END), one)
+        alone = run_one(Engine(Repetitive(can_truncate=True), END), one)
         assert later[one.rid] == alone
         assert outcomes[one.rid] == alone or (aborts and one.rid == "r0")
         if counts := later[one.rid].speculation:
@@ -84,19 +84,19 @@ def test_drafts_change_no_bit_and_leak_nothing(can_truncate, workload, drafter, 
         while cache.evict():
             pass
     assert not runtime.states
-    assert not smaller.states
+    assert not draft_runtime.states
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_an_identical_draft_model_is_always_right_because_it_shares_the_random_numbers(temperature):
+def test_an_identical_draft_model_is_always_accepted_because_it_shares_the_random_numbers(temperature):
     drafter = ModelDrafter(FakeRuntime(can_truncate=True), VOCAB)
     engine = Engine(FakeRuntime(can_truncate=True), END, Speculator(drafter, always_draft=True))
     counts = run_one(engine, request("a", [1, 2], 50, temperature=temperature, ignore_eos=True)).speculation
     assert counts["accepted"] == counts["drafted"] >= 24
 
 
-def test_a_copy_takes_few_steps_and_is_picked_up_again_after_each_edit():
-    source = text(0, 300)
+def test_copying_takes_few_steps_and_lookup_recovers_after_each_edit():
+    source = random_tokens(0, 300)
     edited = [*source[:100], 1, 1, 1, *source[102:200], *source[204:]]
     engine, runtime = scripted_engine(source + edited)
     outcome = run_one(engine, request("a", source, None))
@@ -104,8 +104,8 @@ def test_a_copy_takes_few_steps_and_is_picked_up_again_after_each_edit():
     assert len(runtime.steps) < 40
 
 
-def test_an_earlier_reply_is_a_source():
-    script = text(1, 200)
+def test_lookup_drafts_from_an_earlier_reply():
+    script = random_tokens(1, 200)
     engine, _ = scripted_engine(script)
     first, second = (run_one(engine, request(rid, script[:20], None)) for rid in "ab")
     assert (first.speculation or {"accepted": 0})["accepted"] < 20
@@ -114,7 +114,7 @@ def test_an_earlier_reply_is_a_source():
 
 @pytest.mark.parametrize("ending", [{"stop_token_ids": [1]}, {"max_tokens": 41}])
 def test_a_reply_ends_in_the_middle_of_a_draft(ending):
-    source = [*text(2, 40), 1, *text(3, 40)]
+    source = [*random_tokens(2, 40), 1, *random_tokens(3, 40)]
     engine, _ = scripted_engine(source * 2)
     outcome = run_one(engine, request("a", source, **{"max_tokens": None} | ending))
     assert (outcome.tokens, outcome.completion_tokens) == (source[:41], 41)
@@ -122,15 +122,15 @@ def test_a_reply_ends_in_the_middle_of_a_draft(ending):
 
 
 @pytest.mark.parametrize("token_cost", [0.02, 0.2, 20])
-def test_text_that_cannot_be_guessed_loses_almost_nothing(token_cost):
-    script = text(4, 600)
+def test_unpredictable_text_is_barely_slowed(token_cost):
+    script = random_tokens(4, 600)
     engine, runtime = scripted_engine(script, token_cost=token_cost)
     run_one(engine, request("a", script[:1], None))
     assert runtime.seconds < 1.03 * 599 * (1 + token_cost)
 
 
-def test_drafts_shrink_as_verifying_gets_dearer():
-    source = text(5, 400)
+def test_drafts_shrink_as_verifying_costs_more():
+    source = random_tokens(5, 400)
     copy = [1 if index % 25 == 0 else token for index, token in enumerate(source)]
 
     def drafted(token_cost):
@@ -146,27 +146,26 @@ def test_a_reply_without_drafts_has_no_counts():
 
 
 def test_indexing_at_once_and_token_by_token_agree():
-    tokens, whole, single = random.Random(6).choices(range(50_000), k=100), NgramIndex(2**16), NgramIndex(2**16)
+    tokens = random.Random(6).choices(range(50_000), k=100)
+    whole = NgramIndex(2**16)
+    single = NgramIndex(2**16)
     whole.extend(tokens)
     for token in tokens:
         single.append(token, context_hashes(single.tokens))
     for end in range(8, 100):
-        assert (
-            whole.candidates(context_hashes(tokens[:end]))
-            == single.candidates(context_hashes(tokens[:end]))
-            == [end] * 4
-        )
+        hashes = context_hashes(tokens[:end])
+        assert whole.candidates(hashes) == single.candidates(hashes) == [end] * 4
 
 
-def test_replies_are_drafted_from_only_under_their_own_salt_and_until_forgotten():
-    script = text(0, 60)
+def test_lookup_uses_a_reply_only_with_the_same_salt_and_until_it_is_forgotten():
+    script = random_tokens(0, 60)
+    engine, runtime = scripted_engine(script)
 
-    def steps(engine, runtime, salt):
+    def steps(salt):
         runtime.steps.clear()
         run_one(engine, request("a", script[:1], 50, cache_salt=salt))
         return len(runtime.steps)
 
-    rig = scripted_engine(script)
-    first, other_tenant, again = (steps(*rig, salt) for salt in "aba")
-    rig[0].forget(Forget(script, cache_salt="a"))
-    assert min(first, other_tenant, steps(*rig, "a")) > 2 * again
+    first, other_tenant, again = (steps(salt) for salt in "aba")
+    engine.forget(Forget(script, cache_salt="a"))
+    assert min(first, other_tenant, steps("a")) > 2 * again

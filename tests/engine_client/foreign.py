@@ -18,26 +18,28 @@ REGISTRATION = {
 
 
 class ForeignEngine:
-    """The test plays it: it reads each input, and says what to answer."""
+    """The test reads this engine's inputs and scripts its outputs."""
 
     def __init__(self, address, index=0, **registration):
-        self._context, self.index = zmq.Context(), index
-        self._context.rcvtimeo, self._context.linger = 60_000, 1000
-        self.ready = threading.Thread(target=self._shake_hands, args=(address, REGISTRATION | registration))
+        self.index = index
+        self._context = zmq.Context()
+        self._context.rcvtimeo = 60_000
+        self._context.linger = 1000
+        self.ready = threading.Thread(target=self._handshake, args=(address, REGISTRATION | registration))
         self.ready.start()
 
-    def _shake_hands(self, address, registration):
-        with self._dial(address) as handshake:
+    def _handshake(self, address, registration):
+        with self._connect(address) as handshake:
             greeting = {"local": True, "headless": True, "parallel_config_hash": None}
             handshake.send(msgpack.encode({"status": "HELLO", **greeting}))
             self.addresses = msgpack.decode(handshake.recv())["addresses"]
             handshake.send(msgpack.encode({"status": "READY", **greeting}))
-        self._input = self._dial(self.addresses["inputs"][0])
+        self._input = self._connect(self.addresses["inputs"][0])
         self._input.send(msgpack.encode(registration))
         self._output = self._context.socket(zmq.PUSH)
         self._output.connect(self.addresses["outputs"][0])
 
-    def _dial(self, address):
+    def _connect(self, address):
         socket = self._context.socket(zmq.DEALER)
         socket.identity = self.index.to_bytes(2, "little")
         socket.connect(address)
@@ -57,8 +59,8 @@ class ForeignEngine:
         self.ready.join()
         self._output.send(frame)
 
-    def say(self, rid, tokens, reason="", total=None):
-        """In the shortest batch that is valid."""
+    def send_output(self, rid, tokens, reason="", total=None):
+        """Sends one output, in a batch that has only the required columns."""
         columns = [rid, tokens, reason, 1, len(tokens) if total is None else total, 0, [], []]
         self.send(msgpack.encode(["BatchTokenIDOutSlim", *([value] for value in columns)]))
 

@@ -1,4 +1,4 @@
-"""The library's model over engines that dial in."""
+"""Helpers for a frontend that listens for external engines."""
 
 from contextlib import closing, contextmanager
 

@@ -13,7 +13,7 @@ from stoker.hardware import default_threads
 from tests.engine_client.frontends import SCORED, pinned, prompt
 from tests.servers import wait_until
 
-OPTIONS = {"disk_cache": 0, "speculate": "off"}  # children share a disk, which would hide bad routing
+OPTIONS = {"disk_cache": 0, "speculate": "off"}  # A shared disk cache would hide bad routing.
 
 
 @pytest.fixture(scope="module")
@@ -39,26 +39,29 @@ def options_of(pid):
 
 
 def hit_rate(model):
-    talks, cached, total = [prompt(0, 96) for _ in range(8)], 0, 0
+    chats = [prompt(0, 96) for _ in range(8)]
+    cached = total = 0
     for turn in range(5):
-        talks = [talk + prompt(100 + 10 * turn + number, 64) for number, talk in enumerate(talks)]
-        completions = [model.complete(talk, max_tokens=40, temperature=0, ignore_eos=True) for talk in talks]
-        for talk, completion in zip(talks, completions, strict=True):
+        chats = [chat + prompt(100 + 10 * turn + number, 64) for number, chat in enumerate(chats)]
+        completions = [model.complete(chat, max_tokens=40, temperature=0, ignore_eos=True) for chat in chats]
+        for chat, completion in zip(chats, completions, strict=True):
             usage = completion.result().usage
-            cached, total = cached + usage.cached_tokens, total + usage.prompt_tokens
-            talk += completion.tokens()
-        talks = talks[3:] + talks[:3]  # so that taking turns would not keep them in place
+            cached += usage.cached_tokens
+            total += usage.prompt_tokens
+            chat += completion.tokens()
+        chats = chats[3:] + chats[:3]  # This keeps round-robin routing from passing the test.
     return cached / total
 
 
-def test_the_engines_divide_the_machine(engines):
+def test_the_engines_divide_the_threads_and_memory(engines):
     first, second = map(options_of, engines.pids)
     assert first["threads"] == second["threads"] == max(1, default_threads() // 2)
     assert first["kv_memory"] + second["kv_memory"] <= psutil.virtual_memory().total / 2
 
 
 def test_two_engines_keep_the_cache_hit_rate_of_one(one, two, engines):
-    assert hit_rate(two) >= 0.9 * (alone := hit_rate(one))
+    alone = hit_rate(one)
+    assert hit_rate(two) >= 0.9 * alone
     assert alone > 0.7
     state = engines.state(60)
     assert state.computed_tokens == sum(engine.state.computed_tokens for engine in engines._registry.engines)
@@ -74,12 +77,13 @@ def test_a_rank_pins_a_request(engines):
     assert caught.value.param == "data_parallel_rank"
 
 
-def test_the_streams_of_a_dead_engine_go_on_in_the_other(one, two, engines):
+def test_the_requests_of_a_dead_engine_resume_on_the_other(one, two, engines):
     def start(model):
         return [model.complete(prompt(seed, 40), n=2, max_tokens=60, **SCORED) for seed in range(3)]
 
-    victim, restarts = engines.pids[1], engines.restarts
-    os.kill(victim, signal.SIGSTOP)  # so that it holds them for certain
+    victim = engines.pids[1]
+    restarts = engines.restarts
+    os.kill(victim, signal.SIGSTOP)  # It must not finish its requests before it is killed.
     completions = start(two)
     wait_until(lambda: engines.loads[1])
     os.kill(victim, signal.SIGKILL)
@@ -87,8 +91,8 @@ def test_the_streams_of_a_dead_engine_go_on_in_the_other(one, two, engines):
     wait_until(lambda: engines.restarts == restarts + 1)
 
 
-def test_a_restart_keeps_the_context_without_asking_for_it(tiny):
-    """Layers are laid out for the context that was asked for, so asking for the lowered one could change bits."""
+def test_a_restart_keeps_the_context_without_setting_the_option(tiny):
+    """The layers' layout depends on the `context` option, so setting it to the reduced context could change bits."""
     with stoker.load(tiny, kv_memory="1M", **OPTIONS) as model:
         engines = model._pipeline.engine
         assert model.context < 65536

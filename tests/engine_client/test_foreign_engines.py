@@ -16,7 +16,7 @@ from tests.engine_client.foreign import ForeignEngine
 from tests.engine_client.frontends import listening, model_over
 from tests.servers import wait_until
 
-RID, IDS, PARAMS, CUSTOM = 1, 4, 5, 20
+RID, IDS, PARAMS, TOP_LOGPROBS, CUSTOM = 1, 4, 5, 8, 20  # positions in the wire's arrays
 ABORT = b"\x01"
 A, B, C = 70, 71, 72
 
@@ -28,14 +28,14 @@ def engines(tiny):
 
 
 @pytest.fixture
-def dial(engines):
+def connect(engines):
     with ExitStack() as stack:
         yield lambda *index, **keys: stack.enter_context(closing(ForeignEngine(engines.address, *index, **keys)))
 
 
 @pytest.fixture
-def engine(dial):
-    return dial()
+def engine(connect):
+    return connect()
 
 
 @pytest.fixture
@@ -43,28 +43,29 @@ def model(engines, engine):
     return model_over(engines)
 
 
-def test_it_serves_a_reply_and_hides_the_token_that_ended_it(model, engine):
+def test_a_reply_is_served_and_its_stop_token_is_hidden(model, engine):
     completion = model.complete([5, 6], max_tokens=9, stop_token_ids=[C])
     added = engine.read()
     assert (added[IDS], added[PARAMS][0], added[PARAMS][CUSTOM], model.context) == ([5, 6], 9, None, 512)
-    engine.say(added[RID], [A])
-    engine.say(added[RID], [B, C], "stop", total=3)
+    engine.send_output(added[RID], [A])
+    engine.send_output(added[RID], [B, C], "stop", total=3)
     reply = completion.result()
     assert (reply.text, reply.finish_reason, reply.usage.completion_tokens) == (model.detokenize([A, B]), "stop", 3)
 
 
-def test_cancelling_and_stop_strings_wait_for_no_answer(model, engine, engines):
+def test_cancelling_and_stop_strings_do_not_wait_for_the_engine(model, engine, engines):
     cancelled = model.complete([5])
     rid = engine.read()[RID]
     cancelled.cancel()
     assert (cancelled.result().finish_reason, engine.read(ABORT)) == ("aborted", [rid])
     stopped = model.complete([5], stop=model.detokenize([B]))
-    engine.say(rid := engine.read()[RID], [A, B])
+    rid = engine.read()[RID]
+    engine.send_output(rid, [A, B])
     assert (stopped.result().finish_reason, engine.read(ABORT)) == ("stop", [rid])
     engines.forget(Forget([5]))
     assert engines.state().computed_tokens == 0
     model.complete([6])
-    assert engine.read()[IDS] == [6]  # no CONTROL came before it
+    assert engine.read()[IDS] == [6]  # No CONTROL message came before it.
 
 
 @pytest.mark.parametrize(
@@ -77,40 +78,45 @@ def test_cancelling_and_stop_strings_wait_for_no_answer(model, engine, engines):
         ("stop_token_ids", {"stop_token_ids": [A], "ignore_eos": True}),
     ],
 )
-def test_what_it_does_not_offer_is_refused_by_name(model, engine, name, keywords):
+def test_an_unsupported_field_is_refused_by_name(model, engine, name, keywords):
     with pytest.raises(stoker.RequestError, match=name) as caught:
         model.complete([5], **keywords).result()
     assert (caught.value.param, caught.value.code, engine.has_input()) == (name, "unsupported_parameter", False)
 
 
-def test_a_request_goes_to_an_engine_that_offers_what_it_needs(model, engines, dial):
-    able = dial(1, capabilities={"output_columns": ["output_top_logprobs_val"], "max_top_logprobs": 3})
+def test_a_request_goes_to_an_engine_that_supports_it(model, engines, connect):
+    capable = connect(1, capabilities={"output_columns": ["output_top_logprobs_val"], "max_top_logprobs": 3})
     wait_until(lambda: 1 in engines.loads)
-    held = [model.complete([5], logprobs=True, top_logprobs=3) for _ in range(3)]
-    assert [able.read()[8] for _ in held] == [3, 3, 3]
+    completions = [model.complete([5], logprobs=True, top_logprobs=3) for _ in range(3)]
+    assert [capable.read()[TOP_LOGPROBS] for _ in completions] == [3, 3, 3]
     with pytest.raises(stoker.RequestError, match="top_logprobs"):
         model.complete([5], logprobs=True, top_logprobs=4).result()
 
 
 @pytest.mark.parametrize("ending", ["marker", "dropped connection"])
-def test_a_stream_waits_for_its_engine_to_come_back(model, engines, engine, dial, ending):
-    plain, penalized = model.complete([5], max_tokens=3), model.complete([6], presence_penalty=1)
+def test_a_request_waits_for_its_engine_to_rejoin(model, engines, engine, connect, ending):
+    plain = model.complete([5], max_tokens=3)
+    penalized = model.complete([6], presence_penalty=1)
     for completion in (plain, penalized):
-        engine.say(engine.read()[RID], [A])
+        engine.send_output(engine.read()[RID], [A])
         next(completion)
-    engine.send(b"ENGINE_CORE_DEAD") if ending == "marker" else engine.close()
+    if ending == "marker":
+        engine.send(b"ENGINE_CORE_DEAD")
+    else:
+        engine.close()
     wait_until(lambda: not engines.alive)
     with pytest.raises(stoker.EngineError, match="No engine"):
         model.complete([5])
-    added = (engine := dial()).read()
+    engine = connect()
+    added = engine.read()
     assert (added[IDS], added[PARAMS][0], added[PARAMS][CUSTOM]) == ([5, A], 2, None)
-    engine.say(added[RID], [B, C], "length")
+    engine.send_output(added[RID], [B, C], "length")
     assert (list(plain.tokens()), engines.restarts) == ([A, B, C], 1)
     with pytest.raises(stoker.EngineError, match="presence_penalty"):
         penalized.result()
 
 
-def test_a_stream_fails_if_no_engine_comes_back(model, engine, monkeypatch):
+def test_a_request_fails_if_no_engine_rejoins(model, engine, monkeypatch):
     monkeypatch.setattr(supervisor, "_REJOIN_TIMEOUT", 0)
     completion = model.complete([5])
     engine.close()
@@ -133,9 +139,9 @@ def test_malformed_output_fails_only_the_requests_that_it_names(model, engine):
         engine.send(msgpack.encode(message))
     for frame in (b"", b"\xc1", b"\x91" * 100_000):
         engine.send(frame)
-    engine.say("unknown", [A], "stop")
-    engine.say(skipping, [B], total=2)
-    engine.say(healthy, [A], "length")
+    engine.send_output("unknown", [A], "stop")
+    engine.send_output(skipping, [B], total=2)
+    engine.send_output(healthy, [A], "length")
     assert list(completions[0]) == [A]
     for completion in completions[1:]:
         with pytest.raises(stoker.EngineError, match="output"):
@@ -152,31 +158,31 @@ def test_malformed_output_fails_only_the_requests_that_it_names(model, engine):
         ({"max_model_len": "long"}, "its registration does not decode"),
     ],
 )
-def test_an_engine_that_does_not_fit_is_refused(model, engines, dial, caplog, keys, reason):
-    dial(1, **keys)
+def test_a_mismatched_engine_is_refused(model, engines, connect, caplog, keys, reason):
+    connect(1, **keys)
     wait_until(lambda: f"Refused engine 1: {reason}" in caplog.text)
     assert engines.loads == {0: 0}
 
 
-def test_a_second_engine_of_one_index_waits_for_the_first_to_leave(model, engine, dial, caplog):
-    second = dial()
+def test_a_second_engine_with_the_same_index_waits_for_the_first_to_leave(model, engine, connect, caplog):
+    second = connect()
     wait_until(lambda: "another has that index" in caplog.text)
     completion = model.complete([5])
     rid = engine.read()[RID]
     engine.close()
     assert second.read()[RID] == rid
-    second.say(rid, [A], "length")
+    second.send_output(rid, [A], "length")
     assert list(completion) == [A]
 
 
-def test_bad_greetings_keep_no_engine_out(engines, dial):
+def test_bad_greetings_do_not_block_other_engines(engines, connect):
     with zmq.Context() as context:
         for identity, greeting in [(b"long name", {"status": "HELLO"}), (b"\1\0", 5), (b"\2\0", {"status": "HELLO"})]:
-            with context.socket(zmq.DEALER) as stranger:
-                stranger.identity = identity
-                stranger.connect(engines.address)
-                stranger.send(msgpack.encode(greeting))
-    dial(2)
+            with context.socket(zmq.DEALER) as client:
+                client.identity = identity
+                client.connect(engines.address)
+                client.send(msgpack.encode(greeting))
+    connect(2)
     assert engines.connect().context == 512
 
 
@@ -190,7 +196,7 @@ def test_socket_files_are_neither_taken_over_nor_left_behind(tiny):
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:5", "tcp://127.0.0.1", "tcp://127.0.0.1:70000", "ipc://", "taken"])
-def test_an_address_that_cannot_be_used_is_one_line(tiny, address):
+def test_an_unusable_address_raises_an_engine_error(tiny, address):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"tcp://127.0.0.1:{taken.getsockname()[1]}" if address == "taken" else address
         with pytest.raises(stoker.EngineError, match="cannot listen for engines at"), listening(tiny, address):

@@ -19,8 +19,10 @@ def new_engine():
 ENGINE = new_engine()
 
 
-def holding(*rids):
-    tracker, failed = RequestTracker(lambda: None), []
+def tracking(*rids):
+    """Returns a tracker with these requests, and the list that collects the ids of those that fail."""
+    tracker = RequestTracker(lambda: None)
+    failed = []
     for rid in rids:
         consumer = SimpleNamespace(on_output=lambda _output: None, fail=lambda _error, rid=rid: failed.append(rid))
         tracker.add([request(rid, [1])], consumer)
@@ -40,18 +42,18 @@ def crash(tracker):
 
 
 def test_a_request_that_only_waits_in_the_queue_is_not_blamed():
-    tracker, failed = holding("stream", "queued")
+    tracker, failed = tracking("decoding", "queued")
     for _ in range(2):
         send(tracker)
-        tracker.deliver(EngineOutput(rid="stream", token_ids=[1]), ENGINE)
+        tracker.deliver(EngineOutput(rid="decoding", token_ids=[1]), ENGINE)
         crash(tracker)
     assert (failed, send(tracker)) == ([], ["queued"])
     tracker.deliver(EngineOutput(rid="queued", token_ids=[1]), ENGINE)
-    assert send(tracker) == ["stream"]
+    assert send(tracker) == ["decoding"]
 
 
 def test_a_lone_request_fails_at_its_second_crash():
-    tracker, failed = holding("poison")
+    tracker, failed = tracking("poison")
     for expected in ([], ["poison"]):
         send(tracker)
         crash(tracker)
@@ -59,7 +61,7 @@ def test_a_lone_request_fails_at_its_second_crash():
 
 
 def test_finding_the_poison_request_ends_the_quarantine_of_the_others():
-    tracker, failed = holding("poison", "a", "b")
+    tracker, failed = tracking("poison", "a", "b")
     for expected in (["poison", "a", "b"], ["poison", "a", "b"], ["poison"]):
         assert send(tracker) == expected
         crash(tracker)
@@ -67,23 +69,23 @@ def test_finding_the_poison_request_ends_the_quarantine_of_the_others():
 
 
 def test_a_request_is_not_blamed_for_engines_that_died_together():
-    tracker, failed = holding("stream")
+    tracker, failed = tracking("decoding")
     for engine in [new_engine() for _ in range(3)]:
-        assert send(tracker, engine) == ["stream"]
+        assert send(tracker, engine) == ["decoding"]
         tracker.on_crash(engine)
     assert not failed
 
 
 def test_only_the_engine_that_holds_a_request_can_end_it():
-    tracker, _ = holding("stream")
+    tracker, _ = tracking("decoding")
     send(tracker)
-    tracker.deliver(EngineOutput(rid="stream", finish_reason="stop"), new_engine())
-    assert "stream" in tracker
+    tracker.deliver(EngineOutput(rid="decoding", finish_reason="stop"), new_engine())
+    assert "decoding" in tracker
 
 
-def test_a_resumed_request_scores_its_prompt_again_only_for_its_final_output():
-    asked = request("a", [9, 2], score_from=0)
-    plain = InflightRequest(asked, None, new_ids=[3]).resumed_request()
+def test_a_resumed_request_scores_its_prompt_again_only_if_it_scores_fixed_ids():
+    original = request("a", [9, 2], score_from=0)
+    plain = InflightRequest(original, None, new_ids=[3]).resumed_request()
     assert (plain.prompt_ids, plain.output_ids, plain.logprobs.prompt_start) == ([9, 2], [3], -1)
-    with_fixed_ids = replace(asked, logprobs=asked.logprobs._replace(token_ids=[5]))
+    with_fixed_ids = replace(original, logprobs=original.logprobs._replace(token_ids=[5]))
     assert InflightRequest(with_fixed_ids, None, new_ids=[3]).resumed_request().logprobs.prompt_start == 0

@@ -21,7 +21,7 @@ def add(tracker, rids, kind=GenerationRequest, **fields):
     tracker.add([kind(rid=rid, prompt_ids=[1], **fields) for rid in rids], consumer)
 
 
-def test_a_pooling_call_takes_one_place_and_each_choice_its_own():
+def test_a_pooling_call_counts_once_and_each_choice_counts_separately():
     tracker = limited_to(3)
     add(tracker, "abcde", PoolingRequest)
     add(tracker, "fg")
@@ -29,7 +29,7 @@ def test_a_pooling_call_takes_one_place_and_each_choice_its_own():
         add(tracker, "h", PoolingRequest)
 
 
-def test_waiting_images_fill_a_limited_queue_until_one_leaves(monkeypatch):
+def test_image_bytes_count_against_a_limited_queue(monkeypatch):
     monkeypatch.setattr(recovery, "_MAX_QUEUE_BYTES", 150_000)
     tracker = limited_to(100)
     images = [ImageTiles(0, [], np.zeros(25_000, np.float32))]

@@ -29,7 +29,8 @@ KINDS = [
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FAULTS", str(folder := tmp_path_factory.mktemp("faults")))
+        folder = tmp_path_factory.mktemp("faults")
+        patch.setenv("FAULTS", str(folder))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "faults"), prepend=os.pathsep)
         yield folder
 
@@ -61,7 +62,7 @@ def expected(model):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
-def test_streams_go_on_with_the_same_bits(model, expected, ending, faults, monkeypatch):
+def test_replies_resume_with_the_same_bits(model, expected, ending, faults, monkeypatch):
     """The engine signals itself at every 25th step. Each reply takes at least 30, so each is interrupted midway."""
     restarts = engine_of(model).restarts
     if ending == signal.SIGSTOP:
@@ -83,7 +84,8 @@ def test_an_engine_that_fails_in_every_third_step_still_finishes(model, faults):
 
 
 def test_a_request_that_kills_the_engine_fails_alone(model, expected):
-    completions, poison = start_all(model), model.complete([5, POISON])
+    completions = start_all(model)
+    poison = model.complete([5, POISON])
     with pytest.raises(stoker.EngineError) as caught:
         poison.result()
     assert caught.value.code == "engine_crashed"
@@ -98,7 +100,7 @@ def test_cancelling_works_during_a_restart(model):
     assert completion.result().finish_reason == "aborted"
 
 
-def test_requests_fail_while_it_cannot_start_and_work_once_it_can(model, faults):
+def test_requests_fail_while_the_engine_cannot_start_and_work_once_it_can(model, faults):
     completion = model.complete("Owls", max_tokens=8000, ignore_eos=True)
     next(completion)
     (faults / "no start").touch()
@@ -121,7 +123,7 @@ def test_an_engine_never_outlives_a_killed_parent(small_model_path):
     assert wait_until(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
 
 
-def test_a_request_that_the_wire_cannot_carry_fails_alone(model):
+def test_a_request_that_cannot_be_encoded_fails_alone(model):
     outputs = SimpleQueue()
     engine_of(model).submit([request("huge", [1], thinking_budget=10**30)], SimpleNamespace(on_output=outputs.put))
     assert outputs.get(timeout=60).failure.kind == "refusal"

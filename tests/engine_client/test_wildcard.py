@@ -1,4 +1,4 @@
-"""Listening on every address, in a network namespace where that reaches nobody."""
+"""Listening on a wildcard address, inside a network namespace that has only loopback."""
 
 import socket
 from contextlib import closing
@@ -8,14 +8,14 @@ from tests.engine_client.foreign import ForeignEngine
 from tests.isolation import run_isolated
 
 
-def dial_a_wildcard():
+def connect_to_a_wildcard():
     handshake = HandshakeSocket("tcp://*:0")
     with closing(handshake), closing(ForeignEngine(handshake.address.replace("0.0.0.0", "127.0.0.9"))) as engine:
-        quiet, _other_end = socket.socketpair()
-        with closing(handshake.accept(quiet.fileno())) as connection:
+        interrupt, _other_end = socket.socketpair()
+        with closing(handshake.accept(interrupt.fileno())) as connection:
             connection.read_spec(lambda: None)
     assert [engine.addresses[key][0].rpartition(":")[0] for key in ("inputs", "outputs")] == ["tcp://127.0.0.9"] * 2
 
 
-def test_an_engine_is_sent_to_the_address_that_it_dialled():
-    run_isolated("tests.engine_client.test_wildcard", "dial_a_wildcard")
+def test_an_engine_gets_sockets_on_the_address_that_it_connected_to():
+    run_isolated("tests.engine_client.test_wildcard", "connect_to_a_wildcard")

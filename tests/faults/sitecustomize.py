@@ -10,7 +10,9 @@ POISON = 4242
 if "stoker.engine" in sys.orig_argv:
     from stoker.runtimes.native.runtime import NativeRuntime
 
-    folder, healthy, steps = Path(os.environ["FAULTS"]), NativeRuntime.step, 0
+    folder = Path(os.environ["FAULTS"])  # The names of its files select the faults.
+    healthy = NativeRuntime.step
+    steps = 0
     if (folder / "no start").exists():
         os._exit(3)
 

@@ -54,9 +54,11 @@ def test_invalid_and_unfinished_bytes_are_replaced_in_text_and_kept_in_bytes():
 
 @pytest.mark.parametrize("per_output", [1, 2, 3, 9])
 def test_everything_is_cut_at_the_token_that_completes_a_stop_string(per_output):
-    script, ids = Script(stop="END!", logprobs=True), byte_ids(b"go END! x")
+    script = Script(stop="END!", logprobs=True)
+    ids = byte_ids(b"go END! x")
     for start in range(0, len(ids), per_output):
-        script.output(part := ids[start : start + per_output], scores=scores(*[-1.0] * len(part)))
+        part = ids[start : start + per_output]
+        script.output(part, scores=scores(*[-1.0] * len(part)))
     assert script.aborted == ["a"]
     reply = script.output(finish="abort").completion.result()
     assert (reply.text, reply.finish_reason, reply.choices[0].stopped_by) == ("go ", "stop", "END!")
@@ -82,7 +84,7 @@ def test_stop_strings_wait_for_min_tokens():
     assert Script(stop="o", min_tokens=2).output(byte_ids(b"ooxoy"), "length").completion.result().text == "oox"
 
 
-def test_the_ending_token_is_counted_but_hidden():
+def test_the_stop_token_is_counted_but_hidden():
     reply = Script().output([HI, END, OWL], "stop", matched=OWL).completion.result()
     assert (reply.text, reply.token_ids) == (" hi", [HI, END, OWL])
 

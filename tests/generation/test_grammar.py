@@ -1,4 +1,4 @@
-"""Whatever a composed grammar allows, the parser reads as what was asked for; and it allows what models write."""
+"""A reply's grammar allows only text that parses as requested, and it allows the text that chat templates write."""
 
 import json
 import random
@@ -41,7 +41,7 @@ ANSWER = {
     "additionalProperties": False,
 }
 SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in (RICH, ADD, PUT, tool("now"))}
-BOTH = pytest.mark.parametrize("controls", [False, True])
+with_and_without_controls = pytest.mark.parametrize("controls", [False, True])
 
 
 @cache
@@ -60,27 +60,30 @@ def matcher(model, **options):
 
 
 def allows(model, output, **options):
-    ids, walker = model.ids(output), matcher(model, **options)
-    return walker.try_consume_tokens(ids) == len(ids) and walker.is_accepting()
+    ids = model.ids(output)
+    state = matcher(model, **options)
+    return state.try_consume_tokens(ids) == len(ids) and state.is_accepting()
 
 
-def wander(model, seed, **options):
-    """Replies by a model that writes at random, but likes markers and ending things."""
-    rng, start = random.Random(seed), matcher(model, **options)
+def random_replies(model, seed, **options):
+    """Yields replies of random tokens that the grammar allows, with a bias towards markers and closing characters."""
+    rng = random.Random(seed)
+    start = matcher(model, **options)
     expected = model.prompt(**options)[1].parser_config
     markers = [marker for form in (expected.reasoning, expected.calls) if form for marker in form.markers()]
     words = [*markers, *(marker.strip() for marker in markers), *'"}]', *'"}]', "\n</parameter>", "</s>", "</s>"]
     words = [model.ids(word) for word in words if word]
     for _ in range(3):
-        walker, ids = start.deep_copy(), []
+        state = start.deep_copy()
+        ids = []
         while END not in ids[-1:]:
-            mask = walker.compute_logit_bias()
-            assert not walker.get_error(), model.tokenizer.decode(ids)
+            mask = state.compute_logit_bias()
+            assert not state.get_error(), model.tokenizer.decode(ids)
             allowed = [token for token in range(model.size) if mask[token]]
             plain = [token for token in allowed if token < 3 + 127 or token > 258]
-            liked = [word for word in words if mask[word[0]] and walker.validate_tokens(word) == len(word)]
-            step = rng.choice(liked) if liked and rng.random() < 0.5 else [rng.choice(plain or allowed)]
-            walker.consume_tokens(step)
+            preferred = [word for word in words if mask[word[0]] and state.validate_tokens(word) == len(word)]
+            step = rng.choice(preferred) if preferred and rng.random() < 0.5 else [rng.choice(plain or allowed)]
+            state.consume_tokens(step)
             ids += step
         yield model.reply(ids, per_row=len(ids), **options)
 
@@ -91,43 +94,45 @@ def check_calls(reply):
         jsonschema.validate(arguments, SCHEMAS[name])
 
 
-@BOTH
+@with_and_without_controls
 @pytest.mark.parametrize("name", OWN)
 def test_required_gives_only_valid_calls(name, controls):
-    for reply in wander(family(name, controls), name, tools=[RICH, ADD, PUT, tool("now")], tool_choice="required"):
+    for reply in random_replies(
+        family(name, controls), name, tools=[RICH, ADD, PUT, tool("now")], tool_choice="required"
+    ):
         check_calls(reply)
         assert reply.text == ""
 
 
-@BOTH
+@with_and_without_controls
 @pytest.mark.parametrize("name", OWN)
 def test_a_named_tool_is_called_once(name, controls):
     choice = {"type": "function", "function": {"name": "rich"}}
-    for reply in wander(family(name, controls), name, tools=[ADD, RICH], tool_choice=choice):
+    for reply in random_replies(family(name, controls), name, tools=[ADD, RICH], tool_choice=choice):
         check_calls(reply)
         assert [call.name for call in reply.tool_calls] == ["rich"]
 
 
-@BOTH
+@with_and_without_controls
 @pytest.mark.parametrize("name", OWN)
 def test_a_call_that_the_model_chooses_is_strict_and_single(name, controls):
-    for reply in wander(family(name, controls), name, tools=[RICH], parallel_tool_calls=False):
+    for reply in random_replies(family(name, controls), name, tools=[RICH], parallel_tool_calls=False):
         assert len(reply.tool_calls) <= 1
         if reply.tool_calls:
             check_calls(reply)
 
 
-@BOTH
+@with_and_without_controls
 @pytest.mark.parametrize("name", OWN)
 def test_a_schema_with_tools_gives_a_call_or_a_valid_answer(name, controls):
-    for reply in wander(family(name, controls), name, tools=[RICH], json_schema=ANSWER):
+    for reply in random_replies(family(name, controls), name, tools=[RICH], json_schema=ANSWER):
         if reply.tool_calls:
             check_calls(reply)
         else:
             assert json.loads(reply.text) == {"name": "x"}
 
 
-@BOTH
+@with_and_without_controls
 @pytest.mark.parametrize("name", OWN)
 def test_what_a_template_writes_is_allowed(name, controls):
     model = family(name, controls)
@@ -141,7 +146,7 @@ def test_what_a_template_writes_is_allowed(name, controls):
     assert allows(model, opening + '{"name": "x"}', tools=tools, json_schema=ANSWER)
 
 
-@BOTH
+@with_and_without_controls
 @pytest.mark.parametrize(
     ("constraint", "good"),
     [
@@ -152,7 +157,7 @@ def test_what_a_template_writes_is_allowed(name, controls):
         ({"grammar": 'start: "x" N\nN: /[0-9]+/'}, "x12"),
     ],
 )
-def test_reasoning_is_free_and_the_constraint_begins_after_it(constraint, good, controls):
+def test_reasoning_is_unconstrained_and_the_constraint_begins_after_it(constraint, good, controls):
     model = family("hermes", controls)
     assert allows(model, f"<think>Sure {{</think>\n\n{good}", **constraint)
     assert allows(model, good, **constraint)
@@ -181,12 +186,13 @@ def test_deep_and_widely_recursive_schemas_give_a_grammar(name):
 
 
 def test_arguments_are_an_object_whatever_the_schema_says():
-    model, lax = family("hermes"), {"name": "say", "parameters": {"type": "string"}}
+    model = family("hermes")
+    non_strict = {"name": "say", "parameters": {"type": "string"}}
     for arguments, allowed in (('"a"', False), ("{}", True)):
         text = f'<tool_call>\n{{"name": "say", "arguments": {arguments}}}\n</tool_call>'
-        assert allows(model, text, tools=[{"function": lax}], tool_choice="required") == allowed
+        assert allows(model, text, tools=[{"function": non_strict}], tool_choice="required") == allowed
     with pytest.raises(RequestError, match="'type' at #"):
-        model.params(tools=[{"function": lax | {"strict": True}}])
+        model.params(tools=[{"function": non_strict | {"strict": True}}])
 
 
 def test_no_grammar_is_sent_where_nothing_needs_enforcing():
@@ -204,8 +210,9 @@ def test_no_grammar_is_sent_where_nothing_needs_enforcing():
     ],
 )
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma"])
-def test_a_schema_that_does_not_compile_is_named_unless_its_tool_is_lax(name, schema, fault):
-    model, strict = family(name), tool("bad", True, x=schema)
+def test_a_schema_that_does_not_compile_is_named_unless_its_tool_is_not_strict(name, schema, fault):
+    model = family(name)
+    strict = tool("bad", True, x=schema)
     for options, param in (({"tools": [strict]}, "tools"), ({"json_schema": strict["function"]["parameters"]}, None)):
         with pytest.raises(RequestError, match=re.escape(fault)) as caught:
             model.params(**options)
@@ -214,15 +221,16 @@ def test_a_schema_that_does_not_compile_is_named_unless_its_tool_is_lax(name, sc
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_an_enum_keeps_to_its_lengths_in_every_format(name):
-    model, pick = family(name, False), tool("pick", True, word={"type": "string", "enum": ["a", "abc"], "minLength": 2})
+def test_an_enum_respects_length_limits_in_every_format(name):
+    model = family(name, False)
+    pick = tool("pick", True, word={"type": "string", "enum": ["a", "abc"], "minLength": 2})
     pick["function"]["parameters"]["required"] = ["word"]
     for seed in range(2):
-        for reply in wander(model, seed, tools=[pick], tool_choice="required"):
+        for reply in random_replies(model, seed, tools=[pick], tool_choice="required"):
             assert {call.arguments["word"] for call in reply.tool_calls} == {"abc"}
 
 
-def test_a_long_chain_of_references_does_not_fill_the_stack():
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(6000)}
     check_schema({"$ref": "#/$defs/d0", "$defs": links | {"d6000": {"const": 7}}})
     with pytest.raises(UnenforceableError, match="limit"):

@@ -53,7 +53,8 @@ def test_every_dialect_takes_it_and_checks_its_range(server, token, route):
     assert f'"{CONFIGURED * 3}"' in post().text
     assert f'"{REQUESTED * 3}"' in post(only_token=token(REQUESTED)).text
     refused = post(only_token=201)
-    assert (refused.status_code, "only_token" in refused.text) == (400, True)
+    assert refused.status_code == 400
+    assert "only_token" in refused.text
 
 
 @pytest.mark.parametrize("route", BODIES)

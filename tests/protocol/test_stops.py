@@ -19,7 +19,7 @@ def test_empty_stops_are_ignored():
     assert (scanner.feed(b"text"), scanner.match) == (b"text", None)
 
 
-def test_a_match_passes_while_unarmed():
+def test_a_match_does_not_stop_the_stream_unless_armed():
     scanner = StopScanner(["aa"])
     assert scanner.feed(b"xaa", armed=False) == b"xa"
     assert (scanner.feed(b"a"), scanner.match) == (b"", "aa")
@@ -28,18 +28,21 @@ def test_a_match_passes_while_unarmed():
 def test_scanning_agrees_with_searching_the_whole_text():
     rng = random.Random(0)
 
-    def word(most):
-        return "".join(rng.choices("aabé", k=rng.randint(1, most)))
+    def word(max_length):
+        return "".join(rng.choices("aabé", k=rng.randint(1, max_length)))
 
     for _ in range(3000):
         stops = [word(6) for _ in range(rng.randint(1, 3))]
-        scanner, text, shown = StopScanner(stops), "", b""
+        scanner = StopScanner(stops)
+        text = ""
+        shown = b""
         while scanner.match is None and len(text) < 30:
-            text += (chunk := word(4))
+            chunk = word(4)
+            text += chunk
             shown += scanner.feed(chunk.encode())
             found = [(text.find(stop), stop) for stop in stops if stop in text]
-            open_from = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in stops))
-            cut, match = min(found, default=(open_from, None))
+            held_from = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in stops))
+            cut, match = min(found, default=(held_from, None))
             assert (shown.decode(), scanner.match) == (text[:cut], match)
 
 

@@ -68,13 +68,13 @@ def command(parent=None, path="stoker"):
 
 
 def variables():
-    """Yields the variables that the source names. Those of flags are listed with their verbs."""
+    """Yields the environment variables that the source names. `command` yields those that belong to flags."""
     for file in Path(stoker.__file__).parent.rglob("*.py"):
         yield from re.findall(r'"(STOKER_[A-Z_]+)"', file.read_text())
 
 
 def config():
-    """The refusal of an unknown key lists the known ones."""
+    """Yields the config file's keys, which the error for an unknown key lists."""
     for table in ("", "models.NAME", "models.NAME.sampling"):
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "config.toml")
@@ -116,7 +116,8 @@ def _registration_field(name):
 def _module(name):
     module = import_module(name)
     for member in module.__all__:
-        path, value = f"{name}.{member}", getattr(module, member)
+        path = f"{name}.{member}"
+        value = getattr(module, member)
         yield path
         if inspect.isclass(value):
             yield from _class(path, value)
@@ -136,12 +137,12 @@ def _class(path, cls):
     special = {f"__{name}__" for name in _SPECIAL_METHODS}
     for name in {name for base in bases for name in vars(base) if not name.startswith("_") or name in special}:
         yield f"{path}.{name}"
-        if not name.startswith("_") and inspect.isroutine(member := getattr(cls, name)):
-            yield from _parameters(f"{path}.{name}", member)
+        if not name.startswith("_") and inspect.isroutine(getattr(cls, name)):
+            yield from _parameters(f"{path}.{name}", getattr(cls, name))
 
 
 def _parameters(path, function):
-    """A parameter's position counts if a caller can rely on it, and so does the set that a caller must give."""
+    """Yields the required parameters, every parameter's name, and the position of each positional one."""
     parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
     named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     yield f"{path} requires [{', '.join(one.name for one in named if one.default is one.empty)}]"

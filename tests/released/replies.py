@@ -1,6 +1,6 @@
 """Seeded replies, reduced to digests of their bits.
 
-Bits are equal only on one instruction set, so the engines are held to AVX2, in the kernels and in numpy.
+Bits are equal only on one instruction set, so the engines are limited to AVX2, in the kernels and in numpy.
 """
 
 import base64
@@ -58,7 +58,7 @@ def real_model(_folder):
 
 
 def families(folder):
-    """One has windows, and the other has recurrent layers and experts."""
+    """One family has sliding windows, and the other has recurrent layers and experts."""
     digests = {}
     for family, config, options in (
         ("gemma4", {"vocab_size_per_layer_input": 320}, {"weights": "q4"}),

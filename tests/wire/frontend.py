@@ -1,4 +1,4 @@
-"""Plays the frontend for an engine in this process. Every message is encoded and decoded."""
+"""A fake frontend for an engine in this process. It encodes and decodes every message."""
 
 import concurrent.futures
 
@@ -20,7 +20,7 @@ class Frontend:
         self._adapter = EngineAdapter(lambda sent: self.received.append(decode_output(encode_output(sent))))
         self.loop = EngineLoop(engine, 0, self._adapter.send_outputs)
 
-    def turn(self, *messages):
+    def step(self, *messages):
         """Delivers the messages, and lets the engine take one step."""
         concurrent.futures.wait(getattr(self.engine, "_preparing", {}).values())
         self._adapter.dispatch([decode_input(encode_input(one)) for one in messages], self.loop)
@@ -28,9 +28,9 @@ class Frontend:
 
     def send(self, *messages):
         """Returns the final rows and the replies that arrive until the engine is idle."""
-        self.turn(*messages)
+        self.step(*messages)
         while self.loop.wait_ms is not None:
-            self.turn()
+            self.step()
         parts = [part for one in self.received for part in (to_rows(one) if isinstance(one, OutputBatch) else [one])]
         self.received.clear()
         return [part for part in parts if getattr(part, "finish_reason", True)]

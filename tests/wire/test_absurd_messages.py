@@ -1,4 +1,4 @@
-"""Messages that decode but make no sense, against the native runtime."""
+"""Fuzzes an engine on the native runtime with messages that decode but hold absurd values."""
 
 import math
 import random
@@ -28,12 +28,13 @@ GRAMMARS = {
 }
 
 
-class Absurdities(random.Random):
-    """Each request is valid but for a few fields, so that many are served. None names a host to fetch KV from."""
+class Fuzzer(random.Random):
+    """Each request has only a few absurd fields, so many are served. None names a host to fetch KV from."""
 
     def __init__(self, seed, capabilities):
         super().__init__(seed)
-        self.capabilities, self.rids = capabilities, []
+        self.capabilities = capabilities
+        self.rids = []
 
     def integer(self):
         return self.choice(INTEGERS)
@@ -64,7 +65,8 @@ class Absurdities(random.Random):
 
     def request(self):
         length = self.choice([1, 2, 31, 32, 33, 64, 65, CONTEXT - 1, CONTEXT])
-        rid, width = f"r{len(self.rids)}", self.capabilities.hidden_size
+        rid = f"r{len(self.rids)}"
+        width = self.capabilities.hidden_size
         sampling = dict.fromkeys(["max_new_tokens", "min_new_tokens", "top_k", "seed", "stream_interval"], self.integer)
         sampling |= dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], self.number)
         sampling |= dict.fromkeys(["frequency_penalty", "presence_penalty"], self.number)
@@ -86,12 +88,12 @@ class Absurdities(random.Random):
             return {name: makers[name]() for name in self.sample(sorted(makers), self.randint(0, 2))}
 
         params = SamplingParams(**{"max_new_tokens": 6, "custom_params": self.extras()} | some(sampling))
-        sound = {"input_ids": ([5, 6, 7] * length)[:length], "return_logprob": self.random() < 0.8}
-        one = GenerateRequest(rid=rid, sampling_params=params, **sound | some(fields))
+        valid = {"input_ids": ([5, 6, 7] * length)[:length], "return_logprob": self.random() < 0.8}
+        one = GenerateRequest(rid=rid, sampling_params=params, **valid | some(fields))
         self.rids.append(rid)
         return one
 
-    def order(self):
+    def abort_or_control(self):
         forget = {"token_ids": self.choice([self.ids(), [5, 6, 7] * 40, [-1] * 40]), "keep": self.integer()}
         forget["media"] = [(self.integer(), self.integer(), self.integer())] * self.randint(0, 1)
         return self.choice(
@@ -104,27 +106,30 @@ class Absurdities(random.Random):
         )
 
 
-def bombard(engine, seed, turns):
-    """Returns the final rows. Each request must get one, and each CONTROL message a reply."""
-    source = Absurdities(seed, engine.scheduler.runtime.capabilities)
+def fuzz(engine, seed, steps):
+    """Returns the final outputs, after checking that each request got one and each CONTROL message got a reply."""
+    fuzzer = Fuzzer(seed, engine.scheduler.runtime.capabilities)
     frontend = Frontend(engine)
-    sent = frontend.received
-    asked = 0
+    received = frontend.received
+    control_requests = 0
 
-    def turn(*messages):
-        frontend.turn(*messages)
+    def step(*messages):
+        """Returns how many of the messages are CONTROL requests."""
+        frontend.step(*messages)
         return sum(isinstance(message, control.Control) for message in messages)
 
-    for _ in range(turns):
-        asked += turn(*(source.order() if source.random() < 0.15 else source.request() for _ in range(3)))
-    asked += turn(control.Resume())
-    for _ in range(100 * turns):
+    for _ in range(steps):
+        control_requests += step(
+            *(fuzzer.abort_or_control() if fuzzer.random() < 0.15 else fuzzer.request() for _ in range(3))
+        )
+    control_requests += step(control.Resume())
+    for _ in range(100 * steps):
         if frontend.loop.wait_ms is None:
             break
-        turn()
-    finals = [row for one in sent if isinstance(one, OutputBatch) for row in to_rows(one) if row.finish_reason]
-    assert Counter(row.rid for row in finals) == Counter(source.rids)
-    assert sum(not isinstance(one, OutputBatch) for one in sent) == asked
+        step()
+    finals = [row for one in received if isinstance(one, OutputBatch) for row in to_rows(one) if row.finish_reason]
+    assert Counter(row.rid for row in finals) == Counter(fuzzer.rids)
+    assert sum(not isinstance(one, OutputBatch) for one in received) == control_requests
     return finals
 
 
@@ -135,10 +140,11 @@ def engine_of(path, **options):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("write", [write_smolvlm, write_gemma3])
-def test_each_is_answered_once_and_harms_no_other(tmp_path, caplog, write):
-    engine, sound = engine_of(write(tmp_path), speculate="lookup", disk_cache=0), request("a", [5, 6, 7] * 25)
-    before = run_one(engine, sound)
-    finals = bombard(engine, 0, 150)
+def test_each_message_is_answered_once_and_affects_no_other_request(tmp_path, caplog, write):
+    engine = engine_of(write(tmp_path), speculate="lookup", disk_cache=0)
+    valid = request("a", [5, 6, 7] * 25)
+    before = run_one(engine, valid)
+    finals = fuzz(engine, 0, 150)
     assert sum(row.finish_reason != "abort" for row in finals) > 50
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
-    assert run_one(engine, sound) == before
+    assert run_one(engine, valid) == before

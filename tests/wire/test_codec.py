@@ -9,19 +9,22 @@ from stoker import wire
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
-words, ids = st.integers(0, 2**64 - 1), st.lists(st.integers(0, 2**31), max_size=5)
+uint64s = st.integers(0, 2**64 - 1)
+ids = st.lists(st.integers(0, 2**31), max_size=5)
 floats = st.floats(allow_nan=False)
 tensors = st.integers(0, 80).map(lambda size: wire.Tensor.of(np.arange(2 * size, dtype=np.float32).reshape(2, size)))
-items = st.builds(wire.MediaItem, modality=st.just(1), hash=words, feature=tensors, offsets=st.just([(0, 3)]))
+items = st.builds(wire.MediaItem, modality=st.just(1), hash=uint64s, feature=tensors, offsets=st.just([(0, 3)]))
 requests = st.builds(
     wire.GenerateRequest,
     rid=st.text(),
     input_ids=ids,
-    sampling_params=st.builds(wire.SamplingParams, temperature=floats, seed=words, stop=st.text(), n=st.integers(0, 9)),
+    sampling_params=st.builds(
+        wire.SamplingParams, temperature=floats, seed=uint64s, stop=st.text(), n=st.integers(0, 9)
+    ),
     token_ids_logprob=st.none() | ids,
     input_embeds=st.none() | st.lists(st.lists(floats, max_size=2), max_size=2),
     session_params=st.none() | st.builds(wire.SessionParams, id=st.text(), offset=st.integers(0, 99)),
-    bootstrap_room=words,
+    bootstrap_room=uint64s,
     multimodal_inputs=st.none() | st.builds(wire.MultimodalInputs, mm_items=st.lists(items, max_size=3)),
     data_parallel_rank=st.integers(0, 9),
 )
@@ -30,13 +33,13 @@ rows = st.builds(wire.Row, rid=st.text(), token_ids=ids, logprobs=st.lists(float
 
 @quick
 @given(requests)
-def test_a_request_comes_back_as_it_was(request_):
+def test_a_request_round_trips(request_):
     assert wire.decode_input(wire.encode_input(request_)) == request_
 
 
 @quick
 @given(requests, st.integers(6, 25), st.integers(0, 29))
-def test_a_short_array_takes_defaults_and_a_long_one_loses_its_surplus(request_, length, sampling_length):
+def test_a_short_array_takes_defaults_and_a_long_one_has_its_extra_fields_ignored(request_, length, sampling_length):
     kind, payload, *frames = wire.encode_input(request_)
     array = msgpack.decode(payload)
     longer = [*array[:5], [*array[5], "new"], *array[6:], {"new": 1}]
@@ -53,7 +56,7 @@ def test_a_short_array_takes_defaults_and_a_long_one_loses_its_surplus(request_,
 
 @quick
 @given(st.lists(rows, min_size=1, max_size=3))
-def test_rows_survive_the_batch_and_its_other_revisions(sent):
+def test_rows_round_trip_through_older_and_newer_batch_formats(sent):
     columns = msgpack.decode(wire.encode_output(wire.to_batch(sent, wire.Load())))
     assert len(columns) == 23
     older = [msgspec.structs.replace(row, verify_rounds=0) for row in sent]
@@ -63,7 +66,7 @@ def test_rows_survive_the_batch_and_its_other_revisions(sent):
 
 @settings(quick, max_examples=150)
 @given(requests, st.randoms(use_true_random=True))
-def test_a_damaged_request_decodes_or_is_refused_under_its_id(request_, random):
+def test_a_damaged_request_decodes_or_is_refused_with_its_id(request_, random):
     kind, payload, *frames = wire.encode_input(request_)
     start = len(msgpack.encode(["TokenizedGenerateReqInput", request_.rid])) + 2
     at = random.randrange(start, len(payload))

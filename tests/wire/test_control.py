@@ -16,37 +16,37 @@ def frontend():
     return Frontend(fake_engine(disk=DiskCache("c" * 32, 1 << 20)))
 
 
-def long(rid):
+def long_request(rid):
     return message(rid, prompt(1, 21), ignore_eos=True)
 
 
-def endings(parts):
+def finish_reasons(parts):
     return [(part.rid, part.finish_reason) if hasattr(part, "finish_reason") else part for part in parts]
 
 
-def test_a_flush_empties_memory_and_disk_but_not_under_a_live_request(frontend):
-    refused, _ = frontend.send(long("a"), control.Flush(rid="x"))
+def test_a_flush_empties_memory_and_disk_unless_a_request_is_live(frontend):
+    refused, _ = frontend.send(long_request("a"), control.Flush(rid="x"))
     assert refused == control.FlushReply(rid="x", success=False)
-    assert frontend.send(long("b"))[0].cached_tokens == 20
+    assert frontend.send(long_request("b"))[0].cached_tokens == 20
     assert frontend.send(control.Flush()) == [control.FlushReply(success=True)]
-    assert frontend.send(long("c"))[0].cached_tokens == 0
+    assert frontend.send(long_request("c"))[0].cached_tokens == 0
 
 
 @pytest.mark.parametrize(
     ("mode", "before", "after"),
     [("abort", [("a", "abort")], []), ("wait", [("a", "length")], []), ("keep", [], [("a", "length")])],
 )
-def test_a_pause_ends_awaits_or_freezes_live_requests_and_holds_new_ones(frontend, mode, before, after):
-    paused = frontend.send(long("a"), control.Pause(mode=mode), long("b"), long("c"))
-    assert endings(paused) == [*before, control.PauseReply(success=True)]
+def test_a_pause_aborts_awaits_or_suspends_live_requests_and_holds_new_ones(frontend, mode, before, after):
+    paused = frontend.send(long_request("a"), control.Pause(mode=mode), long_request("b"), long_request("c"))
+    assert finish_reasons(paused) == [*before, control.PauseReply(success=True)]
     asked = frontend.send(Abort(["c"]), control.IsPaused())
-    assert endings(asked) == [("c", "abort"), control.IsPausedReply(is_paused=True)]
-    reply, *rows = endings(frontend.send(control.Resume()))
+    assert finish_reasons(asked) == [("c", "abort"), control.IsPausedReply(is_paused=True)]
+    reply, *rows = finish_reasons(frontend.send(control.Resume()))
     assert (reply, sorted(rows)) == (control.ResumeReply(success=True), [*after, ("b", "length")])
 
 
-def test_a_pause_that_is_overtaken_is_still_answered(frontend):
-    paused, resumed, row = frontend.send(long("a"), control.Pause(mode="wait"), control.Resume())
+def test_a_waiting_pause_is_answered_even_if_a_resume_ends_it(frontend):
+    paused, resumed, row = frontend.send(long_request("a"), control.Pause(mode="wait"), control.Resume())
     assert (paused.success, resumed.success, row.finish_reason) == (False, True, "length")
 
 
@@ -56,13 +56,13 @@ def test_releasing_memory_is_refused(frontend):
 
 
 def test_latency_counts_from_the_created_time(frontend):
-    frontend.send(replace(long("a"), created_time=time.time() - 1000), long("untimed"))
+    frontend.send(replace(long_request("a"), created_time=time.time() - 1000), long_request("untimed"))
     state = frontend.send(control.GetState())[0].internal_state
     assert (state["first_tokens"], state["finished_requests"]) == (1, 1)
     assert 1000 <= state["first_token_seconds"] <= state["request_seconds"] < 2000
 
 
-def test_a_fault_while_taking_a_request_ends_only_that_request(frontend, monkeypatch):
-    frontend.turn(long("a"))
+def test_an_exception_while_adding_a_request_ends_only_that_request(frontend, monkeypatch):
+    frontend.step(long_request("a"))
     monkeypatch.setattr("stoker.engine.disagg.Disaggregation.fetch", lambda *_: 1 / 0)
-    assert endings(frontend.send(long("b"))) == [("b", "abort"), ("a", "length")]
+    assert finish_reasons(frontend.send(long_request("b"))) == [("b", "abort"), ("a", "length")]

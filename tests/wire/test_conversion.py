@@ -42,7 +42,7 @@ def frontend():
 
 
 @pytest.mark.parametrize("sent", [FULL, PoolingRequest(rid="a", prompt_ids=[1, 2], priority="agent", second_segment=1)])
-def test_a_request_survives_the_wire(sent):
+def test_a_request_round_trips(sent):
     assert from_message(wire.decode_input(wire.encode_input(to_message(sent)))) == sent
 
 
@@ -52,7 +52,7 @@ def test_the_full_request_sets_every_field_that_crosses_the_wire():
     assert unset == ["data_parallel_rank"]  # Only the frontend's router reads it.
 
 
-def test_own_fields_and_images_have_their_released_form():
+def test_extra_fields_and_images_have_their_released_encoding():
     sent = to_message(FULL)
     markers = {"open": "<", "close": ">", "opened": True, "closing_ids": [7]}
     extras = {"resumed": 1, "start_by": 10.0, "priority": "background", "cache_salt": "salt", "reasoning": markers}
@@ -78,19 +78,19 @@ def test_own_fields_and_images_have_their_released_form():
         aborted("a", Failure("NaN", "numerical")),
     ],
 )
-def test_an_output_survives_the_wire(output):
+def test_an_output_round_trips(output):
     (row,) = wire.to_rows(wire.decode_output(wire.encode_output(wire.to_batch([to_row(output)], wire.Load()))))
     assert from_row(row) == output
 
 
-def test_normalized_stop_strings_take_the_place_of_the_others():
+def test_normalized_stop_strings_replace_the_others():
     sent = message("a", [1], stop=["o"])
     sent.sampling_params = structs.replace(sent.sampling_params, stop_strs=["x", "y"], is_normalized=True)
     assert from_message(sent).stop == ["x", "y"]
 
 
 @pytest.mark.parametrize("field", [{"return_hidden_states": True}, {"bootstrap_room": 0}])
-def test_a_pooling_request_with_a_field_of_generation_is_refused(frontend, field):
+def test_a_pooling_request_with_a_generation_field_is_refused(frontend, field):
     (row,) = frontend.send(structs.replace(to_message(PoolingRequest(rid="a", prompt_ids=[1])), **field))
     assert [row.finish_details["param"]] == list(field)
 

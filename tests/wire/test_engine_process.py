@@ -16,9 +16,10 @@ from tests.checkpoints import write_tiny
 from tests.wire.frontend import message
 
 
-class Running:
+class RunningEngine:
     def __init__(self, link, process):
-        self.link, self.process = link, process
+        self.link = link
+        self.process = process
         self.registration = link.accept(self._check)
 
     def _check(self):
@@ -41,7 +42,7 @@ def engine(tmp_path):
         path = write_tiny(tmp_path, max_position_embeddings=100_000)
         launch = EngineLaunch(path=str(path), name="tiny", connect=link.address, supervised=True)
         with subprocess.Popen(launch.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-            yield Running(link, process)
+            yield RunningEngine(link, process)
         link.close()
 
 
@@ -56,9 +57,9 @@ def test_a_request_is_acknowledged_streamed_and_finished(engine):
     ]
 
 
-def test_a_stream_goes_on_between_the_chunks_of_a_long_prefill(engine):
-    """Rows arrive in order, so those between the long prompt's acknowledgement and its end are from its prefill."""
-    engine.link.add(message("stream", [1], None, ignore_eos=True))
+def test_decoding_continues_between_the_chunks_of_a_long_prefill(engine):
+    """Outputs are in order, so those between the long prompt's first and final outputs were sent during its prefill."""
+    engine.link.add(message("decoding", [1], None, ignore_eos=True))
     engine.link.add(message("long", [7] * 6000, 1))
     rows = engine.rows_until_final()
     accepted, finished = (index for index, row in enumerate(rows) if row.rid == "long")
@@ -82,7 +83,7 @@ def test_malformed_messages_neither_kill_the_engine_nor_hang_a_request(engine):
     assert engine.rows_until_final()[-1].completion_tokens == 1
 
 
-def test_a_terminated_engine_says_so(engine):
+def test_a_terminated_engine_is_reported_as_dead(engine):
     engine.link.add(message("a", [1], 1))
     engine.rows_until_final()
     engine.process.terminate()
@@ -114,17 +115,17 @@ def test_a_link_accepts_another_engine_after_its_first_was_killed(engine):
     engine.process.kill()
     assert engine.link.receive() is None
     with subprocess.Popen(engine.process.args, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        again = Running(engine.link, process)
+        again = RunningEngine(engine.link, process)
         again.link.add(message("b", [1], 2000, ignore_eos=True, stream_interval=2000))
         assert again.rows_until_final()[-1].completion_tokens == 2000
 
 
-def test_the_engine_shakes_hands_with_a_frontend_that_takes_the_place_of_its_first(engine):
+def test_the_engine_connects_to_a_new_frontend_at_the_same_address(engine):
     engine.link.add(message("a", [1], None, ignore_eos=True))
     engine.link.receive()
     engine.link.close()
     with closing(FrontendLink(Path(engine.link.address.removeprefix("ipc://")).parent)) as link:
-        again = Running(link, engine.process)
+        again = RunningEngine(link, engine.process)
         link.add(message("b", [1], 2, ignore_eos=True))
         assert {row.rid for row in again.rows_until_final()} == {"b"}
 

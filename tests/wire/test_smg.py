@@ -1,4 +1,4 @@
-"""A third party's gateway in front of `stoker engine`."""
+"""The third-party gateway smg in front of `stoker engine`."""
 
 import json
 import socket
@@ -23,7 +23,7 @@ def free_port():
 
 
 def handshake_port(path):
-    """smg derives it from the FNV-1a hash of its sockets' path."""
+    """smg derives the port from the FNV-1a hash of its sockets' path."""
     digest = 0xCBF29CE484222325
     for byte in path.encode():
         digest = (digest ^ byte) * 0x100000001B3 % 2**64
@@ -32,7 +32,8 @@ def handshake_port(path):
 
 class Gateway(Clients):
     def __init__(self, model, sockets, cleanup):
-        self._port, self._cleanup = free_port(), cleanup
+        self._port = free_port()
+        self._cleanup = cleanup
         self._command = [
             sys.executable, "-m", "smg.cli", "launch", "--backend", "tokenspeed", "--worker-urls", f"ipc://{sockets}",
             "--model-path", "small", "--tokenizer-path", str(model), "--host", "127.0.0.1", "--port", str(self._port),
@@ -64,7 +65,8 @@ def gateway(small_model_path):
         sockets = f"{cleanup.enter_context(tempfile.TemporaryDirectory())}/engine"
         command = [sys.executable, "-m", "stoker", "engine", str(small_model_path), "--max-running", "1"]
         command += ["--connect", f"tcp://127.0.0.1:{handshake_port(sockets)}"]
-        cleanup.callback(cleanup.enter_context(subprocess.Popen(command)).terminate)
+        engine = cleanup.enter_context(subprocess.Popen(command))
+        cleanup.callback(engine.terminate)
         gateway = cleanup.enter_context(closing(Gateway(small_model_path, sockets, cleanup)))
         gateway.start()
         yield gateway
@@ -78,7 +80,7 @@ def test_a_chat_is_answered_whole_and_streamed(gateway):
     assert "".join(filter(None, pieces)) == whole
 
 
-def test_a_schema_holds(gateway):
+def test_a_schema_is_enforced(gateway):
     schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
     schema["additionalProperties"] = False
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
@@ -91,7 +93,7 @@ def test_logprobs_arrive(gateway):
     assert all(-5 < entry.logprob < 0 for entry in reply.logprobs.content)
 
 
-def test_a_client_that_leaves_frees_the_engine(gateway):
+def test_a_client_that_disconnects_frees_the_engine(gateway):
     """The engine runs one request at a time, and this one would take many minutes."""
     fields = {"model": "small", "messages": user("Count."), "ignore_eos": True, "max_tokens": 8000, "stream": True}
     with gateway.http.stream("POST", CHAT, json=fields) as response:
@@ -100,7 +102,7 @@ def test_a_client_that_leaves_frees_the_engine(gateway):
     assert "Paris" in gateway.ask(timeout=40).choices[0].message.content
 
 
-def test_the_engine_shakes_hands_again_after_the_gateway_restarts(gateway):
+def test_the_engine_reconnects_after_the_gateway_restarts(gateway):
     before = gateway.ask().choices[0].message.content
     gateway.process.kill()
     gateway.process.wait()

@@ -19,12 +19,12 @@ from stoker.protocol.engine import Forget
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import write_tiny
 from tests.engine.driving import request, run_one
-from tests.engine.fake_runtime import either_kind, fake_engine, prompt
+from tests.engine.fake_runtime import both_cache_kinds, fake_engine, prompt
 from tests.runtimes.native.families.engines import HYBRIDS, hybrid_engine, write_hybrid
 from tests.runtimes.native.families.tiny import write_family
 
-MODEL = "m" * 32
-ONE = request("a", prompt(0, 42), 6, ignore_eos=True)
+FINGERPRINT = "m" * 32
+REQUEST = request("a", prompt(0, 42), 6, ignore_eos=True)
 
 
 @pytest.fixture(autouse=True)
@@ -33,15 +33,15 @@ def files(tmp_path, monkeypatch):
     return lambda: sorted(block_files.root_folder().glob("*/*"))
 
 
-def served(one=ONE, can_truncate=True, *, model=MODEL, limit=1 << 20):
-    """By an engine that has just started."""
-    disk = DiskCache(model, limit)
+def run_restarted(one=REQUEST, can_truncate=True, *, fingerprint=FINGERPRINT, limit=1 << 20):
+    """Runs the request on a new engine, which has only the disk cache."""
+    disk = DiskCache(fingerprint, limit)
     outcome = run_one(fake_engine(can_truncate, disk=disk), one)
     disk.flush()
     return outcome
 
 
-def native(path, one, **options):
+def run_native(path, one, **options):
     runtime = load_runtime(open_checkpoint(path), EngineOptions(**options))
     disk = DiskCache(runtime.capabilities.fingerprint, None)
     outcome = run_one(Engine(runtime, frozenset(), disk=disk), one)
@@ -49,37 +49,40 @@ def native(path, one, **options):
     return outcome
 
 
-@either_kind
+@both_cache_kinds
 @pytest.mark.parametrize("restore_bytes", [1, 1 << 20])
-def test_a_prompt_and_its_reply_come_back_after_a_restart(can_truncate, restore_bytes, monkeypatch):
+def test_a_prompt_and_its_reply_are_restored_after_a_restart(can_truncate, restore_bytes, monkeypatch):
     monkeypatch.setattr(prefix_cache, "_RESTORE_BYTES", restore_bytes)
-    cold, warm = served(can_truncate=can_truncate), served(can_truncate=can_truncate)
+    cold = run_restarted(can_truncate=can_truncate)
+    warm = run_restarted(can_truncate=can_truncate)
     assert (warm, warm.cached, cold.cached) == (cold, 40, 0)
-    assert served(request("b", [*ONE.prompt_ids, *cold.tokens, 1]), can_truncate).cached == 44
-    assert served(can_truncate=can_truncate, model="x" * 32).cached == 0
+    assert run_restarted(request("b", [*REQUEST.prompt_ids, *cold.tokens, 1]), can_truncate).cached == 44
+    assert run_restarted(can_truncate=can_truncate, fingerprint="x" * 32).cached == 0
 
 
-def test_evicted_blocks_come_back_and_count_as_disk_hits():
-    disk = DiskCache(MODEL, 1 << 20)
+def test_evicted_blocks_are_restored_and_count_as_disk_hits():
+    disk = DiskCache(FINGERPRINT, 1 << 20)
     engine = fake_engine(blocks=16, disk=disk)
-    cold = run_one(engine, ONE)
+    cold = run_one(engine, REQUEST)
     run_one(engine, request("large", prompt(1, 63), 1))
     disk.flush()
-    assert run_one(engine, ONE) == cold
+    assert run_one(engine, REQUEST) == cold
     assert engine.state().hit_tokens == {"memory": 0, "disk": 40}
 
 
-def test_real_pages_come_back_bit_for_bit_and_only_for_the_same_numerics(tmp_path, files):
-    path, one = write_tiny(tmp_path / "tiny"), request("a", random.Random(0).choices(range(200), k=300))
-    cold, warm = native(path, one), native(path, one, threads=1, context=512)
+def test_native_blocks_are_restored_exactly_and_only_for_the_same_fingerprint(tmp_path, files):
+    path = write_tiny(tmp_path / "tiny")
+    one = request("a", random.Random(0).choices(range(200), k=300))
+    cold = run_native(path, one)
+    warm = run_native(path, one, threads=1, context=512)
     assert (warm, warm.cached) == (cold, 288)
-    assert [native(path, one, **other).cached for other in ({"kv_bits": 8}, {"weights": "q4"})] == [0, 0]
-    assert native(write_tiny(path, rope_theta=600.0), one).cached == 0
+    assert [run_native(path, one, **other).cached for other in ({"kv_bits": 8}, {"weights": "q4"})] == [0, 0]
+    assert run_native(write_tiny(path, rope_theta=600.0), one).cached == 0
     block_files.erase_beyond(one.prompt_ids, 70)
     assert len(files()) == 4 * 2
 
 
-def after_restart(path, one, **options):
+def run_hybrid(path, one, **options):
     engine = hybrid_engine(path, disk=lambda fingerprint: DiskCache(fingerprint, 1 << 30), **options)
     outcome = run_one(engine, one)
     engine.scheduler.cache.disk.flush()
@@ -88,15 +91,17 @@ def after_restart(path, one, **options):
 
 @pytest.mark.parametrize("family", HYBRIDS)
 @pytest.mark.parametrize("restore_bytes", [1, 1 << 20])
-def test_real_snapshots_come_back_bit_for_bit(tmp_path, monkeypatch, family, restore_bytes):
+def test_native_snapshots_are_restored_exactly(tmp_path, monkeypatch, family, restore_bytes):
     monkeypatch.setattr(prefix_cache, "_RESTORE_BYTES", restore_bytes)
-    path, tokens = write_hybrid(family, tmp_path / "tiny"), random.Random(0).choices(range(3, 200), k=400)
+    path = write_hybrid(family, tmp_path / "tiny")
+    tokens = random.Random(0).choices(range(3, 200), k=400)
     one = request("a", tokens, 70, temperature=0.5, ignore_eos=True)
-    cold, warm = (after_restart(path, one, speculate="auto") for _ in range(2))
+    cold = run_hybrid(path, one, speculate="auto")
+    warm = run_hybrid(path, one, speculate="auto")
     assert (warm, warm.cached, warm.speculation) == (cold, 384, cold.speculation)
     # This snapshot was taken while drafting.
     longer = request("b", [*tokens, *cold.tokens, 9])
-    warm = after_restart(path, longer, speculate="auto")
+    warm = run_hybrid(path, longer, speculate="auto")
     assert (warm, warm.cached) == (run_one(hybrid_engine(path), longer), 448)
 
 
@@ -104,22 +109,25 @@ def test_real_snapshots_come_back_bit_for_bit(tmp_path, monkeypatch, family, res
     ("family", "first", "second"),
     [
         ("qwen3_5", {"speculate": "off"}, {"speculate": "mtp"}),
-        ("phi3", {"context": 128}, {"context": 129}),  # short and long factors
-        ("gemma3", {"context": 40}, {"context": 41}),  # pages and rings
+        ("phi3", {"context": 128}, {"context": 129}),  # short and long RoPE factors
+        ("gemma3", {"context": 40}, {"context": 41}),  # KV blocks and ring buffers
     ],
 )
-def test_options_that_change_the_states_have_their_own_files(tmp_path, family, first, second):
-    path, one = write_family(family, tmp_path / "tiny"), request("a", range(3, 39), 2)
-    assert [after_restart(path, one, **options).cached for options in (first, second, first)] == [0, 0, 32]
+def test_options_that_change_the_kv_have_their_own_files(tmp_path, family, first, second):
+    path = write_family(family, tmp_path / "tiny")
+    one = request("a", range(3, 39), 2)
+    assert [run_hybrid(path, one, **options).cached for options in (first, second, first)] == [0, 0, 32]
 
 
-@either_kind
+@both_cache_kinds
 @pytest.mark.parametrize("damage", ["cut", "flipped", "junk", "another block's", "a folder"])
 def test_a_bad_file_is_a_miss_and_a_warning(can_truncate, damage, files, caplog):
-    cold, keys = served(can_truncate=can_truncate), [block_files.root_key("")]
+    cold = run_restarted(can_truncate=can_truncate)
+    keys = [block_files.root_key("")]
     for start in range(0, 20, 4):
-        keys.append(block_files.next_key(keys[-1], ONE.prompt_ids[start : start + 4]))
-    (victim,), (other,) = ([file for file in files() if file.stem == key.hex()] for key in (keys[5], keys[1]))
+        keys.append(block_files.next_key(keys[-1], REQUEST.prompt_ids[start : start + 4]))
+    (victim,) = [file for file in files() if file.stem == keys[5].hex()]
+    (other,) = [file for file in files() if file.stem == keys[1].hex()]
     good = victim.read_bytes()
     if damage == "a folder":
         victim.unlink()
@@ -127,68 +135,70 @@ def test_a_bad_file_is_a_miss_and_a_warning(can_truncate, damage, files, caplog)
     else:
         changed = {"cut": good[:50], "flipped": good[:-1] + bytes([good[-1] ^ 1]), "junk": b"junk"}
         victim.write_bytes(changed.get(damage, other.read_bytes()))
-    again = served(can_truncate=can_truncate)
+    again = run_restarted(can_truncate=can_truncate)
     assert (again, again.cached) == (cold, 16 if can_truncate else 0)
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
-    assert damage == "a folder" or served(can_truncate=can_truncate).cached == 40
+    assert damage == "a folder" or run_restarted(can_truncate=can_truncate).cached == 40
 
 
-def test_a_full_disk_is_one_warning(monkeypatch, files, caplog):
+def test_a_full_disk_causes_one_warning(monkeypatch, files, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "rename", full)
-    assert served() == run_one(fake_engine(), ONE)
+    assert run_restarted() == run_one(fake_engine(), REQUEST)
     assert (files(), len(caplog.records)) == ([], 1)
 
 
-def test_the_limit_holds_and_the_least_recently_used_go_from_their_tips(files):
+def test_the_size_limit_evicts_the_least_recently_used_prefix_from_its_end(files):
     old, recent, new = (request("a", prompt(seed, 41), 1) for seed in range(3))
     for one in (recent, old, recent):
-        served(one)
+        run_restarted(one)
     limit = 4096 + 23 * files()[0].stat().st_size
-    disk = DiskCache(MODEL, limit)
+    disk = DiskCache(FINGERPRINT, limit)
     for index in range(5):
         disk.store(bytes([index]) * 32, True, lambda: b"12345")
     disk.flush()
     assert sum(file.stat().st_size for file in files()) <= limit
-    assert served(recent).cached == 40
-    assert 0 < served(old).cached < 40
-    assert served(new, limit=1).cached == len(files()) == 0
+    assert run_restarted(recent).cached == 40
+    assert 0 < run_restarted(old).cached < 40
+    assert run_restarted(new, limit=1).cached == len(files()) == 0
 
 
 def test_forgetting_erases_the_files_too(files):
-    disk = DiskCache(MODEL, 1 << 20)
+    disk = DiskCache(FINGERPRINT, 1 << 20)
     engine = fake_engine(disk=disk)
-    reply = run_one(engine, ONE).tokens
-    engine.forget(Forget(ONE.prompt_ids + reply, keep=9))
+    reply = run_one(engine, REQUEST).tokens
+    engine.forget(Forget(REQUEST.prompt_ids + reply, keep=9))
     disk.flush()
     assert len(files()) == 2
 
 
-@either_kind
-def test_one_request_mends_a_prefix_whose_files_are_all_damaged(can_truncate, files):
-    served(can_truncate=can_truncate)
+@both_cache_kinds
+def test_one_request_rewrites_a_prefix_whose_files_are_all_damaged(can_truncate, files):
+    run_restarted(can_truncate=can_truncate)
     for file in files():
-        file.write_bytes(b"")  # as a power cut leaves them
-    assert [served(can_truncate=can_truncate).cached for _ in range(2)] == [0, 40]
+        file.write_bytes(b"")  # A power cut can leave empty files.
+    assert [run_restarted(can_truncate=can_truncate).cached for _ in range(2)] == [0, 40]
 
 
-def test_folders_that_were_deleted_come_back_private(tmp_path):
-    disk = DiskCache(MODEL, 1 << 20)
+def test_deleted_folders_are_recreated_as_private(tmp_path):
+    disk = DiskCache(FINGERPRINT, 1 << 20)
     disk.flush()
-    shutil.rmtree(home := tmp_path / "home")
-    run_one(fake_engine(disk=disk), ONE)
+    home = tmp_path / "home"
+    shutil.rmtree(home)
+    run_one(fake_engine(disk=disk), REQUEST)
     disk.flush()
     assert [folder.stat().st_mode & 0o777 for folder in home.glob("**/")] == [0o700] * 4
 
 
-def test_a_backlog_is_bounded_but_one_large_snapshot_holds_up_nothing(monkeypatch):
+def test_the_write_backlog_is_bounded_without_counting_its_largest_entry(monkeypatch):
     monkeypatch.setattr(disk_cache, "_MAX_BACKLOG_BYTES", 25)
-    disk, slow = DiskCache(MODEL, 1 << 20), threading.Event()
-    disk._writer.submit(slow.wait, 60)
+    disk = DiskCache(FINGERPRINT, 1 << 20)
+    unblock = threading.Event()
+    disk._writer.submit(unblock.wait, 60)
     for index, size in enumerate([1000, 10, 10, 10, 10]):
         disk.store(bytes([index]) * 32, True, partial(bytes, size))
-    slow.set()
+    unblock.set()
     disk.flush()
     assert [disk.has(bytes([index]) * 32, True) for index in range(5)] == [True] * 4 + [False]

@@ -9,7 +9,7 @@ from stoker.protocol.sampling import SAMPLER_DEFAULTS
 
 
 def reference_probabilities(logits, params, prompt, output):
-    """Each rule as it is usually written, with a full sort."""
+    """Applies each sampling rule in its textbook form, with a full sort."""
     logits = logits.astype(np.float64)
     for token in {*prompt, *output}:
         logits[token] *= 1 / params.repetition_penalty if logits[token] > 0 else params.repetition_penalty
@@ -39,11 +39,12 @@ def reference_probabilities(logits, params, prompt, output):
         {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -0.4, "logit_bias": {3: 6.0}},
     ],
 )
-def test_each_draw_falls_where_the_reference_distribution_puts_it(spread, settings):
+def test_each_sample_matches_the_reference_distribution(spread, settings):
     logits = (np.random.default_rng(0).standard_normal(5000) * spread).astype(np.float32)
     best = np.argsort(-logits)[:3].tolist()
     params = SimpleNamespace(**{"logit_bias": {}} | SAMPLER_DEFAULTS | settings)
-    prompt, output = [best[0], 8], [best[1], 3, best[1], best[2]]
+    prompt = [best[0], 8]
+    output = [best[1], 3, best[1], best[2]]
     sampler = Sampler(settings, params.logit_bias, 5, len(logits), prompt)
     for token in output:
         sampler.record(token)
@@ -63,7 +64,7 @@ def test_random_numbers_are_uniform_and_differ_by_seed():
     assert abs(np.corrcoef(draws[0, 1:], draws[1, :-1])[0, 1]) < 0.05
 
 
-def test_scores_are_log_softmax_with_alternatives_in_falling_order():
+def test_scores_are_log_softmax_with_alternatives_in_descending_order():
     logits = np.log(np.float32([0.1, 0.3, 0.2, 0.1, 0.3])) + 7
     _, logprob, top_ids, top_logprobs = score(logits, 2, 4)
     assert top_ids == [1, 4, 2, 0]

@@ -1,4 +1,4 @@
-"""Who goes first, who gives way, and how long a step may take."""
+"""Priorities, preemption, aging and the token budget of a step."""
 
 import itertools
 import statistics
@@ -10,10 +10,10 @@ from stoker.engine.scheduling.sequence import AGING_SECONDS
 from stoker.engine.scheduling.token_budget import TokenBudget
 from stoker.protocol.request import PRIORITIES
 from tests.engine.driving import request, run, run_one
-from tests.engine.fake_runtime import either_kind, fake_engine, prompt
+from tests.engine.fake_runtime import both_cache_kinds, fake_engine, prompt
 
 
-def ranked(rid, priority, tokens, max_tokens=8):
+def prioritized(rid, priority, tokens, max_tokens=8):
     return request(rid, tokens, max_tokens, ignore_eos=True, priority=priority)
 
 
@@ -24,17 +24,20 @@ def finishing_order(engine):
     return order
 
 
-def test_classes_are_served_in_order():
+def test_priorities_are_served_in_order():
     engine = fake_engine(max_running=1)
     for seed, priority in enumerate(reversed(PRIORITIES)):
-        engine.add(ranked(priority, priority, prompt(seed, 9)))
+        engine.add(prioritized(priority, priority, prompt(seed, 9)))
     assert finishing_order(engine) == list(PRIORITIES)
 
 
-@either_kind
+@both_cache_kinds
 @pytest.mark.parametrize("limit", [{"max_running": 1}, {"blocks": 17}])
-def test_a_higher_class_preempts_and_the_stream_only_pauses(can_truncate, limit):
-    requests = [ranked("low", "background", prompt(0, 30), 30), ranked("high", "interactive", prompt(1, 40), 2)]
+def test_a_higher_priority_preempts_and_the_preempted_request_resumes(can_truncate, limit):
+    requests = [
+        prioritized("low", "background", prompt(0, 30), 30),
+        prioritized("high", "interactive", prompt(1, 40), 2),
+    ]
     engine = fake_engine(can_truncate, **limit)
     outcomes = run(engine, requests, [0, 5])
     assert engine.scheduler.preemptions == 1
@@ -42,25 +45,26 @@ def test_a_higher_class_preempts_and_the_stream_only_pauses(can_truncate, limit)
     assert [outcomes[one.rid] for one in requests] == [run_one(fake_engine(), one) for one in requests]
 
 
-def test_a_stream_that_is_preempted_in_vain_leaves_the_step():
-    """It shares its memory with one that stays, so pausing it frees too little."""
-    twins = [ranked(priority, priority, prompt(0, 41)) for priority in ("interactive", "background")]
-    requests, engine = [*twins, ranked("late", "agent", prompt(1, 30))], fake_engine(blocks=17)
+def test_a_sequence_preempted_by_a_failed_admission_leaves_the_batch():
+    """It shares its KV blocks with a sequence that keeps running, so preempting it frees too little."""
+    same_prompt = [prioritized(priority, priority, prompt(0, 41)) for priority in ("interactive", "background")]
+    requests = [*same_prompt, prioritized("late", "agent", prompt(1, 30))]
+    engine = fake_engine(blocks=17)
     outcomes = run(engine, requests, [0, 0, 3])
     assert [outcomes[one.rid] for one in requests] == [run_one(fake_engine(), one) for one in requests]
 
 
-def test_an_interactive_prompt_gets_the_very_next_step_to_itself():
+def test_an_interactive_prompt_is_prefilled_alone_in_the_next_step():
     engine = fake_engine(step_tokens=16)
     for seed in range(6):
-        engine.add(ranked(f"agent{seed}", "agent", prompt(seed, 60)))
+        engine.add(prioritized(f"agent{seed}", "agent", prompt(seed, 60)))
     engine.step()
-    engine.add(ranked("chat", "interactive", prompt(9, 5)))
+    engine.add(prioritized("chat", "interactive", prompt(9, 5)))
     assert [output.rid for output in engine.step()] == ["chat"]
     assert engine.scheduler.runtime.steps[-1] == [5]
 
 
-def test_a_short_prompt_overtakes_a_long_one_of_its_class():
+def test_a_short_prompt_overtakes_a_long_one_of_the_same_priority():
     engine = fake_engine(step_tokens=8)
     engine.add(request("long", prompt(0, 60), 1))
     engine.add(request("short", prompt(1, 4), 1))
@@ -68,19 +72,19 @@ def test_a_short_prompt_overtakes_a_long_one_of_its_class():
 
 
 @pytest.mark.parametrize("limit", [{"max_running": 1}, {"blocks": 17}, {}])
-def test_nothing_starves_under_an_endless_flood(limit):
+def test_aging_prevents_starvation_under_constant_load(limit):
     seconds = itertools.count()
     engine = fake_engine(step_tokens=8, clock=lambda: next(seconds), **limit)
-    engine.add(ranked("patient", "background", prompt(0, 50)))
+    engine.add(prioritized("background", "background", prompt(0, 50)))
     for step in range(5 * AGING_SECONDS):
-        engine.add(ranked(f"r{step}", "interactive", prompt(step + 1, 8), 3))
-        if any(output.rid == "patient" and output.finish_reason for output in engine.step()):
+        engine.add(prioritized(f"r{step}", "interactive", prompt(step + 1, 8), 3))
+        if any(output.rid == "background" and output.finish_reason for output in engine.step()):
             assert step >= 3 * AGING_SECONDS
             return
     pytest.fail("it never finished")
 
 
-@either_kind
+@both_cache_kinds
 @pytest.mark.parametrize("max_running", [1, 4, 32])
 @pytest.mark.parametrize("step_tokens", [30, 256, 2000])
 def test_requests_that_arrive_together_prefill_their_prefix_once(can_truncate, max_running, step_tokens):
@@ -93,13 +97,13 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(can_truncate, m
     assert computed + sum(outcome.cached for outcome in outcomes.values()) == 12 * 1010
 
 
-def test_a_salt_keeps_caches_apart():
+def test_different_salts_share_no_prefix():
     engine = fake_engine()
     hits = [run_one(engine, request("a", prompt(0, 30), cache_salt=salt)).cached for salt in "aba"]
     assert hits == [0, 0, 28]
 
 
-def test_steps_are_sized_by_measured_time_and_by_depth():
+def test_the_token_budget_follows_measured_speed_and_position():
     budget = TokenBudget(0.1)
     assert (budget.tokens(0, [], 0, alone=False), budget.tokens(0, [], 0, alone=True)) == (16, 64)
     budget.observe([(0, 100)], 0.05)
@@ -109,12 +113,12 @@ def test_steps_are_sized_by_measured_time_and_by_depth():
     assert budget.tokens(0, [(0, 300)], 300, alone=False) <= 0
 
 
-@either_kind
+@both_cache_kinds
 def test_the_token_budget_keeps_steps_within_their_time_and_changes_no_bit(can_truncate, monkeypatch):
     engine = fake_engine(can_truncate, context=1100, step_seconds=0.05)
     steps = engine.scheduler.runtime.steps
     monkeypatch.setattr(time, "perf_counter", lambda: sum(map(sum, steps)) / 1000)  # A token takes 1 ms.
-    requests = [request("stream", [1], 60, ignore_eos=True), request("long", prompt(0, 1000), 1)]
+    requests = [request("decoding", [1], 60, ignore_eos=True), request("long", prompt(0, 1000), 1)]
     outcomes = run(engine, requests, [0, 1])
     first, *middle, _last = (step[1] for step in steps if len(step) == 2 and step[1] > 4)
     assert first == 16  # No speed has been measured yet.

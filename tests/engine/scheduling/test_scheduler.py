@@ -4,28 +4,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.engine.driving import examples, request, resumed, run, run_one, workloads
-from tests.engine.fake_runtime import BLOCK, VOCAB, either_kind, fake_engine, prompt
+from tests.engine.fake_runtime import BLOCK, VOCAB, both_cache_kinds, fake_engine, prompt
 
 
-@either_kind
+@both_cache_kinds
 @examples(120)
 @given(
-    workload=workloads(vocab=VOCAB, longest_prompt=40, longest_reply=30, most=8),
+    workload=workloads(vocab=VOCAB, max_prompt=40, max_reply=30, max_requests=8),
     blocks=st.sampled_from([18, 24, 1000]),
     step_tokens=st.integers(1, 50),
     max_running=st.integers(1, 8),
     aborts=st.lists(st.tuples(st.integers(0, 20), st.sampled_from(["r0", "r1", "unknown"])), max_size=2),
 )
-def test_any_crowd_gets_its_solo_results_and_leaks_nothing(
+def test_scheduling_is_batch_invariant_and_leaks_nothing(
     can_truncate, workload, blocks, step_tokens, max_running, aborts
 ):
     requests, arrivals = workload
     engine = fake_engine(can_truncate, blocks=blocks, step_tokens=step_tokens, max_running=max_running)
     outcomes = run(engine, requests, arrivals, aborts)
     for one in requests:
-        alone, outcome = run_one(fake_engine(), one), outcomes[one.rid]
+        alone = run_one(fake_engine(), one)
+        outcome = outcomes[one.rid]
         if outcome.finish["type"] == "abort":
-            assert one.rid in dict(map(reversed, aborts))
+            assert one.rid in [rid for _, rid in aborts]
             assert outcome.scores == alone.scores[: len(outcome.scores)]
         else:
             assert outcome == alone
@@ -38,9 +39,9 @@ def test_any_crowd_gets_its_solo_results_and_leaks_nothing(
     assert not runtime.states
 
 
-@either_kind
+@both_cache_kinds
 @examples(60)
-@given(workload=workloads(vocab=VOCAB, longest_prompt=20, longest_reply=30, most=1), fraction=st.floats(0, 0.99))
+@given(workload=workloads(vocab=VOCAB, max_prompt=20, max_reply=30, max_requests=1), fraction=st.floats(0, 0.99))
 def test_a_resumed_reply_continues_with_the_same_bits(can_truncate, workload, fraction):
     (original,), _ = workload
     whole = run_one(fake_engine(), original)
@@ -50,8 +51,8 @@ def test_a_resumed_reply_continues_with_the_same_bits(can_truncate, workload, fr
     assert (rest.prompt_scores, rest.completion_tokens) == (whole.prompt_scores, whole.completion_tokens)
 
 
-@either_kind
-def test_streams_that_outgrow_memory_are_preempted_and_finish(can_truncate):
+@both_cache_kinds
+def test_sequences_that_outgrow_kv_memory_are_preempted_and_finish(can_truncate):
     requests = [request(f"r{i}", prompt(i, 5), 50, ignore_eos=True) for i in range(4)]
     engine = fake_engine(can_truncate, blocks=24)
     outcomes = run(engine, requests)
@@ -60,29 +61,32 @@ def test_streams_that_outgrow_memory_are_preempted_and_finish(can_truncate):
     assert all(outcome.cached == 0 for outcome in outcomes.values())
 
 
-def test_twins_that_each_computed_the_prefix_can_still_fill_the_context():
-    twins = [request(rid, prompt(0, 28), None, ignore_eos=True, seed=seed) for seed, rid in enumerate("ab")]
-    outcomes = run(fake_engine(blocks=16), twins)
+def test_sequences_with_duplicate_prefix_blocks_can_still_fill_the_context():
+    requests = [request(rid, prompt(0, 28), None, ignore_eos=True, seed=seed) for seed, rid in enumerate("ab")]
+    outcomes = run(fake_engine(blocks=16), requests)
     assert [len(outcomes[rid].tokens) for rid in "ab"] == [36, 36]
 
 
 @pytest.mark.parametrize("shared", range(0, 30, 3))
-def test_a_hit_reaches_to_within_a_block_of_the_shared_prefix(shared):
-    engine, first = fake_engine(), prompt(0, 30)
+def test_a_cache_hit_covers_every_full_block_of_the_shared_prefix(shared):
+    engine = fake_engine()
+    first = prompt(0, 30)
     run_one(engine, request("a", first))
     assert run_one(engine, request("b", [*first[:shared], 0, 0])).cached == shared // BLOCK * BLOCK
 
 
-@either_kind
-def test_a_repeated_prompt_and_a_next_turn_are_warm(can_truncate):
-    engine, first = fake_engine(can_truncate), prompt(0, 30)
+@both_cache_kinds
+def test_a_repeated_prompt_and_a_next_turn_hit_the_cache(can_truncate):
+    engine = fake_engine(can_truncate)
+    first = prompt(0, 30)
     reply = run_one(engine, request("a", first, 11, ignore_eos=True)).tokens
     assert run_one(engine, request("b", first)).cached == 28
     assert run_one(engine, request("c", first + reply + [1, 2])).cached == 40
 
 
 def test_scored_positions_do_not_come_from_the_cache():
-    engine, tokens = fake_engine(), prompt(0, 30)
+    engine = fake_engine()
+    tokens = prompt(0, 30)
     run_one(engine, request("a", tokens))
     scored = run_one(engine, request("b", tokens, 0, score_from=13))
     assert (scored.cached, len(scored.prompt_scores), scored.prompt_scores[0]) == (12, 17, (None, None, None))
@@ -90,7 +94,7 @@ def test_scored_positions_do_not_come_from_the_cache():
     assert scored.prompt_scores[1][0] == pytest.approx(logits[tokens[14]] - np.log(np.exp(logits).sum()), abs=1e-5)
 
 
-def test_the_least_recently_used_prefix_is_evicted_from_its_tip():
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     engine = fake_engine(blocks=16)
     for rid, seed, length in [("old", 0, 21), ("older", 1, 21), ("again", 0, 21), ("large", 2, 32)]:
         run_one(engine, request(rid, prompt(seed, length), 1))
@@ -98,14 +102,15 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_tip():
     assert 0 < run_one(engine, request("trimmed", prompt(1, 21), 1)).cached < 20
 
 
-def test_a_long_prompt_is_chunked_beside_a_running_stream():
+def test_a_long_prompt_is_chunked_beside_a_decoding_sequence():
     engine = fake_engine(step_tokens=8)
-    run(engine, [request("stream", [1], 12, ignore_eos=True), request("long", prompt(0, 30), 1)], [0, 1])
+    run(engine, [request("decoding", [1], 12, ignore_eos=True), request("long", prompt(0, 30), 1)], [0, 1])
     assert engine.scheduler.runtime.steps[:7] == [[1], [1, 7], [1, 7], [1, 7], [1, 7], [1, 2], [1]]
 
 
 def test_an_abort_ends_the_work_at_once_and_keeps_what_was_computed():
-    engine, tokens = fake_engine(step_tokens=8, max_running=1), prompt(0, 30)
+    engine = fake_engine(step_tokens=8, max_running=1)
+    tokens = prompt(0, 30)
     outcomes = run(
         engine, [request("running", tokens), request("queued", tokens)], aborts=[(2, "running"), (1, "queued")]
     )
@@ -116,16 +121,19 @@ def test_an_abort_ends_the_work_at_once_and_keeps_what_was_computed():
 
 def test_logits_that_are_not_finite_fail_only_their_request():
     engine = fake_engine()
-    runtime, healthy = engine.scheduler.runtime, engine.scheduler.runtime.logits
+    runtime = engine.scheduler.runtime
+    healthy = runtime.logits
     runtime.logits = lambda tokens: healthy(tokens) * (np.nan if tokens[0] == 1 else 1)
     outcomes = run(engine, [request("bad", [1]), request("good", [2])])
     assert outcomes["bad"].finish["err_type"] == 523
     assert outcomes["good"] == run_one(fake_engine(), request("good", [2]))
 
 
-def test_forgetting_drops_only_what_nothing_else_shares():
-    engine, common = fake_engine(), prompt(0, 8)
-    secret, other = common + prompt(1, 13), common + prompt(2, 13)
+def test_forgetting_drops_only_blocks_that_are_not_shared():
+    engine = fake_engine()
+    common = prompt(0, 8)
+    secret = common + prompt(1, 13)
+    other = common + prompt(2, 13)
     run(engine, [request("a", secret, 0), request("b", other, 0)])
     engine.scheduler.cache.forget(secret, 13)
     assert run_one(engine, request("kept", secret, 0)).cached == 12
@@ -133,7 +141,7 @@ def test_forgetting_drops_only_what_nothing_else_shares():
     assert [run_one(engine, request("c", tokens, 0)).cached for tokens in (secret, other)] == [8, 20]
 
 
-def test_a_request_that_has_not_started_in_time_ends_empty():
+def test_a_request_that_misses_its_start_deadline_expires():
     late, timely = (request(f"r{at}", [1], start_by=at) for at in (1, 1e18))
     assert run_one(fake_engine(), late).finish == {"type": "length", "length": 0, "expired": True}
     assert run_one(fake_engine(), timely) == run_one(fake_engine(), request("plain", [1]))

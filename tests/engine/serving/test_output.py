@@ -10,8 +10,9 @@ from tests.engine.fake_runtime import fake_engine, prompt
 
 
 def batches(requests, seconds):
-    """What is sent if each step takes `seconds()`."""
-    sent, engine = [], fake_engine()
+    """Returns the batches that are sent if each step takes `seconds()`."""
+    sent = []
+    engine = fake_engine()
     coalescer = OutputCoalescer(sent.append)
     for one in requests:
         coalescer.expect(one)
@@ -22,7 +23,7 @@ def batches(requests, seconds):
 
 
 @pytest.mark.parametrize(
-    ("share", "interval", "sizes"),
+    ("step_fraction", "interval", "sizes"),
     [
         (0.3, None, [1, 3, 3, 1, 1]),
         (0.6, None, [1] * 9),
@@ -31,21 +32,21 @@ def batches(requests, seconds):
         (0.01, 4, [4, 4, 1]),
     ],
 )
-def test_quick_steps_share_an_output_unless_the_request_sets_the_pace(share, interval, sizes):
+def test_quick_steps_are_coalesced_unless_there_is_a_stream_interval(step_fraction, interval, sizes):
     one = request("a", [1], 9, ignore_eos=True, stream_interval=interval)
-    _accepted, *sent = batches([one], lambda: share * COALESCE_SECONDS)
+    _accepted, *sent = batches([one], lambda: step_fraction * COALESCE_SECONDS)
     assert [len(output.token_ids) for (output,) in sent] == sizes
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_coalescing_changes_no_outcome(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     requests = [
-        request(f"r{index}", prompt(index, chance.randint(1, 20)), chance.randint(0, 20), score_from=0, ignore_eos=True)
+        request(f"r{index}", prompt(index, rng.randint(1, 20)), rng.randint(0, 20), score_from=0, ignore_eos=True)
         for index in range(4)
     ]
     outcomes = defaultdict(Outcome)
-    for batch in batches(requests, lambda: chance.random() * COALESCE_SECONDS / 3):
+    for batch in batches(requests, lambda: rng.random() * COALESCE_SECONDS / 3):
         assert len({output.rid for output in batch}) == len(batch)
         for output in batch:
             outcomes[output.rid].add(output)
@@ -54,9 +55,10 @@ def test_coalescing_changes_no_outcome(seed):
     assert outcomes == run(fake_engine(), requests)
 
 
-@pytest.mark.parametrize("outputs", [[], [aborted("a", "gone")]], ids=["nothing to say", "an abort"])
-def test_any_other_step_sends_what_was_held_back(outputs):
-    sent, engine = [], fake_engine()
+@pytest.mark.parametrize("outputs", [[], [aborted("a", "gone")]], ids=["no output", "an abort"])
+def test_an_empty_or_final_step_flushes_the_pending_outputs(outputs):
+    sent = []
+    engine = fake_engine()
     coalescer = OutputCoalescer(sent.extend)
     engine.add(request("a", [1], ignore_eos=True))
     for _ in range(3):
