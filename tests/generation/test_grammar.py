@@ -140,7 +140,7 @@ def test_what_a_template_writes_is_allowed(name, controls):
     tools = [*OPTIONS["tools"], RICH]
     for options in ({}, {"tool_choice": "required"}, {"json_schema": ANSWER}):
         assert allows(model, output, tools=tools, **options), options
-    header = getattr(model.prompt()[1].parser_config.reasoning, "answer", "")
+    header = getattr(model.prompt()[1].parser_config.reasoning, "content_prefix", "")
     opening = "hm</think>\n\n" if name == "qwen-xml" else header
     assert allows(model, opening + "Just <text>.", tools=tools)
     assert allows(model, opening + '{"name": "x"}', tools=tools, json_schema=ANSWER)
