@@ -38,10 +38,10 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-        homes = dict.fromkeys(("Completion", "Stream"), "generation.output.completion")
-        homes |= dict.fromkeys(("Model", "load"), "library.model") | {"Session": "library.session"}
-        homes |= dict.fromkeys(("Embeddings", "Ranked"), "tasks.pooling")
-        return getattr(import_module(f"stoker.{homes.get(name, 'generation.frames')}"), name)
+        modules = dict.fromkeys(("Completion", "Stream"), "generation.output.completion")
+        modules |= dict.fromkeys(("Model", "load"), "library.model") | {"Session": "library.session"}
+        modules |= dict.fromkeys(("Embeddings", "Ranked"), "tasks.pooling")
+        return getattr(import_module(f"stoker.{modules.get(name, 'generation.frames')}"), name)
 
     def __dir__() -> list[str]:
         return list(__all__)

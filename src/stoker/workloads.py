@@ -41,12 +41,10 @@ class Workload(NamedTuple):
         return self.requests * self.output_tokens / last_token
 
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in [
-        Workload("prefill", 1, 512, 1, "prompt"),
-        Workload("decode", 1, 4, 64, "output"),
-        Workload("batch16", 16, 8, 48, "all"),
-        Workload("deep", 1, 4096, 33, "output"),
-    ]
-}
+_STANDARD = [
+    Workload("prefill", 1, 512, 1, "prompt"),
+    Workload("decode", 1, 4, 64, "output"),
+    Workload("batch16", 16, 8, 48, "all"),
+    Workload("deep", 1, 4096, 33, "output"),
+]
+WORKLOADS = {workload.name: workload for workload in _STANDARD}

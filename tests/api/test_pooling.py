@@ -49,7 +49,7 @@ def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
     whole, ranked = embedder.embed(texts), reranker.rerank("3", texts)
     monkeypatch.setattr(checks, "MAX_COUNTED_LENGTH", 10)
     monkeypatch.setattr(vectors, "MAX_INPUTS", 3)
-    monkeypatch.setattr(vectors, "_TOKENIZED_TOGETHER", 2)
+    monkeypatch.setattr(vectors, "_TOKENIZER_BATCH", 2)
     parted = embedder.embed(texts)
     assert (parted.vectors.tolist(), parted.usage) == (whole.vectors.tolist(), whole.usage)
     assert reranker.rerank("3", texts) == ranked

@@ -42,15 +42,12 @@ def run() -> None:
         note(f"{message}{stop} See {context.command_path} --help" if context else message)
         sys.exit(error.exit_code)
     except (StokerError, OSError) as error:
-        note(_explain(error))
+        if isinstance(error, OSError) and error.strerror:
+            note(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+        else:
+            note(str(error))
         _discard_output()  # on a full disk, the flush at exit would fail again
         sys.exit(1)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error)
 
 
 def _discard_output() -> None:

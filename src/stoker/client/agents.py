@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stoker.client.server import Client, ModelInfo
@@ -16,11 +16,6 @@ class AgentCommand(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
     key_variable: str  # the API key goes only here, since other users can read arguments
-
-
-class Agent(NamedTuple):
-    package: str  # on npm
-    configure: Callable[[Client, ModelInfo, Sequence[str]], AgentCommand]
 
 
 def choose_model(server: Client, name: str | None) -> ModelInfo:
@@ -51,9 +46,8 @@ def _claude(server: Client, model: ModelInfo, arguments: Sequence[str]) -> Agent
     if not server.api_key:
         environment["ANTHROPIC_AUTH_TOKEN"] = "unused"  # without one, it asks to log in
     # Its settings files override the environment, and could name another server. This flag overrides them.
-    return AgentCommand(
-        ["--settings", json.dumps({"env": environment}), *arguments], environment, "ANTHROPIC_AUTH_TOKEN"
-    )
+    settings = json.dumps({"env": environment})
+    return AgentCommand(["--settings", settings, *arguments], environment, "ANTHROPIC_AUTH_TOKEN")
 
 
 def _codex(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentCommand:
@@ -61,9 +55,8 @@ def _codex(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentC
     provider |= {"env_key": KEY_VARIABLE} if server.api_key else {}
     settings = {"model": model.id, "model_provider": "stoker", "model_context_window": model.max_model_len}
     settings |= {f"model_providers.stoker.{key}": value for key, value in provider.items()}
-    overrides = [
-        word for key, one in settings.items() for word in ("-c", f"{key}={json.dumps(one, ensure_ascii=False)}")
-    ]
+    assignments = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
+    overrides = [word for assignment in assignments for word in ("-c", assignment)]
     # An override after a subcommand would discard all those before it, so the user's are moved up with ours.
     rest: list[str] = []
     words = iter(arguments)
@@ -89,8 +82,9 @@ def _opencode(server: Client, model: ModelInfo, arguments: Sequence[str]) -> Age
     return AgentCommand(list(arguments), {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, KEY_VARIABLE)
 
 
+# Each agent's npm package, and the function that builds its command.
 AGENTS = {
-    "claude": Agent("@anthropic-ai/claude-code", _claude),
-    "codex": Agent("@openai/codex", _codex),
-    "opencode": Agent("opencode-ai", _opencode),
+    "claude": ("@anthropic-ai/claude-code", _claude),
+    "codex": ("@openai/codex", _codex),
+    "opencode": ("opencode-ai", _opencode),
 }

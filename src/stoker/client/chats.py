@@ -78,7 +78,8 @@ class RemoteSession:
     """A session on a server, with the methods of the library's `Session` that a chat needs."""
 
     def __init__(self, server: Client, model: str, id: str | None = None) -> None:
-        self._server, self._model = server, model
+        self._server = server
+        self._model = model
         self.id: str = server.call("POST", "/v1/sessions", {})["id"] if id is None else id
         self._last: RemoteCompletion | None = None
         self._newest: str | None = None  # the turn that preceded `_last`

@@ -155,14 +155,14 @@ def aggregate(model: str, frames: Sequence[Frame]) -> Reply:
     for frame in frames:
         for delta in frame.choices:
             by_choice.setdefault(delta.index, []).append(delta)
-    choices = [_aggregate_choice(by_choice[index]) for index in sorted(by_choice)]
+    choices = [aggregate_choice(by_choice[index]) for index in sorted(by_choice)]
     last = frames[-1]
     return Reply(
         model=model, choices=choices, usage=last.usage, speculation=last.speculation, fim=last.fim, session=last.session
     )
 
 
-def _aggregate_choice(deltas: Sequence[Delta]) -> Choice:
+def aggregate_choice(deltas: Sequence[Delta]) -> Choice:
     return Choice(
         text="".join(delta.text for delta in deltas),
         token_ids=[token for delta in deltas for token in delta.token_ids],

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from stoker.errors import ModelError
 from stoker.generation.input.multimodal import MultimodalProcessor
 from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.completion import Completion
-from stoker.generation.output.generation import ChoiceDecoder, FrameTransform, Generation, OnComplete
+from stoker.generation.output.generation import FrameTransform, Generation, OnComplete
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.types import Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
@@ -82,18 +82,10 @@ class Pipeline:
         constraint = request.constraint.param if request.constraint else "tools"
         names = dict.fromkeys(("prompt_ids", "images"), source)
         names |= dict.fromkeys(("json_schema", "regex", "ebnf"), constraint)
-        return self.start(engine_requests, decoders, prompt_lengths, names, transform, on_complete)
+        generation = Generation(decoders, prompt_lengths, names, self.engine.abort, transform, on_complete)
+        return self.start(engine_requests, generation)
 
-    def start(
-        self,
-        requests: Sequence[EngineRequest],
-        decoders: Mapping[str, ChoiceDecoder],
-        prompt_lengths: dict[str, int],
-        field_names: dict[str, str],
-        transform: FrameTransform | None = None,
-        on_complete: OnComplete | None = None,
-    ) -> Completion:
-        generation = Generation(decoders, prompt_lengths, field_names, self.engine.abort, transform, on_complete)
+    def start(self, requests: Sequence[EngineRequest], generation: Generation) -> Completion:
         self.engine.submit(requests, generation)
         return Completion(generation, self.name, self)
 

@@ -41,7 +41,7 @@ class ImageInput:
     def read(self, allowlist: MediaAllowlist = EMPTY_ALLOWLIST, deadline: float = 0) -> bytes:
         """Returns the file's bytes, reading them once. A download has until `deadline`, on the monotonic clock."""
         if self._data is None:
-            with self.naming_errors():
+            with self.as_request_errors():
                 self._data = _read(self._source, allowlist, deadline)
             self._source = None
         return self._data
@@ -49,8 +49,11 @@ class ImageInput:
     def data_url(self) -> str:
         return f"data:{media_type(self.read())};base64,{base64.b64encode(self.read()).decode()}"
 
+    def unsupported(self, reason: str = "This model takes no images") -> RequestError:
+        return RequestError(f"{reason}, but {self.name} has one", param=self.name, code="unsupported_parameter")
+
     @contextmanager
-    def naming_errors(self) -> Iterator[None]:
+    def as_request_errors(self) -> Iterator[None]:
         try:
             yield
         except UnusableImageError as error:
@@ -117,9 +120,8 @@ def _from_url(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
         from stoker.images.fetching import fetch
 
         return fetch(url, allowlist, deadline)
-    raise UnusableImageError(
-        "it is not a URL such as data:image/png;base64,... (the library takes a file as a pathlib.Path)"
-    )
+    message = "it is not a URL such as data:image/png;base64,... (the library takes a file as a pathlib.Path)"
+    raise UnusableImageError(message)
 
 
 def _from_base64(text: str) -> bytes:

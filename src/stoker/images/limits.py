@@ -20,7 +20,7 @@ _SIGNATURES = {
 
 
 class UnusableImageError(Exception):
-    """`ImageInput.naming_errors` turns this into a RequestError that names the content part."""
+    """`ImageInput.as_request_errors` turns this into a RequestError that names the content part."""
 
 
 def media_type(data: bytes) -> str:
@@ -39,6 +39,5 @@ def check_bytes(count: int) -> None:
 
 def check_size(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise UnusableImageError(
-            f"the image is {width} by {height} pixels, and may have 1 to {MAX_PIXELS:,}, at most {MAX_SIDE:,} on a side"
-        )
+        allowed = f"1 to {MAX_PIXELS:,}, at most {MAX_SIDE:,} on a side"
+        raise UnusableImageError(f"the image is {width} by {height} pixels, and may have {allowed}")

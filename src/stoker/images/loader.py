@@ -42,14 +42,14 @@ class ImageLoader:
     def load(self, images: Sequence[ImageInput], copies: int = 1) -> list[ProcessedImage]:
         """Reads the files and checks the limits. The engine will get `copies` copies of the tiles."""
         if len(images) > limits.MAX_COUNT:
-            with images[limits.MAX_COUNT].naming_errors():
+            with images[limits.MAX_COUNT].as_request_errors():
                 raise _over_limit(f"{limits.MAX_COUNT} images")
         deadline = time.monotonic() + limits.FETCH_TIMEOUT
         processed = []
         file_bytes = pixels = tile_bytes = 0
         for image in images:
             data = image.read(self._allowlist, deadline)
-            with image.naming_errors():
+            with image.as_request_errors():
                 size = measure(data)
                 layout = self.processor.layout(size, image.low_detail)
                 file_bytes += len(data)
@@ -71,7 +71,7 @@ class ImageLoader:
         with self._lock:
             tiles = self._tiles.get((salt, image.hash))
         if tiles is None:
-            with _decoding, image.source.naming_errors():
+            with _decoding, image.source.as_request_errors():
                 tiles = self.processor.cut(decode(image.source.read()), image.layout)
             with self._lock, suppress(ValueError):  # the tiles are larger than the cache
                 self._tiles[salt, image.hash] = tiles

@@ -55,7 +55,7 @@ class ImageProcessor(Struct, frozen=True, kw_only=True):
     def text(self, layout: Layout) -> str: ...
 
     def cut(self, image: Image.Image, layout: Layout) -> NDArray[np.uint8]:
-        """Returns [tiles, channels, height, width]"""
+        """Returns [tiles, channels, height, width]."""
         for size in layout.steps:
             image = image.resize(size, self.resample)
         width, height = layout.tile

@@ -9,15 +9,8 @@ from stoker.checks import checked, countable
 from stoker.engine_client.supervisor import Supervisor
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import take_constraint
-from stoker.generation.request.keywords import (
-    ChatKeywords,
-    InfillKeywords,
-    RawKeywords,
-    chat_request,
-    raw_request,
-    take_scheduling,
-)
-from stoker.generation.request.types import check_sampling, check_scheduling
+from stoker.generation.request.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
+from stoker.generation.request.types import check_sampling, check_scheduling, take_scheduling
 from stoker.models.hub.locate import locate
 from stoker.options import engine_options
 from stoker.protocol.request import Priority

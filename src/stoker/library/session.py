@@ -7,15 +7,8 @@ from typing import Any, TypedDict, Unpack
 from stoker.checks import checked
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.keywords import (
-    ChatKeywords,
-    RawKeywords,
-    SchedulingKeywords,
-    chat_request,
-    raw_request,
-    take_scheduling,
-)
-from stoker.generation.request.types import Chat, Request, Sampling, check_sampling
+from stoker.generation.request.keywords import ChatKeywords, RawKeywords, SchedulingKeywords, chat_request, raw_request
+from stoker.generation.request.types import Chat, Request, Sampling, check_sampling, take_scheduling
 from stoker.sessions import views
 from stoker.tasks.turns.new_turn import check_session, submit_in_session
 from stoker.tasks.turns.store import open_store
@@ -51,9 +44,11 @@ class Session:
         self.id = (open_store().create() if id is None else open_store().info(checked(id, str, "id"))).id
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[_ChatTurn]) -> Completion:
+        """Like `Model.chat`, after the stored messages."""
         return self._submit(partial(chat_request, messages), dict(keywords))
 
     def complete(self, prompt: str | Sequence[int], **keywords: Unpack[_RawTurn]) -> Completion:
+        """Like `Model.complete`, after the stored tokens."""
         return self._submit(partial(raw_request, prompt), dict(keywords))
 
     def resume(self, **keywords: Unpack[_ResumedTurn]) -> Completion:
@@ -69,6 +64,7 @@ class Session:
         return views.export(*open_store().turns(self.id))
 
     def delete(self) -> None:
+        """Erases the session, except for the turns that its forks share."""
         open_store().delete(self.id)
 
     def _submit(self, make_request: Callable[..., Request], keywords: dict[str, Any]) -> Completion:

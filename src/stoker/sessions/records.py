@@ -25,7 +25,7 @@ class Content(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     prompt: str | list[int] | None = None  # a raw turn's new input
 
-    chat: dict[str, Any] | None = None  # a chat turn's tools and switches
+    chat: dict[str, Any] | None = None  # a chat turn's tools and options
     instructions: str | None = None  # a system message for this turn alone
     messages: list[Message] = []  # a chat turn's new messages, with each image as a data URL
     parent_reply: Message | None = None  # the parent's reply, truncated at `offset`

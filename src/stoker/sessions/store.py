@@ -16,6 +16,8 @@ from stoker.sessions.records import ROOT, Erased, SessionInfo, Turn
 from stoker.sessions.tree import Tree
 
 _DAY = 24 * 60 * 60
+_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+_SESSIONS = "SELECT id, created, updated, newest, base FROM sessions"
 
 
 class Retention(NamedTuple):
@@ -46,10 +48,6 @@ class Retention(NamedTuple):
         names = ("page_count", "freelist_count", "page_size")
         pages, free, page_bytes = (int(tree.db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
         return (pages - free) * page_bytes > self.size
-
-
-_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
-_SESSIONS = "SELECT id, created, updated, newest, base FROM sessions"
 
 
 def new_id(prefix: str) -> str:
@@ -98,10 +96,9 @@ class SessionStore:
     def append(self, session: str, turn: Turn, *, replace: bool = False) -> None:
         """With `replace`, the parent's other descendants are removed from the session."""
         with self._tree(write=True) as tree:
-            with _as_conflict():
-                _resolve(tree, session, turn.parent)
+            _check_parent(tree, session, turn)
             released = tree.detach_below(session, turn.parent) if replace and turn.parent else []
-            _add(tree, session, turn)
+            tree.add(session, turn)
             tree.erase_orphans(released)
             self._retention.enforce(tree, session)
 
@@ -109,10 +106,9 @@ class SessionStore:
         """Stores the turn as a new session named by its rid. `session` holds its parent."""
         with self._tree(write=True, create=True) as tree:
             if session:
-                with _as_conflict():
-                    _resolve(tree, session, turn.parent)
+                _check_parent(tree, session, turn)
             self._insert(tree, turn.rid, turn.parent)
-            _add(tree, turn.rid, turn)
+            tree.add(turn.rid, turn)
             self._retention.enforce(tree, turn.rid)
 
     def delete(self, session: str) -> None:
@@ -168,15 +164,9 @@ def _resolve(tree: Tree, session: str, rid: str | None) -> str | None:
     return rid
 
 
-def _add(tree: Tree, session: str, turn: Turn) -> None:
-    tree.add(session, turn)
-    tree.db.execute("UPDATE sessions SET newest = ?, updated = ? WHERE id = ?", (turn.rid, time.time(), session))
-
-
-@contextmanager
-def _as_conflict() -> Iterator[None]:
+def _check_parent(tree: Tree, session: str, turn: Turn) -> None:
     try:
-        yield
+        _resolve(tree, session, turn.parent)
     except RequestError as error:
         message = f"{error} any more: it was deleted or replaced while this reply was being written"
         raise RequestError(message, param=error.param, code="conflict") from None

@@ -6,6 +6,7 @@ that no session can reach is an orphan, and is erased.
 
 import sqlite3
 import struct
+import time
 from collections.abc import Iterable
 
 import msgspec
@@ -14,8 +15,8 @@ from stoker.sessions.database import PAGE_BYTES
 from stoker.sessions.records import Content, Erased, Turn
 
 _ANCESTORS = """
-    WITH RECURSIVE line (rid) AS (VALUES (:tip) UNION SELECT parent FROM turns JOIN line USING (rid))
-    SELECT rid FROM line
+    WITH RECURSIVE ancestors (rid) AS (VALUES (:tip) UNION SELECT parent FROM turns JOIN ancestors USING (rid))
+    SELECT rid FROM ancestors
 """
 _DESCENDANTS = """
     WITH RECURSIVE below (rid) AS (
@@ -50,13 +51,12 @@ class Tree:
         return self.db.execute(query, {"rid": rid, "session": session, "tip": base}).fetchone() is not None
 
     def add(self, session: str, turn: Turn) -> None:
-        self.db.execute(
-            "INSERT INTO turns VALUES (?, ?, ?, ?, ?)", (turn.rid, turn.parent, session, turn.created, turn.shared)
-        )
-        self.db.execute(
-            "INSERT INTO contents VALUES (?, zeroblob(?), ?, ?)",
-            (turn.rid, PAGE_BYTES, struct.pack(f"<{len(turn.added)}I", *turn.added), msgspec.json.encode(turn.content)),
-        )
+        """Stores the turn as the session's newest."""
+        row = (turn.rid, turn.parent, session, turn.created, turn.shared)
+        self.db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", row)
+        blobs = struct.pack(f"<{len(turn.added)}I", *turn.added), msgspec.json.encode(turn.content)
+        self.db.execute("INSERT INTO contents VALUES (?, zeroblob(?), ?, ?)", (turn.rid, PAGE_BYTES, *blobs))
+        self.db.execute("UPDATE sessions SET newest = ?, updated = ? WHERE id = ?", (turn.rid, time.time(), session))
 
     def detach_below(self, session: str, root: str) -> list[str]:
         """Removes the descendants of `root` from a session, and returns them."""
@@ -77,11 +77,11 @@ class Tree:
             if not self._is_orphan_leaf(rid):
                 continue
             path = self.path(rid)
-            alive = len(path)
-            while alive and self._is_orphan_leaf(path[alive - 1].rid):
-                alive -= 1
-                self.db.execute("DELETE FROM turns WHERE rid = ?", (path[alive].rid,))
-            self.erased += _sequences(path, alive)
+            surviving = len(path)
+            while surviving and self._is_orphan_leaf(path[surviving - 1].rid):
+                surviving -= 1
+                self.db.execute("DELETE FROM turns WHERE rid = ?", (path[surviving].rid,))
+            self.erased += _sequences(path, surviving)
 
     def record_missing(self, path: list[Turn]) -> None:
         stored = (self.db.execute("SELECT 1 FROM turns WHERE rid = ?", (turn.rid,)).fetchone() for turn in path)
@@ -104,8 +104,8 @@ class Tree:
         ]
 
 
-def _sequences(path: list[Turn], alive: int) -> list[Erased]:
-    """Returns the sequences of `path[alive:]`, omitting any that its child only extends.
+def _sequences(path: list[Turn], surviving: int) -> list[Erased]:
+    """Returns the sequences of `path[surviving:]`, omitting any that its child only extends.
 
     Each cache salt has its own KV blocks, and a surviving turn keeps only those of its own salt.
     """
@@ -116,10 +116,9 @@ def _sequences(path: list[Turn], alive: int) -> list[Erased]:
         tokens[turn.shared :] = turn.added
         kept = {salt: min(count, turn.shared) for salt, count in kept.items()}
         salt = turn.content.cache_salt
-        if depth < alive:
+        if depth < surviving:
             kept[salt] = len(tokens)
         elif child is None or child.shared < len(tokens) or child.content.cache_salt != salt:
-            found.append(
-                Erased(turn.content.tokenizer, tokens.copy(), kept.get(salt, 0), salt, tuple(turn.content.media))
-            )
+            media = tuple(turn.content.media)
+            found.append(Erased(turn.content.tokenizer, tokens.copy(), kept.get(salt, 0), salt, media))
     return found

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from stoker.sessions.records import SessionInfo, Turn
 
-_INNER = ("rendered", "attachment", "cache_salt", "media")
+_PRIVATE_FIELDS = ("rendered", "attachment", "cache_salt", "media")
 
 
 def summary(info: SessionInfo) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def _turn(turn: Turn) -> dict[str, Any]:
         "rid": turn.rid,
         "parent": turn.parent,
         "created": int(turn.created),
-        **{name: value for name, value in asdict(turn.content).items() if name not in _INNER},
+        **{name: value for name, value in asdict(turn.content).items() if name not in _PRIVATE_FIELDS},
         "total_tokens": turn.shared + len(turn.added),
         "shared_tokens": turn.shared,
         "token_ids": turn.added,

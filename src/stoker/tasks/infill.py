@@ -95,7 +95,8 @@ class Infiller:
             frame = limiter(frame)
             frames.append(frame)
             expired = generates and frame.last and _expired(frames)
-            if key and frame.last and not (expired or limiter.timed_out or _aborted(frames)):
+            aborted = frame.last and any(delta.finish_reason == "aborted" for one in frames for delta in one.choices)
+            if key and frame.last and not (expired or aborted or limiter.timed_out):
                 cache.put(key, frames)
             if infill.watch:
                 infill.watch(frame)
@@ -145,10 +146,6 @@ def _expired(frames: list[Frame]) -> bool:
     deltas = [delta for frame in frames for delta in frame.choices]
     started = {delta.index for delta in deltas if delta.token_ids}
     return any(delta.finish_reason == "length" and delta.index not in started for delta in deltas)
-
-
-def _aborted(frames: list[Frame]) -> bool:
-    return any(delta.finish_reason == "aborted" for frame in frames for delta in frame.choices)
 
 
 def _replay(frames: list[Frame], model: str) -> FrameLog:

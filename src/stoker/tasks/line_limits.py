@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from stoker.generation.frames import Delta, Frame
@@ -19,12 +19,11 @@ class LineLimits(Struct, frozen=True):
     seconds: float | None = None  # from the first token; the next line break after that ends the choice
 
 
-class _LineState:
-    def __init__(self) -> None:
-        self.text = Utf8Stream()
-        self.indent: int | None = None  # None once the line has more than indentation
-        self.held_bytes = 0  # how far the text lags the tokens
-        self.finished = False
+class _LineState(Struct):
+    text: Utf8Stream = field(default_factory=Utf8Stream)
+    indent: int | None = None  # None once the line has more than indentation
+    held_bytes: int = 0  # how far the text lags the tokens
+    finished: bool = False
 
 
 class LineLimiter:

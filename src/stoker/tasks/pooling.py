@@ -15,13 +15,14 @@ from stoker.checks import checked, countable
 from stoker.errors import RequestError
 from stoker.generation.frames import Delta, Reply, Usage
 from stoker.generation.output.completion import Completion
+from stoker.generation.output.generation import Generation
 from stoker.generation.pipeline import Pipeline, wrong_task_message
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import PoolingRequest
 
 MAX_INPUTS = 2048  # per submission to the engine, and so per HTTP request
-_TOKENIZED_TOGETHER = 64  # the tokenizer's results take far more memory than their ids
+_TOKENIZER_BATCH = 64  # the tokenizer's results take far more memory than their ids
 Dimensions = Annotated[int, Meta(ge=1)]
 
 
@@ -96,13 +97,12 @@ class PoolingPipeline:
 
     def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
         """Starts to pool the inputs, of which there must be at least one."""
-        make_request = partial(PoolingRequest, priority=self._priority, created_time=time.time())
-        requests = [
-            make_request(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs
-        ]
+        build = partial(PoolingRequest, priority=self._priority, created_time=time.time())
+        requests = [build(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs]
         decoders = {request.rid: _VectorDecoder(index) for index, request in enumerate(requests)}
         lengths = {request.rid: len(request.prompt_ids) for request in requests}
-        return self._pipeline.start(requests, decoders, lengths, {"prompt_ids": name})
+        generation = Generation(decoders, lengths, {"prompt_ids": name}, self._pipeline.engine.abort)
+        return self._pipeline.start(requests, generation)
 
     def run(self, inputs: Sequence[_Input], name: str) -> Reply:
         """Pools any number of inputs, `MAX_INPUTS` at a time, and waits for them."""
@@ -122,9 +122,9 @@ class PoolingPipeline:
 
     def _encode(self, texts: list[str], *, prompted: bool = True) -> Iterator[list[int]]:
         prompt = self.pooling.prompt if prompted else ""
-        for start in range(0, len(texts), _TOKENIZED_TOGETHER):
-            some = (prompt + text for text in texts[start : start + _TOKENIZED_TOGETHER])
-            yield from self._tokenizer.encode_batch(map(str.lower, some) if self.pooling.lower_case else some)
+        for start in range(0, len(texts), _TOKENIZER_BATCH):
+            batch = (prompt + text for text in texts[start : start + _TOKENIZER_BATCH])
+            yield from self._tokenizer.encode_batch(map(str.lower, batch) if self.pooling.lower_case else batch)
 
     def _room(self, length: int, special: int, what: str, name: str, truncate: bool) -> int:
         """Returns how many text tokens fit beside the special tokens."""

@@ -10,12 +10,11 @@ from stoker.errors import RequestError
 from stoker.text.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat
 from stoker.text.parser import ParserConfig, ReplyParser
 from stoker.text.schemas import Tool
-from stoker.text.template import ChatTemplate
-
-Message = dict[str, Any]
+from stoker.text.template import ChatTemplate, Message
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "content")
-_NAME, _ARGUMENTS = "sample_tool", {"sample_count": 7, "sample_word": "SAMPLEWORD"}
+_NAME = "sample_tool"
+_ARGUMENTS = {"sample_count": 7, "sample_word": "SAMPLEWORD"}
 _PROPERTIES = {
     "sample_count": {"type": "integer", "description": "A count"},
     "sample_word": {"type": "string", "description": "A word"},
@@ -116,8 +115,8 @@ class TemplateCapabilities:
     def reasoning(self) -> ReasoningFormat | None:
         source = self._template.source
         # A marker like harmony's <|end|> also ends the turns of models that never reason.
-        known = REASONING_FORMATS.values()
-        return next((fmt for fmt in known if fmt.open in source or (fmt.close in source and not fmt.reopens)), None)
+        formats = REASONING_FORMATS.values()
+        return next((fmt for fmt in formats if fmt.open in source or (fmt.close in source and not fmt.reopens)), None)
 
     @cached_property
     def reasoning_field(self) -> str:
@@ -185,6 +184,7 @@ def _sample(role: str) -> Message:
 
 
 def _loop(arguments: Any, count: int = 1, call_id: str = "sampleid", content: str | None = "") -> list[Message]:
+    """Returns a tool loop: a question, `count` calls and their results."""
     ids = [f"{call_id}{index}" for index in range(count)]
     calls = [{"id": one, "type": "function", "function": {"name": _NAME, "arguments": arguments}} for one in ids]
     results = [{"role": "tool", "tool_call_id": one, "name": _NAME, "content": "SAMPLERESULT"} for one in ids]

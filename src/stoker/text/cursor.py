@@ -57,26 +57,26 @@ class Cursor:
     def accept(self, marker: str) -> Parsing[bool]:
         """Consumes all of `marker`, with any whitespace before and within it, or else nothing."""
         start = self.position
-        for atom in marker_parts(marker):
+        for part in marker_parts(marker):
             yield from self.skip_space()
-            if not (yield from self.take(atom)):
+            if not (yield from self.take(part)):
                 self.position = start
                 return False
         return True
 
     def close(self, marker: str) -> Parsing[None]:
         """Consumes whichever parts of a closing marker are present, even a truncated last one."""
-        for atom in marker_parts(marker):
-            if not (yield from self.accept(atom)) and self.ended:
+        for part in marker_parts(marker):
+            if not (yield from self.accept(part)) and self.ended:
                 start = self.position
                 yield from self.skip_space()
-                self.position = len(self.data) if self._ends_within(self.encode(atom)) else start
+                self.position = len(self.data) if self._ends_within(self.encode(part)) else start
 
-    def span(self, run: re.Pattern[bytes], sink: Sink | None = None) -> Parsing[bytes]:
-        """Consumes bytes while they match the character class `run`."""
+    def span(self, pattern: re.Pattern[bytes], sink: Sink | None = None) -> Parsing[bytes]:
+        """Consumes bytes while they match the character class `pattern`."""
         start = self.position
         while (yield from self.next_byte()):
-            match = run.match(self.data, self.position)
+            match = pattern.match(self.data, self.position)
             self._advance(match.end() if match else self.position, sink)
             if self.position < len(self.data):
                 break

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable
 
-from stoker.text.capabilities import Message
 from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, JsonObject
 from stoker.text.history import join, with_results
+from stoker.text.template import Message
 
 FORMAT = CALL_FORMATS["smollm2"]
 Mark = Callable[[str], str]

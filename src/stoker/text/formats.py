@@ -20,8 +20,8 @@ class ReasoningFormat(Struct, frozen=True):
     ignored: tuple[str, ...] = ()  # markers that are dropped from content
     reopens: bool = False  # reasoning may open again after content
 
-    def markers(self) -> Iterator[str]:
-        yield from (self.open, self.close, self.after_close, self.content_prefix, *self.ignored)
+    def markers(self) -> tuple[str, ...]:
+        return self.open, self.close, self.after_close, self.content_prefix, *self.ignored
 
 
 class ToolName(Struct, frozen=True):

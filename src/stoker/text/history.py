@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 
-from stoker.text.capabilities import Message, TemplateCapabilities, with_reasoning
+from stoker.text.capabilities import TemplateCapabilities, with_reasoning
+from stoker.text.template import Message
 
 PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")  # the strictest templates take no other
 _SYSTEM_ROLES = ("system", "developer")

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 
 from stoker.errors import RequestError
-from stoker.text.capabilities import Message
+from stoker.text.template import Message
 
 
 class TextPlaceholders:

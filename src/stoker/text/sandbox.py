@@ -32,7 +32,8 @@ class SandboxedTemplate:
 
     def render(self, variables: dict[str, Any]) -> str:
         _deadline.set(time.thread_time() + MAX_SECONDS)
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         for piece in self._template.generate(variables):
             size += len(piece)
             _check_size(size)
@@ -118,11 +119,9 @@ class _Environment(SandboxedEnvironment):
 
 
 _ENVIRONMENT = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-_ENVIRONMENT.filters.update(
-    tojson=_to_json, from_json=json.loads, checked_value=_checked_value, checked_loop=_checked_loop
-)
-_ENVIRONMENT.globals.update(
-    raise_exception=_raise_exception, strftime_now=lambda pattern: datetime.now().strftime(pattern)
-)
+_ENVIRONMENT.filters.update(tojson=_to_json, from_json=json.loads)
+_ENVIRONMENT.filters.update(checked_value=_checked_value, checked_loop=_checked_loop)
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 del _ENVIRONMENT.globals["lipsum"]
 GLOBAL_NAMES = frozenset(_ENVIRONMENT.globals)

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 from stoker.errors import RequestError
 from stoker.text.sandbox import GLOBAL_NAMES, SandboxedTemplate
 
+Message = dict[str, Any]
+
 _PROBES = (("user",), ("system", "user", "assistant", "user"), ("user", "assistant", "tool"), ("developer", "user"))
 
 
@@ -29,19 +31,19 @@ class ChatTemplate:
         self.controls = controls
         self._named_tokens = {name: controls.mark(text) for name, text in named_tokens.items()}
         self._knows_developer = "developer" in source
-        self._wants_parts = self._probe_parts()
+        # Some multimodal templates render text only if it is in a list of parts.
+        self._wants_parts = "SAMPLE" not in self._probe("SAMPLE") and "SAMPLE" in self._probe(_as_parts("SAMPLE"))
         self._role_tokens = self._probe_role_tokens()
 
     def render(
-        self,
-        messages: list[dict[str, Any]],
-        tools: list[dict[str, Any]] | None = None,
-        variables: dict[str, Any] | None = None,
+        self, messages: list[Message], tools: list[Message] | None = None, variables: dict[str, Any] | None = None
     ) -> str:
         """Returns marked text that ends where the assistant's turn begins."""
         if not self._knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        inputs = self._inputs(messages, tools)
+        if self._wants_parts:
+            messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
+        inputs = {"messages": messages, "tools": tools, "add_generation_prompt": True}
         for name in variables or ():
             if name in inputs or name in self._named_tokens or name in GLOBAL_NAMES:
                 raise RequestError(f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
@@ -51,22 +53,6 @@ class ChatTemplate:
             reason = self.controls.unmark(str(error)) or type(error).__name__
             message = f"The chat template cannot render these messages: {reason}"
             raise RequestError(message, param="messages", code="template_error") from None
-
-    def _inputs(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> dict[str, Any]:
-        if self._wants_parts:
-            messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
-        return {"messages": messages, "tools": tools, "add_generation_prompt": True}
-
-    def _probe_parts(self) -> bool:
-        """Some multimodal templates render text only if it is in a list of parts."""
-
-        def shows(content: Any) -> bool:
-            inputs = {"messages": [{"role": "user", "content": content}], "tools": None, "add_generation_prompt": True}
-            with suppress(Exception):
-                return "SAMPLE" in self._template.render(inputs | self._named_tokens)
-            return False
-
-        return not shows("SAMPLE") and shows(_as_parts("SAMPLE"))
 
     def _render(self, inputs: dict[str, Any]) -> str:
         if not (pattern := self._role_tokens):
@@ -78,12 +64,16 @@ class ChatTemplate:
 
     def _probe_role_tokens(self) -> re.Pattern[str] | None:
         """Finds the control tokens that the template assembles, as in `'<|' + role + '|>'`."""
-        found: set[str] = set()
-        for roles in _PROBES:
-            inputs = self._inputs([{"role": role, "content": "text"} for role in roles])
-            with suppress(Exception):  # not every template takes every order of roles
-                found.update(self.controls.find(self._template.render(inputs | self._named_tokens)))
+        content = _as_parts("text") if self._wants_parts else "text"
+        found = {token for roles in _PROBES for token in self.controls.find(self._probe(content, roles))}
         return re.compile("|".join(map(re.escape, sorted(found, key=len, reverse=True)))) if found else None
+
+    def _probe(self, content: Any, roles: tuple[str, ...] = ("user",)) -> str:
+        messages = [{"role": role, "content": content} for role in roles]
+        inputs = {"messages": messages, "tools": None, "add_generation_prompt": True}
+        with suppress(Exception):  # not every template takes every order of roles
+            return self._template.render(inputs | self._named_tokens)
+        return ""
 
 
 def _as_parts(content: Any) -> Any:

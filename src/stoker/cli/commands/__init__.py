@@ -2,12 +2,13 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import typer
 
 from stoker.cli.ui.terminal import note
-from stoker.errors import StokerError
+from stoker.errors import RequestError, StokerError
 from stoker.logs import start_logging
 
 
@@ -15,6 +16,14 @@ def prepare_process(log_level: int, status_on_terminate: int = 128 + signal.SIGT
     start_logging(log_level)
     # Unwinding the stack stops the engines and removes their sockets.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(status_on_terminate))
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
 
 
 def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:

@@ -1,8 +1,5 @@
-"""`stoker bench`."""
-
 import logging
 import time
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -50,8 +47,13 @@ def _report(model: "Model", vocab_size: int, workloads: list[Workload], repeats:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+    def generate(prompts: list[list[int]], count: int) -> Timing:
+        started = time.perf_counter()
+        frames = model.complete(prompts, max_tokens=count, temperature=0, ignore_eos=True).frames()
+        times = [time.perf_counter() - started for frame in frames if frame.usage.completion_tokens]
+        return Timing(times[0], times[-1])
+
     console = Console(stderr=True)
-    generate = partial(_generate, model)
     generate([[vocab_size // 2]], 1)  # brings the weights into memory
     for workload in workloads:
         if (needed := workload.prompt_tokens + workload.output_tokens) > model.context:
@@ -67,10 +69,3 @@ def _report(model: "Model", vocab_size: int, workloads: list[Workload], repeats:
             rates = [workload.measure(generate, vocab_size, repeat) for repeat in range(repeats)]
         shape = f"{workload.requests} x ({workload.prompt_tokens} in, {workload.output_tokens} out)"
         print(f"{workload.name:8} {median(rates):8.1f} tokens/s   {shape}", flush=True)
-
-
-def _generate(model: "Model", prompts: list[list[int]], count: int) -> Timing:
-    started = time.perf_counter()
-    frames = model.complete(prompts, max_tokens=count, temperature=0, ignore_eos=True).frames()
-    times = [time.perf_counter() - started for frame in frames if frame.usage.completion_tokens]
-    return Timing(times[0], times[-1])

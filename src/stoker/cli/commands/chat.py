@@ -1,52 +1,31 @@
-"""`stoker chat`."""
-
 import logging
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from msgspec.structs import asdict
 
-from stoker.cli.commands import prepare_process
-from stoker.cli.commands.flags import (
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    ApiKey,
-    Host,
-    MaxTokens,
-    ModelName,
-    Port,
-    Seed,
-    System,
-    TemplateFile,
-    with_engine_flags,
-)
-from stoker.cli.ui.terminal import note
-from stoker.errors import ModelError, StokerError
+from stoker.cli.commands import flags, prepare_process
 from stoker.options import EngineOptions
-
-if TYPE_CHECKING:
-    from stoker.client.chats import Chats
-    from stoker.client.server import Client
 
 _MIN_P = 0.05  # many models have no sampling defaults, and ramble if the whole distribution is sampled
 
 
-@with_engine_flags
+@flags.with_engine_flags
 def chat(
     ctx: typer.Context,
-    model: ModelName,
+    model: flags.ModelName,
     session: Annotated[str | None, typer.Argument(metavar="ID", help="The session to resume.")] = None,
     *,
     resume: Annotated[bool, typer.Option("--resume", help="Resume ID, or the newest chat with MODEL.")] = False,
-    system: System = None,
-    max_tokens: MaxTokens = None,
+    system: flags.System = None,
+    max_tokens: flags.MaxTokens = None,
     temperature: Annotated[float | None, typer.Option(metavar="T", min=0, help="Default: the model's own.")] = None,
-    seed: Seed = None,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
-    chat_template: TemplateFile = None,
+    seed: flags.Seed = None,
+    host: flags.Host = flags.DEFAULT_HOST,
+    port: flags.Port = flags.DEFAULT_PORT,
+    api_key: flags.ApiKey = None,
+    chat_template: flags.TemplateFile = None,
     options: EngineOptions,
 ) -> None:
     """Chat with a model, through a running server if it serves that model."""
@@ -57,7 +36,7 @@ def chat(
     if session and model.startswith("sess_"):  # --resume ID MODEL
         model, session = session, model
 
-    from stoker.cli.ui.chat import ChatLoop
+    from stoker.cli.ui.chat import ChatLoop, served_chats
     from stoker.client.chats import Chats
     from stoker.client.server import Client
 
@@ -67,7 +46,7 @@ def chat(
     has_flags = any(source and source.name == "COMMANDLINE" for source in sources)
     server = Client(host, port, api_key)
     with ExitStack() as cleanup:
-        chats = None if has_flags else _served(server, model)
+        chats = None if has_flags else served_chats(server, model)
         if chats:
             where = f"on the server at {server.url}"
         else:
@@ -80,18 +59,3 @@ def chat(
         sampling = {"min_p": _MIN_P} if temperature is None else {"temperature": temperature}
         loop = ChatLoop(chats, system, {"max_tokens": max_tokens, "seed": seed, **sampling})
         loop.run(f"{chats.model}, {where}, with a context of {chats.context} tokens.", resumed)
-
-
-def _served(server: "Client", model: str) -> "Chats | None":
-    from stoker.client.chats import Chats
-    from stoker.client.server import NoServerError
-
-    try:
-        served = server.find(model)
-    except StokerError as error:
-        if not isinstance(error, NoServerError):
-            note(f"loading the model here: {error}")
-        return None
-    if served and "generate" not in served.capabilities:
-        raise ModelError(f"{served.id} cannot chat: it can only {served.capabilities[0]}")
-    return Chats.remote(server, server.load(served)) if served else None

@@ -1,5 +1,3 @@
-"""`stoker doctor`."""
-
 import json
 import os
 import platform
@@ -107,8 +105,8 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
         footprint = footprint._replace(weights=footprint.weights + draft)
     if summary.task == "generate":
         yield "KV cache", f"{format_size(footprint.kv_bytes(context))} for a context of {context} tokens"
-    demand = MemoryEstimate(located.name, footprint, options)
-    kv_bytes = choose_kv_memory(demand, [demand], available_memory()) - footprint.sequence_bytes
+    estimate = MemoryEstimate(located.name, footprint, options)
+    kv_bytes = choose_kv_memory(estimate, [estimate], available_memory()) - footprint.sequence_bytes
     tokens = max(0, min(context, kv_bytes // footprint.token_bytes if footprint.token_bytes else context))
     if tokens < (options.context or 1):
         raise ModelError(f"{located.name} does not fit: its KV memory holds {tokens} of {context} tokens")

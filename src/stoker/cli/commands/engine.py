@@ -1,5 +1,3 @@
-"""`stoker engine`."""
-
 import os
 from typing import Annotated, Literal
 

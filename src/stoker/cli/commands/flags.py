@@ -2,39 +2,40 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from stoker.errors import RequestError
+from stoker.cli.commands import usage_errors
 from stoker.options import engine_options
 
 
-def flag(name: str, description: str, **settings: Any) -> Any:
+def flag(name: str, metavar: str | None, description: str, **settings: Any) -> Any:
     """Declares an option that is also read from STOKER_<NAME>."""
-    return typer.Option(f"--{name.replace('_', '-')}", envvar=f"STOKER_{name.upper()}", help=description, **settings)
+    option = f"--{name.replace('_', '-')}"
+    return typer.Option(option, envvar=f"STOKER_{name.upper()}", metavar=metavar, help=description, **settings)
 
 
 MODEL_HELP = "A Hugging Face id (org/name, or org/name:QUANT for GGUF), a folder or a .gguf file."
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 TemplateFile = Annotated[
-    Path | None, flag("chat_template", "A Jinja file to use in place of the model's chat template.", metavar="FILE")
+    Path | None, flag("chat_template", "FILE", "A Jinja file to use in place of the model's chat template.")
 ]
 
 MaxTokens = Annotated[int | None, typer.Option(metavar="N", min=0, help="Maximum tokens in a reply.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8377
-Host = Annotated[str, flag("host", "The server's address.", metavar="HOST")]
-Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535, metavar="PORT")]
-ApiKey = Annotated[str | None, flag("api_key", "The server's API key.", metavar="KEY")]
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8377
+Host = Annotated[str, flag("host", "HOST", "The server's address.")]
+Port = Annotated[int, flag("port", "PORT", "The server's port.", min=0, max=65535)]
+ApiKey = Annotated[str | None, flag("api_key", "KEY", "The server's API key.")]
 
-# One entry for each field of EngineOptions, which holds the defaults and the valid values.
-_ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
+# The type, metavar and help of each field of EngineOptions, which holds the defaults and the valid values.
+_ENGINE_FLAGS = {
     "threads": (int, "N", "Compute threads. Default: the cores this process may use."),
     "context": (int, "N", "Maximum tokens of prompt plus reply. Default: the model's own, if KV memory allows."),
     "runtime": (str, "auto|native|llamacpp|onnx|mlx", "The inference backend. Default: auto."),
@@ -49,31 +50,15 @@ _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "speculate": (str, "auto|off|lookup|mtp|draft:MODEL", "Speculative decoding method. Default: auto."),
     "logit_processors": (list[str], "NAME=MODULE:FUNCTION", "A processor that requests may select. Repeatable."),
 }
-_FLEET_FLAGS: dict[str, tuple[Any, str, str]] = {
+_FLEET_FLAGS = {
     "engines": (int, "N", "Data-parallel engines. Default: 1."),
     "listen": (str, "ADDRESS", "Start no engines; accept external ones at this ZeroMQ address."),
 }
 
 
-@contextmanager
-def usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
-
-
-def with_engine_flags(verb: Callable[..., None]) -> Callable[..., None]:
+def with_engine_flags(verb: Callable[..., None], flags: dict[str, Any] = _ENGINE_FLAGS) -> Callable[..., None]:
     """Replaces the verb's `options` parameter with the flags that make it up."""
-    return _with_flags(verb, _ENGINE_FLAGS)
 
-
-def with_fleet_flags(verb: Callable[..., None]) -> Callable[..., None]:
-    """Like `with_engine_flags`, for a verb that can run several engines."""
-    return _with_flags(verb, _ENGINE_FLAGS | _FLEET_FLAGS)
-
-
-def _with_flags(verb: Callable[..., None], flags: dict[str, tuple[Any, str, str]]) -> Callable[..., None]:
     @functools.wraps(verb)
     def run(**arguments: Any) -> None:
         with usage_errors():
@@ -82,8 +67,11 @@ def _with_flags(verb: Callable[..., None], flags: dict[str, tuple[Any, str, str]
 
     parameters = [parameter for name, parameter in inspect.signature(verb).parameters.items() if name != "options"]
     for name, (kind, metavar, description) in flags.items():
-        annotation = Annotated[kind | None, flag(name, description, metavar=metavar)]  # type: ignore[valid-type]
+        annotation = Annotated[kind | None, flag(name, metavar, description)]  # type: ignore[valid-type]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+with_fleet_flags = functools.partial(with_engine_flags, flags=_ENGINE_FLAGS | _FLEET_FLAGS)

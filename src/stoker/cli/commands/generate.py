@@ -1,5 +1,3 @@
-"""`stoker generate`."""
-
 import logging
 import sys
 from typing import Annotated

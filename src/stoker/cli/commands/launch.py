@@ -1,5 +1,3 @@
-"""`stoker launch`."""
-
 import os
 import shlex
 import shutil

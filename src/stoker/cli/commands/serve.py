@@ -1,5 +1,3 @@
-"""`stoker serve`."""
-
 import logging
 import os
 from pathlib import Path
@@ -8,18 +6,12 @@ from typing import Annotated, Literal
 import typer
 
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.cli.commands import prepare_process
-from stoker.cli.commands.flags import (
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    MODEL_HELP,
-    TemplateFile,
-    flag,
-    usage_errors,
-    with_fleet_flags,
-)
+from stoker.cli.commands import prepare_process, usage_errors
+from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, TemplateFile, flag, with_fleet_flags
 from stoker.logs import FORMAT_VARIABLE
 from stoker.options import EngineOptions, parse_size
+
+_FOLDER_HELP = "A folder that file: image URLs may point into. Repeatable."
 
 
 @with_fleet_flags
@@ -28,46 +20,35 @@ def serve(
         list[str] | None, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} Default: the models on disk.")
     ] = None,
     *,
-    host: Annotated[str, flag("host", "The address to listen on.", metavar="HOST")] = DEFAULT_HOST,
-    port: Annotated[
-        int, flag("port", "The port; 0 picks a free one.", min=0, max=65535, metavar="PORT")
-    ] = DEFAULT_PORT,
-    config: Annotated[Path | None, flag("config", "A TOML file with settings for each model.", metavar="FILE")] = None,
+    host: Annotated[str, flag("host", "HOST", "The address to listen on.")] = DEFAULT_HOST,
+    port: Annotated[int, flag("port", "PORT", "The port; 0 picks a free one.", min=0, max=65535)] = DEFAULT_PORT,
+    config: Annotated[Path | None, flag("config", "FILE", "A TOML file with settings for each model.")] = None,
     keep_alive: Annotated[
-        str | None,
-        flag("keep_alive", "Idle time before unloading. Default: 5m; never for a single model.", metavar="TIME"),
+        str | None, flag("keep_alive", "TIME", "Idle time before unloading. Default: 5m; never for a single model.")
     ] = None,
     memory: Annotated[
-        str | None, flag("memory", "Memory for all models together. Default: what is free.", metavar="SIZE")
+        str | None, flag("memory", "SIZE", "Memory for all models together. Default: what is free.")
     ] = None,
     fim_model: Annotated[
-        str | None, flag("fim_model", "The model that takes every fill-in-the-middle request.", metavar="MODEL")
+        str | None, flag("fim_model", "MODEL", "The model that takes every fill-in-the-middle request.")
     ] = None,
     fim_deadline_ms: Annotated[
-        int, flag("fim_deadline_ms", "Reply with no text to a FIM request queued this long.", min=0, metavar="MS")
+        int, flag("fim_deadline_ms", "MS", "Reply with no text to a FIM request queued this long.", min=0)
     ] = 0,
-    api_key: Annotated[str | None, flag("api_key", "The key that clients must send to the API.", metavar="KEY")] = None,
+    api_key: Annotated[str | None, flag("api_key", "KEY", "The key that clients must send to the API.")] = None,
     allow_host: Annotated[
-        list[str] | None, flag("allow_host", "A host name that clients may connect to. Repeatable.", metavar="NAME")
+        list[str] | None, flag("allow_host", "NAME", "A host name that clients may connect to. Repeatable.")
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, flag("allow_origin", "A web origin that may use this server. Repeatable.", metavar="ORIGIN")
+        list[str] | None, flag("allow_origin", "ORIGIN", "A web origin that may use this server. Repeatable.")
     ] = None,
     allow_image_folder: Annotated[
-        list[Path] | None,
-        flag(
-            "allow_image_folder",
-            "A folder that file: image URLs may point into. Repeatable.",
-            metavar="FOLDER",
-            exists=True,
-            file_okay=False,
-        ),
+        list[Path] | None, flag("allow_image_folder", "FOLDER", _FOLDER_HELP, exists=True, file_okay=False)
     ] = None,
     allow_image_host: Annotated[
-        list[str] | None,
-        flag("allow_image_host", "A host to fetch clients' image URLs from. Repeatable.", metavar="HOST"),
+        list[str] | None, flag("allow_image_host", "HOST", "A host to fetch clients' image URLs from. Repeatable.")
     ] = None,
-    log_format: Annotated[Literal["text", "json"], flag("log_format", "The format of log lines.")] = "text",
+    log_format: Annotated[Literal["text", "json"], flag("log_format", None, "The format of log lines.")] = "text",
     chat_template: TemplateFile = None,
     options: EngineOptions,
 ) -> None:

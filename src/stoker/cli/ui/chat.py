@@ -5,21 +5,34 @@ import signal
 import sys
 import termios
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any
 
 from rich.console import Console
 
 from stoker.cli.ui.markdown_stream import MarkdownStream
 from stoker.cli.ui.terminal import decode, note, sanitize, text_of
-from stoker.client.chats import Chats, messages_of
-from stoker.errors import RequestError, StokerError
-from stoker.generation.frames import Frame
+from stoker.client.chats import Chats, RemoteCompletion, messages_of
+from stoker.client.server import Client, NoServerError
+from stoker.errors import ModelError, RequestError, StokerError
+from stoker.generation.output.completion import Completion
 
 _PROMPT = ">>> "
 _HELP = "Ctrl-C stops a reply, Alt-Enter adds a line, /new starts a new chat, Ctrl-D exits."
 _MAX_REPLAYED = 6
+
+
+def served_chats(server: Client, model: str) -> Chats | None:
+    try:
+        served = server.find(model)
+    except StokerError as error:
+        if not isinstance(error, NoServerError):
+            note(f"loading the model here: {error}")
+        return None
+    if served and "generate" not in served.capabilities:
+        raise ModelError(f"{served.id} cannot chat: it can only {served.capabilities[0]}")
+    return Chats.remote(server, server.load(served)) if served else None
 
 
 class ChatLoop:
@@ -32,17 +45,17 @@ class ChatLoop:
 
     def run(self, greeting: str, resumed: str | None) -> None:
         """Piped lines are messages too. A failure then ends the chat, since nobody can retry."""
-        typed = sys.stdin.isatty()
+        interactive = sys.stdin.isatty()
         earlier = []
         if resumed is not None:
             self._session = self._chats.session(resumed)
             self._id = resumed
             earlier = messages_of(self._session.export())
             greeting += f"\nResuming {resumed}, which has {len(earlier)} messages."
-        self._say(f"{greeting}\n{_HELP}\n" if typed else f"{greeting}\n")
+        self._say(f"{greeting}\n{_HELP}\n" if interactive else f"{greeting}\n")
         self._replay(earlier[-_MAX_REPLAYED:])
         history = [text_of(message) for message in earlier if message["role"] == "user"]
-        for line in _typed_lines(history) if typed else decode(sys.stdin.buffer.read()).split("\n"):
+        for line in _typed_lines(history) if interactive else decode(sys.stdin.buffer.read()).split("\n"):
             line = line.rstrip()
             if line in ("/quit", "/exit"):
                 break
@@ -57,7 +70,7 @@ class ChatLoop:
                 except KeyboardInterrupt:
                     print()
                 except StokerError as error:
-                    if not typed:
+                    if not interactive:
                         raise
                     full = isinstance(error, RequestError) and error.code == "context_length_exceeded"
                     note(f"{error} (/new starts a new chat)" if full and self._id else str(error))
@@ -113,13 +126,7 @@ def _typed_lines(history: list[str]) -> Iterator[str]:
             return
 
 
-class StreamedReply(Protocol):
-    def frames(self) -> Iterable[Frame]: ...
-
-    def cancel(self) -> None: ...
-
-
-def show_reply(console: Console, reply: StreamedReply, context: int) -> None:
+def show_reply(console: Console, reply: Completion | RemoteCompletion, context: int) -> None:
     """Streams the reply and prints its statistics. Ctrl-C cancels it."""
     started = time.perf_counter()
     first: tuple[float, int] | None = None  # when the first tokens came, and how many
@@ -139,7 +146,7 @@ def show_reply(console: Console, reply: StreamedReply, context: int) -> None:
                         stream.write(text)
 
     usage = frame.usage
-    ending = frame.choices[-1].finish_reason if frame.choices else None
+    finish_reason = frame.choices[-1].finish_reason if frame.choices else None
     used = usage.prompt_tokens + usage.completion_tokens
     stats = [f"{usage.completion_tokens} tokens"]
     if first and usage.completion_tokens > first[1]:
@@ -147,8 +154,8 @@ def show_reply(console: Console, reply: StreamedReply, context: int) -> None:
     if first:
         stats += [f"first in {first[0] - started:.2f} s", f"{usage.cached_tokens}/{usage.prompt_tokens} cached"]
         stats.append(f"context {100 * used // context}%")
-    if ending in ("aborted", "length"):
-        stats.insert(0, "stopped" if ending == "aborted" else "cut")
+    if finish_reason in ("aborted", "length"):
+        stats.insert(0, "stopped" if finish_reason == "aborted" else "cut")
     console.print(", ".join(stats), end="\n\n", style="dim")
 
 

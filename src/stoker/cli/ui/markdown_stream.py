@@ -24,7 +24,8 @@ class MarkdownStream:
     """Writes plain text if the output is not a terminal with a movable cursor."""
 
     def __init__(self, console: Console, style: str = "none") -> None:
-        self._console, self._style = console, style
+        self._console = console
+        self._style = style
         self._redraws = console.is_terminal and not console.is_dumb_terminal
         self._source = ""  # from the start of the first block that may still be redrawn
         self._shown: list[str] = []

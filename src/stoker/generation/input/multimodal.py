@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
 from stoker.block_files import MediaRun
 from stoker.errors import ModelError, RequestError
+from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.request.types import Chat
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.input import ImageInput, Parts, images_in
 from stoker.models.checkpoint import VISION, Checkpoint, read_json
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.request import ImageTiles
-from stoker.text.chat import ChatFormat
 from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig
 
 if TYPE_CHECKING:
     from stoker.images.loader import ImageLoader, ProcessedImage
+
+# The prompt as marked text, its parser config, and its images in the prompt's order.
+PreparedChat = tuple[str, ParserConfig, list["ProcessedImage"]]
 
 
 class ImagePlaceholder(NamedTuple):
@@ -36,16 +38,12 @@ def media_runs(images: Sequence[ImagePlaceholder]) -> list[MediaRun]:
     return [(first, last, image.hash) for image, offsets in images for first, last in offsets]
 
 
-def images_unsupported(image: ImageInput, reason: str = "This model takes no images") -> RequestError:
-    return RequestError(f"{reason}, but {image.name} has one", param=image.name, code="unsupported_parameter")
-
-
 class MultimodalProcessor:
     """Reads the model's processor files on first use, so text requests work without them."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, allowlist: MediaAllowlist) -> None:
         self._allowlist = allowlist
-        self._folder: Path = checkpoint.path
+        self._folder = checkpoint.path
         self._model_type = str(checkpoint.config.get(VISION, {}).get("model_type"))
         self._tokenizer = tokenizer
 
@@ -54,13 +52,10 @@ class MultimodalProcessor:
             loader = self._loader
         except (ModelError, ValueError) as error:
             reason = f"This model's processor files are missing or unusable ({error}), so it takes no images"
-            raise images_unsupported(images[0], reason) from None
+            raise images[0].unsupported(reason) from None
         return loader.load(images, copies)
 
-    def prepare(
-        self, form: ChatFormat, chat: Chat, *, constrained: bool, copies: int
-    ) -> "tuple[str, ParserConfig, list[ProcessedImage]]":
-        """Returns the prompt as marked text, its parser config, and its images in the prompt's order."""
+    def prepare(self, chat_format: ChatFormat, chat: Chat, *, constrained: bool, copies: int) -> PreparedChat:
         processed = self.load(images_of(chat.messages), copies)
         processor = self._loader.processor
         mark = self._tokenizer.controls.mark
@@ -74,7 +69,7 @@ class MultimodalProcessor:
             return message | {"content": "".join(texts)}
 
         chat = replace(chat, messages=list(map(with_placeholders, chat.messages)))
-        text, parser_config = form.prepare(chat, constrained=constrained, placeholders=placeholders)
+        text, parser_config = chat_format.prepare(chat, constrained=constrained, placeholders=placeholders)
         text, order = placeholders.fill(text, [mark(processor.text(image.layout)) for image in processed])
         return text, parser_config, [processed[number] for number in order]
 

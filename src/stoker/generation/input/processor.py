@@ -4,25 +4,23 @@ import secrets
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
 from stoker.checks import countable
 from stoker.errors import RequestError
+from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.input.grammars.reply import reply_grammar
-from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProcessor, images_of, images_unsupported
+from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProcessor, PreparedChat, images_of
 from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
 from stoker.images.input import ImageInput
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.request import GenerationRequest, LogprobParams, ReasoningMarkers
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerParams
-from stoker.text.chat import ChatFormat
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
-
-if TYPE_CHECKING:
-    from stoker.images.loader import ProcessedImage
 
 
 class Prompt(NamedTuple):
@@ -33,26 +31,18 @@ class Prompt(NamedTuple):
     images: tuple[ImagePlaceholder, ...] = ()
 
 
+@dataclass(eq=False)
 class InputProcessor:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: ChatTemplate | None,
-        vocab_size: int,
-        context: int,
-        sampling_defaults: dict[str, float | int],
-        refusal: str | None = None,
-        multimodal: MultimodalProcessor | None = None,
-    ) -> None:
-        """`refusal` is the error message for a model that cannot generate."""
-        self._refusal = refusal
-        self.multimodal = multimodal
-        self.tokenizer = tokenizer
-        self.template = template
-        self.vocab_size = vocab_size
-        self.context = context
-        self.sampling_defaults = sampling_defaults
-        self._format = ChatFormat(template) if template else None
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    vocab_size: int
+    context: int
+    sampling_defaults: dict[str, float | int]
+    refusal: str | None = None  # the error message, if the model cannot generate
+    multimodal: MultimodalProcessor | None = None
+
+    def __post_init__(self) -> None:
+        self._format = ChatFormat(self.template) if self.template else None
 
     @property
     def features(self) -> frozenset[str]:
@@ -134,7 +124,7 @@ class InputProcessor:
             start = 0 if raw.echo else -1
             shared.logprobs = LogprobParams(sampling.get("top_logprobs") or 0, start, scored_ids or None)
         if (budget := sampling.get("thinking_budget")) is not None:
-            shared.reasoning = self._markers(prompt.parser_config)
+            shared.reasoning = self._reasoning_markers(prompt.parser_config)
             shared.thinking_budget = min(budget, self.context) if shared.reasoning else None
         if prompt.images and self.multimodal:  # Decoding images is slow, so it follows every other check.
             shared.images = self.multimodal.tiles(prompt.images, request.cache_salt)
@@ -149,19 +139,17 @@ class InputProcessor:
 
     def multimodal_for(self, images: Sequence[ImageInput]) -> MultimodalProcessor:
         if self.multimodal is None:
-            raise images_unsupported(images[0])
+            raise images[0].unsupported()
         return self.multimodal
 
-    def _prepare(
-        self, chat: Chat, constrained: bool = False, choices: int = 1
-    ) -> "tuple[str, ParserConfig, list[ProcessedImage]]":
+    def _prepare(self, chat: Chat, constrained: bool = False, choices: int = 1) -> PreparedChat:
         if images := images_of(chat.messages):
             return self.multimodal_for(images).prepare(self._chat_format, chat, constrained=constrained, copies=choices)
         return *self._chat_format.prepare(chat, constrained=constrained), []
 
     def _check_generates(self) -> None:
-        if self._refusal:
-            raise RequestError(self._refusal, param="model", code="unsupported_model")
+        if self.refusal:
+            raise RequestError(self.refusal, param="model", code="unsupported_model")
 
     @property
     def _chat_format(self) -> ChatFormat:
@@ -171,13 +159,13 @@ class InputProcessor:
             raise RequestError(message, param="messages", code="template_error")
         return self._format
 
-    def _markers(self, parser_config: ParserConfig) -> ReasoningMarkers | None:
+    def _reasoning_markers(self, parser_config: ParserConfig) -> ReasoningMarkers | None:
         """Returns None if the reply can have no reasoning."""
-        form = parser_config.reasoning
-        if form is None or (parser_config.start == "after" and not form.reopens):
+        fmt = parser_config.reasoning
+        if fmt is None or (parser_config.start == "after" and not fmt.reopens):
             return None
         closing_ids = self.tokenizer.encode_continuation(self.tokenizer.controls.mark(self._chat_format.closing))
-        return ReasoningMarkers(form.open, form.close, parser_config.start == "inside", closing_ids)
+        return ReasoningMarkers(fmt.open, fmt.close, parser_config.start == "inside", closing_ids)
 
     def _raw_prompt(self, prompt: str | list[int]) -> Prompt:
         if not isinstance(prompt, str):

@@ -151,6 +151,7 @@ class Completion:
         return Stream(self._log, lambda frame: (d.text for d in frame.choices if d.text and not d.index), self)
 
     def frames(self) -> Stream[Frame]:
+        """Yields every update, with all choices and the usage so far."""
         return Stream(self._log, lambda frame: (frame,), self)
 
     def result(self) -> Reply:

@@ -1,4 +1,4 @@
-"""One request in flight: it turns the engine's outputs for all its choices into frames."""
+"""Turns the engine's outputs for all choices of one request into frames."""
 
 import copy
 import logging
@@ -13,9 +13,9 @@ from stoker.protocol.output import EngineOutput, Failure
 
 log = logging.getLogger(__name__)
 
-# This sees each frame on the receiving thread, before any reader, and returns the frame to publish in its place.
+# Gets each frame on the receiving thread, before any reader, and returns the frame to publish in its place.
 FrameTransform = Callable[[Frame], Frame]
-# This stores a whole reply, on a thread of its own. The last frame is published only after it has returned.
+# Stores a whole reply, on a thread of its own. The last frame is published only after it has returned.
 OnComplete = Callable[[list[Frame]], None]
 
 
@@ -64,7 +64,7 @@ class Generation(FrameLog):
         self._speculation: Speculation | None = None
 
     def cancel(self) -> None:
-        """This takes no lock, so that finalizers may call it."""
+        """Takes no lock, so that finalizers may call it."""
         if not self._cancelled:
             self._cancelled = True
             self._abort(list(self._running))
@@ -119,9 +119,8 @@ class Generation(FrameLog):
             return
         if frame.last and self._on_complete:
             # The thread is not a daemon, so a program's exit waits for it.
-            threading.Thread(
-                target=self._finish, args=(self._on_complete, frame), name="stoker-store", daemon=False
-            ).start()
+            arguments = (self._on_complete, frame)
+            threading.Thread(target=self._finish, args=arguments, name="stoker-store", daemon=False).start()
         else:
             self.append(frame)
 

@@ -26,14 +26,14 @@ _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 class _DeltaBuilder:
     """Groups the parser's events into the fields of deltas: reasoning, content up to a stop string, and tool calls."""
 
-    def __init__(self, expected: ParserConfig, stops: Iterable[str]) -> None:
-        self.parser = ReplyParser(expected)
+    def __init__(self, config: ParserConfig, stops: Iterable[str]) -> None:
+        self.parser = ReplyParser(config)
         self.stops = StopScanner(stops)
         self.text = Utf8Stream()
         self.call_count = 0
         self._reasoning = Utf8Stream()
         self._arguments = Utf8Stream()
-        self._used_ids = set(expected.used_ids)
+        self._used_ids = set(config.used_ids)
         self._events: list[ParserEvent] = []
 
     def add(self, events: list[ParserEvent], *, armed: bool) -> None:
@@ -104,9 +104,8 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._echo = prompt if isinstance(request.prompt, Raw) and request.prompt.echo else None
         # A chat reply starts a new text, whereas a raw completion or a continued message extends the prompt.
-        self._strip_space = (
-            tokenizer.adds_space and isinstance(request.prompt, Chat) and not prompt.parser_config.continued
-        )
+        starts_text = isinstance(request.prompt, Chat) and not prompt.parser_config.continued
+        self._strip_space = starts_text and tokenizer.adds_space
         self._min_tokens = request.sampling.get("min_tokens") or 0
         stop = request.sampling.get("stop") or ()
         self._builder = _DeltaBuilder(prompt.parser_config, [stop] if isinstance(stop, str) else stop)

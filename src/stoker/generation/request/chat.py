@@ -98,13 +98,13 @@ def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
 
 def _as_dicts(messages: Any) -> list[dict[str, Any]]:
     """Checks the messages as JSON, except for content with image objects."""
-    aside = {}
+    with_images = {}
     if isinstance(messages, Sequence) and not isinstance(messages, str | bytes):
         contents = (turn.get("content") if isinstance(turn, Mapping) else None for turn in messages)
-        aside = {index: content for index, content in enumerate(contents) if _has_image_objects(content)}
-        messages = [{**turn, "content": ""} if index in aside else turn for index, turn in enumerate(messages)]
+        with_images = {index: content for index, content in enumerate(contents) if _has_image_objects(content)}
+        messages = [{**turn, "content": ""} if index in with_images else turn for index, turn in enumerate(messages)]
     dicts: list[dict[str, Any]] = checked(messages, Annotated[list[dict[str, Any]], Meta(min_length=1)], "messages")
-    for index, content in aside.items():
+    for index, content in with_images.items():
         dicts[index]["content"] = content
     return dicts
 

@@ -108,6 +108,10 @@ def check_scheduling(priority: Any, cache_salt: Any, priority_param: str = "prio
     return SchedulingOptions(priority, checked(cache_salt, CacheSalt | None, "cache_salt") or "")
 
 
+def take_scheduling(keywords: dict[str, Any]) -> SchedulingOptions:
+    return check_scheduling(keywords.pop("priority", None), keywords.pop("cache_salt", None))
+
+
 def check_sampling(given: Mapping[str, Any]) -> Sampling:
     values = {}
     for name, value in given.items():
@@ -121,9 +125,8 @@ def check_sampling(given: Mapping[str, Any]) -> Sampling:
 
 
 def take_extra_outputs(fields: dict[str, Any]) -> ExtraOutputs:
-    given = {
-        name: checked(fields.pop(name, None), schema, name) for name, schema in ExtraOutputs.__annotations__.items()
-    }
+    schemas = ExtraOutputs.__annotations__
+    given = {name: checked(fields.pop(name, None), schema, name) for name, schema in schemas.items()}
     if params := given["custom_params"]:
         if not given["custom_logit_processor"]:
             raise RequestError("custom_params needs a custom_logit_processor to read it", param="custom_params")

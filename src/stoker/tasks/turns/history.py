@@ -8,7 +8,7 @@ import msgspec
 
 from stoker.block_files import MediaRun
 from stoker.errors import RequestError
-from stoker.generation.frames import Choice, Frame, Usage, aggregate
+from stoker.generation.frames import Choice, aggregate_choice
 from stoker.generation.input.multimodal import ImagePlaceholder, images_of
 from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.processor import OutputProcessor
@@ -18,8 +18,6 @@ from stoker.images.input import ImageInput, Parts, Stored
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import DEFAULT_PRIORITY
 from stoker.sessions.records import Content, Message, Turn, tokens_of
-
-_NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)
 
 
 def conversation(earlier: list[Turn], last: Content) -> list[Message]:
@@ -44,7 +42,7 @@ def _concatenate(start: Message, rest: Message) -> Message:
     return start | rest | {key: start[key] + rest[key] for key in growing if key in start and key in rest}
 
 
-def restore_request(input_processor: InputProcessor, path: list[Turn], length: int) -> tuple[Request, Prompt]:
+def restore_request(inputs: InputProcessor, path: list[Turn], length: int) -> tuple[Request, Prompt]:
     """Rebuilds the last turn's request. The prompt resumes its reply after `length` tokens in all."""
     content = path[-1].content
     tokens = tokens_of(path)
@@ -59,15 +57,13 @@ def restore_request(input_processor: InputProcessor, path: list[Turn], length: i
         cache_salt=content.cache_salt,
         constraint=msgspec.convert(content.constraint, Constraint | None),
     )
-    (prompt,) = input_processor.prompts(request, lambda _marked: ids)
+    (prompt,) = inputs.prompts(request, lambda _marked: ids)
     if content.chat is None:
-        prompt = prompt._replace(images=kept_images(input_processor, path, len(ids)))
+        prompt = prompt._replace(images=kept_images(inputs, path, len(ids)))
     return request, prompt._replace(resumed=tuple(tokens[len(ids) : length]))
 
 
-def reparse_reply(
-    input_processor: InputProcessor, request: Request, prompt: Prompt, more: Choice | None = None
-) -> Choice:
+def reparse_reply(inputs: InputProcessor, request: Request, prompt: Prompt, more: Choice | None = None) -> Choice:
     """Parses the resumed tokens and `more` as one reply, since a cut can fall inside a character."""
     ended = more is not None and more.finish_reason in ("stop", "tool_calls")
     output = EngineOutput(
@@ -76,8 +72,8 @@ def reparse_reply(
         finish_reason="stop" if ended else "length",
         matched=more.stopped_by if more and isinstance(more.stopped_by, int) else None,
     )
-    deltas = OutputProcessor(0, request, prompt._replace(resumed=()), input_processor.tokenizer).feed(output)
-    return aggregate("", [Frame(choices=deltas, usage=_NO_USAGE)]).choices[0]
+    processor = OutputProcessor(0, request, prompt._replace(resumed=()), inputs.tokenizer)
+    return aggregate_choice(processor.feed(output))
 
 
 def call_ids(reply: Message) -> dict[int, str]:
@@ -112,13 +108,13 @@ def stored_urls(messages: list[Message]) -> list[str]:
     return [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
 
 
-def kept_images(input_processor: InputProcessor, path: list[Turn], length: int) -> tuple[ImagePlaceholder, ...]:
+def kept_images(inputs: InputProcessor, path: list[Turn], length: int) -> tuple[ImagePlaceholder, ...]:
     """Returns the images within the last turn's first `length` tokens, for a raw prompt that continues them."""
     runs = [run for run in path[-1].content.media if run[0] < length] if path else []
     if not runs:
         return ()
     images = images_of([_from_stored(message) for turn in path for message in turn.content.messages])
-    processed = {image.hash: image for image in input_processor.multimodal_for(images).load(images)}
+    processed = {image.hash: image for image in inputs.multimodal_for(images).load(images)}
     placed = []
     while runs:
         if (image := processed.get(runs[0][2])) is None:

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.generation.frames import Frame, TurnId, aggregate
+from stoker.generation.frames import Frame, TurnId, aggregate_choice
 from stoker.generation.input.multimodal import media_runs
 from stoker.generation.input.processor import Prompt
 from stoker.generation.output.completion import Completion
@@ -18,20 +18,11 @@ from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Chat, Count, Raw, Request, Sampling
 from stoker.sessions.records import ROOT, Content, Turn, common_length, tokens_of
 from stoker.sessions.store import new_id
-from stoker.tasks.turns.history import (
-    as_message,
-    call_ids,
-    conversation,
-    first_difference,
-    kept_images,
-    reparse_reply,
-    restore_request,
-    to_stored,
-)
+from stoker.tasks.turns import history
 from stoker.tasks.turns.replay import Replayer, encode_after
 from stoker.tasks.turns.store import open_store
 
-_CUT = ("length", "aborted")
+_CUT = ("length", "aborted")  # the finish reasons of a reply that can be resumed
 _NOT_INHERITED = ("max_tokens", "logprobs", "top_logprobs")
 
 
@@ -80,15 +71,15 @@ class NewTurn:
     ) -> None:
         self._inputs = pipeline.input_processor
         self._path = path
-        self._history = tokens_of(path)
+        self._tokens = tokens_of(path)
         self._parent = parent = path[-1].content if path else None
         _check_supported(request)
         if parent and parent.tokenizer != pipeline.vocab_hash:
             message = f"This session was made with {parent.model}, whose tokenizer is not that of {pipeline.name}"
             raise RequestError(message, param="session", code="tokenizer_mismatch")
-        if (offset or 0) > len(self._history):
-            raise RequestError(f"session.offset is past the turn's {len(self._history)} tokens", param="session.offset")
-        self._kept = offset or len(self._history)
+        if (offset or 0) > len(self._tokens):
+            raise RequestError(f"session.offset is past the turn's {len(self._tokens)} tokens", param="session.offset")
+        self._kept = offset or len(self._tokens)
 
         source = request.prompt
         content = Content(
@@ -97,7 +88,7 @@ class NewTurn:
             prompt_tokens=0,
             sampling={"seed": secrets.randbits(64), **request.sampling},
             constraint=asdict(request.constraint) if request.constraint else None,
-            offset=self._kept if self._kept < len(self._history) else None,
+            offset=self._kept if self._kept < len(self._tokens) else None,
             instructions=instructions,
             cache_salt=request.cache_salt,
         )
@@ -112,24 +103,25 @@ class NewTurn:
         self.request, self.prompt, self._content = prepared
 
     def record(self, rid: str, frames: list[Frame], attachment: Any = None) -> Turn:
-        reply = whole = aggregate("", frames).choices[0]
+        deltas = [delta for frame in frames for delta in frame.choices]
+        reply = whole = aggregate_choice(deltas)
         known_ids: dict[int, str] = {}
         if self._parent and self._content.resumes:
-            whole = reparse_reply(self._inputs, self.request, self.prompt, reply)
-            calls = (call for frame in frames for delta in frame.choices for call in delta.tool_calls)
-            known_ids = call_ids(self._parent.reply) | {call.index: call.id for call in calls if call.id}
+            whole = history.reparse_reply(self._inputs, self.request, self.prompt, reply)
+            calls = (call for delta in deltas for call in delta.tool_calls)
+            known_ids = history.call_ids(self._parent.reply) | {call.index: call.id for call in calls if call.id}
         content = replace(
             self._content,
             prompt_tokens=len(self.prompt.ids),
             media=media_runs(self.prompt.images),
-            messages=list(map(to_stored, self._content.messages)),
-            reply=as_message(whole, known_ids),
+            messages=list(map(history.to_stored, self._content.messages)),
+            reply=history.as_message(whole, known_ids),
             finish_reason=reply.finish_reason,
             attachment=attachment,
         )
         tokens = [*self.prompt.ids, *self.prompt.resumed, *reply.token_ids]
-        limit = first_difference(self._parent.media if self._parent else (), content.media)
-        shared = common_length(self._history[:limit], tokens)
+        limit = history.first_difference(self._parent.media if self._parent else (), content.media)
+        shared = common_length(self._tokens[:limit], tokens)
         parent = self._path[-1].rid if self._path else None
         return Turn(rid=rid, parent=parent, created=time.time(), shared=shared, added=tokens[shared:], content=content)
 
@@ -139,21 +131,22 @@ class NewTurn:
         if self._parent and content.offset:
             first = self._parent.prompt_tokens
             if content.offset < first:
-                message = f"With messages, session.offset must be in the turn's reply: {first} to {len(self._history)}"
+                message = f"With messages, session.offset must be in the turn's reply: {first} to {len(self._tokens)}"
                 raise RequestError(message, param="session.offset")
-            left = reparse_reply(self._inputs, *restore_request(self._inputs, self._path, content.offset))
-            content = replace(content, parent_reply=as_message(left, call_ids(self._parent.reply)))
+            restored = history.restore_request(self._inputs, self._path, content.offset)
+            kept = history.reparse_reply(self._inputs, *restored)
+            content = replace(content, parent_reply=history.as_message(kept, history.call_ids(self._parent.reply)))
         if not chat.messages:
             raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
-        switches = {name: value for name, value in asdict(chat).items() if name != "messages"}
-        content = replace(content, chat=switches, messages=chat.messages)
-        request = replace(request, prompt=replace(chat, messages=conversation(self._path, content)))
+        options = {name: value for name, value in asdict(chat).items() if name != "messages"}
+        content = replace(content, chat=options, messages=chat.messages)
+        request = replace(request, prompt=replace(chat, messages=history.conversation(self._path, content)))
         replayer = Replayer(self._inputs.tokenizer, self._path)
         (prompt,) = self._inputs.prompts(request, replayer.encode)
         return request, prompt, replace(content, rendered=replayer.rendered)
 
     def _raw(self, request: Request, content: Content, new: str | list[int]) -> tuple[Request, Prompt, Content]:
-        if kept := self._history[: self._kept]:
+        if kept := self._tokens[: self._kept]:
             tokenizer = self._inputs.tokenizer
             ids = new
             if isinstance(ids, str):
@@ -162,14 +155,14 @@ class NewTurn:
                 ids = encode_after(tokenizer, kept[-1], tokenizer.controls.mark(ids))
             request = replace(request, prompt=Raw([kept + ids]))
         (prompt,) = self._inputs.prompts(request)
-        prompt = prompt._replace(images=kept_images(self._inputs, self._path, self._kept))
+        prompt = prompt._replace(images=history.kept_images(self._inputs, self._path, self._kept))
         return request, prompt, replace(content, prompt=new)
 
     def _resume(self, given: Request, content: Content, parent: Content) -> tuple[Request, Prompt, Content]:
         """Rebuilds the parent's request. Given sampling fields override it, and token limits count from the cut."""
-        request, prompt = restore_request(self._inputs, self._path, self._kept)
+        request, prompt = history.restore_request(self._inputs, self._path, self._kept)
         _check_unchanged(given, request)
-        self._inputs.prompts(replace(given, prompt=Raw([self._history[: self._kept]])))  # raises if the context is full
+        self._inputs.prompts(replace(given, prompt=Raw([self._tokens[: self._kept]])))  # raises if the context is full
         sampling: dict[str, Any] = {name: one for name, one in request.sampling.items() if name not in _NOT_INHERITED}
         for name, value in cast(dict[str, Any], given.sampling).items():
             sampling[name] = value + len(prompt.resumed) if name in ("max_tokens", "min_tokens") else value

@@ -7,42 +7,41 @@ from stoker.protocol.lark import ANYTHING, Lark, escape
 from stoker.text.formats import CallFormat, Quoted, Tags
 from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
 
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
-_OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
+_IGNORED = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _COMBINATIONS = {"$ref", "anyOf", "oneOf", "allOf"}
 _KEY = r'[^\s<>":,{}\[\]]{1,64}'
 _MAX_DEPTH = 6  # A deeper value is written as JSON, which also ends a recursive schema.
-_MAX_STEPS = 20_000  # References can make a small schema unfold into a huge one.
+_MAX_STEPS = 20_000  # References can make a small schema expand into a huge one.
 
 
-def arguments(lark: Lark, form: CallFormat, tool: Tool, *, by_schema: bool) -> str:
+def arguments(lark: Lark, fmt: CallFormat, tool: Tool, *, by_schema: bool) -> str:
     """Allows any arguments without `by_schema`, or if the tool is not strict and its schema cannot be enforced."""
     if by_schema:
         try:
-            return _Arguments(lark, form, tool._replace(parameters=closed(tool.parameters))).whole()
+            return _Arguments(lark, fmt, tool._replace(parameters=closed(tool.parameters))).whole()
         except UnenforceableError:
             if tool.strict:
                 raise
-    return _Arguments(lark, form, Tool({"type": "object"})).whole()
+    return _Arguments(lark, fmt, Tool({"type": "object"})).whole()
 
 
 def closed(schema: Schema) -> Schema:
     """Forbids other parameters than those listed, which a small model would otherwise invent."""
     properties, required = schema.get("properties"), schema.get("required", [])
     listed = isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= set(properties)
-    return (
-        {"type": "object"} | ({"additionalProperties": False} if listed and _only(schema, _OF_OBJECTS) else {}) | schema
-    )
+    closure = {"additionalProperties": False} if listed and _has_only(schema, _OBJECT_KEYWORDS) else {}
+    return {"type": "object"} | closure | schema
 
 
-def _only(schema: Schema, keywords: set[str]) -> bool:
-    return all(key in keywords or key in _NOTES or key.startswith("x-") for key in schema)
+def _has_only(schema: Schema, keywords: set[str]) -> bool:
+    return all(key in keywords or key in _IGNORED or key.startswith("x-") for key in schema)
 
 
 class _Arguments:
-    def __init__(self, lark: Lark, form: CallFormat, tool: Tool) -> None:
+    def __init__(self, lark: Lark, fmt: CallFormat, tool: Tool) -> None:
         self._lark = lark
-        self._syntax = form.arguments
+        self._syntax = fmt.arguments
         self._root = tool.parameters
         self._strict = tool.strict
         self._steps = 0
@@ -55,31 +54,31 @@ class _Arguments:
             return self._quoted(self._syntax.quote, schema, 0)
         if not isinstance(self._syntax, Tags):
             return self._lark.json(schema)
-        if _only(schema, {"type", "$ref"}) and isinstance(target := resolve(schema.get("$ref"), schema), dict):
+        target = resolve(schema.get("$ref"), schema)
+        if _has_only(schema, {"type", "$ref"}) and isinstance(target, dict):
             schema = closed(target)
-        if not _only(schema, _OF_OBJECTS):
-            keyword = min(schema.keys() - _OF_OBJECTS - _NOTES)
+        if not _has_only(schema, _OBJECT_KEYWORDS):
+            keyword = min(schema.keys() - _OBJECT_KEYWORDS - _IGNORED)
             raise UnenforceableError(f"{keyword!r} at #: this model writes each argument on its own")
         return self._tags(self._syntax, schema)
 
-    def _options(self, schema: Any, depth: int = 0) -> list[Schema]:
+    def _alternatives(self, schema: Any, depth: int = 0) -> list[Schema]:
         """Returns the schema's alternatives, each with a single type where possible."""
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise UnenforceableError("it has too many alternatives")
         if not isinstance(schema, dict):
             return [{"type": kind} for kind in sorted(ALL_TYPES)] if schema else []
-        if depth < _MAX_DEPTH and "$ref" in schema and _only(schema, {"$ref"}):
-            return self._options(resolve(schema["$ref"], self._root), depth + 1) or [schema]
+        if depth < _MAX_DEPTH and "$ref" in schema and _has_only(schema, {"$ref"}):
+            return self._alternatives(resolve(schema["$ref"], self._root), depth + 1) or [schema]
         for keyword in ("anyOf", "oneOf", "allOf"):
             # llguidance has accepted this oneOf, so its parts exclude each other.
-            alternatives = schema.get(keyword) and (keyword != "allOf" or len(schema[keyword]) == 1)
-            if depth < _MAX_DEPTH and alternatives and _only(schema, {keyword}):
-                return [option for part in schema[keyword] for option in self._options(part, depth + 1)]
+            splits = schema.get(keyword) and (keyword != "allOf" or len(schema[keyword]) == 1)
+            if depth < _MAX_DEPTH and splits and _has_only(schema, {keyword}):
+                return [option for part in schema[keyword] for option in self._alternatives(part, depth + 1)]
         if schema.keys() & _COMBINATIONS:
-            if isinstance(self._syntax, Tags) and any(
-                "string" in types_of(one) for one in branches(schema, self._root)
-            ):
+            may_be_string = any("string" in types_of(one) for one in branches(schema, self._root))
+            if may_be_string and isinstance(self._syntax, Tags):
                 keyword = min(schema.keys() & _COMBINATIONS)
                 raise UnenforceableError(f"{keyword!r} with other keywords: this model writes strings without quotes")
             return [schema]
@@ -130,7 +129,7 @@ class _Arguments:
     def _tagged(self, tags: Tags, schema: Any) -> str:
         lark, end = self._lark, tags.end.strip()
         values = []
-        for option in self._options(schema):
+        for option in self._alternatives(schema):
             if bare := self._bare_string(option, end, tags.pad):
                 values.append(f"{lark.marker(tags.value + tags.pad)} {bare} {lark.text(tags.end.removeprefix(end))}")
                 continue
@@ -146,13 +145,13 @@ class _Arguments:
             return self._quoted_rules[key]
         lark = self._lark
         values = []
-        for option in self._options(schema):
+        for option in self._alternatives(schema):
             kind = option.get("type") if depth < _MAX_DEPTH else None
             if bare := self._bare_string(option, quote):
                 values.append(f"{lark.marker(quote)} {bare}")
-            elif kind == "object" and _only(option, _OF_OBJECTS):
+            elif kind == "object" and _has_only(option, _OBJECT_KEYWORDS):
                 values.append(f'"{{" {self._quoted_members(quote, option, depth + 1)} "}}"')
-            elif kind == "array" and _only(option, {"type", "items"}):
+            elif kind == "array" and _has_only(option, {"type", "items"}):
                 item = self._quoted(quote, option.get("items", True), depth + 1)
                 values.append(f'"[" ({item} ("," {item})*)? "]"')
             else:

@@ -30,9 +30,9 @@ def reply_grammar(request: Request, config: ParserConfig, controls: Mapping[str,
         raise RequestError(f"{constraint.param} cannot apply to a message that is continued", param=constraint.param)
     if isinstance(chat, Chat):
         reasoning = config.reasoning
-        framed = reasoning and (config.start != "after" or reasoning.content_prefix)
-        if _limits_calls(chat, config) or (constraint and (framed or config.calls)):
-            return Grammar("ebnf", _Reply(chat, constraint, config, CheckedLark(controls)).source())
+        has_reasoning = reasoning and (config.start != "after" or reasoning.content_prefix)
+        if _restricts_calls(chat, config) or (constraint and (has_reasoning or config.calls)):
+            return Grammar("ebnf", _ReplyGrammar(chat, constraint, config, CheckedLark(controls)).source())
     if constraint is None:
         return None
     if constraint.kind == "json_schema":
@@ -40,7 +40,7 @@ def reply_grammar(request: Request, config: ParserConfig, controls: Mapping[str,
     return Grammar("ebnf", constraint.value) if constraint.kind == "grammar" else Grammar("regex", _regex(constraint))
 
 
-def _limits_calls(chat: Chat, config: ParserConfig) -> bool:
+def _restricts_calls(chat: Chat, config: ParserConfig) -> bool:
     if not config.calls:
         return False
     strict = any(tool.strict for tool in config.tools.values())
@@ -51,7 +51,7 @@ def _regex(constraint: Constraint) -> str:
     return "|".join(map(escape, constraint.value)) if constraint.kind == "choice" else constraint.value
 
 
-class _Reply:
+class _ReplyGrammar:
     def __init__(self, chat: Chat, constraint: Constraint | None, config: ParserConfig, lark: Lark) -> None:
         self._chat = chat
         self._constraint = constraint
@@ -61,23 +61,22 @@ class _Reply:
 
     def source(self) -> str:
         lark, config = self._lark, self._config
-        form = config.reasoning
-        if not form or config.start == "after":
+        fmt = config.reasoning
+        if not fmt or config.start == "after":
             return lark.source(self._answer([]))
-        thought = (
-            f"{lark.through(form.close)} {lark.marker(form.after_close + config.after_reasoning)} {self._answer([])}"
-        )
+        reasoning = f"{lark.through(fmt.close)} {lark.marker(fmt.after_close + config.after_reasoning)}"
+        reasoned = f"{reasoning} {self._answer([])}"
         if config.start == "inside":
-            return lark.source(thought)
+            return lark.source(reasoned)
         # The parser takes a reply that begins with the marker as reasoning, so free text must not.
-        taken = [rf"\s*{escape(form.open)}{ANYTHING}"] if lark.is_plain(form.open) else []
-        if form.content_prefix:
-            opening = lark.marker(form.open)
+        excluded = [rf"\s*{escape(fmt.open)}{ANYTHING}"] if lark.is_plain(fmt.open) else []
+        if fmt.content_prefix:
+            opening = lark.marker(fmt.open)
         elif self._required or self._constraint:
-            opening = f"{_NEWLINES} {lark.marker(form.open)}"
+            opening = f"{_NEWLINES} {lark.marker(fmt.open)}"
         else:
-            opening = lark.through(form.open, r"\s*")
-        return lark.source(f"{opening} {thought} | {self._answer(taken)}")
+            opening = lark.through(fmt.open, r"\s*")
+        return lark.source(f"{opening} {reasoned} | {self._answer(excluded)}")
 
     def _answer(self, unless: list[str]) -> str:
         """Matches content or tool calls. Free text must not match any pattern in `unless`."""
@@ -121,24 +120,24 @@ class _Reply:
             reason = " ".join(str(error).split())
             raise RequestError(f"Invalid {constraint.param}: {reason}", param=constraint.param) from None
 
-    def _calls(self, form: CallFormat, written: str = "") -> str:
+    def _calls(self, fmt: CallFormat, written: str = "") -> str:
         """Matches the tool calls. The text before them has already matched their start, `written`."""
         lark, chat = self._lark, self._chat
-        first = self._call(form, "" if form.start else written)
-        many = form.parallel and chat.parallel_tool_calls and not chat.named_tool
-        more = f"({lark.text(form.separator)} {self._call(form, '')})*" if many else ""
-        return f"{lark.marker(form.start.removeprefix(written))} {first} {more} {lark.marker(form.end)}"
+        first = self._call(fmt, "" if fmt.start else written)
+        many = fmt.parallel and chat.parallel_tool_calls and not chat.named_tool
+        more = f"({lark.text(fmt.separator)} {self._call(fmt, '')})*" if many else ""
+        return f"{lark.marker(fmt.start.removeprefix(written))} {first} {more} {lark.marker(fmt.end)}"
 
-    def _call(self, form: CallFormat, written: str) -> str:
+    def _call(self, fmt: CallFormat, written: str) -> str:
         options = []
         for name, tool in self._config.tools.items():
             if self._chat.named_tool in (None, name):
                 try:
-                    body = self._body(form, name, tool)
+                    body = self._body(fmt, name, tool)
                 except UnenforceableError as error:
                     raise RequestError(f"Invalid tools: strict tool {name!r}: {error}", param="tools") from None
-                options += [f"{self._head(head, name, written)} {body}" for head in form.headers]
-        return f"{self._lark.either(*options)} {self._lark.marker(form.tail)}"
+                options += [f"{self._head(head, name, written)} {body}" for head in fmt.headers]
+        return f"{self._lark.either(*options)} {self._lark.marker(fmt.tail)}"
 
     def _head(self, head: Header, name: str, written: str) -> str:
         lark = self._lark
@@ -152,7 +151,7 @@ class _Reply:
                 parts.append(lark.marker(part if index else part.removeprefix(written)))
         return " ".join(parts)
 
-    def _body(self, form: CallFormat, name: str, tool: Tool) -> str:
+    def _body(self, fmt: CallFormat, name: str, tool: Tool) -> str:
         # A schema's grammar fixes the order of keys, so it applies only to a strict tool or a required call.
         lark = self._lark
         by_schema = tool.strict or self._required
@@ -160,11 +159,11 @@ class _Reply:
             if tool.strict:
                 raise UnenforceableError("'type' at #: arguments must be an object")
             by_schema = False
-        inner = arguments(lark, form, tool, by_schema=by_schema)
-        if not isinstance(form.arguments, Envelope):
+        inner = arguments(lark, fmt, tool, by_schema=by_schema)
+        if not isinstance(fmt.arguments, Envelope):
             return inner
-        key = form.arguments.key
-        if self._constraint and not (form.triggers or self._required):
+        key = fmt.arguments.key
+        if self._constraint and not (fmt.triggers or self._required):
             # The call begins like a JSON answer, and llguidance can match only another JSON schema in parallel.
             schema = closed(tool.parameters) if tool.strict else {"type": "object"}
             envelope = {"properties": {"name": {"const": name}, key: schema}, "required": ["name", key]}

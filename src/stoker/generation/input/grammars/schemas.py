@@ -10,7 +10,7 @@ from stoker.protocol.lark import Lark, bounded, compile_safely
 from stoker.text.schemas import Schema
 
 _GROUPS = ("$defs", "definitions", "properties", "patternProperties", "prefixItems", "anyOf", "oneOf", "allOf")
-_MAX_TRIED = 64  # The search for a fault tries so many sub-schemas at each level.
+_MAX_TRIED = 64  # sub-schemas at each level, in the search for the keyword at fault
 
 
 class UnenforceableError(Exception):
@@ -74,10 +74,11 @@ def _fault(schema: Schema) -> str:
 def _compile(schema: str) -> str:
     from llguidance import LLMatcher
 
+    def validate(text: str) -> str:
+        return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
+
     try:
-        fault = compile_safely(
-            lambda text: LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text)), schema
-        )
+        fault = compile_safely(validate, schema)
     except ValueError as error:
         fault = str(error)
     return " ".join(fault.split())[:300]

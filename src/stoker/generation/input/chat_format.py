@@ -2,37 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from stoker.errors import RequestError
+from stoker.generation.request.types import Chat
 from stoker.text import fallback, history
-from stoker.text.capabilities import Message, TemplateCapabilities, thinking_switches
+from stoker.text.capabilities import TemplateCapabilities, thinking_switches
 from stoker.text.formats import CallFormat
 from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig, Start
 from stoker.text.schemas import Tool
-from stoker.text.template import ChatTemplate
+from stoker.text.template import ChatTemplate, Message
 
-NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
+_NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _Render = Callable[[list[Message], list[Message] | None], str]
-
-
-class Conversation(Protocol):
-    @property
-    def messages(self) -> list[Message]: ...
-    @property
-    def tools(self) -> list[Message] | None: ...
-    @property
-    def tool_choice(self) -> str: ...
-    @property
-    def thinking(self) -> bool | None: ...
-    @property
-    def reasoning_effort(self) -> str | None: ...
-    @property
-    def continues(self) -> bool: ...
-    @property
-    def template_variables(self) -> dict[str, Any] | None: ...
 
 
 class ChatFormat:
@@ -42,7 +26,7 @@ class ChatFormat:
         self.capabilities = TemplateCapabilities(template)
 
     def prepare(
-        self, chat: Conversation, *, constrained: bool = False, placeholders: TextPlaceholders | None = None
+        self, chat: Chat, *, constrained: bool = False, placeholders: TextPlaceholders | None = None
     ) -> tuple[str, ParserConfig]:
         """Returns the prompt as marked text, still with its image placeholders, and the parser's config."""
         capabilities = self.capabilities
@@ -79,9 +63,7 @@ class ChatFormat:
             variables["reasoning_effort"] = effort if named else _COMMON_EFFORTS.get(effort, effort)
         return variables
 
-    def _render_tools(
-        self, chat: Conversation, messages: list[Message], render: _Render
-    ) -> tuple[str, CallFormat | None]:
+    def _render_tools(self, chat: Chat, messages: list[Message], render: _Render) -> tuple[str, CallFormat | None]:
         capabilities = self.capabilities
         if not chat.tools:
             if any("tool_calls" in message for message in messages):
@@ -157,12 +139,12 @@ class ChatFormat:
 
 def _parameters(function: Message) -> dict[str, Any]:
     given: dict[str, Any] | None = function.get("parameters")
-    return NO_PARAMETERS if given is None else given
+    return _NO_PARAMETERS if given is None else given
 
 
 def _normalize_tool(function: Message, capabilities: TemplateCapabilities) -> Message:
     """Makes a tool give the same prompt from every dialect."""
-    defaults = {"description": "", "parameters": NO_PARAMETERS}
+    defaults = {"description": "", "parameters": _NO_PARAMETERS}
     fields = {key: function.get(key) for key in ("name", *defaults)}
     if None in fields.values() and not capabilities.takes_bare_tools:
         fields = {key: defaults[key] if value is None else value for key, value in fields.items()}
