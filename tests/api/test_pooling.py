@@ -127,6 +127,16 @@ def test_the_reranker_s_order_and_scores_are_the_reference_s(reranker):
     assert results == [{"index": i, "relevance_score": s, "document": {"text": PASSAGES[i]}} for i, s in ranked[:2]]
 
 
+def test_an_empty_document_is_refused_only_if_no_special_token_follows_it(reranker, monkeypatch):
+    assert len(reranker.rerank("word", ["text", ""])) == 2
+    tokenizer = reranker._pipeline.input_processor.tokenizer
+    (before, between, _after), offset = tokenizer.special_ids_around(2)
+    monkeypatch.setattr(tokenizer, "special_ids_around", lambda _count: ((before, between, []), offset))
+    error = reranker.server.post("/v1/rerank", query="word", documents=["text", ""]).json()["error"]
+    assert (error["param"], error["code"]) == ("documents", "invalid_value")
+    assert "documents[1] is empty" in error["message"]
+
+
 def test_the_longer_of_a_pair_is_truncated(reranker):
     with pytest.raises(stoker.RequestError, match=r"documents\[0\] has 604 tokens"):
         reranker.rerank("word", [LONG])

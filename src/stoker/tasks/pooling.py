@@ -92,7 +92,10 @@ class PoolingPipeline:
             first = before + query_ids[: max(room - len(ids), room // 2)]  # truncates the longer text first
             second = ids[: room + len(before) - len(first)]
             whole = array("i", [*first, *between, *second, *after])
-            inputs.append(_Input(whole, 0 if segment_offset is None else len(first) + segment_offset))
+            second_segment = 0 if segment_offset is None else len(first) + segment_offset
+            if second_segment >= len(whole):
+                raise RequestError(f"documents[{index}] is empty, and this model adds no end token", param="documents")
+            inputs.append(_Input(whole, second_segment))
         return inputs
 
     def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
