@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from stoker.runtimes.base import Capabilities, Span
-from stoker.runtimes.buffered.layout import Shape, StateLayout
-from stoker.runtimes.buffered.runtime import BufferedRuntime
+from stoker.runtimes.buffered import BufferedRuntime, Shape, StateLayout
 
 
 class Echo(BufferedRuntime):

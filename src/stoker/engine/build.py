@@ -27,6 +27,7 @@ from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineLaunch
 from stoker.protocol.engine import EngineInfo, EngineSpec
 from stoker.runtimes.base import Capabilities, Runtime, Span
+from stoker.runtimes.loading import load_pooler
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,6 @@ def _build_generation(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Eng
 
 
 def _build_pooling(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[PoolingEngine, EngineSpec]:
-    from stoker.runtimes.pooling import load_pooler
-
     if launch.role != "both":
         raise ModelError(f"{launch.name} generates no text, so its engine cannot have the role {launch.role}")
     pooler = load_pooler(checkpoint, launch.options)

@@ -10,9 +10,9 @@ import msgspec
 from stoker.errors import ModelError
 from stoker.models.tensors import TensorInfo
 
-# The key under which a text model's config holds the multimodal config, and the prefixes of the image tensors.
-VISION, VISION_ENCODER, CONNECTOR = "vision", "vision.encoder", "vision.connector"
+SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # what a model's files can set
 
+JsonObject = dict[str, Any]
 Format = Literal["safetensors", "gguf", "onnx", "mlx"]  # "mlx" is safetensors quantized by MLX
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -21,11 +21,11 @@ T = TypeVar("T", bound=msgspec.Struct)
 class Checkpoint:
     path: Path  # a GGUF file, or the folder with the tokenizer
     format: Format
-    config: dict[str, Any]  # as in config.json; a GGUF file's keys are translated
+    config: JsonObject  # as in config.json; a GGUF file's keys are translated
     config_file: Path
     vocab_size: int
     end_tokens: frozenset[int]
-    sampling_defaults: dict[str, float | int]  # any of temperature, top_k, top_p, min_p and repetition_penalty
+    sampling_defaults: dict[str, float | int]  # any of `SAMPLING_FIELDS`
     weight_files: tuple[Path, ...]  # an ONNX graph, or a GGUF model's first part, comes first
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by stored name; empty for ONNX
     metadata: dict[str, Any] = field(default_factory=dict)  # GGUF keys, or a GenAI export's session options
@@ -44,7 +44,7 @@ class Checkpoint:
             raise ModelError(f"{self.config_file}: unsupported model configuration: {error}") from None
 
 
-def read_json(file: Path, *, required: bool = True) -> dict[str, Any]:
+def read_json(file: Path, *, required: bool = True) -> JsonObject:
     """Reads a JSON object. It may be in UTF-16 or have a byte order mark, as Windows editors save it."""
     try:
         value = json.loads(file.read_bytes())
@@ -66,7 +66,7 @@ def read_json_as(file: Path, schema: type[T]) -> T:
     return validate(file, read_json(file, required=False), schema)
 
 
-def validate(file: Path, content: dict[str, Any], schema: type[T]) -> T:
+def validate(file: Path, content: JsonObject, schema: type[T]) -> T:
     try:
         return msgspec.convert(content, schema, str_keys=True)
     except msgspec.ValidationError as error:

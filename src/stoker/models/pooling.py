@@ -10,7 +10,7 @@ import msgspec
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, read_json, read_json_as, validate
 from stoker.models.families import ENCODERS
-from stoker.models.families.config import Size
+from stoker.models.families.numbers import Size
 
 Mode = Literal["cls", "max", "mean", "lasttoken"]
 
@@ -58,7 +58,11 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     """Returns None for a model that generates text."""
     folder = checkpoint.path
     if checkpoint.format == "gguf":
-        _refuse_pooling_gguf(checkpoint)
+        # A decoder that was trained to embed would otherwise be served for chat, and generate nonsense.
+        architecture = str(checkpoint.metadata.get("general.architecture"))
+        if checkpoint.metadata.get(f"{architecture}.pooling_type") or "bert" in architecture:
+            problem = f"{checkpoint.path} is made to embed or rerank, which is not supported from GGUF"
+            raise ModelError(f"{problem}; use the model's original repository, in safetensors")
         return None
     encoder = ENCODERS.get(str(checkpoint.config.get("model_type")))
     modules = _read_modules(folder / "modules.json")
@@ -91,16 +95,6 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     modes = _read_modes(folder / modules[1].path / "config.json", common["prompt"]) if modules else ("mean",)
     dimensions = len(modes) * hidden_size
     return Pooling(task="embed", dimensions=dimensions, modes=modes, normalize="Normalize" in kinds, **common)
-
-
-def _refuse_pooling_gguf(gguf: Checkpoint) -> None:
-    """A decoder that was trained to embed would otherwise be served for chat, and generate nonsense."""
-    architecture = str(gguf.metadata.get("general.architecture"))
-    if gguf.metadata.get(f"{architecture}.pooling_type") or "bert" in architecture:
-        raise ModelError(
-            f"{gguf.path} is made to embed or rerank, which is not supported from GGUF; "
-            "use the model's original repository, in safetensors"
-        )
 
 
 def _read_modes(file: Path, prompt: str) -> tuple[Mode, ...]:

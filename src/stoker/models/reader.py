@@ -14,6 +14,8 @@ from stoker.models.formats.safetensors import holds_safetensors, read_safetensor
 from stoker.models.pooling import read_pooling
 from stoker.options import EngineOptions
 
+_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Reads only the headers of a model folder, a GGUF file or an ONNX graph."""
@@ -25,9 +27,6 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise ModelError(f"{error.filename} is missing") from None
     except OSError as error:
         raise ModelError(f"{error.filename or path} cannot be read: {error.strerror}") from None
-
-
-_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class Summary(NamedTuple):

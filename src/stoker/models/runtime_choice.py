@@ -11,8 +11,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import VISION, Checkpoint
-from stoker.models.families import DECODERS, ENCODERS
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import DECODERS, ENCODERS, VISION
 from stoker.models.pooling import read_pooling
 from stoker.options import EngineOptions
 
@@ -94,10 +94,8 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
         remaining = [name for name in names if name in supporting]
         if not remaining:
             why = "" if names == _runtimes_for(format) else f": {reason}"
-            raise ModelError(
-                f"the {option} option is for the {' or '.join(supporting)} runtime, "
-                f"but this model runs on {' or '.join(names)}{why}"
-            )
+            problem = f"the {option} option is for the {' or '.join(supporting)} runtime"
+            raise ModelError(f"{problem}, but this model runs on {' or '.join(names)}{why}")
         if remaining != names:
             names, reason = remaining, f"{option} needs it"
     return names, reason
@@ -117,10 +115,8 @@ def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: st
     model_type = str(checkpoint.config.get("model_type"))
     supported = [*ENCODERS, *(DECODERS if task == "embed" else ())]
     if model_type not in supported:
-        raise ModelError(
-            f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
-            f"supported to {task}: {', '.join(supported)}"
-        )
+        problem = f"{checkpoint.config_file}: the architecture {model_type!r} is not supported"
+        raise ModelError(f"{problem}; supported to {task}: {', '.join(supported)}")
 
 
 def predict_runtime(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> str:

@@ -45,10 +45,8 @@ class TensorInfo:
 
     def check_readable(self) -> None:
         if self.type not in QUANT_BLOCKS:
-            raise ModelError(
-                f"{self.file}: tensor {self.name} has the unsupported type {self.type}; "
-                f"supported: {', '.join(QUANT_BLOCKS)}"
-            )
+            problem = f"has the unsupported type {self.type}; supported: {', '.join(QUANT_BLOCKS)}"
+            raise ModelError(f"{self.file}: tensor {self.name} {problem}")
 
     @property
     def row_size(self) -> int:

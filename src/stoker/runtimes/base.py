@@ -38,7 +38,7 @@ class Capabilities:
     block_tokens: int  # the prefix cache's block size; the disk cache works only if it is `BLOCK_TOKENS`
     can_truncate: bool  # False with recurrent or sliding-window layers, which resume only from a snapshot
     max_span_tokens: int = 1 << 30
-    max_draft_tokens: int = 32  # consecutive ones; the next token that is not a draft commits them
+    max_draft_tokens: int = 32  # in a row; the next non-draft token commits them
     max_sequences: int = 1 << 30  # running at once
     has_mtp: bool = False  # the runtime implements `SupportsMTP`
     hidden_size: int = 0  # if not 0, the runtime takes `input_embeds` and implements `SupportsHiddenStates`

@@ -1,19 +1,22 @@
-"""Loads a model with the first runtime that accepts it, in the order of `rank_runtimes`."""
+"""Loads a model as a `Runtime`, or as a `Pooler` if it embeds or reranks."""
 
 import logging
 from importlib import import_module
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.runtime_choice import is_installed, native_obstacle, rank_runtimes
+from stoker.models.families import ENCODERS
+from stoker.models.pooling import read_pooling
+from stoker.models.runtime_choice import check_pooling_model, is_installed, native_obstacle, rank_runtimes
 from stoker.options import EngineOptions
-from stoker.runtimes.base import Runtime, UnsupportedError
+from stoker.runtimes.base import Pooler, Runtime, UnsupportedError
 from stoker.runtimes.installed import accelerator, install_command
 
 log = logging.getLogger(__name__)
 
 
 def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
+    """Uses the first runtime that accepts the model, in the order of `rank_runtimes`."""
     refusals: list[str] = []
     for name, reason in rank_runtimes(checkpoint, options, accelerator).items():
         try:
@@ -27,6 +30,16 @@ def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
             log.info("Chose the %s runtime on %s, because %s", name, runtime.capabilities.device, why)
             return runtime
     raise ModelError("; ".join(refusals))
+
+
+def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
+    from stoker.runtimes.native.pooling import DecoderPooler, EncoderPooler
+
+    if (pooling := read_pooling(checkpoint)) is None:
+        raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
+    check_pooling_model(checkpoint, options, pooling.task)
+    pooler = EncoderPooler if checkpoint.config["model_type"] in ENCODERS else DecoderPooler
+    return pooler(checkpoint, options, pooling)
 
 
 def _may_fall_back(checkpoint: Checkpoint, error: ModelError) -> bool:

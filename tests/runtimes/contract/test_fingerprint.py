@@ -3,18 +3,17 @@ from pathlib import Path
 
 from stoker.runtimes import fingerprint
 
-PACKAGES = {"llamacpp": ["llamacpp"], "onnx": ["buffered", "onnx"], "mlx": ["buffered", "mlx"]}
+SHARED = {"onnx": ["buffered.py"], "mlx": ["buffered.py"]}
 
 
-def test_the_fingerprint_covers_every_source_file_of_a_wrapping_runtime(model, tmp_path, monkeypatch):
+def test_the_fingerprint_covers_every_source_file_of_a_runtime(model, tmp_path, monkeypatch):
     copy = shutil.copytree(Path(fingerprint.__file__).parent, tmp_path / "runtimes")
-    monkeypatch.setattr(fingerprint, "__file__", str(copy / "fingerprint.py"))
+    monkeypatch.setattr(fingerprint, "_PACKAGE", tmp_path)
     seen = [model.load().capabilities.fingerprint]
     assert model.load().capabilities.fingerprint == seen[0]
-    for package in PACKAGES.get(model.runtime, ()):
-        sources = list((copy / package).glob("*.py"))
-        assert sources
-        for source in sources:
-            source.write_text(source.read_text() + "# edited\n")
-            seen.append(model.load().capabilities.fingerprint)
+    own = list((copy / model.runtime).glob("*.py"))
+    assert own
+    for source in [*own, copy / "sizing.py", *(copy / name for name in SHARED.get(model.runtime, ()))]:
+        source.write_text(source.read_text() + "edited = True\n")
+        seen.append(model.load().capabilities.fingerprint)
     assert len(set(seen)) == len(seen)

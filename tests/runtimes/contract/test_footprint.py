@@ -9,7 +9,7 @@ from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.footprint import estimate
 from stoker.models.reader import open_checkpoint, summarize
 from stoker.options import EngineOptions
-from stoker.runtimes.pooling import load_pooler
+from stoker.runtimes.loading import load_pooler
 from stoker.server.models.memory import MemoryEstimate
 from tests.checkpoints import write_tiny
 from tests.runtimes.contract.onnx_exports import write_export
@@ -65,7 +65,7 @@ def test_a_gguf_files_kv_estimate_is_exact(tmp_path, name):
 @pytest.mark.parametrize("variant", ENCODER_VARIANTS.values())
 def test_an_encoders_kv_estimate_is_exact(tmp_path, variant):
     checkpoint = open_checkpoint(write_pooler(variant, tmp_path))
-    program = load_pooler(checkpoint, EngineOptions(threads=1))._embedder._model.encoder.program
+    program = load_pooler(checkpoint, EngineOptions(threads=1))._model.encoder.program
     assert estimate(checkpoint, EngineOptions()).kv_bytes(32) == program.block_bytes
 
 

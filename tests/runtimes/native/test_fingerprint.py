@@ -2,7 +2,8 @@ import ast
 from pathlib import Path
 
 import stoker
-from stoker.runtimes.native import fingerprint
+from stoker.models.runtime_choice import RUNTIMES
+from stoker.runtimes import fingerprint
 
 PACKAGE = Path(stoker.__file__).parent
 # What the fingerprinted code imports from elsewhere. None of it computes a weight or describes a layer.
@@ -14,7 +15,9 @@ CANNOT_CHANGE_BITS = {
     "stoker.models.pooling",
     "stoker.models.weight_cache",
     "stoker.options",
+    "stoker.protocol.sampling",
     "stoker.runtimes.base",
+    "stoker.runtimes.fingerprint",
 }
 
 
@@ -23,7 +26,7 @@ def module_name(file):
 
 
 def test_it_covers_the_runtime_the_family_records_and_all_that_they_import():
-    files = fingerprint.source_files()
+    files = fingerprint.source_files("native")
     for folder in ("runtimes/native", "models/families", "models/formats"):
         assert set() < set((PACKAGE / folder).rglob("*.py")) <= set(files)
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
@@ -32,7 +35,7 @@ def test_it_covers_the_runtime_the_family_records_and_all_that_they_import():
 
 
 def test_only_docstrings_and_comments_are_ignored():
-    for file in fingerprint.source_files():
+    for file in {file for runtime in RUNTIMES for file in fingerprint.source_files(runtime)}:
         expected = ast.parse(file.read_bytes())
         for node in ast.walk(expected):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
@@ -42,9 +45,9 @@ def test_only_docstrings_and_comments_are_ignored():
 
 def test_it_changes_with_code_but_not_with_prose(tmp_path, monkeypatch):
     file = tmp_path / "family.py"
-    monkeypatch.setattr(fingerprint, "source_files", lambda: [file])
+    monkeypatch.setattr(fingerprint, "source_files", lambda runtime: [file])
     found = []
     for source in ('x = "#a"\n', '"""Two\nlines."""\n\n# Why.\nx = "#a"  # it\'s so\n', 'x = "#b"\n'):
         file.write_text(source)
-        found.append(fingerprint.fingerprint())
+        found.append(fingerprint.fingerprint("native"))
     assert found[0] == found[1] != found[2]

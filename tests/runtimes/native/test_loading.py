@@ -141,6 +141,15 @@ def test_end_tokens_and_sampling_defaults_come_from_every_config(tmp_path):
     assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_p": 0.9}
 
 
+def test_a_model_sets_only_some_sampling_fields_within_a_requests_ranges(tmp_path):
+    file = write_tiny(tmp_path) / "generation_config.json"
+    file.write_text(json.dumps({"top_p": 0, "presence_penalty": 1}))
+    assert open_checkpoint(tmp_path).sampling_defaults == {"top_p": 0}
+    for name, value in {"temperature": 1e7, "top_k": 0.5, "top_p": 1.5, "min_p": -1, "repetition_penalty": 0}.items():
+        file.write_text(json.dumps({name: value}))
+        assert name in refusal(tmp_path)
+
+
 def test_the_pack_of_a_deleted_model_is_removed_when_another_is_made(tmp_path, packs):
     for name in "abc":
         load(write_tiny(tmp_path / name))

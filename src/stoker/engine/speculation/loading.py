@@ -12,7 +12,7 @@ from stoker.engine.speculation.speculator import Speculator
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.reader import open_checkpoint
-from stoker.models.tokenizers.vocabulary import check_same_vocabulary
+from stoker.models.tokenizers.loading import check_same_vocabulary
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime
 from stoker.runtimes.loading import load_runtime

@@ -12,7 +12,8 @@ from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.request.types import Chat
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.input import ImageInput, Parts, images_in
-from stoker.models.checkpoint import VISION, Checkpoint, read_json
+from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.families import VISION
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.request import ImageTiles
 from stoker.text.image_placeholders import TextPlaceholders

@@ -7,3 +7,5 @@ DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES
 ENCODERS = bert.FAMILIES
 # The multimodal model types whose vision encoder is supported.
 VISION_CONFIGS = {name: config for one in DECODERS.values() for name, config in one.multimodal.items() if config}
+# The key under which a text model's config holds the multimodal config, and the prefixes of the image tensors.
+VISION, VISION_ENCODER, CONNECTOR = "vision", "vision.encoder", "vision.connector"

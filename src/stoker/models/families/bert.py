@@ -1,4 +1,4 @@
-"""BERT and its relatives, which embed or rerank. Each config class is a whole record."""
+"""BERT and its relatives, which embed or rerank. A config class also holds its family's tensor names and graph."""
 
 from typing import ClassVar, Literal
 
@@ -6,7 +6,8 @@ import numpy as np
 from msgspec import field
 from numpy.typing import NDArray
 
-from stoker.models.families.config import Activation, Count, EncoderConfig, Size
+from stoker.models.families.config import Activation, EncoderConfig
+from stoker.models.families.numbers import Count, Size
 
 
 class BertConfig(EncoderConfig, kw_only=True):

@@ -1,17 +1,15 @@
 """The base configs and cache specs. A family's subclass adds keys and overrides defaults."""
 
 from collections.abc import Container
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from msgspec import Meta, Struct, structs
+from msgspec import Struct, structs
 
-from stoker.models.families.rope import Fraction, Positive, Rope, Theta
+from stoker.models.families.numbers import Fraction, Positive, Size, Theta
+from stoker.models.families.rope import Rope
 
 MAX_LAYERS = 4096
 
-Size = Annotated[int, Meta(ge=1, le=1 << 30)]
-Count = Annotated[int, Meta(ge=0, le=1 << 30)]
-HeadSize = Annotated[int, Meta(ge=16, le=512, multiple_of=16)]
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 

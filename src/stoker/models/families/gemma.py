@@ -6,19 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct, structs
 
-from stoker.models.families.config import (
-    FULL,
-    SLIDING,
-    Count,
-    DecoderConfig,
-    HeadSize,
-    KVSpec,
-    LayerType,
-    MultimodalConfig,
-    Size,
-)
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, KVSpec, LayerType, MultimodalConfig
+from stoker.models.families.numbers import Count, HeadSize, Positive, Size, Theta
 from stoker.models.families.record import Family, GgufMetadata, GgufNames, pop_renamed
-from stoker.models.families.rope import Positive, Rope, Theta
+from stoker.models.families.rope import Rope
 
 
 class GemmaConfig(DecoderConfig, kw_only=True):

@@ -4,9 +4,10 @@ from typing import Literal
 
 from msgspec import structs
 
-from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, MultimodalConfig, SiglipConfig, Size
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, MultimodalConfig, SiglipConfig
+from stoker.models.families.numbers import Length, Positive, Size, Theta
 from stoker.models.families.record import Family, GgufMetadata, GgufNames
-from stoker.models.families.rope import Length, Positive, Rope, Theta
+from stoker.models.families.rope import Rope
 
 
 class LlamaConfig(DecoderConfig, kw_only=True):

@@ -5,20 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stoker.models.families.config import (
-    FULL,
-    LINEAR,
-    SLIDING,
-    CacheSpec,
-    Count,
-    DecoderConfig,
-    HeadSize,
-    LayerType,
-    RecurrentSpec,
-    Size,
-)
+from stoker.models.families.config import FULL, LINEAR, SLIDING, CacheSpec, DecoderConfig, LayerType, RecurrentSpec
+from stoker.models.families.numbers import Count, Fraction, HeadSize, Size
 from stoker.models.families.record import Family, GgufMetadata, GgufNames
-from stoker.models.families.rope import Fraction
 
 
 class DualChunks(Struct):

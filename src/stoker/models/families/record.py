@@ -42,10 +42,9 @@ class GgufMetadata:
         self.expect("attention.value_length", head_size)
         self.rope: dict[str, Any] = {"rope_type": "default", "rope_theta": self.take("rope.freq_base", float, 10_000.0)}
         if (rotary := self.take("rope.dimension_count", int, head_size)) != head_size:
-            if int(rotary / head_size * head_size) == rotary:
-                self.rope["partial_rotary_factor"] = rotary / head_size
-            else:  # the product is rounded down later, and must give the same count again
-                self.rope["partial_rotary_factor"] = (rotary + 0.5) / head_size
+            # The product is rounded down later, and must give the same count again.
+            is_exact = int(rotary / head_size * head_size) == rotary
+            self.rope["partial_rotary_factor"] = (rotary if is_exact else rotary + 0.5) / head_size
         self.scaling = pop_renamed(keys, _ROPE_SCALING_KEYS)
         if self.scaling.get("factor") and self.scaling.get("rope_type") != "none":
             self.rope |= {"rope_type": "linear"} | self.scaling

@@ -1,16 +1,14 @@
 """The frequencies of rotary position embeddings, with the common scalings."""
 
 import math
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-Positive = Annotated[float, msgspec.Meta(gt=0)]
-Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
-Theta = Annotated[float, msgspec.Meta(gt=1)]
-Length = Annotated[int, msgspec.Meta(ge=2)]
+from stoker.models.families.numbers import Fraction, Length, Positive, Theta
+
 Kind = Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope", "su", "proportional"]
 
 

@@ -52,15 +52,14 @@ def read_onnx(path: Path) -> Checkpoint:
     if graph is None:
         return read_onnx(folder / _default_export(folder))
     root = _folder_with(folder, "config.json")
-    whole = read_json(root / "config.json")
+    file = root / "config.json"
+    whole = read_json(file)
     config, _ = extract_text_model(whole, [])
     rope: Any = config.get("rope_scaling") or config.get("rope_parameters")
     is_longrope = isinstance(rope, dict) and "long_factor" in rope
     if is_longrope and (short := (config | rope).get("original_max_position_embeddings")):
         config["max_position_embeddings"] = short
-    return folder_checkpoint(
-        root, root / "config.json", config, whole, {}, format="onnx", weight_files=_weight_files(graph)
-    )
+    return folder_checkpoint(root, file, config, whole, {}, format="onnx", weight_files=onnx_files.with_data(graph))
 
 
 def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
@@ -83,16 +82,14 @@ def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
     # GenAI's model builder fills in a top_k and a top_p even for a model that does not sample.
     unused = () if genai.search.get("do_sample") else ("top_k", "top_p")
     search = {key: value for key, value in genai.search.items() if key not in unused}
-    session_options = {
+    options = {
         key: value
         for key, value in decoder.session_options.items()
         if "." in key and isinstance(value, str) and not _FILE_OPTIONS.search(key)
     }
     root = _folder_with(folder, "tokenizer.json")
-    files = _weight_files(graph or folder / decoder.filename)
-    return folder_checkpoint(
-        root, file, config, config, search, format="onnx", weight_files=files, metadata=session_options
-    )
+    files = onnx_files.with_data(graph or folder / decoder.filename)
+    return folder_checkpoint(root, file, config, config, search, format="onnx", weight_files=files, metadata=options)
 
 
 def _folder_with(folder: Path, name: str) -> Path:
@@ -110,9 +107,3 @@ def _default_export(folder: Path) -> str:
     if chosen := onnx_files.choose(names, None) or (graphs[0] if len(graphs) == 1 else None):
         return chosen
     raise ModelError(f"{folder} holds several graphs; give the path of one: {', '.join(graphs)}")
-
-
-def _weight_files(graph: Path) -> tuple[Path, ...]:
-    graph.stat()  # raises if it is missing
-    names = [file.name for file in graph.parent.iterdir()]
-    return graph, *(graph.with_name(name) for name in onnx_files.parts(names, graph.name) if name != graph.name)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 GENAI_CONFIG = "genai_config.json"
 DEFAULT_VARIANT = "fp32"
@@ -34,9 +34,17 @@ def choose(files: Collection[str], variant: str | None) -> str | None:
 
 
 def parts(files: Collection[str], chosen: str) -> list[str]:
+    """Returns the files of a graph or of a GenAI folder."""
     if not chosen.endswith(".onnx") or chosen not in files:
         return _within(files, chosen)
     return sorted(name for name in files if re.fullmatch(rf"{re.escape(chosen)}([._]data(_\d+)?)?", name))
+
+
+def with_data(graph: Path) -> tuple[Path, ...]:
+    """Returns a graph on disk, followed by its external data files."""
+    graph.stat()  # raises if it is missing
+    names = [file.name for file in graph.parent.iterdir()]
+    return graph, *(graph.with_name(name) for name in parts(names, graph.name) if name != graph.name)
 
 
 def _within(files: Collection[str], folder: str) -> list[str]:

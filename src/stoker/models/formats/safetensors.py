@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import CONNECTOR, VISION, VISION_ENCODER, Checkpoint, read_json, read_json_as, validate
-from stoker.models.families import DECODERS, VISION_CONFIGS
+from stoker.models.checkpoint import SAMPLING_FIELDS, Checkpoint, JsonObject, read_json, read_json_as, validate
+from stoker.models.families import CONNECTOR, DECODERS, VISION, VISION_CONFIGS, VISION_ENCODER
 from stoker.models.tensors import TensorInfo
+from stoker.protocol.sampling import SAMPLER_FIELDS
 
 _INDEX = "model.safetensors.index.json"
 _TEXT_TYPES = {outer: name for name, family in DECODERS.items() for outer in family.multimodal}
@@ -40,13 +41,8 @@ class _Vocabulary(_EndTokens, kw_only=True):
     vocab_size: Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _Generation(_EndTokens):
-    do_sample: bool | None = None
-    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    top_k: Annotated[int, msgspec.Meta(ge=-1)] | None = None
-    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, msgspec.Meta(gt=0, le=2)] | None = None
+_SAMPLING = [(name, SAMPLER_FIELDS[name] | None, None) for name in SAMPLING_FIELDS]
+_Generation: Any = msgspec.defstruct("_Generation", [("do_sample", bool | None, None), *_SAMPLING], bases=(_EndTokens,))
 
 
 class _AddedToken(msgspec.Struct):
@@ -77,9 +73,7 @@ def holds_safetensors(folder: Path) -> bool:
     return (folder / _INDEX).exists() or (folder / "model.safetensors").exists()
 
 
-def extract_text_model(
-    whole: dict[str, Any], tensors: list[TensorInfo]
-) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
+def extract_text_model(whole: JsonObject, tensors: list[TensorInfo]) -> tuple[JsonObject, dict[str, TensorInfo]]:
     """Returns a text-only checkpoint's config and tensors. A supported vision encoder is kept under `VISION`."""
     outer_type = str(whole.get("model_type"))
     text_type = _TEXT_TYPES.get(outer_type)
@@ -107,12 +101,7 @@ def extract_text_model(
 
 
 def folder_checkpoint(
-    folder: Path,
-    config_file: Path,
-    config: dict[str, Any],
-    whole: dict[str, Any],
-    generation: dict[str, Any],
-    **fields: Any,
+    folder: Path, config_file: Path, config: JsonObject, whole: JsonObject, generation: JsonObject, **fields: Any
 ) -> Checkpoint:
     """Adds the folder's end tokens and sampling defaults to `fields`. `config` is the text model's part of `whole`.
 
@@ -129,8 +118,7 @@ def folder_checkpoint(
     for ids in (vocabulary.eos_token_id, outer.eos_token_id, sampling.eos_token_id):
         end_tokens.update([ids] if isinstance(ids, int) else ids or [])
 
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = {name: value for name in names if (value := getattr(sampling, name)) is not None}
+    defaults = {name: value for name in SAMPLING_FIELDS if (value := getattr(sampling, name)) is not None}
     if sampling.do_sample is False:
         defaults["temperature"] = 0.0
 
@@ -151,8 +139,7 @@ def _tokenizer_end_tokens(folder: Path) -> set[int]:
     named = config.eos_token or read_json_as(folder / "special_tokens_map.json", _TokenizerConfig).eos_token
     if not (text := named.content if isinstance(named, _AddedToken) else named):
         return set()
-    listed = {token for token, added in config.added_tokens_decoder.items() if added.content == text}
-    if listed:
+    if listed := {token for token, added in config.added_tokens_decoder.items() if added.content == text}:
         return listed
     added_tokens = read_json_as(folder / "tokenizer.json", _TokenizerFile).added_tokens  # complete, but slow to read
     return {added.id for added in added_tokens if added.content == text}

@@ -36,7 +36,7 @@ def installed_models() -> list[Installed]:
 
 def weight_files(path: Path) -> list[Path]:
     if path.suffix == ".onnx" and path.is_file():
-        return [path.with_name(name) for name in onnx_files.parts([f.name for f in path.parent.iterdir()], path.name)]
+        return list(onnx_files.with_data(path))
     if not path.is_dir():
         whole = _PART.sub("", path.name)
         if whole == path.name:

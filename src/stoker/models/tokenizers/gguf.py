@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.models.formats.gguf.checkpoint import gguf_parts
-from stoker.models.tokenizers.tokenizer import SPACE_MARK, Tokenizer
+from stoker.models.tokenizers.tokenizer import SPACE_MARK, TOKEN_FLAGS, Tokenizer
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # token types
 # The first three keys are those of older files.
 _FIM_ROLES = {
     "prefix": "prefix", "suffix": "suffix", "middle": "middle",
@@ -78,7 +78,7 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
     """If conversion fails, falls back to llama.cpp, which needs its extra and `file`."""
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     pieces: list[str] = fields["tokens"]
-    kinds: list[int] = fields.get("token_type") or [_NORMAL] * len(pieces)
+    kinds: list[int] = fields.get("token_type") or [NORMAL] * len(pieces)
     model = fields.get("model")
     make: Callable[..., Tokenizer] = Tokenizer
     try:
@@ -97,10 +97,9 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
         make = partial(LlamaCppTokenizer, vocabulary)
 
     spec["model"] |= {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     # The converter calls some of Gemma 4's control tokens user-defined, only so that llama.cpp prints them.
     spec["added_tokens"] = [
-        {"id": token, "content": piece, "special": kind != _USER_DEFINED or model == "gemma4", **flags}
+        {"id": token, "content": piece, "special": kind != _USER_DEFINED or model == "gemma4", **TOKEN_FLAGS}
         for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True))
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and piece
     ]
@@ -109,13 +108,11 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
         for added in spec["added_tokens"]:
             added["rstrip"] = added["content"] not in ("<unk>", "<s>", "<|endoftext|>")
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-    ids = {
-        name: token for key, name in names.items() if 0 <= (token := fields.get(f"{key}_token_id", -1)) < len(pieces)
-    }
-    named_tokens = {name: pieces[token] for name, token in ids.items()}
+    ids = {name: fields.get(f"{key}_token_id", -1) for key, name in names.items()}
+    named_tokens = {name: pieces[token] for name, token in ids.items() if 0 <= token < len(pieces)}
     fim_ids = {role: fields[f"{key}_token_id"] for key, role in _FIM_ROLES.items() if f"{key}_token_id" in fields}
     tokenizer = make({"version": "1.0", **spec}, named_tokens, metadata.get("tokenizer.chat_template"), fim_ids)
-    if "bos_token" in ids and fields.get("add_bos_token", adds_bos):
+    if "bos_token" in named_tokens and fields.get("add_bos_token", adds_bos):
         tokenizer.bos_ids = [ids["bos_token"]]
     return tokenizer
 
@@ -160,7 +157,7 @@ def _sentencepiece(fields: dict[str, Any], kinds: list[int]) -> dict[str, Any]:
     """SentencePiece merges the adjacent pair with the best score, which is BPE with merges sorted by score."""
     pieces: list[str] = fields["tokens"]
     scores: list[float] = fields.get("scores") or [0.0] * len(pieces)
-    normal = {piece: score for piece, score, kind in zip(pieces, scores, kinds, strict=True) if kind == _NORMAL}
+    normal = {piece: score for piece, score, kind in zip(pieces, scores, kinds, strict=True) if kind == NORMAL}
     merges = [
         (piece[:cut], piece[cut:])
         # Runs of spaces share one score. SentencePiece merges the leftmost pair, so longer runs must come first.

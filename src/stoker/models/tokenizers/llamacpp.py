@@ -1,14 +1,12 @@
 """llama.cpp's own tokenizer, for the rarer vocabularies. Importing this needs the llamacpp extra."""
 
 import ctypes
-import os
 import re
-import weakref
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import RequestError
-from stoker.models.formats.gguf.llamacpp import api, start, take_error
+from stoker.models.formats.gguf.llamacpp import api, load_model, take_error
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
 # llama.cpp splits text with regular expressions that recurse for each character of a match, until the stack overflows.
@@ -18,13 +16,8 @@ _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN + 1}}}|(?<!\s)\s{{{_MAX_RUN + 1}}
 
 class Vocabulary:
     def __init__(self, file: Path) -> None:
-        start()
-        take_error()
-        settings = api.llama_model_default_params()
-        settings.vocab_only = True
-        if not (model := api.llama_model_load_from_file(os.fsencode(file), settings)):
+        if not (model := load_model(self, file, vocab_only=True)):
             raise ValueError(f"llama.cpp cannot read it: {take_error()}")
-        weakref.finalize(self, api.llama_model_free, model)
         self._handle = api.llama_model_get_vocab(model)
         if (kind := api.llama_vocab_type(self._handle)) == api.LLAMA_VOCAB_TYPE_NONE:
             raise ValueError("its tokens have no text")
@@ -41,10 +34,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         if self._recurses and _LONG_RUN.search(text):
-            raise RequestError(
-                f"this model's tokenizer cannot take a word or a run of white space of over {_MAX_RUN} characters",
-                param="prompt",
-            )
+            message = f"this model's tokenizer cannot take a word or a run of white space of over {_MAX_RUN} characters"
+            raise RequestError(message, param="prompt")
         data = text.encode()
         capacity = len(data) + 4
         while True:
@@ -53,7 +44,7 @@ class Vocabulary:
                 return list(ids[:count])
             capacity = -count
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         size = -api.llama_token_to_piece(self._handle, token, None, 0, 0, True)
         piece = ctypes.create_string_buffer(size)
         api.llama_token_to_piece(self._handle, token, piece, size, 0, True)
@@ -88,7 +79,7 @@ class LlamaCppTokenizer(Tokenizer):
                 ids.append(token)
         return ids
 
-    def _spell(self, token: int) -> bytes:
+    def _decode_token(self, token: int) -> bytes:
         if token in self.control_ids:
             return self._pieces[token].encode()
-        return self._vocabulary.spell(token) if 0 <= token < self._vocabulary.size else b""
+        return self._vocabulary.token_bytes(token) if 0 <= token < self._vocabulary.size else b""

@@ -1,11 +1,11 @@
-"""Opens a checkpoint's tokenizer and chat template."""
+"""Opens a checkpoint's tokenizer and chat template, and compares two checkpoints' vocabularies."""
 
 from pathlib import Path
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, read_json
-from stoker.models.tokenizers.gguf import gguf_tokenizer
-from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.models.tokenizers.gguf import NORMAL, gguf_tokenizer
+from stoker.models.tokenizers.tokenizer import Tokenizer, model_pieces
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -42,3 +42,24 @@ def read_template(file: Path) -> str:
         raise ModelError(f"{file} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ModelError(f"{file} is not UTF-8 text") from None
+
+
+def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
+    """Only ordinary tokens are compared: related models differ in their added tokens and in padding."""
+    ours, theirs = _ordinary_tokens(model), _ordinary_tokens(draft)
+    for token in sorted(ours.keys() & theirs.keys()):
+        if ours[token] != theirs[token]:
+            raise ModelError(
+                f"{draft.path} cannot draft for {model.path}: their vocabularies differ, "
+                f"as token {token} is {theirs[token]!r} and {ours[token]!r}"
+            )
+
+
+def _ordinary_tokens(checkpoint: Checkpoint) -> dict[int, str]:
+    if checkpoint.format == "gguf":
+        texts, kinds = (checkpoint.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+        return {token: text for token, text in enumerate(texts or ()) if not kinds or kinds[token] == NORMAL}
+    tokenizer = read_json(checkpoint.path / "tokenizer.json", required=False)
+    pieces = model_pieces(tokenizer.get("model", {}).get("vocab", {}))
+    added = {entry["id"] for entry in tokenizer.get("added_tokens", ())}
+    return {token: text for token, text in pieces.items() if token not in added}

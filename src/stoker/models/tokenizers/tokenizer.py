@@ -18,6 +18,7 @@ from stoker.models.tokenizers.fim_markers import find_fim_markers
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE_MARK = "\u2581"
+TOKEN_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)  # an added token needs these
 _LONE_CHARACTERS = "\u263a\n\0"  # these hardly ever merge with what follows
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
@@ -63,12 +64,7 @@ class Tokenizer:
         self.chat_template = chat_template
 
         added = [token for token in spec.get("added_tokens") or [] if token["content"]]
-        vocabulary = spec["model"]["vocab"]
-        self._pieces: dict[int, str] = (
-            {token: piece for piece, token in vocabulary.items()}
-            if isinstance(vocabulary, dict)
-            else {token: piece for token, (piece, _score) in enumerate(vocabulary)}
-        )
+        self._pieces = model_pieces(spec["model"]["vocab"])
         self._pieces |= {token["id"]: token["content"] for token in added}
         self.fim = find_fim_markers(self._pieces, fim_ids or {})
         if self.fim:  # some vocabularies list these as ordinary tokens
@@ -97,8 +93,8 @@ class Tokenizer:
         self._backend = backend.compile() if hasattr(backend, "compile") else backend
         # Before that version, only the batch calls let other threads run, and the fast one skips offsets.
         self._backend_encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
-        framed: list[int] = self._backend.encode("a", add_special_tokens=True).ids
-        self.bos_ids = framed[:1] if framed and framed[:1] != self.encode_marked("a")[:1] else []
+        with_special: list[int] = self._backend.encode("a", add_special_tokens=True).ids
+        self.bos_ids = with_special[:1] if with_special and with_special[:1] != self.encode_marked("a")[:1] else []
 
     def encode(self, text: str) -> list[int]:
         """Parses control tokens, and adds no BOS."""
@@ -144,7 +140,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """Returns a control token's text, and no bytes for an id that only pads the vocabulary."""
         if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._spell(token)
+            known = self._bytes[token] = self._decode_token(token)
         return known
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -160,7 +156,7 @@ class Tokenizer:
                 strip = False
             yield data
 
-    def _spell(self, token: int) -> bytes:
+    def _decode_token(self, token: int) -> bytes:
         piece = self._pieces.get(token, "")
         if token in self.control_ids or (self._byte_level and token in self._added_ids):
             return piece.encode()
@@ -173,11 +169,16 @@ class Tokenizer:
         return piece.replace(SPACE_MARK, " ").encode()
 
 
+def model_pieces(vocabulary: Any) -> dict[int, str]:
+    if isinstance(vocabulary, dict):
+        return {token: piece for piece, token in vocabulary.items()}
+    return {token: piece for token, (piece, _score) in enumerate(vocabulary)}  # a unigram model
+
+
 def _with_controls(added: list[dict[str, Any]], controls: dict[int, str]) -> list[dict[str, Any]]:
     by_id = {token["id"]: token for token in added}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     for token, text in controls.items():
-        by_id[token] = by_id.get(token, {"id": token, "content": text, **flags}) | {"special": True}
+        by_id[token] = by_id.get(token, {"id": token, "content": text, **TOKEN_FLAGS}) | {"special": True}
     return [by_id[token] for token in sorted(by_id)]
 
 

@@ -1,7 +1,6 @@
 """Wraps a llama.cpp model and context. A "partial" state is that of the sliding-window and recurrent layers."""
 
 import ctypes
-import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import ModelError
-from stoker.models.formats.gguf.llamacpp import api, start, take_error
+from stoker.models.formats.gguf.llamacpp import api, load_model, take_error
 
 BATCH_TOKENS = 512
 
@@ -25,14 +24,9 @@ class SeqSpan(NamedTuple):
 
 class Model:
     def __init__(self, file: Path, gpu_layers: int) -> None:
-        start()
-        take_error()
-        settings = api.llama_model_default_params()
-        settings.n_gpu_layers = gpu_layers
-        self.handle = api.llama_model_load_from_file(os.fsencode(file), settings)
+        self.handle = load_model(self, file, n_gpu_layers=gpu_layers)
         if not self.handle:
             raise ModelError(f"{file}: llama.cpp cannot load it: {take_error()}")
-        weakref.finalize(self, api.llama_model_free, self.handle)
         if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):
             raise ModelError(f"{file} is an encoder or diffusion model; only causal language models can generate")
         self.vocab_size: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.handle))

@@ -16,6 +16,7 @@ from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.llamacpp.context import Context, Model, SeqSpan
 from stoker.runtimes.llamacpp.runtime import LlamaCppRuntime
 from stoker.runtimes.llamacpp.sizing import ByteCosts, gpu_layers, size_pool
+from stoker.runtimes.sizing import check_context
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,10 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     if metadata.get(f"{architecture}.attention.causal") is False:
         raise ModelError(f"{checkpoint.path}: attention.causal is false, so the model cannot generate")
     weight_bytes = checkpoint.stored_size
-    layers, share = _offload(options, metadata.get(f"{architecture}.block_count"), weight_bytes)
+    layers, share = _place_layers(options, metadata.get(f"{architecture}.block_count"), weight_bytes)
     free = max(0, available_memory() - int((1 - share) * weight_bytes))
     model = Model(files[0], layers)
-    if (options.context or 0) > model.trained_context:
-        longest = model.trained_context
-        raise ModelError(f"{checkpoint.path}: context {options.context} is more than the model's {longest} tokens")
+    check_context(checkpoint, options.context or 0, model.trained_context)
 
     threads = options.threads or default_threads()
     gpus = accelerators() if layers else []
@@ -70,7 +69,7 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
         max_span_tokens=context.max_batch_tokens,
         max_draft_tokens=max_draft_tokens,
         max_sequences=seqs - 1,
-        fingerprint=fingerprint([*files, *libraries], ["llamacpp"], device, layers, kv_type, long_rope),
+        fingerprint=fingerprint("llamacpp", device, layers, kv_type, long_rope, files=[*files, *libraries]),
         runtime="llamacpp",
         device=device,
     )
@@ -83,7 +82,7 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     return LlamaCppRuntime(context, blocks, costs, capabilities)
 
 
-def _offload(options: EngineOptions, block_count: object, weight_bytes: int) -> tuple[int, float]:
+def _place_layers(options: EngineOptions, block_count: object, weight_bytes: int) -> tuple[int, float]:
     """Returns how many layers go to the GPUs, and their fraction of all layers."""
     gpus = accelerators()
     total = block_count if isinstance(block_count, int) else 0

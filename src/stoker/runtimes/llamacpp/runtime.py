@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from stoker.block_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities, Span
 from stoker.runtimes.llamacpp.context import Context, SeqSpan
-from stoker.runtimes.llamacpp.sizing import ByteCosts, blocks_for
+from stoker.runtimes.llamacpp.sizing import ByteCosts
+from stoker.runtimes.sizing import blocks_for
 
 _SIZE = struct.Struct("<Q")  # an export is the size of its cells, the cells, and an optional snapshot
 
@@ -109,7 +110,7 @@ class SeqIdPool:
         return next((seq for seq in last.holders if not seq.growing and seq.blocks[-1] is last), None)
 
     def _fork(self, state: SeqState) -> Seq:
-        """Copies the state to an unused id. It shares the full blocks, and `grow` charges it for a partial one."""
+        """Copies the state to an unused id. It shares the full blocks, and `grow` counts a new one for the rest."""
         seq = self._unused.pop()
         if before := state.last:
             source = state.holder
@@ -180,7 +181,10 @@ class LlamaCppRuntime:
         if not self._pool.shrink(state, length):
             kept = self.share(state, length)
             self._pool.release(state)
-            state.last, state.length, state.snapshot, state.complete = kept.last, length, kept.snapshot, kept.complete
+            state.last = kept.last
+            state.length = length
+            state.snapshot = kept.snapshot
+            state.complete = kept.complete
 
     def free(self, state: SeqState) -> None:
         self._pool.release(state)

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from stoker.block_files import BLOCK_TOKENS
-from stoker.errors import ModelError
 from stoker.models.footprint import default_kv_limit
-from stoker.options import EngineOptions, format_size
+from stoker.options import EngineOptions
+from stoker.runtimes.sizing import blocks_for, check_kv_memory
 
 _MAX_SEQS = 256  # llama.cpp's limit
 _MIN_SEQS = 2  # one is the scratch sequence
@@ -26,10 +26,6 @@ class PoolSize(NamedTuple):
     memory: int  # the kv_memory that reproduces this context
 
 
-def blocks_for(tokens: int) -> int:
-    return math.ceil(tokens / BLOCK_TOKENS)
-
-
 def gpu_layers(layers: int, weight_bytes: int, free: int) -> int:
     """Estimates how many layers fit on the GPUs. The output head counts as one."""
     return min(layers + 1, int((layers + 1) * _WEIGHTS_SHARE * free / max(1, weight_bytes)))
@@ -40,12 +36,7 @@ def size_pool(costs: ByteCosts, options: EngineOptions, max_context: int, weight
     usable = 0.75 if costs.snapshot else 1  # the rest is for the prefix cache's snapshots
     min_kv = blocks_for(options.context or BLOCK_TOKENS) * costs.block
     needed = min_kv + _MIN_SEQS * costs.seq
-    limit = options.kv_memory or free
-    if needed > usable * limit:
-        raise ModelError(
-            f"a context of {options.context or BLOCK_TOKENS} tokens needs {format_size(int(needed / usable))} of KV "
-            f"memory, but there is {format_size(limit)}; raise kv_memory or lower context"
-        )
+    check_kv_memory(options.context or BLOCK_TOKENS, needed / usable, options.kv_memory or free)
     memory = max(needed, int(usable * (options.kv_memory or min(free // 2, default_kv_limit(weight_bytes)))))
     seqs = _MAX_SEQS
     if costs.seq:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections import defaultdict
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +14,7 @@ from stoker.errors import ModelError
 from stoker.hardware import available_memory
 from stoker.models.checkpoint import Checkpoint, read_json
 from stoker.options import EngineOptions, format_size
-from stoker.runtimes.buffered.layout import Shape, StateLayout, fit_context
+from stoker.runtimes.buffered import Shape, StateLayout, fit_capabilities
 from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.mlx.runtime import Batch, Caches, MlxRuntime
 
@@ -39,14 +38,9 @@ def load_mlx(checkpoint: Checkpoint, options: EngineOptions) -> MlxRuntime:
     mx.set_cache_limit(_MAX_CACHED_BYTES)
     device, free_memory = _prepare_device()
     versions = version("mlx"), version("mlx-lm")
-    capabilities = replace(
-        fit_context(checkpoint, options, layout, free_memory),
-        fingerprint=fingerprint(
-            [checkpoint.config_file, *checkpoint.weight_files], ["buffered", "mlx"], versions, device
-        ),
-        runtime="mlx",
-        device=device,
-    )
+    kv_hash = fingerprint("mlx", versions, device, files=[checkpoint.config_file, *checkpoint.weight_files])
+    fields = {"runtime": "mlx", "device": device, "fingerprint": kv_hash}
+    capabilities = fit_capabilities(checkpoint, options, layout, free_memory, **fields)
     can_batch = _can_batch(model, template, layout)
     log.info(
         "MLX %s on %s: context %d, up to %s of KV, %s",
@@ -71,7 +65,7 @@ def _prepare_device() -> tuple[str, int]:
 def _find_layout(model: Any, template: list[Any], vocab_size: int) -> StateLayout:
     """MLX is lazy, so a pass whose results are never read reveals their shapes at no cost."""
 
-    def after(count: int) -> StateLayout:
+    def layout_after(count: int) -> StateLayout:
         tensors: Any = defaultdict(lambda: None)
         caches = Caches(template, Batch([tensors], [0]), itertools.repeat(None))
         width = model(mx.array([[0] * count]), cache=caches.layers).shape[-1]
@@ -80,8 +74,8 @@ def _find_layout(model: Any, template: list[Any], vocab_size: int) -> StateLayou
         kv = [_shape(tensors[index]).with_tokens(1) for index in range(2 * len(caches.attention))]
         return StateLayout(kv, [_shape(tensor) for tensor in caches.recurrent()])
 
-    layout = after(1)
-    if [shape.dims for shape in layout.recurrent] != [shape.dims for shape in after(5).recurrent]:
+    layout = layout_after(1)
+    if [shape.dims for shape in layout.recurrent] != [shape.dims for shape in layout_after(5).recurrent]:
         raise ModelError("its recurrent state changes in size, which the mlx runtime does not support")
     return layout
 

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import ModelError
 from stoker.runtimes.base import Capabilities, Span
-from stoker.runtimes.buffered.layout import Shape, StateLayout
-from stoker.runtimes.buffered.runtime import BufferedRuntime, BufferState
+from stoker.runtimes.buffered import BufferedRuntime, BufferState, Shape, StateLayout
 
 _PADDING_TOKENS = 256  # a batch's longest sequence is at most twice its shortest, plus this
 _MAX_UNUSED_LOGITS = 32  # more tokens without logits than this get a separate pass that skips the output head

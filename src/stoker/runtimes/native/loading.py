@@ -8,20 +8,20 @@ from typing import Any
 from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Device, Program, supported_isas
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
-from stoker.models.checkpoint import VISION, Checkpoint
-from stoker.models.families import DECODERS, ENCODERS
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import DECODERS, ENCODERS, VISION
 from stoker.models.footprint import pool_layout
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
+from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.native.architectures import find_graph
-from stoker.runtimes.native.fingerprint import fingerprint
-from stoker.runtimes.native.kv.blocks import BlockPool, blocks_for
-from stoker.runtimes.native.kv.slots import SlottedPool
+from stoker.runtimes.native.kv import BlockPool, SlottedPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.runtime import NativeRuntime
 from stoker.runtimes.native.vision import VisionModel
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
+from stoker.runtimes.sizing import blocks_for, check_context, check_kv_memory, lower_context
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
             f"supported: {', '.join(DECODERS)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
     family = DECODERS[model_type]
-    isa, threads = chosen_isa(), options.threads or default_threads()
+    isa = chosen_isa()
+    threads = options.threads or default_threads()
     device = Device(isa, threads)
 
     def build(params: Parameters, program: Program) -> ModelBuilder[Any]:
@@ -54,23 +55,22 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         raise UnsupportedError(str(error)) from None
     check_context(checkpoint, context, config.max_context)
     pool, tokens = _make_pool(options, plan.dry_run.program, plan.weight_bytes)
-    if tokens < context:  # the graph keeps the full context, so that no bit depends on the free memory
-        message = "KV memory holds %d tokens, so the context is lowered from %d for %s"
-        log.warning(message, tokens, context, checkpoint.path)
+    usable = lower_context(checkpoint, context, tokens)  # the graph keeps `context`, so no bit depends on free memory
     model = plan.build()
     vision = _load_vision(checkpoint, device, options, config.hidden_size)
 
-    backend = (model.program.block_bytes, model.program.slot_bytes, options.kv_bits, isa)
+    kv_format = (model.program.block_bytes, model.program.slot_bytes, options.kv_bits)
+    identity = (plan.weights_digest, vision and vision.identity, config, model.rope_values, kv_format, isa)
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
-        context=min(context, tokens),
+        context=usable,
         memory=pool.memory.size,
         block_tokens=BLOCK_TOKENS,
         can_truncate=not model.program.slot_bytes,
         has_mtp=model.mtp_logits is not None,
         hidden_size=config.hidden_size if model.takes_input_embeds else 0,
         vision=vision.info if vision else None,
-        fingerprint=fingerprint(plan.weights_digest, vision and vision.identity, config, model.rope_values, backend),
+        fingerprint=fingerprint("native", identity),
         runtime="native",
         exact=True,
     )
@@ -78,14 +78,9 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         capabilities = replace(capabilities, max_span_tokens=MAX_WINDOWED_SPAN, max_draft_tokens=MAX_DRAFT_TOKENS)
     log.info(
         "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of KV for %d tokens",
-        *(isa, threads, format_size(plan.weight_bytes), capabilities.context, format_size(pool.memory.size), tokens),
+        *(isa, threads, format_size(plan.weight_bytes), usable, format_size(pool.memory.size), tokens),
     )
     return NativeRuntime(model, pool, vision, capabilities)
-
-
-def check_context(checkpoint: Checkpoint, context: int, limit: int) -> None:
-    if context > limit:
-        raise ModelError(f"{checkpoint.config_file}: context {context} is more than the model's {limit} tokens")
 
 
 def _load_vision(checkpoint: Checkpoint, device: Device, options: EngineOptions, width: int) -> VisionModel | None:
@@ -110,11 +105,7 @@ def _make_pool(options: EngineOptions, program: Program, weight_bytes: int) -> t
     memory = options.kv_memory or max(0, available_memory() - weight_bytes) // 2
     tokens = options.context or BLOCK_TOKENS
     needed = (blocks_for(tokens) + slot_blocks) * block_bytes
-    if needed > memory:
-        raise ModelError(
-            f"a context of {tokens} tokens needs {format_size(needed)} of KV memory, but there is "
-            f"{format_size(memory)} beside {format_size(weight_bytes)} of weights; raise kv_memory or lower context"
-        )
+    check_kv_memory(tokens, needed, memory, f" beside {format_size(weight_bytes)} of weights")
     count = memory // block_bytes
     try:
         pool = SlottedPool(count, block_bytes, program.slot_bytes) if slot_blocks else BlockPool(count, block_bytes)

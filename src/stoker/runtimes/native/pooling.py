@@ -1,8 +1,8 @@
-"""Computes the hidden states that a pooler needs, with an encoder or a decoder."""
+"""Embeds or reranks by pooling the hidden states of an encoder or a decoder."""
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,20 +14,57 @@ from stoker._kernels import BLOCK_TOKENS, Device, Program
 from stoker.hardware import default_threads
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import ENCODERS
-from stoker.models.pooling import Pooling
+from stoker.models.pooling import Mode, Pooling
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, PoolInput, Span
 from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.layers.encoder import EncoderBuilder
-from stoker.runtimes.native.loading import check_context, chosen_isa, load_native
+from stoker.runtimes.native.loading import chosen_isa, load_native
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
+from stoker.runtimes.sizing import check_context
 
 # Enough to keep the threads busy between barriers, while the activations still fit the processor's caches.
 _STEP_TOKENS = 1024
+_POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
+    "cls": lambda rows: rows[0],
+    "max": lambda rows: rows.max(axis=0),
+    "mean": lambda rows: rows.mean(axis=0),
+    "lasttoken": lambda rows: rows[-1],
+}
 
 
-class EncoderEmbedder:
+class _Pooler:
+    def __init__(self, pooling: Pooling, vocab_size: int, context: int) -> None:
+        self._pooling = pooling
+        self.task = pooling.task
+        self.capabilities = Capabilities(
+            vocab_size=vocab_size,
+            context=context,
+            memory=0,
+            block_tokens=BLOCK_TOKENS,
+            can_truncate=False,
+            runtime="native",
+            exact=True,
+        )
+
+    def _hidden_states(self, batch: list[PoolInput]) -> Iterator[NDArray[np.float32]]:
+        """Yields an array for each input, which is valid until the next is yielded."""
+        raise NotImplementedError
+
+    def pool(self, inputs: Sequence[PoolInput]) -> NDArray[np.float32]:
+        if not all(0 < len(text.tokens) <= self.capabilities.context for text in inputs):
+            raise ValueError(f"an input must have 1 to {self.capabilities.context} tokens")
+        vectors = np.empty((len(inputs), self._pooling.dimensions), np.float32)
+        hidden_states = itertools.chain.from_iterable(map(self._hidden_states, _batches(inputs)))
+        for vector, rows in zip(vectors, hidden_states, strict=True):
+            vector[:] = np.concatenate([_POOLS[mode](rows) for mode in self._pooling.modes])
+            if self._pooling.normalize:
+                vector /= max(np.sqrt(np.square(vector).sum()), 1e-12)
+        return vectors
+
+
+class EncoderPooler(_Pooler):
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
         config = checkpoint.parse_config(ENCODERS[checkpoint.config["model_type"]])
         context = options.context or pooling.max_tokens
@@ -43,33 +80,30 @@ class EncoderEmbedder:
 
         device = Device(chosen_isa(), options.threads or default_threads())
         self._model = WeightPlan(replace(checkpoint, tensors=tensors), device, build, options.weights).build()
-        self.capabilities = _capabilities(config.vocab_size, context)
+        super().__init__(pooling, config.vocab_size, context)
 
-    def hidden_states(self, inputs: Sequence[PoolInput]) -> Iterator[NDArray[np.float32]]:
-        """Each input's array is valid until the next is yielded."""
+    def _hidden_states(self, batch: list[PoolInput]) -> Iterator[NDArray[np.float32]]:
         model = self._model
-        for batch in _batches(inputs):
-            tokens = [token for text in batch for token in text.tokens]
-            starts = list(itertools.accumulate((len(text.tokens) for text in batch[:-1]), initial=0))
-            rows = model.encoder.run(model.result, tokens, [model.position_embeds(text) for text in batch], starts)
-            yield from np.split(rows, len(batch) if self._first_only else starts[1:])
+        tokens = [token for text in batch for token in text.tokens]
+        starts = list(itertools.accumulate((len(text.tokens) for text in batch[:-1]), initial=0))
+        rows = model.encoder.run(model.result, tokens, [model.position_embeds(text) for text in batch], starts)
+        yield from np.split(rows, len(batch) if self._first_only else starts[1:])
 
 
-class DecoderEmbedder:
+class DecoderPooler(_Pooler):
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
         if "embed_tokens.weight" in checkpoint.tensors:  # saved as a base model, without an output head
             checkpoint = replace(checkpoint, tensors={f"model.{n}": t for n, t in checkpoint.tensors.items()})
         self._runtime = load_native(checkpoint, structs.replace(options, speculate="off"), headless=True)
         self._last_only = pooling.modes == ("lasttoken",)
         inner = self._runtime.capabilities
-        self.capabilities = _capabilities(inner.vocab_size, min(inner.context, options.context or pooling.max_tokens))
+        super().__init__(pooling, inner.vocab_size, min(inner.context, options.context or pooling.max_tokens))
 
-    def hidden_states(self, inputs: Sequence[PoolInput]) -> Iterator[NDArray[np.float32]]:
-        for batch in _batches(inputs):
-            while batch:
-                outputs = self._run_some(batch)
-                yield from outputs
-                batch = batch[len(outputs) :]
+    def _hidden_states(self, batch: list[PoolInput]) -> Iterator[NDArray[np.float32]]:
+        while batch:
+            outputs = self._run_some(batch)
+            yield from outputs
+            batch = batch[len(outputs) :]
 
     def _run_some(self, batch: Sequence[PoolInput]) -> list[NDArray[np.float32]]:
         """Runs the leading inputs that fit in KV memory, which is at least one."""
@@ -107,15 +141,3 @@ def _batches(inputs: Sequence[PoolInput]) -> Iterator[list[PoolInput]]:
         tokens += len(text.tokens)
     if batch:
         yield batch
-
-
-def _capabilities(vocab_size: int, context: int) -> Capabilities:
-    return Capabilities(
-        vocab_size=vocab_size,
-        context=context,
-        memory=0,
-        block_tokens=BLOCK_TOKENS,
-        can_truncate=False,
-        runtime="native",
-        exact=True,
-    )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.runtimes.base import Capabilities, Span, State
-from stoker.runtimes.native.kv.blocks import BlockPool
+from stoker.runtimes.native.kv import BlockPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.vision import VisionModel
 

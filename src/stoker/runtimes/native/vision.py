@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from stoker._kernels import MAX_WINDOWED_SPAN, Device, Program
 from stoker.errors import ModelError
-from stoker.models.checkpoint import CONNECTOR, VISION, VISION_ENCODER, Checkpoint
-from stoker.models.families import VISION_CONFIGS
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import CONNECTOR, VISION, VISION_CONFIGS, VISION_ENCODER
 from stoker.models.families.config import MultimodalConfig, SiglipConfig
 from stoker.runtimes.base import Vision
 from stoker.runtimes.native.layers.encoder import EncoderBuilder
@@ -23,8 +23,7 @@ class VisionModel:
         """`width` is the text model's hidden size."""
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{VISION}.")}
         part = replace(checkpoint, config=checkpoint.config[VISION], tensors=tensors)
-        config = part.parse_config(VISION_CONFIGS[part.config["model_type"]])
-        self._config = config
+        self._config = config = part.parse_config(VISION_CONFIGS[part.config["model_type"]])
         vision = config.vision_config
         self.info = Vision(
             tile_shape=(vision.num_channels, vision.image_size, vision.image_size),

@@ -1,7 +1,6 @@
 """Chooses an execution provider and loads a checkpoint into ONNX Runtime."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -15,7 +14,7 @@ from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Span
-from stoker.runtimes.buffered.layout import fit_context
+from stoker.runtimes.buffered import fit_capabilities
 from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.onnx.runtime import Graph, OnnxRuntime
 
@@ -53,9 +52,8 @@ def _named_providers(names: tuple[str, ...]) -> list[str]:
     available = {_short_name(name): name for name in onnxruntime.get_available_providers()}
     for name in names:
         if _short_name(name) not in available:
-            raise ModelError(
-                f"providers: {name!r} is not in the installed build of ONNX Runtime, which has {', '.join(available)}"
-            )
+            listed = ", ".join(available)
+            raise ModelError(f"providers: {name!r} is not in the installed build of ONNX Runtime, which has {listed}")
     return list(dict.fromkeys(available[_short_name(name)] for name in names))
 
 
@@ -71,15 +69,14 @@ def _load(checkpoint: Checkpoint, options: EngineOptions, providers: list[str]) 
 
     in_place = _works_in_place(session, graph)
     kv_device = "cuda" if in_place and device == "cuda" else None
-    capabilities = fit_context(checkpoint, options, graph.layout, _DEVICE_MEMORY if kv_device else available_memory())
-    settings = (onnxruntime.__version__, providers, checkpoint.metadata)
-    capabilities = replace(
-        capabilities,
-        max_draft_tokens=0 if graph.last_row_only else capabilities.max_draft_tokens,
-        fingerprint="" if kv_device else fingerprint(checkpoint.weight_files, ["buffered", "onnx"], *settings),
-        runtime="onnx",
-        device=device,
-    )
+    free_memory = _DEVICE_MEMORY if kv_device else available_memory()
+    fields: dict[str, Any] = {"runtime": "onnx", "device": device}
+    if graph.last_row_only:
+        fields["max_draft_tokens"] = 0
+    if not kv_device:  # KV on a device cannot be exported
+        settings = (onnxruntime.__version__, providers, checkpoint.metadata)
+        fields["fingerprint"] = fingerprint("onnx", settings, files=checkpoint.weight_files)
+    capabilities = fit_capabilities(checkpoint, options, graph.layout, free_memory, **fields)
     runtime = OnnxRuntime(session, graph, capabilities, in_place=in_place, kv_device=kv_device)
     _check_steps(runtime, file)
     _loaded.add(runtime)

@@ -10,8 +10,7 @@ from onnxruntime import OrtValue
 
 from stoker.errors import ModelError
 from stoker.runtimes.base import Capabilities, Span
-from stoker.runtimes.buffered.layout import Shape, StateLayout
-from stoker.runtimes.buffered.runtime import Buffer, BufferedRuntime, BufferState
+from stoker.runtimes.buffered import Buffer, BufferedRuntime, BufferState, Shape, StateLayout
 
 LOGITS = "logits"
 _PAST = re.compile(r"^past(_key_values)?")
@@ -31,13 +30,13 @@ class Graph:
         self.recurrent: dict[str, str] = {}
         shapes = {}
         unknown = []
-        for given in session.get_inputs():
-            name, present = given.name, _PAST.sub("present", given.name)
+        for tensor in session.get_inputs():
+            name, present = tensor.name, _PAST.sub("present", tensor.name)
             if name in _STEP_INPUTS:
-                self._inputs[name] = _dtype(given), given.shape
-            elif present != name and present in outputs and (dims := _state_dims(given, config)):
+                self._inputs[name] = _dtype(tensor), tensor.shape
+            elif present != name and present in outputs and (dims := _state_dims(tensor, config)):
                 (self.kv if _KV_NAME.search(name) else self.recurrent)[name] = present
-                shapes[name] = Shape(dims, _dtype(given), np.dtype(_dtype(given)).itemsize)
+                shapes[name] = Shape(dims, _dtype(tensor), np.dtype(_dtype(tensor)).itemsize)
             else:
                 unknown.append(name)
         if unknown:

@@ -6,6 +6,7 @@ import pytest
 from benchmarks.peers import LlamaCpp
 from stoker.errors import ModelError
 from stoker.models.reader import open_checkpoint
+from tests.extras import need
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
 from tests.runtimes.native.families.tiny import FAMILIES, FULL, SLIDING, VOCAB, Tensors, text_config, write_family
@@ -45,7 +46,7 @@ def test_a_gguf_file_gives_the_logits_of_its_source(tmp_path, name):
     [*({name: {} for name in CONVERTIBLE} | {"gemma4": SHARED, "gemma4_moe": ALL_EXPERTS}).items(), ("qwen3", YARN)],
 )
 def test_llama_cpp_agrees(tmp_path, name, changes):
-    pytest.importorskip("llama_cpp")
+    need("llama_cpp", "llamacpp")
     file = write(tmp_path / "tiny.gguf", *converted(name, **changes))
     peer = LlamaCpp(file, threads=1, flash_attention=False)
     assert distance(logits(file), peer.logits(TOKENS)) < 0.005

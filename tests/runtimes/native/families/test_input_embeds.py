@@ -174,7 +174,6 @@ def test_an_unsupported_vision_encoder_is_named_and_the_text_model_still_runs(tm
 
 
 def test_the_real_vision_encoder_of_smolvlm_at_the_default_weights():
-    pytest.importorskip("PIL", reason="SmolVLM is downloaded only if Pillow is installed")
     found = load(locate(oracle.REAL_VISION_MODEL).path).encode_tile(oracle.drawn_tile())[::4]
     rows = expected[oracle.REAL_VISION_MODEL.replace("/", "--")].astype(np.float32)
     assert ((found * rows).sum(axis=1) / np.linalg.norm(found, axis=1) / np.linalg.norm(rows, axis=1)).min() > 0.998

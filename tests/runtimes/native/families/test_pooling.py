@@ -12,7 +12,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.runtimes.base import PoolInput
-from stoker.runtimes.pooling import load_pooler
+from stoker.runtimes.loading import load_pooler
 from tests.checkpoints import write_gguf, write_tiny
 from tests.runtimes.native.families import encoder_oracle as oracle
 from tests.runtimes.native.families.pooling import TEXTS, VARIANTS, inputs_of, write_modules, write_pooler

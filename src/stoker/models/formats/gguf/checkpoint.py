@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint
+from stoker.models.checkpoint import SAMPLING_FIELDS, Checkpoint
 from stoker.models.formats.gguf.translation import gguf_config
 from stoker.models.tensors import TensorInfo
 
@@ -22,13 +22,7 @@ _TENSOR_TYPES = {
     20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
     29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
 }  # fmt: skip
-_SAMPLING_KEYS = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
+_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}  # the others keep their names
 # GGUF has keys for only three end tokens, and converters often omit the one that ends a turn.
 _END_TEXTS = {
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>",
@@ -55,7 +49,7 @@ def read_gguf(file: Path) -> Checkpoint:
     # Where <|return|> or <|flush|> ends a reply, <|end|> only ends one of its messages.
     texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in tokens or "<|flush|>" in tokens else _END_TEXTS
     end_tokens += [token for token, text in enumerate(tokens) if text in texts]
-    sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
+    sampling = {name: metadata.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in SAMPLING_FIELDS}
     return Checkpoint(
         path=file,
         format="gguf",

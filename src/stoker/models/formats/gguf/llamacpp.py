@@ -1,9 +1,12 @@
-"""llama.cpp's process-wide state: its log and its devices. Importing this needs the llamacpp extra."""
+"""llama.cpp's log, devices and model loading. Importing this needs the llamacpp extra."""
 
 import ctypes
 import functools
 import logging
+import os
+import weakref
 from collections import deque
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -34,7 +37,7 @@ _log_callback = api.llama_log_callback(_on_log)
 _start_backends = functools.cache(api.llama_backend_init)
 
 
-def start() -> None:
+def _start() -> None:
     api.llama_log_set(_log_callback, None)  # each time, as another user of the library may have set its own
     _start_backends()
 
@@ -46,13 +49,25 @@ def take_error() -> str:
     return first
 
 
+def load_model(owner: object, file: Path, **model_params: int) -> Any:
+    """Returns a handle that is freed with `owner`. If it is null, `take_error` says why."""
+    _start()
+    take_error()
+    settings = api.llama_model_default_params()
+    for name, value in model_params.items():
+        setattr(settings, name, value)
+    if model := api.llama_model_load_from_file(os.fsencode(file), settings):
+        weakref.finalize(owner, api.llama_model_free, model)
+    return model
+
+
 def _ggml(name: str, result: Any, *arguments: Any) -> Any:
     """Calls a ggml function that the Python bindings omit."""
     return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, libggml))(*arguments)
 
 
 def devices() -> list[GgmlDevice]:
-    start()
+    _start()
     found = []
     for index in range(_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
         device = ctypes.c_void_p(_ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index)))

@@ -4,8 +4,7 @@ import numpy as np
 
 from stoker.models.families.config import FULL
 from stoker.models.families.gemma import Gemma3Config, Gemma4Config, GemmaConfig
-from stoker.runtimes.native.layers.attention import Attention
-from stoker.runtimes.native.layers.builder import ModelBuilder
+from stoker.runtimes.native.layers.builder import Attention, ModelBuilder
 
 
 def build_gemma3(model: ModelBuilder[Gemma3Config]) -> int:
@@ -15,7 +14,7 @@ def build_gemma3(model: ModelBuilder[Gemma3Config]) -> int:
         layer = f"model.layers.{index}"
         attention = Attention(model, layer, index)
         attended = attention.attend(*attention.project_and_normalize(x), scale=config.query_pre_attn_scalar**-0.5)
-        x = _add_attention(model, x, attended, attention, layer, last=index == config.num_hidden_layers - 1)
+        x = _add_attention(model, x, attended, attention)
         update = _mlp(model, x, layer, config.intermediate_size)
         x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
     return _capped_logits(model, x)
@@ -25,13 +24,11 @@ def _add_normed(model: ModelBuilder[GemmaConfig], x: int, update: int, norm: str
     return model.program.pointwise(model.norm(update, norm), plus=x)
 
 
-def _add_attention(
-    model: ModelBuilder[GemmaConfig], x: int, attended: int, attention: Attention, layer: str, *, last: bool
-) -> int:
-    if last:
+def _add_attention(model: ModelBuilder[GemmaConfig], x: int, attended: int, attention: Attention) -> int:
+    if attention.is_last:
         x, attended = model.program.gather_rows(x), model.program.gather_rows(attended)
     (update,) = model.program.linear(attended, [attention.output()])
-    return _add_normed(model, x, update, f"{layer}.post_attention_layernorm")
+    return _add_normed(model, x, update, f"{attention.layer}.post_attention_layernorm")
 
 
 def _mlp(model: ModelBuilder[GemmaConfig], x: int, layer: str, inner: int) -> int:
@@ -54,10 +51,9 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
     inputs = _per_layer_inputs(model, x) if width else None
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
-        last = index == config.num_hidden_layers - 1
         attention = Attention(model, layer, index)
         shares_kv = attention.spec.shared_from is not None
-        x = _add_attention(model, x, _attend(model, attention, x, shares_kv), attention, layer, last=last)
+        x = _add_attention(model, x, _attend(model, attention, x, shares_kv), attention)
 
         inner = config.intermediate_size * (2 if shares_kv and config.use_double_wide_mlp else 1)
         update = _mlp(model, x, layer, inner)
@@ -66,7 +62,7 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
         x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
         if inputs is not None:
             layer_input = program.concat([(inputs, index * width, width)])
-            x = _add_input(model, x, program.gather_rows(layer_input) if last else layer_input, layer)
+            x = _add_input(model, x, program.gather_rows(layer_input) if attention.is_last else layer_input, layer)
         x = program.pointwise(x, float(model.params.array(f"{layer}.layer_scalar", 1)[0]))
     return _capped_logits(model, x)
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from stoker.models.families.config import DecoderConfig
 from stoker.models.families.llama import Phi3Config
-from stoker.runtimes.native.layers.attention import Attention
-from stoker.runtimes.native.layers.builder import AddMlp, ModelBuilder
+from stoker.runtimes.native.layers.builder import AddMlp, Attention, ModelBuilder
+from stoker.runtimes.native.weights.packing import Role
 
 
 def build(
@@ -15,12 +15,11 @@ def build(
     add_mlp: AddMlp = ModelBuilder.add_mlp,
 ) -> int:
     x = model.embedding()
-    layers = model.config.num_hidden_layers
-    for index in range(layers):
+    for index in range(model.config.num_hidden_layers):
         layer = f"model.layers.{index}"
         attention = Attention(model, layer, index)
         attended = attention.attend(*project(attention, x))
-        x = model.add_output(x, attended, attention.output(), last=index == layers - 1)
+        x = model.add_output(x, attended, attention.output(), last=attention.is_last)
         x = add_mlp(model, x, layer)
     return model.logits(model.norm(x, "model.norm"))
 
@@ -31,12 +30,8 @@ def build_phi3(model: ModelBuilder[Phi3Config]) -> int:
 
 def _fused_project(attention: Attention, x: int) -> list[int]:
     model, norm, kv_width = attention.model, attention.input_norm, attention.kv_width
-    matrices = model.params.fused(
-        f"{attention.module}.qkv_proj",
-        [(attention.q_width, "other"), (kv_width, "other"), (kv_width, "value")],
-        model.config.hidden_size,
-        norm=norm,
-    )
+    parts: list[tuple[int, Role]] = [(attention.q_width, "other"), (kv_width, "other"), (kv_width, "value")]
+    matrices = model.params.fused(f"{attention.module}.qkv_proj", parts, model.config.hidden_size, norm=norm)
     return model.program.linear(model.norm(x, norm), matrices)
 
 

@@ -8,8 +8,7 @@ from stoker._kernels import Weights
 from stoker.models.families.config import RecurrentSpec
 from stoker.models.families.qwen import Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
 from stoker.runtimes.native.architectures import llama
-from stoker.runtimes.native.layers.attention import Attention
-from stoker.runtimes.native.layers.builder import AddMlp, ModelBuilder
+from stoker.runtimes.native.layers.builder import AddMlp, Attention, ModelBuilder
 
 
 def build_qwen3(model: ModelBuilder[Qwen3Config]) -> int:
@@ -32,11 +31,10 @@ def _add_sparse_mlp(model: ModelBuilder[Qwen3MoeConfig], x: int, layer: str) -> 
 
 def _routed_experts(model: ModelBuilder[Any], normed: int, module: str, norm: str, normalize: bool = True) -> int:
     config = model.config
-    scores = model.linear(normed, f"{module}.gate", config.num_experts, config.hidden_size, "router")
-    experts = model.params.experts(
-        f"{module}.experts", config.num_experts, config.hidden_size, config.moe_intermediate_size, norm=norm
-    )
-    scales = np.ones(config.num_experts, np.float32)
+    count, hidden = config.num_experts, config.hidden_size
+    scores = model.linear(normed, f"{module}.gate", count, hidden, "router")
+    experts = model.params.experts(f"{module}.experts", count, hidden, config.moe_intermediate_size, norm=norm)
+    scales = np.ones(count, np.float32)
     return model.program.moe(normed, scores, experts, scales, config.num_experts_per_tok, normalize, "silu")
 
 
@@ -76,32 +74,23 @@ def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: Recu
     module, norm = f"{layer}.linear_attn", f"{layer}.input_layernorm"
     hidden = config.hidden_size
     key_heads, key_size, heads, size = spec
-    qkv, gate, decays, beta = program.linear(
-        model.norm(x, norm),
-        [
-            params.linear(f"{module}.in_proj_qkv", spec.channels, hidden, role="value", norm=norm),
-            params.linear(f"{module}.in_proj_z", heads * size, hidden, norm=norm),
-            params.linear(f"{module}.in_proj_a", heads, hidden, role="router"),
-            params.linear(f"{module}.in_proj_b", heads, hidden, role="router"),
-        ],
-    )
+    normed = model.norm(x, norm)
+    matrices = [
+        params.linear(f"{module}.in_proj_qkv", spec.channels, hidden, role="value", norm=norm),
+        params.linear(f"{module}.in_proj_z", heads * size, hidden, norm=norm),
+        params.linear(f"{module}.in_proj_a", heads, hidden, role="router"),
+        params.linear(f"{module}.in_proj_b", heads, hidden, role="router"),
+    ]
+    qkv, gate, decays, beta = program.linear(normed, matrices)
     a_log = params.array(f"{module}.A_log", heads)
     key_head_of = [head * key_heads // heads for head in range(heads)]
     if params.is_gguf:  # the converter stores -exp(A_log), and reorders the value heads
         with np.errstate(all="ignore"):
             a_log = np.log(-a_log)
         key_head_of = [head % key_heads for head in range(heads)]
-    y = program.delta_net(
-        qkv,
-        decays,
-        beta,
-        key_size,
-        size,
-        params.array(f"{module}.conv1d.weight", spec.channels, 1, config.linear_conv_kernel_dim).T.flatten(),
-        -np.exp(a_log),
-        params.array(f"{module}.dt_bias", heads),
-        key_head_of,
-    )
+    taps = params.array(f"{module}.conv1d.weight", spec.channels, 1, config.linear_conv_kernel_dim).T.flatten()
+    dt_bias = params.array(f"{module}.dt_bias", heads)
+    y = program.delta_net(qkv, decays, beta, key_size, size, taps, -np.exp(a_log), dt_bias, key_head_of)
     # Unlike the model's other norms, this one adds no offset to its weight.
     normed = program.rms_norm(y, params.array(f"{module}.norm.weight", size), config.rms_norm_eps)
     output = params.linear(f"{module}.out_proj", hidden, heads * size)
@@ -111,7 +100,7 @@ def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: Recu
 def _mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -> int:
     """Adds one more layer, whose input at each position is the token and the previous hidden state.
 
-    Every step stores its keys and values. The rest runs only to draft, and then feeds on its own hidden states.
+    Every step stores its keys and values. The rest runs only to draft, and then takes its own hidden states as input.
     """
     program, hidden = model.program, model.config.hidden_size
     layer = "mtp.layers.0"

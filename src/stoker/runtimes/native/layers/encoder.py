@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from stoker._kernels import Program
 from stoker.models.families.config import EncoderConfig
-from stoker.runtimes.native.kv.blocks import blocks_for
 from stoker.runtimes.native.weights.parameters import Parameters
+from stoker.runtimes.sizing import blocks_for
 
 Config = TypeVar("Config", bound=EncoderConfig, covariant=True)
 _ACTIVATIONS: dict[str, Any] = {"gelu": "erf_gelu", "relu": "relu"}  # the kernels' "gelu" is the tanh form

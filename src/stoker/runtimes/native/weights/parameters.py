@@ -16,6 +16,8 @@ from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.tensors import TensorInfo
 from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format, split_rotary_pairs
 
+Bias = NDArray[np.float32] | None
+
 
 class Parameters:
     def __init__(
@@ -71,6 +73,7 @@ class Parameters:
     def experts(
         self, module: str, count: int, hidden: int, inner: int, *, norm: str = ""
     ) -> list[tuple[Weights, Weights, Weights]]:
+        """Returns each expert's gate, up and down matrices, whether they are stored apart or stacked."""
 
         def stack(name: str, rows: int, columns: int, each: int = 1) -> list[TensorInfo]:
             if f"{module}.{name}" not in self.tensors:
@@ -101,12 +104,7 @@ class Parameters:
             raise ModelError(f"{tensor.file}: tensor {tensor.name} is not part of a supported architecture")
 
     def _matrix(
-        self,
-        tensor: TensorInfo,
-        role: Role,
-        norm: str = "",
-        paired_head_size: int = 0,
-        bias: NDArray[np.float32] | None = None,
+        self, tensor: TensorInfo, role: Role, norm: str = "", paired_head_size: int = 0, bias: Bias = None
     ) -> Weights:
         if self.is_gguf:
             spec = PackSpec(tensor, tensor.type, paired_head_size)
@@ -116,7 +114,7 @@ class Parameters:
             spec = PackSpec(tensor, format, paired_head_size, input_norm, self._norm_offset)
         return self._load(spec, bias)
 
-    def _load(self, spec: PackSpec, bias: NDArray[np.float32] | None = None) -> Weights:
+    def _load(self, spec: PackSpec, bias: Bias = None) -> Weights:
         rows, columns = spec.shape
         self.specs[spec] = None
         return Weights(self._packed(spec), spec.format, rows, columns, bias)
@@ -127,9 +125,8 @@ class Parameters:
         if self.is_gguf and _squeezed(tensor.shape) == _squeezed(shape):
             tensor = replace(tensor, shape=shape)
         if tensor.shape != shape:
-            raise ModelError(
-                f"{tensor.file}: tensor {tensor.name} has the shape {tensor.shape}, but the model needs {shape}"
-            )
+            problem = f"has the shape {tensor.shape}, but the model needs {shape}"
+            raise ModelError(f"{tensor.file}: tensor {tensor.name} {problem}")
         tensor.check_readable()
         self._unused.discard(name)
         return tensor

@@ -16,7 +16,7 @@ from stoker._kernels import Device, Program
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.weight_cache import ensure_pack
-from stoker.runtimes.native.memory import anonymous_memory, prefer_huge_pages
+from stoker.runtimes.native.kv import anonymous_memory, prefer_huge_pages
 from stoker.runtimes.native.weights.packing import PackSpec, pack
 from stoker.runtimes.native.weights.parameters import Parameters
 

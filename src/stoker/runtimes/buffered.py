@@ -1,4 +1,4 @@
-"""A `Runtime` whose states are prefixes of contiguous KV buffers.
+"""The base of the ONNX and MLX runtimes, whose states are prefixes of contiguous KV buffers.
 
 Any number of states read a prefix of a buffer, and at most one appends to it. A state that must write where another
 reads gets a copy, so two continuations of a prefix store it twice.
@@ -7,23 +7,80 @@ Each step replaces the recurrent tensors without changing them, so a snapshot is
 truncated, so a draft leaves the snapshot unchanged and logs its tokens. The next step replays the accepted ones.
 """
 
+import math
 import struct
-from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.block_files import BLOCK_TOKENS
+from stoker.models.checkpoint import Checkpoint
+from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, Span
-from stoker.runtimes.buffered.layout import Shape, StateLayout, round_up
+from stoker.runtimes.sizing import check_context, check_kv_memory, lower_context
 
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+_DEFAULT_CONTEXT = 8192
+_MIN_TOKEN_BYTES = 64  # bounds the prefix cache of a model with only recurrent layers
 _GROWTH_TOKENS = 256  # if memory allows, a capacity is a multiple of this
 _MAX_REPLAY = 8  # a longer log is replayed in a separate pass, so that consecutive drafts cannot grow it forever
 _NO_SNAPSHOT = -1
+
+
+class Shape(NamedTuple):
+    dims: tuple[int, ...]
+    dtype: Any
+    itemsize: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims) * self.itemsize
+
+    def with_tokens(self, tokens: int) -> "Shape":
+        return self._replace(dims=(*self.dims[:2], tokens, *self.dims[3:]))
+
+
+class StateLayout(NamedTuple):
+    kv: Sequence[Shape]  # each is [1, heads, 1 token, width]
+    recurrent: Sequence[Shape]
+
+    @property
+    def token_bytes(self) -> int:
+        return max(_MIN_TOKEN_BYTES, sum(shape.size for shape in self.kv))
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(shape.size for shape in self.recurrent)
+
+
+def _round_up(tokens: int, unit: int = BLOCK_TOKENS) -> int:
+    return math.ceil(tokens / unit) * unit
+
+
+def fit_capabilities(
+    checkpoint: Checkpoint, options: EngineOptions, layout: StateLayout, free_memory: int, **fields: Any
+) -> Capabilities:
+    """Adds the context and the memory to `fields`. `free_memory` is what the device has left beside the weights."""
+    stated = (checkpoint.config.get(key) for key in _CONTEXT_KEYS)
+    longest = next((value for value in stated if isinstance(value, int) and value > 0), None)
+    context = options.context or longest or _DEFAULT_CONTEXT
+    check_context(checkpoint, context, longest or context)
+    memory = options.kv_memory or max(0, free_memory) // 2
+    required = options.context or BLOCK_TOKENS
+    check_kv_memory(required, _round_up(required) * layout.token_bytes + layout.snapshot_bytes, memory)
+    held = (memory - layout.snapshot_bytes) // (layout.token_bytes * BLOCK_TOKENS) * BLOCK_TOKENS
+    return Capabilities(
+        vocab_size=checkpoint.vocab_size,
+        context=lower_context(checkpoint, context, held),
+        memory=memory,
+        block_tokens=BLOCK_TOKENS,
+        can_truncate=not layout.recurrent,
+        **fields,
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -31,9 +88,9 @@ class Buffer:
     tensors: list[Any]
     capacity: int = 0
     reserved: int = 0  # tokens of the capacity that cannot be reclaimed
-    readers: list[int] = field(default_factory=list)  # their lengths, sorted
+    readers: list[int] = field(default_factory=list)  # the sorted lengths of the states that only read it
     writer: "BufferState | None" = None
-    binding: Any = None  # the subclass's cache, cleared when the tensors are reallocated
+    binding: Any = None  # ONNX Runtime's I/O binding, cleared when the tensors are reallocated
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +116,7 @@ class BufferState:
     snapshot: _Snapshot | None = None
 
 
-class BufferedRuntime(ABC):
+class BufferedRuntime:
     """A subclass supplies the forward pass. It may replace numpy's arrays by tensors that slice in the same way."""
 
     def __init__(self, layout: StateLayout, capabilities: Capabilities) -> None:
@@ -70,9 +127,9 @@ class BufferedRuntime(ABC):
         self._buffers: set[Buffer] = set()  # those with a capacity
         self.reserved_bytes = self.allocated_bytes = 0
 
-    @abstractmethod
     def _run(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Runs a step, ignoring drafts. It reads each state with `_recurrent` and updates it with `_advance`."""
+        raise NotImplementedError
 
     def _zeros(self, shape: Shape) -> Any:
         return np.zeros(shape.dims, shape.dtype)
@@ -147,9 +204,9 @@ class BufferedRuntime(ABC):
         target.reserved += more_tokens
         self.reserved_bytes += more_tokens * self._token_bytes
         if target.reserved > target.capacity:
-            ample = min(round_up(target.reserved, _GROWTH_TOKENS), max(target.reserved, self.capabilities.context))
-            fits = self.allocated_bytes + (ample - target.capacity) * self._token_bytes <= self.capabilities.memory
-            self._resize(target, state.length, ample if fits else target.reserved)
+            roomy = min(_round_up(target.reserved, _GROWTH_TOKENS), max(target.reserved, self.capabilities.context))
+            fits = self.allocated_bytes + (roomy - target.capacity) * self._token_bytes <= self.capabilities.memory
+            self._resize(target, state.length, roomy if fits else target.reserved)
         if target.writer is not state:
             self._detach(state)
             state.buffer, target.writer = target, state
@@ -217,7 +274,7 @@ class BufferedRuntime(ABC):
     def _rounded(self, tokens: int) -> int:
         """Growing copies the buffer, so long buffers round up by as much as an eighth."""
         unit = max(BLOCK_TOKENS, 1 << max(0, tokens.bit_length() - 4))
-        return min(round_up(tokens, unit), round_up(max(tokens, self.capabilities.context)))
+        return min(_round_up(tokens, unit), _round_up(max(tokens, self.capabilities.context)))
 
     def _detach(self, state: BufferState) -> None:
         if state.buffer.writer is state:

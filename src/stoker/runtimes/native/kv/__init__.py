@@ -1,1 +1,0 @@
-"""Storage for KV blocks and recurrent state slots."""
