@@ -22,6 +22,7 @@ from msgspec import Meta, Struct
 
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
+from stoker.generation.request.keywords import ChatKeywords
 from stoker.generation.request.types import CacheSalt
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,9 @@ _logged_names: set[str] = set()
 T = TypeVar("T")
 # Checks a TypedDict as a single value, and keeps its null fields.
 Whole = Annotated[T, "whole"]
+# Leaves the check to the code that reads the field. A value that is overridden or never read is therefore accepted.
+CheckedLater = Annotated[T, "later"]
 Name = Annotated[str, Meta(min_length=1)]
-# Maps each unsupported field to the values that turn it off. Those values are accepted.
-Unsupported = dict[str, Any]
 
 
 class Alias(Struct, frozen=True):
@@ -49,7 +50,7 @@ class Absent(Struct, frozen=True):
 
 
 class DefaultType(Struct, frozen=True):
-    infer: Callable[[dict[str, Any]], str]  # Returns the `type` of an object that has none.
+    infer: Callable[[dict[str, Any]], str]  # Returns the `type` of an object whose own is missing or empty.
 
 
 class ModelBody(TypedDict, total=False):
@@ -76,6 +77,7 @@ class Schema:
         self.absent = [value for one in markers if isinstance(one, Absent) for value in one.values]
         self._infer_type = next((one.infer for one in markers if isinstance(one, DefaultType)), None)
         self._whole = "whole" in markers
+        self.checked_later = "later" in markers
         self.fields: dict[str, Schema] = {}
         self.options: list[Schema] = []  # The members of a union.
         self.objects: list[Schema] = []  # The TypedDicts that a dict may match.
@@ -131,14 +133,14 @@ class Schema:
                 del values[key]
                 continue
             name = f"{parent}.{key}" if parent else key
-            schema = self.fields[field.alias.target] if field.alias else field
-            value = schema.decode(value if parent else required(values, key), name)
+            value = value if parent else required(values, key)
             if not field.alias:
-                values[key] = value
-            elif field.alias.overrides:
-                values[field.alias.target] = value
-            else:
-                merge_alias(values, field.alias.target, value, name)
+                values[key] = value if field.checked_later else field.decode(value, name)
+                continue
+            target = field.alias.target
+            if field.alias.overrides:
+                values.pop(target, None)
+            merge_alias(values, target, self.fields[target].decode(value, name), name)
 
     def _select(self, value: dict[str, Any], name: str) -> "Schema":
         if self._infer_type and not value.get("type"):
@@ -154,18 +156,23 @@ class Schema:
 class BodyDecoder:
     """Decodes one route's body. A field that its type declares is never treated as unsupported or ignored.
 
-    Both tables name a nested field by its path, as in `options.mirostat`. Ignored fields stay in the body, unchecked.
+    `unsupported` maps each field to the values that turn it off, which are accepted. `ignored` fields stay in the
+    body, unchecked. Both name a nested field by its path, as in `options.mirostat`.
     """
 
-    def __init__(self, body_type: type, unsupported: Unsupported | None = None, ignored: Collection[str] = ()) -> None:
+    def __init__(self, body_type: type, unsupported: Mapping[str, Any] = {}, ignored: Collection[str] = ()) -> None:
         self.schema = Schema(body_type)
-        self._unsupported = unsupported or {}
+        self._unsupported = unsupported
         self._ignored = ignored
+        for name, hint in select(body_type.__annotations__, ChatKeywords.__annotations__).items():
+            if hint == ChatKeywords.__annotations__[name]:  # The library checks its own keywords.
+                self.schema.fields[name].checked_later = True
 
     def decode(self, body: dict[str, Any]) -> Any:
         if isinstance(body, _LaxFields):
-            for name in select(body, self.schema.fields):
-                body[name] = checked(body[name], self.schema.fields[name].outline, name)
+            for name, field in self.schema.fields.items():
+                if name in body and not field.checked_later:
+                    body[name] = checked(body[name], field.outline, name)
         self.schema.decode_fields(body)
         undeclared = {name: value for name, value in body.items() if name not in self.schema.fields}
         for name, field in self.schema.fields.items():
@@ -219,7 +226,7 @@ def merge_alias(body: dict[str, Any], name: str, value: Any, alias: str) -> None
         raise RequestError(f"{alias} contradicts {name}", param=alias)
 
 
-def reject_unsupported(body: Mapping[str, Any], fields: Unsupported) -> None:
+def reject_unsupported(body: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
     for name, off_values in fields.items():
         if body.get(name) not in (None, *off_values):
             raise unsupported(name)

@@ -27,6 +27,7 @@ UNSUPPORTED: dict[str, Any] = {
 # Claude Code starts its system prompt with this line. It differs between requests, so it would prevent cache hits.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _SIGNATURE_PREFIX = "stoker:"
+_CUSTOM_BY_DEFAULT = DefaultType(lambda tool: "custom" if tool.get("type") is None else str(tool["type"]))
 
 
 class Base64Source(Struct, tag="base64"):
@@ -115,7 +116,7 @@ class OutputConfig(TypedDict, total=False):
 class CountTokensBody(ModelBody, SamplerFields[None], total=False):
     messages: Required[Annotated[list[AnthropicMessage], Meta(min_length=1)]]
     system: str | list[TextPart | ToolReferenceBlock]
-    tools: list[Annotated[Whole[AnthropicTool], DefaultType(lambda _tool: "custom")]]
+    tools: list[Annotated[Whole[AnthropicTool], _CUSTOM_BY_DEFAULT]]
     tool_choice: AnthropicToolChoice
     max_tokens: Count
     seed: int

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Required
 import msgspec
 from msgspec import Meta
 
-from stoker.api.body import Absent, Alias, BodyDecoder, GenerationBody, Unsupported, select
+from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, GenerationBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.openai.handler import UNSUPPORTED_LLAMA_CPP
 from stoker.api.replies import data_event, error_body, logprob_object, stoker_object
-from stoker.checks import unsupported
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -39,7 +39,7 @@ _IGNORED = {
     "dynatemp_exponent", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
     "xtc_threshold", "mirostat_tau", "mirostat_eta", "adaptive_decay",
 }  # fmt: skip
-_UNSUPPORTED: Unsupported = UNSUPPORTED_LLAMA_CPP | {
+_UNSUPPORTED: dict[str, Any] = UNSUPPORTED_LLAMA_CPP | {
     "tfs_z": (1,),
     "top_n_sigma": (-1, 0),
     "adaptive_target": (-1,),
@@ -52,7 +52,7 @@ _UNSUPPORTED: Unsupported = UNSUPPORTED_LLAMA_CPP | {
 
 
 class LlamaCppBody(GenerationBody, Sampling, Constraints, total=False):
-    max_tokens: int  # type: ignore[misc]  # A negative value means no limit.
+    max_tokens: CheckedLater[int]  # type: ignore[misc]  # A negative value means no limit.
     temperature: float  # type: ignore[misc]  # A negative value means greedy.
     seed: Annotated[int, Absent((-1, 2**32 - 1))]  # type: ignore[misc]
     logit_bias: list[tuple[int, float | bool]] | dict[int, float | bool]  # type: ignore[misc]
@@ -86,7 +86,7 @@ def read_sampling(body: LlamaCppBody) -> Sampling:
     given = select(body, Sampling.__annotations__)
     if given.get("top_logprobs"):
         given["logprobs"] = True
-    if given.get("max_tokens", 0) < 0:
+    if checked(given.get("max_tokens", 0), int, "max_tokens") < 0:
         del given["max_tokens"]
     if given.get("temperature", 0) < 0:
         given["temperature"] = 0
@@ -116,7 +116,7 @@ def _apply_samplers(samplers: str | list[str], given: dict[str, Any]) -> None:
     if "penalties" not in names:
         given |= _PENALTIES_OFF
     if "infill" in names:
-        given["min_p"] = max(_INFILL_MIN_P, given.get("min_p", 0))
+        given["min_p"] = max(_INFILL_MIN_P, checked(given.get("min_p", 0), float, "min_p"))
 
 
 class LlamaCppHandler(StreamingHandler):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Required, TypedDict
 
-from stoker.api.body import Absent, Alias, GenerationBody, KeepAliveBody, Unsupported, rename_error_fields, select
+from stoker.api.body import Absent, CheckedLater, GenerationBody, KeepAliveBody, rename_error_fields, select
 from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.chat import ChatOptions, check_chat
@@ -21,7 +21,7 @@ IGNORED = {"truncate", "shift"} | {
         "mirostat_eta",
     )
 }  # fmt: skip
-UNSUPPORTED: Unsupported = {
+UNSUPPORTED: dict[str, Any] = {
     "images": ([],),  # In a chat, they belong in the messages.
     "context": ([],),
     "template": ("",),
@@ -40,7 +40,7 @@ class OllamaOptions(SamplerFields[None], total=False):
     num_predict: Annotated[Count, Absent((-1, -2))]
     seed: Annotated[int, Absent((-1,))]
     stop: str | list[str]
-    repeat_penalty: Annotated[float, Alias("repetition_penalty", overrides=True)]
+    repeat_penalty: CheckedLater[float]
     repeat_last_n: int
 
 
@@ -64,7 +64,7 @@ class OllamaMessage(TypedDict, total=False):
 
 class OllamaChatBody(OllamaBody, total=False):
     messages: list[OllamaMessage]
-    tools: list[dict[str, Any]]
+    tools: CheckedLater[list[dict[str, Any]]]
 
 
 class OllamaGenerateBody(OllamaBody, total=False):
@@ -110,12 +110,13 @@ def read_sampling(body: OllamaBody) -> Sampling:
     options = body.get("options", {})
     given = select(options, [*SAMPLER_FIELDS, "seed", "stop"]) | select(body, ("logprobs", "top_logprobs"))
     given["max_tokens"] = options.get("num_predict")
+    given["repetition_penalty"] = options.get("repeat_penalty", given.get("repetition_penalty"))
     window = options.get("repeat_last_n", -1)
     if window == 0:
         given["repetition_penalty"] = 1
-    elif window != -1 and given.get("repetition_penalty", 1) != 1:
+    elif window != -1 and given["repetition_penalty"] not in (None, 1):
         raise unsupported("options.repeat_last_n", "A repeat_penalty over part of the context (options.repeat_last_n)")
-    with rename_error_fields({"stop": "options.stop"}):
+    with rename_error_fields({"stop": "options.stop", "repetition_penalty": "options.repeat_penalty"}):
         return check_sampling(given)
 
 

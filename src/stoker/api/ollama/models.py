@@ -4,9 +4,10 @@ import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
-from stoker.api.body import BodyDecoder, ModelBody
+from stoker.api.body import BodyDecoder, CheckedLater, ModelBody
 from stoker.api.dialect import Call, JsonRoute, ModelInfo
 from stoker.api.ollama.generate import model_name
+from stoker.checks import checked
 
 # The Ollama release whose API this follows. Clients refuse a server whose version is too old.
 _VERSION = "0.33.0"
@@ -18,7 +19,7 @@ _CAPABILITIES = {"generate": "completion", "embed": "embedding", "images": "visi
 
 
 class ShowBody(ModelBody, total=False):
-    name: str  # The older name of `model`.
+    name: CheckedLater[str]  # The older name of `model`.
 
 
 def _list(call: Call) -> dict[str, Any]:
@@ -31,7 +32,8 @@ def _list_running(call: Call) -> dict[str, Any]:
 
 
 def _show(call: Call) -> dict[str, Any]:
-    model = call.models.describe(model_name(call.body.get("model")) or model_name(call.body.get("name")))
+    name = model_name(call.body.get("model")) or model_name(checked(call.body.get("name"), str | None, "name"))
+    model = call.models.describe(name)
     summary = model.summary
     capabilities = _capabilities(call, model, read_files=True)
     entry = _entry(call, model)

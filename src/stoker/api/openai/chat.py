@@ -4,7 +4,7 @@ from typing import Any, Literal, Required, TypedDict
 
 from msgspec import Struct, structs
 
-from stoker.api.body import BodyDecoder, ModelBody, merge_alias, reject_unsupported, required, select
+from stoker.api.body import BodyDecoder, CheckedLater, ModelBody, merge_alias, reject_unsupported, required, select
 from stoker.api.dialect import GenerationRoute
 from stoker.api.openai.handler import IGNORED, UNSUPPORTED, OpenAIBody, OpenAIHandler, finish_reason
 from stoker.api.replies import logprob_object
@@ -59,11 +59,11 @@ class Reasoning(TypedDict, total=False):
 class ChatPromptBody(ModelBody, ChatOptions, total=False):
     """The fields that shape a chat's prompt. `messages` is required unless the request continues a session."""
 
-    messages: list[Message]
+    messages: CheckedLater[list[Message]]
     thinking: bool | Thinking  # type: ignore[misc]
     enable_thinking: bool
     reasoning: Reasoning
-    add_generation_prompt: Any
+    add_generation_prompt: CheckedLater[bool]
 
 
 class ChatBody(OpenAIBody, ChatPromptBody):
@@ -79,7 +79,7 @@ def read_chat(body: ChatPromptBody, in_session: bool = False) -> Chat:
     merge_alias(options, "thinking", reasoning.get("enabled"), "reasoning.enabled")
     merge_alias(options, "reasoning_effort", reasoning.get("effort"), "reasoning.effort")
 
-    if in_session and not body.get("messages"):
+    if in_session and body.get("messages", []) == []:
         # check_chat needs a last message to check the options against.
         role = "assistant" if options.get("continue_final_message") else "user"
         chat = structs.replace(check_chat([{"role": role, "content": ""}], **options), messages=[])

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, TypedDict
 
 import msgspec
 
-from stoker.api.body import Absent, Alias, GenerationBody, reject_unsupported, select
+from stoker.api.body import Absent, Alias, CheckedLater, GenerationBody, reject_unsupported, select
 from stoker.api.dialect import Models, StreamingHandler
 from stoker.api.replies import data_event, error_body, stoker_object
 from stoker.errors import RequestError, StokerError
@@ -93,7 +93,7 @@ class OpenAIBody(GenerationBody, Sampling, Constraints, ExtraOutputs, total=Fals
     min_new_tokens: Annotated[int, Alias("min_tokens")]
     repeat_penalty: Annotated[float, Alias("repetition_penalty")]
     thinking_token_budget: Annotated[int, Alias("thinking_budget")]
-    best_of: Any  # Only 1 and the value of `n` are supported.
+    best_of: CheckedLater[int]  # Only 1 and the value of `n` are supported.
     json_schema: dict[str, Any] | str  # type: ignore[misc]
     grammar: Annotated[str, Absent(("",))]  # type: ignore[misc]
     guided_json: dict[str, Any] | str

@@ -70,8 +70,6 @@ class ResponsesBody(GenerationBody, Sampling, Constraints, total=False):
     include: list[str]
     metadata: dict[str, Any]
     truncation: Literal["auto", "disabled"]  # "auto" only permits truncation, and Stoker never truncates.
-    n: Any  # Only 1 is supported.
-    max_tokens: Any  # It is checked later, as max_output_tokens.
     max_output_tokens: Annotated[Count, Alias("max_tokens")]
 
 

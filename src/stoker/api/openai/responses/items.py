@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, ge
 
 import msgspec
 
-from stoker.api.body import DefaultType, Name, Whole
+from stoker.api.body import CheckedLater, DefaultType, Name, Whole
 from stoker.api.openai.chat import RefusalPart
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, flat_name
 from stoker.checks import checked, unsupported
@@ -27,7 +27,7 @@ class ItemImage(TypedDict, total=False):
     detail: Detail
 
 
-_Content = str | list[ItemText | RefusalPart | ItemImage]
+_Content = CheckedLater[str | list[ItemText | RefusalPart | ItemImage]]
 
 
 class MessageItem(TypedDict):
@@ -56,7 +56,7 @@ class CallItem(_Call):
 
 class SearchCallItem(_Call):
     type: Literal["tool_search_call"]
-    call_id: NotRequired[str | None]
+    call_id: NotRequired[Any]
 
 
 class CallOutputItem(TypedDict):
@@ -123,7 +123,7 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
                 message = reply(new=bool(last.get("content") or last.get("tool_calls")))
                 message["reasoning_content"] = message.get("reasoning_content", "") + thought
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
-            reply(new=False).setdefault("tool_calls", []).append(_call(item))
+            reply(new=False).setdefault("tool_calls", []).append(_call(item, name))
         elif kind != "additional_tools":
             output = _found_tools(item) if kind == "tool_search_output" else item["output"]
             content = check_content(output, f"{name}.output", _PARTS, "tool")
@@ -131,12 +131,11 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
     return messages
 
 
-def _call(item: Item) -> dict[str, Any]:
-    name = flat_name(SEARCH if item["type"] == "tool_search_call" else item["name"], item.get("namespace"))
-    arguments = (
-        {CUSTOM_ARGUMENT: item.get("input", "")} if item["type"] == "custom_tool_call" else item.get("arguments")
-    )
-    return {"id": item.get("call_id") or "", "function": {"name": name, "arguments": arguments}}
+def _call(item: Item, param: str) -> dict[str, Any]:
+    kind = item["type"]
+    name = flat_name(SEARCH if kind == "tool_search_call" else item["name"], item.get("namespace"))
+    arguments = {CUSTOM_ARGUMENT: item.get("input", "")} if kind == "custom_tool_call" else item.get("arguments")
+    return {"id": checked(item.get("call_id") or "", str, param), "function": {"name": name, "arguments": arguments}}
 
 
 def _found_tools(item: Item) -> str:
