@@ -22,23 +22,20 @@ _HEADER = struct.Struct("<8s32s32s16s")
 _MAGIC = b"STOKKV01"
 
 
-def root_key(salt: str) -> bytes:
-    return hashlib.sha256(salt.encode()).digest()
-
-
-def next_key(parent: bytes, block: Sequence[int], media: Sequence[MediaRun] = ()) -> bytes:
-    """`media` holds the spans that begin in this block."""
-    marks = b"".join(struct.pack("<3Q", *run) for run in media)
-    return hashlib.sha256(parent + array("I", block).tobytes() + marks).digest()
-
-
 def extend_keys(
     keys: list[bytes], count: int, tokens: Sequence[int], salt: str, media: Sequence[MediaRun], block: int
 ) -> None:
     """Appends to `keys` until it has those of the first `count` blocks."""
     for start in range(len(keys) * block, count * block, block):
-        begun = [run for run in media if start <= run[0] < start + block]
-        keys.append(next_key(keys[-1] if keys else root_key(salt), tokens[start : start + block], begun))
+        parent = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
+        new_media = b"".join(struct.pack("<3Q", *run) for run in media if start <= run[0] < start + block)
+        keys.append(hashlib.sha256(parent + array("I", tokens[start : start + block]).tobytes() + new_media).digest())
+
+
+def block_keys(tokens: Sequence[int], salt: str, media: Sequence[MediaRun]) -> list[bytes]:
+    keys: list[bytes] = []
+    extend_keys(keys, len(tokens) // BLOCK_TOKENS, tokens, salt, media, BLOCK_TOKENS)
+    return keys
 
 
 def file_name(key: bytes, resumable: bool) -> str:
@@ -76,6 +73,4 @@ def erase_keys(keys: Sequence[bytes]) -> None:
 
 def erase_beyond(tokens: Sequence[int], keep: int, salt: str = "", media: Sequence[MediaRun] = ()) -> None:
     """Erases the blocks that extend past the first `keep` tokens."""
-    keys: list[bytes] = []
-    extend_keys(keys, len(tokens) // BLOCK_TOKENS, tokens, salt, media, BLOCK_TOKENS)
-    erase_keys(keys[keep // BLOCK_TOKENS :])
+    erase_keys(block_keys(tokens, salt, media)[keep // BLOCK_TOKENS :])

@@ -42,7 +42,7 @@ def unsupported(name: str, what: str | None = None) -> RequestError:
     return RequestError(f"{what or name} is not supported", param=name, code="unsupported_parameter")
 
 
-def require(condition: bool, name: str, rule: str) -> None:
+def require(condition: object, name: str, rule: str) -> None:
     if not condition:
         raise RequestError(f"{name} {rule}", param=name)
 

@@ -65,7 +65,7 @@ def test_prompt_embeddings_give_what_transformers_gives_and_share_no_state_with_
 def test_a_reply_has_the_same_extra_outputs_as_its_tokens_in_a_prompt_even_across_a_crash(model):
     completion = model.complete(input_embeds=EMBEDS, max_tokens=600, **PROBES)
     next(completion)
-    os.kill(model._pipeline.engine.pid, signal.SIGKILL)
+    os.kill(model._pipeline.engine.pids[0], signal.SIGKILL)
     assert completion.result().choices == model.complete(input_embeds=EMBEDS, max_tokens=600, **PROBES).result().choices
 
     reply = model.complete(TOKENS, max_tokens=9, **PROBES).result().choices[0]

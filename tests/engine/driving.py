@@ -33,6 +33,10 @@ def request(rid, tokens, max_tokens=8, *, score_from=-1, top=2, **fields):
     return GenerationRequest(rid=rid, prompt_ids=list(tokens), max_tokens=max_tokens, sampler=sampler, **fields)
 
 
+def wait_for_writes(disk):
+    disk._writer.submit(lambda: None).result()
+
+
 def resumed(original, output):
     return structs.replace(original, output_ids=output)
 

@@ -21,7 +21,7 @@ from stoker.protocol.engine import Forget
 from stoker.protocol.request import PRIORITIES
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import write_tiny
-from tests.engine.driving import Outcome, request, run_one
+from tests.engine.driving import Outcome, request, run_one, wait_for_writes
 from tests.engine.fake_runtime import BLOCK, FakeRuntime, prompt
 from tests.runtimes.native.families.engines import hybrid_engine, write_hybrid
 
@@ -62,7 +62,7 @@ class Accounting(RuleBasedStateMachine):
     def step(self, count):
         for _ in range(count):
             self.record(self.engine.step())
-            self.disk.flush()
+            wait_for_writes(self.disk)
 
     @rule(back=st.integers(1, 4))
     def abort(self, back):

@@ -210,7 +210,7 @@ def test_a_structural_tag_allows_only_matching_replies(model, form, valid, inval
     text = json.dumps({"type": "structural_tag", **({"format": form} if form else older)})
 
     def allows(reply):
-        grammar = model.grammars.compile(request("a", [], structural_tag=text)).result().grammar
+        grammar, _ = model.grammars.compile(request("a", [], structural_tag=text)).result()
         for token in model.tokenizer.encode(reply):
             if grammar.complete or grammar.valid_prefix([token]) != [token]:
                 return False

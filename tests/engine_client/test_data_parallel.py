@@ -96,7 +96,7 @@ def test_a_restart_keeps_the_context_without_setting_the_option(tiny):
     with stoker.load(tiny, kv_memory="1M", **OPTIONS) as model:
         engines = model._pipeline.engine
         assert model.context < 65536
-        os.kill(engines.pid, signal.SIGKILL)
+        os.kill(engines.pids[0], signal.SIGKILL)
         wait_until(lambda: engines.restarts)
-        assert options_of(engines.pid)["context"] is None
+        assert options_of(engines.pids[0])["context"] is None
         assert engines._registry.engines[0].spec.context == model.context

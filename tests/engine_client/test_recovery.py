@@ -78,7 +78,7 @@ def test_replies_resume_with_the_same_bits(model, expected, ending, faults, monk
 def test_an_engine_that_fails_in_every_third_step_still_finishes(model, faults):
     whole = model.complete("Owls", **SCORED | {"max_tokens": 5}).result()
     (faults / "third step").touch()
-    os.kill(engine_of(model).pid, signal.SIGKILL)
+    os.kill(engine_of(model).pids[0], signal.SIGKILL)
     assert model.complete("Owls", **SCORED | {"max_tokens": 5}).result() == whole
     (faults / "third step").unlink()
 
@@ -95,7 +95,7 @@ def test_a_request_that_kills_the_engine_fails_alone(model, expected):
 def test_cancelling_works_during_a_restart(model):
     completion = model.complete("Owls", max_tokens=8000, ignore_eos=True)
     next(completion)
-    os.kill(engine_of(model).pid, signal.SIGKILL)
+    os.kill(engine_of(model).pids[0], signal.SIGKILL)
     completion.cancel()
     assert completion.result().finish_reason == "aborted"
 
@@ -104,7 +104,7 @@ def test_requests_fail_while_the_engine_cannot_start_and_work_once_it_can(model,
     completion = model.complete("Owls", max_tokens=8000, ignore_eos=True)
     next(completion)
     (faults / "no start").touch()
-    os.kill(engine_of(model).pid, signal.SIGKILL)
+    os.kill(engine_of(model).pids[0], signal.SIGKILL)
     for attempt in (completion.result, lambda: model.complete("Owls")):
         with pytest.raises(stoker.EngineError, match="does not start again"):
             attempt()

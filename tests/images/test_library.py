@@ -70,11 +70,11 @@ def test_a_reply_has_the_same_bits_after_a_crash_before_and_after_its_first_toke
         model._pipeline.engine,
     )
     whole, restarts = scores(model.chat(question, **long)), engine.restarts
-    os.kill(engine.pid, signal.SIGSTOP)
+    os.kill(engine.pids[0], signal.SIGSTOP)
     completion = model.chat(question, **long, cache_salt="crash")
-    os.kill(engine.pid, signal.SIGKILL)
+    os.kill(engine.pids[0], signal.SIGKILL)
     next(completion)
-    os.kill(engine.pid, signal.SIGKILL)
+    os.kill(engine.pids[0], signal.SIGKILL)
     assert scores(completion) == whole
     wait_until(lambda: engine.restarts == restarts + 2)
 

@@ -197,7 +197,7 @@ def test_memory_that_a_stream_holds_is_waited_for_and_never_taken(folder, monkey
     with two_models(folder, 200 << 20) as (catalog, clients), ThreadPoolExecutor() as pool:
         with clients.open(model="a", **ENDLESS) as stream:
             read_until(stream, b"data: ")
-            engine = psutil.Process(catalog.pipelines["a"].engine.pid)
+            engine = psutil.Process(catalog.pipelines["a"].engine.pids[0])
             with monkeypatch.context() as patch:
                 patch.setattr(loader, "MEMORY_TIMEOUT", 0)
                 refused = ask(clients, "b")

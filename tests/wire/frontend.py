@@ -2,7 +2,7 @@
 
 import concurrent.futures
 
-from stoker.engine.serving.loop import EngineLoop
+from stoker.engine.loop import EngineLoop
 from stoker.wire import OutputBatch, decode_input, decode_output, encode_input, encode_output, to_rows
 from stoker.wire.engine_adapter import EngineAdapter
 from stoker.wire.requests import to_message

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 import msgspec
 
 from stoker.engine.build import build_engine
-from stoker.engine.serving.loop import EngineLoop
+from stoker.engine.loop import EngineLoop
 from stoker.errors import StokerError
 from stoker.logs import start_logging
 from stoker.options import EngineLaunch

@@ -125,7 +125,7 @@ def _spec(capabilities: Capabilities, launch: EngineLaunch, info: EngineInfo, st
 
 
 def _portable_fingerprint(runtime: Runtime, weights: str, config: dict[str, Any]) -> str:
-    """Returns a fingerprint on which hosts can agree. A runtime's own depends on where its files lie.
+    """Returns a fingerprint on which hosts can agree. A runtime's own depends on its files' paths.
 
     On an exact runtime, the logits after one fixed block stand in for the quantization, layout and instruction set.
     """

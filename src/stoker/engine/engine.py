@@ -66,7 +66,7 @@ class Engine(EngineBase[Sequence]):
         request = self._disagg.own_part(self._sessions.expand(request))
         request, multimodal_spans = validate(request, capabilities, self._end_tokens)
         if field := field_to_compile(request):
-            require(self._grammars is not None, field, "needs a tokenizer, which this engine lacks")
+            require(self._grammars, field, "needs a tokenizer, which this engine lacks")
         sequence = Sequence(request, multimodal_spans, capabilities, self._end_tokens, self._processors.find(request))
         self.live[request.rid] = sequence
         self._sessions.open(request)
@@ -88,9 +88,7 @@ class Engine(EngineBase[Sequence]):
         return self._take_output(sequence)
 
     def step(self) -> list[EngineOutput]:
-        outputs = self._collect_prepared()
-        outputs += self._expire()
-        return outputs + self._compute()
+        return self._collect_prepared() + self._expire() + self._compute()
 
     def _collect_prepared(self) -> list[EngineOutput]:
         outputs = []
@@ -107,12 +105,12 @@ class Engine(EngineBase[Sequence]):
             else:
                 del self._preparing[sequence]
                 prepared = future.result()
-                if isinstance(prepared, Compiled):
-                    sequence.grammar, sequence.stop_strings = prepared
-                    outputs += self._accept(sequence)
-                else:
+                if isinstance(prepared, KVBlocks):
                     sequence.cache_handle.received = prepared if prepared.blocks else None
                     self.scheduler.add(sequence)
+                else:
+                    sequence.grammar, sequence.stop_strings = prepared
+                    outputs += self._accept(sequence)
         return outputs
 
     def _expire(self) -> list[EngineOutput]:
@@ -216,7 +214,7 @@ class Engine(EngineBase[Sequence]):
         )
 
     def forget(self, what: Forget) -> None:
-        self.scheduler.cache.forget(what.token_ids, what.keep, what.cache_salt, what.media)
+        self.scheduler.cache.forget(what)
         self._encoder_cache.clear()
         if self._speculator:
             self._speculator.drafter.forget(what)

@@ -58,7 +58,6 @@ class EncoderCache:
         self.tiles_encoded = 0
 
     def input_embeds(self, spans: list[MultimodalSpan], salt: str, start: int, end: int) -> list[InputEmbeds]:
-        """Returns the embeddings for the prompt positions from `start` to `end`."""
         embeds = []
         for span in spans:
             if span.start < end and span.end > start:
@@ -87,7 +86,7 @@ def _embedding_spans(given: list[list[float]], capabilities: Capabilities) -> li
     require(all(len(row) == width for row in given), "input_embeds", f"must have {width} numbers for each position")
     with np.errstate(over="ignore"):
         rows = np.array(given, np.float32)
-    require(bool(np.isfinite(rows).all()), "input_embeds", "must hold finite numbers")
+    require(np.isfinite(rows).all(), "input_embeds", "must hold finite numbers")
     spans = []
     for start in range(0, len(rows), capabilities.block_tokens):
         part = rows[start : start + capabilities.block_tokens]
@@ -98,7 +97,7 @@ def _embedding_spans(given: list[list[float]], capabilities: Capabilities) -> li
 
 def _tile_spans(image: ImageTiles, vision: Vision) -> list[MultimodalSpan]:
     fitting = all(last - first + 1 == vision.tile_tokens for first, last in image.offsets)
-    require(bool(image.offsets) and fitting, "images", f"must have offsets of {vision.tile_tokens} positions each")
+    require(image.offsets and fitting, "images", f"must have offsets of {vision.tile_tokens} positions each")
     shape = (len(image.offsets), *vision.tile_shape)
     shaped = image.pixels.shape[-4:] == shape and all(size == 1 for size in image.pixels.shape[:-4])
     require(shaped, "images", f"must have a feature of shape {list(shape)}")

@@ -21,13 +21,13 @@ def validate(
         where = f" for this model on the {capabilities.runtime} runtime"
         require_absent(request, ("input_embeds", "return_hidden_states"), where=where)
     if (embeds := request.input_embeds) is not None:
-        require(bool(embeds), "input_embeds", "must not be empty")
+        require(embeds, "input_embeds", "must not be empty")
         if not request.prompt_ids:
             scored = request.logprobs and request.logprobs.prompt_start >= 0
             require(not scored, "logprob_start_len", "needs token ids beside input_embeds")
             request = replace(request, prompt_ids=[0] * len(embeds))
         require(len(request.prompt_ids) == len(embeds), "input_embeds", "must have a row for each token")
-    require(bool(request.prompt_ids or not request.output_ids), "output_ids", "must leave a prompt")
+    require(request.prompt_ids or not request.output_ids, "output_ids", "must leave a prompt")
     spans = multimodal_spans(request, capabilities)
     needs_token = not request.output_ids and request.max_tokens != 0
     check_prompt(request.prompt_ids + request.output_ids, capabilities, extra_tokens=needs_token)
@@ -39,7 +39,7 @@ def validate(
         require(len(scored_ids) <= _MAX_SCORED_IDS, "token_ids_logprob", f"holds at most {_MAX_SCORED_IDS} ids")
         _check_ids(scored_ids, "token_ids_logprob", capabilities)
     if request.thinking_budget is not None and request.reasoning:
-        require(bool(request.reasoning.close.strip()), "thinking_budget", "needs a marker that closes the reasoning")
+        require(request.reasoning.close.strip(), "thinking_budget", "needs a marker that closes the reasoning")
         _check_ids(request.reasoning.closing_ids, "reasoning", capabilities)
     stop_ids = request.stop_token_ids or []
     _check_ids(stop_ids, "stop_token_ids", capabilities)
@@ -51,15 +51,12 @@ def validate(
 
 def check_prompt(tokens: list[int], capabilities: Capabilities, extra_tokens: int = 0) -> None:
     """`extra_tokens` more must fit in the context."""
-    require(bool(tokens), "prompt_ids", "must not be empty")
+    require(tokens, "prompt_ids", "must not be empty")
     _check_ids(tokens, "prompt_ids", capabilities)
     if len(tokens) + extra_tokens > capabilities.context:
-        raise RequestError(
-            f"This model's maximum context length is {capabilities.context} tokens. "
-            f"However, the prompt has {len(tokens)} tokens.",
-            param="prompt_ids",
-            code="context_length_exceeded",
-        )
+        limit = f"This model's maximum context length is {capabilities.context} tokens."
+        message = f"{limit} However, the prompt has {len(tokens)} tokens."
+        raise RequestError(message, param="prompt_ids", code="context_length_exceeded")
 
 
 def _check_ids(ids: Collection[int], field: str, capabilities: Capabilities) -> None:

@@ -20,16 +20,13 @@ class Unsupported(NamedTuple):
     description: str = ""
 
 
-def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Unsupported | None:
-    """Returns the first thing that a foreign engine would ignore or get wrong. Stoker's own check for themselves."""
+def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsupported]:
+    """Yields what a foreign engine would ignore or get wrong. A Stoker engine checks requests itself."""
     if spec.info:
-        return None
+        return
     if isinstance(request, PoolingRequest):
-        return Unsupported("input", "embeddings and reranking")
-    return next(_all_unsupported(request, spec), None)
-
-
-def _all_unsupported(request: GenerationRequest, spec: EngineSpec) -> Iterator[Unsupported]:
+        yield Unsupported("input", "embeddings and reranking")
+        return
     if request.thinking_budget is not None:
         yield Unsupported("thinking_budget")
     if request.start_by:
@@ -41,7 +38,7 @@ def _all_unsupported(request: GenerationRequest, spec: EngineSpec) -> Iterator[U
         if value != SAMPLER_DEFAULTS[name]:
             if name in OWN_SAMPLER_FIELDS:
                 yield Unsupported(name)
-            elif request.output_ids and name.endswith("_penalty"):  # It would take the earlier output for prompt.
+            elif request.output_ids and name.endswith("_penalty"):  # It would treat the earlier output as prompt.
                 yield Unsupported(name, f"resuming a reply under {name}")
     if request.grammar and request.grammar.kind == "ebnf" and not _GBNF.search(request.grammar.text):
         yield Unsupported("ebnf", "the Lark grammar that this request's tools or format need")

@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from stoker.engine_client.recovery import RequestTracker
 from stoker.engine_client.registry import THREAD_PREFIX, EngineHandle, EngineRegistry
@@ -15,27 +14,21 @@ from stoker.wire.frontend_link import EngineConnection, HandshakeSocket
 log = logging.getLogger(__name__)
 
 _REGISTRATION_TIMEOUT = 600  # Some engines load their model in the middle of the handshake.
-
-
-class Joined(NamedTuple):
-    engine: EngineHandle
-
-
-class Left(NamedTuple):
-    """The engine's receiving thread has ended. The reader of this event must call `EngineListener.release`."""
-
-    engine: EngineHandle
+_Callback = Callable[[EngineHandle], None]
 
 
 class EngineListener:
+    """An engine's receiving thread calls `on_join` first and `on_leave` last. The owner must then call `release`."""
+
     def __init__(
-        self, address: str, tracker: RequestTracker, registry: EngineRegistry, post: Callable[[Joined | Left], None]
+        self, address: str, tracker: RequestTracker, registry: EngineRegistry, on_join: _Callback, on_leave: _Callback
     ) -> None:
         self._handshake = HandshakeSocket(address)
         self.address = self._handshake.address
         self._tracker = tracker
         self._registry = registry
-        self._post = post
+        self._on_join = on_join
+        self._on_leave = on_leave
         self._closing = False
         self._wakeup_reader, self._wakeup_writer = os.pipe()
         self._receivers: dict[EngineConnection, threading.Thread] = {}
@@ -81,11 +74,11 @@ class EngineListener:
                 log.error("Refused engine %d: its registration does not decode: %s", connection.rank, error)
             self.release(connection)
             return
-        self._post(Joined(engine))
+        self._on_join(engine)
         try:
             self._receive(engine)
         finally:
-            self._post(Left(engine))
+            self._on_leave(engine)
 
     def _receive(self, engine: EngineHandle) -> None:
         while not self._closing and (frame := engine.connection.receive_frame(self._wakeup_reader)) is not None:

@@ -5,9 +5,11 @@ import os
 import shutil
 import subprocess
 import tempfile
-import threading
 from collections.abc import Callable
-from typing import IO, NamedTuple, cast
+from contextlib import ExitStack
+from functools import partial
+from threading import Event, Thread
+from typing import IO, cast
 
 from msgspec.structs import replace
 
@@ -20,7 +22,7 @@ from stoker.protocol.engine import EngineInfo
 log = logging.getLogger(__name__)
 
 EXIT_TIMEOUT = 5
-_QUICK_RESTARTS = 3  # Requests wait through so many failed starts.
+_QUICK_RESTARTS = 3  # Requests wait through this many failed starts.
 _MAX_BACKOFF_SECONDS = 30
 _MAX_TEMP_PATH = 60  # A Unix socket's whole path must fit in about 100 bytes.
 
@@ -47,23 +49,19 @@ class EngineProcess:
             start_new_session=True,  # Only the parent handles Ctrl-C.
         )
         self.pid = self._process.pid
-        self._stdin = cast(IO[bytes], self._process.stdin)
-        self._stdout = cast(IO[bytes], self._process.stdout)
+        self.kill = self._process.kill
 
     def wait(self) -> str:
         """Waits for the exit, and returns the error to show if the engine never joined. One thread may call this."""
-        with self._stdout:
-            reason = self._stdout.read().decode(errors="replace").strip()
+        with cast(IO[bytes], self._process.stdout) as stdout:
+            reason = stdout.read().decode(errors="replace").strip()
         ending = self.reap()
         return reason or f"{self._model.path}: the engine {ending} while loading it"
 
     def interrupt(self) -> None:
         """Asks the engine to exit. Any thread may call this at any time."""
-        self._stdin.close()
+        cast(IO[bytes], self._process.stdin).close()
         self._process.terminate()
-
-    def kill(self) -> None:
-        self._process.kill()
 
     def reap(self) -> str:
         """Ends the process, and describes how it ended."""
@@ -77,55 +75,52 @@ class EngineProcess:
 
 
 def engine_environment() -> dict[str, str]:
-    # Other runtimes keep their weights on the heap, which is quicker to read in huge pages.
+    # Runtimes other than the native one keep their weights on the heap, which is quicker to read in huge pages.
     # glibc takes the later of two settings, so the user's wins.
     tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
     # The kernels have their own threads; numpy's would only compete with them.
     return {**os.environ, "GLIBC_TUNABLES": tunables, "OPENBLAS_NUM_THREADS": "1"}
 
 
-class StartFailed(NamedTuple):
-    """A child's first start has failed, or so many restarts that requests should stop waiting for it."""
-
-    reason: str
-
-
 class ChildEngine:
-    """A thread restarts this engine until `closed` is set."""
+    """An engine process that `keep_running` restarts until `closed` is set."""
 
-    def __init__(
-        self, start: Callable[[EngineOptions], EngineProcess], options: EngineOptions, closed: threading.Event
-    ) -> None:
-        self._start = start
+    def __init__(self, model: Located, options: EngineOptions, address: str, rank: int, closed: Event) -> None:
+        self._start = partial(EngineProcess, model, address=address, index=rank)
         self._options = options
         self._closed = closed
-        self.process = start(options)
-        self.failures = 0  # consecutive failed starts
+        self.process = self._start(options)
+        self._failures = 0  # consecutive failed starts
         self._joined: EngineProcess | None = None
+
+    @property
+    def failing(self) -> bool:
+        return self._failures >= _QUICK_RESTARTS
 
     def on_join(self, info: EngineInfo | None) -> None:
         self._joined = self.process
-        self.failures = 0
+        self._failures = 0
         # A restart with the same memory gets the same context. Setting the context could change the layers' layout.
         self._options = replace(self._options, kv_memory=(info and info.kv_memory) or self._options.kv_memory)
 
     def on_leave(self) -> None:
         if self._joined:  # The process may only have lost its connection, or may hang while it exits.
-            threading.Thread(target=self._joined.reap, name=f"{THREAD_PREFIX}-reap", daemon=True).start()
+            Thread(target=self._joined.reap, name=f"{THREAD_PREFIX}-reap", daemon=True).start()
 
-    def keep_running(self, name: str, post: Callable[[StartFailed], None]) -> None:
+    def keep_running(self, name: str, on_failure: Callable[[str], None]) -> None:
+        """Calls `on_failure` if the first start fails, or so many restarts that requests should stop waiting."""
         reason = self.process.wait()
         while not self._closed.is_set():
             if self._joined is None:
-                post(StartFailed(reason))
+                on_failure(reason)
                 return
-            if self._joined is self.process and not self.failures:
+            if self._joined is self.process and not self._failures:
                 log.error("The engine of %s %s; restarting it", name, self.process.reap())
             else:
                 log.error("The engine of %s does not start: %s", name, reason)
-            if self.failures >= _QUICK_RESTARTS:
-                post(StartFailed(reason))
-                if self._closed.wait(min(self.failures - _QUICK_RESTARTS + 1, _MAX_BACKOFF_SECONDS)):
+            if self.failing:
+                on_failure(reason)
+                if self._closed.wait(min(self._failures - _QUICK_RESTARTS + 1, _MAX_BACKOFF_SECONDS)):
                     return
             reason = self._run_once()
 
@@ -133,49 +128,24 @@ class ChildEngine:
         try:
             self.process = process = self._start(self._options)
         except OSError as error:
-            self.failures += 1
+            self._failures += 1
             return str(error)
         if self._closed.is_set():
             process.interrupt()
         reason = process.wait()
-        self.failures += self._joined is not process
+        self._failures += self._joined is not process
         return reason
 
 
-class ChildEngines(list[ChildEngine]):
-    """The child engines by rank. They dial `address`, a socket in a folder that is private to the user."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_PATH
-        self._folder = tempfile.mkdtemp(prefix="stoker-", dir="/tmp" if too_long else None)
-        self.address = f"ipc://{self._folder}/engines"
-
-    @property
-    def all_failing(self) -> bool:
-        return all(child.failures >= _QUICK_RESTARTS for child in self)
-
-    def start(
-        self, model: Located, options: EngineOptions, closed: threading.Event, post: Callable[[StartFailed], None]
-    ) -> None:
-        share = _options_per_engine(model, options)
-        for rank in range(options.engines):
-
-            def start(options: EngineOptions, rank: int = rank) -> EngineProcess:
-                return EngineProcess(model, options, self.address, rank)
-
-            child = ChildEngine(start, share, closed)
-            self.append(child)
-            name = model.name if options.engines == 1 else f"{model.name} with rank {rank}"
-            threading.Thread(
-                target=child.keep_running, args=(name, post), name=f"{THREAD_PREFIX}-restart", daemon=True
-            ).start()
-
-    def remove_folder(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+def private_address(cleanup: ExitStack) -> str:
+    """Returns an address for child engines to dial, in a new folder that is private to the user."""
+    too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_PATH
+    folder = tempfile.mkdtemp(prefix="stoker-", dir="/tmp" if too_long else None)
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    return f"ipc://{folder}/engines"
 
 
-def _options_per_engine(model: Located, options: EngineOptions) -> EngineOptions:
+def options_per_engine(model: Located, options: EngineOptions) -> EngineOptions:
     """Divides the default threads and KV memory among the engines. Explicit options apply to each as they are."""
     count = options.engines
     if count == 1:

@@ -8,8 +8,8 @@ had no other new request, since it may otherwise just have been waiting in the q
 import logging
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -17,7 +17,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from stoker.engine_client.compat import infer_stop_token
-from stoker.engine_client.registry import EngineHandle
+from stoker.engine_client.registry import EngineHandle, Loads
 from stoker.errors import EngineError
 from stoker.protocol.output import EngineOutput, aborted
 from stoker.protocol.request import EngineRequest, GenerationRequest, PoolingRequest
@@ -43,11 +43,11 @@ class InflightRequest:
     new_ids: list[int] = field(default_factory=list)  # the output since it was submitted
     cached_tokens: int = 0
     engine: EngineHandle | None = None
-    acknowledged: bool = False  # Its present engine has sent an output for it.
-    progressed: bool = False  # Its present engine has sent a token for it.
+    acknowledged: bool = False  # Its current engine has sent an output for it.
+    progressed: bool = False  # Its current engine has sent a token for it.
     cancelled: bool = False
     crashes: int = 0
-    uncounted_crashes: int = 0
+    uncounted_crashes: int = 0  # those of engines that were probably dead before they got it
     last_crash: float = 0.0
 
     @property
@@ -102,10 +102,9 @@ class RequestTracker:
     def __contains__(self, rid: str) -> bool:
         return rid in self._inflight
 
-    def loads(self) -> Counter[Hashable]:
-        """Counts the requests on each engine."""
+    def loads(self) -> Loads:
         with self._lock:
-            return Counter(inflight.engine for inflight in self._inflight.values())
+            return Loads(inflight.engine for inflight in self._inflight.values())
 
     def add(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
         """Takes all of the requests if the queue has room for one, and raises EngineError if not."""

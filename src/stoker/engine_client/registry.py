@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from stoker.engine_client.watchdog import Watchdog
 from stoker.errors import ModelError
 from stoker.models.hub.locate import Located
+from stoker.options import EngineOptions
 from stoker.protocol.engine import EngineSpec, EngineState, Forget
 from stoker.wire.frontend_link import EngineConnection
 
@@ -31,29 +32,31 @@ class EngineHandle:
         self.rank = connection.rank
         self.spec = spec
         self.info = spec.info  # It is None for a foreign engine.
+        self.decodes = spec.info is None or spec.info.role != "prefill"
         self.joined_at = time.monotonic()
         self.watchdog = Watchdog()
         self.prefill_rids: set[str] = set()  # its unfinished prefill-only requests
         self.state = EngineState()
         self.awaiting_state = False
 
-    @property
-    def decodes(self) -> bool:
-        return self.info is None or self.info.role != "prefill"
+
+Loads = Counter[EngineHandle | None]  # the number of requests on each engine, with unsent ones under None
 
 
 class EngineRegistry:
     """Only the supervisor's sending thread adds and removes engines. Any thread may read them or ask their state."""
 
-    def __init__(self, model: Located, vocab_size: int | None, context: int | None) -> None:
-        """`vocab_size` is None if the engines are child processes, which need no checks."""
+    def __init__(self, model: Located, options: EngineOptions) -> None:
         self.engines: tuple[EngineHandle, ...] = ()
-        self.ranks: frozenset[int] = frozenset()  # of every engine that has ever decoded
+        self.ranks: frozenset[int] = frozenset()  # of every decode engine that has ever joined
         self.rejoins = 0
         self._model = model
-        self._vocab_size = vocab_size
-        self._external = vocab_size is not None
-        self._context = context
+        self._external = bool(options.listen)  # Child processes need no checks.
+        if self._external:
+            from stoker.models.reader import open_checkpoint  # This import is slow, and must not delay a child's start.
+
+            self._vocab_size = open_checkpoint(model.path).vocab_size
+        self._context = options.context
         self._standby: list[EngineHandle] = []  # Each has the rank of an active engine.
         self._pending_forgets: dict[int, deque[Forget]] = {}  # by the rank of an engine that has left
         self._state_arrived = threading.Condition()
@@ -62,7 +65,7 @@ class EngineRegistry:
     def decoding(self) -> list[EngineHandle]:
         return [engine for engine in self.engines if engine.decodes]
 
-    def fix_spec(self) -> EngineSpec:
+    def freeze_spec(self) -> EngineSpec:
         """Returns what the engines offer together. An engine that joins later must have at least that context."""
         first = min(self.decoding, key=lambda engine: (engine.info is None, engine.rank))
         if self._context is None or not self._external:
@@ -102,19 +105,22 @@ class EngineRegistry:
             engine.awaiting_state = False
             self._state_arrived.notify_all()
 
-    def total_state(self, request_states: Callable[[], None], timeout: float) -> EngineState:
+    def total_state(self, on_sending_thread: Callable[[Callable[[], None]], None], timeout: float) -> EngineState:
         engines = self.engines
         with self._state_arrived:
             for engine in engines:
                 engine.awaiting_state = engine.info is not None
-            request_states()
+            on_sending_thread(self._request_states)
             self._state_arrived.wait_for(lambda: not any(engine.awaiting_state for engine in engines), timeout)
-        total = asdict(EngineState())
-        for engine in engines:
-            total = _sum(total, asdict(engine.state))
+        total = reduce(_sum, (asdict(engine.state) for engine in engines), asdict(EngineState()))
         if not self._external:  # Child processes share one disk cache.
             total["disk_cache_bytes"] = max((engine.state.disk_cache_bytes for engine in engines), default=0)
         return EngineState(**total)
+
+    def _request_states(self) -> None:
+        for engine in self.engines:
+            if engine.info:
+                engine.connection.request_state()
 
     def _activate(self, engine: EngineHandle) -> None:
         self.rejoins += engine.rank in self._pending_forgets
@@ -126,7 +132,7 @@ class EngineRegistry:
         if self._external:
             log.info("Engine %d has joined (%s)", engine.rank, engine.spec.version or "no version")
         if len({other.info and other.info.fingerprint for other in self.engines}) > 1:
-            message = "Engine %d differs from others in its weights, options or processor: they share no bits or KV"
+            message = "Engine %d differs from others in its weights, options or processor: their outputs and KV differ"
             log.warning(message, engine.rank)
 
     @cached_property

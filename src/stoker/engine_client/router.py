@@ -6,14 +6,14 @@ The engines are not asked what they hold. The router remembers the keys of the b
 import itertools
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 
-from stoker.block_files import BLOCK_TOKENS, extend_keys
-from stoker.engine_client.registry import EngineHandle
+from stoker.block_files import BLOCK_TOKENS, block_keys
+from stoker.engine_client.registry import EngineHandle, Loads
 from stoker.protocol.request import EngineRequest, GenerationRequest
 
 _MAX_BLOCKS = 1 << 15  # for each engine
-# An engine still gets the requests whose prefix it holds while it has up to so many more than the idlest one. A shared
+# An engine gets the requests whose prefix it holds while it has at most this many more than the idlest one. A shared
 # prefix is computed only once on another engine, whereas each conversation that moves must be prefilled again.
 _SHARED_SLACK = 1
 _OWN_SLACK = 8
@@ -21,12 +21,10 @@ _OWN_SLACK = 8
 
 def prefix_keys(request: EngineRequest, more_ids: Sequence[int] = ()) -> list[bytes]:
     """Returns the key of each whole block of the request's tokens, followed by `more_ids`."""
-    keys: list[bytes] = []
-    if isinstance(request, GenerationRequest) and not request.input_embeds:
-        tokens = [*request.prompt_ids, *request.output_ids, *more_ids]
-        media = [(first, last, image.hash) for image in request.images for first, last in image.offsets]
-        extend_keys(keys, len(tokens) // BLOCK_TOKENS, tokens, request.cache_salt, media, BLOCK_TOKENS)
-    return keys
+    if not isinstance(request, GenerationRequest) or request.input_embeds:
+        return []
+    media = [(first, last, image.hash) for image in request.images for first, last in image.offsets]
+    return block_keys([*request.prompt_ids, *request.output_ids, *more_ids], request.cache_salt, media)
 
 
 class Router:
@@ -42,7 +40,7 @@ class Router:
         return bisect_left(keys, True, key=lambda key: key not in held)
 
     def choose(
-        self, engines: Sequence[EngineHandle], keys: list[bytes], loads: Mapping[Hashable, int], sibling: bool = False
+        self, engines: list[EngineHandle], keys: list[bytes], loads: Loads, sibling: bool = False
     ) -> EngineHandle:
         """A `sibling` is another choice of the previous request, so it does not make that prefix count as shared."""
         idlest = min(loads[engine] for engine in engines)

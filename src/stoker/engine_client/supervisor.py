@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from stoker.engine_client.dispatcher import Dispatcher
-from stoker.engine_client.listener import EngineListener, Joined, Left
-from stoker.engine_client.processes import EXIT_TIMEOUT, ChildEngines, StartFailed
+from stoker.engine_client.listener import EngineListener
+from stoker.engine_client.processes import EXIT_TIMEOUT, ChildEngine, options_per_engine, private_address
 from stoker.engine_client.recovery import OutputConsumer, RequestTracker
 from stoker.engine_client.registry import THREAD_PREFIX, EngineHandle, EngineRegistry
 from stoker.engine_client.watchdog import CHECK_SECONDS
@@ -23,13 +24,11 @@ from stoker.protocol.engine import EngineSpec, EngineState, Forget
 from stoker.protocol.request import EngineRequest
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _REJOIN_TIMEOUT = 30  # Requests wait this long after the last external engine has left.
 _CLOSED = "The model has been closed"
 _NO_ENGINE = "No engine is connected"
-
-# A function is work for the sending thread. None only wakes it.
-_Event = Joined | Left | StartFailed | Callable[[], None] | None
 
 
 class Supervisor:
@@ -42,47 +41,37 @@ class Supervisor:
     def __init__(self, model: Located, options: EngineOptions) -> None:
         self.model = model
         self._options = options if options.listen else with_draft_model_located(options)
-        self._events: SimpleQueue[_Event] = SimpleQueue()
+        self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
         routing = options.engines > 1 or bool(options.listen)
-        self._tracker = RequestTracker(partial(self._events.put, None), keep_finished=routing)
-        self._dispatcher = Dispatcher(self._tracker, routing=routing)
-        self._registry = EngineRegistry(model, _vocab_size(model) if options.listen else None, options.context)
+        self._tracker = RequestTracker(self._wake_sender, keep_finished=routing)
+        self._registry = EngineRegistry(model, options)
+        self._dispatcher = Dispatcher(self._tracker, self._registry, routing=routing)
         self._closed = threading.Event()
         self._started = threading.Event()  # It is also set if the start has failed.
         self._start_result: EngineSpec | StokerError = ModelError(f"{model.name} was closed while it loaded")
         self._no_engine_since = math.inf
         self._owner_pid = os.getpid()
-        self._children: ChildEngines | None = None
+        self._children: list[ChildEngine] = []  # by rank
         with ExitStack() as cleanup:
-            address = options.listen
-            if not address:
-                self._children = ChildEngines()
-                cleanup.callback(self._children.remove_folder)
-                address = self._children.address
-            self._listener = EngineListener(address, self._tracker, self._registry, self._events.put)
+            address = options.listen or private_address(cleanup)
+            on_join = partial(self._post, self._on_join)
+            on_leave = partial(self._post, self._on_leave)
+            self._listener = EngineListener(address, self._tracker, self._registry, on_join, on_leave)
+            self.address = self._listener.address  # with the port that was picked
             cleanup.callback(self._listener.close)
             cleanup.callback(self._end_children)
-            if self._children is None:
+            if options.listen:
                 log.info("Waiting for %d engine(s) of %s at %s", options.engines, model.name, self.address)
             else:
-                self._children.start(model, self._options, self._closed, self._events.put)
+                self._start_children(address)
             self._cleanup = cleanup.pop_all()
         self._sender = threading.Thread(target=self._run, name=f"{THREAD_PREFIX}-send", daemon=True)
         self._sender.start()
 
     @property
-    def address(self) -> str:
-        """The handshake address, with the port that was picked."""
-        return self._listener.address
-
-    @property
     def pids(self) -> list[int]:
         """The child processes' ids, by rank."""
-        return [child.process.pid for child in self._children or ()]
-
-    @property
-    def pid(self) -> int:
-        return self.pids[0]
+        return [child.process.pid for child in self._children]
 
     @property
     def alive(self) -> bool:
@@ -96,9 +85,8 @@ class Supervisor:
     @property
     def loads(self) -> dict[int, int]:
         """The number of requests on each connected engine, by rank."""
-        engines = self._registry.engines
-        loads = self._dispatcher.loads(engines)
-        return {engine.rank: loads[engine] for engine in engines}
+        loads = self._dispatcher.loads()
+        return {engine.rank: loads[engine] for engine in self._registry.engines}
 
     def connect(self) -> EngineSpec:
         self._started.wait()
@@ -117,21 +105,21 @@ class Supervisor:
     def abort(self, rids: list[str]) -> None:
         """Each request still gets a final output. This takes no lock, so that finalizers may call it."""
         if rids:
-            self._events.put(partial(self._dispatcher.cancel, rids))
+            self._post(self._dispatcher.cancel, rids)
 
     def forget(self, what: Forget) -> None:
         """The engines drop these tokens before they serve any later request."""
-        self._events.put(partial(self._registry.forget, what))
+        self._post(self._registry.forget, what)
 
     def state(self, timeout: float = 1) -> EngineState:
         """Returns the sum over all engines. They answer between steps; a late one's previous answer is used."""
-        return self._registry.total_state(partial(self._events.put, self._request_states), timeout * self.alive)
+        return self._registry.total_state(self._work.put, timeout if self.alive else 0)
 
     def interrupt(self) -> None:
         """Ends the engines for good. Unlike `close`, this may be called while another thread is in `connect`."""
         self._closed.set()
-        self._events.put(None)
-        for child in self._children or ():
+        self._wake_sender()
+        for child in self._children:
             child.process.interrupt()
 
     def close(self) -> None:
@@ -143,9 +131,26 @@ class Supervisor:
         if not threading.current_thread().name.startswith(THREAD_PREFIX):
             self._sender.join(EXIT_TIMEOUT)
 
+    def _post(self, function: Callable[[T], None], argument: T) -> None:
+        """Has the sending thread call the function."""
+        self._work.put(partial(function, argument))
+
+    def _wake_sender(self) -> None:
+        self._work.put(lambda: None)
+
+    def _start_children(self, address: str) -> None:
+        count = self._options.engines
+        options = options_per_engine(self.model, self._options)
+        for rank in range(count):
+            child = ChildEngine(self.model, options, address, rank, self._closed)
+            self._children.append(child)
+            name = self.model.name if count == 1 else f"{self.model.name} with rank {rank}"
+            keep_running = partial(child.keep_running, name, partial(self._post, self._on_start_failed))
+            threading.Thread(target=keep_running, name=f"{THREAD_PREFIX}-restart", daemon=True).start()
+
     def _end_children(self) -> None:
         self._closed.set()
-        for child in self._children or ():
+        for child in self._children:
             child.process.reap()
 
     def _check_rank(self, rank: int) -> None:
@@ -163,7 +168,10 @@ class Supervisor:
         try:
             while not self._closed.is_set():
                 with suppress(Empty):
-                    self._handle(self._events.get(timeout=CHECK_SECONDS if self._tracker else None))
+                    work = self._work.get(timeout=CHECK_SECONDS if self._tracker else None)
+                    if not self._closed.is_set():
+                        work()
+                        self._dispatcher.send_due()
                 if self._tracker and time.monotonic() >= next_check:
                     next_check = time.monotonic() + CHECK_SECONDS
                     self._check_engines()
@@ -171,24 +179,6 @@ class Supervisor:
             self._tracker.fail_all(_CLOSED)
             self._started.set()
             self._cleanup.close()
-
-    def _handle(self, event: _Event) -> None:
-        if self._closed.is_set():
-            return
-        if isinstance(event, Joined):
-            self._on_join(event.engine)
-        elif isinstance(event, Left):
-            self._on_leave(event.engine)
-        elif isinstance(event, StartFailed):
-            self._on_start_failed(event.reason)
-        elif event is not None:
-            event()
-        self._dispatcher.send_due(self._registry.engines)
-
-    def _request_states(self) -> None:
-        for engine in self._registry.engines:
-            if engine.info:
-                engine.connection.request_state()
 
     def _on_join(self, engine: EngineHandle) -> None:
         if self._children:
@@ -216,9 +206,9 @@ class Supervisor:
                 max_running = sum(engine.spec.max_running or options.max_running for engine in decoding)
                 self._tracker.limit = max_running + options.max_queue
             if not self._started.is_set() and len(self._registry.engines) >= options.engines:
-                self._start_result = self._registry.fix_spec()
+                self._start_result = self._registry.freeze_spec()
                 self._started.set()
-        elif self._children is None:
+        elif not self._children:
             self._tracker.refusal = _NO_ENGINE
             self._no_engine_since = min(self._no_engine_since, time.monotonic())
 
@@ -226,13 +216,13 @@ class Supervisor:
         if not self._started.is_set():
             self._start_result = ModelError(reason)
             self._closed.set()
-        elif self._children and self._children.all_failing and not self._registry.decoding:
+        elif all(child.failing for child in self._children) and not self._registry.decoding:
             self._tracker.fail_all(f"The engine has stopped, and does not start again: {reason}")
 
     def _check_engines(self) -> None:
         if time.monotonic() > self._no_engine_since + _REJOIN_TIMEOUT:
             self._tracker.fail_all(_NO_ENGINE)
-        loads = self._dispatcher.loads(self._registry.engines)
+        loads = self._dispatcher.loads()
         for engine in self._registry.engines:
             process = self._children[engine.rank].process if self._children else None
             if not loads[engine]:
@@ -243,10 +233,4 @@ class Supervisor:
                     process.kill()
                 engine.connection.disconnect()
             elif engine.info and engine.watchdog.silent_checks == 2:
-                engine.connection.request_state()  # A long prefill sends no outputs, but it answers this.
-
-
-def _vocab_size(model: Located) -> int:
-    from stoker.models.reader import open_checkpoint  # This import is slow, and must not delay a child's start.
-
-    return open_checkpoint(model.path).vocab_size
+                engine.connection.request_state()  # In a long prefill, an engine sends no outputs but answers this.

@@ -1,4 +1,4 @@
-"""What an engine says about itself, and the one order that it takes apart from requests."""
+"""What an engine reports about itself, and the message that erases tokens from its caches."""
 
 from typing import Annotated, Literal
 

@@ -72,7 +72,6 @@ class Lark:
 
 
 def escape(text: str) -> str:
-    """Returns a regex that matches exactly this text."""
     return re.sub(r"[^a-zA-Z0-9]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
 
 

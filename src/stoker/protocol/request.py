@@ -1,4 +1,4 @@
-"""What the frontend asks of an engine. `stoker.wire` encodes these requests for the way between the processes."""
+"""What the frontend asks of an engine."""
 
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
@@ -56,7 +56,7 @@ class KVTransfer(NamedTuple):
 
 
 class SessionTurn(NamedTuple):
-    """A place in a session that the engine keeps. Only other frontends use it."""
+    """The earlier turn to continue, in a session that the engine keeps for another project's frontend."""
 
     id: str
     rid: str | None = None

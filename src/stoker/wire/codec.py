@@ -1,9 +1,8 @@
 """Encodes and decodes messages as the ZeroMQ frames that the engine sees, without a ROUTER's identity."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import msgspec
 from msgspec import msgpack
 
 from stoker.wire.control import ControlReply, ControlRequest
@@ -72,7 +71,7 @@ def _salvage_rid(payload: bytes) -> str | None:
     headers = {0xDC: 3, 0xDD: 5} | dict.fromkeys(range(0x92, 0xA0), 1)
     if not payload or payload[0] not in headers:
         return None
-    rest, value = payload[headers[payload[0]] :], b""
+    rest = payload[headers[payload[0]] :]
     for _ in ("tag", "rid"):
         first = rest[0] if rest else 0
         width = {0xD9: 1, 0xDA: 2, 0xDB: 4}.get(first, 0)
@@ -81,6 +80,6 @@ def _salvage_rid(payload: bytes) -> str | None:
         end = 1 + width + (int.from_bytes(rest[1 : 1 + width]) if width else first & 0x1F)
         value, rest = rest[:end], rest[end:]
     try:
-        return cast(str, msgpack.decode(value))
-    except (msgspec.DecodeError, UnicodeError):
+        return msgpack.decode(value, type=str)
+    except ValueError:
         return None

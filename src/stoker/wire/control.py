@@ -14,7 +14,7 @@ class Control(Struct, array_like=True, kw_only=True):
     http_worker_ipc: str | None = None
 
 
-class GetState(Control, kw_only=True, tag="GetInternalStateReq"):
+class GetState(Control, tag="GetInternalStateReq"):
     pass
 
 
@@ -33,7 +33,7 @@ class SetStateReply(Control, kw_only=True, tag="SetInternalStateReqOutput"):
     server_args: dict[str, Any]
 
 
-class Flush(Control, kw_only=True, tag="FlushCacheReqInput"):
+class Flush(Control, tag="FlushCacheReqInput"):
     """Drops the cached prefixes, in memory and on disk. It fails while requests are live."""
 
 
@@ -52,7 +52,7 @@ class PauseReply(Control, kw_only=True, tag="PauseSchedulerReqOutput"):
     message: str = ""
 
 
-class Resume(Control, kw_only=True, tag="ResumeSchedulerReqInput"):
+class Resume(Control, tag="ResumeSchedulerReqInput"):
     pass
 
 
@@ -61,7 +61,7 @@ class ResumeReply(Control, kw_only=True, tag="ResumeSchedulerReqOutput"):
     message: str = ""
 
 
-class IsPaused(Control, kw_only=True, tag="IsSchedulerPausedReqInput"):
+class IsPaused(Control, tag="IsSchedulerPausedReqInput"):
     pass
 
 
@@ -87,7 +87,7 @@ class ResumeMemoryReply(Control, kw_only=True, tag="ResumeMemoryOccupationReqOut
     message: str = ""
 
 
-class IsSleeping(Control, kw_only=True, tag="IsSleepingReqInput"):
+class IsSleeping(Control, tag="IsSleepingReqInput"):
     pass
 
 
@@ -96,14 +96,6 @@ class IsSleepingReply(Control, kw_only=True, tag="IsSleepingReqOutput"):
 
 
 ControlRequest = GetState | SetState | Flush | Pause | Resume | IsPaused | ReleaseMemory | ResumeMemory | IsSleeping
-ControlReply = (
-    StateReply
-    | SetStateReply
-    | FlushReply
-    | PauseReply
-    | ResumeReply
-    | IsPausedReply
-    | ReleaseMemoryReply
-    | ResumeMemoryReply
-    | IsSleepingReply
-)
+_PauseReplies = PauseReply | ResumeReply | IsPausedReply
+_MemoryReplies = ReleaseMemoryReply | ResumeMemoryReply | IsSleepingReply
+ControlReply = StateReply | SetStateReply | FlushReply | _PauseReplies | _MemoryReplies

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineHandler(Protocol):
-    """`stoker.engine.serving.loop.EngineLoop` implements this."""
+    """`stoker.engine.loop.EngineLoop` implements this."""
 
     paused: bool
 

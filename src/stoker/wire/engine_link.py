@@ -1,7 +1,6 @@
 """The engine's end of the wire."""
 
 import logging
-from typing import Any
 
 import msgspec
 import zmq
@@ -11,7 +10,7 @@ from stoker.errors import EngineError
 from stoker.wire.codec import Input, Output, UndecodableError, decode_input, encode_output
 from stoker.wire.handshake import Greeting, Init, Registration
 from stoker.wire.messages import ENGINE_DEAD
-from stoker.wire.sockets import open_socket
+from stoker.wire.sockets import open_socket, readable
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ class EngineLink:
         handshake, monitor = self._dial(address)
         with handshake, monitor:
             handshake.send(msgpack.encode(Greeting("HELLO")))
-            answered = handshake in _readable(handshake, monitor, None)
+            answered = handshake in readable([handshake, monitor])
             handshake.disable_monitor()
             if not answered:
                 return None
@@ -75,12 +74,9 @@ class EngineLink:
         return socket, monitor
 
     def receive(self, *, wait_ms: int | None) -> list[Input | UndecodableError]:
-        """Returns all messages that have arrived. It waits `wait_ms` for the first, or for ever if that is None.
-
-        Raises FrontendGoneError.
-        """
+        """Returns all waiting messages, or raises FrontendGoneError. It waits for one for ever if `wait_ms` is None."""
         messages: list[Input | UndecodableError] = []
-        while ready := _readable(self._input, self._monitor, wait_ms):
+        while ready := readable([self._input, self._monitor], wait_ms):
             if self._monitor in ready:
                 raise FrontendGoneError("the frontend is gone")
             wait_ms = 0
@@ -100,8 +96,3 @@ class EngineLink:
         else:
             self._output.send(ENGINE_DEAD)
             self._context.destroy()
-
-
-def _readable(socket: zmq.Socket[bytes], monitor: zmq.Socket[bytes], wait_ms: int | None) -> list[Any]:
-    sources = [(socket, zmq.POLLIN), (monitor, zmq.POLLIN)]
-    return [source for source, _ in zmq.zmq_poll(sources, -1 if wait_ms is None else wait_ms)]

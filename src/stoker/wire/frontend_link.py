@@ -1,7 +1,4 @@
-"""The frontend's end of the wire.
-
-Each engine gets input and output sockets of its own, because a shared socket could not tell which engine has died.
-"""
+"""The frontend's end of the wire. Each engine gets its own sockets, as a shared one could not tell which has died."""
 
 import logging
 import os
@@ -27,7 +24,7 @@ from stoker.wire.handshake import Addresses, Greeting, Init, Registration, from_
 from stoker.wire.messages import ENGINE_DEAD, GenerateRequest, OutputBatch, to_rows
 from stoker.wire.outputs import from_row
 from stoker.wire.requests import to_message
-from stoker.wire.sockets import bind, host_of, open_socket, resolve, tcp_address
+from stoker.wire.sockets import bind, host_of, open_socket, readable, resolve, tcp_address
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +52,8 @@ class _Channel:
             self._monitors.append(cleanup.enter_context(monitor))
             cleanup.callback(one.disable_monitor)  # An event that nobody reads would block all sockets.
             bind(one, address, cleanup)
+        inputs, outputs = (one.getsockopt_string(zmq.LAST_ENDPOINT) for one in (self._input, self._output))
+        self._init = Init(Addresses([inputs], [outputs]))
 
     def send(self, message: Input) -> None:
         self._input.send_multipart([self._identity, *encode_input(message)])
@@ -64,17 +63,12 @@ class _Channel:
 
     def receive_frame(self, interrupt_fd: int | None = None) -> bytes | None:
         """Waits for the next message. Returns None if the engine is dead, or if `interrupt_fd` becomes readable."""
-        sources: list[Any] = [self._output, *self._monitors, *([] if interrupt_fd is None else [interrupt_fd])]
-        ready = [source for source, _ in zmq.zmq_poll([(source, zmq.POLLIN) for source in sources])]
+        ready = readable([self._output, *self._monitors, *([] if interrupt_fd is None else [interrupt_fd])])
         # An engine's last outputs can arrive just after its disconnect event.
         if self._output not in ready and (interrupt_fd in ready or not self._output.poll(_POLL_MS)):
             return None
         frame = self._output.recv_multipart()[0]
         return None if frame == ENGINE_DEAD else frame
-
-    def _init_message(self) -> Init:
-        inputs, outputs = (one.getsockopt_string(zmq.LAST_ENDPOINT) for one in (self._input, self._output))
-        return Init(Addresses([inputs], [outputs]))
 
     def _read_registration(self, check: Callable[[], None]) -> Registration:
         while not self._input.poll(_POLL_MS):
@@ -154,8 +148,7 @@ class HandshakeSocket:
 
     def accept(self, interrupt_fd: int) -> EngineConnection | None:
         """Waits for an engine's HELLO, and answers it. Returns None if `interrupt_fd` becomes readable."""
-        sources: list[tuple[Any, int]] = [(self._socket, zmq.POLLIN), (interrupt_fd, zmq.POLLIN)]
-        while all(source is self._socket for source, _ in zmq.zmq_poll(sources)):
+        while interrupt_fd not in readable([self._socket, interrupt_fd]):
             if connection := self.answer(self._connect):
                 return connection
         return None
@@ -168,7 +161,7 @@ class HandshakeSocket:
         try:
             if msgpack.decode(greeting.bytes, type=Greeting).status == "HELLO":
                 channel = open_channel(identity.bytes, greeting)
-                self._socket.send_multipart([identity, msgpack.encode(channel._init_message())])
+                self._socket.send_multipart([identity, msgpack.encode(channel._init)])
                 return channel
         except (OSError, ValueError, RecursionError, zmq.ZMQError) as error:
             log.warning("Could not answer an engine's greeting: %s", error)

@@ -1,7 +1,4 @@
-"""Converts Stoker's outputs to the rows of TokenSpeed's `OutputBatch` and back.
-
-A field that has no column travels in the finish details.
-"""
+"""Converts Stoker's outputs to `OutputBatch` rows and back. A field without a column goes in the finish details."""
 
 from collections.abc import Iterable
 from itertools import zip_longest

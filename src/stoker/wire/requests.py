@@ -1,7 +1,4 @@
-"""Converts Stoker's requests to TokenSpeed's `GenerateRequest` and back.
-
-A field that has no place in that message travels in its `custom_params`.
-"""
+"""Converts Stoker's requests to `GenerateRequest` and back. A field that it lacks goes in its `custom_params`."""
 
 import hashlib
 import math
@@ -40,7 +37,7 @@ _SAMPLER_TYPES = SAMPLER_FIELDS | {
 class _Extras(Struct, kw_only=True, omit_defaults=True):
     """Stoker's keys in `custom_params`."""
 
-    resumed: Annotated[int, Meta(ge=0)] = 0  # So many of the last `input_ids` are earlier output.
+    resumed: Annotated[int, Meta(ge=0)] = 0  # This many of the last `input_ids` are earlier output.
     start_by: float | None = None
     priority: own.Priority = own.DEFAULT_PRIORITY
     cache_salt: str = ""
@@ -102,9 +99,8 @@ def _write_images(message: GenerateRequest, ids: list[int], images: list[ImageTi
     items = []
     for image_hash, offsets, pixels in images:
         pad = 1_000_000 + image_hash % 715_494_549
-        items.append(
-            MediaItem(modality=IMAGE, hash=image_hash, pad_value=pad, offsets=offsets, feature=Tensor.of(pixels))
-        )
+        feature = Tensor.of(pixels)
+        items.append(MediaItem(modality=IMAGE, hash=image_hash, pad_value=pad, offsets=offsets, feature=feature))
         for first, last in offsets:
             padded[first : last + 1] = [pad] * (last + 1 - first)
     message.input_ids = padded
@@ -228,10 +224,9 @@ def _read_image(item: MediaItem) -> ImageTiles:
 def _read_logprobs(message: GenerateRequest) -> own.LogprobParams | None:
     if not message.return_logprob:
         return None
-    require(
-        0 <= message.top_logprobs_num <= own.MAX_TOP_LOGPROBS, "top_logprobs_num", f"is 0 to {own.MAX_TOP_LOGPROBS}"
-    )
-    return own.LogprobParams(message.top_logprobs_num, message.logprob_start_len, message.token_ids_logprob)
+    top = message.top_logprobs_num
+    require(0 <= top <= own.MAX_TOP_LOGPROBS, "top_logprobs_num", f"must be from 0 to {own.MAX_TOP_LOGPROBS}")
+    return own.LogprobParams(top, message.logprob_start_len, message.token_ids_logprob)
 
 
 def _read_transfer(message: GenerateRequest) -> own.KVTransfer | None:

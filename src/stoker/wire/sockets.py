@@ -17,6 +17,12 @@ def open_socket(context: zmq.Context[Any], kind: int, linger_ms: int) -> zmq.Soc
     return opened
 
 
+def readable(sources: list[Any], wait_ms: int | None = None) -> list[Any]:
+    """Waits until some of these sockets or file descriptors can be read, and returns those."""
+    events = zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], -1 if wait_ms is None else wait_ms)
+    return [source for source, _ in events]
+
+
 def bind(unbound: zmq.Socket[bytes], address: str, cleanup: ExitStack) -> None:
     unbound.ipv6 = address.startswith("tcp://[")
     unbound.bind(address)

@@ -18,7 +18,7 @@ from stoker.options import EngineOptions
 from stoker.protocol.engine import Forget
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import write_tiny
-from tests.engine.driving import request, run_one
+from tests.engine.driving import request, run_one, wait_for_writes
 from tests.engine.fake_runtime import both_cache_kinds, fake_engine, prompt
 from tests.runtimes.native.families.engines import HYBRIDS, hybrid_engine, write_hybrid
 from tests.runtimes.native.families.tiny import write_family
@@ -37,7 +37,7 @@ def run_restarted(one=REQUEST, can_truncate=True, *, fingerprint=FINGERPRINT, li
     """Runs the request on a new engine, which has only the disk cache."""
     disk = DiskCache(fingerprint, limit)
     outcome = run_one(fake_engine(can_truncate, disk=disk), one)
-    disk.flush()
+    wait_for_writes(disk)
     return outcome
 
 
@@ -45,7 +45,7 @@ def run_native(path, one, **options):
     runtime = load_runtime(open_checkpoint(path), EngineOptions(**options))
     disk = DiskCache(runtime.capabilities.fingerprint, None)
     outcome = run_one(Engine(runtime, frozenset(), disk=disk), one)
-    disk.flush()
+    wait_for_writes(disk)
     return outcome
 
 
@@ -65,7 +65,7 @@ def test_evicted_blocks_are_restored_and_count_as_disk_hits():
     engine = fake_engine(blocks=16, disk=disk)
     cold = run_one(engine, REQUEST)
     run_one(engine, request("large", prompt(1, 63), 1))
-    disk.flush()
+    wait_for_writes(disk)
     assert run_one(engine, REQUEST) == cold
     assert engine.state().hit_tokens == {"memory": 0, "disk": 40}
 
@@ -85,7 +85,7 @@ def test_native_blocks_are_restored_exactly_and_only_for_the_same_fingerprint(tm
 def run_hybrid(path, one, **options):
     engine = hybrid_engine(path, disk=lambda fingerprint: DiskCache(fingerprint, 1 << 30), **options)
     outcome = run_one(engine, one)
-    engine.scheduler.cache.disk.flush()
+    wait_for_writes(engine.scheduler.cache.disk)
     return outcome
 
 
@@ -123,11 +123,10 @@ def test_options_that_change_the_kv_have_their_own_files(tmp_path, family, first
 @pytest.mark.parametrize("damage", ["cut", "flipped", "junk", "another block's", "a folder"])
 def test_a_bad_file_is_a_miss_and_a_warning(can_truncate, damage, files, caplog):
     cold = run_restarted(can_truncate=can_truncate)
-    keys = [block_files.root_key("")]
-    for start in range(0, 20, 4):
-        keys.append(block_files.next_key(keys[-1], REQUEST.prompt_ids[start : start + 4]))
-    (victim,) = [file for file in files() if file.stem == keys[5].hex()]
-    (other,) = [file for file in files() if file.stem == keys[1].hex()]
+    keys = []
+    block_files.extend_keys(keys, 5, REQUEST.prompt_ids, "", (), 4)
+    (victim,) = [file for file in files() if file.stem == keys[4].hex()]
+    (other,) = [file for file in files() if file.stem == keys[0].hex()]
     good = victim.read_bytes()
     if damage == "a folder":
         victim.unlink()
@@ -158,7 +157,7 @@ def test_the_size_limit_evicts_the_least_recently_used_prefix_from_its_end(files
     disk = DiskCache(FINGERPRINT, limit)
     for index in range(5):
         disk.store(bytes([index]) * 32, True, lambda: b"12345")
-    disk.flush()
+    wait_for_writes(disk)
     assert sum(file.stat().st_size for file in files()) <= limit
     assert run_restarted(recent).cached == 40
     assert 0 < run_restarted(old).cached < 40
@@ -170,7 +169,7 @@ def test_forgetting_erases_the_files_too(files):
     engine = fake_engine(disk=disk)
     reply = run_one(engine, REQUEST).tokens
     engine.forget(Forget(REQUEST.prompt_ids + reply, keep=9))
-    disk.flush()
+    wait_for_writes(disk)
     assert len(files()) == 2
 
 
@@ -184,11 +183,11 @@ def test_one_request_rewrites_a_prefix_whose_files_are_all_damaged(can_truncate,
 
 def test_deleted_folders_are_recreated_as_private(tmp_path):
     disk = DiskCache(FINGERPRINT, 1 << 20)
-    disk.flush()
+    wait_for_writes(disk)
     home = tmp_path / "home"
     shutil.rmtree(home)
     run_one(fake_engine(disk=disk), REQUEST)
-    disk.flush()
+    wait_for_writes(disk)
     assert [folder.stat().st_mode & 0o777 for folder in home.glob("**/")] == [0o700] * 4
 
 
@@ -200,5 +199,5 @@ def test_the_write_backlog_is_bounded_without_counting_its_largest_entry(monkeyp
     for index, size in enumerate([1000, 10, 10, 10, 10]):
         disk.store(bytes([index]) * 32, True, partial(bytes, size))
     unblock.set()
-    disk.flush()
+    wait_for_writes(disk)
     assert [disk.has(bytes([index]) * 32, True) for index in range(5)] == [True] * 4 + [False]

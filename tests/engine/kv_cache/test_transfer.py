@@ -51,7 +51,7 @@ def test_the_bits_match_a_single_engine_and_at_most_one_block_is_recomputed(serv
     outcome = run_one(decoder, server.request)
     assert outcome == run_one(engine(can_truncate), REQUEST)
     assert prefilled_locally(decoder) - computed <= BLOCK
-    assert (outcome.cached, decoder.state().hit_tokens["transfer"], len(server)) == (8, 32, 0)
+    assert (outcome.cached, decoder.state().hit_tokens["transfer"], len(server._transfers)) == (8, 32, 0)
     assert prefiller.state().computed_tokens == 43
 
 
@@ -104,8 +104,8 @@ def test_a_request_that_waits_for_its_blocks_can_be_aborted(server):
 def test_an_abandoned_transfer_expires(server, monkeypatch):
     run_one(engine(server=server), server.request)
     server.service_actions()
-    assert len(server) == 1
+    assert len(server._transfers) == 1
     monkeypatch.setattr(transfer, "_FETCH_TIMEOUT", 0)
     time.sleep(0.001)
     server.service_actions()
-    assert len(server) == 0
+    assert len(server._transfers) == 0

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.protocol.engine import Forget
 from tests.engine.driving import examples, request, resumed, run, run_one, workloads
 from tests.engine.fake_runtime import BLOCK, VOCAB, both_cache_kinds, fake_engine, prompt
 
@@ -135,9 +136,9 @@ def test_forgetting_drops_only_blocks_that_are_not_shared():
     secret = common + prompt(1, 13)
     other = common + prompt(2, 13)
     run(engine, [request("a", secret, 0), request("b", other, 0)])
-    engine.scheduler.cache.forget(secret, 13)
+    engine.scheduler.cache.forget(Forget(secret, 13))
     assert run_one(engine, request("kept", secret, 0)).cached == 12
-    engine.scheduler.cache.forget(secret, 0)
+    engine.scheduler.cache.forget(Forget(secret, 0))
     assert [run_one(engine, request("c", tokens, 0)).cached for tokens in (secret, other)] == [8, 20]
 
 

@@ -11,7 +11,7 @@ from stoker.checks import require, require_absent
 from stoker.protocol.request import GenerationRequest
 
 _MAX_TOKENS = 1 << 23
-_TURN_OVERHEAD = 256  # Each turn counts as so many more tokens, which bounds the number of turns.
+_TURN_OVERHEAD = 256  # Each turn counts as this many more tokens, which bounds the number of turns.
 _MAX_ID_LENGTH = 256
 
 

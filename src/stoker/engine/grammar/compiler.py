@@ -1,14 +1,13 @@
-"""Compiles a request's grammar, thinking budget and stop strings, on other threads than the engine's."""
+"""Compiles a request's grammar, thinking budget and stop strings, off the engine's thread."""
 
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from stoker.engine.compat.stop_strings import StopStrings
 from stoker.engine.compat.structural_tag import tag_grammar
-from stoker.engine.grammar.state import GrammarError, GrammarState, ReasoningBudget
+from stoker.engine.grammar.state import GrammarError, GrammarState, ReasoningBudget, StopStrings
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.lark import bounded, compile_safely
@@ -20,11 +19,7 @@ if TYPE_CHECKING:
     from stoker.engine.grammar.vocabulary import Vocabulary
 
 _MAX_REASON_LENGTH = 600
-
-
-class Compiled(NamedTuple):
-    grammar: GrammarState | None
-    stop_strings: StopStrings | None
+Compiled = tuple[GrammarState | None, StopStrings | None]
 
 
 def field_to_compile(request: GenerationRequest) -> str | None:
@@ -47,7 +42,7 @@ class GrammarCompiler:
 
     def compile(self, request: GenerationRequest) -> Future[Compiled]:
         """The future fails with RequestError if the request is at fault."""
-        return self._pool.submit(lambda: Compiled(self._grammar_state(request), self._stop_strings(request)))
+        return self._pool.submit(lambda: (self._grammar_state(request), self._stop_strings(request)))
 
     @cached_property
     def _vocabulary(self) -> "Vocabulary":
@@ -109,12 +104,8 @@ class GrammarCompiler:
                 grammar = LLMatcher.grammar_from_lark(any_to_lark(text))
             except Exception as error:  # The GBNF reader has no error class of its own.
                 raise GrammarError(str(error)) from None
-        # Verbose errors would quote the reply.
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary.llguidance, grammar, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise GrammarError(matcher.get_error())
-        return matcher
+        limits = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the reply.
+        return LLMatcher(self._vocabulary.llguidance, grammar, log_level=0, limits=limits)
 
 
 def grammar_refusal(request: GenerationRequest, error: Exception) -> RequestError:

@@ -1,4 +1,4 @@
-"""Tracks which tokens a sequence's grammar and thinking budget allow next."""
+"""Tracks a sequence's grammar, thinking budget and stop strings, token by token."""
 
 import codecs
 from typing import TYPE_CHECKING
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.protocol.request import ReasoningMarkers
+from stoker.protocol.stops import StopScanner
 
 if TYPE_CHECKING:  # Most engines never need llguidance.
     from llguidance import LLMatcher
@@ -48,7 +49,8 @@ class ReasoningBudget:
                 self.drop()
 
     def drop(self) -> None:
-        self._opening, self._closing = b"", []
+        self._opening = b""
+        self._closing = []
 
 
 class GrammarError(Exception):
@@ -62,6 +64,7 @@ class GrammarState:
         self._vocabulary = vocabulary
         self._matcher = matcher
         self._budget = budget
+        self._check()
 
     @property
     def complete(self) -> bool:
@@ -104,4 +107,17 @@ class GrammarState:
 
     def _check(self) -> None:
         if self._matcher and self._matcher.is_error():
-            raise GrammarError(" ".join(self._matcher.get_error().split()))
+            raise GrammarError(self._matcher.get_error())
+
+
+class StopStrings:
+    """Only other frontends need this. Stoker's matches stop strings itself."""
+
+    def __init__(self, stops: list[str], token_bytes: list[bytes]) -> None:
+        self._scanner = StopScanner(stops)
+        self._token_bytes = token_bytes
+
+    def match(self, token: int, *, armed: bool) -> str | None:
+        """Returns the stop string that this token completes. There is none unless it is `armed`."""
+        self._scanner.feed(self._token_bytes[token], armed=armed)
+        return self._scanner.match

@@ -83,9 +83,6 @@ class DiskCache:
         self._writer.submit(shutil.rmtree, self._folder, ignore_errors=True)
         self._writer.submit(self._trim).result()
 
-    def flush(self) -> None:
-        self._writer.submit(lambda: None).result()
-
     def _write(self, name: str, key: bytes, data: bytes) -> None:
         partial = self._folder / f"{name}.{os.getpid()}.partial"
         try:

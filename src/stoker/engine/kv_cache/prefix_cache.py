@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from stoker.block_files import MediaRun, extend_keys
 from stoker.engine.kv_cache.disk import DiskCache
 from stoker.engine.kv_cache.transfer import KVBlocks
+from stoker.protocol.engine import Forget
 from stoker.runtimes.base import Runtime, State
 
 _SNAPSHOT_SPACING = 256
 _PROMPT_TAIL = 128  # Templates rewrite the end of a prompt in the next turn, and users edit it.
 _SNAPSHOT_SHARE = 3  # Snapshots get at most a third of the memory.
 _MIN_SNAPSHOTS = 4  # Two lie near a prompt's end, and two coexist while the newest replaces the one before.
-_RESTORE_BYTES = 128 << 20  # This limit for each step keeps the engine responsive while it loads a long prefix.
+_RESTORE_BYTES = 128 << 20  # This limit per step keeps the engine responsive while it loads a long prefix.
 _SHARED_RESTORE = 32  # The limit is divided by this while other sequences decode.
 
 
@@ -52,7 +53,8 @@ class CacheHandle:
     If the runtime cannot truncate a state, snapshots are kept at the lengths in `snapshot_at` and at the newest block.
     """
 
-    salt: str = ""
+    tokens: list[int]  # This is the sequence's own list, which grows.
+    salt: str
     media: Sequence[MediaRun] = ()
     received: KVBlocks | None = None  # Blocks from another engine are read in place of the disk cache.
     snapshot_at: set[int] = field(default_factory=set)
@@ -70,9 +72,8 @@ class PrefixCache:
         # These unpinned nodes are in LRU order. A path is released from its tip, so the first node is a leaf.
         self._idle: OrderedDict[bytes, _Node] = OrderedDict()
         self._snapshots: OrderedDict[bytes, _Node] = OrderedDict()
-        self._max_snapshots = max(
-            _MIN_SNAPSHOTS, runtime.capabilities.memory // _SNAPSHOT_SHARE // max(1, runtime.cost(0))
-        )
+        snapshot_memory = runtime.capabilities.memory // _SNAPSHOT_SHARE
+        self._max_snapshots = max(_MIN_SNAPSHOTS, snapshot_memory // max(1, runtime.cost(0)))
 
     @property
     def blocks(self) -> int:
@@ -82,16 +83,16 @@ class PrefixCache:
     def pinned_blocks(self) -> int:
         return len(self._nodes) - len(self._idle)
 
-    def key(self, handle: CacheHandle, tokens: list[int], index: int) -> bytes:
+    def key(self, handle: CacheHandle, index: int) -> bytes:
         if index >= len(handle.keys):
-            extend_keys(handle.keys, index + 1, tokens, handle.salt, handle.media, self._block)
+            extend_keys(handle.keys, index + 1, handle.tokens, handle.salt, handle.media, self._block)
         return handle.keys[index]
 
-    def match_prefix(self, handle: CacheHandle, tokens: list[int], limit: int) -> int:
+    def match_prefix(self, handle: CacheHandle, limit: int) -> int:
         """Returns the longest resumable prefix in memory, up to `limit`, or 0 if none is longer than the pinned one."""
         longest = matched = 0
         for index in range(len(handle.pinned), limit // self._block):
-            node = self._nodes.get(self.key(handle, tokens, index))
+            node = self._nodes.get(self.key(handle, index))
             if node is None:
                 break
             matched = node.length
@@ -100,9 +101,9 @@ class PrefixCache:
             handle.snapshot_at.add(matched)  # Two prompts diverge here, so later ones probably will.
         return longest
 
-    def acquire(self, handle: CacheHandle, tokens: list[int], limit: int) -> tuple[State, int]:
+    def acquire(self, handle: CacheHandle, limit: int) -> tuple[State, int]:
         """Pins the longest prefix in memory, up to `limit`. Returns a new state for it, and its length."""
-        length = self.match_prefix(handle, tokens, limit)
+        length = self.match_prefix(handle, limit)
         for key in handle.keys[: length // self._block]:
             self._pin(handle, self._nodes[key])
         if not length:
@@ -112,23 +113,21 @@ class PrefixCache:
             self._snapshots.move_to_end(tip.key)
         return self._runtime.share(tip.state, length), length
 
-    def match_stored(self, handle: CacheHandle, tokens: list[int], limit: int) -> int:
+    def match_stored(self, handle: CacheHandle, limit: int) -> int:
         """Like `match_prefix`, for the disk cache or received blocks. It also rewrites pinned blocks the disk lost."""
         longest = 0
         for node in handle.pinned:
             self._offload(node)
         if store := handle.received or self.disk:
             for index in range(len(handle.pinned), limit // self._block):
-                key = self.key(handle, tokens, index)
+                key = self.key(handle, index)
                 if store.has(key, resumable=True):
                     longest = (index + 1) * self._block
                 elif not store.has(key, resumable=False):
                     break
         return longest
 
-    def restore(
-        self, handle: CacheHandle, tokens: list[int], state: State, target: int, alone: bool
-    ) -> tuple[int, bool]:
+    def restore(self, handle: CacheHandle, state: State, target: int, alone: bool) -> tuple[int, bool]:
         """Loads stored blocks into the state, towards `target`. Returns its length, and False if one was damaged."""
         store = handle.received or self.disk
         assert store
@@ -146,14 +145,14 @@ class PrefixCache:
             budget -= len(data)
             self._runtime.import_state(state, length, data)
         handle.snapshot_at.add(target)
-        self.publish(handle, tokens, state, length)
+        self.publish(handle, state, length)
         return length, length == target or budget <= 0
 
-    def publish(self, handle: CacheHandle, tokens: list[int], state: State, length: int) -> None:
+    def publish(self, handle: CacheHandle, state: State, length: int) -> None:
         """Adds and pins the blocks that a state of `length` tokens has completed since the last call."""
         blocks = range(len(handle.pinned), length // self._block)
         for index in blocks:
-            key = self.key(handle, tokens, index)
+            key = self.key(handle, index)
             end = (index + 1) * self._block
             if (node := self._nodes.get(key)) is None:
                 parent = handle.pinned[-1] if index else None
@@ -203,15 +202,14 @@ class PrefixCache:
             self.disk.clear()
 
     def export(self, handle: CacheHandle) -> KVBlocks:
-        """Exports the pinned prefix."""
         return KVBlocks({node.key: (self._resumable(node), self._export(node)) for node in handle.pinned})
 
-    def forget(self, tokens: list[int], keep: int, salt: str = "", media: Sequence[MediaRun] = ()) -> None:
+    def forget(self, what: Forget) -> None:
         """Drops the blocks that extend past the first `keep` tokens, from the tip back to the first shared one."""
-        handle = CacheHandle(salt, media)
+        handle = CacheHandle(what.token_ids, what.cache_salt, what.media)
         erased = []
-        for index in reversed(range(max(0, keep) // self._block, len(tokens) // self._block)):
-            key = self.key(handle, tokens, index)
+        for index in reversed(range(max(0, what.keep) // self._block, len(what.token_ids) // self._block)):
+            key = self.key(handle, index)
             if node := self._nodes.get(key):
                 if node.users or node.children:
                     break

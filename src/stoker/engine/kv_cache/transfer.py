@@ -37,10 +37,7 @@ class KVBlocks:
 
     # The keys are in the prefix's order. Each value says whether a sequence can resume there, and holds the data.
     blocks: dict[bytes, tuple[bool, bytes | memoryview]] = field(default_factory=dict)
-
-    @property
-    def size(self) -> int:
-        return sum(len(data) for _, data in self.blocks.values())
+    created_at: float = field(default_factory=time.monotonic)
 
     def has(self, key: bytes, resumable: bool) -> bool:
         return self.read(key, resumable) is not None
@@ -54,12 +51,6 @@ class KVBlocks:
             self.blocks.pop(key, None)
 
 
-@dataclass
-class _Transfer:
-    blocks: KVBlocks | None = None
-    published_at: float = 0
-
-
 class KVTransferServer(socketserver.ThreadingTCPServer):
     """The prefill engine's side. It has no authentication beyond the 64 random bits of a transfer's id."""
 
@@ -68,7 +59,7 @@ class KVTransferServer(socketserver.ThreadingTCPServer):
 
     def __init__(self, host: str, port: int, fingerprint: str) -> None:
         self._fingerprint = fingerprint
-        self._transfers: dict[int, _Transfer] = {}
+        self._transfers: dict[int, KVBlocks | None] = {}
         self._changed = threading.Condition()
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -77,19 +68,11 @@ class KVTransferServer(socketserver.ThreadingTCPServer):
             raise EngineError(f"cannot serve KV blocks at {host}:{port}: {error.strerror}") from None
         threading.Thread(target=self.serve_forever, name="stoker-kv-server", daemon=True).start()
 
-    def __len__(self) -> int:
-        return len(self._transfers)
-
-    def open(self, transfer_id: int) -> None:
+    def publish(self, transfer_id: int, blocks: KVBlocks | None) -> None:
+        """None says that the prefill has begun. If the blocks are empty, the decode engine prefills for itself."""
         with self._changed:
-            self._transfers[transfer_id] = _Transfer()
-            self._changed.notify_all()
-
-    def publish(self, transfer_id: int, blocks: KVBlocks) -> None:
-        """If there are no blocks, the decode engine does the prefill itself."""
-        with self._changed:
-            self._transfers.pop(transfer_id, None)
-            self._transfers[transfer_id] = _Transfer(blocks, time.monotonic())
+            self._transfers.pop(transfer_id, None)  # The newest must come last.
+            self._transfers[transfer_id] = blocks
             self._changed.notify_all()
 
     def service_actions(self) -> None:
@@ -97,10 +80,10 @@ class KVTransferServer(socketserver.ThreadingTCPServer):
         with self._changed:
             held = 0
             for transfer_id, transfer in reversed(list(self._transfers.items())):
-                if transfer.blocks:
-                    if held > _MAX_HELD_BYTES or time.monotonic() > transfer.published_at + _FETCH_TIMEOUT:
+                if transfer:
+                    if held > _MAX_HELD_BYTES or time.monotonic() > transfer.created_at + _FETCH_TIMEOUT:
                         del self._transfers[transfer_id]
-                    held += transfer.blocks.size
+                    held += sum(len(data) for _, data in transfer.blocks.values())
 
     def finish_request(self, request: socket.socket, client_address: object) -> None:  # type: ignore[override]
         request.settimeout(_SOCKET_TIMEOUT)
@@ -119,15 +102,15 @@ class KVTransferServer(socketserver.ThreadingTCPServer):
         with self._changed:
             if not self._changed.wait_for(lambda: transfer_id in self._transfers, _OPEN_TIMEOUT):
                 return KVBlocks()
-            if self._changed.wait_for(lambda: self._transfers.get(transfer_id) != _Transfer(), _HEARTBEAT_SECONDS):
-                return self._transfers.pop(transfer_id, _Transfer()).blocks or KVBlocks()
+            if self._changed.wait_for(lambda: self._transfers.get(transfer_id, KVBlocks()), _HEARTBEAT_SECONDS):
+                return self._transfers.pop(transfer_id, KVBlocks())
         return None
 
 
 def fetch(
     address: tuple[str, int], transfer_id: int, keys: list[bytes], skipped: int, fingerprint: str, max_block_bytes: int
 ) -> Future[KVBlocks]:
-    """Fetches the blocks after the first `skipped`, up to any that is damaged. Cancelling the future ends that."""
+    """Fetches the blocks after the first `skipped`, up to any that is damaged. Cancelling the future stops it."""
     future: Future[KVBlocks] = Future()
     received = KVBlocks()
 

@@ -4,7 +4,7 @@ import pkgutil
 import runpy
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,21 +22,19 @@ class LogitProcessorError(Exception):
     pass
 
 
-class LogitProcessor:
-    def __init__(self, name: str, function: Function, params: dict[str, Any]) -> None:
-        self._name = name
-        self._function = function
-        self._params = params
+class LogitProcessor(NamedTuple):
+    name: str
+    function: Function
+    params: dict[str, Any]
 
     def __call__(self, logits: Logits, prompt: list[int], output: list[int]) -> Logits:
         try:
-            edited = np.asarray(self._function(logits.copy(), prompt, output, self._params), np.float32)
+            edited = np.asarray(self.function(logits.copy(), prompt, output, self.params), np.float32)
         except Exception as error:
-            raise LogitProcessorError(f"the logit processor {self._name} raised {error!r}") from None
+            raise LogitProcessorError(f"the logit processor {self.name} raised {error!r}") from None
         if edited.shape != logits.shape or not np.isfinite(edited.max()):
-            raise LogitProcessorError(
-                f"the logit processor {self._name} must return logits of the same shape, not all -inf"
-            )
+            message = f"the logit processor {self.name} must return logits of the same shape, not all -inf"
+            raise LogitProcessorError(message)
         return edited
 
 

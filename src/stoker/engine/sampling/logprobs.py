@@ -49,10 +49,7 @@ def score(logits: Logits, token: int, alternatives: int) -> TokenScore:
 
 
 class LogprobsCollector:
-    """Collects one sequence's logprobs and hidden states.
-
-    Hidden states and the logprobs of fixed ids are sent only in the final output, so resuming recomputes them.
-    """
+    """Hidden states and the logprobs of fixed ids go only in the final output, so resuming recomputes them."""
 
     def __init__(self, request: GenerationRequest) -> None:
         self._request = request

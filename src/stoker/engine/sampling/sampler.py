@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stoker.engine.sampling.logprobs import Logits, best_token, top_ids
 from stoker.protocol.sampling import SAMPLER_DEFAULTS, SamplerParams
 
+Mask = NDArray[np.bool_]
 _GREEDY_BELOW = 1e-6
 _MAX_FACTOR = 1e9  # This keeps adjusted logits finite.
 _DRAW_CHUNK = 512
@@ -55,11 +56,7 @@ class Sampler:
             self._offsets[token] = self._bias.get(token, 0) - penalty
 
     def sample(
-        self,
-        logits: Logits,
-        position: int,
-        banned: frozenset[int] = frozenset(),
-        allowed: NDArray[np.bool_] | None = None,
+        self, logits: Logits, position: int, banned: frozenset[int] = frozenset(), allowed: Mask | None = None
     ) -> int:
         """The ban is ignored if the mask `allowed` leaves only banned tokens."""
         params = self._params

@@ -1,8 +1,4 @@
-"""Decides which tokens each step computes, and which sequences hold KV memory.
-
-There are no prefill and decode phases. Each sequence has known tokens and computed tokens, and a step spends one token
-budget on the difference. The scheduler holds no tensors, only the runtime's opaque states.
-"""
+"""Decides which sequences hold KV memory, and spends each step's token budget on their uncomputed tokens."""
 
 import time
 from collections import Counter
@@ -55,7 +51,7 @@ class Scheduler:
         self._token_budget = TokenBudget(step_seconds) if step_seconds else None
         self._clock = clock
         self._scheduled_at = 0.0
-        self._passed_over: list[Sequence] = []
+        self._passed_over: list[Sequence] = []  # These age until the next step.
         self._short_first = False
 
     def add(self, sequence: Sequence) -> None:
@@ -63,7 +59,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """The blocks that it computed stay in the prefix cache."""
+        """The sequence's blocks stay in the prefix cache."""
         if sequence.state is None:
             self.waiting.remove(sequence)
         else:
@@ -108,7 +104,7 @@ class Scheduler:
         sequence.max_computed = max(sequence.max_computed, sequence.computed)
         if rejected:
             self.runtime.truncate(sequence.state, sequence.computed)
-        self.cache.publish(sequence.cache_handle, sequence.tokens, sequence.state, sequence.computed)
+        self.cache.publish(sequence.cache_handle, sequence.state, sequence.computed)
 
     def active_blocks(self) -> int:
         """Counts the blocks that eviction cannot free: the running sequences' pinned and unpublished ones."""
@@ -150,7 +146,7 @@ class Scheduler:
             prefilled += len(span.tokens)
             end = min(-(-(sequence.computed + len(span.tokens)) // self._block), len(sequence.tokens) // self._block)
             blocks = range(sequence.computed // self._block, end)
-            computing.update(self.cache.key(sequence.cache_handle, sequence.tokens, index) for index in blocks)
+            computing.update(self.cache.key(sequence.cache_handle, index) for index in blocks)
         return served
 
     def _prefill_budget(self, sequence: Sequence, batch: list[Scheduled], prefilled: int) -> int:
@@ -165,7 +161,7 @@ class Scheduler:
         """Returns the key of the sequence's next block, unless it needs that block's logits."""
         index = sequence.computed // self._block
         cacheable = index < sequence.logits_start // self._block
-        return self.cache.key(sequence.cache_handle, sequence.tokens, index) if cacheable else None
+        return self.cache.key(sequence.cache_handle, index) if cacheable else None
 
     def _next_span(self, sequence: Sequence, budget: int, logit_rows: int) -> Span:
         start = sequence.computed
@@ -211,7 +207,7 @@ class Scheduler:
             return False
         self.waiting.remove(sequence)
         self._count_hit(sequence, "memory")
-        sequence.restore_target = self.cache.match_stored(sequence.cache_handle, sequence.tokens, sequence.logits_start)
+        sequence.restore_target = self.cache.match_stored(sequence.cache_handle, sequence.logits_start)
         return True
 
     def _shortage(self) -> int:
@@ -237,16 +233,14 @@ class Scheduler:
     # Prefix cache hits
 
     def _match_prefix(self, sequence: Sequence) -> int:
-        return self.cache.match_prefix(sequence.cache_handle, sequence.tokens, sequence.logits_start)
+        return self.cache.match_prefix(sequence.cache_handle, sequence.logits_start)
 
     def _load_cached(self, sequence: Sequence) -> bool:
         """Takes any longer prefix that the cache now has. Returns False if the sequence cannot compute this step."""
         handle = sequence.cache_handle
         if sequence.restore_target > sequence.computed:
-            none_decoding = all(other.num_uncomputed > 1 for other in self.running if other is not sequence)
-            sequence.computed, intact = self.cache.restore(
-                handle, sequence.tokens, sequence.state, sequence.restore_target, none_decoding
-            )
+            alone = all(other.num_uncomputed > 1 for other in self.running if other is not sequence)
+            sequence.computed, intact = self.cache.restore(handle, sequence.state, sequence.restore_target, alone)
             if intact and sequence.computed < sequence.restore_target:
                 return False
             if not intact:
@@ -259,7 +253,7 @@ class Scheduler:
         return self.cache.reserve(sequence.state, len(sequence.tokens))
 
     def _count_hit(self, sequence: Sequence, tier: str) -> None:
-        """A preempted sequence's own blocks are not a hit. Transferred blocks are, but not among `cached` tokens."""
+        """A preempted sequence's own blocks are not a hit. Transferred blocks are, but do not count as `cached`."""
         found = max(0, min(sequence.computed, sequence.prompt_length) - sequence.max_computed)
         sequence.cached += found if tier != "transfer" else 0
         self.hits[tier] += found
@@ -267,8 +261,7 @@ class Scheduler:
         sequence.started = True
 
     def _attach(self, sequence: Sequence) -> None:
-        handle = sequence.cache_handle
-        sequence.state, sequence.computed = self.cache.acquire(handle, sequence.tokens, sequence.logits_start)
+        sequence.state, sequence.computed = self.cache.acquire(sequence.cache_handle, sequence.logits_start)
 
     def _detach(self, sequence: Sequence) -> None:
         self.cache.release(sequence.cache_handle)

@@ -5,8 +5,7 @@ import zlib
 from collections import Counter
 from typing import Any
 
-from stoker.engine.compat.stop_strings import StopStrings
-from stoker.engine.grammar.state import GrammarError, GrammarState
+from stoker.engine.grammar.state import GrammarError, GrammarState, StopStrings
 from stoker.engine.kv_cache.prefix_cache import CacheHandle, snapshot_positions
 from stoker.engine.multimodal import MultimodalSpan
 from stoker.engine.sampling.logit_processors import LogitProcessor
@@ -43,7 +42,7 @@ class Sequence:
         # The scheduler changes these.
         self.arrival = next(_arrivals)
         self.priority = PRIORITIES.index(request.priority)  # The lowest number goes first.
-        self.waited = 0.0  # the seconds for which steps passed it over
+        self.waited = 0.0  # the seconds of the steps that skipped it
         self.started = False
         self.state: State | None = None
         self.computed = 0  # the tokens in its state
@@ -52,11 +51,10 @@ class Sequence:
         self.restore_target = 0  # the length to load from disk or from a transfer
         self.cached = 0  # the prompt tokens that it did not have to compute
         media = [(span.start, span.end - 1, span.content_hash) for span in multimodal_spans]
-        self.cache_handle = CacheHandle(request.cache_salt, media)
+        self.cache_handle = CacheHandle(self.tokens, request.cache_salt, media)
         if not capabilities.can_truncate:
-            self.cache_handle.snapshot_at = snapshot_positions(
-                request.prompt_ids, end_tokens, capabilities.block_tokens
-            )
+            block = capabilities.block_tokens
+            self.cache_handle.snapshot_at = snapshot_positions(request.prompt_ids, end_tokens, block)
 
         max_tokens = capabilities.context if request.max_tokens is None else request.max_tokens
         self._max_length = min(self.prompt_length + max_tokens, capabilities.context)
@@ -92,12 +90,11 @@ class Sequence:
         return self._logprobs.next_position(len(self.tokens) - 1)
 
     @property
-    def remaining(self) -> int:
-        """How many more tokens it may generate."""
+    def tokens_left(self) -> int:
         return self._max_length - len(self.tokens)
 
     def sample_draft(self, logits: Logits, ahead: int) -> int:
-        """Samples from a drafter's logits, `ahead` of the next position, with that position's own random number."""
+        """Samples from a drafter's logits, `ahead` tokens past the next one, with that position's random number."""
         try:
             return self._sample(logits, ahead)
         except (NumericalError, GrammarError):
@@ -132,7 +129,7 @@ class Sequence:
         self._logprobs.record_position(position, logits, hidden)
         if position < len(self.tokens) - 1:
             return
-        if self.remaining > 0:
+        if self.tokens_left > 0:
             edited = logits
             if self._processor:
                 edited = self._processor(logits, self.tokens[: self.prompt_length], self.tokens[self.prompt_length :])
@@ -141,7 +138,7 @@ class Sequence:
             self._sampler.record(token)
             self.tokens.append(token)
             self._check_stop(token)
-        if self.remaining <= 0 and not self.finished:
+        if self.tokens_left <= 0 and not self.finished:
             self.finish("length")
 
     def _check_stop(self, token: int) -> None:

@@ -12,7 +12,7 @@ from stoker.engine.scheduling.sequence import Sequence
 from stoker.protocol.engine import Forget
 from stoker.runtimes.base import Runtime, Span, State
 
-_CATCH_UP_TOKENS = 256  # This limit for each step keeps a long prompt from stalling other sequences.
+_CATCH_UP_TOKENS = 256  # This limit per step keeps a long prompt from stalling other sequences.
 _PRIOR_PROB = 0.6
 _PRIOR_WEIGHT = 3
 _DECAY = 0.95
@@ -71,14 +71,14 @@ class ModelDrafter:
             self._runtime.free(own.state)
 
     def forget(self, what: Forget) -> None:
-        self._cache.forget(what.token_ids, what.keep, what.cache_salt)
+        self._cache.forget(Forget(what.token_ids, what.keep, what.cache_salt))  # Its keys include no media.
 
     def _update_state(self, sequence: Sequence) -> _DraftState:
         """Truncates the state to the last draft's accepted tokens, and updates the acceptance rate."""
         tokens = sequence.tokens
         if (own := self._states.get(sequence)) is None:
-            cache_handle = CacheHandle(sequence.request.cache_salt)
-            state, length = self._cache.acquire(cache_handle, tokens, len(tokens) - 1)
+            cache_handle = CacheHandle(tokens, sequence.request.cache_salt)
+            state, length = self._cache.acquire(cache_handle, len(tokens) - 1)
             own = self._states[sequence] = _DraftState(cache_handle, state, length, [])
         draft = own.last_draft
         outcomes = tokens[own.verified : own.verified + len(draft)]
@@ -89,7 +89,7 @@ class ModelDrafter:
         own.verified = self._runtime.resumable(own.state, min(own.verified + hits, len(tokens) - 1))
         own.last_draft = []
         self._runtime.truncate(own.state, own.verified)
-        self._cache.publish(own.cache_handle, tokens, own.state, own.verified)
+        self._cache.publish(own.cache_handle, own.state, own.verified)
         return own
 
     def _span(self, own: _DraftState, tokens: list[int], wants_logits: bool) -> Span:

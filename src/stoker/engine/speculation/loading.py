@@ -38,11 +38,9 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
         draft_runtime = load_runtime(draft_checkpoint, EngineOptions(**device, kv_memory=memory, speculate="off"))
     except ModelError as error:
         raise ModelError(f"the draft model, with its fifth of kv_memory, cannot be loaded: {error}") from None
-    for model, one in ((checkpoint, runtime), (draft_checkpoint, draft_runtime)):
-        if not one.capabilities.max_draft_tokens:
-            raise ModelError(
-                f"{model.path} cannot discard rejected draft tokens on the {one.capabilities.runtime} runtime"
-            )
+    for model, capabilities in ((checkpoint, runtime.capabilities), (draft_checkpoint, draft_runtime.capabilities)):
+        if not capabilities.max_draft_tokens:
+            raise ModelError(f"{model.path} cannot discard rejected draft tokens on the {capabilities.runtime} runtime")
     drafter = ModelDrafter(draft_runtime, runtime.capabilities.vocab_size)
     return runtime, Speculator(drafter, always_draft=True)
 

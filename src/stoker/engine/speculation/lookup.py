@@ -5,6 +5,7 @@ import itertools
 from array import array
 from collections.abc import Iterator
 from collections.abc import Sequence as Tokens
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,16 @@ from cachetools import LRUCache
 from stoker.engine.scheduling.sequence import Sequence
 from stoker.protocol.engine import Forget
 
-_ORDERS = (1, 2, 4, 8)
+_ORDERS = (1, 2, 4, 8)  # n-gram lengths
 _MAX_ORDER = _ORDERS[-1]
 _MIXER = 0x9E3779B1
 _MAX_HISTORY_TOKENS = 1 << 17
 _MAX_SALTS = 8
 _SURE_MATCH = 16  # The search ends at a match of this length.
-_MAX_EDIT = 12  # A copy is picked up again after an edit of up to so many tokens.
+_MAX_EDIT = 12  # A copy is picked up again after an edit of up to this many tokens.
 _BUCKET_STARTS = (2, 3, 4, 6, 8, 12, 16, 32)  # Hit rates are kept by the length of the match.
-# A hit rate averages over about so many recent tokens.
+_bucket = partial(bisect.bisect, _BUCKET_STARTS)
+# A hit rate averages over about this many recent tokens.
 _SHARED_WINDOW = 400
 _OWN_WINDOW = 40
 _PRIOR_WEIGHT = 4
@@ -73,10 +75,6 @@ class _Match(NamedTuple):
     length: int  # how many tokens before the position equal the sequence's last ones
     position: int
     source: Tokens[int]
-
-
-def _bucket(length: int) -> int:
-    return bisect.bisect(_BUCKET_STARTS, length)
 
 
 class _HitRate:

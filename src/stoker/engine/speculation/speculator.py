@@ -22,8 +22,8 @@ class DraftCost:
     consecutive steps. Without new data it decays to its prior, so one bad step cannot end drafting for good.
     """
 
-    def __init__(self, sequences: int) -> None:
-        self._prior = 1 / (sequences + 12)  # Reading the weights costs about as much as 12 tokens.
+    def __init__(self, batch_size: int) -> None:
+        self._prior = 1 / (batch_size + 12)  # Reading the weights costs about as much as 12 tokens.
         self._products = self._squares = 0.0
 
     @property
@@ -47,26 +47,24 @@ class DraftCost:
 
 
 def size_drafts(
-    probs: Mapping[Sequence, Iterator[float]], sequences: int, cost: float, budget: int, at_least_one: bool
+    probs: Mapping[Sequence, Iterator[float]], batch_size: int, cost: float, budget: int, at_least_one: bool
 ) -> dict[Sequence, int]:
     """Adds the likeliest draft tokens while they raise the expected throughput, up to `budget` in all."""
-    keys = list(probs)
-    heap = [(-prob, index) for index, key in enumerate(keys) if (prob := next(probs[key], 0.0))]
+    heap = [(-prob, index, sequence) for index, sequence in enumerate(probs) if (prob := next(probs[sequence], 0.0))]
     heapq.heapify(heap)
     counts: dict[Sequence, int] = {}
-    tokens = 1 + _OTHERS_WEIGHT * (sequences - 1)
+    tokens = 1 + _OTHERS_WEIGHT * (batch_size - 1)
     duration = 1.0
     while heap and budget > 0:
-        negated, index = heapq.heappop(heap)
-        key = keys[index]
+        negated, index, sequence = heapq.heappop(heap)
         gain = -negated
-        if gain / cost > tokens / duration or (at_least_one and key not in counts):
-            counts[key] = counts.get(key, 0) + 1
+        if gain / cost > tokens / duration or (at_least_one and sequence not in counts):
+            counts[sequence] = counts.get(sequence, 0) + 1
             tokens += gain
             duration += cost
             budget -= 1
-            if prob := next(probs[key], 0.0):
-                heapq.heappush(heap, (-gain * prob, index))
+            if prob := next(probs[sequence], 0.0):
+                heapq.heappush(heap, (-gain * prob, index, sequence))
     return counts
 
 
@@ -76,7 +74,7 @@ class Speculator:
         self.drafter = drafter
         self._always_draft = always_draft
         self._clock = clock
-        self._costs: dict[int, DraftCost] = {}
+        self._costs: dict[int, DraftCost] = {}  # for each power of two of the batch size
         self._sequences: list[Sequence] = []
         self._started = 0.0
         self._previous: tuple[int, float] | None = None
@@ -90,10 +88,10 @@ class Speculator:
         probs = {
             sequence: itertools.islice(
                 [1.0] * len(forced[sequence]) if sequence in forced else self.drafter.acceptance_probs(sequence),
-                min(sequence.remaining - 1, _MAX_DRAFT_TOKENS),
+                min(sequence.tokens_left - 1, _MAX_DRAFT_TOKENS),
             )
             for sequence in sequences
-            if sequence.remaining > 1
+            if sequence.tokens_left > 1
         }
         counts = size_drafts(probs, len(sequences), self._cost().per_token, budget, self._always_draft)
         self._started = self._clock()
@@ -102,7 +100,7 @@ class Speculator:
         return drafts | {sequence: tokens[: counts.get(sequence, 0)] for sequence, tokens in forced.items()}
 
     def observe(self, drafted: int) -> None:
-        """Records that the step has run, with so many draft tokens."""
+        """Records the duration of the step that has just run."""
         step = (drafted, self._clock() - self._started)
         if self._previous:
             self._cost().observe(self._previous, step)

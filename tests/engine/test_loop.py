@@ -3,7 +3,7 @@ from collections import defaultdict
 
 import pytest
 
-from stoker.engine.serving.output import COALESCE_SECONDS, OutputCoalescer
+from stoker.engine.loop import COALESCE_SECONDS, OutputCoalescer
 from stoker.protocol.output import aborted
 from tests.engine.driving import Outcome, request, run
 from tests.engine.fake_runtime import fake_engine, prompt

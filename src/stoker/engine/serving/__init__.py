@@ -1,1 +1,0 @@
-"""The engine's event loop, and the sending of its outputs."""
