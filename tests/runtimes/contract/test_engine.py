@@ -10,7 +10,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.kv_cache.disk import DiskCache
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.speculator import Speculator
-from tests.engine.driving import request, run, run_one
+from tests.engine.driving import request, run, run_one, wait_for_writes
 from tests.oracle import TINY_TOKENS
 from tests.runtimes.contract.test_runtime import free_capacity, logits_alone
 
@@ -50,7 +50,7 @@ def test_a_prefix_is_restored_from_the_disk_cache(model, tight, check, tmp_path,
     for runtime, cached in [(tight, 0), (model.load(context=128), 96)]:
         engine = Engine(runtime, frozenset(), disk=(disk := DiskCache(runtime.capabilities.fingerprint, 1 << 30)))
         outcome = run_one(engine, one := ask("one", PROMPT))
-        disk.flush()
+        wait_for_writes(disk)
         assert outcome.cached == engine.scheduler.hits["disk"] == cached
         check(one, outcome)
 
