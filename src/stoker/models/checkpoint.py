@@ -32,12 +32,20 @@ class Checkpoint:
     unsupported: str = ""  # why `config` does not fully describe a GGUF file, if it does not
 
     @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
+
+    @property
     def stored_size(self) -> int:
         return sum(file.stat().st_size for file in self.weight_files)
 
+    def gguf_value(self, key: str) -> Any:
+        """Returns the metadata under the architecture's prefix, or None."""
+        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
+
     def parse_config(self, schema: type[T]) -> T:
         """Validates the config against `schema`. A null counts as absent, unless the field can be None."""
-        nullable = {one.name for one in msgspec.structs.fields(schema) if type(None) in get_args(one.type)}
+        nullable = {key.name for key in msgspec.structs.fields(schema) if type(None) in get_args(key.type)}
         try:
             return msgspec.convert({k: v for k, v in self.config.items() if v is not None or k in nullable}, schema)
         except msgspec.ValidationError as error:

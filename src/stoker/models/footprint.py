@@ -48,14 +48,13 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     runtime = runtime_for_estimate(checkpoint, options)
     weights = _weight_bytes(checkpoint, options, runtime)
     specs, context = _guess_layout(checkpoint, options)
-    model_type = str(checkpoint.config.get("model_type"))
     with suppress(ModelError, ValueError):
-        if model_type in ENCODERS:
-            encoder = checkpoint.parse_config(ENCODERS[model_type])
+        if checkpoint.model_type in ENCODERS:
+            encoder = checkpoint.parse_config(ENCODERS[checkpoint.model_type])
             return Footprint(weights, *_native_sizes([encoder.kv_spec], 16), encoder.max_context)
-        if model_type in DECODERS:
+        if checkpoint.model_type in DECODERS:
             unquantized = replace(checkpoint, config=checkpoint.config | {"quantization_config": None})
-            config = unquantized.parse_config(DECODERS[model_type].config)
+            config = unquantized.parse_config(DECODERS[checkpoint.model_type].config)
             context = config.max_position_embeddings
             native = runtime == "native" and not checkpoint.unsupported
             mtp = native and config.loads_mtp(options.speculate, named_tensors(checkpoint))
@@ -100,10 +99,9 @@ def _approximate_sizes(specs: list[CacheSpec], kv_bits: int, runtime: str) -> tu
 
 def _guess_layout(checkpoint: Checkpoint, options: EngineOptions) -> tuple[list[CacheSpec], int]:
     """Returns an unknown family's cache specs and context, from the common keys."""
-    config, metadata = checkpoint.config, checkpoint.metadata
+    config = checkpoint.config | {"block_count": checkpoint.gguf_value("block_count")}
     context = _number(config, "max_position_embeddings", "n_positions") or _DEFAULT_CONTEXT
-    layers = _number(config, "num_hidden_layers", "n_layer")
-    layers = layers or _number(metadata, f"{metadata.get('general.architecture')}.block_count")
+    layers = _number(config, "num_hidden_layers", "n_layer", "block_count")
     layers = max(0, min(layers, MAX_LAYERS) - _number(config, "num_kv_shared_layers"))
     heads = _number(config, "num_attention_heads", "n_head") or 1
     head_size = _number(config, "head_dim") or _number(config, "hidden_size", "n_embd") // heads

@@ -59,12 +59,11 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     folder = checkpoint.path
     if checkpoint.format == "gguf":
         # A decoder that was trained to embed would otherwise be served for chat, and generate nonsense.
-        architecture = str(checkpoint.metadata.get("general.architecture"))
-        if checkpoint.metadata.get(f"{architecture}.pooling_type") or "bert" in architecture:
+        if checkpoint.gguf_value("pooling_type") or "bert" in checkpoint.metadata["general.architecture"]:
             problem = f"{checkpoint.path} is made to embed or rerank, which is not supported from GGUF"
             raise ModelError(f"{problem}; use the model's original repository, in safetensors")
         return None
-    encoder = ENCODERS.get(str(checkpoint.config.get("model_type")))
+    encoder = ENCODERS.get(checkpoint.model_type)
     modules = _read_modules(folder / "modules.json")
     if not modules and not encoder:
         return None

@@ -103,19 +103,17 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
 
 def native_obstacle(checkpoint: Checkpoint) -> str:
     """Returns why the native runtime cannot generate with this model, or "" if the headers show no reason."""
-    model_type = str(checkpoint.config.get("model_type"))
-    if checkpoint.unsupported or model_type in DECODERS:
+    if checkpoint.unsupported or checkpoint.model_type in DECODERS:
         return checkpoint.unsupported
-    return f"the architecture {model_type!r} is not supported"
+    return f"the architecture {checkpoint.model_type!r} is not supported"
 
 
 def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:
     if options.runtime not in ("auto", "native") or checkpoint.format != "safetensors":
         raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs safetensors and the native runtime")
-    model_type = str(checkpoint.config.get("model_type"))
     supported = [*ENCODERS, *(DECODERS if task == "embed" else ())]
-    if model_type not in supported:
-        problem = f"{checkpoint.config_file}: the architecture {model_type!r} is not supported"
+    if checkpoint.model_type not in supported:
+        problem = f"{checkpoint.config_file}: the architecture {checkpoint.model_type!r} is not supported"
         raise ModelError(f"{problem}; supported to {task}: {', '.join(supported)}")
 
 

@@ -43,11 +43,11 @@ def remove_orphaned_packs() -> int:
     """Deletes the packs whose source file is gone, and returns the bytes freed."""
     folder = cache_folder("weights")
     freed = 0
-    for note in [*folder.glob("*.source"), *folder.glob("*.lock")]:  # older releases put the path in the lock file
+    for record in [*folder.glob("*.source"), *folder.glob("*.lock")]:  # older releases put the path in the lock file
         with suppress(FileNotFoundError):  # another process may be deleting the same files
-            source = note.read_bytes()
+            source = record.read_bytes()
             if source.startswith(b"/") and not os.access(source, os.F_OK):
-                for pack in folder.glob(f"{note.stem}-*.pack"):
+                for pack in folder.glob(f"{record.stem}-*.pack"):
                     freed += pack.stat().st_size
                     pack.unlink()
     return freed

@@ -38,7 +38,7 @@ def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
     if (pooling := read_pooling(checkpoint)) is None:
         raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
     check_pooling_model(checkpoint, options, pooling.task)
-    pooler = EncoderPooler if checkpoint.config["model_type"] in ENCODERS else DecoderPooler
+    pooler = EncoderPooler if checkpoint.model_type in ENCODERS else DecoderPooler
     return pooler(checkpoint, options, pooling)
 
 

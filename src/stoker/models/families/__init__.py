@@ -6,6 +6,6 @@ from stoker.models.families import bert, gemma, llama, qwen
 DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES
 ENCODERS = bert.FAMILIES
 # The multimodal model types whose vision encoder is supported.
-VISION_CONFIGS = {name: config for one in DECODERS.values() for name, config in one.multimodal.items() if config}
+VISION_CONFIGS = {name: cls for family in DECODERS.values() for name, cls in family.multimodal.items() if cls}
 # The key under which a text model's config holds the multimodal config, and the prefixes of the image tensors.
 VISION, VISION_ENCODER, CONNECTOR = "vision", "vision.encoder", "vision.connector"

@@ -119,36 +119,36 @@ class Gemma4Config(GemmaConfig, kw_only=True):
         return KVSpec(heads.num_key_value_heads or self.kv_heads, heads.head_dim or self.head_size, window, shared_from)
 
 
-def _read_shared_keys(file: GgufMetadata) -> None:
-    window = file.take("attention.sliding_window", int, 0)
-    sliding = file.layer_flags("attention.sliding_window_pattern", 6)
-    local = {"rope_type": "default", "rope_theta": file.take("rope.freq_base_swa", float, 10_000.0)}
-    file.config |= {
+def _read_shared_keys(gguf: GgufMetadata) -> None:
+    window = gguf.take("attention.sliding_window", int, 0)
+    sliding = gguf.layer_flags("attention.sliding_window_pattern", 6)
+    local = {"rope_type": "default", "rope_theta": gguf.take("rope.freq_base_swa", float, 10_000.0)}
+    gguf.config |= {
         "sliding_window": window or None,
         "layer_types": [SLIDING if window and slides else FULL for slides in sliding],
-        "rope_parameters": {FULL: file.rope, SLIDING: local},
-        "final_logit_softcapping": file.take("final_logit_softcapping", float, 0.0) or None,
+        "rope_parameters": {FULL: gguf.rope, SLIDING: local},
+        "final_logit_softcapping": gguf.take("final_logit_softcapping", float, 0.0) or None,
     }
 
 
-def _read_gemma3_keys(file: GgufMetadata) -> None:
-    _read_shared_keys(file)
+def _read_gemma3_keys(gguf: GgufMetadata) -> None:
+    _read_shared_keys(gguf)
     # GGUF has no key for this. It is the head size, except in the 27B model, which has 62 layers.
-    file.config["query_pre_attn_scalar"] = 168 if file.layers == 62 else file.config["head_dim"]
+    gguf.config["query_pre_attn_scalar"] = 168 if gguf.layers == 62 else gguf.config["head_dim"]
 
 
-def _read_gemma4_keys(file: GgufMetadata) -> None:
-    _read_shared_keys(file)
-    config = file.config
-    head_size = file.take("attention.key_length_swa", int)
-    file.expect("attention.value_length_swa", head_size)
-    file.expect("rope.dimension_count_swa", head_size)
+def _read_gemma4_keys(gguf: GgufMetadata) -> None:
+    _read_shared_keys(gguf)
+    config = gguf.config
+    head_size = gguf.take("attention.key_length_swa", int)
+    gguf.expect("attention.value_length_swa", head_size)
+    gguf.expect("rope.dimension_count_swa", head_size)
     full = [kind == FULL for kind in config["layer_types"]]
-    shared = file.take("attention.shared_kv_layers", int, 0)
-    is_shared = [layer >= file.layers - shared for layer in range(file.layers)]
+    shared = gguf.take("attention.shared_kv_layers", int, 0)
+    is_shared = [layer >= gguf.layers - shared for layer in range(gguf.layers)]
     heads, global_heads = _two_values("attention.head_count_kv", config.get("num_key_value_heads"), full)
     inner, shared_inner = _two_values("feed_forward_length", config.get("intermediate_size"), is_shared)
-    k_eq_v = any(f"blk.{i}.attn_v.weight" not in file.tensors for i in range(file.layers) if not is_shared[i])
+    k_eq_v = any(f"blk.{i}.attn_v.weight" not in gguf.tensors for i in range(gguf.layers) if not is_shared[i])
     config |= {
         "head_dim": head_size,
         "global_head_dim": config["head_dim"],
@@ -158,19 +158,19 @@ def _read_gemma4_keys(file: GgufMetadata) -> None:
         "num_kv_shared_layers": shared,
         "intermediate_size": inner,
         "use_double_wide_mlp": shared_inner != inner,
-        "hidden_size_per_layer_input": file.take("embedding_length_per_layer_input", int, 0),
+        "hidden_size_per_layer_input": gguf.take("embedding_length_per_layer_input", int, 0),
         "vocab_size_per_layer_input": config["vocab_size"],
-        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in file.tensors,
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in gguf.tensors,
     }
     experts = {"expert_count": "num_experts", "expert_used_count": "top_k_experts"}
-    config |= pop_renamed(file.keys, experts | {"expert_feed_forward_length": "moe_intermediate_size"})
-    if tensor := file.tensors.pop("rope_freqs.weight", None):
+    config |= pop_renamed(gguf.keys, experts | {"expert_feed_forward_length": "moe_intermediate_size"})
+    if tensor := gguf.tensors.pop("rope_freqs.weight", None):
         # The converter disables RoPE for a pair by dividing its frequency by a huge number.
         divisors = tensor.floats().ravel()
         rotated = int(np.count_nonzero(divisors == 1))
         if 2 * len(divisors) != config["global_head_dim"] or not (divisors[rotated:] > 1e20).all():
             raise ValueError("rope_freqs.weight must be 1 for the first pairs and disable the others")
-        file.rope |= {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
+        gguf.rope |= {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
 
 
 def _two_values(key: str, values: Any, second: list[bool]) -> tuple[Any, Any]:

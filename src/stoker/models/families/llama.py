@@ -74,19 +74,19 @@ class Phi3Config(DecoderConfig, kw_only=True):
         return structs.replace(rope, rope_type=rope_type, original_max_position_embeddings=original)
 
 
-def _read_phi3_keys(file: GgufMetadata) -> None:
-    file.config["sliding_window"] = file.take("attention.sliding_window", int, 0) or None
-    original = file.scaling.get("original_max_position_embeddings")
-    file.config["original_max_position_embeddings"] = original
+def _read_phi3_keys(gguf: GgufMetadata) -> None:
+    gguf.config["sliding_window"] = gguf.take("attention.sliding_window", int, 0) or None
+    original = gguf.scaling.get("original_max_position_embeddings")
+    gguf.config["original_max_position_embeddings"] = original
     names = {f"{length}_factor": f"rope_factors_{length}.weight" for length in ("long", "short")}
-    if file.tensors.keys() >= set(names.values()):
-        file.rope |= {key: file.tensors.pop(name).floats().tolist() for key, name in names.items()}
-        file.rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
-        file.rope["attention_factor"] = file.take("rope.scaling.attn_factor", float, 1.0)
+    if gguf.tensors.keys() >= set(names.values()):
+        gguf.rope |= {key: gguf.tensors.pop(name).floats().tolist() for key, name in names.items()}
+        gguf.rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
+        gguf.rope["attention_factor"] = gguf.take("rope.scaling.attn_factor", float, 1.0)
 
 
-def _read_smollm3_keys(file: GgufMetadata) -> None:
-    file.config["no_rope_layers"] = [int(flag) for flag in file.layer_flags("attention.rope_pattern", 4)]
+def _read_smollm3_keys(gguf: GgufMetadata) -> None:
+    gguf.config["no_rope_layers"] = [int(flag) for flag in gguf.layer_flags("attention.rope_pattern", 4)]
 
 
 _DEFAULTS = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}

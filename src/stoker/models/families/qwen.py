@@ -59,11 +59,11 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
             raise ValueError("num_experts_per_tok is more than num_experts")
 
 
-def _read_moe_keys(file: GgufMetadata) -> None:
-    file.config |= {
-        "num_experts": file.take("expert_count", int),
-        "num_experts_per_tok": file.take("expert_used_count", int),
-        "moe_intermediate_size": file.take("expert_feed_forward_length", int),
+def _read_moe_keys(gguf: GgufMetadata) -> None:
+    gguf.config |= {
+        "num_experts": gguf.take("expert_count", int),
+        "num_experts_per_tok": gguf.take("expert_used_count", int),
+        "moe_intermediate_size": gguf.take("expert_feed_forward_length", int),
         "norm_topk_prob": True,
     }
 
@@ -126,29 +126,29 @@ class Qwen35MoeConfig(Qwen35Config, kw_only=True):
             raise ValueError("num_experts_per_tok is more than num_experts")
 
 
-def _read_qwen35_keys(file: GgufMetadata) -> None:
-    mtp_layers = file.take("nextn_predict_layers", int, 0)
-    file.layers -= mtp_layers
-    file.keys.pop("rope.dimension_sections", None)  # for text, all sections have the same position
-    linear = file.layer_flags("attention.recurrent_layers", file.take("full_attention_interval", int, 4))
-    value_heads = file.take("ssm.time_step_rank", int)
-    file.config |= {
-        "num_hidden_layers": file.layers,
+def _read_qwen35_keys(gguf: GgufMetadata) -> None:
+    mtp_layers = gguf.take("nextn_predict_layers", int, 0)
+    gguf.layers -= mtp_layers
+    gguf.keys.pop("rope.dimension_sections", None)  # for text, all sections have the same position
+    linear = gguf.layer_flags("attention.recurrent_layers", gguf.take("full_attention_interval", int, 4))
+    value_heads = gguf.take("ssm.time_step_rank", int)
+    gguf.config |= {
+        "num_hidden_layers": gguf.layers,
         "mtp_num_hidden_layers": mtp_layers,
         "layer_types": [LINEAR if flag else FULL for flag in linear],
-        "linear_conv_kernel_dim": file.take("ssm.conv_kernel", int),
-        "linear_key_head_dim": file.take("ssm.state_size", int),
-        "linear_num_key_heads": file.take("ssm.group_count", int),
-        "linear_value_head_dim": file.take("ssm.inner_size", int) // max(value_heads, 1),
+        "linear_conv_kernel_dim": gguf.take("ssm.conv_kernel", int),
+        "linear_key_head_dim": gguf.take("ssm.state_size", int),
+        "linear_num_key_heads": gguf.take("ssm.group_count", int),
+        "linear_value_head_dim": gguf.take("ssm.inner_size", int) // max(value_heads, 1),
         "linear_num_value_heads": value_heads,
     }
-    file.rope.setdefault("partial_rotary_factor", 1.0)
+    gguf.rope.setdefault("partial_rotary_factor", 1.0)
 
 
-def _read_qwen35_moe_keys(file: GgufMetadata) -> None:
-    _read_qwen35_keys(file)
-    _read_moe_keys(file)
-    file.config["shared_expert_intermediate_size"] = file.take("expert_shared_feed_forward_length", int)
+def _read_qwen35_moe_keys(gguf: GgufMetadata) -> None:
+    _read_qwen35_keys(gguf)
+    _read_moe_keys(gguf)
+    gguf.config["shared_expert_intermediate_size"] = gguf.take("expert_shared_feed_forward_length", int)
 
 
 def _stacked_tensors(config: dict[str, Any]) -> dict[str, tuple[str, str, int]]:

@@ -1,4 +1,4 @@
-"""The record that describes a family, and the reader that its GGUF functions are given."""
+"""The record that describes a family, and the reader of its GGUF metadata."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

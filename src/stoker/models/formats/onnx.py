@@ -74,11 +74,9 @@ def _read_genai(folder: Path, graph: Path | None) -> Checkpoint:
         "max_position_embeddings": min(model.context_length, _MAX_CONTEXT.get(model.type, model.context_length)),
         "eos_token_id": model.eos_token_id,
         "head_dim": decoder.head_size,
-        "hidden_size": decoder.hidden_size,
-        "num_attention_heads": decoder.num_attention_heads,
-        "num_key_value_heads": decoder.num_key_value_heads,
-        "num_hidden_layers": decoder.num_hidden_layers,
     }
+    for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers"):
+        config[key] = getattr(decoder, key)
     # GenAI's model builder fills in a top_k and a top_p even for a model that does not sample.
     unused = () if genai.search.get("do_sample") else ("top_k", "top_p")
     search = {key: value for key, value in genai.search.items() if key not in unused}

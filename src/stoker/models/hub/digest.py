@@ -23,12 +23,12 @@ def _file_digest(file: Path) -> str:
     """The digest is cached, so a file is read again only if it changes."""
     status = file.stat()
     stamp = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ino))
-    note = xxhash.xxh3_128_hexdigest(stamp.encode())
+    entry = xxhash.xxh3_128_hexdigest(stamp.encode())
     with suppress(OSError, ValueError):
-        if len(known := (cache_folder("digests") / note).read_text()) == _DIGITS:
+        if len(known := (cache_folder("digests") / entry).read_text()) == _DIGITS:
             return known
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()
     with suppress(OSError):
-        (cache_folder("digests") / note).write_text(digest)
+        (cache_folder("digests") / entry).write_text(digest)
     return str(digest)

@@ -88,9 +88,9 @@ def download_model(repository: str, quant: str | None) -> Path:
         download({*_REQUIRED, *_SETTINGS, *_TEMPLATES, *parts} - set(graphs))
         snapshot = download(graphs)
         if not quant:
-            note = _default_variant_file(snapshot)
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(next(name for name, path in onnx_files.variants(files).items() if path == export))
+            record = _default_variant_file(snapshot)
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(next(name for name, path in onnx_files.variants(files).items() if path == export))
         return snapshot / export
     except ModelError:
         raise

@@ -25,12 +25,11 @@ _MIN_BLOCK_BYTES = 1 << 12  # without full-attention layers, blocks only count t
 
 
 def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRuntime:
-    metadata, files = checkpoint.metadata, checkpoint.weight_files
-    architecture = metadata["general.architecture"]
-    if metadata.get(f"{architecture}.attention.causal") is False:
+    files = checkpoint.weight_files
+    if checkpoint.gguf_value("attention.causal") is False:
         raise ModelError(f"{checkpoint.path}: attention.causal is false, so the model cannot generate")
     weight_bytes = checkpoint.stored_size
-    layers, share = _place_layers(options, metadata.get(f"{architecture}.block_count"), weight_bytes)
+    layers, share = _place_layers(options, checkpoint.gguf_value("block_count"), weight_bytes)
     free = max(0, available_memory() - int((1 - share) * weight_bytes))
     model = Model(files[0], layers)
     check_context(checkpoint, options.context or 0, model.trained_context)
@@ -38,9 +37,9 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     threads = options.threads or default_threads()
     gpus = accelerators() if layers else []
     kv_type = api.GGML_TYPE_Q8_0 if options.kv_bits == 8 else api.GGML_TYPE_F16
-    must_draft = options.speculate == "lookup" or options.draft_model is not None
+    speculates = options.speculate == "lookup" or options.draft_model is not None
     settings = {"n_threads": threads, "n_threads_batch": threads, "type_k": kv_type, "type_v": kv_type}
-    settings |= {"offload_kqv": bool(gpus), "op_offload": bool(gpus), "n_rs_seq": _ROLLBACK * must_draft}
+    settings |= {"offload_kqv": bool(gpus), "op_offload": bool(gpus), "n_rs_seq": _ROLLBACK * speculates}
     costs = _measure_costs(Context(model, n_ctx=256, n_seq_max=1, **settings))
     if gpus:  # a quarter is left for work buffers
         free = int(0.75 * sum(gpu.free for gpu in gpus) / share)
@@ -53,12 +52,13 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     cells = blocks * BLOCK_TOKENS
     context = Context(model, n_ctx=cells, n_seq_max=seqs, **settings)
     max_draft_tokens = context.rollback if model.recurrent or (costs.snapshot and not model.window) else 32
-    if must_draft and not max_draft_tokens:
+    if speculates and not max_draft_tokens:
+        architecture = checkpoint.metadata["general.architecture"]
         raise ModelError(f"speculate: llama.cpp cannot roll back the recurrent layers of {architecture}")
 
     device = ", ".join(gpu.name for gpu in gpus) or "cpu"
     # llama.cpp picks a model's long or short RoPE factors by the size of the whole pool.
-    long_rope = cells + -cells % 256 > metadata.get(f"{architecture}.rope.scaling.original_context_length", 0)
+    long_rope = cells + -cells % 256 > (checkpoint.gguf_value("rope.scaling.original_context_length") or 0)
     libraries = Path(api.__file__).parent.glob("lib/*")
     capabilities = Capabilities(
         vocab_size=model.vocab_size,

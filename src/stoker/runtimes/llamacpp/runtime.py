@@ -1,7 +1,7 @@
 """A llama.cpp context as a `Runtime`. It maps thousands of states onto llama.cpp's few sequence ids.
 
-A state is a path in a tree of KV blocks, which only account for llama.cpp's cells. llama.cpp keeps a cell while any
-sequence id holds it, so only growing states and the tree's leaves need an id.
+A state is a path in a tree of KV blocks, which hold no data and only count llama.cpp's cells. llama.cpp keeps a cell
+while any sequence id holds it, so only growing states and the tree's leaves need an id.
 """
 
 import struct

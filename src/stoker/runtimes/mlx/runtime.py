@@ -65,8 +65,8 @@ class AttentionView:
                 tensors[index] = new
             end = length + new.shape[2]
             tensors[index][:, :, length:end] = new if len(batch.lengths) == 1 else new[row : row + 1]
-            seen = tensors[index][:, :, max(0, length - past) : end]
-            rows.append(mx.pad(seen, [(0, 0), (0, 0), (past - length, 0), (0, 0)]) if past > length else seen)
+            visible = tensors[index][:, :, max(0, length - past) : end]
+            rows.append(mx.pad(visible, [(0, 0), (0, 0), (past - length, 0), (0, 0)]) if past > length else visible)
         return rows[0] if len(rows) == 1 else mx.concatenate(rows)
 
 

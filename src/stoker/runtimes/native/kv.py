@@ -128,7 +128,7 @@ class BlockPool:
         needed = self._blocks_needed(state, length)
         if not needed:
             return True
-        if needed > len(self._free):
+        if needed > self.free_blocks:
             return False
         indices = [heapq.heappop(self._free) for _ in range(needed)]
         if shared := self._shared_block(state):

@@ -29,13 +29,12 @@ log = logging.getLogger(__name__)
 def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: bool = False) -> NativeRuntime:
     if checkpoint.unsupported:
         raise UnsupportedError(f"{checkpoint.path}: {checkpoint.unsupported}")
-    model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in DECODERS:
+    if checkpoint.model_type not in DECODERS:
         raise UnsupportedError(
-            f"{checkpoint.config_file}: the architecture {model_type!r} is not supported; "
+            f"{checkpoint.config_file}: the architecture {checkpoint.model_type!r} is not supported; "
             f"supported: {', '.join(DECODERS)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
-    family = DECODERS[model_type]
+    family = DECODERS[checkpoint.model_type]
     isa = chosen_isa()
     threads = options.threads or default_threads()
     device = Device(isa, threads)

@@ -66,7 +66,7 @@ class _Pooler:
 
 class EncoderPooler(_Pooler):
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
-        config = checkpoint.parse_config(ENCODERS[checkpoint.config["model_type"]])
+        config = checkpoint.parse_config(ENCODERS[checkpoint.model_type])
         context = options.context or pooling.max_tokens
         check_context(checkpoint, context, config.max_context)
         tensors = checkpoint.tensors

@@ -23,7 +23,7 @@ class VisionModel:
         """`width` is the text model's hidden size."""
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{VISION}.")}
         part = replace(checkpoint, config=checkpoint.config[VISION], tensors=tensors)
-        self._config = config = part.parse_config(VISION_CONFIGS[part.config["model_type"]])
+        self._config = config = part.parse_config(VISION_CONFIGS[part.model_type])
         vision = config.vision_config
         self.info = Vision(
             tile_shape=(vision.num_channels, vision.image_size, vision.image_size),
@@ -70,7 +70,7 @@ def _build_encoder(encoder: EncoderBuilder[SiglipConfig]) -> int:
     hidden = config.hidden_size
     patch = (config.num_channels, config.patch_size, config.patch_size)
     module = f"{VISION_ENCODER}.embeddings"
-    positions = params.linear(f"{module}.position_embedding", config.grid_size**2, hidden, role="unrounded")
+    positions = params.linear(f"{module}.position_embedding", config.grid_size**2, hidden, role="unquantized")
     patches = params.convolution(f"{module}.patch_embedding", hidden, patch)
     x = program.add_linear(program.embed(positions), encoder.input_embeds(math.prod(patch)), patches)
     for index in range(config.num_hidden_layers):

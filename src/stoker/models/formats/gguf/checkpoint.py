@@ -33,9 +33,8 @@ _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
 def read_gguf(file: Path) -> Checkpoint:
-    given = _read_header(file)
-    files = gguf_parts(file, given[0])
-    headers = [given if part == file else _read_header(part) for part in files]
+    header = _read_header(file)
+    headers = [header if part == file else _read_header(part) for part in gguf_parts(file, header[0])]
     metadata = headers[0][0]  # only the first part has all of it
     tensors = {tensor.name: tensor for _, listed in headers for tensor in listed}
     tokens = metadata.get("tokenizer.ggml.tokens")

@@ -73,9 +73,9 @@ def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tup
     if names is None:
         return config, f"the architecture {architecture!r} is not supported; supported: {', '.join(_ARCHITECTURES)}"
     try:
-        file = GgufMetadata(keys, tensors, config)
+        gguf = GgufMetadata(keys, tensors, config)
         if names.read_keys:
-            names.read_keys(file)
+            names.read_keys(gguf)
         for key, value in keys.items():
             if key not in _IGNORED_KEYS and not key.startswith(_IGNORED_PREFIXES) and _NEUTRAL_VALUES.get(key) != value:
                 raise ValueError(f"{key} is not supported")
@@ -87,7 +87,7 @@ def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tup
 def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     """Returns the tensors by Hugging Face name. An unknown one keeps its stored name."""
     config = checkpoint.config
-    if checkpoint.format != "gguf" or not (gguf := DECODERS[config["model_type"]].gguf):
+    if checkpoint.format != "gguf" or not (gguf := DECODERS[checkpoint.model_type].gguf):
         return checkpoint.tensors
     layers = config["num_hidden_layers"]
     layer_names = _LAYER_TENSORS | gguf.tensors

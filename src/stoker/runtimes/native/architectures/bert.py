@@ -33,8 +33,8 @@ class Bert:
             x = encoder.norm(x, f"{layer}.output.LayerNorm")
         if scores:
             dense, activation, output = config.head
-            (x,) = program.linear(x, [params.linear(dense, hidden, hidden, role="unrounded")], activation)
-            (x,) = program.linear(x, [params.linear(output, 1, hidden, role="unrounded")])
+            (x,) = program.linear(x, [params.linear(dense, hidden, hidden, role="unquantized")], activation)
+            (x,) = program.linear(x, [params.linear(output, 1, hidden, role="unquantized")])
         self.result = x
 
         for module in config.unused:

@@ -52,10 +52,9 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
         attention = Attention(model, layer, index)
-        shares_kv = attention.spec.shared_from is not None
-        x = _add_attention(model, x, _attend(model, attention, x, shares_kv), attention)
+        x = _add_attention(model, x, _attend(model, attention, x), attention)
 
-        inner = config.intermediate_size * (2 if shares_kv and config.use_double_wide_mlp else 1)
+        inner = config.intermediate_size * (2 if attention.shares_kv and config.use_double_wide_mlp else 1)
         update = _mlp(model, x, layer, inner)
         if config.enable_moe_block:
             update = _add_normed(model, _experts(model, x, layer), update, f"{layer}.post_feedforward_layernorm_1")
@@ -67,8 +66,8 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
     return _capped_logits(model, x)
 
 
-def _attend(model: ModelBuilder[Gemma4Config], attention: Attention, x: int, shares_kv: bool) -> int:
-    if shares_kv:
+def _attend(model: ModelBuilder[Gemma4Config], attention: Attention, x: int) -> int:
+    if attention.shares_kv:
         for unread in ("k_proj", "v_proj", "k_norm"):  # some checkpoints store them anyway
             model.params.ignore(f"{attention.module}.{unread}.weight")
         return attention.attend(attention.normalize(attention.project(x, "q")[0], "q"), scale=1)

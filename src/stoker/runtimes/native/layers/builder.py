@@ -27,7 +27,7 @@ class ModelBuilder(Generic[Config]):
 
     def __post_init__(self) -> None:
         self.takes_input_embeds = True
-        self.output = -1  # what a step returns: the logits, or if `headless`, the hidden states
+        self.output = -1  # a step's result: the logits, or if `headless`, the hidden states
         self.hidden = -1  # the output head's input
         self.mtp_logits: int | None = None
         self.rope_values: list[float] = []  # for the fingerprint, because they can depend on the context
@@ -122,12 +122,13 @@ class Attention:
         self.module = f"{layer}.self_attn"
         self.input_norm = f"{layer}.input_layernorm"
         self.kind = config.layer_type(index)
-        self.spec = config.kv_spec(index, model.context)
-        self.head_size = self.spec.head_size
+        spec = config.kv_spec(index, model.context)
+        self.shares_kv = spec.shared_from is not None
+        self.head_size = spec.head_size
         self.q_width = config.num_attention_heads * self.head_size
-        self.kv_width = self.spec.heads * self.head_size
+        self.kv_width = spec.heads * self.head_size
         self._uses_rope = config.uses_rope(index)
-        self._cache = model.kv_cache(index, self.spec)
+        self._cache = model.kv_cache(index, spec)
 
     def project(self, x: int, names: str = "qkv", *, q_width: int = 0) -> list[int]:
         params, hidden = self.model.params, self.model.config.hidden_size

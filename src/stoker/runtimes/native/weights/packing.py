@@ -31,7 +31,7 @@ _FIELDS = {
     "Q6_K": [(192, 4), (16, 1), (2, 2)],
 }
 
-Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unrounded", "other"]
+Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unquantized", "other"]
 
 # For each `--weights` value and role, the first format whose block size divides a row is used. Errors in the head,
 # the values and the MLP output hurt most, so q4 gives them more bits. Quantizing an encoder's values causes half of
@@ -148,7 +148,7 @@ def _importance(norm: TensorInfo | None, offset: float, columns: int) -> NDArray
 
 
 def choose_format(weights: str, role: Role, tensor: TensorInfo) -> str:
-    if role in ("router", "unrounded"):  # small matrices, whose errors would change routing or affect every value
+    if role in ("router", "unquantized"):  # small matrices, whose errors would change routing or affect every value
         return tensor.type
     recipe = _RECIPES[weights]
     fitting = (name for name in recipe.get(role, recipe["other"]) if tensor.shape[1] % QUANT_BLOCKS[name].values == 0)

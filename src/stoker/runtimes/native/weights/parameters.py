@@ -26,7 +26,7 @@ class Parameters:
         self.tensors = named_tensors(checkpoint)
         self.specs: dict[PackSpec, None] = {}  # in order of first use
         self.is_gguf = checkpoint.format == "gguf"
-        gguf = DECODERS[checkpoint.config["model_type"]].gguf if self.is_gguf else None
+        gguf = DECODERS[checkpoint.model_type].gguf if self.is_gguf else None
         self.interleaved_rope = gguf is not None and gguf.interleaved_rope
         self._norm_offset = norm_offset
         self._weights = weights
@@ -54,7 +54,7 @@ class Parameters:
     def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Weights:
         """Returns a patch embedding's convolution, as a matrix over a flattened patch."""
         tensor = replace(self._tensor(f"{module}.weight", rows, *kernel), shape=(rows, math.prod(kernel)))
-        return self._matrix(tensor, "unrounded", bias=self.array(f"{module}.bias", rows))
+        return self._matrix(tensor, "unquantized", bias=self.array(f"{module}.bias", rows))
 
     def transposed(self, name: str, rows: int, columns: int) -> Weights:
         tensor = self._tensor(name, columns, rows)
