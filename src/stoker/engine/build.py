@@ -16,7 +16,7 @@ from stoker.engine.kv_cache.disk import DiskCache
 from stoker.engine.kv_cache.transfer import KVTransferServer
 from stoker.engine.pooling import STEP_TOKENS, PoolingEngine
 from stoker.engine.sampling.logit_processors import LogitProcessors
-from stoker.engine.speculation.loading import load_with_speculator, whole_kv_memory
+from stoker.engine.speculation.loading import load_with_speculator, total_kv_memory
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.hub.digest import weights_digest
@@ -106,7 +106,7 @@ def _info(capabilities: Capabilities, launch: EngineLaunch, task: str) -> Engine
         device=capabilities.device,
         features=[name for name, offered in features.items() if offered],
         vocab_size=capabilities.vocab_size,
-        kv_memory=launch.options.kv_memory or whole_kv_memory(capabilities.memory, launch.options),
+        kv_memory=launch.options.kv_memory or total_kv_memory(capabilities.memory, launch.options),
         weights="" if is_child else weights_digest(weight_files(Path(launch.path))),
         fingerprint=capabilities.fingerprint,
         role=launch.role,

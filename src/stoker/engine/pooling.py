@@ -64,7 +64,7 @@ class PoolingEngine(EngineBase[_Queued]):
         ]
 
     def _in_order(self) -> list[PoolingRequest]:
-        """On every other step, small groups of the leading priority go first. So a query never waits for a corpus."""
+        """On every other step, small groups of the first priority go first, so a query never waits for a corpus."""
         requests = [request for _, request in sorted(self.live.values(), key=lambda queued: queued.due)]
         self._small_first = not self._small_first
         if requests and self._small_first:

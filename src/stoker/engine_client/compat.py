@@ -1,4 +1,4 @@
-"""What a foreign engine, which is one that is not Stoker's, cannot do or does differently."""
+"""What a foreign (non-Stoker) engine cannot do or does differently."""
 
 import re
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsup
             yield Unsupported("token_ids_logprob")
         if top > spec.max_top_logprobs:
             yield Unsupported("top_logprobs", f"top_logprobs above {spec.max_top_logprobs}")
-        if prompt_start >= 0 and not (spec.scores_prompts and (spec.ranks_prompts or not top)):
+        if prompt_start >= 0 and not (spec.prompt_logprobs and (spec.prompt_top_logprobs or not top)):
             yield Unsupported("echo", "a prompt's logprobs, which echo asks for")
 
 

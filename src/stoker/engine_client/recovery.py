@@ -30,7 +30,7 @@ _MAX_QUEUE_BYTES = 1 << 30
 
 
 class OutputConsumer(Protocol):
-    """The supervisor's threads call these methods, one at a time."""
+    """The supervisor's threads call these one at a time."""
 
     def on_output(self, output: EngineOutput) -> None: ...
     def fail(self, error: EngineError) -> None: ...
@@ -107,7 +107,7 @@ class RequestTracker:
             return Loads(inflight.engine for inflight in self._inflight.values())
 
     def add(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
-        """Takes all of the requests if the queue has room for one, and raises EngineError if not."""
+        """Takes all the requests if the queue has room for one, or raises EngineError."""
         with self._lock:
             if self.refusal:
                 raise EngineError(self.refusal, code="engine_unavailable")

@@ -31,7 +31,7 @@ class EngineHandle:
         self.connection = connection
         self.rank = connection.rank
         self.spec = spec
-        self.info = spec.info  # It is None for a foreign engine.
+        self.info = spec.info  # None for a foreign engine
         self.decodes = spec.info is None or spec.info.role != "prefill"
         self.joined_at = time.monotonic()
         self.watchdog = Watchdog()

@@ -19,7 +19,7 @@ class EngineInfo(Struct, kw_only=True):
     features: list[str] = []
     vocab_size: int = 0
     kv_memory: int = 0  # A restart with this value of the option gets the same context.
-    weights: str = ""  # This digest of the files is left out by a frontend's own child processes.
+    weights: str = ""  # A frontend's child processes omit this digest of the files.
     fingerprint: str = ""  # Engines with equal fingerprints can exchange KV, and give equal bits if they are exact.
     role: Role = "both"
     bootstrap_host: str | None = None  # where a prefill engine serves KV blocks
@@ -36,11 +36,11 @@ class EngineSpec(Struct, kw_only=True):
     step_tokens: int = 0
     block_tokens: int = 0
     kv_tokens: int = 0
-    info: EngineInfo | None = None  # It is None for a foreign engine, which is one that is not Stoker's.
+    info: EngineInfo | None = None  # It is None for a foreign (non-Stoker) engine.
     # These say which logprobs a foreign engine can give.
     max_top_logprobs: int = 0
-    scores_prompts: bool = False
-    ranks_prompts: bool = False  # It also gives a prompt's alternatives.
+    prompt_logprobs: bool = False
+    prompt_top_logprobs: bool = False
 
 
 class EngineState(Struct, kw_only=True):

@@ -1,4 +1,4 @@
-"""Puts an engine on the wire: messages become calls in Stoker's own types, and outputs become batches."""
+"""Turns the wire's messages into calls on an engine, and its outputs into batches."""
 
 import logging
 from collections.abc import Callable

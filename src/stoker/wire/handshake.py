@@ -97,6 +97,6 @@ def from_registration(registration: Registration) -> EngineSpec:
         kv_tokens=registration.kv_cache_size_tokens or registration.num_gpu_blocks * registration.prefix_granularity,
         info=registration.stoker or None,
         max_top_logprobs=capabilities.max_top_logprobs if "output_top_logprobs_val" in columns else 0,
-        scores_prompts="input_token_logprobs_val" in columns,
-        ranks_prompts="input_top_logprobs_val" in columns,
+        prompt_logprobs="input_token_logprobs_val" in columns,
+        prompt_top_logprobs="input_top_logprobs_val" in columns,
     )

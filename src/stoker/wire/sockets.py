@@ -1,4 +1,4 @@
-"""Opening and binding ZeroMQ sockets. The frontend binds all three, and the engine connects."""
+"""ZeroMQ helpers. The frontend binds the handshake, input and output sockets, and the engine connects."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Sessions for frontends that keep none of their own. They live in memory, and a session begins with a request."""
+"""In-memory sessions for frontends that keep none. A session's first request creates it."""
 
 from array import array
 from contextlib import suppress
@@ -41,7 +41,7 @@ class SessionTable:
         return replace(request, prompt_ids=[*earlier[: place.offset or None], *request.prompt_ids])
 
     def open(self, request: GenerationRequest) -> None:
-        """Notes that the request which was just expanded will be served."""
+        """Call this once an expanded request has passed validation."""
         if (place := request.session) is None:
             return
         ancestors = frozenset() if place.rid is None else self._turns[place.id, place.rid].ancestors | {place.rid}

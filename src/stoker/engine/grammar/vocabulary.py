@@ -4,7 +4,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
-_LEAD = "\x02"  # This merges with nothing, and absorbs the space that SentencePiece puts before a text.
+_PREFIX = "\x02"  # This merges with nothing, and absorbs the space that SentencePiece puts before a text.
 
 
 class Vocabulary:
@@ -18,14 +18,14 @@ class Vocabulary:
         self.eos_token_id = size
         self.bos_token_id = None
         self._tokenizer = tokenizer
-        self._lead = tokenizer.encode_marked(_LEAD) if tokenizer.adds_space else []
+        self._prefix = tokenizer.encode_marked(_PREFIX) if tokenizer.adds_space else []
         special = set(self.special_token_ids)
         self._bytes = {data[0]: t for t, data in enumerate(self.tokens) if len(data) == 1 and t not in special}
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=[*sorted(end_tokens), size])
 
     def __call__(self, text: str) -> list[int]:
         """Returns tokens that spell exactly this text. llguidance calls this where a grammar forces the text."""
-        ids = self._tokenizer.encode_marked(_LEAD + text if self._lead else text)[len(self._lead) :]
+        ids = self._tokenizer.encode_marked(_PREFIX + text if self._prefix else text)[len(self._prefix) :]
         if all(token < self.size for token in ids) and b"".join(self.tokens[token] for token in ids) == text.encode():
             return ids
         return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]  # A normalizer changed the text.

@@ -1,4 +1,4 @@
-"""The prefix cache's disk tier. It reads on the engine's thread, and writes and trims on a thread of its own.
+"""The prefix cache's disk tier. It reads on the engine's thread, and writes and trims on its own.
 
 Processes share it without locks: a file appears by an atomic rename, and its checksum is verified on each read.
 """
@@ -26,7 +26,7 @@ _ABANDONED_SECONDS = 60
 
 class DiskCache:
     def __init__(self, fingerprint: str, limit: int | None) -> None:
-        """Each fingerprint has a folder of its own. Raises OSError if the cache's folder cannot be made."""
+        """Raises OSError if the cache's folder cannot be made."""
         self._fingerprint = fingerprint
         self._root = block_files.root_folder()
         self._folder = self._root / fingerprint

@@ -114,7 +114,7 @@ class Scheduler:
     # Chunked prefill
 
     def _schedule_prefill(self, batch: list[Scheduled], candidates: list[Sequence]) -> set[Sequence]:
-        """Adds chunks from the highest priority that can progress. Returns the sequences that were not passed over."""
+        """Adds chunks from the highest priority that can progress. Returns the sequences that do not age."""
         # Every other step puts short prompts first within a priority. So they are quick, and long ones never starve.
         short_first = self._short_first
         self._short_first = not short_first
@@ -132,7 +132,7 @@ class Scheduler:
                 admitting = admitting and self._admit(sequence)
                 batch[:] = [one for one in batch if one.sequence.state is not None]  # Even a failure may preempt.
                 if not admitting:
-                    self._short_first &= short_first  # Nothing overtakes a sequence that waits for memory.
+                    self._short_first &= short_first  # No short prompt may pass one that waits for memory.
                     continue
             served.add(sequence)
             if not self._load_cached(sequence):
@@ -211,7 +211,7 @@ class Scheduler:
         return True
 
     def _shortage(self) -> int:
-        """Counts the missing blocks. One spare block for each other sequence prevents thrashing."""
+        """Counts the missing KV blocks. One spare block for each other sequence prevents thrashing."""
         others = len(self.running) - 1
         return self.active_blocks() + others - self.total_blocks if others else 0
 

@@ -16,11 +16,8 @@ class Drafter(Protocol):
     def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts up to the given count for each sequence. `acceptance_probs` must have been called for each."""
 
-    def release(self, sequence: Sequence) -> None:
-        """Drops the state of a finished sequence."""
-
-    def forget(self, what: Forget) -> None:
-        """Drops these tokens from all caches."""
+    def release(self, sequence: Sequence) -> None: ...
+    def forget(self, what: Forget) -> None: ...
 
 
 _COMPARED_TOKENS = 8

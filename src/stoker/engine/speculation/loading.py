@@ -45,7 +45,7 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
     return runtime, Speculator(drafter, always_draft=True)
 
 
-def whole_kv_memory(main_memory: int, options: EngineOptions) -> int:
+def total_kv_memory(main_memory: int, options: EngineOptions) -> int:
     """Returns the value of `kv_memory` that leaves `main_memory` to the main model."""
     return main_memory + (main_memory // (_DRAFT_MODEL_SHARE - 1) if options.draft_model else 0)
 

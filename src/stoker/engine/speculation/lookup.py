@@ -56,7 +56,7 @@ class NgramIndex:
         self.tokens.append(token)
 
     def extend(self, tokens: Tokens[int]) -> None:
-        """Adds a text whose n-grams do not extend back into earlier ones."""
+        """Adds tokens that form no n-grams with the earlier ones."""
         start = len(self.tokens)
         self.tokens.extend(tokens)
         values = np.array(tokens, np.uint32)
