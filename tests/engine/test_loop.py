@@ -15,7 +15,7 @@ def batches(requests, seconds):
     engine = fake_engine()
     coalescer = OutputCoalescer(sent.append)
     for one in requests:
-        coalescer.expect(one)
+        coalescer.register(one)
         coalescer.send(engine.add(one))
     while not engine.idle:
         coalescer.add(engine.step(), seconds())

@@ -124,6 +124,26 @@ def test_a_request_fails_if_no_engine_rejoins(model, engine, monkeypatch):
         completion.result()
 
 
+def send_batch(engine, rows):
+    """Sends final rows, each given as its request's id, token ids and finish details."""
+    rids, tokens, details = zip(*rows, strict=True)
+    count = len(rows)
+    columns = [rids, tokens, ["stop"] * count, [1] * count, list(map(len, tokens)), [0] * count, [], []]
+    engine.send(msgpack.encode(["BatchTokenIDOutSlim", *columns, 0, 0, 0, 0, 0, details]))
+
+
+@pytest.mark.parametrize(("tokens", "details"), [([-1], None), ([2**32], None), ([A], {"speculation": 3})])
+def test_a_malformed_row_spares_its_batch_and_the_model(model, engine, tokens, details):
+    bad, healthy = model.complete([5] * 31), model.complete([6])  # The bad token would complete a KV block.
+    send_batch(engine, [(engine.read()[RID], tokens, details), (engine.read()[RID], [A, B], {"type": "stop"})])
+    with pytest.raises(stoker.EngineError, match="output"):
+        bad.result()
+    assert healthy.result().text == model.detokenize([A, B])  # With details but no match, no token is hidden.
+    later = model.complete([7])
+    engine.send_output(engine.read()[RID], [A], "length")
+    assert list(later) == [A]
+
+
 def test_malformed_output_fails_only_the_requests_that_it_names(model, engine):
     completions = [model.complete([5]) for _ in range(4)]
     healthy, uneven, mistyped, skipping = (engine.read()[RID] for _ in completions)

@@ -168,3 +168,12 @@ def test_extreme_values_are_served(frontend, sampling):
     sent = message("a", [1, 2], min_tokens=8)
     sent.sampling_params = structs.replace(sent.sampling_params, **sampling)
     assert frontend.send(sent)[0].completion_tokens == 8
+
+
+def test_an_unexpected_error_in_a_conversion_ends_only_its_request(frontend, monkeypatch):
+    frontend.step(message("a", [1], ignore_eos=True))
+    monkeypatch.setattr("stoker.wire.engine_adapter.from_message", lambda _: 1 / 0)
+    assert [(row.rid, row.finish_reason) for row in frontend.send(message("b", [1]))] == [
+        ("b", "abort"),
+        ("a", "length"),
+    ]

@@ -22,7 +22,7 @@ class Disaggregation:
     server: KVTransferServer | None = None
     default_port: int = BOOTSTRAP_PORT
 
-    def own_part(self, request: GenerationRequest) -> GenerationRequest:
+    def for_this_role(self, request: GenerationRequest) -> GenerationRequest:
         """Returns the part of the request that this engine computes, or raises RequestError."""
         if request.kv_transfer is None:
             return request

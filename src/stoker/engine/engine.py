@@ -63,7 +63,7 @@ class Engine(EngineBase[Sequence]):
         if not isinstance(request, GenerationRequest):
             raise RequestError("pool needs an embedding or reranking model", param="pool")
         capabilities = self._runtime.capabilities
-        request = self._disagg.own_part(self._sessions.expand(request))
+        request = self._disagg.for_this_role(self._sessions.expand(request))
         request, multimodal_spans = validate(request, capabilities, self._end_tokens)
         if field := field_to_compile(request):
             require(self._grammars, field, "needs a tokenizer, which this engine lacks")

@@ -25,7 +25,7 @@ class EngineLoop:
         self._send = send
         self._latencies = LatencyStats()
         self._coalescer = OutputCoalescer(self._send_batch)
-        self._answers: list[EngineOutput] = []  # These answer messages, and go out before the next step.
+        self._immediate: list[EngineOutput] = []  # Messages cause these outputs, which precede the next step.
         self.paused = False
         self._draining: list[Callable[[bool], None]] = []  # These pauses wait for the live requests to end.
         self._held: list[EngineRequest] = []  # These requests arrived during a pause.
@@ -54,21 +54,21 @@ class EngineLoop:
             self._held.append(request)
             return
         self._latencies.start(request)
-        self._coalescer.expect(request)
+        self._coalescer.register(request)
         try:
-            self._answers += self._engine.add(request)
+            self._immediate += self._engine.add(request)
         except Exception:  # One request's fault must not end the others.
             log.exception("Could not take a request")
             self._engine.abort([request.rid])
-            self._answers.append(aborted(request.rid, "the engine could not take this request"))
+            self._immediate.append(aborted(request.rid, "the engine could not take this request"))
 
     def refuse(self, rid: str, error: RequestError) -> None:
-        self._answers += self._engine.refuse(rid, error)
+        self._immediate += self._engine.refuse(rid, error)
 
     def abort(self, rids: list[str]) -> None:
-        self._answers += [aborted(request.rid, ABORTED) for request in self._held if request.rid in rids]
+        self._immediate += [aborted(request.rid, ABORTED) for request in self._held if request.rid in rids]
         self._held = [request for request in self._held if request.rid not in rids]
-        self._answers += self._engine.abort(rids)
+        self._immediate += self._engine.abort(rids)
 
     def state(self) -> EngineState:
         return self._latencies.added_to(self._engine.state())
@@ -89,7 +89,7 @@ class EngineLoop:
             self._draining.append(done)
             return
         if mode == "abort":
-            self._answers += self._engine.abort(list(self._engine.live))
+            self._immediate += self._engine.abort(list(self._engine.live))
         self._end_draining(success=self._engine.idle)
         done(True)
 
@@ -99,9 +99,9 @@ class EngineLoop:
         while self._held:
             self.add(self._held.pop(0))
 
-    def send_answers(self) -> None:
-        self._coalescer.send(self._answers)
-        self._answers = []
+    def send_immediate_outputs(self) -> None:
+        self._coalescer.send(self._immediate)
+        self._immediate = []
 
     def _end_draining(self, *, success: bool) -> None:
         while self._draining:
@@ -126,7 +126,7 @@ class OutputCoalescer:
         self._pending: dict[str, EngineOutput] = {}
         self._pending_seconds = 0.0
 
-    def expect(self, request: EngineRequest) -> None:
+    def register(self, request: EngineRequest) -> None:
         if isinstance(request, GenerationRequest) and request.stream_interval:
             self._with_interval.add(request.rid)
 

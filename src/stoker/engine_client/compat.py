@@ -8,7 +8,7 @@ from stoker.protocol.engine import EngineSpec
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import EngineRequest, GenerationRequest, PoolingRequest
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
-from stoker.wire.requests import OWN_SAMPLER_FIELDS
+from stoker.wire.requests import STOKER_ONLY_SAMPLER_FIELDS
 
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 _STOKER_ONLY = ("cache_salt", "return_hidden_states", "input_embeds", "custom_logit_processor", "images", "session")
@@ -36,7 +36,7 @@ def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsup
     yield from (Unsupported(name) for name in _STOKER_ONLY if getattr(request, name))
     for name, value in request.sampler.items():
         if value != SAMPLER_DEFAULTS[name]:
-            if name in OWN_SAMPLER_FIELDS:
+            if name in STOKER_ONLY_SAMPLER_FIELDS:
                 yield Unsupported(name)
             elif request.output_ids and name.endswith("_penalty"):  # It would treat the earlier output as prompt.
                 yield Unsupported(name, f"resuming a reply under {name}")
@@ -58,7 +58,7 @@ def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsup
 
 def infer_stop_token(output: EngineOutput, request: EngineRequest) -> None:
     """A foreign engine may not say which token ended a reply. It is the last one, unless a grammar was completed."""
-    if output.finish_reason == "stop" and output.matched is None and output.token_ids:
+    if output.stop_unexplained and output.token_ids:
         last = output.token_ids[-1]
         if isinstance(request, GenerationRequest) and (not request.grammar or last in (request.stop_token_ids or ())):
             output.matched = last

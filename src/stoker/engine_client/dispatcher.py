@@ -17,7 +17,7 @@ class Dispatcher:
         self._routing = routing
         self._router = Router()
         self._prefills: dict[str, tuple[EngineHandle, str]] = {}  # each decode request's prefill engine, and id there
-        self._previous_prompt: tuple[int, list[bytes]] = (0, [])
+        self._previous_prompt: tuple[int, list[bytes]] = (0, [])  # the last request's consumer and last key
 
     def loads(self) -> Loads:
         """Counts the requests on each engine, including prefill-only ones."""

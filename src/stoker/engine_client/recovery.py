@@ -147,8 +147,7 @@ class RequestTracker:
                 return
             if output.completion_tokens > inflight.completion_tokens + len(output.token_ids):
                 output = aborted(output.rid, "Some of the engine's output was lost")
-            if engine and engine.info is None:
-                infer_stop_token(output, inflight.request)
+            infer_stop_token(output, inflight.request)
             was_quarantined = inflight.quarantined
             self._record(inflight, output)
             try:
@@ -178,7 +177,7 @@ class RequestTracker:
         """Makes the engine's requests unsent again, and drops one that is found to be poison."""
         with self._lock:
             lost = [inflight for inflight in self._inflight.values() if inflight.engine is engine]
-            new = [inflight for inflight in lost if not inflight.progressed]
+            without_token = [inflight for inflight in lost if not inflight.progressed]
             for inflight in lost:
                 # When several engines die together, a request may be passed to one that is already dead.
                 died_together = not inflight.acknowledged and engine.joined_at < inflight.last_crash
@@ -190,8 +189,9 @@ class RequestTracker:
                 inflight.acknowledged = inflight.progressed = False
                 inflight.last_crash = time.monotonic()
             poison = None
-            if len(new) == 1 and new[0].crashes >= _QUARANTINE_CRASHES + (len(lost) > 1):
-                poison = self._inflight.pop(new[0].rid)
+            fatal_crashes = _QUARANTINE_CRASHES if len(lost) == 1 else _QUARANTINE_CRASHES + 1
+            if len(without_token) == 1 and without_token[0].crashes >= fatal_crashes:
+                poison = self._inflight.pop(without_token[0].rid)
                 for inflight in self._inflight.values():
                     inflight.crashes = 0  # Otherwise the whole queue would go one at a time, ahead of new requests.
         if poison:

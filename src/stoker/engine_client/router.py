@@ -16,7 +16,7 @@ _MAX_BLOCKS = 1 << 15  # for each engine
 # An engine gets the requests whose prefix it holds while it has at most this many more than the idlest one. A shared
 # prefix is computed only once on another engine, whereas each conversation that moves must be prefilled again.
 _SHARED_SLACK = 1
-_OWN_SLACK = 8
+_UNSHARED_SLACK = 8
 
 
 def prefix_keys(request: EngineRequest, more_ids: Sequence[int] = ()) -> list[bytes]:
@@ -31,7 +31,7 @@ class Router:
     def __init__(self) -> None:
         # Each engine's keys are in LRU order. A key's value counts the prompts whose match ended there.
         self._held: defaultdict[EngineHandle, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
-        self._choices = itertools.count()
+        self._ticks = itertools.count()
         self._last_chosen: dict[EngineHandle, int] = {}
 
     def match(self, engine: EngineHandle, keys: list[bytes]) -> int:
@@ -49,11 +49,11 @@ class Router:
         def preference(engine: EngineHandle) -> tuple[int, ...]:
             shared = not sibling and matches[engine] and self._held[engine][keys[matches[engine] - 1]]
             full = idlest < engine.spec.max_running <= loads[engine]
-            overloaded = full or loads[engine] - idlest > (_SHARED_SLACK if shared else _OWN_SLACK)
+            overloaded = full or loads[engine] - idlest > (_SHARED_SLACK if shared else _UNSHARED_SLACK)
             return overloaded, -matches[engine], loads[engine], self._last_chosen.get(engine, -1), engine.rank
 
         chosen = min(engines, key=preference)
-        self._last_chosen[chosen] = next(self._choices)
+        self._last_chosen[chosen] = next(self._ticks)
         if matches[chosen] and not sibling:
             self._held[chosen][keys[matches[chosen] - 1]] += 1
         return chosen

@@ -59,7 +59,7 @@ class Lark:
         exclusions = "".join(f" & ~/{excluded}/" for excluded in unless or ())
         return self.rule(f"/{pattern}/{exclusions}", "TEXT")
 
-    def through(self, marker: str, pattern: str = ANYTHING, unless: list[str] | None = None) -> str:
+    def text_through(self, marker: str, pattern: str = ANYTHING, unless: list[str] | None = None) -> str:
         """Matches text that fits `pattern`, up to and including the first `marker`."""
         plain = self._splitter.split(marker)[0]
         text = self.terminal(pattern + escape(plain), unless)
@@ -68,14 +68,14 @@ class Lark:
         return f"{text} {self.marker(marker.removeprefix(plain))}"
 
     def json(self, schema: dict[str, Any]) -> str:
-        return self.rule(f"%json {json.dumps(bounded(schema))}")
+        return self.rule(f"%json {json.dumps(limit_whitespace(schema))}")
 
 
 def escape(text: str) -> str:
     return re.sub(r"[^a-zA-Z0-9]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
 
 
-def bounded(schema: dict[str, Any]) -> dict[str, Any]:
+def limit_whitespace(schema: dict[str, Any]) -> dict[str, Any]:
     """Returns the schema with an option that allows at most 4 whitespace characters between JSON tokens."""
     return schema | {"x-guidance": _JSON_OPTIONS}
 

@@ -69,6 +69,7 @@ class EngineOutput(Struct, kw_only=True):
     # Only a request's final output has the fields below.
     finish_reason: EngineFinishReason | None = None
     matched: int | str | None = None  # the stop token or stop string
+    stop_unexplained: bool = False  # A foreign engine did not say why it stopped.
     expired: bool = False
     failure: Failure | None = None
     speculation: Speculation | None = None

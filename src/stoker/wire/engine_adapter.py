@@ -32,7 +32,7 @@ class EngineHandler(Protocol):
     def flush_cache(self) -> bool: ...
     def pause(self, mode: str, done: Callable[[bool], None]) -> None: ...
     def resume(self) -> None: ...
-    def send_answers(self) -> None: ...
+    def send_immediate_outputs(self) -> None: ...
 
 
 class EngineAdapter:
@@ -55,11 +55,11 @@ class EngineAdapter:
             else:
                 handler.refuse(message.rid, RequestError(f"the request does not decode: {message}"))
         if messages:
-            handler.send_answers()
+            handler.send_immediate_outputs()
 
     def _control(self, request: control.ControlRequest, handler: EngineHandler) -> None:
         def reply(message: control.ControlReply) -> None:
-            handler.send_answers()  # Earlier messages are answered first.
+            handler.send_immediate_outputs()  # Earlier messages are answered first.
             message.rid = request.rid
             self._send(message)
 
@@ -92,7 +92,10 @@ class EngineAdapter:
 def _add(message: GenerateRequest, handler: EngineHandler) -> None:
     try:
         request = from_message(message)
-    except RequestError as error:
+    except Exception as error:  # One request's fault must not end the others.
+        if not isinstance(error, RequestError):
+            log.exception("Could not read a request")
+            error = RequestError("the engine could not read this request")
         if message.rid is None:
             log.warning("Dropped a request that has no id")
         for rid in [message.rid] if isinstance(message.rid, str) else message.rid or ():

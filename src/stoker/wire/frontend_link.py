@@ -22,7 +22,7 @@ from stoker.wire.codec import Abort, Input, Output, UndecodableError, decode_out
 from stoker.wire.control import ControlRequest, GetState, SetState, StateReply
 from stoker.wire.handshake import Addresses, Greeting, Init, Registration, from_registration
 from stoker.wire.messages import ENGINE_DEAD, GenerateRequest, OutputBatch, to_rows
-from stoker.wire.outputs import from_row
+from stoker.wire.outputs import UNDECODABLE, from_row
 from stoker.wire.requests import to_message
 from stoker.wire.sockets import bind, host_of, open_socket, readable, resolve, tcp_address
 
@@ -120,7 +120,7 @@ class EngineConnection(_Channel):
             rids = msgpack.decode(frame, type=_BatchHead).rids
         except (ValueError, RecursionError):
             return []
-        return [aborted(rid, "The engine's output could not be decoded") for rid in rids]
+        return [aborted(rid, UNDECODABLE) for rid in rids]
 
     def disconnect(self) -> None:
         """Makes the receiving thread see the engine as dead. Only the sending thread may call this."""

@@ -1,15 +1,20 @@
 """Converts Stoker's outputs to `OutputBatch` rows and back. A field without a column goes in the finish details."""
 
+import logging
+from array import array
 from collections.abc import Iterable
 from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
-from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation, TokenScore
+from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation, TokenScore, aborted
 from stoker.wire.messages import Row
 from stoker.wire.tensors import Tensor, read_tensor
 
+log = logging.getLogger(__name__)
+
+UNDECODABLE = "The engine's output could not be decoded"
 _ERROR_OTHER = 522
 _ERROR_NUMERICAL = 523
 _SAME_FIELDS = ("rid", "token_ids", "prompt_tokens", "completion_tokens", "cached_tokens", "verify_rounds")
@@ -28,7 +33,7 @@ _WIRE_NAMES = {
     "session": "session_params",
     **{name: f"custom_params.{name}" for name in ("reasoning", "pool", "second_segment")},
 }
-_OWN_NAMES = {wire_name: name for name, wire_name in _WIRE_NAMES.items()}
+_REQUEST_NAMES = {wire_name: name for name, wire_name in _WIRE_NAMES.items()}
 
 
 def to_row(output: EngineOutput) -> Row:
@@ -66,14 +71,23 @@ def _write_details(output: EngineOutput) -> dict[str, Any]:
         details |= {"message": message, "err_type": _ERROR_NUMERICAL if kind == "numerical" else _ERROR_OTHER}
         if kind == "refusal":
             details |= {"status_code": 400, "param": param, "code": code}
-    details |= {name: Tensor.of(array) for name in _TENSORS if (array := getattr(output, name)) is not None}
+    details |= {name: Tensor.of(values) for name in _TENSORS if (values := getattr(output, name)) is not None}
     if output.speculation:
         details["speculation"] = msgspec.to_builtins(output.speculation)
     return details
 
 
 def from_row(row: Row) -> EngineOutput:
-    """Raises ValueError or TypeError if the finish details are malformed."""
+    """A malformed row aborts its own request, and no other."""
+    try:
+        return _read_row(row)
+    except (ValueError, TypeError, OverflowError) as error:
+        log.warning("Dropped an engine's output that does not decode: %s", error)
+        return aborted(row.rid, UNDECODABLE)
+
+
+def _read_row(row: Row) -> EngineOutput:
+    array("I", row.token_ids)  # This raises for an id that no block key can hold.
     output = EngineOutput(**{name: getattr(row, name) for name in _SAME_FIELDS})
     if row.logprobs:
         output.scores = _from_columns(row.token_ids, row.logprobs, row.top_ids, row.top_logprobs)
@@ -82,6 +96,7 @@ def from_row(row: Row) -> EngineOutput:
         output.prompt_scores = _from_columns(*columns)
     if row.finish_reason:
         output.finish_reason = _REASONS.get(row.finish_reason, "stop")
+        output.stop_unexplained = row.finish_reason == "stop" and not row.finish_details
         _read_details(output, row.finish_details or {})
     return output
 
@@ -102,6 +117,6 @@ def _read_details(output: EngineOutput, details: dict[str, Any]) -> None:
         message = details.get("message") or "The engine dropped the request"
         if details.get("status_code") == 400:
             param = details.get("param")
-            output.failure = Failure(message, "refusal", _OWN_NAMES.get(param or "", param), details.get("code"))
+            output.failure = Failure(message, "refusal", _REQUEST_NAMES.get(param or "", param), details.get("code"))
         else:
             output.failure = Failure(message, "numerical" if details.get("err_type") == _ERROR_NUMERICAL else "other")

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from stoker.checks import checked, require, require_absent
 from stoker.errors import RequestError
-from stoker.protocol import request as own
+from stoker.protocol import request as protocol
 from stoker.protocol.request import EngineRequest, GenerationRequest, ImageTiles, PoolingRequest
 from stoker.protocol.sampling import SAMPLER_DEFAULTS, SAMPLER_FIELDS, SamplerParams
 from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
@@ -39,31 +39,31 @@ class _Extras(Struct, kw_only=True, omit_defaults=True):
 
     resumed: Annotated[int, Meta(ge=0)] = 0  # This many of the last `input_ids` are earlier output.
     start_by: float | None = None
-    priority: own.Priority = own.DEFAULT_PRIORITY
+    priority: protocol.Priority = protocol.DEFAULT_PRIORITY
     cache_salt: str = ""
-    reasoning: own.ReasoningMarkers | None = None
+    reasoning: protocol.ReasoningMarkers | None = None
     pool: bool = False
     second_segment: Annotated[int, Meta(ge=0)] = 0
 
 
 # Only a Stoker engine reads the sampler fields that TokenSpeed lacks.
-OWN_SAMPLER_FIELDS = frozenset(SAMPLER_FIELDS) - set(SamplingParams.__struct_fields__)
-RESERVED_PARAMS = OWN_SAMPLER_FIELDS | set(_Extras.__struct_fields__)
+STOKER_ONLY_SAMPLER_FIELDS = frozenset(SAMPLER_FIELDS) - set(SamplingParams.__struct_fields__)
+RESERVED_PARAMS = STOKER_ONLY_SAMPLER_FIELDS | set(_Extras.__struct_fields__)
 
 
-def _copy(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+def _fields_of(source: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names}
 
 
 def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequest:
     """A foreign engine reads no `custom_params`, so it takes earlier output as more prompt, under lower limits."""
     if isinstance(request, PoolingRequest):
-        params = SamplingParams(max_new_tokens=0, custom_params={"pool": True} | _copy(request, _POOLING_EXTRAS))
-        return GenerateRequest(**_copy(request, _COMMON), input_ids=request.prompt_ids, sampling_params=params)
+        params = SamplingParams(max_new_tokens=0, custom_params={"pool": True} | _fields_of(request, _POOLING_EXTRAS))
+        return GenerateRequest(**_fields_of(request, _COMMON), input_ids=request.prompt_ids, sampling_params=params)
 
     ids = request.prompt_ids + request.output_ids
     params = _write_params(request, foreign)
-    message = GenerateRequest(**_copy(request, _IN_MESSAGE), input_ids=ids, sampling_params=params, stream=True)
+    message = GenerateRequest(**_fields_of(request, _IN_MESSAGE), input_ids=ids, sampling_params=params, stream=True)
     if request.logprobs:
         message.return_logprob = True
         message.top_logprobs_num, message.logprob_start_len, message.token_ids_logprob = request.logprobs
@@ -77,9 +77,9 @@ def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequ
 
 
 def _write_params(request: GenerationRequest, foreign: bool) -> SamplingParams:
-    fields: dict[str, Any] = _copy(request, _IN_PARAMS) | dict(request.sampler)
-    extras = {name: fields.pop(name) for name in request.sampler if name in OWN_SAMPLER_FIELDS}
-    extras |= msgspec.to_builtins(_Extras(resumed=len(request.output_ids), **_copy(request, _IN_EXTRAS)))
+    fields: dict[str, Any] = _fields_of(request, _IN_PARAMS) | dict(request.sampler)
+    extras = {name: fields.pop(name) for name in request.sampler if name in STOKER_ONLY_SAMPLER_FIELDS}
+    extras |= msgspec.to_builtins(_Extras(resumed=len(request.output_ids), **_fields_of(request, _IN_EXTRAS)))
     if request.grammar:
         fields[request.grammar.kind] = request.grammar.text
     spent = len(request.output_ids) if foreign else 0
@@ -119,15 +119,15 @@ def from_message(message: GenerateRequest) -> EngineRequest:
     custom = params.custom_params or {}
     extras = _read_extras(custom)
     if extras.pool:
-        require_absent(message, _NOT_FOR_POOLING, where=" by a model that pools")
-        fields = _copy(message, _COMMON) | _copy(extras, _POOLING_EXTRAS)
+        require_absent(message, _NOT_FOR_POOLING, where=" in a pooling request")
+        fields = _fields_of(message, _COMMON) | _fields_of(extras, _POOLING_EXTRAS)
         return PoolingRequest(**fields, prompt_ids=message.input_ids or [])
 
     _check_params(params)
     ids, images = _read_input(message, extras.resumed)
     prompt_length = len(ids) - extras.resumed
     return GenerationRequest(
-        **_copy(message, _IN_MESSAGE) | _copy(params, _IN_PARAMS) | _copy(extras, _IN_EXTRAS),
+        **_fields_of(message, _IN_MESSAGE) | _fields_of(params, _IN_PARAMS) | _fields_of(extras, _IN_EXTRAS),
         prompt_ids=ids[:prompt_length],
         output_ids=ids[prompt_length:],
         images=images,
@@ -144,12 +144,12 @@ def from_message(message: GenerateRequest) -> EngineRequest:
     )
 
 
-def _read_grammar(params: SamplingParams) -> own.Grammar | None:
-    kinds = [kind for kind in get_args(own.GrammarKind) if getattr(params, kind) is not None]
+def _read_grammar(params: SamplingParams) -> protocol.Grammar | None:
+    kinds = [kind for kind in get_args(protocol.GrammarKind) if getattr(params, kind) is not None]
     if not kinds:
         return None
     require(len(kinds) == 1, kinds[-1], "cannot be combined with another grammar")
-    return own.Grammar(kinds[0], getattr(params, kinds[0]))
+    return protocol.Grammar(kinds[0], getattr(params, kinds[0]))
 
 
 def _read_extras(custom: dict[str, Any]) -> _Extras:
@@ -221,25 +221,25 @@ def _read_image(item: MediaItem) -> ImageTiles:
     return ImageTiles(image_hash, item.offsets or [], pixels)
 
 
-def _read_logprobs(message: GenerateRequest) -> own.LogprobParams | None:
+def _read_logprobs(message: GenerateRequest) -> protocol.LogprobParams | None:
     if not message.return_logprob:
         return None
     top = message.top_logprobs_num
-    require(0 <= top <= own.MAX_TOP_LOGPROBS, "top_logprobs_num", f"must be from 0 to {own.MAX_TOP_LOGPROBS}")
-    return own.LogprobParams(top, message.logprob_start_len, message.token_ids_logprob)
+    require(0 <= top <= protocol.MAX_TOP_LOGPROBS, "top_logprobs_num", f"must be from 0 to {protocol.MAX_TOP_LOGPROBS}")
+    return protocol.LogprobParams(top, message.logprob_start_len, message.token_ids_logprob)
 
 
-def _read_transfer(message: GenerateRequest) -> own.KVTransfer | None:
+def _read_transfer(message: GenerateRequest) -> protocol.KVTransfer | None:
     if message.bootstrap_room is None:
         require(not message.bootstrap_host, "bootstrap_host", "needs a bootstrap_room")
         return None
     require(0 <= message.bootstrap_room < 2**64, "bootstrap_room", "must be a number of 64 bits")
     require(0 <= (message.bootstrap_port or 0) < 2**16, "bootstrap_port", "must be a port")
-    return own.KVTransfer(message.bootstrap_host, message.bootstrap_port, message.bootstrap_room)
+    return protocol.KVTransfer(message.bootstrap_host, message.bootstrap_port, message.bootstrap_room)
 
 
-def _read_session(params: SessionParams | None) -> own.SessionTurn | None:
+def _read_session(params: SessionParams | None) -> protocol.SessionTurn | None:
     if params is None or params.id is None:
         require(params is None or params.rid is None, "session_params", "needs an id beside its rid")
         return None
-    return own.SessionTurn(params.id, params.rid, params.offset, params.replace)
+    return protocol.SessionTurn(params.id, params.rid, params.offset, params.replace)

@@ -133,7 +133,7 @@ class _TagWriter(Lark):
     def _text_up_to(self, marker: str) -> str:
         if not marker:
             raise ValueError("free text needs a trigger or an end that is not empty")
-        return self.through(marker)
+        return self.text_through(marker)
 
     def _literal(self, text: str) -> str:
         return self.marker(text) or '""'

@@ -10,7 +10,7 @@ from stoker.engine.compat.structural_tag import tag_grammar
 from stoker.engine.grammar.state import GrammarError, GrammarState, ReasoningBudget, StopStrings
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.protocol.lark import bounded, compile_safely
+from stoker.protocol.lark import compile_safely, limit_whitespace
 from stoker.protocol.request import GenerationRequest, ReasoningMarkers
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class GrammarCompiler:
             schema = json.loads(text)
             if schema is not True and not isinstance(schema, dict):
                 raise GrammarError("a schema must be an object, or true")
-            grammar = LLMatcher.grammar_from_json_schema(bounded({} if schema is True else schema))
+            grammar = LLMatcher.grammar_from_json_schema(limit_whitespace({} if schema is True else schema))
         elif kind == "regex":
             grammar = LLMatcher.grammar_from_regex(text)
         elif kind == "structural_tag":

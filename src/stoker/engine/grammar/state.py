@@ -118,6 +118,6 @@ class StopStrings:
         self._token_bytes = token_bytes
 
     def match(self, token: int, *, armed: bool) -> str | None:
-        """Returns the stop string that this token completes. There is none unless it is `armed`."""
+        """Returns the stop string that this token completes. `armed` is False until `min_tokens` is reached."""
         self._scanner.feed(self._token_bytes[token], armed=armed)
         return self._scanner.match

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_BYTES = 10 << 30
 _MAX_BACKLOG_BYTES = 256 << 20  # Beyond this, a block is not written until it is next used.
-_SLACK = 20  # Other processes write too, so the folder is measured again after each twentieth of the limit.
+_TRIM_DIVISOR = 20  # Other processes write too, so each twentieth of the limit triggers a new count.
 _WARNING_SECONDS = 60
 _ABANDONED_SECONDS = 60
 
@@ -110,7 +110,7 @@ class DiskCache:
     def _make_room(self, size: int) -> None:
         assert self._limit is not None
         size += 4096  # This allows for the header and the file system's rounding.
-        if self.size + size > self._limit or self._unmeasured > self._limit // _SLACK:
+        if self.size + size > self._limit or self._unmeasured > self._limit // _TRIM_DIVISOR:
             self._trim(size)
         self.size += size
         self._unmeasured += size
@@ -124,7 +124,7 @@ class DiskCache:
             self._limit = min(_DEFAULT_BYTES, (shutil.disk_usage(self._root).free + self.size) // 10)
         if self.size + room > self._limit:
             for _, size, file in files:
-                if self.size + room <= self._limit - self._limit // _SLACK:
+                if self.size + room <= self._limit - self._limit // _TRIM_DIVISOR:
                     break
                 with suppress(OSError):
                     file.unlink()

@@ -19,7 +19,7 @@ _PROMPT_TAIL = 128  # Templates rewrite the end of a prompt in the next turn, an
 _SNAPSHOT_SHARE = 3  # Snapshots get at most a third of the memory.
 _MIN_SNAPSHOTS = 4  # Two lie near a prompt's end, and two coexist while the newest replaces the one before.
 _RESTORE_BYTES = 128 << 20  # This limit per step keeps the engine responsive while it loads a long prefix.
-_SHARED_RESTORE = 32  # The limit is divided by this while other sequences decode.
+_RESTORE_DIVISOR = 32  # The limit is divided by this while other sequences decode.
 
 
 def snapshot_positions(prompt: list[int], end_tokens: frozenset[int], block: int) -> set[int]:
@@ -132,7 +132,7 @@ class PrefixCache:
         store = handle.received or self.disk
         assert store
         length = len(handle.pinned) * self._block
-        budget = _RESTORE_BYTES / (1 if alone else _SHARED_RESTORE)
+        budget = _RESTORE_BYTES / (1 if alone else _RESTORE_DIVISOR)
         while length < target and budget > 0:
             key = handle.keys[length // self._block]
             data = None if length + self._block == target else store.read(key, resumable=False)

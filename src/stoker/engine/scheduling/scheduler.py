@@ -132,7 +132,7 @@ class Scheduler:
                 admitting = admitting and self._admit(sequence)
                 batch[:] = [one for one in batch if one.sequence.state is not None]  # Even a failure may preempt.
                 if not admitting:
-                    self._short_first &= short_first  # No short prompt may pass one that waits for memory.
+                    self._short_first = False  # No short prompt may pass one that waits for memory.
                     continue
             served.add(sequence)
             if not self._load_cached(sequence):

@@ -78,10 +78,10 @@ class Generation(FrameLog):
             return
 
         was_stopped = decoder.stopped
-        counted, reasoned = decoder.token_count, decoder.reasoning_count
+        tokens_before, reasoning_before = decoder.token_count, decoder.reasoning_count
         self._pending += decoder.feed(output)
-        self._completion_tokens += decoder.token_count - counted
-        self._reasoning_tokens += decoder.reasoning_count - reasoned
+        self._completion_tokens += decoder.token_count - tokens_before
+        self._reasoning_tokens += decoder.reasoning_count - reasoning_before
         if output.cached_tokens > self._cached.get(output.rid, output.cached_tokens):
             self._cached_tokens += output.cached_tokens - self._cached[output.rid]
             self._cached[output.rid] = output.cached_tokens

@@ -37,7 +37,7 @@ class _DeltaBuilder:
         self._events: list[ParserEvent] = []
 
     def add(self, events: list[ParserEvent], *, armed: bool) -> None:
-        """Stop strings apply to content only, and only when `armed`."""
+        """Stop strings apply to content only, and only when `armed`, which means that `min_tokens` is reached."""
         for event in events:
             if self.stops.match is not None:
                 break

@@ -111,7 +111,7 @@ class _Arguments:
         else:
             pattern = ANYTHING
         inside = [f"{ANYTHING}{escape(end)}(?s:.+)"] if pad and self._lark.is_plain(end) else []
-        return self._lark.through(pad + end, pattern, inside)
+        return self._lark.text_through(pad + end, pattern, inside)
 
     def _json(self, option: Schema) -> str:
         return self._lark.json(extract(option, self._root))

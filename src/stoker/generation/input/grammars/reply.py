@@ -64,7 +64,7 @@ class _ReplyGrammar:
         fmt = config.reasoning
         if not fmt or config.start == "after":
             return lark.source(self._answer([]))
-        reasoning = f"{lark.through(fmt.close)} {lark.marker(fmt.after_close + config.after_reasoning)}"
+        reasoning = f"{lark.text_through(fmt.close)} {lark.marker(fmt.after_close + config.after_reasoning)}"
         reasoned = f"{reasoning} {self._answer([])}"
         if config.start == "inside":
             return lark.source(reasoned)
@@ -75,7 +75,7 @@ class _ReplyGrammar:
         elif self._required or self._constraint:
             opening = f"{_NEWLINES} {lark.marker(fmt.open)}"
         else:
-            opening = lark.through(fmt.open, r"\s*")
+            opening = lark.text_through(fmt.open, r"\s*")
         return lark.source(f"{opening} {reasoned} | {self._answer(excluded)}")
 
     def _answer(self, unless: list[str]) -> str:
@@ -88,7 +88,9 @@ class _ReplyGrammar:
             if calls:
                 options.append(f"{'' if header else _NEWLINES} {self._calls(calls)}")
         elif calls and calls.triggers:
-            options.append(f"{lark.through(calls.triggers[0], unless=unless)} {self._calls(calls, calls.triggers[0])}")
+            options.append(
+                f"{lark.text_through(calls.triggers[0], unless=unless)} {self._calls(calls, calls.triggers[0])}"
+            )
         elif calls:
             options.append(self._calls(calls))
         if not self._required:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from stoker.protocol.lark import Lark, bounded, compile_safely
+from stoker.protocol.lark import Lark, compile_safely, limit_whitespace
 from stoker.text.schemas import Schema
 
 _GROUPS = ("$defs", "definitions", "properties", "patternProperties", "prefixItems", "anyOf", "oneOf", "allOf")
@@ -67,7 +67,7 @@ def _parts(schema: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def _fault(schema: Schema) -> str:
-    return _compile(json.dumps(bounded(schema)))
+    return _compile(json.dumps(limit_whitespace(schema)))
 
 
 @lru_cache(256)  # An agent sends the same tools every turn.
