@@ -153,7 +153,7 @@ def serving_here(model):
     elif isinstance(model, Catalog):
         app = create_app(model, Access())
     else:  # A fake for a catalog and its model.
-        lease = SimpleNamespace(find=model.find, set_keep_alive=lambda _: None, close=lambda: None)
+        lease = SimpleNamespace(find=model.find, close=lambda: None)
         app = create_app(SimpleNamespace(lease=lambda: lease, pipelines={}), Access())
     server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Required, TypedDict
 import pytest
 
 from stoker.api import body
-from stoker.api.body import Absent, Alias, BodyDecoder, DefaultType, Whole, parse_json
+from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, DefaultType, Whole, parse_json
 from stoker.errors import RequestError
 from stoker.generation.request.types import Count
 
@@ -31,6 +31,7 @@ class Body(TypedDict, total=False):
     maximum: Annotated[int, Alias("limit")]
     cap: Annotated[int, Alias("limit", overrides=True)]
     options: Options
+    later: CheckedLater[Count]
 
 
 DECODER = BodyDecoder(Body, {"beam": (1,), "options.mirostat": (0,), "limit": ()}, {"user"})
@@ -46,6 +47,7 @@ DECODER = BodyDecoder(Body, {"beam": (1,), "options.mirostat": (0,), "limit": ()
         ({"limit": 2, "cap": 3}, {"limit": 3}),
         ({"options": {"seed": -1}}, {"options": {}}),
         ({"options": {"seed": None}}, {"options": {}}),
+        ({"later": "owl"}, {"later": "owl"}),
     ],
 )
 def test_good_bodies(fields, expected):

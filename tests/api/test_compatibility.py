@@ -19,6 +19,7 @@ BASE = {
     "/api/generate": {"prompt": "Hi", "stream": False},
     "/api/chat": {},
     "/api/show": {"model": "any"},
+    "/tokenize": {"prompt": "Hi"},
 }
 
 
@@ -53,6 +54,7 @@ UNUSED = [
     ("/api/generate", lambda value: options(repeat_last_n=0, repeat_penalty=value), JUNK),
     ("/api/chat", lambda value: {"tools": value}, JUNK),
     ("/api/show", lambda value: {"name": value}, JUNK),
+    ("/tokenize", lambda value: {"add_special": value}, JUNK),
 ]
 REFUSED = [
     (CHAT, {"best_of": NAN}, "best_of"),
@@ -68,6 +70,7 @@ REFUSED = [
     ("/completion", {"max_tokens": "owl"}, "max_tokens"),
     ("/completion", {"samplers": ["min_p", "infill"], "min_p": "owl"}, "min_p"),
     ("/api/generate", options(repeat_penalty=0), "options.repeat_penalty"),
+    ("/tokenize", {"add_special_tokens": 1}, "add_special_tokens"),
     ("/api/show", {"model": None, "name": 1}, "name"),
 ]
 

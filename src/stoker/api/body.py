@@ -10,8 +10,7 @@ import logging
 import operator
 import re
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from itertools import chain
 from types import GenericAlias, UnionType
@@ -230,18 +229,6 @@ def reject_unsupported(body: Mapping[str, Any], fields: Mapping[str, Any]) -> No
     for name, off_values in fields.items():
         if body.get(name) not in (None, *off_values):
             raise unsupported(name)
-
-
-@contextmanager
-def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes a RequestError use the dialect's name for a field instead of Stoker's."""
-    try:
-        yield
-    except RequestError as error:
-        if error.param is None or error.param not in names:
-            raise
-        name = names[error.param]
-        raise RequestError(re.sub(rf"\b{error.param}\b", name, str(error)), param=name, code=error.code) from None
 
 
 def _convert(value: Any, annotation: Any, name: str) -> Any:

@@ -50,6 +50,7 @@ class Models(Protocol):
 
     created: int
     fim_model: str | None
+    keep_alive: float | None  # Set it to change the idle timeout of the model that this request finds next.
 
     def list_models(self) -> Sequence[ModelInfo]: ...
     def describe(self, name: str | None, task: str = "generate") -> ModelInfo:
@@ -58,11 +59,8 @@ class Models(Protocol):
     def find(self, name: str | None, task: str = "generate") -> Pipeline:
         """Like `describe`, but also loads the model and keeps it loaded until the request ends."""
 
-    def infill(
-        self, model_name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions
-    ) -> Completion: ...
-    def set_keep_alive(self, seconds: float | None) -> None:
-        """Sets the idle timeout of the model that this request finds next. None leaves it unchanged."""
+    def infill(self, name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
+        """Uses the FIM model if there is one, and otherwise the named model."""
 
     def unload(self, name: str | None) -> ModelInfo: ...
 

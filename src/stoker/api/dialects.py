@@ -1,4 +1,4 @@
-"""Every dialect that the server offers. If two routes match a path, the first one wins."""
+"""Every dialect that the server supports. If two routes match a path, the first one wins."""
 
 from stoker.api import pooling, sessions
 from stoker.api.anthropic import messages as anthropic

@@ -43,9 +43,8 @@ def _operation(summary: str, media_types: list[str]) -> dict[str, Any]:
 
 def _describe(route: Route, components: dict[str, Any]) -> dict[str, Any]:
     media_types = [_JSON]
-    parameters = [
-        {"name": name, "in": "path", "required": True, **_STRING} for name in re.findall(r"{(\w+)", route.path)
-    ]
+    path_names = re.findall(r"{(\w+)", route.path)
+    parameters = [{"name": name, "in": "path", "required": True, **_STRING} for name in path_names]
     if isinstance(route, GenerationRoute):
         parameters.append(_PRIORITY)
         if issubclass(route.handler, StreamingHandler):

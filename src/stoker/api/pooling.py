@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Required
 
 import msgspec
 
-from stoker.api.body import BodyDecoder, KeepAliveBody, ModelBody
+from stoker.api.body import Absent, BodyDecoder, KeepAliveBody, ModelBody
 from stoker.api.dialect import GenerationRoute, Handler, Models
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.checks import countable
 from stoker.errors import RequestError
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
-from stoker.tasks.pooling import MAX_INPUTS, Dimensions, PoolingPipeline, check_texts, ranking
+from stoker.tasks.pooling import MAX_INPUTS, Dimensions, PoolingPipeline, ranking
 
 _EMBEDDINGS_UNSUPPORTED = {
     "stream": (False,),
@@ -40,11 +40,11 @@ class EmbeddingsBody(EmbedOptions, total=False):
 
 
 class OllamaEmbedBody(EmbedOptions, KeepAliveBody, total=False):
-    input: str | list[str]
+    input: Annotated[str | list[str], Absent(("", []))]
 
 
 class LegacyEmbedBody(EmbedOptions, KeepAliveBody, total=False):
-    prompt: str
+    prompt: Annotated[str, Absent(("",))]
 
 
 class Document(msgspec.Struct):
@@ -59,21 +59,19 @@ class RerankBody(ModelBody, total=False):
     truncate: bool
 
 
-def _read_texts(value: Any, name: str) -> list[str]:
-    if isinstance(value, list) and not 0 < len(value) <= MAX_INPUTS:
+def _read_texts(value: str | list[str], name: str) -> list[str]:
+    texts = [value] if isinstance(value, str) else value
+    if not 0 < len(texts) <= MAX_INPUTS:
         raise RequestError(f"{name} must have 1 to {MAX_INPUTS} texts", param=name)
-    texts = check_texts(value, name)
     countable("".join(texts), name)
     return texts
 
 
 class EmbedHandler(Handler):
-    """A subclass sets `_texts` from the body's `field`."""
-
-    field = "input"
-    _texts: list[str]
+    field = "input"  # The body's field that holds the texts.
 
     def _read(self, body: Any) -> None:
+        self._texts = _read_texts(body[self.field], self.field) if self.field in body else []
         self._truncate = body.get("truncate", False)
         self._dimensions = body.get("dimensions")
 
@@ -85,12 +83,11 @@ class EmbedHandler(Handler):
 
 class EmbeddingsHandler(EmbedHandler):
     def _read(self, body: EmbeddingsBody) -> None:
-        super()._read(body)
         if isinstance(body["input"], list) and not all(isinstance(one, str) for one in body["input"]):
             # Clients make such ids with OpenAI's vocabulary, so the vectors would be meaningless.
             message = "input must be text, not token ids. In LangChain, set check_embedding_ctx_length=False"
             raise RequestError(message, param="input", code="unsupported_parameter")
-        self._texts = _read_texts(body["input"], "input")
+        super()._read(body)
         self._base64 = body.get("encoding_format") == "base64"
 
     def reply(self, reply: Reply) -> bytes:
@@ -106,13 +103,11 @@ class OllamaEmbedHandler(EmbedHandler):
     def _read(self, body: OllamaEmbedBody | LegacyEmbedBody) -> None:
         super()._read(body)
         self._started = time.monotonic_ns()
-        given = body.get(self.field)
-        self._texts = _read_texts(given, self.field) if given else []
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
 
     def submit(self, models: Models) -> Completion | bytes:
         """A request without text only loads the model."""
-        models.set_keep_alive(self._keep_alive)
+        models.keep_alive = self._keep_alive
         if self._texts:
             return super().submit(models)
         pipeline = models.find(self.model, "embed")
@@ -162,12 +157,12 @@ def _encode(reply: Reply, **fields: Any) -> bytes:
     return msgspec.json.encode(fields | {"model": reply.model, "usage": usage})
 
 
-# Cohere's current SDK calls /v2/rerank.
 _EMBEDDINGS = BodyDecoder(EmbeddingsBody, _EMBEDDINGS_UNSUPPORTED, {"user"})
 _RERANK = BodyDecoder(RerankBody, _RERANK_UNSUPPORTED, {"user", "priority"})
 ROUTES = [
     GenerationRoute("/v1/embeddings", "Embed texts", _EMBEDDINGS, EmbeddingsHandler),
-    *(GenerationRoute(f"/{version}/rerank", "Rank documents", _RERANK, RerankHandler) for version in ("v1", "v2")),
+    GenerationRoute("/v1/rerank", "Rank documents", _RERANK, RerankHandler),
+    GenerationRoute("/v2/rerank", "Rank documents", _RERANK, RerankHandler),  # Cohere's current SDK calls it.
 ]
 _EMBED = BodyDecoder(OllamaEmbedBody, ignored={"options"})
 _LEGACY = BodyDecoder(LegacyEmbedBody, ignored={"options"})

@@ -1,8 +1,10 @@
-"""The reply objects and events that several dialects share."""
+"""The reply objects, events and errors that several dialects share."""
 
 import json
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec.json import encode
@@ -29,6 +31,18 @@ def public_error(failure: Exception) -> StokerError:
         return failure
     log.error("A request failed", exc_info=failure)
     return StokerError("The server failed; its log has the details")
+
+
+@contextmanager
+def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes a RequestError use the dialect's name for a field instead of Stoker's."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        raise RequestError(re.sub(rf"\b{error.param}\b", name, str(error)), param=name, code=error.code) from None
 
 
 def error_code(error: StokerError) -> str:

@@ -42,13 +42,11 @@ def _delete(call: Call) -> dict[str, Any]:
     return {"id": call.path["id"], "object": "session", "deleted": True}
 
 
-# `:path` also matches an id with a slash, so that the error can say that the id is invalid.
+_PATH = "/v1/sessions/{id:path}"  # It also matches an id with a slash, so that the error can call the id invalid.
 ROUTES = [
     JsonRoute("POST", "/v1/sessions", "Create a session", _create, BodyDecoder(NewSessionBody, ignored={"model"})),
     JsonRoute("GET", "/v1/sessions", "List the sessions, newest first", _list, query=("limit", "after")),
-    JsonRoute(
-        "POST", "/v1/sessions/{id:path}/fork", "Fork a session", _fork, BodyDecoder(ForkBody, ignored={"offset"})
-    ),
-    JsonRoute("GET", "/v1/sessions/{id:path}", "Get a session with its turns", _show),
-    JsonRoute("DELETE", "/v1/sessions/{id:path}", "Delete a session", _delete),
+    JsonRoute("POST", f"{_PATH}/fork", "Fork a session", _fork, BodyDecoder(ForkBody, ignored={"offset"})),
+    JsonRoute("GET", _PATH, "Get a session with its turns", _show),
+    JsonRoute("DELETE", _PATH, "Delete a session", _delete),
 ]

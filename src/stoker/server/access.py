@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from starlette.datastructures import Headers
@@ -17,10 +18,6 @@ from stoker.server.web.routes import NAMES_BY_PATH
 _PUBLIC_PATHS = ("/health", *NAMES_BY_PATH)
 _HOST = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
 
-# The string is the request's path.
-Check = Callable[[Headers, str], RequestError | None]
-ErrorResponder = Callable[[RequestError, str], Response]
-
 
 class Access(NamedTuple):
     """Who may use the server. In a host or an origin, `*` matches any text."""
@@ -30,56 +27,48 @@ class Access(NamedTuple):
     origins: Sequence[str] = ()
 
 
-def with_access_checks(app: ASGIApp, access: Access, respond: ErrorResponder) -> ASGIApp:
-    """CORS wraps the key check, because a preflight has no key and a browser must be able to read a 401."""
+def with_access_checks(app: ASGIApp, access: Access, respond: Callable[[RequestError, str], Response]) -> ASGIApp:
+    """`respond` makes the response for an error and the request's path."""
+
+    def guarded(inner: ASGIApp, check: Callable[[Scope], RequestError | None]) -> ASGIApp:
+        async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+            if (error := check(scope)) is None:
+                return await inner(scope, receive, send)
+            scope["context"].error_code = error.code
+            return await respond(error, scope["path"])(scope, receive, send)
+
+        return middleware
+
     hosts = _pattern(["localhost", "*.localhost", *access.hosts])
     origins = _pattern(access.origins)
     if access.api_key:
-        app = _CheckMiddleware(app, _key_check(access.api_key.encode()), respond)
-    if access.origins:
+        app = guarded(app, partial(_key_error, access.api_key.encode()))
+    if access.origins:  # CORS wraps the key check, because a preflight has no key and a browser must read the 401.
         exposed = ["retry-after", "x-stoker-warm"]
         app = CORSMiddleware(
             app, allow_origin_regex=origins.pattern, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )
-    return _CheckMiddleware(app, _host_and_origin_check(hosts, origins), respond)
+    return guarded(app, partial(_host_or_origin_error, hosts, origins))
 
 
-class _CheckMiddleware:
-    def __init__(self, app: ASGIApp, check: Check, respond: ErrorResponder) -> None:
-        self._app = app
-        self._check = check
-        self._respond = respond
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if error := self._check(Headers(scope=scope), scope["path"]):
-            scope["context"].error_code = error.code
-            app = self._respond(error, scope["path"])
-        await app(scope, receive, send)
-
-
-def _key_check(key: bytes) -> Check:
-    def check(headers: Headers, path: str) -> RequestError | None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        if path in _PUBLIC_PATHS or any(hmac.compare_digest(one.encode("latin-1"), key) for one in given):
-            return None
-        return RequestError("Send this server's API key as a Bearer token or in x-api-key", code="invalid_api_key")
-
-    return check
-
-
-def _host_and_origin_check(hosts: re.Pattern[str], origins: re.Pattern[str]) -> Check:
-    def check(headers: Headers, _path: str) -> RequestError | None:
-        host = headers.get("host")
-        origin = headers.get("origin")
-        if host is not None and not _is_allowed_host(host, hosts):
-            return RequestError("This Host is not allowed; see --allow-host", code="forbidden")
-        if origin not in (None, f"http://{host}", f"https://{host}") and not origins.fullmatch(origin or ""):
-            return RequestError("This Origin is not allowed; see --allow-origin", code="forbidden")
+def _key_error(key: bytes, scope: Scope) -> RequestError | None:
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    if scope["path"] in _PUBLIC_PATHS or any(hmac.compare_digest(one.encode("latin-1"), key) for one in given):
         return None
+    return RequestError("Send this server's API key as a Bearer token or in x-api-key", code="invalid_api_key")
 
-    return check
+
+def _host_or_origin_error(hosts: re.Pattern[str], origins: re.Pattern[str], scope: Scope) -> RequestError | None:
+    headers = Headers(scope=scope)
+    host = headers.get("host")
+    origin = headers.get("origin")
+    if host is not None and not _is_allowed_host(host, hosts):
+        return RequestError("This Host is not allowed; see --allow-host", code="forbidden")
+    if origin not in (None, f"http://{host}", f"https://{host}") and not origins.fullmatch(origin or ""):
+        return RequestError("This Origin is not allowed; see --allow-origin", code="forbidden")
+    return None
 
 
 def _is_allowed_host(host: str, names: re.Pattern[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from prometheus_client import generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,13 +17,17 @@ from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access, with_access_checks
 from stoker.server.endpoints import Endpoint, error_response
 from stoker.server.models.catalog import Catalog
-from stoker.server.telemetry import CONTENT_TYPE, AccessLogMiddleware, Metrics
+from stoker.server.models.specs import ModelSpec
+from stoker.server.telemetry import Metrics, with_access_log
 from stoker.server.web import routes as web
 
 
 def app_for_pipeline(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
     """Returns an app for another HTTP server to run. The caller owns the pipeline and must close it."""
-    return create_app(Catalog.for_pipeline(pipeline), access or Access())
+    catalog = Catalog([ModelSpec(pipeline.engine.model, external=True)])
+    catalog.models[0].set_loaded(pipeline)
+    catalog.ready = True
+    return create_app(catalog, access or Access())
 
 
 def create_app(catalog: Catalog, access: Access) -> ASGIApp:
@@ -33,7 +38,8 @@ def create_app(catalog: Catalog, access: Access) -> ASGIApp:
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     async def scrape(_request: Request) -> Response:
-        return Response(await asyncio.to_thread(metrics.render), media_type=CONTENT_TYPE)
+        text = await asyncio.to_thread(generate_latest, metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     routes = [
         Route(route.path, Endpoint(catalog, dialect, route), methods=[route.method])
@@ -43,7 +49,7 @@ def create_app(catalog: Catalog, access: Access) -> ASGIApp:
     routes = [Route("/health", health), Route("/metrics", scrape), *routes, *web.ROUTES]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _on_unknown_route})
     checked_app = with_access_checks(app, access, lambda error, path: error_response(_nearest_dialect(path), error))
-    return AccessLogMiddleware(checked_app, metrics)
+    return with_access_log(checked_app, metrics)
 
 
 async def _on_unknown_route(request: Request, failure: Exception) -> Response:

@@ -37,7 +37,7 @@ def serve(
     if args.options.max_queue is None:
         args = args._replace(options=replace(args.options, max_queue=_DEFAULT_MAX_QUEUE))
     with ExitStack() as cleanup:
-        listener = cleanup.enter_context(_bind(host, port))
+        listener = _bind(host, port, cleanup)
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s without --api-key: anyone who can connect can use it and read sessions", host)
         deadline = fim_deadline_ms / 1000 or None
@@ -66,19 +66,16 @@ def _fits_easily(spec: ModelSpec) -> bool:
     return 2 * stored_size(spec.model.path) + (options.kv_memory or 0) < available_memory()
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, cleanup: ExitStack) -> socket.socket:
     """Runs before anything else, so that a port in use is reported before a long download."""
-    listener = None
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(addresses, key=lambda info: info[0] != socket.AF_INET)
-        listener = socket.socket(family, kind, protocol)
+        listener = cleanup.enter_context(socket.socket(family, kind, protocol))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel drops a client that stops reading, freeing its reply.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_TIMEOUT_MS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        if listener:
-            listener.close()
         raise StokerError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from None
     return listener

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, TypeGuard, TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,7 +16,6 @@ from stoker.api.body import parse_json
 from stoker.api.dialect import Call, Dialect, Handler, JsonRoute, Models, Route, StreamingHandler
 from stoker.api.replies import error_code, public_error
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
-from stoker.generation.frames import Frame
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
 from stoker.server.models.catalog import Catalog, NotLoadedError
@@ -46,25 +47,25 @@ _HEADERS_BY_CODE = {
 }
 
 
+@dataclass(eq=False)
 class Endpoint:
-    def __init__(self, catalog: Catalog, dialect: Dialect, route: Route) -> None:
-        self._catalog = catalog
-        self._dialect = dialect
-        self._route = route
+    catalog: Catalog
+    dialect: Dialect
+    route: Route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             body = await _read_body(request)
-            with closing(self._catalog.lease()) as models:
+            with closing(self.catalog.lease()) as models:
                 await _cancel_on_disconnect(self._answer(models, request, body, send), receive)
         except ClientDisconnect:
             pass
         except Exception as failure:
-            await error_response(self._dialect, _record_error(failure, scope["context"]))(scope, receive, send)
+            await error_response(self.dialect, _record_error(failure, scope["context"]))(scope, receive, send)
 
     async def _answer(self, models: Models, request: Request, body: bytearray, send: Send) -> None:
-        route = self._route
+        route = self.route
         context = request.scope["context"]
         if isinstance(route, JsonRoute):
 
@@ -145,10 +146,6 @@ async def _stream(handler: StreamingHandler, completion: Completion, context: Re
             sent = True
             await send({"type": "http.response.body", "body": events, "more_body": True})
 
-    def observe(frame: Frame) -> None:
-        context.observe(model, frame)
-        handler.observe(frame)
-
     async def keep_alive() -> None:
         nonlocal sent
         while True:
@@ -159,26 +156,24 @@ async def _stream(handler: StreamingHandler, completion: Completion, context: Re
 
     heartbeat = asyncio.create_task(keep_alive())
     try:
-        observe(frame)
-        while not frame.last:
-            await write(handler.events(model, frame))
+        while True:
+            context.observe(model, frame)
+            handler.observe(frame)
+            events = handler.events(model, frame)
+            if frame.last:
+                break
+            await write(events)
             frame = await anext(frames)
-            observe(frame)
-        ending = handler.events(model, frame)
     except Exception as failure:
-        ending = handler.error_event(_record_error(failure, context))
+        events = handler.error_event(_record_error(failure, context))
     finally:
         heartbeat.cancel()
-    await send({"type": "http.response.body", "body": ending})
+    await send({"type": "http.response.body", "body": events})
 
 
 async def _open_stream(handler: StreamingHandler, send: Send) -> None:
-    headers = [
-        (b"content-type", handler.stream_type.encode()),
-        (b"cache-control", b"no-cache"),
-        (b"x-accel-buffering", b"no"),
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    headers = Headers({"content-type": handler.stream_type, "cache-control": "no-cache", "x-accel-buffering": "no"})
+    await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
 
 
 async def _send_json(body: bytes, request: Request, send: Send, headers: dict[str, str] | None = None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import asdict
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,7 +18,6 @@ from stoker.server.models.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _CLIENT_DISCONNECTED = 499  # As in nginx.
 _POLLED_ROUTES = ("/health", "/metrics")
@@ -48,30 +47,21 @@ _COUNTERS = {
 _KEY_LABELS = {"running": "priority", "waiting": "priority", "hit_tokens": "tier"}  # These fields are dicts.
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, catalog: Catalog) -> None:
-        self._registry = registry = CollectorRegistry()
-        common: dict[str, Any] = {"namespace": "stoker", "registry": registry}
+        self._catalog = catalog
+        self.registry = CollectorRegistry()
+        common: dict[str, Any] = {"namespace": "stoker", "registry": self.registry}
         timed: dict[str, Any] = common | {"labelnames": ["model", "priority"], "buckets": _BUCKETS}
         self.requests = Counter("requests", "HTTP requests that have ended", ["route", "status"], **common)
         self.tokens = Counter("tokens", "Tokens of requests that have ended", ["model", "kind"], **common)
         self.first_token = Histogram("first_token_seconds", "Time to first token, from a request's arrival", **timed)
         self.inter_token = Histogram("inter_token_seconds", "Time between a reply's tokens", **timed)
-        ProcessCollector(registry=registry)
-        registry.register(_EngineCollector(catalog))
-
-    def render(self) -> bytes:
-        """Blocks until each engine has finished its current step."""
-        return generate_latest(self._registry)
-
-
-class _EngineCollector(Collector):
-    """Asks the engines for their state only during a scrape, so an idle server stays idle."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        """Waits for each engine's current step. Only a scrape calls it, so an idle server stays idle."""
         states: dict[str, dict[str, Any]] = {}
         for model, pipeline in self._catalog.pipelines.items():
             engine = pipeline.engine
@@ -109,7 +99,8 @@ class RequestContext:
             self._first_token = self._metrics.first_token.labels(**self._fields)
             self._inter_token = self._metrics.inter_token.labels(**self._fields)
         self._frame = frame
-        if (new := frame.usage.completion_tokens - before) > 0:
+        new = frame.usage.completion_tokens - before
+        if new > 0:
             now = time.perf_counter()
             (self._inter_token if before else self._first_token).observe(now - self._last_token)
             for _ in range(new - 1):
@@ -131,13 +122,9 @@ class RequestContext:
         log.log(logging.DEBUG if route in _POLLED_ROUTES else logging.INFO, "request", extra={"fields": fields})
 
 
-class AccessLogMiddleware:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["context"] = context = RequestContext(self._metrics)
+def with_access_log(app: ASGIApp, metrics: Metrics) -> ASGIApp:
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["context"] = context = RequestContext(metrics)
 
         async def send_and_record(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -147,7 +134,9 @@ class AccessLogMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_and_record)
+            await app(scope, receive, send_and_record)
         finally:
             # Log the route's pattern, because the path itself is client text.
             context.end(scope["method"], getattr(scope.get("route"), "path_format", "-"))
+
+    return middleware

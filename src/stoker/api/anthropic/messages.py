@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from stoker.api.anthropic.request import IGNORED, UNSUPPORTED, CountTokensBody, MessagesBody, read_request, signature
-from stoker.api.body import BodyDecoder, rename_error_fields
+from stoker.api.body import BodyDecoder
 from stoker.api.dialect import Call, GenerationRoute, JsonRoute, Models, Route, StreamingHandler
-from stoker.api.replies import Event, error_message, named_event, stoker_object
+from stoker.api.replies import Event, error_message, named_event, rename_error_fields, stoker_object
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -48,19 +48,17 @@ class BlockStream:
 
     def feed(self, delta: Delta) -> Iterator[Event]:
         if delta.reasoning:
-            if self._open != "thinking":
-                yield from self._start({"type": "thinking", "thinking": "", "signature": ""})
+            yield from self._enter("thinking", thinking="", signature="")
             if self._hide_thinking:
                 self._held += delta.reasoning
             else:
                 yield self._append(delta.reasoning)
         if delta.text:
-            if self._open != "text":
-                yield from self._start({"type": "text", "text": ""})
+            yield from self._enter("text", text="")
             yield self._append(delta.text)
         for call in delta.tool_calls:
             if call.name is not None:
-                yield from self._start({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+                yield from self._enter("tool_use", id=call.id, name=call.name, input={})
             self._held += call.arguments
             # SDKs raise as soon as the input so far cannot become JSON, so an invalid call is cut off there.
             if self._held and _could_become_object(self._outline + self._held):
@@ -70,7 +68,7 @@ class BlockStream:
 
     def empty_delta(self) -> Iterator[Event]:
         if self._open is None:
-            yield from self._start({"type": "text", "text": ""})
+            yield from self._enter("text", text="")
         yield self._append("")
 
     def close(self) -> Iterator[Event]:
@@ -81,11 +79,12 @@ class BlockStream:
         self._open = None
         self._outline = self._held = ""
 
-    def _start(self, block: dict[str, Any]) -> Iterator[Event]:
-        yield from self.close()
-        self._open = block["type"]
-        self._index += 1
-        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+    def _enter(self, kind: str, **fields: Any) -> Iterator[Event]:
+        if kind != self._open or kind == "tool_use":  # Each call has its own block.
+            yield from self.close()
+            self._open = kind
+            self._index += 1
+            yield {"type": "content_block_start", "index": self._index, "content_block": {"type": kind, **fields}}
 
     def _append(self, text: str) -> Event:
         assert self._open

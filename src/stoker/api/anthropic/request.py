@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 from msgspec import Meta, Struct
 
-from stoker.api.body import DefaultType, GenerationBody, ModelBody, Name, Whole, rename_error_fields, select
+from stoker.api.body import DefaultType, GenerationBody, ModelBody, Name, Whole, select
 from stoker.api.openai.chat import TextPart
+from stoker.api.replies import rename_error_fields
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.chat import check_chat

@@ -71,7 +71,7 @@ class LlamaCppBody(GenerationBody, Sampling, Constraints, total=False):
 
 
 class LlamaCppCompletionBody(LlamaCppBody):
-    prompt: str | list[int | str | list[int]]
+    prompt: CheckedLater[str | list[int | str | list[int]]]
 
 
 class InfillBody(LlamaCppBody, total=False):
@@ -122,7 +122,7 @@ def _apply_samplers(samplers: str | list[str], given: dict[str, Any]) -> None:
 class LlamaCppHandler(StreamingHandler):
     """A subclass must pass each frame to `_record_time` as the engine produces it."""
 
-    def _read_common(self, body: LlamaCppBody) -> None:
+    def _read(self, body: Any) -> None:
         self._returns_tokens = body.get("return_tokens")
         self._always_timed = body.get("timings_per_token")
         self._selected = body.get("response_fields")
@@ -194,7 +194,7 @@ class LlamaCppHandler(StreamingHandler):
             "timings": self._timings(piece["index"], end.usage),
             "stoker": msgspec.to_builtins(stoker_object(end)),
         }
-        return _select(result, self._selected) if self._selected else result
+        return _response_fields(result, self._selected) if self._selected else result
 
     def _timings(self, index: int, usage: Usage) -> dict[str, float]:
         first_token_at = self._first_token_at or self._latest_at
@@ -207,7 +207,7 @@ class LlamaCppHandler(StreamingHandler):
 
 class CompletionHandler(LlamaCppHandler):
     def _read(self, body: LlamaCppCompletionBody) -> None:
-        self._read_common(body)
+        super()._read(body)
         self._raw = check_raw(body["prompt"], echo=False)
 
     def submit(self, models: Models) -> Completion:
@@ -220,7 +220,7 @@ class CompletionHandler(LlamaCppHandler):
 
 class InfillHandler(LlamaCppHandler):
     def _read(self, body: InfillBody) -> None:
-        self._read_common(body)
+        super()._read(body)
         self._infill = Infill(
             body["input_prefix"], body["input_suffix"], body.get("fim_mode"), body.get("prompt", ""),
             body.get("input_extra", []), self._constraint, self._limits, self._record_time,
@@ -239,8 +239,8 @@ def _rates(phase: str, tokens: int, seconds: float) -> dict[str, float]:
     }
 
 
-def _select(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
-    """Implements `response_fields`. A nested field's key is its full path, and an unknown path is left out."""
+def _response_fields(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """A nested field's key is its full path, and an unknown path is left out."""
     selected = {}
     for path in paths:
         value: Any = result

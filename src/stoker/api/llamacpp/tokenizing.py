@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from stoker.api.body import BodyDecoder, ModelBody, required
+from stoker.api.body import BodyDecoder, CheckedLater, ModelBody, required
 from stoker.api.dialect import Call, JsonRoute
 from stoker.api.openai.chat import ChatBody, ChatPromptBody, read_chat
 from stoker.api.openai.handler import IGNORED
-from stoker.checks import countable, unsupported
+from stoker.checks import checked, countable, unsupported
 from stoker.errors import RequestError
 from stoker.generation.pipeline import Pipeline
 
@@ -14,10 +14,10 @@ from stoker.generation.pipeline import Pipeline
 class TokenizeBody(ModelBody, total=False):
     """llama.cpp sends `content` and adds no BOS by default. vLLM sends `prompt` and adds one."""
 
-    content: str
-    add_special: bool
-    prompt: str
-    add_special_tokens: bool
+    content: CheckedLater[str]
+    add_special: CheckedLater[bool]
+    prompt: CheckedLater[str]
+    add_special_tokens: CheckedLater[bool]
     parse_special: bool
     with_pieces: bool
 
@@ -35,9 +35,10 @@ def _tokenize(call: Call) -> dict[str, Any]:
     if "messages" in body:
         raise unsupported("messages", "Tokenizing messages (send them to /apply-template first)")
     name = "prompt" if "prompt" in body else "content"
-    text = countable(required(body, name), name)
+    bos_flag = "add_special_tokens" if name == "prompt" else "add_special"
+    text = countable(checked(required(body, name), str, name), name)
     ids = tokenizer.encode(text) if body.get("parse_special", True) else tokenizer.encode_marked(text)
-    if body.get("add_special_tokens", True) if name == "prompt" else body.get("add_special"):
+    if checked(body.get(bos_flag, name == "prompt"), bool, bos_flag):
         ids = tokenizer.with_bos(ids)
     tokens: list[Any] = ids
     if body.get("with_pieces"):

@@ -5,22 +5,88 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any, Literal, Required, TypedDict
 
 import msgspec
 
-from stoker.api.body import BodyDecoder, rename_error_fields
+from stoker.api.body import Absent, BodyDecoder, CheckedLater, GenerationBody, KeepAliveBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.api.ollama import bodies
-from stoker.api.replies import error_message, logprob_object, stoker_object
-from stoker.errors import StokerError
+from stoker.api.replies import error_message, logprob_object, rename_error_fields, stoker_object
+from stoker.checks import unsupported
+from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, ToolCall, aggregate
 from stoker.generation.output.completion import Completion
-from stoker.generation.request.types import Chat, Raw, Request
+from stoker.generation.request.chat import ChatOptions, check_chat
+from stoker.generation.request.constraints import JSON_OBJECT
+from stoker.generation.request.types import Chat, Constraint, Count, Effort, Raw, Request, Sampling, check_sampling
+from stoker.images.input import Base64, ImageInput, Parts, join_parts
+from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
 from stoker.tasks.infill import Infill
 
+_CONFLICTS = [("system", "raw"), ("suffix", "raw"), ("system", "suffix"), ("images", "raw"), ("images", "suffix")]
+# These configure model loading, permit truncating the prompt, or tune an unsupported sampler.
+_IGNORED = {"truncate", "shift"} | {
+    f"options.{name}"
+    for name in (
+        "num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv",
+        "use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only", "draft_num_predict", "mirostat_tau",
+        "mirostat_eta",
+    )
+}  # fmt: skip
+_UNSUPPORTED: dict[str, Any] = {
+    "images": ([],),  # In a chat, they belong in the messages.
+    "context": ([],),
+    "template": ("",),
+    "session": (),
+    "tool_choice": ("auto",),
+    "_debug_render_only": (False,),
+    "options.mirostat": (0,),
+    "options.typical_p": (1,),
+    "options.tfs_z": (1,),
+    "options.penalize_newline": (True,),
+    **dict.fromkeys(("width", "height", "steps"), (0,)),
+}
 _EMPTY = Delta(index=0)
+
+
+class OllamaOptions(SamplerFields[None], total=False):
+    num_predict: Annotated[Count, Absent((-1, -2))]
+    seed: Annotated[int, Absent((-1,))]
+    stop: str | list[str]
+    repeat_penalty: CheckedLater[float]
+    repeat_last_n: int
+
+
+class OllamaBody(GenerationBody, KeepAliveBody, total=False):
+    options: OllamaOptions
+    format: Literal["", "json"] | dict[str, Any]
+    think: bool | Effort
+    logprobs: bool
+    top_logprobs: Count
+
+
+class OllamaMessage(TypedDict, total=False):
+    role: Required[str]
+    content: str
+    thinking: str
+    images: list[str]
+    tool_calls: list[dict[str, Any]]
+    tool_name: str
+    tool_call_id: str
+
+
+class OllamaChatBody(OllamaBody, total=False):
+    messages: list[OllamaMessage]
+    tools: CheckedLater[list[dict[str, Any]]]
+
+
+class OllamaGenerateBody(OllamaBody, total=False):
+    prompt: str
+    suffix: str
+    system: str
+    raw: bool
+    images: list[str]
 
 
 def error_body(error: StokerError, _status: int = 500) -> bytes:
@@ -37,15 +103,16 @@ class OllamaHandler(StreamingHandler):
 
     stream_type = "application/x-ndjson"
 
-    def _read_common(self, body: bodies.OllamaBody, prompt: Chat | Raw | None) -> None:
+    def _read_common(self, body: OllamaBody, prompt: Chat | Raw | None) -> None:
         self._began = self._loaded = time.monotonic_ns()
         self._first_token: int | None = None
         self._frames: list[Frame] = []
         self.model = model_name(self.model)
         self.stream = body.get("stream", True)
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
-        sampling = bodies.read_sampling(body)
-        constraint = bodies.read_format(body)
+        sampling = _read_sampling(body)
+        schema = JSON_OBJECT if body.get("format") == "json" else body.get("format", "")
+        constraint = None if schema == "" else Constraint("json_schema", schema, "format")
         self.request = self.scheduling.request(prompt, sampling, constraint=constraint) if prompt else None
 
     @abstractmethod
@@ -53,7 +120,7 @@ class OllamaHandler(StreamingHandler):
 
     def submit(self, models: Models) -> Completion | bytes:
         self._loaded = time.monotonic_ns()  # This runs again after a load.
-        models.set_keep_alive(self._keep_alive)
+        models.keep_alive = self._keep_alive
         if self.request:
             return self._generate(models, self.request)
         if self._keep_alive == 0:
@@ -112,8 +179,8 @@ class OllamaHandler(StreamingHandler):
 
 
 class ChatHandler(OllamaHandler):
-    def _read(self, body: bodies.OllamaChatBody) -> None:
-        self._read_common(body, bodies.read_chat(body))
+    def _read(self, body: OllamaChatBody) -> None:
+        self._read_common(body, _read_chat(body))
 
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         extras = {key: value for key, value in (("thinking", reasoning), ("tool_calls", calls)) if value}
@@ -121,8 +188,8 @@ class ChatHandler(OllamaHandler):
 
 
 class GenerateHandler(OllamaHandler):
-    def _read(self, body: bodies.OllamaGenerateBody) -> None:
-        self._read_common(body, bodies.read_prompt(body))
+    def _read(self, body: OllamaGenerateBody) -> None:
+        self._read_common(body, _read_prompt(body))
         self._prompt = body.get("prompt", "")
         self._suffix = body.get("suffix")
 
@@ -135,6 +202,64 @@ class GenerateHandler(OllamaHandler):
 
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         return {"response": text, "thinking": reasoning} if reasoning else {"response": text}
+
+
+def _read_chat(body: OllamaChatBody) -> Chat | None:
+    turns = [
+        {
+            "role": message["role"].lower(),
+            "content": _with_images(message.get("content", ""), message.get("images"), f"messages[{index}].images"),
+            "reasoning_content": message.get("thinking"),
+            "tool_calls": message.get("tool_calls"),
+            "name": message.get("tool_name"),
+            "tool_call_id": message.get("tool_call_id"),
+        }
+        for index, message in enumerate(body.get("messages", []))
+    ]
+    if not turns:
+        return None
+    continues = turns[-1]["role"] == "assistant" and not turns[-1]["tool_calls"]
+    return check_chat(turns, **_thinking(body) | {"tools": body.get("tools"), "continue_final_message": continues})
+
+
+def _read_prompt(body: OllamaGenerateBody) -> Chat | Raw | None:
+    for name, other in _CONFLICTS:
+        if body.get(name) and body.get(other):
+            raise RequestError(f"{name} cannot be combined with {other}", param=name)
+    prompt = body.get("prompt", "")
+    if not (prompt or body.get("suffix") or body.get("images")):
+        return None
+    if body.get("raw") or body.get("suffix"):
+        return Raw([prompt])
+    contents = {"system": body.get("system"), "user": _with_images(prompt, body.get("images"), "images")}
+    return check_chat([{"role": role, "content": one} for role, one in contents.items() if one], **_thinking(body))
+
+
+def _read_sampling(body: OllamaBody) -> Sampling:
+    options = body.get("options", {})
+    given = select(options, [*SAMPLER_FIELDS, "seed", "stop"]) | select(body, ("logprobs", "top_logprobs"))
+    given["max_tokens"] = options.get("num_predict")
+    given["repetition_penalty"] = options.get("repeat_penalty", given.get("repetition_penalty"))
+    window = options.get("repeat_last_n", -1)
+    if window == 0:
+        given["repetition_penalty"] = 1
+    elif window != -1 and given["repetition_penalty"] not in (None, 1):
+        raise unsupported("options.repeat_last_n", "A repeat_penalty over part of the context (options.repeat_last_n)")
+    with rename_error_fields({"stop": "options.stop", "repetition_penalty": "options.repeat_penalty"}):
+        return check_sampling(given)
+
+
+def _thinking(body: OllamaBody) -> ChatOptions:
+    think = body.get("think")
+    if isinstance(think, bool | None):
+        return {"thinking": think}
+    return {"thinking": think != "none", "reasoning_effort": think}
+
+
+def _with_images(text: str, images: list[str] | None, name: str) -> str | Parts:
+    """Puts the images before the text. Each is a URL or base64, which never contains a colon."""
+    sources = (image if ":" in image[:8] else Base64(image) for image in images or ())
+    return join_parts([*(ImageInput(source, f"{name}[{index}]") for index, source in enumerate(sources)), text])
 
 
 def _calls(choice: Choice) -> list[dict[str, Any]]:
@@ -150,9 +275,8 @@ def _function(index: int, call: ToolCall) -> dict[str, Any]:
     return {"index": index, "name": call.name, "arguments": call.arguments or {}, **raw}
 
 
-_CHAT = BodyDecoder(bodies.OllamaChatBody, bodies.UNSUPPORTED, bodies.IGNORED)
-_GENERATE = BodyDecoder(bodies.OllamaGenerateBody, bodies.UNSUPPORTED, bodies.IGNORED)
+_GENERATE = BodyDecoder(OllamaGenerateBody, _UNSUPPORTED, _IGNORED)
 ROUTES = [
-    GenerationRoute("/api/chat", "Chat (Ollama)", _CHAT, ChatHandler),
+    GenerationRoute("/api/chat", "Chat (Ollama)", BodyDecoder(OllamaChatBody, _UNSUPPORTED, _IGNORED), ChatHandler),
     GenerationRoute("/api/generate", "Answer a prompt (Ollama)", _GENERATE, GenerateHandler),
 ]

@@ -11,7 +11,7 @@ from stoker.checks import checked
 
 # The Ollama release whose API this follows. Clients refuse a server whose version is too old.
 _VERSION = "0.33.0"
-_NEVER = datetime(2300, 1, 1, tzinfo=UTC)
+_NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
 _OPTION_NAMES = {"repetition_penalty": "repeat_penalty"}
 # Clients read from this Go template only whether the model takes a suffix or tools.
 _TEMPLATE_PARTS = {"completion": "{{ .Prompt }}", "insert": "{{ .Suffix }}", "tools": "{{ .Tools }}"}
@@ -75,12 +75,8 @@ def _entry(call: Call, model: ModelInfo) -> dict[str, Any]:
 
 
 def _running_fields(model: ModelInfo) -> dict[str, Any]:
-    expires_at = model.expires_at
-    return {
-        "expires_at": datetime.fromtimestamp(expires_at, UTC) if expires_at else _NEVER,
-        "size_vram": 0,
-        "context_length": model.context,
-    }
+    expires_at = datetime.fromtimestamp(model.expires_at or _NEVER, UTC)
+    return {"expires_at": expires_at, "size_vram": 0, "context_length": model.context}
 
 
 def _capabilities(call: Call, model: ModelInfo, *, read_files: bool) -> list[str]:

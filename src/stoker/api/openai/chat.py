@@ -1,6 +1,6 @@
 """POST /v1/chat/completions"""
 
-from typing import Any, Literal, Required, TypedDict
+from typing import Any, ClassVar, Literal, Required, TypedDict
 
 from msgspec import Struct, structs
 
@@ -94,6 +94,7 @@ class ChatHandler(OpenAIHandler):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    empty_choice: ClassVar = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
     _opened = False
 
     def _read_prompt(self, body: ChatBody, in_session: bool) -> Chat:
@@ -120,9 +121,6 @@ class ChatHandler(OpenAIHandler):
         chunks = [_chunk(index, {"role": "assistant", "content": ""}) for index in openings]
         return chunks + [chunk for delta in frame.choices for chunk in _chunks(delta)]
 
-    def _empty_choice(self) -> dict[str, Any]:
-        return _chunk(0, {})
-
 
 def _chunks(delta: Delta) -> list[dict[str, Any]]:
     """Each chunk has one kind of content, because some clients read only one. Held-back text makes no chunk."""
@@ -138,7 +136,7 @@ def _chunks(delta: Delta) -> list[dict[str, Any]]:
 
 
 def _chunk(index: int, changes: dict[str, Any]) -> dict[str, Any]:
-    return {"index": index, "delta": changes, "logprobs": None, "finish_reason": None}
+    return ChatHandler.empty_choice | {"index": index, "delta": changes}
 
 
 def _call(call_id: str | None, name: str, arguments: str) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """POST /v1/completions"""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, structs
 
-from stoker.api.body import BodyDecoder, required
+from stoker.api.body import BodyDecoder, CheckedLater, required
 from stoker.api.dialect import GenerationRoute, Models
 from stoker.api.openai.handler import IGNORED, UNSUPPORTED, OpenAIBody, OpenAIHandler, finish_reason
 from stoker.errors import RequestError
@@ -19,9 +19,9 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI has this default only on this route.
 
 
 class CompletionBody(OpenAIBody, total=False):
-    prompt: str | list[int | str | list[int]]
-    input_embeds: list[list[float]]
-    echo: bool
+    prompt: CheckedLater[str | list[int | str | list[int]]]
+    input_embeds: CheckedLater[list[list[float]]]
+    echo: CheckedLater[bool]
     suffix: str
     fim_mode: Mode
     logprobs: bool | Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]  # type: ignore[misc]
@@ -30,6 +30,7 @@ class CompletionBody(OpenAIBody, total=False):
 class CompletionHandler(OpenAIHandler):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
+    empty_choice: ClassVar = {"index": 0, "text": "", "logprobs": None, "finish_reason": None}
     _infill: Infill | None = None
 
     def submit(self, models: Models) -> Completion:
@@ -40,10 +41,10 @@ class CompletionHandler(OpenAIHandler):
 
     def _read_prompt(self, body: CompletionBody, in_session: bool) -> Raw:
         body.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
-        if not isinstance(count := body.get("logprobs", False), bool):
-            body["top_logprobs"] = count
+        if not isinstance(body.get("logprobs", False), bool):
+            body["top_logprobs"] = body["logprobs"]
             body["logprobs"] = True
-        if in_session and not body.get("prompt"):
+        if in_session and body.get("prompt", []) == []:
             body["prompt"] = ""
         prompt = body.get("prompt") if "input_embeds" in body else required(body, "prompt")
         raw = check_raw(prompt, body.get("echo"), body.get("input_embeds"))
@@ -68,9 +69,6 @@ class CompletionHandler(OpenAIHandler):
         """A token whose text is held back makes no chunk."""
         deltas = (delta for delta in frame.choices if delta.text or delta.logprobs or delta.finish_reason)
         return [{"index": delta.index, **self._choice(delta)} for delta in deltas]
-
-    def _empty_choice(self) -> dict[str, Any]:
-        return {"index": 0, "text": "", "logprobs": None, "finish_reason": None}
 
 
 def _logprobs(entries: list[Logprob]) -> dict[str, Any]:

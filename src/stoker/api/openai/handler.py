@@ -108,6 +108,7 @@ class OpenAIHandler(StreamingHandler):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    empty_choice: ClassVar[dict[str, Any]]
 
     def _read(self, body: OpenAIBody) -> None:
         self._options = body.get("stream_options", StreamOptions())
@@ -133,9 +134,6 @@ class OpenAIHandler(StreamingHandler):
     def _chunk_choices(self, frame: Frame) -> list[dict[str, Any]]:
         """Returns one choice object for each chunk to send."""
 
-    @abstractmethod
-    def _empty_choice(self) -> dict[str, Any]: ...
-
     def submit(self, models: Models) -> Completion:
         pipeline = models.find(self.model)
         if self._session:
@@ -144,7 +142,7 @@ class OpenAIHandler(StreamingHandler):
 
     def keep_alive(self, model: str) -> bytes:
         """Sends a real chunk, because SDKs drop SSE comments before they can reset a caller's idle timer."""
-        return data_event(self._envelope(self.chunk_object, model, [self._empty_choice()]))
+        return data_event(self._envelope(self.chunk_object, model, [self.empty_choice]))
 
     def reply(self, reply: Reply) -> bytes:
         choices = [{"index": index, **self._choice(one), **_extras(one)} for index, one in enumerate(reply.choices)]

@@ -16,7 +16,7 @@ def _show(call: Call) -> dict[str, Any]:
 
 
 def _load(call: Call) -> dict[str, Any]:
-    call.models.set_keep_alive(parse_keep_alive(call.body.get("keep_alive")))
+    call.models.keep_alive = parse_keep_alive(call.body.get("keep_alive"))
     return _model_object(call, call.models.describe(call.models.find(call.body.get("model")).name))
 
 

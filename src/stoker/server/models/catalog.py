@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Self
 
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError, RequestError
@@ -33,14 +32,6 @@ class Catalog:
         self.loader = Loader(self.models, memory)
         self.created = int(time.time())
         self.ready = self.draining = False
-
-    @classmethod
-    def for_pipeline(cls, pipeline: Pipeline) -> Self:
-        """Wraps a model that the caller has loaded and will close."""
-        catalog = cls([ModelSpec(pipeline.engine.model, external=True)])
-        catalog.models[0].set_loaded(pipeline)
-        catalog.ready = True
-        return catalog
 
     def open(self) -> None:
         """Loads the start-up models and checks the file headers of the others. Raises on any failure."""
@@ -83,8 +74,8 @@ class Lease:
     def __init__(self, catalog: Catalog) -> None:
         self.created = catalog.created
         self.fim_model = catalog.fim.name if catalog.fim else None
+        self.keep_alive: float | None = None
         self._catalog = catalog
-        self._keep_alive: float | None = None
         self._held: set[ServedModel] = set()
         self._closed = False
         self._lock = threading.Lock()  # A worker thread can outlive a request whose client has disconnected.
@@ -122,15 +113,10 @@ class Lease:
         assert pipeline
         return pipeline
 
-    def infill(
-        self, model_name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions
-    ) -> Completion:
-        infiller = self._loaded(self.fim_model or model_name, "generate").infiller
+    def infill(self, name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
+        infiller = self._loaded(self.fim_model or name, "generate").infiller
         assert infiller
         return infiller.submit(infill, sampling, scheduling)
-
-    def set_keep_alive(self, seconds: float | None) -> None:
-        self._keep_alive = seconds
 
     def unload(self, name: str | None) -> ServedModel:
         model = self.describe(name)
@@ -148,6 +134,6 @@ class Lease:
             if model not in self._held:
                 self._held.add(model)
                 self._catalog.loader.hold(model)
-            if loading := self._catalog.loader.load(model, self._keep_alive):
+            if loading := self._catalog.loader.load(model, self.keep_alive):
                 raise NotLoadedError(loading)
         return model

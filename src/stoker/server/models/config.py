@@ -5,8 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,7 +39,10 @@ def read_config(file: Path) -> list[ModelConfig]:
         location = f"{file}: models.{_quote_key(name)}"
         if not name.strip():
             raise StokerError(f"{location}: a model's name cannot be empty")
-        tables.append(_read_table(name, _as_table(fields, location), location, file.absolute().parent))
+        try:
+            tables.append(_read_table(name, _as_table(fields, location), location, file.absolute().parent))
+        except RequestError as error:
+            raise StokerError(f"{location}.{error.param}: {error}") from None
     return tables
 
 
@@ -61,30 +63,28 @@ def _read_table(name: str, fields: dict[str, Any], location: str, folder: Path) 
     _check_keys(fields, _KEYS, f"{location}.")
     sampling = _as_table(fields.get("sampling", {}), f"{location}.sampling")
     _check_keys(sampling, SAMPLER_FIELDS, f"{location}.sampling.")
-    with _errors_located_at(f"{location}.sampling"):
-        sampling = {key: checked(value, SAMPLER_FIELDS[key], key) for key, value in sampling.items()}
-    with _errors_located_at(location):
-        given = {key: value for key, value in fields.items() if key in _OPTIONS}
-        options = engine_options(**given)
-        values = {key: getattr(options, key) for key in given}
-        if options.draft_model:
-            values["speculate"] = f"draft:{_resolve_path(folder, options.draft_model)}"
-        template = checked(fields.get("chat_template"), str | None, "chat_template")
-        if template is not None:
-            template = _resolve_path(folder, template)
-            if not os.path.isfile(template):  # noqa: PTH113
-                raise RequestError(f"{template!r} is not a file", param="chat_template")
-        return ModelConfig(
-            name=name,
-            location=location,
-            source=_resolve_path(folder, checked(fields.get("model", name), str, "model")),
-            renames="model" in fields,
-            aliases=checked(fields.get("aliases", []), list[str], "aliases"),
-            template=Path(template) if template else None,
-            keep_alive=parse_keep_alive(fields.get("keep_alive")),
-            sampling=sampling,
-            options=values,
-        )
+    sampling = {key: checked(value, SAMPLER_FIELDS[key], f"sampling.{key}") for key, value in sampling.items()}
+    given = {key: value for key, value in fields.items() if key in _OPTIONS}
+    options = engine_options(**given)
+    values = {key: getattr(options, key) for key in given}
+    if options.draft_model:
+        values["speculate"] = f"draft:{_resolve_path(folder, options.draft_model)}"
+    template = checked(fields.get("chat_template"), str | None, "chat_template")
+    if template is not None:
+        template = _resolve_path(folder, template)
+        if not os.path.isfile(template):  # noqa: PTH113
+            raise RequestError(f"{template!r} is not a file", param="chat_template")
+    return ModelConfig(
+        name=name,
+        location=location,
+        source=_resolve_path(folder, checked(fields.get("model", name), str, "model")),
+        renames="model" in fields,
+        aliases=checked(fields.get("aliases", []), list[str], "aliases"),
+        template=Path(template) if template else None,
+        keep_alive=parse_keep_alive(fields.get("keep_alive")),
+        sampling=sampling,
+        options=values,
+    )
 
 
 def _resolve_path(folder: Path, name: str) -> str:
@@ -109,14 +109,6 @@ def _check_keys(fields: dict[str, Any], known: Collection[str], prefix: str) -> 
             else:
                 advice = f"the keys here are {', '.join(known)}"
             raise StokerError(f"{prefix}{_quote_key(key)} is not a known key; {advice}")
-
-
-@contextmanager
-def _errors_located_at(location: str) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise StokerError(f"{location}.{error.param}: {error}") from None
 
 
 def _quote_key(key: str) -> str:

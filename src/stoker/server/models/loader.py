@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stoker.api.replies import public_error
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError
@@ -92,10 +94,8 @@ class ServedModel:
     def engine_info(self) -> EngineInfo:
         if self._last_load:
             return self._last_load[0]
-        runtime = self.spec.options.runtime
-        return EngineInfo(
-            runtime="" if runtime == "auto" else runtime, device="", features=[self.summary.task or "generate"]
-        )
+        runtime = "" if self.spec.options.runtime == "auto" else self.spec.options.runtime
+        return EngineInfo(runtime=runtime, device="", features=[self.summary.task or "generate"])
 
     @property
     def context(self) -> int:
@@ -214,9 +214,8 @@ class Loader:
             future.set_result(None)
 
     def _start_engine(self, model: ServedModel) -> Supervisor:
-        engine = Supervisor(
-            model.spec.model, model.spec.options if model.spec.external else self._reserve_memory(model)
-        )
+        options = model.spec.options if model.spec.external else self._reserve_memory(model)
+        engine = Supervisor(model.spec.model, options)
         with self._changed:
             model.engine = engine
             self._check_open()
@@ -249,29 +248,25 @@ class Loader:
                     raise EngineError(f"{sizes} while these models are in use: {names}", code="engine_unavailable")
             self._check_open()
             model.reserved = needed
-        return estimate.with_kv(kv_memory)
+        return replace(estimate.options, kv_memory=kv_memory)
 
-    def _make_room(self, missing: int, newcomer: ServedModel) -> bool:
+    def _make_room(self, missing: int, to_load: ServedModel) -> bool:
         """Unloads idle models, least recently used first. Returns False, unloading none, if they free too little."""
         idle = sorted(self._idle(), key=lambda model: model.last_used)
         if sum(model.reserved for model in idle) < missing:
             return False
         while missing > 0:
             missing -= idle[0].reserved
-            self._evict(idle.pop(0), f"to make room for {newcomer.name}")
+            self._evict(idle.pop(0), f"to make room for {to_load.name}")
         return True
 
     def _unload_idle(self) -> None:
         with self._changed:
             while not self._closed:
-                self._changed.wait(self._unload_expired())
-
-    def _unload_expired(self) -> float:
-        """Returns the seconds until the next model expires."""
-        for model in self._idle():
-            if model.idle_seconds_left <= 0:
-                self._evict(model, "because it is idle")
-        return min([_MAX_SLEEP_SECONDS, *(model.idle_seconds_left for model in self._idle())])
+                for model in self._idle():
+                    if model.idle_seconds_left <= 0:
+                        self._evict(model, "because it is idle")
+                self._changed.wait(min([_MAX_SLEEP_SECONDS, *(model.idle_seconds_left for model in self._idle())]))
 
     def _idle(self) -> list[ServedModel]:
         return [model for model in self._models if model.pipeline and not model.leases]

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
-from msgspec.structs import replace
 
 from stoker.errors import EngineError
 from stoker.hardware import available_memory
@@ -36,9 +35,6 @@ class MemoryEstimate(NamedTuple):
         """Returns the KV bytes for the configured context, or else for `tokens`, plus a safety margin."""
         needed = self.footprint.kv_bytes(self.options.context or min(tokens, self.footprint.context))
         return (needed + self.footprint.kv_bytes(32)) * (3 if self.options.draft_model else 2) * 5 // 8 or 1
-
-    def with_kv(self, kv_memory: int) -> EngineOptions:
-        return replace(self.options, kv_memory=kv_memory)
 
 
 def capacity() -> int:

@@ -133,8 +133,8 @@ def _check_names(chosen: list[_Selection]) -> None:
     names = [model.name for model, _ in chosen]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ModelError(f"two models are named {repeated[0]}")
-    for _, table in chosen:
-        for alias in table.aliases if table else ():
-            if table and alias in names:
+    for table in filter(None, (table for _, table in chosen)):
+        for alias in table.aliases:
+            if alias in names:
                 raise ModelError(f"{table.location}.aliases: {alias!r} already names a model")
             names.append(alias)

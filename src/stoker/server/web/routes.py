@@ -26,9 +26,8 @@ _HEADERS = {
     "x-dns-prefetch-control": "off",
 }
 
-NAMES_BY_PATH = {"/": "index.html"} | {
-    f"/web/{file.name}": file.name for file in _FOLDER.iterdir() if file.name.endswith((".css", ".js", ".svg"))
-}
+_ASSETS = [file.name for file in _FOLDER.iterdir() if file.name.endswith((".css", ".js", ".svg"))]
+NAMES_BY_PATH = {"/": "index.html"} | {f"/web/{name}": name for name in _ASSETS}
 
 
 @cache

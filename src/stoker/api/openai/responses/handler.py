@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal, Required, TypedDict, cast
 import msgspec
 from msgspec.structs import replace
 
-from stoker.api.body import Alias, BodyDecoder, GenerationBody, Whole, rename_error_fields, select
+from stoker.api.body import Alias, BodyDecoder, CheckedLater, GenerationBody, Whole, select
 from stoker.api.dialect import GenerationRoute, JsonRoute, Models, Route, StreamingHandler
 from stoker.api.openai.responses import stored
 from stoker.api.openai.responses.items import InputItem, Item, normalize_item, to_messages
 from stoker.api.openai.responses.output import OutputBuilder
 from stoker.api.openai.responses.tools import ResponsesTool, Toolbox, ToolChoice
-from stoker.api.replies import Event, named_event, stoker_object
-from stoker.checks import unsupported
+from stoker.api.replies import Event, named_event, rename_error_fields, stoker_object
+from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
 from stoker.generation.output.completion import Completion
@@ -61,7 +61,7 @@ class ResponsesBody(GenerationBody, Sampling, Constraints, total=False):
     instructions: str
     store: bool
     previous_response_id: str
-    tools: list[ResponsesTool]
+    tools: CheckedLater[list[ResponsesTool]]
     tool_choice: Literal["auto", "none", "required"] | Whole[ToolChoice]
     parallel_tool_calls: bool
     text: TextOptions
@@ -91,10 +91,10 @@ class ResponseRequest:
             raise RequestError("input must hold at least one message", param="input")
 
         self.toolbox = Toolbox()
-        tools = self.toolbox.add(body.get("tools", []), "tools")
+        tools = self.toolbox.add(checked(body.get("tools", []), Any, "tools"), "tools")
         for item in [*stored.items_of(self.path), *self.items]:
             if item["type"] in ("additional_tools", "tool_search_output"):
-                self.toolbox.add_unchecked(item["tools"], "input.tools")
+                self.toolbox.add(item["tools"], "input.tools")
         tool_choice = body.get("tool_choice", "auto")
 
         text_format = body.get("text", {}).get("format", {"type": "text"})

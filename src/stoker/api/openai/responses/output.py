@@ -172,6 +172,5 @@ class OutputBuilder:
     def _emit(self, name: str, **fields: Any) -> None:
         assert self._open
         place = {"item_id": self._open["id"], "output_index": len(self.items)}
-        self._events.append(
-            {"type": name, **place, **({"content_index": 0} if "content" in self._open else {}), **fields}
-        )
+        content = {"content_index": 0} if "content" in self._open else {}
+        self._events.append({"type": name, **place, **content, **fields})

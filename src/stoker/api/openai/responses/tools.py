@@ -1,6 +1,5 @@
 """Presents each kind of Responses tool as a plain function, because chat templates support nothing else."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
 
 from stoker.api.body import Name, Schema, Whole, select
@@ -74,12 +73,10 @@ class Toolbox:
         self.skipped: list[str] = []  # The types of hosted tools, which Stoker cannot run.
         self.unenforced: list[str] = []  # The custom tools whose grammar is shown to the model, but not enforced.
 
-    def add(self, tools: Sequence[Any], param: str, group: NamedTool | None = None) -> list[Any]:
-        """Returns those that the model is offered. `group` is their namespace."""
+    def add(self, tools: Any, param: str, group: NamedTool | None = None) -> list[Any]:
+        """Checks the tools, and returns those that the model is offered. `group` is their namespace."""
+        tools = _TOOLS.decode(tools, param)
         return [tool for index, tool in enumerate(tools) if self._add(tool, f"{param}[{index}]", group)]
-
-    def add_unchecked(self, tools: Any, param: str, group: NamedTool | None = None) -> None:
-        self.add(_TOOLS.decode(tools, param), param, group)
 
     def callee(self, name: str) -> Callee:
         """An unknown name is passed on as a function call, for the client to reject."""
@@ -109,7 +106,7 @@ class Toolbox:
         if kind == "namespace":
             if group:
                 raise unsupported(param, "A namespace within a namespace")
-            self.add_unchecked(tool.get("tools", []), f"{param}.tools", tool)
+            self.add(tool.get("tools", []), f"{param}.tools", tool)
             return True
         if kind not in _ITEM_TYPES or (kind == SEARCH and tool.get("execution") != "client"):
             self.skipped.append(kind)
@@ -120,10 +117,8 @@ class Toolbox:
         if self._callees.setdefault(name, callee) != callee:
             raise RequestError(f"Two different tools would both be called {name!r}", param=f"{param}.name")
         description = "\n\n".join(filter(None, [group and group.get("description"), tool.get("description")]))
-        function: dict[str, Any] = {"name": name, "description": description or None}
-        function |= (
-            self._custom(name, tool.get("format")) if kind == "custom" else select(tool, ("parameters", "strict"))
-        )
+        schema = self._custom(name, tool.get("format")) if kind == "custom" else select(tool, ("parameters", "strict"))
+        function = {"name": name, "description": description or None, **schema}
         self._functions[name] = {key: value for key, value in function.items() if value is not None}
         return True
 

@@ -93,12 +93,12 @@ const INTERVAL_MS = 1000;
 const PRIORITIES = ["interactive", "completion", "agent", "background"];
 
 const whole = (value) => String(Math.round(value));
-const percent = (share) => `${Math.round(100 * share)}%`;
+const SHARE = { format: (share) => `${Math.round(100 * share)}%`, top: 1 };
 const shareOfKv = (name) => (now) => now.value(name) / now.value("kv_capacity_pages");
+const tokens = (now, kind) => now.increase("tokens_total", `kind="${kind}"`);
 
 // `tokens_total` grows only when a request ends. These two count each token as it is delivered.
-const DELIVERED = ["first_token_seconds_count", "inter_token_seconds_count"];
-const generated = (now) => DELIVERED.reduce((sum, name) => sum + now.increase(name), 0);
+const generated = (now) => now.increase("first_token_seconds_count") + now.increase("inter_token_seconds_count");
 
 const CHARTS = [
   {
@@ -122,23 +122,18 @@ const CHARTS = [
   },
   {
     title: "Cache use",
-    format: percent,
-    top: 1,
+    ...SHARE,
     series: { active: shareOfKv("kv_active_pages"), cached: shareOfKv("kv_cached_pages") },
   },
   {
     title: "Cache hits",
-    format: percent,
-    top: 1,
+    ...SHARE,
     dots: true,
-    series: {
-      "of prompt tokens": (now) => now.increase("tokens_total", 'kind="cached"') / now.increase("tokens_total", 'kind="prompt"'),
-    },
+    series: { "of prompt tokens": (now) => tokens(now, "cached") / tokens(now, "prompt") },
   },
   {
     title: "Draft acceptance",
-    format: percent,
-    top: 1,
+    ...SHARE,
     dots: true,
     series: { accepted: (now) => now.increase("accepted_tokens_total") / now.increase("drafted_tokens_total") },
   },

@@ -9,9 +9,9 @@ export class Tree {
 
   constructor(stored = []) {
     for (const turn of stored) {
-      const cut = turn.resumes && this.#turns.get(turn.parent);
+      const resumed = turn.resumes && this.#turns.get(turn.parent);
       const messages = turn.prompt == null ? turn.messages : [{ role: "user", content: String(turn.prompt) }];
-      this.#turns.set(turn.rid, { ...turn, messages: cut ? cut.messages : messages, parent: (cut || turn).parent });
+      this.#turns.set(turn.rid, { ...turn, messages: resumed ? resumed.messages : messages, parent: (resumed || turn).parent });
     }
     const builtOn = new Set([...this.#turns.values()].map((turn) => turn.parent));
     for (const { resumes, parent, offset } of stored) {
@@ -51,7 +51,7 @@ const MAX_POLLS = 8;
 export class Conversation extends EventTarget {
   tree = new Tree();
   tip = null;
-  draft = null; // The turn in progress, or a failed one, which has `error`.
+  pending = null; // The turn in progress, or a failed one, which has `error`.
   replies = new Map(); // The replies that streamed into this page, by rid.
   #abort = null;
 
@@ -64,9 +64,9 @@ export class Conversation extends EventTarget {
     return this.#abort !== null;
   }
 
-  /** The stored turns in view. A draft follows them. */
+  /** The stored turns in view. The pending turn follows them. */
   get path() {
-    return this.tree.path(this.draft ? this.draft.parent : this.tip);
+    return this.tree.path(this.pending ? this.pending.parent : this.tip);
   }
 
   /** Shows the branch that ends at `tip`, or else the newest turn's. */
@@ -82,7 +82,7 @@ export class Conversation extends EventTarget {
   }
 
   discard() {
-    this.draft = null;
+    this.pending = null;
     this.#emit("change");
   }
 
@@ -90,34 +90,38 @@ export class Conversation extends EventTarget {
     this.#abort?.abort();
   }
 
-  /** Adds a turn after `parent`. If `cut` is a turn, continues its unfinished reply instead. */
-  async send({ parent, messages, cut }, fields) {
-    const reply = new Reply(cut?.reply, this.replies.get(cut?.rid)?.tokens);
-    const draft = (this.draft = { parent, messages, cut, reply });
+  /** Adds a turn after `parent`. If `resumed` is a turn, continues its unfinished reply instead. */
+  async send({ parent, messages, resumed }, fields) {
+    const reply = new Reply(resumed?.reply, this.replies.get(resumed?.rid)?.tokens);
+    const pending = { parent, messages, resumed, reply };
+    this.pending = pending;
     const isNew = !this.id;
     this.#abort = new AbortController();
     this.#emit("change");
     try {
       this.id ??= (await call("POST", "v1/sessions", {})).id;
-      const rid = await this.#generate(draft, fields);
+      const rid = await this.#generate(pending, fields);
       this.replies.set(rid, reply);
       await this.load(rid);
-      this.draft = null;
+      this.pending = null;
     } catch (error) {
-      draft.error = this.#abort.signal.aborted ? "Stopped before the reply began" : error.message;
-      if (isNew && this.id && !reply.usage) await this.#dropSession();
+      pending.error = this.#abort.signal.aborted ? "Stopped before the reply began" : error.message;
+      if (isNew && this.id && !reply.usage) {
+        await call("DELETE", sessionPath(this.id)).catch(() => {}); // Show the original failure instead.
+        this.id = null;
+      }
     }
     this.#abort = null;
     this.#emit("change");
-    this.dispatchEvent(new CustomEvent("ended", { detail: draft }));
+    this.#emit("ended", pending);
   }
 
-  async #generate({ parent, messages, cut, reply }, fields) {
+  async #generate({ parent, messages, resumed, reply }, fields) {
     const { signal } = this.#abort;
-    const session = { id: this.id, rid: cut?.rid ?? parent ?? "root" };
+    const session = { id: this.id, rid: resumed?.rid ?? parent ?? "root" };
     // A continued reply keeps its original tools and sampling.
     const { model, max_tokens, logprobs, top_logprobs } = fields;
-    const body = cut ? { model, max_tokens, logprobs, top_logprobs } : { ...fields, messages };
+    const body = resumed ? { model, max_tokens, logprobs, top_logprobs } : { ...fields, messages };
     reply.started = performance.now();
     const response = await request("POST", "v1/chat/completions", { ...body, ...STREAMING, session }, signal);
     try {
@@ -128,7 +132,7 @@ export class Conversation extends EventTarget {
     } catch (error) {
       if (!signal.aborted) throw error;
     }
-    return reply.extras?.session.rid ?? this.#stoppedTurn(cut?.rid ?? parent);
+    return reply.extras?.session.rid ?? this.#stoppedTurn(resumed?.rid ?? parent);
   }
 
   /** Polls for a stopped reply's rid, because the server stores it only after the connection has closed. */
@@ -141,12 +145,7 @@ export class Conversation extends EventTarget {
     throw new Error("The reply was not stored");
   }
 
-  async #dropSession() {
-    await call("DELETE", sessionPath(this.id)).catch(() => {}); // Show the original failure instead.
-    this.id = null;
-  }
-
-  #emit(type) {
-    this.dispatchEvent(new Event(type));
+  #emit(type, detail) {
+    this.dispatchEvent(new CustomEvent(type, { detail }));
   }
 }

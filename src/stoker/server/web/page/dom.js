@@ -76,8 +76,3 @@ export function warn(message) {
 }
 
 export const clearWarning = () => byId("notice").replaceChildren();
-
-/** Only screen readers present this. */
-export function announce(message) {
-  byId("spoken").textContent = message;
-}

@@ -5,13 +5,13 @@ import { call, sessionPath } from "./api.js";
 import { ChatList } from "./chat_list.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { announce, byId, clearWarning, warn } from "./dom.js";
-import { openPanel, revealChat, startPanels } from "./panels.js";
-import { mayTakeImages, pickedModel, pickModel, refreshModels, requestFields, startSettings, systemMessages } from "./settings.js";
+import { byId, clearWarning, warn } from "./dom.js";
+import { openPanel, revealChat } from "./panels.js";
+import { mayTakeImages, pickModel, refreshModels, requestFields, systemMessages } from "./settings.js";
 import { Transcript } from "./transcript.js";
 
 const opened = new Set(); // A reply keeps streaming while another chat is shown.
-let current = null;
+let current = conversation();
 
 const transcript = new Transcript({ send, fork });
 const composer = new Composer({ send: sendMessage, stop: () => current.stop(), mayTakeImages });
@@ -23,9 +23,9 @@ function conversation(id) {
   const chat = new Conversation(id || null);
   chat.addEventListener("change", () => chat === current && show(chat));
   chat.addEventListener("progress", () => chat === current && transcript.showProgress());
-  chat.addEventListener("ended", ({ detail: draft }) => {
-    if (draft.error) return;
-    announce(draft.reply.message.content || "The reply has ended");
+  chat.addEventListener("ended", ({ detail: pending }) => {
+    if (pending.error) return;
+    byId("spoken").textContent = pending.reply.message.content || "The reply has ended"; // For screen readers.
     if (chat === current && composer.isEmpty) document.querySelector("[aria-label='Tool results'] textarea")?.focus();
     chatList.refresh();
     refreshModels();
@@ -69,16 +69,14 @@ function sendMessage(content) {
 }
 
 function send(turn) {
-  let fields;
   try {
-    fields = { ...requestFields(), model: pickedModel() };
+    current.send(turn, requestFields());
   } catch (error) {
     openPanel("settings");
     warn(error.message);
     return false;
   }
   clearWarning();
-  current.send(turn, fields);
   composer.focus();
   return true;
 }
@@ -106,10 +104,7 @@ byId("new-chat").onclick = (event) => {
   enter(conversation());
 };
 
-startSettings();
-startPanels();
-current = conversation();
 watchActivity();
 await refreshModels().catch((error) => warn(error.message));
-if (!current.draft) await openAddress();
+if (!current.pending) await openAddress();
 chatList.refresh();

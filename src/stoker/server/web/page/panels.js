@@ -3,17 +3,13 @@
 import { byId } from "./dom.js";
 
 const narrow = matchMedia("(max-width: 60rem)");
-const toggles = document.querySelectorAll("header [aria-controls]");
+const toggleOf = (id) => document.querySelector(`[aria-controls=${id}]`);
+const PANELS = ["chats", "settings", "activity"];
 const SHARES_SIDE = { settings: "activity", activity: "settings" };
 
-export function startPanels() {
-  for (const toggle of toggles) {
-    const id = toggle.getAttribute("aria-controls");
-    toggle.onclick = () => (byId(id).hidden ? openPanel(id) : set(id, false));
-  }
-  narrow.onchange = arrange;
-  arrange();
-}
+for (const id of PANELS) toggleOf(id).onclick = () => (byId(id).hidden ? openPanel(id) : set(id, false));
+narrow.onchange = arrange;
+arrange();
 
 export function openPanel(id) {
   revealChat();
@@ -23,7 +19,7 @@ export function openPanel(id) {
 }
 
 export function revealChat() {
-  if (narrow.matches) for (const toggle of toggles) set(toggle.getAttribute("aria-controls"), false);
+  if (narrow.matches) for (const id of PANELS) set(id, false);
 }
 
 function arrange() {
@@ -34,5 +30,5 @@ function arrange() {
 
 function set(id, isOpen) {
   byId(id).hidden = !isOpen;
-  document.querySelector(`[aria-controls=${id}]`).setAttribute("aria-expanded", isOpen);
+  toggleOf(id).setAttribute("aria-expanded", isOpen);
 }

@@ -21,8 +21,6 @@ export function pickModel(id) {
   if (models.some((model) => model.id === id)) picker.value = id;
 }
 
-export const pickedModel = () => picker.value;
-
 /** Image support is known only once a model has loaded. Until then, the server decides. */
 export function mayTakeImages() {
   const model = models.find(({ id }) => id === picker.value);
@@ -33,13 +31,11 @@ const SETTINGS_KEY = "stoker.settings";
 const ALTERNATIVES = 5;
 const form = byId("settings-form");
 
-export function startSettings() {
-  const saved = JSON.parse(localStorage.getItem(SETTINGS_KEY)) ?? {};
-  for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? field.value;
-  form.oninput = save;
-  form.onreset = () => setTimeout(save); // The event fires before the values change.
-  save();
-}
+const saved = JSON.parse(localStorage.getItem(SETTINGS_KEY)) ?? {};
+for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? field.value;
+form.oninput = save;
+form.onreset = () => setTimeout(save); // The event fires before the values change.
+save();
 
 function save() {
   localStorage.setItem(SETTINGS_KEY, JSON.stringify(Object.fromEntries(new FormData(form))));
@@ -63,7 +59,7 @@ export function requestFields() {
   if (tools.value.trim()) {
     fields.tools = [parsed(tools)].flat().map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
   }
-  return more.value.trim() ? { ...fields, ...parsed(more) } : fields;
+  return { ...fields, ...(more.value.trim() && parsed(more)), model: picker.value };
 }
 
 const labelOf = (field) => field.labels[0].firstChild.textContent.trim();

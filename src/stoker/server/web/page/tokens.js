@@ -18,14 +18,13 @@ export function tokenView(tokens, name) {
   const options = tokens.map((entry, index) => {
     const isControl = !entry.bytes.length;
     const text = isControl ? entry.token : decoder.decode(new Uint8Array(entry.bytes), { stream: true });
-    const pickThis = () => pick(index);
     return el("span", {
       id: `${name}-${index}`,
       role: "option",
       class: `${bandOf(entry)}${isControl ? " control" : ""}`,
       "aria-label": `${entry.token}, ${percent(entry)}`,
-      onpointermove: pickThis,
-      onclick: pickThis,
+      onpointermove: () => pick(index),
+      onclick: () => pick(index),
     }, text.replaceAll("\n", "↵\n"));
   });
   const strip = el("div", { role: "listbox", "aria-label": "Tokens", tabindex: 0, onkeydown: move }, options);
@@ -35,7 +34,8 @@ export function tokenView(tokens, name) {
   function pick(index) {
     if (index === picked) return;
     options[picked]?.removeAttribute("aria-selected");
-    options[(picked = index)].setAttribute("aria-selected", "true");
+    picked = index;
+    options[index].setAttribute("aria-selected", "true");
     strip.setAttribute("aria-activedescendant", options[index].id);
     alternatives.replaceChildren(...alternativeRows(tokens[index]));
   }

@@ -5,7 +5,7 @@ import { editForm, messageView, ReplyView, resultsForm } from "./message_view.js
 import { countOfTokens } from "./reply.js";
 import { tokenView } from "./tokens.js";
 
-const CUT = { length: "Reached its limit", aborted: "Stopped" };
+const UNFINISHED = { length: "Reached its limit", aborted: "Stopped" };
 
 export class Transcript {
   #scroller = byId("scroller");
@@ -20,19 +20,19 @@ export class Transcript {
   }
 
   show(chat) {
-    const { path, draft } = chat;
+    const { path, pending } = chat;
     const toEnd = chat !== this.#chat || (chat.busy && !this.#streaming);
     this.#chat = chat;
     this.#streaming = null;
-    const turns = path.map((turn, depth) => this.#turn(turn, depth, !draft && depth === path.length - 1));
-    if (draft) turns.push(this.#draft(draft));
+    const turns = path.map((turn, depth) => this.#turn(turn, depth, !pending && depth === path.length - 1));
+    if (pending) turns.push(this.#pending(pending));
     this.#autoScroll(() => rebuild(byId("transcript"), turns.length ? turns : [welcome()]), toEnd);
   }
 
   showProgress() {
     this.#frame ??= requestAnimationFrame(() => {
       this.#frame = null;
-      this.#autoScroll(() => this.#streaming?.show(this.#chat.draft.reply.message, true));
+      this.#autoScroll(() => this.#streaming?.show(this.#chat.pending.reply.message, true));
     });
   }
 
@@ -43,17 +43,17 @@ export class Transcript {
     if (toEnd || scrollHeight - scrollTop - clientHeight < 40) this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
-  #draft(draft) {
+  #pending(pending) {
     const view = new ReplyView();
-    view.show(draft.reply.message, !draft.error);
-    if (!draft.error) {
+    view.show(pending.reply.message, !pending.error);
+    if (!pending.error) {
       this.#streaming = view;
-      return el("article", { "aria-busy": "true" }, draft.messages.map(messageView), view.node);
+      return el("article", { "aria-busy": "true" }, pending.messages.map(messageView), view.node);
     }
-    const retry = button("Try again", () => this.#actions.send(draft));
+    const retry = button("Try again", () => this.#actions.send(pending));
     const failure = el("div", { class: "failure" },
-      el("p", { class: "error", role: "alert" }, draft.error), retry, button("Discard", () => this.#chat.discard()));
-    return el("article", {}, this.#asked(draft, "draft"), view.node, failure);
+      el("p", { class: "error", role: "alert" }, pending.error), retry, button("Discard", () => this.#chat.discard()));
+    return el("article", {}, this.#asked(pending, "pending"), view.node, failure);
   }
 
   #turn(turn, depth, isLast) {
@@ -61,9 +61,9 @@ export class Transcript {
     const { send, fork } = this.#actions;
     const streamed = this.#chat.replies.get(rid);
     const body = new ReplyView().show(reply);
-    const cut = CUT[turn.finish_reason];
+    const unfinished = UNFINISHED[turn.finish_reason];
     const stats = streamed?.stats() ?? [countOfTokens(turn.total_tokens - turn.prompt_tokens), turn.model];
-    const calls = isLast && !cut && reply.tool_calls;
+    const calls = isLast && !unfinished && reply.tool_calls;
     return el("article", {}, this.#asked(turn, depth), body,
       el("footer", {},
         el("div", { class: "actions" },
@@ -71,9 +71,9 @@ export class Transcript {
           copyButton(reply.content, "Copy reply"),
           streamed?.tokens.length > 0 && tokensToggle(body, streamed.tokens, rid),
           this.#action("Regenerate", () => send({ parent, messages })),
-          cut && isLast && this.#action("Continue", () => send({ parent, messages, cut: turn })),
+          unfinished && isLast && this.#action("Continue", () => send({ parent, messages, resumed: turn })),
           this.#action("Fork", () => fork(rid), { title: "Continue from here in a new chat" })),
-        el("p", { class: "figures hint", title: turn.model }, [cut, ...stats].filter(Boolean).join(" · "))),
+        el("p", { class: "figures hint", title: turn.model }, [unfinished, ...stats].filter(Boolean).join(" · "))),
       calls && resultsForm(calls, (results) => send({ parent: rid, messages: results })));
   }
 
