@@ -148,7 +148,8 @@ def test_a_stalled_client_does_not_block_others(server):
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has this")
 def test_a_stalled_client_is_disconnected(monkeypatch):
     monkeypatch.setattr(daemon, "_STALLED_CLIENT_TIMEOUT_MS", 100)
-    with daemon._bind("127.0.0.1", 0) as listener:
+    with ExitStack() as cleanup:
+        listener = daemon._bind("127.0.0.1", 0, cleanup)
         listener.listen()
         with socket.create_connection(listener.getsockname()), listener.accept()[0] as served:
             served.settimeout(60)

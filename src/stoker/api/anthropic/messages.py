@@ -42,9 +42,9 @@ class BlockStream:
     def __init__(self, hide_thinking: bool) -> None:
         self._hide_thinking = hide_thinking
         self._index = -1
-        self._open: str | None = None
+        self._open = ""  # The open block's type.
         self._held = ""  # The open block's text that has not been sent.
-        self._outline = ""  # The tool input sent so far, with strings emptied so that long ones are not parsed again.
+        self._sent = ""  # The tool input sent so far, with strings emptied so that long ones are not parsed again.
 
     def feed(self, delta: Delta) -> Iterator[Event]:
         if delta.reasoning:
@@ -61,13 +61,13 @@ class BlockStream:
                 yield from self._enter("tool_use", id=call.id, name=call.name, input={})
             self._held += call.arguments
             # SDKs raise as soon as the input so far cannot become JSON, so an invalid call is cut off there.
-            if self._held and _could_become_object(self._outline + self._held):
+            if self._held and _could_become_object(self._sent + self._held):
                 yield self._append(self._held)
-                self._outline = _STRING.sub(r'"\1', self._outline + self._held)
+                self._sent = _STRING.sub(r'"\1', self._sent + self._held)
                 self._held = ""
 
     def empty_delta(self) -> Iterator[Event]:
-        if self._open is None:
+        if not self._open:
             yield from self._enter("text", text="")
         yield self._append("")
 
@@ -76,8 +76,7 @@ class BlockStream:
             yield self._delta({"type": "signature_delta", "signature": signature(self._held)})
         if self._open:
             yield {"type": "content_block_stop", "index": self._index}
-        self._open = None
-        self._outline = self._held = ""
+        self._open = self._sent = self._held = ""
 
     def _enter(self, kind: str, **fields: Any) -> Iterator[Event]:
         if kind != self._open or kind == "tool_use":  # Each call has its own block.
@@ -87,7 +86,6 @@ class BlockStream:
             yield {"type": "content_block_start", "index": self._index, "content_block": {"type": kind, **fields}}
 
     def _append(self, text: str) -> Event:
-        assert self._open
         kind, key = _DELTAS[self._open]
         return self._delta({"type": kind, key: text})
 

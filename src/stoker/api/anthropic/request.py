@@ -206,7 +206,8 @@ def _read_history(body: CountTokensBody) -> list[dict[str, Any]]:
 
 def _user_turns(content: str | list[_Block], name: str) -> list[dict[str, Any]]:
     """Puts tool results first, because templates expect them right after their calls."""
-    turns, parts = [], []
+    turns = []
+    parts = []
     for block, path in _blocks(content, name, "text", "image", "tool_result"):
         if block["type"] == "tool_result":
             turns.append(_result_turn(block, path))
@@ -232,7 +233,9 @@ def _part(block: TextPart | ToolReferenceBlock | ImageBlock, name: str) -> str |
 
 
 def _assistant_turn(content: str | list[_Block], name: str) -> dict[str, Any]:
-    texts, thoughts, calls = [], [], []
+    texts = []
+    thoughts = []
+    calls = []
     for block, _path in _blocks(content, name, "text", "thinking", "redacted_thinking", "tool_use"):
         if block["type"] == "text":
             texts.append(block["text"])

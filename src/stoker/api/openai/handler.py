@@ -119,7 +119,7 @@ class OpenAIHandler(StreamingHandler):
         extras = take_extra_outputs(dict(body))
         self.request = self.scheduling.request(prompt, sampling, constraint=constraint, extra_outputs=extras)
         reject_unsupported(body, {"best_of": (1, sampling.get("n"))})
-        self._wants_logprobs = bool(sampling.get("logprobs"))
+        self._wants_logprobs = sampling.get("logprobs")
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
 
@@ -192,7 +192,7 @@ def finish_reason(reason: FinishReason | None) -> str | None:
 
 def _extras(choice: Choice | Delta) -> dict[str, Any]:
     extras = {"token_ids_logprobs": choice.token_ids_logprobs, "hidden_states": choice.hidden_states}
-    return {name: rows for name, rows in extras.items() if rows}
+    return {name: value for name, value in extras.items() if value}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class ServedModel:
         return {**self.summary.sampling_defaults, **self.spec.sampling}
 
     def text_features(self, *, read_files: bool) -> frozenset[str]:
-        pipeline = self.pipeline
+        pipeline = self.pipeline  # Another thread may unload it.
         if self._text_features is None and (pipeline or read_files):
             processor = pipeline.input_processor if pipeline else self._read_input_processor()
             self._text_features = processor.features | ({"insert"} if processor.tokenizer.fim else set())

@@ -77,22 +77,22 @@ BODY = BodyDecoder(ResponsesBody, _UNSUPPORTED, _IGNORED)
 
 
 class ResponseRequest:
-    """`request` has only the new messages, `path` the stored responses before them, and `echo` the fields to return."""
+    """`request` has only the new messages, `chain` the earlier stored responses, and `echo` the fields to return."""
 
     def __init__(self, body: ResponsesBody, scheduling: SchedulingOptions) -> None:
         self.store = body.get("store", True)
         self.instructions = body.get("instructions")
         self.previous = body.get("previous_response_id")
-        self.path = []
+        self.chain = []
         if self.previous is not None:
-            self.path = stored.chain(self.previous, "previous_response_id", missing="previous_response_not_found")
+            self.chain = stored.chain(self.previous, "previous_response_id", missing="previous_response_not_found")
         self.items = _read_items(cast(str | list[Item], body["input"]))
         if not (messages := to_messages(self.items)):
             raise RequestError("input must hold at least one message", param="input")
 
         self.toolbox = Toolbox()
         tools = self.toolbox.add(checked(body.get("tools", []), Any, "tools"), "tools")
-        for item in [*stored.items_of(self.path), *self.items]:
+        for item in [*stored.items_of(self.chain), *self.items]:
             if item["type"] in ("additional_tools", "tool_search_output"):
                 self.toolbox.add(item["tools"], "input.tools")
         tool_choice = body.get("tool_choice", "auto")
@@ -151,11 +151,11 @@ class ResponsesHandler(StreamingHandler):
         parsed = self._parsed
         self.model = pipeline.name
         with rename_error_fields(_FIELD_NAMES):
-            if not parsed.store and not parsed.path:
+            if not parsed.store and not parsed.chain:
                 chat = cast(Chat, parsed.request.prompt)
                 opening = [{"role": "system", "content": parsed.instructions}] if parsed.instructions else []
                 return pipeline.submit(replace(parsed.request, prompt=replace(chat, messages=opening + chat.messages)))
-            turn = NewTurn(pipeline, parsed.request, parsed.path, instructions=parsed.instructions)
+            turn = NewTurn(pipeline, parsed.request, parsed.chain, instructions=parsed.instructions)
             if not parsed.store:
                 return pipeline.submit(turn.request, prompts=[turn.prompt])
             transform = partial(replace, session=TurnId(id=self._id, rid=self._id))
@@ -200,7 +200,7 @@ class ResponsesHandler(StreamingHandler):
         attachment = {"response": self._finished(output, frames[-1])}
         store = open_store()
         record = stored.with_input(turn.record(self._id, frames, attachment), items)
-        with store.appending([*self._parsed.path, record]):
+        with store.appending([*self._parsed.chain, record]):
             store.append_as_fork(self._parsed.previous, record)
 
     def _finished(self, output: OutputBuilder, last: Frame | Reply) -> dict[str, Any]:

@@ -64,8 +64,8 @@ def _base64_images(turn: Turn) -> list[str]:
     return [url.partition(",")[2] for url in stored_urls(turn.content.messages)]
 
 
-def items_of(path: list[Turn]) -> Iterator[Item]:
-    for turn in path:
+def items_of(turns: list[Turn]) -> Iterator[Item]:
+    for turn in turns:
         yield from _input_of(turn)
         yield from turn.content.attachment["response"]["output"]
 

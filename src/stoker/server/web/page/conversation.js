@@ -13,9 +13,9 @@ export class Tree {
       const messages = turn.prompt == null ? turn.messages : [{ role: "user", content: String(turn.prompt) }];
       this.#turns.set(turn.rid, { ...turn, messages: resumed ? resumed.messages : messages, parent: (resumed || turn).parent });
     }
-    const builtOn = new Set([...this.#turns.values()].map((turn) => turn.parent));
+    const parents = new Set([...this.#turns.values()].map((turn) => turn.parent));
     for (const { resumes, parent, offset } of stored) {
-      if (resumes && !offset && !builtOn.has(parent)) this.#turns.delete(parent);
+      if (resumes && !offset && !parents.has(parent)) this.#turns.delete(parent);
     }
   }
 
