@@ -47,13 +47,13 @@ class FakeRuntime:
         self.states.add(state)
         return state
 
-    def resumable(self, state, limit):
+    def resumable_length(self, state, limit):
         length = min(limit, len(state.tokens))
         return length if self._can_truncate or length >= state.committed_len else 0
 
     def share(self, state, length, *, snapshot=True):
         assert state in self.states
-        assert self.resumable(state, length) == length if snapshot else length % BLOCK == 0
+        assert self.resumable_length(state, length) == length if snapshot else length % BLOCK == 0
         shared = self.new_state()
         shared.tokens = state.tokens[:length]
         shared.blocks = state.blocks[: blocks_for(length)]
@@ -62,7 +62,7 @@ class FakeRuntime:
         return shared
 
     def truncate(self, state, length):
-        assert self.resumable(state, length) == length
+        assert self.resumable_length(state, length) == length
         state.tokens = state.tokens[:length]
         state.blocks = state.blocks[: blocks_for(length)]
         state.committed_len = min(state.committed_len, length)
@@ -87,7 +87,7 @@ class FakeRuntime:
         self.steps.append([len(span.tokens) for span in spans])
         rows = []
         for state, tokens, logit_rows, num_draft_tokens, _ in spans:
-            assert self.resumable(state, len(state.tokens)) == len(state.tokens)
+            assert self.resumable_length(state, len(state.tokens)) == len(state.tokens)
             assert 0 <= logit_rows <= len(tokens) > 0
             self._grow(state, tokens)
             if num_draft_tokens != len(tokens):

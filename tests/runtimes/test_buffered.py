@@ -33,7 +33,7 @@ def test_states_keep_their_tokens_within_the_memory(recurrent, seed):
         if not states or rng.random() < 0.05:
             states[runtime.new_state()] = []
         state, tokens = rng.choice(list(states.items()))
-        earlier = runtime.resumable(state, max(0, len(tokens) - rng.choice([0, 0, 2, 90])))
+        earlier = runtime.resumable_length(state, max(0, len(tokens) - rng.choice([0, 0, 2, 90])))
         match rng.choice(["grow"] * 4 + ["share", "truncate", "copy", "free", "free"][: 4 + (len(states) > 12)]):
             case "grow" if len(tokens) < 600:
                 new = [rng.randrange(1000) for _ in range(rng.choice([1, 4, 100]))]

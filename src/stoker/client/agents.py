@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stoker.client.server import Client, ModelInfo
+from stoker.client.server import Client, ListedModel
 from stoker.errors import StokerError
 
 KEY_VARIABLE = "STOKER_API_KEY"
@@ -18,7 +18,7 @@ class AgentCommand(NamedTuple):
     key_variable: str  # the API key goes only here, since other users can read arguments
 
 
-def choose_model(server: Client, name: str | None) -> ModelInfo:
+def choose_model(server: Client, name: str | None) -> ListedModel:
     usable = [model for model in server.models() if "generate" in model.capabilities]
     chosen = server.find(name) if name else usable[0] if len(usable) == 1 else None
     if chosen and "generate" in chosen.capabilities:
@@ -28,12 +28,12 @@ def choose_model(server: Client, name: str | None) -> ModelInfo:
     raise StokerError(f"set --model to one of the models at {server.url}: {', '.join(model.id for model in usable)}")
 
 
-def _output_tokens(model: ModelInfo) -> int:
+def _output_tokens(model: ListedModel) -> int:
     """Agents reserve this much of the context."""
     return min(_MAX_OUTPUT_TOKENS, model.max_model_len // 4)
 
 
-def _claude(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentCommand:
+def _claude(server: Client, model: ListedModel, arguments: Sequence[str]) -> AgentCommand:
     tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU"))
     clouds = (f"CLAUDE_CODE_USE_{cloud}" for cloud in ("ANTHROPIC_AWS", "BEDROCK", "FOUNDRY", "MANTLE", "VERTEX"))
     environment = {
@@ -50,7 +50,7 @@ def _claude(server: Client, model: ModelInfo, arguments: Sequence[str]) -> Agent
     return AgentCommand(["--settings", settings, *arguments], environment, "ANTHROPIC_AUTH_TOKEN")
 
 
-def _codex(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentCommand:
+def _codex(server: Client, model: ListedModel, arguments: Sequence[str]) -> AgentCommand:
     provider = {"name": "Stoker", "base_url": f"{server.url}/v1", "wire_api": "responses"}
     provider |= {"env_key": KEY_VARIABLE} if server.api_key else {}
     settings = {"model": model.id, "model_provider": "stoker", "model_context_window": model.max_model_len}
@@ -70,7 +70,7 @@ def _codex(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentC
     return AgentCommand(overrides + rest, {}, KEY_VARIABLE)
 
 
-def _opencode(server: Client, model: ModelInfo, arguments: Sequence[str]) -> AgentCommand:
+def _opencode(server: Client, model: ListedModel, arguments: Sequence[str]) -> AgentCommand:
     entry: dict[str, Any] = {"limit": {"context": model.max_model_len, "output": _output_tokens(model)}}
     if "images" in model.capabilities:
         entry["modalities"] = {"input": ["text", "image"], "output": ["text"]}

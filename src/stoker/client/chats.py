@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from stoker.client.server import Client, ModelInfo, NoServerError
+from stoker.client.server import Client, ListedModel, NoServerError
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Delta, Frame, Usage
 
@@ -38,7 +38,7 @@ class Chats(NamedTuple):
         )
 
     @classmethod
-    def remote(cls, server: Client, model: ModelInfo) -> Self:
+    def remote(cls, server: Client, model: ListedModel) -> Self:
         def recent() -> list[str]:
             return [one["id"] for one in server.call("GET", f"/v1/sessions?limit={_MAX_SEARCHED}")["data"]]
 

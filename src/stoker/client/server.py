@@ -21,7 +21,7 @@ class NoServerError(StokerError):
     """Nothing answers at the address, or something other than Stoker does."""
 
 
-class ModelInfo(msgspec.Struct, frozen=True):
+class ListedModel(msgspec.Struct, frozen=True):
     id: str
     owned_by: str
     max_model_len: int
@@ -37,14 +37,14 @@ class Client:
         if not self.api_key.isprintable():
             raise StokerError("the API key holds a control character")
 
-    def models(self) -> list[ModelInfo]:
+    def models(self) -> list[ListedModel]:
         with suppress(msgspec.ValidationError, LookupError, TypeError):
-            models = msgspec.convert(self.call("GET", "/v1/models")["data"], list[ModelInfo])
+            models = msgspec.convert(self.call("GET", "/v1/models")["data"], list[ListedModel])
             if all(model.owned_by == "stoker" for model in models):
                 return models
         raise self._not_stoker()
 
-    def find(self, model: str) -> ModelInfo | None:
+    def find(self, model: str) -> ListedModel | None:
         """Returns exactly this model, if it is served. A request cannot tell: a single model accepts any name."""
         models = self.models()
         if not (files := _local_weights(model)):
@@ -57,9 +57,9 @@ class Client:
                 return next((one for one in models if one.id == tag["name"]), None)
         return None
 
-    def load(self, model: ModelInfo) -> ModelInfo:
+    def load(self, model: ListedModel) -> ListedModel:
         """Loads the model, since its context size is not known until then."""
-        return msgspec.convert(self.call("POST", "/v1/models/load", {"model": model.id}, timeout=None), ModelInfo)
+        return msgspec.convert(self.call("POST", "/v1/models/load", {"model": model.id}, timeout=None), ListedModel)
 
     def call(self, method: str, path: str, body: Any = None, timeout: float | None = _REPLY_TIMEOUT) -> Any:
         with closing(self.send(method, path, body, timeout=timeout)) as connection, self.reading():

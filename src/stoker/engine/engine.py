@@ -64,10 +64,10 @@ class Engine(EngineBase[Sequence]):
             raise RequestError("pool needs an embedding or reranking model", param="pool")
         capabilities = self._runtime.capabilities
         request = self._disagg.for_this_role(self._sessions.expand(request))
-        request, multimodal_spans = validate(request, capabilities, self._end_tokens)
+        request, placeholder_ranges = validate(request, capabilities, self._end_tokens)
         if field := field_to_compile(request):
             require(self._grammars, field, "needs a tokenizer, which this engine lacks")
-        sequence = Sequence(request, multimodal_spans, capabilities, self._end_tokens, self._processors.find(request))
+        sequence = Sequence(request, placeholder_ranges, capabilities, self._end_tokens, self._processors.find(request))
         self.live[request.rid] = sequence
         self._sessions.open(request)
         self._disagg.open(request)
@@ -148,10 +148,10 @@ class Engine(EngineBase[Sequence]):
     def _with_input_embeds(self, scheduled: Scheduled) -> Span:
         sequence, span = scheduled
         start = sequence.computed
-        if not sequence.multimodal_spans or start >= sequence.prompt_length:
+        if not sequence.placeholder_ranges or start >= sequence.prompt_length:
             return span
         salt = sequence.request.cache_salt
-        embeds = self._encoder_cache.input_embeds(sequence.multimodal_spans, salt, start, start + len(span.tokens))
+        embeds = self._encoder_cache.input_embeds(sequence.placeholder_ranges, salt, start, start + len(span.tokens))
         return span._replace(input_embeds=embeds)
 
     def _sample(self, scheduled: Scheduled, logits: Logits, hidden: Logits | None) -> None:

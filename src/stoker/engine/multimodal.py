@@ -16,7 +16,7 @@ from stoker.runtimes.base import Capabilities, InputEmbeds, Runtime, Vision, Vis
 _MAX_CACHED_BYTES = 64 << 20
 
 
-class MultimodalSpan(NamedTuple):
+class PlaceholderRange(NamedTuple):
     """The prompt positions that one image tile, or one block of a client's embeddings, fills."""
 
     start: int
@@ -27,25 +27,25 @@ class MultimodalSpan(NamedTuple):
     bidirectional: bool = False
 
 
-def multimodal_spans(request: GenerationRequest, capabilities: Capabilities) -> list[MultimodalSpan]:
-    """Returns the spans in order of position, or raises RequestError."""
+def placeholder_ranges(request: GenerationRequest, capabilities: Capabilities) -> list[PlaceholderRange]:
+    """Returns the ranges in order of position, or raises RequestError."""
     if request.input_embeds is not None:
         require(not request.images, "images", "cannot be combined with input_embeds")
-        return _embedding_spans(request.input_embeds, capabilities)
+        return _embedding_ranges(request.input_embeds, capabilities)
     if not request.images:
         return []
     if capabilities.vision is None:
         raise RequestError("This model takes no images", param="images", code="unsupported_parameter")
-    return [span for image in request.images for span in _tile_spans(image, capabilities.vision)]
+    return [placeholder for image in request.images for placeholder in _tile_ranges(image, capabilities.vision)]
 
 
-def chunk_end(spans: list[MultimodalSpan], start: int, end: int) -> int:
-    """Ends a prefill chunk before the next tile, so that a step encodes few tiles, and never in a bidirectional one."""
-    for span in spans:
-        if span.tile is not None and start < span.start < end:
-            return span.start
-        if span.bidirectional and span.start <= start and end < span.end:
-            return span.end
+def chunk_end(ranges: list[PlaceholderRange], start: int, end: int) -> int:
+    """Ends a prefill chunk before the next tile, to encode few in one step, or extends it over a bidirectional tile."""
+    for placeholder in ranges:
+        if placeholder.tile is not None and start < placeholder.start < end:
+            return placeholder.start
+        if placeholder.bidirectional and placeholder.start <= start and end < placeholder.end:
+            return placeholder.end
     return end
 
 
@@ -57,45 +57,45 @@ class EncoderCache:
         self._tiles = LRUCache[tuple[str, int, int], NDArray[np.float32]](_MAX_CACHED_BYTES, lambda rows: rows.nbytes)
         self.tiles_encoded = 0
 
-    def input_embeds(self, spans: list[MultimodalSpan], salt: str, start: int, end: int) -> list[InputEmbeds]:
+    def input_embeds(self, ranges: list[PlaceholderRange], salt: str, start: int, end: int) -> list[InputEmbeds]:
         embeds = []
-        for span in spans:
-            if span.start < end and span.end > start:
-                rows = self._embeddings(span, salt)[max(0, start - span.start) : end - span.start]
-                embeds.append(InputEmbeds(max(0, span.start - start), rows, span.bidirectional))
+        for placeholder in ranges:
+            if placeholder.start < end and placeholder.end > start:
+                rows = self._embeddings(placeholder, salt)[max(0, start - placeholder.start) : end - placeholder.start]
+                embeds.append(InputEmbeds(max(0, placeholder.start - start), rows, placeholder.bidirectional))
         return embeds
 
     def clear(self) -> None:
         self._tiles.clear()
 
-    def _embeddings(self, span: MultimodalSpan, salt: str) -> NDArray[np.float32]:
-        if span.tile is None:
-            return span.source
-        key = (salt, span.content_hash, span.tile)
+    def _embeddings(self, placeholder: PlaceholderRange, salt: str) -> NDArray[np.float32]:
+        if placeholder.tile is None:
+            return placeholder.source
+        key = (salt, placeholder.content_hash, placeholder.tile)
         if (rows := self._tiles.get(key)) is None:
-            rows = cast(VisionEncoder, self._runtime).encode_tile(span.source)
+            rows = cast(VisionEncoder, self._runtime).encode_tile(placeholder.source)
             self.tiles_encoded += 1
             with suppress(ValueError):  # The tile is larger than the whole cache.
                 self._tiles[key] = rows
         return rows
 
 
-def _embedding_spans(given: list[list[float]], capabilities: Capabilities) -> list[MultimodalSpan]:
-    """Each KV block gets its own span and hash, so that prompts with a common prefix share their blocks."""
+def _embedding_ranges(given: list[list[float]], capabilities: Capabilities) -> list[PlaceholderRange]:
+    """Each KV block gets its own range and hash, so that prompts with a common prefix share their blocks."""
     width = capabilities.hidden_size
     require(all(len(row) == width for row in given), "input_embeds", f"must have {width} numbers for each position")
     with np.errstate(over="ignore"):
         rows = np.array(given, np.float32)
     require(np.isfinite(rows).all(), "input_embeds", "must hold finite numbers")
-    spans = []
+    ranges = []
     for start in range(0, len(rows), capabilities.block_tokens):
         part = rows[start : start + capabilities.block_tokens]
         content_hash = int.from_bytes(hashlib.sha256(part.tobytes()).digest()[:8])
-        spans.append(MultimodalSpan(start, start + len(part), content_hash, part))
-    return spans
+        ranges.append(PlaceholderRange(start, start + len(part), content_hash, part))
+    return ranges
 
 
-def _tile_spans(image: ImageTiles, vision: Vision) -> list[MultimodalSpan]:
+def _tile_ranges(image: ImageTiles, vision: Vision) -> list[PlaceholderRange]:
     fitting = all(last - first + 1 == vision.tile_tokens for first, last in image.offsets)
     require(image.offsets and fitting, "images", f"must have offsets of {vision.tile_tokens} positions each")
     shape = (len(image.offsets), *vision.tile_shape)
@@ -103,6 +103,6 @@ def _tile_spans(image: ImageTiles, vision: Vision) -> list[MultimodalSpan]:
     require(shaped, "images", f"must have a feature of shape {list(shape)}")
     pixels = image.pixels.reshape(shape)
     return [
-        MultimodalSpan(first, last + 1, image.hash, pixels[tile], tile, vision.bidirectional)
+        PlaceholderRange(first, last + 1, image.hash, pixels[tile], tile, vision.bidirectional)
         for tile, (first, last) in enumerate(image.offsets)
     ]

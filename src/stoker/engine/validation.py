@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from stoker.checks import require, require_absent
-from stoker.engine.multimodal import MultimodalSpan, multimodal_spans
+from stoker.engine.multimodal import PlaceholderRange, placeholder_ranges
 from stoker.errors import RequestError
 from stoker.protocol.request import GenerationRequest
 from stoker.runtimes.base import Capabilities
@@ -15,8 +15,8 @@ _MAX_SCORED_IDS = 4096
 
 def validate(
     request: GenerationRequest, capabilities: Capabilities, end_tokens: frozenset[int]
-) -> tuple[GenerationRequest, list[MultimodalSpan]]:
-    """Returns the request, with placeholder ids if it has only `input_embeds`, and its multimodal spans."""
+) -> tuple[GenerationRequest, list[PlaceholderRange]]:
+    """Returns the request, with placeholder ids if it has only `input_embeds`, and its multimodal ranges."""
     if not capabilities.hidden_size:
         where = f" for this model on the {capabilities.runtime} runtime"
         require_absent(request, ("input_embeds", "return_hidden_states"), where=where)
@@ -28,7 +28,7 @@ def validate(
             request = replace(request, prompt_ids=[0] * len(embeds))
         require(len(request.prompt_ids) == len(embeds), "input_embeds", "must have a row for each token")
     require(request.prompt_ids or not request.output_ids, "output_ids", "must leave a prompt")
-    spans = multimodal_spans(request, capabilities)
+    ranges = placeholder_ranges(request, capabilities)
     needs_token = not request.output_ids and request.max_tokens != 0
     check_prompt(request.prompt_ids + request.output_ids, capabilities, extra_tokens=needs_token)
 
@@ -46,7 +46,7 @@ def validate(
     some_left = not request.min_tokens or len({*stop_ids, *end_tokens}) < capabilities.vocab_size
     require(some_left, "stop_token_ids", "leaves no token")
     _check_ids(request.logit_bias, "logit_bias", capabilities)
-    return request, spans
+    return request, ranges
 
 
 def check_prompt(tokens: list[int], capabilities: Capabilities, extra_tokens: int = 0) -> None:

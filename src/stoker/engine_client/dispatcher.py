@@ -30,7 +30,7 @@ class Dispatcher:
             # The next turn's prompt will include this reply.
             if finished.new_ids and finished.engine and finished.engine in self._registry.engines:
                 self._router.remember(finished.engine, prefix_keys(finished.request, finished.new_ids))
-        while self._registry.decoding and (due := self._tracker.unsent()):
+        while self._registry.decode_engines and (due := self._tracker.unsent()):
             loads = self.loads() if self._routing else Loads()
             for inflight in due:
                 self._send(inflight, loads)
@@ -62,7 +62,7 @@ class Dispatcher:
 
     def _send(self, inflight: InflightRequest, loads: Loads) -> None:
         request = inflight.resumed_request()
-        candidates = self._registry.decoding
+        candidates = self._registry.decode_engines
         # A request that is pinned to an engine that has died resumes on another.
         candidates = [engine for engine in candidates if engine.rank == request.data_parallel_rank] or candidates
         able = [engine for engine in candidates if not any(find_unsupported(request, engine.spec))]

@@ -81,9 +81,9 @@ class EngineListener:
             self._on_leave(engine)
 
     def _receive(self, engine: EngineHandle) -> None:
-        while not self._closing and (frame := engine.connection.receive_frame(self._wakeup_reader)) is not None:
+        while not self._closing and (payload := engine.connection.receive_frame(self._wakeup_reader)) is not None:
             engine.watchdog.silent_checks = 0
-            message = engine.connection.decode(frame)
+            message = engine.connection.decode(payload)
             if isinstance(message, EngineState):
                 self._registry.on_state(engine, message)
                 continue

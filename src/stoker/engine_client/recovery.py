@@ -1,8 +1,8 @@
 """Tracks the requests in flight with their output so far, and resumes them after an engine crashes.
 
-A crash counts against every request that the engine held, until that request's next token. A request with two crashes
-is quarantined, and quarantined requests are sent one at a time. One is dropped as a poison request only if the engine
-had no other new request, since it may otherwise just have been waiting in the queue.
+A crash adds one to the count of every request on that engine, and a token resets the count. A request with two crashes
+is quarantined, and quarantined requests are sent one at a time. A request is dropped as poison only if it was the only
+one there without a token, since it may otherwise just have been waiting in the queue.
 """
 
 import logging
@@ -88,7 +88,7 @@ class InflightRequest:
 class RequestTracker:
     def __init__(self, wake_sender: Callable[[], None], *, keep_finished: bool = False) -> None:
         self.limit: int | None = None
-        self.refusal: str | None = None  # While this is set, it is the reason for refusing every request.
+        self.unavailable_reason: str | None = None  # While this is set, every new request fails.
         self.finished: deque[InflightRequest] = deque()  # With `keep_finished`, the dispatcher takes these.
         self._keep_finished = keep_finished
         self._wake_sender = wake_sender
@@ -107,10 +107,10 @@ class RequestTracker:
             return Loads(inflight.engine for inflight in self._inflight.values())
 
     def add(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
-        """Takes all the requests if the queue has room for one, or raises EngineError."""
+        """Admits the requests together, or raises EngineError if the queue is already full."""
         with self._lock:
-            if self.refusal:
-                raise EngineError(self.refusal, code="engine_unavailable")
+            if self.unavailable_reason:
+                raise EngineError(self.unavailable_reason, code="engine_unavailable")
             if self.limit is not None and self._is_full(self.limit):
                 raise EngineError("The server has too many requests waiting; try again shortly", code="overloaded")
             self._inflight |= {request.rid: InflightRequest(request, consumer) for request in requests}
@@ -120,7 +120,8 @@ class RequestTracker:
         """Returns the requests to send now. The sender sets their `engine`."""
         with self._lock:
             everything = list(self._inflight.values())
-        due = [inflight for inflight in everything if inflight.quarantined][:1] or everything
+        quarantined = [inflight for inflight in everything if inflight.quarantined]
+        due = quarantined[:1] if quarantined else everything  # A quarantined request must run alone.
         return [inflight for inflight in due if inflight.engine is None]
 
     def cancel(self, rids: list[str]) -> list[InflightRequest]:
@@ -201,10 +202,10 @@ class RequestTracker:
         self.cancel([inflight.rid for inflight in lost if inflight.cancelled])
 
     def fail_all(self, reason: str) -> None:
-        """New requests are refused too, until `refusal` is cleared."""
+        """Fails every request. New ones fail too, until `unavailable_reason` is cleared."""
         with self._delivering:
             with self._lock:
-                self.refusal = reason
+                self.unavailable_reason = reason
                 consumers = {inflight.consumer for inflight in self._inflight.values()}
                 self._inflight = {}
             for consumer in consumers:

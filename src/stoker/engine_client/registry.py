@@ -62,14 +62,14 @@ class EngineRegistry:
         self._state_arrived = threading.Condition()
 
     @property
-    def decoding(self) -> list[EngineHandle]:
+    def decode_engines(self) -> list[EngineHandle]:
         return [engine for engine in self.engines if engine.decodes]
 
     def freeze_spec(self) -> EngineSpec:
         """Returns what the engines offer together. An engine that joins later must have at least that context."""
-        first = min(self.decoding, key=lambda engine: (engine.info is None, engine.rank))
+        first = min(self.decode_engines, key=lambda engine: (engine.info is None, engine.rank))
         if self._context is None or not self._external:
-            self._context = min(engine.spec.context for engine in self.decoding)
+            self._context = min(engine.spec.context for engine in self.decode_engines)
         return replace(first.spec, context=self._context)
 
     def add(self, engine: EngineHandle) -> None:

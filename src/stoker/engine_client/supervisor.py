@@ -76,7 +76,7 @@ class Supervisor:
     @property
     def alive(self) -> bool:
         """True while requests are accepted, which includes the time in which a child restarts."""
-        return self._tracker.refusal is None
+        return self._tracker.unavailable_reason is None
 
     @property
     def restarts(self) -> int:
@@ -123,7 +123,7 @@ class Supervisor:
             child.process.interrupt()
 
     def close(self) -> None:
-        """External engines keep running."""
+        """Ends the child engines, and disconnects from external ones."""
         if os.getpid() != self._owner_pid:  # A forked process must leave its parent's engines alone.
             return
         self.interrupt()
@@ -199,8 +199,8 @@ class Supervisor:
 
     def _update_availability(self) -> None:
         options = self._options
-        if decoding := self._registry.decoding:
-            self._tracker.refusal = None
+        if decoding := self._registry.decode_engines:
+            self._tracker.unavailable_reason = None
             self._no_engine_since = math.inf
             if options.max_queue is not None:
                 max_running = sum(engine.spec.max_running or options.max_running for engine in decoding)
@@ -209,14 +209,14 @@ class Supervisor:
                 self._start_result = self._registry.freeze_spec()
                 self._started.set()
         elif not self._children:
-            self._tracker.refusal = _NO_ENGINE
+            self._tracker.unavailable_reason = _NO_ENGINE
             self._no_engine_since = min(self._no_engine_since, time.monotonic())
 
     def _on_start_failed(self, reason: str) -> None:
         if not self._started.is_set():
             self._start_result = ModelError(reason)
             self._closed.set()
-        elif all(child.failing for child in self._children) and not self._registry.decoding:
+        elif all(child.failing for child in self._children) and not self._registry.decode_engines:
             self._tracker.fail_all(f"The engine has stopped, and does not start again: {reason}")
 
     def _check_engines(self) -> None:

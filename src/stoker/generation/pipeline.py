@@ -29,11 +29,12 @@ _KINDS = {"generate": "a model that generates text", "embed": "an embedding mode
 
 
 class Pipeline:
-    """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
+    """Turns a `Request` into engine requests, and returns its `Completion`."""
 
     def __init__(
         self, engine: Supervisor, template_file: Path | None = None, allowlist: MediaAllowlist = EMPTY_ALLOWLIST
     ) -> None:
+        """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
         self.engine = engine
         self.name = engine.model.name
         checkpoint = open_checkpoint(engine.model.path)
@@ -43,12 +44,12 @@ class Pipeline:
         spec = engine.connect()
         self.context = spec.context
         self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
-        refusal = wrong_task_message(self.name, self.pooling, "generate") if self.pooling else None
+        wrong_task_error = wrong_task_message(self.name, self.pooling, "generate") if self.pooling else None
         defaults = checkpoint.sampling_defaults
         takes_images = "images" in self.engine_info.features
         multimodal = MultimodalProcessor(checkpoint, tokenizer, allowlist) if takes_images else None
         self.input_processor = InputProcessor(
-            tokenizer, template, checkpoint.vocab_size, self.context, defaults, refusal, multimodal
+            tokenizer, template, checkpoint.vocab_size, self.context, defaults, wrong_task_error, multimodal
         )
         self.close = weakref.finalize(self, engine.close)
         LOADED.add(self)
@@ -68,21 +69,23 @@ class Pipeline:
         transform: FrameTransform | None = None,
         on_complete: OnComplete | None = None,
     ) -> Completion:
-        """Raises RequestError before the engine sees any part of a bad request. `prompts` overrides its prompt."""
+        """Raises RequestError before any part of a bad request is sent. Given `prompts` are used without rendering."""
         engine_requests = []
-        decoders: dict[str, OutputProcessor] = {}
+        processors: dict[str, OutputProcessor] = {}
         prompt_lengths: dict[str, int] = {}
         for prompt in prompts or self.input_processor.prompts(request):
             choices = self.input_processor.engine_requests(request, prompt)
             engine_requests += choices
             prompt_lengths[choices[0].rid] = len(prompt.ids) + len(prompt.resumed)
             for choice in choices:
-                decoders[choice.rid] = OutputProcessor(len(decoders), request, prompt, self.input_processor.tokenizer)
+                processors[choice.rid] = OutputProcessor(
+                    len(processors), request, prompt, self.input_processor.tokenizer
+                )
         source = "messages" if isinstance(request.prompt, Chat) else "prompt"
         constraint = request.constraint.param if request.constraint else "tools"
         names = dict.fromkeys(("prompt_ids", "images"), source)
         names |= dict.fromkeys(("json_schema", "regex", "ebnf"), constraint)
-        generation = Generation(decoders, prompt_lengths, names, self.engine.abort, transform, on_complete)
+        generation = Generation(processors, prompt_lengths, names, self.engine.abort, transform, on_complete)
         return self.start(engine_requests, generation)
 
     def start(self, requests: Sequence[EngineRequest], generation: Generation) -> Completion:

@@ -10,7 +10,7 @@ import msgspec
 from stoker.errors import ModelError
 from stoker.models.tensors import TensorInfo
 
-SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # what a model's files can set
+MODEL_DEFAULT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # what a model's files can set
 
 JsonObject = dict[str, Any]
 Format = Literal["safetensors", "gguf", "onnx", "mlx"]  # "mlx" is safetensors quantized by MLX
@@ -25,7 +25,7 @@ class Checkpoint:
     config_file: Path
     vocab_size: int
     end_tokens: frozenset[int]
-    sampling_defaults: dict[str, float | int]  # any of `SAMPLING_FIELDS`
+    sampling_defaults: dict[str, float | int]  # any of `MODEL_DEFAULT_FIELDS`
     weight_files: tuple[Path, ...]  # an ONNX graph, or a GGUF model's first part, comes first
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by stored name; empty for ONNX
     metadata: dict[str, Any] = field(default_factory=dict)  # GGUF keys, or a GenAI export's session options

@@ -64,7 +64,7 @@ def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
     return replace(options, **{field: getattr(EngineOptions(), field) for field in fields})
 
 
-def rank_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> dict[str, str]:
+def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> dict[str, str]:
     """Maps the runtimes to try, best first, to the reason for each. Raises if there is none."""
     names, reason = _eligible_runtimes(checkpoint.format, options)
     if len(names) == 1:
@@ -103,9 +103,9 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
 
 def native_obstacle(checkpoint: Checkpoint) -> str:
     """Returns why the native runtime cannot generate with this model, or "" if the headers show no reason."""
-    if checkpoint.unsupported or checkpoint.model_type in DECODERS:
+    if checkpoint.unsupported:
         return checkpoint.unsupported
-    return f"the architecture {checkpoint.model_type!r} is not supported"
+    return "" if checkpoint.model_type in DECODERS else f"the architecture {checkpoint.model_type!r} is not supported"
 
 
 def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:
@@ -123,7 +123,7 @@ def predict_runtime(checkpoint: Checkpoint, options: EngineOptions, accelerator:
         check_pooling_model(checkpoint, options, pooling.task)
         return "native"
     obstacle = native_obstacle(checkpoint)
-    for runtime in rank_runtimes(checkpoint, options, accelerator):
+    for runtime in candidate_runtimes(checkpoint, options, accelerator):
         if runtime != "native" or not obstacle:
             return runtime
     raise ModelError(f"{checkpoint.path} cannot run on the native runtime: {obstacle}")

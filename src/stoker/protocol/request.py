@@ -73,7 +73,7 @@ class _Request(Struct, kw_only=True):
 
 
 class PoolingRequest(_Request, kw_only=True):
-    """Asks for one input's vector. Requests with the same `created_time` are scheduled as a group."""
+    """Asks for one input's vector. The wire has no group id, so an equal `created_time` groups the inputs of a call."""
 
     second_segment: int = 0  # where the second text of a pair begins
 

@@ -38,7 +38,7 @@ class Capabilities:
     block_tokens: int  # the prefix cache's block size; the disk cache works only if it is `BLOCK_TOKENS`
     can_truncate: bool  # False with recurrent or sliding-window layers, which resume only from a snapshot
     max_span_tokens: int = 1 << 30
-    max_draft_tokens: int = 32  # in a row; the next non-draft token commits them
+    max_draft_tokens: int = 32  # the most uncommitted draft tokens that a state can hold
     max_sequences: int = 1 << 30  # running at once
     has_mtp: bool = False  # the runtime implements `SupportsMTP`
     hidden_size: int = 0  # if not 0, the runtime takes `input_embeds` and implements `SupportsHiddenStates`
@@ -72,7 +72,7 @@ class Runtime(Protocol):
 
     def new_state(self) -> State: ...
 
-    def resumable(self, state: State, limit: int) -> int:
+    def resumable_length(self, state: State, limit: int) -> int:
         """Returns the greatest length up to `limit` from which the state can continue after truncation."""
 
     def share(self, state: State, length: int, *, snapshot: bool = True) -> State:

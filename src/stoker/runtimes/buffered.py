@@ -159,7 +159,7 @@ class BufferedRuntime:
     def new_state(self) -> BufferState:
         return BufferState(Buffer([None] * len(self._layout.kv), readers=[0]))
 
-    def resumable(self, state: BufferState, limit: int) -> int:
+    def resumable_length(self, state: BufferState, limit: int) -> int:
         length = min(limit, state.length)
         return length if not self._layout.recurrent or (state.snapshot and state.snapshot.covers(length)) else 0
 

@@ -7,7 +7,7 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import ENCODERS
 from stoker.models.pooling import read_pooling
-from stoker.models.runtime_choice import check_pooling_model, is_installed, native_obstacle, rank_runtimes
+from stoker.models.runtime_choice import candidate_runtimes, check_pooling_model, is_installed, native_obstacle
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Pooler, Runtime, UnsupportedError
 from stoker.runtimes.installed import accelerator, install_command
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
-    """Uses the first runtime that accepts the model, in the order of `rank_runtimes`."""
+    """Uses the first runtime that accepts the model, in the order of `candidate_runtimes`."""
     refusals: list[str] = []
-    for name, reason in rank_runtimes(checkpoint, options, accelerator).items():
+    for name, reason in candidate_runtimes(checkpoint, options, accelerator).items():
         try:
             runtime = _load(name, checkpoint, options)
         except ModelError as error:

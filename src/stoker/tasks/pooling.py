@@ -46,7 +46,7 @@ def check_texts(value: Any, name: str) -> list[str]:
     return [countable(text, name) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
-class _VectorDecoder:
+class _VectorProcessor:
     stopped = False
     token_count = reasoning_count = 0
 
@@ -102,9 +102,9 @@ class PoolingPipeline:
         """Starts to pool the inputs, of which there must be at least one."""
         build = partial(PoolingRequest, priority=self._priority, created_time=time.time())
         requests = [build(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs]
-        decoders = {request.rid: _VectorDecoder(index) for index, request in enumerate(requests)}
+        processors = {request.rid: _VectorProcessor(index) for index, request in enumerate(requests)}
         lengths = {request.rid: len(request.prompt_ids) for request in requests}
-        generation = Generation(decoders, lengths, {"prompt_ids": name}, self._pipeline.engine.abort)
+        generation = Generation(processors, lengths, {"prompt_ids": name}, self._pipeline.engine.abort)
         return self._pipeline.start(requests, generation)
 
     def run(self, inputs: Sequence[_Input], name: str) -> Reply:

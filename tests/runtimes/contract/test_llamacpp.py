@@ -111,7 +111,9 @@ def test_states_stay_correct_under_random_operations(tmp_path, family):
         if not texts:
             texts[runtime.new_state()] = []
         text = texts[state := rng.choice(list(texts))]
-        length = runtime.resumable(state, rng.choice([len(text), len(text) // 32 * 32, rng.randint(0, len(text))]))
+        length = runtime.resumable_length(
+            state, rng.choice([len(text), len(text) // 32 * 32, rng.randint(0, len(text))])
+        )
         more, action = rng.choices(range(3, 200), k=rng.choice([1, 7, 32])), rng.random()
         if action < 0.2:
             texts[runtime.share(state, length)] = text[:length]

@@ -96,11 +96,11 @@ def test_a_step_may_request_no_logits(model, roomy, expected_logits):
 @pytest.mark.parametrize("length", [32, 45, 64])
 def test_a_shared_prefix_and_its_source_are_independent(model, roomy, expected_logits, length):
     feed(roomy, source := roomy.new_state(), 0, TOKENS[:length])
-    assert roomy.resumable(source, length) == length
+    assert roomy.resumable_length(source, length) == length
     branch, untouched = roomy.share(source, length), roomy.share(source, length)
     feed(roomy, branch, length, [7] * 20)
     model.assert_close(feed(roomy, source, length, TOKENS[length:]), expected_logits[length:])
-    back = roomy.resumable(source, length // 2)
+    back = roomy.resumable_length(source, length // 2)
     roomy.truncate(source, back)
     feed(roomy, source, back, [8] * 60)
     roomy.free(source)
@@ -132,7 +132,7 @@ def test_blocks_exported_one_by_one_continue_in_another_runtime(model, roomy, ti
     for index, block in enumerate(blocks):
         tight.import_state(state, (index + 1) * BLOCK, memoryview(roomy.export_state(block, index * BLOCK)))
         roomy.free(block)
-    assert tight.resumable(state, 96) == 96
+    assert tight.resumable_length(state, 96) == 96
     model.assert_close(feed(tight, state, 96, TOKENS[96:]), expected_logits[96:])
 
 

@@ -11,7 +11,7 @@ from stoker.cli.commands import doctor
 from stoker.errors import ModelError
 from stoker.models import footprint, runtime_choice
 from stoker.models.reader import open_checkpoint
-from stoker.models.runtime_choice import RUNTIMES, options_for_format, rank_runtimes
+from stoker.models.runtime_choice import RUNTIMES, candidate_runtimes, options_for_format
 from stoker.options import EngineOptions
 from stoker.runtimes import installed, loading
 from stoker.runtimes.llamacpp.sizing import ByteCosts, gpu_layers, size_pool
@@ -25,7 +25,7 @@ GIB = 1 << 30
 
 def ranked(format, hardware, **options):
     checkpoint = SimpleNamespace(format=format, config={})
-    return rank_runtimes(checkpoint, EngineOptions(**options), lambda runtime: hardware.get(runtime, ""))
+    return candidate_runtimes(checkpoint, EngineOptions(**options), lambda runtime: hardware.get(runtime, ""))
 
 
 @pytest.mark.parametrize(

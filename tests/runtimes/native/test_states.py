@@ -36,7 +36,7 @@ def test_a_shared_prefix_and_its_source_are_independent(runtime, whole, length):
 
 def test_a_truncated_state_frees_and_ignores_its_tail(runtime, whole):
     forward(runtime, TOKENS[:40] + [9] * 50, state := runtime.new_state())
-    runtime.truncate(state, runtime.resumable(state, 40))
+    runtime.truncate(state, runtime.resumable_length(state, 40))
     assert runtime.pool.free_blocks == 14
     np.testing.assert_array_equal(forward(runtime, TOKENS[40:], state, 40), whole[40:])
 

@@ -6,8 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from stoker.engine.compat.stop_strings import StopStrings
 from stoker.engine.compat.structural_tag import tag_grammar
-from stoker.engine.grammar.state import GrammarError, GrammarState, ReasoningBudget, StopStrings
+from stoker.engine.grammar.state import GrammarError, GrammarState, ReasoningBudget
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.lark import compile_safely, limit_whitespace

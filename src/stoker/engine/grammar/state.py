@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.protocol.request import ReasoningMarkers
-from stoker.protocol.stops import StopScanner
 
 if TYPE_CHECKING:  # Most engines never need llguidance.
     from llguidance import LLMatcher
@@ -108,16 +107,3 @@ class GrammarState:
     def _check(self) -> None:
         if self._matcher and self._matcher.is_error():
             raise GrammarError(self._matcher.get_error())
-
-
-class StopStrings:
-    """Only other frontends need this. Stoker's matches stop strings itself."""
-
-    def __init__(self, stops: list[str], token_bytes: list[bytes]) -> None:
-        self._scanner = StopScanner(stops)
-        self._token_bytes = token_bytes
-
-    def match(self, token: int, *, armed: bool) -> str | None:
-        """Returns the stop string that this token completes. `armed` is False until `min_tokens` is reached."""
-        self._scanner.feed(self._token_bytes[token], armed=armed)
-        return self._scanner.match

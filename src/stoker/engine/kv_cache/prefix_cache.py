@@ -16,7 +16,7 @@ from stoker.runtimes.base import Runtime, State
 
 _SNAPSHOT_SPACING = 256
 _PROMPT_TAIL = 128  # Templates rewrite the end of a prompt in the next turn, and users edit it.
-_SNAPSHOT_SHARE = 3  # Snapshots get at most a third of the memory.
+_SNAPSHOT_MEMORY_DIVISOR = 3  # Snapshots get at most a third of the memory.
 _MIN_SNAPSHOTS = 4  # Two lie near a prompt's end, and two coexist while the newest replaces the one before.
 _RESTORE_BYTES = 128 << 20  # This limit per step keeps the engine responsive while it loads a long prefix.
 _RESTORE_DIVISOR = 32  # The limit is divided by this while other sequences decode.
@@ -72,7 +72,7 @@ class PrefixCache:
         # These unpinned nodes are in LRU order. A path is released from its tip, so the first node is a leaf.
         self._idle: OrderedDict[bytes, _Node] = OrderedDict()
         self._snapshots: OrderedDict[bytes, _Node] = OrderedDict()
-        snapshot_memory = runtime.capabilities.memory // _SNAPSHOT_SHARE
+        snapshot_memory = runtime.capabilities.memory // _SNAPSHOT_MEMORY_DIVISOR
         self._max_snapshots = max(_MIN_SNAPSHOTS, snapshot_memory // max(1, runtime.cost(0)))
 
     @property
@@ -113,11 +113,14 @@ class PrefixCache:
             self._snapshots.move_to_end(tip.key)
         return self._runtime.share(tip.state, length), length
 
-    def match_stored(self, handle: CacheHandle, limit: int) -> int:
-        """Like `match_prefix`, for the disk cache or received blocks. It also rewrites pinned blocks the disk lost."""
-        longest = 0
+    def offload_pinned(self, handle: CacheHandle) -> None:
+        """Writes again any pinned block that the disk cache has lost."""
         for node in handle.pinned:
             self._offload(node)
+
+    def match_stored(self, handle: CacheHandle, limit: int) -> int:
+        """Like `match_prefix`, for the disk cache or received blocks."""
+        longest = 0
         if store := handle.received or self.disk:
             for index in range(len(handle.pinned), limit // self._block):
                 key = self.key(handle, index)
@@ -224,7 +227,7 @@ class PrefixCache:
             self._replace(node, self._runtime.share(state, node.length, snapshot=False))
 
     def _snapshot(self, handle: CacheHandle, node: _Node, state: State) -> None:
-        if self._runtime.resumable(state, node.length) != node.length:
+        if self._runtime.resumable_length(state, node.length) != node.length:
             return
         self._replace(node, self._runtime.share(state, node.length))
         self._snapshots[node.key] = node
@@ -249,7 +252,7 @@ class PrefixCache:
         return self._runtime.export_state(node.state, node.length - self._block)
 
     def _resumable(self, node: _Node) -> bool:
-        return self._runtime.resumable(node.state, node.length) == node.length
+        return self._runtime.resumable_length(node.state, node.length) == node.length
 
     def _replace(self, node: _Node, state: State) -> None:
         self._runtime.free(node.state)

@@ -1,5 +1,6 @@
 """Decides which sequences hold KV memory, and spends each step's token budget on their uncomputed tokens."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -59,7 +60,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """The sequence's blocks stay in the prefix cache."""
+        """Takes a sequence off its queue. Its blocks stay in the prefix cache."""
         if sequence.state is None:
             self.waiting.remove(sequence)
         else:
@@ -109,12 +110,12 @@ class Scheduler:
     def active_blocks(self) -> int:
         """Counts the blocks that eviction cannot free: the running sequences' pinned and unpublished ones."""
         unpublished = (len(s.tokens) - len(s.cache_handle.pinned) * self._block for s in self.running)
-        return self.cache.pinned_blocks + -(-sum(map(self.runtime.cost, unpublished)) // self._block_cost)
+        return self.cache.pinned_blocks + math.ceil(sum(map(self.runtime.cost, unpublished)) / self._block_cost)
 
     # Chunked prefill
 
     def _schedule_prefill(self, batch: list[Scheduled], candidates: list[Sequence]) -> set[Sequence]:
-        """Adds chunks from the highest priority that can progress. Returns the sequences that do not age."""
+        """Adds chunks from the highest priority that can progress. Returns the sequences served; the others age."""
         # Every other step puts short prompts first within a priority. So they are quick, and long ones never starve.
         short_first = self._short_first
         self._short_first = not short_first
@@ -144,7 +145,9 @@ class Scheduler:
             batch.append(Scheduled(sequence, span))
             priority = sequence.aged_priority
             prefilled += len(span.tokens)
-            end = min(-(-(sequence.computed + len(span.tokens)) // self._block), len(sequence.tokens) // self._block)
+            end = min(
+                math.ceil((sequence.computed + len(span.tokens)) / self._block), len(sequence.tokens) // self._block
+            )
             blocks = range(sequence.computed // self._block, end)
             computing.update(self.cache.key(sequence.cache_handle, index) for index in blocks)
         return served
@@ -158,7 +161,7 @@ class Scheduler:
         return min(budget, self._token_budget.tokens(position, [one.chunk for one in batch], prefilled, alone=alone))
 
     def _next_key(self, sequence: Sequence) -> bytes | None:
-        """Returns the key of the sequence's next block, unless it needs that block's logits."""
+        """Returns the key of the sequence's next block, or None if that block must be computed for its logits."""
         index = sequence.computed // self._block
         cacheable = index < sequence.logits_start // self._block
         return self.cache.key(sequence.cache_handle, index) if cacheable else None
@@ -171,8 +174,8 @@ class Scheduler:
             # A snapshot can be taken only where a step ends, so end at a snapshot position or a block boundary.
             boundary = min(end, len(sequence.tokens) - 1) // self._block * self._block
             end = min(stop for stop in (*sequence.cache_handle.snapshot_at, boundary, end) if stop > start)
-        if sequence.multimodal_spans:
-            end = chunk_end(sequence.multimodal_spans, start, end)
+        if sequence.placeholder_ranges:
+            end = chunk_end(sequence.placeholder_ranges, start, end)
         return Span(sequence.state, sequence.tokens[start:end], max(0, end - logits_start))
 
     # Admission and preemption
@@ -207,6 +210,7 @@ class Scheduler:
             return False
         self.waiting.remove(sequence)
         self._count_hit(sequence, "memory")
+        self.cache.offload_pinned(sequence.cache_handle)
         sequence.restore_target = self.cache.match_stored(sequence.cache_handle, sequence.logits_start)
         return True
 

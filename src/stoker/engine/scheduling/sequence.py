@@ -5,9 +5,10 @@ import zlib
 from collections import Counter
 from typing import Any
 
-from stoker.engine.grammar.state import GrammarError, GrammarState, StopStrings
+from stoker.engine.compat.stop_strings import StopStrings
+from stoker.engine.grammar.state import GrammarError, GrammarState
 from stoker.engine.kv_cache.prefix_cache import CacheHandle, snapshot_positions
-from stoker.engine.multimodal import MultimodalSpan
+from stoker.engine.multimodal import PlaceholderRange
 from stoker.engine.sampling.logit_processors import LogitProcessor
 from stoker.engine.sampling.logprobs import Logits, LogprobsCollector, NumericalError
 from stoker.engine.sampling.sampler import Sampler
@@ -25,7 +26,7 @@ class Sequence:
     def __init__(
         self,
         request: GenerationRequest,
-        multimodal_spans: list[MultimodalSpan],
+        placeholder_ranges: list[PlaceholderRange],
         capabilities: Capabilities,
         end_tokens: frozenset[int],
         processor: LogitProcessor | None = None,
@@ -34,7 +35,7 @@ class Sequence:
         self.rid = request.rid
         self.tokens = request.prompt_ids + request.output_ids
         self.prompt_length = len(request.prompt_ids)
-        self.multimodal_spans = multimodal_spans
+        self.placeholder_ranges = placeholder_ranges
         self.grammar: GrammarState | None = None
         self.stop_strings: StopStrings | None = None
         self.finished = False
@@ -50,7 +51,7 @@ class Sequence:
         self.expected_hit = 0  # the tokens that the cache held on its arrival
         self.restore_target = 0  # the length to load from disk or from a transfer
         self.cached = 0  # the prompt tokens that it did not have to compute
-        media = [(span.start, span.end - 1, span.content_hash) for span in multimodal_spans]
+        media = [(one.start, one.end - 1, one.content_hash) for one in placeholder_ranges]
         self.cache_handle = CacheHandle(self.tokens, request.cache_salt, media)
         if not capabilities.can_truncate:
             block = capabilities.block_tokens
@@ -107,7 +108,7 @@ class Sequence:
         return self._sampler.sample(logits, position, banned, allowed)
 
     def consume(self, start: int, rows: Logits, draft: list[int], hidden: Logits | None = None) -> int:
-        """Takes the logits from position `start` on, whose last rows follow the draft. Returns the accepted count."""
+        """Samples from the logits at `start` and after, until a draft token differs. Returns the number accepted."""
         first_draft_row = len(rows) - len(draft)
         accepted = 0
         for index, logits in enumerate(rows):

@@ -21,7 +21,7 @@ class TokenBudget:
         self._rate = 0.0  # work per second
 
     def tokens(self, position: int, scheduled: list[Chunk], prefilled: int, *, alone: bool) -> int:
-        """Returns how many prefill tokens from `position` on still fit. `prefilled` such tokens are scheduled."""
+        """Returns how many prefill tokens from `position` on still fit. `prefilled` counts those already scheduled."""
         affordable = (self._rate * self._seconds - _work(scheduled)) / _work([(position, 1)])
         return max(int(affordable), (_MIN_ALONE if alone else _MIN_SHARED) - prefilled)
 

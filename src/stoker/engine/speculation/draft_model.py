@@ -86,7 +86,7 @@ class ModelDrafter:
         # Old outcomes decay even without new ones, so drafting is tried again after it has stopped.
         own.hits = own.hits * _DECAY + hits
         own.trials = own.trials * _DECAY + min(hits + 1, len(outcomes))
-        own.verified = self._runtime.resumable(own.state, min(own.verified + hits, len(tokens) - 1))
+        own.verified = self._runtime.resumable_length(own.state, min(own.verified + hits, len(tokens) - 1))
         own.last_draft = []
         self._runtime.truncate(own.state, own.verified)
         self._cache.publish(own.cache_handle, own.state, own.verified)

@@ -38,7 +38,7 @@ class InputProcessor:
     vocab_size: int
     context: int
     sampling_defaults: dict[str, float | int]
-    refusal: str | None = None  # the error message, if the model cannot generate
+    wrong_task_error: str | None = None  # the error message, if the model cannot generate
     multimodal: MultimodalProcessor | None = None
 
     def __post_init__(self) -> None:
@@ -73,11 +73,12 @@ class InputProcessor:
             if len(source.prompts) * choices > MAX_CHOICES:
                 raise RequestError(f"prompt and n ask for more than {MAX_CHOICES} choices", param="prompt")
             prompts = [self._raw_prompt(prompt) for prompt in source.prompts]
+        min_reply_tokens = 0 if request.sampling.get("max_tokens") == 0 else 1
         for ids, *_ in prompts:
             if not ids:
                 raise RequestError(f"Invalid {name}: there are no tokens to continue from", param=name)
             self.check_ids(ids, name)
-            if len(ids) + (request.sampling.get("max_tokens") != 0) > self.context:
+            if len(ids) + min_reply_tokens > self.context:
                 raise self._overflow(name, str(len(ids)))
         return prompts
 
@@ -148,8 +149,8 @@ class InputProcessor:
         return *self._chat_format.prepare(chat, constrained=constrained), []
 
     def _check_generates(self) -> None:
-        if self.refusal:
-            raise RequestError(self.refusal, param="model", code="unsupported_model")
+        if self.wrong_task_error:
+            raise RequestError(self.wrong_task_error, param="model", code="unsupported_model")
 
     @property
     def _chat_format(self) -> ChatFormat:

@@ -19,7 +19,7 @@ FrameTransform = Callable[[Frame], Frame]
 OnComplete = Callable[[list[Frame]], None]
 
 
-class ChoiceDecoder(Protocol):
+class ChoiceProcessor(Protocol):
     """Turns one choice's outputs into deltas."""
 
     token_count: int
@@ -37,25 +37,25 @@ class Generation(FrameLog):
 
     def __init__(
         self,
-        decoders: Mapping[str, ChoiceDecoder],
+        processors: Mapping[str, ChoiceProcessor],
         prompt_lengths: dict[str, int],
         field_names: dict[str, str],
         abort: Callable[[list[str]], None],
         transform: FrameTransform | None = None,
         on_complete: OnComplete | None = None,
     ) -> None:
-        """`decoders` and `prompt_lengths` are keyed by request id. The latter has only each prompt's first choice.
+        """`processors` and `prompt_lengths` are keyed by request id. The latter has only each prompt's first choice.
 
         `field_names` maps the engine's field names to the caller's.
         """
         super().__init__()
         self._transform = transform or (lambda frame: frame)
         self._on_complete = on_complete
-        self._decoders = decoders
+        self._processors = processors
         self._field_names = field_names
         self._abort = abort
-        self._unaccepted = set(decoders)
-        self._running = set(decoders)
+        self._unaccepted = set(processors)
+        self._running = set(processors)
         self._cancelled = False
         self._pending: list[Delta] = []
         self._prompt_tokens = sum(prompt_lengths.values())
@@ -72,24 +72,24 @@ class Generation(FrameLog):
     def on_output(self, output: EngineOutput) -> None:
         if self.done:
             return
-        decoder = self._decoders[output.rid]
-        if output.failure and not (decoder.stopped or self._cancelled):
+        processor = self._processors[output.rid]
+        if output.failure and not (processor.stopped or self._cancelled):
             self.fail(self._error_for(output.failure))
             return
 
-        was_stopped = decoder.stopped
-        tokens_before, reasoning_before = decoder.token_count, decoder.reasoning_count
-        self._pending += decoder.feed(output)
-        self._completion_tokens += decoder.token_count - tokens_before
-        self._reasoning_tokens += decoder.reasoning_count - reasoning_before
-        if output.cached_tokens > self._cached.get(output.rid, output.cached_tokens):
+        was_stopped = processor.stopped
+        tokens_before, reasoning_before = processor.token_count, processor.reasoning_count
+        self._pending += processor.feed(output)
+        self._completion_tokens += processor.token_count - tokens_before
+        self._reasoning_tokens += processor.reasoning_count - reasoning_before
+        if output.rid in self._cached and output.cached_tokens > self._cached[output.rid]:
             self._cached_tokens += output.cached_tokens - self._cached[output.rid]
             self._cached[output.rid] = output.cached_tokens
         if output.finish_reason:
             self._running.discard(output.rid)
             if speculation := output.speculation:
                 self._speculation = self._speculation + speculation if self._speculation else speculation
-        elif decoder.stopped and not was_stopped:
+        elif processor.stopped and not was_stopped:
             self._abort([output.rid])
 
         # Nothing goes out until every choice is accepted, so that a refusal never falls in mid-stream.

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import SAMPLING_FIELDS, Checkpoint, JsonObject, read_json, read_json_as, validate
+from stoker.models.checkpoint import MODEL_DEFAULT_FIELDS, Checkpoint, JsonObject, read_json, read_json_as, validate
 from stoker.models.families import CONNECTOR, DECODERS, VISION, VISION_CONFIGS, VISION_ENCODER
 from stoker.models.tensors import TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
@@ -41,7 +41,7 @@ class _Vocabulary(_EndTokens, kw_only=True):
     vocab_size: Annotated[int, msgspec.Meta(ge=1)]
 
 
-_SAMPLING = [(name, SAMPLER_FIELDS[name] | None, None) for name in SAMPLING_FIELDS]
+_SAMPLING = [(name, SAMPLER_FIELDS[name] | None, None) for name in MODEL_DEFAULT_FIELDS]
 _Generation: Any = msgspec.defstruct("_Generation", [("do_sample", bool | None, None), *_SAMPLING], bases=(_EndTokens,))
 
 
@@ -118,7 +118,7 @@ def folder_checkpoint(
     for ids in (vocabulary.eos_token_id, outer.eos_token_id, sampling.eos_token_id):
         end_tokens.update([ids] if isinstance(ids, int) else ids or [])
 
-    defaults = {name: value for name in SAMPLING_FIELDS if (value := getattr(sampling, name)) is not None}
+    defaults = {name: value for name in MODEL_DEFAULT_FIELDS if (value := getattr(sampling, name)) is not None}
     if sampling.do_sample is False:
         defaults["temperature"] = 0.0
 

@@ -86,10 +86,10 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
     except _UnsupportedError as error:
         if not file or not find_spec("llama_cpp"):
             raise ValueError(f"{error} without the llamacpp extra") from None
-        from stoker.models.tokenizers.llamacpp import LlamaCppTokenizer, Vocabulary
+        from stoker.models.tokenizers.llamacpp import LlamaCppTokenizer, LlamaVocabulary
 
         try:
-            vocabulary = Vocabulary(gguf_parts(file, metadata)[0])
+            vocabulary = LlamaVocabulary(gguf_parts(file, metadata)[0])
         except ValueError as failure:
             raise ValueError(f"{error}, and {failure}") from None
         fields |= vocabulary.fields()

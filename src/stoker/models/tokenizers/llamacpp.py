@@ -14,7 +14,7 @@ _MAX_RUN = 4096
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN + 1}}}|(?<!\s)\s{{{_MAX_RUN + 1}}}")
 
 
-class Vocabulary:
+class LlamaVocabulary:
     def __init__(self, file: Path) -> None:
         if not (model := load_model(self, file, vocab_only=True)):
             raise ValueError(f"llama.cpp cannot read it: {take_error()}")
@@ -54,7 +54,7 @@ class Vocabulary:
 class LlamaCppTokenizer(Tokenizer):
     """Encodes with llama.cpp. The tokenizer.json that it is given only lists the tokens."""
 
-    def __init__(self, vocabulary: Vocabulary, *description: Any) -> None:
+    def __init__(self, vocabulary: LlamaVocabulary, *description: Any) -> None:
         self._vocabulary = vocabulary
         self._marked: dict[str, int] = {}
         self._marker = re.compile("((?!))")

@@ -22,7 +22,7 @@ class SeqSpan(NamedTuple):
     logit_rows: int
 
 
-class Model:
+class LlamaModel:
     def __init__(self, file: Path, gpu_layers: int) -> None:
         self.handle = load_model(self, file, n_gpu_layers=gpu_layers)
         if not self.handle:
@@ -35,7 +35,7 @@ class Model:
         self.recurrent = bool(api.llama_model_is_recurrent(self.handle) or api.llama_model_is_hybrid(self.handle))
 
 
-def _close(context: int, batch: Any, _model: Model) -> None:
+def _close(context: int, batch: Any, _model: LlamaModel) -> None:
     """The model must outlive its context."""
     api.llama_free(context)
     api.llama_batch_free(batch)
@@ -44,7 +44,7 @@ def _close(context: int, batch: Any, _model: Model) -> None:
 class Context:
     """All sequences share one pool of KV cells, so copying a prefix moves no data."""
 
-    def __init__(self, model: Model, **context_params: int) -> None:
+    def __init__(self, model: LlamaModel, **context_params: int) -> None:
         settings = api.llama_context_default_params()
         defaults = {"n_batch": BATCH_TOKENS, "n_ubatch": BATCH_TOKENS, "kv_unified": True, "swa_full": False}
         for name, value in (defaults | context_params).items():

@@ -13,7 +13,7 @@ from stoker.models.formats.gguf.llamacpp import accelerators, api
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities
 from stoker.runtimes.fingerprint import fingerprint
-from stoker.runtimes.llamacpp.context import Context, Model, SeqSpan
+from stoker.runtimes.llamacpp.context import Context, LlamaModel, SeqSpan
 from stoker.runtimes.llamacpp.runtime import LlamaCppRuntime
 from stoker.runtimes.llamacpp.sizing import ByteCosts, gpu_layers, size_pool
 from stoker.runtimes.sizing import check_context
@@ -31,7 +31,7 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
     weight_bytes = checkpoint.stored_size
     layers, share = _place_layers(options, checkpoint.gguf_value("block_count"), weight_bytes)
     free = max(0, available_memory() - int((1 - share) * weight_bytes))
-    model = Model(files[0], layers)
+    model = LlamaModel(files[0], layers)
     check_context(checkpoint, options.context or 0, model.trained_context)
 
     threads = options.threads or default_threads()

@@ -161,7 +161,7 @@ class LlamaCppRuntime:
     def new_state(self) -> SeqState:
         return SeqState()
 
-    def resumable(self, state: SeqState, limit: int) -> int:
+    def resumable_length(self, state: SeqState, limit: int) -> int:
         length = min(limit, state.length)
         model = self._context.model
         if self.capabilities.can_truncate or (state.complete and length == state.length):
@@ -228,7 +228,7 @@ class LlamaCppRuntime:
         state.complete = self.capabilities.can_truncate or bool(snapshot)
 
     def _snapshot(self, state: SeqState, length: int) -> memoryview | None:
-        if self.resumable(state, length) != length:
+        if self.resumable_length(state, length) != length:
             return None
         if state.seq is None:
             return state.snapshot

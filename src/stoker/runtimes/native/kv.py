@@ -95,7 +95,7 @@ class BlockPool:
     def new_state(self) -> SequenceState:
         return SequenceState()
 
-    def resumable(self, state: SequenceState, limit: int) -> int:
+    def resumable_length(self, state: SequenceState, limit: int) -> int:
         return min(limit, state.length)
 
     def cost(self, tokens: int) -> int:
@@ -196,7 +196,7 @@ class SlottedPool(BlockPool):
     def new_state(self) -> SequenceState:
         return SequenceState(slot=StateSlot())
 
-    def resumable(self, state: SequenceState, limit: int) -> int:
+    def resumable_length(self, state: SequenceState, limit: int) -> int:
         length = min(limit, state.length)
         return length if state.slot.min_len is not None and length >= state.slot.min_len else 0
 

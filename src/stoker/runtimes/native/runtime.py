@@ -26,7 +26,7 @@ class NativeRuntime:
                 self._program.retain(result)
         # The pool implements the methods that only manage states.
         self.new_state = pool.new_state
-        self.resumable = pool.resumable
+        self.resumable_length = pool.resumable_length
         self.share = pool.share
         self.truncate = pool.truncate
         self.free = pool.free

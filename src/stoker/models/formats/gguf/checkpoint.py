@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import SAMPLING_FIELDS, Checkpoint
+from stoker.models.checkpoint import MODEL_DEFAULT_FIELDS, Checkpoint
 from stoker.models.formats.gguf.translation import gguf_config
 from stoker.models.tensors import TensorInfo
 
@@ -48,7 +48,9 @@ def read_gguf(file: Path) -> Checkpoint:
     # Where <|return|> or <|flush|> ends a reply, <|end|> only ends one of its messages.
     texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in tokens or "<|flush|>" in tokens else _END_TEXTS
     end_tokens += [token for token, text in enumerate(tokens) if text in texts]
-    sampling = {name: metadata.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in SAMPLING_FIELDS}
+    sampling = {
+        name: metadata.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in MODEL_DEFAULT_FIELDS
+    }
     return Checkpoint(
         path=file,
         format="gguf",
