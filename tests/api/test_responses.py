@@ -197,7 +197,7 @@ def written(deltas):
     for delta in deltas:
         frame = Frame(choices=[Delta(index=0, **delta)], usage=usage, last="finish_reason" in delta)
         handler.observe(frame)
-        data += handler.events("m", frame) + (b"" if frame.last else handler.keep_alive("m"))
+        data += handler.events("m", frame) + (b"" if frame.last else handler.ping_event("m"))
     events = parse((data if frame.last else data + handler.error_event(EngineError("gone"))).decode())
     for event in events:
         EVENT.validate_python(event)

@@ -95,7 +95,7 @@ class StreamingHandler(Handler):
     def events(self, model: str, frame: Frame) -> bytes: ...
 
     @abstractmethod
-    def keep_alive(self, model: str) -> bytes:
+    def ping_event(self, model: str) -> bytes:
         """Returns an empty event for an idle stream. It is never called before the first frame."""
 
     @abstractmethod

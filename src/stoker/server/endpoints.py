@@ -146,15 +146,15 @@ async def _stream(handler: StreamingHandler, completion: Completion, context: Re
             sent = True
             await send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def keep_alive() -> None:
+    async def ping() -> None:
         nonlocal sent
         while True:
             sent = False
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if not sent:
-                await write(handler.keep_alive(model))
+                await write(handler.ping_event(model))
 
-    heartbeat = asyncio.create_task(keep_alive())
+    heartbeat = asyncio.create_task(ping())
     try:
         while True:
             context.observe(model, frame)

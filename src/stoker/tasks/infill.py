@@ -18,7 +18,7 @@ from stoker.generation.frames import Fim, Frame
 from stoker.generation.output.completion import Completion, FrameLog
 from stoker.generation.request.types import Constraint, Raw, Request, Sampling, SchedulingOptions, resolve_priority
 from stoker.tasks.line_limits import LineLimiter, LineLimits
-from stoker.text.fim import Chunk, FimText, Mode, build_fim_prompt
+from stoker.text.fim import ContextSnippet, FimText, Mode, build_fim_prompt
 
 if TYPE_CHECKING:
     from stoker.generation.pipeline import Pipeline
@@ -34,7 +34,7 @@ class Infill(Struct, frozen=True):
     suffix: str
     mode: Mode | None = None  # None leaves the order to the model's style
     typed: str = ""  # the start of the middle, which the reply continues
-    chunks: Sequence[Chunk] = ()
+    chunks: Sequence[ContextSnippet] = ()
     constraint: Constraint | None = None
     limits: LineLimits = LineLimits()
     watch: Callable[[Frame], object] | None = None  # called with each newly generated frame

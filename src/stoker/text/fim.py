@@ -14,7 +14,7 @@ _REPOSITORY, _CURRENT_FILE, _CHUNK_FILE = "myproject", "filename", "tmp"
 _SEPARATOR = "\n\n--- snippet ---\n\n"
 
 
-class Chunk(Struct, frozen=True):
+class ContextSnippet(Struct, frozen=True):
     """Code from elsewhere in the project."""
 
     text: str
@@ -42,7 +42,12 @@ class FimText(NamedTuple):
 
 
 def build_fim_prompt(
-    markers: Markers, prefix: str, suffix: str, mode: Mode | None = None, typed: str = "", chunks: Sequence[Chunk] = ()
+    markers: Markers,
+    prefix: str,
+    suffix: str,
+    mode: Mode | None = None,
+    typed: str = "",
+    chunks: Sequence[ContextSnippet] = (),
 ) -> list[int | FimText]:
     """Returns the prompt after BOS. `typed` is the start of the middle, which the reply continues."""
     context: list[int | FimText] = []

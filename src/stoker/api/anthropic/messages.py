@@ -168,7 +168,7 @@ class MessagesHandler(StreamingHandler):
             self._pings = 0
         return b"".join(map(named_event, events))
 
-    def keep_alive(self, model: str) -> bytes:
+    def ping_event(self, model: str) -> bytes:
         self._pings += 1
         events = [{"type": "ping"}] if self._pings % _PINGS_PER_EMPTY_DELTA else self._blocks.empty_delta()
         return b"".join(map(named_event, events))

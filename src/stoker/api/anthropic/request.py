@@ -7,11 +7,10 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 from msgspec import Meta, Struct
 
 from stoker.api.body import DefaultType, GenerationBody, ModelBody, Name, Whole, select
-from stoker.api.openai.chat import TextPart
 from stoker.api.replies import rename_error_fields
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.chat import check_chat
+from stoker.generation.request.chat import TextPart, check_chat
 from stoker.generation.request.types import Chat, Constraint, Count, Effort, Sampling, check_sampling
 from stoker.images.input import Base64, ImageInput, join_parts
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields

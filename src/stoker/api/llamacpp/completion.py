@@ -19,7 +19,7 @@ from stoker.generation.request.constraints import Constraints, take_constraint
 from stoker.generation.request.types import Count, Sampling, check_raw, check_sampling
 from stoker.tasks.infill import Infill
 from stoker.tasks.line_limits import LineLimiter, LineLimits
-from stoker.text.fim import Chunk, Mode
+from stoker.text.fim import ContextSnippet, Mode
 
 _BANNED_BIAS = -100
 # The values that turn each sampler off.
@@ -77,7 +77,7 @@ class LlamaCppCompletionBody(LlamaCppBody):
 class InfillBody(LlamaCppBody, total=False):
     input_prefix: Required[str]
     input_suffix: Required[str]
-    input_extra: list[Chunk]
+    input_extra: list[ContextSnippet]
     prompt: str
     fim_mode: Mode
 
@@ -162,7 +162,7 @@ class LlamaCppHandler(StreamingHandler):
                 events.append(self._ending(empty, delta, model, frame))
         return b"".join(map(data_event, events))
 
-    def keep_alive(self, model: str) -> bytes:
+    def ping_event(self, model: str) -> bytes:
         return b": keep-alive\n\n"
 
     def error_event(self, error: StokerError) -> bytes:

@@ -148,7 +148,7 @@ class OllamaHandler(StreamingHandler):
             lines.append(self._line(model, **self._ending(reply)))
         return b"".join(lines)
 
-    def keep_alive(self, model: str) -> bytes:
+    def ping_event(self, model: str) -> bytes:
         """Sends a line with empty content, because clients would try to parse a blank line."""
         return self._line(model)
 

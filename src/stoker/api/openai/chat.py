@@ -1,6 +1,6 @@
 """POST /v1/chat/completions"""
 
-from typing import Any, ClassVar, Literal, Required, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 from msgspec import Struct, structs
 
@@ -9,41 +9,8 @@ from stoker.api.dialect import GenerationRoute
 from stoker.api.openai.handler import IGNORED, UNSUPPORTED, OpenAIBody, OpenAIHandler, finish_reason
 from stoker.api.replies import logprob_object
 from stoker.generation.frames import Choice, Delta, Frame, Logprob, ToolCallDelta
-from stoker.generation.request.chat import ChatOptions, Detail, check_chat
+from stoker.generation.request.chat import ChatMessage, ChatOptions, check_chat
 from stoker.generation.request.types import Chat, Effort
-
-
-class TextPart(TypedDict):
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(TypedDict):
-    type: Literal["refusal"]
-    refusal: str
-
-
-class ImageUrl(Struct):
-    url: str
-    detail: Detail = None
-
-
-class ImagePart(TypedDict, total=False):
-    type: Required[Literal["image_url", "image"]]
-    image_url: str | ImageUrl
-    image: Any
-    detail: Detail
-
-
-class Message(TypedDict, total=False):
-    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
-    content: str | list[TextPart | RefusalPart | ImagePart]
-    name: str
-    reasoning_content: str
-    reasoning: str
-    tool_calls: list[dict[str, Any]]
-    tool_call_id: str
-    prefix: Any
 
 
 class Thinking(Struct):
@@ -59,7 +26,7 @@ class Reasoning(TypedDict, total=False):
 class ChatPromptBody(ModelBody, ChatOptions, total=False):
     """The fields that shape a chat's prompt. `messages` is required unless the request continues a session."""
 
-    messages: CheckedLater[list[Message]]
+    messages: CheckedLater[list[ChatMessage]]
     thinking: bool | Thinking  # type: ignore[misc]
     enable_thinking: bool
     reasoning: Reasoning

@@ -140,7 +140,7 @@ class OpenAIHandler(StreamingHandler):
             return submit_in_session(pipeline, self.request, self._session)
         return pipeline.submit(self.request)
 
-    def keep_alive(self, model: str) -> bytes:
+    def ping_event(self, model: str) -> bytes:
         """Sends a real chunk, because SDKs drop SSE comments before they can reset a caller's idle timer."""
         return data_event(self._envelope(self.chunk_object, model, [self.empty_choice]))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypedDict, Unpack
+from typing import Annotated, Any, Literal, Required, TypedDict, Unpack
 
 import msgspec
 from msgspec import Meta, Struct
@@ -43,19 +43,52 @@ class _AllowedTools(Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
-class _Function(Struct):
+class PastFunction(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class _PastCall(Struct):
-    function: _Function
+class PastCall(Struct):
+    function: PastFunction
     id: str | None = None
 
 
-class _ImageUrl(Struct):
+class ImageUrl(Struct):
     url: str
     detail: Detail = None
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(TypedDict):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class ImagePart(TypedDict, total=False):
+    type: Required[Literal["image_url", "image"]]
+    image_url: str | ImageUrl
+    image: Any
+    detail: Detail
+
+
+_Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class ChatMessage(TypedDict, total=False):
+    """`check_chat` checks each field against its type here, and each content part with its reader in `CHAT_PARTS`."""
+
+    role: Required[_Role]
+    content: str | list[TextPart | RefusalPart | ImagePart] | None
+    name: str | None
+    reasoning_content: str | None
+    reasoning: str | None
+    tool_calls: list[PastCall] | None
+    tool_call_id: str | None
+    prefix: Any
 
 
 def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
@@ -120,7 +153,12 @@ def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
-    role = checked(given.get("role"), Literal["system", "developer", "user", "assistant", "tool"], f"{name}.role")
+    def field(key: str) -> Any:
+        return (
+            None if given.get(key) is None else checked(given[key], ChatMessage.__annotations__[key], f"{name}.{key}")
+        )
+
+    role = checked(given.get("role"), _Role, f"{name}.role")
     for key in ("audio", "function_call"):
         if given.get(key):
             raise unsupported(f"{name}.{key}")
@@ -129,17 +167,16 @@ def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
         content = ""
     message: dict[str, Any] = {"role": role, "content": check_content(content, f"{name}.content", CHAT_PARTS, role)}
     for key in ("name", "tool_call_id"):
-        if given.get(key) is not None:
-            message[key] = checked(given[key], str, f"{name}.{key}")
-    key = "reasoning_content" if given.get("reasoning_content") else "reasoning"
-    if reasoning := checked(given.get(key), str | None, f"{name}.{key}"):
+        if (value := field(key)) is not None:
+            message[key] = value
+    if reasoning := field("reasoning_content" if given.get("reasoning_content") else "reasoning"):
         message["reasoning_content"] = reasoning
-    if calls := checked(given.get("tool_calls"), list[_PastCall] | None, f"{name}.tool_calls"):
+    if calls := field("tool_calls"):
         message["tool_calls"] = [_template_call(call) for call in calls]
     return message
 
 
-def _template_call(call: _PastCall) -> dict[str, Any]:
+def _template_call(call: PastCall) -> dict[str, Any]:
     """Templates expect arguments as an object. Invalid JSON stays text, so the conversation can continue."""
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
@@ -189,7 +226,7 @@ def image_part(source: Any, part: Mapping[str, Any], name: str) -> ImageInput:
 
 
 def _image_url(part: Mapping[str, Any], name: str) -> ImageInput:
-    image = checked(part.get("image_url"), str | _ImageUrl, f"{name}.image_url")
+    image = checked(part.get("image_url"), ImagePart.__annotations__["image_url"], f"{name}.image_url")
     if isinstance(image, str):
         return image_part(image, part, name)
     return ImageInput(image.url, name, low_detail=image.detail == "low")

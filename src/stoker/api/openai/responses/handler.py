@@ -175,7 +175,7 @@ class ResponsesHandler(StreamingHandler):
         kind = "response.completed" if response["status"] == "completed" else "response.incomplete"
         return self._send(*self._events, {"type": kind, "response": response})
 
-    def keep_alive(self, model: str) -> bytes:
+    def ping_event(self, model: str) -> bytes:
         """Codex's idle timer counts only parsed events."""
         return self._send({"type": "response.in_progress", "response": self._response("in_progress", self._output)})
 

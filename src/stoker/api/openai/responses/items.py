@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, ge
 import msgspec
 
 from stoker.api.body import CheckedLater, DefaultType, Name, Whole
-from stoker.api.openai.chat import RefusalPart
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, flat_name
 from stoker.checks import checked, unsupported
-from stoker.generation.request.chat import Detail, check_content, image_part, text_reader
+from stoker.generation.request.chat import Detail, RefusalPart, check_content, image_part, text_reader
 from stoker.images.input import ImageInput
 
 Item = dict[str, Any]  # A checked `InputItem`, or an output item.
