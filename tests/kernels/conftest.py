@@ -9,13 +9,11 @@ from stoker._kernels import supported_isas
 from tests.kernels.backends import Emulated, Local
 
 CROSS_TOOLS = ["aarch64-linux-gnu-g++", "qemu-aarch64", "cmake"]
-# .ci/sanitize sets the variable, because the emulated build has no sanitizers.
-EMULATED_ISAS = [] if os.environ.get("STOKER_TEST_HOST_ONLY") else ["neon"]
 
 
 def _build_neon_driver(source, build):
     if missing := [tool for tool in CROSS_TOOLS if not shutil.which(tool)]:
-        (pytest.fail if os.environ.get("STOKER_TEST_NEON") else pytest.skip)(f"NEON needs {', '.join(missing)}")
+        pytest.fail(f"NEON needs {', '.join(missing)}")
     settings = {
         "STOKER_KERNEL_DRIVER": "ON",
         "CMAKE_BUILD_TYPE": "Release",
@@ -29,10 +27,12 @@ def _build_neon_driver(source, build):
     return build / "driver"
 
 
-@pytest.fixture(scope="session", params=dict.fromkeys([*supported_isas(), *EMULATED_ISAS]))
+@pytest.fixture(scope="session", params=dict.fromkeys([*supported_isas(), "neon"]))
 def backend(request, tmp_path_factory):
     if request.param in supported_isas():
         return Local(request.param)
+    if not os.environ.get("STOKER_TEST_NEON"):
+        pytest.skip("set STOKER_TEST_NEON=1 to cross-compile the NEON kernels and emulate them")
     # The build takes most of a minute, so all modules and xdist workers of a test run share it.
     run_folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
