@@ -13,6 +13,7 @@ from stoker.api.openai.responses.output import CustomInput
 from stoker.errors import EngineError
 from stoker.generation.frames import Delta, Frame, ToolCallDelta, Usage
 from stoker.generation.request.types import SchedulingOptions
+from stoker.tasks.turns.store import open_store
 from tests.fim_models import write_fim_model
 from tests.servers import CHAT, user
 from tests.sessions.files import on_disk
@@ -28,7 +29,7 @@ SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "
 
 
 def make_handler(**fields):
-    return ResponsesHandler(BODY.decode(fields), SchedulingOptions(None, ""))
+    return ResponsesHandler(BODY.decode(fields), SchedulingOptions(None, ""), open_store())
 
 
 def parse(text):

@@ -13,6 +13,7 @@ from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling, SchedulingOptions
 from stoker.models.reader import Summary
 from stoker.protocol.engine import EngineInfo
+from stoker.sessions.store import SessionStore
 from stoker.tasks.infill import Infill
 
 
@@ -68,10 +69,11 @@ class Models(Protocol):
 class Handler(ABC):
     """Handles one request that runs a model."""
 
-    def __init__(self, body: ModelBody, scheduling: SchedulingOptions) -> None:
+    def __init__(self, body: ModelBody, scheduling: SchedulingOptions, store: SessionStore) -> None:
         self.model = body.get("model")
         self.stream = bool(body.get("stream"))
         self.scheduling = scheduling
+        self.store = store
         self._read(body)
 
     @abstractmethod
@@ -119,6 +121,7 @@ class Call(NamedTuple):
     body: Any
     path: Mapping[str, str]
     query: Mapping[str, str]
+    store: SessionStore
 
 
 class JsonRoute(NamedTuple):

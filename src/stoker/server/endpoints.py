@@ -20,6 +20,7 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
 from stoker.server.models.catalog import Catalog, NotLoadedError
 from stoker.server.telemetry import RequestContext
+from stoker.tasks.turns.store import open_store
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class Endpoint:
 
             def answer() -> bytes:
                 decoded, _scheduling = _decode(route, request, body or b"{}")
-                call = Call(models, decoded, request.path_params, request.query_params)
+                call = Call(models, decoded, request.path_params, request.query_params, open_store())
                 return msgspec.json.encode(route.handler(call))
 
             return await _send_json(await _run_when_loaded(answer), request, send)
@@ -80,7 +81,7 @@ class Endpoint:
 
         def start() -> Completion | bytes:
             nonlocal handler
-            handler = handler or route.handler(*_decode(route, request, body))
+            handler = handler or route.handler(*_decode(route, request, body), open_store())
             body.clear()  # Free it now, because a reply can take hours.
             return handler.submit(models)
 
