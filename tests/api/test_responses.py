@@ -230,7 +230,9 @@ def test_every_kind_of_item_is_written_in_turn_and_read_back():
     assert events[-1]["response"]["stoker"]["unenforced_grammars"] == ["patch"]
 
     found = {"type": "tool_search_output", "call_id": "call_2", "tools": [ADD]}
-    chat = ResponseRequest(BODY.decode({"input": [*output, found]}), SchedulingOptions(None, "")).request.prompt
+    chat = ResponseRequest(
+        BODY.decode({"input": [*output, found]}), SchedulingOptions(None, ""), open_store()
+    ).request.prompt
     reply, result = chat.messages
     assert (reply["reasoning_content"], reply["content"], result["tool_call_id"]) == ("hmm", "On it", "call_2")
     assert {call["function"]["name"]: call["function"]["arguments"] for call in reply["tool_calls"]} == {

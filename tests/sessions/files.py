@@ -4,6 +4,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from stoker.sessions.database import FILE_NAME
+from stoker.sessions.tree import Tree
+
 
 def on_disk(folder):
     return b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
@@ -12,5 +15,24 @@ def on_disk(folder):
 def restore_version_1(home):
     folder = home / "data" / "sessions"
     folder.mkdir(parents=True)
-    with closing(sqlite3.connect(folder / "sessions.sqlite3")) as db:
+    with closing(sqlite3.connect(folder / FILE_NAME)) as db:
         db.executescript(Path(__file__).with_name("version_1.sql").read_text())
+
+
+def execute(folder, query, *values):
+    with closing(sqlite3.connect(folder / FILE_NAME)) as db, db:
+        return db.execute(query, values).fetchall()
+
+
+def make_older(folder, session, days):
+    with closing(sqlite3.connect(folder / FILE_NAME)) as db, db:
+        row = Tree(db).session(session)
+        Tree(db).save(row._replace(updated=row.updated - days * 86400))
+
+
+def flip(folder, found, offset=0, bit=3):
+    """Flips a bit at `offset` from the only copy of the bytes `found`."""
+    data = bytearray((folder / FILE_NAME).read_bytes())
+    assert data.count(found) == 1
+    data[data.index(found) + offset] ^= 1 << bit
+    (folder / FILE_NAME).write_bytes(data)

@@ -10,38 +10,14 @@ from contextlib import closing
 import pytest
 
 from stoker.errors import RequestError, StokerError
-from stoker.sessions.database import FILE_NAME, VERSION
-from stoker.sessions.records import Content, Turn, tokens_of
-from stoker.sessions.store import Retention, SessionStore, new_id
+from stoker.sessions.database import FILE_NAME
+from stoker.sessions.records import tokens_of
+from stoker.sessions.retention import Retention
+from stoker.sessions.schema import VERSION
+from stoker.sessions.store import SessionStore
 from stoker.tasks.turns.store import open_store
 from tests.sessions.files import on_disk, restore_version_1
-
-
-@pytest.fixture
-def erased():
-    return []
-
-
-@pytest.fixture
-def store(tmp_path, erased):
-    return SessionStore(tmp_path / "sessions", Retention(), erased.extend)
-
-
-def turn(path, text, added, shared=None):
-    content = Content(model="m", tokenizer="t", prompt_tokens=1, sampling={}, prompt=text)
-    shared = len(tokens_of(path)) if shared is None else shared
-    parent = path[-1].rid if path else None
-    return Turn(rid=new_id("turn"), parent=parent, created=0, shared=shared, added=added, content=content)
-
-
-def say(store, session, text, added=(1,), rid=None, shared=None, replace=False):
-    new = turn(store.path(session, rid), text, list(added), shared)
-    store.append(session, new, replace=replace)
-    return new.rid
-
-
-def texts(turns):
-    return [one.content.prompt for one in turns]
+from tests.sessions.turns import ids, open_in, respond, say, start, texts, turn
 
 
 def test_random_operations_match_a_reference_and_leave_no_deleted_data(store, tmp_path):
@@ -145,7 +121,7 @@ def test_retention_deletes_the_least_recently_changed(store, tmp_path):
         made.append(small.create().id)
         say(small, made[-1], "x" * 30_000)
     assert [info.id for info in small.recent()] == [made[-1], made[-2]]
-    assert len(on_disk(folder)) <= 100_000
+    assert (folder / FILE_NAME).stat().st_size <= 100_000
     with pytest.raises(StokerError, match="STOKER_SESSION_SIZE"):
         say(small, made[-1], "x" * 100_000)
     assert len(small.recent()) == 2
@@ -158,6 +134,32 @@ def test_retention_reads_the_environment(monkeypatch):
     monkeypatch.setenv("STOKER_SESSION_DAYS", "soon")
     with pytest.raises(StokerError, match="STOKER_SESSION_DAYS"):
         Retention.from_environment()
+
+
+def test_another_owners_session_looks_like_a_missing_one(folder):
+    ada, others = open_in(folder, "ada"), [open_in(folder, "bob"), open_in(folder)]
+    session, response = start(ada, "words"), respond(ada, "words")
+    calls = [
+        *(getattr(SessionStore, name) for name in ("info", "turns", "path", "fork", "delete")),
+        lambda store, name: store.recent(after=name),
+        lambda store, name: store.turn(name, name),
+        lambda store, name: store.append(name, turn([], "more", [1])),
+        lambda store, name: store.append_as_fork(name, turn([], "more", [1])),
+    ]
+
+    def refusal(call, store, name):
+        with pytest.raises(RequestError) as raised:
+            call(store, name)
+        return str(raised.value).replace(name, "ID"), raised.value.code, raised.value.param
+
+    for other in others:
+        own = start(other, "own")
+        for call in calls:
+            assert refusal(call, other, session) == refusal(call, other, response) == refusal(call, other, "absent")
+        with pytest.raises(RequestError, match="has no turn"):
+            other.fork(own, response)
+        assert ids(other) == {own}
+    assert ids(ada) == {session, response}
 
 
 def test_files_are_private_and_made_only_by_a_write(store, tmp_path):
@@ -204,7 +206,7 @@ WRITER = """
 import sys
 from pathlib import Path
 from stoker.sessions.records import Content, Turn
-from stoker.sessions.store import Retention
+from stoker.sessions.retention import Retention
 from stoker.sessions.store import SessionStore, new_id
 
 store = SessionStore(Path(sys.argv[1]), Retention(), print)

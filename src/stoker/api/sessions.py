@@ -7,7 +7,6 @@ from stoker.api.dialect import Call, JsonRoute
 from stoker.api.replies import page, page_size
 from stoker.errors import RequestError
 from stoker.sessions import views
-from stoker.tasks.turns.store import open_store
 
 
 class NewSessionBody(TypedDict):
@@ -18,27 +17,27 @@ class ForkBody(TypedDict, total=False):
     rid: str
 
 
-def _create(_call: Call) -> dict[str, Any]:
-    return views.summary(open_store().create())
+def _create(call: Call) -> dict[str, Any]:
+    return views.summary(call.store.create())
 
 
 def _list(call: Call) -> dict[str, Any]:
     limit = page_size(call.query, default=100, maximum=1000)
-    return page(list(map(views.summary, open_store().recent(limit + 1, call.query.get("after")))), limit)
+    return page(list(map(views.summary, call.store.recent(limit + 1, call.query.get("after")))), limit)
 
 
 def _show(call: Call) -> dict[str, Any]:
-    return views.export(*open_store().turns(call.path["id"]))
+    return views.export(*call.store.turns(call.path["id"]))
 
 
 def _fork(call: Call) -> dict[str, Any]:
     if "offset" in call.body:
         raise RequestError("A fork starts at a whole turn; give offset with its next turn", param="offset")
-    return views.summary(open_store().fork(call.path["id"], call.body.get("rid")))
+    return views.summary(call.store.fork(call.path["id"], call.body.get("rid")))
 
 
 def _delete(call: Call) -> dict[str, Any]:
-    open_store().delete(call.path["id"])
+    call.store.delete(call.path["id"])
     return {"id": call.path["id"], "object": "session", "deleted": True}
 
 

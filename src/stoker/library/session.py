@@ -41,7 +41,8 @@ class Session:
 
     def __init__(self, pipeline: Pipeline, id: str | None = None) -> None:
         self._pipeline = pipeline
-        self.id = (open_store().create() if id is None else open_store().info(checked(id, str, "id"))).id
+        self._store = open_store()
+        self.id = (self._store.create() if id is None else self._store.info(checked(id, str, "id"))).id
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[_ChatTurn]) -> Completion:
         """Like `Model.chat`, after the stored messages."""
@@ -57,19 +58,20 @@ class Session:
 
     def fork(self, rid: str | None = None) -> "Session":
         """Returns a new session that continues from the turn `rid`, or from the newest."""
-        return Session(self._pipeline, open_store().fork(self.id, checked(rid, str | None, "rid")).id)
+        return Session(self._pipeline, self._store.fork(self.id, checked(rid, str | None, "rid")).id)
 
     def export(self) -> dict[str, Any]:
         """Returns the session and all its turns as JSON values."""
-        return views.export(*open_store().turns(self.id))
+        return views.export(*self._store.turns(self.id))
 
     def delete(self) -> None:
         """Erases the session, except for the turns that its forks share."""
-        open_store().delete(self.id)
+        self._store.delete(self.id)
 
     def _submit(self, make_request: Callable[..., Request], keywords: dict[str, Any]) -> Completion:
         ref = {name: keywords.pop(name, None) for name in _TurnKeywords.__annotations__}
-        return submit_in_session(self._pipeline, make_request(**keywords), check_session({"id": self.id, **ref}))
+        request = make_request(**keywords)
+        return submit_in_session(self._pipeline, self._store, request, check_session({"id": self.id, **ref}))
 
 
 def _resume_request(**keywords: Any) -> Request:

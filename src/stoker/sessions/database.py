@@ -1,117 +1,187 @@
-"""The SQLite file, its schema and its durable transactions."""
+"""The SQLite file and its durable transactions. Writers take turns, and readers wait for nobody."""
 
+import errno
 import logging
+import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
-import msgspec
 from filelock import FileLock
 
 from stoker.errors import StokerError
 from stoker.home import make_private
+from stoker.sessions import repair
+from stoker.sessions.schema import PAGE_BYTES, VERSION, migrate, version_of
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+
 FILE_NAME = "sessions.sqlite3"
-APPLICATION_ID = 0x53544B52  # "STKR"
 _BUSY_TIMEOUT = 30
+_CHECKPOINT_RETRY_SECONDS = 0.1
+_MIN_RESERVE = 256 << 10
 
-# Step i takes a file from version i to version i + 1. A released step is never edited.
-_MIGRATIONS = [
-    """
-    CREATE TABLE sessions (
-        id TEXT PRIMARY KEY,
-        base TEXT REFERENCES turns,  -- a fork sees this turn and its ancestors, besides its own turns
-        newest TEXT REFERENCES turns,
-        created REAL NOT NULL,
-        updated REAL NOT NULL
-    );
-    CREATE TABLE turns (
-        rid TEXT PRIMARY KEY,
-        parent TEXT REFERENCES turns,
-        session TEXT REFERENCES sessions ON DELETE SET NULL,  -- null once only forks need it
-        created REAL NOT NULL,
-        shared INTEGER NOT NULL
-    );
-    CREATE TABLE contents (
-        rid TEXT PRIMARY KEY REFERENCES turns ON DELETE CASCADE,
-        padding BLOB NOT NULL,
-        added BLOB NOT NULL,  -- token ids, as little-endian uint32
-        content BLOB NOT NULL  -- JSON
-    );
-    CREATE INDEX sessions_by_base ON sessions (base);
-    CREATE INDEX sessions_by_newest ON sessions (newest);
-    CREATE INDEX sessions_by_age ON sessions (updated, id);
-    CREATE INDEX turns_by_parent ON turns (parent);
-    CREATE INDEX turns_by_session ON turns (session);
-    """,
-]
-VERSION = len(_MIGRATIONS)
-
-# SQLite zeroes the pages that it frees, but leaves stale copies of the rows that it moves between pages. A row that
-# starts with a page of padding keeps the rest in overflow pages, which never move, so deleting it leaves no copy.
-PAGE_BYTES = 1024
-
-# Threads wait here, because SQLite would sleep and retry.
+# A process's writers wait here, because SQLite and FileLock would sleep and retry.
 _lock = threading.Lock()
+_awaiting_checkpoint: set[Path] = set()  # guarded by `_lock`
+
+
+class DiskFullError(StokerError):
+    pass
+
+
+class _NotCurrentError(Exception):
+    """The file must be created or upgraded, which only a writer may do."""
 
 
 class Database:
-    """Each transaction has its own connection, so nothing is held open between them."""
+    """Each transaction has its own connection, so nothing is held open between them. A missing file reads as empty.
 
-    def __init__(self, folder: Path) -> None:
+    `work` runs a second time if the first meets damage to SQLite's own structures.
+    """
+
+    def __init__(self, folder: Path, initialize: Work[None]) -> None:
         self.file = folder / FILE_NAME
+        self._reserve = folder / "reserve"
+        self._initialize = initialize  # fills a new store
+
+    def read(self, work: Work[T]) -> T:
+        with self._reporting():
+            if not self.file.exists():
+                return _on_empty(work)
+            try:
+                with closing(self._connect()) as db:
+                    if not _is_current(db):
+                        raise _NotCurrentError
+                    return _transaction(db, "BEGIN", work)
+            except (_NotCurrentError, sqlite3.DatabaseError) as error:
+                full = _is_full(error)
+            with self._writing():
+                return self._repairing(lambda db: _transaction(db, "BEGIN", work), exclusive=full)
+
+    def peek(self, query: str) -> list[Any]:
+        """Returns no rows if the query fails or would have to wait."""
+        with suppress(sqlite3.Error), closing(self._connect(timeout=0.1)) as db:
+            return db.execute(query).fetchall()
+        return []
+
+    def write(self, work: Work[T], *, create: bool = False) -> T:
+        def commit(db: sqlite3.Connection) -> T:
+            result = _transaction(db, "BEGIN IMMEDIATE", work)
+            self._checkpoint(db)
+            return result
+
+        with self._reporting():
+            if not create and not self.file.exists():
+                return _on_empty(work)
+            with self._writing():
+                return self._repairing(commit)
+
+    def repair(self) -> None:
+        """Checks SQLite's own structures, and rebuilds the file if they are damaged."""
+        with self._reporting():
+            if self.file.exists():
+                with self._writing():
+                    self._repair()
+
+    def keep_reserve(self, db: sqlite3.Connection) -> None:
+        """Sets aside enough disk space to delete the largest turn, since a deletion is first written to the log."""
+        (largest,) = db.execute(
+            "SELECT total(size) FROM (SELECT size FROM turns ORDER BY size DESC LIMIT 1)"
+        ).fetchone()
+        wanted = _MIN_RESERVE + int(2.5 * largest)
+        self._reserve.touch(0o600)
+        with self._reserve.open("ab", buffering=0) as file:
+            before = file.tell()
+            try:
+                while (missing := wanted - file.tell()) > 0:
+                    file.write(bytes(min(missing, 1 << 20)))
+            except OSError:
+                file.truncate(before)
+                raise
+            if before > wanted:
+                file.truncate(wanted)
+
+    def release_reserve(self) -> None:
+        with suppress(OSError):
+            os.truncate(self._reserve, 0)
 
     @contextmanager
-    def transaction(self, *, write: bool = False, create: bool = False) -> Iterator[sqlite3.Connection]:
-        """Without `create`, a missing file reads as an empty one."""
+    def _reporting(self) -> Iterator[None]:
         try:
-            with _lock, closing(self._connect(create)) as db:
-                db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; PRAGMA synchronous = FULL")
-                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield db
-                db.execute("COMMIT")
-                if write:  # deleted data stays in the file and its log until a checkpoint
-                    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+            yield
+        except (sqlite3.Error, OSError, UnicodeDecodeError) as error:  # SQLite's message may quote a damaged schema
+            if _is_full(error):
+                message = f"The disk of the session store {self.file} is full. Free some space, or delete sessions"
+                raise DiskFullError(message) from None
             raise StokerError(f"The session store {self.file} cannot be used: {error}") from None
 
-    def _connect(self, create: bool) -> sqlite3.Connection:
-        if not create and not self.file.exists():
-            db = sqlite3.connect(":memory:", isolation_level=None)
-            _migrate(db, 0)
-            return db
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         make_private(self.file.parent)
-        with FileLock(f"{self.file}.lock", mode=0o600):  # one process at a time creates, upgrades or replaces the file
-            while (opened := self._open()) is None:
-                self._move_aside()
-            return opened
+        with _lock, FileLock(f"{self.file}.lock", mode=0o600):
+            yield
 
-    def _open(self) -> sqlite3.Connection | None:
-        """Returns None if the file is not a session store."""
-        self.file.touch(0o600)  # SQLite gives its log the same mode
-        db = sqlite3.connect(self.file, timeout=_BUSY_TIMEOUT, isolation_level=None)
+    def _repairing(self, use: Work[T], exclusive: bool = False) -> T:
         try:
-            if (version := _version(db)) is None:
-                db.close()
-                return None
-            if version > VERSION:
-                raise StokerError(
-                    f"The session store {self.file} has schema version {version}, and this release of Stoker reads "
-                    f"versions up to {VERSION}. Upgrade Stoker, or set STOKER_HOME to another folder"
-                )
-            if version == 0:
-                db.executescript(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL")
-            db.execute("PRAGMA journal_mode = WAL")
-            _migrate(db, version)
+            with closing(self._open(exclusive)) as db:
+                return use(db)
+        except sqlite3.DatabaseError as error:
+            if not repair.suggests_damage(error):
+                raise
+        self._repair()
+        with closing(self._open(exclusive)) as db:
+            return use(db)
+
+    def _repair(self) -> None:
+        with closing(self._connect()) as db:
+            if repair.rebuild_if_damaged(db, self.file):
+                self._checkpoint(db)
+
+    def _connect(self, timeout: float = _BUSY_TIMEOUT) -> sqlite3.Connection:
+        db = sqlite3.connect(f"{self.file.absolute().as_uri()}?mode=rw", timeout, isolation_level=None, uri=True)
+        db.text_factory = lambda data: data.decode(errors="replace")  # the checksums will find the damage
+        return db
+
+    def _open(self, exclusive: bool) -> sqlite3.Connection:
+        """Creates or upgrades the file. An `exclusive` connection needs no shared memory file, so no disk space."""
+        if not self.file.exists():  # closing an existing file would drop the locks of this process's readers
+            self.file.touch(0o600)  # SQLite gives its log the same mode
+        db = self._connect()
+        try:
+            if exclusive:
+                db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            if (version := version_of(db)) is not None:
+                self._upgrade(db, version)
+                return db
         except BaseException:
             db.close()
             raise
-        return db
+        db.close()
+        self._move_aside()
+        return self._open(exclusive)
+
+    def _upgrade(self, db: sqlite3.Connection, version: int) -> None:
+        if not 0 <= version <= VERSION:
+            raise StokerError(
+                f"The session store {self.file} has schema version {version}, and this release of Stoker reads "
+                f"versions up to {VERSION}. Upgrade Stoker, or set STOKER_HOME to another folder"
+            )
+        if version == 0:
+            db.executescript(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL")
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON; PRAGMA synchronous = FULL")
+        migrate(db, version)
+        if version == 0:
+            _transaction(db, "BEGIN IMMEDIATE", self._initialize)
+        elif version < VERSION:
+            log.warning("Upgraded the session store %s from version %d to %d", self.file, version, VERSION)
 
     def _move_aside(self) -> None:
         aside = f"{self.file}.unreadable-{time.time_ns()}"
@@ -120,20 +190,51 @@ class Database:
             if (part := Path(f"{self.file}{suffix}")).exists():
                 part.rename(aside + suffix)
 
+    def _checkpoint(self, db: sqlite3.Connection) -> None:
+        """Deleted data stays in the file and its log until a checkpoint, which a reader or a full disk can put off."""
+        if not _try_checkpoint(db) and self.file not in _awaiting_checkpoint:
+            with suppress(RuntimeError):  # without the thread, the next write tries again
+                threading.Thread(target=self._retry_checkpoint, name="stoker-checkpoint", daemon=True).start()
+                _awaiting_checkpoint.add(self.file)
 
-def _version(db: sqlite3.Connection) -> int | None:
-    try:
-        (application,) = db.execute("PRAGMA application_id").fetchone()
-    except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
-            return None
-        raise
-    if application == APPLICATION_ID:
-        return int(db.execute("PRAGMA user_version").fetchone()[0])
-    return None if db.execute("SELECT 1 FROM sqlite_master").fetchone() else 0
+    def _retry_checkpoint(self) -> None:
+        done = False
+        while not done:
+            time.sleep(_CHECKPOINT_RETRY_SECONDS)
+            with _lock:
+                try:
+                    with closing(self._connect()) as db:
+                        done = _try_checkpoint(db)
+                except sqlite3.Error:
+                    done = True
+                if done:
+                    _awaiting_checkpoint.discard(self.file)
 
 
-def _migrate(db: sqlite3.Connection, version: int) -> None:
-    if steps := "".join(_MIGRATIONS[version:]):
-        pragmas = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};"
-        db.executescript(f"BEGIN IMMEDIATE; {steps} {pragmas} COMMIT;")
+def _try_checkpoint(db: sqlite3.Connection) -> bool:
+    with suppress(sqlite3.Error):
+        db.execute("PRAGMA busy_timeout = 0")
+        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    return False
+
+
+def _transaction(db: sqlite3.Connection, begin: str, work: Work[T]) -> T:
+    db.execute(begin)
+    with db:
+        return work(db)
+
+
+def _on_empty(work: Work[T]) -> T:
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
+        migrate(db, 0)
+        return work(db)
+
+
+def _is_current(db: sqlite3.Connection) -> bool:
+    return version_of(db) == VERSION and db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+
+def _is_full(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)

@@ -1,12 +1,13 @@
 """The stored records. `Content` is a file format: fields may be added, but never renamed or redefined."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from stoker.block_files import MediaRun
 
 Message = dict[str, Any]
+Kind = Literal["session", "response"]  # a stored response is a session too, but has a lower claim to space
 ROOT = "root"  # the rid (turn id) for the start of a session
 
 
@@ -53,6 +54,19 @@ class SessionInfo(Struct, frozen=True):
     updated: float
     newest: str | None  # a turn's rid
     forked_at: str | None
+
+
+class Idempotency(NamedTuple):
+    key: str  # the client's Idempotency-Key
+    request: str  # a digest of the request
+
+
+class SavedReply(NamedTuple):
+    """The HTTP reply that a retry gets."""
+
+    status: int
+    headers: list[tuple[str, str]]
+    body: bytes
 
 
 class Erased(NamedTuple):

@@ -1,53 +1,32 @@
-"""The session store and its retention limits. Each method of the store is one transaction."""
+"""The session store, as one owner sees it. Each write is one transaction."""
 
-import os
+import logging
 import re
 import secrets
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TypeVar
 
 from stoker.errors import RequestError, StokerError
-from stoker.options import format_size, parse_size
-from stoker.sessions.database import Database
-from stoker.sessions.records import ROOT, Erased, SessionInfo, Turn
-from stoker.sessions.tree import Tree
+from stoker.sessions.database import Database, DiskFullError
+from stoker.sessions.idempotency import IdempotencyKey, erase_expired
+from stoker.sessions.records import ROOT, Erased, Idempotency, Kind, SavedReply, SessionInfo, Turn
+from stoker.sessions.retention import DEFAULT, EVICTION_LABELS, Eviction, Retention
+from stoker.sessions.tree import DamageError, SessionRow, Tree
 
-_DAY = 24 * 60 * 60
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 _ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
-_SESSIONS = "SELECT id, created, updated, newest, base FROM sessions"
 
 
-class Retention(NamedTuple):
-    days: float = 90
-    size: int = 1 << 30
-
-    @classmethod
-    def from_environment(cls) -> Self:
-        default = cls()
-        days, size = os.environ.get("STOKER_SESSION_DAYS"), os.environ.get("STOKER_SESSION_SIZE")
-        if days and not (days.replace(".", "", 1).isdecimal() and float(days) > 0):
-            raise StokerError(f"STOKER_SESSION_DAYS={days!r} is not a number of days above 0")
-        return cls(float(days or default.days), parse_size(size, "STOKER_SESSION_SIZE") if size else default.size)
-
-    def enforce(self, tree: Tree, spared: str) -> None:
-        """Deletes the least recently changed sessions. Raises, which rolls back, if `spared` alone is too large."""
-        query = "SELECT id, updated FROM sessions WHERE id != ? ORDER BY updated LIMIT 1"
-        expiry = time.time() - self.days * _DAY
-        while oldest := tree.db.execute(query, (spared,)).fetchone():
-            session, updated = oldest
-            if updated >= expiry and not self._full(tree):
-                break
-            tree.delete_session(session)
-        if self._full(tree):
-            raise StokerError(f"Session {spared} alone is larger than STOKER_SESSION_SIZE, {format_size(self.size)}")
-
-    def _full(self, tree: Tree) -> bool:
-        names = ("page_count", "freelist_count", "page_size")
-        pages, free, page_bytes = (int(tree.db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
-        return (pages - free) * page_bytes > self.size
+class DamagedSessionError(StokerError):
+    pass
 
 
 def new_id(prefix: str) -> str:
@@ -55,89 +34,273 @@ def new_id(prefix: str) -> str:
 
 
 class SessionStore:
-    """Threads and processes may share a folder. `on_erased` is called after turns are erased."""
+    """Threads and processes may share a folder. Another owner's session looks like a missing one.
 
-    def __init__(self, folder: Path, retention: Retention, on_erased: Callable[[list[Erased]], None]) -> None:
-        self._database = Database(folder)
-        self._retention = retention
+    The limits that `retention` sets replace the store's own when something is added. `on_erased` is called after turns
+    are erased. With `idempotency`, only one session, fork or turn can be added.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        retention: Retention,
+        on_erased: Callable[[list[Erased]], None],
+        owner: str = "",
+        idempotency: Idempotency | None = None,
+    ) -> None:
+        self._database = Database(folder, retention.over(DEFAULT).save)
+        self._stated = retention
         self._on_erased = on_erased
+        self._owner = owner
+        self._key = IdempotencyKey(owner, idempotency) if idempotency else None
 
     def create(self) -> SessionInfo:
-        with self._tree(write=True, create=True) as tree:
-            return self._insert(tree, new_id("sess"), None)
+        session = new_id("sess")
+        return self._add(lambda tree: self._insert(tree, session, None, "session").info(), session)
 
     def fork(self, session: str, rid: str | None = None) -> SessionInfo:
         """Creates a session that continues from `rid`, or from the newest turn."""
-        with self._tree(write=True) as tree:
-            return self._insert(tree, new_id("sess"), _resolve(tree, session, rid))
+        fork = new_id("sess")
+
+        def work(tree: Tree) -> SessionInfo:
+            row = self._row(tree, session)
+            base = _resolve(tree, row, rid)
+            if row.kind == "response":
+                tree.count_as_session(base)
+            return self._insert(tree, fork, base, "session").info()
+
+        return self._add(work, fork, source=session)
 
     def info(self, session: str) -> SessionInfo:
-        with self._tree() as tree:
-            return _info(tree, session)
+        return self._read(session, lambda _tree, row: row.info())
 
     def recent(self, limit: int | None = None, after: str | None = None) -> list[SessionInfo]:
-        """Lists the most recently changed first."""
-        with self._tree() as tree:
-            start = (_info(tree, after).updated, after) if after else (float("inf"), "")
-            query = f"{_SESSIONS} WHERE (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?"
-            return [SessionInfo(*row) for row in tree.db.execute(query, (*start, -1 if limit is None else limit))]
+        """Lists the most recently changed first. A session whose own record is damaged has only its id."""
+
+        def work(db: sqlite3.Connection) -> list[SessionInfo]:
+            tree = Tree(db)
+            condition = "owner = :owner"
+            if after:
+                self._check_owner(tree, after)
+                condition += " AND (updated, id) < (SELECT updated, id FROM sessions WHERE id = :after)"
+            query = f"SELECT id FROM sessions WHERE {condition} ORDER BY updated DESC, id DESC LIMIT :limit"
+            names = {"owner": self._owner, "after": after, "limit": -1 if limit is None else limit}
+            return [_listed(tree, str(session)) for (session,) in db.execute(query, names)]
+
+        return self._database.read(work)
 
     def turns(self, session: str) -> tuple[SessionInfo, list[Turn]]:
         """Returns the turns of every branch, oldest first."""
-        with self._tree() as tree:
-            info = _info(tree, session)
-            return info, tree.visible_turns(session, info.forked_at)
+        return self._read(session, lambda tree, row: (row.info(), [tree.turn(one.rid) for one in tree.visible(row)]))
 
     def path(self, session: str, rid: str | None = None) -> list[Turn]:
         """Returns the turns from the root to `rid`, or to the newest."""
-        with self._tree() as tree:
-            return tree.path(_resolve(tree, session, rid))
+        return self._read(
+            session, lambda tree, row: [tree.turn(one.rid) for one in tree.path(_resolve(tree, row, rid))]
+        )
+
+    def turn(self, session: str, rid: str) -> Turn:
+        return self._read(session, lambda tree, row: tree.turn(_visible(tree, row.id, row.base, rid)))
 
     def append(self, session: str, turn: Turn, *, replace: bool = False) -> None:
         """With `replace`, the parent's other descendants are removed from the session."""
-        with self._tree(write=True) as tree:
-            _check_parent(tree, session, turn)
-            released = tree.detach_below(session, turn.parent) if replace and turn.parent else []
-            tree.add(session, turn)
+
+        def work(tree: Tree) -> None:
+            row = self._parent_row(tree, session, turn)
+            if row.kind == "response":
+                tree.count_as_session(row.newest)
+            row, released = tree.detach_below(row, turn.parent) if replace and turn.parent else (row, [])
+            tree.add(row._replace(kind="session"), turn)
             tree.erase_orphans(released)
-            self._retention.enforce(tree, session)
+
+        self._add(work, session, turn.rid, source=session)
 
     def append_as_fork(self, session: str | None, turn: Turn) -> None:
-        """Stores the turn as a new session named by its rid. `session` holds its parent."""
-        with self._tree(write=True, create=True) as tree:
-            if session:
-                _check_parent(tree, session, turn)
-            self._insert(tree, turn.rid, turn.parent)
-            tree.add(turn.rid, turn)
-            self._retention.enforce(tree, turn.rid)
+        """Stores the turn as a stored response, which is a new session named by its rid. `session` holds its parent."""
 
-    def delete(self, session: str) -> None:
-        with self._tree(write=True) as tree:
-            tree.delete_session(_info(tree, session).id)
+        def work(tree: Tree) -> None:
+            if session:
+                self._parent_row(tree, session, turn)
+            tree.add(self._insert(tree, turn.rid, turn.parent, "response"), turn)
+
+        self._add(work, turn.rid, turn.rid, "response", source=session)
 
     @contextmanager
     def appending(self, path: list[Turn]) -> Iterator[None]:
         """Wraps an append of the path's last turn. If it fails, `on_erased` gets the turns that are not stored."""
+
+        def missing(db: sqlite3.Connection) -> Tree:
+            tree = Tree(db)
+            for turn in path:
+                if not tree.has(turn.rid):
+                    tree.erasure.add_unstored(turn)
+            return tree
+
         try:
             yield
         except RequestError:
-            with self._tree() as tree:
-                tree.record_missing(path)
+            self._report_erased(self._database.read(missing))
             raise
 
-    def _insert(self, tree: Tree, session: str, base: str | None) -> SessionInfo:
-        now = time.time()
-        tree.db.execute("INSERT INTO sessions VALUES (?, ?, ?, ?, ?)", (session, base, base, now, now))
-        self._retention.enforce(tree, session)
-        return SessionInfo(session, now, now, base, base)
+    def delete(self, session: str, *, holding: str | None = None) -> None:
+        """With `holding`, the session must have that turn of its own."""
 
-    @contextmanager
-    def _tree(self, *, write: bool = False, create: bool = False) -> Iterator[Tree]:
-        with self._database.transaction(write=write, create=create) as db:
+        def detach(tree: Tree) -> list[str]:
+            self._check_owner(tree, session)
+            if holding:
+                _visible(tree, session, None, holding)
+            return tree.detach_session(session)
+
+        try:
+            self._write(lambda tree: tree.erase_orphans(detach(tree)), session)
+        except DiskFullError:
+            # The reserve is large enough for one turn at a time, and each erased turn frees more.
+            self._database.release_reserve()
+            try:
+                self._write(detach, session)
+                while self._write(lambda tree: any(True for _ in tree.erasing(tree.orphans())), session):
+                    pass
+            finally:
+                with suppress(StokerError):
+                    self._database.write(self._database.keep_reserve)
+
+    def save_reply(self, reply: SavedReply) -> None:
+        """Saves the reply under the idempotency key. Raises StokerError if there is no room for it."""
+        key = self._key
+        assert key
+        self._enforcing(lambda tree: key.save_reply(tree.db, reply), key.id, "response", None)
+
+    def saved_reply(self) -> SavedReply | None:
+        """Raises if the key came with another request, or if its write is stored but its reply is not."""
+        return self._database.read(self._key.saved_reply) if self._key else None
+
+    def retention(self) -> Retention:
+        """Returns the limits in force."""
+        return self._database.read(Retention.load) if self._database.file.exists() else DEFAULT
+
+    def evictions(self) -> dict[tuple[str, str], int]:
+        """Counts all evictions so far, by kind and reason. It is empty if the store cannot be read at once."""
+        rows = self._database.peek("SELECT kind, reason, count FROM evictions UNION ALL SELECT '', '', 0")
+        if not rows and self._database.file.exists():
+            return {}
+        counts = {(kind, reason): count for kind, reason, count in rows if isinstance(count, int)}
+        return {labels: counts.get(labels, 0) for labels in EVICTION_LABELS}
+
+    def prepare(self) -> None:
+        """Upgrades the file, stores the limits that are set, and finishes any deletion that a crash cut short."""
+
+        def work(tree: Tree) -> Eviction:
+            erase_expired(tree.db)
+            tree.erase_orphans(tree.orphans())
+            self._database.keep_reserve(tree.db)
+            return Eviction(tree, self._stated, self._owner, "")
+
+        if not (any(self._stated) or self._database.file.exists()):
+            return
+        if not all(self._stated.over(self.retention())):
+            log.warning(
+                "The session store lacks a limit, so it can grow without bound. "
+                "Set STOKER_SESSION_DAYS and STOKER_SESSION_SIZE once; the usual values are 90 and 1G"
+            )
+        try:
+            self._write(work, None, create=True).log()
+        except DiskFullError as error:  # sessions can still be read and deleted
+            log.warning("%s", error)
+
+    def _insert(self, tree: Tree, session: str, base: str | None, kind: Kind) -> SessionRow:
+        now = time.time()
+        tree.save(row := SessionRow(session, now, now, base, base, self._owner, kind))
+        return row
+
+    def _check_owner(self, tree: Tree, session: str) -> None:
+        _check_id(session, "session.id")
+        if not tree.db.execute("SELECT 1 FROM sessions WHERE id = ? AND owner = ?", (session, self._owner)).fetchone():
+            raise RequestError(f"There is no session {session}", param="session.id", code="not_found")
+
+    def _row(self, tree: Tree, session: str) -> SessionRow:
+        self._check_owner(tree, session)
+        with _naming(session):
+            return tree.session(session)
+
+    def _parent_row(self, tree: Tree, session: str, turn: Turn) -> SessionRow:
+        try:
+            _resolve(tree, row := self._row(tree, session), turn.parent)
+        except RequestError as error:
+            message = f"{error} any more: it was deleted or replaced while this reply was being written"
+            raise RequestError(message, param=error.param, code="conflict") from None
+        return row
+
+    def _read(self, session: str, work: Callable[[Tree, SessionRow], T]) -> T:
+        def read(db: sqlite3.Connection) -> T:
             tree = Tree(db)
-            yield tree
-        if tree.erased:
-            self._on_erased(tree.erased)
+            return work(tree, self._row(tree, session))
+
+        with _naming(session):
+            return self._database.read(read)
+
+    def _add(
+        self,
+        work: Callable[[Tree], T],
+        session: str,
+        rid: str | None = None,
+        kind: Kind = "session",
+        source: str | None = None,
+    ) -> T:
+        """Runs `work`, which adds `session` or its turn `rid`, and which builds on the session `source`."""
+
+        def keyed(tree: Tree) -> T:
+            if self._key:
+                self._key.record(tree.db, session, rid)
+            return work(tree)
+
+        return self._enforcing(keyed, session, kind, source)
+
+    def _enforcing(self, work: Callable[[Tree], T], spared: str, kind: Kind, source: str | None) -> T:
+        def add(tree: Tree) -> tuple[T, Eviction]:
+            erase_expired(tree.db)
+            result = work(tree)
+            eviction = Eviction(tree, self._stated, self._owner, spared)
+            eviction.enforce(kind)
+            self._database.keep_reserve(tree.db)
+            return result, eviction
+
+        result, eviction = self._write(add, source, create=source is None)
+        eviction.log()
+        return result
+
+    def _write(self, work: Callable[[Tree], T], session: str | None, create: bool = False) -> T:
+        def write(db: sqlite3.Connection, checked: bool = False) -> tuple[T, Tree]:
+            tree = Tree(db, checked)
+            return work(tree), tree
+
+        try:
+            result, tree = self._database.write(write, create=create)
+        except DamageError as damage:
+            log.warning("Erasing damaged data from the session store: %s", damage)
+            self._database.repair()
+            with _naming(session or "store"):
+                result, tree = self._database.write(partial(write, checked=True), create=create)
+        self._report_erased(tree)
+        return result
+
+    def _report_erased(self, tree: Tree) -> None:
+        for sequence in tree.erasure.sequences():  # one at a time, since each branch repeats its whole prefix
+            self._on_erased([sequence])
+
+
+@contextmanager
+def _naming(session: str) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as damage:
+        raise DamagedSessionError(f"Session {session} is damaged: {damage}. It can still be deleted") from None
+
+
+def _listed(tree: Tree, session: str) -> SessionInfo:
+    try:
+        return tree.session(session).info()
+    except DamageError:
+        return SessionInfo(session, 0, 0, None, None)
 
 
 def _check_id(value: str, param: str) -> None:
@@ -145,28 +308,14 @@ def _check_id(value: str, param: str) -> None:
         raise RequestError(f"Invalid {param}: an id is 1 to 128 letters, digits, '-' and '_'", param=param)
 
 
-def _info(tree: Tree, session: str) -> SessionInfo:
-    _check_id(session, "session.id")
-    if row := tree.db.execute(f"{_SESSIONS} WHERE id = ?", (session,)).fetchone():
-        return SessionInfo(*row)
-    raise RequestError(f"There is no session {session}", param="session.id", code="not_found")
-
-
-def _resolve(tree: Tree, session: str, rid: str | None) -> str | None:
-    info = _info(tree, session)
+def _resolve(tree: Tree, row: SessionRow, rid: str | None) -> str | None:
     if rid is None:
-        return info.newest
-    if rid == ROOT:
-        return None
+        return row.newest
+    return None if rid == ROOT else _visible(tree, row.id, row.base, rid)
+
+
+def _visible(tree: Tree, session: str, base: str | None, rid: str) -> str:
     _check_id(rid, "session.rid")
-    if not tree.is_visible(session, info.forked_at, rid):
+    if not tree.is_visible(session, base, rid):
         raise RequestError(f"Session {session} has no turn {rid}", param="session.rid", code="not_found")
     return rid
-
-
-def _check_parent(tree: Tree, session: str, turn: Turn) -> None:
-    try:
-        _resolve(tree, session, turn.parent)
-    except RequestError as error:
-        message = f"{error} any more: it was deleted or replaced while this reply was being written"
-        raise RequestError(message, param=error.param, code="conflict") from None

@@ -1,4 +1,4 @@
-"""Queries on the tree of turns, within one transaction.
+"""Queries on the tree of turns, within one transaction. Whatever they return has passed its checksum.
 
 A turn belongs to the session that created it. A fork points at a base turn, and shares it and its ancestors. A turn
 that no session can reach is an orphan, and is erased.
@@ -7,12 +7,14 @@ that no session can reach is an orphan, and is erased.
 import sqlite3
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
-from stoker.sessions.database import PAGE_BYTES
-from stoker.sessions.records import Content, Erased, Turn
+from stoker.sessions.erasure import Erasure
+from stoker.sessions.records import Content, Kind, SessionInfo, Turn
+from stoker.sessions.schema import PAGE_BYTES, ROW_BYTES, SESSION_COLUMNS, TURN_COLUMNS, checksum
 
 _ANCESTORS = """
     WITH RECURSIVE ancestors (rid) AS (VALUES (:tip) UNION SELECT parent FROM turns JOIN ancestors USING (rid))
@@ -25,100 +27,166 @@ _DESCENDANTS = """
     SELECT rid FROM below
 """
 # A parent is always inserted before its children.
-_TURNS = """
-    SELECT rid, parent, created, shared, added, content FROM turns JOIN contents USING (rid)
-    WHERE {} ORDER BY turns.rowid
+_LINKS = "SELECT rid, parent, session, size FROM turns WHERE {} ORDER BY rowid"
+_TURN = f"SELECT checksum, {TURN_COLUMNS} FROM turns JOIN contents USING (rid) WHERE rid = ?"
+_IS_ORPHAN_LEAF = """
+    session IS NULL AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = turns.rid)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = turns.rid)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE newest = turns.rid)
 """
-_ORPHAN_LEAF = """
-    SELECT parent FROM turns WHERE rid = :rid AND session IS NULL
-    AND NOT EXISTS (SELECT 1 FROM turns WHERE parent = :rid) AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = :rid)
-"""
+
+
+class DamageError(Exception):
+    """Stored data is not as it was written. The message says which part."""
+
+
+class SessionRow(NamedTuple):
+    id: str
+    created: float
+    updated: float
+    newest: str | None
+    base: str | None
+    owner: str
+    kind: Kind
+    turn_count: int = 0  # of its own turns
+
+    def info(self) -> SessionInfo:
+        return SessionInfo(self.id, self.created, self.updated, self.newest, self.base)
+
+
+class Link(NamedTuple):
+    """A turn's place in the tree."""
+
+    rid: str
+    parent: str | None
+    session: str | None
+    size: int
 
 
 class Tree:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    """Erasing a damaged turn raises DamageError, unless the caller has `checked` SQLite's own structures.
+
+    The damage could be a pointer into another turn's pages, which SQLite would then erase too.
+    """
+
+    def __init__(self, db: sqlite3.Connection, checked: bool = False) -> None:
         self.db = db
-        self.erased: list[Erased] = []
+        self.erasure = Erasure(db)
+        self._checked = checked
 
-    def path(self, rid: str | None) -> list[Turn]:
-        return self._turns(f"rid IN ({_ANCESTORS})", tip=rid)
+    def session(self, session: str) -> SessionRow:
+        found = self.db.execute(f"SELECT checksum, {SESSION_COLUMNS} FROM sessions WHERE id = ?", (session,)).fetchone()
+        if not found or found[0] != checksum(found[1:]):
+            raise DamageError("its record fails its checksum")
+        return SessionRow(*found[1:])
 
-    def visible_turns(self, session: str, base: str | None) -> list[Turn]:
-        return self._turns(f"session = :session OR rid IN ({_ANCESTORS})", session=session, tip=base)
+    def save(self, row: SessionRow) -> None:
+        query = f"REPLACE INTO sessions ({SESSION_COLUMNS}, checksum) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        self.db.execute(query, (*row, checksum(row)))
+
+    def turn(self, rid: str) -> Turn:
+        if row := self._intact(rid):
+            _, parent, created, shared, added, content = row
+            try:
+                ids = list(struct.unpack(f"<{len(added) // 4}I", added))
+                decoded = msgspec.json.decode(content, type=Content)
+                return Turn(rid=rid, parent=parent, created=created, shared=shared, added=ids, content=decoded)
+            except (msgspec.DecodeError, ValueError, TypeError, struct.error):
+                pass  # it was damaged before the upgrade gave it a checksum
+        raise DamageError(f"turn {rid} fails its checksum")
+
+    def verify(self, rid: str) -> None:
+        if not self._intact(rid):
+            raise DamageError(f"turn {rid} fails its checksum")
+
+    def path(self, tip: str | None) -> list[Link]:
+        return self._links(f"rid IN ({_ANCESTORS})", [tip], tip=tip)
+
+    def visible(self, row: SessionRow) -> list[Link]:
+        condition = f"session = :session OR rid IN ({_ANCESTORS})"
+        links = self._links(condition, [row.newest, row.base], session=row.id, tip=row.base)
+        if sum(link.session == row.id for link in links) != row.turn_count:
+            raise DamageError("one of its turns is missing")
+        return links
 
     def is_visible(self, session: str, base: str | None, rid: str) -> bool:
         query = f"SELECT 1 FROM turns WHERE rid = :rid AND (session = :session OR rid IN ({_ANCESTORS}))"
         return self.db.execute(query, {"rid": rid, "session": session, "tip": base}).fetchone() is not None
 
-    def add(self, session: str, turn: Turn) -> None:
+    def has(self, rid: str) -> bool:
+        return self.db.execute("SELECT 1 FROM turns WHERE rid = ?", (rid,)).fetchone() is not None
+
+    def add(self, row: SessionRow, turn: Turn) -> None:
         """Stores the turn as the session's newest."""
-        row = (turn.rid, turn.parent, session, turn.created, turn.shared)
-        self.db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", row)
+        links = turn.rid, turn.parent, float(turn.created), turn.shared
         blobs = struct.pack(f"<{len(turn.added)}I", *turn.added), msgspec.json.encode(turn.content)
+        self.db.execute(
+            "INSERT INTO turns (rid, parent, created, shared, session, owner, kind, size, checksum) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*links, row.id, row.owner, row.kind, ROW_BYTES + sum(map(len, blobs)), checksum((*links, *blobs))),
+        )
         self.db.execute("INSERT INTO contents VALUES (?, zeroblob(?), ?, ?)", (turn.rid, PAGE_BYTES, *blobs))
-        self.db.execute("UPDATE sessions SET newest = ?, updated = ? WHERE id = ?", (turn.rid, time.time(), session))
+        self.save(row._replace(newest=turn.rid, updated=time.time(), turn_count=row.turn_count + 1))
 
-    def detach_below(self, session: str, root: str) -> list[str]:
-        """Removes the descendants of `root` from a session, and returns them."""
-        names = {"session": session, "root": root}
-        self.db.execute(f"UPDATE turns SET session = NULL WHERE session = :session AND rid IN ({_DESCENDANTS})", names)
-        self.db.execute(f"UPDATE sessions SET base = :root WHERE id = :session AND base IN ({_DESCENDANTS})", names)
-        return [rid for (rid,) in self.db.execute(_DESCENDANTS, names)]
+    def count_as_session(self, tip: str | None) -> None:
+        """Stored responses that a session builds on can no longer be evicted, so their size counts as the session's."""
+        self.db.execute(f"UPDATE turns SET kind = 'session' WHERE rid IN ({_ANCESTORS})", {"tip": tip})
 
-    def delete_session(self, session: str) -> None:
+    def detach_below(self, row: SessionRow, root: str) -> tuple[SessionRow, list[str]]:
+        """Removes the descendants of `root` from a session. Returns its new row, and the descendants."""
+        names = {"session": row.id, "root": root}
+        below = [rid for (rid,) in self.db.execute(_DESCENDANTS, names)]
+        own = f"session = :session AND rid IN ({_DESCENDANTS})"
+        self._erase_replies(f"session = :session AND rid IN ({_DESCENDANTS})", names)
+        detached = self.db.execute(f"UPDATE turns SET session = NULL WHERE {own}", names).rowcount
+        return row._replace(base=root if row.base in below else row.base, turn_count=row.turn_count - detached), below
+
+    def detach_session(self, session: str) -> list[str]:
+        """Deletes the session's row and its saved replies. Returns the turns that may now be orphans."""
+        names = {"id": session}
         query = "SELECT rid FROM turns WHERE session = :id UNION SELECT base FROM sessions WHERE id = :id"
-        released = [rid for (rid,) in self.db.execute(query, {"id": session})]
-        self.db.execute("DELETE FROM sessions WHERE id = ?", (session,))
-        self.erase_orphans(released)
+        released = [rid for (rid,) in self.db.execute(query, names)]
+        self._erase_replies("session = :id", names)
+        self.db.execute("UPDATE turns SET session = NULL WHERE session = :id", names)
+        self.db.execute("DELETE FROM sessions WHERE id = :id", names)
+        return released
 
-    def erase_orphans(self, candidates: Iterable[str | None]) -> None:
-        """Erases each candidate that is an orphaned leaf, and then each ancestor that becomes one."""
+    def orphans(self) -> list[str]:
+        return [rid for (rid,) in self.db.execute(f"SELECT rid FROM turns WHERE {_IS_ORPHAN_LEAF}")]
+
+    def erase_orphans(self, candidates: Iterable[str]) -> int:
+        """Returns the size of what was erased."""
+        return sum(self.erasing(candidates))
+
+    def erasing(self, candidates: Iterable[str]) -> Iterator[int]:
+        """Erases each candidate that is an orphaned leaf, and then each ancestor that becomes one. Yields sizes."""
+        query = f"SELECT rowid, parent, CAST(size AS INTEGER) FROM turns WHERE rid = ? AND {_IS_ORPHAN_LEAF}"
         for rid in candidates:
-            if not self._is_orphan_leaf(rid):
-                continue
-            path = self.path(rid)
-            surviving = len(path)
-            while surviving and self._is_orphan_leaf(path[surviving - 1].rid):
-                surviving -= 1
-                self.db.execute("DELETE FROM turns WHERE rid = ?", (path[surviving].rid,))
-            self.erased += _sequences(path, surviving)
+            while found := self.db.execute(query, (rid,)).fetchone():
+                rowid, parent, size = found
+                if not self._checked:
+                    self.verify(rid)
+                self.erasure.add_stored(rid)
+                self.db.execute("DELETE FROM contents WHERE rid = ?", (rid,))
+                if not self.db.execute("DELETE FROM turns WHERE rowid = ?", (rowid,)).rowcount:
+                    raise DamageError(f"turn {rid} cannot be found")
+                yield size or 0
+                rid = parent
 
-    def record_missing(self, path: list[Turn]) -> None:
-        stored = (self.db.execute("SELECT 1 FROM turns WHERE rid = ?", (turn.rid,)).fetchone() for turn in path)
-        self.erased += _sequences(path, sum(map(bool, stored)))
+    def _erase_replies(self, condition: str, names: dict[str, str]) -> None:
+        self.db.execute(f"DELETE FROM replies WHERE id IN (SELECT id FROM idempotency_keys WHERE {condition})", names)
 
-    def _is_orphan_leaf(self, rid: str | None) -> bool:
-        return self.db.execute(_ORPHAN_LEAF, {"rid": rid}).fetchone() is not None
+    def _intact(self, rid: str) -> tuple[str, str | None, float, int, bytes, bytes] | None:
+        found = self.db.execute(_TURN, (rid,)).fetchone()
+        return found[1:] if found and found[0] == checksum(found[1:]) else None
 
-    def _turns(self, condition: str, **names: str | None) -> list[Turn]:
-        return [
-            Turn(
-                rid=rid,
-                parent=parent,
-                created=created,
-                shared=shared,
-                added=list(struct.unpack_from(f"<{len(added) // 4}I", added)),
-                content=msgspec.json.decode(content, type=Content),
-            )
-            for rid, parent, created, shared, added, content in self.db.execute(_TURNS.format(condition), names)
-        ]
-
-
-def _sequences(path: list[Turn], surviving: int) -> list[Erased]:
-    """Returns the sequences of `path[surviving:]`, omitting any that its child only extends.
-
-    Each cache salt has its own KV blocks, and a surviving turn keeps only those of its own salt.
-    """
-    tokens: list[int] = []
-    kept: dict[str, int] = {}
-    found = []
-    for depth, (turn, child) in enumerate(zip(path, [*path[1:], None], strict=True)):
-        tokens[turn.shared :] = turn.added
-        kept = {salt: min(count, turn.shared) for salt, count in kept.items()}
-        salt = turn.content.cache_salt
-        if depth < surviving:
-            kept[salt] = len(tokens)
-        elif child is None or child.shared < len(tokens) or child.content.cache_salt != salt:
-            media = tuple(turn.content.media)
-            found.append(Erased(turn.content.tokenizer, tokens.copy(), kept.get(salt, 0), salt, media))
-    return found
+    def _links(self, condition: str, tips: list[str | None], **names: str | None) -> list[Link]:
+        links = list(map(Link._make, self.db.execute(_LINKS.format(condition), names)))
+        seen: set[str | None] = {None}
+        for link in links:
+            if link.parent not in seen or not isinstance(link.size, int):
+                raise DamageError(f"turn {link.rid} has lost its place in the tree")
+            seen.add(link.rid)
+        if not seen.issuperset(tips):
+            raise DamageError("one of its turns is missing")
+        return links

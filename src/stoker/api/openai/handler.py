@@ -137,7 +137,7 @@ class OpenAIHandler(StreamingHandler):
     def submit(self, models: Models) -> Completion:
         pipeline = models.find(self.model)
         if self._session:
-            return submit_in_session(pipeline, self.request, self._session)
+            return submit_in_session(pipeline, self.store, self.request, self._session)
         return pipeline.submit(self.request)
 
     def ping_event(self, model: str) -> bytes:

@@ -17,10 +17,9 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Chat, Count, Raw, Request, Sampling
 from stoker.sessions.records import ROOT, Content, Turn, common_length, tokens_of
-from stoker.sessions.store import new_id
+from stoker.sessions.store import SessionStore, new_id
 from stoker.tasks.turns import history
 from stoker.tasks.turns.replay import Replayer, encode_after
-from stoker.tasks.turns.store import open_store
 
 _CUT = ("length", "aborted")  # the finish reasons of a reply that can be resumed
 _NOT_INHERITED = ("max_tokens", "logprobs", "top_logprobs")
@@ -42,8 +41,7 @@ def check_session(value: Any) -> SessionRef:
     return session
 
 
-def submit_in_session(pipeline: Pipeline, request: Request, ref: SessionRef) -> Completion:
-    store = open_store()
+def submit_in_session(pipeline: Pipeline, store: SessionStore, request: Request, ref: SessionRef) -> Completion:
     path = store.path(ref.id, ref.rid)
     turn = NewTurn(pipeline, request, path, offset=ref.offset)
     turn_id = TurnId(id=ref.id, rid=new_id("turn"))

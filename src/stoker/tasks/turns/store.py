@@ -2,12 +2,19 @@
 
 from stoker.block_files import erase_beyond
 from stoker.home import data_path
-from stoker.sessions.records import Erased
-from stoker.sessions.store import Retention, SessionStore
+from stoker.sessions.records import Erased, Idempotency
+from stoker.sessions.retention import Retention
+from stoker.sessions.store import SessionStore
 
 
-def open_store() -> SessionStore:
-    return SessionStore(data_path("sessions"), Retention.from_environment(), drop_cached_blocks)
+def open_store(owner: str = "", idempotency: Idempotency | None = None) -> SessionStore:
+    """Returns the store as `owner` sees it, without any I/O. A named key's owner is its name."""
+    return SessionStore(data_path("sessions"), Retention.from_environment(), drop_cached_blocks, owner, idempotency)
+
+
+def check_store() -> None:
+    """Upgrades the store and gives it the retention that the environment sets. Raises if either is unusable."""
+    open_store().prepare()
 
 
 def drop_cached_blocks(erased: list[Erased]) -> None:

@@ -22,9 +22,8 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import Constraints, take_constraint
 from stoker.generation.request.keywords import chat_request
 from stoker.generation.request.types import Chat, Count, Effort, Sampling, SchedulingOptions
-from stoker.sessions.store import new_id
+from stoker.sessions.store import SessionStore, new_id
 from stoker.tasks.turns.new_turn import NewTurn
-from stoker.tasks.turns.store import open_store
 
 _FIELD_NAMES = {
     "messages": "input",
@@ -79,14 +78,14 @@ BODY = BodyDecoder(ResponsesBody, _UNSUPPORTED, _IGNORED)
 class ResponseRequest:
     """`request` has only the new messages, `chain` the earlier stored responses, and `echo` the fields to return."""
 
-    def __init__(self, body: ResponsesBody, scheduling: SchedulingOptions) -> None:
+    def __init__(self, body: ResponsesBody, scheduling: SchedulingOptions, store: SessionStore) -> None:
         self.store = body.get("store", True)
         self.instructions = body.get("instructions")
         self.previous = body.get("previous_response_id")
         self.chain = []
         if self.previous is not None:
-            self.chain = stored.chain(self.previous, "previous_response_id", missing="previous_response_not_found")
-        self.items = _read_items(cast(str | list[Item], body["input"]))
+            self.chain = stored.chain(store, self.previous, "previous_response_id", "previous_response_not_found")
+        self.items = _read_items(store, cast(str | list[Item], body["input"]))
         if not (messages := to_messages(self.items)):
             raise RequestError("input must hold at least one message", param="input")
 
@@ -126,18 +125,18 @@ class ResponseRequest:
         }
 
 
-def _read_items(given: str | list[Item]) -> list[Item]:
+def _read_items(store: SessionStore, given: str | list[Item]) -> list[Item]:
     if isinstance(given, str):
         return [{"type": "message", "role": "user", "content": given}]
     return [
-        stored.find_item(item["id"], f"input[{index}].id") if item["type"] == "item_reference" else item
+        stored.find_item(store, item["id"], f"input[{index}].id") if item["type"] == "item_reference" else item
         for index, item in enumerate(given)
     ]
 
 
 class ResponsesHandler(StreamingHandler):
     def _read(self, body: ResponsesBody) -> None:
-        self._parsed = ResponseRequest(body, self.scheduling)
+        self._parsed = ResponseRequest(body, self.scheduling, self.store)
         self._id = new_id("resp")
         self._key = self._id.removeprefix("resp_")
         self._created = int(time.time())
@@ -198,10 +197,9 @@ class ResponsesHandler(StreamingHandler):
             output.feed(frame)
         items = [normalize_item(item, f"item_{self._key}_{index}") for index, item in enumerate(self._parsed.items)]
         attachment = {"response": self._finished(output, frames[-1])}
-        store = open_store()
         record = stored.with_input(turn.record(self._id, frames, attachment), items)
-        with store.appending([*self._parsed.chain, record]):
-            store.append_as_fork(self._parsed.previous, record)
+        with self.store.appending([*self._parsed.chain, record]):
+            self.store.append_as_fork(self._parsed.previous, record)
 
     def _finished(self, output: OutputBuilder, last: Frame | Reply) -> dict[str, Any]:
         status = {"length": "incomplete", "aborted": "cancelled"}.get(output.finish_reason or "", "completed")

@@ -7,6 +7,7 @@ the turn's messages, and the attachment's `images` records where in the items it
 import copy
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,16 +18,28 @@ from stoker.api.replies import page, page_size
 from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.sessions.records import Turn
+from stoker.sessions.store import SessionStore
 from stoker.tasks.turns.history import stored_urls
-from stoker.tasks.turns.store import open_store
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
 
-def chain(response_id: str, param: str = "response_id", missing: str = "not_found") -> list[Turn]:
+def chain(store: SessionStore, response_id: str, param: str = "response_id", missing: str = "not_found") -> list[Turn]:
     """Returns the turns from the first response of the chain up to this one."""
+    with _as_response(response_id, param, missing):
+        return store.path(response_id, response_id)
+
+
+def _turn(store: SessionStore, response_id: str, param: str = "response_id") -> Turn:
+    with _as_response(response_id, param):
+        return store.turn(response_id, response_id)
+
+
+@contextmanager
+def _as_response(response_id: str, param: str = "response_id", missing: str = "not_found") -> Iterator[None]:
+    """Rewords the store's errors, which speak of sessions."""
     try:
-        return open_store().path(response_id, response_id)
+        yield
     except RequestError as error:
         if error.code == "not_found":
             raise RequestError(f"There is no stored response {response_id}", param=param, code=missing) from None
@@ -70,10 +83,10 @@ def items_of(turns: list[Turn]) -> Iterator[Item]:
         yield from turn.content.attachment["response"]["output"]
 
 
-def find_item(item_id: Any, param: str) -> Item:
+def find_item(store: SessionStore, item_id: Any, param: str) -> Item:
     """Returns a stored item. Its id contains the id of its response."""
-    if owner := _ITEM_ID.fullmatch(str(item_id)):
-        for item in items_of(chain(f"resp_{owner[1]}", param)[-1:]):
+    if match := _ITEM_ID.fullmatch(str(item_id)):
+        for item in items_of([_turn(store, f"resp_{match[1]}", param)]):
             if item["id"] == item_id:
                 return item
     raise RequestError(f"{param} is not the id of a stored item", param=param, code="not_found")
@@ -82,11 +95,12 @@ def find_item(item_id: Any, param: str) -> Item:
 def retrieve(call: Call) -> Any:
     if call.query.get("stream", "false") != "false":
         raise unsupported("stream", "Streaming a stored response")
-    return chain(call.path["id"])[-1].content.attachment["response"]
+    return _turn(call.store, call.path["id"]).content.attachment["response"]
 
 
 def delete(call: Call) -> dict[str, Any]:
-    open_store().delete(chain(call.path["id"])[-1].rid)
+    with _as_response(call.path["id"]):
+        call.store.delete(call.path["id"], holding=call.path["id"])
     return {"id": call.path["id"], "object": "response", "deleted": True}
 
 
@@ -95,7 +109,7 @@ def input_items(call: Call) -> dict[str, Any]:
     order = call.query.get("order", "desc")
     if order not in ("asc", "desc"):
         raise RequestError("order must be asc or desc", param="order")
-    *earlier, last = chain(call.path["id"])
+    *earlier, last = chain(call.store, call.path["id"])
     items = [*items_of(earlier), *_input_of(last)][:: 1 if order == "asc" else -1]
     if after := call.query.get("after"):
         # An item that was sent twice keeps its id. Paging from its first position would never end.

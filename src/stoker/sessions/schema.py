@@ -1,0 +1,137 @@
+"""The tables of the store, their checksums, and the steps from one version of them to the next."""
+
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import xxhash
+
+APPLICATION_ID = 0x53544B52  # "STKR"
+
+# SQLite zeroes the pages that it frees, but leaves stale copies of the rows that it moves between pages. A row that
+# starts with a page of padding keeps the rest in overflow pages, which never move, so deleting it leaves no copy.
+PAGE_BYTES = 1024
+ROW_BYTES = 3 * PAGE_BYTES  # about what a turn or a saved reply takes besides its data
+
+# The columns that the checksums cover. They change as ownership does, so a turn's `session` and `kind` are left out.
+SESSION_COLUMNS = "id, created, updated, newest, base, owner, kind, turn_count"
+TURN_COLUMNS = "rid, parent, created, shared, added, content"
+
+# Step i takes a file from version i to version i + 1. A released step is never edited.
+_STEPS = [
+    """
+    CREATE TABLE sessions (
+        id TEXT PRIMARY KEY,
+        base TEXT REFERENCES turns,  -- a fork sees this turn and its ancestors, besides its own turns
+        newest TEXT REFERENCES turns,
+        created REAL NOT NULL,
+        updated REAL NOT NULL
+    );
+    CREATE TABLE turns (
+        rid TEXT PRIMARY KEY,
+        parent TEXT REFERENCES turns,
+        session TEXT REFERENCES sessions ON DELETE SET NULL,  -- null once only forks need it
+        created REAL NOT NULL,
+        shared INTEGER NOT NULL
+    );
+    CREATE TABLE contents (
+        rid TEXT PRIMARY KEY REFERENCES turns ON DELETE CASCADE,
+        padding BLOB NOT NULL,
+        added BLOB NOT NULL,  -- token ids, as little-endian uint32
+        content BLOB NOT NULL  -- JSON
+    );
+    CREATE INDEX sessions_by_base ON sessions (base);
+    CREATE INDEX sessions_by_newest ON sessions (newest);
+    CREATE INDEX sessions_by_age ON sessions (updated, id);
+    CREATE INDEX turns_by_parent ON turns (parent);
+    CREATE INDEX turns_by_session ON turns (session);
+    """,
+    f"""
+    ALTER TABLE sessions ADD owner TEXT NOT NULL DEFAULT '';
+    ALTER TABLE sessions ADD kind TEXT NOT NULL DEFAULT 'session';
+    ALTER TABLE sessions ADD turn_count INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD checksum BLOB;
+    ALTER TABLE turns ADD owner TEXT NOT NULL DEFAULT '';
+    ALTER TABLE turns ADD kind TEXT NOT NULL DEFAULT 'response';
+    ALTER TABLE turns ADD size INTEGER NOT NULL DEFAULT {ROW_BYTES};
+    ALTER TABLE turns ADD checksum BLOB;
+    CREATE TABLE idempotency_keys (
+        id TEXT PRIMARY KEY,  -- a hash of the owner and the client's key
+        request TEXT NOT NULL,
+        created REAL NOT NULL,
+        session TEXT,  -- what the request wrote, which may have been deleted since
+        rid TEXT
+    );
+    CREATE TABLE replies (
+        id TEXT PRIMARY KEY REFERENCES idempotency_keys,
+        owner TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        checksum BLOB NOT NULL,
+        padding BLOB NOT NULL,
+        reply BLOB NOT NULL  -- MessagePack
+    );
+    CREATE TABLE retention (days REAL, size INTEGER, checksum BLOB NOT NULL);
+    CREATE TABLE evictions (kind TEXT, reason TEXT, count INTEGER NOT NULL, PRIMARY KEY (kind, reason));
+
+    UPDATE sessions SET turn_count = (SELECT count(*) FROM turns WHERE session = sessions.id);
+    UPDATE sessions SET kind = 'response' WHERE newest = id AND turn_count = 1;
+    WITH RECURSIVE needed (rid) AS (
+        SELECT base FROM sessions WHERE kind = 'session'
+        UNION SELECT rid FROM turns JOIN sessions ON session = id WHERE sessions.kind = 'session'
+        UNION SELECT parent FROM turns JOIN needed USING (rid)
+    )
+    UPDATE turns SET kind = 'session' WHERE rid IN needed;
+
+    CREATE INDEX sessions_by_owner ON sessions (owner, updated, id);
+    CREATE INDEX sessions_by_kind ON sessions (kind, owner, updated);
+    CREATE INDEX turns_by_kind ON turns (kind, owner, size);
+    CREATE INDEX turns_by_size ON turns (size);
+    CREATE INDEX keys_by_age ON idempotency_keys (created);
+    CREATE INDEX keys_by_session ON idempotency_keys (session);
+    CREATE INDEX replies_by_owner ON replies (owner);
+    """,
+]
+VERSION = len(_STEPS)
+
+
+def checksum(values: Sequence[Any]) -> bytes:
+    return xxhash.xxh3_64_digest(msgspec.msgpack.encode(values))
+
+
+def version_of(db: sqlite3.Connection) -> int | None:
+    """Returns 0 for an empty file, and None for one that is not a session store."""
+    try:
+        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, tables = db.execute(query).fetchone()
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+            return None
+        raise
+    if application == APPLICATION_ID:
+        return int(version)
+    return None if tables else 0
+
+
+def migrate(db: sqlite3.Connection, version: int, target: int = VERSION) -> None:
+    """Takes every step in one transaction."""
+    if version == target:
+        return
+    pragmas = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {target};"
+    db.executescript(f"BEGIN IMMEDIATE; {''.join(_STEPS[version:target])} {pragmas}")
+    if version == 1:
+        _add_checksums(db)
+    db.execute("COMMIT")
+
+
+def _add_checksums(db: sqlite3.Connection) -> None:
+    """A turn that cannot be read gets none, and so counts as damaged."""
+    for rowid, *row in db.execute(f"SELECT rowid, {SESSION_COLUMNS} FROM sessions").fetchall():
+        db.execute("UPDATE sessions SET checksum = ? WHERE rowid = ?", (checksum(row), rowid))
+    query = f"""
+        SELECT length(added) + length(content) + {ROW_BYTES}, {TURN_COLUMNS} FROM turns JOIN contents USING (rid)
+        WHERE turns.rowid = ? AND added NOT NULL AND content NOT NULL
+    """
+    for (rowid,) in db.execute("SELECT rowid FROM turns").fetchall():
+        for size, *row in db.execute(query, (rowid,)).fetchall():
+            db.execute("UPDATE turns SET size = ?, checksum = ? WHERE rowid = ?", (size, checksum(row), rowid))
