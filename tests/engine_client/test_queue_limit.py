@@ -24,9 +24,11 @@ def add(tracker, rids, kind=GenerationRequest, **fields):
 def test_a_pooling_call_counts_once_and_each_choice_counts_separately():
     tracker = limited_to(3)
     add(tracker, "abcde", PoolingRequest)
+    tracker.check_room()
     add(tracker, "fg")
-    with pytest.raises(EngineError, match="too many"):
-        add(tracker, "h", PoolingRequest)
+    for attempt in (tracker.check_room, lambda: add(tracker, "h", PoolingRequest)):
+        with pytest.raises(EngineError, match="too many"):
+            attempt()
 
 
 def test_image_bytes_count_against_a_limited_queue(monkeypatch):

@@ -111,10 +111,13 @@ class RequestTracker:
         with self._lock:
             if self.unavailable_reason:
                 raise EngineError(self.unavailable_reason, code="engine_unavailable")
-            if self.limit is not None and self._is_full(self.limit):
-                raise EngineError("The server has too many requests waiting; try again shortly", code="overloaded")
+            self._check_room()
             self._inflight |= {request.rid: InflightRequest(request, consumer) for request in requests}
         self._wake_sender()
+
+    def check_room(self) -> None:
+        with self._lock:
+            self._check_room()
 
     def unsent(self) -> list[InflightRequest]:
         """Returns the requests to send now. The sender sets their `engine`."""
@@ -211,6 +214,9 @@ class RequestTracker:
             for consumer in consumers:
                 consumer.fail(EngineError(reason, code="engine_unavailable"))
 
-    def _is_full(self, limit: int) -> bool:
+    def _check_room(self) -> None:
+        if self.limit is None:
+            return
         queued = self._inflight.values()
-        return len({one.queue_key for one in queued}) >= limit or sum(one.size for one in queued) >= _MAX_QUEUE_BYTES
+        if len({one.queue_key for one in queued}) >= self.limit or sum(one.size for one in queued) >= _MAX_QUEUE_BYTES:
+            raise EngineError("The server has too many requests waiting; try again shortly", code="overloaded")

@@ -94,6 +94,10 @@ class Supervisor:
             raise type(self._start_result)(str(self._start_result))
         return self._start_result
 
+    def check_room(self) -> None:
+        """Raises the error that `submit` would if the queue is full now, so that a caller need not tokenize first."""
+        self._tracker.check_room()
+
     def submit(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
         if os.getpid() != self._owner_pid:
             raise EngineError("A model cannot be used in a forked process; load it there")
