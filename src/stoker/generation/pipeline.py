@@ -1,6 +1,7 @@
 """A loaded model, which turns requests into completions for the library and the server."""
 
 import hashlib
+import threading
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,6 +26,7 @@ from stoker.sessions.records import Erased
 from stoker.text.template import ChatTemplate
 
 LOADED: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
+_loaded_lock = threading.Lock()
 _KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
 
 
@@ -52,7 +54,8 @@ class Pipeline:
             tokenizer, template, checkpoint.vocab_size, self.context, defaults, wrong_task_error, multimodal
         )
         self.close = weakref.finalize(self, engine.close)
-        LOADED.add(self)
+        with _loaded_lock:
+            LOADED.add(self)
 
     @cached_property
     def vocab_hash(self) -> str:
@@ -95,10 +98,25 @@ class Pipeline:
     def forget(self, erased: Erased) -> None:
         """Drops the cached KV blocks and image tiles of a deleted token sequence, if it is in this vocabulary."""
         vocab_hash, token_ids, keep, cache_salt, media = erased
-        if vocab_hash == self.vocab_hash:
+        if self.engine.closed:
+            self.engine.close()  # An engine that is exiting may still write blocks to disk, so this waits for it.
+        elif vocab_hash == self.vocab_hash:
             self.engine.forget(Forget(list(token_ids), keep, cache_salt, list(media)))
             if media and self.input_processor.multimodal:
                 self.input_processor.multimodal.forget()
+
+
+def forget_in_loaded_models(erased: Sequence[Erased]) -> None:
+    """Any thread may call this, before it erases the sequences' files from the disk cache.
+
+    A model that is still loading has served no request, and so holds nothing. An engine that is restarting is told
+    when it has joined.
+    """
+    with _loaded_lock:
+        pipelines = list(LOADED)
+    for pipeline in pipelines:
+        for sequence in erased:
+            pipeline.forget(sequence)
 
 
 def wrong_task_message(name: str, pooling: Pooling | None, task: str) -> str:
