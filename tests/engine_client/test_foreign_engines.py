@@ -124,6 +124,23 @@ def test_a_request_fails_if_no_engine_rejoins(model, engine, monkeypatch):
         completion.result()
 
 
+def test_a_reply_does_not_resume_on_other_weights(engines, connect):
+    def connect_with(weights):
+        return connect(stoker={"weights": weights, "vocab_size": engines._registry._vocab_size})
+
+    engine = connect_with("old")
+    model = model_over(engines)
+    begun, waiting = model.complete([5]), model.complete([6])
+    engine.send_output(engine.read()[RID], [A])
+    next(begun)
+    engine.close()
+    engine = connect_with("new")
+    engine.send_output(engine.read()[RID], [B], "length")
+    assert list(waiting) == [B]
+    with pytest.raises(stoker.EngineError, match="its weights"):
+        begun.result()
+
+
 def send_batch(engine, rows):
     """Sends final rows, each given as its request's id, token ids and finish details."""
     rids, tokens, details = zip(*rows, strict=True)
@@ -213,6 +230,14 @@ def test_socket_files_are_neither_taken_over_nor_left_behind(tiny):
                 pass
             engines.connect()
         wait_until(lambda: not list(Path(folder).iterdir()))
+
+
+def test_a_socket_file_that_is_removed_is_bound_again(tiny, monkeypatch):
+    monkeypatch.setattr(supervisor, "CHECK_SECONDS", 0.02)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, listening(tiny, f"ipc://{folder}/a") as engines:
+        Path(folder, "a").unlink()
+        with closing(ForeignEngine(engines.address)):
+            assert engines.connect().context == 512
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:5", "tcp://127.0.0.1", "tcp://127.0.0.1:70000", "ipc://", "taken"])

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -24,15 +23,6 @@ KINDS = [
     {"regex": "([a-m]{2} ){30}"},
     {"min_tokens": 30, "stop": "e"},
 ]
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        folder = tmp_path_factory.mktemp("faults")
-        patch.setenv("FAULTS", str(folder))
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "faults"), prepend=os.pathsep)
-        yield folder
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """What survives an engine or server restart, and how a server shuts down."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import stoker
+from tests.fim_models import write_fim_model
 from tests.servers import COMPLETIONS, ENDLESS, read_until, serving, wait_until, write_long_model
 
 SEEDED = {"seed": 3, "temperature": 0.9, "logprobs": 0, "max_tokens": 6, "ignore_eos": True}
@@ -76,6 +79,30 @@ def test_faults_in_the_engine_as_a_client_sees_them(model, home, tmp_path):
         assert server.http.get("/health").status_code == server.post(COMPLETIONS, prompt="a").status_code == 503
         (tmp_path / "no start").unlink()
         wait_until(lambda: server.http.get("/health").status_code == 200)
+
+
+@pytest.mark.slow
+def test_a_model_whose_files_were_replaced_is_loaded_afresh_after_a_crash(home, tmp_path):
+    def health():
+        return server.http.get("/health").status_code
+
+    model, other = write_long_model(tmp_path / "model"), write_fim_model(tmp_path / "other", "codellama")
+    with stoker.load(other) as library:
+        expected = library.complete("Owls", **SEEDED | {"logprobs": False}).result().text
+    with serving(tmp_path, model) as server, server.open(**ENDLESS) as connection:
+        read_until(connection, b"data: ")
+        (model / "config.json").write_text("half of a copy")
+        server.engines[0].kill()
+        assert b"have changed" in read_until(connection, b"[DONE]")
+        wait_until(lambda: "cannot be loaded" in server.log)
+        assert (health(), server.metric("engine_up")) == (503, 0)
+        shutil.copytree(other, model, dirs_exist_ok=True)
+        assert server.post(COMPLETIONS, prompt="Owls", **SEEDED).json()["choices"][0]["text"] == expected
+
+        (model / "model.safetensors").touch()
+        server.engines[0].kill()
+        wait_until(lambda: server.log.count("Loaded model") == 2)  # No request asks for this load.
+        assert (health(), server.metric("engine_up")) == (200, 1)
 
 
 @pytest.mark.parametrize("signals", [1, 2])

@@ -16,6 +16,7 @@ from stoker.engine.loop import EngineLoop
 from stoker.errors import StokerError
 from stoker.logs import start_logging
 from stoker.options import EngineLaunch
+from stoker.protocol.engine import HOLD_FLAG, LOADED_MARK
 from stoker.wire.engine_adapter import EngineAdapter
 from stoker.wire.engine_link import EngineLink, FrontendGoneError
 from stoker.wire.handshake import to_registration
@@ -25,11 +26,14 @@ log = logging.getLogger("stoker.engine")
 _EXIT_TIMEOUT = 2  # This lets the disk cache finish its writes.
 
 
-def serve(launch: EngineLaunch) -> None:
+def serve(launch: EngineLaunch, released: threading.Event | None) -> None:
     """Serves one frontend after another, and keeps the prefix cache between them."""
     engine, spec = build_engine(launch)
     registration = to_registration(spec, launch.index)
     gc.freeze()
+    if released:
+        os.write(1, LOADED_MARK)
+        released.wait()
     while True:
         if not launch.supervised:
             log.info("Waiting for a frontend at %s", launch.connect)
@@ -68,27 +72,36 @@ def _force_exit_after_signal(wakeup_fd: int) -> None:
     os._exit(0)
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(released: threading.Event) -> None:
     while os.read(0, 1024):
-        pass
+        released.set()
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main() -> None:
-    launch = msgspec.json.decode(sys.argv[1], type=EngineLaunch)
-    start_logging(launch.log_level)
-    exit_on_signals()
-    if launch.supervised:
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
+def _exit_after_failure(error: BaseException | None) -> None:
+    """An engine cannot serve without any one of its threads, and a new engine can."""
     try:
-        serve(launch)
+        log.error("The engine failed", exc_info=error)
+    finally:
+        os._exit(1)  # A thread that is compiling or writing must not delay the restart.
+
+
+def main() -> None:
+    launch = msgspec.json.decode(sys.argv[-1], type=EngineLaunch)
+    start_logging(launch.log_level)
+    threading.excepthook = lambda failure: _exit_after_failure(failure.exc_value)
+    exit_on_signals()
+    released = threading.Event()
+    if launch.supervised:
+        threading.Thread(target=_exit_with_parent, args=(released,), daemon=True).start()
+    try:
+        serve(launch, released if HOLD_FLAG in sys.argv else None)
     except StokerError as error:
         if launch.supervised:
             print(error, flush=True)
         sys.exit(1 if launch.supervised else f"stoker: {error}")
-    except Exception:
-        log.exception("The engine failed")
-        os._exit(1)  # A thread that is compiling or writing must not delay the restart.
+    except Exception as error:
+        _exit_after_failure(error)
 
 
 if __name__ == "__main__":

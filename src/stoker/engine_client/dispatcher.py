@@ -63,6 +63,11 @@ class Dispatcher:
     def _send(self, inflight: InflightRequest, loads: Loads) -> None:
         request = inflight.resumed_request()
         candidates = self._registry.decode_engines
+        if inflight.weights:
+            candidates = [engine for engine in candidates if engine.weights in ("", inflight.weights)]
+        if not candidates:
+            self._tracker.deliver(aborted(inflight.rid, "The engine has stopped, and no other has its weights"), None)
+            return
         # A request that is pinned to an engine that has died resumes on another.
         candidates = [engine for engine in candidates if engine.rank == request.data_parallel_rank] or candidates
         able = [engine for engine in candidates if not any(find_unsupported(request, engine.spec))]

@@ -5,9 +5,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 from stoker.engine_client.recovery import RequestTracker
-from stoker.engine_client.registry import THREAD_PREFIX, EngineHandle, EngineRegistry
+from stoker.engine_client.registry import EngineHandle, EngineRegistry
+from stoker.engine_client.threads import ThreadGroup
 from stoker.protocol.engine import EngineState
 from stoker.wire.frontend_link import EngineConnection, HandshakeSocket
 
@@ -18,47 +21,56 @@ _Callback = Callable[[EngineHandle], None]
 
 
 class EngineListener:
-    """An engine's receiving thread calls `on_join` first and `on_leave` last. The owner must then call `release`."""
+    """Posts `on_join` first and `on_leave` last for each engine. The owner must then call `release`."""
 
     def __init__(
-        self, address: str, tracker: RequestTracker, registry: EngineRegistry, on_join: _Callback, on_leave: _Callback
+        self,
+        address: str,
+        threads: ThreadGroup,
+        tracker: RequestTracker,
+        registry: EngineRegistry,
+        on_join: _Callback,
+        on_leave: _Callback,
     ) -> None:
-        self._handshake = HandshakeSocket(address)
-        self.address = self._handshake.address
+        self._threads = threads
         self._tracker = tracker
         self._registry = registry
         self._on_join = on_join
         self._on_leave = on_leave
         self._closing = False
-        self._wakeup_reader, self._wakeup_writer = os.pipe()
-        self._receivers: dict[EngineConnection, threading.Thread] = {}
+        self._connections: set[EngineConnection] = set()
+        self._receivers: list[threading.Thread] = []
         self._newest: dict[int, EngineConnection] = {}  # by rank
-        self._acceptor = threading.Thread(target=self._accept, name=f"{THREAD_PREFIX}-accept", daemon=True)
-        self._acceptor.start()
+        with ExitStack() as cleanup:
+            self.handshake = HandshakeSocket(address)
+            cleanup.callback(self.handshake.close)
+            self._wakeup_reader, self._wakeup_writer = os.pipe()
+            cleanup.callback(os.close, self._wakeup_reader)
+            cleanup.callback(os.close, self._wakeup_writer)
+            self._acceptor = threads.start("accept", self._accept)
+            self._cleanup = cleanup.pop_all()
 
     def release(self, connection: EngineConnection) -> None:
         connection.close()
-        del self._receivers[connection]
+        self._connections.discard(connection)
 
     def close(self) -> None:
         """No thread may be sending."""
         self._closing = True
         os.write(self._wakeup_writer, b"!")
         self._acceptor.join()
-        for connection, thread in self._receivers.copy().items():
+        for thread in self._receivers:
             thread.join()
+        for connection in self._connections:
             connection.close()
-        self._handshake.close()
-        os.close(self._wakeup_reader)
-        os.close(self._wakeup_writer)
+        self._cleanup.close()
 
     def _accept(self) -> None:
-        while connection := self._handshake.accept(self._wakeup_reader):
-            name = f"{THREAD_PREFIX}-receive"
-            thread = threading.Thread(target=self._register, args=(connection,), name=name, daemon=True)
+        while connection := self.handshake.accept(self._wakeup_reader):
+            self._connections.add(connection)
             self._newest[connection.rank] = connection
-            self._receivers[connection] = thread
-            thread.start()
+            thread = self._threads.start("receive", partial(self._register, connection))
+            self._receivers = [*filter(threading.Thread.is_alive, self._receivers), thread]
 
     def _register(self, connection: EngineConnection) -> None:
         deadline = time.monotonic() + _REGISTRATION_TIMEOUT
@@ -74,11 +86,9 @@ class EngineListener:
                 log.error("Refused engine %d: its registration does not decode: %s", connection.rank, error)
             self.release(connection)
             return
-        self._on_join(engine)
-        try:
-            self._receive(engine)
-        finally:
-            self._on_leave(engine)
+        self._threads.post(self._on_join, engine)
+        self._receive(engine)
+        self._threads.post(self._on_leave, engine)
 
     def _receive(self, engine: EngineHandle) -> None:
         while not self._closing and (payload := engine.connection.receive_frame(self._wakeup_reader)) is not None:

@@ -1,36 +1,34 @@
-"""Starts engines as child processes, and restarts them when they end."""
+"""Starts engines as child processes."""
 
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
-from threading import Event, Thread
+from contextlib import ExitStack, suppress
 from typing import IO, cast
 
 from msgspec.structs import replace
 
-from stoker.engine_client.registry import THREAD_PREFIX
 from stoker.hardware import available_memory, default_threads
 from stoker.models.hub.locate import Located
 from stoker.options import EngineLaunch, EngineOptions
-from stoker.protocol.engine import EngineInfo
+from stoker.protocol.engine import HOLD_FLAG, LOADED_MARK
 
 log = logging.getLogger(__name__)
 
 EXIT_TIMEOUT = 5
-_QUICK_RESTARTS = 3  # Requests wait through this many failed starts.
-_MAX_BACKOFF_SECONDS = 30
+_MAX_REASON_BYTES = 1 << 16
 _MAX_TEMP_PATH = 60  # A Unix socket's whole path must fit in about 100 bytes.
 
 
 class EngineProcess:
     """The constructor starts the engine and returns at once. The engine dials `address` when it has loaded."""
 
-    def __init__(self, model: Located, options: EngineOptions, address: str, index: int) -> None:
+    def __init__(self, model: Located, options: EngineOptions, address: str, index: int, *, held: bool = False) -> None:
+        """An engine that is `held` reports that it has loaded, and dials only after `release`."""
         self._model = model
         launch = EngineLaunch(
             path=str(model.path),
@@ -41,8 +39,10 @@ class EngineProcess:
             supervised=True,
             log_level=log.getEffectiveLevel(),
         )
+        *command, arguments = launch.command()
         self._process = subprocess.Popen(
-            launch.command(),
+            [*command, *([HOLD_FLAG] if held else []), arguments],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=engine_environment(),
@@ -51,17 +51,26 @@ class EngineProcess:
         self.pid = self._process.pid
         self.kill = self._process.kill
 
-    def wait(self) -> str:
+    def wait(self, on_loaded: Callable[[], None] = lambda: None) -> str:
         """Waits for the exit, and returns the error to show if the engine never joined. One thread may call this."""
+        output = b""
         with cast(IO[bytes], self._process.stdout) as stdout:
-            reason = stdout.read().decode(errors="replace").strip()
+            while data := stdout.read(_MAX_REASON_BYTES):
+                output = (output + data).rpartition(LOADED_MARK)[2][-_MAX_REASON_BYTES:]
+                if LOADED_MARK in data:
+                    on_loaded()
         ending = self.reap()
-        return reason or f"{self._model.path}: the engine {ending} while loading it"
+        return output.decode(errors="replace").strip() or f"{self._model.path}: the engine {ending} while loading it"
+
+    def release(self) -> None:
+        with suppress(BrokenPipeError, ValueError):  # The engine has died, or `interrupt` has closed the pipe.
+            cast(IO[bytes], self._process.stdin).write(b"\n")
 
     def interrupt(self) -> None:
         """Asks the engine to exit. Any thread may call this at any time."""
         cast(IO[bytes], self._process.stdin).close()
         self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)  # A stopped process would not see the request.
 
     def reap(self) -> str:
         """Ends the process, and describes how it ended."""
@@ -80,61 +89,6 @@ def engine_environment() -> dict[str, str]:
     tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
     # The kernels have their own threads; numpy's would only compete with them.
     return {**os.environ, "GLIBC_TUNABLES": tunables, "OPENBLAS_NUM_THREADS": "1"}
-
-
-class ChildEngine:
-    """An engine process that `keep_running` restarts until `closed` is set."""
-
-    def __init__(self, model: Located, options: EngineOptions, address: str, rank: int, closed: Event) -> None:
-        self._start = partial(EngineProcess, model, address=address, index=rank)
-        self._options = options
-        self._closed = closed
-        self.process = self._start(options)
-        self._failures = 0  # consecutive failed starts
-        self._joined: EngineProcess | None = None
-
-    @property
-    def failing(self) -> bool:
-        return self._failures >= _QUICK_RESTARTS
-
-    def on_join(self, info: EngineInfo | None) -> None:
-        self._joined = self.process
-        self._failures = 0
-        # A restart with the same memory gets the same context. Setting the context could change the layers' layout.
-        self._options = replace(self._options, kv_memory=(info and info.kv_memory) or self._options.kv_memory)
-
-    def on_leave(self) -> None:
-        if self._joined:  # The process may only have lost its connection, or may hang while it exits.
-            Thread(target=self._joined.reap, name=f"{THREAD_PREFIX}-reap", daemon=True).start()
-
-    def keep_running(self, name: str, on_failure: Callable[[str], None]) -> None:
-        """Calls `on_failure` if the first start fails, or so many restarts that requests should stop waiting."""
-        reason = self.process.wait()
-        while not self._closed.is_set():
-            if self._joined is None:
-                on_failure(reason)
-                return
-            if self._joined is self.process and not self._failures:
-                log.error("The engine of %s %s; restarting it", name, self.process.reap())
-            else:
-                log.error("The engine of %s does not start: %s", name, reason)
-            if self.failing:
-                on_failure(reason)
-                if self._closed.wait(min(self._failures - _QUICK_RESTARTS + 1, _MAX_BACKOFF_SECONDS)):
-                    return
-            reason = self._run_once()
-
-    def _run_once(self) -> str:
-        try:
-            self.process = process = self._start(self._options)
-        except OSError as error:
-            self._failures += 1
-            return str(error)
-        if self._closed.is_set():
-            process.interrupt()
-        reason = process.wait()
-        self._failures += self._joined is not process
-        return reason
 
 
 def private_address(cleanup: ExitStack) -> str:

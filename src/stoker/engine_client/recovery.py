@@ -30,7 +30,7 @@ _MAX_QUEUE_BYTES = 1 << 30
 
 
 class OutputConsumer(Protocol):
-    """The supervisor's threads call these one at a time."""
+    """The tracker calls these under its lock, so the supervisor puts an `OutputQueue` between them."""
 
     def on_output(self, output: EngineOutput) -> None: ...
     def fail(self, error: EngineError) -> None: ...
@@ -43,6 +43,7 @@ class InflightRequest:
     new_ids: list[int] = field(default_factory=list)  # the output since it was submitted
     cached_tokens: int = 0
     engine: EngineHandle | None = None
+    weights: str = ""  # the digest of those that began the reply, if their engine reported one
     acknowledged: bool = False  # Its current engine has sent an output for it.
     progressed: bool = False  # Its current engine has sent a token for it.
     cancelled: bool = False
@@ -94,7 +95,6 @@ class RequestTracker:
         self._wake_sender = wake_sender
         self._inflight: dict[str, InflightRequest] = {}
         self._lock = threading.Lock()
-        self._delivering = threading.RLock()  # The choices of one consumer can be on several engines.
 
     def __len__(self) -> int:
         return len(self._inflight)
@@ -146,7 +146,7 @@ class RequestTracker:
 
     def deliver(self, output: EngineOutput, engine: EngineHandle | None) -> None:
         """Passes an output to its consumer, unless the request has since moved to another engine."""
-        with self._delivering:
+        with self._lock:
             if (inflight := self.find(output.rid, engine)) is None:
                 return
             if output.completion_tokens > inflight.completion_tokens + len(output.token_ids):
@@ -154,11 +154,7 @@ class RequestTracker:
             infer_stop_token(output, inflight.request)
             was_quarantined = inflight.quarantined
             self._record(inflight, output)
-            try:
-                inflight.consumer.on_output(output)
-            except Exception:  # One request's fault must not end the others.
-                log.exception("Could not decode the engine's output")
-                inflight.consumer.fail(EngineError("The engine's output could not be decoded"))
+            inflight.consumer.on_output(output)
             if self.finished or (was_quarantined and not inflight.quarantined):
                 self._wake_sender()
 
@@ -169,11 +165,11 @@ class RequestTracker:
         output.cached_tokens = inflight.cached_tokens
         if output.token_ids or output.finish_reason:
             inflight.new_ids += output.token_ids
+            inflight.weights = inflight.weights or (inflight.engine.weights if inflight.engine else "")
             inflight.progressed = True
             inflight.crashes = inflight.uncounted_crashes = 0
         if output.finish_reason:
-            with self._lock:
-                self._inflight.pop(output.rid, None)
+            del self._inflight[output.rid]
             if self._keep_finished:
                 self.finished.append(inflight)
 
@@ -200,19 +196,16 @@ class RequestTracker:
                     inflight.crashes = 0  # Otherwise the whole queue would go one at a time, ahead of new requests.
         if poison:
             log.error("Dropped a request that keeps crashing the engine")
-            with self._delivering:
-                poison.consumer.fail(EngineError("This request keeps crashing the engine", code="engine_crashed"))
+            poison.consumer.fail(EngineError("This request keeps crashing the engine", code="engine_crashed"))
         self.cancel([inflight.rid for inflight in lost if inflight.cancelled])
 
     def fail_all(self, reason: str) -> None:
         """Fails every request. New ones fail too, until `unavailable_reason` is cleared."""
-        with self._delivering:
-            with self._lock:
-                self.unavailable_reason = reason
-                consumers = {inflight.consumer for inflight in self._inflight.values()}
-                self._inflight = {}
-            for consumer in consumers:
+        with self._lock:
+            self.unavailable_reason = reason
+            for consumer in {inflight.consumer for inflight in self._inflight.values()}:
                 consumer.fail(EngineError(reason, code="engine_unavailable"))
+            self._inflight = {}
 
     def _check_room(self) -> None:
         if self.limit is None:

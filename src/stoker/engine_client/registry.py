@@ -20,7 +20,6 @@ from stoker.wire.frontend_link import EngineConnection
 
 log = logging.getLogger(__name__)
 
-THREAD_PREFIX = "stoker-engines"
 _MAX_PENDING_FORGETS = 1024
 
 
@@ -32,6 +31,7 @@ class EngineHandle:
         self.rank = connection.rank
         self.spec = spec
         self.info = spec.info  # None for a foreign engine
+        self.weights = spec.info.weights if spec.info else ""  # their digest, if the engine reports one
         self.decodes = spec.info is None or spec.info.role != "prefill"
         self.joined_at = time.monotonic()
         self.watchdog = Watchdog()

@@ -4,6 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+# A child engine that is started with this flag writes the mark to its standard output when it has loaded. It then waits
+# for a byte on its standard input before it dials.
+HOLD_FLAG = "--hold"
+LOADED_MARK = b"\0"
+
 Role = Literal["both", "prefill", "decode"]
 _Unsigned = Annotated[int, Meta(ge=0)]
 

@@ -1,5 +1,6 @@
 """The frontend's end of the wire. Each engine gets its own sockets, as a shared one could not tell which has died."""
 
+import errno
 import logging
 import os
 import secrets
@@ -24,7 +25,7 @@ from stoker.wire.handshake import Addresses, Greeting, Init, Registration, from_
 from stoker.wire.messages import ENGINE_DEAD, GenerateRequest, OutputBatch, to_rows
 from stoker.wire.outputs import UNDECODABLE, from_row
 from stoker.wire.requests import to_message
-from stoker.wire.sockets import bind, host_of, open_socket, readable, resolve, tcp_address
+from stoker.wire.sockets import bind, has_spare_descriptors, host_of, open_socket, readable, resolve, tcp_address
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +49,13 @@ class _Channel:
             self._input.heartbeat_ivl = _HEARTBEAT_MS
             self._input.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
         for one, address in zip((self._input, self._output), addresses, strict=True):
-            monitor = one.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED)
-            self._monitors.append(cleanup.enter_context(monitor))
-            cleanup.callback(one.disable_monitor)  # An event that nobody reads would block all sockets.
+            # An event that nobody reads would block all sockets, so the reader is made first and closed last.
+            monitor = cleanup.enter_context(open_socket(context, zmq.PAIR, 0))
+            events = f"inproc://{secrets.token_hex()}"
+            one.monitor(events, zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED)
+            monitor.connect(events)
+            cleanup.callback(one.disable_monitor)
+            self._monitors.append(monitor)
             bind(one, address, cleanup)
         inputs, outputs = (one.getsockopt_string(zmq.LAST_ENDPOINT) for one in (self._input, self._output))
         self._init = Init(Addresses([inputs], [outputs]))
@@ -131,6 +136,8 @@ class HandshakeSocket:
     """Listens for engines at `tcp://HOST:PORT` or `ipc://PATH`. Raises EngineError if it cannot bind that."""
 
     def __init__(self, address: str, suffix_length: int = len("-01234567")) -> None:
+        if not has_spare_descriptors():
+            raise EngineError(f"cannot listen for engines at {address}: {os.strerror(errno.EMFILE)}")
         with ExitStack() as cleanup:
             self.context = zmq.Context()
             cleanup.callback(self.context.term)
@@ -146,10 +153,17 @@ class HandshakeSocket:
             self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
             self.close = cleanup.pop_all().close  # Every connection must be closed first.
 
+    @property
+    def reachable(self) -> bool:
+        """False if the socket's file has been removed."""
+        return not self.address.startswith("ipc://") or os.access(self.address.removeprefix("ipc://"), os.F_OK)
+
     def accept(self, interrupt_fd: int) -> EngineConnection | None:
         """Waits for an engine's HELLO, and answers it. Returns None if `interrupt_fd` becomes readable."""
         while interrupt_fd not in readable([self._socket, interrupt_fd]):
-            if connection := self.answer(self._connect):
+            if not has_spare_descriptors():  # An engine greets only once, so its greeting must wait in the socket.
+                readable([interrupt_fd], _POLL_MS)
+            elif connection := self.answer(self._connect):
                 return connection
         return None
 

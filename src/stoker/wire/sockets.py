@@ -1,12 +1,25 @@
 """ZeroMQ helpers. The frontend binds the handshake, input and output sockets, and the engine connects."""
 
 import os
+import resource
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import zmq
+
+_SPARE_DESCRIPTORS = 24  # A context and one engine's sockets take about 20.
+
+
+def has_spare_descriptors() -> bool:
+    """ZeroMQ aborts the whole process if it lacks a descriptor to start a context, or to accept on a socket file."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        return limit == resource.RLIM_INFINITY or psutil.Process().num_fds() + _SPARE_DESCRIPTORS <= limit
+    except (OSError, psutil.Error):  # Counting them takes one too.
+        return False
 
 
 def open_socket(context: zmq.Context[Any], kind: int, linger_ms: int) -> zmq.Socket[bytes]:

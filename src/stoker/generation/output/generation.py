@@ -13,9 +13,9 @@ from stoker.protocol.output import EngineOutput, Failure
 
 log = logging.getLogger(__name__)
 
-# Gets each frame on the receiving thread, before any reader, and returns the frame to publish in its place.
+# Gets each frame on a decoding thread, before any reader, and returns the frame to publish in its place.
 FrameTransform = Callable[[Frame], Frame]
-# Stores a whole reply, on a thread of its own. The last frame is published only after it has returned.
+# Stores a whole reply, usually on a thread of its own. The last frame is published only after it has returned.
 OnComplete = Callable[[list[Frame]], None]
 
 
@@ -120,7 +120,10 @@ class Generation(FrameLog):
         if frame.last and self._on_complete:
             # The thread is not a daemon, so a program's exit waits for it.
             arguments = (self._on_complete, frame)
-            threading.Thread(target=self._finish, args=arguments, name="stoker-store", daemon=False).start()
+            try:
+                threading.Thread(target=self._finish, args=arguments, name="stoker-store", daemon=False).start()
+            except RuntimeError:  # The system has no more threads, or the program is exiting.
+                self._finish(*arguments)
         else:
             self.append(frame)
 
@@ -129,7 +132,7 @@ class Generation(FrameLog):
             on_complete([*self.frames, last])
         except StokerError as error:
             self.fail(copy.copy(error))  # The original's traceback would keep the model alive.
-        except Exception:
+        except BaseException:  # Whatever it is, the reader must not wait for ever.
             log.exception("Could not store a reply")
             self.fail(StokerError("The reply could not be stored"))
         else:

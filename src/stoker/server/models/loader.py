@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
 from stoker.api.replies import public_error
+from stoker.engine_client.model_files import ModelFiles
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError
 from stoker.generation.input.processor import InputProcessor
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 MEMORY_TIMEOUT = 30  # How long a load waits for memory that busy models hold.
 _MAX_SLEEP_SECONDS = 86_400
+_RETRY_SECONDS = 5
 
 
 class ServedModel:
@@ -49,6 +52,8 @@ class ServedModel:
         self.keep_alive = spec.keep_alive
         self.reserved = 0  # In bytes.
         self.error: str | None = None
+        self.retry_at = 0.0  # After a failed load, the loader does not try again by itself before this time.
+        self._files = ModelFiles(self.path)
         self._last_load: tuple[EngineInfo, int] | None = None
         self._text_features: frozenset[str] | None = None
 
@@ -56,11 +61,24 @@ class ServedModel:
         processor = pipeline.input_processor
         processor.sampling_defaults = {**processor.sampling_defaults, **self.spec.sampling}
         self._last_load = (pipeline.engine_info, pipeline.context)
-        self.error = None
+        self.error = self._text_features = None
         self.infiller = Infiller(pipeline, self.spec.fim_deadline)
         self.engine = pipeline.engine
         self.last_used = time.monotonic()
         self.pipeline = pipeline
+
+    def refresh(self) -> None:
+        """Drops what was read from files that have since been replaced. Only the loading thread calls it."""
+        if self._files.changed():
+            files = ModelFiles(self.path)
+            self.summary = summarize(self.path, self.spec.options)
+            vars(self).pop("estimate", None)
+            self._files = files
+
+    @property
+    def needs_reload(self) -> bool:
+        """True if its supervisor has closed itself. Until a reload succeeds, the old pipeline reports the outage."""
+        return self.pipeline is not None and self.pipeline.engine.closed and not self.spec.external
 
     @cached_property
     def summary(self) -> Summary:
@@ -76,7 +94,7 @@ class ServedModel:
 
     @property
     def status(self) -> str:
-        if self.pipeline:
+        if self.pipeline and not self.needs_reload:
             return "loaded" if self.keep_alive else "unloading"
         return "loading" if self.loading else "unloaded"
 
@@ -133,7 +151,7 @@ class Loader:
         """Ends start-up. Until now, loads are not logged, because the server reports their outcome itself."""
         with self._changed:
             self._started = True
-            self._spawn(self._unload_idle)
+            self._spawn(self._maintain)
 
     def hold(self, model: ServedModel) -> None:
         """Keeps the model from being unloaded until `release`."""
@@ -153,11 +171,12 @@ class Loader:
         with self._changed:
             if keep_alive is not None and not model.spec.external:
                 model.keep_alive = keep_alive
-            if not model.pipeline and not model.loading:
+            if (not model.pipeline or model.needs_reload) and not model.loading:
                 self._check_open()
-                model.loading = future = Future[None]()
+                future = Future[None]()
                 future.set_running_or_notify_cancel()  # A waiter that disconnects must not cancel it for others.
-                self._spawn(lambda: self._load(model, future))
+                self._spawn(partial(self._load, model, future))
+                model.loading = future
             return model.loading
 
     def unload(self, model: ServedModel) -> None:
@@ -186,34 +205,48 @@ class Loader:
         for model in self._models:
             if model.pipeline:
                 model.pipeline.close()
-            elif model.engine:
+            if model.engine:
                 model.engine.close()
 
     def _load(self, model: ServedModel, future: Future[None]) -> None:
         try:
+            if model.pipeline:
+                model.pipeline.close()
+                with self._changed:
+                    model.engine = None
+                    model.reserved = 0
             pipeline = Pipeline(model.engine or self._start_engine(model), model.spec.template, model.spec.allowlist)
-        except Exception as failure:
+            with self._changed:
+                model.set_loaded(pipeline)
+                model.loading = None
+                self._changed.notify_all()
+        except BaseException as failure:  # Whatever it is, the waiting requests must hear of it.
             if model.engine:
                 model.engine.close()
-            error = failure if isinstance(failure, EngineError) else ModelError(str(public_error(failure)))
+            error = (
+                failure if isinstance(failure, EngineError) else ModelError(str(public_error(cast(Exception, failure))))
+            )
             with self._changed:
                 model.engine = model.loading = None
                 model.reserved = 0
                 model.error = str(error)
+                model.retry_at = time.monotonic() + _RETRY_SECONDS
                 self._changed.notify_all()
             if self._started and not self._closed:
                 log.error("%s cannot be loaded: %s", model.name, error)
             future.set_exception(error)
         else:
-            with self._changed:
-                model.set_loaded(pipeline)
-                model.loading = None
-                self._changed.notify_all()
+            pipeline.engine.ended.add_done_callback(self._wake)
             if self._started:
                 log.info("Loaded %s with a context of %d tokens", model.name, pipeline.context)
             future.set_result(None)
 
+    def _wake(self, _ended: object) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
     def _start_engine(self, model: ServedModel) -> Supervisor:
+        model.refresh()
         options = model.spec.options if model.spec.external else self._reserve_memory(model)
         engine = Supervisor(model.spec.model, options)
         with self._changed:
@@ -260,26 +293,37 @@ class Loader:
             self._evict(idle.pop(0), f"to make room for {to_load.name}")
         return True
 
-    def _unload_idle(self) -> None:
+    def _maintain(self) -> None:
         with self._changed:
             while not self._closed:
-                for model in self._idle():
-                    if model.idle_seconds_left <= 0:
-                        self._evict(model, "because it is idle")
-                self._changed.wait(min([_MAX_SLEEP_SECONDS, *(model.idle_seconds_left for model in self._idle())]))
+                try:
+                    sleep = min([_MAX_SLEEP_SECONDS, *self._unload_idle(), *self._reload_closed()])
+                except Exception:  # One cause is a thread that cannot be started.
+                    log.exception("Could not unload or reload a model")
+                    sleep = _RETRY_SECONDS
+                self._changed.wait(sleep)
+
+    def _unload_idle(self) -> list[float]:
+        """Returns the seconds that the other idle models have left."""
+        for model in self._idle():
+            if model.idle_seconds_left <= 0:
+                self._evict(model, "because it is idle")
+        return [model.idle_seconds_left for model in self._idle()]
+
+    def _reload_closed(self) -> list[float]:
+        """Returns the seconds until each retry. It waits for no request, since a load balancer would send none."""
+        for model in self._models:
+            if model.needs_reload and time.monotonic() >= model.retry_at:
+                self.load(model)
+        return [one.retry_at - time.monotonic() for one in self._models if one.needs_reload and not one.loading]
 
     def _idle(self) -> list[ServedModel]:
-        return [model for model in self._models if model.pipeline and not model.leases]
+        return [model for model in self._models if model.pipeline and not model.leases and not model.loading]
 
     def _evict(self, model: ServedModel, reason: str) -> threading.Thread:
         pipeline = model.pipeline
         reserved = model.reserved
         assert pipeline
-        log.info("Unloading %s %s", model.name, reason)
-        model.pipeline = model.engine = model.infiller = None
-        model.reserved = 0
-        model.keep_alive = model.spec.keep_alive
-        self._unloading_bytes += reserved
 
         def end() -> None:
             try:
@@ -289,7 +333,13 @@ class Loader:
                     self._unloading_bytes -= reserved
                     self._changed.notify_all()
 
-        return self._spawn(end)
+        thread = self._spawn(end)  # If this fails, the model stays loaded.
+        log.info("Unloading %s %s", model.name, reason)
+        model.pipeline = model.engine = model.infiller = None
+        model.reserved = 0
+        model.keep_alive = model.spec.keep_alive
+        self._unloading_bytes += reserved
+        return thread
 
     def _spawn(self, work: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=work, name="stoker-models", daemon=True)
