@@ -11,8 +11,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stoker.generation.frames import Frame
+from stoker.api.replies import error_code
+from stoker.errors import RequestError, StokerError
+from stoker.generation.frames import FinishReason, Frame
 from stoker.generation.request.types import resolve_priority
+from stoker.logs import describe_error
 from stoker.protocol.request import Priority
 from stoker.server.models.catalog import Catalog
 
@@ -20,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _CLIENT_DISCONNECTED = 499  # As in nginx.
-_POLLED_ROUTES = ("/health", "/metrics")
+POLLED_ROUTES = ("/health", "/metrics")
 
 # Maps each EngineState field to its metric's name and help text.
 _GAUGES = {
@@ -86,19 +89,33 @@ class RequestContext:
         self.status = _CLIENT_DISCONNECTED
         self.response_sent = False
         self.priority: Priority | None = None
+        self.key: str | None = None  # The name of the request's API key.
         self.error_code: str | None = None
+        self.frame: Frame | None = None  # The newest.
+        self.finish_reasons: dict[int, FinishReason] = {}  # By choice.
+        self.fields: dict[str, Any] = {}  # The log line's fields, which are complete once the request has ended.
+        self._cause: str | None = None
         self._metrics = metrics
         self._arrived = self._last_token = time.perf_counter()
-        self._fields: dict[str, Any] = {}
-        self._frame: Frame | None = None
+
+    @property
+    def failed(self) -> bool:
+        """True if the server is at fault. A stream that ends with an error event has the status 200."""
+        return self.status >= 500 or (self.status == 200 and self._cause is not None)
+
+    def fail(self, failure: Exception) -> None:
+        """Records the error's code and, unless the request itself is at fault, its cause."""
+        self.error_code = error_code(failure) if isinstance(failure, StokerError) else "internal_error"
+        self._cause = None if isinstance(failure, RequestError) else describe_error(failure)
 
     def observe(self, model: str, frame: Frame) -> None:
-        before = self._frame.usage.completion_tokens if self._frame else 0
-        if self._frame is None:
-            self._fields = {"model": model, "priority": resolve_priority(self.priority, infill=frame.fim is not None)}
-            self._first_token = self._metrics.first_token.labels(**self._fields)
-            self._inter_token = self._metrics.inter_token.labels(**self._fields)
-        self._frame = frame
+        before = self.frame.usage.completion_tokens if self.frame else 0
+        if self.frame is None:
+            self.fields = {"model": model, "priority": resolve_priority(self.priority, infill=frame.fim is not None)}
+            self._first_token = self._metrics.first_token.labels(**self.fields)
+            self._inter_token = self._metrics.inter_token.labels(**self.fields)
+        self.frame = frame
+        self.finish_reasons |= {delta.index: delta.finish_reason for delta in frame.choices if delta.finish_reason}
         new = frame.usage.completion_tokens - before
         if new > 0:
             now = time.perf_counter()
@@ -106,20 +123,24 @@ class RequestContext:
             for _ in range(new - 1):
                 self._inter_token.observe(0)
             if not before:
-                self._fields["first_token_ms"] = round(1000 * (now - self._arrived))
+                self.fields["first_token_ms"] = round(1000 * (now - self._arrived))
             self._last_token = now
 
     def end(self, method: str, route: str) -> None:
         self._metrics.requests.labels(route, self.status).inc()
-        fields = {"method": method, "route": route, "status": self.status, **self._fields}
-        if self._frame:
+        key = {} if self.key is None else {"key": self.key}
+        self.fields = fields = {"method": method, "route": route, "status": self.status, **key, **self.fields}
+        if self.frame:
             for kind in ("prompt", "cached", "completion"):
-                fields[f"{kind}_tokens"] = count = getattr(self._frame.usage, f"{kind}_tokens")
+                fields[f"{kind}_tokens"] = count = getattr(self.frame.usage, f"{kind}_tokens")
                 self._metrics.tokens.labels(fields["model"], kind).inc(count)
         if code := self.error_code or (None if self.response_sent else "client_left"):
             fields["error"] = code
+        if self._cause:
+            fields["cause"] = self._cause
         fields["ms"] = round(1000 * (time.perf_counter() - self._arrived))
-        log.log(logging.DEBUG if route in _POLLED_ROUTES else logging.INFO, "request", extra={"fields": fields})
+        level = logging.DEBUG if route in POLLED_ROUTES else logging.INFO
+        log.log(logging.ERROR if self.failed and self._cause else level, "request", extra={"fields": fields})
 
 
 def with_access_log(app: ASGIApp, metrics: Metrics) -> ASGIApp:
@@ -135,6 +156,9 @@ def with_access_log(app: ASGIApp, metrics: Metrics) -> ASGIApp:
 
         try:
             await app(scope, receive, send_and_record)
+        except Exception as failure:
+            context.fail(failure)
+            raise
         finally:
             # Log the route's pattern, because the path itself is client text.
             context.end(scope["method"], getattr(scope.get("route"), "path_format", "-"))
