@@ -1,10 +1,12 @@
-"""The cores and memory that this process may use."""
+"""The cores, instruction set and memory that this process may use."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from stoker.errors import ModelError
 
 _ROOT = Path("/")
 
@@ -17,6 +19,17 @@ def default_threads(root: Path = _ROOT) -> int:
         if len(limit) == 2 and limit[0].isdigit():
             cores = min(cores, int(limit[0]) // int(limit[1]))
     return max(1, cores)
+
+
+def chosen_isa() -> str:
+    """Returns the instruction set of the native kernels: STOKER_ISA, or else the best that this processor runs."""
+    from stoker._kernels import supported_isas
+
+    supported = supported_isas()
+    isa = os.environ.get("STOKER_ISA", "").lower() or supported[0]
+    if isa not in supported:
+        raise ModelError(f"STOKER_ISA is {isa!r}, but this processor runs only {', '.join(supported)}")
+    return isa
 
 
 def available_memory(root: Path = _ROOT) -> int:

@@ -59,7 +59,19 @@ def parse_size(text: str, name: str) -> int:
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?\s*", text, re.IGNORECASE)
     if not match:
         raise RequestError(f"{name}={text!r} is not a size; write it like 512M or 4G", param=name)
-    return int(float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())))
+    size = float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower()))
+    if size >= 1 << 63:
+        raise RequestError(f"{name}={text!r} is too large", param=name)
+    return int(size)
+
+
+def parse_api_key(text: str, name: str = "api_key") -> str:
+    """Returns the key without the white space around it. An error never quotes the key."""
+    if not (key := text.strip()):  # such as a shell variable that was not set
+        raise RequestError(f"{name} is empty", param=name)
+    if not key.isprintable():
+        raise RequestError(f"{name} holds a control or invisible character, which clients cannot send", param=name)
+    return key
 
 
 def format_size(size: int) -> str:

@@ -120,8 +120,8 @@ class RemoteCompletion:
     def cancel(self) -> None:
         """A signal handler may call this."""
         self.cancelled = True
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):  # A TLS socket's own method would make the reader see encrypted bytes.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def frames(self) -> Iterator[Frame]:
         frame = Frame(choices=[], usage=Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0))

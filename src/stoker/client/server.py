@@ -1,12 +1,15 @@
 """An HTTP client for a Stoker server. It uses the standard library, and never a proxy."""
 
 import json
+import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
-from http.client import HTTPConnection, HTTPException, HTTPResponse
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -31,9 +34,12 @@ class ListedModel(msgspec.Struct, frozen=True):
 
 class Client:
     def __init__(self, host: str, port: int, api_key: str | None = None) -> None:
+        """`host` may be a URL, whose scheme chooses TLS and whose port, if it has one, replaces `port`."""
+        scheme, host, port = _split_url(host, port) if "://" in host else ("http", host, port)
         self._address = _LOOPBACK.get(host, host), port
+        self.tls = ssl.create_default_context() if scheme == "https" else None
         self.api_key = (api_key or "").strip()
-        self.url = ("http://[{}]:{}" if ":" in host else "http://{}:{}").format(*self._address)
+        self.url = ("{}://[{}]:{}" if ":" in host else "{}://{}:{}").format(scheme, *self._address)
         if not self.api_key.isprintable():
             raise StokerError("the API key holds a control character")
 
@@ -69,10 +75,18 @@ class Client:
         self, method: str, path: str, body: Any, priority: str | None = None, timeout: float | None = None
     ) -> HTTPConnection:
         headers = {"content-type": "application/json", "x-api-key": self.api_key, "x-stoker-priority": priority}
+        connect = partial(HTTPSConnection, context=self.tls) if self.tls else HTTPConnection
         try:
-            connection = HTTPConnection(*self._address, timeout=_REPLY_TIMEOUT)
+            connection = connect(*self._address, timeout=_REPLY_TIMEOUT)
             data = None if body is None else json.dumps(body)
             connection.request(method, path, data, {name: value.encode() for name, value in headers.items() if value})
+        except ssl.SSLCertVerificationError as error:
+            advice = "--host must be a name in it, and SSL_CERT_FILE must name its authority if that is private"
+            problem = error.verify_message.rstrip(".")
+            raise StokerError(f"the certificate of {self.url} is not trusted: {problem}; {advice}") from None
+        except ssl.SSLError as error:
+            advice = "if the server has no --tls-cert, leave https:// out of --host"
+            raise StokerError(f"the TLS handshake with {self.url} failed ({error.reason}); {advice}") from None
         except (OSError, HTTPException, UnicodeError):
             raise NoServerError(f"no server answers at {self.url}; start one with: stoker serve MODEL") from None
         connection.sock.settimeout(timeout)
@@ -87,6 +101,8 @@ class Client:
         match body:
             case {"error": {"code": "invalid_api_key"}}:
                 return StokerError(f"the server at {self.url} needs its API key; set STOKER_API_KEY")
+            case {"error": {"code": "https_required"}}:
+                return StokerError(f"the server at {self.url} uses TLS; set --host to https{self.url[4:]}")
             case {"error": {"message": str(message), "code": str(code), "type": "invalid_request_error"}}:
                 return RequestError(message, code=code)
             case {"error": {"message": str(message), "type": "server_error"}}:
@@ -104,6 +120,14 @@ class Client:
 
     def _not_stoker(self) -> NoServerError:
         return NoServerError(f"the server at {self.url} is not Stoker; set STOKER_PORT to Stoker's port")
+
+
+def _split_url(url: str, default_port: int) -> tuple[str, str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.path in ("", "/", "/v1"):
+            return parts.scheme, parts.hostname, parts.port or default_port
+    raise StokerError(f"--host is {url!r}; write it as NAME, https://NAME or https://NAME:PORT")
 
 
 def _local_weights(model: str) -> list[Path]:

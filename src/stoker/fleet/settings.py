@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from stoker.errors import RequestError
-from stoker.options import EngineOptions, Positive, engine_options
+from stoker.options import EngineOptions, Positive, engine_options, parse_api_key
 
 _MAX_QUEUE = 256
 _LISTS = ("allow_host", "allow_origin", "providers", "logit_processors")
@@ -42,6 +42,7 @@ def read_settings(args: Mapping[str, Any]) -> Settings:
         raise RequestError(f"Invalid arguments: {error}") from None
     if (settings.max_replicas or settings.replicas) < settings.replicas:
         raise RequestError("max_replicas must not be less than replicas", param="max_replicas")
-    if settings.api_key is not None and not settings.api_key.strip():
-        raise RequestError("api_key is empty", param="api_key")
-    return settings
+    if settings.api_key is None:
+        return settings
+    key = parse_api_key(settings.api_key, "api_key" if "api_key" in args else "STOKER_API_KEY")
+    return msgspec.structs.replace(settings, api_key=key)

@@ -45,6 +45,15 @@ class TurnId(Struct, frozen=True, kw_only=True):
     rid: str
 
 
+class Timing(Struct, frozen=True, kw_only=True):
+    """When a request reached each phase, in Unix seconds. With several choices, the earliest begins a phase."""
+
+    submitted: float
+    scheduled: float | None = None  # when it left the queue; an engine reports this only as a choice ends
+    first_token: float | None = None
+    finished: float | None = None
+
+
 class ToolCallDelta(Struct, frozen=True, kw_only=True):
     """A call's first delta has its id and whole name. Later deltas only add to the arguments' JSON."""
 
@@ -82,6 +91,7 @@ class Frame(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     fim: Fim | None = None
     session: TurnId | None = None
+    timing: Timing | None = None
     last: bool = False
 
 

@@ -5,15 +5,22 @@ import logging
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import StokerError
 from stoker.hardware import available_memory
+from stoker.home import check_home
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.hub.installed import stored_size
+from stoker.server.models.preflight import check_settings
 from stoker.server.models.specs import ModelSpec, ServeArgs, resolve_specs
+from stoker.server.otel import tracing_from_environment
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +39,20 @@ def serve(
     allowed_hosts: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
     allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
+    tls: "SSLContext | None" = None,
 ) -> None:
     """Runs until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
     if args.options.max_queue is None:
         args = args._replace(options=replace(args.options, max_queue=_DEFAULT_MAX_QUEUE))
+    check_home()
     with ExitStack() as cleanup:
+        with_tracing = cleanup.enter_context(tracing_from_environment())
         listener = _bind(host, port, cleanup)
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s without --api-key: anyone who can connect can use it and read sessions", host)
         deadline = fim_deadline_ms / 1000 or None
         specs = [spec._replace(allowlist=allowlist, fim_deadline=deadline) for spec in resolve_specs(args)]
+        check_settings(specs, memory)
         engine = None
         early = cleanup.enter_context(ExitStack())  # It closes the engine until the catalog owns it.
         if len(specs) == 1 and not memory and _fits_easily(specs[0]):
@@ -49,13 +60,15 @@ def serve(
             early.callback(engine.close)
 
         from stoker.server.access import Access
+        from stoker.server.app import create_app
         from stoker.server.http import HttpServer
         from stoker.server.models.catalog import Catalog
 
         catalog = Catalog(specs, engine=engine, memory=memory)
         early.pop_all()
         cleanup.callback(catalog.loader.close)
-        HttpServer(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins)).run([listener])
+        app = create_app(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins))
+        HttpServer(with_tracing(app), catalog, listener, tls).run()
 
 
 def _fits_easily(spec: ModelSpec) -> bool:
@@ -67,7 +80,7 @@ def _fits_easily(spec: ModelSpec) -> bool:
 
 
 def _bind(host: str, port: int, cleanup: ExitStack) -> socket.socket:
-    """Runs before anything else, so that a port in use is reported before a long download."""
+    """Runs early, so that a port in use is reported before a long download."""
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(addresses, key=lambda info: info[0] != socket.AF_INET)

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import socket
+import ssl
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from stoker.server.access import Access
-from stoker.server.app import create_app
+from stoker.server.connections import IDLE_TIMEOUT, Acceptor
 from stoker.server.models.catalog import Catalog
 
 log = logging.getLogger(__name__)
@@ -17,22 +19,32 @@ _LAST_WRITE_TIMEOUT = 3
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, catalog: Catalog, access: Access) -> None:
+    def __init__(self, app: ASGIApp, catalog: Catalog, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._catalog = catalog
+        self._listener = listener
+        self._tls = tls
         self._exit = asyncio.Event()
         self._skip_drain = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
         config = uvicorn.Config(
-            create_app(self._catalog, access),
+            app,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             timeout_graceful_shutdown=_LAST_WRITE_TIMEOUT,
-            timeout_keep_alive=75,  # Clients drop idle connections sooner, so they never reuse a closing one.
+            timeout_keep_alive=IDLE_TIMEOUT,
         )
         super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # uvicorn gets no socket, because it would accept any number of connections.
+        self._acceptor = Acceptor(self._listener, self.config, self.server_state, self._tls)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.close()
+        await super().shutdown([self._listener])
 
     async def main_loop(self) -> None:
         """Replaces uvicorn's loop, which wakes ten times a second."""
@@ -72,8 +84,9 @@ class HttpServer(uvicorn.Server):
 
     def _load(self) -> None:
         self._catalog.open()
-        host, port = self.servers[0].sockets[0].getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        host, port = self._listener.getsockname()[:2]
+        scheme = "https" if self._tls else "http"
+        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         for model in self._catalog.models:
             how = f"with a context of {model.context} tokens" if model.pipeline else "from its first use"
             log.info("Serving %s at %s/v1 %s", model.name, url, how)

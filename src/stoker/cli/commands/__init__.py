@@ -1,5 +1,6 @@
 """The verbs of the `stoker` command. Each imports what it needs when it runs, so that `--help` stays quick."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 import typer
 
+from stoker.cli.commands.environment import check_environment
 from stoker.cli.ui.terminal import note
 from stoker.errors import RequestError, StokerError
 from stoker.logs import start_logging
@@ -14,6 +16,7 @@ from stoker.logs import start_logging
 
 def prepare_process(log_level: int, status_on_terminate: int = 128 + signal.SIGTERM) -> None:
     start_logging(log_level)
+    check_environment()
     # Unwinding the stack stops the engines and removes their sockets.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(status_on_terminate))
 
@@ -23,7 +26,9 @@ def usage_errors() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise typer.BadParameter(str(error), param_hint=f"--{error.param}".replace("_", "-")) from None
+        flag, variable = f"--{error.param}".replace("_", "-"), f"STOKER_{error.param}".upper()
+        hint = f"{flag} or {variable}" if variable in os.environ else flag
+        raise typer.BadParameter(str(error), param_hint=hint) from None
 
 
 def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import platform
 import subprocess
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from stoker.cli.commands import prepare_process
 from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, ApiKey, Host, Port, with_engine_flags
 from stoker.cli.ui.terminal import print_columns
 from stoker.errors import ModelError, StokerError
@@ -29,7 +31,10 @@ def doctor(
 ) -> None:
     """Describe this machine, and say whether a model fits."""
     from stoker.client.server import Client
+    from stoker.home import check_home
 
+    prepare_process(logging.WARNING)
+    check_home()
     runtimes = survey_runtimes()
     lines = list(describe_machine(options, runtimes))
     server = Client(host, port, api_key)
@@ -59,16 +64,12 @@ def describe_machine(options: EngineOptions, runtimes: Runtimes) -> Iterator[Lin
     import psutil
 
     from stoker._kernels import supported_isas
-    from stoker.hardware import available_memory, default_threads
+    from stoker.hardware import available_memory, chosen_isa, default_threads
     from stoker.home import cache_folder, data_path
     from stoker.models.hub.repository import cache_root
 
     yield "Stoker", f"{version('stoker')}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    isas = supported_isas()
-    isa = os.environ.get("STOKER_ISA", "").lower() or isas[0]
-    if isa not in isas:
-        raise StokerError(f"STOKER_ISA is {isa!r}, but this processor runs only {', '.join(isas)}")
-    yield "Instruction set", f"{isa} (this processor runs {', '.join(isas)})"
+    yield "Instruction set", f"{chosen_isa()} (this processor runs {', '.join(supported_isas())})"
     yield "Threads", f"{options.threads or default_threads()} (the machine has {os.cpu_count()} logical cores)"
     yield "Memory", f"{format_size(available_memory())} available of {format_size(psutil.virtual_memory().total)}"
     for name, info in runtimes.items():

@@ -1,8 +1,10 @@
+import logging
 import os
 from typing import Annotated, Literal
 
 import typer
 
+from stoker.cli.commands import prepare_process
 from stoker.cli.commands.flags import ModelName, with_engine_flags
 from stoker.options import BOOTSTRAP_PORT, EngineLaunch, EngineOptions
 
@@ -26,6 +28,7 @@ def engine(
     from stoker.engine_client.processes import engine_environment
     from stoker.models.hub.locate import locate, with_draft_model_located
 
+    prepare_process(logging.WARNING)
     name, path = locate(model)
     command = EngineLaunch(
         path=str(path),

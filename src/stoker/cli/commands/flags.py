@@ -9,13 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from stoker.cli.commands import usage_errors
+from stoker.cli.commands.environment import KNOWN_VARIABLES
 from stoker.options import engine_options
 
 
 def flag(name: str, metavar: str | None, description: str, **settings: Any) -> Any:
     """Declares an option that is also read from STOKER_<NAME>."""
     option = f"--{name.replace('_', '-')}"
-    return typer.Option(option, envvar=f"STOKER_{name.upper()}", metavar=metavar, help=description, **settings)
+    variable = f"STOKER_{name.upper()}"
+    KNOWN_VARIABLES.add(variable)
+    return typer.Option(option, envvar=variable, metavar=metavar, help=description, **settings)
 
 
 MODEL_HELP = "A Hugging Face id (org/name, or org/name:QUANT for GGUF), a folder or a .gguf file."
@@ -30,7 +33,7 @@ System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system messa
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8377
-Host = Annotated[str, flag("host", "HOST", "The server's address.")]
+Host = Annotated[str, flag("host", "HOST", "The server's address. For TLS, write it as https://NAME.")]
 Port = Annotated[int, flag("port", "PORT", "The server's port.", min=0, max=65535)]
 ApiKey = Annotated[str | None, flag("api_key", "KEY", "The server's API key.")]
 

@@ -36,6 +36,9 @@ def launch(
     server = Client(host, port, api_key)
     served = server.load(choose_model(server, model))
     words, environment, key_variable = configure(server, served, arguments or ())
+    if server.tls and (authority := os.environ.get("SSL_CERT_FILE")):  # Node.js and Bun have their own variable.
+        environment |= {"SSL_CERT_FILE": authority}
+        environment |= {"NODE_EXTRA_CA_CERTS": os.environ.get("NODE_EXTRA_CA_CERTS") or authority}
     if served.max_model_len < _MIN_USEFUL_CONTEXT:
         note(f"{served.id} has a context of {served.max_model_len} tokens, which {agent}'s own prompt may fill")
     if only_print:

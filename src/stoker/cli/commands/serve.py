@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,10 +9,15 @@ import typer
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.cli.commands import prepare_process, usage_errors
 from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, TemplateFile, flag, with_fleet_flags
+from stoker.errors import RequestError
 from stoker.logs import FORMAT_VARIABLE
-from stoker.options import EngineOptions, parse_size
+from stoker.options import EngineOptions, parse_api_key, parse_size
+
+log = logging.getLogger(__name__)
 
 _FOLDER_HELP = "A folder that file: image URLs may point into. Repeatable."
+_HOST = re.compile(r"[^\s/,]+/*")
+_ORIGIN = re.compile(r"[^\s/,]+://[^\s/,]*/*|[^\s/,]*\*[^\s/,]*|null")
 
 
 @with_fleet_flags
@@ -36,6 +42,12 @@ def serve(
         int, flag("fim_deadline_ms", "MS", "Reply with no text to a FIM request queued this long.", min=0)
     ] = 0,
     api_key: Annotated[str | None, flag("api_key", "KEY", "The key that clients must send to the API.")] = None,
+    tls_cert: Annotated[
+        Path | None, flag("tls_cert", "FILE", "Serve HTTPS with this PEM certificate, followed by its chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, flag("tls_key", "FILE", "The certificate's PEM private key, if it is in another file.")
+    ] = None,
     allow_host: Annotated[
         list[str] | None, flag("allow_host", "NAME", "A host name that clients may connect to. Repeatable.")
     ] = None,
@@ -56,22 +68,43 @@ def serve(
     from stoker.images.allowlist import MediaAllowlist
     from stoker.server import daemon
     from stoker.server.models.specs import ServeArgs
+    from stoker.server.tls import load_tls
 
-    if api_key is not None and not api_key.strip():  # such as a shell variable that was not set
-        raise typer.BadParameter("it is empty", param_hint="--api-key")
     with usage_errors():
+        _refuse_empty_variables(api_key=api_key, tls_cert=tls_cert, tls_key=tls_key, config=config)
+        api_key = None if api_key is None else parse_api_key(api_key)
+        tls = load_tls(tls_cert, tls_key)
         idle_seconds = parse_keep_alive(keep_alive)
         memory_bytes = parse_size(memory, "memory") if memory else None
-    if memory_bytes == 0:
-        raise typer.BadParameter("it must be more than 0", param_hint="--memory")
-    try:
-        allowlist = MediaAllowlist.of(allow_image_folder or (), allow_image_host or ())
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--allow-image-host") from None
+        if memory_bytes == 0:
+            raise RequestError("it must be more than 0", param="memory")
+        try:
+            allowlist = MediaAllowlist.of(allow_image_folder or (), allow_image_host or ())
+        except ValueError as error:
+            raise RequestError(str(error), param="allow_image_host") from None
     os.environ[FORMAT_VARIABLE] = log_format
     prepare_process(logging.INFO, status_on_terminate=0)
+    _warn_of_unusable_access(api_key, allow_host or [], allow_origin or [])
     daemon.serve(
         ServeArgs(models or (), options, chat_template, fim_model, config, idle_seconds), host, port,
-        memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, allowlist=allowlist,
-        api_key=api_key and api_key.strip(), allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
+        memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, allowlist=allowlist, tls=tls,
+        api_key=api_key, allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
     )  # fmt: skip
+
+
+def _refuse_empty_variables(**values: object) -> None:
+    """Typer reads an empty variable as unset. For these settings, that would leave the server open."""
+    for name, value in values.items():
+        if value is None and os.environ.get(f"STOKER_{name.upper()}") == "":
+            raise RequestError("the variable is empty; give it a value, or unset it", param=name)
+
+
+def _warn_of_unusable_access(api_key: str | None, hosts: list[str], origins: list[str]) -> None:
+    if api_key and not api_key.isascii():
+        log.warning("--api-key is not ASCII, so browsers and most SDKs cannot send it")
+    for host in hosts:
+        if not _HOST.fullmatch(host):
+            log.warning("--allow-host %r matches no request; write one name, such as box.lan", host)
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin):
+            log.warning("--allow-origin %r matches no request; write one origin, such as https://box.lan:3000", origin)
