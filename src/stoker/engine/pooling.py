@@ -55,9 +55,17 @@ class PoolingEngine(EngineBase[_Queued]):
             batch.append(self.live.pop(request.rid).request)
             tokens += len(request.prompt_ids)
         self._computed += tokens
+        started = time.monotonic()
         vectors = self._pooler.pool([PoolInput(one.prompt_ids, one.second_segment) for one in batch]) if batch else ()
+        seconds = time.monotonic() - started
         return [
-            EngineOutput(rid=request.rid, finish_reason="stop", vector=vector, prompt_tokens=len(request.prompt_ids))
+            EngineOutput(
+                rid=request.rid,
+                finish_reason="stop",
+                vector=vector,
+                prompt_tokens=len(request.prompt_ids),
+                prefill_seconds=seconds if request.created_time else None,
+            )
             if np.isfinite(vector).all()
             else aborted(request.rid, Failure("the model's vector is not finite", "numerical"))
             for request, vector in zip(batch, vectors, strict=True)

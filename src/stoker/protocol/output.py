@@ -73,6 +73,7 @@ class EngineOutput(Struct, kw_only=True):
     expired: bool = False
     failure: Failure | None = None
     speculation: Speculation | None = None
+    prefill_seconds: float | None = None  # from leaving the queue to the first token, or to the end if there is none
     token_ids_logprobs: "NDArray[np.float32] | None" = None
     hidden_states: "NDArray[np.float32] | None" = None
     vector: "NDArray[np.float32] | None" = None
