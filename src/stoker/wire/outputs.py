@@ -74,6 +74,8 @@ def _write_details(output: EngineOutput) -> dict[str, Any]:
     details |= {name: Tensor.of(values) for name in _TENSORS if (values := getattr(output, name)) is not None}
     if output.speculation:
         details["speculation"] = msgspec.to_builtins(output.speculation)
+    if output.prefill_seconds is not None:
+        details["prefill_seconds"] = output.prefill_seconds
     return details
 
 
@@ -111,6 +113,7 @@ def _read_details(output: EngineOutput, details: dict[str, Any]) -> None:
     output.matched = details.get("matched")
     output.expired = bool(details.get("expired"))
     output.speculation = msgspec.convert(details.get("speculation"), Speculation | None)
+    output.prefill_seconds = msgspec.convert(details.get("prefill_seconds"), float | None)
     for name in details.keys() & _TENSORS:
         setattr(output, name, read_tensor(details[name]).floats())
     if output.finish_reason == "abort":

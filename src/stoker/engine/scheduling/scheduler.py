@@ -209,6 +209,7 @@ class Scheduler:
             self._detach(self.running.pop())
             return False
         self.waiting.remove(sequence)
+        sequence.admitted_at = sequence.admitted_at or time.monotonic()
         self._count_hit(sequence, "memory")
         self.cache.offload_pinned(sequence.cache_handle)
         sequence.restore_target = self.cache.match_stored(sequence.cache_handle, sequence.logits_start)

@@ -1,6 +1,7 @@
 """One request inside the engine: its tokens, its place in the schedule, and what it does with logits."""
 
 import itertools
+import time
 import zlib
 from collections import Counter
 from typing import Any
@@ -45,6 +46,7 @@ class Sequence:
         self.priority = PRIORITIES.index(request.priority)  # The lowest number goes first.
         self.waited = 0.0  # the seconds of the steps that skipped it
         self.started = False
+        self.admitted_at: float | None = None  # when it first left the queue
         self.state: State | None = None
         self.computed = 0  # the tokens in its state
         self.max_computed = 0  # Preemption resets `computed`, but not this.
@@ -70,6 +72,7 @@ class Sequence:
         self._logprobs = LogprobsCollector(request)
         self._finish_fields: dict[str, Any] = {}
         self._sent = len(self.tokens)
+        self._prefill_seconds: float | None = None
         self._drafted = 0
         self._rounds: Counter[int] = Counter()  # by the number of draft tokens accepted
 
@@ -173,6 +176,11 @@ class Sequence:
             verify_rounds=self._rounds.total(),
             **self._finish_fields,
         )
+        if self._prefill_seconds is None and self.admitted_at and (output.token_ids or self.finished):
+            self._prefill_seconds = time.monotonic() - self.admitted_at
+        # A resumed request had its first token earlier, and one without a `created_time` asks for no statistics.
+        if self.finished and self.request.created_time and not self.request.output_ids:
+            output.prefill_seconds = self._prefill_seconds
         if self.finished and self._drafted:
             output.speculation = Speculation(
                 drafted=self._drafted,

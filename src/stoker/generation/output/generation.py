@@ -9,6 +9,7 @@ from typing import Protocol
 from stoker.errors import EngineError, RequestError, StokerError
 from stoker.generation.frames import Delta, Frame, Speculation, Usage
 from stoker.generation.output.completion import FrameLog
+from stoker.generation.output.timing import Timer
 from stoker.protocol.output import EngineOutput, Failure
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class Generation(FrameLog):
         self._cached = dict.fromkeys(prompt_lengths, 0)
         self._cached_tokens = self._completion_tokens = self._reasoning_tokens = 0
         self._speculation: Speculation | None = None
+        self._timer = Timer(len(processors))
 
     def cancel(self) -> None:
         """Takes no lock, so that finalizers may call it."""
@@ -77,6 +79,7 @@ class Generation(FrameLog):
             self.fail(self._error_for(output.failure))
             return
 
+        self._timer.observe(output)
         was_stopped = processor.stopped
         tokens_before, reasoning_before = processor.token_count, processor.reasoning_count
         self._pending += processor.feed(output)
@@ -110,7 +113,8 @@ class Generation(FrameLog):
             completion_tokens=self._completion_tokens,
             reasoning_tokens=self._reasoning_tokens,
         )
-        frame = Frame(choices=self._pending, usage=usage, speculation=self._speculation, last=not self._running)
+        timing, last = self._timer.timing, not self._running
+        frame = Frame(choices=self._pending, usage=usage, speculation=self._speculation, timing=timing, last=last)
         self._pending = []
         try:
             frame = self._transform(frame)
