@@ -28,6 +28,7 @@ from tests.servers import COMPLETIONS, Server, wait_until
 
 GET = b"GET / HTTP/1.1\r\n\r\n"
 TIMEOUT = 0.2
+LARGE = bytes(16 << 20)  # This is more than the kernel buffers.
 
 
 class Echo:
@@ -40,6 +41,7 @@ class Echo:
         self.listener = self.cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.released = asyncio.Event()
         self.requests = 0
+        self.state = ServerState()
 
     async def __call__(self, scope, receive, send):
         self.requests += 1
@@ -47,7 +49,7 @@ class Echo:
             body = b"" if scope["path"] == "/refuse" else await Request(scope, receive).body()
             if scope["path"] == "/hold":
                 await self.released.wait()
-            await Response(str(len(body)))(scope, receive, send)
+            await Response(LARGE if scope["path"] == "/large" else str(len(body)))(scope, receive, send)
 
     def release(self):
         self.loop.call_soon_threadsafe(self.released.set)
@@ -80,7 +82,8 @@ def contexts(request):
 @pytest.fixture
 def echo(contexts, monkeypatch, caplog):
     monkeypatch.setattr(connections, "connection_limit", lambda: 3)
-    app, state = Echo(contexts[1]), ServerState()
+    app = Echo(contexts[1])
+    state = app.state
     config = uvicorn.Config(app, ws="none", log_config=None, access_log=False, timeout_keep_alive=600)
 
     async def start():
@@ -189,6 +192,22 @@ def test_a_request_in_progress_and_an_idle_connection_outlast_the_head_timeout(e
     assert answer(idle, GET)[0] == 200
 
 
+def test_a_connection_ends_although_its_client_does_not_close(echo, monkeypatch):
+    with short(monkeypatch, "IDLE_TIMEOUT"):
+        assert answer(echo.connect(), GET)[0] == 200
+        assert answer(echo.connect(), b"GET / HTTP/1.0\r\n\r\n")[0] == 200
+        wait_until(lambda: not echo.state.connections, 25)  # TLS alone would give up after 30 s.
+
+
+@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
+def test_a_slow_reader_gets_its_whole_reply_from_a_closing_connection(echo, monkeypatch, version):
+    with short(monkeypatch, "IDLE_TIMEOUT"):
+        client = echo.start(b"GET /large HTTP/%b\r\n\r\n" % version)
+        wait_until(lambda: all(one.transport.is_closing() for one in list(echo.state.connections)))
+    status, body = answer(client)
+    assert (status, len(body)) == (200, len(LARGE))
+
+
 def head_of(size):
     return b"GET / HTTP/1.1\r\nx: " + b"a" * (size - 23) + b"\r\n\r\n"
 
@@ -256,6 +275,7 @@ def test_accepting_goes_on_after_descriptors_have_run_out(echo, caplog):
     assert answer(echo.connect(), GET)[0] == 200
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows another process's limits")
 def test_a_flood_leaves_descriptors_for_clients_sessions_and_a_restart(tiny, tmp_path):
     limited = ["sh", "-c", 'ulimit -Sn 256 && ulimit -Hn 1024 && exec "$@"', "sh"]

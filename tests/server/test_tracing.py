@@ -1,5 +1,7 @@
 """Traces, as a collector on loopback receives them."""
 
+import asyncio
+import logging
 import socket
 import sys
 import threading
@@ -9,8 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+from starlette.datastructures import Headers
 
 from stoker.server.otel import tracing_from_environment
+from stoker.server.telemetry import Metrics, with_access_log
 from tests.cli.commands import error_line, run_here
 from tests.extras import need
 from tests.servers import CHAT, COMPLETIONS, ENDLESS, read_until, serving, user, wait_until
@@ -186,6 +190,22 @@ def test_a_collector_that_never_answers_holds_up_neither_requests_nor_shutdown(t
                 assert server.complete("a", max_tokens=1).usage.completion_tokens == 1
                 server.process.terminate()
                 assert server.process.wait(25) == 0
+
+
+@pytest.mark.slow
+def test_the_keys_name_is_in_the_span_and_the_log(collector, monkeypatch, caplog):
+    need("opentelemetry", "otel")
+    monkeypatch.setenv(ENDPOINT, collector.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    caplog.set_level(logging.INFO, "stoker")
+
+    async def app(scope, _receive, _send):
+        scope["context"].key = "alice"
+
+    scope = {"method": "GET", "scheme": "http", "headers": Headers(in_trace(30)).raw}
+    with tracing_from_environment() as with_tracing:
+        asyncio.run(with_tracing(with_access_log(app, Metrics(SimpleNamespace(pipelines={}))))(scope, None, None))
+    assert collector.trace(30)[0].attributes["stoker.key"] == caplog.records[0].fields["key"] == "alice"
 
 
 @pytest.fixture

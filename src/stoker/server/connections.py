@@ -195,9 +195,22 @@ class Connection(HttpToolsProtocol):
 
     def _time_out(self) -> None:
         if self.transport:
-            self.transport.close()  # Unlike `abort`, this still sends the rest of the last reply.
+            self._close()
         else:
             self.abort()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self._answered:
+            self._close()
+
+    def _close(self) -> None:
+        """Unlike `abort`, this still sends the rest of the last reply."""
+        if not self.transport.is_closing():
+            self.transport.close()
+        if self.scheme == "https":  # TLS would wait for the client to close too, which an idle client never does.
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RD)
 
     def data_received(self, data: bytes) -> None:
         if self._idle:
@@ -246,7 +259,9 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        if self._answered:
+        if self.transport.is_closing():
+            self._close()
+        elif self._answered:
             self._wait_for_next_request()
 
     def _refuse_head(self, message: str) -> None:
