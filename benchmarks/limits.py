@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.runtimes.native.loading import chosen_isa
+from stoker.hardware import chosen_isa
 
 
 class Limits(NamedTuple):

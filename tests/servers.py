@@ -39,6 +39,13 @@ def write_long_model(folder):
     return folder
 
 
+def team_flags(folder, config):
+    """Returns the flags for a config file with this text, and for a chat template, which the tiny model lacks."""
+    (folder / "stoker.toml").write_text(config)
+    (folder / "chat.jinja").write_text("{% for one in messages %}{{ one.role }}: {{ one.content }}\n{% endfor %}")
+    return "--config", folder / "stoker.toml", "--chat-template", folder / "chat.jinja"
+
+
 def user(content):
     return [{"role": "user", "content": content}]
 
@@ -90,11 +97,12 @@ class Clients:
         """Python's encoder writes NaN and lone surrogates, as careless clients do."""
         return self.http.post(path, content=json.dumps(fields))
 
-    def open(self, **fields):
+    def open(self, headers=None, **fields):
         """Sends a completion request, and returns its socket without reading from it."""
         address, body = urlsplit(self.url), json.dumps(fields).encode()
         connection = socket.create_connection((address.hostname, address.port), timeout=60)
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: {address.netloc}\r\nx-api-key: {self.key}\r\n"
+        head += "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         return connection
 
@@ -153,8 +161,8 @@ def serving_here(model):
     elif isinstance(model, Catalog):
         app = create_app(model, Access())
     else:  # A fake for a catalog and its model.
-        lease = SimpleNamespace(find=model.find, close=lambda: None)
-        app = create_app(SimpleNamespace(lease=lambda: lease, pipelines={}), Access())
+        lease = SimpleNamespace(find=model.find, close=lambda: None, keep_alive=None)
+        app = create_app(SimpleNamespace(lease=lambda *_, **__: lease, pipelines={}), Access())
     server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

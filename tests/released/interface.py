@@ -16,7 +16,7 @@ from stoker.cli.verbs import app
 from stoker.errors import StokerError
 from stoker.fleet.settings import Settings
 from stoker.options import EngineOptions
-from stoker.server.models.config import read_config
+from stoker.server.config import read_config
 from tests.fim_models import write_fim_model
 from tests.servers import COMPLETIONS, serving
 

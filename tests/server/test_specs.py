@@ -11,6 +11,7 @@ from stoker.errors import EngineError, RequestError, StokerError
 from stoker.models.footprint import Footprint, estimate
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
+from stoker.server.config import read_config
 from stoker.server.models.catalog import Catalog
 from stoker.server.models.memory import MemoryEstimate, choose_kv_memory
 from stoker.server.models.specs import ServeArgs, resolve_specs
@@ -30,7 +31,7 @@ def folder(tmp_path_factory):
 
 def specs_for(folder, text, *models, encoding="utf-8", **flags):
     (file := folder / "stoker.toml").write_bytes(text.encode(encoding))
-    return resolve_specs(ServeArgs(models, EngineOptions(**flags), config=file))
+    return resolve_specs(ServeArgs(models, EngineOptions(**flags), config=read_config(file)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

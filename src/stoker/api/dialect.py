@@ -46,7 +46,7 @@ class ModelInfo(Protocol):
 class Models(Protocol):
     """One request's access to the served models.
 
-    If `find` or `infill` has to load the model, the route runs again from its start, so call them first.
+    If `find`, `infill` or `load` has to load the model, the route runs again from its start, so call them first.
     """
 
     created: int
@@ -62,6 +62,9 @@ class Models(Protocol):
 
     def infill(self, name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
         """Uses the FIM model if there is one, and otherwise the named model."""
+
+    def load(self, name: str | None, task: str = "generate") -> Pipeline:
+        """Like `find`, for a request that only loads the model. This and `unload` need an admin key."""
 
     def unload(self, name: str | None) -> ModelInfo: ...
 

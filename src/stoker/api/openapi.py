@@ -15,6 +15,7 @@ _JSON = "application/json"
 _REF = "#/components/schemas/{name}"
 _STRING = {"schema": {"type": "string"}}
 _PRIORITY = {"name": "x-stoker-priority", "in": "header", "schema": {"enum": list(PRIORITIES)}}
+_IDEMPOTENCY = {"name": "Idempotency-Key", "in": "header", **_STRING}
 _ERROR = {"description": "An error in the dialect's format, which names the field at fault", "content": {_JSON: {}}}
 
 
@@ -51,6 +52,8 @@ def _describe(route: Route, components: dict[str, Any]) -> dict[str, Any]:
             media_types.append(route.handler.stream_type.partition(";")[0])
     else:
         parameters += [{"name": name, "in": "query", **_STRING} for name in route.query]
+    if route.method != "GET":
+        parameters.append(_IDEMPOTENCY)
     operation = _operation(route.summary, media_types) | {"parameters": parameters}
     if route.body and route.method == "POST":
         content = {_JSON: {"schema": _json_schema(route.body.schema, components)}}

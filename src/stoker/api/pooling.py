@@ -110,7 +110,7 @@ class OllamaEmbedHandler(EmbedHandler):
         models.keep_alive = self._keep_alive
         if self._texts:
             return super().submit(models)
-        pipeline = models.find(self.model, "embed")
+        pipeline = models.load(self.model, "embed")
         PoolingPipeline(pipeline, "embed", self.scheduling)  # This raises unless it is an embedding model.
         return self._body(pipeline.name, [], 0)
 

@@ -64,8 +64,9 @@ class Client:
         return None
 
     def load(self, model: ListedModel) -> ListedModel:
-        """Loads the model, since its context size is not known until then."""
-        return msgspec.convert(self.call("POST", "/v1/models/load", {"model": model.id}, timeout=None), ListedModel)
+        """Loads the model, since its context size is not known until then. Tokenizing does so without an admin key."""
+        self.call("POST", "/tokenize", {"model": model.id, "content": ""}, timeout=None)
+        return next(one for one in self.models() if one.id == model.id)
 
     def call(self, method: str, path: str, body: Any = None, timeout: float | None = _REPLY_TIMEOUT) -> Any:
         with closing(self.send(method, path, body, timeout=timeout)) as connection, self.reading():

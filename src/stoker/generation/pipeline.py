@@ -11,6 +11,7 @@ from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError
 from stoker.generation.input.multimodal import MultimodalProcessor
 from stoker.generation.input.processor import InputProcessor, Prompt
+from stoker.generation.input.template_check import read_checked_template
 from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import FrameTransform, Generation, OnComplete
 from stoker.generation.output.processor import OutputProcessor
@@ -18,7 +19,7 @@ from stoker.generation.request.types import Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.pooling import Pooling, read_pooling
 from stoker.models.reader import open_checkpoint
-from stoker.models.tokenizers.loading import open_tokenizer, read_template
+from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.engine import EngineInfo, Forget
 from stoker.protocol.request import EngineRequest
@@ -124,7 +125,7 @@ def wrong_task_message(name: str, pooling: Pooling | None, task: str) -> str:
 
 
 def compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:
-    source = read_template(file) if file else tokenizer.chat_template
+    source = read_checked_template(file) if file else tokenizer.chat_template
     if source is None:
         return None
     try:

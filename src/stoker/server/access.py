@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.errors import RequestError
+from stoker.server.keys import NO_KEY, Key
 from stoker.server.web.routes import NAMES_BY_PATH
 
 _PUBLIC_PATHS = ("/health", *NAMES_BY_PATH)
@@ -25,10 +27,19 @@ class Access(NamedTuple):
     api_key: str | None = None
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
+    named_keys: Sequence[Key] = ()
+
+    @property
+    def keys(self) -> list[Key]:
+        if not self.api_key:
+            return list(self.named_keys)
+        # `--api-key` keeps the cache that it had before there were named keys, unless one of them would then share it.
+        share_cache = not any(key.share_cache for key in self.named_keys)
+        return [replace(NO_KEY, secret=self.api_key, share_cache=share_cache), *self.named_keys]
 
 
 def with_access_checks(app: ASGIApp, access: Access, respond: Callable[[RequestError, str], Response]) -> ASGIApp:
-    """`respond` makes the response for an error and the request's path."""
+    """Puts the request's `Key` in `scope["key"]`. `respond` makes the response for an error and the request's path."""
 
     def guarded(inner: ASGIApp, check: Callable[[Scope], RequestError | None]) -> ASGIApp:
         async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,22 +52,27 @@ def with_access_checks(app: ASGIApp, access: Access, respond: Callable[[RequestE
 
     hosts = _pattern(["localhost", "*.localhost", *access.hosts])
     origins = _pattern(access.origins)
-    if access.api_key:
-        app = guarded(app, partial(_key_error, access.api_key.encode()))
+    app = guarded(app, partial(_authenticate, access.keys))
     if access.origins:  # CORS wraps the key check, because a preflight has no key and a browser must read the 401.
-        exposed = ["retry-after", "x-stoker-warm"]
+        exposed = ["retry-after", "x-stoker-warm", "x-stoker-warning", "idempotent-replayed"]
         app = CORSMiddleware(
             app, allow_origin_regex=origins.pattern, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )
     return guarded(app, partial(_host_or_origin_error, hosts, origins))
 
 
-def _key_error(key: bytes, scope: Scope) -> RequestError | None:
+def _authenticate(keys: Sequence[Key], scope: Scope) -> RequestError | None:
+    if not keys or scope["path"] in _PUBLIC_PATHS:
+        scope["key"] = NO_KEY
+        return None
     headers = Headers(scope=scope)
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    if scope["path"] in _PUBLIC_PATHS or any(hmac.compare_digest(one.encode("latin-1"), key) for one in given):
-        return None
+    for given in (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        for key in keys:
+            if hmac.compare_digest(given.encode("latin-1"), key.secret.encode()):
+                scope["key"] = key
+                scope["context"].key = key.name or None
+                return None
     return RequestError("Send this server's API key as a Bearer token or in x-api-key", code="invalid_api_key")
 
 

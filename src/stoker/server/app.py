@@ -15,9 +15,10 @@ from stoker.api.dialects import DIALECTS, OPENAI
 from stoker.errors import RequestError
 from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access, with_access_checks
-from stoker.server.endpoints import Endpoint, error_response
+from stoker.server.endpoints import Endpoint, ServerState
 from stoker.server.models.catalog import Catalog
 from stoker.server.models.specs import ModelSpec
+from stoker.server.statuses import error_response
 from stoker.server.telemetry import Metrics, with_access_log
 from stoker.server.web import routes as web
 
@@ -37,17 +38,19 @@ def create_app(catalog: Catalog, access: Access) -> ASGIApp:
         status = catalog.status
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
-    async def scrape(_request: Request) -> Response:
+    async def scrape(request: Request) -> Response:
+        request.scope["key"].require_admin("Reading the metrics")
         text = await asyncio.to_thread(generate_latest, metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
+    state = ServerState(catalog)
     routes = [
-        Route(route.path, Endpoint(catalog, dialect, route), methods=[route.method])
+        Route(route.path, Endpoint(state, dialect, route), methods=[route.method])
         for dialect in DIALECTS
         for route in dialect.routes
     ]
     routes = [Route("/health", health), Route("/metrics", scrape), *routes, *web.ROUTES]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _on_unknown_route})
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _on_unknown_route, RequestError: _on_refusal})
     checked_app = with_access_checks(app, access, lambda error, path: error_response(_nearest_dialect(path), error))
     return with_access_log(checked_app, metrics)
 
@@ -58,6 +61,12 @@ async def _on_unknown_route(request: Request, failure: Exception) -> Response:
     request.scope["context"].error_code = error.code
     body = _nearest_dialect(request.url.path).error_body(error, failure.status_code)
     return Response(body, failure.status_code, failure.headers, "application/json")
+
+
+async def _on_refusal(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestError)
+    request.scope["context"].error_code = error.code
+    return error_response(OPENAI, error)
 
 
 def _nearest_dialect(path: str) -> Dialect:

@@ -48,7 +48,7 @@ def serve(
     with ExitStack() as cleanup:
         with_tracing = cleanup.enter_context(tracing_from_environment())
         listener = _bind(host, port, cleanup)
-        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if not (api_key or args.config.keys) and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s without --api-key: anyone who can connect can use it and read sessions", host)
         deadline = fim_deadline_ms / 1000 or None
         specs = [spec._replace(allowlist=allowlist, fim_deadline=deadline) for spec in resolve_specs(args)]
@@ -63,11 +63,13 @@ def serve(
         from stoker.server.app import create_app
         from stoker.server.http import HttpServer
         from stoker.server.models.catalog import Catalog
+        from stoker.tasks.turns.store import check_store
 
+        check_store()
         catalog = Catalog(specs, engine=engine, memory=memory)
         early.pop_all()
         cleanup.callback(catalog.loader.close)
-        app = create_app(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins))
+        app = create_app(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys))
         HttpServer(with_tracing(app), catalog, listener, tls).run()
 
 

@@ -1,111 +1,210 @@
 """Serves one route as plain ASGI, which notices a disconnect at any stage."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeGuard, TypeVar
 
 import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stoker.api.body import parse_json
-from stoker.api.dialect import Call, Dialect, Handler, JsonRoute, Models, Route, StreamingHandler
-from stoker.api.replies import error_code, public_error
-from stoker.errors import EngineError, ModelError, RequestError, StokerError
+from stoker.api.dialect import Call, Dialect, GenerationRoute, Handler, JsonRoute, Route, StreamingHandler
+from stoker.api.replies import public_error
+from stoker.errors import EngineError, ModelError, StokerError
+from stoker.generation.frames import Frame
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
-from stoker.server.models.catalog import Catalog, NotLoadedError
+from stoker.server.idempotency import Recordings, read_idempotency
+from stoker.server.keys import Key, RateLimiter
+from stoker.server.models.catalog import Catalog, Lease, NotLoadedError
+from stoker.server.statuses import error_response
 from stoker.server.telemetry import RequestContext
+from stoker.server.uploads import Upload, UploadMemory
+from stoker.server.workers import run_on_worker
+from stoker.sessions.store import SessionStore
 from stoker.tasks.turns.store import open_store
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 32 << 20
 KEEP_ALIVE_SECONDS = 10
 _PRIORITY_HEADER = "x-stoker-priority"
-_STATUS_BY_CODE = {
-    "invalid_api_key": 401,
-    "forbidden": 403,
-    "model_not_found": 404,
-    "not_found": 404,
-    "conflict": 409,
-    "request_too_large": 413,
-    "overloaded": 429,
-    "engine_unavailable": 503,
-    "insufficient_memory": 507,
-}
-_HEADERS_BY_CODE = {
-    "invalid_api_key": {"www-authenticate": "Bearer"},
-    "overloaded": {"retry-after": "1"},
-    "engine_unavailable": {"retry-after": "5"},
-    "engine_crashed": {"x-should-retry": "false"},  # SDKs retry a 500, and each retry would cause two more restarts.
-    "insufficient_memory": {"x-should-retry": "false"},
-    "model_load_failed": {"x-should-retry": "false"},
-}
+
+
+@dataclass
+class ServerState:
+    """What the routes of one server share."""
+
+    catalog: Catalog
+    limiters: dict[Key, RateLimiter] = field(default_factory=dict)
+    upload_memory: UploadMemory = field(default_factory=UploadMemory)
+    recordings: Recordings = field(default_factory=Recordings)
 
 
 @dataclass(eq=False)
 class Endpoint:
-    catalog: Catalog
+    server: ServerState
     dialect: Dialect
     route: Route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            body = await _read_body(request)
-            with closing(self.catalog.lease()) as models:
-                await _cancel_on_disconnect(self._answer(models, request, body, send), receive)
+            with closing(Upload(self.server.upload_memory)) as upload:
+                await upload.read(request)
+                idempotency = read_idempotency(request, upload.body)
+                store = open_store(scope["key"].name, idempotency)
+                respond = partial(self._respond, request, upload, store)
+                if idempotency is None:
+                    await _cancel_on_disconnect(respond(send), receive)
+                else:
+                    async with self.server.recordings.join(request, idempotency, store, respond) as play:
+                        await _cancel_on_disconnect(play(send), receive)
         except ClientDisconnect:
             pass
         except Exception as failure:
             await error_response(self.dialect, _record_error(failure, scope["context"]))(scope, receive, send)
 
-    async def _answer(self, models: Models, request: Request, body: bytearray, send: Send) -> None:
-        route = self.route
-        context = request.scope["context"]
-        if isinstance(route, JsonRoute):
+    async def _respond(self, request: Request, upload: Upload, store: SessionStore, send: Send) -> None:
+        route, key = self.route, request.scope["key"]
+        limiter = self.server.limiters.setdefault(key, RateLimiter(key))
+        with closing(self.server.catalog.lease(key, needs_room=isinstance(route, GenerationRoute))) as models:
+            responder = _Responder(request, upload, store, models, limiter, send)
+            await (responder.call(route) if isinstance(route, JsonRoute) else responder.generate(route))
 
-            def answer() -> bytes:
-                decoded, _scheduling = _decode(route, request, body or b"{}")
-                call = Call(models, decoded, request.path_params, request.query_params, open_store())
-                return msgspec.json.encode(route.handler(call))
 
-            return await _send_json(await _run_when_loaded(answer), request, send)
+class _Responder:
+    """Runs one request's handler, and sends the response."""
 
+    def __init__(
+        self, request: Request, upload: Upload, store: SessionStore, models: Lease, limiter: RateLimiter, send: Send
+    ) -> None:
+        self._request = request
+        self._key: Key = request.scope["key"]
+        self._context: RequestContext = request.scope["context"]
+        self._upload = upload
+        self._store = store
+        self._models = models
+        self._limiter = limiter
+        self._send = send
+        self._charged_tokens = 0
+        self._warnings: list[str] = []
+
+    async def call(self, route: JsonRoute) -> None:
+        body = self._upload.body or b"{}"
+
+        def answer() -> bytes:
+            decoded, _scheduling = self._decode(route, body)
+            call = Call(self._models, decoded, self._request.path_params, self._request.query_params, self._store)
+            return msgspec.json.encode(route.handler(call))
+
+        await self._send_json(await _run_when_loaded(answer))
+
+    async def generate(self, route: GenerationRoute) -> None:
         handler: Handler | None = None
 
         def start() -> Completion | bytes:
             nonlocal handler
-            handler = handler or route.handler(*_decode(route, request, body), open_store())
-            body.clear()  # Free it now, because a reply can take hours.
-            return handler.submit(models)
+            handler = handler or route.handler(*self._decode(route, self._upload.body), self._store)
+            return handler.submit(self._models)
 
+        with self._limiter.admit():
+            try:
+                # If the client disconnects while the worker thread runs, its result is dropped, which cancels the work.
+                started = await _run_when_loaded(start)
+            except StokerError as error:
+                if not (_streams(handler) and handler.streams_error(error)):
+                    raise
+                await self._open_stream(handler)
+                return await self._send_body(handler.error_event(_record_error(error, self._context)))
+            self._upload.close()  # Free it now, because a reply can take hours.
+            if self._models.keep_alive is not None and not self._key.admin:
+                self._warnings.append("keep_alive was ignored, because it needs an admin key")
+            if isinstance(started, bytes):
+                return await self._send_json(started)
+            assert handler
+            with started as completion:
+                return await (
+                    self._stream(handler, completion) if _streams(handler) else self._reply(handler, completion)
+                )
+
+    def _decode(self, route: Route, body: bytes | bytearray) -> tuple[Any, SchedulingOptions]:
+        """Also reads the priority and cache salt, which are the same in every dialect."""
+        fields = parse_json(body)
+        priority = self._request.headers.get(_PRIORITY_HEADER)
+        scheduling = self._key.restrict(check_scheduling(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER))
+        if isinstance(route, GenerationRoute) and priority not in (None, scheduling.priority):
+            self._warnings.append(f"{_PRIORITY_HEADER} was lowered to this key's max_priority, {scheduling.priority}")
+        self._context.priority = scheduling.priority  # Only to label the log line and the metrics.
+        return route.body.decode(fields) if route.body else None, scheduling
+
+    def _observe(self, handler: Handler, model: str, frame: Frame) -> None:
+        tokens = frame.usage.prompt_tokens + frame.usage.completion_tokens
+        self._limiter.charge(tokens - self._charged_tokens)
+        self._charged_tokens = tokens
+        self._context.observe(model, frame)
+        handler.observe(frame)
+
+    async def _reply(self, handler: Handler, completion: Completion) -> None:
+        async for frame in completion.frames():
+            self._observe(handler, completion.model, frame)
+        reply = await completion
+        await self._send_json(handler.reply(reply), {"x-stoker-warm": str(reply.usage.cached_tokens)})
+
+    async def _stream(self, handler: StreamingHandler, completion: Completion) -> None:
+        model = completion.model
+        frames = completion.frames()
+        frame = await anext(frames)  # Until the first frame, an error can still set the HTTP status.
+        await self._open_stream(handler)
+        sent = False
+
+        async def write(events: bytes) -> None:
+            nonlocal sent
+            if events:
+                sent = True
+                await self._send_body(events, more=True)
+
+        async def ping() -> None:
+            nonlocal sent
+            while True:
+                sent = False
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if not sent:
+                    await write(handler.ping_event(model))
+
+        heartbeat = asyncio.create_task(ping())
         try:
-            # If the client disconnects while the worker thread runs, its result is dropped, which cancels the work.
-            started = await _run_when_loaded(start)
-        except StokerError as error:
-            if not (_streams(handler) and handler.streams_error(error)):
-                raise
-            await _open_stream(handler, send)
-            event = handler.error_event(_record_error(error, context))
-            return await send({"type": "http.response.body", "body": event})
-        if isinstance(started, bytes):
-            return await _send_json(started, request, send)
-        assert handler
-        with started as completion:
-            if _streams(handler):
-                return await _stream(handler, completion, context, send)
-            async for frame in completion.frames():
-                context.observe(completion.model, frame)
-                handler.observe(frame)
-            reply = await completion
-            headers = {"x-stoker-warm": str(reply.usage.cached_tokens)}
-            return await _send_json(handler.reply(reply), request, send, headers=headers)
+            while True:
+                self._observe(handler, model, frame)
+                events = handler.events(model, frame)
+                if frame.last:
+                    break
+                await write(events)
+                frame = await anext(frames)
+        except Exception as failure:
+            events = handler.error_event(_record_error(failure, self._context))
+        finally:
+            heartbeat.cancel()
+        await self._send_body(events)
+
+    async def _open_stream(self, handler: StreamingHandler) -> None:
+        headers = {"content-type": handler.stream_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+        await self._send_head(headers)
+
+    async def _send_json(self, body: bytes, headers: Mapping[str, str] = {}) -> None:
+        await self._send_head({"content-type": "application/json", "content-length": str(len(body)), **headers})
+        await self._send_body(body)
+
+    async def _send_head(self, headers: Mapping[str, str]) -> None:
+        warnings = [(b"x-stoker-warning", warning.encode()) for warning in self._warnings]
+        await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw + warnings})
+
+    async def _send_body(self, body: bytes, *, more: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
 
 def _streams(handler: Handler | None) -> TypeGuard[StreamingHandler]:
@@ -116,7 +215,7 @@ async def _run_when_loaded(work: Callable[[], T]) -> T:
     """Runs `work` on a worker thread, and again after each load that it needs. Waiting for a load takes no thread."""
     while True:
         try:
-            return await asyncio.to_thread(work)
+            return await run_on_worker(work)
         except NotLoadedError as not_loaded:
             loading = not_loaded.loading
         try:
@@ -125,86 +224,9 @@ async def _run_when_loaded(work: Callable[[], T]) -> T:
             raise EngineError(f"The model cannot be loaded: {error}", code="model_load_failed") from None
 
 
-def _decode(route: Route, request: Request, body: bytes | bytearray) -> tuple[Any, SchedulingOptions]:
-    """Also reads the priority and cache salt, which are the same in every dialect."""
-    fields = parse_json(body)
-    priority = request.headers.get(_PRIORITY_HEADER)
-    scheduling = check_scheduling(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER)
-    request.scope["context"].priority = scheduling.priority  # Only to label the log line and the metrics.
-    return route.body.decode(fields) if route.body else None, scheduling
-
-
-async def _stream(handler: StreamingHandler, completion: Completion, context: RequestContext, send: Send) -> None:
-    model = completion.model
-    frames = completion.frames()
-    frame = await anext(frames)  # Until the first frame, an error can still set the HTTP status.
-    await _open_stream(handler, send)
-    sent = False
-
-    async def write(events: bytes) -> None:
-        nonlocal sent
-        if events:
-            sent = True
-            await send({"type": "http.response.body", "body": events, "more_body": True})
-
-    async def ping() -> None:
-        nonlocal sent
-        while True:
-            sent = False
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if not sent:
-                await write(handler.ping_event(model))
-
-    heartbeat = asyncio.create_task(ping())
-    try:
-        while True:
-            context.observe(model, frame)
-            handler.observe(frame)
-            events = handler.events(model, frame)
-            if frame.last:
-                break
-            await write(events)
-            frame = await anext(frames)
-    except Exception as failure:
-        events = handler.error_event(_record_error(failure, context))
-    finally:
-        heartbeat.cancel()
-    await send({"type": "http.response.body", "body": events})
-
-
-async def _open_stream(handler: StreamingHandler, send: Send) -> None:
-    headers = Headers({"content-type": handler.stream_type, "cache-control": "no-cache", "x-accel-buffering": "no"})
-    await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
-
-
-async def _send_json(body: bytes, request: Request, send: Send, headers: dict[str, str] | None = None) -> None:
-    await Response(body, 200, headers, "application/json")(request.scope, request.receive, send)
-
-
-def error_response(dialect: Dialect, error: StokerError) -> Response:
-    code = error_code(error)
-    status = _STATUS_BY_CODE.get(code, 400 if isinstance(error, RequestError) else 500)
-    return Response(dialect.error_body(error, status), status, _HEADERS_BY_CODE.get(code), "application/json")
-
-
 def _record_error(failure: Exception, context: RequestContext) -> StokerError:
-    error = public_error(failure)
-    context.error_code = error_code(error)
-    return error
-
-
-async def _read_body(request: Request) -> bytearray:
-    body = bytearray()
-    _check_size(int(request.headers.get("content-length", 0)))
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
-    return body
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
+    context.fail(failure)
+    return public_error(failure)
 
 
 async def _cancel_on_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -125,7 +125,7 @@ class OllamaHandler(StreamingHandler):
             return self._generate(models, self.request)
         if self._keep_alive == 0:
             return self._line(models.unload(self.model).name, done=True, done_reason="unload")
-        return self._line(models.find(self.model).name, done=True, done_reason="load")
+        return self._line(models.load(self.model).name, done=True, done_reason="load")
 
     def _generate(self, models: Models, request: Request) -> Completion:
         return models.find(self.model).submit(request)

@@ -17,7 +17,7 @@ def _show(call: Call) -> dict[str, Any]:
 
 def _load(call: Call) -> dict[str, Any]:
     call.models.keep_alive = parse_keep_alive(call.body.get("keep_alive"))
-    return _model_object(call, call.models.describe(call.models.find(call.body.get("model")).name))
+    return _model_object(call, call.models.describe(call.models.load(call.body.get("model")).name))
 
 
 def _unload(call: Call) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def serve(
     *,
     host: Annotated[str, flag("host", "HOST", "The address to listen on.")] = DEFAULT_HOST,
     port: Annotated[int, flag("port", "PORT", "The port; 0 picks a free one.", min=0, max=65535)] = DEFAULT_PORT,
-    config: Annotated[Path | None, flag("config", "FILE", "A TOML file with settings for each model.")] = None,
+    config: Annotated[Path | None, flag("config", "FILE", "A TOML file of models and API keys.")] = None,
     keep_alive: Annotated[
         str | None, flag("keep_alive", "TIME", "Idle time before unloading. Default: 5m; never for a single model.")
     ] = None,
@@ -67,6 +67,7 @@ def serve(
     """Serve models over an OpenAI-compatible HTTP API."""
     from stoker.images.allowlist import MediaAllowlist
     from stoker.server import daemon
+    from stoker.server.config import Config, read_config
     from stoker.server.models.specs import ServeArgs
     from stoker.server.tls import load_tls
 
@@ -85,8 +86,9 @@ def serve(
     os.environ[FORMAT_VARIABLE] = log_format
     prepare_process(logging.INFO, status_on_terminate=0)
     _warn_of_unusable_access(api_key, allow_host or [], allow_origin or [])
+    tables = read_config(config, api_key) if config else Config()
     daemon.serve(
-        ServeArgs(models or (), options, chat_template, fim_model, config, idle_seconds), host, port,
+        ServeArgs(models or (), options, chat_template, fim_model, tables, idle_seconds), host, port,
         memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, allowlist=allowlist, tls=tls,
         api_key=api_key, allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
     )  # fmt: skip

@@ -1,13 +1,12 @@
 """Builds the native runtime for a checkpoint."""
 
 import logging
-import os
 from dataclasses import replace
 from typing import Any
 
-from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Device, Program, supported_isas
+from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Device, Program
 from stoker.errors import ModelError
-from stoker.hardware import available_memory, default_threads
+from stoker.hardware import available_memory, chosen_isa, default_threads
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS, VISION
 from stoker.models.footprint import pool_layout
@@ -88,14 +87,6 @@ def _load_vision(checkpoint: Checkpoint, device: Device, options: EngineOptions,
     except ModelError as error:  # the text model is still useful
         log.warning("The model takes no images, because its vision encoder cannot be loaded: %s", error)
         return None
-
-
-def chosen_isa() -> str:
-    supported = supported_isas()
-    isa = os.environ.get("STOKER_ISA", "").lower() or supported[0]
-    if isa not in supported:
-        raise ModelError(f"STOKER_ISA is {isa!r}, but this processor runs only {', '.join(supported)}")
-    return isa
 
 
 def _make_pool(options: EngineOptions, program: Program, weight_bytes: int) -> tuple[BlockPool, int]:

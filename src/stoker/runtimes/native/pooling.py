@@ -11,7 +11,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from stoker._kernels import BLOCK_TOKENS, Device, Program
-from stoker.hardware import default_threads
+from stoker.hardware import chosen_isa, default_threads
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import ENCODERS
 from stoker.models.pooling import Mode, Pooling
@@ -19,7 +19,7 @@ from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, PoolInput, Span
 from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.layers.encoder import EncoderBuilder
-from stoker.runtimes.native.loading import chosen_isa, load_native
+from stoker.runtimes.native.loading import load_native
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
 from stoker.runtimes.sizing import check_context

@@ -10,6 +10,7 @@ from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling, SchedulingOptions
+from stoker.server.keys import NO_KEY, Key
 from stoker.server.models.loader import Loader, ServedModel
 from stoker.server.models.specs import ModelSpec
 from stoker.tasks.infill import Infill
@@ -64,18 +65,23 @@ class Catalog:
         main = [model.pipeline for model in self.models if model.spec.main] or [self.models[0].pipeline]
         return "ok" if any(pipeline is None or pipeline.engine.alive for pipeline in main) else "unavailable"
 
-    def lease(self) -> "Lease":
-        return Lease(self)
+    def lease(self, key: Key = NO_KEY, *, needs_room: bool = False) -> "Lease":
+        return Lease(self, key, needs_room)
 
 
 class Lease:
-    """Implements `Models` for one request. The models that it finds stay loaded until it is closed."""
+    """Implements `Models` for one request. The models that it finds stay loaded until it is closed.
 
-    def __init__(self, catalog: Catalog) -> None:
+    With `needs_room`, a model whose queue is full refuses the request before any time is spent on its prompt.
+    """
+
+    def __init__(self, catalog: Catalog, key: Key, needs_room: bool) -> None:
         self.created = catalog.created
         self.fim_model = catalog.fim.name if catalog.fim else None
         self.keep_alive: float | None = None
         self._catalog = catalog
+        self._key = key
+        self._needs_room = needs_room
         self._held: set[ServedModel] = set()
         self._closed = False
         self._lock = threading.Lock()  # A worker thread can outlive a request whose client has disconnected.
@@ -118,7 +124,13 @@ class Lease:
         assert infiller
         return infiller.submit(infill, sampling, scheduling)
 
+    def load(self, name: str | None, task: str = "generate") -> Pipeline:
+        self._key.require_admin("Loading a model")
+        self._needs_room = False
+        return self.find(name, task)
+
     def unload(self, name: str | None) -> ServedModel:
+        self._key.require_admin("Unloading a model")
         model = self.describe(name)
         if model.spec.external:
             message = f"{model.name} cannot be unloaded, since this server did not start its engines"
@@ -134,6 +146,8 @@ class Lease:
             if model not in self._held:
                 self._held.add(model)
                 self._catalog.loader.hold(model)
-            if loading := self._catalog.loader.load(model, self.keep_alive):
+            if loading := self._catalog.loader.load(model, self.keep_alive if self._key.admin else None):
                 raise NotLoadedError(loading)
+        if self._needs_room and model.engine:
+            model.engine.check_room()
         return model

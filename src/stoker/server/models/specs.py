@@ -13,7 +13,7 @@ from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.hub.installed import installed_models
 from stoker.models.hub.locate import Located, locate, with_draft_model_located
 from stoker.options import EngineOptions
-from stoker.server.models.config import ModelConfig, read_config
+from stoker.server.config import Config, ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class ServeArgs(NamedTuple):
     options: EngineOptions
     template: Path | None = None
     fim_model: str | None = None
-    config: Path | None = None
+    config: Config = Config()
     keep_alive: float | None = None
 
 
@@ -51,7 +51,7 @@ def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
     """Downloads the named models that are not on disk."""
     if args.options.listen and (len(args.models) != 1 or args.fim_model):
         raise StokerError("--listen needs exactly one model, and no --fim-model: name the one that the engines run")
-    tables = read_config(args.config) if args.config else []
+    tables = list(args.config.models)
     main = [_resolve(argument, tables) for argument in args.models] or _configured_and_installed(tables, args.options)
     fim = _resolve(args.fim_model, tables) if args.fim_model else None
     chosen = [*main, fim] if fim and fim not in main else main

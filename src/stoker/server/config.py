@@ -1,22 +1,39 @@
-"""Reads the `--config` file, which has a TOML table for each model."""
+"""Reads the `--config` file, which has a TOML table for each model and each API key."""
 
 import difflib
 import json
 import os
 import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from msgspec import Meta
 
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.checks import checked
+from stoker.checks import checked, require
 from stoker.errors import RequestError, StokerError
-from stoker.options import EngineOptions, engine_options
+from stoker.options import EngineOptions, engine_options, parse_api_key
+from stoker.protocol.request import PRIORITIES
 from stoker.protocol.sampling import SAMPLER_FIELDS
+from stoker.server.keys import Key
+
+T = TypeVar("T")
 
 _OPTIONS = tuple(name for name in EngineOptions.__struct_fields__ if name != "listen")
-_KEYS = ("model", "aliases", "chat_template", "keep_alive", "sampling", *_OPTIONS)
+_MODEL_SETTINGS = ("model", "aliases", "chat_template", "keep_alive", "sampling", *_OPTIONS)
+_Limit = Annotated[int, Meta(ge=1)]
+_KEY_SETTINGS = {
+    "key": str,
+    "key_env": str,
+    "admin": bool,
+    "max_priority": str,
+    "max_running": _Limit,
+    "tokens_per_minute": _Limit,
+    "share_cache": bool,
+}
 
 
 class ModelConfig(NamedTuple):
@@ -31,16 +48,35 @@ class ModelConfig(NamedTuple):
     options: dict[str, Any]  # The EngineOptions fields that the table sets.
 
 
-def read_config(file: Path) -> list[ModelConfig]:
+class Config(NamedTuple):
+    models: Sequence[ModelConfig] = ()
+    keys: Sequence[Key] = ()
+
+
+def read_config(file: Path, api_key: str | None = None) -> Config:
+    """`api_key` is the server's `--api-key`, which no named key may equal."""
     document = _parse(file)
-    _check_keys(document, ["models"], f"{file}: ")
+    _check_keys(document, Config._fields, f"{file}: ")
+    models = _read_tables(file, document, "models", partial(_read_model, file.absolute().parent))
+    keys = _read_tables(file, document, "keys", _read_key)
+    holders = {api_key: "--api-key"}
+    for key in keys:
+        location = f"keys.{_quote_key(key.name)}"
+        if (holder := holders.setdefault(key.secret, location)) != location:
+            raise StokerError(f"{file}: {location} has the same key as {holder}")
+    return Config(models, keys)
+
+
+def _read_tables(
+    file: Path, document: dict[str, Any], section: str, read: Callable[[str, dict[str, Any], str], T]
+) -> list[T]:
     tables = []
-    for name, fields in _as_table(document.get("models", {}), f"{file}: models").items():
-        location = f"{file}: models.{_quote_key(name)}"
+    for name, fields in _as_table(document.get(section, {}), f"{file}: {section}").items():
+        location = f"{file}: {section}.{_quote_key(name)}"
         if not name.strip():
-            raise StokerError(f"{location}: a model's name cannot be empty")
+            raise StokerError(f"{location}: a {section.removesuffix('s')}'s name cannot be empty")
         try:
-            tables.append(_read_table(name, _as_table(fields, location), location, file.absolute().parent))
+            tables.append(read(name, _as_table(fields, location), location))
         except RequestError as error:
             raise StokerError(f"{location}.{error.param}: {error}") from None
     return tables
@@ -59,8 +95,28 @@ def _parse(file: Path) -> dict[str, Any]:
         raise StokerError(f"{file} is not valid TOML: {error}") from None
 
 
-def _read_table(name: str, fields: dict[str, Any], location: str, folder: Path) -> ModelConfig:
-    _check_keys(fields, _KEYS, f"{location}.")
+def _read_key(name: str, fields: dict[str, Any], location: str) -> Key:
+    _check_keys(fields, _KEY_SETTINGS, f"{location}.")
+    if not re.fullmatch(r"[\w.@-]{1,64}", name):
+        raise StokerError(f"{location}: a key's name has up to 64 letters, digits, '.', '@', '-' and '_'")
+    settings = {setting: checked(value, _KEY_SETTINGS[setting], setting) for setting, value in fields.items()}
+    require(
+        settings.get("max_priority") in (None, *PRIORITIES), "max_priority", f"must be one of {', '.join(PRIORITIES)}"
+    )
+    secret, variable = settings.pop("key", None), settings.pop("key_env", None)
+    if (secret is None) == (variable is None):
+        raise StokerError(f"{location} needs either key or key_env")
+    source = f"{location}.key" if variable is None else f"{location}.key_env: the variable {variable}"
+    if variable is not None and (secret := os.environ.get(variable)) is None:
+        raise StokerError(f"{source} is not set")
+    try:
+        return Key(name, parse_api_key(secret, source), **settings)
+    except RequestError as error:  # Its message has the location already.
+        raise StokerError(str(error)) from None
+
+
+def _read_model(folder: Path, name: str, fields: dict[str, Any], location: str) -> ModelConfig:
+    _check_keys(fields, _MODEL_SETTINGS, f"{location}.")
     sampling = _as_table(fields.get("sampling", {}), f"{location}.sampling")
     _check_keys(sampling, SAMPLER_FIELDS, f"{location}.sampling.")
     sampling = {key: checked(value, SAMPLER_FIELDS[key], f"sampling.{key}") for key, value in sampling.items()}
@@ -104,7 +160,7 @@ def _check_keys(fields: dict[str, Any], known: Collection[str], prefix: str) -> 
         if key not in known:
             if close := difflib.get_close_matches(key.lower(), known, 1):
                 advice = f"did you mean {close[0]}?"
-            elif isinstance(value, dict) and known is _KEYS:
+            elif isinstance(value, dict) and known in (_MODEL_SETTINGS, _KEY_SETTINGS):
                 advice = 'a name with a dot needs quotes, as in [models."qwen2.5"]'
             else:
                 advice = f"the keys here are {', '.join(known)}"

@@ -1,0 +1,76 @@
+"""API keys, and the limits that each puts on its requests."""
+
+import hmac
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import monotonic
+
+from stoker.errors import RequestError
+from stoker.generation.request.types import SchedulingOptions, resolve_priority
+from stoker.protocol.request import PRIORITIES, Priority
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str  # It owns what the key stores. It is empty for `--api-key`, and on a server without keys.
+    secret: str = field(repr=False)
+    admin: bool = False
+    max_priority: Priority = PRIORITIES[0]
+    max_running: int | None = None
+    tokens_per_minute: int | None = None
+    share_cache: bool = False
+
+    def require_admin(self, action: str) -> None:
+        if not self.admin:
+            raise RequestError(f"{action} needs an admin key, and the key {self.name} is not one", code="forbidden")
+
+    def restrict(self, scheduling: SchedulingOptions) -> SchedulingOptions:
+        """Lowers the priority to this key's ceiling, and makes the cache salt its own."""
+        priority, salt = scheduling
+        if PRIORITIES.index(resolve_priority(priority, infill=True)) < PRIORITIES.index(self.max_priority):
+            priority = self.max_priority
+        if not self.share_cache:  # Without the secret, no other client can send a salt that equals the result.
+            salt = hmac.new(self.secret.encode(), salt.encode(), "sha256").hexdigest()
+        return SchedulingOptions(priority, salt)
+
+
+NO_KEY = Key("", "", admin=True, share_cache=True)
+
+
+class RateLimitError(RequestError):
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message, code="rate_limit_exceeded")
+        self.retry_after = retry_after
+
+
+class RateLimiter:
+    """Counts one key's running requests and tokens. Only the event loop uses it.
+
+    Tokens come from a bucket that holds one minute's allowance. A reply is never cut, so the bucket can go into debt.
+    """
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        self._running = 0
+        self._full_at = -math.inf  # The time at which the bucket will have refilled.
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        key = self._key
+        if (wait := self._full_at - 60 - monotonic()) > 0:
+            seconds = math.ceil(wait)
+            message = f"The key {key.name} has used its tokens_per_minute of {key.tokens_per_minute}"
+            raise RateLimitError(f"{message}; try again in {seconds} s", seconds)
+        if self._running == key.max_running:
+            raise RateLimitError(f"The key {key.name} has reached its max_running of {key.max_running} requests", 1)
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
+
+    def charge(self, tokens: int) -> None:
+        if self._key.tokens_per_minute:
+            self._full_at = max(self._full_at, monotonic()) + 60 * tokens / self._key.tokens_per_minute

@@ -1,0 +1,61 @@
+"""Reads request bodies, within limits on time and memory."""
+
+import asyncio
+from dataclasses import dataclass
+
+from starlette.requests import Request
+
+from stoker.errors import EngineError, RequestError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_TOTAL_BYTES = 512 << 20
+IDLE_TIMEOUT = 30
+_MIN_BYTES_PER_SECOND = 1 << 10
+_SMALL_BODY_BYTES = 1 << 20
+
+
+@dataclass
+class UploadMemory:
+    """The bytes of all the bodies that a server holds. Only the event loop changes it."""
+
+    used: int = 0
+
+
+class Upload:
+    """One request's body. It counts against `memory` until it is closed."""
+
+    def __init__(self, memory: UploadMemory) -> None:
+        self.body = bytearray()
+        self._memory = memory
+
+    async def read(self, request: Request) -> None:
+        _check_size(int(request.headers.get("content-length", 0)))
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        try:
+            async with asyncio.timeout(IDLE_TIMEOUT) as timeout:
+                async for chunk in request.stream():
+                    self._add(chunk)
+                    # The minimum rate ends an upload that sends a byte now and then.
+                    timeout.reschedule(min(clock(), started + len(self.body) / _MIN_BYTES_PER_SECOND) + IDLE_TIMEOUT)
+        except TimeoutError:
+            raise RequestError("The request body stopped, or arrived too slowly", code="request_timeout") from None
+
+    def close(self) -> None:
+        self._memory.used -= len(self.body)
+        self.body = bytearray()  # A worker thread may still be reading the old one.
+
+    def _add(self, chunk: bytes) -> None:
+        size = len(self.body) + len(chunk)
+        _check_size(size)
+        # Large bodies get only half of the memory, so that they cannot keep the usual ones out.
+        limit = MAX_TOTAL_BYTES if size <= _SMALL_BODY_BYTES else MAX_TOTAL_BYTES // 2
+        if chunk and self._memory.used + len(chunk) > limit:
+            raise EngineError("The server is receiving too many request bodies at once", code="overloaded")
+        self._memory.used += len(chunk)
+        self.body += chunk
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
