@@ -23,6 +23,11 @@ class SoakError(Exception):
     """The server has broken a promise."""
 
 
+def _show_problem(log_line):
+    if " INFO " not in log_line:
+        sys.stderr.write(log_line)
+
+
 class ModelCopy:
     """It has two versions, whose weights differ, so that a reply that mixes them equals the solo run of neither."""
 
@@ -81,7 +86,7 @@ class Server:
             *limited, *map(str, command), stderr=asyncio.subprocess.PIPE, env=environment
         )
         while line := (await self._process.stderr.readline()).decode():
-            sys.stderr.write(line)
+            _show_problem(line)
             if found := re.search(r"Serving .*:(\d+)/v1", line):
                 self.port = int(found[1])
                 self._relay = asyncio.create_task(self._relay_log(self._process.stderr))
@@ -96,8 +101,7 @@ class Server:
 
     async def _relay_log(self, log):
         async for line in log:
-            if b" INFO " not in line:
-                sys.stderr.write(line.decode())
+            _show_problem(line.decode())
 
     @contextmanager
     def disruption(self):
