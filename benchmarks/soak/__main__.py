@@ -41,7 +41,7 @@ async def inject_faults(faults, names, clients, server, rng, minutes):
             await faults.server_restart()
         seconds[name].append(time.monotonic() - injected)
         frontend = server.frontend
-        sizes = [sum(one.memory_info().rss for one in group) >> 20 for group in ([frontend], frontend.children())]
+        sizes = [process.memory_info().rss >> 20 for process in (frontend, server.engine)]
         cells = (round(injected - started), name, f"{seconds[name][-1]:.1f}", clients.counts.total(), *sizes)
         print(f"| {' | '.join(map(str, cells))} | {frontend.num_fds()} |", flush=True)
     return seconds

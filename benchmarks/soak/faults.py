@@ -77,7 +77,7 @@ class Faults:
                     connection.connect_ex(("127.0.0.1", self._server.port))
                 await asyncio.sleep(1)
                 if self._rng.random() < 0.5:
-                    self._engine().kill()
+                    self._server.engine.kill()
                 await asyncio.sleep(2)
             await self._server.wait_until_serving()
 
@@ -158,11 +158,8 @@ class Faults:
             await self._server.stop(kill=self._rng.random() < 0.5)
             await self._server.start()
 
-    def _engine(self):
-        return self._server.frontend.children()[0]
-
     async def _end_engine(self, end):
-        engine = self._engine()
+        engine = self._server.engine
         end(engine)
 
         async def gone():
@@ -171,7 +168,7 @@ class Faults:
         await self._server.wait_until(gone, "replacing the engine")
 
     async def _damage_and_kill(self, pattern):
-        self._engine().suspend()  # The damage is to the files at rest, and not to the engine's memory.
+        self._server.engine.suspend()  # The damage is to the files at rest, and not to the engine's memory.
         for file in self._server.home.glob(pattern):
             with suppress(FileNotFoundError, ValueError), file.open("r+b") as stream:  # A partial file may be empty.
                 stream.seek(position := self._rng.randrange(file.stat().st_size))

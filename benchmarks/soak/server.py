@@ -75,6 +75,14 @@ class Server:
         return psutil.Process(self._process.pid)
 
     @property
+    def engine(self):
+        for child in self.frontend.children():
+            with suppress(psutil.Error):
+                if "stoker.engine" in child.cmdline():
+                    return child
+        raise SoakError("the server has no engine")
+
+    @property
     def exited(self):
         return self._process.returncode is not None
 

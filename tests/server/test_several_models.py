@@ -193,6 +193,22 @@ def test_requests_that_wait_for_a_load_take_no_threads_from_other_models(folder,
     assert starts == ["b", "a"]
 
 
+def test_a_load_or_an_unload_that_gets_no_thread_can_be_tried_again(folder, monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    with two_models(folder, 1 << 30) as (catalog, clients):
+        a, b = catalog.models
+        catalog.loader.load(a).result()
+        for change in (lambda: catalog.loader.load(b), lambda: catalog.loader.unload(a)):
+            with monkeypatch.context() as patch:
+                patch.setattr(threading.Thread, "start", refuse)
+                with pytest.raises(RuntimeError):
+                    change()
+        assert (a.status, b.status) == ("loaded", "unloaded")
+        assert ask(clients, "b").status_code == 200
+
+
 def test_memory_that_a_stream_holds_is_waited_for_and_never_taken(folder, monkeypatch):
     with two_models(folder, 200 << 20) as (catalog, clients), ThreadPoolExecutor() as pool:
         with clients.open(model="a", **ENDLESS) as stream:
