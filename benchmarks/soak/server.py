@@ -24,7 +24,7 @@ class SoakError(Exception):
 
 
 def _show_problem(log_line):
-    if " INFO " not in log_line:
+    if " INFO " not in log_line and " request method=" not in log_line:
         sys.stderr.write(log_line)
 
 
