@@ -1,9 +1,10 @@
-"""Log output, as text or as one JSON object per line."""
+"""Log output, as text or as one JSON object per line, and the last line of a process that has failed."""
 
 import json
 import logging
 import os
 import re
+import threading
 import traceback
 from datetime import UTC, datetime
 from typing import Any
@@ -64,3 +65,15 @@ def start_logging(level: int) -> None:
     handler.setFormatter(_JsonFormatter() if os.environ.get(FORMAT_VARIABLE) == "json" else _TextFormatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("stoker").setLevel(level)
+
+
+def exit_after_failure(error: BaseException | None) -> None:
+    try:
+        logging.getLogger(__name__).error("Exiting after an unexpected error", exc_info=error)
+    finally:
+        os._exit(1)  # A thread that is compiling or writing must not delay the restart.
+
+
+def exit_if_a_thread_fails() -> None:
+    """A server or an engine may be unable to serve without that thread, and whoever started it can start another."""
+    threading.excepthook = lambda failure: exit_after_failure(failure.exc_value)

@@ -20,11 +20,12 @@ def run(*arguments, input="", **environment):
 
 
 def run_here(*arguments, input=""):
-    """Runs the command in this process, leaving its signal handlers and logging unchanged."""
+    """Runs the command in this process, leaving its signal handlers, hooks and logging unchanged."""
     stdin, stdout, stderr = (io.TextIOWrapper(io.BytesIO(data.encode()), "utf-8") for data in (input, "", ""))
     with (
         patch.multiple(sys, argv=["stoker", *map(str, arguments)], stdin=stdin),
         patch("signal.signal"),
+        patch("threading.excepthook"),
         patch("stoker.cli.commands.start_logging"),
         patch.dict(os.environ),
         redirect_stdout(stdout),

@@ -1,4 +1,7 @@
-"""On PYTHONPATH, this makes an engine fail as it starts, as it joins or inside its forward step."""
+"""On PYTHONPATH, this makes an engine fail as it starts, as it joins or inside its forward step.
+
+In a server, SIGUSR1 starts a thread that fails.
+"""
 
 import os
 import signal
@@ -8,6 +11,9 @@ import time
 from pathlib import Path
 
 POISON = 4242
+
+if "serve" in sys.orig_argv:
+    signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=lambda: 1 / 0).start())
 
 if "stoker.engine" in sys.orig_argv:
     from stoker.runtimes.native.runtime import NativeRuntime

@@ -122,6 +122,8 @@ def test_requests_beyond_the_queue_are_refused_before_any_stream_starts(server):
             response = server.post(path, **fields, stream=True, cache_salt="refused")
             assert (response.status_code, response.headers["retry-after"]) == (429, "1")
         assert isinstance(server.post("/api/chat", **ROUTES["/api/chat"]).json()["error"], str)
+        assert server.post(COMPLETIONS, prompt="a" * 70_000).status_code == 429  # Tokenizing would find it too long.
+        assert server.post("/tokenize", content="a").is_success
         with pytest.raises(openai.RateLimitError) as refused:
             server.chat(user("Hi"))
         assert refused.value.code == "overloaded"

@@ -120,3 +120,12 @@ def test_a_signal_drains_and_a_second_ends_at_once(model, home, tmp_path, signal
                 server.process.send_signal(signal.SIGTERM)
                 assert b"engine_unavailable" in read_until(endless, b"[DONE]")
         assert (server.process.wait(20), engine.is_running()) == (0, False)
+
+
+def test_an_exception_in_an_unsupervised_thread_ends_the_server(model, home, tmp_path):
+    faults = {"PYTHONPATH": Path(__file__).parents[1] / "faults", "FAULTS": tmp_path}
+    with serving(tmp_path, model, environment=faults, faulty=True) as server:
+        (engine,) = server.engines
+        server.process.send_signal(signal.SIGUSR1)
+        assert (server.process.wait(20), "ZeroDivisionError" in server.log) == (1, True)
+        wait_until(lambda: not engine.is_running() or engine.status() == "zombie")

@@ -14,7 +14,7 @@ import msgspec
 from stoker.engine.build import build_engine
 from stoker.engine.loop import EngineLoop
 from stoker.errors import StokerError
-from stoker.logs import start_logging
+from stoker.logs import exit_after_failure, exit_if_a_thread_fails, start_logging
 from stoker.options import EngineLaunch
 from stoker.protocol.engine import HOLD_FLAG, LOADED_MARK
 from stoker.wire.engine_adapter import EngineAdapter
@@ -78,18 +78,10 @@ def _exit_with_parent(released: threading.Event) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _exit_after_failure(error: BaseException | None) -> None:
-    """An engine cannot serve without any one of its threads, and a new engine can."""
-    try:
-        log.error("The engine failed", exc_info=error)
-    finally:
-        os._exit(1)  # A thread that is compiling or writing must not delay the restart.
-
-
 def main() -> None:
     launch = msgspec.json.decode(sys.argv[-1], type=EngineLaunch)
     start_logging(launch.log_level)
-    threading.excepthook = lambda failure: _exit_after_failure(failure.exc_value)
+    exit_if_a_thread_fails()
     exit_on_signals()
     released = threading.Event()
     if launch.supervised:
@@ -101,7 +93,7 @@ def main() -> None:
             print(error, flush=True)
         sys.exit(1 if launch.supervised else f"stoker: {error}")
     except Exception as error:
-        _exit_after_failure(error)
+        exit_after_failure(error)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ _GAUGES = {
     "kv_cached_pages": ("kv_cached_pages", "KV blocks in the prefix cache"),
     "kv_total_pages": ("kv_capacity_pages", "KV blocks in total"),
     "disk_cache_bytes": ("disk_cache_bytes", "Size of the disk cache"),
-    "up": ("engine_up", "1 if the model takes requests"),
+    "up": ("engine_up", "1 if an engine can serve the model now"),
 }
 _COUNTERS = {
     "hit_tokens": ("cache_hit_tokens", "Prompt tokens found in a cache"),

@@ -10,7 +10,7 @@ from stoker.api.keep_alive import parse_keep_alive
 from stoker.cli.commands import prepare_process, usage_errors
 from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, TemplateFile, flag, with_fleet_flags
 from stoker.errors import RequestError
-from stoker.logs import FORMAT_VARIABLE
+from stoker.logs import FORMAT_VARIABLE, exit_if_a_thread_fails
 from stoker.options import EngineOptions, parse_api_key, parse_size
 
 log = logging.getLogger(__name__)
@@ -85,6 +85,7 @@ def serve(
             raise RequestError(str(error), param="allow_image_host") from None
     os.environ[FORMAT_VARIABLE] = log_format
     prepare_process(logging.INFO, status_on_terminate=0)
+    exit_if_a_thread_fails()
     _warn_of_unusable_access(api_key, allow_host or [], allow_origin or [])
     tables = read_config(config, api_key) if config else Config()
     daemon.serve(
