@@ -1,12 +1,18 @@
 """/v1/sessions. Turns are added through the `session` field of chat and completions."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, TypedDict
+
+import msgspec
 
 from stoker.api.body import BodyDecoder
 from stoker.api.dialect import Call, JsonRoute
 from stoker.api.replies import page, page_size
 from stoker.errors import RequestError
 from stoker.sessions import views
+
+_CHUNK_BYTES = 4 << 20
 
 
 class NewSessionBody(TypedDict):
@@ -26,8 +32,21 @@ def _list(call: Call) -> dict[str, Any]:
     return page(list(map(views.summary, call.store.recent(limit + 1, call.query.get("after")))), limit)
 
 
-def _show(call: Call) -> dict[str, Any]:
-    return views.export(*call.store.turns(call.path["id"]))
+def _show(call: Call) -> msgspec.Raw | Iterator[bytes]:
+    """A session of more than one chunk is streamed."""
+    chunks = _joined(views.export_json(*call.store.scan(call.path["id"]), msgspec.json.encode))
+    first, second = next(chunks), next(chunks, None)
+    return msgspec.Raw(first) if second is None else itertools.chain([first, second], chunks)
+
+
+def _joined(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    chunk = bytearray()
+    for piece in pieces:
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+        chunk += piece
+    yield bytes(chunk)
 
 
 def _fork(call: Call) -> dict[str, Any]:

@@ -61,14 +61,14 @@ class Database:
                     if not _is_current(db):
                         raise _NotCurrentError
                     return _transaction(db, "BEGIN", work)
-            except (_NotCurrentError, sqlite3.DatabaseError) as error:
+            except (_NotCurrentError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
                 full = _is_full(error)
             with self._writing():
                 return self._repairing(lambda db: _transaction(db, "BEGIN", work), exclusive=full)
 
     def peek(self, query: str) -> list[Any]:
         """Returns no rows if the query fails or would have to wait."""
-        with suppress(sqlite3.Error), closing(self._connect(timeout=0.1)) as db:
+        with suppress(sqlite3.Error, UnicodeDecodeError), closing(self._connect(timeout=0.1)) as db:
             return db.execute(query).fetchall()
         return []
 
@@ -86,10 +86,9 @@ class Database:
 
     def repair(self) -> None:
         """Checks SQLite's own structures, and rebuilds the file if they are damaged."""
-        with self._reporting():
-            if self.file.exists():
-                with self._writing():
-                    self._repair()
+        if not self.read(repair.is_sound):
+            with self._reporting(), self._writing():
+                self._repair()
 
     def keep_reserve(self, db: sqlite3.Connection) -> None:
         """Sets aside enough disk space to delete the largest turn, since a deletion is first written to the log."""
@@ -133,7 +132,7 @@ class Database:
         try:
             with closing(self._open(exclusive)) as db:
                 return use(db)
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             if not repair.suggests_damage(error):
                 raise
         self._repair()
@@ -205,7 +204,7 @@ class Database:
                 try:
                     with closing(self._connect()) as db:
                         done = _try_checkpoint(db)
-                except sqlite3.Error:
+                except (sqlite3.Error, UnicodeDecodeError):
                     done = True
                 if done:
                     _awaiting_checkpoint.discard(self.file)

@@ -42,22 +42,21 @@ class _Tokens(NamedTuple):
 
 
 class Erasure:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+    def __init__(self) -> None:
         self._turns: dict[str | None, _Tokens] = {}  # the erased turns and their ancestors
         self._erased: dict[str, None] = {}
 
-    def add_stored(self, rid: str) -> None:
+    def add_stored(self, db: sqlite3.Connection, rid: str) -> None:
         """Call it before the turn is deleted."""
         self._erased[rid] = None
-        self._load(rid)
+        self._load(db, rid)
 
-    def add_unstored(self, turn: Turn) -> None:
+    def add_unstored(self, db: sqlite3.Connection, turn: Turn) -> None:
         self._erased[turn.rid] = None
         fields = _BlockKeyFields(turn.content.tokenizer, turn.content.cache_salt, tuple(turn.content.media))
         added = struct.pack(f"<{len(turn.added)}I", *turn.added)
         self._turns[turn.rid] = _Tokens(turn.parent, turn.shared, added, fields)
-        self._load(turn.parent)
+        self._load(db, turn.parent)
 
     def sequences(self) -> Iterator[Erased]:
         """Yields the sequence of each erased turn, unless an erased child only extends it. It needs no transaction.
@@ -89,8 +88,8 @@ class Erasure:
         tokens = list(struct.unpack_from(f"<{len(data) // 4}I", data))
         return Erased(last.fields.tokenizer, tokens, keep, last.fields.cache_salt, last.fields.media)
 
-    def _load(self, rid: str | None) -> None:
-        while rid not in self._turns and (row := self._db.execute(_STORED, (rid,)).fetchone()):
+    def _load(self, db: sqlite3.Connection, rid: str | None) -> None:
+        while rid not in self._turns and (row := db.execute(_STORED, (rid,)).fetchone()):
             parent, shared, added, content = row
             self._turns[rid] = _Tokens(parent, shared or 0, added or b"", _block_key_fields(content or b""))
             rid = parent

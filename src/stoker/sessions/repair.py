@@ -1,6 +1,8 @@
 """Rebuilds a file in which SQLite's own structures are damaged, from the rows that can still be read."""
 
 import logging
+import math
+import operator
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -8,74 +10,107 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.sessions.schema import PAGE_BYTES, migrate, version_of
+from stoker.sessions.schema import APPLICATION_ID, PAGE_BYTES, VERSION, migrate
 
 log = logging.getLogger(__name__)
 
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_ERROR)
 
-def suggests_damage(error: sqlite3.DatabaseError) -> bool:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG)
+
+def suggests_damage(error: Exception) -> bool:
+    """A damaged schema gives plain errors, such as a missing column, whose messages may not be valid UTF-8."""
+    return isinstance(error, UnicodeDecodeError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES
 
 
 def rebuild_if_damaged(db: sqlite3.Connection, file: Path) -> bool:
     """Replaces the contents of `db` in one transaction. The caller keeps other writers out."""
-    if not (version := version_of(db)) or _is_sound(db):
+    db.execute("PRAGMA writable_schema = ON")  # which also tolerates a damaged one
+    application, version = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version"))
+    if application != APPLICATION_ID or not 0 < version <= VERSION:
         return False
+    if _restore_schema(db, version) and is_sound(db):
+        return False
+    db.executescript("PRAGMA writable_schema = RESET; PRAGMA writable_schema = ON")
     scratch = Path(f"{file}.rebuilt")
     scratch.unlink(missing_ok=True)
     scratch.touch(0o600)
     try:
         with closing(sqlite3.connect(scratch, isolation_level=None)) as rebuilt:
             rebuilt.executescript(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL")
-            rebuilt.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
+            rebuilt.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON")
             migrate(rebuilt, 0, version)
             rebuilt.execute("BEGIN")
             tables = rebuilt.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
             lost = sum(_copy_table(db, rebuilt, table) for (table,) in tables)
             rebuilt.execute("UPDATE turns SET session = NULL WHERE session NOT IN (SELECT id FROM sessions)")
+            rebuilt.execute("DELETE FROM contents WHERE rid NOT IN (SELECT rid FROM turns)")
             rebuilt.execute("COMMIT")
-            if lost > 1:  # one row's own bytes are beyond help, but more may be intact behind a damaged pointer
+            # One row's own bytes are beyond help, but more rows may be intact behind a damaged pointer.
+            if lost > 1:
                 _keep_copy(db, file)
             rebuilt.backup(db)
     finally:
         scratch.unlink()
-    log.warning("The session store %s was damaged, and has been rebuilt. %d rows could not be read", file, lost)
+    count = "unknown" if math.isinf(lost) else lost
+    log.warning("The session store %s was damaged, and has been rebuilt. Rows lost: %s", file, count)
     return True
 
 
-def _is_sound(db: sqlite3.Connection) -> bool:
+def is_sound(db: sqlite3.Connection) -> bool:
     try:
         return db.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
-    except sqlite3.DatabaseError as error:
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         if suggests_damage(error):
             return False
         raise
 
 
-def _copy_table(db: sqlite3.Connection, rebuilt: sqlite3.Connection, table: str) -> int:
-    """Returns how many rows were lost. A table and its indexes each list the rows, so one can stand in for another."""
-    indexes = rebuilt.execute("SELECT name FROM sqlite_master WHERE type = 'index' AND tbl_name = ?", (table,))
+def _restore_schema(db: sqlite3.Connection, version: int) -> bool:
+    """Rewrites each definition that differs from the proper one in one field. Returns False if any is still lost."""
+    columns = "type, name, tbl_name, sql"
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as empty:
+        migrate(empty, 0, version)
+        proper = set(empty.execute(f"SELECT {columns} FROM sqlite_master"))
+    found = {row[1:]: row[0] for row in _readable(db, f"SELECT rowid, {columns} FROM sqlite_master")}
+    lost = proper - found.keys()
+    for damaged in found.keys() - proper:
+        for entry in lost.copy():
+            if sum(map(operator.ne, damaged, entry)) == 1:
+                query = f"UPDATE sqlite_master SET ({columns}) = (?, ?, ?, ?) WHERE rowid = ?"
+                db.execute(query, (*entry, found[damaged]))
+                lost.remove(entry)
+                log.warning("Restored the damaged definition of %s in the session store", entry[1])
+    db.execute("PRAGMA writable_schema = RESET")
+    return not lost
+
+
+def _copy_table(db: sqlite3.Connection, rebuilt: sqlite3.Connection, table: str) -> float:
+    """Returns how many rows were lost, or infinity if that is unknown. An index can find rows that a scan misses."""
+    columns = ["rowid", *(name for (name,) in rebuilt.execute("SELECT name FROM pragma_table_info(?)", (table,)))]
+    select = f"SELECT {', '.join(columns)} FROM {table} NOT INDEXED"
+    insert = f"INSERT OR IGNORE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+
+    def copy(query: str) -> set[int]:
+        return {row[0] for row in _readable(db, query) if rebuilt.execute(insert, row).rowcount}
+
+    indexes = rebuilt.execute("SELECT name FROM pragma_index_list(?)", (table,)).fetchall()
     listings = [f"SELECT rowid FROM {table} NOT INDEXED ORDER BY rowid {order}" for order in ("ASC", "DESC")]
-    listings += [f"SELECT rowid FROM {table} INDEXED BY {index}" for (index,) in indexes.fetchall()]
-    rowids = {rowid for query in listings for (rowid,) in _readable(db, query) if isinstance(rowid, int)}
-    lost = 0
-    for rowid in sorted(rowids):
-        row = next(_readable(db, f"SELECT * FROM {table} WHERE rowid = {rowid}"), None)
-        lost += not (row and rebuilt.execute(f"INSERT OR IGNORE INTO {table} VALUES ({_marks(row)})", row).rowcount)
-    return lost
+    listings += [f"SELECT rowid FROM {table} INDEXED BY {index}" for (index,) in indexes]
+    errors: list[Exception] = []
+    rowids = {rowid for query in listings for (rowid,) in _readable(db, query, errors) if isinstance(rowid, int)}
+    lost = sum(not copy(f"{select} WHERE rowid = {rowid}") for rowid in rowids - copy(select))
+    return math.inf if len(errors) == len(listings) else lost
 
 
-def _marks(row: tuple[Any, ...]) -> str:
-    return ", ".join("?" * len(row))
-
-
-def _readable(db: sqlite3.Connection, query: str) -> Iterator[Any]:
+def _readable(db: sqlite3.Connection, query: str, errors: list[Exception] | None = None) -> Iterator[Any]:
+    """Yields the rows that come before any damage."""
     try:
         yield from db.execute(query)
-    except sqlite3.DatabaseError as error:
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         if not suggests_damage(error):
             raise
+        if errors is not None:
+            errors.append(error)
 
 
 def _keep_copy(db: sqlite3.Connection, file: Path) -> None:

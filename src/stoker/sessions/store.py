@@ -1,5 +1,6 @@
 """The session store, as one owner sees it. Each write is one transaction."""
 
+import itertools
 import logging
 import re
 import secrets
@@ -11,22 +12,31 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from stoker.errors import RequestError, StokerError
 from stoker.sessions.database import Database, DiskFullError
+from stoker.sessions.erasure import Erasure
 from stoker.sessions.idempotency import IdempotencyKey, erase_expired
 from stoker.sessions.records import ROOT, Erased, Idempotency, Kind, SavedReply, SessionInfo, Turn
 from stoker.sessions.retention import DEFAULT, EVICTION_LABELS, Eviction, Retention
-from stoker.sessions.tree import DamageError, SessionRow, Tree
+from stoker.sessions.tree import DamageError, Link, SessionRow, Tree
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+_MAX_PATH_BYTES = 128 << 20
+_LISTED_TOKEN_BYTES = 40  # the memory of an int in a list
+_BATCH_BYTES = 1 << 20
+_STEP_BYTES = 32 << 10
+
+_damage_seen: set[tuple[Path, str]] = set()  # each is checked once, since a check reads the whole file
 
 
 class DamagedSessionError(StokerError):
-    pass
+    """It names the session, which can still be listed and deleted."""
 
 
 def new_id(prefix: str) -> str:
@@ -87,17 +97,49 @@ class SessionStore:
             names = {"owner": self._owner, "after": after, "limit": -1 if limit is None else limit}
             return [_listed(tree, str(session)) for (session,) in db.execute(query, names)]
 
-        return self._database.read(work)
+        with _naming(after):
+            return self._checking(work)
 
     def turns(self, session: str) -> tuple[SessionInfo, list[Turn]]:
         """Returns the turns of every branch, oldest first."""
         return self._read(session, lambda tree, row: (row.info(), [tree.turn(one.rid) for one in tree.visible(row)]))
 
-    def path(self, session: str, rid: str | None = None) -> list[Turn]:
-        """Returns the turns from the root to `rid`, or to the newest."""
-        return self._read(
-            session, lambda tree, row: [tree.turn(one.rid) for one in tree.path(_resolve(tree, row, rid))]
-        )
+    def scan(self, session: str) -> tuple[SessionInfo, Iterator[Turn]]:
+        """Like `turns`, but checks them all now and reads them as they are needed, with no transaction in between."""
+
+        def check(tree: Tree, row: SessionRow) -> tuple[SessionInfo, list[Link]]:
+            for link in (links := tree.visible(row)):
+                tree.verify(link.rid)
+            return row.info(), links
+
+        def read_batch(links: list[Link], tree: Tree, _row: SessionRow) -> list[Turn]:
+            if not all(tree.has(link.rid) for link in links):
+                raise RequestError(f"Turns of session {session} were replaced while it was being read", code="conflict")
+            return [tree.turn(link.rid) for link in links]
+
+        info, links = self._read(session, check)
+        return info, (turn for batch in _batches(links) for turn in self._read(session, partial(read_batch, batch)))
+
+    def path(self, session: str, rid: str | None = None, trim: Callable[[Turn], Turn] | None = None) -> list[Turn]:
+        """Returns the turns from the root to `rid`, or to the newest. `trim` makes all but the last one smaller."""
+
+        def work(tree: Tree, row: SessionRow) -> list[Turn]:
+            tip = _resolve(tree, row, rid)
+            turns, size = [], 0
+            for link in tree.path(tip):
+                turn = tree.turn(link.rid)
+                turns.append(turn := trim(turn) if trim and link.rid != tip else turn)
+                size += len(msgspec.json.encode(turn.content)) + _LISTED_TOKEN_BYTES * len(turn.added)
+                if size > _MAX_PATH_BYTES:
+                    message = f"The conversation up to {tip} is over the limit of {_MAX_PATH_BYTES >> 20} MiB"
+                    raise RequestError(message, param="session", code="request_too_large")
+            return turns
+
+        return self._read(session, work)
+
+    def first_turn(self, session: str) -> Turn | None:
+        """Returns the turn that the newest one descends from."""
+        return self._read(session, lambda tree, row: tree.turn(tree.path(row.newest)[0].rid) if row.newest else None)
 
     def turn(self, session: str, rid: str) -> Turn:
         return self._read(session, lambda tree, row: tree.turn(_visible(tree, row.id, row.base, rid)))
@@ -129,17 +171,17 @@ class SessionStore:
     def appending(self, path: list[Turn]) -> Iterator[None]:
         """Wraps an append of the path's last turn. If it fails, `on_erased` gets the turns that are not stored."""
 
-        def missing(db: sqlite3.Connection) -> Tree:
+        def missing(db: sqlite3.Connection) -> Erasure:
             tree = Tree(db)
             for turn in path:
                 if not tree.has(turn.rid):
-                    tree.erasure.add_unstored(turn)
-            return tree
+                    tree.erasure.add_unstored(db, turn)
+            return tree.erasure
 
         try:
             yield
-        except RequestError:
-            self._report_erased(self._database.read(missing))
+        except StokerError:
+            self._report(self._database.read(missing))
             raise
 
     def delete(self, session: str, *, holding: str | None = None) -> None:
@@ -152,17 +194,9 @@ class SessionStore:
             return tree.detach_session(session)
 
         try:
-            self._write(lambda tree: tree.erase_orphans(detach(tree)), session)
+            self._write(lambda tree: tree.erase_orphans(detach(tree)))
         except DiskFullError:
-            # The reserve is large enough for one turn at a time, and each erased turn frees more.
-            self._database.release_reserve()
-            try:
-                self._write(detach, session)
-                while self._write(lambda tree: any(True for _ in tree.erasing(tree.orphans())), session):
-                    pass
-            finally:
-                with suppress(StokerError):
-                    self._database.write(self._database.keep_reserve)
+            self._delete_in_steps(detach)
 
     def save_reply(self, reply: SavedReply) -> None:
         """Saves the reply under the idempotency key. Raises StokerError if there is no room for it."""
@@ -203,9 +237,18 @@ class SessionStore:
                 "Set STOKER_SESSION_DAYS and STOKER_SESSION_SIZE once; the usual values are 90 and 1G"
             )
         try:
-            self._write(work, None, create=True).log()
+            self._write(work, create=True).log()
         except DiskFullError as error:  # sessions can still be read and deleted
             log.warning("%s", error)
+
+    def repair(self) -> None:
+        """Rebuilds the file if SQLite's own structures are damaged."""
+        self._database.repair()
+
+    def owners(self) -> list[str]:
+        """Returns everyone who has a session. Only the command line may show this."""
+        query = "SELECT DISTINCT CAST(owner AS TEXT) FROM sessions ORDER BY owner"
+        return self._database.read(lambda db: [owner for (owner,) in db.execute(query)])
 
     def _insert(self, tree: Tree, session: str, base: str | None, kind: Kind) -> SessionRow:
         now = time.time()
@@ -214,13 +257,12 @@ class SessionStore:
 
     def _check_owner(self, tree: Tree, session: str) -> None:
         _check_id(session, "session.id")
-        if not tree.db.execute("SELECT 1 FROM sessions WHERE id = ? AND owner = ?", (session, self._owner)).fetchone():
+        if not tree.owns(self._owner, session):
             raise RequestError(f"There is no session {session}", param="session.id", code="not_found")
 
     def _row(self, tree: Tree, session: str) -> SessionRow:
         self._check_owner(tree, session)
-        with _naming(session):
-            return tree.session(session)
+        return tree.session(session)
 
     def _parent_row(self, tree: Tree, session: str, turn: Turn) -> SessionRow:
         try:
@@ -236,7 +278,20 @@ class SessionStore:
             return work(tree, self._row(tree, session))
 
         with _naming(session):
+            return self._checking(read)
+
+    def _checking(self, read: Callable[[sqlite3.Connection], T]) -> T:
+        """Reads again after a repair, since damage may lie in an index, which can be rebuilt."""
+        try:
             return self._database.read(read)
+        except DamageError as damage:
+            if (seen := (self._database.file, str(damage))) in _damage_seen:
+                raise
+            _damage_seen.add(seen)
+            log.warning("Checking the session store, because a read found that %s", damage)
+        with suppress(DiskFullError):
+            self._database.repair()
+        return self._database.read(read)
 
     def _add(
         self,
@@ -264,36 +319,69 @@ class SessionStore:
             self._database.keep_reserve(tree.db)
             return result, eviction
 
-        result, eviction = self._write(add, source, create=source is None)
+        with _naming(source):
+            result, eviction = self._write(add, create=source is None)
         eviction.log()
         return result
 
-    def _write(self, work: Callable[[Tree], T], session: str | None, create: bool = False) -> T:
-        def write(db: sqlite3.Connection, checked: bool = False) -> tuple[T, Tree]:
-            tree = Tree(db, checked)
-            return work(tree), tree
+    def _delete_in_steps(self, detach: Callable[[Tree], list[str]]) -> None:
+        """Deletes on a full disk. The reserve has room for about one turn at a time, and each step frees more."""
+
+        def step(tree: Tree) -> bool:
+            return any(size >= _STEP_BYTES for size in itertools.accumulate(tree.erasing(tree.orphans())))
+
+        erasure = Erasure()
+        self._database.release_reserve()
+        try:
+            self._write(detach)
+            while self._write(step, erasure=erasure):
+                pass
+        finally:
+            self._report(erasure)
+            with suppress(StokerError):
+                self._database.write(self._database.keep_reserve)
+
+    def _write(self, work: Callable[[Tree], T], *, create: bool = False, erasure: Erasure | None = None) -> T:
+        """Reports what it erased, unless the caller collects that in `erasure`."""
+
+        def write(db: sqlite3.Connection, checked: bool = False) -> tuple[T, Erasure]:
+            tree = Tree(db, checked, erasure)
+            result = work(tree)
+            if checked and erasure is None:  # damage may have cut turns off from their session
+                tree.erase_orphans(tree.orphans())
+            return result, tree.erasure
 
         try:
-            result, tree = self._database.write(write, create=create)
+            result, erased = self._database.write(write, create=create)
         except DamageError as damage:
-            log.warning("Erasing damaged data from the session store: %s", damage)
+            log.warning("Checking the session store, because a write found that %s", damage)
             self._database.repair()
-            with _naming(session or "store"):
-                result, tree = self._database.write(partial(write, checked=True), create=create)
-        self._report_erased(tree)
+            result, erased = self._database.write(partial(write, checked=True), create=create)
+        if erasure is None:
+            self._report(erased)
         return result
 
-    def _report_erased(self, tree: Tree) -> None:
-        for sequence in tree.erasure.sequences():  # one at a time, since each branch repeats its whole prefix
+    def _report(self, erasure: Erasure) -> None:
+        for sequence in erasure.sequences():  # one at a time, since each branch repeats its whole prefix
             self._on_erased([sequence])
 
 
 @contextmanager
-def _naming(session: str) -> Iterator[None]:
+def _naming(session: str | None) -> Iterator[None]:
     try:
         yield
     except DamageError as damage:
         raise DamagedSessionError(f"Session {session} is damaged: {damage}. It can still be deleted") from None
+
+
+def _batches(links: list[Link]) -> Iterator[list[Link]]:
+    batch, size = [], 0
+    for link in links:
+        batch.append(link)
+        size += link.size
+        if size >= _BATCH_BYTES or link is links[-1]:
+            yield batch
+            batch, size = [], 0
 
 
 def _listed(tree: Tree, session: str) -> SessionInfo:

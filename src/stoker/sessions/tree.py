@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from stoker.errors import StokerError
 from stoker.sessions.erasure import Erasure
 from stoker.sessions.records import Content, Kind, SessionInfo, Turn
 from stoker.sessions.schema import PAGE_BYTES, ROW_BYTES, SESSION_COLUMNS, TURN_COLUMNS, checksum
@@ -26,8 +27,9 @@ _DESCENDANTS = """
     )
     SELECT rid FROM below
 """
-# A parent is always inserted before its children.
-_LINKS = "SELECT rid, parent, session, size FROM turns WHERE {} ORDER BY rowid"
+# The subquery makes the values come from the table, where they show if a damaged index has found the wrong turn. A
+# parent is always inserted before its children.
+_LINKS = "SELECT rid, parent, session, size FROM turns WHERE rowid IN (SELECT rowid FROM turns WHERE {}) ORDER BY rowid"
 _TURN = f"SELECT checksum, {TURN_COLUMNS} FROM turns JOIN contents USING (rid) WHERE rid = ?"
 _IS_ORPHAN_LEAF = """
     session IS NULL AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = turns.rid)
@@ -36,7 +38,7 @@ _IS_ORPHAN_LEAF = """
 """
 
 
-class DamageError(Exception):
+class DamageError(StokerError):
     """Stored data is not as it was written. The message says which part."""
 
 
@@ -64,20 +66,29 @@ class Link(NamedTuple):
 
 
 class Tree:
-    """Erasing a damaged turn raises DamageError, unless the caller has `checked` SQLite's own structures.
+    """Erasing a damaged session or turn raises DamageError, unless the caller has `checked` SQLite's own structures.
 
     The damage could be a pointer into another turn's pages, which SQLite would then erase too.
     """
 
-    def __init__(self, db: sqlite3.Connection, checked: bool = False) -> None:
+    def __init__(self, db: sqlite3.Connection, checked: bool = False, erasure: Erasure | None = None) -> None:
         self.db = db
-        self.erasure = Erasure(db)
+        self.erasure = erasure or Erasure()
         self._checked = checked
+
+    def owns(self, owner: str, session: str) -> bool:
+        """Asks a second index before it says no, so that one damaged index cannot hide a session."""
+        query = "SELECT 1 FROM sessions INDEXED BY {} WHERE owner = ? AND id = ?"
+        if self.db.execute(query.format("sqlite_autoindex_sessions_1"), (owner, session)).fetchone():
+            return True
+        if self.db.execute(query.format("sessions_by_owner"), (owner, session)).fetchone():
+            raise DamageError(f"an index has lost {session}")
+        return False
 
     def session(self, session: str) -> SessionRow:
         found = self.db.execute(f"SELECT checksum, {SESSION_COLUMNS} FROM sessions WHERE id = ?", (session,)).fetchone()
         if not found or found[0] != checksum(found[1:]):
-            raise DamageError("its record fails its checksum")
+            raise DamageError(f"the record of {session} fails its checksum")
         return SessionRow(*found[1:])
 
     def save(self, row: SessionRow) -> None:
@@ -105,8 +116,9 @@ class Tree:
     def visible(self, row: SessionRow) -> list[Link]:
         condition = f"session = :session OR rid IN ({_ANCESTORS})"
         links = self._links(condition, [row.newest, row.base], session=row.id, tip=row.base)
-        if sum(link.session == row.id for link in links) != row.turn_count:
-            raise DamageError("one of its turns is missing")
+        own = {link.rid for link in links if link.session == row.id}
+        if len(own) != row.turn_count or len(own | {link.rid for link in self.path(row.base)}) != len(links):
+            raise DamageError(f"{row.id} does not have the turns that it stored")
         return links
 
     def is_visible(self, session: str, base: str | None, rid: str) -> bool:
@@ -137,12 +149,14 @@ class Tree:
         names = {"session": row.id, "root": root}
         below = [rid for (rid,) in self.db.execute(_DESCENDANTS, names)]
         own = f"session = :session AND rid IN ({_DESCENDANTS})"
-        self._erase_replies(f"session = :session AND rid IN ({_DESCENDANTS})", names)
+        self._erase_replies(own, names)
         detached = self.db.execute(f"UPDATE turns SET session = NULL WHERE {own}", names).rowcount
         return row._replace(base=root if row.base in below else row.base, turn_count=row.turn_count - detached), below
 
     def detach_session(self, session: str) -> list[str]:
         """Deletes the session's row and its saved replies. Returns the turns that may now be orphans."""
+        if not self._checked:
+            self.visible(self.session(session))
         names = {"id": session}
         query = "SELECT rid FROM turns WHERE session = :id UNION SELECT base FROM sessions WHERE id = :id"
         released = [rid for (rid,) in self.db.execute(query, names)]
@@ -166,7 +180,7 @@ class Tree:
                 rowid, parent, size = found
                 if not self._checked:
                     self.verify(rid)
-                self.erasure.add_stored(rid)
+                self.erasure.add_stored(self.db, rid)
                 self.db.execute("DELETE FROM contents WHERE rid = ?", (rid,))
                 if not self.db.execute("DELETE FROM turns WHERE rowid = ?", (rowid,)).rowcount:
                     raise DamageError(f"turn {rid} cannot be found")
@@ -187,6 +201,6 @@ class Tree:
             if link.parent not in seen or not isinstance(link.size, int):
                 raise DamageError(f"turn {link.rid} has lost its place in the tree")
             seen.add(link.rid)
-        if not seen.issuperset(tips):
-            raise DamageError("one of its turns is missing")
+        if missing := set(tips) - seen:
+            raise DamageError(f"turn {missing.pop()} is missing")
         return links

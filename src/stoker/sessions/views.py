@@ -1,5 +1,6 @@
 """Sessions as JSON, the same over HTTP, in the library and on the command line."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import asdict
@@ -16,6 +17,14 @@ def summary(info: SessionInfo) -> dict[str, Any]:
 
 def export(info: SessionInfo, turns: list[Turn]) -> dict[str, Any]:
     return summary(info) | {"turns": list(map(_turn, turns))}
+
+
+def export_json(info: SessionInfo, turns: Iterable[Turn], encode: Callable[[Any], bytes]) -> Iterator[bytes]:
+    """Yields the JSON of `export` one turn at a time, since a session may be as large as the store."""
+    yield encode(export(info, [])).removesuffix(b"]}")
+    for index, turn in enumerate(turns):
+        yield b"," * bool(index) + encode(_turn(turn))
+    yield b"]}"
 
 
 def _turn(turn: Turn) -> dict[str, Any]:

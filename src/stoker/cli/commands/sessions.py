@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stoker.cli.commands import for_each
-from stoker.cli.ui.terminal import sanitize, text_of
+from stoker.cli.ui.terminal import note, sanitize, text_of
 from stoker.errors import RequestError
 
 if TYPE_CHECKING:
@@ -19,21 +19,24 @@ app = typer.Typer(help="List, read and delete stored sessions.", rich_markup_mod
 _MAX_TITLE_CHARS = 50
 
 SessionId = Annotated[str, typer.Argument(metavar="ID")]
+KeyName = Annotated[str, typer.Option("--key-name", metavar="NAME", help="Use the sessions of this named key.")]
 
 
 @app.command("list")
-def list_sessions() -> None:
+def list_sessions(key_name: KeyName = "") -> None:
     """List the sessions, the most recently changed first."""
-    store = _store()
+    store = _store(key_name)
     for info in store.recent():
         with suppress(RequestError):  # it has just been deleted
-            print(f"{info.id}  {_local(info.updated)}  {_title(store, info.id)}".rstrip())
+            print(sanitize(f"{info.id}  {_local(info.updated)}  {_title(store, info.id)}").rstrip())
+    if not key_name and (others := [owner for owner in store.owners() if owner]):
+        note(f"named keys have sessions too, which --key-name lists: {', '.join(others)}")
 
 
 @app.command()
-def show(session: SessionId) -> None:
+def show(session: SessionId, key_name: KeyName = "") -> None:
     """Print a session's turns."""
-    _info, turns = _store().turns(session)
+    _info, turns = _store(key_name).scan(session)
     for turn in turns:
         content = turn.content
         origin = f"{'continues' if content.resumes else 'after'} {turn.parent}" if turn.parent else "first"
@@ -50,32 +53,66 @@ def show(session: SessionId) -> None:
 
 
 @app.command()
-def export(session: SessionId) -> None:
+def export(session: SessionId, key_name: KeyName = "") -> None:
     """Print a session as JSON, with its settings and token ids."""
     from stoker.sessions import views
 
-    print(json.dumps(views.export(*_store().turns(session))))
+    for piece in views.export_json(*_store(key_name).scan(session), lambda value: json.dumps(value).encode()):
+        print(piece.decode(), end="")
+    print()
 
 
 @app.command()
-def delete(sessions: Annotated[list[str], typer.Argument(metavar="ID")]) -> None:
+def delete(sessions: Annotated[list[str], typer.Argument(metavar="ID")], key_name: KeyName = "") -> None:
     """Erase sessions. Their forks are kept intact."""
-    for_each(sessions, _store().delete)
+    for_each(sessions, _store(key_name).delete)
 
 
-def _store() -> "SessionStore":
+@app.command()
+def retention() -> None:
+    """Print the store's limits on age and size."""
+    print(_store().retention())
+
+
+@app.command()
+def check() -> None:
+    """Repair the store's file if need be, and name the damaged sessions of every key."""
+    from stoker.sessions.store import DamagedSessionError
+
+    _store().repair()
+    damaged = False
+    for owner in _store().owners():
+        store = _store(owner)
+        for info in store.recent():
+            try:
+                with suppress(RequestError):  # it has just been deleted
+                    store.scan(info.id)
+            except DamagedSessionError as error:
+                note(f"{error}, with --key-name {owner}" if owner else str(error))
+                damaged = True
+    if damaged:
+        raise typer.Exit(1)
+
+
+def _store(owner: str = "") -> "SessionStore":
     from stoker.tasks.turns.store import open_store
 
-    return open_store()
+    return open_store(owner)
 
 
 def _title(store: "SessionStore", session: str) -> str:
     """Returns the start of the first user message or prompt."""
-    for turn in store.path(session)[:1]:
-        asked = (text_of(message) for message in turn.content.messages if message["role"] == "user")
-        text = next(asked, turn.content.prompt if isinstance(turn.content.prompt, str) else "")
-        return sanitize(" ".join(text.split())[:_MAX_TITLE_CHARS])
-    return ""
+    from stoker.sessions.store import DamagedSessionError
+
+    try:
+        turn = store.first_turn(session)
+    except DamagedSessionError:
+        return "(damaged)"
+    if turn is None:
+        return ""
+    asked = (text_of(message) for message in turn.content.messages if message["role"] == "user")
+    text = next(asked, turn.content.prompt if isinstance(turn.content.prompt, str) else "")
+    return " ".join(text.split(maxsplit=_MAX_TITLE_CHARS))[:_MAX_TITLE_CHARS]
 
 
 def _local(seconds: float) -> str:

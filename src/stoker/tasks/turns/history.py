@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from stoker.block_files import MediaRun
 from stoker.errors import RequestError
@@ -18,6 +19,13 @@ from stoker.images.input import ImageInput, Parts, Stored
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import DEFAULT_PRIORITY
 from stoker.sessions.records import Content, Message, Turn, tokens_of
+
+
+def trim(turn: Turn) -> Turn:
+    """Drops the settings that only the turn's own child needs. Each turn repeats them, and tools can be large."""
+    chat = turn.content.chat and {"continues": turn.content.chat.get("continues")}
+    content = replace(turn.content, chat=chat, sampling={}, constraint=None, instructions=None, attachment=None)
+    return replace(turn, content=content)
 
 
 def conversation(earlier: list[Turn], last: Content) -> list[Message]:

@@ -33,6 +33,7 @@ _FIELD_NAMES = {
 }
 _LOGPROBS = "message.output_text.logprobs"
 _OVERFLOW = "context_length_exceeded"
+_MAX_METADATA_BYTES = 64 << 10  # OpenAI's largest takes 37 kB in UTF-8
 
 # `max_tool_calls` limits hosted tools, which are never called.
 _IGNORED = {
@@ -79,6 +80,9 @@ class ResponseRequest:
     """`request` has only the new messages, `chain` the earlier stored responses, and `echo` the fields to return."""
 
     def __init__(self, body: ResponsesBody, scheduling: SchedulingOptions, store: SessionStore) -> None:
+        metadata = body.get("metadata", {})
+        if len(msgspec.json.encode(metadata)) > _MAX_METADATA_BYTES:
+            raise RequestError(f"metadata is over {_MAX_METADATA_BYTES >> 10} KiB of JSON", param="metadata")
         self.store = body.get("store", True)
         self.instructions = body.get("instructions")
         self.previous = body.get("previous_response_id")
@@ -91,7 +95,7 @@ class ResponseRequest:
 
         self.toolbox = Toolbox()
         tools = self.toolbox.add(checked(body.get("tools", []), Any, "tools"), "tools")
-        for item in [*stored.items_of(self.chain), *self.items]:
+        for item in itertools.chain(stored.items_of(self.chain), self.items):
             if item["type"] in ("additional_tools", "tool_search_output"):
                 self.toolbox.add(item["tools"], "input.tools")
         tool_choice = body.get("tool_choice", "auto")
@@ -113,7 +117,7 @@ class ResponseRequest:
             "store": self.store,
             "instructions": self.instructions,
             "previous_response_id": self.previous,
-            "metadata": body.get("metadata", {}),
+            "metadata": metadata,
             "tools": tools,
             "tool_choice": tool_choice,
             "parallel_tool_calls": body.get("parallel_tool_calls", True),
@@ -128,10 +132,7 @@ class ResponseRequest:
 def _read_items(store: SessionStore, given: str | list[Item]) -> list[Item]:
     if isinstance(given, str):
         return [{"type": "message", "role": "user", "content": given}]
-    return [
-        stored.find_item(store, item["id"], f"input[{index}].id") if item["type"] == "item_reference" else item
-        for index, item in enumerate(given)
-    ]
+    return stored.resolve_references(store, given)
 
 
 class ResponsesHandler(StreamingHandler):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from stoker.api.dialect import Call
@@ -19,15 +20,22 @@ from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.sessions.records import Turn
 from stoker.sessions.store import SessionStore
-from stoker.tasks.turns.history import stored_urls
+from stoker.tasks.turns.history import stored_urls, trim
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
+_MAX_REFERENCED_BYTES = 32 << 20  # as much as a request's body could hold
 
 
 def chain(store: SessionStore, response_id: str, param: str = "response_id", missing: str = "not_found") -> list[Turn]:
     """Returns the turns from the first response of the chain up to this one."""
     with _as_response(response_id, param, missing):
-        return store.path(response_id, response_id)
+        return store.path(response_id, response_id, _trim)
+
+
+def _trim(turn: Turn) -> Turn:
+    """Keeps only the response's items."""
+    attachment = turn.content.attachment | {"response": {"output": turn.content.attachment["response"]["output"]}}
+    return replace(turn, content=replace(trim(turn).content, attachment=attachment))
 
 
 def _turn(store: SessionStore, response_id: str, param: str = "response_id") -> Turn:
@@ -43,6 +51,8 @@ def _as_response(response_id: str, param: str = "response_id", missing: str = "n
     except RequestError as error:
         if error.code == "not_found":
             raise RequestError(f"There is no stored response {response_id}", param=param, code=missing) from None
+        if error.code == "request_too_large":
+            raise RequestError(str(error), param=param, code=error.code) from None
         raise RequestError(f"Invalid {param}: it is not the id of a response", param=param) from None
 
 
@@ -83,13 +93,27 @@ def items_of(turns: list[Turn]) -> Iterator[Item]:
         yield from turn.content.attachment["response"]["output"]
 
 
-def find_item(store: SessionStore, item_id: Any, param: str) -> Item:
-    """Returns a stored item. Its id contains the id of its response."""
-    if match := _ITEM_ID.fullmatch(str(item_id)):
-        for item in items_of([_turn(store, f"resp_{match[1]}", param)]):
-            if item["id"] == item_id:
-                return item
-    raise RequestError(f"{param} is not the id of a stored item", param=param, code="not_found")
+def resolve_references(store: SessionStore, items: list[Item]) -> list[Item]:
+    """Replaces each `item_reference` by the stored item. An item's id contains the id of its response."""
+    places: dict[str | None, list[int]] = {}
+    for index, item in enumerate(items):
+        if item["type"] == "item_reference":
+            match = _ITEM_ID.fullmatch(str(item["id"]))
+            places.setdefault(match and f"resp_{match[1]}", []).append(index)
+    resolved, size = items.copy(), 0
+    for response_id, indexes in places.items():
+        turns = [_turn(store, response_id, f"input[{indexes[0]}].id")] if response_id else []
+        by_id = {item["id"]: item for item in reversed(list(items_of(turns)))}
+        for index in indexes:
+            param = f"input[{index}].id"
+            if (found := by_id.get(str(items[index]["id"]))) is None:
+                raise RequestError(f"{param} is not the id of a stored item", param=param, code="not_found")
+            resolved[index] = found
+            size += len(msgspec.json.encode(found))
+            if size > _MAX_REFERENCED_BYTES:
+                message = f"The items that input refers to take over {_MAX_REFERENCED_BYTES >> 20} MiB"
+                raise RequestError(message, param=param, code="request_too_large")
+    return resolved
 
 
 def retrieve(call: Call) -> Any:
