@@ -184,6 +184,7 @@ def test_a_full_context_fails_the_stream_as_codex_expects(server):
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"tools": [MATH], "tool_choice": {"type": "allowed_tools", "tools": [ADD | {"name": "sum"}]}}, "tool_choice"),
         ({"metadata": {"a": "\ud800"}}, "metadata"),
+        ({"metadata": {"a": "b" * 70_000}}, "metadata"),
     ],
 )
 def test_refusals_name_the_field(server, fields, param):

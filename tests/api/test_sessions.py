@@ -2,8 +2,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from stoker.sessions import views
+from stoker.tasks.turns.store import open_store
 from tests.servers import CHAT, COMPLETIONS, serving, user
 from tests.sessions.files import on_disk
+from tests.sessions.turns import say
 
 SHORT = {"max_tokens": 3, "temperature": 0}
 
@@ -121,3 +124,14 @@ def test_every_acknowledged_turn_survives_kill_9(server, small_model_path, tmp_p
     server.post(CHAT, session=place, max_tokens=3)
     uncut = server.chat(user("Tell of owls"), max_tokens=10, seed=4, temperature=0.8)
     assert turns(server, place["id"])[-1]["reply"]["content"] == uncut.choices[0].message.content
+
+
+def test_a_large_session_is_streamed_whole(server):
+    store = open_store()
+    session = store.create().id
+    for letter in "abc":
+        say(store, session, letter * 3_000_000)
+    response = server.http.get(f"/v1/sessions/{session}")
+    assert "content-length" not in response.headers
+    assert response.json() == views.export(*store.turns(session))
+    store.delete(session)

@@ -1,5 +1,6 @@
 """Direct access to the session store's files."""
 
+import gzip
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,17 @@ def restore_version_1(home):
     folder.mkdir(parents=True)
     with closing(sqlite3.connect(folder / FILE_NAME)) as db:
         db.executescript(Path(__file__).with_name("version_1.sql").read_text())
+
+
+def restore_released(home):
+    """Restores the very file that the first release's server wrote. Like what it answered, it never changes.
+
+    It has branches, forks, images, a resumed turn, a raw turn, stored responses, and turns whose session was deleted.
+    """
+    folder = home / "data" / "sessions"
+    folder.mkdir(parents=True)
+    (folder / FILE_NAME).write_bytes(gzip.decompress(Path(__file__).with_name("version_1.sqlite3.gz").read_bytes()))
+    return folder
 
 
 def execute(folder, query, *values):

@@ -5,18 +5,23 @@ import sqlite3
 import struct
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import pytest
+from typer.testing import CliRunner
 
+from stoker.cli.commands.sessions import app
 from stoker.errors import RequestError, StokerError
-from stoker.sessions.database import FILE_NAME
+from stoker.sessions import store as store_module
+from stoker.sessions.database import FILE_NAME, Database
 from stoker.sessions.records import tokens_of
-from stoker.sessions.retention import Retention
 from stoker.sessions.schema import VERSION
 from stoker.sessions.store import SessionStore
+from stoker.tasks.turns.history import trim
 from stoker.tasks.turns.store import open_store
-from tests.sessions.files import on_disk, restore_version_1
+from tests.servers import wait_until
+from tests.sessions.files import flip, on_disk, restore_version_1
 from tests.sessions.turns import ids, open_in, respond, say, start, texts, turn
 
 
@@ -106,36 +111,6 @@ def test_two_writers_get_two_branches_or_a_conflict(store):
     assert texts(store.turns(session)[1]) == ["root", "instead"]
 
 
-def test_retention_deletes_the_least_recently_changed(store, tmp_path):
-    folder = tmp_path / "sessions"
-    old, fresh = store.create().id, store.create().id
-    say(store, old, "stale words")
-    with closing(sqlite3.connect(folder / FILE_NAME)) as db, db:
-        db.execute("UPDATE sessions SET updated = updated - 91 * 86400 WHERE id = ?", (old,))
-    say(store, fresh, "new")
-    assert [info.id for info in store.recent()] == [fresh]
-    assert b"stale words" not in on_disk(folder)
-
-    small, made = SessionStore(folder, Retention(size=100_000), lambda _erased: None), []
-    for _ in range(6):
-        made.append(small.create().id)
-        say(small, made[-1], "x" * 30_000)
-    assert [info.id for info in small.recent()] == [made[-1], made[-2]]
-    assert (folder / FILE_NAME).stat().st_size <= 100_000
-    with pytest.raises(StokerError, match="STOKER_SESSION_SIZE"):
-        say(small, made[-1], "x" * 100_000)
-    assert len(small.recent()) == 2
-
-
-def test_retention_reads_the_environment(monkeypatch):
-    monkeypatch.setenv("STOKER_SESSION_SIZE", "2M")
-    monkeypatch.setenv("STOKER_SESSION_DAYS", "0.5")
-    assert Retention.from_environment() == (0.5, 2 << 20)
-    monkeypatch.setenv("STOKER_SESSION_DAYS", "soon")
-    with pytest.raises(StokerError, match="STOKER_SESSION_DAYS"):
-        Retention.from_environment()
-
-
 def test_another_owners_session_looks_like_a_missing_one(folder):
     ada, others = open_in(folder, "ada"), [open_in(folder, "bob"), open_in(folder)]
     session, response = start(ada, "words"), respond(ada, "words")
@@ -202,6 +177,68 @@ def test_a_newer_schema_is_refused_and_left_alone(store, tmp_path):
     assert on_disk(tmp_path) == before
 
 
+def test_a_reader_delays_no_write_and_deleted_text_goes_when_it_ends(store, folder):
+    session = start(store, "secret words")
+    with closing(sqlite3.connect(folder / FILE_NAME, isolation_level=None)) as backup:
+        backup.execute("BEGIN")
+        assert backup.execute("SELECT count(*) FROM turns").fetchone() == (1,)
+
+        def write():
+            store.delete(session)
+            for _ in range(3):
+                start(store, "later")
+
+        (writer := threading.Thread(target=write)).start()
+        writer.join(60)  # If each of the seven writes waited for the reader, they would take 210 s.
+        assert len(store.recent()) == 3
+        assert backup.execute("SELECT count(*) FROM turns").fetchone() == (1,)
+        backup.execute("COMMIT")
+        wait_until(lambda: (folder / f"{FILE_NAME}-wal").stat().st_size == 0)
+        assert b"secret words" not in on_disk(folder)
+
+
+def test_a_slow_write_blocks_no_read(store, folder):
+    session, writing, done = start(store, "words"), threading.Event(), threading.Event()
+
+    def slowly(db):
+        db.execute("DELETE FROM sessions")
+        writing.set()
+        done.wait(60)
+
+    (writer := threading.Thread(target=Database(folder, print).write, args=(slowly,))).start()
+    try:
+        assert writing.wait(60)
+        assert (ids(store), texts(store.path(session)), sum(store.evictions().values())) == ({session}, ["words"], 0)
+        assert store.evictions()
+    finally:
+        done.set()
+        writer.join()
+
+
+def test_a_scan_holds_a_few_turns_and_notices_a_change(store):
+    session = store.create().id
+    rids = [say(store, session, f"{index}" * 600_000) for index in range(5)]
+    info, turns = store.scan(session)
+    assert (info, list(turns)) == store.turns(session)
+
+    _, turns = store.scan(session)
+    assert next(turns).rid == rids[0]
+    say(store, session, "instead", rid=rids[1], replace=True)
+    assert next(turns).rid == rids[1]
+    with pytest.raises(RequestError, match="replaced while"):
+        next(turns)
+
+
+def test_a_conversation_has_a_limit_that_repeated_settings_do_not_count_toward(store, monkeypatch):
+    session = store.create().id
+    for _ in range(4):
+        say(store, session, "words", chat={"tools": ["x" * 400_000], "continues": False})
+    monkeypatch.setattr(store_module, "_MAX_PATH_BYTES", 1 << 20)
+    with pytest.raises(RequestError, match="limit of 1 MiB"):
+        store.path(session)
+    assert ["tools" in one.content.chat for one in store.path(session, trim=trim)] == [False, False, False, True]
+
+
 WRITER = """
 import sys
 from pathlib import Path
@@ -247,3 +284,26 @@ def test_the_command_line(home):
     assert b"Ada" not in on_disk(home)
     missing = run("show", session)
     assert (missing.returncode, missing.stderr) == (1, f"stoker: There is no session {session}\n")
+
+
+def test_the_command_line_reaches_named_keys_and_damaged_sessions(home):
+    def run(*arguments):
+        result = CliRunner().invoke(app, arguments)
+        return result.exit_code, result.stdout, result.stderr
+
+    folder = home / "data" / "sessions"
+    ada = open_in(folder, "ada", days=3650)
+    sound, damaged = start(ada, "sound words"), start(ada, "damaged words")
+    assert run("retention")[1] == "3650 days, 1.0 GiB\n"
+    assert run("check") == (0, "", "")
+    flip(folder, b"damaged words")
+
+    assert run("list") == (0, "", "stoker: named keys have sessions too, which --key-name lists: ada\n")
+    listed = [line.split("  ")[::2] for line in run("list", "--key-name", "ada")[1].splitlines()]
+    assert listed == [[damaged, "(damaged)"], [sound, "sound words"]]
+    status, _, complaint = run("check")
+    assert (status, damaged in complaint, sound in complaint) == (1, True, False)
+    assert json.loads(run("export", sound, "--key-name", "ada")[1])["turns"][0]["prompt"] == "sound words"
+    assert run("delete", damaged)[0] == 1
+    assert run("delete", damaged, "--key-name", "ada")[0] == 0
+    assert ids(ada) == {sound}

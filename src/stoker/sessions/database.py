@@ -126,6 +126,7 @@ class Database:
     def _writing(self) -> Iterator[None]:
         make_private(self.file.parent)
         with _lock, FileLock(f"{self.file}.lock", mode=0o600):
+            repair.scratch_file(self.file).unlink(missing_ok=True)  # a crash may have left this copy of the text
             yield
 
     def _repairing(self, use: Work[T], exclusive: bool = False) -> T:

@@ -22,6 +22,10 @@ def suggests_damage(error: Exception) -> bool:
     return isinstance(error, UnicodeDecodeError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES
 
 
+def scratch_file(file: Path) -> Path:
+    return Path(f"{file}.rebuilt")
+
+
 def rebuild_if_damaged(db: sqlite3.Connection, file: Path) -> bool:
     """Replaces the contents of `db` in one transaction. The caller keeps other writers out."""
     db.execute("PRAGMA writable_schema = ON")  # which also tolerates a damaged one
@@ -31,8 +35,7 @@ def rebuild_if_damaged(db: sqlite3.Connection, file: Path) -> bool:
     if _restore_schema(db, version) and is_sound(db):
         return False
     db.executescript("PRAGMA writable_schema = RESET; PRAGMA writable_schema = ON")
-    scratch = Path(f"{file}.rebuilt")
-    scratch.unlink(missing_ok=True)
+    scratch = scratch_file(file)
     scratch.touch(0o600)
     try:
         with closing(sqlite3.connect(scratch, isolation_level=None)) as rebuilt:
@@ -42,7 +45,6 @@ def rebuild_if_damaged(db: sqlite3.Connection, file: Path) -> bool:
             rebuilt.execute("BEGIN")
             tables = rebuilt.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
             lost = sum(_copy_table(db, rebuilt, table) for (table,) in tables)
-            rebuilt.execute("UPDATE turns SET session = NULL WHERE session NOT IN (SELECT id FROM sessions)")
             rebuilt.execute("DELETE FROM contents WHERE rid NOT IN (SELECT rid FROM turns)")
             rebuilt.execute("COMMIT")
             # One row's own bytes are beyond help, but more rows may be intact behind a damaged pointer.

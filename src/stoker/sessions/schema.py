@@ -2,10 +2,13 @@
 
 import sqlite3
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import xxhash
+
+from stoker.sessions.records import Content
 
 APPLICATION_ID = 0x53544B52  # "STKR"
 
@@ -14,7 +17,7 @@ APPLICATION_ID = 0x53544B52  # "STKR"
 PAGE_BYTES = 1024
 ROW_BYTES = 3 * PAGE_BYTES  # about what a turn or a saved reply takes besides its data
 
-# The columns that the checksums cover. They change as ownership does, so a turn's `session` and `kind` are left out.
+# The columns that the checksums cover. A turn's `session` can change, so its session's `turn_count` checks that.
 SESSION_COLUMNS = "id, created, updated, newest, base, owner, kind, turn_count"
 TURN_COLUMNS = "rid, parent, created, shared, added, content"
 
@@ -125,13 +128,14 @@ def migrate(db: sqlite3.Connection, version: int, target: int = VERSION) -> None
 
 
 def _add_checksums(db: sqlite3.Connection) -> None:
-    """A turn that cannot be read gets none, and so counts as damaged."""
+    """A turn that cannot be decoded gets none, and so counts as damaged."""
     for rowid, *row in db.execute(f"SELECT rowid, {SESSION_COLUMNS} FROM sessions").fetchall():
         db.execute("UPDATE sessions SET checksum = ? WHERE rowid = ?", (checksum(row), rowid))
-    query = f"""
-        SELECT length(added) + length(content) + {ROW_BYTES}, {TURN_COLUMNS} FROM turns JOIN contents USING (rid)
-        WHERE turns.rowid = ? AND added NOT NULL AND content NOT NULL
-    """
+    query = f"SELECT {TURN_COLUMNS} FROM turns JOIN contents USING (rid) WHERE turns.rowid = ?"
     for (rowid,) in db.execute("SELECT rowid FROM turns").fetchall():
-        for size, *row in db.execute(query, (rowid,)).fetchall():
-            db.execute("UPDATE turns SET size = ?, checksum = ? WHERE rowid = ?", (size, checksum(row), rowid))
+        for row in db.execute(query, (rowid,)).fetchall():
+            *_, added, content = row
+            with suppress(msgspec.DecodeError, ValueError, TypeError):
+                msgspec.json.decode(content, type=Content)
+                size = ROW_BYTES + memoryview(added).cast("I").nbytes + len(content)
+                db.execute("UPDATE turns SET size = ?, checksum = ? WHERE rowid = ?", (size, checksum(row), rowid))

@@ -225,19 +225,17 @@ class SessionStore:
 
         def work(tree: Tree) -> Eviction:
             erase_expired(tree.db)
-            tree.erase_orphans(tree.orphans())
+            tree.erase_strays()
             self._database.keep_reserve(tree.db)
             return Eviction(tree, self._stated, self._owner, "")
 
         if not (any(self._stated) or self._database.file.exists()):
             return
-        if not all(self._stated.over(self.retention())):
-            log.warning(
-                "The session store lacks a limit, so it can grow without bound. "
-                "Set STOKER_SESSION_DAYS and STOKER_SESSION_SIZE once; the usual values are 90 and 1G"
-            )
         try:
             self._write(work, create=True).log()
+            if not all(limits := self.retention()):
+                advice = "Set STOKER_SESSION_DAYS and STOKER_SESSION_SIZE once; a new store has 90 and 1G"
+                log.warning("The session store lacks a limit (its retention is %s). %s", limits, advice)
         except DiskFullError as error:  # sessions can still be read and deleted
             log.warning("%s", error)
 
@@ -347,8 +345,8 @@ class SessionStore:
         def write(db: sqlite3.Connection, checked: bool = False) -> tuple[T, Erasure]:
             tree = Tree(db, checked, erasure)
             result = work(tree)
-            if checked and erasure is None:  # damage may have cut turns off from their session
-                tree.erase_orphans(tree.orphans())
+            if checked and erasure is None:
+                tree.erase_strays()
             return result, tree.erasure
 
         try:

@@ -8,7 +8,7 @@ import sqlite3
 import struct
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -32,7 +32,8 @@ _DESCENDANTS = """
 _LINKS = "SELECT rid, parent, session, size FROM turns WHERE rowid IN (SELECT rowid FROM turns WHERE {}) ORDER BY rowid"
 _TURN = f"SELECT checksum, {TURN_COLUMNS} FROM turns JOIN contents USING (rid) WHERE rid = ?"
 _IS_ORPHAN_LEAF = """
-    session IS NULL AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = turns.rid)
+    session IS NULL
+    AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = turns.rid AND child.rowid > turns.rowid)
     AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = turns.rid)
     AND NOT EXISTS (SELECT 1 FROM sessions WHERE newest = turns.rid)
 """
@@ -96,19 +97,17 @@ class Tree:
         self.db.execute(query, (*row, checksum(row)))
 
     def turn(self, rid: str) -> Turn:
-        if row := self._intact(rid):
-            _, parent, created, shared, added, content = row
-            try:
-                ids = list(struct.unpack(f"<{len(added) // 4}I", added))
-                decoded = msgspec.json.decode(content, type=Content)
-                return Turn(rid=rid, parent=parent, created=created, shared=shared, added=ids, content=decoded)
-            except (msgspec.DecodeError, ValueError, TypeError, struct.error):
-                pass  # it was damaged before the upgrade gave it a checksum
-        raise DamageError(f"turn {rid} fails its checksum")
+        _, parent, created, shared, added, content = self.verify(rid)
+        ids = list(struct.unpack(f"<{len(added) // 4}I", added))
+        decoded = msgspec.json.decode(content, type=Content)
+        return Turn(rid=rid, parent=parent, created=created, shared=shared, added=ids, content=decoded)
 
-    def verify(self, rid: str) -> None:
-        if not self._intact(rid):
+    def verify(self, rid: str) -> tuple[Any, ...]:
+        """Returns the turn's columns."""
+        found = self.db.execute(_TURN, (rid,)).fetchone()
+        if not found or found[0] != checksum(found[1:]):
             raise DamageError(f"turn {rid} fails its checksum")
+        return tuple(found[1:])
 
     def path(self, tip: str | None) -> list[Link]:
         return self._links(f"rid IN ({_ANCESTORS})", [tip], tip=tip)
@@ -165,6 +164,11 @@ class Tree:
         self.db.execute("DELETE FROM sessions WHERE id = :id", names)
         return released
 
+    def erase_strays(self) -> None:
+        """Erases the turns that damage has cut off from their session, or that a crash left half deleted."""
+        self.db.execute("UPDATE turns SET session = NULL WHERE session NOT IN (SELECT id FROM sessions)")
+        self.erase_orphans(self.orphans())
+
     def orphans(self) -> list[str]:
         return [rid for (rid,) in self.db.execute(f"SELECT rid FROM turns WHERE {_IS_ORPHAN_LEAF}")]
 
@@ -189,10 +193,6 @@ class Tree:
 
     def _erase_replies(self, condition: str, names: dict[str, str]) -> None:
         self.db.execute(f"DELETE FROM replies WHERE id IN (SELECT id FROM idempotency_keys WHERE {condition})", names)
-
-    def _intact(self, rid: str) -> tuple[str, str | None, float, int, bytes, bytes] | None:
-        found = self.db.execute(_TURN, (rid,)).fetchone()
-        return found[1:] if found and found[0] == checksum(found[1:]) else None
 
     def _links(self, condition: str, tips: list[str | None], **names: str | None) -> list[Link]:
         links = list(map(Link._make, self.db.execute(_LINKS.format(condition), names)))
