@@ -18,6 +18,7 @@ from stoker.sessions.database import FILE_NAME, Database
 from stoker.sessions.records import tokens_of
 from stoker.sessions.schema import VERSION
 from stoker.sessions.store import SessionStore
+from stoker.sessions.tree import Tree
 from stoker.tasks.turns.history import trim
 from stoker.tasks.turns.store import open_store
 from tests.servers import wait_until
@@ -237,6 +238,24 @@ def test_a_conversation_has_a_limit_that_repeated_settings_do_not_count_toward(s
     with pytest.raises(RequestError, match="limit of 1 MiB"):
         store.path(session)
     assert ["tools" in one.content.chat for one in store.path(session, trim=trim)] == [False, False, False, True]
+
+
+def test_a_deletion_that_is_cut_short_is_finished_at_the_next_start(store, folder, monkeypatch):
+    session = start(store, "secret words")
+    say(store, session, "last words")
+    erase = Tree.erase_orphans
+
+    def erase_one(tree, candidates, _limit):
+        if len(candidates) == 1:
+            raise KeyboardInterrupt
+        return erase(tree, candidates, 1)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Tree, "erase_orphans", erase_one)
+        store.delete(session)
+    assert (ids(store), b"secret words" in on_disk(folder)) == (set(), True)
+    store.prepare()
+    assert b"words" not in on_disk(folder)
 
 
 WRITER = """

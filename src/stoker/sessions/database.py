@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import os
 import sqlite3
 import threading
 import time
@@ -27,6 +26,7 @@ FILE_NAME = "sessions.sqlite3"
 _BUSY_TIMEOUT = 30
 _CHECKPOINT_RETRY_SECONDS = 0.1
 _MIN_RESERVE = 256 << 10
+_LARGEST_ROW = 128 << 20  # so that a damaged size cannot fill the disk
 
 # A process's writers wait here, because SQLite and FileLock would sleep and retry.
 _lock = threading.Lock()
@@ -91,26 +91,38 @@ class Database:
                 self._repair()
 
     def keep_reserve(self, db: sqlite3.Connection) -> None:
-        """Sets aside enough disk space to delete the largest turn, since a deletion is first written to the log."""
-        (largest,) = db.execute(
-            "SELECT total(size) FROM (SELECT size FROM turns ORDER BY size DESC LIMIT 1)"
-        ).fetchone()
-        wanted = _MIN_RESERVE + int(2.5 * largest)
+        """Sets aside the disk space to delete any one turn or reply, since a deletion is first written to the log."""
+        query = "SELECT total(size) FROM (SELECT size FROM {} ORDER BY size DESC LIMIT 1)"
+        largest = max(db.execute(query.format(table)).fetchone()[0] for table in ("turns", "replies"))
+        wanted = _MIN_RESERVE + int(2.5 * min(max(largest, 0), _LARGEST_ROW))
+        before = self._reserve_bytes()
+        try:
+            self._resize_reserve(wanted)
+        except OSError:
+            self._resize_reserve(before)
+            raise
+
+    @contextmanager
+    def using_reserve(self) -> Iterator[None]:
+        """Frees the reserve, and takes as much of it back as there is room for afterwards."""
+        size = self._reserve_bytes()
+        with suppress(OSError):
+            self._resize_reserve(0)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                self._resize_reserve(size)
+
+    def _reserve_bytes(self) -> int:
+        return self._reserve.stat().st_size if self._reserve.exists() else 0
+
+    def _resize_reserve(self, size: int) -> None:
         self._reserve.touch(0o600)
         with self._reserve.open("ab", buffering=0) as file:
-            before = file.tell()
-            try:
-                while (missing := wanted - file.tell()) > 0:
-                    file.write(bytes(min(missing, 1 << 20)))
-            except OSError:
-                file.truncate(before)
-                raise
-            if before > wanted:
-                file.truncate(wanted)
-
-    def release_reserve(self) -> None:
-        with suppress(OSError):
-            os.truncate(self._reserve, 0)
+            while (missing := size - file.tell()) > 0:  # a hole would take no space
+                file.write(bytes(min(missing, 1 << 20)))
+            file.truncate(size)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

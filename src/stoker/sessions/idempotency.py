@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _KEPT_SECONDS = 24 * 60 * 60
 _PARAM = "Idempotency-Key"
 _SESSION = "SELECT 1 FROM sessions WHERE id = ?"
-_TURN = "SELECT 1 FROM turns WHERE session = ? AND rid = ?"
+_TURN = "SELECT 1 FROM turns JOIN sessions ON session = id WHERE id = ? AND rid = ?"
 
 
 class _Written(NamedTuple):

@@ -156,7 +156,9 @@ class Eviction:
             (size,) = self._db.execute("SELECT total(size) FROM replies WHERE id = ?", (name,)).fetchone()
             erase_reply(self._db, name)
         else:
-            size = self._tree.erase_orphans(self._tree.detach_session(name))
+            before = self._tree.erased_bytes
+            self._tree.erase_orphans(self._tree.detach_session(name) or [])
+            size = self._tree.erased_bytes - before
         self._evicted.setdefault((kind, reason), []).append(str(name))
         self._count += 1
         self._bytes += size

@@ -93,6 +93,7 @@ _STEPS = [
     CREATE INDEX keys_by_age ON idempotency_keys (created);
     CREATE INDEX keys_by_session ON idempotency_keys (session);
     CREATE INDEX replies_by_owner ON replies (owner);
+    CREATE INDEX replies_by_size ON replies (size);
     """,
 ]
 VERSION = len(_STEPS)

@@ -1,6 +1,5 @@
-"""The session store, as one owner sees it. Each write is one transaction."""
+"""The session store, as one owner sees it."""
 
-import itertools
 import logging
 import re
 import secrets
@@ -30,7 +29,8 @@ _ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _MAX_PATH_BYTES = 128 << 20
 _LISTED_TOKEN_BYTES = 40  # the memory of an int in a list
 _BATCH_BYTES = 1 << 20
-_STEP_BYTES = 32 << 10
+_STEP_BYTES = 4 << 20
+_FULL_DISK_STEP_BYTES = 16 << 10  # the reserve has room for this and one more turn
 
 _damage_seen: set[tuple[Path, str]] = set()  # each is checked once, since a check reads the whole file
 
@@ -185,18 +185,30 @@ class SessionStore:
             raise
 
     def delete(self, session: str, *, holding: str | None = None) -> None:
-        """With `holding`, the session must have that turn of its own."""
+        """With `holding`, the session must have that turn of its own.
 
-        def detach(tree: Tree) -> list[str]:
-            self._check_owner(tree, session)
-            if holding:
-                _visible(tree, session, None, holding)
-            return tree.detach_session(session)
+        A large session is erased in several transactions, so that other writes can come between them.
+        """
 
+        def step(left: list[str] | None, limit: int, tree: Tree) -> list[str] | None:
+            if left is None:
+                self._check_owner(tree, session)
+                if holding:
+                    _visible(tree, session, None, holding)
+                left = tree.detach_session(session, limit)
+            return left and tree.erase_orphans(left, limit)
+
+        erasure = Erasure()
+        left: list[str] | None = None
         try:
-            self._write(lambda tree: tree.erase_orphans(detach(tree)))
+            while left != []:
+                left = self._write(partial(step, left, _STEP_BYTES), erasure=erasure)
         except DiskFullError:
-            self._delete_in_steps(detach)
+            with self._database.using_reserve():
+                while left != []:
+                    left = self._write(partial(step, left, _FULL_DISK_STEP_BYTES), erasure=erasure)
+        finally:
+            self._report(erasure)
 
     def save_reply(self, reply: SavedReply) -> None:
         """Saves the reply under the idempotency key. Raises StokerError if there is no room for it."""
@@ -225,7 +237,7 @@ class SessionStore:
 
         def work(tree: Tree) -> Eviction:
             erase_expired(tree.db)
-            tree.erase_strays()
+            tree.erase_orphans(tree.detached())
             self._database.keep_reserve(tree.db)
             return Eviction(tree, self._stated, self._owner, "")
 
@@ -254,8 +266,8 @@ class SessionStore:
         return row
 
     def _check_owner(self, tree: Tree, session: str) -> None:
-        _check_id(session, "session.id")
-        if not tree.owns(self._owner, session):
+        if not tree.owns(self._owner, session.encode(errors="replace").decode()):
+            _check_id(session, "session.id")  # only now, since damage can give a session an invalid id
             raise RequestError(f"There is no session {session}", param="session.id", code="not_found")
 
     def _row(self, tree: Tree, session: str) -> SessionRow:
@@ -322,32 +334,12 @@ class SessionStore:
         eviction.log()
         return result
 
-    def _delete_in_steps(self, detach: Callable[[Tree], list[str]]) -> None:
-        """Deletes on a full disk. The reserve has room for about one turn at a time, and each step frees more."""
-
-        def step(tree: Tree) -> bool:
-            return any(size >= _STEP_BYTES for size in itertools.accumulate(tree.erasing(tree.orphans())))
-
-        erasure = Erasure()
-        self._database.release_reserve()
-        try:
-            self._write(detach)
-            while self._write(step, erasure=erasure):
-                pass
-        finally:
-            self._report(erasure)
-            with suppress(StokerError):
-                self._database.write(self._database.keep_reserve)
-
     def _write(self, work: Callable[[Tree], T], *, create: bool = False, erasure: Erasure | None = None) -> T:
         """Reports what it erased, unless the caller collects that in `erasure`."""
 
         def write(db: sqlite3.Connection, checked: bool = False) -> tuple[T, Erasure]:
             tree = Tree(db, checked, erasure)
-            result = work(tree)
-            if checked and erasure is None:
-                tree.erase_strays()
-            return result, tree.erasure
+            return work(tree), tree.erasure
 
         try:
             result, erased = self._database.write(write, create=create)

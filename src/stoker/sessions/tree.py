@@ -1,13 +1,13 @@
 """Queries on the tree of turns, within one transaction. Whatever they return has passed its checksum.
 
-A turn belongs to the session that created it. A fork points at a base turn, and shares it and its ancestors. A turn
-that no session can reach is an orphan, and is erased.
+A turn belongs to the session that created it, while that exists. A fork points at a base turn, and shares it and its
+ancestors. A turn that no session can reach is an orphan, and is erased.
 """
 
+import math
 import sqlite3
 import struct
 import time
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,12 +31,14 @@ _DESCENDANTS = """
 # parent is always inserted before its children.
 _LINKS = "SELECT rid, parent, session, size FROM turns WHERE rowid IN (SELECT rowid FROM turns WHERE {}) ORDER BY rowid"
 _TURN = f"SELECT checksum, {TURN_COLUMNS} FROM turns JOIN contents USING (rid) WHERE rid = ?"
-_IS_ORPHAN_LEAF = """
-    session IS NULL
-    AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = turns.rid AND child.rowid > turns.rowid)
-    AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = turns.rid)
-    AND NOT EXISTS (SELECT 1 FROM sessions WHERE newest = turns.rid)
+_ORPHAN_LEAF = """
+    SELECT CAST(size AS INTEGER) FROM turns WHERE rid = :rid
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE id = turns.session)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = :rid)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE newest = :rid)
+    AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = :rid AND child.rowid > turns.rowid)
 """
+_REPLIES = "SELECT id, CAST(size AS INTEGER) FROM idempotency_keys JOIN replies USING (id) WHERE {}"
 
 
 class DamageError(StokerError):
@@ -75,6 +77,7 @@ class Tree:
     def __init__(self, db: sqlite3.Connection, checked: bool = False, erasure: Erasure | None = None) -> None:
         self.db = db
         self.erasure = erasure or Erasure()
+        self.erased_bytes = 0
         self._checked = checked
 
     def owns(self, owner: str, session: str) -> bool:
@@ -146,53 +149,53 @@ class Tree:
     def detach_below(self, row: SessionRow, root: str) -> tuple[SessionRow, list[str]]:
         """Removes the descendants of `root` from a session. Returns its new row, and the descendants."""
         names = {"session": row.id, "root": root}
-        below = [rid for (rid,) in self.db.execute(_DESCENDANTS, names)]
+        below = self._children_first(f"rid IN ({_DESCENDANTS})", **names)
         own = f"session = :session AND rid IN ({_DESCENDANTS})"
         self._erase_replies(own, names)
         detached = self.db.execute(f"UPDATE turns SET session = NULL WHERE {own}", names).rowcount
         return row._replace(base=root if row.base in below else row.base, turn_count=row.turn_count - detached), below
 
-    def detach_session(self, session: str) -> list[str]:
-        """Deletes the session's row and its saved replies. Returns the turns that may now be orphans."""
-        if not self._checked:
-            self.visible(self.session(session))
-        names = {"id": session}
-        query = "SELECT rid FROM turns WHERE session = :id UNION SELECT base FROM sessions WHERE id = :id"
-        released = [rid for (rid,) in self.db.execute(query, names)]
-        self._erase_replies("session = :id", names)
-        self.db.execute("UPDATE turns SET session = NULL WHERE session = :id", names)
-        self.db.execute("DELETE FROM sessions WHERE id = :id", names)
-        return released
+    def detach_session(self, session: str, limit: float = math.inf) -> list[str] | None:
+        """Erases the session's saved replies and then its row, and returns the turns that may now be orphans.
 
-    def erase_strays(self) -> None:
-        """Erases the turns that damage has cut off from their session, or that a crash left half deleted."""
-        self.db.execute("UPDATE turns SET session = NULL WHERE session NOT IN (SELECT id FROM sessions)")
-        self.erase_orphans(self.orphans())
+        It returns None if it reaches `limit` bytes first.
+        """
+        visible = [] if self._checked else self.visible(self.session(session))
+        if not self._erase_replies("session = :session", {"session": session}, limit):
+            return None
+        self.db.execute("DELETE FROM sessions WHERE id = ?", (session,))
+        return self.detached() if self._checked else [link.rid for link in reversed(visible)]
 
-    def orphans(self) -> list[str]:
-        return [rid for (rid,) in self.db.execute(f"SELECT rid FROM turns WHERE {_IS_ORPHAN_LEAF}")]
+    def detached(self) -> list[str]:
+        """Returns every turn that has no session. It finds those that damage or a crash has cut off."""
+        return self._children_first("NOT EXISTS (SELECT 1 FROM sessions WHERE id = turns.session)")
 
-    def erase_orphans(self, candidates: Iterable[str]) -> int:
-        """Returns the size of what was erased."""
-        return sum(self.erasing(candidates))
-
-    def erasing(self, candidates: Iterable[str]) -> Iterator[int]:
-        """Erases each candidate that is an orphaned leaf, and then each ancestor that becomes one. Yields sizes."""
-        query = f"SELECT rowid, parent, CAST(size AS INTEGER) FROM turns WHERE rid = ? AND {_IS_ORPHAN_LEAF}"
-        for rid in candidates:
-            while found := self.db.execute(query, (rid,)).fetchone():
-                rowid, parent, size = found
+    def erase_orphans(self, candidates: list[str], limit: float = math.inf) -> list[str]:
+        """Erases the orphans among `candidates`, where children come first. Returns those left at `limit` bytes."""
+        for index, rid in enumerate(candidates):
+            if self.erased_bytes >= limit:
+                return candidates[index:]
+            if found := self.db.execute(_ORPHAN_LEAF, {"rid": rid}).fetchone():
                 if not self._checked:
                     self.verify(rid)
                 self.erasure.add_stored(self.db, rid)
                 self.db.execute("DELETE FROM contents WHERE rid = ?", (rid,))
-                if not self.db.execute("DELETE FROM turns WHERE rowid = ?", (rowid,)).rowcount:
-                    raise DamageError(f"turn {rid} cannot be found")
-                yield size or 0
-                rid = parent
+                self.db.execute("DELETE FROM turns WHERE rid = ?", (rid,))
+                self.erased_bytes += found[0] or 0
+        return []
 
-    def _erase_replies(self, condition: str, names: dict[str, str]) -> None:
-        self.db.execute(f"DELETE FROM replies WHERE id IN (SELECT id FROM idempotency_keys WHERE {condition})", names)
+    def _erase_replies(self, condition: str, names: dict[str, str], limit: float = math.inf) -> bool:
+        for key, size in self.db.execute(_REPLIES.format(condition), names).fetchall():
+            if self.erased_bytes >= limit:
+                return False
+            self.db.execute("DELETE FROM replies WHERE id = ?", (key,))
+            self.erased_bytes += size or 0
+        return True
+
+    def _children_first(self, condition: str, **names: str) -> list[str]:
+        return [
+            rid for (rid,) in self.db.execute(f"SELECT rid FROM turns WHERE {condition} ORDER BY rowid DESC", names)
+        ]
 
     def _links(self, condition: str, tips: list[str | None], **names: str | None) -> list[Link]:
         links = list(map(Link._make, self.db.execute(_LINKS.format(condition), names)))
