@@ -3,13 +3,11 @@
 python -m benchmarks.session_store [MEGABYTES]
 """
 
-import os
 import sqlite3
 import sys
 import tempfile
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -44,6 +42,10 @@ def write_sessions(file: Path, count: int, turns: int, characters: int) -> str:
     return session
 
 
+def export(store: SessionStore, session: str) -> int:
+    return sum(map(len, views.export_json(*store.scan(session), msgspec.json.encode)))
+
+
 def measure(name: str, work: Callable[[], object]) -> None:
     process = psutil.Process()
     before = peak = process.memory_info().rss
@@ -66,22 +68,24 @@ def main(megabytes: int) -> None:
         small = store.create().id
         write_sessions(file, megabytes * 10, turns=10, characters=1500)
         large = write_sessions(file, 1, turns=megabytes // 2, characters=1_000_000)
-        print(f"{os.path.getsize(file) / 1e6:.0f} MB, of which one session has {megabytes // 2} MB")
+        print(f"{file.stat().st_size / 1e6:.0f} MB, of which one session has {megabytes // 2} MB")
 
         measure("start", store.prepare)
         measure("list 1,000 sessions", lambda: store.recent(1000))
         measure("count evictions", store.evictions)
-        measure(
-            "export the large session", lambda: deque(views.export_json(*store.scan(large), msgspec.json.encode), 0)
-        )
+        measure("export the large session", lambda: export(store, large))
         measure("add a turn", lambda: store.append(small, make_turn(None, 0, 1500)))
         with closing(sqlite3.connect(file)) as backup:
             backup.executescript("BEGIN; SELECT count(*) FROM turns")
             measure("add a turn during a backup", lambda: store.append(small, make_turn(None, 0, 1500)))
-        full = SessionStore(folder, Retention(size=os.path.getsize(file)), lambda _erased: None)
+        full = SessionStore(folder, Retention(size=file.stat().st_size), lambda _erased: None)
         measure("add a turn to a full store", lambda: full.append(small, make_turn(None, 0, 50_000)))
         measure("check the file", store.repair)
-        measure("delete the large session", lambda: store.delete(large))
+        deleting = threading.Thread(target=measure, args=("delete the large session", lambda: store.delete(large)))
+        deleting.start()
+        time.sleep(1)
+        measure("add a turn during that deletion", lambda: store.append(small, make_turn(None, 0, 1500)))
+        deleting.join()
 
 
 if __name__ == "__main__":

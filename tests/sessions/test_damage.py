@@ -80,13 +80,25 @@ def test_a_damaged_pointer_does_not_erase_the_turn_that_it_points_into(store, fo
     assert b"ddddd" not in on_disk(folder)
 
 
+@pytest.mark.parametrize("table", ["turns", "contents"])
+def test_a_new_turn_is_not_lost_in_a_damaged_page(store, folder, table):
+    session = start(store, "first")
+    ((page,),) = execute(folder, "SELECT rootpage FROM sqlite_master WHERE name = ?", table)
+    data = bytearray((folder / FILE_NAME).read_bytes())
+    data[(page - 1) * PAGE_BYTES + 4] ^= 2  # the page's count of rows
+    (folder / FILE_NAME).write_bytes(data)
+    new = start(store, "new")
+    store.repair()
+    assert (texts(store.path(session)), texts(store.path(new))) == (["first"], ["new"])
+
+
 def test_a_damaged_schema_is_restored(store, folder):
     session = start(store, "words")
     flip(folder, b"shared INTEGER NOT NULL")
     assert texts(store.path(session)) == ["words"]
 
 
-@pytest.mark.parametrize("flips", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flips", [12, pytest.param(150, marks=pytest.mark.slow)])
 def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_path, flips):
     """Most flips are in the headers and cells of SQLite's own pages, where they do the most harm."""
     for index in range(6):

@@ -189,6 +189,7 @@ class Database:
         if version == 0:
             db.executescript(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL")
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON; PRAGMA synchronous = FULL")
+        db.execute("PRAGMA cell_size_check = ON")  # it keeps writes out of many damaged pages
         migrate(db, version)
         if version == 0:
             _transaction(db, "BEGIN IMMEDIATE", self._initialize)

@@ -98,6 +98,7 @@ class Tree:
     def save(self, row: SessionRow) -> None:
         query = f"REPLACE INTO sessions ({SESSION_COLUMNS}, checksum) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
         self.db.execute(query, (*row, checksum(row)))
+        self.session(row.id)  # SQLite can lose a row that it adds to a damaged page
 
     def turn(self, rid: str) -> Turn:
         _, parent, created, shared, added, content = self.verify(rid)
@@ -141,6 +142,7 @@ class Tree:
         )
         self.db.execute("INSERT INTO contents VALUES (?, zeroblob(?), ?, ?)", (turn.rid, PAGE_BYTES, *blobs))
         self.save(row._replace(newest=turn.rid, updated=time.time(), turn_count=row.turn_count + 1))
+        self.verify(turn.rid)
 
     def count_as_session(self, tip: str | None) -> None:
         """Stored responses that a session builds on can no longer be evicted, so their size counts as the session's."""
