@@ -192,6 +192,14 @@ def test_refusals_name_the_field(server, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
+def test_references_cannot_multiply_a_large_item(server):
+    tools = {"type": "additional_tools", "role": "developer", "tools": [{"type": "web_search", "note": "x" * 2**20}]}
+    first = server.client.responses.create(input=[tools, *user("Hi")], **SHORT)
+    item = server.http.get(f"{RESPONSES}/{first.id}/input_items?order=asc").json()["data"][0]
+    response = server.post(RESPONSES, input=[{"type": "item_reference", "id": item["id"]}] * 1000)
+    assert (response.status_code, response.json()["error"]["param"]) == (413, "input[31].id")
+
+
 def written(deltas):
     """The events for scripted frames, with a keep-alive after each."""
     handler = make_handler(input="Hi", stream=True, tools=[MATH, PATCH, SEARCH])

@@ -22,7 +22,7 @@ from stoker.sessions.tree import Tree
 from stoker.tasks.turns.history import trim
 from stoker.tasks.turns.store import open_store
 from tests.servers import wait_until
-from tests.sessions.files import flip, on_disk, restore_version_1
+from tests.sessions.files import execute, flip, on_disk, restore_version_1
 from tests.sessions.turns import ids, open_in, respond, say, start, texts, turn
 
 
@@ -196,6 +196,18 @@ def test_a_reader_delays_no_write_and_deleted_text_goes_when_it_ends(store, fold
         backup.execute("COMMIT")
         wait_until(lambda: (folder / f"{FILE_NAME}-wal").stat().st_size == 0)
         assert b"secret words" not in on_disk(folder)
+
+
+def test_the_documented_backup_can_be_restored(folder, tmp_path):
+    store = open_in(folder, "ada", days=3650)
+    store.delete(start(store, "gone"))
+    say(store, session := start(store, "first"), "second")
+    (restored := tmp_path / "restored").mkdir()
+    execute(folder, "VACUUM INTO ?", str(restored / FILE_NAME))
+    opened = open_in(restored, "ada")
+    assert (opened.turns(session), opened.retention().days) == (store.turns(session), 3650)
+    opened.delete(session)
+    assert b"second" not in on_disk(restored)
 
 
 def test_a_slow_write_blocks_no_read(store, folder):
