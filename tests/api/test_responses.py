@@ -184,11 +184,20 @@ def test_a_full_context_fails_the_stream_as_codex_expects(server):
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"tools": [MATH], "tool_choice": {"type": "allowed_tools", "tools": [ADD | {"name": "sum"}]}}, "tool_choice"),
         ({"metadata": {"a": "\ud800"}}, "metadata"),
+        ({"metadata": {"a": "b" * 70_000}}, "metadata"),
     ],
 )
 def test_refusals_name_the_field(server, fields, param):
     response = server.post(RESPONSES, **{"input": "Hi", "stream": True} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_references_cannot_multiply_a_large_item(server):
+    tools = {"type": "additional_tools", "role": "developer", "tools": [{"type": "web_search", "note": "x" * 2**20}]}
+    first = server.client.responses.create(input=[tools, *user("Hi")], **SHORT)
+    item = server.http.get(f"{RESPONSES}/{first.id}/input_items?order=asc").json()["data"][0]
+    response = server.post(RESPONSES, input=[{"type": "item_reference", "id": item["id"]}] * 1000)
+    assert (response.status_code, response.json()["error"]["param"]) == (413, "input[31].id")
 
 
 def written(deltas):

@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import os
 import sqlite3
 import threading
 import time
@@ -27,6 +26,7 @@ FILE_NAME = "sessions.sqlite3"
 _BUSY_TIMEOUT = 30
 _CHECKPOINT_RETRY_SECONDS = 0.1
 _MIN_RESERVE = 256 << 10
+_LARGEST_ROW = 128 << 20  # so that a damaged size cannot fill the disk
 
 # A process's writers wait here, because SQLite and FileLock would sleep and retry.
 _lock = threading.Lock()
@@ -61,14 +61,14 @@ class Database:
                     if not _is_current(db):
                         raise _NotCurrentError
                     return _transaction(db, "BEGIN", work)
-            except (_NotCurrentError, sqlite3.DatabaseError) as error:
+            except (_NotCurrentError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
                 full = _is_full(error)
             with self._writing():
                 return self._repairing(lambda db: _transaction(db, "BEGIN", work), exclusive=full)
 
     def peek(self, query: str) -> list[Any]:
         """Returns no rows if the query fails or would have to wait."""
-        with suppress(sqlite3.Error), closing(self._connect(timeout=0.1)) as db:
+        with suppress(sqlite3.Error, UnicodeDecodeError), closing(self._connect(timeout=0.1)) as db:
             return db.execute(query).fetchall()
         return []
 
@@ -86,32 +86,43 @@ class Database:
 
     def repair(self) -> None:
         """Checks SQLite's own structures, and rebuilds the file if they are damaged."""
-        with self._reporting():
-            if self.file.exists():
-                with self._writing():
-                    self._repair()
+        if not self.read(repair.is_sound):
+            with self._reporting(), self._writing():
+                self._repair()
 
     def keep_reserve(self, db: sqlite3.Connection) -> None:
-        """Sets aside enough disk space to delete the largest turn, since a deletion is first written to the log."""
-        (largest,) = db.execute(
-            "SELECT total(size) FROM (SELECT size FROM turns ORDER BY size DESC LIMIT 1)"
-        ).fetchone()
-        wanted = _MIN_RESERVE + int(2.5 * largest)
+        """Sets aside the disk space to delete any one turn or reply, since a deletion is first written to the log."""
+        query = "SELECT total(size) FROM (SELECT size FROM {} ORDER BY size DESC LIMIT 1)"
+        largest = max(db.execute(query.format(table)).fetchone()[0] for table in ("turns", "replies"))
+        wanted = _MIN_RESERVE + int(2.5 * min(max(largest, 0), _LARGEST_ROW))
+        before = self._reserve_bytes()
+        try:
+            self._resize_reserve(wanted)
+        except OSError:
+            self._resize_reserve(before)
+            raise
+
+    @contextmanager
+    def using_reserve(self) -> Iterator[None]:
+        """Frees the reserve, and takes as much of it back as there is room for afterwards."""
+        size = self._reserve_bytes()
+        with suppress(OSError):
+            self._resize_reserve(0)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                self._resize_reserve(size)
+
+    def _reserve_bytes(self) -> int:
+        return self._reserve.stat().st_size if self._reserve.exists() else 0
+
+    def _resize_reserve(self, size: int) -> None:
         self._reserve.touch(0o600)
         with self._reserve.open("ab", buffering=0) as file:
-            before = file.tell()
-            try:
-                while (missing := wanted - file.tell()) > 0:
-                    file.write(bytes(min(missing, 1 << 20)))
-            except OSError:
-                file.truncate(before)
-                raise
-            if before > wanted:
-                file.truncate(wanted)
-
-    def release_reserve(self) -> None:
-        with suppress(OSError):
-            os.truncate(self._reserve, 0)
+            while (missing := size - file.tell()) > 0:  # a hole would take no space
+                file.write(bytes(min(missing, 1 << 20)))
+            file.truncate(size)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -127,13 +138,14 @@ class Database:
     def _writing(self) -> Iterator[None]:
         make_private(self.file.parent)
         with _lock, FileLock(f"{self.file}.lock", mode=0o600):
+            repair.scratch_file(self.file).unlink(missing_ok=True)  # a crash may have left this copy of the text
             yield
 
     def _repairing(self, use: Work[T], exclusive: bool = False) -> T:
         try:
             with closing(self._open(exclusive)) as db:
                 return use(db)
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             if not repair.suggests_damage(error):
                 raise
         self._repair()
@@ -177,6 +189,7 @@ class Database:
         if version == 0:
             db.executescript(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL")
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON; PRAGMA synchronous = FULL")
+        db.execute("PRAGMA cell_size_check = ON")  # it keeps writes out of many damaged pages
         migrate(db, version)
         if version == 0:
             _transaction(db, "BEGIN IMMEDIATE", self._initialize)
@@ -205,7 +218,7 @@ class Database:
                 try:
                     with closing(self._connect()) as db:
                         done = _try_checkpoint(db)
-                except sqlite3.Error:
+                except (sqlite3.Error, UnicodeDecodeError):
                     done = True
                 if done:
                     _awaiting_checkpoint.discard(self.file)

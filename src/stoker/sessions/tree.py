@@ -1,17 +1,18 @@
 """Queries on the tree of turns, within one transaction. Whatever they return has passed its checksum.
 
-A turn belongs to the session that created it. A fork points at a base turn, and shares it and its ancestors. A turn
-that no session can reach is an orphan, and is erased.
+A turn belongs to the session that created it, while that exists. A fork points at a base turn, and shares it and its
+ancestors. A turn that no session can reach is an orphan, and is erased.
 """
 
+import math
 import sqlite3
 import struct
 import time
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from stoker.errors import StokerError
 from stoker.sessions.erasure import Erasure
 from stoker.sessions.records import Content, Kind, SessionInfo, Turn
 from stoker.sessions.schema import PAGE_BYTES, ROW_BYTES, SESSION_COLUMNS, TURN_COLUMNS, checksum
@@ -26,17 +27,21 @@ _DESCENDANTS = """
     )
     SELECT rid FROM below
 """
-# A parent is always inserted before its children.
-_LINKS = "SELECT rid, parent, session, size FROM turns WHERE {} ORDER BY rowid"
+# The subquery makes the values come from the table, where they show if a damaged index has found the wrong turn. A
+# parent is always inserted before its children.
+_LINKS = "SELECT rid, parent, session, size FROM turns WHERE rowid IN (SELECT rowid FROM turns WHERE {}) ORDER BY rowid"
 _TURN = f"SELECT checksum, {TURN_COLUMNS} FROM turns JOIN contents USING (rid) WHERE rid = ?"
-_IS_ORPHAN_LEAF = """
-    session IS NULL AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = turns.rid)
-    AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = turns.rid)
-    AND NOT EXISTS (SELECT 1 FROM sessions WHERE newest = turns.rid)
+_ORPHAN_LEAF = """
+    SELECT CAST(size AS INTEGER) FROM turns WHERE rid = :rid
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE id = turns.session)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = :rid)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE newest = :rid)
+    AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = :rid AND child.rowid > turns.rowid)
 """
+_REPLIES = "SELECT id, CAST(size AS INTEGER) FROM idempotency_keys JOIN replies USING (id) WHERE {}"
 
 
-class DamageError(Exception):
+class DamageError(StokerError):
     """Stored data is not as it was written. The message says which part."""
 
 
@@ -64,40 +69,49 @@ class Link(NamedTuple):
 
 
 class Tree:
-    """Erasing a damaged turn raises DamageError, unless the caller has `checked` SQLite's own structures.
+    """Erasing a damaged session or turn raises DamageError, unless the caller has `checked` SQLite's own structures.
 
     The damage could be a pointer into another turn's pages, which SQLite would then erase too.
     """
 
-    def __init__(self, db: sqlite3.Connection, checked: bool = False) -> None:
+    def __init__(self, db: sqlite3.Connection, checked: bool = False, erasure: Erasure | None = None) -> None:
         self.db = db
-        self.erasure = Erasure(db)
+        self.erasure = erasure or Erasure()
+        self.erased_bytes = 0
         self._checked = checked
+
+    def owns(self, owner: str, session: str) -> bool:
+        """Asks a second index before it says no, so that one damaged index cannot hide a session."""
+        query = "SELECT 1 FROM sessions INDEXED BY {} WHERE owner = ? AND id = ?"
+        if self.db.execute(query.format("sqlite_autoindex_sessions_1"), (owner, session)).fetchone():
+            return True
+        if self.db.execute(query.format("sessions_by_owner"), (owner, session)).fetchone():
+            raise DamageError(f"an index has lost {session}")
+        return False
 
     def session(self, session: str) -> SessionRow:
         found = self.db.execute(f"SELECT checksum, {SESSION_COLUMNS} FROM sessions WHERE id = ?", (session,)).fetchone()
         if not found or found[0] != checksum(found[1:]):
-            raise DamageError("its record fails its checksum")
+            raise DamageError(f"the record of {session} fails its checksum")
         return SessionRow(*found[1:])
 
     def save(self, row: SessionRow) -> None:
         query = f"REPLACE INTO sessions ({SESSION_COLUMNS}, checksum) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
         self.db.execute(query, (*row, checksum(row)))
+        self.session(row.id)  # SQLite can lose a row that it adds to a damaged page
 
     def turn(self, rid: str) -> Turn:
-        if row := self._intact(rid):
-            _, parent, created, shared, added, content = row
-            try:
-                ids = list(struct.unpack(f"<{len(added) // 4}I", added))
-                decoded = msgspec.json.decode(content, type=Content)
-                return Turn(rid=rid, parent=parent, created=created, shared=shared, added=ids, content=decoded)
-            except (msgspec.DecodeError, ValueError, TypeError, struct.error):
-                pass  # it was damaged before the upgrade gave it a checksum
-        raise DamageError(f"turn {rid} fails its checksum")
+        _, parent, created, shared, added, content = self.verify(rid)
+        ids = list(struct.unpack(f"<{len(added) // 4}I", added))
+        decoded = msgspec.json.decode(content, type=Content)
+        return Turn(rid=rid, parent=parent, created=created, shared=shared, added=ids, content=decoded)
 
-    def verify(self, rid: str) -> None:
-        if not self._intact(rid):
+    def verify(self, rid: str) -> tuple[Any, ...]:
+        """Returns the turn's columns."""
+        found = self.db.execute(_TURN, (rid,)).fetchone()
+        if not found or found[0] != checksum(found[1:]):
             raise DamageError(f"turn {rid} fails its checksum")
+        return tuple(found[1:])
 
     def path(self, tip: str | None) -> list[Link]:
         return self._links(f"rid IN ({_ANCESTORS})", [tip], tip=tip)
@@ -105,8 +119,9 @@ class Tree:
     def visible(self, row: SessionRow) -> list[Link]:
         condition = f"session = :session OR rid IN ({_ANCESTORS})"
         links = self._links(condition, [row.newest, row.base], session=row.id, tip=row.base)
-        if sum(link.session == row.id for link in links) != row.turn_count:
-            raise DamageError("one of its turns is missing")
+        own = {link.rid for link in links if link.session == row.id}
+        if len(own) != row.turn_count or len(own | {link.rid for link in self.path(row.base)}) != len(links):
+            raise DamageError(f"{row.id} does not have the turns that it stored")
         return links
 
     def is_visible(self, session: str, base: str | None, rid: str) -> bool:
@@ -127,6 +142,7 @@ class Tree:
         )
         self.db.execute("INSERT INTO contents VALUES (?, zeroblob(?), ?, ?)", (turn.rid, PAGE_BYTES, *blobs))
         self.save(row._replace(newest=turn.rid, updated=time.time(), turn_count=row.turn_count + 1))
+        self.verify(turn.rid)
 
     def count_as_session(self, tip: str | None) -> None:
         """Stored responses that a session builds on can no longer be evicted, so their size counts as the session's."""
@@ -135,50 +151,53 @@ class Tree:
     def detach_below(self, row: SessionRow, root: str) -> tuple[SessionRow, list[str]]:
         """Removes the descendants of `root` from a session. Returns its new row, and the descendants."""
         names = {"session": row.id, "root": root}
-        below = [rid for (rid,) in self.db.execute(_DESCENDANTS, names)]
+        below = self._children_first(f"rid IN ({_DESCENDANTS})", **names)
         own = f"session = :session AND rid IN ({_DESCENDANTS})"
-        self._erase_replies(f"session = :session AND rid IN ({_DESCENDANTS})", names)
+        self._erase_replies(own, names)
         detached = self.db.execute(f"UPDATE turns SET session = NULL WHERE {own}", names).rowcount
         return row._replace(base=root if row.base in below else row.base, turn_count=row.turn_count - detached), below
 
-    def detach_session(self, session: str) -> list[str]:
-        """Deletes the session's row and its saved replies. Returns the turns that may now be orphans."""
-        names = {"id": session}
-        query = "SELECT rid FROM turns WHERE session = :id UNION SELECT base FROM sessions WHERE id = :id"
-        released = [rid for (rid,) in self.db.execute(query, names)]
-        self._erase_replies("session = :id", names)
-        self.db.execute("UPDATE turns SET session = NULL WHERE session = :id", names)
-        self.db.execute("DELETE FROM sessions WHERE id = :id", names)
-        return released
+    def detach_session(self, session: str, limit: float = math.inf) -> list[str] | None:
+        """Erases the session's saved replies and then its row, and returns the turns that may now be orphans.
 
-    def orphans(self) -> list[str]:
-        return [rid for (rid,) in self.db.execute(f"SELECT rid FROM turns WHERE {_IS_ORPHAN_LEAF}")]
+        It returns None if it reaches `limit` bytes first.
+        """
+        visible = [] if self._checked else self.visible(self.session(session))
+        if not self._erase_replies("session = :session", {"session": session}, limit):
+            return None
+        self.db.execute("DELETE FROM sessions WHERE id = ?", (session,))
+        return self.detached() if self._checked else [link.rid for link in reversed(visible)]
 
-    def erase_orphans(self, candidates: Iterable[str]) -> int:
-        """Returns the size of what was erased."""
-        return sum(self.erasing(candidates))
+    def detached(self) -> list[str]:
+        """Returns every turn that has no session. It finds those that damage or a crash has cut off."""
+        return self._children_first("NOT EXISTS (SELECT 1 FROM sessions WHERE id = turns.session)")
 
-    def erasing(self, candidates: Iterable[str]) -> Iterator[int]:
-        """Erases each candidate that is an orphaned leaf, and then each ancestor that becomes one. Yields sizes."""
-        query = f"SELECT rowid, parent, CAST(size AS INTEGER) FROM turns WHERE rid = ? AND {_IS_ORPHAN_LEAF}"
-        for rid in candidates:
-            while found := self.db.execute(query, (rid,)).fetchone():
-                rowid, parent, size = found
+    def erase_orphans(self, candidates: list[str], limit: float = math.inf) -> list[str]:
+        """Erases the orphans among `candidates`, where children come first. Returns those left at `limit` bytes."""
+        for index, rid in enumerate(candidates):
+            if self.erased_bytes >= limit:
+                return candidates[index:]
+            if found := self.db.execute(_ORPHAN_LEAF, {"rid": rid}).fetchone():
                 if not self._checked:
                     self.verify(rid)
-                self.erasure.add_stored(rid)
+                self.erasure.add_stored(self.db, rid)
                 self.db.execute("DELETE FROM contents WHERE rid = ?", (rid,))
-                if not self.db.execute("DELETE FROM turns WHERE rowid = ?", (rowid,)).rowcount:
-                    raise DamageError(f"turn {rid} cannot be found")
-                yield size or 0
-                rid = parent
+                self.db.execute("DELETE FROM turns WHERE rid = ?", (rid,))
+                self.erased_bytes += found[0] or 0
+        return []
 
-    def _erase_replies(self, condition: str, names: dict[str, str]) -> None:
-        self.db.execute(f"DELETE FROM replies WHERE id IN (SELECT id FROM idempotency_keys WHERE {condition})", names)
+    def _erase_replies(self, condition: str, names: dict[str, str], limit: float = math.inf) -> bool:
+        for key, size in self.db.execute(_REPLIES.format(condition), names).fetchall():
+            if self.erased_bytes >= limit:
+                return False
+            self.db.execute("DELETE FROM replies WHERE id = ?", (key,))
+            self.erased_bytes += size or 0
+        return True
 
-    def _intact(self, rid: str) -> tuple[str, str | None, float, int, bytes, bytes] | None:
-        found = self.db.execute(_TURN, (rid,)).fetchone()
-        return found[1:] if found and found[0] == checksum(found[1:]) else None
+    def _children_first(self, condition: str, **names: str) -> list[str]:
+        return [
+            rid for (rid,) in self.db.execute(f"SELECT rid FROM turns WHERE {condition} ORDER BY rowid DESC", names)
+        ]
 
     def _links(self, condition: str, tips: list[str | None], **names: str | None) -> list[Link]:
         links = list(map(Link._make, self.db.execute(_LINKS.format(condition), names)))
@@ -187,6 +206,6 @@ class Tree:
             if link.parent not in seen or not isinstance(link.size, int):
                 raise DamageError(f"turn {link.rid} has lost its place in the tree")
             seen.add(link.rid)
-        if not seen.issuperset(tips):
-            raise DamageError("one of its turns is missing")
+        if missing := set(tips) - seen:
+            raise DamageError(f"turn {missing.pop()} is missing")
         return links
