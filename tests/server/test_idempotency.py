@@ -102,6 +102,20 @@ def test_retries_join_a_reply_whose_client_has_left(root, ann):
     wait_until(lambda: ann.post(COMPLETIONS, prompt="a", max_tokens=1).is_success)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_turn_that_cannot_be_stored_is_an_error_and_no_reply(root, ann, stream):
+    body = LONG | {"session": new_session(ann), "stream": stream}
+    (engine,) = root.engines
+    with ann.open({"Idempotency-Key": f"deleted {stream}"}, **body) as connection:
+        wait_until(lambda: root.metric("requests_running"))
+        engine.suspend()
+        ann.http.delete(f"/v1/sessions/{body['session']['id']}")
+        engine.resume()
+        response = read_until(connection, b"was deleted or replaced")
+    assert response.startswith(b"HTTP/1.1 200" if stream else b"HTTP/1.1 409")
+    assert b'"finish_reason":"length"' not in response
+
+
 def test_a_retry_after_a_crash_stores_no_second_turn(tiny, tmp_path):
     with serving_team(tmp_path, tiny) as server:
         body = {"messages": user("a"), "max_tokens": 8, "session": new_session(server)}

@@ -52,6 +52,7 @@ def filled_by_another_program(disk):
         for write in (store.create, lambda: say(store, kept, "more")):
             with pytest.raises(DiskFullError, match="is full"):
                 write()
+        assert erased.pop().token_ids == [1, 1]  # The KV of the turn that could not be stored is erased too.
         store.delete(doomed)
         assert doomed not in ids(store)
         assert words not in on_disk(disk)

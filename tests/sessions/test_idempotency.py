@@ -22,7 +22,8 @@ def test_a_key_returns_its_first_reply_to_its_owner_and_request(folder):
     assert keyed.saved_reply() == REPLY
     assert open_in(folder, "bob", "key").saved_reply() is None
     other = open_in(folder, "ada", "key", "another request")
-    for error in (refusal(other.saved_reply), refusal(other.save_reply, REPLY), refusal(other.create)):
+    other.create()
+    for error in (refusal(other.saved_reply), refusal(other.save_reply, REPLY)):
         assert (error.code, error.param) == ("idempotency_key_reused", "Idempotency-Key")
 
 
@@ -35,26 +36,30 @@ def test_a_key_writes_once_and_its_reply_goes_with_what_it_wrote(store, folder, 
         "turn": lambda keyed: say(keyed, session, "second"),
         "response": lambda keyed: respond(keyed, "second"),
     }[kind]
-    keyed = open_in(folder, key="key")
-    written = write(keyed)
+    keyed, rival = open_in(folder, key="key"), open_in(folder, key="key")
     before = store.recent()
-    for error in (refusal(write, open_in(folder, key="key")), refusal(keyed.saved_reply)):
-        assert (error.code, written in str(error)) == ("conflict", True)
-    assert store.recent() == before
-
+    written = write(keyed)
+    assert (store.recent(), rival.saved_reply()) == (before, None)  # A crash here would leave nothing.
+    write(rival)
     keyed.save_reply(REPLY)
-    assert keyed.saved_reply() == REPLY
+    after = store.recent()
+    error = refusal(rival.save_reply, REPLY._replace(body=b"another"))
+    assert (error.code, written in str(error)) == ("conflict", True)
+    assert store.recent() == after != before
+    assert rival.saved_reply() == REPLY
+
     store.delete(session if kind == "turn" else written)
-    keyed.save_reply(REPLY)  # as a server would if the deletion came first
     assert REPLY.body not in on_disk(folder)
-    assert refusal(write, keyed).code in ("conflict", "not_found")
+    assert refusal(rival.saved_reply).code == "conflict"
 
 
 def test_a_failed_write_leaves_the_key_free(store, folder):
     session, keyed = start(store, "first"), open_in(folder, key="key")
     assert refusal(keyed.fork, session, "absent").code == "not_found"
     assert keyed.saved_reply() is None
-    assert keyed.fork(session).id in ids(store)
+    fork = keyed.fork(session).id
+    keyed.save_reply(REPLY)
+    assert fork in ids(store)
 
 
 def test_a_replaced_turn_loses_its_reply(store, folder):
@@ -77,7 +82,9 @@ def test_a_key_expires_after_a_day(store, folder):
     assert keyed.saved_reply() is None
     store.prepare()
     assert REPLY.body not in on_disk(folder)
-    assert keyed.create().id in ids(store)
+    session = keyed.create().id
+    keyed.save_reply(REPLY)
+    assert session in ids(store)
 
 
 def test_a_damaged_reply_is_not_sent(folder):

@@ -132,7 +132,7 @@ def test_saved_replies_are_evicted_first_and_their_keys_still_guard(folder):
     kept.add(respond(store, LARGE))
     assert (ids(store), counted(store)) == (kept, {("reply", "size"): 1})
     with pytest.raises(StokerError, match="has already stored"):
-        respond(keyed, "again")
+        keyed.saved_reply()
 
 
 def test_one_write_evicts_a_bounded_amount(store, folder, monkeypatch):

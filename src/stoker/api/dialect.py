@@ -128,7 +128,7 @@ class Call(NamedTuple):
 
 
 class JsonRoute(NamedTuple):
-    """Its handler runs on a worker thread and returns a JSON value."""
+    """Its handler runs on a worker thread and returns a JSON value, or an iterator over its encoded pieces."""
 
     method: str
     path: str

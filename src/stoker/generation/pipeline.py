@@ -26,7 +26,7 @@ from stoker.protocol.request import EngineRequest
 from stoker.sessions.records import Erased
 from stoker.text.template import ChatTemplate
 
-LOADED: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
+_LOADED: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 _loaded_lock = threading.Lock()
 _KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
 
@@ -56,7 +56,7 @@ class Pipeline:
         )
         self.close = weakref.finalize(self, engine.close)
         with _loaded_lock:
-            LOADED.add(self)
+            _LOADED.add(self)
 
     @cached_property
     def vocab_hash(self) -> str:
@@ -114,7 +114,7 @@ def forget_in_loaded_models(erased: Sequence[Erased]) -> None:
     when it has joined.
     """
     with _loaded_lock:
-        pipelines = list(LOADED)
+        pipelines = list(_LOADED)
     for pipeline in pipelines:
         for sequence in erased:
             pipeline.forget(sequence)

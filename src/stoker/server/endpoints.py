@@ -1,7 +1,7 @@
 """Serves one route as plain ASGI, which notices a disconnect at any stage."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -67,7 +67,9 @@ class Endpoint:
         except ClientDisconnect:
             pass
         except Exception as failure:
-            await error_response(self.dialect, _record_error(failure, scope["context"]))(scope, receive, send)
+            error = _record_error(failure, scope["context"])
+            if not scope["context"].head_sent:  # Otherwise, the connection closes before the body is complete.
+                await error_response(self.dialect, error)(scope, receive, send)
 
     async def _respond(self, request: Request, upload: Upload, store: SessionStore, send: Send) -> None:
         route, key = self.route, request.scope["key"]
@@ -97,12 +99,18 @@ class _Responder:
     async def call(self, route: JsonRoute) -> None:
         body = self._upload.body or b"{}"
 
-        def answer() -> bytes:
+        def answer() -> bytes | Iterator[bytes]:
             decoded, _scheduling = self._decode(route, body)
             call = Call(self._models, decoded, self._request.path_params, self._request.query_params, self._store)
-            return msgspec.json.encode(route.handler(call))
+            value = route.handler(call)
+            return value if isinstance(value, Iterator) else msgspec.json.encode(value)
 
-        await self._send_json(await _run_when_loaded(answer))
+        if isinstance(result := await _run_when_loaded(answer), bytes):
+            return await self._send_json(result)
+        await self._send_head({"content-type": "application/json"})
+        while chunk := await run_on_worker(partial(next, result, b"")):
+            await self._send_body(chunk, more=True)
+        return await self._send_body(b"")
 
     async def generate(self, route: GenerationRoute) -> None:
         handler: Handler | None = None
@@ -182,7 +190,9 @@ class _Responder:
                 self._observe(handler, model, frame)
                 events = handler.events(model, frame)
                 if frame.last:
-                    break
+                    heartbeat.cancel()
+                    await self._send_body(events)  # With an idempotency key, this stores the turn, and may fail.
+                    return
                 await write(events)
                 frame = await anext(frames)
         except Exception as failure:

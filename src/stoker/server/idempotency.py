@@ -1,7 +1,6 @@
 """Runs a request with an Idempotency-Key once, and gives every retry the same response."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
@@ -11,13 +10,12 @@ import xxhash
 from starlette.requests import Request
 from starlette.types import Message, Send
 
-from stoker.errors import RequestError, StokerError
+from stoker.errors import RequestError
 from stoker.server.telemetry import RequestContext
 from stoker.server.workers import run_on_worker
+from stoker.sessions.idempotency import key_reused
 from stoker.sessions.records import Idempotency, SavedReply
 from stoker.sessions.store import SessionStore
-
-log = logging.getLogger(__name__)
 
 Respond = Callable[[Send], Coroutine[Any, Any, None]]
 
@@ -51,9 +49,7 @@ class Recordings:
         owner_and_key = request.scope["key"].name, idempotency.key
         if recording := self._by_key.get(owner_and_key):
             if recording.idempotency != idempotency:
-                raise RequestError(
-                    f"This {_HEADER} came with another request", param=_HEADER, code="idempotency_key_reused"
-                )
+                raise key_reused()
             yield partial(recording.play, is_retry=True)
             return
         recording = self._by_key[owner_and_key] = _Recording(idempotency, store, respond, request.scope["context"])
@@ -75,6 +71,7 @@ class _Recording:
         self.idempotency = idempotency
         self._store = store
         self._context = context
+        self._head: Message | None = None
         self._messages: list[Message] = []
         self._changed = asyncio.Event()
         self._from_store = False
@@ -106,15 +103,16 @@ class _Recording:
         return None
 
     async def _record(self, message: Message) -> None:
-        if self._messages and not message.get("more_body") and not self._context.error_code:
-            await run_on_worker(partial(self._save, [*self._messages, message]))
-        self._messages.append(message)
+        if self._head is None:  # It waits for the body, so that a failure to save can still set the status.
+            self._head = message
+            return
+        new = [message] if self._messages else [self._head, message]
+        if not message.get("more_body") and not self._context.error_code:
+            await run_on_worker(partial(self._save, self._messages + new))
+        self._messages += new
         self._changed.set()
 
     def _save(self, messages: list[Message]) -> None:
-        start, *parts = messages
-        headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in start["headers"]]
-        try:
-            self._store.save_reply(SavedReply(start["status"], headers, b"".join(part["body"] for part in parts)))
-        except StokerError as error:  # The client that is waiting can still have its reply.
-            log.error("A reply could not be saved under its %s: %s", _HEADER, error)
+        head, *parts = messages
+        headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in head["headers"]]
+        self._store.save_reply(SavedReply(head["status"], headers, b"".join(part["body"] for part in parts)))

@@ -18,6 +18,7 @@ from stoker.generation.request.types import resolve_priority
 from stoker.logs import describe_error
 from stoker.protocol.request import Priority
 from stoker.server.models.catalog import Catalog
+from stoker.tasks.turns.store import open_store
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,11 @@ class Metrics(Collector):
                 else:
                     family.add_metric([model], values[key])
             yield family
+        help_text = "Sessions, stored responses and saved replies that retention has deleted"
+        evictions = CounterMetricFamily("stoker_store_evictions", help_text, labels=["kind", "reason"])
+        for labels, count in open_store().evictions().items():
+            evictions.add_metric(labels, count)
+        yield evictions
 
 
 class RequestContext:
@@ -97,6 +103,10 @@ class RequestContext:
         self._cause: str | None = None
         self._metrics = metrics
         self._arrived = self._last_token = time.perf_counter()
+
+    @property
+    def head_sent(self) -> bool:
+        return self.status != _CLIENT_DISCONNECTED
 
     @property
     def failed(self) -> bool:

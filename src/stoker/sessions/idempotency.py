@@ -16,8 +16,10 @@ log = logging.getLogger(__name__)
 
 _KEPT_SECONDS = 24 * 60 * 60
 _PARAM = "Idempotency-Key"
-_SESSION = "SELECT 1 FROM sessions WHERE id = ?"
-_TURN = "SELECT 1 FROM turns JOIN sessions ON session = id WHERE id = ? AND rid = ?"
+
+
+def key_reused() -> RequestError:
+    return RequestError(f"This {_PARAM} came with another request", param=_PARAM, code="idempotency_key_reused")
 
 
 class _Written(NamedTuple):
@@ -47,13 +49,9 @@ class IdempotencyKey:
         db.execute("REPLACE INTO idempotency_keys VALUES (?, ?, ?, ?, ?)", row)
 
     def save_reply(self, db: sqlite3.Connection, reply: SavedReply) -> None:
-        """Does nothing if the key has a reply, or if what the request wrote has been deleted since."""
-        if not (written := self._find(db)):
+        """Does nothing if the key has a reply."""
+        if not self._find(db):
             self.record(db, None, None)
-        elif written.session:
-            found = db.execute(_TURN, written) if written.rid else db.execute(_SESSION, (written.session,))
-            if not found.fetchone():
-                return
         data = msgspec.msgpack.encode(reply)
         row = self.id, self._owner, ROW_BYTES + len(data), checksum((self.id, data)), PAGE_BYTES, data
         db.execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?, zeroblob(?), ?)", row)
@@ -74,7 +72,7 @@ class IdempotencyKey:
         if not (row := db.execute(query, (self.id, time.time() - _KEPT_SECONDS)).fetchone()):
             return None
         if row[0] != self._request:
-            raise RequestError(f"This {_PARAM} came with another request", param=_PARAM, code="idempotency_key_reused")
+            raise key_reused()
         return _Written(*row[1:])
 
 

@@ -5,11 +5,11 @@ import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -39,6 +39,16 @@ class DamagedSessionError(StokerError):
     """It names the session, which can still be listed and deleted."""
 
 
+class _Addition(NamedTuple):
+    """A write that adds to the store, and so may cause evictions."""
+
+    work: Callable[[Tree], object]
+    spared: str  # the session or saved reply that it writes
+    kind: Kind = "session"
+    source: str | None = None  # the session that it builds on
+    path: Sequence[Turn] = ()  # the turns from the root to the one that it adds
+
+
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
 
@@ -47,7 +57,8 @@ class SessionStore:
     """Threads and processes may share a folder. Another owner's session looks like a missing one.
 
     The limits that `retention` sets replace the store's own when something is added. `on_erased` is called after turns
-    are erased. With `idempotency`, only one session, fork or turn can be added.
+    are erased. With `idempotency`, one session, fork or turn can be added. It is written only by `save_reply`, in the
+    same transaction as the reply, so that a crash cannot leave one without the other.
     """
 
     def __init__(
@@ -63,23 +74,26 @@ class SessionStore:
         self._on_erased = on_erased
         self._owner = owner
         self._key = IdempotencyKey(owner, idempotency) if idempotency else None
+        self._deferred: _Addition | None = None
 
     def create(self) -> SessionInfo:
-        session = new_id("sess")
-        return self._add(lambda tree: self._insert(tree, session, None, "session").info(), session)
+        row = self._new_row(new_id("sess"), None, "session")
+        self._add(_Addition(lambda tree: tree.save(row), row.id))
+        return row.info()
 
     def fork(self, session: str, rid: str | None = None) -> SessionInfo:
         """Creates a session that continues from `rid`, or from the newest turn."""
-        fork = new_id("sess")
+        fork = self._new_row(new_id("sess"), self._read(session, partial(_resolve, rid=rid)), "session")
 
-        def work(tree: Tree) -> SessionInfo:
+        def work(tree: Tree) -> None:
             row = self._row(tree, session)
-            base = _resolve(tree, row, rid)
+            _resolve(tree, row, fork.base)  # the turn may have been replaced since
             if row.kind == "response":
-                tree.count_as_session(base)
-            return self._insert(tree, fork, base, "session").info()
+                tree.count_as_session(fork.base)
+            tree.save(fork)
 
-        return self._add(work, fork, source=session)
+        self._add(_Addition(work, fork.id, source=session))
+        return fork.info()
 
     def info(self, session: str) -> SessionInfo:
         return self._read(session, lambda _tree, row: row.info())
@@ -144,8 +158,11 @@ class SessionStore:
     def turn(self, session: str, rid: str) -> Turn:
         return self._read(session, lambda tree, row: tree.turn(_visible(tree, row.id, row.base, rid)))
 
-    def append(self, session: str, turn: Turn, *, replace: bool = False) -> None:
-        """With `replace`, the parent's other descendants are removed from the session."""
+    def append(self, session: str, turn: Turn, *, replace: bool = False, ancestors: Sequence[Turn] = ()) -> None:
+        """With `replace`, the parent's other descendants are removed from the session.
+
+        If it fails, `on_erased` gets the turn, and those of its `ancestors` that are no longer stored.
+        """
 
         def work(tree: Tree) -> None:
             row = self._parent_row(tree, session, turn)
@@ -155,34 +172,18 @@ class SessionStore:
             tree.add(row._replace(kind="session"), turn)
             tree.erase_orphans(released)
 
-        self._add(work, session, turn.rid, source=session)
+        self._add(_Addition(work, session, "session", session, [*ancestors, turn]))
 
-    def append_as_fork(self, session: str | None, turn: Turn) -> None:
+    def append_as_fork(self, session: str | None, turn: Turn, *, ancestors: Sequence[Turn] = ()) -> None:
         """Stores the turn as a stored response, which is a new session named by its rid. `session` holds its parent."""
 
         def work(tree: Tree) -> None:
             if session:
                 self._parent_row(tree, session, turn)
-            tree.add(self._insert(tree, turn.rid, turn.parent, "response"), turn)
+            tree.save(row := self._new_row(turn.rid, turn.parent, "response"))
+            tree.add(row, turn)
 
-        self._add(work, turn.rid, turn.rid, "response", source=session)
-
-    @contextmanager
-    def appending(self, path: list[Turn]) -> Iterator[None]:
-        """Wraps an append of the path's last turn. If it fails, `on_erased` gets the turns that are not stored."""
-
-        def missing(db: sqlite3.Connection) -> Erasure:
-            tree = Tree(db)
-            for turn in path:
-                if not tree.has(turn.rid):
-                    tree.erasure.add_unstored(db, turn)
-            return tree.erasure
-
-        try:
-            yield
-        except StokerError:
-            self._report(self._database.read(missing))
-            raise
+        self._add(_Addition(work, turn.rid, "response", session, [*ancestors, turn]))
 
     def delete(self, session: str, *, holding: str | None = None) -> None:
         """With `holding`, the session must have that turn of its own.
@@ -211,10 +212,16 @@ class SessionStore:
             self._report(erasure)
 
     def save_reply(self, reply: SavedReply) -> None:
-        """Saves the reply under the idempotency key. Raises StokerError if there is no room for it."""
-        key = self._key
+        """Writes the reply, with what its request has added. It raises only if that cannot be written."""
+        key, deferred = self._key, self._deferred
         assert key
-        self._enforcing(lambda tree: key.save_reply(tree.db, reply), key.id, "response", None)
+        saving = _Addition(lambda tree: key.save_reply(tree.db, reply), key.id, "response")
+        try:
+            self._commit([deferred, saving] if deferred else [saving])
+        except StokerError as error:
+            if deferred:  # there may be room for it alone
+                self._add_now(deferred)
+            log.error("A reply could not be saved for retries: %s", error)
 
     def saved_reply(self) -> SavedReply | None:
         """Raises if the key came with another request, or if its write is stored but its reply is not."""
@@ -260,10 +267,9 @@ class SessionStore:
         query = "SELECT DISTINCT CAST(owner AS TEXT) FROM sessions ORDER BY owner"
         return self._database.read(lambda db: [owner for (owner,) in db.execute(query)])
 
-    def _insert(self, tree: Tree, session: str, base: str | None, kind: Kind) -> SessionRow:
+    def _new_row(self, session: str, base: str | None, kind: Kind) -> SessionRow:
         now = time.time()
-        tree.save(row := SessionRow(session, now, now, base, base, self._owner, kind))
-        return row
+        return SessionRow(session, now, now, base, base, self._owner, kind)
 
     def _check_owner(self, tree: Tree, session: str) -> None:
         if not tree.owns(self._owner, session.encode(errors="replace").decode()):
@@ -303,36 +309,47 @@ class SessionStore:
             self._database.repair()
         return self._database.read(read)
 
-    def _add(
-        self,
-        work: Callable[[Tree], T],
-        session: str,
-        rid: str | None = None,
-        kind: Kind = "session",
-        source: str | None = None,
-    ) -> T:
-        """Runs `work`, which adds `session` or its turn `rid`, and which builds on the session `source`."""
+    def _add(self, addition: _Addition) -> None:
+        if not (key := self._key):
+            return self._add_now(addition)
 
-        def keyed(tree: Tree) -> T:
-            if self._key:
-                self._key.record(tree.db, session, rid)
-            return work(tree)
+        def keyed(tree: Tree) -> None:
+            key.record(tree.db, addition.spared, addition.path[-1].rid if addition.path else None)
+            addition.work(tree)
 
-        return self._enforcing(keyed, session, kind, source)
+        self._deferred = addition._replace(work=keyed)
+        return None
 
-    def _enforcing(self, work: Callable[[Tree], T], spared: str, kind: Kind, source: str | None) -> T:
-        def add(tree: Tree) -> tuple[T, Eviction]:
+    def _add_now(self, addition: _Addition) -> None:
+        def missing(db: sqlite3.Connection) -> Erasure:
+            tree = Tree(db)
+            for turn in addition.path:
+                if not tree.has(turn.rid):
+                    tree.erasure.add_unstored(db, turn)
+            return tree.erasure
+
+        try:
+            self._commit([addition])
+        except StokerError:
+            self._report(self._database.read(missing))
+            raise
+
+    def _commit(self, additions: list[_Addition]) -> None:
+        """Makes the additions in one transaction. Only the first can have a source."""
+
+        def add(tree: Tree, addition: _Addition) -> Eviction:
             erase_expired(tree.db)
-            result = work(tree)
-            eviction = Eviction(tree, self._stated, self._owner, spared)
-            eviction.enforce(kind)
+            addition.work(tree)
+            eviction = Eviction(tree, self._stated, self._owner, addition.spared)
+            eviction.enforce(addition.kind)
             self._database.keep_reserve(tree.db)
-            return result, eviction
+            return eviction
 
+        source = additions[0].source
         with _naming(source):
-            result, eviction = self._write(add, create=source is None)
-        eviction.log()
-        return result
+            evictions = self._write(lambda tree: [add(tree, one) for one in additions], create=source is None)
+        for eviction in evictions:
+            eviction.log()
 
     def _write(self, work: Callable[[Tree], T], *, create: bool = False, erasure: Erasure | None = None) -> T:
         """Reports what it erased, unless the caller collects that in `erasure`."""

@@ -51,7 +51,9 @@ def chat(
             where = f"on the server at {server.url}"
         else:
             from stoker.library.model import load
+            from stoker.tasks.turns.store import check_store
 
+            check_store()
             loaded = cleanup.enter_context(load(model, chat_template=chat_template, **asdict(options)))
             chats = Chats.local(loaded)
             where = "loaded here"

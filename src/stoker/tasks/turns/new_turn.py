@@ -47,9 +47,7 @@ def submit_in_session(pipeline: Pipeline, store: SessionStore, request: Request,
     turn_id = TurnId(id=ref.id, rid=new_id("turn"))
 
     def on_complete(frames: list[Frame]) -> None:
-        record = turn.record(turn_id.rid, frames)
-        with store.appending([*path, record]):
-            store.append(ref.id, record, replace=bool(ref.replace))
+        store.append(ref.id, turn.record(turn_id.rid, frames), replace=bool(ref.replace), ancestors=path)
 
     transform = partial(replace, session=turn_id)
     return pipeline.submit(turn.request, prompts=[turn.prompt], transform=transform, on_complete=on_complete)

@@ -19,9 +19,8 @@ def check_store() -> None:
 
 def drop_cached_blocks(erased: list[Erased]) -> None:
     """Runs after every deletion, even in a process with no model loaded."""
-    from stoker.generation.pipeline import LOADED  # slow to import, and only deletion needs it
+    from stoker.generation.pipeline import forget_in_loaded_models  # slow to import, and only deletion needs it
 
+    forget_in_loaded_models(erased)
     for sequence in erased:
-        for pipeline in list(LOADED):
-            pipeline.forget(sequence)
         erase_beyond(sequence.token_ids, sequence.keep, sequence.cache_salt, sequence.media)

@@ -199,8 +199,7 @@ class ResponsesHandler(StreamingHandler):
         items = [normalize_item(item, f"item_{self._key}_{index}") for index, item in enumerate(self._parsed.items)]
         attachment = {"response": self._finished(output, frames[-1])}
         record = stored.with_input(turn.record(self._id, frames, attachment), items)
-        with self.store.appending([*self._parsed.chain, record]):
-            self.store.append_as_fork(self._parsed.previous, record)
+        self.store.append_as_fork(self._parsed.previous, record, ancestors=self._parsed.chain)
 
     def _finished(self, output: OutputBuilder, last: Frame | Reply) -> dict[str, Any]:
         status = {"length": "incomplete", "aborted": "cancelled"}.get(output.finish_reason or "", "completed")
