@@ -8,6 +8,7 @@ import msgspec
 from stoker.errors import RequestError
 
 MAX_COUNTED_LENGTH = 8 << 20
+MAX_PROMPT_TOKENS = 1 << 21  # in all of a request's prompts or inputs
 
 
 def checked(value: Any, schema: Any, name: str) -> Any:
@@ -56,8 +57,11 @@ def require_absent(holder: object, names: Iterable[str], prefix: str = "", where
 
 
 def countable(text: str, name: str) -> str:
-    """Limits a text that no context bounds, since tokenizing takes far more memory than the text does."""
-    if len(text) > MAX_COUNTED_LENGTH:
-        message = f"{name} is over {MAX_COUNTED_LENGTH:,} characters, too long to tokenize"
-        raise RequestError(message, param=name, code="request_too_large")
+    """Limits a text that no context bounds."""
+    require_at_most(len(text), MAX_COUNTED_LENGTH, name, "characters")
     return text
+
+
+def require_at_most(count: int, limit: int, name: str, unit: str) -> None:
+    if count > limit:
+        raise RequestError(f"{name} is over the limit of {limit:,} {unit}", param=name, code="request_too_large")

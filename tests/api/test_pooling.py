@@ -10,6 +10,7 @@ import pytest
 
 import stoker
 from stoker import checks
+from stoker.api import pooling as routes
 from stoker.engine_client.supervisor import Supervisor
 from stoker.tasks import pooling as vectors
 from tests.runtimes.native.families.encoder_oracle import EMBEDDERS, EXPECTED, PASSAGES, QUERY, RERANKER
@@ -48,6 +49,7 @@ def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
     texts = [f"text {number}" for number in range(7)]
     whole, ranked = embedder.embed(texts), reranker.rerank("3", texts)
     monkeypatch.setattr(checks, "MAX_COUNTED_LENGTH", 10)
+    monkeypatch.setattr(routes, "MAX_COUNTED_LENGTH", 10)
     monkeypatch.setattr(vectors, "MAX_INPUTS", 3)
     monkeypatch.setattr(vectors, "_TOKENIZER_BATCH", 2)
     parted = embedder.embed(texts)

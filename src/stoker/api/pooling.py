@@ -3,6 +3,7 @@
 import base64
 import time
 import uuid
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Required
 
 import msgspec
@@ -10,7 +11,7 @@ import msgspec
 from stoker.api.body import Absent, BodyDecoder, KeepAliveBody, ModelBody
 from stoker.api.dialect import GenerationRoute, Handler, Models
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.checks import countable
+from stoker.checks import MAX_COUNTED_LENGTH, countable, require_at_most
 from stoker.errors import RequestError
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
@@ -63,7 +64,7 @@ def _read_texts(value: str | list[str], name: str) -> list[str]:
     texts = [value] if isinstance(value, str) else value
     if not 0 < len(texts) <= MAX_INPUTS:
         raise RequestError(f"{name} must have 1 to {MAX_INPUTS} texts", param=name)
-    countable("".join(texts), name)
+    require_at_most(sum(map(len, texts)), MAX_COUNTED_LENGTH, name, "characters")
     return texts
 
 
@@ -92,7 +93,7 @@ class EmbeddingsHandler(EmbedHandler):
 
     def reply(self, reply: Reply) -> bytes:
         rows = self._pooler.vectors(reply, self._dimensions)
-        vectors = [base64.b64encode(row.tobytes()).decode() for row in rows] if self._base64 else rows.tolist()
+        vectors = [base64.b64encode(row.tobytes()).decode() for row in rows] if self._base64 else _as_json(rows)
         data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(vectors)]
         return _encode(reply, object="list", data=data)
 
@@ -116,9 +117,9 @@ class OllamaEmbedHandler(EmbedHandler):
 
     def reply(self, reply: Reply) -> bytes:
         vectors = self._pooler.vectors(reply, self._dimensions, unit=self.field == "input")
-        return self._body(reply.model, vectors.tolist(), reply.usage.prompt_tokens)
+        return self._body(reply.model, _as_json(vectors), reply.usage.prompt_tokens)
 
-    def _body(self, model: str, vectors: list[list[float]], tokens: int) -> bytes:
+    def _body(self, model: str, vectors: list[msgspec.Raw], tokens: int) -> bytes:
         counts = {"total_duration": time.monotonic_ns() - self._started, "prompt_eval_count": tokens}
         return msgspec.json.encode({"model": model, "embeddings": vectors, **counts})
 
@@ -126,7 +127,7 @@ class OllamaEmbedHandler(EmbedHandler):
 class LegacyEmbedHandler(OllamaEmbedHandler):
     field = "prompt"
 
-    def _body(self, model: str, vectors: list[list[float]], tokens: int) -> bytes:
+    def _body(self, model: str, vectors: list[msgspec.Raw], tokens: int) -> bytes:
         return msgspec.json.encode({"embedding": vectors[0] if vectors else []})
 
 
@@ -150,6 +151,11 @@ class RerankHandler(Handler):
             for position, score in ranking(reply, self._top_n)
         ]
         return _encode(reply, id=uuid.uuid4().hex, results=results)
+
+
+def _as_json(rows: Iterable[Any]) -> list[msgspec.Raw]:
+    """Writes a row at a time, since Python's floats take more memory than their text."""
+    return [msgspec.Raw(msgspec.json.encode(row.tolist())) for row in rows]
 
 
 def _encode(reply: Reply, **fields: Any) -> bytes:

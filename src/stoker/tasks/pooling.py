@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from stoker.checks import checked, countable
+from stoker.checks import MAX_PROMPT_TOKENS, checked, countable, require_at_most
 from stoker.errors import RequestError
 from stoker.generation.frames import Delta, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -22,7 +22,8 @@ from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import PoolingRequest
 
 MAX_INPUTS = 2048  # per submission to the engine, and so per HTTP request
-_TOKENIZER_BATCH = 64  # the tokenizer's results take far more memory than their ids
+_TOKENIZER_BATCH = 64
+_MIN_COUNTED = 1 << 12
 Dimensions = Annotated[int, Meta(ge=1)]
 
 
@@ -71,22 +72,23 @@ class PoolingPipeline:
         self._priority = resolve_priority(scheduling.priority)  # pooling caches nothing, so it needs no salt
         self._tokenizer = pipeline.input_processor.tokenizer
         self._context = pipeline.context
+        self._counted = max(2 * self._context, _MIN_COUNTED)  # A text's tokens beyond these are not looked at.
 
     def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
         if (dimensions or 0) > self.pooling.dimensions:
             raise RequestError(f"dimensions must be at most {self.pooling.dimensions}", param="dimensions")
         (before, after), _ = self._tokenizer.special_ids_around(1)
         inputs = []
-        for index, ids in enumerate(self._encode(texts)):
+        for index, ids in enumerate(self._encode(texts, name)):
             room = self._room(len(ids), len(before + after), f"{name}[{index}]", name, truncate)
             inputs.append(_Input(array("i", [*before, *ids[:room], *after])))
         return inputs
 
     def pairs(self, query: str, documents: list[str], *, truncate: bool) -> list[_Input]:
         (before, between, after), segment_offset = self._tokenizer.special_ids_around(2)
-        (query_ids,) = self._encode([query])
+        (query_ids,) = self._encode([query], "query")
         inputs = []
-        for index, ids in enumerate(self._encode(documents, prompted=False)):
+        for index, ids in enumerate(self._encode(documents, "documents", prompted=False)):
             what = f"the query with documents[{index}]"
             room = self._room(len(query_ids) + len(ids), len(before + between + after), what, "documents", truncate)
             first = before + query_ids[: max(room - len(ids), room // 2)]  # truncates the longer text first
@@ -100,6 +102,7 @@ class PoolingPipeline:
 
     def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
         """Starts to pool the inputs, of which there must be at least one."""
+        require_at_most(sum(len(ids) for ids, _ in inputs), MAX_PROMPT_TOKENS, name, "tokens in all")
         build = partial(PoolingRequest, priority=self._priority, created_time=time.time())
         requests = [build(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs]
         processors = {request.rid: _VectorProcessor(index) for index, request in enumerate(requests)}
@@ -108,8 +111,9 @@ class PoolingPipeline:
         return self._pipeline.start(requests, generation)
 
     def run(self, inputs: Sequence[_Input], name: str) -> Reply:
-        """Pools any number of inputs, `MAX_INPUTS` at a time, and waits for them."""
-        parts = (inputs[start : start + MAX_INPUTS] for start in range(0, len(inputs), MAX_INPUTS))
+        """Pools any number of inputs, as many at a time as `submit` takes, and waits for them."""
+        count = min(MAX_INPUTS, MAX_PROMPT_TOKENS // max((len(ids) for ids, _ in inputs), default=1))
+        parts = (inputs[start : start + count] for start in range(0, len(inputs), count))
         choices = [choice for part in parts for choice in self.submit(part, name).result().choices]
         usage = Usage(prompt_tokens=sum(len(ids) for ids, _ in inputs), cached_tokens=0, completion_tokens=0)
         return Reply(model=self._pipeline.name, choices=choices, usage=usage)
@@ -123,20 +127,22 @@ class PoolingPipeline:
             cut = cut / np.maximum(lengths, 1e-12)
         return np.array(cut, np.float32)
 
-    def _encode(self, texts: list[str], *, prompted: bool = True) -> Iterator[list[int]]:
+    def _encode(self, texts: list[str], name: str, *, prompted: bool = True) -> Iterator[list[int]]:
         prompt = self.pooling.prompt if prompted else ""
         for start in range(0, len(texts), _TOKENIZER_BATCH):
-            batch = (prompt + text for text in texts[start : start + _TOKENIZER_BATCH])
-            yield from self._tokenizer.encode_batch(map(str.lower, batch) if self.pooling.lower_case else batch)
+            batch = [prompt + text for text in texts[start : start + _TOKENIZER_BATCH]]
+            batch = [text.lower() for text in batch] if self.pooling.lower_case else batch
+            yield from self._tokenizer.encode_batch(batch, self._counted, name)
 
     def _room(self, length: int, special: int, what: str, name: str, truncate: bool) -> int:
         """Returns how many text tokens fit beside the special tokens."""
         if not length + special:
             raise RequestError(f"Invalid {what}: it is empty, and this model adds no token of its own", param=name)
         if length + special > self._context and not truncate:
+            count = length + special if length <= self._counted else f"more than {self._counted}"
             message = (
                 f"This model's maximum context length is {self._context} tokens. However, {what} has "
-                f"{length + special} tokens. Shorten it, or set truncate to true."
+                f"{count} tokens. Shorten it, or set truncate to true."
             )
             raise RequestError(message, param=name, code="context_length_exceeded")
         return max(0, self._context - special)

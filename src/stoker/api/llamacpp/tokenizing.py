@@ -1,14 +1,25 @@
 """The tokenizer and template routes, for llama.cpp's clients and for lm-eval, which follows vLLM."""
 
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain
 from typing import Any
+
+import msgspec
 
 from stoker.api.body import BodyDecoder, CheckedLater, ModelBody, required
 from stoker.api.dialect import Call, JsonRoute
 from stoker.api.openai.chat import ChatBody, ChatPromptBody, read_chat
 from stoker.api.openai.handler import IGNORED
-from stoker.checks import checked, countable, unsupported
+from stoker.checks import checked, countable, require_at_most, unsupported
 from stoker.errors import RequestError
 from stoker.generation.pipeline import Pipeline
+from stoker.models.tokenizers.tokenizer import Tokenizer
+
+# These bound the size of a response.
+MAX_TOKENS = 1 << 22
+MAX_PIECES = 1 << 20
+MAX_TEXT_BYTES = 16 << 20
 
 
 class TokenizeBody(ModelBody, total=False):
@@ -37,19 +48,35 @@ def _tokenize(call: Call) -> dict[str, Any]:
     name = "prompt" if "prompt" in body else "content"
     bos_flag = "add_special_tokens" if name == "prompt" else "add_special"
     text = countable(checked(required(body, name), str, name), name)
-    ids = tokenizer.encode(text) if body.get("parse_special", True) else tokenizer.encode_marked(text)
+    parts = tokenizer.encode_parts(text, name, marked=not body.get("parse_special", True))
     if checked(body.get(bos_flag, name == "prompt"), bool, bos_flag):
-        ids = tokenizer.with_bos(ids)
-    tokens: list[Any] = ids
-    if body.get("with_pieces"):
-        tokens = [{"id": token, "piece": _piece(tokenizer.token_bytes(token))} for token in ids]
-    return {"tokens": tokens, "count": len(ids), "max_model_len": pipeline.context}
+        parts = chain([tokenizer.with_bos(next(parts))], parts)
+    tokens, count = _write_tokens(tokenizer, parts, name, with_pieces=body.get("with_pieces", False))
+    return {"tokens": tokens, "count": count, "max_model_len": pipeline.context}
+
+
+def _write_tokens(
+    tokenizer: Tokenizer, parts: Iterator[list[int]], name: str, *, with_pieces: bool
+) -> tuple[msgspec.Raw, int]:
+    """Writes each part as JSON at once, which takes a tenth of the memory of Python's objects."""
+    entry = cache(lambda token: {"id": token, "piece": _piece(tokenizer.token_bytes(token))})
+    limit, unit = (MAX_PIECES, "tokens with pieces") if with_pieces else (MAX_TOKENS, "tokens")
+    written, count = bytearray(b"["), 0
+    for ids in filter(None, parts):
+        written += b"," if count else b""
+        count += len(ids)
+        require_at_most(count, limit, name, unit)
+        written += msgspec.json.encode([entry(token) for token in ids] if with_pieces else ids)[1:-1]
+    written += b"]"
+    return msgspec.Raw(written), count
 
 
 def _detokenize(call: Call) -> dict[str, str]:
     processor = _pipeline(call).input_processor
     ids = call.body["tokens"]
     processor.check_ids(ids, "tokens")
+    size = sum(len(processor.tokenizer.token_bytes(token)) for token in ids)
+    require_at_most(size, MAX_TEXT_BYTES, "tokens", "bytes of text")
     return dict.fromkeys(("content", "prompt"), processor.tokenizer.decode(ids))
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from stoker.checks import MAX_COUNTED_LENGTH, require_at_most
 from stoker.errors import RequestError
 from stoker.generation.request.types import Chat
+from stoker.semaphore import SizeClassSemaphore
 from stoker.text import fallback, history
 from stoker.text.capabilities import TemplateCapabilities, thinking_switches
 from stoker.text.formats import CallFormat
@@ -14,6 +16,9 @@ from stoker.text.parser import ParserConfig, Start
 from stoker.text.schemas import Tool
 from stoker.text.template import ChatTemplate, Message
 
+MAX_CHAT_VALUES = 1 << 18
+_INDENT = 4
+_rendering = SizeClassSemaphore(small=1 << 16)  # characters
 _NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _Render = Callable[[list[Message], list[Message] | None], str]
@@ -35,7 +40,8 @@ class ChatFormat:
             thinking = chat.reasoning_effort != "none"
         messages = chat.messages[:-1] if chat.continues else chat.messages
         variables = self._variables(thinking, chat.reasoning_effort) | (chat.template_variables or {})
-        text, calls = self._render_tools(chat, messages, partial(self._render, variables, placeholders))
+        with _rendering.slot(_checked_size(chat)):
+            text, calls = self._render_tools(chat, messages, partial(self._render, variables, placeholders))
         text, start, continued = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
         forced = constrained or chat.tool_choice == "required"
         if start == "before" and forced and (thinking is False or capabilities.opens_reasoning):
@@ -135,6 +141,34 @@ class ChatFormat:
         """The text that forces reasoning to end."""
         fmt, newlines = self.capabilities.reasoning, self.capabilities.after_reasoning
         return newlines[:1] + fmt.close + fmt.after_close + newlines if fmt else ""
+
+
+def _checked_size(chat: Chat) -> int:
+    """Returns roughly the chat's length as indented JSON. A template copies it, and holds the GIL to write it."""
+    size = count = 0
+    fields = {"tools": chat.tools, "chat_template_kwargs": chat.template_variables, "messages": chat.messages}
+    for name, value in fields.items():
+        level: list[Any] = [value]
+        indent = 0
+        while level:
+            count += len(level)
+            size += indent * len(level)
+            require_at_most(count, MAX_CHAT_VALUES, name, "JSON values in a conversation and its tools")
+            children: list[Any] = []
+            for one in level:
+                if isinstance(one, str):
+                    size += len(one)
+                elif isinstance(one, dict):
+                    size += sum(map(len, one))
+                    children += one.values()
+                elif isinstance(one, list):
+                    children += one
+                elif isinstance(one, int):
+                    size += one.bit_length()
+            level = children
+            indent += _INDENT
+        require_at_most(size, MAX_COUNTED_LENGTH, name, "characters in a conversation and its tools")
+    return size
 
 
 def _parameters(function: Message) -> dict[str, Any]:

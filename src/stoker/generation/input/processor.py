@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
-from stoker.checks import countable
+from stoker.checks import MAX_COUNTED_LENGTH, MAX_PROMPT_TOKENS, require_at_most
 from stoker.errors import RequestError
 from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.input.grammars.reply import reply_grammar
@@ -21,6 +21,9 @@ from stoker.protocol.request import GenerationRequest, LogprobParams, ReasoningM
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerParams
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
+
+_USUAL_TOKEN_LENGTH = 8  # characters; few texts have a longer average
+_MIN_COUNTED = 1 << 16
 
 
 class Prompt(NamedTuple):
@@ -56,7 +59,7 @@ class InputProcessor:
 
     def count(self, chat: Chat) -> int:
         """Counts the prompt's tokens, even if they exceed the context."""
-        return len(self.tokenizer.encode_marked(countable(self._prepare(chat)[0], "messages")))
+        return sum(map(len, self.tokenizer.encode_parts(self._prepare(chat)[0], "messages", marked=True)))
 
     def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
         """`encode` replaces the tokenizer for a chat, so that a caller can reuse stored ids."""
@@ -65,14 +68,20 @@ class InputProcessor:
         choices = request.sampling.get("n") or 1
         name = "messages" if isinstance(source, Chat) else "prompt"
         if isinstance(source, Chat):
+            # A conversation that is too long to render gets the error on which clients shorten their history.
+            contents = (message["content"] for message in source.messages)
+            if sum(len(one) for one in contents if isinstance(one, str)) > MAX_COUNTED_LENGTH:
+                raise self._overflow(name, f"more than {self.context}")
             text, parser_config, processed = self._prepare(source, request.constraint is not None, choices)
-            ids = self._encode(text, name, encode)  # only the template adds BOS
+            if encode:
+                self.check_length(text, name, marked=True)
+            ids = encode(text) if encode else self._encode(text, name, marked=True)  # only the template adds BOS
             images = self.multimodal.place(processed, ids) if processed and self.multimodal else ()
             prompts = [Prompt(ids, parser_config=parser_config, images=images)]
         else:
             if len(source.prompts) * choices > MAX_CHOICES:
                 raise RequestError(f"prompt and n ask for more than {MAX_CHOICES} choices", param="prompt")
-            prompts = [self._raw_prompt(prompt) for prompt in source.prompts]
+            prompts = self._raw_prompts(source.prompts)
         min_reply_tokens = 0 if request.sampling.get("max_tokens") == 0 else 1
         for ids, *_ in prompts:
             if not ids:
@@ -138,6 +147,11 @@ class InputProcessor:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise RequestError(f"Invalid {name}: token ids must be from 0 to {self.vocab_size - 1}", param=name)
 
+    def check_length(self, text: str, name: str, *, marked: bool = False) -> None:
+        """Refuses a text that is far too long for the context, for a caller that would tokenize all of it."""
+        if len(text) > _USUAL_TOKEN_LENGTH * self.context:
+            self._encode(text, name, marked=marked)
+
     def multimodal_for(self, images: Sequence[ImageInput]) -> MultimodalProcessor:
         if self.multimodal is None:
             raise images[0].unsupported()
@@ -168,18 +182,32 @@ class InputProcessor:
         closing_ids = self.tokenizer.encode_continuation(self.tokenizer.controls.mark(self._chat_format.closing))
         return ReasoningMarkers(fmt.open, fmt.close, parser_config.start == "inside", closing_ids)
 
+    def _raw_prompts(self, given: list[str | list[int]]) -> list[Prompt]:
+        prompts = []
+        total = 0
+        for prompt in map(self._raw_prompt, given):
+            prompts.append(prompt)
+            total += len(prompt.ids)
+            if len(prompt.ids) > self.context:
+                raise self._overflow("prompt", str(len(prompt.ids)))
+            require_at_most(total, MAX_PROMPT_TOKENS, "prompt", "tokens in all")
+        return prompts
+
     def _raw_prompt(self, prompt: str | list[int]) -> Prompt:
         if not isinstance(prompt, str):
             return Prompt(prompt)
-        written = self._encode(self.tokenizer.controls.mark(prompt), "prompt")
+        written = self._encode(prompt, "prompt")
         ids = self.tokenizer.with_bos(written)
         return Prompt(ids, len(ids) - len(written))
 
-    def _encode(self, marked: str, name: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
-        # Tokenizing megabytes takes seconds and far more memory than the text does.
-        if len(marked) > self.context * self.tokenizer.longest_token:
-            raise self._overflow(name, f"more than {self.context}")
-        return (encode or self.tokenizer.encode_marked)(marked)
+    def _encode(self, text: str, name: str, *, marked: bool = False) -> list[int]:
+        """Counts some way beyond the context, so that the error can tell a client how much to drop."""
+        limit = max(2 * self.context, _MIN_COUNTED)
+        if len(text) <= self.context * self.tokenizer.longest_token:
+            ids = self.tokenizer.encode_up_to(text, limit, name, marked=marked)
+            if len(ids) <= limit:
+                return ids
+        raise self._overflow(name, f"more than {self.context}")
 
     def _overflow(self, name: str, count: str) -> RequestError:
         # Clients match the start of this message, and then shorten their history.

@@ -59,13 +59,14 @@ class LlamaCppTokenizer(Tokenizer):
         self._marked: dict[str, int] = {}
         self._marker = re.compile("((?!))")
         super().__init__(*description)
+        self._shared_in_word = None  # The vocabulary may be of any kind.
         self._marked = {self.controls.markers[self._pieces[token]]: token for token in self.control_ids}
         self._marker = re.compile(f"({'|'.join(map(re.escape, self._marked)) or '(?!)'})")
         self.adds_space = b"".join(map(self.token_bytes, self.encode_marked("a"))) == b" a"
 
-    def encode_marked(self, text: str) -> list[int]:
+    def _encode_window(self, marked: str) -> list[int]:
         ids = []
-        for index, part in enumerate(self._marker.split(text)):
+        for index, part in enumerate(self._marker.split(marked)):
             ids += [self._marked[part]] if index % 2 else self._encode_plain(part)
         return ids
 

@@ -7,12 +7,15 @@ becomes a control token only through `ControlTokens.mark`.
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import msgspec
 import tokenizers
 
 from stoker.models.tokenizers.fim_markers import find_fim_markers
+from stoker.models.tokenizers.windows import MIN_SHARED, WINDOW, Windows
+from stoker.semaphore import SizeClassSemaphore
 
 # Some models do not flag their control tokens, so tokens of this shape count too.
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -20,6 +23,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE_MARK = "\u2581"
 TOKEN_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)  # an added token needs these
 _LONE_CHARACTERS = "\u263a\n\0"  # these hardly ever merge with what follows
+_tokenizing = SizeClassSemaphore(small=1 << 11)  # characters
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -36,8 +40,7 @@ class ControlTokens:
         # Templates apply JSON, repr and HTML escaping, none of which changes a marker.
         self.markers = {text: f"[{secret}:{number}]" for number, text in enumerate(texts)}
         self._texts = list(self.markers)
-        longest_first = sorted(self.markers, key=len, reverse=True)
-        self._text_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._text_pattern = re.compile(_longest_of(sorted(self.markers)) or "(?!)")
         self._marker_pattern = re.compile(rf"\[{secret}:(\d+)\]")
 
     def find(self, text: str) -> list[str]:
@@ -83,6 +86,10 @@ class Tokenizer:
         spaced = any(step["type"] in ("Metaspace", "Replace") for step in decoders)
         if not (self._byte_level or spaced or self._subword_prefix):
             raise ValueError("only byte-level, SentencePiece-style and WordPiece tokenizers are supported")
+        # WordPiece needs a whole word among the shared tokens, and a unigram model's choice depends on all of a word.
+        self._shared_in_word: int | None = MIN_SHARED if "merges" in spec["model"] else None
+        if is_word_piece:
+            self._shared_in_word = 2 * spec["model"]["max_input_chars_per_word"]
         # SentencePiece writes a space before the first word, which is not part of the text.
         self.adds_space = bool(self._subword_prefix) or any(map(_strips_space, decoders))
 
@@ -98,23 +105,40 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Parses control tokens, and adds no BOS."""
-        return self.encode_marked(self.controls.mark(text))
+        return _first(self.encode_parts(text))
 
     def encode_marked(self, text: str) -> list[int]:
         """Only markers become control tokens."""
-        ids: list[int] = self._backend_encode([text], add_special_tokens=False)[0].ids
-        return ids
+        return _first(self.encode_parts(text, marked=True))
 
-    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
-        return [one.ids for one in self._backend_encode(list(map(self.controls.mark, texts)), add_special_tokens=False)]
+    def encode_up_to(self, text: str, limit: int, name: str, *, marked: bool = False) -> list[int]:
+        """Returns all the ids, or the first `limit` + 1 without tokenizing the rest."""
+        return _first(self.encode_parts(text, name, marked=marked), limit + 1)
+
+    def encode_parts(self, text: str, name: str = "prompt", *, marked: bool = False) -> Iterator[list[int]]:
+        """Yields the ids a window at a time. `name` is the field to name in errors."""
+
+        def encode(window: str) -> list[int]:
+            with _tokenizing.slot(len(text)):
+                return self._encode_window(window if marked else self.controls.mark(window))
+
+        return iter([encode(text)] if len(text) <= WINDOW else Windows(text, encode, self._shared_in_word, name))
+
+    def encode_batch(self, texts: list[str], limit: int = WINDOW, name: str = "prompt") -> list[list[int]]:
+        """Like `encode_up_to` for each text. Short texts are encoded in parallel."""
+        if (size := sum(map(len, texts))) > WINDOW:
+            return [self.encode_up_to(text, limit, name) for text in texts]
+        with _tokenizing.slot(size):
+            encodings = self._backend_encode(list(map(self.controls.mark, texts)), add_special_tokens=False)
+            return [one.ids[: limit + 1] for one in encodings]
 
     def special_ids_around(self, texts: int) -> tuple[list[list[int]], int | None]:
         """Returns the ids that the model expects before, between and after one or two texts.
 
         Also returns how many of the ids between them have token type 0, or None if there is no type 1.
         """
-        samples = ("a", "b")[:texts]
-        whole = self._backend.encode_batch([samples if texts == 2 else samples[0]], add_special_tokens=True)[0]
+        samples = ["a", "b"][:texts]
+        whole = self._backend.encode_batch([tuple(samples) if texts == 2 else samples[0]], add_special_tokens=True)[0]
         parts = []
         at = first_end = 0
         for ids in self.encode_batch(samples):
@@ -144,7 +168,10 @@ class Tokenizer:
         return known
 
     def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(self.decode_pieces(ids)).decode(errors="replace")
+        data = bytearray()
+        for piece in self.decode_pieces(ids):  # `join` would take 80 bytes for each piece.
+            data += piece
+        return data.decode(errors="replace")
 
     def decode_pieces(self, ids: Iterable[int]) -> Iterator[bytes]:
         """Yields each token's bytes, without the space that SentencePiece adds before a text."""
@@ -155,6 +182,10 @@ class Tokenizer:
                 data = data.removeprefix(b" ")
                 strip = False
             yield data
+
+    def _encode_window(self, marked: str) -> list[int]:
+        ids: list[int] = self._backend_encode([marked], add_special_tokens=False)[0].ids
+        return ids
 
     def _decode_token(self, token: int) -> bytes:
         piece = self._pieces.get(token, "")
@@ -173,6 +204,24 @@ def model_pieces(vocabulary: Any) -> dict[int, str]:
     if isinstance(vocabulary, dict):
         return {token: piece for piece, token in vocabulary.items()}
     return {token: piece for token, (piece, _score) in enumerate(vocabulary)}  # a unigram model
+
+
+def _first(parts: Iterable[list[int]], count: int | None = None) -> list[int]:
+    ids: list[int] = []
+    for part in parts:
+        ids += part
+        if count is not None and len(ids) >= count:
+            return ids[:count]
+    return ids
+
+
+def _longest_of(texts: list[str]) -> str:
+    """Returns a pattern for the longest of some sorted texts. As a trie, it is fast however many there are."""
+    if len(texts) == 1:
+        return re.escape(texts[0])
+    groups = groupby(filter(None, texts), lambda text: text[0])
+    branches = "|".join(re.escape(first) + _longest_of([text[1:] for text in group]) for first, group in groups)
+    return branches and f"(?:{branches}{'|' if '' in texts else ''})"
 
 
 def _with_controls(added: list[dict[str, Any]], controls: dict[int, str]) -> list[dict[str, Any]]:
