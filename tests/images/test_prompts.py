@@ -67,8 +67,8 @@ def input_processor(folders):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    files, decode = [], loader.decode
-    monkeypatch.setattr(loader, "decode", lambda data: files.append(data) or decode(data))
+    files, decode = [], loader.Decoder.decode
+    monkeypatch.setattr(loader.Decoder, "decode", lambda *arguments: files.append(arguments) or decode(*arguments))
     return files
 
 

@@ -5,21 +5,61 @@ import string
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 
+from stoker.errors import EngineError
+from stoker.images import limits
 from stoker.images.allowlist import MediaAllowlist
-from stoker.images.limits import MAX_BYTES, UnusableImageError, check_bytes
+from stoker.images.limits import UnusableImageError, check_bytes
 
 MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "User-Agent": "stoker"}
+_READ_BYTES = 1 << 16
+_TOO_SLOW = "fetching the images takes too long"
+
+
+class _Quota:
+    """An amount that all downloads share. One that finds too little is refused, so none waits for a stalled one."""
+
+    def __init__(self, limit: int, what: str) -> None:
+        self._left = limit
+        self._what = what
+        self._lock = threading.Lock()
+
+    def take(self, amount: int) -> None:
+        with self._lock:
+            if amount > self._left:
+                raise EngineError(f"The server is downloading its limit of {self._what}", code="overloaded")
+            self._left -= amount
+
+    def give_back(self, amount: int) -> None:
+        with self._lock:
+            self._left += amount
+
+
+_fetches = _Quota(limits.MAX_FETCHES, f"{limits.MAX_FETCHES} images at once")
+_bytes = _Quota(limits.MAX_FETCHING_BYTES, f"{limits.MAX_FETCHING_BYTES >> 20} MiB of images at once")
+# Resolving a name cannot be interrupted, so the request waits for another thread, and only until its deadline.
+_threads = ThreadPoolExecutor(limits.MAX_FETCHES, "stoker-fetch")
 
 
 def fetch(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
     """Checks every redirect against `allowlist` too. `deadline` is on the monotonic clock."""
+    _fetches.take(1)
+    download = _threads.submit(_download, url, allowlist, deadline)
+    download.add_done_callback(lambda _: _fetches.give_back(1))
+    try:
+        return download.result(deadline - time.monotonic())
+    except TimeoutError:
+        raise UnusableImageError(_TOO_SLOW) from None
+
+
+def _download(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
     for _ in range(MAX_REDIRECTS + 1):
         with _get(url, allowlist, deadline) as response:
             location = response.getheader("Location")
@@ -29,10 +69,20 @@ def fetch(url: str, allowlist: MediaAllowlist, deadline: float) -> bytes:
             if response.status != HTTPStatus.OK:
                 raise UnusableImageError(f"its host answered with status {response.status}")
             check_bytes(response.length or 0)
-            data = response.read(MAX_BYTES + 1)
-            check_bytes(len(data))
-            return data
+            return _read_body(response)
     raise UnusableImageError(f"its host redirects more than {MAX_REDIRECTS} times")
+
+
+def _read_body(response: HTTPResponse) -> bytes:
+    data = bytearray()
+    try:
+        while part := response.read(_READ_BYTES):
+            check_bytes(len(data) + len(part))
+            _bytes.take(len(part))
+            data += part
+        return bytes(data)
+    finally:
+        _bytes.give_back(len(data))
 
 
 @contextmanager
@@ -57,7 +107,7 @@ def _get(url: str, allowlist: MediaAllowlist, deadline: float) -> Iterator[HTTPR
 
 def _seconds_left(deadline: float) -> float:
     if (seconds := deadline - time.monotonic()) <= 0:
-        raise UnusableImageError("fetching the images takes too long")
+        raise UnusableImageError(_TOO_SLOW)
     return seconds
 
 

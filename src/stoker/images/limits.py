@@ -3,6 +3,8 @@
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # resampling takes memory for each pixel of a side, however thin the image is
+MAX_COPIED_PIXELS = 25_000_000  # a larger image is resampled in strips
+MAX_DECODING_BYTES = 256_000_000
 
 # These apply to all of a request's images together, including those of earlier turns.
 MAX_COUNT = 100
@@ -10,6 +12,10 @@ MAX_TOTAL_BYTES = 128 << 20
 MAX_TOTAL_PIXELS = 1_000_000_000
 MAX_TILE_BYTES = 512 << 20
 FETCH_TIMEOUT = 30  # seconds
+
+# These apply to all requests together.
+MAX_FETCHES = 64
+MAX_FETCHING_BYTES = 256 << 20
 
 _SIGNATURES = {
     "image/png": b"\x89PNG\r\n\x1a\n",

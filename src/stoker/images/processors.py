@@ -32,6 +32,10 @@ class Layout(NamedTuple):
     def tiles(self) -> int:
         return self.columns * self.rows + 1
 
+    @property
+    def first_width(self) -> int:
+        return (*self.steps, self.tile)[0][0]
+
 
 class ImageProcessor(Struct, frozen=True, kw_only=True):
     placeholder: ClassVar[str]  # what a chat template writes for an image
