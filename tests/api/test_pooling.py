@@ -58,6 +58,18 @@ def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
     assert embedder.server.post("/v1/embeddings", input=texts).json()["error"]["code"] == "request_too_large"
 
 
+def test_a_huge_text_is_truncated_or_refused_after_its_start(embedder):
+    huge = LONG * 100 + "1" * (2 << 20)  # Its end could not be tokenized.
+    assert np.array_equal(*embedder.embed([huge, LONG], truncate=True).vectors)
+    assert "more than 4096 tokens" in embedder.server.post("/v1/embeddings", input=huge).text
+
+
+def test_only_a_request_over_http_has_a_limit_on_its_tokens(embedder, monkeypatch):
+    monkeypatch.setattr(vectors, "MAX_PROMPT_TOKENS", 7)
+    assert len(embedder.embed(["a"] * 3).vectors) == 3
+    assert "input is over the limit of 7 tokens" in embedder.server.post("/v1/embeddings", input=["a"] * 3).text
+
+
 def test_the_library_sends_its_priority_to_the_engine(embedder, reranker, monkeypatch):
     priorities, submit = [], Supervisor.submit
 

@@ -1,20 +1,24 @@
 """Images through each dialect's SDK, and where a server may get them from."""
 
 import os
+import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
 
 import stoker
+from stoker.errors import EngineError
+from stoker.images import fetching
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.fetching import fetch
 from stoker.images.limits import MAX_BYTES, UnusableImageError
 from stoker.tasks.turns.store import open_store
 from tests.images.samples import data_url, encoded, noise, saved, text
-from tests.servers import CHAT, MESSAGES, serving, serving_here, user
+from tests.servers import CHAT, MESSAGES, serving, serving_here, user, wait_until
 
 PHOTO, OTHER = saved(noise((90, 20), 20), "JPEG"), saved(noise((90, 20), 21), "WEBP")
 BROKEN = PHOTO[:-300]
@@ -196,6 +200,45 @@ def test_urls_are_fetched_only_from_an_allowed_host(server, allowed, other_host)
 def test_a_download_ends_at_its_deadline(allowed):
     with pytest.raises(UnusableImageError, match="too long"):
         fetch(f"http://{allowed.name}/stalled", MediaAllowlist.of(hosts=[allowed.name]), time.monotonic() + 0.1)
+
+
+def test_the_deadline_covers_resolving_the_name(allowed, monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: answered.wait() and [])
+    try:
+        with pytest.raises(UnusableImageError, match="too long"):
+            fetch(f"http://{allowed.name}/photo", MediaAllowlist.of(hosts=[allowed.name]), time.monotonic() + 0.1)
+    finally:
+        answered.set()
+
+
+def test_stalled_downloads_delay_no_other_until_the_limit_refuses_it(allowed, monkeypatch):
+    def download(host):
+        return fetch(f"http://{host}/photo", MediaAllowlist.of(hosts=[host]), time.monotonic() + 60)
+
+    monkeypatch.setattr(fetching, "_fetches", quota := fetching._Quota(7, "7 images"))
+    with ThreadPoolExecutor(7) as threads, socket.create_server(("127.0.0.1", 0)) as silent:
+        host = f"127.0.0.1:{silent.getsockname()[1]}"
+        stalled = [threads.submit(download, host) for _ in range(6)]
+        wait_until(lambda: quota._left == 1)
+        assert download(allowed.name) == PHOTO
+        wait_until(lambda: quota._left == 1)
+        stalled.append(threads.submit(download, host))
+        wait_until(lambda: quota._left == 0)
+        with pytest.raises(EngineError, match="7 images") as error:
+            download(allowed.name)
+        assert error.value.code == "overloaded"
+        assert not any(one.done() for one in stalled)
+    wait_until(lambda: quota._left == 7)
+
+
+def test_downloads_share_a_limit_on_bytes(allowed, monkeypatch):
+    arguments = f"http://{allowed.name}/photo", MediaAllowlist.of(hosts=[allowed.name]), time.monotonic() + 60
+    monkeypatch.setattr(fetching, "_bytes", quota := fetching._Quota(len(PHOTO), "bytes"))
+    assert fetch(*arguments) == fetch(*arguments) == PHOTO
+    quota.take(1)
+    with pytest.raises(EngineError, match="limit of bytes"):
+        fetch(*arguments)
 
 
 def test_the_allowlist_is_empty_by_default(folders, image_dir, other_host):

@@ -19,10 +19,12 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, Ty
 import msgspec
 from msgspec import Meta, Struct
 
-from stoker.checks import checked, unsupported
+from stoker.checks import MAX_COUNTED_LENGTH, checked, require_at_most, unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.keywords import ChatKeywords
 from stoker.generation.request.types import CacheSalt
+from stoker.json_limits import JsonBudget
+from stoker.semaphore import SizeClassSemaphore
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ MAX_NESTING = 128
 _MAX_LOGGED_NAMES = 256
 _FIELD_NAME = re.compile(r"[\w.-]+")
 _logged_names: set[str] = set()
+_parsing = SizeClassSemaphore(small=1 << 16)  # bytes
 
 T = TypeVar("T")
 # Checks a TypedDict as a single value, and keeps its null fields.
@@ -192,20 +195,34 @@ class _LaxFields(dict[str, Any]):
 
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:
     """Returns the fields of a JSON object that are not null."""
-    kind: type[dict[str, Any]] = dict
-    try:
-        fields = msgspec.json.decode(body)
-    except (ValueError, RecursionError):
-        kind = _LaxFields
+    with _parsing.slot(len(body)):
         try:
-            fields = json.loads(body)
+            fields, kind = _parse(body)
+        except RequestError:
+            raise
         except (ValueError, RecursionError) as error:
             raise RequestError(f"The request body is not valid JSON: {error}", code="invalid_json") from None
-    if not isinstance(fields, dict):
-        raise RequestError("The request body must be a JSON object", code="invalid_json")
-    for name, value in fields.items():
-        _check_nesting(value, name[:64])
-    return kind((name, value) for name, value in fields.items() if value is not None)
+        if not isinstance(fields, dict):
+            raise RequestError("The request body must be a JSON object", code="invalid_json")
+        wide = 0
+        for name, value in fields.items():
+            # Python takes up to four bytes for each character of such a string, in every copy.
+            wide += _non_ascii_length([name, value], name[:64])
+            require_at_most(wide, MAX_COUNTED_LENGTH, name[:64], "characters in a request's strings that are not ASCII")
+        return kind((name, value) for name, value in fields.items() if value is not None)
+
+
+def _parse(body: bytes | bytearray) -> tuple[Any, type[dict[str, Any]]]:
+    if (encoding := json.detect_encoding(body)) != "utf-8":
+        body = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+    JsonBudget().spend(body)
+    try:
+        return msgspec.json.decode(body), dict
+    except (ValueError, RecursionError):
+        if len(body) > MAX_COUNTED_LENGTH and not body.isascii():  # Python's parser would make one string of it.
+            raise
+    # Calling a Python function for each float lets other threads run.
+    return json.loads(body.decode(errors="surrogatepass"), parse_float=lambda text: float(text)), _LaxFields
 
 
 def required(body: Mapping[str, Any], name: str) -> Any:
@@ -238,13 +255,20 @@ def _convert(value: Any, annotation: Any, name: str) -> Any:
         return checked(value, annotation, name)  # This raises the error that the client gets.
 
 
-def _check_nesting(value: Any, name: str) -> None:
-    level: list[Any] = [[value]]
+def _non_ascii_length(values: list[Any], name: str) -> int:
+    """Returns the length of the strings that are not ASCII. The same pass refuses values that are nested too deeply."""
+    length = 0
+    level: list[Any] = [values]
     for _ in range(MAX_NESTING + 1):
-        children = chain.from_iterable(one.values() if type(one) is dict else one for one in level)
-        level = [one for one in children if type(one) is dict or type(one) is list]
+        children = chain.from_iterable(chain(one, one.values()) if type(one) is dict else one for one in level)
+        level = []
+        for child in children:
+            if (kind := type(child)) is dict or kind is list:
+                level.append(child)
+            elif kind is str and not child.isascii():
+                length += len(child)
         if not level:
-            return
+            return length
     raise RequestError(f"Invalid {name}: it is nested too deeply, over {MAX_NESTING} levels", param=name)
 
 

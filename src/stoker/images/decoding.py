@@ -23,7 +23,7 @@ _QUARTER_TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _BOTTOM_FIRST = (3, 4, 7, 8)  # In these orientations, the file's first row or column ends up at the bottom.
-_STRIP_PIXELS = 1 << 18
+_STRIP_PIXELS = 1 << 20
 _RGB_BYTES = 4  # Pillow pads a pixel.
 _STORED_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2}
 _WEBP_CANVASES = 2

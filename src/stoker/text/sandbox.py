@@ -14,6 +14,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from stoker.json_limits import JsonBudget
+
 MAX_SECONDS = 5.0  # the thread's CPU time, so that a busy machine causes no timeout
 MAX_SIZE = 1 << 25
 _MAX_NUMBER_BITS = 1 << 14
@@ -97,6 +99,11 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _from_json(text: str) -> Any:
+    JsonBudget().spend(text, "messages")
+    return json.loads(text)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -119,7 +126,7 @@ class _Environment(SandboxedEnvironment):
 
 
 _ENVIRONMENT = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-_ENVIRONMENT.filters.update(tojson=_to_json, from_json=json.loads)
+_ENVIRONMENT.filters.update(tojson=_to_json, from_json=_from_json)
 _ENVIRONMENT.filters.update(checked_value=_checked_value, checked_loop=_checked_loop)
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
