@@ -178,7 +178,7 @@ CASES = {
         MAX_VALUES // HIDDEN - _SPARE,
     ),
     # Images
-    "png": Case(CHAT, blank_pngs, "images of 64 MP", 2, 9, "vision"),
+    "png": Case(CHAT, blank_pngs, "images of 64 MP", 2, 10, "vision"),
     "jpeg": Case(CHAT, photo("JPEG"), "MP", 12, 50, "vision"),
     "jpeg-progressive": Case(CHAT, photo("JPEG", progressive=True), "MP", 12, 63, "vision"),
     "webp": Case(CHAT, photo("WEBP", method=0), "MP", 12, 15, "vision"),

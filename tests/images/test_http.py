@@ -15,7 +15,7 @@ from stoker.errors import EngineError
 from stoker.images import fetching
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.fetching import fetch
-from stoker.images.limits import MAX_BYTES, UnusableImageError
+from stoker.images.limits import MAX_BYTES, MAX_FETCHES, UnusableImageError
 from stoker.tasks.turns.store import open_store
 from tests.images.samples import data_url, encoded, noise, saved, text
 from tests.servers import CHAT, MESSAGES, serving, serving_here, user, wait_until
@@ -216,6 +216,7 @@ def test_stalled_downloads_delay_no_other_until_the_limit_refuses_it(allowed, mo
     def download(host):
         return fetch(f"http://{host}/photo", MediaAllowlist.of(hosts=[host]), time.monotonic() + 60)
 
+    wait_until(lambda: fetching._fetches._left == MAX_FETCHES)  # Earlier downloads have ended.
     monkeypatch.setattr(fetching, "_fetches", quota := fetching._Quota(7, "7 images"))
     with ThreadPoolExecutor(7) as threads, socket.create_server(("127.0.0.1", 0)) as silent:
         host = f"127.0.0.1:{silent.getsockname()[1]}"

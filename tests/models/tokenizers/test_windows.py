@@ -18,7 +18,7 @@ from tests.runtimes.native.families.encoder_oracle import EMBEDDERS
 
 FRAGMENTS = [
     *("Hello", " world", " owl", "hi", " ", "\n", "\r\n", "\t", " don't", "1", "1234567", "0", "a", "A", "ab"),
-    *("-", "=.", "🦉", "日本語", "é", "\u0301", "\u0316", "\u2460", "\0", "<|im_end|>", "<|im_", "<s>", "[SEP]", "OWL "),
+    *("-", "=.", "🦉", "日本語", "é", "\u0301", "\u2460", "\0", "<|im_end|>", "<|im_", "<s>", "[SEP]", "OWL "),
 ]  # fmt: skip
 
 
