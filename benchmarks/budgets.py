@@ -145,6 +145,7 @@ def run_case(name, folder):
                 others = [folder / case.model] if case.model != streamer else []
                 server = stack.enter_context(Served(folder / streamer, *others, "--threads", 1))
                 warm_up(server, case)
+                fresh = memory(server.processes, "VmRSS").sum()
             if b'"SESSION"' in body:
                 body = body.replace(b"SESSION", server.post("/v1/sessions")["id"].encode())
             outcomes, seconds, peak, gap = asyncio.run(measure(server, streamer, case, body))
@@ -152,7 +153,7 @@ def run_case(name, folder):
             passed &= within
             outcome = "; ".join(sorted(text for text, _ in outcomes)) + ("" if within else " **over budget**")
             print(f"| {name} | {size:,} {case.unit} | {outcome} | {seconds:.1f} | {peak:.0f} | {gap:.2f} |", flush=True)
-            if peak > _RESTART_MEGABYTES:
+            if memory(server.processes, "VmRSS").sum() - fresh > _RESTART_MEGABYTES:
                 stack.close()
                 server = None
     return passed

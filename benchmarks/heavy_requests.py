@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 
 from stoker.api.llamacpp.tokenizing import MAX_PIECES, MAX_TOKENS
 from stoker.checks import MAX_COUNTED_LENGTH, MAX_PROMPT_TOKENS
+from stoker.generation.input.chat_format import MAX_CHAT_VALUES
 from stoker.generation.request.types import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 from stoker.json_limits import MAX_CONTAINERS, MAX_DIGITS, MAX_STRINGS, MAX_VALUES
 
@@ -165,7 +166,7 @@ CASES = {
         10_000,
         MAX_STRINGS // 4 - _SPARE,
     ),
-    "tools": Case(COUNT, tools, "tools", 5_000, MAX_STRINGS // 9 - _SPARE - 1000),
+    "tools": Case(COUNT, tools, "tools", 5_000, MAX_CHAT_VALUES // 9 - _SPARE),
     "arguments": Case(CHAT, arguments, "arrays", 10_000_000, MAX_CONTAINERS - 1000),
     "schema-text": Case(
         CHAT, lambda n: user("Hi", guided_json=repeated({"a": "ITEMS"}, b"[]", n).decode()), "arrays", 10_000_000
@@ -174,7 +175,7 @@ CASES = {
         COMPLETIONS,
         lambda n: repeated({"input_embeds": "ITEMS", "max_tokens": 1}, b"[%b1]" % (b"0.123456789," * (HIDDEN - 1)), n),
         "positions",
-        3_000,
+        2_000,
         MAX_VALUES // HIDDEN - _SPARE,
     ),
     # Images
@@ -184,8 +185,23 @@ CASES = {
     "webp": Case(CHAT, photo("WEBP", method=0), "MP", 12, 15, "vision"),
     # The engine
     "logit-bias": Case(
-        COMPLETIONS, lambda n: choices(n, logit_bias=dict.fromkeys(range(VOCAB), 1)), "choices", 100, MAX_CHOICES
+        COMPLETIONS, lambda n: choices(n, logit_bias=dict.fromkeys(range(VOCAB), 1)), "choices", MAX_CHOICES // 10
     ),
-    "stops": Case(COMPLETIONS, stops, "choices", 100, MAX_CHOICES),
+    "stops": Case(COMPLETIONS, stops, "choices", MAX_CHOICES // 10),
     "enum": Case(COMPLETIONS, enum, "values, n: 48", 50_000),
+    "prompt-choices": Case(COMPLETIONS, lambda n: choices(n, prompt=[1000] * 8000), "choices", MAX_CHOICES // 10),
+    "embeds-choices": Case(
+        COMPLETIONS,
+        lambda n: {"input_embeds": [[0.5] * HIDDEN] * 3000, "max_tokens": 1, "n": n},
+        "choices",
+        MAX_CHOICES // 10,
+    ),
+    "echo": Case(COMPLETIONS, lambda n: choices(1, prompt=[1000] * n, echo=True, logprobs=20), "tokens", 3000),
+    "hidden-states": Case(
+        COMPLETIONS, lambda n: choices(n, prompt=[1000] * 310, return_hidden_states=True), "choices", 100
+    ),
+    "regex": Case(COMPLETIONS, lambda n: choices(1, regex="(?i)" + r"\W" * (n // 2)), "characters", 100_000, 16_000),
+    "ambiguous-grammar": Case(
+        COMPLETIONS, lambda n: choices(n, grammar="start: s\ns: s s | s s s | /[a-z ]/", max_tokens=20), "choices", 4
+    ),
 }

@@ -1,5 +1,7 @@
 """Checks on a caller's values. Each raises a RequestError that names the field."""
 
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +11,15 @@ from stoker.errors import RequestError
 
 MAX_COUNTED_LENGTH = 8 << 20
 MAX_PROMPT_TOKENS = 1 << 21  # in all of a request's prompts or inputs
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def checked(value: Any, schema: Any, name: str) -> Any:
     """Returns a copy of `value` that fits `schema` and is valid Unicode throughout."""
     try:
         value = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_plain)
-        value = msgspec.convert(value, schema, str_keys=True)
-        return msgspec.json.decode(msgspec.json.encode(value), type=schema)
+        converted = msgspec.convert(value, schema, str_keys=True)
+        return converted if _is_json(value) else msgspec.json.decode(msgspec.json.encode(converted), type=schema)
     except UnicodeError:
         reason = "it holds a lone surrogate, which is not text"
     except RecursionError:
@@ -24,6 +27,27 @@ def checked(value: Any, schema: Any, name: str) -> Any:
     except (ValueError, TypeError, OverflowError) as error:
         reason = str(error).replace("`$", f"`{name}")
     raise RequestError(f"Invalid {name}: {reason}", param=name)
+
+
+def _is_json(value: Any) -> bool:
+    """Returns whether writing it as JSON would change nothing. That would copy every string and number twice."""
+    unread: list[Iterable[Any]] = [[value]]
+    while unread:
+        for one in unread.pop():
+            kind = type(one)
+            if kind is float:
+                if not math.isfinite(one):
+                    return False
+            elif kind is str:
+                if not one.isascii() and _SURROGATE.search(one):
+                    return False
+            elif kind is list:
+                unread.append(one)
+            elif kind is dict and all(type(key) is str for key in one):
+                unread += one, one.values()
+            elif not (one is None or kind is bool or (kind is int and one.bit_length() <= 64)):
+                return False
+    return True
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from stoker.errors import RequestError
 
-MAX_VALUES = 1 << 21
+MAX_VALUES = 1_500_000
 MAX_STRINGS = 300_000  # A logit_bias may have a key for every token.
 MAX_CONTAINERS = 1 << 17
 MAX_DIGITS = 512  # Parsing an integer takes quadratic time.

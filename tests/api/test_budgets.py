@@ -1,12 +1,13 @@
 """Input that would take too much memory or time is refused, with its field and the limit."""
 
 import json
+from typing import Any
 
 import pytest
 
 from stoker.api.body import parse_json
 from stoker.api.llamacpp import tokenizing
-from stoker.checks import MAX_COUNTED_LENGTH
+from stoker.checks import MAX_COUNTED_LENGTH, checked
 from stoker.errors import RequestError
 from stoker.generation.input import processor
 from stoker.generation.input.processor import InputProcessor
@@ -32,7 +33,7 @@ def inputs(tokenizer):
     [
         ("[]", MAX_CONTAINERS, "131,072 JSON arrays and objects"),
         ('""', MAX_STRINGS, "300,000 JSON strings"),
-        ("0", MAX_VALUES, "2,097,152 JSON values"),
+        ("0", MAX_VALUES, "1,500,000 JSON values"),
         ("9" * (MAX_DIGITS + 1), 1, "512 digits"),
         (f'"é{"a" * 1023}"', MAX_COUNTED_LENGTH // 1024 + 1, "not ASCII"),
     ],
@@ -44,6 +45,14 @@ def test_a_body_with_too_many_values_is_refused_in_the_name_of_its_largest_field
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (413, "metadata")
     assert words in error["message"]
+
+
+def test_checking_copies_the_containers_but_not_the_text():
+    given = [{"content": "Owls é" * 10}]
+    copy = checked(given, list[dict[str, Any]], "messages")
+    assert copy == given
+    assert copy[0] is not given[0]
+    assert copy[0]["content"] is given[0]["content"]
 
 
 def test_a_body_is_counted_in_any_encoding():

@@ -23,7 +23,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE_MARK = "\u2581"
 TOKEN_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)  # an added token needs these
 _LONE_CHARACTERS = "\u263a\n\0"  # these hardly ever merge with what follows
-_tokenizing = SizeClassSemaphore(small=1 << 11)  # characters
+_tokenizing = SizeClassSemaphore(small=1 << 11, slots=2)  # characters
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
