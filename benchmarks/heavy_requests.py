@@ -83,9 +83,12 @@ def blank_png(megapixels):
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-def blank_pngs(count):
-    file = blank_png(64)
-    return with_images(*(file + bytes(index) for index in range(count)))  # Different files are decoded separately.
+def blank_pngs(megapixels):
+    def build(count):
+        file = blank_png(megapixels)
+        return with_images(*(file + bytes(index) for index in range(count)))  # Each file is decoded, as they differ.
+
+    return build
 
 
 def photo(kind, **options):
@@ -179,7 +182,8 @@ CASES = {
         MAX_VALUES // HIDDEN - _SPARE,
     ),
     # Images
-    "png": Case(CHAT, blank_pngs, "images of 64 MP", 2, 10, "vision"),
+    "png": Case(CHAT, blank_pngs(64), "images of 64 MP", 2, model="vision"),
+    "images": Case(CHAT, blank_pngs(1), "images of 17 tiles", 4, 10, "vision"),
     "jpeg": Case(CHAT, photo("JPEG"), "MP", 12, 50, "vision"),
     "jpeg-progressive": Case(CHAT, photo("JPEG", progressive=True), "MP", 12, 63, "vision"),
     "webp": Case(CHAT, photo("WEBP", method=0), "MP", 12, 15, "vision"),
