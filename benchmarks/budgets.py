@@ -19,6 +19,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.heavy_requests import CASES, CHAT, CONTEXT, VOCAB, user
 from benchmarks.served import Served
@@ -121,8 +122,10 @@ async def measure(server, model, case, body):
     with ThreadPoolExecutor(case.copies) as threads:
         sending = [threads.submit(send, server, case.path, body) for _ in range(case.copies)]
         while not all(one.done() for one in sending):
-            peak = max(peak, (memory(processes, "VmRSS") - before).sum())
-            await asyncio.sleep(0.005)
+            with suppress(psutil.Error, OSError, TypeError):  # A grammar's compiler is a short-lived process.
+                tree = [processes[0], *processes[0].children(recursive=True)]
+                peak = max(peak, memory(tree, "VmRSS").sum() - before.sum())
+            await asyncio.sleep(0.02)
     seconds = time.perf_counter() - started
     await next_token()
     streaming.cancel()

@@ -113,6 +113,15 @@ def enum(count):
     return choices(48, json_schema={"enum": [f"value{index}" for index in range(count)]})
 
 
+def alternatives(count):
+    return choices(1, grammar="root ::= " + " | ".join(f'"v{index}"' for index in range(count)))
+
+
+def penalties(count):
+    stop_ids = list(range(3, VOCAB - 9))
+    return choices(count, frequency_penalty=1, repetition_penalty=1.1, stop_token_ids=stop_ids, min_tokens=1)
+
+
 def texts(count):
     return {"input": [prose(count // 2048)] * 2048, "truncate": True}
 
@@ -183,7 +192,7 @@ CASES = {
     ),
     # Images
     "png": Case(CHAT, blank_pngs(64), "images of 64 MP", 2, model="vision"),
-    "images": Case(CHAT, blank_pngs(1), "images of 17 tiles", 4, 10, "vision"),
+    "images": Case(CHAT, blank_pngs(1), "images of 17 tiles", 4, 7, "vision"),
     "jpeg": Case(CHAT, photo("JPEG"), "MP", 12, 50, "vision"),
     "jpeg-progressive": Case(CHAT, photo("JPEG", progressive=True), "MP", 12, 63, "vision"),
     "webp": Case(CHAT, photo("WEBP", method=0), "MP", 12, 15, "vision"),
@@ -200,12 +209,25 @@ CASES = {
         "choices",
         MAX_CHOICES // 10,
     ),
-    "echo": Case(COMPLETIONS, lambda n: choices(1, prompt=[1000] * n, echo=True, logprobs=20), "tokens", 3000),
+    "echo": Case(COMPLETIONS, lambda n: choices(1, prompt=[1000] * n, echo=True, logprobs=20), "tokens", 3000, 12_000),
     "hidden-states": Case(
         COMPLETIONS, lambda n: choices(n, prompt=[1000] * 310, return_hidden_states=True), "choices", 100
     ),
     "regex": Case(COMPLETIONS, lambda n: choices(1, regex="(?i)" + r"\W" * (n // 2)), "characters", 100_000, 16_000),
     "ambiguous-grammar": Case(
-        COMPLETIONS, lambda n: choices(n, grammar="start: s\ns: s s | s s s | /[a-z ]/", max_tokens=20), "choices", 4
+        COMPLETIONS, lambda n: choices(n, grammar="start: s\ns: s s | s s s | /[a-z ]/", max_tokens=12), "choices", 1
+    ),
+    "regex-repeats": Case(
+        COMPLETIONS, lambda n: choices(n, regex="[bc](a{1000}){1000}{100}", max_tokens=12), "choices", 1
+    ),
+    "const": Case(COMPLETIONS, lambda n: choices(2, json_schema={"const": "ab " * (n // 3)}), "characters", 90_000),
+    "gbnf": Case(COMPLETIONS, alternatives, "alternatives", 9_000),
+    "penalties": Case(COMPLETIONS, penalties, "choices", MAX_CHOICES // 10),
+    "echo-choices": Case(COMPLETIONS, lambda n: choices(n, prompt=[1000] * 2000, echo=True), "choices", 100),
+    "scored-ids": Case(
+        COMPLETIONS,
+        lambda n: choices(1, max_tokens=n, ignore_eos=True, token_ids_logprob=list(range(4096))),
+        "tokens",
+        490,
     ),
 }
