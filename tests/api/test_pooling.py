@@ -10,6 +10,7 @@ import pytest
 
 import stoker
 from stoker import checks
+from stoker.api import pooling as routes
 from stoker.engine_client.supervisor import Supervisor
 from stoker.tasks import pooling as vectors
 from tests.runtimes.native.families.encoder_oracle import EMBEDDERS, EXPECTED, PASSAGES, QUERY, RERANKER
@@ -48,12 +49,25 @@ def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
     texts = [f"text {number}" for number in range(7)]
     whole, ranked = embedder.embed(texts), reranker.rerank("3", texts)
     monkeypatch.setattr(checks, "MAX_COUNTED_LENGTH", 10)
+    monkeypatch.setattr(routes, "MAX_COUNTED_LENGTH", 10)
     monkeypatch.setattr(vectors, "MAX_INPUTS", 3)
     monkeypatch.setattr(vectors, "_TOKENIZER_BATCH", 2)
     parted = embedder.embed(texts)
     assert (parted.vectors.tolist(), parted.usage) == (whole.vectors.tolist(), whole.usage)
     assert reranker.rerank("3", texts) == ranked
     assert embedder.server.post("/v1/embeddings", input=texts).json()["error"]["code"] == "request_too_large"
+
+
+def test_a_huge_text_is_truncated_or_refused_after_its_start(embedder):
+    huge = LONG * 100 + "1" * (2 << 20)  # Its end could not be tokenized.
+    assert np.array_equal(*embedder.embed([huge, LONG], truncate=True).vectors)
+    assert "more than 4096 tokens" in embedder.server.post("/v1/embeddings", input=huge).text
+
+
+def test_only_a_request_over_http_has_a_limit_on_its_tokens(embedder, monkeypatch):
+    monkeypatch.setattr(vectors, "MAX_PROMPT_TOKENS", 7)
+    assert len(embedder.embed(["a"] * 3).vectors) == 3
+    assert "input is over the limit of 7 tokens" in embedder.server.post("/v1/embeddings", input=["a"] * 3).text
 
 
 def test_the_library_sends_its_priority_to_the_engine(embedder, reranker, monkeypatch):
