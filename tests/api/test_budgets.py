@@ -113,3 +113,11 @@ def test_a_conversation_that_is_too_large_to_render_is_refused(inputs):
         tool = {"function": {"name": "f", "parameters": {"enum": values}}}
         assert refusal(user("Hi"), tools=[tool]) == ("tools", "request_too_large")
     assert refusal(user("a" * (MAX_COUNTED_LENGTH + 1))) == ("messages", "context_length_exceeded")
+
+
+def test_json_inside_strings_has_the_same_limits(server):
+    half = f'{{"a": {array("[]", MAX_CONTAINERS // 2)}}}'
+    turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": half}}]}
+    assert server.post(CHAT, messages=[turn, turn]).json()["error"]["param"] == "messages[1].tool_calls"
+    response = server.post(CHAT, messages=user("Hi"), guided_json=array(half, 2))
+    assert (response.status_code, response.json()["error"]["param"]) == (413, "guided_json")

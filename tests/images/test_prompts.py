@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from stoker import RequestError
+from stoker.engine.multimodal import normalized
 from stoker.generation.input.multimodal import MultimodalProcessor
 from stoker.generation.input.processor import InputProcessor
 from stoker.generation.request.keywords import chat_request
@@ -82,7 +83,9 @@ def test_ids_and_pixels_are_those_of_transformers(family, folders, expected):
             name = f"{family}.{size}.{detail}"
             (item,) = request.multimodal_inputs.mm_items
             assert request.input_ids_unpadded == expected[f"{name}.ids"].tolist()
-            np.testing.assert_allclose(samples.subsample(item.feature.floats()), expected[f"{name}.pixels"], atol=1e-6)
+            levels = item.model_specific_data["levels"].floats()
+            pixels = np.stack([normalized(tile, levels) for tile in item.feature.octets()])
+            np.testing.assert_allclose(samples.subsample(pixels), expected[f"{name}.pixels"], atol=1e-6)
             padded = [position for position, token in enumerate(request.input_ids) if token == item.pad_value]
             assert padded == [position for first, last in item.offsets for position in range(first, last + 1)]
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from cachetools import LRUCache
@@ -22,9 +22,10 @@ class PlaceholderRange(NamedTuple):
     start: int
     end: int
     content_hash: int
-    source: NDArray[np.float32]  # the tile's pixels, or the embeddings
+    source: NDArray[Any]  # the tile's pixels, or the embeddings
     tile: int | None = None  # the tile's index in its image
     bidirectional: bool = False
+    levels: NDArray[np.float32] | None = None  # those of the tile's image
 
 
 def placeholder_ranges(request: GenerationRequest, capabilities: Capabilities) -> list[PlaceholderRange]:
@@ -73,11 +74,17 @@ class EncoderCache:
             return placeholder.source
         key = (salt, placeholder.content_hash, placeholder.tile)
         if (rows := self._tiles.get(key)) is None:
-            rows = cast(VisionEncoder, self._runtime).encode_tile(placeholder.source)
+            rows = cast(VisionEncoder, self._runtime).encode_tile(normalized(placeholder.source, placeholder.levels))
             self.tiles_encoded += 1
             with suppress(ValueError):  # The tile is larger than the whole cache.
                 self._tiles[key] = rows
         return rows
+
+
+def normalized(tile: NDArray[Any], levels: NDArray[np.float32] | None) -> NDArray[np.float32]:
+    if levels is None:
+        return tile
+    return np.stack([values.take(channel) for values, channel in zip(levels, tile, strict=True)])
 
 
 def _embedding_ranges(given: list[list[float]], capabilities: Capabilities) -> list[PlaceholderRange]:
@@ -101,8 +108,10 @@ def _tile_ranges(image: ImageTiles, vision: Vision) -> list[PlaceholderRange]:
     shape = (len(image.offsets), *vision.tile_shape)
     shaped = image.pixels.shape[-4:] == shape and all(size == 1 for size in image.pixels.shape[:-4])
     require(shaped, "images", f"must have a feature of shape {list(shape)}")
+    table = [vision.tile_shape[0], 256]
+    require(image.levels is None or list(image.levels.shape) == table, "images", f"must have levels of shape {table}")
     pixels = image.pixels.reshape(shape)
     return [
-        PlaceholderRange(first, last + 1, image.hash, pixels[tile], tile, vision.bidirectional)
+        PlaceholderRange(first, last + 1, image.hash, pixels[tile], tile, vision.bidirectional, image.levels)
         for tile, (first, last) in enumerate(image.offsets)
     ]

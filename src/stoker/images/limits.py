@@ -10,7 +10,7 @@ MAX_DECODING_BYTES = 256_000_000
 MAX_COUNT = 100
 MAX_TOTAL_BYTES = 128 << 20
 MAX_TOTAL_PIXELS = 1_000_000_000
-MAX_TILE_BYTES = 512 << 20
+MAX_TILE_BYTES = 360 << 20  # as floats; the frontend and the engine each hold a quarter of that
 FETCH_TIMEOUT = 30  # seconds
 
 # These apply to all requests together.

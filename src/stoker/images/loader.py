@@ -71,7 +71,7 @@ class ImageLoader:
             processed.append(ProcessedImage(image, layout, int.from_bytes(digest.digest()[:8]), cost))
         return processed
 
-    def pixels(self, image: ProcessedImage, salt: str) -> NDArray[np.float32]:
+    def pixels(self, image: ProcessedImage, salt: str) -> NDArray[np.uint8]:
         """Returns [tiles, channels, height, width]. The cache is per salt, so timing leaks nothing across salts."""
         with self._lock:
             tiles = self._tiles.get((salt, image.hash))
@@ -81,7 +81,7 @@ class ImageLoader:
                 tiles = self.processor.cut(decoder.decode(layout.first_width, self.processor.resample), layout)
             with self._lock, suppress(ValueError):  # the tiles are larger than the cache
                 self._tiles[salt, image.hash] = tiles
-        return self.processor.normalized(tiles)
+        return tiles
 
     def forget(self) -> None:
         with self._lock:

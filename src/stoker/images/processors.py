@@ -68,14 +68,11 @@ class ImageProcessor(Struct, frozen=True, kw_only=True):
         tiles.append(image.resize(layout.tile, self.resample))
         return np.ascontiguousarray(np.stack([np.asarray(tile).transpose(2, 0, 1) for tile in tiles]))
 
-    def normalized(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
+    def levels(self) -> NDArray[np.float32]:
+        """Returns [channels, 256], the normalized value of each 8-bit one."""
         levels = (np.arange(256) * (self.rescale_factor if self.do_rescale else 1)).astype(np.float32)
         mean, std = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
-        tables = (levels - np.full(3, mean, np.float32)[:, None]) / np.full(3, std, np.float32)[:, None]
-        values = np.empty(tiles.shape, np.float32)
-        for tile, channel in np.ndindex(tiles.shape[:2]):
-            values[tile, channel] = tables[channel].take(tiles[tile, channel])
-        return values
+        return (levels - np.full(3, mean, np.float32)[:, None]) / np.full(3, std, np.float32)[:, None]
 
 
 class _Rectangle(Struct, frozen=True):

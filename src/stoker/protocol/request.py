@@ -44,7 +44,9 @@ class LogprobParams(NamedTuple):
 class ImageTiles(NamedTuple):
     hash: int
     offsets: list[tuple[int, int]]  # each tile's first and last position in the prompt
-    pixels: "NDArray[np.float32]"  # [tiles, channels, height, width]
+    pixels: "NDArray[np.float32] | NDArray[np.uint8]"  # [tiles, channels, height, width]
+    # For 8-bit pixels, which take a quarter of the memory: [channels, 256], the encoder's input for each value.
+    levels: "NDArray[np.float32] | None" = None
 
 
 class KVTransfer(NamedTuple):

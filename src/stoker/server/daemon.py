@@ -1,7 +1,9 @@
 """Runs the server process. With a single model, its engine starts first, so the slow imports overlap with loading."""
 
+import ctypes
 import ipaddress
 import logging
+import platform
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -42,6 +44,7 @@ def serve(
     tls: "SSLContext | None" = None,
 ) -> None:
     """Runs until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
+    _share_malloc_arenas()
     if args.options.max_queue is None:
         args = args._replace(options=replace(args.options, max_queue=_DEFAULT_MAX_QUEUE))
     check_home()
@@ -71,6 +74,13 @@ def serve(
         cleanup.callback(catalog.loader.close)
         app = create_app(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys))
         HttpServer(with_tracing(app), catalog, listener, tls).run()
+
+
+def _share_malloc_arenas() -> None:
+    """Each request has a thread, and glibc would give each an arena that keeps what its largest job took."""
+    if platform.libc_ver()[0] == "glibc":
+        m_arena_max = -8
+        ctypes.CDLL(None).mallopt(m_arena_max, 4)
 
 
 def _fits_easily(spec: ModelSpec) -> bool:

@@ -112,12 +112,8 @@ class Infiller:
             message = f"{self._pipeline.name} does not support fill-in-the-middle: its tokenizer has no markers for it"
             raise RequestError(message, param="suffix", code="fim_unsupported")
         parts = build_fim_prompt(markers, infill.prefix, infill.suffix, infill.mode, infill.typed, infill.chunks)
-        # Tokenizing megabytes takes seconds and far more memory than the text does.
-        min_tokens = sum(len(part.text) / tokenizer.longest_token if isinstance(part, FimText) else 1 for part in parts)
-        context = self._pipeline.context
-        if min_tokens > context:
-            message = f"This model's maximum context length is {context} tokens. However, your prompt has more."
-            raise RequestError(message, param="prompt", code="context_length_exceeded")
+        text = "".join(part.text for part in parts if isinstance(part, FimText))
+        self._pipeline.input_processor.check_length(text, "prompt", marked=True)
 
         ids = list(tokenizer.bos_ids)
         for part in parts:

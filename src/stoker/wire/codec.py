@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from stoker.wire.control import ControlReply, ControlRequest
 from stoker.wire.messages import ABORT, ADD, CONTROL, GenerateRequest, OutputBatch
-from stoker.wire.tensors import TensorFrames
+from stoker.wire.tensors import Data, TensorFrames
 
 Output = OutputBatch | ControlReply
 
@@ -31,17 +31,18 @@ class UndecodableError(ValueError):
         self.rid = rid
 
 
-def encode_input(message: Input) -> list[bytes]:
+def encode_input(message: Input) -> list[Data]:
     if isinstance(message, Abort):
         return [ABORT, msgpack.encode(message.rids)]
-    tensors: list[bytes] = []
+    tensors: list[Data] = []
     payload = msgpack.encode(message, enc_hook=TensorFrames(tensors).write)
     return [ADD if isinstance(message, GenerateRequest) else CONTROL, payload, *tensors]
 
 
-def decode_input(frames: Sequence[bytes]) -> Input:
+def decode_input(frames: Sequence[Data]) -> Input:
     """Raises UndecodableError."""
-    kind, payload, *tensors = *frames, *[b""] * (2 - len(frames))
+    kind, payload = map(bytes, [*frames, b"", b""][:2])
+    tensors = list(frames[2:])
     try:
         if kind == ADD:
             return msgpack.decode(payload, type=GenerateRequest, dec_hook=TensorFrames(tensors).read)

@@ -81,7 +81,7 @@ class EngineLink:
                 raise FrontendGoneError("the frontend is gone")
             wait_ms = 0
             try:
-                messages.append(decode_input(self._input.recv_multipart()))
+                messages.append(decode_input([frame.buffer for frame in self._input.recv_multipart(copy=False)]))
             except UndecodableError as error:
                 messages.append(error)
         return messages

@@ -61,7 +61,7 @@ class _Channel:
         self._init = Init(Addresses([inputs], [outputs]))
 
     def send(self, message: Input) -> None:
-        self._input.send_multipart([self._identity, *encode_input(message)])
+        self._input.send_multipart([self._identity, *encode_input(message)], copy=False)
 
     def abort(self, rids: list[str]) -> None:
         self.send(Abort(rids))

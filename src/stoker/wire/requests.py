@@ -97,10 +97,13 @@ def _write_images(message: GenerateRequest, ids: list[int], images: list[ImageTi
     """TokenSpeed marks an image's positions with an id that is derived from its hash, beyond any vocabulary."""
     padded = ids.copy()
     items = []
-    for image_hash, offsets, pixels in images:
+    for image_hash, offsets, pixels, levels in images:
         pad = 1_000_000 + image_hash % 715_494_549
-        feature = Tensor.of(pixels)
-        items.append(MediaItem(modality=IMAGE, hash=image_hash, pad_value=pad, offsets=offsets, feature=feature))
+        feature = Tensor(pixels.dtype.name, pixels.shape, pixels.reshape(-1).data.cast("B"))
+        item = MediaItem(modality=IMAGE, hash=image_hash, pad_value=pad, offsets=offsets, feature=feature)
+        if levels is not None:
+            item.model_specific_data = {"levels": Tensor.of(levels)}
+        items.append(item)
         for first, last in offsets:
             padded[first : last + 1] = [pad] * (last + 1 - first)
     message.input_ids = padded
@@ -213,12 +216,13 @@ def _read_image(item: MediaItem) -> ImageTiles:
     require(item.modality == IMAGE, _MEDIA, "can hold images, but neither video nor audio")
     require_absent(item, ("feature_shm", "encoded", "encoded_deepstack", "encode_handshake"), f"{_MEDIA}.")
     feature = item.feature or Tensor("float32", [0], b"")  # The engine refuses this, and names the right shape.
+    table = item.model_specific_data.get("levels")
     try:
-        pixels = feature.floats()
+        pixels, levels = (feature.octets(), table.floats()) if table else (feature.floats(), None)
     except ValueError as error:
         raise RequestError(f"Invalid {_MEDIA}: {error}", param=_MEDIA) from None
     image_hash = int.from_bytes(hashlib.sha256(feature.data).digest()[:8]) if item.hash is None else item.hash % 2**64
-    return ImageTiles(image_hash, item.offsets or [], pixels)
+    return ImageTiles(image_hash, item.offsets or [], pixels, levels)
 
 
 def _read_logprobs(message: GenerateRequest) -> protocol.LogprobParams | None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _INLINE = 3  # The msgpack extension types 1 and 2 are pickles, and are never read.
 _OWN_FRAME_BYTES = 256
 _NUMPY_NAMES = {"bfloat16": "<u2", "float8_e4m3fn": "u1", "float8_e5m2": "u1"}
+Data = bytes | memoryview  # A view spares the copy of a large tensor.
 
 
 class Tensor:
@@ -22,7 +23,7 @@ class Tensor:
 
     __slots__ = ("data", "dtype", "shape")
 
-    def __init__(self, dtype: str, shape: Sequence[int], data: bytes) -> None:
+    def __init__(self, dtype: str, shape: Sequence[int], data: Data) -> None:
         import numpy as np
 
         try:
@@ -50,6 +51,14 @@ class Tensor:
             raise ValueError(f"a {self.dtype} tensor does not hold floats")
         return array.astype(np.float32, copy=False)
 
+    def octets(self) -> "NDArray[np.uint8]":
+        """Raises ValueError unless it holds unsigned bytes."""
+        import numpy as np
+
+        if self.dtype != "uint8":
+            raise ValueError(f"a {self.dtype} tensor does not hold unsigned bytes")
+        return np.frombuffer(self.data, np.uint8).reshape(self.shape)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tensor) and all(getattr(self, n) == getattr(other, n) for n in self.__slots__)
 
@@ -61,7 +70,7 @@ class Tensor:
 class TensorFrames:
     """The frames that follow a payload. With None, every tensor is written inline."""
 
-    frames: list[bytes] | None
+    frames: list[Data] | None
 
     def write(self, tensor: Any) -> tuple[str, tuple[int, ...], Ext | int]:
         if not isinstance(tensor, Tensor):

@@ -24,6 +24,7 @@ from stoker.generation.request.types import (
     check_sampling,
     take_extra_outputs,
 )
+from stoker.json_limits import JsonBudget
 from stoker.tasks.turns.new_turn import SessionRef, check_session, submit_in_session
 
 _DONE = b"data: [DONE]\n\n"
@@ -178,6 +179,7 @@ def _read_constraint(body: OpenAIBody) -> Constraint | None:
         fields["structured_outputs.json_object"] = JSON_OBJECT
     for name in ("json_schema", "guided_json", "structured_outputs.json"):
         if isinstance(fields.get(name), str):  # vLLM and SGLang also accept a schema as text.
+            JsonBudget().spend(fields[name], name)
             try:
                 fields[name] = json.loads(fields[name])
             except (ValueError, RecursionError) as error:

@@ -84,7 +84,9 @@ class MultimodalProcessor:
         return tuple(ImagePlaceholder(image, [next(runs) for _ in range(image.layout.tiles)]) for image in processed)
 
     def tiles(self, images: Sequence[ImagePlaceholder], cache_salt: str) -> list[ImageTiles]:
-        return [ImageTiles(image.hash, offsets, self._loader.pixels(image, cache_salt)) for image, offsets in images]
+        loader = self._loader
+        levels = loader.processor.levels()
+        return [ImageTiles(image.hash, offsets, loader.pixels(image, cache_salt), levels) for image, offsets in images]
 
     def forget(self) -> None:
         if "_loader" in vars(self):

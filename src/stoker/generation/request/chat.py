@@ -11,6 +11,7 @@ from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.types import Chat, Effort
 from stoker.images.input import ImageInput, Parts, images_in, join_parts
+from stoker.json_limits import JsonBudget
 
 PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # takes a content part and its name for errors
 Detail = Literal["auto", "low", "high", "original"] | None
@@ -116,8 +117,9 @@ def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
         raise RequestError("Only a final assistant message can be continued", param="continue_final_message")
     if continues and dicts[-1].get("tool_calls"):
         raise RequestError("A message with tool calls cannot be continued", param="continue_final_message")
+    budget = JsonBudget()  # for the arguments of all past calls
     return Chat(
-        messages=[_check_message(message, f"messages[{index}]") for index, message in enumerate(dicts)],
+        messages=[_check_message(message, f"messages[{index}]", budget) for index, message in enumerate(dicts)],
         tools=list(tools.values()) or None,
         tool_choice=choice or "auto",
         named_tool=named,
@@ -152,7 +154,7 @@ def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
+def _check_message(given: dict[str, Any], name: str, budget: JsonBudget) -> dict[str, Any]:
     def field(key: str) -> Any:
         return (
             None if given.get(key) is None else checked(given[key], ChatMessage.__annotations__[key], f"{name}.{key}")
@@ -172,14 +174,15 @@ def _check_message(given: dict[str, Any], name: str) -> dict[str, Any]:
     if reasoning := field("reasoning_content" if given.get("reasoning_content") else "reasoning"):
         message["reasoning_content"] = reasoning
     if calls := field("tool_calls"):
-        message["tool_calls"] = [_template_call(call) for call in calls]
+        message["tool_calls"] = [_template_call(call, f"{name}.tool_calls", budget) for call in calls]
     return message
 
 
-def _template_call(call: PastCall) -> dict[str, Any]:
+def _template_call(call: PastCall, name: str, budget: JsonBudget) -> dict[str, Any]:
     """Templates expect arguments as an object. Invalid JSON stays text, so the conversation can continue."""
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
+        budget.spend(arguments, name)
         with suppress(ValueError, RecursionError):
             arguments = msgspec.json.decode(arguments, type=dict)
     return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

@@ -146,8 +146,7 @@ class NewTurn:
             tokenizer = self._inputs.tokenizer
             ids = new
             if isinstance(ids, str):
-                if len(ids) > self._inputs.context * tokenizer.longest_token:
-                    self._inputs.prompts(request)  # raises the overflow error without tokenizing
+                self._inputs.check_length(ids, "prompt")
                 ids = encode_after(tokenizer, kept[-1], tokenizer.controls.mark(ids))
             request = replace(request, prompt=Raw([kept + ids]))
         (prompt,) = self._inputs.prompts(request)
