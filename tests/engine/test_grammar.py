@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from stoker.engine.engine import Engine
-from stoker.engine.grammar.compiler import GrammarCompiler
+from stoker.engine.grammar.compiler import Compilation, GrammarCompiler
 from stoker.engine.grammar.state import ReasoningBudget
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.engine.speculation.lookup import LookupDrafter
@@ -210,12 +210,14 @@ def test_a_structural_tag_allows_only_matching_replies(model, form, valid, inval
     text = json.dumps({"type": "structural_tag", **({"format": form} if form else older)})
 
     def allows(reply):
-        grammar, _ = model.grammars.compile(request("a", [], structural_tag=text)).result()
+        one = request("a", [], structural_tag=text)
+        grammar, _ = Compilation(model.grammars, one.grammar).prepare(one).result()
         for token in model.tokenizer.encode(reply):
-            if grammar.complete or grammar.valid_prefix([token]) != [token]:
+            if grammar.complete or not grammar.allowed[token]:
                 return False
-            grammar.accept(token)
-        return grammar.complete or bool(grammar.allowed()[2])
+            grammar.advance(token)
+            grammar.wait()
+        return grammar.complete or bool(grammar.allowed[2])
 
     assert [reply for reply in valid + invalid if allows(reply)] == valid
 

@@ -33,6 +33,7 @@ FULL = GenerationRequest(
     thinking_budget=6, reasoning=ReasoningMarkers("<", ">", True, [7]), max_tokens=8, min_tokens=2, stop_token_ids=[9],
     ignore_eos=True, start_by=10.0, logprobs=LogprobParams(1, 0, [11]), return_hidden_states=True,
     kv_transfer=KVTransfer("h", 12, 13), stop=["s"], stream_interval=14, session=SessionTurn("s", "r", 15, True),
+    more_choices=True,
 )  # fmt: skip
 
 
@@ -56,7 +57,7 @@ def test_extra_fields_and_images_have_their_released_encoding():
     sent = to_message(FULL)
     markers = {"open": "<", "close": ">", "opened": True, "closing_ids": [7]}
     extras = {"resumed": 1, "start_by": 10.0, "priority": "background", "cache_salt": "salt", "reasoning": markers}
-    assert list(sent.sampling_params.custom_params.items()) == [("own", 1), *extras.items()]
+    assert list(sent.sampling_params.custom_params.items()) == [("own", 1), *extras.items(), ("more_choices", True)]
     assert (sent.input_ids, sent.input_ids_unpadded) == ([1, 1_000_007, 1_000_007, 2, 3], [1, 9, 9, 2, 3])
     assert to_message(GenerationRequest(rid="a", prompt_ids=[1])).sampling_params == wire.SamplingParams()
 
@@ -172,7 +173,7 @@ def test_extreme_values_are_served(frontend, sampling):
 
 def test_an_unexpected_error_in_a_conversion_ends_only_its_request(frontend, monkeypatch):
     frontend.step(message("a", [1], ignore_eos=True))
-    monkeypatch.setattr("stoker.wire.engine_adapter.from_message", lambda _: 1 / 0)
+    monkeypatch.setattr("stoker.wire.engine_adapter.from_message", lambda *_: 1 / 0)
     assert [(row.rid, row.finish_reason) for row in frontend.send(message("b", [1]))] == [
         ("b", "abort"),
         ("a", "length"),

@@ -10,14 +10,14 @@ from stoker.checks import require
 from stoker.engine.base import ABORTED, EngineBase
 from stoker.engine.compat.session_table import SessionTable
 from stoker.engine.disagg import Disaggregation
-from stoker.engine.grammar.compiler import Compiled, GrammarCompiler, field_to_compile, grammar_refusal
-from stoker.engine.grammar.state import GrammarError
+from stoker.engine.grammar.compiler import Compilation, Compiled, GrammarCompiler, field_to_compile
 from stoker.engine.kv_cache.transfer import KVBlocks
 from stoker.engine.multimodal import EncoderCache
 from stoker.engine.sampling.logit_processors import LogitProcessorError, LogitProcessors
 from stoker.engine.sampling.logprobs import Logits, NumericalError
 from stoker.engine.scheduling.scheduler import Scheduled, Scheduler
 from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.shared import Shared
 from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.validation import validate
 from stoker.errors import RequestError, StokerError
@@ -27,6 +27,8 @@ from stoker.protocol.request import PRIORITIES, EngineRequest, GenerationRequest
 from stoker.runtimes.base import Runtime, Span, SupportsHiddenStates
 
 log = logging.getLogger(__name__)
+
+_IDLE_WAIT_SECONDS = 0.002
 
 
 class Engine(EngineBase[Sequence]):
@@ -39,10 +41,13 @@ class Engine(EngineBase[Sequence]):
         grammars: GrammarCompiler | None = None,
         processors: LogitProcessors | None = None,
         disagg: Disaggregation | None = None,
+        step_seconds: float | None = None,
         **scheduler_options: Any,
     ) -> None:
+        """A step waits for masks for half of `step_seconds`. A sequence whose mask is later skips steps."""
         super().__init__()
-        self.scheduler = Scheduler(runtime, **scheduler_options)
+        self.scheduler = Scheduler(runtime, step_seconds=step_seconds, **scheduler_options)
+        self._mask_seconds = step_seconds and step_seconds / 2
         self._runtime = runtime
         self._end_tokens = end_tokens
         self._speculator = speculator
@@ -53,6 +58,8 @@ class Engine(EngineBase[Sequence]):
         self._encoder_cache = EncoderCache(runtime)
         # These sequences wait for another thread: first for their grammar, and then for transferred KV blocks.
         self._preparing: dict[Sequence, Future[Compiled] | Future[KVBlocks]] = {}
+        self._late: list[Sequence] = []  # These await their grammar's next mask.
+        self._shared: dict[tuple[float, str], Shared] = {}  # It has an entry only while more choices are expected.
         self._totals: Counter[str] = Counter()
 
     @property
@@ -64,17 +71,26 @@ class Engine(EngineBase[Sequence]):
             raise RequestError("pool needs an embedding or reranking model", param="pool")
         capabilities = self._runtime.capabilities
         request = self._disagg.for_this_role(self._sessions.expand(request))
-        request, placeholder_ranges = validate(request, capabilities, self._end_tokens)
+        shared = self._shared_by(request)
+        request, placeholder_ranges = validate(request, capabilities, self._end_tokens, shared)
         if field := field_to_compile(request):
             require(self._grammars, field, "needs a tokenizer, which this engine lacks")
-        sequence = Sequence(request, placeholder_ranges, capabilities, self._end_tokens, self._processors.find(request))
+        processor = self._processors.find(request)
+        sequence = Sequence(request, placeholder_ranges, capabilities, self._end_tokens, shared, processor)
         self.live[request.rid] = sequence
         self._sessions.open(request)
         self._disagg.open(request)
         if field and self._grammars:
-            self._preparing[sequence] = self._grammars.compile(request)
+            self._preparing[sequence] = shared.once(Compilation, self._grammars, request.grammar).prepare(request)
             return []
         return self._accept(sequence)
+
+    def _shared_by(self, request: GenerationRequest) -> Shared:
+        """The choices of a request arrive in a row, with an equal `created_time`."""
+        key = request.created_time, request.cache_salt
+        shared = self._shared.get(key) or Shared()
+        self._shared = {key: shared} if request.more_choices else {}
+        return shared
 
     def _accept(self, sequence: Sequence) -> list[EngineOutput]:
         if blocks := self._disagg.fetch(sequence, self.scheduler.cache, self._runtime):
@@ -88,7 +104,7 @@ class Engine(EngineBase[Sequence]):
         return self._take_output(sequence)
 
     def step(self) -> list[EngineOutput]:
-        return self._collect_prepared() + self._expire() + self._compute()
+        return self._collect_prepared() + self._collect_late() + self._expire() + self._compute()
 
     def _collect_prepared(self) -> list[EngineOutput]:
         outputs = []
@@ -113,6 +129,15 @@ class Engine(EngineBase[Sequence]):
                     outputs += self._accept(sequence)
         return outputs
 
+    def _collect_late(self) -> list[EngineOutput]:
+        late = [sequence for sequence in self._late if not sequence.finished]
+        self._late = []
+        return self._outputs_of(late, deadline=0)
+
+    def _outputs_of(self, sequences: list[Sequence], deadline: float | None) -> list[EngineOutput]:
+        self._late += [sequence for sequence in sequences if not sequence.await_grammar(deadline)]
+        return [self._take_output(sequence) for sequence in sequences if sequence.has_output]
+
     def _expire(self) -> list[EngineOutput]:
         now = time.time()
         late = [s for s in self.scheduler.waiting if not s.started and now > (s.request.start_by or now)]
@@ -123,6 +148,8 @@ class Engine(EngineBase[Sequence]):
     def _compute(self) -> list[EngineOutput]:
         batch = self.scheduler.schedule()
         if not batch:
+            if self._late and (grammar := self._late[0].grammar):
+                grammar.wait(time.monotonic() + _IDLE_WAIT_SECONDS)
             return []
         draft_budget = self.scheduler.draft_budget(batch)
         speculator = self._speculator if draft_budget > 0 else None
@@ -139,11 +166,12 @@ class Engine(EngineBase[Sequence]):
         hidden = None
         if any(sequence.request.return_hidden_states and span.logit_rows for sequence, span in batch):
             hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
+        deadline = self._mask_seconds and time.monotonic() + self._mask_seconds
         rows = slice(0)
         for scheduled in batch:
             rows = slice(rows.stop, rows.stop + scheduled.span.logit_rows)
-            self._sample(scheduled, logits[rows], None if hidden is None else hidden[rows])
-        return [self._take_output(sequence) for sequence, _ in batch if sequence.has_output]
+            self._sample(scheduled, logits[rows], None if hidden is None else hidden[rows], deadline)
+        return self._outputs_of([sequence for sequence, _ in batch], deadline)
 
     def _with_input_embeds(self, scheduled: Scheduled) -> Span:
         sequence, span = scheduled
@@ -154,17 +182,16 @@ class Engine(EngineBase[Sequence]):
         embeds = self._encoder_cache.input_embeds(sequence.placeholder_ranges, salt, start, start + len(span.tokens))
         return span._replace(input_embeds=embeds)
 
-    def _sample(self, scheduled: Scheduled, logits: Logits, hidden: Logits | None) -> None:
+    def _sample(self, scheduled: Scheduled, logits: Logits, hidden: Logits | None, deadline: float | None) -> None:
         sequence, span = scheduled
         draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
+        start = sequence.computed + len(span.tokens) - len(logits)
         try:
-            accepted = sequence.consume(sequence.computed + len(span.tokens) - len(logits), logits, draft, hidden)
+            accepted = sequence.consume(start, logits, draft, hidden, deadline)
         except NumericalError:
             sequence.finish("abort", failure=Failure("the model's logits are not finite", "numerical"))
         except LogitProcessorError as error:
             sequence.finish("abort", failure=Failure(str(error)))
-        except GrammarError as error:
-            sequence.finish("abort", failure=Failure.refusal(grammar_refusal(sequence.request, error)))
         else:
             self.scheduler.advance(sequence, len(span.tokens), rejected=len(draft) - accepted)
             self._totals.update(computed=len(span.tokens), drafted=len(draft), accepted=accepted)
@@ -179,6 +206,8 @@ class Engine(EngineBase[Sequence]):
                 future.cancel()
             elif sequence.state is not None or sequence in self.scheduler.waiting:  # Adding it may have failed.
                 self.scheduler.remove(sequence)
+            if sequence.grammar:
+                sequence.grammar.abandon()
             if self._speculator:
                 self._speculator.drafter.release(sequence)
         return sequence.take_output()

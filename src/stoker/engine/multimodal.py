@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.checks import require
 from stoker.errors import RequestError
-from stoker.protocol.request import GenerationRequest, ImageTiles
+from stoker.protocol.request import ImageTiles
 from stoker.runtimes.base import Capabilities, InputEmbeds, Runtime, Vision, VisionEncoder
 
 _MAX_CACHED_BYTES = 64 << 20
@@ -27,16 +27,18 @@ class PlaceholderRange(NamedTuple):
     bidirectional: bool = False
 
 
-def placeholder_ranges(request: GenerationRequest, capabilities: Capabilities) -> list[PlaceholderRange]:
+def placeholder_ranges(
+    images: list[ImageTiles] | None, input_embeds: list[list[float]] | None, capabilities: Capabilities
+) -> list[PlaceholderRange]:
     """Returns the ranges in order of position, or raises RequestError."""
-    if request.input_embeds is not None:
-        require(not request.images, "images", "cannot be combined with input_embeds")
-        return _embedding_ranges(request.input_embeds, capabilities)
-    if not request.images:
+    if input_embeds is not None:
+        require(not images, "images", "cannot be combined with input_embeds")
+        return _embedding_ranges(input_embeds, capabilities)
+    if not images:
         return []
     if capabilities.vision is None:
         raise RequestError("This model takes no images", param="images", code="unsupported_parameter")
-    return [placeholder for image in request.images for placeholder in _tile_ranges(image, capabilities.vision)]
+    return [placeholder for image in images for placeholder in _tile_ranges(image, capabilities.vision)]
 
 
 def chunk_end(ranges: list[PlaceholderRange], start: int, end: int) -> int:

@@ -6,15 +6,14 @@ from msgspec.structs import replace
 
 from stoker.checks import require, require_absent
 from stoker.engine.multimodal import PlaceholderRange, placeholder_ranges
+from stoker.engine.shared import Shared
 from stoker.errors import RequestError
-from stoker.protocol.request import GenerationRequest
+from stoker.protocol.request import MAX_SCORED_IDS, GenerationRequest
 from stoker.runtimes.base import Capabilities
-
-_MAX_SCORED_IDS = 4096
 
 
 def validate(
-    request: GenerationRequest, capabilities: Capabilities, end_tokens: frozenset[int]
+    request: GenerationRequest, capabilities: Capabilities, end_tokens: frozenset[int], shared: Shared
 ) -> tuple[GenerationRequest, list[PlaceholderRange]]:
     """Returns the request, with placeholder ids if it has only `input_embeds`, and its multimodal ranges."""
     if not capabilities.hidden_size:
@@ -25,37 +24,54 @@ def validate(
         if not request.prompt_ids:
             scored = request.logprobs and request.logprobs.prompt_start >= 0
             require(not scored, "logprob_start_len", "needs token ids beside input_embeds")
-            request = replace(request, prompt_ids=[0] * len(embeds))
+            request = replace(request, prompt_ids=shared.once(_placeholder_ids, embeds))
         require(len(request.prompt_ids) == len(embeds), "input_embeds", "must have a row for each token")
     require(request.prompt_ids or not request.output_ids, "output_ids", "must leave a prompt")
-    ranges = placeholder_ranges(request, capabilities)
+    ranges = []
+    if request.images or embeds:
+        ranges = shared.once(placeholder_ranges, request.images or None, embeds, capabilities)
+    require(request.prompt_ids, "prompt_ids", "must not be empty")
+    shared.once(_check_ids, request.prompt_ids, "prompt_ids", capabilities)
+    _check_ids(request.output_ids, "prompt_ids", capabilities)
     needs_token = not request.output_ids and request.max_tokens != 0
-    check_prompt(request.prompt_ids + request.output_ids, capabilities, extra_tokens=needs_token)
+    _check_length(len(request.prompt_ids) + len(request.output_ids), capabilities, extra_tokens=needs_token)
 
     if request.logprobs:
         in_prompt = -1 <= request.logprobs.prompt_start < len(request.prompt_ids)
         require(in_prompt, "logprob_start_len", "must be -1 or in the prompt")
         scored_ids = request.logprobs.token_ids or []
-        require(len(scored_ids) <= _MAX_SCORED_IDS, "token_ids_logprob", f"holds at most {_MAX_SCORED_IDS} ids")
-        _check_ids(scored_ids, "token_ids_logprob", capabilities)
+        require(len(scored_ids) <= MAX_SCORED_IDS, "token_ids_logprob", f"holds at most {MAX_SCORED_IDS} ids")
+        shared.once(_check_ids, scored_ids, "token_ids_logprob", capabilities)
     if request.thinking_budget is not None and request.reasoning:
         require(request.reasoning.close.strip(), "thinking_budget", "needs a marker that closes the reasoning")
         _check_ids(request.reasoning.closing_ids, "reasoning", capabilities)
-    stop_ids = request.stop_token_ids or []
-    _check_ids(stop_ids, "stop_token_ids", capabilities)
-    some_left = not request.min_tokens or len({*stop_ids, *end_tokens}) < capabilities.vocab_size
+    if stop_ids := request.stop_token_ids:
+        shared.once(_check_ids, stop_ids, "stop_token_ids", capabilities)
+    some_left = not request.min_tokens or shared.once(_count_distinct, stop_ids, end_tokens) < capabilities.vocab_size
     require(some_left, "stop_token_ids", "leaves no token")
-    _check_ids(request.logit_bias, "logit_bias", capabilities)
+    shared.once(_check_ids, request.logit_bias, "logit_bias", capabilities)
     return request, ranges
 
 
-def check_prompt(tokens: list[int], capabilities: Capabilities, extra_tokens: int = 0) -> None:
-    """`extra_tokens` more must fit in the context."""
+def check_prompt(tokens: list[int], capabilities: Capabilities) -> None:
     require(tokens, "prompt_ids", "must not be empty")
     _check_ids(tokens, "prompt_ids", capabilities)
-    if len(tokens) + extra_tokens > capabilities.context:
+    _check_length(len(tokens), capabilities)
+
+
+def _placeholder_ids(embeds: list[list[float]]) -> list[int]:
+    return [0] * len(embeds)
+
+
+def _count_distinct(stop_ids: list[int] | None, end_tokens: frozenset[int]) -> int:
+    return len(end_tokens.union(stop_ids or ()))
+
+
+def _check_length(length: int, capabilities: Capabilities, extra_tokens: int = 0) -> None:
+    """`extra_tokens` more must fit in the context."""
+    if length + extra_tokens > capabilities.context:
         limit = f"This model's maximum context length is {capabilities.context} tokens."
-        message = f"{limit} However, the prompt has {len(tokens)} tokens."
+        message = f"{limit} However, the prompt has {length} tokens."
         raise RequestError(message, param="prompt_ids", code="context_length_exceeded")
 
 

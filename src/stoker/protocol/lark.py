@@ -1,21 +1,13 @@
-"""Writes and compiles grammars in llguidance's Lark."""
+"""Writes grammars in llguidance's Lark."""
 
 import json
 import re
-import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from collections.abc import Mapping
+from typing import Any
 
 ANYTHING = "(?s:.*)"
 # Without a bound, a model that is unsure what to write next can write whitespace for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,4}"}
-_MAX_GRAMMAR_LENGTH = 1 << 20
-_MIN_STACK = 8 << 20
-_STACK_PER_CHARACTER = 2048  # The deepest known grammar takes 880 bytes.
-_starting = threading.Lock()
 
 
 class Lark:
@@ -78,22 +70,3 @@ def escape(text: str) -> str:
 def limit_whitespace(schema: dict[str, Any]) -> dict[str, Any]:
     """Returns the schema with an option that allows at most 4 whitespace characters between JSON tokens."""
     return schema | {"x-guidance": _JSON_OPTIONS}
-
-
-def compile_safely(compile_: Callable[[str], T], grammar: str) -> T:
-    """Compiles on a thread whose stack fits any grammar of this length. Raises ValueError if it is too long.
-
-    llguidance recurses along a chain of rules or references, and a stack overflow would end the process.
-    """
-    if len(grammar) > _MAX_GRAMMAR_LENGTH:
-        raise ValueError(f"it has {len(grammar):,} characters, and the limit is {_MAX_GRAMMAR_LENGTH:,}")
-    with ThreadPoolExecutor(1, "stoker-compile") as thread:
-        with _starting:
-            usual = threading.stack_size(_MIN_STACK * (2 + len(grammar) * _STACK_PER_CHARACTER // _MIN_STACK))
-            try:
-                compiled = thread.submit(compile_, grammar)
-            except RuntimeError:
-                raise ValueError("there is not enough memory to compile it") from None
-            finally:
-                threading.stack_size(usual)
-        return compiled.result()

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_TOP_LOGPROBS = 20
+MAX_SCORED_IDS = 4096
 
 Priority = Literal["interactive", "completion", "agent", "background"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # The highest comes first.
@@ -82,6 +83,7 @@ class GenerationRequest(_Request, kw_only=True):
     """Asks for one choice of a reply."""
 
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes and drafts.
+    more_choices: bool = False  # Another choice of the same reply follows, and holds many of the same objects.
     # A resumed request brings its earlier output. That counts towards limits, penalties and the grammar.
     output_ids: list[int] = []
     images: list[ImageTiles] = []

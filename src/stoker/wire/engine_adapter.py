@@ -11,6 +11,7 @@ from stoker.protocol.engine import EngineState, Forget, Load
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import EngineRequest
 from stoker.wire import control
+from stoker.wire.choices import PreviousChoice
 from stoker.wire.codec import Abort, Input, Output, UndecodableError
 from stoker.wire.messages import GenerateRequest, to_batch
 from stoker.wire.outputs import to_row
@@ -38,6 +39,7 @@ class EngineHandler(Protocol):
 class EngineAdapter:
     def __init__(self, send: Callable[[Output], None]) -> None:
         self._send = send
+        self._previous = PreviousChoice()
 
     def send_outputs(self, outputs: list[EngineOutput], load: Load) -> None:
         self._send(to_batch(list(map(to_row, outputs)), load))
@@ -45,7 +47,7 @@ class EngineAdapter:
     def dispatch(self, messages: list[Input | UndecodableError], handler: EngineHandler) -> None:
         for message in messages:
             if isinstance(message, GenerateRequest):
-                _add(message, handler)
+                _add(message, self._previous, handler)
             elif isinstance(message, Abort):
                 handler.abort(message.rids)
             elif not isinstance(message, UndecodableError):
@@ -89,9 +91,9 @@ class EngineAdapter:
                 reply(control.IsSleepingReply(is_sleeping=False))
 
 
-def _add(message: GenerateRequest, handler: EngineHandler) -> None:
+def _add(message: GenerateRequest, previous: PreviousChoice, handler: EngineHandler) -> None:
     try:
-        request = from_message(message)
+        request = from_message(message, previous)
     except Exception as error:  # One request's fault must not end the others.
         if not isinstance(error, RequestError):
             log.exception("Could not read a request")

@@ -13,6 +13,7 @@ from stoker.errors import RequestError
 from stoker.protocol import request as protocol
 from stoker.protocol.request import EngineRequest, GenerationRequest, ImageTiles, PoolingRequest
 from stoker.protocol.sampling import SAMPLER_DEFAULTS, SAMPLER_FIELDS, SamplerParams
+from stoker.wire.choices import PreviousChoice, Repeated
 from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
 from stoker.wire.tensors import Tensor
 
@@ -24,7 +25,7 @@ _COMMON = ("rid", "created_time")
 _GENERATION_ONLY = ("input_embeds", "custom_logit_processor", "return_hidden_states")
 _IN_MESSAGE = _COMMON + _GENERATION_ONLY
 _IN_PARAMS = ("seed", "stop_token_ids", "ignore_eos", "thinking_budget", "stream_interval")
-_IN_EXTRAS = ("start_by", "priority", "cache_salt", "reasoning")
+_IN_EXTRAS = ("start_by", "priority", "cache_salt", "reasoning", "more_choices")
 _POOLING_EXTRAS = ("priority", "second_segment")
 _NOT_FOR_POOLING = (*_GENERATION_ONLY, "return_logprob", "session_params", "bootstrap_room", _MEDIA)
 # TokenSpeed's ranges differ from Stoker's for these fields.
@@ -44,6 +45,8 @@ class _Extras(Struct, kw_only=True, omit_defaults=True):
     reasoning: protocol.ReasoningMarkers | None = None
     pool: bool = False
     second_segment: Annotated[int, Meta(ge=0)] = 0
+    more_choices: bool = False
+    repeated_fields: Repeated | None = None
 
 
 # Only a Stoker engine reads the sampler fields that TokenSpeed lacks.
@@ -55,14 +58,20 @@ def _fields_of(source: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names}
 
 
-def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequest:
-    """A foreign engine reads no `custom_params`, so it takes earlier output as more prompt, under lower limits."""
+def to_message(
+    request: EngineRequest, previous: PreviousChoice | None = None, *, foreign: bool = False
+) -> GenerateRequest:
+    """A foreign engine reads no `custom_params`, so it takes earlier output as more prompt, under lower limits.
+
+    `previous` is the connection's, if its engine reads `repeated_fields`.
+    """
+    request, repeated = previous.strip(request) if previous else (request, None)
     if isinstance(request, PoolingRequest):
         params = SamplingParams(max_new_tokens=0, custom_params={"pool": True} | _fields_of(request, _POOLING_EXTRAS))
         return GenerateRequest(**_fields_of(request, _COMMON), input_ids=request.prompt_ids, sampling_params=params)
 
     ids = request.prompt_ids + request.output_ids
-    params = _write_params(request, foreign)
+    params = _write_params(request, repeated, foreign)
     message = GenerateRequest(**_fields_of(request, _IN_MESSAGE), input_ids=ids, sampling_params=params, stream=True)
     if request.logprobs:
         message.return_logprob = True
@@ -76,10 +85,11 @@ def to_message(request: EngineRequest, *, foreign: bool = False) -> GenerateRequ
     return message
 
 
-def _write_params(request: GenerationRequest, foreign: bool) -> SamplingParams:
+def _write_params(request: GenerationRequest, repeated: Repeated | None, foreign: bool) -> SamplingParams:
     fields: dict[str, Any] = _fields_of(request, _IN_PARAMS) | dict(request.sampler)
     extras = {name: fields.pop(name) for name in request.sampler if name in STOKER_ONLY_SAMPLER_FIELDS}
-    extras |= msgspec.to_builtins(_Extras(resumed=len(request.output_ids), **_fields_of(request, _IN_EXTRAS)))
+    own = _Extras(resumed=len(request.output_ids), repeated_fields=repeated, **_fields_of(request, _IN_EXTRAS))
+    extras |= msgspec.to_builtins(own)
     if request.grammar:
         fields[request.grammar.kind] = request.grammar.text
     spent = len(request.output_ids) if foreign else 0
@@ -108,7 +118,7 @@ def _write_images(message: GenerateRequest, ids: list[int], images: list[ImageTi
     message.multimodal_inputs = MultimodalInputs(mm_items=items, im_token_id=ids[images[0].offsets[0][0]])
 
 
-def from_message(message: GenerateRequest) -> EngineRequest:
+def from_message(message: GenerateRequest, previous: PreviousChoice | None = None) -> EngineRequest:
     """Raises RequestError for what no model could serve. The engine checks the rest."""
     if not isinstance(message.rid, str):
         raise RequestError("rid must be one string", param="rid")
@@ -126,7 +136,7 @@ def from_message(message: GenerateRequest) -> EngineRequest:
     _check_params(params)
     ids, images = _read_input(message, extras.resumed)
     prompt_length = len(ids) - extras.resumed
-    return GenerationRequest(
+    request = GenerationRequest(
         **_fields_of(message, _IN_MESSAGE) | _fields_of(params, _IN_PARAMS) | _fields_of(extras, _IN_EXTRAS),
         prompt_ids=ids[:prompt_length],
         output_ids=ids[prompt_length:],
@@ -142,6 +152,7 @@ def from_message(message: GenerateRequest) -> EngineRequest:
         stop=params.stop_strings,
         session=_read_session(message.session_params),
     )
+    return (previous or PreviousChoice()).restore(request, extras.repeated_fields)
 
 
 def _read_grammar(params: SamplingParams) -> protocol.Grammar | None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stoker.engine.sampling.logprobs import score
-from stoker.engine.sampling.sampler import Sampler, uniform
+from stoker.engine.sampling.sampler import LogitBias, Sampler, uniform
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
 
 
@@ -45,7 +45,7 @@ def test_each_sample_matches_the_reference_distribution(spread, settings):
     params = SimpleNamespace(**{"logit_bias": {}} | SAMPLER_DEFAULTS | settings)
     prompt = [best[0], 8]
     output = [best[1], 3, best[1], best[2]]
-    sampler = Sampler(settings, params.logit_bias, 5, len(logits), prompt)
+    sampler = Sampler(settings, LogitBias(params.logit_bias, len(logits)), 5, len(logits), prompt)
     for token in output:
         sampler.record(token)
     probabilities = reference_probabilities(logits, params, prompt, output)

@@ -1,25 +1,36 @@
 """Compiles a request's grammar, thinking budget and stop strings, off the engine's thread."""
 
+import copy
 import json
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, partial
+from concurrent.futures import CancelledError, Future
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stoker.engine.compat.stop_strings import StopStrings
 from stoker.engine.compat.structural_tag import tag_grammar
-from stoker.engine.grammar.state import GrammarError, GrammarState, ReasoningBudget
+from stoker.engine.grammar.state import (
+    GrammarError,
+    GrammarState,
+    GrammarThread,
+    ReasoningBudget,
+    Start,
+    compute_mask,
+    grammar_refusal,
+)
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.protocol.lark import compile_safely, limit_whitespace
-from stoker.protocol.request import GenerationRequest, ReasoningMarkers
+from stoker.protocol.compilation import SHORT_GRAMMAR_LENGTH, check_length, find_fault, on_large_stack, to_lark
+from stoker.protocol.lark import limit_whitespace
+from stoker.protocol.request import GenerationRequest, Grammar, ReasoningMarkers
+from stoker.semaphore import SizeClassSemaphore
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from stoker.engine.grammar.vocabulary import Vocabulary
 
-_MAX_REASON_LENGTH = 600
 Compiled = tuple[GrammarState | None, StopStrings | None]
 
 
@@ -39,77 +50,121 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
-        self._pool = ThreadPoolExecutor(2, "stoker-grammar")
+        self._vocabulary: Vocabulary | None = None
+        self._reading = threading.Lock()
+        self._compiling = SizeClassSemaphore(SHORT_GRAMMAR_LENGTH)
 
-    def compile(self, request: GenerationRequest) -> Future[Compiled]:
-        """The future fails with RequestError if the request is at fault."""
-        return self._pool.submit(lambda: (self._grammar_state(request), self._stop_strings(request)))
-
-    @cached_property
-    def _vocabulary(self) -> "Vocabulary":
+    @property
+    def vocabulary(self) -> "Vocabulary":
         from stoker.engine.grammar.vocabulary import Vocabulary
 
-        return Vocabulary(self._tokenizer(), self._vocab_size, self._end_tokens)
+        with self._reading:
+            self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer(), self._vocab_size, self._end_tokens)
+        return self._vocabulary
 
-    def _grammar_state(self, request: GenerationRequest) -> GrammarState | None:
-        budget = matcher = None
+    def compile(self, grammar: Grammar, cancelled: Callable[[], bool]) -> Start:
+        """Raises RequestError, or CancelledError if `cancelled` becomes true before the last phase."""
+        try:
+            source = self._source(grammar, cancelled)
+            if len(source) > SHORT_GRAMMAR_LENGTH and (fault := find_fault(source, cancelled)):
+                raise GrammarError(fault)
+            with self._compiling.slot(len(source)):
+                if cancelled():
+                    raise CancelledError
+                matcher = on_large_stack(self._matcher, source)
+                return Start(matcher, compute_mask(matcher, self._vocab_size))  # The first mask shows most errors.
+        except (GrammarError, ValueError, TypeError, RecursionError) as error:
+            raise grammar_refusal(grammar, error) from None
+
+    def _source(self, grammar: Grammar, cancelled: Callable[[], bool]) -> str:
+        from llguidance import LLMatcher
+
+        kind, text = grammar
+        check_length(len(text))
+        if kind == "regex":
+            return LLMatcher.grammar_from_regex(text)
+        if kind == "structural_tag":
+            return LLMatcher.grammar_from_lark(tag_grammar(text, self.vocabulary.controls))
+        if kind == "ebnf":
+            return LLMatcher.grammar_from_lark(to_lark(text, cancelled))
+        schema = json.loads(text)
+        if schema is not True and not isinstance(schema, dict):
+            raise GrammarError("a schema must be an object, or true")
+        return LLMatcher.grammar_from_json_schema(limit_whitespace({} if schema is True else schema))
+
+    def _matcher(self, source: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the reply.
+        return LLMatcher(self.vocabulary.llguidance, source, log_level=0, limits=limits)
+
+
+class Compilation:
+    """Prepares the choices of one request, and compiles their grammar once.
+
+    Requests do not share a compiled grammar: its lexer grows with use, so one could exhaust its limits for another.
+    """
+
+    def __init__(self, compiler: GrammarCompiler, grammar: Grammar | None) -> None:
+        self._compiler = compiler
+        self._grammar = grammar
+        self._thread = GrammarThread()
+        self._outcome: Start | RequestError | None = None
+
+    def prepare(self, request: GenerationRequest) -> Future[Compiled]:
+        """The future fails with RequestError if the request is at fault. It can be cancelled until it is done."""
+        future: Future[Compiled] = Future()
+
+        def job() -> None:
+            if future.cancelled():
+                return
+            try:
+                settle = partial(future.set_result, (self._state(request, future.cancelled), self._stops(request)))
+            except BaseException as error:  # A panic in llguidance is not an Exception.
+                settle = partial(future.set_exception, error.with_traceback(None))
+            if future.set_running_or_notify_cancel():
+                settle()
+
+        self._thread.submit(job)
+        return future
+
+    def _start(self, grammar: Grammar, cancelled: Callable[[], bool]) -> Start:
+        try:
+            self._outcome = self._outcome or self._compiler.compile(grammar, cancelled)
+        except RequestError as error:
+            self._outcome = error
+        if isinstance(self._outcome, RequestError):
+            raise copy.copy(self._outcome)
+        return self._outcome
+
+    def _state(self, request: GenerationRequest, cancelled: Callable[[], bool]) -> GrammarState | None:
+        budget = None
         if request.thinking_budget is not None:
             markers = request.reasoning or self._default_markers(request.prompt_ids)
             budget = ReasoningBudget(request.thinking_budget, markers)
-        elif request.grammar is None:
+        elif self._grammar is None:
             return None
+        start = self._start(self._grammar, cancelled) if self._grammar else None
+        state = GrammarState(self._compiler.vocabulary, self._thread, start, budget)
         try:
-            if request.grammar:
-                matcher = compile_safely(partial(self._matcher, request.grammar.kind), request.grammar.text)
-            state = GrammarState(self._vocabulary, matcher, budget)
-            for token in request.output_ids:
-                state.forced()  # This call can drop the budget, as it did when the token was first generated.
-                state.accept(token)
-            state.allowed()  # The first mask is the slowest, and it shows most errors.
-        except (GrammarError, ValueError, TypeError, RecursionError) as error:
-            raise grammar_refusal(request, error) from None
+            state.replay(request.output_ids)
+        except GrammarError as error:
+            raise grammar_refusal(self._grammar, error) from None
         return state
 
-    def _stop_strings(self, request: GenerationRequest) -> StopStrings | None:
+    def _stops(self, request: GenerationRequest) -> StopStrings | None:
         if not request.stop:
             return None
-        stops = StopStrings(request.stop, self._vocabulary.tokens)
+        stops = StopStrings(request.stop, self._compiler.vocabulary.tokens)
         for token in request.output_ids:
             stops.match(token, armed=False)
         return stops
 
     def _default_markers(self, prompt: list[int]) -> ReasoningMarkers:
         """These apply if the frontend does not say how the model marks its reasoning."""
-        tokens = self._vocabulary.tokens
+        tokens = self._compiler.vocabulary.tokens
         if b"</think>" not in tokens:
             message = "thinking_budget needs custom_params.reasoning, as this model has no </think> token"
             raise RequestError(message, param="thinking_budget")
         opened = b"".join(tokens[token] for token in prompt[-4:]).rstrip().endswith(b"<think>")
         return ReasoningMarkers("<think>", "</think>", opened, [tokens.index(b"</think>")])
-
-    def _matcher(self, kind: str, text: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-        from llguidance.gbnf_to_lark import any_to_lark
-
-        if kind == "json_schema":
-            schema = json.loads(text)
-            if schema is not True and not isinstance(schema, dict):
-                raise GrammarError("a schema must be an object, or true")
-            grammar = LLMatcher.grammar_from_json_schema(limit_whitespace({} if schema is True else schema))
-        elif kind == "regex":
-            grammar = LLMatcher.grammar_from_regex(text)
-        elif kind == "structural_tag":
-            grammar = LLMatcher.grammar_from_lark(tag_grammar(text, self._vocabulary.controls))
-        else:
-            try:
-                grammar = LLMatcher.grammar_from_lark(any_to_lark(text))
-            except Exception as error:  # The GBNF reader has no error class of its own.
-                raise GrammarError(str(error)) from None
-        limits = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the reply.
-        return LLMatcher(self._vocabulary.llguidance, grammar, log_level=0, limits=limits)
-
-
-def grammar_refusal(request: GenerationRequest, error: Exception) -> RequestError:
-    reason = " ".join(str(error).split())[:_MAX_REASON_LENGTH]
-    field = request.grammar.kind if request.grammar else None
-    return RequestError(f"The grammar cannot be enforced: {reason}", param=field, code="invalid_grammar")

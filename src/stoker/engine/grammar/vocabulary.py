@@ -1,7 +1,9 @@
 """Adapts a model's tokenizer to llguidance."""
 
+import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from stoker.engine.sampling.sampler import Mask
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
 _PREFIX = "\x02"  # This merges with nothing, and absorbs the space that SentencePiece puts before a text.
@@ -22,6 +24,11 @@ class Vocabulary:
         special = set(self.special_token_ids)
         self._bytes = {data[0]: t for t, data in enumerate(self.tokens) if len(data) == 1 and t not in special}
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=[*sorted(end_tokens), size])
+        self._one_hot: Mask = np.arange(2 * size) == size
+
+    def only(self, token: int) -> Mask:
+        """Returns a mask that allows one token. It is a view, so waiting choices take no memory for it."""
+        return self._one_hot[self.size - token : 2 * self.size - token]
 
     def __call__(self, text: str) -> list[int]:
         """Returns tokens that spell exactly this text. llguidance calls this where a grammar forces the text."""

@@ -12,6 +12,7 @@ from stoker.engine.sampling.logprobs import Logits, best_token, top_ids
 from stoker.protocol.sampling import SAMPLER_DEFAULTS, SamplerParams
 
 Mask = NDArray[np.bool_]
+Ids = NDArray[np.intp]
 _GREEDY_BELOW = 1e-6
 _MAX_FACTOR = 1e9  # This keeps adjusted logits finite.
 _DRAW_CHUNK = 512
@@ -23,23 +24,34 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+class LogitBias:
+    """The choices of a request share one."""
+
+    def __init__(self, given: dict[int, float], vocab_size: int) -> None:
+        self._given = given
+        self.offsets: Logits | None = None
+        if given:
+            self.offsets = np.zeros(vocab_size, np.float32)
+            self.offsets[list(given)] = np.clip(list(given.values()), -_MAX_FACTOR, _MAX_FACTOR)
+
+    def __getitem__(self, token: int) -> float:
+        return min(max(self._given.get(token, 0), -_MAX_FACTOR), _MAX_FACTOR)
+
+
 class Sampler:
     """Applies the repetition penalty, then bias and the other penalties, temperature, top-k, top-p and min-p.
 
     Penalties are kept per vocabulary entry, so a step costs the same however long the sequence is.
     """
 
-    def __init__(
-        self, params: SamplerParams, logit_bias: dict[int, float], seed: int, vocab_size: int, prompt: list[int]
-    ) -> None:
+    def __init__(self, params: SamplerParams, bias: LogitBias, seed: int, vocab_size: int, prompt: list[int]) -> None:
         self._params = params = cast(SamplerParams, SAMPLER_DEFAULTS | dict(params))
         self._seed = seed
         self._counts: Counter[int] = Counter()
-        self._bias = {token: min(max(bias, -_MAX_FACTOR), _MAX_FACTOR) for token, bias in logit_bias.items()}
-        self._offsets: Logits | None = None
-        if self._bias or params["frequency_penalty"] or params["presence_penalty"]:
-            self._offsets = np.zeros(vocab_size, np.float32)
-            self._offsets[list(self._bias)] = list(self._bias.values())
+        self._bias = bias
+        self._offsets = bias.offsets
+        if params["frequency_penalty"] or params["presence_penalty"]:
+            self._offsets = np.zeros(vocab_size, np.float32) if bias.offsets is None else bias.offsets.copy()
         self._repetition = max(params["repetition_penalty"], 1 / _MAX_FACTOR)
         self._factors: Logits | None = None
         if self._repetition != 1:
@@ -50,18 +62,16 @@ class Sampler:
         """Counts an output token for the penalties. Only the repetition penalty also counts the prompt."""
         if self._factors is not None:
             self._factors[token] = self._repetition
-        if self._offsets is not None:
+        if self._offsets is not None and self._offsets is not self._bias.offsets:
             self._counts[token] += 1
             penalty = self._params["presence_penalty"] + self._params["frequency_penalty"] * self._counts[token]
-            self._offsets[token] = self._bias.get(token, 0) - penalty
+            self._offsets[token] = self._bias[token] - penalty
 
-    def sample(
-        self, logits: Logits, position: int, banned: frozenset[int] = frozenset(), allowed: Mask | None = None
-    ) -> int:
+    def sample(self, logits: Logits, position: int, banned: Ids | None = None, allowed: Mask | None = None) -> int:
         """The ban is ignored if the mask `allowed` leaves only banned tokens."""
         params = self._params
-        if allowed is not None and banned and np.count_nonzero(allowed) == allowed[list(banned)].sum():
-            banned = frozenset()
+        if allowed is not None and banned is not None and np.count_nonzero(allowed) == allowed[banned].sum():
+            banned = None
         logits = self._adjusted(logits, banned)
         if allowed is not None:
             best_token(logits)  # This raises before the mask can hide a NaN.
@@ -81,14 +91,14 @@ class Sampler:
         index = _draw(weights, uniform(self._seed, position))
         return index if ids is None else int(ids[index])
 
-    def _adjusted(self, logits: Logits, banned: frozenset[int]) -> Logits:
+    def _adjusted(self, logits: Logits, banned: Ids | None) -> Logits:
         if self._factors is not None:
             logits = np.where(logits > 0, logits / self._factors, logits * self._factors)
         if self._offsets is not None:
             logits = logits + self._offsets
-        if banned:
+        if banned is not None:
             logits = logits.copy()
-            logits[list(banned)] = -np.inf
+            logits[banned] = -np.inf
         return logits
 
 

@@ -56,7 +56,11 @@ class Scheduler:
         self._short_first = False
 
     def add(self, sequence: Sequence) -> None:
-        sequence.expected_hit = self._match_prefix(sequence)
+        last = self.waiting[-1] if self.waiting else None
+        if last and last.cache_handle.keys is sequence.cache_handle.keys:  # These are choices of one prompt.
+            sequence.expected_hit = last.expected_hit
+        else:
+            sequence.expected_hit = self._match_prefix(sequence)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -73,8 +77,11 @@ class Scheduler:
             sequence.waited += now - self._scheduled_at
         self._reserve_running()
         # Decoding sequences go first, so a long prompt slows them but never stops them.
-        decoding = [sequence for sequence in self.running if sequence.num_uncomputed == 1]
-        prefilling = [sequence for sequence in self.running if sequence.num_uncomputed > 1] + self.waiting
+        decoding = [
+            sequence for sequence in self.running if sequence.num_uncomputed == 1 and not sequence.awaits_grammar
+        ]
+        prefilling = [sequence for sequence in self.running if sequence.num_uncomputed > 1]
+        prefilling += [sequence for sequence in self.waiting if not sequence.awaits_grammar]
         batch = [Scheduled(sequence, self._next_span(sequence, 1, 1)) for sequence in decoding[: self.step_tokens]]
         served = self._schedule_prefill(batch, prefilling) if prefilling else set()
         self._passed_over = [sequence for sequence in prefilling if sequence not in served]
@@ -209,6 +216,7 @@ class Scheduler:
             self._detach(self.running.pop())
             return False
         self.waiting.remove(sequence)
+        sequence.start()
         self._count_hit(sequence, "memory")
         self.cache.offload_pinned(sequence.cache_handle)
         sequence.restore_target = self.cache.match_stored(sequence.cache_handle, sequence.logits_start)
@@ -262,7 +270,6 @@ class Scheduler:
         sequence.cached += found if tier != "transfer" else 0
         self.hits[tier] += found
         sequence.max_computed = max(sequence.max_computed, sequence.computed)
-        sequence.started = True
 
     def _attach(self, sequence: Sequence) -> None:
         sequence.state, sequence.computed = self.cache.acquire(sequence.cache_handle, sequence.logits_start)

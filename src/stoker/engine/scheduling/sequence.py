@@ -3,16 +3,21 @@
 import itertools
 import zlib
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from stoker.block_files import MediaRun
 from stoker.engine.compat.stop_strings import StopStrings
-from stoker.engine.grammar.state import GrammarError, GrammarState
+from stoker.engine.grammar.state import GrammarState, grammar_refusal
 from stoker.engine.kv_cache.prefix_cache import CacheHandle, snapshot_positions
 from stoker.engine.multimodal import PlaceholderRange
 from stoker.engine.sampling.logit_processors import LogitProcessor
 from stoker.engine.sampling.logprobs import Logits, LogprobsCollector, NumericalError
-from stoker.engine.sampling.sampler import Sampler
-from stoker.protocol.output import EngineFinishReason, EngineOutput, Speculation
+from stoker.engine.sampling.sampler import Ids, LogitBias, Sampler
+from stoker.engine.shared import Shared
+from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation
 from stoker.protocol.request import PRIORITIES, GenerationRequest
 from stoker.runtimes.base import Capabilities, State
 
@@ -20,8 +25,26 @@ AGING_SECONDS = 30  # A request rises by one priority each time it has waited th
 _arrivals = itertools.count()
 
 
+def _prompt_handle(
+    prompt: list[int], ranges: list[PlaceholderRange] | None, capabilities: Capabilities, end_tokens: frozenset[int]
+) -> CacheHandle:
+    media: list[MediaRun] = [(one.start, one.end - 1, one.content_hash) for one in ranges or ()]
+    handle = CacheHandle(prompt, "", media)
+    if not capabilities.can_truncate:
+        handle.snapshot_at = snapshot_positions(prompt, end_tokens, capabilities.block_tokens)
+    return handle
+
+
+def _stop_tokens(given: list[int] | None, end_tokens: frozenset[int] | None) -> tuple[frozenset[int], Ids]:
+    tokens = frozenset(given or ()).union(end_tokens or ())
+    return tokens, np.fromiter(tokens, np.intp)
+
+
 class Sequence:
-    """The logits at position p follow token p, so they score or choose token p + 1."""
+    """The logits at position p follow token p, so they score or choose token p + 1.
+
+    Until it starts, a sequence shares its tokens and their block keys with the request's other choices.
+    """
 
     def __init__(
         self,
@@ -29,15 +52,17 @@ class Sequence:
         placeholder_ranges: list[PlaceholderRange],
         capabilities: Capabilities,
         end_tokens: frozenset[int],
+        shared: Shared,
         processor: LogitProcessor | None = None,
     ) -> None:
         self.request = request
         self.rid = request.rid
-        self.tokens = request.prompt_ids + request.output_ids
+        self.tokens = request.prompt_ids + request.output_ids if request.output_ids else request.prompt_ids
         self.prompt_length = len(request.prompt_ids)
         self.placeholder_ranges = placeholder_ranges
         self.grammar: GrammarState | None = None
         self.stop_strings: StopStrings | None = None
+        self.awaits_grammar = False  # Its grammar has yet to take the last token, so it cannot be scheduled.
         self.finished = False
 
         # The scheduler changes these.
@@ -51,27 +76,43 @@ class Sequence:
         self.expected_hit = 0  # the tokens that the cache held on its arrival
         self.restore_target = 0  # the length to load from disk or from a transfer
         self.cached = 0  # the prompt tokens that it did not have to compute
-        media = [(one.start, one.end - 1, one.content_hash) for one in placeholder_ranges]
-        self.cache_handle = CacheHandle(self.tokens, request.cache_salt, media)
-        if not capabilities.can_truncate:
-            block = capabilities.block_tokens
-            self.cache_handle.snapshot_at = snapshot_positions(request.prompt_ids, end_tokens, block)
+        common = shared.once(_prompt_handle, request.prompt_ids, placeholder_ranges or None, capabilities, end_tokens)
+        self.cache_handle = CacheHandle(self.tokens, request.cache_salt, common.media)
+        self.cache_handle.snapshot_at = set(common.snapshot_at)
+        if not request.output_ids:
+            self.cache_handle.keys = common.keys
 
         max_tokens = capabilities.context if request.max_tokens is None else request.max_tokens
         self._max_length = min(self.prompt_length + max_tokens, capabilities.context)
         self._min_length = self.prompt_length + request.min_tokens
-        self._stop_ids = frozenset(request.stop_token_ids or ()) | (frozenset() if request.ignore_eos else end_tokens)
-        seed = zlib.crc32(request.rid.encode()) if request.seed is None else request.seed
-        penalized = [] if request.input_embeds else request.prompt_ids
-        self._sampler = Sampler(request.sampler, request.logit_bias, seed, capabilities.vocab_size, penalized)
-        for token in request.output_ids:
-            self._sampler.record(token)
+        own_ends = None if request.ignore_eos else end_tokens
+        self._stop_ids, self._banned = shared.once(_stop_tokens, request.stop_token_ids, own_ends)
+        self._vocab_size = capabilities.vocab_size
+        self._bias = shared.once(LogitBias, request.logit_bias, self._vocab_size)
         self._processor = processor
         self._logprobs = LogprobsCollector(request)
         self._finish_fields: dict[str, Any] = {}
         self._sent = len(self.tokens)
         self._drafted = 0
         self._rounds: Counter[int] = Counter()  # by the number of draft tokens accepted
+
+    def start(self) -> None:
+        """Gives the sequence its own tokens and block keys, which it is about to extend."""
+        if not self.started:
+            self.started = True
+            self.tokens = self.cache_handle.tokens = self.tokens.copy()
+            self.cache_handle.keys = self.cache_handle.keys.copy()
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """It is made on first use, since penalties take arrays as long as the vocabulary."""
+        request = self.request
+        seed = zlib.crc32(request.rid.encode()) if request.seed is None else request.seed
+        penalized = [] if request.input_embeds else request.prompt_ids
+        sampler = Sampler(request.sampler, self._bias, seed, self._vocab_size, penalized)
+        for token in request.output_ids:
+            sampler.record(token)
+        return sampler
 
     @property
     def aged_priority(self) -> int:
@@ -98,22 +139,25 @@ class Sequence:
         """Samples from a drafter's logits, `ahead` tokens past the next one, with that position's random number."""
         try:
             return self._sample(logits, ahead)
-        except (NumericalError, GrammarError):
+        except NumericalError:
             return 0  # Any draft token is safe, since it will be verified.
 
     def _sample(self, logits: Logits, ahead: int = 0) -> int:
         position = len(self.tokens) + ahead
-        banned = self._stop_ids if position < self._min_length else frozenset()
-        allowed = self.grammar.allowed() if self.grammar and not ahead else None
+        banned = self._banned if position < self._min_length else None
+        allowed = self.grammar.allowed if self.grammar and not ahead else None
         return self._sampler.sample(logits, position, banned, allowed)
 
-    def consume(self, start: int, rows: Logits, draft: list[int], hidden: Logits | None = None) -> int:
-        """Samples from the logits at `start` and after, until a draft token differs. Returns the number accepted."""
+    def consume(self, start: int, rows: Logits, draft: list[int], hidden: Logits | None, deadline: float | None) -> int:
+        """Samples from the logits at `start` and after, until a draft token differs. Returns the number accepted.
+
+        It also stops at a draft token for which the grammar has no mask by `deadline`.
+        """
         first_draft_row = len(rows) - len(draft)
         accepted = 0
         for index, logits in enumerate(rows):
             if index >= first_draft_row:
-                if draft[index - first_draft_row] != self.tokens[-1]:
+                if draft[index - first_draft_row] != self.tokens[-1] or not self.await_grammar(deadline):
                     break
                 accepted += 1
                 if self.finished:
@@ -139,19 +183,29 @@ class Sequence:
             self._sampler.record(token)
             self.tokens.append(token)
             self._check_stop(token)
-        if self.tokens_left <= 0 and not self.finished:
+        if self.tokens_left <= 0 and not self.finished and not self.awaits_grammar:
             self.finish("length")
 
     def _check_stop(self, token: int) -> None:
         if token in self._stop_ids:
             self.finish("stop", matched=token)
-            return
-        if self.grammar:
-            self.grammar.accept(token)
-        if self.stop_strings and (stop := self.stop_strings.match(token, armed=len(self.tokens) > self._min_length)):
+        elif self.stop_strings and (stop := self.stop_strings.match(token, armed=len(self.tokens) > self._min_length)):
             self.finish("stop", matched=stop)
-        elif self.grammar and self.grammar.complete:
-            self.finish("stop")
+        elif self.grammar:
+            self.grammar.advance(token, last=self.tokens_left <= 0)
+            self.awaits_grammar = True
+
+    def await_grammar(self, deadline: float | None) -> bool:
+        """Returns whether the grammar has taken the last token by this `time.monotonic`. That may end the sequence."""
+        if self.grammar and self.awaits_grammar:
+            if not self.grammar.wait(deadline):
+                return False
+            self.awaits_grammar = False
+            if error := self.grammar.error:
+                self.finish("abort", failure=Failure.refusal(grammar_refusal(self.request.grammar, error)))
+            elif self.grammar.complete or self.tokens_left <= 0:
+                self.finish("stop" if self.grammar.complete else "length")
+        return True
 
     def finish(self, reason: EngineFinishReason, **fields: Any) -> None:
         """`fields` are further fields of the final `EngineOutput`."""
@@ -160,7 +214,8 @@ class Sequence:
 
     @property
     def has_output(self) -> bool:
-        return self.finished or len(self.tokens) >= self._sent + (self.request.stream_interval or 1)
+        due = len(self.tokens) >= self._sent + (self.request.stream_interval or 1)
+        return self.finished or (due and not self.awaits_grammar)
 
     def take_output(self) -> EngineOutput:
         """Returns all that is new since the last call."""

@@ -17,7 +17,7 @@ from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProce
 from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
 from stoker.images.input import ImageInput
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.protocol.request import GenerationRequest, LogprobParams, ReasoningMarkers
+from stoker.protocol.request import MAX_SCORED_IDS, GenerationRequest, LogprobParams, ReasoningMarkers
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerParams
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
@@ -82,28 +82,31 @@ class InputProcessor:
                 raise self._overflow(name, str(len(ids)))
         return prompts
 
-    def engine_requests(self, request: Request, prompt: Prompt) -> list[GenerationRequest]:
-        """Returns one request for each choice of this prompt."""
+    def engine_requests(self, request: Request, *prompts: Prompt) -> list[GenerationRequest]:
+        """Returns one request for each choice of each prompt. What they have in common is held once."""
+        shared = self._shared_request(request, prompts[0])
+        choices = [choice for prompt in prompts for choice in self._choices(shared, request, prompt)]
+        choices[-1].more_choices = False
+        return choices
+
+    def _shared_request(self, request: Request, prompt: Prompt) -> GenerationRequest:
+        """Only raw prompts come several at a time, so all prompts have this one's parser config."""
         sampling = request.sampling
         extra = request.extra_outputs
         raw = request.prompt if isinstance(request.prompt, Raw) else Raw([])
-        room = self.context - len(prompt.ids)
-        max_tokens = min(sampling.get("max_tokens") or 0, room) if "max_tokens" in sampling else room
-        min_tokens = sampling.get("min_tokens") or 0
-        if min_tokens > max_tokens:
-            message = f"min_tokens is more than the {max_tokens} tokens this reply may have"
-            raise RequestError(message, param="min_tokens")
         stop_ids = sampling.get("stop_token_ids")
         logit_bias = dict(sampling.get("logit_bias") or {})
         scored_ids = list(extra.get("token_ids_logprob") or ())
+        if len(scored_ids) > MAX_SCORED_IDS:
+            raise RequestError(f"token_ids_logprob holds at most {MAX_SCORED_IDS} ids", param="token_ids_logprob")
         self.check_ids(stop_ids or (), "stop_token_ids")
         self.check_ids(list(logit_bias), "logit_bias")
         self.check_ids(scored_ids, "token_ids_logprob")
         controls = {text: self.tokenizer.encode(text)[-1] for text in prompt.parser_config.controls}
         shared = GenerationRequest(
             rid="",
-            prompt_ids=[] if raw.embeds else prompt.ids,
-            output_ids=list(prompt.resumed),
+            prompt_ids=[],
+            more_choices=True,
             input_embeds=raw.embeds,
             priority=request.priority,
             cache_salt=request.cache_salt,
@@ -114,9 +117,8 @@ class InputProcessor:
             custom_logit_processor=extra.get("custom_logit_processor"),
             custom_params=dict(extra.get("custom_params") or {}),
             grammar=reply_grammar(request, prompt.parser_config, controls),
-            max_tokens=max_tokens,
-            min_tokens=min_tokens,
-            stop_token_ids=None if stop_ids is None else list(stop_ids),
+            min_tokens=sampling.get("min_tokens") or 0,
+            stop_token_ids=None if stop_ids is None else list(dict.fromkeys(stop_ids)),
             ignore_eos=bool(sampling.get("ignore_eos")),
             start_by=request.start_by,
             return_hidden_states=bool(extra.get("return_hidden_states")),
@@ -127,6 +129,17 @@ class InputProcessor:
         if (budget := sampling.get("thinking_budget")) is not None:
             shared.reasoning = self._reasoning_markers(prompt.parser_config)
             shared.thinking_budget = min(budget, self.context) if shared.reasoning else None
+        return shared
+
+    def _choices(self, shared: GenerationRequest, request: Request, prompt: Prompt) -> list[GenerationRequest]:
+        sampling = request.sampling
+        room = self.context - len(prompt.ids)
+        max_tokens = min(sampling.get("max_tokens") or 0, room) if "max_tokens" in sampling else room
+        if shared.min_tokens > max_tokens:
+            message = f"min_tokens is more than the {max_tokens} tokens this reply may have"
+            raise RequestError(message, param="min_tokens")
+        prompt_ids = [] if shared.input_embeds else prompt.ids
+        shared = replace(shared, prompt_ids=prompt_ids, output_ids=list(prompt.resumed), max_tokens=max_tokens)
         if prompt.images and self.multimodal:  # Decoding images is slow, so it follows every other check.
             shared.images = self.multimodal.tiles(prompt.images, request.cache_salt)
         if (seed := sampling.get("seed")) is None:

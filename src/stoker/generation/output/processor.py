@@ -26,14 +26,15 @@ _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 class _DeltaBuilder:
     """Groups the parser's events into the fields of deltas: reasoning, content up to a stop string, and tool calls."""
 
-    def __init__(self, config: ParserConfig, stops: Iterable[str]) -> None:
+    def __init__(self, config: ParserConfig, stops: StopScanner) -> None:
         self.parser = ReplyParser(config)
-        self.stops = StopScanner(stops)
+        self.stops = stops
         self.text = Utf8Stream()
         self.call_count = 0
         self._reasoning = Utf8Stream()
         self._arguments = Utf8Stream()
-        self._used_ids = set(config.used_ids)
+        self._earlier_ids = config.used_ids
+        self._used_ids: set[str] = set()
         self._events: list[ParserEvent] = []
 
     def add(self, events: list[ParserEvent], *, armed: bool) -> None:
@@ -88,7 +89,7 @@ class _DeltaBuilder:
     def _open(self, call: ParserEvent) -> ToolCallDelta:
         # If the client sends the model's own id back, the next prompt matches the cached tokens.
         call_id = call.id.decode(errors="replace")
-        while call_id in self._used_ids or not PLAIN_ID.fullmatch(call_id):
+        while call_id in self._earlier_ids or call_id in self._used_ids or not PLAIN_ID.fullmatch(call_id):
             call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         self._used_ids.add(call_id)
         self._arguments = Utf8Stream()
@@ -99,7 +100,9 @@ class _DeltaBuilder:
 class OutputProcessor:
     """Gives each token its own deltas, so nothing downstream depends on how the engine groups tokens into outputs."""
 
-    def __init__(self, index: int, request: Request, prompt: Prompt, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, request: Request, prompt: Prompt, tokenizer: Tokenizer, stops: StopScanner | None = None
+    ) -> None:
         self._index = index
         self._tokenizer = tokenizer
         self._echo = prompt if isinstance(request.prompt, Raw) and request.prompt.echo else None
@@ -107,8 +110,7 @@ class OutputProcessor:
         starts_text = isinstance(request.prompt, Chat) and not prompt.parser_config.continued
         self._strip_space = starts_text and tokenizer.adds_space
         self._min_tokens = request.sampling.get("min_tokens") or 0
-        stop = request.sampling.get("stop") or ()
-        self._builder = _DeltaBuilder(prompt.parser_config, [stop] if isinstance(stop, str) else stop)
+        self._builder = _DeltaBuilder(prompt.parser_config, stops or _stop_scanner(request))
         self._offsets = Utf8Stream()  # This gets each token at once, even if its text is held back.
         self.token_count = self.reasoning_count = 0
         for token in prompt.resumed:
@@ -206,6 +208,21 @@ class OutputProcessor:
             for other, value in zip(score.top_ids or (), score.top_logprobs or (), strict=True)
         ]
         return entry(token, piece, score.logprob, top)
+
+
+def output_processors(request: Request, prompts: Iterable[Prompt], tokenizer: Tokenizer) -> list[OutputProcessor]:
+    """Returns one for each choice of each prompt. They share the tables of their stop strings."""
+    stops = _stop_scanner(request)
+    choices = (prompt for prompt in prompts for _ in range(request.sampling.get("n") or 1))
+    return [
+        OutputProcessor(index, request, prompt, tokenizer, stops.for_another_stream())
+        for index, prompt in enumerate(choices)
+    ]
+
+
+def _stop_scanner(request: Request) -> StopScanner:
+    stop = request.sampling.get("stop") or ()
+    return StopScanner([stop] if isinstance(stop, str) else stop)
 
 
 def _label(data: bytes) -> str:

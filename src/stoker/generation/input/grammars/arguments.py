@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stoker.generation.input.grammars.schemas import UnenforceableError, check_schema, extract
-from stoker.protocol.lark import ANYTHING, Lark, escape
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, extract
+from stoker.protocol.lark import ANYTHING, escape
 from stoker.text.formats import CallFormat, Quoted, Tags
 from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
 
@@ -15,7 +15,7 @@ _MAX_DEPTH = 6  # A deeper value is written as JSON, which also ends a recursive
 _MAX_STEPS = 20_000  # References can make a small schema expand into a huge one.
 
 
-def arguments(lark: Lark, fmt: CallFormat, tool: Tool, *, by_schema: bool) -> str:
+def arguments(lark: CheckedLark, fmt: CallFormat, tool: Tool, *, by_schema: bool) -> str:
     """Allows any arguments without `by_schema`, or if the tool is not strict and its schema cannot be enforced."""
     if by_schema:
         try:
@@ -39,7 +39,7 @@ def _has_only(schema: Schema, keywords: set[str]) -> bool:
 
 
 class _Arguments:
-    def __init__(self, lark: Lark, fmt: CallFormat, tool: Tool) -> None:
+    def __init__(self, lark: CheckedLark, fmt: CallFormat, tool: Tool) -> None:
         self._lark = lark
         self._syntax = fmt.arguments
         self._root = tool.parameters
@@ -49,7 +49,7 @@ class _Arguments:
 
     def whole(self) -> str:
         schema = self._root
-        check_schema(schema)
+        self._lark.check(schema)
         if isinstance(self._syntax, Quoted):
             return self._quoted(self._syntax.quote, schema, 0)
         if not isinstance(self._syntax, Tags):

@@ -7,7 +7,8 @@ from stoker.errors import RequestError
 from stoker.generation.input.grammars.arguments import arguments, closed
 from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, check_schema, extract
 from stoker.generation.request.types import Chat, Constraint, Request
-from stoker.protocol.lark import ANYTHING, Lark, escape
+from stoker.protocol.compilation import LimitError, check_length, to_lark
+from stoker.protocol.lark import ANYTHING, escape
 from stoker.protocol.request import Grammar
 from stoker.text.calls import ENVELOPE_KEYS
 from stoker.text.formats import CallFormat, Envelope, Filler, Header, ToolName, marker_parts
@@ -19,13 +20,21 @@ _NEWLINES = r"/\n{1,2}/?"
 
 def reply_grammar(request: Request, config: ParserConfig, controls: Mapping[str, int]) -> Grammar | None:
     """Returns None if there is nothing to enforce. `controls` maps the names of control tokens to their ids."""
+    try:
+        grammar = _grammar(request, config, controls)
+        check_length(len(grammar.text) if grammar else 0)
+    except (UnenforceableError, LimitError) as error:
+        param = request.constraint.param if request.constraint else "tools"
+        code = "invalid_grammar" if isinstance(error, LimitError) else "invalid_value"
+        raise RequestError(f"Invalid {param}: {error}", param=param, code=code) from None
+    return grammar
+
+
+def _grammar(request: Request, config: ParserConfig, controls: Mapping[str, int]) -> Grammar | None:
     chat = request.prompt
     constraint = request.constraint
     if constraint and constraint.kind == "json_schema":
-        try:
-            check_schema(constraint.value)
-        except UnenforceableError as error:
-            raise RequestError(f"Invalid {constraint.param}: {error}", param=constraint.param) from None
+        check_schema(constraint.value)
     if constraint and config.continued and config.start == "after":
         raise RequestError(f"{constraint.param} cannot apply to a message that is continued", param=constraint.param)
     if isinstance(chat, Chat):
@@ -48,11 +57,12 @@ def _restricts_calls(chat: Chat, config: ParserConfig) -> bool:
 
 
 def _regex(constraint: Constraint) -> str:
+    check_length(sum(map(len, constraint.value)) if constraint.kind == "choice" else len(constraint.value))
     return "|".join(map(escape, constraint.value)) if constraint.kind == "choice" else constraint.value
 
 
 class _ReplyGrammar:
-    def __init__(self, chat: Chat, constraint: Constraint | None, config: ParserConfig, lark: Lark) -> None:
+    def __init__(self, chat: Chat, constraint: Constraint | None, config: ParserConfig, lark: CheckedLark) -> None:
         self._chat = chat
         self._constraint = constraint
         self._config = config
@@ -110,15 +120,14 @@ class _ReplyGrammar:
 
     def _constrained(self, constraint: Constraint) -> str:
         from llguidance import regex_to_lark
-        from llguidance.gbnf_to_lark import any_to_lark
 
         if constraint.kind == "json_schema":
             return self._lark.json(constraint.value)
         if constraint.kind != "grammar":
             return self._lark.terminal(regex_to_lark(_regex(constraint), "") or "(?:)")  # `//` would be a comment.
         try:
-            return self._lark.rule(f"%lark {{\n{any_to_lark(constraint.value)}\n}}")
-        except Exception as error:  # The converter has no error class of its own.
+            return self._lark.rule(f"%lark {{\n{to_lark(constraint.value)}\n}}")
+        except ValueError as error:
             reason = " ".join(str(error).split())
             raise RequestError(f"Invalid {constraint.param}: {reason}", param=constraint.param) from None
 

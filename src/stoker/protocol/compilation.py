@@ -1,0 +1,162 @@
+"""Runs llguidance's compiler within limits on time, memory and stack.
+
+llguidance's own limits do not cover all of its work, and a thread cannot be stopped. So a long grammar is first
+compiled in a child process, which runs this module and can be killed.
+"""
+
+import ctypes
+import hashlib
+import json
+import resource
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from threading import Lock
+from typing import IO, TypeVar, cast
+
+from cachetools import LRUCache, cached
+
+from stoker.semaphore import SizeClassSemaphore
+
+T = TypeVar("T")
+
+MAX_GRAMMAR_LENGTH = 1 << 20
+SHORT_GRAMMAR_LENGTH = 1 << 14  # No grammar of this length is known to exceed the limits on time and memory.
+MAX_REASON_LENGTH = 600
+_MAX_SECONDS = 5  # of CPU time, so that a busy machine causes no refusal
+_MAX_MEGABYTES = 200
+_POLL_SECONDS = 0.01
+_MIN_STACK = 8 << 20
+_STACK_PER_CHARACTER = 2048  # The deepest known grammar takes 880 bytes.
+_ThreadFunction = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_children = SizeClassSemaphore(SHORT_GRAMMAR_LENGTH)
+
+
+class LimitError(ValueError):
+    """A grammar is too long, or takes too much to compile."""
+
+
+def check_length(length: int) -> None:
+    if length > MAX_GRAMMAR_LENGTH:
+        raise LimitError(f"it has {length:,} characters, and the limit is {MAX_GRAMMAR_LENGTH:,}")
+
+
+# An agent sends the same tools every turn. The keys are hashes, since a grammar can be large.
+@cached(LRUCache(1024), lambda grammar, *_: hashlib.sha256(grammar.encode(errors="surrogatepass")).digest(), Lock())
+def find_fault(grammar: str, cancelled: Callable[[], bool] = lambda: False) -> str:
+    """Returns why a grammar in llguidance's own form is invalid, or "" if it is valid. Raises LimitError."""
+    return _run_limited("validate", grammar, cancelled)
+
+
+def to_lark(text: str, cancelled: Callable[[], bool] = lambda: False) -> str:
+    """Takes GBNF or Lark. Raises ValueError if GBNF cannot be read, or exceeds a limit."""
+    from llguidance.gbnf_to_lark import is_lark_syntax
+
+    check_length(len(text))
+    # llguidance's test takes quadratic time over blank lines.
+    is_lark = is_lark_syntax("\n".join(filter(str.strip, text.split("\n"))))
+    return text if is_lark else _run_limited("convert", text, cancelled)
+
+
+def on_large_stack(compile_: Callable[[str], T], grammar: str) -> T:
+    """Compiles on a thread whose stack fits any grammar of this length.
+
+    llguidance recurses along a chain of rules or references, and a stack overflow would end the process. The thread is
+    started through libc, since Python can set a stack size only for all threads.
+    """
+    result: Future[T] = Future()
+
+    def run(_: object) -> None:
+        try:
+            result.set_result(compile_(grammar))
+        except BaseException as error:  # A panic in llguidance is not an Exception.
+            result.set_exception(error)
+
+    function = _ThreadFunction(run)
+    libc = ctypes.CDLL(None)
+    thread = ctypes.c_void_p()
+    attributes = (ctypes.c_uint64 * 32)()  # This is larger than any system's pthread_attr_t.
+    size = ctypes.c_size_t(_MIN_STACK * (2 + len(grammar) * _STACK_PER_CHARACTER // _MIN_STACK))
+    libc.pthread_attr_init(attributes)
+    failed = libc.pthread_attr_setstacksize(attributes, size) or libc.pthread_create(
+        ctypes.byref(thread), attributes, function, None
+    )
+    libc.pthread_attr_destroy(attributes)
+    if failed:
+        raise LimitError("there is not enough memory to compile it")
+    libc.pthread_join(thread, None)
+    return result.result()
+
+
+def _validate(grammar: str) -> str:
+    from llguidance import LLMatcher, LLParserLimits
+
+    fault = LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False))
+    return " ".join(fault.split())[:MAX_REASON_LENGTH]
+
+
+def _convert(gbnf: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        return gbnf_to_lark(gbnf)
+    except Exception as error:  # The GBNF reader has no error class of its own.
+        raise ValueError(str(error)) from None
+
+
+_JOBS = {"validate": _validate, "convert": _convert}
+
+
+def _run_limited(job: str, text: str, cancelled: Callable[[], bool]) -> str:
+    """Raises CancelledError soon after `cancelled` becomes true."""
+    if len(text) <= SHORT_GRAMMAR_LENGTH:
+        return on_large_stack(_JOBS[job], text)
+    with _children.slot(len(text)):
+        if cancelled():
+            raise CancelledError
+        command = [sys.executable, "-P", "-m", __name__, job]
+        pipe = subprocess.PIPE
+        # Its errors could quote the grammar, so they stay out of the log. Only the parent handles Ctrl-C.
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0) as child:
+            try:
+                answer = _ask(child, text, cancelled)
+            finally:
+                child.kill()
+    if child.returncode > 0:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    if child.returncode < 0:
+        raise LimitError(f"it did not compile within the limit of {_MAX_SECONDS} s of CPU time")
+    succeeded, value = json.loads(answer)
+    if not succeeded:
+        raise ValueError(value)
+    return str(value)
+
+
+def _ask(child: "subprocess.Popen[bytes]", text: str, cancelled: Callable[[], bool]) -> bytes:
+    import psutil
+
+    process = psutil.Process(child.pid)
+    cast(IO[bytes], child.stdin).write(json.dumps(text).encode())
+    while not cancelled():
+        with suppress(subprocess.TimeoutExpired):
+            return child.communicate(timeout=_POLL_SECONDS)[0]
+        with suppress(psutil.NoSuchProcess):
+            if process.memory_info().rss > _MAX_MEGABYTES * 10**6:  # macOS does not enforce a limit on memory.
+                raise LimitError(f"it did not compile within the limit of {_MAX_MEGABYTES} MB of memory")
+    raise CancelledError
+
+
+def _main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (_MAX_SECONDS, _MAX_SECONDS))
+    try:
+        answer = True, on_large_stack(_JOBS[sys.argv[1]], json.load(sys.stdin))
+    except ValueError as error:
+        answer = False, str(error)
+    json.dump(answer, sys.stdout)
+
+
+if __name__ == "__main__":
+    _main()
