@@ -1,17 +1,22 @@
 """Grammars and thinking budgets, on a tiny model with random weights and a real vocabulary."""
 
+import concurrent.futures
 import itertools
 import json
 import re
+import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
+from msgspec import structs
 
 from stoker.engine.engine import Engine
 from stoker.engine.grammar.compiler import Compilation, GrammarCompiler
-from stoker.engine.grammar.state import ReasoningBudget
+from stoker.engine.grammar.state import ReasoningBudget, compute_mask
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.speculator import Speculator
@@ -21,7 +26,7 @@ from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.protocol.request import ReasoningMarkers
 from tests.checkpoints import write_tiny
-from tests.engine.driving import request, resumed, run, run_one
+from tests.engine.driving import Outcome, request, resumed, run, run_one
 from tests.engine.fake_runtime import FakeRuntime
 from tests.models.vocabularies import sentencepiece_metadata
 
@@ -39,10 +44,10 @@ class TinyModel:
         self._checkpoint = open_checkpoint(write_tiny(folder, vocab_size=vocab_size, tie_word_embeddings=True))
         self.grammars = GrammarCompiler(lambda: tokenizer, vocab_size, frozenset({2}))
 
-    def engine(self, speculate="off"):
+    def engine(self, speculate="off", **scheduling):
         options = EngineOptions(speculate=speculate, kv_memory=1 << 22)
         runtime, speculator = load_with_speculator(self._checkpoint, options)
-        return Engine(runtime, frozenset({2}), speculator, grammars=self.grammars)
+        return Engine(runtime, frozenset({2}), speculator, grammars=self.grammars, **scheduling)
 
     def run(self, max_tokens=80, **sampling):
         return run_one(self.engine(), request("a", [5, 6], max_tokens, **sampling))
@@ -249,6 +254,11 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(model):
     assert "the limit is 1,048,576" in model.run(regex="a" * (2**20 + 1)).finish["message"]
 
 
+def test_a_long_forced_text_begins_with_its_usual_tokens(model):
+    text = "Owls hunt at night " * 400
+    assert model.run(max_tokens=6, regex=text).tokens == model.tokenizer.encode(text)[:6]
+
+
 def test_a_panic_in_the_compiler_ends_only_its_request(model, monkeypatch):
     class Panic(BaseException):
         pass
@@ -276,3 +286,74 @@ def test_without_markers_a_budget_counts_between_think_tags(model, tmp_path):
 
     assert reply([letter, opening]) == [letter, letter, closing, letter]
     assert reply([letter]) == [letter] * 4
+
+
+def choices(count, **fields):
+    first = request("", [5, 6], 80, **fields)
+    return [structs.replace(first, rid=f"r{n}", seed=n, more_choices=n < count - 1) for n in range(count)]
+
+
+@pytest.fixture
+def compiled(model, monkeypatch):
+    """Records each compilation. That of a grammar with the word "held" waits for `release`."""
+    calls = SimpleNamespace(sources=[], release=threading.Event())
+    matcher = model.grammars._matcher
+
+    def record(source):
+        calls.sources.append(source)
+        assert "held" not in source or calls.release.wait(60)
+        return matcher(source)
+
+    monkeypatch.setattr(model.grammars, "_matcher", record)
+    yield calls
+    calls.release.set()
+
+
+@pytest.mark.parametrize("fields", [{"regex": "(owl|[a-f]{2,9}) hoots"}, {"regex": "(ab"}])
+def test_the_choices_of_a_request_compile_once_and_equal_their_solo_runs(model, compiled, fields):
+    requests = choices(4, **fields)
+    together = run(model.engine("lookup"), requests)
+    assert len(compiled.sources) == 1
+    assert together == {one.rid: run_one(model.engine(), one) for one in requests}
+
+
+def finish(engine, rid):
+    """Steps until this request ends, without waiting for any thread."""
+    outcome = Outcome()
+    deadline = time.monotonic() + 60
+    while outcome.finish is None:
+        assert time.monotonic() < deadline
+        for output in engine.step():
+            if output.rid == rid:
+                outcome.add(output)
+    return outcome
+
+
+def test_slow_compilations_do_not_hold_up_another_request(model, compiled):
+    engine = model.engine()
+    for n in range(8):
+        engine.add(request(f"slow{n}", [5], regex=f"held{n}"))
+    engine.add(request("quick", [5], regex="owl"))
+    assert model.text(finish(engine, "quick")) == "owl"
+    assert len(engine.abort(list(engine.live))) == 8
+
+
+def test_a_slow_mask_delays_only_its_own_request_and_changes_no_bits(model, monkeypatch):
+    slow = request("slow", [5, 6], 80, json_schema=json.dumps(PERSON))
+    expected = run_one(model.engine(), slow)
+    release = threading.Event()
+
+    def held(*arguments):
+        assert release.wait(60)
+        time.sleep(0.002)
+        return compute_mask(*arguments)
+
+    monkeypatch.setattr("stoker.engine.grammar.state.compute_mask", held)
+    engine = model.engine("lookup", step_seconds=1e-4)
+    engine.add(slow)
+    concurrent.futures.wait(engine._preparing.values())
+    engine.add(request("free", [7], 30, ignore_eos=True))
+    assert len(finish(engine, "free").tokens) == 30
+    assert engine.live["slow"].awaits_grammar
+    release.set()
+    assert finish(engine, "slow") == expected

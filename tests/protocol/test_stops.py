@@ -50,3 +50,10 @@ def test_a_long_near_match_is_held_and_then_released():
     scanner = StopScanner(["a" * 50_000 + "b"])
     assert sum(len(scanner.feed(b"a")) for _ in range(60_000)) == 10_000
     assert len(scanner.feed(b"c")) == 50_001
+
+
+def test_scanners_that_share_their_tables_match_independently():
+    first = StopScanner(["aab"])
+    second = first.for_another_stream()
+    assert (first.feed(b"aa"), second.feed(b"b"), second.feed(b"aaa")) == (b"", b"b", b"a")
+    assert (first.feed(b"b"), first.match, second.match) == (b"", "aab", None)

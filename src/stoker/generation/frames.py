@@ -12,7 +12,7 @@ from stoker.protocol.output import Speculation as Speculation
 FinishReason = Literal["stop", "length", "tool_calls", "aborted"]
 
 
-class Logprob(Struct, frozen=True, kw_only=True):
+class Logprob(Struct, frozen=True, kw_only=True, gc=False):
     """A token's log-probability, before temperature, bias and penalties."""
 
     token_id: int

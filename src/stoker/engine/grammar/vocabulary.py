@@ -7,6 +7,7 @@ from stoker.engine.sampling.sampler import Mask
 from stoker.models.tokenizers.tokenizer import Tokenizer
 
 _PREFIX = "\x02"  # This merges with nothing, and absorbs the space that SentencePiece puts before a text.
+_MAX_ENCODED = 4096  # characters
 
 
 class Vocabulary:
@@ -31,8 +32,15 @@ class Vocabulary:
         return self._one_hot[self.size - token : 2 * self.size - token]
 
     def __call__(self, text: str) -> list[int]:
-        """Returns tokens that spell exactly this text. llguidance calls this where a grammar forces the text."""
-        ids = self._tokenizer.encode_marked(_PREFIX + text if self._prefix else text)[len(self._prefix) :]
-        if all(token < self.size for token in ids) and b"".join(self.tokens[token] for token in ids) == text.encode():
-            return ids
-        return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]  # A normalizer changed the text.
+        """Returns tokens that spell exactly this text. llguidance calls this where a grammar forces the text.
+
+        It does so again at each token and uses only the first few, so the far end of a long text is spelled in bytes.
+        """
+        head = text[:_MAX_ENCODED]
+        ids = self._tokenizer.encode_marked(_PREFIX + head if self._prefix else head)[len(self._prefix) :]
+        if all(token < self.size for token in ids) and b"".join(self.tokens[token] for token in ids) == head.encode():
+            return ids + self._in_bytes(text[_MAX_ENCODED:])
+        return self._in_bytes(text)  # A normalizer changed the text.
+
+    def _in_bytes(self, text: str) -> list[int]:
+        return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]

@@ -197,17 +197,17 @@ class OutputProcessor:
     def _logprob(self, token: int, piece: bytes, score: TokenScore) -> Logprob:
         offset = self._offsets.offset_of(piece)
         self._offsets.feed(piece)
-
-        def entry(token: int, data: bytes, logprob: float | None, top: list[Logprob]) -> Logprob:
-            logprob = None if logprob is None else max(logprob, _MIN_LOGPROB)
-            label = _label(data or self._tokenizer.token_bytes(token))
-            return Logprob(token_id=token, token=label, data=data, logprob=logprob, offset=offset, top=top)
-
-        top = [
-            entry(other, piece if other == token else self._tokenizer.token_bytes(other), value, [])
-            for other, value in zip(score.top_ids or (), score.top_logprobs or (), strict=True)
-        ]
-        return entry(token, piece, score.logprob, top)
+        token_bytes = self._tokenizer.token_bytes
+        top = []
+        no_top: list[Logprob] = []  # A list for each alternative would keep the garbage collector busy.
+        for other, value in zip(score.top_ids or (), score.top_logprobs or (), strict=True):
+            data = piece if other == token else token_bytes(other)
+            label = _label(data or token_bytes(other))
+            value = _MIN_LOGPROB if value < _MIN_LOGPROB else value
+            top.append(Logprob(token_id=other, token=label, data=data, logprob=value, offset=offset, top=no_top))
+        logprob = None if score.logprob is None else max(score.logprob, _MIN_LOGPROB)
+        label = _label(piece or token_bytes(token))
+        return Logprob(token_id=token, token=label, data=piece, logprob=logprob, offset=offset, top=top)
 
 
 def output_processors(request: Request, prompts: Iterable[Prompt], tokenizer: Tokenizer) -> list[OutputProcessor]:
