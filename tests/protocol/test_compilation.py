@@ -35,10 +35,11 @@ def test_a_grammar_that_takes_too_much_memory_is_refused():
 @pytest.mark.slow
 def test_a_grammar_that_takes_too_long_is_refused():
     with pytest.raises(LimitError, match="limit of 5 s"):
-        find_fault("start: /(?i)" + r"[\s\S]" * 100_000 + "/")
+        find_fault("start: /(?i)" + r"[\s\S]" * 2600 + "/")
 
 
-def test_cancelling_ends_the_child_process():
+@pytest.mark.parametrize("form", ["start: /(?i)%s/", "start: /%s/si"])
+def test_cancelling_ends_the_child_process(form):
     with pytest.raises(CancelledError):
-        find_fault("start: /(?i)" + r"[\s\S]" * 100_000 + "/", lambda: bool(compilers()))
+        find_fault(form % (r"[\s\S]" * 2600), lambda: bool(compilers()))
     assert not compilers()

@@ -186,6 +186,7 @@ class Engine(EngineBase[Sequence]):
         sequence, span = scheduled
         draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
         start = sequence.computed + len(span.tokens) - len(logits)
+        sequence.alone = len(self.live) == 1
         try:
             accepted = sequence.consume(start, logits, draft, hidden, deadline)
         except NumericalError:

@@ -1,12 +1,13 @@
 """Runs llguidance's compiler within limits on time, memory and stack.
 
-llguidance's own limits do not cover all of its work, and a thread cannot be stopped. So a long grammar is first
+llguidance's own limits do not cover all of its work, and a thread cannot be stopped. So a costly grammar is first
 compiled in a child process, which runs this module and can be killed.
 """
 
 import ctypes
 import hashlib
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -23,10 +24,12 @@ from stoker.semaphore import SizeClassSemaphore
 T = TypeVar("T")
 
 MAX_GRAMMAR_LENGTH = 1 << 20
-SHORT_GRAMMAR_LENGTH = 1 << 14  # No grammar of this length is known to exceed the limits on time and memory.
+SHORT_GRAMMAR_LENGTH = 1 << 14
 MAX_REASON_LENGTH = 600
 _MAX_SECONDS = 5  # of CPU time, so that a busy machine causes no refusal
 _MAX_MEGABYTES = 200
+_IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]{0,7}i|/[msux]{0,4}i[msux]{0,4}\b")
+_MAX_FOLDED_CLASSES = 16
 _POLL_SECONDS = 0.01
 _MIN_STACK = 8 << 20
 _STACK_PER_CHARACTER = 2048  # The deepest known grammar takes 880 bytes.
@@ -41,6 +44,12 @@ class LimitError(ValueError):
 def check_length(length: int) -> None:
     if length > MAX_GRAMMAR_LENGTH:
         raise LimitError(f"it has {length:,} characters, and the limit is {MAX_GRAMMAR_LENGTH:,}")
+
+
+def may_be_costly(grammar: str) -> bool:
+    """No other grammar is known to exceed the limits. Folding the case of one character class can take 8 ms."""
+    folds = grammar.count("[") + grammar.lower().count("\\p") > _MAX_FOLDED_CLASSES and _IGNORES_CASE.search(grammar)
+    return len(grammar) > SHORT_GRAMMAR_LENGTH or bool(folds)
 
 
 # An agent sends the same tools every turn. The keys are hashes, since a grammar can be large.
@@ -111,9 +120,9 @@ _JOBS = {"validate": _validate, "convert": _convert}
 
 def _run_limited(job: str, text: str, cancelled: Callable[[], bool]) -> str:
     """Raises CancelledError soon after `cancelled` becomes true."""
-    if len(text) <= SHORT_GRAMMAR_LENGTH:
+    if not may_be_costly(text):
         return on_large_stack(_JOBS[job], text)
-    with _children.slot(len(text)):
+    with _children.slot(max(len(text), SHORT_GRAMMAR_LENGTH + 1)):
         if cancelled():
             raise CancelledError
         command = [sys.executable, "-P", "-m", __name__, job]

@@ -21,7 +21,14 @@ from stoker.engine.grammar.state import (
 )
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
-from stoker.protocol.compilation import SHORT_GRAMMAR_LENGTH, check_length, find_fault, on_large_stack, to_lark
+from stoker.protocol.compilation import (
+    SHORT_GRAMMAR_LENGTH,
+    check_length,
+    find_fault,
+    may_be_costly,
+    on_large_stack,
+    to_lark,
+)
 from stoker.protocol.lark import limit_whitespace
 from stoker.protocol.request import GenerationRequest, Grammar, ReasoningMarkers
 from stoker.semaphore import SizeClassSemaphore
@@ -66,7 +73,7 @@ class GrammarCompiler:
         """Raises RequestError, or CancelledError if `cancelled` becomes true before the last phase."""
         try:
             source = self._source(grammar, cancelled)
-            if len(source) > SHORT_GRAMMAR_LENGTH and (fault := find_fault(source, cancelled)):
+            if may_be_costly(source) and (fault := find_fault(source, cancelled)):
                 raise GrammarError(fault)
             with self._compiling.slot(len(source)):
                 if cancelled():

@@ -114,8 +114,11 @@ class GrammarState:
             self._accept(token)
         self._update_mask()
 
-    def advance(self, token: int, *, last: bool = False) -> None:
-        """Starts to take the token and, unless it is the last, to compute the next mask. Call `wait` next."""
+    def advance(self, token: int, *, last: bool = False, alone: bool = False) -> None:
+        """Starts to take the token and, unless it is the last, to compute the next mask. Call `wait` next.
+
+        A sequence that is `alone` in the engine can delay no other, so it saves the switch of threads.
+        """
 
         def job() -> None:
             if self._abandoned:
@@ -129,7 +132,7 @@ class GrammarState:
                 self.error = error.with_traceback(None)
             self._thread.slow |= time.thread_time() - started > _SLOW_SECONDS
 
-        if self._matcher:
+        if self._matcher and not (alone and self._thread.quick):
             self._advancing = self._thread.submit(job)
         else:
             job()

@@ -63,6 +63,7 @@ class Sequence:
         self.grammar: GrammarState | None = None
         self.stop_strings: StopStrings | None = None
         self.awaits_grammar = False  # Its grammar has yet to take the last token, so it cannot be scheduled.
+        self.alone = False  # The engine sets this while it has no other sequence.
         self.finished = False
 
         # The scheduler changes these.
@@ -192,7 +193,7 @@ class Sequence:
         elif self.stop_strings and (stop := self.stop_strings.match(token, armed=len(self.tokens) > self._min_length)):
             self.finish("stop", matched=stop)
         elif self.grammar:
-            self.grammar.advance(token, last=self.tokens_left <= 0)
+            self.grammar.advance(token, last=self.tokens_left <= 0, alone=self.alone)
             self.awaits_grammar = True
 
     def await_grammar(self, deadline: float | None) -> bool:
