@@ -106,6 +106,8 @@ def _info(capabilities: Capabilities, launch: EngineLaunch, task: str) -> Engine
         device=capabilities.device,
         features=[name for name, offered in features.items() if offered],
         vocab_size=capabilities.vocab_size,
+        hidden_size=capabilities.hidden_size,
+        reads_repeated_fields=True,
         kv_memory=launch.options.kv_memory or total_kv_memory(capabilities.memory, launch.options),
         weights="" if is_child else weights_digest(weight_files(Path(launch.path))),
         fingerprint=capabilities.fingerprint,

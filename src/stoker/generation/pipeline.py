@@ -12,9 +12,10 @@ from stoker.errors import ModelError
 from stoker.generation.input.multimodal import MultimodalProcessor
 from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.input.template_check import read_checked_template
+from stoker.generation.output.budget import ReplyBudget
 from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import FrameTransform, Generation, OnComplete
-from stoker.generation.output.processor import OutputProcessor
+from stoker.generation.output.processor import output_processors
 from stoker.generation.request.types import Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.pooling import Pooling, read_pooling
@@ -74,17 +75,13 @@ class Pipeline:
         on_complete: OnComplete | None = None,
     ) -> Completion:
         """Raises RequestError before any part of a bad request is sent. Given `prompts` are used without rendering."""
-        engine_requests = []
-        processors: dict[str, OutputProcessor] = {}
-        prompt_lengths: dict[str, int] = {}
-        for prompt in prompts or self.input_processor.prompts(request):
-            choices = self.input_processor.engine_requests(request, prompt)
-            engine_requests += choices
-            prompt_lengths[choices[0].rid] = len(prompt.ids) + len(prompt.resumed)
-            for choice in choices:
-                processors[choice.rid] = OutputProcessor(
-                    len(processors), request, prompt, self.input_processor.tokenizer
-                )
+        prompts = prompts or self.input_processor.prompts(request)
+        engine_requests = self.input_processor.engine_requests(request, *prompts)
+        transform = ReplyBudget(request, engine_requests, self.engine_info.hidden_size or 0).enforced_before(transform)
+        rids = [choice.rid for choice in engine_requests]
+        processors = dict(zip(rids, output_processors(request, prompts, self.input_processor.tokenizer), strict=True))
+        first_choices = zip(rids[:: len(rids) // len(prompts)], prompts, strict=True)
+        prompt_lengths = {rid: len(prompt.ids) + len(prompt.resumed) for rid, prompt in first_choices}
         source = "messages" if isinstance(request.prompt, Chat) else "prompt"
         constraint = request.constraint.param if request.constraint else "tools"
         names = dict.fromkeys(("prompt_ids", "images"), source)

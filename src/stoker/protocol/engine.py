@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 # A child engine that is started with this flag writes the mark to its standard output when it has loaded. It then waits
 # for a byte on its standard input before it dials.
@@ -23,6 +23,9 @@ class EngineInfo(Struct, kw_only=True):
     device: str = "cpu"
     features: list[str] = []
     vocab_size: int = 0
+    # An older engine does not report these two.
+    hidden_size: int | UnsetType = UNSET
+    reads_repeated_fields: bool | UnsetType = UNSET
     kv_memory: int = 0  # A restart with this value of the option gets the same context.
     weights: str = ""  # A frontend's child processes omit this digest of the files.
     fingerprint: str = ""  # Engines with equal fingerprints can exchange KV, and give equal bits if they are exact.

@@ -19,6 +19,7 @@ from stoker.errors import EngineError
 from stoker.protocol.engine import EngineSpec, EngineState, Forget
 from stoker.protocol.output import EngineOutput, aborted
 from stoker.protocol.request import EngineRequest
+from stoker.wire.choices import PreviousChoice
 from stoker.wire.codec import Abort, Input, Output, UndecodableError, decode_output, encode_input
 from stoker.wire.control import ControlRequest, GetState, SetState, StateReply
 from stoker.wire.handshake import Addresses, Greeting, Init, Registration, from_registration
@@ -95,16 +96,19 @@ class EngineConnection(_Channel):
     def __init__(self, context: zmq.Context[Any], addresses: list[str], rank: int, host: str | None) -> None:
         self.rank = rank
         self.host = host  # It is None for an engine that came through a socket file.
+        self._previous: PreviousChoice | None = None
         with ExitStack() as cleanup:
             super().__init__(context, addresses, cleanup)
             self.close = cleanup.pop_all().close
 
     def read_spec(self, check: Callable[[], None]) -> EngineSpec:
         """Calls `check` while it waits, which may raise to give up. Raises ValueError for a malformed message."""
-        return from_registration(self._read_registration(check))
+        spec = from_registration(self._read_registration(check))
+        self._previous = PreviousChoice() if spec.info and spec.info.reads_repeated_fields else None
+        return spec
 
     def submit(self, request: EngineRequest, *, foreign: bool = False) -> None:
-        self.send(to_message(request, foreign=foreign))
+        self.send(to_message(request, self._previous, foreign=foreign))
 
     def forget(self, what: Forget) -> None:
         self.send(SetState(server_args={"forget": what}))
