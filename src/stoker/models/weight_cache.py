@@ -1,42 +1,93 @@
-"""The cache of packed weights. A pack is written once, and mapped by every process that uses it."""
+"""The cache of packed weights. A pack is written once, and verified and mapped by every process that uses it.
+
+A pack's file holds the matrices, and then a checksum of the file's name and the matrices.
+"""
 
 import logging
+import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
+import xxhash
+
+from stoker.errors import EngineError
 from stoker.home import cache_folder
 from stoker.options import format_size
 
 log = logging.getLogger(__name__)
 
+_CHECKSUM_BYTES = 16
+_READ_BYTES = 256 << 10  # This stays in the processor's cache between being read and being hashed.
 
-def ensure_pack(model: str, version: str, size: int, source: Path, write: Callable[[BinaryIO], None]) -> Path:
-    """Returns the pack's file, calling `write` unless a complete one exists."""
+
+class Pack(NamedTuple):
+    file: Path
+    memory: mmap.mmap
+    verified: os.stat_result
+
+    def check_unchanged(self) -> None:
+        """A write to the file shows in `memory` at once. Deleting or replacing the file does not."""
+        with suppress(OSError):
+            status = self.file.stat()
+            if os.path.samestat(status, self.verified) and status.st_mtime_ns != self.verified.st_mtime_ns:
+                log.error("The packed weights in %s were overwritten, so the engine must start again", self.file)
+                raise EngineError(f"{self.file} was overwritten while it was in use")
+
+
+def open_pack(model: str, version: str, size: int, source: Path, pieces: Callable[[], Iterable[memoryview]]) -> Pack:
+    """Maps a pack, after writing it from `pieces` if it is missing or damaged. Raises OSError if that fails."""
     file = cache_folder("weights") / f"{model}-{version}.pack"
-    if _has_size(file, size):
-        return file
+    with suppress(OSError):
+        return _map_verified(file, size)
     from filelock import FileLock  # slow to import, and most starts find the pack
 
     with FileLock(file.with_name(f"{model}.lock")):
-        if _has_size(file, size):
-            return file
+        try:
+            return _map_verified(file, size)  # another process may have written it meanwhile
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            log.warning("The packed weights in %s are damaged (%s), so they are packed again", file, error)
         file.with_name(f"{model}.source").write_bytes(os.fsencode(source.resolve()))
         for outdated in file.parent.glob(f"{model}-*"):
             outdated.unlink(missing_ok=True)
         remove_orphaned_packs()
         log.info("Packing the weights (%s), once, into %s", format_size(size), file.parent)
-        partial = file.with_suffix(".partial")
-        try:
-            with partial.open("wb") as stream:
-                write(stream)
-                stream.flush()
-                os.fsync(stream.fileno())
-            return partial.rename(file)
-        finally:
-            partial.unlink(missing_ok=True)
+        _write(file, pieces())
+        return _map_verified(file, size)
+
+
+def _map_verified(file: Path, size: int) -> Pack:
+    """The file is read rather than hashed through its mapping, where a bad sector would kill the process."""
+    with file.open("rb", buffering=0) as stream:
+        status = os.fstat(stream.fileno())
+        if status.st_size != size + _CHECKSUM_BYTES:
+            raise OSError("the size is wrong")
+        checksum = xxhash.xxh3_128(file.name.encode())
+        for start in range(0, size, _READ_BYTES):
+            checksum.update(stream.read(min(_READ_BYTES, size - start)))
+        if stream.read() != checksum.digest():
+            raise OSError("the checksum is wrong")
+        return Pack(file, mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ), status)
+
+
+def _write(file: Path, pieces: Iterable[memoryview]) -> None:
+    partial = file.with_suffix(".partial")
+    checksum = xxhash.xxh3_128(file.name.encode())
+    try:
+        with partial.open("wb") as stream:
+            for piece in pieces:
+                checksum.update(piece)
+                stream.write(piece)
+            stream.write(checksum.digest())
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.rename(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def remove_orphaned_packs() -> int:
@@ -51,7 +102,3 @@ def remove_orphaned_packs() -> int:
                     freed += pack.stat().st_size
                     pack.unlink()
     return freed
-
-
-def _has_size(file: Path, size: int) -> bool:
-    return file.exists() and file.stat().st_size == size

@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 
 from stoker._kernels import Device
+from stoker.models.hub.digest import weights_digest
 
 _PACKAGE = Path(__file__).parents[1]
 # The code that can change a runtime's bits, besides its own package.
@@ -22,9 +23,8 @@ _PROSE = re.compile(rb'^ *""".*?"""|("(?:\\.|[^"\\])*"|\'(?:\\.|[^\'\\])*\')|#[^
 
 
 def fingerprint(runtime: str, *settings: object, files: Iterable[Path] = ()) -> str:
-    """Hashes the runtime's code, the settings, and the paths, sizes and times of the files."""
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
-    digest = xxhash.xxh3_128(repr((stamps, settings)).encode())
+    """Hashes the runtime's code, the settings, and the contents of the files."""
+    digest = xxhash.xxh3_128(repr((weights_digest(files), settings)).encode())
     if runtime == "native":
         digest.update(Path(inspect.getfile(Device)).read_bytes())
     for file in source_files(runtime):

@@ -6,6 +6,7 @@ from importlib import import_module
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import ENCODERS
+from stoker.models.hub.digest import file_stamp
 from stoker.models.pooling import read_pooling
 from stoker.models.runtime_choice import candidate_runtimes, check_pooling_model, is_installed, native_obstacle
 from stoker.options import EngineOptions
@@ -57,5 +58,8 @@ def _load(name: str, checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
     except (ImportError, OSError, RuntimeError) as error:
         reason = " ".join(str(error).split())
         raise ModelError(f"the {name} extra is broken ({reason}); to fix it, run: {install_command(name)}") from None
+    stamps = list(map(file_stamp, checkpoint.weight_files))
     runtime: Runtime = getattr(module, f"load_{name}")(checkpoint, options)
+    if list(map(file_stamp, checkpoint.weight_files)) != stamps:  # the fingerprint may not be that of what was loaded
+        raise ModelError(f"{checkpoint.path} has changed since the model began to load")
     return runtime

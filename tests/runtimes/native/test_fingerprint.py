@@ -12,6 +12,7 @@ CANNOT_CHANGE_BITS = {
     "stoker.errors",
     "stoker.hardware",
     "stoker.models.footprint",
+    "stoker.models.hub.digest",
     "stoker.models.pooling",
     "stoker.models.weight_cache",
     "stoker.options",

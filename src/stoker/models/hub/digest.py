@@ -1,8 +1,9 @@
-"""A digest of a model's weights, by which a frontend recognises an engine's copy under another name."""
+"""A digest of the bytes of a model's weights. It identifies them in the caches, and on another host."""
 
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,20 +16,27 @@ _DIGITS = 32
 
 def weights_digest(files: Iterable[Path]) -> str:
     """Returns an empty string if there are no files."""
-    digests = "".join(sorted(map(_file_digest, files)))
+    digests = "".join(sorted(_file_digest(file.resolve(), file_stamp(file)) for file in files))
     return digests and xxhash.xxh3_128_hexdigest(digests.encode())
 
 
-def _file_digest(file: Path) -> str:
-    """The digest is cached, so a file is read again only if it changes."""
+def file_stamp(file: Path) -> tuple[int, ...]:
+    """Changes whenever the file does. A program can restore the modification time, but not the change time."""
     status = file.stat()
-    stamp = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ino))
-    entry = xxhash.xxh3_128_hexdigest(stamp.encode())
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+@cache
+def _file_digest(file: Path, stamp: tuple[int, ...]) -> str:
+    """The digest is also cached on disk, so a file is read again only if its stamp changes."""
+    prefix = f"{stamp} "
+    entry = xxhash.xxh3_128_hexdigest(bytes(file))
     with suppress(OSError, ValueError):
-        if len(known := (cache_folder("digests") / entry).read_text()) == _DIGITS:
-            return known
+        known = (cache_folder("digests") / entry).read_text()
+        if known.startswith(prefix) and len(known) == len(prefix) + _DIGITS:
+            return known.removeprefix(prefix)
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()
     with suppress(OSError):
-        (cache_folder("digests") / entry).write_text(digest)
+        (cache_folder("digests") / entry).write_text(prefix + digest)
     return str(digest)

@@ -79,7 +79,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of KV for %d tokens",
         *(isa, threads, format_size(plan.weight_bytes), usable, format_size(pool.memory.size), tokens),
     )
-    return NativeRuntime(model, pool, vision, capabilities)
+    return NativeRuntime(model, pool, vision, capabilities, plan.check_pack)
 
 
 def _load_vision(checkpoint: Checkpoint, device: Device, options: EngineOptions, width: int) -> VisionModel | None:

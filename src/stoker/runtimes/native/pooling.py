@@ -79,7 +79,9 @@ class EncoderPooler(_Pooler):
             return find_graph(config.graph)(encoder, first_only=self._first_only, scores=pooling.task == "rerank")
 
         device = Device(chosen_isa(), options.threads or default_threads())
-        self._model = WeightPlan(replace(checkpoint, tensors=tensors), device, build, options.weights).build()
+        plan = WeightPlan(replace(checkpoint, tensors=tensors), device, build, options.weights)
+        self._model = plan.build()
+        self._check_pack = plan.check_pack
         super().__init__(pooling, config.vocab_size, context)
 
     def _hidden_states(self, batch: list[PoolInput]) -> Iterator[NDArray[np.float32]]:
@@ -87,6 +89,7 @@ class EncoderPooler(_Pooler):
         tokens = [token for text in batch for token in text.tokens]
         starts = list(itertools.accumulate((len(text.tokens) for text in batch[:-1]), initial=0))
         rows = model.encoder.run(model.result, tokens, [model.position_embeds(text) for text in batch], starts)
+        self._check_pack()
         yield from np.split(rows, len(batch) if self._first_only else starts[1:])
 
 

@@ -1,6 +1,6 @@
 """The native `Runtime`: a kernel program and a pool of states."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,19 @@ from stoker.runtimes.native.vision import VisionModel
 
 class NativeRuntime:
     def __init__(
-        self, model: ModelBuilder[Any], pool: BlockPool, vision: VisionModel | None, capabilities: Capabilities
+        self,
+        model: ModelBuilder[Any],
+        pool: BlockPool,
+        vision: VisionModel | None,
+        capabilities: Capabilities,
+        check_pack: Callable[[], None],
     ) -> None:
         self.capabilities = capabilities
         self.pool = pool
         self._model = model
         self._program = model.program
         self._vision = vision
+        self._check_pack = check_pack
         for result in (model.output, model.hidden, model.mtp_logits):
             if result is not None:
                 self._program.retain(result)
@@ -48,7 +54,9 @@ class NativeRuntime:
             logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
         input_embeds.sort(key=lambda embeds: embeds[0])
         sequences = [self.pool.advance(span) for span in spans]
-        return self._program.run(self._model.output, tokens, sequences, logit_rows, self.pool.memory, input_embeds)
+        logits = self._program.run(self._model.output, tokens, sequences, logit_rows, self.pool.memory, input_embeds)
+        self._check_pack()
+        return logits
 
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
         assert self._model.mtp_logits is not None
