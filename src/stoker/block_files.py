@@ -17,9 +17,9 @@ from stoker.home import cache_folder
 
 # The first and last position of tokens whose embeddings are replaced, as for an image, and a hash of the content.
 MediaRun = tuple[int, int, int]
-# The header holds the format's magic and version, the fingerprint, the block's key and the data's checksum.
+# The header holds the format's magic and version, the fingerprint, the block's key and a checksum.
 _HEADER = struct.Struct("<8s32s32s16s")
-_MAGIC = b"STOKKV01"
+_MAGIC = b"STOKKV02"
 
 
 def extend_keys(
@@ -43,14 +43,17 @@ def file_name(key: bytes, resumable: bool) -> str:
     return f"{key.hex()}.{'whole' if resumable else 'part'}"
 
 
-def header(fingerprint: str, key: bytes, data: bytes | memoryview) -> bytes:
-    return _HEADER.pack(_MAGIC, fingerprint.encode(), key, xxhash.xxh3_128_digest(data))
+def header(fingerprint: str, key: bytes, resumable: bool, data: bytes | memoryview) -> bytes:
+    """The checksum also covers `resumable`, since a block that is mistaken for a snapshot gives wrong logits."""
+    checksum = xxhash.xxh3_128(fingerprint.encode() + key + bytes([resumable]))
+    checksum.update(data)
+    return _HEADER.pack(_MAGIC, fingerprint.encode(), key, checksum.digest())
 
 
-def payload(fingerprint: str, key: bytes, contents: bytes) -> memoryview | None:
+def payload(fingerprint: str, key: bytes, resumable: bool, contents: bytes) -> memoryview | None:
     """Returns None if the file is damaged, or belongs to another block, fingerprint or version."""
     data = memoryview(contents)[_HEADER.size :]
-    return data if contents[: _HEADER.size] == header(fingerprint, key, data) else None
+    return data if contents[: _HEADER.size] == header(fingerprint, key, resumable, data) else None
 
 
 def root_folder() -> Path:

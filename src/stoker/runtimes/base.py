@@ -99,7 +99,10 @@ class Runtime(Protocol):
         """Serializes the state from token `start` on. `start` is a whole number of blocks."""
 
     def import_state(self, state: State, length: int, data: bytes | memoryview) -> None:
-        """Extends a state to `length` tokens, in reserved memory, from an export that starts at the state's end."""
+        """Extends a state to `length` tokens, in reserved memory, from an export that starts at the state's end.
+
+        ValueError says that `data` is malformed, and that the state is unchanged.
+        """
 
 
 class SupportsMTP(Protocol):

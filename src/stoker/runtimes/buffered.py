@@ -240,12 +240,15 @@ class BufferedRuntime:
 
     def import_state(self, state: BufferState, length: int, data: bytes | memoryview) -> None:
         self._make_writable(state, length)
-        (logged,) = struct.unpack_from("<i", data)
-        log = struct.unpack_from(f"<{max(0, logged)}i", data, 4)
+        logged = int.from_bytes(data[:4], "little", signed=True)
         shapes = [shape.with_tokens(length - state.length) for shape in self._layout.kv]
-        rest = memoryview(data)[4 + 4 * len(log) :]
+        stored = [*shapes, *(() if logged == _NO_SNAPSHOT else self._layout.recurrent)]
+        rest = memoryview(data)[4 + 4 * max(0, logged) :]
+        if not _NO_SNAPSHOT <= logged <= length or len(rest) != sum(shape.size for shape in stored):
+            raise ValueError("a state has the wrong size")
+        log = struct.unpack_from(f"<{max(0, logged)}i", data, 4)
         tensors = []
-        for shape in [*shapes, *(() if logged == _NO_SNAPSHOT else self._layout.recurrent)]:
+        for shape in stored:
             tensors.append(self._from_bytes(rest[: shape.size], shape))
             rest = rest[shape.size :]
         for tensor, part in zip(state.buffer.tensors, tensors, strict=False):

@@ -140,6 +140,15 @@ def test_a_bad_file_is_a_miss_and_a_warning(can_truncate, damage, files, caplog)
     assert damage == "a folder" or run_restarted(can_truncate=can_truncate).cached == 40
 
 
+def test_a_block_without_a_snapshot_cannot_pass_for_one(files, caplog):
+    cold = run_restarted(can_truncate=False)
+    for file in files():
+        file.rename(file.with_suffix(".whole"))
+    again = run_restarted(can_truncate=False)
+    assert (again, again.cached) == (cold, 0)
+    assert "damaged" in caplog.text
+
+
 def test_a_full_disk_causes_one_warning(monkeypatch, files, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

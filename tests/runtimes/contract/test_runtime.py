@@ -136,6 +136,19 @@ def test_blocks_exported_one_by_one_continue_in_another_runtime(model, roomy, ti
     model.assert_close(feed(tight, state, 96, TOKENS[96:]), expected_logits[96:])
 
 
+def test_an_export_of_the_wrong_size_is_refused_and_changes_nothing(model, roomy, tight, expected_logits):
+    feed(roomy, source := roomy.new_state(), 0, TOKENS[:BLOCK])
+    data = roomy.export_state(source, 0)
+    roomy.free(source)
+    assert tight.reserve(state := tight.new_state(), len(TOKENS))
+    for size in (1, 20) if model.runtime == "llamacpp" else (1, 20, len(data) - 1):  # it alone knows a snapshot's size
+        with pytest.raises(ValueError, match=r"size|short"):
+            tight.import_state(state, BLOCK, data[:size])
+    tight.import_state(state, BLOCK, data)
+    model.assert_close(feed(tight, state, BLOCK, TOKENS[BLOCK:]), expected_logits[BLOCK:])
+    tight.free(state)
+
+
 def test_shares_take_no_memory_and_free_releases_all(model, tight, expected_logits):
     initially = free_capacity(tight)
     feed(tight, source := tight.new_state(), 0, TOKENS[:96])

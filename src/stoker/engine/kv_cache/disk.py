@@ -44,7 +44,7 @@ class DiskCache:
     def read(self, key: bytes, resumable: bool) -> memoryview | None:
         file = self._folder / block_files.file_name(key, resumable)
         try:
-            data = block_files.payload(self._fingerprint, key, file.read_bytes())
+            data = block_files.payload(self._fingerprint, key, resumable, file.read_bytes())
             if data is None:
                 self._warn("Ignored a damaged or foreign file in the disk cache: %s", file)
                 file.unlink()
@@ -64,7 +64,7 @@ class DiskCache:
             return
         data = export()
         self._pending[name] = len(data)
-        self._writer.submit(self._write, name, key, data)
+        self._writer.submit(self._write, name, key, resumable, data)
 
     def mark_used(self, keys: list[bytes]) -> None:
         self._writer.submit(self._touch, keys)
@@ -83,14 +83,14 @@ class DiskCache:
         self._writer.submit(shutil.rmtree, self._folder, ignore_errors=True)
         self._writer.submit(self._trim).result()
 
-    def _write(self, name: str, key: bytes, data: bytes) -> None:
+    def _write(self, name: str, key: bytes, resumable: bool, data: bytes) -> None:
         partial = self._folder / f"{name}.{os.getpid()}.partial"
         try:
             if self._limit is not None and len(data) < self._limit:
                 self._make_room(len(data))
                 make_private(self._folder)
                 with partial.open("wb") as stream:
-                    stream.writelines((block_files.header(self._fingerprint, key, data), data))
+                    stream.writelines((block_files.header(self._fingerprint, key, resumable, data), data))
                 partial.rename(self._folder / name)
         except OSError as error:
             self._warn("The disk cache cannot be written: %s", error)

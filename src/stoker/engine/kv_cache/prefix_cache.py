@@ -4,6 +4,7 @@ A node's key is a hash chained from its parent's, so the tree needs no child poi
 child with one dictionary look-up however large it grows.
 """
 
+import logging
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from stoker.engine.kv_cache.disk import DiskCache
 from stoker.engine.kv_cache.transfer import KVBlocks
 from stoker.protocol.engine import Forget
 from stoker.runtimes.base import Runtime, State
+
+log = logging.getLogger(__name__)
 
 _SNAPSHOT_SPACING = 256
 _PROMPT_TAIL = 128  # Templates rewrite the end of a prompt in the next turn, and users edit it.
@@ -136,20 +139,32 @@ class PrefixCache:
         assert store
         length = len(handle.pinned) * self._block
         budget = _RESTORE_BYTES / (1 if alone else _RESTORE_DIVISOR)
-        while length < target and budget > 0:
+        intact = True
+        while intact and length < target and budget > 0:
             key = handle.keys[length // self._block]
             data = None if length + self._block == target else store.read(key, resumable=False)
-            data = data or store.read(key, resumable=True)
-            if data is None:
-                # The later files may be damaged too, and would never be rewritten while they exist.
-                store.discard(handle.keys[length // self._block : target // self._block])
-                break
-            length += self._block
-            budget -= len(data)
-            self._runtime.import_state(state, length, data)
+            data = data or store.read(key, resumable=True) or b""
+            if intact := bool(data) and self._import(state, length + self._block, data):
+                length += self._block
+                budget -= len(data)
+        if length == target and self._runtime.resumable_length(state, length) != length:
+            log.warning("Ignored a stored KV block that lacks its snapshot")
+            intact = False
+        if not intact:
+            # The later files may be damaged too, and would never be rewritten while they exist.
+            store.discard(handle.keys[min(length, target - 1) // self._block : target // self._block])
         handle.snapshot_at.add(target)
         self.publish(handle, state, length)
-        return length, length == target or budget <= 0
+        return length, intact
+
+    def _import(self, state: State, length: int, data: bytes | memoryview) -> bool:
+        """A checksum shows only that the data is what its writer wrote, and the writer may be another host."""
+        try:
+            self._runtime.import_state(state, length, data)
+        except ValueError as error:
+            log.warning("Ignored a malformed KV block: %s", error)
+            return False
+        return True
 
     def publish(self, handle: CacheHandle, state: State, length: int) -> None:
         """Adds and pins the blocks that a state of `length` tokens has completed since the last call."""

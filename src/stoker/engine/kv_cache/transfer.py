@@ -11,6 +11,7 @@ import socketserver
 import struct
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -92,9 +93,7 @@ class KVTransferServer(socketserver.ThreadingTCPServer):
             while (published := self._take(transfer_id)) is None:
                 request.sendall(_RECORD.pack(_HEARTBEAT, 0))
             for key, (resumable, data) in list(published.blocks.items())[skipped:]:
-                header = block_files.header(self._fingerprint, key, data)
-                kind = _RESUMABLE_BLOCK if resumable else _BLOCK
-                request.sendall(_RECORD.pack(kind, len(header) + len(data)) + header)
+                request.sendall(record_header(self._fingerprint, key, resumable, data))
                 request.sendall(data)
 
     def _take(self, transfer_id: int) -> KVBlocks | None:
@@ -107,6 +106,29 @@ class KVTransferServer(socketserver.ThreadingTCPServer):
         return None
 
 
+def record_header(fingerprint: str, key: bytes, resumable: bool, data: bytes | memoryview) -> bytes:
+    header = block_files.header(fingerprint, key, resumable, data)
+    return _RECORD.pack(_RESUMABLE_BLOCK if resumable else _BLOCK, len(header) + len(data)) + header
+
+
+def read_block(
+    stream: BinaryIO, fingerprint: str, key: bytes, max_bytes: int, cancelled: Callable[[], bool]
+) -> tuple[bool, memoryview]:
+    """Returns whether the next block is resumable, and its data. Raises ValueError unless it is the one with `key`."""
+    kind = _HEARTBEAT
+    while kind == _HEARTBEAT:
+        if cancelled():
+            raise ValueError("its request has ended")
+        if len(record := stream.read(_RECORD.size)) < _RECORD.size:
+            raise ValueError("it ended early")
+        kind, size = _RECORD.unpack(record)
+    resumable = kind == _RESUMABLE_BLOCK
+    data = None if size > max_bytes else block_files.payload(fingerprint, key, resumable, stream.read(size))
+    if data is None:
+        raise ValueError("a block is damaged, or belongs to another model")
+    return resumable, data
+
+
 def fetch(
     address: tuple[str, int], transfer_id: int, keys: list[bytes], skipped: int, fingerprint: str, max_block_bytes: int
 ) -> Future[KVBlocks]:
@@ -114,27 +136,15 @@ def fetch(
     future: Future[KVBlocks] = Future()
     received = KVBlocks()
 
-    def read_block(stream: BinaryIO, key: bytes) -> None:
-        kind = _HEARTBEAT
-        while kind == _HEARTBEAT:
-            if future.cancelled():
-                raise ValueError("its request has ended")
-            kind, size = _RECORD.unpack(stream.read(_RECORD.size))
-        data = None if size > max_block_bytes else block_files.payload(fingerprint, key, stream.read(size))
-        if data is None:
-            raise ValueError("a block is damaged, or belongs to another model")
-        received.blocks[key] = kind == _RESUMABLE_BLOCK, data
-
     def run() -> None:
         try:
             with socket.create_connection(address, _SOCKET_TIMEOUT) as peer, peer.makefile("rb") as stream:
                 peer.sendall(_REQUEST.pack(transfer_id, skipped))
                 for key in keys[skipped:]:
-                    read_block(stream, key)
-        except (OSError, ValueError, struct.error) as error:
+                    received.blocks[key] = read_block(stream, fingerprint, key, max_block_bytes, future.cancelled)
+        except (OSError, ValueError) as error:
             if not future.cancelled():
-                reason = "it ended early" if isinstance(error, struct.error) else error
-                log.warning("A transfer from %s:%d failed, so the rest is prefilled here: %s", *address, reason)
+                log.warning("A transfer from %s:%d failed, so the rest is prefilled here: %s", *address, error)
         finally:
             if future.set_running_or_notify_cancel():
                 future.set_result(received)

@@ -218,7 +218,8 @@ class LlamaCppRuntime:
     def import_state(self, state: SeqState, length: int, data: bytes | memoryview) -> None:
         view = memoryview(data)
         seq_id = state.holder.id
-        end = _SIZE.size + _SIZE.unpack_from(view)[0]
+        if len(view) < _SIZE.size or (end := _SIZE.size + _SIZE.unpack_from(view)[0]) > len(view):
+            raise ValueError("a state is cut short")
         with self._scratch() as scratch:  # restoring replaces a sequence's whole content
             self._context.restore(scratch, view[_SIZE.size : end], partial=False)
             self._context.copy(scratch, seq_id, state.length, length)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import BLOCK_TOKENS
+from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS
 from stoker.runtimes.base import Span
 from stoker.runtimes.sizing import blocks_for
 
@@ -250,12 +250,17 @@ class SlottedPool(BlockPool):
     def import_state(self, state: SequenceState, length: int, data: bytes | memoryview) -> None:
         view = memoryview(data)
         size = (blocks_for(length) - blocks_for(state.length)) * self.block_bytes
+        if snapshot := view[size:]:
+            if len(snapshot) != _COMMITTED_LEN.size + self._slot_bytes:
+                raise ValueError("a snapshot has the wrong size")
+            (committed_len,) = _COMMITTED_LEN.unpack_from(snapshot)
+            if not max(0, length - MAX_DRAFT_TOKENS) <= committed_len <= length:
+                raise ValueError("a snapshot's committed length is out of range")
         super().import_state(state, length, view[:size])
         state.slot.min_len = None
-        if len(view) > size:
-            (state.slot.committed_len,) = _COMMITTED_LEN.unpack_from(view, size)
-            state.slot.min_len = length
-            state.slot.memory.data[:] = np.frombuffer(view[size + _COMMITTED_LEN.size :], np.uint8)
+        if snapshot:
+            state.slot.committed_len, state.slot.min_len = committed_len, length
+            state.slot.memory.data[:] = np.frombuffer(snapshot[_COMMITTED_LEN.size :], np.uint8)
 
     def _withhold(self, count: int) -> list[int]:
         """Takes free blocks out of the pool in exchange for a slot, and returns their memory to the system."""
