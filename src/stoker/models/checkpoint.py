@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -13,6 +13,7 @@ from stoker.models.tensors import TensorInfo
 MODEL_DEFAULT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # what a model's files can set
 
 JsonObject = dict[str, Any]
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
 Format = Literal["safetensors", "gguf", "onnx", "mlx"]  # "mlx" is safetensors quantized by MLX
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -55,7 +56,7 @@ class Checkpoint:
 def read_json(file: Path, *, required: bool = True) -> JsonObject:
     """Reads a JSON object. It may be in UTF-16 or have a byte order mark, as Windows editors save it."""
     try:
-        value = json.loads(file.read_bytes())
+        value = _without_surrogates(json.loads(file.read_bytes()))
     except FileNotFoundError:
         if required:
             raise ModelError(f"{file} is missing") from None
@@ -66,6 +67,15 @@ def read_json(file: Path, *, required: bool = True) -> JsonObject:
         raise ModelError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ModelError(f"{file} must hold a JSON object")
+    return value
+
+
+def _without_surrogates(value: Any) -> Any:
+    """JSON can spell half of a surrogate pair, which no path, message or reply can hold."""
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
     return value
 
 

@@ -16,6 +16,8 @@ class QuantBlock(NamedTuple):
     size: int  # in bytes
 
 
+MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
+_MAX_DIMENSIONS = 32
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # The element types that can be read, by their GGUF names.
 QUANT_BLOCKS = {
@@ -57,9 +59,15 @@ class TensorInfo:
             raise ModelError(f"{self.file}: tensor {self.name} does not fill whole {self.type} blocks")
         return blocks * block.size
 
+    @property
+    def size(self) -> int:
+        return self.row_size * math.prod(self.shape[:-1])
+
     def check_within(self, file_size: int) -> None:
         """Raises if the file is too short. An unsupported type is reported only when the tensor is used."""
-        end = self.offset + (self.row_size * math.prod(self.shape[:-1]) if self.type in QUANT_BLOCKS else 0)
+        if len(self.shape) > _MAX_DIMENSIONS or math.prod(filter(None, self.shape)) >= 2**63:
+            raise ModelError(f"{self.file} has a damaged header: tensor {self.name} has an impossible shape")
+        end = self.offset + (self.size if self.type in QUANT_BLOCKS else 0)
         if end > file_size:
             raise ModelError(f"{self.file} is truncated: it has {file_size:,} bytes, but {self.name} ends at {end:,}")
 

@@ -175,4 +175,6 @@ def to_rows(batch: OutputBatch) -> list[Row]:
         for field, column in zip(Row.__struct_fields__, _COLUMNS, strict=True)
         if (values := getattr(batch, column))
     }
+    if filled and not batch.rids:
+        raise ValueError("a batch has rows without ids")
     return [Row(**dict(zip(filled, values, strict=True))) for values in zip(*filled.values(), strict=True)]

@@ -3,7 +3,7 @@
 import logging
 from array import array
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 import msgspec
@@ -90,6 +90,8 @@ def _read_row(row: Row) -> EngineOutput:
     array("I", row.token_ids)  # This raises for an id that no block key can hold.
     output = EngineOutput(**{name: getattr(row, name) for name in _SAME_FIELDS})
     if row.logprobs:
+        if len(row.logprobs) < len(row.token_ids):
+            raise ValueError("a token has no logprob")
         output.scores = _from_columns(row.token_ids, row.logprobs, row.top_ids, row.top_logprobs)
     if row.prompt_logprobs:
         columns = row.prompt_logprob_ids, row.prompt_logprobs, row.prompt_top_ids, row.prompt_top_logprobs
@@ -104,19 +106,26 @@ def _read_row(row: Row) -> EngineOutput:
 def _from_columns(ids: list[int], logprobs: list[Any], top_ids: list[Any], top_logprobs: list[Any]) -> list[TokenScore]:
     """A foreign engine may leave any column but the logprobs empty."""
     scores: Iterable[Any] = zip_longest(ids, logprobs, top_ids, top_logprobs, fillvalue=[])
-    return list(map(TokenScore._make, scores))[: len(logprobs)]
+    return list(map(_check_score, map(TokenScore._make, islice(scores, len(logprobs)))))
+
+
+def _check_score(score: TokenScore) -> TokenScore:
+    if len(array("I", score.top_ids or ())) != len(score.top_logprobs or ()):
+        raise ValueError("the top logprobs and their ids differ in number")
+    return score
 
 
 def _read_details(output: EngineOutput, details: dict[str, Any]) -> None:
-    output.matched = details.get("matched")
+    output.matched = matched if isinstance(matched := details.get("matched"), int | str) else None
     output.expired = bool(details.get("expired"))
     output.speculation = msgspec.convert(details.get("speculation"), Speculation | None)
     for name in details.keys() & _TENSORS:
         setattr(output, name, read_tensor(details[name]).floats())
     if output.finish_reason == "abort":
-        message = details.get("message") or "The engine dropped the request"
+        texts = [details.get(name) for name in ("message", "param", "code")]
+        message, param, code = (text if isinstance(text, str) else None for text in texts)
+        message = message or "The engine dropped the request"
         if details.get("status_code") == 400:
-            param = details.get("param")
-            output.failure = Failure(message, "refusal", _REQUEST_NAMES.get(param or "", param), details.get("code"))
+            output.failure = Failure(message, "refusal", _REQUEST_NAMES.get(param or "", param), code)
         else:
             output.failure = Failure(message, "numerical" if details.get("err_type") == _ERROR_NUMERICAL else "other")

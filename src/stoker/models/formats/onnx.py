@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint, read_json, validate
+from stoker.models.checkpoint import Checkpoint, FileName, read_json, validate
 from stoker.models.formats import onnx_files
 from stoker.models.formats.safetensors import extract_text_model, folder_checkpoint
 
@@ -18,7 +18,7 @@ _FILE_OPTIONS = re.compile("file|path|folder|dir|dump|debug|context")
 
 
 class _GenAiDecoder(msgspec.Struct):
-    filename: str = ""
+    filename: FileName = ""
     head_size: int | None = None
     hidden_size: int | None = None
     num_attention_heads: int | None = None

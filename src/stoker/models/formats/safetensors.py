@@ -7,9 +7,17 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import MODEL_DEFAULT_FIELDS, Checkpoint, JsonObject, read_json, read_json_as, validate
+from stoker.models.checkpoint import (
+    MODEL_DEFAULT_FIELDS,
+    Checkpoint,
+    FileName,
+    JsonObject,
+    read_json,
+    read_json_as,
+    validate,
+)
 from stoker.models.families import CONNECTOR, DECODERS, VISION, VISION_CONFIGS, VISION_ENCODER
-from stoker.models.tensors import TensorInfo
+from stoker.models.tensors import MAX_HEADER_BYTES, QUANT_BLOCKS, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
 
 _INDEX = "model.safetensors.index.json"
@@ -20,7 +28,7 @@ _VISION_PREFIX = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_m
 _CONNECTOR_PREFIX = re.compile(r"^(model\.)?(multi_modal_projector|connector)(?=\.)")
 _UNUSED_PREFIX = re.compile(r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
 
 
 class _Entry(msgspec.Struct):
@@ -30,7 +38,7 @@ class _Entry(msgspec.Struct):
 
 
 class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+    weight_map: Annotated[dict[str, FileName], msgspec.Meta(min_length=1)]
 
 
 class _EndTokens(msgspec.Struct):
@@ -155,7 +163,7 @@ def _read_header(file: Path) -> list[TensorInfo]:
     file_size = file.stat().st_size
     with file.open("rb") as stream:
         data_start = 8 + int.from_bytes(stream.read(8), "little")
-        if data_start > file_size:
+        if data_start > min(file_size, MAX_HEADER_BYTES):
             raise ModelError(f"{file} is truncated, or is not a safetensors file")
         header = stream.read(data_start - 8)
     try:
@@ -164,6 +172,9 @@ def _read_header(file: Path) -> list[TensorInfo]:
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{file} has a damaged header: {error}") from None
     tensors = [TensorInfo(name, e.dtype, e.shape, file, data_start + e.data_offsets[0]) for name, e in entries.items()]
-    for tensor in tensors:
+    for tensor, entry in zip(tensors, entries.values(), strict=True):
         tensor.check_within(file_size)
+        start, end = entry.data_offsets
+        if tensor.type in QUANT_BLOCKS and tensor.size != end - start:
+            raise ModelError(f"{file} has a damaged header: the shape and type of {tensor.name} do not give its size")
     return tensors

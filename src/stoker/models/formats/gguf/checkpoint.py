@@ -3,17 +3,26 @@
 The `gguf` package's reader makes numpy views for every string, which takes seconds for a vocabulary.
 """
 
+import logging
 import mmap
 import re
 import struct
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from stoker.errors import ModelError
 from stoker.models.checkpoint import MODEL_DEFAULT_FIELDS, Checkpoint
 from stoker.models.formats.gguf.translation import gguf_config
-from stoker.models.tensors import TensorInfo
+from stoker.models.tensors import MAX_HEADER_BYTES, TensorInfo
+from stoker.protocol.sampling import SAMPLER_FIELDS
 
+log = logging.getLogger(__name__)
+
+# A damaged count can be huge and still lie within the file. The largest vocabularies take about 1.3 million values.
+_MAX_VALUES = 1 << 22
+_MAX_ENTRIES = 1 << 18  # keys, tensors and arrays, which take longer to read
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TENSOR_TYPES = {
@@ -48,9 +57,6 @@ def read_gguf(file: Path) -> Checkpoint:
     # Where <|return|> or <|flush|> ends a reply, <|end|> only ends one of its messages.
     texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in tokens or "<|flush|>" in tokens else _END_TEXTS
     end_tokens += [token for token, text in enumerate(tokens) if text in texts]
-    sampling = {
-        name: metadata.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in MODEL_DEFAULT_FIELDS
-    }
     return Checkpoint(
         path=file,
         format="gguf",
@@ -60,10 +66,22 @@ def read_gguf(file: Path) -> Checkpoint:
         metadata=metadata,
         vocab_size=len(tokens),
         end_tokens=frozenset(token for token in end_tokens if isinstance(token, int) and 0 <= token < len(tokens)),
-        sampling_defaults={name: value for name, value in sampling.items() if isinstance(value, int | float)},
+        sampling_defaults=_sampling_defaults(file, metadata),
         weight_files=tuple(gguf_parts(file, metadata)),
         unsupported=unsupported,
     )
+
+
+def _sampling_defaults(file: Path, metadata: dict[str, Any]) -> dict[str, float | int]:
+    """A GGUF file is hard to edit, so a wrong value does not refuse the model."""
+    defaults = {}
+    for name in MODEL_DEFAULT_FIELDS:
+        if (key := f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") in metadata:
+            try:
+                defaults[name] = msgspec.convert(metadata[key], SAMPLER_FIELDS[name])
+            except msgspec.ValidationError as error:
+                log.warning("%s: %s is ignored: %s", file, key, error)
+    return defaults
 
 
 def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
@@ -80,8 +98,17 @@ class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self.position = 4
+        self._values = self._entries = 0
+
+    def count(self, values: int = 0, entries: int = 0) -> None:
+        """Raises before too much is read."""
+        self._values += values
+        self._entries += entries
+        if self._values > _MAX_VALUES or self._entries > _MAX_ENTRIES:
+            raise OverflowError
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        self.count(values=count)
         layout = struct.Struct(f"<{count}{code}")
         values = layout.unpack_from(self._data, self.position)
         self.position += layout.size
@@ -91,13 +118,15 @@ class _Cursor:
         return self.numbers(code, 1)[0]
 
     def strings(self, count: int) -> list[str]:
+        self.count(values=count)
         data, end = self._data, self.position
+        limit = min(len(data), MAX_HEADER_BYTES)
         read_length = struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):
             start = end + 8
             end = start + read_length(data, end)[0]
-            if end > len(data):
+            if end > limit:
                 raise struct.error
             strings.append(data[start:end].decode(errors="replace"))
         self.position = end
@@ -107,6 +136,7 @@ class _Cursor:
         if kind == _STRING:
             return self.strings(count)
         if kind == _ARRAY:
+            self.count(entries=count)
             return [self.values(self.number("I"), self.number("Q")) for _ in range(count)]
         return list(self.numbers(_SCALARS[kind], count))
 
@@ -129,6 +159,7 @@ def _parse(file: Path, cursor: _Cursor) -> tuple[dict[str, Any], list[TensorInfo
     if (version := cursor.number("I")) not in (2, 3):
         raise ModelError(f"{file} has GGUF version {version}; only little-endian versions 2 and 3 are supported")
     tensor_count, key_count = cursor.numbers("Q", 2)
+    cursor.count(entries=tensor_count + key_count)
     metadata = {}
     for _ in range(key_count):
         (key,) = cursor.strings(1)
