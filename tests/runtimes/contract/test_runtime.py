@@ -140,7 +140,8 @@ def test_an_export_of_the_wrong_size_is_refused_and_changes_nothing(model, roomy
     feed(roomy, source := roomy.new_state(), 0, TOKENS[:BLOCK])
     data = roomy.export_state(source, 0)
     roomy.free(source)
-    assert tight.reserve(state := tight.new_state(), len(TOKENS))
+    state = tight.new_state()
+    assert tight.reserve(state, len(TOKENS))
     for size in (1, 20) if model.runtime == "llamacpp" else (1, 20, len(data) - 1):  # it alone knows a snapshot's size
         with pytest.raises(ValueError, match=r"size|short"):
             tight.import_state(state, BLOCK, data[:size])

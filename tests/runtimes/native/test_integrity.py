@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+import stoker
 from stoker import block_files
 from stoker.engine.engine import Engine
 from stoker.engine.kv_cache.disk import DiskCache
@@ -22,6 +23,7 @@ from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.pooling import inputs_of, write_pooler
 from tests.runtimes.native.families.tiny import write_family
 from tests.runtimes.native.families.vision import seeded_tiles, write_smolvlm
+from tests.servers import write_long_model
 
 pytestmark = pytest.mark.usefixtures("home")
 SMALL = {"threads": 1, "kv_memory": 1 << 22}
@@ -115,6 +117,24 @@ def test_a_pack_that_is_overwritten_in_use_gives_no_result(tmp_path, home, kind)
         flip_bit(file, 0, keep_time=False)
     with pytest.raises(EngineError, match="overwritten"):
         run()
+
+
+@pytest.mark.slow
+def test_a_reply_is_exact_if_the_packs_of_its_model_and_draft_model_are_overwritten(tmp_path, home):
+    path, draft = write_long_model(tmp_path / "model"), write_long_model(tmp_path / "draft")
+    with stoker.load(path, speculate=f"draft:{draft}", threads=1, context=512) as model:
+
+        def tokens(salt):
+            return model.complete(list(range(3, 80)), max_tokens=20, seed=1, cache_salt=salt).result().token_ids
+
+        expected = tokens("a")
+        intact = {file: file.read_bytes() for file in packs(home)}
+        assert len(intact) == 2
+        for file, contents in intact.items():
+            with file.open("r+b") as stream:
+                stream.write(bytes(len(contents) // 2))
+        assert tokens("b") == tokens("b") == expected
+        assert {file: file.read_bytes() for file in packs(home)} == intact
 
 
 def test_a_pack_may_be_deleted_or_packed_again_while_it_is_in_use(tmp_path, home):
