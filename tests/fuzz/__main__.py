@@ -40,7 +40,8 @@ def fuzz(name, flags, folder):
         return atheris.Mutate(data, max_size)
 
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))  # A huge allocation raises MemoryError.
-    defaults = [f"-timeout={MAX_SECONDS}", "-max_len=16384", "-len_control=0", "-reload=0", "-print_final_stats=1"]
+    length = 64 + 2 * max(map(len, target.seeds))
+    defaults = [f"-timeout={MAX_SECONDS}", f"-max_len={length}", "-len_control=0", "-reload=0", "-print_final_stats=1"]
     atheris.Setup([sys.argv[0], *defaults, *flags, str(corpus)], target.check, custom_mutator=mutate)
     atheris.Fuzz()
 
