@@ -1,7 +1,6 @@
 """Input embeddings, hidden states and vision encoders, against fp32 transformers."""
 
 import json
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -139,7 +138,8 @@ def test_the_fingerprint_covers_a_vision_encoder_in_a_file_of_its_own(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     before = load(tmp_path, **SMALL).capabilities
     assert load(tmp_path, **SMALL).capabilities == before
-    os.utime(tmp_path / "vision.safetensors", (1, 1))
+    vision = tmp_path / "vision.safetensors"
+    save_file({name: -values for name, values in load_file(vision).items()}, vision)
     after = load(tmp_path, **SMALL).capabilities
     assert after.fingerprint != before.fingerprint
     assert replace(after, fingerprint=before.fingerprint) == before
