@@ -42,7 +42,7 @@ class ImageLoader:
         self._lock = threading.Lock()
 
     def load(self, images: Sequence[ImageInput], copies: int = 1) -> list[ProcessedImage]:
-        """Reads the files and checks the limits. The engine will get `copies` copies of the tiles."""
+        """Reads the files and checks the limits. The tiles count `copies` times, as they do in the queue."""
         if len(images) > limits.MAX_COUNT:
             with images[limits.MAX_COUNT].as_request_errors():
                 raise _over_limit(f"{limits.MAX_COUNT} images")
