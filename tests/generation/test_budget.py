@@ -21,7 +21,6 @@ def model(tiny):
         ({"echo": True, "token_ids_logprob": IDS * 3}, "token_ids_logprob"),
         ({"token_ids_logprob": IDS * 5}, "token_ids_logprob"),
         ({"n": 1024, "min_tokens": 600}, "n"),
-        ({"n": 1024, "max_tokens": 600, "ignore_eos": True}, "n"),
     ],
 )
 def test_a_reply_that_cannot_fit_is_refused_at_once(model, keywords, param):

@@ -161,7 +161,8 @@ class _Responder:
         async for frame in completion.frames():
             self._observe(handler, completion.model, frame)
         reply = await completion
-        await self._send_json(handler.reply(reply), {"x-stoker-warm": str(reply.usage.cached_tokens)})
+        body = await run_on_worker(partial(handler.reply, reply))  # It can hold millions of numbers.
+        await self._send_json(body, {"x-stoker-warm": str(reply.usage.cached_tokens)})
 
     async def _stream(self, handler: StreamingHandler, completion: Completion) -> None:
         model = completion.model

@@ -14,7 +14,7 @@ _ECHOED_TOKEN = 1
 
 
 class ReplyBudget:
-    """Most replies end long before `max_tokens`, so a request is refused at once only if it is certain not to fit."""
+    """Most replies end or are cancelled long before `max_tokens`, so only prompts and `min_tokens` count at the start."""
 
     def __init__(self, request: Request, choices: list[GenerationRequest], hidden_size: int) -> None:
         first = choices[0]
@@ -31,10 +31,7 @@ class ReplyBudget:
         self._per_token = sum(weights.values())
         per_prompt_token = self._per_token - _TOKEN + _ECHOED_TOKEN if echo else hidden
         self._of_prompts = per_prompt_token * sum(len(one.input_embeds or one.prompt_ids) for one in choices)
-        unstoppable = first.ignore_eos and not (first.stop_token_ids or request.sampling.get("stop"))
-        if not first.grammar:
-            self._check(sum((one.max_tokens or 0) if unstoppable else one.min_tokens for one in choices))
-        self._check(0)
+        self._check(sum(one.min_tokens for one in choices))
 
     def enforced_before(self, transform: FrameTransform | None) -> FrameTransform:
         def enforced(frame: Frame) -> Frame:
