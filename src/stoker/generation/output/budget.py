@@ -14,7 +14,7 @@ _ECHOED_TOKEN = 1
 
 
 class ReplyBudget:
-    """Most replies end or are cancelled long before `max_tokens`, so only prompts and `min_tokens` count at the start."""
+    """Most replies end or are cancelled long before `max_tokens`, so only prompts and `min_tokens` count at first."""
 
     def __init__(self, request: Request, choices: list[GenerationRequest], hidden_size: int) -> None:
         first = choices[0]
