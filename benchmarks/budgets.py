@@ -169,7 +169,7 @@ def warm_up(server, case):
     elif case.model == "rerank":
         server.post(case.path, query="Hi", documents=["Hi"])
     else:
-        server.post(CHAT, **user("Hi"))
+        server.post(CHAT, **user("Hi", regex="a"))  # An engine prepares for grammars as soon as it is idle for 3 s.
 
 
 def main():

@@ -129,3 +129,11 @@ def test_an_exception_in_an_unsupervised_thread_ends_the_server(model, home, tmp
         server.process.send_signal(signal.SIGUSR1)
         assert (server.process.wait(20), "ZeroDivisionError" in server.log) == (1, True)
         wait_until(lambda: not engine.is_running() or engine.status() == "zombie")
+
+
+@pytest.mark.slow
+def test_an_idle_engine_prepares_for_grammars(model, home, tmp_path):
+    with serving(tmp_path, model) as server:
+        (engine,) = server.engines
+        wait_until(lambda: any("llguidance" in mapped.path for mapped in engine.memory_maps()))
+        assert server.post(COMPLETIONS, prompt="a", regex="owl").json()["choices"][0]["text"] == "owl"

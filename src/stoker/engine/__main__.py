@@ -24,6 +24,7 @@ from stoker.wire.handshake import to_registration
 log = logging.getLogger("stoker.engine")
 
 _EXIT_TIMEOUT = 2  # This lets the disk cache finish its writes.
+_WARM_UP_DELAY_MS = 3000  # A program that loads a model for one request should not wait for the warm-up.
 
 
 def serve(launch: EngineLaunch, released: threading.Event | None) -> None:
@@ -41,7 +42,11 @@ def serve(launch: EngineLaunch, released: threading.Event | None) -> None:
             adapter = EngineAdapter(link.send)
             loop = EngineLoop(engine, launch.index, adapter.send_outputs)
             while True:
-                adapter.dispatch(link.receive(wait_ms=loop.wait_ms), loop)
+                may_warm_up = engine.idle and not engine.warmed_up
+                messages = link.receive(wait_ms=_WARM_UP_DELAY_MS if may_warm_up else loop.wait_ms)
+                if may_warm_up and not messages:
+                    engine.warm_up()
+                adapter.dispatch(messages, loop)
                 loop.step()
         engine.abort(list(engine.live))
 

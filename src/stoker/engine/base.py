@@ -18,6 +18,7 @@ Live = TypeVar("Live")
 class EngineBase(ABC, Generic[Live]):
     def __init__(self) -> None:
         self.live: dict[str, Live] = {}
+        self.warmed_up = False
 
     @property
     def idle(self) -> bool:
@@ -46,6 +47,10 @@ class EngineBase(ABC, Generic[Live]):
 
     def abort(self, rids: list[str]) -> list[EngineOutput]:
         return [self._cancel(self.live[rid]) for rid in rids if rid in self.live]
+
+    def warm_up(self) -> None:
+        """Does the slow preparations that would otherwise stall every stream at first use. No request may be live."""
+        self.warmed_up = True
 
     def forget(self, what: Forget) -> None:
         """Drops these tokens from all caches."""

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, cast
 
 from stoker.checks import require
@@ -248,6 +249,12 @@ class Engine(EngineBase[Sequence]):
         self._encoder_cache.clear()
         if self._speculator:
             self._speculator.drafter.forget(what)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self._grammars:
+            with suppress(Exception):  # A request that needs the tokenizer will get the error.
+                _ = self._grammars.vocabulary  # Building it holds the GIL.
 
     def flush(self) -> None:
         self.scheduler.cache.flush()
