@@ -12,6 +12,7 @@ import re
 import shutil
 import tempfile
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
@@ -79,11 +80,13 @@ def memory(processes, field):
     return np.array([int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6 for status in statuses])
 
 
-def send(server, path, body):
+def send(server, case, body):
     """Returns the outcome, and whether it is an answer that the server meant to give."""
     with closing(HTTPConnection("127.0.0.1", server.port, timeout=_TIMEOUT_SECONDS)) as connection:
         with suppress(ConnectionError):  # The server may answer before the body has arrived.
-            connection.request("POST", path, body, {"content-type": "application/json"})
+            connection.request(
+                "POST", case.path, body, {"Idempotency-Key": uuid.uuid4().hex} if case.idempotent else {}
+            )
         try:
             response = connection.getresponse()
         except OSError as failure:
@@ -120,7 +123,7 @@ async def measure(server, model, case, body):
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets VmHWM
     before, peak, started = memory(processes, "VmRSS"), 0, time.perf_counter()
     with ThreadPoolExecutor(case.copies) as threads:
-        sending = [threads.submit(send, server, case.path, body) for _ in range(case.copies)]
+        sending = [threads.submit(send, server, case, body) for _ in range(case.copies)]
         while not all(one.done() for one in sending):
             with suppress(psutil.Error, OSError, TypeError):  # A grammar's compiler is a short-lived process.
                 tree = [processes[0], *processes[0].children(recursive=True)]

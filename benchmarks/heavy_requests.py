@@ -31,6 +31,7 @@ class Case(NamedTuple):
     largest: int | None = None  # what the limits accept, if that is neither the usual size nor ten times that
     model: str = "text"
     copies: int = 1  # sent at once
+    idempotent: bool = False
 
     @property
     def sizes(self):
@@ -120,6 +121,10 @@ def alternatives(count):
 def penalties(count):
     stop_ids = list(range(3, VOCAB - 9))
     return choices(count, frequency_penalty=1, repetition_penalty=1.1, stop_token_ids=stop_ids, min_tokens=1)
+
+
+def chat_logprobs(count):
+    return user("Hi", n=count, max_tokens=12, ignore_eos=True, logprobs=True, top_logprobs=20)
 
 
 def texts(count):
@@ -223,6 +228,8 @@ CASES = {
     "const": Case(COMPLETIONS, lambda n: choices(2, json_schema={"const": "ab " * (n // 3)}), "characters", 90_000),
     "gbnf": Case(COMPLETIONS, alternatives, "alternatives", 9_000),
     "penalties": Case(COMPLETIONS, penalties, "choices", MAX_CHOICES // 10),
+    "chat-logprobs": Case(CHAT, chat_logprobs, "choices of 12 tokens", 101),
+    "saved-reply": Case(CHAT, chat_logprobs, "choices of 12 tokens", 101, idempotent=True),
     "echo-choices": Case(COMPLETIONS, lambda n: choices(n, prompt=[1000] * 2000, echo=True), "choices", 100),
     "scored-ids": Case(
         COMPLETIONS,

@@ -154,10 +154,10 @@ def serving(folder, *arguments, key=None, environment=None, faulty=False):
 
 
 @contextmanager
-def serving_here(model):
+def serving_here(model, access=None):
     """Runs the app on a thread of this process, so that a test can inspect or fake the pipeline."""
     if isinstance(model, Pipeline):
-        app = app_for_pipeline(model)
+        app = app_for_pipeline(model, access)
     elif isinstance(model, Catalog):
         app = create_app(model, Access())
     else:  # A fake for a catalog and its model.

@@ -10,8 +10,8 @@ _CLASSES = 12
 class SizeClassSemaphore:
     """Work of up to `small` never waits. Larger work waits only for work in its own size class.
 
-    Each class holds sizes four times those of the one before, and runs `slots` jobs at a time. All classes together
-    therefore hold at most 4/3 of what the largest one does. A holder must not wait for I/O, or hold two slots.
+    Each class holds sizes four times those of the one before, and runs `slots` jobs at a time. The running jobs' total
+    size is therefore at most 4/3 of the largest class's. A holder must not wait for the network, or hold two slots.
     """
 
     def __init__(self, small: int, slots: int = 1) -> None:

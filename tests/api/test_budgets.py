@@ -35,7 +35,7 @@ def inputs(tokenizer):
         ('""', MAX_STRINGS, "300,000 JSON strings"),
         ("0", MAX_VALUES, "1,500,000 JSON values"),
         ("9" * (MAX_DIGITS + 1), 1, "512 digits"),
-        (f'"é{"a" * 1023}"', MAX_COUNTED_LENGTH // 1024 + 1, "not ASCII"),
+        (f'"é{"a" * 1023}"', MAX_COUNTED_LENGTH // 1024 + 1, "non-ASCII text"),
     ],
     ids=["arrays", "strings", "numbers", "digits", "wide"],
 )

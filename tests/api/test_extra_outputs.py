@@ -16,6 +16,11 @@ PROCESSORS = """
 def count_up(logits, prompt_ids, output_ids, params):
     logits[[*prompt_ids, *output_ids][-1] + params["step"]] = 1000
     return logits
+
+def count_calls(logits, prompt_ids, output_ids, params):
+    params["calls"] += 1
+    logits[params["calls"]] = 1000
+    return logits
 """
 
 
@@ -28,7 +33,7 @@ def model(tmp_path_factory):
         (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
         (package / "entry_points.txt").write_text(f"[{ENTRY_POINTS}]\npackaged = mine:count_up\n")
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-        flagged = [f"flagged={folder}/mine.py:count_up"]
+        flagged = [f"flagged={folder}/mine.py:count_up", f"calls={folder}/mine.py:count_calls"]
         with stoker.load(write_model(folder / "model"), weights="bf16", logit_processors=flagged) as model:
             yield model
 
@@ -126,3 +131,8 @@ def test_a_processor_that_cannot_be_loaded_is_named(entry):
 def test_a_bad_field_is_refused_by_name(server, param, fields):
     response = server.post(COMPLETIONS, **{"prompt": "a"} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_each_choice_has_its_own_params(model):
+    keywords = {"custom_logit_processor": "calls", "custom_params": {"calls": 9}, "max_tokens": 3, "n": 2}
+    assert [choice.token_ids for choice in model.complete([5], **keywords).result().choices] == [[10, 11, 12]] * 2

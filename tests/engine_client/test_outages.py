@@ -179,12 +179,24 @@ def test_the_first_start_has_a_deadline(tiny, faults, monkeypatch):
     (faults / "hang while loading").unlink()
 
 
-def test_a_reply_never_ends_on_other_weights(tmp_path):
+def rename_a_copy_over(file):
+    Path(shutil.copy(file, file.parents[1])).replace(file)
+
+
+def overwrite_and_keep_the_time(file):
+    status, data = file.stat(), bytearray(file.read_bytes())
+    data[-2] ^= 1
+    file.write_bytes(data)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("change", [rename_a_copy_over, overwrite_and_keep_the_time])
+def test_a_reply_never_ends_on_other_weights(tmp_path, change):
     folder = write_long_model(tmp_path / "model")
     with stoker.load(folder, threads=1) as model:
         completion = model.complete("Owls", max_tokens=60_000, ignore_eos=True)
         next(completion)
-        Path(shutil.copy(folder / "model.safetensors", tmp_path)).replace(folder / "model.safetensors")
+        change(folder / "model.safetensors")
         os.kill(model._pipeline.engine.pids[0], signal.SIGKILL)
         for attempt in (completion.result, lambda: model.complete("Owls")):
             with pytest.raises(stoker.EngineError, match="have changed"):

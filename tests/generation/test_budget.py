@@ -3,6 +3,7 @@ import pytest
 import stoker
 from stoker.errors import RequestError
 from stoker.generation.output import budget
+from tests.servers import COMPLETIONS, serving_here
 
 IDS = list(range(3, 103)) * 10
 
@@ -10,6 +11,7 @@ IDS = list(range(3, 103)) * 10
 @pytest.fixture(scope="module")
 def model(tiny):
     with stoker.load(tiny) as loaded:
+        loaded._pipeline.limits_reply_size = True
         yield loaded
 
 
@@ -36,6 +38,14 @@ def test_a_reply_that_may_fit_is_started_and_fails_only_at_the_limit(model, monk
     completion = model.complete([5], max_tokens=4, **keywords)
     with pytest.raises(RequestError, match="size limit of 24"):
         completion.result()
+
+
+def test_only_a_server_limits_replies(model, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_REPLY_SIZE", 4)
+    monkeypatch.setattr(model._pipeline, "limits_reply_size", False)
+    assert len(model.complete([5], min_tokens=2, max_tokens=2).result().token_ids) == 2
+    with serving_here(model._pipeline) as clients:
+        assert clients.post(COMPLETIONS, prompt=[5], min_tokens=2).json()["error"]["code"] == "reply_too_large"
 
 
 def test_each_choice_of_each_prompt_equals_its_solo_run(model):

@@ -31,6 +31,9 @@ max_running = 1
 [keys.thrifty]
 key = "thrifty-secret"
 tokens_per_minute = 10
+[keys.deaf]
+key = "deaf-secret"
+tokens_per_minute = 100
 [keys.left]
 key = "left-secret"
 share_cache = true
@@ -168,6 +171,13 @@ def test_a_key_that_has_used_its_tokens_is_told_how_long_to_wait(team):
         thrifty.complete("a", max_tokens=1, stream=True)
     assert refusal.value.code == "rate_limit_exceeded"
     assert 540 < int(refusal.value.response.headers["retry-after"]) <= 600  # The 100 extra tokens take 10 minutes.
+
+
+def test_tokens_count_even_if_their_client_never_reads_them(root, team):
+    before = root.metric("computed_tokens_total")
+    with team["deaf"].open(**ENDLESS):
+        wait_until(lambda: root.metric("computed_tokens_total") > before + 300)
+    wait_until(lambda: team["deaf"].post(COMPLETIONS, prompt="a", max_tokens=0).status_code == 429, seconds=10)
 
 
 def test_the_bucket_refills_but_holds_only_one_minute(monkeypatch):

@@ -1,7 +1,11 @@
-"""The limits on time and memory for request bodies."""
+"""The limits on time and memory for request bodies, and on the threads that parse them."""
 
 import select
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import pytest
@@ -10,24 +14,39 @@ from stoker.engine_client.supervisor import Supervisor
 from stoker.generation.pipeline import Pipeline
 from stoker.models.hub.locate import locate
 from stoker.options import EngineOptions
-from stoker.server import uploads
-from tests.servers import COMPLETIONS, read_until, serving_here, wait_until
+from stoker.server import uploads, workers
+from stoker.server.access import Access
+from stoker.server.keys import Key
+from tests.servers import COMPLETIONS, Clients, read_until, serving_here, wait_until
 
 MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
-def clients(tiny):
+def pipeline(tiny):
     pipeline = Pipeline(Supervisor(locate(str(tiny)), EngineOptions(context=64, threads=1)))
-    with serving_here(pipeline) as clients:
-        yield clients
+    yield pipeline
     pipeline.close()
+
+
+@pytest.fixture(scope="module")
+def clients(pipeline):
+    access = Access("unused", named_keys=[Key("other", "other")])
+    with patch.object(workers, "MAX_WORKERS", 8), serving_here(pipeline, access) as clients:
+        yield clients
+
+
+@pytest.fixture(scope="module")
+def other(clients):
+    with closing(Clients(clients.url, "other")) as other:
+        yield other
 
 
 def start_upload(clients, length, sent):
     address = urlsplit(clients.url)
     connection = socket.create_connection((address.hostname, address.port), timeout=60)
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {length}\r\n\r\n"
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: {address.netloc}\r\nx-api-key: unused\r\n"
+    head += f"Content-Length: {length}\r\n\r\n"
     connection.sendall(head.encode() + b" " * sent)
     return connection
 
@@ -38,25 +57,48 @@ def padded(clients, size):
 
 @pytest.mark.parametrize("sent", [0, MIB])
 def test_a_stalled_upload_is_timed_out_and_closed(clients, monkeypatch, sent):
-    monkeypatch.setattr(uploads, "IDLE_TIMEOUT", 0.2)
+    monkeypatch.setattr(uploads, "STALL_TIMEOUT", 0.2)
     with start_upload(clients, 2 * MIB, sent) as connection:
         assert read_until(connection, b"request_timeout").startswith(b"HTTP/1.1 408")
         assert connection.recv(4096) == b""
 
 
 def test_an_upload_of_a_byte_now_and_then_is_timed_out(clients, monkeypatch):
-    monkeypatch.setattr(uploads, "IDLE_TIMEOUT", 0.3)
+    monkeypatch.setattr(uploads, "STALL_TIMEOUT", 0.3)
     with start_upload(clients, 1000, 0) as connection:
         while not select.select([connection], [], [], 0.05)[0]:
             connection.sendall(b" ")
         assert connection.recv(4096).startswith(b"HTTP/1.1 408")
 
 
-def test_large_uploads_share_a_budget_and_leave_room_for_small_ones(clients, monkeypatch):
+def test_large_uploads_share_a_budget_and_leave_room_for_small_ones(clients, other, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_TOTAL_BYTES", 12 * MIB)
     with start_upload(clients, 6 * MIB, 5 * MIB):
         refusal = wait_until(lambda: (reply := padded(clients, 2 * MIB)).status_code == 429 and reply)
         assert refusal.headers["retry-after"] == "1"
         assert padded(clients, MIB - 100).is_success
+        assert padded(other, 5 * MIB).is_success
     wait_until(lambda: padded(clients, 5 * MIB).is_success)
     assert padded(clients, 5 * MIB).is_success
+
+
+def test_slow_requests_hold_up_neither_the_metrics_nor_another_key(clients, other, pipeline, monkeypatch):
+    tokenizer, release, waiting = pipeline.input_processor.tokenizer, threading.Event(), []
+    encode = tokenizer.encode_parts
+
+    def slow_encode(text, *arguments, **keywords):
+        if text == "slow":
+            waiting.append(text)
+            release.wait()
+        return encode(text, *arguments, **keywords)
+
+    monkeypatch.setattr(tokenizer, "encode_parts", slow_encode)
+    with ThreadPoolExecutor(12) as pool:
+        try:
+            slow = [pool.submit(clients.post, "/tokenize", content="slow") for _ in range(12)]
+            wait_until(lambda: len(waiting) == 8)
+            assert padded(other, 0).is_success
+            assert clients.metric("engine_up") == 1
+        finally:
+            release.set()
+    assert all(one.result().is_success for one in slow)

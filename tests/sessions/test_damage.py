@@ -6,8 +6,10 @@ import pytest
 
 from stoker.errors import StokerError
 from stoker.sessions.database import FILE_NAME
+from stoker.sessions.retention import Retention
 from stoker.sessions.schema import PAGE_BYTES
-from stoker.sessions.store import DamagedSessionError
+from stoker.sessions.store import DamagedSessionError, SessionStore
+from stoker.tasks.turns.store import drop_cached_blocks
 from tests.sessions.files import execute, flip, make_older, on_disk
 from tests.sessions.turns import ids, open_in, say, start, texts
 
@@ -129,3 +131,14 @@ def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_pa
         kept_aside = list(copy.glob("*.damaged-*"))
         assert kept_aside or (lost <= 1 and b"<word" not in on_disk(copy)), place
     assert flips / 3 < harmless < flips
+
+
+@pytest.mark.parametrize("by_retention", [False, True], ids=["deleted", "evicted"])
+def test_an_image_hash_that_damage_has_made_too_large_fails_no_write(folder, by_retention):
+    store = SessionStore(folder, Retention(), drop_cached_blocks)
+    other, session = start(store, "other"), store.create().id
+    say(store, session, "image", TOKENS, media=[(0, 8, 12345678901234567890)])
+    execute(folder, "UPDATE contents SET content = CAST(replace(content, '[0,8,1234', '[0,8,9234') AS BLOB)")
+    make_older(folder, session, 91) if by_retention else store.delete(session)
+    say(store, other, "more")
+    assert ids(store) == {other}

@@ -93,3 +93,12 @@ def test_a_damaged_reply_is_not_sent(folder):
     keyed.save_reply(REPLY)
     flip(folder, REPLY.body)
     assert refusal(keyed.saved_reply).code == "conflict"
+
+
+def test_a_damaged_reply_that_guards_no_write_is_replaced(folder):
+    keyed = open_in(folder, key="key")
+    keyed.save_reply(REPLY)
+    flip(folder, REPLY.body)
+    assert keyed.saved_reply() is None
+    keyed.save_reply(REPLY)
+    assert keyed.saved_reply() == REPLY

@@ -204,11 +204,11 @@ def parse_json(body: bytes | bytearray) -> dict[str, Any]:
             raise RequestError(f"The request body is not valid JSON: {error}", code="invalid_json") from None
         if not isinstance(fields, dict):
             raise RequestError("The request body must be a JSON object", code="invalid_json")
-        wide = 0
+        non_ascii = 0
         for name, value in fields.items():
             # Python takes up to four bytes for each character of such a string, in every copy.
-            wide += _non_ascii_length([name, value], name[:64])
-            require_at_most(wide, MAX_COUNTED_LENGTH, name[:64], "characters in a request's strings that are not ASCII")
+            non_ascii += _check_nesting_and_count_non_ascii([name, value], name[:64])
+            require_at_most(non_ascii, MAX_COUNTED_LENGTH, name[:64], "characters in strings that hold non-ASCII text")
         return kind((name, value) for name, value in fields.items() if value is not None)
 
 
@@ -255,8 +255,8 @@ def _convert(value: Any, annotation: Any, name: str) -> Any:
         return checked(value, annotation, name)  # This raises the error that the client gets.
 
 
-def _non_ascii_length(values: list[Any], name: str) -> int:
-    """Returns the length of the strings that are not ASCII. The same pass refuses values that are nested too deeply."""
+def _check_nesting_and_count_non_ascii(values: list[Any], name: str) -> int:
+    """Returns the length of the strings that hold non-ASCII text."""
     length = 0
     level: list[Any] = [values]
     for _ in range(MAX_NESTING + 1):

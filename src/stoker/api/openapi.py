@@ -10,12 +10,13 @@ import msgspec
 from stoker.api.body import Schema
 from stoker.api.dialect import Dialect, GenerationRoute, Route, StreamingHandler
 from stoker.protocol.request import PRIORITIES
+from stoker.sessions.idempotency import IDEMPOTENCY_HEADER
 
 _JSON = "application/json"
 _REF = "#/components/schemas/{name}"
 _STRING = {"schema": {"type": "string"}}
 _PRIORITY = {"name": "x-stoker-priority", "in": "header", "schema": {"enum": list(PRIORITIES)}}
-_IDEMPOTENCY = {"name": "Idempotency-Key", "in": "header", **_STRING}
+_IDEMPOTENCY = {"name": IDEMPOTENCY_HEADER, "in": "header", **_STRING}
 _ERROR = {"description": "An error in the dialect's format, which names the field at fault", "content": {_JSON: {}}}
 
 

@@ -18,7 +18,7 @@ from stoker.engine.sampling.logit_processors import LogitProcessorError, LogitPr
 from stoker.engine.sampling.logprobs import Logits, NumericalError
 from stoker.engine.scheduling.scheduler import Scheduled, Scheduler
 from stoker.engine.scheduling.sequence import Sequence
-from stoker.engine.shared import Shared
+from stoker.engine.shared import IdentityCache
 from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.validation import validate
 from stoker.errors import RequestError, StokerError
@@ -59,8 +59,10 @@ class Engine(EngineBase[Sequence]):
         self._encoder_cache = EncoderCache(runtime)
         # These sequences wait for another thread: first for their grammar, and then for transferred KV blocks.
         self._preparing: dict[Sequence, Future[Compiled] | Future[KVBlocks]] = {}
-        self._late: list[Sequence] = []  # These await their grammar's next mask.
-        self._shared: dict[tuple[float, str], Shared] = {}  # It has an entry only while more choices are expected.
+        self._awaiting_mask: list[Sequence] = []
+        self._shared: dict[
+            tuple[float, str], IdentityCache
+        ] = {}  # It has an entry only while more choices are expected.
         self._totals: Counter[str] = Counter()
 
     @property
@@ -86,10 +88,10 @@ class Engine(EngineBase[Sequence]):
             return []
         return self._accept(sequence)
 
-    def _shared_by(self, request: GenerationRequest) -> Shared:
+    def _shared_by(self, request: GenerationRequest) -> IdentityCache:
         """The choices of a request arrive in a row, with an equal `created_time`."""
         key = request.created_time, request.cache_salt
-        shared = self._shared.get(key) or Shared()
+        shared = self._shared.get(key) or IdentityCache()
         self._shared = {key: shared} if request.more_choices else {}
         return shared
 
@@ -105,7 +107,7 @@ class Engine(EngineBase[Sequence]):
         return self._take_output(sequence)
 
     def step(self) -> list[EngineOutput]:
-        return self._collect_prepared() + self._collect_late() + self._expire() + self._compute()
+        return self._collect_prepared() + self._collect_masks() + self._expire() + self._compute()
 
     def _collect_prepared(self) -> list[EngineOutput]:
         outputs = []
@@ -130,26 +132,26 @@ class Engine(EngineBase[Sequence]):
                     outputs += self._accept(sequence)
         return outputs
 
-    def _collect_late(self) -> list[EngineOutput]:
-        late = [sequence for sequence in self._late if not sequence.finished]
-        self._late = []
+    def _collect_masks(self) -> list[EngineOutput]:
+        late = [sequence for sequence in self._awaiting_mask if not sequence.finished]
+        self._awaiting_mask = []
         return self._outputs_of(late, deadline=0)
 
     def _outputs_of(self, sequences: list[Sequence], deadline: float | None) -> list[EngineOutput]:
-        self._late += [sequence for sequence in sequences if not sequence.await_grammar(deadline)]
+        self._awaiting_mask += [sequence for sequence in sequences if not sequence.await_grammar(deadline)]
         return [self._take_output(sequence) for sequence in sequences if sequence.has_output]
 
     def _expire(self) -> list[EngineOutput]:
         now = time.time()
-        late = [s for s in self.scheduler.waiting if not s.started and now > (s.request.start_by or now)]
-        for sequence in late:
+        expired = [s for s in self.scheduler.waiting if not s.started and now > (s.request.start_by or now)]
+        for sequence in expired:
             sequence.finish("length", expired=True)
-        return list(map(self._take_output, late))
+        return list(map(self._take_output, expired))
 
     def _compute(self) -> list[EngineOutput]:
         batch = self.scheduler.schedule()
         if not batch:
-            if self._late and (grammar := self._late[0].grammar):
+            if self._awaiting_mask and (grammar := self._awaiting_mask[0].grammar):
                 grammar.wait(time.monotonic() + _IDLE_WAIT_SECONDS)
             return []
         draft_budget = self.scheduler.draft_budget(batch)
@@ -247,6 +249,7 @@ class Engine(EngineBase[Sequence]):
     def forget(self, what: Forget) -> None:
         self.scheduler.cache.forget(what)
         self._encoder_cache.clear()
+        self._shared = {}
         if self._speculator:
             self._speculator.drafter.forget(what)
 

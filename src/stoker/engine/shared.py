@@ -7,7 +7,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
-class Shared:
+class IdentityCache:
     """Choices hold the very same objects, so arguments are compared by identity, which is quick at any size."""
 
     def __init__(self) -> None:

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from stoker.checks import require, require_absent
 from stoker.engine.multimodal import PlaceholderRange, placeholder_ranges
-from stoker.engine.shared import Shared
+from stoker.engine.shared import IdentityCache
 from stoker.errors import RequestError
 from stoker.protocol.request import MAX_SCORED_IDS, GenerationRequest
 from stoker.runtimes.base import Capabilities
 
 
 def validate(
-    request: GenerationRequest, capabilities: Capabilities, end_tokens: frozenset[int], shared: Shared
+    request: GenerationRequest, capabilities: Capabilities, end_tokens: frozenset[int], shared: IdentityCache
 ) -> tuple[GenerationRequest, list[PlaceholderRange]]:
     """Returns the request, with placeholder ids if it has only `input_embeds`, and its multimodal ranges."""
     if not capabilities.hidden_size:

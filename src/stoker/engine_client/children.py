@@ -50,6 +50,7 @@ class ChildEngine:
         self._engine: EngineHandle | None = None
         self._watchdog = Watchdog()  # for every stage but serving, in which the supervisor watches the engine
         self._has_loaded = False
+        self._fingerprint: str | None = None  # that of the first engine
         self._failures = 0  # consecutive failed starts
         self._backoff = 0
 
@@ -71,6 +72,9 @@ class ChildEngine:
         """Returns False for an engine whose process has ended since it registered."""
         if self._stage != "joining":
             return False
+        if engine.info:  # A file can change and keep its size and modification time.
+            self._fingerprint = self._fingerprint or engine.info.fingerprint
+            self._check_files(other_fingerprint=engine.info.fingerprint != self._fingerprint)
         self._stage, self._engine, self._failures = "serving", engine, 0
         # A restart with the same memory gets the same context. Setting the context could change the layers' layout.
         kv_memory = engine.info and engine.info.kv_memory
@@ -102,7 +106,9 @@ class ChildEngine:
         self._stage = "waiting"
         self._check_files()
         try:
-            self.process = process = EngineProcess(self._model, self._options, self._address, self._rank, held=True)
+            self.process = process = EngineProcess(
+                self._model, self._options, self._address, self._rank, wait_to_connect=True
+            )
         except OSError as error:
             self._on_failed_start(f"{self._model.path}: the engine cannot be started: {error}")
             self._backoff = max(self._backoff, _SHORTAGE_BACKOFF_SECONDS)
@@ -150,6 +156,6 @@ class ChildEngine:
         if self.failing:
             self._on_failure(reason)
 
-    def _check_files(self) -> None:
-        if self._files.changed():
+    def _check_files(self, *, other_fingerprint: bool = False) -> None:
+        if other_fingerprint or self._files.changed():
             raise FilesChangedError(f"The files of {self._model.name} have changed, so it has to be loaded again")

@@ -17,7 +17,7 @@ _THREADS = 4  # They share the GIL, so more would make each wait longer for it.
 
 
 class OutputQueue:
-    """Takes a consumer's place, and returns at once. One thread at a time passes the calls on, in their order."""
+    """Queues the calls to a consumer, which one thread of the pool at a time runs in order."""
 
     def __init__(self, consumer: OutputConsumer, schedule: Callable[["OutputQueue"], None]) -> None:
         self._consumer = consumer
@@ -31,7 +31,7 @@ class OutputQueue:
     def fail(self, error: EngineError) -> None:
         self._put(error)
 
-    def pass_one_on(self) -> None:
+    def deliver_next(self) -> None:
         item = self._items[0]
         try:
             if isinstance(item, EngineError):
@@ -84,7 +84,7 @@ class DecodingPool:
             self.close()  # The next thread must see it too.
             return more
         try:
-            queue.pass_one_on()
+            queue.deliver_next()
         except BaseException:
             log.exception("Could not decode the engine's output")
         return True

@@ -27,8 +27,10 @@ _MAX_TEMP_PATH = 60  # A Unix socket's whole path must fit in about 100 bytes.
 class EngineProcess:
     """The constructor starts the engine and returns at once. The engine dials `address` when it has loaded."""
 
-    def __init__(self, model: Located, options: EngineOptions, address: str, index: int, *, held: bool = False) -> None:
-        """An engine that is `held` reports that it has loaded, and dials only after `release`."""
+    def __init__(
+        self, model: Located, options: EngineOptions, address: str, index: int, *, wait_to_connect: bool = False
+    ) -> None:
+        """With `wait_to_connect`, the engine reports that it has loaded, and dials only after `release`."""
         self._model = model
         launch = EngineLaunch(
             path=str(model.path),
@@ -41,7 +43,7 @@ class EngineProcess:
         )
         *command, arguments = launch.command()
         self._process = subprocess.Popen(
-            [*command, *([HOLD_FLAG] if held else []), arguments],
+            [*command, *([HOLD_FLAG] if wait_to_connect else []), arguments],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

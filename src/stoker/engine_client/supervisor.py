@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _REJOIN_TIMEOUT = 30  # Requests wait this long after the last external engine has left.
-_HEALTHY_SECONDS = 60  # An engine that has served this long ends a row of failures.
+_HEALTHY_SECONDS = 60  # An engine that has served this long resets the count of consecutive failures.
 _NO_ENGINE = "No engine is connected"
 
 

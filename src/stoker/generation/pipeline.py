@@ -41,6 +41,7 @@ class Pipeline:
         """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
         self.engine = engine
         self.name = engine.model.name
+        self.limits_reply_size = False  # A server sets it. In the library, the memory is the caller's own.
         checkpoint = open_checkpoint(engine.model.path)
         self.pooling = read_pooling(checkpoint)
         tokenizer = open_tokenizer(checkpoint)
@@ -77,7 +78,9 @@ class Pipeline:
         """Raises RequestError before any part of a bad request is sent. Given `prompts` are used without rendering."""
         prompts = prompts or self.input_processor.prompts(request)
         engine_requests = self.input_processor.engine_requests(request, *prompts)
-        transform = ReplyBudget(request, engine_requests, self.engine_info.hidden_size or 0).enforced_before(transform)
+        if self.limits_reply_size:
+            budget = ReplyBudget(request, engine_requests, self.engine_info.hidden_size or 0)
+            transform = budget.enforced_before(transform)
         rids = [choice.rid for choice in engine_requests]
         processors = dict(zip(rids, output_processors(request, prompts, self.input_processor.tokenizer), strict=True))
         first_choices = zip(rids[:: len(rids) // len(prompts)], prompts, strict=True)

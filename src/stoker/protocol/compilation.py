@@ -54,7 +54,7 @@ def may_be_costly(grammar: str) -> bool:
 
 # An agent sends the same tools every turn. The keys are hashes, since a grammar can be large.
 @cached(LRUCache(1024), lambda grammar, *_: hashlib.sha256(grammar.encode(errors="surrogatepass")).digest(), Lock())
-def find_fault(grammar: str, cancelled: Callable[[], bool] = lambda: False) -> str:
+def validation_error(grammar: str, cancelled: Callable[[], bool] = lambda: False) -> str:
     """Returns why a grammar in llguidance's own form is invalid, or "" if it is valid. Raises LimitError."""
     return _run_limited("validate", grammar, cancelled)
 

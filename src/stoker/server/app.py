@@ -15,16 +15,19 @@ from stoker.api.dialects import DIALECTS, OPENAI
 from stoker.errors import RequestError
 from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access, with_access_checks
-from stoker.server.endpoints import Endpoint, ServerState
+from stoker.server.endpoints import Endpoint, KeyState
+from stoker.server.keys import NO_KEY
 from stoker.server.models.catalog import Catalog
 from stoker.server.models.specs import ModelSpec
 from stoker.server.statuses import error_response
 from stoker.server.telemetry import Metrics, with_access_log
 from stoker.server.web import routes as web
+from stoker.tasks.turns.store import check_store
 
 
 def app_for_pipeline(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
     """Returns an app for another HTTP server to run. The caller owns the pipeline and must close it."""
+    check_store()
     catalog = Catalog([ModelSpec(pipeline.engine.model, external=True)])
     catalog.models[0].set_loaded(pipeline)
     catalog.ready = True
@@ -43,9 +46,9 @@ def create_app(catalog: Catalog, access: Access) -> ASGIApp:
         text = await asyncio.to_thread(generate_latest, metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    state = ServerState(catalog)
+    key_states = {key: KeyState(key) for key in access.keys or [NO_KEY]}
     routes = [
-        Route(route.path, Endpoint(state, dialect, route), methods=[route.method])
+        Route(route.path, Endpoint(catalog, key_states, dialect, route), methods=[route.method])
         for dialect in DIALECTS
         for route in dialect.routes
     ]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeGuard, TypeVar
 
@@ -25,7 +25,7 @@ from stoker.server.models.catalog import Catalog, Lease, NotLoadedError
 from stoker.server.statuses import error_response
 from stoker.server.telemetry import RequestContext
 from stoker.server.uploads import Upload, UploadMemory
-from stoker.server.workers import run_on_worker
+from stoker.server.workers import Workers
 from stoker.sessions.store import SessionStore
 from stoker.tasks.turns.store import open_store
 
@@ -35,34 +35,36 @@ KEEP_ALIVE_SECONDS = 10
 _PRIORITY_HEADER = "x-stoker-priority"
 
 
-@dataclass
-class ServerState:
-    """What the routes of one server share."""
+class KeyState:
+    """What the requests of one API key share. Each key has its own, so that none can use up another's."""
 
-    catalog: Catalog
-    limiters: dict[Key, RateLimiter] = field(default_factory=dict)
-    upload_memory: UploadMemory = field(default_factory=UploadMemory)
-    recordings: Recordings = field(default_factory=Recordings)
+    def __init__(self, key: Key) -> None:
+        self.limiter = RateLimiter(key)
+        self.upload_memory = UploadMemory()
+        self.workers = Workers()
+        self.recordings = Recordings(self.workers)
 
 
 @dataclass(eq=False)
 class Endpoint:
-    server: ServerState
+    catalog: Catalog
+    key_states: Mapping[Key, KeyState]
     dialect: Dialect
     route: Route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        state = self.key_states[scope["key"]]
         try:
-            with closing(Upload(self.server.upload_memory)) as upload:
+            with closing(Upload(state.upload_memory)) as upload:
                 await upload.read(request)
                 idempotency = read_idempotency(request, upload.body)
                 store = open_store(scope["key"].name, idempotency)
-                respond = partial(self._respond, request, upload, store)
+                respond = partial(self._respond, request, upload, store, state)
                 if idempotency is None:
                     await _cancel_on_disconnect(respond(send), receive)
                 else:
-                    async with self.server.recordings.join(request, idempotency, store, respond) as play:
+                    async with state.recordings.join(idempotency, store, respond, scope["context"]) as play:
                         await _cancel_on_disconnect(play(send), receive)
         except ClientDisconnect:
             pass
@@ -71,11 +73,12 @@ class Endpoint:
             if not scope["context"].head_sent:  # Otherwise, the connection closes before the body is complete.
                 await error_response(self.dialect, error)(scope, receive, send)
 
-    async def _respond(self, request: Request, upload: Upload, store: SessionStore, send: Send) -> None:
+    async def _respond(
+        self, request: Request, upload: Upload, store: SessionStore, state: KeyState, send: Send
+    ) -> None:
         route, key = self.route, request.scope["key"]
-        limiter = self.server.limiters.setdefault(key, RateLimiter(key))
-        with closing(self.server.catalog.lease(key, needs_room=isinstance(route, GenerationRoute))) as models:
-            responder = _Responder(request, upload, store, models, limiter, send)
+        with closing(self.catalog.lease(key, needs_room=isinstance(route, GenerationRoute))) as models:
+            responder = _Responder(request, upload, store, models, state, send)
             await (responder.call(route) if isinstance(route, JsonRoute) else responder.generate(route))
 
 
@@ -83,7 +86,7 @@ class _Responder:
     """Runs one request's handler, and sends the response."""
 
     def __init__(
-        self, request: Request, upload: Upload, store: SessionStore, models: Lease, limiter: RateLimiter, send: Send
+        self, request: Request, upload: Upload, store: SessionStore, models: Lease, state: KeyState, send: Send
     ) -> None:
         self._request = request
         self._key: Key = request.scope["key"]
@@ -91,9 +94,9 @@ class _Responder:
         self._upload = upload
         self._store = store
         self._models = models
-        self._limiter = limiter
+        self._limiter = state.limiter
+        self._workers = state.workers
         self._send = send
-        self._charged_tokens = 0
         self._warnings: list[str] = []
 
     async def call(self, route: JsonRoute) -> None:
@@ -105,10 +108,10 @@ class _Responder:
             value = route.handler(call)
             return value if isinstance(value, Iterator) else msgspec.json.encode(value)
 
-        if isinstance(result := await _run_when_loaded(answer), bytes):
+        if isinstance(result := await _run_when_loaded(self._workers, answer), bytes):
             return await self._send_json(result)
         await self._send_head({"content-type": "application/json"})
-        while chunk := await run_on_worker(partial(next, result, b"")):
+        while chunk := await self._workers.run(partial(next, result, b"")):
             await self._send_body(chunk, more=True)
         return await self._send_body(b"")
 
@@ -123,7 +126,7 @@ class _Responder:
         with self._limiter.admit():
             try:
                 # If the client disconnects while the worker thread runs, its result is dropped, which cancels the work.
-                started = await _run_when_loaded(start)
+                started = await _run_when_loaded(self._workers, start)
             except StokerError as error:
                 if not (_streams(handler) and handler.streams_error(error)):
                     raise
@@ -136,6 +139,7 @@ class _Responder:
                 return await self._send_json(started)
             assert handler
             with started as completion:
+                self._limiter.charge_for(completion)
                 return await (
                     self._stream(handler, completion) if _streams(handler) else self._reply(handler, completion)
                 )
@@ -151,9 +155,6 @@ class _Responder:
         return route.body.decode(fields) if route.body else None, scheduling
 
     def _observe(self, handler: Handler, model: str, frame: Frame) -> None:
-        tokens = frame.usage.prompt_tokens + frame.usage.completion_tokens
-        self._limiter.charge(tokens - self._charged_tokens)
-        self._charged_tokens = tokens
         self._context.observe(model, frame)
         handler.observe(frame)
 
@@ -161,7 +162,7 @@ class _Responder:
         async for frame in completion.frames():
             self._observe(handler, completion.model, frame)
         reply = await completion
-        body = await run_on_worker(partial(handler.reply, reply))  # It can hold millions of numbers.
+        body = await self._workers.run(partial(handler.reply, reply))  # It can hold millions of numbers.
         await self._send_json(body, {"x-stoker-warm": str(reply.usage.cached_tokens)})
 
     async def _stream(self, handler: StreamingHandler, completion: Completion) -> None:
@@ -222,11 +223,11 @@ def _streams(handler: Handler | None) -> TypeGuard[StreamingHandler]:
     return isinstance(handler, StreamingHandler) and handler.stream
 
 
-async def _run_when_loaded(work: Callable[[], T]) -> T:
+async def _run_when_loaded(workers: Workers, work: Callable[[], T]) -> T:
     """Runs `work` on a worker thread, and again after each load that it needs. Waiting for a load takes no thread."""
     while True:
         try:
-            return await run_on_worker(work)
+            return await workers.run(work)
         except NotLoadedError as not_loaded:
             loading = not_loaded.loading
         try:

@@ -1,13 +1,15 @@
 """API keys, and the limits that each puts on its requests."""
 
+import asyncio
 import hmac
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 
-from stoker.errors import RequestError
+from stoker.errors import RequestError, StokerError
+from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
 from stoker.protocol.request import PRIORITIES, Priority
 
@@ -55,6 +57,7 @@ class RateLimiter:
         self._key = key
         self._running = 0
         self._full_at = -math.inf  # The time at which the bucket will have refilled.
+        self._charging: set[asyncio.Task[None]] = set()  # The loop holds only weak references to tasks.
 
     @contextmanager
     def admit(self) -> Iterator[None]:
@@ -74,3 +77,18 @@ class RateLimiter:
     def charge(self, tokens: int) -> None:
         if self._key.tokens_per_minute:
             self._full_at = max(self._full_at, monotonic()) + 60 * tokens / self._key.tokens_per_minute
+
+    def charge_for(self, completion: Completion) -> None:
+        """Charges tokens as they are generated, even if the client reads them late or never."""
+
+        async def charge_frames() -> None:
+            charged = 0
+            with suppress(StokerError):
+                async for frame in completion.frames():
+                    tokens = frame.usage.prompt_tokens + frame.usage.completion_tokens
+                    self.charge(tokens - charged)
+                    charged = tokens
+
+        if self._key.tokens_per_minute:
+            self._charging.add(task := asyncio.create_task(charge_frames()))
+            task.add_done_callback(self._charging.discard)

@@ -9,14 +9,14 @@ from stoker.errors import EngineError, RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_TOTAL_BYTES = 512 << 20
-IDLE_TIMEOUT = 30
+STALL_TIMEOUT = 30
 _MIN_BYTES_PER_SECOND = 1 << 10
 _SMALL_BODY_BYTES = 1 << 20
 
 
 @dataclass
 class UploadMemory:
-    """The bytes of all the bodies that a server holds. Only the event loop changes it."""
+    """The bytes of all the bodies that one API key has sent and that are still held. Only the event loop changes it."""
 
     used: int = 0
 
@@ -33,11 +33,11 @@ class Upload:
         clock = asyncio.get_running_loop().time
         started = clock()
         try:
-            async with asyncio.timeout(IDLE_TIMEOUT) as timeout:
+            async with asyncio.timeout(STALL_TIMEOUT) as timeout:
                 async for chunk in request.stream():
                     self._add(chunk)
                     # The minimum rate ends an upload that sends a byte now and then.
-                    timeout.reschedule(min(clock(), started + len(self.body) / _MIN_BYTES_PER_SECOND) + IDLE_TIMEOUT)
+                    timeout.reschedule(min(clock(), started + len(self.body) / _MIN_BYTES_PER_SECOND) + STALL_TIMEOUT)
         except TimeoutError:
             raise RequestError("The request body stopped, or arrived too slowly", code="request_timeout") from None
 
@@ -51,7 +51,7 @@ class Upload:
         # Large bodies get only half of the memory, so that they cannot keep the usual ones out.
         limit = MAX_TOTAL_BYTES if size <= _SMALL_BODY_BYTES else MAX_TOTAL_BYTES // 2
         if chunk and self._memory.used + len(chunk) > limit:
-            raise EngineError("The server is receiving too many request bodies at once", code="overloaded")
+            raise EngineError("Too many request bodies are waiting to be read or started", code="overloaded")
         self._memory.used += len(chunk)
         self.body += chunk
 

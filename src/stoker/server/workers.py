@@ -7,10 +7,15 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# A worker may wait for an image host, the disk or memory, so the pool is large enough that no request waits for a
-# thread. Threads start only when none is idle. The work that needs much memory has limits of its own.
-_WORKERS = ThreadPoolExecutor(1024, "stoker-worker")
+# A worker may wait for an image host, the disk or memory, so there are far more than cores, and than image downloads.
+MAX_WORKERS = 256
 
 
-async def run_on_worker(work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(_WORKERS.submit(work))
+class Workers:
+    """A thread starts only when none is idle. The work that needs much memory has limits of its own."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(MAX_WORKERS, "stoker-worker")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._pool.submit(work))

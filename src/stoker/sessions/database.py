@@ -53,7 +53,7 @@ class Database:
         self._initialize = initialize  # fills a new store
 
     def read(self, work: Work[T]) -> T:
-        with self._reporting():
+        with self._translate_errors():
             if not self.file.exists():
                 return _on_empty(work)
             try:
@@ -64,7 +64,7 @@ class Database:
             except (_NotCurrentError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
                 full = _is_full(error)
             with self._writing():
-                return self._repairing(lambda db: _transaction(db, "BEGIN", work), exclusive=full)
+                return self._retry_after_repair(lambda db: _transaction(db, "BEGIN", work), exclusive=full)
 
     def peek(self, query: str) -> list[Any]:
         """Returns no rows if the query fails or would have to wait."""
@@ -78,16 +78,16 @@ class Database:
             self._checkpoint(db)
             return result
 
-        with self._reporting():
+        with self._translate_errors():
             if not create and not self.file.exists():
                 return _on_empty(work)
             with self._writing():
-                return self._repairing(commit)
+                return self._retry_after_repair(commit)
 
     def repair(self) -> None:
         """Checks SQLite's own structures, and rebuilds the file if they are damaged."""
         if not self.read(repair.is_sound):
-            with self._reporting(), self._writing():
+            with self._translate_errors(), self._writing():
                 self._repair()
 
     def keep_reserve(self, db: sqlite3.Connection) -> None:
@@ -125,7 +125,7 @@ class Database:
             file.truncate(size)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError, UnicodeDecodeError) as error:  # SQLite's message may quote a damaged schema
@@ -141,7 +141,7 @@ class Database:
             repair.scratch_file(self.file).unlink(missing_ok=True)  # a crash may have left this copy of the text
             yield
 
-    def _repairing(self, use: Work[T], exclusive: bool = False) -> T:
+    def _retry_after_repair(self, use: Work[T], exclusive: bool = False) -> T:
         try:
             with closing(self._open(exclusive)) as db:
                 return use(db)

@@ -29,6 +29,10 @@ class _BlockKeyFields(msgspec.Struct):
     cache_salt: str = ""
     media: tuple[MediaRun, ...] = ()
 
+    def __post_init__(self) -> None:
+        """A damaged number may not fit into a block's key."""
+        self.media = tuple(run for run in self.media if all(0 <= number < 1 << 64 for number in run))
+
 
 class _Tokens(NamedTuple):
     parent: str | None

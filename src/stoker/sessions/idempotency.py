@@ -15,11 +15,13 @@ from stoker.sessions.schema import PAGE_BYTES, ROW_BYTES, checksum
 log = logging.getLogger(__name__)
 
 _KEPT_SECONDS = 24 * 60 * 60
-_PARAM = "Idempotency-Key"
+IDEMPOTENCY_HEADER = "Idempotency-Key"
 
 
 def key_reused() -> RequestError:
-    return RequestError(f"This {_PARAM} came with another request", param=_PARAM, code="idempotency_key_reused")
+    return RequestError(
+        f"This {IDEMPOTENCY_HEADER} came with another request", param=IDEMPOTENCY_HEADER, code="idempotency_key_reused"
+    )
 
 
 class _Written(NamedTuple):
@@ -29,7 +31,9 @@ class _Written(NamedTuple):
     def conflict(self) -> RequestError:
         what = f"turn {self.rid} of session {self.session}" if self.rid else f"session {self.session}"
         done = f"has already stored {what}, and its reply is not available" if self.session else "has been answered"
-        return RequestError(f"The request with this {_PARAM} {done}", param=_PARAM, code="conflict")
+        return RequestError(
+            f"The request with this {IDEMPOTENCY_HEADER} {done}", param=IDEMPOTENCY_HEADER, code="conflict"
+        )
 
 
 class IdempotencyKey:
@@ -49,22 +53,27 @@ class IdempotencyKey:
         db.execute("REPLACE INTO idempotency_keys VALUES (?, ?, ?, ?, ?)", row)
 
     def save_reply(self, db: sqlite3.Connection, reply: SavedReply) -> None:
-        """Does nothing if the key has a reply."""
+        """Does nothing if the key has an intact reply."""
         if not self._find(db):
             self.record(db, None, None)
+        elif self._load_reply(db):
+            return
         data = msgspec.msgpack.encode(reply)
         row = self.id, self._owner, ROW_BYTES + len(data), checksum((self.id, data)), PAGE_BYTES, data
-        db.execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?, zeroblob(?), ?)", row)
+        db.execute("REPLACE INTO replies VALUES (?, ?, ?, ?, zeroblob(?), ?)", row)
 
     def saved_reply(self, db: sqlite3.Connection) -> SavedReply | None:
         if not (written := self._find(db)):
             return None
+        if (reply := self._load_reply(db)) is None and written.session:
+            raise written.conflict()
+        return reply
+
+    def _load_reply(self, db: sqlite3.Connection) -> SavedReply | None:
         if row := db.execute("SELECT checksum, reply FROM replies WHERE id = ?", (self.id,)).fetchone():
             if row[0] == checksum((self.id, row[1])):
                 return msgspec.msgpack.decode(row[1], type=SavedReply)
             log.warning("The saved reply %s is damaged", self.id)
-        if written.session:
-            raise written.conflict()
         return None
 
     def _find(self, db: sqlite3.Connection) -> _Written | None:

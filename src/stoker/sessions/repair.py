@@ -47,7 +47,7 @@ def rebuild_if_damaged(db: sqlite3.Connection, file: Path) -> bool:
             lost = sum(_copy_table(db, rebuilt, table) for (table,) in tables)
             rebuilt.execute("DELETE FROM contents WHERE rid NOT IN (SELECT rid FROM turns)")
             rebuilt.execute("COMMIT")
-            # One row's own bytes are beyond help, but more rows may be intact behind a damaged pointer.
+            # If several rows were lost, some may be intact behind a damaged pointer, so a copy is kept.
             if lost > 1:
                 _keep_copy(db, file)
             rebuilt.backup(db)

@@ -58,7 +58,7 @@ class Retention(NamedTuple):
         db.execute("DELETE FROM retention")
         db.execute("INSERT INTO retention VALUES (?, ?, ?)", (*row, checksum(row)))
 
-    def over(self, other: "Retention") -> "Retention":
+    def with_defaults(self, other: "Retention") -> "Retention":
         """Takes from `other` the limits that are not set here."""
         return Retention(self.days or other.days, self.size or other.size)
 
@@ -71,15 +71,15 @@ DEFAULT = Retention(90, 1 << 30)  # of a new store
 
 
 class Eviction:
-    """Enforces the limits after `owner` has written `spared`, which is a session or a saved reply."""
+    """Enforces the limits after `owner` has written `written_id`, which is a session or a saved reply."""
 
-    def __init__(self, tree: Tree, stated: Retention, owner: str, spared: str) -> None:
+    def __init__(self, tree: Tree, configured: Retention, owner: str, written_id: str) -> None:
         self._tree = tree
         self._db = tree.db
         self._owner = owner
-        self._spared = spared
+        self._written_id = written_id
         self._before = Retention.load(tree.db)
-        self._limits = stated.over(self._before)
+        self._limits = configured.with_defaults(self._before)
         self._evicted: dict[tuple[str, str], list[str]] = {}
         self._count = self._bytes = 0
         if self._limits != self._before:
@@ -91,9 +91,9 @@ class Eviction:
         if days:
             query = "SELECT kind, id FROM sessions WHERE updated < ? AND id != ? ORDER BY updated LIMIT ?"
             for kind, session in self._db.execute(
-                query, (time.time() - days * _DAY, self._spared, _MAX_EVICTIONS)
+                query, (time.time() - days * _DAY, self._written_id, _MAX_EVICTIONS)
             ).fetchall():
-                if self._may_go_on():
+                if self._within_batch_limit():
                     self._evict(kind, session, "age")
         if size and self._file_bytes() > size:
             self._shrink(size, written)
@@ -120,18 +120,18 @@ class Eviction:
         """Sessions are measured without the stored responses, which get only the space that sessions leave."""
         sessions, responses = self._usage("session"), self._usage("response")
         is_largest = (sessions + responses).most_common(1)[0][0] == self._owner if sessions or responses else False
-        while self._may_go_on() and self._file_bytes() > size and responses.total() > size * _RESPONSE_SHARE:
-            if not self._evict_from(responses, "response", is_largest, cut=written == "response"):
+        while self._within_batch_limit() and self._file_bytes() > size and responses.total() > size * _RESPONSE_SHARE:
+            if not self._evict_from(responses, "response", is_largest, protect_smaller=written == "response"):
                 if written == "response":
                     raise self._no_room(size)
                 break
-        while written == "session" and self._may_go_on() and self._file_bytes() - responses.total() > size:
-            if not self._evict_from(sessions, "session", is_largest, cut=True):
+        while written == "session" and self._within_batch_limit() and self._file_bytes() - responses.total() > size:
+            if not self._evict_from(sessions, "session", is_largest, protect_smaller=True):
                 raise self._no_room(size)
 
-    def _evict_from(self, usage: Counter[str], kind: Kind, own_first: bool, cut: bool) -> bool:
-        """Evicts the oldest of the owner who uses the most. `cut` spares those who use less than the writer."""
-        least = usage[self._owner] if cut else 0
+    def _evict_from(self, usage: Counter[str], kind: Kind, own_first: bool, protect_smaller: bool) -> bool:
+        """Evicts the oldest of the owner who uses the most. `protect_smaller` spares owners below the writer."""
+        least = usage[self._owner] if protect_smaller else 0
         owners = [owner for owner, used in usage.most_common() if used >= least]
         for owner in [self._owner] * own_first + owners + [self._owner]:
             if found := self._oldest(owner, kind):
@@ -140,13 +140,13 @@ class Eviction:
         return False
 
     def _oldest(self, owner: str, kind: Kind) -> tuple[str, str] | None:
-        replies = "SELECT 'reply', id FROM replies WHERE owner = :owner AND id != :spared ORDER BY rowid LIMIT 1"
+        replies = "SELECT 'reply', id FROM replies WHERE owner = :owner AND id != :written_id ORDER BY rowid LIMIT 1"
         sessions = """
-            SELECT kind, id FROM sessions WHERE kind = :kind AND owner = :owner AND id != :spared
-            AND id NOT IN (SELECT session FROM idempotency_keys WHERE id = :spared AND session NOT NULL)
+            SELECT kind, id FROM sessions WHERE kind = :kind AND owner = :owner AND id != :written_id
+            AND id NOT IN (SELECT session FROM idempotency_keys WHERE id = :written_id AND session NOT NULL)
             ORDER BY updated LIMIT 1
         """
-        names = {"owner": owner, "kind": kind, "spared": self._spared}
+        names = {"owner": owner, "kind": kind, "written_id": self._written_id}
         queries = [replies, sessions] if kind == "response" else [sessions]
         return next((row for query in queries for row in self._db.execute(query, names).fetchall()), None)
 
@@ -173,7 +173,7 @@ class Eviction:
             query = "SELECT owner, count(*) * 512 FROM sessions WHERE kind = 'session' GROUP BY owner"
         return usage + Counter({owner: int(size) for owner, size in self._db.execute(query)})
 
-    def _may_go_on(self) -> bool:
+    def _within_batch_limit(self) -> bool:
         return self._count < _MAX_EVICTIONS and self._bytes < _MAX_EVICTED_BYTES
 
     def _file_bytes(self) -> int:
@@ -182,4 +182,4 @@ class Eviction:
         return (pages - free) * page_bytes
 
     def _no_room(self, size: int) -> StokerError:
-        return StokerError(f"There is no room for {self._spared} within STOKER_SESSION_SIZE, {format_size(size)}")
+        return StokerError(f"There is no room for {self._written_id} within STOKER_SESSION_SIZE, {format_size(size)}")

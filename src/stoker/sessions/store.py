@@ -43,7 +43,7 @@ class _Addition(NamedTuple):
     """A write that adds to the store, and so may cause evictions."""
 
     work: Callable[[Tree], object]
-    spared: str  # the session or saved reply that it writes
+    written_id: str  # the session or saved reply that it writes
     kind: Kind = "session"
     source: str | None = None  # the session that it builds on
     path: Sequence[Turn] = ()  # the turns from the root to the one that it adds
@@ -69,8 +69,8 @@ class SessionStore:
         owner: str = "",
         idempotency: Idempotency | None = None,
     ) -> None:
-        self._database = Database(folder, retention.over(DEFAULT).save)
-        self._stated = retention
+        self._database = Database(folder, retention.with_defaults(DEFAULT).save)
+        self._configured = retention
         self._on_erased = on_erased
         self._owner = owner
         self._key = IdempotencyKey(owner, idempotency) if idempotency else None
@@ -111,8 +111,8 @@ class SessionStore:
             names = {"owner": self._owner, "after": after, "limit": -1 if limit is None else limit}
             return [_listed(tree, str(session)) for (session,) in db.execute(query, names)]
 
-        with _naming(after):
-            return self._checking(work)
+        with _as_damaged_session(after):
+            return self._read_or_repair(work)
 
     def turns(self, session: str) -> tuple[SessionInfo, list[Turn]]:
         """Returns the turns of every branch, oldest first."""
@@ -185,8 +185,8 @@ class SessionStore:
 
         self._add(_Addition(work, turn.rid, "response", session, [*ancestors, turn]))
 
-    def delete(self, session: str, *, holding: str | None = None) -> None:
-        """With `holding`, the session must have that turn of its own.
+    def delete(self, session: str, *, required_rid: str | None = None) -> None:
+        """With `required_rid`, the session must have that turn of its own.
 
         A large session is erased in several transactions, so that other writes can come between them.
         """
@@ -194,8 +194,8 @@ class SessionStore:
         def step(left: list[str] | None, limit: int, tree: Tree) -> list[str] | None:
             if left is None:
                 self._check_owner(tree, session)
-                if holding:
-                    _visible(tree, session, None, holding)
+                if required_rid:
+                    _visible(tree, session, None, required_rid)
                 left = tree.detach_session(session, limit)
             return left and tree.erase_orphans(left, limit)
 
@@ -212,7 +212,7 @@ class SessionStore:
             self._report(erasure)
 
     def save_reply(self, reply: SavedReply) -> None:
-        """Writes the reply, with what its request has added. It raises only if that cannot be written."""
+        """Also writes what the request has added, or raises. A failure to save only the reply is logged."""
         key, deferred = self._key, self._deferred
         assert key
         saving = _Addition(lambda tree: key.save_reply(tree.db, reply), key.id, "response")
@@ -246,9 +246,9 @@ class SessionStore:
             erase_expired(tree.db)
             tree.erase_orphans(tree.detached())
             self._database.keep_reserve(tree.db)
-            return Eviction(tree, self._stated, self._owner, "")
+            return Eviction(tree, self._configured, self._owner, "")
 
-        if not (any(self._stated) or self._database.file.exists()):
+        if not (any(self._configured) or self._database.file.exists()):
             return
         try:
             self._write(work, create=True).log()
@@ -293,10 +293,10 @@ class SessionStore:
             tree = Tree(db)
             return work(tree, self._row(tree, session))
 
-        with _naming(session):
-            return self._checking(read)
+        with _as_damaged_session(session):
+            return self._read_or_repair(read)
 
-    def _checking(self, read: Callable[[sqlite3.Connection], T]) -> T:
+    def _read_or_repair(self, read: Callable[[sqlite3.Connection], T]) -> T:
         """Reads again after a repair, since damage may lie in an index, which can be rebuilt."""
         try:
             return self._database.read(read)
@@ -314,7 +314,7 @@ class SessionStore:
             return self._add_now(addition)
 
         def keyed(tree: Tree) -> None:
-            key.record(tree.db, addition.spared, addition.path[-1].rid if addition.path else None)
+            key.record(tree.db, addition.written_id, addition.path[-1].rid if addition.path else None)
             addition.work(tree)
 
         self._deferred = addition._replace(work=keyed)
@@ -340,13 +340,13 @@ class SessionStore:
         def add(tree: Tree, addition: _Addition) -> Eviction:
             erase_expired(tree.db)
             addition.work(tree)
-            eviction = Eviction(tree, self._stated, self._owner, addition.spared)
+            eviction = Eviction(tree, self._configured, self._owner, addition.written_id)
             eviction.enforce(addition.kind)
             self._database.keep_reserve(tree.db)
             return eviction
 
         source = additions[0].source
-        with _naming(source):
+        with _as_damaged_session(source):
             evictions = self._write(lambda tree: [add(tree, one) for one in additions], create=source is None)
         for eviction in evictions:
             eviction.log()
@@ -354,8 +354,8 @@ class SessionStore:
     def _write(self, work: Callable[[Tree], T], *, create: bool = False, erasure: Erasure | None = None) -> T:
         """Reports what it erased, unless the caller collects that in `erasure`."""
 
-        def write(db: sqlite3.Connection, checked: bool = False) -> tuple[T, Erasure]:
-            tree = Tree(db, checked, erasure)
+        def write(db: sqlite3.Connection, integrity_checked: bool = False) -> tuple[T, Erasure]:
+            tree = Tree(db, integrity_checked, erasure)
             return work(tree), tree.erasure
 
         try:
@@ -363,9 +363,12 @@ class SessionStore:
         except DamageError as damage:
             log.warning("Checking the session store, because a write found that %s", damage)
             self._database.repair()
-            result, erased = self._database.write(partial(write, checked=True), create=create)
+            result, erased = self._database.write(partial(write, integrity_checked=True), create=create)
         if erasure is None:
-            self._report(erased)
+            try:
+                self._report(erased)
+            except Exception:  # the write is committed, and a caller who saw an error would repeat it
+                log.exception("The KV blocks of erased turns could not be erased")
         return result
 
     def _report(self, erasure: Erasure) -> None:
@@ -374,7 +377,7 @@ class SessionStore:
 
 
 @contextmanager
-def _naming(session: str | None) -> Iterator[None]:
+def _as_damaged_session(session: str | None) -> Iterator[None]:
     try:
         yield
     except DamageError as damage:

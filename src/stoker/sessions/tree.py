@@ -69,16 +69,16 @@ class Link(NamedTuple):
 
 
 class Tree:
-    """Erasing a damaged session or turn raises DamageError, unless the caller has `checked` SQLite's own structures.
+    """Erasing a damaged session or turn raises DamageError, unless SQLite's integrity check has been run.
 
     The damage could be a pointer into another turn's pages, which SQLite would then erase too.
     """
 
-    def __init__(self, db: sqlite3.Connection, checked: bool = False, erasure: Erasure | None = None) -> None:
+    def __init__(self, db: sqlite3.Connection, integrity_checked: bool = False, erasure: Erasure | None = None) -> None:
         self.db = db
         self.erasure = erasure or Erasure()
         self.erased_bytes = 0
-        self._checked = checked
+        self._integrity_checked = integrity_checked
 
     def owns(self, owner: str, session: str) -> bool:
         """Asks a second index before it says no, so that one damaged index cannot hide a session."""
@@ -162,11 +162,11 @@ class Tree:
 
         It returns None if it reaches `limit` bytes first.
         """
-        visible = [] if self._checked else self.visible(self.session(session))
+        visible = [] if self._integrity_checked else self.visible(self.session(session))
         if not self._erase_replies("session = :session", {"session": session}, limit):
             return None
         self.db.execute("DELETE FROM sessions WHERE id = ?", (session,))
-        return self.detached() if self._checked else [link.rid for link in reversed(visible)]
+        return self.detached() if self._integrity_checked else [link.rid for link in reversed(visible)]
 
     def detached(self) -> list[str]:
         """Returns every turn that has no session. It finds those that damage or a crash has cut off."""
@@ -178,7 +178,7 @@ class Tree:
             if self.erased_bytes >= limit:
                 return candidates[index:]
             if found := self.db.execute(_ORPHAN_LEAF, {"rid": rid}).fetchone():
-                if not self._checked:
+                if not self._integrity_checked:
                     self.verify(rid)
                 self.erasure.add_stored(self.db, rid)
                 self.db.execute("DELETE FROM contents WHERE rid = ?", (rid,))

@@ -23,7 +23,7 @@ from stoker.protocol.request import PoolingRequest
 
 MAX_INPUTS = 2048  # per submission to the engine, and so per HTTP request
 _TOKENIZER_BATCH = 64
-_MIN_COUNTED = 1 << 12
+_MIN_TOKENIZED = 1 << 12
 Dimensions = Annotated[int, Meta(ge=1)]
 
 
@@ -72,7 +72,7 @@ class PoolingPipeline:
         self._priority = resolve_priority(scheduling.priority)  # pooling caches nothing, so it needs no salt
         self._tokenizer = pipeline.input_processor.tokenizer
         self._context = pipeline.context
-        self._counted = max(2 * self._context, _MIN_COUNTED)  # A text's tokens beyond these are not looked at.
+        self._max_tokenized = max(2 * self._context, _MIN_TOKENIZED)  # The rest of a text is not tokenized.
 
     def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
         if (dimensions or 0) > self.pooling.dimensions:
@@ -132,14 +132,14 @@ class PoolingPipeline:
         for start in range(0, len(texts), _TOKENIZER_BATCH):
             batch = [prompt + text for text in texts[start : start + _TOKENIZER_BATCH]]
             batch = [text.lower() for text in batch] if self.pooling.lower_case else batch
-            yield from self._tokenizer.encode_batch(batch, self._counted, name)
+            yield from self._tokenizer.encode_batch(batch, self._max_tokenized, name)
 
     def _room(self, length: int, special: int, what: str, name: str, truncate: bool) -> int:
         """Returns how many text tokens fit beside the special tokens."""
         if not length + special:
             raise RequestError(f"Invalid {what}: it is empty, and this model adds no token of its own", param=name)
         if length + special > self._context and not truncate:
-            count = length + special if length <= self._counted else f"more than {self._counted}"
+            count = length + special if length <= self._max_tokenized else f"more than {self._max_tokenized}"
             message = (
                 f"This model's maximum context length is {self._context} tokens. However, {what} has "
                 f"{count} tokens. Shorten it, or set truncate to true."

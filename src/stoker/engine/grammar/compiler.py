@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from stoker.engine.compat.stop_strings import StopStrings
 from stoker.engine.compat.structural_tag import tag_grammar
 from stoker.engine.grammar.state import (
+    CompiledGrammar,
     GrammarError,
     GrammarState,
     GrammarThread,
     ReasoningBudget,
-    Start,
     compute_mask,
     grammar_refusal,
 )
@@ -24,10 +24,10 @@ from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.compilation import (
     SHORT_GRAMMAR_LENGTH,
     check_length,
-    find_fault,
     may_be_costly,
     on_large_stack,
     to_lark,
+    validation_error,
 )
 from stoker.protocol.lark import limit_whitespace
 from stoker.protocol.request import GenerationRequest, Grammar, ReasoningMarkers
@@ -69,17 +69,19 @@ class GrammarCompiler:
             self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer(), self._vocab_size, self._end_tokens)
         return self._vocabulary
 
-    def compile(self, grammar: Grammar, cancelled: Callable[[], bool]) -> Start:
+    def compile(self, grammar: Grammar, cancelled: Callable[[], bool]) -> CompiledGrammar:
         """Raises RequestError, or CancelledError if `cancelled` becomes true before the last phase."""
         try:
             source = self._source(grammar, cancelled)
-            if may_be_costly(source) and (fault := find_fault(source, cancelled)):
+            if may_be_costly(source) and (fault := validation_error(source, cancelled)):
                 raise GrammarError(fault)
             with self._compiling.slot(len(source)):
                 if cancelled():
                     raise CancelledError
                 matcher = on_large_stack(self._matcher, source)
-                return Start(matcher, compute_mask(matcher, self._vocab_size))  # The first mask shows most errors.
+                return CompiledGrammar(
+                    matcher, compute_mask(matcher, self._vocab_size)
+                )  # The first mask shows most errors.
         except (GrammarError, ValueError, TypeError, RecursionError) as error:
             raise grammar_refusal(grammar, error) from None
 
@@ -116,7 +118,7 @@ class Compilation:
         self._compiler = compiler
         self._grammar = grammar
         self._thread = GrammarThread()
-        self._outcome: Start | RequestError | None = None
+        self._outcome: CompiledGrammar | RequestError | None = None
 
     def prepare(self, request: GenerationRequest) -> Future[Compiled]:
         """The future fails with RequestError if the request is at fault. It can be cancelled until it is done."""
@@ -135,7 +137,7 @@ class Compilation:
         self._thread.submit(job)
         return future
 
-    def _start(self, grammar: Grammar, cancelled: Callable[[], bool]) -> Start:
+    def _start(self, grammar: Grammar, cancelled: Callable[[], bool]) -> CompiledGrammar:
         try:
             self._outcome = self._outcome or self._compiler.compile(grammar, cancelled)
         except RequestError as error:

@@ -78,14 +78,14 @@ class GrammarThread:
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "stoker-grammar")
         self._last: Future[None] | None = None
-        self.slow = False  # A token has taken long.
+        self.slow = False  # True once a mask has taken more than `_SLOW_SECONDS`.
 
     def submit(self, job: Callable[[], None]) -> Future[None]:
         self._last = self._executor.submit(job)
         return self._last
 
     @property
-    def quick(self) -> bool:
+    def usable_inline(self) -> bool:
         """True if the engine's own thread can use a matcher now without a long wait."""
         return not self.slow and (self._last is None or self._last.done())
 
@@ -94,7 +94,11 @@ class GrammarState:
     """The state depends only on the output tokens, so drafting and resuming cannot change it."""
 
     def __init__(
-        self, vocabulary: "Vocabulary", thread: GrammarThread, start: "Start | None", budget: ReasoningBudget | None
+        self,
+        vocabulary: "Vocabulary",
+        thread: GrammarThread,
+        start: "CompiledGrammar | None",
+        budget: ReasoningBudget | None,
     ) -> None:
         self._vocabulary = vocabulary
         self._thread = thread
@@ -132,7 +136,7 @@ class GrammarState:
                 self.error = error.with_traceback(None)
             self._thread.slow |= time.thread_time() - started > _SLOW_SECONDS
 
-        if self._matcher and not (alone and self._thread.quick):
+        if self._matcher and not (alone and self._thread.usable_inline):
             self._advancing = self._thread.submit(job)
         else:
             job()
@@ -152,13 +156,13 @@ class GrammarState:
 
     def forced(self) -> list[int]:
         """Returns the next tokens for which there is no choice, if they can be found quickly."""
-        if self._matcher and not self._thread.quick:
+        if self._matcher and not self._thread.usable_inline:
             return []
         return self._closing() or (self._matcher.compute_ff_tokens() if self._matcher else [])
 
     def valid_prefix(self, draft: list[int]) -> list[int]:
         """Returns the part of the draft that the grammar allows, if that can be found quickly."""
-        return [] if self._matcher and not self._thread.quick else self._valid_prefix(draft)
+        return [] if self._matcher and not self._thread.usable_inline else self._valid_prefix(draft)
 
     def _valid_prefix(self, tokens: list[int]) -> list[int]:
         return tokens[: self._matcher.validate_tokens(tokens)] if self._matcher and tokens else tokens
@@ -190,7 +194,7 @@ class GrammarState:
         return closing
 
 
-class Start(NamedTuple):
+class CompiledGrammar(NamedTuple):
     """A compiled grammar before its first token. Each choice copies the matcher when it takes that token."""
 
     matcher: "LLMatcher"

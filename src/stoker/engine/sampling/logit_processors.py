@@ -1,10 +1,12 @@
 """Functions that edit logits. The operator registers them, and a request can only name one."""
 
+import copy
 import pkgutil
 import runpy
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +24,16 @@ class LogitProcessorError(Exception):
     pass
 
 
-class LogitProcessor(NamedTuple):
+@dataclass
+class LogitProcessor:
     name: str
     function: Function
-    params: dict[str, Any]
+    shared_params: dict[str, Any]  # The request's other choices hold the same dict.
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        """The function may keep its state in them."""
+        return copy.deepcopy(self.shared_params)
 
     def __call__(self, logits: Logits, prompt: list[int], output: list[int]) -> Logits:
         try:

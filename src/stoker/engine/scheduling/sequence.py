@@ -17,7 +17,7 @@ from stoker.engine.multimodal import PlaceholderRange
 from stoker.engine.sampling.logit_processors import LogitProcessor
 from stoker.engine.sampling.logprobs import Logits, LogprobsCollector, NumericalError
 from stoker.engine.sampling.sampler import Ids, LogitBias, Sampler
-from stoker.engine.shared import Shared
+from stoker.engine.shared import IdentityCache
 from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation
 from stoker.protocol.request import PRIORITIES, GenerationRequest
 from stoker.runtimes.base import Capabilities, State
@@ -53,7 +53,7 @@ class Sequence:
         placeholder_ranges: list[PlaceholderRange],
         capabilities: Capabilities,
         end_tokens: frozenset[int],
-        shared: Shared,
+        shared: IdentityCache,
         processor: LogitProcessor | None = None,
     ) -> None:
         self.request = request

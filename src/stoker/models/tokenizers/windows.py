@@ -35,8 +35,8 @@ class Windows:
         while end < len(self.text):
             next_end = self._end_after(end)
             if joint := self._join(ids, end, next_end):
-                start, unused, next_head, next_ids = joint
-                yield ids[len(head) : len(ids) - unused]
+                start, dropped, next_head, next_ids = joint
+                yield ids[len(head) : len(ids) - dropped]
                 head, ids = next_head, next_ids
             else:
                 ids = self._encode(start, next_end)
@@ -46,7 +46,7 @@ class Windows:
         yield ids[len(head) :]
 
     def _join(self, ids: list[int], end: int, next_end: int) -> tuple[int, int, list[int], list[int]] | None:
-        """Returns the next window's start, the count of `ids` after the joint, the next ids up to it, and all of them.
+        """Returns the next window's start, how many of `ids` to drop, the next window's ids to skip, and all its ids.
 
         The overlap is encoded alone. It ends where this window does and starts where the next one does, so its ids
         can be compared with both without offsets, which a normalizer would blur.
@@ -57,12 +57,12 @@ class Windows:
         for start in range(end - OVERLAP, end - OVERLAP + _MAX_SHIFT):
             alone = self._encode(start, end)
             joint = len(alone) // 4 + shared
-            unused = len(alone) - joint
-            if unused < MIN_SHARED:
+            dropped = len(alone) - joint
+            if dropped < MIN_SHARED:
                 return None
-            if alone[joint - shared :] == ids[-(unused + shared) :]:
+            if alone[joint - shared :] == ids[-(dropped + shared) :]:
                 next_ids = self._encode(start, next_end)
-                return (start, unused, alone[:joint], next_ids) if next_ids[:joint] == alone[:joint] else None
+                return (start, dropped, alone[:joint], next_ids) if next_ids[:joint] == alone[:joint] else None
         return None
 
     def _end_after(self, start: int) -> int:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def check_settings(specs: Sequence[ModelSpec], memory: int | None) -> None:
-    """Raises for a setting that suits no model. One that only misfits a model is a warning, as the others can serve."""
+    """Raises for a setting that suits no model. One that rules out only some models gives a warning."""
     for file in dict.fromkeys(spec.template for spec in specs if spec.template):
         from stoker.generation.input.template_check import read_checked_template
 
@@ -24,8 +24,8 @@ def check_settings(specs: Sequence[ModelSpec], memory: int | None) -> None:
     if entries := dict.fromkeys(entry for spec in unloaded for entry in spec.options.logit_processors):
         _check_processors(list(entries))
     for spec in unloaded:
-        if misfit := _misfit(spec, memory):
-            log.warning("%s will not load: %s", spec.model.name, misfit)
+        if reason := _incompatibility(spec, memory):
+            log.warning("%s will not load: %s", spec.model.name, reason)
 
 
 def _check_processors(entries: list[str]) -> None:
@@ -37,7 +37,7 @@ def _check_processors(entries: list[str]) -> None:
         raise ModelError(reason or f"loading the logit processors ended with status {result.returncode}")
 
 
-def _misfit(spec: ModelSpec, memory: int | None) -> str | None:
+def _incompatibility(spec: ModelSpec, memory: int | None) -> str | None:
     """Returns why the model's headers rule out its options, if they do."""
     from stoker.block_files import BLOCK_TOKENS
     from stoker.models.footprint import estimate

@@ -124,7 +124,7 @@ def retrieve(call: Call) -> Any:
 
 def delete(call: Call) -> dict[str, Any]:
     with _as_response(call.path["id"]):
-        call.store.delete(call.path["id"], holding=call.path["id"])
+        call.store.delete(call.path["id"], required_rid=call.path["id"])
     return {"id": call.path["id"], "object": "response", "deleted": True}
 
 

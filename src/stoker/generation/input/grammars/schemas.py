@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH, LimitError, check_length, find_fault
+from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH, LimitError, check_length, validation_error
 from stoker.protocol.lark import Lark, limit_whitespace
 from stoker.text.schemas import Schema
 
@@ -113,4 +113,4 @@ def _compile(schema: str) -> str:
         grammar = LLMatcher.grammar_from_json_schema(schema)
     except ValueError as error:
         return str(error)
-    return find_fault(grammar)
+    return validation_error(grammar)
