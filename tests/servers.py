@@ -150,7 +150,7 @@ def serving(folder, *arguments, key=None, environment=None, faulty=False):
                 yield server
         finally:
             process.terminate()
-    assert faulty or "Traceback" not in log_file.read_text()
+    assert faulty or not re.search("Traceback|nanobind: leaked", log_file.read_text())
 
 
 @contextmanager

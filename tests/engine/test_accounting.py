@@ -108,6 +108,7 @@ class Accounting(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("kind", ["native", "truncatable", "recurrent"])
+@pytest.mark.slow
 def test_accounting(kind, tmp_path):
     checkpoint = open_checkpoint(write_tiny(tmp_path))
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -111,6 +112,14 @@ def test_the_socket_folder_may_be_removed(model, expected, engines):
     kill(engines)
     assert (reply(model), engines.alive) == (expected, True)
     assert not folder.exists()  # Someone else could have made a folder of that name by now.
+
+
+def test_the_whole_temporary_folder_may_be_removed(model, expected, engines, monkeypatch):
+    with tempfile.TemporaryDirectory() as removed:
+        monkeypatch.setattr(tempfile, "tempdir", removed)
+    shutil.rmtree(Path(engines.address.removeprefix("ipc://")).parent)
+    kill(engines)
+    assert reply(model) == expected
 
 
 def test_an_engine_that_dies_just_after_joining_is_restarted(model, expected, engines, faults, monkeypatch):

@@ -52,6 +52,7 @@ def expected(model):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+@pytest.mark.slow
 def test_replies_resume_with_the_same_bits(model, expected, ending, faults, monkeypatch):
     """The engine signals itself at every 25th step. Each reply takes at least 30, so each is interrupted midway."""
     restarts = engine_of(model).restarts
@@ -73,6 +74,7 @@ def test_an_engine_that_fails_in_every_third_step_still_finishes(model, faults):
     (faults / "third step").unlink()
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_the_engine_fails_alone(model, expected):
     completions = start_all(model)
     poison = model.complete([5, POISON])

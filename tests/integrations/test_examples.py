@@ -16,6 +16,7 @@ OUTPUTS = {
 
 
 @pytest.mark.parametrize("file", sorted(Path(__file__).parents[2].glob("examples/*.py")), ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_an_example_prints_what_it_should(file):
     if "pydantic_ai" in file.read_text():
         need("pydantic_ai", "pydantic-ai")

@@ -23,6 +23,7 @@ def drafting(request, small_model_path):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6])
+@pytest.mark.slow
 def test_logprobs_are_the_models_own(plain, drafting, temperature):
     options = {"temperature": temperature, "seed": 3, "logprobs": True, "top_logprobs": 3, "max_tokens": 24}
     expected, reply = (model.complete([REPEATING, VERSE], **options).result() for model in (plain, drafting))

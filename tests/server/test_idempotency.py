@@ -116,6 +116,7 @@ def test_a_turn_that_cannot_be_stored_is_an_error_and_no_reply(root, ann, stream
     assert b'"finish_reason":"length"' not in response
 
 
+@pytest.mark.slow
 def test_a_retry_after_a_crash_stores_no_second_turn(tiny, tmp_path):
     with serving_team(tmp_path, tiny) as server:
         body = {"messages": user("a"), "max_tokens": 8, "session": new_session(server)}

@@ -223,10 +223,11 @@ def test_the_ceiling_only_ever_lowers_a_priority(ceiling, given, priority):
     [
         ("[keys.a]", "keys.a needs either key or key_env"),
         ('[keys.a]\nkey = "hush"\nkey_env = "HOME"', "keys.a needs either key or key_env"),
-        ('[keys.a]\nkey_env = "UNSET_KEY"', "keys.a.key_env: the variable UNSET_KEY is not set"),
-        ('[keys.a]\nkey_env = "EMPTY_KEY"', "EMPTY_KEY is empty"),
+        ('[keys.a]\nkey_env = "hush"', "keys.a.key_env: the variable is not set"),
+        ('[keys.a]\nkey_env = "EMPTY_KEY"', "keys.a.key_env: the variable is empty"),
         ('[keys.a]\nkey = " "', "keys.a.key is empty"),
         ('[keys.a]\nkey = "hush\u200b"', "keys.a.key holds a control or invisible character"),
+        ('[keys.a]\nkey = "hush\u00e9"', "keys.a.key is not ASCII"),
         ("[keys.a]\nkey = 1234", "keys.a.key: "),
         ('[keys.a]\nkey = "hush"\n[keys.b]\nkey = "hush"', "keys.b has the same key as keys.a"),
         ('[keys.a]\nkey = "root"', "keys.a has the same key as --api-key"),

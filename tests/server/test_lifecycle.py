@@ -44,6 +44,7 @@ def test_a_stop_string_ends_the_engines_work(serial_server, tokenizer):
     assert response.json()["usage"]["completion_tokens"] == 16
 
 
+@pytest.mark.slow
 def test_conversations_that_share_a_prefix_in_a_small_cache_do_not_mix(small_model_path, tmp_path):
     prompts = [f"{'Keep the code word safe. ' * 6}The word is W{number}X. Again, the word is" for number in range(16)]
     options = {"max_tokens": 4, "temperature": 0, "logprobs": 0}

@@ -32,6 +32,7 @@ def block_files(home):
     return [file for file in home.glob("cache/kv/*/*") if file.suffix != ".partial"]
 
 
+@pytest.mark.slow
 def test_a_session_is_warm_in_the_next_server_and_in_one_beside_it_until_it_is_deleted(model, home, tmp_path):
     def extend(server, salt):
         place = {"id": session, "rid": rid}
@@ -59,6 +60,7 @@ def test_a_session_is_warm_in_the_next_server_and_in_one_beside_it_until_it_is_d
     assert len(block_files(home)) == 6  # those of the request that had no session
 
 
+@pytest.mark.slow
 def test_faults_in_the_engine_as_a_client_sees_them(model, home, tmp_path):
     def stream():
         return [event["choices"] for event in server.events(COMPLETIONS, prompt="Owls", **SEEDED)]
@@ -106,6 +108,7 @@ def test_a_model_whose_files_were_replaced_is_loaded_afresh_after_a_crash(home, 
 
 
 @pytest.mark.parametrize("signals", [1, 2])
+@pytest.mark.slow
 def test_a_signal_drains_and_a_second_ends_at_once(model, home, tmp_path, signals):
     with serving(tmp_path, model) as server:
         (engine,) = server.engines

@@ -142,3 +142,12 @@ def test_an_image_hash_that_damage_has_made_too_large_fails_no_write(folder, by_
     make_older(folder, session, 91) if by_retention else store.delete(session)
     say(store, other, "more")
     assert ids(store) == {other}
+
+
+@pytest.mark.parametrize(("offset", "mask"), [(3, 1), (16, 8), (19, 4), (21, 1), (70, 4)])
+def test_a_flipped_bit_in_the_header_costs_nothing(store, folder, offset, mask):
+    session, file = start(store, "kept"), folder / FILE_NAME
+    data = bytearray(file.read_bytes())
+    data[offset] ^= mask
+    file.write_bytes(data)
+    assert texts(store.path(session)) == ["kept"]

@@ -16,6 +16,7 @@ from tests.sessions.files import on_disk
 from tests.sessions.turns import ids, open_in, say, start, texts, turn
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_only_writes_fail(tmp_path):
     unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid())]
     mounted = [*unshare, "sh", "-c", 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"', tmp_path]

@@ -142,3 +142,9 @@ def test_one_write_evicts_a_bounded_amount(store, folder, monkeypatch):
     for evicted in (2, 3):
         store.create()
         assert counted(store) == {("session", "age"): evicted}
+
+
+def test_a_size_that_lacks_its_unit_is_refused(monkeypatch):
+    monkeypatch.setenv("STOKER_SESSION_SIZE", "10")
+    with pytest.raises(StokerError, match="is 10 bytes"):
+        retention.Retention.from_environment()

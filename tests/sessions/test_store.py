@@ -326,7 +326,7 @@ def test_the_command_line_reaches_named_keys_and_damaged_sessions(home):
     ada = open_in(folder, "ada", days=3650)
     sound, damaged = start(ada, "sound words"), start(ada, "damaged words")
     assert run("retention")[1] == "3650 days, 1.0 GiB\n"
-    assert run("check") == (0, "", "")
+    assert run("check") == (0, "", "stoker: no session is damaged\n")
     flip(folder, b"damaged words")
 
     assert run("list") == (0, "", "stoker: named keys have sessions too, which --key-name lists: ada\n")

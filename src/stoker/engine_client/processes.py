@@ -95,8 +95,9 @@ def engine_environment() -> dict[str, str]:
 
 def private_address(cleanup: ExitStack) -> str:
     """Returns an address for child engines to dial, in a new folder that is private to the user."""
-    too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_PATH
-    folder = tempfile.mkdtemp(prefix="stoker-", dir="/tmp" if too_long else None)
+    parent = tempfile.gettempdir()
+    usable = len(os.fsencode(parent)) <= _MAX_TEMP_PATH and os.access(parent, os.W_OK)  # A logout may remove it.
+    folder = tempfile.mkdtemp(prefix="stoker-", dir=parent if usable else "/tmp")
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     return f"ipc://{folder}/engines"
 

@@ -73,7 +73,9 @@ def _authenticate(keys: Sequence[Key], scope: Scope) -> RequestError | None:
                 scope["key"] = key
                 scope["context"].key = key.name or None
                 return None
-    return RequestError("Send this server's API key as a Bearer token or in x-api-key", code="invalid_api_key")
+    return RequestError(
+        "The API key is missing or wrong; send one as a Bearer token or in x-api-key", code="invalid_api_key"
+    )
 
 
 def _host_or_origin_error(hosts: re.Pattern[str], origins: re.Pattern[str], scope: Scope) -> RequestError | None:

@@ -106,13 +106,16 @@ def _read_key(name: str, fields: dict[str, Any], location: str) -> Key:
     secret, variable = settings.pop("key", None), settings.pop("key_env", None)
     if (secret is None) == (variable is None):
         raise StokerError(f"{location} needs either key or key_env")
-    source = f"{location}.key" if variable is None else f"{location}.key_env: the variable {variable}"
+    # No message names the variable, in case a secret was written in its place.
+    source = f"{location}.key" if variable is None else f"{location}.key_env: the variable"
     if variable is not None and (secret := os.environ.get(variable)) is None:
         raise StokerError(f"{source} is not set")
     try:
-        return Key(name, parse_api_key(secret, source), **settings)
+        secret = parse_api_key(secret, source)
+        require(secret.isascii(), source, "is not ASCII, so most clients cannot send it")
     except RequestError as error:  # Its message has the location already.
         raise StokerError(str(error)) from None
+    return Key(name, secret, **settings)
 
 
 def _read_model(folder: Path, name: str, fields: dict[str, Any], location: str) -> ModelConfig:
@@ -161,7 +164,7 @@ def _check_keys(fields: dict[str, Any], known: Collection[str], prefix: str) -> 
             if close := difflib.get_close_matches(key.lower(), known, 1):
                 advice = f"did you mean {close[0]}?"
             elif isinstance(value, dict) and known in (_MODEL_SETTINGS, _KEY_SETTINGS):
-                advice = 'a name with a dot needs quotes, as in [models."qwen2.5"]'
+                advice = 'a name with a dot needs quotes, as in "a.b"'
             else:
                 advice = f"the keys here are {', '.join(known)}"
             raise StokerError(f"{prefix}{_quote_key(key)} is not a known key; {advice}")

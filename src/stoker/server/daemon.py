@@ -66,9 +66,13 @@ def serve(
         from stoker.server.app import create_app
         from stoker.server.http import HttpServer
         from stoker.server.models.catalog import Catalog
-        from stoker.tasks.turns.store import check_store
+        from stoker.tasks.turns.store import check_store, open_store
 
         check_store()
+        if keys := args.config.keys:
+            log.info("Named API keys: %s", ", ".join(key.name + " (admin)" * key.admin for key in keys))
+            if not api_key and open_store().recent(1):
+                log.warning("Some sessions belong to no named key; only --api-key can reach them over HTTP")
         catalog = Catalog(specs, engine=engine, memory=memory)
         early.pop_all()
         cleanup.callback(catalog.loader.close)

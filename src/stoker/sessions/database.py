@@ -177,7 +177,8 @@ class Database:
             db.close()
             raise
         db.close()
-        self._move_aside()
+        if not repair.restore_header(self.file):
+            self._move_aside()
         return self._open(exclusive)
 
     def _upgrade(self, db: sqlite3.Connection, version: int) -> None:

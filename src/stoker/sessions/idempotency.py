@@ -20,7 +20,9 @@ IDEMPOTENCY_HEADER = "Idempotency-Key"
 
 def key_reused() -> RequestError:
     return RequestError(
-        f"This {IDEMPOTENCY_HEADER} came with another request", param=IDEMPOTENCY_HEADER, code="idempotency_key_reused"
+        f"This {IDEMPOTENCY_HEADER} was already used with another route or body",
+        param=IDEMPOTENCY_HEADER,
+        code="idempotency_key_reused",
     )
 
 
@@ -29,7 +31,7 @@ class _Written(NamedTuple):
     rid: str | None
 
     def conflict(self) -> RequestError:
-        what = f"turn {self.rid} of session {self.session}" if self.rid else f"session {self.session}"
+        what = f"{self.rid} in {self.session}" if self.rid else self.session
         done = f"has already stored {what}, and its reply is not available" if self.session else "has been answered"
         return RequestError(
             f"The request with this {IDEMPOTENCY_HEADER} {done}", param=IDEMPOTENCY_HEADER, code="conflict"

@@ -22,6 +22,21 @@ def suggests_damage(error: Exception) -> bool:
     return isinstance(error, UnicodeDecodeError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES
 
 
+def restore_header(file: Path) -> bool:
+    """Corrects the header if exactly one of its fixed bytes is wrong. With more, it may be another kind of file."""
+    with file.open("r+b") as stream:
+        header = stream.read(72)
+        fixed = dict(enumerate(b"SQLite format 3\0" + PAGE_BYTES.to_bytes(2)))
+        fixed |= {offset: 1 if header[offset : offset + 1] == b"\1" else 2 for offset in (18, 19)}  # 2 is WAL mode
+        fixed |= dict(enumerate([0, 64, 32, 32], 20)) | dict(enumerate(APPLICATION_ID.to_bytes(4), 68))
+        wrong = [offset for offset, byte in fixed.items() if header[offset : offset + 1] != bytes([byte])]
+        if len(wrong) == 1:
+            log.warning("Corrected a damaged byte in the header of %s", file)
+            stream.seek(wrong[0])
+            stream.write(bytes([fixed[wrong[0]]]))
+    return len(wrong) == 1
+
+
 def scratch_file(file: Path) -> Path:
     return Path(f"{file}.rebuilt")
 

@@ -22,6 +22,7 @@ EVICTION_LABELS = [
 ]
 
 _DAY = 24 * 60 * 60
+_MIN_SIZE = 64 << 10
 _MAX_SIZE = (1 << 63) - 1  # SQLite's largest integer
 # Stored responses may always take this share of the size limit, even beyond it, or a store that is full of sessions
 # would refuse them all.
@@ -29,6 +30,7 @@ _RESPONSE_SHARE = 0.1
 # One write evicts no more than this, and leaves the rest to later writes.
 _MAX_EVICTIONS = 1000
 _MAX_EVICTED_BYTES = 64 << 20
+_MAX_LOGGED_IDS = 20
 
 
 class Retention(NamedTuple):
@@ -43,8 +45,8 @@ class Retention(NamedTuple):
         if days and not (days.replace(".", "", 1).isdecimal() and float(days) > 0):
             raise StokerError(f"STOKER_SESSION_DAYS={days!r} is not a number of days above 0")
         limit = min(parse_size(size, "STOKER_SESSION_SIZE"), _MAX_SIZE) if size else None
-        if limit == 0:
-            raise StokerError(f"STOKER_SESSION_SIZE={size!r} is not a size above 0")
+        if limit is not None and limit < _MIN_SIZE:  # a number without its unit would evict every session
+            raise StokerError(f"STOKER_SESSION_SIZE={size!r} is {limit} bytes, too small for a store; write it like 4G")
         return cls(float(days) if days else None, limit)
 
     @classmethod
@@ -113,7 +115,7 @@ class Eviction:
                 kind,
                 reason,
                 len(ids),
-                ",".join(ids),
+                ",".join(ids[:_MAX_LOGGED_IDS]),
             )
 
     def _shrink(self, size: int, written: Kind) -> None:

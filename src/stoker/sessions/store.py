@@ -254,7 +254,7 @@ class SessionStore:
             self._write(work, create=True).log()
             if not all(limits := self.retention()):
                 advice = "Set STOKER_SESSION_DAYS and STOKER_SESSION_SIZE once; a new store has 90 and 1G"
-                log.warning("The session store lacks a limit (its retention is %s). %s", limits, advice)
+                log.warning("The session store can grow without bound: its retention is %s. %s", limits, advice)
         except DiskFullError as error:  # sessions can still be read and deleted
             log.warning("%s", error)
 

@@ -92,6 +92,7 @@ def check() -> None:
                 damaged = True
     if damaged:
         raise typer.Exit(1)
+    note("no session is damaged")
 
 
 def _store(owner: str = "") -> "SessionStore":

@@ -45,7 +45,7 @@ class VisionModel:
         # A vision encoder is compute-bound, so four bits would cost accuracy and gain little.
         plan = WeightPlan(part, device, build, "q8" if weights == "q4" else weights)
         self._build = cache(plan.build)
-        self._check_pack = plan.check_pack
+        self._plan = plan
         self.identity = (plan.weights_digest, config)  # for the fingerprint
 
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -63,7 +63,7 @@ class VisionModel:
         squares = squares.copy()  # the next run overwrites the features
         merged = squares.reshape(count**2, -1) if config.connector == "pixel_shuffle" else squares.mean(axis=1)
         embeds = encoder.run(embeds_buffer, range(count**2), [merged]).copy()
-        self._check_pack()
+        self._plan.check_pack()
         return embeds
 
 

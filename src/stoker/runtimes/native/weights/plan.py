@@ -52,10 +52,10 @@ class WeightPlan(Generic[Model]):
         self._check_source()  # norms and biases are read from it, even if the pack is cached
         return model
 
-    def check_pack(self) -> None:
-        """Raises if the built model's weights were overwritten. Call it after a run, before using the result."""
-        if self._pack:
-            self._pack.check_unchanged()
+    @property
+    def check_pack(self) -> Callable[[], None]:
+        """A function that raises if the weights were overwritten. Get it after `build`, and call it after each run."""
+        return self._pack.check_unchanged if self._pack else lambda: None
 
     def _build_with(self, packed: Callable[[PackSpec], NDArray[np.uint8]]) -> tuple[Model, list[PackSpec]]:
         params = Parameters(self.checkpoint, self.weights or "q8", self.norm_offset, packed)
