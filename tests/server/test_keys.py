@@ -11,9 +11,10 @@ import pytest
 from stoker.client.server import Client
 from stoker.errors import StokerError
 from stoker.generation.request.types import SchedulingOptions
-from stoker.server import keys
+from stoker.server import rate_limits
 from stoker.server.config import read_config
-from stoker.server.keys import Key, RateLimiter, RateLimitError
+from stoker.server.keys import Key
+from stoker.server.rate_limits import RateLimiter, RateLimitError
 from tests.servers import CHAT, COMPLETIONS, ENDLESS, Clients, read_until, serving, team_flags, user, wait_until
 
 CONFIG = """
@@ -182,7 +183,7 @@ def test_tokens_count_even_if_their_client_never_reads_them(root, team):
 
 def test_the_bucket_refills_but_holds_only_one_minute(monkeypatch):
     now = 1000.0
-    monkeypatch.setattr(keys, "monotonic", lambda: now)
+    monkeypatch.setattr(rate_limits, "monotonic", lambda: now)
     limiter = RateLimiter(Key("ann", "secret", tokens_per_minute=60))
 
     def wait():

@@ -24,6 +24,7 @@ from stoker.wire.handshake import to_registration
 log = logging.getLogger("stoker.engine")
 
 _EXIT_TIMEOUT = 2  # This lets the disk cache finish its writes.
+_MAX_MESSAGES_PER_STEP = 128  # Taking a thousand prompts at once would stall the running streams.
 _WARM_UP_DELAY_MS = 3000  # A program that loads a model for one request should not wait for the warm-up.
 
 
@@ -43,7 +44,8 @@ def serve(launch: EngineLaunch, released: threading.Event | None) -> None:
             loop = EngineLoop(engine, launch.index, adapter.send_outputs)
             while True:
                 may_warm_up = engine.idle and not engine.warmed_up
-                messages = link.receive(wait_ms=_WARM_UP_DELAY_MS if may_warm_up else loop.wait_ms)
+                wait_ms = _WARM_UP_DELAY_MS if may_warm_up else loop.wait_ms
+                messages = link.receive(wait_ms=wait_ms, limit=_MAX_MESSAGES_PER_STEP)
                 if may_warm_up and not messages:
                     engine.warm_up()
                 adapter.dispatch(messages, loop)

@@ -7,6 +7,7 @@ import logging
 import mmap
 import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +15,14 @@ from typing import NamedTuple
 import xxhash
 
 from stoker.errors import EngineError
+from stoker.hardware import default_threads
 from stoker.home import cache_folder
 from stoker.options import format_size
 
 log = logging.getLogger(__name__)
 
 _CHECKSUM_BYTES = 16
+_SEGMENT_BYTES = 16 << 20
 _READ_BYTES = 256 << 10  # This stays in the processor's cache between being read and being hashed.
 
 
@@ -61,28 +64,37 @@ def open_pack(model: str, version: str, size: int, source: Path, pieces: Callabl
 
 
 def _map_verified(file: Path, size: int) -> Pack:
-    """The file is read rather than hashed through its mapping, where a bad sector would kill the process."""
     with file.open("rb", buffering=0) as stream:
         status = os.fstat(stream.fileno())
         if status.st_size != size + _CHECKSUM_BYTES:
             raise OSError("the size is wrong")
-        checksum = xxhash.xxh3_128(file.name.encode())
-        for start in range(0, size, _READ_BYTES):
-            checksum.update(stream.read(min(_READ_BYTES, size - start)))
-        if stream.read() != checksum.digest():
+        if os.pread(stream.fileno(), _CHECKSUM_BYTES, size) != _checksum(file.name, stream.fileno(), size):
             raise OSError("the checksum is wrong")
         return Pack(file, mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ), status)
 
 
+def _checksum(name: str, descriptor: int, size: int) -> bytes:
+    """Hashes segments on all cores. The file is read and not mapped, since a bad sector would then kill the process."""
+
+    def hash_segment(start: int) -> bytes:
+        segment, end = xxhash.xxh3_128(), min(start + _SEGMENT_BYTES, size)
+        for offset in range(start, end, _READ_BYTES):
+            segment.update(os.pread(descriptor, min(_READ_BYTES, end - offset), offset))
+        return segment.digest()
+
+    with ThreadPoolExecutor(default_threads()) as pool:
+        return xxhash.xxh3_128_digest(
+            b"".join([name.encode(), *pool.map(hash_segment, range(0, size, _SEGMENT_BYTES))])
+        )
+
+
 def _write(file: Path, pieces: Iterable[memoryview]) -> None:
     partial = file.with_suffix(".partial")
-    checksum = xxhash.xxh3_128(file.name.encode())
     try:
-        with partial.open("wb") as stream:
-            for piece in pieces:
-                checksum.update(piece)
-                stream.write(piece)
-            stream.write(checksum.digest())
+        with partial.open("w+b") as stream:
+            stream.writelines(pieces)
+            stream.flush()
+            stream.write(_checksum(file.name, stream.fileno(), stream.tell()))
             stream.flush()
             os.fsync(stream.fileno())
         partial.rename(file)

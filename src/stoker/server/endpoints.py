@@ -20,8 +20,9 @@ from stoker.generation.frames import Frame
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
 from stoker.server.idempotency import Recordings, read_idempotency
-from stoker.server.keys import Key, RateLimiter
+from stoker.server.keys import Key
 from stoker.server.models.catalog import Catalog, Lease, NotLoadedError
+from stoker.server.rate_limits import RateLimiter
 from stoker.server.statuses import error_response
 from stoker.server.telemetry import RequestContext
 from stoker.server.uploads import Upload, UploadMemory

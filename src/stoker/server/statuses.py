@@ -5,7 +5,7 @@ from starlette.responses import Response
 from stoker.api.dialect import Dialect
 from stoker.api.replies import error_code
 from stoker.errors import RequestError, StokerError
-from stoker.server.keys import RateLimitError
+from stoker.server.rate_limits import RateLimitError
 
 _STATUS_BY_CODE = {
     "invalid_api_key": 401,

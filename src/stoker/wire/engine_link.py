@@ -73,10 +73,10 @@ class EngineLink:
             raise
         return socket, monitor
 
-    def receive(self, *, wait_ms: int | None) -> list[Input | UndecodableError]:
-        """Returns all waiting messages, or raises FrontendGoneError. It waits for one for ever if `wait_ms` is None."""
+    def receive(self, *, wait_ms: int | None, limit: int | None = None) -> list[Input | UndecodableError]:
+        """Returns the waiting messages, or raises FrontendGoneError. It waits for one for ever if `wait_ms` is None."""
         messages: list[Input | UndecodableError] = []
-        while ready := readable([self._input, self._monitor], wait_ms):
+        while len(messages) != limit and (ready := readable([self._input, self._monitor], wait_ms)):
             if self._monitor in ready:
                 raise FrontendGoneError("the frontend is gone")
             wait_ms = 0
