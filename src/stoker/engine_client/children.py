@@ -44,6 +44,7 @@ class ChildEngine:
         self._files = files
         self._options = options
         self._rank = rank
+        self._name = f"{model.name} with rank {rank}" if rank else model.name  # for the log
         self._on_failure = on_failure
         self.process: EngineProcess | None = None  # the newest one, which may have ended
         self._stage: Stage = "waiting"
@@ -139,7 +140,7 @@ class ChildEngine:
             self._engine.connection.disconnect()
             self._engine = None
         if self._stage in ("serving", "leaving"):
-            log.error("Engine %d of %s %s; restarting it", self._rank, self._model.name, ending)
+            log.error("The engine of %s %s; restarting it", self._name, ending)
             self._backoff = 0
         else:
             self._on_failed_start(reason)
@@ -151,7 +152,7 @@ class ChildEngine:
         # A model that has never loaded is not tried again, so that its user hears the reason at once.
         self._failures = self._failures + 1 if self._has_loaded else MAX_FAILURES
         if self._has_loaded:
-            log.error("Engine %d of %s does not start: %s", self._rank, self._model.name, reason)
+            log.error("The engine of %s does not start: %s", self._name, reason)
         self._backoff = min(max(self._failures - MAX_FAILURES + 1, 0), MAX_BACKOFF_SECONDS)
         if self.failing:
             self._on_failure(reason)
