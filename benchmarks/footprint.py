@@ -11,6 +11,7 @@ from stoker.options import EngineOptions
 from stoker.workloads import WORKLOADS
 
 IDLE_SECONDS = 10
+SETTLE_SECONDS = 6  # An engine indexes its vocabulary for grammars once, after 3 s without requests.
 
 
 def report_memory(label, server, kv_bytes):
@@ -36,7 +37,7 @@ def main():
             workload.measure(server.generate, checkpoint.vocab_size, 0)
             tokens += workload.requests * (workload.prompt_tokens + workload.output_tokens)
         report_memory("after prefill and batch16", server, tokens * estimate(checkpoint, EngineOptions()).token_bytes)
-        time.sleep(1)
+        time.sleep(SETTLE_SECONDS)
         before = cpu_seconds(server.processes)
         time.sleep(IDLE_SECONDS)
         print(f"idle: {(cpu_seconds(server.processes) - before) * 1e3:.1f} ms of CPU in {IDLE_SECONDS} s")
