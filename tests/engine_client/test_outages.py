@@ -148,10 +148,18 @@ def test_an_engine_whose_thread_dies_is_replaced(model, expected, engines, fault
 def test_a_stopped_engine_is_reported_and_replaced_without_any_request(engines, monkeypatch):
     monkeypatch.setattr(supervisor, "CHECK_SECONDS", 0.05)
     (pid,) = engines.pids
+    alive_when_killed = []
+
+    def kill_and_look():
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not watchdog.is_stopped(pid))
+        alive_when_killed.append(engines.alive)
+
+    monkeypatch.setattr(engines._children[0].process, "kill", kill_and_look)
     os.kill(pid, signal.SIGSTOP)
     wait_until(lambda: not engines.alive)
     wait_until(lambda: engines.alive)
-    assert engines.pids != [pid]
+    assert (alive_when_killed, pid in engines.pids) == ([False], False)
 
 
 @slow

@@ -61,7 +61,8 @@ class ChildEngine:
 
     @property
     def serving(self) -> bool:
-        return self._stage == "serving" and self.process is not None and not is_stopped(self.process.pid)
+        """Any thread may ask. The stage is read last, since a stopped process runs again when it is told to exit."""
+        return self.process is not None and not is_stopped(self.process.pid) and self._stage == "serving"
 
     def start(self, address: str, threads: ThreadGroup) -> None:
         """Any earlier process must have ended."""
@@ -82,11 +83,13 @@ class ChildEngine:
         self._options = replace(self._options, kv_memory=kv_memory or self._options.kv_memory)
         return True
 
-    def on_leave(self, engine: EngineHandle) -> None:
+    def on_leave(self, engine: EngineHandle, *, hung: bool = False) -> None:
         if engine is self._engine and self.process:  # The process may only have lost its connection.
             self._engine = None
-            self.process.interrupt()
             self._enter("leaving", EXIT_TIMEOUT)
+            if hung:
+                self.process.kill()
+            self.process.interrupt()
 
     def check(self) -> None:
         if self._stage == "waiting":

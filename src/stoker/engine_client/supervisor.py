@@ -328,9 +328,8 @@ class Supervisor:
                 engine.watchdog.silent_checks = 0
             elif engine.watchdog.finds_hang(process.pid if process else None):
                 log.error("Engine %d of %s hangs", engine.rank, self.model.name)
-                if child and process:
-                    process.kill()
-                    child.on_leave(engine)
+                if child:
+                    child.on_leave(engine, hung=True)
                 engine.connection.disconnect()
             elif engine.info and engine.watchdog.silent_checks == 2:
                 engine.connection.request_state()  # In a long prefill, an engine sends no outputs but answers this.
