@@ -8,13 +8,16 @@ import resource
 import sys
 import tempfile
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
 
+# atheris cannot instrument a module through the loader of an editable install, so the standard finder goes first.
+sys.meta_path.insert(0, PathFinder)
 with atheris.instrument_imports(include=["stoker"]):
+    from tests.fuzz.target import mutate_document
     from tests.fuzz.targets import TARGETS
-from tests.fuzz.target import mutate_document
 
 MAX_MEMORY = 1 << 30
 MAX_SECONDS = 10  # for one input
