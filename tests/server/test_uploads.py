@@ -73,9 +73,14 @@ def test_an_upload_of_a_byte_now_and_then_is_timed_out(clients, monkeypatch):
 
 def test_large_uploads_share_a_budget_and_leave_room_for_small_ones(clients, other, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_TOTAL_BYTES", 12 * MIB)
-    with start_upload(clients, 6 * MIB, 5 * MIB):
-        refusal = wait_until(lambda: (reply := padded(clients, 2 * MIB)).status_code == 429 and reply)
-        assert refusal.headers["retry-after"] == "1"
+    with (
+        patch.object(uploads.Upload, "read", autospec=True, side_effect=uploads.Upload.read) as read,
+        start_upload(clients, 6 * MIB, 5 * MIB),
+    ):
+        # If two bodies were arriving at once, either could be the one that is refused.
+        wait_until(lambda: read.call_args and len(read.call_args.args[0].body) == 5 * MIB)
+        refusal = padded(clients, 2 * MIB)
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
         assert padded(clients, MIB - 100).is_success
         assert padded(other, 5 * MIB).is_success
     wait_until(lambda: padded(clients, 5 * MIB).is_success)
