@@ -6,7 +6,7 @@ add_library(stoker_core STATIC
 target_include_directories(stoker_core PUBLIC .)
 target_link_libraries(stoker_core PUBLIC Threads::Threads)
 
-# STOKER_ONLY_ISA builds one instruction set, and uses it without asking the processor. It shortens .ci/sanitize.
+# STOKER_ONLY_ISA builds one instruction set, and uses it without asking the processor. It shortens CI's builds.
 if(STOKER_ONLY_ISA)
   target_compile_definitions(stoker_core PRIVATE STOKER_ONLY_KERNELS=kernels_${STOKER_ONLY_ISA})
 endif()
