@@ -105,6 +105,7 @@ def test_windowed_and_recurrent_layers_under_preemption_while_drafting(hybrid):
     assert any(outcome.speculation for outcome in outcomes.values())
 
 
+@pytest.mark.slow
 def test_the_real_model_under_preemption(small_model_path):
     text = np.load(EXPECTED)["small_tokens"].tolist()
     requests = [

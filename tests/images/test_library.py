@@ -27,6 +27,7 @@ def scores(completion):
     return [(entry.token_id, entry.logprob) for entry in completion.result().choices[0].logprobs]
 
 
+@pytest.mark.slow
 def test_smolvlm_describes_a_drawing():
     drawing = Image.new("RGB", (400, 400), "white")
     ImageDraw.Draw(drawing).ellipse((80, 80, 320, 320), "red")

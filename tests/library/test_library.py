@@ -100,6 +100,7 @@ def test_a_bad_option_is_raised_at_once_and_by_name(model, options):
     assert [caught.value.param] == list(options)
 
 
+@pytest.mark.slow
 def test_a_gguf_file_brings_its_own_tokenizer_and_template(model, small_model_path, tmp_path):
     expected = model.chat(QUESTION, max_tokens=0).result().usage.prompt_tokens
     with stoker.load(write_gguf(small_model_path, tmp_path / "small.gguf")) as converted:

@@ -112,7 +112,7 @@ def test_a_truncated_or_missing_file_is_named(tmp_path, name):
     assert refusal(path) == f"{file} is missing"
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "tiny.gguf"])
+@pytest.mark.parametrize("name", ["model.safetensors", pytest.param("tiny.gguf", marks=pytest.mark.slow)])
 def test_a_damaged_header_is_refused_or_harmless(tmp_path, name):
     write_gguf(write_tiny(tmp_path), tmp_path / "tiny.gguf")
     file = tmp_path / name

@@ -173,6 +173,7 @@ def test_an_unsupported_vision_encoder_is_named_and_the_text_model_still_runs(tm
     assert np.isfinite(forward(runtime, [3, 4])).all()
 
 
+@pytest.mark.slow
 def test_the_real_vision_encoder_of_smolvlm_at_the_default_weights():
     found = load(locate(oracle.REAL_VISION_MODEL).path).encode_tile(oracle.drawn_tile())[::4]
     rows = expected[oracle.REAL_VISION_MODEL.replace("/", "--")].astype(np.float32)
