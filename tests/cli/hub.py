@@ -9,12 +9,13 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves the repository org/owl, and a gated copy as org/gated."""
+    """Serves the repository org/owl, and a gated copy as org/gated. Like some mirrors, it lists only `main`."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit = {}, "a" * 40
+        self.next_commit = None  # replaces `commit` after the next download
         self.starts = []  # the start offset of each download of weights
         self.stall_at, self.released = None, threading.Event()
 
@@ -24,6 +25,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         if not re.search("/org/(owl|gated)(/|$)", path):
             self._send(401, b"{}", {"x-error-code": "RepoNotFound"})
+        elif "/tree/" in path and "/tree/main" not in path:
+            self._send(404, b"{}")
         elif "/tree/" in path:
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": _tag(name, data)}
@@ -41,6 +44,8 @@ class _Handler(BaseHTTPRequestHandler):
             if self.command == "GET" and not name.endswith((".json", ".jinja")):
                 hub.starts.append(start)
             headers = {"x-repo-commit": hub.commit, "etag": f'"{_tag(name, data)}"'}
+            if self.command == "GET":
+                hub.commit, hub.next_commit = hub.next_commit or hub.commit, None
             self._send(206 if start else 200, data[start:], headers)
 
     do_HEAD = do_GET  # noqa: N815

@@ -96,6 +96,14 @@ def test_a_model_stays_on_disk_when_its_repository_gets_a_new_commit(hub):
     assert "is on disk" in succeed("pull", "org/owl")
 
 
+def test_files_of_two_commits_are_not_taken_for_one_model(hub):
+    hub.next_commit = "b" * 40
+    assert "changed during the download" in error_line(run_here("pull", "org/owl"))
+    assert listed() == []
+    succeed("pull", "org/owl")
+    assert listed() == ["org/owl"]
+
+
 def test_removing_one_model_leaves_the_others_intact(hub, cache):
     succeed("pull", "org/owl", "org/owl:Q8_0", "org/owl:Q6_K", "org/owl:Q4_0")
     for name in ("org/owl:Q4_0", "org/owl:Q6_K"):

@@ -3,16 +3,15 @@
 huggingface_hub discards partial files, so large files are fetched here, and it then finds and links them.
 """
 
-import glob
 import hashlib
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
@@ -28,14 +27,17 @@ class _NoProgress(tqdm):
         super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def download_files(repository: str, names: Collection[str], folder: Path) -> Path:
-    """Downloads into the repository's cache `folder` and returns the snapshot. Progress goes to standard error."""
-    for name in sorted(names):
+def download_files(repository: str, names: Sequence[str], folder: Path) -> Path:
+    """Downloads in order into the repository's cache `folder`, and returns the snapshot. Progress goes to stderr."""
+    # snapshot_download would list the files again by commit, which a mirror of the main branch may be unable to do.
+    for name in names:
         if not name.endswith(_SMALL):
             _fetch_blob(repository, name, folder)
-    patterns = [glob.escape(name) for name in names]
-    snapshot = snapshot_download(repository, allow_patterns=patterns, cache_dir=folder.parent, tqdm_class=_NoProgress)
-    return Path(str(snapshot))
+        hf_hub_download(repository, name, cache_dir=folder.parent, tqdm_class=_NoProgress)
+    snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
+    if not all((snapshot / name).exists() for name in names):
+        raise ModelError(f"{repository} changed during the download; try again")
+    return snapshot
 
 
 def _fetch_blob(repository: str, name: str, folder: Path) -> None:

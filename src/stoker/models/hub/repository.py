@@ -72,7 +72,7 @@ def download_model(repository: str, quant: str | None) -> Path:
     from stoker.models.hub.download import download_files
 
     def download(names: Collection[str]) -> Path:
-        return download_files(repository, files.intersection(names), repository_folder(repository))
+        return download_files(repository, [name for name in names if name in files], repository_folder(repository))
 
     try:
         files = set(list_repo_files(repository))
@@ -85,8 +85,8 @@ def download_model(repository: str, quant: str | None) -> Path:
             raise ModelError(_explain_absence(repository, quant, files))
         parts = [name for name in onnx_files.parts(files, export) if not name.endswith(_OTHER_WEIGHTS)]
         graphs = [name for name in parts if name.endswith(".onnx")]
-        download({*_REQUIRED, *_SETTINGS, *_TEMPLATES, *parts} - set(graphs))
-        snapshot = download(graphs)
+        others = {*_REQUIRED, *_SETTINGS, *_TEMPLATES, *parts} - set(graphs)
+        snapshot = download([*sorted(others), *graphs])
         if not quant:
             record = _default_variant_file(snapshot)
             record.parent.mkdir(parents=True, exist_ok=True)
