@@ -24,7 +24,9 @@ class SeqSpan(NamedTuple):
 
 class LlamaModel:
     def __init__(self, file: Path, gpu_layers: int) -> None:
-        self.handle = load_model(self, file, n_gpu_layers=gpu_layers)
+        # llama.cpp's AMX kernels crash when GCC 12 has built them. They run only on weights that it has repacked.
+        repack = b"AMX_INT8 = 1" not in api.llama_print_system_info()
+        self.handle = load_model(self, file, n_gpu_layers=gpu_layers, use_extra_bufts=repack)
         if not self.handle:
             raise ModelError(f"{file}: llama.cpp cannot load it: {take_error()}")
         if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):
