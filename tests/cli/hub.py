@@ -9,13 +9,13 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves the repository org/owl, and a gated copy as org/gated. Like some mirrors, it lists only `main`."""
+    """Serves org/owl, and a gated copy as org/gated. Like some mirrors, it can list files only for `main`."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit = {}, "a" * 40
-        self.next_commit = None  # replaces `commit` after the next download
+        self.commits_after = {}  # the commit that `main` moves to once a file has been downloaded
         self.starts = []  # the start offset of each download of weights
         self.stall_at, self.released = None, threading.Event()
 
@@ -45,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.starts.append(start)
             headers = {"x-repo-commit": hub.commit, "etag": f'"{_tag(name, data)}"'}
             if self.command == "GET":
-                hub.commit, hub.next_commit = hub.next_commit or hub.commit, None
+                hub.commit = hub.commits_after.pop(name, hub.commit)
             self._send(206 if start else 200, data[start:], headers)
 
     do_HEAD = do_GET  # noqa: N815

@@ -13,6 +13,7 @@ from huggingface_hub import constants, hf_api
 from stoker.cli.commands import doctor
 from stoker.home import cache_folder
 from stoker.models.hub.locate import locate
+from stoker.models.hub.repository import find_cached
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.loading import load_runtime
@@ -96,12 +97,23 @@ def test_a_model_stays_on_disk_when_its_repository_gets_a_new_commit(hub):
     assert "is on disk" in succeed("pull", "org/owl")
 
 
-def test_files_of_two_commits_are_not_taken_for_one_model(hub):
-    hub.next_commit = "b" * 40
-    assert "changed during the download" in error_line(run_here("pull", "org/owl"))
-    assert listed() == []
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_commit_during_a_download_leaves_a_whole_model(hub, name):
+    hub.commits_after = {name: "b" * 40}
+    if name == "config.json":  # The small files that follow it are linked into the new snapshot.
+        assert "changed during the download" in error_line(run_here("pull", "org/owl"))
+        assert listed() == []
     succeed("pull", "org/owl")
-    assert listed() == ["org/owl"]
+    assert locate("org/owl").path.name == "b" * 40
+    assert hub.starts == [0]
+
+
+def test_an_export_that_lacks_one_graph_is_not_on_disk(hub, cache):
+    hub.files = {f"int4/{name}": name.encode() for name in ("a.onnx", "b.onnx")} | {"int4/genai_config.json": b"{}"}
+    (blobs := cache / "models--org--owl" / "blobs").mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(b'b.onnx').hexdigest()}.stoker.incomplete").write_bytes(b"x")
+    assert "arrived damaged" in error_line(run_here("pull", "org/owl"))
+    assert find_cached("org/owl", "int4") is None
 
 
 def test_removing_one_model_leaves_the_others_intact(hub, cache):

@@ -28,12 +28,15 @@ class _NoProgress(tqdm):
 
 
 def download_files(repository: str, names: Sequence[str], folder: Path) -> Path:
-    """Downloads in order into the repository's cache `folder`, and returns the snapshot. Progress goes to stderr."""
-    # snapshot_download would list the files again by commit, which a mirror of the main branch may be unable to do.
+    """Downloads in order, and returns the snapshot. `folder` is the repository's cache. Progress goes to stderr."""
+    # Large files are all fetched before any is linked, so that an interrupted download does not look complete.
     for name in names:
         if not name.endswith(_SMALL):
             _fetch_blob(repository, name, folder)
+    # snapshot_download is avoided: it lists the files by commit, and some mirrors can list only `main`.
+    for name in names:
         hf_hub_download(repository, name, cache_dir=folder.parent, tqdm_class=_NoProgress)
+    # Each file was linked into the snapshot of the commit that was `main` at that moment.
     snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
     if not all((snapshot / name).exists() for name in names):
         raise ModelError(f"{repository} changed during the download; try again")

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from stoker.errors import ModelError
@@ -71,7 +71,7 @@ def download_model(repository: str, quant: str | None) -> Path:
 
     from stoker.models.hub.download import download_files
 
-    def download(names: Collection[str]) -> Path:
+    def download(names: Sequence[str]) -> Path:
         return download_files(repository, [name for name in names if name in files], repository_folder(repository))
 
     try:
@@ -80,13 +80,15 @@ def download_model(repository: str, quant: str | None) -> Path:
             return download(parts) / parts[0]
         # Weights, and then any graph, come last, so that their presence marks a complete download.
         if not quant and files >= set(_REQUIRED) and files & {_INDEX, "model.safetensors"}:
-            return download(_weight_files(download([*_REQUIRED, *_OPTIONAL, _INDEX])))
+            settings = [*_REQUIRED, *_OPTIONAL, _INDEX]
+            weights = sorted(_weight_files(download(settings)))
+            return download([*settings, *weights])  # `main` may move to another snapshot while the weights arrive.
         if not (export := onnx_files.choose(files, quant)):
             raise ModelError(_explain_absence(repository, quant, files))
         parts = [name for name in onnx_files.parts(files, export) if not name.endswith(_OTHER_WEIGHTS)]
         graphs = [name for name in parts if name.endswith(".onnx")]
-        others = {*_REQUIRED, *_SETTINGS, *_TEMPLATES, *parts} - set(graphs)
-        snapshot = download([*sorted(others), *graphs])
+        supporting = {*_REQUIRED, *_SETTINGS, *_TEMPLATES, *parts} - set(graphs)
+        snapshot = download([*sorted(supporting), *graphs])
         if not quant:
             record = _default_variant_file(snapshot)
             record.parent.mkdir(parents=True, exist_ok=True)
