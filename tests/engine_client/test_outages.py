@@ -150,16 +150,17 @@ def test_a_stopped_engine_is_reported_and_replaced_without_any_request(engines, 
     (pid,) = engines.pids
     alive_when_killed = []
 
-    def kill_and_look():
+    def kill_and_record_alive():
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not watchdog.is_stopped(pid))
         alive_when_killed.append(engines.alive)
 
-    monkeypatch.setattr(engines._children[0].process, "kill", kill_and_look)
+    monkeypatch.setattr(engines._children[0].process, "kill", kill_and_record_alive)
     os.kill(pid, signal.SIGSTOP)
     wait_until(lambda: not engines.alive)
     wait_until(lambda: engines.alive)
-    assert (alive_when_killed, pid in engines.pids) == ([False], False)
+    assert alive_when_killed == [False]
+    assert pid not in engines.pids
 
 
 @slow

@@ -61,7 +61,7 @@ class ChildEngine:
 
     @property
     def serving(self) -> bool:
-        """Any thread may ask. The stage is read last, since a stopped process runs again when it is told to exit."""
+        """Thread-safe. The stage is read last: `on_leave` changes it before its signal wakes a stopped process."""
         return self.process is not None and not is_stopped(self.process.pid) and self._stage == "serving"
 
     def start(self, address: str, threads: ThreadGroup) -> None:

@@ -24,7 +24,7 @@ class SeqSpan(NamedTuple):
 
 class LlamaModel:
     def __init__(self, file: Path, gpu_layers: int) -> None:
-        # llama.cpp's AMX kernels crash when GCC 12 has built them. They run only on weights that it has repacked.
+        # llama.cpp's AMX kernels crash if compiled with GCC 12. Without repacked weights, they never run.
         repack = b"AMX_INT8 = 1" not in api.llama_print_system_info()
         self.handle = load_model(self, file, n_gpu_layers=gpu_layers, use_extra_bufts=repack)
         if not self.handle:
