@@ -24,9 +24,7 @@ class SeqSpan(NamedTuple):
 
 class LlamaModel:
     def __init__(self, file: Path, gpu_layers: int) -> None:
-        # llama.cpp's AMX kernels crash if compiled with GCC 12. Without repacked weights, they never run.
-        repack = b"AMX_INT8 = 1" not in api.llama_print_system_info()
-        self.handle = load_model(self, file, n_gpu_layers=gpu_layers, use_extra_bufts=repack)
+        self.handle = load_model(self, file, n_gpu_layers=gpu_layers)
         if not self.handle:
             raise ModelError(f"{file}: llama.cpp cannot load it: {take_error()}")
         if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):

@@ -54,6 +54,8 @@ def load_model(owner: object, file: Path, **model_params: int) -> Any:
     _start()
     take_error()
     settings = api.llama_model_default_params()
+    # llama.cpp's AMX kernels crash if compiled with GCC 12. Without repacked weights, they never run.
+    settings.use_extra_bufts = b"AMX_INT8 = 1" not in api.llama_print_system_info()
     for name, value in model_params.items():
         setattr(settings, name, value)
     if model := api.llama_model_load_from_file(os.fsencode(file), settings):
