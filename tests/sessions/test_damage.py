@@ -100,12 +100,31 @@ def test_a_damaged_schema_is_restored(store, folder):
     assert texts(store.path(session)) == ["words"]
 
 
+def test_a_turn_that_another_rows_damaged_rowid_displaces_is_kept_in_a_copy(store, folder):
+    first = store.create().id
+    rid = say(store, first, "first")
+    say(store, first, "second")
+    start(store, "intact")
+    data = bytearray((folder / FILE_NAME).read_bytes())
+    # A cell has the rowid, and then a header of ten bytes. Rowid 1 becomes 3, which is that of the intact turn.
+    (cell,) = re.finditer(b"\x01\x0a.{9}" + rid.encode(), data, re.DOTALL)
+    data[cell.start()] ^= 2
+    (folder / FILE_NAME).write_bytes(data)
+    store.repair()
+    (copy,) = folder.glob("*.damaged-*")
+    assert b"intact" in copy.read_bytes()
+
+
 @pytest.mark.parametrize("flips", [12, pytest.param(150, marks=pytest.mark.slow)])
-def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_path, flips):
+def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_path, monkeypatch, flips):
     """Most flips are in the headers and cells of SQLite's own pages, where they do the most harm."""
+    # With the same ids and times, every run damages the same bytes of the same file.
+    id_rng = random.Random(0)
+    monkeypatch.setattr("secrets.token_hex", lambda size: id_rng.randbytes(size).hex())
+    monkeypatch.setattr("time.time", lambda: 1.8e9 + 0.5)
     for index in range(6):
         say(store, start(store, f"<word {index}>" * 30 * index, range(index, 80)), f"<word {index}>")
-    expected = {session: store.turns(session) for session in ids(store)}
+    expected = {session: store.turns(session) for session in sorted(ids(store))}
     data = (folder / FILE_NAME).read_bytes()
     used = [place for place in range(len(data)) if data[place]]
     headers = [start + place for start in range(0, len(data), PAGE_BYTES) for place in range(12)]
@@ -126,7 +145,7 @@ def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_pa
         harmless += not lost
         assert texts(opened.path(start(opened, "new"))) == ["new"], place
         opened.repair()
-        for session in ids(opened):
+        for session in sorted(ids(opened)):
             opened.delete(session)
         kept_aside = list(copy.glob("*.damaged-*"))
         assert kept_aside or (lost <= 1 and b"<word" not in on_disk(copy)), place

@@ -114,8 +114,11 @@ def _copy_table(db: sqlite3.Connection, rebuilt: sqlite3.Connection, table: str)
     listings = [f"SELECT rowid FROM {table} NOT INDEXED ORDER BY rowid {order}" for order in ("ASC", "DESC")]
     listings += [f"SELECT rowid FROM {table} INDEXED BY {index}" for (index,) in indexes]
     errors: list[Exception] = []
-    rowids = {rowid for query in listings for (rowid,) in _readable(db, query, errors) if isinstance(rowid, int)}
-    lost = sum(not copy(f"{select} WHERE rowid = {rowid}") for rowid in rowids - copy(select))
+    listed = [[rowid for (rowid,) in _readable(db, query, errors) if isinstance(rowid, int)] for query in listings]
+    lost = sum(not copy(f"{select} WHERE rowid = {rowid}") for rowid in set().union(*listed) - copy(select))
+    # A damaged rowid can equal that of an intact row, and only one of the two is copied.
+    scanned = listed[0]
+    lost += len(scanned) - len(set(scanned))
     return math.inf if len(errors) == len(listings) else lost
 
 
