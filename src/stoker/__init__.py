@@ -18,6 +18,7 @@ __all__ = [
     "Ranked",
     "Reply",
     "RequestError",
+    "RequestWarning",
     "Session",
     "Speculation",
     "StokerError",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from stoker.generation.output.completion import Completion, Stream
     from stoker.library.model import Model, load
     from stoker.library.session import Session
+    from stoker.request_warnings import RequestWarning
     from stoker.tasks.pooling import Embeddings, Ranked
 else:
     # The engine process and `stoker --help` import this package too, and need none of the frontend.
@@ -40,7 +42,7 @@ else:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
         modules = dict.fromkeys(("Completion", "Stream"), "generation.output.completion")
         modules |= dict.fromkeys(("Model", "load"), "library.model") | {"Session": "library.session"}
-        modules |= dict.fromkeys(("Embeddings", "Ranked"), "tasks.pooling")
+        modules |= dict.fromkeys(("Embeddings", "Ranked"), "tasks.pooling") | {"RequestWarning": "request_warnings"}
         return getattr(import_module(f"stoker.{modules.get(name, 'generation.frames')}"), name)
 
     def __dir__() -> list[str]:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from stoker.protocol.output import Speculation as Speculation
+from stoker.request_warnings import RequestWarning
 
 FinishReason = Literal["stop", "length", "tool_calls", "aborted"]
 
@@ -55,6 +56,15 @@ class Timing(Struct, frozen=True, kw_only=True):
     finished: float | None = None
 
 
+class PromptProgress(Struct, frozen=True, kw_only=True):
+    """How far the prefill has come, in tokens. The fields are those of llama.cpp's `prompt_progress`."""
+
+    total: int
+    cache: int
+    processed: int  # including `cache`
+    time_ms: int  # since the request was submitted
+
+
 class ToolCallDelta(Struct, frozen=True, kw_only=True):
     """A call's first delta has its id and whole name. Later deltas only add to the arguments' JSON."""
 
@@ -93,6 +103,8 @@ class Frame(Struct, frozen=True, kw_only=True):
     fim: Fim | None = None
     session: TurnId | None = None
     timing: Timing | None = None
+    prompt_progress: PromptProgress | None = None  # only if the request has `return_progress`
+    warnings: list[RequestWarning] = []  # all so far
     last: bool = False
 
 
@@ -128,6 +140,7 @@ class Reply(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     fim: Fim | None = None
     session: TurnId | None = None
+    warnings: list[RequestWarning] = []  # empty if the request was served as written
 
     @property
     def text(self) -> str:
@@ -169,7 +182,13 @@ def aggregate(model: str, frames: Sequence[Frame]) -> Reply:
     choices = [aggregate_choice(by_choice[index]) for index in sorted(by_choice)]
     last = frames[-1]
     return Reply(
-        model=model, choices=choices, usage=last.usage, speculation=last.speculation, fim=last.fim, session=last.session
+        model=model,
+        choices=choices,
+        usage=last.usage,
+        speculation=last.speculation,
+        fim=last.fim,
+        session=last.session,
+        warnings=last.warnings,
     )
 
 

@@ -50,6 +50,7 @@ def check_texts(value: Any, name: str) -> list[str]:
 class _VectorProcessor:
     stopped = False
     token_count = reasoning_count = 0
+    warnings = ()
 
     def __init__(self, index: int) -> None:
         self._index = index

@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from stoker.errors import EngineError, RequestError, StokerError
@@ -11,6 +11,7 @@ from stoker.generation.frames import Delta, Frame, Speculation, Usage
 from stoker.generation.output.completion import FrameLog
 from stoker.generation.output.timing import Timer
 from stoker.protocol.output import EngineOutput, Failure
+from stoker.request_warnings import RequestWarning, add_warning, collected_warnings
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,10 @@ class ChoiceProcessor(Protocol):
     def stopped(self) -> bool:
         """True if the choice has ended although the engine would continue, as after a stop string."""
 
+    @property
+    def warnings(self) -> Sequence[RequestWarning]:
+        """The warnings about the choice's output. They are read once it has finished."""
+
     def feed(self, output: EngineOutput) -> list[Delta]: ...
 
 
@@ -47,7 +52,7 @@ class Generation(FrameLog):
     ) -> None:
         """`processors` and `prompt_lengths` are keyed by request id. The latter has only each prompt's first choice.
 
-        `field_names` maps the engine's field names to the caller's.
+        `field_names` maps the engine's field names to the caller's. The frames carry the warnings collected so far.
         """
         super().__init__()
         self._transform = transform or (lambda frame: frame)
@@ -63,6 +68,7 @@ class Generation(FrameLog):
         self._cached = dict.fromkeys(prompt_lengths, 0)
         self._cached_tokens = self._completion_tokens = self._reasoning_tokens = 0
         self._speculation: Speculation | None = None
+        self._warnings = collected_warnings()
         self._timer = Timer(len(processors))
 
     def cancel(self) -> None:
@@ -90,6 +96,9 @@ class Generation(FrameLog):
             self._cached[output.rid] = output.cached_tokens
         if output.finish_reason:
             self._running.discard(output.rid)
+            for warning in processor.warnings:
+                self._warnings = self._warnings.copy()  # Published frames hold the old list.
+                add_warning(self._warnings, warning)
             if speculation := output.speculation:
                 self._speculation = self._speculation + speculation if self._speculation else speculation
         elif processor.stopped and not was_stopped:
@@ -113,8 +122,14 @@ class Generation(FrameLog):
             completion_tokens=self._completion_tokens,
             reasoning_tokens=self._reasoning_tokens,
         )
-        timing, last = self._timer.timing, not self._running
-        frame = Frame(choices=self._pending, usage=usage, speculation=self._speculation, timing=timing, last=last)
+        frame = Frame(
+            choices=self._pending,
+            usage=usage,
+            speculation=self._speculation,
+            timing=self._timer.timing,
+            warnings=self._warnings,
+            last=not self._running,
+        )
         self._pending = []
         try:
             frame = self._transform(frame)

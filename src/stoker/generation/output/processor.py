@@ -14,6 +14,7 @@ from stoker.generation.request.types import Chat, Raw, Request
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.output import EngineFinishReason, EngineOutput, TokenScore
 from stoker.protocol.stops import StopScanner
+from stoker.request_warnings import RequestWarning
 from stoker.text.calls import ParserEvent
 from stoker.text.history import PLAIN_ID
 from stoker.text.parser import ParserConfig, ReplyParser
@@ -113,6 +114,7 @@ class OutputProcessor:
         self._builder = _DeltaBuilder(prompt.parser_config, stops or _stop_scanner(request))
         self._offsets = Utf8Stream()  # This gets each token at once, even if its text is held back.
         self.token_count = self.reasoning_count = 0
+        self.warnings: list[RequestWarning] = []
         for token in prompt.resumed:
             self._offsets.feed(self._read(token, armed=False))
         self._builder.take()

@@ -16,6 +16,7 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Truncation = Literal["auto", "disabled"]
 Count = Annotated[int, Meta(ge=0)]
 CacheSalt = Annotated[str, Meta(max_length=1024)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
@@ -59,6 +60,8 @@ class Chat(Struct, frozen=True, kw_only=True):
     reasoning_effort: Effort | None = None
     continues: bool = False  # the reply continues the final assistant message
     template_variables: dict[str, Any] | None = None
+    deferred_tools: list[str] = []  # these can be called, but the template does not list them; a message defines them
+    truncation: Truncation | None = None  # None leaves it to the model's settings
 
 
 class Raw(Struct, frozen=True):
@@ -85,6 +88,7 @@ class Request(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     start_by: float | None = None  # Unix time; a request that has not started by then ends empty, as `length`
     extra_outputs: ExtraOutputs = {}
+    return_progress: bool = False
 
 
 class SchedulingOptions(NamedTuple):
