@@ -108,6 +108,7 @@ class GenerationRequest(_Request, kw_only=True):
 
     logprobs: LogprobParams | None = None
     return_hidden_states: bool = False
+    return_progress: bool = False  # The engine reports how much of the prompt it has computed.
     kv_transfer: KVTransfer | None = None
 
     # Stoker's frontend leaves these three unset.
