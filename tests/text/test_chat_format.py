@@ -3,8 +3,10 @@
 import pytest
 
 from stoker import RequestError
+from stoker.generation.input.chat_format import ChatFormat
+from stoker.generation.request.types import Chat
 from stoker.text.history import with_results
-from tests.text.families import ADD, QUESTION, Family, exchange, family, past_call, template
+from tests.text.families import ADD, EVERY, PUT, QUESTION, Family, exchange, family, past_call, template
 
 STRICT = (
     "{% for m in messages %}{% if m.role != 'user' and m.role != 'assistant' and not loop.first %}"
@@ -129,3 +131,31 @@ def test_a_budget_is_sent_only_where_there_can_be_reasoning():
         {"tools", "thinking"},
         {"tools"},
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({}, "<think></think>low"),
+        ({"thinking": True}, "<think>low"),
+        ({"reasoning_effort": "high"}, "<think>high"),
+        ({"reasoning_effort": "high", "template_variables": {"reasoning_effort": "own"}}, "<think>own"),
+    ],
+)
+def test_a_request_overrides_the_default_variables(options, ending):
+    chat_format = ChatFormat(SWITCHED.input_processor.template, {"enable_thinking": False, "reasoning_effort": "low"})
+    assert chat_format.prepare(Chat(messages=QUESTION, **options))[0].endswith("assistant\n" + ending)
+
+
+def test_default_variables_cannot_replace_the_conversation():
+    with pytest.raises(RequestError, match="may not set 'messages'"):
+        ChatFormat(SWITCHED.input_processor.template, {"messages": []})
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_deferred_tool_can_be_called_and_leaves_the_prompt_as_it_was(name):
+    chat_format = ChatFormat(family(name).input_processor.template)
+    text, config = chat_format.prepare(Chat(messages=QUESTION, tools=[PUT, ADD], deferred_tools=["put"]))
+    assert text == chat_format.prepare(Chat(messages=QUESTION, tools=[ADD]))[0]
+    assert list(config.tools) == ["put", "add"]
+    assert chat_format.prepare(Chat(messages=QUESTION, tools=[PUT], deferred_tools=["put"]))[1].calls == config.calls

@@ -13,6 +13,7 @@ from stoker.text.sandbox import GLOBAL_NAMES, SandboxedTemplate
 
 Message = dict[str, Any]
 
+_INPUT_NAMES = ("messages", "tools", "add_generation_prompt")
 _PROBES = (("user",), ("system", "user", "assistant", "user"), ("user", "assistant", "tool"), ("developer", "user"))
 
 
@@ -44,15 +45,18 @@ class ChatTemplate:
         if self._wants_parts:
             messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
         inputs = {"messages": messages, "tools": tools, "add_generation_prompt": True}
-        for name in variables or ():
-            if name in inputs or name in self._named_tokens or name in GLOBAL_NAMES:
-                raise RequestError(f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
+        self.check_variables(variables or {})
         try:
             return self._render(inputs | (variables or {}))
         except Exception as error:  # a template is a program, and can fail in any way
             reason = self.controls.unmark(str(error)) or type(error).__name__
             message = f"The chat template cannot render these messages: {reason}"
             raise RequestError(message, param="messages", code="template_error") from None
+
+    def check_variables(self, variables: dict[str, Any]) -> None:
+        for name in variables:
+            if name in _INPUT_NAMES or name in self._named_tokens or name in GLOBAL_NAMES:
+                raise RequestError(f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
 
     def _render(self, inputs: dict[str, Any]) -> str:
         if not (pattern := self._role_tokens):

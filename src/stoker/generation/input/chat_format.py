@@ -25,7 +25,9 @@ _Render = Callable[[list[Message], list[Message] | None], str]
 
 
 class ChatFormat:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, default_variables: dict[str, Any] | None = None) -> None:
+        self._default_variables = default_variables or {}
+        template.check_variables(self._default_variables)
         self._template = template
         self._mark = template.controls.mark
         self.capabilities = TemplateCapabilities(template)
@@ -63,7 +65,7 @@ class ChatFormat:
         )
 
     def _variables(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
-        variables = {} if thinking is None else thinking_switches(thinking)
+        variables = self._default_variables | ({} if thinking is None else thinking_switches(thinking))
         if effort and effort != "none":
             named = any(f"{quote}{effort}{quote}" in self._template.source for quote in "'\"")
             variables["reasoning_effort"] = effort if named else _COMMON_EFFORTS.get(effort, effort)
@@ -77,7 +79,9 @@ class ChatFormat:
                 messages = self._past_calls(messages, native)
             return render(messages, None), None
 
-        tools = [_normalize_tool(tool["function"], capabilities) for tool in chat.tools]
+        deferred = set(chat.deferred_tools)
+        functions = (tool["function"] for tool in chat.tools)
+        tools = [_normalize_tool(one, capabilities) for one in functions if one["name"] not in deferred]
         fmt = capabilities.call_format
         if fmt and capabilities.shows_tools:
             try:
