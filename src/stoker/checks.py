@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from stoker.errors import RequestError
+from stoker.request_warnings import warn
 
 MAX_COUNTED_LENGTH = 8 << 20
 MAX_PROMPT_TOKENS = 1 << 21  # in all of a request's prompts or inputs
@@ -15,18 +16,34 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def checked(value: Any, schema: Any, name: str) -> Any:
-    """Returns a copy of `value` that fits `schema` and is valid Unicode throughout."""
+    """Returns a copy of `value` that fits `schema`. A lone surrogate becomes U+FFFD, with a warning."""
     try:
         value = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_plain)
-        converted = msgspec.convert(value, schema, str_keys=True)
-        return converted if _is_json(value) else msgspec.json.decode(msgspec.json.encode(converted), type=schema)
-    except UnicodeError:
-        reason = "it holds a lone surrogate, which is not text"
+        if _is_json(value):
+            return msgspec.convert(value, schema, str_keys=True)
+        converted = msgspec.convert(_repaired(value, name), schema, str_keys=True)
+        return msgspec.json.decode(msgspec.json.encode(converted), type=schema)
     except RecursionError:
         reason = "it is nested too deeply"
     except (ValueError, TypeError, OverflowError) as error:
         reason = str(error).replace("`$", f"`{name}")
     raise RequestError(f"Invalid {name}: {reason}", param=name)
+
+
+def replace_surrogates(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _repaired(value: Any, name: str) -> Any:
+    """JavaScript clients cut strings between the halves of an emoji, and send the result with every later turn."""
+    if isinstance(value, dict):
+        return {_repaired(key, name): _repaired(item, name) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_repaired(item, name) for item in value]
+    if isinstance(value, str) and _SURROGATE.search(value):
+        warn("repaired_text", name, f"{name} holds a lone surrogate, which was replaced with U+FFFD")
+        return replace_surrogates(value)
+    return value
 
 
 def _is_json(value: Any) -> bool:

@@ -11,6 +11,7 @@ from stoker.errors import RequestError
 BOOTSTRAP_PORT = 8998
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Overflow = Literal["refuse", "drop-oldest"]
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,6 +53,28 @@ def engine_options(**given: Any) -> EngineOptions:
             reason = f"choose from {', '.join(map(str, choices))}" if choices else str(error).partition(" - at ")[0]
             raise RequestError(f"{name}={value!r} is not a valid option: {reason}", param=name) from None
     return msgspec.convert(values, EngineOptions)
+
+
+class ChatDefaults(msgspec.Struct, frozen=True, kw_only=True):
+    """How a model's conversations become prompts, where a request does not say."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    overflow: Overflow = "refuse"
+
+
+def chat_defaults(chat_template_kwargs: Any = None, overflow: Any = None) -> ChatDefaults:
+    """Validates the values as users write them: None means absent, and the variables may be JSON text."""
+    if overflow not in (None, *get_args(Overflow)):
+        raise RequestError(f"overflow={overflow!r} is not valid: choose from refuse, drop-oldest", param="overflow")
+    try:
+        text = (
+            chat_template_kwargs if isinstance(chat_template_kwargs, str) else msgspec.json.encode(chat_template_kwargs)
+        )
+        variables = msgspec.json.decode(text, type=dict[str, Any] | None)
+    except (ValueError, TypeError, RecursionError) as error:
+        message = f'chat_template_kwargs must be a JSON object such as {{"enable_thinking": false}}: {error}'
+        raise RequestError(message, param="chat_template_kwargs") from None
+    return ChatDefaults(chat_template_kwargs=variables or {}, overflow=overflow or "refuse")
 
 
 def parse_size(text: str, name: str) -> int:

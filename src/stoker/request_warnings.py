@@ -5,7 +5,7 @@ that work, and each frame of the reply carries them.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal
@@ -41,10 +41,13 @@ _TOO_MANY = RequestWarning(
     "too_many_warnings", None, f"Only the first {MAX_WARNINGS_PER_CODE} warnings with each code are listed"
 )
 _collected: ContextVar[list[RequestWarning]] = ContextVar("collected")
+_names: ContextVar[Mapping[str, str]] = ContextVar("names")
 
 
 def warn(code: WarningCode, param: str | None, message: str) -> None:
     """Where no reply can carry the warning, it is logged without its message, which may quote the request."""
+    if param and (name := _names.get({}).get(param)):
+        param, message = name, message.replace(param, name, message.startswith(param))
     if (warnings := _collected.get(None)) is None:
         log.warning("%s in %s", code, param)
     else:
@@ -68,6 +71,16 @@ def collect_warnings(warnings: list[RequestWarning] | None = None) -> Iterator[l
         yield warnings
     finally:
         _collected.reset(token)
+
+
+@contextmanager
+def rename_warning_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Replaces a warning's `param`, also where its message begins with it."""
+    token = _names.set(names)
+    try:
+        yield
+    finally:
+        _names.reset(token)
 
 
 def collected_warnings() -> list[RequestWarning]:

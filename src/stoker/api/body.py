@@ -6,9 +6,7 @@ A null field counts as absent. The markers below go into `Annotated`.
 """
 
 import json
-import logging
 import operator
-import re
 import typing
 from collections.abc import Callable, Collection, Mapping
 from functools import reduce
@@ -19,19 +17,15 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, Ty
 import msgspec
 from msgspec import Meta, Struct
 
-from stoker.checks import MAX_COUNTED_LENGTH, checked, require_at_most, unsupported
+from stoker.checks import MAX_COUNTED_LENGTH, checked, replace_surrogates, require_at_most, unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.keywords import ChatKeywords
 from stoker.generation.request.types import CacheSalt
 from stoker.json_limits import JsonBudget
+from stoker.request_warnings import warn
 from stoker.semaphore import SizeClassSemaphore
 
-log = logging.getLogger(__name__)
-
 MAX_NESTING = 128
-_MAX_LOGGED_NAMES = 256
-_FIELD_NAME = re.compile(r"[\w.-]+")
-_logged_names: set[str] = set()
 _parsing = SizeClassSemaphore(small=1 << 16)  # bytes
 
 T = TypeVar("T")
@@ -158,8 +152,9 @@ class Schema:
 class BodyDecoder:
     """Decodes one route's body. A field that its type declares is never treated as unsupported or ignored.
 
-    `unsupported` maps each field to the values that turn it off, which are accepted. `ignored` fields stay in the
-    body, unchecked. Both name a nested field by its path, as in `options.mirostat`.
+    `unsupported` maps each field to the values that turn it off, which are accepted. `ignored` fields cannot
+    change the reply, and stay in the body unchecked. Both name a nested field by its path, as in `options.mirostat`.
+    Any other field is removed, with a warning.
     """
 
     def __init__(self, body_type: type, unsupported: Mapping[str, Any] = {}, ignored: Collection[str] = ()) -> None:
@@ -185,12 +180,12 @@ class BodyDecoder:
             if name not in self._ignored:
                 body.pop(name, None)
                 if value is not None and name not in self._unsupported:
-                    _log_unknown(name)
+                    warn_ignored(replace_surrogates(name[:64]))
         return body
 
 
 class _LaxFields(dict[str, Any]):
-    """A body that may hold NaN or lone surrogates. They are refused later, when the field can be named."""
+    """A body that may hold NaN or lone surrogates. They are dealt with later, when the field can be named."""
 
 
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:
@@ -248,6 +243,10 @@ def reject_unsupported(body: Mapping[str, Any], fields: Mapping[str, Any]) -> No
             raise unsupported(name)
 
 
+def warn_ignored(name: str, reason: str = "this route does not support it") -> None:
+    warn("ignored_field", name, f"{name} was ignored, because {reason}")
+
+
 def _convert(value: Any, annotation: Any, name: str) -> Any:
     try:
         return msgspec.convert(value, annotation, str_keys=True)
@@ -270,11 +269,3 @@ def _check_nesting_and_count_non_ascii(values: list[Any], name: str) -> int:
         if not level:
             return length
     raise RequestError(f"Invalid {name}: it is nested too deeply, over {MAX_NESTING} levels", param=name)
-
-
-def _log_unknown(name: str) -> None:
-    # A key that does not look like a name may be prompt text from a wrongly quoted body, which must not be logged.
-    name = name[:64] if _FIELD_NAME.fullmatch(name) else "?"
-    if name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
-        _logged_names.add(name)
-        log.warning("Ignoring the unknown request field %r", name)

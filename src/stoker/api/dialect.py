@@ -66,7 +66,8 @@ class Models(Protocol):
     def load(self, name: str | None, task: str = "generate") -> Pipeline:
         """Like `find`, for a request that only loads the model. This and `unload` need an admin key."""
 
-    def unload(self, name: str | None) -> ModelInfo: ...
+    def unload(self, name: str | None) -> ModelInfo:
+        """Unlike the other methods, it refuses a name that no model has."""
 
 
 class Handler(ABC):

@@ -11,6 +11,9 @@ import msgspec
 from stoker.api.body import Absent, BodyDecoder, KeepAliveBody, ModelBody
 from stoker.api.dialect import GenerationRoute, Handler, Models
 from stoker.api.keep_alive import parse_keep_alive
+from stoker.api.ollama.generate import model_name
+from stoker.api.peer_fields import ADAPTER_FIELDS
+from stoker.api.replies import warnings_field
 from stoker.checks import MAX_COUNTED_LENGTH, countable, require_at_most
 from stoker.errors import RequestError
 from stoker.generation.frames import Reply
@@ -18,11 +21,13 @@ from stoker.generation.output.completion import Completion
 from stoker.tasks.pooling import MAX_INPUTS, Dimensions, PoolingPipeline, ranking
 
 _EMBEDDINGS_UNSUPPORTED = {
+    **ADAPTER_FIELDS,
     "stream": (False,),
     "add_special_tokens": (True,),
     **dict.fromkeys(("truncate_prompt_tokens", "normalize", "embd_normalize", "messages", "input_type", "task"), ()),
 }
 _RERANK_UNSUPPORTED = {
+    **ADAPTER_FIELDS,
     "rank_fields": (["text"],),
     "max_chunks_per_doc": (1,),
     "return_embeddings": (False,),
@@ -70,10 +75,11 @@ def _read_texts(value: str | list[str], name: str) -> list[str]:
 
 class EmbedHandler(Handler):
     field = "input"  # The body's field that holds the texts.
+    truncates_by_default = False
 
     def _read(self, body: Any) -> None:
         self._texts = _read_texts(body[self.field], self.field) if self.field in body else []
-        self._truncate = body.get("truncate", False)
+        self._truncate = body.get("truncate", self.truncates_by_default)
         self._dimensions = body.get("dimensions")
 
     def submit(self, models: Models) -> Completion | bytes:
@@ -99,7 +105,7 @@ class EmbeddingsHandler(EmbedHandler):
 
 
 class OllamaEmbedHandler(EmbedHandler):
-    """Unlike Ollama, it truncates a long text only if asked to."""
+    truncates_by_default = True  # as Ollama does
 
     def _read(self, body: OllamaEmbedBody | LegacyEmbedBody) -> None:
         super()._read(body)
@@ -107,28 +113,30 @@ class OllamaEmbedHandler(EmbedHandler):
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
 
     def submit(self, models: Models) -> Completion | bytes:
-        """A request without text only loads the model."""
+        """A request without text only loads or unloads the model."""
         models.keep_alive = self._keep_alive
         if self._texts:
             return super().submit(models)
+        if self._keep_alive == 0:
+            return self._body(models.unload(model_name(self.model)).name, [], 0, warnings_field())
         pipeline = models.load(self.model, "embed")
         PoolingPipeline(pipeline, "embed", self.scheduling)  # This raises unless it is an embedding model.
-        return self._body(pipeline.name, [], 0)
+        return self._body(pipeline.name, [], 0, warnings_field())
 
     def reply(self, reply: Reply) -> bytes:
         vectors = self._pooler.vectors(reply, self._dimensions, unit=self.field == "input")
-        return self._body(reply.model, _as_json(vectors), reply.usage.prompt_tokens)
+        return self._body(reply.model, _as_json(vectors), reply.usage.prompt_tokens, warnings_field(reply))
 
-    def _body(self, model: str, vectors: list[msgspec.Raw], tokens: int) -> bytes:
+    def _body(self, model: str, vectors: list[msgspec.Raw], tokens: int, extras: dict[str, Any]) -> bytes:
         counts = {"total_duration": time.monotonic_ns() - self._started, "prompt_eval_count": tokens}
-        return msgspec.json.encode({"model": model, "embeddings": vectors, **counts})
+        return msgspec.json.encode({"model": model, "embeddings": vectors, **counts, **extras})
 
 
 class LegacyEmbedHandler(OllamaEmbedHandler):
     field = "prompt"
 
-    def _body(self, model: str, vectors: list[msgspec.Raw], tokens: int) -> bytes:
-        return msgspec.json.encode({"embedding": vectors[0] if vectors else []})
+    def _body(self, model: str, vectors: list[msgspec.Raw], tokens: int, extras: dict[str, Any]) -> bytes:
+        return msgspec.json.encode({"embedding": vectors[0] if vectors else [], **extras})
 
 
 class RerankHandler(Handler):
@@ -160,7 +168,7 @@ def _as_json(rows: Iterable[Any]) -> list[msgspec.Raw]:
 
 def _encode(reply: Reply, **fields: Any) -> bytes:
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.usage.prompt_tokens)
-    return msgspec.json.encode(fields | {"model": reply.model, "usage": usage})
+    return msgspec.json.encode(fields | {"model": reply.model, "usage": usage} | warnings_field(reply))
 
 
 _EMBEDDINGS = BodyDecoder(EmbeddingsBody, _EMBEDDINGS_UNSUPPORTED, {"user"})

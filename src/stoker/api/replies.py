@@ -10,7 +10,8 @@ from typing import Any
 from msgspec.json import encode
 
 from stoker.errors import EngineError, RequestError, StokerError
-from stoker.generation.frames import Frame, Logprob, Reply
+from stoker.generation.frames import Frame, Logprob, Reply, ToolCall
+from stoker.request_warnings import collected_warnings, rename_warning_fields
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +35,11 @@ def public_error(failure: Exception) -> StokerError:
 
 
 @contextmanager
-def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes a RequestError use the dialect's name for a field instead of Stoker's."""
+def rename_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes errors and warnings use the dialect's name for a field instead of Stoker's."""
     try:
-        yield
+        with rename_warning_fields(names):
+            yield
     except RequestError as error:
         if error.param is None or error.param not in names:
             raise
@@ -69,8 +71,19 @@ def error_body(error: StokerError, _status: int = 500) -> bytes:
 
 def stoker_object(source: Reply | Frame) -> dict[str, Any]:
     """Returns the `stoker` extension, which every dialect adds to a reply and to the end of a stream."""
-    extras = {"speculation": source.speculation, "fim": source.fim, "session": source.session}
+    extras = {name: getattr(source, name) for name in ("speculation", "fim", "session", "warnings")}
     return {"warm": source.usage.cached_tokens} | {name: value for name, value in extras.items() if value}
+
+
+def warnings_field(reply: Reply | None = None) -> dict[str, Any]:
+    """Returns the `stoker` extension for a response without generated text, which has it only to warn."""
+    warnings = reply.warnings if reply else collected_warnings()
+    return {"stoker": {"warnings": warnings}} if warnings else {}
+
+
+def call_arguments(call: ToolCall) -> dict[str, Any]:
+    """For dialects that need an object. Broken arguments must not look like a valid call without any."""
+    return {"INVALID_JSON": call.raw_arguments} if call.arguments is None else call.arguments
 
 
 def logprob_object(entry: Logprob, *, with_ids: bool = False) -> dict[str, Any]:

@@ -49,7 +49,8 @@ class Ingress:
             self._engines.close()
 
     def _load(self, settings: Settings) -> ASGIApp:
-        pipeline = Pipeline(self._engines, Path(settings.chat_template) if settings.chat_template else None)
+        template = Path(settings.chat_template) if settings.chat_template else None
+        pipeline = Pipeline(self._engines, template, defaults=settings.chat_defaults)
         key = settings.api_key and settings.api_key.strip()
         return app_for_pipeline(pipeline, Access(key, settings.allow_host, settings.allow_origin))
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from stoker.errors import RequestError
-from stoker.options import EngineOptions, Positive, engine_options, parse_api_key
+from stoker.options import ChatDefaults, EngineOptions, Positive, chat_defaults, engine_options, parse_api_key
 
 _MAX_QUEUE = 256
 _LISTS = ("allow_host", "allow_origin", "providers", "logit_processors")
@@ -23,6 +23,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     allow_host: tuple[str, ...] = ()
     allow_origin: tuple[str, ...] = ()
     chat_template: str | None = None
+    chat_defaults: ChatDefaults = ChatDefaults()
     options: EngineOptions = EngineOptions()
 
 
@@ -36,6 +37,7 @@ def read_settings(args: Mapping[str, Any]) -> Settings:
         elif isinstance(value, str) and name in ("model", "chat_template") and value and os.path.exists(value):  # noqa: PTH110
             given[name] = str(Path(value).absolute())  # a replica has another working directory
     options = engine_options(**{name: given.pop(name) for name in _ENGINE_OPTIONS & given.keys()})
+    given["chat_defaults"] = chat_defaults(given.pop("chat_template_kwargs", None), given.pop("overflow", None))
     try:
         settings = msgspec.structs.replace(msgspec.convert(given, Settings, strict=False), options=options)
     except msgspec.ValidationError as error:

@@ -22,6 +22,7 @@ from stoker.models.pooling import Pooling, read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.options import ChatDefaults
 from stoker.protocol.engine import EngineInfo, Forget
 from stoker.protocol.request import EngineRequest
 from stoker.sessions.records import Erased
@@ -36,7 +37,11 @@ class Pipeline:
     """Turns a `Request` into engine requests, and returns its `Completion`."""
 
     def __init__(
-        self, engine: Supervisor, template_file: Path | None = None, allowlist: MediaAllowlist = EMPTY_ALLOWLIST
+        self,
+        engine: Supervisor,
+        template_file: Path | None = None,
+        allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
+        defaults: ChatDefaults | None = None,
     ) -> None:
         """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
         self.engine = engine
@@ -50,11 +55,17 @@ class Pipeline:
         self.context = spec.context
         self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
         wrong_task_error = wrong_task_message(self.name, self.pooling, "generate") if self.pooling else None
-        defaults = checkpoint.sampling_defaults
         takes_images = "images" in self.engine_info.features
         multimodal = MultimodalProcessor(checkpoint, tokenizer, allowlist) if takes_images else None
         self.input_processor = InputProcessor(
-            tokenizer, template, checkpoint.vocab_size, self.context, defaults, wrong_task_error, multimodal
+            tokenizer,
+            template,
+            checkpoint.vocab_size,
+            self.context,
+            checkpoint.sampling_defaults,
+            wrong_task_error,
+            multimodal,
+            defaults or ChatDefaults(),
         )
         self.close = weakref.finalize(self, engine.close)
         with _loaded_lock:

@@ -13,6 +13,8 @@ from stoker.errors import RequestError
 from stoker.images.allowlist import EMPTY_ALLOWLIST, WEB_PORTS, MediaAllowlist, read_file
 from stoker.images.limits import UnusableImageError, check_bytes, media_type
 
+NO_IMAGES = "this model takes no images"
+_REFUSAL = "Could not process image"  # On these words, Claude Code removes the image from its history.
 _STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 
@@ -49,15 +51,15 @@ class ImageInput:
     def data_url(self) -> str:
         return f"data:{media_type(self.read())};base64,{base64.b64encode(self.read()).decode()}"
 
-    def unsupported(self, reason: str = "This model takes no images") -> RequestError:
-        return RequestError(f"{reason}, but {self.name} has one", param=self.name, code="unsupported_parameter")
+    def unsupported(self, reason: str = NO_IMAGES) -> RequestError:
+        return RequestError(f"{_REFUSAL} in {self.name}: {reason}", param=self.name, code="unsupported_parameter")
 
     @contextmanager
     def as_request_errors(self) -> Iterator[None]:
         try:
             yield
         except UnusableImageError as error:
-            raise RequestError(f"Invalid {self.name}: {error}", param=self.name, code="invalid_image") from None
+            raise RequestError(f"{_REFUSAL} in {self.name}: {error}", param=self.name, code="invalid_image") from None
 
 
 class Parts(tuple[str | ImageInput, ...]):

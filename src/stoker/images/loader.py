@@ -12,6 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from stoker.errors import RequestError
 from stoker.images import limits
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.decoding import Decoder
@@ -32,6 +33,26 @@ class ProcessedImage(NamedTuple):
     cost: int  # roughly the bytes that preprocessing it goes through
 
 
+class _Budget:
+    """The limits on all images of one conversation."""
+
+    def __init__(self, copies: int) -> None:
+        self.deadline = time.monotonic() + limits.FETCH_TIMEOUT
+        self._copies = copies
+        self._file_bytes = self._pixels = self._tile_bytes = 0
+
+    def spend(self, file_bytes: int, pixels: int, tile_bytes: int) -> None:
+        self._file_bytes += file_bytes
+        self._pixels += pixels
+        self._tile_bytes += self._copies * tile_bytes
+        if self._file_bytes > limits.MAX_TOTAL_BYTES:
+            raise _over_limit(f"{limits.MAX_TOTAL_BYTES >> 20} MiB of images")
+        if self._pixels > limits.MAX_TOTAL_PIXELS:
+            raise _over_limit(f"{limits.MAX_TOTAL_PIXELS:,} pixels")
+        if self._tile_bytes > limits.MAX_TILE_BYTES:
+            raise _over_limit(f"{limits.MAX_TILE_BYTES >> 20} MiB of image tiles, counted once for each choice")
+
+
 class ImageLoader:
     """Caches recent tiles, since every turn of a conversation sends its images again."""
 
@@ -46,30 +67,34 @@ class ImageLoader:
         if len(images) > limits.MAX_COUNT:
             with images[limits.MAX_COUNT].as_request_errors():
                 raise _over_limit(f"{limits.MAX_COUNT} images")
-        deadline = time.monotonic() + limits.FETCH_TIMEOUT
-        processed = []
-        file_bytes = pixels = tile_bytes = 0
-        for image in images:
-            data = image.read(self._allowlist, deadline)
-            with image.as_request_errors():
-                decoder = Decoder(data)
-                size = decoder.size
-                layout = self.processor.layout(size, image.low_detail)
-                own_tile_bytes = layout.tiles * math.prod(layout.tile) * 3 * np.float32().nbytes
-                cost = max(decoder.plan(layout.first_width), 4 * math.prod(size), own_tile_bytes)
-                file_bytes += len(data)
-                if file_bytes > limits.MAX_TOTAL_BYTES:
-                    raise _over_limit(f"{limits.MAX_TOTAL_BYTES >> 20} MiB of images")
-                pixels += math.prod(size)
-                if pixels > limits.MAX_TOTAL_PIXELS:
-                    raise _over_limit(f"{limits.MAX_TOTAL_PIXELS:,} pixels")
-                tile_bytes += copies * own_tile_bytes
-                if tile_bytes > limits.MAX_TILE_BYTES:
-                    raise _over_limit(f"{limits.MAX_TILE_BYTES >> 20} MiB of image tiles, counted once for each choice")
-            digest = hashlib.sha256(repr((self.processor, layout)).encode())
-            digest.update(data)
-            processed.append(ProcessedImage(image, layout, int.from_bytes(digest.digest()[:8]), cost))
-        return processed
+        budget = _Budget(copies)
+        return [self._load(image, budget) for image in images]
+
+    def unusable(self, images: Sequence[ImageInput]) -> dict[ImageInput, str]:
+        """Returns the reason for each image that `load` would refuse."""
+        budget = _Budget(copies=1)
+        reasons = dict.fromkeys(images[limits.MAX_COUNT :], str(_over_limit(f"{limits.MAX_COUNT} images")))
+        for image in images[: limits.MAX_COUNT]:
+            try:
+                self._load(image, budget)
+            except RequestError as error:
+                if error.code != "invalid_image":
+                    raise
+                reasons[image] = str(error).partition(": ")[2]
+        return reasons
+
+    def _load(self, image: ImageInput, budget: _Budget) -> ProcessedImage:
+        data = image.read(self._allowlist, budget.deadline)
+        with image.as_request_errors():
+            decoder = Decoder(data)
+            pixels = math.prod(decoder.size)
+            layout = self.processor.layout(decoder.size, image.low_detail)
+            tile_bytes = layout.tiles * math.prod(layout.tile) * 3 * np.float32().nbytes
+            cost = max(decoder.plan(layout.first_width), 4 * pixels, tile_bytes)
+            budget.spend(len(data), pixels, tile_bytes)
+        digest = hashlib.sha256(repr((self.processor, layout)).encode())
+        digest.update(data)
+        return ProcessedImage(image, layout, int.from_bytes(digest.digest()[:8]), cost)
 
     def pixels(self, image: ProcessedImage, salt: str) -> NDArray[np.uint8]:
         """Returns [tiles, channels, height, width]. The cache is per salt, so timing leaks nothing across salts."""

@@ -12,8 +12,9 @@ from stoker.generation.request.constraints import take_constraint
 from stoker.generation.request.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
 from stoker.generation.request.types import check_sampling, check_scheduling, take_scheduling
 from stoker.models.hub.locate import locate
-from stoker.options import engine_options
+from stoker.options import Overflow, chat_defaults, engine_options
 from stoker.protocol.request import Priority
+from stoker.request_warnings import collect_warnings, collected_warnings
 from stoker.tasks.infill import Infiller, check_infill
 from stoker.text.fim import Mode
 
@@ -41,10 +42,12 @@ class Model:
         """The context length, which a prompt and its reply share."""
         return self._pipeline.context
 
+    @collect_warnings()
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[ChatKeywords]) -> Completion:
         """Starts the assistant's next turn. Nothing in the messages can become a control token."""
         return self._pipeline.submit(chat_request(messages, **keywords))
 
+    @collect_warnings()
     def complete(
         self,
         prompt: str | Sequence[int] | Sequence[str | Sequence[int]] | None = None,
@@ -59,6 +62,7 @@ class Model:
         """
         return self._pipeline.submit(raw_request(prompt, echo, input_embeds, **keywords))
 
+    @collect_warnings()
     def infill(
         self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[InfillKeywords]
     ) -> Completion:
@@ -68,6 +72,7 @@ class Model:
         infill = check_infill(prefix, suffix, fim_mode, take_constraint(fields))
         return self._infiller.submit(infill, check_sampling(fields), scheduling)
 
+    @collect_warnings()
     def embed(
         self,
         texts: str | Sequence[str],
@@ -83,7 +88,7 @@ class Model:
         dimensions = checked(dimensions, Dimensions | None, "dimensions")
         inputs = pooling.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=dimensions)
         reply = pooling.run(inputs, "texts")
-        return Embeddings(pooling.vectors(reply, dimensions), reply.usage)
+        return Embeddings(pooling.vectors(reply, dimensions), reply.usage, collected_warnings())
 
     def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False, priority: Priority | None = None
@@ -126,16 +131,22 @@ class Model:
 
 
 def load(
-    model: str | os.PathLike[str], *, chat_template: str | os.PathLike[str] | None = None, **options: Any
+    model: str | os.PathLike[str],
+    *,
+    chat_template: str | os.PathLike[str] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    overflow: Overflow | None = None,
+    **options: Any,
 ) -> Model:
     """Loads a folder, a GGUF file or a Hugging Face id. The options are those of `stoker serve`."""
     checked_options = engine_options(**options)
+    defaults = chat_defaults(chat_template_kwargs=chat_template_kwargs, overflow=overflow)
     engine = Supervisor(locate(model), checked_options)
     try:
         # This slow import overlaps with the engine's start.
         from stoker.generation.pipeline import Pipeline
 
-        return Model(Pipeline(engine, None if chat_template is None else Path(chat_template)))
+        return Model(Pipeline(engine, None if chat_template is None else Path(chat_template), defaults=defaults))
     except BaseException:
         engine.close()
         raise

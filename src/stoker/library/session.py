@@ -9,6 +9,7 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.keywords import ChatKeywords, RawKeywords, SchedulingKeywords, chat_request, raw_request
 from stoker.generation.request.types import Chat, Request, Sampling, check_sampling, take_scheduling
+from stoker.request_warnings import collect_warnings
 from stoker.sessions import views
 from stoker.tasks.turns.new_turn import check_session, submit_in_session
 from stoker.tasks.turns.store import open_store
@@ -68,6 +69,7 @@ class Session:
         """Erases the session, except for the turns that its forks share."""
         self._store.delete(self.id)
 
+    @collect_warnings()
     def _submit(self, make_request: Callable[..., Request], keywords: dict[str, Any]) -> Completion:
         ref = {name: keywords.pop(name, None) for name in _TurnKeywords.__annotations__}
         request = make_request(**keywords)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 from pydantic_ai import RunContext, exceptions, models
 from pydantic_ai.messages import FinishReason, ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.profiles import ModelProfile
@@ -90,6 +91,8 @@ class _Response(models.StreamedResponse):
         with _map_errors(self.model_name):
             async for frame in self._completion.frames():
                 self._usage = _usage(frame)
+                if frame.warnings:
+                    self.provider_details = {"warnings": msgspec.to_builtins(frame.warnings)}
                 for delta in frame.choices:
                     self.finish_reason = _FINISH_REASONS.get(delta.finish_reason or "")
                     for event in self._events(delta):

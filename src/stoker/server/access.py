@@ -54,7 +54,7 @@ def with_access_checks(app: ASGIApp, access: Access, respond: Callable[[RequestE
     origins = _pattern(access.origins)
     app = guarded(app, partial(_authenticate, access.keys))
     if access.origins:  # CORS wraps the key check, because a preflight has no key and a browser must read the 401.
-        exposed = ["retry-after", "x-stoker-warm", "x-stoker-warning", "idempotent-replayed"]
+        exposed = ["retry-after", "x-stoker-warm", "idempotent-replayed"]
         app = CORSMiddleware(
             app, allow_origin_regex=origins.pattern, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import Meta
+from msgspec.structs import asdict
 
+from stoker.api.body import select
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.checks import checked, require
 from stoker.errors import RequestError, StokerError
-from stoker.options import EngineOptions, engine_options, parse_api_key
+from stoker.options import ChatDefaults, EngineOptions, chat_defaults, engine_options, parse_api_key
 from stoker.protocol.request import PRIORITIES
 from stoker.protocol.sampling import SAMPLER_FIELDS
 from stoker.server.keys import Key
@@ -23,7 +25,8 @@ from stoker.server.keys import Key
 T = TypeVar("T")
 
 _OPTIONS = tuple(name for name in EngineOptions.__struct_fields__ if name != "listen")
-_MODEL_SETTINGS = ("model", "aliases", "chat_template", "keep_alive", "sampling", *_OPTIONS)
+_CHAT_DEFAULTS = ChatDefaults.__struct_fields__
+_MODEL_SETTINGS = ("model", "aliases", "chat_template", "keep_alive", "sampling", *_CHAT_DEFAULTS, *_OPTIONS)
 _Limit = Annotated[int, Meta(ge=1)]
 _KEY_SETTINGS = {
     "key": str,
@@ -46,6 +49,7 @@ class ModelConfig(NamedTuple):
     keep_alive: float | None
     sampling: dict[str, Any]
     options: dict[str, Any]  # The EngineOptions fields that the table sets.
+    chat_defaults: dict[str, Any]  # The ChatDefaults fields that it sets.
 
 
 class Config(NamedTuple):
@@ -128,6 +132,7 @@ def _read_model(folder: Path, name: str, fields: dict[str, Any], location: str) 
     values = {key: getattr(options, key) for key in given}
     if options.draft_model:
         values["speculate"] = f"draft:{_resolve_path(folder, options.draft_model)}"
+    defaults = chat_defaults(**select(fields, _CHAT_DEFAULTS))
     template = checked(fields.get("chat_template"), str | None, "chat_template")
     if template is not None:
         template = _resolve_path(folder, template)
@@ -143,6 +148,7 @@ def _read_model(folder: Path, name: str, fields: dict[str, Any], location: str) 
         keep_alive=parse_keep_alive(fields.get("keep_alive")),
         sampling=sampling,
         options=values,
+        chat_defaults=select(asdict(defaults), fields),
     )
 
 

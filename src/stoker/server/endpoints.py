@@ -14,11 +14,12 @@ from starlette.types import Receive, Scope, Send
 
 from stoker.api.body import parse_json
 from stoker.api.dialect import Call, Dialect, GenerationRoute, Handler, JsonRoute, Route, StreamingHandler
-from stoker.api.replies import public_error
+from stoker.api.replies import public_error, warnings_field
 from stoker.errors import EngineError, ModelError, StokerError
 from stoker.generation.frames import Frame
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
+from stoker.request_warnings import collect_warnings, warn
 from stoker.server.idempotency import Recordings, read_idempotency
 from stoker.server.keys import Key
 from stoker.server.models.catalog import Catalog, Lease, NotLoadedError
@@ -98,15 +99,16 @@ class _Responder:
         self._limiter = state.limiter
         self._workers = state.workers
         self._send = send
-        self._warnings: list[str] = []
 
     async def call(self, route: JsonRoute) -> None:
         body = self._upload.body or b"{}"
 
+        @collect_warnings(self._context.warnings)
         def answer() -> bytes | Iterator[bytes]:
             decoded, _scheduling = self._decode(route, body)
             call = Call(self._models, decoded, self._request.path_params, self._request.query_params, self._store)
             value = route.handler(call)
+            value = value | warnings_field() if isinstance(value, dict) else value
             return value if isinstance(value, Iterator) else msgspec.json.encode(value)
 
         if isinstance(result := await _run_when_loaded(self._workers, answer), bytes):
@@ -119,6 +121,7 @@ class _Responder:
     async def generate(self, route: GenerationRoute) -> None:
         handler: Handler | None = None
 
+        @collect_warnings(self._context.warnings)
         def start() -> Completion | bytes:
             nonlocal handler
             handler = handler or route.handler(*self._decode(route, self._upload.body), self._store)
@@ -134,8 +137,6 @@ class _Responder:
                 await self._open_stream(handler)
                 return await self._send_body(handler.error_event(_record_error(error, self._context)))
             self._upload.close()  # Free it now, because a reply can take hours.
-            if self._models.keep_alive is not None and not self._key.admin:
-                self._warnings.append("keep_alive was ignored, because it needs an admin key")
             if isinstance(started, bytes):
                 return await self._send_json(started)
             assert handler
@@ -151,7 +152,8 @@ class _Responder:
         priority = self._request.headers.get(_PRIORITY_HEADER)
         scheduling = self._key.restrict(check_scheduling(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER))
         if isinstance(route, GenerationRoute) and priority not in (None, scheduling.priority):
-            self._warnings.append(f"{_PRIORITY_HEADER} was lowered to this key's max_priority, {scheduling.priority}")
+            message = f"{_PRIORITY_HEADER} was lowered to this key's max_priority, {scheduling.priority}"
+            warn("lowered_value", _PRIORITY_HEADER, message)
         self._context.priority = scheduling.priority  # Only to label the log line and the metrics.
         return route.body.decode(fields) if route.body else None, scheduling
 
@@ -213,8 +215,7 @@ class _Responder:
         await self._send_body(body)
 
     async def _send_head(self, headers: Mapping[str, str]) -> None:
-        warnings = [(b"x-stoker-warning", warning.encode()) for warning in self._warnings]
-        await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw + warnings})
+        await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
 
     async def _send_body(self, body: bytes, *, more: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": more})

@@ -1,6 +1,7 @@
 """Prometheus metrics and the access log. Client text is never logged."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from stoker.generation.frames import FinishReason, Frame
 from stoker.generation.request.types import resolve_priority
 from stoker.logs import describe_error
 from stoker.protocol.request import Priority
+from stoker.request_warnings import RequestWarning
 from stoker.server.models.catalog import Catalog
 from stoker.tasks.turns.store import open_store
 
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _CLIENT_DISCONNECTED = 499  # As in nginx.
+_FIELD_NAME = re.compile(r"[\w.\[\]-]+")
 POLLED_ROUTES = ("/health", "/metrics")
 
 # Maps each EngineState field to its metric's name and help text.
@@ -97,6 +100,7 @@ class RequestContext:
         self.priority: Priority | None = None
         self.key: str | None = None  # The name of the request's API key.
         self.error_code: str | None = None
+        self.warnings: list[RequestWarning] = []
         self.frame: Frame | None = None  # The newest.
         self.finish_reasons: dict[int, FinishReason] = {}  # By choice.
         self.fields: dict[str, Any] = {}  # The log line's fields, which are complete once the request has ended.
@@ -124,7 +128,7 @@ class RequestContext:
             self.fields = {"model": model, "priority": resolve_priority(self.priority, infill=frame.fim is not None)}
             self._first_token = self._metrics.first_token.labels(**self.fields)
             self._inter_token = self._metrics.inter_token.labels(**self.fields)
-        self.frame = frame
+        self.frame, self.warnings = frame, frame.warnings
         self.finish_reasons |= {delta.index: delta.finish_reason for delta in frame.choices if delta.finish_reason}
         new = frame.usage.completion_tokens - before
         if new > 0:
@@ -144,6 +148,8 @@ class RequestContext:
             for kind in ("prompt", "cached", "completion"):
                 fields[f"{kind}_tokens"] = count = getattr(self.frame.usage, f"{kind}_tokens")
                 self._metrics.tokens.labels(fields["model"], kind).inc(count)
+        if self.warnings:
+            fields["warnings"] = ",".join(dict.fromkeys(map(_without_client_text, self.warnings)))
         if code := self.error_code or (None if self.response_sent else "client_left"):
             fields["error"] = code
         if self._cause:
@@ -151,6 +157,11 @@ class RequestContext:
         fields["ms"] = round(1000 * (time.perf_counter() - self._arrived))
         level = logging.DEBUG if route in POLLED_ROUTES else logging.INFO
         log.log(logging.ERROR if self.failed and self._cause else level, "request", extra={"fields": fields})
+
+
+def _without_client_text(warning: RequestWarning) -> str:
+    """An unknown field that does not look like a name may be prompt text from a wrongly quoted body."""
+    return f"{warning.code}:{warning.param}" if _FIELD_NAME.fullmatch(warning.param or "") else warning.code
 
 
 def with_access_log(app: ASGIApp, metrics: Metrics) -> ASGIApp:

@@ -20,6 +20,7 @@ from stoker.generation.pipeline import Pipeline, wrong_task_message
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import PoolingRequest
+from stoker.request_warnings import RequestWarning, warn
 
 MAX_INPUTS = 2048  # per submission to the engine, and so per HTTP request
 _TOKENIZER_BATCH = 64
@@ -30,6 +31,7 @@ Dimensions = Annotated[int, Meta(ge=1)]
 class Embeddings(Struct, frozen=True, eq=False):
     vectors: NDArray[np.float32]  # a row for each text
     usage: Usage
+    warnings: list[RequestWarning] = []
 
 
 class Ranked(NamedTuple):
@@ -139,7 +141,9 @@ class PoolingPipeline:
         """Returns how many text tokens fit beside the special tokens."""
         if not length + special:
             raise RequestError(f"Invalid {what}: it is empty, and this model adds no token of its own", param=name)
-        if length + special > self._context and not truncate:
+        if length + special > self._context and truncate:
+            warn("truncated_input", name, f"{what} was truncated to the model's {self._context} tokens")
+        elif length + special > self._context:
             count = length + special if length <= self._max_tokenized else f"more than {self._max_tokenized}"
             message = (
                 f"This model's maximum context length is {self._context} tokens. However, {what} has "

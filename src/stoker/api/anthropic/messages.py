@@ -12,7 +12,7 @@ import msgspec
 from stoker.api.anthropic.request import IGNORED, UNSUPPORTED, CountTokensBody, MessagesBody, read_request, signature
 from stoker.api.body import BodyDecoder
 from stoker.api.dialect import Call, GenerationRoute, JsonRoute, Models, Route, StreamingHandler
-from stoker.api.replies import Event, error_message, named_event, rename_error_fields, stoker_object
+from stoker.api.replies import Event, call_arguments, error_message, named_event, rename_fields, stoker_object
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -128,7 +128,7 @@ class MessagesHandler(StreamingHandler):
         pipeline = models.find(self.model)
         self._context = pipeline.context
         try:
-            with rename_error_fields({"thinking_budget": "thinking.budget_tokens"}):
+            with rename_fields({"thinking_budget": "thinking.budget_tokens"}):
                 return pipeline.submit(self.request)
         except RequestError as error:
             if error.code != "context_length_exceeded":
@@ -146,7 +146,7 @@ class MessagesHandler(StreamingHandler):
         if reply.text:
             content.append({"type": "text", "text": reply.text})
         for call in reply.tool_calls:
-            content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments or {}})
+            content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call_arguments(call)})
         ending = self._ending(reply.choices[0], reply.usage)
         message = self._message(reply.model, content, reply.usage)
         return msgspec.json.encode(message | ending | {"stoker": stoker_object(reply)})

@@ -6,26 +6,29 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 from msgspec import Meta, Struct
 
-from stoker.api.body import DefaultType, GenerationBody, ModelBody, Name, Whole, select
-from stoker.api.replies import rename_error_fields
-from stoker.checks import checked, unsupported
+from stoker.api.body import CheckedLater, DefaultType, GenerationBody, ModelBody, Name, Whole, select, warn_ignored
+from stoker.api.deferred_tools import defer_tools, definition
+from stoker.api.peer_fields import PEER_FIELDS
+from stoker.api.replies import rename_fields
+from stoker.checks import checked
 from stoker.errors import RequestError
-from stoker.generation.request.chat import TextPart, check_chat
-from stoker.generation.request.types import Chat, Constraint, Count, Effort, Sampling, check_sampling
+from stoker.generation.request.chat import TextPart, check_chat, unreadable_part, unsupported_part
+from stoker.generation.request.types import Chat, Constraint, Effort, Sampling, TokenLimit, Truncation, check_sampling
 from stoker.images.input import Base64, ImageInput, join_parts
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
+from stoker.request_warnings import warn
+from stoker.text.capabilities import thinking_switches
 
-IGNORED = {
-    "metadata", "service_tier", "speed", "inference_geo", "cache_control", "context_management", "diagnostics",
-    "fallbacks", "output_config.task_budget",
-}  # fmt: skip
+IGNORED = {"metadata", "service_tier", "speed", "inference_geo", "cache_control", "diagnostics", "fallbacks"}
 UNSUPPORTED: dict[str, Any] = {
+    **PEER_FIELDS,
     "mcp_servers": ([],),
     "resumption": ({"type": "disabled"},),
     **dict.fromkeys(("container", "compaction", "thread", "session"), ()),
 }
 # Claude Code starts its system prompt with this line. It differs between requests, so it would prevent cache hits.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_Functions = dict[str, dict[str, Any]]  # by name
 _SIGNATURE_PREFIX = "stoker:"
 _CUSTOM_BY_DEFAULT = DefaultType(lambda tool: "custom" if tool.get("type") is None else str(tool["type"]))
 
@@ -55,7 +58,7 @@ class ThinkingBlock(TypedDict):
 
 
 class RedactedThinkingBlock(TypedDict):
-    type: Literal["redacted_thinking"]  # It is skipped, because only Anthropic can decrypt it.
+    type: Literal["redacted_thinking"]
 
 
 class ToolUseBlock(TypedDict):
@@ -65,16 +68,21 @@ class ToolUseBlock(TypedDict):
     input: dict[str, Any]
 
 
+class OtherBlock(TypedDict):
+    type: str
+
+
 class ToolResultBlock(TypedDict):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: NotRequired[str | list[TextPart | ImageBlock | ToolReferenceBlock]]
+    content: NotRequired[str | list[TextPart | ImageBlock | ToolReferenceBlock | OtherBlock]]
     is_error: NotRequired[bool]
 
 
 _Block = (
     TextPart | ImageBlock | ToolReferenceBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
-)
+    | OtherBlock
+)  # fmt: skip
 
 
 class AnthropicMessage(TypedDict, total=False):
@@ -89,6 +97,7 @@ class AnthropicTool(TypedDict, total=False):
     description: str | None
     input_schema: Required[dict[str, Any]]
     strict: bool | None
+    defer_loading: bool | None
 
 
 class AnthropicToolChoice(Struct):
@@ -99,7 +108,7 @@ class AnthropicToolChoice(Struct):
 
 class ThinkingConfig(TypedDict, total=False):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
-    budget_tokens: Count
+    budget_tokens: TokenLimit
     display: Any
 
 
@@ -118,10 +127,12 @@ class CountTokensBody(ModelBody, SamplerFields[None], total=False):
     system: str | list[TextPart | ToolReferenceBlock]
     tools: list[Annotated[Whole[AnthropicTool], _CUSTOM_BY_DEFAULT]]
     tool_choice: AnthropicToolChoice
-    max_tokens: Count
+    max_tokens: TokenLimit
     seed: int
     stop_sequences: str | list[str]
     thinking: ThinkingConfig
+    context_management: CheckedLater[dict[str, Any]]
+    truncation: Truncation
     output_config: OutputConfig
     output_format: OutputFormat  # The older name of output_config.format.
 
@@ -148,20 +159,28 @@ def read_request(body: CountTokensBody) -> tuple[Chat, Sampling, Constraint | No
     thinking = body.get("thinking", {})
     config = body.get("output_config", {})
     choice = body.get("tool_choice", AnthropicToolChoice())
-    turns = _read_history(body)
+    tools = body.get("tools", [])
+    functions = [_function(tool) for tool in tools]
+    deferred = {one["name"]: one for tool, one in zip(tools, functions, strict=True) if tool.get("defer_loading")}
+    turns = _read_history(body, deferred)
+    _warn_of_context_edits(body.get("context_management"))
     chat = check_chat(
         turns,
-        tools=[_function(tool) for tool in body.get("tools", [])],
+        tools=[{"type": "function", "function": function} for function in functions],
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         thinking={"enabled": True, "disabled": False}.get(thinking.get("type", "")),
         reasoning_effort=config.get("effort"),
         continue_final_message=any(turn["role"] == "assistant" and not turn["tool_calls"] for turn in turns[-1:]),
+        # Thinking is off unless it is asked for. A model without a switch is left to think.
+        chat_template_kwargs=None if thinking else thinking_switches(False),
+        truncation=body.get("truncation"),
     )
+    chat = defer_tools(chat, deferred)
 
     given = select(body, [*SAMPLER_FIELDS, "max_tokens", "seed"])
     given |= {"stop": body.get("stop_sequences"), "thinking_budget": thinking.get("budget_tokens")}
-    with rename_error_fields({"stop": "stop_sequences"}):
+    with rename_fields({"stop": "stop_sequences"}):
         sampling = check_sampling(given)
 
     constraint = None
@@ -175,7 +194,14 @@ def read_request(body: CountTokensBody) -> tuple[Chat, Sampling, Constraint | No
 
 def _function(tool: AnthropicTool) -> dict[str, Any]:
     function = select(tool, ("name", "description")) | {"parameters": tool["input_schema"]} | select(tool, ["strict"])
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+    return {key: value for key, value in function.items() if value is not None}
+
+
+def _warn_of_context_edits(management: Any) -> None:
+    match management:
+        case None | {"edits": [] | [{"keep": "all"}]}:  # Stoker keeps everything anyway.
+            return
+    warn_ignored("context_management", "Stoker does not edit the history")
 
 
 def _tool_choice(choice: AnthropicToolChoice) -> str | dict[str, Any]:
@@ -184,8 +210,8 @@ def _tool_choice(choice: AnthropicToolChoice) -> str | dict[str, Any]:
     return {"function": {"name": checked(choice.name, Name, "tool_choice.name")}}
 
 
-def _read_history(body: CountTokensBody) -> list[dict[str, Any]]:
-    texts = _texts(body.get("system", []), "system")
+def _read_history(body: CountTokensBody, deferred: _Functions) -> list[dict[str, Any]]:
+    texts = _texts(body.get("system", []), "system", deferred)
     texts = [text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_HEADER) else text for text in texts]
     turns = [_turn("system", texts)] if any(texts) else []
 
@@ -195,53 +221,63 @@ def _read_history(body: CountTokensBody) -> list[dict[str, Any]]:
         content = message.get("content")
         if message["role"] == "system":
             if content and not (message.get("clear_at") == "next_user_message" and index < last_user):
-                turns.append(_turn("system", _texts(content, name)))
+                turns.append(_turn("system", _texts(content, name, deferred)))
         elif content is None:
             raise RequestError(f"{name} is required", param=name)
+        elif message["role"] == "user":
+            turns += _user_turns(content, name, deferred)
         else:
-            turns += _user_turns(content, name) if message["role"] == "user" else [_assistant_turn(content, name)]
+            turns.append(_assistant_turn(content, name))
     return turns
 
 
-def _user_turns(content: str | list[_Block], name: str) -> list[dict[str, Any]]:
+def _user_turns(content: str | list[_Block], name: str, deferred: _Functions) -> list[dict[str, Any]]:
     """Puts tool results first, because templates expect them right after their calls."""
     turns = []
     parts = []
-    for block, path in _blocks(content, name, "text", "image", "tool_result"):
+    for block, path in _blocks(content, name):
         if block["type"] == "tool_result":
-            turns.append(_result_turn(block, path))
+            turns.append(_result_turn(block, path, deferred))
         else:
-            parts.append(_part(block, path))
+            parts.append(_part(block, path, "user", deferred))
     return [*turns, _turn("user", parts)] if parts or not turns else turns
 
 
-def _result_turn(block: ToolResultBlock, name: str) -> dict[str, Any]:
-    blocks = _blocks(block.get("content", []), f"{name}.content", "text", "image", "tool_reference")
-    parts = list(filter(None, (_part(inner, path) for inner, path in blocks)))
+def _result_turn(block: ToolResultBlock, name: str, deferred: _Functions) -> dict[str, Any]:
+    blocks = _blocks(block.get("content", []), f"{name}.content")
+    parts = list(filter(None, (_part(inner, path, "tool", deferred) for inner, path in blocks)))
     if block.get("is_error"):  # Templates have no flag for errors.
         opening = parts.pop(0) if parts and isinstance(parts[0], str) else ""
         parts.insert(0, f"Error: {opening}")
     return _turn("tool", parts) | {"tool_call_id": block["tool_use_id"]}
 
 
-def _part(block: TextPart | ToolReferenceBlock | ImageBlock, name: str) -> str | ImageInput:
-    if block["type"] == "image":
-        source = block["source"]
-        return ImageInput(Base64(source.data) if isinstance(source, Base64Source) else source.url, name)
-    return block["text"] if block["type"] == "text" else block["tool_name"]
+def _part(block: Any, name: str, role: str, deferred: _Functions) -> str | ImageInput:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image", "source": source} if role != "system":
+            return ImageInput(Base64(source.data) if isinstance(source, Base64Source) else source.url, name)
+        case {"type": "tool_reference", "tool_name": str(tool)}:
+            return definition(deferred[tool]) if tool in deferred else tool
+    return unreadable_part(block["type"], name, role)
 
 
 def _assistant_turn(content: str | list[_Block], name: str) -> dict[str, Any]:
     texts = []
     thoughts = []
     calls = []
-    for block, _path in _blocks(content, name, "text", "thinking", "redacted_thinking", "tool_use"):
+    for block, path in _blocks(content, name):
         if block["type"] == "text":
             texts.append(block["text"])
         elif block["type"] == "thinking":
             thoughts.append(block["thinking"] or _hidden_thinking(block.get("signature", "")))
         elif block["type"] == "tool_use":
             calls.append({"id": block["id"], "function": {"name": block["name"], "arguments": block["input"]}})
+        elif block["type"] == "redacted_thinking":
+            warn("omitted_content", "messages", "Redacted thinking was left out, because only Anthropic can read it")
+        else:
+            raise unsupported_part(block["type"], path)
     return _turn("assistant", texts) | {"reasoning_content": "\n".join(thoughts) or None, "tool_calls": calls}
 
 
@@ -249,14 +285,11 @@ def _turn(role: str, parts: Sequence[str | ImageInput]) -> dict[str, Any]:
     return {"role": role, "content": join_parts(filter(None, parts))}
 
 
-def _texts(content: str | Sequence[_Block], name: str) -> list[str]:
-    return [str(_part(block, path)) for block, path in _blocks(content, name, "text", "tool_reference")]
+def _texts(content: str | Sequence[_Block], name: str, deferred: _Functions) -> list[str]:
+    return [str(_part(block, path, "system", deferred)) for block, path in _blocks(content, name)]
 
 
-def _blocks(content: str | Sequence[_Block], name: str, *allowed: str) -> Iterator[tuple[Any, str]]:
+def _blocks(content: str | Sequence[_Block], name: str) -> Iterator[tuple[Any, str]]:
     """Yields each block with its path in the request."""
     for index, block in enumerate([TextPart(type="text", text=content)] if isinstance(content, str) else content):
-        path = f"{name}[{index}]"
-        if block["type"] not in allowed:
-            raise unsupported(f"{path}.type", f"A block of type {block['type']!r} in {name}")
-        yield block, path
+        yield block, f"{name}[{index}]"

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, GenerationBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
-from stoker.api.openai.handler import UNSUPPORTED_LLAMA_CPP
+from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import data_event, error_body, logprob_object, stoker_object
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
@@ -39,16 +39,7 @@ _IGNORED = {
     "dynatemp_exponent", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
     "xtc_threshold", "mirostat_tau", "mirostat_eta", "adaptive_decay",
 }  # fmt: skip
-_UNSUPPORTED: dict[str, Any] = UNSUPPORTED_LLAMA_CPP | {
-    "tfs_z": (1,),
-    "top_n_sigma": (-1, 0),
-    "adaptive_target": (-1,),
-    "min_keep": (0, 1),
-    "post_sampling_probs": (False,),
-    "return_progress": (False,),
-    "image_data": ([],),
-    "session": (),
-}
+_UNSUPPORTED = PEER_FIELDS | {"session": ()}
 
 
 class LlamaCppBody(GenerationBody, Sampling, Constraints, total=False):
@@ -66,6 +57,7 @@ class LlamaCppBody(GenerationBody, Sampling, Constraints, total=False):
     n_indent: Count
     t_max_predict_ms: float | None
     return_tokens: bool
+    return_progress: bool
     timings_per_token: bool
     response_fields: list[str]
 
@@ -124,6 +116,7 @@ class LlamaCppHandler(StreamingHandler):
 
     def _read(self, body: Any) -> None:
         self._returns_tokens = body.get("return_tokens")
+        self._returns_progress = self.stream and body.get("return_progress", False)
         self._always_timed = body.get("timings_per_token")
         self._selected = body.get("response_fields")
         seconds = (body.get("t_max_predict_ms") or 0) / 1000
@@ -152,6 +145,8 @@ class LlamaCppHandler(StreamingHandler):
 
     def events(self, model: str, frame: Frame) -> bytes:
         events = []
+        if progress := frame.prompt_progress:
+            events.append(self._piece(0, Delta(index=0), frame.usage) | {"prompt_progress": progress})
         for delta in frame.choices:
             self._predicted[delta.index] += len(delta.token_ids)
             if delta.text or delta.token_ids:
@@ -214,7 +209,9 @@ class CompletionHandler(LlamaCppHandler):
         pipeline = models.find(self.model)
         choices = len(self._raw.prompts) * (self._sampling.get("n") or 1)
         limiter = LineLimiter(self._limits, pipeline.input_processor.tokenizer, choices)
-        request = self.scheduling.request(self._raw, self._sampling, constraint=self._constraint)
+        request = self.scheduling.request(
+            self._raw, self._sampling, constraint=self._constraint, return_progress=self._returns_progress
+        )
         return pipeline.submit(request, transform=lambda frame: self._record_time(limiter(frame)))
 
 
@@ -224,6 +221,7 @@ class InfillHandler(LlamaCppHandler):
         self._infill = Infill(
             body["input_prefix"], body["input_suffix"], body.get("fim_mode"), body.get("prompt", ""),
             body.get("input_extra", []), self._constraint, self._limits, self._record_time,
+            trims_prefix=True, return_progress=bool(body.get("return_progress")),
         )  # fmt: skip
 
     def submit(self, models: Models) -> Completion:

@@ -5,6 +5,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import product
 from typing import Annotated, Any, Literal, Required, TypedDict
 
 import msgspec
@@ -12,38 +13,53 @@ import msgspec
 from stoker.api.body import Absent, BodyDecoder, CheckedLater, GenerationBody, KeepAliveBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.api.replies import error_message, logprob_object, rename_error_fields, stoker_object
+from stoker.api.ollama.context import context_of, generate_prompt
+from stoker.api.peer_fields import PEER_FIELDS
+from stoker.api.replies import (
+    call_arguments,
+    error_message,
+    logprob_object,
+    rename_fields,
+    stoker_object,
+    warnings_field,
+)
 from stoker.checks import unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, ToolCall, aggregate
 from stoker.generation.output.completion import Completion
+from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.chat import ChatOptions, check_chat
 from stoker.generation.request.constraints import JSON_OBJECT
 from stoker.generation.request.types import Chat, Constraint, Count, Effort, Raw, Request, Sampling, check_sampling
 from stoker.images.input import Base64, ImageInput, Parts, join_parts
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
+from stoker.request_warnings import warn
 from stoker.tasks.infill import Infill
 
-_CONFLICTS = [("system", "raw"), ("suffix", "raw"), ("system", "suffix"), ("images", "raw"), ("images", "suffix")]
-# These configure model loading, permit truncating the prompt, or tune an unsupported sampler.
-_IGNORED = {"truncate", "shift"} | {
+_CONFLICTS = [
+    ("system", "raw"),
+    ("suffix", "raw"),
+    ("system", "suffix"),
+    *product(("images", "context"), ("raw", "suffix")),
+]
+# These configure model loading, permit shifting the context, or tune an unsupported sampler.
+_IGNORED = {"shift"} | {
     f"options.{name}"
     for name in (
-        "num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv",
+        "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv",
         "use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only", "draft_num_predict", "mirostat_tau",
         "mirostat_eta",
     )
 }  # fmt: skip
 _UNSUPPORTED: dict[str, Any] = {
+    **PEER_FIELDS,
+    **{f"options.{name}": off for name, off in PEER_FIELDS.items()},
     "images": ([],),  # In a chat, they belong in the messages.
     "context": ([],),
     "template": ("",),
     "session": (),
     "tool_choice": ("auto",),
     "_debug_render_only": (False,),
-    "options.mirostat": (0,),
-    "options.typical_p": (1,),
-    "options.tfs_z": (1,),
     "options.penalize_newline": (True,),
     **dict.fromkeys(("width", "height", "steps"), (0,)),
 }
@@ -56,12 +72,14 @@ class OllamaOptions(SamplerFields[None], total=False):
     stop: str | list[str]
     repeat_penalty: CheckedLater[float]
     repeat_last_n: int
+    num_ctx: CheckedLater[int]
 
 
 class OllamaBody(GenerationBody, KeepAliveBody, total=False):
     options: OllamaOptions
     format: Literal["", "json"] | dict[str, Any]
     think: bool | Effort
+    truncate: bool
     logprobs: bool
     top_logprobs: Count
 
@@ -87,6 +105,7 @@ class OllamaGenerateBody(OllamaBody, total=False):
     system: str
     raw: bool
     images: list[str]
+    context: list[int]
 
 
 def error_body(error: StokerError, _status: int = 500) -> bytes:
@@ -110,6 +129,7 @@ class OllamaHandler(StreamingHandler):
         self.model = model_name(self.model)
         self.stream = body.get("stream", True)
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
+        self._num_ctx = body.get("options", {}).get("num_ctx")
         sampling = _read_sampling(body)
         schema = JSON_OBJECT if body.get("format") == "json" else body.get("format", "")
         constraint = None if schema == "" else Constraint("json_schema", schema, "format")
@@ -124,11 +144,18 @@ class OllamaHandler(StreamingHandler):
         if self.request:
             return self._generate(models, self.request)
         if self._keep_alive == 0:
-            return self._line(models.unload(self.model).name, done=True, done_reason="unload")
-        return self._line(models.load(self.model).name, done=True, done_reason="load")
+            return self._line(models.unload(self.model).name, done=True, done_reason="unload", **warnings_field())
+        return self._line(models.load(self.model).name, done=True, done_reason="load", **warnings_field())
 
-    def _generate(self, models: Models, request: Request) -> Completion:
-        return models.find(self.model).submit(request)
+    @abstractmethod
+    def _generate(self, models: Models, request: Request) -> Completion: ...
+
+    def _find(self, models: Models) -> Pipeline:
+        pipeline = models.find(self.model)
+        if isinstance(self._num_ctx, int) and self._num_ctx > pipeline.context:
+            message = f"options.num_ctx was lowered to the server's context of {pipeline.context} tokens"
+            warn("lowered_value", "options.num_ctx", message)
+        return pipeline
 
     def observe(self, frame: Frame) -> None:
         if self._first_token is None and frame.choices:
@@ -182,6 +209,10 @@ class ChatHandler(OllamaHandler):
     def _read(self, body: OllamaChatBody) -> None:
         self._read_common(body, _read_chat(body))
 
+    def _generate(self, models: Models, request: Request) -> Completion:
+        with rename_fields({"max_tokens": "options.num_predict"}):
+            return self._find(models).submit(request)
+
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         extras = {key: value for key, value in (("thinking", reasoning), ("tool_calls", calls)) if value}
         return {"message": {"role": "assistant", "content": text, **extras}}
@@ -192,13 +223,22 @@ class GenerateHandler(OllamaHandler):
         self._read_common(body, _read_prompt(body))
         self._prompt = body.get("prompt", "")
         self._suffix = body.get("suffix")
+        self._context = body.get("context", [])
+        self._truncate = body.get("truncate")
+        self._prompt_ids: list[int] | None = None  # A raw prompt or a suffix gets no context back, as in Ollama.
 
     def _generate(self, models: Models, request: Request) -> Completion:
         if self._suffix:
             infill = Infill(self._prompt, self._suffix, constraint=request.constraint)
             return models.infill(self.model, infill, request.sampling, self.scheduling)
-        with rename_error_fields({"messages": "prompt"}):
-            return super()._generate(models, request)
+        pipeline = self._find(models)
+        with rename_fields({"messages": "prompt", "max_tokens": "options.num_predict"}):
+            prompt = generate_prompt(pipeline.input_processor, request, self._context, self._truncate)
+            self._prompt_ids = context_of(prompt) if isinstance(request.prompt, Chat) else None
+            return pipeline.submit(request, prompts=[prompt])
+
+    def _ending(self, reply: Reply) -> dict[str, Any]:
+        return super()._ending(reply) | ({"context": self._prompt_ids + reply.token_ids} if self._prompt_ids else {})
 
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         return {"response": text, "thinking": reasoning} if reasoning else {"response": text}
@@ -219,7 +259,7 @@ def _read_chat(body: OllamaChatBody) -> Chat | None:
     if not turns:
         return None
     continues = turns[-1]["role"] == "assistant" and not turns[-1]["tool_calls"]
-    return check_chat(turns, **_thinking(body) | {"tools": body.get("tools"), "continue_final_message": continues})
+    return check_chat(turns, **_chat_options(body) | {"tools": body.get("tools"), "continue_final_message": continues})
 
 
 def _read_prompt(body: OllamaGenerateBody) -> Chat | Raw | None:
@@ -232,7 +272,7 @@ def _read_prompt(body: OllamaGenerateBody) -> Chat | Raw | None:
     if body.get("raw") or body.get("suffix"):
         return Raw([prompt])
     contents = {"system": body.get("system"), "user": _with_images(prompt, body.get("images"), "images")}
-    return check_chat([{"role": role, "content": one} for role, one in contents.items() if one], **_thinking(body))
+    return check_chat([{"role": role, "content": one} for role, one in contents.items() if one], **_chat_options(body))
 
 
 def _read_sampling(body: OllamaBody) -> Sampling:
@@ -245,15 +285,18 @@ def _read_sampling(body: OllamaBody) -> Sampling:
         given["repetition_penalty"] = 1
     elif window != -1 and given["repetition_penalty"] not in (None, 1):
         raise unsupported("options.repeat_last_n", "A repeat_penalty over part of the context (options.repeat_last_n)")
-    with rename_error_fields({"stop": "options.stop", "repetition_penalty": "options.repeat_penalty"}):
+    with rename_fields({"stop": "options.stop", "repetition_penalty": "options.repeat_penalty"}):
         return check_sampling(given)
 
 
-def _thinking(body: OllamaBody) -> ChatOptions:
+def _chat_options(body: OllamaBody) -> ChatOptions:
+    options = ChatOptions()
+    if "truncate" in body:
+        options["truncation"] = "auto" if body["truncate"] else "disabled"
     think = body.get("think")
     if isinstance(think, bool | None):
-        return {"thinking": think}
-    return {"thinking": think != "none", "reasoning_effort": think}
+        return options | {"thinking": think}
+    return options | {"thinking": think != "none", "reasoning_effort": think}
 
 
 def _with_images(text: str, images: list[str] | None, name: str) -> str | Parts:
@@ -272,7 +315,7 @@ def _calls(choice: Choice) -> list[dict[str, Any]]:
 
 def _function(index: int, call: ToolCall) -> dict[str, Any]:
     raw = {"raw_arguments": call.raw_arguments} if call.arguments is None else {}
-    return {"index": index, "name": call.name, "arguments": call.arguments or {}, **raw}
+    return {"index": index, "name": call.name, "arguments": call_arguments(call), **raw}
 
 
 _GENERATE = BodyDecoder(OllamaGenerateBody, _UNSUPPORTED, _IGNORED)

@@ -10,6 +10,7 @@ import msgspec
 
 from stoker.api.body import Absent, Alias, CheckedLater, GenerationBody, reject_unsupported, select
 from stoker.api.dialect import Models, StreamingHandler
+from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import data_event, error_body, stoker_object
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, FinishReason, Frame, Reply, Usage
@@ -44,30 +45,22 @@ _CONSTRAINT_ALIASES = {
 
 IGNORED = {
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
-    "prompt_cache_options", "parallel_tool_calls", "prediction", "reasoning_effort", "verbosity", "cache_prompt",
-    "id_slot", "samplers", "response_fields", "t_max_prompt_ms", "guided_decoding_backend",
+    "prompt_cache_options", "parallel_tool_calls", "prediction", "cache_prompt", "id_slot", "response_fields",
+    "t_max_prompt_ms", "guided_decoding_backend",
 }  # fmt: skip
 
-# llama.cpp's routes refuse these too.
-UNSUPPORTED_LLAMA_CPP: dict[str, Any] = {
-    "typical_p": (1,),
-    "lora": ([],),
-    "grammar_lazy": (False,),
-    **dict.fromkeys(("mirostat", "xtc_probability", "dry_multiplier", "dynatemp_range"), (0,)),
-}
-UNSUPPORTED = UNSUPPORTED_LLAMA_CPP | {
+UNSUPPORTED = PEER_FIELDS | {
     "suffix": ("",),
     "modalities": (["text"],),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("tools", "functions", "bad_words", "documents"), ([],)),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "add_special_tokens"), (True,)),
-    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("tools", "functions"), ([],)),
+    **dict.fromkeys(("add_generation_prompt", "add_special_tokens"), (True,)),
+    **dict.fromkeys(("echo", "continue_final_message"), (False,)),
     "structured_outputs.disable_any_whitespace": (False,),
     "structured_outputs.disable_additional_properties": (False,),
     **dict.fromkeys((
-        "audio", "web_search_options", "moderation", "fim_mode", "chat_template", "allowed_token_ids",
-        "prompt_logprobs", "truncate_prompt_tokens", "structural_tag", "guided_whitespace_pattern",
-        "structured_outputs.structural_tag", "structured_outputs.whitespace_pattern", "input_embeds", "prompt_embeds",
+        "audio", "web_search_options", "moderation", "fim_mode", "input_embeds",
+        "structured_outputs.structural_tag", "structured_outputs.whitespace_pattern",
     ), ()),
 }  # fmt: skip
 
@@ -87,6 +80,7 @@ class StructuredOutputs(TypedDict, total=False):
 
 class OpenAIBody(GenerationBody, Sampling, Constraints, ExtraOutputs, total=False):
     stream_options: StreamOptions
+    return_progress: bool
     session: SessionRef
     max_completion_tokens: Annotated[int, Alias("max_tokens")]
     max_output_tokens: Annotated[int, Alias("max_tokens")]
@@ -94,6 +88,8 @@ class OpenAIBody(GenerationBody, Sampling, Constraints, ExtraOutputs, total=Fals
     min_new_tokens: Annotated[int, Alias("min_tokens")]
     repeat_penalty: Annotated[float, Alias("repetition_penalty")]
     thinking_token_budget: Annotated[int, Alias("thinking_budget")]
+    thinking_budget_tokens: Annotated[int, Alias("thinking_budget")]
+    sampling_seed: Annotated[int, Alias("seed")]
     best_of: CheckedLater[int]  # Only 1 and the value of `n` are supported.
     json_schema: dict[str, Any] | str  # type: ignore[misc]
     grammar: Annotated[str, Absent(("",))]  # type: ignore[misc]
@@ -118,7 +114,10 @@ class OpenAIHandler(StreamingHandler):
         sampling = check_sampling(select(body, Sampling.__annotations__))
         constraint = _read_constraint(body)
         extras = take_extra_outputs(dict(body))
-        self.request = self.scheduling.request(prompt, sampling, constraint=constraint, extra_outputs=extras)
+        progress = self.stream and body.get("return_progress", False)
+        self.request = self.scheduling.request(
+            prompt, sampling, constraint=constraint, extra_outputs=extras, return_progress=progress
+        )
         reject_unsupported(body, {"best_of": (1, sampling.get("n"))})
         self._wants_logprobs = sampling.get("logprobs")
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
@@ -156,6 +155,9 @@ class OpenAIHandler(StreamingHandler):
             extras = {delta.index: _extras(delta) for delta in frame.choices}
             choices = [one | extras[one["index"]] if one["finish_reason"] else one for one in choices]
         chunks = [self._envelope(self.chunk_object, model, [choice]) for choice in choices]
+        if progress := frame.prompt_progress:
+            empty = self._envelope(self.chunk_object, model, [self.empty_choice])
+            chunks.insert(0, empty | {"prompt_progress": progress})
         if self._options.continuous_usage_stats or self._options.include_usage:
             for chunk in chunks:
                 chunk["usage"] = _usage(frame.usage) if self._options.continuous_usage_stats else None

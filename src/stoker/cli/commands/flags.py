@@ -10,7 +10,7 @@ import typer
 
 from stoker.cli.commands import usage_errors
 from stoker.cli.commands.environment import KNOWN_VARIABLES
-from stoker.options import engine_options
+from stoker.options import Overflow, engine_options
 
 
 def flag(name: str, metavar: str | None, description: str, **settings: Any) -> Any:
@@ -25,6 +25,13 @@ MODEL_HELP = "A Hugging Face id (org/name, or org/name:QUANT for GGUF), a folder
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 TemplateFile = Annotated[
     Path | None, flag("chat_template", "FILE", "A Jinja file to use in place of the model's chat template.")
+]
+TemplateKwargs = Annotated[
+    str | None, flag("chat_template_kwargs", "JSON", "Default variables for the chat template, as a JSON object.")
+]
+OnOverflow = Annotated[
+    Overflow | None,
+    flag("overflow", None, "What to do with a conversation that outgrows the context. Default: refuse."),
 ]
 
 MaxTokens = Annotated[int | None, typer.Option(metavar="N", min=0, help="Maximum tokens in a reply.")]

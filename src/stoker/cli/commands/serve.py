@@ -8,10 +8,19 @@ import typer
 
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.cli.commands import prepare_process, usage_errors
-from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, TemplateFile, flag, with_fleet_flags
+from stoker.cli.commands.flags import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    MODEL_HELP,
+    OnOverflow,
+    TemplateFile,
+    TemplateKwargs,
+    flag,
+    with_fleet_flags,
+)
 from stoker.errors import RequestError
 from stoker.logs import FORMAT_VARIABLE, exit_if_a_thread_fails
-from stoker.options import EngineOptions, parse_api_key, parse_size
+from stoker.options import EngineOptions, chat_defaults, parse_api_key, parse_size
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +71,8 @@ def serve(
     ] = None,
     log_format: Annotated[Literal["text", "json"], flag("log_format", None, "The format of log lines.")] = "text",
     chat_template: TemplateFile = None,
+    chat_template_kwargs: TemplateKwargs = None,
+    overflow: OnOverflow = None,
     options: EngineOptions,
 ) -> None:
     """Serve models over an OpenAI-compatible HTTP API."""
@@ -75,6 +86,7 @@ def serve(
         _refuse_empty_variables(api_key=api_key, tls_cert=tls_cert, tls_key=tls_key, config=config)
         api_key = None if api_key is None else parse_api_key(api_key)
         tls = load_tls(tls_cert, tls_key)
+        defaults = chat_defaults(chat_template_kwargs, overflow)
         idle_seconds = parse_keep_alive(keep_alive)
         memory_bytes = parse_size(memory, "memory") if memory else None
         if memory_bytes == 0:
@@ -89,7 +101,7 @@ def serve(
     _warn_of_unusable_access(api_key, allow_host or [], allow_origin or [])
     tables = read_config(config, api_key) if config else Config()
     daemon.serve(
-        ServeArgs(models or (), options, chat_template, fim_model, tables, idle_seconds), host, port,
+        ServeArgs(models or (), options, chat_template, fim_model, tables, idle_seconds, defaults), host, port,
         memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, allowlist=allowlist, tls=tls,
         api_key=api_key, allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
     )  # fmt: skip

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from stoker.block_files import MediaRun
 from stoker.errors import ModelError, RequestError
 from stoker.generation.input.chat_format import ChatFormat
+from stoker.generation.request.chat import omission_note
 from stoker.generation.request.types import Chat
 from stoker.images.allowlist import MediaAllowlist
-from stoker.images.input import ImageInput, Parts, images_in
+from stoker.images.input import NO_IMAGES, ImageInput, Parts, images_in, join_parts
 from stoker.models.checkpoint import Checkpoint, read_json
 from stoker.models.families import VISION
 from stoker.models.tokenizers.tokenizer import Tokenizer
@@ -39,6 +40,22 @@ def media_runs(images: Sequence[ImagePlaceholder]) -> list[MediaRun]:
     return [(first, last, image.hash) for image, offsets in images for first, last in offsets]
 
 
+def without_unusable_images(chat: Chat, multimodal: "MultimodalProcessor | None") -> Chat:
+    """Puts a note in place of each image in a tool's result that the model cannot take."""
+    if not images_of([message for message in chat.messages if message["role"] == "tool"]):
+        return chat
+    images = images_of(chat.messages)
+    reasons = multimodal.unusable(images) if multimodal else dict.fromkeys(images, NO_IMAGES)
+
+    def with_notes(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] != "tool" or not any(image in reasons for image in images_in(message["content"])):
+            return message
+        parts = (omission_note(part.name, reasons[part]) if part in reasons else part for part in message["content"])
+        return message | {"content": join_parts(parts)}
+
+    return replace(chat, messages=list(map(with_notes, chat.messages)))
+
+
 class MultimodalProcessor:
     """Reads the model's processor files on first use, so text requests work without them."""
 
@@ -52,9 +69,16 @@ class MultimodalProcessor:
         try:
             loader = self._loader
         except (ModelError, ValueError) as error:
-            reason = f"This model's processor files are missing or unusable ({error}), so it takes no images"
+            reason = f"{NO_IMAGES}, because its processor files are missing or unusable ({error})"
             raise images[0].unsupported(reason) from None
         return loader.load(images, copies)
+
+    def unusable(self, images: Sequence[ImageInput]) -> dict[ImageInput, str]:
+        try:
+            loader = self._loader
+        except (ModelError, ValueError):
+            return dict.fromkeys(images, NO_IMAGES)
+        return loader.unusable(images)
 
     def prepare(self, chat_format: ChatFormat, chat: Chat, *, constrained: bool, copies: int) -> PreparedChat:
         processed = self.load(images_of(chat.messages), copies)

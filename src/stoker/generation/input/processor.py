@@ -4,7 +4,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
@@ -13,12 +13,21 @@ from stoker.checks import MAX_COUNTED_LENGTH, MAX_PROMPT_TOKENS, require_at_most
 from stoker.errors import RequestError
 from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.input.grammars.reply import reply_grammar
-from stoker.generation.input.multimodal import ImagePlaceholder, MultimodalProcessor, PreparedChat, images_of
+from stoker.generation.input.multimodal import (
+    ImagePlaceholder,
+    MultimodalProcessor,
+    PreparedChat,
+    images_of,
+    without_unusable_images,
+)
+from stoker.generation.input.truncation import drop_oldest
 from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
 from stoker.images.input import ImageInput
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.options import ChatDefaults
 from stoker.protocol.request import MAX_SCORED_IDS, GenerationRequest, LogprobParams, ReasoningMarkers
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerParams
+from stoker.request_warnings import warn
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
 
@@ -43,9 +52,10 @@ class InputProcessor:
     sampling_defaults: dict[str, float | int]
     wrong_task_error: str | None = None  # the error message, if the model cannot generate
     multimodal: MultimodalProcessor | None = None
+    chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)
 
     def __post_init__(self) -> None:
-        self._format = ChatFormat(self.template) if self.template else None
+        self._format = ChatFormat(self.template, self.chat_defaults.chat_template_kwargs) if self.template else None
 
     @property
     def features(self) -> frozenset[str]:
@@ -61,6 +71,13 @@ class InputProcessor:
         """Counts the prompt's tokens, even if they exceed the context."""
         return sum(map(len, self.tokenizer.encode_parts(self._prepare(chat)[0], "messages", marked=True)))
 
+    def truncates(self, chat: Chat) -> bool:
+        return chat.truncation == "auto" if chat.truncation else self.chat_defaults.overflow == "drop-oldest"
+
+    def prompt_limit(self, request: Request) -> int:
+        """Returns the length to which a prompt is truncated. It leaves up to an eighth of the context for the reply."""
+        return self.context - max(1, min(request.sampling.get("max_tokens", self.context) or 0, self.context // 8))
+
     def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
         """`encode` replaces the tokenizer for a chat, so that a caller can reuse stored ids."""
         self._check_generates()
@@ -72,6 +89,9 @@ class InputProcessor:
             contents = (message["content"] for message in source.messages)
             if sum(len(one) for one in contents if isinstance(one, str)) > MAX_COUNTED_LENGTH:
                 raise self._overflow(name, f"more than {self.context}")
+            if self.truncates(source):
+                limit = self.prompt_limit(request)
+                source = drop_oldest(source, limit, self.context, self._bounded_count, self._count_text)
             text, parser_config, processed = self._prepare(source, request.constraint is not None, choices)
             if encode:
                 self.check_length(text, name, marked=True)
@@ -130,6 +150,7 @@ class InputProcessor:
             stop_token_ids=None if stop_ids is None else list(dict.fromkeys(stop_ids)),
             ignore_eos=bool(sampling.get("ignore_eos")),
             start_by=request.start_by,
+            return_progress=request.return_progress,
             return_hidden_states=bool(extra.get("return_hidden_states")),
         )
         if sampling.get("logprobs") or scored_ids:
@@ -144,6 +165,8 @@ class InputProcessor:
         sampling = request.sampling
         room = self.context - len(prompt.ids)
         max_tokens = min(sampling.get("max_tokens") or 0, room) if "max_tokens" in sampling else room
+        if (sampling.get("max_tokens") or 0) > room:
+            warn("lowered_value", "max_tokens", f"max_tokens was lowered to {room}, which is what the context has left")
         if shared.min_tokens > max_tokens:
             message = f"min_tokens is more than the {max_tokens} tokens this reply may have"
             raise RequestError(message, param="min_tokens")
@@ -171,9 +194,17 @@ class InputProcessor:
         return self.multimodal
 
     def _prepare(self, chat: Chat, constrained: bool = False, choices: int = 1) -> PreparedChat:
+        chat = without_unusable_images(chat, self.multimodal)
         if images := images_of(chat.messages):
             return self.multimodal_for(images).prepare(self._chat_format, chat, constrained=constrained, copies=choices)
         return *self._chat_format.prepare(chat, constrained=constrained), []
+
+    def _bounded_count(self, chat: Chat) -> int:
+        """Like `count`, but stops once the prompt fills the context."""
+        return self._count_text(self._prepare(chat)[0])
+
+    def _count_text(self, marked: str) -> int:
+        return len(self.tokenizer.encode_up_to(marked, self.context, "messages", marked=True))
 
     def _check_generates(self) -> None:
         if self.wrong_task_error:

@@ -9,12 +9,14 @@ from msgspec import Meta, Struct
 
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.types import Chat, Effort
+from stoker.generation.request.types import Chat, Effort, Truncation
 from stoker.images.input import ImageInput, Parts, images_in, join_parts
 from stoker.json_limits import JsonBudget
+from stoker.request_warnings import warn
 
 PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # takes a content part and its name for errors
 Detail = Literal["auto", "low", "high", "original"] | None
+_FILE_TYPES = ("file", "input_file", "document")
 
 
 class ChatOptions(TypedDict, total=False):
@@ -25,6 +27,7 @@ class ChatOptions(TypedDict, total=False):
     reasoning_effort: Effort | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    truncation: Truncation | None
 
 
 class _Signature(Struct):
@@ -128,6 +131,7 @@ def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
         reasoning_effort=option("reasoning_effort", Effort),
         continues=continues,
         template_variables=option("chat_template_kwargs", dict[str, Any]),
+        truncation=option("truncation", Truncation),
     )
 
 
@@ -193,7 +197,7 @@ def check_content(content: Any, name: str, readers: Mapping[str, PartReader], ro
     if isinstance(content, str):
         return content
     parts = content if _has_image_objects(content) else checked(content, str | list[dict[str, Any]], name)
-    read = parts if isinstance(parts, Parts) else join_parts(_read_parts(parts, name, readers))
+    read = parts if isinstance(parts, Parts) else join_parts(_read_parts(parts, name, readers, role))
     images = images_in(read)
     if images and role not in ("user", "tool"):
         message = f"Invalid {images[0].name}: only a user's message or a tool's result can hold an image"
@@ -201,15 +205,40 @@ def check_content(content: Any, name: str, readers: Mapping[str, PartReader], ro
     return read
 
 
-def _read_parts(parts: Sequence[Any], name: str, readers: Mapping[str, PartReader]) -> list[str | ImageInput]:
+def _read_parts(
+    parts: Sequence[Any], name: str, readers: Mapping[str, PartReader], role: str
+) -> list[str | ImageInput]:
     read = []
     for index, given in enumerate(parts):
         part = given if isinstance(given, Mapping) else checked(given, dict[str, Any], f"{name}[{index}]")
         kind = checked(part.get("type"), str, f"{name}[{index}].type")
-        if kind not in readers:
-            raise unsupported(f"{name}[{index}].type", f"Content of type {kind!r} in {name}")
-        read.append(readers[kind](part, f"{name}[{index}]"))
+        path = f"{name}[{index}]"
+        read.append(readers[kind](part, path) if kind in readers else unreadable_part(kind, path, role))
     return read
+
+
+def unreadable_part(kind: str, name: str, role: str) -> str:
+    """Returns a note for a part of a tool's result. In any other message, the part is refused."""
+    if role != "tool":
+        raise unsupported_part(kind, name)
+    what = "PDFs or other files" if kind in _FILE_TYPES else f"content of type {kind[:64]!r}"
+    return omission_note(name, f"this model cannot read {what}")
+
+
+def unsupported_part(kind: str, name: str) -> RequestError:
+    if kind in _FILE_TYPES:  # On these words, Claude Code removes the file from its history.
+        message = f"This model does not support PDF input or other files, but {name} has the type {kind!r}"
+        return RequestError(message, param=f"{name}.type", code="unsupported_parameter")
+    return unsupported(f"{name}.type", f"Content of type {kind!r} in {name}")
+
+
+def omission_note(name: str, reason: str) -> str:
+    """Returns the text that replaces a part of a tool's result.
+
+    An agent sends the result with every later request, so refusing it would end the session.
+    """
+    warn("omitted_content", name, f"{name} was replaced with a note to the model: {reason}")
+    return f"[Part of this result was left out: {reason}.]"
 
 
 def _has_image_objects(content: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any, TypedDict
 
+from stoker.checks import checked
 from stoker.generation.request import types
 from stoker.generation.request.chat import ChatOptions, check_chat
 from stoker.generation.request.constraints import Constraints, take_constraint
@@ -18,7 +19,7 @@ class InfillKeywords(types.Sampling, Constraints, SchedulingKeywords, total=Fals
 
 
 class RawKeywords(InfillKeywords, types.ExtraOutputs, total=False):
-    pass
+    return_progress: bool | None
 
 
 class ChatKeywords(RawKeywords, ChatOptions, total=False):
@@ -41,4 +42,6 @@ def _request(
 ) -> types.Request:
     constraint = take_constraint(keywords)
     extra = types.take_extra_outputs(keywords)
-    return scheduling.request(prompt, types.check_sampling(keywords), constraint=constraint, extra_outputs=extra)
+    progress = bool(checked(keywords.pop("return_progress", None), bool | None, "return_progress"))
+    sampling = types.check_sampling(keywords)
+    return scheduling.request(prompt, sampling, constraint=constraint, extra_outputs=extra, return_progress=progress)

@@ -14,10 +14,12 @@ from stoker.wire.requests import RESERVED_PARAMS
 MAX_CHOICES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+_TOKEN_LIMITS = ("max_tokens", "thinking_budget")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Truncation = Literal["auto", "disabled"]
 Count = Annotated[int, Meta(ge=0)]
+TokenLimit = Annotated[int, Meta(ge=-1)]  # -1 is no limit
 CacheSalt = Annotated[str, Meta(max_length=1024)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
@@ -25,7 +27,7 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 class Sampling(SamplerFields[None], total=False):
     """The sampling keywords. None leaves a field at the model's default."""
 
-    max_tokens: Count | None
+    max_tokens: TokenLimit | None
     min_tokens: Count | None
     logit_bias: Mapping[int, Annotated[float, Meta(ge=-100, le=100)]] | None
     seed: int | None
@@ -33,7 +35,7 @@ class Sampling(SamplerFields[None], total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None
-    thinking_budget: Count | None
+    thinking_budget: TokenLimit | None
     logprobs: bool | None
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None
 
@@ -123,6 +125,7 @@ def check_sampling(given: Mapping[str, Any]) -> Sampling:
             raise unsupported(name)
         if value is not None:
             values[name] = checked(value, Sampling.__annotations__[name], name)
+    values = {name: value for name, value in values.items() if not (name in _TOKEN_LIMITS and value == -1)}
     if values.get("top_logprobs") and not values.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
     return cast(Sampling, values)

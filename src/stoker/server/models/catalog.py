@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from stoker.api.body import warn_ignored
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion
@@ -100,11 +101,9 @@ class Lease:
         return self._catalog.models
 
     def describe(self, name: str | None, task: str = "generate") -> ServedModel:
+        if named := self._named(name):
+            return named
         models = self.list_models()
-        for spelling in (name, f"{name}:latest"):  # Ollama's routes strip that tag.
-            for model in models:
-                if name and spelling in (model.name, *model.aliases):
-                    return model
         if ".." in (name or "").split("/"):
             raise RequestError("model is the id of a served model, never a path", param="model")
         main = [model for model in models if model.spec.main]
@@ -132,14 +131,25 @@ class Lease:
     def unload(self, name: str | None) -> ServedModel:
         self._key.require_admin("Unloading a model")
         model = self.describe(name)
+        if name and not self._named(name):
+            raise RequestError(
+                f"model was not found; the only one is {model.name}", param="model", code="model_not_found"
+            )
         if model.spec.external:
             message = f"{model.name} cannot be unloaded, since this server did not start its engines"
             raise RequestError(message, param="model", code="conflict")
         self._catalog.loader.unload(model)
         return model
 
+    def _named(self, name: str | None) -> ServedModel | None:
+        models = self.list_models()
+        spellings = (name, f"{name}:latest") if name else ()  # Ollama's routes strip that tag.
+        return next((model for one in spellings for model in models if one in (model.name, *model.aliases)), None)
+
     def _loaded(self, name: str | None, task: str) -> ServedModel:
         model = self.describe(name, task)
+        if self.keep_alive is not None and not self._key.admin:
+            warn_ignored("keep_alive", "it needs an admin key")
         with self._lock:
             if self._closed:
                 raise EngineError("The request has ended", code="engine_unavailable")

@@ -216,7 +216,8 @@ class Loader:
                 with self._changed:
                     model.engine = None
                     model.reserved = 0
-            pipeline = Pipeline(model.engine or self._start_engine(model), model.spec.template, model.spec.allowlist)
+            engine = model.engine or self._start_engine(model)
+            pipeline = Pipeline(engine, model.spec.template, model.spec.allowlist, model.spec.chat_defaults)
             with self._changed:
                 model.set_loaded(pipeline)
                 model.loading = None

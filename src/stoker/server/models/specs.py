@@ -12,7 +12,7 @@ from stoker.errors import ModelError, StokerError
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.hub.installed import installed_models
 from stoker.models.hub.locate import Located, locate, with_draft_model_located
-from stoker.options import EngineOptions
+from stoker.options import ChatDefaults, EngineOptions
 from stoker.server.config import Config, ModelConfig
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ class ModelSpec(NamedTuple):
     model: Located
     options: EngineOptions = EngineOptions()
     template: Path | None = None
+    chat_defaults: ChatDefaults = ChatDefaults()
     aliases: Sequence[str] = ()
     sampling: Mapping[str, Any] = {}
     keep_alive: float = math.inf
@@ -45,6 +46,7 @@ class ServeArgs(NamedTuple):
     fim_model: str | None = None
     config: Config = Config()
     keep_alive: float | None = None
+    chat_defaults: ChatDefaults = ChatDefaults()
 
 
 def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
@@ -113,12 +115,14 @@ def _configured(spec: ModelSpec, args: ServeArgs, table: ModelConfig | None) -> 
         options = _applicable_options(spec.model.path, options)
     spec = spec._replace(template=args.template if spec.main else None, external=bool(options.listen))
     keep_alives = [args.keep_alive, math.inf if spec.at_start else _DEFAULT_KEEP_ALIVE]
+    defaults = args.chat_defaults
     if table:
+        defaults = replace(defaults, **table.chat_defaults)
         options = replace(options, **table.options)
         spec = spec._replace(template=table.template or spec.template, aliases=table.aliases, sampling=table.sampling)
         keep_alives.insert(0, table.keep_alive)
     keep_alive = math.inf if spec.external else next(one for one in keep_alives if one is not None)
-    return spec._replace(options=with_draft_model_located(options), keep_alive=keep_alive)
+    return spec._replace(options=with_draft_model_located(options), chat_defaults=defaults, keep_alive=keep_alive)
 
 
 def _applicable_options(path: Path, options: EngineOptions) -> EngineOptions:

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.generation.frames import Frame, TurnId, aggregate_choice
-from stoker.generation.input.multimodal import media_runs
+from stoker.generation.input.multimodal import media_runs, without_unusable_images
 from stoker.generation.input.processor import Prompt
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
@@ -134,6 +134,7 @@ class NewTurn:
             content = replace(content, parent_reply=history.as_message(kept, history.call_ids(self._parent.reply)))
         if not chat.messages:
             raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
+        chat = without_unusable_images(chat, self._inputs.multimodal)  # The notes are stored in their place.
         options = {name: value for name, value in asdict(chat).items() if name != "messages"}
         content = replace(content, chat=options, messages=chat.messages)
         request = replace(request, prompt=replace(chat, messages=history.conversation(self._path, content)))
@@ -200,7 +201,7 @@ def _check_unchanged(given: Request, stored: Request) -> None:
         was = asdict(stored.prompt if isinstance(stored.prompt, Chat) else defaults)
         names = {"named_tool": "tool_choice", "template_variables": "chat_template_kwargs"}
         for name, value in asdict(given.prompt).items():
-            if value not in (getattr(defaults, name), was[name]):
+            if name != "truncation" and value not in (getattr(defaults, name), was[name]):
                 changed.append(names.get(name, name))
     if changed:
         raise RequestError(f"{changed[0]} cannot change while a cut reply is continued", param=changed[0])

@@ -14,14 +14,16 @@ from stoker.api.openai.responses import stored
 from stoker.api.openai.responses.items import InputItem, Item, normalize_item, to_messages
 from stoker.api.openai.responses.output import OutputBuilder
 from stoker.api.openai.responses.tools import ResponsesTool, Toolbox, ToolChoice
-from stoker.api.replies import Event, named_event, rename_error_fields, stoker_object
+from stoker.api.peer_fields import PEER_FIELDS
+from stoker.api.replies import Event, named_event, rename_fields, stoker_object
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import Constraints, take_constraint
 from stoker.generation.request.keywords import chat_request
-from stoker.generation.request.types import Chat, Count, Effort, Sampling, SchedulingOptions
+from stoker.generation.request.types import Chat, Effort, Sampling, SchedulingOptions, Truncation
+from stoker.request_warnings import warn
 from stoker.sessions.store import SessionStore, new_id
 from stoker.tasks.turns.new_turn import NewTurn
 
@@ -38,10 +40,11 @@ _MAX_METADATA_BYTES = 64 << 10  # OpenAI's largest takes 37 kB in UTF-8
 # `max_tool_calls` limits hosted tools, which are never called.
 _IGNORED = {
     "user", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
-    "client_metadata", "stream_options", "max_tool_calls", "storage_routing", "text.verbosity", "reasoning.summary",
-    "reasoning.generate_summary", "reasoning.context",
+    "client_metadata", "stream_options", "max_tool_calls", "storage_routing", "reasoning.summary",
+    "reasoning.generate_summary",
 }  # fmt: skip
 _UNSUPPORTED: dict[str, Any] = {
+    **PEER_FIELDS,
     "background": (False,),
     "context_management": ([],),
     **dict.fromkeys(("conversation", "prompt", "moderation", "session", "messages"), ()),
@@ -69,8 +72,8 @@ class ResponsesBody(GenerationBody, Sampling, Constraints, total=False):
     chat_template_kwargs: dict[str, Any]
     include: list[str]
     metadata: dict[str, Any]
-    truncation: Literal["auto", "disabled"]  # "auto" only permits truncation, and Stoker never truncates.
-    max_output_tokens: Annotated[Count, Alias("max_tokens")]
+    truncation: Truncation
+    max_output_tokens: Annotated[int, Alias("max_tokens")]
 
 
 BODY = BodyDecoder(ResponsesBody, _UNSUPPORTED, _IGNORED)
@@ -98,18 +101,24 @@ class ResponseRequest:
         for item in itertools.chain(stored.items_of(self.chain), self.items):
             if item["type"] in ("additional_tools", "tool_search_output"):
                 self.toolbox.add(item["tools"], "input.tools")
+        for kind in self.toolbox.skipped:
+            warn(
+                "omitted_content", "tools", f"The tool of type {kind[:64]!r} was left out, because Stoker cannot run it"
+            )
         tool_choice = body.get("tool_choice", "auto")
 
         text_format = body.get("text", {}).get("format", {"type": "text"})
         constraint = take_constraint({**body, "text.format": text_format}, {"text.format": "response_format"})
-        keywords = select(body, [*Sampling.__annotations__, "parallel_tool_calls", "chat_template_kwargs"])
+        keywords = select(
+            body, [*Sampling.__annotations__, "parallel_tool_calls", "chat_template_kwargs", "truncation"]
+        )
         keywords |= self.toolbox.chat_options(tool_choice) | scheduling._asdict()
         if keywords.pop("n", 1) != 1:
             raise unsupported("n")
         keywords["reasoning_effort"] = body.get("reasoning", {}).get("effort")
         if _LOGPROBS in body.get("include", ()) or body.get("top_logprobs"):
             keywords["logprobs"] = True
-        with rename_error_fields(_FIELD_NAMES):
+        with rename_fields(_FIELD_NAMES):
             self.request = replace(chat_request(messages, **keywords), constraint=constraint)
 
         sampling = self.request.sampling
@@ -123,7 +132,7 @@ class ResponseRequest:
             "parallel_tool_calls": body.get("parallel_tool_calls", True),
             "text": {"format": text_format},
             "reasoning": {"effort": keywords["reasoning_effort"], "summary": None},
-            "truncation": "disabled",
+            "truncation": body.get("truncation", "disabled"),
             "max_output_tokens": sampling.get("max_tokens"),
             **{name: sampling.get(name) for name in ("temperature", "top_p", "top_logprobs")},
         }
@@ -150,7 +159,7 @@ class ResponsesHandler(StreamingHandler):
         pipeline = models.find(self.model)
         parsed = self._parsed
         self.model = pipeline.name
-        with rename_error_fields(_FIELD_NAMES):
+        with rename_fields(_FIELD_NAMES):
             if not parsed.store and not parsed.chain:
                 chat = cast(Chat, parsed.request.prompt)
                 opening = [{"role": "system", "content": parsed.instructions}] if parsed.instructions else []

@@ -10,6 +10,7 @@ from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, flat_name
 from stoker.checks import checked, unsupported
 from stoker.generation.request.chat import Detail, RefusalPart, check_content, image_part, text_reader
 from stoker.images.input import ImageInput
+from stoker.request_warnings import warn
 
 Item = dict[str, Any]  # A checked `InputItem`, or an output item.
 _TextType = Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
@@ -121,6 +122,8 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
             if thought := check_content(item.get(key) or [], f"{name}.{key}", _PARTS, "assistant"):
                 message = reply(new=bool(last.get("content") or last.get("tool_calls")))
                 message["reasoning_content"] = message.get("reasoning_content", "") + thought
+            elif item.get("encrypted_content"):
+                warn("omitted_content", "input", "Encrypted reasoning was left out, because Stoker cannot read it")
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
             reply(new=False).setdefault("tool_calls", []).append(_call(item, name))
         elif kind != "additional_tools":

@@ -10,6 +10,7 @@ import msgspec
 from stoker.api.openai.responses.items import Item
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, Toolbox
 from stoker.api.replies import Event, logprob_object
+from stoker.checks import replace_surrogates
 from stoker.generation.frames import Delta, FinishReason, Frame, ToolCallDelta
 
 # Maps an item type to its id prefix, the prefix of its text events, and the key that holds its complete text.
@@ -50,7 +51,7 @@ class CustomInput:
         whole = _CHARACTERS.match(self._unread)
         assert whole
         self._unread = self._unread[whole.end() :]
-        return _without_surrogates(_ESCAPE.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), whole[0]))
+        return replace_surrogates(_ESCAPE.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), whole[0]))
 
     def finish(self) -> str:
         """Handles arguments of an unexpected shape: returns their only string, or else their raw text."""
@@ -61,12 +62,8 @@ class CustomInput:
             if isinstance(value, dict):
                 value = next(iter(value.values())) if len(value) == 1 else value.get(CUSTOM_ARGUMENT)
             if isinstance(value, str):
-                return _without_surrogates(value)
+                return replace_surrogates(value)
         return self._unread
-
-
-def _without_surrogates(text: str) -> str:
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 class OutputBuilder:

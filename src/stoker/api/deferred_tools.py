@@ -1,0 +1,40 @@
+"""Tools that an agent loads during a session.
+
+A template lists its tools at the start of the prompt, so a new one would invalidate the whole cached prefix. A deferred
+tool is instead defined in the message that loads it.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+from msgspec.structs import replace
+
+from stoker.generation.request.types import Chat
+from stoker.images.input import Parts
+from stoker.request_warnings import warn
+
+_LEAD = "This tool can now be called: "
+
+
+def definition(function: Mapping[str, Any]) -> str:
+    """Returns one line of text for the message that loads the tool."""
+    fields = {key: function[key] for key in ("name", "description", "parameters") if key in function}
+    return _LEAD + json.dumps(fields, ensure_ascii=False)
+
+
+def defer_tools(chat: Chat, names: Collection[str], stored: Iterable[Mapping[str, Any]] = ()) -> Chat:
+    """Leaves the named tools out of the template's list. `stored` are the messages that precede the chat's own."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools or ()}
+    deferred = [name for name in functions if name in names and name != chat.named_tool]
+    # Without any listed tool, the template would not explain how to write a call.
+    if len(deferred) in (0, len(functions)):
+        return chat
+    contents = (message["content"] for message in chain(stored, chat.messages))
+    texts = (part for one in contents for part in (one if isinstance(one, Parts) else [one]) if isinstance(part, str))
+    lines = {line for text in texts if _LEAD in text for line in text.split("\n")}
+    if hidden := [name for name in deferred if definition(functions[name]) not in lines]:
+        listed = ", ".join(hidden[:8]) + ", ..." * (len(hidden) > 8)
+        warn("omitted_content", "tools", f"The model does not see these deferred tools until they are loaded: {listed}")
+    return replace(chat, deferred_tools=deferred)

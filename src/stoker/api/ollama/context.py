@@ -1,0 +1,78 @@
+"""The prompt of /api/generate: its `context`, which is the token ids of the conversation so far, and its truncation."""
+
+import secrets
+from itertools import chain
+from typing import cast
+
+from msgspec.structs import replace
+
+from stoker.checks import countable
+from stoker.errors import RequestError
+from stoker.generation.input.processor import InputProcessor, Prompt
+from stoker.generation.request.types import Chat, Raw, Request
+from stoker.request_warnings import warn
+from stoker.tasks.turns.replay import encode_after
+
+
+def context_of(prompt: Prompt) -> list[int]:
+    """Returns the prompt's ids without those of its images, which mean nothing without the pixels."""
+    runs = (range(first, last + 1) for image in prompt.images for first, last in image.offsets)
+    if positions := set(chain.from_iterable(runs)):
+        warn("omitted_content", "images", "The returned context leaves out the images")
+    return [token for position, token in enumerate(prompt.ids) if position not in positions]
+
+
+def generate_prompt(inputs: InputProcessor, request: Request, context: list[int], truncate: bool | None) -> Prompt:
+    """On overflow, it may drop the context, and with an explicit `truncate` also the start of the text."""
+    try:
+        return _after_context(inputs, request, context) if context else inputs.prompts(request)[0]
+    except RequestError as error:
+        if error.code != "context_length_exceeded":
+            raise
+        if context and isinstance(request.prompt, Chat) and inputs.truncates(request.prompt):
+            warn("truncated_input", "context", f"context was dropped to fit the model's {inputs.context} tokens")
+            return generate_prompt(inputs, request, [], truncate)
+        if not (truncate and (shorter := _without_start(inputs, request))):
+            raise
+    return inputs.prompts(replace(request, prompt=shorter))[0]
+
+
+def _after_context(inputs: InputProcessor, request: Request, context: list[int]) -> Prompt:
+    """Renders the new message after a stand-in for the earlier turns, and puts the context in the stand-in's place."""
+    inputs.check_ids(context, "context")
+    chat, tokenizer = cast(Chat, request.prompt), inputs.tokenizer
+    *system, user = chat.messages
+    if system and system[0]["content"].strip() in tokenizer.decode(context[: inputs.context]):
+        system = []
+    stand_in = secrets.token_hex(12)
+    earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": stand_in}]
+    # The template writes the token that ends a turn, which is not always the one that the model wrote.
+    kept = context[:-1] if len(context) > 1 and context[-1] in tokenizer.control_ids else context
+
+    def encode(marked: str) -> list[int]:
+        if stand_in not in marked:
+            raise RequestError(
+                "The chat template does not show earlier replies", param="context", code="template_error"
+            )
+        return kept + encode_after(tokenizer, kept[-1], marked.partition(stand_in)[2])
+
+    chat = replace(chat, messages=[*earlier, *system, user], truncation="disabled")
+    return inputs.prompts(replace(request, prompt=chat), encode)[0]
+
+
+def _without_start(inputs: InputProcessor, request: Request) -> Chat | Raw | None:
+    """Keeps as much of the text's end as fits. Returns None if nothing does, or if the text has images."""
+    source, tokenizer = request.prompt, inputs.tokenizer
+    text = source.messages[-1]["content"] if isinstance(source, Chat) else source.prompts[0]
+    if not isinstance(text, str):
+        return None
+    ids = tokenizer.encode(countable(text, "prompt"))
+    length = inputs.count(source) if isinstance(source, Chat) else len(tokenizer.with_bos(ids))
+    dropped = length - inputs.prompt_limit(request)
+    if not 0 < dropped < len(ids):
+        return None
+    warn("truncated_input", "prompt", f"The first {dropped} of the {len(ids)} tokens of prompt were dropped")
+    if isinstance(source, Raw):
+        return Raw([tokenizer.with_bos(ids[dropped:])])
+    user = {"role": "user", "content": tokenizer.decode(ids[dropped:])}
+    return replace(source, messages=[*source.messages[:-1], user])

@@ -1,0 +1,36 @@
+"""The fields of vLLM, SGLang and llama.cpp that ask for another answer than Stoker would give.
+
+A warning would be too weak for these, so each route that generates text refuses those that it does not declare. Each
+field maps to the values that turn it off, which are accepted.
+"""
+
+from typing import Any
+
+ADAPTER_FIELDS: dict[str, Any] = dict.fromkeys(
+    ("lora", "lora_request", "lora_path", "lora_name", "prompt_adapter_request"), ("", [])
+)
+PEER_FIELDS: dict[str, Any] = {
+    **ADAPTER_FIELDS,
+    # Another prompt.
+    **dict.fromkeys(("documents", "image_data", "audio_data", "video_data"), ([],)),
+    **dict.fromkeys(("mm_processor_kwargs", "multi_modal_data", "session_params"), ({},)),
+    **dict.fromkeys(("chat_template", "prompt_embeds", "truncate_prompt_tokens"), ()),
+    # Other tokens.
+    **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
+    **dict.fromkeys(("mirostat", "xtc_probability", "dry_multiplier", "dynatemp_range", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("bad_words", "logits_processors", "grammar_triggers"), ([],)),
+    **dict.fromkeys(("use_beam_search", "grammar_lazy", "watermarking"), (False,)),
+    **dict.fromkeys(("allowed_token_ids", "structural_tag", "guided_whitespace_pattern"), ()),
+    "top_n_sigma": (-1, 0),
+    "adaptive_target": (-1,),
+    "min_keep": (0, 1),
+    "vllm_xargs": ({},),
+    # Another end of the text.
+    "stop_regex": ("", []),
+    "repetition_detection": ({},),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
+    "skip_special_tokens": (True,),
+    # Other logprobs.
+    **dict.fromkeys(("post_sampling_probs", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("prompt_logprobs", "logprob_token_ids"), ()),
+}
