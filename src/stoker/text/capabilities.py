@@ -7,30 +7,34 @@ from functools import cached_property
 from typing import Any
 
 from stoker.errors import RequestError
-from stoker.text.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat
+from stoker.text.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, Envelope, ReasoningFormat
 from stoker.text.parser import ParserConfig, ReplyParser
-from stoker.text.schemas import Tool
+from stoker.text.schemas import Schema, Tool
 from stoker.text.template import ChatTemplate, Message
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "content")
+INLINE = "inline"  # not a field: the reasoning stands in the content, between its markers
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "content")
+# The variables with which templates keep the reasoning of earlier turns.
+_KEEP_REASONING = {
+    "preserve_thinking": True,
+    "keep_past_thinking": True,
+    "clear_thinking": False,
+    "drop_thinking": False,
+    "truncate_history_thinking": False,
+}
 _NAME = "sample_tool"
 _ARGUMENTS = {"sample_count": 7, "sample_word": "SAMPLEWORD"}
 _PROPERTIES = {
-    "sample_count": {"type": "integer", "description": "A count"},
+    "sample_count": {"type": "integer", "description": "SAMPLECOUNT"},
     "sample_word": {"type": "string", "description": "A word"},
 }
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "SAMPLETOOL", "parameters": _PARAMETERS}}]
+_UNUSUAL: Schema = {"anyOf": [{"$ref": "#/$defs/SAMPLEKEY"}], "$defs": {"SAMPLEKEY": {"pattern": "SAMPLEKEY"}}}
 
 
 def thinking_switches(on: bool) -> dict[str, Any]:
     return {"enable_thinking": on, "thinking": on}
-
-
-def with_reasoning(message: Message, field: str, text: str) -> Message:
-    if field != "content":
-        return message | {field: text}
-    return message | {"content": [{"type": "thinking", "thinking": text}, {"type": "text", "text": message["content"]}]}
 
 
 class TemplateCapabilities:
@@ -52,6 +56,31 @@ class TemplateCapabilities:
         return bool(self._try([_sample("user")], [{"type": "function", "function": {"name": _NAME}}]))
 
     @cached_property
+    def prints_schemas(self) -> bool:
+        """Whether a tool's schema is rendered with all its keywords, as JSON would be."""
+        return self._with_schema(_UNUSUAL | {"properties": {"type": _UNUSUAL}}).count("SAMPLEKEY") >= 6
+
+    @cached_property
+    def prints_bare_schemas(self) -> bool:
+        """Whether that also holds for a schema without `properties`."""
+        return self._with_schema(_UNUSUAL).count("SAMPLEKEY") >= 3
+
+    @cached_property
+    def shows_arguments(self) -> bool:
+        """Whether an argument's type and description are rendered."""
+        count = _PROPERTIES["sample_count"]
+        one, other = (self.render_arguments({"sample": count | {"type": kind}}) for kind in ("integer", "boolean"))
+        return "SAMPLECOUNT" in one and one != other
+
+    @cached_property
+    def without_arguments(self) -> str:
+        return self.render_arguments({})
+
+    def render_arguments(self, properties: Schema) -> str:
+        """Returns a prompt whose one tool has these arguments, or "" if the template fails on them."""
+        return self._with_schema({"type": "object", "properties": properties})
+
+    @cached_property
     def takes_object_args(self) -> bool:
         text = self._try(_loop(_ARGUMENTS), _TOOLS)
         return "SAMPLEWORD" in text and repr(_ARGUMENTS) not in text
@@ -67,6 +96,29 @@ class TemplateCapabilities:
         text = self._try_loop(self._loop())
         matches = [fmt for fmt in CALL_FORMATS.values() if _parses_sample(fmt, text)]
         return max(matches, key=lambda fmt: all(marker in text for marker in fmt.markers()), default=None)
+
+    @cached_property
+    def described_format(self) -> CallFormat | None:
+        """The JSON format that the tools' prompt asks for, if the template itself renders no calls."""
+        text = self._try([_sample("user")], _TOOLS) if self.shows_tools and not self.shows_calls else ""
+        formats = (fmt for fmt in CALL_FORMATS.values() if fmt.triggers and isinstance(fmt.arguments, Envelope))
+        return next((fmt for fmt in formats if all(marker in text for marker in fmt.markers())), None)
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return self.takes_object_args or self.takes_string_args
+
+    @cached_property
+    def shows_preambles(self) -> bool:
+        """Whether the text beside calls is rendered before them, also with reasoning and in later turns."""
+        later = self._try_loop([*self._loop(content="SAMPLETEXT"), _sample("assistant"), _sample("user")])
+        texts = (later, self._replay(self.reasoning_field, "SAMPLETEXT") if self.reasoning else later)
+        return all("SAMPLEWORD" in text.partition("SAMPLETEXT")[2] for text in texts)
+
+    @cached_property
+    def shows_orphan_results(self) -> bool:
+        """Whether a result that follows no call is rendered."""
+        return self._in_order("user", "tool", "assistant", "tool", "assistant", "user")
 
     @cached_property
     def shows_results(self) -> bool:
@@ -89,17 +141,14 @@ class TemplateCapabilities:
     @cached_property
     def before_calls(self) -> str:
         found = re.search(r"SAMPLETEXT(\n*)", self._try_loop(self._loop(content="SAMPLETEXT")))
-        return found[1] if found else "\n"
+        return found[1] if found else "\n" if self.call_format and self.call_format.separator == "\n" else ""
 
     @cached_property
-    def shows_system(self) -> bool:
-        """Whether a first system message is rendered, also during a tool loop."""
-        looping = self._try([_sample("system"), *self._loop()], _TOOLS)
-        return self._in_order("system", "user") and (not looping or "SAMPLE-system" in looping)
-
-    @cached_property
-    def shows_developer(self) -> bool:
-        return self._in_order("developer", "user")
+    def first_roles(self) -> frozenset[str]:
+        """Which of "system" and "developer" are rendered as the first message, also during a tool loop."""
+        looping = {role: self._try([_sample(role), *self._loop()], _TOOLS) for role in ("system", "developer")}
+        shown = (role for role, text in looping.items() if not text or f"SAMPLE-{role}" in text)
+        return frozenset(role for role in shown if self._in_order(role, "user"))
 
     @cached_property
     def late_roles(self) -> frozenset[str]:
@@ -112,6 +161,31 @@ class TemplateCapabilities:
         return not self._in_order("user", "user") and self._in_order("user", "assistant", "user")
 
     @cached_property
+    def needs_user(self) -> bool:
+        """Whether a conversation without a user's message fails, or loses its tools or its calls."""
+        start = [_sample("system")] if "system" in self.first_roles else []
+        question, *rounds = self._loop()
+        shown = self._try([*start, question, *rounds], _TOOLS), self._try([*start, *rounds], _TOOLS)
+        loses = any(word in shown[0] and word not in shown[1] for word in ("SAMPLETOOL", "SAMPLEWORD", "SAMPLERESULT"))
+        return loses or (bool(start) and not self._in_order("system")) or not self._in_order("assistant")
+
+    @cached_property
+    def takes_greeting(self) -> bool:
+        """Whether the assistant may speak first. One template takes the first message for the user's."""
+        question = _sample("user")
+        greeted = self._try([question | {"role": "assistant"}, question], _TOOLS)
+        return self._in_order("assistant", "user") and greeted != self._try([question, question], _TOOLS)
+
+    @cached_property
+    def shows_names(self) -> bool:
+        return "SAMPLENAME" in self._try([_sample("user") | {"name": "SAMPLENAME"}], self.no_tools)
+
+    @cached_property
+    def commands(self) -> list[str]:
+        """Words such as "/no_think", which the template obeys and removes from a message."""
+        return list(dict.fromkeys(re.findall(r"""replace\(["'](/\w+)["']""", self._template.source)))
+
+    @cached_property
     def reasoning(self) -> ReasoningFormat | None:
         source = self._template.source
         # A marker like harmony's <|end|> also ends the turns of models that never reason.
@@ -121,13 +195,28 @@ class TemplateCapabilities:
     @cached_property
     def reasoning_field(self) -> str:
         """The field that holds an earlier message's reasoning."""
-        shown = (field for field in REASONING_FIELDS if re.search(r"(?<!')SAMPLETHOUGHT", self._replay(field, "")))
-        return next(shown, REASONING_FIELDS[0])
+        for field in _REASONING_FIELDS:
+            if re.search(r"(?<!')SAMPLETHOUGHT", self._replay(field, "")):
+                return field
+        if fmt := self.reasoning:
+            before, found, _ = self._replay(INLINE, "").partition("SAMPLE-user")[2].partition("SAMPLETHOUGHT")
+            if found and before.count(fmt.open) == 1:
+                return INLINE
+        return _REASONING_FIELDS[0]
+
+    def with_reasoning(self, message: Message, field: str, thought: str) -> Message:
+        content = message["content"]
+        if field == "content":
+            return message | {field: [{"type": "thinking", "thinking": thought}, {"type": "text", "text": content}]}
+        if field == INLINE and (fmt := self.reasoning):
+            mark, newlines = self._template.controls.mark, self._after_empty_reasoning
+            block = mark(fmt.open) + newlines[:1] + thought + newlines[:1] + mark(fmt.close + fmt.after_close)
+            return message | {"content": block + newlines + content}
+        return message | {field: thought}
 
     @cached_property
-    def reasons_with_text(self) -> bool:
-        """Whether a message with calls may have both reasoning and content."""
-        return bool(self._replay(self.reasoning_field, "SAMPLETEXT")) or not self._replay(self.reasoning_field, "")
+    def keep_reasoning_switches(self) -> dict[str, Any]:
+        return {name: value for name, value in _KEEP_REASONING.items() if name in self._template.source}
 
     @cached_property
     def has_thinking_switch(self) -> bool:
@@ -142,7 +231,12 @@ class TemplateCapabilities:
     def after_reasoning(self) -> str:
         close = re.escape(self.reasoning.close if self.reasoning else "")
         replayed = re.search(rf"{close}(\n*)SAMPLETEXT", self._replay(self.reasoning_field, "SAMPLETEXT"))
-        found = replayed or re.search(rf"{close}(\n*)\Z", self._prompt(thinking=False))
+        return replayed[1] if replayed else self._after_empty_reasoning
+
+    @cached_property
+    def _after_empty_reasoning(self) -> str:
+        close = re.escape(self.reasoning.close if self.reasoning else "")
+        found = re.search(rf"{close}(\n*)\Z", self._prompt(thinking=False))
         return found[1] if found else ""
 
     def writes_images(self, placeholder: str) -> bool:
@@ -158,8 +252,12 @@ class TemplateCapabilities:
 
     def _replay(self, field: str, content: str) -> str:
         question, reply, result = self._loop(content=content)
-        reply = with_reasoning(reply, field, "SAMPLETHOUGHT")
+        reply = self.with_reasoning(reply, field, "SAMPLETHOUGHT")
         return self._try([question, reply, result], _TOOLS, thinking_switches(True))
+
+    def _with_schema(self, parameters: Schema) -> str:
+        function = {"name": _NAME, "description": "SAMPLETOOL", "parameters": parameters}
+        return self._try([_sample("user")], [{"type": "function", "function": function}])
 
     def _in_order(self, *roles: str) -> bool:
         messages = [{"role": role, "content": f"SAMPLE{index}"} for index, role in enumerate(roles)]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 
 from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, JsonObject
-from stoker.text.history import join, with_results
+from stoker.text.history import as_user, join, with_results, without
 from stoker.text.template import Message
 
 FORMAT = CALL_FORMATS["smollm2"]
@@ -35,23 +35,18 @@ def with_instruction(messages: list[Message], tools: list[Message], fmt: CallFor
     return [{"role": "system", "content": text}, *messages]
 
 
-def calls_as_text(messages: list[Message], mark: Mark) -> list[Message]:
-    """Calls become the assistant's text, and their results the user's."""
+def calls_as_text(messages: list[Message], described: CallFormat | None, mark: Mark) -> list[Message]:
+    """Calls become the assistant's text. Unless the template has `described` a format, results become the user's."""
     plain = []
     for message, results in with_results(messages):
         if calls := message.get("tool_calls"):
-            written = _write(FORMAT, [call["function"] for call in calls], mark)
-            message = {key: value for key, value in message.items() if key != "tool_calls"}
-            message["content"] = "\n".join(filter(None, (message["content"], written)))
-        plain.append(message)
-        if results:
-            plain.append(as_user(*results))
+            written = _write(described or FORMAT, [call["function"] for call in calls], mark)
+            text = "\n".join(filter(None, (message["content"], written)))
+            message = without(message, "tool_calls") | {"content": text}
+        if results and not described:
+            results = [{"role": "user", "content": f"{as_user(*results)['content']}\n{_AFTER_RESULTS}"}]
+        plain += [message, *results]
     return plain
-
-
-def as_user(*results: Message) -> Message:
-    texts = [f"<tool_response>{result['content']}</tool_response>" for result in results]
-    return {"role": "user", "content": "\n".join([*texts, _AFTER_RESULTS])}
 
 
 def _write(fmt: CallFormat, functions: list[Message], mark: Mark) -> str:

@@ -8,9 +8,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import groupby, takewhile
 
-from stoker.text.capabilities import TemplateCapabilities, with_reasoning
+from stoker.text import preambles
+from stoker.text.capabilities import TemplateCapabilities
 from stoker.text.template import Message
 
 PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")  # the strictest templates take no other
@@ -19,6 +20,39 @@ _SYSTEM_ROLES = ("system", "developer")
 
 def join(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key}
+
+
+def as_user(*results: Message) -> Message:
+    texts = (f"<tool_response>{result['content']}</tool_response>" for result in results)
+    return {"role": "user", "content": "\n".join(texts)}
+
+
+def place_results_and_names(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Moves a result ahead of the messages between it and its call. One without a call may become a user's message."""
+    placed: list[Message] = []
+    between: list[Message] = []  # what has followed the last assistant's message, except for its results
+    ids: set[str] = set()
+    for message in messages:
+        if message["role"] == "assistant":
+            placed += [*between, message]
+            between, ids = [], {call["id"] for call in message.get("tool_calls", ())}
+        elif message["role"] != "tool":
+            between.append(_named(message) if "name" in message and not capabilities.shows_names else message)
+        elif ids and (not between or message.get("tool_call_id") in ids):
+            placed.append(message)
+        else:
+            between.append(_named(message) if capabilities.shows_orphan_results else as_user(_named(message)))
+    return placed + between
+
+
+def _named(message: Message) -> Message:
+    if not (name := message.get("name")):
+        return message
+    return without(message, "name") | {"content": f"{name}: {message['content']}"}
 
 
 def with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
@@ -98,9 +132,23 @@ def _plain_id(seed: str) -> str:
     return hashlib.sha256(seed.encode()).hexdigest()[:9]
 
 
-def place_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+def fit_roles(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Returns the conversation with only those roles, and that order of them, which the template renders."""
+    messages = [as_user(one) if one["role"] == "tool" and not capabilities.shows_results else one for one in messages]
+    messages = _with_first_user(_place_instructions(messages, capabilities), capabilities)
+    if any("tool_calls" in message for message in messages) and not capabilities.shows_preambles:
+        fmt = capabilities.call_format
+        messages = messages if fmt and fmt.triggers else preambles.as_messages(messages)
+    return _alternate_roles(messages) if len(messages) > 1 and capabilities.needs_alternation else messages
+
+
+def _leading_instructions(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+
+
+def _place_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """Merges a system or developer message into its neighbour if the template would reject, drop or move it."""
-    leading = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    leading = _leading_instructions(messages)
     placed: list[Message] = []
     waiting = ""  # for the next user or tool message
     if len(leading) > 1 and "system" not in capabilities.late_roles:
@@ -125,34 +173,46 @@ def place_instructions(messages: list[Message], capabilities: TemplateCapabiliti
 
 
 def _kept_role(role: str, first: bool, capabilities: TemplateCapabilities) -> str | None:
-    if first:
-        if role == "developer" and capabilities.shows_developer:
-            return role
-        return "system" if capabilities.shows_system else None
-    return next((one for one in (role, "system") if one in capabilities.late_roles), None)
+    shown = capabilities.first_roles if first else capabilities.late_roles
+    return next((one for one in (role, "system") if one in shown), None)
 
 
-def alternate_roles(messages: list[Message]) -> list[Message]:
+def _with_first_user(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Puts an empty user's message first, for a template that needs one."""
+    start = len(_leading_instructions(messages))
+    roles = ["calls" if "tool_calls" in message else message["role"] for message in messages[start : start + 2]]
+    if roles[:1] == ["user"] or (roles == ["assistant", "user"] and capabilities.takes_greeting):
+        return messages
+    if capabilities.needs_user:
+        return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+    return messages
+
+
+def _alternate_roles(messages: list[Message]) -> list[Message]:
     """Puts an assistant's text between user messages. Templates that require this do not count calls."""
     turns: list[Message] = []
-    for message in messages:
+    for role, run in groupby(messages, lambda message: "calls" if "tool_calls" in message else message["role"]):
         last = turns[-1] if turns else {"role": ""}
-        if last["role"] == message["role"] != "tool" and "tool_calls" not in last:
-            turns[-1] = last | message | {"content": join(last["content"], message["content"])}
-            continue
-        if (last["role"], message["role"]) == ("tool", "user"):
+        group = list(run)
+        if role == "user" and (last["role"] == "tool" or "tool_calls" in last):
             turns.append({"role": "assistant", "content": " "})
-        turns.append(message)
+        elif role == "calls" and last["role"] == "assistant":
+            group[0] = _merged([turns.pop(), group[0]])
+        turns += group if role in ("calls", "tool") else [_merged(group)]
     return turns
+
+
+def _merged(messages: list[Message]) -> Message:
+    texts = {key: join(*(one.get(key, "") for one in messages)) for key in ("content", "reasoning_content")}
+    merged = messages[-1] | {key: text for key, text in texts.items() if text}
+    is_empty_reply = merged["role"] == "assistant" and not (merged["content"] or "tool_calls" in merged)
+    return merged | {"content": " "} if is_empty_reply else merged  # one template refuses an empty reply
 
 
 def place_reasoning(message: Message, capabilities: TemplateCapabilities) -> Message:
     """Moves a message's reasoning to the field that the template reads."""
-    if thought := message.get("reasoning_content"):
-        if "tool_calls" in message and message["content"] and not capabilities.reasons_with_text:
-            thought = join(thought, message["content"])
-            message = message | {"content": ""}
-        message = with_reasoning(message, capabilities.reasoning_field, thought)
+    if message["role"] == "assistant" and (thought := message.get("reasoning_content")):
+        message = capabilities.with_reasoning(message, capabilities.reasoning_field, thought)
     if "tool_calls" in message and not message["content"]:
         return message | {"content": capabilities.no_content}
     return message

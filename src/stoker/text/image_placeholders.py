@@ -19,6 +19,9 @@ class TextPlaceholders:
     def name(self, number: int | str) -> str:
         return f"[{self._secret}:{number}]"
 
+    def texts_between(self, text: str) -> list[str]:
+        return self._pattern.split(text)[::2]
+
     def render_as_parts(self, messages: list[Message], render: Callable[[list[Message]], str]) -> str:
         """Passes a user's placeholders as image parts, since a template may space or trim text around those."""
         numbers: list[str] = []

@@ -32,6 +32,7 @@ class ChatTemplate:
         self.controls = controls
         self._named_tokens = {name: controls.mark(text) for name, text in named_tokens.items()}
         self._knows_developer = "developer" in source
+        self._reads_xml_tools = "xml_tools" in source  # some templates read the tools only under this name
         # Some multimodal templates render text only if it is in a list of parts.
         self._wants_parts = "SAMPLE" not in self._probe("SAMPLE") and "SAMPLE" in self._probe(_as_parts("SAMPLE"))
         self._role_tokens = self._probe_role_tokens()
@@ -45,6 +46,8 @@ class ChatTemplate:
         if self._wants_parts:
             messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
         inputs = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        if self._reads_xml_tools:
+            inputs["xml_tools"] = tools
         self.check_variables(variables or {})
         try:
             return self._render(inputs | (variables or {}))

@@ -1,27 +1,26 @@
 """Renders a conversation as a prompt, and configures the parser for the reply."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from stoker.checks import MAX_COUNTED_LENGTH, require_at_most
 from stoker.errors import RequestError
 from stoker.generation.request.types import Chat
+from stoker.request_warnings import collect_warnings
 from stoker.semaphore import SizeClassSemaphore
-from stoker.text import fallback, history
+from stoker.text import fallback, history, omissions
 from stoker.text.capabilities import TemplateCapabilities, thinking_switches
 from stoker.text.formats import CallFormat
 from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig, Start
+from stoker.text.renderer import Renderer
 from stoker.text.schemas import Tool
 from stoker.text.template import ChatTemplate, Message
+from stoker.text.tool_definitions import NAME_SUFFIX, NO_PARAMETERS, fit_tools, normalize_tool
 
 MAX_CHAT_VALUES = 1 << 18
 _INDENT = 4
 _rendering = SizeClassSemaphore(small=1 << 16)  # characters
-_NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
-_Render = Callable[[list[Message], list[Message] | None], str]
 
 
 class ChatFormat:
@@ -42,8 +41,12 @@ class ChatFormat:
             thinking = chat.reasoning_effort != "none"
         messages = chat.messages[:-1] if chat.continues else chat.messages
         variables = self._variables(thinking, chat.reasoning_effort) | (chat.template_variables or {})
+        renderer = Renderer(self._template, capabilities, variables, placeholders)
         with _rendering.slot(_checked_size(chat)):
-            text, calls = self._render_tools(chat, messages, partial(self._render, variables, placeholders))
+            text, calls = self._render_tools(chat, history.place_results_and_names(messages, capabilities), renderer)
+        # A name is not written into a reply's text, since the model would imitate it.
+        if any(one["role"] == "assistant" and one.get("name") for one in messages) and not capabilities.shows_names:
+            omissions.warn_omitted(omissions.ASSISTANT_NAMES)
         text, start, continued = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
         forced = constrained or chat.tool_choice == "required"
         if start == "before" and forced and (thinking is False or capabilities.opens_reasoning):
@@ -71,57 +74,43 @@ class ChatFormat:
             variables["reasoning_effort"] = effort if named else _COMMON_EFFORTS.get(effort, effort)
         return variables
 
-    def _render_tools(self, chat: Chat, messages: list[Message], render: _Render) -> tuple[str, CallFormat | None]:
+    def _render_tools(self, chat: Chat, messages: list[Message], renderer: Renderer) -> tuple[str, CallFormat | None]:
         capabilities = self.capabilities
         if not chat.tools:
             if any("tool_calls" in message for message in messages):
-                native = capabilities.takes_object_args or capabilities.takes_string_args
-                messages = self._past_calls(messages, native)
-            return render(messages, None), None
+                messages = self._past_calls(messages, capabilities.shows_calls)
+            return renderer.render(messages, None), None
 
         deferred = set(chat.deferred_tools)
         functions = (tool["function"] for tool in chat.tools)
-        tools = [_normalize_tool(one, capabilities) for one in functions if one["name"] not in deferred]
-        fmt = capabilities.call_format
+        tools = [normalize_tool(one, capabilities) for one in functions if one["name"] not in deferred]
+        fmt = capabilities.call_format or capabilities.described_format
         if fmt and capabilities.shows_tools:
+            past = self._past_calls(messages, fmt is capabilities.call_format)
             try:
-                return render(self._past_calls(messages, True), tools), fmt
+                return renderer.render(past, fit_tools(tools, capabilities)).replace(NAME_SUFFIX, ""), fmt
             except RequestError:
                 # Some templates fail on valid schemas. Any other error is raised again here.
-                render(self._past_calls(messages, True), None)
+                with collect_warnings():
+                    renderer.render(past, None)
         if not (fmt and fallback.can_describe(fmt)):
             fmt = fallback.FORMAT
         messages = self._past_calls(messages, fmt is capabilities.call_format)
         if chat.tool_choice != "none":
             messages = fallback.with_instruction(messages, tools, fmt, self._mark)
-        return render(messages, None), fmt
+        return renderer.render(messages, None), fmt
 
     def _past_calls(self, messages: list[Message], native: bool) -> list[Message]:
         if native:
             return history.native_calls(messages, self.capabilities)
-        return fallback.calls_as_text(messages, self._mark)
-
-    def _render(
-        self, variables: Message, images: TextPlaceholders | None, messages: list[Message], tools: list[Message] | None
-    ) -> str:
-        capabilities = self.capabilities
-        messages = [
-            fallback.as_user(message) if message["role"] == "tool" and not capabilities.shows_results else message
-            for message in messages
-        ]
-        messages = history.place_instructions(messages, capabilities)
-        if len(messages) > 1 and capabilities.needs_alternation:
-            messages = history.alternate_roles(messages)
-        messages = [history.place_reasoning(message, capabilities) for message in messages]
-        render = partial(self._template.render, tools=tools or capabilities.no_tools, variables=variables)
-        if images and capabilities.writes_images(images.template_text):
-            return images.render_as_parts(messages, render)
-        return render(messages)
+        return fallback.calls_as_text(messages, self.capabilities.described_format, self._mark)
 
     def _begin_reply(self, text: str, unfinished: Message, thinking: bool | None) -> tuple[str, Start, bool]:
         """Appends the client's `unfinished` reply as the model would have written it, or closes unwanted reasoning."""
         thought, content = unfinished.get("reasoning_content", ""), unfinished.get("content", "")
         if not (fmt := self.capabilities.reasoning):
+            if thought:
+                omissions.warn_omitted(omissions.REASONING)
             return text + content, "after", bool(content)
         opening, closing = self._mark(fmt.open), self._mark(fmt.close)
         ending = text.rstrip()
@@ -177,13 +166,4 @@ def _checked_size(chat: Chat) -> int:
 
 def _parameters(function: Message) -> dict[str, Any]:
     given: dict[str, Any] | None = function.get("parameters")
-    return _NO_PARAMETERS if given is None else given
-
-
-def _normalize_tool(function: Message, capabilities: TemplateCapabilities) -> Message:
-    """Makes a tool give the same prompt from every dialect."""
-    defaults = {"description": "", "parameters": _NO_PARAMETERS}
-    fields = {key: function.get(key) for key in ("name", *defaults)}
-    if None in fields.values() and not capabilities.takes_bare_tools:
-        fields = {key: defaults[key] if value is None else value for key, value in fields.items()}
-    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+    return NO_PARAMETERS if given is None else given
