@@ -100,8 +100,7 @@ def test_what_claude_code_adds_is_accepted(server, thinking):
     response = server.post(
         f"{MESSAGES}?beta=true", messages=messages, max_tokens=1, tools=[tool], thinking=thinking, **hints
     )
-    assert response.status_code == 200, response.text
-    assert "context_management" not in server.log
+    assert [warning["code"] for warning in response.json()["stoker"]["warnings"]] == ["omitted_content"]  # redacted
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -119,17 +118,14 @@ BAD = {
     "messages[0].role": {"messages": [{"role": "tool", "content": "7"}]},
     "messages[0].content": {"system": "s", "messages": user(None)},
     "messages[0].content[0].type": {"system": "s", "messages": user([DOCUMENT])},
-    "messages[0].content[0].content[0].type": {
-        "messages": user([{"type": "tool_result", "tool_use_id": "1", "content": [DOCUMENT]}])
-    },
-    "system": {"system": "\ud83e"},
+    "system": {"system": 7},
     "stop_sequences": {"stop_sequences": [1]},
-    "max_tokens": {"max_tokens": -1},
+    "max_tokens": {"max_tokens": -2},
     "tools[0]": {"tools": [{"name": "add"}]},
     "tools[0].type": {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
     "tool_choice": {"tool_choice": {"type": "any"}},
     "tool_choice.name": {"tool_choice": {"type": "tool"}},
-    "thinking.budget_tokens": {"thinking": {"type": "enabled", "budget_tokens": -1}},
+    "thinking.budget_tokens": {"thinking": {"type": "enabled", "budget_tokens": -2}},
     "output_config.effort": {"output_config": {"effort": "vast"}},
     "output_config.format": {"output_config": {"format": {"type": "json_schema", "schema": {"$ref": "#/$defs/no"}}}},
     "mcp_servers": {"mcp_servers": [{}]},

@@ -9,6 +9,7 @@ from stoker.api import body
 from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, DefaultType, Whole, parse_json
 from stoker.errors import RequestError
 from stoker.generation.request.types import Count
+from stoker.request_warnings import collect_warnings
 
 
 class Text(TypedDict):
@@ -59,7 +60,6 @@ def test_good_bodies(fields, expected):
     ("fields", "param", "code"),
     [
         ({"parts": 7}, "parts", "invalid_value"),
-        ({"parts": [{"text": "\ud83e"}]}, "parts", "invalid_value"),
         ({"parts": [{"text": "a"}, {}]}, "parts[1].text", "invalid_value"),
         ({"parts": [{"type": "call", "name": 7}]}, "parts[0]", "invalid_value"),
         ({"parts": [{"type": "audio"}]}, "parts[0].type", "unsupported_parameter"),
@@ -92,9 +92,8 @@ def test_the_nesting_limit_is_exact_with_either_parser(inner):
         parse_json(nested(body.MAX_NESTING + 1))
 
 
-def test_unknown_fields_are_dropped_and_logged_once(caplog, monkeypatch):
-    monkeypatch.setattr(body, "_logged_names", set())
-    for _ in range(2):
-        fields = {"parts": "a", "owl": 1, "not a name": 1, "user": "u", "beam": 1, "options": {"tern": 1}}
+def test_unknown_fields_are_dropped_with_a_warning():
+    fields = {"parts": "a", "owl": 1, "\ud83e": 1, "user": "u", "beam": 1, "options": {"tern": 1}}
+    with collect_warnings() as warnings:
         assert DECODER.decode(fields).keys() == {"parts", "user", "options"}
-    assert [record.args for record in caplog.records] == [("owl",), ("?",), ("options.tern",)]
+    assert [warning.param for warning in warnings] == ["owl", "\ufffd", "options.tern"]

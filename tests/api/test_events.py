@@ -2,6 +2,7 @@
 
 import json
 from itertools import islice
+from types import SimpleNamespace
 
 import anthropic
 import ollama
@@ -11,6 +12,7 @@ import pytest
 from stoker.api.anthropic import messages
 from stoker.errors import EngineError
 from stoker.generation.frames import Delta, Frame, ToolCallDelta, Usage
+from stoker.generation.input.processor import Prompt
 from stoker.generation.output.completion import Completion, FrameLog
 from stoker.server import endpoints
 from tests.servers import CHAT, serving_here, user
@@ -24,11 +26,12 @@ class Script:
     """A fake for both the catalog and its model. Every request reads the same frames."""
 
     name, context = "scripted", 1000
+    input_processor = SimpleNamespace(prompts=lambda _request: [Prompt([1])])
 
     def find(self, _name):
         return self
 
-    def submit(self, request):
+    def submit(self, request, prompts=None):
         self.request = request
         return Completion(self.log, self.name, None)
 
@@ -153,7 +156,9 @@ def test_a_broken_call_is_reported_and_no_sdk_raises(clients, script, text):
     script.start(*call(0, text), finish="tool_calls")
     assert clients.chat(user("Hi")).choices[0].message.tool_calls[0].function.arguments == text
     assert [message.content[0].name for message in both_messages(clients)] == ["add", "add"]
-    assert clients.ollama.chat(**ASK).message.tool_calls[0].function.name == "add"
+    assert clients.anthropic.messages.create(**ASK, max_tokens=99).content[0].input == {"INVALID_JSON": text}
+    function = clients.ollama.chat(**ASK).message.tool_calls[0].function
+    assert (function.name, function.arguments) == ("add", {"INVALID_JSON": text})
 
 
 def test_an_unfinished_call_is_reported_as_unfinished(clients, script):

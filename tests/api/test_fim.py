@@ -1,8 +1,10 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
+from stoker.text.fim import trim_prefix
 from tests.checkpoints import write_gguf
 from tests.fim_models import DEEPSEEK, MARKERS, ids_of, write_fim_model
 from tests.servers import COMPLETIONS, serving
@@ -123,6 +125,49 @@ def test_only_repeatable_replies_are_cached(styles):
         assert not twice(**fields)[1]["stoker"]["fim"]["cached"]
 
 
+def window(first):
+    return "".join(f"{number}\n" for number in range(first, first + 256))
+
+
+def test_a_long_prefix_keeps_its_start_as_the_window_slides(styles):
+    first, second = (infill(styles, input_prefix=window(line), n_predict=1) for line in (1, 2))
+    omitted = first["stoker"]["fim"]["omitted_lines"]
+    assert second["stoker"]["fim"]["omitted_lines"] == omitted - 1 > 0
+    (warning,) = first["stoker"]["warnings"]
+    assert (warning["code"], warning["param"], first["truncated"]) == ("truncated_input", "input_prefix", False)
+    assert f" {omitted} " in warning["message"]
+    assert second["tokens_cached"] > 800 > 48 > second["timings"]["prompt_n"]
+
+    whole = styles.post(COMPLETIONS, model="qwen", prompt=window(1), suffix="\nb 1", max_tokens=1).json()
+    left_out = "".join(window(1).splitlines(keepends=True)[:omitted])
+    assert whole["usage"]["prompt_tokens"] == first["tokens_evaluated"] + len(left_out)
+    assert not whole["stoker"].get("warnings")
+
+
+def test_a_stored_reply_has_the_warnings_of_the_present_request(styles):
+    trimmed, omitted = trim_prefix(window(0))
+    replies = [infill(styles, input_prefix=text, n_predict=1, seed=9)["stoker"] for text in (window(0), trimmed) * 2]
+    assert [reply["fim"]["cached"] for reply in replies] == [False, True, True, True]
+    assert [reply["fim"].get("omitted_lines") for reply in replies] == [omitted, None] * 2
+    assert [len(reply.get("warnings", ())) for reply in replies] == [1, 0] * 2
+
+
+def test_a_stored_reply_keeps_the_warnings_that_follow_from_its_prompt(styles, folders):
+    ending = [[*ids_of(folders["qwen"], "<|file_sep|>"), 100]]
+    first, second = (infill(styles, n_predict=5000, logit_bias=ending, seed=9)["stoker"] for _ in range(2))
+    assert (second["fim"]["cached"], second["warnings"]) == (True, first["warnings"])
+    assert [warning["code"] for warning in second["warnings"]] == ["lowered_value"]
+
+
+def test_a_stored_reply_reports_progress_only_on_request(styles):
+    def reports(**fields):
+        text = styles.post("/infill", model="qwen", **TEXTS, stream=True, n_predict=1, seed=10, **fields).text
+        events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: ")]
+        return [(one["cache"], one["processed"]) for event in events if (one := event.get("prompt_progress"))]
+
+    assert [reports(return_progress=True), reports(), reports(return_progress=True)] == [[(0, 10)], [], [(10, 10)]]
+
+
 def test_llama_vim(styles):
     shared = {"id_slot": 0, "cache_prompt": True, "t_max_prompt_ms": 1, "input_extra": [{"text": "warm " * 30}]}
     empty = dict.fromkeys(TEXTS, "")
@@ -156,7 +201,7 @@ def test_line_limits(styles, limit, content):
         ({"input_prefix": "x" * 1024}, "prompt", "context_length_exceeded"),
         ({"input_extra": [{"text": "x" * 100_000}]}, "prompt", "context_length_exceeded"),
         ({"input_suffix": None}, "input_suffix", "missing_required_parameter"),
-        ({"input_prefix": "\ud800"}, "input_prefix", "invalid_value"),
+        ({"input_prefix": 7}, "input_prefix", "invalid_value"),
         ({"input_extra": [{"filename": "a"}]}, "input_extra", "invalid_value"),
         ({"fim_mode": "msp"}, "fim_mode", "invalid_value"),
         ({"model": "codestral", "fim_mode": "psm"}, "fim_mode", "unsupported_parameter"),

@@ -47,9 +47,29 @@ def test_format_constrains_the_text(server):
     assert server.ollama.generate("any", QUESTION, format="json", options=GREEDY).response.lstrip().startswith("{")
 
 
-def test_a_request_without_a_prompt_loads_or_unloads(server):
+def test_a_context_continues_the_conversation(server):
+    options = {"temperature": 0, "num_predict": 30}
+    first = server.ollama.generate("any", f"My owl is called Plop. {QUESTION}", system="Be brief.", options=options)
+    assert len(first.context) == first.prompt_eval_count + first.eval_count
+    *_, second = server.ollama.generate(
+        "any", "And my owl?", system="Be brief.", context=first.context, options=options, stream=True
+    )
+    messages = [{"role": "system", "content": "Be brief."}, *user(f"My owl is called Plop. {QUESTION}")]
+    messages += [{"role": "assistant", "content": first.response}, *user("And my owl?")]
+    prompt = server.post("/apply-template", messages=messages).json()["prompt"]
+    assert server.post("/detokenize", tokens=second.context[: second.prompt_eval_count]).json()["content"] == prompt
+    assert second.context[: len(first.context)] == first.context
+
+
+@pytest.mark.parametrize("path", ["/api/generate", "/api/chat", "/api/embed", "/v1/models/unload"])
+def test_another_name_does_not_unload_the_only_model(server, path):
+    response = server.post(path, model="no-such-model", keep_alive=0)
+    assert (response.status_code, "not found" in response.text, len(server.engines)) == (404, True, 1)
+
+
+def test_a_request_without_a_prompt_loads_or_unloads(server, small_model_path):
     assert server.ollama.generate("any").done_reason == server.ollama.chat("any").done_reason == "load"
-    (only,) = server.ollama.generate("any:latest", "", keep_alive=0, stream=True)
+    (only,) = server.ollama.generate(f"{small_model_path.name}:latest", "", keep_alive=0, stream=True)
     assert (only.done, only.done_reason, only.response) == (True, "unload", "")
     wait_until(lambda: not server.engines)
     assert (server.ollama.ps().models, server.http.get("/health").status_code) == ([], 200)
@@ -80,7 +100,7 @@ BAD = {
     "keep_alive": {"keep_alive": "soon"},
     "think": {"think": "vastly"},
     "images[0]": {"images": ["AA=="]},
-    "context": {"context": [1]},
+    "context": {"context": [900000]},
     "session": {"session": {"id": "a"}},
     "tool_choice": {"tool_choice": "required"},
     "template": {"template": "{{ .Prompt }}"},

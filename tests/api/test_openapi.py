@@ -97,7 +97,7 @@ def test_every_generating_route_documents_every_sampler_field(document, path):
     ("path", "fields", "valid"),
     [
         (CHAT, {"max_tokens": 1}, True),
-        (CHAT, {"max_tokens": -1}, False),
+        (CHAT, {"max_tokens": -2}, False),
         (CHAT, {"top_p": 2}, False),
         (CHAT, {"messages": [{"role": "owl"}]}, False),
         (CHAT, {"max_tokens": 1, "n_predict": -1, "messages": user([{"type": "text", "text": "Hi"}])}, True),

@@ -127,9 +127,14 @@ def test_a_long_text_is_refused_unless_truncation_is_allowed(embedder):
     with pytest.raises(openai.BadRequestError, match=r"256 tokens. However, input\[1\] has 602"):
         embedder.server.client.embeddings.create(model="any", input=["a", LONG])
     with pytest.raises(ollama.ResponseError, match="truncate"):
-        embedder.server.ollama.embed("any", LONG)
-    cut = embedder.server.ollama.embed("any", LONG, truncate=True)
-    assert (cut.prompt_eval_count, cut.embeddings) == (256, embedder.embed("word " * 254).vectors.tolist())
+        embedder.server.ollama.embed("any", LONG, truncate=False)
+    cut = embedder.server.post("/api/embed", input=["a", LONG]).json()
+    assert (cut["prompt_eval_count"], cut["embeddings"][1:]) == (259, embedder.embed("word " * 254).vectors.tolist())
+    (warning,) = cut["stoker"]["warnings"]
+    assert (warning["code"], warning["message"][:8]) == ("truncated_input", "input[1]")
+    assert embedder.server.post("/api/embeddings", prompt=LONG).json()["stoker"]["warnings"][0]["param"] == "prompt"
+    assert [one.code for one in embedder.embed(LONG, truncate=True).warnings] == ["truncated_input"]
+    assert "stoker" not in embedder.server.post("/api/embed", input="a").json()
 
 
 def test_the_reranker_s_order_and_scores_are_the_reference_s(reranker):

@@ -33,7 +33,7 @@ def test_the_tokenizers_and_the_servers_properties(server, tokenizer):
     ("path", "fields", "param"),
     [
         ("/tokenize", {}, "content"),
-        ("/tokenize", {"prompt": "\ud83e"}, "prompt"),
+        ("/tokenize", {"prompt": 7}, "prompt"),
         ("/tokenize", {"content": "a", "add_special": 1}, "add_special"),
         ("/detokenize", {"tokens": [900000]}, "tokens"),
         ("/apply-template", {"messages": user("Hi"), "add_generation_prompt": False}, "add_generation_prompt"),

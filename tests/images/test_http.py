@@ -15,7 +15,7 @@ from stoker.errors import EngineError
 from stoker.images import fetching
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.fetching import fetch
-from stoker.images.limits import MAX_BYTES, MAX_FETCHES, UnusableImageError
+from stoker.images.limits import MAX_BYTES, MAX_COUNT, MAX_FETCHES, UnusableImageError
 from stoker.tasks.turns.store import open_store
 from tests.images.samples import data_url, encoded, noise, saved, text
 from tests.servers import CHAT, MESSAGES, serving, serving_here, user, wait_until
@@ -162,11 +162,6 @@ def test_a_stored_response_keeps_its_image_once(server):
         ("/v1/responses", {"instructions": "a", "input": user([response_part(BROKEN)])}, "input[0].content[0]"),
         ("/v1/responses", {"input": user([{"type": "input_image", "file_id": "a"}])}, "input[0].content[0].file_id"),
         (MESSAGES, {"system": "a", "messages": user([text("a"), block(BROKEN)])}, "messages[0].content[1]"),
-        (
-            MESSAGES,
-            {"messages": user([{"type": "tool_result", "tool_use_id": "c", "content": [block(b"")]}])},
-            "messages[0].content[0].content[0]",
-        ),
         ("/api/chat", {"messages": [{"role": "user", "images": [encoded(PHOTO), "?"]}]}, "messages[0].images[1]"),
         ("/api/generate", {"images": [encoded(BROKEN)]}, "images[0]"),
         ("/api/generate", {"prompt": "a", "raw": True, "images": [encoded(PHOTO)]}, "images"),
@@ -176,6 +171,18 @@ def test_a_refusal_names_the_part(server, path, fields, name):
     response = server.post(path, **fields)
     assert response.status_code == 400
     assert name in response.text
+
+
+def test_an_unusable_image_in_a_result_becomes_a_note_and_the_others_stay(server):
+    def ask_with(*content):
+        messages = user([{"type": "tool_result", "tool_use_id": "c", "content": list(content)}])
+        return server.post(f"{MESSAGES}/count_tokens", messages=messages).json()
+
+    (warning,) = ask_with(block(b""), block(PHOTO))["stoker"]["warnings"]
+    assert (warning["code"], warning["param"]) == ("omitted_content", "messages[0].content[0].content[0]")
+    assert "stoker" not in ask_with(block(PHOTO))
+    (warning,) = ask_with(*[block(saved(noise((8, 8), 1), "PNG"))] * (MAX_COUNT + 1))["stoker"]["warnings"]
+    assert f"at most {MAX_COUNT} images" in warning["message"]
 
 
 def test_files_are_read_only_under_an_allowed_folder(server, image_dir):

@@ -35,6 +35,18 @@ def test_every_stream_gives_the_same_reply(model):
     assert stoker.Reply.from_json(reply.to_json()) == reply
 
 
+def test_a_reply_and_its_frames_carry_warnings(model):
+    completion = model.chat([{"role": "user", "content": "cut \ud83c"}], max_tokens=10**6, stop=" ", temperature=0)
+    reply = completion.result()
+    assert [(one.code, one.param) for one in reply.warnings] == [
+        ("repaired_text", "messages"),
+        ("lowered_value", "max_tokens"),
+    ]
+    assert next(completion.frames()).warnings == reply.warnings == stoker.Reply.from_json(reply.to_json()).warnings
+    assert model.session().complete("\ud83c", max_tokens=1).result().warnings[0].param == "prompt"
+    assert model.chat(QUESTION, max_tokens=1).result().warnings == []
+
+
 def test_async_reading_gives_the_same_reply(model):
     async def read():
         completion = model.chat(QUESTION, **GREEDY)

@@ -136,8 +136,8 @@ def test_loading_unloading_and_metrics_need_an_admin(team):
         with pytest.raises(ollama.ResponseError, match="needs an admin key"):
             ann.ollama.generate("any", keep_alive=keep_alive)
 
-    served = ann.post("/api/generate", prompt="a", keep_alive=0, options={"num_predict": 1})
-    assert (served.status_code, served.headers["x-stoker-warning"][:22]) == (200, "keep_alive was ignored")
+    served = ann.post("/api/generate", prompt="a", keep_alive=0, stream=False, options={"num_predict": 1})
+    assert [warning["param"] for warning in served.json()["stoker"]["warnings"]] == ["keep_alive"]
     model = ops.post("/v1/models/load").json()
     assert (model["status"], model["expires_at"], ops.metric("engine_up")) == ("loaded", None, 1)
 
@@ -161,8 +161,9 @@ def test_a_key_runs_only_so_many_requests_at_its_own_priority(root, team):
     wait_until(lambda: ci.http.post(COMPLETIONS, json=body).is_success)
     assert ci.post(COMPLETIONS, prompt="a", top_p=7).status_code == 400  # A refusal frees its place too.
     lowered = ci.http.post(COMPLETIONS, json=body, headers=headers)
-    assert lowered.headers["x-stoker-warning"] == "x-stoker-priority was lowered to this key's max_priority, background"
-    assert "x-stoker-warning" not in team["ann"].http.post(COMPLETIONS, json=body, headers=headers).headers
+    (warning,) = lowered.json()["stoker"]["warnings"]
+    assert warning["message"] == "x-stoker-priority was lowered to this key's max_priority, background"
+    assert "warnings" not in team["ann"].http.post(COMPLETIONS, json=body, headers=headers).json()["stoker"]
 
 
 def test_a_key_that_has_used_its_tokens_is_told_how_long_to_wait(team):

@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _CLIENT_DISCONNECTED = 499  # As in nginx.
-_FIELD_NAME = re.compile(r"[\w.\[\]-]+")
+_FIELD_NAME = re.compile(r"[\w.-]+")
+_MAX_LOGGED_WARNINGS = 256
+_logged_warnings: set[tuple[str, str]] = set()
 POLLED_ROUTES = ("/health", "/metrics")
 
 # Maps each EngineState field to its metric's name and help text.
@@ -149,7 +151,8 @@ class RequestContext:
                 fields[f"{kind}_tokens"] = count = getattr(self.frame.usage, f"{kind}_tokens")
                 self._metrics.tokens.labels(fields["model"], kind).inc(count)
         if self.warnings:
-            fields["warnings"] = ",".join(dict.fromkeys(map(_without_client_text, self.warnings)))
+            fields["warnings"] = ",".join(dict.fromkeys(warning.code for warning in self.warnings))
+            _log_new_warnings(self.warnings)
         if code := self.error_code or (None if self.response_sent else "client_left"):
             fields["error"] = code
         if self._cause:
@@ -159,9 +162,15 @@ class RequestContext:
         log.log(logging.ERROR if self.failed and self._cause else level, "request", extra={"fields": fields})
 
 
-def _without_client_text(warning: RequestWarning) -> str:
-    """An unknown field that does not look like a name may be prompt text from a wrongly quoted body."""
-    return f"{warning.code}:{warning.param}" if _FIELD_NAME.fullmatch(warning.param or "") else warning.code
+def _log_new_warnings(warnings: list[RequestWarning]) -> None:
+    """Logs each code once with each field, because an agent repeats its warnings with every request."""
+    for warning in warnings:
+        # A key that does not look like a name may be prompt text from a wrongly quoted body, which must not be logged.
+        field = (warning.param or "-").partition("[")[0]
+        entry = warning.code, field if _FIELD_NAME.fullmatch(field) else "?"
+        if entry not in _logged_warnings and len(_logged_warnings) < _MAX_LOGGED_WARNINGS:
+            _logged_warnings.add(entry)
+            log.warning("A request was served with the warning %s for the field %s", *entry)
 
 
 def with_access_log(app: ASGIApp, metrics: Metrics) -> ASGIApp:

@@ -28,6 +28,7 @@ UNSUPPORTED: dict[str, Any] = {
 }
 # Claude Code starts its system prompt with this line. It differs between requests, so it would prevent cache hits.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_PLACEHOLDER_TOOL = "DeferredToolPlaceholder"  # Claude Code sends this deferred tool, and never loads it.
 _Functions = dict[str, dict[str, Any]]  # by name
 _SIGNATURE_PREFIX = "stoker:"
 _CUSTOM_BY_DEFAULT = DefaultType(lambda tool: "custom" if tool.get("type") is None else str(tool["type"]))
@@ -68,6 +69,11 @@ class ToolUseBlock(TypedDict):
     input: dict[str, Any]
 
 
+class DocumentBlock(TypedDict):
+    type: Literal["document"]
+    source: dict[str, Any]  # Only plain text can be read.
+
+
 class OtherBlock(TypedDict):
     type: str
 
@@ -81,7 +87,7 @@ class ToolResultBlock(TypedDict):
 
 _Block = (
     TextPart | ImageBlock | ToolReferenceBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
-    | OtherBlock
+    | DocumentBlock
 )  # fmt: skip
 
 
@@ -159,7 +165,7 @@ def read_request(body: CountTokensBody) -> tuple[Chat, Sampling, Constraint | No
     thinking = body.get("thinking", {})
     config = body.get("output_config", {})
     choice = body.get("tool_choice", AnthropicToolChoice())
-    tools = body.get("tools", [])
+    tools = [tool for tool in body.get("tools", []) if tool["name"] != _PLACEHOLDER_TOOL]
     functions = [_function(tool) for tool in tools]
     deferred = {one["name"]: one for tool, one in zip(tools, functions, strict=True) if tool.get("defer_loading")}
     turns = _read_history(body, deferred)
@@ -258,6 +264,8 @@ def _part(block: Any, name: str, role: str, deferred: _Functions) -> str | Image
             return text
         case {"type": "image", "source": source} if role != "system":
             return ImageInput(Base64(source.data) if isinstance(source, Base64Source) else source.url, name)
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return "\n".join(str(one) for one in (block.get("title"), block.get("context"), text) if one)
         case {"type": "tool_reference", "tool_name": str(tool)}:
             return definition(deferred[tool]) if tool in deferred else tool
     return unreadable_part(block["type"], name, role)

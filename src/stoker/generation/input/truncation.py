@@ -5,9 +5,10 @@ until it overflows again.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, takewhile
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -90,23 +91,17 @@ def _cuts(messages: list[Message], head: int, sizes: list[int], step: int) -> li
     return found + remaining
 
 
-def _boundaries(messages: list[Message], head: int) -> list[_Cut]:
-    """Returns each cut that keeps calls with their results."""
-    boundaries: list[_Cut] = []
-    turn_start = reply = head
-    opening = range(0)
-    previous = "user"
-    for index in range(head, len(messages)):
-        role = messages[index]["role"]
-        if role == "user" and previous != "user":
-            boundaries.append(_Cut(head, index))
+def _boundaries(messages: list[Message], head: int) -> Iterator[_Cut]:
+    """Yields each cut that keeps calls with their results."""
+    spoken = ((one["role"], index) for index, one in enumerate(messages) if one["role"] not in _SYSTEM_ROLES)
+    runs = [next(run) for _role, run in groupby(spoken, itemgetter(0))]  # the first of each run of one role
+    roles = [role for role, _index in runs]
+    turn_start, opening = head, range(0)
+    for (role, index), previous, following in zip(runs, [None, *roles], [*roles[1:], None], strict=False):
+        if role == "user" and previous and following != "tool":  # A user may speak between a call and its result.
             turn_start, opening = index, range(0)
+            yield _Cut(head, index)
         elif role == "assistant":
-            reply = index
             opening = opening or range(turn_start, index)
             if previous == "tool":
-                boundaries.append(_Cut(head, index, opening))
-        elif role == "tool" and boundaries and boundaries[-1].start > reply:  # A user spoke before the result came.
-            boundaries.pop()
-        previous = previous if role in _SYSTEM_ROLES else role
-    return boundaries
+                yield _Cut(head, index, opening)
