@@ -13,6 +13,7 @@ RESPONSES = "/v1/responses"
 PNG = saved(noise((8, 8), 1), "PNG")
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded(PNG)}}
+ENCRYPTED = {"type": "reasoning", "encrypted_content": "x"}
 # Each route's field for the text, and the path of its limit on the reply.
 ROUTES = {
     CHAT: ("messages", "max_tokens"),
@@ -97,13 +98,13 @@ def test_a_peers_field_that_asks_for_another_answer_is_refused_unless_it_is_off(
     [
         (CHAT, {"verbosity": "low"}, ("ignored_field", "verbosity")),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, ("omitted_content", "tools")),
-        (RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "x"}, *user("a")]}, ("omitted_content", "input")),
+        (RESPONSES, {"input": [ENCRYPTED, *user("a")]}, ("omitted_content", "input")),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact"}]}}, ("ignored_field", "context_management")),
         (MESSAGES, {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}, None),
         ("/api/chat", {"options": {"num_predict": 1, "num_ctx": 513}}, ("lowered_value", "options.num_ctx")),
         ("/api/chat", {"options": {"num_predict": 1, "num_ctx": 512}}, None),
     ],
-)  # fmt: skip
+)
 def test_what_a_dialect_cannot_serve(server, path, fields, warning):
     assert warnings_of(server.post(path, **body(path) | fields)) == [warning] * bool(warning)
 
