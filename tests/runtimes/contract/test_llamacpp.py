@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from stoker.engine.engine import Engine
+from stoker.engine.kv_cache.disk import DiskCache
 from stoker.errors import ModelError
 from stoker.runtimes.base import Span
 from tests.checkpoints import write_gguf, write_tiny
-from tests.engine.driving import run, run_one
+from tests.engine.driving import request, run, run_one, wait_for_writes
 from tests.extras import need
 from tests.runtimes.contract.llamacpp_subject import NEEDS, write_family, write_plain
 from tests.runtimes.contract.test_engine import ask
@@ -52,6 +53,22 @@ def test_an_unknown_architecture_without_attention_runs_from_its_snapshots(tmp_p
     with pytest.raises(ModelError, match=r"speculate: .* mamba"):
         llama(file, speculate="lookup")
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_prompt_that_diverges_late_resumes_within_64_tokens_after_a_restart(tmp_path, home, family):
+    def start():
+        runtime = llama(file, kv_memory=1 << 24)
+        return Engine(runtime, frozenset(), disk=DiskCache(runtime.capabilities.fingerprint, 1 << 30))
+
+    file, prompt = write_family(family, tmp_path), random.Random(0).choices(range(3, VOCAB), k=290)
+    engine = start()
+    history = prompt + run_one(engine, request("a", prompt, 200)).tokens
+    wait_for_writes(engine.scheduler.cache.disk)
+    for kept in (285, 380, 478, 490):
+        asked = request("b", [*history[:kept], 1, 1], 1)
+        assert all(kept - run_one(one, asked).cached <= 64 for one in (start(), engine))
 
 
 def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):

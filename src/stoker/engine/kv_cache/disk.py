@@ -66,8 +66,9 @@ class DiskCache:
         self._pending[name] = len(data)
         self._writer.submit(self._write, name, key, resumable, data)
 
-    def mark_used(self, keys: list[bytes]) -> None:
-        self._writer.submit(self._touch, keys)
+    def mark_used(self, blocks: dict[bytes, bool]) -> None:
+        """Takes a path's keys in order, each with whether its resumable file counts as used too."""
+        self._writer.submit(self._touch, blocks)
 
     def erase(self, keys: list[bytes]) -> None:
         """Erases the blocks for every model, now and again after the pending writes."""
@@ -99,11 +100,11 @@ class DiskCache:
         finally:
             del self._pending[name]
 
-    def _touch(self, keys: list[bytes]) -> None:
+    def _touch(self, blocks: dict[bytes, bool]) -> None:
         """A block is useless without those before it, so the first gets the newest time."""
         now = time.time_ns()
-        for age, key in enumerate(keys):
-            for resumable in (True, False):
+        for age, (key, with_resumable) in enumerate(blocks.items()):
+            for resumable in {False, with_resumable}:
                 with suppress(OSError):
                     os.utime(self._folder / block_files.file_name(key, resumable), ns=(now, now - 1000 * age))
 

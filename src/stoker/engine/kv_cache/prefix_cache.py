@@ -19,8 +19,11 @@ log = logging.getLogger(__name__)
 
 _SNAPSHOT_SPACING = 256
 _PROMPT_TAIL = 128  # Templates rewrite the end of a prompt in the next turn, and users edit it.
+_REPLY_SPACING_BLOCKS = 2  # A reply may come back with other white space, or with its tool calls written differently.
+_REPLY_BYTES = 128 << 20  # This bounds one reply's snapshots, which are all written to disk when it ends.
+_MIN_REPLY_SNAPSHOTS = 2
 _SNAPSHOT_MEMORY_DIVISOR = 3  # Snapshots get at most a third of the memory.
-_MIN_SNAPSHOTS = 4  # Two lie near a prompt's end, and two coexist while the newest replaces the one before.
+_MIN_SNAPSHOTS = 3 + _MIN_REPLY_SNAPSHOTS  # Three lie near a prompt's end.
 _RESTORE_BYTES = 128 << 20  # This limit per step keeps the engine responsive while it loads a long prefix.
 _RESTORE_DIVISOR = 32  # The limit is divided by this while other sequences decode.
 
@@ -35,7 +38,7 @@ def snapshot_positions(prompt: list[int], end_tokens: frozenset[int], block: int
     for end in ends:
         if end - spaced[-1] >= _SNAPSHOT_SPACING:
             spaced.append(end)
-    lengths = [*spaced, *ends[-1:], len(prompt) - _PROMPT_TAIL, len(prompt) - 1]
+    lengths = [*spaced, *ends[-1:], len(prompt) - _PROMPT_TAIL, len(prompt) - block, len(prompt) - 1]
     return {length // block * block for length in lengths if length >= block}
 
 
@@ -53,17 +56,19 @@ class _Node:
 class CacheHandle:
     """One sequence's path in the tree.
 
-    If the runtime cannot truncate a state, snapshots are kept at the lengths in `snapshot_at` and at the newest block.
+    If the runtime cannot truncate a state, snapshots are kept at the lengths in `snapshot_at`, at the newest block, and
+    at regular intervals in the last part of the reply.
     """
 
     tokens: list[int]  # This is the sequence's own list, which grows.
     salt: str
     media: Sequence[MediaRun] = ()
+    prompt_length: int = 0
     received: KVBlocks | None = None  # Blocks from another engine are read in place of the disk cache.
     snapshot_at: set[int] = field(default_factory=set)
     keys: list[bytes] = field(default_factory=list)
     pinned: list[_Node] = field(default_factory=list)
-    newest_snapshot: _Node | None = None
+    recent_snapshots: list[_Node] = field(default_factory=list)  # those that are not in `snapshot_at`, oldest first
 
 
 class PrefixCache:
@@ -76,7 +81,10 @@ class PrefixCache:
         self._idle: OrderedDict[bytes, _Node] = OrderedDict()
         self._snapshots: OrderedDict[bytes, _Node] = OrderedDict()
         snapshot_memory = runtime.capabilities.memory // _SNAPSHOT_MEMORY_DIVISOR
-        self._max_snapshots = max(_MIN_SNAPSHOTS, snapshot_memory // max(1, runtime.cost(0)))
+        snapshot_cost = max(1, runtime.cost(0))
+        self._max_snapshots = max(_MIN_SNAPSHOTS, snapshot_memory // snapshot_cost)
+        # One reply must leave room for the snapshots of prompts.
+        self._max_recent = max(_MIN_REPLY_SNAPSHOTS, min(_REPLY_BYTES, snapshot_memory // 2) // snapshot_cost)
 
     @property
     def blocks(self) -> int:
@@ -114,6 +122,7 @@ class PrefixCache:
         tip = handle.pinned[-1]
         if tip.key in self._snapshots:
             self._snapshots.move_to_end(tip.key)
+            handle.snapshot_at.add(length)  # Its file then counts as used.
         return self._runtime.share(tip.state, length), length
 
     def offload_pinned(self, handle: CacheHandle) -> None:
@@ -184,11 +193,14 @@ class PrefixCache:
             self._snapshot(handle, handle.pinned[-1], state)
 
     def release(self, handle: CacheHandle) -> None:
-        if handle.newest_snapshot:
-            self._offload(handle.newest_snapshot)
-            handle.newest_snapshot = None
+        for node in reversed(handle.recent_snapshots):
+            self._offload(node)
         if self.disk and handle.pinned:
-            self.disk.mark_used(handle.keys[: len(handle.pinned)])
+            # The snapshots of earlier turns must age, or they would push a long conversation's end off the disk.
+            used = handle.snapshot_at | {node.length for node in handle.recent_snapshots}
+            can_truncate = self._runtime.capabilities.can_truncate
+            self.disk.mark_used({node.key: can_truncate or node.length in used for node in handle.pinned})
+        handle.recent_snapshots = []
         while handle.pinned:
             node = handle.pinned.pop()
             node.users -= 1
@@ -246,14 +258,22 @@ class PrefixCache:
             return
         self._replace(node, self._runtime.share(state, node.length))
         self._snapshots[node.key] = node
-        older = handle.newest_snapshot
-        if older and older.users == 1:
-            self._drop_snapshot(older)
-        handle.newest_snapshot = None if node.length in handle.snapshot_at else node
-        if not handle.newest_snapshot:
+        recent = handle.recent_snapshots
+        spacing = _REPLY_SPACING_BLOCKS * self._block
+        if recent and (recent[-1].length < handle.prompt_length or recent[-1].length % spacing):
+            self._drop_unshared_snapshot(recent.pop())
+        if node.length in handle.snapshot_at:
             self._offload(node)
+        else:
+            recent.append(node)
+        if len(recent) > self._max_recent:
+            self._drop_unshared_snapshot(recent.pop(0))
         if len(self._snapshots) > self._max_snapshots:
             self._drop_snapshot(next(iter(self._snapshots.values())))
+
+    def _drop_unshared_snapshot(self, node: _Node) -> None:
+        if node.users == 1:
+            self._drop_snapshot(node)
 
     def _drop_snapshot(self, node: _Node) -> None:
         if self._snapshots.pop(node.key, None):
