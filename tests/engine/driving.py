@@ -59,7 +59,7 @@ class Outcome:
         self.tokens += row.token_ids
         self.scores += zip(row.logprobs, row.top_logprobs, row.top_ids, strict=True)
         self.prompt_scores += zip(row.prompt_logprobs, row.prompt_top_logprobs, row.prompt_top_ids, strict=True)
-        self.finish = row.finish_details
+        self.finish = row.finish_details if row.finish_reason else None
         self.completion_tokens = row.completion_tokens
         self.cached = row.cached_tokens
         self.speculation = (self.finish or {}).pop("speculation", None)

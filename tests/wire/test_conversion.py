@@ -33,7 +33,7 @@ FULL = GenerationRequest(
     thinking_budget=6, reasoning=ReasoningMarkers("<", ">", True, [7]), max_tokens=8, min_tokens=2, stop_token_ids=[9],
     ignore_eos=True, start_by=10.0, logprobs=LogprobParams(1, 0, [11]), return_hidden_states=True,
     kv_transfer=KVTransfer("h", 12, 13), stop=["s"], stream_interval=14, session=SessionTurn("s", "r", 15, True),
-    more_choices=True,
+    more_choices=True, return_progress=True,
 )  # fmt: skip
 
 
@@ -57,7 +57,8 @@ def test_extra_fields_and_images_have_their_released_encoding():
     sent = to_message(FULL)
     markers = {"open": "<", "close": ">", "opened": True, "closing_ids": [7]}
     extras = {"resumed": 1, "start_by": 10.0, "priority": "background", "cache_salt": "salt", "reasoning": markers}
-    assert list(sent.sampling_params.custom_params.items()) == [("own", 1), *extras.items(), ("more_choices", True)]
+    extras |= {"more_choices": True, "return_progress": True}
+    assert list(sent.sampling_params.custom_params.items()) == [("own", 1), *extras.items()]
     assert (sent.input_ids, sent.input_ids_unpadded) == ([1, 1_000_007, 1_000_007, 2, 3], [1, 9, 9, 2, 3])
     assert to_message(GenerationRequest(rid="a", prompt_ids=[1])).sampling_params == wire.SamplingParams()
 
@@ -69,6 +70,7 @@ def test_extra_fields_and_images_have_their_released_encoding():
         EngineOutput(rid="a", prompt_scores=[TokenScore(1, None, None, None), TokenScore(2, -1.0, [3], [-0.5])]),
         EngineOutput(rid="a", finish_reason="stop", matched=0, hidden_states=PIXEL, token_ids_logprobs=PIXEL),
         EngineOutput(rid="a", finish_reason="stop", vector=PIXEL),
+        EngineOutput(rid="a", prompt_tokens=9, cached_tokens=2, processed_tokens=5),
         EngineOutput(rid="a", finish_reason="length", expired=True),
         EngineOutput(
             rid="a",

@@ -174,7 +174,8 @@ class Engine(EngineBase[Sequence]):
         for scheduled in batch:
             rows = slice(rows.stop, rows.stop + scheduled.span.logit_rows)
             self._sample(scheduled, logits[rows], None if hidden is None else hidden[rows], deadline)
-        return self._outputs_of([sequence for sequence, _ in batch], deadline)
+        sequences = [sequence for sequence, _ in batch]
+        return [*filter(None, map(Sequence.take_progress, sequences)), *self._outputs_of(sequences, deadline)]
 
     def _with_input_embeds(self, scheduled: Scheduled) -> Span:
         sequence, span = scheduled

@@ -55,7 +55,7 @@ class Speculation(Struct, frozen=True, kw_only=True):
 
 
 class EngineOutput(Struct, kw_only=True):
-    """What is new about one request. An output without tokens or a finish reason says that it was accepted."""
+    """What is new about one request. The first output says that it was accepted, unless that is a refusal."""
 
     rid: str
     token_ids: list[int] = []
@@ -65,6 +65,7 @@ class EngineOutput(Struct, kw_only=True):
     completion_tokens: int = 0
     cached_tokens: int = 0
     verify_rounds: int = 0
+    processed_tokens: int = 0  # Only a progress report has this: the input tokens that are cached or computed so far.
 
     # Only a request's final output has the fields below.
     finish_reason: EngineFinishReason | None = None

@@ -46,6 +46,8 @@ def to_row(output: EngineOutput) -> Row:
     if output.finish_reason:
         row.finish_reason = output.finish_reason
         row.finish_details = _write_details(output)
+    elif output.processed_tokens:
+        row.finish_details = {"processed_tokens": output.processed_tokens}
     if output.speculation:
         row.mean_accepted = output.speculation.accepted / output.speculation.rounds
     return row
@@ -102,6 +104,8 @@ def _read_row(row: Row) -> EngineOutput:
         output.finish_reason = _REASONS.get(row.finish_reason, "stop")
         output.stop_unexplained = row.finish_reason == "stop" and not row.finish_details
         _read_details(output, row.finish_details or {})
+    elif row.finish_details:
+        output.processed_tokens = msgspec.convert(row.finish_details.get("processed_tokens", 0), int)
     return output
 
 

@@ -80,7 +80,7 @@ class Sequence:
         self.restore_target = 0  # the length to load from disk or from a transfer
         self.cached = 0  # the prompt tokens that it did not have to compute
         common = shared.once(_prompt_handle, request.prompt_ids, placeholder_ranges or None, capabilities, end_tokens)
-        self.cache_handle = CacheHandle(self.tokens, request.cache_salt, common.media)
+        self.cache_handle = CacheHandle(self.tokens, request.cache_salt, common.media, self.prompt_length)
         self.cache_handle.snapshot_at = set(common.snapshot_at)
         if not request.output_ids:
             self.cache_handle.keys = common.keys
@@ -96,6 +96,7 @@ class Sequence:
         self._logprobs = LogprobsCollector(request)
         self._finish_fields: dict[str, Any] = {}
         self._sent = len(self.tokens)
+        self._reported = 0  # the tokens in its last progress report
         self._prefill_seconds: float | None = None
         self._drafted = 0
         self._rounds: Counter[int] = Counter()  # by the number of draft tokens accepted
@@ -220,6 +221,21 @@ class Sequence:
     def has_output(self) -> bool:
         due = len(self.tokens) >= self._sent + (self.request.stream_interval or 1)
         return self.finished or (due and not self.awaits_grammar)
+
+    def take_progress(self) -> EngineOutput | None:
+        """Returns a report if the request asks for them and its prefill has come further than ever before."""
+        resumed = len(self.request.output_ids)
+        processed = min(self.max_computed, self.prompt_length + resumed)
+        if not self.request.return_progress or processed == self._reported:
+            return None
+        self._reported = processed
+        return EngineOutput(
+            rid=self.rid,
+            prompt_tokens=self.prompt_length,
+            completion_tokens=resumed,
+            cached_tokens=self.cached,
+            processed_tokens=processed,
+        )
 
     def take_output(self) -> EngineOutput:
         """Returns all that is new since the last call."""

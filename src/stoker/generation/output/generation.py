@@ -9,6 +9,7 @@ from typing import Protocol
 from stoker.errors import EngineError, RequestError, StokerError
 from stoker.generation.frames import Delta, Frame, Speculation, Usage
 from stoker.generation.output.completion import FrameLog
+from stoker.generation.output.progress import ProgressCounter
 from stoker.generation.output.timing import Timer
 from stoker.protocol.output import EngineOutput, Failure
 from stoker.request_warnings import RequestWarning, add_warning, collected_warnings
@@ -70,6 +71,7 @@ class Generation(FrameLog):
         self._speculation: Speculation | None = None
         self._warnings = collected_warnings()
         self._timer = Timer(len(processors))
+        self._progress = ProgressCounter(processors, prompt_lengths)
 
     def cancel(self) -> None:
         """Takes no lock, so that finalizers may call it."""
@@ -86,6 +88,7 @@ class Generation(FrameLog):
             return
 
         self._timer.observe(output)
+        self._progress.observe(output)
         was_stopped = processor.stopped
         tokens_before, reasoning_before = processor.token_count, processor.reasoning_count
         self._pending += processor.feed(output)
@@ -106,7 +109,7 @@ class Generation(FrameLog):
 
         # Nothing goes out until every choice is accepted, so that a refusal never falls in mid-stream.
         self._unaccepted.discard(output.rid)
-        if not self._unaccepted and (self._pending or not self.frames):
+        if not self._unaccepted and (self._pending or self._progress.advanced or not self.frames):
             self._publish()
 
     def _error_for(self, failure: Failure) -> StokerError:
@@ -127,6 +130,7 @@ class Generation(FrameLog):
             usage=usage,
             speculation=self._speculation,
             timing=self._timer.timing,
+            prompt_progress=self._progress.take(self._cached_tokens),
             warnings=self._warnings,
             last=not self._running,
         )
