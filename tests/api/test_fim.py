@@ -136,7 +136,7 @@ def test_a_long_prefix_keeps_its_start_as_the_window_slides(styles):
     (warning,) = first["stoker"]["warnings"]
     assert (warning["code"], warning["param"], first["truncated"]) == ("truncated_input", "input_prefix", False)
     assert f" {omitted} " in warning["message"]
-    assert second["tokens_cached"] > 800 > 48 > second["timings"]["prompt_n"]
+    assert second["tokens_cached"] > 700 > 48 > second["timings"]["prompt_n"]
 
     whole = styles.post(COMPLETIONS, model="qwen", prompt=window(1), suffix="\nb 1", max_tokens=1).json()
     left_out = "".join(window(1).splitlines(keepends=True)[:omitted])

@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import pytest
 
@@ -7,9 +8,41 @@ from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.tasks.infill import ResultCache
 from stoker.tasks.line_limits import LineLimiter, LineLimits
+from stoker.text.fim import trim_prefix
 from tests.models.vocabularies import PIECES, sentencepiece_metadata
 
 USAGE = Usage(prompt_tokens=1, cached_tokens=0, completion_tokens=0)
+
+
+def windows(lines):
+    """Yields the prefixes that an editor sends as the cursor moves down, each with its first line's number."""
+    for first in range(len(lines) - 256):
+        yield first, "".join(f"{line}\n" for line in lines[first : first + 256])
+
+
+@pytest.mark.parametrize("filler", [[], ["", "}", "}"], ["", "\r"] * 4], ids=["distinct", "brackets", "blank"])
+def test_a_sliding_window_moves_the_start_once_in_some_32_lines(filler):
+    rng = random.Random(0)
+    lines = [rng.choice([*filler, f"é = {rng.randrange(999)}"]) for _ in range(2000)]
+    starts = []
+    for first, prefix in windows(lines):
+        kept, omitted = trim_prefix(prefix)
+        assert (omitted < 64, kept) == (True, prefix.split("\n", omitted)[-1])
+        starts.append(first + omitted)
+    assert starts == sorted(starts)
+    assert 24 < len(starts) / len(set(starts)) < 42
+
+
+def test_a_window_over_repeated_lines_keeps_its_text():
+    assert len({trim_prefix(prefix)[0][:600] for _, prefix in windows(["a();", "", "b();"] * 120)}) == 1
+
+
+def test_the_start_does_not_depend_on_the_end_and_a_short_prefix_stays_whole():
+    lines = [f"x = {number}\n" for number in range(400)]
+    short = "".join(lines[:255]) + "y"
+    assert trim_prefix(short) == (short, 0)
+    (omitted,) = {trim_prefix("".join(lines[:end]) + "y")[1] for end in (256, 257, 400)}
+    assert omitted > 0
 
 
 def test_the_cache_evicts_the_least_recently_used():

@@ -34,10 +34,11 @@ class Usage(Struct, frozen=True, kw_only=True):
     reasoning_tokens: int = 0  # a part of `completion_tokens`
 
 
-class Fim(Struct, frozen=True, kw_only=True):
+class Fim(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cached: bool  # it came from the result cache, and no model ran
     expired: bool  # it had not started by its deadline
     served_by: str
+    omitted_lines: int = 0  # from the start of a long prefix; only `/infill` leaves any out
 
 
 class TurnId(Struct, frozen=True, kw_only=True):

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 
 from stoker.checks import checked
 from stoker.errors import RequestError
-from stoker.generation.frames import Fim, Frame
+from stoker.generation.frames import Fim, Frame, PromptProgress
 from stoker.generation.output.completion import Completion, FrameLog
 from stoker.generation.request.types import Constraint, Raw, Request, Sampling, SchedulingOptions, resolve_priority
+from stoker.request_warnings import collected_warnings, warn
 from stoker.tasks.line_limits import LineLimiter, LineLimits
-from stoker.text.fim import ContextSnippet, FimText, Mode, build_fim_prompt
+from stoker.text.fim import ContextSnippet, FimText, Mode, build_fim_prompt, trim_prefix
 
 if TYPE_CHECKING:
     from stoker.generation.pipeline import Pipeline
@@ -38,6 +39,8 @@ class Infill(Struct, frozen=True):
     constraint: Constraint | None = None
     limits: LineLimits = LineLimits()
     watch: Callable[[Frame], object] | None = None  # called with each newly generated frame
+    trims_prefix: bool = False  # the prefix is an editor's sliding window, whose first lines may be left out
+    return_progress: bool = False
 
 
 def check_infill(prefix: Any, suffix: Any, mode: Any = None, constraint: Constraint | None = None) -> Infill:
@@ -78,29 +81,35 @@ class Infiller:
         # A request for no tokens only warms the KV cache, so it has no deadline and skips the result cache.
         generates = sampling.get("max_tokens") != 0
         start_by = time.time() + self._deadline_seconds if generates and self._deadline_seconds else None
-        request = self._request(infill, sampling, scheduling, start_by)
-        # `transform` must not refer to `self`, or the engine's thread would keep the model alive.
-        name = self._pipeline.name
-        cache = self._cache
+        prefix, omitted = trim_prefix(infill.prefix) if infill.trims_prefix else (infill.prefix, 0)
+        if omitted:
+            message = f"Left out {omitted} of input_prefix's lines, so that the prompt's start stays in the cache"
+            warn("truncated_input", "input_prefix", message)
+        request = self._request(replace(infill, prefix=prefix), sampling, scheduling, start_by)
+        fim = Fim(cached=False, expired=False, served_by=self._pipeline.name, omitted_lines=omitted)
+        own_warnings = collected_warnings()
+        cache = self._cache  # `transform` must not refer to `self`, or the engine's thread would keep the model alive.
 
         key = _cache_key(request, infill.limits) if generates and self._is_deterministic(sampling) else None
         stored = cache.get(key) if key else None
         if stored:
-            return Completion(_replay(stored, name), name, None)
+            return Completion(_replay(stored, fim, infill.return_progress), fim.served_by, None)
 
         limiter = LineLimiter(infill.limits, self._tokenizer, sampling.get("n") or 1)
         frames: list[Frame] = []
 
         def transform(frame: Frame) -> Frame:
             frame = limiter(frame)
-            frames.append(frame)
+            # The pipeline's warnings follow from the cache key. The earlier ones are only this request's.
+            warnings = [warning for warning in frame.warnings if warning not in own_warnings]
+            frames.append(replace(frame, warnings=warnings, prompt_progress=None))
             expired = generates and frame.last and _expired(frames)
             aborted = frame.last and any(delta.finish_reason == "aborted" for one in frames for delta in one.choices)
             if key and frame.last and not (expired or aborted or limiter.timed_out):
                 cache.put(key, frames)
             if infill.watch:
                 infill.watch(frame)
-            return replace(frame, fim=Fim(cached=False, expired=expired, served_by=name))
+            return replace(frame, fim=replace(fim, expired=expired))
 
         return self._pipeline.submit(request, transform=transform)
 
@@ -124,7 +133,8 @@ class Infiller:
         if not sampling.get("ignore_eos"):
             sampling = sampling | {"stop_token_ids": sorted({*(sampling.get("stop_token_ids") or ()), *markers.ends})}
         scheduling = scheduling._replace(priority=resolve_priority(scheduling.priority, infill=True))
-        return scheduling.request(Raw([ids]), sampling, constraint=infill.constraint, start_by=start_by)
+        request = scheduling.request(Raw([ids]), sampling, constraint=infill.constraint, start_by=start_by)
+        return replace(request, return_progress=infill.return_progress)
 
     def _is_deterministic(self, sampling: Sampling) -> bool:
         given: dict[str, Any] = {**self._pipeline.input_processor.sampling_defaults, **sampling}
@@ -144,9 +154,14 @@ def _expired(frames: list[Frame]) -> bool:
     return any(delta.finish_reason == "length" and delta.index not in started for delta in deltas)
 
 
-def _replay(frames: list[Frame], model: str) -> FrameLog:
+def _replay(frames: list[Frame], fim: Fim, return_progress: bool) -> FrameLog:
+    total = frames[0].usage.prompt_tokens
+    if return_progress:
+        progress = PromptProgress(total=total, cache=total, processed=total, time_ms=0)
+        frames[0] = replace(frames[0], prompt_progress=progress)
     log = FrameLog()
     for frame in frames:
-        usage = replace(frame.usage, cached_tokens=frame.usage.prompt_tokens)
-        log.append(replace(frame, usage=usage, speculation=None, fim=Fim(cached=True, expired=False, served_by=model)))
+        usage = replace(frame.usage, cached_tokens=total)
+        warnings = collected_warnings() + frame.warnings
+        log.append(replace(frame, usage=usage, speculation=None, fim=replace(fim, cached=True), warnings=warnings))
     return log

@@ -1,5 +1,6 @@
 """Builds fill-in-the-middle (FIM) prompts."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
@@ -12,6 +13,10 @@ Mode = Literal["psm", "spm"]
 # Editors send no such names. These defaults and the separator are those of llama.cpp's server.
 _REPOSITORY, _CURRENT_FILE, _CHUNK_FILE = "myproject", "filename", "tmp"
 _SEPARATOR = "\n\n--- snippet ---\n\n"
+
+WINDOW_LINES = 256  # By default, llama.vim and llama.vscode send this many lines before the cursor.
+START_CANDIDATES = 64
+_HASHED_LINES = 8  # One line would not do, because blank lines and closing brackets repeat.
 
 
 class ContextSnippet(Struct, frozen=True):
@@ -39,6 +44,20 @@ class Markers(Protocol):
 class FimText(NamedTuple):
     text: str
     at_start: bool = False  # it starts a document, so SentencePiece adds a leading space
+
+
+def trim_prefix(prefix: str) -> tuple[str, int]:
+    """Begins a long prefix at the line with the lowest hash among its first ones. Also returns the lines left out.
+
+    As an editor's window slides, that line stays the same until it leaves or a lower one enters. That takes about half
+    as many lines as there are candidates, and until then the prompt's start stays in the prefix cache.
+    """
+    if prefix.count("\n") < WINDOW_LINES:
+        return prefix, 0
+    lines = prefix.split("\n", START_CANDIDATES + _HASHED_LINES)
+    hashes = [zlib.crc32("\n".join(lines[at : at + _HASHED_LINES]).encode()) for at in range(START_CANDIDATES)]
+    start = hashes.index(min(hashes))
+    return "\n".join(lines[start:]), start
 
 
 def build_fim_prompt(

@@ -221,7 +221,7 @@ class InfillHandler(LlamaCppHandler):
         self._infill = Infill(
             body["input_prefix"], body["input_suffix"], body.get("fim_mode"), body.get("prompt", ""),
             body.get("input_extra", []), self._constraint, self._limits, self._record_time,
-            trims_prefix=True, return_progress=bool(body.get("return_progress")),
+            trims_prefix=True, return_progress=self._returns_progress,
         )  # fmt: skip
 
     def submit(self, models: Models) -> Completion:
