@@ -27,6 +27,7 @@ from stoker.server import connections
 from tests.servers import COMPLETIONS, Server, wait_until
 
 GET = b"GET / HTTP/1.1\r\n\r\n"
+H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
 TIMEOUT = 0.2
 LARGE = bytes(16 << 20)  # This is more than the kernel buffers.
 
@@ -234,8 +235,57 @@ def test_a_head_past_a_limit_is_refused(echo, head, limit):
     assert (status, limit in json.loads(body)["error"]["message"], echo.requests) == (431, True, 0)
 
 
-def test_pipelined_requests_are_answered_up_to_a_limit(echo):
-    client = echo.start(b"GET /hold HTTP/1.1\r\n\r\n" + GET * 100)
+@pytest.mark.parametrize(
+    "offer",
+    [H2C, b"connection: upgrade\r\nUPGRADE: websocket\r\n", b"upgrade: a\r\nupgrade: b\r\nconnection: upgrade\r\n"],
+    ids=["h2c", "websocket", "several"],
+)
+def test_an_upgrade_offer_is_ignored(echo, caplog, offer):
+    client, start = echo.connect(), b"POST /?a=1 HTTP/1.1\r\n" + offer
+    assert answer(client, start + b"\r\n") == (200, b"0")
+    assert answer(client, start + b"content-length: 1048576\r\n\r\n" + bytes(1 << 20)) == (200, b"1048576")
+    assert answer(client, start + b"transfer-encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n0\r\n\r\n") == (200, b"3")
+    client.sendall(start + b"expect: 100-continue\r\ncontent-length: 2\r\n\r\n")
+    assert client.recv(4096).startswith(b"HTTP/1.1 100")
+    assert answer(client, b"ab") == (200, b"2")
+    for byte in start + b"content-length: 2\r\n\r\na":
+        client.sendall(bytes([byte]))
+    assert answer(client, b"b") == (200, b"2")
+    assert (answer(client, GET), echo.requests, caplog.text) == ((200, b"0"), 6, "")
+
+
+@pytest.mark.parametrize("start", [b"POST / HTTP/1.1\r\nconnection: close\r\n", b"POST / HTTP/1.0\r\n"])
+def test_an_upgrade_offer_is_ignored_in_a_connections_last_request(echo, start):
+    received = read_to_end(echo.connect(start + H2C + b"content-length: 2\r\n\r\nab" + GET))
+    assert (received.count(b"200 OK"), received[-1:]) == (1, b"2")
+
+
+def test_the_limits_on_a_head_hold_with_an_upgrade_offer(echo):
+    def offering(size):
+        return head_of(size - len(H2C)).replace(b"x: ", H2C + b"x:a")
+
+    assert [answer(echo.connect(), offering(size))[0] for size in (1 << 16, (1 << 16) + 1)] == [200, 431]
+    assert answer(echo.connect(), b"GET / HTTP/1.1\r\n" + H2C + b"a: b\r\n" * 254 + b"\r\n")[0] == 431
+
+
+@pytest.mark.parametrize(
+    ("head", "status"),
+    [
+        (b"CONNECT / HTTP/1.1\r\n\r\n", 405),
+        (b"not HTTP\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\n" + H2C + b"content-length: 1\r\ntransfer-encoding: chunked\r\n\r\n", 400),
+    ],
+    ids=["tunnel", "garbage", "two lengths"],
+)
+def test_nothing_is_served_after_a_head_that_leaves_the_requests_end_unknown(echo, head, status):
+    assert (answer(echo.connect(), head + GET)[0], echo.requests) == (status, 0)
+
+
+@pytest.mark.parametrize(
+    "one", [GET, b"POST / HTTP/1.1\r\n" + H2C + b"content-length: 1\r\n\r\na"], ids=["plain", "h2c"]
+)
+def test_pipelined_requests_are_answered_up_to_a_limit(echo, one):
+    client = echo.start(b"GET /hold HTTP/1.1\r\n\r\n" + one * 100)
     echo.release()
     assert read_to_end(client).count(b"200 OK") == 1 + connections.MAX_PIPELINED
 

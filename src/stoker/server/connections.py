@@ -1,6 +1,7 @@
 """Accepts connections, and bounds their number, their silence and the size of a request's head.
 
-uvicorn times out only an idle connection between two requests, and cannot close one that is in its TLS handshake.
+uvicorn times out only an idle connection between two requests, and cannot close one that is in its TLS handshake. It
+also drops the body of a request that offers a protocol upgrade.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from http import HTTPStatus
 
+import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
@@ -132,6 +134,7 @@ class Connection(HttpToolsProtocol):
         self._idle = False  # True from the end of an exchange until the next byte.
         self._head_bytes = 0  # A chunked body's trailers count too, because the parser buffers them as well.
         self._discarding = False
+        self._plain_head = b""  # A head that offers an upgrade is kept here without the offer, to be parsed again.
 
     @property
     def sending(self) -> bool:
@@ -213,15 +216,31 @@ class Connection(HttpToolsProtocol):
                 self._socket.shutdown(socket.SHUT_RD)
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         if self._idle:
             self._wait(HEAD_TIMEOUT)
         while data and not self._discarding and not self.transport.is_closing():
             if room := MAX_HEAD_BYTES - self._head_bytes:
                 piece, data = data[:room], data[room:]
                 self._head_bytes += len(piece)
-                super().data_received(piece)
+                data = self._parse(piece) + data
             else:
                 self._refuse_head(f"The request's URL and headers are over {MAX_HEAD_BYTES >> 10} KiB")
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns the bytes that remain to be parsed."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            log.warning("Refused a request that is not valid HTTP")
+            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserUpgrade as upgrade:
+            # This parser has skipped the body, so a new one reads the request again.
+            head, self._plain_head = self._plain_head, b""
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # uvicorn sets this too.
+            return self._parse(head) + data[upgrade.args[0] :]
+        return b""
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) < MAX_HEADERS:
@@ -232,7 +251,15 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self.refusal:
             self._refuse(*self.refusal)
-        if not self._discarding:
+        elif self.parser.get_method() == b"CONNECT":
+            self._refuse(HTTPStatus.METHOD_NOT_ALLOWED, RequestError("This server is not a proxy"))
+        if self._discarding:
+            return
+        if self.parser.should_upgrade():
+            start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            headers = [name + b": " + value for name, value in self.headers if name != b"upgrade"]
+            self._plain_head = b"\r\n".join([start, *headers, b"", b""])
+        else:
             self._head_bytes = 0
             self._wait(None)
             super().on_headers_complete()
@@ -245,7 +272,7 @@ class Connection(HttpToolsProtocol):
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._discarding:
+        if self._discarding or self._plain_head:
             return
         self._head_bytes = 0
         super().on_message_complete()
