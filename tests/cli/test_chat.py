@@ -11,8 +11,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from stoker.client.chats import RemoteSession
+from stoker.client.server import Client
 from stoker.tasks.turns.store import open_store
 from tests.cli.commands import STOKER, error_line, run_here
+from tests.servers import user
 
 
 def chat(model, lines, *arguments):
@@ -65,6 +68,36 @@ def test_ctrl_c_stops_the_reply_and_the_next_turn_follows_it(server, owl, flags)
             press("\x03", r"stopped, \d+ tokens.* cached.*>>> ")
         session = session_of(press("\x04", r"--resume \w+\W"))
     assert asked(session) == [["Hello"], ["Hello again"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--threads", 1)], ids=["served", "loaded"])
+def test_a_long_prefill_shows_its_progress_and_can_be_stopped(server, owl, flags):
+    with in_terminal("chat", owl, "--system", "a" * 39_000, *flags) as press:
+        press("", ">>> ")
+        press("Hello\r", r"Prefill: \d+/390\d\d tokens")
+        assert re.search(r"\r\x1b\[K(\x1b\[[?\d]+\w)*stopped, 0 tokens", press("\x03", r"stopped.*>>> "))
+        press("\x04", r"--resume \w+\W")
+
+
+@pytest.mark.slow
+def test_generate_erases_its_progress_before_the_reply(owl, home):
+    with in_terminal("generate", owl, "a" * 30_000, "--max-tokens", 2, "--json", "--threads", 1) as press:
+        assert re.search(r"Prefill: \d+/300\d\d tokens.*\r\x1b\[K(\x1b\[[?\d]+\w)*{", press("", "was cut"))
+
+
+@pytest.mark.parametrize("command", ["chat", "generate"])
+def test_a_replys_warnings_go_to_stderr(owl, command):
+    result = run_here(command, owl, "--context", 64, "--max-tokens", 99, input="Hi")
+    assert result.stderr.count("stoker: warning: max_tokens was lowered to") == 1
+
+
+def test_a_servers_warnings_reach_the_chat(server, owl):
+    remote = Client("127.0.0.1", int(os.environ["STOKER_PORT"]), server.key)
+    reply = RemoteSession(remote, "owl").chat(user("Hi"), max_tokens=1, return_progress=True, colour="red")
+    frames = list(reply.frames())
+    assert [frame.prompt_progress.processed for frame in frames if frame.prompt_progress] == [20]
+    assert [(warning.code, warning.param) for warning in frames[-1].warnings] == [("ignored_field", "colour")]
 
 
 def test_resuming_finds_the_newest_chat_or_the_one_named(server, owl):

@@ -50,6 +50,21 @@ def test_the_key_is_asked_for_until_it_is_right(anonymous, server):
     expect(field).to_be_hidden()
 
 
+@pytest.mark.slow
+def test_a_long_prefill_shows_its_progress(user):
+    user.start("a" * 30_000)
+    progress = user.page.get_by_text(re.compile(r"^Prefill: \d+ of 300\d\d tokens$"))
+    expect(progress).to_be_visible()
+    expect(user.reply()).to_have_text("Yes", use_inner_text=True)
+    expect(progress).to_have_count(0)
+
+
+def test_a_warning_follows_its_reply_as_text(user):
+    user.script("Yes", **{"<b>odd</b>": 1})
+    user.say("One")
+    expect(user.last.get_by_text(re.compile("^Warning: .*<b>odd</b>"))).to_be_visible()
+
+
 def test_settings_reach_the_model_and_stats_follow_the_reply(user, server):
     user.set("System prompt", "Be brief. " * 10)
     user.set("Temperature", "0.25")

@@ -13,7 +13,8 @@ import msgspec
 
 from stoker.client.server import Client, ListedModel, NoServerError
 from stoker.errors import RequestError, StokerError
-from stoker.generation.frames import Delta, Frame, Usage
+from stoker.generation.frames import Delta, Frame, PromptProgress, Usage
+from stoker.request_warnings import RequestWarning
 
 if TYPE_CHECKING:
     from stoker.library.model import Model
@@ -109,7 +110,7 @@ class RemoteSession:
 
 
 class RemoteCompletion:
-    """A streamed chat reply, whose frames hold text, reasoning and usage."""
+    """A streamed chat reply, whose frames hold text, reasoning, usage, progress and warnings."""
 
     def __init__(self, server: Client, connection: HTTPConnection) -> None:
         self._server = server
@@ -149,4 +150,9 @@ class RemoteCompletion:
         (choice,) = chunk["choices"]
         text, reasoning = (choice["delta"].get(key) or "" for key in ("content", "reasoning_content"))
         delta = Delta(index=0, text=text, reasoning=reasoning, finish_reason=choice["finish_reason"])
-        return Frame(choices=[delta], usage=usage, last=bool(delta.finish_reason))
+        progress = msgspec.convert(chunk.get("prompt_progress"), PromptProgress | None)
+        # The codes are not checked, because a newer server may have more of them.
+        listed = chunk.get("stoker", {}).get("warnings", ())
+        warnings = [RequestWarning(one["code"], one.get("param"), one["message"]) for one in listed]
+        last = bool(delta.finish_reason)
+        return Frame(choices=[delta], usage=usage, prompt_progress=progress, warnings=warnings, last=last)

@@ -30,18 +30,28 @@ def generate(
     options: EngineOptions,
 ) -> None:
     """Answer one message and exit."""
+    from stoker.cli.ui.reply_status import can_show_progress, show_warnings, with_progress
     from stoker.library.model import load
 
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": read_message(prompt, stdin)})
     prepare_process(logging.WARNING)
     with load(model, chat_template=chat_template, **asdict(options)) as loaded:
-        completion = loaded.chat(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
-        for piece in [completion.result().to_json()] if as_json else completion.strings():
-            sys.stdout.buffer.write((sanitize(piece) if sys.stdout.isatty() else piece).encode())
-            sys.stdout.buffer.flush()
-        print(flush=True)
-        if (reply := completion.result()).finish_reason == "length":
+        completion = loaded.chat(
+            messages, max_tokens=max_tokens, temperature=temperature, seed=seed, return_progress=can_show_progress()
+        )
+        for frame in with_progress(completion.frames()):
+            if not as_json:
+                _write("".join(delta.text for delta in frame.choices))
+        reply = completion.result()
+        _write(f"{reply.to_json()}\n" if as_json else "\n")
+        show_warnings(reply.warnings)
+        if reply.finish_reason == "length":
             tokens = reply.usage.completion_tokens
             limit = "--max-tokens" if tokens == max_tokens else f"the context of {loaded.context}"
             note(f"the reply was cut after {tokens} tokens, by {limit}")
+
+
+def _write(text: str) -> None:
+    sys.stdout.buffer.write((sanitize(text) if sys.stdout.isatty() else text).encode())
+    sys.stdout.buffer.flush()

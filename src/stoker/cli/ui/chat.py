@@ -12,6 +12,7 @@ from typing import Any
 from rich.console import Console
 
 from stoker.cli.ui.markdown_stream import MarkdownStream
+from stoker.cli.ui.reply_status import can_show_progress, show_warnings, with_progress
 from stoker.cli.ui.terminal import decode, note, sanitize, text_of
 from stoker.client.chats import Chats, RemoteCompletion, messages_of
 from stoker.client.server import Client, NoServerError
@@ -94,7 +95,8 @@ class ChatLoop:
             self._session = self._chats.session(None)
             messages[:0] = [{"role": "system", "content": self._system}] if self._system else []
         try:
-            reply = self._session.chat(messages, priority="interactive", **self._sampling)
+            progress = can_show_progress()
+            reply = self._session.chat(messages, priority="interactive", return_progress=progress, **self._sampling)
             show_reply(self._console, reply, self._chats.context)
         except StokerError:
             if not self._id:
@@ -127,7 +129,7 @@ def _typed_lines(history: list[str]) -> Iterator[str]:
 
 
 def show_reply(console: Console, reply: Completion | RemoteCompletion, context: int) -> None:
-    """Streams the reply and prints its statistics. Ctrl-C cancels it."""
+    """Streams the reply and prints its warnings and statistics. Ctrl-C cancels it."""
     started = time.perf_counter()
     first: tuple[float, int] | None = None  # when the first tokens came, and how many
     with (
@@ -135,7 +137,7 @@ def show_reply(console: Console, reply: Completion | RemoteCompletion, context: 
         closing(MarkdownStream(console)) as answer,
         closing(MarkdownStream(console, "dim")) as reasoning,
     ):
-        for frame in reply.frames():
+        for frame in with_progress(reply.frames()):
             now = time.perf_counter()
             if not first and frame.usage.completion_tokens:
                 first = now, frame.usage.completion_tokens
@@ -145,6 +147,7 @@ def show_reply(console: Console, reply: Completion | RemoteCompletion, context: 
                         other.close()
                         stream.write(text)
 
+    show_warnings(frame.warnings)
     usage = frame.usage
     finish_reason = frame.choices[-1].finish_reason if frame.choices else None
     used = usage.prompt_tokens + usage.completion_tokens

@@ -44,7 +44,11 @@ export class Tree {
   }
 }
 
-const STREAMING = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
+const STREAMING = {
+  stream: true,
+  stream_options: { include_usage: true, continuous_usage_stats: true },
+  return_progress: true,
+};
 const MAX_POLLS = 8;
 
 /** Emits "change", "progress" while a reply streams, and "ended". */

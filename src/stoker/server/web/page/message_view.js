@@ -9,9 +9,11 @@ export class ReplyView {
   #details = el("details", { class: "reasoning" }, this.#summary, this.#reasoning);
   #text = el("div", { class: "prose" });
   #calls = el("div", { class: "calls" });
-  node = el("div", { class: "reply" }, this.#details, this.#text, this.#calls);
+  #progress = el("div", { class: "hint" });
+  node = el("div", { class: "reply" }, this.#details, this.#text, this.#calls, this.#progress);
 
-  show({ content, reasoning_content: reasoning, tool_calls: calls = [] }, isStreaming = false) {
+  show({ content, reasoning_content: reasoning, tool_calls: calls = [] }, isStreaming = false, progress = "") {
+    this.#progress.textContent = progress;
     this.#details.hidden = !reasoning?.trim();
     this.#summary.textContent = isStreaming && !content && !calls.length ? "Reasoning…" : "Reasoning";
     patch(this.#reasoning, markdown(reasoning ?? ""));

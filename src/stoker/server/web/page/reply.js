@@ -1,6 +1,7 @@
-// A reply as it streams in, with what a session does not store: its timing and its tokens' probabilities.
+// A reply as it streams in, with what a session does not store: its timing, warnings and tokens' probabilities.
 
 const EMPTY = { content: "", reasoning_content: "", tool_calls: [] };
+const QUIET_MS = 500;
 
 export class Reply {
   started = performance.now();
@@ -8,6 +9,7 @@ export class Reply {
   firstCount = null;
   lastAt = null;
   usage = null;
+  progress = null;
   extras = null; // The last chunk's `stoker` object.
 
   /** `start` and `tokens` come from the unfinished reply that this one continues. */
@@ -16,13 +18,14 @@ export class Reply {
     this.tokens = [...tokens];
   }
 
-  add({ choices: [choice], usage, stoker }) {
+  add({ choices: [choice], usage, stoker, prompt_progress: progress }) {
     if (usage?.completion_tokens > (this.usage?.completion_tokens ?? 0)) {
       this.lastAt = performance.now();
       this.firstAt ??= this.lastAt;
       this.firstCount ??= usage.completion_tokens;
     }
     this.usage = usage ?? this.usage;
+    this.progress = progress ?? this.progress;
     this.extras = stoker ?? this.extras;
     if (!choice) return;
     this.tokens.push(...(choice.logprobs?.content ?? []));
@@ -32,6 +35,12 @@ export class Reply {
       if (typeof call.function.arguments !== "string") call.function.arguments = "";
       call.function.arguments += delta.arguments ?? "";
     }
+  }
+
+  /** It is empty unless a prefill is under way and has lasted more than a moment. */
+  get progressText() {
+    const { processed, total, time_ms: ms } = this.progress ?? {};
+    return processed < total && ms >= QUIET_MS ? `Prefill: ${processed} of ${total} tokens` : "";
   }
 
   /** The times are measured in the browser. */

@@ -32,7 +32,8 @@ export class Transcript {
   showProgress() {
     this.#frame ??= requestAnimationFrame(() => {
       this.#frame = null;
-      this.#autoScroll(() => this.#streaming?.show(this.#chat.pending.reply.message, true));
+      const reply = this.#chat.pending?.reply;
+      this.#autoScroll(() => this.#streaming?.show(reply.message, true, reply.progressText));
     });
   }
 
@@ -65,6 +66,7 @@ export class Transcript {
     const stats = streamed?.stats() ?? [countOfTokens(turn.total_tokens - turn.prompt_tokens), turn.model];
     const calls = isLast && !unfinished && reply.tool_calls;
     return el("article", {}, this.#asked(turn, depth), body,
+      streamed?.extras?.warnings?.map(({ message }) => el("p", { class: "hint" }, `Warning: ${message}`)),
       el("footer", {},
         el("div", { class: "actions" },
           this.#switcher(turn, depth),
