@@ -1,10 +1,13 @@
-"""Any reply parses, and gives the same reasoning, content and calls however it is chunked.
+"""Any reply parses, and gives the same reasoning, content and calls however it is chunked. A call that the model
+ended has an object as its arguments, or else is reported as invalid.
 
 An input's first two bytes pick a format and the parser's settings. The rest is the reply.
 """
 
+import json
 import random
 import re
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -39,13 +42,20 @@ def parse(config, text, chunk_size, cut=False):
     for event in (*events, *parser.finish(cut=cut)):
         if joined and joined[-1].kind == event.kind != "call":
             joined[-1] = joined[-1]._replace(data=joined[-1].data + event.data)
-        elif event.data or event.kind == "call":
+        elif event.data or event.kind in ("call", "invalid"):
             joined.append(event)
     return joined
 
 
+def is_object(arguments):
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(arguments.decode(errors="replace")), dict)
+    return False
+
+
 def reply(folder):
     configs, seeds, words = [], [], {b'"name"', b'"arguments"', b"null", b"None", b"\\ud800", b'\\"', b"\n\n", CONTROL}
+    words |= {b"'", b"\\'", b"\\d", b",}", b"`", b"put", b"text"}
     for name in OWN:
         for controls in (False, True):
             one = family(name, controls)
@@ -70,5 +80,8 @@ def reply(folder):
         for before, event in zip([None, *whole], whole, strict=False):
             assert event.kind != "arguments" or (before and before.kind == "call")
             assert event.kind != "call" or event.data
+        for event, after in zip(whole, [*whole[1:], None], strict=False):
+            if event.kind == "arguments" and (after or not cut):
+                assert is_object(event.data) != bool(after and after.kind == "invalid")
 
     return Target(check, seeds, sorted(words))

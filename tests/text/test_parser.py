@@ -45,7 +45,7 @@ def test_calls_are_numbered_in_order_and_open_with_id_and_name():
     parts = [part for delta in deltas for part in delta.tool_calls]
     for index in (0, 1):
         first, *rest = (part for part in parts if part.index == index)
-        assert (first.name, len(first.id), len(rest)) == ("add", 9, 13)
+        assert (first.name, len(first.id), len(rest)) == ("add", 9, 12)  # A comma waits for the next character.
         assert not any(part.id or part.name for part in rest)
     assert len({part.id for part in parts if part.id}) == 2
     assert deltas[-1].finish_reason == "tool_calls"

@@ -1,25 +1,29 @@
-"""Parses a tool call's arguments in each syntax, and streams them to a sink as JSON.
+"""Reads arguments in the syntaxes whose strings are bare, and writes them as JSON.
 
-Each parser returns whether the arguments were complete. If they were not, their JSON is left unclosed.
+A reader returns whether the arguments were complete. A string whose closing marker is missing ends where another
+argument or the call's end begins.
 """
 
-import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from stoker.text.cursor import Cursor, Parsing, Sink
-from stoker.text.formats import Quoted, Tags, marker_parts
+from stoker.text.formats import CallFormat, Quoted, Tags, marker_parts
+from stoker.text.json_repair import PYTHON_WORDS, SCALAR, JsonReader, JsonWriter, quoted, repair
 from stoker.text.schemas import ALL_TYPES, Tool, needs_quotes, type_of, types_of
 
 MAX_NAME = 256
-_IN_STRING = re.compile(rb'[^"\\]*')
-_SCALAR = re.compile(rb"[\w.+-]*")
-_BETWEEN_BRACKETS = re.compile(rb'[^"{}\[\]<`\xff]*')  # the last three can only begin a marker
-_BARE_KEY = re.compile(rb"[^:{}<\xff]*")
-_NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
-_PYTHON_WORDS = {b"True": b"true", b"False": b"false", b"None": b"null"}  # some templates write these
+MAX_LOOKAHEAD = 256  # bytes that are held back to decide whether something has ended
+_QUOTED_KEY = re.compile(rb'[^:,"{}<\xff]*')
+_QUOTED_MEMBER = re.compile(rb",\s*\w+[:=]")
+_DAMAGED_KEY = re.compile(r"[<\n]")
+_REST_OF_TAG = re.compile(rb"[^\s<\xff]*")
+_LAST_TAG = re.compile(rb"</([^\s<>]*)>?\s*\Z")
 _PREFIXES = {
     "null": ("null", "None"),
     "boolean": ("true", "false", "True", "False"),
@@ -31,128 +35,241 @@ _PREFIXES = {
 }
 
 
-def read_json(cursor: Cursor, sink: Sink) -> Parsing[bool]:
-    """Copies one JSON value to the sink. It only finds the value's end, and validates nothing."""
-    yield from cursor.skip_space()
-    if not (yield from cursor.peek('"', "{", "[")):
-        return bool((yield from cursor.span(_SCALAR, sink)))
-    depth = 0
-    while char := (yield from cursor.take('"', "{", "}", "[", "]")):
-        sink(char.encode())
-        if char != '"':
-            depth += 1 if char in "{[" else -1
-        elif not (yield from _rest_of_string(cursor, sink)):
-            return False
-        if not depth:
-            return True
-        yield from cursor.span(_BETWEEN_BRACKETS, sink)
-    return False
+class Call(NamedTuple):
+    """What a reader needs to know about the call that it is in."""
+
+    fmt: CallFormat
+    tool: Tool
+    repairs_markers: bool
+    ends_here: Callable[[], Parsing[bool]]  # looks ahead, without moving the cursor
 
 
-def _rest_of_string(cursor: Cursor, sink: Sink) -> Parsing[bool]:
-    while True:
-        yield from cursor.span(_IN_STRING, sink)
-        if not (char := (yield from cursor.take('"', '\\"', "\\\\", "\\"))):
-            return False
-        sink(char.encode())
-        if char == '"':
-            return True
+class TagReader:
+    def __init__(self, cursor: Cursor, out: JsonWriter, tags: Tags, call: Call) -> None:
+        self._cursor = cursor
+        self._out = out
+        self._tags = tags
+        self._call = call
+        self._listed = call.tool.listed_keys()
+        self._seen: set[str] = set()
+        self._end = tags.end.strip()
+        self._newline = tags.end.removeprefix(self._end)
+        self._pad = ""  # what preceded the current value
 
-
-def read_tags(cursor: Cursor, sink: Sink, tags: Tags, tool: Tool, tail: str) -> Parsing[bool]:
-    opening = b"{"
-    while (yield from cursor.accept(tags.key)):
-        start = cursor.position
-        yield from cursor.until(marker_parts(tags.value)[:1], limit=MAX_NAME)
-        key = cursor.since(start).strip()
-        if (yield from cursor.accept(tags.value)):
-            types, quotes = (frozenset({"string"}), False) if tags.json_value else _schema_types(tool, key)
-        elif tags.json_value and (yield from cursor.accept(tags.json_value)):
-            types, quotes = ALL_TYPES - {"string"}, False
-        else:
-            return False
-        sink(b'%s"%s": ' % (opening, _escape(key)))
-        opening = b", "
-        if not (yield from _bare_value(cursor, sink, tags, types, quotes)):
-            return False
-    yield from cursor.skip_space()
-    if (yield from cursor.peek(*marker_parts(tail))):
-        sink(b"{}" if opening == b"{" else b"}")
-        return True
-    yield from cursor.close(tags.key)
-    return False
-
-
-def _schema_types(tool: Tool, key: bytes) -> tuple[frozenset[str], bool]:
-    branches = tool.branches(key.decode(errors="replace"))
-    return frozenset().union(*map(types_of, branches)), tool.strict and any(map(needs_quotes, branches))
-
-
-def _bare_value(cursor: Cursor, sink: Sink, tags: Tags, types: frozenset[str], quotes: bool) -> Parsing[bool]:
-    """Streams a string. A value that may have another type is buffered, and is a string if it does not parse."""
-    ends = (tags.pad + tags.end.strip(), tags.end.strip())
-    as_json = types if quotes else types - {"string"}
-    yield from cursor.take(tags.pad)
-    start = cursor.position
-    yield from cursor.skip_space()
-    may_be_json = yield from cursor.peek(*(prefix for kind in as_json for prefix in _PREFIXES[kind]))
-    cursor.position = start
-    if "string" in types and not may_be_json:
-        return (yield from _string_until(cursor, sink, ends))
-    if not (yield from cursor.until(ends)):
-        sink(cursor.since(start))
-        return False
-    sink(_cast(cursor.since(start), as_json if "string" in types else ALL_TYPES))
-    yield from cursor.take(*ends)
-    return True
-
-
-def _cast(text: bytes, types: frozenset[str]) -> bytes:
-    value = _PYTHON_WORDS.get(text.strip(), text.strip())
-    with suppress(ValueError, RecursionError):
-        if type_of(msgspec.json.decode(value)) in types:
-            return value
-    return b'"%s"' % _escape(text)
-
-
-def read_quoted(cursor: Cursor, sink: Sink, syntax: Quoted) -> Parsing[bool]:
-    """Also accepts plain JSON, so that a grammar can fall back on JSON for any part of a schema."""
-    brackets: list[str] = []
-    wants_key = False
-    while True:
+    def read(self) -> Parsing[bool]:
+        cursor, out, call = self._cursor, self._out, self._call
+        while (yield from cursor.accept(self._tags.key)):
+            key, marker = yield from self._key()
+            if not marker:
+                return False
+            if marker == self._tags.short_value:
+                out.slips.add("a missing opening marker")
+            out.write(b"%s%s: " % (b", " if self._seen else b"{", quoted(key.encode())))
+            self._seen.add(key)
+            if not (yield from self._value(*self._types(key, marker))):
+                return False
         yield from cursor.skip_space()
-        char = yield from cursor.take(*("{}[],:" if brackets else "{"))
-        if char:
-            sink(char.encode() + b" " * (char in ",:"))
-            if char in "{[":
-                brackets.append(char)
-            elif char in "}]":
-                brackets.pop()
-            if not brackets:
-                return True
-        elif not brackets or not (yield from _quoted_item(cursor, sink, syntax.quote, wants_key)):
+        if not (yield from cursor.peek(*marker_parts(call.fmt.tail))):
+            if not (call.tool.required_keys() <= self._seen and (yield from call.ends_here())):
+                yield from cursor.close(self._tags.key)
+                return False
+            out.slips.add("a missing closing marker")
+        out.write(b"" if self._seen else b"{")
+        out.closing = b"}"
+        return True
+
+    def _key(self) -> Parsing[tuple[str, str]]:
+        """Returns a key, and the marker that opens its value or "" if there is none."""
+        cursor, tags, start = self._cursor, self._tags, self._cursor.position
+        yield from cursor.until(marker_parts(tags.value)[:1], limit=MAX_NAME)
+        key = cursor.since(start).strip().decode(errors="replace")
+        if key not in self._listed and _DAMAGED_KEY.search(key):
+            return key, ""
+        for marker in filter(None, (tags.value, tags.json_value)):
+            if (yield from cursor.accept(marker)):
+                return key, marker
+        is_short = key in self._listed and (yield from cursor.take(tags.short_value))
+        # A tag at this point may be a damaged marker as well as the value.
+        return key, tags.short_value if is_short and (yield from cursor.next_byte()) not in b"<\xff" else ""
+
+    def _types(self, key: str, marker: str) -> tuple[frozenset[str], bool]:
+        """Returns the value's possible types, and whether a string is in quotes."""
+        tags, tool = self._tags, self._call.tool
+        if tags.json_value and marker != tags.short_value:
+            return ALL_TYPES - {"string"} if marker == tags.json_value else frozenset({"string"}), False
+        branches = tool.branches(key)
+        return frozenset().union(*map(types_of, branches)), tool.strict and any(map(needs_quotes, branches))
+
+    def _value(self, types: frozenset[str], quotes: bool) -> Parsing[bool]:
+        """Streams a string. A value that may have another type is buffered, and is a string if it does not parse."""
+        cursor, out = self._cursor, self._out
+        as_json = types if quotes else types - {"string"}
+        self._pad = (yield from cursor.take(self._tags.pad)) or ""
+        start = cursor.position
+        yield from cursor.skip_space()
+        may_be_json = yield from cursor.peek(*(prefix for kind in as_json for prefix in _PREFIXES[kind]))
+        cursor.position = start
+        if "string" in types and not may_be_json:
+            return (yield from _bare_string(out, self._text))
+        text = bytearray()
+        if not (yield from self._text(text.extend)):
+            out.write(bytes(text))
             return False
-        wants_key = char in ("{", ",") and brackets[-1] == "{"
+        value = _as_json(bytes(text), as_json if "string" in types else ALL_TYPES)
+        if not value and "string" not in types and (repaired := repair(bytes(text))):
+            value = repaired.text if type_of(repaired.value()) in types else b""
+            out.slips |= repaired.slips if value else set()
+        out.write(value or quoted(bytes(text)))
+        return True
+
+    def _text(self, sink: Sink) -> Parsing[bool]:
+        fmt = self._call.fmt
+        ends = (self._tags.pad + self._end, self._end)
+        starts = (marker_parts(self._tags.key)[0], *marker_parts(fmt.tail), *fmt.header_triggers)
+        others = (*starts, *(self._newline + one for one in starts), *(end[:-1] for end in ends))
+        ends_here = partial(self._ends_here, self._cursor.position)
+        return _bare_text(self._cursor, sink, ends, others if self._call.repairs_markers else (), ends_here)
+
+    def _ends_here(self, start: int) -> Parsing[bool]:
+        """Whether the value from `start` ends here, without a closing tag or with one like `</parameter/>`."""
+        cursor = self._cursor
+        begins_line = bool((yield from cursor.take(self._newline)))
+        if damaged := (yield from cursor.take(self._end[:-1])):
+            yield from cursor.span(_REST_OF_TAG)
+            yield from cursor.skip_space()
+        if not (yield from cursor.lookahead(self._is_new_argument(begins_line))):
+            if not (yield from self._call.ends_here()):
+                return False
+            if not (damaged or (yield from cursor.peek(*marker_parts(self._call.fmt.tail)))):
+                self._out.ambiguous = True  # Another call begins here, or the value quotes one.
+                return False
+        text = cursor.since(start)
+        tag = _LAST_TAG.search(text)
+        closes_nothing = tag is not None and b"<" + tag[1] not in text[: tag.start()]
+        if damaged and not closes_nothing:
+            return False
+        # Such a tag may stand for the closing tag, and the value may have swallowed an argument.
+        self._out.ambiguous |= (closes_nothing and not damaged) or cursor.encode(self._tags.key) in text
+        self._out.slips.add("a missing closing marker")
+        return True
+
+    def _is_new_argument(self, begins_line: bool) -> Parsing[bool]:
+        """A tag counts only if the schema lists its key, the key is new, and the tag is not in the middle of a line."""
+        if not (yield from self._cursor.accept(self._tags.key)):
+            return False
+        key, marker = yield from self._key()
+        if begins_line and not marker:  # The tag may be damaged, and so hide an argument.
+            self._out.ambiguous |= key.startswith(tuple(self._listed - self._seen))
+        is_new = key not in self._seen and (key in self._listed or not self._listed)
+        return bool(marker and is_new and (begins_line or not self._pad or (yield from self._cursor.peek(self._pad))))
 
 
-def _quoted_item(cursor: Cursor, sink: Sink, quote: str, is_key: bool) -> Parsing[bool]:
-    if (yield from cursor.take(quote)):
-        return (yield from _string_until(cursor, sink, (quote,)))
-    if (yield from cursor.peek('"')):
-        return (yield from read_json(cursor, sink))
-    if word := (yield from cursor.span(_BARE_KEY if is_key else _SCALAR)):
-        sink(b'"%s"' % _escape(word.strip()) if is_key else _cast(word, ALL_TYPES))
-    return bool(word)
+class QuotedReader(JsonReader):
+    """Also accepts plain JSON, so that a grammar can fall back on JSON for any part of a schema."""
+
+    def __init__(self, cursor: Cursor, out: JsonWriter, syntax: Quoted, call: Call) -> None:
+        super().__init__(cursor, out)
+        self._quote = syntax.quote
+        self._call = call
+        self._listed = sorted(call.tool.listed_keys(), key=len, reverse=True)
+
+    def _space(self, after: str) -> Parsing[bytes]:
+        yield from self._cursor.skip_space()
+        return b" " if after in (",", ":") else b""
+
+    def _item(self, before: str) -> Parsing[bool]:
+        cursor, out = self._cursor, self._out
+        if not self._brackets:
+            return False
+        if self._is_key(before) and not (yield from cursor.peek(self._quote, '"', "'")):
+            if not (yield from self._key()):
+                return False
+            if not (yield from cursor.take("=")):
+                return True
+            out.slips.add("Python syntax")
+            out.write(b": ")
+            yield from cursor.skip_space()
+            if (yield from cursor.peek("{", "[")):
+                return True
+            before = ":"
+        if (yield from cursor.take(self._quote)):
+            return (yield from _bare_string(out, partial(self._text, before == ":" and len(self._brackets) == 1)))
+        if (yield from cursor.peek('"', "'")):
+            return (yield from super()._item(before))
+        if before == ":" and (yield from cursor.lookahead(self._lacks_opening_quote())):
+            out.slips.add("a missing opening marker")
+            return (yield from _bare_string(out, partial(self._text, False)))
+        if word := (yield from cursor.span(SCALAR)):
+            if not (value := _as_json(word, ALL_TYPES)):
+                out.slips.add("missing quotes")
+            out.ambiguous |= not before  # The words of `1 2` would be joined.
+            out.write(value or quoted(word))
+        return bool(word)
+
+    def _key(self) -> Parsing[bool]:
+        """A listed key may hold any character, and may be followed by `=` in place of the colon."""
+        cursor, start = self._cursor, self._cursor.position
+        if not ((yield from cursor.take(*self._listed)) and (yield from cursor.peek(":", "="))):
+            cursor.position = start
+            yield from cursor.span(_QUOTED_KEY)
+        if key := cursor.since(start):
+            self._out.write(quoted(key.strip()))
+        return bool(key)
+
+    def _lacks_opening_quote(self) -> Parsing[bool]:
+        cursor, start = self._cursor, self._cursor.position
+        yield from cursor.until((self._quote, "}", self._call.fmt.tail), limit=MAX_LOOKAHEAD)
+        return not _QUOTED_MEMBER.search(cursor.since(start)) and (yield from self._is_closing_quote())
+
+    def _is_closing_quote(self) -> Parsing[bool]:
+        cursor = self._cursor
+        return bool((yield from cursor.take(self._quote)) and (yield from cursor.peek(",", "}")))
+
+    def _text(self, is_argument: bool, sink: Sink) -> Parsing[bool]:
+        others = (",", "}") if is_argument and self._call.repairs_markers else ()
+        return _bare_text(self._cursor, sink, (self._quote,), others, partial(self._ends_here, self._cursor.position))
+
+    def _ends_here(self, start: int) -> Parsing[bool]:
+        """Whether the string from `start` ends here, without its closing quote."""
+        if not (yield from self._cursor.lookahead(self._is_after_argument())):
+            return False
+        self._out.ambiguous |= bool(_QUOTED_MEMBER.search(self._cursor.since(start)))
+        self._out.slips.add("a missing closing marker")
+        return True
+
+    def _is_after_argument(self) -> Parsing[bool]:
+        cursor = self._cursor
+        if (yield from cursor.take("}")):
+            return bool((yield from cursor.peek(self._call.fmt.tail)) and (yield from self._call.ends_here()))
+        if not (yield from cursor.take(*(f",{key}:{self._quote}" for key in self._listed))):
+            return False
+        return (yield from cursor.next_byte()) not in b",}"  # Otherwise that quote closes this string.
 
 
-def _string_until(cursor: Cursor, sink: Sink, ends: tuple[str, ...]) -> Parsing[bool]:
-    sink(b'"')
-    yield from cursor.until(ends, lambda text: sink(_escape(text)))
-    complete = bool((yield from cursor.take(*ends)))
-    if complete:
-        sink(b'"')
+def _bare_string(out: JsonWriter, read_text: Callable[[Sink], Parsing[bool]]) -> Parsing[bool]:
+    out.write(b'"')
+    if complete := (yield from read_text(out.write_escaped)):
+        out.write(b'"')
     return complete
 
 
-def _escape(text: bytes) -> bytes:
-    return _NEEDS_ESCAPE.sub(lambda match: json.dumps(match[0].decode())[1:-1].encode(), text)
+def _bare_text(
+    cursor: Cursor, sink: Sink, ends: tuple[str, ...], others: tuple[str, ...], ends_here: Callable[[], Parsing[bool]]
+) -> Parsing[bool]:
+    """Consumes text through one of `ends`, or up to one of `others` at which `ends_here` says that it ends."""
+    while (yield from cursor.until((*ends, *others), sink)):
+        start = cursor.position
+        if (yield from cursor.take(*ends)) or (yield from ends_here()):
+            return True
+        cursor.position = start
+        cursor.skip_byte(sink)
+    return False
+
+
+def _as_json(text: bytes, types: frozenset[str]) -> bytes:
+    """Returns b"" unless the text is a value of one of the types. Some templates write Python's words."""
+    value = PYTHON_WORDS.get(text.strip(), text.strip())
+    with suppress(ValueError, RecursionError):
+        if type_of(msgspec.json.decode(value)) in types:
+            return value
+    return b""

@@ -1,83 +1,137 @@
-"""Parses consecutive tool calls in any `CallFormat`."""
+"""Parses consecutive tool calls in any `CallFormat`.
+
+A call's last brace is held back until the call has ended as it should. A broken call therefore never parses as JSON.
+"""
 
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-import msgspec
-
-from stoker.text.arguments import MAX_NAME, read_json, read_quoted, read_tags
+from stoker.text.arguments import MAX_LOOKAHEAD, MAX_NAME, Call, QuotedReader, TagReader
 from stoker.text.cursor import Cursor, Parsing
+from stoker.text.envelope import ENVELOPE_KEYS as ENVELOPE_KEYS
+from stoker.text.envelope import EnvelopeReader
 from stoker.text.formats import CallFormat, Envelope, Header, Quoted, Tags, ToolName, marker_parts
+from stoker.text.json_repair import JsonReader, JsonWriter, Slip
 from stoker.text.schemas import Tool
 
-ARGUMENT_KEYS = ("arguments", "parameters")  # models mix these up
-ENVELOPE_KEYS = ("name", "type", *ARGUMENT_KEYS)
 _WORD = re.compile(rb"[\w./\x80-\xf4-]*")
 
 
 class ParserEvent(NamedTuple):
-    """A `call` event's data is the tool's name. The `arguments` events that follow belong to that call."""
+    """A `call` event's data is the tool's name. The `arguments` events that follow belong to that call.
 
-    kind: Literal["reasoning", "text", "call", "arguments"]
+    After them, a `repaired` event lists the call's slips, or an `invalid` one says that its arguments do not parse.
+    A `dropped` event has a marker that was left out of the content.
+    """
+
+    kind: Literal["reasoning", "text", "call", "arguments", "repaired", "invalid", "dropped"]
     data: bytes
     id: bytes = b""  # if the model gave the call one
+
+
+Emit = Callable[[ParserEvent], object]
 
 
 class CallParser:
     """Emits nothing until a tool's name is complete, because until then the text may be content."""
 
     def __init__(
-        self, cursor: Cursor, fmt: CallFormat, tools: Mapping[str, Tool], emit: Callable[[ParserEvent], object]
+        self, cursor: Cursor, fmt: CallFormat, tools: Mapping[str, Tool], *, repairs_markers: bool, single: bool
     ) -> None:
         self._cursor = cursor
         self._fmt = fmt
         self._tools = tools
         self._names = sorted(tools, key=len, reverse=True)
-        self._emit = emit
-        self.count = 0
-        self.complete = True  # whether the last call's arguments were complete
+        self._repairs_markers = repairs_markers
+        self._single = single
+        self._emit: Emit = len
+        self._out = JsonWriter()
+        self._tool: Tool | None = None  # that of the current call, once it is open
+        self._count = 0
+        self._outside_grammar = False  # a grammar took a call's markers for text, so it enforces no schema from there
+        self.complete = True  # whether the last call was valid
 
-    def read(self) -> Parsing[bool]:
+    def read(self, emit: Emit) -> Parsing[bool]:
         """Returns whether there was a call. If not, the cursor stays where that became clear."""
         cursor, fmt = self._cursor, self._fmt
-        if not ((yield from cursor.accept(fmt.start)) and (yield from self._call())):
+        if (yield from cursor.accept(fmt.start)):
+            return (yield from self._calls(emit, fmt, set()))
+        if not (self._repairs_markers and (yield from cursor.accept(fmt.triggers[0]))):
+            return False
+        return (yield from self._calls(emit, fmt, {"a missing opening marker"}))  # It lacks the `[` of a list.
+
+    def read_unopened(self, emit: Emit, fmt: CallFormat) -> Parsing[bool]:
+        """Like `read`, for calls of offered tools in `fmt`, which lacks the format's first marker."""
+        cursor, start, count = self._cursor, self._cursor.position, self._count
+        if not (
+            (yield from cursor.peek(*(fmt.triggers or self._first_words(fmt))))
+            and (yield from cursor.accept(fmt.start))
+        ):
+            return False
+        held: list[ParserEvent] = []  # JSON may be an answer too, so only the closing marker makes it a call.
+        is_json = isinstance(fmt.arguments, Envelope)
+        found = yield from self._calls(held.append if is_json else emit, fmt, {"a missing opening marker"})
+        if is_json and not cursor.since(start).endswith(cursor.encode(marker_parts(fmt.end or fmt.tail)[-1])):
+            self._count = count
+            return False
+        for event in held:
+            emit(event)
+        self._outside_grammar |= found
+        return found
+
+    def _first_words(self, fmt: CallFormat) -> list[str]:
+        return ["{"] if isinstance(fmt.arguments, Envelope) else self._names
+
+    def _calls(self, emit: Emit, fmt: CallFormat, slips: set[Slip]) -> Parsing[bool]:
+        cursor = self._cursor
+        self._emit = emit
+        if not (yield from self._call(fmt, slips)):
             return False
         while fmt.parallel:
             end = cursor.position
             yield from cursor.close(fmt.separator.strip())
-            if not (yield from self._call()):
+            if not (yield from self._call(fmt, slips)):
                 cursor.position = end
                 break
         yield from cursor.close(fmt.separator.strip() + " " + fmt.end)
         return True
 
-    def _call(self) -> Parsing[bool]:
-        cursor, syntax = self._cursor, self._fmt.arguments
-        start, count = cursor.position, self.count
-        for header in self._fmt.headers:
-            cursor.position = start
-            if call := (yield from self._header(header)):
-                break
-        else:
+    def _call(self, fmt: CallFormat, slips: set[Slip]) -> Parsing[bool]:
+        cursor, syntax = self._cursor, fmt.arguments
+        self._out, self._tool = JsonWriter(), None
+        self._out.slips |= slips
+        if (self._single and self._count) or not (call := (yield from self._any_header(fmt.headers))):
             return False
+        unopened = fmt is not self._fmt
         if isinstance(syntax, Envelope):
-            complete = yield from self._envelope()
-            if self.count == count:
-                return False
+            reader = EnvelopeReader(cursor, self._out, self._fmt, self._tools)
+            complete = yield from reader.read(
+                lambda name: self._open(call._replace(data=name.encode())), bare=unopened or not fmt.triggers
+            )
+        elif unopened and not (self._is_offered(call) and (yield from self._arguments_follow())):
+            return False
         else:
-            self._open(call)
-            if isinstance(syntax, Tags):
-                tool = self._tools.get(call.data.decode(errors="replace"), Tool({}))
-                complete = yield from read_tags(cursor, self._arguments, syntax, tool, self._fmt.tail)
-            elif isinstance(syntax, Quoted):
-                complete = yield from read_quoted(cursor, self._arguments, syntax)
-            else:
-                complete = yield from read_json(cursor, self._arguments)
-        self.complete = complete
-        yield from cursor.close(self._fmt.tail)
+            complete = self._open(call) and (yield from self._arguments())
+        if self._tool is None:
+            return False
+        if complete and not isinstance(syntax, Tags):
+            yield from self._skip_extra_brackets()
+            self._out.ambiguous |= yield from cursor.lookahead(self._json_goes_on())
+        yield from cursor.close(fmt.tail)
+        if complete and isinstance(syntax, Tags):
+            self._out.ambiguous |= yield from cursor.lookahead(self._tags_go_on(syntax))
+        yield from self._close(self._tool, complete)
         return True
+
+    def _any_header(self, headers: tuple[Header, ...]) -> Parsing[ParserEvent | None]:
+        start = self._cursor.position
+        for header in headers:
+            self._cursor.position = start
+            if call := (yield from self._header(header)):
+                return call
+        return None
 
     def _header(self, header: Header) -> Parsing[ParserEvent | None]:
         cursor, call = self._cursor, ParserEvent("call", b"")
@@ -92,7 +146,10 @@ class CallParser:
                 call = call._replace(data=name)
             else:
                 start = cursor.position
-                if not (yield from cursor.until(marker_parts(str(header[index + 1]))[:1], limit=MAX_NAME)):
+                # Filler must not take in arguments or the next call. Only harmony's triggers can occur in it.
+                triggers = self._fmt.header_triggers if self._fmt.unopened else ()
+                ends = (marker_parts(str(header[index + 1]))[0], "{", *triggers)
+                if not (yield from cursor.until(ends, limit=MAX_NAME)):
                     cursor.position = start
                     return None
                 call = call._replace(id=cursor.since(start)) if part.is_id else call
@@ -106,72 +163,118 @@ class CallParser:
         yield from cursor.span(_WORD)
         name, end = cursor.since(start), cursor.position
         if is_last:  # only what follows distinguishes a name from prose
-            yield from cursor.skip_space()
-            syntax = self._fmt.arguments
-            follows = ["{"]
-            if isinstance(syntax, Tags):
-                follows = [marker_parts(marker)[0] for marker in (syntax.key, self._fmt.tail)]
+            follows = yield from self._arguments_follow()
             known = name.decode(errors="replace") in self._tools and end < len(cursor.data)
-            name = name if known or (yield from cursor.peek(*follows)) else b""
+            name = name if known or follows else b""
         return name
 
-    def _envelope(self) -> Parsing[bool]:
-        """In a format without markers, an object is a call only if it names an offered tool and has arguments."""
-        cursor, bare = self._cursor, not self._fmt.triggers
-        name = ""
-        held = bytearray()  # arguments that precede the name
-        opened = has_arguments = False
-        if not (yield from cursor.accept("{")):
+    def _is_offered(self, call: ParserEvent) -> bool:
+        return call.data.decode(errors="replace") in self._tools
+
+    def _arguments_follow(self) -> Parsing[bool]:
+        syntax = self._fmt.arguments
+        openings = (syntax.key, self._fmt.tail) if isinstance(syntax, Tags) else ("{",)
+        yield from self._cursor.skip_space()
+        return bool((yield from self._cursor.peek(*(marker_parts(marker)[0] for marker in openings))))
+
+    def _open(self, call: ParserEvent) -> bool:
+        """Refuses a call of a strict tool that no grammar has enforced."""
+        tool = self._tools.get(call.data.decode(errors="replace"), Tool({}))
+        if tool.strict and (self._out.slips or self._outside_grammar):
             return False
-        while key := (yield from self._string()):
-            if not (yield from cursor.accept(":")) or (bare and not opened and key not in ENVELOPE_KEYS):
-                return False
-            is_arguments = key in ARGUMENT_KEYS and not has_arguments
-            has_arguments |= is_arguments
-            if key == "name" and not name:
-                name = yield from self._string()
-                if not name or (bare and name not in self._tools):
-                    return False
-                key = ""
-            if name and not opened and (has_arguments or not bare):
-                opened = True
-                self._open(ParserEvent("call", name.encode()))
-                self._arguments(bytes(held))
-            sink = (self._arguments if opened else held.extend) if is_arguments else len
-            if key and not (yield from self._member(sink)):
-                return False
-            if not (yield from cursor.accept(",")):
-                break
-        closed = yield from cursor.accept("}")
-        if closed and opened and not has_arguments:
-            self._arguments(b"{}")
-        return closed
-
-    def _member(self, sink: Callable[[bytes], object]) -> Parsing[bool]:
-        yield from self._cursor.skip_space()
-        if (yield from self._cursor.take("null", '""')):
-            sink(b"{}")
-            return True
-        if (yield from self._cursor.peek('"')):  # some models write their arguments as a string of JSON
-            start = self._cursor.position
-            sink((yield from self._string()).encode() or self._cursor.since(start))
-            return True
-        return (yield from read_json(self._cursor, sink))
-
-    def _string(self) -> Parsing[str]:
-        """Returns the next JSON string, or "" if none comes next."""
-        text = bytearray()
-        yield from self._cursor.skip_space()
-        if (yield from self._cursor.peek('"')):
-            yield from read_json(self._cursor, text.extend)
-        with suppress(ValueError):
-            return msgspec.json.decode(text, type=str)
-        return ""
-
-    def _open(self, call: ParserEvent) -> None:
-        self.count += 1
+        self._tool = tool
+        self._count += 1
         self._emit(call)
+        self._out.sink = self._send
+        self._send(bytes(self._out.streamed))  # Arguments may precede the name.
+        return True
 
-    def _arguments(self, data: bytes) -> None:
+    def _send(self, data: bytes) -> None:
         if data:
             self._emit(ParserEvent("arguments", data))
+
+    def _arguments(self) -> Parsing[bool]:
+        cursor, out, syntax, tool = self._cursor, self._out, self._fmt.arguments, self._tool or Tool({})
+        call = Call(self._fmt, tool, self._repairs_markers and not tool.strict, self._ends_here)
+        if isinstance(syntax, Tags):
+            return (yield from TagReader(cursor, out, syntax, call).read())
+        reader = QuotedReader(cursor, out, syntax, call) if isinstance(syntax, Quoted) else JsonReader(cursor, out)
+        if (yield from reader.read()):
+            return True
+        # At the end of the reply, a number or a word may be only the start of one.
+        is_last = not ((yield from cursor.next_byte()) or cursor.cut) and out.streamed.rstrip()[-1:] in b'"]}'
+        if not (is_last or (yield from cursor.peek(*marker_parts(self._fmt.tail)))):
+            return False
+        out.closing = b"}" if out.streamed else b"{}"
+        out.slips.add("a missing brace")
+        return True
+
+    def _ends_here(self) -> Parsing[bool]:
+        """Whether only closing markers come next, and then the end of the reply or another call."""
+        return self._cursor.lookahead(self._read_to_next_call())
+
+    def _read_to_next_call(self) -> Parsing[bool]:
+        cursor, fmt, syntax = self._cursor, self._fmt, self._fmt.arguments
+        assert isinstance(syntax, Tags | Quoted)
+        opening, closing = (syntax.key, syntax.end.strip()) if isinstance(syntax, Tags) else ("{", syntax.quote)
+        has_tail = yield from cursor.peek(*marker_parts(fmt.tail))
+        yield from cursor.close(f"{fmt.tail} {fmt.end}")
+        yield from cursor.skip_space()
+        if not (yield from cursor.next_byte()):
+            return not cursor.cut
+        if has_tail:
+            yield from cursor.until((*fmt.header_triggers, closing, has_tail), limit=MAX_LOOKAHEAD)
+        call = yield from self._any_header((*fmt.headers, *(fmt.unopened.headers if fmt.unopened else ())))
+        if not (call and (has_tail or self._is_offered(call)) and (yield from self._arguments_follow())):
+            return False
+        # If a value closes before another opens, then that call was only quoted in the value.
+        yield from cursor.until((opening, closing), limit=MAX_LOOKAHEAD)
+        found = bool((yield from cursor.peek(opening))) or not ((yield from cursor.next_byte()) or cursor.cut)
+        self._outside_grammar |= found and bool(self._out.streamed)
+        return found
+
+    def _tags_go_on(self, tags: Tags) -> Parsing[bool]:
+        """Whether an argument's tag follows the call, as when a value has quoted the call's closing markers."""
+        cursor, fmt, inner = self._cursor, self._fmt, (tags.key, tags.end.strip())
+        yield from cursor.skip_space()
+        if fmt.unopened and (yield from cursor.lookahead(self._any_header(fmt.unopened.headers))):
+            return False
+        yield from cursor.until((*inner, *fmt.header_triggers), limit=MAX_LOOKAHEAD)
+        return bool((yield from cursor.peek(*inner)))
+
+    def _skip_extra_brackets(self) -> Parsing[None]:
+        cursor = self._cursor
+        while (yield from cursor.accept("}")) or (self._fmt.end[:1] != "]" and (yield from cursor.accept("]"))):
+            self._out.slips.add("an extra bracket")
+
+    def _json_goes_on(self) -> Parsing[bool]:
+        """Whether more JSON follows the call, as when a stray quote or brace has ended it too early."""
+        cursor, fmt = self._cursor, self._fmt
+        markers = (fmt.start, fmt.tail, fmt.end, *(str(part) for head in fmt.headers for part in head))
+        ends = [part for marker in markers for part in marker_parts(marker)[:1] if part[0] in "<[]`"]
+        ends += ["{"] * isinstance(fmt.arguments, Envelope)
+        if (yield from cursor.accept(",")):
+            yield from cursor.skip_space()
+            return bool((yield from cursor.next_byte())) and not (yield from cursor.peek(*ends))
+        if (yield from cursor.accept('"')):
+            return True
+        yield from cursor.until(("}", *ends), limit=MAX_LOOKAHEAD)
+        return bool((yield from cursor.peek("}")))
+
+    def _close(self, tool: Tool, complete: bool) -> Parsing[None]:
+        cursor, out = self._cursor, self._out
+        arguments = None
+        with suppress(ValueError):
+            arguments = out.value() if complete else None
+        if isinstance(arguments, dict) and "a missing brace" in out.slips:
+            # The brace may have belonged elsewhere, or more may be missing.
+            fits = tool.required_keys() <= arguments.keys() <= (tool.listed_keys() or arguments.keys())
+            out.ambiguous |= not fits or tool.may_be_misnested(arguments)
+        self.complete = isinstance(arguments, dict) and (tool.strict or not out.ambiguous)
+        if self.complete:
+            self._send(out.closing)
+            if out.slips:
+                self._emit(ParserEvent("repaired", ", ".join(sorted(out.slips)).encode()))
+        elif (yield from cursor.next_byte()) or not cursor.cut:
+            self._send(b"" if out.streamed else b"{")  # Clients take an empty text for an empty object.
+            self._emit(ParserEvent("invalid", b""))

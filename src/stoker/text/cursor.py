@@ -5,6 +5,7 @@ complete text, and its result does not depend on how the text was chunked.
 """
 
 import re
+import sys
 from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
@@ -26,6 +27,7 @@ class Cursor:
         self.data = bytearray()
         self.position = 0
         self.ended = False
+        self.cut = False  # the model did not end the reply itself
 
     def encode(self, marker: str) -> bytes:
         return _encode(marker, self._controls)
@@ -38,6 +40,17 @@ class Cursor:
         while self.position == len(self.data) and not self.ended:
             yield
         return bytes(self.data[self.position : self.position + 1])
+
+    def skip_byte(self, sink: Sink) -> None:
+        """Consumes a byte that has arrived."""
+        self._advance(self.position + 1, sink)
+
+    def lookahead(self, parsing: Parsing[T]) -> Parsing[T]:
+        """Returns the result of `parsing`, but consumes nothing."""
+        start = self.position
+        result = yield from parsing
+        self.position = start
+        return result
 
     def peek(self, *markers: str) -> Parsing[str | None]:
         """Returns the first of `markers` that comes next."""
@@ -87,12 +100,14 @@ class Cursor:
 
     def until(self, markers: tuple[str, ...], sink: Sink | None = None, limit: int | None = None) -> Parsing[bool]:
         """Consumes up to the first of `markers`. Returns False if there is none (within `limit` bytes)."""
-        whole, partial = _patterns(tuple(map(self.encode, markers)))
-        last = None if limit is None else self.position + limit
+        encoded = tuple(map(self.encode, markers))
+        whole, partial = _patterns(encoded)
+        last = sys.maxsize // 2 if limit is None else self.position + limit
+        horizon = last + max(map(len, encoded), default=0)
         while True:
-            match = (whole if self.ended else partial).search(self.data, self.position)
+            match = (whole if self.ended else partial).search(self.data, self.position, horizon)
             end = match.start() if match else len(self.data)
-            if last is not None and end > last:
+            if end > last:
                 self._advance(last, sink)
                 return False
             self._advance(end, sink)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class ReasoningFormat(Struct, frozen=True):
@@ -53,6 +54,7 @@ class Tags(Struct, frozen=True):
     end: str
     json_value: str = ""  # replaces `value` before a non-string, in some formats
     pad: str = ""  # on both sides of VALUE
+    short_value: str = ""  # what is left of `value` when a model omits its second half
 
 
 class Quoted(Struct, frozen=True):
@@ -78,8 +80,25 @@ class CallFormat(Struct, frozen=True):
     @property
     def triggers(self) -> tuple[str, ...]:
         """The markers that can start a call. Without any, a call is recognized only at the start of a reply."""
-        openings = [self.start] if self.start else [str(head[0]) for head in self.headers if head]
-        return tuple(dict.fromkeys("".join(text.partition(marker_parts(text)[0])[:2]) for text in openings))
+        openings = [self.start] if self.start else [head[0] for head in self.headers if head]
+        texts = [text for text in openings if isinstance(text, str)]
+        return tuple(dict.fromkeys("".join(text.partition(marker_parts(text)[0])[:2]) for text in texts))
+
+    @property
+    def unopened(self) -> "CallFormat | None":
+        """The format that a model writes when it omits the trigger. Harmony's headers are triggers by themselves."""
+        if len(self.triggers) != 1:
+            return None
+        if self.start:
+            return replace(self, start=self.start.removeprefix(self.triggers[0]).strip())
+        first, *rest = self.headers[0]
+        first = str(first).removeprefix(self.triggers[0]).lstrip()
+        return replace(self, headers=((first, *rest) if first else tuple(rest),), parallel=False)
+
+    @property
+    def header_triggers(self) -> tuple[str, ...]:
+        """The markers that can start a call's header, with or without the trigger."""
+        return self.triggers + (self.unopened.triggers if self.unopened else ())
 
     def markers(self) -> Iterator[str]:
         yield from (self.start, self.tail, self.end)
@@ -129,12 +148,14 @@ CALL_FORMATS = {
     ),
     "glm-4.5": CallFormat(
         (("<tool_call>", NAME, "\n"),),
-        Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", short_value="</arg_key>\n"),
         "</tool_call>",
         separator="\n",
     ),
     "glm-4.7": CallFormat(
-        (("<tool_call>", NAME),), Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"), "</tool_call>"
+        (("<tool_call>", NAME),),
+        Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", short_value="</arg_key>"),
+        "</tool_call>",
     ),
     "mistral-nemo": CallFormat(((),), Envelope(), start="[TOOL_CALLS][", separator=", ", end="]"),
     "mistral-small": CallFormat((("[TOOL_CALLS]", NAME, "[CALL_ID]", Filler("[a-zA-Z0-9]{9}", True), "[ARGS]"),)),
@@ -154,7 +175,13 @@ CALL_FORMATS = {
     ),
     "deepseek-v4": CallFormat(
         (('<｜DSML｜invoke name="', NAME, '">\n'),),
-        Tags('<｜DSML｜parameter name="', '" string="true">', "</｜DSML｜parameter>\n", '" string="false">'),
+        Tags(
+            '<｜DSML｜parameter name="',
+            '" string="true">',
+            "</｜DSML｜parameter>\n",
+            '" string="false">',
+            short_value='">',
+        ),
         "</｜DSML｜invoke>\n",
         start="<｜DSML｜tool_calls>\n",
         end="</｜DSML｜tool_calls>",

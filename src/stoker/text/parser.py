@@ -1,17 +1,20 @@
 """Splits a streamed reply into reasoning, content and tool calls."""
 
 import re
+from copy import copy
 from typing import Literal
 
 from msgspec import Struct
 
-from stoker.text.calls import CallParser, ParserEvent
+from stoker.text.calls import CallParser, Emit, ParserEvent
 from stoker.text.cursor import CONTROL, Cursor, Parsing
-from stoker.text.formats import CallFormat, ReasoningFormat
+from stoker.text.formats import CallFormat, Envelope, ReasoningFormat
 from stoker.text.schemas import Tool
 
 Start = Literal["before", "inside", "after"]
 _NEWLINES = re.compile(rb"\n*")
+_BEFORE_MENTION = b" \"'(*"
+_AFTER_MENTION = b"\"')*.,"
 
 
 class ParserConfig(Struct, frozen=True, kw_only=True):
@@ -27,6 +30,8 @@ class ParserConfig(Struct, frozen=True, kw_only=True):
     constrained: bool = False  # content follows a grammar, so it is not searched for markers
     controls: frozenset[str] = frozenset()  # the parts of markers that are control tokens
     used_ids: frozenset[str] = frozenset()  # the ids of earlier calls
+    repairs_markers: bool = True  # a call may lack its opening marker, and an argument its closing marker
+    single_call: bool = False  # any call after the first is content
 
 
 class ReplyParser:
@@ -39,8 +44,19 @@ class ReplyParser:
         self._events: list[ParserEvent] = []
         self._newlines = 0  # buffered, since they are dropped if a marker follows
         self._has_text = config.continued and config.start == "after"
-        self._cut = False
+        self._call_parser = config.calls and CallParser(
+            self._cursor, config.calls, config.tools, repairs_markers=config.repairs_markers, single=config.single_call
+        )
+        may_repair = config.repairs_markers and not config.constrained
+        self._unopened = config.calls.unopened if config.calls and may_repair else None
+        is_json = config.calls and isinstance(config.calls.arguments, Envelope)
+        self._unopened_triggers = self._unopened.triggers if self._unopened and not is_json else ()
+        self._tried = 0  # the end of the last text that only looked like a call without its trigger
+        self._last_byte = b"\n"  # of the content
+        self._in_code = False  # the content has an odd number of backticks
+        self._mentions_open = False  # the content has the marker that opens reasoning
         self.is_reasoning = config.start == "inside"
+        self.budget_spent = False  # reasoning was closed for the model, which may yet close it too
         self._progress = self._reply()
 
     def feed(self, data: bytes) -> list[ParserEvent]:
@@ -54,7 +70,7 @@ class ReplyParser:
     def finish(self, *, cut: bool = False) -> list[ParserEvent]:
         """`cut` says that the model did not end the reply itself."""
         self._cursor.ended = True
-        self._cut = cut
+        self._cursor.cut = cut
         return self._run(b"")
 
     def _run(self, data: bytes) -> list[ParserEvent]:
@@ -73,8 +89,8 @@ class ReplyParser:
             yield from self._reasoning(fmt)
         elif fmt and config.start == "after" and not (config.continued or config.constrained):
             yield from cursor.span(_NEWLINES)
-        if config.calls and (config.constrained or not (self._triggers or self._has_text)):
-            yield from self._calls(config.calls)
+        if config.constrained or not (self._triggers or self._has_text):
+            yield from self._calls()
         if fmt:
             yield from cursor.take(fmt.content_prefix)
         yield from self._content()
@@ -82,61 +98,105 @@ class ReplyParser:
     def _content(self) -> Parsing[None]:
         cursor, config, fmt = self._cursor, self._config, self._config.reasoning
         ignored = fmt.ignored if fmt else ()
-        reopening = (fmt.open,) if fmt and fmt.reopens else ()
-        markers = () if config.constrained else (*ignored, *reopening, *self._triggers)
+        reasoning = (fmt.open, fmt.close) if fmt else ()
+        # Without its trigger, a call that begins with JSON or a name must begin a line.
+        unopened = (self._unopened_triggers or ("\n",)) if self._unopened else ()
+        markers = () if config.constrained else (*ignored, *reasoning, *self._triggers, *unopened)
+        yield from self._unopened_calls()
         while (yield from cursor.until(markers, self._add_text)):
             start = cursor.position
             if (yield from cursor.take(*ignored)):
                 continue
-            if fmt and (yield from cursor.take(*reopening)):
-                self._flush("text")
-                yield from self._reasoning(fmt)
-            elif config.calls and not (yield from self._calls(config.calls)) and cursor.position == start:
-                yield from cursor.take(*self._triggers)
-                self._add_text(cursor.since(start))
+            if fmt and (marker := (yield from cursor.take(*reasoning))):
+                yield from self._reasoning_marker(fmt, marker)
+            elif (yield from cursor.peek(*self._triggers)):
+                if not (yield from self._calls()) and cursor.position == start:
+                    cursor.skip_byte(self._add_text)
+            elif not (self._unopened_triggers and (yield from self._unopened_calls())):
+                cursor.skip_byte(self._add_text)
+            yield from self._unopened_calls()
         self._flush("text")
 
-    def _calls(self, fmt: CallFormat) -> Parsing[bool]:
+    def _reasoning_marker(self, fmt: ReasoningFormat, marker: str) -> Parsing[None]:
+        """Handles a marker in content. A closing one is dropped, unless the content seems to mention it."""
+        if marker == fmt.open and fmt.reopens:
+            self._flush("text")
+            yield from self._reasoning(fmt)
+        elif marker == fmt.open or (yield from self._is_mention()):
+            self._mentions_open = marker == fmt.open
+            self._add_text(marker.encode())
+        else:
+            self._events.append(ParserEvent("dropped", marker.encode()))
+            if not self._has_text:
+                yield from self._cursor.span(_NEWLINES)
+
+    def _is_mention(self) -> Parsing[bool]:
+        after = yield from self._cursor.next_byte()
+        if self._in_code or self._mentions_open or (after and after in _AFTER_MENTION):
+            return True
+        is_all_content = not (after or self._has_text)
+        return not self.budget_spent and (self._last_byte in _BEFORE_MENTION or after == b" " or is_all_content)
+
+    def _calls(self) -> Parsing[bool]:
         """Parses calls. Text that only looked like a call is emitted as content."""
         start = self._cursor.position
-        if found := (yield from CallParser(self._cursor, fmt, self._config.tools, self._call_event).read()):
+        if self._call_parser and (yield from self._call_parser.read(self._call_event)):
             yield from self._cursor.skip_space()
-        else:
-            self._add_text(self._cursor.since(start))
-        return found
+            return True
+        self._add_text(self._cursor.since(start))
+        return False
+
+    def _unopened_calls(self) -> Parsing[bool]:
+        """Parses calls that lack their trigger, unless they are in Markdown code."""
+        start = self._cursor.position
+        while self._call_parser and not self._in_code:
+            if not (yield from self._read_unopened(self._call_parser, self._call_event)):
+                break
+            yield from self._cursor.skip_space()
+        return self._cursor.position > start
+
+    def _read_unopened(self, calls: CallParser, emit: Emit) -> Parsing[bool]:
+        """Consumes nothing unless there is a call. No text is tried twice, which keeps the time linear."""
+        cursor, start = self._cursor, self._cursor.position
+        if self._unopened is None or start < self._tried:
+            return False
+        if (yield from calls.read_unopened(emit, self._unopened)):
+            return True
+        self._tried, cursor.position = cursor.position, start
+        return False
 
     def _reasoning(self, fmt: ReasoningFormat, continued: bool = False) -> Parsing[None]:
         cursor, config = self._cursor, self._config
         self.is_reasoning = True
         if not continued:
             yield from cursor.span(_NEWLINES)
-        while (yield from cursor.until((fmt.close, *self._triggers), self._add_reasoning)):
+        while (yield from cursor.until((fmt.close, *self._triggers, *self._unopened_triggers), self._add_reasoning)):
             if (yield from cursor.take(fmt.close)):
                 self._newlines = 0
                 self.is_reasoning = False
                 yield from cursor.take(fmt.after_close)
                 yield from cursor.take(config.after_reasoning) if config.constrained else cursor.span(_NEWLINES)
                 return
-            if config.calls:
-                yield from self._calls_in_reasoning(config.calls, cursor.encode(fmt.close))
+            if self._call_parser:
+                yield from self._calls_in_reasoning(copy(self._call_parser), cursor.encode(fmt.close))
         self._flush("reasoning")
 
-    def _calls_in_reasoning(self, fmt: CallFormat, close: bytes) -> Parsing[None]:
+    def _calls_in_reasoning(self, calls: CallParser, close: bytes) -> Parsing[None]:
         """Calls inside reasoning count only if they end the reply. Otherwise they are reasoning text."""
         cursor, start = self._cursor, self._cursor.position
         events: list[ParserEvent] = []
-        calls = CallParser(cursor, fmt, self._config.tools, events.append)
-        found = yield from calls.read()
+        has_trigger = yield from cursor.peek(*self._triggers)
+        found = yield from calls.read(events.append) if has_trigger else self._read_unopened(calls, events.append)
         yield from cursor.skip_space()
         if (closed_at := cursor.since(start).find(close)) >= 0:
             cursor.position = start + closed_at
-        elif found and calls.complete and not (yield from cursor.next_byte()) and not self._cut:
+        elif found and calls.complete and not (yield from cursor.next_byte()) and not cursor.cut:
             self._newlines = 0
             self._events += events
             return
-        elif cursor.position == start:
-            yield from cursor.take(*self._triggers)
         self._add_reasoning(cursor.since(start))
+        if cursor.position == start:
+            cursor.skip_byte(self._add_reasoning)
 
     def _call_event(self, event: ParserEvent) -> None:
         self._newlines = max(self._newlines - len(self._config.before_calls), 0) if self._has_text else 0
@@ -148,6 +208,8 @@ class ReplyParser:
 
     def _add_text(self, data: bytes) -> None:
         self._has_text |= bool(data.strip(b"\n"))
+        self._in_code ^= data.count(b"`") % 2 == 1
+        self._last_byte = data[-1:] or self._last_byte
         self._write("text", data, data.rstrip(b"\n") if self._triggers else data)
 
     def _write(self, kind: Literal["reasoning", "text"], data: bytes, shown: bytes) -> None:

@@ -22,6 +22,33 @@ class Tool(NamedTuple):
                 found += branches(properties[key], self.parameters)
         return found or branches(self.parameters.get("additionalProperties"), self.parameters)
 
+    def listed_keys(self) -> frozenset[str]:
+        return frozenset(key for shape in branches(self.parameters, self.parameters) for key in _properties(shape))
+
+    def required_keys(self) -> frozenset[str]:
+        """Returns the keys that every alternative requires."""
+        lists = (shape.get("required") for shape in branches(self.parameters, self.parameters))
+        return frozenset.intersection(*(frozenset(map(str, one if isinstance(one, list) else ())) for one in lists))
+
+    def may_be_misnested(self, arguments: dict[str, Any]) -> bool:
+        """Whether an object at the end of `arguments` may have lacked its brace, and taken keys from one around it."""
+        shapes, outer = branches(self.parameters, self.parameters), arguments
+        absent: set[str] = set()
+        allows_any = False
+        while outer and isinstance(inner := outer[last := next(reversed(outer))], dict):
+            listed = {key for shape in shapes for key in _properties(shape)}
+            absent |= listed - outer.keys()
+            allows_any |= not listed
+            if any(allows_any or key in absent for key in list(inner)[1:]):
+                return True
+            parts = [_properties(shape).get(last) for shape in shapes]
+            shapes, outer = branches({"anyOf": parts}, self.parameters), inner
+        return False
+
+
+def _properties(schema: Schema) -> Schema:
+    return properties if isinstance(properties := schema.get("properties"), dict) else {}
+
 
 def type_of(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")

@@ -14,7 +14,7 @@ from stoker.generation.request.types import Chat, Raw, Request
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.output import EngineFinishReason, EngineOutput, TokenScore
 from stoker.protocol.stops import StopScanner
-from stoker.request_warnings import RequestWarning
+from stoker.request_warnings import RequestWarning, add_warning
 from stoker.text.calls import ParserEvent
 from stoker.text.history import PLAIN_ID
 from stoker.text.parser import ParserConfig, ReplyParser
@@ -32,6 +32,8 @@ class _DeltaBuilder:
         self.stops = stops
         self.text = Utf8Stream()
         self.call_count = 0
+        self.warnings: list[RequestWarning] = []
+        self._call_name = ""
         self._reasoning = Utf8Stream()
         self._arguments = Utf8Stream()
         self._earlier_ids = config.used_ids
@@ -45,8 +47,21 @@ class _DeltaBuilder:
                 break
             if event.kind == "text":
                 self._events.append(ParserEvent("text", self.stops.feed(event.data, armed=armed)))
-            else:
+            elif event.kind in _DELTA_ORDER:
                 self._events += [ParserEvent("text", self.stops.flush()), event]
+                self._call_name = event.data.decode(errors="replace") if event.kind == "call" else self._call_name
+            else:
+                add_warning(self.warnings, self._warning(event))
+
+    def _warning(self, event: ParserEvent) -> RequestWarning:
+        call, detail = f"The model's call of {self._call_name!r}", event.data.decode()
+        if event.kind == "repaired":
+            return RequestWarning("repaired_tool_call", None, f"{call} was repaired: it had {detail}")
+        if event.kind == "invalid":
+            return RequestWarning(
+                "invalid_tool_call", None, f"{call} is malformed, so its arguments are no JSON object"
+            )
+        return RequestWarning("repaired_text", None, f"A stray {detail} was left out of the content")
 
     def take(self, *, final: bool = False) -> list[dict[str, Any]]:
         """Returns what has been added, as the fields of one or more deltas."""
@@ -111,10 +126,11 @@ class OutputProcessor:
         starts_text = isinstance(request.prompt, Chat) and not prompt.parser_config.continued
         self._strip_space = starts_text and tokenizer.adds_space
         self._min_tokens = request.sampling.get("min_tokens") or 0
-        self._builder = _DeltaBuilder(prompt.parser_config, stops or _stop_scanner(request))
+        self._thinking_budget = request.sampling.get("thinking_budget")
+        self._builder = _DeltaBuilder(_parser_config(request, prompt), stops or _stop_scanner(request))
         self._offsets = Utf8Stream()  # This gets each token at once, even if its text is held back.
         self.token_count = self.reasoning_count = 0
-        self.warnings: list[RequestWarning] = []
+        self.warnings = self._builder.warnings
         for token in prompt.resumed:
             self._offsets.feed(self._read(token, armed=False))
         self._builder.take()
@@ -175,6 +191,7 @@ class OutputProcessor:
         self._builder.add(events, armed=armed)
         self.token_count += 1
         self.reasoning_count += was_reasoning or parser.is_reasoning
+        parser.budget_spent = self._thinking_budget is not None and self.reasoning_count > self._thinking_budget
         return piece
 
     def _finish(self, engine_reason: EngineFinishReason) -> FinishReason:
@@ -220,6 +237,14 @@ def output_processors(request: Request, prompts: Iterable[Prompt], tokenizer: To
         OutputProcessor(index, request, prompt, tokenizer, stops.for_another_stream())
         for index, prompt in enumerate(choices)
     ]
+
+
+def _parser_config(request: Request, prompt: Prompt) -> ParserConfig:
+    """Keeps repairs from undoing what the reply's grammar enforces."""
+    if not isinstance(chat := request.prompt, Chat):
+        return prompt.parser_config
+    required = chat.tool_choice == "required"
+    return replace(prompt.parser_config, repairs_markers=not required, single_call=not chat.parallel_tool_calls)
 
 
 def _stop_scanner(request: Request) -> StopScanner:
