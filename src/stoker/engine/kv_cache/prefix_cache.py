@@ -38,7 +38,8 @@ def snapshot_positions(prompt: list[int], end_tokens: frozenset[int], block: int
     for end in ends:
         if end - spaced[-1] >= _SNAPSHOT_SPACING:
             spaced.append(end)
-    lengths = [*spaced, *ends[-1:], len(prompt) - _PROMPT_TAIL, len(prompt) - block, len(prompt) - 1]
+    tails = (_PROMPT_TAIL, block // 2, 1)  # The second is for a last block that ends inside the generation prompt.
+    lengths = [*spaced, *ends[-1:], *(len(prompt) - tail for tail in tails)]
     return {length // block * block for length in lengths if length >= block}
 
 

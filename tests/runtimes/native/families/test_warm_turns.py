@@ -53,10 +53,10 @@ def test_a_prompt_that_diverges_near_the_last_ones_end_or_in_its_reply(tmp_path,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize("length", [289, 319, 320])
+@pytest.mark.parametrize("length", [289, 303, 320])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_kind_of_layer_at_every_alignment(tmp_path, home, family, length, restarts):
-    backs = [0, 1, 2, 32], [0, 1, 10, 41, 72, 137, 199]
+    backs = [0, 1, 2, 16], [0, 1, 10, 41, 72, 137, 199]
     check_every_ending(write_family(family, tmp_path / "model"), length, backs, restarts)
 
 
@@ -84,7 +84,7 @@ def test_a_reply_with_large_snapshots_keeps_only_its_last_two(monkeypatch):
     monkeypatch.setattr(prefix_cache, "_REPLY_BYTES", 1)
     engine = fake_engine(False)
     run_one(engine, request("a", prompt(0, 10), 45, ignore_eos=True))
-    assert [node.length for node in engine.scheduler.cache._snapshots.values()] == [4, 8, 48, 52]
+    assert [node.length for node in engine.scheduler.cache._snapshots.values()] == [8, 48, 52]
 
 
 def test_earlier_snapshots_leave_a_full_disk_before_the_conversations_end(tmp_path, home):
