@@ -211,6 +211,11 @@ def test_text_that_cannot_be_shown_gives_one_warning_for_each_kind():
     ]
 
 
+def test_reasoning_stands_in_the_content_if_the_template_reads_no_field_for_it():
+    text = model_of("content-only").render([*QUESTION, say("assistant", "Yes.", reasoning="Hm."), *QUESTION])
+    assert "<|turn|>assistant\n<think>\nHm.\n</think>\nYes.</s>" in text
+
+
 def test_a_command_that_the_template_obeys_is_no_omission():
     text, warnings = rendered(model_of("content-only"), [say("system", "Be /no_think brief."), *QUESTION])
     assert (text.endswith("</think>\n"), warnings) == (True, [])
@@ -265,9 +270,7 @@ def test_text_beside_calls_stands_before_them(name, written):
     assert written in model_of(name).render(messages, tools=[ADD])
 
 
-@pytest.mark.parametrize(
-    ("thinking", "reasoning"), [(True, "<think>\nHm.\n</think>\n"), (False, "<think>\n\n</think>\n")]
-)
+@pytest.mark.parametrize(("thinking", "reasoning"), [(True, "<think>Hm.</think>\n"), (False, "<think>\n\n</think>\n")])
 def test_a_template_that_renders_no_calls_keeps_its_own_tools_prompt(thinking, reasoning):
     model, options = model_of("content-only"), {"tools": [ADD], "thinking": thinking}
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'

@@ -52,7 +52,7 @@ WRITERS = {
     "preserve-thinking": thinks(hermes, "{}\n</think>\n\n"),
     "clear-thinking": thinks(hermes, "{}\n</think>\n\n"),
     "no-switch": thinks(hermes, "{}\n</think>\n\n"),
-    "content-only": thinks(hermes, "<think>\n{}\n</think>\n"),
+    "content-only": thinks(hermes, "<think>{}</think>\n"),
     "channels": harmony,
     "one-turn": gemma,
     "Qwen3-Coder": thinks(xml),

@@ -204,13 +204,15 @@ class TemplateCapabilities:
                 return INLINE
         return _REASONING_FIELDS[0]
 
-    def with_reasoning(self, message: Message, field: str, thought: str) -> Message:
+    def with_reasoning(self, message: Message, field: str, thought: str, *, has_tools: bool = True) -> Message:
         content = message["content"]
         if field == "content":
             return message | {field: [{"type": "thinking", "thinking": thought}, {"type": "text", "text": content}]}
         if field == INLINE and (fmt := self.reasoning):
             mark, newlines = self._template.controls.mark, self._after_empty_reasoning
-            block = mark(fmt.open) + newlines[:1] + thought + newlines[:1] + mark(fmt.close + fmt.after_close)
+            # With tools SmolLM3 writes no newline inside the markers. If it sees one, it leaves its reasoning unclosed.
+            pad = "" if has_tools else newlines[:1]
+            block = mark(fmt.open) + pad + thought + pad + mark(fmt.close + fmt.after_close)
             return message | {"content": block + newlines + content}
         return message | {field: thought}
 

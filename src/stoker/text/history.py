@@ -32,7 +32,10 @@ def as_user(*results: Message) -> Message:
 
 
 def place_results_and_names(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """Moves a result ahead of the messages between it and its call. One without a call may become a user's message."""
+    """Moves a result ahead of any messages between it and its call, and writes names that would be lost into the text.
+
+    An assistant's name is not written, since the model would imitate it in its replies.
+    """
     placed: list[Message] = []
     between: list[Message] = []  # what has followed the last assistant's message, except for its results
     ids: set[str] = set()
@@ -45,7 +48,8 @@ def place_results_and_names(messages: list[Message], capabilities: TemplateCapab
         elif ids and (not between or message.get("tool_call_id") in ids):
             placed.append(message)
         else:
-            between.append(_named(message) if capabilities.shows_orphan_results else as_user(_named(message)))
+            orphan = _named(message)
+            between.append(orphan if capabilities.shows_orphan_results else as_user(orphan))
     return placed + between
 
 
@@ -178,7 +182,7 @@ def _kept_role(role: str, first: bool, capabilities: TemplateCapabilities) -> st
 
 
 def _with_first_user(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """Puts an empty user's message first, for a template that needs one."""
+    """Puts an empty user message first, for a template that needs one."""
     start = len(_leading_instructions(messages))
     roles = ["calls" if "tool_calls" in message else message["role"] for message in messages[start : start + 2]]
     if roles[:1] == ["user"] or (roles == ["assistant", "user"] and capabilities.takes_greeting):
@@ -209,10 +213,10 @@ def _merged(messages: list[Message]) -> Message:
     return merged | {"content": " "} if is_empty_reply else merged  # one template refuses an empty reply
 
 
-def place_reasoning(message: Message, capabilities: TemplateCapabilities) -> Message:
+def place_reasoning(message: Message, capabilities: TemplateCapabilities, *, has_tools: bool) -> Message:
     """Moves a message's reasoning to the field that the template reads."""
     if message["role"] == "assistant" and (thought := message.get("reasoning_content")):
-        message = capabilities.with_reasoning(message, capabilities.reasoning_field, thought)
+        message = capabilities.with_reasoning(message, capabilities.reasoning_field, thought, has_tools=has_tools)
     if "tool_calls" in message and not message["content"]:
         return message | {"content": capabilities.no_content}
     return message

@@ -50,7 +50,7 @@ class Renderer:
         capabilities, images = self.capabilities, self.images
 
         def render(messages: list[Message]) -> str:
-            messages = [history.place_reasoning(message, capabilities) for message in messages]
+            messages = [history.place_reasoning(one, capabilities, has_tools=bool(tools)) for one in messages]
             plain = partial(self.template.render, tools=tools or capabilities.no_tools, variables=variables)
             if images and capabilities.writes_images(images.template_text):
                 return images.render_as_parts(messages, plain)

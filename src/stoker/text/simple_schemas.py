@@ -105,15 +105,15 @@ def _intersection(parts: list[Schema]) -> Schema:
     conflicts = []
     for part in parts:
         for key, value in part.items():
-            known = merged.setdefault(key, value)
+            known: Any = merged.setdefault(key, value)
             if known == value:
                 continue
-            kinds = type(known), type(value)
-            if key == "description" and kinds == (str, str):
+            kind = type(known) if type(known) is type(value) else None
+            if key == "description" and kind is str:
                 merged[key] = f"{known} {value}"
-            elif key == "required" and kinds == (list, list):
+            elif key == "required" and kind is list:
                 merged[key] = known + value
-            elif key == "properties" and kinds == (dict, dict) and known.keys().isdisjoint(value):
+            elif key == "properties" and kind is dict and set(value).isdisjoint(known):
                 merged[key] = known | value
             else:
                 conflicts.append({key: value})

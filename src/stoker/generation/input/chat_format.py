@@ -44,7 +44,6 @@ class ChatFormat:
         renderer = Renderer(self._template, capabilities, variables, placeholders)
         with _rendering.slot(_checked_size(chat)):
             text, calls = self._render_tools(chat, history.place_results_and_names(messages, capabilities), renderer)
-        # A name is not written into a reply's text, since the model would imitate it.
         if any(one["role"] == "assistant" and one.get("name") for one in messages) and not capabilities.shows_names:
             omissions.warn_omitted(omissions.ASSISTANT_NAMES)
         text, start, continued = self._begin_reply(text, chat.messages[-1] if chat.continues else {}, thinking)
