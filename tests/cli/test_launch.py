@@ -5,10 +5,14 @@ import sys
 import threading
 import tomllib
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
-from tests.cli.commands import error_line, run, run_here
+from stoker.client.agents import AGENTS
+from stoker.client.server import Client, ListedModel
+from tests.cli.commands import STOKER, error_line, run, run_here
+from tests.servers import serving
 
 FAKE_AGENT = f"""#!/bin/sh
 exec '{sys.executable}' -c 'import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)' "$@"
@@ -25,6 +29,10 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     yield tmp_path
     assert [file.name for file in tmp_path.iterdir()] == ["bin"]
+
+
+def listed(context, *capabilities):
+    return ListedModel("owl", "stoker", context, [], ["generate", *capabilities])
 
 
 def printed_and_run(server, *arguments):
@@ -61,6 +69,48 @@ def test_opencode_gets_a_provider(server, home):
     assert (arguments, config["model"], config["small_model"]) == (["run", "Hi"], "stoker/owl", "stoker/owl")
     assert provider["options"] == {"baseURL": f"{server.url}/v1", "apiKey": "{env:STOKER_API_KEY}"}
     assert provider["models"]["owl"]["limit"] == {"context": 40000, "output": 10000}
+
+
+@pytest.mark.parametrize(("context", "result_limit", "waits"), [(32_768, "4096", "1"), (262_144, "25000", None)])
+def test_claude_gets_limits_that_suit_the_context(context, result_limit, waits):
+    arguments, environment, _ = AGENTS["claude"].command(Client("127.0.0.1", 1), listed(context), [])
+    assert environment["CLAUDE_CODE_FILE_READ_MAX_OUTPUT_TOKENS"] == result_limit
+    assert environment.get("CLAUDE_CODE_DISABLE_UNKNOWN_MODEL_WINDOW_ENFORCEMENT") == waits
+    assert json.loads(arguments[1])["permissions"] == {"deny": ["WebSearch"], "disableAutoMode": "disable"}
+
+
+def test_each_model_keeps_its_own_codex_catalog():
+    def catalog_file(model):
+        arguments = AGENTS["codex"].command(Client("127.0.0.1", 1), model, []).arguments
+        return Path(tomllib.loads("\n".join(arguments[1::2]))["model_catalog_json"])
+
+    files = [catalog_file(listed(32_768)), catalog_file(listed(65_536, "images"))]
+    entries = [json.loads(file.read_text())["models"][0] for file in files]
+    described = [(entry["slug"], entry["context_window"], entry["input_modalities"]) for entry in entries]
+    assert described == [("owl", 32_768, ["text"]), ("owl", 65_536, ["text", "image"])]
+
+
+def test_a_context_that_is_too_small_for_the_agent_is_reported_first(server, home, monkeypatch):
+    monkeypatch.setattr(Client, "load", lambda *_: listed(24_576))
+    assert run_here("launch", "codex", "--print").stderr == ""
+    result = run_here("launch", "claude", "--print")
+    assert (result.returncode, "--settings" in result.stdout) == (0, True)
+    assert "context of 24576 tokens" in result.stderr
+    assert "--context 32768 or more" in result.stderr
+
+
+@pytest.mark.slow
+def test_in_a_terminal_a_context_that_is_too_small_waits_for_enter(owl, home, tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("small"), owl, "--context", 512, "--threads", 1) as small:
+        ours, theirs = os.openpty()
+        command = [*STOKER, "launch", "opencode", "--host", small.url]
+        with subprocess.Popen(command, stdin=theirs, stderr=theirs, stdout=subprocess.DEVNULL) as process:
+            os.close(theirs)
+            with os.fdopen(ours, "r+b", buffering=0) as terminal:
+                assert b"--context 24576" in terminal.readline()
+                assert b"press Enter" in terminal.readline()
+                terminal.write(b"\n")
+                assert process.wait(timeout=120) == 7
 
 
 def test_no_server_and_no_agent_are_one_line_errors(tmp_path, monkeypatch):

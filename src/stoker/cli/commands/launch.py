@@ -2,6 +2,7 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 from typing import Annotated, Literal
 
 import typer
@@ -10,7 +11,6 @@ from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, ApiKey, Host, 
 from stoker.cli.ui.terminal import note, sanitize
 from stoker.errors import StokerError
 
-_MIN_USEFUL_CONTEXT = 32_768
 AgentName = Literal["claude", "codex", "opencode"]
 
 
@@ -27,10 +27,11 @@ def launch(
     api_key: ApiKey = None,
 ) -> None:
     """Start a coding agent against a running server."""
-    from stoker.client.agents import AGENTS, KEY_VARIABLE, choose_model
+    from stoker.client.agent_commands.common import KEY_VARIABLE
+    from stoker.client.agents import AGENTS, choose_model
     from stoker.client.server import Client
 
-    package, configure = AGENTS[agent]
+    package, configure, prompt_tokens, min_context = AGENTS[agent]
     if not (only_print or shutil.which(agent)):
         raise StokerError(f"{agent} is not on the PATH; to install it, run: npm install -g {package}")
     server = Client(host, port, api_key)
@@ -39,8 +40,13 @@ def launch(
     if server.tls and (authority := os.environ.get("SSL_CERT_FILE")):  # Node.js and Bun have their own variable.
         environment |= {"SSL_CERT_FILE": authority}
         environment |= {"NODE_EXTRA_CA_CERTS": os.environ.get("NODE_EXTRA_CA_CERTS") or authority}
-    if served.max_model_len < _MIN_USEFUL_CONTEXT:
-        note(f"{served.id} has a context of {served.max_model_len} tokens, which {agent}'s own prompt may fill")
+    if served.max_model_len < min_context:
+        note(
+            f"{served.id} has a context of {served.max_model_len} tokens, and {agent}'s own prompt takes about "
+            f"{prompt_tokens}; serve a model with --context {min_context} or more"
+        )
+        if not only_print:
+            _wait_for_enter()
     if only_print:
         settings = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
         settings += [f'{key_variable}="${KEY_VARIABLE}"'] if server.api_key else []
@@ -50,3 +56,10 @@ def launch(
     if server.api_key:
         environment[key_variable] = server.api_key
     os.execvpe(agent, [agent, *words], os.environ | environment)
+
+
+def _wait_for_enter() -> None:
+    """In a terminal, the agent's own screen would hide a note at once."""
+    if all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr)):
+        note("press Enter to start it anyway, or Ctrl-C to stop")
+        sys.stdin.readline()

@@ -1,0 +1,1 @@
+"""Builds the command for each coding agent."""
