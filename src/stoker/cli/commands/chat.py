@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from stoker.cli.commands import flags, prepare_process
-from stoker.options import EngineOptions
+from stoker.cli.commands import flags, prepare_process, usage_errors
+from stoker.options import EngineOptions, chat_defaults
 
 _MIN_P = 0.05  # many models have no sampling defaults, and ramble if the whole distribution is sampled
 
@@ -26,6 +26,8 @@ def chat(
     port: flags.Port = flags.DEFAULT_PORT,
     api_key: flags.ApiKey = None,
     chat_template: flags.TemplateFile = None,
+    chat_template_kwargs: flags.TemplateKwargs = None,
+    overflow: flags.OnOverflow = None,
     options: EngineOptions,
 ) -> None:
     """Chat with a model, through a running server if it serves that model."""
@@ -35,13 +37,16 @@ def chat(
         raise typer.BadParameter("a resumed chat keeps its system message", param_hint="--system")
     if session and model.startswith("sess_"):  # --resume ID MODEL
         model, session = session, model
+    with usage_errors():
+        defaults = chat_defaults(chat_template_kwargs, overflow)
 
     from stoker.cli.ui.chat import ChatLoop, served_chats
     from stoker.client.chats import Chats
     from stoker.client.server import Client
 
     prepare_process(logging.WARNING)
-    sources = (ctx.get_parameter_source(name) for name in ("chat_template", *options.__struct_fields__))
+    settings = {"chat_template": chat_template, **asdict(defaults), **asdict(options)}
+    sources = map(ctx.get_parameter_source, settings)
     # A server would ignore the loading flags, so any of them forces a local load.
     has_flags = any(source and source.name == "COMMANDLINE" for source in sources)
     server = Client(host, port, api_key)
@@ -54,7 +59,7 @@ def chat(
             from stoker.tasks.turns.store import check_store
 
             check_store()
-            loaded = cleanup.enter_context(load(model, chat_template=chat_template, **asdict(options)))
+            loaded = cleanup.enter_context(load(model, **settings))
             chats = Chats.local(loaded)
             where = "loaded here"
         resumed = (session or chats.newest()) if resume else None

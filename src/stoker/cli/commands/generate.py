@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from stoker.cli.commands import prepare_process
-from stoker.cli.commands.flags import MaxTokens, ModelName, Seed, System, TemplateFile, with_engine_flags
+from stoker.cli.commands import prepare_process, usage_errors
+from stoker.cli.commands.flags import MaxTokens, ModelName, Seed, System, TemplateFile, TemplateKwargs, with_engine_flags
 from stoker.cli.ui.terminal import note, read_message, sanitize
-from stoker.options import EngineOptions
+from stoker.options import EngineOptions, chat_defaults
 
 
 @with_engine_flags
@@ -27,16 +27,19 @@ def generate(
         bool | None, typer.Option("--stdin/--no-stdin", help="Always wait for piped text, or never read it.")
     ] = None,
     chat_template: TemplateFile = None,
+    chat_template_kwargs: TemplateKwargs = None,
     options: EngineOptions,
 ) -> None:
     """Answer one message and exit."""
     from stoker.cli.ui.reply_status import can_show_progress, show_warnings, with_progress
     from stoker.library.model import load
 
+    with usage_errors():
+        defaults = chat_defaults(chat_template_kwargs)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": read_message(prompt, stdin)})
     prepare_process(logging.WARNING)
-    with load(model, chat_template=chat_template, **asdict(options)) as loaded:
+    with load(model, chat_template=chat_template, **asdict(defaults), **asdict(options)) as loaded:
         completion = loaded.chat(
             messages, max_tokens=max_tokens, temperature=temperature, seed=seed, return_progress=can_show_progress()
         )

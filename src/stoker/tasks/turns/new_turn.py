@@ -22,6 +22,7 @@ from stoker.tasks.turns import history
 from stoker.tasks.turns.replay import Replayer, encode_after
 
 _CUT = ("length", "aborted")  # the finish reasons of a reply that can be resumed
+_STORED_IF_SET = ("deferred_tools", "truncation")
 _NOT_INHERITED = ("max_tokens", "logprobs", "top_logprobs")
 
 
@@ -135,7 +136,10 @@ class NewTurn:
         if not chat.messages:
             raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
         chat = without_unusable_images(chat, self._inputs.multimodal)  # The notes are stored in their place.
-        options = {name: value for name, value in asdict(chat).items() if name != "messages"}
+        if self._inputs.truncates(chat):  # The turn must be restored the same way under another --overflow.
+            chat = replace(chat, truncation="auto")
+        options = {name: value for name, value in asdict(chat).items() if value or name not in _STORED_IF_SET}
+        del options["messages"]
         content = replace(content, chat=options, messages=chat.messages)
         request = replace(request, prompt=replace(chat, messages=history.conversation(self._path, content)))
         replayer = Replayer(self._inputs.tokenizer, self._path)
