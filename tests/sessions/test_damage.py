@@ -115,6 +115,17 @@ def test_a_turn_that_another_rows_damaged_rowid_displaces_is_kept_in_a_copy(stor
     assert b"intact" in copy.read_bytes()
 
 
+@pytest.mark.parametrize("offset", range(-12, -7))
+def test_a_session_whose_row_is_destroyed_can_still_be_erased(store, folder, offset):
+    """The flips hit the header that says how long the row's values are."""
+    session = start(store, "<word>")
+    flip(folder, (session + store.info(session).newest).encode(), offset, bit=0)
+    store.repair()
+    for listed in ids(store):
+        store.delete(listed)
+    assert list(folder.glob("*.damaged-*")) or b"<word>" not in on_disk(folder)
+
+
 @pytest.mark.parametrize("flips", [12, pytest.param(150, marks=pytest.mark.slow)])
 def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_path, monkeypatch, flips):
     """Most flips are in the headers and cells of SQLite's own pages, where they do the most harm."""

@@ -15,6 +15,13 @@ from stoker.sessions.schema import APPLICATION_ID, PAGE_BYTES, VERSION, migrate
 log = logging.getLogger(__name__)
 
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_ERROR)
+# A session whose row is lost gets one without a checksum. It is then listed as damaged, and its turns can be deleted.
+_LIST_LOST_SESSIONS = """
+    INSERT OR IGNORE INTO sessions (id, created, updated, owner, kind)
+    SELECT session, created, created, owner, kind FROM turns WHERE typeof(session) = 'text'
+    AND NOT EXISTS (SELECT 1 FROM turns AS child WHERE child.parent = turns.rid)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE base = turns.rid OR newest = turns.rid)
+"""
 
 
 def suggests_damage(error: Exception) -> bool:
@@ -61,6 +68,9 @@ def rebuild_if_damaged(db: sqlite3.Connection, file: Path) -> bool:
             tables = rebuilt.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
             lost = sum(_copy_table(db, rebuilt, table) for (table,) in tables)
             rebuilt.execute("DELETE FROM contents WHERE rid NOT IN (SELECT rid FROM turns)")
+            if version == VERSION:
+                rebuilt.execute("UPDATE OR IGNORE sessions SET id = CAST(id AS TEXT) WHERE typeof(id) != 'text'")
+                rebuilt.execute(_LIST_LOST_SESSIONS)
             rebuilt.execute("COMMIT")
             # If several rows were lost, some may be intact behind a damaged pointer, so a copy is kept.
             if lost > 1:
