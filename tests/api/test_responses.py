@@ -24,7 +24,7 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 NUMBER = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
 ADD = {"type": "function", "name": "add", "parameters": NUMBER, "strict": True}
 MATH = {"type": "namespace", "name": "math", "description": "Sums", "tools": [ADD]}
-PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "x"'}}
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: x"}}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
 
 

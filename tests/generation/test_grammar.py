@@ -1,18 +1,16 @@
 """A reply's grammar allows only text that parses as requested, and it allows the text that chat templates write."""
 
 import json
-import random
 import re
-from functools import cache
-from types import SimpleNamespace
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLMatcher
 
 from stoker import RequestError
-from stoker.generation.input.grammars.schemas import UnenforceableError, check_schema
-from tests.text.families import ADD, END, OWN, PUT, calls, family, tool
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError
+from tests.generation.matchers import allows, matcher, random_replies, with_and_without_controls
+from tests.text.families import ADD, OWN, PUT, calls, family, tool
 from tests.text.test_round_trips import OPTIONS, written
 
 RICH = tool(
@@ -41,51 +39,6 @@ ANSWER = {
     "additionalProperties": False,
 }
 SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in (RICH, ADD, PUT, tool("now"))}
-with_and_without_controls = pytest.mark.parametrize("controls", [False, True])
-
-
-@cache
-def vocabulary(model):
-    controls = model.tokenizer.control_ids
-    tokens = [b"\xff" * (token in controls) + model.tokenizer.token_bytes(token) for token in range(model.size)]
-    fields = {"eos_token_id": END, "bos_token_id": None, "tokens": tokens, "special_token_ids": sorted(controls)}
-    encoder = type("Encoder", (SimpleNamespace,), {"__call__": lambda _, data: [3 + byte for byte in data]})
-    return LLTokenizer(TokenizerWrapper(encoder(**fields)))
-
-
-def matcher(model, **options):
-    found = LLMatcher(vocabulary(model), grammar_from("ebnf", model.params(**options).ebnf), log_level=0)
-    assert not found.get_error()
-    return found
-
-
-def allows(model, output, **options):
-    ids = model.ids(output)
-    state = matcher(model, **options)
-    return state.try_consume_tokens(ids) == len(ids) and state.is_accepting()
-
-
-def random_replies(model, seed, **options):
-    """Yields replies of random tokens that the grammar allows, with a bias towards markers and closing characters."""
-    rng = random.Random(seed)
-    start = matcher(model, **options)
-    expected = model.prompt(**options)[1].parser_config
-    markers = [marker for form in (expected.reasoning, expected.calls) if form for marker in form.markers()]
-    words = [*markers, *(marker.strip() for marker in markers), *'"}]', *'"}]', "\n</parameter>", "</s>", "</s>"]
-    words = [model.ids(word) for word in words if word]
-    for _ in range(3):
-        state = start.deep_copy()
-        ids = []
-        while END not in ids[-1:]:
-            mask = state.compute_logit_bias()
-            assert not state.get_error(), model.tokenizer.decode(ids)
-            allowed = [token for token in range(model.size) if mask[token]]
-            plain = [token for token in allowed if token < 3 + 127 or token > 258]
-            preferred = [word for word in words if mask[word[0]] and state.validate_tokens(word) == len(word)]
-            step = rng.choice(preferred) if preferred and rng.random() < 0.5 else [rng.choice(plain or allowed)]
-            state.consume_tokens(step)
-            ids += step
-        yield model.reply(ids, per_row=len(ids), **options)
 
 
 def check_calls(reply):
@@ -232,6 +185,6 @@ def test_an_enum_respects_length_limits_in_every_format(name):
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(6000)}
-    check_schema({"$ref": "#/$defs/d0", "$defs": links | {"d6000": {"const": 7}}})
+    CheckedLark({}).check({"$ref": "#/$defs/d0", "$defs": links | {"d6000": {"const": 7}}})
     with pytest.raises(UnenforceableError, match="limit"):
-        check_schema({"const": "a" * (1 << 20)})
+        CheckedLark({}).check({"const": "a" * (1 << 20)})

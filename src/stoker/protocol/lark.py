@@ -8,6 +8,8 @@ from typing import Any
 ANYTHING = "(?s:.*)"
 # Without a bound, a model that is unsure what to write next can write whitespace for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,4}"}
+SPACE = r"[\x20\x0A\x0D\x09]{0,64}"  # enough for any indentation, where the model's own layout is kept
+_FREE_JSON_OPTIONS = {"whitespace_pattern": SPACE.replace("{0", "{1"), "json_allow_general_unicode_escapes": True}
 
 
 class Lark:
@@ -22,6 +24,7 @@ class Lark:
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
+        self.length = 0  # of the rules so far
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -31,6 +34,7 @@ class Lark:
         if key not in self._names:
             self._names[key] = f"{prefix}_{len(self._names)}"
             self._lines.append(f"{self._names[key]}{options}: {body}")
+            self.length += len(self._lines[-1])
         return self._names[key]
 
     def either(self, *options: str) -> str:
@@ -51,16 +55,28 @@ class Lark:
         exclusions = "".join(f" & ~/{excluded}/" for excluded in unless or ())
         return self.rule(f"/{pattern}/{exclusions}", "TEXT")
 
-    def text_through(self, marker: str, pattern: str = ANYTHING, unless: list[str] | None = None) -> str:
-        """Matches text that fits `pattern`, up to and including the first `marker`."""
+    def text_through(
+        self, marker: str, pattern: str = ANYTHING, unless: list[str] | None = None, *, lazy: bool = True
+    ) -> str:
+        """Matches text that fits `pattern`, up to and including the first `marker`, or any `marker` if not `lazy`."""
         plain = self._splitter.split(marker)[0]
-        text = self.terminal(pattern + escape(plain), unless)
-        if plain == marker:
-            return self.rule(text, "lazy", "[lazy]")
-        return f"{text} {self.marker(marker.removeprefix(plain))}"
+        return self._ended(self.terminal(pattern + escape(plain), unless), marker.removeprefix(plain), lazy)
+
+    def terminal_through(self, marker: str, terminal: str) -> str:
+        """Like `text_through`, but the text is a named terminal."""
+        plain = self._splitter.split(marker)[0]
+        return self._ended(self.rule(f"{terminal} {self.text(plain)}", "TEXT"), marker.removeprefix(plain), True)
+
+    def _ended(self, text: str, rest: str, lazy: bool) -> str:
+        """`rest` is the marker from its first control token, which ends any text."""
+        return self.rule(text, "lazy", "[lazy]") if lazy and not rest else f"{text} {self.marker(rest)}".rstrip()
 
     def json(self, schema: dict[str, Any]) -> str:
         return self.rule(f"%json {json.dumps(limit_whitespace(schema))}")
+
+    def free_json_object(self) -> str:
+        """Also allows deep indentation, and `\\u` escapes for any character."""
+        return self.rule(f"%json {json.dumps({'type': 'object', 'x-guidance': _FREE_JSON_OPTIONS})}")
 
 
 def escape(text: str) -> str:

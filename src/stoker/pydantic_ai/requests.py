@@ -29,8 +29,8 @@ def chat_keywords(settings: ModelSettings, parameters: ModelRequestParameters) -
     keywords = {name: settings.get(name) for name in _SAME_NAME} | {"stop": settings.get("stop_sequences")}
     if (thinking := parameters.thinking) is not None:
         keywords["thinking" if isinstance(thinking, bool) else "reasoning_effort"] = thinking
-    if parameters.output_mode in ("native", "prompted") and parameters.output_object:
-        keywords["json_schema"] = parameters.output_object.json_schema
+    if parameters.output_mode in ("native", "prompted") and (output := parameters.output_object):
+        keywords["response_format"] = {"type": "json_schema", "schema": output.json_schema, "strict": output.strict}
     return keywords | _tools(settings, parameters) | cast(dict[str, Any], settings.get("extra_body") or {})
 
 

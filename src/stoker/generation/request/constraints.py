@@ -30,12 +30,14 @@ class Constraints(TypedDict, total=False):
 
 class _NamedSchema(Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
-    schema: dict[str, Any] | None = None  # llama.cpp's clients put it here
+    schema: dict[str, Any] | None = None  # llama.cpp's clients and the Responses API put it here
+    strict: bool | None = None
 
 
 def _check_constraint(kind: str, value: Any, param: str) -> Constraint | None:
@@ -50,7 +52,8 @@ def _check_constraint(kind: str, value: Any, param: str) -> Constraint | None:
     if schema is None and given.type == "json_schema":
         message = f"Invalid {param}: its type is json_schema, but it has no schema"
         raise RequestError(message, param=param, code="missing_required_parameter")
-    return Constraint("json_schema", JSON_OBJECT if schema is None else schema, param)
+    strict = bool((given.json_schema or given).strict)
+    return Constraint("json_schema", JSON_OBJECT if schema is None else schema, param, strict)
 
 
 def take_constraint(fields: dict[str, Any], aliases: Mapping[str, str] | None = None) -> Constraint | None:

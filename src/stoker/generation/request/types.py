@@ -80,6 +80,7 @@ class Constraint(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     value: Any
     param: str  # the request field to name in errors
+    strict: bool = False  # a schema that cannot be enforced in full is refused, instead of served with a warning
 
 
 class Request(Struct, frozen=True, kw_only=True):

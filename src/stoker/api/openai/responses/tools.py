@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
 from stoker.api.body import Name, Schema, Whole, select
 from stoker.checks import unsupported
 from stoker.errors import RequestError
+from stoker.generation.input.grammars.custom import GRAMMAR_KEY, GrammarChecker
+from stoker.request_warnings import warn
 
 SEARCH = "tool_search"
 CUSTOM_ARGUMENT = "input"
@@ -72,6 +74,7 @@ class Toolbox:
         self._callees: dict[str, Callee] = {}
         self.skipped: list[str] = []  # The types of hosted tools, which Stoker cannot run.
         self.unenforced: list[str] = []  # The custom tools whose grammar is shown to the model, but not enforced.
+        self._grammars = GrammarChecker()
 
     def add(self, tools: Any, param: str, group: NamedTool | None = None) -> list[Any]:
         """Checks the tools, and returns those that the model is offered. `group` is their namespace."""
@@ -125,15 +128,21 @@ class Toolbox:
     def _custom(self, name: str, text_format: CustomFormat | None) -> dict[str, Any]:
         """Makes a custom tool's free text the only argument of a function."""
         text = {"type": "string"}
+        grammar = None
         if text_format and text_format["type"] == "grammar":
             definition = text_format.get("definition", "")
             if text_format.get("syntax") == "regex":
                 text["pattern"] = f"^(?:{definition})$"
             else:
                 text["description"] = f"Text that follows this Lark grammar:\n{definition}"
-                self.unenforced.append(name)
+                if fault := self._grammars.fault(definition):
+                    self.unenforced.append(name)
+                    warn("unenforced_constraint", "tools", f"The grammar of tool {name!r} is not enforced: {fault}")
+                else:
+                    grammar = definition
         schema = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-        return {"parameters": schema | {"additionalProperties": False}, "strict": "pattern" in text or None}
+        strict = bool(grammar) or "pattern" in text  # The parser then takes only a call that was enforced.
+        return {"parameters": schema | {"additionalProperties": False}, "strict": strict or None, GRAMMAR_KEY: grammar}
 
 
 def _allows(choice: AllowedTool, callee: Callee) -> bool:

@@ -1,41 +1,70 @@
 """Turns a tool's schema into a grammar for its arguments, in each syntax that text/arguments.py reads."""
 
+import json
 from typing import Any
 
+from stoker.generation.input.grammars.custom import grammar_terminal
+from stoker.generation.input.grammars.keywords import Unenforced
 from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, extract
-from stoker.protocol.lark import ANYTHING, escape
+from stoker.protocol.lark import ANYTHING, SPACE, Lark, escape
 from stoker.text.formats import CallFormat, Quoted, Tags
 from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
 
-_IGNORED = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
+_IGNORED = {"$schema", "$id", "$defs", "definitions"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _COMBINATIONS = {"$ref", "anyOf", "oneOf", "allOf"}
+_STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 _KEY = r'[^\s<>":,{}\[\]]{1,64}'
+_FREE_KEY = r'[^<>"\n]{1,128}'
 _MAX_DEPTH = 6  # A deeper value is written as JSON, which also ends a recursive schema.
 _MAX_STEPS = 20_000  # References can make a small schema expand into a huge one.
 
 
-def arguments(lark: CheckedLark, fmt: CallFormat, tool: Tool, *, by_schema: bool) -> str:
-    """Allows any arguments without `by_schema`, or if the tool is not strict and its schema cannot be enforced."""
-    if by_schema:
-        try:
-            return _Arguments(lark, fmt, tool._replace(parameters=closed(tool.parameters))).whole()
-        except UnenforceableError:
-            if tool.strict:
-                raise
-    return _Arguments(lark, fmt, Tool({"type": "object"})).whole()
+def schema_arguments(lark: CheckedLark, fmt: CallFormat, tool: Tool) -> tuple[str, list[Unenforced]]:
+    """Takes an adapted schema. Also returns what this format cannot enforce, unless the tool is strict."""
+    arguments = _Arguments(lark, fmt, tool)
+    return arguments.whole(), arguments.unenforced
 
 
-def closed(schema: Schema) -> Schema:
-    """Forbids other parameters than those listed, which a small model would otherwise invent."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    listed = isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= set(properties)
-    closure = {"additionalProperties": False} if listed and _has_only(schema, _OBJECT_KEYWORDS) else {}
-    return {"type": "object"} | closure | schema
+def free_arguments(lark: Lark, fmt: CallFormat, syntax: Tags | Quoted, unless: list[str]) -> str:
+    """Allows any arguments whose strings match nothing in `unless`, and then the call's tail."""
+    if isinstance(syntax, Tags):
+        between, start, end = lark.terminal(SPACE), "", syntax.end.strip()
+        markers = lark.either(*(lark.marker(one) for one in (syntax.value, syntax.json_value) if one))
+        opening = f"{lark.marker(syntax.key)} {lark.terminal(_FREE_KEY)} {markers}"
+    else:
+        between, start, end = lark.terminal(f"[^{escape(syntax.quote[0])}]*"), '"{"', syntax.quote
+        opening = lark.marker(end)
+    endings = [lark.marker(fmt.tail)]
+    if not fmt.end:  # The parser repairs a last string that lacks its closing marker.
+        endings.append(f"{opening} {lark.text_through(fmt.tail, unless=unless, lazy=False)}")
+    string = lark.text_through(end, unless=unless)
+    return f"{start} {between} ({opening} {string} {between})* {lark.either(*endings)}"
+
+
+def custom_arguments(lark: Lark, fmt: CallFormat, key: str, definition: str) -> str:
+    """Allows one string argument, which follows a Lark grammar."""
+    syntax = fmt.arguments
+    if not isinstance(syntax, Tags | Quoted):
+        opening = lark.terminal(rf'\{{{SPACE}{escape(json.dumps(key, ensure_ascii=False))}{SPACE}:{SPACE}"')
+        closing = lark.terminal(rf'"{SPACE}\}}')
+        return lark.rule(f"{opening} {grammar_terminal(lark, definition, in_json=True)} {closing}", "TEXT")
+    text = grammar_terminal(lark, definition, in_json=False)
+    end = syntax.end.strip() if isinstance(syntax, Tags) else syntax.quote
+    if lark.is_plain(end):  # The parser would end the string there.
+        text = lark.rule(f"{text} & ~/{ANYTHING}{escape(end)}{ANYTHING}/", "TEXT")
+    if isinstance(syntax, Quoted):
+        return f'{lark.text("{" + key + ":")} {lark.marker(end)} {lark.terminal_through(end, text)} "}}"'
+    opening = f"{lark.marker(syntax.key)} {lark.text(key)} {lark.marker(syntax.value + syntax.pad)}"
+    return f"{opening} {lark.terminal_through(syntax.pad + end, text)} {lark.text(syntax.end.removeprefix(end))}"
 
 
 def _has_only(schema: Schema, keywords: set[str]) -> bool:
-    return all(key in keywords or key in _IGNORED or key.startswith("x-") for key in schema)
+    return not _others(schema, keywords)
+
+
+def _others(schema: Schema, keywords: set[str]) -> list[str]:
+    return [key for key in schema if key not in keywords and key not in _IGNORED and not key.startswith("x-")]
 
 
 class _Arguments:
@@ -46,23 +75,27 @@ class _Arguments:
         self._strict = tool.strict
         self._steps = 0
         self._quoted_rules: dict[tuple[int, int], str] = {}
+        self.unenforced: list[Unenforced] = []
 
     def whole(self) -> str:
         schema = self._root
-        self._lark.check(schema)
         if isinstance(self._syntax, Quoted):
-            return self._quoted(self._syntax.quote, schema, 0)
+            return self._quoted(self._syntax.quote, schema, "#", 0)
         if not isinstance(self._syntax, Tags):
             return self._lark.json(schema)
         target = resolve(schema.get("$ref"), schema)
         if _has_only(schema, {"type", "$ref"}) and isinstance(target, dict):
-            schema = closed(target)
-        if not _has_only(schema, _OBJECT_KEYWORDS):
-            keyword = min(schema.keys() - _OBJECT_KEYWORDS - _IGNORED)
-            raise UnenforceableError(f"{keyword!r} at #: this model writes each argument on its own")
+            schema = target
+        for keyword in _others(schema, _OBJECT_KEYWORDS):
+            self._skip(keyword, "#", "this model writes each argument on its own")
         return self._tags(self._syntax, schema)
 
-    def _alternatives(self, schema: Any, depth: int = 0) -> list[Schema]:
+    def _skip(self, keyword: str, path: str, reason: str) -> None:
+        self.unenforced.append(Unenforced(keyword, path))
+        if self._strict:
+            raise UnenforceableError(f"{self.unenforced[-1]}: {reason}")
+
+    def _alternatives(self, schema: Any, path: str, depth: int = 0) -> list[Schema]:
         """Returns the schema's alternatives, each with a single type where possible."""
         self._steps += 1
         if self._steps > _MAX_STEPS:
@@ -70,18 +103,18 @@ class _Arguments:
         if not isinstance(schema, dict):
             return [{"type": kind} for kind in sorted(ALL_TYPES)] if schema else []
         if depth < _MAX_DEPTH and "$ref" in schema and _has_only(schema, {"$ref"}):
-            return self._alternatives(resolve(schema["$ref"], self._root), depth + 1) or [schema]
+            return self._alternatives(resolve(schema["$ref"], self._root), path, depth + 1) or [schema]
         for keyword in ("anyOf", "oneOf", "allOf"):
             # llguidance has accepted this oneOf, so its parts exclude each other.
             splits = schema.get(keyword) and (keyword != "allOf" or len(schema[keyword]) == 1)
             if depth < _MAX_DEPTH and splits and _has_only(schema, {keyword}):
-                return [option for part in schema[keyword] for option in self._alternatives(part, depth + 1)]
+                return [option for part in schema[keyword] for option in self._alternatives(part, path, depth + 1)]
         if schema.keys() & _COMBINATIONS:
             may_be_string = any("string" in types_of(one) for one in branches(schema, self._root))
-            if may_be_string and isinstance(self._syntax, Tags):
-                keyword = min(schema.keys() & _COMBINATIONS)
-                raise UnenforceableError(f"{keyword!r} with other keywords: this model writes strings without quotes")
-            return [schema]
+            if not (may_be_string and isinstance(self._syntax, Tags)):
+                return [schema]
+            self._skip(min(schema.keys() & _COMBINATIONS), path, "this model writes strings without quotes")
+            schema = {key: value for key, value in schema.items() if key not in _COMBINATIONS}
         named = schema.get("type", ALL_TYPES)
         types = types_of(schema) & ({named} if isinstance(named, str) else set(named))
         return [schema | {"type": kind} for kind in sorted(types)] or [schema]
@@ -93,7 +126,7 @@ class _Arguments:
         members = members | {key: extra for key in required if key not in members}
         return [(key, part, key in required) for key, part in members.items() if part is not False]
 
-    def _bare_string(self, option: Schema, end: str, pad: str = "") -> str | None:
+    def _bare_string(self, option: Schema, path: str, end: str, pad: str = "") -> str | None:
         """Matches the string and then `end`. Returns None unless it is a string that needs no quotes."""
         if option.get("type") != "string" or (self._strict and needs_quotes(option)):
             return None
@@ -109,6 +142,7 @@ class _Arguments:
                 raise UnenforceableError("'minLength' is above 'maxLength': an argument allows no value")
             pattern = f"(?s:.{{{shortest},{'' if longest is None else int(longest)}}})"
         else:
+            self.unenforced += [Unenforced(keyword, path) for keyword in option if keyword in _STRING_KEYWORDS]
             pattern = ANYTHING
         inside = [f"{ANYTHING}{escape(end)}(?s:.+)"] if pad and self._lark.is_plain(end) else []
         return self._lark.text_through(pad + end, pattern, inside)
@@ -119,18 +153,20 @@ class _Arguments:
     def _tags(self, tags: Tags, schema: Schema) -> str:
         lark = self._lark
         members = [
-            lark.rule(f"{lark.marker(tags.key)} {lark.text(key)} {self._tagged(tags, part)}") + "?" * (not required)
+            lark.rule(f"{lark.marker(tags.key)} {lark.text(key)} {self._tagged(tags, part, f'#/properties/{key}')}")
+            + "?" * (not required)
             for key, part, required in self._members(schema)
         ]
         if not members and (extra := schema.get("additionalProperties", True)) is not False:
-            members = [f"({lark.marker(tags.key)} {lark.terminal(_KEY)} {self._tagged(tags, extra)})*"]
+            value = self._tagged(tags, extra, "#/additionalProperties")
+            members = [f"({lark.marker(tags.key)} {lark.terminal(_KEY)} {value})*"]
         return " ".join(members)
 
-    def _tagged(self, tags: Tags, schema: Any) -> str:
+    def _tagged(self, tags: Tags, schema: Any, path: str) -> str:
         lark, end = self._lark, tags.end.strip()
         values = []
-        for option in self._alternatives(schema):
-            if bare := self._bare_string(option, end, tags.pad):
+        for option in self._alternatives(schema, path):
+            if bare := self._bare_string(option, path, end, tags.pad):
                 values.append(f"{lark.marker(tags.value + tags.pad)} {bare} {lark.text(tags.end.removeprefix(end))}")
                 continue
             opening = lark.marker((tags.json_value or tags.value) + tags.pad)
@@ -139,20 +175,20 @@ class _Arguments:
             raise UnenforceableError("an argument allows no value")
         return lark.either(*values)
 
-    def _quoted(self, quote: str, schema: Any, depth: int) -> str:
+    def _quoted(self, quote: str, schema: Any, path: str, depth: int) -> str:
         key = (id(schema), depth)  # The root keeps each schema alive, so its id is unique.
         if key in self._quoted_rules:
             return self._quoted_rules[key]
         lark = self._lark
         values = []
-        for option in self._alternatives(schema):
+        for option in self._alternatives(schema, path):
             kind = option.get("type") if depth < _MAX_DEPTH else None
-            if bare := self._bare_string(option, quote):
+            if bare := self._bare_string(option, path, quote):
                 values.append(f"{lark.marker(quote)} {bare}")
             elif kind == "object" and _has_only(option, _OBJECT_KEYWORDS):
-                values.append(f'"{{" {self._quoted_members(quote, option, depth + 1)} "}}"')
+                values.append(f'"{{" {self._quoted_members(quote, option, path, depth + 1)} "}}"')
             elif kind == "array" and _has_only(option, {"type", "items"}):
-                item = self._quoted(quote, option.get("items", True), depth + 1)
+                item = self._quoted(quote, option.get("items", True), f"{path}/items", depth + 1)
                 values.append(f'"[" ({item} ("," {item})*)? "]"')
             else:
                 values.append(self._json(option))
@@ -160,16 +196,17 @@ class _Arguments:
             raise UnenforceableError("an argument allows no value")
         return self._quoted_rules.setdefault(key, lark.either(*values))
 
-    def _quoted_members(self, quote: str, schema: Schema, depth: int) -> str:
+    def _quoted_members(self, quote: str, schema: Schema, path: str, depth: int) -> str:
         lark = self._lark
         if not (members := self._members(schema)):
             if (extra := schema.get("additionalProperties", True)) is False:
                 return ""
-            member = f'{lark.terminal(_KEY)} ":" {self._quoted(quote, extra, depth)}'
+            value = self._quoted(quote, extra, f"{path}/additionalProperties", depth)
+            member = f'{lark.terminal(_KEY)} ":" {value}'
             return f'({member} ("," {member})*)?'
         first = later = ""  # Both match the remaining members; `later` applies once one has been written.
         for key, part, required in sorted(members, key=lambda member: member[0].lower(), reverse=True):
-            member = f"{lark.text(key + ':')} {self._quoted(quote, part, depth)} {later}"
+            member = f"{lark.text(key + ':')} {self._quoted(quote, part, f'{path}/properties/{key}', depth)} {later}"
             first = lark.either(member, *[first] * (not required))
             later = lark.either(f'"," {member}', *[later] * (not required))
         return first

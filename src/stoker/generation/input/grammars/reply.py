@@ -3,19 +3,22 @@
 import json
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from stoker.errors import RequestError
-from stoker.generation.input.grammars.arguments import arguments, closed
-from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, check_schema, extract
+from stoker.generation.input.grammars.adaptation import adapt_schema, warn_unenforced
+from stoker.generation.input.grammars.calls import CallGrammar
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError
 from stoker.generation.request.types import Chat, Constraint, Request
 from stoker.protocol.compilation import LimitError, check_length, to_lark
 from stoker.protocol.lark import ANYTHING, escape
 from stoker.protocol.request import Grammar
-from stoker.text.calls import ENVELOPE_KEYS
-from stoker.text.formats import CallFormat, Envelope, Filler, Header, ToolName, marker_parts
+from stoker.text.envelope import ENVELOPE_KEYS
+from stoker.text.formats import ReasoningFormat, marker_parts
 from stoker.text.parser import ParserConfig
-from stoker.text.schemas import Tool, branches, types_of
 
 _NEWLINES = r"/\n{1,2}/?"
+_END_OF_CODE = r"/`[ \n.,;:)]/"  # After a trigger, this shows that the text only quotes it.
 
 
 def reply_grammar(request: Request, config: ParserConfig, controls: Mapping[str, int]) -> Grammar | None:
@@ -33,15 +36,18 @@ def reply_grammar(request: Request, config: ParserConfig, controls: Mapping[str,
 def _grammar(request: Request, config: ParserConfig, controls: Mapping[str, int]) -> Grammar | None:
     chat = request.prompt
     constraint = request.constraint
+    lark = CheckedLark(controls)
     if constraint and constraint.kind == "json_schema":
-        check_schema(constraint.value)
+        schema, unenforced = adapt_schema(lark, constraint.value, strict=constraint.strict)
+        warn_unenforced(constraint.param, "the schema", unenforced)
+        constraint = replace(constraint, value=schema)
     if constraint and config.continued and config.start == "after":
         raise RequestError(f"{constraint.param} cannot apply to a message that is continued", param=constraint.param)
     if isinstance(chat, Chat):
         reasoning = config.reasoning
         has_reasoning = reasoning and (config.start != "after" or reasoning.content_prefix)
         if _restricts_calls(chat, config) or (constraint and (has_reasoning or config.calls)):
-            return Grammar("ebnf", _ReplyGrammar(chat, constraint, config, CheckedLark(controls)).source())
+            return Grammar("ebnf", _ReplyGrammar(chat, constraint, config, lark).source())
     if constraint is None:
         return None
     if constraint.kind == "json_schema":
@@ -63,60 +69,95 @@ def _regex(constraint: Constraint) -> str:
 
 class _ReplyGrammar:
     def __init__(self, chat: Chat, constraint: Constraint | None, config: ParserConfig, lark: CheckedLark) -> None:
-        self._chat = chat
         self._constraint = constraint
         self._config = config
         self._lark = lark
         self._required = chat.tool_choice == "required"
+        self._calls = CallGrammar(lark, chat, config, config.calls) if config.calls else None
+        # Without a constraint or a required call, the grammar should change nothing outside the calls.
+        self._free_calls = None if self._required or constraint else self._calls
 
     def source(self) -> str:
         lark, config = self._lark, self._config
         fmt = config.reasoning
         if not fmt or config.start == "after":
             return lark.source(self._answer([]))
-        reasoning = f"{lark.text_through(fmt.close)} {lark.marker(fmt.after_close + config.after_reasoning)}"
-        reasoned = f"{reasoning} {self._answer([])}"
+        reasoned = self._reasoned(fmt)
         if config.start == "inside":
             return lark.source(reasoned)
         # The parser takes a reply that begins with the marker as reasoning, so free text must not.
         excluded = [rf"\s*{escape(fmt.open)}{ANYTHING}"] if lark.is_plain(fmt.open) else []
         if fmt.content_prefix:
             opening = lark.marker(fmt.open)
-        elif self._required or self._constraint:
-            opening = f"{_NEWLINES} {lark.marker(fmt.open)}"
-        else:
+        elif self._free_calls:
             opening = lark.text_through(fmt.open, r"\s*")
+        else:
+            opening = f"{_NEWLINES} {lark.marker(fmt.open)}"
         return lark.source(f"{opening} {reasoned} | {self._answer(excluded)}")
+
+    def _reasoned(self, fmt: ReasoningFormat) -> str:
+        """Matches the reply from the inside of its reasoning."""
+        lark, calls = self._lark, self._free_calls
+        closing = lark.marker(fmt.after_close + ("" if calls else self._config.after_reasoning))
+        rest = f"{lark.text_through(fmt.close)} {closing} {self._answer([])}"
+        if not calls or fmt.content_prefix or not calls.triggers:
+            return rest
+        if calls.opening in calls.triggers and lark.is_plain(calls.opening):  # Reasoning may just mention it.
+            return rest
+        # Calls can also end a reply whose reasoning was never closed. No unchecked call may come before them.
+        text = lark.terminal(ANYTHING, [f"{ANYTHING}{escape(one)}{ANYTHING}" for one in calls.header_triggers])
+        inside = lark.rule(f"{lark.terminal_through(calls.opening, text)} {calls.after(calls.opening)}")
+        return lark.either(rest, f"{inside}{'+' * calls.many} ({rest})?")
 
     def _answer(self, unless: list[str]) -> str:
         """Matches content or tool calls. Free text must not match any pattern in `unless`."""
-        lark, config, calls = self._lark, self._config, self._config.calls
+        lark, config, calls = self._lark, self._config, self._calls
         header = config.reasoning.content_prefix if config.reasoning else ""
+        if self._free_calls and not header:
+            return self._free_answer(self._free_calls, unless)
         begun = config.continued and config.start == "after"
-        options = []
-        if self._required or self._constraint or header:
-            if calls:
-                options.append(f"{'' if header else _NEWLINES} {self._calls(calls)}")
-        elif calls and calls.triggers:
-            options.append(
-                f"{lark.text_through(calls.triggers[0], unless=unless)} {self._calls(calls, calls.triggers[0])}"
-            )
-        elif calls:
-            options.append(self._calls(calls))
+        options = [f"{'' if header else _NEWLINES} {calls.after('')}"] if calls else []
         if not self._required:
             content = self._constrained(self._constraint) if self._constraint else self._free_text(unless)
             options.append(f"{'' if begun else lark.marker(header)} {content}")
+        if self._free_calls and config.reasoning and not begun:
+            return f"{self._other_message(config.reasoning)}* {lark.either(*options)}"
         return lark.either(*options)
+
+    def _other_message(self, fmt: ReasoningFormat) -> str:
+        """Matches a harmony message that does not end the reply, such as a remark before a call."""
+        lark = self._lark
+        headers = [lark.marker(one) for one in (fmt.open, *fmt.ignored) if one not in (fmt.close, fmt.after_close)]
+        text = lark.text_through(fmt.close, unless=self._call_patterns())
+        return lark.rule(f"{lark.either(*headers)} {text} {lark.marker(fmt.after_close)}")
+
+    def _free_answer(self, calls: CallGrammar, unless: list[str]) -> str:
+        """Matches any text, except that a trigger must begin a call."""
+        lark, fmt = self._lark, self._config.reasoning
+        text = self._free_text(unless)
+        if not calls.triggers:
+            return lark.either(calls.after(""), text)
+        openings = {one: lark.text_through(one, unless=unless) for one in calls.triggers}
+        opened = [f"{opening} {calls.after(one)}" for one, opening in openings.items()]
+        called = lark.either(*opened, *calls.unopened())
+        passages = [f"{opening} {_END_OF_CODE}" for opening in openings.values()] + [called] * calls.many
+        if fmt and fmt.reopens and not lark.is_plain(fmt.open):
+            passages.append(f"{lark.text_through(fmt.open)} {lark.text_through(fmt.close)}")
+        return f"{lark.either(*passages)}* {text if calls.many else lark.either(called, text)}"
 
     def _free_text(self, unless: list[str]) -> str:
         """Matches any text that the parser would not read as a tool call."""
-        lark, calls = self._lark, self._config.calls
+        return self._lark.terminal(ANYTHING, [*unless, *self._call_patterns()])
+
+    def _call_patterns(self) -> list[str]:
+        """Returns patterns for the texts with a call, unless a lazy trigger ends such a text by itself."""
+        calls, fmt = self._config.calls, self._config.reasoning
         if calls and not calls.triggers:
-            unless = [*unless, rf'\s*\{{\s*"({"|".join(ENVELOPE_KEYS)})"{ANYTHING}']
-        elif calls and len(calls.triggers) > 1:  # A single trigger is lazy, so it ends the text by itself.
+            return [rf'\s*\{{\s*"({"|".join(ENVELOPE_KEYS)})"{ANYTHING}']
+        if calls and fmt and fmt.content_prefix:
             before_name = sorted({escape(marker_parts(str(head[0]))[-1]) for head in calls.headers})
-            unless = [*unless, f"{ANYTHING}({'|'.join(before_name)}){ANYTHING}"]
-        return lark.terminal(ANYTHING, unless)
+            return [f"{ANYTHING}({'|'.join(before_name)}){ANYTHING}"]
+        return []
 
     def _constrained(self, constraint: Constraint) -> str:
         from llguidance import regex_to_lark
@@ -130,54 +171,3 @@ class _ReplyGrammar:
         except ValueError as error:
             reason = " ".join(str(error).split())
             raise RequestError(f"Invalid {constraint.param}: {reason}", param=constraint.param) from None
-
-    def _calls(self, fmt: CallFormat, written: str = "") -> str:
-        """Matches the tool calls. The text before them has already matched their start, `written`."""
-        lark, chat = self._lark, self._chat
-        first = self._call(fmt, "" if fmt.start else written)
-        many = fmt.parallel and chat.parallel_tool_calls and not chat.named_tool
-        more = f"({lark.text(fmt.separator)} {self._call(fmt, '')})*" if many else ""
-        return f"{lark.marker(fmt.start.removeprefix(written))} {first} {more} {lark.marker(fmt.end)}"
-
-    def _call(self, fmt: CallFormat, written: str) -> str:
-        options = []
-        for name, tool in self._config.tools.items():
-            if self._chat.named_tool in (None, name):
-                try:
-                    body = self._body(fmt, name, tool)
-                except UnenforceableError as error:
-                    raise RequestError(f"Invalid tools: strict tool {name!r}: {error}", param="tools") from None
-                options += [f"{self._head(head, name, written)} {body}" for head in fmt.headers]
-        return f"{self._lark.either(*options)} {self._lark.marker(fmt.tail)}"
-
-    def _head(self, head: Header, name: str, written: str) -> str:
-        lark = self._lark
-        parts = []
-        for index, part in enumerate(head):
-            if isinstance(part, ToolName):
-                parts.append(lark.text(name))
-            elif isinstance(part, Filler):
-                parts.append(lark.terminal(part.pattern))
-            else:
-                parts.append(lark.marker(part if index else part.removeprefix(written)))
-        return " ".join(parts)
-
-    def _body(self, fmt: CallFormat, name: str, tool: Tool) -> str:
-        # A schema's grammar fixes the order of keys, so it applies only to a strict tool or a required call.
-        lark = self._lark
-        by_schema = tool.strict or self._required
-        if by_schema and not any("object" in types_of(one) for one in branches(tool.parameters, tool.parameters)):
-            if tool.strict:
-                raise UnenforceableError("'type' at #: arguments must be an object")
-            by_schema = False
-        inner = arguments(lark, fmt, tool, by_schema=by_schema)
-        if not isinstance(fmt.arguments, Envelope):
-            return inner
-        key = fmt.arguments.key
-        if self._constraint and not (fmt.triggers or self._required):
-            # The call begins like a JSON answer, and llguidance can match only another JSON schema in parallel.
-            schema = closed(tool.parameters) if tool.strict else {"type": "object"}
-            envelope = {"properties": {"name": {"const": name}, key: schema}, "required": ["name", key]}
-            return lark.json(extract(closed(envelope), schema))
-        opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-        return f'{lark.text(opening)} {inner} "}}"'

@@ -13,6 +13,7 @@ from stoker.text.schemas import Schema
 _GROUPS = ("$defs", "definitions", "properties", "patternProperties", "prefixItems", "anyOf", "oneOf", "allOf")
 _MAX_TRIED = 64  # sub-schemas at each level, in the search for the keyword at fault
 _MAX_CHECKED = 4 * MAX_GRAMMAR_LENGTH
+_MIN_TRIAL_COST = _MAX_CHECKED // 2048
 _MAX_SEARCHED = 1 << 18  # characters in all the schemas that this search compiles
 
 
@@ -25,7 +26,7 @@ class CheckedLark(Lark):
 
     def __init__(self, controls: Mapping[str, int]) -> None:
         super().__init__(controls)
-        self._checked: dict[str, str] = {}  # each schema's fault
+        self._complaints: dict[str, str] = {}
         self._checked_length = 0
 
     def json(self, schema: Schema) -> str:
@@ -33,13 +34,25 @@ class CheckedLark(Lark):
         return super().json(schema)
 
     def check(self, schema: Schema) -> None:
-        if (text := json.dumps(schema)) not in self._checked:
-            self._checked_length += len(text)
+        """Raises UnenforceableError, which names the keyword at fault."""
+        if not (complaint := self.complaint(schema)):
+            return
+        if "recursion limit" in complaint:
+            raise UnenforceableError("it is nested too deeply")
+        path, _, keyword = locate(schema)
+        raise UnenforceableError(f"{keyword!r} at {path}: {complaint}" if keyword else f"at {path}: {complaint}")
+
+    def complaint(self, schema: Schema, *, trial: bool = False) -> str:
+        """Returns why llguidance refuses the schema, or "". A `trial` has a minimum cost, which bounds their number."""
+        if (text := json.dumps(limit_whitespace(schema))) not in self._complaints:
+            self._checked_length += max(len(text), _MIN_TRIAL_COST * trial)
             if self._checked_length > _MAX_CHECKED:
                 raise LimitError(f"its schemas expand beyond the limit of {_MAX_CHECKED:,} characters")
-            self._checked[text] = _fault(schema)
-        if fault := self._checked[text]:
-            raise UnenforceableError(fault)
+            try:
+                self._complaints[text] = _compile(text)
+            except LimitError as error:
+                raise UnenforceableError(str(error)) from None
+        return self._complaints[text]
 
 
 def extract(part: Any, root: Schema) -> Schema:
@@ -61,21 +74,9 @@ def _rebased(value: Any) -> Any:
     return moved
 
 
-def check_schema(schema: Schema) -> None:
-    if fault := _fault(schema):
-        raise UnenforceableError(fault)
-
-
-def _fault(schema: Schema) -> str:
-    """Returns why the schema cannot be enforced, or "" if it can. In a large schema, the path may stop short."""
-    try:
-        if not (fault := _compile(text := json.dumps(limit_whitespace(schema)))):
-            return ""
-    except LimitError as error:
-        return str(error)
-    if "recursion limit" in fault:
-        return "it is nested too deeply"
-    budget = _MAX_SEARCHED + 2 * len(text)
+def locate(schema: Schema) -> tuple[str, Schema, str | None]:
+    """Returns the path, the part and the keyword that llguidance refuses. In a large schema, it may stop short."""
+    budget = _MAX_SEARCHED + 2 * len(json.dumps(schema))
 
     def fails(part: Schema) -> bool:
         nonlocal budget
@@ -90,10 +91,11 @@ def _fault(schema: Schema) -> str:
         while deeper := next((one for one in islice(_parts(part), _MAX_TRIED) if fails(one[1])), None):
             name, part = deeper
             path += f"/{name}"
-        for keyword in islice(reversed(part), _MAX_TRIED):
+        # A keyword that holds other schemas is blamed last, since removing it loses the most.
+        for keyword in sorted(islice(reversed(part), _MAX_TRIED), key=(*_GROUPS, "$ref").__contains__):
             if keyword != "type" and not fails({key: part[key] for key in part if key != keyword}):
-                return f"{keyword!r} at {path}: {fault}"
-    return f"at {path}: {fault}"
+                return path, part, keyword
+    return path, part, None
 
 
 def _parts(schema: Schema) -> Iterator[tuple[str, Schema]]:

@@ -1,0 +1,127 @@
+"""Turns a client's JSON schema into the nearest one that llguidance can enforce, and reports what is lost."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from stoker.generation.input.grammars.closing import close_objects
+from stoker.generation.input.grammars.keywords import (
+    Unenforced,
+    add_condition,
+    has_exclusive_options,
+    properties_of,
+    subschemas,
+    translate_keywords,
+)
+from stoker.generation.input.grammars.regexes import split_lookaheads
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, locate
+from stoker.protocol.compilation import LimitError, check_length
+from stoker.request_warnings import warn
+from stoker.text.schemas import Schema
+
+# llguidance can enforce these keywords for only some values. Of two that conflict, the earlier is kept.
+_LIMITED = (
+    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "pattern", "format", "minLength",
+    "maxLength", "patternProperties", "minProperties", "maxProperties",
+)  # fmt: skip
+# With these words, llguidance says that it lacks a feature. Its other complaints mean that the schema is invalid.
+_UNSUPPORTED = re.compile(
+    "not supported|only supported|not disjoint|Unable to determine|Failed to generate|too many digits|too large"
+    "|decimal literal invalid|not a Unicode scalar value|Unicode property"
+)
+_MAX_CONFLICTS = 4
+
+
+def adapt_schema(lark: CheckedLark, given: Schema, *, strict: bool) -> tuple[Schema, list[Unenforced]]:
+    """Raises UnenforceableError if the schema is invalid, or if it is strict and cannot be enforced."""
+    schema = _copy(given)
+    unenforced = translate_keywords(schema)
+    if lark.complaint(schema):
+        for path, part in subschemas(schema):
+            unenforced += [Unenforced(keyword, path) for keyword in _relax(lark, part)]
+    if "oneOf" in lark.complaint(schema):
+        unenforced += _relax_one_of(schema)
+    if strict and (essential := next((one for one in unenforced if one.essential), None)):
+        raise UnenforceableError(f"{essential}: it cannot be enforced, as strict demands")
+    for _ in range(0 if strict else _MAX_CONFLICTS):
+        if not _UNSUPPORTED.search(lark.complaint(schema)):
+            break
+        path, part, keyword = locate(schema)
+        if keyword is None:
+            break
+        del part[keyword]
+        unenforced.append(Unenforced(keyword, path))
+    lark.check(schema)
+    close_objects(closed := _copy(schema))
+    return schema if lark.complaint(closed) else closed, unenforced
+
+
+def warn_unenforced(param: str, subject: str, unenforced: list[Unenforced]) -> None:
+    for one in unenforced:
+        warn("unenforced_constraint", param, f"In {subject}, {one} is not fully enforced")
+
+
+def _copy(schema: Schema) -> Schema:
+    try:
+        check_length(len(text := json.dumps(schema)))
+    except LimitError as error:
+        raise UnenforceableError(str(error)) from None
+    copy: Schema = json.loads(text)
+    return copy
+
+
+def _relax(lark: CheckedLark, schema: Schema) -> list[str]:
+    """Rewrites or removes the schema's own keywords that llguidance cannot enforce. Returns those that lost by it."""
+    limited = {keyword: schema[keyword] for keyword in _LIMITED if keyword in schema}
+    if not limited:
+        return []
+    if isinstance(patterns := limited.get("patternProperties"), dict):
+        limited["patternProperties"] = dict.fromkeys(patterns, True)
+    kept: Schema = {keyword: schema[keyword] for keyword in ("type", "required") if keyword in schema}
+    kept["properties"] = dict.fromkeys(properties_of(schema), True)
+    kept["additionalProperties"] = schema.get("additionalProperties") is not False
+    if not lark.complaint(kept | limited, trial=True):
+        return []
+    unenforced = []
+    for keyword, value in limited.items():
+        change, exact = _best_form(lark, kept, keyword, value)
+        kept |= change
+        unenforced += [keyword] * (not exact)
+        if keyword not in change:
+            del schema[keyword]
+            if keyword == "patternProperties":  # The keys that matched must remain possible.
+                schema["additionalProperties"] = True
+        elif keyword == "pattern":
+            schema[keyword] = change[keyword]
+            for condition in change.get("allOf", ()):
+                add_condition(schema, condition)
+    return unenforced
+
+
+def _best_form(lark: CheckedLark, kept: Schema, keyword: str, value: Any) -> tuple[Schema, bool]:
+    """Returns the keyword in the first form that compiles, and whether that is exact. An invalid one is unchanged."""
+    for change, exact in _forms(keyword, value):
+        if not (complaint := lark.complaint(kept | change, trial=True)):
+            return change, exact
+    return ({}, False) if _UNSUPPORTED.search(complaint) else (change, True)
+
+
+def _forms(keyword: str, value: Any) -> Iterator[tuple[Schema, bool]]:
+    yield {keyword: value}, True
+    if keyword == "pattern" and isinstance(value, str):
+        (pattern, *lookaheads), exact = split_lookaheads(value)
+        if lookaheads:
+            yield {keyword: pattern, "allOf": [{keyword: one} for one in lookaheads]}, exact
+        yield {keyword: pattern}, exact and not lookaheads
+
+
+def _relax_one_of(root: Schema) -> list[Unenforced]:
+    """llguidance takes `oneOf` only where it can prove it equal to `anyOf`, and it does not follow references."""
+    found = [(path, schema) for path, schema in subschemas(root) if isinstance(schema.get("oneOf"), list)]
+    unenforced = [Unenforced("oneOf", path) for path, schema in found if not has_exclusive_options(schema, root)]
+    for _, schema in found:
+        options = schema.pop("oneOf")
+        if schema.setdefault("anyOf", options) is not options:
+            add_condition(schema, {"anyOf": options})
+    return unenforced

@@ -1,0 +1,265 @@
+"""Translates the JSON Schema keywords that llguidance refuses, or accepts without enforcing them."""
+
+import json
+from collections.abc import Iterator
+from itertools import permutations
+from typing import Any, NamedTuple
+
+from stoker.generation.input.grammars.schemas import UnenforceableError
+from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH
+from stoker.text.schemas import Schema, branches, resolve, types_of
+
+COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_MAPS = ("properties", "patternProperties")
+_ITEMS = ("items", "prefixItems", "additionalItems")
+_MAX_PATH = 256
+_MAX_UNIQUE = 4  # values whose 65 orders and subsets are listed
+_LARGEST_FLOAT = 1.79e308
+
+_ANNOTATIONS = {
+    "title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly", "$comment",
+    "contentEncoding", "contentMediaType", "contentSchema", "discriminator", "nullable", "$recursiveAnchor",
+}  # fmt: skip
+# Each keyword that llguidance lacks has the type that it applies to, and the values with which it asks nothing.
+_ANY: tuple[Any, ...] = (True, {})
+_LACKING: dict[str, tuple[str | None, tuple[Any, ...]]] = {
+    "uniqueItems": ("array", (False,)),
+    "contains": ("array", ()),
+    "unevaluatedItems": ("array", _ANY),
+    "propertyNames": ("object", _ANY),
+    "unevaluatedProperties": ("object", _ANY),
+    "dependentRequired": ("object", ({},)),
+    "dependentSchemas": ("object", ({},)),
+    "dependencies": ("object", ({},)),
+    "not": (None, (False,)),
+    "if": (None, ()),
+    "$dynamicRef": (None, ()),
+    "$recursiveRef": (None, ()),
+}
+_MODIFIERS = ("then", "else", "minContains", "maxContains", "$dynamicAnchor")  # These ask nothing by themselves.
+
+_NATIVE_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+_FREE_FORMATS = {"path", "file-path", "directory-path", "binary", "password"}
+_UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-%s[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
+_BASE64 = "^(?:X{4})*(?:X{2}==|X{3}=)?$"
+_FORMAT_PATTERNS = {
+    "uuid": _UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]"),
+    **{f"uuid{version}": _UUID % (version, "[89abAB]") for version in range(1, 9)},
+    "base64": _BASE64.replace("X", "[A-Za-z0-9+/]"),
+    "base64url": _BASE64.replace("X", "[A-Za-z0-9_-]"),
+}
+
+
+class Unenforced(NamedTuple):
+    """A keyword that the grammar does not enforce in full. Only an `essential` one refuses a strict schema."""
+
+    keyword: str
+    path: str
+    essential: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.keyword!r} at {self.path}"
+
+
+def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
+    """Yields each schema that `root` uses, with its path. The caller may change it before its parts are read."""
+    pending: list[tuple[str, Any]] = [("#", root)]
+    seen = set()
+    while pending:
+        path, schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield path, schema
+        parts = [(f"{path}/{name}"[:_MAX_PATH], holder[key]) for name, holder, key in slots(schema)]
+        if isinstance(reference := schema.get("$ref"), str):
+            parts.append((reference[:_MAX_PATH], resolve(reference, root)))
+        pending += reversed(parts)
+
+
+def slots(schema: Schema) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the relative path, the container and the key of each direct part."""
+    for keyword in (*_MAPS, *_ITEMS, *COMBINATIONS, "additionalProperties"):
+        value = schema.get(keyword)
+        if isinstance(value, list):
+            yield from ((f"{keyword}/{index}", value, index) for index in range(len(value)))
+        elif isinstance(value, dict) and keyword in _MAPS:
+            yield from ((f"{keyword}/{key}", value, key) for key in value)
+        elif isinstance(value, dict):
+            yield keyword, schema, keyword
+
+
+def translate_keywords(root: Schema) -> list[Unenforced]:
+    """Changes `root` in place. A value of the wrong type is left for llguidance to refuse."""
+    unenforced = []
+    has_ids = False
+    growth = 0
+    for path, schema in subschemas(root):
+        has_ids |= "$id" in schema or "id" in schema
+        unenforced += [Unenforced(keyword, path, False) for keyword in _apply_annotations(schema, root)]
+        copies_values = schema.keys() & {"propertyNames", "uniqueItems"}
+        unenforced += [Unenforced(keyword, path) for keyword in _remove_lacking(schema, root)]
+        growth += len(json.dumps([schema.get("enum"), schema.get("allOf")])) if copies_values else 0
+        if growth > MAX_GRAMMAR_LENGTH:
+            raise UnenforceableError(f"it expands beyond the limit of {MAX_GRAMMAR_LENGTH:,} characters")
+        for keyword, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+            if isinstance(bound := schema.get(keyword), float) and sign * bound >= _LARGEST_FLOAT:
+                del schema[keyword]
+        for _, holder, key in slots(schema):
+            if isinstance(part := holder[key], dict) and part.get("not") in _ANY:
+                holder[key] = False
+        # llguidance counts a key again each time that it is repeated, unless `properties` lists it.
+        least = schema.get("minProperties")
+        takes_others = schema.get("additionalProperties", "properties" not in schema) is not False
+        if isinstance(least, int) and least > 1 and (takes_others or "patternProperties" in schema):
+            unenforced.append(Unenforced("minProperties", path, False))
+    if not has_ids:
+        root.pop("$schema", None)  # Under an old draft, llguidance ignores newer keywords such as `const`.
+    return unenforced
+
+
+def _apply_annotations(schema: Schema, root: Schema) -> list[str]:
+    """Removes the annotations. Returns those that describe a value in a way that is not enforced."""
+    unenforced = ["contentSchema"] * (schema.get("contentSchema", True) not in _ANY)
+    if schema.get("nullable") is True and isinstance(schema.get("type"), str):
+        schema["type"] = [schema["type"], "null"]
+    if isinstance(given := schema.get("discriminator"), dict) and isinstance(tag := given.get("propertyName"), str):
+        for option in _options(schema, root):  # pydantic needs the tag even where it has a default.
+            if tag in properties_of(option) and tag not in required_of(option):
+                option["required"] = [*required_of(option), tag]
+    if isinstance(name := schema.get("format"), str) and name not in _NATIVE_FORMATS:
+        del schema["format"]
+        if "string" in types_of(schema) and name not in _FREE_FORMATS and "pattern" not in schema:
+            if name in _FORMAT_PATTERNS:
+                schema["pattern"] = _FORMAT_PATTERNS[name]
+            elif "allOf" not in schema:  # zod puts several patterns there.
+                unenforced.append("format")
+    for keyword in schema.keys() & _ANNOTATIONS:
+        del schema[keyword]
+    return unenforced
+
+
+def _remove_lacking(schema: Schema, root: Schema) -> list[str]:
+    """Returns the keywords that asked for something, and have no exact translation."""
+    unenforced = []
+    for keyword in [keyword for keyword in schema if keyword in _LACKING]:
+        kind, neutral = _LACKING[keyword]
+        value = schema.pop(keyword)
+        applies = value not in neutral and (kind is None or kind in types_of(schema))
+        if applies and not _translate(keyword, value, schema, root):
+            unenforced.append(keyword)
+    for keyword in _MODIFIERS:
+        schema.pop(keyword, None)
+    return unenforced
+
+
+def _translate(keyword: str, value: Any, schema: Schema, root: Schema) -> bool:
+    """Adds what llguidance can enforce in the keyword's place, and returns whether that is all of it."""
+    if keyword == "propertyNames":
+        return _restrict_names(schema, value, root)
+    if keyword == "uniqueItems":
+        return _list_unique_arrays(schema, root)
+    if keyword == "if":
+        return schema.get("then", True) in _ANY and schema.get("else", True) in _ANY
+    if keyword == "contains" and schema.get("minContains") != 0:
+        schema.setdefault("minItems", 1)
+    if keyword.startswith("unevaluated") and not schema.keys() & {*COMBINATIONS, "$ref", "then", "else"}:
+        schema.setdefault("items" if keyword == "unevaluatedItems" else "additionalProperties", value)
+        return True
+    return False
+
+
+def _restrict_names(schema: Schema, names: Any, root: Schema) -> bool:
+    options = branches(names, root)
+    if len(options) != 1 or names is False:
+        values = _values(names, root)
+        rule: Schema = {"enum": values} if values is not None else {"anyOf": options}
+    else:
+        rule = {key: value for key, value in options[0].items() if key not in _ANNOTATIONS and key != "type"}
+    if "format" in rule and ("pattern" in rule or str(rule["format"]) in (*_FORMAT_PATTERNS, *_FREE_FORMATS)):
+        rule.setdefault("pattern", _FORMAT_PATTERNS.get(str(rule.pop("format")), ""))
+    keys: Schema = {}
+    if (values := _values(rule, root)) is not None:
+        rule.pop("const" if "const" in rule else "enum")
+        keys = {"properties": dict.fromkeys(map(str, values), True)}  # pydantic lists an IntEnum's keys as numbers.
+    elif "patternProperties" in schema:  # llguidance cannot intersect two patterns for keys.
+        pass
+    elif pattern := rule.pop("pattern", None):
+        keys = {"patternProperties": {str(pattern): True}}
+    elif rule.keys() & {"minLength", "maxLength"}:
+        shortest, longest = rule.pop("minLength", 0), rule.pop("maxLength", "")
+        keys = {"patternProperties": {f"^(?s:.{{{shortest},{longest}}})$": True}}
+    if keys:
+        add_condition(schema, keys | {"additionalProperties": False})
+    return not rule
+
+
+def _list_unique_arrays(schema: Schema, root: Schema) -> bool:
+    if schema.get("maxItems") in (0, 1):
+        return True
+    values = None if "prefixItems" in schema else _values(schema.get("items", True), root)
+    if values is None:
+        return False
+    if len(values) > _MAX_UNIQUE or schema.get("type") != "array" or "enum" in schema:
+        schema.setdefault("maxItems", len(values))
+        return False
+    values = [value for index, value in enumerate(values) if value not in values[:index]]
+    schema["enum"] = [list(order) for count in range(len(values) + 1) for order in permutations(values, count)]
+    return True
+
+
+def _values(schema: Any, root: Schema) -> list[Any] | None:
+    """Returns the values among which a schema chooses, or None unless it lists them."""
+    values: list[Any] = []
+    for option in () if schema is False else branches(schema, root):
+        if "const" in option:
+            values.append(option["const"])
+        elif isinstance(option.get("enum"), list):
+            values += option["enum"]
+        elif option.get("type") in ("boolean", "null"):
+            values += [True, False] if option["type"] == "boolean" else [None]
+        else:
+            return None
+    return values
+
+
+def add_condition(schema: Schema, condition: Schema) -> None:
+    if isinstance(conditions := schema.setdefault("allOf", []), list):
+        conditions.append(condition)
+
+
+def has_exclusive_options(schema: Schema, root: Schema) -> bool:
+    """True if no value can match two parts of `oneOf`, because their types differ or a required key's values do."""
+    parts = [branches(part, root) for part in schema["oneOf"]]
+    if _are_disjoint([{kind for option in part for kind in types_of(option)} for part in parts]):
+        return True
+    return any(_are_disjoint([_tag_values(part, tag, root) for part in parts]) for tag in _tags(parts))
+
+
+def _tags(parts: list[list[Schema]]) -> set[str]:
+    options = [option for part in parts for option in part]
+    if any(types_of(option) != {"object"} for option in options):
+        return set()
+    return set.intersection(*(set(required_of(option)) for option in options))
+
+
+def _tag_values(part: list[Schema], tag: str, root: Schema) -> set[str] | None:
+    lists = [_values(properties_of(option).get(tag), root) for option in part]
+    return None if None in lists else {repr(value) for values in lists for value in values or ()}
+
+
+def _are_disjoint(sets: list[Any]) -> bool:
+    return None not in sets and sum(map(len, sets)) == len(set().union(*sets))
+
+
+def _options(schema: Schema, root: Schema) -> list[Schema]:
+    parts = schema.get("oneOf") or schema.get("anyOf")
+    return [option for part in parts for option in branches(part, root)] if isinstance(parts, list) else []
+
+
+def properties_of(schema: Schema) -> Schema:
+    return properties if isinstance(properties := schema.get("properties"), dict) else {}
+
+
+def required_of(schema: Schema) -> list[str]:
+    return list(map(str, required)) if isinstance(required := schema.get("required"), list) else []
