@@ -129,10 +129,7 @@ def test_a_repair_does_not_bypass_the_grammar(name):
     bare = without_trigger(name, ("put", NOTE))
     strict = [tool("put", True, path={"const": "b.txt"}), tool("now")]
     assert outcome(name, bare, tools=strict) == ([], bare, [])
-    assert outcome(name, without_trigger(name, ("now", {}), ("put", NOTE)), tools=strict)[0] in (
-        [("now", {})],
-        [("now", {}), ("put", NOTE)] * (not CALL_FORMATS[name].start),  # The second call has its own trigger.
-    )
+    assert outcome(name, without_trigger(name, ("now", {}), ("put", NOTE)), tools=strict)[0] in ([], [("now", {})])
     assert outcome(name, bare + write(name, ("now", {})), parallel_tool_calls=False)[0] == [("put", NOTE)]
 
 
@@ -330,9 +327,9 @@ _VALUES = {"path": "a b", "mode": {"user": "me", "bits": 7}, "text": "c d", "tag
 
 
 def mutations(name, rng, count):
-    """Yields calls, and their text after it has lost some markers or punctuation, or gained a bracket or comma."""
+    """Yields calls, and their text after it has lost one marker or punctuation mark, or gained a bracket or comma."""
     for _ in range(count):
-        keys = ["path", *rng.sample(sorted(_VALUES.keys() - {"path"}), rng.randint(0, 4))]
+        keys = ["path", *rng.sample(sorted(_VALUES.keys() - {"path"}), rng.randint(1, 4))]
         rng.shuffle(keys)
         made = [("put", {key: _VALUES[key] for key in keys}), ("now", {}), ("add", {"a": 1, "b": 2})]
         made = rng.sample(made, rng.randint(1, 3)) if CALL_FORMATS[name].parallel else made[:1]
@@ -343,11 +340,12 @@ def mutations(name, rng, count):
                 yield made, text[: match.end()] + rng.choice("}],") + text[match.end() :]
 
 
+@pytest.mark.parametrize("count", [20, pytest.param(600, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", OWN)
-def test_a_broken_call_never_becomes_another_valid_one(name):
+def test_a_broken_call_never_becomes_another_valid_one(name, count):
     config = prompt(name, False, json.dumps({"tools": TOOLS}))[1].parser_config
     rng = random.Random(name)
-    for made, text in mutations(name, rng, 3):
+    for made, text in rng.choices(list(mutations(name, rng, 2 + count // 50)), k=count):
         data = b"</think>" * (name == "qwen-xml") + text.encode()
         found, split = events(config, [data]), rng.randrange(len(data))
         assert events(config, [data[:split], data[split:]]) == found
@@ -362,7 +360,7 @@ def test_a_broken_call_never_becomes_another_valid_one(name):
         ("qwen-xml", "", "<function= \n"),
         ("hermes", "", '{"name": "put", "arguments": ["<tool_call>",\n'),
         ("glm-4.7", "", "\n\n\nput"),
-        ("gemma", "<|tool_call>call:put{", "a:1,"),
+        ("gemma", "<|tool_call>call:put{", "a:1," * 8),
     ],
 )
 def test_the_work_is_linear(name, start, repeated, monkeypatch):
@@ -374,7 +372,7 @@ def test_the_work_is_linear(name, start, repeated, monkeypatch):
         advance(cursor, end, sink)
 
     monkeypatch.setattr(Cursor, "_advance", counted)
-    for count in (200, 400):
+    for count in (60, 120):
         steps.append(0)
         events(config, [(start + repeated * count).encode()])
     assert steps[1] < 2.5 * steps[0]

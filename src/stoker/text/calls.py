@@ -63,15 +63,13 @@ class CallParser:
         return (yield from self._calls(emit, fmt, {"a missing opening marker"}))  # It lacks the `[` of a list.
 
     def read_unopened(self, emit: Emit, fmt: CallFormat) -> Parsing[bool]:
-        """Like `read`, for calls of offered tools in `fmt`, which lacks the format's first marker."""
+        """Like `read`, for calls of offered tools in `fmt`, which is the format without its trigger."""
         cursor, start, count = self._cursor, self._cursor.position, self._count
-        if not (
-            (yield from cursor.peek(*(fmt.triggers or self._first_words(fmt))))
-            and (yield from cursor.accept(fmt.start))
-        ):
+        is_json = isinstance(fmt.arguments, Envelope)
+        openings = fmt.triggers or (["{"] if is_json else self._names)
+        if not ((yield from cursor.peek(*openings)) and (yield from cursor.accept(fmt.start))):
             return False
         held: list[ParserEvent] = []  # JSON may be an answer too, so only the closing marker makes it a call.
-        is_json = isinstance(fmt.arguments, Envelope)
         found = yield from self._calls(held.append if is_json else emit, fmt, {"a missing opening marker"})
         if is_json and not cursor.since(start).endswith(cursor.encode(marker_parts(fmt.end or fmt.tail)[-1])):
             self._count = count
@@ -80,9 +78,6 @@ class CallParser:
             emit(event)
         self._outside_grammar |= found
         return found
-
-    def _first_words(self, fmt: CallFormat) -> list[str]:
-        return ["{"] if isinstance(fmt.arguments, Envelope) else self._names
 
     def _calls(self, emit: Emit, fmt: CallFormat, slips: set[Slip]) -> Parsing[bool]:
         cursor = self._cursor
@@ -113,7 +108,7 @@ class CallParser:
         elif unopened and not (self._is_offered(call) and (yield from self._arguments_follow())):
             return False
         else:
-            complete = self._open(call) and (yield from self._arguments())
+            complete = self._open(call) and (yield from self._arguments(self._tool_named(call)))
         if self._tool is None:
             return False
         if complete and not isinstance(syntax, Tags):
@@ -171,6 +166,9 @@ class CallParser:
     def _is_offered(self, call: ParserEvent) -> bool:
         return call.data.decode(errors="replace") in self._tools
 
+    def _tool_named(self, call: ParserEvent) -> Tool:
+        return self._tools.get(call.data.decode(errors="replace"), Tool({}))
+
     def _arguments_follow(self) -> Parsing[bool]:
         syntax = self._fmt.arguments
         openings = (syntax.key, self._fmt.tail) if isinstance(syntax, Tags) else ("{",)
@@ -179,7 +177,7 @@ class CallParser:
 
     def _open(self, call: ParserEvent) -> bool:
         """Refuses a call of a strict tool that no grammar has enforced."""
-        tool = self._tools.get(call.data.decode(errors="replace"), Tool({}))
+        tool = self._tool_named(call)
         if tool.strict and (self._out.slips or self._outside_grammar):
             return False
         self._tool = tool
@@ -193,8 +191,8 @@ class CallParser:
         if data:
             self._emit(ParserEvent("arguments", data))
 
-    def _arguments(self) -> Parsing[bool]:
-        cursor, out, syntax, tool = self._cursor, self._out, self._fmt.arguments, self._tool or Tool({})
+    def _arguments(self, tool: Tool) -> Parsing[bool]:
+        cursor, out, syntax = self._cursor, self._out, self._fmt.arguments
         call = Call(self._fmt, tool, self._repairs_markers and not tool.strict, self._ends_here)
         if isinstance(syntax, Tags):
             return (yield from TagReader(cursor, out, syntax, call).read())
@@ -230,7 +228,7 @@ class CallParser:
         # If a value closes before another opens, then that call was only quoted in the value.
         yield from cursor.until((opening, closing), limit=MAX_LOOKAHEAD)
         found = bool((yield from cursor.peek(opening))) or not ((yield from cursor.next_byte()) or cursor.cut)
-        self._outside_grammar |= found and bool(self._out.streamed)
+        self._outside_grammar |= found
         return found
 
     def _tags_go_on(self, tags: Tags) -> Parsing[bool]:
@@ -256,12 +254,13 @@ class CallParser:
         if (yield from cursor.accept(",")):
             yield from cursor.skip_space()
             return bool((yield from cursor.next_byte())) and not (yield from cursor.peek(*ends))
-        if (yield from cursor.accept('"')):
+        if (yield from cursor.accept('"')) or (fmt.tail and (yield from cursor.next_byte()).isalnum()):
             return True
         yield from cursor.until(("}", *ends), limit=MAX_LOOKAHEAD)
         return bool((yield from cursor.peek("}")))
 
     def _close(self, tool: Tool, complete: bool) -> Parsing[None]:
+        """Sends the last brace if the arguments have one reading. For a strict tool, that is its grammar's."""
         cursor, out = self._cursor, self._out
         arguments = None
         with suppress(ValueError):
@@ -270,11 +269,15 @@ class CallParser:
             # The brace may have belonged elsewhere, or more may be missing.
             fits = tool.required_keys() <= arguments.keys() <= (tool.listed_keys() or arguments.keys())
             out.ambiguous |= not fits or tool.may_be_misnested(arguments)
-        self.complete = isinstance(arguments, dict) and (tool.strict or not out.ambiguous)
+        # The part of a call that was cut off could have shown a repair to be wrong.
+        is_cut = not (yield from cursor.next_byte()) and cursor.cut
+        self.complete = (
+            isinstance(arguments, dict) and (tool.strict or not out.ambiguous) and not (is_cut and out.slips)
+        )
         if self.complete:
             self._send(out.closing)
             if out.slips:
                 self._emit(ParserEvent("repaired", ", ".join(sorted(out.slips)).encode()))
-        elif (yield from cursor.next_byte()) or not cursor.cut:
+        elif not is_cut:
             self._send(b"" if out.streamed else b"{")  # Clients take an empty text for an empty object.
             self._emit(ParserEvent("invalid", b""))

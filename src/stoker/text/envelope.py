@@ -58,12 +58,10 @@ class EnvelopeReader:
         if (yield from cursor.accept("}")):
             return not (other_keys and (yield from cursor.lookahead(cursor.accept("}"))))
         yield from cursor.skip_space()
-        is_last = not (yield from cursor.next_byte())
-        if not (is_last and cursor.cut):
-            out.slips.add("a missing brace")
+        out.slips.add("a missing brace")
         fmt = self._fmt
         follows = (*marker_parts(f"{fmt.tail} {fmt.end}"), *fmt.triggers, *["{"] * bool(fmt.start))
-        return is_last or bool((yield from cursor.peek(*follows)))
+        return not (yield from cursor.next_byte()) or bool((yield from cursor.peek(*follows)))
 
     def _arguments(self) -> Parsing[bool]:
         cursor, out = self._cursor, self._out

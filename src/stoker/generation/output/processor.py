@@ -59,7 +59,7 @@ class _DeltaBuilder:
             return RequestWarning("repaired_tool_call", None, f"{call} was repaired: it had {detail}")
         if event.kind == "invalid":
             return RequestWarning(
-                "invalid_tool_call", None, f"{call} is malformed, so its arguments are no JSON object"
+                "invalid_tool_call", None, f"{call} is malformed, and its arguments are not a JSON object"
             )
         return RequestWarning("repaired_text", None, f"A stray {detail} was left out of the content")
 
