@@ -297,7 +297,7 @@ def _texts(content: str | Sequence[_Block], name: str, deferred: _Functions) -> 
     return [str(_part(block, path, "system", deferred)) for block, path in _blocks(content, name)]
 
 
-def _blocks(content: str | Sequence[_Block], name: str) -> Iterator[tuple[Any, str]]:
+def _blocks(content: str | Sequence[_Block | OtherBlock], name: str) -> Iterator[tuple[Any, str]]:
     """Yields each block with its path in the request."""
     for index, block in enumerate([TextPart(type="text", text=content)] if isinstance(content, str) else content):
         yield block, f"{name}[{index}]"

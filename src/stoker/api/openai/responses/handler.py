@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from stoker.api.body import Alias, BodyDecoder, CheckedLater, GenerationBody, Whole, select
+from stoker.api.deferred_tools import defer_tools
 from stoker.api.dialect import GenerationRoute, JsonRoute, Models, Route, StreamingHandler
 from stoker.api.openai.responses import stored
 from stoker.api.openai.responses.items import InputItem, Item, normalize_item, to_messages
@@ -23,7 +24,6 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import Constraints, take_constraint
 from stoker.generation.request.keywords import chat_request
 from stoker.generation.request.types import Chat, Effort, Sampling, SchedulingOptions, Truncation
-from stoker.request_warnings import warn
 from stoker.sessions.store import SessionStore, new_id
 from stoker.tasks.turns.new_turn import NewTurn
 
@@ -93,18 +93,13 @@ class ResponseRequest:
         if self.previous is not None:
             self.chain = stored.chain(store, self.previous, "previous_response_id", "previous_response_not_found")
         self.items = _read_items(store, cast(str | list[Item], body["input"]))
-        if not (messages := to_messages(self.items)):
-            raise RequestError("input must hold at least one message", param="input")
 
         self.toolbox = Toolbox()
         tools = self.toolbox.add(checked(body.get("tools", []), Any, "tools"), "tools")
-        for item in itertools.chain(stored.items_of(self.chain), self.items):
-            if item["type"] in ("additional_tools", "tool_search_output"):
-                self.toolbox.add(item["tools"], "input.tools")
-        for kind in self.toolbox.skipped:
-            warn(
-                "omitted_content", "tools", f"The tool of type {kind[:64]!r} was left out, because Stoker cannot run it"
-            )
+        listed = self._add_input_tools()
+        start = 0 if self.chain else _count_opening_tools(self.items)
+        if not (messages := to_messages(self.items, self.toolbox, start)):
+            raise RequestError("input must hold at least one message", param="input")
         tool_choice = body.get("tool_choice", "auto")
 
         text_format = body.get("text", {}).get("format", {"type": "text"})
@@ -119,7 +114,10 @@ class ResponseRequest:
         if _LOGPROBS in body.get("include", ()) or body.get("top_logprobs"):
             keywords["logprobs"] = True
         with rename_fields(_FIELD_NAMES):
-            self.request = replace(chat_request(messages, **keywords), constraint=constraint)
+            request = chat_request(messages, **keywords)
+        earlier = (message for turn in self.chain for message in turn.content.messages)
+        chat = defer_tools(cast(Chat, request.prompt), self.toolbox.functions.keys() - listed, earlier)
+        self.request = replace(request, prompt=chat, constraint=constraint)
 
         sampling = self.request.sampling
         self.echo = {
@@ -136,6 +134,22 @@ class ResponseRequest:
             "max_output_tokens": sampling.get("max_tokens"),
             **{name: sampling.get(name) for name in ("temperature", "top_p", "top_logprobs")},
         }
+
+    def _add_input_tools(self) -> set[str]:
+        """Returns the functions for the template to list. Those that arrive during the conversation are deferred."""
+        items = [*stored.items_of(self.chain), *self.items]
+        opening = _count_opening_tools(items)
+        for item in items[:opening]:
+            self.toolbox.add(item["tools"], "input.tools")
+        listed = self.toolbox.listed
+        for item in items[opening:]:
+            if item["type"] in ("additional_tools", "tool_search_output"):
+                self.toolbox.add(item["tools"], "input.tools")
+        return listed
+
+
+def _count_opening_tools(items: list[Item]) -> int:
+    return len(list(itertools.takewhile(lambda item: item["type"] == "additional_tools", items)))
 
 
 def _read_items(store: SessionStore, given: str | list[Item]) -> list[Item]:

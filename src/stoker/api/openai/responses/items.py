@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, get_args
 
-import msgspec
-
 from stoker.api.body import CheckedLater, DefaultType, Name, Whole
-from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, flat_name
+from stoker.api.deferred_tools import definition
+from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, flat_name
 from stoker.checks import checked, unsupported
 from stoker.generation.request.chat import Detail, RefusalPart, check_content, image_part, text_reader
 from stoker.images.input import ImageInput
@@ -98,8 +97,8 @@ def normalize_item(item: Item, fallback_id: str) -> Item:
     return item
 
 
-def to_messages(items: list[Item]) -> list[dict[str, Any]]:
-    """Joins the reasoning, text and call items of one reply into one message."""
+def to_messages(items: list[Item], toolbox: Toolbox, start: int) -> list[dict[str, Any]]:
+    """Joins the reasoning, text and call items of one reply into one message. Items before `start` are skipped."""
     messages: list[dict[str, Any]] = []
 
     def reply(*, new: bool) -> dict[str, Any]:
@@ -107,7 +106,7 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
-    for index, item in enumerate(items):
+    for index, item in enumerate(items[start:], start):
         name = f"input[{index}]"
         kind = item["type"]
         last = messages[-1] if messages else {}
@@ -126,8 +125,10 @@ def to_messages(items: list[Item]) -> list[dict[str, Any]]:
                 warn("omitted_content", "input", "Encrypted reasoning was left out, because Stoker cannot read it")
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
             reply(new=False).setdefault("tool_calls", []).append(_call(item, name))
-        elif kind != "additional_tools":
-            output = _found_tools(item) if kind == "tool_search_output" else item["output"]
+        elif kind == "additional_tools":
+            messages.append({"role": "developer", "content": _definitions(item, toolbox)})
+        else:
+            output = _definitions(item, toolbox) if kind == "tool_search_output" else item["output"]
             content = check_content(output, f"{name}.output", _PARTS, "tool")
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
     return messages
@@ -140,9 +141,8 @@ def _call(item: Item, param: str) -> dict[str, Any]:
     return {"id": checked(item.get("call_id") or "", str, param), "function": {"name": name, "arguments": arguments}}
 
 
-def _found_tools(item: Item) -> str:
-    """Lists only the names, because the tools themselves are added to the request's tools."""
-    return msgspec.json.encode({"now_available": [tool.get("name") for tool in item["tools"]]}).decode()
+def _definitions(item: Item, toolbox: Toolbox) -> str:
+    return "\n".join(map(definition, toolbox.functions_of(item["tools"]))) or "No tool was found."
 
 
 def _image(part: Mapping[str, Any], name: str) -> ImageInput:

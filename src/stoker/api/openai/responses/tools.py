@@ -1,5 +1,6 @@
 """Presents each kind of Responses tool as a plain function, because chat templates support nothing else."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
 
 from stoker.api.body import Name, Schema, Whole, select
@@ -31,6 +32,7 @@ class _Function(TypedDict, total=False):
     description: str | None
     parameters: dict[str, Any] | None
     strict: bool | None
+    defer_loading: bool | None
 
 
 class NamedTool(_Function):
@@ -70,7 +72,8 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 class Toolbox:
     def __init__(self) -> None:
-        self._functions: dict[str, dict[str, Any]] = {}
+        self.functions: dict[str, dict[str, Any]] = {}
+        self._deferred: set[str] = set()
         self._callees: dict[str, Callee] = {}
         self.skipped: list[str] = []  # The types of hosted tools, which Stoker cannot run.
         self.unenforced: list[str] = []  # The custom tools whose grammar is shown to the model, but not enforced.
@@ -81,12 +84,25 @@ class Toolbox:
         tools = _TOOLS.decode(tools, param)
         return [tool for index, tool in enumerate(tools) if self._add(tool, f"{param}[{index}]", group)]
 
+    @property
+    def listed(self) -> set[str]:
+        """The functions that the model must see from the start. Only a client's search can load a deferred one."""
+        return self.functions.keys() - (self._deferred if SEARCH in self.functions else set())
+
+    def functions_of(self, tools: list[dict[str, Any]], namespace: str | None = None) -> Iterator[dict[str, Any]]:
+        """Yields the functions of tools that have been added."""
+        for tool in tools:
+            if tool["type"] == "namespace":
+                yield from self.functions_of(tool.get("tools", []), tool["name"])
+            elif function := self.functions.get(flat_name(str(tool.get("name", tool["type"])), namespace)):
+                yield function
+
     def callee(self, name: str) -> Callee:
         """An unknown name is passed on as a function call, for the client to reject."""
         return self._callees.get(name) or Callee("function_call", name)
 
     def chat_options(self, choice: str | ToolChoice) -> dict[str, Any]:
-        names = list(self._functions)
+        names = list(self.functions)
         chat_choice: Any = choice
         if isinstance(choice, dict) and choice["type"] == "allowed_tools":
             allowed = choice.get("tools", [])
@@ -101,7 +117,7 @@ class Toolbox:
             found = [name for name in names if _allows(choice, self._callees[name])]
             exact = flat_name(choice.get("name") or choice["type"], choice.get("namespace"))
             chat_choice = {"type": "function", "function": {"name": found[0] if len(found) == 1 else exact}}
-        tools = [{"type": "function", "function": self._functions[name]} for name in names]
+        tools = [{"type": "function", "function": self.functions[name]} for name in names]
         return {"tools": tools, "tool_choice": chat_choice}
 
     def _add(self, tool: Any, param: str, group: NamedTool | None) -> bool:
@@ -113,6 +129,7 @@ class Toolbox:
             return True
         if kind not in _ITEM_TYPES or (kind == SEARCH and tool.get("execution") != "client"):
             self.skipped.append(kind)
+            warn("omitted_content", "tools", f"A tool of type {kind[:64]!r} was left out, because Stoker cannot run it")
             return False
 
         callee = Callee(_ITEM_TYPES[kind], SEARCH if kind == SEARCH else tool["name"], group["name"] if group else None)
@@ -122,7 +139,9 @@ class Toolbox:
         description = "\n\n".join(filter(None, [group and group.get("description"), tool.get("description")]))
         schema = self._custom(name, tool.get("format")) if kind == "custom" else select(tool, ("parameters", "strict"))
         function = {"name": name, "description": description or None, **schema}
-        self._functions[name] = {key: value for key, value in function.items() if value is not None}
+        if tool.get("defer_loading"):
+            self._deferred.add(name)
+        self.functions[name] = {key: value for key, value in function.items() if value is not None}
         return True
 
     def _custom(self, name: str, text_format: CustomFormat | None) -> dict[str, Any]:
