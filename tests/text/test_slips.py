@@ -128,7 +128,10 @@ def test_a_call_without_its_trigger_in_reasoning_counts_only_if_it_ends_the_repl
 def test_a_repair_does_not_bypass_the_grammar(name):
     bare = without_trigger(name, ("put", NOTE))
     strict = [tool("put", True, path={"const": "b.txt"}), tool("now")]
-    assert outcome(name, bare, tools=strict) == ([], bare, [])
+    if name == "qwen-xml":  # The grammar enforces this form too.
+        assert outcome(name, bare, tools=strict)[0] == [("put", NOTE)]
+    else:
+        assert outcome(name, bare, tools=strict) == ([], bare, [])
     assert outcome(name, without_trigger(name, ("now", {}), ("put", NOTE)), tools=strict)[0] in ([], [("now", {})])
     assert outcome(name, bare + write(name, ("now", {})), parallel_tool_calls=False)[0] == [("put", NOTE)]
 

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 
 from stoker.text.arguments import MAX_LOOKAHEAD, MAX_NAME, Call, QuotedReader, TagReader
 from stoker.text.cursor import Cursor, Parsing
-from stoker.text.envelope import ENVELOPE_KEYS as ENVELOPE_KEYS
 from stoker.text.envelope import EnvelopeReader
 from stoker.text.formats import CallFormat, Envelope, Header, Quoted, Tags, ToolName, marker_parts
 from stoker.text.json_repair import JsonReader, JsonWriter, Slip
@@ -76,7 +75,7 @@ class CallParser:
             return False
         for event in held:
             emit(event)
-        self._outside_grammar |= found
+        self._outside_grammar |= found and not (self._tool and self._tool.strict)
         return found
 
     def _calls(self, emit: Emit, fmt: CallFormat, slips: set[Slip]) -> Parsing[bool]:
@@ -178,7 +177,7 @@ class CallParser:
     def _open(self, call: ParserEvent) -> bool:
         """Refuses a call of a strict tool that no grammar has enforced."""
         tool = self._tool_named(call)
-        if tool.strict and (self._out.slips or self._outside_grammar):
+        if tool.strict and (self._outside_grammar or (self._out.slips and not self._fmt.has_name_tag)):
             return False
         self._tool = tool
         self._count += 1

@@ -296,7 +296,7 @@ def _parses_sample(fmt: CallFormat, text: str) -> bool:
         before, brace, after = text.partition("{")
         # Such a word is the marker of an unknown format.
         text = "" if re.search(r"tool|call|function", before, re.IGNORECASE) else brace + after
-    parser = ReplyParser(ParserConfig(calls=fmt, tools={_NAME: Tool(_PARAMETERS)}))
+    parser = ReplyParser(ParserConfig(calls=fmt, tools={_NAME: Tool(_PARAMETERS)}, repairs_markers=False))
     events = parser.feed(text.encode()) + parser.finish()
     with suppress(ValueError):
         arguments = json.loads(b"".join(event.data for event in events if event.kind == "arguments"))

@@ -100,6 +100,11 @@ class CallFormat(Struct, frozen=True):
         """The markers that can start a call's header, with or without the trigger."""
         return self.triggers + (self.unopened.triggers if self.unopened else ())
 
+    @property
+    def has_name_tag(self) -> bool:
+        """Whether the name is in a tag, such as `<function=`, by which a grammar finds a call without its trigger."""
+        return isinstance(self.arguments, Tags) and not self.start and len(self.header_triggers) > 1
+
     def markers(self) -> Iterator[str]:
         yield from (self.start, self.tail, self.end)
         yield from (part for head in self.headers for part in head if isinstance(part, str))

@@ -75,8 +75,9 @@ def resolve(reference: Any, root: Schema) -> Any:
     target: Any = root
     for step in unquote(reference).split("/")[1:]:
         if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            target = target[int(step)] if step.isdecimal() and len(step) < 10 and int(step) < len(target) else None
+        else:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
 
 

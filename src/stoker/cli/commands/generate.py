@@ -6,7 +6,15 @@ import typer
 from msgspec.structs import asdict
 
 from stoker.cli.commands import prepare_process, usage_errors
-from stoker.cli.commands.flags import MaxTokens, ModelName, Seed, System, TemplateFile, TemplateKwargs, with_engine_flags
+from stoker.cli.commands.flags import (
+    MaxTokens,
+    ModelName,
+    Seed,
+    System,
+    TemplateFile,
+    TemplateKwargs,
+    with_engine_flags,
+)
 from stoker.cli.ui.terminal import note, read_message, sanitize
 from stoker.options import EngineOptions, chat_defaults
 

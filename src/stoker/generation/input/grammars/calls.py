@@ -50,7 +50,7 @@ class CallGrammar:
     def unopened(self) -> list[str]:
         """Matches text and then a strict tool's call without its trigger, such as `<function=NAME>` alone."""
         lark, fmt = self._lark, self._fmt.unopened
-        if not (fmt and fmt.triggers and isinstance(fmt.arguments, Tags)) or self._fmt.start:
+        if not (fmt and self._fmt.has_name_tag):
             return []
         before, _, after = map(str, fmt.headers[0])
         end = after.rstrip()
