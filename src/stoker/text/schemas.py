@@ -1,4 +1,4 @@
-"""Reads argument types from a tool's JSON Schema, for formats that write no types."""
+"""Reads types, keys and references from a JSON Schema. Since clients send anything, no value is an error."""
 
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -23,31 +23,35 @@ class Tool(NamedTuple):
         return found or branches(self.parameters.get("additionalProperties"), self.parameters)
 
     def listed_keys(self) -> frozenset[str]:
-        return frozenset(key for shape in branches(self.parameters, self.parameters) for key in _properties(shape))
+        return frozenset(key for shape in branches(self.parameters, self.parameters) for key in properties_of(shape))
 
     def required_keys(self) -> frozenset[str]:
         """Returns the keys that every alternative requires."""
-        lists = (shape.get("required") for shape in branches(self.parameters, self.parameters))
-        return frozenset.intersection(*(frozenset(map(str, one if isinstance(one, list) else ())) for one in lists))
+        shapes = branches(self.parameters, self.parameters)
+        return frozenset.intersection(*(frozenset(required_of(shape)) for shape in shapes))
 
     def may_be_misnested(self, arguments: dict[str, Any]) -> bool:
-        """Whether an object at the end of `arguments` may have lacked its brace, and taken keys from one around it."""
+        """Whether the missing brace may be that of a nested object, whose later keys belong to an outer one."""
         shapes, outer = branches(self.parameters, self.parameters), arguments
         absent: set[str] = set()
         allows_any = False
         while outer and isinstance(inner := outer[last := next(reversed(outer))], dict):
-            listed = {key for shape in shapes for key in _properties(shape)}
+            listed = {key for shape in shapes for key in properties_of(shape)}
             absent |= listed - outer.keys()
             allows_any |= not listed
             if any(allows_any or key in absent for key in list(inner)[1:]):
                 return True
-            parts = [_properties(shape).get(last) for shape in shapes]
+            parts = [properties_of(shape).get(last) for shape in shapes]
             shapes, outer = branches({"anyOf": parts}, self.parameters), inner
         return False
 
 
-def _properties(schema: Schema) -> Schema:
+def properties_of(schema: Schema) -> Schema:
     return properties if isinstance(properties := schema.get("properties"), dict) else {}
+
+
+def required_of(schema: Schema) -> list[str]:
+    return list(map(str, required)) if isinstance(required := schema.get("required"), list) else []
 
 
 def type_of(value: Any) -> str:
@@ -82,7 +86,7 @@ def resolve(reference: Any, root: Schema) -> Any:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """Flattens `$ref`, `anyOf`, `oneOf` and `allOf`. Accepts any value, since clients send anything."""
+    """Flattens `$ref`, `anyOf`, `oneOf` and `allOf`."""
     found: list[Schema] = []
     pending = [schema]
     for _ in range(_MAX_STEPS):

@@ -6,19 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.generation.input.grammars.closing import close_objects
-from stoker.generation.input.grammars.keywords import (
-    Unenforced,
-    add_condition,
-    has_exclusive_options,
-    properties_of,
-    subschemas,
-    translate_keywords,
-)
+from stoker.generation.input.grammars.keywords import translate_keywords
+from stoker.generation.input.grammars.one_of import relax_one_of
 from stoker.generation.input.grammars.regexes import split_lookaheads
-from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, locate
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, Unenforced, locate
+from stoker.generation.input.grammars.subschemas import add_condition, subschemas
 from stoker.protocol.compilation import LimitError, check_length
 from stoker.request_warnings import warn
-from stoker.text.schemas import Schema
+from stoker.text.schemas import Schema, properties_of
 
 # llguidance can enforce these keywords for only some values. Of two that conflict, the earlier is kept.
 _LIMITED = (
@@ -41,7 +36,7 @@ def adapt_schema(lark: CheckedLark, given: Schema, *, strict: bool) -> tuple[Sch
         for path, part in subschemas(schema):
             unenforced += [Unenforced(keyword, path) for keyword in _relax(lark, part)]
     if "oneOf" in lark.complaint(schema):
-        unenforced += _relax_one_of(schema)
+        unenforced += relax_one_of(schema)
     if strict and (essential := next((one for one in unenforced if one.essential), None)):
         raise UnenforceableError(f"{essential}: it cannot be enforced, as strict demands")
     for _ in range(0 if strict else _MAX_CONFLICTS):
@@ -114,14 +109,3 @@ def _forms(keyword: str, value: Any) -> Iterator[tuple[Schema, bool]]:
         if lookaheads:
             yield {keyword: pattern, "allOf": [{keyword: one} for one in lookaheads]}, exact
         yield {keyword: pattern}, exact and not lookaheads
-
-
-def _relax_one_of(root: Schema) -> list[Unenforced]:
-    """llguidance takes `oneOf` only where it can prove it equal to `anyOf`, and it does not follow references."""
-    found = [(path, schema) for path, schema in subschemas(root) if isinstance(schema.get("oneOf"), list)]
-    unenforced = [Unenforced("oneOf", path) for path, schema in found if not has_exclusive_options(schema, root)]
-    for _, schema in found:
-        options = schema.pop("oneOf")
-        if schema.setdefault("anyOf", options) is not options:
-            add_condition(schema, {"anyOf": options})
-    return unenforced

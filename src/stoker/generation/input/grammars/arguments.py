@@ -4,15 +4,15 @@ import json
 from typing import Any
 
 from stoker.generation.input.grammars.custom import grammar_terminal
-from stoker.generation.input.grammars.keywords import Unenforced
-from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, extract
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, Unenforced, extract
+from stoker.generation.input.grammars.subschemas import COMBINATIONS
 from stoker.protocol.lark import ANYTHING, SPACE, Lark, escape
 from stoker.text.formats import CallFormat, Quoted, Tags
 from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
 
 _IGNORED = {"$schema", "$id", "$defs", "definitions"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_COMBINATIONS = {"$ref", "anyOf", "oneOf", "allOf"}
+_COMPOSITE_KEYWORDS = {"$ref", *COMBINATIONS}
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 _KEY = r'[^\s<>":,{}\[\]]{1,64}'
 _FREE_KEY = r'[^<>"\n]{1,128}'
@@ -104,17 +104,17 @@ class _Arguments:
             return [{"type": kind} for kind in sorted(ALL_TYPES)] if schema else []
         if depth < _MAX_DEPTH and "$ref" in schema and _has_only(schema, {"$ref"}):
             return self._alternatives(resolve(schema["$ref"], self._root), path, depth + 1) or [schema]
-        for keyword in ("anyOf", "oneOf", "allOf"):
+        for keyword in COMBINATIONS:
             # llguidance has accepted this oneOf, so its parts exclude each other.
             splits = schema.get(keyword) and (keyword != "allOf" or len(schema[keyword]) == 1)
             if depth < _MAX_DEPTH and splits and _has_only(schema, {keyword}):
                 return [option for part in schema[keyword] for option in self._alternatives(part, path, depth + 1)]
-        if schema.keys() & _COMBINATIONS:
+        if schema.keys() & _COMPOSITE_KEYWORDS:
             may_be_string = any("string" in types_of(one) for one in branches(schema, self._root))
             if not (may_be_string and isinstance(self._syntax, Tags)):
                 return [schema]
-            self._skip(min(schema.keys() & _COMBINATIONS), path, "this model writes strings without quotes")
-            schema = {key: value for key, value in schema.items() if key not in _COMBINATIONS}
+            self._skip(min(schema.keys() & _COMPOSITE_KEYWORDS), path, "this model writes strings without quotes")
+            schema = {key: value for key, value in schema.items() if key not in _COMPOSITE_KEYWORDS}
         named = schema.get("type", ALL_TYPES)
         types = types_of(schema) & ({named} if isinstance(named, str) else set(named))
         return [schema | {"type": kind} for kind in sorted(types)] or [schema]

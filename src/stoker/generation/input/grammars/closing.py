@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.generation.input.grammars.keywords import COMBINATIONS, properties_of, required_of, slots
-from stoker.text.schemas import Schema, resolve
+from stoker.generation.input.grammars.subschemas import COMBINATIONS, slots
+from stoker.text.schemas import Schema, properties_of, required_of, resolve
 
 _OWN_KEYWORDS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties", "items"}
 _MAX_STEPS = 200_000  # References can combine a few schemas in very many ways.

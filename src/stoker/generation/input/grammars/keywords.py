@@ -1,18 +1,14 @@
 """Translates the JSON Schema keywords that llguidance refuses, or accepts without enforcing them."""
 
 import json
-from collections.abc import Iterator
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import Any
 
-from stoker.generation.input.grammars.schemas import UnenforceableError
+from stoker.generation.input.grammars.schemas import UnenforceableError, Unenforced
+from stoker.generation.input.grammars.subschemas import COMBINATIONS, add_condition, listed_values, slots, subschemas
 from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH
-from stoker.text.schemas import Schema, branches, resolve, types_of
+from stoker.text.schemas import Schema, branches, properties_of, required_of, types_of
 
-COMBINATIONS = ("allOf", "anyOf", "oneOf")
-_MAPS = ("properties", "patternProperties")
-_ITEMS = ("items", "prefixItems", "additionalItems")
-_MAX_PATH = 256
 _MAX_UNIQUE = 4  # values whose 65 orders and subsets are listed
 _LARGEST_FLOAT = 1.79e308
 
@@ -48,45 +44,6 @@ _FORMAT_PATTERNS = {
     "base64": _BASE64.replace("X", "[A-Za-z0-9+/]"),
     "base64url": _BASE64.replace("X", "[A-Za-z0-9_-]"),
 }
-
-
-class Unenforced(NamedTuple):
-    """A keyword that the grammar does not enforce in full. Only an `essential` one refuses a strict schema."""
-
-    keyword: str
-    path: str
-    essential: bool = True
-
-    def __str__(self) -> str:
-        return f"{self.keyword!r} at {self.path}"
-
-
-def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
-    """Yields each schema that `root` uses, with its path. The caller may change it before its parts are read."""
-    pending: list[tuple[str, Any]] = [("#", root)]
-    seen = set()
-    while pending:
-        path, schema = pending.pop()
-        if not isinstance(schema, dict) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        yield path, schema
-        parts = [(f"{path}/{name}"[:_MAX_PATH], holder[key]) for name, holder, key in slots(schema)]
-        if isinstance(reference := schema.get("$ref"), str):
-            parts.append((reference[:_MAX_PATH], resolve(reference, root)))
-        pending += reversed(parts)
-
-
-def slots(schema: Schema) -> Iterator[tuple[str, Any, Any]]:
-    """Yields the relative path, the container and the key of each direct part."""
-    for keyword in (*_MAPS, *_ITEMS, *COMBINATIONS, "additionalProperties"):
-        value = schema.get(keyword)
-        if isinstance(value, list):
-            yield from ((f"{keyword}/{index}", value, index) for index in range(len(value)))
-        elif isinstance(value, dict) and keyword in _MAPS:
-            yield from ((f"{keyword}/{key}", value, key) for key in value)
-        elif isinstance(value, dict):
-            yield keyword, schema, keyword
 
 
 def translate_keywords(root: Schema) -> list[Unenforced]:
@@ -172,14 +129,14 @@ def _translate(keyword: str, value: Any, schema: Schema, root: Schema) -> bool:
 def _restrict_names(schema: Schema, names: Any, root: Schema) -> bool:
     options = branches(names, root)
     if len(options) != 1 or names is False:
-        values = _values(names, root)
+        values = listed_values(names, root)
         rule: Schema = {"enum": values} if values is not None else {"anyOf": options}
     else:
         rule = {key: value for key, value in options[0].items() if key not in _ANNOTATIONS and key != "type"}
     if "format" in rule and ("pattern" in rule or str(rule["format"]) in (*_FORMAT_PATTERNS, *_FREE_FORMATS)):
         rule.setdefault("pattern", _FORMAT_PATTERNS.get(str(rule.pop("format")), ""))
     keys: Schema = {}
-    if (values := _values(rule, root)) is not None:
+    if (values := listed_values(rule, root)) is not None:
         rule.pop("const" if "const" in rule else "enum")
         keys = {"properties": dict.fromkeys(map(str, values), True)}  # pydantic lists an IntEnum's keys as numbers.
     elif "patternProperties" in schema:  # llguidance cannot intersect two patterns for keys.
@@ -197,7 +154,7 @@ def _restrict_names(schema: Schema, names: Any, root: Schema) -> bool:
 def _list_unique_arrays(schema: Schema, root: Schema) -> bool:
     if schema.get("maxItems") in (0, 1):
         return True
-    values = None if "prefixItems" in schema else _values(schema.get("items", True), root)
+    values = None if "prefixItems" in schema else listed_values(schema.get("items", True), root)
     if values is None:
         return False
     if len(values) > _MAX_UNIQUE or schema.get("type") != "array" or "enum" in schema:
@@ -208,58 +165,6 @@ def _list_unique_arrays(schema: Schema, root: Schema) -> bool:
     return True
 
 
-def _values(schema: Any, root: Schema) -> list[Any] | None:
-    """Returns the values among which a schema chooses, or None unless it lists them."""
-    values: list[Any] = []
-    for option in () if schema is False else branches(schema, root):
-        if "const" in option:
-            values.append(option["const"])
-        elif isinstance(option.get("enum"), list):
-            values += option["enum"]
-        elif option.get("type") in ("boolean", "null"):
-            values += [True, False] if option["type"] == "boolean" else [None]
-        else:
-            return None
-    return values
-
-
-def add_condition(schema: Schema, condition: Schema) -> None:
-    if isinstance(conditions := schema.setdefault("allOf", []), list):
-        conditions.append(condition)
-
-
-def has_exclusive_options(schema: Schema, root: Schema) -> bool:
-    """True if no value can match two parts of `oneOf`, because their types differ or a required key's values do."""
-    parts = [branches(part, root) for part in schema["oneOf"]]
-    if _are_disjoint([{kind for option in part for kind in types_of(option)} for part in parts]):
-        return True
-    return any(_are_disjoint([_tag_values(part, tag, root) for part in parts]) for tag in _tags(parts))
-
-
-def _tags(parts: list[list[Schema]]) -> set[str]:
-    options = [option for part in parts for option in part]
-    if any(types_of(option) != {"object"} for option in options):
-        return set()
-    return set.intersection(*(set(required_of(option)) for option in options))
-
-
-def _tag_values(part: list[Schema], tag: str, root: Schema) -> set[str] | None:
-    lists = [_values(properties_of(option).get(tag), root) for option in part]
-    return None if None in lists else {repr(value) for values in lists for value in values or ()}
-
-
-def _are_disjoint(sets: list[Any]) -> bool:
-    return None not in sets and sum(map(len, sets)) == len(set().union(*sets))
-
-
 def _options(schema: Schema, root: Schema) -> list[Schema]:
     parts = schema.get("oneOf") or schema.get("anyOf")
     return [option for part in parts for option in branches(part, root)] if isinstance(parts, list) else []
-
-
-def properties_of(schema: Schema) -> Schema:
-    return properties if isinstance(properties := schema.get("properties"), dict) else {}
-
-
-def required_of(schema: Schema) -> list[str]:
-    return list(map(str, required)) if isinstance(required := schema.get("required"), list) else []

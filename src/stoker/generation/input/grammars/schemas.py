@@ -4,13 +4,15 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+from stoker.generation.input.grammars.subschemas import COMBINATIONS, slots
 from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH, LimitError, check_length, validation_error
 from stoker.protocol.lark import Lark, limit_whitespace
 from stoker.text.schemas import Schema
 
-_GROUPS = ("$defs", "definitions", "properties", "patternProperties", "prefixItems", "anyOf", "oneOf", "allOf")
+_DEFINITIONS = ("$defs", "definitions")
+_HOLDS_SCHEMAS = (*_DEFINITIONS, "properties", "patternProperties", "prefixItems", *COMBINATIONS, "$ref")
 _MAX_TRIED = 64  # sub-schemas at each level, in the search for the keyword at fault
 _MAX_CHECKED = 4 * MAX_GRAMMAR_LENGTH
 _MIN_TRIAL_COST = _MAX_CHECKED // 2048
@@ -19,6 +21,17 @@ _MAX_SEARCHED = 1 << 18  # characters in all the schemas that this search compil
 
 class UnenforceableError(Exception):
     """No grammar can enforce the schema."""
+
+
+class Unenforced(NamedTuple):
+    """A keyword that the grammar does not enforce in full. Only an `essential` one refuses a strict schema."""
+
+    keyword: str
+    path: str
+    essential: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.keyword!r} at {self.path}"
 
 
 class CheckedLark(Lark):
@@ -92,18 +105,17 @@ def locate(schema: Schema) -> tuple[str, Schema, str | None]:
             name, part = deeper
             path += f"/{name}"
         # A keyword that holds other schemas is blamed last, since removing it loses the most.
-        for keyword in sorted(islice(reversed(part), _MAX_TRIED), key=(*_GROUPS, "$ref").__contains__):
+        for keyword in sorted(islice(reversed(part), _MAX_TRIED), key=_HOLDS_SCHEMAS.__contains__):
             if keyword != "type" and not fails({key: part[key] for key in part if key != keyword}):
                 return path, part, keyword
     return path, part, None
 
 
 def _parts(schema: Schema) -> Iterator[tuple[str, Schema]]:
-    for keyword in _GROUPS:
-        group = schema.get(keyword)
-        members = group.items() if isinstance(group, dict) else enumerate(group) if isinstance(group, list) else ()
-        yield from ((f"{keyword}/{key}", part) for key, part in members if isinstance(part, dict))
-    yield from ((key, schema[key]) for key in ("items", "additionalProperties") if isinstance(schema.get(key), dict))
+    for keyword in _DEFINITIONS:
+        if isinstance(group := schema.get(keyword), dict):
+            yield from ((f"{keyword}/{key}", part) for key, part in group.items() if isinstance(part, dict))
+    yield from ((name, holder[key]) for name, holder, key in slots(schema) if isinstance(holder[key], dict))
 
 
 def _compile(schema: str) -> str:
