@@ -65,7 +65,8 @@ class ChatDefaults(msgspec.Struct, frozen=True, kw_only=True):
 def chat_defaults(chat_template_kwargs: Any = None, overflow: Any = None) -> ChatDefaults:
     """Validates the values as users write them: None means absent, and the variables may be JSON text."""
     if overflow not in (None, *get_args(Overflow)):
-        raise RequestError(f"overflow={overflow!r} is not valid: choose from refuse, drop-oldest", param="overflow")
+        message = f"overflow={overflow!r} is not valid: choose from {', '.join(get_args(Overflow))}"
+        raise RequestError(message, param="overflow")
     try:
         text = (
             chat_template_kwargs if isinstance(chat_template_kwargs, str) else msgspec.json.encode(chat_template_kwargs)

@@ -1,10 +1,11 @@
-"""Warnings, which say how the serving of a request differed from what it asked.
+"""Warnings, which say where a request was not served as written.
 
 Any code that prepares a request may call `warn`. The endpoint, or the library's method, collects the warnings around
 that work, and each frame of the reply carries them.
 """
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,8 @@ from msgspec import Struct
 log = logging.getLogger(__name__)
 
 MAX_WARNINGS_PER_CODE = 16
+_MAX_LOGGED = 256
+_FIELD_NAME = re.compile(r"[\w.-]+")
 
 WarningCode = Literal[
     "ignored_field",
@@ -41,17 +44,24 @@ _TOO_MANY = RequestWarning(
     "too_many_warnings", None, f"Only the first {MAX_WARNINGS_PER_CODE} warnings with each code are listed"
 )
 _collected: ContextVar[list[RequestWarning]] = ContextVar("collected")
-_names: ContextVar[Mapping[str, str]] = ContextVar("names")
+_field_names: ContextVar[Mapping[str, str]] = ContextVar("field_names")
+_logged: set[tuple[str, str]] = set()
 
 
 def warn(code: WarningCode, param: str | None, message: str) -> None:
-    """Where no reply can carry the warning, it is logged without its message, which may quote the request."""
-    if param and (name := _names.get({}).get(param)):
-        param, message = name, message.replace(param, name, message.startswith(param))
+    """Where no reply can carry the warning, it is logged."""
+    if param and (name := _field_names.get({}).get(param)):
+        message = name + message.removeprefix(param) if message.startswith(param) else message
+        param = name
+    warning = RequestWarning(code, param, message)
     if (warnings := _collected.get(None)) is None:
-        log.warning("%s in %s", code, param)
+        log_once(warning)
     else:
-        add_warning(warnings, RequestWarning(code, param, message))
+        add_warning(warnings, warning)
+
+
+def warn_ignored(name: str, reason: str = "this route does not support it") -> None:
+    warn("ignored_field", name, f"{name} was ignored, because {reason}")
 
 
 def add_warning(warnings: list[RequestWarning], warning: RequestWarning) -> None:
@@ -60,6 +70,16 @@ def add_warning(warnings: list[RequestWarning], warning: RequestWarning) -> None
         warning = _TOO_MANY
     if warning not in warnings:
         warnings.append(warning)
+
+
+def log_once(warning: RequestWarning) -> None:
+    """Logs the code and field the first time that they occur. The message may quote the request, so it is left out."""
+    field = (warning.param or "-").partition("[")[0]
+    # A key that does not look like a name may be prompt text from a wrongly quoted body.
+    entry = warning.code, field if _FIELD_NAME.fullmatch(field) else "?"
+    if entry not in _logged and len(_logged) < _MAX_LOGGED:
+        _logged.add(entry)
+        log.warning("A request was served with the warning %s for the field %s", *entry)
 
 
 @contextmanager
@@ -76,11 +96,11 @@ def collect_warnings(warnings: list[RequestWarning] | None = None) -> Iterator[l
 @contextmanager
 def rename_warning_fields(names: Mapping[str, str]) -> Iterator[None]:
     """Replaces a warning's `param`, also where its message begins with it."""
-    token = _names.set(names)
+    token = _field_names.set({**_field_names.get({}), **names})
     try:
         yield
     finally:
-        _names.reset(token)
+        _field_names.reset(token)
 
 
 def collected_warnings() -> list[RequestWarning]:

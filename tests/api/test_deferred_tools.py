@@ -2,6 +2,7 @@
 
 import pytest
 
+from stoker import RequestError
 from stoker.api.anthropic.request import CountTokensBody, read_request
 from stoker.api.body import BodyDecoder
 from stoker.api.openai.responses.handler import BODY, ResponseRequest
@@ -72,6 +73,17 @@ def test_responses_defines_additional_tools_where_they_arrive_unless_that_is_the
     later = [*user("Hi"), {"role": "assistant", "content": "Ho"}, added, *user("Go")]
     assert_extends(served(responses, user("Hi"), [SEARCH]), served(responses, later, [SEARCH]), "owl")
     assert served(responses, [added, *user("Hi")], []) == served(responses, user("Hi"), added["tools"])
+
+
+def test_references_cannot_multiply_a_long_definition():
+    description = "long " * 20_000
+    references = [{"type": "tool_reference", "tool_name": "owl"}] * 2000
+    result = {"type": "tool_result", "tool_use_id": "1", "content": references}
+    with pytest.raises(RequestError, match="definitions of loaded tools"):
+        anthropic(user([result]), [anthropic_tool("owl", defer_loading=True, description=description)])
+    tools = [*[responses_tool("owl")] * 2000, responses_tool("owl", description=description)]
+    with pytest.raises(RequestError, match="definitions of loaded tools"):
+        responses([*user("Hi"), {"type": "additional_tools", "tools": tools}], [])
 
 
 def test_a_tool_that_nothing_could_load_or_that_is_forced_is_listed():

@@ -59,6 +59,8 @@ def test_a_context_continues_the_conversation(server):
     prompt = server.post("/apply-template", messages=messages).json()["prompt"]
     assert server.post("/detokenize", tokens=second.context[: second.prompt_eval_count]).json()["content"] == prompt
     assert second.context[: len(first.context)] == first.context
+    other = server.ollama.generate("any", "Hi", system="My owl", context=first.context, options={"num_predict": 1})
+    assert "system\nMy owl<" in server.post("/detokenize", tokens=other.context).json()["content"]
 
 
 @pytest.mark.parametrize("path", ["/api/generate", "/api/chat", "/api/embed", "/v1/models/unload"])

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from stoker.api.peer_fields import PEER_FIELDS
+from stoker.generation.request.constraints import Constraints
 from stoker.request_warnings import MAX_WARNINGS_PER_CODE
 from tests.images.samples import data_url, encoded, noise, saved
 from tests.servers import CHAT, COMPLETIONS, MESSAGES, user
@@ -89,7 +90,11 @@ def test_a_peers_field_that_asks_for_another_answer_is_refused_unless_it_is_off(
     for name in ("lora_request", "lora_path", "bad_words", "no_repeat_ngram_size", "stop_regex"):
         response = server.post(path, **body(path), **{name: ["x"]})
         assert (response.status_code, f"{name} is not supported" in response.text) == (400, True)
-    off = {name: values[0] for name, values in PEER_FIELDS.items() if values}
+    response = server.post(path, **body(path), guided_regex="(")  # A route that declares it finds it invalid.
+    assert (response.status_code, "guided_regex" in response.text) == (400, True)
+    off = {
+        name: values[0] for name, values in PEER_FIELDS.items() if values and name not in Constraints.__annotations__
+    }
     assert warnings_of(server.post(path, **body(path), **off)) == []
 
 
@@ -122,6 +127,8 @@ def result_with(path, part):
     [
         (MESSAGES, IMAGE, "messages[0].content[0].content[0]"),
         (MESSAGES, PDF, "messages[0].content[0].content[0]"),
+        (MESSAGES, {"type": "image", "source": {"type": "file", "file_id": "a"}}, "messages[0].content[0].content[0]"),
+        (RESPONSES, {"type": "input_image", "file_id": "a"}, "input[0].output[0]"),
         (MESSAGES, {"type": "search_result"}, "messages[0].content[0].content[0]"),
         (RESPONSES, {"type": "input_image", "image_url": data_url(PNG)}, "input[0].output[0]"),
         (RESPONSES, {"type": "input_image", "image_url": "file:///nothing.png"}, "input[0].output[0]"),

@@ -102,6 +102,12 @@ def test_nothing_is_dropped_for_room_that_dropping_cannot_give():
     assert served(messages) == (whole(messages), served(messages, REFUSING)[1], [])
 
 
+def test_a_long_system_prompt_does_not_starve_the_reply():
+    system = {"role": "system", "content": "s" * 3350}
+    text, length, _ = served([system, question(0, 330), {"role": "assistant", "content": "a"}, question(1, 10)])
+    assert ("question0" in text, length < CONTEXT - 300) == (False, True)
+
+
 def test_a_small_max_tokens_needs_only_that_much_room():
     messages = [question(0, 3400), {"role": "assistant", "content": "a"}, question(1)]
     assert (served(messages, max_tokens=10)[2], served(messages)[2]) == ([], ["truncated_input"])

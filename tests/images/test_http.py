@@ -185,6 +185,21 @@ def test_an_unusable_image_in_a_result_becomes_a_note_and_the_others_stay(server
     assert f"at most {MAX_COUNT} images" in warning["message"]
 
 
+def test_a_result_with_damaged_pixels_or_a_missing_url_is_served_after_one_try(server, allowed):
+    allowed.asked.clear()
+    parts = [chat_part(data_url(BROKEN)), chat_part(f"http://{allowed.name}/absent")]
+    reply = server.post(CHAT, messages=[{"role": "tool", "content": parts}], truncation="auto", **GREEDY).json()
+    assert [warning["code"] for warning in reply["stoker"]["warnings"]] == ["omitted_content"] * 2
+    assert allowed.asked == ["/absent"]
+
+
+def test_ollamas_context_goes_on_without_the_images(server):
+    options = {"stream": False, "options": {"num_predict": 1}}
+    first = server.post("/api/generate", prompt="a", images=[encoded(PHOTO)], **options).json()
+    second = server.post("/api/generate", prompt="b", context=first["context"], **options).json()
+    assert ("warnings" in first["stoker"], second["stoker"]["warnings"][0]["param"]) == (False, "context")
+
+
 def test_files_are_read_only_under_an_allowed_folder(server, image_dir):
     assert ask(server, (image_dir / "my photo.jpg").as_uri()) == ask(server, data_url(PHOTO))
     (outside,) = {

@@ -22,7 +22,7 @@ from stoker.errors import RequestError
 from stoker.generation.request.keywords import ChatKeywords
 from stoker.generation.request.types import CacheSalt
 from stoker.json_limits import JsonBudget
-from stoker.request_warnings import warn
+from stoker.request_warnings import warn_ignored
 from stoker.semaphore import SizeClassSemaphore
 
 MAX_NESTING = 128
@@ -241,10 +241,6 @@ def reject_unsupported(body: Mapping[str, Any], fields: Mapping[str, Any]) -> No
     for name, off_values in fields.items():
         if body.get(name) not in (None, *off_values):
             raise unsupported(name)
-
-
-def warn_ignored(name: str, reason: str = "this route does not support it") -> None:
-    warn("ignored_field", name, f"{name} was ignored, because {reason}")
 
 
 def _convert(value: Any, annotation: Any, name: str) -> Any:

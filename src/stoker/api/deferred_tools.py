@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from stoker.checks import MAX_COUNTED_LENGTH, require_at_most
 from stoker.generation.request.types import Chat
 from stoker.images.input import Parts
 from stoker.request_warnings import warn
@@ -18,8 +19,23 @@ from stoker.request_warnings import warn
 _LEAD = "This tool can now be called: "
 
 
-def definition(function: Mapping[str, Any]) -> str:
-    """Returns one line of text for the message that loads the tool."""
+class Definitions:
+    """Writes one request's definitions, and limits their length, since short references can repeat a long one."""
+
+    def __init__(self, functions: Mapping[str, Mapping[str, Any]], param: str) -> None:
+        self._functions = functions
+        self._param = param
+        self._length = 0
+
+    def write(self, name: str) -> str:
+        """Returns one line for the message that loads the tool. An unknown name stands for itself."""
+        line = _definition(self._functions[name]) if name in self._functions else name
+        self._length += len(line)
+        require_at_most(self._length, MAX_COUNTED_LENGTH, self._param, "characters in the definitions of loaded tools")
+        return line
+
+
+def _definition(function: Mapping[str, Any]) -> str:
     fields = {key: function[key] for key in ("name", "description", "parameters") if key in function}
     return _LEAD + json.dumps(fields, ensure_ascii=False)
 
@@ -34,7 +50,7 @@ def defer_tools(chat: Chat, names: Collection[str], stored: Iterable[Mapping[str
     contents = (message["content"] for message in chain(stored, chat.messages))
     texts = (part for one in contents for part in (one if isinstance(one, Parts) else [one]) if isinstance(part, str))
     lines = {line for text in texts if _LEAD in text for line in text.split("\n")}
-    if hidden := [name for name in deferred if definition(functions[name]) not in lines]:
+    if hidden := [name for name in deferred if _definition(functions[name]) not in lines]:
         listed = ", ".join(hidden[:8]) + ", ..." * (len(hidden) > 8)
         warn("omitted_content", "tools", f"The model does not see these deferred tools until they are loaded: {listed}")
     return replace(chat, deferred_tools=deferred)

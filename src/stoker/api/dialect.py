@@ -67,7 +67,7 @@ class Models(Protocol):
         """Like `find`, for a request that only loads the model. This and `unload` need an admin key."""
 
     def unload(self, name: str | None) -> ModelInfo:
-        """Unlike the other methods, it refuses a name that no model has."""
+        """Needs the model's id or an alias, even on a server with one model."""
 
 
 class Handler(ABC):

@@ -15,7 +15,12 @@ PEER_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("documents", "image_data", "audio_data", "video_data"), ([],)),
     **dict.fromkeys(("mm_processor_kwargs", "multi_modal_data", "session_params"), ({},)),
     **dict.fromkeys(("chat_template", "prompt_embeds", "truncate_prompt_tokens"), ()),
+    "continue_final_message": (False,),
     # Other tokens.
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "ebnf"), ()),
+    **dict.fromkeys(("structured_outputs", "logit_bias"), ({},)),
+    **dict.fromkeys(("json_schema", "regex", "grammar"), ("",)),
+    "response_format": ({"type": "text"},),
     **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
     **dict.fromkeys(("mirostat", "xtc_probability", "dry_multiplier", "dynatemp_range", "no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("bad_words", "logits_processors", "grammar_triggers"), ([],)),
@@ -27,8 +32,10 @@ PEER_FIELDS: dict[str, Any] = {
     "vllm_xargs": ({},),
     # Another end of the text.
     "stop_regex": ("", []),
+    "stop_token_ids": ([],),
+    "min_tokens": (0,),
     "repetition_detection": ({},),
-    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "ignore_eos"), (False,)),
     "skip_special_tokens": (True,),
     # Other logprobs.
     **dict.fromkeys(("post_sampling_probs", "return_tokens_as_token_ids"), (False,)),

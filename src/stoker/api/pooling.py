@@ -109,6 +109,7 @@ class OllamaEmbedHandler(EmbedHandler):
 
     def _read(self, body: OllamaEmbedBody | LegacyEmbedBody) -> None:
         super()._read(body)
+        self.model = model_name(self.model)
         self._started = time.monotonic_ns()
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
 
@@ -118,7 +119,7 @@ class OllamaEmbedHandler(EmbedHandler):
         if self._texts:
             return super().submit(models)
         if self._keep_alive == 0:
-            return self._body(models.unload(model_name(self.model)).name, [], 0, warnings_field())
+            return self._body(models.unload(self.model).name, [], 0, warnings_field())
         pipeline = models.load(self.model, "embed")
         PoolingPipeline(pipeline, "embed", self.scheduling)  # This raises unless it is an embedding model.
         return self._body(pipeline.name, [], 0, warnings_field())

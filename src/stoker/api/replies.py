@@ -76,7 +76,7 @@ def stoker_object(source: Reply | Frame) -> dict[str, Any]:
 
 
 def warnings_field(reply: Reply | None = None) -> dict[str, Any]:
-    """Returns the `stoker` extension for a response without generated text, which has it only to warn."""
+    """Returns `stoker.warnings` for a response without generated text, or nothing if there are none."""
     warnings = reply.warnings if reply else collected_warnings()
     return {"stoker": {"warnings": warnings}} if warnings else {}
 

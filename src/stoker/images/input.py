@@ -39,6 +39,7 @@ class ImageInput:
         self._data: bytes | None = None
         self.name = name  # the content part, as errors name it
         self.low_detail = low_detail
+        self.fault = ""  # why it could not be used, once that has happened
 
     def read(self, allowlist: MediaAllowlist = EMPTY_ALLOWLIST, deadline: float = 0) -> bytes:
         """Returns the file's bytes, reading them once. A download has until `deadline`, on the monotonic clock."""
@@ -59,6 +60,7 @@ class ImageInput:
         try:
             yield
         except UnusableImageError as error:
+            self.fault = str(error)
             raise RequestError(f"{_REFUSAL} in {self.name}: {error}", param=self.name, code="invalid_image") from None
 
 

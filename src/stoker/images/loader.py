@@ -41,7 +41,7 @@ class _Budget:
         self._copies = copies
         self._file_bytes = self._pixels = self._tile_bytes = 0
 
-    def spend(self, file_bytes: int, pixels: int, tile_bytes: int) -> None:
+    def spend(self, *, file_bytes: int = 0, pixels: int = 0, tile_bytes: int = 0) -> None:
         self._file_bytes += file_bytes
         self._pixels += pixels
         self._tile_bytes += self._copies * tile_bytes
@@ -70,28 +70,32 @@ class ImageLoader:
         budget = _Budget(copies)
         return [self._load(image, budget) for image in images]
 
-    def unusable(self, images: Sequence[ImageInput]) -> dict[ImageInput, str]:
-        """Returns the reason for each image that `load` would refuse."""
+    def unusable(self, images: Sequence[ImageInput], salt: str | None) -> dict[ImageInput, str]:
+        """Returns the reason for each image that would be refused. With a `salt`, it also decodes the pixels."""
         budget = _Budget(copies=1)
         reasons = dict.fromkeys(images[limits.MAX_COUNT :], str(_over_limit(f"{limits.MAX_COUNT} images")))
         for image in images[: limits.MAX_COUNT]:
             try:
-                self._load(image, budget)
+                processed = self._load(image, budget)
+                if salt is not None:
+                    self.pixels(processed, salt)
             except RequestError as error:
                 if error.code != "invalid_image":
                     raise
-                reasons[image] = str(error).partition(": ")[2]
+                reasons[image] = image.fault
         return reasons
 
     def _load(self, image: ImageInput, budget: _Budget) -> ProcessedImage:
-        data = image.read(self._allowlist, budget.deadline)
         with image.as_request_errors():
+            budget.spend()  # Once a limit is passed, no more files are read.
+            data = image.read(self._allowlist, budget.deadline)
+            budget.spend(file_bytes=len(data))
             decoder = Decoder(data)
             pixels = math.prod(decoder.size)
             layout = self.processor.layout(decoder.size, image.low_detail)
             tile_bytes = layout.tiles * math.prod(layout.tile) * 3 * np.float32().nbytes
             cost = max(decoder.plan(layout.first_width), 4 * pixels, tile_bytes)
-            budget.spend(len(data), pixels, tile_bytes)
+            budget.spend(pixels=pixels, tile_bytes=tile_bytes)
         digest = hashlib.sha256(repr((self.processor, layout)).encode())
         digest.update(data)
         return ProcessedImage(image, layout, int.from_bytes(digest.digest()[:8]), cost)

@@ -1,7 +1,6 @@
 """Prometheus metrics and the access log. Client text is never logged."""
 
 import logging
-import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from stoker.generation.frames import FinishReason, Frame
 from stoker.generation.request.types import resolve_priority
 from stoker.logs import describe_error
 from stoker.protocol.request import Priority
-from stoker.request_warnings import RequestWarning
+from stoker.request_warnings import RequestWarning, log_once
 from stoker.server.models.catalog import Catalog
 from stoker.tasks.turns.store import open_store
 
@@ -26,9 +25,6 @@ log = logging.getLogger(__name__)
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _CLIENT_DISCONNECTED = 499  # As in nginx.
-_FIELD_NAME = re.compile(r"[\w.-]+")
-_MAX_LOGGED_WARNINGS = 256
-_logged_warnings: set[tuple[str, str]] = set()
 POLLED_ROUTES = ("/health", "/metrics")
 
 # Maps each EngineState field to its metric's name and help text.
@@ -150,9 +146,10 @@ class RequestContext:
             for kind in ("prompt", "cached", "completion"):
                 fields[f"{kind}_tokens"] = count = getattr(self.frame.usage, f"{kind}_tokens")
                 self._metrics.tokens.labels(fields["model"], kind).inc(count)
-        if self.warnings:
+        if self.warnings and self.status == 200:
             fields["warnings"] = ",".join(dict.fromkeys(warning.code for warning in self.warnings))
-            _log_new_warnings(self.warnings)
+            for warning in self.warnings:
+                log_once(warning)
         if code := self.error_code or (None if self.response_sent else "client_left"):
             fields["error"] = code
         if self._cause:
@@ -160,17 +157,6 @@ class RequestContext:
         fields["ms"] = round(1000 * (time.perf_counter() - self._arrived))
         level = logging.DEBUG if route in POLLED_ROUTES else logging.INFO
         log.log(logging.ERROR if self.failed and self._cause else level, "request", extra={"fields": fields})
-
-
-def _log_new_warnings(warnings: list[RequestWarning]) -> None:
-    """Logs each code once with each field, because an agent repeats its warnings with every request."""
-    for warning in warnings:
-        # A key that does not look like a name may be prompt text from a wrongly quoted body, which must not be logged.
-        field = (warning.param or "-").partition("[")[0]
-        entry = warning.code, field if _FIELD_NAME.fullmatch(field) else "?"
-        if entry not in _logged_warnings and len(_logged_warnings) < _MAX_LOGGED_WARNINGS:
-            _logged_warnings.add(entry)
-            log.warning("A request was served with the warning %s for the field %s", *entry)
 
 
 def with_access_log(app: ASGIApp, metrics: Metrics) -> ASGIApp:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 from msgspec import Meta, Struct
 
-from stoker.api.body import CheckedLater, DefaultType, GenerationBody, ModelBody, Name, Whole, select, warn_ignored
-from stoker.api.deferred_tools import defer_tools, definition
+from stoker.api.body import CheckedLater, DefaultType, GenerationBody, ModelBody, Name, Whole, select
+from stoker.api.deferred_tools import Definitions, defer_tools
 from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import rename_fields
 from stoker.checks import checked
@@ -16,7 +16,7 @@ from stoker.generation.request.chat import TextPart, check_chat, unreadable_part
 from stoker.generation.request.types import Chat, Constraint, Effort, Sampling, TokenLimit, Truncation, check_sampling
 from stoker.images.input import Base64, ImageInput, join_parts
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
-from stoker.request_warnings import warn
+from stoker.request_warnings import warn, warn_ignored
 from stoker.text.capabilities import thinking_switches
 
 IGNORED = {"metadata", "service_tier", "speed", "inference_geo", "cache_control", "diagnostics", "fallbacks"}
@@ -29,7 +29,6 @@ UNSUPPORTED: dict[str, Any] = {
 # Claude Code starts its system prompt with this line. It differs between requests, so it would prevent cache hits.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _PLACEHOLDER_TOOL = "DeferredToolPlaceholder"  # Claude Code sends this deferred tool, and never loads it.
-_Functions = dict[str, dict[str, Any]]  # by name
 _SIGNATURE_PREFIX = "stoker:"
 _CUSTOM_BY_DEFAULT = DefaultType(lambda tool: "custom" if tool.get("type") is None else str(tool["type"]))
 
@@ -42,9 +41,13 @@ class UrlSource(Struct, tag="url"):
     url: str
 
 
+class FileSource(Struct, tag="file"):
+    """An uploaded file, which Stoker cannot have."""
+
+
 class ImageBlock(TypedDict):
     type: Literal["image"]
-    source: Base64Source | UrlSource
+    source: Base64Source | UrlSource | FileSource
 
 
 class ToolReferenceBlock(TypedDict):
@@ -168,7 +171,7 @@ def read_request(body: CountTokensBody) -> tuple[Chat, Sampling, Constraint | No
     tools = [tool for tool in body.get("tools", []) if tool["name"] != _PLACEHOLDER_TOOL]
     functions = [_function(tool) for tool in tools]
     deferred = {one["name"]: one for tool, one in zip(tools, functions, strict=True) if tool.get("defer_loading")}
-    turns = _read_history(body, deferred)
+    turns = _read_history(body, Definitions(deferred, "messages"))
     _warn_of_context_edits(body.get("context_management"))
     chat = check_chat(
         turns,
@@ -216,7 +219,7 @@ def _tool_choice(choice: AnthropicToolChoice) -> str | dict[str, Any]:
     return {"function": {"name": checked(choice.name, Name, "tool_choice.name")}}
 
 
-def _read_history(body: CountTokensBody, deferred: _Functions) -> list[dict[str, Any]]:
+def _read_history(body: CountTokensBody, deferred: Definitions) -> list[dict[str, Any]]:
     texts = _texts(body.get("system", []), "system", deferred)
     texts = [text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_HEADER) else text for text in texts]
     turns = [_turn("system", texts)] if any(texts) else []
@@ -237,7 +240,7 @@ def _read_history(body: CountTokensBody, deferred: _Functions) -> list[dict[str,
     return turns
 
 
-def _user_turns(content: str | list[_Block], name: str, deferred: _Functions) -> list[dict[str, Any]]:
+def _user_turns(content: str | list[_Block], name: str, deferred: Definitions) -> list[dict[str, Any]]:
     """Puts tool results first, because templates expect them right after their calls."""
     turns = []
     parts = []
@@ -249,7 +252,7 @@ def _user_turns(content: str | list[_Block], name: str, deferred: _Functions) ->
     return [*turns, _turn("user", parts)] if parts or not turns else turns
 
 
-def _result_turn(block: ToolResultBlock, name: str, deferred: _Functions) -> dict[str, Any]:
+def _result_turn(block: ToolResultBlock, name: str, deferred: Definitions) -> dict[str, Any]:
     blocks = _blocks(block.get("content", []), f"{name}.content")
     parts = list(filter(None, (_part(inner, path, "tool", deferred) for inner, path in blocks)))
     if block.get("is_error"):  # Templates have no flag for errors.
@@ -258,16 +261,16 @@ def _result_turn(block: ToolResultBlock, name: str, deferred: _Functions) -> dic
     return _turn("tool", parts) | {"tool_call_id": block["tool_use_id"]}
 
 
-def _part(block: Any, name: str, role: str, deferred: _Functions) -> str | ImageInput:
+def _part(block: Any, name: str, role: str, deferred: Definitions) -> str | ImageInput:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
-        case {"type": "image", "source": source} if role != "system":
+        case {"type": "image", "source": Base64Source() | UrlSource() as source} if role != "system":
             return ImageInput(Base64(source.data) if isinstance(source, Base64Source) else source.url, name)
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return "\n".join(str(one) for one in (block.get("title"), block.get("context"), text) if one)
         case {"type": "tool_reference", "tool_name": str(tool)}:
-            return definition(deferred[tool]) if tool in deferred else tool
+            return deferred.write(tool)
     return unreadable_part(block["type"], name, role)
 
 
@@ -293,7 +296,7 @@ def _turn(role: str, parts: Sequence[str | ImageInput]) -> dict[str, Any]:
     return {"role": role, "content": join_parts(filter(None, parts))}
 
 
-def _texts(content: str | Sequence[_Block], name: str, deferred: _Functions) -> list[str]:
+def _texts(content: str | Sequence[_Block], name: str, deferred: Definitions) -> list[str]:
     return [str(_part(block, path, "system", deferred)) for block, path in _blocks(content, name)]
 
 

@@ -1,7 +1,6 @@
 """The prompt of /api/generate: its `context`, which is the token ids of the conversation so far, and its truncation."""
 
 import secrets
-from itertools import chain
 from typing import cast
 
 from msgspec.structs import replace
@@ -14,15 +13,7 @@ from stoker.request_warnings import warn
 from stoker.tasks.turns.replay import encode_after
 
 
-def context_of(prompt: Prompt) -> list[int]:
-    """Returns the prompt's ids without those of its images, which mean nothing without the pixels."""
-    runs = (range(first, last + 1) for image in prompt.images for first, last in image.offsets)
-    if positions := set(chain.from_iterable(runs)):
-        warn("omitted_content", "images", "The returned context leaves out the images")
-    return [token for position, token in enumerate(prompt.ids) if position not in positions]
-
-
-def generate_prompt(inputs: InputProcessor, request: Request, context: list[int], truncate: bool | None) -> Prompt:
+def prompt_with_context(inputs: InputProcessor, request: Request, context: list[int], truncate: bool | None) -> Prompt:
     """On overflow, it may drop the context, and with an explicit `truncate` also the start of the text."""
     try:
         return _after_context(inputs, request, context) if context else inputs.prompts(request)[0]
@@ -31,7 +22,7 @@ def generate_prompt(inputs: InputProcessor, request: Request, context: list[int]
             raise
         if context and isinstance(request.prompt, Chat) and inputs.truncates(request.prompt):
             warn("truncated_input", "context", f"context was dropped to fit the model's {inputs.context} tokens")
-            return generate_prompt(inputs, request, [], truncate)
+            return prompt_with_context(inputs, request, [], truncate)
         if not (truncate and (shorter := _without_start(inputs, request))):
             raise
     return inputs.prompts(replace(request, prompt=shorter))[0]
@@ -42,9 +33,14 @@ def _after_context(inputs: InputProcessor, request: Request, context: list[int])
     inputs.check_ids(context, "context")
     chat, tokenizer = cast(Chat, request.prompt), inputs.tokenizer
     *system, user = chat.messages
-    if system and system[0]["content"].strip() in tokenizer.decode(context[: inputs.context]):
-        system = []
     stand_in = secrets.token_hex(12)
+    if system:
+        text = inputs.render(replace(chat, messages=[*system, {"role": "user", "content": stand_in}]))
+        opening = tokenizer.encode(text.partition(stand_in)[0])[:-1]  # The last token may merge with the user's text.
+        system = [] if context[: len(opening)] == opening else system
+    if inputs.multimodal and len(text_ids := inputs.multimodal.without_image_tokens(context)) < len(context):
+        warn("omitted_content", "context", "The images of earlier turns were left out, because context has no pixels")
+        context = text_ids or context
     earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": stand_in}]
     # The template writes the token that ends a turn, which is not always the one that the model wrote.
     kept = context[:-1] if len(context) > 1 and context[-1] in tokenizer.control_ids else context

@@ -13,7 +13,7 @@ import msgspec
 from stoker.api.body import Absent, BodyDecoder, CheckedLater, GenerationBody, KeepAliveBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.api.ollama.context import context_of, generate_prompt
+from stoker.api.ollama.context import prompt_with_context
 from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import (
     call_arguments,
@@ -142,7 +142,8 @@ class OllamaHandler(StreamingHandler):
         self._loaded = time.monotonic_ns()  # This runs again after a load.
         models.keep_alive = self._keep_alive
         if self.request:
-            return self._generate(models, self.request)
+            with rename_fields({"max_tokens": "options.num_predict"}):
+                return self._generate(models, self.request)
         if self._keep_alive == 0:
             return self._line(models.unload(self.model).name, done=True, done_reason="unload", **warnings_field())
         return self._line(models.load(self.model).name, done=True, done_reason="load", **warnings_field())
@@ -210,8 +211,7 @@ class ChatHandler(OllamaHandler):
         self._read_common(body, _read_chat(body))
 
     def _generate(self, models: Models, request: Request) -> Completion:
-        with rename_fields({"max_tokens": "options.num_predict"}):
-            return self._find(models).submit(request)
+        return self._find(models).submit(request)
 
     def _output(self, text: str, reasoning: str, calls: Sequence[Any]) -> dict[str, Any]:
         extras = {key: value for key, value in (("thinking", reasoning), ("tool_calls", calls)) if value}
@@ -232,9 +232,9 @@ class GenerateHandler(OllamaHandler):
             infill = Infill(self._prompt, self._suffix, constraint=request.constraint)
             return models.infill(self.model, infill, request.sampling, self.scheduling)
         pipeline = self._find(models)
-        with rename_fields({"messages": "prompt", "max_tokens": "options.num_predict"}):
-            prompt = generate_prompt(pipeline.input_processor, request, self._context, self._truncate)
-            self._prompt_ids = context_of(prompt) if isinstance(request.prompt, Chat) else None
+        with rename_fields({"messages": "prompt"}):
+            prompt = prompt_with_context(pipeline.input_processor, request, self._context, self._truncate)
+            self._prompt_ids = prompt.ids if isinstance(request.prompt, Chat) else None
             return pipeline.submit(request, prompts=[prompt])
 
     def _ending(self, reply: Reply) -> dict[str, Any]:

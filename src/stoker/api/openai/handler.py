@@ -55,7 +55,7 @@ UNSUPPORTED = PEER_FIELDS | {
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("tools", "functions"), ([],)),
     **dict.fromkeys(("add_generation_prompt", "add_special_tokens"), (True,)),
-    **dict.fromkeys(("echo", "continue_final_message"), (False,)),
+    "echo": (False,),
     "structured_outputs.disable_any_whitespace": (False,),
     "structured_outputs.disable_additional_properties": (False,),
     **dict.fromkeys((

@@ -104,7 +104,7 @@ class DiskCache:
         """A block is useless without those before it, so the first gets the newest time."""
         now = time.time_ns()
         for age, (key, with_resumable) in enumerate(blocks.items()):
-            for resumable in {False, with_resumable}:
+            for resumable in (False, True) if with_resumable else (False,):
                 with suppress(OSError):
                     os.utime(self._folder / block_files.file_name(key, resumable), ns=(now, now - 1000 * age))
 

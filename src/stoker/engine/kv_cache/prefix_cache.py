@@ -23,7 +23,7 @@ _REPLY_SPACING_BLOCKS = 2  # A reply may come back with other white space, or wi
 _REPLY_BYTES = 128 << 20  # This bounds one reply's snapshots, which are all written to disk when it ends.
 _MIN_REPLY_SNAPSHOTS = 2
 _SNAPSHOT_MEMORY_DIVISOR = 3  # Snapshots get at most a third of the memory.
-_MIN_SNAPSHOTS = 3 + _MIN_REPLY_SNAPSHOTS  # Three lie near a prompt's end.
+_MIN_SNAPSHOTS = 3 + _MIN_REPLY_SNAPSHOTS  # A prompt's last three, and those of its reply.
 _RESTORE_BYTES = 128 << 20  # This limit per step keeps the engine responsive while it loads a long prefix.
 _RESTORE_DIVISOR = 32  # The limit is divided by this while other sequences decode.
 
@@ -38,7 +38,8 @@ def snapshot_positions(prompt: list[int], end_tokens: frozenset[int], block: int
     for end in ends:
         if end - spaced[-1] >= _SNAPSHOT_SPACING:
             spaced.append(end)
-    tails = (_PROMPT_TAIL, block // 2, 1)  # The second is for a last block that ends inside the generation prompt.
+    # The last block may end inside the generation prompt, which the next turn rewrites. Half a block earlier is safe.
+    tails = (_PROMPT_TAIL, block // 2, 1)
     lengths = [*spaced, *ends[-1:], *(len(prompt) - tail for tail in tails)]
     return {length // block * block for length in lengths if length >= block}
 

@@ -1,6 +1,7 @@
 """Expands a prompt's images into placeholder tokens, finds their positions, and prepares their tiles."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,12 +41,15 @@ def media_runs(images: Sequence[ImagePlaceholder]) -> list[MediaRun]:
     return [(first, last, image.hash) for image, offsets in images for first, last in offsets]
 
 
-def without_unusable_images(chat: Chat, multimodal: "MultimodalProcessor | None") -> Chat:
-    """Puts a note in place of each image in a tool's result that the model cannot take."""
+def without_unusable_images(chat: Chat, multimodal: "MultimodalProcessor | None", salt: str | None = None) -> Chat:
+    """Puts a note in place of each image in a tool's result that the model cannot take.
+
+    With the request's cache salt, the images are decoded into the cache, which also finds damaged pixels.
+    """
     if not images_of([message for message in chat.messages if message["role"] == "tool"]):
         return chat
     images = images_of(chat.messages)
-    reasons = multimodal.unusable(images) if multimodal else dict.fromkeys(images, NO_IMAGES)
+    reasons = multimodal.unusable(images, salt) if multimodal else dict.fromkeys(images, NO_IMAGES)
 
     def with_notes(message: dict[str, Any]) -> dict[str, Any]:
         if message["role"] != "tool" or not any(image in reasons for image in images_in(message["content"])):
@@ -73,12 +77,12 @@ class MultimodalProcessor:
             raise images[0].unsupported(reason) from None
         return loader.load(images, copies)
 
-    def unusable(self, images: Sequence[ImageInput]) -> dict[ImageInput, str]:
+    def unusable(self, images: Sequence[ImageInput], salt: str | None) -> dict[ImageInput, str]:
         try:
             loader = self._loader
         except (ModelError, ValueError):
             return dict.fromkeys(images, NO_IMAGES)
-        return loader.unusable(images)
+        return loader.unusable(images, salt)
 
     def prepare(self, chat_format: ChatFormat, chat: Chat, *, constrained: bool, copies: int) -> PreparedChat:
         processed = self.load(images_of(chat.messages), copies)
@@ -111,6 +115,11 @@ class MultimodalProcessor:
         loader = self._loader
         levels = loader.processor.levels()
         return [ImageTiles(image.hash, offsets, loader.pixels(image, cache_salt), levels) for image, offsets in images]
+
+    def without_image_tokens(self, ids: list[int]) -> list[int]:
+        with suppress(ModelError, ValueError):  # Without its processor files, the model has taken no image.
+            return [token for token in ids if token != self._token_id]
+        return ids
 
     def forget(self) -> None:
         if "_loader" in vars(self):

@@ -65,11 +65,11 @@ class InputProcessor:
         return frozenset({"tools", "thinking"} if self._format.capabilities.reasoning else {"tools"})
 
     def render(self, chat: Chat) -> str:
-        return self.tokenizer.controls.unmark(self._prepare(chat)[0])
+        return self.tokenizer.controls.unmark(self._marked_text(chat))
 
     def count(self, chat: Chat) -> int:
         """Counts the prompt's tokens, even if they exceed the context."""
-        return sum(map(len, self.tokenizer.encode_parts(self._prepare(chat)[0], "messages", marked=True)))
+        return sum(map(len, self.tokenizer.encode_parts(self._marked_text(chat), "messages", marked=True)))
 
     def truncates(self, chat: Chat) -> bool:
         return chat.truncation == "auto" if chat.truncation else self.chat_defaults.overflow == "drop-oldest"
@@ -89,6 +89,7 @@ class InputProcessor:
             contents = (message["content"] for message in source.messages)
             if sum(len(one) for one in contents if isinstance(one, str)) > MAX_COUNTED_LENGTH:
                 raise self._overflow(name, f"more than {self.context}")
+            source = without_unusable_images(source, self.multimodal, request.cache_salt)
             if self.truncates(source):
                 limit = self.prompt_limit(request)
                 source = drop_oldest(source, limit, self.context, self._bounded_count, self._count_text)
@@ -194,10 +195,12 @@ class InputProcessor:
         return self.multimodal
 
     def _prepare(self, chat: Chat, constrained: bool = False, choices: int = 1) -> PreparedChat:
-        chat = without_unusable_images(chat, self.multimodal)
         if images := images_of(chat.messages):
             return self.multimodal_for(images).prepare(self._chat_format, chat, constrained=constrained, copies=choices)
         return *self._chat_format.prepare(chat, constrained=constrained), []
+
+    def _marked_text(self, chat: Chat) -> str:
+        return self._prepare(without_unusable_images(chat, self.multimodal))[0]
 
     def _bounded_count(self, chat: Chat) -> int:
         """Like `count`, but stops once the prompt fills the context."""

@@ -38,7 +38,10 @@ class _Cut(NamedTuple):
 def drop_oldest(
     chat: Chat, limit: int, context: int, prompt_length: Callable[[Chat], int], count_tokens: Callable[[str], int]
 ) -> Chat:
-    """Makes the first cut that leaves at most `limit` tokens. If there is none, it makes the first that fits."""
+    """Makes the first cut that leaves at most `limit` tokens.
+
+    If no cut does, the reply gets at least half of the room that the last cut would leave.
+    """
     messages = chat.messages
     system = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
     whole = _Cut(len(system), len(system))
@@ -53,11 +56,12 @@ def drop_oldest(
         room = context - prompt_length(replace(chat, messages=[*system, {"role": "user", "content": "?"}]))
         sizes = [_estimate(message, count_tokens) for message in messages]
         cuts = [whole, *_cuts(messages, len(system), sizes, step=room // 2)]
-        most = limit if length_after(cuts[-1]) <= limit else context - 1
+        shortest = length_after(cuts[-1])
+        most = limit if shortest <= limit else (shortest + context) // 2
         cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: length_after(cut) <= most)]
     kept = cut.apply(messages)
     if dropped := len(messages) - len(kept):
-        message = f"{dropped} old messages were dropped to fit the context of {context} tokens"
+        message = f"{dropped} of the oldest messages had to be dropped to fit the context of {context} tokens"
         warn("truncated_input", "messages", message)
     return replace(chat, messages=kept)
 
@@ -71,7 +75,7 @@ def _estimate(message: Message, count_tokens: Callable[[str], int]) -> int:
 
 
 def _cuts(messages: list[Message], head: int, sizes: list[int], step: int) -> list[_Cut]:
-    """Returns cuts that drop more and more: one for every `step` tokens, and then each of the few that remain.
+    """Returns cuts in order: one about every `step` tokens, and then every boundary after the last of those.
 
     A cut falls where a user's turn begins. It falls between tool rounds only in a turn that is longer than a step, or
     in the last one.

@@ -213,7 +213,8 @@ def _read_parts(
         part = given if isinstance(given, Mapping) else checked(given, dict[str, Any], f"{name}[{index}]")
         kind = checked(part.get("type"), str, f"{name}[{index}].type")
         path = f"{name}[{index}]"
-        read.append(readers[kind](part, path) if kind in readers else unreadable_part(kind, path, role))
+        is_readable = kind in readers and not (role == "tool" and part.get("file_id"))  # Stoker has no uploaded files.
+        read.append(readers[kind](part, path) if is_readable else unreadable_part(kind, path, role))
     return read
 
 

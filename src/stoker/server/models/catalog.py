@@ -5,12 +5,12 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from stoker.api.body import warn_ignored
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling, SchedulingOptions
+from stoker.request_warnings import warn_ignored
 from stoker.server.keys import NO_KEY, Key
 from stoker.server.models.loader import Loader, ServedModel
 from stoker.server.models.specs import ModelSpec

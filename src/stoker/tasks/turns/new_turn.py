@@ -135,8 +135,8 @@ class NewTurn:
             content = replace(content, parent_reply=history.as_message(kept, history.call_ids(self._parent.reply)))
         if not chat.messages:
             raise RequestError("messages is empty, and there is no cut reply to continue", param="messages")
-        chat = without_unusable_images(chat, self._inputs.multimodal)  # The notes are stored in their place.
-        if self._inputs.truncates(chat):  # The turn must be restored the same way under another --overflow.
+        chat = without_unusable_images(chat, self._inputs.multimodal, request.cache_salt)  # The notes are stored.
+        if self._inputs.truncates(chat):  # This keeps the turn truncated after a restart without --overflow.
             chat = replace(chat, truncation="auto")
         options = {name: value for name, value in asdict(chat).items() if value or name not in _STORED_IF_SET}
         del options["messages"]

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, get_args
 
 from stoker.api.body import CheckedLater, DefaultType, Name, Whole
-from stoker.api.deferred_tools import definition
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, flat_name
 from stoker.checks import checked, unsupported
 from stoker.generation.request.chat import Detail, RefusalPart, check_content, image_part, text_reader
@@ -142,7 +141,7 @@ def _call(item: Item, param: str) -> dict[str, Any]:
 
 
 def _definitions(item: Item, toolbox: Toolbox) -> str:
-    return "\n".join(map(definition, toolbox.functions_of(item["tools"]))) or "No tool was found."
+    return "\n".join(toolbox.definitions(item["tools"])) or "No tool was found."
 
 
 def _image(part: Mapping[str, Any], name: str) -> ImageInput:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
 
 from stoker.api.body import Name, Schema, Whole, select
+from stoker.api.deferred_tools import Definitions
 from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.generation.input.grammars.custom import GRAMMAR_KEY, GrammarChecker
@@ -74,6 +75,7 @@ class Toolbox:
     def __init__(self) -> None:
         self.functions: dict[str, dict[str, Any]] = {}
         self._deferred: set[str] = set()
+        self._definitions = Definitions(self.functions, "input")
         self._callees: dict[str, Callee] = {}
         self.skipped: list[str] = []  # The types of hosted tools, which Stoker cannot run.
         self.unenforced: list[str] = []  # The custom tools whose grammar is shown to the model, but not enforced.
@@ -89,13 +91,13 @@ class Toolbox:
         """The functions that the model must see from the start. Only a client's search can load a deferred one."""
         return self.functions.keys() - (self._deferred if SEARCH in self.functions else set())
 
-    def functions_of(self, tools: list[dict[str, Any]], namespace: str | None = None) -> Iterator[dict[str, Any]]:
-        """Yields the functions of tools that have been added."""
+    def definitions(self, tools: list[dict[str, Any]], namespace: str | None = None) -> Iterator[str]:
+        """Yields a line for each function of these tools, which must have been added."""
         for tool in tools:
             if tool["type"] == "namespace":
-                yield from self.functions_of(tool.get("tools", []), tool["name"])
-            elif function := self.functions.get(flat_name(str(tool.get("name", tool["type"])), namespace)):
-                yield function
+                yield from self.definitions(tool.get("tools", []), tool["name"])
+            elif (name := flat_name(str(tool.get("name", tool["type"])), namespace)) in self.functions:
+                yield self._definitions.write(name)
 
     def callee(self, name: str) -> Callee:
         """An unknown name is passed on as a function call, for the client to reject."""
@@ -160,7 +162,7 @@ class Toolbox:
                 else:
                     grammar = definition
         schema = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-        strict = bool(grammar) or "pattern" in text  # The parser then takes only a call that was enforced.
+        strict = bool(grammar) or "pattern" in text  # This makes the reply's grammar enforce the input.
         return {"parameters": schema | {"additionalProperties": False}, "strict": strict or None, GRAMMAR_KEY: grammar}
 
 
