@@ -9,8 +9,8 @@ from stoker.client.server import Client, ListedModel
 _TIERS = ("FABLE", "OPUS", "SONNET", "HAIKU")
 _CLOUDS = ("ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "BEDROCK", "FOUNDRY", "MANTLE", "VERTEX")
 _DEFAULT_TOOL_RESULT_TOKENS = 25_000
-# It compacts 13,000 tokens before the room for its output begins. In a smaller context than this, that leaves so little
-# beside its own prompt that it compacts again and again, and then gives up.
+# Claude Code compacts when only its output limit and 13,000 more tokens are free. In a smaller context than this, its
+# own prompt nearly reaches that point, so it compacts again and again, and then gives up.
 _MIN_CONTEXT_FOR_EARLY_COMPACTION = 65_536
 _SETTINGS = {
     # Web search and auto mode's safety check both run on Anthropic's servers.
