@@ -6,12 +6,14 @@ import re
 import uuid
 from pathlib import Path
 from typing import Annotated, Literal
+from unittest.mock import Mock
 
 import msgspec
 import pydantic
 import pytest
 
 from stoker import RequestError
+from stoker.generation.input.grammars.schemas import extract
 from stoker.generation.request.constraints import take_constraint
 from stoker.generation.request.types import Constraint
 from stoker.request_warnings import collect_warnings
@@ -218,3 +220,27 @@ def test_translation_cannot_multiply_a_schema():
     sets = {f"k{n}": {"type": "array", "uniqueItems": True, "items": BASE} for n in range(1000)}
     with pytest.raises(RequestError, match="limit"):
         family(MODEL).params(json_schema={"properties": sets, "$defs": {"base": {"enum": [c * 999 for c in "abcd"]}}})
+
+
+WORDS = [f"k{n}" for n in range(1500)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "base"),
+    [
+        ({"oneOf": [BASE] * 4000, "discriminator": {"propertyName": "t"}}, listing("t", required=WORDS)),
+        ({"oneOf": [BASE] * 4000, "discriminator": {"propertyName": "t"}}, {"$ref": "#/" + "a" * 1500}),
+        ({"prefixItems": [{"uniqueItems": True, "items": BASE}] * 4000}, {"enum": WORDS}),
+    ],
+)
+def test_many_references_to_a_large_schema_count_against_the_limit(schema, base):
+    with pytest.raises(RequestError, match="limit of 4,194,304"):
+        family(MODEL).params(json_schema=schema | {"$defs": {"base": base}})
+
+
+def test_arguments_with_the_same_schema_copy_its_root_once(monkeypatch):
+    monkeypatch.setattr("stoker.generation.input.grammars.arguments.extract", spy := Mock(wraps=extract))
+    items = {"type": "array", "items": {"$ref": "#"}}
+    lists = tool("f", **dict.fromkeys("abc", items))
+    family("qwen-xml").params(tools=[lists], tool_choice="required")
+    assert spy.call_count == 1

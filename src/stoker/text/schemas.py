@@ -1,5 +1,6 @@
 """Reads types, keys and references from a JSON Schema. Since clients send anything, no value is an error."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -85,8 +86,8 @@ def resolve(reference: Any, root: Schema) -> Any:
     return target
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
-    """Flattens `$ref`, `anyOf`, `oneOf` and `allOf`."""
+def branches(schema: Any, root: Schema, visit: Callable[[Schema], object] = len) -> list[Schema]:
+    """Flattens `$ref`, `anyOf`, `oneOf` and `allOf`. Calls `visit` with each schema that it reads."""
     found: list[Schema] = []
     pending = [schema]
     for _ in range(_MAX_STEPS):
@@ -94,7 +95,9 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             break
         if not isinstance(current := pending.pop(), dict):
             found.append({})
-        elif "type" in current:
+            continue
+        visit(current)
+        if "type" in current:
             found.append(current)
         elif "$ref" in current:
             pending.append(resolve(current["$ref"], root))

@@ -10,7 +10,7 @@ from stoker.generation.input.grammars.keywords import translate_keywords
 from stoker.generation.input.grammars.one_of import relax_one_of
 from stoker.generation.input.grammars.regexes import split_lookaheads
 from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, Unenforced, locate
-from stoker.generation.input.grammars.subschemas import add_condition, subschemas
+from stoker.generation.input.grammars.subschemas import Resolver, add_condition, subschemas
 from stoker.protocol.compilation import LimitError, check_length
 from stoker.request_warnings import warn
 from stoker.text.schemas import Schema, properties_of
@@ -31,12 +31,13 @@ _MAX_CONFLICTS = 4
 def adapt_schema(lark: CheckedLark, given: Schema, *, strict: bool) -> tuple[Schema, list[Unenforced]]:
     """Raises UnenforceableError if the schema is invalid, or if it is strict and cannot be enforced."""
     schema = _copy(given)
-    unenforced = translate_keywords(schema)
+    resolver = Resolver(schema, lark.spend)
+    unenforced = translate_keywords(resolver)
     if lark.complaint(schema):
         for path, part in subschemas(schema):
             unenforced += [Unenforced(keyword, path) for keyword in _relax(lark, part)]
     if "oneOf" in lark.complaint(schema):
-        unenforced += relax_one_of(schema)
+        unenforced += relax_one_of(resolver)
     if strict and (essential := next((one for one in unenforced if one.essential), None)):
         raise UnenforceableError(f"{essential}: it cannot be enforced, as strict demands")
     for _ in range(0 if strict else _MAX_CONFLICTS):

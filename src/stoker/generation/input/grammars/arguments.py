@@ -8,7 +8,7 @@ from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableE
 from stoker.generation.input.grammars.subschemas import COMBINATIONS
 from stoker.protocol.lark import ANYTHING, SPACE, Lark, escape
 from stoker.text.formats import CallFormat, Quoted, Tags
-from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, resolve, types_of
+from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, required_of, resolve, types_of
 
 _IGNORED = {"$schema", "$id", "$defs", "definitions"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -74,6 +74,7 @@ class _Arguments:
         self._root = tool.parameters
         self._strict = tool.strict
         self._steps = 0
+        self._json_rules: dict[str, str] = {}
         self._quoted_rules: dict[tuple[int, int], str] = {}
         self.unenforced: list[Unenforced] = []
 
@@ -121,7 +122,7 @@ class _Arguments:
 
     def _members(self, schema: Schema) -> list[tuple[str, Any, bool]]:
         """Returns each key, its schema, and whether it is required."""
-        required, extra = schema.get("required", []), schema.get("additionalProperties", True)
+        required, extra = dict.fromkeys(required_of(schema)), schema.get("additionalProperties", True)
         members = schema.get("properties", {})
         members = members | {key: extra for key in required if key not in members}
         return [(key, part, key in required) for key, part in members.items() if part is not False]
@@ -148,7 +149,9 @@ class _Arguments:
         return self._lark.text_through(pad + end, pattern, inside)
 
     def _json(self, option: Schema) -> str:
-        return self._lark.json(extract(option, self._root))
+        if (key := json.dumps(option)) not in self._json_rules:  # With a reference, `extract` copies the whole root.
+            self._json_rules[key] = self._lark.json(extract(option, self._root))
+        return self._json_rules[key]
 
     def _tags(self, tags: Tags, schema: Schema) -> str:
         lark = self._lark

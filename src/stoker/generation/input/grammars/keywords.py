@@ -5,9 +5,9 @@ from itertools import permutations
 from typing import Any
 
 from stoker.generation.input.grammars.schemas import UnenforceableError, Unenforced
-from stoker.generation.input.grammars.subschemas import COMBINATIONS, add_condition, listed_values, slots, subschemas
+from stoker.generation.input.grammars.subschemas import COMBINATIONS, Resolver, add_condition, slots, subschemas
 from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH
-from stoker.text.schemas import Schema, branches, properties_of, required_of, types_of
+from stoker.text.schemas import Schema, properties_of, required_of, types_of
 
 _MAX_UNIQUE = 4  # values whose 65 orders and subsets are listed
 _LARGEST_FLOAT = 1.79e308
@@ -46,16 +46,17 @@ _FORMAT_PATTERNS = {
 }
 
 
-def translate_keywords(root: Schema) -> list[Unenforced]:
-    """Changes `root` in place. A value of the wrong type is left for llguidance to refuse."""
+def translate_keywords(resolver: Resolver) -> list[Unenforced]:
+    """Changes the resolver's root in place. A value of the wrong type is left for llguidance to refuse."""
+    root = resolver.root
     unenforced = []
     has_ids = False
     growth = 0
     for path, schema in subschemas(root):
         has_ids |= "$id" in schema or "id" in schema
-        unenforced += [Unenforced(keyword, path, False) for keyword in _apply_annotations(schema, root)]
+        unenforced += [Unenforced(keyword, path, False) for keyword in _apply_annotations(schema, resolver)]
         copies_values = schema.keys() & {"propertyNames", "uniqueItems"}
-        unenforced += [Unenforced(keyword, path) for keyword in _remove_lacking(schema, root)]
+        unenforced += [Unenforced(keyword, path) for keyword in _remove_lacking(schema, resolver)]
         growth += len(json.dumps([schema.get("enum"), schema.get("allOf")])) if copies_values else 0
         if growth > MAX_GRAMMAR_LENGTH:
             raise UnenforceableError(f"it expands beyond the limit of {MAX_GRAMMAR_LENGTH:,} characters")
@@ -75,13 +76,13 @@ def translate_keywords(root: Schema) -> list[Unenforced]:
     return unenforced
 
 
-def _apply_annotations(schema: Schema, root: Schema) -> list[str]:
+def _apply_annotations(schema: Schema, resolver: Resolver) -> list[str]:
     """Removes the annotations. Returns those that describe a value in a way that is not enforced."""
     unenforced = ["contentSchema"] * (schema.get("contentSchema", True) not in _ANY)
     if schema.get("nullable") is True and isinstance(schema.get("type"), str):
         schema["type"] = [schema["type"], "null"]
     if isinstance(given := schema.get("discriminator"), dict) and isinstance(tag := given.get("propertyName"), str):
-        for option in _options(schema, root):  # pydantic needs the tag even where it has a default.
+        for option in _options(schema, resolver):  # pydantic needs the tag even where it has a default.
             if tag in properties_of(option) and tag not in required_of(option):
                 option["required"] = [*required_of(option), tag]
     if isinstance(name := schema.get("format"), str) and name not in _NATIVE_FORMATS:
@@ -96,26 +97,26 @@ def _apply_annotations(schema: Schema, root: Schema) -> list[str]:
     return unenforced
 
 
-def _remove_lacking(schema: Schema, root: Schema) -> list[str]:
+def _remove_lacking(schema: Schema, resolver: Resolver) -> list[str]:
     """Returns the keywords that asked for something, and have no exact translation."""
     unenforced = []
     for keyword in [keyword for keyword in schema if keyword in _LACKING]:
         kind, neutral = _LACKING[keyword]
         value = schema.pop(keyword)
         applies = value not in neutral and (kind is None or kind in types_of(schema))
-        if applies and not _translate(keyword, value, schema, root):
+        if applies and not _translate(keyword, value, schema, resolver):
             unenforced.append(keyword)
     for keyword in _MODIFIERS:
         schema.pop(keyword, None)
     return unenforced
 
 
-def _translate(keyword: str, value: Any, schema: Schema, root: Schema) -> bool:
+def _translate(keyword: str, value: Any, schema: Schema, resolver: Resolver) -> bool:
     """Adds what llguidance can enforce in the keyword's place, and returns whether that is all of it."""
     if keyword == "propertyNames":
-        return _restrict_names(schema, value, root)
+        return _restrict_names(schema, value, resolver)
     if keyword == "uniqueItems":
-        return _list_unique_arrays(schema, root)
+        return _list_unique_arrays(schema, resolver)
     if keyword == "if":
         return schema.get("then", True) in _ANY and schema.get("else", True) in _ANY
     if keyword == "contains" and schema.get("minContains") != 0:
@@ -126,17 +127,17 @@ def _translate(keyword: str, value: Any, schema: Schema, root: Schema) -> bool:
     return False
 
 
-def _restrict_names(schema: Schema, names: Any, root: Schema) -> bool:
-    options = branches(names, root)
+def _restrict_names(schema: Schema, names: Any, resolver: Resolver) -> bool:
+    options = resolver.branches(names)
     if len(options) != 1 or names is False:
-        values = listed_values(names, root)
+        values = resolver.listed_values(names)
         rule: Schema = {"enum": values} if values is not None else {"anyOf": options}
     else:
         rule = {key: value for key, value in options[0].items() if key not in _ANNOTATIONS and key != "type"}
     if "format" in rule and ("pattern" in rule or str(rule["format"]) in (*_FORMAT_PATTERNS, *_FREE_FORMATS)):
         rule.setdefault("pattern", _FORMAT_PATTERNS.get(str(rule.pop("format")), ""))
     keys: Schema = {}
-    if (values := listed_values(rule, root)) is not None:
+    if (values := resolver.listed_values(rule)) is not None:
         rule.pop("const" if "const" in rule else "enum")
         keys = {"properties": dict.fromkeys(map(str, values), True)}  # pydantic lists an IntEnum's keys as numbers.
     elif "patternProperties" in schema:  # llguidance cannot intersect two patterns for keys.
@@ -151,10 +152,10 @@ def _restrict_names(schema: Schema, names: Any, root: Schema) -> bool:
     return not rule
 
 
-def _list_unique_arrays(schema: Schema, root: Schema) -> bool:
+def _list_unique_arrays(schema: Schema, resolver: Resolver) -> bool:
     if schema.get("maxItems") in (0, 1):
         return True
-    values = None if "prefixItems" in schema else listed_values(schema.get("items", True), root)
+    values = None if "prefixItems" in schema else resolver.listed_values(schema.get("items", True))
     if values is None:
         return False
     if len(values) > _MAX_UNIQUE or schema.get("type") != "array" or "enum" in schema:
@@ -165,6 +166,6 @@ def _list_unique_arrays(schema: Schema, root: Schema) -> bool:
     return True
 
 
-def _options(schema: Schema, root: Schema) -> list[Schema]:
+def _options(schema: Schema, resolver: Resolver) -> list[Schema]:
     parts = schema.get("oneOf") or schema.get("anyOf")
-    return [option for part in parts for option in branches(part, root)] if isinstance(parts, list) else []
+    return [option for part in parts for option in resolver.branches(part)] if isinstance(parts, list) else []

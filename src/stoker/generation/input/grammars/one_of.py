@@ -3,14 +3,14 @@
 from typing import Any
 
 from stoker.generation.input.grammars.schemas import Unenforced
-from stoker.generation.input.grammars.subschemas import add_condition, listed_values, subschemas
-from stoker.text.schemas import Schema, branches, properties_of, required_of, types_of
+from stoker.generation.input.grammars.subschemas import Resolver, add_condition, subschemas
+from stoker.text.schemas import Schema, properties_of, required_of, types_of
 
 
-def relax_one_of(root: Schema) -> list[Unenforced]:
-    """Changes `root` in place. Returns each `oneOf` whose parts may overlap, since `anyOf` allows more there."""
-    found = [(path, schema) for path, schema in subschemas(root) if isinstance(schema.get("oneOf"), list)]
-    unenforced = [Unenforced("oneOf", path) for path, schema in found if not _has_exclusive_options(schema, root)]
+def relax_one_of(resolver: Resolver) -> list[Unenforced]:
+    """Changes the resolver's root in place. Returns each `oneOf` whose parts may overlap, which `anyOf` allows."""
+    found = [(path, schema) for path, schema in subschemas(resolver.root) if isinstance(schema.get("oneOf"), list)]
+    unenforced = [Unenforced("oneOf", path) for path, schema in found if not _has_exclusive_options(schema, resolver)]
     for _, schema in found:
         options = schema.pop("oneOf")
         if schema.setdefault("anyOf", options) is not options:
@@ -18,12 +18,12 @@ def relax_one_of(root: Schema) -> list[Unenforced]:
     return unenforced
 
 
-def _has_exclusive_options(schema: Schema, root: Schema) -> bool:
+def _has_exclusive_options(schema: Schema, resolver: Resolver) -> bool:
     """True if no value can match two parts of `oneOf`, because their types differ or a required key's values do."""
-    parts = [branches(part, root) for part in schema["oneOf"]]
+    parts = [resolver.branches(part) for part in schema["oneOf"]]
     if _are_disjoint([{kind for option in part for kind in types_of(option)} for part in parts]):
         return True
-    return any(_are_disjoint([_tag_values(part, tag, root) for part in parts]) for tag in _tags(parts))
+    return any(_are_disjoint([_tag_values(part, tag, resolver) for part in parts]) for tag in _tags(parts))
 
 
 def _tags(parts: list[list[Schema]]) -> set[str]:
@@ -33,8 +33,8 @@ def _tags(parts: list[list[Schema]]) -> set[str]:
     return set.intersection(*(set(required_of(option)) for option in options))
 
 
-def _tag_values(part: list[Schema], tag: str, root: Schema) -> set[str] | None:
-    lists = [listed_values(properties_of(option).get(tag), root) for option in part]
+def _tag_values(part: list[Schema], tag: str, resolver: Resolver) -> set[str] | None:
+    lists = [resolver.listed_values(properties_of(option).get(tag)) for option in part]
     return None if None in lists else {repr(value) for values in lists for value in values or ()}
 
 

@@ -58,14 +58,18 @@ class CheckedLark(Lark):
     def complaint(self, schema: Schema, *, trial: bool = False) -> str:
         """Returns why llguidance refuses the schema, or "". A `trial` has a minimum cost, which bounds their number."""
         if (text := json.dumps(limit_whitespace(schema))) not in self._complaints:
-            self._checked_length += max(len(text), _MIN_TRIAL_COST * trial)
-            if self._checked_length > _MAX_CHECKED:
-                raise LimitError(f"its schemas expand beyond the limit of {_MAX_CHECKED:,} characters")
+            self.spend(max(len(text), _MIN_TRIAL_COST * trial))
             try:
                 self._complaints[text] = _compile(text)
             except LimitError as error:
                 raise UnenforceableError(str(error)) from None
         return self._complaints[text]
+
+    def spend(self, length: int) -> None:
+        """Counts characters of schemas against the request's limit."""
+        self._checked_length += length
+        if self._checked_length > _MAX_CHECKED:
+            raise LimitError(f"its schemas expand beyond the limit of {_MAX_CHECKED:,} characters")
 
 
 def extract(part: Any, root: Schema) -> Schema:

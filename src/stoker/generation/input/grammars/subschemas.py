@@ -1,6 +1,6 @@
-"""Walks the subschemas of a JSON schema."""
+"""Walks the subschemas of a JSON schema, and follows its references."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stoker.text.schemas import Schema, branches, resolve
@@ -9,6 +9,36 @@ COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _MAPS = ("properties", "patternProperties")
 _ITEMS = ("items", "prefixItems", "additionalItems")
 _MAX_PATH = 256
+
+
+class Resolver:
+    """Follows references. Many can lead to one large schema, so `spend` gets the size of each schema that is read."""
+
+    def __init__(self, root: Schema, spend: Callable[[int], None]) -> None:
+        self.root = root
+        self._spend = spend
+
+    def branches(self, schema: Any) -> list[Schema]:
+        return branches(schema, self.root, lambda visited: self._spend(_size(visited)))
+
+    def listed_values(self, schema: Any) -> list[Any] | None:
+        """Returns the values among which a schema chooses, or None unless it lists them."""
+        values: list[Any] = []
+        for option in () if schema is False else self.branches(schema):
+            if "const" in option:
+                values.append(option["const"])
+            elif isinstance(option.get("enum"), list):
+                values += option["enum"]
+            elif option.get("type") in ("boolean", "null"):
+                values += [True, False] if option["type"] == "boolean" else [None]
+            else:
+                return None
+        return values
+
+
+def _size(schema: Schema) -> int:
+    """Estimates the characters in a schema without its subschemas."""
+    return sum(len(key) + (len(value) if isinstance(value, str | list) else 0) for key, value in schema.items())
 
 
 def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
@@ -37,21 +67,6 @@ def slots(schema: Schema) -> Iterator[tuple[str, Any, Any]]:
             yield from ((f"{keyword}/{key}", value, key) for key in value)
         elif isinstance(value, dict):
             yield keyword, schema, keyword
-
-
-def listed_values(schema: Any, root: Schema) -> list[Any] | None:
-    """Returns the values among which a schema chooses, or None unless it lists them."""
-    values: list[Any] = []
-    for option in () if schema is False else branches(schema, root):
-        if "const" in option:
-            values.append(option["const"])
-        elif isinstance(option.get("enum"), list):
-            values += option["enum"]
-        elif option.get("type") in ("boolean", "null"):
-            values += [True, False] if option["type"] == "boolean" else [None]
-        else:
-            return None
-    return values
 
 
 def add_condition(schema: Schema, condition: Schema) -> None:
