@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from stoker.request_warnings import collect_warnings
-from stoker.text.simple_schemas import MAX_SIZE
+from stoker.text.simple_schemas import MAX_SIZE, Simplifier, TooComplexError
 from tests.text.families import ADD, QUESTION, REAL, Family, exchange, past_call, tool
 from tests.text.quirks import ALL, model_of
 
@@ -180,6 +180,12 @@ def test_a_schema_that_is_too_complex_to_expand_is_added_as_it_is(width):
     text = model_of("channels").render(QUESTION, tools=[function(parameters)])
     assert json.dumps(parameters) in text
     assert len(text) < MAX_SIZE // 64
+
+
+@pytest.mark.parametrize("odd", [{"items": "x" * (MAX_SIZE // 4)}, {"properties": ["x" * (MAX_SIZE // 4)]}])
+def test_a_value_of_the_wrong_type_counts_against_the_limit_on_expansion(odd):
+    with pytest.raises(TooComplexError):
+        Simplifier().simplify({"anyOf": [{"$ref": "#/$defs/odd"}] * 5, "$defs": {"odd": odd}})
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if name not in (*OWN_NOTATION, "content-only")])

@@ -33,17 +33,17 @@ class Simplifier:
         """`path` has an entry for each enclosing schema: the reference that led to it, or an empty string."""
         schema = schema if isinstance(schema, dict) else {}
         own = {key: value for key, value in schema.items() if _informs(key, value)}
-        plain = {key: value for key, value in own.items() if key not in _NESTED}
-        self._spend(plain, len(path))
+        nested = [key for key in own if _holds_schemas(key, own[key])]
+        self._spend({key: own[key] for key in own if key not in nested}, len(path))
         inner = (*path, "")
-        if isinstance(properties := own.get("properties"), dict):
-            self._spend(list(properties), len(path))
-            own["properties"] = {name: self._simplify(one, inner) for name, one in properties.items()}
-        for key in _NESTED[1:]:
-            if isinstance(value := own.get(key), dict):
-                own[key] = self._simplify(value, inner)
-            elif isinstance(value, list):
-                own[key] = [self._simplify(one, inner) for one in value]
+        for key in nested:
+            if key == "properties":
+                self._spend(list(own[key]), len(path))
+                own[key] = {name: self._simplify(one, inner) for name, one in own[key].items()}
+            elif isinstance(own[key], dict):
+                own[key] = self._simplify(own[key], inner)
+            else:
+                own[key] = [self._simplify(one, inner) for one in own[key]]
         if "const" in own:
             own["enum"] = [own.pop("const")]
         if isinstance(own.get("enum"), list) and "type" not in own:
@@ -67,6 +67,10 @@ class Simplifier:
             self._size += _SCHEMA_SIZE + len(json.dumps(value, ensure_ascii=False))
         if self._size > MAX_SIZE or depth > _MAX_DEPTH:
             raise TooComplexError
+
+
+def _holds_schemas(key: str, value: Any) -> bool:
+    return key in _NESTED and (isinstance(value, dict) or (isinstance(value, list) and key != "properties"))
 
 
 def _informs(key: str, value: Any) -> bool:
