@@ -5,6 +5,7 @@ import pytest
 from stoker import RequestError
 from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.request.types import Chat
+from stoker.text import history
 from stoker.text.history import with_results
 from tests.text.families import ADD, EVERY, PUT, QUESTION, Family, exchange, family, past_call, template
 
@@ -159,3 +160,12 @@ def test_a_deferred_tool_can_be_called_and_leaves_the_prompt_as_it_was(name):
     assert text == chat_format.prepare(Chat(messages=QUESTION, tools=[ADD]))[0]
     assert list(config.tools) == ["put", "add"]
     assert chat_format.prepare(Chat(messages=QUESTION, tools=[PUT], deferred_tools=["put"]))[1].calls == config.calls
+
+
+@pytest.mark.parametrize("before", [QUESTION, [*QUESTION, say("assistant", "Yes.")]])
+def test_joining_many_system_messages_is_linear(before, monkeypatch):
+    join, joined = history.join, []
+    monkeypatch.setattr(history, "join", lambda *texts: joined.extend(texts) or join(*texts))
+    text = Family(STRICT).render([*before, *[say("system", "Note.")] * 100])
+    assert text.count("Note.") == 100
+    assert sum(map(len, joined)) < 4 * len(text)

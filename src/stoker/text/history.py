@@ -154,7 +154,8 @@ def _place_instructions(messages: list[Message], capabilities: TemplateCapabilit
     """Merges a system or developer message into its neighbour if the template would reject, drop or move it."""
     leading = _leading_instructions(messages)
     placed: list[Message] = []
-    waiting = ""  # for the next user or tool message
+    waiting: list[str] = []  # texts for the next user or tool message
+    appended: dict[int, list[str]] = defaultdict(list)  # texts for a placed message, by its index
     if len(leading) > 1 and "system" not in capabilities.late_roles:
         messages = [leading[0] | {"content": join(*(one["content"] for one in leading))}, *messages[len(leading) :]]
     for index, message in enumerate(messages):
@@ -163,17 +164,19 @@ def _place_instructions(messages: list[Message], capabilities: TemplateCapabilit
             if kept := _kept_role(role, index == 0, capabilities):
                 placed.append(message | {"role": kept})
             elif placed and placed[-1]["role"] in ("user", "tool"):
-                placed[-1] = placed[-1] | {"content": join(placed[-1]["content"], message["content"])}
-            else:
-                waiting = join(waiting, message["content"])
+                appended[len(placed) - 1].append(message["content"])
+            elif message["content"]:
+                waiting.append(message["content"])
             continue
         if waiting and role == "assistant":
-            placed.append({"role": "user", "content": waiting})
+            placed.append({"role": "user", "content": join(*waiting)})
         elif waiting:
-            message = message | {"content": join(waiting, message["content"])}
+            message = message | {"content": join(*waiting, message["content"])}
         placed.append(message)
-        waiting = ""
-    return [*placed, {"role": "user", "content": waiting}] if waiting else placed
+        waiting = []
+    for index, texts in appended.items():
+        placed[index] = placed[index] | {"content": join(placed[index]["content"], *texts)}
+    return [*placed, {"role": "user", "content": join(*waiting)}] if waiting else placed
 
 
 def _kept_role(role: str, first: bool, capabilities: TemplateCapabilities) -> str | None:
