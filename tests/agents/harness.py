@@ -39,7 +39,7 @@ _REASONING = f"<think>\n{'I must look closely. ' * 15}\n</think>\n\n"
 
 @dataclass
 class Recorded:
-    side: bool  # It asks for a title or a summary.
+    is_title_or_summary: bool
     prompt: str = field(repr=False)
     system_tokens: int  # The system prompt and the tools.
     prompt_tokens: int
@@ -116,5 +116,5 @@ class Sandbox:
         output = process.stdout + process.stderr
         assert (process.returncode, _ANSWER in process.stdout) == (0, True), output + self.server.log
         assert set(re.findall(r" error=(\w+)", self.server.log)) <= {"context_length_exceeded"}, self.server.log
-        assert sum(not request.side for request in requests) == len(replies), requests
+        assert sum(not request.is_title_or_summary for request in requests) == len(replies), requests
         return requests

@@ -37,7 +37,7 @@ def session(agent, model, folder):
             (other := sandbox.folder / "other").mkdir()
             assert_system_prompt_cached(*sandbox.turn(start, [], other))
 
-    first = [request for request in first if not request.side]
+    first = [request for request in first if not request.is_title_or_summary]
     assert first[0].prompt_tokens == pytest.approx(AGENTS[agent].prompt_tokens, rel=0.2), first[0]
     assert "In chapter0, the owl" in first[1].prompt
     assert not any(request.warnings for request in first), first
@@ -47,7 +47,7 @@ def session(agent, model, folder):
     if agent == "codex":
         assert (project / "added.txt").read_text() == "A new line.\n"
 
-    compaction = next(index for index, request in enumerate(third) if request.side)
+    compaction = next(index for index, request in enumerate(third) if request.is_title_or_summary)
     before, after = third[compaction - 1], third[compaction + 1]
     assert_warm(first + second + third[:compaction])
     assert before.prompt_tokens > max(context * 0.6, after.prompt_tokens), third

@@ -27,7 +27,9 @@ def session(agent, model, folder):
 
     assert not requests[0].warnings, requests
     assert any("In chapter0, the owl" in request.prompt for request in requests)
-    assert sum(request.side for request in requests[2:]) in (1, 2), requests  # The first two may ask for a title.
+    assert sum(request.is_title_or_summary for request in requests[2:]) in (1, 2), (
+        requests
+    )  # The first two may ask for a title.
     assert (project / "added.txt").exists() == (agent == "codex")
 
 

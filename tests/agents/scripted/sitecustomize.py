@@ -17,7 +17,7 @@ def force(logits, _prompt, output, params):
     return logits
 
 
-def side_reply(chat):
+def title_or_summary(chat):
     """Answers a request for a title or a summary. Only Claude Code's has tools, and it asks for a tag."""
     if not chat.tools:
         return "Some notes."
@@ -35,12 +35,16 @@ if "serve" in sys.orig_argv:
 
     def submit(self, request, *, transform=None, **options):
         chat, processor = request.prompt, self.input_processor
-        side = side_reply(chat)
-        file = None if side else min(folder.glob("*.reply"))
-        ids = processor.tokenizer.encode((side or file.read_text()) + "</s>")
+        fixed_reply = title_or_summary(chat)
+        file = None if fixed_reply else min(folder.glob("*.reply"))
+        ids = processor.tokenizer.encode((fixed_reply or file.read_text()) + "</s>")
         opening = replace(chat, messages=[chat.messages[0], {"role": "user", "content": "?"}])
         with collect_warnings():
-            line = {"side": bool(side), "prompt": processor.render(chat), "system_tokens": processor.count(opening)}
+            line = {
+                "is_title_or_summary": bool(fixed_reply),
+                "prompt": processor.render(chat),
+                "system_tokens": processor.count(opening),
+            }
 
         def record(frame):
             if frame.last:
