@@ -7,7 +7,7 @@ Markers have the whitespace of the family's template. A grammar requires it exac
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -66,7 +66,7 @@ class Quoted(Struct, frozen=True):
 Header = tuple[str | ToolName | Filler, ...]
 
 
-class CallFormat(Struct, frozen=True):
+class CallFormat(Struct, frozen=True, dict=True):
     """Calls are `start` CALL (`separator` CALL)* `end`, and a CALL is one of `headers`, the arguments, and `tail`."""
 
     headers: tuple[Header, ...]
@@ -77,14 +77,14 @@ class CallFormat(Struct, frozen=True):
     end: str = ""
     parallel: bool = True
 
-    @property
+    @cached_property
     def triggers(self) -> tuple[str, ...]:
         """The markers that can start a call. Without any, a call is recognized only at the start of a reply."""
         openings = [self.start] if self.start else [head[0] for head in self.headers if head]
         texts = [text for text in openings if isinstance(text, str)]
         return tuple(dict.fromkeys("".join(text.partition(marker_parts(text)[0])[:2]) for text in texts))
 
-    @property
+    @cached_property
     def unopened(self) -> "CallFormat | None":
         """The format that a model writes when it omits the trigger. Harmony's headers are triggers by themselves."""
         if len(self.triggers) != 1:
@@ -95,7 +95,7 @@ class CallFormat(Struct, frozen=True):
         first = str(first).removeprefix(self.triggers[0]).lstrip()
         return replace(self, headers=((first, *rest) if first else tuple(rest),), parallel=False)
 
-    @property
+    @cached_property
     def header_triggers(self) -> tuple[str, ...]:
         """The markers that can start a call's header, with or without the trigger."""
         return self.triggers + (self.unopened.triggers if self.unopened else ())
