@@ -58,7 +58,7 @@ class Lark:
     def text_through(
         self, marker: str, pattern: str = ANYTHING, unless: list[str] | None = None, *, lazy: bool = True
     ) -> str:
-        """Matches text that fits `pattern`, up to and including the first `marker`, or any `marker` if not `lazy`."""
+        """Matches text that fits `pattern`, and then `marker`. If `lazy`, the first marker ends the text."""
         plain = self._splitter.split(marker)[0]
         return self._ended(self.terminal(pattern + escape(plain), unless), marker.removeprefix(plain), lazy)
 
@@ -68,14 +68,14 @@ class Lark:
         return self._ended(self.rule(f"{terminal} {self.text(plain)}", "TEXT"), marker.removeprefix(plain), True)
 
     def _ended(self, text: str, rest: str, lazy: bool) -> str:
-        """`rest` is the marker from its first control token, which ends any text."""
+        """`rest` is the marker's part from its first control token on. Such a token ends any text, lazy or not."""
         return self.rule(text, "lazy", "[lazy]") if lazy and not rest else f"{text} {self.marker(rest)}".rstrip()
 
     def json(self, schema: dict[str, Any]) -> str:
         return self.rule(f"%json {json.dumps(limit_whitespace(schema))}")
 
     def free_json_object(self) -> str:
-        """Also allows deep indentation, and `\\u` escapes for any character."""
+        """Matches any object. Unlike `json`, it allows deep indentation, and `\\u` escapes for any character."""
         return self.rule(f"%json {json.dumps({'type': 'object', 'x-guidance': _FREE_JSON_OPTIONS})}")
 
 

@@ -35,17 +35,17 @@ _PREFIXES = {
 }
 
 
-class Call(NamedTuple):
+class CallContext(NamedTuple):
     """What a reader needs to know about the call that it is in."""
 
     fmt: CallFormat
     tool: Tool
     repairs_markers: bool
-    ends_here: Callable[[], Parsing[bool]]  # looks ahead, without moving the cursor
+    ends_here: Callable[[], Parsing[bool]]  # whether the call ends at the cursor, which it does not move
 
 
 class TagReader:
-    def __init__(self, cursor: Cursor, out: JsonWriter, tags: Tags, call: Call) -> None:
+    def __init__(self, cursor: Cursor, out: JsonWriter, tags: Tags, call: CallContext) -> None:
         self._cursor = cursor
         self._out = out
         self._tags = tags
@@ -127,10 +127,10 @@ class TagReader:
         ends = (self._tags.pad + self._end, self._end)
         starts = (marker_parts(self._tags.key)[0], *marker_parts(fmt.tail), *fmt.header_triggers)
         others = (*starts, *(self._newline + one for one in starts), *(end[:-1] for end in ends))
-        ends_here = partial(self._ends_here, self._cursor.position)
+        ends_here = partial(self._value_ends_here, self._cursor.position)
         return _bare_text(self._cursor, sink, ends, others if self._call.repairs_markers else (), ends_here)
 
-    def _ends_here(self, start: int) -> Parsing[bool]:
+    def _value_ends_here(self, start: int) -> Parsing[bool]:
         """Whether the value from `start` ends here, without a closing tag or with one like `</parameter/>`."""
         cursor = self._cursor
         begins_line = bool((yield from cursor.take(self._newline)))
@@ -145,16 +145,16 @@ class TagReader:
                 return False
         text = cursor.since(start)
         tag = _LAST_TAG.search(text)
-        closes_nothing = tag is not None and b"<" + tag[1] not in text[: tag.start()]
-        if damaged and not closes_nothing:
+        is_unmatched = tag is not None and b"<" + tag[1] not in text[: tag.start()]
+        if damaged and not is_unmatched:
             return False
-        # Such a tag may stand for the closing tag, and the value may have swallowed an argument.
-        self._out.ambiguous |= (closes_nothing and not damaged) or cursor.encode(self._tags.key) in text
+        # An unmatched last tag may be a misspelled closing tag, and an argument's tag in the value may be real.
+        self._out.ambiguous |= (is_unmatched and not damaged) or cursor.encode(self._tags.key) in text
         self._out.slips.add("a missing closing marker")
         return True
 
     def _is_new_argument(self, begins_line: bool) -> Parsing[bool]:
-        """A tag counts only if the schema lists its key, the key is new, and the tag is not in the middle of a line."""
+        """Whether an argument's tag comes next. Its key must be new and listed, and it must not be in mid-line."""
         if not (yield from self._cursor.accept(self._tags.key)):
             return False
         key, marker = yield from self._key()
@@ -167,7 +167,7 @@ class TagReader:
 class QuotedReader(JsonReader):
     """Also accepts plain JSON, so that a grammar can fall back on JSON for any part of a schema."""
 
-    def __init__(self, cursor: Cursor, out: JsonWriter, syntax: Quoted, call: Call) -> None:
+    def __init__(self, cursor: Cursor, out: JsonWriter, syntax: Quoted, call: CallContext) -> None:
         super().__init__(cursor, out)
         self._quote = syntax.quote
         self._call = call
@@ -227,9 +227,11 @@ class QuotedReader(JsonReader):
 
     def _text(self, is_argument: bool, sink: Sink) -> Parsing[bool]:
         others = (",", "}") if is_argument and self._call.repairs_markers else ()
-        return _bare_text(self._cursor, sink, (self._quote,), others, partial(self._ends_here, self._cursor.position))
+        return _bare_text(
+            self._cursor, sink, (self._quote,), others, partial(self._value_ends_here, self._cursor.position)
+        )
 
-    def _ends_here(self, start: int) -> Parsing[bool]:
+    def _value_ends_here(self, start: int) -> Parsing[bool]:
         """Whether the string from `start` ends here, without its closing quote."""
         if not (yield from self._cursor.lookahead(self._is_after_argument())):
             return False
@@ -256,7 +258,7 @@ def _bare_string(out: JsonWriter, read_text: Callable[[Sink], Parsing[bool]]) ->
 def _bare_text(
     cursor: Cursor, sink: Sink, ends: tuple[str, ...], others: tuple[str, ...], ends_here: Callable[[], Parsing[bool]]
 ) -> Parsing[bool]:
-    """Consumes text through one of `ends`, or up to one of `others` at which `ends_here` says that it ends."""
+    """Consumes text through one of `ends`, or up to one of `others` for which `ends_here` is true."""
     while (yield from cursor.until((*ends, *others), sink)):
         start = cursor.position
         if (yield from cursor.take(*ends)) or (yield from ends_here()):

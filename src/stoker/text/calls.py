@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from stoker.text.arguments import MAX_LOOKAHEAD, MAX_NAME, Call, QuotedReader, TagReader
+from stoker.text.arguments import MAX_LOOKAHEAD, MAX_NAME, CallContext, QuotedReader, TagReader
 from stoker.text.cursor import Cursor, Parsing
 from stoker.text.envelope import EnvelopeReader
 from stoker.text.formats import CallFormat, Envelope, Header, Quoted, Tags, ToolName, marker_parts
@@ -22,7 +22,7 @@ class ParserEvent(NamedTuple):
     """A `call` event's data is the tool's name. The `arguments` events that follow belong to that call.
 
     After them, a `repaired` event lists the call's slips, or an `invalid` one says that its arguments do not parse.
-    A `dropped` event has a marker that was left out of the content.
+    A `dropped` event's data is a marker that was left out of the content.
     """
 
     kind: Literal["reasoning", "text", "call", "arguments", "repaired", "invalid", "dropped"]
@@ -47,9 +47,10 @@ class CallParser:
         self._single = single
         self._emit: Emit = len
         self._out = JsonWriter()
-        self._tool: Tool | None = None  # that of the current call, once it is open
+        self._tool: Tool | None = None  # set once the current call has been emitted
         self._count = 0
-        self._outside_grammar = False  # a grammar took a call's markers for text, so it enforces no schema from there
+        # True once a repair has found a call where the grammar saw text. The grammar may not enforce later calls.
+        self._left_grammar = False
         self.complete = True  # whether the last call was valid
 
     def read(self, emit: Emit) -> Parsing[bool]:
@@ -75,7 +76,7 @@ class CallParser:
             return False
         for event in held:
             emit(event)
-        self._outside_grammar |= found and not (self._tool and self._tool.strict)
+        self._left_grammar |= found and not (self._tool and self._tool.strict)
         return found
 
     def _calls(self, emit: Emit, fmt: CallFormat, slips: set[Slip]) -> Parsing[bool]:
@@ -112,10 +113,10 @@ class CallParser:
             return False
         if complete and not isinstance(syntax, Tags):
             yield from self._skip_extra_brackets()
-            self._out.ambiguous |= yield from cursor.lookahead(self._json_goes_on())
+            self._out.ambiguous |= yield from cursor.lookahead(self._more_json_follows())
         yield from cursor.close(fmt.tail)
         if complete and isinstance(syntax, Tags):
-            self._out.ambiguous |= yield from cursor.lookahead(self._tags_go_on(syntax))
+            self._out.ambiguous |= yield from cursor.lookahead(self._more_tags_follow(syntax))
         yield from self._close(self._tool, complete)
         return True
 
@@ -140,7 +141,7 @@ class CallParser:
                 call = call._replace(data=name)
             else:
                 start = cursor.position
-                # Filler must not take in arguments or the next call. Only harmony's triggers can occur in it.
+                # Filler ends before arguments or another call. Harmony's filler can contain its own triggers.
                 triggers = self._fmt.header_triggers if self._fmt.unopened else ()
                 ends = (marker_parts(str(header[index + 1]))[0], "{", *triggers)
                 if not (yield from cursor.until(ends, limit=MAX_NAME)):
@@ -175,9 +176,9 @@ class CallParser:
         return bool((yield from self._cursor.peek(*(marker_parts(marker)[0] for marker in openings))))
 
     def _open(self, call: ParserEvent) -> bool:
-        """Refuses a call of a strict tool that no grammar has enforced."""
+        """Emits the call's name. Returns False instead if the tool is strict and no grammar has enforced the call."""
         tool = self._tool_named(call)
-        if tool.strict and (self._outside_grammar or (self._out.slips and not self._fmt.has_name_tag)):
+        if tool.strict and (self._left_grammar or (self._out.slips and not self._fmt.has_name_tag)):
             return False
         self._tool = tool
         self._count += 1
@@ -192,7 +193,7 @@ class CallParser:
 
     def _arguments(self, tool: Tool) -> Parsing[bool]:
         cursor, out, syntax = self._cursor, self._out, self._fmt.arguments
-        call = Call(self._fmt, tool, self._repairs_markers and not tool.strict, self._ends_here)
+        call = CallContext(self._fmt, tool, self._repairs_markers and not tool.strict, self._call_ends_here)
         if isinstance(syntax, Tags):
             return (yield from TagReader(cursor, out, syntax, call).read())
         reader = QuotedReader(cursor, out, syntax, call) if isinstance(syntax, Quoted) else JsonReader(cursor, out)
@@ -206,7 +207,7 @@ class CallParser:
         out.slips.add("a missing brace")
         return True
 
-    def _ends_here(self) -> Parsing[bool]:
+    def _call_ends_here(self) -> Parsing[bool]:
         """Whether only closing markers come next, and then the end of the reply or another call."""
         return self._cursor.lookahead(self._read_to_next_call())
 
@@ -227,10 +228,10 @@ class CallParser:
         # If a value closes before another opens, then that call was only quoted in the value.
         yield from cursor.until((opening, closing), limit=MAX_LOOKAHEAD)
         found = bool((yield from cursor.peek(opening))) or not ((yield from cursor.next_byte()) or cursor.cut)
-        self._outside_grammar |= found
+        self._left_grammar |= found
         return found
 
-    def _tags_go_on(self, tags: Tags) -> Parsing[bool]:
+    def _more_tags_follow(self, tags: Tags) -> Parsing[bool]:
         """Whether an argument's tag follows the call, as when a value has quoted the call's closing markers."""
         cursor, fmt, inner = self._cursor, self._fmt, (tags.key, tags.end.strip())
         yield from cursor.skip_space()
@@ -244,7 +245,7 @@ class CallParser:
         while (yield from cursor.accept("}")) or (self._fmt.end[:1] != "]" and (yield from cursor.accept("]"))):
             self._out.slips.add("an extra bracket")
 
-    def _json_goes_on(self) -> Parsing[bool]:
+    def _more_json_follows(self) -> Parsing[bool]:
         """Whether more JSON follows the call, as when a stray quote or brace has ended it too early."""
         cursor, fmt = self._cursor, self._fmt
         markers = (fmt.start, fmt.tail, fmt.end, *(str(part) for head in fmt.headers for part in head))
@@ -259,7 +260,7 @@ class CallParser:
         return bool((yield from cursor.peek("}")))
 
     def _close(self, tool: Tool, complete: bool) -> Parsing[None]:
-        """Sends the last brace if the arguments have one reading. For a strict tool, that is its grammar's."""
+        """Sends the last brace if the arguments are unambiguous. A strict tool's are, since a grammar enforced them."""
         cursor, out = self._cursor, self._out
         arguments = None
         with suppress(ValueError):

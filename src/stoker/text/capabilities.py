@@ -12,7 +12,7 @@ from stoker.text.parser import ParserConfig, ReplyParser
 from stoker.text.schemas import Schema, Tool
 from stoker.text.template import ChatTemplate, Message
 
-INLINE = "inline"  # not a field: the reasoning stands in the content, between its markers
+INLINE = "inline"  # In place of a field's name, this means that reasoning is in the content, between its markers.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "content")
 # The variables with which templates keep the reasoning of earlier turns.
 _KEEP_REASONING = {
@@ -62,7 +62,7 @@ class TemplateCapabilities:
 
     @cached_property
     def prints_bare_schemas(self) -> bool:
-        """Whether that also holds for a schema without `properties`."""
+        """Like `prints_schemas`, for a schema without `properties`."""
         return self._with_schema(_UNUSUAL).count("SAMPLEKEY") >= 3
 
     @cached_property
@@ -73,7 +73,7 @@ class TemplateCapabilities:
         return "SAMPLECOUNT" in one and one != other
 
     @cached_property
-    def without_arguments(self) -> str:
+    def prompt_without_arguments(self) -> str:
         return self.render_arguments({})
 
     def render_arguments(self, properties: Schema) -> str:
@@ -99,7 +99,7 @@ class TemplateCapabilities:
 
     @cached_property
     def described_format(self) -> CallFormat | None:
-        """The JSON format that the tools' prompt asks for, if the template itself renders no calls."""
+        """The JSON call format that the template's instructions describe, if it renders no calls itself."""
         text = self._try([_sample("user")], _TOOLS) if self.shows_tools and not self.shows_calls else ""
         formats = (fmt for fmt in CALL_FORMATS.values() if fmt.triggers and isinstance(fmt.arguments, Envelope))
         return next((fmt for fmt in formats if all(marker in text for marker in fmt.markers())), None)

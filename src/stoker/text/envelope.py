@@ -23,7 +23,10 @@ class EnvelopeReader:
         self._tools = tools
 
     def read(self, open_call: Callable[[str], bool], *, bare: bool) -> Parsing[bool]:
-        """Returns whether the call was complete. A `bare` object must name an offered tool and have arguments."""
+        """Returns whether the call was complete.
+
+        A `bare` object follows no trigger, so it is a call only if it names an offered tool and has arguments.
+        """
         cursor = self._cursor
         name = ""
         other_keys = set()

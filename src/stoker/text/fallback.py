@@ -36,7 +36,7 @@ def with_instruction(messages: list[Message], tools: list[Message], fmt: CallFor
 
 
 def calls_as_text(messages: list[Message], described: CallFormat | None, mark: Mark) -> list[Message]:
-    """Calls become the assistant's text. Unless the template has `described` a format, results become the user's."""
+    """Writes calls into the content, in the `described` format. Without one, results also become user messages."""
     plain = []
     for message, results in with_results(messages):
         if calls := message.get("tool_calls"):

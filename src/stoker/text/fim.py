@@ -47,10 +47,10 @@ class FimText(NamedTuple):
 
 
 def trim_prefix(prefix: str) -> tuple[str, int]:
-    """Begins a long prefix at the line with the lowest hash among its first ones. Also returns the lines left out.
+    """Returns a long prefix without its first few lines, and the number of those lines.
 
-    As an editor's window slides, that line stays the same until it leaves or a lower one enters. That takes about half
-    as many lines as there are candidates, and until then the prompt's start stays in the prefix cache.
+    Of the first `START_CANDIDATES` lines, the one with the lowest hash becomes the start. As an editor's window slides,
+    the start changes only once in about half that many lines. Until it does, the prompt stays in the prefix cache.
     """
     if prefix.count("\n") < WINDOW_LINES:
         return prefix, 0

@@ -86,7 +86,7 @@ class CallFormat(Struct, frozen=True, dict=True):
 
     @cached_property
     def unopened(self) -> "CallFormat | None":
-        """The format that a model writes when it omits the trigger. Harmony's headers are triggers by themselves."""
+        """This format without its trigger, which a model may omit. It is None unless there is exactly one trigger."""
         if len(self.triggers) != 1:
             return None
         if self.start:
@@ -102,7 +102,7 @@ class CallFormat(Struct, frozen=True, dict=True):
 
     @property
     def has_name_tag(self) -> bool:
-        """Whether the name is in a tag, such as `<function=`, by which a grammar finds a call without its trigger."""
+        """Whether the name is in a tag such as `<function=`. A grammar can then find a call that lacks its trigger."""
         return isinstance(self.arguments, Tags) and not self.start and len(self.header_triggers) > 1
 
     def markers(self) -> Iterator[str]:

@@ -37,7 +37,7 @@ def place_results_and_names(messages: list[Message], capabilities: TemplateCapab
     An assistant's name is not written, since the model would imitate it in its replies.
     """
     placed: list[Message] = []
-    between: list[Message] = []  # what has followed the last assistant's message, except for its results
+    between: list[Message] = []  # the messages since the last assistant message, except for its results
     ids: set[str] = set()
     for message in messages:
         if message["role"] == "assistant":

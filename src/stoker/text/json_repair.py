@@ -1,6 +1,6 @@
-"""Streams the JSON that a model writes, and repairs the slips that have one reasonable reading.
+"""Streams the JSON that a model writes, and repairs slips: mistakes that have only one reasonable reading.
 
-Valid JSON is copied byte for byte. So is any other fault, which therefore leaves the result invalid.
+Everything else is copied byte for byte, so valid JSON is unchanged and any other mistake leaves the result invalid.
 """
 
 import json
@@ -29,7 +29,7 @@ _BARE_KEY = re.compile(rb'[^:=,"{}<\xff]*')
 _IN_STRING = {'"': re.compile(rb'[^"\\\x00-\x1f]*'), "'": re.compile(rb"""[^'"\\\x00-\x1f]*""")}
 _NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
 _JSON_ESCAPES = b"\\/bfnrtu"
-# These follow a backslash in regular expressions and Windows paths. Others, as in \x1b or \$, may be meant as escapes.
+# Before these, a backslash is literal, as in regexes and Windows paths. In \x1b or \$, it may be meant as an escape.
 _AFTER_LITERAL_BACKSLASH = re.compile(rb"[^\W0_x]|[ .()\[\]{}+*?|^-]")
 
 
@@ -55,7 +55,7 @@ class JsonWriter:
         self.write(escape(text))
 
     def value(self) -> Any:
-        """Raises ValueError unless the text is JSON. A key with two different values makes it ambiguous."""
+        """Raises ValueError unless the text is JSON. Sets `ambiguous` if a key has two different values."""
 
         def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             members = dict(pairs)

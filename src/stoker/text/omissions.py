@@ -1,4 +1,4 @@
-"""Warns of what a client sent and the prompt lacks."""
+"""Warns when the prompt lacks text that the client sent."""
 
 import json
 from collections import defaultdict

@@ -30,7 +30,7 @@ class ParserConfig(Struct, frozen=True, kw_only=True):
     constrained: bool = False  # content follows a grammar, so it is not searched for markers
     controls: frozenset[str] = frozenset()  # the parts of markers that are control tokens
     used_ids: frozenset[str] = frozenset()  # the ids of earlier calls
-    repairs_markers: bool = True  # a call may lack its opening marker, and an argument its closing marker
+    repairs_markers: bool = True  # a missing trigger, or a value's missing closing marker, is assumed
     single_call: bool = False  # any call after the first is content
 
 
@@ -51,12 +51,12 @@ class ReplyParser:
         self._unopened = config.calls.unopened if config.calls and may_repair else None
         is_json = config.calls and isinstance(config.calls.arguments, Envelope)
         self._unopened_triggers = self._unopened.triggers if self._unopened and not is_json else ()
-        self._tried = 0  # the end of the last text that only looked like a call without its trigger
+        self._tried_until = 0  # the end of the last text that only looked like a call without its trigger
         self._last_byte = b"\n"  # of the content
         self._in_code = False  # the content has an odd number of backticks
         self._mentions_open = False  # the content has the marker that opens reasoning
         self.is_reasoning = config.start == "inside"
-        self.budget_spent = False  # reasoning was closed for the model, which may yet close it too
+        self.budget_spent = False  # the thinking budget forced the closing marker, so the model may write another
         self._progress = self._reply()
 
     def feed(self, data: bytes) -> list[ParserEvent]:
@@ -158,11 +158,11 @@ class ReplyParser:
     def _read_unopened(self, calls: CallParser, emit: Emit) -> Parsing[bool]:
         """Consumes nothing unless there is a call. No text is tried twice, which keeps the time linear."""
         cursor, start = self._cursor, self._cursor.position
-        if self._unopened is None or start < self._tried:
+        if self._unopened is None or start < self._tried_until:
             return False
         if (yield from calls.read_unopened(emit, self._unopened)):
             return True
-        self._tried, cursor.position = cursor.position, start
+        self._tried_until, cursor.position = cursor.position, start
         return False
 
     def _reasoning(self, fmt: ReasoningFormat, continued: bool = False) -> Parsing[None]:

@@ -29,7 +29,10 @@ def render_with_preambles(
     separator: str,
     mark: Callable[[str], str],
 ) -> str:
-    """Renders the calls alone, and inserts each preamble where the model wrote it. A tag in a name shows the place."""
+    """Renders the messages without their preambles, and then inserts each before its calls.
+
+    To find that place in the rendered text, the first call's name gets a temporary tag.
+    """
     secret = secrets.token_hex(12)
     preambles: dict[str, str] = {}
     tagged = []
@@ -46,13 +49,13 @@ def render_with_preambles(
     opening, closing = map(mark, _MARKERS.get(fmt, ("", separator)))
     for number, tag in enumerate(pieces[1::2]):
         # A template may repeat the name in the call's result.
-        if (preamble := preambles.pop(tag, "")) and (start := _last_call(texts[number], fmt, mark)) >= 0:
+        if (preamble := preambles.pop(tag, "")) and (start := _call_start(texts[number], fmt, mark)) >= 0:
             texts[number] = texts[number][:start] + opening + preamble + closing + texts[number][start:]
     return "".join(texts)
 
 
-def _last_call(text: str, fmt: CallFormat, mark: Callable[[str], str]) -> int:
-    """Returns where the calls begin whose first name follows the text, or -1."""
+def _call_start(text: str, fmt: CallFormat, mark: Callable[[str], str]) -> int:
+    """`text` ends before a call's name. Returns where in it that call's opening marker is, or -1."""
     start = max(text.rfind(mark(trigger)) for trigger in fmt.triggers)
     header = fmt.headers[0]
     # One template writes the marker that begins the calls only in the first round.

@@ -20,14 +20,16 @@ class Renderer:
     def render(self, messages: list[Message], tools: list[Message] | None) -> str:
         """Returns marked text, and warns of what it lacks."""
         messages = history.fit_roles(messages, self.capabilities)
-        text = self._keep_reasoning(messages, tools)
+        text = self._render_keeping_reasoning(messages, tools)
         if self.capabilities.reasoning_field == INLINE and self._closes_reasoning(text):
-            # With thinking off, such a template writes empty reasoning in each earlier reply, which cannot have two.
-            text = self._keep_reasoning([history.without(one, "reasoning_content") for one in messages], tools)
+            # With thinking off, the template adds empty reasoning to each earlier reply, so a reply's own is left out.
+            text = self._render_keeping_reasoning(
+                [history.without(one, "reasoning_content") for one in messages], tools
+            )
         omissions.check_prompt(text, messages, tools or [], self._expected_parts)
         return text
 
-    def _keep_reasoning(self, messages: list[Message], tools: list[Message] | None) -> str:
+    def _render_keeping_reasoning(self, messages: list[Message], tools: list[Message] | None) -> str:
         """Turns on the template's switch for keeping reasoning, from the first reply that has any."""
         switches = self.capabilities.keep_reasoning_switches
         first = next((index for index, message in enumerate(messages) if "reasoning_content" in message), None)
@@ -40,7 +42,7 @@ class Renderer:
         earlier = messages[:first]
         if not any(message["role"] == "assistant" for message in earlier):
             return text
-        # The earlier replies are cached as they were rendered without the switch, so they stay that way.
+        # The prefix cache has the earlier replies as rendered without the switch, so that rendering is kept.
         rewritten = self._render(earlier, tools, variables)
         if not text.startswith(rewritten):
             return text

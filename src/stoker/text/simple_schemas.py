@@ -18,7 +18,7 @@ class TooComplexError(Exception):
 
 
 class Simplifier:
-    """One simplifier serves one request."""
+    """Simplifies the schemas of one request, which share `MAX_SIZE`."""
 
     def __init__(self) -> None:
         self._size = 0
@@ -32,7 +32,7 @@ class Simplifier:
     def _simplify(self, schema: Any, path: tuple[str, ...]) -> Schema:
         """`path` has an entry for each enclosing schema: the reference that led to it, or an empty string."""
         schema = schema if isinstance(schema, dict) else {}
-        own = {key: value for key, value in schema.items() if _informs(key, value)}
+        own = {key: value for key, value in schema.items() if _is_informative(key, value)}
         nested = [key for key in own if _holds_schemas(key, own[key])]
         self._spend({key: own[key] for key in own if key not in nested}, len(path))
         inner = (*path, "")
@@ -73,7 +73,7 @@ def _holds_schemas(key: str, value: Any) -> bool:
     return key in _NESTED and (isinstance(value, dict) or (isinstance(value, list) and key != "properties"))
 
 
-def _informs(key: str, value: Any) -> bool:
+def _is_informative(key: str, value: Any) -> bool:
     """Whether a keyword tells a model anything about the arguments that it should write."""
     if key in (*_NESTED, "required"):
         return not isinstance(value, bool) and value not in ([], {})
@@ -81,7 +81,7 @@ def _informs(key: str, value: Any) -> bool:
 
 
 def _with_nullable(schema: Schema) -> Schema:
-    """Moves "null" from a list of types to OpenAPI's `nullable`, since templates look into a single type only."""
+    """Moves "null" from a list of types to OpenAPI's `nullable`, since templates understand only a single type."""
     if not isinstance(types := schema.get("type"), list):
         return schema
     others = [one for one in types if one != "null"] or types

@@ -17,7 +17,7 @@ from stoker.text.simple_schemas import Simplifier, TooComplexError
 from stoker.text.template import Message
 
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
-# A template may skip an argument that is named like a keyword, so such a name ends in this until it is rendered.
+# A template may skip an argument that is named like a keyword. Such a name has this suffix while it is rendered.
 NAME_SUFFIX = f" {secrets.token_hex(6)}"
 _OPTIONAL_KEYWORDS = ("enum", "items", "properties", "required", "nullable", "default")  # a template may show these
 _KEYWORD_NAMES = ("type", "description", *_OPTIONAL_KEYWORDS)
@@ -68,27 +68,28 @@ def _fit_argument(name: str, schema: Schema, capabilities: TemplateCapabilities)
     omitted = {key: value for key, value in schema.items() if key not in kept}
     optional = [key for key in _OPTIONAL_KEYWORDS if key in schema]
     if not optional and isinstance(kept.get("type"), str) and isinstance(kept.get("description"), str):
-        return _with_note(kept, omitted)  # the probe has shown such an argument
+        return _with_note(kept, omitted)  # `shows_arguments` has already tested such an argument.
     text = capabilities.render_arguments({name: kept})
-    if not _adds(capabilities.without_arguments, text, {"properties": {name: kept}}):
+    if not _gained_words(capabilities.prompt_without_arguments, text, {"properties": {name: kept}}):
         return None
     for key in optional:
         longer = capabilities.render_arguments({name: kept | {key: schema[key]}})
         if longer not in ("", text):
-            if _adds(text, longer, {key: schema[key]}):
+            if _gained_words(text, longer, {key: schema[key]}):
                 del omitted[key]
             kept[key], text = schema[key], longer
     return _with_note(kept, omitted)
 
 
 def _with_note(described: Message, keywords: Schema) -> Message:
+    """Adds the keywords to the description, as JSON."""
     if not keywords:
         return described
     note = f"JSON Schema: {json.dumps(keywords, ensure_ascii=False)}"
     return described | {"description": f"{described.get('description', '')} {note}".lstrip()}
 
 
-def _adds(before: str, after: str, schema: Schema) -> bool:
+def _gained_words(before: str, after: str, schema: Schema) -> bool:
     """Whether a rendering has gained all the words of the schema."""
     return bool(after) and _words(" ".join(_texts(schema))) <= _words(after) - _words(before)
 
@@ -98,7 +99,7 @@ def _words(text: str) -> Counter[str]:
 
 
 def _texts(schema: Schema) -> Iterator[str]:
-    """Yields what any notation must spell out. It has its own spelling for a single type and for `required`."""
+    """Yields the texts that any notation must show. It may spell a single type and `required` in its own way."""
     for key, value in schema.items():
         if key == "properties" and isinstance(value, dict):
             for name, one in value.items():

@@ -89,7 +89,7 @@ class ChatFormat:
             try:
                 return renderer.render(past, fit_tools(tools, capabilities)).replace(NAME_SUFFIX, ""), fmt
             except RequestError:
-                # Some templates fail on valid schemas. Any other error is raised again here.
+                # A template that fails on a valid schema gets the fallback. Any other error is raised again here.
                 with collect_warnings():
                     renderer.render(past, None)
         if not (fmt and fallback.can_describe(fmt)):

@@ -58,9 +58,8 @@ class _DeltaBuilder:
         if event.kind == "repaired":
             return RequestWarning("repaired_tool_call", None, f"{call} was repaired: it had {detail}")
         if event.kind == "invalid":
-            return RequestWarning(
-                "invalid_tool_call", None, f"{call} is malformed, and its arguments are not a JSON object"
-            )
+            message = f"{call} is malformed, and its arguments are not a JSON object"
+            return RequestWarning("invalid_tool_call", None, message)
         return RequestWarning("repaired_text", None, f"A stray {detail} was left out of the content")
 
     def take(self, *, final: bool = False) -> list[dict[str, Any]]:
@@ -240,7 +239,7 @@ def output_processors(request: Request, prompts: Iterable[Prompt], tokenizer: To
 
 
 def _parser_config(request: Request, prompt: Prompt) -> ParserConfig:
-    """Keeps repairs from undoing what the reply's grammar enforces."""
+    """Turns off the repairs that could produce calls which the reply's grammar forbids."""
     if not isinstance(chat := request.prompt, Chat):
         return prompt.parser_config
     required = chat.tool_choice == "required"

@@ -9,23 +9,23 @@ from stoker.generation.input.grammars.closing import close_objects
 from stoker.generation.input.grammars.keywords import translate_keywords
 from stoker.generation.input.grammars.one_of import relax_one_of
 from stoker.generation.input.grammars.regexes import split_lookaheads
-from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, Unenforced, locate
+from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, Unenforced, locate_error
 from stoker.generation.input.grammars.subschemas import Resolver, add_condition, subschemas
 from stoker.protocol.compilation import LimitError, check_length
 from stoker.request_warnings import warn
 from stoker.text.schemas import Schema, properties_of
 
 # llguidance can enforce these keywords for only some values. Of two that conflict, the earlier is kept.
-_LIMITED = (
+_PARTLY_SUPPORTED = (
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "pattern", "format", "minLength",
     "maxLength", "patternProperties", "minProperties", "maxProperties",
 )  # fmt: skip
-# With these words, llguidance says that it lacks a feature. Its other complaints mean that the schema is invalid.
-_UNSUPPORTED = re.compile(
+# An error with these words means that llguidance lacks a feature. Any other means that the schema is invalid.
+_UNSUPPORTED_ERROR = re.compile(
     "not supported|only supported|not disjoint|Unable to determine|Failed to generate|too many digits|too large"
     "|decimal literal invalid|not a Unicode scalar value|Unicode property"
 )
-_MAX_CONFLICTS = 4
+_MAX_CONFLICTS = 4  # keywords that are removed because they fail only in combination with another subschema
 
 
 def adapt_schema(lark: CheckedLark, given: Schema, *, strict: bool) -> tuple[Schema, list[Unenforced]]:
@@ -33,24 +33,24 @@ def adapt_schema(lark: CheckedLark, given: Schema, *, strict: bool) -> tuple[Sch
     schema = _copy(given)
     resolver = Resolver(schema, lark.spend)
     unenforced = translate_keywords(resolver)
-    if lark.complaint(schema):
+    if lark.compile_error(schema):
         for path, part in subschemas(schema):
             unenforced += [Unenforced(keyword, path) for keyword in _relax(lark, part)]
-    if "oneOf" in lark.complaint(schema):
+    if "oneOf" in lark.compile_error(schema):
         unenforced += relax_one_of(resolver)
-    if strict and (essential := next((one for one in unenforced if one.essential), None)):
-        raise UnenforceableError(f"{essential}: it cannot be enforced, as strict demands")
+    if strict and (refused := next((one for one in unenforced if one.refuses_strict), None)):
+        raise UnenforceableError(f"{refused}: it cannot be enforced, as strict demands")
     for _ in range(0 if strict else _MAX_CONFLICTS):
-        if not _UNSUPPORTED.search(lark.complaint(schema)):
+        if not _UNSUPPORTED_ERROR.search(lark.compile_error(schema)):
             break
-        path, part, keyword = locate(schema)
+        path, part, keyword = locate_error(schema)
         if keyword is None:
             break
         del part[keyword]
         unenforced.append(Unenforced(keyword, path))
     lark.check(schema)
     close_objects(closed := _copy(schema))
-    return schema if lark.complaint(closed) else closed, unenforced
+    return schema if lark.compile_error(closed) else closed, unenforced
 
 
 def warn_unenforced(param: str, subject: str, unenforced: list[Unenforced]) -> None:
@@ -68,19 +68,19 @@ def _copy(schema: Schema) -> Schema:
 
 
 def _relax(lark: CheckedLark, schema: Schema) -> list[str]:
-    """Rewrites or removes the schema's own keywords that llguidance cannot enforce. Returns those that lost by it."""
-    limited = {keyword: schema[keyword] for keyword in _LIMITED if keyword in schema}
-    if not limited:
+    """Rewrites or removes the schema's own keywords that llguidance refuses. Returns those that are now weaker."""
+    given = {keyword: schema[keyword] for keyword in _PARTLY_SUPPORTED if keyword in schema}
+    if not given:
         return []
-    if isinstance(patterns := limited.get("patternProperties"), dict):
-        limited["patternProperties"] = dict.fromkeys(patterns, True)
+    if isinstance(patterns := given.get("patternProperties"), dict):
+        given["patternProperties"] = dict.fromkeys(patterns, True)
     kept: Schema = {keyword: schema[keyword] for keyword in ("type", "required") if keyword in schema}
     kept["properties"] = dict.fromkeys(properties_of(schema), True)
     kept["additionalProperties"] = schema.get("additionalProperties") is not False
-    if not lark.complaint(kept | limited, trial=True):
+    if not lark.compile_error(kept | given, probe=True):
         return []
     unenforced = []
-    for keyword, value in limited.items():
+    for keyword, value in given.items():
         change, exact = _best_form(lark, kept, keyword, value)
         kept |= change
         unenforced += [keyword] * (not exact)
@@ -96,11 +96,11 @@ def _relax(lark: CheckedLark, schema: Schema) -> list[str]:
 
 
 def _best_form(lark: CheckedLark, kept: Schema, keyword: str, value: Any) -> tuple[Schema, bool]:
-    """Returns the keyword in the first form that compiles, and whether that is exact. An invalid one is unchanged."""
+    """Returns the keyword's first form that compiles, and whether it is exact. An invalid keyword is kept."""
     for change, exact in _forms(keyword, value):
-        if not (complaint := lark.complaint(kept | change, trial=True)):
+        if not (error := lark.compile_error(kept | change, probe=True)):
             return change, exact
-    return ({}, False) if _UNSUPPORTED.search(complaint) else (change, True)
+    return ({}, False) if _UNSUPPORTED_ERROR.search(error) else (change, True)
 
 
 def _forms(keyword: str, value: Any) -> Iterator[tuple[Schema, bool]]:

@@ -21,7 +21,7 @@ _MAX_STEPS = 20_000  # References can make a small schema expand into a huge one
 
 
 def schema_arguments(lark: CheckedLark, fmt: CallFormat, tool: Tool) -> tuple[str, list[Unenforced]]:
-    """Takes an adapted schema. Also returns what this format cannot enforce, unless the tool is strict."""
+    """Takes an adapted schema. Returns its grammar and the keywords that this format cannot enforce."""
     arguments = _Arguments(lark, fmt, tool)
     return arguments.whole(), arguments.unenforced
 
@@ -60,10 +60,10 @@ def custom_arguments(lark: Lark, fmt: CallFormat, key: str, definition: str) -> 
 
 
 def _has_only(schema: Schema, keywords: set[str]) -> bool:
-    return not _others(schema, keywords)
+    return not _other_keywords(schema, keywords)
 
 
-def _others(schema: Schema, keywords: set[str]) -> list[str]:
+def _other_keywords(schema: Schema, keywords: set[str]) -> list[str]:
     return [key for key in schema if key not in keywords and key not in _IGNORED and not key.startswith("x-")]
 
 
@@ -87,7 +87,7 @@ class _Arguments:
         target = resolve(schema.get("$ref"), schema)
         if _has_only(schema, {"type", "$ref"}) and isinstance(target, dict):
             schema = target
-        for keyword in _others(schema, _OBJECT_KEYWORDS):
+        for keyword in _other_keywords(schema, _OBJECT_KEYWORDS):
             self._skip(keyword, "#", "this model writes each argument on its own")
         return self._tags(self._syntax, schema)
 

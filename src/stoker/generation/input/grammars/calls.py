@@ -20,31 +20,35 @@ _OBJECT = {"type": "object"}
 
 
 class CallGrammar:
-    """A schema's grammar fixes the order of keys, so it applies only to a strict tool or a required call."""
+    """Enforces a tool's schema only if the tool is strict or a call is required, since that fixes the keys' order."""
 
     def __init__(self, lark: CheckedLark, chat: Chat, config: ParserConfig, fmt: CallFormat) -> None:
         self._lark = lark
         self._fmt = fmt
         self._required = chat.tool_choice == "required"
-        self._free = not (self._required or config.constrained)  # Text may come before and after the calls.
-        # A bare call begins like a JSON answer, and llguidance can match only another JSON schema in parallel.
+        self._allows_text = not (self._required or config.constrained)  # before and after the calls
+        # A call without a trigger begins like a JSON answer. llguidance can follow both only if both are JSON schemas.
         self._beside_json = config.constrained and not (fmt.triggers or self._required)
         functions = (tool["function"] for tool in chat.tools or ())
         self._grammars = {one["name"]: one[GRAMMAR_KEY] for one in functions if isinstance(one.get(GRAMMAR_KEY), str)}
         self._checker = GrammarChecker()
         self.triggers, self.header_triggers = fmt.triggers, fmt.header_triggers
         self.opening = fmt.start or "".join(map(str, fmt.headers[0][:1]))  # the fixed text that begins the calls
-        self.many = fmt.parallel and chat.parallel_tool_calls and not chat.named_tool
+        self.parallel = fmt.parallel and chat.parallel_tool_calls and not chat.named_tool
         tools = {name: tool for name, tool in config.tools.items() if chat.named_tool in (None, name)}
         self._strict = [name for name, tool in tools.items() if tool.strict]
         self._bodies = {name: self._body(name, tool) for name, tool in tools.items()}
 
     def after(self, written: str) -> str:
-        """Matches the calls. The text before them has already matched their start, `written`."""
+        """Matches the rest of the calls, after their first part `written`."""
         lark, fmt = self._lark, self._fmt
         first = self._call("" if fmt.start else written)
         # In free text, a call with a trigger of its own can follow any text, and so needs no separator.
-        more = f"({lark.text(fmt.separator)} {self._call('')})*" if self.many and (fmt.start or not self._free) else ""
+        more = (
+            f"({lark.text(fmt.separator)} {self._call('')})*"
+            if self.parallel and (fmt.start or not self._allows_text)
+            else ""
+        )
         return f"{lark.marker(fmt.start.removeprefix(written))} {first} {more} {lark.marker(fmt.end)}"
 
     def unopened(self) -> list[str]:
@@ -90,12 +94,12 @@ class CallGrammar:
         if self._required or self._beside_json:
             return self._schema_body(name, Tool(_OBJECT))
         if isinstance(self._fmt.arguments, Tags | Quoted):
-            return free_arguments(self._lark, self._fmt, self._fmt.arguments, self._strict_calls)
-        return self._around(name, self._lark.free_json_object())
+            return free_arguments(self._lark, self._fmt, self._fmt.arguments, self._strict_headers)
+        return self._enclose(name, self._lark.free_json_object())
 
     @cached_property
-    def _strict_calls(self) -> list[str]:
-        """Patterns for a string with a strict tool's header, which the parser could take for an unchecked call."""
+    def _strict_headers(self) -> list[str]:
+        """Patterns for a string that holds a strict tool's header. The parser could read an unenforced call in it."""
         parts = marker_parts(str(self._fmt.headers[0][0]))
         parts = parts[1:] if parts[0] in self.triggers and len(parts) > 1 else parts  # It may lack its trigger.
         header = r"\s*".join([*map(escape, parts), f"({'|'.join(map(escape, self._strict))})"])
@@ -108,7 +112,7 @@ class CallGrammar:
             raise UnenforceableError("a grammar needs exactly one required parameter")
         if fault := self._checker.fault(definition := self._grammars[name]):
             raise UnenforceableError(fault)
-        return self._around(name, custom_arguments(self._lark, self._fmt, str(keys[0]), definition))
+        return self._enclose(name, custom_arguments(self._lark, self._fmt, str(keys[0]), definition))
 
     def _schema_body(self, name: str, tool: Tool) -> str:
         if not any("object" in types_of(one) for one in branches(tool.parameters, tool.parameters)):
@@ -118,20 +122,20 @@ class CallGrammar:
             body = self._lark.json(extract(_envelope_schema(name, self._fmt.arguments.key, schema), schema))
         else:
             arguments, skipped = schema_arguments(self._lark, self._fmt, Tool(schema, tool.strict))
-            body, unenforced = self._around(name, arguments), unenforced + skipped
+            body, unenforced = self._enclose(name, arguments), unenforced + skipped
         warn_unenforced("tools", f"tool {name!r}", unenforced)
         return body
 
-    def _around(self, name: str, arguments: str) -> str:
+    def _enclose(self, name: str, arguments: str) -> str:
         """Adds the call's tail, and its envelope if the format has one."""
         lark, syntax = self._lark, self._fmt.arguments
         tail = lark.marker(self._fmt.tail)
         if not isinstance(syntax, Envelope):
             return f"{arguments} {tail}"
         quoted = json.dumps(name, ensure_ascii=False)
-        if self.triggers or not self._free:
+        if self.triggers or not self._allows_text:
             opening = lark.text(f'{{"name": {quoted}, "{syntax.key}": ')
-        else:  # Only its first key tells a bare call from text, so each usual way to begin one must be possible.
+        else:  # Without a trigger, only the first key tells a call from text, so each usual opening is allowed.
             kind, key = f'("type":{SPACE}"function",{SPACE})?', f'"({"|".join(ARGUMENT_KEYS)})":'
             opening = lark.terminal(SPACE.join(["", r"\{", f'{kind}"name":', f"{escape(quoted)},", key, ""]))
         return f'{opening} {arguments} "}}" {tail}'

@@ -27,10 +27,10 @@ def close_objects(root: Schema) -> None:
         if (identity := frozenset(map(id, entry))) in seen:
             continue
         seen.add(identity)
-        if len(entry) == 1 and _only_chooses(entry[0]):
-            pending += ([part] for part in _applied(entry[0], root))
+        if len(entry) == 1 and _only_delegates(entry[0]):
+            pending += ([part] for part in _combined(entry[0], root))
             continue
-        group = _with_applied(entry, root)
+        group = _with_combined(entry, root)
         listed = dict.fromkeys((key for one in group for key in (*properties_of(one), *required_of(one))), True)
         closable = [
             one for one in group if isinstance(one.get("properties"), dict) and "additionalProperties" not in one
@@ -49,7 +49,7 @@ def close_objects(root: Schema) -> None:
         schemas[identifier]["additionalProperties"] = False
 
 
-def _only_chooses(schema: Schema) -> bool:
+def _only_delegates(schema: Schema) -> bool:
     """True if the schema just refers to another or offers alternatives, so that each can be closed on its own."""
     count = len(_parts(schema, "allOf")) + len(schema.keys() & {"$ref", "anyOf", "oneOf"})
     return count == 1 and not schema.keys() & {*_OWN_KEYWORDS, "prefixItems", "const", "enum"}
@@ -59,18 +59,19 @@ def _parts(schema: Schema, keyword: str) -> list[Any]:
     return parts if isinstance(parts := schema.get(keyword), list) else []
 
 
-def _applied(schema: Schema, root: Schema) -> list[Any]:
+def _combined(schema: Schema, root: Schema) -> list[Any]:
+    """Returns the schemas that apply to the same value as this one, through a combination or a reference."""
     parts = [part for keyword in COMBINATIONS for part in _parts(schema, keyword)]
     return [*parts, resolve(schema["$ref"], root)] if "$ref" in schema else parts
 
 
-def _with_applied(schemas: list[Schema], root: Schema) -> list[Schema]:
+def _with_combined(schemas: list[Schema], root: Schema) -> list[Schema]:
     found: dict[int, Schema] = {}
     pending = schemas[::-1]
     while pending:
         if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
             found[id(schema)] = schema
-            pending += _applied(schema, root)[::-1]
+            pending += _combined(schema, root)[::-1]
     return list(found.values())
 
 

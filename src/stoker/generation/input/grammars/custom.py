@@ -1,8 +1,8 @@
 """Turns a custom tool's Lark grammar into one terminal, for text that is written raw or inside a JSON string.
 
-llguidance's lexer is greedy and never backs up. Left as rules, the grammar's last terminal could swallow the closing
-marker, and `/.*/ "\\n"` could never end inside JSON, where both terminals can take a backslash. One terminal has
-neither fault, but it can hold recursion only to a fixed depth.
+llguidance's lexer is greedy and never backs up. If the grammar stayed as rules, its last terminal could consume the
+closing marker. And inside JSON, `/.*/ "\\n"` could never end, since both terminals can begin with a backslash. One
+terminal has neither fault, but it allows recursion only to a fixed depth.
 """
 
 import json
@@ -12,9 +12,9 @@ from typing import NamedTuple
 from stoker.generation.input.grammars.recursion import (
     NOTHING,
     Tokens,
+    dependency_order,
     is_name,
-    joined,
-    used_first,
+    join_alternatives,
     without_edge_recursion,
 )
 from stoker.generation.input.grammars.regexes import first_bytes, json_escaped
@@ -25,7 +25,7 @@ GRAMMAR_KEY = "lark_grammar"  # In a strict function, this grammar replaces the 
 MAX_DEPTH = 32
 _MAX_EXPANDED = MAX_GRAMMAR_LENGTH // 2
 _COST_PER_CHARACTER = 8  # Reading a grammar takes time even if it expands to little.
-_MIN_LENGTH = 1024
+_MIN_LENGTH = 1024  # A shorter grammar costs as much, which bounds the number of grammars.
 _TOO_LARGE = "the request's grammars are too large"
 
 _STRING = r'"(?:\\.|[^"\\\n])*+"'
@@ -80,33 +80,35 @@ class GrammarChecker:
     """Checks the grammars of one request, which share a limit on their size."""
 
     def __init__(self) -> None:
-        self._room = _MAX_EXPANDED
+        self._remaining = _MAX_EXPANDED
 
     def fault(self, definition: str) -> str:
         """Returns why the grammar cannot be enforced, or "" if it can."""
         cost = _COST_PER_CHARACTER * max(len(definition), _MIN_LENGTH)
-        if cost > self._room:
+        if cost > self._remaining:
             return _TOO_LARGE
         lark = Lark({})
         try:
-            source = lark.source(f'{grammar_terminal(lark, definition, in_json=True, room=self._room)} "\\""')
+            source = lark.source(
+                f'{grammar_terminal(lark, definition, in_json=True, max_length=self._remaining)} "\\""'
+            )
             return validation_error(source).partition(" | ")[0] or ("" if first_bytes(source) else "it allows no text")
         except ValueError as error:
             return str(error)
         finally:
-            self._room -= max(cost, lark.length)
+            self._remaining -= max(cost, lark.length)
 
 
-def grammar_terminal(lark: Lark, definition: str, *, in_json: bool, room: int = MAX_GRAMMAR_LENGTH) -> str:
-    """Raises ValueError for a grammar that cannot be read, or that expands to more than `room` characters."""
-    limit = lark.length + room
+def grammar_terminal(lark: Lark, definition: str, *, in_json: bool, max_length: int = MAX_GRAMMAR_LENGTH) -> str:
+    """Raises ValueError for a grammar that cannot be read, or that expands to more than `max_length` characters."""
+    limit = lark.length + max_length
     rules, ignored = _read(definition)
     rules = without_edge_recursion(rules)
     rules[_WHOLE] = ["start"]
     if ignored:
-        rules = {name: body if name.isupper() else _skipping(body) for name, body in rules.items()}
-        rules |= {_SKIP: ["(", *joined(ignored), ")", "*"], _WHOLE: ["start", _SKIP]}
-    order = used_first(rules, _WHOLE)
+        rules = {name: body if name.isupper() else _with_ignored(body) for name, body in rules.items()}
+        rules |= {_SKIP: ["(", *join_alternatives(ignored), ")", "*"], _WHOLE: ["start", _SKIP]}
+    order = dependency_order(rules, _WHOLE)
     literals = {token for name in order for token in rules[name] if token[0] in '"/'}
     terminals = {one: lark.rule(f"/{_pattern(one, in_json)}/", "TEXT") for one in sorted(literals)}
     # A recursive reference finds the terminal of the previous pass, so each pass allows one more level.
@@ -131,7 +133,7 @@ def _read(definition: str) -> _Grammar:
         position = match.end()
         if match["token"] == "\n":
             lines += [[]] * bool(lines[-1])
-        elif match["token"] == "|" and not lines[-1] and len(lines) > 1:  # The rule above goes on.
+        elif match["token"] == "|" and not lines[-1] and len(lines) > 1:  # This line continues the rule above.
             lines.pop()
             lines[-1].append("|")
         elif match["token"]:
@@ -158,7 +160,7 @@ def _imports(line: Tokens) -> dict[str, Tokens]:
     return {alias or name: [f"/{_COMMON[name]}/"] for name in names}
 
 
-def _skipping(body: Tokens) -> Tokens:
+def _with_ignored(body: Tokens) -> Tokens:
     """Allows ignored text before each terminal."""
     tokens = []
     for token in body:

@@ -9,16 +9,16 @@ from stoker.generation.input.grammars.subschemas import COMBINATIONS, Resolver, 
 from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH
 from stoker.text.schemas import Schema, properties_of, required_of, types_of
 
-_MAX_UNIQUE = 4  # values whose 65 orders and subsets are listed
+_MAX_UNIQUE = 4  # `uniqueItems` is enforced by listing each possible array, and 4 values make 65 of them.
 _LARGEST_FLOAT = 1.79e308
 
 _ANNOTATIONS = {
     "title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly", "$comment",
     "contentEncoding", "contentMediaType", "contentSchema", "discriminator", "nullable", "$recursiveAnchor",
 }  # fmt: skip
-# Each keyword that llguidance lacks has the type that it applies to, and the values with which it asks nothing.
-_ANY: tuple[Any, ...] = (True, {})
-_LACKING: dict[str, tuple[str | None, tuple[Any, ...]]] = {
+_ANY: tuple[Any, ...] = (True, {})  # the schemas that allow any value
+# For each keyword that llguidance lacks: the type that it applies to, and its values that restrict nothing.
+_UNSUPPORTED: dict[str, tuple[str | None, tuple[Any, ...]]] = {
     "uniqueItems": ("array", (False,)),
     "contains": ("array", ()),
     "unevaluatedItems": ("array", _ANY),
@@ -32,10 +32,10 @@ _LACKING: dict[str, tuple[str | None, tuple[Any, ...]]] = {
     "$dynamicRef": (None, ()),
     "$recursiveRef": (None, ()),
 }
-_MODIFIERS = ("then", "else", "minContains", "maxContains", "$dynamicAnchor")  # These ask nothing by themselves.
+_MODIFIERS = ("then", "else", "minContains", "maxContains", "$dynamicAnchor")  # These restrict nothing alone.
 
 _NATIVE_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-_FREE_FORMATS = {"path", "file-path", "directory-path", "binary", "password"}
+_UNRESTRICTED_FORMATS = {"path", "file-path", "directory-path", "binary", "password"}
 _UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-%s[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
 _BASE64 = "^(?:X{4})*(?:X{2}==|X{3}=)?$"
 _FORMAT_PATTERNS = {
@@ -54,9 +54,9 @@ def translate_keywords(resolver: Resolver) -> list[Unenforced]:
     growth = 0
     for path, schema in subschemas(root):
         has_ids |= "$id" in schema or "id" in schema
-        unenforced += [Unenforced(keyword, path, False) for keyword in _apply_annotations(schema, resolver)]
+        unenforced += [Unenforced(one, path, refuses_strict=False) for one in _apply_annotations(schema, resolver)]
         copies_values = schema.keys() & {"propertyNames", "uniqueItems"}
-        unenforced += [Unenforced(keyword, path) for keyword in _remove_lacking(schema, resolver)]
+        unenforced += [Unenforced(keyword, path) for keyword in _remove_unsupported(schema, resolver)]
         growth += len(json.dumps([schema.get("enum"), schema.get("allOf")])) if copies_values else 0
         if growth > MAX_GRAMMAR_LENGTH:
             raise UnenforceableError(f"it expands beyond the limit of {MAX_GRAMMAR_LENGTH:,} characters")
@@ -70,7 +70,7 @@ def translate_keywords(resolver: Resolver) -> list[Unenforced]:
         least = schema.get("minProperties")
         takes_others = schema.get("additionalProperties", "properties" not in schema) is not False
         if isinstance(least, int) and least > 1 and (takes_others or "patternProperties" in schema):
-            unenforced.append(Unenforced("minProperties", path, False))
+            unenforced.append(Unenforced("minProperties", path, refuses_strict=False))
     if not has_ids:
         root.pop("$schema", None)  # Under an old draft, llguidance ignores newer keywords such as `const`.
     return unenforced
@@ -82,12 +82,12 @@ def _apply_annotations(schema: Schema, resolver: Resolver) -> list[str]:
     if schema.get("nullable") is True and isinstance(schema.get("type"), str):
         schema["type"] = [schema["type"], "null"]
     if isinstance(given := schema.get("discriminator"), dict) and isinstance(tag := given.get("propertyName"), str):
-        for option in _options(schema, resolver):  # pydantic needs the tag even where it has a default.
+        for option in _union_branches(schema, resolver):  # pydantic needs the tag even where it has a default.
             if tag in properties_of(option) and tag not in required_of(option):
                 option["required"] = [*required_of(option), tag]
     if isinstance(name := schema.get("format"), str) and name not in _NATIVE_FORMATS:
         del schema["format"]
-        if "string" in types_of(schema) and name not in _FREE_FORMATS and "pattern" not in schema:
+        if "string" in types_of(schema) and name not in _UNRESTRICTED_FORMATS and "pattern" not in schema:
             if name in _FORMAT_PATTERNS:
                 schema["pattern"] = _FORMAT_PATTERNS[name]
             elif "allOf" not in schema:  # zod puts several patterns there.
@@ -97,11 +97,11 @@ def _apply_annotations(schema: Schema, resolver: Resolver) -> list[str]:
     return unenforced
 
 
-def _remove_lacking(schema: Schema, resolver: Resolver) -> list[str]:
-    """Returns the keywords that asked for something, and have no exact translation."""
+def _remove_unsupported(schema: Schema, resolver: Resolver) -> list[str]:
+    """Returns the removed keywords that restricted the value and have no exact translation."""
     unenforced = []
-    for keyword in [keyword for keyword in schema if keyword in _LACKING]:
-        kind, neutral = _LACKING[keyword]
+    for keyword in [keyword for keyword in schema if keyword in _UNSUPPORTED]:
+        kind, neutral = _UNSUPPORTED[keyword]
         value = schema.pop(keyword)
         applies = value not in neutral and (kind is None or kind in types_of(schema))
         if applies and not _translate(keyword, value, schema, resolver):
@@ -112,7 +112,7 @@ def _remove_lacking(schema: Schema, resolver: Resolver) -> list[str]:
 
 
 def _translate(keyword: str, value: Any, schema: Schema, resolver: Resolver) -> bool:
-    """Adds what llguidance can enforce in the keyword's place, and returns whether that is all of it."""
+    """Adds what llguidance can enforce in the keyword's place, and returns whether the translation is exact."""
     if keyword == "propertyNames":
         return _restrict_names(schema, value, resolver)
     if keyword == "uniqueItems":
@@ -134,7 +134,7 @@ def _restrict_names(schema: Schema, names: Any, resolver: Resolver) -> bool:
         rule: Schema = {"enum": values} if values is not None else {"anyOf": options}
     else:
         rule = {key: value for key, value in options[0].items() if key not in _ANNOTATIONS and key != "type"}
-    if "format" in rule and ("pattern" in rule or str(rule["format"]) in (*_FORMAT_PATTERNS, *_FREE_FORMATS)):
+    if "format" in rule and ("pattern" in rule or str(rule["format"]) in (*_FORMAT_PATTERNS, *_UNRESTRICTED_FORMATS)):
         rule.setdefault("pattern", _FORMAT_PATTERNS.get(str(rule.pop("format")), ""))
     keys: Schema = {}
     if (values := resolver.listed_values(rule)) is not None:
@@ -166,6 +166,6 @@ def _list_unique_arrays(schema: Schema, resolver: Resolver) -> bool:
     return True
 
 
-def _options(schema: Schema, resolver: Resolver) -> list[Schema]:
+def _union_branches(schema: Schema, resolver: Resolver) -> list[Schema]:
     parts = schema.get("oneOf") or schema.get("anyOf")
     return [option for part in parts for option in resolver.branches(part)] if isinstance(parts, list) else []

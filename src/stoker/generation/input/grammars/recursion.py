@@ -21,7 +21,7 @@ def without_edge_recursion(rules: dict[str, Tokens]) -> dict[str, Tokens]:
         for name, own in options.items()
     }
     seen: set[str] = set()
-    for name in used_first(leading | {"%": list(rules)}, "%")[:-1]:
+    for name in dependency_order(leading | {"%": list(rules)}, "%")[:-1]:
         if not seen.issuperset(leading[name]):
             raise ValueError(f"the left recursion of {name!r} is too indirect")
         seen.add(name)
@@ -50,19 +50,23 @@ def _first(option: Tokens) -> str:
 
 
 def _leading(option: Tokens) -> str:
+    """Returns the first token that does not open a group."""
     return next((token for token in option if token not in ("(", "[")), "")
 
 
 def _as_repetition(name: str, options: list[Tokens]) -> Tokens:
+    """Groups the alternatives by the ends at which they refer to `name`, as the operators of an expression."""
     kinds: dict[tuple[bool, bool], list[Tokens]] = {}
     for option in options:
         left = _first(option) == name and len(option) > 1
         right = option[-1:] == [name]
         kinds.setdefault((left, right), []).append(option[left : len(option) - right])
     if set(kinds) == {(False, False)}:
-        return joined(options)
+        return join_alternatives(options)
     base, suffix, prefix, infix = (
-        ["(", *joined(kinds.get((left, right), [[NOTHING]])), ")"] for right in (False, True) for left in (False, True)
+        ["(", *join_alternatives(kinds.get((left, right), [[NOTHING]])), ")"]
+        for right in (False, True)
+        for left in (False, True)
     )
     operand = [*prefix, "*", *base, *suffix, "*"]
     return [*operand, "(", *infix, *operand, ")", "*"] if (True, True) in kinds else operand
@@ -80,11 +84,11 @@ def _alternatives(body: Tokens) -> list[Tokens]:
     return options
 
 
-def joined(options: list[Tokens]) -> Tokens:
+def join_alternatives(options: list[Tokens]) -> Tokens:
     return [token for option in options for token in ("|", *(option or ['""']))][1:]
 
 
-def used_first(rules: dict[str, Tokens], start: str) -> list[str]:
+def dependency_order(rules: dict[str, Tokens], start: str) -> list[str]:
     """Orders the rules that `start` needs, so that each follows those that it uses, except through recursion."""
     order = []
     seen = {start}

@@ -24,9 +24,10 @@ _JSON_ESCAPED = '"\\' + "".join(map(chr, range(32)))
 
 
 def split_lookaheads(pattern: str) -> tuple[list[str], bool]:
-    """Returns patterns in Rust's syntax that every match of an ECMAScript pattern matches, and whether only those do.
+    """Splits an ECMAScript pattern into Rust patterns that must all match. Also returns whether that is exact.
 
-    The first is the pattern without its lookarounds. Each other is a lookahead that directly followed the initial `^`.
+    The first is the pattern without its lookarounds. The others are the lookaheads directly after its initial `^`.
+    If the result is not exact, it allows more than the pattern does.
     """
     kept: list[str] = []
     lookaheads = []
@@ -101,12 +102,12 @@ def first_bytes(grammar: str) -> set[int]:
     """Returns the bytes with which a text of this Lark grammar can begin. There are none if it does not compile."""
     from llguidance import LLMatcher
 
-    mask = on_large_stack(lambda text: LLMatcher(_bytes(), text, log_level=0).compute_logit_bias(), grammar)
+    mask = on_large_stack(lambda text: LLMatcher(_byte_tokenizer(), text, log_level=0).compute_logit_bias(), grammar)
     return {byte for byte in range(256) if mask[byte]}
 
 
 @cache
-def _bytes() -> "LLTokenizer":
+def _byte_tokenizer() -> "LLTokenizer":
     from llguidance import LLTokenizer
 
     return LLTokenizer("byte")

@@ -18,7 +18,7 @@ from stoker.text.formats import ReasoningFormat, marker_parts
 from stoker.text.parser import ParserConfig
 
 _NEWLINES = r"/\n{1,2}/?"
-_END_OF_CODE = r"/`[ \n.,;:)]/"  # After a trigger, this shows that the text only quotes it.
+_END_OF_CODE = r"/`[ \n.,;:)]/"  # A trigger that ends a span of Markdown code begins no call.
 
 
 def reply_grammar(request: Request, config: ParserConfig, controls: Mapping[str, int]) -> Grammar | None:
@@ -102,12 +102,12 @@ class _ReplyGrammar:
         rest = f"{lark.text_through(fmt.close)} {closing} {self._answer([])}"
         if not calls or fmt.content_prefix or not calls.triggers:
             return rest
-        if calls.opening in calls.triggers and lark.is_plain(calls.opening):  # Reasoning may just mention it.
+        if calls.opening in calls.triggers and lark.is_plain(calls.opening):  # Reasoning may mention the trigger.
             return rest
-        # Calls can also end a reply whose reasoning was never closed. No unchecked call may come before them.
+        # Calls can also end a reply whose reasoning was never closed. No unenforced call may come before them.
         text = lark.terminal(ANYTHING, [f"{ANYTHING}{escape(one)}{ANYTHING}" for one in calls.header_triggers])
         inside = lark.rule(f"{lark.terminal_through(calls.opening, text)} {calls.after(calls.opening)}")
-        return lark.either(rest, f"{inside}{'+' * calls.many} ({rest})?")
+        return lark.either(rest, f"{inside}{'+' * calls.parallel} ({rest})?")
 
     def _answer(self, unless: list[str]) -> str:
         """Matches content or tool calls. Free text must not match any pattern in `unless`."""
@@ -140,10 +140,10 @@ class _ReplyGrammar:
         openings = {one: lark.text_through(one, unless=unless) for one in calls.triggers}
         opened = [f"{opening} {calls.after(one)}" for one, opening in openings.items()]
         called = lark.either(*opened, *calls.unopened())
-        passages = [f"{opening} {_END_OF_CODE}" for opening in openings.values()] + [called] * calls.many
+        passages = [f"{opening} {_END_OF_CODE}" for opening in openings.values()] + [called] * calls.parallel
         if fmt and fmt.reopens and not lark.is_plain(fmt.open):
             passages.append(f"{lark.text_through(fmt.open)} {lark.text_through(fmt.close)}")
-        return f"{lark.either(*passages)}* {text if calls.many else lark.either(called, text)}"
+        return f"{lark.either(*passages)}* {text if calls.parallel else lark.either(called, text)}"
 
     def _free_text(self, unless: list[str]) -> str:
         """Matches any text that the parser would not read as a tool call."""

@@ -13,9 +13,9 @@ from stoker.text.schemas import Schema
 
 _DEFINITIONS = ("$defs", "definitions")
 _HOLDS_SCHEMAS = (*_DEFINITIONS, "properties", "patternProperties", "prefixItems", *COMBINATIONS, "$ref")
-_MAX_TRIED = 64  # sub-schemas at each level, in the search for the keyword at fault
+_MAX_TRIED = 64  # subschemas at each level, in the search for the keyword at fault
 _MAX_CHECKED = 4 * MAX_GRAMMAR_LENGTH
-_MIN_TRIAL_COST = _MAX_CHECKED // 2048
+_MIN_PROBE_COST = _MAX_CHECKED // 2048
 _MAX_SEARCHED = 1 << 18  # characters in all the schemas that this search compiles
 
 
@@ -24,11 +24,11 @@ class UnenforceableError(Exception):
 
 
 class Unenforced(NamedTuple):
-    """A keyword that the grammar does not enforce in full. Only an `essential` one refuses a strict schema."""
+    """A keyword that the grammar does not enforce in full."""
 
     keyword: str
     path: str
-    essential: bool = True
+    refuses_strict: bool = True  # Otherwise a strict schema only gets a warning too.
 
     def __str__(self) -> str:
         return f"{self.keyword!r} at {self.path}"
@@ -39,7 +39,7 @@ class CheckedLark(Lark):
 
     def __init__(self, controls: Mapping[str, int]) -> None:
         super().__init__(controls)
-        self._complaints: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
         self._checked_length = 0
 
     def json(self, schema: Schema) -> str:
@@ -48,22 +48,22 @@ class CheckedLark(Lark):
 
     def check(self, schema: Schema) -> None:
         """Raises UnenforceableError, which names the keyword at fault."""
-        if not (complaint := self.complaint(schema)):
+        if not (message := self.compile_error(schema)):
             return
-        if "recursion limit" in complaint:
+        if "recursion limit" in message:
             raise UnenforceableError("it is nested too deeply")
-        path, _, keyword = locate(schema)
-        raise UnenforceableError(f"{keyword!r} at {path}: {complaint}" if keyword else f"at {path}: {complaint}")
+        path, _, keyword = locate_error(schema)
+        raise UnenforceableError(f"{keyword!r} at {path}: {message}" if keyword else f"at {path}: {message}")
 
-    def complaint(self, schema: Schema, *, trial: bool = False) -> str:
-        """Returns why llguidance refuses the schema, or "". A `trial` has a minimum cost, which bounds their number."""
-        if (text := json.dumps(limit_whitespace(schema))) not in self._complaints:
-            self.spend(max(len(text), _MIN_TRIAL_COST * trial))
+    def compile_error(self, schema: Schema, *, probe: bool = False) -> str:
+        """Returns why llguidance refuses the schema, or "". A `probe` has a minimum cost, so few can be made."""
+        if (text := json.dumps(limit_whitespace(schema))) not in self._errors:
+            self.spend(max(len(text), _MIN_PROBE_COST * probe))
             try:
-                self._complaints[text] = _compile(text)
+                self._errors[text] = _compile(text)
             except LimitError as error:
                 raise UnenforceableError(str(error)) from None
-        return self._complaints[text]
+        return self._errors[text]
 
     def spend(self, length: int) -> None:
         """Counts characters of schemas against the request's limit."""
@@ -91,7 +91,7 @@ def _rebased(value: Any) -> Any:
     return moved
 
 
-def locate(schema: Schema) -> tuple[str, Schema, str | None]:
+def locate_error(schema: Schema) -> tuple[str, Schema, str | None]:
     """Returns the path, the part and the keyword that llguidance refuses. In a large schema, it may stop short."""
     budget = _MAX_SEARCHED + 2 * len(json.dumps(schema))
 
@@ -123,7 +123,7 @@ def _parts(schema: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def _compile(schema: str) -> str:
-    """Returns llguidance's complaint, if it has one, or raises LimitError."""
+    """Returns llguidance's error message, or "" if the schema compiles. Raises LimitError."""
     from llguidance import LLMatcher
 
     check_length(len(schema))
