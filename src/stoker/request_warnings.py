@@ -6,10 +6,10 @@ that work, and each frame of the reply carries them.
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 MAX_WARNINGS_PER_CODE = 16
 _MAX_LOGGED = 256
+_METADATA_KEYS = ("id", "cache_control", "parsed", "eager_input_streaming")  # These hold nothing for a model.
 _FIELD_NAME = re.compile(r"[\w.-]+")
 
 WarningCode = Literal[
@@ -60,8 +61,16 @@ def warn(code: WarningCode, param: str | None, message: str) -> None:
         add_warning(warnings, warning)
 
 
-def warn_ignored(name: str, reason: str = "this route does not support it") -> None:
+def warn_ignored(name: str, reason: str = "Stoker does not read it here") -> None:
     warn("ignored_field", name, f"{name} was ignored, because {reason}")
+
+
+def warn_unread_keys(given: Mapping[str, Any], read: Collection[str], param: str) -> None:
+    """Warns of the keys of a message or a tool whose values never reach the model."""
+    for key, value in given.items():
+        if value and key not in read and key not in _METADATA_KEYS:
+            message = f"{param} has the key {key[:64]!r}, which was left out because Stoker does not read it"
+            warn("omitted_content", param, message)
 
 
 def add_warning(warnings: list[RequestWarning], warning: RequestWarning) -> None:

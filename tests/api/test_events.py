@@ -161,6 +161,19 @@ def test_a_broken_call_is_reported_and_no_sdk_raises(clients, script, text):
     assert (function.name, function.arguments) == ("add", {"INVALID_JSON": text})
 
 
+@pytest.mark.parametrize(
+    "text", ['{"a": 1, "b": "x', '{"a": [1, {"b": "]"}', '{"a": 1, "b', '{"a":', '{"a": 1, ', "{", "7"]
+)
+def test_an_sdk_cannot_close_a_broken_stream_of_input_as_a_valid_call(clients, script, text):
+    script.start(*call(0, text), *call(1, "{}"), finish="tool_calls")
+    for message in both_messages(clients):
+        broken, whole = (block.input for block in message.content)
+        assert ({key: value for key, value in broken.items() if value is not None}, whole) == (
+            {"INVALID_JSON": text},
+            {},
+        )
+
+
 def test_an_unfinished_call_is_reported_as_unfinished(clients, script):
     script.start(*call(0, ['{"text": "ab']), finish="length")
     assert [message.stop_reason for message in both_messages(clients)] == ["max_tokens", "max_tokens"]

@@ -255,6 +255,9 @@ def test_an_unfinished_call_and_a_failure_are_reported():
     cut = written([*calling(0, "math__add", '{"a"'), {"finish_reason": "length"}])[-1]
     (call,) = cut["response"]["output"]
     assert (cut["type"], call["status"], call["arguments"]) == ("response.incomplete", "incomplete", '{"a"')
+    broken = written([*calling(0, "patch", '{"input": "rm -r a\\n</input>"'), {"finish_reason": "tool_calls"}])[-1]
+    (call,) = broken["response"]["output"]
+    assert (call["type"], call["status"], call["input"][:10]) == ("custom_tool_call", "incomplete", '{"input": ')
     failed = written([{"text": "So"}])[-1]
     assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "server_error")
 

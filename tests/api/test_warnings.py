@@ -101,6 +101,16 @@ def test_a_peers_field_that_asks_for_another_answer_is_refused_unless_it_is_off(
 @pytest.mark.parametrize(
     ("path", "fields", "warning"),
     [
+        (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["x"]}]}, ("omitted_content", "messages")),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "images": [], "cache_control": {"a": 1}}]}, None),
+        (CHAT, {"messages": [{"role": "tool", "content": [{"type": "input_text", "text": "a"}]}]}, None),
+        (CHAT, {"tools": [{"function": {"name": "a", "input_schema": {"a": 1}}}]}, ("omitted_content", "tools")),
+        (
+            MESSAGES,
+            {"tools": [{"name": "a", "input_schema": {}, "input_examples": [{}]}]},
+            ("omitted_content", "tools"),
+        ),
+        ("/api/chat", {"messages": [{"role": "user", "reasoning_content": "a"}]}, ("omitted_content", "messages")),
         (CHAT, {"verbosity": "low"}, ("ignored_field", "verbosity")),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, ("omitted_content", "tools")),
         (RESPONSES, {"input": [ENCRYPTED, *user("a")]}, ("omitted_content", "input")),
@@ -129,7 +139,7 @@ def result_with(path, part):
         (MESSAGES, PDF, "messages[0].content[0].content[0]"),
         (MESSAGES, {"type": "image", "source": {"type": "file", "file_id": "a"}}, "messages[0].content[0].content[0]"),
         (RESPONSES, {"type": "input_image", "file_id": "a"}, "input[0].output[0]"),
-        (MESSAGES, {"type": "search_result"}, "messages[0].content[0].content[0]"),
+        (MESSAGES, {"type": "server_tool_use"}, "messages[0].content[0].content[0]"),
         (RESPONSES, {"type": "input_image", "image_url": data_url(PNG)}, "input[0].output[0]"),
         (RESPONSES, {"type": "input_image", "image_url": "file:///nothing.png"}, "input[0].output[0]"),
         (RESPONSES, {"type": "input_file", "file_data": "JVBERi0="}, "input[0].output[0]"),
@@ -154,6 +164,18 @@ def test_the_model_gets_a_note_and_a_stored_response_goes_on(server):
 def test_a_users_own_image_or_pdf_is_refused_in_the_words_that_claude_code_knows(server, part, words):
     response = server.post(MESSAGES, messages=user([part]), max_tokens=1)
     assert (response.status_code, words in response.json()["error"]["message"]) == (400, True)
+
+
+def test_response_fields_cannot_hide_a_warning(server):
+    reply = server.post("/completion", **body("/completion"), response_fields=["content"], crest=1).json()
+    assert (reply.keys(), len(reply["stoker"]["warnings"])) == ({"content", "stoker"}, 1)
+
+
+def test_a_search_result_is_read(server):
+    found = {"type": "search_result", "title": "Owls", "source": "book", "content": [{"type": "text", "text": "Hunt."}]}
+    parts = found, {"type": "text", "text": "Owls\nbook\nHunt."}
+    counts = [server.post(f"{MESSAGES}/count_tokens", **result_with(MESSAGES, part)).json() for part in parts]
+    assert counts[0] == counts[1]
 
 
 def test_a_document_of_plain_text_is_read(server):

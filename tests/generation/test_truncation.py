@@ -6,12 +6,15 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+from msgspec import structs
 
 from stoker import RequestError
+from stoker.generation.request.deferred_tools import Definitions, defer_tools
 from stoker.generation.request.keywords import chat_request
 from stoker.options import ChatDefaults
 from stoker.request_warnings import collect_warnings
-from tests.text.families import ADD, exchange, family, past_call
+from stoker.text.template import ChatTemplate
+from tests.text.families import ADD, PUT, exchange, family, past_call
 
 CONTEXT = 4000
 SYSTEM = [{"role": "system", "content": "Rules."}, {"role": "developer", "content": "More rules."}]
@@ -106,6 +109,31 @@ def test_a_long_system_prompt_does_not_starve_the_reply():
     system = {"role": "system", "content": "s" * 3350}
     text, length, _ = served([system, question(0, 330), {"role": "assistant", "content": "a"}, question(1, 10)])
     assert ("question0" in text, length < CONTEXT - 300) == (False, True)
+
+
+def test_consecutive_user_messages_can_be_dropped():
+    text, _, codes = served([question(number, 400) for number in range(20)])
+    assert ("question0." in text, "question19." in text, codes) == (False, True, ["truncated_input"])
+
+
+def test_only_the_end_of_a_long_history_is_rendered(monkeypatch):
+    lengths, render = [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate,
+        "render",
+        lambda self, one, *args, **more: lengths.append(len(one)) or render(self, one, *args, **more),
+    )
+    served([question(0), *(message for number in range(2000) for message in tool_round(number))])
+    assert max(lengths) < 200
+
+
+def test_a_deferred_tool_is_listed_once_its_definition_is_dropped():
+    call, result = tool_round(1)
+    result["content"] = Definitions({"put": PUT["function"]}, "messages").write("put")
+    request = chat_request([question(0), call, result, *LONG[2:]], tools=[ADD, PUT])
+    (prompt,) = DROPPING.prompts(structs.replace(request, prompt=defer_tools(request.prompt, {"put"})))
+    text = DROPPING.tokenizer.decode(prompt.ids)
+    assert ("called" in text, text.count('"put"')) == (False, 1)
 
 
 def test_a_small_max_tokens_needs_only_that_much_room():

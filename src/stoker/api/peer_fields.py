@@ -14,7 +14,8 @@ PEER_FIELDS: dict[str, Any] = {
     # Another prompt.
     **dict.fromkeys(("documents", "image_data", "audio_data", "video_data"), ([],)),
     **dict.fromkeys(("mm_processor_kwargs", "multi_modal_data", "session_params"), ({},)),
-    **dict.fromkeys(("chat_template", "prompt_embeds", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("prompt_embeds", "truncate_prompt_tokens"), ()),
+    "chat_template": ("",),
     "continue_final_message": (False,),
     # Other tokens.
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "ebnf"), ()),
@@ -39,5 +40,6 @@ PEER_FIELDS: dict[str, Any] = {
     "skip_special_tokens": (True,),
     # Other logprobs.
     **dict.fromkeys(("post_sampling_probs", "return_tokens_as_token_ids"), (False,)),
-    **dict.fromkeys(("prompt_logprobs", "logprob_token_ids"), ()),
+    "prompt_logprobs": (),
+    "logprob_token_ids": ([],),
 }

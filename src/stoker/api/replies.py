@@ -15,6 +15,7 @@ from stoker.request_warnings import collected_warnings, rename_warning_fields
 
 log = logging.getLogger(__name__)
 
+INVALID_JSON = "INVALID_JSON"  # The key under which arguments that do not parse are returned.
 Event = dict[str, Any]  # A server-sent event whose `type` is also its name.
 
 
@@ -75,15 +76,15 @@ def stoker_object(source: Reply | Frame) -> dict[str, Any]:
     return {"warm": source.usage.cached_tokens} | {name: value for name, value in extras.items() if value}
 
 
-def warnings_field(reply: Reply | None = None) -> dict[str, Any]:
-    """Returns `stoker.warnings` for a response without generated text, or nothing if there are none."""
+def warnings_field(reply: Reply | Frame | None = None) -> dict[str, Any]:
+    """Returns `stoker.warnings` for a response that lacks the whole `stoker` object, or nothing if there are none."""
     warnings = reply.warnings if reply else collected_warnings()
     return {"stoker": {"warnings": warnings}} if warnings else {}
 
 
 def call_arguments(call: ToolCall) -> dict[str, Any]:
     """For dialects that need an object. Broken arguments must not look like a valid call without any."""
-    return {"INVALID_JSON": call.raw_arguments} if call.arguments is None else call.arguments
+    return {INVALID_JSON: call.raw_arguments} if call.arguments is None else call.arguments
 
 
 def logprob_object(entry: Logprob, *, with_ids: bool = False) -> dict[str, Any]:

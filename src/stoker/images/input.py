@@ -28,6 +28,10 @@ class Stored(NamedTuple):
     url: str
 
 
+class _Unreadable(NamedTuple):
+    reason: str
+
+
 class ImageInput:
     """`source` is a file's bytes, a path, a PIL image, or one of the classes above. A `str` is always a URL.
 
@@ -45,7 +49,11 @@ class ImageInput:
         """Returns the file's bytes, reading them once. A download has until `deadline`, on the monotonic clock."""
         if self._data is None:
             with self.as_request_errors():
-                self._data = _read(self._source, allowlist, deadline)
+                try:
+                    self._data = _read(self._source, allowlist, deadline)
+                except UnusableImageError as error:
+                    self._source = _Unreadable(str(error))  # A host that has stalled must not be waited for again.
+                    raise
             self._source = None
         return self._data
 
@@ -92,6 +100,8 @@ def _read(source: Any, allowlist: MediaAllowlist, deadline: float) -> bytes:
         match source:
             case Stored(url):
                 return base64.b64decode(url.partition(",")[2])
+            case _Unreadable(reason):
+                raise UnusableImageError(reason)
             case Base64(text):
                 return _from_base64(text)
             case bytes() | bytearray() | memoryview():

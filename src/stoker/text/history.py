@@ -15,7 +15,7 @@ from stoker.text.capabilities import TemplateCapabilities
 from stoker.text.template import Message
 
 PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")  # the strictest templates take no other
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
 
 def join(*texts: str) -> str:
@@ -147,7 +147,7 @@ def fit_roles(messages: list[Message], capabilities: TemplateCapabilities) -> li
 
 
 def _leading_instructions(messages: list[Message]) -> list[Message]:
-    return list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    return list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
 
 
 def _place_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
@@ -160,7 +160,7 @@ def _place_instructions(messages: list[Message], capabilities: TemplateCapabilit
         messages = [leading[0] | {"content": join(*(one["content"] for one in leading))}, *messages[len(leading) :]]
     for index, message in enumerate(messages):
         role = message["role"]
-        if role in _SYSTEM_ROLES:
+        if role in SYSTEM_ROLES:
             if kept := _kept_role(role, index == 0, capabilities):
                 placed.append(message | {"role": kept})
             elif placed and placed[-1]["role"] in ("user", "tool"):

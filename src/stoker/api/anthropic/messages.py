@@ -5,6 +5,7 @@ import math
 import re
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,7 +13,15 @@ import msgspec
 from stoker.api.anthropic.request import IGNORED, UNSUPPORTED, CountTokensBody, MessagesBody, read_request, signature
 from stoker.api.body import BodyDecoder
 from stoker.api.dialect import Call, GenerationRoute, JsonRoute, Models, Route, StreamingHandler
-from stoker.api.replies import Event, call_arguments, error_message, named_event, rename_fields, stoker_object
+from stoker.api.replies import (
+    INVALID_JSON,
+    Event,
+    call_arguments,
+    error_message,
+    named_event,
+    rename_fields,
+    stoker_object,
+)
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -44,6 +53,7 @@ class BlockStream:
         self._index = -1
         self._open = ""  # The open block's type.
         self._held = ""  # The open block's text that has not been sent.
+        self._arguments: list[str] = []  # The pieces of the open call's input.
         self._sent = ""  # The tool input sent so far, with strings emptied so that long ones are not parsed again.
 
     def feed(self, delta: Delta) -> Iterator[Event]:
@@ -59,6 +69,7 @@ class BlockStream:
         for call in delta.tool_calls:
             if call.name is not None:
                 yield from self._enter("tool_use", id=call.id, name=call.name, input={})
+            self._arguments.append(call.arguments)
             self._held += call.arguments
             # SDKs raise as soon as the input so far cannot become JSON, so an invalid call is cut off there.
             if self._held and _could_become_object(self._sent + self._held):
@@ -71,12 +82,17 @@ class BlockStream:
             yield from self._enter("text", text="")
         yield self._append("")
 
-    def close(self) -> Iterator[Event]:
+    def close(self, *, cut: bool = False) -> Iterator[Event]:
+        if self._open == "tool_use" and not cut:
+            arguments = "".join(self._arguments)
+            if ending := _ending_if_invalid(arguments, arguments[: len(arguments) - len(self._held)]):
+                yield self._append(ending)
         if self._open == "thinking":
             yield self._delta({"type": "signature_delta", "signature": signature(self._held)})
         if self._open:
             yield {"type": "content_block_stop", "index": self._index}
         self._open = self._sent = self._held = ""
+        self._arguments = []
 
     def _enter(self, kind: str, **fields: Any) -> Iterator[Event]:
         if kind != self._open or kind == "tool_use":  # Each call has its own block.
@@ -100,6 +116,28 @@ def _could_become_object(text: str) -> bool:
     except (ValueError, RecursionError) as error:
         return "truncated" in str(error) and text.lstrip().startswith("{")
     return True
+
+
+def _ending_if_invalid(arguments: str, sent: str) -> str:
+    """Returns text that completes the `sent` part of invalid arguments. SDKs would otherwise close it as a valid call.
+
+    It sets each key that was sent to null, and adds the arguments' text under a key of its own.
+    """
+    if not sent:
+        return msgspec.json.encode({INVALID_JSON: arguments}).decode()
+    unclosed = []
+    for bracket in re.findall(r"[][{}]", _STRING.sub("", sent)):
+        if bracket in "[{":
+            unclosed.append("]" if bracket == "[" else "}")
+        else:
+            unclosed.pop()
+    closing = "".join(reversed(unclosed))
+    for filler in ("", '"', "0", ":0", '":0', '"":0') if closing else ():
+        with suppress(ValueError, RecursionError):
+            keys = msgspec.json.decode(sent + filler + closing, type=dict)
+            members = msgspec.json.encode(dict.fromkeys(keys) | {INVALID_JSON: arguments}).decode()[1:]
+            return filler + closing[:-1] + "," * bool(keys) + members
+    return ""
 
 
 def error_body(error: StokerError, status: int) -> bytes:
@@ -161,7 +199,7 @@ class MessagesHandler(StreamingHandler):
             events += self._blocks.feed(delta)
         if frame.last:
             ending = self._ending(self._last or Delta(index=0), frame.usage)
-            events += self._blocks.close()
+            events += self._blocks.close(cut=ending["stop_reason"] not in ("tool_use", "stop_sequence"))
             totals = {"usage": _usage(frame.usage), "stoker": stoker_object(frame)}
             events += [{"type": "message_delta", "delta": ending, **totals}, {"type": "message_stop"}]
         if events:

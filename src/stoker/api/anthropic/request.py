@@ -7,16 +7,23 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 from msgspec import Meta, Struct
 
 from stoker.api.body import CheckedLater, DefaultType, GenerationBody, ModelBody, Name, Whole, select
-from stoker.api.deferred_tools import Definitions, defer_tools
 from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import rename_fields
 from stoker.checks import checked
 from stoker.errors import RequestError
-from stoker.generation.request.chat import TextPart, check_chat, unreadable_part, unsupported_part
+from stoker.generation.request.chat import (
+    TextPart,
+    check_chat,
+    check_content,
+    text_reader,
+    unreadable_part,
+    unsupported_part,
+)
+from stoker.generation.request.deferred_tools import Definitions, defer_tools
 from stoker.generation.request.types import Chat, Constraint, Effort, Sampling, TokenLimit, Truncation, check_sampling
 from stoker.images.input import Base64, ImageInput, join_parts
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
-from stoker.request_warnings import warn, warn_ignored
+from stoker.request_warnings import warn, warn_ignored, warn_unread_keys
 from stoker.text.capabilities import thinking_switches
 
 IGNORED = {"metadata", "service_tier", "speed", "inference_geo", "cache_control", "diagnostics", "fallbacks"}
@@ -74,7 +81,7 @@ class ToolUseBlock(TypedDict):
 
 class DocumentBlock(TypedDict):
     type: Literal["document"]
-    source: dict[str, Any]  # Only plain text can be read.
+    source: dict[str, Any]  # Only text can be read.
 
 
 class OtherBlock(TypedDict):
@@ -142,6 +149,7 @@ class CountTokensBody(ModelBody, SamplerFields[None], total=False):
     thinking: ThinkingConfig
     context_management: CheckedLater[dict[str, Any]]
     truncation: Truncation
+    chat_template_kwargs: dict[str, Any]
     output_config: OutputConfig
     output_format: OutputFormat  # The older name of output_config.format.
 
@@ -182,7 +190,7 @@ def read_request(body: CountTokensBody) -> tuple[Chat, Sampling, Constraint | No
         reasoning_effort=config.get("effort"),
         continue_final_message=any(turn["role"] == "assistant" and not turn["tool_calls"] for turn in turns[-1:]),
         # Thinking is off unless it is asked for. A model without a switch is left to think.
-        chat_template_kwargs=None if thinking else thinking_switches(False),
+        chat_template_kwargs=({} if thinking else thinking_switches(False)) | body.get("chat_template_kwargs", {}),
         truncation=body.get("truncation"),
     )
     chat = defer_tools(chat, deferred)
@@ -202,13 +210,14 @@ def read_request(body: CountTokensBody) -> tuple[Chat, Sampling, Constraint | No
 
 
 def _function(tool: AnthropicTool) -> dict[str, Any]:
+    warn_unread_keys(tool, AnthropicTool.__annotations__, "tools")
     function = select(tool, ("name", "description")) | {"parameters": tool["input_schema"]} | select(tool, ["strict"])
     return {key: value for key, value in function.items() if value is not None}
 
 
 def _warn_of_context_edits(management: Any) -> None:
-    match management:
-        case None | {"edits": [] | [{"keep": "all"}]}:  # Stoker keeps everything anyway.
+    match management or None:
+        case None | {"edits": [] | [{"keep": "all" | {"type": "all"}}]}:  # Stoker keeps everything anyway.
             return
     warn_ignored("context_management", "Stoker does not edit the history")
 
@@ -267,11 +276,19 @@ def _part(block: Any, name: str, role: str, deferred: Definitions) -> str | Imag
             return text
         case {"type": "image", "source": Base64Source() | UrlSource() as source} if role != "system":
             return ImageInput(Base64(source.data) if isinstance(source, Base64Source) else source.url, name)
-        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return "\n".join(str(one) for one in (block.get("title"), block.get("context"), text) if one)
+        case {"type": "document", "source": {"type": "text", "data": text} | {"type": "content", "content": text}}:
+            return _labelled_text(block, ("title", "context"), text, name, role)
+        case {"type": "search_result", "content": text}:
+            return _labelled_text(block, ("title", "source"), text, name, role)
         case {"type": "tool_reference", "tool_name": str(tool)}:
             return deferred.write(tool)
     return unreadable_part(block["type"], name, role)
+
+
+def _labelled_text(block: Any, labels: tuple[str, ...], content: Any, name: str, role: str) -> str:
+    """Returns the block's labels and its content, a line each."""
+    parts = check_content(content, name, {"text": text_reader("text")}, role)
+    return "\n".join(str(one) for one in (*map(block.get, labels), parts) if one)
 
 
 def _assistant_turn(content: str | list[_Block], name: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from msgspec import Meta
 from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, GenerationBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.peer_fields import PEER_FIELDS
-from stoker.api.replies import data_event, error_body, logprob_object, stoker_object
+from stoker.api.replies import data_event, error_body, logprob_object, stoker_object, warnings_field
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
@@ -189,7 +189,7 @@ class LlamaCppHandler(StreamingHandler):
             "timings": self._timings(piece["index"], end.usage),
             "stoker": msgspec.to_builtins(stoker_object(end)),
         }
-        return _response_fields(result, self._selected) if self._selected else result
+        return warnings_field(end) | _response_fields(result, self._selected) if self._selected else result
 
     def _timings(self, index: int, usage: Usage) -> dict[str, float]:
         first_token_at = self._first_token_at or self._latest_at

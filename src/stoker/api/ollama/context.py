@@ -62,7 +62,8 @@ def _without_start(inputs: InputProcessor, request: Request) -> Chat | Raw | Non
     text = source.messages[-1]["content"] if isinstance(source, Chat) else source.prompts[0]
     if not isinstance(text, str):
         return None
-    ids = tokenizer.encode(countable(text, "prompt"))
+    encode = tokenizer.encode_marked if isinstance(source, Chat) else tokenizer.encode  # as the prompt would be
+    ids = encode(countable(text, "prompt"))
     length = inputs.count(source) if isinstance(source, Chat) else len(tokenizer.with_bos(ids))
     dropped = length - inputs.prompt_limit(request)
     if not 0 < dropped < len(ids):

@@ -33,7 +33,7 @@ from stoker.generation.request.constraints import JSON_OBJECT
 from stoker.generation.request.types import Chat, Constraint, Count, Effort, Raw, Request, Sampling, check_sampling
 from stoker.images.input import Base64, ImageInput, Parts, join_parts
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
-from stoker.request_warnings import warn
+from stoker.request_warnings import warn, warn_unread_keys
 from stoker.tasks.infill import Infill
 
 _CONFLICTS = [
@@ -245,6 +245,8 @@ class GenerateHandler(OllamaHandler):
 
 
 def _read_chat(body: OllamaChatBody) -> Chat | None:
+    for message in body.get("messages", []):
+        warn_unread_keys(message, OllamaMessage.__annotations__, "messages")
     turns = [
         {
             "role": message["role"].lower(),

@@ -34,7 +34,7 @@ OnOverflow = Annotated[
     flag("overflow", None, "What to do with a conversation that outgrows the context. Default: refuse."),
 ]
 
-MaxTokens = Annotated[int | None, typer.Option(metavar="N", min=0, help="Maximum tokens in a reply.")]
+MaxTokens = Annotated[int | None, typer.Option(metavar="N", min=-1, help="Maximum tokens in a reply; -1 is no limit.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 

@@ -41,12 +41,16 @@ def media_runs(images: Sequence[ImagePlaceholder]) -> list[MediaRun]:
     return [(first, last, image.hash) for image, offsets in images for first, last in offsets]
 
 
+def has_result_images(chat: Chat) -> bool:
+    return any(message["role"] == "tool" and images_in(message["content"]) for message in chat.messages)
+
+
 def without_unusable_images(chat: Chat, multimodal: "MultimodalProcessor | None", salt: str | None = None) -> Chat:
     """Puts a note in place of each image in a tool's result that the model cannot take.
 
     With the request's cache salt, the images are decoded into the cache, which also finds damaged pixels.
     """
-    if not images_of([message for message in chat.messages if message["role"] == "tool"]):
+    if not has_result_images(chat):
         return chat
     images = images_of(chat.messages)
     reasons = multimodal.unusable(images, salt) if multimodal else dict.fromkeys(images, NO_IMAGES)

@@ -17,17 +17,19 @@ from stoker.generation.input.multimodal import (
     ImagePlaceholder,
     MultimodalProcessor,
     PreparedChat,
+    has_result_images,
     images_of,
     without_unusable_images,
 )
 from stoker.generation.input.truncation import drop_oldest
 from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
 from stoker.images.input import ImageInput
+from stoker.images.limits import MAX_COUNT
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.options import ChatDefaults
 from stoker.protocol.request import MAX_SCORED_IDS, GenerationRequest, LogprobParams, ReasoningMarkers
 from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerParams
-from stoker.request_warnings import warn
+from stoker.request_warnings import collect_warnings, warn
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
 
@@ -76,7 +78,8 @@ class InputProcessor:
 
     def prompt_limit(self, request: Request) -> int:
         """Returns the length to which a prompt is truncated. It leaves up to an eighth of the context for the reply."""
-        return self.context - max(1, min(request.sampling.get("max_tokens", self.context) or 0, self.context // 8))
+        room = min(request.sampling.get("max_tokens", self.context) or 0, self.context // 8)
+        return self.context - max(1, room, request.sampling.get("min_tokens") or 0)
 
     def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
         """`encode` replaces the tokenizer for a chat, so that a caller can reuse stored ids."""
@@ -89,10 +92,7 @@ class InputProcessor:
             contents = (message["content"] for message in source.messages)
             if sum(len(one) for one in contents if isinstance(one, str)) > MAX_COUNTED_LENGTH:
                 raise self._overflow(name, f"more than {self.context}")
-            source = without_unusable_images(source, self.multimodal, request.cache_salt)
-            if self.truncates(source):
-                limit = self.prompt_limit(request)
-                source = drop_oldest(source, limit, self.context, self._bounded_count, self._count_text)
+            source = self._fitted(request, source)
             text, parser_config, processed = self._prepare(source, request.constraint is not None, choices)
             if encode:
                 self.check_length(text, name, marked=True)
@@ -199,12 +199,22 @@ class InputProcessor:
             return self.multimodal_for(images).prepare(self._chat_format, chat, constrained=constrained, copies=choices)
         return *self._chat_format.prepare(chat, constrained=constrained), []
 
+    def _fitted(self, request: Request, chat: Chat) -> Chat:
+        """Returns the chat without the old turns that may be dropped, and without the images that become notes."""
+        if self.truncates(chat):
+            chat = drop_oldest(chat, self.prompt_limit(request), self.context, self._bounded_count, self._count_text)
+        with collect_warnings():  # Decoding images is slow, so it is skipped for a prompt that will be refused.
+            decodes = self.multimodal and has_result_images(chat) and self._bounded_count(chat) < self.context
+        return without_unusable_images(chat, self.multimodal, request.cache_salt if decodes else None)
+
     def _marked_text(self, chat: Chat) -> str:
         return self._prepare(without_unusable_images(chat, self.multimodal))[0]
 
     def _bounded_count(self, chat: Chat) -> int:
-        """Like `count`, but stops once the prompt fills the context."""
-        return self._count_text(self._prepare(chat)[0])
+        """Like `count`, but stops once the prompt fills the context. Too many images fill it too."""
+        if self.multimodal and self.truncates(chat) and len(images_of(chat.messages)) > MAX_COUNT:
+            return self.context
+        return self._count_text(self._marked_text(chat))
 
     def _count_text(self, marked: str) -> int:
         return len(self.tokenizer.encode_up_to(marked, self.context, "messages", marked=True))

@@ -8,20 +8,20 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate, groupby, takewhile
-from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stoker.generation.request.deferred_tools import list_tools_defined_in
 from stoker.generation.request.types import Chat
 from stoker.images.input import Parts
 from stoker.request_warnings import collect_warnings, warn
+from stoker.text.history import SYSTEM_ROLES
 from stoker.text.template import Message
 
 # These estimates only space the cuts. Whether a conversation fits is decided by rendering it.
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_IMAGE = 256
-_SYSTEM_ROLES = ("system", "developer")
 
 
 class _Cut(NamedTuple):
@@ -31,8 +31,10 @@ class _Cut(NamedTuple):
     start: int
     opening: range = range(0)  # what the user asked, if `start` is among the tool rounds that answer it
 
-    def apply(self, messages: list[Message]) -> list[Message]:
-        return [*messages[: self.head], *(messages[index] for index in self.opening), *messages[self.start :]]
+    def apply(self, chat: Chat) -> Chat:
+        messages = chat.messages
+        kept = [*messages[: self.head], *(messages[index] for index in self.opening), *messages[self.start :]]
+        return replace(list_tools_defined_in(chat, messages[self.head : self.start]), messages=kept)
 
 
 def drop_oldest(
@@ -43,69 +45,77 @@ def drop_oldest(
     If no cut does, the reply gets at least half of the room that the last cut would leave.
     """
     messages = chat.messages
-    system = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
-    whole = _Cut(len(system), len(system))
+    system = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+    head = len(system)
+    shown = [_estimate(message, count_tokens) for message in messages]
+    reasoning = (count_tokens(one["reasoning_content"]) if "reasoning_content" in one else 0 for one in messages)
+    positions = [0, *accumulate(map(sum, zip(shown, reasoning, strict=True)))]
+    # Rendering a long history is slow, so no cut is tried that clearly keeps too much, even without its reasoning.
+    earliest = len(messages) - bisect_left(list(accumulate(reversed(shown))), 2 * context)
 
     @cache
     def length_after(cut: _Cut) -> int:
-        return prompt_length(replace(chat, messages=cut.apply(messages)))
+        return prompt_length(cut.apply(chat))
 
     with collect_warnings():  # Only the prompt that is served may warn.
-        if length_after(whole) <= limit:
+        if earliest <= head and length_after(_Cut(head, head)) <= limit:
             return chat
         room = context - prompt_length(replace(chat, messages=[*system, {"role": "user", "content": "?"}]))
-        sizes = [_estimate(message, count_tokens) for message in messages]
-        cuts = [whole, *_cuts(messages, len(system), sizes, step=room // 2)]
+        cuts = [_Cut(head, head), *_cuts(messages, head, positions, step=room // 2)]
+        cuts = [cut for cut in cuts if cut.start >= earliest] or cuts[-1:]
         shortest = length_after(cuts[-1])
         most = limit if shortest <= limit else (shortest + context) // 2
         cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: length_after(cut) <= most)]
-    kept = cut.apply(messages)
-    if dropped := len(messages) - len(kept):
+    truncated = cut.apply(chat)
+    if dropped := len(messages) - len(truncated.messages):
         message = f"{dropped} of the oldest messages had to be dropped to fit the context of {context} tokens"
         warn("truncated_input", "messages", message)
-    return replace(chat, messages=kept)
+    return truncated
 
 
 def _estimate(message: Message, count_tokens: Callable[[str], int]) -> int:
+    """Leaves out the reasoning, which the template may drop."""
     parts = message["content"] if isinstance(message["content"], Parts) else [message["content"]]
     texts = [part for part in parts if isinstance(part, str)]
     calls = [str(call["function"]) for call in message.get("tool_calls", ())]
-    tokens = count_tokens("".join([*texts, *calls, message.get("reasoning_content", "")]))
-    return _TOKENS_PER_MESSAGE + tokens + _TOKENS_PER_IMAGE * (len(parts) - len(texts))
+    return _TOKENS_PER_MESSAGE + count_tokens("".join(texts + calls)) + _TOKENS_PER_IMAGE * (len(parts) - len(texts))
 
 
-def _cuts(messages: list[Message], head: int, sizes: list[int], step: int) -> list[_Cut]:
+def _cuts(messages: list[Message], head: int, positions: list[int], step: int) -> list[_Cut]:
     """Returns cuts in order: one about every `step` tokens, and then every boundary after the last of those.
 
     A cut falls where a user's turn begins. It falls between tool rounds only in a turn that is longer than a step, or
-    in the last one.
+    in the last one. `positions` has the number of tokens before each message.
     """
-    positions = [0, *accumulate(sizes)]
-    found: list[_Cut] = []
+
+    def spans_a_step(first: int, end: int) -> bool:
+        return positions[end] - positions[first] >= step
+
+    spaced = [_Cut(head, head)]
     remaining: list[_Cut] = []
-    position = positions[head]
-    for cut in _boundaries(messages, head):
-        if not cut.opening:  # The earlier turns are complete, and are dropped whole.
-            remaining = [earlier for earlier in remaining if not earlier.opening]
+    for cut in _boundaries(messages, head, spans_a_step):
+        while remaining and remaining[-1].opening and not cut.opening:  # A short turn that has ended is dropped whole.
+            remaining.pop()
         remaining.append(cut)
-        in_short_turn = cut.opening and positions[cut.start] - positions[cut.opening.stop] < step
-        if positions[cut.start] - position >= step and not in_short_turn:
-            found.append(cut)
-            position, remaining = positions[cut.start], []
-    return found + remaining
+        if spans_a_step(spaced[-1].start, cut.start) and (not cut.opening or spans_a_step(cut.opening.stop, cut.start)):
+            spaced.append(cut)
+            remaining = []
+    return spaced[1:] + remaining
 
 
-def _boundaries(messages: list[Message], head: int) -> Iterator[_Cut]:
-    """Yields each cut that keeps calls with their results."""
-    spoken = ((one["role"], index) for index, one in enumerate(messages) if one["role"] not in _SYSTEM_ROLES)
-    runs = [next(run) for _role, run in groupby(spoken, itemgetter(0))]  # the first of each run of one role
-    roles = [role for role, _index in runs]
+def _boundaries(messages: list[Message], head: int, spans_a_step: Callable[[int, int], bool]) -> Iterator[_Cut]:
+    """Yields each cut that keeps calls with their results. Consecutive user messages are one turn, up to a step."""
+    spoken = (index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES)
+    runs = [(role, list(indexes)) for role, indexes in groupby(spoken, lambda index: messages[index]["role"])]
+    roles = [role for role, _indexes in runs]
     turn_start, opening = head, range(0)
-    for (role, index), previous, following in zip(runs, [None, *roles], [*roles[1:], None], strict=False):
-        if role == "user" and previous and following != "tool":  # A user may speak between a call and its result.
-            turn_start, opening = index, range(0)
-            yield _Cut(head, index)
+    for (role, indexes), previous, following in zip(runs, [None, *roles], [*roles[1:], None], strict=False):
+        if role == "user" and following != "tool":  # A user may speak between a call and its result.
+            for index in indexes:
+                if (previous and index == indexes[0]) or spans_a_step(turn_start, index):
+                    turn_start, opening = index, range(0)
+                    yield _Cut(head, index)
         elif role == "assistant":
-            opening = opening or range(turn_start, index)
+            opening = opening or range(turn_start, indexes[0])
             if previous == "tool":
-                yield _Cut(head, index, opening)
+                yield _Cut(head, indexes[0], opening)

@@ -9,10 +9,10 @@ from msgspec import Meta, Struct
 
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.types import Chat, Effort, Truncation
+from stoker.generation.request.types import GRAMMAR_KEY, Chat, Effort, Truncation
 from stoker.images.input import ImageInput, Parts, images_in, join_parts
 from stoker.json_limits import JsonBudget
-from stoker.request_warnings import warn
+from stoker.request_warnings import warn, warn_unread_keys
 
 PartReader = Callable[[Mapping[str, Any], str], str | ImageInput]  # takes a content part and its name for errors
 Detail = Literal["auto", "low", "high", "original"] | None
@@ -35,6 +35,9 @@ class _Signature(Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+
+_FUNCTION_KEYS = (*_Signature.__struct_fields__, GRAMMAR_KEY)
 
 
 class _Tool(Struct):
@@ -90,6 +93,7 @@ class ChatMessage(TypedDict, total=False):
     name: str | None
     reasoning_content: str | None
     reasoning: str | None
+    refusal: str | None
     tool_calls: list[PastCall] | None
     tool_call_id: str | None
     prefix: Any
@@ -153,6 +157,7 @@ def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(tools):
         name = checked(tool, _Tool, f"tools[{index}]").function.name
+        warn_unread_keys(tool["function"], _FUNCTION_KEYS, "tools")
         if found.setdefault(name, tool) != tool:
             raise RequestError(f"Invalid tools[{index}]: another tool is called {name!r}", param=f"tools[{index}]")
     return found
@@ -168,9 +173,10 @@ def _check_message(given: dict[str, Any], name: str, budget: JsonBudget) -> dict
     for key in ("audio", "function_call"):
         if given.get(key):
             raise unsupported(f"{name}.{key}")
+    warn_unread_keys(given, ChatMessage.__annotations__, "messages")
     content = given.get("content")
-    if content is None and role in ("assistant", "tool"):
-        content = ""
+    if content in (None, "") and role in ("assistant", "tool"):
+        content = field("refusal") or ""
     message: dict[str, Any] = {"role": role, "content": check_content(content, f"{name}.content", CHAT_PARTS, role)}
     for key in ("name", "tool_call_id"):
         if (value := field(key)) is not None:
@@ -213,8 +219,11 @@ def _read_parts(
         part = given if isinstance(given, Mapping) else checked(given, dict[str, Any], f"{name}[{index}]")
         kind = checked(part.get("type"), str, f"{name}[{index}].type")
         path = f"{name}[{index}]"
-        is_readable = kind in readers and not (role == "tool" and part.get("file_id"))  # Stoker has no uploaded files.
-        read.append(readers[kind](part, path) if is_readable else unreadable_part(kind, path, role))
+        if role == "tool" and part.get("file_id"):
+            kind = "file"
+        elif role == "tool" and kind not in readers and isinstance(part.get("text"), str):  # another API's text part
+            kind = "text"
+        read.append(readers[kind](part, path) if kind in readers else unreadable_part(kind, path, role))
     return read
 
 

@@ -14,6 +14,7 @@ from stoker.wire.requests import RESERVED_PARAMS
 MAX_CHOICES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+GRAMMAR_KEY = "lark_grammar"  # In a strict function, this grammar replaces the schema of its only parameter.
 _TOKEN_LIMITS = ("max_tokens", "thinking_budget")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -133,7 +133,9 @@ class Lease:
         model = self.describe(name)
         if name and not self._named(name):
             raise RequestError(
-                f"model was not found; the only one is {model.name}", param="model", code="model_not_found"
+                f"model was not found: unloading needs its exact name, {model.name}",
+                param="model",
+                code="model_not_found",
             )
         if model.spec.external:
             message = f"{model.name} cannot be unloaded, since this server did not start its engines"

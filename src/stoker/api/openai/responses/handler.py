@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from stoker.api.body import Alias, BodyDecoder, CheckedLater, GenerationBody, Whole, select
-from stoker.api.deferred_tools import defer_tools
 from stoker.api.dialect import GenerationRoute, JsonRoute, Models, Route, StreamingHandler
 from stoker.api.openai.responses import stored
 from stoker.api.openai.responses.items import InputItem, Item, normalize_item, to_messages
@@ -22,6 +21,7 @@ from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.constraints import Constraints, take_constraint
+from stoker.generation.request.deferred_tools import defer_tools
 from stoker.generation.request.keywords import chat_request
 from stoker.generation.request.types import Chat, Effort, Sampling, SchedulingOptions, Truncation
 from stoker.sessions.store import SessionStore, new_id

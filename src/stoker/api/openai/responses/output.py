@@ -40,8 +40,15 @@ class CustomInput:
     def __init__(self) -> None:
         self._unread = ""
         self._opened = False
+        self.arguments: list[str] = []
+
+    @property
+    def is_unclosed(self) -> bool:
+        """The parser leaves the last brace out of a call that is broken."""
+        return self._opened and not self._unread.rstrip().endswith("}")
 
     def feed(self, arguments: str) -> str:
+        self.arguments.append(arguments)
         self._unread += arguments
         if not self._opened:
             if (opening := _OPENING.match(self._unread)) is None:
@@ -147,6 +154,9 @@ class OutputBuilder:
             self._write(self._custom.finish())
         _, prefix, key = _KINDS[kind]
         text = "".join(self._pieces)
+        if kind == "custom_tool_call" and status == "completed" and self._custom.is_unclosed:
+            # A client would run any plain input, so it gets the broken JSON, as it would for a function.
+            item["status"], text = "incomplete", "".join(self._custom.arguments)
         if prefix:
             self._emit(f"{prefix}.done", **{key: text}, **({"logprobs": self._logprobs} if kind == "message" else {}))
         if "content" in item:

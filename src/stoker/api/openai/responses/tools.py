@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
 
 from stoker.api.body import Name, Schema, Whole, select
-from stoker.api.deferred_tools import Definitions
 from stoker.checks import unsupported
 from stoker.errors import RequestError
-from stoker.generation.input.grammars.custom import GRAMMAR_KEY, GrammarChecker
+from stoker.generation.input.grammars.custom import GrammarChecker
+from stoker.generation.request.deferred_tools import Definitions
+from stoker.generation.request.types import GRAMMAR_KEY
 from stoker.request_warnings import warn
 
 SEARCH = "tool_search"

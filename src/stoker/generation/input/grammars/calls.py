@@ -6,9 +6,9 @@ from functools import cached_property
 from stoker.errors import RequestError
 from stoker.generation.input.grammars.adaptation import adapt_schema, warn_unenforced
 from stoker.generation.input.grammars.arguments import custom_arguments, free_arguments, schema_arguments
-from stoker.generation.input.grammars.custom import GRAMMAR_KEY, GrammarChecker
+from stoker.generation.input.grammars.custom import GrammarChecker
 from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, extract
-from stoker.generation.request.types import Chat
+from stoker.generation.request.types import GRAMMAR_KEY, Chat
 from stoker.protocol.lark import ANYTHING, SPACE, escape
 from stoker.request_warnings import warn
 from stoker.text.envelope import ARGUMENT_KEYS

@@ -21,7 +21,6 @@ from stoker.generation.input.grammars.regexes import first_bytes, json_escaped
 from stoker.protocol.compilation import MAX_GRAMMAR_LENGTH, validation_error
 from stoker.protocol.lark import Lark, escape
 
-GRAMMAR_KEY = "lark_grammar"  # In a strict function, this grammar replaces the schema of its only parameter.
 MAX_DEPTH = 32
 _MAX_EXPANDED = MAX_GRAMMAR_LENGTH // 2
 _COST_PER_CHARACTER = 8  # Reading a grammar takes time even if it expands to little.

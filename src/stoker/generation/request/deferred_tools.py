@@ -42,15 +42,25 @@ def _definition(function: Mapping[str, Any]) -> str:
 
 def defer_tools(chat: Chat, names: Collection[str], stored: Iterable[Mapping[str, Any]] = ()) -> Chat:
     """Leaves the named tools out of the template's list. `stored` are the messages that precede the chat's own."""
-    functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools or ()}
-    deferred = [name for name in functions if name in names and name != chat.named_tool]
+    offered = [tool["function"]["name"] for tool in chat.tools or ()]
+    deferred = [name for name in offered if name in names and name != chat.named_tool]
     # Without any listed tool, the template would not explain how to write a call.
-    if len(deferred) in (0, len(functions)):
+    if len(deferred) in (0, len(offered)):
         return chat
-    contents = (message["content"] for message in chain(stored, chat.messages))
-    texts = (part for one in contents for part in (one if isinstance(one, Parts) else [one]) if isinstance(part, str))
-    lines = {line for text in texts if _LEAD in text for line in text.split("\n")}
-    if hidden := [name for name in deferred if _definition(functions[name]) not in lines]:
+    chat = replace(chat, deferred_tools=deferred)
+    if hidden := list_tools_defined_in(chat, chain(stored, chat.messages)).deferred_tools:
         listed = ", ".join(hidden[:8]) + ", ..." * (len(hidden) > 8)
         warn("omitted_content", "tools", f"The model does not see these deferred tools until they are loaded: {listed}")
+    return chat
+
+
+def list_tools_defined_in(chat: Chat, messages: Iterable[Mapping[str, Any]]) -> Chat:
+    """Returns the chat with only those tools still deferred that none of the messages defines."""
+    if not chat.deferred_tools:
+        return chat
+    contents = (message["content"] for message in messages)
+    texts = (part for one in contents for part in (one if isinstance(one, Parts) else [one]) if isinstance(part, str))
+    lines = {line for text in texts if _LEAD in text for line in text.split("\n")}
+    functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools or ()}
+    deferred = [name for name in chat.deferred_tools if _definition(functions[name]) not in lines]
     return replace(chat, deferred_tools=deferred)
