@@ -4,12 +4,9 @@ import random
 from functools import cache
 from types import SimpleNamespace
 
-import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 
 from tests.text.families import END
-
-with_and_without_controls = pytest.mark.parametrize("controls", [False, True])
 
 
 @cache

@@ -11,8 +11,8 @@ from stoker.api.openai.responses.tools import Toolbox
 from stoker.generation.input.grammars.custom import MAX_DEPTH
 from stoker.request_warnings import collect_warnings
 from stoker.text.formats import CALL_FORMATS, Envelope, Filler, Quoted, Tags, ToolName
-from tests.generation.matchers import allows, checker, matcher, random_replies, with_and_without_controls
-from tests.text.families import OWN, PUT, calls, family
+from tests.generation.matchers import allows, checker, matcher, random_replies
+from tests.text.families import FORMATS, OWN, PUT, calls, family, sampled, with_and_without_controls
 
 EDITS = r"""
 start: "BEGIN" LF edit+ "END" LF?
@@ -64,7 +64,7 @@ def opening(name):
 
 
 @with_and_without_controls
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, FORMATS))
 def test_the_input_follows_the_grammar_in_every_format(name, controls):
     model = family(name, controls)
     chosen, required = (checker(model, tools=tools(), tool_choice=choice) for choice in ("auto", "required"))
@@ -95,7 +95,7 @@ def test_raw_text_cannot_hold_its_closing_marker(name, end):
 
 
 @with_and_without_controls
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, FORMATS))
 def test_text_and_other_tools_stay_free(name, controls):
     model, fmt = family(name, controls), CALL_FORMATS[name]
     quoted = "" if controls or name == "harmony" else f"`{''.join(fmt.triggers[:1])}` "

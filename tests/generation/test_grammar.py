@@ -9,8 +9,19 @@ from llguidance import LLMatcher
 
 from stoker import RequestError
 from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError
-from tests.generation.matchers import allows, matcher, random_replies, with_and_without_controls
-from tests.text.families import ADD, OWN, PUT, calls, family, tool
+from tests.generation.matchers import allows, matcher, random_replies
+from tests.text.families import (
+    ADD,
+    FORMATS,
+    OWN,
+    PUT,
+    SYNTAXES,
+    calls,
+    family,
+    sampled,
+    tool,
+    with_and_without_controls,
+)
 from tests.text.test_round_trips import OPTIONS, written
 
 RICH = tool(
@@ -44,11 +55,11 @@ SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in (RI
 def check_calls(reply):
     assert reply.finish_reason == "tool_calls"
     for name, arguments in calls(reply):
-        jsonschema.validate(arguments, SCHEMAS[name])
+        jsonschema.Draft202012Validator(SCHEMAS[name]).validate(arguments)
 
 
 @with_and_without_controls
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, FORMATS))
 def test_required_gives_only_valid_calls(name, controls):
     for reply in random_replies(
         family(name, controls), name, tools=[RICH, ADD, PUT, tool("now")], tool_choice="required"
@@ -58,7 +69,7 @@ def test_required_gives_only_valid_calls(name, controls):
 
 
 @with_and_without_controls
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, SYNTAXES))
 def test_a_named_tool_is_called_once(name, controls):
     choice = {"type": "function", "function": {"name": "rich"}}
     for reply in random_replies(family(name, controls), name, tools=[ADD, RICH], tool_choice=choice):
@@ -67,7 +78,7 @@ def test_a_named_tool_is_called_once(name, controls):
 
 
 @with_and_without_controls
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, FORMATS))
 def test_a_call_that_the_model_chooses_is_strict_and_single(name, controls):
     for reply in random_replies(family(name, controls), name, tools=[RICH], parallel_tool_calls=False):
         assert len(reply.tool_calls) <= 1
@@ -76,7 +87,7 @@ def test_a_call_that_the_model_chooses_is_strict_and_single(name, controls):
 
 
 @with_and_without_controls
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, FORMATS))
 def test_a_schema_with_tools_gives_a_call_or_a_valid_answer(name, controls):
     for reply in random_replies(family(name, controls), name, tools=[RICH], json_schema=ANSWER):
         if reply.tool_calls:
@@ -86,7 +97,7 @@ def test_a_schema_with_tools_gives_a_call_or_a_valid_answer(name, controls):
 
 
 @with_and_without_controls
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, FORMATS))
 def test_what_a_template_writes_is_allowed(name, controls):
     model = family(name, controls)
     output = re.sub(r', "id": "\w+"', "", written(model)[0]).replace(" </tool_call>", "")
@@ -173,7 +184,7 @@ def test_a_schema_that_does_not_compile_is_named_unless_its_tool_is_not_strict(n
     matcher(model, tools=[tool("bad", x=schema)], tool_choice="required")
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, SYNTAXES))
 def test_an_enum_respects_length_limits_in_every_format(name):
     model = family(name, False)
     pick = tool("pick", True, word={"type": "string", "enum": ["a", "abc"], "minLength": 2})

@@ -4,6 +4,7 @@
 
 import re
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.keywords import chat_request
 from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.protocol.output import EngineOutput, TokenScore
+from stoker.text.parser import ReplyParser
 from stoker.text.template import ChatTemplate
 from stoker.wire.requests import to_message
 from tests.models.vocabularies import sentencepiece_metadata
@@ -126,6 +128,24 @@ OWN = {
 REAL = {file.stem: file.read_text(encoding="utf-8") for file in sorted(_SHARED.glob("*.jinja"))}
 _ABSENT = pytest.param("", marks=pytest.mark.skip(reason="the real templates are not available"))
 EVERY = [*OWN, *(REAL or [_ABSENT])]
+# The default run has one format for each syntax of arguments. For grammars, it adds those with unusual triggers.
+SYNTAXES = ("hermes", "qwen-xml", "gemma")
+FORMATS = (*SYNTAXES, "harmony", "llama")
+_SAMPLE_OF_REAL = ("Qwen3.6", "openai-gpt-oss-120b")
+
+with_and_without_controls = pytest.mark.parametrize("controls", [False, True])
+
+
+def sampled(names, sample=None):
+    """Marks the names outside `sample` as slow. Without one, that applies only to most of the real templates."""
+
+    def is_slow(name):
+        return name not in sample if sample else name in REAL and name not in _SAMPLE_OF_REAL
+
+    return [
+        pytest.param(name, marks=pytest.mark.slow) if isinstance(name, str) and is_slow(name) else name
+        for name in names
+    ]
 
 
 class Family:
@@ -177,6 +197,17 @@ class Family:
 @cache
 def family(name, controls=False):
     return Family((OWN | REAL)[name], controls)
+
+
+def events(config, pieces, cut=False):
+    """Returns the parser's events, with consecutive ones of a kind joined."""
+    parser = ReplyParser(config)
+    found = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut=cut)
+    return [(kind, b"".join(event.data for event in run)) for kind, run in groupby(found, lambda event: event.kind)]
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
 
 
 def calls(reply):

@@ -7,17 +7,13 @@ from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.request.types import Chat
 from stoker.text import history
 from stoker.text.history import with_results
-from tests.text.families import ADD, EVERY, PUT, QUESTION, Family, exchange, family, past_call, template
+from tests.text.families import ADD, EVERY, PUT, QUESTION, Family, exchange, family, past_call, sampled, say, template
 
 STRICT = (
     "{% for m in messages %}{% if m.role != 'user' and m.role != 'assistant' and not loop.first %}"
     "{{ raise_exception('too late') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 )
 SWITCHED = Family(template("", prompt="<think>{{ '</think>' if enable_thinking is false }}{{ reasoning_effort }}"))
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
@@ -153,7 +149,7 @@ def test_default_variables_cannot_replace_the_conversation():
         ChatFormat(SWITCHED.input_processor.template, {"messages": []})
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", sampled(EVERY))
 def test_a_deferred_tool_can_be_called_and_leaves_the_prompt_as_it_was(name):
     chat_format = ChatFormat(family(name).input_processor.template)
     text, config = chat_format.prepare(Chat(messages=QUESTION, tools=[PUT, ADD], deferred_tools=["put"]))

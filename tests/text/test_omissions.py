@@ -8,15 +8,11 @@ import pytest
 
 from stoker.request_warnings import collect_warnings
 from stoker.text.simple_schemas import MAX_SIZE, Simplifier, TooComplexError
-from tests.text.families import ADD, QUESTION, REAL, Family, exchange, past_call, tool
-from tests.text.quirks import ALL, model_of
+from tests.text.families import ADD, QUESTION, REAL, Family, exchange, past_call, sampled, say, tool
+from tests.text.quirks import ALL, QUIRKS, model_of
 
 KEYWORDS = ["type", "description", "properties", "required", "nullable", "items", "enum", "name", "title", "default"]
 OWN_NOTATION = ["channels", "one-turn", *(name for name in REAL if "gemma" in name or "gpt-oss" in name)]
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def rendered(model, messages, **options):
@@ -104,7 +100,7 @@ class Sample:
         return {"type": "function", "function": described | self.sometimes("description")}
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sampled(ALL, QUIRKS))
 def test_every_text_is_in_the_prompt_and_only_reasoning_and_names_need_a_warning(name):
     for seed in range(25):
         sample = Sample(f"{name} {seed}")
@@ -117,7 +113,7 @@ def test_every_text_is_in_the_prompt_and_only_reasoning_and_names_need_a_warning
         assert all(kind in " ".join(warnings) for kind in missing)
 
 
-@pytest.mark.parametrize("name", OWN_NOTATION)
+@pytest.mark.parametrize("name", sampled(OWN_NOTATION))
 def test_a_template_with_its_own_notation_keeps_it_and_shows_any_schema(name):
     for seed in range(25):
         sample = Sample(seed)
@@ -126,7 +122,7 @@ def test_a_template_with_its_own_notation_keeps_it_and_shows_any_schema(name):
         assert "<tools>" not in text
 
 
-@pytest.mark.parametrize("name", OWN_NOTATION)
+@pytest.mark.parametrize("name", sampled(OWN_NOTATION))
 def test_references_and_unions_are_rendered_as_if_they_were_written_out(name):
     street = {"type": "object", "properties": {"street": {"type": "string"}}, "required": ["street"]}
     given = {
@@ -146,7 +142,7 @@ def test_references_and_unions_are_rendered_as_if_they_were_written_out(name):
     assert "integer" in text.lower() or "limit?: number" in text
 
 
-@pytest.mark.parametrize("name", OWN_NOTATION)
+@pytest.mark.parametrize("name", sampled(OWN_NOTATION))
 @pytest.mark.parametrize("keyword", KEYWORDS)
 def test_an_argument_named_like_a_keyword_is_rendered_as_any_other(name, keyword):
     def prompt(argument):
@@ -188,7 +184,7 @@ def test_a_value_of_the_wrong_type_counts_against_the_limit_on_expansion(odd):
         Simplifier().simplify({"anyOf": [{"$ref": "#/$defs/odd"}] * 5, "$defs": {"odd": odd}})
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name not in (*OWN_NOTATION, "content-only")])
+@pytest.mark.parametrize("name", sampled(name for name in ALL if name not in (*OWN_NOTATION, "content-only")))
 def test_a_template_that_prints_schemas_gets_them_unchanged(name):
     optional = {"anyOf": [{"$ref": "#/$defs/Size"}, {"type": "null"}], "title": "Type"}
     parameters = {"type": "object", "properties": {"type": optional}, "$defs": {"Size": {"type": "integer"}}}
@@ -232,7 +228,7 @@ def test_reasoning_that_a_model_cannot_continue_gives_a_warning():
     assert "reasoning" in rendered(model_of("llama"), messages)[1][0]
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sampled(ALL))
 def test_a_conversation_needs_no_user_message(name):
     for rounds in ([], exchange(past_call("add", {"a": 71}))):
         text, warnings = rendered(model_of(name), [say("system", "Work alone."), *rounds], tools=[function({})])
@@ -240,13 +236,13 @@ def test_a_conversation_needs_no_user_message(name):
         assert (all(part in text for part in expected), warnings) == (True, [])
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sampled(ALL))
 def test_a_leading_developer_message_lasts_through_a_tool_round(name):
     messages = [say("developer", "Use metres."), *QUESTION, *exchange(past_call("add", {}))]
     assert "Use metres." in model_of(name).render(messages, tools=[ADD])
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sampled(ALL))
 def test_a_result_follows_its_call_even_if_a_message_came_between(name):
     call, result = exchange(past_call("add", {}))
     note, model = say("developer", "Approved."), model_of(name)

@@ -2,13 +2,25 @@
 
 import json
 import random
-from itertools import groupby
 
 import pytest
 
 from stoker.text.formats import CALL_FORMATS
-from stoker.text.parser import ReplyParser
-from tests.text.families import ADD, EVERY, OWN, QUESTION, calls, exchange, family, past_call, tool
+from tests.text.families import (
+    ADD,
+    EVERY,
+    OWN,
+    QUESTION,
+    SYNTAXES,
+    calls,
+    events,
+    exchange,
+    family,
+    past_call,
+    sampled,
+    tool,
+    with_and_without_controls,
+)
 
 ARGUMENTS = {
     "code": "007",
@@ -55,8 +67,8 @@ def test_each_format_has_a_template_and_is_detected_from_it():
     assert {name: family(name).prompt(**OPTIONS)[1].parser_config.calls for name in OWN} == CALL_FORMATS
 
 
-@pytest.mark.parametrize("controls", [False, True])
-@pytest.mark.parametrize("name", EVERY)
+@with_and_without_controls
+@pytest.mark.parametrize("name", sampled(EVERY))
 def test_calls_are_read_back_and_the_next_prompt_extends_what_was_generated(name, controls):
     model = family(name, controls)
     output, made = written(model)
@@ -74,35 +86,29 @@ def test_calls_are_read_back_and_the_next_prompt_extends_what_was_generated(name
         assert next_prompt.startswith(generated)
 
 
-def parse(config, pieces, cut=False):
-    parser = ReplyParser(config)
-    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut=cut)
-    return [(kind, b"".join(event.data for event in run)) for kind, run in groupby(events, lambda event: event.kind)]
-
-
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, SYNTAXES))
 def test_every_chunking_gives_the_same_result(name):
     config, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
-    whole = parse(config, [data])
+    whole = events(config, [data])
     for cut in range(len(data)):
-        assert parse(config, [data[:cut], data[cut:]]) == whole
+        assert events(config, [data[:cut], data[cut:]]) == whole
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, SYNTAXES))
 def test_damaged_output_gives_the_same_result_however_it_is_chunked(name):
     config, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     rng = random.Random(name)
     for _ in range(20):
         a, b, c, d = (rng.randrange(len(data)) for _ in range(4))
         damaged = data[:a] + data[b : b + 30] + rng.choice([b"", b"\n", b"\xff"]) + data[c:] + data[d : d + 9]
-        assert parse(config, [bytes([byte]) for byte in damaged]) == parse(config, [damaged])
+        assert events(config, [bytes([byte]) for byte in damaged]) == events(config, [damaged])
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, SYNTAXES))
 def test_truncated_arguments_never_look_complete(name):
     config, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     for length in range(0, len(data), 5):
-        parts = [part for kind, part in parse(config, [data[:length]], cut=True) if kind == "arguments"]
+        parts = [part for kind, part in events(config, [data[:length]], cut=True) if kind == "arguments"]
         for part, (_, arguments) in zip(parts, MADE, strict=False):
             try:
                 parsed = json.loads(part)
@@ -111,7 +117,7 @@ def test_truncated_arguments_never_look_complete(name):
             assert parsed == arguments
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", sampled(EVERY))
 def test_late_instructions_keep_their_text_and_place(name):
     def say(role, number):
         return {"role": role, "content": f"text{number:02}"}
@@ -125,7 +131,7 @@ def test_late_instructions_keep_their_text_and_place(name):
     assert places[6] < text.index("result0") < places[7]
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", sampled(EVERY))
 def test_broken_arguments_and_results_without_ids_render(name):
     made = [past_call("add", '{"text":"unfinished', None), past_call("now", "", None)]
     results = [
@@ -139,7 +145,7 @@ def test_broken_arguments_and_results_without_ids_render(name):
         assert "None" not in text
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", sampled(EVERY))
 def test_nothing_that_a_client_writes_becomes_a_control_token(name):
     model = family(name, True)
 
@@ -154,7 +160,7 @@ def test_nothing_that_a_client_writes_becomes_a_control_token(name):
     assert control_ids("x" + "".join(model.tokenizer.controls.markers)) == control_ids("x")
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", sampled(EVERY))
 def test_odd_schemas_never_fail_a_tool_that_is_not_strict(name):
     odd = tool("odd", a=True, b={"type": ["string", "null"]}, c={"type": "array", "items": False}, d={"$ref": "#"})
     worse = {"type": "function", "function": {"name": "worse", "parameters": {"properties": 7, "required": "x"}}}

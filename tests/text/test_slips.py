@@ -6,7 +6,7 @@ import json
 import random
 import re
 from functools import cache
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import jsonschema
 import pytest
@@ -16,8 +16,20 @@ from stoker.generation.output.processor import OutputProcessor
 from stoker.protocol.output import EngineOutput
 from stoker.text.cursor import Cursor
 from stoker.text.formats import CALL_FORMATS, JsonObject, Tags
-from stoker.text.parser import ReplyParser
-from tests.text.families import ADD, OWN, QUESTION, calls, exchange, family, past_call, tool
+from tests.text.families import (
+    ADD,
+    FORMATS,
+    OWN,
+    QUESTION,
+    calls,
+    events,
+    exchange,
+    family,
+    past_call,
+    sampled,
+    tool,
+    with_and_without_controls,
+)
 
 STRING = {"type": "string"}
 PUT = tool(
@@ -36,7 +48,6 @@ TAGGED = [name for name, fmt in CALL_FORMATS.items() if isinstance(fmt.arguments
 BARE_STRINGS = [*TAGGED, "gemma"]
 IN_JSON = [name for name in OWN if name not in BARE_STRINGS]
 WITH_TRIGGER = [name for name in OWN if name not in ("harmony", "llama")]
-with_and_without_controls = pytest.mark.parametrize("controls", [False, True])
 
 
 @cache
@@ -214,7 +225,7 @@ def test_other_slips_are_repaired(name, output, values):
     assert outcome(name, output) == ([("put", values)], "", REPAIRED)
 
 
-@pytest.mark.parametrize("name", IN_JSON)
+@pytest.mark.parametrize("name", sampled(IN_JSON, FORMATS))
 @pytest.mark.parametrize(
     ("written", "values"),
     [
@@ -232,7 +243,7 @@ def test_arguments_that_are_nearly_json_are_repaired(name, written, values):
     assert outcome(name, output) == ([("put", values)], "", REPAIRED)
 
 
-@pytest.mark.parametrize("name", IN_JSON)
+@pytest.mark.parametrize("name", sampled(IN_JSON, FORMATS))
 @pytest.mark.parametrize(
     "written",
     [
@@ -305,13 +316,6 @@ def test_a_cut_call_is_not_closed_and_its_strings_have_streamed(name):
     assert streamed == '{"path": "a.txt", "text": "milk, </tool_call> ' + "x " * 150
 
 
-def events(config, pieces, cut=False):
-    parser = ReplyParser(config)
-    found = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut=cut)
-    runs = groupby(found, lambda event: event.kind)
-    return [(kind, b"".join(event.data for event in run)) for kind, run in runs]
-
-
 def valid_calls(found):
     schemas = {one["function"]["name"]: one["function"]["parameters"] for one in TOOLS}
     for (kind, name), (_, arguments) in pairwise(found):
@@ -344,7 +348,7 @@ def mutations(name, rng, count):
 
 
 @pytest.mark.parametrize("count", [20, pytest.param(600, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", sampled(OWN, FORMATS))
 def test_a_broken_call_never_becomes_another_valid_one(name, count):
     config = prompt(name, False, json.dumps({"tools": TOOLS}))[1].parser_config
     rng = random.Random(name)

@@ -7,12 +7,8 @@ import pytest
 from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.request.types import Chat
 from stoker.request_warnings import collect_warnings
-from tests.text.families import PUT, QUESTION, REAL, exchange, past_call
+from tests.text.families import PUT, QUESTION, REAL, exchange, past_call, sampled, say
 from tests.text.quirks import QUIRKS, model_of
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 # Each of these writes a reply as its models do, from the reasoning, the text and each call's argument.
@@ -82,7 +78,7 @@ USER_TURNS = [4, 7, 8]
 
 def available(names):
     absent = pytest.mark.skip(reason="the real templates are not available")
-    return [name if name in QUIRKS | REAL else pytest.param(name, marks=absent) for name in names]
+    return sampled(name if name in QUIRKS | REAL else pytest.param(name, marks=absent) for name in names)
 
 
 def rewriting_steps(name, *, thinking, reasons=None):
