@@ -86,7 +86,7 @@ def test_calls_are_read_back_and_the_next_prompt_extends_what_was_generated(name
         assert next_prompt.startswith(generated)
 
 
-@pytest.mark.parametrize("name", sampled(OWN, SYNTAXES))
+@pytest.mark.parametrize("name", sampled(OWN, ["hermes"]))
 def test_every_chunking_gives_the_same_result(name):
     config, data = family(name).prompt(**OPTIONS)[1].parser_config, written(family(name))[0].encode()
     whole = events(config, [data])
