@@ -184,6 +184,15 @@ def test_a_schema_that_does_not_compile_is_named_unless_its_tool_is_not_strict(n
     matcher(model, tools=[tool("bad", x=schema)], tool_choice="required")
 
 
+@pytest.mark.parametrize(
+    ("outer", "fault"),
+    [("OBJECT", "at #: Invalid type: OBJECT"), ("object", "at #/properties/v: Invalid type: STRING")],
+)
+def test_an_invalid_type_is_named_with_its_own_path(outer, fault):
+    with pytest.raises(RequestError, match=fault):
+        family("hermes").params(json_schema={"type": outer, "properties": {"v": {"type": "STRING"}}})
+
+
 @pytest.mark.parametrize("name", sampled(OWN, SYNTAXES))
 def test_an_enum_respects_length_limits_in_every_format(name):
     model = family(name, False)

@@ -39,7 +39,7 @@ def adapt_schema(lark: CheckedLark, given: Schema, *, strict: bool) -> tuple[Sch
     if "oneOf" in lark.compile_error(schema):
         unenforced += relax_one_of(resolver)
     if strict and (refused := next((one for one in unenforced if one.refuses_strict), None)):
-        raise UnenforceableError(f"{refused}: it cannot be enforced, as strict demands")
+        raise UnenforceableError(f"{refused} cannot be enforced. Remove it, or set strict to false")
     for _ in range(0 if strict else _MAX_CONFLICTS):
         if not _UNSUPPORTED_ERROR.search(lark.compile_error(schema)):
             break

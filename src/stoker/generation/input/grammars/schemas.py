@@ -105,7 +105,10 @@ def locate_error(schema: Schema) -> tuple[str, Schema, str | None]:
     path = "#"
     part = schema
     with suppress(LimitError):
-        while deeper := next((one for one in islice(_parts(part), _MAX_TRIED) if fails(one[1])), None):
+        # llguidance reports a schema's invalid type before any error in its parts.
+        while not fails({"type": part.get("type", "object")}) and (
+            deeper := next((one for one in islice(_parts(part), _MAX_TRIED) if fails(one[1])), None)
+        ):
             name, part = deeper
             path += f"/{name}"
         # A keyword that holds other schemas is blamed last, since removing it loses the most.
