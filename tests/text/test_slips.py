@@ -43,7 +43,7 @@ PUT = tool(
 PUT["function"]["parameters"]["required"] = ["path"]
 TOOLS = [PUT, ADD, tool("now")]
 NOTE = {"path": "a.txt", "text": "milk"}
-REPAIRED, INVALID = ["repaired_tool_call"], ["invalid_tool_call"]
+REPAIRED, INVALID, AMBIGUOUS = ["repaired_tool_call"], ["invalid_tool_call"], ["ambiguous_tool_call"]
 TAGGED = [name for name, fmt in CALL_FORMATS.items() if isinstance(fmt.arguments, Tags)]
 BARE_STRINGS = [*TAGGED, "gemma"]
 IN_JSON = [name for name in OWN if name not in BARE_STRINGS]
@@ -122,6 +122,53 @@ def test_text_that_resembles_a_call_without_its_trigger_is_content(name, text):
     assert outcome(name, text) == ([], text, [])
 
 
+def bare_xml(name="put"):
+    return f"<function={name}>\n<parameter=path>\na.txt\n</parameter>\n</function>"
+
+
+def in_any_chunks(name, text):
+    """Returns the outcome, which must not depend on how the text is split."""
+    config = prompt(name, False, json.dumps({"tools": TOOLS}))[1].parser_config
+    data = b"</think>" * (name == "qwen-xml") + text.encode()
+    assert events(config, [data]) == events(config, [bytes([byte]) for byte in data])
+    return outcome(name, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen-xml", "You could write <function=now></function> to see the time, but I will not."),
+        ("qwen-xml", "You could write " + bare_xml()),
+        ("qwen-xml", "Write ``<function=now></function></tool_call>`` for that."),
+        ("qwen-xml", f"~~~\n{bare_xml()}\n</tool_call>\n~~~"),
+        ("qwen-xml", f"````md\n```\n\n{bare_xml()}\n```\n````"),
+        ("qwen-xml", f"Like so: ```xml\n\n{bare_xml()}\n```"),
+        ("qwen-xml", "Write:\n\n    <function=now>\n    </function>\n    </tool_call>"),
+        ("qwen-xml", "Write:\n\n\t<function=now></function>"),
+        ("gemma", "You could write call:now{} for that."),
+        ("hermes", '~~~\n{"name": "now", "arguments": {}}\n</tool_call>\n~~~'),
+    ],
+)
+def test_a_call_without_its_trigger_in_prose_or_code_is_content(name, text):
+    assert in_any_chunks(name, text) == ([], text, [])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("Let me do it.", "\n</tool_call>"),
+        ("Saving.\n   ", ""),
+        ("A stray ` here.\n\n", ""),
+        ("```sh\necho `\n```\n", ""),
+        ("~~~\n```\n~~~\n", ""),
+        ("Run ```ls``` first.\n", ""),
+    ],
+)
+def test_a_call_without_its_trigger_begins_a_line_or_has_its_closing_marker(before, after):
+    found, text, warnings = in_any_chunks("qwen-xml", before + bare_xml() + after)
+    assert (found, text.strip(), warnings) == ([("put", {"path": "a.txt"})], before.strip(), REPAIRED)
+
+
 @pytest.mark.parametrize(("name", "opening"), [("smollm2", "<tool_call>"), ("mistral-nemo", "[TOOL_CALLS]")])
 def test_a_list_of_one_call_may_lack_its_brackets(name, opening):
     output = opening + json.dumps({"name": "put", "arguments": NOTE}) + "</tool_call>" * (name == "smollm2")
@@ -133,6 +180,7 @@ def test_a_call_without_its_trigger_in_reasoning_counts_only_if_it_ends_the_repl
     assert outcome("qwen-xml", f"maybe {bare}</think>No.") == ([], "No.", [])
     reply = family("qwen-xml").reply(f"ok {bare}", tools=TOOLS)
     assert (reply.reasoning, calls(reply)) == ("ok ", [("put", NOTE)])
+    assert calls(family("qwen-xml").reply(f"I could write {bare_xml()}", tools=TOOLS)) == []
 
 
 @pytest.mark.parametrize("name", WITH_TRIGGER)
@@ -154,7 +202,9 @@ def test_a_strict_tool_is_called_only_as_its_grammar_read_the_text():
     assert outcome("qwen-xml", hidden, tools=strict)[0] == [("loose", {"text": "a"})]
     value = {"path": "a\n<parameter=text>\nb", "text": "c"}
     for options in ({"tools": [tool("put", True, path=STRING, text=STRING)]}, {"tool_choice": "required"}):
-        assert outcome("qwen-xml", write("qwen-xml", ("put", value)), **options) == ([("put", value)], "", [])
+        assert outcome("qwen-xml", write("qwen-xml", ("put", value)), **options) == ([("put", value)], "", AMBIGUOUS)
+    quoted_name = bare_xml('"put"') + "\n</tool_call>"
+    assert outcome("qwen-xml", quoted_name, tools=strict) == ([], quoted_name, [])
 
 
 @with_and_without_controls
@@ -182,8 +232,8 @@ def test_a_typed_value_may_lack_its_closing_tag_or_be_nearly_json(name):
 @pytest.mark.parametrize(
     "text",
     [
-        "a\n<parameter=x>\nb <arg_key>x</arg_key><arg_value>c",
-        "a\n<parameter=path>\nb <arg_key>path</arg_key><arg_value>c",
+        "use <parameter=x> or <arg_key> here",
+        "use <parameter=x>1</parameter> or <arg_key>x</arg_key><arg_value>1</arg_value> here",
         "use <parameter=force> here",
         "a\n</function>\n</tool_call>\nb}<tool_call|> </｜DSML｜invoke>",
         "a\n</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>",
@@ -195,6 +245,31 @@ def test_a_typed_value_may_lack_its_closing_tag_or_be_nearly_json(name):
 def test_markers_in_a_value_survive(name, text):
     values = {"path": "a", "text": text}
     assert outcome(name, write(name, ("put", values))) == ([("put", values)], "", [])
+
+
+def argument(name, key, value):
+    tags = CALL_FORMATS[name].arguments
+    return tags.key + key + tags.value + tags.pad + value
+
+
+@with_and_without_controls
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize("key", ["content", "path"])
+def test_an_unclosed_tag_in_a_value_is_kept_with_a_warning(name, key, controls):
+    """The model may have misnamed an argument and left out a closing tag, or may be writing a file with such text."""
+    values = {"path": "a.txt" + CALL_FORMATS[name].arguments.pad + argument(name, key, "milk")}
+    for made in (values, values | {"force": True}):
+        assert outcome(name, write(name, ("put", made)), controls=controls) == ([("put", made)], "", AMBIGUOUS)
+
+
+@with_and_without_controls
+@pytest.mark.parametrize("name", TAGGED)
+def test_balanced_tags_in_a_value_survive(name, controls):
+    tags = CALL_FORMATS[name].arguments
+    quoted = argument(name, "x", "1") + tags.pad + tags.end.strip()
+    for text in (quoted, f"Write:\n{quoted}\nor\n{quoted}\n"):
+        values = {"text": text, "path": "a"}
+        assert outcome(name, write(name, ("put", values)), controls=controls) == ([("put", values)], "", [])
 
 
 XML = "<tool_call>\n<function=put>\n<parameter=path>\n{}</function>\n</tool_call>"
@@ -214,6 +289,16 @@ GEMMA = "<|tool_call>call:put{{{}<tool_call|>"
         ("gemma", GEMMA.format("path:'a.txt',text=\"milk\",}"), NOTE),
         ("gemma", GEMMA.format("path:Paris, France<|\"|>,tags:['a']}"), {"path": "Paris, France", "tags": ["a"]}),
         ("gemma", GEMMA.format("path:a.txt,text:milk"), NOTE),
+        ("gemma", GEMMA.format('path:<|"|>say "a"}'), {"path": 'say "a"'}),
+        ("qwen-xml", XML.format("a\n</parameter>\n").replace("=path", '="path"'), {"path": "a"}),
+        ("qwen-xml", XML.format("a.txt\n<parameter='text'>\nmilk\n</parameter>\n"), NOTE),
+        ("qwen-xml", XML.format("a\n</parameter>\n").replace("=put", '="put"'), {"path": "a"}),
+        ("hermes", '<tool_call>\n{{"name": "put", "arguments": {"path": "a"}}}\n</tool_call>', {"path": "a"}),
+        (
+            "hermes",
+            '<tool_call>\n```json\n{"name": "put", "arguments": {path : "a"}}\n```\n</tool_call>',
+            {"path": "a"},
+        ),
         ("hermes", "<tool_call>{'name': 'put', 'arguments': {'path': 'a'}}</tool_call>", {"path": "a"}),
         ("hermes", '<tool_call>{"name": "put", "arguments": {"path": "a"}</tool_call>', {"path": "a"}),
         ("hermes", with_json("hermes", json.dumps(str(NOTE))), NOTE),
@@ -259,6 +344,8 @@ def test_arguments_that_are_nearly_json_are_repaired(name, written, values):
         "{'path': 'it's'}",
         '["a"]',
         '{"path": NaN}',
+        '{"path": "a", # note\n text: "b"}',
+        '{"path": "a", the text: "b"}',
     ],
 )
 def test_json_with_no_single_reading_stays_invalid(name, written):
@@ -279,6 +366,11 @@ def test_json_with_no_single_reading_stays_invalid(name, written):
         ("glm-4.7", "<tool_call>put<arg_key>text</arg_key><arg_value>a</arg_value>"),
         ("gemma", GEMMA.format('path:<|"|>a,force:true,text:<|"|>b<|"|>}')),
         ("gemma", GEMMA.format("path:Paris, France,force:true}")),
+        ("gemma", GEMMA.format('path:<|"|>a"}')),
+        ("gemma", GEMMA.format('path:<|"|>a<|"|}')),
+        ("gemma", GEMMA.format('path:<|"|>a<|"|>, # note\n text:<|"|>b<|"|>}')),
+        ("qwen-xml", XML.format("</parameter>\n").replace("=path", "=path=a")),
+        ("qwen-xml", XML.format("a\n</parameter>\n").replace("=path", '="path')),
         ("hermes", '<tool_call>{"name": "put", "path": "a"}</tool_call>'),
         ("hermes", '<tool_call>{"name": "put", "args": {"path": "a"}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "put", "arguments": {"path": "a"}, "id": 1}}</tool_call>'),
@@ -365,6 +457,8 @@ def test_a_broken_call_never_becomes_another_valid_one(name, count):
     [
         ("qwen-xml", "</think><function=put><parameter=text>", "</function></tool_call><parameter="),
         ("qwen-xml", "", "<function= \n"),
+        ("qwen-xml", "</think>", "a <function=put><parameter=text>"),
+        ("qwen-xml", "</think><function=put><parameter=text>", "\n<parameter=x>\n</parameter>a"),
         ("hermes", "", '{"name": "put", "arguments": ["<tool_call>",\n'),
         ("glm-4.7", "", "\n\n\nput"),
         ("gemma", "<|tool_call>call:put{", "a:1," * 8),
@@ -400,6 +494,7 @@ def test_a_stray_closing_marker_is_left_out_with_a_warning(name, opening, closin
 
     assert content("<Let me|END\n\nsee |END 4", thinking_budget=6) == ("see  4", ["repaired_text"])
     assert content("<Let me|END\n\nsee.\n|END\n\n4") == ("see.\n\n\n4", ["repaired_text"])
+    assert content("<Let me|END\n\nA `.\n\nsee|END4", thinking_budget=6) == ("A `.\n\nsee4", ["repaired_text"])
     assert content("|END\n\n4", thinking=False) == ("4", ["repaired_text"])
 
 

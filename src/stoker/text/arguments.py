@@ -7,12 +7,12 @@ argument or the call's end begins.
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
 
-from stoker.text.cursor import Cursor, Parsing, Sink
+from stoker.text.cursor import CONTROL, Cursor, Parsing, Sink
 from stoker.text.formats import CallFormat, Quoted, Tags, marker_parts
 from stoker.text.json_repair import PYTHON_WORDS, SCALAR, JsonReader, JsonWriter, quoted, repair
 from stoker.text.schemas import ALL_TYPES, Tool, needs_quotes, type_of, types_of
@@ -21,7 +21,8 @@ MAX_NAME = 256
 MAX_LOOKAHEAD = 256  # bytes that are held back to decide whether something has ended
 _QUOTED_KEY = re.compile(rb'[^:,"{}<\xff]*')
 _QUOTED_MEMBER = re.compile(rb",\s*\w+[:=]")
-_DAMAGED_KEY = re.compile(r"[<\n]")
+_DAMAGED_KEY = re.compile(r'[<\n="]')
+_LAST_QUOTE = re.compile(rb"""(["'])[|>]*\s*\Z""")
 _REST_OF_TAG = re.compile(rb"[^\s<\xff]*")
 _LAST_TAG = re.compile(rb"</([^\s<>]*)>?\s*\Z")
 _PREFIXES = {
@@ -59,9 +60,11 @@ class TagReader:
     def read(self) -> Parsing[bool]:
         cursor, out, call = self._cursor, self._out, self._call
         while (yield from cursor.accept(self._tags.key)):
-            key, marker = yield from self._key()
+            key, marker, has_quotes = yield from self._key()
             if not marker:
                 return False
+            if has_quotes:
+                out.slips.add("extra quotes")
             if marker == self._tags.short_value:
                 out.slips.add("a missing opening marker")
             out.write(b"%s%s: " % (b", " if self._seen else b"{", quoted(key.encode())))
@@ -78,19 +81,25 @@ class TagReader:
         out.closing = b"}"
         return True
 
-    def _key(self) -> Parsing[tuple[str, str]]:
-        """Returns a key, and the marker that opens its value or "" if there is none."""
+    def _key(self) -> Parsing[tuple[str, str, bool]]:
+        """Returns a key, the marker that opens its value or "" if there is none, and whether the key had quotes."""
         cursor, tags, start = self._cursor, self._tags, self._cursor.position
         yield from cursor.until(marker_parts(tags.value)[:1], limit=MAX_NAME)
         key = cursor.since(start).strip().decode(errors="replace")
+        has_quotes = key not in self._listed and len(key) > 2 and key[0] + key[-1] in ('""', "''")
+        key = key[1:-1] if has_quotes else key
+        return key, (yield from self._value_marker(key)), has_quotes
+
+    def _value_marker(self, key: str) -> Parsing[str]:
+        cursor, tags = self._cursor, self._tags
         if key not in self._listed and _DAMAGED_KEY.search(key):
-            return key, ""
+            return ""
         for marker in filter(None, (tags.value, tags.json_value)):
             if (yield from cursor.accept(marker)):
-                return key, marker
+                return marker
         is_short = key in self._listed and (yield from cursor.take(tags.short_value))
         # A tag at this point may be a damaged marker as well as the value.
-        return key, tags.short_value if is_short and (yield from cursor.next_byte()) not in b"<\xff" else ""
+        return tags.short_value if is_short and (yield from cursor.next_byte()) not in b"<\xff" else ""
 
     def _types(self, key: str, marker: str) -> tuple[frozenset[str], bool]:
         """Returns the value's possible types, and whether a string is in quotes."""
@@ -123,12 +132,27 @@ class TagReader:
         return True
 
     def _text(self, sink: Sink) -> Parsing[bool]:
-        fmt = self._call.fmt
+        """Reads a value. A closing tag belongs to it if it closes a tag in the value and more of the value follows."""
+        cursor, fmt, repairs = self._cursor, self._call.fmt, self._call.repairs_markers
         ends = (self._tags.pad + self._end, self._end)
         starts = (marker_parts(self._tags.key)[0], *marker_parts(fmt.tail), *fmt.header_triggers)
         others = (*starts, *(self._newline + one for one in starts), *(end[:-1] for end in ends))
-        ends_here = partial(self._value_ends_here, self._cursor.position)
-        return _bare_text(self._cursor, sink, ends, others if self._call.repairs_markers else (), ends_here)
+        start, open_tags = cursor.position, 0
+        ends_here = partial(self._value_ends_here, start)
+        while (yield from _bare_text(cursor, sink, ends, others if repairs else (), ends_here)):
+            text, start = cursor.since(start), cursor.position
+            open_tags += len(_argument_tag(self._tags).findall(text.replace(CONTROL, b"")))
+            closing = next(filter(text.endswith, map(cursor.encode, ends)), b"")
+            if not (open_tags and closing and repairs and (yield from cursor.lookahead(self._text_follows(starts)))):
+                self._out.has_open_tag |= open_tags > 0
+                return True
+            sink(closing)
+            open_tags -= 1
+        return False
+
+    def _text_follows(self, markers: tuple[str, ...]) -> Parsing[bool]:
+        yield from self._cursor.skip_space()
+        return bool((yield from self._cursor.next_byte())) and not (yield from self._cursor.peek(*markers))
 
     def _value_ends_here(self, start: int) -> Parsing[bool]:
         """Whether the value from `start` ends here, without a closing tag or with one like `</parameter/>`."""
@@ -157,7 +181,7 @@ class TagReader:
         """Whether an argument's tag comes next. Its key must be new and listed, and it must not be in mid-line."""
         if not (yield from self._cursor.accept(self._tags.key)):
             return False
-        key, marker = yield from self._key()
+        key, marker, _ = yield from self._key()
         if begins_line and not marker:  # The tag may be damaged, and so hide an argument.
             self._out.ambiguous |= key.startswith(tuple(self._listed - self._seen))
         is_new = key not in self._seen and (key in self._listed or not self._listed)
@@ -211,7 +235,7 @@ class QuotedReader(JsonReader):
         cursor, start = self._cursor, self._cursor.position
         if not ((yield from cursor.take(*self._listed)) and (yield from cursor.peek(":", "="))):
             cursor.position = start
-            yield from cursor.span(_QUOTED_KEY)
+            self._out.ambiguous |= b"\n" in (yield from cursor.span(_QUOTED_KEY)).strip()  # It may follow a comment.
         if key := cursor.since(start):
             self._out.write(quoted(key.strip()))
         return bool(key)
@@ -235,7 +259,10 @@ class QuotedReader(JsonReader):
         """Whether the string from `start` ends here, without its closing quote."""
         if not (yield from self._cursor.lookahead(self._is_after_argument())):
             return False
-        self._out.ambiguous |= bool(_QUOTED_MEMBER.search(self._cursor.since(start)))
+        text = self._cursor.since(start)
+        # An unmatched last quote may stand for the closing marker.
+        is_unmatched = (quote := _LAST_QUOTE.search(text)) is not None and text.count(quote[1]) % 2 == 1
+        self._out.ambiguous |= is_unmatched or bool(_QUOTED_MEMBER.search(text))
         self._out.slips.add("a missing closing marker")
         return True
 
@@ -246,6 +273,18 @@ class QuotedReader(JsonReader):
         if not (yield from cursor.take(*(f",{key}:{self._quote}" for key in self._listed))):
             return False
         return (yield from cursor.next_byte()) not in b",}"  # Otherwise that quote closes this string.
+
+
+@cache
+def _argument_tag(tags: Tags) -> re.Pattern[bytes]:
+    """Matches an argument's tag where a real one could be: at either end of a line, or closed on its line."""
+
+    def pattern(marker: str) -> str:
+        return r"\s*".join(map(re.escape, marker_parts(marker)))
+
+    values = "|".join(map(pattern, filter(None, (tags.value, tags.json_value, tags.short_value))))
+    tag = rf"{pattern(tags.key)}[^<>\n]{{1,{MAX_NAME}}}(?:{values})"
+    return re.compile(rf"(?:^|{tags.pad}){tag}|{tag}(?={tags.pad}|[^<\n]*{pattern(tags.end)})".encode())
 
 
 def _bare_string(out: JsonWriter, read_text: Callable[[Sink], Parsing[bool]]) -> Parsing[bool]:

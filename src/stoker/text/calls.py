@@ -22,10 +22,11 @@ class ParserEvent(NamedTuple):
     """A `call` event's data is the tool's name. The `arguments` events that follow belong to that call.
 
     After them, a `repaired` event lists the call's slips, or an `invalid` one says that its arguments do not parse.
+    An `open_tag` event says that one of its values holds an argument's tag that is never closed.
     A `dropped` event's data is a marker that was left out of the content.
     """
 
-    kind: Literal["reasoning", "text", "call", "arguments", "repaired", "invalid", "dropped"]
+    kind: Literal["reasoning", "text", "call", "arguments", "repaired", "invalid", "open_tag", "dropped"]
     data: bytes
     id: bytes = b""  # if the model gave the call one
 
@@ -62,16 +63,18 @@ class CallParser:
             return False
         return (yield from self._calls(emit, fmt, {"a missing opening marker"}))  # It lacks the `[` of a list.
 
-    def read_unopened(self, emit: Emit, fmt: CallFormat) -> Parsing[bool]:
+    def read_unopened(self, emit: Emit, fmt: CallFormat, *, begins_line: bool) -> Parsing[bool]:
         """Like `read`, for calls of offered tools in `fmt`, which is the format without its trigger."""
         cursor, start, count = self._cursor, self._cursor.position, self._count
         is_json = isinstance(fmt.arguments, Envelope)
         openings = fmt.triggers or (["{"] if is_json else self._names)
         if not ((yield from cursor.peek(*openings)) and (yield from cursor.accept(fmt.start))):
             return False
-        held: list[ParserEvent] = []  # JSON may be an answer too, so only the closing marker makes it a call.
-        found = yield from self._calls(held.append if is_json else emit, fmt, {"a missing opening marker"})
-        if is_json and not cursor.since(start).endswith(cursor.encode(marker_parts(fmt.end or fmt.tail)[-1])):
+        # JSON may be an answer, and a call in mid-line may be prose. Only the closing marker makes these calls.
+        needs_closing = is_json or not begins_line
+        held: list[ParserEvent] = []
+        found = yield from self._calls(held.append if needs_closing else emit, fmt, {"a missing opening marker"})
+        if needs_closing and not cursor.since(start).endswith(cursor.encode(marker_parts(fmt.end or fmt.tail)[-1])):
             self._count = count
             return False
         for event in held:
@@ -100,11 +103,11 @@ class CallParser:
         if (self._single and self._count) or not (call := (yield from self._any_header(fmt.headers))):
             return False
         unopened = fmt is not self._fmt
+        if not self._is_offered(call) and call.data.startswith((b'"', b"'")):
+            call = call._replace(data=call.data[1:-1])
+            self._out.slips.add("extra quotes")
         if isinstance(syntax, Envelope):
-            reader = EnvelopeReader(cursor, self._out, self._fmt, self._tools)
-            complete = yield from reader.read(
-                lambda name: self._open(call._replace(data=name.encode())), bare=unopened or not fmt.triggers
-            )
+            complete = yield from self._envelope(call, bare=unopened or not fmt.triggers)
         elif unopened and not (self._is_offered(call) and (yield from self._arguments_follow())):
             return False
         else:
@@ -119,6 +122,17 @@ class CallParser:
             self._out.ambiguous |= yield from cursor.lookahead(self._more_tags_follow(syntax))
         yield from self._close(self._tool, complete)
         return True
+
+    def _envelope(self, call: ParserEvent, *, bare: bool) -> Parsing[bool]:
+        cursor = self._cursor
+        if fenced := not bare and (yield from cursor.accept("```")):
+            yield from cursor.take("json")
+            self._out.slips.add("a code fence")
+        reader = EnvelopeReader(cursor, self._out, self._fmt, self._tools)
+        complete = yield from reader.read(lambda name: self._open(call._replace(data=name.encode())), bare=bare)
+        if fenced and self._tool is not None:
+            yield from cursor.close("```")
+        return complete
 
     def _any_header(self, headers: tuple[Header, ...]) -> Parsing[ParserEvent | None]:
         start = self._cursor.position
@@ -154,8 +168,11 @@ class CallParser:
         cursor = self._cursor
         yield from cursor.skip_space()
         start = cursor.position
+        quote = None if (yield from cursor.peek(*self._names)) else (yield from cursor.take('"', "'"))
         yield from cursor.take(*self._names)  # these may hold any character
         yield from cursor.span(_WORD)
+        if quote and not (cursor.position > start + 1 and (yield from cursor.take(quote))):
+            return b""
         name, end = cursor.since(start), cursor.position
         if is_last:  # only what follows distinguishes a name from prose
             follows = yield from self._arguments_follow()
@@ -178,7 +195,8 @@ class CallParser:
     def _open(self, call: ParserEvent) -> bool:
         """Emits the call's name. Returns False instead if the tool is strict and no grammar has enforced the call."""
         tool = self._tool_named(call)
-        if tool.strict and (self._left_grammar or (self._out.slips and not self._fmt.has_name_tag)):
+        enforced_slips = {"a missing opening marker"} if self._fmt.has_name_tag else set()
+        if tool.strict and (self._left_grammar or self._out.slips - enforced_slips):
             return False
         self._tool = tool
         self._count += 1
@@ -278,6 +296,8 @@ class CallParser:
             self._send(out.closing)
             if out.slips:
                 self._emit(ParserEvent("repaired", ", ".join(sorted(out.slips)).encode()))
+            if out.has_open_tag:
+                self._emit(ParserEvent("open_tag", b""))
         elif not is_cut:
             self._send(b"" if out.streamed else b"{")  # Clients take an empty text for an empty object.
             self._emit(ParserEvent("invalid", b""))

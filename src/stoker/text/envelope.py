@@ -33,6 +33,8 @@ class EnvelopeReader:
         opened = has_arguments = False
         if not (yield from cursor.accept("{")):
             return False
+        if not bare and (yield from cursor.accept("{")):
+            self._out.slips.add("an extra bracket")
         while key := (yield from self._string()):
             if not (yield from cursor.accept(":")) or (bare and not opened and key not in ENVELOPE_KEYS):
                 return False

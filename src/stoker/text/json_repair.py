@@ -17,6 +17,8 @@ Slip = Literal[
     "an extra bracket",
     "a trailing comma",
     "missing quotes",
+    "extra quotes",
+    "a code fence",
     "Python syntax",
     "a control character in a string",
     "an invalid escape",
@@ -25,7 +27,7 @@ Slip = Literal[
 
 PYTHON_WORDS = {b"True": b"true", b"False": b"false", b"None": b"null"}
 SCALAR = re.compile(rb"[\w.+-]*")
-_BARE_KEY = re.compile(rb'[^:=,"{}<\xff]*')
+_BARE_KEY = re.compile(rb"[\w$.\x80-\xf4-]*")
 _IN_STRING = {'"': re.compile(rb'[^"\\\x00-\x1f]*'), "'": re.compile(rb"""[^'"\\\x00-\x1f]*""")}
 _NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
 _JSON_ESCAPES = b"\\/bfnrtu"
@@ -42,6 +44,7 @@ class JsonWriter:
         self.closing = b""
         self.slips: set[Slip] = set()
         self.ambiguous = False  # the model may have meant another value
+        self.has_open_tag = False  # a string holds an argument's tag, so its own closing tag may be missing
 
     @property
     def text(self) -> bytes:
@@ -116,7 +119,7 @@ class JsonReader:
             return False
         if self._is_key(before) and (key := (yield from cursor.span(_BARE_KEY))):
             out.slips.add("missing quotes")
-            out.write(quoted(key.strip()) if (yield from cursor.peek(":")) else key)
+            out.write(quoted(key))
         elif char.isupper():
             word = yield from cursor.span(SCALAR)
             out.slips.add("Python syntax")

@@ -9,6 +9,7 @@ from msgspec import Struct
 from stoker.text.calls import CallParser, Emit, ParserEvent
 from stoker.text.cursor import CONTROL, Cursor, Parsing
 from stoker.text.formats import CallFormat, Envelope, ReasoningFormat
+from stoker.text.markdown import MarkdownTracker
 from stoker.text.schemas import Tool
 
 Start = Literal["before", "inside", "after"]
@@ -52,8 +53,7 @@ class ReplyParser:
         is_json = config.calls and isinstance(config.calls.arguments, Envelope)
         self._unopened_triggers = self._unopened.triggers if self._unopened and not is_json else ()
         self._tried_until = 0  # the end of the last text that only looked like a call without its trigger
-        self._last_byte = b"\n"  # of the content
-        self._in_code = False  # the content has an odd number of backticks
+        self._markdown = MarkdownTracker()  # follows the content
         self._mentions_open = False  # the content has the marker that opens reasoning
         self.is_reasoning = config.start == "inside"
         self.budget_spent = False  # the thinking budget forced the closing marker, so the model may write another
@@ -99,7 +99,7 @@ class ReplyParser:
         cursor, config, fmt = self._cursor, self._config, self._config.reasoning
         ignored = fmt.ignored if fmt else ()
         reasoning = (fmt.open, fmt.close) if fmt else ()
-        # Without its trigger, a call that begins with JSON or a name must begin a line.
+        # Without its trigger, a call that begins with JSON or a name is looked for only after a newline.
         unopened = (self._unopened_triggers or ("\n",)) if self._unopened else ()
         markers = () if config.constrained else (*ignored, *reasoning, *self._triggers, *unopened)
         yield from self._unopened_calls()
@@ -132,10 +132,11 @@ class ReplyParser:
 
     def _is_mention(self) -> Parsing[bool]:
         after = yield from self._cursor.next_byte()
-        if self._in_code or self._mentions_open or (after and after in _AFTER_MENTION):
+        if self._markdown.in_code or self._mentions_open or (after and after in _AFTER_MENTION):
             return True
         is_all_content = not (after or self._has_text)
-        return not self.budget_spent and (self._last_byte in _BEFORE_MENTION or after == b" " or is_all_content)
+        before = self._markdown.last_byte
+        return not self.budget_spent and (before in _BEFORE_MENTION or after == b" " or is_all_content)
 
     def _calls(self) -> Parsing[bool]:
         """Parses calls. Text that only looked like a call is emitted as content."""
@@ -148,19 +149,19 @@ class ReplyParser:
 
     def _unopened_calls(self) -> Parsing[bool]:
         """Parses calls that lack their trigger, unless they are in Markdown code."""
-        start = self._cursor.position
-        while self._call_parser and not self._in_code:
-            if not (yield from self._read_unopened(self._call_parser, self._call_event)):
+        start, markdown = self._cursor.position, self._markdown
+        while self._call_parser and not markdown.in_code and (markdown.begins_line or self._unopened_triggers):
+            if not (yield from self._read_unopened(self._call_parser, self._call_event, markdown.begins_line)):
                 break
             yield from self._cursor.skip_space()
         return self._cursor.position > start
 
-    def _read_unopened(self, calls: CallParser, emit: Emit) -> Parsing[bool]:
+    def _read_unopened(self, calls: CallParser, emit: Emit, begins_line: bool) -> Parsing[bool]:
         """Consumes nothing unless there is a call. No text is tried twice, which keeps the time linear."""
         cursor, start = self._cursor, self._cursor.position
         if self._unopened is None or start < self._tried_until:
             return False
-        if (yield from calls.read_unopened(emit, self._unopened)):
+        if (yield from calls.read_unopened(emit, self._unopened, begins_line=begins_line)):
             return True
         self._tried_until, cursor.position = cursor.position, start
         return False
@@ -185,8 +186,10 @@ class ReplyParser:
         """Calls inside reasoning count only if they end the reply. Otherwise they are reasoning text."""
         cursor, start = self._cursor, self._cursor.position
         events: list[ParserEvent] = []
-        has_trigger = yield from cursor.peek(*self._triggers)
-        found = yield from calls.read(events.append) if has_trigger else self._read_unopened(calls, events.append)
+        if (yield from cursor.peek(*self._triggers)):
+            found = yield from calls.read(events.append)
+        else:
+            found = yield from self._read_unopened(calls, events.append, cursor.data[start - 1 : start] in b"\n")
         yield from cursor.skip_space()
         if (closed_at := cursor.since(start).find(close)) >= 0:
             cursor.position = start + closed_at
@@ -202,14 +205,15 @@ class ReplyParser:
         self._newlines = max(self._newlines - len(self._config.before_calls), 0) if self._has_text else 0
         self._flush("text")
         self._events.append(event)
+        if event.kind == "call":  # What follows a call begins a line.
+            self._markdown.feed(b"\n")
 
     def _add_reasoning(self, data: bytes) -> None:
         self._write("reasoning", data, data.rstrip(b"\n"))
 
     def _add_text(self, data: bytes) -> None:
         self._has_text |= bool(data.strip(b"\n"))
-        self._in_code ^= data.count(b"`") % 2 == 1
-        self._last_byte = data[-1:] or self._last_byte
+        self._markdown.feed(data)
         self._write("text", data, data.rstrip(b"\n") if self._triggers else data)
 
     def _write(self, kind: Literal["reasoning", "text"], data: bytes, shown: bytes) -> None:

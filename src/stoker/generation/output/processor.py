@@ -56,10 +56,13 @@ class _DeltaBuilder:
     def _warning(self, event: ParserEvent) -> RequestWarning:
         call, detail = f"The model's call of {self._call_name!r}", event.data.decode()
         if event.kind == "repaired":
-            return RequestWarning("repaired_tool_call", None, f"{call} was repaired: it had {detail}")
+            return RequestWarning("repaired_tool_call", None, f"{call} was repaired because of {detail}")
         if event.kind == "invalid":
             message = f"{call} is malformed, and its arguments are not a JSON object"
             return RequestWarning("invalid_tool_call", None, message)
+        if event.kind == "open_tag":
+            message = f"{call} may lack a closing tag: a value holds another argument's tag, which was kept as text"
+            return RequestWarning("ambiguous_tool_call", None, message)
         return RequestWarning("repaired_text", None, f"A stray {detail} was left out of the content")
 
     def take(self, *, final: bool = False) -> list[dict[str, Any]]:
