@@ -28,6 +28,7 @@ WarningCode = Literal[
     "truncated_input",
     "unenforced_constraint",
     "repaired_tool_call",
+    "ambiguous_tool_call",
     "invalid_tool_call",
     "too_many_warnings",
 ]
