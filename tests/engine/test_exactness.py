@@ -29,7 +29,9 @@ def tiny(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("tiny"), hidden_size=256, intermediate_size=768, num_key_value_heads=1)
 
 
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize(
+    "isa", [pytest.param(isa, marks=[pytest.mark.slow] * (isa == "plain")) for isa in supported_isas()]
+)
 @examples(8)
 @given(
     workload=workloads(vocab=TINY_CONFIG["vocab_size"], max_prompt=540, max_reply=60, max_requests=4),

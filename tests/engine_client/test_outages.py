@@ -20,7 +20,7 @@ from stoker.wire.frontend_link import EngineConnection, HandshakeSocket
 from tests.engine_client.frontends import SCORED
 from tests.servers import wait_until, write_long_model
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +71,9 @@ def raise_once(monkeypatch, owner, name):
     [
         pytest.param(EngineConnection, "submit", False, id="send"),
         pytest.param(RequestTracker, "deliver", False, id="receive"),
-        pytest.param(HandshakeSocket, "answer", True, id="accept", marks=slow),
-        pytest.param(EngineProcess, "wait", True, id="wait", marks=slow),
-        pytest.param(threading.Thread, "start", True, id="no new thread", marks=slow),
+        pytest.param(HandshakeSocket, "answer", True, id="accept"),
+        pytest.param(EngineProcess, "wait", True, id="wait"),
+        pytest.param(threading.Thread, "start", True, id="no new thread"),
     ],
 )
 def test_an_exception_in_any_thread_costs_no_reply(model, expected, engines, monkeypatch, owner, name, needs_restart):
@@ -92,7 +92,6 @@ def test_an_exception_while_a_crash_is_handled_loses_no_request(model, expected,
     assert (completion.result().choices, errors) == (expected, [])
 
 
-@slow
 def test_requests_fail_while_an_exception_persists(model, expected, engines, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(supervisor, "MAX_BACKOFF_SECONDS", 0.1)
@@ -163,7 +162,6 @@ def test_a_stopped_engine_is_reported_and_replaced_without_any_request(engines, 
     assert pid not in engines.pids
 
 
-@slow
 @pytest.mark.parametrize("fault", ["deadlock", "hang while joining"])
 def test_an_engine_that_hangs_is_replaced(model, expected, engines, faults, monkeypatch, fault):
     monkeypatch.setattr(supervisor, "CHECK_SECONDS", 0.05)
@@ -173,7 +171,6 @@ def test_an_engine_that_hangs_is_replaced(model, expected, engines, faults, monk
     assert (reply(model), list(faults.iterdir())) == (expected, [])
 
 
-@slow
 def test_requests_fail_and_the_model_is_down_while_every_start_hangs(model, expected, engines, faults, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(supervisor, "CHECK_SECONDS", 0.05)
@@ -253,7 +250,6 @@ with stoker.load(sys.argv[1], threads=1) as model:
 """
 
 
-@slow
 @pytest.mark.parametrize("when", ["before it dies", "while it loads"])
 def test_a_program_survives_a_restart_while_it_has_no_descriptors(tiny, when):
     """ZeroMQ would abort the program if the new engine dialled during the shortage."""

@@ -53,7 +53,9 @@ def requests_of_a_session(seed, rounds_per_turn):
         messages = [*messages, {"role": "assistant", "content": f"answer{number}."}]
 
 
-@pytest.mark.parametrize(("seed", "rounds_per_turn"), [(0, 1), (1, 3), (2, 40)])
+@pytest.mark.parametrize(
+    ("seed", "rounds_per_turn"), [(1, 3), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((0, 1), (2, 40)))]
+)
 def test_a_growing_session_keeps_whole_rounds_and_mostly_its_prefix(seed, rounds_per_turn):
     prompts = []
     for messages, _ in zip(requests_of_a_session(seed, rounds_per_turn), range(60), strict=False):

@@ -69,6 +69,7 @@ def test_health_and_the_model_list(server, small_model_path):
     assert server.client.models.retrieve(model.id) == model
 
 
+@pytest.mark.slow
 def test_two_models_with_a_template_that_breaks_the_sandbox_rules(small_model_path, tmp_path):
     (template := tmp_path / "escape.jinja").write_text("{{ messages.__class__.__name__ }}")
     (twin := tmp_path / "twin").symlink_to(small_model_path)

@@ -26,6 +26,8 @@ from tests.servers import (
     write_long_model,
 )
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 [models.owl]
 model = "long"

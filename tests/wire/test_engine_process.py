@@ -15,6 +15,8 @@ from stoker.wire.messages import ABORT, ADD, to_rows
 from tests.checkpoints import write_tiny
 from tests.wire.frontend import message
 
+pytestmark = pytest.mark.slow
+
 
 class RunningEngine:
     def __init__(self, link, process):
