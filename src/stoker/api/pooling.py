@@ -11,7 +11,7 @@ import msgspec
 from stoker.api.body import Absent, BodyDecoder, KeepAliveBody, ModelBody
 from stoker.api.dialect import GenerationRoute, Handler, Models
 from stoker.api.keep_alive import parse_keep_alive
-from stoker.api.ollama.generate import model_name
+from stoker.api.ollama.request import model_name
 from stoker.api.peer_fields import ADAPTER_FIELDS
 from stoker.api.replies import warnings_field
 from stoker.checks import MAX_COUNTED_LENGTH, countable, require_at_most

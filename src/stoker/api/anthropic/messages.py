@@ -10,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from stoker.api.anthropic.request import IGNORED, UNSUPPORTED, CountTokensBody, MessagesBody, read_request, signature
+from stoker.api.anthropic.blocks import signature
+from stoker.api.anthropic.request import IGNORED, UNSUPPORTED, CountTokensBody, MessagesBody, read_request
 from stoker.api.body import BodyDecoder
 from stoker.api.dialect import Call, GenerationRoute, JsonRoute, Models, Route, StreamingHandler
 from stoker.api.replies import (

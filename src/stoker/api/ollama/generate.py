@@ -5,16 +5,25 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from itertools import product
-from typing import Annotated, Any, Literal, Required, TypedDict
+from typing import Any
 
 import msgspec
 
-from stoker.api.body import Absent, BodyDecoder, CheckedLater, GenerationBody, KeepAliveBody, select
+from stoker.api.body import BodyDecoder
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.keep_alive import parse_keep_alive
 from stoker.api.ollama.context import prompt_with_context
-from stoker.api.peer_fields import PEER_FIELDS
+from stoker.api.ollama.request import (
+    IGNORED,
+    UNSUPPORTED,
+    OllamaBody,
+    OllamaChatBody,
+    OllamaGenerateBody,
+    model_name,
+    read_chat,
+    read_prompt,
+    read_sampling,
+)
 from stoker.api.replies import (
     call_arguments,
     error_message,
@@ -23,98 +32,20 @@ from stoker.api.replies import (
     stoker_object,
     warnings_field,
 )
-from stoker.checks import unsupported
-from stoker.errors import RequestError, StokerError
+from stoker.errors import StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, ToolCall, aggregate
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.chat import ChatOptions, check_chat
 from stoker.generation.request.constraints import JSON_OBJECT
-from stoker.generation.request.types import Chat, Constraint, Count, Effort, Raw, Request, Sampling, check_sampling
-from stoker.images.input import Base64, ImageInput, Parts, join_parts
-from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
-from stoker.request_warnings import warn, warn_unread_keys
+from stoker.generation.request.types import Chat, Constraint, Raw, Request
+from stoker.request_warnings import warn
 from stoker.tasks.infill import Infill
 
-_CONFLICTS = [
-    ("system", "raw"),
-    ("suffix", "raw"),
-    ("system", "suffix"),
-    *product(("images", "context"), ("raw", "suffix")),
-]
-# These configure model loading, permit shifting the context, or tune an unsupported sampler.
-_IGNORED = {"shift"} | {
-    f"options.{name}"
-    for name in (
-        "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv",
-        "use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only", "draft_num_predict", "mirostat_tau",
-        "mirostat_eta",
-    )
-}  # fmt: skip
-_UNSUPPORTED: dict[str, Any] = {
-    **PEER_FIELDS,
-    **{f"options.{name}": off for name, off in PEER_FIELDS.items()},
-    "images": ([],),  # In a chat, they belong in the messages.
-    "context": ([],),
-    "template": ("",),
-    "session": (),
-    "tool_choice": ("auto",),
-    "_debug_render_only": (False,),
-    "options.penalize_newline": (True,),
-    **dict.fromkeys(("width", "height", "steps"), (0,)),
-}
 _EMPTY = Delta(index=0)
-
-
-class OllamaOptions(SamplerFields[None], total=False):
-    num_predict: Annotated[Count, Absent((-1, -2))]
-    seed: Annotated[int, Absent((-1,))]
-    stop: str | list[str]
-    repeat_penalty: CheckedLater[float]
-    repeat_last_n: int
-    num_ctx: CheckedLater[int]
-
-
-class OllamaBody(GenerationBody, KeepAliveBody, total=False):
-    options: OllamaOptions
-    format: Literal["", "json"] | dict[str, Any]
-    think: bool | Effort
-    truncate: bool
-    logprobs: bool
-    top_logprobs: Count
-
-
-class OllamaMessage(TypedDict, total=False):
-    role: Required[str]
-    content: str
-    thinking: str
-    images: list[str]
-    tool_calls: list[dict[str, Any]]
-    tool_name: str
-    tool_call_id: str
-
-
-class OllamaChatBody(OllamaBody, total=False):
-    messages: list[OllamaMessage]
-    tools: CheckedLater[list[dict[str, Any]]]
-
-
-class OllamaGenerateBody(OllamaBody, total=False):
-    prompt: str
-    suffix: str
-    system: str
-    raw: bool
-    images: list[str]
-    context: list[int]
 
 
 def error_body(error: StokerError, _status: int = 500) -> bytes:
     return json.dumps({"error": error_message(error)}).encode()
-
-
-def model_name(name: str | None) -> str | None:
-    """Strips Ollama's default tag, which clients add to a name that has no tag."""
-    return name and name.removesuffix(":latest")
 
 
 class OllamaHandler(StreamingHandler):
@@ -130,7 +61,7 @@ class OllamaHandler(StreamingHandler):
         self.stream = body.get("stream", True)
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
         self._num_ctx = body.get("options", {}).get("num_ctx")
-        sampling = _read_sampling(body)
+        sampling = read_sampling(body)
         schema = JSON_OBJECT if body.get("format") == "json" else body.get("format", "")
         constraint = None if schema == "" else Constraint("json_schema", schema, "format")
         self.request = self.scheduling.request(prompt, sampling, constraint=constraint) if prompt else None
@@ -208,7 +139,7 @@ class OllamaHandler(StreamingHandler):
 
 class ChatHandler(OllamaHandler):
     def _read(self, body: OllamaChatBody) -> None:
-        self._read_common(body, _read_chat(body))
+        self._read_common(body, read_chat(body))
 
     def _generate(self, models: Models, request: Request) -> Completion:
         return self._find(models).submit(request)
@@ -220,7 +151,7 @@ class ChatHandler(OllamaHandler):
 
 class GenerateHandler(OllamaHandler):
     def _read(self, body: OllamaGenerateBody) -> None:
-        self._read_common(body, _read_prompt(body))
+        self._read_common(body, read_prompt(body))
         self._prompt = body.get("prompt", "")
         self._suffix = body.get("suffix")
         self._context = body.get("context", [])
@@ -244,69 +175,6 @@ class GenerateHandler(OllamaHandler):
         return {"response": text, "thinking": reasoning} if reasoning else {"response": text}
 
 
-def _read_chat(body: OllamaChatBody) -> Chat | None:
-    for message in body.get("messages", []):
-        warn_unread_keys(message, OllamaMessage.__annotations__, "messages")
-    turns = [
-        {
-            "role": message["role"].lower(),
-            "content": _with_images(message.get("content", ""), message.get("images"), f"messages[{index}].images"),
-            "reasoning_content": message.get("thinking"),
-            "tool_calls": message.get("tool_calls"),
-            "name": message.get("tool_name"),
-            "tool_call_id": message.get("tool_call_id"),
-        }
-        for index, message in enumerate(body.get("messages", []))
-    ]
-    if not turns:
-        return None
-    continues = turns[-1]["role"] == "assistant" and not turns[-1]["tool_calls"]
-    return check_chat(turns, **_chat_options(body) | {"tools": body.get("tools"), "continue_final_message": continues})
-
-
-def _read_prompt(body: OllamaGenerateBody) -> Chat | Raw | None:
-    for name, other in _CONFLICTS:
-        if body.get(name) and body.get(other):
-            raise RequestError(f"{name} cannot be combined with {other}", param=name)
-    prompt = body.get("prompt", "")
-    if not (prompt or body.get("suffix") or body.get("images")):
-        return None
-    if body.get("raw") or body.get("suffix"):
-        return Raw([prompt])
-    contents = {"system": body.get("system"), "user": _with_images(prompt, body.get("images"), "images")}
-    return check_chat([{"role": role, "content": one} for role, one in contents.items() if one], **_chat_options(body))
-
-
-def _read_sampling(body: OllamaBody) -> Sampling:
-    options = body.get("options", {})
-    given = select(options, [*SAMPLER_FIELDS, "seed", "stop"]) | select(body, ("logprobs", "top_logprobs"))
-    given["max_tokens"] = options.get("num_predict")
-    given["repetition_penalty"] = options.get("repeat_penalty", given.get("repetition_penalty"))
-    window = options.get("repeat_last_n", -1)
-    if window == 0:
-        given["repetition_penalty"] = 1
-    elif window != -1 and given["repetition_penalty"] not in (None, 1):
-        raise unsupported("options.repeat_last_n", "A repeat_penalty over part of the context (options.repeat_last_n)")
-    with rename_fields({"stop": "options.stop", "repetition_penalty": "options.repeat_penalty"}):
-        return check_sampling(given)
-
-
-def _chat_options(body: OllamaBody) -> ChatOptions:
-    options = ChatOptions()
-    if "truncate" in body:
-        options["truncation"] = "auto" if body["truncate"] else "disabled"
-    think = body.get("think")
-    if isinstance(think, bool | None):
-        return options | {"thinking": think}
-    return options | {"thinking": think != "none", "reasoning_effort": think}
-
-
-def _with_images(text: str, images: list[str] | None, name: str) -> str | Parts:
-    """Puts the images before the text. Each is a URL or base64, which never contains a colon."""
-    sources = (image if ":" in image[:8] else Base64(image) for image in images or ())
-    return join_parts([*(ImageInput(source, f"{name}[{index}]") for index, source in enumerate(sources)), text])
-
-
 def _calls(choice: Choice) -> list[dict[str, Any]]:
     """Leaves out an unfinished call, because any `arguments` object would make it look complete."""
     calls = choice.tool_calls
@@ -320,8 +188,8 @@ def _function(index: int, call: ToolCall) -> dict[str, Any]:
     return {"index": index, "name": call.name, "arguments": call_arguments(call), **raw}
 
 
-_GENERATE = BodyDecoder(OllamaGenerateBody, _UNSUPPORTED, _IGNORED)
+_GENERATE = BodyDecoder(OllamaGenerateBody, UNSUPPORTED, IGNORED)
 ROUTES = [
-    GenerationRoute("/api/chat", "Chat (Ollama)", BodyDecoder(OllamaChatBody, _UNSUPPORTED, _IGNORED), ChatHandler),
+    GenerationRoute("/api/chat", "Chat (Ollama)", BodyDecoder(OllamaChatBody, UNSUPPORTED, IGNORED), ChatHandler),
     GenerationRoute("/api/generate", "Answer a prompt (Ollama)", _GENERATE, GenerateHandler),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.api.body import BodyDecoder, CheckedLater, ModelBody
 from stoker.api.dialect import Call, JsonRoute, ModelInfo
-from stoker.api.ollama.generate import model_name
+from stoker.api.ollama.request import model_name
 from stoker.checks import checked
 
 # The Ollama release whose API this follows. Clients refuse a server whose version is too old.

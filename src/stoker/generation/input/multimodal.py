@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stoker.block_files import MediaRun
 from stoker.errors import ModelError, RequestError
 from stoker.generation.input.chat_format import ChatFormat
-from stoker.generation.request.chat import omission_note
+from stoker.generation.request.content import omission_note
 from stoker.generation.request.types import Chat
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.input import NO_IMAGES, ImageInput, Parts, images_in, join_parts

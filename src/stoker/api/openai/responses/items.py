@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, ge
 from stoker.api.body import CheckedLater, DefaultType, Name, Whole
 from stoker.api.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, flat_name
 from stoker.checks import checked, unsupported
-from stoker.generation.request.chat import Detail, RefusalPart, check_content, image_part, text_reader
+from stoker.generation.request.content import Detail, RefusalPart, check_content, image_part, text_reader
 from stoker.images.input import ImageInput
 from stoker.request_warnings import warn
 
