@@ -133,8 +133,13 @@ class Infiller:
         if not sampling.get("ignore_eos"):
             sampling = sampling | {"stop_token_ids": sorted({*(sampling.get("stop_token_ids") or ()), *markers.ends})}
         scheduling = scheduling._replace(priority=resolve_priority(scheduling.priority, infill=True))
-        request = scheduling.request(Raw([ids]), sampling, constraint=infill.constraint, start_by=start_by)
-        return replace(request, return_progress=infill.return_progress)
+        return scheduling.request(
+            Raw([ids]),
+            sampling,
+            constraint=infill.constraint,
+            start_by=start_by,
+            return_progress=infill.return_progress,
+        )
 
     def _is_deterministic(self, sampling: Sampling) -> bool:
         given: dict[str, Any] = {**self._pipeline.input_processor.sampling_defaults, **sampling}

@@ -10,7 +10,7 @@ from stoker.errors import RequestError
 from stoker.text.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, Envelope, ReasoningFormat
 from stoker.text.parser import ParserConfig, ReplyParser
 from stoker.text.schemas import Schema, Tool
-from stoker.text.template import ChatTemplate, Message
+from stoker.text.template import SYSTEM_ROLES, ChatTemplate, Message
 
 INLINE = "inline"  # In place of a field's name, this means that reasoning is in the content, between its markers.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "content")
@@ -146,7 +146,7 @@ class TemplateCapabilities:
     @cached_property
     def first_roles(self) -> frozenset[str]:
         """Which of "system" and "developer" are rendered as the first message, also during a tool loop."""
-        looping = {role: self._try([_sample(role), *self._loop()], _TOOLS) for role in ("system", "developer")}
+        looping = {role: self._try([_sample(role), *self._loop()], _TOOLS) for role in SYSTEM_ROLES}
         shown = (role for role, text in looping.items() if not text or f"SAMPLE-{role}" in text)
         return frozenset(role for role in shown if self._in_order(role, "user"))
 
@@ -154,7 +154,7 @@ class TemplateCapabilities:
     def late_roles(self) -> frozenset[str]:
         """Which of "system" and "developer" keep their position and text after the first message."""
         before = ("system", "user", "assistant")
-        return frozenset(role for role in ("system", "developer") if self._in_order(*before, role, "user", role))
+        return frozenset(role for role in SYSTEM_ROLES if self._in_order(*before, role, "user", role))
 
     @cached_property
     def needs_alternation(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, JsonObject
 from stoker.text.history import as_user, join, with_results, without
-from stoker.text.template import Message
+from stoker.text.template import SYSTEM_ROLES, Message
 
 FORMAT = CALL_FORMATS["smollm2"]
 Mark = Callable[[str], str]
@@ -30,7 +30,7 @@ def can_describe(fmt: CallFormat) -> bool:
 
 def with_instruction(messages: list[Message], tools: list[Message], fmt: CallFormat, mark: Mark) -> list[Message]:
     text = _INSTRUCTION.format(tools=json.dumps(tools, ensure_ascii=False), example=_write(fmt, [_EXAMPLE], mark))
-    if messages and messages[0]["role"] in ("system", "developer"):
+    if messages and messages[0]["role"] in SYSTEM_ROLES:
         return [messages[0] | {"content": join(messages[0]["content"], text)}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 

@@ -12,10 +12,9 @@ from itertools import groupby, takewhile
 
 from stoker.text import preambles
 from stoker.text.capabilities import TemplateCapabilities
-from stoker.text.template import Message
+from stoker.text.template import SYSTEM_ROLES, Message
 
 PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")  # the strictest templates take no other
-SYSTEM_ROLES = ("system", "developer")
 
 
 def join(*texts: str) -> str:

@@ -19,7 +19,7 @@ class Tool(NamedTuple):
         """Returns the alternative schemas for the argument `key`."""
         found = []
         for shape in branches(self.parameters, self.parameters):
-            if isinstance(properties := shape.get("properties"), dict) and key in properties:
+            if key in (properties := properties_of(shape)):
                 found += branches(properties[key], self.parameters)
         return found or branches(self.parameters.get("additionalProperties"), self.parameters)
 

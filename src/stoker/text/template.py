@@ -12,6 +12,7 @@ from stoker.errors import RequestError
 from stoker.text.sandbox import GLOBAL_NAMES, SandboxedTemplate
 
 Message = dict[str, Any]
+SYSTEM_ROLES = ("system", "developer")
 
 _INPUT_NAMES = ("messages", "tools", "add_generation_prompt")
 _PROBES = (("user",), ("system", "user", "assistant", "user"), ("user", "assistant", "tool"), ("developer", "user"))

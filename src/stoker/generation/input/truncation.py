@@ -16,8 +16,7 @@ from stoker.generation.request.deferred_tools import list_tools_defined_in
 from stoker.generation.request.types import Chat
 from stoker.images.input import Parts
 from stoker.request_warnings import collect_warnings, warn
-from stoker.text.history import SYSTEM_ROLES
-from stoker.text.template import Message
+from stoker.text.template import SYSTEM_ROLES, Message
 
 # These estimates only space the cuts. Whether a conversation fits is decided by rendering it.
 _TOKENS_PER_MESSAGE = 4
