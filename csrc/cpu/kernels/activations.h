@@ -9,9 +9,9 @@ namespace {
 
 constexpr int kQuantGroup = 32;
 
-// With a fused multiply-add, an integer dot product is accumulated on top of the bits of kIntegerFloat. Read as a
+// With a fast `fma`, an integer dot product is accumulated on top of the bits of kIntegerFloat. Read as a
 // float, the result is then kIntegerFloat + the dot product, which saves a conversion.
-constexpr int32_t kSumBase = kFusedMultiplyAdd ? kIntegerFloatBits : 0;
+constexpr int32_t kSumBase = kFastFma ? kIntegerFloatBits : 0;
 
 // A weight is proportional to code - offset, but `dot` multiplies by the plain code. To correct for that, the
 // accumulator of a sub-block starts at kSumBase - offset * (the sum of its activation codes).
@@ -47,7 +47,7 @@ INLINE void quantize_group(const float* values, int8_t* codes, float& scale, int
     constexpr int kVectors = kQuantGroup / kLanes;
     Floats largest = abs(load(values));
     UNROLL for (int v = 1; v < kVectors; ++v) largest = max(largest, abs(load(values + v * kLanes)));
-    scale = scalar_max(reduce_max(largest), 1e-20f) * (1.f / 127);
+    scale = scalar_max(reduce_max(largest)[0], 1e-20f) * (1.f / 127);
     Floats inverse = splat(1.f / scale);
     Ints sums{};
     UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -55,7 +55,7 @@ INLINE void quantize_group(const float* values, int8_t* codes, float& scale, int
         store_i8(codes + v * kLanes, rounded);
         sums += v < kVectors / 2 ? rounded : Ints(Words(rounded) << 16);  // so that one reduction sums both halves
     }
-    half_sums = reduce_add(sums);
+    half_sums = reduce_add(sums)[0];
 }
 
 inline void quantize_tile(const Rows& input, int tile, int tokens, const QuantizedInput& out) {

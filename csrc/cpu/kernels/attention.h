@@ -98,18 +98,18 @@ INLINE Softmax softmax_segment(float* scores, int first, int begin, int end, int
     auto unmasked = [&](int i) { return (lane_numbers() >= begin - i) & (lane_numbers() < end - i); };
     Floats largest = splat(-__builtin_inff());
     for (int i = first; i < end; i += kLanes) largest = max(largest, unmasked(i) ? load(scores + i) : largest);
-    float top = reduce_max(largest);
+    float top = reduce_max(largest)[0];
 
     Floats total{};
     int i = first;
     for (; i < end; i += kLanes) {
-        Floats weights = exponential(load(scores + i) - top);
+        Floats weights = exp(load(scores + i) - top);
         if (i < begin || i + kLanes > end) weights = unmasked(i) ? weights : Floats{};
         total += weights;
         write(scores + i, weights);
     }
     for (; i < count; i += kLanes) write(scores + i, Floats{});
-    return {top, reduce_add(total)};
+    return {top, reduce_add(total)[0]};
 }
 
 // Attends to one segment with `rows` queries, starting at `first`; `rows` is at most kAttentionRows. For each query
@@ -184,8 +184,8 @@ inline void merge(const Queries& q, int query, int segment, Softmax& running, So
         running = partial;
     } else {
         float largest = scalar_max(running.largest, partial.largest);
-        old_factor = exponential(splat(running.largest - largest))[0];
-        new_factor = exponential(splat(partial.largest - largest))[0];
+        old_factor = exp(splat(running.largest - largest))[0];
+        new_factor = exp(splat(partial.largest - largest))[0];
         running = {largest, running.total * old_factor + partial.total * new_factor};
     }
     if (segment == q.last_segment(query)) {

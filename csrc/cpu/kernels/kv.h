@@ -26,7 +26,7 @@ struct KvInt8 {
     static INLINE float quantize_head(const float* head, int size, Element* to) {
         Floats largest = splat(1e-10f);
         for (int i = 0; i < size; i += kLanes) largest = max(largest, abs(load(head + i)));
-        float scale = reduce_max(largest) / 127;
+        float scale = reduce_max(largest)[0] / 127;
         for (int i = 0; i < size; i += kLanes) store_i8(to + i, round_to_ints(load(head + i) * (1 / scale)));
         return scale;
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels.h"
-#include "../vec/vec.h"
+#include "../vec/math.h"
 
 namespace stoker {
 namespace {
@@ -19,20 +19,18 @@ template <class Body> INLINE void for_rows(ThreadPool& threads, int count, Body 
 // Returns the standard normal CDF to about 2e-7 (Abramowitz and Stegun, 26.2.17).
 INLINE Floats normal_cdf(Floats x) {
     Floats t = 1.f / fma(abs(x), splat(0.2316419f), splat(1.f));
-    Floats series = splat(1.330274429f);
-    constexpr float coefficients[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
-    UNROLL for (float coefficient : coefficients) series = fma(series, t, splat(coefficient));
-    Floats tail = 0.3989422804f * t * series * exponential(-0.5f * x * x);
+    constexpr float kSeries[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    Floats tail = 0.3989422804f * t * polynomial(t, kSeries) * exp(-0.5f * x * x);
     return x < 0.f ? tail : 1.f - tail;
 }
 
 INLINE Floats activate(Floats x, Activation activation) {
     switch (activation) {
-        case Activation::Silu: return x / (1.f + exponential(-x));
+        case Activation::Silu: return x / (1.f + exp(-x));
         // 0.5 * (1 + tanh(y)) equals sigmoid(2 * y).
-        case Activation::Gelu: return x / (1.f + exponential(-1.5957691216f * (x + 0.044715f * x * x * x)));
-        case Activation::Sigmoid: return 1.f / (1.f + exponential(-x));
-        case Activation::Tanh: return 2.f / (1.f + exponential(-2.f * x)) - 1.f;
+        case Activation::Gelu: return x / (1.f + exp(-1.5957691216f * (x + 0.044715f * x * x * x)));
+        case Activation::Sigmoid: return 1.f / (1.f + exp(-x));
+        case Activation::Tanh: return 2.f / (1.f + exp(-2.f * x)) - 1.f;
         case Activation::ErfGelu: return x * normal_cdf(x);
         case Activation::Relu: return max(x, Floats{});
         default: return x;
@@ -40,9 +38,7 @@ INLINE Floats activate(Floats x, Activation activation) {
 }
 
 INLINE float sum_of_squares(const float* x, int count) {
-    Floats squares{};
-    for (int i = 0; i < count; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
-    return reduce_add(squares);
+    return sum_terms(0, count, [&](Floats sums, int i) INLINE_LAMBDA { return fma(load(x + i), load(x + i), sums); });
 }
 
 inline void rms_norm(ThreadPool& threads, const Rows& input, const float* weight, int group_size, float epsilon,
@@ -63,9 +59,7 @@ inline void layer_norm(ThreadPool& threads, const Rows& input, const float* weig
     for_rows(threads, input.count, [&](int row) {
         const float* x = row_at(input, row);
         float* y = row_at(output, row);
-        Floats sums{};
-        for (int i = 0; i < width; i += kLanes) sums += load(x + i);
-        float mean = reduce_add(sums) / float(width);
+        float mean = sum_terms(0, width, [&](Floats sums, int i) { return sums + load(x + i); }) / float(width);
         for (int i = 0; i < width; i += kLanes) {
             write(y + i, lane_numbers() < width - i ? load(x + i) - mean : Floats{});  // The padding stays zero.
         }

@@ -4,6 +4,7 @@
 // which makes the result batch-invariant. Here "block" always means a quantization block.
 #pragma once
 
+#include "../vec/dot.h"
 #include "activations.h"
 #include "formats.h"
 
@@ -38,7 +39,7 @@ template <class F> struct Operands {
     static constexpr bool kHasMinimum = F::kHasMinimum;
 
     static INLINE Ints codes(QuantBlock block, int word) {
-        return kSigned ? F::codes(block, word) ^ int32_t(0x80808080) : F::codes(block, word);
+        return kBits == 8 ? dot_operand(F::codes(block, word)) : F::codes(block, word);
     }
     static INLINE Floats scale(QuantBlock block, int sub) { return F::scale(block, sub); }
     // Adding this removes kSumBase from a scaled sum.
@@ -86,43 +87,23 @@ template <class W> void decode_chunk(const uint8_t* from, int columns, uint8_t* 
     }
 }
 
-// Adds the dot products of `Steps` words of codes, starting at `word` of the block, to the integer sums.
-template <class W, int Steps, int Tokens, int Vectors>
-INLINE void dot_words(Ints (&sums)[Tokens][Vectors], const uint8_t* block, int row, int word, const int8_t* codes) {
-    UNROLL for (int step = 0; step < Steps; ++step) {
-        Ints weights[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = W::codes({block, row + v * kLanes}, word + step);
-        UNROLL for (int t = 0; t < Tokens; ++t) {
-            Ints four = splat(read<int32_t>(codes + t * kQuantGroup + (word + step) % 8 * 4));
-            UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = dot<W::kBits>(sums[t][v], weights[v], four);
-        }
-    }
-}
-
 // Adds one sub-block's product with each token to `totals`. `index` is the entry of the tile's first token in `x`.
 template <class W, int Tokens, int Vectors>
 INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* block, int row, int sub,
                           const QuantizedInput& x, size_t index) {
     constexpr int kWords = W::kSubValues / 4;
-    constexpr int kNarrow = scalar_min(kNarrowSteps<W::kBits>, kWords);
-    const int32_t* starts = x.starts + (W::kStartPlane + sub % (kQuantGroup / W::kSubValues)) * x.plane_stride + index;
+    constexpr int kSubsPerGroup = kQuantGroup / W::kSubValues;
+    const int32_t* starts = x.starts + (W::kStartPlane + sub % kSubsPerGroup) * x.plane_stride + index;
     const int8_t* codes = x.codes + index * kQuantGroup;
 
     Ints sums[Tokens][Vectors];
     UNROLL for (int t = 0; t < Tokens; ++t) {
         UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = splat(starts[t]);
     }
-    if constexpr (kNarrow == 0) {
-        dot_words<W, kWords>(sums, block, row, sub * kWords, codes);
-    } else {
-        UNROLL for (int word = 0; word < kWords; word += kNarrow) {
-            Ints narrow[Tokens][Vectors] = {};
-            dot_words<W, kNarrow>(narrow, block, row, sub * kWords + word, codes);
-            UNROLL for (int t = 0; t < Tokens; ++t) {
-                UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] += widen(narrow[t][v]);
-            }
-        }
-    }
+    auto lanes = [&](int word, int v) INLINE_LAMBDA {
+        return W::codes({block, row + v * kLanes}, sub / kSubsPerGroup * (kQuantGroup / 4) + word);
+    };
+    add_dots<W::kBits, kWords, CodesIn::Lanes>(sums, sub % kSubsPerGroup * kWords, lanes, codes, kQuantGroup);
 
     UNROLL for (int v = 0; v < Vectors; ++v) {
         QuantBlock at{block, row + v * kLanes};
@@ -130,7 +111,7 @@ INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* bloc
         Floats unbias = W::unbias(at, sub);
         UNROLL for (int t = 0; t < Tokens; ++t) {
             // A scale has at most 19 significant bits, so `unbias` is exact, and both branches round only once.
-            Floats scaled = kFusedMultiplyAdd ? fma(Floats(sums[t][v]), scale, unbias) : to_floats(sums[t][v]) * scale;
+            Floats scaled = kFastFma ? fma(Floats(sums[t][v]), scale, unbias) : to_floats(sums[t][v]) * scale;
             totals[t][v] = fma(scaled, splat(x.scales[index + t]), totals[t][v]);
             if constexpr (W::kHasMinimum) {
                 totals[t][v] = fma(W::minimum(at, sub), splat(x.totals[index + t]), totals[t][v]);

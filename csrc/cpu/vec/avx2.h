@@ -1,26 +1,14 @@
-// AVX2 with FMA and F16C. vec.h documents these names.
+// AVX2 with FMA and F16C, and optionally AVX-VNNI. vec.h documents these names.
 #pragma once
 
 constexpr int kTileVectors = 2, kTileTokens = 4;
 constexpr int kAttentionVectors = 2, kAttentionRows = 6;
-constexpr bool kFusedMultiplyAdd = true;
-constexpr bool kSignedDot = true;
-// One call of `dot` adds at most 2 * 127 * (2^Bits - 1) to a 16-bit sum.
-template <int Bits> constexpr int kNarrowSteps = 128 >> Bits;
+constexpr bool kFastFma = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Ints round_to_ints(Floats a) { return Ints(_mm256_cvtps_epi32(a)); }
-
-template <class Vector, class Combine> INLINE auto reduce(Vector a, Combine combine) {
-    a = combine(a, Vector(_mm256_permute2f128_ps(__m256(a), __m256(a), 1)));
-    a = combine(a, Vector(_mm256_permute_ps(__m256(a), 0x4e)));
-    return combine(a, Vector(_mm256_permute_ps(__m256(a), 0xb1)))[0];
-}
-INLINE float reduce_max(Floats a) { return reduce(a, max); }
-INLINE float reduce_add(Floats a) { return reduce(a, [](Floats x, Floats y) { return x + y; }); }
-INLINE int32_t reduce_add(Ints a) { return reduce(a, [](Ints x, Ints y) { return x + y; }); }
 
 INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE Ints load_u16(const void* from) { return Ints(_mm256_cvtepu16_epi32(read<__m128i>(from))); }
@@ -35,16 +23,42 @@ INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(nibbles)));
 }
 
+#if defined(STOKER_avxvnni)
+
+constexpr bool kSignedDot = false;
+template <int Bits> constexpr int kNarrowSteps = 0;
+
+INLINE Ints widen(Ints sums) { return sums; }
+
+template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints bytes) {
+#if defined(STOKER_AVXVNNI_TWIN)
+    asm("vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(bytes));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(bytes));
+#endif
+    return sums;
+}
+
+#else
+
+constexpr bool kSignedDot = true;
+// One call of `dot` adds at most 2 * 127 * (2^Bits - 1) to a 16-bit sum.
+template <int Bits> constexpr int kNarrowSteps = Bits < 7 ? 128 >> Bits : 0;
+
 INLINE Ints widen(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 
-template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints activations) {
-    __m256i w = __m256i(codes), a = __m256i(activations);
+template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints bytes) {
+    __m256i w = __m256i(codes), a = __m256i(bytes);
     if constexpr (Bits == 8) {
-        // Codes up to 255 would saturate the 16-bit sums, so they are signed, and their sign moves to the activations.
+        // Codes up to 255 would saturate the 16-bit sums, so they are signed, and their sign moves to the bytes.
         sums += widen(Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w))));
+    } else if constexpr (Bits == 7) {
+        sums += widen(Ints(_mm256_maddubs_epi16(w, a)));
     } else {
         sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(w, a)));
     }
     asm("" : "+x"(sums));  // Stops the compiler from reassociating the additions into a tree that spills registers.
     return sums;
 }
+
+#endif

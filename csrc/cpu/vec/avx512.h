@@ -3,16 +3,13 @@
 
 constexpr int kTileVectors = 2, kTileTokens = 6;
 constexpr int kAttentionVectors = 2, kAttentionRows = 12;
-constexpr bool kFusedMultiplyAdd = true;
+constexpr bool kFastFma = true;
 constexpr bool kSignedDot = false;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
-INLINE float reduce_max(Floats a) { return _mm512_reduce_max_ps(a); }
-INLINE float reduce_add(Floats a) { return _mm512_reduce_add_ps(a); }
-INLINE int32_t reduce_add(Ints a) { return _mm512_reduce_add_epi32(__m512i(a)); }
 INLINE Ints round_to_ints(Floats a) { return Ints(_mm512_cvtps_epi32(a)); }
 
 INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
@@ -25,9 +22,9 @@ INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(nibbles)));
 }
 
-template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints activations) {
+template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints bytes) {
     // With the intrinsic, GCC copies the sums to another register and back at every step.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(activations));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(bytes));
     return sums;
 }
 

@@ -1,18 +1,16 @@
-// AArch64 NEON with the dot-product extension. vec.h documents these names.
+// AArch64 NEON with the dot-product extension, and optionally i8mm. vec.h documents these names.
 #pragma once
 
 constexpr int kTileVectors = 4, kTileTokens = 4;
 constexpr int kAttentionVectors = 4, kAttentionRows = 6;
-constexpr bool kFusedMultiplyAdd = true;
+constexpr bool kFastFma = true;
 constexpr bool kSignedDot = true;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
-INLINE Floats min(Floats a, Floats b) { return vminq_f32(a, b); }
-INLINE float reduce_max(Floats a) { return vmaxvq_f32(a); }
-INLINE float reduce_add(Floats a) { return vaddvq_f32(a); }
-INLINE int32_t reduce_add(Ints a) { return vaddvq_s32(a); }
+// NEON's own instructions treat NaN and the sign of zero differently from x86's.
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 INLINE Ints round_to_ints(Floats a) { return vcvtnq_s32_f32(a); }
 
 INLINE Floats load_f16(const void* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
@@ -30,8 +28,8 @@ INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
 }
 
-template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints activations) {
-    return vdotq_s32(sums, int8x16_t(codes), int8x16_t(activations));
+template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints bytes) {
+    return vdotq_s32(sums, int8x16_t(codes), int8x16_t(bytes));
 }
 
 INLINE Ints widen(Ints sums) { return sums; }

@@ -3,7 +3,6 @@
 
 constexpr int kTileVectors = 2, kTileTokens = 2;
 constexpr int kAttentionVectors = 2, kAttentionRows = 4;
-constexpr bool kFusedMultiplyAdd = false;
 constexpr bool kSignedDot = true;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
@@ -11,12 +10,44 @@ template <class Vector, class Lane> INLINE Vector each_lane(Lane lane) {
     return Vector{lane(0), lane(1), lane(2), lane(3)};
 }
 
-INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+#if defined(__FP_FAST_FMAF) || defined(__aarch64__)
+
+constexpr bool kFastFma = true;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return each_lane<Floats>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+}
+
+#else
+
+constexpr bool kFastFma = false;
+
+using Doubles = double __attribute__((vector_size(16)));
+
+// Returns a + b "rounded to odd": an inexact sum is truncated, and its last bit is set. Rounding that to a float gives
+// the same as rounding the exact sum.
+INLINE Doubles add_rounding_to_odd(Doubles a, Doubles b) {
+    using Longs = uint64_t __attribute__((vector_size(16)));
+    Doubles sum = a + b;
+    Doubles part = sum - a;
+    Doubles error = (a - (sum - part)) + (b - part);
+    Doubles magnitude = Doubles(Longs(error) << 1 >> 1);
+    Longs inexact = Longs(magnitude > 0.) >> 63;  // An infinite sum has NaN as its error, and stays as it is.
+    Longs rounded_away_from_zero = (Longs(error) ^ Longs(sum)) >> 63 & inexact;
+    return Doubles((Longs(sum) - rounded_away_from_zero) | inexact);
+}
+
+// The product of two floats is exact as a double.
+__attribute__((noinline, const)) Floats fma(Floats a, Floats b, Floats c) {
+    Doubles low = add_rounding_to_odd(Doubles{a[0], a[1]} * Doubles{b[0], b[1]}, Doubles{c[0], c[1]});
+    Doubles high = add_rounding_to_odd(Doubles{a[2], a[3]} * Doubles{b[2], b[3]}, Doubles{c[2], c[3]});
+    return Floats{float(low[0]), float(low[1]), float(high[0]), float(high[1])};
+}
+
+#endif
+
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
-INLINE float reduce_max(Floats a) { return scalar_max(scalar_max(a[0], a[1]), scalar_max(a[2], a[3])); }
-INLINE float reduce_add(Floats a) { return (a[0] + a[1]) + (a[2] + a[3]); }
-INLINE int32_t reduce_add(Ints a) { return a[0] + a[1] + a[2] + a[3]; }
 INLINE Ints round_to_ints(Floats a) { return Ints(Words(a + kIntegerFloat) - kIntegerFloatBits); }
 
 INLINE Ints load_u16(const void* from) {
@@ -54,11 +85,11 @@ INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     return Ints(bytes);
 }
 
-template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints activations) {
+template <int Bits> INLINE Ints dot(Ints sums, Ints codes, Ints bytes) {
     using Shorts = int16_t __attribute__((vector_size(16)));
-    auto even = [](Ints bytes) { return Shorts(Words(bytes) << 8) >> 8; };
-    auto odd = [](Ints bytes) { return Shorts(bytes) >> 8; };
-    Ints pairs = Ints(even(codes) * even(activations) + odd(codes) * odd(activations));
+    auto even = [](Ints words) { return Shorts(Words(words) << 8) >> 8; };
+    auto odd = [](Ints words) { return Shorts(words) >> 8; };
+    Ints pairs = Ints(even(codes) * even(bytes) + odd(codes) * odd(bytes));
     return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
 

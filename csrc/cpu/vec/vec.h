@@ -1,9 +1,11 @@
 // The SIMD layer, which is all that the kernels know about an instruction set. Arithmetic comes from the compiler's
-// vector extensions. One small header per instruction set defines loads, stores, reductions and these names:
+// vector extensions. One small header per instruction set defines loads, stores and these names:
 //
 //   kTileVectors, kTileTokens          The shape of the matmul's register tile.
 //   kAttentionVectors, kAttentionRows  The shape of attention's register tile.
-//   kFusedMultiplyAdd                  Whether `fma` rounds only once.
+//   fma(a, b, c)                       a * b + c, rounded once.
+//   kFastFma                           Whether `fma` is an instruction, and not emulated.
+//   max(a, b), min(a, b)               Both return b if the two are equal or one is NaN.
 //   dot<Bits>(sums, codes, bytes)      Adds four byte products to each lane. The codes are unsigned and below 2^Bits.
 //   kSignedDot                         Whether dot<8> takes signed codes instead.
 //   kNarrowSteps<Bits>                 If not 0, `dot` keeps 16-bit sums, which need `widen` after this many calls.
@@ -16,6 +18,13 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+// An instruction set that only adds a dot product shares the header of the one that it extends.
+#if defined(STOKER_avxvnni)
+#define STOKER_avx2
+#elif defined(STOKER_i8mm)
+#define STOKER_neon
+#endif
 
 #if defined(STOKER_avx512) || defined(STOKER_avx2)
 #include <immintrin.h>
@@ -81,17 +90,29 @@ INLINE Ints lane_numbers() {
     return read<Ints>(numbers);
 }
 
-// Returns e^x to about 2 ulp. x is clamped to +-60, so that products of the result do not become slow denormals.
-INLINE Floats exponential(Floats x) {
-    x = clamp(x, -60.f, 60.f);
-    // e^x = 2^n * e^r, where n = round(x / ln 2) and r = x - n * ln 2. The low bits of `shifted` hold n.
-    Floats shifted = fma(x, splat(1.44269504f), splat(kIntegerFloat));
-    Floats n = shifted - kIntegerFloat;
-    Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-    constexpr float taylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
-    Floats series = splat(1.f / 720);
-    UNROLL for (float coefficient : taylor) series = fma(series, r, splat(coefficient));
-    return Floats(Words(series) + (Words(shifted) << 23));
+// Exchanges each lane i with lane i ^ Distance.
+template <int Distance, class Vector> INLINE Vector swap_lanes(Vector a) {
+#if defined(__clang__)
+    Vector swapped = a;
+    UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = a[i ^ Distance];
+    return swapped;
+#else
+    return __builtin_shuffle(a, lane_numbers() ^ Distance);
+#endif
+}
+
+// Combines the two halves of the lanes, then the halves of those, and so on. Every lane receives the result.
+template <int Distance = kLanes / 2, class Vector, class Combine> INLINE Vector reduce(Vector a, Combine combine) {
+    a = combine(a, swap_lanes<Distance>(a));
+    if constexpr (Distance > 1) a = reduce<Distance / 2>(a, combine);
+    return a;
+}
+INLINE Floats reduce_max(Floats a) {
+    return reduce(a, [](Floats x, Floats y) INLINE_LAMBDA { return max(x, y); });
+}
+// A sum of floats depends on the number of lanes, so kernels use `sum_terms` of math.h for those.
+template <class Vector> INLINE Vector reduce_add(Vector a) {
+    return reduce(a, [](Vector x, Vector y) INLINE_LAMBDA { return x + y; });
 }
 
 // Turns a run-time count into a template argument: calls body.operator()<min(count, Max)>(). `count` is at least 1.
