@@ -67,10 +67,13 @@ class LlamaCpp:
             entries = [(sequence, position, token, True) for sequence, token in enumerate(tokens)]
         return Timing(times[0], times[-1])
 
-    def logits(self, tokens):
+    def logits(self, tokens, chunk):
+        """Yields the logits of `chunk` tokens at a time."""
         context = self._context(1, len(tokens))
         self._api.llama_memory_clear(self._api.llama_get_memory(context), True)
-        return self._decode(context, [(0, position, token, True) for position, token in enumerate(tokens)])
+        entries = [(0, position, token, True) for position, token in enumerate(tokens)]
+        for start in range(0, len(tokens), chunk):
+            yield self._decode(context, entries[start : start + chunk])
 
 
 class OpenVino:
