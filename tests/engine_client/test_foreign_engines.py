@@ -124,6 +124,30 @@ def test_a_request_fails_if_no_engine_rejoins(model, engine, monkeypatch):
         completion.result()
 
 
+@pytest.mark.parametrize(
+    ("others", "expected"), [(["other", "same"], "same"), (["other"], None), (["inexact"], None), (["foreign"], None)]
+)
+def test_a_reply_has_a_fingerprint_only_if_it_resumes_on_an_exact_engine_with_the_same(
+    engines, connect, others, expected
+):
+    def join(index, kind):
+        info = {"fingerprint": "other" if kind == "other" else "same", "vocab_size": engines._registry._vocab_size}
+        info["features"] = ["generate"] if kind == "inexact" else ["generate", "exact"]
+        return connect(index) if kind == "foreign" else connect(index, stoker=info)
+
+    first = join(0, "same")
+    completion = model_over(engines).complete([5], max_tokens=2)
+    rid = first.read()[RID]
+    first.send_output(rid, [A])
+    assert next(completion.frames()).system_fingerprint == "same"
+    *_, successor = [join(index, kind) for index, kind in enumerate(others, 1)]
+    wait_until(lambda: len(engines.loads) == len(others) + 1)
+    first.close()
+    successor.send_output(successor.read()[RID], [B], "length")
+    reply = completion.result()
+    assert (reply.token_ids, reply.system_fingerprint) == ([A, B], expected)
+
+
 def test_a_reply_does_not_resume_on_other_weights(engines, connect):
     def connect_with(weights):
         return connect(stoker={"weights": weights, "vocab_size": engines._registry._vocab_size})

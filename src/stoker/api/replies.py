@@ -70,10 +70,15 @@ def error_body(error: StokerError, _status: int = 500) -> bytes:
     return json.dumps({"error": fields}).encode()
 
 
-def stoker_object(source: Reply | Frame) -> dict[str, Any]:
-    """Returns the `stoker` extension, which every dialect adds to a reply and to the end of a stream."""
-    extras = {name: getattr(source, name) for name in ("speculation", "fim", "session", "warnings")}
-    return {"warm": source.usage.cached_tokens} | {name: value for name, value in extras.items() if value}
+def extension_fields(source: Reply | Frame, **notes: Any) -> dict[str, Any]:
+    """Returns what every dialect adds to a reply and to the end of a stream. `notes` go into the `stoker` object."""
+    extras = {name: getattr(source, name) for name in ("speculation", "fim", "session", "warnings")} | notes
+    stoker = {"warm": source.usage.cached_tokens, "seed": source.seed}
+    return fingerprint_field(source) | {"stoker": stoker | {name: value for name, value in extras.items() if value}}
+
+
+def fingerprint_field(source: Reply | Frame) -> dict[str, str]:
+    return {"system_fingerprint": source.system_fingerprint} if source.system_fingerprint else {}
 
 
 def warnings_field(reply: Reply | Frame | None = None) -> dict[str, Any]:

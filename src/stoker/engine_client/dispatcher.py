@@ -75,6 +75,8 @@ class Dispatcher:
             unsupported = next(find_unsupported(request, candidates[0].spec))
             self._tracker.deliver(aborted(inflight.rid, _failure(inflight, unsupported)), None)
             return
+        if inflight.fingerprint:  # Only these continue the reply with the same bits.
+            able = [engine for engine in able if engine.exact_fingerprint == inflight.fingerprint] or able
         engine = able[0]
         try:
             if self._routing:

@@ -44,6 +44,7 @@ class InflightRequest:
     cached_tokens: int = 0
     engine: EngineHandle | None = None
     weights: str = ""  # the digest of those that began the reply, if their engine reported one
+    fingerprint: str = ""  # that of the first exact engine that answered it
     acknowledged: bool = False  # Its current engine has sent an output for it.
     progressed: bool = False  # Its current engine has sent a token for it.
     cancelled: bool = False
@@ -160,6 +161,9 @@ class RequestTracker:
 
     def _record(self, inflight: InflightRequest, output: EngineOutput) -> None:
         inflight.acknowledged = True
+        if inflight.engine:
+            output.fingerprint = inflight.engine.exact_fingerprint
+            inflight.fingerprint = inflight.fingerprint or output.fingerprint
         if not inflight.new_ids:  # After a crash, finding its own blocks again is not a cache hit.
             inflight.cached_tokens = output.cached_tokens
         output.cached_tokens = inflight.cached_tokens

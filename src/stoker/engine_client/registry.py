@@ -32,6 +32,7 @@ class EngineHandle:
         self.spec = spec
         self.info = spec.info  # None for a foreign engine
         self.weights = spec.info.weights if spec.info else ""  # their digest, if the engine reports one
+        self.exact_fingerprint = spec.info.fingerprint if spec.info and "exact" in spec.info.features else ""
         self.decodes = spec.info is None or spec.info.role != "prefill"
         self.joined_at = time.monotonic()
         self.watchdog = Watchdog()
@@ -132,7 +133,7 @@ class EngineRegistry:
         if self._external:
             log.info("Engine %d has joined (%s)", engine.rank, engine.spec.version or "no version")
         if len({other.info and other.info.fingerprint for other in self.engines}) > 1:
-            message = "Engine %d differs from others in its weights, options or processor: their outputs and KV differ"
+            message = "Engine %d differs from others in its weights, options or arithmetic: their outputs and KV differ"
             log.warning(message, engine.rank)
 
     @cached_property

@@ -106,6 +106,8 @@ class Frame(Struct, frozen=True, kw_only=True):
     timing: Timing | None = None
     prompt_progress: PromptProgress | None = None  # only if the request has `return_progress`
     warnings: list[RequestWarning] = []  # all so far
+    seed: int | None = None
+    system_fingerprint: str | None = None  # It becomes None if an engine with another one takes over.
     last: bool = False
 
 
@@ -142,6 +144,8 @@ class Reply(Struct, frozen=True, kw_only=True):
     fim: Fim | None = None
     session: TurnId | None = None
     warnings: list[RequestWarning] = []  # empty if the request was served as written
+    seed: int | None = None  # Sending it with the same request repeats the reply.
+    system_fingerprint: str | None = None  # None unless exact engines with one fingerprint computed the whole reply
 
     @property
     def text(self) -> str:
@@ -190,6 +194,8 @@ def aggregate(model: str, frames: Sequence[Frame]) -> Reply:
         fim=last.fim,
         session=last.session,
         warnings=last.warnings,
+        seed=last.seed,
+        system_fingerprint=last.system_fingerprint,
     )
 
 

@@ -100,7 +100,9 @@ class Pipeline:
         constraint = request.constraint.param if request.constraint else "tools"
         names = dict.fromkeys(("prompt_ids", "images"), source)
         names |= dict.fromkeys(("json_schema", "regex", "ebnf"), constraint)
-        generation = Generation(processors, prompt_lengths, names, self.engine.abort, transform, on_complete)
+        given = request.sampling.get("seed") or 0  # A negative seed's unsigned form is too large for JavaScript.
+        seed = given if -(2**63) <= given < 0 else engine_requests[0].seed
+        generation = Generation(processors, prompt_lengths, names, self.engine.abort, transform, on_complete, seed)
         return self.start(engine_requests, generation)
 
     def start(self, requests: Sequence[EngineRequest], generation: Generation) -> Completion:

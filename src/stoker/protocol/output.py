@@ -66,6 +66,7 @@ class EngineOutput(Struct, kw_only=True):
     cached_tokens: int = 0
     verify_rounds: int = 0
     processed_tokens: int = 0  # Only a progress report has this: the input tokens that are cached or computed so far.
+    fingerprint: str | None = None  # The frontend sets this to its engine's, or to "" if that engine is not exact.
 
     # Only a request's final output has the fields below.
     finish_reason: EngineFinishReason | None = None

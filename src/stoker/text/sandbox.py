@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
@@ -129,6 +128,5 @@ _ENVIRONMENT = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["j
 _ENVIRONMENT.filters.update(tojson=_to_json, from_json=_from_json)
 _ENVIRONMENT.filters.update(checked_value=_checked_value, checked_loop=_checked_loop)
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
-_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 del _ENVIRONMENT.globals["lipsum"]
 GLOBAL_NAMES = frozenset(_ENVIRONMENT.globals)

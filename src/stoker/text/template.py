@@ -6,15 +6,18 @@ The marks are put into the template's source, so client text stays plain however
 import re
 import secrets
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, Protocol
 
 from stoker.errors import RequestError
+from stoker.text.dates import FIXED_DATE
 from stoker.text.sandbox import GLOBAL_NAMES, SandboxedTemplate
 
 Message = dict[str, Any]
 SYSTEM_ROLES = ("system", "developer")
 
-_INPUT_NAMES = ("messages", "tools", "add_generation_prompt")
+_INPUT_NAMES = ("messages", "tools", "add_generation_prompt", "strftime_now")
+_PROBE_DATE = datetime(2025, 1, 1)  # Probes compare prompts, so the clock must not advance between them.
 _PROBES = (("user",), ("system", "user", "assistant", "user"), ("user", "assistant", "tool"), ("developer", "user"))
 
 
@@ -32,6 +35,7 @@ class ChatTemplate:
         self.source = source
         self.controls = controls
         self._named_tokens = {name: controls.mark(text) for name, text in named_tokens.items()}
+        self.reads_clock = "strftime_now" in source
         self._knows_developer = "developer" in source
         self._reads_xml_tools = "xml_tools" in source  # some templates read the tools only under this name
         # Some multimodal templates render text only if it is in a list of parts.
@@ -41,7 +45,7 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: list[Message] | None = None, variables: dict[str, Any] | None = None
     ) -> str:
-        """Returns marked text that ends where the assistant's turn begins."""
+        """Returns marked text that ends where the assistant's turn begins. `variables` may hold the date."""
         if not self._knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
         if self._wants_parts:
@@ -49,9 +53,10 @@ class ChatTemplate:
         inputs = {"messages": messages, "tools": tools, "add_generation_prompt": True}
         if self._reads_xml_tools:
             inputs["xml_tools"] = tools
-        self.check_variables(variables or {})
+        variables = variables or {}
+        self.check_variables(variables)
         try:
-            return self._render(inputs | (variables or {}))
+            return self._render(inputs | self._date_inputs(variables.get(FIXED_DATE)) | variables)
         except Exception as error:  # a template is a program, and can fail in any way
             reason = self.controls.unmark(str(error)) or type(error).__name__
             message = f"The chat template cannot render these messages: {reason}"
@@ -61,6 +66,12 @@ class ChatTemplate:
         for name in variables:
             if name in _INPUT_NAMES or name in self._named_tokens or name in GLOBAL_NAMES:
                 raise RequestError(f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
+
+    def _date_inputs(self, date: str | None) -> dict[str, Any]:
+        if self.reads_clock:
+            return {"strftime_now": (datetime.fromisoformat(date) if date else _PROBE_DATE).strftime}
+        # Llama 3.1's template has no clock. It prints this variable, or else a date of its own.
+        return {"date_string": datetime.fromisoformat(date).strftime("%d %b %Y")} if date else {}
 
     def _render(self, inputs: dict[str, Any]) -> str:
         if not (pattern := self._role_tokens):
@@ -78,7 +89,7 @@ class ChatTemplate:
 
     def _probe(self, content: Any, roles: tuple[str, ...] = ("user",)) -> str:
         messages = [{"role": role, "content": content} for role in roles]
-        inputs = {"messages": messages, "tools": None, "add_generation_prompt": True}
+        inputs = {"messages": messages, "tools": None, "add_generation_prompt": True} | self._date_inputs(None)
         with suppress(Exception):  # not every template takes every order of roles
             return self._template.render(inputs | self._named_tokens)
         return ""

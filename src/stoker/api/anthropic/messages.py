@@ -19,9 +19,9 @@ from stoker.api.replies import (
     Event,
     call_arguments,
     error_message,
+    extension_fields,
     named_event,
     rename_fields,
-    stoker_object,
 )
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
@@ -188,7 +188,7 @@ class MessagesHandler(StreamingHandler):
             content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call_arguments(call)})
         ending = self._ending(reply.choices[0], reply.usage)
         message = self._message(reply.model, content, reply.usage)
-        return msgspec.json.encode(message | ending | {"stoker": stoker_object(reply)})
+        return msgspec.json.encode(message | ending | extension_fields(reply))
 
     def events(self, model: str, frame: Frame) -> bytes:
         events: list[Event] = []
@@ -201,7 +201,7 @@ class MessagesHandler(StreamingHandler):
         if frame.last:
             ending = self._ending(self._last or Delta(index=0), frame.usage)
             events += self._blocks.close(cut=ending["stop_reason"] not in ("tool_use", "stop_sequence"))
-            totals = {"usage": _usage(frame.usage), "stoker": stoker_object(frame)}
+            totals = {"usage": _usage(frame.usage), **extension_fields(frame)}
             events += [{"type": "message_delta", "delta": ending, **totals}, {"type": "message_stop"}]
         if events:
             self._pings = 0

@@ -10,7 +10,7 @@ from msgspec import Meta
 from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, GenerationBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.peer_fields import PEER_FIELDS
-from stoker.api.replies import data_event, error_body, logprob_object, stoker_object, warnings_field
+from stoker.api.replies import data_event, error_body, extension_fields, logprob_object, warnings_field
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
@@ -187,7 +187,7 @@ class LlamaCppHandler(StreamingHandler):
             "tokens_cached": end.usage.cached_tokens,
             "generation_settings": {"n_predict": self._sampling.get("max_tokens", -1), **self._sampling},
             "timings": self._timings(piece["index"], end.usage),
-            "stoker": msgspec.to_builtins(stoker_object(end)),
+            **msgspec.to_builtins(extension_fields(end)),
         }
         return warnings_field(end) | _response_fields(result, self._selected) if self._selected else result
 

@@ -27,9 +27,9 @@ from stoker.api.ollama.request import (
 from stoker.api.replies import (
     call_arguments,
     error_message,
+    extension_fields,
     logprob_object,
     rename_fields,
-    stoker_object,
     warnings_field,
 )
 from stoker.errors import StokerError
@@ -133,7 +133,7 @@ class OllamaHandler(StreamingHandler):
             "prompt_eval_duration": first_token - self._loaded,
             "eval_count": reply.usage.completion_tokens,
             "eval_duration": max(now - first_token, 1),  # Clients divide by it.
-            "stoker": stoker_object(reply),
+            **extension_fields(reply),
         }
 
 

@@ -11,7 +11,7 @@ import msgspec
 from stoker.api.body import Absent, Alias, CheckedLater, GenerationBody, reject_unsupported, select
 from stoker.api.dialect import Models, StreamingHandler
 from stoker.api.peer_fields import PEER_FIELDS
-from stoker.api.replies import data_event, error_body, stoker_object
+from stoker.api.replies import data_event, error_body, extension_fields, fingerprint_field
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, FinishReason, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -147,7 +147,7 @@ class OpenAIHandler(StreamingHandler):
     def reply(self, reply: Reply) -> bytes:
         choices = [{"index": index, **self._choice(one), **_extras(one)} for index, one in enumerate(reply.choices)]
         envelope = self._envelope(self.reply_object, reply.model, choices)
-        return msgspec.json.encode(envelope | {"usage": _usage(reply.usage), "stoker": stoker_object(reply)})
+        return msgspec.json.encode(envelope | {"usage": _usage(reply.usage)} | extension_fields(reply))
 
     def events(self, model: str, frame: Frame) -> bytes:
         choices = self._chunk_choices(frame)
@@ -164,8 +164,9 @@ class OpenAIHandler(StreamingHandler):
         if frame.last:
             if self._options.include_usage:
                 chunks.append(self._envelope(self.chunk_object, model, []) | {"usage": _usage(frame.usage)})
-            chunks[-1]["stoker"] = stoker_object(frame)
-        return b"".join(map(data_event, chunks)) + (_DONE if frame.last else b"")
+            chunks[-1] |= extension_fields(frame)
+        fingerprint = fingerprint_field(frame)
+        return b"".join(data_event(chunk | fingerprint) for chunk in chunks) + (_DONE if frame.last else b"")
 
     def error_event(self, error: StokerError) -> bytes:
         return b"data: %b\n\n%b" % (error_body(error), _DONE)

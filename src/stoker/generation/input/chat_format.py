@@ -1,5 +1,6 @@
 """Renders a conversation as a prompt, and configures the parser for the reply."""
 
+import time
 from typing import Any
 
 from stoker.checks import MAX_COUNTED_LENGTH, require_at_most
@@ -9,6 +10,7 @@ from stoker.request_warnings import collect_warnings
 from stoker.semaphore import SizeClassSemaphore
 from stoker.text import fallback, history, omissions
 from stoker.text.capabilities import TemplateCapabilities, thinking_switches
+from stoker.text.dates import FIXED_DATE, local_date, split_date
 from stoker.text.formats import CallFormat
 from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig, Start
@@ -25,11 +27,15 @@ _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 
 class ChatFormat:
     def __init__(self, template: ChatTemplate, default_variables: dict[str, Any] | None = None) -> None:
-        self._default_variables = default_variables or {}
+        self._default_date, self._default_variables = split_date(default_variables or {})
         template.check_variables(self._default_variables)
         self._template = template
         self._mark = template.controls.mark
         self.capabilities = TemplateCapabilities(template)
+
+    def default_date(self, unix_seconds: float) -> str | None:
+        """Returns the date for a chat that has none and began at that time, or None if the template needs none."""
+        return self._default_date or (local_date(unix_seconds) if self._template.reads_clock else None)
 
     def prepare(
         self, chat: Chat, *, constrained: bool = False, placeholders: TextPlaceholders | None = None
@@ -41,6 +47,8 @@ class ChatFormat:
             thinking = chat.reasoning_effort != "none"
         messages = chat.messages[:-1] if chat.continues else chat.messages
         variables = self._variables(thinking, chat.reasoning_effort) | (chat.template_variables or {})
+        if date := chat.date or self.default_date(time.time()):
+            variables[FIXED_DATE] = date
         renderer = Renderer(self._template, capabilities, variables, placeholders)
         with _rendering.slot(_checked_size(chat)):
             text, calls = self._render_tools(chat, history.place_results_and_names(messages, capabilities), renderer)

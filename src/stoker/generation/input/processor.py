@@ -1,6 +1,5 @@
 """Renders and tokenizes a request, runs the checks that need the model, and builds the engine's requests."""
 
-import secrets
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -22,7 +21,7 @@ from stoker.generation.input.multimodal import (
     without_unusable_images,
 )
 from stoker.generation.input.truncation import drop_oldest
-from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling
+from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling, with_seed
 from stoker.images.input import ImageInput
 from stoker.images.limits import MAX_COUNT
 from stoker.models.tokenizers.tokenizer import Tokenizer
@@ -76,6 +75,9 @@ class InputProcessor:
     def truncates(self, chat: Chat) -> bool:
         return chat.truncation == "auto" if chat.truncation else self.chat_defaults.overflow == "drop-oldest"
 
+    def default_date(self, unix_seconds: float) -> str | None:
+        return self._chat_format.default_date(unix_seconds)
+
     def prompt_limit(self, request: Request) -> int:
         """Returns the length to which a prompt is truncated. It leaves up to an eighth of the context for the reply."""
         room = min(request.sampling.get("max_tokens", self.context) or 0, self.context // 8)
@@ -114,6 +116,7 @@ class InputProcessor:
 
     def engine_requests(self, request: Request, *prompts: Prompt) -> list[GenerationRequest]:
         """Returns one request for each choice of each prompt. What they have in common is held once."""
+        request = with_seed(request)  # All prompts share the one seed that the reply reports.
         shared = self._shared_request(request, prompts[0])
         choices = [choice for prompt in prompts for choice in self._choices(shared, request, prompt)]
         choices[-1].more_choices = False
@@ -175,8 +178,7 @@ class InputProcessor:
         shared = replace(shared, prompt_ids=prompt_ids, output_ids=list(prompt.resumed), max_tokens=max_tokens)
         if prompt.images and self.multimodal:  # Decoding images is slow, so it follows every other check.
             shared.images = self.multimodal.tiles(prompt.images, request.cache_salt)
-        if (seed := sampling.get("seed")) is None:
-            seed = secrets.randbits(64)
+        seed = sampling.get("seed") or 0
         choices = range(sampling.get("n") or 1)
         return [replace(shared, rid=uuid.uuid4().hex, seed=(seed + choice) % 2**64) for choice in choices]
 

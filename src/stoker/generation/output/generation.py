@@ -50,6 +50,7 @@ class Generation(FrameLog):
         abort: Callable[[list[str]], None],
         transform: FrameTransform | None = None,
         on_complete: OnComplete | None = None,
+        seed: int | None = None,
     ) -> None:
         """`processors` and `prompt_lengths` are keyed by request id. The latter has only each prompt's first choice.
 
@@ -58,6 +59,8 @@ class Generation(FrameLog):
         super().__init__()
         self._transform = transform or (lambda frame: frame)
         self._on_complete = on_complete
+        self._seed = seed
+        self._fingerprints: set[str] = set()  # of the engines that have had a part in the reply
         self._processors = processors
         self._field_names = field_names
         self._abort = abort
@@ -87,6 +90,8 @@ class Generation(FrameLog):
             self.fail(self._error_for(output.failure))
             return
 
+        if output.fingerprint is not None:
+            self._fingerprints.add(output.fingerprint)
         self._timer.observe(output)
         self._progress.observe(output)
         was_stopped = processor.stopped
@@ -125,6 +130,7 @@ class Generation(FrameLog):
             completion_tokens=self._completion_tokens,
             reasoning_tokens=self._reasoning_tokens,
         )
+        fingerprint = min(self._fingerprints) if len(self._fingerprints) == 1 else ""
         frame = Frame(
             choices=self._pending,
             usage=usage,
@@ -132,6 +138,8 @@ class Generation(FrameLog):
             timing=self._timer.timing,
             prompt_progress=self._progress.take(self._cached_tokens),
             warnings=self._warnings,
+            seed=self._seed,
+            system_fingerprint=fingerprint or None,
             last=not self._running,
         )
         self._pending = []

@@ -20,6 +20,7 @@ from stoker.generation.request.content import (
 from stoker.generation.request.types import GRAMMAR_KEY, Chat, Effort, Truncation
 from stoker.json_limits import JsonBudget
 from stoker.request_warnings import warn_unread_keys
+from stoker.text.dates import split_date
 
 
 class ChatOptions(TypedDict, total=False):
@@ -105,6 +106,7 @@ def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
         raise RequestError("Only a final assistant message can be continued", param="continue_final_message")
     if continues and dicts[-1].get("tool_calls"):
         raise RequestError("A message with tool calls cannot be continued", param="continue_final_message")
+    date, variables = split_date(option("chat_template_kwargs", dict[str, Any]) or {})
     budget = JsonBudget()  # for the arguments of all past calls
     return Chat(
         messages=[_check_message(message, f"messages[{index}]", budget) for index, message in enumerate(dicts)],
@@ -115,7 +117,8 @@ def check_chat(messages: Any, **options: Unpack[ChatOptions]) -> Chat:
         thinking=option("thinking", bool),
         reasoning_effort=option("reasoning_effort", Effort),
         continues=continues,
-        template_variables=option("chat_template_kwargs", dict[str, Any]),
+        template_variables=variables or None,
+        date=date,
         truncation=option("truncation", Truncation),
     )
 

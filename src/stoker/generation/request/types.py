@@ -1,9 +1,11 @@
 """The request that the library and every dialect build."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
@@ -63,6 +65,7 @@ class Chat(Struct, frozen=True, kw_only=True):
     reasoning_effort: Effort | None = None
     continues: bool = False  # the reply continues the final assistant message
     template_variables: dict[str, Any] | None = None
+    date: str | None = None  # for the template, in ISO 8601; None leaves it to the model's settings, or to the clock
     deferred_tools: list[str] = []  # these can be called, but the template does not list them; a message defines them
     truncation: Truncation | None = None  # None leaves it to the model's settings
 
@@ -131,6 +134,11 @@ def check_sampling(given: Mapping[str, Any]) -> Sampling:
     if values.get("top_logprobs") and not values.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
     return cast(Sampling, values)
+
+
+def with_seed(request: Request) -> Request:
+    """Gives the request a random seed unless it has one. JavaScript's numbers hold 53 bits exactly."""
+    return replace(request, sampling={"seed": secrets.randbits(53), **request.sampling})
 
 
 def take_extra_outputs(fields: dict[str, Any]) -> ExtraOutputs:

@@ -1,6 +1,5 @@
 """Builds a new turn's prompt from the earlier turns, and its record once the reply has ended."""
 
-import secrets
 import time
 from functools import partial
 from typing import Any, cast
@@ -15,14 +14,14 @@ from stoker.generation.input.multimodal import media_runs, without_unusable_imag
 from stoker.generation.input.processor import Prompt
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.types import Chat, Count, Raw, Request, Sampling
+from stoker.generation.request.types import Chat, Count, Raw, Request, with_seed
 from stoker.sessions.records import ROOT, Content, Turn, common_length, tokens_of
 from stoker.sessions.store import SessionStore, new_id
 from stoker.tasks.turns import history
 from stoker.tasks.turns.replay import Replayer, encode_after
 
 _CUT = ("length", "aborted")  # the finish reasons of a reply that can be resumed
-_STORED_IF_SET = ("deferred_tools", "truncation")
+_STORED_IF_SET = ("date", "deferred_tools", "truncation")
 _NOT_INHERITED = ("max_tokens", "logprobs", "top_logprobs")
 
 
@@ -79,17 +78,17 @@ class NewTurn:
         self._kept = offset or len(self._tokens)
 
         source = request.prompt
+        seeded = with_seed(request)
         content = Content(
             model=pipeline.name,
             tokenizer=pipeline.vocab_hash,
             prompt_tokens=0,
-            sampling={"seed": secrets.randbits(64), **request.sampling},
+            sampling=dict(seeded.sampling),
             constraint=asdict(request.constraint) if request.constraint else None,
             offset=self._kept if self._kept < len(self._tokens) else None,
             instructions=instructions,
             cache_salt=request.cache_salt,
         )
-        seeded = replace(request, sampling=cast(Sampling, content.sampling))
         is_cut = parent and self._kept >= parent.prompt_tokens and (content.offset or parent.finish_reason in _CUT)
         if parent and is_cut and not (source.messages if isinstance(source, Chat) else source.prompts[0]):
             prepared = self._resume(request, content, parent)
@@ -138,6 +137,7 @@ class NewTurn:
         chat = without_unusable_images(chat, self._inputs.multimodal, request.cache_salt)  # The notes are stored.
         if self._inputs.truncates(chat):  # This keeps the turn truncated after a restart without --overflow.
             chat = replace(chat, truncation="auto")
+        chat = replace(chat, date=chat.date or self._inherited_date())
         options = {name: value for name, value in asdict(chat).items() if value or name not in _STORED_IF_SET}
         del options["messages"]
         content = replace(content, chat=options, messages=chat.messages)
@@ -145,6 +145,11 @@ class NewTurn:
         replayer = Replayer(self._inputs.tokenizer, self._path)
         (prompt,) = self._inputs.prompts(request, replayer.encode)
         return request, prompt, replace(content, rendered=replayer.rendered)
+
+    def _inherited_date(self) -> str | None:
+        """If the parent was stored without a date, the time of the first turn stands in."""
+        stored = self._parent.chat.get("date") if self._parent and self._parent.chat else None
+        return stored or self._inputs.default_date(self._path[0].created if self._path else time.time())
 
     def _raw(self, request: Request, content: Content, new: str | list[int]) -> tuple[Request, Prompt, Content]:
         if kept := self._tokens[: self._kept]:
@@ -203,7 +208,7 @@ def _check_unchanged(given: Request, stored: Request) -> None:
     if isinstance(given.prompt, Chat):
         defaults = Chat(messages=[])
         was = asdict(stored.prompt if isinstance(stored.prompt, Chat) else defaults)
-        names = {"named_tool": "tool_choice", "template_variables": "chat_template_kwargs"}
+        names = {"named_tool": "tool_choice", **dict.fromkeys(("template_variables", "date"), "chat_template_kwargs")}
         for name, value in asdict(given.prompt).items():
             if name != "truncation" and value not in (getattr(defaults, name), was[name]):
                 changed.append(names.get(name, name))

@@ -15,7 +15,7 @@ from stoker.api.openai.responses.items import InputItem, Item, normalize_item, t
 from stoker.api.openai.responses.output import OutputBuilder
 from stoker.api.openai.responses.tools import ResponsesTool, Toolbox, ToolChoice
 from stoker.api.peer_fields import PEER_FIELDS
-from stoker.api.replies import Event, named_event, rename_fields, stoker_object
+from stoker.api.replies import Event, extension_fields, named_event, rename_fields
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Frame, Reply, TurnId, Usage
@@ -232,7 +232,7 @@ class ResponsesHandler(StreamingHandler):
             output,
             incomplete_details={"reason": "max_output_tokens"} if status == "incomplete" else None,
             usage=_usage(last.usage),
-            stoker=stoker_object(last) | {name: value for name, value in notes.items() if value},
+            **extension_fields(last, **notes),
         )
 
     def _response(self, status: str, output: OutputBuilder, **fields: Any) -> dict[str, Any]:
