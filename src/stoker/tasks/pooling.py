@@ -18,6 +18,7 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import Generation
 from stoker.generation.pipeline import Pipeline, wrong_task_message
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
+from stoker.portable_math import exp, sum_rows
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import PoolingRequest
 from stoker.request_warnings import RequestWarning, warn
@@ -126,7 +127,7 @@ class PoolingPipeline:
         rows = _rows(reply, self.pooling.dimensions)
         cut = rows[:, :dimensions]
         if (self.pooling.normalize and cut.shape != rows.shape) or (unit and not self.pooling.normalize):
-            lengths = np.sqrt(np.square(cut, dtype=np.float64).cumsum(axis=1)[:, -1:])  # cumsum is batch-invariant
+            lengths = np.sqrt(sum_rows(np.square(cut.T, dtype=np.float64)))[:, None]
             cut = cut / np.maximum(lengths, 1e-12)
         return np.array(cut, np.float32)
 
@@ -155,9 +156,9 @@ class PoolingPipeline:
 
 def ranking(reply: Reply, top_n: int | None = None) -> list[Ranked]:
     """Sorts by descending score. Ties keep their order."""
-    logits = _rows(reply, 1)[:, 0].astype(np.float64)
-    scores = np.exp(-np.logaddexp(0, -logits))
-    return [Ranked(int(position), float(scores[position])) for position in np.argsort(-logits, kind="stable")[:top_n]]
+    logits = _rows(reply, 1)[:, 0]
+    best = np.argsort(-logits, kind="stable")[:top_n].tolist()
+    return [Ranked(position, 1 / (1 + exp(-float(logits[position])))) for position in best]
 
 
 def _rows(reply: Reply, width: int) -> NDArray[np.float32]:

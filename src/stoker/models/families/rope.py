@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.models.families.numbers import Fraction, Length, Positive, Theta
+from stoker.portable_math import log, power
 
 Kind = Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope", "su", "proportional"]
 
@@ -52,9 +53,9 @@ class Rope(msgspec.Struct, frozen=True):
         factor = self.factor or 1
         original = self.original_max_position_embeddings or trained
         if self.kind == "dynamic":
-            theta *= (factor * max(context, trained) / trained - (factor - 1)) ** (size / (size - 2))
+            theta *= power(factor * max(context, trained) / trained - (factor - 1), size / (size - 2))
         pairs = np.arange(size // 2, dtype=np.float64)
-        base: NDArray[np.float64] = theta ** (-2 * pairs / size)
+        base: NDArray[np.float64] = np.array([power(theta, -2 * pair / size) for pair in range(size // 2)])
         if self.kind == "longrope":
             divisors = self.long_factor if context > original else self.short_factor
             if len(divisors) != len(pairs):
@@ -67,10 +68,11 @@ class Rope(msgspec.Struct, frozen=True):
         ramp = np.full_like(pairs, self.kind == "linear")
         if self.kind == "llama3":
             turns = original * base / (2 * math.pi)
-            ramp = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
+            span = self.high_freq_factor - self.low_freq_factor
+            ramp = np.clip((self.high_freq_factor - turns) / (span or 1e-9), 0, 1)
         elif self.kind == "yarn":
             low, high = (
-                size * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+                size * log(original / (turns * 2 * math.pi)) / (2 * log(theta))
                 for turns in (self.beta_fast or 32, self.beta_slow or 1)
             )
             if self.truncate:
@@ -87,8 +89,8 @@ class Rope(msgspec.Struct, frozen=True):
             return self.attention_factor
         if self.kind == "longrope":
             original = self.original_max_position_embeddings or trained
-            return math.sqrt(1 + math.log(max(self.factor or trained / original, 1), original))
-        growth = 0.1 * math.log(max(self.factor or 1, 1))
+            return math.sqrt(1 + log(max(self.factor or trained / original, 1)) / log(original))
+        growth = 0.1 * log(max(self.factor or 1, 1))
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
