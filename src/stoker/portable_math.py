@@ -7,12 +7,11 @@ by the processor. `decimal` rounds exp and log correctly, and takes tens of micr
 import math
 from decimal import ROUND_HALF_EVEN, Context
 from functools import lru_cache
-from typing import TypeVar, cast
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-Floats = TypeVar("Floats", NDArray[np.float32], NDArray[np.float64])
+Floats = NDArray[Any]  # float32 or float64
 
 # A program's own decimal settings do not apply. Without traps, a result that is out of range is infinity or zero.
 _DECIMAL = Context(prec=25, rounding=ROUND_HALF_EVEN, Emin=-999, Emax=999, traps=[])
@@ -45,8 +44,9 @@ def sum_rows(rows: Floats) -> Floats:
     while half := count // 2:
         sums[:half] += sums[count - half : count]
         count -= half
-    return cast(Floats, sums[0])
+    total: Floats = sums[0]
+    return total
 
 
 def mean_rows(rows: Floats) -> Floats:
-    return cast(Floats, sum_rows(rows) / len(rows))
+    return sum_rows(rows) / len(rows)
