@@ -44,7 +44,7 @@ def reference_logprobs(model, prompts):
 
 
 def llamacpp_logprobs(file, prompts):
-    peer = LlamaCpp(file, default_threads())
+    peer = LlamaCpp(file, default_threads(), repack=False)  # Its AMX kernels crash when GCC 12 has built them.
     return [logprobs(peer.logits(prompt, CHUNK), prompt) for prompt in prompts]
 
 

@@ -14,14 +14,16 @@ from stoker.workloads import Timing
 class LlamaCpp:
     """Creates a context of just the needed size for each workload."""
 
-    def __init__(self, file, threads, flash_attention=True):
+    def __init__(self, file, threads, flash_attention=True, repack=True):
         import llama_cpp
 
         self._api, self._threads, self._flash_attention = llama_cpp, threads, flash_attention
         LlamaCpp._silence = llama_cpp.llama_log_callback(lambda *_: None)  # it must outlive this instance
         llama_cpp.llama_log_set(LlamaCpp._silence, None)
         llama_cpp.llama_backend_init()
-        self._model = llama_cpp.llama_model_load_from_file(os.fsencode(file), llama_cpp.llama_model_default_params())
+        settings = llama_cpp.llama_model_default_params()
+        settings.use_extra_bufts = repack
+        self._model = llama_cpp.llama_model_load_from_file(os.fsencode(file), settings)
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         self._batch = llama_cpp.llama_batch_init(8192, 0, 1)
         self._contexts, self._last_prompts = {}, {}

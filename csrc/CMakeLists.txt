@@ -1,14 +1,18 @@
-# The kernels as a static library that needs no Python, so that it can also be cross-compiled for tests.
+# The kernels as a static library that needs no Python.
 find_package(Threads REQUIRED)
 
-add_library(stoker_core STATIC
-  cpu/dispatch.cpp cpu/moe.cpp cpu/thread_pool.cpp graph/program.cpp graph/program_state.cpp)
+add_library(stoker_core STATIC cpu/dispatch.cpp cpu/program.cpp cpu/thread_pool.cpp)
 target_include_directories(stoker_core PUBLIC .)
 target_link_libraries(stoker_core PUBLIC Threads::Threads)
 
 # STOKER_ONLY_ISA builds one instruction set, and uses it without asking the processor. It shortens CI's builds.
 if(STOKER_ONLY_ISA)
   target_compile_definitions(stoker_core PRIVATE STOKER_ONLY_KERNELS=kernels_${STOKER_ONLY_ISA})
+endif()
+
+# STOKER_AVXVNNI_TWIN encodes avxvnni's dot product as AVX-512 does, so that a processor with only that can test it.
+if(STOKER_AVXVNNI_TWIN)
+  add_compile_definitions(STOKER_AVXVNNI_TWIN)
 endif()
 
 function(add_instruction_set isa)
@@ -30,7 +34,9 @@ endif()
 add_instruction_set(plain)
 if(processor MATCHES "^(x86_64|amd64|AMD64)$")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avxvnni -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 elseif(processor MATCHES "^(aarch64|arm64)$")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
+  add_instruction_set(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()

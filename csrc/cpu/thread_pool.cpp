@@ -130,7 +130,7 @@ struct ThreadPool::State {
 
     std::vector<TaskRange> ranges;  // one per thread
     std::vector<std::thread> workers;
-    AlignedMemory scratch;
+    AlignedMemory scratch[kScratchAreas];
     SpinCondition job_started, job_finished;
     alignas(64) std::atomic<uint64_t> job_id = 0;
     std::atomic<pthread_t> caller;
@@ -181,6 +181,6 @@ void ThreadPool::run(int count, void (*task)(const void*, int), const void* cont
 
 void ThreadPool::pause() { state_->paused = true; }
 
-void* ThreadPool::scratch(size_t bytes) { return state_->scratch.reserve(bytes); }
+void* ThreadPool::scratch(size_t bytes, int area) { return state_->scratch[area].reserve(bytes); }
 
 }  // namespace stoker

@@ -23,8 +23,9 @@ public:
     // Lets the workers sleep at once instead of spinning, which frees their cores. The next `run` wakes them.
     void pause();
 
-    // Returns memory that is aligned to a cache line and valid until the next call.
-    void* scratch(size_t bytes);
+    // Returns memory that is aligned to a cache line and valid until the next call for the same area.
+    static constexpr int kScratchAreas = 4;
+    void* scratch(size_t bytes, int area = 0);
 
 private:
     void run(int count, void (*task)(const void*, int), const void* context);

@@ -24,7 +24,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     providers: tuple[str, ...] = ()
     weights: Literal["q8", "q4", "bf16"] | None = None
     kv_memory: Positive | None = None
-    kv_bits: Literal[16, 8] = 16
+    kv_bits: Literal[16, 8] | None = None
     disk_cache: Annotated[int, msgspec.Meta(ge=0)] | None = None
     max_running: Positive = 32
     max_queue: Annotated[int, msgspec.Meta(ge=0)] | None = None  # unlimited unless a server sets it

@@ -91,7 +91,7 @@ class Accounting(RuleBasedStateMachine):
         slots = Counter(state.slot.memory for state in states if state.slot and state.slot.memory)
         assert all(slot.references == holders for slot, holders in slots.items())
         taken = [page.index for page in held] + [index for slot in slots for index in slot.blocks]
-        assert sorted(taken + runtime.pool._free) == list(range(len(runtime.pool.memory)))
+        assert sorted(taken + runtime.pool._free) == list(range(runtime.pool.storage.blocks))
 
     def teardown(self):
         for _ in range(2000):

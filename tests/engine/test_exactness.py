@@ -67,7 +67,7 @@ def check_against(alone, engine, requests, arrivals, fraction):
 
     while engine.scheduler.cache.evict():
         pass
-    assert engine.scheduler.runtime.pool.free_blocks == len(engine.scheduler.runtime.pool.memory)
+    assert engine.scheduler.runtime.pool.free_blocks == engine.scheduler.runtime.pool.storage.blocks
 
 
 @pytest.fixture(scope="module", params=HYBRIDS)

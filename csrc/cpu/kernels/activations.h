@@ -1,7 +1,7 @@
 // Quantizes the matmul's input to int8. Each group of 32 values has its own scale, which tokens never share.
 #pragma once
 
-#include "../kernels.h"
+#include "../operations.h"
 #include "../vec/vec.h"
 
 namespace stoker {

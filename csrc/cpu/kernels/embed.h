@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats.h"
+#include "rows.h"
 
 namespace stoker {
 namespace {
@@ -28,10 +29,9 @@ template <class F> void decode_row(const Matrix& table, int row, float* output) 
     }
 }
 
-inline void embed(ThreadPool& threads, const Matrix& table, const int32_t* tokens, const Rows& output) {
-    threads.run(output.count, [&](int i) {
-        float* row = output.data + size_t(i) * output.stride;
-        with_format(table.format, [&]<class F>() { decode_row<F>(table, tokens[i], row); });
+inline void run(const Step& step, const Embed& op) {
+    step.threads.run(op.output.count, [&](int i) {
+        with_format(op.table.format, [&]<class F>() { decode_row<F>(op.table, step.tokens[i], row_at(op.output, i)); });
     });
 }
 

@@ -8,7 +8,7 @@
 //   value(block)                            The weight itself, for a float format.
 #pragma once
 
-#include "../kernels.h"
+#include "../operations.h"
 #include "../vec/vec.h"
 
 namespace stoker {

@@ -1,104 +1,131 @@
-// Applies RoPE to a step's queries and keys, and writes its keys and values to their KV blocks.
+// The two formats of the KV cache, and the kernel that stores a step's keys and values.
 #pragma once
 
-#include "rowwise.h"
+#include "rows.h"
 
 namespace stoker {
 namespace {
 
-// The two formats of the KV cache. `quantize_head` converts one token's key or value, and returns its scale.
+// Returns one head's part of a KV block. `block` counts from the start of the sequence.
+INLINE uint8_t* head_in_block(const Step& step, const KvCache& cache, const Span& span, int block, int head) {
+    uint8_t* start = cache.window ? span.slot + block % cache.ring_blocks * (cache.heads * cache.head_bytes)
+                                  : step.pool + span.block_table[block] * step.block_bytes;
+    return start + cache.offset + head * cache.head_bytes;
+}
+
+INLINE void store_clamped_f16(uint16_t* to, const float* from, int size) {
+    for (int i = 0; i < size; i += kLanes) store_f16(to + i, clamp(load(from + i), -65504.f, 65504.f));
+}
+
+// One head's part of a 16-bit KV block.
 struct KvF16 {
-    using Element = uint16_t;
-    static constexpr bool kScaled = false;
-    static INLINE Floats load_lanes(const Element* from) { return load_f16(from); }
+    uint16_t* keys;    // [dimension][token]
+    uint16_t* values;  // [token][dimension]
 
-    static INLINE float quantize_head(const float* head, int size, Element* to) {
-        for (int i = 0; i < size; i += kLanes) store_f16(to + i, clamp(load(head + i), -65504.f, 65504.f));
-        return 1;
+    INLINE KvF16(uint8_t* start, int size)
+        : keys(reinterpret_cast<uint16_t*>(start)), values(keys + kKvBlockTokens * size) {}
+
+    void store(int token, const float* key, const float* value, int size) const {
+        uint16_t rounded[kMaxHeadSize];
+        store_clamped_f16(rounded, key, size);
+        for (int i = 0; i < size; ++i) keys[i * kKvBlockTokens + token] = rounded[i];
+        store_clamped_f16(values + token * size, value, size);
     }
 };
 
+// A head is rotated in groups of this many dimensions, the largest power of two that divides its size.
+INLINE int hadamard_size(int head_size) { return head_size & -head_size; }
+
+template <int Distance = 1> INLINE Floats hadamard_of_lanes(Floats x) {
+    Words signs = Words((lane_numbers() & Distance) != 0) << 31;
+    x = swap_lanes<Distance>(x) + Floats(Words(x) ^ signs);
+    if constexpr (2 * Distance < kLanes) x = hadamard_of_lanes<2 * Distance>(x);
+    return x;
+}
+
+// Spreads a head's outliers over its dimensions. Doing so twice multiplies the head by hadamard_size(size).
+INLINE void hadamard(float* to, const float* from, int size) {
+    for (int i = 0; i < size; i += kLanes) write(to + i, hadamard_of_lanes(load(from + i)));
+    for (int distance = kLanes; distance < hadamard_size(size); distance *= 2) {
+        for (int pair = 0; pair < size; pair += 2 * distance) {
+            for (int i = pair; i < pair + distance; i += kLanes) {
+                Floats first = load(to + i), second = load(to + i + distance);
+                write(to + i, first + second);
+                write(to + i + distance, first - second);
+            }
+        }
+    }
+}
+
+// Rotates a head and rounds it to int8. It calls emit(i, the vector of codes at i), and returns the scale.
+template <class Emit> INLINE float quantize_head(const float* head, int size, Emit emit) {
+    alignas(64) float rotated[kMaxHeadSize];
+    hadamard(rotated, head, size);
+    Floats largest = splat(1e-10f);
+    for (int i = 0; i < size; i += kLanes) largest = max(largest, abs(load(rotated + i)));
+    float scale = reduce_max(largest)[0] * (1.f / 127);
+    for (int i = 0; i < size; i += kLanes) emit(i, round_to_ints(load(rotated + i) * (1 / scale)));
+    return scale;
+}
+
+// One head's part of an 8-bit KV block. The four bytes that a dot product sums lie together.
+//
+// Some models' keys have a nearly constant part that is hundreds of times larger than the rest. So each key is stored
+// as its difference from the block's first key, which is kept in fp16.
 struct KvInt8 {
-    using Element = int8_t;
-    static constexpr bool kScaled = true;
-    static INLINE Floats load_lanes(const Element* from) { return to_floats(load_i8(from)); }
+    uint8_t* keys;  // [dimension / 4][token][dimension % 4], with 128 added
+    float* key_scales;
+    uint16_t* first_key;
+    uint8_t* values;  // [token / 4][dimension][token % 4]
+    float* value_scales;
 
-    static INLINE float quantize_head(const float* head, int size, Element* to) {
-        Floats largest = splat(1e-10f);
-        for (int i = 0; i < size; i += kLanes) largest = max(largest, abs(load(head + i)));
-        float scale = reduce_max(largest)[0] / 127;
-        for (int i = 0; i < size; i += kLanes) store_i8(to + i, round_to_ints(load(head + i) * (1 / scale)));
-        return scale;
+    KvInt8() = default;
+    INLINE KvInt8(uint8_t* start, int size)
+        : keys(start), key_scales(reinterpret_cast<float*>(keys + kKvBlockTokens * size)),
+          first_key(reinterpret_cast<uint16_t*>(key_scales + kKvBlockTokens)),
+          values(reinterpret_cast<uint8_t*>(first_key + size)),
+          value_scales(reinterpret_cast<float*>(values + kKvBlockTokens * size)) {}
+
+    void store(int token, const float* key, const float* value, int size) const {
+        if (token == 0) store_clamped_f16(first_key, key, size);
+        alignas(64) float difference[kMaxHeadSize];
+        alignas(64) int8_t codes[kMaxHeadSize];
+        for (int i = 0; i < size; i += kLanes) write(difference + i, load(key + i) - load_f16(first_key + i));
+        key_scales[token] = quantize_head(difference, size, [&](int i, Ints rounded) { store_i8(codes + i, rounded); });
+        for (int i = 0; i < size; i += 4) {
+            write(keys + i * kKvBlockTokens + token * 4, read<uint32_t>(codes + i) ^ 0x80808080);
+        }
+        uint8_t* words = values + token / 4 * 4 * size;
+        int shift = token % 4 * 8;
+        value_scales[token] = quantize_head(value, size, [&](int i, Ints rounded) {
+            write(words + 4 * i, (read<Words>(words + 4 * i) & ~(0xffu << shift)) | (Words(rounded) & 0xff) << shift);
+        });
     }
 };
 
-// One head's keys, or its values, within one KV block. `block` counts from the start of the sequence.
-template <class Kv> struct KvHeadView {
-    typename Kv::Element* elements;
-    float* scales;  // only if Kv::kScaled
-
-    INLINE KvHeadView(const KvLayer& cache, const Span& span, int block, int head, bool values) {
-        uint8_t* start = cache.window ? span.slot + cache.offset + block % cache.ring_blocks * cache.block_stride
-                                      : cache.data + span.block_table[block] * cache.block_stride;
-        start += (2 * head + values) * kv_head_bytes(cache.head_size, cache.bits);
-        elements = reinterpret_cast<typename Kv::Element*>(start);
-        scales = reinterpret_cast<float*>(elements + kKvBlockTokens * cache.head_size);
-    }
-};
-
-// Rotates dimension i with dimension half + i (NeoX style), for each i below `half`. Scales all `size` dimensions.
-INLINE void apply_rope(float* __restrict head, const float* __restrict rope, int half, int size, float scale) {
-    for (int i = 2 * half; i < size; ++i) head[i] *= scale;
-    for (int i = 0; i < half; ++i) {
-        float first = head[i], second = head[half + i];
-        float cosine = rope[i], sine = rope[half + i];
-        head[i] = (first * cosine - second * sine) * scale;
-        head[half + i] = (second * cosine + first * sine) * scale;
-    }
-}
-
-// Handles one KV head of the span's token `index`, along with the query heads that share it.
-template <class Kv> void store_token(const Attention& a, const Span& span, int index, int head) {
-    int size = a.cache.head_size;
-    int half = a.rope.width / 2;
-    int gqa_ratio = a.queries.width / (a.cache.heads * size);
-    int row = span.first_row + index;
-    int position = span.position + index;
-    int offset = position % kKvBlockTokens;  // within the KV block
-    const float* rope = row_at(a.rope, row);
-    for (int query = head * gqa_ratio; query < (head + 1) * gqa_ratio; ++query) {
-        apply_rope(row_at(a.queries, row) + query * size, rope, half, size, a.scale);
-    }
-    if (!a.keys.width) return;
-    float* key = row_at(a.keys, row) + head * size;
-    apply_rope(key, rope, half, size, 1);
-
-    int block = position / kKvBlockTokens;
-    KvHeadView<Kv> keys(a.cache, span, block, head, /*values=*/false);
-    KvHeadView<Kv> values(a.cache, span, block, head, /*values=*/true);
-    typename Kv::Element rounded[kMaxHeadSize];
-    float key_scale = Kv::quantize_head(key, size, rounded);
-    for (int i = 0; i < size; ++i) keys.elements[i * kKvBlockTokens + offset] = rounded[i];
-    float value_scale = Kv::quantize_head(row_at(a.values, row) + head * size, size, values.elements + offset * size);
-    if constexpr (Kv::kScaled) {
-        keys.scales[offset] = key_scale;
-        values.scales[offset] = value_scale;
-    }
-}
-
-// A task covers one KV head for kKvBlockTokens rows of the batch.
-template <class Kv> void store_kv(ThreadPool& threads, const Attention& a) {
-    int count = scalar_max(a.queries.count, a.keys.count);
-    int tasks_per_head = divide_up(count, kKvBlockTokens);
-    threads.run(tasks_per_head * a.cache.heads, [&](int task) {
-        int first = task / a.cache.heads * kKvBlockTokens;
-        int end = scalar_min(first + kKvBlockTokens, count);
-        const Span* span = a.spans;
-        for (int row = first; row < end; ++row) {
-            while (row >= span->first_row + span->count) ++span;
-            store_token<Kv>(a, *span, row - span->first_row, task % a.cache.heads);
+// A task takes one head, and each run of a span's tokens in one KV block that starts among its kKvBlockTokens rows.
+// So one thread writes all of a head's part of a block, in order.
+template <class Kv> void store_kv(const Step& step, const StoreKv& op) {
+    int size = op.cache.head_size;
+    step.threads.run(divide_up(op.keys.count, kKvBlockTokens) * op.cache.heads, [&](int task) {
+        int head = task % op.cache.heads;
+        int first = task / op.cache.heads * kKvBlockTokens;
+        const Span* span = &span_of(step, first);
+        for (int row = first; row < scalar_min(first + kKvBlockTokens, op.keys.count); ++row) {
+            if (row == span->first_row + span->count) ++span;
+            int position = span->position + row - span->first_row;
+            int token = position % kKvBlockTokens;
+            if (token != 0 && row != span->first_row) continue;
+            Kv block(head_in_block(step, op.cache, *span, position / kKvBlockTokens, head), size);
+            for (int at = row; token < kKvBlockTokens && at < span->first_row + span->count; ++at, ++token) {
+                block.store(token, row_at(op.keys, at) + head * size, row_at(op.values, at) + head * size, size);
+            }
         }
     });
+}
+
+inline void run(const Step& step, const StoreKv& op) {
+    op.cache.bits == 8 ? store_kv<KvInt8>(step, op) : store_kv<KvF16>(step, op);
 }
 
 }  // namespace

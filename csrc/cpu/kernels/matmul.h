@@ -69,56 +69,56 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
 }
 
 // Multiplies one strip, and replaces each vector of its output with merge(old output, product).
-template <class Merge> void linear_strip(const LinearOp& op, int strip, const TokenPanel& panel, Merge merge) {
+template <class Merge> void linear_strip(const Product& op, int strip, const TokenPanel& panel, Merge merge) {
     alignas(64) float sums[kMaxPanelTiles * kTileTokens * kStripRows];
-    const Matrix& weights = op.weights;
+    const Matrix& weights = op.matrix;
     with_format(weights.format, [&]<class F>() {
         multiply_strip<F>(weights.data + strip * strip_bytes<F>(weights.columns), panel, sums);
     });
     size_t stride = op.output.stride;
     float* output = op.output.data + panel.first_tile * kTileTokens * stride + strip * kStripRows;
-    const float* bias = op.bias ? op.bias + strip * kStripRows : nullptr;
+    const float* bias = weights.bias ? weights.bias + strip * kStripRows : nullptr;
     for (int token = 0; token < panel.tokens; ++token, output += stride) {
         UNROLL for (int row = 0; row < kStripRows; row += kLanes) {
             Floats product = load(sums + token * kStripRows + row);
-            write(output + row, merge(load(output + row), bias ? product + load(bias + row) : product));
+            Floats merged = merge(load(output + row), bias ? product + load(bias + row) : product);
+            write(output + row, zero_padding(merged, weights.rows - strip * kStripRows - row));
         }
     }
 }
 
-constexpr bool is_gated(Epilogue epilogue) { return epilogue == Epilogue::SwiGlu || epilogue == Epilogue::GeGlu; }
 constexpr bool is_quantized(const Matrix& weights) { return kFormats[int(weights.format)].values > 1; }
 
-// Computes one strip of the output. A gated epilogue takes the gate from op[0] and the up projection from op[1].
-inline void run_strip(const LinearOp* op, int strip, const TokenPanel& panel, Epilogue epilogue) {
+// Computes one strip of the output. Epilogue::Gate takes the gate from op[0] and the up projection from op[1].
+inline void run_strip(const Product* op, int strip, const TokenPanel& panel, Epilogue epilogue, Activation activation) {
     if (epilogue == Epilogue::Add) {
         return linear_strip(*op, strip, panel, [](Floats old, Floats product) { return old + product; });
     }
-    if (Activation own = op->activation; own != Activation::Identity) {
-        return linear_strip(*op, strip, panel, [=](Floats, Floats product) { return activate(product, own); });
+    if (epilogue == Epilogue::Store && activation != Activation::Identity) {
+        return linear_strip(*op, strip, panel, [=](Floats, Floats product) { return activate(product, activation); });
     }
     linear_strip(*op, strip, panel, [](Floats, Floats product) { return product; });
-    if (!is_gated(epilogue)) return;
-    Activation activation = epilogue == Epilogue::SwiGlu ? Activation::Silu : Activation::Gelu;
+    if (epilogue != Epilogue::Gate) return;
     linear_strip(op[1], strip, panel, [=](Floats gate, Floats up) { return activate(gate, activation) * up; });
 }
 
-inline void linear(ThreadPool& threads, const Rows& input, const LinearOp* ops, int count, Epilogue epilogue) {
+inline void run(const Step& step, const Matmul& op) {
+    const Rows& input = op.x;
     if (input.count == 0) return;
-    auto strips_of = [&](int i) { return divide_up(ops[i].weights.rows, kStripRows); };
+    auto strips_of = [&](int i) { return divide_up(op.products[i].matrix.rows, kStripRows); };
     int strips = 0;
     bool quantized = false;
-    for (int i = 0; i < count; ++i) {
-        if (i == 0 || !is_gated(epilogue)) strips += strips_of(i);
-        quantized |= is_quantized(ops[i].weights);
+    for (int i = 0; i < op.products.count; ++i) {
+        if (i == 0 || op.epilogue != Epilogue::Gate) strips += strips_of(i);
+        quantized |= is_quantized(op.products[i].matrix);
     }
     auto end_of = [&](int) { return input.count; };
-    QuantizedInput int8_input = quantized ? quantize(threads, input, end_of) : QuantizedInput{};
+    QuantizedInput int8_input = quantized ? quantize(step.threads, input, end_of) : QuantizedInput{};
 
     int tiles = divide_up(input.count, kTileTokens);
     int tile_bytes = kTileTokens * input.width * (quantized ? 1 : 4);
     int panels = divide_up(tiles, scalar_min(kMaxPanelTiles, scalar_max(8, kPanelActivationBytes / tile_bytes)));
-    threads.run(panels * strips, [&](int task) {
+    step.threads.run(panels * strips, [&](int task) {
         int index = task / strips;
         int strip = task % strips;
         int first_tile = tiles * index / panels;
@@ -126,33 +126,13 @@ inline void linear(ThreadPool& threads, const Rows& input, const LinearOp* ops, 
         int tokens = scalar_min(end_tile * kTileTokens, input.count) - first_tile * kTileTokens;
         TokenPanel panel{input, int8_input, first_tile, tokens};
 
-        // Find the op that this strip belongs to, and make `strip` relative to it.
+        // Find the product that this strip belongs to, and make `strip` relative to it.
         int i = 0;
         while (strip >= strips_of(i)) {
             strip -= strips_of(i);
             ++i;
         }
-        run_strip(ops + i, strip, panel, epilogue);
-    });
-}
-
-// Multiplies each group of rows by its own expert's weights. Each group is one panel.
-inline void grouped_linear(ThreadPool& threads, const Rows& input, const ExpertGroup* groups, int count,
-                           Epilogue epilogue, const Rows& output) {
-    static_assert(kMaxExpertGroupRows % kTileTokens == 0 && kMaxExpertGroupRows <= kMaxPanelTiles * kTileTokens);
-    bool quantized = false;
-    for (int i = 0; i < count; ++i) quantized |= is_quantized(groups[i].first) || is_quantized(groups[i].second);
-    auto end_of = [&](int row) {
-        const ExpertGroup* group = groups;
-        while (row >= group->first_row + group->count) ++group;
-        return group->first_row + group->count;
-    };
-    QuantizedInput int8_input = quantized ? quantize(threads, input, end_of) : QuantizedInput{};
-    int strips = divide_up(output.width, kStripRows);
-    threads.run(count * strips, [&](int task) {
-        const ExpertGroup& group = groups[task / strips];
-        LinearOp both[] = {{group.first, nullptr, output}, {group.second, nullptr, output}};
-        run_strip(both, task % strips, {input, int8_input, group.first_row / kTileTokens, group.count}, epilogue);
+        run_strip(&op.products[i], strip, panel, op.epilogue, op.activation);
     });
 }
 

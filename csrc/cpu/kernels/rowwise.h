@@ -1,20 +1,10 @@
 // The kernels that process each token's row independently: norms, activation functions and pointwise arithmetic.
 #pragma once
 
-#include "../kernels.h"
-#include "../vec/math.h"
+#include "rows.h"
 
 namespace stoker {
 namespace {
-
-INLINE float* row_at(const Rows& rows, int row) { return rows.data + size_t(row) * rows.stride; }
-
-template <class Body> INLINE void for_rows(ThreadPool& threads, int count, Body body) {
-    constexpr int kRowsPerTask = 8;
-    threads.run(divide_up(count, kRowsPerTask), [&](int task) {
-        for (int row = task * kRowsPerTask; row < scalar_min((task + 1) * kRowsPerTask, count); ++row) body(row);
-    });
-}
 
 // Returns the standard normal CDF to about 2e-7 (Abramowitz and Stegun, 26.2.17).
 INLINE Floats normal_cdf(Floats x) {
@@ -41,44 +31,42 @@ INLINE float sum_of_squares(const float* x, int count) {
     return sum_terms(0, count, [&](Floats sums, int i) INLINE_LAMBDA { return fma(load(x + i), load(x + i), sums); });
 }
 
-inline void rms_norm(ThreadPool& threads, const Rows& input, const float* weight, int group_size, float epsilon,
-                     const Rows& output) {
-    for_rows(threads, input.count, [&](int row) {
-        for (int first = 0; first < input.width; first += group_size) {
-            const float* x = row_at(input, row) + first;
-            float* y = row_at(output, row) + first;
-            float factor = 1.f / __builtin_sqrtf(sum_of_squares(x, group_size) / float(group_size) + epsilon);
-            for (int i = 0; i < group_size; i += kLanes) write(y + i, load(x + i) * factor * load(weight + i));
+inline void run(const Step& step, const RmsNorm& op) {
+    for_rows(step, op.x.count, [&](int row) {
+        for (int first = 0; first < op.x.width; first += op.group_size) {
+            const float* x = row_at(op.x, row) + first;
+            float* y = row_at(op.output, row) + first;
+            float factor = 1.f / __builtin_sqrtf(sum_of_squares(x, op.group_size) / float(op.group_size) + op.epsilon);
+            for (int i = 0; i < op.group_size; i += kLanes) {
+                write(y + i, zero_padding(load(x + i) * factor * load(op.weight + i), op.group_size - i));
+            }
         }
     });
 }
 
-inline void layer_norm(ThreadPool& threads, const Rows& input, const float* weight, const float* bias, float epsilon,
-                       const Rows& output) {
-    int width = input.width;
-    for_rows(threads, input.count, [&](int row) {
-        const float* x = row_at(input, row);
-        float* y = row_at(output, row);
+inline void run(const Step& step, const LayerNorm& op) {
+    int width = op.x.width;
+    for_rows(step, op.x.count, [&](int row) {
+        const float* x = row_at(op.x, row);
+        float* y = row_at(op.output, row);
         float mean = sum_terms(0, width, [&](Floats sums, int i) { return sums + load(x + i); }) / float(width);
+        for (int i = 0; i < width; i += kLanes) write(y + i, zero_padding(load(x + i) - mean, width - i));
+        float factor = 1.f / __builtin_sqrtf(sum_of_squares(y, width) / float(width) + op.epsilon);
         for (int i = 0; i < width; i += kLanes) {
-            write(y + i, lane_numbers() < width - i ? load(x + i) - mean : Floats{});  // The padding stays zero.
-        }
-        float factor = 1.f / __builtin_sqrtf(sum_of_squares(y, width) / float(width) + epsilon);
-        for (int i = 0; i < width; i += kLanes) {
-            write(y + i, fma(load(y + i) * factor, load(weight + i), load(bias + i)));
+            write(y + i, zero_padding(fma(load(y + i) * factor, load(op.weight + i), load(op.bias + i)), width - i));
         }
     });
 }
 
-inline void pointwise(ThreadPool& threads, const Rows& input, float pre_scale, Activation activation, float post_scale,
-                      const Rows* times, const Rows* plus, const Rows& output) {
-    for_rows(threads, output.count, [&](int row) {
-        const float* x = row_at(input, row);
-        for (int i = 0; i < output.width; i += kLanes) {
-            Floats y = activate((input.width == 1 ? splat(*x) : load(x + i)) * pre_scale, activation) * post_scale;
-            if (times) y *= load(row_at(*times, row) + i);
-            if (plus) y += load(row_at(*plus, row) + i);
-            write(row_at(output, row) + i, lane_numbers() < output.width - i ? y : Floats{});
+inline void run(const Step& step, const Pointwise& op) {
+    for_rows(step, op.output.count, [&](int row) {
+        const float* x = row_at(op.x, row);
+        for (int i = 0; i < op.output.width; i += kLanes) {
+            Floats y = op.x.width == 1 ? splat(*x) : load(x + i);
+            y = activate(y * op.pre_scale, op.activation) * op.post_scale;
+            if (op.times.width) y *= load(row_at(op.times, row) + i);
+            if (op.plus.width) y += load(row_at(op.plus, row) + i);
+            write(row_at(op.output, row) + i, zero_padding(y, op.output.width - i));
         }
     });
 }

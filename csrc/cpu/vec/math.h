@@ -6,20 +6,26 @@
 namespace stoker {
 namespace {
 
+// A sum of floats is kept in this many parts, each of every 16th term. They are added by halves at the end.
 constexpr int kSumParts = 16;
+constexpr int kSumVectors = kSumParts / kLanes;
+
+// Adds the halves of a sum's parts until one vector is left, which `reduce_add` can finish.
+INLINE Floats add_halves(Floats (&parts)[kSumVectors]) {
+    UNROLL for (int half = kSumVectors / 2; half > 0; half /= 2) {
+        UNROLL for (int v = 0; v < half; ++v) parts[v] += parts[v + half];
+    }
+    return parts[0];
+}
 
 // Sums the terms from `begin` to `end`, both rounded outwards to a multiple of kSumParts. add(sums, i) returns `sums`
 // plus the vector of terms that starts at i.
 template <class Add> INLINE float sum_terms(int begin, int end, Add add) {
-    constexpr int kVectors = kSumParts / kLanes;
-    Floats parts[kVectors] = {};
+    Floats parts[kSumVectors] = {};
     for (int i = begin / kSumParts * kSumParts; i < end; i += kSumParts) {
-        UNROLL for (int v = 0; v < kVectors; ++v) parts[v] = add(parts[v], i + v * kLanes);
+        UNROLL for (int v = 0; v < kSumVectors; ++v) parts[v] = add(parts[v], i + v * kLanes);
     }
-    UNROLL for (int half = kVectors / 2; half > 0; half /= 2) {
-        UNROLL for (int v = 0; v < half; ++v) parts[v] += parts[v + half];
-    }
-    return reduce_add(parts[0])[0];
+    return reduce_add(add_halves(parts))[0];
 }
 
 // The coefficients go from the highest power down to the constant.

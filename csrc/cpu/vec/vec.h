@@ -115,6 +115,32 @@ template <class Vector> INLINE Vector reduce_add(Vector a) {
     return reduce(a, [](Vector x, Vector y) INLINE_LAMBDA { return x + y; });
 }
 
+// The results of `reduce` for each of `Count` vectors. Reducing them together takes fewer instructions.
+template <int Count> struct Reduced {
+    static constexpr int kPerVector = scalar_min(Count, kLanes);
+    Floats vectors[Count / kPerVector];
+
+    template <class Combine> INLINE Reduced(Floats (&inputs)[Count], Combine combine) {
+        UNROLL for (int v = 0; v < Count / kPerVector; ++v) {
+            vectors[v] = fold<kLanes / 2, kPerVector>(inputs + v * kPerVector, combine);
+        }
+    }
+    INLINE float operator[](int i) const { return vectors[i / kPerVector][i % kPerVector * (kLanes / kPerVector)]; }
+
+private:
+    // Halves two inputs into one vector: the first into the lanes whose bit `Distance` is clear, the second into the rest.
+    template <int Distance, int Inputs, class Combine> static INLINE Floats fold(Floats* inputs, Combine combine) {
+        Ints is_set = (lane_numbers() & Distance) != 0;
+        UNROLL for (int i = 0; i < Inputs / 2; ++i) {
+            Floats a = inputs[i], b = inputs[i + Inputs / 2];
+            inputs[i] = combine(is_set ? b : a, swap_lanes<Distance>(is_set ? a : b));
+        }
+        if constexpr (Inputs > 2) return fold<Distance / 2, Inputs / 2>(inputs, combine);
+        else if constexpr (Distance > 1) return reduce<Distance / 2>(inputs[0], combine);
+        else return inputs[0];
+    }
+};
+
 // Turns a run-time count into a template argument: calls body.operator()<min(count, Max)>(). `count` is at least 1.
 template <int Max, class Body> INLINE void with_count(int count, Body body) {
     if constexpr (Max > 1) {

@@ -5,10 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Device, Program
+from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
 from stoker.errors import ModelError
+from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, KVSpec, RecurrentSpec
@@ -37,10 +36,19 @@ def default_kv_limit(weight_bytes: int) -> int:
     return max(1 << 30, weight_bytes // 2)
 
 
-def pool_layout(program: Program) -> tuple[int, int]:
+def native_kv_bits(checkpoint: Checkpoint, options: EngineOptions) -> int:
+    """Defaults to 8 for quantized weights, beside whose error that of integer attention is small."""
+    if checkpoint.format == "gguf":
+        quantized = any(tensor.type not in FLOAT_TYPES for tensor in checkpoint.tensors.values())
+    else:
+        quantized = options.weights != "bf16"
+    return options.kv_bits or (8 if quantized else 16)
+
+
+def pool_layout(graph: Graph) -> tuple[int, int]:
     """Returns a native KV block's bytes, and how many blocks a state slot counts as."""
-    block_bytes = program.block_bytes or 1 << 16  # if every layer has a window, blocks only count tokens
-    return block_bytes, -(-program.slot_bytes // block_bytes)
+    block_bytes = graph.block_bytes or 1 << 16  # if every layer has a window, blocks only count tokens
+    return block_bytes, -(-graph.slot_bytes // block_bytes)
 
 
 def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
@@ -61,24 +69,24 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
             layers = min(config.num_hidden_layers, MAX_LAYERS) + mtp
             specs = [config.cache_spec(index, options.context or context) for index in range(layers)]
             if native:
-                return Footprint(weights, *_native_sizes(specs, options.kv_bits, mtp * config.hidden_size), context)
+                sizes = _native_sizes(specs, native_kv_bits(checkpoint, options), mtp * config.hidden_size)
+                return Footprint(weights, *sizes, context)
     sizes = _approximate_sizes(specs, _kv_bits(checkpoint, options, runtime), runtime)
     return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp")
 
 
 def _native_sizes(specs: list[CacheSpec], kv_bits: int, mtp_width: int = 0) -> tuple[int, int]:
-    """Returns the bytes per token and per sequence, by declaring the caches in a program that is never run."""
-    program = Program(Device("plain", 1))
+    """Returns the bytes per token and per sequence, by declaring the caches in a graph that is never run."""
+    graph = Graph()
     for spec in specs:
         if isinstance(spec, RecurrentSpec):
-            qkv, gate = program.zeros(spec.channels), program.zeros(spec.value_heads)
-            taps, rates = np.zeros(spec.channels, np.float32), np.zeros(spec.value_heads, np.float32)
-            program.delta_net(qkv, gate, gate, spec.key_size, spec.value_size, taps, rates, rates, [0] * len(rates))
+            graph.row_log(spec.channels)  # the convolution's
+            graph.delta_state(*spec)
         elif spec.shared_from is None:
-            program.kv_cache(spec.heads, spec.head_size, kv_bits, spec.window)
+            graph.kv_cache(spec.heads, spec.head_size, kv_bits, spec.window)
     if mtp_width:
-        program.row_log(mtp_width)
-    block_bytes, slot_blocks = pool_layout(program)
+        graph.row_log(mtp_width)
+    block_bytes, slot_blocks = pool_layout(graph)
     return block_bytes // BLOCK_TOKENS, slot_blocks * block_bytes
 
 

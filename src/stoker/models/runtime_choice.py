@@ -45,7 +45,7 @@ def restricted_options(options: EngineOptions) -> list[str]:
     """Returns the options that are set and that only some runtimes support."""
     is_set = {
         "weights": options.weights,
-        "kv_bits": options.kv_bits != 16,
+        "kv_bits": options.kv_bits == 8,
         "gpu_layers": options.gpu_layers,
         "gpu_layers=0": options.gpu_layers == 0,
         "providers": options.providers,

@@ -53,7 +53,11 @@ _ENGINE_FLAGS = {
     "providers": (list[str], "NAME", "An execution provider for ONNX Runtime, best first. Repeatable."),
     "weights": (str, "q8|q4|bf16", "How safetensors weights are packed. Default: q8."),
     "kv_memory": (str, "SIZE", "Memory for the KV cache, such as 2G. Default: up to half of what is free."),
-    "kv_bits": (int, "16|8", "Bits for each value in the KV cache. Default: 16."),
+    "kv_bits": (
+        int,
+        "16|8",
+        "Bits for each value in the KV cache. Default: 8 for quantized weights on the native runtime, else 16.",
+    ),
     "disk_cache": (str, "SIZE", "Disk space for cached prefixes; 0 is off. Default: 10G, or a tenth of what is free."),
     "max_running": (int, "N", "Maximum requests running at once. Default: 32."),
     "max_queue": (int, "N", "Maximum requests waiting; more are refused. Default for serve: 256."),

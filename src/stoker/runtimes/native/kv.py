@@ -1,14 +1,11 @@
-"""The pool of KV blocks and state slots.
+"""Decides which KV blocks and state slots each sequence holds. Their memory is the backend's.
 
 Each block points to the one before it, so a state is just its last block, and sharing any prefix costs one reference.
 A slot holds a sequence's sliding windows and recurrent states, and cannot be truncated. A shared slot is a snapshot.
 """
 
 import heapq
-import itertools
-import mmap
 import struct
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,24 +14,11 @@ from numpy.typing import NDArray
 
 from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS
 from stoker.runtimes.base import Span
+from stoker.runtimes.native.backend import KVStorage, Slot, StepSequence
 from stoker.runtimes.sizing import blocks_for
-
-# For `Program.run`: token count, first position, block table, slot, committed_len, commit_to.
-SequenceArgs = tuple[int, int, NDArray[np.int32], NDArray[np.uint8] | None, int, int]
 
 _EMPTY_TABLE = np.zeros(0, np.int32)
 _COMMITTED_LEN = struct.Struct("<q")
-
-
-def anonymous_memory(size: int) -> mmap.mmap:
-    """Returns zeroed memory that becomes resident only when it is written."""
-    return prefer_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-
-
-def prefer_huge_pages(memory: mmap.mmap) -> mmap.mmap:
-    with suppress(AttributeError, OSError):  # fewer TLB misses, where the system supports it
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -46,7 +30,7 @@ class _Block:
 
 @dataclass(slots=True, eq=False)
 class _SlotMemory:
-    data: NDArray[np.uint8]
+    data: Slot
     blocks: list[int]  # withheld from the pool, so that the slot counts against KV memory
     references: int = 1
 
@@ -82,11 +66,11 @@ class SequenceState:
 class BlockPool:
     """Implements the state methods of `Runtime`, with copy-on-write."""
 
-    def __init__(self, count: int, block_bytes: int) -> None:
-        self.block_bytes = block_bytes
-        self._mapping = anonymous_memory(count * block_bytes)
-        self.memory = np.frombuffer(self._mapping, np.uint8).reshape(count, block_bytes)
-        self._free = list(range(count))  # a heap: using the lowest block first keeps resident memory small
+    def __init__(self, storage: KVStorage) -> None:
+        self.storage = storage
+        self.block_bytes = storage.block_bytes
+        self.size = storage.blocks * storage.block_bytes
+        self._free = list(range(storage.blocks))  # a heap: using the lowest block first keeps resident memory small
 
     @property
     def free_blocks(self) -> int:
@@ -132,7 +116,7 @@ class BlockPool:
             return False
         indices = [heapq.heappop(self._free) for _ in range(needed)]
         if shared := self._shared_block(state):
-            self.memory[indices[0]] = self.memory[shared.index]
+            self.storage.copy_block(shared.index, indices[0])
             self._keep_blocks(state, state.length // BLOCK_TOKENS)
         for index in indices:
             state.last = _Block(index, state.last)
@@ -140,23 +124,23 @@ class BlockPool:
         state.table = np.concatenate([state.table, np.array(indices, np.int32)])
         return True
 
-    def advance(self, span: Span) -> SequenceArgs:
-        """Adds the span's tokens to its state, and returns the kernels' arguments for them."""
+    def advance(self, span: Span) -> StepSequence:
+        """Adds the span's tokens to its state, and returns their part of the step."""
         start = span.state.length
         span.state.length += len(span.tokens)
-        return len(span.tokens), start, span.state.table, None, 0, 0
+        return StepSequence(len(span.tokens), start, span.state.table)
 
     def export_state(self, state: SequenceState, start: int) -> bytes:
-        block, blocks = state.last, []
+        block, indices = state.last, []
         for _ in range(start // BLOCK_TOKENS, blocks_for(state.length)):
             assert block
-            blocks.append(self.memory[block.index].data)
+            indices.append(block.index)
             block = block.previous
-        return b"".join(reversed(blocks))
+        return self.storage.read_blocks(indices[::-1])
 
     def import_state(self, state: SequenceState, length: int, data: bytes | memoryview) -> None:
         indices = state.table[state.length // BLOCK_TOKENS : blocks_for(length)]
-        self.memory[indices] = np.frombuffer(data, np.uint8).reshape(len(indices), self.block_bytes)
+        self.storage.write_blocks(indices.tolist(), memoryview(data))
         state.length = length
 
     def _shared_block(self, state: SequenceState) -> _Block | None:
@@ -187,11 +171,9 @@ class BlockPool:
 
 
 class SlottedPool(BlockPool):
-    def __init__(self, count: int, block_bytes: int, slot_bytes: int) -> None:
-        super().__init__(count, block_bytes)
-        self._slot_bytes = slot_bytes
-        self._slot_blocks = -(-slot_bytes // block_bytes)
-        self._spare: list[NDArray[np.uint8]] = []  # the last slot freed, because fresh memory is slow to fault in
+    def __init__(self, storage: KVStorage) -> None:
+        super().__init__(storage)
+        self._slot_blocks = -(-storage.slot_bytes // storage.block_bytes)
 
     def new_state(self) -> SequenceState:
         return SequenceState(slot=StateSlot())
@@ -227,31 +209,32 @@ class SlottedPool(BlockPool):
             return super().reserve(state, length)
         if self.free_blocks < self._slot_blocks + self._blocks_needed(state, length):
             return False
-        data = self._spare.pop() if self._spare else np.frombuffer(anonymous_memory(self._slot_bytes), np.uint8)
-        memory = _SlotMemory(data, self._withhold(self._slot_blocks))
-        memory.data[:] = slot.memory.data if slot.memory else 0
+        withheld = self._withhold(self._slot_blocks)
+        memory = _SlotMemory(self.storage.new_slot(slot.memory.data if slot.memory else None), withheld)
         if slot.memory:
             slot.memory.references -= 1
         slot.memory = memory
         return super().reserve(state, length)
 
-    def advance(self, span: Span) -> SequenceArgs:
+    def advance(self, span: Span) -> StepSequence:
         count, start, table, *_ = super().advance(span)
         slot, committed_len = span.state.slot, span.state.slot.committed_len
         if span.num_draft_tokens < count:  # draft tokens stay uncommitted until a non-draft token follows
             slot.min_len = span.state.length - span.num_draft_tokens
         slot.committed_len = slot.min_len
-        return count, start, table, slot.memory.data, committed_len, slot.committed_len
+        return StepSequence(count, start, table, slot.memory.data, committed_len, slot.committed_len)
 
     def export_state(self, state: SequenceState, start: int) -> bytes:
         blocks, slot = super().export_state(state, start), state.slot
-        return b"".join((blocks, _COMMITTED_LEN.pack(slot.committed_len), slot.memory.data)) if slot.memory else blocks
+        if not slot.memory:
+            return blocks
+        return b"".join((blocks, _COMMITTED_LEN.pack(slot.committed_len), self.storage.read_slot(slot.memory.data)))
 
     def import_state(self, state: SequenceState, length: int, data: bytes | memoryview) -> None:
         view = memoryview(data)
         size = (blocks_for(length) - blocks_for(state.length)) * self.block_bytes
         if snapshot := view[size:]:
-            if len(snapshot) != _COMMITTED_LEN.size + self._slot_bytes:
+            if len(snapshot) != _COMMITTED_LEN.size + self.storage.slot_bytes:
                 raise ValueError("a snapshot has the wrong size")
             (committed_len,) = _COMMITTED_LEN.unpack_from(snapshot)
             if not max(0, length - MAX_DRAFT_TOKENS) <= committed_len <= length:
@@ -260,19 +243,14 @@ class SlottedPool(BlockPool):
         state.slot.min_len = None
         if snapshot:
             state.slot.committed_len, state.slot.min_len = committed_len, length
-            state.slot.memory.data[:] = np.frombuffer(snapshot[_COMMITTED_LEN.size :], np.uint8)
+            self.storage.write_slot(state.slot.memory.data, snapshot[_COMMITTED_LEN.size :])
 
     def _withhold(self, count: int) -> list[int]:
-        """Takes free blocks out of the pool in exchange for a slot, and returns their memory to the system."""
+        """Takes free blocks out of the pool in exchange for a slot."""
         self._free.sort()  # a sorted list is a heap, and the highest blocks are the least likely to have been touched
-        indices, block_bytes = self._free[-count:], self.block_bytes
+        indices = self._free[-count:]
         del self._free[-count:]
-        for _, run in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
-            neighbours = [index for _, index in run]
-            start = -(-neighbours[0] * block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-            end = (neighbours[-1] + 1) * block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-            if end > start:
-                self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+        self.storage.discard_blocks(indices)
         return indices
 
     def _release_slot(self, state: SequenceState) -> None:
@@ -283,4 +261,4 @@ class SlottedPool(BlockPool):
             if not memory.references:
                 for index in memory.blocks:
                     heapq.heappush(self._free, index)
-                self._spare = [memory.data]
+                self.storage.free_slot(memory.data)

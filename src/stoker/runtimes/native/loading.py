@@ -4,16 +4,19 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, Device, Program
+from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
 from stoker.errors import ModelError
-from stoker.hardware import available_memory, chosen_isa, default_threads
+from stoker.graph.graph import Graph
+from stoker.hardware import available_memory
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS, VISION
-from stoker.models.footprint import pool_layout
+from stoker.models.footprint import native_kv_bits, pool_layout
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
 from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.native.architectures import find_graph
+from stoker.runtimes.native.backend import Backend
+from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.kv import BlockPool, SlottedPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.runtime import NativeRuntime
@@ -34,37 +37,39 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
             f"supported: {', '.join(DECODERS)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
     family = DECODERS[checkpoint.model_type]
-    isa = chosen_isa()
-    threads = options.threads or default_threads()
-    device = Device(isa, threads)
+    backend = CpuBackend(options.threads)
+    kv_bits = native_kv_bits(checkpoint, options)
 
-    def build(params: Parameters, program: Program) -> ModelBuilder[Any]:
-        model = ModelBuilder(config, params, program, context, options, headless)
+    def build(params: Parameters, graph: Graph) -> ModelBuilder[Any]:
+        model = ModelBuilder(config, params, graph, context, options, kv_bits, headless)
         logits = find_graph(family.graph)(model)
         params.ignore_module(VISION)
         model.output = model.hidden if headless else logits
+        for output in (model.output, model.hidden, model.mtp_logits):
+            if output is not None:
+                graph.mark_output(output)
         return model
 
     try:
         config = checkpoint.parse_config(family.config)
         context = options.context or config.max_position_embeddings
-        plan = WeightPlan(checkpoint, device, build, options.weights, config.norm_offset)
+        plan = WeightPlan(checkpoint, backend, build, options.weights, config.norm_offset)
     except ModelError as error:  # no option would fix these errors, but another runtime may accept the model
         raise UnsupportedError(str(error)) from None
     check_context(checkpoint, context, config.max_context)
-    pool, tokens = _make_pool(options, plan.dry_run.program, plan.weight_bytes)
+    pool, tokens = _make_pool(options, backend, plan.graph, plan.weight_bytes)
     usable = lower_context(checkpoint, context, tokens)  # the graph keeps `context`, so no bit depends on free memory
-    model = plan.build()
-    vision = _load_vision(checkpoint, device, options, config.hidden_size)
+    model, program = plan.model, plan.compile()
+    vision = _load_vision(checkpoint, backend, options, config.hidden_size)
 
-    kv_format = (model.program.block_bytes, model.program.slot_bytes, options.kv_bits)
-    identity = (plan.weights_digest, vision and vision.identity, config, model.rope_values, kv_format, isa)
+    kv_format = (model.graph.block_bytes, model.graph.slot_bytes, kv_bits)
+    identity = (plan.weights_digest, vision and vision.identity, config, model.rope_values, kv_format)
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
         context=usable,
-        memory=pool.memory.size,
+        memory=pool.size,
         block_tokens=BLOCK_TOKENS,
-        can_truncate=not model.program.slot_bytes,
+        can_truncate=not model.graph.slot_bytes,
         has_mtp=model.mtp_logits is not None,
         hidden_size=config.hidden_size if model.takes_input_embeds else 0,
         vision=vision.info if vision else None,
@@ -72,33 +77,33 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         runtime="native",
         exact=True,
     )
-    if model.program.slot_bytes:
+    if model.graph.slot_bytes:
         capabilities = replace(capabilities, max_span_tokens=MAX_WINDOWED_SPAN, max_draft_tokens=MAX_DRAFT_TOKENS)
     log.info(
         "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of KV for %d tokens",
-        *(isa, threads, format_size(plan.weight_bytes), usable, format_size(pool.memory.size), tokens),
+        *(backend.isa, backend.threads, format_size(plan.weight_bytes), usable, format_size(pool.size), tokens),
     )
-    return NativeRuntime(model, pool, vision, capabilities, plan.check_pack)
+    return NativeRuntime(model, program, pool, vision, capabilities, plan.check_pack)
 
 
-def _load_vision(checkpoint: Checkpoint, device: Device, options: EngineOptions, width: int) -> VisionModel | None:
+def _load_vision(checkpoint: Checkpoint, backend: Backend, options: EngineOptions, width: int) -> VisionModel | None:
     try:
-        return VisionModel(checkpoint, device, options.weights, width) if VISION in checkpoint.config else None
+        return VisionModel(checkpoint, backend, options.weights, width) if VISION in checkpoint.config else None
     except ModelError as error:  # the text model is still useful
         log.warning("The model takes no images, because its vision encoder cannot be loaded: %s", error)
         return None
 
 
-def _make_pool(options: EngineOptions, program: Program, weight_bytes: int) -> tuple[BlockPool, int]:
+def _make_pool(options: EngineOptions, backend: Backend, graph: Graph, weight_bytes: int) -> tuple[BlockPool, int]:
     """Also returns how many tokens one sequence can have."""
-    block_bytes, slot_blocks = pool_layout(program)
+    block_bytes, slot_blocks = pool_layout(graph)
     memory = options.kv_memory or max(0, available_memory() - weight_bytes) // 2
     tokens = options.context or BLOCK_TOKENS
     needed = (blocks_for(tokens) + slot_blocks) * block_bytes
     check_kv_memory(tokens, needed, memory, f" beside {format_size(weight_bytes)} of weights")
     count = memory // block_bytes
     try:
-        pool = SlottedPool(count, block_bytes, program.slot_bytes) if slot_blocks else BlockPool(count, block_bytes)
+        storage = backend.allocate_kv(count, block_bytes, graph.slot_bytes)
     except (OSError, OverflowError):
         raise ModelError(f"kv_memory {format_size(count * block_bytes)} is more than this machine has") from None
-    return pool, (count - slot_blocks) * BLOCK_TOKENS
+    return (SlottedPool if slot_blocks else BlockPool)(storage), (count - slot_blocks) * BLOCK_TOKENS

@@ -10,15 +10,16 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from stoker._kernels import BLOCK_TOKENS, Device, Program
-from stoker.hardware import chosen_isa, default_threads
+from stoker._kernels import BLOCK_TOKENS
+from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import ENCODERS
 from stoker.models.pooling import Mode, Pooling
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, PoolInput, Span
 from stoker.runtimes.native.architectures import find_graph
-from stoker.runtimes.native.layers.encoder import EncoderBuilder
+from stoker.runtimes.native.cpu import CpuBackend
+from stoker.runtimes.native.layers.encoder import Encoder, EncoderBuilder
 from stoker.runtimes.native.loading import load_native
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
@@ -74,13 +75,14 @@ class EncoderPooler(_Pooler):
             tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
         self._first_only = pooling.modes == ("cls",)
 
-        def build(params: Parameters, program: Program) -> Any:
-            encoder = EncoderBuilder(config, params, program)
+        def build(params: Parameters, graph: Graph) -> Any:
+            encoder = EncoderBuilder(config, params, graph)
             return find_graph(config.graph)(encoder, first_only=self._first_only, scores=pooling.task == "rerank")
 
-        device = Device(chosen_isa(), options.threads or default_threads())
-        plan = WeightPlan(replace(checkpoint, tensors=tensors), device, build, options.weights)
-        self._model = plan.build()
+        backend = CpuBackend(options.threads)
+        plan = WeightPlan(replace(checkpoint, tensors=tensors), backend, build, options.weights)
+        self._model = plan.model
+        self._encoder = Encoder(backend, plan.graph, plan.compile())
         self._check_pack = plan.check_pack
         super().__init__(pooling, config.vocab_size, context)
 
@@ -88,7 +90,7 @@ class EncoderPooler(_Pooler):
         model = self._model
         tokens = [token for text in batch for token in text.tokens]
         starts = list(itertools.accumulate((len(text.tokens) for text in batch[:-1]), initial=0))
-        rows = model.encoder.run(model.result, tokens, [model.position_embeds(text) for text in batch], starts)
+        rows = self._encoder.run(model.output, tokens, [model.position_embeds(text) for text in batch], starts)
         self._check_pack()
         yield from np.split(rows, len(batch) if self._first_only else starts[1:])
 

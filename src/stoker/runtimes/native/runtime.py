@@ -1,4 +1,4 @@
-"""The native `Runtime`: a kernel program and a pool of states."""
+"""The native `Runtime`: a compiled graph and a pool of states."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.runtimes.base import Capabilities, Span, State
+from stoker.runtimes.native.backend import Program, Step, StepSequence
 from stoker.runtimes.native.kv import BlockPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.vision import VisionModel
@@ -16,6 +17,7 @@ class NativeRuntime:
     def __init__(
         self,
         model: ModelBuilder[Any],
+        program: Program,
         pool: BlockPool,
         vision: VisionModel | None,
         capabilities: Capabilities,
@@ -24,12 +26,9 @@ class NativeRuntime:
         self.capabilities = capabilities
         self.pool = pool
         self._model = model
-        self._program = model.program
+        self._program = program
         self._vision = vision
         self._check_pack = check_pack
-        for result in (model.output, model.hidden, model.mtp_logits):
-            if result is not None:
-                self._program.retain(result)
         # The pool implements the methods that only manage states.
         self.new_state = pool.new_state
         self.resumable_length = pool.resumable_length
@@ -54,9 +53,9 @@ class NativeRuntime:
             logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
         input_embeds.sort(key=lambda embeds: embeds[0])
         sequences = [self.pool.advance(span) for span in spans]
-        logits = self._program.run(self._model.output, tokens, sequences, logit_rows, self.pool.memory, input_embeds)
+        self._program.run(Step(tokens, sequences, logit_rows, input_embeds), self.pool.storage)
         self._check_pack()
-        return logits
+        return self._program.read(self._model.output)
 
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
         assert self._model.mtp_logits is not None
@@ -64,11 +63,12 @@ class NativeRuntime:
         for state in states:
             # The MTP head has no recurrent layer, so it commits nothing. It writes only beyond the state's length.
             position = state.length + ahead
-            sequences.append((1, position, state.table, state.slot.memory.data, position, position))
-        return self._program.run(self._model.mtp_logits, tokens, sequences, range(len(tokens)), self.pool.memory)
+            sequences.append(StepSequence(1, position, state.table, state.slot.memory.data, position, position))
+        self._program.run(Step(tokens, sequences, range(len(tokens))), self.pool.storage, section=1)
+        return self._program.read(self._model.mtp_logits)
 
     def hidden_states(self) -> NDArray[np.float32]:
-        return self._program.retained(self._model.hidden)
+        return self._program.read(self._model.hidden)
 
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         assert self._vision

@@ -2,24 +2,26 @@
 
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import MAX_WINDOWED_SPAN, Device, Program
+from stoker._kernels import MAX_WINDOWED_SPAN
 from stoker.errors import ModelError
+from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import CONNECTOR, VISION, VISION_CONFIGS, VISION_ENCODER
 from stoker.models.families.config import MultimodalConfig, SiglipConfig
 from stoker.runtimes.base import Vision
-from stoker.runtimes.native.layers.encoder import EncoderBuilder
+from stoker.runtimes.native.backend import Backend
+from stoker.runtimes.native.layers.encoder import Encoder, EncoderBuilder
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
 
 
 class VisionModel:
-    def __init__(self, checkpoint: Checkpoint, device: Device, weights: str | None, width: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, weights: str | None, width: int) -> None:
         """`width` is the text model's hidden size."""
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{VISION}.")}
         part = replace(checkpoint, config=checkpoint.config[VISION], tensors=tensors)
@@ -33,26 +35,29 @@ class VisionModel:
         if config.bidirectional and self.info.tile_tokens > MAX_WINDOWED_SPAN:
             raise ModelError(f"{part.config_file}: mm_tokens_per_image must be at most {MAX_WINDOWED_SPAN}")
 
-        def build(params: Parameters, program: Program) -> tuple[EncoderBuilder[SiglipConfig], int, int]:
-            encoder = EncoderBuilder(vision, params, program)
+        def build(params: Parameters, graph: Graph) -> tuple[int, int]:
+            encoder = EncoderBuilder(vision, params, graph)
             features = _build_encoder(encoder)
-            program.begin_section()
+            graph.begin_section()
             embeds = _build_connector(config, encoder, width)
-            program.retain(features)
-            program.retain(embeds)
-            return encoder, features, embeds
+            graph.mark_output(features)
+            graph.mark_output(embeds)
+            return features, embeds
 
         # A vision encoder is compute-bound, so four bits would cost accuracy and gain little.
-        plan = WeightPlan(part, device, build, "q8" if weights == "q4" else weights)
-        self._build = cache(plan.build)
-        self._plan = plan
-        self.identity = (plan.weights_digest, config)  # for the fingerprint
+        self._plan = WeightPlan(part, backend, build, "q8" if weights == "q4" else weights)
+        self.identity = (self._plan.weights_digest, config)  # for the fingerprint
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._plan.backend, self._plan.graph, self._plan.compile())
 
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         if tile.shape != self.info.tile_shape:
             raise ValueError(f"a tile has the shape {tile.shape}, but the model takes {self.info.tile_shape}")
         config = self._config
-        encoder, features_buffer, embeds_buffer = self._build()
+        encoder = self._encoder
+        features_buffer, embeds_buffer = self._plan.model
         side, patch = config.vision_config.grid_size, config.vision_config.patch_size
         square = config.merge_size
         pixels = tile[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch)
@@ -69,13 +74,13 @@ class VisionModel:
 
 def _build_encoder(encoder: EncoderBuilder[SiglipConfig]) -> int:
     """Each patch's token id is its position."""
-    config, params, program = encoder.config, encoder.params, encoder.program
+    config, params, graph = encoder.config, encoder.params, encoder.graph
     hidden = config.hidden_size
     patch = (config.num_channels, config.patch_size, config.patch_size)
     module = f"{VISION_ENCODER}.embeddings"
     positions = params.linear(f"{module}.position_embedding", config.grid_size**2, hidden, role="unquantized")
     patches = params.convolution(f"{module}.patch_embedding", hidden, patch)
-    x = program.add_linear(program.embed(positions), encoder.input_embeds(math.prod(patch)), patches)
+    x = graph.add_linear(graph.embed(positions), encoder.input_embeds(math.prod(patch)), patches)
     for index in range(config.num_hidden_layers):
         layer = f"{VISION_ENCODER}.encoder.layers.{index}"
         normed = encoder.norm(x, f"{layer}.layer_norm1")
@@ -88,11 +93,11 @@ def _build_encoder(encoder: EncoderBuilder[SiglipConfig]) -> int:
 
 
 def _build_connector(config: MultimodalConfig, encoder: EncoderBuilder[SiglipConfig], width: int) -> int:
-    params, program, hidden = encoder.params, encoder.program, encoder.config.hidden_size
+    params, graph, hidden = encoder.params, encoder.graph, encoder.config.hidden_size
     if config.connector == "pixel_shuffle":
         merged = hidden * config.merge_size**2
         matrix = params.linear(f"{CONNECTOR}.modality_projection.proj", width, merged)
-        return program.linear(encoder.input_embeds(merged), [matrix])[0]
+        return graph.linear(encoder.input_embeds(merged), [matrix])[0]
     weight = params.array(f"{CONNECTOR}.mm_soft_emb_norm.weight", hidden) + np.float32(1)
-    normed = program.rms_norm(encoder.input_embeds(hidden), weight, encoder.config.layer_norm_eps)
-    return program.linear(normed, [params.transposed(f"{CONNECTOR}.mm_input_projection_weight", width, hidden)])[0]
+    normed = graph.rms_norm(encoder.input_embeds(hidden), weight, encoder.config.layer_norm_eps)
+    return graph.linear(normed, [params.transposed(f"{CONNECTOR}.mm_input_projection_weight", width, hidden)])[0]

@@ -21,30 +21,30 @@ def build_gemma3(model: ModelBuilder[Gemma3Config]) -> int:
 
 
 def _add_normed(model: ModelBuilder[GemmaConfig], x: int, update: int, norm: str) -> int:
-    return model.program.pointwise(model.norm(update, norm), plus=x)
+    return model.graph.pointwise(model.norm(update, norm), plus=x)
 
 
 def _add_attention(model: ModelBuilder[GemmaConfig], x: int, attended: int, attention: Attention) -> int:
     if attention.is_last:
-        x, attended = model.program.gather_rows(x), model.program.gather_rows(attended)
-    (update,) = model.program.linear(attended, [attention.output()])
+        x, attended = model.graph.gather_rows(x), model.graph.gather_rows(attended)
+    (update,) = model.graph.linear(attended, [attention.output()])
     return _add_normed(model, x, update, f"{attention.layer}.post_attention_layernorm")
 
 
 def _mlp(model: ModelBuilder[GemmaConfig], x: int, layer: str, inner: int) -> int:
     norm = f"{layer}.pre_feedforward_layernorm"
     activated, down = model.gated_mlp(model.norm(x, norm), f"{layer}.mlp", inner, norm)
-    return model.program.linear(activated, [down])[0]
+    return model.graph.linear(activated, [down])[0]
 
 
 def _capped_logits(model: ModelBuilder[GemmaConfig], x: int) -> int:
     logits = model.logits(model.norm(x, "model.norm"))
     cap = model.config.final_logit_softcapping
-    return model.program.pointwise(logits, 1 / cap, "tanh", cap) if cap else logits
+    return model.graph.pointwise(logits, 1 / cap, "tanh", cap) if cap else logits
 
 
 def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
-    config, program = model.config, model.program
+    config, graph = model.config, model.graph
     x = model.embedding(config.hidden_size**0.5)
     width = config.hidden_size_per_layer_input
     model.takes_input_embeds = not width  # per-layer embeddings need token ids
@@ -60,9 +60,9 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
             update = _add_normed(model, _experts(model, x, layer), update, f"{layer}.post_feedforward_layernorm_1")
         x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
         if inputs is not None:
-            layer_input = program.concat([(inputs, index * width, width)])
-            x = _add_input(model, x, program.gather_rows(layer_input) if attention.is_last else layer_input, layer)
-        x = program.pointwise(x, float(model.params.array(f"{layer}.layer_scalar", 1)[0]))
+            layer_input = graph.concat([(inputs, index * width, width)])
+            x = _add_input(model, x, graph.gather_rows(layer_input) if attention.is_last else layer_input, layer)
+        x = graph.pointwise(x, float(model.params.array(f"{layer}.layer_scalar", 1)[0]))
     return _capped_logits(model, x)
 
 
@@ -74,37 +74,38 @@ def _attend(model: ModelBuilder[Gemma4Config], attention: Attention, x: int) -> 
     keys_are_values = model.config.attention_k_eq_v and attention.kind == FULL
     q, k, *v = attention.project(x, "qk" if keys_are_values else "qkv")
     ones = np.ones(attention.head_size, np.float32)
-    values = model.program.rms_norm(v[0] if v else k, ones, model.config.rms_norm_eps)
+    values = model.graph.rms_norm(v[0] if v else k, ones, model.config.rms_norm_eps)
     return attention.attend(attention.normalize(q, "q"), attention.normalize(k, "k"), values, scale=1)
 
 
 def _experts(model: ModelBuilder[Gemma4Config], x: int, layer: str) -> int:
-    config, program, params = model.config, model.program, model.params
+    config, graph, params = model.config, model.graph, model.params
     count, hidden = config.num_experts, config.hidden_size
     scale = params.array(f"{layer}.router.scale", hidden) * np.float32(hidden**-0.5)
-    normed = program.rms_norm(x, scale, config.rms_norm_eps)
+    normed = graph.rms_norm(x, scale, config.rms_norm_eps)
     scores = model.linear(normed, f"{layer}.router.proj", count, hidden, "router")
     norm = f"{layer}.pre_feedforward_layernorm_2"
     scales = params.array(f"{layer}.router.per_expert_scale", count)
     experts = params.experts(f"{layer}.experts", count, hidden, config.moe_intermediate_size, norm=norm)
-    mixed = program.moe(model.norm(x, norm), scores, experts, scales, config.top_k_experts, True, "gelu")
+    routing = graph.route(scores, config.top_k_experts, scales, normalize=True)
+    mixed = graph.experts(model.norm(x, norm), routing, experts, "gelu")
     return model.norm(mixed, f"{layer}.post_feedforward_layernorm_2")
 
 
 def _per_layer_inputs(model: ModelBuilder[Gemma4Config], x: int) -> int:
-    config, program = model.config, model.program
+    config, graph = model.config, model.graph
     hidden, width = config.hidden_size, config.hidden_size_per_layer_input
     total = config.num_hidden_layers * width
     projected = model.linear(x, "model.per_layer_model_projection", total, hidden)
-    normed = model.norm(program.pointwise(projected, hidden**-0.5), "model.per_layer_projection_norm", width)
+    normed = model.norm(graph.pointwise(projected, hidden**-0.5), "model.per_layer_projection_norm", width)
     rows = config.vocab_size_per_layer_input
     table = model.params.linear("model.embed_tokens_per_layer", rows, total, role="embedding")
-    return program.pointwise(program.pointwise(program.embed(table), width**0.5, plus=normed), 0.5**0.5)
+    return graph.pointwise(graph.pointwise(graph.embed(table), width**0.5, plus=normed), 0.5**0.5)
 
 
 def _add_input(model: ModelBuilder[Gemma4Config], x: int, layer_input: int, layer: str) -> int:
     hidden, width = model.config.hidden_size, model.config.hidden_size_per_layer_input
     gate = model.linear(x, f"{layer}.per_layer_input_gate", width, hidden)
-    activated = model.program.pointwise(gate, activation="gelu", times=layer_input)
+    activated = model.graph.pointwise(gate, activation="gelu", times=layer_input)
     update = model.linear(activated, f"{layer}.per_layer_projection", hidden, width)
     return _add_normed(model, x, update, f"{layer}.post_per_layer_input_norm")

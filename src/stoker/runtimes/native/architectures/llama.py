@@ -32,7 +32,7 @@ def _fused_project(attention: Attention, x: int) -> list[int]:
     model, norm, kv_width = attention.model, attention.input_norm, attention.kv_width
     parts: list[tuple[int, Role]] = [(attention.q_width, "other"), (kv_width, "other"), (kv_width, "value")]
     matrices = model.params.fused(f"{attention.module}.qkv_proj", parts, model.config.hidden_size, norm=norm)
-    return model.program.linear(model.norm(x, norm), matrices)
+    return model.graph.linear(model.norm(x, norm), matrices)
 
 
 def _add_fused_mlp(model: ModelBuilder[Phi3Config], x: int, layer: str) -> int:
@@ -40,4 +40,4 @@ def _add_fused_mlp(model: ModelBuilder[Phi3Config], x: int, layer: str) -> int:
     norm = f"{layer}.post_attention_layernorm"
     gate, up = model.params.fused(f"{layer}.mlp.gate_up_proj", [(inner, "other")] * 2, hidden, norm=norm)
     down = model.params.linear(f"{layer}.mlp.down_proj", hidden, inner, role="down")
-    return model.add_output(x, model.program.gated(model.norm(x, norm), gate, up, "silu"), down)
+    return model.add_output(x, model.graph.gated_linear(model.norm(x, norm), gate, up, "silu"), down)

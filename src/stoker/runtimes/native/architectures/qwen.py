@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker._kernels import Weights
+from stoker.graph.operations import Matrix
 from stoker.models.families.config import RecurrentSpec
 from stoker.models.families.qwen import Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
 from stoker.runtimes.native.architectures import llama
@@ -26,7 +26,7 @@ def _add_sparse_mlp(model: ModelBuilder[Qwen3MoeConfig], x: int, layer: str) -> 
         return model.add_mlp(x, layer)
     norm = f"{layer}.post_attention_layernorm"
     mixed = _routed_experts(model, model.norm(x, norm), f"{layer}.mlp", norm, config.norm_topk_prob)
-    return model.program.pointwise(mixed, plus=x)
+    return model.graph.pointwise(mixed, plus=x)
 
 
 def _routed_experts(model: ModelBuilder[Any], normed: int, module: str, norm: str, normalize: bool = True) -> int:
@@ -34,8 +34,8 @@ def _routed_experts(model: ModelBuilder[Any], normed: int, module: str, norm: st
     count, hidden = config.num_experts, config.hidden_size
     scores = model.linear(normed, f"{module}.gate", count, hidden, "router")
     experts = model.params.experts(f"{module}.experts", count, hidden, config.moe_intermediate_size, norm=norm)
-    scales = np.ones(count, np.float32)
-    return model.program.moe(normed, scores, experts, scales, config.num_experts_per_tok, normalize, "silu")
+    routing = model.graph.route(scores, config.num_experts_per_tok, np.ones(count, np.float32), normalize=normalize)
+    return model.graph.experts(normed, routing, experts, "silu")
 
 
 def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuilder.add_mlp) -> int:
@@ -55,25 +55,25 @@ def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuild
     if not has_mtp:
         model.params.ignore_module("mtp")
         return model.logits(normed)
-    logits = model.logits(model.program.gather_rows(normed))
+    logits = model.logits(model.graph.gather_rows(normed))
     model.mtp_logits = _mtp_head(model, normed, add_mlp)
     return logits
 
 
-def _gated_attention(attention: Attention, x: int, first_position: int = 0) -> tuple[int, Weights]:
-    program, size, width = attention.model.program, attention.head_size, 2 * attention.q_width
+def _gated_attention(attention: Attention, x: int, first_position: int = 0) -> tuple[int, Matrix]:
+    graph, size, width = attention.model.graph, attention.head_size, 2 * attention.q_width
     both, k, v = attention.project(x, q_width=width)  # each head's query, and then its gate
-    q, gate = (program.concat([(both, at, size) for at in range(first, width, 2 * size)]) for first in (0, size))
+    q, gate = (graph.concat([(both, at, size) for at in range(first, width, 2 * size)]) for first in (0, size))
     q, k = attention.normalize(q, "q"), attention.normalize(k, "k")
     attended = attention.attend(q, k, v, first_position=first_position)
-    return program.pointwise(gate, activation="sigmoid", times=attended), attention.output()
+    return graph.pointwise(gate, activation="sigmoid", times=attended), attention.output()
 
 
-def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: RecurrentSpec) -> tuple[int, Weights]:
-    config, program, params = model.config, model.program, model.params
+def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: RecurrentSpec) -> tuple[int, Matrix]:
+    config, graph, params = model.config, model.graph, model.params
     module, norm = f"{layer}.linear_attn", f"{layer}.input_layernorm"
     hidden = config.hidden_size
-    key_heads, key_size, heads, size = spec
+    key_heads, _, heads, size = spec
     normed = model.norm(x, norm)
     matrices = [
         params.linear(f"{module}.in_proj_qkv", spec.channels, hidden, role="value", norm=norm),
@@ -81,20 +81,21 @@ def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: Recu
         params.linear(f"{module}.in_proj_a", heads, hidden, role="router"),
         params.linear(f"{module}.in_proj_b", heads, hidden, role="router"),
     ]
-    qkv, gate, decays, beta = program.linear(normed, matrices)
+    qkv, gate, decays, beta = graph.linear(normed, matrices)
     a_log = params.array(f"{module}.A_log", heads)
     key_head_of = [head * key_heads // heads for head in range(heads)]
     if params.is_gguf:  # the converter stores -exp(A_log), and reorders the value heads
         with np.errstate(all="ignore"):
             a_log = np.log(-a_log)
         key_head_of = [head % key_heads for head in range(heads)]
-    taps = params.array(f"{module}.conv1d.weight", spec.channels, 1, config.linear_conv_kernel_dim).T.flatten()
+    taps = params.array(f"{module}.conv1d.weight", spec.channels, 1, config.linear_conv_kernel_dim)[:, 0].T
     dt_bias = params.array(f"{module}.dt_bias", heads)
-    y = program.delta_net(qkv, decays, beta, key_size, size, taps, -np.exp(a_log), dt_bias, key_head_of)
+    convolved = graph.convolution(qkv, taps, "silu")
+    y = graph.delta_rule(graph.delta_state(*spec), convolved, decays, beta, key_head_of, -np.exp(a_log), dt_bias)
     # Unlike the model's other norms, this one adds no offset to its weight.
-    normed = program.rms_norm(y, params.array(f"{module}.norm.weight", size), config.rms_norm_eps)
+    normed = graph.rms_norm(y, params.array(f"{module}.norm.weight", size), config.rms_norm_eps)
     output = params.linear(f"{module}.out_proj", hidden, heads * size)
-    return program.pointwise(gate, activation="silu", times=normed), output
+    return graph.pointwise(gate, activation="silu", times=normed), output
 
 
 def _mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -> int:
@@ -102,26 +103,26 @@ def _mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -
 
     Every step stores its keys and values. The rest runs only to draft, and then takes its own hidden states as input.
     """
-    program, hidden = model.program, model.config.hidden_size
+    graph, hidden = model.graph, model.config.hidden_size
     layer = "mtp.layers.0"
     attention = Attention(model, layer, model.config.num_hidden_layers)
-    log = program.row_log(hidden)
+    log = graph.row_log(hidden)
 
     def head_input(states: int | None) -> int:
         token = model.norm(model.embedding(), "mtp.pre_fc_norm_embedding")
-        state = model.norm(program.previous_rows(log, states), "mtp.pre_fc_norm_hidden")
-        joined = program.concat([(token, 0, hidden), (state, 0, hidden)])
+        state = model.norm(graph.previous_rows(log, states), "mtp.pre_fc_norm_hidden")
+        joined = graph.concat([(token, 0, hidden), (state, 0, hidden)])
         return model.linear(joined, "mtp.fc", hidden, 2 * hidden)
 
     k, v = attention.project(head_input(normed), "kv")
-    attention.attend(None, attention.normalize(k, "k"), v)
-    program.log_rows(log, normed)
+    attention.store(attention.normalize(k, "k"), v)
+    graph.log_rows(log, normed)
 
     model.begin_section()
     x = head_input(None)
     x = model.add_output(x, *_gated_attention(attention, x, first_position=1))  # no state precedes position 0
     normed = model.norm(add_mlp(model, x, layer), "mtp.norm")
-    program.log_rows(log, normed)
+    graph.log_rows(log, normed)
     return model.logits(normed)
 
 
@@ -130,12 +131,12 @@ def build_qwen35_moe(model: ModelBuilder[Qwen35MoeConfig]) -> int:
 
 
 def _add_moe_with_shared_expert(model: ModelBuilder[Qwen35MoeConfig], x: int, layer: str) -> int:
-    config, program = model.config, model.program
+    config, graph = model.config, model.graph
     module, norm = f"{layer}.mlp", f"{layer}.post_attention_layernorm"
     normed = model.norm(x, norm)
     mixed = _routed_experts(model, normed, module, norm)
 
     activated, down = model.gated_mlp(normed, f"{module}.shared_expert", config.shared_expert_intermediate_size, norm)
-    (shared,) = program.linear(activated, [down])
+    (shared,) = graph.linear(activated, [down])
     score = model.linear(normed, f"{module}.shared_expert_gate", 1, config.hidden_size, "router")
-    return program.pointwise(program.pointwise(score, activation="sigmoid", times=shared, plus=mixed), plus=x)
+    return graph.pointwise(graph.pointwise(score, activation="sigmoid", times=shared, plus=mixed), plus=x)

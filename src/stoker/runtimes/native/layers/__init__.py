@@ -1,1 +1,1 @@
-"""The layers that graphs are built from. The `int`s that they pass around are program buffers."""
+"""The layers that graphs are built from. The `int`s that they pass around are buffers."""

@@ -1,4 +1,4 @@
-"""Adds a decoder's layers to a program."""
+"""Adds a decoder's layers to a graph."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from stoker._kernels import Program, Weights
+from stoker.graph.graph import Graph
+from stoker.graph.operations import KVCache, Matrix
 from stoker.models.families.config import FULL, DecoderConfig, KVSpec, LayerType
 from stoker.options import EngineOptions
 from stoker.runtimes.native.weights.packing import Role
@@ -20,9 +21,10 @@ AddMlp = Callable[["ModelBuilder[Any]", int, str], int]
 class ModelBuilder(Generic[Config]):
     config: Config
     params: Parameters
-    program: Program
+    graph: Graph
     context: int
     options: EngineOptions
+    kv_bits: int
     headless: bool = False  # whether the output head is left out
 
     def __post_init__(self) -> None:
@@ -32,21 +34,21 @@ class ModelBuilder(Generic[Config]):
         self.mtp_logits: int | None = None
         self.rope_values: list[float] = []  # for the fingerprint, because they can depend on the context
         self._rope_tables: dict[tuple[LayerType, int], int] = {}
-        self._caches: dict[int, int] = {}  # by layer
+        self._caches: dict[int, KVCache] = {}  # by layer
         # A fine-tune may untie the head without updating its config. As in transformers, the tensors decide.
         both = self.params.tensors.keys() >= {"model.embed_tokens.weight", "lm_head.weight"}
         self._tied = self.config.tie_word_embeddings and not both
 
     def begin_section(self) -> None:
-        self.program.begin_section()
+        self.graph.begin_section()
         self._rope_tables.clear()
 
     def embedding(self, scale: float = 1) -> int:
         """Embeds the tokens. A step's input embeddings then replace their rows, and are not scaled."""
         shape = (self.config.vocab_size, self.config.hidden_size)
         table = self._head() if self._tied else self.params.linear("model.embed_tokens", *shape, role="embedding")
-        x = self.program.embed(table)
-        return self.program.input_embeds(x if scale == 1 else self.program.pointwise(x, scale))
+        x = self.graph.embed(table)
+        return self.graph.input_embeds(x if scale == 1 else self.graph.pointwise(x, scale))
 
     def rope_table(self, kind: LayerType, head_size: int) -> int:
         if (kind, head_size) not in self._rope_tables:
@@ -60,35 +62,35 @@ class ModelBuilder(Generic[Config]):
             self.params.ignore("rotary_emb.inv_freq")
             magnitude = rope.magnitude(trained)
             self.rope_values += [*frequencies.tolist(), magnitude]
-            self._rope_tables[kind, head_size] = self.program.rope_table(frequencies.astype(np.float32), magnitude)
+            self._rope_tables[kind, head_size] = self.graph.rope_table(frequencies.astype(np.float32), magnitude)
         return self._rope_tables[kind, head_size]
 
-    def kv_cache(self, index: int, spec: KVSpec) -> int:
+    def kv_cache(self, index: int, spec: KVSpec) -> KVCache:
         if spec.shared_from is not None:
             return self._caches[spec.shared_from]
-        self._caches[index] = self.program.kv_cache(spec.heads, spec.head_size, self.options.kv_bits, spec.window)
+        self._caches[index] = self.graph.kv_cache(spec.heads, spec.head_size, self.kv_bits, spec.window)
         return self._caches[index]
 
     def linear(self, x: int, module: str, rows: int, columns: int, role: Role = "other") -> int:
-        return self.program.linear(x, [self.params.linear(module, rows, columns, role=role)])[0]
+        return self.graph.linear(x, [self.params.linear(module, rows, columns, role=role)])[0]
 
     def norm(self, x: int, module: str, size: int = 0) -> int:
         """Applies an RMS norm to whole rows, or given a `size`, to each head of that size."""
         weight = self.params.norm_weight(module, size or self.config.hidden_size)
-        return self.program.rms_norm(x, weight, self.config.rms_norm_eps)
+        return self.graph.rms_norm(x, weight, self.config.rms_norm_eps)
 
-    def add_output(self, x: int, update: int, output: Weights, *, last: bool = False) -> int:
+    def add_output(self, x: int, update: int, output: Matrix, *, last: bool = False) -> int:
         """Returns x + output(update). In the `last` layer, it keeps only the rows that need logits."""
         if last:
-            x, update = self.program.gather_rows(x), self.program.gather_rows(update)
-        return self.program.add_linear(x, update, output)
+            x, update = self.graph.gather_rows(x), self.graph.gather_rows(update)
+        return self.graph.add_linear(x, update, output)
 
-    def gated_mlp(self, normed: int, module: str, inner: int, norm: str) -> tuple[int, Weights]:
+    def gated_mlp(self, normed: int, module: str, inner: int, norm: str) -> tuple[int, Matrix]:
         """Returns activation(gate(normed)) * up(normed), and the down projection."""
         linear, hidden = self.params.linear, self.config.hidden_size
         gate, up = (linear(f"{module}.{name}_proj", inner, hidden, norm=norm) for name in ("gate", "up"))
         down = linear(f"{module}.down_proj", hidden, inner, role="down")
-        return self.program.gated(normed, gate, up, self.config.activation), down
+        return self.graph.gated_linear(normed, gate, up, self.config.activation), down
 
     def add_mlp(self, x: int, layer: str) -> int:
         norm = f"{layer}.post_attention_layernorm"
@@ -101,9 +103,9 @@ class ModelBuilder(Generic[Config]):
         if self.headless:
             self.params.ignore_module("lm_head")
             return normed
-        return self.program.linear(normed, [self._head()])[0]
+        return self.graph.linear(normed, [self._head()])[0]
 
-    def _head(self) -> Weights:
+    def _head(self) -> Matrix:
         config = self.config
         module = "lm_head"
         if self._tied and "model.embed_tokens.weight" in self.params.tensors:  # it may be stored under either name
@@ -143,7 +145,7 @@ class Attention:
             )
             for name in names
         ]
-        return self.model.program.linear(self.model.norm(x, self.input_norm), matrices)
+        return self.model.graph.linear(self.model.norm(x, self.input_norm), matrices)
 
     def project_and_normalize(self, x: int) -> list[int]:
         q, k, v = self.project(x)
@@ -152,11 +154,19 @@ class Attention:
     def normalize(self, heads: int, name: str) -> int:
         return self.model.norm(heads, f"{self.module}.{name}_norm", self.head_size)
 
-    def attend(
-        self, q: int | None, k: int | None = None, v: int | None = None, *, scale: float = 0, first_position: int = 0
-    ) -> int:
-        rope = self.model.rope_table(self.kind, self.head_size) if self._uses_rope else None
-        return self.model.program.attend(self._cache, q, k, v, rope, scale or self.head_size**-0.5, first_position)
+    def store(self, k: int, v: int) -> None:
+        self.model.graph.store_kv(self._cache, self._rotate(k), v)
 
-    def output(self) -> Weights:
+    def attend(self, q: int, *kv: int, scale: float = 0, first_position: int = 0) -> int:
+        """Stores the keys and values first, unless the layer shares another's and so has none."""
+        if kv:
+            self.store(*kv)
+        return self.model.graph.attention(self._cache, self._rotate(q), scale or self.head_size**-0.5, first_position)
+
+    def _rotate(self, heads: int) -> int:
+        if not self._uses_rope:
+            return heads
+        return self.model.graph.rope(heads, self.model.rope_table(self.kind, self.head_size), self.head_size)
+
+    def output(self) -> Matrix:
         return self.model.params.linear(f"{self.module}.o_proj", self.model.config.hidden_size, self.q_width)

@@ -1,4 +1,4 @@
-"""Quantizes a matrix and lays it out in the strips that the kernels read (see `csrc/cpu/kernels.h`)."""
+"""Quantizes a matrix and lays it out in the strips that the kernels read (see `csrc/cpu/operations.h`)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import STRIP_ROWS, Device
+from stoker._kernels import STRIP_ROWS
 from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
+from stoker.runtimes.native.backend import Backend
 
 Element = TypeVar("Element", bound=np.generic)
 
@@ -71,7 +72,7 @@ class PackSpec:
         return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
 
 
-def pack(spec: PackSpec, device: Device) -> Iterator[NDArray[np.uint8]]:
+def pack(spec: PackSpec, backend: Backend) -> Iterator[NDArray[np.uint8]]:
     """Yields small pieces, so that packing needs little memory."""
     tensor = spec.tensor
     count, columns = spec.shape
@@ -91,7 +92,7 @@ def pack(spec: PackSpec, device: Device) -> Iterator[NDArray[np.uint8]]:
         else:
             block = QUANT_BLOCKS[spec.format]
             packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
-            device.encode(to_floats(rows, tensor.type), importance, spec.format, packed)
+            backend.quantize(to_floats(rows, tensor.type), importance, spec.format, packed)
             yield packed
 
 

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import Weights
 from stoker.errors import ModelError
+from stoker.graph.operations import Expert, Matrix
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS
 from stoker.models.formats.gguf.translation import named_tensors
@@ -20,17 +20,15 @@ Bias = NDArray[np.float32] | None
 
 
 class Parameters:
-    def __init__(
-        self, checkpoint: Checkpoint, weights: str, norm_offset: float, packed: Callable[[PackSpec], NDArray[np.uint8]]
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: str, norm_offset: float) -> None:
         self.tensors = named_tensors(checkpoint)
-        self.specs: dict[PackSpec, None] = {}  # in order of first use
+        self.offsets: dict[PackSpec, int] = {}  # The matrices are packed in order of first use.
+        self.packed_bytes = 0
         self.is_gguf = checkpoint.format == "gguf"
         gguf = DECODERS[checkpoint.model_type].gguf if self.is_gguf else None
         self.interleaved_rope = gguf is not None and gguf.interleaved_rope
         self._norm_offset = norm_offset
         self._weights = weights
-        self._packed = packed
         self._path = checkpoint.path
         self._unused = set(self.tensors)
 
@@ -43,7 +41,7 @@ class Parameters:
 
     def linear(
         self, module: str, rows: int, columns: int, *, role: Role = "other", norm: str = "", paired_head_size: int = 0
-    ) -> Weights:
+    ) -> Matrix:
         """`norm` names the module that produces its input."""
         tensor = self._tensor(f"{module}.weight", rows, columns)
         bias = self.array(f"{module}.bias", rows) if f"{module}.bias" in self.tensors else None
@@ -51,16 +49,16 @@ class Parameters:
             bias = split_rotary_pairs(bias, paired_head_size)
         return self._matrix(tensor, role, norm, paired_head_size, bias)
 
-    def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Weights:
+    def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Matrix:
         """Returns a patch embedding's convolution, as a matrix over a flattened patch."""
         tensor = replace(self._tensor(f"{module}.weight", rows, *kernel), shape=(rows, math.prod(kernel)))
         return self._matrix(tensor, "unquantized", bias=self.array(f"{module}.bias", rows))
 
-    def transposed(self, name: str, rows: int, columns: int) -> Weights:
+    def transposed(self, name: str, rows: int, columns: int) -> Matrix:
         tensor = self._tensor(name, columns, rows)
         return self._load(PackSpec(tensor, tensor.type, transposed=True))
 
-    def fused(self, module: str, parts: Sequence[tuple[int, Role]], columns: int, *, norm: str = "") -> list[Weights]:
+    def fused(self, module: str, parts: Sequence[tuple[int, Role]], columns: int, *, norm: str = "") -> list[Matrix]:
         """Splits a fused module into its matrices, each given as (rows, role)."""
         *starts, total = itertools.accumulate((rows for rows, _ in parts), initial=0)
         tensor = self._tensor(f"{module}.weight", total, columns)
@@ -70,9 +68,7 @@ class Parameters:
             for start, (rows, role) in zip(starts, parts, strict=True)
         ]
 
-    def experts(
-        self, module: str, count: int, hidden: int, inner: int, *, norm: str = ""
-    ) -> list[tuple[Weights, Weights, Weights]]:
+    def experts(self, module: str, count: int, hidden: int, inner: int, *, norm: str = "") -> list[Expert]:
         """Returns each expert's gate, up and down matrices, whether they are stored apart or stacked."""
 
         def stack(name: str, rows: int, columns: int, each: int = 1) -> list[TensorInfo]:
@@ -87,7 +83,7 @@ class Parameters:
         else:
             gates, ups = stack("gate_proj", inner, hidden), stack("up_proj", inner, hidden)
         return [
-            (self._matrix(gate, "other", norm), self._matrix(up, "other", norm), self._matrix(down, "down"))
+            Expert(self._matrix(gate, "other", norm), self._matrix(up, "other", norm), self._matrix(down, "down"))
             for gate, up, down in zip(gates, ups, stack("down_proj", hidden, inner), strict=True)
         ]
 
@@ -105,7 +101,7 @@ class Parameters:
 
     def _matrix(
         self, tensor: TensorInfo, role: Role, norm: str = "", paired_head_size: int = 0, bias: Bias = None
-    ) -> Weights:
+    ) -> Matrix:
         if self.is_gguf:
             spec = PackSpec(tensor, tensor.type, paired_head_size)
         else:
@@ -114,10 +110,12 @@ class Parameters:
             spec = PackSpec(tensor, format, paired_head_size, input_norm, self._norm_offset)
         return self._load(spec, bias)
 
-    def _load(self, spec: PackSpec, bias: Bias = None) -> Weights:
+    def _load(self, spec: PackSpec, bias: Bias = None) -> Matrix:
         rows, columns = spec.shape
-        self.specs[spec] = None
-        return Weights(self._packed(spec), spec.format, rows, columns, bias)
+        if spec not in self.offsets:
+            self.offsets[spec] = self.packed_bytes
+            self.packed_bytes += spec.size
+        return Matrix(spec.format, rows, columns, self.offsets[spec], bias)
 
     def _tensor(self, name: str, *shape: int) -> TensorInfo:
         if (tensor := self.tensors.get(name)) is None:

@@ -1,22 +1,20 @@
-"""Builds a model twice: a dry run finds errors and lists the matrices, which are then packed for the real build."""
+"""Builds a model's graph, which finds errors and lists the matrices, and then packs those for a backend."""
 
 import hashlib
-import itertools
 import logging
 import mmap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stoker._kernels import Device, Program
 from stoker.errors import ModelError
+from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.hub.digest import weights_digest
 from stoker.models.weight_cache import Pack, open_pack
-from stoker.runtimes.native.kv import anonymous_memory, prefer_huge_pages
+from stoker.runtimes.native.backend import Backend, Program
+from stoker.runtimes.native.cpu import anonymous_memory, prefer_huge_pages
 from stoker.runtimes.native.weights.packing import PackSpec, pack
 from stoker.runtimes.native.weights.parameters import Parameters
 
@@ -27,44 +25,41 @@ FORMAT_VERSION = 2  # raise this when a layout or a quantizer changes, to rebuil
 Model = TypeVar("Model")
 
 
-@dataclass
 class WeightPlan(Generic[Model]):
-    checkpoint: Checkpoint
-    device: Device
-    graph: Callable[[Parameters, Program], Model]
-    weights: str | None
-    norm_offset: float = 0
-
-    def __post_init__(self) -> None:
-        # The dry run's model has the right shapes but uninitialized weights, so it must not be run.
-        self.dry_run, self._specs = self._build_with(lambda spec: np.empty(spec.size, np.uint8))
-        self.weight_bytes = sum(spec.size for spec in self._specs)
-        sources = [file.resolve() for file in dict.fromkeys(spec.tensor.file for spec in self._specs)]
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        build: Callable[[Parameters, Graph], Model],
+        weights: str | None,
+        norm_offset: float = 0,
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.backend = backend
         self._source_digest = self._digest_source()
+        self.graph = Graph()
+        params = Parameters(checkpoint, weights or "q8", norm_offset)
+        try:
+            self.model = build(params, self.graph)
+        except ValueError as error:
+            raise ModelError(f"{checkpoint.config_file}: unsupported model configuration: {error}") from None
+        params.check_all_used()
+        self.weight_bytes = params.packed_bytes
+        self._specs = list(params.offsets)
+        sources = [file.resolve() for file in dict.fromkeys(spec.tensor.file for spec in self._specs)]
         version = _digest(FORMAT_VERSION, self._source_digest, list(map(_describe, self._specs)))
         self.weights_digest = (_digest(sources, [spec.format for spec in self._specs]), version)
         self._pack: Pack | None = None
 
-    def build(self) -> Model:
-        ends = list(itertools.accumulate(spec.size for spec in self._specs))
-        matrices = np.split(np.frombuffer(self._map_pack(), np.uint8), ends[:-1])
-        model, _ = self._build_with(dict(zip(self._specs, matrices, strict=True)).__getitem__)
-        self._check_source()  # norms and biases are read from it, even if the pack is cached
-        return model
+    def compile(self) -> Program:
+        weights = np.frombuffer(self._map_pack(), np.uint8)
+        self._check_source()  # norms and biases were read from it, even if the pack is cached
+        return self.backend.compile(self.graph, weights)
 
     @property
     def check_pack(self) -> Callable[[], None]:
-        """A function that raises if the weights were overwritten. Get it after `build`, and call it after each run."""
+        """A function that raises if the weights were overwritten. Get it after `compile`; call it after each run."""
         return self._pack.check_unchanged if self._pack else lambda: None
-
-    def _build_with(self, packed: Callable[[PackSpec], NDArray[np.uint8]]) -> tuple[Model, list[PackSpec]]:
-        params = Parameters(self.checkpoint, self.weights or "q8", self.norm_offset, packed)
-        try:
-            model = self.graph(params, Program(self.device))
-        except ValueError as error:
-            raise ModelError(f"{self.checkpoint.config_file}: unsupported model configuration: {error}") from None
-        params.check_all_used()
-        return model, list(params.specs)
 
     def _map_pack(self) -> mmap.mmap:
         try:
@@ -79,7 +74,7 @@ class WeightPlan(Generic[Model]):
 
     def _pieces(self) -> Iterator[memoryview]:
         for spec in self._specs:
-            for piece in pack(spec, self.device):
+            for piece in pack(spec, self.backend):
                 yield piece.data
         self._check_source()  # or other weights would be cached under this version
 

@@ -1,0 +1,178 @@
+// Translates the operations of a Python `Graph` into the kernels' arguments.
+#include <algorithm>
+
+#include "bindings.h"
+
+namespace stoker {
+namespace {
+
+#define X(name) \
+    Opcode opcode_of(const name&) { return Opcode::name; }
+STOKER_OPERATIONS(X)
+#undef X
+
+template <class T> T field(nb::handle object, const char* name) { return nb::cast<T>(object.attr(name)); }
+
+Activation activation_of(nb::handle op) {
+    constexpr const char* kNames[] = {"identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu"};
+    auto found = std::ranges::find(kNames, field<std::string>(op, "activation"));
+    require(found != std::end(kNames), "unknown activation");
+    return Activation(found - kNames);
+}
+
+KvCache cache_of(nb::handle op) {
+    nb::object cache = op.attr("cache");
+    auto integer = [&](const char* name) { return field<int>(cache, name); };
+    return {integer("heads"),       integer("head_size"),           integer("bits"), integer("window"),
+            integer("ring_blocks"), field<size_t>(cache, "offset"), field<size_t>(cache, "head_bytes")};
+}
+
+RowLog log_of(nb::handle op) { return {field<int>(op.attr("log"), "width"), field<size_t>(op.attr("log"), "offset")}; }
+
+struct Compiler {
+    Program& program;
+    Array<const uint8_t, 1> weights;
+
+    template <class T> const T& keep(T value) {
+        auto kept = std::make_shared<T>(std::move(value));
+        program.constants.push_back(kept);
+        return *kept;
+    }
+
+    template <class T> List<T> list(std::vector<T> items) {
+        const auto& kept = keep(std::move(items));
+        return {kept.data(), int(kept.size())};
+    }
+
+    template <class Op> void add(Op op) { program.sections.back().operations.push_back({opcode_of(op), &keep(op)}); }
+
+    const Rows& buffer(nb::handle index) {
+        static const Rows absent{};
+        return index.is_none() ? absent : program.buffers.at(nb::cast<size_t>(index)).rows;
+    }
+
+    // Copies an array, and pads each of its rows.
+    const float* constant(nb::handle array) {
+        if (array.is_none()) return nullptr;
+        auto given = nb::cast<nb::ndarray<const float, nb::c_contig, nb::device::cpu>>(array);
+        size_t width = given.shape(given.ndim() - 1);
+        std::vector<float> copy(given.size() / width * padded(int(width)));
+        for (size_t row = 0; row < given.size() / width; ++row) {
+            std::copy_n(given.data() + row * width, width, copy.data() + row * padded(int(width)));
+        }
+        return keep(std::move(copy)).data();
+    }
+
+    Matrix matrix(nb::handle given) {
+        Format format = format_named(field<std::string>(given, "format"));
+        int rows = field<int>(given, "rows"), columns = field<int>(given, "columns");
+        size_t offset = field<size_t>(given, "offset");
+        require(offset <= weights.size() && packed_size(format, rows, columns) <= weights.size() - offset,
+                "a matrix of that shape does not fit in the packed weights");
+        return {weights.data() + offset, format, rows, columns, constant(given.attr("bias"))};
+    }
+
+    void translate(nb::handle op);
+};
+
+void Compiler::translate(nb::handle op) {
+    auto rows = [&](const char* name) -> const Rows& { return buffer(op.attr(name)); };
+    auto floats = [&](const char* name) { return constant(op.attr(name)); };
+    auto ints = [&](const char* name) { return list(field<std::vector<int>>(op, name)); };
+    auto integer = [&](const char* name) { return field<int>(op, name); };
+    auto real = [&](const char* name) { return field<float>(op, name); };
+    auto length = [&](const char* name) { return int(nb::len(nb::object(op.attr(name)))); };
+    auto product = [&](const char* name, const char* output) { return Product{matrix(op.attr(name)), rows(output)}; };
+    Program::Section& section = program.sections.back();
+    std::string kind = field<std::string>(op.type(), "__name__");
+
+    if (kind == "Embed") {
+        Matrix table = matrix(op.attr("table"));
+        section.vocab_size = std::min(section.vocab_size, size_t(table.rows));
+        add(Embed{table, rows("output")});
+    } else if (kind == "Zeros") {
+        add(Zeros{rows("output")});
+    } else if (kind == "InputEmbeds") {
+        section.input_embeds_width = program.buffers.at(integer("x")).width;
+        add(InputEmbeds{rows("x")});
+    } else if (kind == "GatherRows") {
+        add(GatherRows{rows("x"), rows("output")});
+    } else if (kind == "Concat") {
+        std::vector<ColumnRange> parts;
+        for (nb::handle part : op.attr("parts")) {
+            parts.push_back({buffer(part[0]), nb::cast<int>(part[1]), nb::cast<int>(part[2])});
+        }
+        add(Concat{list(std::move(parts)), rows("output")});
+    } else if (kind == "RmsNorm") {
+        add(RmsNorm{rows("x"), floats("weight"), length("weight"), real("epsilon"), rows("output")});
+    } else if (kind == "LayerNorm") {
+        add(LayerNorm{rows("x"), floats("weight"), floats("bias"), real("epsilon"), rows("output")});
+    } else if (kind == "Pointwise") {
+        add(Pointwise{rows("x"), real("pre_scale"), activation_of(op), real("post_scale"), rows("times"), rows("plus"),
+                      rows("output")});
+    } else if (kind == "Linear") {
+        std::vector<Product> products;
+        for (int i = 0; i < length("matrices"); ++i) {
+            products.push_back({matrix(op.attr("matrices")[i]), buffer(op.attr("outputs")[i])});
+        }
+        add(Matmul{rows("x"), list(std::move(products)), Epilogue::Store, activation_of(op)});
+    } else if (kind == "GatedLinear") {
+        auto products = list<Product>({product("gate", "output"), product("up", "output")});
+        add(Matmul{rows("x"), products, Epilogue::Gate, activation_of(op)});
+    } else if (kind == "AddLinear") {
+        add(Matmul{rows("x"), list<Product>({product("matrix", "residual")}), Epilogue::Add, Activation::Identity});
+    } else if (kind == "Route") {
+        add(Route{rows("scores"), floats("scales"), field<bool>(op, "normalize"), rows("chosen"), rows("weights")});
+    } else if (kind == "Experts") {
+        std::vector<Expert> experts;
+        for (nb::handle one : op.attr("experts")) experts.push_back({matrix(one[0]), matrix(one[1]), matrix(one[2])});
+        add(Experts{rows("x"), rows("chosen"), rows("weights"), list(experts), activation_of(op), rows("output")});
+    } else if (kind == "RopeTable") {
+        List<int> axes = ints("axes");
+        section.position_axes = std::max(section.position_axes, std::ranges::max(axes) + 1);
+        add(RopeTable{floats("frequencies"), axes, real("magnitude"), rows("output")});
+    } else if (kind == "Rope") {
+        add(Rope{rows("x"), rows("table"), integer("head_size")});
+    } else if (kind == "StoreKV") {
+        add(StoreKv{rows("keys"), rows("values"), cache_of(op)});
+    } else if (kind == "Attention") {
+        add(Attention{rows("queries"), cache_of(op), real("scale"), integer("first_position"), rows("output")});
+    } else if (kind == "Convolution") {
+        add(Convolution{rows("x"), floats("taps"), floats("bias"), length("taps"), activation_of(op), log_of(op),
+                        rows("output")});
+    } else if (kind == "DeltaRule") {
+        nb::object state = op.attr("state");
+        add(DeltaRule{rows("qkv"), rows("decays"), rows("beta"), field<int>(state, "key_heads"),
+                      field<int>(state, "key_size"), field<int>(state, "value_size"), ints("key_head_of"),
+                      floats("decay_rates"), floats("decay_biases"), field<size_t>(state, "offset"), log_of(state),
+                      rows("output")});
+    } else if (kind == "PreviousRows") {
+        add(PreviousRows{rows("x"), log_of(op), rows("output")});
+    } else if (kind == "LogRows") {
+        add(LogRows{rows("x"), log_of(op)});
+    } else {
+        throw std::invalid_argument("the CPU backend has no operation " + kind);
+    }
+}
+
+}  // namespace
+
+void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights,
+             const std::vector<size_t>& allocations) {
+    program.block_bytes = field<size_t>(graph, "block_bytes");
+    program.slot_bytes = field<size_t>(graph, "slot_bytes");
+    for (nb::handle buffer : graph.attr("buffers")) {
+        size_t allocation = allocations.at(program.buffers.size());
+        program.allocations.resize(std::max(program.allocations.size(), allocation + 1));
+        program.buffers.push_back({field<int>(buffer, "width"), field<bool>(buffer, "gathered"),
+                                   field<size_t>(buffer, "section"), allocation});
+    }
+    Compiler compiler{program, weights};
+    compiler.keep(weights);
+    for (nb::handle operations : graph.attr("sections")) {
+        program.sections.emplace_back();
+        for (nb::handle operation : operations) compiler.translate(operation);
+    }
+}
+
+}  // namespace stoker

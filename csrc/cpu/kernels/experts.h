@@ -1,0 +1,133 @@
+// The mixture of experts: routing each token to its top-k experts, and running each expert on all of its tokens at once.
+#pragma once
+
+#include "matmul.h"
+
+namespace stoker {
+namespace {
+
+// Keeps the highest scores, in order of index. A tie goes to the lower index, and NaN still gives valid indices.
+inline void choose_top(const float* scores, int count, int top_k, float* chosen, float* kept) {
+    int lowest = 0;  // the last of the lowest kept scores
+    for (int expert = 0; expert < count; ++expert) {
+        int place = scalar_min(expert, top_k - 1);
+        if (expert >= top_k) {
+            if (!(scores[expert] > kept[lowest])) continue;
+            for (int i = lowest; i < place; ++i) chosen[i] = chosen[i + 1], kept[i] = kept[i + 1];
+        }
+        chosen[place] = float(expert);
+        kept[place] = scores[expert];
+        lowest = 0;
+        for (int i = 1; i <= place; ++i) lowest = kept[i] <= kept[lowest] ? i : lowest;
+    }
+}
+
+inline void run(const Step& step, const Route& op) {
+    int top_k = op.chosen.width;
+    for_rows(step, op.scores.count, [&](int row) {
+        float* chosen = row_at(op.chosen, row);
+        float* weights = row_at(op.weights, row);
+        choose_top(row_at(op.scores, row), op.scores.width, top_k, chosen, weights);
+        float largest = weights[0];
+        for (int i = 1; i < top_k; ++i) largest = scalar_max(largest, weights[i]);
+        const Rows& covered = op.normalize ? op.weights : op.scores;
+        float total = sum_terms(0, covered.width, [&](Floats sums, int i) {
+            return sums + zero_padding(exp(load(row_at(covered, row) + i) - largest), covered.width - i);
+        });
+        for (int i = 0; i < top_k; ++i) {
+            weights[i] = exp(splat(weights[i] - largest))[0] / total * op.scales[int(chosen[i])];
+        }
+    });
+}
+
+// Consecutive rows that go to one expert, and that form one panel of the matmul.
+struct ExpertGroup {
+    const Expert* expert;
+    int first_row, count;
+};
+
+// Each of a token's experts gets a copy of its row. The copies are sorted by expert, and an expert's start on a tile.
+struct SortedRows {
+    List<ExpertGroup> groups;
+    const int* row_of;  // [token][chosen expert]
+    int count;          // with padding
+};
+
+inline SortedRows sort_by_expert(ThreadPool& threads, const Experts& op) {
+    constexpr int kGroupRows = kMaxPanelTiles * kTileTokens;
+    int top_k = op.chosen.width;
+    int copies = op.x.count * top_k;
+    int max_groups = op.experts.count + copies / kGroupRows;
+    size_t bytes = max_groups * sizeof(ExpertGroup) + size_t(op.experts.count + copies) * sizeof(int);
+    auto* groups = static_cast<ExpertGroup*>(threads.scratch(bytes, 1));
+    int* next = reinterpret_cast<int*>(groups + max_groups);  // first each expert's count, and then its next free row
+    int* row_of = next + op.experts.count;
+    auto expert_of = [&](int copy) { return int(row_at(op.chosen, copy / top_k)[copy % top_k]); };
+
+    __builtin_memset(next, 0, op.experts.count * sizeof(int));
+    for (int copy = 0; copy < copies; ++copy) ++next[expert_of(copy)];
+    int rows = 0, group_count = 0;
+    for (int expert = 0; expert < op.experts.count; ++expert) {
+        int count = next[expert];
+        next[expert] = rows;
+        for (int done = 0; done < count; done += kGroupRows) {
+            groups[group_count++] = {&op.experts[expert], rows + done, scalar_min(count - done, kGroupRows)};
+        }
+        rows += divide_up(count, kTileTokens) * kTileTokens;
+    }
+    for (int copy = 0; copy < copies; ++copy) row_of[copy] = next[expert_of(copy)]++;
+    return {{groups, group_count}, row_of, rows};
+}
+
+// Multiplies each group by its expert's gate and up matrices, or with Epilogue::Store, by its down matrix.
+inline void multiply_groups(ThreadPool& threads, List<ExpertGroup> groups, const Rows& input, Epilogue epilogue,
+                            Activation activation, const Rows& output) {
+    auto first = [&](const ExpertGroup& g) { return epilogue == Epilogue::Gate ? g.expert->gate : g.expert->down; };
+    auto second = [&](const ExpertGroup& g) { return epilogue == Epilogue::Gate ? g.expert->up : g.expert->down; };
+    bool quantized = false;
+    for (const ExpertGroup& group : groups) quantized |= is_quantized(first(group)) || is_quantized(second(group));
+    auto end_of = [&](int row) {
+        const ExpertGroup* group = groups.data;
+        while (row >= group->first_row + group->count) ++group;
+        return group->first_row + group->count;
+    };
+    QuantizedInput int8_input = quantized ? quantize(threads, input, end_of) : QuantizedInput{};
+    int strips = divide_up(output.width, kStripRows);
+    threads.run(groups.count * strips, [&](int task) {
+        const ExpertGroup& group = groups[task / strips];
+        Product products[] = {{first(group), output}, {second(group), output}};
+        TokenPanel panel{input, int8_input, group.first_row / kTileTokens, group.count};
+        run_strip(products, task % strips, panel, epilogue, activation);
+    });
+}
+
+inline void run(const Step& step, const Experts& op) {
+    if (op.x.count == 0) return;
+    int top_k = op.chosen.width;
+    SortedRows sorted = sort_by_expert(step.threads, op);
+    auto scratch_rows = [&](int width, int area) {
+        int stride = padded(width) + kStripRows;
+        void* data = step.threads.scratch(size_t(sorted.count) * stride * sizeof(float), area);
+        return Rows{static_cast<float*>(data), sorted.count, width, stride};
+    };
+    Rows hidden = scratch_rows(op.x.width, 2);  // the experts' inputs, and later their outputs
+    Rows inner = scratch_rows(op.experts[0].gate.rows, 3);
+    auto copy_of = [&](int token, int i) { return row_at(hidden, sorted.row_of[token * top_k + i]); };
+
+    step.threads.run(op.x.count, [&](int token) {
+        for (int i = 0; i < top_k; ++i) copy_floats(copy_of(token, i), row_at(op.x, token), op.x.width);
+    });
+    multiply_groups(step.threads, sorted.groups, hidden, Epilogue::Gate, op.activation, inner);
+    multiply_groups(step.threads, sorted.groups, inner, Epilogue::Store, Activation::Identity, hidden);
+    step.threads.run(op.x.count, [&](int token) {
+        const float* weights = row_at(op.weights, token);
+        for (int column = 0; column < op.output.width; column += kLanes) {
+            Floats sum{};
+            for (int i = 0; i < top_k; ++i) sum = fma(splat(weights[i]), load(copy_of(token, i) + column), sum);
+            write(row_at(op.output, token) + column, zero_padding(sum, op.output.width - column));
+        }
+    });
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,149 @@
+// The parts of recurrent layers: the causal convolution and the gated delta rule.
+//
+// The delta rule runs token by token, so its result does not depend on how a prefill is chunked. Draft tokens run on a
+// temporary copy of the state, and the next step replays the accepted ones from the log.
+#pragma once
+
+#include "rowwise.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kConvolutionColumns = 512;  // per task
+constexpr int kStateColumns = 32;
+
+inline void convolve(const Convolution& op, const Span& span, int first, int columns) {
+    // A log's rows have no padding, so the inputs from before this step are copied to rows that do.
+    alignas(64) float earlier[kMaxConvTaps - 1][kConvolutionColumns] = {};
+    for (int back = 1; back < op.tap_count; ++back) {
+        copy_floats(earlier[back - 1], logged_row(span, op.log, span.position - back) + first, columns);
+    }
+    auto input = [&](int i) { return i < 0 ? earlier[-i - 1] : row_at(op.x, span.first_row + i) + first; };
+    for (int index = 0; index < span.count; ++index) {
+        const float* inputs[kMaxConvTaps];
+        for (int tap = 0; tap < op.tap_count; ++tap) inputs[tap] = input(index + 1 - op.tap_count + tap);
+        float* output = row_at(op.output, span.first_row + index) + first;
+        for (int i = 0; i < columns; i += kLanes) {
+            Floats sum = op.bias ? load(op.bias + first + i) : Floats{};
+            for (int tap = 0; tap < op.tap_count; ++tap) {
+                sum = fma(load(inputs[tap] + i), load(op.taps + size_t(tap) * padded(op.x.width) + first + i), sum);
+            }
+            write(output + i, zero_padding(activate(sum, op.activation), columns - i));
+        }
+    }
+    for (int i = scalar_max(0, span.count - kLoggedTokens); i < span.count; ++i) {
+        copy_floats(logged_row(span, op.log, span.position + i) + first, input(i), columns);
+    }
+}
+
+inline void run(const Step& step, const Convolution& op) {
+    int parts = divide_up(op.x.width, kConvolutionColumns);
+    step.threads.run(step.spans.count * parts, [&](int task) {
+        int first = task % parts * kConvolutionColumns;
+        convolve(op, step.spans[task / parts], first, scalar_min(kConvolutionColumns, op.x.width - first));
+    });
+}
+
+// The inputs of the delta rule, prepared in scratch memory. A token's row has its normalized queries, and then what a
+// row of the log has: the normalized keys, the values, the decays and the betas. The last two are padded to 16.
+struct DeltaInputs {
+    const DeltaRule& op;
+    float* scratch;
+
+    INLINE int key_width() const { return op.key_heads * op.key_size; }
+    INLINE int decays_at() const { return key_width() + op.output.width; }
+    INLINE int betas_at() const { return (decays_at() + op.log.width) / 2; }
+    INLINE float* queries(int row) const { return scratch + size_t(row) * (key_width() + op.log.width); }
+    INLINE float* to_log(int row) const { return queries(row) + key_width(); }
+};
+
+// Returns log(1 + e^x).
+INLINE Floats softplus(Floats x) {
+    Floats small = exp(-abs(x));
+    Floats sum = 1.f + small;
+    return max(x, Floats{}) + (log(sum) + (small - (sum - 1.f)) / sum);  // The last term makes up for rounding `sum`.
+}
+
+inline void prepare_row(const DeltaInputs& inputs, int row) {
+    const DeltaRule& op = inputs.op;
+    const float* from = row_at(op.qkv, row);
+    float* to = inputs.queries(row);
+    for (int head = 0; head < 2 * op.key_heads; ++head, from += op.key_size, to += op.key_size) {
+        float length = head < op.key_heads ? 1 / __builtin_sqrtf(float(op.key_size)) : 1;
+        float factor = length / __builtin_sqrtf(sum_of_squares(from, op.key_size) + 1e-6f);
+        for (int i = 0; i < op.key_size; i += kLanes) write(to + i, load(from + i) * factor);
+    }
+    copy_floats(to, from, op.output.width);
+    for (int i = 0; i < inputs.betas_at() - inputs.decays_at(); i += kLanes) {
+        Floats rate = load(op.decay_rates + i) * softplus(load(row_at(op.decays, row) + i) + load(op.decay_biases + i));
+        // The lower bound keeps the state from decaying straight into denormals, which are slow.
+        write(inputs.to_log(row) + inputs.decays_at() + i, exp(max(splat(-40.f), rate)));
+        write(inputs.to_log(row) + inputs.betas_at() + i, activate(load(row_at(op.beta, row) + i), Activation::Sigmoid));
+    }
+}
+
+// Runs the delta rule for kStateColumns columns of one value head's state S. For each token:
+//   delta = beta * (value - decay * key S);  S = decay * S + outer(key, delta);  output = query S
+// The slot holds each head's state as [group of kStateColumns columns][key dimension][column].
+inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head, int column) {
+    constexpr int kVectors = kStateColumns / kLanes;
+    const DeltaRule& op = inputs.op;
+    int key_size = op.key_size;
+    int key_at = op.key_head_of[head] * key_size;
+    int output_at = head * op.value_size + column;
+    alignas(64) float draft_state[kMaxHeadSize * kStateColumns];
+    float* state = reinterpret_cast<float*>(span.slot + op.state_offset) + size_t(output_at) * key_size;
+
+    for (int position = span.committed_len; position < span.position + span.count; ++position) {
+        bool replayed = position < span.position;  // Such a token has no query and no output.
+        int row = span.first_row + position - span.position;
+        const float* token = replayed ? logged_row(span, op.log, position) : inputs.to_log(row);
+        const float* key = token + key_at;
+        const float* query = replayed ? key : inputs.queries(row) + key_at;
+        float decay = token[inputs.decays_at() + head], beta = token[inputs.betas_at() + head];
+        const float* old = state;
+        if (position == span.commit_to) state = draft_state;  // From here on, the slot's state stays as it is.
+
+        Floats delta[kVectors] = {};
+        Floats output[kVectors] = {};
+        for (int i = 0; i < key_size; ++i) {
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+                delta[v] = fma(load(old + i * kStateColumns + v * kLanes), splat(key[i]), delta[v]);
+            }
+        }
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+            delta[v] = (load(token + inputs.key_width() + output_at + v * kLanes) - delta[v] * decay) * beta;
+        }
+        for (int i = 0; i < key_size; ++i) {
+            Floats key_i = splat(key[i]);
+            Floats query_i = splat(query[i]);
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+                Floats updated = fma(delta[v], key_i, load(old + i * kStateColumns + v * kLanes) * decay);
+                write(state + i * kStateColumns + v * kLanes, updated);
+                output[v] = fma(updated, query_i, output[v]);
+            }
+        }
+        if (replayed) continue;
+        UNROLL for (int v = 0; v < kVectors; ++v) write(row_at(op.output, row) + output_at + v * kLanes, output[v]);
+    }
+}
+
+inline void run(const Step& step, const DeltaRule& op) {
+    size_t bytes = size_t(op.qkv.count) * (op.key_heads * op.key_size + op.log.width) * sizeof(float);
+    DeltaInputs inputs{op, static_cast<float*>(step.threads.scratch(bytes))};
+    for_rows(step, op.qkv.count, [&](int row) { prepare_row(inputs, row); });
+    int heads = op.key_head_of.count;
+    step.threads.run(step.spans.count * heads, [&](int task) {
+        for (int column = 0; column < op.value_size; column += kStateColumns) {
+            run_recurrence(inputs, step.spans[task / heads], task % heads, column);
+        }
+    });
+    for (const Span& span : step.spans) {
+        for (int i = scalar_max(0, span.commit_to - span.position); i < span.count; ++i) {
+            copy_floats(logged_row(span, op.log, span.position + i), inputs.to_log(span.first_row + i), op.log.width);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,273 @@
+// The arguments of the CPU kernels: a step, and one struct for each kind of operation.
+//
+// src/stoker/graph/operations.py says what the operations do, and docs/numerics.md how they round. The kernels do not
+// check their arguments: the graph has checked the shapes, and Program checks each step.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "thread_pool.h"
+
+namespace stoker {
+
+constexpr int kStripRows = 32;  // see Matrix
+constexpr int kKvBlockTokens = 32;
+constexpr int kMaxHeadSize = 512;
+constexpr int kMaxDraftTokens = 16;
+constexpr int kMaxConvTaps = 4;
+// A log holds this many recent positions, so that a convolution can go on after any of the draft tokens.
+constexpr int kLoggedTokens = kMaxDraftTokens + kMaxConvTaps;
+// The most tokens that a sequence with a slot can have in one step. A sliding window's ring has this much spare room.
+constexpr int kMaxWindowedSpan = 256;
+
+// GGUF's weight formats, each as X(name, values per quantization block, bytes per quantization block).
+#define STOKER_FORMATS(X)                                                                                   \
+    X(F32, 1, 4) X(F16, 1, 2) X(BF16, 1, 2) X(Q8_0, 32, 34) X(Q4_0, 32, 18) X(Q4_1, 32, 20) X(Q5_0, 32, 22) \
+    X(Q5_1, 32, 24) X(IQ4_NL, 32, 18) X(IQ4_XS, 256, 136) X(Q4_K, 256, 144) X(Q5_K, 256, 176) X(Q6_K, 256, 210)
+
+#define X(name, values, bytes) name,
+enum class Format { STOKER_FORMATS(X) };
+#undef X
+
+struct FormatInfo {
+    const char* name;
+    int values, bytes;  // per quantization block
+};
+#define X(name, values, bytes) {#name, values, bytes},
+constexpr FormatInfo kFormats[] = {STOKER_FORMATS(X)};
+#undef X
+
+// A weight matrix, packed in "strips" of kStripRows rows. The last strip is padded with zeros.
+//
+// A strip holds the first quantization block of all its rows, then the second, and so on. Those blocks are interleaved
+// field by field, so that one vector load gives the same field of neighbouring rows.
+struct Matrix {
+    const uint8_t* data;
+    Format format;
+    int rows, columns;
+    const float* bias;  // may be null
+};
+
+// Activations, with one row of floats per token. An operand that is absent has no width.
+//
+// Every row of floats, here or among an operation's constants, is padded with zeros to a multiple of kStripRows.
+struct Rows {
+    float* data;
+    int count, width, stride;
+};
+
+static constexpr int padded(int width) { return (width + kStripRows - 1) / kStripRows * kStripRows; }
+
+enum class Activation { Identity, Silu, Gelu, Sigmoid, Tanh, ErfGelu, Relu };
+
+// The tokens that one sequence has in a step.
+struct Span {
+    int first_row, count;
+    int position;  // of the first token
+    const int32_t* block_table;
+    uint8_t* slot;
+    // The recurrent states in the slot cover `committed_len` tokens before the step, and `commit_to` tokens after it.
+    int committed_len, commit_to;
+    // For each token, the position of the last key that it attends to. The positions never decrease, and they stay
+    // within the span. Null means causal attention.
+    const int32_t* last_key_pos;
+};
+
+// Embeddings that the caller supplies, such as an image's, for consecutive tokens of one sequence.
+struct GivenRows {
+    int first_row, count, width;
+    const float* data;
+    bool bidirectional;  // whether these tokens attend to each other in both directions
+};
+
+// A view of an array. Kernels cannot use std::span, for the reason that vec/vec.h gives.
+template <class T> struct List {
+    const T* data;
+    int count;
+
+    __attribute__((always_inline)) const T* begin() const { return data; }
+    __attribute__((always_inline)) const T* end() const { return data + count; }
+    __attribute__((always_inline)) const T& operator[](int i) const { return data[i]; }
+};
+
+struct Step {
+    ThreadPool& threads;
+    const int32_t *tokens, *selected;
+    List<Span> spans;
+    List<GivenRows> input_embeds;
+    const int32_t* positions;  // [token][axis], or null
+    int position_axes;
+    uint8_t* pool;
+    size_t block_bytes;  // of the pool, for all layers together
+};
+
+struct KvCache {
+    int heads, head_size, bits;
+    int window, ring_blocks;  // Both are 0 for full attention.
+    size_t offset, head_bytes;
+};
+
+struct RowLog {
+    int width;
+    size_t offset;
+};
+
+struct Embed {
+    Matrix table;
+    const Rows& output;
+};
+
+struct Zeros {
+    const Rows& output;
+};
+
+struct InputEmbeds {
+    const Rows& x;
+};
+
+struct GatherRows {
+    const Rows &x, &output;
+};
+
+struct ColumnRange {
+    const Rows& x;
+    int first, count;
+};
+
+struct Concat {
+    List<ColumnRange> parts;
+    const Rows& output;
+};
+
+struct RmsNorm {
+    const Rows& x;
+    const float* weight;
+    int group_size;
+    float epsilon;
+    const Rows& output;
+};
+
+struct LayerNorm {
+    const Rows& x;
+    const float *weight, *bias;
+    float epsilon;
+    const Rows& output;
+};
+
+struct Pointwise {
+    const Rows& x;
+    float pre_scale;
+    Activation activation;
+    float post_scale;
+    const Rows &times, &plus, &output;
+};
+
+// How a product is written to its output.
+enum class Epilogue {
+    Store,  // output = activation(product)
+    Add,    // output += product
+    Gate,   // output = activation(first product) * second product, for two products with the same output
+};
+
+struct Product {
+    Matrix matrix;
+    const Rows& output;
+};
+
+// The graph's Linear, GatedLinear and AddLinear.
+struct Matmul {
+    const Rows& x;
+    List<Product> products;
+    Epilogue epilogue;
+    Activation activation;
+};
+
+struct Route {
+    const Rows& scores;
+    const float* scales;
+    bool normalize;
+    const Rows &chosen, &weights;
+};
+
+struct Expert {
+    Matrix gate, up, down;
+};
+
+struct Experts {
+    const Rows &x, &chosen, &weights;
+    List<Expert> experts;
+    Activation activation;
+    const Rows& output;
+};
+
+struct RopeTable {
+    const float* frequencies;
+    List<int> axes;
+    float magnitude;
+    const Rows& output;
+};
+
+struct Rope {
+    const Rows &x, &table;
+    int head_size;
+};
+
+struct StoreKv {
+    const Rows &keys, &values;
+    KvCache cache;
+};
+
+struct Attention {
+    const Rows& queries;
+    KvCache cache;
+    float scale;
+    int first_position;
+    const Rows& output;
+};
+
+struct Convolution {
+    const Rows& x;
+    const float *taps, *bias;  // The bias may be null.
+    int tap_count;
+    Activation activation;
+    RowLog log;
+    const Rows& output;
+};
+
+struct DeltaRule {
+    const Rows &qkv, &decays, &beta;
+    int key_heads, key_size, value_size;
+    List<int> key_head_of;
+    const float *decay_rates, *decay_biases;
+    size_t state_offset;
+    RowLog log;
+    const Rows& output;
+};
+
+struct PreviousRows {
+    const Rows& x;
+    RowLog log;
+    const Rows& output;
+};
+
+struct LogRows {
+    const Rows& x;
+    RowLog log;
+};
+
+#define STOKER_OPERATIONS(X)                                                                                    \
+    X(Embed) X(Zeros) X(InputEmbeds) X(GatherRows) X(Concat) X(RmsNorm) X(LayerNorm) X(Pointwise) X(Matmul)     \
+    X(Route) X(Experts) X(RopeTable) X(Rope) X(StoreKv) X(Attention) X(Convolution) X(DeltaRule) X(PreviousRows) \
+    X(LogRows)
+
+#define X(name) name,
+enum class Opcode { STOKER_OPERATIONS(X) };
+#undef X
+
+struct Operation {
+    Opcode code;
+    const void* arguments;  // the struct of that name
+};
+
+}  // namespace stoker

@@ -1,0 +1,64 @@
+// A graph that is compiled for the CPU: its buffers, and the operations of each section.
+//
+// It checks the indices of each step, so that no input can make a kernel read or write out of bounds. A failed check
+// throws std::invalid_argument.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "aligned.h"
+#include "kernels.h"
+
+namespace stoker {
+
+// One sequence of a step, before it is checked. Span documents the fields.
+struct Sequence {
+    int count, position;
+    std::span<const int32_t> block_table;
+    std::span<uint8_t> slot;
+    int committed_len, commit_to;
+};
+
+// A step before it is checked. src/stoker/runtimes/native/backend.py documents the fields.
+struct StepInput {
+    std::span<const int32_t> tokens, selected;
+    std::vector<Sequence> sequences;
+    std::vector<GivenRows> input_embeds;
+    std::span<const int32_t> positions;
+    uint8_t* pool;
+    size_t pool_blocks, block_bytes;
+};
+
+struct Program {
+    struct Buffer {
+        int width;
+        bool gathered;  // whether it has a row for each selected row, instead of for each token
+        size_t section;
+        size_t allocation;
+        Rows rows{};
+    };
+
+    struct Section {
+        std::vector<Operation> operations;
+        // These say what the operations need of a step.
+        size_t vocab_size = INT32_MAX;
+        int input_embeds_width = 0;
+        int position_axes = 0;
+    };
+
+    Program(const Kernels& kernels, ThreadPool& threads) : kernels(kernels), threads(threads) {}
+    Program(const Program&) = delete;
+
+    void run(size_t section, const StepInput& input);
+
+    const Kernels& kernels;
+    ThreadPool& threads;
+    size_t block_bytes = 0, slot_bytes = 0;
+    std::vector<Buffer> buffers;  // Operations refer to these, so they must not move.
+    std::vector<Section> sections;
+    std::vector<AlignedMemory> allocations;
+    std::vector<std::shared_ptr<void>> constants;  // This owns all else that the operations point to.
+};
+
+}  // namespace stoker

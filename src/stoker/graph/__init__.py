@@ -1,0 +1,1 @@
+"""A model's compute graph, as data that any backend can compile."""

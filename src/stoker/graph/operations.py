@@ -1,0 +1,265 @@
+"""The operations of a graph. `docs/numerics.md` defines each one's rounding and order of sums."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker._kernels import BLOCK_TOKENS
+
+Floats: TypeAlias = NDArray[np.float32]
+Buffer: TypeAlias = int  # an index into `Graph.buffers`; a buffer has one row of floats for each token
+# "gelu" is the tanh approximation.
+Activation: TypeAlias = Literal["identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu"]
+
+
+class Matrix(NamedTuple):
+    format: str
+    rows: int
+    columns: int
+    offset: int  # in bytes, within the packed weights
+    bias: Floats | None = None
+
+
+class Expert(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+class KVCache(NamedTuple):
+    """One layer's keys and values. With a sliding window they are a ring of blocks in the slot, not in the pool."""
+
+    heads: int
+    head_size: int
+    bits: int
+    window: int = 0
+    ring_blocks: int = 0
+    offset: int = 0  # in bytes, within the slot or within a block of the pool
+
+    @property
+    def head_bytes(self) -> int:
+        """The size of one head in one block."""
+        if self.bits == 16:
+            return 2 * BLOCK_TOKENS * 2 * self.head_size
+        # Each key and each value has a float32 scale, and the first key is also kept in fp16.
+        return 2 * BLOCK_TOKENS * (self.head_size + 4) + 2 * self.head_size
+
+
+class RowLog(NamedTuple):
+    """A ring in the slot, with one row for each of the last `LOGGED_TOKENS` positions."""
+
+    width: int
+    offset: int
+
+
+class DeltaState(NamedTuple):
+    """One layer's recurrent state in the slot: a matrix for each value head."""
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    offset: int
+    log: RowLog  # the keys, values, decays and betas of draft tokens, from which a later step replays the accepted ones
+
+
+class Operation:
+    pass
+
+
+@dataclass(frozen=True)
+class Embed(Operation):
+    table: Matrix
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class Zeros(Operation):
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class InputEmbeds(Operation):
+    """Overwrites rows of `x` with the step's input embeddings."""
+
+    x: Buffer
+
+
+@dataclass(frozen=True)
+class GatherRows(Operation):
+    """Keeps only the step's selected rows."""
+
+    x: Buffer
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class Concat(Operation):
+    parts: tuple[tuple[Buffer, int, int], ...]  # each with its first column and its number of columns
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class RmsNorm(Operation):
+    """Normalizes each group of `len(weight)` columns separately."""
+
+    x: Buffer
+    weight: Floats
+    epsilon: float
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class LayerNorm(Operation):
+    x: Buffer
+    weight: Floats
+    bias: Floats
+    epsilon: float
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class Pointwise(Operation):
+    """Computes activation(pre_scale * x) * post_scale * times + plus. An `x` of one column is broadcast."""
+
+    x: Buffer
+    pre_scale: float
+    activation: Activation
+    post_scale: float
+    times: Buffer | None
+    plus: Buffer | None
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class Linear(Operation):
+    """Multiplies `x` by each matrix."""
+
+    x: Buffer
+    matrices: tuple[Matrix, ...]
+    activation: Activation
+    outputs: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class GatedLinear(Operation):
+    """Computes activation(gate(x)) * up(x)."""
+
+    x: Buffer
+    gate: Matrix
+    up: Matrix
+    activation: Activation
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class AddLinear(Operation):
+    """Adds the product to `residual` in place."""
+
+    x: Buffer
+    matrix: Matrix
+    residual: Buffer
+
+
+@dataclass(frozen=True)
+class Route(Operation):
+    """Chooses each token's top-k experts, in order of index, and weights them by softmax(scores) * scales."""
+
+    scores: Buffer
+    scales: Floats
+    normalize: bool  # whether the softmax covers only the chosen experts
+    chosen: Buffer
+    weights: Buffer
+
+
+@dataclass(frozen=True)
+class Experts(Operation):
+    """Sums the weighted outputs of each token's chosen experts, which are gated MLPs."""
+
+    x: Buffer
+    chosen: Buffer
+    weights: Buffer
+    experts: tuple[Expert, ...]
+    activation: Activation
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class RopeTable(Operation):
+    """Gives each token the cosines and then the sines of position * frequency, times `magnitude`."""
+
+    frequencies: Floats
+    axes: tuple[int, ...]  # for each frequency, its column in the step's explicit positions
+    magnitude: float
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class Rope(Operation):
+    """Rotates each head's dimensions i and i + n in place, for each of the table's n angles."""
+
+    x: Buffer
+    table: Buffer
+    head_size: int
+
+
+@dataclass(frozen=True)
+class StoreKV(Operation):
+    keys: Buffer
+    values: Buffer
+    cache: KVCache
+
+
+@dataclass(frozen=True)
+class Attention(Operation):
+    queries: Buffer
+    cache: KVCache
+    scale: float
+    first_position: int  # A key before this position is masked for every query but its own.
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class Convolution(Operation):
+    """Convolves each column over the sequence's latest tokens. It keeps their inputs in `log`."""
+
+    x: Buffer
+    taps: Floats  # [tap][column], oldest tap first
+    bias: Floats | None
+    activation: Activation
+    log: RowLog
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class DeltaRule(Operation):
+    """The gated delta rule. A row of `qkv` holds all query heads, then the key heads, then the value heads.
+
+    A head's state decays by exp(rate * softplus(decay + bias)), and its update is scaled by sigmoid(beta).
+    """
+
+    qkv: Buffer
+    decays: Buffer
+    beta: Buffer
+    state: DeltaState
+    key_head_of: tuple[int, ...]  # for each value head
+    decay_rates: Floats
+    decay_biases: Floats
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class PreviousRows(Operation):
+    """Gives each token the previous token's row: from `x` if that is in this step, otherwise from the log."""
+
+    x: Buffer | None
+    log: RowLog
+    output: Buffer
+
+
+@dataclass(frozen=True)
+class LogRows(Operation):
+    x: Buffer
+    log: RowLog

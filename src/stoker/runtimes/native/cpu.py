@@ -1,0 +1,115 @@
+"""The CPU backend, which runs a graph on the C++ kernels."""
+
+import itertools
+import mmap
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _kernels
+from stoker.graph.graph import BufferInfo, Graph
+from stoker.graph.operations import Buffer, Floats
+from stoker.hardware import chosen_isa, default_threads
+from stoker.runtimes.native.backend import KVStorage, Slot, Step
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
+        self.isa = isa or chosen_isa()
+        self.threads = threads or default_threads()
+        self.device = _kernels.Device(self.isa, self.threads)
+
+    def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> "CpuProgram":
+        return CpuProgram(self.device.compile(graph, weights, _assign_memory(graph.buffers)))
+
+    def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> "CpuKVStorage":
+        return CpuKVStorage(blocks, block_bytes, slot_bytes)
+
+    def quantize(self, rows: Floats, importance: Floats, format: str, packed: NDArray[np.uint8]) -> None:
+        self.device.encode(rows, importance, format, packed)
+
+
+class CpuProgram:
+    def __init__(self, compiled: _kernels.Program) -> None:
+        self._compiled = compiled
+
+    def run(self, step: Step, kv: KVStorage, section: int = 0) -> None:
+        assert isinstance(kv, CpuKVStorage)
+        self._compiled.run(section, kv.memory, *step)
+
+    def read(self, output: Buffer) -> Floats:
+        return self._compiled.read(output)
+
+
+def _assign_memory(buffers: list[BufferInfo]) -> list[int]:
+    """Returns the number of each buffer's allocation, which it takes over from a buffer whose last use has passed.
+
+    The two must have one width, so that the padding of their rows stays zero.
+    """
+    owners: list[BufferInfo] = []  # each allocation's latest buffer
+    by_shape: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
+    allocations = []
+    for buffer in buffers:
+        alike = by_shape[buffer.section, buffer.width, buffer.gathered]
+        index = next((index for index in alike if owners[index].last_use < buffer.first_use), len(owners))
+        if index == len(owners):
+            alike.append(index)
+            owners.append(buffer)
+        owners[index] = buffer
+        allocations.append(index)
+    return allocations
+
+
+class CpuKVStorage:
+    def __init__(self, blocks: int, block_bytes: int, slot_bytes: int) -> None:
+        self.blocks = blocks
+        self.block_bytes = block_bytes
+        self.slot_bytes = slot_bytes
+        self._mapping = anonymous_memory(blocks * block_bytes)
+        self.memory = np.frombuffer(self._mapping, np.uint8).reshape(blocks, block_bytes)
+        self._spare: list[NDArray[np.uint8]] = []  # the last slot freed, because fresh memory is slow to fault in
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.memory[target] = self.memory[source]
+
+    def read_blocks(self, indices: Sequence[int]) -> bytes:
+        return b"".join(self.memory[index].data for index in indices)
+
+    def write_blocks(self, indices: Sequence[int], data: memoryview) -> None:
+        self.memory[list(indices)] = np.frombuffer(data, np.uint8).reshape(len(indices), self.block_bytes)
+
+    def discard_blocks(self, indices: Sequence[int]) -> None:
+        for _, run in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
+            neighbours = [index for _, index in run]
+            start = -(-neighbours[0] * self.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = (neighbours[-1] + 1) * self.block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if end > start:
+                self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+    def new_slot(self, source: Slot = None) -> Slot:
+        slot = self._spare.pop() if self._spare else np.frombuffer(anonymous_memory(self.slot_bytes), np.uint8)
+        slot[:] = 0 if source is None else source
+        return slot
+
+    def free_slot(self, slot: Slot) -> None:
+        self._spare = [slot]
+
+    def read_slot(self, slot: Slot) -> memoryview:
+        return memoryview(slot)
+
+    def write_slot(self, slot: Slot, data: memoryview) -> None:
+        slot[:] = np.frombuffer(data, np.uint8)
+
+
+def anonymous_memory(size: int) -> mmap.mmap:
+    """Returns zeroed memory that becomes resident only when it is written."""
+    return prefer_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> mmap.mmap:
+    with suppress(AttributeError, OSError):  # fewer TLB misses, where the system supports it
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
