@@ -1,68 +1,127 @@
+"""Attention has the reference's bits, and the reference is near exact attention."""
+
 import numpy as np
 import pytest
 
-from tests.kernels.backends import angles, last_key_pos
+from tests.kernels.graphs import SmallGraph, in_chunks, normal
+from tests.kernels.reference.graph import visible_keys
+
+
+def rope_frequencies(pairs, theta=1e4):
+    return (theta ** -np.linspace(0, 1, pairs, endpoint=False)).astype(np.float32)
 
 
 def rotated(x, frequencies):
-    theta = angles(len(x), frequencies).astype(np.float64)[:, None]
+    angles = (np.arange(len(x), dtype=np.float32)[:, None] * frequencies).astype(np.float64)[:, None]
     first, second, rest = np.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
-    cosine, sine = np.cos(theta), np.sin(theta)
+    cosine, sine = np.cos(angles), np.sin(angles)
     return np.concatenate([first * cosine - second * sine, second * cosine + first * sine, rest], axis=-1)
 
 
-def stored(x, bits):
-    """Rounds keys or values as the KV cache does."""
-    if bits == 16:
-        return x.astype(np.float16).astype(np.float64)
-    scales = np.abs(x).max(-1, keepdims=True) / 127
-    return np.rint(x / scales) * scales
-
-
-def reference(q, k, v, frequencies, bits, window=10**6, bidirectional=()):
-    group = q.shape[1] // k.shape[1]
-    k, v = (np.repeat(stored(x, bits), group, axis=1).swapaxes(0, 1) for x in (rotated(k, frequencies), v))
-    scores = rotated(q, frequencies).swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1])
-    unmasked = np.arange(len(q)) <= last_key_pos(len(q), bidirectional)[:, None]
-    unmasked &= ~np.tri(len(q), k=-window, dtype=bool)
-    scores = np.where(unmasked, scores, -np.inf)
+def exact_attention(q, k, v, frequencies, visible):
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1).swapaxes(0, 1) for x in (rotated(k, frequencies), v))
+    scores = np.where(visible, rotated(q, frequencies).swapaxes(0, 1) @ k.mT / np.sqrt(q.shape[-1]), -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
+    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(q), -1)
 
 
-@pytest.mark.parametrize("bits", [16, 8])
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "count"), [(3, 1, 64, 530), (2, 2, 80, 290), (14, 1, 16, 270)])
-def test_attention_matches_the_reference_however_it_is_chunked(backend, heads, kv_heads, size, count, bits):
-    random = np.random.default_rng(size)
-    q, k, v = (random.standard_normal((count, n, size), np.float32) for n in (heads, kv_heads, kv_heads))
-    q[::7] *= 30  # some softmaxes are nearly one-hot
-    frequencies = (1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32)
-
-    whole = backend.attention(q, k, v, frequencies, bits, [count])
-    errors = np.abs(whole - reference(q, k, v, frequencies, bits))
-    # A key that lies almost midway between two representable values may round the other way in the reference.
-    assert np.median(errors) < 1e-6
-    assert errors.max() < (2e-3 if bits == 16 else 5e-2)
-
-    chunks = [1, 30, 2, 219, 3, 2, 1, 1, count - 264, 4, 1]
-    np.testing.assert_array_equal(backend.attention(q, k, v, frequencies, bits, chunks), whole)
+def attention_graph(q, k, v, frequencies, bits, window=0, first_position=0):
+    graph = SmallGraph()
+    size = q.shape[-1]
+    graph.input_embeds(graph.zeros(1))
+    queries, keys, values = map(graph.feed, (q, k, v))
+    if len(frequencies):
+        table = graph.rope_table(frequencies)
+        queries, keys = (graph.rope(x, table, size) for x in (queries, keys))
+    cache = graph.kv_cache(k.shape[1], size, bits, window)
+    graph.store_kv(cache, keys, values)
+    return graph, graph.attention(cache, queries, size**-0.5, first_position)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (2, 2)])
-def test_bidirectional_attention_matches_the_reference(backend, heads, kv_heads):
-    random = np.random.default_rng(heads)
-    bidirectional = [range(3, 40), range(40, 42), range(253, 259), range(270, 530)]
-    q, k, v = (random.standard_normal((540, n, 32), np.float32) for n in (heads, kv_heads, kv_heads))
-    frequencies = (1e4 ** -np.linspace(0, 1, 16)).astype(np.float32)
-
-    whole = backend.attention(q, k, v, frequencies, 16, [540], bidirectional)
-    np.testing.assert_allclose(whole, reference(q, k, v, frequencies, 16, bidirectional=bidirectional), atol=2e-3)
-    chunked = backend.attention(q, k, v, frequencies, 16, [3, 37, 212, 7, 1, 270, 10], bidirectional)
-    np.testing.assert_array_equal(chunked, whole)
+def random_heads(count, heads, kv_heads, size):
+    return [normal(seed, count, n, size) for seed, n in enumerate((heads, kv_heads, kv_heads), size)]
 
 
-def test_values_round_to_fp16_and_saturate_instead_of_overflowing(backend):
+def relative_error(found, exact):
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+ERRORS = {16: 1e-3, 8: 2.5e-2}
+
+
+@pytest.mark.parametrize("bits", ERRORS)
+@pytest.mark.parametrize(
+    ("count", "heads", "kv_heads", "size", "pairs", "window", "first_position"),
+    [
+        (530, 2, 1, 64, 32, 0, 0),
+        (270, 2, 2, 80, 40, 0, 1),
+        (70, 14, 1, 16, 8, 0, 0),
+        (600, 1, 1, 16, 8, 1, 0),
+        (600, 1, 1, 32, 8, 45, 0),
+        (700, 1, 1, 32, 16, 300, 0),
+        (40, 1, 1, 512, 0, 16, 0),
+    ],
+)
+def test_causal_attention(count, heads, kv_heads, size, pairs, window, first_position, bits):
+    q, k, v = random_heads(count, heads, kv_heads, size)
+    q[::40] *= 30  # Some softmaxes are nearly one-hot.
+    frequencies = rope_frequencies(pairs)
+    graph, output = attention_graph(q, k, v, frequencies, bits, window, first_position)
+    exact = exact_attention(q, k, v, frequencies, visible_keys(count, window, first_position))
+    found = graph.check(output, count)
+    assert relative_error(found, exact) < 3 * ERRORS[bits]
+    assert np.median(np.abs(found - exact)) < ERRORS[bits] * np.median(np.abs(exact))
+
+
+@pytest.mark.parametrize("bits", ERRORS)
+def test_bidirectional_attention(bits):
+    ranges = [(3, 37), (40, 2), (253, 6), (270, 260)]
+    embeds = [(first, np.zeros((count, 1), np.float32), True) for first, count in ranges]
+    q, k, v = random_heads(540, 3, 1, 16)
+    graph, output = attention_graph(q, k, v, rope_frequencies(8), bits)
+    found = graph.check(output, 540, in_chunks(540), in_chunks(3, 37, 212, 7, 1, 270, 10), input_embeds=embeds)
+    exact = exact_attention(q, k, v, rope_frequencies(8), visible_keys(540, input_embeds=embeds))
+    assert relative_error(found, exact) < ERRORS[bits]
+
+
+def test_integer_attention_withstands_key_biases_in_the_hundreds():
+    """Qwen2's keys have such biases in the dimensions that RoPE turns slowly. Its queries have smaller ones."""
+    q, k, v = random_heads(2048, 1, 1, 128)
+    frequencies = rope_frequencies(64, 1e6)
+
+    def error(bits):
+        graph, output = attention_graph(q, k, v, frequencies, bits)
+        exact = exact_attention(q, k, v, frequencies, visible_keys(len(q)))
+        return relative_error(graph.run(output, in_chunks(len(q))), exact)
+
+    unbiased = error(8)
+    k[..., [44, 53, 60, 63, 115, 122, 127]] += np.float32([100, -150, 400, -250, 120, 300, -200])
+    q[..., [53, 63, 122]] += np.float32([5, -8, 4])
+    assert error(8) < min(2 * unbiased, error(16))
+
+
+def test_values_round_to_fp16_and_saturate_instead_of_overflowing():
     values = np.float32([0, 1 + 2**-11, 1 + 3 * 2**-11, -0.1, 2**-24, 2**-25, 3e-6, 6.1e-5, 65519, 1e9, -1e9, *[1] * 5])
     ones = np.ones((1, 1, 16), np.float32)
-    output = backend.attention(ones, ones, values.reshape(1, 1, 16), np.ones(8, np.float32), 16, [1])
-    np.testing.assert_array_equal(output.ravel(), values.clip(-65504, 65504).astype(np.float16))
+    graph, output = attention_graph(ones, ones, values.reshape(1, 1, 16), [], 16)
+    np.testing.assert_array_equal(graph.check(output, 1).ravel(), values.clip(-65504, 65504).astype(np.float16))
+
+
+@pytest.mark.parametrize("magnitude", [0, 1e-30, 1e6])
+def test_integer_attention_takes_heads_of_any_magnitude(magnitude):
+    q, k, v = (x * np.float32(magnitude) for x in random_heads(40, 1, 1, 32))
+    graph, output = attention_graph(q, k, v, [], 8)
+    assert np.abs(graph.check(output, 40)).max() <= 1.1 * np.abs(v).max()
+
+
+def test_rope_takes_explicit_positions_on_several_axes():
+    x, frequencies, axes = normal(0, 50, 16), rope_frequencies(6), [0, 2, 1, 0, 2, 1]
+    positions = np.random.default_rng(0).integers(0, 2**24, (50, 3), np.int32)
+    graph = SmallGraph()
+    output = graph.rope(graph.feed(x), graph.rope_table(frequencies, 1.5, axes), 16)
+    turns = 1.5 * np.exp(1j * (positions[:, axes].astype(np.float32) * frequencies).astype(np.float64))
+    pairs = (x[:, :6] + 1j * x[:, 6:12]) * turns
+    expected = np.hstack([pairs.real, pairs.imag, x[:, 12:]])
+    np.testing.assert_allclose(graph.check(output, 50, positions=positions), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="too few axes"):
+        graph.run(output, in_chunks(50), positions=positions[:, :2])

@@ -77,3 +77,29 @@ def cos_sin(angle):
         sine = 1 - r * r * (1 / (k * (k + 1))) * sine
     cosine, sine, quadrant = cosine.astype(F), (sine * r).astype(F), turns.astype(np.int64) % 4
     return np.choose(quadrant, [cosine, -sine, -cosine, sine]), np.choose(quadrant, [sine, cosine, -sine, -cosine])
+
+
+def quantize(x, floor, top=127):
+    """Rounds the last axis to integers up to `top`. Returns those, as floats, and their scale."""
+    scale = np.maximum(np.abs(x).max(-1, keepdims=True), F(floor)) * (F(1) / F(top))
+    return np.rint(x * (1 / scale)), scale
+
+
+def activate(x, name):
+    match name:
+        case "silu":
+            return x / (1 + exp(-x))
+        case "gelu":
+            return x / (1 + exp(F(-1.5957691216) * (x + F(0.044715) * x * x * x)))
+        case "sigmoid":
+            return 1 / (1 + exp(-x))
+        case "tanh":
+            return 2 / (1 + exp(-2 * x)) - 1
+        case "erf_gelu":
+            t = 1 / fma(np.abs(x), 0.2316419, 1)
+            series = polynomial(t, [1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530])
+            tail = F(0.3989422804) * t * series * exp(F(-0.5) * x * x)
+            return x * np.where(x < 0, tail, 1 - tail)
+        case "relu":
+            return np.where(x > 0, x, F(0))
+    return x

@@ -1,0 +1,69 @@
+"""The attention of docs/numerics.md. Arrays are [head][token][dimension]."""
+
+import numpy as np
+
+from tests.kernels.reference.arithmetic import EXP2_COARSE, F, chain, exp2, fma, quantize, sum_of_products
+
+BLOCK, SEGMENT = 32, 256
+
+
+def to_f16(x):
+    return x.clip(-65504, 65504).astype(np.float16).astype(F)
+
+
+def hadamard(x):
+    size = x.shape[-1]
+    distance = 1
+    while size % (2 * distance) == 0:
+        first, second = np.moveaxis(x.reshape(*x.shape[:-1], -1, 2, distance), -2, 0)
+        x = np.stack([first + second, first - second], axis=-2).reshape(x.shape)
+        distance *= 2
+    return x
+
+
+def _segment_f16(q, k, v, scale, visible):
+    scores = chain(np.moveaxis(q * scale, -1, 0)[..., None], np.moveaxis(to_f16(k), -1, 0)[:, :, None])
+    largest = np.where(visible, scores, -np.inf).max(-1, keepdims=True)
+    weights = np.where(visible, exp2(np.where(visible, scores - largest, 0)), 0)
+    sums = chain(np.moveaxis(weights, -1, 0)[..., None], np.moveaxis(to_f16(v), 1, 0)[:, :, None])
+    return largest, sum_of_products(weights)[..., None], sums
+
+
+def _segment_int8(q, k, v, scale, visible):
+    size, block_of = q.shape[-1], np.arange(k.shape[1]) // BLOCK
+    first_keys = to_f16(k[:, ::BLOCK])
+    q_codes, q_scales = quantize(hadamard(q), 1e-10)
+    k_codes, k_scales = quantize(hadamard(k - first_keys[:, block_of]), 1e-10)
+    v_codes, v_scales = quantize(hadamard(v), 1e-10)
+    offsets = sum_of_products(q[:, :, None], first_keys[:, None]) * scale
+    # The products with @ are sums of integers below 2^24, so they are exact in any order.
+    dots = q_codes @ k_codes.mT
+    scores = fma(dots * k_scales.mT, q_scales * (scale / F(size & -size)), offsets[..., block_of])
+    largest = np.where(visible, scores, -np.inf).max(-1, keepdims=True)
+    weights = np.where(visible, exp2(np.where(visible, scores - largest, 0), EXP2_COARSE), 0)
+    sums = F(0)
+    for block in (slice(start, start + BLOCK) for start in range(0, k.shape[1], BLOCK)):
+        codes, scales = quantize(weights[..., block] * v_scales.mT[..., block], 1e-32)
+        sums = fma(codes @ v_codes[:, block], scales, sums)
+    return largest, sum_of_products(weights)[..., None], sums
+
+
+def attend(q, k, v, bits, scale, visible):
+    """`visible` says whether each query attends to each key."""
+    k, v = (np.repeat(x, len(q) // len(x), axis=0) for x in (k, v))
+    largest, total, output = np.zeros_like(q[..., :1]), np.zeros_like(q[..., :1]), np.zeros_like(q)
+    for start in range(0, k.shape[1], SEGMENT):
+        keys = slice(start, start + SEGMENT)
+        rows = visible[:, keys].any(axis=1)
+        segment = _segment_int8 if bits == 8 else _segment_f16
+        new_largest, new_total, sums = segment(
+            q[:, rows], k[:, keys], v[:, keys], F(scale) * F(1.44269504), visible[rows, keys]
+        )
+        is_first = ~visible[rows, :start].any(axis=1, keepdims=True)
+        top = np.maximum(largest[:, rows], new_largest)
+        old, new = exp2(largest[:, rows] - top), exp2(new_largest - top)
+        largest[:, rows] = np.where(is_first, new_largest, top)
+        total[:, rows] = np.where(is_first, new_total, total[:, rows] * old + new_total * new)
+        output[:, rows] = np.where(is_first, sums, fma(output[:, rows], old, sums * new))
+    output *= 1 / total
+    return hadamard(output) / F(q.shape[-1] & -q.shape[-1]) if bits == 8 else output
