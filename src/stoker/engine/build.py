@@ -1,11 +1,8 @@
 """Loads a model, and builds the engine for it."""
 
 import logging
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from stoker.block_files import BLOCK_TOKENS
 from stoker.engine.base import EngineBase
@@ -26,7 +23,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineLaunch
 from stoker.protocol.engine import EngineInfo, EngineSpec
-from stoker.runtimes.base import Capabilities, Runtime, Span
+from stoker.runtimes.base import Capabilities
 from stoker.runtimes.loading import load_pooler
 
 log = logging.getLogger(__name__)
@@ -48,8 +45,6 @@ def _build_generation(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Eng
         lambda: open_tokenizer(open_checkpoint(Path(launch.path))), capabilities.vocab_size, checkpoint.end_tokens
     )
     info = _info(capabilities, launch, "generate")
-    if info.weights:
-        info.fingerprint = _portable_fingerprint(runtime, info.weights, checkpoint.config)
     server = None
     if launch.role == "prefill":
         if not capabilities.fingerprint:
@@ -124,24 +119,3 @@ def _spec(capabilities: Capabilities, launch: EngineLaunch, info: EngineInfo, st
         block_tokens=capabilities.block_tokens,
         info=info,
     )
-
-
-def _portable_fingerprint(runtime: Runtime, weights: str, config: dict[str, Any]) -> str:
-    """Returns a fingerprint on which hosts can agree. A runtime's own depends on its files' paths.
-
-    On an exact runtime, the logits after one fixed block stand in for the quantization, layout and instruction set.
-    """
-    capabilities = runtime.capabilities
-    length = capabilities.block_tokens
-    if not capabilities.exact or not capabilities.fingerprint or capabilities.context < length:
-        return capabilities.fingerprint
-    state = runtime.new_state()
-    try:
-        if not runtime.reserve(state, length):
-            return capabilities.fingerprint
-        tokens = [position * 7919 % capabilities.vocab_size for position in range(length)]
-        logits = runtime.step([Span(state, tokens, 1)]).tobytes()
-        facts = version("stoker"), weights, config, capabilities.vision, len(runtime.export_state(state, 0))
-        return xxhash.xxh3_128_hexdigest(repr(facts).encode() + logits)
-    finally:
-        runtime.free(state)

@@ -28,6 +28,7 @@ class Checkpoint:
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, float | int]  # any of `MODEL_DEFAULT_FIELDS`
     weight_files: tuple[Path, ...]  # an ONNX graph, or a GGUF model's first part, comes first
+    stored_config: JsonObject = field(default_factory=dict)  # all of config.json, unchanged; empty for GGUF
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by stored name; empty for ONNX
     metadata: dict[str, Any] = field(default_factory=dict)  # GGUF keys, or a GenAI export's session options
     unsupported: str = ""  # why `config` does not fully describe a GGUF file, if it does not

@@ -128,7 +128,7 @@ class PoolingPipeline:
         cut = rows[:, :dimensions]
         if (self.pooling.normalize and cut.shape != rows.shape) or (unit and not self.pooling.normalize):
             lengths = np.sqrt(sum_rows(np.square(cut.T, dtype=np.float64)))[:, None]
-            cut = cut / np.maximum(lengths, 1e-12)
+            cut = (cut / np.maximum(lengths, 1e-12)).astype(np.float32)
         return np.array(cut, np.float32)
 
     def _encode(self, texts: list[str], name: str, *, prompted: bool = True) -> Iterator[list[int]]:

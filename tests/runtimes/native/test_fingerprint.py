@@ -1,54 +1,75 @@
-import ast
-from pathlib import Path
+"""Which native runtimes get the same fingerprint."""
 
-import stoker
-from stoker.models.runtime_choice import RUNTIMES
-from stoker.runtimes import fingerprint
+import json
+import shutil
 
-PACKAGE = Path(stoker.__file__).parent
-# What the fingerprinted code imports from elsewhere. None of it computes a weight or describes a layer.
-CANNOT_CHANGE_BITS = {
-    "stoker._kernels",  # hashed as a binary
-    "stoker.errors",
-    "stoker.hardware",
-    "stoker.models.footprint",
-    "stoker.models.hub.digest",
-    "stoker.models.pooling",
-    "stoker.models.weight_cache",
-    "stoker.options",
-    "stoker.protocol.sampling",
-    "stoker.runtimes.base",
-    "stoker.runtimes.fingerprint",
+import msgspec
+import pytest
+
+from stoker._kernels import supported_isas
+from stoker.models.families import DECODERS
+from stoker.models.reader import open_checkpoint
+from stoker.options import EngineOptions
+from stoker.runtimes import fingerprint as hashing
+from stoker.runtimes.native.loading import load_native
+from tests.checkpoints import write_gguf, write_tiny
+from tests.runtimes.native.families.tiny import write_family
+
+# Users' disk caches and recorded replies depend on these. They change only with ARITHMETIC_VERSION or the KV format.
+PINNED = {
+    "gemma3": "4ab0cb93c21122debf1f5840d2b8aba1",
+    "qwen3_5_moe": "217213c0dec8c03c195e7382b34b7b55",
+    "q4": "77dc1d9d17f435ef9091427957e51eaa",
+    "bf16": "ddf1db63fee3b699ab2c203e101ade6b",
 }
 
 
-def module_name(file):
-    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+def fingerprint(path, **options):
+    options = EngineOptions(**{"threads": 1, "kv_memory": 1 << 23} | options)
+    return load_native(open_checkpoint(path), options).capabilities.fingerprint
 
 
-def test_it_covers_the_runtime_the_family_records_and_all_that_they_import():
-    files = fingerprint.source_files("native")
-    for folder in ("runtimes/native", "models/families", "models/formats"):
-        assert set() < set((PACKAGE / folder).rglob("*.py")) <= set(files)
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
-    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("stoker")}
-    assert imported - set(map(module_name, files)) <= CANNOT_CHANGE_BITS
+def test_fingerprints_stay_the_same_from_release_to_release(tmp_path):
+    found = {family: fingerprint(write_family(family, tmp_path / family)) for family in ("gemma3", "qwen3_5_moe")}
+    llama = write_tiny(tmp_path / "llama")
+    found |= {"q4": fingerprint(llama, weights="q4"), "bf16": fingerprint(llama, weights="bf16")}
+    assert found == PINNED
 
 
-def test_only_docstrings_and_comments_are_ignored():
-    for file in {file for runtime in RUNTIMES for file in fingerprint.source_files(runtime)}:
-        expected = ast.parse(file.read_bytes())
-        for node in ast.walk(expected):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
-                del node.body[0]
-        assert ast.dump(ast.parse(fingerprint.strip_prose(file.read_bytes()))) == ast.dump(expected), file
+@pytest.mark.parametrize("isa", supported_isas())
+def test_a_copy_on_another_machine_has_the_same_fingerprint(tmp_path, monkeypatch, isa):
+    folder = write_tiny(tmp_path / "here")
+    gguf = write_gguf(folder, tmp_path / "one.gguf")
+    expected = fingerprint(folder), fingerprint(gguf)
+    copy = shutil.copytree(folder, tmp_path / "there", copy_function=shutil.copy)
+    config = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(dict(reversed(config.items())), indent=2))
+    monkeypatch.setenv("STOKER_ISA", isa)
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+    options = {"threads": 2, "kv_memory": 1 << 22, "context": 64}
+    renamed = gguf.rename(tmp_path / "other.gguf")
+    assert (fingerprint(copy, weights="q8", **options), fingerprint(renamed, **options)) == expected
 
 
-def test_it_changes_with_code_but_not_with_prose(tmp_path, monkeypatch):
-    file = tmp_path / "family.py"
-    monkeypatch.setattr(fingerprint, "source_files", lambda runtime: [file])
-    found = []
-    for source in ('x = "#a"\n', '"""Two\nlines."""\n\n# Why.\nx = "#a"  # it\'s so\n', 'x = "#b"\n'):
-        file.write_text(source)
-        found.append(fingerprint.fingerprint("native"))
-    assert found[0] == found[1] != found[2]
+def test_a_new_field_in_a_config_class_keeps_the_fingerprint(tmp_path, monkeypatch):
+    before = fingerprint(path := write_tiny(tmp_path))
+    family = DECODERS["llama"]
+    extended = msgspec.defstruct("Extended", [("new_key", int, 1)], bases=(family.config,), kw_only=True)
+    monkeypatch.setitem(DECODERS, "llama", msgspec.structs.replace(family, config=extended))
+    assert fingerprint(path) == before
+
+
+def test_whatever_changes_bits_changes_the_fingerprint(tmp_path, monkeypatch):
+    def clear_one_row(tensors):
+        tensors["model.embed_tokens.weight"][1] = 0
+
+    path = write_tiny(tmp_path / "plain")
+    dynamic = write_tiny(tmp_path / "dynamic", rope_scaling={"rope_type": "dynamic", "factor": 4})
+    found = [
+        *(fingerprint(path, weights=weights, kv_bits=bits) for weights in ("q8", "q4", "bf16") for bits in (8, 16)),
+        *(fingerprint(dynamic, context=context) for context in (1024, 2048)),
+        fingerprint(write_tiny(tmp_path / "row", edit=clear_one_row)),
+        fingerprint(write_tiny(tmp_path / "epsilon", rms_norm_eps=0.5)),
+    ]
+    monkeypatch.setattr(hashing, "ARITHMETIC_VERSION", hashing.ARITHMETIC_VERSION + 1)
+    assert len({*found, fingerprint(path)}) == len(found) + 1

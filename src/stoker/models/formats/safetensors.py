@@ -133,6 +133,7 @@ def folder_checkpoint(
     return Checkpoint(
         path=folder,
         config=config,
+        stored_config=whole,
         vocab_size=vocabulary.vocab_size,
         end_tokens=frozenset(token for token in end_tokens if 0 <= token < vocabulary.vocab_size),
         sampling_defaults=defaults,

@@ -7,6 +7,7 @@ from typing import Any
 from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
 from stoker.errors import ModelError
 from stoker.graph.graph import Graph
+from stoker.graph.operations import RopeTable
 from stoker.hardware import available_memory
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS, VISION
@@ -62,8 +63,6 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     model, program = plan.model, plan.compile()
     vision = _load_vision(checkpoint, backend, options, config.hidden_size)
 
-    kv_format = (model.graph.block_bytes, model.graph.slot_bytes, kv_bits)
-    identity = (plan.weights_digest, vision and vision.identity, config, model.rope_values, kv_format)
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
         context=usable,
@@ -73,7 +72,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         has_mtp=model.mtp_logits is not None,
         hidden_size=config.hidden_size if model.takes_input_embeds else 0,
         vision=vision.info if vision else None,
-        fingerprint=fingerprint("native", identity),
+        fingerprint=_fingerprint(checkpoint, plan.graph, plan.weights, kv_bits),
         runtime="native",
         exact=True,
     )
@@ -84,6 +83,15 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         *(backend.isa, backend.threads, format_size(plan.weight_bytes), usable, format_size(pool.size), tokens),
     )
     return NativeRuntime(model, program, pool, vision, capabilities, plan.check_pack)
+
+
+def _fingerprint(checkpoint: Checkpoint, graph: Graph, weights: str, kv_bits: int) -> str:
+    """Hashes the model's files and not the graph, which a later release may arrange differently for the same bits."""
+    tables = (operation for section in graph.sections for operation in section if isinstance(operation, RopeTable))
+    frequencies = sorted({tuple(table.frequencies.tolist()) for table in tables})  # They can depend on the context.
+    kv_format = kv_bits, graph.block_bytes, graph.slot_bytes
+    settings = checkpoint.stored_config, weights, frequencies, kv_format
+    return fingerprint("native", *settings, files=checkpoint.weight_files)
 
 
 def _load_vision(checkpoint: Checkpoint, backend: Backend, options: EngineOptions, width: int) -> VisionModel | None:

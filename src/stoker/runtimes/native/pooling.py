@@ -16,6 +16,7 @@ from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import ENCODERS
 from stoker.models.pooling import Mode, Pooling
 from stoker.options import EngineOptions
+from stoker.portable_math import mean_rows, sum_rows
 from stoker.runtimes.base import Capabilities, PoolInput, Span
 from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.cpu import CpuBackend
@@ -29,8 +30,8 @@ from stoker.runtimes.sizing import check_context
 _STEP_TOKENS = 1024
 _POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
     "cls": lambda rows: rows[0],
-    "max": lambda rows: rows.max(axis=0),
-    "mean": lambda rows: rows.mean(axis=0),
+    "max": lambda rows: rows.max(axis=0) + 0,  # The processor decides between 0 and -0, and adding makes both 0.
+    "mean": mean_rows,
     "lasttoken": lambda rows: rows[-1],
 }
 
@@ -61,7 +62,7 @@ class _Pooler:
         for vector, rows in zip(vectors, hidden_states, strict=True):
             vector[:] = np.concatenate([_POOLS[mode](rows) for mode in self._pooling.modes])
             if self._pooling.normalize:
-                vector /= max(np.sqrt(np.square(vector).sum()), 1e-12)
+                vector /= np.maximum(np.sqrt(sum_rows(np.square(vector))), 1e-12)
         return vectors
 
 

@@ -13,6 +13,7 @@ from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import CONNECTOR, VISION, VISION_CONFIGS, VISION_ENCODER
 from stoker.models.families.config import MultimodalConfig, SiglipConfig
+from stoker.portable_math import mean_rows
 from stoker.runtimes.base import Vision
 from stoker.runtimes.native.backend import Backend
 from stoker.runtimes.native.layers.encoder import Encoder, EncoderBuilder
@@ -46,7 +47,6 @@ class VisionModel:
 
         # A vision encoder is compute-bound, so four bits would cost accuracy and gain little.
         self._plan = WeightPlan(part, backend, build, "q8" if weights == "q4" else weights)
-        self.identity = (self._plan.weights_digest, config)  # for the fingerprint
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -66,7 +66,8 @@ class VisionModel:
         count = side // square
         squares = features.reshape(count, square, count, square, -1).swapaxes(1, 2).reshape(count**2, square**2, -1)
         squares = squares.copy()  # the next run overwrites the features
-        merged = squares.reshape(count**2, -1) if config.connector == "pixel_shuffle" else squares.mean(axis=1)
+        shuffles = config.connector == "pixel_shuffle"
+        merged = squares.reshape(count**2, -1) if shuffles else mean_rows(squares.swapaxes(0, 1))
         embeds = encoder.run(embeds_buffer, range(count**2), [merged]).copy()
         self._plan.check_pack()
         return embeds

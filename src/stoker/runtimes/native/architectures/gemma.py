@@ -1,19 +1,22 @@
 """Gemma has norms both before and after attention and the MLP. Gemma 4 adds shared KV and per-layer embeddings."""
 
+import math
+
 import numpy as np
 
 from stoker.models.families.config import FULL
 from stoker.models.families.gemma import Gemma3Config, Gemma4Config, GemmaConfig
+from stoker.portable_math import rsqrt
 from stoker.runtimes.native.layers.builder import Attention, ModelBuilder
 
 
 def build_gemma3(model: ModelBuilder[Gemma3Config]) -> int:
     config = model.config
-    x = model.embedding(config.hidden_size**0.5)
+    x = model.embedding(math.sqrt(config.hidden_size))
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
         attention = Attention(model, layer, index)
-        attended = attention.attend(*attention.project_and_normalize(x), scale=config.query_pre_attn_scalar**-0.5)
+        attended = attention.attend(*attention.project_and_normalize(x), scale=rsqrt(config.query_pre_attn_scalar))
         x = _add_attention(model, x, attended, attention)
         update = _mlp(model, x, layer, config.intermediate_size)
         x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
@@ -45,7 +48,7 @@ def _capped_logits(model: ModelBuilder[GemmaConfig], x: int) -> int:
 
 def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
     config, graph = model.config, model.graph
-    x = model.embedding(config.hidden_size**0.5)
+    x = model.embedding(math.sqrt(config.hidden_size))
     width = config.hidden_size_per_layer_input
     model.takes_input_embeds = not width  # per-layer embeddings need token ids
     inputs = _per_layer_inputs(model, x) if width else None
@@ -81,7 +84,7 @@ def _attend(model: ModelBuilder[Gemma4Config], attention: Attention, x: int) -> 
 def _experts(model: ModelBuilder[Gemma4Config], x: int, layer: str) -> int:
     config, graph, params = model.config, model.graph, model.params
     count, hidden = config.num_experts, config.hidden_size
-    scale = params.array(f"{layer}.router.scale", hidden) * np.float32(hidden**-0.5)
+    scale = params.array(f"{layer}.router.scale", hidden) * np.float32(rsqrt(hidden))
     normed = graph.rms_norm(x, scale, config.rms_norm_eps)
     scores = model.linear(normed, f"{layer}.router.proj", count, hidden, "router")
     norm = f"{layer}.pre_feedforward_layernorm_2"
@@ -97,10 +100,10 @@ def _per_layer_inputs(model: ModelBuilder[Gemma4Config], x: int) -> int:
     hidden, width = config.hidden_size, config.hidden_size_per_layer_input
     total = config.num_hidden_layers * width
     projected = model.linear(x, "model.per_layer_model_projection", total, hidden)
-    normed = model.norm(graph.pointwise(projected, hidden**-0.5), "model.per_layer_projection_norm", width)
+    normed = model.norm(graph.pointwise(projected, rsqrt(hidden)), "model.per_layer_projection_norm", width)
     rows = config.vocab_size_per_layer_input
     table = model.params.linear("model.embed_tokens_per_layer", rows, total, role="embedding")
-    return graph.pointwise(graph.pointwise(graph.embed(table), width**0.5, plus=normed), 0.5**0.5)
+    return graph.pointwise(graph.pointwise(graph.embed(table), math.sqrt(width), plus=normed), math.sqrt(0.5))
 
 
 def _add_input(model: ModelBuilder[Gemma4Config], x: int, layer_input: int, layer: str) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from stoker.graph.operations import Matrix
 from stoker.models.families.config import RecurrentSpec
 from stoker.models.families.qwen import Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
+from stoker.portable_math import exp
 from stoker.runtimes.native.architectures import llama
 from stoker.runtimes.native.layers.builder import AddMlp, Attention, ModelBuilder
 
@@ -82,16 +83,16 @@ def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: Recu
         params.linear(f"{module}.in_proj_b", heads, hidden, role="router"),
     ]
     qkv, gate, decays, beta = graph.linear(normed, matrices)
-    a_log = params.array(f"{module}.A_log", heads)
+    rates = params.array(f"{module}.A_log", heads)
     key_head_of = [head * key_heads // heads for head in range(heads)]
     if params.is_gguf:  # the converter stores -exp(A_log), and reorders the value heads
-        with np.errstate(all="ignore"):
-            a_log = np.log(-a_log)
         key_head_of = [head % key_heads for head in range(heads)]
+    else:
+        rates = np.array([-exp(a_log) for a_log in rates.tolist()], np.float32)
     taps = params.array(f"{module}.conv1d.weight", spec.channels, 1, config.linear_conv_kernel_dim)[:, 0].T
     dt_bias = params.array(f"{module}.dt_bias", heads)
     convolved = graph.convolution(qkv, taps, "silu")
-    y = graph.delta_rule(graph.delta_state(*spec), convolved, decays, beta, key_head_of, -np.exp(a_log), dt_bias)
+    y = graph.delta_rule(graph.delta_state(*spec), convolved, decays, beta, key_head_of, rates, dt_bias)
     # Unlike the model's other norms, this one adds no offset to its weight.
     normed = graph.rms_norm(y, params.array(f"{module}.norm.weight", size), config.rms_norm_eps)
     output = params.linear(f"{module}.out_proj", hidden, heads * size)

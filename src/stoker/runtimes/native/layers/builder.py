@@ -10,6 +10,7 @@ from stoker.graph.graph import Graph
 from stoker.graph.operations import KVCache, Matrix
 from stoker.models.families.config import FULL, DecoderConfig, KVSpec, LayerType
 from stoker.options import EngineOptions
+from stoker.portable_math import rsqrt
 from stoker.runtimes.native.weights.packing import Role
 from stoker.runtimes.native.weights.parameters import Parameters
 
@@ -32,7 +33,6 @@ class ModelBuilder(Generic[Config]):
         self.output = -1  # a step's result: the logits, or if `headless`, the hidden states
         self.hidden = -1  # the output head's input
         self.mtp_logits: int | None = None
-        self.rope_values: list[float] = []  # for the fingerprint, because they can depend on the context
         self._rope_tables: dict[tuple[LayerType, int], int] = {}
         self._caches: dict[int, KVCache] = {}  # by layer
         # A fine-tune may untie the head without updating its config. As in transformers, the tensors decide.
@@ -61,7 +61,6 @@ class ModelBuilder(Generic[Config]):
                 frequencies /= self.params.array("rope_freqs.weight", len(frequencies))
             self.params.ignore("rotary_emb.inv_freq")
             magnitude = rope.magnitude(trained)
-            self.rope_values += [*frequencies.tolist(), magnitude]
             self._rope_tables[kind, head_size] = self.graph.rope_table(frequencies.astype(np.float32), magnitude)
         return self._rope_tables[kind, head_size]
 
@@ -161,7 +160,7 @@ class Attention:
         """Stores the keys and values first, unless the layer shares another's and so has none."""
         if kv:
             self.store(*kv)
-        return self.model.graph.attention(self._cache, self._rotate(q), scale or self.head_size**-0.5, first_position)
+        return self.model.graph.attention(self._cache, self._rotate(q), scale or rsqrt(self.head_size), first_position)
 
     def _rotate(self, heads: int) -> int:
         if not self._uses_rope:

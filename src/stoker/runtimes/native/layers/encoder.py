@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from stoker.graph.graph import Graph
 from stoker.models.families.config import EncoderConfig
+from stoker.portable_math import rsqrt
 from stoker.runtimes.native.backend import Backend, Program, Step, StepSequence
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.sizing import blocks_for
@@ -42,7 +43,7 @@ class EncoderBuilder(Generic[Config]):
             zeros = (graph.zeros(padding), 0, padding)
             q, k, v = (graph.concat([run for h in heads for run in ((y, h * size, size), zeros)]) for y in (q, k, v))
         graph.store_kv(self._cache, k, v)
-        attended = graph.attention(self._cache, q, size**-0.5)
+        attended = graph.attention(self._cache, q, rsqrt(size))
         return graph.concat([(attended, h * (size + padding), size) for h in heads]) if padding else attended
 
     def add_output(self, x: int, attended: int, module: str) -> int:

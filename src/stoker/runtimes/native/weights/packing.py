@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stoker._kernels import STRIP_ROWS
 from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
+from stoker.portable_math import mean_rows
 from stoker.runtimes.native.backend import Backend
 
 Element = TypeVar("Element", bound=np.generic)
@@ -145,7 +146,7 @@ def _importance(norm: TensorInfo | None, offset: float, columns: int) -> NDArray
     if norm is None:
         return np.ones(columns, np.float32)
     squares = np.square(norm.floats() + offset, dtype=np.float64)
-    return np.asarray(squares / (squares.mean() or 1) + 0.1, np.float32)
+    return np.asarray(squares / (mean_rows(squares) or 1) + 0.1, np.float32)
 
 
 def choose_format(weights: str, role: Role, tensor: TensorInfo) -> str:

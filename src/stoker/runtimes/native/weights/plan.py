@@ -20,7 +20,7 @@ from stoker.runtimes.native.weights.parameters import Parameters
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # raise this when a layout or a quantizer changes, to rebuild cached packs
+FORMAT_VERSION = 3  # raise this when a layout or a quantizer changes, to rebuild cached packs
 
 Model = TypeVar("Model")
 
@@ -36,9 +36,10 @@ class WeightPlan(Generic[Model]):
     ) -> None:
         self.checkpoint = checkpoint
         self.backend = backend
+        self.weights = weights or "q8"
         self._source_digest = self._digest_source()
         self.graph = Graph()
-        params = Parameters(checkpoint, weights or "q8", norm_offset)
+        params = Parameters(checkpoint, self.weights, norm_offset)
         try:
             self.model = build(params, self.graph)
         except ValueError as error:
@@ -48,7 +49,7 @@ class WeightPlan(Generic[Model]):
         self._specs = list(params.offsets)
         sources = [file.resolve() for file in dict.fromkeys(spec.tensor.file for spec in self._specs)]
         version = _digest(FORMAT_VERSION, self._source_digest, list(map(_describe, self._specs)))
-        self.weights_digest = (_digest(sources, [spec.format for spec in self._specs]), version)
+        self._pack_name = (_digest(sources, [spec.format for spec in self._specs]), version)
         self._pack: Pack | None = None
 
     def compile(self) -> Program:
@@ -63,7 +64,7 @@ class WeightPlan(Generic[Model]):
 
     def _map_pack(self) -> mmap.mmap:
         try:
-            self._pack = open_pack(*self.weights_digest, self.weight_bytes, self._specs[0].tensor.file, self._pieces)
+            self._pack = open_pack(*self._pack_name, self.weight_bytes, self._specs[0].tensor.file, self._pieces)
             return prefer_huge_pages(self._pack.memory)
         except OSError as error:
             log.warning("Packed weights cannot be cached (%s), so they are packed again at every start", error)
