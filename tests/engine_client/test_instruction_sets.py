@@ -13,14 +13,12 @@ from tests.engine_client.frontends import SCORED, listening, model_over, prompt
 from tests.servers import wait_until
 
 BEST, *OTHERS = supported_isas()
-# The processor's best instruction set is paired with each of the others, and with only the first in the quick run.
-other_isas = pytest.mark.parametrize(
-    "other", [pytest.param(isa, marks=[pytest.mark.slow] * bool(index)) for index, isa in enumerate(OTHERS)]
-)
 
 
-@other_isas
 @pytest.mark.parametrize("kv_bits", [8, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "other", [pytest.param(isa, marks=() if isa == "plain" else pytest.mark.slow) for isa in OTHERS]
+)
 def test_a_disk_cache_written_under_one_instruction_set_is_used_under_another(tiny, home, monkeypatch, other, kv_bits):
     replies = []
     for isa in (BEST, other):
@@ -33,7 +31,8 @@ def test_a_disk_cache_written_under_one_instruction_set_is_used_under_another(ti
     assert warm.system_fingerprint == cold.system_fingerprint is not None
 
 
-@other_isas
+@pytest.mark.slow
+@pytest.mark.parametrize("other", OTHERS)
 def test_a_stream_fails_over_to_another_instruction_set_with_the_same_bits(tiny, other):
     with listening(tiny, engines=2) as engines, ExitStack() as stack:
         processes = []

@@ -76,7 +76,7 @@ def test_native_blocks_are_restored_exactly_and_only_for_the_same_fingerprint(tm
     cold = run_native(path, one)
     warm = run_native(path, one, threads=1, context=512)
     assert (warm, warm.cached) == (cold, 288)
-    assert [run_native(path, one, **other).cached for other in ({"kv_bits": 8}, {"weights": "q4"})] == [0, 0]
+    assert [run_native(path, one, **other).cached for other in ({"kv_bits": 16}, {"weights": "q4"})] == [0, 0]
     assert run_native(write_tiny(path, rope_theta=600.0), one).cached == 0
     block_files.erase_beyond(one.prompt_ids, 70)
     assert len(files()) == 4 * 2
