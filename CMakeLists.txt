@@ -18,6 +18,6 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_kernels csrc/bindings/module.cpp csrc/bindings/compile.cpp)
+nanobind_add_module(_kernels csrc/bindings/module.cpp csrc/bindings/compile.cpp csrc/bindings/sampling.cpp)
 target_link_libraries(_kernels PRIVATE stoker_core)
 install(TARGETS _kernels LIBRARY DESTINATION stoker)

@@ -31,4 +31,6 @@ size_t packed_size(Format format, int64_t rows, int64_t columns);
 void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights,
              const std::vector<size_t>& allocations);
 
+nb::list sample(Device& device, const nb::tuple& requests);
+
 }  // namespace stoker

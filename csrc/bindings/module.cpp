@@ -98,6 +98,7 @@ NB_MODULE(_kernels, module) {
             new (self) Device{kernels_named(isa), ThreadPool(threads)};
         }, "isa"_a, "threads"_a)
         .def("encode", encode, "weights"_a, "importance"_a, "format"_a, "packed"_a.noconvert())
+        .def("sample", stoker::sample, "requests"_a)
         .def("compile", [](Device& device, nb::handle graph, Array<const uint8_t, 1> weights,
                            const std::vector<size_t>& allocations) {
             auto program = std::make_unique<Program>(device.kernels, device.threads);

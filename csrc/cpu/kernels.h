@@ -3,6 +3,7 @@
 #pragma once
 
 #include "operations.h"
+#include "sampling_kernels.h"
 
 namespace stoker {
 
@@ -12,6 +13,7 @@ struct Kernels {
     // Quantizes whole strips of weights, minimizing the squared error weighted by each column's `importance`.
     // Returns false if the format has no encoder.
     bool (*encode)(ThreadPool&, const Rows& weights, const float* importance, Format, uint8_t* packed);
+    SamplingKernels sampling;
 };
 
 // Returns the kernel tables that this processor can run, fastest first, followed by a null pointer.

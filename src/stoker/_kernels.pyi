@@ -24,6 +24,8 @@ class Device:
 
     def __init__(self, isa: str, threads: int) -> None: ...
     def encode(self, weights: _Floats, importance: _Floats, format: str, packed: _Bytes) -> None: ...
+    def sample(self, requests: tuple[object, ...]) -> list[tuple[int, float, list[int], list[float], list[float]]]:
+        """Takes `SampleRequest`s, and returns the fields of a `Sample` for each."""
     def compile(self, graph: object, weights: _Bytes, allocations: Sequence[int]) -> Program:
         """Compiles a `Graph`. Buffers with equal numbers in `allocations` share memory."""
 

@@ -52,6 +52,7 @@ UNUSED = [
     ("/completion", lambda value: {"samplers": ["temperature"], "top_p": value}, JUNK),
     ("/completion", lambda value: {"repeat_last_n": 0, "repetition_penalty": value}, JUNK),
     ("/api/generate", lambda value: options(repeat_last_n=0, repeat_penalty=value), JUNK),
+    ("/api/generate", lambda value: options(dynatemp_exponent=value), JUNK),
     ("/api/chat", lambda value: {"tools": value}, JUNK),
     ("/api/show", lambda value: {"name": value}, JUNK),
     ("/tokenize", lambda value: {"add_special": value}, JUNK),

@@ -50,14 +50,15 @@ def test_a_schema_constrains_the_content(server):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"n_predict": -1, "seed": -1, "temperature": -1, "typical_p": 1.0}, {"temperature": 0}),
+        ({"n_predict": -1, "seed": -1, "temperature": -1, "typical_p": 1.0}, {"temperature": 0, "typical_p": 1}),
         ({"logit_bias": [[5, False], [6, 1.5]]}, {"logit_bias": {5: -100, 6: 1.5}}),
         ({"logit_bias": {"5": 2}}, {"logit_bias": {5: 2}}),
-        ({"samplers": "edkypmxt", "top_k": 4, "repeat_last_n": 64}, {"top_k": 4}),
-        ({"samplers": ["top_k", "penalties", "infill"], "top_k": 4, "top_p": 0.5, "temperature": 0.1},
-         {"top_k": 4, "top_p": 1, "temperature": 1, "min_p": 0.5}),
+        ({"samplers": "edskfypmxt", "top_k": 4, "repeat_last_n": 64}, {"top_k": 4, "repeat_last_n": 64}),
+        ({"samplers": ["top_k", "penalties", "infill"], "top_k": 4, "top_p": 0.5, "temperature": 0.1, "tfs_z": 0.5},
+         {"top_k": 4, "top_p": 1, "temperature": 1, "min_p": 0.5, "typical_p": 1, "tfs_z": 1, "top_n_sigma": -1,
+          "xtc_probability": 0, "dynatemp_range": 0, "dry_multiplier": 0}),
         ({"repeat_penalty": 1.1, "repeat_last_n": 0},
-         {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}),
+         {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "repeat_last_n": 0}),
     ],
 )  # fmt: skip
 def test_sampling_fields(fields, expected):
@@ -77,7 +78,7 @@ def test_sampling_fields(fields, expected):
         {"n_predict": "many"},
         {"n_indent": -1},
         {"logit_bias": [["owl", 1]]},
-        {"repeat_last_n": 64, "repeat_penalty": 1.1},
+        {"repeat_last_n": -2, "repeat_penalty": 1.1},
         {"prompt": [1, "a"]},
         {"grammar": "root ::= ("},
     ],

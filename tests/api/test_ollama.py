@@ -95,7 +95,7 @@ def test_the_model_information_routes(server, small_model_path):
 BAD = {
     "options.num_predict": {"options": {"num_predict": "many"}},
     "options.repeat_penalty": {"options": {"repeat_penalty": 0}},
-    "options.repeat_last_n": {"options": {"repeat_penalty": 1.2, "repeat_last_n": 64}},
+    "options.repeat_last_n": {"options": {"repeat_penalty": 1.2, "repeat_last_n": -2}},
     "options.mirostat": {"options": {"mirostat": 2}},
     "options.stop": {"options": {"stop": [1]}},
     "format": {"format": {"$ref": "#/$defs/no"}},

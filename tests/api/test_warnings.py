@@ -87,7 +87,7 @@ def test_the_list_of_warnings_is_bounded_and_the_log_has_no_client_text(server):
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_peers_field_that_asks_for_another_answer_is_refused_unless_it_is_off(server, path):
-    for name in ("lora_request", "lora_path", "bad_words", "no_repeat_ngram_size", "stop_regex"):
+    for name in ("lora_request", "lora_path", "allowed_token_ids", "no_repeat_ngram_size", "stop_regex"):
         response = server.post(path, **body(path), **{name: ["x"]})
         assert (response.status_code, f"{name} is not supported" in response.text) == (400, True)
     response = server.post(path, **body(path), guided_regex="(")  # A route that declares it finds it invalid.

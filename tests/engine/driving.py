@@ -86,7 +86,11 @@ def run_one(engine, one):
 
 
 SAMPLINGS = st.fixed_dictionaries(
-    {"seed": st.integers(0, 2**64 - 1), "temperature": st.sampled_from([0, 0.3, 1.0])},
+    {
+        "seed": st.integers(0, 2**64 - 1),
+        "temperature": st.sampled_from([0, 0.3, 1.0]),
+        "dry_sequence_breakers": st.just([]),  # They would need a tokenizer.
+    },
     optional={
         "top_k": st.integers(1, 12),
         "top_p": st.floats(0.1, 1),
@@ -94,6 +98,14 @@ SAMPLINGS = st.fixed_dictionaries(
         "frequency_penalty": st.floats(-1, 1),
         "presence_penalty": st.floats(-1, 1),
         "repetition_penalty": st.floats(0.5, 2),
+        "repeat_last_n": st.integers(0, 12),
+        "dry_multiplier": st.floats(0.5, 2),
+        "dry_penalty_last_n": st.integers(0, 30),
+        "typical_p": st.floats(0.1, 1),
+        "tfs_z": st.floats(0.5, 1),
+        "top_n_sigma": st.floats(0.5, 3),
+        "xtc_probability": st.floats(0, 1),
+        "dynatemp_range": st.floats(0, 1),
         "logit_bias": st.just({5: 2.0, 7: -3.0}),
         "stop_token_ids": st.just([9]),
         "ignore_eos": st.booleans(),

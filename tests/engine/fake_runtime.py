@@ -10,6 +10,7 @@ import pytest
 
 from stoker.engine.engine import Engine
 from stoker.runtimes.base import Capabilities
+from stoker.runtimes.sampling import CpuSampler
 
 VOCAB = 16
 BLOCK = 4
@@ -35,6 +36,7 @@ class FakeRuntime:
         self.capabilities = Capabilities(
             vocab_size=VOCAB, context=context, memory=blocks, block_tokens=BLOCK, can_truncate=can_truncate
         )
+        self.sample = CpuSampler.with_threads(1)
         self.states = set()
         self.steps = []
 

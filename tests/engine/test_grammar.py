@@ -28,6 +28,7 @@ from stoker.protocol.request import ReasoningMarkers
 from tests.checkpoints import write_tiny
 from tests.engine.driving import Outcome, request, resumed, run, run_one
 from tests.engine.fake_runtime import FakeRuntime
+from tests.kernels.reference.sampling import unpacked
 from tests.models.vocabularies import sentencepiece_metadata
 
 PERSON = {
@@ -216,13 +217,13 @@ def test_a_structural_tag_allows_only_matching_replies(model, form, valid, inval
 
     def allows(reply):
         one = request("a", [], structural_tag=text)
-        grammar, _ = Compilation(model.grammars, one.grammar).prepare(one).result()
+        grammar, *_ = Compilation(model.grammars, one.grammar).prepare(one).result()
         for token in model.tokenizer.encode(reply):
-            if grammar.complete or not grammar.allowed[token]:
+            if grammar.complete or not unpacked(grammar.allowed, token + 1)[token]:
                 return False
             grammar.advance(token)
             grammar.wait()
-        return grammar.complete or bool(grammar.allowed[2])
+        return grammar.complete or bool(unpacked(grammar.allowed, 3)[2])
 
     assert [reply for reply in valid + invalid if allows(reply)] == valid
 

@@ -11,7 +11,9 @@ from msgspec import msgpack
 
 import stoker
 from stoker.engine_client import supervisor
-from stoker.protocol.engine import Forget
+from stoker.engine_client.compat import find_unsupported
+from stoker.protocol.engine import EngineInfo, EngineSpec, Forget
+from stoker.protocol.request import GenerationRequest
 from tests.engine_client.foreign import ForeignEngine
 from tests.engine_client.frontends import listening, model_over
 from tests.servers import wait_until
@@ -76,12 +78,29 @@ def test_cancelling_and_stop_strings_do_not_wait_for_the_engine(model, engine, e
         ("top_logprobs", {"logprobs": True, "top_logprobs": 1}),
         ("echo", {"logprobs": True, "echo": True}),
         ("stop_token_ids", {"stop_token_ids": [A], "ignore_eos": True}),
+        ("repeat_last_n", {"repeat_last_n": 64, "repetition_penalty": 1.1}),
+        ("dry_multiplier", {"dry_multiplier": 0.8}),
+        ("bad_words", {"bad_words": ["a"]}),
+        ("typical_p", {"typical_p": 0.9}),
     ],
 )
 def test_an_unsupported_field_is_refused_by_name(model, engine, name, keywords):
     with pytest.raises(stoker.RequestError, match=name) as caught:
         model.complete([5], **keywords).result()
     assert (caught.value.param, caught.value.code, engine.has_input()) == (name, "unsupported_parameter", False)
+
+
+def test_a_sampler_that_is_off_needs_no_support(model, engine):
+    off = {"bad_words": [], "top_n_sigma": 0, "typical_p": 1, "dry_base": 2, "xtc_threshold": 0.3}
+    windows = [{"repeat_last_n": 64}, {"repeat_last_n": 0, "repetition_penalty": 1.1}]
+    completions = [model.complete([5], **off, **window) for window in windows]
+    assert [engine.read()[IDS] for _ in completions] == [[5], [5]]
+
+
+def test_an_older_stoker_engine_gets_no_sampler_field_that_it_would_ignore():
+    one = GenerationRequest(rid="a", prompt_ids=[5], sampler={"tfs_z": 0.9})
+    assert [found.param for found in find_unsupported(one, EngineSpec(info=EngineInfo()))] == ["tfs_z"]
+    assert not any(find_unsupported(one, EngineSpec(info=EngineInfo(sampler_fields=["tfs_z"]))))
 
 
 def test_a_request_goes_to_an_engine_that_supports_it(model, engines, connect):

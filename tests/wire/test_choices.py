@@ -41,6 +41,13 @@ def test_choices_round_trip_and_hold_the_same_objects(changes):
     assert first.grammar is second.grammar
 
 
+def test_a_sampler_with_lists_of_words_is_sent_once():
+    sent = choices(replace(FULL, sampler=FULL.sampler | {"bad_words": ["owl"]}), 2)
+    first, second = received(sent)
+    assert (first.sampler is second.sampler, second.sampler["bad_words"]) == (True, ["owl"])
+    assert "sampler_fields" not in messages(sent)[1].sampling_params.custom_params
+
+
 def test_nothing_is_kept_after_the_last_choice():
     last = replace(FULL, more_choices=False)
     assert messages([last, last]) == [to_message(last)] * 2

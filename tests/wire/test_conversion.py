@@ -180,3 +180,8 @@ def test_an_unexpected_error_in_a_conversion_ends_only_its_request(frontend, mon
         ("b", "abort"),
         ("a", "length"),
     ]
+
+
+def test_a_processors_parameter_may_have_the_name_of_a_sampler_field():
+    sent = structs.replace(FULL, sampler=FULL.sampler | {"bad_words": ["owl"]}, custom_params={"bad_words": [1]})
+    assert from_message(wire.decode_input(wire.encode_input(to_message(sent)))) == sent

@@ -9,6 +9,7 @@
 #include "recurrent.h"
 #include "rope.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 namespace stoker {
 
@@ -19,7 +20,7 @@ static void run_operation(const Step& step, Operation operation) {
 #undef X
 }
 
-#define TABLE_NAMED(isa) extern const Kernels kernels_##isa = {#isa, run_operation, encode}
+#define TABLE_NAMED(isa) extern const Kernels kernels_##isa = {#isa, run_operation, encode, kSamplingKernels}
 #define TABLE(isa) TABLE_NAMED(isa)
 TABLE(STOKER_ISA);
 

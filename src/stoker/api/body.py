@@ -22,6 +22,7 @@ from stoker.errors import RequestError
 from stoker.generation.request.keywords import ChatKeywords
 from stoker.generation.request.types import CacheSalt
 from stoker.json_limits import JsonBudget
+from stoker.protocol.sampling import TUNING_FIELDS
 from stoker.request_warnings import warn_ignored
 from stoker.semaphore import SizeClassSemaphore
 
@@ -164,6 +165,9 @@ class BodyDecoder:
         for name, hint in select(body_type.__annotations__, ChatKeywords.__annotations__).items():
             if hint == ChatKeywords.__annotations__[name]:  # The library checks its own keywords.
                 self.schema.fields[name].checked_later = True
+        for schema in (self.schema, *self.schema.fields.values()):
+            for field in select(schema.fields, TUNING_FIELDS).values():  # It is refused only if its sampler is on.
+                field.checked_later = True
 
     def decode(self, body: dict[str, Any]) -> Any:
         if isinstance(body, _LaxFields):

@@ -23,6 +23,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineLaunch
 from stoker.protocol.engine import EngineInfo, EngineSpec
+from stoker.protocol.sampling import SAMPLER_FIELDS
 from stoker.runtimes.base import Capabilities
 from stoker.runtimes.loading import load_pooler
 
@@ -103,6 +104,7 @@ def _info(capabilities: Capabilities, launch: EngineLaunch, task: str) -> Engine
         vocab_size=capabilities.vocab_size,
         hidden_size=capabilities.hidden_size,
         reads_repeated_fields=True,
+        sampler_fields=list(SAMPLER_FIELDS),
         kv_memory=launch.options.kv_memory or total_kv_memory(capabilities.memory, launch.options),
         weights="" if is_child else weights_digest(weight_files(Path(launch.path))),
         fingerprint=capabilities.fingerprint,

@@ -14,10 +14,10 @@ from stoker.engine.disagg import Disaggregation
 from stoker.engine.grammar.compiler import Compilation, Compiled, GrammarCompiler, field_to_compile
 from stoker.engine.kv_cache.transfer import KVBlocks
 from stoker.engine.multimodal import EncoderCache
-from stoker.engine.sampling.logit_processors import LogitProcessorError, LogitProcessors
-from stoker.engine.sampling.logprobs import Logits, NumericalError
+from stoker.engine.sampling.logit_processors import LogitProcessors
 from stoker.engine.scheduling.scheduler import Scheduled, Scheduler
 from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.scheduling.span_sampler import SpanSampler, sample_spans
 from stoker.engine.shared import IdentityCache
 from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.validation import validate
@@ -26,6 +26,7 @@ from stoker.protocol.engine import EngineState, Forget, Load
 from stoker.protocol.output import EngineOutput, Failure
 from stoker.protocol.request import PRIORITIES, EngineRequest, GenerationRequest
 from stoker.runtimes.base import Runtime, Span, SupportsHiddenStates
+from stoker.runtimes.sampling import Logits
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ class Engine(EngineBase[Sequence]):
                     sequence.cache_handle.received = prepared if prepared.blocks else None
                     self.scheduler.add(sequence)
                 else:
-                    sequence.grammar, sequence.stop_strings = prepared
+                    sequence.grammar, sequence.stop_strings, sequence.words = prepared
                     outputs += self._accept(sequence)
         return outputs
 
@@ -166,14 +167,8 @@ class Engine(EngineBase[Sequence]):
             speculator.observe(drafted=sum(span.num_draft_tokens for span in spans))
         else:
             self.scheduler.observe(batch, time.perf_counter() - started)
-        hidden = None
-        if any(sequence.request.return_hidden_states and span.logit_rows for sequence, span in batch):
-            hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
         deadline = self._mask_seconds and time.monotonic() + self._mask_seconds
-        rows = slice(0)
-        for scheduled in batch:
-            rows = slice(rows.stop, rows.stop + scheduled.span.logit_rows)
-            self._sample(scheduled, logits[rows], None if hidden is None else hidden[rows], deadline)
+        self._sample(batch, logits, deadline)
         sequences = [sequence for sequence, _ in batch]
         return [*filter(None, map(Sequence.take_progress, sequences)), *self._outputs_of(sequences, deadline)]
 
@@ -186,20 +181,22 @@ class Engine(EngineBase[Sequence]):
         embeds = self._encoder_cache.input_embeds(sequence.placeholder_ranges, salt, start, start + len(span.tokens))
         return span._replace(input_embeds=embeds)
 
-    def _sample(self, scheduled: Scheduled, logits: Logits, hidden: Logits | None, deadline: float | None) -> None:
-        sequence, span = scheduled
-        draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
-        start = sequence.computed + len(span.tokens) - len(logits)
-        sequence.alone = len(self.live) == 1
-        try:
-            accepted = sequence.consume(start, logits, draft, hidden, deadline)
-        except NumericalError:
-            sequence.finish("abort", failure=Failure("the model's logits are not finite", "numerical"))
-        except LogitProcessorError as error:
-            sequence.finish("abort", failure=Failure(str(error)))
-        else:
-            self.scheduler.advance(sequence, len(span.tokens), rejected=len(draft) - accepted)
-            self._totals.update(computed=len(span.tokens), drafted=len(draft), accepted=accepted)
+    def _sample(self, batch: list[Scheduled], logits: Logits, deadline: float | None) -> None:
+        hidden = None
+        if any(sequence.request.return_hidden_states and span.logit_rows for sequence, span in batch):
+            hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
+        samplers = []
+        rows = slice(0)
+        for scheduled in batch:
+            scheduled.sequence.alone = len(self.live) == 1
+            rows = slice(rows.stop, rows.stop + scheduled.span.logit_rows)
+            samplers.append(SpanSampler(scheduled, logits[rows], None if hidden is None else hidden[rows], deadline))
+        sample_spans(self._runtime, samplers)
+        for (sequence, span), sampler in zip(batch, samplers, strict=True):
+            if not sampler.failed:
+                sequence.count_draft(span.num_draft_tokens, sampler.accepted)
+                self.scheduler.advance(sequence, len(span.tokens), rejected=span.num_draft_tokens - sampler.accepted)
+                self._totals.update(computed=len(span.tokens), drafted=span.num_draft_tokens, accepted=sampler.accepted)
 
     def _take_output(self, sequence: Sequence) -> EngineOutput:
         """If the sequence has finished, this also releases all that it holds."""

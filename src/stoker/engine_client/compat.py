@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stoker.protocol.engine import EngineSpec
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import EngineRequest, GenerationRequest, PoolingRequest
-from stoker.protocol.sampling import SAMPLER_DEFAULTS
+from stoker.protocol.sampling import PENALTIES, any_set
 from stoker.wire.requests import STOKER_ONLY_SAMPLER_FIELDS
 
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
@@ -21,7 +21,10 @@ class Unsupported(NamedTuple):
 
 
 def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsupported]:
-    """Yields what a foreign engine would ignore or get wrong. A Stoker engine checks requests itself."""
+    """Yields what an engine would ignore or get wrong. A Stoker engine checks all but the fields that it predates."""
+    if isinstance(request, GenerationRequest):
+        unread = STOKER_ONLY_SAMPLER_FIELDS.difference((spec.info and spec.info.sampler_fields) or ())
+        yield from (Unsupported(name) for name in sorted(unread) if any_set(request.sampler, [name]))
     if spec.info:
         return
     if isinstance(request, PoolingRequest):
@@ -34,12 +37,9 @@ def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsup
     if request.priority not in _DEFAULT_PRIORITIES:
         yield Unsupported("priority")
     yield from (Unsupported(name) for name in _STOKER_ONLY if getattr(request, name))
-    for name, value in request.sampler.items():
-        if value != SAMPLER_DEFAULTS[name]:
-            if name in STOKER_ONLY_SAMPLER_FIELDS:
-                yield Unsupported(name)
-            elif request.output_ids and name.endswith("_penalty"):  # It would treat the earlier output as prompt.
-                yield Unsupported(name, f"resuming a reply under {name}")
+    for name in PENALTIES:
+        if request.output_ids and any_set(request.sampler, [name]):  # It would treat the earlier output as prompt.
+            yield Unsupported(name, f"resuming a reply under {name}")
     if request.grammar and request.grammar.kind == "ebnf" and not _GBNF.search(request.grammar.text):
         yield Unsupported("ebnf", "the Lark grammar that this request's tools or format need")
     if request.grammar and request.output_ids:

@@ -23,9 +23,10 @@ class EngineInfo(Struct, kw_only=True):
     device: str = "cpu"
     features: list[str] = []
     vocab_size: int = 0
-    # An older engine does not report these two.
+    # An older engine does not report these three.
     hidden_size: int | UnsetType = UNSET
     reads_repeated_fields: bool | UnsetType = UNSET
+    sampler_fields: list[str] | UnsetType = UNSET
     kv_memory: int = 0  # A restart with this value of the option gets the same context.
     weights: str = ""  # A frontend's child processes omit this digest of the files.
     fingerprint: str = ""  # Engines with equal fingerprints can exchange KV, and give equal bits if they are exact.

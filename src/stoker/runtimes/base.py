@@ -1,7 +1,7 @@
 """The interface between the engine and a runtime.
 
-A runtime owns the weights and the KV memory, and computes logits. The engine schedules and samples. For each sequence,
-it gets a state from `new_state` or `share`, calls `reserve` and `step` until the sequence ends, and then calls `free`.
+A runtime owns the weights and the KV memory, and computes and samples logits. The engine schedules. For each sequence,
+it gets a state from `new_state` or `share`, calls `reserve`, `step` and `sample` until the end, and then calls `free`.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import ModelError
+from stoker.runtimes.sampling import Sample, SampleRequest
 
 # An opaque handle to the KV cache and recurrent state of one sequence's computed tokens.
 State = Any
@@ -94,6 +95,13 @@ class Runtime(Protocol):
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Runs one forward pass in reserved memory. Returns the spans' logits in order, valid until the next step."""
+
+    def sample(self, requests: Sequence[SampleRequest], /) -> list[Sample]:
+        """Draws tokens from rows of the last logits, and computes their logprobs.
+
+        The engine only slices logits and passes them on to here, so they can stay on a device. The one exception is
+        a logit processor, which gets a copy on the host, and whose result comes here in the place of its row.
+        """
 
     def export_state(self, state: State, start: int) -> bytes:
         """Serializes the state from token `start` on. `start` is a whole number of blocks."""

@@ -21,6 +21,7 @@ from stoker.block_files import BLOCK_TOKENS
 from stoker.models.checkpoint import Checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, Span
+from stoker.runtimes.sampling import CpuSampler
 from stoker.runtimes.sizing import check_context, check_kv_memory, lower_context
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
@@ -119,8 +120,9 @@ class BufferState:
 class BufferedRuntime:
     """A subclass supplies the forward pass. It may replace numpy's arrays by tensors that slice in the same way."""
 
-    def __init__(self, layout: StateLayout, capabilities: Capabilities) -> None:
+    def __init__(self, layout: StateLayout, capabilities: Capabilities, threads: int = 1) -> None:
         self.capabilities = capabilities
+        self.sample = CpuSampler.with_threads(threads)
         self._layout = layout
         self._token_bytes = layout.token_bytes
         self._snapshot_bytes = layout.snapshot_bytes

@@ -143,7 +143,8 @@ class Infiller:
 
     def _is_deterministic(self, sampling: Sampling) -> bool:
         given: dict[str, Any] = {**self._pipeline.input_processor.sampling_defaults, **sampling}
-        return "seed" in given or given.get("temperature") == 0 or given.get("top_k") == 1 or given.get("top_p") == 0
+        greedy = given.get("temperature") == 0 and not given.get("dynatemp_range")
+        return "seed" in given or greedy or given.get("top_k") == 1 or given.get("top_p") == 0
 
 
 def _cache_key(request: Request, limits: LineLimits) -> bytes:

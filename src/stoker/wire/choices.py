@@ -9,8 +9,9 @@ from stoker.checks import require
 from stoker.protocol.request import EngineRequest, GenerationRequest
 
 RepeatableField = Literal[
-    "prompt_ids", "images", "input_embeds", "logit_bias", "custom_params", "grammar", "stop_token_ids", "logprobs"
-]
+    "prompt_ids", "images", "input_embeds", "logit_bias", "custom_params", "grammar", "stop_token_ids", "logprobs",
+    "sampler",
+]  # fmt: skip
 _BLANK = GenerationRequest(rid="", prompt_ids=[])
 
 
@@ -36,6 +37,8 @@ class PreviousChoice:
         fields = [name for name in get_args(RepeatableField) if getattr(request, name) is getattr(previous, name)]
         if request.images and not {"images", "prompt_ids"} <= set(fields):  # Each is encoded in terms of the other.
             fields = [name for name in fields if name not in ("images", "prompt_ids")]
+        if not any(isinstance(value, list) for value in request.sampler.values()):  # Older engines cannot repeat it.
+            fields = [name for name in fields if name != "sampler"]
         if not (fields := [name for name in fields if getattr(request, name)]):
             return request, None
         return replace(request, **_values(_BLANK, fields)), Repeated(previous.rid, fields)

@@ -12,7 +12,7 @@ from stoker.checks import checked, require, require_absent
 from stoker.errors import RequestError
 from stoker.protocol import request as protocol
 from stoker.protocol.request import EngineRequest, GenerationRequest, ImageTiles, PoolingRequest
-from stoker.protocol.sampling import SAMPLER_DEFAULTS, SAMPLER_FIELDS, SamplerParams
+from stoker.protocol.sampling import SAMPLER_DEFAULTS, SAMPLER_FIELDS, SamplerParams, any_set
 from stoker.wire.choices import PreviousChoice, Repeated
 from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
 from stoker.wire.tensors import Tensor
@@ -48,11 +48,12 @@ class _Extras(Struct, kw_only=True, omit_defaults=True):
     more_choices: bool = False
     repeated_fields: Repeated | None = None
     return_progress: bool = False
+    sampler_fields: dict[str, Any] = {}  # those that TokenSpeed lacks
 
 
 # Only a Stoker engine reads the sampler fields that TokenSpeed lacks.
 STOKER_ONLY_SAMPLER_FIELDS = frozenset(SAMPLER_FIELDS) - set(SamplingParams.__struct_fields__)
-RESERVED_PARAMS = STOKER_ONLY_SAMPLER_FIELDS | set(_Extras.__struct_fields__)
+RESERVED_PARAMS = frozenset(_Extras.__struct_fields__)
 
 
 def _fields_of(source: object, names: tuple[str, ...]) -> dict[str, Any]:
@@ -88,9 +89,10 @@ def to_message(
 
 def _write_params(request: GenerationRequest, repeated: Repeated | None, foreign: bool) -> SamplingParams:
     fields: dict[str, Any] = _fields_of(request, _IN_PARAMS) | dict(request.sampler)
-    extras = {name: fields.pop(name) for name in request.sampler if name in STOKER_ONLY_SAMPLER_FIELDS}
     own = _Extras(resumed=len(request.output_ids), repeated_fields=repeated, **_fields_of(request, _IN_EXTRAS))
-    extras |= msgspec.to_builtins(own)
+    stoker_only = {name: fields.pop(name) for name in request.sampler if name in STOKER_ONLY_SAMPLER_FIELDS}
+    own.sampler_fields = {name: value for name, value in stoker_only.items() if any_set(stoker_only, [name])}
+    extras = msgspec.to_builtins(own)
     if request.grammar:
         fields[request.grammar.kind] = request.grammar.text
     spent = len(request.output_ids) if foreign else 0
@@ -145,7 +147,7 @@ def from_message(message: GenerateRequest, previous: PreviousChoice | None = Non
         prompt_ids=ids[:prompt_length],
         output_ids=ids[prompt_length:],
         images=images,
-        sampler=_read_sampler(params),
+        sampler=_read_sampler(params, extras),
         logit_bias={_read_token_id(key): bias for key, bias in (params.logit_bias or {}).items()},
         custom_params={key: value for key, value in custom.items() if key not in RESERVED_PARAMS},
         grammar=_read_grammar(params),
@@ -190,9 +192,12 @@ def _check_params(params: SamplingParams) -> None:
     require(params.n == 1, "n", "must be 1; send one request per choice")
 
 
-def _read_sampler(params: SamplingParams) -> SamplerParams:
-    given = SAMPLER_DEFAULTS | (params.custom_params or {}) | msgspec.structs.asdict(params)
-    return cast(SamplerParams, {name: checked(given[name], hint, name) for name, hint in _SAMPLER_TYPES.items()})
+def _read_sampler(params: SamplingParams, extras: _Extras) -> SamplerParams:
+    known = extras.sampler_fields.keys() <= STOKER_ONLY_SAMPLER_FIELDS
+    require(known, "custom_params.sampler_fields", "holds a field that this engine lacks")
+    given = extras.sampler_fields | msgspec.structs.asdict(params)
+    values = {name: checked(given[name], hint, name) for name, hint in _SAMPLER_TYPES.items() if name in given}
+    return cast(SamplerParams, SAMPLER_DEFAULTS | values)
 
 
 def _read_token_id(key: str) -> int:

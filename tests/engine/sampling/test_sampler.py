@@ -1,72 +1,133 @@
-from types import SimpleNamespace
+"""The sampler's fields that depend on earlier tokens, through an engine."""
 
-import numpy as np
+import itertools
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from stoker.engine.sampling.logprobs import score
-from stoker.engine.sampling.sampler import LogitBias, Sampler, uniform
-from stoker.protocol.sampling import SAMPLER_DEFAULTS
+from stoker.engine.engine import Engine
+from stoker.engine.grammar.compiler import GrammarCompiler
+from stoker.engine.speculation.draft_model import ModelDrafter
+from stoker.engine.speculation.speculator import Speculator
+from stoker.models.tokenizers.gguf import gguf_tokenizer
+from tests.engine.driving import SAMPLINGS, examples, request, resumed, run, run_one
+from tests.engine.fake_runtime import VOCAB, FakeRuntime, fake_engine
+
+PIECES = ["<s>", "a", "b", "c", "d", "\u0120", "\u010a", ":", "ab", "\u0120a", "\u0120b", "c:", "e", "f", "g", "h"]
+END, A, B, C, D, SPACE, NEWLINE, COLON, AB, SPACE_A, SPACE_B, C_COLON, *_ = range(VOCAB)
+METADATA = {
+    "model": "gpt2",
+    "pre": "gpt-2",
+    "tokens": PIECES,
+    "token_type": [3] + [1] * (VOCAB - 1),
+    "merges": ["a b", "\u0120 a", "\u0120 b"],
+}
 
 
-def reference_probabilities(logits, params, prompt, output):
-    """Applies each sampling rule in its textbook form, with a full sort."""
-    logits = logits.astype(np.float64)
-    for token in {*prompt, *output}:
-        logits[token] *= 1 / params.repetition_penalty if logits[token] > 0 else params.repetition_penalty
-    for token in set(output):
-        logits[token] -= params.presence_penalty + params.frequency_penalty * output.count(token)
-    for token, bias in params.logit_bias.items():
-        logits[token] += bias
-    order = np.argsort(-logits, kind="stable")[: params.top_k if params.top_k > 0 else None]
-    weights = np.exp((logits[order] - logits.max()) / params.temperature)
-    kept = ((weights.cumsum() - weights) / weights.sum() < params.top_p) & (weights >= params.min_p)
-    probabilities = np.zeros_like(logits)
-    probabilities[order[kept]] = weights[kept] / weights[kept].sum()
-    return probabilities
+class Cycling(FakeRuntime):
+    """It prefers the token after the last one in `cycle` by a logit of 1, and otherwise the highest id."""
+
+    def __init__(self, *cycle):
+        super().__init__(can_truncate=True)
+        self._next = dict(itertools.pairwise([*cycle, cycle[0]]))
+
+    def logits(self, tokens):
+        return [(token == self._next.get(tokens[-1])) + token / 1000 for token in range(VOCAB)]
 
 
-@pytest.mark.parametrize("spread", [0, 0.01, 1, 4])
+@pytest.fixture(scope="module")
+def engine():
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in METADATA.items()}
+    tokenizer = gguf_tokenizer(metadata)
+    grammars = GrammarCompiler(lambda: tokenizer, VOCAB, frozenset({END}))
+    return lambda runtime, speculator=None: Engine(runtime, frozenset({END}), speculator, grammars=grammars)
+
+
+@pytest.fixture
+def greedy(engine):
+    return lambda runtime, prompt, count, **fields: (
+        run_one(engine(runtime), request("a", prompt, count, temperature=0, **fields)).tokens
+    )
+
+
+@pytest.mark.parametrize(("window", "expected"), [(-1, 15), (4, 15), (3, 15), (2, A), (0, A)])
+def test_the_repetition_penalty_covers_its_window(greedy, window, expected):
+    fields = {"repetition_penalty": 2, "repeat_last_n": window, "logit_bias": {15: 0.7}}
+    assert greedy(Cycling(A, B, C), [A, B, C], 1, **fields) == [expected]
+
+
+def test_the_presence_penalty_counts_only_the_output_in_its_window(greedy):
+    fields = {"presence_penalty": 2}
+    assert greedy(Cycling(A, B, C), [A, B, C], 4, **fields) == [A, B, C, 15]
+    assert greedy(Cycling(A, B, C), [A, B, C], 4, **fields, repeat_last_n=2) == [A, B, C, A]
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("cycle", "fields", "repeated"),
     [
-        {},
-        {"temperature": 0.6},
-        {"top_k": 40},
-        {"top_p": 0.9001},
-        {"top_p": 0.3001, "temperature": 1.7},
-        {"min_p": 0.05},
-        {"top_k": 300, "top_p": 0.801, "min_p": 0.01, "temperature": 0.8},
-        {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -0.4, "logit_bias": {3: 6.0}},
+        ((A, B, C, D), {}, 3),  # The penalties are 0.8 after two tokens, and 1.4 after three.
+        ((A, B, C, D), {"dry_allowed_length": 4}, 5),
+        ((A, B, C, D), {"dry_penalty_last_n": 6}, 12),
+        ((A, B, C_COLON, D), {}, 12),
+        ((A, B, C_COLON, D), {"dry_sequence_breakers": []}, 3),
+        ((A, B, C, D), {"dry_sequence_breakers": ["", "d"]}, 12),  # A breaker itself is never penalized.
+        ((A, B, C, D), {"dry_sequence_breakers": ["bc"]}, 6),
     ],
 )
-def test_each_sample_matches_the_reference_distribution(spread, settings):
-    logits = (np.random.default_rng(0).standard_normal(5000) * spread).astype(np.float32)
-    best = np.argsort(-logits)[:3].tolist()
-    params = SimpleNamespace(**{"logit_bias": {}} | SAMPLER_DEFAULTS | settings)
-    prompt = [best[0], 8]
-    output = [best[1], 3, best[1], best[2]]
-    sampler = Sampler(settings, LogitBias(params.logit_bias, len(logits)), 5, len(logits), prompt)
-    for token in output:
-        sampler.record(token)
-    probabilities = reference_probabilities(logits, params, prompt, output)
-    edges = probabilities.cumsum()
-    untouched = logits.copy()
-    for position in range(150):
-        token = sampler.sample(logits, position)
-        assert probabilities[token] > 0
-        assert edges[token] - probabilities[token] - 1e-5 <= uniform(5, position) <= edges[token] + 1e-5
-    np.testing.assert_array_equal(logits, untouched)
+def test_dry_ends_a_repetition_unless_a_breaker_does(greedy, cycle, fields, repeated):
+    tokens = greedy(Cycling(*cycle), cycle, 12, dry_multiplier=0.8, **fields)
+    assert tokens[: repeated + 1] == [*(cycle * 3)[:repeated], 15][:12]
 
 
-def test_random_numbers_are_uniform_and_differ_by_seed():
-    draws = np.array([[uniform(seed, position) for position in range(4000)] for seed in (0, 1)])
-    assert np.histogram(draws, bins=10, range=(0, 1))[0] == pytest.approx([800] * 10, rel=0.12)
-    assert abs(np.corrcoef(draws[0, 1:], draws[1, :-1])[0, 1]) < 0.05
+@pytest.mark.parametrize(
+    ("prompt", "words", "expected"),
+    [
+        ([D], ["a"], [15]),
+        ([D], ["cd"], [SPACE_A, C, 15]),
+        ([D], ["  acd"], [SPACE_A, C, 15]),
+        ([C], ["cd"], [D, SPACE_A, C]),  # The prompt does not count.
+    ],
+)
+def test_a_bad_word_loses_its_last_token_with_or_without_a_space(greedy, prompt, words, expected):
+    assert greedy(Cycling(SPACE_A, C, D), prompt, len(expected), bad_words=words) == expected
 
 
-def test_scores_are_log_softmax_with_alternatives_in_descending_order():
-    logits = np.log(np.float32([0.1, 0.3, 0.2, 0.1, 0.3])) + 7
-    _, logprob, top_ids, top_logprobs = score(logits, 2, 4)
-    assert top_ids == [1, 4, 2, 0]
-    assert np.exp(top_logprobs) == pytest.approx([0.3, 0.3, 0.2, 0.1])
-    assert logprob == top_logprobs[2]
+def test_a_grammar_that_allows_only_a_bad_word_wins(greedy):
+    assert greedy(Cycling(C), [C], 1, bad_words=["c"], regex="c|d") == [D]
+    assert greedy(Cycling(C), [C], 1, bad_words=["c"], regex="c") == [C]
+
+
+def test_an_engine_without_a_tokenizer_refuses_words():
+    for name, fields in [("bad_words", {"bad_words": ["a"]}), ("dry_sequence_breakers", {"dry_multiplier": 1})]:
+        assert run_one(fake_engine(), request("a", [1], **fields)).finish["param"] == name
+
+
+@examples(25)
+@given(
+    sampling=SAMPLINGS,
+    breakers=st.lists(st.sampled_from([":", "bc", "abcab"])),
+    words=st.lists(st.sampled_from(["d", "cac", "bca"])),
+)
+def test_resuming_and_drafts_change_no_bit(engine, sampling, breakers, words):
+    fields = {"dry_multiplier": 0.5, "dry_allowed_length": 1} | sampling | {"dry_sequence_breakers": breakers}
+    one = request("a", [A, B, C, A], 20, **fields, bad_words=words)
+    whole = run_one(engine(Cycling(A, B, C)), one)
+    for cut in range(1, len(whole.tokens), 3):
+        assert run_one(engine(Cycling(A, B, C)), resumed(one, whole.tokens[:cut])).scores == whole.scores[cut:]
+    for draft_runtime, all_accepted in [(Cycling(A, B, C), True), (Cycling(A, B, COLON), False)]:
+        speculator = Speculator(ModelDrafter(draft_runtime, VOCAB), always_draft=True, clock=itertools.count().__next__)
+        drafted = run_one(engine(Cycling(A, B, C), speculator), one)
+        assert drafted == whole
+        if all_accepted and whole.finish["type"] == "length":  # A drafter sees its own draft in the penalties.
+            assert drafted.speculation["accepted"] == drafted.speculation["drafted"]
+
+
+def test_a_step_samples_all_its_rows_in_one_call():
+    speculator = Speculator(ModelDrafter(Cycling(A, B), VOCAB), always_draft=True, clock=itertools.count().__next__)
+    runtime, calls = Cycling(A, B), []
+    sample = runtime.sample
+    runtime.sample = lambda requests: calls.append(len(requests)) or sample(requests)
+    requests = [request(rid, [A, B, A], 12, score_from=0, frequency_penalty=0.1) for rid in "abc"]
+    run(Engine(runtime, frozenset(), speculator), requests)
+    assert calls == [sum(step) for step in runtime.steps]

@@ -10,8 +10,9 @@ EDITS = {
         "    only_token: Annotated[int, Meta(ge=-1, le=200), Default(-1)] | Unset\n",
     ),
     "stoker.engine.sampling.sampler": (
-        '        if params["temperature"] < ',
-        '        if params["only_token"] >= 0:\n            return params["only_token"]\n',
+        "        bad_words, breakers = ",
+        '        if (token := self._params["only_token"]) >= 0:\n'
+        '            allowed = np.packbits(np.arange(len(logits)) == token, bitorder="little")\n',
     ),
 }
 

@@ -5,13 +5,12 @@ from collections import Counter
 from typing import Annotated, Any, Required
 
 import msgspec
-from msgspec import Meta
 
 from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, GenerationBody, select
 from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
 from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import data_event, error_body, extension_fields, logprob_object, warnings_field
-from stoker.checks import checked, unsupported
+from stoker.checks import checked
 from stoker.errors import RequestError, StokerError
 from stoker.generation.frames import Choice, Delta, Frame, Reply, Usage
 from stoker.generation.output.completion import Completion
@@ -22,9 +21,13 @@ from stoker.tasks.line_limits import LineLimiter, LineLimits
 from stoker.text.fim import ContextSnippet, Mode
 
 _BANNED_BIAS = -100
-# The values that turn each sampler off.
-_SAMPLERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 1}
 _PENALTIES_OFF = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+# The values that turn each sampler off.
+_SAMPLERS_OFF: dict[str, dict[str, int]] = {
+    "top_k": {"top_k": 0}, "top_p": {"top_p": 1}, "min_p": {"min_p": 0}, "typ_p": {"typical_p": 1},
+    "tfs_z": {"tfs_z": 1}, "top_n_sigma": {"top_n_sigma": -1}, "xtc": {"xtc_probability": 0},
+    "temperature": {"temperature": 1, "dynatemp_range": 0}, "penalties": _PENALTIES_OFF, "dry": {"dry_multiplier": 0},
+}  # fmt: skip
 _SAMPLER_BY_LETTER = {
     "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature", "e": "penalties", "i": "infill",
     "d": "dry", "y": "typ_p", "s": "top_n_sigma", "x": "xtc", "a": "adaptive_p", "f": "tfs_z",
@@ -36,8 +39,7 @@ _INFILL_MIN_P = 0.5
 # These do not affect the reply, or they tune an unsupported sampler.
 _IGNORED = {
     "cache_prompt", "id_slot", "n_keep", "n_discard", "n_cache_reuse", "t_max_prompt_ms", "sse_ping_interval",
-    "dynatemp_exponent", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
-    "xtc_threshold", "mirostat_tau", "mirostat_eta", "adaptive_decay",
+    "mirostat_tau", "mirostat_eta", "adaptive_decay",
 }  # fmt: skip
 _UNSUPPORTED = PEER_FIELDS | {"session": ()}
 
@@ -52,7 +54,6 @@ class LlamaCppBody(GenerationBody, Sampling, Constraints, total=False):
     n_cmpl: Annotated[int, Alias("n", overrides=True)]
     n_probs: Annotated[int, Alias("top_logprobs", overrides=True)]
     repeat_penalty: Annotated[float, Alias("repetition_penalty", overrides=True)]
-    repeat_last_n: Annotated[int, Meta(ge=-1)]
     samplers: str | list[str]
     n_indent: Count
     t_max_predict_ms: float | None
@@ -87,11 +88,8 @@ def read_sampling(body: LlamaCppBody) -> Sampling:
         given["logit_bias"] = {token: _BANNED_BIAS if bias is False else bias for token, bias in biases.items()}
     if "samplers" in body:
         _apply_samplers(body["samplers"], given)
-    window = body.get("repeat_last_n", -1)
-    if window == 0:
+    if given.get("repeat_last_n") == 0:
         given |= _PENALTIES_OFF
-    elif window > 0 and any(given.get(name, off) != off for name, off in _PENALTIES_OFF.items()):
-        raise unsupported("repeat_last_n", "With a penalty, repeat_last_n other than -1 or 0")
     return check_sampling(given)
 
 
@@ -104,9 +102,9 @@ def _apply_samplers(samplers: str | list[str], given: dict[str, Any]) -> None:
         if name not in _SAMPLER_BY_LETTER.values():
             raise RequestError(f"Invalid samplers: {entry[:64]!r} is not a sampler", param="samplers")
         names.add(name)
-    given |= {name: off for name, off in _SAMPLERS_OFF.items() if name not in names}
-    if "penalties" not in names:
-        given |= _PENALTIES_OFF
+    for name, off in _SAMPLERS_OFF.items():
+        if name not in names:
+            given |= off
     if "infill" in names:
         given["min_p"] = max(_INFILL_MIN_P, checked(given.get("min_p", 0), float, "min_p"))
 

@@ -8,12 +8,11 @@ from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import (
     rename_fields,
 )
-from stoker.checks import unsupported
 from stoker.errors import RequestError
 from stoker.generation.request.chat import ChatOptions, check_chat
 from stoker.generation.request.types import Chat, Count, Effort, Raw, Sampling, check_sampling
 from stoker.images.input import Base64, ImageInput, Parts, join_parts
-from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerFields
+from stoker.protocol.sampling import SAMPLER_FIELDS, TUNING_FIELDS, SamplerFields
 from stoker.request_warnings import warn_unread_keys
 
 _CONFLICTS = [
@@ -50,7 +49,6 @@ class OllamaOptions(SamplerFields[None], total=False):
     seed: Annotated[int, Absent((-1,))]
     stop: str | list[str]
     repeat_penalty: CheckedLater[float]
-    repeat_last_n: int
     num_ctx: CheckedLater[int]
 
 
@@ -130,12 +128,10 @@ def read_sampling(body: OllamaBody) -> Sampling:
     given = select(options, [*SAMPLER_FIELDS, "seed", "stop"]) | select(body, ("logprobs", "top_logprobs"))
     given["max_tokens"] = options.get("num_predict")
     given["repetition_penalty"] = options.get("repeat_penalty", given.get("repetition_penalty"))
-    window = options.get("repeat_last_n", -1)
-    if window == 0:
+    if given.get("repeat_last_n") == 0:
         given["repetition_penalty"] = 1
-    elif window != -1 and given["repetition_penalty"] not in (None, 1):
-        raise unsupported("options.repeat_last_n", "A repeat_penalty over part of the context (options.repeat_last_n)")
-    with rename_fields({"stop": "options.stop", "repetition_penalty": "options.repeat_penalty"}):
+    paths = {name: f"options.{name}" for name in ("stop", *TUNING_FIELDS)}
+    with rename_fields(paths | {"repetition_penalty": "options.repeat_penalty"}):
         return check_sampling(given)
 
 

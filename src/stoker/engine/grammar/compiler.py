@@ -1,4 +1,4 @@
-"""Compiles a request's grammar, thinking budget and stop strings, off the engine's thread."""
+"""Compiles a request's grammar, thinking budget, stop strings and the sampler's words, off the engine's thread."""
 
 import copy
 import json
@@ -19,6 +19,8 @@ from stoker.engine.grammar.state import (
     compute_mask,
     grammar_refusal,
 )
+from stoker.engine.sampling.words import Words, compile_words, text_field
+from stoker.engine.shared import IdentityCache
 from stoker.errors import RequestError
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.compilation import (
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
 
     from stoker.engine.grammar.vocabulary import Vocabulary
 
-Compiled = tuple[GrammarState | None, StopStrings | None]
+Compiled = tuple[GrammarState | None, StopStrings | None, Words]
 
 
 def field_to_compile(request: GenerationRequest) -> str | None:
@@ -47,7 +49,7 @@ def field_to_compile(request: GenerationRequest) -> str | None:
         return request.grammar.kind
     if request.stop:
         return "stop"
-    return None if request.thinking_budget is None else "thinking_budget"
+    return text_field(request.sampler) if request.thinking_budget is None else "thinking_budget"
 
 
 class GrammarCompiler:
@@ -118,6 +120,7 @@ class Compilation:
         self._compiler = compiler
         self._grammar = grammar
         self._thread = GrammarThread()
+        self._shared = IdentityCache()
         self._outcome: CompiledGrammar | RequestError | None = None
 
     def prepare(self, request: GenerationRequest) -> Future[Compiled]:
@@ -128,7 +131,9 @@ class Compilation:
             if future.cancelled():
                 return
             try:
-                settle = partial(future.set_result, (self._state(request, future.cancelled), self._stops(request)))
+                words = self._shared.once(compile_words, request.sampler, self._compiler.vocabulary)
+                compiled = self._state(request, future.cancelled), self._stops(request), words
+                settle = partial(future.set_result, compiled)
             except BaseException as error:  # A panic in llguidance is not an Exception.
                 settle = partial(future.set_exception, error.with_traceback(None))
             if future.set_running_or_notify_cancel():

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stoker.engine.sampling.sampler import Mask
 from stoker.errors import RequestError
 from stoker.protocol.compilation import MAX_REASON_LENGTH
 from stoker.protocol.request import Grammar, ReasoningMarkers
+from stoker.runtimes.sampling import Bitmask
 
 if TYPE_CHECKING:  # Most engines never need llguidance.
     from llguidance import LLMatcher
@@ -109,7 +109,7 @@ class GrammarState:
         self._abandoned = False
         self.error: GrammarError | None = None
         self.complete = False  # The grammar is satisfied, and allows no further token.
-        self.allowed: Mask | None = None  # the mask for the next token, or None if every token is allowed
+        self.allowed: Bitmask | None = None  # for the next token, or None if every token is allowed
 
     def replay(self, tokens: list[int]) -> None:
         """Takes the output so far, and computes the first mask. Call this once, on the grammar's thread."""
@@ -198,14 +198,14 @@ class CompiledGrammar(NamedTuple):
     """A compiled grammar before its first token. Each choice copies the matcher when it takes that token."""
 
     matcher: "LLMatcher"
-    allowed: Mask
+    allowed: Bitmask
 
 
-def compute_mask(matcher: "LLMatcher", size: int) -> Mask:
-    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+def compute_mask(matcher: "LLMatcher", size: int) -> Bitmask:
+    """The mask may have bits beyond the model's `size` tokens, which mean nothing."""
+    mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
     _check(matcher)
-    mask = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
-    if not mask.any():
+    if not (mask[: size // 8].any() or mask[size // 8] % (1 << size % 8)):
         raise GrammarError("no token of this model can continue it")
     return mask
 

@@ -1,10 +1,12 @@
-"""Adapts a model's tokenizer to llguidance."""
+"""Adapts a model's tokenizer to llguidance and to the sampler."""
+
+from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from stoker.engine.sampling.sampler import Mask
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.runtimes.sampling import Bitmask
 
 _PREFIX = "\x02"  # This merges with nothing, and absorbs the space that SentencePiece puts before a text.
 _MAX_ENCODED = 4096  # characters
@@ -25,11 +27,29 @@ class Vocabulary:
         special = set(self.special_token_ids)
         self._bytes = {data[0]: t for t, data in enumerate(self.tokens) if len(data) == 1 and t not in special}
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=[*sorted(end_tokens), size])
-        self._one_hot: Mask = np.arange(2 * size) == size
+        self._one_hot = np.zeros((8, 2 * (size // 8) + 1), np.uint8)
+        self._one_hot[:, size // 8] = 1 << np.arange(8)
+        self._text = np.frombuffer(b"".join(self.tokens), np.uint8)
+        self._ends = np.cumsum(np.fromiter(map(len, self.tokens), np.int64))
 
-    def only(self, token: int) -> Mask:
+    def only(self, token: int) -> Bitmask:
         """Returns a mask that allows one token. It is a view, so waiting choices take no memory for it."""
-        return self._one_hot[self.size - token : 2 * self.size - token]
+        return self._one_hot[token % 8, self.size // 8 - token // 8 :]
+
+    def containing(self, texts: Iterable[bytes]) -> Bitmask:
+        """Returns the tokens that contain any of the texts."""
+        found = np.zeros(len(self.tokens), np.bool_)
+        for text in texts:
+            starts = np.flatnonzero(self._text[: max(0, len(self._text) - len(text) + 1)] == text[0])
+            for offset, byte in enumerate(text[1:], 1):
+                starts = starts[self._text[starts + offset] == byte]
+            tokens = self._ends.searchsorted(starts, side="right")
+            found[tokens[starts + len(text) <= self._ends[tokens]]] = True
+        return np.packbits(found, bitorder="little")
+
+    def encode(self, text: str) -> list[int]:
+        """Returns the text's tokens in the middle of a reply. It may spell control tokens."""
+        return self._tokenizer.encode_continuation(self._tokenizer.controls.mark(text))
 
     def __call__(self, text: str) -> list[int]:
         """Returns tokens that spell exactly this text. llguidance calls this where a grammar forces the text.

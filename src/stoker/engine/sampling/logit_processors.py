@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.sampling.logprobs import Logits
 from stoker.errors import ModelError, RequestError
 from stoker.protocol.request import GenerationRequest
+from stoker.runtimes.sampling import Logits
 
 ENTRY_POINTS = "stoker.logit_processors"
 
@@ -37,7 +37,7 @@ class LogitProcessor:
 
     def __call__(self, logits: Logits, prompt: list[int], output: list[int]) -> Logits:
         try:
-            edited = np.asarray(self.function(logits.copy(), prompt, output, self.params), np.float32)
+            edited = np.array(self.function(np.array(logits), prompt, output, self.params), np.float32)
         except Exception as error:
             raise LogitProcessorError(f"the logit processor {self.name} raised {error!r}") from None
         if edited.shape != logits.shape or not np.isfinite(edited.max()):

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import zlib
 from collections import Counter
 from functools import cached_property
 from typing import Any
@@ -15,12 +14,14 @@ from stoker.engine.grammar.state import GrammarState, grammar_refusal
 from stoker.engine.kv_cache.prefix_cache import CacheHandle, snapshot_positions
 from stoker.engine.multimodal import PlaceholderRange
 from stoker.engine.sampling.logit_processors import LogitProcessor
-from stoker.engine.sampling.logprobs import Logits, LogprobsCollector, NumericalError
-from stoker.engine.sampling.sampler import Ids, LogitBias, Sampler
+from stoker.engine.sampling.logprobs import LogprobsCollector
+from stoker.engine.sampling.sampler import Sampler, bias_arrays
+from stoker.engine.sampling.words import Words
 from stoker.engine.shared import IdentityCache
 from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation
 from stoker.protocol.request import PRIORITIES, GenerationRequest
 from stoker.runtimes.base import Capabilities, State
+from stoker.runtimes.sampling import Draw, Ids, Logits, Sample, SampleRequest
 
 AGING_SECONDS = 30  # A request rises by one priority each time it has waited this long.
 _arrivals = itertools.count()
@@ -38,7 +39,7 @@ def _prompt_handle(
 
 def _stop_tokens(given: list[int] | None, end_tokens: frozenset[int] | None) -> tuple[frozenset[int], Ids]:
     tokens = frozenset(given or ()).union(end_tokens or ())
-    return tokens, np.fromiter(tokens, np.intp)
+    return tokens, np.fromiter(tokens, np.int32)
 
 
 class Sequence:
@@ -63,6 +64,7 @@ class Sequence:
         self.placeholder_ranges = placeholder_ranges
         self.grammar: GrammarState | None = None
         self.stop_strings: StopStrings | None = None
+        self.words = Words()
         self.awaits_grammar = False  # Its grammar has yet to take the last token, so it cannot be scheduled.
         self.alone = False  # The engine sets this while it has no other sequence.
         self.finished = False
@@ -90,8 +92,7 @@ class Sequence:
         self._min_length = self.prompt_length + request.min_tokens
         own_ends = None if request.ignore_eos else end_tokens
         self._stop_ids, self._banned = shared.once(_stop_tokens, request.stop_token_ids, own_ends)
-        self._vocab_size = capabilities.vocab_size
-        self._bias = shared.once(LogitBias, request.logit_bias, self._vocab_size)
+        self._bias = shared.once(bias_arrays, request.logit_bias)
         self._processor = processor
         self._logprobs = LogprobsCollector(request)
         self._finish_fields: dict[str, Any] = {}
@@ -110,14 +111,8 @@ class Sequence:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        """It is made on first use, since penalties take arrays as long as the vocabulary."""
-        request = self.request
-        seed = zlib.crc32(request.rid.encode()) if request.seed is None else request.seed
-        penalized = [] if request.input_embeds else request.prompt_ids
-        sampler = Sampler(request.sampler, self._bias, seed, self._vocab_size, penalized)
-        for token in request.output_ids:
-            sampler.record(token)
-        return sampler
+        """It is made on first use, since penalties take an array as long as the sequence."""
+        return Sampler(self.request, self._bias, self._banned, self.words, self._max_length)
 
     @property
     def aged_priority(self) -> int:
@@ -140,56 +135,44 @@ class Sequence:
     def tokens_left(self) -> int:
         return self._max_length - len(self.tokens)
 
-    def sample_draft(self, logits: Logits, ahead: int) -> int:
-        """Samples from a drafter's logits, `ahead` tokens past the next one, with that position's random number."""
-        try:
-            return self._sample(logits, ahead)
-        except NumericalError:
-            return 0  # Any draft token is safe, since it will be verified.
+    def draw(self, logits: Logits, draft: list[int]) -> Draw:
+        """Describes the draw of the token that follows `draft`. A drafter thus gets the same noise as the model."""
+        allowed = self.grammar.allowed if self.grammar and not draft else None
+        return self._sampler.draw(logits, self.tokens, draft, allowed)
 
-    def _sample(self, logits: Logits, ahead: int = 0) -> int:
-        position = len(self.tokens) + ahead
-        banned = self._banned if position < self._min_length else None
-        allowed = self.grammar.allowed if self.grammar and not ahead else None
-        return self._sampler.sample(logits, position, banned, allowed)
+    def ready_positions(self, end: int) -> list[int]:
+        """Returns the positions before `end` whose logits are needed, as far as their requests can be made now."""
+        last = len(self.tokens) - 1
+        if self.grammar or self._processor:  # These take one token at a time.
+            end = min(end, last + 1)
+        # A resumed request needs no logits between its scored prompt and its next token.
+        return [at for at in range(self.logits_start, end) if at < self._logprobs.end or at >= last]
 
-    def consume(self, start: int, rows: Logits, draft: list[int], hidden: Logits | None, deadline: float | None) -> int:
-        """Samples from the logits at `start` and after, until a draft token differs. Returns the number accepted.
-
-        It also stops at a draft token for which the grammar has no mask by `deadline`.
-        """
-        first_draft_row = len(rows) - len(draft)
-        accepted = 0
-        for index, logits in enumerate(rows):
-            if index >= first_draft_row:
-                if draft[index - first_draft_row] != self.tokens[-1] or not self.await_grammar(deadline):
-                    break
-                accepted += 1
-                if self.finished:
-                    break
-            self._consume_position(start + index, logits, None if hidden is None else hidden[index])
-        if draft:
-            self._drafted += len(draft)
-            self._rounds[accepted] += 1
-        return accepted
-
-    def _consume_position(self, position: int, logits: Logits, hidden: Logits | None) -> None:
-        if position != self.logits_start:
-            return  # A resumed request needs no logits between its scored prompt and its next token.
-        self._logprobs.record_position(position, logits, hidden)
-        if position < len(self.tokens) - 1:
-            return
-        if self.tokens_left > 0:
+    def sample_request(self, position: int, logits: Logits, draft: list[int]) -> SampleRequest:
+        """A position after the last token's assumes that `draft` is right up to there."""
+        ahead = position - (len(self.tokens) - 1)
+        draw = None
+        if 0 <= ahead < self.tokens_left:
             edited = logits
             if self._processor:
                 edited = self._processor(logits, self.tokens[: self.prompt_length], self.tokens[self.prompt_length :])
-            token = self._sample(edited)
-            self._logprobs.record_token(logits, token)
-            self._sampler.record(token)
-            self.tokens.append(token)
-            self._check_stop(token)
-        if self.tokens_left <= 0 and not self.finished and not self.awaits_grammar:
+            draw = self.draw(edited, draft[:ahead])
+        return SampleRequest(draw, self._logprobs.scoring(position, logits, draws=draw is not None))
+
+    def consume(self, position: int, sample: Sample, hidden: Logits | None) -> None:
+        at_end = position == len(self.tokens) - 1
+        drawn = at_end and self.tokens_left > 0
+        self._logprobs.record(position, sample, hidden, drawn=drawn)
+        if drawn:
+            self.tokens.append(sample.token)
+            self._check_stop(sample.token)
+        if at_end and self.tokens_left <= 0 and not self.finished and not self.awaits_grammar:
             self.finish("length")
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        if drafted:
+            self._drafted += drafted
+            self._rounds[accepted] += 1
 
     def _check_stop(self, token: int) -> None:
         if token in self._stop_ids:

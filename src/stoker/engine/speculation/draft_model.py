@@ -4,11 +4,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from stoker.engine.kv_cache.prefix_cache import CacheHandle, PrefixCache
-from stoker.engine.sampling.logprobs import Logits
 from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.speculation.drafter import extend_drafts
 from stoker.protocol.engine import Forget
 from stoker.runtimes.base import Runtime, Span, State
 
@@ -55,14 +53,16 @@ class ModelDrafter:
                 own.verified += len(tokens)
                 spans[sequence] = self._span(own, tokens, own.verified == known)
         while spans:
-            rows = self._runtime.step(list(spans.values()))
-            drafting = [sequence for sequence, span in spans.items() if span.logit_rows]
-            spans = {}
-            for sequence, logits in zip(drafting, rows, strict=True):
-                own = self._states[sequence]
-                own.last_draft.append(self._sample(sequence, logits, len(own.last_draft)))
-                if len(own.last_draft) < counts[sequence]:
-                    spans[sequence] = self._span(own, own.last_draft[-1:], True)._replace(num_draft_tokens=1)
+            logits = self._runtime.step(list(spans.values()))
+            drafts = {
+                sequence: self._states[sequence].last_draft for sequence, span in spans.items() if span.logit_rows
+            }
+            extend_drafts(self._runtime, logits[:, : self._vocab_size], drafts)
+            spans = {
+                sequence: self._span(self._states[sequence], draft[-1:], True)._replace(num_draft_tokens=1)
+                for sequence, draft in drafts.items()
+                if len(draft) < counts[sequence]
+            }
         return {sequence: self._states[sequence].last_draft for sequence in counts}
 
     def release(self, sequence: Sequence) -> None:
@@ -96,8 +96,3 @@ class ModelDrafter:
         # Vocabularies may be padded to different sizes.
         last = self._runtime.capabilities.vocab_size - 1
         return Span(own.state, [min(token, last) for token in tokens], int(wants_logits))
-
-    def _sample(self, sequence: Sequence, logits: Logits, ahead: int) -> int:
-        if (missing := self._vocab_size - len(logits)) > 0:
-            logits = np.pad(logits, (0, missing), constant_values=-np.inf)
-        return sequence.sample_draft(logits[: self._vocab_size], ahead)

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from stoker.engine.scheduling.sequence import Sequence
 from stoker.protocol.engine import Forget
+from stoker.runtimes.base import Runtime
+from stoker.runtimes.sampling import NOT_FINITE, Logits, SampleRequest
 
 
 class Drafter(Protocol):
@@ -18,6 +20,13 @@ class Drafter(Protocol):
 
     def release(self, sequence: Sequence) -> None: ...
     def forget(self, what: Forget) -> None: ...
+
+
+def extend_drafts(runtime: Runtime, logits: Logits, drafts: dict[Sequence, list[int]]) -> None:
+    """Draws one more token for each draft from its row of logits, as its sequence will at that position."""
+    draws = [sequence.draw(row, draft) for (sequence, draft), row in zip(drafts.items(), logits, strict=True)]
+    for draft, sample in zip(drafts.values(), runtime.sample(list(map(SampleRequest, draws))), strict=True):
+        draft.append(0 if sample.token == NOT_FINITE else sample.token)  # Any token is safe, since it will be verified.
 
 
 _COMPARED_TOKENS = 8

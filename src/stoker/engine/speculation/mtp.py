@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import cast
 
 from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.speculation.drafter import extend_drafts
 from stoker.protocol.engine import Forget
 from stoker.runtimes.base import Runtime, SupportsMTP
 
@@ -35,15 +36,14 @@ class MTPDrafter:
     def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         # The first draft token needs no memory beyond what the step has reserved.
         counts = {s: n if self._runtime.reserve(s.state, len(s.tokens) + n - 1) else 1 for s, n in counts.items()}
-        chains = {sequence: sequence.tokens[-1:] for sequence in counts}
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
         for ahead in range(max(counts.values(), default=0)):
-            active = [sequence for sequence, count in counts.items() if count > ahead]
-            tokens = [chains[sequence][-1] for sequence in active]
-            rows = cast(SupportsMTP, self._runtime).predict([sequence.state for sequence in active], tokens, ahead)
-            for sequence, logits in zip(active, rows, strict=True):
-                chains[sequence].append(sequence.sample_draft(logits, ahead))
-        self._last_drafts |= {sequence: (len(sequence.tokens), chain[1:]) for sequence, chain in chains.items()}
-        return {sequence: chain[1:] for sequence, chain in chains.items()}
+            active = {sequence: drafts[sequence] for sequence, count in counts.items() if count > ahead}
+            tokens = [(draft or sequence.tokens)[-1] for sequence, draft in active.items()]
+            logits = cast(SupportsMTP, self._runtime).predict([sequence.state for sequence in active], tokens, ahead)
+            extend_drafts(self._runtime, logits, active)
+        self._last_drafts |= {sequence: (len(sequence.tokens), draft) for sequence, draft in drafts.items()}
+        return drafts
 
     def release(self, sequence: Sequence) -> None:
         self._last_drafts.pop(sequence, None)

@@ -27,7 +27,7 @@ from stoker.images.limits import MAX_COUNT
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.options import ChatDefaults
 from stoker.protocol.request import MAX_SCORED_IDS, GenerationRequest, LogprobParams, ReasoningMarkers
-from stoker.protocol.sampling import SAMPLER_FIELDS, SamplerParams
+from stoker.protocol.sampling import PENALTIES, SAMPLER_FIELDS, TUNING_FIELDS, SamplerParams, any_set
 from stoker.request_warnings import collect_warnings, warn
 from stoker.text.parser import ParserConfig
 from stoker.text.template import ChatTemplate
@@ -278,7 +278,11 @@ class InputProcessor:
 
     def _sampler_params(self, sampling: Sampling) -> SamplerParams:
         given: dict[str, Any] = {**self.sampling_defaults, **sampling}
-        params = cast(SamplerParams, {name: given[name] for name in SAMPLER_FIELDS if name in given})
+        # What has no effect is left out, so that an engine that lacks the field can still take the request.
+        unused = {*PENALTIES, "repeat_last_n"} if given.get("repeat_last_n") == 0 else set()
+        unused |= {name for name, switches in TUNING_FIELDS.items() if not any_set(given, switches)}
+        unused |= {name for name in ("top_n_sigma", "bad_words") if not given.get(name)}
+        params = cast(SamplerParams, {name: given[name] for name in SAMPLER_FIELDS if name in given.keys() - unused})
         if not 0 < params.get("top_k", -1) < self.vocab_size:
             params["top_k"] = -1
         if params.get("top_p") == 0:  # The smallest nucleus is the best token alone.

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from stoker.checks import checked, unsupported
 from stoker.errors import RequestError
 from stoker.protocol.request import DEFAULT_PRIORITY, MAX_TOP_LOGPROBS, PRIORITIES, Priority
-from stoker.protocol.sampling import SamplerFields
+from stoker.protocol.sampling import TUNING_FIELDS, SamplerFields, any_set
+from stoker.request_warnings import warn_ignored
 from stoker.wire.requests import RESERVED_PARAMS
 
 MAX_CHOICES = 1024
@@ -128,8 +129,13 @@ def check_sampling(given: Mapping[str, Any]) -> Sampling:
     for name, value in given.items():
         if name not in Sampling.__annotations__:
             raise unsupported(name)
-        if value is not None:
-            values[name] = checked(value, Sampling.__annotations__[name], name)
+        try:
+            if value is not None:
+                values[name] = checked(value, Sampling.__annotations__[name], name)
+        except RequestError:
+            if name not in TUNING_FIELDS or any_set(given, TUNING_FIELDS[name]):
+                raise
+            warn_ignored(name, "it is invalid, and the request does not turn its sampler on")
     values = {name: value for name, value in values.items() if not (name in _TOKEN_LIMITS and value == -1)}
     if values.get("top_logprobs") and not values.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")

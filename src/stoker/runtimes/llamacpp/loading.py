@@ -79,7 +79,7 @@ def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRun
         "llama.cpp runtime: %d layers offloaded, %d threads, context %d, %s of KV for %d tokens in up to %d sequences",
         *(layers, threads, tokens, format_size(blocks * costs.block + seqs * costs.seq), cells, seqs - 1),
     )
-    return LlamaCppRuntime(context, blocks, costs, capabilities)
+    return LlamaCppRuntime(context, blocks, costs, capabilities, threads)
 
 
 def _place_layers(options: EngineOptions, block_count: object, weight_bytes: int) -> tuple[int, float]:

@@ -16,6 +16,7 @@ from stoker.block_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities, Span
 from stoker.runtimes.llamacpp.context import Context, SeqSpan
 from stoker.runtimes.llamacpp.sizing import ByteCosts
+from stoker.runtimes.sampling import CpuSampler
 from stoker.runtimes.sizing import blocks_for
 
 _SIZE = struct.Struct("<Q")  # an export is the size of its cells, the cells, and an optional snapshot
@@ -152,11 +153,14 @@ class SeqIdPool:
 
 
 class LlamaCppRuntime:
-    def __init__(self, context: Context, blocks: int, costs: ByteCosts, capabilities: Capabilities) -> None:
+    def __init__(
+        self, context: Context, blocks: int, costs: ByteCosts, capabilities: Capabilities, threads: int
+    ) -> None:
         self._context = context
         self._pool = SeqIdPool(context, blocks)
         self._costs = costs
         self.capabilities = capabilities
+        self.sample = CpuSampler.with_threads(threads)
 
     def new_state(self) -> SeqState:
         return SeqState()

@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from stoker.errors import ModelError
-from stoker.hardware import available_memory
+from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint, read_json
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.buffered import Shape, StateLayout, fit_capabilities
@@ -47,7 +47,7 @@ def load_mlx(checkpoint: Checkpoint, options: EngineOptions) -> MlxRuntime:
         *(versions[0], device, capabilities.context, format_size(capabilities.memory)),
         "batched decode" if can_batch else "one sequence at a time, as this architecture cannot batch",
     )
-    return MlxRuntime(model, template, layout, capabilities, can_batch)
+    return MlxRuntime(model, template, layout, capabilities, can_batch, options.threads or default_threads())
 
 
 def _prepare_device() -> tuple[str, int]:

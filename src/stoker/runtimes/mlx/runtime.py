@@ -101,9 +101,15 @@ class Caches:
 
 class MlxRuntime(BufferedRuntime):
     def __init__(
-        self, model: Any, template: list[Any], layout: StateLayout, capabilities: Capabilities, can_batch: bool
+        self,
+        model: Any,
+        template: list[Any],
+        layout: StateLayout,
+        capabilities: Capabilities,
+        can_batch: bool,
+        threads: int,
     ) -> None:
-        super().__init__(layout, capabilities)
+        super().__init__(layout, capabilities, threads)
         self._model = model
         self._template = template
         self._can_batch = can_batch

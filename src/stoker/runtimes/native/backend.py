@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from stoker.graph.graph import Graph
 from stoker.graph.operations import Buffer, Floats
+from stoker.runtimes.sampling import Sample, SampleRequest
 
 # An opaque handle to the memory of one sequence's sliding windows and recurrent states.
 Slot = Any
@@ -77,6 +78,9 @@ class Backend(Protocol):
         """`weights` holds the packed matrices, each at its offset."""
 
     def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> KVStorage: ...
+
+    def sample(self, requests: Sequence[SampleRequest], /) -> list[Sample]:
+        """Implements `Runtime.sample` for the logits of this backend's programs."""
 
     def quantize(self, rows: Floats, importance: Floats, format: str, packed: NDArray[np.uint8]) -> None:
         """Quantizes whole strips of rows into `packed`, weighting each column's error by its importance."""

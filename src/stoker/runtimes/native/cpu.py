@@ -14,6 +14,7 @@ from stoker.graph.graph import BufferInfo, Graph
 from stoker.graph.operations import Buffer, Floats
 from stoker.hardware import chosen_isa, default_threads
 from stoker.runtimes.native.backend import KVStorage, Slot, Step
+from stoker.runtimes.sampling import CpuSampler
 
 
 class CpuBackend:
@@ -21,6 +22,7 @@ class CpuBackend:
         self.isa = isa or chosen_isa()
         self.threads = threads or default_threads()
         self.device = _kernels.Device(self.isa, self.threads)
+        self.sample = CpuSampler(self.device)
 
     def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> "CpuProgram":
         return CpuProgram(self.device.compile(graph, weights, _assign_memory(graph.buffers)))

@@ -82,7 +82,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of KV for %d tokens",
         *(backend.isa, backend.threads, format_size(plan.weight_bytes), usable, format_size(pool.size), tokens),
     )
-    return NativeRuntime(model, program, pool, vision, capabilities, plan.check_pack)
+    return NativeRuntime(model, backend, program, pool, vision, capabilities, plan.check_pack)
 
 
 def _fingerprint(checkpoint: Checkpoint, graph: Graph, weights: str, kv_bits: int) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.runtimes.base import Capabilities, Span, State
-from stoker.runtimes.native.backend import Program, Step, StepSequence
+from stoker.runtimes.native.backend import Backend, Program, Step, StepSequence
 from stoker.runtimes.native.kv import BlockPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.vision import VisionModel
@@ -17,6 +17,7 @@ class NativeRuntime:
     def __init__(
         self,
         model: ModelBuilder[Any],
+        backend: Backend,
         program: Program,
         pool: BlockPool,
         vision: VisionModel | None,
@@ -25,6 +26,7 @@ class NativeRuntime:
     ) -> None:
         self.capabilities = capabilities
         self.pool = pool
+        self.sample = backend.sample
         self._model = model
         self._program = program
         self._vision = vision

@@ -77,7 +77,7 @@ def _load(checkpoint: Checkpoint, options: EngineOptions, providers: list[str]) 
         settings = (onnxruntime.__version__, providers, checkpoint.metadata)
         fields["fingerprint"] = fingerprint("onnx", settings, files=checkpoint.weight_files)
     capabilities = fit_capabilities(checkpoint, options, graph.layout, free_memory, **fields)
-    runtime = OnnxRuntime(session, graph, capabilities, in_place=in_place, kv_device=kv_device)
+    runtime = OnnxRuntime(session, graph, capabilities, in_place=in_place, kv_device=kv_device, threads=threads)
     _check_steps(runtime, file)
     _loaded.add(runtime)
     log.info(

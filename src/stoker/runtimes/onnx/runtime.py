@@ -88,10 +88,17 @@ def _state_dims(tensor: Any, config: dict[str, Any]) -> tuple[int, ...] | None:
 
 class OnnxRuntime(BufferedRuntime):
     def __init__(
-        self, session: Any, graph: Graph, capabilities: Capabilities, *, in_place: bool, kv_device: str | None = None
+        self,
+        session: Any,
+        graph: Graph,
+        capabilities: Capabilities,
+        *,
+        in_place: bool,
+        kv_device: str | None = None,
+        threads: int = 1,
     ) -> None:
         """An `in_place` graph can keep its buffers on a `kv_device`, but then they cannot be exported."""
-        super().__init__(graph.layout, capabilities)
+        super().__init__(graph.layout, capabilities, threads)
         self._session = session
         self._graph = graph
         self._kv_device = kv_device

@@ -1,0 +1,75 @@
+"""Has the runtime sample a step's logits, and verifies the step's drafts."""
+
+from itertools import islice
+
+from stoker.engine.sampling.logit_processors import LogitProcessorError
+from stoker.engine.scheduling.scheduler import Scheduled
+from stoker.protocol.output import Failure
+from stoker.runtimes.base import Runtime
+from stoker.runtimes.sampling import NOT_FINITE, Logits, Sample, SampleRequest
+
+
+class SpanSampler:
+    """Takes one span's positions in order, until a drawn token differs from the draft.
+
+    It also stops at a draft token for which the grammar has no mask by `deadline`.
+    """
+
+    def __init__(self, scheduled: Scheduled, logits: Logits, hidden: Logits | None, deadline: float | None) -> None:
+        sequence, span = scheduled
+        self.accepted = 0
+        self.failed = False
+        self._sequence = sequence
+        self._logits = logits
+        self._hidden = hidden
+        self._deadline = deadline
+        self._draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
+        self._known = len(sequence.tokens)
+        self._end = sequence.computed + len(span.tokens)
+        self._start = self._end - span.logit_rows
+        self._positions: list[int] = []
+
+    def next_requests(self) -> list[SampleRequest]:
+        """Returns a request for each position that can be sampled now. There are none once the span is done."""
+        if not self._continues():
+            return []
+        sequence, draft = self._sequence, self._draft[self.accepted :]
+        self._positions = sequence.ready_positions(self._end)
+        try:
+            return [sequence.sample_request(at, self._logits[at - self._start], draft) for at in self._positions]
+        except LogitProcessorError as error:
+            self._fail(Failure(str(error)))
+            return []
+
+    def consume(self, samples: list[Sample]) -> None:
+        for position, sample in zip(self._positions, samples, strict=True):
+            if not self._continues():
+                break
+            if sample.token == NOT_FINITE:
+                self._fail(Failure("the model's logits are not finite", "numerical"))
+            else:
+                hidden = None if self._hidden is None else self._hidden[position - self._start]
+                self._sequence.consume(position, sample, hidden)
+
+    def _continues(self) -> bool:
+        """If a token has just been drawn, this accepts the draft token that equals it."""
+        sequence = self._sequence
+        if len(sequence.tokens) > self._known + self.accepted:
+            agrees = self.accepted < len(self._draft) and self._draft[self.accepted] == sequence.tokens[-1]
+            if not agrees or not sequence.await_grammar(self._deadline):
+                return False
+            self.accepted += 1
+        return not sequence.finished
+
+    def _fail(self, failure: Failure) -> None:
+        self.failed = True
+        self._sequence.finish("abort", failure=failure)
+
+
+def sample_spans(runtime: Runtime, spans: list[SpanSampler]) -> None:
+    """One call serves all spans. Only a draft under a grammar or a logit processor needs more, one for each token."""
+    while pending := [(span, requests) for span in spans if (requests := span.next_requests())]:
+        samples = iter(runtime.sample([request for _, requests in pending for request in requests]))
+        for span, requests in pending:
+            span.consume(list(islice(samples, len(requests))))
+        spans = [span for span, _ in pending]
