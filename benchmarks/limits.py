@@ -6,7 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from stoker._kernels import BLOCK_TOKENS
+from stoker.graph.operations import KVCache
 from stoker.hardware import chosen_isa
+from stoker.models.footprint import native_kv_bits
+from stoker.options import EngineOptions
 
 
 class Limits(NamedTuple):
@@ -43,13 +47,16 @@ def ceiling(workload, checkpoint, limits):
     per_output = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in [*late, head])
     per_token = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in layers if tensor not in late)
 
+    cache = KVCache(1, config["head_dim"], native_kv_bits(checkpoint, EngineOptions()))
+    token_bytes = cache.head_bytes / BLOCK_TOKENS / cache.head_size  # for one dimension of a key and of a value
+
     def state_bytes(layer, length):
         kind = config["layer_types"][layer] if "layer_types" in config else "full_attention"
         if kind == "linear_attention":
             return 4 * math.prod(config[f"linear_{n}"] for n in ("num_value_heads", "key_head_dim", "value_head_dim"))
         keys = checkpoint.tensors.get(f"blk.{layer}.attn_k.weight")
         width = keys.shape[0] if keys else config["head_dim"] * config["num_key_value_heads"]
-        return 4 * width * (min(length, config["sliding_window"]) if kind == "sliding_attention" else length)
+        return token_bytes * width * (min(length, config["sliding_window"]) if kind == "sliding_attention" else length)
 
     def step_seconds(tokens, length):
         operations = workload.requests * (tokens * per_token + per_output)

@@ -71,8 +71,9 @@ void run(Program& program, size_t section, Array<uint8_t, 2> pool, const std::ve
 auto view_of(Program& program, size_t buffer) {
     static float unused;  // Empty rows may have no memory, and the view needs an address.
     Rows rows = program.buffers.at(buffer).rows;
-    return nb::ndarray<nb::numpy, float, nb::ndim<2>>(
-        rows.data ? rows.data : &unused, {size_t(rows.count), size_t(rows.width)}, nb::find(&program), {rows.stride, 1});
+    return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data ? rows.data : &unused,
+                                                      {size_t(rows.count), size_t(rows.width)}, nb::find(&program),
+                                                      {rows.stride, 1});
 }
 
 }  // namespace

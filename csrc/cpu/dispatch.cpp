@@ -43,7 +43,8 @@ static std::vector<const Kernels*> detect() {
 #elif defined(__aarch64__) && defined(__APPLE__)
     int i8mm = 0;
     size_t size = sizeof i8mm;
-    if (sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0) == 0 && i8mm) found.push_back(&kernels_i8mm);
+    sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0);  // An older system leaves it at 0.
+    if (i8mm) found.push_back(&kernels_i8mm);
     found.push_back(&kernels_neon);
 #endif
     found.push_back(&kernels_plain);

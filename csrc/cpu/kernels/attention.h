@@ -15,10 +15,9 @@ constexpr int kTaskQueries = 4 * kAttentionRows;
 
 // Adds one segment's result to the query's output, as in an online softmax. Normalizes it after the last segment.
 template <class Method>
-void merge(const Queries& q, int query, int segment, Softmax& running, Softmax partial, const float* sums) {
-    float* output = q.head_in(q.a.output, query);
-    int size = q.a.cache.head_size;
-    if (segment == q.first_segment(query)) {
+void merge(const Query& query, int size, int segment, Softmax& running, Softmax partial, const float* sums) {
+    float* output = query.output;
+    if (segment == query.first_segment()) {
         running = partial;
         for (int i = 0; i < size; i += kLanes) write(output + i, load(sums + i));
     } else {
@@ -30,27 +29,30 @@ void merge(const Queries& q, int query, int segment, Softmax& running, Softmax p
             write(output + i, fma(load(output + i), old_factor, load(sums + i) * new_factor));
         }
     }
-    if (segment != q.last_segment(query)) return;
-    for (int i = 0; i < size; i += kLanes) write(output + i, load(output + i) * (1 / running.total));
+    if (segment != query.last_segment()) return;
+    float inverse = 1 / running.total;
+    for (int i = 0; i < size; i += kLanes) write(output + i, load(output + i) * inverse);
     Method::finish(output, size);
 }
 
-// Takes the queries from `first` to `end`, at most kTaskQueries, through these segments. For each query and each segment
-// that it attends to, it calls emit(query, segment, softmax, weighted sum of values).
+// Takes `count` queries from `first` on, at most kTaskQueries, through these segments. For each segment that a query
+// attends to, it calls emit(the query's index among these, the query, segment, softmax, weighted sum of values).
 template <class Method, class Emit>
-void attend_segments(const Queries& q, int first, int end, int first_segment, int last_segment, Emit emit) {
-    typename Method::Query prepared[kTaskQueries];
-    for (int query = first; query < end; ++query) {
-        Method::prepare(q.a, q.head_in(q.a.queries, query), prepared[query - first]);
+void attend_segments(const Queries& q, int first, int count, int first_segment, int last_segment, Emit emit) {
+    Query queries[kTaskQueries];
+    typename Method::Prepared prepared[kTaskQueries];
+    for (int i = 0; i < count; ++i) {
+        queries[i] = q[first + i];
+        Method::prepare(q.a, queries[i].input, prepared[i]);
     }
     TileResult result;
     for (int segment = first_segment; segment <= last_segment; ++segment) {
-        for (int query = first; query < end; query += kAttentionRows) {
-            Tile tile(q, query, scalar_min(kAttentionRows, end - query), segment);
+        for (int i = 0; i < count; i += kAttentionRows) {
+            Tile tile(q, queries + i, scalar_min(kAttentionRows, count - i), segment);
             if (tile.first_block >= tile.end_block) continue;
-            Method::attend(tile, prepared + (query - first), result);
+            Method::attend(tile, prepared + i, result);
             for (int r = 0; r < tile.rows; ++r) {
-                if (!tile.range(r).empty()) emit(query + r, segment, result.softmax[r], result.sums[r]);
+                if (!tile.range(r).empty()) emit(i + r, queries[i + r], segment, result.softmax[r], result.sums[r]);
             }
         }
     }
@@ -84,7 +86,8 @@ template <class Method> void attend(const Step& step, const Attention& a) {
         tasks += work.tasks;
         partials += work.partials();
     }
-    auto* scratch = static_cast<float*>(step.threads.scratch(a.cache.heads * partials * partial_floats * sizeof(float)));
+    size_t scratch_bytes = a.cache.heads * partials * partial_floats * sizeof(float);
+    float* scratch = static_cast<float*>(step.threads.scratch(scratch_bytes));
     auto partial_at = [&](int head, size_t index) { return scratch + (head * partials + index) * partial_floats; };
 
     step.threads.run(a.cache.heads * tasks, [&](int task) {
@@ -102,7 +105,7 @@ template <class Method> void attend(const Step& step, const Attention& a) {
         }
         Queries q{step, a, *span, head, gqa_ratio};
         if (work.by_segments) {
-            auto keep = [&](int query, int segment, Softmax softmax, const float* sums) {
+            auto keep = [&](int query, const Query&, int segment, Softmax softmax, const float* sums) {
                 float* partial = partial_at(head, first_partial + work.partial_index(query, segment));
                 for (int i = 0; i < size; i += kLanes) write(partial + i, load(sums + i));
                 write(partial + size, softmax);
@@ -111,12 +114,12 @@ template <class Method> void attend(const Step& step, const Attention& a) {
             return attend_segments<Method>(q, 0, work.queries, segment, segment, keep);
         }
         int first = index * kTaskQueries;
-        int end = scalar_min(first + kTaskQueries, work.queries);
+        int count = scalar_min(kTaskQueries, work.queries - first);
         Softmax running[kTaskQueries];
-        auto add = [&](int query, int segment, Softmax softmax, const float* sums) {
-            merge<Method>(q, query, segment, running[query - first], softmax, sums);
+        auto add = [&](int i, const Query& query, int segment, Softmax softmax, const float* sums) {
+            merge<Method>(query, size, segment, running[i], softmax, sums);
         };
-        attend_segments<Method>(q, first, end, q.first_segment(first), q.last_segment(end - 1), add);
+        attend_segments<Method>(q, first, count, q[first].first_segment(), q[first + count - 1].last_segment(), add);
     });
 
     // Merge the partial results, in the same order as above.
@@ -125,11 +128,12 @@ template <class Method> void attend(const Step& step, const Attention& a) {
         for (const Span& span : step.spans) {
             SpanWork work(a, span, gqa_ratio);
             Queries q{step, a, span, head, gqa_ratio};
-            for (int query = 0; work.by_segments && query < work.queries; ++query) {
+            for (int i = 0; work.by_segments && i < work.queries; ++i) {
+                Query query = q[i];
                 Softmax running{};
-                for (int segment = q.first_segment(query); segment <= q.last_segment(query); ++segment) {
-                    const float* partial = partial_at(head, first_partial + work.partial_index(query, segment));
-                    merge<Method>(q, query, segment, running, read<Softmax>(partial + size), partial);
+                for (int segment = query.first_segment(); segment <= query.last_segment(); ++segment) {
+                    const float* partial = partial_at(head, first_partial + work.partial_index(i, segment));
+                    merge<Method>(query, size, segment, running, read<Softmax>(partial + size), partial);
                 }
             }
             first_partial += work.partials();

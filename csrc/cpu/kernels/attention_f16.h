@@ -59,15 +59,16 @@ INLINE Softmax softmax_in_floats(const Tile& tile, KeyRange range, float* scores
 }
 
 struct AttentionF16 {
-    struct Query {
+    struct Prepared {
         alignas(64) float scaled[kLocalStride];
     };
 
-    static INLINE void prepare(const Attention& a, const float* query, Query& to) {
-        for (int i = 0; i < a.cache.head_size; i += kLanes) write(to.scaled + i, load(query + i) * score_scale(a));
+    static INLINE void prepare(const Attention& a, const float* query, Prepared& to) {
+        float scale = score_scale(a);
+        for (int i = 0; i < a.cache.head_size; i += kLanes) write(to.scaled + i, load(query + i) * scale);
     }
 
-    static void attend(const Tile& tile, const Query* queries, TileResult& result) {
+    static void attend(const Tile& tile, const Prepared* queries, TileResult& result) {
         auto block_at = [&](int block) INLINE_LAMBDA { return tile.block<KvF16>(block); };
         auto multiply = [&](auto... arguments) INLINE_LAMBDA {
             with_count<kAttentionRows>(tile.rows, [&]<int Count>() INLINE_LAMBDA {

@@ -15,7 +15,6 @@ struct QueryInt8 {
     alignas(64) int8_t codes[kMaxHeadSize];
     int32_t start;  // the start of each sum, which makes up for the 128 that is added to the keys
     float scale;
-    const float* unrounded;
 };
 
 // One query's softmax weights for a segment, times the values' scales. Each block has a scale of its own.
@@ -64,8 +63,8 @@ __attribute__((noinline)) void multiply_values(const WeightsInt8* weights, int i
         auto lanes = [&](int word, int v) INLINE_LAMBDA {
             return read<Ints>(values + 4 * (word * size + column + v * kLanes));
         };
-        add_dots<kWeightBits, kKvBlockTokens / 4, CodesIn::Rows>(sums, 0, lanes, weights->codes + index * kKvBlockTokens,
-                                                                 sizeof *weights);
+        const int8_t* codes = weights->codes + index * kKvBlockTokens;
+        add_dots<kWeightBits, kKvBlockTokens / 4, CodesIn::Rows>(sums, 0, lanes, codes, sizeof *weights);
         UNROLL for (int r = 0; r < RowCount; ++r) {
             Floats scale = splat(weights[r].scales[index]);
             UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -80,6 +79,7 @@ __attribute__((noinline)) void multiply_values(const WeightsInt8* weights, int i
 template <bool Whole> struct SoftmaxInt8 {
     const Tile& tile;
     const KvInt8* blocks;
+    const float* unrounded_query;
     KeyRange range;
     float* scores;
 
@@ -97,8 +97,9 @@ template <bool Whole> struct SoftmaxInt8 {
         for (int i = 0; i < tile.size; i += kSumParts) {
             UNROLL for (int v = 0; v < kSumVectors; ++v) {
                 int at = i + v * kLanes;
+                Floats factors = load(unrounded_query + at);
                 for_blocks([&](int block, int) INLINE_LAMBDA {
-                    parts[block][v] = fma(load(query.unrounded + at), load_f16(blocks[block].first_key + at), parts[block][v]);
+                    parts[block][v] = fma(factors, load_f16(blocks[block].first_key + at), parts[block][v]);
                 });
             }
         }
@@ -151,9 +152,9 @@ template <bool Whole> struct SoftmaxInt8 {
 };
 
 struct AttentionInt8 {
-    using Query = QueryInt8;
+    using Prepared = QueryInt8;
 
-    static INLINE void prepare(const Attention& a, const float* query, Query& to) {
+    static INLINE void prepare(const Attention& a, const float* query, Prepared& to) {
         int size = a.cache.head_size;
         Ints sums{};
         float scale = quantize_head(query, size, [&](int i, Ints rounded) INLINE_LAMBDA {
@@ -162,10 +163,9 @@ struct AttentionInt8 {
         });
         to.start = kSignedDot ? 0 : -128 * reduce_add(sums)[0];
         to.scale = scale * (score_scale(a) / float(hadamard_size(size)));
-        to.unrounded = query;
     }
 
-    static void attend(const Tile& tile, const Query* queries, TileResult& result) {
+    static void attend(const Tile& tile, const Prepared* queries, TileResult& result) {
         KvInt8 blocks[kSegmentBlocks];
         alignas(64) float scores[kAttentionRows][kLocalStride];
         WeightsInt8 weights[kAttentionRows];
@@ -178,14 +178,15 @@ struct AttentionInt8 {
         }
         for (int r = 0; r < tile.rows; ++r) {
             KeyRange range = tile.range(r);
+            const float* input = tile.queries[r].input;
             result.softmax[r] = range.end - range.begin == kSegmentKeys
-                                    ? SoftmaxInt8<true>{tile, blocks, range, scores[r]}(queries[r], weights[r])
-                                    : SoftmaxInt8<false>{tile, blocks, range, scores[r]}(queries[r], weights[r]);
+                                    ? SoftmaxInt8<true>{tile, blocks, input, range, scores[r]}(queries[r], weights[r])
+                                    : SoftmaxInt8<false>{tile, blocks, input, range, scores[r]}(queries[r], weights[r]);
             for (int i = 0; i < tile.size; i += kLanes) write(result.sums[r] + i, Floats{});
         }
         for (int block = tile.first_block; block < tile.end_block; ++block) {
-            int next = block + kSegmentBlocks;  // its place in the next segment
-            const uint8_t* ahead = next * kKvBlockTokens < tile.remaining ? tile.block<KvInt8>(next).keys : blocks[block].keys;
+            int next = block + kSegmentBlocks;  // the same block of the next segment
+            const uint8_t* ahead = tile.block<KvInt8>(next * kKvBlockTokens < tile.remaining ? next : block).keys;
             with_count<kAttentionRows>(tile.rows, [&]<int Count>() INLINE_LAMBDA {
                 multiply_values<Count>(weights, block, blocks[block].values, tile.size, result.sums[0], ahead);
             });

@@ -19,6 +19,16 @@ INLINE int first_key_pos(const Attention& a, int position) {
     return scalar_min(position, scalar_max(a.first_position, a.cache.window ? position + 1 - a.cache.window : 0));
 }
 
+// One query head of one token.
+struct Query {
+    int first_key, last_key;  // the positions that it attends to
+    const float* input;
+    float* output;
+
+    INLINE int first_segment() const { return first_key / kSegmentKeys; }
+    INLINE int last_segment() const { return last_key / kSegmentKeys; }
+};
+
 // The queries of one span that share one KV head. They are numbered in the order [token][query head].
 struct Queries {
     const Step& step;
@@ -27,17 +37,13 @@ struct Queries {
     int head;       // the KV head
     int gqa_ratio;  // query heads per KV head
 
-    INLINE int position(int query) const { return span.position + query / gqa_ratio; }
-    INLINE int first_key(int query) const { return first_key_pos(a, position(query)); }
-    INLINE int last_key(int query) const {
-        return span.last_key_pos ? span.last_key_pos[query / gqa_ratio] : position(query);
-    }
-    INLINE int first_segment(int query) const { return first_key(query) / kSegmentKeys; }
-    INLINE int last_segment(int query) const { return last_key(query) / kSegmentKeys; }
-    // Returns this query's part of `rows`, which are the queries or the output.
-    INLINE float* head_in(const Rows& rows, int query) const {
-        return row_at(rows, span.first_row + query / gqa_ratio) +
-               (head * gqa_ratio + query % gqa_ratio) * a.cache.head_size;
+    INLINE Query operator[](int index) const {
+        int token = index / gqa_ratio;
+        int position = span.position + token;
+        int row = span.first_row + token;
+        int column = (head * gqa_ratio + index % gqa_ratio) * a.cache.head_size;
+        return {first_key_pos(a, position), span.last_key_pos ? span.last_key_pos[token] : position,
+                row_at(a.queries, row) + column, row_at(a.output, row) + column};
     }
 };
 
@@ -56,21 +62,22 @@ struct KeyRange {
 // At most kAttentionRows consecutive queries, and one segment. Keys and blocks count from the segment's start.
 struct Tile {
     const Queries& q;
-    int first, rows, segment;
+    const Query* queries;
+    int rows, segment;
     int size;                    // of a head
     int remaining;               // the keys that the last query attends to, in this segment and later ones
     int keys;                    // those in this segment
     int first_block, end_block;  // the blocks that any query attends to
 
-    INLINE Tile(const Queries& q, int first, int rows, int segment)
-        : q(q), first(first), rows(rows), segment(segment), size(q.a.cache.head_size),
-          remaining(q.last_key(first + rows - 1) + 1 - segment * kSegmentKeys),
+    INLINE Tile(const Queries& q, const Query* queries, int rows, int segment)
+        : q(q), queries(queries), rows(rows), segment(segment), size(q.a.cache.head_size),
+          remaining(queries[rows - 1].last_key + 1 - segment * kSegmentKeys),
           keys(scalar_max(0, scalar_min(remaining, kSegmentKeys))), first_block(range(0).begin / kKvBlockTokens),
           end_block(divide_up(keys, kKvBlockTokens)) {}
 
     INLINE KeyRange range(int row) const {
         int start = segment * kSegmentKeys;
-        return {scalar_max(0, q.first_key(first + row) - start), scalar_min(q.last_key(first + row) + 1 - start, keys)};
+        return {scalar_max(0, queries[row].first_key - start), scalar_min(queries[row].last_key + 1 - start, keys)};
     }
     template <class Kv> INLINE Kv block(int index) const {
         return {head_in_block(q.step, q.a.cache, q.span, segment * kSegmentBlocks + index, q.head), size};
@@ -92,7 +99,9 @@ struct TileResult {
 template <int RowCount, class Body> INLINE void for_column_tiles(int width, Body body) {
     int column = 0;
     auto sweep = [&]<int Vectors>() INLINE_LAMBDA {
-        for (; column + Vectors * kLanes <= width; column += Vectors * kLanes) body.template operator()<Vectors>(column);
+        for (; column + Vectors * kLanes <= width; column += Vectors * kLanes) {
+            body.template operator()<Vectors>(column);
+        }
     };
     // With few rows, taking more columns at once hides the latency of the multiplications.
     if constexpr (2 * RowCount <= kAttentionRows) sweep.template operator()<2 * kAttentionVectors>();

@@ -1,4 +1,4 @@
-// The mixture of experts: routing each token to its top-k experts, and running each expert on all of its tokens at once.
+// The mixture of experts: each token is routed to its top-k experts, and each expert runs on all its tokens at once.
 #pragma once
 
 #include "matmul.h"

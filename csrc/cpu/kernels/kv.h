@@ -64,7 +64,8 @@ template <class Emit> INLINE float quantize_head(const float* head, int size, Em
     Floats largest = splat(1e-10f);
     for (int i = 0; i < size; i += kLanes) largest = max(largest, abs(load(rotated + i)));
     float scale = reduce_max(largest)[0] * (1.f / 127);
-    for (int i = 0; i < size; i += kLanes) emit(i, round_to_ints(load(rotated + i) * (1 / scale)));
+    float inverse = 1 / scale;
+    for (int i = 0; i < size; i += kLanes) emit(i, round_to_ints(load(rotated + i) * inverse));
     return scale;
 }
 

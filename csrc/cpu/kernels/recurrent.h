@@ -78,7 +78,8 @@ inline void prepare_row(const DeltaInputs& inputs, int row) {
         Floats rate = load(op.decay_rates + i) * softplus(load(row_at(op.decays, row) + i) + load(op.decay_biases + i));
         // The lower bound keeps the state from decaying straight into denormals, which are slow.
         write(inputs.to_log(row) + inputs.decays_at() + i, exp(max(splat(-40.f), rate)));
-        write(inputs.to_log(row) + inputs.betas_at() + i, activate(load(row_at(op.beta, row) + i), Activation::Sigmoid));
+        Floats beta = activate(load(row_at(op.beta, row) + i), Activation::Sigmoid);
+        write(inputs.to_log(row) + inputs.betas_at() + i, beta);
     }
 }
 

@@ -128,7 +128,8 @@ template <int Count> struct Reduced {
     INLINE float operator[](int i) const { return vectors[i / kPerVector][i % kPerVector * (kLanes / kPerVector)]; }
 
 private:
-    // Halves two inputs into one vector: the first into the lanes whose bit `Distance` is clear, the second into the rest.
+    // Takes one step of `reduce` for two inputs at a time. The first keeps the lanes whose bit `Distance` is clear, and
+    // the second gets the others.
     template <int Distance, int Inputs, class Combine> static INLINE Floats fold(Floats* inputs, Combine combine) {
         Ints is_set = (lane_numbers() & Distance) != 0;
         UNROLL for (int i = 0; i < Inputs / 2; ++i) {
