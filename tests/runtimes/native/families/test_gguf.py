@@ -49,7 +49,7 @@ def test_llama_cpp_agrees(tmp_path, name, changes):
     need("llama_cpp", "llamacpp")
     file = write(tmp_path / "tiny.gguf", *converted(name, **changes))
     peer = LlamaCpp(file, threads=1, flash_attention=False)
-    assert distance(logits(file), peer.logits(TOKENS)) < 0.005
+    assert distance(logits(file), next(peer.logits(TOKENS, len(TOKENS)))) < 0.005
 
 
 @pytest.mark.parametrize("name", ["phi3", "qwen3_moe", "gemma4_moe", "qwen3_5"])
