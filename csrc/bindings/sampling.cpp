@@ -14,11 +14,14 @@ template <class T> std::span<const T> span_of(nb::handle value) {
 
 SamplerParams read_params(const nb::dict& given) {
     SamplerParams params;
-#define READ(name) params.name = nb::cast<decltype(params.name)>(given[#name])
-    READ(temperature), READ(top_k), READ(top_p), READ(min_p), READ(typical_p), READ(tfs_z), READ(top_n_sigma);
-    READ(frequency_penalty), READ(presence_penalty), READ(repetition_penalty), READ(repeat_last_n);
-    READ(dry_multiplier), READ(dry_base), READ(dry_allowed_length), READ(dry_penalty_last_n);
-    READ(xtc_probability), READ(xtc_threshold), READ(dynatemp_range), READ(dynatemp_exponent);
+// Each name becomes a Python string only once, because that takes longer than the look-up.
+#define READ(name)                                           \
+    static const nb::handle name = nb::str(#name).release(); \
+    params.name = nb::cast<decltype(params.name)>(given[name])
+    READ(temperature); READ(top_k); READ(top_p); READ(min_p); READ(typical_p); READ(tfs_z); READ(top_n_sigma);
+    READ(frequency_penalty); READ(presence_penalty); READ(repetition_penalty); READ(repeat_last_n);
+    READ(dry_multiplier); READ(dry_base); READ(dry_allowed_length); READ(dry_penalty_last_n);
+    READ(xtc_probability); READ(xtc_threshold); READ(dynatemp_range); READ(dynatemp_exponent);
 #undef READ
     return params;
 }

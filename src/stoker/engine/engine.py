@@ -108,7 +108,12 @@ class Engine(EngineBase[Sequence]):
         return self._take_output(sequence)
 
     def step(self) -> list[EngineOutput]:
-        return self._collect_prepared() + self._collect_masks() + self._expire() + self._compute()
+        outputs = self._collect_prepared() if self._preparing else []
+        if self._awaiting_mask:
+            outputs += self._collect_masks()
+        if self.scheduler.waiting:
+            outputs += self._expire()
+        return outputs + self._compute()
 
     def _collect_prepared(self) -> list[EngineOutput]:
         outputs = []
@@ -185,18 +190,22 @@ class Engine(EngineBase[Sequence]):
         hidden = None
         if any(sequence.request.return_hidden_states and span.logit_rows for sequence, span in batch):
             hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
+        alone = len(self.live) == 1
         samplers = []
         rows = slice(0)
         for scheduled in batch:
-            scheduled.sequence.alone = len(self.live) == 1
+            scheduled.sequence.alone = alone
             rows = slice(rows.stop, rows.stop + scheduled.span.logit_rows)
             samplers.append(SpanSampler(scheduled, logits[rows], None if hidden is None else hidden[rows], deadline))
         sample_spans(self._runtime, samplers)
         for (sequence, span), sampler in zip(batch, samplers, strict=True):
             if not sampler.failed:
-                sequence.count_draft(span.num_draft_tokens, sampler.accepted)
-                self.scheduler.advance(sequence, len(span.tokens), rejected=span.num_draft_tokens - sampler.accepted)
-                self._totals.update(computed=len(span.tokens), drafted=span.num_draft_tokens, accepted=sampler.accepted)
+                drafted, accepted = span.num_draft_tokens, sampler.accepted
+                self.scheduler.advance(sequence, len(span.tokens), rejected=drafted - accepted)
+                self._totals["computed"] += len(span.tokens)
+                if drafted:
+                    sequence.count_draft(drafted, accepted)
+                    self._totals.update(drafted=drafted, accepted=accepted)
 
     def _take_output(self, sequence: Sequence) -> EngineOutput:
         """If the sequence has finished, this also releases all that it holds."""

@@ -170,9 +170,8 @@ class Sequence:
             self.finish("length")
 
     def count_draft(self, drafted: int, accepted: int) -> None:
-        if drafted:
-            self._drafted += drafted
-            self._rounds[accepted] += 1
+        self._drafted += drafted
+        self._rounds[accepted] += 1
 
     def _check_stop(self, token: int) -> None:
         if token in self._stop_ids:

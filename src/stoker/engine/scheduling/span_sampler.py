@@ -1,7 +1,5 @@
 """Has the runtime sample a step's logits, and verifies the step's drafts."""
 
-from itertools import islice
-
 from stoker.engine.sampling.logit_processors import LogitProcessorError
 from stoker.engine.scheduling.scheduler import Scheduled
 from stoker.protocol.output import Failure
@@ -31,7 +29,7 @@ class SpanSampler:
 
     def next_requests(self) -> list[SampleRequest]:
         """Returns a request for each position that can be sampled now. There are none once the span is done."""
-        if not self._continues():
+        if self._positions and not self._continues():
             return []
         sequence, draft = self._sequence, self._draft[self.accepted :]
         self._positions = sequence.ready_positions(self._end)
@@ -41,15 +39,18 @@ class SpanSampler:
             self._fail(Failure(str(error)))
             return []
 
-    def consume(self, samples: list[Sample]) -> None:
-        for position, sample in zip(self._positions, samples, strict=True):
-            if not self._continues():
-                break
+    def consume(self, samples: list[Sample]) -> bool:
+        """Takes the samples of the last requests. Returns whether more positions may follow."""
+        for index, sample in enumerate(samples):
+            if index and not self._continues():
+                return False
             if sample.token == NOT_FINITE:
                 self._fail(Failure("the model's logits are not finite", "numerical"))
-            else:
-                hidden = None if self._hidden is None else self._hidden[position - self._start]
-                self._sequence.consume(position, sample, hidden)
+                return False
+            position = self._positions[index]
+            hidden = None if self._hidden is None else self._hidden[position - self._start]
+            self._sequence.consume(position, sample, hidden)
+        return self.accepted < len(self._draft)
 
     def _continues(self) -> bool:
         """If a token has just been drawn, this accepts the draft token that equals it."""
@@ -68,8 +69,12 @@ class SpanSampler:
 
 def sample_spans(runtime: Runtime, spans: list[SpanSampler]) -> None:
     """One call serves all spans. Only a draft under a grammar or a logit processor needs more, one for each token."""
-    while pending := [(span, requests) for span in spans if (requests := span.next_requests())]:
-        samples = iter(runtime.sample([request for _, requests in pending for request in requests]))
-        for span, requests in pending:
-            span.consume(list(islice(samples, len(requests))))
-        spans = [span for span, _ in pending]
+    while spans:
+        requests: list[SampleRequest] = []
+        parts = []
+        for span in spans:
+            if own := span.next_requests():
+                parts.append((span, slice(len(requests), len(requests) + len(own))))
+                requests += own
+        samples = runtime.sample(requests) if requests else []
+        spans = [span for span, part in parts if span.consume(samples[part])]

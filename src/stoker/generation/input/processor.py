@@ -50,7 +50,7 @@ class InputProcessor:
     template: ChatTemplate | None
     vocab_size: int
     context: int
-    sampling_defaults: dict[str, float | int]
+    sampling_defaults: dict[str, Any]
     wrong_task_error: str | None = None  # the error message, if the model cannot generate
     multimodal: MultimodalProcessor | None = None
     chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -121,7 +121,7 @@ class ServedModel:
         return self._last_load[1] if self._last_load else self.spec.options.context or self.summary.footprint.context
 
     @property
-    def sampling_defaults(self) -> dict[str, float | int]:
+    def sampling_defaults(self) -> dict[str, Any]:
         return {**self.summary.sampling_defaults, **self.spec.sampling}
 
     def text_features(self, *, read_files: bool) -> frozenset[str]:
