@@ -1,8 +1,8 @@
-"""Measures the sampler's time for one row of logits on one thread, as the mean of many draws."""
+"""Measures the sampler's time for one row of logits on one thread, as the mean of 50 draws in the best of 10 runs."""
 
 import argparse
 import time
-from statistics import mean
+import timeit
 
 import numpy as np
 
@@ -28,13 +28,9 @@ CASES = {
 def milliseconds(sample, logits, history, fields):
     scoring = Scoring(logits, top=fields["top"]) if "top" in fields else None
     history = history if fields.keys() & {"repetition_penalty", "dry_multiplier"} else None
-    times = []
-    for position in range(200):
-        draw = Draw(logits, SAMPLER_DEFAULTS | fields, 1, position, history, since_breaker=HISTORY)
-        started = time.thread_time()
-        sample([SampleRequest(draw, scoring)])
-        times.append(time.thread_time() - started)
-    return 1e3 * mean(times)
+    draws = [Draw(logits, SAMPLER_DEFAULTS | fields, 1, at, history, since_breaker=HISTORY) for at in range(50)]
+    requests = [SampleRequest(draw, scoring) for draw in draws]
+    return 1e3 * min(timeit.repeat(lambda: sample(requests), timer=time.thread_time, repeat=10, number=1)) / len(draws)
 
 
 def main():

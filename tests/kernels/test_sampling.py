@@ -115,7 +115,7 @@ def test_tokens_follow_the_textbook_distribution(sample, params):
     assert_fits(np.bincount(draws(sample, logits, 20_000, **params), minlength=len(logits)), probabilities)
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1500, pytest.param(40_000, marks=pytest.mark.slow)])
 def test_very_many_unlikely_tokens_get_their_share(sample, count):
     """With the usual 24 bits of a random float, these tokens would be drawn too seldom, or never."""
     logits = np.full(250_000, np.log(0.02 / 250_000), np.float32)

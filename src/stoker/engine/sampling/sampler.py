@@ -12,7 +12,7 @@ from stoker.runtimes.sampling import Bitmask, Draw, Ids, Logits
 
 _MAX_BIAS = 1e9  # This keeps logits finite.
 
-Bias = tuple[Ids, Logits] | tuple[None, None]
+Bias = tuple[Ids | None, Logits | None]
 
 
 def bias_arrays(bias: dict[int, float]) -> Bias:
