@@ -107,7 +107,7 @@ NB_MODULE(_kernels, module) {
             return program.release();
         }, "graph"_a, "weights"_a.noconvert(), "allocations"_a, nb::rv_policy::take_ownership, nb::keep_alive<0, 1>());
 
-    nb::class_<Program>(module, "Program")
+    nb::class_<Program>(module, "CompiledGraph")
         .def("run", run, "section"_a, "pool"_a.noconvert(), "tokens"_a, "sequences"_a, "selected"_a, "input_embeds"_a,
              "positions"_a.none())
         .def("read", view_of);

@@ -26,10 +26,10 @@ class Device:
     def encode(self, weights: _Floats, importance: _Floats, format: str, packed: _Bytes) -> None: ...
     def sample(self, requests: tuple[object, ...]) -> list[tuple[int, float, list[int], list[float], list[float]]]:
         """Takes `SampleRequest`s, and returns the fields of a `Sample` for each."""
-    def compile(self, graph: object, weights: _Bytes, allocations: Sequence[int]) -> Program:
+    def compile(self, graph: object, weights: _Bytes, allocations: Sequence[int]) -> CompiledGraph:
         """Compiles a `Graph`. Buffers with equal numbers in `allocations` share memory."""
 
-class Program:
+class CompiledGraph:
     def run(
         self,
         section: int,

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker import _kernels
+from stoker._kernels import CompiledGraph, Device
 from stoker.graph.graph import BufferInfo, Graph
 from stoker.graph.operations import Buffer, Floats
 from stoker.hardware import chosen_isa, default_threads
@@ -21,7 +21,7 @@ class CpuBackend:
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         self.isa = isa or chosen_isa()
         self.threads = threads or default_threads()
-        self.device = _kernels.Device(self.isa, self.threads)
+        self.device = Device(self.isa, self.threads)
         self.sample = CpuSampler(self.device)
 
     def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> "CpuProgram":
@@ -35,7 +35,7 @@ class CpuBackend:
 
 
 class CpuProgram:
-    def __init__(self, compiled: _kernels.Program) -> None:
+    def __init__(self, compiled: CompiledGraph) -> None:
         self._compiled = compiled
 
     def run(self, step: Step, kv: KVStorage, section: int = 0) -> None:
