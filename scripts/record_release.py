@@ -20,7 +20,6 @@ def record_interface():
 
 
 def record_replies(folder):
-    os.environ.update(replies.AVX2_ONLY)
     results = {name: case(folder / name) for name, case in replies.CASES.items()}
     replies.RECORDED.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -1,7 +1,4 @@
-"""Seeded replies, reduced to digests of their bits.
-
-Bits are equal only on one instruction set, so the engines are limited to AVX2, in the kernels and in numpy.
-"""
+"""Seeded replies, reduced to digests of their bits."""
 
 import base64
 import hashlib
@@ -9,22 +6,18 @@ import json
 from pathlib import Path
 
 import msgspec
-from numpy._core._multiarray_umath import __cpu_dispatch__
 
 import stoker
 from stoker.models.hub.locate import locate
 from stoker.tasks.turns.store import open_store
 from tests.conftest import SMALL_MODEL
 from tests.fim_models import write_fim_model
+from tests.golden.cases import portable_weights
 from tests.runtimes.native.families.pooling import write_pooler
 from tests.runtimes.native.families.tiny import write_family
 from tests.runtimes.native.families.vision import WRITERS
 
 RECORDED = Path(__file__).parent / "replies.json"
-AVX2_ONLY = {
-    "STOKER_ISA": "avx2",
-    "NPY_DISABLE_CPU_FEATURES": " ".join(name for name in __cpu_dispatch__ if "AVX512" in name or name == "X86_V4"),
-}
 _SEEDED = {"seed": 7, "temperature": 0.9, "max_tokens": 24, "logprobs": True, "top_logprobs": 3}
 _QUESTION = [{"role": "user", "content": "Name a river."}]
 _GIF = base64.b64decode("R0lGODlhAgACAIEAAP8AAAD/AAAA/////ywAAAAAAgACAAAIBwABBBAwICAAOw==")
@@ -89,4 +82,4 @@ def embeddings(folder):
     return {"vectors": hashlib.sha256(vectors.tobytes()).hexdigest()[:32]}
 
 
-CASES = {case.__name__: case for case in (real_model, families, images, embeddings)}
+CASES = {case.__name__: portable_weights(case) for case in (real_model, families, images, embeddings)}

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from stoker import wire
-from stoker._kernels import supported_isas
 from tests.extras import need
 from tests.released import interface, messages, replies
 
@@ -19,12 +18,8 @@ def test_nothing_that_was_released_has_disappeared(part):
     assert sorted(recorded - interface.describe(part)) == []
 
 
-@pytest.mark.skipif("avx2" not in supported_isas(), reason="the bits were recorded with AVX2")
 @pytest.mark.parametrize("case", replies.CASES)
-def test_seeded_replies_keep_their_bits(case, tmp_path, monkeypatch):
-    for name, value in replies.AVX2_ONLY.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))  # Weights are packed again, under these settings.
+def test_seeded_replies_keep_their_bits(case, tmp_path, home):
     assert replies.CASES[case](tmp_path) == json.loads(replies.RECORDED.read_text())[case]
 
 

@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import platform
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ Runtimes = dict[str, dict[str, Any]]
 def doctor(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     *,
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Only check that the kernels compute the expected bits.")
+    ] = False,
     host: Host = DEFAULT_HOST,
     port: Port = DEFAULT_PORT,
     api_key: ApiKey = None,
@@ -34,6 +38,11 @@ def doctor(
     from stoker.home import check_home
 
     prepare_process(logging.WARNING)
+    if self_test:
+        if model is not None:
+            raise typer.BadParameter("the self-test takes no model", param_hint="MODEL")
+        print(run_self_test(options))
+        return
     check_home()
     runtimes = survey_runtimes()
     lines = list(describe_machine(options, runtimes))
@@ -50,12 +59,36 @@ def doctor(
 
 
 def survey_runtimes() -> Runtimes:
-    """Asks a child process, because querying a GPU's driver may crash."""
-    result = subprocess.run([sys.executable, "-P", "-m", "stoker.runtimes.installed"], capture_output=True, text=True)
-    if result.returncode:
-        reason = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
-        raise StokerError(f"the runtimes cannot be examined: {reason}")
-    return dict(json.loads(result.stdout.splitlines()[-1]))
+    printed, failure = _run_module("stoker.runtimes.installed")
+    if failure:
+        raise StokerError(f"the runtimes cannot be examined: {failure}")
+    return dict(json.loads(printed[-1]))
+
+
+def run_self_test(options: EngineOptions) -> str:
+    """Returns a sentence that says what passed, or raises."""
+    from stoker._kernels import supported_isas
+    from stoker.hardware import chosen_isa, default_threads
+
+    isa, supported = chosen_isa(), supported_isas()
+    checks, failure = _run_module("stoker.runtimes.native.self_test", str(options.threads or default_threads()))
+    if not failure:
+        return f"The {isa} kernels passed all {len(checks)} checks."
+    where = f" at {checks[-1]}" if checks else ""
+    slower = supported[supported.index(isa) + 1 :]
+    advice = f"Try STOKER_ISA={slower[0]}, or" if slower else "Try to"
+    raise StokerError(f"the {isa} kernels failed{where}: {failure}. {advice} install Stoker with another compiler")
+
+
+def _run_module(module: str, *arguments: str) -> tuple[list[str], str]:
+    """Returns the lines that a child process printed, and why it failed if it did. A driver or a kernel may crash."""
+    result = subprocess.run([sys.executable, "-P", "-m", module, *arguments], capture_output=True, text=True)
+    failure = ""
+    if result.returncode < 0:
+        failure = f"the process crashed ({signal.strsignal(-result.returncode)})"
+    elif result.returncode:
+        failure = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
+    return result.stdout.splitlines(), failure
 
 
 def describe_machine(options: EngineOptions, runtimes: Runtimes) -> Iterator[Line]:

@@ -1,0 +1,1 @@
+"""The checks of `stoker doctor --self-test`."""

@@ -1,0 +1,134 @@
+"""Small graphs with random weights, whose results must have the recorded bits on every backend."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker._kernels import BLOCK_TOKENS, STRIP_ROWS
+from stoker.graph.graph import Graph
+from stoker.graph.operations import Activation, Buffer, Expert, Matrix
+from stoker.models.tensors import QUANT_BLOCKS
+from stoker.protocol.sampling import SAMPLER_DEFAULTS, SamplerParams
+from stoker.runtimes.native.backend import Backend, Step, StepSequence
+from stoker.runtimes.native.self_test.data import hash_arrays, random_bytes, random_floats, random_matrix
+from stoker.runtimes.native.weights.packing import interleave
+from stoker.runtimes.sampling import Draw, SampleRequest, Scoring
+
+Results = Iterator[NDArray[Any]]
+
+RECORDED = Path(__file__).with_name("hashes.json")
+_STEPS = (250, 19, 3, 1)  # the tokens of each step, which together reach a second segment of attention's keys
+_VOCAB = 256
+
+
+class _RandomGraph(Graph):
+    """Makes up its own weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = bytearray()
+
+    def matrix(self, format: str, rows: int, columns: int) -> Matrix:
+        offset = len(self.weights)
+        self.weights += interleave(random_matrix(str(offset), format, rows, columns), format).data
+        return Matrix(format, rows, columns, offset)
+
+    def random_rows(self, width: int) -> Buffer:
+        return self.pointwise(self.embed(self.matrix("F32", _VOCAB, width)), pre_scale=16)
+
+
+def _run(build: Callable[[_RandomGraph], Sequence[Buffer]], backend: Backend) -> Results:
+    graph = _RandomGraph()
+    outputs = build(graph)
+    for output in outputs:
+        graph.mark_output(output)
+    program = backend.compile(graph, np.frombuffer(graph.weights, np.uint8))
+    tokens = random_bytes("tokens", sum(_STEPS)).tolist()
+    table = np.arange(len(tokens) // BLOCK_TOKENS + 1, dtype=np.int32)
+    kv = backend.allocate_kv(len(table), graph.block_bytes or 4, graph.slot_bytes)
+    slot = kv.new_slot() if graph.slot_bytes else None
+    start = 0
+    for count in _STEPS:
+        end = start + count
+        program.run(Step(tokens[start:end], [StepSequence(count, start, table, slot, start, end)]), kv)
+        yield from map(program.read, outputs)
+        start = end
+
+
+def _matmul(format: str, graph: _RandomGraph) -> list[Buffer]:
+    return graph.linear(graph.embed(graph.matrix(format, _VOCAB, 256)), [graph.matrix(format, 2 * STRIP_ROWS, 256)])
+
+
+def _attention(bits: int, window: int, graph: _RandomGraph) -> list[Buffer]:
+    table = graph.rope_table(np.abs(random_floats("frequencies", 32)))
+    queries, keys = (graph.rope(graph.random_rows(heads * 64), table, 64) for heads in (2, 1))
+    cache = graph.kv_cache(1, 64, bits, window)
+    graph.store_kv(cache, keys, graph.random_rows(64))
+    return [graph.attention(cache, queries, 0.125)]
+
+
+def _norms_and_activations(graph: _RandomGraph) -> list[Buffer]:
+    x, (weight, bias) = graph.random_rows(72), random_floats("norm", 2, 72)
+    norms = [graph.rms_norm(x, weight, 1e-6), graph.layer_norm(x, weight, bias, 1e-6)]
+    return norms + [graph.pointwise(x, 4, activation) for activation in get_args(Activation)]
+
+
+def _experts(graph: _RandomGraph) -> list[Buffer]:
+    routing = graph.route(graph.random_rows(4), 2, random_floats("scales", 4), normalize=True)
+    experts = [Expert(*(graph.matrix("Q8_0", 64, 64) for _ in Expert._fields)) for _ in range(4)]
+    return [graph.experts(graph.random_rows(64), routing, experts, "silu")]
+
+
+def _delta_rule(graph: _RandomGraph) -> list[Buffer]:
+    qkv = graph.convolution(graph.random_rows(128), random_floats("taps", 4, 128), "silu")
+    rates, biases = -np.abs(random_floats("decays", 2, 2))
+    decays, beta = graph.random_rows(2), graph.random_rows(2)
+    state = graph.delta_state(key_heads=1, key_size=32, value_heads=2, value_size=32)
+    return [graph.delta_rule(state, qkv, decays, beta, (0, 0), rates, biases)]
+
+
+def _quantization(backend: Backend) -> Results:
+    rows, importance = random_floats("rows", STRIP_ROWS, 256), np.abs(random_floats("importance", 256))
+    for format in ("Q8_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"):
+        block = QUANT_BLOCKS[format]
+        packed = np.empty(rows.size // block.values * block.size, np.uint8)
+        backend.quantize(rows, importance, format, packed)
+        yield packed
+
+
+def _sampling(backend: Backend) -> Results:
+    filters = SamplerParams(top_k=500, top_p=0.9, typical_p=0.9, dynatemp_range=0.5)
+    params = cast(SamplerParams, SAMPLER_DEFAULTS | filters)
+    rows = random_floats("logits", 16, 5003) * np.float32(8)
+    requests = [SampleRequest(Draw(row, params, 1, index), Scoring(row, top=3)) for index, row in enumerate(rows)]
+    for sample in backend.sample(requests):
+        yield np.array([sample.token, sample.logprob, *sample.top_ids, *sample.top_logprobs])
+
+
+CHECKS: dict[str, Callable[[Backend], Results]] = {
+    **{f"{format} weights": partial(_run, partial(_matmul, format)) for format in QUANT_BLOCKS},
+    **{
+        f"{bits}-bit {kind} attention": partial(_run, partial(_attention, bits, window))
+        for bits in (8, 16)
+        for kind, window in (("full", 0), ("sliding-window", 40))
+    },
+    "norms and activations": partial(_run, _norms_and_activations),
+    "experts": partial(_run, _experts),
+    "the delta rule": partial(_run, _delta_rule),
+    "quantization": _quantization,
+    "sampling": _sampling,
+}
+
+
+def run_checks(backend: Backend) -> None:
+    """Prints each check's name before it starts, so that the last line also names a check that crashes."""
+    recorded = json.loads(RECORDED.read_text())["hashes"]
+    for name, check in CHECKS.items():
+        print(name, flush=True)
+        if hash_arrays(check(backend)) != recorded[name]:
+            raise SystemExit("the results differ from the recorded bits")
