@@ -48,7 +48,7 @@ SAMPLERS = {
     "penalties": _BIAS | {"repetition_penalty": 1.7, "frequency_penalty": 0.9, "presence_penalty": 0.7},
     "repeat_last_n": _BIAS | {"repetition_penalty": 1.7, "repeat_last_n": 6},
     "dry": _DRY | {"dry_base": 1.3, "dry_penalty_last_n": 20, "dry_sequence_breakers": []},
-    "dry_breakers": _DRY | {"dry_sequence_breakers": ["!", '"']},
+    "dry_breakers": _DRY | {"dry_sequence_breakers": ["$"]},
     "typical_p": {"typical_p": 0.5},
     "tfs_z": {"tfs_z": 0.7},
     "top_n_sigma": {"top_n_sigma": 1.1},
