@@ -7,7 +7,8 @@ import timeit
 import numpy as np
 
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
-from stoker.runtimes.sampling import CpuSampler, Draw, SampleRequest, Scoring
+from stoker.runtimes.cpu_sampler import CpuSampler
+from stoker.runtimes.sampling import Draw, SampleRequest, Scoring
 
 HISTORY = 100_000
 CASES = {
@@ -15,10 +16,12 @@ CASES = {
     "Temperature alone": {},
     "`top_p` 0.95": {"top_p": 0.95},
     "`top_p` 0.5": {"top_p": 0.5},
+    "`top_p` 0.1": {"top_p": 0.1},
     "`min_p` 0.05": {"min_p": 0.05},
     "`top_k` 40, `top_p` 0.95": {"top_k": 40, "top_p": 0.95},
     "`top_n_sigma` 1": {"top_n_sigma": 1},
     "`typical_p` 0.9": {"typical_p": 0.9},
+    "XTC, `top_p` 0.95": {"xtc_probability": 1, "top_p": 0.95},
     f"Greedy, `repetition_penalty` over {HISTORY:,} tokens": {"temperature": 0, "repetition_penalty": 1.1},
     f"Greedy, DRY over {HISTORY:,} tokens": {"temperature": 0, "dry_multiplier": 0.8},
     "Greedy, 20 top logprobs": {"temperature": 0, "top": 20},

@@ -6,7 +6,7 @@ namespace stoker {
 namespace {
 
 // A number for each of some tokens. Its cost depends only on how many are used, and not on the vocabulary.
-class TokenNumbers {
+class SparseTokenMap {
 public:
     // Sets the token's number, which starts as -1, to update(number). A token outside the vocabulary is ignored.
     template <class Update> void set(int32_t token, Update update) {
@@ -25,8 +25,8 @@ public:
         used_count_ = 0;
     }
 
-    static TokenNumbers& of_this_thread(size_t vocabulary) {
-        thread_local TokenNumbers own;
+    static SparseTokenMap& of_this_thread(size_t vocabulary) {
+        thread_local SparseTokenMap own;
         if (own.numbers_.size() < vocabulary) own.numbers_.resize(vocabulary, -1), own.used_.resize(vocabulary + 1);
         own.size_ = vocabulary;
         return own;
@@ -46,7 +46,7 @@ void penalize_repetition(const Draw& draw, std::span<float> logits) {
     const SamplerParams& params = draw.params;
     auto window = last_tokens(draw.history, params.repeat_last_n);
     auto output = last_tokens(window, draw.output_length);
-    TokenNumbers& counts = TokenNumbers::of_this_thread(logits.size());
+    SparseTokenMap& counts = SparseTokenMap::of_this_thread(logits.size());
     if (params.repetition_penalty != 1) {
         for (int32_t token : window.first(window.size() - output.size())) counts.set(token, [](int) { return 0; });
     }
@@ -78,7 +78,7 @@ void penalize_dry(const Draw& draw, std::span<float> logits) {
 
     // This is the Z algorithm, backwards and in linear time. matched[shift] is how many of the last tokens, up to
     // `limit`, also occur `shift` places earlier. The match that reaches furthest back covers `left` to `right`.
-    TokenNumbers& lengths = TokenNumbers::of_this_thread(logits.size());
+    SparseTokenMap& lengths = SparseTokenMap::of_this_thread(logits.size());
     auto back = window.rbegin();
     std::vector<int> matched(limit + 1);
     for (int shift = 1, left = 0, right = 0; shift < size; ++shift) {

@@ -72,7 +72,8 @@ public:
     std::span<const Rank> ranked(size_t count, Rank end) const {
         auto &tokens = buffers_.ranked, &spare = buffers_.spare;
         size_t chunks = buffers_.maxima.size();
-        if (count <= chunks) {  // The best `count` chunks each have a token before this rank.
+        // Each of the best `count` chunks holds a token, so nothing after the last one's maximum is needed.
+        if (count <= chunks) {
             spare.resize(chunks);
             for (size_t i = 0; i < chunks; ++i) spare[i] = {logits.maxima[i], int32_t(i + 1) * kLogitChunk};
             std::ranges::nth_element(spare, spare.begin() + (count - 1), ranks_before);
@@ -200,7 +201,7 @@ public:
     Drawing(const SamplingKernels& kernels, Buffers& buffers, const Draw& draw)
         : kernels_(kernels), buffers_(buffers), draw_(draw), params_(draw.params),
           key_(mix(mix(draw.seed) ^ draw.position)), dynamic_(params_.dynatemp_range > 0),
-          temperature_(dynamic_ ? 1 : std::min(params_.temperature, kMaxFactor)) {}
+          filter_temperature_(dynamic_ ? 1 : std::min(params_.temperature, kMaxFactor)) {}
 
     int32_t token() {
         Row row = adjusted(draw_.banned);
@@ -228,11 +229,11 @@ private:
 
     int32_t token_of(const Row& row) {
         if (!std::isfinite(row.best)) return kNotFinite;
-        if (temperature_ < kGreedyBelow || params_.top_k == 1) return row.first().id;
+        if (filter_temperature_ < kGreedyBelow || params_.top_k == 1) return row.first().id;
         Rank end = params_.top_n_sigma > 0 ? earlier(kAfterFinite, sigma_end(row)) : kAfterFinite;
-        bool excludes = params_.xtc_threshold <= 0.5 && double(mix(key_) >> 11) * 0x1p-53 < params_.xtc_probability;
-        bool sorts = params_.top_k > 0 || params_.tfs_z < 1 || params_.typical_p < 1 || excludes || dynamic_;
-        return sorts ? draw_sorted(row, end, excludes) : draw_unsorted(row, end);
+        bool applies_xtc = params_.xtc_threshold <= 0.5 && double(mix(key_) >> 11) * 0x1p-53 < params_.xtc_probability;
+        bool needs_sort = params_.top_k > 0 || params_.tfs_z < 1 || params_.typical_p < 1 || applies_xtc || dynamic_;
+        return needs_sort ? draw_sorted(row, end, applies_xtc) : draw_unsorted(row, end);
     }
 
     Rank sigma_end(const Row& row) const {
@@ -244,13 +245,13 @@ private:
 
     Rank min_p_end(float best) const {
         if (params_.min_p < 1e-30) return kAfterFinite;
-        return {best + float(temperature_) * kernels_.log(float(params_.min_p)), kLastId};
+        return {best + float(filter_temperature_) * kernels_.log(float(params_.min_p)), kLastId};
     }
 
     // Top-p needs no sort. If the drawn token proves to lie outside the nucleus, so do all that rank after it, and
     // drawing again without them gives the same token as drawing from the nucleus alone.
     int32_t draw_unsorted(const Row& row, Rank end) const {
-        Scaling scaling = {row.best, float(1 / temperature_)};
+        Scaling scaling = {row.best, float(1 / filter_temperature_)};
         Rank first = row.first();
         for (Rank bound = earlier(end, min_p_end(row.best));;) {
             int32_t token = kernels_.draw(row.logits, scaling, first, bound, key_);
@@ -270,20 +271,20 @@ private:
         return kernels_.mass(row.logits, scaling, token) < nucleus_mass(params_.top_p, total);
     }
 
-    int32_t draw_sorted(const Row& row, Rank end, bool excludes) const {
+    int32_t draw_sorted(const Row& row, Rank end, bool applies_xtc) const {
         // If no filter before min-p reads the masses, the tokens that it drops need not be sorted.
         if (params_.tfs_z >= 1 && params_.typical_p >= 1 && params_.top_p >= 1) end = earlier(end, min_p_end(row.best));
         auto ranked = row.ranked(params_.top_k > 0 ? params_.top_k : row.logits.count, end);
-        Candidates kept(kernels_, buffers_, ranked, float(1 / temperature_));
+        Candidates kept(kernels_, buffers_, ranked, float(1 / filter_temperature_));
         if (params_.tfs_z < 1) kept.keep_tail_free(params_.tfs_z);
         if (params_.typical_p < 1) kept.keep_typical(params_.typical_p);
         if (params_.top_p < 1) kept.keep_nucleus(params_.top_p);
         kept.keep_before(min_p_end(kept.tokens[0].logit));
-        if (excludes) kept.exclude_top_choices(params_.xtc_threshold);
+        if (applies_xtc) kept.exclude_top_choices(params_.xtc_threshold);
 
         Rank first = kept.tokens.front(), last = kept.tokens.back();
         if (kept.tokens.size() == 1) return first.id;
-        double temperature = dynamic_ ? dynamic_temperature(kept.relative_entropy()) : temperature_;
+        double temperature = dynamic_ ? dynamic_temperature(kept.relative_entropy()) : filter_temperature_;
         if (temperature < kGreedyBelow) return first.id;
         return kernels_.draw(row.logits, {first.logit, float(1 / temperature)}, first, {last.logit, last.id + 1}, key_);
     }
@@ -302,7 +303,7 @@ private:
     const SamplerParams& params_;
     const uint64_t key_;
     const bool dynamic_;
-    const double temperature_;  // that of the filters
+    const double filter_temperature_;
 };
 
 void score(const SamplingKernels& kernels, Buffers& buffers, const Scoring& scoring, Sample& sample) {

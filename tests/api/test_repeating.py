@@ -63,7 +63,7 @@ def test_the_sdks_show_the_fingerprint(clients, pipeline):
     assert clients.client.responses.retrieve(stored.id).system_fingerprint == expected
 
 
-@pytest.mark.parametrize("given", [None, 0, -1, 2**64 - 1, 2**70 + 5, -(2**70)])
+@pytest.mark.parametrize("given", [0, -1, 2**64 - 1, 2**70 + 5, -(2**70)])
 def test_the_seed_repeats_every_choice_of_every_prompt(pipeline, given):
     model, fields = Model(pipeline), {"n": 3, "logprobs": True, **RANDOM}
     first = model.complete(["a", "b"], seed=given, **fields).result()
@@ -71,14 +71,21 @@ def test_the_seed_repeats_every_choice_of_every_prompt(pipeline, given):
     assert model.complete(["a", "b"], seed=first.seed, **fields).result().choices == first.choices
     assert model.complete("b", seed=first.seed + 2, **fields | {"n": 1}).result().choices == first.choices[-1:]
     assert first.seed == given or given not in (0, -1)
-    computed, cached = (
-        model.infill("a", "b", seed=first.seed if given is None else given, **RANDOM).result() for _ in "12"
-    )
+    computed, cached = (model.infill("a", "b", seed=given, **RANDOM).result() for _ in "12")
     assert (cached.fim.cached, cached.seed, cached.system_fingerprint) == (
         True,
         first.seed,
         computed.system_fingerprint,
     )
+
+
+def test_prompts_without_a_seed_draw_their_own(pipeline):
+    model = Model(pipeline)
+    several = model.complete(["a"] * 3, **RANDOM).result()
+    assert len({tuple(choice.token_ids) for choice in several.choices}) == 3
+    assert several.seed is None
+    one = model.complete("a", n=3, **RANDOM).result()
+    assert model.complete("a", n=3, seed=one.seed, **RANDOM).result().choices == one.choices
 
 
 def test_a_session_reports_its_stored_seed_also_when_it_resumes(pipeline):

@@ -10,7 +10,7 @@ import pytest
 
 from stoker.engine.engine import Engine
 from stoker.runtimes.base import Capabilities
-from stoker.runtimes.sampling import CpuSampler
+from stoker.runtimes.cpu_sampler import CpuSampler
 
 VOCAB = 16
 BLOCK = 4

@@ -69,6 +69,15 @@ def test_product_in_several_panels_of_tokens():
     check_product("Q8_0", 70, normal(3, 601, 544), in_chunks(601), in_chunks(601), in_chunks(300, 301))
 
 
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+def test_quantizing_hides_no_value_that_is_not_finite(isa, value):
+    graph = SmallGraph()
+    x = graph.feed(np.where(np.eye(32), np.float32(value), normal(0, 32, 32)))
+    (output,) = graph.linear(x, [random_matrix(graph, "Q8_0", 32, 32)[0]])
+    assert not np.isfinite(graph.run(output, in_chunks(32), isa=isa)).any()
+
+
 def test_multiply_adds_round_once():
     """Rounding the sum to a double first would give the next float. Processors without FMA must emulate it so."""
     a, b = 1 + 2**-23, 2**-24 - 2**-47

@@ -8,7 +8,8 @@ import pytest
 
 from stoker._kernels import Device, supported_isas
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
-from stoker.runtimes.sampling import NOT_FINITE, CpuSampler, Draw, SampleRequest, Scoring
+from stoker.runtimes.cpu_sampler import CpuSampler
+from stoker.runtimes.sampling import NOT_FINITE, Draw, SampleRequest, Scoring
 from tests.kernels.reference import sampling as reference
 
 CHOICES = {

@@ -46,8 +46,8 @@ struct QuantizedInput {
 INLINE void quantize_group(const float* values, int8_t* codes, float& scale, int32_t& half_sums) {
     constexpr int kVectors = kQuantGroup / kLanes;
     Floats largest = abs(load(values));
-    UNROLL for (int v = 1; v < kVectors; ++v) largest = max(largest, abs(load(values + v * kLanes)));
-    scale = scalar_max(reduce_max(largest)[0], 1e-20f) * (1.f / 127);
+    UNROLL for (int v = 1; v < kVectors; ++v) largest = max_magnitude(largest, abs(load(values + v * kLanes)));
+    scale = scalar_max(reduce_max_magnitude(largest), 1e-20f) * (1.f / 127);
     Floats inverse = splat(1.f / scale);
     Ints sums{};
     UNROLL for (int v = 0; v < kVectors; ++v) {

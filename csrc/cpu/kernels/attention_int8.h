@@ -134,10 +134,10 @@ template <bool Whole> struct SoftmaxInt8 {
                 totals[v % kSumVectors] += mask(i, weights, 0);
                 weights = mask(i, weights * load(blocks[block].value_scales + v * kLanes), 0);
                 write(scores + i, weights);
-                heaviest[block] = Whole && v == 0 ? weights : max(heaviest[block], weights);
+                heaviest[block] = Whole && v == 0 ? weights : max_magnitude(heaviest[block], weights);
             }
         });
-        Reduced<kSegmentBlocks> scales(heaviest, [](Floats a, Floats b) INLINE_LAMBDA { return max(a, b); });
+        Reduced<kSegmentBlocks> scales(heaviest, [](Floats a, Floats b) INLINE_LAMBDA { return max_magnitude(a, b); });
         for (Floats& vector : scales.vectors) vector *= 1.f / ((1 << kWeightBits) - 1);
         Reduced<kSegmentBlocks> inverses = scales;
         for (Floats& vector : inverses.vectors) vector = 1.f / vector;

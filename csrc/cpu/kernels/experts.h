@@ -46,7 +46,8 @@ struct ExpertGroup {
     int first_row, count;
 };
 
-// Each of a token's experts gets a copy of its row. The copies are sorted by expert, and an expert's start on a tile.
+// Each of a token's experts gets a copy of its row. The copies are sorted by expert, and each expert's copies
+// begin at a tile boundary.
 struct SortedRows {
     List<ExpertGroup> groups;
     const int* row_of;  // [token][chosen expert]

@@ -62,8 +62,8 @@ template <class Emit> INLINE float quantize_head(const float* head, int size, Em
     alignas(64) float rotated[kMaxHeadSize];
     hadamard(rotated, head, size);
     Floats largest = splat(1e-10f);
-    for (int i = 0; i < size; i += kLanes) largest = max(largest, abs(load(rotated + i)));
-    float scale = reduce_max(largest)[0] * (1.f / 127);
+    for (int i = 0; i < size; i += kLanes) largest = max_magnitude(largest, abs(load(rotated + i)));
+    float scale = reduce_max_magnitude(largest) * (1.f / 127);
     float inverse = 1 / scale;
     for (int i = 0; i < size; i += kLanes) emit(i, round_to_ints(load(rotated + i) * inverse));
     return scale;
@@ -104,8 +104,8 @@ struct KvInt8 {
     }
 };
 
-// A task takes one head, and each run of a span's tokens in one KV block that starts among its kKvBlockTokens rows.
-// So one thread writes all of a head's part of a block, in order.
+// A task takes one head and kKvBlockTokens rows. It stores each run of tokens that begins in those rows, up to the end
+// of the run's KV block or span. So one thread writes all of a head's part of a block, in order.
 template <class Kv> void store_kv(const Step& step, const StoreKv& op) {
     int size = op.cache.head_size;
     step.threads.run(divide_up(op.keys.count, kKvBlockTokens) * op.cache.heads, [&](int task) {

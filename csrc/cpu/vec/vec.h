@@ -110,6 +110,11 @@ template <int Distance = kLanes / 2, class Vector, class Combine> INLINE Vector 
 INLINE Floats reduce_max(Floats a) {
     return reduce(a, [](Floats x, Floats y) INLINE_LAMBDA { return max(x, y); });
 }
+// The larger of two magnitudes. Unlike `max`, it never drops a NaN, whose bits are above those of any magnitude.
+INLINE Floats max_magnitude(Floats a, Floats b) { return Floats(Words(a) > Words(b) ? Words(a) : Words(b)); }
+INLINE float reduce_max_magnitude(Floats a) {
+    return reduce(a, [](Floats x, Floats y) INLINE_LAMBDA { return max_magnitude(x, y); })[0];
+}
 // A sum of floats depends on the number of lanes, so kernels use `sum_terms` of math.h for those.
 template <class Vector> INLINE Vector reduce_add(Vector a) {
     return reduce(a, [](Vector x, Vector y) INLINE_LAMBDA { return x + y; });

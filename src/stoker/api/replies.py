@@ -73,7 +73,7 @@ def error_body(error: StokerError, _status: int = 500) -> bytes:
 def extension_fields(source: Reply | Frame, **notes: Any) -> dict[str, Any]:
     """Returns what every dialect adds to a reply and to the end of a stream. `notes` go into the `stoker` object."""
     extras = {name: getattr(source, name) for name in ("speculation", "fim", "session", "warnings")} | notes
-    stoker = {"warm": source.usage.cached_tokens, "seed": source.seed}
+    stoker = {"warm": source.usage.cached_tokens} | ({} if source.seed is None else {"seed": source.seed})
     return fingerprint_field(source) | {"stoker": stoker | {name: value for name, value in extras.items() if value}}
 
 

@@ -21,7 +21,10 @@ class Unsupported(NamedTuple):
 
 
 def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsupported]:
-    """Yields what an engine would ignore or get wrong. A Stoker engine checks all but the fields that it predates."""
+    """Yields what an engine would ignore or get wrong.
+
+    A Stoker engine checks requests itself, except for sampler fields that are newer than it.
+    """
     if isinstance(request, GenerationRequest):
         unread = STOKER_ONLY_SAMPLER_FIELDS.difference((spec.info and spec.info.sampler_fields) or ())
         yield from (Unsupported(name) for name in sorted(unread) if any_set(request.sampler, [name]))

@@ -144,7 +144,7 @@ class Reply(Struct, frozen=True, kw_only=True):
     fim: Fim | None = None
     session: TurnId | None = None
     warnings: list[RequestWarning] = []  # empty if the request was served as written
-    seed: int | None = None  # Sending it with the same request repeats the reply.
+    seed: int | None = None  # Sending it with the same request repeats the reply. Unseeded prompts share none.
     system_fingerprint: str | None = None  # None unless exact engines with one fingerprint computed the whole reply
 
     @property

@@ -24,7 +24,7 @@ from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.options import ChatDefaults
 from stoker.protocol.engine import EngineInfo, Forget
-from stoker.protocol.request import EngineRequest
+from stoker.protocol.request import EngineRequest, GenerationRequest
 from stoker.sessions.records import Erased
 from stoker.text.template import ChatTemplate
 
@@ -100,8 +100,7 @@ class Pipeline:
         constraint = request.constraint.param if request.constraint else "tools"
         names = dict.fromkeys(("prompt_ids", "images"), source)
         names |= dict.fromkeys(("json_schema", "regex", "ebnf"), constraint)
-        given = request.sampling.get("seed") or 0  # A negative seed's unsigned form is too large for JavaScript.
-        seed = given if -(2**63) <= given < 0 else engine_requests[0].seed
+        seed = _reported_seed(request.sampling.get("seed"), engine_requests[:: len(rids) // len(prompts)])
         generation = Generation(processors, prompt_lengths, names, self.engine.abort, transform, on_complete, seed)
         return self.start(engine_requests, generation)
 
@@ -145,3 +144,11 @@ def compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> Ch
         return ChatTemplate(source, tokenizer.named_tokens, tokenizer.controls)
     except Exception as error:  # Jinja lets Python's own compile errors through
         raise ModelError(f"{file or model}: the chat template does not compile: {error}") from None
+
+
+def _reported_seed(given: int | None, first_choices: Sequence[GenerationRequest]) -> int | None:
+    """Returns the seed that repeats the reply. There is none if several prompts have each drawn their own."""
+    if given is not None and -(2**63) <= given < 0:  # Its unsigned form would be too large for JavaScript.
+        return given
+    seeds = {choice.seed for choice in first_choices}
+    return seeds.pop() if len(seeds) == 1 else None

@@ -40,7 +40,7 @@ class KVCache(NamedTuple):
 
     @property
     def head_bytes(self) -> int:
-        """The size of one head in one block."""
+        """The size of one head in one block, in the layout of `csrc/cpu/kernels/kv.h`."""
         if self.bits == 16:
             return 2 * BLOCK_TOKENS * 2 * self.head_size
         # Each key and each value has a float32 scale, and the first key is also kept in fp16.

@@ -37,7 +37,7 @@ def default_kv_limit(weight_bytes: int) -> int:
 
 
 def native_kv_bits(checkpoint: Checkpoint, options: EngineOptions) -> int:
-    """Defaults to 8 for quantized weights, beside whose error that of integer attention is small."""
+    """Defaults to 8 for quantized weights, whose own error is far larger than integer attention's."""
     if checkpoint.format == "gguf":
         quantized = any(tensor.type not in FLOAT_TYPES for tensor in checkpoint.tensors.values())
     else:

@@ -21,7 +21,7 @@ from stoker.block_files import BLOCK_TOKENS
 from stoker.models.checkpoint import Checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Capabilities, Span
-from stoker.runtimes.sampling import CpuSampler
+from stoker.runtimes.cpu_sampler import CpuSampler
 from stoker.runtimes.sizing import check_context, check_kv_memory, lower_context
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")

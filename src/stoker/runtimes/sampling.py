@@ -3,14 +3,11 @@
 csrc/bindings/sampling.cpp reads these tuples by position.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import Device
-from stoker.hardware import chosen_isa
 from stoker.protocol.sampling import SamplerParams
 
 Logits = NDArray[np.float32]
@@ -57,17 +54,3 @@ class Sample(NamedTuple):
     top_ids: list[int]
     top_logprobs: list[float]
     id_logprobs: list[float]
-
-
-class CpuSampler:
-    """Implements `Runtime.sample` for logits that are in the host's memory."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-
-    @classmethod
-    def with_threads(cls, threads: int) -> "CpuSampler":
-        return cls(Device(chosen_isa(), threads))
-
-    def __call__(self, requests: Sequence[SampleRequest]) -> list[Sample]:
-        return list(map(Sample._make, self._device.sample(tuple(requests))))

@@ -37,7 +37,8 @@ class PreviousChoice:
         fields = [name for name in get_args(RepeatableField) if getattr(request, name) is getattr(previous, name)]
         if request.images and not {"images", "prompt_ids"} <= set(fields):  # Each is encoded in terms of the other.
             fields = [name for name in fields if name not in ("images", "prompt_ids")]
-        if not any(isinstance(value, list) for value in request.sampler.values()):  # Older engines cannot repeat it.
+        # Only lists are worth leaving out. An older engine, which cannot restore `sampler`, never gets one.
+        if not any(isinstance(value, list) for value in request.sampler.values()):
             fields = [name for name in fields if name != "sampler"]
         if not (fields := [name for name in fields if getattr(request, name)]):
             return request, None

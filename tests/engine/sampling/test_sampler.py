@@ -123,6 +123,15 @@ def test_resuming_and_drafts_change_no_bit(engine, sampling, breakers, words):
             assert drafted.speculation["accepted"] == drafted.speculation["drafted"]
 
 
+def test_a_breaker_inside_a_longer_one_resumes_alike(engine):
+    cycle = [A, B, C, D, 12, 13, 14, 15]
+    fields = {"temperature": 0, "dry_multiplier": 2, "dry_allowed_length": 3, "dry_sequence_breakers": ["abcd", "b"]}
+    one = request("a", cycle, 10, **fields)
+    whole = run_one(engine(Cycling(*cycle)), one).tokens
+    for cut in range(1, len(whole)):
+        assert run_one(engine(Cycling(*cycle)), resumed(one, whole[:cut])).tokens == whole[cut:]
+
+
 def test_a_step_samples_all_its_rows_in_one_call():
     speculator = Speculator(ModelDrafter(Cycling(A, B), VOCAB), always_draft=True, clock=itertools.count().__next__)
     runtime, calls = Cycling(A, B), []

@@ -6,12 +6,13 @@ import random
 import numpy as np
 import pytest
 
-from stoker.engine.grammar.vocabulary import Vocabulary
 from stoker.engine.sampling.sampler import Sampler
 from stoker.engine.sampling.words import compile_words
+from stoker.engine.vocabulary import Vocabulary
 from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
-from stoker.runtimes.sampling import CpuSampler, SampleRequest
+from stoker.runtimes.cpu_sampler import CpuSampler
+from stoker.runtimes.sampling import SampleRequest
 from tests.engine.driving import request
 from tests.extras import need
 from tests.kernels.reference.sampling import gumbel_noise, mix

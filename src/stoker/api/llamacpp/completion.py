@@ -88,7 +88,7 @@ def read_sampling(body: LlamaCppBody) -> Sampling:
         given["logit_bias"] = {token: _BANNED_BIAS if bias is False else bias for token, bias in biases.items()}
     if "samplers" in body:
         _apply_samplers(body["samplers"], given)
-    if given.get("repeat_last_n") == 0:
+    if given.get("repeat_last_n") == 0:  # A penalty that is off may have any value.
         given |= _PENALTIES_OFF
     return check_sampling(given)
 

@@ -128,7 +128,7 @@ def read_sampling(body: OllamaBody) -> Sampling:
     given = select(options, [*SAMPLER_FIELDS, "seed", "stop"]) | select(body, ("logprobs", "top_logprobs"))
     given["max_tokens"] = options.get("num_predict")
     given["repetition_penalty"] = options.get("repeat_penalty", given.get("repetition_penalty"))
-    if given.get("repeat_last_n") == 0:
+    if given.get("repeat_last_n") == 0:  # A penalty that is off may have any value.
         given["repetition_penalty"] = 1
     paths = {name: f"options.{name}" for name in ("stop", *TUNING_FIELDS)}
     with rename_fields(paths | {"repetition_penalty": "options.repeat_penalty"}):

@@ -38,7 +38,7 @@ from stoker.semaphore import SizeClassSemaphore
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from stoker.engine.grammar.vocabulary import Vocabulary
+    from stoker.engine.vocabulary import Vocabulary
 
 Compiled = tuple[GrammarState | None, StopStrings | None, Words]
 
@@ -65,7 +65,7 @@ class GrammarCompiler:
 
     @property
     def vocabulary(self) -> "Vocabulary":
-        from stoker.engine.grammar.vocabulary import Vocabulary
+        from stoker.engine.vocabulary import Vocabulary
 
         with self._reading:
             self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer(), self._vocab_size, self._end_tokens)

@@ -16,7 +16,7 @@ from stoker.runtimes.sampling import Bitmask
 if TYPE_CHECKING:  # Most engines never need llguidance.
     from llguidance import LLMatcher
 
-    from stoker.engine.grammar.vocabulary import Vocabulary
+    from stoker.engine.vocabulary import Vocabulary
 
 _SLOW_SECONDS = 0.02  # of CPU time for one token
 

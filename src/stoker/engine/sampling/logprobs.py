@@ -20,7 +20,7 @@ class LogprobsCollector:
         last_of_prompt = len(request.prompt_ids) - 1
         self._fixed_start = self._prompt_start if self._prompt_start >= 0 else last_of_prompt
         self._next = 0 if request.return_hidden_states else self._fixed_start
-        self.end = sys.maxsize if request.return_hidden_states or fixed_ids else last_of_prompt  # of what it records
+        self.recorded_end = sys.maxsize if request.return_hidden_states or fixed_ids else last_of_prompt
         self._prompt_scores: list[TokenScore] = []
         self._scores: list[TokenScore] = []
         self._fixed: list[Logits] = []
@@ -28,7 +28,7 @@ class LogprobsCollector:
 
     def next_position(self, last: int) -> int:
         """Returns the first position that is still to be recorded, or `last` if there is none."""
-        return self._next if self._next < self.end else last
+        return self._next if self._next < self.recorded_end else last
 
     def scoring(self, position: int, logits: Logits, *, draws: bool) -> Scoring | None:
         ids = self._fixed_ids if position >= self._fixed_start else None

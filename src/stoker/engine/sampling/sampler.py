@@ -61,9 +61,9 @@ class Sampler:
         return history[self._history_start : end], end - self._find_breaker(history[:end], len(tokens))
 
     def _find_breaker(self, history: Ids, first_new: int) -> int:
-        """Returns where the last sequence breaker ends, given that none before `first_new` has been missed."""
+        """Returns where the last sequence breaker ends. The tokens before `first_new` have been searched already."""
         if (breakers := self._words.breakers) and first_new < len(history):
             start = max(self._history_start, first_new - breakers.longest)
             if length := breakers.length_through_last(history[start:].tolist()):
-                return start + length
+                return max(self._after_breaker, start + length)  # It may be a short one inside an earlier long one.
         return self._after_breaker

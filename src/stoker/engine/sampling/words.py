@@ -11,7 +11,7 @@ from stoker.protocol.sampling import SAMPLER_DEFAULTS, SamplerParams
 from stoker.runtimes.sampling import Bitmask, Ids
 
 if TYPE_CHECKING:
-    from stoker.engine.grammar.vocabulary import Vocabulary
+    from stoker.engine.vocabulary import Vocabulary
 
 
 class BadWords:

@@ -141,12 +141,12 @@ class Sequence:
         return self._sampler.draw(logits, self.tokens, draft, allowed)
 
     def ready_positions(self, end: int) -> list[int]:
-        """Returns the positions before `end` whose logits are needed, as far as their requests can be made now."""
+        """Returns the positions before `end` that can be sampled or scored now."""
         last = len(self.tokens) - 1
         if self.grammar or self._processor:  # These take one token at a time.
             end = min(end, last + 1)
         # A resumed request needs no logits between its scored prompt and its next token.
-        return [at for at in range(self.logits_start, end) if at < self._logprobs.end or at >= last]
+        return [at for at in range(self.logits_start, end) if at < self._logprobs.recorded_end or at >= last]
 
     def sample_request(self, position: int, logits: Logits, draft: list[int]) -> SampleRequest:
         """A position after the last token's assumes that `draft` is right up to there."""

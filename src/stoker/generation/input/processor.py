@@ -116,7 +116,6 @@ class InputProcessor:
 
     def engine_requests(self, request: Request, *prompts: Prompt) -> list[GenerationRequest]:
         """Returns one request for each choice of each prompt. What they have in common is held once."""
-        request = with_seed(request)  # All prompts share the one seed that the reply reports.
         shared = self._shared_request(request, prompts[0])
         choices = [choice for prompt in prompts for choice in self._choices(shared, request, prompt)]
         choices[-1].more_choices = False
@@ -178,7 +177,7 @@ class InputProcessor:
         shared = replace(shared, prompt_ids=prompt_ids, output_ids=list(prompt.resumed), max_tokens=max_tokens)
         if prompt.images and self.multimodal:  # Decoding images is slow, so it follows every other check.
             shared.images = self.multimodal.tiles(prompt.images, request.cache_salt)
-        seed = sampling.get("seed") or 0
+        seed = cast(int, with_seed(request).sampling["seed"])  # Without one, each prompt draws its own.
         choices = range(sampling.get("n") or 1)
         return [replace(shared, rid=uuid.uuid4().hex, seed=(seed + choice) % 2**64) for choice in choices]
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from stoker.block_files import BLOCK_TOKENS
 from stoker.runtimes.base import Capabilities, Span
+from stoker.runtimes.cpu_sampler import CpuSampler
 from stoker.runtimes.llamacpp.context import Context, SeqSpan
 from stoker.runtimes.llamacpp.sizing import ByteCosts
-from stoker.runtimes.sampling import CpuSampler
 from stoker.runtimes.sizing import blocks_for
 
 _SIZE = struct.Struct("<Q")  # an export is the size of its cells, the cells, and an optional snapshot

@@ -4,7 +4,6 @@ import itertools
 import mmap
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +12,9 @@ from stoker._kernels import CompiledGraph, Device
 from stoker.graph.graph import BufferInfo, Graph
 from stoker.graph.operations import Buffer, Floats
 from stoker.hardware import chosen_isa, default_threads
+from stoker.runtimes.cpu_sampler import CpuSampler
 from stoker.runtimes.native.backend import KVStorage, Slot, Step
-from stoker.runtimes.sampling import CpuSampler
+from stoker.runtimes.native.memory import anonymous_memory
 
 
 class CpuBackend:
@@ -104,14 +104,3 @@ class CpuKVStorage:
 
     def write_slot(self, slot: Slot, data: memoryview) -> None:
         slot[:] = np.frombuffer(data, np.uint8)
-
-
-def anonymous_memory(size: int) -> mmap.mmap:
-    """Returns zeroed memory that becomes resident only when it is written."""
-    return prefer_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-
-
-def prefer_huge_pages(memory: mmap.mmap) -> mmap.mmap:
-    with suppress(AttributeError, OSError):  # fewer TLB misses, where the system supports it
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

@@ -147,7 +147,7 @@ class NewTurn:
         return request, prompt, replace(content, rendered=replayer.rendered)
 
     def _inherited_date(self) -> str | None:
-        """If the parent was stored without a date, the time of the first turn stands in."""
+        """Returns the parent's date. If it has none, returns the model's default or the time of the first turn."""
         stored = self._parent.chat.get("date") if self._parent and self._parent.chat else None
         return stored or self._inputs.default_date(self._path[0].created if self._path else time.time())
 

@@ -13,14 +13,15 @@ from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.hub.digest import weights_digest
 from stoker.models.weight_cache import Pack, open_pack
+from stoker.runtimes.fingerprint import ARITHMETIC_VERSION
 from stoker.runtimes.native.backend import Backend, Program
-from stoker.runtimes.native.cpu import anonymous_memory, prefer_huge_pages
+from stoker.runtimes.native.memory import anonymous_memory, prefer_huge_pages
 from stoker.runtimes.native.weights.packing import PackSpec, pack
 from stoker.runtimes.native.weights.parameters import Parameters
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3  # raise this when a layout or a quantizer changes, to rebuild cached packs
+FORMAT_VERSION = 3  # Raise this when the layout changes. A change to a quantizer raises ARITHMETIC_VERSION.
 
 Model = TypeVar("Model")
 
@@ -48,7 +49,7 @@ class WeightPlan(Generic[Model]):
         self.weight_bytes = params.packed_bytes
         self._specs = list(params.offsets)
         sources = [file.resolve() for file in dict.fromkeys(spec.tensor.file for spec in self._specs)]
-        version = _digest(FORMAT_VERSION, self._source_digest, list(map(_describe, self._specs)))
+        version = _digest(FORMAT_VERSION, ARITHMETIC_VERSION, self._source_digest, list(map(_describe, self._specs)))
         self._pack_name = (_digest(sources, [spec.format for spec in self._specs]), version)
         self._pack: Pack | None = None
 

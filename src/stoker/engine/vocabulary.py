@@ -1,9 +1,11 @@
 """Adapts a model's tokenizer to llguidance and to the sampler."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.runtimes.sampling import Bitmask
@@ -29,8 +31,11 @@ class Vocabulary:
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=[*sorted(end_tokens), size])
         self._one_hot = np.zeros((8, 2 * (size // 8) + 1), np.uint8)
         self._one_hot[:, size // 8] = 1 << np.arange(8)
-        self._text = np.frombuffer(b"".join(self.tokens), np.uint8)
-        self._ends = np.cumsum(np.fromiter(map(len, self.tokens), np.int64))
+
+    @cached_property
+    def _joined(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """The bytes of all tokens, and where each token ends in them."""
+        return np.frombuffer(b"".join(self.tokens), np.uint8), np.cumsum([len(token) for token in self.tokens])
 
     def only(self, token: int) -> Bitmask:
         """Returns a mask that allows one token. It is a view, so waiting choices take no memory for it."""
@@ -38,13 +43,14 @@ class Vocabulary:
 
     def containing(self, texts: Iterable[bytes]) -> Bitmask:
         """Returns the tokens that contain any of the texts."""
+        joined, ends = self._joined
         found = np.zeros(len(self.tokens), np.bool_)
         for text in texts:
-            starts = np.flatnonzero(self._text[: max(0, len(self._text) - len(text) + 1)] == text[0])
+            starts = np.flatnonzero(joined[: max(0, len(joined) - len(text) + 1)] == text[0])
             for offset, byte in enumerate(text[1:], 1):
-                starts = starts[self._text[starts + offset] == byte]
-            tokens = self._ends.searchsorted(starts, side="right")
-            found[tokens[starts + len(text) <= self._ends[tokens]]] = True
+                starts = starts[joined[starts + offset] == byte]
+            tokens = ends.searchsorted(starts, side="right")
+            found[tokens[starts + len(text) <= ends[tokens]]] = True
         return np.packbits(found, bitorder="little")
 
     def encode(self, text: str) -> list[int]:
