@@ -49,7 +49,8 @@ def engine_options(**given: Any) -> EngineOptions:
             msgspec.convert({name: value}, EngineOptions)
         except msgspec.ValidationError as error:
             kind = EngineOptions.__annotations__.get(name)
-            choices = get_args(kind) if get_origin(kind) is Literal else ()
+            literals = (one for one in (kind, *get_args(kind)) if get_origin(one) is Literal)  # It may be optional.
+            choices = get_args(next(literals, None))
             reason = f"choose from {', '.join(map(str, choices))}" if choices else str(error).partition(" - at ")[0]
             raise RequestError(f"{name}={value!r} is not a valid option: {reason}", param=name) from None
     return msgspec.convert(values, EngineOptions)

@@ -23,6 +23,16 @@ def test_a_bad_word_is_not_written(server, path):
     assert " Paris" not in reply(bad_words=["Paris"], dry_multiplier=0.1, dry_sequence_breakers=["x"], typical_p=0.9)
 
 
+def test_sequence_breakers_may_be_json_text(server):
+    def reply(breakers):
+        fields = {"temperature": 0, "dry_multiplier": 5, "dry_sequence_breakers": breakers}
+        return server.post("/v1/completions", **with_fields("/v1/completions", f"{WORDS}\n{WORDS[:18]}", 2, **fields))
+
+    texts = [reply(breakers).json()["choices"][0]["text"] for breakers in (["four"], '["four"]', "[]")]
+    assert texts[0] == texts[1] != texts[2]
+    assert reply("four").status_code == 400
+
+
 def test_ollamas_repeat_window_covers_only_the_last_tokens(server):
     def reply(**options):
         options |= {"temperature": 0, "num_predict": 3}

@@ -2,8 +2,10 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -129,13 +131,16 @@ def check_sampling(given: Mapping[str, Any]) -> Sampling:
     for name, value in given.items():
         if name not in Sampling.__annotations__:
             raise unsupported(name)
+        if name == "dry_sequence_breakers" and isinstance(value, str):  # SillyTavern sends the list as JSON text.
+            with suppress(msgspec.DecodeError):
+                value = msgspec.json.decode(value, type=Sampling.__annotations__[name])
         try:
             if value is not None:
                 values[name] = checked(value, Sampling.__annotations__[name], name)
         except RequestError:
             if name not in TUNING_FIELDS or any_set(given, TUNING_FIELDS[name]):
                 raise
-            warn_ignored(name, "it is invalid, and the request does not turn its sampler on")
+            warn_ignored(name, f"its value is invalid, and the request sets no {' or '.join(TUNING_FIELDS[name])}")
     values = {name: value for name, value in values.items() if not (name in _TOKEN_LIMITS and value == -1)}
     if values.get("top_logprobs") and not values.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")

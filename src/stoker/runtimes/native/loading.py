@@ -79,8 +79,16 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     if model.graph.slot_bytes:
         capabilities = replace(capabilities, max_span_tokens=MAX_WINDOWED_SPAN, max_draft_tokens=MAX_DRAFT_TOKENS)
     log.info(
-        "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of KV for %d tokens",
-        *(backend.isa, backend.threads, format_size(plan.weight_bytes), usable, format_size(pool.size), tokens),
+        "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of %d-bit KV for %d tokens",
+        *(
+            backend.isa,
+            backend.threads,
+            format_size(plan.weight_bytes),
+            usable,
+            format_size(pool.size),
+            kv_bits,
+            tokens,
+        ),
     )
     return NativeRuntime(model, backend, program, pool, vision, capabilities, plan.check_pack)
 
