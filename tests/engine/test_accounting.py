@@ -111,10 +111,11 @@ class Accounting(RuleBasedStateMachine):
 @pytest.mark.slow
 def test_accounting(kind, tmp_path):
     checkpoint = open_checkpoint(write_tiny(tmp_path))
+    kv_memory = load_runtime(checkpoint, EngineOptions(threads=1)).cost(8 * BLOCK_TOKENS)
 
     def new_runtime():
         if kind == "native":
-            return load_runtime(checkpoint, EngineOptions(threads=1, kv_memory=8 * 8192, context=8 * BLOCK_TOKENS))
+            return load_runtime(checkpoint, EngineOptions(threads=1, kv_memory=kv_memory, context=8 * BLOCK_TOKENS))
         return FakeRuntime(can_truncate=kind == "truncatable", blocks=9, context=8 * BLOCK)
 
     run_state_machine_as_test(

@@ -11,7 +11,8 @@ from tests.servers import wait_until
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    with stoker.load(tiny, threads=1, kv_memory="64M") as model:
+    """The disk cache is off, because other tests leave the same prompts in it."""
+    with stoker.load(tiny, threads=1, kv_memory="64M", disk_cache=0) as model:
         yield model
 
 

@@ -21,7 +21,7 @@ from tests.runtimes.native.families.tiny import FAMILIES, FULL, LINEAR, SLIDING,
 
 
 def test_the_kv_memory_estimated_for_a_context_holds_it(model):
-    options = EngineOptions(runtime=model.runtime, context=512)
+    options = EngineOptions(runtime=model.runtime, context=512, **model.subject.options)
     kv_memory = MemoryEstimate("a", estimate(open_checkpoint(model.path), options), options).kv_for(512)
     runtime = model.load(kv_memory=kv_memory, speculate="auto")
     assert runtime.capabilities.context == 512
@@ -51,7 +51,7 @@ def test_the_tests_below_cover_every_family():
 @pytest.mark.parametrize("name", ["llama", *VARIANTS])
 def test_a_decoders_kv_estimate_is_exact(tmp_path, name):
     path = write_tiny(tmp_path) if name == "llama" else write_variant(name, tmp_path)
-    for options in ({}, {"kv_bits": 8, "speculate": "off"}, {"context": 32}):  # the last is within every window
+    for options in ({}, {"kv_bits": 16, "speculate": "off"}, {"context": 32}):  # the last is within every window
         assert_exact(path, **options)
 
 
@@ -65,8 +65,8 @@ def test_a_gguf_files_kv_estimate_is_exact(tmp_path, name):
 @pytest.mark.parametrize("variant", ENCODER_VARIANTS.values())
 def test_an_encoders_kv_estimate_is_exact(tmp_path, variant):
     checkpoint = open_checkpoint(write_pooler(variant, tmp_path))
-    program = load_pooler(checkpoint, EngineOptions(threads=1))._model.encoder.program
-    assert estimate(checkpoint, EngineOptions()).kv_bytes(32) == program.block_bytes
+    graph = load_pooler(checkpoint, EngineOptions(threads=1))._encoder._graph
+    assert estimate(checkpoint, EngineOptions()).kv_bytes(32) == graph.block_bytes
 
 
 def test_an_unknown_family_is_estimated_from_the_common_keys(tmp_path):
@@ -82,7 +82,7 @@ def test_keys_that_a_config_omits_take_the_familys_defaults(tmp_path):
     text = {"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024, "vocab_size": 256}
     config = write_variant("gemma3", tmp_path) / "config.json"
     config.write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    footprint = estimate(open_checkpoint(tmp_path), EngineOptions())
+    footprint = estimate(open_checkpoint(tmp_path), EngineOptions(kv_bits=16))
     assert (footprint.token_bytes, footprint.context) == (5 * 2 * 4 * 256 * 2, 131_072)
 
 

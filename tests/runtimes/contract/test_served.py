@@ -12,6 +12,7 @@ from tests.runtimes.contract.conftest import MODULES
 from tests.runtimes.contract.onnx_exports import write_export
 from tests.servers import CHAT, COMPLETIONS, serving, user
 
+RUNTIMES = ["llamacpp", "onnx", "mlx"]
 CONFIG = """
 [models.llamacpp]
 model = "tiny.gguf"
@@ -48,20 +49,21 @@ def add_tokenizer(folder):
     return folder
 
 
-@pytest.fixture(scope="module", params=["llamacpp", "onnx", "mlx"])
+@pytest.fixture(scope="module", params=RUNTIMES)
 def name(request):
-    need(MODULES[request.param].NEEDS, request.param)
     return request.param
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    for runtime in RUNTIMES:
+        need(MODULES[runtime].NEEDS, runtime)
     folder = tmp_path_factory.mktemp("served")
     write_gguf(add_tokenizer(write_tiny(folder / "tiny")), folder / "tiny.gguf", "F32")
     add_tokenizer(write_export("genai-fp32", folder / "export"))
     (folder / "stoker.toml").write_text(CONFIG)
     flags = "--config", folder / "stoker.toml", "--threads", 1
-    with serving(folder, "llamacpp", "onnx", "mlx", *flags) as server:
+    with serving(folder, *RUNTIMES, *flags) as server:
         yield server
 
 

@@ -57,10 +57,11 @@ def test_an_unwritable_home_only_disables_the_weight_cache(tmp_path, monkeypatch
 
 
 def test_the_context_is_lowered_to_kv_memory_unless_it_was_asked_for(tmp_path, caplog):
+    kv_memory = load(write_tiny(tmp_path)).cost(96)
     with caplog.at_level(logging.WARNING):
-        assert load(write_tiny(tmp_path), kv_memory=3 * 8192).capabilities.context == 96
+        assert load(tmp_path, kv_memory=kv_memory).capabilities.context == 96
     assert "lowered from 1024" in caplog.text
-    assert "raise kv_memory or lower context" in refusal(tmp_path, kv_memory=3 * 8192, context=97)
+    assert "raise kv_memory or lower context" in refusal(tmp_path, kv_memory=kv_memory, context=97)
     assert "1024 tokens" in refusal(tmp_path, context=1025)
     assert "kv_memory" in refusal(tmp_path, kv_memory=2**60)
 

@@ -8,9 +8,15 @@ from tests.runtimes.forward import forward, load
 TOKENS = TINY_TOKENS[:100]
 
 
+@pytest.fixture(params=[8, 16])
+def kv_bits(request):
+    return request.param
+
+
 @pytest.fixture
-def runtime(tmp_path):
-    return load(write_tiny(tmp_path), kv_memory=16 * 8192)
+def runtime(tmp_path, kv_bits):
+    block_bytes = load(write_tiny(tmp_path), kv_bits=kv_bits).cost(32)
+    return load(tmp_path, kv_bits=kv_bits, kv_memory=16 * block_bytes)
 
 
 @pytest.fixture
@@ -41,9 +47,9 @@ def test_a_truncated_state_frees_and_ignores_its_tail(runtime, whole):
     np.testing.assert_array_equal(forward(runtime, TOKENS[40:], state, 40), whole[40:])
 
 
-def test_an_export_continues_in_another_runtime(runtime, whole, tmp_path):
+def test_an_export_continues_in_another_runtime(runtime, whole, tmp_path, kv_bits):
     forward(runtime, TOKENS[:80], source := runtime.new_state())
-    other = load(tmp_path)
+    other = load(tmp_path, kv_bits=kv_bits)
     forward(other, TOKENS[:32], state := other.new_state())
     assert other.reserve(state, 80)
     other.import_state(state, 80, runtime.export_state(source, 32))
