@@ -48,7 +48,7 @@ void sort_by_rank(std::vector<Rank>& tokens, std::vector<Rank>& spare) {
 
 // The memory that a thread reuses for its rows.
 struct Buffers {
-    std::vector<float> adjusted, maxima, weights;
+    std::vector<float> adjusted, maxima, score_bounds, weights;
     std::vector<Rank> ranked, spare;
 };
 
@@ -230,6 +230,7 @@ private:
     int32_t token_of(const Row& row) {
         if (!std::isfinite(row.best)) return kNotFinite;
         if (filter_temperature_ < kGreedyBelow || params_.top_k == 1) return row.first().id;
+        buffers_.score_bounds.assign(buffers_.maxima.size(), kInfinity);
         Rank end = params_.top_n_sigma > 0 ? earlier(kAfterFinite, sigma_end(row)) : kAfterFinite;
         bool applies_xtc = params_.xtc_threshold <= 0.5 && double(mix(key_) >> 11) * 0x1p-53 < params_.xtc_probability;
         bool needs_sort = params_.top_k > 0 || params_.tfs_z < 1 || params_.typical_p < 1 || applies_xtc || dynamic_;
@@ -254,7 +255,7 @@ private:
         Scaling scaling = {row.best, float(1 / filter_temperature_)};
         Rank first = row.first();
         for (Rank bound = earlier(end, min_p_end(row.best));;) {
-            int32_t token = kernels_.draw(row.logits, scaling, first, bound, key_);
+            int32_t token = kernels_.draw(row.logits, scaling, first, bound, key_, buffers_.score_bounds.data());
             bound = {row.logits.values[token], token};
             if (params_.top_p >= 1 || token == first.id || in_nucleus(row, scaling, end, bound)) return token;
         }
@@ -286,7 +287,8 @@ private:
         if (kept.tokens.size() == 1) return first.id;
         double temperature = dynamic_ ? dynamic_temperature(kept.relative_entropy()) : filter_temperature_;
         if (temperature < kGreedyBelow) return first.id;
-        return kernels_.draw(row.logits, {first.logit, float(1 / temperature)}, first, {last.logit, last.id + 1}, key_);
+        Scaling scaling = {first.logit, float(1 / temperature)};
+        return kernels_.draw(row.logits, scaling, first, {last.logit, last.id + 1}, key_, buffers_.score_bounds.data());
     }
 
     double dynamic_temperature(float entropy) const {

@@ -45,7 +45,8 @@ struct SamplingKernels {
     // Sums (best - logit) / kSigmaRange, and its square, over the finite logits.
     Moments (*moments)(const Logits&, float best);
     // Draws among the tokens from `begin`, whose logit must be the best of the scaling, to just before `end`.
-    int32_t (*draw)(const Logits&, Scaling, Rank begin, Rank end, uint64_t key);
+    // `bounds` holds an upper bound of each chunk's scores. The draw lowers them, which makes a second draw quick.
+    int32_t (*draw)(const Logits&, Scaling, Rank begin, Rank end, uint64_t key, float* bounds);
     void (*exp)(float* values, int count);
     float (*log)(float value);
 };

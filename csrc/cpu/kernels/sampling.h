@@ -157,18 +157,20 @@ INLINE Floats gumbel_bound(Ints ids, uint64_t key) {
     return 0.6932f * (127 + 31) - to_floats(Ints(coarse_uniform(ids, key))) * (0.6931f * 0x1p-23f);
 }
 
-int32_t draw_token(const Logits& logits, Scaling scaling, Rank begin, Rank end, uint64_t key) {
+int32_t draw_token(const Logits& logits, Scaling scaling, Rank begin, Rank end, uint64_t key, float* bounds) {
     int32_t winner = begin.id;
     float best_score = -3;  // All noise is above this, so the token at `begin` scores more.
     for_chunks(logits.values, logits.count, [&](const float* chunk, int first) INLINE_LAMBDA {
-        if (logits.maxima[first / kLogitChunk] < end.logit) return;
+        float& chunk_bound = bounds[first / kLogitChunk];
+        if (logits.maxima[first / kLogitChunk] < end.logit || chunk_bound < best_score) return;
         auto scaled = [&](int i) INLINE_LAMBDA { return (load(chunk + i) - scaling.best) * scaling.scale; };
         // Only a few chunks of a row can hold a new winner, and only those need logarithms.
         Floats bound = splat(kMinusInfinity);
         for (int i = 0; i < kLogitChunk; i += kLanes) {
             bound = max(bound, scaled(i) + gumbel_bound(lane_numbers() + (first + i), key));
         }
-        if (reduce_max(bound)[0] < best_score) return;
+        chunk_bound = reduce_max(bound)[0];
+        if (chunk_bound < best_score) return;
         for (int i = 0; i < kLogitChunk; i += kLanes) {
             Ints ids = lane_numbers() + (first + i);
             Ints kept = ranks_before(load(chunk + i), ids, end) & ~ranks_before(load(chunk + i), ids, begin);
