@@ -172,8 +172,8 @@ def test_doctor_describes_the_machine_and_whether_a_model_fits(cache, owl, serve
     rows = dict(map(str.strip, line.split("  ", 1)) for line in succeed("doctor", owl).splitlines())
     assert rows.keys() >= {"Instruction set", "Threads", "Memory", "Runtime llamacpp"}
     assert (rows["Server"], rows["Runs on"], rows["Fits"]) == (f"{server.url} offers owl", "native", "yes")
-    assert rows["KV cache"] == "10.2 MiB for a context of 65536 tokens"
-    assert "lowered to about 6393 tokens" in succeed("doctor", owl, "--kv-memory", "1M")
+    assert rows["KV cache"] == "11.2 MiB for a context of 65536 tokens"
+    assert "lowered to about 5825 tokens" in succeed("doctor", owl, "--kv-memory", "1M")
     for arguments, reason in [((owl, "--kv-memory", "900T"), "is available"), (("org/owl",), "stoker pull org/owl")]:
         result = run_here("doctor", *arguments)
         assert (result.returncode, "Threads" in result.stdout, reason in result.stderr) == (1, True, True)

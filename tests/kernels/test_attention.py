@@ -108,6 +108,16 @@ def test_values_round_to_fp16_and_saturate_instead_of_overflowing():
     np.testing.assert_array_equal(graph.check(output, 1).ravel(), values.clip(-65504, 65504).astype(np.float16))
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("lead", [0, 1, 20])
+def test_the_largest_weights_and_values_do_not_saturate(sign, lead):
+    """Every value code is ±127. The weight codes go from 128 for all keys to 255 for one key of each pair."""
+    q, k, v = np.zeros((3, 40, 1, 16), np.float32)
+    q[..., 0], k[::2, :, 0], v[..., 0] = 4, lead, sign
+    graph, output = attention_graph(q, k, v, [], 8)
+    np.testing.assert_allclose(graph.check(output, 40), v[:, 0], atol=0.005)
+
+
 @pytest.mark.parametrize("magnitude", [0, 1e-30, 1e6])
 def test_integer_attention_takes_heads_of_any_magnitude(magnitude):
     q, k, v = (x * np.float32(magnitude) for x in random_heads(40, 1, 1, 32))

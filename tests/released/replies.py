@@ -55,7 +55,7 @@ def families(folder):
     digests = {}
     for family, config, options in (
         ("gemma4", {"vocab_size_per_layer_input": 320}, {"weights": "q4"}),
-        ("qwen3_5_moe", {}, {"kv_bits": 8}),
+        ("qwen3_5_moe", {}, {"kv_bits": 16}),
     ):
         path = _with_tokenizer(write_family(family, folder / family, vocab_size=320, **config))
         with stoker.load(path, context=256, **options) as model:

@@ -7,8 +7,10 @@
 namespace stoker {
 namespace {
 
-// Softmax weights have 7 bits, which signed and unsigned dot products both take, and which cannot saturate AVX2's.
-constexpr int kWeightBits = 7;
+// Softmax weights are unsigned bytes. Each pair of them is scaled to add up to at most this, and so cannot saturate
+// AVX2's dot product. A weight that dominates its block, where rounding matters most, gets nearly all 8 bits.
+constexpr int kLargestPair = 255;
+constexpr int kWeightOffset = kMixedSignDot ? 0 : -128;  // makes the weights signed, if the dot product needs that
 constexpr int kBlockVectors = kKvBlockTokens / kLanes;
 
 struct QueryInt8 {
@@ -57,14 +59,23 @@ __attribute__((noinline)) void multiply_keys(const QueryInt8* queries, const KvI
 template <int RowCount>
 __attribute__((noinline)) void multiply_values(const WeightsInt8* weights, int index, const uint8_t* values, int size,
                                                float* output, const uint8_t* ahead) {
+    constexpr int kWords = kKvBlockTokens / 4;
     for_column_tiles<RowCount>(size, [&]<int Vectors>(int column) INLINE_LAMBDA {
         prefetch_bytes(ahead + column * kKvBlockTokens, Vectors * kLanes * kKvBlockTokens);
-        Ints sums[RowCount][Vectors] = {};
         auto lanes = [&](int word, int v) INLINE_LAMBDA {
             return read<Ints>(values + 4 * (word * size + column + v * kLanes));
         };
+        Ints sums[RowCount][Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+            Ints excess{};  // what kWeightOffset adds to each sum
+            if constexpr (kWeightOffset != 0) {
+                Ints offsets = splat(int32_t(uint8_t(kWeightOffset) * 0x01010101u));
+                UNROLL for (int word = 0; word < kWords; ++word) excess = dot<7>(excess, offsets, lanes(word, v));
+            }
+            UNROLL for (int r = 0; r < RowCount; ++r) sums[r][v] = -excess;
+        }
         const int8_t* codes = weights->codes + index * kKvBlockTokens;
-        add_dots<kWeightBits, kKvBlockTokens / 4, CodesIn::Rows>(sums, 0, lanes, codes, sizeof *weights);
+        add_dots<7, kWords, CodesIn::Rows>(sums, 0, lanes, codes, sizeof *weights);
         UNROLL for (int r = 0; r < RowCount; ++r) {
             Floats scale = splat(weights[r].scales[index]);
             UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -91,7 +102,7 @@ template <bool Whole> struct SoftmaxInt8 {
         }
     }
 
-    // Scales the scores, adds the query's product with each block's first key, and returns the largest score.
+    // Scales the scores, adds the part that comes from each block's first key, and returns the largest score.
     INLINE Floats finish_scores(const QueryInt8& query) const {
         Floats parts[kSegmentBlocks][kSumVectors] = {};
         for (int i = 0; i < tile.size; i += kSumParts) {
@@ -113,7 +124,8 @@ template <bool Whole> struct SoftmaxInt8 {
         for_blocks([&](int block, int first) INLINE_LAMBDA {
             UNROLL for (int v = 0; v < kBlockVectors; ++v) {
                 int i = first + v * kLanes;
-                Floats score = fma(load(scores + i), splat(query.scale), splat(offsets[block]));
+                Floats offset = load(blocks[block].first_key_factors + v * kLanes) * offsets[block];
+                Floats score = fma(load(scores + i), splat(query.scale), offset);
                 write(scores + i, score);
                 largest[v] = max(largest[v], mask(i, score, -__builtin_inff()));
             }
@@ -134,17 +146,18 @@ template <bool Whole> struct SoftmaxInt8 {
                 totals[v % kSumVectors] += mask(i, weights, 0);
                 weights = mask(i, weights * load(blocks[block].value_scales + v * kLanes), 0);
                 write(scores + i, weights);
-                heaviest[block] = Whole && v == 0 ? weights : max_magnitude(heaviest[block], weights);
+                Floats pairs = weights + swap_lanes<1>(weights);
+                heaviest[block] = Whole && v == 0 ? pairs : max_magnitude(heaviest[block], pairs);
             }
         });
         Reduced<kSegmentBlocks> scales(heaviest, [](Floats a, Floats b) INLINE_LAMBDA { return max_magnitude(a, b); });
-        for (Floats& vector : scales.vectors) vector *= 1.f / ((1 << kWeightBits) - 1);
+        for (Floats& vector : scales.vectors) vector *= 1.f / kLargestPair;
         Reduced<kSegmentBlocks> inverses = scales;
         for (Floats& vector : inverses.vectors) vector = 1.f / vector;
         for_blocks([&](int block, int first) INLINE_LAMBDA {
             out.scales[block] = scales[block];
             UNROLL for (int i = first; i < first + kKvBlockTokens; i += kLanes) {
-                store_i8(out.codes + i, round_to_ints(load(scores + i) * inverses[block]));
+                store_i8(out.codes + i, round_to_ints(load(scores + i) * inverses[block]) + kWeightOffset);
             }
         });
         return {largest[0], reduce_add(add_halves(totals))[0]};

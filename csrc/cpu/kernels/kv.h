@@ -72,10 +72,11 @@ template <class Emit> INLINE float quantize_head(const float* head, int size, Em
 // One head's part of an 8-bit KV block. The four bytes that a dot product sums lie together.
 //
 // Some models' keys have a nearly constant part that is hundreds of times larger than the rest. So each key is stored
-// as its difference from the block's first key, which is kept in fp16.
+// as its difference from the closest multiple of the block's first key, which is kept in fp16.
 struct KvInt8 {
     uint8_t* keys;  // [dimension / 4][token][dimension % 4], with 128 added
     float* key_scales;
+    float* first_key_factors;
     uint16_t* first_key;
     uint8_t* values;  // [token / 4][dimension][token % 4]
     float* value_scales;
@@ -83,15 +84,20 @@ struct KvInt8 {
     KvInt8() = default;
     INLINE KvInt8(uint8_t* start, int size)
         : keys(start), key_scales(reinterpret_cast<float*>(keys + kKvBlockTokens * size)),
-          first_key(reinterpret_cast<uint16_t*>(key_scales + kKvBlockTokens)),
+          first_key_factors(key_scales + kKvBlockTokens),
+          first_key(reinterpret_cast<uint16_t*>(first_key_factors + kKvBlockTokens)),
           values(reinterpret_cast<uint8_t*>(first_key + size)),
           value_scales(reinterpret_cast<float*>(values + kKvBlockTokens * size)) {}
 
     void store(int token, const float* key, const float* value, int size) const {
         if (token == 0) store_clamped_f16(first_key, key, size);
+        auto first = [&](int i) INLINE_LAMBDA { return load_f16(first_key + i); };
+        float along = sum_terms(0, size, [&](Floats sums, int i) { return fma(load(key + i), first(i), sums); });
+        float squares = sum_terms(0, size, [&](Floats sums, int i) { return fma(first(i), first(i), sums); });
+        float factor = first_key_factors[token] = along / scalar_max(squares, 1e-10f);
         alignas(64) float difference[kMaxHeadSize];
         alignas(64) int8_t codes[kMaxHeadSize];
-        for (int i = 0; i < size; i += kLanes) write(difference + i, load(key + i) - load_f16(first_key + i));
+        for (int i = 0; i < size; i += kLanes) write(difference + i, load(key + i) - first(i) * factor);
         key_scales[token] = quantize_head(difference, size, [&](int i, Ints rounded) { store_i8(codes + i, rounded); });
         for (int i = 0; i < size; i += 4) {
             write(keys + i * kKvBlockTokens + token * 4, read<uint32_t>(codes + i) ^ 0x80808080);

@@ -4,6 +4,7 @@
 constexpr int kTileVectors = 2, kTileTokens = 4;
 constexpr int kAttentionVectors = 2, kAttentionRows = 6;
 constexpr bool kFastFma = true;
+constexpr bool kMixedSignDot = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -16,7 +17,7 @@ INLINE Ints load_i8(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loa
 INLINE void store_f16(void* to, Floats a) { write(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE void store_i8(void* to, Ints a) {
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(a)), _mm256_extracti128_si256(__m256i(a), 1));
-    _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+    _mm_storeu_si64(to, _mm_shuffle_epi8(shorts, _mm_set1_epi64x(0x0e0c0a0806040200)));
 }
 
 INLINE Ints look_up(const uint8_t* table, Ints nibbles) {

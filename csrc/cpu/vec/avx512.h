@@ -4,7 +4,7 @@
 constexpr int kTileVectors = 2, kTileTokens = 6;
 constexpr int kAttentionVectors = 2, kAttentionRows = 12;
 constexpr bool kFastFma = true;
-constexpr bool kSignedDot = false;
+constexpr bool kSignedDot = false, kMixedSignDot = true;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

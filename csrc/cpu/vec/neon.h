@@ -4,7 +4,7 @@
 constexpr int kTileVectors = 4, kTileTokens = 4;
 constexpr int kAttentionVectors = 4, kAttentionRows = 6;
 constexpr bool kFastFma = true;
-constexpr bool kSignedDot = true;
+constexpr bool kSignedDot = true, kMixedSignDot = false;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

@@ -3,7 +3,7 @@
 
 constexpr int kTileVectors = 2, kTileTokens = 2;
 constexpr int kAttentionVectors = 2, kAttentionRows = 4;
-constexpr bool kSignedDot = true;
+constexpr bool kSignedDot = true, kMixedSignDot = false;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
 template <class Vector, class Lane> INLINE Vector each_lane(Lane lane) {

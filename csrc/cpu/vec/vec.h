@@ -6,8 +6,11 @@
 //   fma(a, b, c)                       a * b + c, rounded once.
 //   kFastFma                           Whether `fma` is an instruction, and not emulated.
 //   max(a, b), min(a, b)               Both return b if the two are equal or one is NaN.
+//   store_i8(to, a)                    Stores the low byte of each lane, whose value is from -128 to 255.
 //   dot<Bits>(sums, codes, bytes)      Adds four byte products to each lane. The codes are unsigned and below 2^Bits.
 //   kSignedDot                         Whether dot<8> takes signed codes instead.
+//   kMixedSignDot                      Whether the instruction multiplies unsigned by signed bytes. Then dot<7> takes
+//                                      any pair of codes whose sum is at most 256. Otherwise it takes signed codes too.
 //   kNarrowSteps<Bits>                 If not 0, `dot` keeps 16-bit sums, which need `widen` after this many calls.
 //   look_up(table, nibbles)            Replaces each byte, which must be below 16, with its entry in the table.
 //

@@ -43,8 +43,8 @@ class KVCache(NamedTuple):
         """The size of one head in one block, in the layout of `csrc/cpu/kernels/kv.h`."""
         if self.bits == 16:
             return 2 * BLOCK_TOKENS * 2 * self.head_size
-        # Each key and each value has a float32 scale, and the first key is also kept in fp16.
-        return 2 * BLOCK_TOKENS * (self.head_size + 4) + 2 * self.head_size
+        # Each token has two scales and a factor in float32, and the first key is also kept in fp16.
+        return BLOCK_TOKENS * (2 * self.head_size + 3 * 4) + 2 * self.head_size
 
 
 class RowLog(NamedTuple):

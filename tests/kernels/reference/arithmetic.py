@@ -79,9 +79,9 @@ def cos_sin(angle):
     return np.choose(quadrant, [cosine, -sine, -cosine, sine]), np.choose(quadrant, [sine, cosine, -sine, -cosine])
 
 
-def quantize(x, floor, top=127):
-    """Rounds the last axis to integers up to `top`. Returns those, as floats, and their scale."""
-    scale = np.maximum(np.abs(x).max(-1, keepdims=True), F(floor)) * (F(1) / F(top))
+def quantize(x, floor):
+    """Rounds the last axis to integers up to 127. Returns those, as floats, and their scale."""
+    scale = np.maximum(np.abs(x).max(-1, keepdims=True), F(floor)) * (F(1) / F(127))
     return np.rint(x * (1 / scale)), scale
 
 

@@ -29,21 +29,29 @@ def _segment_f16(q, k, v, scale, visible):
     return largest, sum_of_products(weights)[..., None], sums
 
 
+def _quantize_weights(weights):
+    pairs = np.add.reduceat(weights, range(0, weights.shape[-1], 2), axis=-1)
+    scale = np.maximum(pairs.max(-1, keepdims=True), F(1e-32)) * (F(1) / F(255))
+    return np.rint(weights * (1 / scale)), scale
+
+
 def _segment_int8(q, k, v, scale, visible):
     size, block_of = q.shape[-1], np.arange(k.shape[1]) // BLOCK
     first_keys = to_f16(k[:, ::BLOCK])
     q_codes, q_scales = quantize(hadamard(q), 1e-10)
-    k_codes, k_scales = quantize(hadamard(k - first_keys[:, block_of]), 1e-10)
+    first = first_keys[:, block_of]
+    factors = (sum_of_products(k, first) / np.maximum(sum_of_products(first, first), F(1e-10)))[..., None]
+    k_codes, k_scales = quantize(hadamard(k - first * factors), 1e-10)
     v_codes, v_scales = quantize(hadamard(v), 1e-10)
     offsets = sum_of_products(q[:, :, None], first_keys[:, None]) * scale
     # The products with @ are sums of integers below 2^24, so they are exact in any order.
     dots = q_codes @ k_codes.mT
-    scores = fma(dots * k_scales.mT, q_scales * (scale / F(size & -size)), offsets[..., block_of])
+    scores = fma(dots * k_scales.mT, q_scales * (scale / F(size & -size)), factors.mT * offsets[..., block_of])
     largest = np.where(visible, scores, -np.inf).max(-1, keepdims=True)
     weights = np.where(visible, exp2(np.where(visible, scores - largest, 0), EXP2_COARSE), 0)
     sums = F(0)
     for block in (slice(start, start + BLOCK) for start in range(0, k.shape[1], BLOCK)):
-        codes, scales = quantize(weights[..., block] * v_scales.mT[..., block], 1e-32)
+        codes, scales = _quantize_weights(weights[..., block] * v_scales.mT[..., block])
         sums = fma(codes @ v_codes[:, block], scales, sums)
     return largest, sum_of_products(weights)[..., None], sums
 

@@ -17,9 +17,9 @@ from tests.runtimes.native.families.tiny import write_family
 
 # Users' disk caches and recorded replies depend on these. They change only with ARITHMETIC_VERSION or the KV format.
 PINNED = {
-    "gemma3": "4ab0cb93c21122debf1f5840d2b8aba1",
-    "qwen3_5_moe": "217213c0dec8c03c195e7382b34b7b55",
-    "q4": "77dc1d9d17f435ef9091427957e51eaa",
+    "gemma3": "45e7a6bf8599f82ed36b055f6461e267",
+    "qwen3_5_moe": "e9caf54d4066a8bf0b0f02d0ca3610c3",
+    "q4": "237bbe2712b04fd0e62cc0604d674cf7",
     "bf16": "ddf1db63fee3b699ab2c203e101ade6b",
 }
 
