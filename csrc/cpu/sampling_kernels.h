@@ -45,7 +45,8 @@ struct SamplingKernels {
     // Sums (best - logit) / kSigmaRange, and its square, over the finite logits.
     Moments (*moments)(const Logits&, float best);
     // Draws among the tokens from `begin`, whose logit must be the best of the scaling, to just before `end`.
-    // `bounds` holds an upper bound of each chunk's scores. The draw lowers them, which makes a second draw quick.
+    // `bounds` caches an upper bound on each chunk's scores. It starts as infinities, and may be reused only with the
+    // same logits, scaling and key.
     int32_t (*draw)(const Logits&, Scaling, Rank begin, Rank end, uint64_t key, float* bounds);
     void (*exp)(float* values, int count);
     float (*log)(float value);

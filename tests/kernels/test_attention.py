@@ -109,13 +109,13 @@ def test_values_round_to_fp16_and_saturate_instead_of_overflowing():
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("lead", [0, 1, 20])
+@pytest.mark.parametrize("lead", [0, 20, -20])
 def test_the_largest_weights_and_values_do_not_saturate(sign, lead):
-    """Every value code is ±127. The weight codes go from 128 for all keys to 255 for one key of each pair."""
+    """Every value code is ±127. These leads of the even keys give weight codes of (128, 128), (255, 0) and (0, 255)."""
     q, k, v = np.zeros((3, 40, 1, 16), np.float32)
-    q[..., 0], k[::2, :, 0], v[..., 0] = 4, lead, sign
+    q[..., 0], k[::2, :, 0], v[..., 0] = 4, lead, 25 * sign
     graph, output = attention_graph(q, k, v, [], 8)
-    np.testing.assert_allclose(graph.check(output, 40), v[:, 0], atol=0.005)
+    np.testing.assert_allclose(graph.check(output, 40), v[:, 0], rtol=0.005)
 
 
 @pytest.mark.parametrize("magnitude", [0, 1e-30, 1e6])

@@ -7,9 +7,10 @@
 namespace stoker {
 namespace {
 
-// Softmax weights are unsigned bytes. Each pair of them is scaled to add up to at most this, and so cannot saturate
-// AVX2's dot product. A weight that dominates its block, where rounding matters most, gets nearly all 8 bits.
-constexpr int kLargestPair = 255;
+// Softmax weights are unsigned bytes. A block's weights are scaled so that the largest sum of two neighbours is this,
+// which cannot saturate AVX2's dot product. A weight that dominates its block, where rounding matters most, thus gets
+// nearly all 8 bits.
+constexpr int kMaxPairSum = 255;
 constexpr int kWeightOffset = kMixedSignDot ? 0 : -128;  // makes the weights signed, if the dot product needs that
 constexpr int kBlockVectors = kKvBlockTokens / kLanes;
 
@@ -108,23 +109,23 @@ template <bool Whole> struct SoftmaxInt8 {
         for (int i = 0; i < tile.size; i += kSumParts) {
             UNROLL for (int v = 0; v < kSumVectors; ++v) {
                 int at = i + v * kLanes;
-                Floats factors = load(unrounded_query + at);
+                Floats query_part = load(unrounded_query + at);
                 for_blocks([&](int block, int) INLINE_LAMBDA {
-                    parts[block][v] = fma(factors, load_f16(blocks[block].first_key + at), parts[block][v]);
+                    parts[block][v] = fma(query_part, load_f16(blocks[block].first_key + at), parts[block][v]);
                 });
             }
         }
         Floats products[kSegmentBlocks];
         UNROLL for (int block = 0; block < kSegmentBlocks; ++block) products[block] = add_halves(parts[block]);
-        Reduced<kSegmentBlocks> offsets(products, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
-        for (Floats& vector : offsets.vectors) vector *= score_scale(tile.q.a);
+        Reduced<kSegmentBlocks> first_scores(products, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
+        for (Floats& vector : first_scores.vectors) vector *= score_scale(tile.q.a);
 
         Floats largest[kBlockVectors];
         for (Floats& vector : largest) vector = splat(-__builtin_inff());
         for_blocks([&](int block, int first) INLINE_LAMBDA {
             UNROLL for (int v = 0; v < kBlockVectors; ++v) {
                 int i = first + v * kLanes;
-                Floats offset = load(blocks[block].first_key_factors + v * kLanes) * offsets[block];
+                Floats offset = load(blocks[block].first_key_factors + v * kLanes) * first_scores[block];
                 Floats score = fma(load(scores + i), splat(query.scale), offset);
                 write(scores + i, score);
                 largest[v] = max(largest[v], mask(i, score, -__builtin_inff()));
@@ -151,7 +152,7 @@ template <bool Whole> struct SoftmaxInt8 {
             }
         });
         Reduced<kSegmentBlocks> scales(heaviest, [](Floats a, Floats b) INLINE_LAMBDA { return max_magnitude(a, b); });
-        for (Floats& vector : scales.vectors) vector *= 1.f / kLargestPair;
+        for (Floats& vector : scales.vectors) vector *= 1.f / kMaxPairSum;
         Reduced<kSegmentBlocks> inverses = scales;
         for (Floats& vector : inverses.vectors) vector = 1.f / vector;
         for_blocks([&](int block, int first) INLINE_LAMBDA {

@@ -76,7 +76,7 @@ template <class Emit> INLINE float quantize_head(const float* head, int size, Em
 struct KvInt8 {
     uint8_t* keys;  // [dimension / 4][token][dimension % 4], with 128 added
     float* key_scales;
-    float* first_key_factors;
+    float* first_key_factors;  // the multiple of the first key that was subtracted from each key
     uint16_t* first_key;
     uint8_t* values;  // [token / 4][dimension][token % 4]
     float* value_scales;
@@ -92,9 +92,9 @@ struct KvInt8 {
     void store(int token, const float* key, const float* value, int size) const {
         if (token == 0) store_clamped_f16(first_key, key, size);
         auto first = [&](int i) INLINE_LAMBDA { return load_f16(first_key + i); };
-        float along = sum_terms(0, size, [&](Floats sums, int i) { return fma(load(key + i), first(i), sums); });
+        float product = sum_terms(0, size, [&](Floats sums, int i) { return fma(load(key + i), first(i), sums); });
         float squares = sum_terms(0, size, [&](Floats sums, int i) { return fma(first(i), first(i), sums); });
-        float factor = first_key_factors[token] = along / scalar_max(squares, 1e-10f);
+        float factor = first_key_factors[token] = product / scalar_max(squares, 1e-10f);
         alignas(64) float difference[kMaxHeadSize];
         alignas(64) int8_t codes[kMaxHeadSize];
         for (int i = 0; i < size; i += kLanes) write(difference + i, load(key + i) - first(i) * factor);

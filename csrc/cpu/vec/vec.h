@@ -9,8 +9,9 @@
 //   store_i8(to, a)                    Stores the low byte of each lane, whose value is from -128 to 255.
 //   dot<Bits>(sums, codes, bytes)      Adds four byte products to each lane. The codes are unsigned and below 2^Bits.
 //   kSignedDot                         Whether dot<8> takes signed codes instead.
-//   kMixedSignDot                      Whether the instruction multiplies unsigned by signed bytes. Then dot<7> takes
-//                                      any pair of codes whose sum is at most 256. Otherwise it takes signed codes too.
+//   kMixedSignDot                      Whether `dot` multiplies unsigned by signed bytes. If so, dot<7> also takes codes
+//                                      up to 255, provided that codes 2i and 2i + 1 add up to at most 256. If not, it
+//                                      also takes signed codes. The bytes must always be within ±127.
 //   kNarrowSteps<Bits>                 If not 0, `dot` keeps 16-bit sums, which need `widen` after this many calls.
 //   look_up(table, nibbles)            Replaces each byte, which must be below 16, with its entry in the table.
 //
