@@ -49,13 +49,13 @@ INLINE void quantize_group(const float* values, int8_t* codes, float& scale, int
     UNROLL for (int v = 1; v < kVectors; ++v) largest = max_magnitude(largest, abs(load(values + v * kLanes)));
     scale = scalar_max(reduce_max_magnitude(largest), 1e-20f) * (1.f / 127);
     Floats inverse = splat(1.f / scale);
-    Ints sums{};
+    Words sums{};  // A NaN rounds to any integer, so the sum must be free to wrap around.
     UNROLL for (int v = 0; v < kVectors; ++v) {
         Ints rounded = round_to_ints(load(values + v * kLanes) * inverse);
         store_i8(codes + v * kLanes, rounded);
-        sums += v < kVectors / 2 ? rounded : Ints(Words(rounded) << 16);  // so that one reduction sums both halves
+        sums += Words(rounded) << (v < kVectors / 2 ? 0 : 16);  // so that one reduction sums both halves
     }
-    half_sums = reduce_add(sums)[0];
+    half_sums = int32_t(reduce_add(sums)[0]);
 }
 
 inline void quantize_tile(const Rows& input, int tile, int tokens, const QuantizedInput& out) {

@@ -170,12 +170,12 @@ struct AttentionInt8 {
 
     static INLINE void prepare(const Attention& a, const float* query, Prepared& to) {
         int size = a.cache.head_size;
-        Ints sums{};
+        Words sums{};  // A NaN rounds to any integer, so the sum must be free to wrap around.
         float scale = quantize_head(query, size, [&](int i, Ints rounded) INLINE_LAMBDA {
             store_i8(to.codes + i, rounded);
-            sums += rounded;
+            sums += Words(rounded);
         });
-        to.start = kSignedDot ? 0 : -128 * reduce_add(sums)[0];
+        to.start = kSignedDot ? 0 : int32_t(-128u * reduce_add(sums)[0]);
         to.scale = scale * (score_scale(a) / float(hadamard_size(size)));
     }
 
