@@ -104,6 +104,15 @@ def test_openai_names_a_call_only_in_its_first_delta(clients, everything):
         assert later == [{"index": index, "function": {"arguments": piece}} for piece in json.dumps(arguments)]
 
 
+def test_unicode_line_breaks_do_not_split_a_streamed_line(clients, script):
+    text = "a\x85b\u2028c\u2029d\\\u2028"
+    script.start({"text": text}, finish="stop")
+    assert "".join(part.message.content for part in clients.ollama.chat(**ASK, stream=True)) == text
+    assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in clients.events(CHAT, **ASK)) == text
+    for path in (CHAT, "/v1/messages"):
+        assert clients.post(path, **ASK, max_tokens=9, stream=True).text.isascii()
+
+
 def test_anthropic_reasoning_text_and_parallel_calls(clients, everything):
     for message in both_messages(clients):
         thinking, text, *calls = message.content

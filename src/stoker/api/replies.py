@@ -17,10 +17,19 @@ log = logging.getLogger(__name__)
 
 INVALID_JSON = "INVALID_JSON"  # The key under which arguments that do not parse are returned.
 Event = dict[str, Any]  # A server-sent event whose `type` is also its name.
+_UNICODE_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+
+
+def json_line(data: Any) -> bytes:
+    """Also escapes Unicode's line breaks. JSON allows them, but httpx, and so Ollama's SDK, would split the line."""
+    line = encode(data)
+    for line_break, escape in _UNICODE_LINE_BREAKS.items():
+        line = line.replace(line_break, escape)
+    return line + b"\n"
 
 
 def data_event(data: Any) -> bytes:
-    return b"data: %b\n\n" % encode(data)
+    return b"data: %b\n" % json_line(data)
 
 
 def named_event(event: Event) -> bytes:

@@ -18,6 +18,7 @@ from stoker.api.replies import (
     INVALID_JSON,
     Event,
     call_arguments,
+    data_event,
     error_message,
     extension_fields,
     named_event,
@@ -213,7 +214,8 @@ class MessagesHandler(StreamingHandler):
         return b"".join(map(named_event, events))
 
     def error_event(self, error: StokerError) -> bytes:
-        return b"event: error\ndata: %b\n\n" % error_body(error, 400 if isinstance(error, RequestError) else 500)
+        body = error_body(error, 400 if isinstance(error, RequestError) else 500)
+        return b"event: error\n" + data_event(msgspec.Raw(body))
 
     def _message(self, model: str, content: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
         return {

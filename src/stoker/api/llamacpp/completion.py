@@ -159,7 +159,7 @@ class LlamaCppHandler(StreamingHandler):
         return b": keep-alive\n\n"
 
     def error_event(self, error: StokerError) -> bytes:
-        return b"data: %b\n\n" % error_body(error)
+        return data_event(msgspec.Raw(error_body(error)))
 
     def _piece(self, index: int, choice: Choice | Delta, usage: Usage) -> dict[str, Any]:
         piece = {

@@ -28,6 +28,7 @@ from stoker.api.replies import (
     call_arguments,
     error_message,
     extension_fields,
+    json_line,
     logprob_object,
     rename_fields,
     warnings_field,
@@ -112,13 +113,13 @@ class OllamaHandler(StreamingHandler):
         return self._line(model)
 
     def error_event(self, error: StokerError) -> bytes:
-        return error_body(error) + b"\n"
+        return json_line(msgspec.Raw(error_body(error)))
 
     def _line(self, model: str, choice: Choice | Delta = _EMPTY, calls: Sequence[Any] = (), **ending: Any) -> bytes:
         line = {"model": model, "created_at": datetime.now(UTC), **self._output(choice.text, choice.reasoning, calls)}
         if choice.logprobs:
             line["logprobs"] = list(map(logprob_object, choice.logprobs))
-        return msgspec.json.encode(line | {"done": False} | ending) + b"\n"
+        return json_line(line | {"done": False} | ending)
 
     def _ending(self, reply: Reply) -> dict[str, Any]:
         now = time.monotonic_ns()

@@ -169,7 +169,7 @@ class OpenAIHandler(StreamingHandler):
         return b"".join(data_event(chunk | fingerprint) for chunk in chunks) + (_DONE if frame.last else b"")
 
     def error_event(self, error: StokerError) -> bytes:
-        return b"data: %b\n\n%b" % (error_body(error), _DONE)
+        return data_event(msgspec.Raw(error_body(error))) + _DONE
 
     def _envelope(self, kind: str, model: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {"id": self._id, "object": kind, "created": self._created, "model": model, "choices": choices}
