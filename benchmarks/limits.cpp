@@ -35,9 +35,7 @@ void multiply(int) {
     UNROLL for (Ints& sum : sums) sum = splat(sink);
     for (int round = 0; round < kRounds; ++round) {
         // On AVX2 the peak uses the three-instruction dot product, which saturates on full-range bytes.
-        UNROLL for (Ints& sum : sums) {
-            sum = kNarrowSteps<7> ? sum + widen(dot<7>(Ints{}, codes, sum)) : dot<8>(sum, codes, kSignedDot ? sum : codes);
-        }
+        UNROLL for (Ints& sum : sums) sum = dot<7>(sum, codes, kSignedDot ? sum : codes);
     }
     UNROLL for (Ints& sum : sums) sink = sum[0];
 }
@@ -49,7 +47,7 @@ template <int Streams> void read_all(const char* data, size_t size) {
     for (size_t at = 0; at < stream; at += 64) {
         UNROLL for (int i = 0; i < Streams; ++i) total ^= read<Ints>(data + i * stream + at);
     }
-    sink = reduce_add(total);
+    sink = reduce_add(total)[0];
 }
 
 int main(int, char** arguments) {
