@@ -7,16 +7,11 @@
 #include <span>
 #include <vector>
 
+#include "common/draw.h"
+
 namespace stoker {
 
 constexpr size_t kMaxVocabulary = 1 << 22;  // This keeps sums of masses within 64 bits.
-
-struct SamplerParams {
-    double temperature, top_p, min_p, typical_p, tfs_z, top_n_sigma;
-    double frequency_penalty, presence_penalty, repetition_penalty;
-    double dry_multiplier, dry_base, xtc_probability, xtc_threshold, dynatemp_range, dynatemp_exponent;
-    int64_t top_k, repeat_last_n, dry_allowed_length, dry_penalty_last_n;
-};
 
 struct Draw {
     std::span<const float> logits;
@@ -42,8 +37,6 @@ struct SampleRequest {
     std::optional<Draw> draw;
     std::optional<Scoring> scoring;
 };
-
-constexpr int32_t kNotFinite = -1;
 
 struct Sample {
     int32_t token = 0;

@@ -27,10 +27,14 @@ Format format_named(const std::string& name);
 // Returns the bytes of a packed matrix. Throws if the format cannot have that shape.
 size_t packed_size(Format format, int64_t rows, int64_t columns);
 
+StepLimits limits_of(nb::handle limits);
+
 // Translates a Python `Graph` into an empty program, which then keeps `weights` alive.
 void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights,
              const std::vector<size_t>& allocations);
 
 nb::list sample(Device& device, const nb::tuple& requests);
+
+nb::tuple penalty_edits(nb::handle draw, size_t vocabulary);
 
 }  // namespace stoker

@@ -83,17 +83,13 @@ void Compiler::translate(nb::handle op) {
     auto real = [&](const char* name) { return field<float>(op, name); };
     auto length = [&](const char* name) { return int(nb::len(nb::object(op.attr(name)))); };
     auto product = [&](const char* name, const char* output) { return Product{matrix(op.attr(name)), rows(output)}; };
-    Program::Section& section = program.sections.back();
     std::string kind = field<std::string>(op.type(), "__name__");
 
     if (kind == "Embed") {
-        Matrix table = matrix(op.attr("table"));
-        section.vocab_size = std::min(section.vocab_size, size_t(table.rows));
-        add(Embed{table, rows("output")});
+        add(Embed{matrix(op.attr("table")), rows("output")});
     } else if (kind == "Zeros") {
         add(Zeros{rows("output")});
     } else if (kind == "InputEmbeds") {
-        section.input_embeds_width = program.buffers.at(integer("x")).width;
         add(InputEmbeds{rows("x")});
     } else if (kind == "GatherRows") {
         add(GatherRows{rows("x"), rows("output")});
@@ -128,9 +124,7 @@ void Compiler::translate(nb::handle op) {
         for (nb::handle one : op.attr("experts")) experts.push_back({matrix(one[0]), matrix(one[1]), matrix(one[2])});
         add(Experts{rows("x"), rows("chosen"), rows("weights"), list(experts), activation_of(op), rows("output")});
     } else if (kind == "RopeTable") {
-        List<int> axes = ints("axes");
-        section.position_axes = std::max(section.position_axes, std::ranges::max(axes) + 1);
-        add(RopeTable{floats("frequencies"), axes, real("magnitude"), rows("output")});
+        add(RopeTable{floats("frequencies"), ints("axes"), real("magnitude"), rows("output")});
     } else if (kind == "Rope") {
         add(Rope{rows("x"), rows("table"), integer("head_size")});
     } else if (kind == "StoreKV") {
@@ -157,10 +151,14 @@ void Compiler::translate(nb::handle op) {
 
 }  // namespace
 
+StepLimits limits_of(nb::handle limits) {
+    return {field<size_t>(limits, "vocab_size"), field<int>(limits, "input_embeds_width"),
+            field<int>(limits, "position_axes"), field<size_t>(limits, "block_bytes"),
+            field<size_t>(limits, "slot_bytes")};
+}
+
 void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights,
              const std::vector<size_t>& allocations) {
-    program.block_bytes = field<size_t>(graph, "block_bytes");
-    program.slot_bytes = field<size_t>(graph, "slot_bytes");
     for (nb::handle buffer : graph.attr("buffers")) {
         size_t allocation = allocations.at(program.buffers.size());
         program.allocations.resize(std::max(program.allocations.size(), allocation + 1));
@@ -170,7 +168,7 @@ void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights
     Compiler compiler{program, weights};
     compiler.keep(weights);
     for (nb::handle operations : graph.attr("sections")) {
-        program.sections.emplace_back();
+        program.sections.push_back({{}, limits_of(graph.attr("step_limits")(program.sections.size()))});
         for (nb::handle operation : operations) compiler.translate(operation);
     }
 }

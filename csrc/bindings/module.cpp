@@ -43,17 +43,24 @@ void encode(Device& device, Array<const float, 2> weights, Array<const float, 1>
     device.threads.pause();
 }
 
-using SequenceTuple = std::tuple<int, int, Array<const int32_t, 1>, std::optional<Array<uint8_t, 1>>, int, int>;
-using InputEmbedsTuple = std::tuple<int, Array<const float, 2>, bool>;
+// A `Step` of src/stoker/runtimes/native/backend.py, whose slots are of the type Slot.
+template <class Slot>
+using StepTuple = std::tuple<std::vector<int32_t>,
+                             std::vector<std::tuple<int, int, Array<const int32_t, 1>, std::optional<Slot>, int, int>>,
+                             std::vector<int32_t>, std::vector<std::tuple<int, Array<const float, 2>, bool>>,
+                             std::optional<Array<const int32_t, 2>>>;
+using HostSlot = Array<uint8_t, 1>;
+using DeviceSlot = std::tuple<uint64_t, size_t>;  // its address and its size
 
-void run(Program& program, size_t section, Array<uint8_t, 2> pool, const std::vector<int32_t>& tokens,
-         const std::vector<SequenceTuple>& sequences, const std::vector<int32_t>& selected,
-         const std::vector<InputEmbedsTuple>& input_embeds, std::optional<Array<const int32_t, 2>> positions) {
-    StepInput input{tokens, selected, {}, {}, {}, pool.data(), pool.shape(0), pool.shape(1)};
-    for (const auto& [count, position, block_table, slot, committed_len, commit_to] : sequences) {
-        auto memory = slot ? std::span(slot->data(), slot->size()) : std::span<uint8_t>();
-        std::span<const int32_t> blocks(block_table.data(), block_table.size());
-        input.sequences.push_back({count, position, blocks, memory, committed_len, commit_to});
+void set_slot(Sequence& sequence, const HostSlot& slot) { sequence.slot = slot.data(), sequence.slot_bytes = slot.size(); }
+void set_slot(Sequence& sequence, const DeviceSlot& slot) { sequence.slot_bytes = std::get<1>(slot); }
+
+template <class Slot> StepInput read_step(const StepTuple<Slot>& step, uint8_t* pool, size_t blocks, size_t block_bytes) {
+    const auto& [tokens, sequences, selected, input_embeds, positions] = step;
+    StepInput input{tokens, selected, {}, {}, {}, pool, blocks, block_bytes};
+    for (const auto& [count, position, table, slot, committed_len, commit_to] : sequences) {
+        input.sequences.push_back({count, position, {table.data(), table.size()}, nullptr, 0, committed_len, commit_to});
+        if (slot) set_slot(input.sequences.back(), *slot);
     }
     for (const auto& [first_row, rows, bidirectional] : input_embeds) {
         require(rows.shape(0) <= tokens.size(), "input embeddings are outside the step");
@@ -63,8 +70,17 @@ void run(Program& program, size_t section, Array<uint8_t, 2> pool, const std::ve
         require(positions->shape(0) == tokens.size(), "the positions need one row for each token");
         input.positions = {positions->data(), positions->size()};
     }
+    return input;
+}
+
+void run(Program& program, size_t section, Array<uint8_t, 2> pool, const StepTuple<HostSlot>& step) {
+    StepInput input = read_step<HostSlot>(step, pool.data(), pool.shape(0), pool.shape(1));
     nb::gil_scoped_release unlocked;
     program.run(section, input);
+}
+
+void check_device_step(nb::handle limits, size_t blocks, size_t block_bytes, const StepTuple<DeviceSlot>& step) {
+    check_step(limits_of(limits), read_step<DeviceSlot>(step, nullptr, blocks, block_bytes));
 }
 
 // Returns a NumPy view of a buffer, which keeps the program alive.
@@ -83,6 +99,7 @@ NB_MODULE(_kernels, module) {
     using namespace stoker;
     module.attr("STRIP_ROWS") = kStripRows;
     module.attr("BLOCK_TOKENS") = kKvBlockTokens;
+    module.attr("SEGMENT_KEYS") = kSegmentKeys;
     module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
     module.attr("MAX_DRAFT_TOKENS") = kMaxDraftTokens;
     module.attr("MAX_WINDOWED_SPAN") = kMaxWindowedSpan;
@@ -93,6 +110,9 @@ NB_MODULE(_kernels, module) {
         for (auto kernels = supported_kernels(); *kernels; ++kernels) names.push_back((*kernels)->name);
         return names;
     });
+
+    module.def("check_step", check_device_step, "limits"_a, "blocks"_a, "block_bytes"_a, "step"_a);
+    module.def("penalty_edits", penalty_edits, "draw"_a, "vocab_size"_a);
 
     nb::class_<Device>(module, "Device")
         .def("__init__", [](Device* self, const std::string& isa, int threads) {
@@ -108,7 +128,6 @@ NB_MODULE(_kernels, module) {
         }, "graph"_a, "weights"_a.noconvert(), "allocations"_a, nb::rv_policy::take_ownership, nb::keep_alive<0, 1>());
 
     nb::class_<Program>(module, "CompiledGraph")
-        .def("run", run, "section"_a, "pool"_a.noconvert(), "tokens"_a, "sequences"_a, "selected"_a, "input_embeds"_a,
-             "positions"_a.none())
+        .def("run", run, "section"_a, "pool"_a.noconvert(), "step"_a)
         .def("read", view_of);
 }

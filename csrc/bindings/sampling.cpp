@@ -1,5 +1,6 @@
 // Converts between the tuples of src/stoker/runtimes/sampling.py and the sampler's types.
 #include "bindings.h"
+#include "cpu/penalties.h"
 #include "cpu/sampler.h"
 
 namespace stoker {
@@ -66,6 +67,14 @@ nb::list sample(Device& device, const nb::tuple& given) {
         results.append(nb::make_tuple(one.token, one.logprob, one.top_ids, one.top_logprobs, one.id_logprobs));
     }
     return results;
+}
+
+nb::tuple penalty_edits(nb::handle given, size_t vocabulary) {
+    Draw draw = read_draw(given).value();
+    auto bytes = [](const std::vector<LogitEdit>& edits) {
+        return nb::bytes(edits.data(), edits.size() * sizeof(LogitEdit));
+    };
+    return nb::make_tuple(bytes(repetition_edits(draw, vocabulary)), bytes(dry_edits(draw, vocabulary)));
 }
 
 }  // namespace stoker

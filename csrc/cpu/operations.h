@@ -7,41 +7,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../common/constants.h"
 #include "thread_pool.h"
 
 namespace stoker {
 
-constexpr int kStripRows = 32;  // see Matrix
-constexpr int kKvBlockTokens = 32;
-constexpr int kMaxHeadSize = 512;
-constexpr int kMaxDraftTokens = 16;
-constexpr int kMaxConvTaps = 4;
-// A log holds this many recent positions, so that a convolution can go on after any of the draft tokens.
-constexpr int kLoggedTokens = kMaxDraftTokens + kMaxConvTaps;
-// The most tokens that a sequence with a slot can have in one step. A sliding window's ring has this much spare room.
-constexpr int kMaxWindowedSpan = 256;
-
-// GGUF's weight formats, each as X(name, values per quantization block, bytes per quantization block).
-#define STOKER_FORMATS(X)                                                                                   \
-    X(F32, 1, 4) X(F16, 1, 2) X(BF16, 1, 2) X(Q8_0, 32, 34) X(Q4_0, 32, 18) X(Q4_1, 32, 20) X(Q5_0, 32, 22) \
-    X(Q5_1, 32, 24) X(IQ4_NL, 32, 18) X(IQ4_XS, 256, 136) X(Q4_K, 256, 144) X(Q5_K, 256, 176) X(Q6_K, 256, 210)
-
-#define X(name, values, bytes) name,
-enum class Format { STOKER_FORMATS(X) };
-#undef X
-
-struct FormatInfo {
-    const char* name;
-    int values, bytes;  // per quantization block
-};
-#define X(name, values, bytes) {#name, values, bytes},
-constexpr FormatInfo kFormats[] = {STOKER_FORMATS(X)};
-#undef X
-
-// A weight matrix, packed in "strips" of kStripRows rows. The last strip is padded with zeros.
-//
-// A strip holds the first quantization block of all its rows, then the second, and so on. Those blocks are interleaved
-// field by field, so that one vector load gives the same field of neighbouring rows.
+// A weight matrix, packed in strips.
 struct Matrix {
     const uint8_t* data;
     Format format;
@@ -58,8 +29,6 @@ struct Rows {
 };
 
 static constexpr int padded(int width) { return (width + kStripRows - 1) / kStripRows * kStripRows; }
-
-enum class Activation { Identity, Silu, Gelu, Sigmoid, Tanh, ErfGelu, Relu };
 
 // The tokens that one sequence has in a step.
 struct Span {

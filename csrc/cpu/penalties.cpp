@@ -42,24 +42,6 @@ std::span<const int32_t> last_tokens(std::span<const int32_t> tokens, int64_t co
     return count < 0 || uint64_t(count) > tokens.size() ? tokens : tokens.last(count);
 }
 
-void penalize_repetition(const Draw& draw, std::span<float> logits) {
-    const SamplerParams& params = draw.params;
-    auto window = last_tokens(draw.history, params.repeat_last_n);
-    auto output = last_tokens(window, draw.output_length);
-    SparseTokenMap& counts = SparseTokenMap::of_this_thread(logits.size());
-    if (params.repetition_penalty != 1) {
-        for (int32_t token : window.first(window.size() - output.size())) counts.set(token, [](int) { return 0; });
-    }
-    for (int32_t token : output) counts.set(token, [](int count) { return std::max(count, 0) + 1; });
-    float factor = float(std::max(params.repetition_penalty, 1 / kMaxFactor));
-    counts.drain([&](int32_t token, int count) {
-        float& logit = logits[token];
-        const float by_sign[] = {logit * factor, logit / factor};
-        logit = by_sign[logit > 0];
-        if (count > 0) logit -= float(params.presence_penalty + params.frequency_penalty * count);
-    });
-}
-
 double power(double base, int64_t exponent) {
     double result = 1;
     for (; exponent > 0; exponent /= 2, base *= base) {
@@ -68,17 +50,35 @@ double power(double base, int64_t exponent) {
     return result;
 }
 
-// Penalizes each token that would extend a repetition, by the length of the longest one.
-void penalize_dry(const Draw& draw, std::span<float> logits) {
+}  // namespace
+
+std::vector<LogitEdit> repetition_edits(const Draw& draw, size_t vocabulary) {
+    const SamplerParams& params = draw.params;
+    if (params.repetition_penalty == 1 && params.frequency_penalty == 0 && params.presence_penalty == 0) return {};
+    auto window = last_tokens(draw.history, params.repeat_last_n);
+    auto output = last_tokens(window, draw.output_length);
+    SparseTokenMap& counts = SparseTokenMap::of_this_thread(vocabulary);
+    if (params.repetition_penalty != 1) {
+        for (int32_t token : window.first(window.size() - output.size())) counts.set(token, [](int) { return 0; });
+    }
+    for (int32_t token : output) counts.set(token, [](int count) { return std::max(count, 0) + 1; });
+    std::vector<LogitEdit> edits;
+    counts.drain([&](int32_t token, int count) {
+        edits.push_back({token, count > 0 ? -float(params.presence_penalty + params.frequency_penalty * count) : -0.f});
+    });
+    return edits;
+}
+
+std::vector<LogitEdit> dry_edits(const Draw& draw, size_t vocabulary) {
     const SamplerParams& params = draw.params;
     auto window = last_tokens(draw.history, params.dry_penalty_last_n);
     int size = int(window.size());
     int limit = int(std::clamp<int64_t>(draw.since_breaker, 0, size));
-    if (size <= params.dry_allowed_length || limit < params.dry_allowed_length) return;
+    if (params.dry_multiplier <= 0 || size <= params.dry_allowed_length || limit < params.dry_allowed_length) return {};
 
     // This is the Z algorithm, backwards and in linear time. matched[shift] is how many of the last tokens, up to
     // `limit`, also occur `shift` places earlier. The match that reaches furthest back covers `left` to `right`.
-    SparseTokenMap& lengths = SparseTokenMap::of_this_thread(logits.size());
+    SparseTokenMap& lengths = SparseTokenMap::of_this_thread(vocabulary);
     auto back = window.rbegin();
     std::vector<int> matched(limit + 1);
     for (int shift = 1, left = 0, right = 0; shift < size; ++shift) {
@@ -90,20 +90,12 @@ void penalize_dry(const Draw& draw, std::span<float> logits) {
             lengths.set(back[shift - 1], [&](int longest) { return std::max(longest, length); });
         }
     }
+    std::vector<LogitEdit> edits;
     lengths.drain([&](int32_t token, int length) {
         double penalty = params.dry_multiplier * power(params.dry_base, length - params.dry_allowed_length);
-        if (!has_token(draw.breakers, token)) logits[token] -= float(std::min(penalty, kMaxFactor));
+        if (!has_token(draw.breakers, token)) edits.push_back({token, -float(std::min(penalty, kMaxFactor))});
     });
-}
-
-}  // namespace
-
-void penalize(const Draw& draw, std::span<float> logits) {
-    const SamplerParams& params = draw.params;
-    if (params.repetition_penalty != 1 || params.frequency_penalty != 0 || params.presence_penalty != 0) {
-        penalize_repetition(draw, logits);
-    }
-    if (params.dry_multiplier > 0) penalize_dry(draw, logits);
+    return edits;
 }
 
 }  // namespace stoker

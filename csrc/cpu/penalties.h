@@ -1,13 +1,14 @@
-// The changes to logits that depend on the earlier tokens.
+// The changes to logits that depend on the earlier tokens. They read no logits, so every backend uses them.
 #pragma once
 
 #include "../sampling.h"
 
 namespace stoker {
 
-constexpr double kMaxFactor = 1e9;  // This limits penalties and temperatures, so that logits stay finite.
+// Lists each token that gets the repetition penalty, with the amount that the frequency and presence penalties then add.
+std::vector<LogitEdit> repetition_edits(const Draw& draw, size_t vocabulary);
 
-// Applies the repetition, frequency and presence penalties, and then DRY.
-void penalize(const Draw& draw, std::span<float> logits);
+// Penalizes each token that would extend a repetition, by the length of the longest one.
+std::vector<LogitEdit> dry_edits(const Draw& draw, size_t vocabulary);
 
 }  // namespace stoker

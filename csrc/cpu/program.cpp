@@ -15,71 +15,74 @@ bool all_below(std::span<const int32_t> values, size_t limit) {
     return std::all_of(values.begin(), values.end(), [=](int32_t i) { return i >= 0 && size_t(i) < limit; });
 }
 
-void check(const Program& program, const Program::Section& section, const StepInput& input) {
-    require(all_below(input.tokens, section.vocab_size), "a token is outside the vocabulary");
-    require(all_below(input.selected, input.tokens.size()), "a selected row is outside the step");
-    require(input.positions.empty() || input.positions.size() >= input.tokens.size() * section.position_axes,
-            "the positions have too few axes");
-    require(input.block_bytes >= program.block_bytes && input.block_bytes % 4 == 0,
-            "the pool's KV blocks are too small, or not a multiple of 4 bytes");
-    for (const GivenRows& embeds : input.input_embeds) {
-        require(section.input_embeds_width > 0, "the program takes no input embeddings");
-        require(embeds.width == section.input_embeds_width, "input embeddings have the wrong width");
-    }
-    size_t total = 0;
-    for (const auto& [count, position, block_table, slot, committed_len, commit_to] : input.sequences) {
-        require(count > 0 && position >= 0 && position <= INT32_MAX - count,
-                "a sequence has no tokens, or its position is out of range");
-        int end = position + count;
-        if (program.slot_bytes > 0) {
-            require(slot.size() >= program.slot_bytes && count <= kMaxWindowedSpan,
-                    "a sequence's slot is too small, or it has too many tokens for one step");
-            require(0 <= committed_len && committed_len <= std::min(position, commit_to) && commit_to <= end &&
-                        std::max(position - committed_len, end - commit_to) <= kMaxDraftTokens,
-                    "a sequence has too many draft tokens, or its committed length is out of range");
-        }
-        total += count;
-        if (program.block_bytes == 0) continue;
-        require(size_t(end) <= block_table.size() * kKvBlockTokens, "a sequence's block table is too short");
-        require(all_below(block_table, input.pool_blocks), "a KV block is outside the pool");
-    }
-    require(total == input.tokens.size(), "the sequences' counts do not add up to the number of tokens");
-}
-
-// Turns the sequences into spans, and checks where the input embeddings lie. `last_key_pos` has room for every token.
+// Turns the sequences into spans. `last_key_pos` has room for every token.
 std::vector<Span> make_spans(const StepInput& input, int32_t* last_key_pos) {
     std::vector<Span> spans;
     auto embeds = input.input_embeds.begin();
     int first_row = 0;
-    for (const auto& [count, position, block_table, slot, committed_len, commit_to] : input.sequences) {
-        Span span{first_row, count, position, block_table.data(), slot.data(), committed_len, commit_to, nullptr};
+    for (const auto& [count, position, block_table, slot, slot_bytes, committed_len, commit_to] : input.sequences) {
+        Span span{first_row, count, position, block_table.data(), slot, committed_len, commit_to, nullptr};
         int end_row = first_row + count;
-        int embeds_end = 0;  // where the latest input embeddings end, relative to the span
         for (; embeds != input.input_embeds.end() && embeds->first_row < end_row; ++embeds) {
-            require(embeds->first_row >= first_row + embeds_end && embeds->count <= end_row - embeds->first_row,
-                    "input embeddings must be in order, must not overlap, and must each lie within one sequence");
             int embeds_begin = embeds->first_row - first_row;
-            embeds_end = embeds_begin + embeds->count;
             if (!embeds->bidirectional) continue;
             if (!span.last_key_pos) {
                 std::iota(last_key_pos, last_key_pos + count, position);  // The other tokens stay causal.
                 span.last_key_pos = last_key_pos;
             }
-            std::fill_n(last_key_pos + embeds_begin, embeds->count, position + embeds_end - 1);
+            std::fill_n(last_key_pos + embeds_begin, embeds->count, position + embeds_begin + embeds->count - 1);
         }
         spans.push_back(span);
         first_row = end_row;
         last_key_pos += count;
     }
-    require(embeds == input.input_embeds.end(), "input embeddings are outside the step");
     return spans;
 }
 
 }  // namespace
 
+void check_step(const StepLimits& limits, const StepInput& input) {
+    require(all_below(input.tokens, limits.vocab_size), "a token is outside the vocabulary");
+    require(all_below(input.selected, input.tokens.size()), "a selected row is outside the step");
+    require(input.positions.empty() || input.positions.size() >= input.tokens.size() * limits.position_axes,
+            "the positions have too few axes");
+    require(input.block_bytes >= limits.block_bytes && input.block_bytes % 4 == 0,
+            "the pool's KV blocks are too small, or not a multiple of 4 bytes");
+    for (const GivenRows& embeds : input.input_embeds) {
+        require(limits.input_embeds_width > 0, "the program takes no input embeddings");
+        require(embeds.width == limits.input_embeds_width, "input embeddings have the wrong width");
+    }
+    size_t total = 0;
+    auto embeds = input.input_embeds.begin();
+    for (const auto& [count, position, block_table, slot, slot_bytes, committed_len, commit_to] : input.sequences) {
+        require(count > 0 && position >= 0 && position <= INT32_MAX - count,
+                "a sequence has no tokens, or its position is out of range");
+        int end = position + count;
+        if (limits.slot_bytes > 0) {
+            require(slot_bytes >= limits.slot_bytes && count <= kMaxWindowedSpan,
+                    "a sequence's slot is too small, or it has too many tokens for one step");
+            require(0 <= committed_len && committed_len <= std::min(position, commit_to) && commit_to <= end &&
+                        std::max(position - committed_len, end - commit_to) <= kMaxDraftTokens,
+                    "a sequence has too many draft tokens, or its committed length is out of range");
+        }
+        int64_t first_free_row = total;
+        total += count;
+        for (; embeds != input.input_embeds.end() && embeds->first_row < int64_t(total); ++embeds) {
+            require(embeds->first_row >= first_free_row && embeds->count <= int64_t(total) - embeds->first_row,
+                    "input embeddings must be in order, must not overlap, and must each lie within one sequence");
+            first_free_row = embeds->first_row + embeds->count;
+        }
+        if (limits.block_bytes == 0) continue;
+        require(size_t(end) <= block_table.size() * kKvBlockTokens, "a sequence's block table is too short");
+        require(all_below(block_table, input.pool_blocks), "a KV block is outside the pool");
+    }
+    require(total == input.tokens.size(), "the sequences' counts do not add up to the number of tokens");
+    require(embeds == input.input_embeds.end(), "input embeddings are outside the step");
+}
+
 void Program::run(size_t section, const StepInput& input) {
     require(section < sections.size(), "no such section");
-    check(*this, sections[section], input);
+    check_step(sections[section].limits, input);
     std::vector<int32_t> last_key_pos(input.tokens.size());
     std::vector<Span> spans = make_spans(input, last_key_pos.data());
     for (Buffer& buffer : buffers) {

@@ -16,7 +16,8 @@ namespace stoker {
 struct Sequence {
     int count, position;
     std::span<const int32_t> block_table;
-    std::span<uint8_t> slot;
+    uint8_t* slot;
+    size_t slot_bytes;
     int committed_len, commit_to;
 };
 
@@ -30,6 +31,16 @@ struct StepInput {
     size_t pool_blocks, block_bytes;
 };
 
+// What a section's operations need of a step. It is `StepLimits` of src/stoker/graph/graph.py.
+struct StepLimits {
+    size_t vocab_size;
+    int input_embeds_width, position_axes;
+    size_t block_bytes, slot_bytes;
+};
+
+// Every backend checks its steps with this. It reads neither the pool nor a slot.
+void check_step(const StepLimits& limits, const StepInput& input);
+
 struct Program {
     struct Buffer {
         int width;
@@ -41,10 +52,7 @@ struct Program {
 
     struct Section {
         std::vector<Operation> operations;
-        // These say what the operations need of a step.
-        size_t vocab_size = INT32_MAX;
-        int input_embeds_width = 0;
-        int position_axes = 0;
+        StepLimits limits;
     };
 
     Program(const Kernels& kernels, ThreadPool& threads) : kernels(kernels), threads(threads) {}
@@ -54,7 +62,6 @@ struct Program {
 
     const Kernels& kernels;
     ThreadPool& threads;
-    size_t block_bytes = 0, slot_bytes = 0;
     std::vector<Buffer> buffers;  // Operations refer to these, so they must not move.
     std::vector<Section> sections;
     std::vector<AlignedMemory> allocations;

@@ -15,20 +15,11 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int32_t kLastId = std::numeric_limits<int32_t>::max();
 constexpr Rank kAfterFinite = {-kInfinity, 0};
-constexpr double kGreedyBelow = 1e-6;
 
 constexpr auto ranks_before = [](Rank a, Rank b) { return a.logit > b.logit || (a.logit == b.logit && a.id < b.id); };
 Rank earlier(Rank a, Rank b) { return ranks_before(a, b) ? a : b; }
 int64_t to_mass(float value) { return std::llrint(value * float(kUnitMass)); }
 float from_mass(int64_t mass) { return float(double(mass) / kUnitMass); }
-
-// This is SplitMix64's step.
-uint64_t mix(uint64_t x) {
-    x += 0x9e3779b97f4a7c15;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-}
 
 // Sorts tokens that are in order of id into their ranking. It is a radix sort, as they may be a whole vocabulary.
 void sort_by_rank(std::vector<Rank>& tokens, std::vector<Rank>& spare) {
@@ -200,8 +191,7 @@ class Drawing {
 public:
     Drawing(const SamplingKernels& kernels, Buffers& buffers, const Draw& draw)
         : kernels_(kernels), buffers_(buffers), draw_(draw), params_(draw.params),
-          key_(mix(mix(draw.seed) ^ draw.position)), dynamic_(params_.dynatemp_range > 0),
-          filter_temperature_(dynamic_ ? 1 : std::min(params_.temperature, kMaxFactor)) {}
+          plan_(params_, draw.seed, draw.position) {}
 
     int32_t token() {
         Row row = adjusted(draw_.banned);
@@ -216,7 +206,10 @@ private:
         }
         auto& logits = buffers_.adjusted;
         logits.assign(draw_.logits.begin(), draw_.logits.end());
-        penalize(draw_, logits);
+        for (auto [token, amount] : repetition_edits(draw_, logits.size())) {
+            logits[token] = apply_repetition_penalty(logits[token], params_.repetition_penalty) + amount;
+        }
+        for (auto [token, amount] : dry_edits(draw_, logits.size())) logits[token] += amount;
         // A ban is an addition, so that it cannot hide a NaN.
         auto add = [&](uint32_t token, float value) {
             if (token < logits.size()) logits[token] += value;
@@ -229,12 +222,10 @@ private:
 
     int32_t token_of(const Row& row) {
         if (!std::isfinite(row.best)) return kNotFinite;
-        if (filter_temperature_ < kGreedyBelow || params_.top_k == 1) return row.first().id;
+        if (plan_.greedy) return row.first().id;
         buffers_.score_bounds.assign(buffers_.maxima.size(), kInfinity);
         Rank end = params_.top_n_sigma > 0 ? earlier(kAfterFinite, sigma_end(row)) : kAfterFinite;
-        bool applies_xtc = params_.xtc_threshold <= 0.5 && double(mix(key_) >> 11) * 0x1p-53 < params_.xtc_probability;
-        bool needs_sort = params_.top_k > 0 || params_.tfs_z < 1 || params_.typical_p < 1 || applies_xtc || dynamic_;
-        return needs_sort ? draw_sorted(row, end, applies_xtc) : draw_unsorted(row, end);
+        return plan_.needs_sort ? draw_sorted(row, end) : draw_unsorted(row, end);
     }
 
     Rank sigma_end(const Row& row) const {
@@ -246,16 +237,16 @@ private:
 
     Rank min_p_end(float best) const {
         if (params_.min_p < 1e-30) return kAfterFinite;
-        return {best + float(filter_temperature_) * kernels_.log(float(params_.min_p)), kLastId};
+        return {best + float(plan_.filter_temperature) * kernels_.log(float(params_.min_p)), kLastId};
     }
 
     // Top-p needs no sort. If the drawn token proves to lie outside the nucleus, so do all that rank after it, and
     // drawing again without them gives the same token as drawing from the nucleus alone.
     int32_t draw_unsorted(const Row& row, Rank end) const {
-        Scaling scaling = {row.best, float(1 / filter_temperature_)};
+        Scaling scaling = {row.best, float(1 / plan_.filter_temperature)};
         Rank first = row.first();
         for (Rank bound = earlier(end, min_p_end(row.best));;) {
-            int32_t token = kernels_.draw(row.logits, scaling, first, bound, key_, buffers_.score_bounds.data());
+            int32_t token = kernels_.draw(row.logits, scaling, first, bound, plan_.key, buffers_.score_bounds.data());
             bound = {row.logits.values[token], token};
             if (params_.top_p >= 1 || token == first.id || in_nucleus(row, scaling, end, bound)) return token;
         }
@@ -272,40 +263,37 @@ private:
         return kernels_.mass(row.logits, scaling, token) < nucleus_mass(params_.top_p, total);
     }
 
-    int32_t draw_sorted(const Row& row, Rank end, bool applies_xtc) const {
+    int32_t draw_sorted(const Row& row, Rank end) const {
         // If no filter before min-p reads the masses, the tokens that it drops need not be sorted.
         if (params_.tfs_z >= 1 && params_.typical_p >= 1 && params_.top_p >= 1) end = earlier(end, min_p_end(row.best));
         auto ranked = row.ranked(params_.top_k > 0 ? params_.top_k : row.logits.count, end);
-        Candidates kept(kernels_, buffers_, ranked, float(1 / filter_temperature_));
+        Candidates kept(kernels_, buffers_, ranked, float(1 / plan_.filter_temperature));
         if (params_.tfs_z < 1) kept.keep_tail_free(params_.tfs_z);
         if (params_.typical_p < 1) kept.keep_typical(params_.typical_p);
         if (params_.top_p < 1) kept.keep_nucleus(params_.top_p);
         kept.keep_before(min_p_end(kept.tokens[0].logit));
-        if (applies_xtc) kept.exclude_top_choices(params_.xtc_threshold);
+        if (plan_.applies_xtc) kept.exclude_top_choices(params_.xtc_threshold);
 
         Rank first = kept.tokens.front(), last = kept.tokens.back();
         if (kept.tokens.size() == 1) return first.id;
-        double temperature = dynamic_ ? dynamic_temperature(kept.relative_entropy()) : filter_temperature_;
+        double temperature = plan_.dynamic ? dynamic_temperature(kept.relative_entropy()) : plan_.filter_temperature;
         if (temperature < kGreedyBelow) return first.id;
         Scaling scaling = {first.logit, float(1 / temperature)};
-        return kernels_.draw(row.logits, scaling, first, {last.logit, last.id + 1}, key_, buffers_.score_bounds.data());
+        Rank after = {last.logit, last.id + 1};
+        return kernels_.draw(row.logits, scaling, first, after, plan_.key, buffers_.score_bounds.data());
     }
 
     double dynamic_temperature(float entropy) const {
         float share = float(params_.dynatemp_exponent) * kernels_.log(std::clamp(entropy, 1e-30f, 1.f));
         kernels_.exp(&share, 1);
-        double middle = std::min(params_.temperature, kMaxFactor);
-        double low = std::max(0., middle - params_.dynatemp_range);
-        return low + (middle + params_.dynatemp_range - low) * share;
+        return plan_.dynamic_temperature(params_.dynatemp_range, share);
     }
 
     const SamplingKernels& kernels_;
     Buffers& buffers_;
     const Draw& draw_;
     const SamplerParams& params_;
-    const uint64_t key_;
-    const bool dynamic_;
-    const double filter_temperature_;
+    const DrawPlan plan_;
 };
 
 void score(const SamplingKernels& kernels, Buffers& buffers, const Scoring& scoring, Sample& sample) {

@@ -3,11 +3,11 @@
 
 #include <stdint.h>
 
+#include "../common/constants.h"
+
 namespace stoker {
 
 constexpr int kLogitChunk = 128;
-constexpr double kUnitMass = 0x1p40;  // Sums are in fixed point, with this value for 1.
-constexpr float kSigmaRange = 256;    // For top-n-sigma, no logit counts as further below the best than this.
 constexpr double kOddsError = 1.08;
 
 // A row of logits, with the largest of each chunk of kLogitChunk. A pass skips the chunks that cannot matter.

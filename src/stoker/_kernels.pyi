@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 STRIP_ROWS: int
 BLOCK_TOKENS: int  # per KV block
+SEGMENT_KEYS: int  # per softmax of attention
 MAX_HEAD_SIZE: int
 MAX_DRAFT_TOKENS: int  # per step, for a sequence with a slot
 MAX_WINDOWED_SPAN: int  # the most tokens that such a sequence can have in one step
@@ -18,6 +19,12 @@ _Bytes: TypeAlias = NDArray[np.uint8]
 
 def supported_isas() -> list[str]:
     """Returns the instruction sets that this processor supports, fastest first."""
+
+def check_step(limits: object, blocks: int, block_bytes: int, step: object) -> None:
+    """Checks a `Step` against `StepLimits`, for a backend whose slots are pairs of an address and a size."""
+
+def penalty_edits(draw: object, vocab_size: int) -> tuple[bytes, bytes]:
+    """Returns the edits of `csrc/cpu/penalties.h` for a `Draw`, whose logits may be None: the repetitions' and DRY's."""
 
 class Device:
     """The kernels of one instruction set, and their threads."""
@@ -30,15 +37,6 @@ class Device:
         """Compiles a `Graph`. Buffers with equal numbers in `allocations` share memory."""
 
 class CompiledGraph:
-    def run(
-        self,
-        section: int,
-        pool: _Bytes,
-        tokens: Sequence[int],
-        sequences: Sequence[tuple[int, int, NDArray[np.int32], _Bytes | None, int, int]],
-        selected: Sequence[int],
-        input_embeds: Sequence[tuple[int, _Floats, bool]],
-        positions: NDArray[np.int32] | None,
-    ) -> None:
-        """The arguments from `tokens` on are the fields of a `Step`."""
+    def run(self, section: int, pool: _Bytes, step: object) -> None:
+        """Runs a `Step`."""
     def read(self, buffer: int, /) -> _Floats: ...

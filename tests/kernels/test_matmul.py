@@ -7,10 +7,8 @@ import pytest
 from stoker._kernels import supported_isas
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS
 from stoker.runtimes.native.cpu import CpuBackend
+from stoker.runtimes.native.self_test.data import SCALE_OFFSETS
 from tests.kernels.graphs import SmallGraph, in_chunks, normal
-
-# The byte offsets of the fp16 scales in a quantization block. The other formats have one, at offset 0.
-HALF_SCALES_AT = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 
 
 def random_matrix(graph, format, rows, columns, fill=None):
@@ -23,9 +21,11 @@ def random_matrix(graph, format, rows, columns, fill=None):
     else:
         shape = (rows, columns // QUANT_BLOCKS[format].values, QUANT_BLOCKS[format].size)
         stored = random.integers(0, 256, shape, np.uint8) if fill is None else np.full(shape, fill, np.uint8)
-        for at in HALF_SCALES_AT.get(format, [0]):
+        for at in SCALE_OFFSETS.get(format, [0]):
             scales = random.standard_normal((*shape[:2], 1)) * 10.0 ** random.integers(-6, 1, (rows, 1, 1))
             stored[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
+        if format == "MXFP4":
+            stored[..., 0] = random.integers(100, 130, shape[:2])
         stored = stored.reshape(rows, -1)
     return graph.matrix(stored, format), gguf.dequantize(stored, kind).astype(np.float64)
 
@@ -49,6 +49,13 @@ def test_weights_decode_as_the_gguf_package_does(format):
     graph = SmallGraph()
     matrix, weights = random_matrix(graph, format, 70, 512)
     np.testing.assert_array_equal(graph.check(graph.embed(matrix), 70, in_chunks(70)), weights.astype(np.float32))
+
+
+def test_the_smallest_scales_of_mxfp4_are_denormals():
+    graph = SmallGraph()
+    stored = np.uint8([[exponent, *range(3, 256, 16)] for exponent in range(4)])
+    decoded = graph.run(graph.embed(graph.matrix(stored, "MXFP4")), in_chunks(4))
+    np.testing.assert_array_equal(decoded, gguf.dequantize(stored, gguf.GGMLQuantizationType.MXFP4))
 
 
 @pytest.mark.parametrize("format", QUANT_BLOCKS)

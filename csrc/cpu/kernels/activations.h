@@ -7,8 +7,6 @@
 namespace stoker {
 namespace {
 
-constexpr int kQuantGroup = 32;
-
 // With a fast `fma`, an integer dot product is accumulated on top of the bits of kIntegerFloat. Read as a
 // float, the result is then kIntegerFloat + the dot product, which saves a conversion.
 constexpr int32_t kSumBase = kFastFma ? kIntegerFloatBits : 0;

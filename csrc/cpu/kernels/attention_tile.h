@@ -6,8 +6,6 @@
 namespace stoker {
 namespace {
 
-constexpr int kSegmentKeys = 256;
-constexpr int kSegmentBlocks = kSegmentKeys / kKvBlockTokens;
 // The row stride of the arrays on the stack. With a power of two, the rows would compete for a few cache sets.
 constexpr int kLocalStride = scalar_max(kSegmentKeys, kMaxHeadSize) + 16;
 

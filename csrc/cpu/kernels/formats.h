@@ -1,139 +1,26 @@
-// One reader for each weight format. A quantized weight is scale * (code - kOffset) + minimum.
-//
-// Here "block" always means a quantization block. A sub-block is the kSubValues consecutive values that share a scale.
-// A reader works on kLanes rows at once, one row per lane:
-//
-//   codes(block, word)                      The codes of values 4 * word to 4 * word + 3, one byte each.
-//   scale(block, sub), minimum(block, sub)  The scale and minimum of a sub-block.
-//   value(block)                            The weight itself, for a float format.
+// Applies the readers of the weight formats to kLanes rows at once, one row per lane.
 #pragma once
 
 #include "../operations.h"
 #include "../vec/vec.h"
+// This needs the names of vec.h.
+#include "../../common/formats.h"
 
 namespace stoker {
 namespace {
 
-// One quantization block from each of the kLanes rows that start at `row` of a strip. A field is addressed by the byte
-// offset that it has within a GGUF block.
+// One quantization block from each of the kLanes rows that start at `row` of a strip.
 template <class Byte> struct BasicQuantBlock {
     Byte* base;
     int row;
 
     INLINE Byte* field(int offset, int size) const { return base + offset * kStripRows + row * size; }
     INLINE Ints word(int offset) const { return read<Ints>(field(offset, 4)); }
+    INLINE Ints u16(int offset) const { return load_u16(field(offset, 2)); }
+    INLINE Ints i8(int offset) const { return load_i8(field(offset, 1)); }
     INLINE Floats half(int offset) const { return load_f16(field(offset, 2)); }
 };
 using QuantBlock = BasicQuantBlock<const uint8_t>;
-
-// Extracts `count` bits, starting at bit `from`, of every byte, and shifts them to bit `to`.
-INLINE Ints byte_bits(Ints word, int from, int count, int to = 0) {
-    Words moved = from >= to ? Words(word) >> (from - to) : Words(word) << (to - from);
-    return Ints(moved & (((1u << count) - 1) << to) * 0x01010101u);
-}
-
-// Reads four of 32 codes that share 16 bytes. The low nibbles hold the first 16 codes, and the high nibbles the rest.
-INLINE Ints nibbles(QuantBlock block, int offset, int word) {
-    return byte_bits(block.word(offset + word % 4 * 4), word / 4 * 4, 4);
-}
-
-template <Format Id> struct FormatSize {
-    static constexpr int kValues = kFormats[int(Id)].values, kBytes = kFormats[int(Id)].bytes;
-};
-
-template <Format Id, int Bits, int Offset, int SubValues = 32> struct Quantized : FormatSize<Id> {
-    static constexpr int kBits = Bits, kOffset = Offset, kSubValues = SubValues;
-    static constexpr bool kHasMinimum = Offset == 0;
-    static INLINE Floats scale(QuantBlock block, int) { return block.half(0); }
-    static INLINE Floats minimum(QuantBlock block, int) { return block.half(2); }
-};
-
-struct F32 : FormatSize<Format::F32> {
-    static INLINE Floats value(QuantBlock block) { return Floats(block.word(0)); }
-};
-
-struct F16 : FormatSize<Format::F16> {
-    static INLINE Floats value(QuantBlock block) { return block.half(0); }
-};
-
-struct BF16 : FormatSize<Format::BF16> {
-    static INLINE Floats value(QuantBlock block) { return load_bf16(block.field(0, 2)); }
-};
-
-// Unlike in GGUF, the codes are unsigned: packing adds 128.
-struct Q8_0 : Quantized<Format::Q8_0, 8, 128> {
-    static INLINE Ints codes(QuantBlock block, int word) { return block.word(2 + 4 * word); }
-};
-
-struct Q4_0 : Quantized<Format::Q4_0, 4, 8> {
-    static INLINE Ints codes(QuantBlock block, int word) { return nibbles(block, 2, word); }
-};
-
-struct Q4_1 : Quantized<Format::Q4_1, 4, 0> {
-    static INLINE Ints codes(QuantBlock block, int word) { return nibbles(block, 4, word); }
-};
-
-// Unlike in GGUF, packing puts the fifth bit of value 4 * word + i in bit `word` of byte i.
-template <Format Id, int Offset, int HighBitsAt> struct FiveBitQuant : Quantized<Id, 5, Offset> {
-    static INLINE Ints codes(QuantBlock block, int word) {
-        return nibbles(block, HighBitsAt + 4, word) | byte_bits(block.word(HighBitsAt), word, 1, 4);
-    }
-};
-using Q5_0 = FiveBitQuant<Format::Q5_0, 16, 2>;
-using Q5_1 = FiveBitQuant<Format::Q5_1, 0, 4>;
-
-// The IQ4 codebook (kvalues_iq4nl in ggml), plus 128 to make it unsigned.
-constexpr uint8_t kIq4Levels[] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
-
-struct IQ4_NL : Quantized<Format::IQ4_NL, 8, 128> {
-    static INLINE Ints codes(QuantBlock block, int word) { return look_up(kIq4Levels, nibbles(block, 2, word)); }
-};
-
-struct IQ4_XS : Quantized<Format::IQ4_XS, 8, 128> {
-    static INLINE Ints codes(QuantBlock block, int word) {
-        return look_up(kIq4Levels, nibbles(block, 8 + word / 8 * 16, word % 8));
-    }
-    static INLINE Floats scale(QuantBlock block, int sub) {
-        Ints low = block.word(4) >> 4 * sub & 15;
-        Ints high = load_u16(block.field(2, 2)) >> 2 * sub & 3;
-        return block.half(0) * to_floats((low | high << 4) - 32);
-    }
-};
-
-// The super-block of Q4_K and Q5_K: eight sub-blocks, whose 6-bit scales and minimums are packed into 12 bytes.
-template <Format Id, int Bits> struct KQuant : Quantized<Id, Bits, 0> {
-    static INLINE Ints codes(QuantBlock block, int word) {
-        int sub = word / 8;
-        int offset = word % 8 * 4;
-        Ints low = byte_bits(block.word((Bits == 4 ? 16 : 48) + sub / 2 * 32 + offset), sub % 2 * 4, 4);
-        return Bits == 4 ? low : low | byte_bits(block.word(16 + offset), sub, 1, 4);
-    }
-    // Returns a sub-block's 6-bit scale if `kind` is 0, and its 6-bit minimum if `kind` is 1.
-    static INLINE Floats six_bits(QuantBlock block, int sub, int kind) {
-        Ints first = block.word(4 + 4 * kind);
-        Ints four_subs = sub < 4 ? first : byte_bits(block.word(12), 4 * kind, 4) | byte_bits(first, 6, 2, 4);
-        return to_floats(four_subs >> sub % 4 * 8 & 63);
-    }
-    static INLINE Floats scale(QuantBlock block, int sub) { return block.half(0) * six_bits(block, sub, 0); }
-    static INLINE Floats minimum(QuantBlock block, int sub) { return -block.half(2) * six_bits(block, sub, 1); }
-};
-using Q4_K = KQuant<Format::Q4_K, 4>;
-using Q5_K = KQuant<Format::Q5_K, 5>;
-
-struct Q6_K : Quantized<Format::Q6_K, 6, 32, 16> {
-    static INLINE Ints codes(QuantBlock block, int word) {
-        int half = word / 32;
-        int quarter = word / 8 % 4;
-        int offset = word % 8 * 4;
-        return byte_bits(block.word(half * 64 + quarter % 2 * 32 + offset), quarter / 2 * 4, 4) |
-               byte_bits(block.word(128 + half * 32 + offset), quarter * 2, 2, 4);
-    }
-    static INLINE Floats scale(QuantBlock block, int sub) {
-        return block.half(208) * to_floats(load_i8(block.field(192 + sub, 1)));
-    }
-};
-
-template <class F> constexpr bool kIsFloat = F::kValues == 1;
 
 // Calls body.operator()<F>() where F is the reader of `format`.
 template <class Body> INLINE void with_format(Format format, Body body) {
@@ -141,10 +28,6 @@ template <class Body> INLINE void with_format(Format format, Body body) {
     case Format::name: return body.template operator()<name>();
     switch (format) { STOKER_FORMATS(X) }
 #undef X
-}
-
-template <class F> INLINE size_t strip_bytes(int columns) {
-    return size_t(columns / F::kValues) * F::kBytes * kStripRows;
 }
 
 }  // namespace

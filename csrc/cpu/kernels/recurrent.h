@@ -57,13 +57,6 @@ struct DeltaInputs {
     INLINE float* to_log(int row) const { return queries(row) + key_width(); }
 };
 
-// Returns log(1 + e^x).
-INLINE Floats softplus(Floats x) {
-    Floats small = exp(-abs(x));
-    Floats sum = 1.f + small;
-    return max(x, Floats{}) + (log(sum) + (small - (sum - 1.f)) / sum);  // The last term makes up for rounding `sum`.
-}
-
 inline void prepare_row(const DeltaInputs& inputs, int row) {
     const DeltaRule& op = inputs.op;
     const float* from = row_at(op.qkv, row);
@@ -75,9 +68,8 @@ inline void prepare_row(const DeltaInputs& inputs, int row) {
     }
     copy_floats(to, from, op.output.width);
     for (int i = 0; i < inputs.betas_at() - inputs.decays_at(); i += kLanes) {
-        Floats rate = load(op.decay_rates + i) * softplus(load(row_at(op.decays, row) + i) + load(op.decay_biases + i));
-        // The lower bound keeps the state from decaying straight into denormals, which are slow.
-        write(inputs.to_log(row) + inputs.decays_at() + i, exp(max(splat(-40.f), rate)));
+        Floats biased = load(row_at(op.decays, row) + i) + load(op.decay_biases + i);
+        write(inputs.to_log(row) + inputs.decays_at() + i, delta_decay(biased, load(op.decay_rates + i)));
         Floats beta = activate(load(row_at(op.beta, row) + i), Activation::Sigmoid);
         write(inputs.to_log(row) + inputs.betas_at() + i, beta);
     }

@@ -6,27 +6,6 @@
 namespace stoker {
 namespace {
 
-// Returns the standard normal CDF to about 2e-7 (Abramowitz and Stegun, 26.2.17).
-INLINE Floats normal_cdf(Floats x) {
-    Floats t = 1.f / fma(abs(x), splat(0.2316419f), splat(1.f));
-    constexpr float kSeries[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
-    Floats tail = 0.3989422804f * t * polynomial(t, kSeries) * exp(-0.5f * x * x);
-    return x < 0.f ? tail : 1.f - tail;
-}
-
-INLINE Floats activate(Floats x, Activation activation) {
-    switch (activation) {
-        case Activation::Silu: return x / (1.f + exp(-x));
-        // 0.5 * (1 + tanh(y)) equals sigmoid(2 * y).
-        case Activation::Gelu: return x / (1.f + exp(-1.5957691216f * (x + 0.044715f * x * x * x)));
-        case Activation::Sigmoid: return 1.f / (1.f + exp(-x));
-        case Activation::Tanh: return 2.f / (1.f + exp(-2.f * x)) - 1.f;
-        case Activation::ErfGelu: return x * normal_cdf(x);
-        case Activation::Relu: return max(x, Floats{});
-        default: return x;
-    }
-}
-
 INLINE float sum_of_squares(const float* x, int count) {
     return sum_terms(0, count, [&](Floats sums, int i) INLINE_LAMBDA { return fma(load(x + i), load(x + i), sums); });
 }

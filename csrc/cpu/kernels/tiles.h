@@ -169,7 +169,7 @@ __attribute__((noinline)) void float_tile(const uint8_t* weights, int first_colu
             for (int column = group; column < scalar_min(group + kQuantGroup, columns); ++column) {
                 Floats values[Vectors];
                 UNROLL for (int v = 0; v < Vectors; ++v) {
-                    values[v] = F::value({weights + column * F::kBytes * kStripRows, row + v * kLanes});
+                    values[v] = F::value(QuantBlock{weights + column * F::kBytes * kStripRows, row + v * kLanes});
                 }
                 UNROLL for (int t = 0; t < Tokens; ++t) {
                     Floats factor = splat(x[t * stride + column]);

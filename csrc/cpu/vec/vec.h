@@ -23,6 +23,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../../common/constants.h"
+
 // An instruction set that only adds a dot product shares the header of the one that it extends.
 #if defined(STOKER_avxvnni)
 #define STOKER_avx2
@@ -55,10 +57,6 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
-// Near 1.5 * 2^23, consecutive floats differ by exactly 1. Adding a small integer to the bits adds it to the value.
-constexpr float kIntegerFloat = 0x1.8p23f;
-constexpr int32_t kIntegerFloatBits = 0x4b400000;
-
 template <class T> constexpr T scalar_min(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T scalar_max(T a, T b) { return a < b ? b : a; }
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
@@ -85,9 +83,10 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat(int32_t value) { return value - Ints{}; }
 INLINE Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
+INLINE Floats as_floats(Words bits) { return Floats(bits); }
+INLINE Words as_words(Floats a) { return Words(a); }
 INLINE Floats abs(Floats a) { return Floats(Ints(a) & 0x7fffffff); }
 INLINE Floats clamp(Floats a, float low, float high) { return min(splat(high), max(splat(low), a)); }
-INLINE Floats load_bf16(const void* from) { return Floats(Words(load_u16(from)) << 16); }
 
 INLINE Ints lane_numbers() {
     static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

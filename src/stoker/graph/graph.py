@@ -1,6 +1,7 @@
 """Builds a graph, and checks every shape, so that no backend has to. A failed check raises ValueError."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +29,16 @@ class Routing(NamedTuple):
     experts: int
 
 
+class StepLimits(NamedTuple):
+    """What a section's operations need of a step."""
+
+    vocab_size: int
+    input_embeds_width: int  # 0 if it takes none
+    position_axes: int
+    block_bytes: int
+    slot_bytes: int
+
+
 def _require(condition: object, message: str) -> None:
     if not condition:
         raise ValueError(message)
@@ -52,6 +63,16 @@ class Graph:
     def mark_output(self, x: Buffer) -> None:
         """Keeps `x` readable until its section runs again."""
         self.buffers[x].last_use = sys.maxsize
+
+    def step_limits(self, section: int) -> StepLimits:
+        operations = self.sections[section]
+        return StepLimits(
+            min((op.table.rows for op in operations if isinstance(op, ops.Embed)), default=2**31 - 1),
+            max((self.buffers[op.x].width for op in operations if isinstance(op, ops.InputEmbeds)), default=0),
+            max((max(op.axes) + 1 for op in operations if isinstance(op, ops.RopeTable)), default=0),
+            self.block_bytes,
+            self.slot_bytes,
+        )
 
     def embed(self, table: Matrix) -> Buffer:
         self._add(ops.Embed(table, output := self._new(table.columns)))
@@ -270,6 +291,25 @@ class Graph:
         offset = self.slot_bytes
         self.slot_bytes += size + -size % 64
         return offset
+
+
+def assign_memory(buffers: list[BufferInfo]) -> list[int]:
+    """Returns the number of each buffer's allocation, which it takes over from a buffer whose last use has passed.
+
+    The two must have one width, so that the padding of their rows stays zero.
+    """
+    owners: list[BufferInfo] = []  # each allocation's latest buffer
+    by_shape: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
+    allocations = []
+    for buffer in buffers:
+        alike = by_shape[buffer.section, buffer.width, buffer.gathered]
+        index = next((index for index in alike if owners[index].last_use < buffer.first_use), len(owners))
+        if index == len(owners):
+            alike.append(index)
+            owners.append(buffer)
+        owners[index] = buffer
+        allocations.append(index)
+    return allocations
 
 
 def _is_head_size(size: int) -> bool:

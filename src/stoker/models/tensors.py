@@ -34,6 +34,7 @@ QUANT_BLOCKS = {
     "Q4_K": QuantBlock(256, 144),
     "Q5_K": QuantBlock(256, 176),
     "Q6_K": QuantBlock(256, 210),
+    "MXFP4": QuantBlock(32, 17),
 }
 
 

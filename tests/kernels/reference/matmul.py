@@ -28,6 +28,7 @@ _LAYOUTS = {
     "Q4_K": Layout(slice(16, None), 15, has_minimum=True),
     "Q5_K": Layout(slice(16, None), 31, has_minimum=True),
     "Q6_K": Layout(slice(192), 31, sub_block=16),
+    "MXFP4": Layout(slice(1, None), -12),
 }
 
 

@@ -2,14 +2,13 @@
 
 import itertools
 import mmap
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import CompiledGraph, Device
-from stoker.graph.graph import BufferInfo, Graph
+from stoker.graph.graph import Graph, assign_memory
 from stoker.graph.operations import Buffer, Floats
 from stoker.hardware import chosen_isa, default_threads
 from stoker.runtimes.cpu_sampler import CpuSampler
@@ -25,7 +24,7 @@ class CpuBackend:
         self.sample = CpuSampler(self.device)
 
     def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> "CpuProgram":
-        return CpuProgram(self.device.compile(graph, weights, _assign_memory(graph.buffers)))
+        return CpuProgram(self.device.compile(graph, weights, assign_memory(graph.buffers)))
 
     def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> "CpuKVStorage":
         return CpuKVStorage(blocks, block_bytes, slot_bytes)
@@ -40,29 +39,10 @@ class CpuProgram:
 
     def run(self, step: Step, kv: KVStorage, section: int = 0) -> None:
         assert isinstance(kv, CpuKVStorage)
-        self._compiled.run(section, kv.memory, *step)
+        self._compiled.run(section, kv.memory, step)
 
     def read(self, output: Buffer) -> Floats:
         return self._compiled.read(output)
-
-
-def _assign_memory(buffers: list[BufferInfo]) -> list[int]:
-    """Returns the number of each buffer's allocation, which it takes over from a buffer whose last use has passed.
-
-    The two must have one width, so that the padding of their rows stays zero.
-    """
-    owners: list[BufferInfo] = []  # each allocation's latest buffer
-    by_shape: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
-    allocations = []
-    for buffer in buffers:
-        alike = by_shape[buffer.section, buffer.width, buffer.gathered]
-        index = next((index for index in alike if owners[index].last_use < buffer.first_use), len(owners))
-        if index == len(owners):
-            alike.append(index)
-            owners.append(buffer)
-        owners[index] = buffer
-        allocations.append(index)
-    return allocations
 
 
 class CpuKVStorage:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS
 
 # The byte offsets of the fp16 scales in a quantization block. The other formats have one, at offset 0.
-SCALE_OFFSETS = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+SCALE_OFFSETS = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": []}
 
 
 def random_bytes(name: str, *shape: int) -> NDArray[np.uint8]:
@@ -38,13 +38,15 @@ def random_matrix(name: str, format: str, rows: int, columns: int) -> NDArray[np
     for offset in SCALE_OFFSETS.get(format, [0]):
         scales = random_floats(f"{name} {offset}", len(blocks), 1) / np.float32(16 * block.values)
         blocks[:, offset : offset + 2] = scales.astype("<f2").view(np.uint8)
+    if format == "MXFP4":  # Its scale is a power of two, here from 2^-12 to 2^-5.
+        blocks[:, 0] = 116 + blocks[:, 0] % 8
     return blocks.reshape(rows, -1)
 
 
 def hash_arrays(arrays: Iterable[NDArray[Any]]) -> str:
     """Refuses NaN, whose bits differ between processors, and which would hide every other difference."""
     digest = hashlib.blake2b(digest_size=8)
-    for array in arrays:
+    for array in map(np.asarray, arrays):
         if np.isnan(array).any():
             raise ValueError("a result is not a number")
         digest.update(array.tobytes())

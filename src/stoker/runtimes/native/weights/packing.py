@@ -1,4 +1,4 @@
-"""Quantizes a matrix and lays it out in the strips that the kernels read (see `csrc/cpu/operations.h`)."""
+"""Quantizes a matrix and lays it out in the strips that the kernels read (see `csrc/common/constants.h`)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ _FIELDS = {
     "Q4_K": [(4, 2), (140, 4)],
     "Q5_K": [(4, 2), (172, 4)],
     "Q6_K": [(192, 4), (16, 1), (2, 2)],
+    "MXFP4": [(1, 1), (16, 4)],
 }
 
 Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unquantized", "other"]
@@ -125,7 +126,7 @@ def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
 
 
 def _recode(blocks: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
-    """Makes the two changes that `csrc/cpu/kernels/formats.h` expects within a block."""
+    """Makes the two changes that `csrc/common/formats.h` expects within a block."""
     if format == "Q8_0":
         blocks = blocks.copy()
         blocks[:, 2:] ^= 0x80
