@@ -21,3 +21,5 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels csrc/bindings/module.cpp csrc/bindings/compile.cpp csrc/bindings/sampling.cpp)
 target_link_libraries(_kernels PRIVATE stoker_core)
 install(TARGETS _kernels LIBRARY DESTINATION stoker)
+# The CUDA kernels are compiled on the user's machine, for its GPU.
+install(DIRECTORY csrc/common csrc/cuda DESTINATION stoker/csrc)

@@ -35,6 +35,6 @@ void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights
 
 nb::list sample(Device& device, const nb::tuple& requests);
 
-nb::tuple penalty_edits(nb::handle draw, size_t vocabulary);
+nb::tuple prepare_sample(nb::handle request);
 
 }  // namespace stoker

@@ -112,7 +112,7 @@ NB_MODULE(_kernels, module) {
     });
 
     module.def("check_step", check_device_step, "limits"_a, "blocks"_a, "block_bytes"_a, "step"_a);
-    module.def("penalty_edits", penalty_edits, "draw"_a, "vocab_size"_a);
+    module.def("prepare_sample", prepare_sample, "request"_a);
 
     nb::class_<Device>(module, "Device")
         .def("__init__", [](Device* self, const std::string& isa, int threads) {

@@ -27,9 +27,15 @@ SamplerParams read_params(const nb::dict& given) {
     return params;
 }
 
-std::optional<Draw> read_draw(nb::handle given) {
+// Logits that lie on a device have a size, but no values to read.
+std::span<const float> logits_of(nb::handle given, bool on_device) {
+    static const float unread = 0;
+    return on_device ? std::span(&unread, nb::len(given)) : span_of<float>(given);
+}
+
+std::optional<Draw> read_draw(nb::handle given, bool on_device = false) {
     if (given.is_none()) return {};
-    return Draw{.logits = span_of<float>(given[0]),
+    return Draw{.logits = logits_of(given[0], on_device),
                 .params = read_params(nb::cast<nb::dict>(given[1])),
                 .seed = nb::cast<uint64_t>(given[2]),
                 .position = nb::cast<uint64_t>(given[3]),
@@ -43,9 +49,9 @@ std::optional<Draw> read_draw(nb::handle given) {
                 .since_breaker = nb::cast<int64_t>(given[11])};
 }
 
-std::optional<Scoring> read_scoring(nb::handle given) {
+std::optional<Scoring> read_scoring(nb::handle given, bool on_device = false) {
     if (given.is_none()) return {};
-    return Scoring{.logits = span_of<float>(given[0]),
+    return Scoring{.logits = logits_of(given[0], on_device),
                    .token = nb::cast<int32_t>(given[1]),
                    .top = nb::cast<int>(given[2]),
                    .ids = span_of<int32_t>(given[3])};
@@ -69,12 +75,15 @@ nb::list sample(Device& device, const nb::tuple& given) {
     return results;
 }
 
-nb::tuple penalty_edits(nb::handle given, size_t vocabulary) {
-    Draw draw = read_draw(given).value();
-    auto bytes = [](const std::vector<LogitEdit>& edits) {
+nb::tuple prepare_sample(nb::handle given) {
+    SampleRequest request{read_draw(given[0], /*on_device=*/true), read_scoring(given[1], /*on_device=*/true)};
+    check_request(request);
+    auto bytes = [&](auto list_edits) {
+        if (!request.draw) return nb::bytes("");
+        std::vector<LogitEdit> edits = list_edits(*request.draw, request.draw->logits.size());
         return nb::bytes(edits.data(), edits.size() * sizeof(LogitEdit));
     };
-    return nb::make_tuple(bytes(repetition_edits(draw, vocabulary)), bytes(dry_edits(draw, vocabulary)));
+    return nb::make_tuple(bytes(repetition_edits), bytes(dry_edits));
 }
 
 }  // namespace stoker

@@ -313,7 +313,9 @@ void score(const SamplingKernels& kernels, Buffers& buffers, const Scoring& scor
     }
 }
 
-void check(const SampleRequest& request) {
+}  // namespace
+
+void check_request(const SampleRequest& request) {
     auto check_row = [](size_t size) { require(size > 0 && size <= kMaxVocabulary, "the logits have a wrong size"); };
     if (const auto& draw = request.draw) {
         const SamplerParams& params = draw->params;
@@ -332,11 +334,9 @@ void check(const SampleRequest& request) {
     }
 }
 
-}  // namespace
-
 std::vector<Sample> sample_rows(const SamplingKernels& kernels, ThreadPool& threads,
                                 std::span<const SampleRequest> requests) {
-    std::ranges::for_each(requests, check);
+    std::ranges::for_each(requests, check_request);
     std::vector<Sample> samples(requests.size());
     threads.run(int(requests.size()), [&](int index) {
         thread_local Buffers buffers;

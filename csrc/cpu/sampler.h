@@ -7,6 +7,9 @@
 
 namespace stoker {
 
+// Every backend checks its requests with this. It reads no logits.
+void check_request(const SampleRequest& request);
+
 // Each request is one task of the pool. Throws std::invalid_argument if a request's sizes do not fit together.
 std::vector<Sample> sample_rows(const SamplingKernels&, ThreadPool&, std::span<const SampleRequest> requests);
 

@@ -23,8 +23,8 @@ def supported_isas() -> list[str]:
 def check_step(limits: object, blocks: int, block_bytes: int, step: object) -> None:
     """Checks a `Step` against `StepLimits`, for a backend whose slots are pairs of an address and a size."""
 
-def penalty_edits(draw: object, vocab_size: int) -> tuple[bytes, bytes]:
-    """Returns the edits of `csrc/cpu/penalties.h` for a `Draw`, whose logits may be None: the repetitions' and DRY's."""
+def prepare_sample(request: object) -> tuple[bytes, bytes]:
+    """Checks a `SampleRequest` without reading its logits. Returns the two lists of `csrc/cpu/penalties.h`."""
 
 class Device:
     """The kernels of one instruction set, and their threads."""

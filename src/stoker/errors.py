@@ -9,6 +9,10 @@ class ModelError(StokerError):
     """A model is missing, damaged or unsupported, or cannot be loaded with the given options."""
 
 
+class DeviceError(StokerError):
+    """A GPU or its driver is missing, unfit for the model, out of memory or lost."""
+
+
 class RequestError(StokerError, ValueError):
     """The request cannot be served as written. `param` names the field."""
 

@@ -20,6 +20,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     context: Annotated[int, msgspec.Meta(ge=2)] | None = None
     runtime: Literal["auto", "native", "llamacpp", "onnx", "mlx"] = "auto"
+    device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:[0-9]{1,4})?)$")] = "auto"
     gpu_layers: Annotated[int, msgspec.Meta(ge=0)] | None = None
     providers: tuple[str, ...] = ()
     weights: Literal["q8", "q4", "bf16"] | None = None

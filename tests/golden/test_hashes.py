@@ -5,22 +5,23 @@ import json
 import pytest
 
 from scripts.record_hashes import record
-from stoker._kernels import supported_isas
 from stoker.models.families import DECODERS, ENCODERS
 from stoker.protocol.sampling import SAMPLER_FIELDS
 from stoker.runtimes.fingerprint import ARITHMETIC_VERSION
 from stoker.runtimes.native.self_test import checks
+from tests.devices import TARGETS
 from tests.golden.cases import CASES, RECORDED, SAMPLERS
 from tests.runtimes.native.families import pooling, tiny
 
-BEST, *OTHERS = supported_isas()
+BEST, *OTHERS = TARGETS
 HASHES = json.loads(RECORDED.read_text())["hashes"]
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("isa", [BEST, *(pytest.param(isa, marks=pytest.mark.slow) for isa in OTHERS)])
-def test_results_have_the_recorded_bits(isa, case, tmp_path, monkeypatch):
-    monkeypatch.setenv("STOKER_ISA", isa)
+@pytest.mark.parametrize("target", [BEST, *(pytest.param(isa, marks=pytest.mark.slow) for isa in OTHERS)])
+def test_results_have_the_recorded_bits(target, case, tmp_path, monkeypatch):
+    if target != "cuda":
+        monkeypatch.setenv("STOKER_ISA", target)
     monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))  # Each instruction set packs the weights itself.
     assert CASES[case](tmp_path) == HASHES[case]
 

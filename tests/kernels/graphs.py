@@ -1,16 +1,16 @@
-"""Builds small graphs, and checks that the kernels of every instruction set give the reference's bits."""
+"""Builds small graphs, and checks that the kernels of every target in `tests/devices.py` give the reference's bits."""
 
 import itertools
 
 import numpy as np
 
-from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN, supported_isas
+from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
 from stoker.graph.graph import Graph
 from stoker.graph.operations import Matrix
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.runtimes.native.backend import Step, StepSequence
-from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.weights.packing import interleave
+from tests.devices import TARGETS, backend_for
 from tests.kernels.reference.graph import evaluate
 
 
@@ -48,13 +48,14 @@ class SmallGraph(Graph):
         """Returns a buffer in which token i has the row x[i]."""
         return self.embed(self.matrix(x.reshape(len(x), -1)))
 
-    def compile(self, *outputs, isa=None, threads=2, blocks=1):
+    def compile(self, *outputs, target=TARGETS[0], threads=2, blocks=1):
         """Returns the program and its KV storage."""
         for output in outputs:
             self.mark_output(output)
-        backend = CpuBackend(threads, isa or supported_isas()[0])
+        backend = backend_for(target, threads)
         kv = backend.allocate_kv(blocks, self.block_bytes or 4, self.slot_bytes or 4)
-        kv.memory[:] = 0xFF  # These bytes read as NaN, so the use of an unwritten entry shows in the output.
+        # These bytes read as NaN, so the use of an unwritten entry shows in the output.
+        kv.write_blocks(range(blocks), memoryview(b"\xff" * (blocks * kv.block_bytes)))
         return backend.compile(self, self.weights), kv
 
     def run(self, output, chunks, *, input_embeds=(), positions=None, **options):
@@ -78,8 +79,8 @@ class SmallGraph(Graph):
         """Returns the reference's output, after comparing it with the kernels' in each of the ways to chunk it."""
         expected = evaluate(self, self.weights, range(count), **inputs)[output]
         chunkings = chunkings or (_largest_chunks(count), _random_chunks(count, 1), _random_chunks(count, 2))
-        for isa, (threads, chunks) in itertools.product(supported_isas(), enumerate(chunkings, 1)):
-            assert_same_bits(self.run(output, chunks, isa=isa, threads=threads, **inputs), expected, isa)
+        for target, (threads, chunks) in itertools.product(TARGETS, enumerate(chunkings, 1)):
+            assert_same_bits(self.run(output, chunks, target=target, threads=threads, **inputs), expected, target)
         return expected
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stoker._kernels import supported_isas
+from tests.devices import TARGETS
 from tests.kernels.graphs import SmallGraph, in_chunks, normal
 from tests.kernels.reference.graph import visible_keys
 
@@ -125,14 +125,14 @@ def test_integer_attention_takes_heads_of_any_magnitude(magnitude):
     assert np.abs(graph.check(output, 40)).max() <= 1.1 * np.abs(v).max()
 
 
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("bits", ERRORS)
 @pytest.mark.parametrize("operand", range(3))
-def test_attention_hides_no_nan(isa, bits, operand):
+def test_attention_hides_no_nan(target, bits, operand):
     heads = random_heads(40, 1, 1, 48)
     heads[operand][35, 0, 3] = np.nan
     graph, output = attention_graph(*heads, [], bits)
-    assert np.isnan(graph.run(output, in_chunks(40), isa=isa)[35]).any()
+    assert np.isnan(graph.run(output, in_chunks(40), target=target)[35]).any()
 
 
 def test_rope_takes_explicit_positions_on_several_axes():

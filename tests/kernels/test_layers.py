@@ -6,9 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from stoker._kernels import BLOCK_TOKENS, supported_isas
+from stoker._kernels import BLOCK_TOKENS
 from stoker.graph.operations import Expert
 from stoker.runtimes.native.backend import Step, StepSequence
+from tests.devices import TARGETS
 from tests.kernels.graphs import SmallGraph, assert_same_bits, normal
 from tests.kernels.reference.graph import evaluate
 from tests.kernels.test_matmul import random_matrix, rounded_to_int8
@@ -184,8 +185,9 @@ def test_each_sequence_in_a_batch_has_the_bits_of_the_reference():
         evaluate(graph, graph.weights, prompt, np.array(ends[1:]) - 1, [(2, given, True)])[output]
         for prompt, ends, given in zip(prompts, bounds, embeds, strict=True)
     ]
-    for isa in supported_isas():
-        program, kv = graph.compile(output, isa=isa, threads=4, blocks=3 * 288 // BLOCK_TOKENS)
+    blocks = 3 * (288 // BLOCK_TOKENS + graph.slot_bytes // graph.block_bytes)
+    for target in TARGETS:
+        program, kv = graph.compile(output, target=target, threads=4, blocks=blocks)
         slots = [kv.new_slot() for _ in bounds]
         for index in range(3):
             step = Step([], [], [], [])
@@ -197,4 +199,4 @@ def test_each_sequence_in_a_batch_has_the_bits_of_the_reference():
                 table = np.arange(member, kv.blocks, 3, np.int32)
                 step.sequences.append(StepSequence(end - start, start, table, slots[member], start, end))
             program.run(step, kv)
-            assert_same_bits(program.read(output), np.stack(alone)[:, index], isa)
+            assert_same_bits(program.read(output), np.stack(alone)[:, index], target)

@@ -8,6 +8,7 @@ from stoker._kernels import supported_isas
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.self_test.data import SCALE_OFFSETS
+from tests.devices import TARGETS
 from tests.kernels.graphs import SmallGraph, in_chunks, normal
 
 
@@ -72,17 +73,23 @@ def test_extreme_codes_do_not_overflow(format, fill):
     check_product(format, 32, np.repeat(np.float32([[1], [-1]]), 256, axis=1), in_chunks(2), fill=fill)
 
 
+@pytest.mark.parametrize("format", QUANT_BLOCKS)
+def test_product_of_many_tokens(format):
+    """A GPU has other tiles for these."""
+    check_product(format, 165, normal(2, 331, 75 if format in FLOAT_TYPES else 768), in_chunks(260, 71))
+
+
 def test_product_in_several_panels_of_tokens():
     check_product("Q8_0", 70, normal(3, 601, 544), in_chunks(601), in_chunks(601), in_chunks(300, 301))
 
 
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
-def test_quantizing_hides_no_value_that_is_not_finite(isa, value):
+def test_quantizing_hides_no_value_that_is_not_finite(target, value):
     graph = SmallGraph()
     x = graph.feed(np.where(np.eye(32), np.float32(value), normal(0, 32, 32)))
     (output,) = graph.linear(x, [random_matrix(graph, "Q8_0", 32, 32)[0]])
-    assert not np.isfinite(graph.run(output, in_chunks(32), isa=isa)).any()
+    assert not np.isfinite(graph.run(output, in_chunks(32), target=target)).any()
 
 
 def test_multiply_adds_round_once():

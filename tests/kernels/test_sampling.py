@@ -6,10 +6,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from stoker._kernels import Device, supported_isas
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
-from stoker.runtimes.cpu_sampler import CpuSampler
 from stoker.runtimes.sampling import NOT_FINITE, Draw, SampleRequest, Scoring
+from tests.devices import TARGETS, backend_for
 from tests.kernels.reference import sampling as reference
 
 CHOICES = {
@@ -69,7 +68,7 @@ def cases():
 
 @pytest.fixture(scope="module")
 def sample():
-    return CpuSampler.with_threads(2)
+    return backend_for().sample
 
 
 def draws(sample, logits, count, **params):
@@ -86,20 +85,20 @@ def assert_fits(counts, probabilities):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("isa", supported_isas())
-def test_tokens_and_logprobs_equal_the_reference(isa, threads):
+@pytest.mark.parametrize("target", TARGETS)
+def test_tokens_and_logprobs_equal_the_reference(target, threads):
     requests, expected = cases()
-    assert CpuSampler(Device(isa, threads))(requests) == expected
+    assert backend_for(target, threads).sample(requests) == expected
 
 
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("spread", [0, 1])
-def test_so_do_those_of_a_large_vocabulary(isa, spread):
+def test_so_do_those_of_a_large_vocabulary(target, spread):
     logits = np.float32(np.random.default_rng(0).standard_normal(40_000) * spread)
     fields = [{"top_p": 0.4}, {"top_k": 50}, {"top_n_sigma": 2}, {"typical_p": 0.5}]
     requests = [SampleRequest(Draw(logits, SAMPLER_DEFAULTS | one, 1, 2)) for one in fields]
     requests.append(SampleRequest(scoring=Scoring(logits, top=20)))
-    assert CpuSampler(Device(isa, 1))(requests) == list(map(reference.sample, requests))
+    assert backend_for(target, 1).sample(requests) == list(map(reference.sample, requests))
 
 
 @pytest.mark.parametrize(
@@ -148,16 +147,16 @@ def test_logprobs_are_the_log_softmax(sample):
     assert [scored.logprob, *scored.top_logprobs] == pytest.approx(exact[[5, *scored.top_ids]], abs=2e-6)
 
 
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
 @pytest.mark.parametrize("token", [0, 199])
-def test_no_mask_or_ban_hides_a_logit_that_is_not_finite(isa, value, token):
+def test_no_mask_or_ban_hides_a_logit_that_is_not_finite(target, value, token):
     logits = np.zeros(200, np.float32)
     logits[token] = value
     draw = Draw(logits, SAMPLER_DEFAULTS, 0, 0)
     hidden = [draw._replace(banned=np.int32([token])), draw._replace(allowed=np.full(25, 2, np.uint8))]
     requests = [*map(SampleRequest, [draw, *hidden]), SampleRequest(scoring=Scoring(logits))]
-    assert [one.token for one in CpuSampler(Device(isa, 1))(requests)] == [NOT_FINITE] * 4
+    assert [one.token for one in backend_for(target, 1).sample(requests)] == [NOT_FINITE] * 4
 
 
 def test_a_draw_ignores_ids_beyond_its_logits_and_wrong_sizes_are_refused(sample):

@@ -66,13 +66,19 @@ class DeltaState(NamedTuple):
 
 
 class Operation:
-    pass
+    @property
+    def weight_matrices(self) -> tuple[Matrix, ...]:
+        return ()
 
 
 @dataclass(frozen=True)
 class Embed(Operation):
     table: Matrix
     output: Buffer
+
+    @property
+    def weight_matrices(self) -> tuple[Matrix, ...]:
+        return (self.table,)
 
 
 @dataclass(frozen=True)
@@ -142,6 +148,10 @@ class Linear(Operation):
     activation: Activation
     outputs: tuple[Buffer, ...]
 
+    @property
+    def weight_matrices(self) -> tuple[Matrix, ...]:
+        return self.matrices
+
 
 @dataclass(frozen=True)
 class GatedLinear(Operation):
@@ -153,6 +163,10 @@ class GatedLinear(Operation):
     activation: Activation
     output: Buffer
 
+    @property
+    def weight_matrices(self) -> tuple[Matrix, ...]:
+        return self.gate, self.up
+
 
 @dataclass(frozen=True)
 class AddLinear(Operation):
@@ -161,6 +175,10 @@ class AddLinear(Operation):
     x: Buffer
     matrix: Matrix
     residual: Buffer
+
+    @property
+    def weight_matrices(self) -> tuple[Matrix, ...]:
+        return (self.matrix,)
 
 
 @dataclass(frozen=True)
@@ -184,6 +202,10 @@ class Experts(Operation):
     experts: tuple[Expert, ...]
     activation: Activation
     output: Buffer
+
+    @property
+    def weight_matrices(self) -> tuple[Matrix, ...]:
+        return tuple(matrix for expert in self.experts for matrix in expert)
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,14 @@ class RuntimeSpec(NamedTuple):
 # Without an accelerator, earlier entries are preferred. A runtime's package and its extra share its name.
 RUNTIMES = {
     "native": RuntimeSpec(
-        "stoker._kernels", ("gguf", "safetensors"), ("weights", "kv_bits", "gpu_layers=0", "speculate=mtp")
+        "stoker._kernels", ("gguf", "safetensors"), ("weights", "kv_bits", "device", "gpu_layers=0", "speculate=mtp")
     ),
     "llamacpp": RuntimeSpec("llama_cpp", ("gguf",), ("kv_bits", "gpu_layers", "gpu_layers=0")),
     "onnx": RuntimeSpec("onnxruntime", ("onnx",), ("providers",)),
     "mlx": RuntimeSpec("mlx_lm", ("safetensors", "mlx")),
 }
+
+NVRTC_PACKAGE = "nvidia-cuda-nvrtc"  # what the cuda extra installs
 
 # Returns the name of the accelerator that a runtime would use, or "" for the CPU.
 AcceleratorProbe = Callable[[str], str]
@@ -46,6 +48,7 @@ def restricted_options(options: EngineOptions) -> list[str]:
     is_set = {
         "weights": options.weights,
         "kv_bits": options.kv_bits == 8,
+        "device": options.device != "auto",
         "gpu_layers": options.gpu_layers,
         "gpu_layers=0": options.gpu_layers == 0,
         "providers": options.providers,
@@ -70,7 +73,7 @@ def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerat
     if len(names) == 1:
         return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
-    if devices and VISION in checkpoint.config:  # only the native runtime has vision encoders
+    if devices and "native" not in devices and VISION in checkpoint.config:  # only it has vision encoders
         faster, device = next(iter(devices.items()))
         reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
         return dict.fromkeys(names, reason)
@@ -146,6 +149,8 @@ def built_for_accelerator(runtime: str) -> str:
 
     The frontend uses it because importing a GPU build is slow, and a driver can crash the process.
     """
+    if runtime == "native" and list(metadata.distributions(name=NVRTC_PACKAGE)):
+        return "CUDA"
     if runtime == "llamacpp" and (spec := find_spec("llama_cpp")) and spec.origin:
         backends = [file.name.partition("ggml-")[2] for file in Path(spec.origin).parent.glob("lib/*ggml-*")]
         if any(not backend.startswith(("base", "cpu", "blas")) for backend in backends):

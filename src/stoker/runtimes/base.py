@@ -38,6 +38,7 @@ class Capabilities:
     memory: int  # bytes for all states together
     block_tokens: int  # the prefix cache's block size; the disk cache works only if it is `BLOCK_TOKENS`
     can_truncate: bool  # False with recurrent or sliding-window layers, which resume only from a snapshot
+    step_tokens: int = 256  # A larger step would be no faster.
     max_span_tokens: int = 1 << 30
     max_draft_tokens: int = 32  # the most uncommitted draft tokens that a state can hold
     max_sequences: int = 1 << 30  # running at once
@@ -94,7 +95,10 @@ class Runtime(Protocol):
         """Returns the bytes of an unshared state of that many tokens. `cost(0)` is the size of a snapshot."""
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """Runs one forward pass in reserved memory. Returns the spans' logits in order, valid until the next step."""
+        """Runs one forward pass in reserved memory. Returns the spans' logits in order, valid until the next step.
+
+        They may stay on a device. They then offer only `len`, `shape`, indexing, `copy` and `np.asarray`.
+        """
 
     def sample(self, requests: Sequence[SampleRequest], /) -> list[Sample]:
         """Draws tokens from rows of the last logits, and computes their logprobs.

@@ -8,22 +8,44 @@ from importlib import import_module, metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from stoker.errors import DeviceError
 from stoker.models.runtime_choice import RUNTIMES, built_for_accelerator, is_installed
+from stoker.options import EngineOptions
+from stoker.runtimes.native.cuda.driver import MIN_CAPABILITY, Gpu, NoGpuError, find_gpu
 
 
 def accelerator(runtime: str) -> str:
     """An `AcceleratorProbe` that asks the runtime's library. It does not import a CPU build of llama.cpp or MLX."""
     device = built_for_accelerator(runtime)
     try:
+        if runtime == "native":
+            gpu = wanted_gpu(EngineOptions())
+            return gpu.name if gpu and gpu.capability >= MIN_CAPABILITY else ""
         if runtime == "llamacpp" and device:
             return ", ".join(gpu.name for gpu in import_module("stoker.models.formats.gguf.llamacpp").accelerators())
         if runtime == "mlx" and device == "CUDA" and not import_module("mlx.core").cuda.is_available():
             return ""
         if runtime == "onnx":
             return ", ".join(import_module("stoker.runtimes.onnx.loading").accelerators())
-    except (ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
+    except (DeviceError, ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
         return ""
     return device
+
+
+def wanted_gpu(options: EngineOptions) -> Gpu | None:
+    """Returns the GPU that the native runtime should try, or None for the CPU. Raises if that GPU cannot be used."""
+    automatic = options.device == "auto"
+    if options.device == "cpu" or (automatic and options.gpu_layers == 0):
+        return None
+    try:
+        gpu = find_gpu(int(options.device.partition(":")[2] or 0))
+    except NoGpuError:
+        if automatic:
+            return None
+        raise
+    if not built_for_accelerator("native"):
+        raise DeviceError(f"the {gpu.name} needs the cuda extra; to add it, run: {install_command('cuda')}")
+    return gpu
 
 
 def install_command(extra: str) -> str:

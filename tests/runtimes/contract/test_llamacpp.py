@@ -74,7 +74,7 @@ def test_a_prompt_that_diverges_late_resumes_within_64_tokens_after_a_restart(tm
 def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):
     config = text_config("qwen3")
     metadata, tensors = convert(config, Tensors(config))
-    file = write(tmp_path / "a.gguf", metadata | plain_vocabulary(VOCAB), tensors, "MXFP4", gguf.quantize)
+    file = write(tmp_path / "a.gguf", metadata | plain_vocabulary(VOCAB), tensors, "TQ2_0", gguf.quantize)
     runtime = llama(file, runtime="auto")
     assert runtime.capabilities.runtime == "llamacpp"
     unquantized = logits_alone(llama(write_family("qwen3", tmp_path)), TOKENS)

@@ -31,7 +31,7 @@ class Scheduler:
         runtime: Runtime,
         *,
         max_running: int = 32,
-        step_tokens: int = 256,
+        step_tokens: int | None = None,
         step_seconds: float | None = None,
         disk: DiskCache | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -40,7 +40,7 @@ class Scheduler:
         self.runtime = runtime
         self.cache = PrefixCache(runtime, disk)
         self.max_running = min(max_running, capabilities.max_sequences)
-        self.step_tokens = min(step_tokens, capabilities.max_span_tokens)
+        self.step_tokens = min(step_tokens or capabilities.step_tokens, capabilities.max_span_tokens)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0

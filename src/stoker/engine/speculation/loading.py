@@ -33,9 +33,10 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
         options = structs.replace(options, kv_memory=total - total // _DRAFT_MODEL_SHARE)
     runtime = load_runtime(checkpoint, options)
     memory = runtime.capabilities.memory // (_DRAFT_MODEL_SHARE - 1)
-    device = {name: getattr(options, name) for name in ("threads", "kv_bits", "runtime", "gpu_layers", "providers")}
+    names = "threads", "kv_bits", "runtime", "device", "gpu_layers", "providers"
+    shared = {name: getattr(options, name) for name in names}
     try:
-        draft_runtime = load_runtime(draft_checkpoint, EngineOptions(**device, kv_memory=memory, speculate="off"))
+        draft_runtime = load_runtime(draft_checkpoint, EngineOptions(**shared, kv_memory=memory, speculate="off"))
     except ModelError as error:
         raise ModelError(f"the draft model, with its fifth of kv_memory, cannot be loaded: {error}") from None
     for model, capabilities in ((checkpoint, runtime.capabilities), (draft_checkpoint, draft_runtime.capabilities)):

@@ -72,15 +72,16 @@ class Program(Protocol):
     def read(self, output: Buffer) -> Floats:
         """Returns the rows of a buffer that is marked as an output. They are valid until its section runs again."""
 
+    def view(self, output: Buffer) -> Floats:
+        """Like `read`, but the rows stay on the device, where `sample` takes them. See `Runtime.step` for their use."""
+
 
 class Backend(Protocol):
     def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> Program:
         """`weights` holds the packed matrices, each at its offset."""
 
-    def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> KVStorage: ...
+    def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> KVStorage:
+        """There is room for one slot, or for as many as have the size of all blocks together."""
 
     def sample(self, requests: Sequence[SampleRequest], /) -> list[Sample]:
         """Implements `Runtime.sample` for the logits of this backend's programs."""
-
-    def quantize(self, rows: Floats, importance: Floats, format: str, packed: NDArray[np.uint8]) -> None:
-        """Quantizes whole strips of rows into `packed`, weighting each column's error by its importance."""

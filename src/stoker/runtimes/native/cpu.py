@@ -30,6 +30,7 @@ class CpuBackend:
         return CpuKVStorage(blocks, block_bytes, slot_bytes)
 
     def quantize(self, rows: Floats, importance: Floats, format: str, packed: NDArray[np.uint8]) -> None:
+        """Quantizes whole strips of rows into `packed`, weighting each column's error by its importance."""
         self.device.encode(rows, importance, format, packed)
 
 
@@ -43,6 +44,8 @@ class CpuProgram:
 
     def read(self, output: Buffer) -> Floats:
         return self._compiled.read(output)
+
+    view = read
 
 
 class CpuKVStorage:

@@ -8,23 +8,21 @@ from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
 from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.graph.operations import RopeTable
-from stoker.hardware import available_memory
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS, VISION
-from stoker.models.footprint import native_kv_bits, pool_layout
+from stoker.models.footprint import native_kv_bits
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
 from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.native.architectures import find_graph
-from stoker.runtimes.native.backend import Backend
 from stoker.runtimes.native.cpu import CpuBackend
-from stoker.runtimes.native.kv import BlockPool, SlottedPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
+from stoker.runtimes.native.placement import place
 from stoker.runtimes.native.runtime import NativeRuntime
 from stoker.runtimes.native.vision import VisionModel
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
-from stoker.runtimes.sizing import blocks_for, check_context, check_kv_memory, lower_context
+from stoker.runtimes.sizing import check_context, lower_context
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
             f"supported: {', '.join(DECODERS)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
         )
     family = DECODERS[checkpoint.model_type]
-    backend = CpuBackend(options.threads)
+    cpu = CpuBackend(options.threads)
     kv_bits = native_kv_bits(checkpoint, options)
 
     def build(params: Parameters, graph: Graph) -> ModelBuilder[Any]:
@@ -54,14 +52,16 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     try:
         config = checkpoint.parse_config(family.config)
         context = options.context or config.max_position_embeddings
-        plan = WeightPlan(checkpoint, backend, build, options.weights, config.norm_offset)
+        plan = WeightPlan(checkpoint, cpu, build, options.weights, config.norm_offset)
     except ModelError as error:  # no option would fix these errors, but another runtime may accept the model
         raise UnsupportedError(str(error)) from None
     check_context(checkpoint, context, config.max_context)
-    pool, tokens = _make_pool(options, backend, plan.graph, plan.weight_bytes)
+    backend, program, pool, tokens, device, step_tokens = place(plan, options, context)
     usable = lower_context(checkpoint, context, tokens)  # the graph keeps `context`, so no bit depends on free memory
-    model, program = plan.model, plan.compile()
-    vision = _load_vision(checkpoint, backend, options, config.hidden_size)
+    model = plan.model
+    vision = _load_vision(checkpoint, cpu, options, config.hidden_size)
+    if vision and device != "cpu":
+        log.warning("The text model runs on %s, but its vision encoder can run only on the CPU", device)
 
     capabilities = Capabilities(
         vocab_size=config.vocab_size,
@@ -74,21 +74,16 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         vision=vision.info if vision else None,
         fingerprint=_fingerprint(checkpoint, plan.graph, plan.weights, kv_bits),
         runtime="native",
+        device=device,
+        step_tokens=step_tokens,
         exact=True,
     )
     if model.graph.slot_bytes:
         capabilities = replace(capabilities, max_span_tokens=MAX_WINDOWED_SPAN, max_draft_tokens=MAX_DRAFT_TOKENS)
     log.info(
-        "Native runtime: %s, %d threads, %s of weights, context %d, up to %s of %d-bit KV for %d tokens",
-        *(
-            backend.isa,
-            backend.threads,
-            format_size(plan.weight_bytes),
-            usable,
-            format_size(pool.size),
-            kv_bits,
-            tokens,
-        ),
+        "Native runtime: %s, %s of weights, context %d, up to %s of %d-bit KV for %d tokens",
+        f"{cpu.isa}, {cpu.threads} threads" if backend is cpu else device,
+        *(format_size(plan.weight_bytes), usable, format_size(pool.size), kv_bits, tokens),
     )
     return NativeRuntime(model, backend, program, pool, vision, capabilities, plan.check_pack)
 
@@ -102,24 +97,9 @@ def _fingerprint(checkpoint: Checkpoint, graph: Graph, weights: str, kv_bits: in
     return fingerprint("native", *settings, files=checkpoint.weight_files)
 
 
-def _load_vision(checkpoint: Checkpoint, backend: Backend, options: EngineOptions, width: int) -> VisionModel | None:
+def _load_vision(checkpoint: Checkpoint, cpu: CpuBackend, options: EngineOptions, width: int) -> VisionModel | None:
     try:
-        return VisionModel(checkpoint, backend, options.weights, width) if VISION in checkpoint.config else None
+        return VisionModel(checkpoint, cpu, options.weights, width) if VISION in checkpoint.config else None
     except ModelError as error:  # the text model is still useful
         log.warning("The model takes no images, because its vision encoder cannot be loaded: %s", error)
         return None
-
-
-def _make_pool(options: EngineOptions, backend: Backend, graph: Graph, weight_bytes: int) -> tuple[BlockPool, int]:
-    """Also returns how many tokens one sequence can have."""
-    block_bytes, slot_blocks = pool_layout(graph)
-    memory = options.kv_memory or max(0, available_memory() - weight_bytes) // 2
-    tokens = options.context or BLOCK_TOKENS
-    needed = (blocks_for(tokens) + slot_blocks) * block_bytes
-    check_kv_memory(tokens, needed, memory, f" beside {format_size(weight_bytes)} of weights")
-    count = memory // block_bytes
-    try:
-        storage = backend.allocate_kv(count, block_bytes, graph.slot_bytes)
-    except (OSError, OverflowError):
-        raise ModelError(f"kv_memory {format_size(count * block_bytes)} is more than this machine has") from None
-    return (SlottedPool if slot_blocks else BlockPool)(storage), (count - slot_blocks) * BLOCK_TOKENS

@@ -57,7 +57,7 @@ class NativeRuntime:
         sequences = [self.pool.advance(span) for span in spans]
         self._program.run(Step(tokens, sequences, logit_rows, input_embeds), self.pool.storage)
         self._check_pack()
-        return self._program.read(self._model.output)
+        return self._program.view(self._model.output)
 
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
         assert self._model.mtp_logits is not None
@@ -67,7 +67,7 @@ class NativeRuntime:
             position = state.length + ahead
             sequences.append(StepSequence(1, position, state.table, state.slot.memory.data, position, position))
         self._program.run(Step(tokens, sequences, range(len(tokens))), self.pool.storage, section=1)
-        return self._program.read(self._model.mtp_logits)
+        return self._program.view(self._model.mtp_logits)
 
     def hidden_states(self) -> NDArray[np.float32]:
         return self._program.read(self._model.hidden)

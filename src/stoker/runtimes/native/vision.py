@@ -15,14 +15,14 @@ from stoker.models.families import CONNECTOR, VISION, VISION_CONFIGS, VISION_ENC
 from stoker.models.families.config import MultimodalConfig, SiglipConfig
 from stoker.portable_math import mean_rows
 from stoker.runtimes.base import Vision
-from stoker.runtimes.native.backend import Backend
+from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.layers.encoder import Encoder, EncoderBuilder
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
 
 
 class VisionModel:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, weights: str | None, width: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, cpu: CpuBackend, weights: str | None, width: int) -> None:
         """`width` is the text model's hidden size."""
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{VISION}.")}
         part = replace(checkpoint, config=checkpoint.config[VISION], tensors=tensors)
@@ -46,11 +46,11 @@ class VisionModel:
             return features, embeds
 
         # A vision encoder is compute-bound, so four bits would cost accuracy and gain little.
-        self._plan = WeightPlan(part, backend, build, "q8" if weights == "q4" else weights)
+        self._plan = WeightPlan(part, cpu, build, "q8" if weights == "q4" else weights)
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self._plan.backend, self._plan.graph, self._plan.compile())
+        return Encoder(self._plan.cpu, self._plan.graph, self._plan.compile())
 
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         if tile.shape != self.info.tile_shape:

@@ -15,11 +15,13 @@ from stoker.graph.operations import Activation, Buffer, Expert, Matrix
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.protocol.sampling import SAMPLER_DEFAULTS, SamplerParams
 from stoker.runtimes.native.backend import Backend, Step, StepSequence
+from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.self_test.data import hash_arrays, random_bytes, random_floats, random_matrix
 from stoker.runtimes.native.weights.packing import interleave
 from stoker.runtimes.sampling import Draw, SampleRequest, Scoring
 
 Results = Iterator[NDArray[Any]]
+Check = Callable[[Backend], Results]
 
 RECORDED = Path(__file__).with_name("hashes.json")
 _STEPS = (250, 19, 3, 1)  # the tokens of each step, which together reach a second segment of attention's keys
@@ -42,33 +44,35 @@ class _RandomGraph(Graph):
         return self.pointwise(self.embed(self.matrix("F32", _VOCAB, width)), pre_scale=16)
 
 
-def _run(build: Callable[[_RandomGraph], Sequence[Buffer]], backend: Backend) -> Results:
+def run_graph(
+    build: Callable[[_RandomGraph], Sequence[Buffer]], backend: Backend, steps: Sequence[int] = _STEPS
+) -> Results:
     graph = _RandomGraph()
     outputs = build(graph)
     for output in outputs:
         graph.mark_output(output)
     program = backend.compile(graph, np.frombuffer(graph.weights, np.uint8))
-    tokens = random_bytes("tokens", sum(_STEPS)).tolist()
+    tokens = random_bytes("tokens", sum(steps)).tolist()
     table = np.arange(len(tokens) // BLOCK_TOKENS + 1, dtype=np.int32)
     kv = backend.allocate_kv(len(table), graph.block_bytes or 4, graph.slot_bytes)
     slot = kv.new_slot() if graph.slot_bytes else None
     start = 0
-    for count in _STEPS:
+    for count in steps:
         end = start + count
         program.run(Step(tokens[start:end], [StepSequence(count, start, table, slot, start, end)]), kv)
         yield from map(program.read, outputs)
         start = end
 
 
-def _matmul(format: str, graph: _RandomGraph) -> list[Buffer]:
+def matmul(format: str, graph: _RandomGraph) -> list[Buffer]:
     return graph.linear(graph.embed(graph.matrix(format, _VOCAB, 256)), [graph.matrix(format, 2 * STRIP_ROWS, 256)])
 
 
-def _attention(bits: int, window: int, graph: _RandomGraph) -> list[Buffer]:
-    table = graph.rope_table(np.abs(random_floats("frequencies", 32)))
-    queries, keys = (graph.rope(graph.random_rows(heads * 64), table, 64) for heads in (2, 1))
-    cache = graph.kv_cache(1, 64, bits, window)
-    graph.store_kv(cache, keys, graph.random_rows(64))
+def attention(bits: int, window: int, graph: _RandomGraph, size: int = 64) -> list[Buffer]:
+    table = graph.rope_table(np.abs(random_floats("frequencies", size // 2)))
+    queries, keys = (graph.rope(graph.random_rows(heads * size), table, size) for heads in (2, 1))
+    cache = graph.kv_cache(1, size, bits, window)
+    graph.store_kv(cache, keys, graph.random_rows(size))
     return [graph.attention(cache, queries, 0.125)]
 
 
@@ -78,21 +82,23 @@ def _norms_and_activations(graph: _RandomGraph) -> list[Buffer]:
     return norms + [graph.pointwise(x, 4, activation) for activation in get_args(Activation)]
 
 
-def _experts(graph: _RandomGraph) -> list[Buffer]:
+def experts(graph: _RandomGraph, format: str = "Q8_0", width: int = 64) -> list[Buffer]:
     routing = graph.route(graph.random_rows(4), 2, random_floats("scales", 4), normalize=True)
-    experts = [Expert(*(graph.matrix("Q8_0", 64, 64) for _ in Expert._fields)) for _ in range(4)]
-    return [graph.experts(graph.random_rows(64), routing, experts, "silu")]
+    matrices = [Expert(*(graph.matrix(format, width, width) for _ in Expert._fields)) for _ in range(4)]
+    return [graph.experts(graph.random_rows(width), routing, matrices, "silu")]
 
 
-def _delta_rule(graph: _RandomGraph) -> list[Buffer]:
-    qkv = graph.convolution(graph.random_rows(128), random_floats("taps", 4, 128), "silu")
+def delta_rule(graph: _RandomGraph, key_size: int = 32) -> list[Buffer]:
+    width = 2 * key_size + 64
+    qkv = graph.convolution(graph.random_rows(width), random_floats("taps", 4, width), "silu")
     rates, biases = -np.abs(random_floats("decays", 2, 2))
     decays, beta = graph.random_rows(2), graph.random_rows(2)
-    state = graph.delta_state(key_heads=1, key_size=32, value_heads=2, value_size=32)
+    state = graph.delta_state(key_heads=1, key_size=key_size, value_heads=2, value_size=32)
     return [graph.delta_rule(state, qkv, decays, beta, (0, 0), rates, biases)]
 
 
 def _quantization(backend: Backend) -> Results:
+    assert isinstance(backend, CpuBackend)
     rows, importance = random_floats("rows", STRIP_ROWS, 256), np.abs(random_floats("importance", 256))
     for format in ("Q8_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"):
         block = QUANT_BLOCKS[format]
@@ -110,16 +116,16 @@ def _sampling(backend: Backend) -> Results:
         yield np.array([sample.token, sample.logprob, *sample.top_ids, *sample.top_logprobs])
 
 
-CHECKS: dict[str, Callable[[Backend], Results]] = {
-    **{f"{format} weights": partial(_run, partial(_matmul, format)) for format in QUANT_BLOCKS},
+CHECKS: dict[str, Check] = {
+    **{f"{format} weights": partial(run_graph, partial(matmul, format)) for format in QUANT_BLOCKS},
     **{
-        f"{bits}-bit {kind} attention": partial(_run, partial(_attention, bits, window))
+        f"{bits}-bit {kind} attention": partial(run_graph, partial(attention, bits, window))
         for bits in (8, 16)
         for kind, window in (("full", 0), ("sliding-window", 40))
     },
-    "norms and activations": partial(_run, _norms_and_activations),
-    "experts": partial(_run, _experts),
-    "the delta rule": partial(_run, _delta_rule),
+    "norms and activations": partial(run_graph, _norms_and_activations),
+    "experts": partial(run_graph, experts),
+    "the delta rule": partial(run_graph, delta_rule),
     "quantization": _quantization,
     "sampling": _sampling,
 }
@@ -129,6 +135,8 @@ def run_checks(backend: Backend) -> None:
     """Prints each check's name before it starts, so that the last line also names a check that crashes."""
     recorded = json.loads(RECORDED.read_text())["hashes"]
     for name, check in CHECKS.items():
+        if check is _quantization and not isinstance(backend, CpuBackend):  # Only the CPU packs weights.
+            continue
         print(name, flush=True)
         if hash_arrays(check(backend)) != recorded[name]:
             raise SystemExit("the results differ from the recorded bits")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stoker._kernels import STRIP_ROWS
 from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
 from stoker.portable_math import mean_rows
-from stoker.runtimes.native.backend import Backend
+from stoker.runtimes.native.cpu import CpuBackend
 
 Element = TypeVar("Element", bound=np.generic)
 
@@ -74,7 +74,7 @@ class PackSpec:
         return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
 
 
-def pack(spec: PackSpec, backend: Backend) -> Iterator[NDArray[np.uint8]]:
+def pack(spec: PackSpec, cpu: CpuBackend) -> Iterator[NDArray[np.uint8]]:
     """Yields small pieces, so that packing needs little memory."""
     tensor = spec.tensor
     count, columns = spec.shape
@@ -94,7 +94,7 @@ def pack(spec: PackSpec, backend: Backend) -> Iterator[NDArray[np.uint8]]:
         else:
             block = QUANT_BLOCKS[spec.format]
             packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
-            backend.quantize(to_floats(rows, tensor.type), importance, spec.format, packed)
+            cpu.quantize(to_floats(rows, tensor.type), importance, spec.format, packed)
             yield packed
 
 

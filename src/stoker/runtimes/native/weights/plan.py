@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.errors import ModelError
 from stoker.graph.graph import Graph
@@ -14,7 +15,8 @@ from stoker.models.checkpoint import Checkpoint
 from stoker.models.hub.digest import weights_digest
 from stoker.models.weight_cache import Pack, open_pack
 from stoker.runtimes.fingerprint import ARITHMETIC_VERSION
-from stoker.runtimes.native.backend import Backend, Program
+from stoker.runtimes.native.backend import Program
+from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.memory import anonymous_memory, prefer_huge_pages
 from stoker.runtimes.native.weights.packing import PackSpec, pack
 from stoker.runtimes.native.weights.parameters import Parameters
@@ -30,13 +32,13 @@ class WeightPlan(Generic[Model]):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        backend: Backend,
+        cpu: CpuBackend,
         build: Callable[[Parameters, Graph], Model],
         weights: str | None,
         norm_offset: float = 0,
     ) -> None:
         self.checkpoint = checkpoint
-        self.backend = backend
+        self.cpu = cpu
         self.weights = weights or "q8"
         self._source_digest = self._digest_source()
         self.graph = Graph()
@@ -54,13 +56,17 @@ class WeightPlan(Generic[Model]):
         self._pack: Pack | None = None
 
     def compile(self) -> Program:
+        """Returns a program for the CPU."""
+        return self.cpu.compile(self.graph, self.map_weights())
+
+    def map_weights(self) -> NDArray[np.uint8]:
         weights = np.frombuffer(self._map_pack(), np.uint8)
         self._check_source()  # norms and biases were read from it, even if the pack is cached
-        return self.backend.compile(self.graph, weights)
+        return weights
 
     @property
     def check_pack(self) -> Callable[[], None]:
-        """A function that raises if the weights were overwritten. Get it after `compile`; call it after each run."""
+        """A function that raises if the mapped weights were overwritten. Call it after each run."""
         return self._pack.check_unchanged if self._pack else lambda: None
 
     def _map_pack(self) -> mmap.mmap:
@@ -76,7 +82,7 @@ class WeightPlan(Generic[Model]):
 
     def _pieces(self) -> Iterator[memoryview]:
         for spec in self._specs:
-            for piece in pack(spec, self.backend):
+            for piece in pack(spec, self.cpu):
                 yield piece.data
         self._check_source()  # or other weights would be cached under this version
 

@@ -1,0 +1,268 @@
+// Paged attention, and the kernel that stores a step's keys and values.
+//
+// `attend` leaves partial results, which `finish_attention` merges in order and normalizes. With many queries, one
+// thread block takes a tile through all its segments, and leaves one result for each query. With few, as in decoding,
+// each segment has a thread block and a result of its own. The arithmetic is the same.
+#include "attention_tile.h"
+
+namespace stoker {
+
+struct Partial {
+    alignas(16) float sums[kSize];  // the values, weighted by 2^(score - largest)
+    float largest, total;
+};
+
+struct Attention {
+    Rows queries;
+    KvCache cache;
+    Partial* partials;  // [token][query head][segment, from the first that the span attends to]
+    float scale;
+    int first_position;
+    int segments;  // It is 0 if each query has one partial result.
+
+    INLINE int query_heads() const { return queries.width / kSize; }
+    INLINE int first_key(int position) const {
+        return min(position, max(first_position, cache.window ? position + 1 - cache.window : 0));
+    }
+    INLINE Partial* partials_of(int row, int head) const {
+        return partials + (size_t(row) * query_heads() + head) * max(segments, 1);
+    }
+};
+
+namespace {
+
+// One query head of one token. A query beyond the span's last attends to nothing.
+struct Query {
+    int row, head;
+    int begin, end;  // the positions that it attends to
+
+    INLINE Query(const Step& step, const Attention& a, const Span& span, int token, int head)
+        : row(span.first_row + token), head(head), begin(0), end(0) {
+        if (token >= span.count) return;
+        begin = a.first_key(span.position + token);
+        end = 1 + (step.last_key_pos.offset ? step.last_key_pos.in(&step)[row] : span.position + token);
+    }
+    INLINE bool attends(int segment) const { return begin < (segment + 1) * kSegmentKeys && segment * kSegmentKeys < end; }
+};
+
+// The factors of an online softmax, which adds a later segment's result to that of the earlier ones.
+struct Merge {
+    float earlier, later;
+
+    // Also raises `largest`.
+    INLINE Merge(float& largest, float next) {
+        float top = max(largest, next);
+        earlier = exp2(largest - top, kExp2Precise);
+        later = exp2(next - top, kExp2Precise);
+        largest = top;
+    }
+    INLINE float total(float so_far, float next) const { return so_far * earlier + next * later; }
+    INLINE float sum(float so_far, float next) const { return fma(so_far, earlier, next * later); }
+};
+
+INLINE float largest_score(const AttentionMemory& memory, int query) {
+    auto maxima = load<float, kSegmentBlocks>(memory.maxima[query]);
+    UNROLL for (int i = 1; i < kSegmentBlocks; ++i) maxima[0] = max(maxima[0], maxima[i]);
+    return maxima[0];
+}
+
+// A thread's part of a tile's results. It has some sums of two queries, and each half-warp has the total of a third.
+// Merging the first segment into these starting values gives that segment's bits.
+struct TileResult {
+    ValueSums sums = {};
+    float total = 0;
+    float largest[3] = {-infinity(), -infinity(), -infinity()};
+};
+
+template <class Method>
+INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int index, const Query (&queries)[3],
+                        float score_scale, TileResult& result) {
+    Method method;
+    Scores scores = {};
+    method.score(memory, segment, score_scale, scores);
+    int first_key = index * kSegmentKeys + first_own_key();
+    auto is_visible = [&](int half, int key) {
+        return uint32_t(first_key + key - queries[half].begin) < uint32_t(queries[half].end - queries[half].begin);
+    };
+    UNROLL for (int half = 0; half < 2; ++half) {
+        float largest = -infinity();
+        UNROLL for (int key = 0; key < 8; ++key) largest = is_visible(half, key) ? max(largest, scores[half][key]) : largest;
+        largest = max(largest, swap_lanes(largest, 1));
+        largest = max(largest, swap_lanes(largest, 2));
+        if (quad_lane() == 0) memory.maxima[own_query(half)][warp_index()] = largest;
+    }
+    sync_block();
+
+    int summed_query = thread_index() / kSumParts;
+    float largest[3] = {largest_score(memory, own_query(0)), largest_score(memory, own_query(1)),
+                        largest_score(memory, summed_query)};
+    UNROLL for (int half = 0; half < 2; ++half) {
+        Vector<float, 8> weights;
+        UNROLL for (int key = 0; key < 8; ++key) {
+            float weight = method.weigh(scores[half][key] - largest[half]);
+            weights[key] = is_visible(half, key) ? weight : 0;
+        }
+        store(memory.weights[own_query(half)] + first_own_key(), weights);
+        method.keep(memory, own_query(half), weights);
+    }
+    sync_block();
+
+    ValueSums sums = {};
+    method.sum_values(memory, segment, sums);
+    float total = sum_terms(kSegmentKeys, [&](float sum, int key) { return sum + memory.weights[summed_query][key]; });
+    UNROLL for (int half = 0; half < 2; ++half) {
+        if (!queries[half].attends(index)) continue;
+        Merge merge(result.largest[half], largest[half]);
+        UNROLL for (int i = 0; i < kOwnDimensions; ++i) result.sums[half][i] = merge.sum(result.sums[half][i], sums[half][i]);
+    }
+    if (queries[2].attends(index)) result.total = Merge(result.largest[2], largest[2]).total(result.total, total);
+}
+
+// A tile's queries share a KV head, and are numbered in the order [token][query head]. Each span starts a new tile.
+template <class Method> INLINE void attend_tile(const Step& step, const Attention& a, int tile) {
+    int gqa_ratio = a.query_heads() / a.cache.heads;
+    auto first_tile = [&](int span) { return step.span(span).first_row * gqa_ratio / kTileQueries + span; };
+    int span_index = step.find_span([&](int span) { return first_tile(span) <= tile; });
+    Span span = step.span(span_index);
+    int first = (tile - first_tile(span_index)) * kTileQueries, count = min(kTileQueries, span.count * gqa_ratio - first);
+    auto query_at = [&](int i) {
+        return Query(step, a, span, (first + i) / gqa_ratio, block_y() * gqa_ratio + (first + i) % gqa_ratio);
+    };
+    int begin_key = query_at(0).begin, end_key = count > 0 ? query_at(count - 1).end : 0;
+    int first_segment = begin_key / kSegmentKeys, end_segment = divide_up(end_key, kSegmentKeys);
+    if (a.segments) {
+        int only = a.first_key(span.position) / kSegmentKeys + block_z();
+        first_segment = max(first_segment, only);
+        end_segment = min(end_segment, only + 1);
+    }
+    if (!begin(first_segment < end_segment)) return;
+    KvHead kv(step, a.cache, span, block_y());
+    auto segment_at = [&](int index) {
+        int start = index * kSegmentKeys, begin = max(0, begin_key - start), end = min(kSegmentKeys, end_key - start);
+        int block = clamp(lane_index(), begin / kKvBlockTokens, (end - 1) / kKvBlockTokens);
+        return Segment{kv, begin, end, kv.place(index * kSegmentBlocks + block)};
+    };
+    Query queries[3] = {query_at(own_query(0)), query_at(own_query(1)), query_at(thread_index() / kSumParts)};
+    if (a.segments) {
+        const char* block = &segment_at(first_segment).template block<char>(warp_index());
+        for (size_t at = lane_index() * 128; at < a.cache.head_bytes; at += kWarpLanes * 128) prefetch(block + at);
+    }
+    wait_for_previous_kernel();
+
+    AttentionMemory& memory = shared<AttentionMemory>();
+    float score_scale = a.scale * 1.44269504f;
+    UNROLL for (int half = 0; half < 2; ++half) {
+        int i = warp_index() + 8 * half;
+        Query query = query_at(i);
+        Head head;
+        if (i < count) head.each([&](int at, float& value) { value = a.queries[query.row][query.head * kSize + at]; });
+        Method::prepare(memory, i, head, score_scale);
+    }
+    sync_block();
+    TileResult result;
+    for (int index = first_segment; index < end_segment; ++index) {
+        add_segment<Method>(memory, segment_at(index), index, queries, score_scale, result);
+    }
+
+    auto partial_of = [&](const Query& query) -> Partial& { return a.partials_of(query.row, query.head)[block_z()]; };
+    UNROLL for (int half = 0; half < 2; ++half) {
+        if (own_query(half) >= count || first_own_dimension() >= kSize) continue;
+        float* to = partial_of(query_at(own_query(half))).sums + first_own_dimension();
+        UNROLL for (int i = 0; i < kOwnDimensions; i += 2) store<float, 2>(to + i, {result.sums[half][i], result.sums[half][i + 1]});
+    }
+    if (thread_index() % kSumParts == 0 && thread_index() / kSumParts < count) {
+        Partial& partial = partial_of(query_at(thread_index() / kSumParts));
+        partial.largest = result.largest[2];
+        partial.total = result.total;
+    }
+}
+
+}  // namespace
+
+constexpr Shape kAttendShape = {.threads = kSegmentBlocks * kWarpLanes,
+                                .shared_bytes = sizeof(AttentionMemory),
+                                .x = kTileQueries,
+                                .resident = kSize <= 128 ? 2 : 1};
+
+// It is launched over queries, with a tile's worth added for each span, and over KV heads and segments.
+KERNEL(attend, kAttendShape, const Step* step, Attention a, int tiles) {
+    int tile = tiles - 1 - block_x();  // A prompt's last tiles take longest, so they start first.
+    if constexpr (kIsInt8) attend_tile<AttentionInt8>(*step, a, tile);
+    else attend_tile<AttentionF16>(*step, a, tile);
+}
+
+KERNEL(finish_attention, kPerPart, const Step* step, Attention a, Rows output, QuantizedRows quantized) {
+    int row = block_x();
+    if (!begin(row < *output.count && own_part() < a.query_heads())) return;
+    int first = 0, end = 1;
+    if (a.segments) {
+        Span span = step->span_of(row);
+        Query query(*step, a, span, row - span.first_row, own_part());
+        int origin = a.first_key(span.position) / kSegmentKeys;
+        first = query.begin / kSegmentKeys - origin;
+        end = divide_up(query.end, kSegmentKeys) - origin;
+    }
+    wait_for_previous_kernel();
+    const Partial* partials = a.partials_of(row, own_part());
+    Head head;
+    float largest = -infinity(), total = 0;
+    UNROLL_BY(4) for (int index = first; index < end; ++index) {
+        const Partial& next = partials[index];
+        Merge merge(largest, next.largest);
+        total = merge.total(total, next.total);
+        head.each([&](int i, float& sum) { sum = merge.sum(sum, next.sums[i]); });
+    }
+    float inverse = 1 / total;
+    head.each([&](int, float& value) { value *= inverse; });
+    if constexpr (kIsInt8) {
+        head.hadamard();
+        head.each([&](int, float& value) { value *= 1.f / kHadamardSize; });
+    }
+    head.each([&](int i, float value) {
+        int column = own_part() * kSize + i;
+        output[row][column] = value;
+        if (kSize % kQuantGroup == 0 && quantized.codes) quantized.write(row, column / kQuantGroup, value);
+    });
+}
+
+// Its parts are the heads of the keys, and then those of the values.
+KERNEL(store_kv, kPerPart, const Step* step, Rows keys, Rows values, KvCache cache) {
+    int row = block_x(), kv_head = own_part() % cache.heads;
+    if (!begin(row < *keys.count && own_part() < 2 * cache.heads)) return;
+    bool is_key = own_part() < cache.heads;
+    Span span = step->span_of(row);
+    int position = span.position + row - span.first_row, token = position % kKvBlockTokens;
+    KvHead kv(*step, cache, span, kv_head);
+    int place = kv.place(position / kKvBlockTokens);
+    wait_for_previous_kernel();
+    const float* from = (is_key ? keys[row] : values[row]) + kv_head * kSize;
+    Head head;
+    head.each([&](int i, float& value) { value = from[i]; });
+    if constexpr (!kIsInt8) {
+        KvF16& block = kv.block<KvF16>(place);
+        head.each([&](int i, float value) { (is_key ? block.keys[i][token] : block.values[token][i]) = to_clamped_half(value); });
+        return;
+    }
+    KvInt8& block = kv.block<KvInt8>(place);
+    if (!is_key) {
+        float scale = head.quantize([&](int i, int code) { block.values[token / 4][i][token % 4] = int8_t(code); });
+        if (lane_index() == 0) block.value_scales[token] = scale;
+        return;
+    }
+    // If the block's first key belongs to this step, another warp is storing it right now.
+    const float* new_first = row - token >= span.first_row ? keys[row - token] + kv_head * kSize : nullptr;
+    auto first = [&](int i) { return from_half(new_first ? to_clamped_half(new_first[i]) : block.first_key[i]); };
+    float product = 0, squares = 0;
+    UNROLL_BY(8) for (int at = 0; at < kSize; at += kSumParts) {
+        int i = at + lane_index() % kSumParts;
+        product = fma(from[i], first(i), product);
+        squares = fma(first(i), first(i), squares);
+    }
+    float factor = add_parts(product) / max(1e-10f, add_parts(squares));
+    if (token == 0) head.each([&](int i, float value) { block.first_key[i] = to_clamped_half(value); });
+    head.each([&](int i, float& value) { value -= first(i) * factor; });
+    float scale = head.quantize([&](int i, int code) { block.keys[i / 4][token][i % 4] = uint8_t(code ^ 0x80); });
+    if (lane_index() == 0) block.key_scales[token] = scale, block.first_key_factors[token] = factor;
+}
+
+}  // namespace stoker

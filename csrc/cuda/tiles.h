@@ -1,0 +1,275 @@
+// The three ways in which a thread block multiplies a tile: some strips of weights by some tokens.
+//
+// A tile walks its columns in stages, which are copied to shared memory ahead of their use. Every output's float chain
+// stays in one thread, in order. A tile has these members:
+//
+//   Stage, Scratch                         Its shared memory.
+//   accumulate(stage, scratch, work, at)   Adds the stage that starts at column `at`.
+//   store(sums)                            Writes the results to sums[token][row].
+#pragma once
+
+#include "matmul.h"
+// This needs the names of scalars.h.
+#include "../common/formats.h"
+
+namespace stoker {
+namespace {
+
+// One thread block's part of a matmul.
+struct Work {
+    const uint8_t* weights;  // of its first strip
+    int strips, columns;
+    int first_token, tokens;
+};
+
+// One row of a quantization block in a strip.
+struct RowBlock {
+    const uint8_t* base;
+    int row;
+
+    template <class T> INLINE T field(int offset) const { return reinterpret_cast<const T*>(base + offset * kStripRows)[row]; }
+    INLINE int word(int offset) const { return field<int>(offset); }
+    INLINE int u16(int offset) const { return field<uint16_t>(offset); }
+    INLINE int i8(int offset) const { return field<int8_t>(offset); }
+    INLINE float half(int offset) const { return from_half(field<uint16_t>(offset)); }
+};
+
+// The same for the tensor instruction, whose lanes each read four neighbouring rows from one of four neighbouring words.
+// So that those lie in different banks of shared memory, 32 bytes of padding follow each word of a strip.
+template <class F> struct PaddedBlock {
+    static constexpr int kShift = (4 - F::kFirstWord) % 4;  // makes each word's offset a multiple of 4
+    static constexpr int kBytes = divide_up(F::kBytes + kShift, 4) * 5 * kStripRows;
+    // Returns where a byte of the packed quantization block goes.
+    static INLINE int place(uint32_t byte) { return byte + kShift * kStripRows + (byte + kShift * kStripRows) / 128 * 32; }
+
+    const uint8_t* base;
+    int quad, row;  // The row is 4 * quad + row. The compiler shares one load among the four.
+
+    template <class T> INLINE T field(int at) const { return load<T, 4>(base + at + quad * 4 * sizeof(T))[row]; }
+    INLINE int word(int offset) const { return field<int>((offset + kShift) * 40); }
+    INLINE int u16(int offset) const { return field<uint16_t>(place(offset * kStripRows)); }
+    INLINE int i8(int offset) const { return field<int8_t>(place(offset * kStripRows)); }
+    INLINE float half(int offset) const { return from_half(uint16_t(u16(offset))); }
+};
+
+// Returns four levels as signed bytes.
+template <class F> INLINE int levels(auto block, int word) {
+    uint32_t codes = F::codes(block, word);
+    return F::kOffset == 0 ? codes : (codes + (128u - F::kOffset) * 0x01010101u) ^ 0x80808080u;
+}
+
+// Calls body(i) for each i below Count, on a thread block of Threads.
+template <int Count, int Threads, class Body> INLINE void share(Body body) {
+    UNROLL for (int first = 0; first < Count; first += Threads) {
+        uint32_t i = first + thread_index();
+        if (first + Threads <= Count || i < Count) body(i);
+    }
+}
+
+// What lies beyond the matrix or the tokens is filled with zeros.
+template <class F, int Strips, int Columns, bool Padded> struct StagedWeights {
+    static constexpr int kBlocks = Columns / F::kValues, kPackedBytes = F::kBytes * kStripRows;
+    alignas(16) uint8_t blocks[Strips][kBlocks][Padded ? PaddedBlock<F>::kBytes : kPackedBytes];
+
+    template <int Threads> INLINE void fetch(const Work& work, int column) {
+        constexpr int kStripChunks = kBlocks * kPackedBytes / 16;
+        const uint8_t* from = work.weights + strip_bytes<F>(column);
+        uint32_t stride = strip_bytes<F>(work.columns), left = strip_bytes<F>(work.columns - column);
+        share<Strips * kStripChunks, Threads>([&](uint32_t i) {
+            uint32_t strip = Strips == 1 ? 0 : i / kStripChunks, byte = (i - strip * kStripChunks) * 16;
+            uint8_t* to = Padded ? blocks[strip][byte / kPackedBytes] + PaddedBlock<F>::place(byte % kPackedBytes)
+                                 : reinterpret_cast<uint8_t*>(blocks[strip]) + byte;
+            copy_async<16>(to, from + (strip * stride + byte), int(strip) < work.strips && byte < left);
+        });
+    }
+};
+
+template <class F, int Tokens, int Columns> struct StagedCodes {
+    static constexpr int kGroups = Columns / kQuantGroup;
+    alignas(16) int8_t codes[kGroups][Tokens][kQuantGroup];
+    alignas(16) float scales[kGroups][Tokens];
+    alignas(16) float totals[F::kHasMinimum ? kGroups : 1][Tokens];
+
+    template <int Threads> INLINE void fetch(const Matmul& op, const Work& work, int column) {
+        const QuantizedRows& x = op.quantized_x;
+        uint32_t rows = x.rows, groups = uint32_t(work.columns - column) / kQuantGroup, tokens = work.tokens;
+        size_t first = size_t(column / kQuantGroup) * rows + work.first_token;
+        share<kGroups * Tokens * 2, Threads>([&](uint32_t i) {
+            uint32_t group = i / (2 * Tokens), token = i / 2 % Tokens, at = i % 2 * 16;
+            const int8_t* from = x.codes + first * kQuantGroup + ((group * rows + token) * kQuantGroup + at);
+            copy_async<16>(codes[group][token] + at, from, group < groups && token < tokens);
+        });
+        share<kGroups * Tokens / 4, Threads>([&](uint32_t i) {
+            uint32_t group = i / (Tokens / 4), token = i % (Tokens / 4) * 4;
+            bool valid = group < groups && token < tokens;
+            size_t index = first + (group * rows + token);
+            copy_async<16>(&scales[group][token], x.scales + index, valid);
+            if constexpr (F::kHasMinimum) copy_async<16>(&totals[group][token], x.totals + index, valid);
+        });
+    }
+};
+
+template <int Tokens, int Columns> struct StagedFloats {
+    alignas(16) float values[Tokens][Columns];
+
+    template <int Threads> INLINE void fetch(const Matmul& op, const Work& work, int column) {
+        for (uint32_t i = thread_index(); i < work.tokens * Columns; i += Threads) {
+            int token = i / Columns, at = column + i % Columns;
+            copy_async<4>(&values[token][i % Columns], op.x[work.first_token + token] + at, at < work.columns);
+        }
+    }
+};
+
+struct NoScratch {};
+
+// For up to four tokens. All warps compute integer dot products with dp4a, one row per lane. Then each token's warp
+// runs the float chains over them.
+template <class F> struct DotTile {
+    static constexpr int kStrips = 1, kTokens = 4, kWarps = 8, kColumns = 512, kStageBudget = 72 << 10, kResident = 3;
+    static constexpr int kGroups = kColumns / kQuantGroup, kHalves = kQuantGroup / F::kSubValues;
+    struct Stage {
+        StagedWeights<F, 1, kColumns, false> weights;
+        StagedCodes<F, kTokens, kColumns> x;
+    };
+    struct Scratch {
+        float terms[kTokens][kGroups * kHalves][kStripRows];
+        float minimums[F::kHasMinimum ? kGroups : 1][kStripRows];
+    };
+    float total = 0;
+
+    INLINE void accumulate(const Stage& stage, Scratch& scratch, const Work& work, int) {
+        constexpr int kBlockGroups = F::kValues / kQuantGroup;
+        int lane = lane_index(), token = warp_index();
+        UNROLL for (int i = 0; i < kGroups / kWarps; ++i) {
+            uint32_t group = warp_index() * (kGroups / kWarps) + i, within = group % kBlockGroups;
+            RowBlock block{stage.weights.blocks[0][group / kBlockGroups], lane};
+            int words[8];
+            float scales[kHalves];
+            UNROLL for (int word = 0; word < 8; ++word) words[word] = levels<F>(block, within * 8 + word);
+            UNROLL for (int half = 0; half < kHalves; ++half) scales[half] = F::scale(block, within * kHalves + half);
+            if constexpr (F::kHasMinimum) scratch.minimums[group][lane] = F::minimum(block, within);
+            UNROLL for (int t = 0; t < kTokens; ++t) {
+                if (t > 0 && t >= work.tokens) break;
+                auto codes = load<int, 8>(stage.x.codes[group][t]);
+                int dots[2] = {};
+                UNROLL for (int at = 0; at < 8; ++at) dots[at % 2] = dp4a(words[at % 2 * 4 + at / 2], codes[at], dots[at % 2]);
+                if (kHalves == 1) dots[0] += dots[1];
+                UNROLL for (int half = 0; half < kHalves; ++half) {
+                    scratch.terms[t][group * kHalves + half][lane] = float(dots[half]) * scales[half];
+                }
+            }
+        }
+        sync_block();
+        if (token >= work.tokens) return;
+        UNROLL for (int sub = 0; sub < kGroups * kHalves; ++sub) {
+            total = fma(scratch.terms[token][sub][lane], stage.x.scales[sub / kHalves][token], total);
+            if constexpr (F::kHasMinimum) total = fma(scratch.minimums[sub][lane], stage.x.totals[sub][token], total);
+        }
+    }
+
+    INLINE void store(auto& sums) const {
+        if (warp_index() < kTokens) sums[warp_index()][lane_index()] = total;
+    }
+};
+
+// For more tokens. Each warp multiplies one strip by WarpTokens with the tensor instruction, one sub-block at a time.
+// Lane 4 * g + t has the rows 4 * g to 4 * g + 3, and of every 8 tokens, those at 2 * t and 2 * t + 1.
+template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int StageBudget> struct TensorTile {
+    static constexpr int kStrips = Strips, kTokens = Tokens, kWarps = Strips * Tokens / WarpTokens;
+    static constexpr int kColumns = max(Columns, F::kValues), kStageBudget = StageBudget, kResident = 2;
+    struct Stage {
+        StagedWeights<F, Strips, kColumns, true> weights;
+        StagedCodes<F, Tokens, kColumns> x;
+    };
+    using Scratch = NoScratch;
+    float totals[WarpTokens / 8][2][4] = {};  // [8 tokens][token][row]
+
+    static INLINE int strip() { return uint32_t(warp_index()) % Strips; }
+    static INLINE int first_token() { return uint32_t(warp_index()) / Strips * WarpTokens; }
+
+    INLINE void accumulate(const Stage& stage, Scratch&, const Work& work, int) {
+        constexpr int kBlockGroups = F::kValues / kQuantGroup, kHalves = kQuantGroup / F::kSubValues;
+        if (first_token() >= work.tokens) return;
+        int g = lane_index() >> 2, t = lane_index() & 3;
+        UNROLL for (int sub = 0; sub < kColumns / F::kSubValues; ++sub) {
+            int group = sub / kHalves, within = group % kBlockGroups;
+            int a[2][4];
+            float scales[4], minimums[4];
+            UNROLL for (int row = 0; row < 4; ++row) {
+                PaddedBlock<F> block{stage.weights.blocks[strip()][group / kBlockGroups], g, row};
+                UNROLL for (int half = 0; half < 2; ++half) {
+                    bool in_sub_block = kHalves == 1 || half == sub % 2;
+                    a[row / 2][2 * half + row % 2] = in_sub_block ? levels<F>(block, within * 8 + half * 4 | t) : 0;
+                }
+                scales[row] = F::scale(block, sub % (kBlockGroups * kHalves));
+                if constexpr (F::kHasMinimum) minimums[row] = F::minimum(block, within);
+            }
+            UNROLL for (int n = 0; n < WarpTokens / 8; ++n) {
+                int token = first_token() + 8 * n;
+                auto codes = load<int, 2>(stage.x.codes[group][token + g] + 8 * t);
+                auto x_scales = load<float, 2>(&stage.x.scales[group][token + 2 * t]);
+                UNROLL for (int m = 0; m < 2; ++m) {
+                    // Summing on top of kIntegerFloat's bits saves a conversion. kIntegerFloat * scale is exact.
+                    int dots[4] = {kIntegerFloatBits, kIntegerFloatBits, kIntegerFloatBits, kIntegerFloatBits};
+                    mma<true>(dots, a[m], codes.values);
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        int row = 2 * m + i / 2;
+                        float term = fma(as_floats(dots[i]), scales[row], scales[row] * -kIntegerFloat);
+                        totals[n][i % 2][row] = fma(term, x_scales[i % 2], totals[n][i % 2][row]);
+                    }
+                }
+                if constexpr (F::kHasMinimum) {
+                    auto x_totals = load<float, 2>(&stage.x.totals[group][token + 2 * t]);
+                    UNROLL for (int i = 0; i < 8; ++i) {
+                        totals[n][i / 4][i % 4] = fma(minimums[i % 4], x_totals[i / 4], totals[n][i / 4][i % 4]);
+                    }
+                }
+            }
+        }
+    }
+
+    INLINE void store(auto& sums) const {
+        UNROLL for (int i = 0; i < WarpTokens / 4; ++i) {
+            const float* rows = totals[i / 2][i % 2];
+            float* to = sums[first_token() + i / 2 * 8 + lane_index() % 4 * 2 + i % 2] + strip() * kStripRows;
+            stoker::store<float, 4>(to + lane_index() / 4 * 4, {rows[0], rows[1], rows[2], rows[3]});
+        }
+    }
+};
+
+// For float weights, whose product is one chain over the columns. A lane has one row, and a warp has WarpTokens.
+template <class F, int Tokens, int WarpTokens> struct FloatTile {
+    static constexpr int kStrips = 1, kTokens = Tokens, kWarps = Tokens / WarpTokens;
+    static constexpr int kColumns = WarpTokens == 1 ? 128 : 64, kStageBudget = 64 << 10, kResident = 2;
+    struct Stage {
+        StagedWeights<F, 1, kColumns, false> weights;
+        StagedFloats<Tokens, kColumns> x;
+    };
+    using Scratch = NoScratch;
+    float totals[WarpTokens] = {};
+
+    template <int Count> INLINE void add(const Stage& stage, int column) {
+        float weights[Count];
+        UNROLL for (int i = 0; i < Count; ++i) weights[i] = F::value(RowBlock{stage.weights.blocks[0][column + i], lane_index()});
+        UNROLL for (int t = 0; t < WarpTokens; ++t) {
+            auto x = load<float, Count>(&stage.x.values[warp_index() * WarpTokens + t][column]);
+            UNROLL for (int i = 0; i < Count; ++i) totals[t] = fma(weights[i], x[i], totals[t]);
+        }
+    }
+
+    INLINE void accumulate(const Stage& stage, Scratch&, const Work& work, int at) {
+        if (warp_index() * WarpTokens >= work.tokens) return;
+        if (at + kColumns <= work.columns) {
+            UNROLL for (int column = 0; column < kColumns; column += 4) add<4>(stage, column);
+        } else {
+            for (int column = 0; at + column < work.columns; ++column) add<1>(stage, column);
+        }
+    }
+
+    INLINE void store(auto& sums) const {
+        UNROLL for (int t = 0; t < WarpTokens; ++t) sums[warp_index() * WarpTokens + t][lane_index()] = totals[t];
+    }
+};
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,26 @@
+"""The CUDA backend, which runs a graph on one NVIDIA GPU."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import DeviceError
+from stoker.graph.graph import Graph
+from stoker.runtimes.native.cuda.device import open_device
+from stoker.runtimes.native.cuda.driver import MIN_CAPABILITY, Gpu
+from stoker.runtimes.native.cuda.kv import CudaKVStorage
+from stoker.runtimes.native.cuda.program import CudaProgram
+from stoker.runtimes.native.cuda.sampler import CudaSampler
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu) -> None:
+        if gpu.capability < MIN_CAPABILITY:
+            raise DeviceError(f"its compute capability is {gpu.capability / 10}, and {MIN_CAPABILITY / 10} is needed")
+        self.device = open_device(gpu)
+        self.sample = CudaSampler(self.device)
+
+    def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> CudaProgram:
+        return CudaProgram(self.device, graph, weights)
+
+    def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> CudaKVStorage:
+        return CudaKVStorage(self.device, blocks, block_bytes, slot_bytes)

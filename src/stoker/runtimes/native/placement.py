@@ -1,0 +1,109 @@
+"""Puts a model's weights, buffers and KV memory on a GPU if one can take them, and otherwise on the CPU."""
+
+import logging
+from typing import Any, NamedTuple
+
+from stoker._kernels import BLOCK_TOKENS
+from stoker.errors import DeviceError, ModelError
+from stoker.graph.graph import Graph
+from stoker.hardware import available_memory
+from stoker.models.footprint import pool_layout
+from stoker.options import EngineOptions, format_size
+from stoker.runtimes.base import Capabilities
+from stoker.runtimes.installed import wanted_gpu
+from stoker.runtimes.native.backend import Backend, Program
+from stoker.runtimes.native.cuda.backend import CudaBackend
+from stoker.runtimes.native.cuda.driver import Gpu
+from stoker.runtimes.native.kv import BlockPool, SlottedPool
+from stoker.runtimes.native.self_test.comparison import compare_with_cpu
+from stoker.runtimes.native.weights.plan import WeightPlan
+from stoker.runtimes.sizing import blocks_for, check_kv_memory
+
+log = logging.getLogger(__name__)
+
+_GPU_STEP_TOKENS = 2048
+_GPU_RESERVE = 512 << 20  # for the sampler, attention's partial results and CUDA graphs, which grow with use
+_MIN_GPU_CONTEXT = 4096  # With room for fewer tokens, the CPU serves better.
+
+
+class Placement(NamedTuple):
+    backend: Backend
+    program: Program
+    pool: BlockPool
+    tokens: int  # the most that one sequence can have
+    device: str = Capabilities.device
+    step_tokens: int = Capabilities.step_tokens
+
+
+def place(plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placement:
+    if gpu := _choose_gpu(options):
+        try:
+            return _place_on_gpu(gpu, plan, options, context)
+        except DeviceError as error:
+            log.warning("%s runs on the CPU, and not on the %s: %s", plan.checkpoint.path, gpu.name, error)
+    memory = options.kv_memory or max(0, available_memory() - plan.weight_bytes) // 2
+    try:
+        pool, tokens = _make_pool(plan.cpu, plan, options, memory)
+    except (OSError, OverflowError):
+        raise ModelError(f"kv_memory {format_size(memory)} is more than this machine has") from None
+    return Placement(plan.cpu, plan.compile(), pool, tokens)
+
+
+def _choose_gpu(options: EngineOptions) -> Gpu | None:
+    try:
+        return wanted_gpu(options)
+    except DeviceError as error:
+        if options.device != "auto":
+            raise ModelError(f"device {options.device} cannot be used: {error}") from None
+        log.warning("The model runs on the CPU, because the GPU cannot be used: %s", error)
+        return None
+
+
+def _place_on_gpu(gpu: Gpu, plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placement:
+    backend, graph = CudaBackend(gpu), plan.graph
+    factor = 2 if graph.slot_bytes else 1  # Slots have room of their own, as large as the pool.
+    least_tokens = options.context or min(context, _MIN_GPU_CONTEXT)
+    least = min(_kv_bytes(graph, least_tokens), options.kv_memory or 1 << 63)
+
+    def room_for_kv(weight_bytes: int) -> int:
+        free = backend.device.free_memory()
+        if (room := (free - weight_bytes - _GPU_RESERVE) // factor) < least:
+            needed = weight_bytes + _GPU_RESERVE + factor * least
+            what = "the weights and KV memory need" if weight_bytes else "beside the weights, KV memory needs"
+            raise DeviceError(
+                f"{what} {format_size(needed)} for {least_tokens} tokens, but {format_size(free)} is free"
+            )
+        return room
+
+    room_for_kv(plan.weight_bytes)
+    compare_with_cpu(backend, plan.cpu, graph)
+    program = backend.compile(graph, plan.map_weights())
+    program.reserve(_GPU_STEP_TOKENS, max(64, options.max_running))
+    room = room_for_kv(0)
+    if options.kv_memory and not options.draft_model:
+        memory = min(options.kv_memory, room)
+    else:  # Half leaves room for other models and programs, but one whole context comes first.
+        share = max(room // 2, min(_kv_bytes(graph, context), room * 3 // 4), least)
+        memory = min(share, options.kv_memory or options.max_running * _kv_bytes(graph, context))
+    if memory < (options.kv_memory or 0):
+        log.info(
+            "The %s has room for %s of KV memory, not %s", gpu.name, *map(format_size, (memory, options.kv_memory or 0))
+        )
+    pool, tokens = _make_pool(backend, plan, options, memory)
+    return Placement(backend, program, pool, tokens, f"cuda:{gpu.ordinal}", _GPU_STEP_TOKENS)
+
+
+def _kv_bytes(graph: Graph, tokens: int) -> int:
+    block_bytes, slot_blocks = pool_layout(graph)
+    return (blocks_for(tokens) + slot_blocks) * block_bytes
+
+
+def _make_pool(backend: Backend, plan: WeightPlan[Any], options: EngineOptions, memory: int) -> tuple[BlockPool, int]:
+    """Also returns how many tokens one sequence can have."""
+    tokens = options.context or BLOCK_TOKENS
+    check_kv_memory(
+        tokens, _kv_bytes(plan.graph, tokens), memory, f" beside {format_size(plan.weight_bytes)} of weights"
+    )
+    block_bytes, slot_blocks = pool_layout(plan.graph)
+    storage = backend.allocate_kv(memory // block_bytes, block_bytes, plan.graph.slot_bytes)
+    return (SlottedPool if slot_blocks else BlockPool)(storage), (storage.blocks - slot_blocks) * BLOCK_TOKENS
