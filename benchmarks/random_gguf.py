@@ -1,4 +1,4 @@
-"""Writes Q8_0 GGUF files with random weights in the shapes of published models, for `benchmarks.speed`."""
+"""Writes Q8_0 GGUF files with random weights in the shapes of published models, for the benchmarks."""
 
 import argparse
 from pathlib import Path
@@ -64,6 +64,26 @@ SHAPES = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
+    },
+}
+_LLAMA = _COMMON | {"model_type": "llama", "max_position_embeddings": 8192, "num_attention_heads": 32}
+LLAMA_SHAPES = {
+    "SmolLM2-1.7B": {
+        **_LLAMA,
+        "vocab_size": 49_152,
+        "num_hidden_layers": 24,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_key_value_heads": 32,
+    },
+    "Llama-3-8B": {
+        **_LLAMA,
+        "tie_word_embeddings": False,
+        "vocab_size": 128_256,
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_key_value_heads": 8,
     },
 }
 _CODE_STD = 74  # the standard deviation of uniform signed bytes

@@ -71,6 +71,10 @@ class Served:
         request = Request(f"http://127.0.0.1:{self.port}{path}", data, {"content-type": "application/json"})
         return build_opener(ProxyHandler({})).open(request)
 
+    def get(self, path):
+        with self._open(path) as response:
+            return json.load(response)
+
     def post(self, path, **body):
         with self._open(path, json.dumps(body).encode()) as response:
             return json.load(response)

@@ -138,7 +138,7 @@ struct MXFP4 : Quantized<Format::MXFP4, 5, 16> {
 template <class F> constexpr bool kIsFloat = F::kValues == 1;
 
 template <class F> INLINE size_t strip_bytes(int columns) {
-    return size_t(columns / F::kValues) * F::kBytes * kStripRows;
+    return size_t(unsigned(columns) / F::kValues) * F::kBytes * kStripRows;
 }
 
 }  // namespace

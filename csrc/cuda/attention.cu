@@ -24,26 +24,17 @@ struct Attention {
     INLINE int first_key(int position) const {
         return min(position, max(first_position, cache.window ? position + 1 - cache.window : 0));
     }
-    INLINE Partial* partials_of(int row, int head) const {
-        return partials + (size_t(row) * query_heads() + head) * max(segments, 1);
-    }
+    INLINE Partial* partials_of(int query) const { return partials + size_t(query) * max(segments, 1); }
 };
 
 namespace {
 
-// One query head of one token. A query beyond the span's last attends to nothing.
-struct Query {
-    int row, head;
-    int begin, end;  // the positions that it attends to
-
-    INLINE Query(const Step& step, const Attention& a, const Span& span, int token, int head)
-        : row(span.first_row + token), head(head), begin(0), end(0) {
-        if (token >= span.count) return;
-        begin = a.first_key(span.position + token);
-        end = 1 + (step.last_key_pos.offset ? step.last_key_pos.in(&step)[row] : span.position + token);
-    }
-    INLINE bool attends(int segment) const { return begin < (segment + 1) * kSegmentKeys && segment * kSegmentKeys < end; }
-};
+INLINE Query query_of(const Step& step, const Attention& a, const Span& span, int token, int head) {
+    if (token >= span.count) return {};
+    int row = span.first_row + token, position = span.position + token;
+    const int* last_key_pos = step.last_key_pos.in(&step);
+    return {a.first_key(position), 1 + (last_key_pos ? last_key_pos[row] : position), row * a.query_heads() + head};
+}
 
 // The factors of an online softmax, which adds a later segment's result to that of the earlier ones.
 struct Merge {
@@ -75,18 +66,22 @@ struct TileResult {
 };
 
 template <class Method>
-INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int index, const Query (&queries)[3],
-                        float score_scale, TileResult& result) {
+INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int index, float score_scale,
+                        TileResult& result) {
     Method method;
     Scores scores = {};
     method.score(memory, segment, score_scale, scores);
     int first_key = index * kSegmentKeys + first_own_key();
     auto is_visible = [&](int half, int key) {
-        return uint32_t(first_key + key - queries[half].begin) < uint32_t(queries[half].end - queries[half].begin);
+        const Query& query = memory.queries[own_query(half)];
+        return uint32_t(first_key - query.begin + key) < uint32_t(query.end - query.begin);
     };
     UNROLL for (int half = 0; half < 2; ++half) {
         float largest = -infinity();
-        UNROLL for (int key = 0; key < 8; ++key) largest = is_visible(half, key) ? max(largest, scores[half][key]) : largest;
+        UNROLL for (int key = 0; key < 8; ++key) {
+            if (!is_visible(half, key)) scores[half][key] = -infinity();
+            largest = max(largest, scores[half][key]);
+        }
         largest = max(largest, swap_lanes(largest, 1));
         largest = max(largest, swap_lanes(largest, 2));
         if (quad_lane() == 0) memory.maxima[own_query(half)][warp_index()] = largest;
@@ -100,7 +95,7 @@ INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int ind
         Vector<float, 8> weights;
         UNROLL for (int key = 0; key < 8; ++key) {
             float weight = method.weigh(scores[half][key] - largest[half]);
-            weights[key] = is_visible(half, key) ? weight : 0;
+            weights[key] = scores[half][key] == -infinity() ? 0 : weight;
         }
         store(memory.weights[own_query(half)] + first_own_key(), weights);
         method.keep(memory, own_query(half), weights);
@@ -111,11 +106,12 @@ INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int ind
     method.sum_values(memory, segment, sums);
     float total = sum_terms(kSegmentKeys, [&](float sum, int key) { return sum + memory.weights[summed_query][key]; });
     UNROLL for (int half = 0; half < 2; ++half) {
-        if (!queries[half].attends(index)) continue;
+        if (!memory.queries[own_query(half)].attends(index)) continue;
         Merge merge(result.largest[half], largest[half]);
         UNROLL for (int i = 0; i < kOwnDimensions; ++i) result.sums[half][i] = merge.sum(result.sums[half][i], sums[half][i]);
     }
-    if (queries[2].attends(index)) result.total = Merge(result.largest[2], largest[2]).total(result.total, total);
+    if (!memory.queries[summed_query].attends(index)) return;
+    result.total = Merge(result.largest[2], largest[2]).total(result.total, total);
 }
 
 // A tile's queries share a KV head, and are numbered in the order [token][query head]. Each span starts a new tile.
@@ -126,7 +122,7 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
     Span span = step.span(span_index);
     int first = (tile - first_tile(span_index)) * kTileQueries, count = min(kTileQueries, span.count * gqa_ratio - first);
     auto query_at = [&](int i) {
-        return Query(step, a, span, (first + i) / gqa_ratio, block_y() * gqa_ratio + (first + i) % gqa_ratio);
+        return query_of(step, a, span, (first + i) / gqa_ratio, block_y() * gqa_ratio + (first + i) % gqa_ratio);
     };
     int begin_key = query_at(0).begin, end_key = count > 0 ? query_at(count - 1).end : 0;
     int first_segment = begin_key / kSegmentKeys, end_segment = divide_up(end_key, kSegmentKeys);
@@ -142,36 +138,37 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
         int block = clamp(lane_index(), begin / kKvBlockTokens, (end - 1) / kKvBlockTokens);
         return Segment{kv, begin, end, kv.place(index * kSegmentBlocks + block)};
     };
-    Query queries[3] = {query_at(own_query(0)), query_at(own_query(1)), query_at(thread_index() / kSumParts)};
     if (a.segments) {
         const char* block = &segment_at(first_segment).template block<char>(warp_index());
         for (size_t at = lane_index() * 128; at < a.cache.head_bytes; at += kWarpLanes * 128) prefetch(block + at);
     }
+    AttentionMemory& memory = shared<AttentionMemory>();
+    if (thread_index() < kTileQueries) memory.queries[thread_index()] = query_at(thread_index());
+    sync_block();
     wait_for_previous_kernel();
 
-    AttentionMemory& memory = shared<AttentionMemory>();
     float score_scale = a.scale * 1.44269504f;
+    Head heads[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-        int i = warp_index() + 8 * half;
-        Query query = query_at(i);
-        Head head;
-        if (i < count) head.each([&](int at, float& value) { value = a.queries[query.row][query.head * kSize + at]; });
-        Method::prepare(memory, i, head, score_scale);
+        const Query& query = memory.queries[warp_index() + 8 * half];
+        const float* from = a.queries.data + size_t(query.index) * kSize;
+        if (query.exists()) heads[half].each([&](int i, float& value) { value = from[i]; });
     }
+    UNROLL for (int half = 0; half < 2; ++half) Method::prepare(memory, warp_index() + 8 * half, heads[half], score_scale);
     sync_block();
     TileResult result;
     for (int index = first_segment; index < end_segment; ++index) {
-        add_segment<Method>(memory, segment_at(index), index, queries, score_scale, result);
+        add_segment<Method>(memory, segment_at(index), index, score_scale, result);
     }
 
-    auto partial_of = [&](const Query& query) -> Partial& { return a.partials_of(query.row, query.head)[block_z()]; };
     UNROLL for (int half = 0; half < 2; ++half) {
-        if (own_query(half) >= count || first_own_dimension() >= kSize) continue;
-        float* to = partial_of(query_at(own_query(half))).sums + first_own_dimension();
+        const Query& query = memory.queries[own_query(half)];
+        if (!query.exists() || first_own_dimension() >= kSize) continue;
+        float* to = a.partials_of(query.index)[block_z()].sums + first_own_dimension();
         UNROLL for (int i = 0; i < kOwnDimensions; i += 2) store<float, 2>(to + i, {result.sums[half][i], result.sums[half][i + 1]});
     }
-    if (thread_index() % kSumParts == 0 && thread_index() / kSumParts < count) {
-        Partial& partial = partial_of(query_at(thread_index() / kSumParts));
+    if (const Query& query = memory.queries[thread_index() / kSumParts]; query.exists() && thread_index() % kSumParts == 0) {
+        Partial& partial = a.partials_of(query.index)[block_z()];
         partial.largest = result.largest[2];
         partial.total = result.total;
     }
@@ -182,7 +179,7 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
 constexpr Shape kAttendShape = {.threads = kSegmentBlocks * kWarpLanes,
                                 .shared_bytes = sizeof(AttentionMemory),
                                 .x = kTileQueries,
-                                .resident = kSize <= 128 ? 2 : 1};
+                                .resident = kSize == 64 || kSize == 128 ? 2 : 1};
 
 // It is launched over queries, with a tile's worth added for each span, and over KV heads and segments.
 KERNEL(attend, kAttendShape, const Step* step, Attention a, int tiles) {
@@ -197,13 +194,13 @@ KERNEL(finish_attention, kPerPart, const Step* step, Attention a, Rows output, Q
     int first = 0, end = 1;
     if (a.segments) {
         Span span = step->span_of(row);
-        Query query(*step, a, span, row - span.first_row, own_part());
+        Query query = query_of(*step, a, span, row - span.first_row, own_part());
         int origin = a.first_key(span.position) / kSegmentKeys;
         first = query.begin / kSegmentKeys - origin;
         end = divide_up(query.end, kSegmentKeys) - origin;
     }
     wait_for_previous_kernel();
-    const Partial* partials = a.partials_of(row, own_part());
+    const Partial* partials = a.partials_of(row * a.query_heads() + own_part());
     Head head;
     float largest = -infinity(), total = 0;
     UNROLL_BY(4) for (int index = first; index < end; ++index) {

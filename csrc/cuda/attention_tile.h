@@ -22,9 +22,19 @@ INLINE int quad_lane() { return lane_index() & 3; }
 INLINE int first_own_key() { return warp_index() * kKvBlockTokens + 8 * quad_lane(); }
 INLINE int first_own_dimension() { return (warp_index() * 4 + quad_lane()) * kOwnDimensions; }
 
+// One query head of one token. Beyond the span's last, a query attends to nothing.
+struct Query {
+    int begin, end;  // the positions that it attends to
+    int index;       // in the step, in the order [token][query head]
+
+    INLINE bool exists() const { return end > 0; }
+    INLINE bool attends(int segment) const { return begin < (segment + 1) * kSegmentKeys && segment * kSegmentKeys < end; }
+};
+
 // The rows are padded, so that a warp's accesses fall into different banks.
 struct AttentionMemory {
-    alignas(16) float queries[kTileQueries][kSize + 16];
+    Query queries[kTileQueries];
+    alignas(16) float query_values[kTileQueries][kSize + 16];
     alignas(16) float weights[kTileQueries][kSegmentKeys + 16];
     alignas(16) float maxima[kTileQueries][kSegmentBlocks];
     // Only 8-bit attention uses the rest.
@@ -53,7 +63,7 @@ struct AttentionInt8 {
     Vector<float, 8> value_scales;
 
     static INLINE void prepare(AttentionMemory& memory, int query, Head& head, float score_scale) {
-        head.each([&](int i, float value) { memory.queries[query][i] = value; });
+        head.each([&](int i, float value) { memory.query_values[query][i] = value; });
         float scale = head.quantize([&](int i, int code) { memory.query_codes[query][i] = int8_t(code); });
         if (lane_index() == 0) memory.query_scales[query] = scale * (score_scale / float(kHadamardSize));
     }
@@ -94,7 +104,7 @@ struct AttentionInt8 {
             }
         }
         UNROLL for (int half = 0; half < 2; ++half) {
-            float offset = times_first_key(memory.queries[own_query(half)], block) * score_scale;
+            float offset = times_first_key(memory.query_values[own_query(half)], block) * score_scale;
             float query_scale = memory.query_scales[own_query(half)];
             UNROLL for (int key = 0; key < 8; ++key) {
                 float dot = float(dots[key % 4][2 * half + key / 4]);
@@ -141,7 +151,7 @@ struct AttentionInt8 {
 
 struct AttentionF16 {
     static INLINE void prepare(AttentionMemory& memory, int query, Head& head, float score_scale) {
-        head.each([&](int i, float value) { memory.queries[query][i] = value * score_scale; });
+        head.each([&](int i, float value) { memory.query_values[query][i] = value * score_scale; });
     }
 
     static INLINE void score(const AttentionMemory& memory, const Segment& segment, float, Scores& scores) {
@@ -149,7 +159,7 @@ struct AttentionF16 {
         UNROLL_BY(8) for (int i = 0; i < kSize; ++i) {
             auto keys = load<uint16_t, 8>(block.keys[i] + 8 * quad_lane());
             UNROLL for (int half = 0; half < 2; ++half) {
-                float query = memory.queries[own_query(half)][i];
+                float query = memory.query_values[own_query(half)][i];
                 UNROLL for (int key = 0; key < 8; ++key) scores[half][key] = fma(query, from_half(keys[key]), scores[half][key]);
             }
         }

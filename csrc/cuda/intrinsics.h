@@ -72,12 +72,12 @@ template <bool SignedA> INLINE void mma(int (&sums)[4], const int (&a)[4], const
 
 // Starts to copy 4 or 16 aligned bytes from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
 template <int Bytes> INLINE void copy_async(void* to, const void* from, bool valid) {
-    uint32_t address = __cvta_generic_to_shared(to), size = valid ? Bytes : 0;
-    if constexpr (Bytes == 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
-    } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
-    }
+#define COPY(kind)                                                                                              \
+    asm volatile("{.reg .pred skip; setp.eq.s32 skip, %3, 0; cp.async." kind ".shared.global [%0], [%1], %2, skip;}" \
+                 ::"r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "n"(Bytes), "r"(int(valid)) : "memory")
+    if constexpr (Bytes == 16) COPY("cg");
+    else COPY("ca");
+#undef COPY
 }
 // Closes a group of this thread's copies.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -110,9 +110,9 @@ template <class F, class Tile> INLINE void matmul(const Matmul& op) {
 
 template <class F, bool IsFloat = kIsFloat<F>, bool HasSuperBlocks = (F::kValues > kQuantGroup)> struct Tiles {
     using Few = DotTile<F>;
-    using Small = TensorTile<F, 1, 32, 8, 256, 84 << 10>;
-    using Medium = TensorTile<F, 2, 64, 32, 128, 72 << 10>;
-    using Large = TensorTile<F, 4, 128, 64, 64, 96 << 10>;
+    using Small = TensorTile<F, 1, 32, 8, 256, 84 << 10, 2>;
+    using Medium = TensorTile<F, 2, 64, 32, 128, 72 << 10, 2>;
+    using Large = TensorTile<F, 4, 128, 64, 128, 96 << 10, 1>;
 };
 
 // Two large stages of super-blocks would not fit in shared memory.

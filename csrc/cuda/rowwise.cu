@@ -119,7 +119,7 @@ KERNEL(rms_norm, kPerRow, Rows x, const float* weight, float epsilon, Rows outpu
     }
 }
 
-KERNEL(rms_norm_heads, kPerPart, Rows x, const float* weight, int size, float epsilon, Rows output) {
+KERNEL(rms_norm_heads, kPerPart, Rows x, const float* weight, float epsilon, Rows output, int size) {
     int row = block_x(), first = own_part() * size;
     if (!begin_and_wait(row < *x.count && first < x.width)) return;
     const float* head = x[row] + first;

@@ -58,53 +58,73 @@ template <class F> INLINE int levels(auto block, int word) {
     return F::kOffset == 0 ? codes : (codes + (128u - F::kOffset) * 0x01010101u) ^ 0x80808080u;
 }
 
-// Calls body(i) for each i below Count, on a thread block of Threads.
-template <int Count, int Threads, class Body> INLINE void share(Body body) {
-    UNROLL for (int first = 0; first < Count; first += Threads) {
-        uint32_t i = first + thread_index();
-        if (first + Threads <= Count || i < Count) body(i);
+// Divides Pieces of Chunks each among a thread block. A thread calls body(own piece, later pieces, own chunk, later
+// chunks) for its chunks. The later ones are constants, so that each copy adds only a constant to its addresses.
+template <int Pieces, int Chunks, int Threads, class Body> INLINE void share(Body body) {
+    constexpr int kPieceThreads = max(Threads / Pieces, Chunks < kWarpLanes ? Chunks : kWarpLanes);
+    constexpr int kAtOnce = Threads / kPieceThreads;
+    uint32_t piece = uint32_t(thread_index()) / kPieceThreads, chunk = uint32_t(thread_index()) % kPieceThreads;
+    if (kAtOnce > Pieces && piece >= Pieces) return;
+    UNROLL for (int pieces = 0; pieces < Pieces; pieces += kAtOnce) {
+        UNROLL for (int chunks = 0; chunks < Chunks; chunks += kPieceThreads) {
+            if (chunks + kPieceThreads <= Chunks || chunk + chunks < Chunks) body(piece, pieces, chunk, chunks);
+        }
     }
 }
 
-// What lies beyond the matrix or the tokens is filled with zeros.
-template <class F, int Strips, int Columns, bool Padded> struct StagedWeights {
-    static constexpr int kBlocks = Columns / F::kValues, kPackedBytes = F::kBytes * kStripRows;
-    alignas(16) uint8_t blocks[Strips][kBlocks][Padded ? PaddedBlock<F>::kBytes : kPackedBytes];
+// In these four, what lies beyond the matrix or the tokens is filled with zeros.
+
+template <class F, int Columns> struct StagedStrip {
+    alignas(16) uint8_t blocks[Columns / F::kValues][F::kBytes * kStripRows];
 
     template <int Threads> INLINE void fetch(const Work& work, int column) {
-        constexpr int kStripChunks = kBlocks * kPackedBytes / 16;
         const uint8_t* from = work.weights + strip_bytes<F>(column);
-        uint32_t stride = strip_bytes<F>(work.columns), left = strip_bytes<F>(work.columns - column);
-        share<Strips * kStripChunks, Threads>([&](uint32_t i) {
-            uint32_t strip = Strips == 1 ? 0 : i / kStripChunks, byte = (i - strip * kStripChunks) * 16;
-            uint8_t* to = Padded ? blocks[strip][byte / kPackedBytes] + PaddedBlock<F>::place(byte % kPackedBytes)
-                                 : reinterpret_cast<uint8_t*>(blocks[strip]) + byte;
-            copy_async<16>(to, from + (strip * stride + byte), int(strip) < work.strips && byte < left);
+        int left = strip_bytes<F>(work.columns - column);
+        share<1, sizeof blocks / 16, Threads>([&](int, int, int chunk, int chunks) {
+            copy_async<16>(reinterpret_cast<uint8_t*>(blocks) + 16 * chunk + 16 * chunks, from + 16 * chunk + 16 * chunks,
+                           16 * chunks < left - 16 * chunk);
+        });
+    }
+};
+
+template <class F, int Strips, int Columns> struct PaddedStrips {
+    static constexpr int kBlocks = Columns / F::kValues, kPackedBytes = F::kBytes * kStripRows;
+    alignas(16) uint8_t blocks[kBlocks][Strips][PaddedBlock<F>::kBytes];
+
+    template <int Threads> INLINE void fetch(const Work& work, int column) {
+        const uint8_t* first = work.weights + strip_bytes<F>(column);
+        uint32_t stride = strip_bytes<F>(work.columns);
+        share<kBlocks * Strips, kPackedBytes / 16, Threads>([&](uint32_t piece, int pieces, int chunk, int chunks) {
+            int strip = piece % Strips, block = piece / Strips, later = pieces / Strips;
+            const uint8_t* from = first + (strip * stride + block * kPackedBytes + 16 * chunk);
+            uint8_t* to = blocks[block + later][strip] + PaddedBlock<F>::place(16 * chunk) + 20 * chunks;
+            bool valid = strip < work.strips && later * F::kValues < work.columns - column - block * F::kValues;
+            copy_async<16>(to, from + (later * kPackedBytes + 16 * chunks), valid);
         });
     }
 };
 
 template <class F, int Tokens, int Columns> struct StagedCodes {
     static constexpr int kGroups = Columns / kQuantGroup;
-    alignas(16) int8_t codes[kGroups][Tokens][kQuantGroup];
+    alignas(16) int8_t codes[kGroups][Tokens * kQuantGroup];
     alignas(16) float scales[kGroups][Tokens];
     alignas(16) float totals[F::kHasMinimum ? kGroups : 1][Tokens];
 
     template <int Threads> INLINE void fetch(const Matmul& op, const Work& work, int column) {
         const QuantizedRows& x = op.quantized_x;
-        uint32_t rows = x.rows, groups = uint32_t(work.columns - column) / kQuantGroup, tokens = work.tokens;
-        size_t first = size_t(column / kQuantGroup) * rows + work.first_token;
-        share<kGroups * Tokens * 2, Threads>([&](uint32_t i) {
-            uint32_t group = i / (2 * Tokens), token = i / 2 % Tokens, at = i % 2 * 16;
-            const int8_t* from = x.codes + first * kQuantGroup + ((group * rows + token) * kQuantGroup + at);
-            copy_async<16>(codes[group][token] + at, from, group < groups && token < tokens);
+        uint32_t rows = x.rows, first = uint32_t(column) / kQuantGroup * rows + work.first_token;
+        int groups = uint32_t(work.columns - column) / kQuantGroup;
+        share<kGroups, 2 * Tokens, Threads>([&](int group, int later, int chunk, int chunks) {
+            const int8_t* from = x.codes + size_t(first + (group + later) * rows) * kQuantGroup + 16 * chunk;
+            bool valid = group + later < groups && chunk + chunks < 2 * work.tokens;
+            copy_async<16>(codes[group + later] + 16 * chunk + 16 * chunks, from + 16 * chunks, valid);
         });
-        share<kGroups * Tokens / 4, Threads>([&](uint32_t i) {
-            uint32_t group = i / (Tokens / 4), token = i % (Tokens / 4) * 4;
-            bool valid = group < groups && token < tokens;
-            size_t index = first + (group * rows + token);
-            copy_async<16>(&scales[group][token], x.scales + index, valid);
-            if constexpr (F::kHasMinimum) copy_async<16>(&totals[group][token], x.totals + index, valid);
+        share<kGroups, Tokens / 4, Threads>([&](int group, int later, int chunk, int chunks) {
+            int token = 4 * (chunk + chunks);
+            uint32_t index = first + (group + later) * rows + token;
+            bool valid = group + later < groups && token < work.tokens;
+            copy_async<16>(&scales[group + later][token], x.scales + index, valid);
+            if constexpr (F::kHasMinimum) copy_async<16>(&totals[group + later][token], x.totals + index, valid);
         });
     }
 };
@@ -128,7 +148,7 @@ template <class F> struct DotTile {
     static constexpr int kStrips = 1, kTokens = 4, kWarps = 8, kColumns = 512, kStageBudget = 72 << 10, kResident = 3;
     static constexpr int kGroups = kColumns / kQuantGroup, kHalves = kQuantGroup / F::kSubValues;
     struct Stage {
-        StagedWeights<F, 1, kColumns, false> weights;
+        StagedStrip<F, kColumns> weights;
         StagedCodes<F, kTokens, kColumns> x;
     };
     struct Scratch {
@@ -142,7 +162,7 @@ template <class F> struct DotTile {
         int lane = lane_index(), token = warp_index();
         UNROLL for (int i = 0; i < kGroups / kWarps; ++i) {
             uint32_t group = warp_index() * (kGroups / kWarps) + i, within = group % kBlockGroups;
-            RowBlock block{stage.weights.blocks[0][group / kBlockGroups], lane};
+            RowBlock block{stage.weights.blocks[group / kBlockGroups], lane};
             int words[8];
             float scales[kHalves];
             UNROLL for (int word = 0; word < 8; ++word) words[word] = levels<F>(block, within * 8 + word);
@@ -150,7 +170,7 @@ template <class F> struct DotTile {
             if constexpr (F::kHasMinimum) scratch.minimums[group][lane] = F::minimum(block, within);
             UNROLL for (int t = 0; t < kTokens; ++t) {
                 if (t > 0 && t >= work.tokens) break;
-                auto codes = load<int, 8>(stage.x.codes[group][t]);
+                auto codes = load<int, 8>(stage.x.codes[group] + t * kQuantGroup);
                 int dots[2] = {};
                 UNROLL for (int at = 0; at < 8; ++at) dots[at % 2] = dp4a(words[at % 2 * 4 + at / 2], codes[at], dots[at % 2]);
                 if (kHalves == 1) dots[0] += dots[1];
@@ -174,11 +194,12 @@ template <class F> struct DotTile {
 
 // For more tokens. Each warp multiplies one strip by WarpTokens with the tensor instruction, one sub-block at a time.
 // Lane 4 * g + t has the rows 4 * g to 4 * g + 3, and of every 8 tokens, those at 2 * t and 2 * t + 1.
-template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int StageBudget> struct TensorTile {
+template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int StageBudget, int Resident>
+struct TensorTile {
     static constexpr int kStrips = Strips, kTokens = Tokens, kWarps = Strips * Tokens / WarpTokens;
-    static constexpr int kColumns = max(Columns, F::kValues), kStageBudget = StageBudget, kResident = 2;
+    static constexpr int kColumns = max(Columns, F::kValues), kStageBudget = StageBudget, kResident = Resident;
     struct Stage {
-        StagedWeights<F, Strips, kColumns, true> weights;
+        PaddedStrips<F, Strips, kColumns> weights;
         StagedCodes<F, Tokens, kColumns> x;
     };
     using Scratch = NoScratch;
@@ -196,7 +217,7 @@ template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int Stag
             int a[2][4];
             float scales[4], minimums[4];
             UNROLL for (int row = 0; row < 4; ++row) {
-                PaddedBlock<F> block{stage.weights.blocks[strip()][group / kBlockGroups], g, row};
+                PaddedBlock<F> block{stage.weights.blocks[group / kBlockGroups][strip()], g, row};
                 UNROLL for (int half = 0; half < 2; ++half) {
                     bool in_sub_block = kHalves == 1 || half == sub % 2;
                     a[row / 2][2 * half + row % 2] = in_sub_block ? levels<F>(block, within * 8 + half * 4 | t) : 0;
@@ -206,7 +227,7 @@ template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int Stag
             }
             UNROLL for (int n = 0; n < WarpTokens / 8; ++n) {
                 int token = first_token() + 8 * n;
-                auto codes = load<int, 2>(stage.x.codes[group][token + g] + 8 * t);
+                auto codes = load<int, 2>(stage.x.codes[group] + token * kQuantGroup + 8 * lane_index());
                 auto x_scales = load<float, 2>(&stage.x.scales[group][token + 2 * t]);
                 UNROLL for (int m = 0; m < 2; ++m) {
                     // Summing on top of kIntegerFloat's bits saves a conversion. kIntegerFloat * scale is exact.
@@ -242,7 +263,7 @@ template <class F, int Tokens, int WarpTokens> struct FloatTile {
     static constexpr int kStrips = 1, kTokens = Tokens, kWarps = Tokens / WarpTokens;
     static constexpr int kColumns = WarpTokens == 1 ? 128 : 64, kStageBudget = 64 << 10, kResident = 2;
     struct Stage {
-        StagedWeights<F, 1, kColumns, false> weights;
+        StagedStrip<F, kColumns> weights;
         StagedFloats<Tokens, kColumns> x;
     };
     using Scratch = NoScratch;
@@ -250,7 +271,7 @@ template <class F, int Tokens, int WarpTokens> struct FloatTile {
 
     template <int Count> INLINE void add(const Stage& stage, int column) {
         float weights[Count];
-        UNROLL for (int i = 0; i < Count; ++i) weights[i] = F::value(RowBlock{stage.weights.blocks[0][column + i], lane_index()});
+        UNROLL for (int i = 0; i < Count; ++i) weights[i] = F::value(RowBlock{stage.weights.blocks[column + i], lane_index()});
         UNROLL for (int t = 0; t < WarpTokens; ++t) {
             auto x = load<float, Count>(&stage.x.values[warp_index() * WarpTokens + t][column]);
             UNROLL for (int i = 0; i < Count; ++i) totals[t] = fma(weights[i], x[i], totals[t]);

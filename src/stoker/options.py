@@ -20,7 +20,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     context: Annotated[int, msgspec.Meta(ge=2)] | None = None
     runtime: Literal["auto", "native", "llamacpp", "onnx", "mlx"] = "auto"
-    device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:[0-9]{1,4})?)$")] = "auto"
+    device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:[0-9]{1,4})?)$(?!\n)")] = "auto"
     gpu_layers: Annotated[int, msgspec.Meta(ge=0)] | None = None
     providers: tuple[str, ...] = ()
     weights: Literal["q8", "q4", "bf16"] | None = None
@@ -52,6 +52,7 @@ def engine_options(**given: Any) -> EngineOptions:
             kind = EngineOptions.__annotations__.get(name)
             literals = (one for one in (kind, *get_args(kind)) if get_origin(one) is Literal)  # It may be optional.
             choices = get_args(next(literals, None))
+            choices = ("auto", "cpu", "cuda or cuda:N") if name == "device" else choices
             reason = f"choose from {', '.join(map(str, choices))}" if choices else str(error).partition(" - at ")[0]
             raise RequestError(f"{name}={value!r} is not a valid option: {reason}", param=name) from None
     return msgspec.convert(values, EngineOptions)

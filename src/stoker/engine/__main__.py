@@ -13,7 +13,7 @@ import msgspec
 
 from stoker.engine.build import build_engine
 from stoker.engine.loop import EngineLoop
-from stoker.errors import StokerError
+from stoker.errors import DeviceError, StokerError
 from stoker.logs import exit_after_failure, exit_if_a_thread_fails, start_logging
 from stoker.options import EngineLaunch
 from stoker.protocol.engine import HOLD_FLAG, LOADED_MARK
@@ -95,6 +95,9 @@ def main() -> None:
         threading.Thread(target=_exit_with_parent, args=(released,), daemon=True).start()
     try:
         serve(launch, released if HOLD_FLAG in sys.argv else None)
+    except DeviceError as error:  # The frontend starts a new engine, on the CPU if the GPU is still lost.
+        log.error("The engine stops, because %s", error)
+        sys.exit(1)
     except StokerError as error:
         if launch.supervised:
             print(error, flush=True)

@@ -69,12 +69,18 @@ def install_command(extra: str) -> str:
 
 
 def survey() -> dict[str, dict[str, object]]:
-    return {
+    runtimes: dict[str, dict[str, object]] = {
         name: {"installed": True, "accelerator": accelerator(name)}
         if is_installed(name)
         else {"installed": False, "install": install_command(name)}
         for name in RUNTIMES
     }
+    try:
+        if gpu := wanted_gpu(EngineOptions()):
+            gpu.check_capability()
+    except DeviceError as error:
+        runtimes["native"]["problem"] = str(error)
+    return runtimes
 
 
 if __name__ == "__main__":

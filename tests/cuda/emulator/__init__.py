@@ -5,7 +5,7 @@ EMULATOR_FLAGS adds to the compiler's flags, for example for a sanitizer. EMULAT
 
 import os
 import subprocess
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 
 import xxhash
@@ -47,9 +47,10 @@ def _machine_code(module, capability):
     return os.fsencode(_build("-".join((module.name, *module.macros)), *arguments))
 
 
+@cache
 def install():
     """Also installs it in the Python processes that this one starts."""
     driver.DRIVER = str(_build("driver", _HERE / "driver.cpp", _HERE / "scheduler.cpp"))
-    compiler.machine_code = _machine_code
+    compiler.machine_code = wraps(compiler.machine_code)(_machine_code)
     paths = [str(_HERE / "site"), str(_ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(paths)))

@@ -19,6 +19,7 @@ from stoker.options import EngineOptions, format_size
 
 Line = tuple[str, str]  # a label and its text
 Runtimes = dict[str, dict[str, Any]]
+_SELF_TEST = "stoker.runtimes.native.self_test"
 
 
 @with_engine_flags
@@ -70,8 +71,13 @@ def run_self_test(options: EngineOptions) -> str:
     from stoker._kernels import supported_isas
     from stoker.hardware import chosen_isa, default_threads
 
+    if options.device.startswith("cuda"):
+        checks, failure = _run_module(_SELF_TEST, options.device)
+        if not failure:
+            return f"The kernels on {options.device} passed all {len(checks)} checks."
+        raise StokerError(f"the kernels on {options.device} failed{f' at {checks[-1]}' if checks else ''}: {failure}")
     isa, supported = chosen_isa(), supported_isas()
-    checks, failure = _run_module("stoker.runtimes.native.self_test", str(options.threads or default_threads()))
+    checks, failure = _run_module(_SELF_TEST, str(options.threads or default_threads()))
     if not failure:
         return f"The {isa} kernels passed all {len(checks)} checks."
     where = f" at {checks[-1]}" if checks else ""
@@ -107,6 +113,8 @@ def describe_machine(options: EngineOptions, runtimes: Runtimes) -> Iterator[Lin
     yield "Memory", f"{format_size(available_memory())} available of {format_size(psutil.virtual_memory().total)}"
     for name, info in runtimes.items():
         device = f"installed, on {info.get('accelerator') or 'the CPU'}"
+        if problem := info.get("problem"):
+            device += f", because {problem}"
         yield f"Runtime {name}", device if info["installed"] else f"not installed; to add it, run: {info['install']}"
     yield "Models", str(cache_root())
     yield "Cache", str(cache_folder(""))

@@ -36,7 +36,7 @@ class Placement(NamedTuple):
 
 
 def place(plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placement:
-    if gpu := _choose_gpu(options):
+    if gpu := choose_gpu(options):
         try:
             return _place_on_gpu(gpu, plan, options, context)
         except DeviceError as error:
@@ -49,7 +49,7 @@ def place(plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placem
     return Placement(plan.cpu, plan.compile(), pool, tokens)
 
 
-def _choose_gpu(options: EngineOptions) -> Gpu | None:
+def choose_gpu(options: EngineOptions) -> Gpu | None:
     try:
         return wanted_gpu(options)
     except DeviceError as error:

@@ -1,6 +1,7 @@
 """Embeds or reranks by pooling the hidden states of an encoder or a decoder."""
 
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -22,9 +23,12 @@ from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.layers.encoder import Encoder, EncoderBuilder
 from stoker.runtimes.native.loading import load_native
+from stoker.runtimes.native.placement import choose_gpu
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
 from stoker.runtimes.sizing import check_context
+
+log = logging.getLogger(__name__)
 
 # Enough to keep the threads busy between barriers, while the activations still fit the processor's caches.
 _STEP_TOKENS = 1024
@@ -80,6 +84,8 @@ class EncoderPooler(_Pooler):
             encoder = EncoderBuilder(config, params, graph)
             return find_graph(config.graph)(encoder, first_only=self._first_only, scores=pooling.task == "rerank")
 
+        if gpu := choose_gpu(options):
+            log.warning("%s runs on the CPU, and not on the %s: it is an encoder", checkpoint.path, gpu.name)
         backend = CpuBackend(options.threads)
         plan = WeightPlan(replace(checkpoint, tensors=tensors), backend, build, options.weights)
         self._model = plan.model

@@ -3,10 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import DeviceError
 from stoker.graph.graph import Graph
 from stoker.runtimes.native.cuda.device import open_device
-from stoker.runtimes.native.cuda.driver import MIN_CAPABILITY, Gpu
+from stoker.runtimes.native.cuda.driver import Gpu
 from stoker.runtimes.native.cuda.kv import CudaKVStorage
 from stoker.runtimes.native.cuda.program import CudaProgram
 from stoker.runtimes.native.cuda.sampler import CudaSampler
@@ -14,8 +13,7 @@ from stoker.runtimes.native.cuda.sampler import CudaSampler
 
 class CudaBackend:
     def __init__(self, gpu: Gpu) -> None:
-        if gpu.capability < MIN_CAPABILITY:
-            raise DeviceError(f"its compute capability is {gpu.capability / 10}, and {MIN_CAPABILITY / 10} is needed")
+        gpu.check_capability()
         self.device = open_device(gpu)
         self.sample = CudaSampler(self.device)
 

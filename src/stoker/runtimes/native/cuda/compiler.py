@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import xxhash
 
-from stoker import _kernels
+import stoker._kernels
 from stoker.errors import DeviceError
 from stoker.home import cache_folder
 from stoker.models.runtime_choice import NVRTC_PACKAGE
 
 log = logging.getLogger(__name__)
 
-SOURCES = Path(_kernels.__file__).with_name("csrc")
+SOURCES = Path(stoker._kernels.__file__).with_name("csrc")
 # The arithmetic allows no implicit fused multiply-add. NVRTC's defaults keep denormals and round divisions exactly.
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false", "--generate-line-info")
 _LIBRARY = re.compile(r"(lib)?nvrtc(-builtins)?(64_[\d_]+\.dll|\.so[\d.]+)")

@@ -88,10 +88,9 @@ class DeviceArray:
         if len(self.shape) == 1 or not (isinstance(rows, int) or _is_run(rows)) or not _is_run(columns):
             return self.copy()[index]
         rows, columns = range(self.shape[0])[rows], range(self.shape[1])[columns]
-        if isinstance(rows, int):
-            first, shape, stride = rows, (len(columns),), 1
-        else:
-            first, shape, stride = rows.start, (len(rows), len(columns)), self._stride  # type: ignore[assignment]
+        is_row = isinstance(rows, int)
+        first, stride = (rows, 1) if is_row else (rows.start, self._stride)
+        shape = (len(columns),) if is_row else (len(rows), len(columns))
         address = self.address + 4 * (first * self._stride + columns.start)
         return DeviceArray(self._device, self._owner, address, shape, stride)
 
@@ -102,7 +101,7 @@ class DeviceArray:
         self._device.download(self.address, values := np.empty(self.shape, np.float32))
         return values
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         return np.asarray(self.copy(), dtype)
 
 

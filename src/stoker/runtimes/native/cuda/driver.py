@@ -67,6 +67,11 @@ class Gpu(NamedTuple):
     name: str
     capability: int  # 90 stands for 9.0.
 
+    def check_capability(self) -> None:
+        if self.capability < MIN_CAPABILITY:
+            found, needed = self.capability / 10, MIN_CAPABILITY / 10
+            raise DeviceError(f"the GPU's compute capability is {found}, and {needed} is needed")
+
 
 def find_gpu(ordinal: int) -> Gpu:
     """Takes none of the GPU's memory."""

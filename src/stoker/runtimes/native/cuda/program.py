@@ -10,13 +10,14 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from stoker._kernels import SEGMENT_KEYS, check_step
-from stoker.graph.graph import Graph, assign_memory
+from stoker.graph.graph import Graph
 from stoker.graph.operations import Buffer, Floats
 from stoker.runtimes.native.backend import KVStorage, Step
-from stoker.runtimes.native.cuda.device import Device, DeviceArray, Packer, Workspace
+from stoker.runtimes.native.cuda.device import Device, DeviceArray, Packer
 from stoker.runtimes.native.cuda.driver import Launch
 from stoker.runtimes.native.cuda.kv import CudaKVStorage
-from stoker.runtimes.native.cuda.launches import Constants, StepSize, Translator
+from stoker.runtimes.native.cuda.launches import GraphMemory, LaunchList, StepSize
+from stoker.runtimes.native.cuda.translation import translate
 
 _STEP = struct.Struct("<4i7Q2Q")  # `Step` and `Span` of csrc/cuda/step.h
 _SPAN = struct.Struct("<2Q5i4x")
@@ -29,10 +30,9 @@ class CudaProgram:
     def __init__(self, device: Device, graph: Graph, weights: NDArray[np.uint8]) -> None:
         self._device = device
         self._graph = graph
-        self._allocations = assign_memory(graph.buffers)
         self._limits = [graph.step_limits(section) for section in range(len(graph.sections))]
-        self._constants = Constants(device, weights)
-        self._workspace = Workspace()
+        self._memory = GraphMemory(device, graph, weights)
+        self._workspace = self._memory.workspace
         self._cuda_graphs: LRUCache[tuple[int, StepSize], Callable[[], None]] = LRUCache(_MAX_CUDA_GRAPHS)
         self._moves = 0  # those of the workspace when the CUDA graphs were captured
         self._counts = [(0, 0)] * len(graph.sections)  # the tokens and the selected rows of each section's last step
@@ -66,17 +66,17 @@ class CudaProgram:
     def launches(self, section: int, size: StepSize) -> list[Launch]:
         """Translates again if an area has moved meanwhile, since earlier launches have its old address."""
         while True:
-            moves, step = self._workspace.moves, self._workspace.areas["step"].address
-            translator = Translator(self._device, self._graph, self._constants, self._workspace, step, size)
-            launches = translator.translate(section)
+            moves = self._workspace.moves
+            launches = LaunchList(self._memory, self._workspace.areas["step"].address, size)
+            translate(self._graph.sections[section], launches)
             if moves == self._workspace.moves:
-                return launches
+                return launches.launches
 
     def read(self, output: Buffer) -> Floats:
         return self.view(output).copy()
 
     def view(self, output: Buffer) -> Floats:
-        info, memory = self._graph.buffers[output], self._workspace.areas[self._allocations[output]]
+        info, memory = self._graph.buffers[output], self._workspace.areas[self._memory.area_of[output]]
         shape = self._counts[info.section][info.gathered], info.width
         return cast(Floats, DeviceArray(self._device, memory, memory.address, shape, info.width))
 

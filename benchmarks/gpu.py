@@ -1,0 +1,131 @@
+"""Checks the CUDA backend's bits and memory accesses on a real GPU, and measures it beside PyTorch and the host's CPU.
+
+It needs the extras `cuda` and `test`, PyTorch for CUDA and NVIDIA's compute-sanitizer, but no network and no model.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+from benchmarks.random_gguf import LLAMA_SHAPES, write_random
+from benchmarks.served import Served
+from stoker.hardware import default_threads
+from stoker.models.reader import open_checkpoint
+from stoker.workloads import WORKLOADS, Workload
+
+GPU_WORKLOADS = [
+    WORKLOADS["prefill"],
+    Workload("long", 1, 8000, 1, "prompt"),
+    Workload("decode", 1, 4, 128, "output"),
+    WORKLOADS["deep"],
+    Workload("batch32", 32, 8, 128, "all"),
+]
+_ROUNDS = 5
+_CONTEXT = 8192
+_SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
+
+
+def check_bits(_):
+    tests = ["tests/kernels", "tests/golden/test_hashes.py", "tests/cuda"]
+    tests += ["tests/runtimes/contract/test_runtime.py", "tests/runtimes/contract/test_engine.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-rf",
+        "--dist=load",
+        "-n",
+        str(min(12, default_threads())),
+        *tests,
+    ]
+    return subprocess.run(command, env=os.environ | {"STOKER_TEST_DEVICE": "cuda"}).returncode
+
+
+def sanitize(_):
+    """The self-test runs every kind of kernel that computes. The tools run side by side."""
+    self_test = [sys.executable, "-m", "stoker.runtimes.native.self_test", "cuda"]
+    commands = [["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *self_test] for tool in _SANITIZER_TOOLS]
+    runs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    for tool, run in zip(_SANITIZER_TOOLS, runs, strict=True):
+        report = [line for line in run.communicate()[0].splitlines() if line.startswith("=====")]
+        print(f"{tool} ended with status {run.returncode}:", *report[1:30], sep="\n")
+    return any(run.returncode for run in runs)
+
+
+@cache
+def _model_file(folder, name):
+    return write_random(LLAMA_SHAPES[name], folder / f"{name}.gguf")
+
+
+def _rates(workload, engines, vocab_size, rounds):
+    """Returns each engine's tokens per second in each round. They take turns, after one round of warm-up."""
+    rates = [
+        [workload.measure(engine.generate, vocab_size, repeat) for engine in engines] for repeat in range(rounds + 1)
+    ]
+    return list(zip(*rates[1:], strict=True))
+
+
+def measure_gpu(folder):
+    from benchmarks.torch_loop import TorchLoop, copy_bandwidth
+
+    bandwidth = copy_bandwidth()
+    print(f"A copy on the GPU moves {bandwidth / 1e9:,.0f} GB/s.\n")
+    print("| Shape | Workload | Stoker Q8_0, tokens/s | Range | PyTorch bf16, tokens/s | Ratio |")
+    print("|---|---|---|---|---|---|")
+    for name, config in LLAMA_SHAPES.items():
+        file, peer = _model_file(folder, name), TorchLoop(config)
+        with Served(file, "--device", "cuda", "--speculate", "off", "--context", _CONTEXT) as served:
+            if (device := served.get("/v1/models")["data"][0]["device"]) == "cpu":
+                raise SystemExit(f"{name} runs on the {device}")
+            medians = {}
+            for workload in GPU_WORKLOADS:
+                ours, theirs = _rates(workload, [served, peer], config["vocab_size"], _ROUNDS)
+                medians[workload.name], other = statistics.median(ours), statistics.median(theirs)
+                figures = f"{medians[workload.name]:,.0f} | {min(ours):,.0f} to {max(ours):,.0f} | {other:,.0f}"
+                print(f"| {name} | {workload.name} | {figures} | {medians[workload.name] / other:.2f} |")
+        read = _bytes_per_token(file) * medians["decode"]
+        print(f"Decoding the {name} reads {read / 1e9:,.0f} GB/s, {read / bandwidth:.0%} of the copy's rate.")
+
+
+def _bytes_per_token(file):
+    """An embedding that is not also the output head is read one row at a time."""
+    tensors = open_checkpoint(file).tensors
+    return file.stat().st_size - ("lm_head.weight" in tensors) * tensors["model.embed_tokens.weight"].size
+
+
+def measure_cpu(folder):
+    name, config = next(iter(LLAMA_SHAPES.items()))
+    workloads = [Workload("prefill", 1, 256, 1, "prompt"), Workload("decode", 1, 4, 17, "output")]
+    print(f"| Threads | {name} Q8_0 prefill, tokens/s | Decode, tokens/s |\n|---|---|---|")
+    cores = default_threads()
+    for threads in sorted({1 << power for power in range(cores.bit_length())} | {cores}):
+        with Served(_model_file(folder, name), "--device", "cpu", "--speculate", "off", "--threads", threads) as served:
+            rates = [statistics.median(_rates(one, [served], config["vocab_size"], 2)[0]) for one in workloads]
+        print(f"| {threads} | {rates[0]:,.0f} | {rates[1]:.1f} |")
+
+
+STAGES = {"bits": check_bits, "sanitizer": sanitize, "gpu": measure_gpu, "cpu": measure_cpu}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    stages, failed = parser.parse_args().stages, []
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["STOKER_HOME"] = folder
+        for name in stages:
+            started = time.monotonic()
+            failed += [name] if STAGES[name](Path(folder)) else []
+            print(f"The stage {name} took {time.monotonic() - started:.0f} s.\n", flush=True)
+    sys.exit(f"These stages failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
