@@ -10,9 +10,8 @@ import pytest
 from stoker.errors import DeviceError, ModelError, RequestError
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions, engine_options
-from stoker.runtimes import installed
 from stoker.runtimes.loading import load_pooler
-from stoker.runtimes.native.cuda import compiler, driver, matmuls
+from stoker.runtimes.native.cuda import compiler, discovery, driver, matmuls
 from stoker.runtimes.native.cuda.device import open_device
 from tests.cli.commands import error_line, run_here
 from tests.runtimes.forward import forward, load
@@ -68,7 +67,7 @@ def test_auto_takes_the_gpu_unless_it_is_turned_off(gpu, tiny, caplog, options, 
 )
 def test_an_old_driver_or_a_missing_extra_is_named(emulated, tiny, monkeypatch, caplog, cause):
     if "extra" in cause:
-        monkeypatch.setattr(installed, "built_for_accelerator", lambda runtime: "")
+        monkeypatch.setattr(discovery, "built_for_accelerator", lambda runtime: "")
     else:
         emulated(version=12040)
     with pytest.raises(ModelError, match=cause) as refusal:

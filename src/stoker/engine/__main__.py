@@ -48,8 +48,12 @@ def serve(launch: EngineLaunch, released: threading.Event | None) -> None:
                 messages = link.receive(wait_ms=wait_ms, limit=_MAX_MESSAGES_PER_STEP)
                 if may_warm_up and not messages:
                     engine.warm_up()
-                adapter.dispatch(messages, loop)
-                loop.step()
+                try:
+                    adapter.dispatch(messages, loop)
+                    loop.step()
+                except DeviceError as error:  # Once the link closes, the frontend may end this process at any moment.
+                    log.error("The engine stops, because %s", error)
+                    os._exit(1)
         engine.abort(list(engine.live))
 
 
@@ -95,9 +99,6 @@ def main() -> None:
         threading.Thread(target=_exit_with_parent, args=(released,), daemon=True).start()
     try:
         serve(launch, released if HOLD_FLAG in sys.argv else None)
-    except DeviceError as error:  # The frontend starts a new engine, on the CPU if the GPU is still lost.
-        log.error("The engine stops, because %s", error)
-        sys.exit(1)
     except StokerError as error:
         if launch.supervised:
             print(error, flush=True)

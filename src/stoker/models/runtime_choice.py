@@ -78,6 +78,8 @@ def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerat
         reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
         return dict.fromkeys(names, reason)
     accelerated = {name: f"it can use {device}" for name, device in devices.items()}
+    if "native" in devices:  # It may yet find that the model does not fit there.
+        accelerated["native"] = f"{reason}, and no other runtime is exact"
     return accelerated | {name: f"{reason}, and no accelerator is in use" for name in names if name not in devices}
 
 

@@ -10,8 +10,6 @@ from urllib.parse import unquote, urlsplit
 
 from stoker.errors import DeviceError
 from stoker.models.runtime_choice import RUNTIMES, built_for_accelerator, is_installed
-from stoker.options import EngineOptions
-from stoker.runtimes.native.cuda.driver import MIN_CAPABILITY, Gpu, NoGpuError, find_gpu
 
 
 def accelerator(runtime: str) -> str:
@@ -19,8 +17,7 @@ def accelerator(runtime: str) -> str:
     device = built_for_accelerator(runtime)
     try:
         if runtime == "native":
-            gpu = wanted_gpu(EngineOptions())
-            return gpu.name if gpu and gpu.capability >= MIN_CAPABILITY else ""
+            return _native_gpu()
         if runtime == "llamacpp" and device:
             return ", ".join(gpu.name for gpu in import_module("stoker.models.formats.gguf.llamacpp").accelerators())
         if runtime == "mlx" and device == "CUDA" and not import_module("mlx.core").cuda.is_available():
@@ -32,20 +29,8 @@ def accelerator(runtime: str) -> str:
     return device
 
 
-def wanted_gpu(options: EngineOptions) -> Gpu | None:
-    """Returns the GPU that the native runtime should try, or None for the CPU. Raises if that GPU cannot be used."""
-    automatic = options.device == "auto"
-    if options.device == "cpu" or (automatic and options.gpu_layers == 0):
-        return None
-    try:
-        gpu = find_gpu(int(options.device.partition(":")[2] or 0))
-    except NoGpuError:
-        if automatic:
-            return None
-        raise
-    if not built_for_accelerator("native"):
-        raise DeviceError(f"the {gpu.name} needs the cuda extra; to add it, run: {install_command('cuda')}")
-    return gpu
+def _native_gpu() -> str:
+    return str(import_module("stoker.runtimes.native.cuda.discovery").default_gpu_name())
 
 
 def install_command(extra: str) -> str:
@@ -76,8 +61,7 @@ def survey() -> dict[str, dict[str, object]]:
         for name in RUNTIMES
     }
     try:
-        if gpu := wanted_gpu(EngineOptions()):
-            gpu.check_capability()
+        _native_gpu()
     except DeviceError as error:
         runtimes["native"]["problem"] = str(error)
     return runtimes

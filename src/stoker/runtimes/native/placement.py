@@ -10,9 +10,9 @@ from stoker.hardware import available_memory
 from stoker.models.footprint import pool_layout
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities
-from stoker.runtimes.installed import wanted_gpu
 from stoker.runtimes.native.backend import Backend, Program
 from stoker.runtimes.native.cuda.backend import CudaBackend
+from stoker.runtimes.native.cuda.discovery import wanted_gpu
 from stoker.runtimes.native.cuda.driver import Gpu
 from stoker.runtimes.native.kv import BlockPool, SlottedPool
 from stoker.runtimes.native.self_test.comparison import compare_with_cpu

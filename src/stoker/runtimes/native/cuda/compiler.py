@@ -7,20 +7,19 @@ import re
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_size_t, c_void_p, create_string_buffer
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-import stoker._kernels
 from stoker.errors import DeviceError
 from stoker.home import cache_folder
 from stoker.models.runtime_choice import NVRTC_PACKAGE
 
 log = logging.getLogger(__name__)
 
-SOURCES = Path(stoker._kernels.__file__).with_name("csrc")
+SOURCES = Path(str(import_module("stoker._kernels").__file__)).with_name("csrc")
 # The arithmetic allows no implicit fused multiply-add. NVRTC's defaults keep denormals and round divisions exactly.
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false", "--generate-line-info")
 _LIBRARY = re.compile(r"(lib)?nvrtc(-builtins)?(64_[\d_]+\.dll|\.so[\d.]+)")

@@ -87,10 +87,11 @@ class DeviceArray:
         rows, columns = index if isinstance(index, tuple) and len(index) == 2 else (index, slice(None))
         if len(self.shape) == 1 or not (isinstance(rows, int) or _is_run(rows)) or not _is_run(columns):
             return self.copy()[index]
-        rows, columns = range(self.shape[0])[rows], range(self.shape[1])[columns]
         is_row = isinstance(rows, int)
-        first, stride = (rows, 1) if is_row else (rows.start, self._stride)
-        shape = (len(columns),) if is_row else (len(rows), len(columns))
+        kept: Any = range(self.shape[0])[rows]
+        columns = range(self.shape[1])[columns]
+        first, stride = (kept, 1) if is_row else (kept.start, self._stride)
+        shape = (len(columns),) if is_row else (len(kept), len(columns))
         address = self.address + 4 * (first * self._stride + columns.start)
         return DeviceArray(self._device, self._owner, address, shape, stride)
 

@@ -126,8 +126,8 @@ class Stream:
     def free_memory(self) -> int:
         return _get(c_uint64, "cuMemGetInfo_v2", byref(c_uint64()))
 
-    def upload(self, address: int, data: bytes | memoryview | NDArray[Any]) -> None:
-        """The driver has read `data` when this returns."""
+    def upload(self, address: int, data: Any) -> None:
+        """Copies bytes or an array, which the driver has read when this returns."""
         if size := memoryview(data).nbytes:
             source = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8).ctypes.data
             call("cuMemcpyHtoDAsync_v2", address, source, size, self._handle)

@@ -4,9 +4,9 @@ import sys
 
 from stoker.errors import DeviceError
 from stoker.options import EngineOptions
-from stoker.runtimes.installed import wanted_gpu
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.cuda.backend import CudaBackend
+from stoker.runtimes.native.cuda.discovery import wanted_gpu
 from stoker.runtimes.native.self_test.checks import run_checks
 
 try:
