@@ -97,7 +97,8 @@ def measure_gpu(folder):
 def _bytes_per_token(file):
     """An embedding that is not also the output head is read one row at a time."""
     tensors = open_checkpoint(file).tensors
-    return file.stat().st_size - ("lm_head.weight" in tensors) * tensors["model.embed_tokens.weight"].size
+    embedding = tensors["model.embed_tokens.weight"]
+    return file.stat().st_size - ("lm_head.weight" in tensors) * embedding.shape[0] * embedding.row_size
 
 
 def measure_cpu(folder):

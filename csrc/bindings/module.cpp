@@ -52,14 +52,18 @@ using StepTuple = std::tuple<std::vector<int32_t>,
 using HostSlot = Array<uint8_t, 1>;
 using DeviceSlot = std::tuple<uint64_t, size_t>;  // its address and its size
 
-void set_slot(Sequence& sequence, const HostSlot& slot) { sequence.slot = slot.data(), sequence.slot_bytes = slot.size(); }
+void set_slot(Sequence& sequence, const HostSlot& slot) {
+    sequence.slot = slot.data(), sequence.slot_bytes = slot.size();
+}
 void set_slot(Sequence& sequence, const DeviceSlot& slot) { sequence.slot_bytes = std::get<1>(slot); }
 
-template <class Slot> StepInput read_step(const StepTuple<Slot>& step, uint8_t* pool, size_t blocks, size_t block_bytes) {
+template <class Slot>
+StepInput read_step(const StepTuple<Slot>& step, uint8_t* pool, size_t blocks, size_t block_bytes) {
     const auto& [tokens, sequences, selected, input_embeds, positions] = step;
     StepInput input{tokens, selected, {}, {}, {}, pool, blocks, block_bytes};
     for (const auto& [count, position, table, slot, committed_len, commit_to] : sequences) {
-        input.sequences.push_back({count, position, {table.data(), table.size()}, nullptr, 0, committed_len, commit_to});
+        input.sequences.push_back(
+            {count, position, {table.data(), table.size()}, nullptr, 0, committed_len, commit_to});
         if (slot) set_slot(input.sequences.back(), *slot);
     }
     for (const auto& [first_row, rows, bidirectional] : input_embeds) {

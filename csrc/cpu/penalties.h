@@ -5,7 +5,7 @@
 
 namespace stoker {
 
-// Lists each token that gets the repetition penalty, with the amount that the frequency and presence penalties then add.
+// Lists each token that gets the repetition penalty, with what the frequency and presence penalties then add.
 std::vector<LogitEdit> repetition_edits(const Draw& draw, size_t vocabulary);
 
 // Penalizes each token that would extend a repetition, by the length of the longest one.

@@ -108,7 +108,9 @@ INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int ind
     UNROLL for (int half = 0; half < 2; ++half) {
         if (!memory.queries[own_query(half)].attends(index)) continue;
         Merge merge(result.largest[half], largest[half]);
-        UNROLL for (int i = 0; i < kOwnDimensions; ++i) result.sums[half][i] = merge.sum(result.sums[half][i], sums[half][i]);
+        UNROLL for (int i = 0; i < kOwnDimensions; ++i) {
+            result.sums[half][i] = merge.sum(result.sums[half][i], sums[half][i]);
+        }
     }
     if (!memory.queries[summed_query].attends(index)) return;
     result.total = Merge(result.largest[2], largest[2]).total(result.total, total);
@@ -120,7 +122,8 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
     auto first_tile = [&](int span) { return step.span(span).first_row * gqa_ratio / kTileQueries + span; };
     int span_index = step.find_span([&](int span) { return first_tile(span) <= tile; });
     Span span = step.span(span_index);
-    int first = (tile - first_tile(span_index)) * kTileQueries, count = min(kTileQueries, span.count * gqa_ratio - first);
+    int first = (tile - first_tile(span_index)) * kTileQueries;
+    int count = min(kTileQueries, span.count * gqa_ratio - first);
     auto query_at = [&](int i) {
         return query_of(step, a, span, (first + i) / gqa_ratio, block_y() * gqa_ratio + (first + i) % gqa_ratio);
     };
@@ -154,7 +157,9 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
         const float* from = a.queries.data + size_t(query.index) * kSize;
         if (query.exists()) heads[half].each([&](int i, float& value) { value = from[i]; });
     }
-    UNROLL for (int half = 0; half < 2; ++half) Method::prepare(memory, warp_index() + 8 * half, heads[half], score_scale);
+    UNROLL for (int half = 0; half < 2; ++half) {
+        Method::prepare(memory, warp_index() + 8 * half, heads[half], score_scale);
+    }
     sync_block();
     TileResult result;
     for (int index = first_segment; index < end_segment; ++index) {
@@ -165,9 +170,12 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
         const Query& query = memory.queries[own_query(half)];
         if (!query.exists() || first_own_dimension() >= kSize) continue;
         float* to = a.partials_of(query.index)[block_z()].sums + first_own_dimension();
-        UNROLL for (int i = 0; i < kOwnDimensions; i += 2) store<float, 2>(to + i, {result.sums[half][i], result.sums[half][i + 1]});
+        UNROLL for (int i = 0; i < kOwnDimensions; i += 2) {
+            store<float, 2>(to + i, {result.sums[half][i], result.sums[half][i + 1]});
+        }
     }
-    if (const Query& query = memory.queries[thread_index() / kSumParts]; query.exists() && thread_index() % kSumParts == 0) {
+    const Query& query = memory.queries[thread_index() / kSumParts];
+    if (query.exists() && thread_index() % kSumParts == 0) {
         Partial& partial = a.partials_of(query.index)[block_z()];
         partial.largest = result.largest[2];
         partial.total = result.total;
@@ -237,7 +245,9 @@ KERNEL(store_kv, kPerPart, const Step* step, Rows keys, Rows values, KvCache cac
     head.each([&](int i, float& value) { value = from[i]; });
     if constexpr (!kIsInt8) {
         KvF16& block = kv.block<KvF16>(place);
-        head.each([&](int i, float value) { (is_key ? block.keys[i][token] : block.values[token][i]) = to_clamped_half(value); });
+        head.each([&](int i, float value) {
+            (is_key ? block.keys[i][token] : block.values[token][i]) = to_clamped_half(value);
+        });
         return;
     }
     KvInt8& block = kv.block<KvInt8>(place);

@@ -28,7 +28,9 @@ struct Query {
     int index;       // in the step, in the order [token][query head]
 
     INLINE bool exists() const { return end > 0; }
-    INLINE bool attends(int segment) const { return begin < (segment + 1) * kSegmentKeys && segment * kSegmentKeys < end; }
+    INLINE bool attends(int segment) const {
+        return begin < (segment + 1) * kSegmentKeys && segment * kSegmentKeys < end;
+    }
 };
 
 // The rows are padded, so that a warp's accesses fall into different banks.
@@ -55,8 +57,11 @@ struct Segment {
 };
 
 // Reads the tensor instruction's first operand: 32 bytes of each query's row.
-template <class Byte, int Width> INLINE void load_operand(int (&a)[4], const Byte (&rows)[kTileQueries][Width], int at) {
-    UNROLL for (int i = 0; i < 4; ++i) a[i] = load<int, 1>(rows[own_query(i % 2)] + at + i / 2 * 16 + 4 * quad_lane())[0];
+template <class Byte, int Width>
+INLINE void load_operand(int (&a)[4], const Byte (&rows)[kTileQueries][Width], int at) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+        a[i] = load<int, 1>(rows[own_query(i % 2)] + at + i / 2 * 16 + 4 * quad_lane())[0];
+    }
 }
 
 struct AttentionInt8 {
@@ -118,7 +123,9 @@ struct AttentionInt8 {
     // Quantizes a query's weights, of which a masked key's is 0. Such a key's value scale may be anything.
     INLINE void keep(AttentionMemory& memory, int query, Vector<float, 8> weights) const {
         float heaviest = 1e-32f;
-        UNROLL for (int key = 0; key < 8; ++key) weights[key] = weights[key] == 0 ? 0 : weights[key] * value_scales[key];
+        UNROLL for (int key = 0; key < 8; ++key) {
+            weights[key] = weights[key] == 0 ? 0 : weights[key] * value_scales[key];
+        }
         UNROLL for (int key = 0; key < 8; key += 2) heaviest = max_magnitude(heaviest, weights[key] + weights[key + 1]);
         heaviest = max_magnitude(heaviest, swap_lanes(heaviest, 1));
         float scale = max_magnitude(heaviest, swap_lanes(heaviest, 2)) * (1.f / kMaxPairSum), inverse = 1 / scale;
@@ -160,7 +167,9 @@ struct AttentionF16 {
             auto keys = load<uint16_t, 8>(block.keys[i] + 8 * quad_lane());
             UNROLL for (int half = 0; half < 2; ++half) {
                 float query = memory.query_values[own_query(half)][i];
-                UNROLL for (int key = 0; key < 8; ++key) scores[half][key] = fma(query, from_half(keys[key]), scores[half][key]);
+                UNROLL for (int key = 0; key < 8; ++key) {
+                    scores[half][key] = fma(query, from_half(keys[key]), scores[half][key]);
+                }
             }
         }
     }
@@ -177,7 +186,9 @@ struct AttentionF16 {
                 auto values = load<uint16_t, kOwnDimensions>(block.values[key] + column);
                 UNROLL for (int half = 0; half < 2; ++half) {
                     float weight = memory.weights[own_query(half)][first + key];
-                    UNROLL for (int i = 0; i < kOwnDimensions; ++i) sums[half][i] = fma(weight, from_half(values[i]), sums[half][i]);
+                    UNROLL for (int i = 0; i < kOwnDimensions; ++i) {
+                        sums[half][i] = fma(weight, from_half(values[i]), sums[half][i]);
+                    }
                 }
             }
         }

@@ -29,7 +29,9 @@ KERNEL(prepare_delta_rule, kPerPart, Rows qkv, Rows decays, Rows betas, const fl
         for (int i = lane; i < kKeySize; i += kWarpLanes) head[i] = from[i] * factor;
     } else if (value_head < to.value_heads) {
         int first = to.queries.width + value_head * to.value_size;
-        for (int i = lane; i < to.value_size; i += kWarpLanes) to.to_log[row][first + i] = qkv[row][to.queries.width + first + i];
+        for (int i = lane; i < to.value_size; i += kWarpLanes) {
+            to.to_log[row][first + i] = qkv[row][to.queries.width + first + i];
+        }
     } else {
         // The padding gets what the CPU computes from zeros, so that an exported slot has the same bytes.
         for (int i = lane; i < to.betas_at() - to.decays_at(); i += kWarpLanes) {

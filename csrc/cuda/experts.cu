@@ -84,7 +84,9 @@ KERNEL(sum_experts, kPerValue, Rows sorted, const int* row_of, Rows weights, Row
     if (!begin_value(output)) return;
     int row = block_x(), top_k = weights.width;
     float sum = 0;
-    UNROLL_BY(4) for (int i = 0; i < top_k; ++i) sum = fma(weights[row][i], sorted[row_of[row * top_k + i]][own_column()], sum);
+    UNROLL_BY(4) for (int i = 0; i < top_k; ++i) {
+        sum = fma(weights[row][i], sorted[row_of[row * top_k + i]][own_column()], sum);
+    }
     output[row][own_column()] = sum;
 }
 

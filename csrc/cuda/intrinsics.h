@@ -82,7 +82,9 @@ template <int Bytes> INLINE void copy_async(void* to, const void* from, bool val
 // Closes a group of this thread's copies.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits for all of this thread's groups but the latest ones.
-template <int Pending> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+template <int Pending> INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -90,7 +92,9 @@ INLINE int atomic_add(int* to, int amount) { return atomicAdd(to, amount); }
 INLINE int dp4a(int a, int b, int sum) { return __dp4a(a, b, sum); }
 INLINE int count_ones(uint32_t bits) { return __popc(bits); }
 // Each of the selector's four low nibbles chooses one of the eight bytes.
-INLINE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) { return __byte_perm(low, high, selector); }
+INLINE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    return __byte_perm(low, high, selector);
+}
 
 INLINE float as_floats(uint32_t bits) { return __uint_as_float(bits); }
 INLINE uint32_t as_words(float value) { return __float_as_uint(value); }

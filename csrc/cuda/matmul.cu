@@ -29,7 +29,7 @@ template <class Tile>
 constexpr Shape kShape = {Tile::kWarps * kWarpLanes, sizeof(TileMemory<Tile>), Tile::kTokens,
                           Tile::kStrips * kStripRows, Tile::kResident};
 
-// Leaves the tile's products in memory.sums. The first stages' weights are fetched while the previous kernel still runs.
+// Leaves the tile's products in memory.sums. The first stages' weights are fetched while the previous kernel runs.
 template <class Tile> INLINE void multiply(const Matmul& op, const Work& work, TileMemory<Tile>& memory) {
     constexpr int kStages = TileMemory<Tile>::kStages, kThreads = Tile::kWarps * kWarpLanes, kColumns = Tile::kColumns;
     for (int i = 0; i < kStages - 1 && i * kColumns < work.columns; ++i) {

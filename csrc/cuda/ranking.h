@@ -20,7 +20,9 @@ struct SamplerMemory {
 INLINE int64_t to_mass(float value) { return round_to_int64(value * float(kUnitMass)); }
 INLINE float from_mass(int64_t mass) { return float(double(mass) / kUnitMass); }
 // Returns the least mass that reaches this share of the total.
-INLINE int64_t nucleus_mass(double top_p, int64_t total) { return max<int64_t>(1, ceil_to_int64(top_p * double(total))); }
+INLINE int64_t nucleus_mass(double top_p, int64_t total) {
+    return max<int64_t>(1, ceil_to_int64(top_p * double(total)));
+}
 
 template <class Body> INLINE void for_indices(int count, Body body) {
     UNROLL_BY(4) for (int i = thread_index(); i < count; i += kSamplerThreads) body(i);
@@ -41,7 +43,9 @@ INLINE Rank block_first(Rank rank) { return combine_warps(warp_first(rank), max<
 
 INLINE int64_t block_sum(int64_t own) {
     uint64_t sum = 0;
-    UNROLL for (int shift = 0; shift < 64; shift += 24) sum += uint64_t(warp_sum(uint32_t(own >> shift & 0xffffff))) << shift;
+    UNROLL for (int shift = 0; shift < 64; shift += 24) {
+        sum += uint64_t(warp_sum(uint32_t(own >> shift & 0xffffff))) << shift;
+    }
     return combine_warps(sum, [](uint64_t a, uint64_t b) { return a + b; });
 }
 
@@ -53,7 +57,9 @@ template <class Term> INLINE int64_t sum_over(int count, Term term) {
 }
 
 // Has one thread compute a number that is not negative.
-template <class Compute> INLINE int64_t on_one_thread(Compute compute) { return block_sum(thread_index() == 0 ? compute() : 0); }
+template <class Compute> INLINE int64_t on_one_thread(Compute compute) {
+    return block_sum(thread_index() == 0 ? compute() : 0);
+}
 
 // A bitonic sort, which puts the first rank first. `ranks` has room for the next power of two.
 INLINE void sort(Rank* ranks, int count) {

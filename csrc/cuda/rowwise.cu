@@ -123,7 +123,8 @@ KERNEL(rms_norm_heads, kPerPart, Rows x, const float* weight, float epsilon, Row
     int row = block_x(), first = own_part() * size;
     if (!begin_and_wait(row < *x.count && first < x.width)) return;
     const float* head = x[row] + first;
-    float factor = inverse_rms(sum_terms(size, [&](float sum, int i) { return fma(head[i], head[i], sum); }), size, epsilon);
+    float squares = sum_terms(size, [&](float sum, int i) { return fma(head[i], head[i], sum); });
+    float factor = inverse_rms(squares, size, epsilon);
     for (int i = lane_index(); i < size; i += kWarpLanes) output[row][first + i] = head[i] * factor * weight[i];
 }
 
@@ -139,7 +140,8 @@ KERNEL(layer_norm, kPerPart, Rows x, const float* weight, const float* bias, flo
     }
 }
 
-KERNEL(rope_table, kPerValue, const Step* step, const float* frequencies, const int* axes, float magnitude, Rows output) {
+KERNEL(rope_table, kPerValue, const Step* step, const float* frequencies, const int* axes, float magnitude,
+       Rows output) {
     int row = block_x(), i = own_column(), half = output.width / 2;
     if (!begin_and_wait(row < *output.count && i < half)) return;
     Span span = step->span_of(row);

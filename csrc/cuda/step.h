@@ -130,6 +130,8 @@ constexpr Shape kPerPart = {.threads = 4 * kWarpLanes, .y = 4};
 INLINE int own_part() { return block_y() * kPerPart.y + warp_index(); }
 
 // Starts a kernel of the shape kPerValue. Returns whether this thread has a value of `rows`.
-INLINE bool begin_value(const Rows& rows) { return begin_and_wait(block_x() < *rows.count && own_column() < rows.width); }
+INLINE bool begin_value(const Rows& rows) {
+    return begin_and_wait(block_x() < *rows.count && own_column() < rows.width);
+}
 
 }  // namespace stoker

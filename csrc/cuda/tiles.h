@@ -27,20 +27,24 @@ struct RowBlock {
     const uint8_t* base;
     int row;
 
-    template <class T> INLINE T field(int offset) const { return reinterpret_cast<const T*>(base + offset * kStripRows)[row]; }
+    template <class T> INLINE T field(int offset) const {
+        return reinterpret_cast<const T*>(base + offset * kStripRows)[row];
+    }
     INLINE int word(int offset) const { return field<int>(offset); }
     INLINE int u16(int offset) const { return field<uint16_t>(offset); }
     INLINE int i8(int offset) const { return field<int8_t>(offset); }
     INLINE float half(int offset) const { return from_half(field<uint16_t>(offset)); }
 };
 
-// The same for the tensor instruction, whose lanes each read four neighbouring rows from one of four neighbouring words.
+// The same for the tensor instruction, whose lanes each read four adjacent rows from one of four adjacent words.
 // So that those lie in different banks of shared memory, 32 bytes of padding follow each word of a strip.
 template <class F> struct PaddedBlock {
     static constexpr int kShift = (4 - F::kFirstWord) % 4;  // makes each word's offset a multiple of 4
     static constexpr int kBytes = divide_up(F::kBytes + kShift, 4) * 5 * kStripRows;
     // Returns where a byte of the packed quantization block goes.
-    static INLINE int place(uint32_t byte) { return byte + kShift * kStripRows + (byte + kShift * kStripRows) / 128 * 32; }
+    static INLINE int place(uint32_t byte) {
+        return byte + kShift * kStripRows + (byte + kShift * kStripRows) / 128 * 32;
+    }
 
     const uint8_t* base;
     int quad, row;  // The row is 4 * quad + row. The compiler shares one load among the four.
@@ -81,8 +85,8 @@ template <class F, int Columns> struct StagedStrip {
         const uint8_t* from = work.weights + strip_bytes<F>(column);
         int left = strip_bytes<F>(work.columns - column);
         share<1, sizeof blocks / 16, Threads>([&](int, int, int chunk, int chunks) {
-            copy_async<16>(reinterpret_cast<uint8_t*>(blocks) + 16 * chunk + 16 * chunks, from + 16 * chunk + 16 * chunks,
-                           16 * chunks < left - 16 * chunk);
+            uint8_t* to = reinterpret_cast<uint8_t*>(blocks) + 16 * chunk;
+            copy_async<16>(to + 16 * chunks, from + 16 * chunk + 16 * chunks, 16 * chunks < left - 16 * chunk);
         });
     }
 };
@@ -172,7 +176,9 @@ template <class F> struct DotTile {
                 if (t > 0 && t >= work.tokens) break;
                 auto codes = load<int, 8>(stage.x.codes[group] + t * kQuantGroup);
                 int dots[2] = {};
-                UNROLL for (int at = 0; at < 8; ++at) dots[at % 2] = dp4a(words[at % 2 * 4 + at / 2], codes[at], dots[at % 2]);
+                UNROLL for (int at = 0; at < 8; ++at) {
+                    dots[at % 2] = dp4a(words[at % 2 * 4 + at / 2], codes[at], dots[at % 2]);
+                }
                 if (kHalves == 1) dots[0] += dots[1];
                 UNROLL for (int half = 0; half < kHalves; ++half) {
                     scratch.terms[t][group * kHalves + half][lane] = float(dots[half]) * scales[half];
@@ -271,7 +277,9 @@ template <class F, int Tokens, int WarpTokens> struct FloatTile {
 
     template <int Count> INLINE void add(const Stage& stage, int column) {
         float weights[Count];
-        UNROLL for (int i = 0; i < Count; ++i) weights[i] = F::value(RowBlock{stage.weights.blocks[column + i], lane_index()});
+        UNROLL for (int i = 0; i < Count; ++i) {
+            weights[i] = F::value(RowBlock{stage.weights.blocks[column + i], lane_index()});
+        }
         UNROLL for (int t = 0; t < WarpTokens; ++t) {
             auto x = load<float, Count>(&stage.x.values[warp_index() * WarpTokens + t][column]);
             UNROLL for (int i = 0; i < Count; ++i) totals[t] = fma(weights[i], x[i], totals[t]);

@@ -19,7 +19,14 @@
 
 namespace {
 
-enum Status { kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2, kNotFound = 500, kLaunchFailed = 719, kCapturing = 900 };
+enum Status {
+    kSuccess = 0,
+    kInvalidValue = 1,
+    kOutOfMemory = 2,
+    kNotFound = 500,
+    kLaunchFailed = 719,
+    kCapturing = 900
+};
 
 struct LaunchConfig {
     unsigned grid[3], block[3], shared_bytes;
@@ -86,7 +93,9 @@ Status cuDeviceGet(int* device) { return give(device, 0); }
 Status cuDeviceGetName(char* name, int size) { return strncpy(name, "Emulated GPU", size), kSuccess; }
 Status cuDeviceGetAttribute(int* value, int attribute) {
     size_t capability = setting("EMULATOR_CAPABILITY", 90);
-    return attribute == 75 ? give(value, capability / 10) : attribute == 76 ? give(value, capability % 10) : kInvalidValue;
+    return attribute == 75   ? give(value, capability / 10)
+           : attribute == 76 ? give(value, capability % 10)
+                             : kInvalidValue;
 }
 Status cuDevicePrimaryCtxRetain(size_t* context) { return give(context, 1); }
 Status cuCtxSetCurrent() { return kSuccess; }
@@ -110,11 +119,15 @@ Status cuMemcpyDtoHAsync_v2(char* to, const void* from, size_t size) {
 }
 Status cuMemsetD8Async(void* to, unsigned char value, size_t size) { return memset(to, value, size), stream_status(); }
 
-Status cuModuleLoadData(void** module, const char* path) { return (*module = dlopen(path, RTLD_NOW)) ? kSuccess : kNotFound; }
+Status cuModuleLoadData(void** module, const char* path) {
+    return (*module = dlopen(path, RTLD_NOW)) ? kSuccess : kNotFound;
+}
 Status cuModuleGetFunction(void** kernel, void* module, const char* name) {
     return find(kernel, module, std::string(name) + "_bind");
 }
-Status cuModuleGetGlobal_v2(void** address, size_t*, void* module, const char* name) { return find(address, module, name); }
+Status cuModuleGetGlobal_v2(void** address, size_t*, void* module, const char* name) {
+    return find(address, module, name);
+}
 Status cuFuncSetAttribute() { return kSuccess; }
 
 Status cuLaunchKernelEx(const LaunchConfig* config, Bind bind, void** arguments) {

@@ -31,7 +31,8 @@ template <class... Types> Call* bind(void (*kernel)(Types...), void** arguments)
         void (*kernel)(Types...);
         std::tuple<Types...> values;
 
-        Bound(void (*kernel)(Types...), void** arguments) : kernel(kernel), values{next_argument<Types>(arguments)...} {}
+        Bound(void (*kernel)(Types...), void** arguments)
+            : kernel(kernel), values{next_argument<Types>(arguments)...} {}
         void run() const override { std::apply(kernel, values); }
     };
     return new Bound(kernel, arguments);
@@ -71,7 +72,9 @@ inline void wait_for_previous_kernel() { emulator::has_waited = true; }
 
 inline uint32_t shuffle(uint32_t value, int lane) { return emulator::exchange(value)[lane][0]; }
 inline uint32_t shuffle_xor(uint32_t value, int distance) { return shuffle(value, emulator::lane() ^ distance); }
-inline uint32_t warp_sum(uint32_t value) { return emulator::reduce(value, [](uint32_t a, uint32_t b) { return a + b; }); }
+inline uint32_t warp_sum(uint32_t value) {
+    return emulator::reduce(value, [](uint32_t a, uint32_t b) { return a + b; });
+}
 inline uint32_t warp_max(uint32_t value) {
     return emulator::reduce(value, [](uint32_t a, uint32_t b) { return a > b ? a : b; });
 }
