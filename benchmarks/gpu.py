@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.random_gguf import LLAMA_SHAPES, write_random
 from benchmarks.served import Served
 from stoker.hardware import default_threads
-from stoker.models.reader import open_checkpoint
+from stoker.models.tensors import QUANT_BLOCKS
 from stoker.workloads import WORKLOADS, Workload
 
 GPU_WORKLOADS = [
@@ -90,15 +90,15 @@ def measure_gpu(folder):
                 medians[workload.name], other = statistics.median(ours), statistics.median(theirs)
                 figures = f"{medians[workload.name]:,.0f} | {min(ours):,.0f} to {max(ours):,.0f} | {other:,.0f}"
                 print(f"| {name} | {workload.name} | {figures} | {medians[workload.name] / other:.2f} |")
-        read = _bytes_per_token(file) * medians["decode"]
+        read = _bytes_per_token(file, config) * medians["decode"]
         print(f"Decoding the {name} reads {read / 1e9:,.0f} GB/s, {read / bandwidth:.0%} of the copy's rate.")
 
 
-def _bytes_per_token(file):
+def _bytes_per_token(file, config):
     """An embedding that is not also the output head is read one row at a time."""
-    tensors = open_checkpoint(file).tensors
-    embedding = tensors["model.embed_tokens.weight"]
-    return file.stat().st_size - ("lm_head.weight" in tensors) * embedding.shape[0] * embedding.row_size
+    block = QUANT_BLOCKS["Q8_0"]
+    embedding = config["vocab_size"] * config["hidden_size"] // block.values * block.size
+    return file.stat().st_size - (0 if config["tie_word_embeddings"] else embedding)
 
 
 def measure_cpu(folder):
