@@ -45,17 +45,16 @@ def check_bits(_):
         str(min(12, default_threads())),
         *tests,
     ]
-    return subprocess.run(command, env=os.environ | {"STOKER_TEST_DEVICE": "cuda"}).returncode
+    return subprocess.run(command).returncode
 
 
 def sanitize(_):
-    """The self-test runs every kind of kernel that computes. The tools run side by side."""
-    self_test = [sys.executable, "-m", "stoker.runtimes.native.self_test", "cuda"]
-    commands = [["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *self_test] for tool in _SANITIZER_TOOLS]
+    """Runs the self-test, and batches with drafts, under each tool. The tools run side by side."""
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/cuda/test_backend.py", "-k", "self_test or batches"]
+    commands = [["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *tests] for tool in _SANITIZER_TOOLS]
     runs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     for tool, run in zip(_SANITIZER_TOOLS, runs, strict=True):
-        report = [line for line in run.communicate()[0].splitlines() if line.startswith("=====")]
-        print(f"{tool} ended with status {run.returncode}:", *report[1:30], sep="\n")
+        print(f"{tool}:", *run.communicate()[0].splitlines()[-30:], sep="\n")
     return any(run.returncode for run in runs)
 
 
@@ -120,7 +119,7 @@ def main():
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     stages, failed = parser.parse_args().stages, []
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["STOKER_HOME"] = folder
+        os.environ.update(STOKER_HOME=folder, STOKER_TEST_DEVICE="cuda")
         for name in stages:
             started = time.monotonic()
             failed += [name] if STAGES[name](Path(folder)) else []

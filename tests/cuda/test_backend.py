@@ -15,6 +15,8 @@ from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.runtimes.base import Span
 from stoker.runtimes.native.cuda import driver
+from stoker.runtimes.native.self_test.checks import run_checks
+from tests.devices import backend_for
 from tests.engine.driving import request, run, run_one, wait_for_writes
 from tests.kernels.graphs import assert_same_bits
 from tests.runtimes.forward import forward, load
@@ -27,6 +29,10 @@ OPTIONS = {"kv_memory": 1 << 25, "threads": 1}
 
 def on_both(path, **options):
     return load(path, **OPTIONS, **options), load(path, device="cpu", **OPTIONS, **options)
+
+
+def test_the_self_test_passes():
+    run_checks(backend_for("cuda"))
 
 
 @pytest.mark.parametrize("kv_bits", [8, 16])

@@ -79,6 +79,11 @@ def test_product_of_many_tokens(format):
     check_product(format, 165, normal(2, 331, 75 if format in FLOAT_TYPES else 768), in_chunks(260, 71))
 
 
+@pytest.mark.parametrize("format", QUANT_BLOCKS)
+def test_product_of_long_rows(format):
+    check_product(format, 32, normal(3, 9, 4864), in_chunks(1, 3, 5))
+
+
 def test_product_in_several_panels_of_tokens():
     check_product("Q8_0", 70, normal(3, 601, 544), in_chunks(601), in_chunks(601), in_chunks(300, 301))
 

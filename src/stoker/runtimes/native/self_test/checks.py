@@ -1,7 +1,7 @@
 """Small graphs with random weights, whose results must have the recorded bits on every backend."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -64,8 +64,16 @@ def run_graph(
         start = end
 
 
-def matmul(format: str, graph: _RandomGraph) -> list[Buffer]:
-    return graph.linear(graph.embed(graph.matrix(format, _VOCAB, 256)), [graph.matrix(format, 2 * STRIP_ROWS, 256)])
+def _matmul(format: str, graph: _RandomGraph, columns: int = 256) -> list[Buffer]:
+    x = graph.embed(graph.matrix(format, _VOCAB, columns))
+    return graph.linear(x, [graph.matrix(format, 2 * STRIP_ROWS, columns)])
+
+
+def matmul_tiles(formats: Iterable[str], backend: Backend) -> Results:
+    """Runs each size of tile that a GPU has, over enough columns that it reuses its shared memory."""
+    for format in formats:
+        yield from run_graph(partial(_matmul, format, columns=4608), backend, steps=(6, 3, 1))
+        yield from run_graph(partial(_matmul, format, columns=768), backend, steps=(257, 65))
 
 
 def attention(bits: int, window: int, graph: _RandomGraph, size: int = 64) -> list[Buffer]:
@@ -117,12 +125,13 @@ def _sampling(backend: Backend) -> Results:
 
 
 CHECKS: dict[str, Check] = {
-    **{f"{format} weights": partial(run_graph, partial(matmul, format)) for format in QUANT_BLOCKS},
+    **{f"{format} weights": partial(run_graph, partial(_matmul, format)) for format in QUANT_BLOCKS},
     **{
         f"{bits}-bit {kind} attention": partial(run_graph, partial(attention, bits, window))
         for bits in (8, 16)
         for kind, window in (("full", 0), ("sliding-window", 40))
     },
+    "matmul tiles": partial(matmul_tiles, ("Q8_0", "Q4_K", "BF16")),
     "norms and activations": partial(run_graph, _norms_and_activations),
     "experts": partial(run_graph, experts),
     "the delta rule": partial(run_graph, delta_rule),

@@ -14,8 +14,6 @@ from stoker.runtimes.native.backend import Backend
 from stoker.runtimes.native.self_test import checks
 from stoker.runtimes.native.self_test.checks import Check
 
-_MATMUL_STEPS = (260, 70, 19, 3, 1)  # one for each size of tile
-
 
 def compare_with_cpu(backend: Backend, cpu: Backend, graph: Graph) -> None:
     for name, check in dict(_checks_for(graph)).items():
@@ -32,7 +30,7 @@ def _checks_for(graph: Graph) -> Iterator[tuple[str, Check]]:
         yield name, checks.CHECKS[name]
     operations = [operation for section in graph.sections for operation in section]
     for format in {matrix.format for operation in operations for matrix in operation.weight_matrices}:
-        yield f"{format} weights", partial(checks.run_graph, partial(checks.matmul, format), steps=_MATMUL_STEPS)
+        yield f"{format} weights", partial(checks.matmul_tiles, [format])
     for operation in operations:
         match operation:
             case ops.Attention(cache=ops.KVCache(head_size=size, bits=bits, window=window)):
