@@ -49,6 +49,6 @@ constexpr double kUnitMass = 0x1p40;  // The sampler's sums are in fixed point, 
 constexpr float kSigmaRange = 256;    // For top-n-sigma, no logit counts as further below the best than this.
 constexpr double kMaxFactor = 1e9;    // This limits penalties and temperatures, so that logits stay finite.
 constexpr double kGreedyBelow = 1e-6;
-constexpr int kNotFinite = -1;  // This takes the place of a sampled token.
+constexpr int kNotFinite = -1;  // The sampler returns this if the logits are not finite.
 
 }  // namespace stoker

@@ -57,7 +57,8 @@ INLINE float largest_score(const AttentionMemory& memory, int query) {
     return maxima[0];
 }
 
-// A thread's part of a tile's results. It has some sums of two queries, and each half-warp has the total of a third.
+// A thread's part of a tile's results. `sums` are those of own_query(0) and own_query(1). `total` is that of query i in
+// half-warp i. `largest` has an entry for each of those three queries.
 // Merging the first segment into these starting values gives that segment's bits.
 struct TileResult {
     ValueSums sums = {};
@@ -139,7 +140,7 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
     auto segment_at = [&](int index) {
         int start = index * kSegmentKeys, begin = max(0, begin_key - start), end = min(kSegmentKeys, end_key - start);
         int block = clamp(lane_index(), begin / kKvBlockTokens, (end - 1) / kKvBlockTokens);
-        return Segment{kv, begin, end, kv.place(index * kSegmentBlocks + block)};
+        return Segment{kv, begin, end, kv.physical_block(index * kSegmentBlocks + block)};
     };
     if (a.segments) {
         const char* block = &segment_at(first_segment).template block<char>(warp_index());
@@ -187,7 +188,7 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
 constexpr Shape kAttendShape = {.threads = kSegmentBlocks * kWarpLanes,
                                 .shared_bytes = sizeof(AttentionMemory),
                                 .x = kTileQueries,
-                                .resident = kSize == 64 || kSize == 128 ? 2 : 1};
+                                .min_blocks_per_sm = kSize == 64 || kSize == 128 ? 2 : 1};
 
 // It is launched over queries, with a tile's worth added for each span, and over KV heads and segments.
 KERNEL(attend, kAttendShape, const Step* step, Attention a, int tiles) {
@@ -238,19 +239,19 @@ KERNEL(store_kv, kPerPart, const Step* step, Rows keys, Rows values, KvCache cac
     Span span = step->span_of(row);
     int position = span.position + row - span.first_row, token = position % kKvBlockTokens;
     KvHead kv(*step, cache, span, kv_head);
-    int place = kv.place(position / kKvBlockTokens);
+    int physical_block = kv.physical_block(position / kKvBlockTokens);
     wait_for_previous_kernel();
     const float* from = (is_key ? keys[row] : values[row]) + kv_head * kSize;
     Head head;
     head.each([&](int i, float& value) { value = from[i]; });
     if constexpr (!kIsInt8) {
-        KvF16& block = kv.block<KvF16>(place);
+        KvF16& block = kv.block<KvF16>(physical_block);
         head.each([&](int i, float value) {
             (is_key ? block.keys[i][token] : block.values[token][i]) = to_clamped_half(value);
         });
         return;
     }
-    KvInt8& block = kv.block<KvInt8>(place);
+    KvInt8& block = kv.block<KvInt8>(physical_block);
     if (!is_key) {
         float scale = head.quantize([&](int i, int code) { block.values[token / 4][i][token % 4] = int8_t(code); });
         if (lane_index() == 0) block.value_scales[token] = scale;

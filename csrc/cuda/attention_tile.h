@@ -50,10 +50,12 @@ struct AttentionMemory {
 struct Segment {
     const KvHead& head;
     int begin, end;
-    // Lane i has the place of KV block i. Outside the range it has that of a block inside, whose keys are then masked.
-    int place;
+    // Lane i has that of the segment's block i. A block outside the range repeats one inside, and its keys are masked.
+    int physical_block;
 
-    template <class Kv> INLINE const Kv& block(int index) const { return head.block<Kv>(shuffle(place, index)); }
+    template <class Kv> INLINE const Kv& block(int index) const {
+        return head.block<Kv>(shuffle(physical_block, index));
+    }
 };
 
 // Reads the tensor instruction's first operand: 32 bytes of each query's row.

@@ -15,7 +15,7 @@ KERNEL(route, kPerPart, Rows scores, const float* scales, int normalize, Rows ch
         for (int i = lane; i < count; i += kWarpLanes) {
             if (Rank rank = rank_of(score[i], i); rank < last) next = max(next, rank);
         }
-        last = warp_first(next);
+        last = warp_best(next);
         if (round == 0) largest = value_of(last);
     }
     for (int first = 0, kept = 0; first < count; first += kWarpLanes) {

@@ -19,7 +19,7 @@ using uint64_t = unsigned long long;
 // Starts the definition of a kernel. The host reads its Shape from the variable of the same name with "_shape".
 #define KERNEL(name, shape, ...)                          \
     extern "C" __device__ const Shape name##_shape = shape; \
-    extern "C" __global__ void __launch_bounds__(shape.threads, shape.resident) name(__VA_ARGS__)
+    extern "C" __global__ void __launch_bounds__(shape.threads, shape.min_blocks_per_sm) name(__VA_ARGS__)
 
 namespace stoker {
 
@@ -36,7 +36,7 @@ INLINE void* shared_memory() {
 INLINE void sync_block() { __syncthreads(); }
 INLINE void sync_warp() { __syncwarp(); }
 
-// From compute capability 9.0 on, a kernel starts while the one before it still runs, and can prefetch its weights.
+// Programmatic dependent launch, from compute capability 9.0 on, starts a kernel while the one before it still runs.
 // Until it has waited, it may read only the step and the constants.
 INLINE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900

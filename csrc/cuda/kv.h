@@ -31,8 +31,10 @@ struct KvHead {
           stride(cache.window ? cache.heads * cache.head_bytes : step.block_bytes),
           block_table(span.block_table.in(&step)), ring_blocks(cache.ring_blocks) {}
     // Returns where the sequence's KV block lies in the ring or in the pool.
-    INLINE int place(int block) const { return ring_blocks ? block % ring_blocks : block_table[block]; }
-    template <class Kv> INLINE Kv& block(int place) const { return *reinterpret_cast<Kv*>(base + place * stride); }
+    INLINE int physical_block(int block) const { return ring_blocks ? block % ring_blocks : block_table[block]; }
+    template <class Kv> INLINE Kv& block(int physical_block) const {
+        return *reinterpret_cast<Kv*>(base + physical_block * stride);
+    }
 };
 
 struct KvF16 {

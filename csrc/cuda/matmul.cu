@@ -27,7 +27,7 @@ template <class Tile> struct TileMemory {
 
 template <class Tile>
 constexpr Shape kShape = {Tile::kWarps * kWarpLanes, sizeof(TileMemory<Tile>), Tile::kTokens,
-                          Tile::kStrips * kStripRows, Tile::kResident};
+                          Tile::kStrips * kStripRows, Tile::kMinBlocksPerSm};
 
 // Leaves the tile's products in memory.sums. The first stages' weights are fetched while the previous kernel runs.
 template <class Tile> INLINE void multiply(const Matmul& op, const Work& work, TileMemory<Tile>& memory) {

@@ -39,7 +39,7 @@ template <class Combine> INLINE uint64_t combine_warps(uint64_t value, Combine c
     return value;
 }
 
-INLINE Rank block_first(Rank rank) { return combine_warps(warp_first(rank), max<Rank>); }
+INLINE Rank block_best(Rank rank) { return combine_warps(warp_best(rank), max<Rank>); }
 
 INLINE int64_t block_sum(int64_t own) {
     uint64_t sum = 0;
@@ -101,7 +101,7 @@ struct Logits {
     }
 
     // Returns the first of this thread's tokens. A NaN counts as infinity.
-    INLINE Rank own_first() const {
+    INLINE Rank own_best() const {
         Rank first = 0;
         each([&](float logit, int token) { first = max(first, rank_of(min(logit, infinity()), token)); });
         return first;
@@ -110,9 +110,9 @@ struct Logits {
     // Returns, in order, up to `wanted` of the first tokens that rank before `end`.
     INLINE Ranked ranked(int64_t wanted, Rank end, Rank* scratch) const {
         SamplerMemory& memory = shared<SamplerMemory>();
-        // Each of the best `wanted` threads holds a token, so nothing after the last one's first is needed.
+        // The `wanted`-th best of the threads' best tokens bounds the search.
         if (wanted <= min(count, kSamplerThreads)) {
-            memory.ranks[thread_index()] = own_first();
+            memory.ranks[thread_index()] = own_best();
             sort(memory.ranks, kSamplerThreads);
             end = max(end, memory.ranks[wanted - 1] - 1);
         }

@@ -33,19 +33,19 @@ struct RowMemory {
     Rank* ranks;    // room for the next power of two
 };
 
-INLINE Rank after_finite() { return rank_of(-infinity(), 0); }
+INLINE Rank end_of_finite() { return rank_of(-infinity(), 0); }
 INLINE bool is_finite(Rank rank) { return abs(value_of(rank)) < infinity(); }
 
-// Sums the masses of the tokens that rank before `end`, and of those before `nearer_end`.
-INLINE Vector<int64_t, 2> masses_before(Logits logits, float best, float scale, Rank end, Rank nearer_end) {
-    int64_t sum = 0, nearer_sum = 0;
+// Sums the masses of the tokens that rank before `end`, and of those before `prefix_end`.
+INLINE Vector<int64_t, 2> masses_before(Logits logits, float best, float scale, Rank end, Rank prefix_end) {
+    int64_t sum = 0, prefix_sum = 0;
     logits.each([&](float logit, int token) {
         Rank rank = rank_of(logit, token);
         int64_t mass = to_mass(exp((logit - best) * scale));
         sum += rank > end ? mass : 0;
-        nearer_sum += rank > nearer_end ? mass : 0;
+        prefix_sum += rank > prefix_end ? mass : 0;
     });
-    return {block_sum(sum), block_sum(nearer_sum)};
+    return {block_sum(sum), block_sum(prefix_sum)};
 }
 
 INLINE Logits edit(const SampleRequest& request, const RowMemory& memory, int lists) {
@@ -86,7 +86,7 @@ struct Drawing {
         // The bans are ignored if they would leave no token.
         for (int lists = kEditLists; lists >= kBans; --lists) {
             logits = edit(request, memory, lists);
-            first = block_first(logits.own_first());
+            first = block_best(logits.own_best());
             if (value_of(first) > -infinity()) break;
         }
     }
@@ -94,7 +94,7 @@ struct Drawing {
     INLINE int token() const {
         if (!is_finite(first)) return kNotFinite;
         if (plan.greedy) return index_of(first);
-        Rank end = params.top_n_sigma > 0 ? max(after_finite(), sigma_end()) : after_finite();
+        Rank end = params.top_n_sigma > 0 ? max(end_of_finite(), sigma_end()) : end_of_finite();
         return plan.needs_sort ? draw_sorted(end) : draw_unsorted(end);
     }
 
@@ -113,7 +113,7 @@ struct Drawing {
     }
 
     INLINE Rank min_p_end(Rank best) const {
-        if (params.min_p < 1e-30) return after_finite();
+        if (params.min_p < 1e-30) return end_of_finite();
         return rank_of(value_of(best) + float(plan.filter_temperature) * log(float(params.min_p)), kLastId);
     }
 
@@ -129,7 +129,7 @@ struct Drawing {
             float score = scaled + gumbel_noise(token, plan.key);
             if (score > best_score) best_score = score, winner = token;
         });
-        return index_of(block_first(rank_of(best_score, winner)));
+        return index_of(block_best(rank_of(best_score, winner)));
     }
 
     // If the drawn token proves to lie outside top-p's nucleus, so do all that rank after it, and it draws again.
@@ -167,10 +167,10 @@ struct Drawing {
 // Returns the token, or kNotFinite.
 INLINE int score(const SampleRequest& request, const RowMemory& memory, int token) {
     Logits logits = {request.scored_logits, request.vocab_size};
-    Rank first = block_first(logits.own_first());
+    Rank first = block_best(logits.own_best());
     if (!is_finite(first)) return kNotFinite;
     float best = value_of(first);
-    float log_total = log(from_mass(masses_before(logits, best, 1, after_finite(), first)[0]));
+    float log_total = log(from_mass(masses_before(logits, best, 1, end_of_finite(), first)[0]));
     auto logprob = [&](int token) { return int(as_words(logits.values[token] - best - log_total)); };
     if (thread_index() == 0) memory.result[1] = logprob(token);
     int* lists = memory.result + 2;

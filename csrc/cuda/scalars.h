@@ -90,7 +90,7 @@ INLINE float value_of(Rank rank) {
     uint32_t bits = rank >> 32;
     return as_floats(bits >> 31 ? bits & 0x7fffffff : ~bits);
 }
-INLINE Rank warp_first(Rank rank) {
+INLINE Rank warp_best(Rank rank) {
     uint32_t high = warp_max(uint32_t(rank >> 32));
     return uint64_t(high) << 32 | warp_max(rank >> 32 == high ? uint32_t(rank) : 0);
 }

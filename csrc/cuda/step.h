@@ -12,7 +12,7 @@ struct Shape {
     int threads;
     int shared_bytes = 0;
     int x = 1, y = 1;  // how many items of the launch's first two dimensions one thread block takes
-    int resident = 1;  // the thread blocks that must fit one multiprocessor's registers
+    int min_blocks_per_sm = 1;  // It limits the registers of a thread.
 };
 
 constexpr int kMaxSharedBytes = 99 << 10;  // per thread block, on consumer GPUs
@@ -22,8 +22,8 @@ template <class T> INLINE T& shared() {
     return *static_cast<T*>(shared_memory());
 }
 
-// Every kernel starts with this. It returns `has_work`. One thread block waits even without work, so that the kernel
-// cannot end before the previous one.
+// Every kernel starts with this. It returns `has_work`. One thread block waits even without work, so that waiting for
+// this kernel also waits for all earlier ones.
 INLINE bool begin(bool has_work) {
     start_next_kernel();
     if (!has_work && block_x() + block_y() + block_z() == 0) wait_for_previous_kernel();

@@ -42,7 +42,7 @@ template <class F> struct PaddedBlock {
     static constexpr int kShift = (4 - F::kFirstWord) % 4;  // makes each word's offset a multiple of 4
     static constexpr int kBytes = divide_up(F::kBytes + kShift, 4) * 5 * kStripRows;
     // Returns where a byte of the packed quantization block goes.
-    static INLINE int place(uint32_t byte) {
+    static INLINE int padded_offset(uint32_t byte) {
         return byte + kShift * kStripRows + (byte + kShift * kStripRows) / 128 * 32;
     }
 
@@ -51,8 +51,8 @@ template <class F> struct PaddedBlock {
 
     template <class T> INLINE T field(int at) const { return load<T, 4>(base + at + quad * 4 * sizeof(T))[row]; }
     INLINE int word(int offset) const { return field<int>((offset + kShift) * 40); }
-    INLINE int u16(int offset) const { return field<uint16_t>(place(offset * kStripRows)); }
-    INLINE int i8(int offset) const { return field<int8_t>(place(offset * kStripRows)); }
+    INLINE int u16(int offset) const { return field<uint16_t>(padded_offset(offset * kStripRows)); }
+    INLINE int i8(int offset) const { return field<int8_t>(padded_offset(offset * kStripRows)); }
     INLINE float half(int offset) const { return from_half(uint16_t(u16(offset))); }
 };
 
@@ -62,21 +62,28 @@ template <class F> INLINE int levels(auto block, int word) {
     return F::kOffset == 0 ? codes : (codes + (128u - F::kOffset) * 0x01010101u) ^ 0x80808080u;
 }
 
-// Divides Pieces of Chunks each among a thread block. A thread calls body(own piece, later pieces, own chunk, later
-// chunks) for its chunks. The later ones are constants, so that each copy adds only a constant to its addresses.
-template <int Pieces, int Chunks, int Threads, class Body> INLINE void share(Body body) {
+// An index as a thread's own base plus a constant. Keeping them apart saves address arithmetic.
+struct Index {
+    uint32_t base;
+    int offset;
+
+    INLINE operator int() const { return int(base) + offset; }
+};
+
+// Divides Pieces, each of Chunks, among a thread block. A thread calls body(piece, chunk) for each of its chunks.
+template <int Pieces, int Chunks, int Threads, class Body> INLINE void divide_among_threads(Body body) {
     constexpr int kPieceThreads = max(Threads / Pieces, Chunks < kWarpLanes ? Chunks : kWarpLanes);
     constexpr int kAtOnce = Threads / kPieceThreads;
     uint32_t piece = uint32_t(thread_index()) / kPieceThreads, chunk = uint32_t(thread_index()) % kPieceThreads;
     if (kAtOnce > Pieces && piece >= Pieces) return;
-    UNROLL for (int pieces = 0; pieces < Pieces; pieces += kAtOnce) {
-        UNROLL for (int chunks = 0; chunks < Chunks; chunks += kPieceThreads) {
-            if (chunks + kPieceThreads <= Chunks || chunk + chunks < Chunks) body(piece, pieces, chunk, chunks);
+    UNROLL for (int i = 0; i < Pieces; i += kAtOnce) {
+        UNROLL for (int j = 0; j < Chunks; j += kPieceThreads) {
+            if (j + kPieceThreads <= Chunks || chunk + j < Chunks) body(Index{piece, i}, Index{chunk, j});
         }
     }
 }
 
-// In these four, what lies beyond the matrix or the tokens is filled with zeros.
+// The next four structs are the parts of a stage. They hold zeros beyond the matrix and the tokens.
 
 template <class F, int Columns> struct StagedStrip {
     alignas(16) uint8_t blocks[Columns / F::kValues][F::kBytes * kStripRows];
@@ -84,9 +91,10 @@ template <class F, int Columns> struct StagedStrip {
     template <int Threads> INLINE void fetch(const Work& work, int column) {
         const uint8_t* from = work.weights + strip_bytes<F>(column);
         int left = strip_bytes<F>(work.columns - column);
-        share<1, sizeof blocks / 16, Threads>([&](int, int, int chunk, int chunks) {
-            uint8_t* to = reinterpret_cast<uint8_t*>(blocks) + 16 * chunk;
-            copy_async<16>(to + 16 * chunks, from + 16 * chunk + 16 * chunks, 16 * chunks < left - 16 * chunk);
+        divide_among_threads<1, sizeof blocks / 16, Threads>([&](Index, Index chunk) {
+            int base = 16 * chunk.base, offset = 16 * chunk.offset;
+            uint8_t* to = reinterpret_cast<uint8_t*>(blocks) + base;
+            copy_async<16>(to + offset, from + base + offset, offset < left - base);
         });
     }
 };
@@ -98,12 +106,13 @@ template <class F, int Strips, int Columns> struct PaddedStrips {
     template <int Threads> INLINE void fetch(const Work& work, int column) {
         const uint8_t* first = work.weights + strip_bytes<F>(column);
         uint32_t stride = strip_bytes<F>(work.columns);
-        share<kBlocks * Strips, kPackedBytes / 16, Threads>([&](uint32_t piece, int pieces, int chunk, int chunks) {
-            int strip = piece % Strips, block = piece / Strips, later = pieces / Strips;
-            const uint8_t* from = first + (strip * stride + block * kPackedBytes + 16 * chunk);
-            uint8_t* to = blocks[block + later][strip] + PaddedBlock<F>::place(16 * chunk) + 20 * chunks;
-            bool valid = strip < work.strips && later * F::kValues < work.columns - column - block * F::kValues;
-            copy_async<16>(to, from + (later * kPackedBytes + 16 * chunks), valid);
+        divide_among_threads<kBlocks * Strips, kPackedBytes / 16, Threads>([&](Index piece, Index chunk) {
+            int strip = piece.base % Strips;
+            Index block = {piece.base / Strips, piece.offset / Strips};
+            const uint8_t* from = first + (strip * stride + block.base * kPackedBytes + 16 * chunk.base);
+            uint8_t* to = blocks[block][strip] + PaddedBlock<F>::padded_offset(16 * chunk.base);
+            bool valid = strip < work.strips && block * F::kValues < work.columns - column;
+            copy_async<16>(to + 20 * chunk.offset, from + (block.offset * kPackedBytes + 16 * chunk.offset), valid);
         });
     }
 };
@@ -118,17 +127,17 @@ template <class F, int Tokens, int Columns> struct StagedCodes {
         const QuantizedRows& x = op.quantized_x;
         uint32_t rows = x.rows, first = uint32_t(column) / kQuantGroup * rows + work.first_token;
         int groups = uint32_t(work.columns - column) / kQuantGroup;
-        share<kGroups, 2 * Tokens, Threads>([&](int group, int later, int chunk, int chunks) {
-            const int8_t* from = x.codes + size_t(first + (group + later) * rows) * kQuantGroup + 16 * chunk;
-            bool valid = group + later < groups && chunk + chunks < 2 * work.tokens;
-            copy_async<16>(codes[group + later] + 16 * chunk + 16 * chunks, from + 16 * chunks, valid);
+        divide_among_threads<kGroups, 2 * Tokens, Threads>([&](int group, Index chunk) {
+            const int8_t* from = x.codes + size_t(first + group * rows) * kQuantGroup + 16 * chunk.base;
+            bool valid = group < groups && chunk < 2 * work.tokens;
+            copy_async<16>(codes[group] + 16 * chunk, from + 16 * chunk.offset, valid);
         });
-        share<kGroups, Tokens / 4, Threads>([&](int group, int later, int chunk, int chunks) {
-            int token = 4 * (chunk + chunks);
-            uint32_t index = first + (group + later) * rows + token;
-            bool valid = group + later < groups && token < work.tokens;
-            copy_async<16>(&scales[group + later][token], x.scales + index, valid);
-            if constexpr (F::kHasMinimum) copy_async<16>(&totals[group + later][token], x.totals + index, valid);
+        divide_among_threads<kGroups, Tokens / 4, Threads>([&](int group, int chunk) {
+            int token = 4 * chunk;
+            uint32_t index = first + group * rows + token;
+            bool valid = group < groups && token < work.tokens;
+            copy_async<16>(&scales[group][token], x.scales + index, valid);
+            if constexpr (F::kHasMinimum) copy_async<16>(&totals[group][token], x.totals + index, valid);
         });
     }
 };
@@ -149,7 +158,8 @@ struct NoScratch {};
 // For up to four tokens. All warps compute integer dot products with dp4a, one row per lane. Then each token's warp
 // runs the float chains over them.
 template <class F> struct DotTile {
-    static constexpr int kStrips = 1, kTokens = 4, kWarps = 8, kColumns = 512, kStageBudget = 72 << 10, kResident = 3;
+    static constexpr int kStrips = 1, kTokens = 4, kWarps = 8, kColumns = 512;
+    static constexpr int kStageBudget = 72 << 10, kMinBlocksPerSm = 3;
     static constexpr int kGroups = kColumns / kQuantGroup, kHalves = kQuantGroup / F::kSubValues;
     struct Stage {
         StagedStrip<F, kColumns> weights;
@@ -200,10 +210,11 @@ template <class F> struct DotTile {
 
 // For more tokens. Each warp multiplies one strip by WarpTokens with the tensor instruction, one sub-block at a time.
 // Lane 4 * g + t has the rows 4 * g to 4 * g + 3, and of every 8 tokens, those at 2 * t and 2 * t + 1.
-template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int StageBudget, int Resident>
+template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int StageBudget, int MinBlocksPerSm>
 struct TensorTile {
     static constexpr int kStrips = Strips, kTokens = Tokens, kWarps = Strips * Tokens / WarpTokens;
-    static constexpr int kColumns = max(Columns, F::kValues), kStageBudget = StageBudget, kResident = Resident;
+    static constexpr int kColumns = max(Columns, F::kValues);
+    static constexpr int kStageBudget = StageBudget, kMinBlocksPerSm = MinBlocksPerSm;
     struct Stage {
         PaddedStrips<F, Strips, kColumns> weights;
         StagedCodes<F, Tokens, kColumns> x;
@@ -267,7 +278,7 @@ struct TensorTile {
 // For float weights, whose product is one chain over the columns. A lane has one row, and a warp has WarpTokens.
 template <class F, int Tokens, int WarpTokens> struct FloatTile {
     static constexpr int kStrips = 1, kTokens = Tokens, kWarps = Tokens / WarpTokens;
-    static constexpr int kColumns = WarpTokens == 1 ? 128 : 64, kStageBudget = 64 << 10, kResident = 2;
+    static constexpr int kColumns = WarpTokens == 1 ? 128 : 64, kStageBudget = 64 << 10, kMinBlocksPerSm = 2;
     struct Stage {
         StagedStrip<F, kColumns> weights;
         StagedFloats<Tokens, kColumns> x;

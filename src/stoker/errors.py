@@ -10,7 +10,7 @@ class ModelError(StokerError):
 
 
 class DeviceError(StokerError):
-    """A GPU or its driver is missing, unfit for the model, out of memory or lost."""
+    """A GPU or its driver is missing, unusable, out of memory or lost."""
 
 
 class RequestError(StokerError, ValueError):

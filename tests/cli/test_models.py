@@ -164,7 +164,7 @@ def surveyed():
 @pytest.fixture
 def runtimes(surveyed, monkeypatch):
     """Reuses one survey, which is slow because it imports every installed runtime."""
-    monkeypatch.setattr(doctor, "survey_runtimes", lambda: runtimes)
+    monkeypatch.setattr(doctor, "survey_runtimes", lambda device: runtimes)
     return (runtimes := dict(surveyed))
 
 

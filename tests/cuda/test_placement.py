@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from stoker.engine.speculation.loading import load_with_speculator
 from stoker.errors import DeviceError, ModelError, RequestError
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions, engine_options
@@ -86,7 +87,7 @@ def test_a_gpu_that_does_not_exist_is_refused(gpu, tiny):
     [
         ({"capability": 75}, "compute capability is 7.5, and 8.0 is needed"),
         ({"wrong_bits": 1}, "its results differ from the CPU's"),
-        ({"memory": 1}, "but 0.0 MiB is free"),
+        ({"memory": 1}, "0.0 MiB is free there, but it needs 0.1 MiB for the weights"),
     ],
 )
 def test_an_unfit_gpu_leaves_the_model_on_the_cpu(emulated, tiny, caplog, settings, cause):
@@ -112,23 +113,31 @@ def test_encoders_say_that_they_stay_on_the_cpu(gpu, tmp_path_factory, caplog):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 @pytest.mark.parametrize("kv_memory", [None, 1 << 34])
 def test_kv_memory_stays_within_the_gpu_and_is_given_back(leave_free, tmp_path, family, kv_memory):
-    leave_free(600 * MIB)
+    leave_free(664 * MIB)
     device = open_device(driver.find_gpu(0))
     runtime = load(write_family(family, tmp_path), kv_memory=kv_memory)
     assert 0 < runtime.capabilities.memory < 88 * MIB
     assert device.free_memory() >= 512 * MIB
     del runtime
     gc.collect()
-    assert device.free_memory() == 600 * MIB
+    assert device.free_memory() == 664 * MIB
 
 
 def test_a_context_that_does_not_fit_is_lowered_or_if_asked_for_runs_on_the_cpu(leave_free, tiny, caplog):
-    leave_free(530 * MIB)
+    leave_free(590 * MIB)
     assert 4096 <= load(tiny).capabilities.context < 65536
     assert "the context is lowered" in warnings(caplog)[0]
-    leave_free(530 * MIB)
+    leave_free(590 * MIB)
     assert load(tiny, device="cuda", context=65536).capabilities.device == "cpu"
-    assert "for 65536 tokens" in warnings(caplog)[1]
+    assert "MiB for KV memory, 512.0 MiB for scratch memory" in warnings(caplog)[1]
+
+
+def test_a_draft_model_gets_room_too(leave_free, tiny, caplog):
+    leave_free(1400 * MIB)
+    options = EngineOptions(device="cuda", speculate=f"draft:{tiny}", kv_memory=1 << 34)
+    runtime, _ = load_with_speculator(open_checkpoint(tiny), options)
+    assert runtime.capabilities.device == "cuda:0"
+    assert not warnings(caplog)
 
 
 def test_running_out_of_memory_in_a_step_is_an_error(leave_free, tiny):
@@ -139,9 +148,10 @@ def test_running_out_of_memory_in_a_step_is_an_error(leave_free, tiny):
 
 
 def test_a_reply_goes_on_with_the_same_bits_when_the_gpu_is_lost(emulated, tiny, tmp_path):
-    emulated(lost_while=(lost := tmp_path / "lost"))
+    """The GPU's KV memory is larger than the host's."""
+    emulated(lost_while=(lost := tmp_path / "lost"), memory=1 << 42)
     fields = {"max_tokens": 300, "seed": 1, "logprobs": 1, "extra_body": {"ignore_eos": True}}
-    with serving(tmp_path, tiny, "--context", 512) as server, ThreadPoolExecutor() as pool:
+    with serving(tmp_path, tiny, "--max-running", 100_000) as server, ThreadPoolExecutor() as pool:
         assert server.http.get("/v1/models").json()["data"][0]["device"] == "cuda:0"
         interrupted = pool.submit(server.complete, [5, 6, 7], **fields)
         wait_until(lambda: server.metric("computed_tokens_total") > 0)
@@ -151,9 +161,11 @@ def test_a_reply_goes_on_with_the_same_bits_when_the_gpu_is_lost(emulated, tiny,
         assert "runs on the CPU" in server.log
 
 
-def test_the_doctor_names_and_tests_the_gpu(gpu):
+def test_the_doctor_names_and_tests_the_gpu(gpu, tiny):
     name = driver.find_gpu(0).name
     assert f"installed, on {name}" in run_here("doctor", "--port", "1").stdout
+    assert name not in run_here("doctor", tiny, "--port", "1", "--device", "cpu").stdout
+    assert "no GPU cuda:99" in run_here("doctor", tiny, "--port", "1", "--device", "cuda:99").stderr
     assert "The kernels on cuda:0 passed all" in run_here("doctor", "--self-test", "--device", "cuda:0").stdout
 
 

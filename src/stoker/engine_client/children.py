@@ -79,8 +79,10 @@ class ChildEngine:
             self._check_files(other_fingerprint=engine.info.fingerprint != self._fingerprint)
         self._stage, self._engine, self._failures = "serving", engine, 0
         # A restart with the same memory gets the same context. Setting the context could change the layers' layout.
-        kv_memory = engine.info and engine.info.kv_memory
-        self._options = replace(self._options, kv_memory=kv_memory or self._options.kv_memory)
+        # An engine on a GPU is sized anew, since it may have lost that GPU. One on the CPU stays there.
+        if (info := engine.info) and not (info.runtime == "native" and info.device != "cpu"):
+            device = "cpu" if info.runtime == "native" else self._options.device
+            self._options = replace(self._options, kv_memory=info.kv_memory or self._options.kv_memory, device=device)
         return True
 
     def on_leave(self, engine: EngineHandle, *, hung: bool = False) -> None:

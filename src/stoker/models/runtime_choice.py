@@ -79,7 +79,7 @@ def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerat
         return dict.fromkeys(names, reason)
     accelerated = {name: f"it can use {device}" for name, device in devices.items()}
     if "native" in devices:  # It may yet find that the model does not fit there.
-        accelerated["native"] = f"{reason}, and no other runtime is exact"
+        accelerated["native"] = f"it supports the {devices['native']}"
     return accelerated | {name: f"{reason}, and no accelerator is in use" for name in names if name not in devices}
 
 
@@ -102,7 +102,7 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
             problem = f"the {option} option is for the {' or '.join(supporting)} runtime"
             raise ModelError(f"{problem}, but this model runs on {' or '.join(names)}{why}")
         if remaining != names:
-            names, reason = remaining, f"{option} needs it"
+            names, reason = remaining, f"the {option} option needs it"
     return names, reason
 
 

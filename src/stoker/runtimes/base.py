@@ -38,7 +38,7 @@ class Capabilities:
     memory: int  # bytes for all states together
     block_tokens: int  # the prefix cache's block size; the disk cache works only if it is `BLOCK_TOKENS`
     can_truncate: bool  # False with recurrent or sliding-window layers, which resume only from a snapshot
-    step_tokens: int = 256  # A larger step would be no faster.
+    step_tokens: int = 256  # the most tokens in a step; more would be no faster
     max_span_tokens: int = 1 << 30
     max_draft_tokens: int = 32  # the most uncommitted draft tokens that a state can hold
     max_sequences: int = 1 << 30  # running at once

@@ -29,8 +29,8 @@ def accelerator(runtime: str) -> str:
     return device
 
 
-def _native_gpu() -> str:
-    return str(import_module("stoker.runtimes.native.cuda.discovery").default_gpu_name())
+def _native_gpu(device: str = "auto") -> str:
+    return str(import_module("stoker.runtimes.native.cuda.discovery").gpu_name(device))
 
 
 def install_command(extra: str) -> str:
@@ -53,7 +53,7 @@ def install_command(extra: str) -> str:
     return f"{install} '.[{extra}]' (in a clone of Stoker)"
 
 
-def survey() -> dict[str, dict[str, object]]:
+def survey(device: str = "auto") -> dict[str, dict[str, object]]:
     runtimes: dict[str, dict[str, object]] = {
         name: {"installed": True, "accelerator": accelerator(name)}
         if is_installed(name)
@@ -61,11 +61,11 @@ def survey() -> dict[str, dict[str, object]]:
         for name in RUNTIMES
     }
     try:
-        _native_gpu()
+        runtimes["native"]["accelerator"] = _native_gpu(device)
     except DeviceError as error:
-        runtimes["native"]["problem"] = str(error)
+        runtimes["native"] |= {"accelerator": "", "problem": str(error)}
     return runtimes
 
 
 if __name__ == "__main__":
-    print(json.dumps(survey()))
+    print(json.dumps(survey(sys.argv[1])))

@@ -6,6 +6,7 @@
 //   EMULATOR_LOST_WHILE   A path. A process that finds a file there has lost the GPU for good.
 //   EMULATOR_WRONG_BITS   If it is not 0, one bit of each large download is wrong.
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -43,6 +44,8 @@ struct Launch {
 
 using Graph = std::vector<Launch>;
 using Bind = emulator::Call* (*)(void**);
+
+constexpr size_t kMaxHeapBytes = 1 << 30;  // More is mapped, so that the GPU can be larger than main memory.
 
 std::map<void*, size_t> allocations;
 Graph* captured;
@@ -104,12 +107,23 @@ Status cuStreamSynchronize() { return stream_status(); }
 
 Status cuMemGetInfo_v2(size_t* free, size_t* total) { return give(free, free_memory()), give(total, total_memory()); }
 Status cuMemAlloc_v2(void** address, size_t size) {
-    if (size > free_memory() || posix_memalign(address, 256, size)) return kOutOfMemory;
+    if (size > free_memory()) return kOutOfMemory;
+    if (size > kMaxHeapBytes) {
+        *address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (*address == MAP_FAILED) return kOutOfMemory;
+    } else if (posix_memalign(address, 256, size)) {
+        return kOutOfMemory;
+    }
     allocations[*address] = size;
     memset(*address, 0xff, std::min<size_t>(size, 16 << 20));  // These bytes read as NaN.
     return kSuccess;
 }
-Status cuMemFree_v2(void* address) { return allocations.erase(address), free(address), kSuccess; }
+Status cuMemFree_v2(void* address) {
+    size_t size = allocations.extract(address).mapped();
+    if (size > kMaxHeapBytes) munmap(address, size);
+    else free(address);
+    return kSuccess;
+}
 Status cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size) { return copy(to, from, size); }
 Status cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size) { return copy(to, from, size); }
 Status cuMemcpyDtoHAsync_v2(char* to, const void* from, size_t size) {

@@ -33,7 +33,7 @@ def ranked(format, hardware, **options):
     [
         ("gguf", CPU, {}, "native llamacpp", "no accelerator"),
         ("gguf", CUDA, {}, "llamacpp native", "CUDA0"),
-        ("gguf", CUDA | {"native": "H100"}, {}, "native llamacpp", "exact"),
+        ("gguf", CUDA | {"native": "H100"}, {}, "native llamacpp", "H100"),
         ("gguf", CUDA, {"device": "cpu"}, "native", "device"),
         ("gguf", MAC, {"kv_bits": 8}, "llamacpp native", "MTL0"),
         ("gguf", CUDA, {"gpu_layers": 0}, "native llamacpp", "no accelerator"),
@@ -59,7 +59,7 @@ def test_the_choice_follows_format_options_and_hardware(format, hardware, option
         ("safetensors", {"runtime": "llamacpp"}, "llamacpp cannot run a model in safetensors format"),
         ("gguf", {"runtime": "llamacpp", "weights": "q4"}, "weights option"),
         ("gguf", {"runtime": "native", "gpu_layers": 1}, "gpu_layers option"),
-        ("gguf", {"gpu_layers": 1, "speculate": "mtp"}, "speculate=mtp option.*gpu_layers needs it"),
+        ("gguf", {"gpu_layers": 1, "speculate": "mtp"}, "speculate=mtp option.*gpu_layers option needs it"),
         ("gguf", {"providers": ("cuda",)}, "providers option"),
         ("onnx", {"kv_bits": 8}, "kv_bits option"),
     ],

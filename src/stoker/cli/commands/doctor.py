@@ -45,7 +45,7 @@ def doctor(
         print(run_self_test(options))
         return
     check_home()
-    runtimes = survey_runtimes()
+    runtimes = survey_runtimes(options.device)
     lines = list(describe_machine(options, runtimes))
     server = Client(host, port, api_key)
     try:
@@ -59,8 +59,8 @@ def doctor(
         print_columns(lines)
 
 
-def survey_runtimes() -> Runtimes:
-    printed, failure = _run_module("stoker.runtimes.installed")
+def survey_runtimes(device: str = "auto") -> Runtimes:
+    printed, failure = _run_module("stoker.runtimes.installed", device)
     if failure:
         raise StokerError(f"the runtimes cannot be examined: {failure}")
     return dict(json.loads(printed[-1]))
@@ -165,4 +165,9 @@ def _runtime(name: str, path: Path, options: EngineOptions, runtimes: Runtimes) 
         problem = native_obstacle(checkpoint)
         why = f" (on the native runtime, {problem})" if problem else ""
         raise ModelError(f"{name} needs the {runtime} extra{why}; to add it, run: {install}")
-    return runtime if runtime == "native" else f"{runtime}, if it supports the architecture"
+    if runtime != "native":
+        return f"{runtime}, if it supports the architecture"
+    if options.device.startswith("cuda") and (cause := runtimes[runtime].get("problem")):
+        raise ModelError(f"device {options.device} cannot be used: {cause}")
+    gpu = runtimes[runtime].get("accelerator")
+    return f"native, on the {gpu} if it fits there; the sizes below are for main memory" if gpu else runtime

@@ -81,7 +81,7 @@ class Backend(Protocol):
         """`weights` holds the packed matrices, each at its offset."""
 
     def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> KVStorage:
-        """There is room for one slot, or for as many as have the size of all blocks together."""
+        """Slots get as many bytes as the blocks, and there is room for at least one."""
 
     def sample(self, requests: Sequence[SampleRequest], /) -> list[Sample]:
         """Implements `Runtime.sample` for the logits of this backend's programs."""

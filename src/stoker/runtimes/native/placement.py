@@ -1,6 +1,7 @@
 """Puts a model's weights, buffers and KV memory on a GPU if one can take them, and otherwise on the CPU."""
 
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker._kernels import BLOCK_TOKENS
@@ -8,6 +9,8 @@ from stoker.errors import DeviceError, ModelError
 from stoker.graph.graph import Graph
 from stoker.hardware import available_memory
 from stoker.models.footprint import pool_layout
+from stoker.models.hub.installed import stored_size
+from stoker.models.runtime_choice import built_for_accelerator
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities
 from stoker.runtimes.native.backend import Backend, Program
@@ -22,7 +25,7 @@ from stoker.runtimes.sizing import blocks_for, check_kv_memory
 log = logging.getLogger(__name__)
 
 _GPU_STEP_TOKENS = 2048
-_GPU_RESERVE = 512 << 20  # for the sampler, attention's partial results and CUDA graphs, which grow with use
+_GPU_RESERVE = 512 << 20  # for the sampler and CUDA graphs, which grow with use
 _MIN_GPU_CONTEXT = 4096  # With room for fewer tokens, the CPU serves better.
 
 
@@ -40,7 +43,9 @@ def place(plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placem
         try:
             return _place_on_gpu(gpu, plan, options, context)
         except DeviceError as error:
-            log.warning("%s runs on the CPU, and not on the %s: %s", plan.checkpoint.path, gpu.name, error)
+            can_split = plan.checkpoint.format == "gguf" and built_for_accelerator("llamacpp")
+            advice = "; runtime llamacpp can put a part of it on the GPU" if can_split else ""
+            log.warning("%s runs on the CPU, and not on the %s: %s%s", plan.checkpoint.path, gpu.name, error, advice)
     memory = options.kv_memory or max(0, available_memory() - plan.weight_bytes) // 2
     try:
         pool, tokens = _make_pool(plan.cpu, plan, options, memory)
@@ -61,34 +66,29 @@ def choose_gpu(options: EngineOptions) -> Gpu | None:
 
 def _place_on_gpu(gpu: Gpu, plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placement:
     backend, graph = CudaBackend(gpu), plan.graph
-    factor = 2 if graph.slot_bytes else 1  # Slots have room of their own, as large as the pool.
-    least_tokens = options.context or min(context, _MIN_GPU_CONTEXT)
-    least = min(_kv_bytes(graph, least_tokens), options.kv_memory or 1 << 63)
+    factor = 2 if graph.slot_bytes else 1  # Slots have memory of their own, as large as the pool.
+    least = min(_kv_bytes(graph, options.context or min(context, _MIN_GPU_CONTEXT)), options.kv_memory or 1 << 63)
 
     def room_for_kv(weight_bytes: int) -> int:
         free = backend.device.free_memory()
         if (room := (free - weight_bytes - _GPU_RESERVE) // factor) < least:
-            needed = weight_bytes + _GPU_RESERVE + factor * least
-            what = "the weights and KV memory need" if weight_bytes else "beside the weights, KV memory needs"
-            raise DeviceError(
-                f"{what} {format_size(needed)} for {least_tokens} tokens, but {format_size(free)} is free"
-            )
+            needs = {"the weights": weight_bytes, "KV memory": factor * least, "scratch memory": _GPU_RESERVE}
+            listed = ", ".join(f"{format_size(size)} for {name}" for name, size in needs.items() if size)
+            raise DeviceError(f"{format_size(free)} is free there, but it needs {listed}")
         return room
 
-    room_for_kv(plan.weight_bytes)
+    room_for_kv(plan.weight_bytes)  # This refuses a model that is too large before it is copied.
     compare_with_cpu(backend, plan.cpu, graph)
     program = backend.compile(graph, plan.map_weights())
     program.reserve(_GPU_STEP_TOKENS, max(64, options.max_running))
     room = room_for_kv(0)
-    if options.kv_memory and not options.draft_model:
-        memory = min(options.kv_memory, room)
-    else:  # Half leaves room for other models and programs, but one whole context comes first.
-        share = max(room // 2, min(_kv_bytes(graph, context), room * 3 // 4), least)
-        memory = min(share, options.kv_memory or options.max_running * _kv_bytes(graph, context))
-    if memory < (options.kv_memory or 0):
-        log.info(
-            "The %s has room for %s of KV memory, not %s", gpu.name, *map(format_size, (memory, options.kv_memory or 0))
-        )
+    if options.draft_model:  # It is loaded next.
+        room -= (stored_size(Path(options.draft_model)) + _GPU_RESERVE) // factor
+    whole_context = _kv_bytes(graph, context)
+    wanted = options.kv_memory or min(max(room // 2, whole_context), options.max_running * whole_context)
+    memory = max(least, min(wanted, room * 3 // 4))  # The rest is left to other models and programs.
+    if options.kv_memory and memory < wanted:
+        log.info("KV memory is lowered from %s to %s to fit the %s", *map(format_size, (wanted, memory)), gpu.name)
     pool, tokens = _make_pool(backend, plan, options, memory)
     return Placement(backend, program, pool, tokens, f"cuda:{gpu.ordinal}", _GPU_STEP_TOKENS)
 

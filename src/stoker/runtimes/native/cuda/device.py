@@ -26,7 +26,7 @@ class Device(Stream):
             self._kernels[module, name] = self.find_kernel(self._modules[module], name)
         return self._kernels[module, name]
 
-    def hold(self, data: Any) -> Allocation:
+    def allocate_from(self, data: Any) -> Allocation:
         """Copies bytes or an array to new memory."""
         allocation = Allocation(memoryview(data).nbytes)
         self.upload(allocation.address, data)
@@ -41,12 +41,12 @@ class Workspace:
 
     def __init__(self) -> None:
         self.areas: dict[object, Allocation] = {}
-        self.moves = 0  # This counts how often an area has changed its address.
+        self.reallocations = 0  # This counts how often an area has changed its address.
 
     def reserve(self, name: object, size: int) -> int:
         """Returns the area's address."""
         if name not in self.areas or self.areas[name].size < size:
-            self.moves += self.areas.pop(name, None) is not None
+            self.reallocations += self.areas.pop(name, None) is not None
             self.areas[name] = Allocation(size)
         return self.areas[name].address
 

@@ -23,9 +23,9 @@ def wanted_gpu(options: EngineOptions) -> Gpu | None:
     return gpu
 
 
-def default_gpu_name() -> str:
-    """Returns the name of the GPU that `auto` takes, or "" if the machine has none. Raises if it cannot be used."""
-    if (gpu := wanted_gpu(EngineOptions())) is None:
+def gpu_name(device: str) -> str:
+    """Returns the name of the GPU that `device` chooses, or "" for the CPU. Raises if it cannot be used."""
+    if (gpu := wanted_gpu(EngineOptions(device=device))) is None:
         return ""
     gpu.check_capability()
     return gpu.name

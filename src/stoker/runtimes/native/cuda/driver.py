@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from stoker.errors import DeviceError
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-MIN_CAPABILITY = 80  # It brought the tensor instruction for 32 bytes, and asynchronous copies.
+MIN_CAPABILITY = 80  # 8.0 added `mma.m16n8k32` and `cp.async`.
 _MIN_DRIVER_VERSION = 13000  # The driver must know the machine code of NVRTC 13.
 
 # These values are from cuda.h.
@@ -25,7 +25,7 @@ _MAX_DYNAMIC_SHARED_BYTES, _PREFERRED_SHARED_PERCENT = 8, 9
 _STREAM_NON_BLOCKING = 1
 _CAPTURE_RELAXED = 2  # The garbage collector may free memory during a capture.
 _LAUNCH_CONFIG = struct.Struct("<7I4xQQI4x")
-_START_EARLY = create_string_buffer(struct.pack("<i4xi60x", 6, 1))  # programmatic stream serialization
+_PROGRAMMATIC_LAUNCH = create_string_buffer(struct.pack("<i4xi60x", 6, 1))  # one launch attribute
 
 
 class NoGpuError(DeviceError):
@@ -56,7 +56,7 @@ def _get(kind: Callable[[], Any], name: str, *arguments: object) -> int:
     return int(result.value)
 
 
-def _release_with(owner: object, name: str, handle: int) -> None:
+def _free_when_collected(owner: object, name: str, handle: int) -> None:
     """Ignores a failure, which a lost device has already caused elsewhere."""
     weakref.finalize(owner, _function(name, 1), handle).atexit = False
 
@@ -127,10 +127,11 @@ class Stream:
         return _get(c_uint64, "cuMemGetInfo_v2", byref(c_uint64()))
 
     def upload(self, address: int, data: Any) -> None:
-        """Copies bytes or an array, which the driver has read when this returns."""
+        """Copies bytes or an array, and waits, so that the caller may free it."""
         if size := memoryview(data).nbytes:
             source = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8).ctypes.data
             call("cuMemcpyHtoDAsync_v2", address, source, size, self._handle)
+            self.wait()
 
     def download(self, address: int, target: NDArray[Any]) -> None:
         if target.size:
@@ -165,7 +166,7 @@ class Stream:
         values = list(map(_pack, arguments))
         pointers = (c_char_p * len(values))(*values)
         grid, block = (-(-x // kernel.x), -(-y // kernel.y), z), (kernel.threads, 1, 1)
-        attributes = addressof(_START_EARLY), self.gpu.capability >= 90
+        attributes = addressof(_PROGRAMMATIC_LAUNCH), self.gpu.capability >= 90
         config = _LAUNCH_CONFIG.pack(*grid, *block, kernel.shared_bytes, self._handle, *attributes)
         call("cuLaunchKernelEx", config, kernel.handle, pointers, None)
 
@@ -175,15 +176,15 @@ class Stream:
         try:
             for launch in launches:
                 self.launch(launch)
-        finally:
-            call("cuStreamEndCapture", self._handle, byref(graph := c_uint64()))
+        finally:  # If this fails too, the launch's error is the one to report. Otherwise the next call fails.
+            _function("cuStreamEndCapture", 2)(self._handle, byref(graph := c_uint64()))
         executable = _get(c_uint64, "cuGraphInstantiateWithFlags", graph.value, 0)
         call("cuGraphDestroy", graph.value)
 
         def start() -> None:
             call("cuGraphLaunch", executable, self._handle)
 
-        _release_with(start, "cuGraphExecDestroy", executable)
+        _free_when_collected(start, "cuGraphExecDestroy", executable)
         return start
 
 
@@ -201,4 +202,4 @@ class Allocation:
     def __init__(self, size: int) -> None:
         self.size = size
         self.address = _get(c_uint64, "cuMemAlloc_v2", max(size, 1))
-        _release_with(self, "cuMemFree_v2", self.address)
+        _free_when_collected(self, "cuMemFree_v2", self.address)

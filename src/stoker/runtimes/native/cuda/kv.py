@@ -11,7 +11,7 @@ from stoker.runtimes.native.cuda.driver import Allocation, Region
 
 
 class CudaKVStorage:
-    """A slot cannot take over the memory of scattered blocks, so there is separate room for as many as they pay for."""
+    """Slots must be contiguous, so they have memory of their own, as large as the pool."""
 
     def __init__(self, device: Device, blocks: int, block_bytes: int, slot_bytes: int) -> None:
         self.blocks = blocks

@@ -25,7 +25,7 @@ class StepSize(NamedTuple):
     tokens: int
     selected: int
     sequences: int
-    segments: int  # of attention's keys, in the longest sequence; 0 if one thread block takes all of a query's
+    segments: int  # of attention's keys, in the longest sequence; 0 if segments are not split among thread blocks
 
 
 class Rows(NamedTuple):
@@ -46,7 +46,7 @@ class GraphMemory:
         self.buffers = graph.buffers
         self.area_of = assign_memory(graph.buffers)  # for each buffer
         self.workspace = Workspace()
-        self._weights = device.hold(weights)
+        self._weights = device.allocate_from(weights)
         # The keys hold ids, so the values keep their objects alive.
         self._constants: dict[object, tuple[object, Allocation]] = {}
 
@@ -54,14 +54,14 @@ class GraphMemory:
         if values is None:
             return 0
         if (key := (id(values), dtype)) not in self._constants:
-            self._constants[key] = values, self.device.hold(np.ascontiguousarray(values, dtype))
+            self._constants[key] = values, self.device.allocate_from(np.ascontiguousarray(values, dtype))
         return self._constants[key][1].address
 
     def matrix_table(self, matrices: Sequence[Matrix], format: str) -> int:
         """The matrices of other formats get empty entries."""
         if (key := (*map(id, matrices), format)) not in self._constants:
             entries = (self._entry(one) if one.format == format else bytes(_MATRIX.size) for one in matrices)
-            self._constants[key] = matrices, self.device.hold(b"".join(entries))
+            self._constants[key] = matrices, self.device.allocate_from(b"".join(entries))
         return self._constants[key][1].address
 
     def _entry(self, matrix: Matrix) -> bytes:

@@ -28,25 +28,25 @@ class _Input(NamedTuple):
     quantized: bytes
     kernel: str
     groups: int = 0  # the address of the experts' groups of rows
-    group_items: int = 0  # the rows that those would have if all were full
+    group_items: int = 0  # the number of groups times the rows of a tile
 
 
 class Matmuls:
     def __init__(self, launches: LaunchList) -> None:
         self._list = launches
         self._areas = itertools.cycle(("quantized", "also quantized"))  # A matmul can read one and write the other.
-        self._offered = b""  # where the last operation has quantized the next one's input
+        self._already_quantized = b""  # where the last operation has quantized the next one's input
 
-    def quantize_for(self, following: ops.Operation | None, output: Buffer) -> bytes:
+    def fuse_quantization(self, following: ops.Operation | None, output: Buffer) -> bytes:
         """Returns where a kernel must also write its output in int8, if the following operation needs that."""
         if not isinstance(following, AnyLinear) or following.x != output:
             return NOT_QUANTIZED
-        self._offered = self._room_to_quantize(self._list.rows(output), following.weight_matrices)
-        return self._offered
+        self._already_quantized = self._room_to_quantize(self._list.rows(output), following.weight_matrices)
+        return self._already_quantized
 
     def add_linear(self, op: AnyLinear, following: ops.Operation | None) -> None:
         rows, matrices = self._list.rows, op.weight_matrices
-        x, quantized, self._offered = rows(op.x), self._offered, b""
+        x, quantized, self._already_quantized = rows(op.x), self._already_quantized, b""
         if not quantized and (quantized := self._room_to_quantize(x, matrices)) != NOT_QUANTIZED:
             self._list.add(ROWWISE, "quantize", x, x, quantized)
         source = _Input(x, quantized, _kernel_for(x.capacity))
@@ -54,7 +54,7 @@ class Matmuls:
             self._multiply(source, matrices, [rows(op.residual)], _ADD)
         elif isinstance(op, ops.GatedLinear):
             self._multiply(source, [op.gate], [rows(op.output)], _STORE, op.activation)
-            quantized = self.quantize_for(following, op.output)
+            quantized = self.fuse_quantization(following, op.output)
             self._multiply(source, [op.up], [rows(op.output)], _MULTIPLY, quantized=quantized)
         else:
             for first in range(0, len(matrices), _MAX_PRODUCTS):
@@ -68,7 +68,7 @@ class Matmuls:
         x, chosen, weights, output = map(launches.rows, (op.x, op.chosen, op.weights, op.output))
         gates, ups, downs = zip(*op.experts, strict=True)
         copies = x.capacity * chosen.width
-        # The smallest tiles serve only steps that fit in one. Most experts get less than twice the average.
+        # Tiles are sized for twice an expert's average rows. `matmul_few` is used only if the whole step fits it.
         kernel = _kernel_for(min(max(2 * copies // count, min(x.capacity, 32)), _KERNELS["matmul_medium"]))
         group_rows = launches.memory.device.kernel(matmul_module(gates[0].format), kernel).x
         max_groups = min(copies, count + copies // group_rows)

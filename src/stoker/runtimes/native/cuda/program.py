@@ -17,7 +17,7 @@ from stoker.runtimes.native.cuda.device import Device, DeviceArray, Packer
 from stoker.runtimes.native.cuda.driver import Launch
 from stoker.runtimes.native.cuda.kv import CudaKVStorage
 from stoker.runtimes.native.cuda.launches import GraphMemory, LaunchList, StepSize
-from stoker.runtimes.native.cuda.translation import translate
+from stoker.runtimes.native.cuda.translation import MAX_PARTIALS_BYTES, translate
 
 _STEP = struct.Struct("<4i7Q2Q")  # `Step` and `Span` of csrc/cuda/step.h
 _SPAN = struct.Struct("<2Q5i4x")
@@ -34,13 +34,17 @@ class CudaProgram:
         self._memory = GraphMemory(device, graph, weights)
         self._workspace = self._memory.workspace
         self._cuda_graphs: LRUCache[tuple[int, StepSize], Callable[[], None]] = LRUCache(_MAX_CUDA_GRAPHS)
-        self._moves = 0  # those of the workspace when the CUDA graphs were captured
+        self._reallocations = 0  # those of the workspace when the CUDA graphs were captured
         self._counts = [(0, 0)] * len(graph.sections)  # the tokens and the selected rows of each section's last step
-        self.reserve(1, 1)  # This finds what the backend cannot run.
+        self._workspace.reserve("step", _MIN_STEP_BYTES)
+        self._translate_sections(1, 1)  # This finds what the backend cannot run.
 
     def reserve(self, tokens: int, selected: int) -> None:
         """Allocates the buffers for steps up to this size. A larger step allocates more."""
-        self._workspace.reserve("step", _MIN_STEP_BYTES)
+        self._workspace.reserve("partials", MAX_PARTIALS_BYTES)
+        self._translate_sections(tokens, selected)
+
+    def _translate_sections(self, tokens: int, selected: int) -> None:
         for section in range(len(self._graph.sections)):
             self.launches(section, StepSize(_round_up(tokens), _round_up(selected), 1, 0))
 
@@ -53,11 +57,11 @@ class CudaProgram:
         data = _pack_step(step, kv)
         address = self._workspace.reserve("step", _round_up(len(data)))
         key = section, step_size(step)
-        if key not in self._cuda_graphs or self._moves != self._workspace.moves:
+        if key not in self._cuda_graphs or self._reallocations != self._workspace.reallocations:
             launches = self.launches(*key)
-            if self._moves != self._workspace.moves:
+            if self._reallocations != self._workspace.reallocations:
                 self._cuda_graphs.clear()
-                self._moves = self._workspace.moves
+                self._reallocations = self._workspace.reallocations
             self._cuda_graphs[key] = self._device.capture(launches)
         self._device.upload(address, data)
         self._cuda_graphs[key]()
@@ -66,10 +70,10 @@ class CudaProgram:
     def launches(self, section: int, size: StepSize) -> list[Launch]:
         """Translates again if an area has moved meanwhile, since earlier launches have its old address."""
         while True:
-            moves = self._workspace.moves
+            reallocations = self._workspace.reallocations
             launches = LaunchList(self._memory, self._workspace.areas["step"].address, size)
             translate(self._graph.sections[section], launches)
-            if moves == self._workspace.moves:
+            if reallocations == self._workspace.reallocations:
                 return launches.launches
 
     def read(self, output: Buffer) -> Floats:

@@ -83,7 +83,7 @@ class CudaSampler:
     def _address(self, logits: Logits | DeviceArray) -> int:
         if isinstance(logits, DeviceArray):
             return logits.address
-        self._uploaded.append(held := self._device.hold(logits))
+        self._uploaded.append(held := self._device.allocate_from(logits))
         return held.address
 
 

@@ -12,7 +12,7 @@ from stoker.runtimes.native.cuda.compiler import EXPERTS, ROWWISE, attention_mod
 from stoker.runtimes.native.cuda.launches import ACTIVATIONS, LaunchList, Rows
 from stoker.runtimes.native.cuda.matmuls import NOT_QUANTIZED, QUANT_GROUP, Matmuls
 
-_MAX_PARTIALS_BYTES = 64 << 20  # Attention gives each segment a thread block only if their results fit in this.
+MAX_PARTIALS_BYTES = 64 << 20  # Attention gives each segment a thread block only if their results fit in this.
 
 
 def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None:
@@ -39,7 +39,13 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
                 if (heads := rows(x).width // len(weight)) > 1:
                     add(ROWWISE, "rms_norm_heads", (rows(x).capacity, heads), *operands, len(weight))
                 else:
-                    add(ROWWISE, "rms_norm", (rows(x).capacity, 1), *operands, matmuls.quantize_for(following, output))
+                    add(
+                        ROWWISE,
+                        "rms_norm",
+                        (rows(x).capacity, 1),
+                        *operands,
+                        matmuls.fuse_quantization(following, output),
+                    )
             case ops.LayerNorm(x, weight, bias, epsilon, output):
                 settings = constant(weight), constant(bias), float(epsilon)
                 add(ROWWISE, "layer_norm", (rows(x).capacity, 1), rows(x), *settings, rows(output))
@@ -64,7 +70,7 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
             case ops.Attention(cache=cache, output=output):
                 has_whole_groups = cache.head_size % QUANT_GROUP == 0
                 _add_attention(
-                    op, launches, matmuls.quantize_for(following, output) if has_whole_groups else NOT_QUANTIZED
+                    op, launches, matmuls.fuse_quantization(following, output) if has_whole_groups else NOT_QUANTIZED
                 )
             case ops.Convolution(x, taps, bias, activation, log, output):
                 kernel = constant(taps), len(taps), constant(bias), ACTIVATIONS[activation]
@@ -85,7 +91,7 @@ def _add_attention(op: ops.Attention, launches: LaunchList, quantized: bytes) ->
     module, heads = attention_module(cache.head_size, cache.bits), queries.width // cache.head_size
     segments = min(size.segments, (cache.window + size.tokens) // SEGMENT_KEYS + 2) if cache.window else size.segments
     segment_bytes = size.tokens * heads * 4 * (cache.head_size + 4)
-    if segments * segment_bytes > _MAX_PARTIALS_BYTES:
+    if segments * segment_bytes > MAX_PARTIALS_BYTES:
         segments = 0
     partials = launches.reserve("partials", max(segments, 1) * segment_bytes)
     rest = struct.pack("<Qf2i4x", partials, op.scale, op.first_position, segments)
