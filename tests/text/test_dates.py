@@ -28,8 +28,8 @@ def shown(unix_seconds):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The only item is the time."""
-    now = [time.time()]
+    """The only item is the time. It stays in the past, or these sessions would head other tests' lists."""
+    now = [time.time() - 5 * DAY]
     monkeypatch.setattr(time, "time", lambda: now[0])
     return now
 
