@@ -68,4 +68,4 @@ def survey(device: str = "auto") -> dict[str, dict[str, object]]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(survey(sys.argv[1])))
+    print(json.dumps(survey(*sys.argv[1:])))

@@ -72,13 +72,15 @@ def test_a_prompt_that_diverges_late_resumes_within_64_tokens_after_a_restart(tm
 
 
 def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):
-    config = text_config("qwen3")
+    config = text_config("qwen3", hidden_size=256, intermediate_size=256, head_dim=64)
     metadata, tensors = convert(config, Tensors(config))
-    file = write(tmp_path / "a.gguf", metadata | plain_vocabulary(VOCAB), tensors, "TQ2_0", gguf.quantize)
-    runtime = llama(file, runtime="auto")
+    metadata |= plain_vocabulary(VOCAB)
+    runtime = llama(write(tmp_path / "a.gguf", metadata, tensors, "TQ2_0"), runtime="auto")
     assert runtime.capabilities.runtime == "llamacpp"
-    unquantized = logits_alone(llama(write_family("qwen3", tmp_path)), TOKENS)
-    assert np.corrcoef(logits_alone(runtime, TOKENS).ravel(), unquantized.ravel())[0, 1] > 0.7
+    kind = gguf.GGMLQuantizationType.TQ2_0
+    tensors |= {name: gguf.dequantize(gguf.quantize(one, kind), kind) for name, one in tensors.items() if one.ndim > 1}
+    dequantized = logits_alone(llama(write(tmp_path / "b.gguf", metadata, tensors)), TOKENS)
+    assert np.corrcoef(logits_alone(runtime, TOKENS).ravel(), dequantized.ravel())[0, 1] > 0.99
 
 
 def test_a_split_file_opens_from_any_part(tmp_path):
