@@ -33,8 +33,6 @@ RUNTIMES = {
     "mlx": RuntimeSpec("mlx_lm", ("safetensors", "mlx")),
 }
 
-NVRTC_PACKAGE = "nvidia-cuda-nvrtc"  # what the cuda extra installs
-
 # Returns the name of the accelerator that a runtime would use, or "" for the CPU.
 AcceleratorProbe = Callable[[str], str]
 
@@ -73,13 +71,11 @@ def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerat
     if len(names) == 1:
         return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
-    if devices and "native" not in devices and VISION in checkpoint.config:  # only it has vision encoders
+    if devices and VISION in checkpoint.config:  # only the native runtime has vision encoders
         faster, device = next(iter(devices.items()))
         reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
         return dict.fromkeys(names, reason)
     accelerated = {name: f"it can use {device}" for name, device in devices.items()}
-    if "native" in devices:  # It may yet find that the model does not fit there.
-        accelerated["native"] = f"it supports the {devices['native']}"
     return accelerated | {name: f"{reason}, and no accelerator is in use" for name in names if name not in devices}
 
 
@@ -151,8 +147,6 @@ def built_for_accelerator(runtime: str) -> str:
 
     The frontend uses it because importing a GPU build is slow, and a driver can crash the process.
     """
-    if runtime == "native" and list(metadata.distributions(name=NVRTC_PACKAGE)):
-        return "CUDA"
     if runtime == "llamacpp" and (spec := find_spec("llama_cpp")) and spec.origin:
         backends = [file.name.partition("ggml-")[2] for file in Path(spec.origin).parent.glob("lib/*ggml-*")]
         if any(not backend.startswith(("base", "cpu", "blas")) for backend in backends):

@@ -16,21 +16,15 @@ def accelerator(runtime: str) -> str:
     """An `AcceleratorProbe` that asks the runtime's library. It does not import a CPU build of llama.cpp or MLX."""
     device = built_for_accelerator(runtime)
     try:
-        if runtime == "native":
-            return _native_gpu()
         if runtime == "llamacpp" and device:
             return ", ".join(gpu.name for gpu in import_module("stoker.models.formats.gguf.llamacpp").accelerators())
         if runtime == "mlx" and device == "CUDA" and not import_module("mlx.core").cuda.is_available():
             return ""
         if runtime == "onnx":
             return ", ".join(import_module("stoker.runtimes.onnx.loading").accelerators())
-    except (DeviceError, ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
+    except (ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
         return ""
     return device
-
-
-def _native_gpu(device: str = "auto") -> str:
-    return str(import_module("stoker.runtimes.native.cuda.discovery").gpu_name(device))
 
 
 def install_command(extra: str) -> str:
@@ -61,9 +55,9 @@ def survey(device: str = "auto") -> dict[str, dict[str, object]]:
         for name in RUNTIMES
     }
     try:
-        runtimes["native"]["accelerator"] = _native_gpu(device)
+        runtimes["native"]["accelerator"] = import_module("stoker.runtimes.native.cuda.discovery").gpu_name(device)
     except DeviceError as error:
-        runtimes["native"] |= {"accelerator": "", "problem": str(error)}
+        runtimes["native"]["problem"] = str(error)
     return runtimes
 
 

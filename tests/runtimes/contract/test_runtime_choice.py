@@ -33,7 +33,6 @@ def ranked(format, hardware, **options):
     [
         ("gguf", CPU, {}, "native llamacpp", "no accelerator"),
         ("gguf", CUDA, {}, "llamacpp native", "CUDA0"),
-        ("gguf", CUDA | {"native": "H100"}, {}, "native llamacpp", "H100"),
         ("gguf", CUDA, {"device": "cpu"}, "native", "device"),
         ("gguf", MAC, {"kv_bits": 8}, "llamacpp native", "MTL0"),
         ("gguf", CUDA, {"gpu_layers": 0}, "native llamacpp", "no accelerator"),

@@ -167,7 +167,7 @@ def _runtime(name: str, path: Path, options: EngineOptions, runtimes: Runtimes) 
         raise ModelError(f"{name} needs the {runtime} extra{why}; to add it, run: {install}")
     if runtime != "native":
         return f"{runtime}, if it supports the architecture"
-    if options.device.startswith("cuda") and (cause := runtimes[runtime].get("problem")):
+    if cause := runtimes[runtime].get("problem"):
         raise ModelError(f"device {options.device} cannot be used: {cause}")
     gpu = runtimes[runtime].get("accelerator")
     return f"native, on the {gpu} if it fits there; the sizes below are for main memory" if gpu else runtime

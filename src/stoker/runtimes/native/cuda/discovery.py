@@ -1,24 +1,20 @@
 """Finds the GPU that the `device` option asks for."""
 
+from importlib import metadata
+
 from stoker.errors import DeviceError
-from stoker.models.runtime_choice import built_for_accelerator
 from stoker.options import EngineOptions
 from stoker.runtimes.installed import install_command
-from stoker.runtimes.native.cuda.driver import Gpu, NoGpuError, find_gpu
+from stoker.runtimes.native.cuda.compiler import NVRTC_PACKAGE
+from stoker.runtimes.native.cuda.driver import Gpu, find_gpu
 
 
 def wanted_gpu(options: EngineOptions) -> Gpu | None:
     """Returns the GPU that the native runtime should try, or None for the CPU. Raises if that GPU cannot be used."""
-    automatic = options.device == "auto"
-    if options.device == "cpu" or (automatic and options.gpu_layers == 0):
+    if not options.device.startswith("cuda"):  # `auto` will take a GPU once `benchmarks/gpu.py` has passed on one.
         return None
-    try:
-        gpu = find_gpu(int(options.device.partition(":")[2] or 0))
-    except NoGpuError:
-        if automatic:
-            return None
-        raise
-    if not built_for_accelerator("native"):
+    gpu = find_gpu(int(options.device.partition(":")[2] or 0))
+    if not list(metadata.distributions(name=NVRTC_PACKAGE)):
         raise DeviceError(f"the {gpu.name} needs the cuda extra; to add it, run: {install_command('cuda')}")
     return gpu
 
