@@ -44,8 +44,8 @@ struct DrawPlan {
 
 inline float apply_repetition_penalty(float logit, double penalty) {
     float factor = float(penalty > 1 / kMaxFactor ? penalty : 1 / kMaxFactor);
-    bool positive = logit > 0;
-    return logit * (positive ? 1 : factor) / (positive ? factor : 1);
+    const float by_sign[] = {logit * factor, logit / factor};  // A branch would often be mispredicted.
+    return by_sign[logit > 0];
 }
 
 // An amount to add to one token's logit.

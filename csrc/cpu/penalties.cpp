@@ -16,13 +16,16 @@ public:
         numbers_[token] = update(numbers_[token]);
     }
 
-    // Calls use(token, number) for each token that was set, and forgets it.
-    template <class Use> void drain(Use use) {
-        for (int32_t token : std::span(used_).first(used_count_)) {
-            use(token, numbers_[token]);
+    // Returns an edit by amount_of(token, number) for each token that was set, and forgets them.
+    template <class Amount> std::vector<LogitEdit> drain(Amount amount_of) {
+        std::vector<LogitEdit> edits(used_count_);
+        for (size_t i = 0; i < used_count_; ++i) {
+            int32_t token = used_[i];
+            edits[i] = {token, amount_of(token, numbers_[token])};
             numbers_[token] = -1;
         }
         used_count_ = 0;
+        return edits;
     }
 
     static SparseTokenMap& of_this_thread(size_t vocabulary) {
@@ -62,11 +65,9 @@ std::vector<LogitEdit> repetition_edits(const Draw& draw, size_t vocabulary) {
         for (int32_t token : window.first(window.size() - output.size())) counts.set(token, [](int) { return 0; });
     }
     for (int32_t token : output) counts.set(token, [](int count) { return std::max(count, 0) + 1; });
-    std::vector<LogitEdit> edits;
-    counts.drain([&](int32_t token, int count) {
-        edits.push_back({token, count > 0 ? -float(params.presence_penalty + params.frequency_penalty * count) : -0.f});
+    return counts.drain([&](int32_t, int count) {
+        return count > 0 ? -float(params.presence_penalty + params.frequency_penalty * count) : -0.f;
     });
-    return edits;
 }
 
 std::vector<LogitEdit> dry_edits(const Draw& draw, size_t vocabulary) {
@@ -90,12 +91,10 @@ std::vector<LogitEdit> dry_edits(const Draw& draw, size_t vocabulary) {
             lengths.set(back[shift - 1], [&](int longest) { return std::max(longest, length); });
         }
     }
-    std::vector<LogitEdit> edits;
-    lengths.drain([&](int32_t token, int length) {
+    return lengths.drain([&](int32_t token, int length) {
         double penalty = params.dry_multiplier * power(params.dry_base, length - params.dry_allowed_length);
-        if (!has_token(draw.breakers, token)) edits.push_back({token, -float(std::min(penalty, kMaxFactor))});
+        return has_token(draw.breakers, token) ? -0.f : -float(std::min(penalty, kMaxFactor));
     });
-    return edits;
 }
 
 }  // namespace stoker
