@@ -80,7 +80,7 @@ nb::tuple prepare_sample(nb::handle given) {
     check_request(request);
     auto bytes = [&](auto list_edits) {
         if (!request.draw) return nb::bytes("");
-        std::vector<LogitEdit> edits = list_edits(*request.draw, request.draw->logits.size());
+        std::span<const LogitEdit> edits = list_edits(*request.draw, request.draw->logits.size());
         return nb::bytes(edits.data(), edits.size() * sizeof(LogitEdit));
     };
     return nb::make_tuple(bytes(repetition_edits), bytes(dry_edits));

@@ -17,18 +17,19 @@ public:
     }
 
     // Returns an edit by amount_of(token, number) for each token that was set, and forgets them.
-    template <class Amount> std::vector<LogitEdit> drain(Amount amount_of) {
-        std::vector<LogitEdit> edits(used_count_);
+    template <class Amount> std::span<const LogitEdit> drain(Amount amount_of) {
+        edits_.resize(used_count_);
         for (size_t i = 0; i < used_count_; ++i) {
             int32_t token = used_[i];
-            edits[i] = {token, amount_of(token, numbers_[token])};
+            edits_[i] = {token, amount_of(token, numbers_[token])};
             numbers_[token] = -1;
         }
         used_count_ = 0;
-        return edits;
+        return edits_;
     }
 
-    static SparseTokenMap& of_this_thread(size_t vocabulary) {
+    // Where this is inlined, GCC looks the thread-local address up again for each token.
+    [[gnu::noinline]] static SparseTokenMap& of_this_thread(size_t vocabulary) {
         thread_local SparseTokenMap own;
         if (own.numbers_.size() < vocabulary) own.numbers_.resize(vocabulary, -1), own.used_.resize(vocabulary + 1);
         own.size_ = vocabulary;
@@ -37,6 +38,7 @@ public:
 
 private:
     std::vector<int32_t> numbers_, used_;
+    std::vector<LogitEdit> edits_;
     size_t size_ = 0, used_count_ = 0;
 };
 
@@ -55,7 +57,7 @@ double power(double base, int64_t exponent) {
 
 }  // namespace
 
-std::vector<LogitEdit> repetition_edits(const Draw& draw, size_t vocabulary) {
+std::span<const LogitEdit> repetition_edits(const Draw& draw, size_t vocabulary) {
     const SamplerParams& params = draw.params;
     if (params.repetition_penalty == 1 && params.frequency_penalty == 0 && params.presence_penalty == 0) return {};
     auto window = last_tokens(draw.history, params.repeat_last_n);
@@ -70,7 +72,7 @@ std::vector<LogitEdit> repetition_edits(const Draw& draw, size_t vocabulary) {
     });
 }
 
-std::vector<LogitEdit> dry_edits(const Draw& draw, size_t vocabulary) {
+std::span<const LogitEdit> dry_edits(const Draw& draw, size_t vocabulary) {
     const SamplerParams& params = draw.params;
     auto window = last_tokens(draw.history, params.dry_penalty_last_n);
     int size = int(window.size());
