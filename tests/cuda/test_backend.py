@@ -75,6 +75,14 @@ def test_batches_with_drafts_get_the_replies_of_the_cpu(family, tmp_path):
     assert engine.state().drafted_tokens > 0
 
 
+def test_the_real_model_replies_as_on_the_cpu(emulated, small_model_path):
+    """Only the emulator runs this, because `benchmarks/gpu.py` must download nothing."""
+    one = request("one", TOKENS[:9], 4, top_p=0.9, score_from=0)
+    on_gpu, on_cpu = (run_one(Engine(runtime, frozenset()), one) for runtime in on_both(small_model_path))
+    assert on_gpu == on_cpu
+    assert len(on_gpu.tokens) == one.max_tokens
+
+
 def test_a_step_beyond_the_reserved_buffers_changes_no_result(tmp_path):
     path = tiny.write_family("qwen3", tmp_path, num_hidden_layers=1, max_position_embeddings=4096)
     on_gpu, on_cpu = on_both(path)
