@@ -1,5 +1,7 @@
+import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -55,9 +57,15 @@ def test_the_self_test_takes_no_model():
 @pytest.mark.slow
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it emulates x86-64 Linux")
 @pytest.mark.parametrize("processor", ["Nehalem", "Haswell"])  # The first has no AVX, and the second no VNNI.
-def test_an_older_processor_meets_no_illegal_instruction(processor):
+def test_an_older_processor_meets_no_illegal_instruction(processor, tmp_path):
     if not shutil.which("qemu-x86_64"):
         lacking("qemu-x86_64 is not installed")
-    command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-m", "stoker.runtimes.native.self_test", "2"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    def run_python(*arguments):
+        command = ["qemu-x86_64", "-cpu", processor, sys.executable, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
+
+    if (core := os.environ.get("OPENBLAS_CORETYPE")) and run_python("-c", "import numpy").returncode == -signal.SIGILL:
+        pytest.skip(f"NumPy itself crashes on {processor}, because OPENBLAS_CORETYPE forces its {core} kernels")
+    result = run_python("-m", "stoker.runtimes.native.self_test", "2")
     assert (result.returncode, result.stdout.splitlines()) == (0, list(CHECKS)), result.stderr
