@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -22,10 +23,12 @@ class RunningEngine:
     def __init__(self, link, process):
         self.link = link
         self.process = process
+        self._deadline = time.monotonic() + 60
         self.registration = link.accept(self._check)
 
     def _check(self):
         assert self.process.poll() is None
+        assert time.monotonic() < self._deadline, "the engine has not registered"
 
     def send_raw(self, *frames):
         self.link._input.send_multipart([b"\0\0", *frames])
@@ -113,7 +116,11 @@ finally:
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "True\n", "")
 
 
-def test_a_link_accepts_another_engine_after_its_first_was_killed(engine):
+@pytest.mark.parametrize("delay", [0, 0.5])
+def test_a_link_accepts_another_engine_after_its_first_was_killed(engine, monkeypatch, delay):
+    """With the delay, the new engine connects before the link's input socket has dropped the old one."""
+    read = engine.link._read_registration
+    monkeypatch.setattr(engine.link, "_read_registration", lambda check: time.sleep(delay) or read(check))
     engine.process.kill()
     assert engine.link.receive() is None
     with subprocess.Popen(engine.process.args, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

@@ -207,6 +207,8 @@ class FrontendLink(_Channel):
             cleanup.callback(self._handshake.close)
             self.address = self._handshake.address
             super().__init__(self._handshake.context, [f"ipc://{folder}/input", f"ipc://{folder}/output"], cleanup)
+            # A new engine has the identity of the dead one, whose connection the socket may not have dropped yet.
+            self._input.router_handover = True
             # A context that is collected together with its open sockets would wait for them for ever.
             self.close = weakref.finalize(self, cleanup.pop_all().close)
         self.close.atexit = False  # Another thread may still be receiving at exit.
