@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import STRIP_ROWS
 from stoker.graph.graph import Graph, assign_memory
 from stoker.graph.operations import Activation, Buffer, Matrix
-from stoker.models.tensors import QUANT_BLOCKS
 from stoker.runtimes.native.cuda.compiler import Module
 from stoker.runtimes.native.cuda.device import Device, Workspace
 from stoker.runtimes.native.cuda.driver import Allocation, Argument, Launch
+from stoker.runtimes.native.weights.packing import packed_size
 
 ACTIVATIONS = {name: index for index, name in enumerate(get_args(Activation))}
 _MATRIX = struct.Struct("<QQii")
@@ -65,9 +64,7 @@ class GraphMemory:
         return self._constants[key][1].address
 
     def _entry(self, matrix: Matrix) -> bytes:
-        block = QUANT_BLOCKS[matrix.format]
-        size = (matrix.rows + -matrix.rows % STRIP_ROWS) * (matrix.columns // block.values) * block.size
-        if matrix.offset + size > self._weights.size:
+        if matrix.offset + packed_size(matrix.format, matrix.rows, matrix.columns) > self._weights.size:
             raise ValueError("a matrix of that shape does not fit in the packed weights")
         address = self._weights.address + matrix.offset
         return _MATRIX.pack(address, self.constant(matrix.bias), matrix.rows, matrix.columns)

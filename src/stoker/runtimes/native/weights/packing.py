@@ -69,9 +69,13 @@ class PackSpec:
 
     @property
     def size(self) -> int:
-        rows, columns = self.shape
-        block = QUANT_BLOCKS[self.format]
-        return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
+        return packed_size(self.format, *self.shape)
+
+
+def packed_size(format: str, rows: int, columns: int) -> int:
+    """Returns a matrix's bytes, with its last strip padded."""
+    block = QUANT_BLOCKS[format]
+    return (rows + -rows % STRIP_ROWS) * (columns // block.values) * block.size
 
 
 def pack(spec: PackSpec, cpu: CpuBackend) -> Iterator[NDArray[np.uint8]]:
