@@ -46,7 +46,7 @@ class CudaProgram:
 
     def _translate_sections(self, tokens: int, selected: int) -> None:
         for section in range(len(self._graph.sections)):
-            self.launches(section, StepSize(_round_up(tokens), _round_up(selected), 1, 0))
+            self._launches(section, StepSize(_round_up(tokens), _round_up(selected), 1, 0))
 
     def run(self, step: Step, kv: KVStorage, section: int = 0) -> None:
         assert isinstance(kv, CudaKVStorage)
@@ -56,9 +56,9 @@ class CudaProgram:
             return
         data = _pack_step(step, kv)
         address = self._workspace.reserve("step", _round_up(len(data)))
-        key = section, step_size(step)
+        key = section, _step_size(step)
         if key not in self._cuda_graphs or self._reallocations != self._workspace.reallocations:
-            launches = self.launches(*key)
+            launches = self._launches(*key)
             if self._reallocations != self._workspace.reallocations:
                 self._cuda_graphs.clear()
                 self._reallocations = self._workspace.reallocations
@@ -67,7 +67,7 @@ class CudaProgram:
         self._cuda_graphs[key]()
         self._device.wait()
 
-    def launches(self, section: int, size: StepSize) -> list[Launch]:
+    def _launches(self, section: int, size: StepSize) -> list[Launch]:
         """Translates again if an area has moved meanwhile, since earlier launches have its old address."""
         while True:
             reallocations = self._workspace.reallocations
@@ -90,7 +90,7 @@ def _round_up(count: int) -> int:
     return count and 1 << (count - 1).bit_length()
 
 
-def step_size(step: Step) -> StepSize:
+def _step_size(step: Step) -> StepSize:
     tokens, segments = _round_up(len(step.tokens)), 0
     if tokens <= _MAX_FEW_TOKENS:
         longest = max(sequence.position + sequence.length for sequence in step.sequences)
