@@ -19,7 +19,6 @@ from stoker.options import EngineOptions, format_size
 
 Line = tuple[str, str]  # a label and its text
 Runtimes = dict[str, dict[str, Any]]
-_SELF_TEST = "stoker.runtimes.native.self_test"
 
 
 @with_engine_flags
@@ -72,18 +71,18 @@ def run_self_test(options: EngineOptions) -> str:
     from stoker.hardware import chosen_isa, default_threads
 
     if options.device.startswith("cuda"):
-        checks, failure = _run_module(_SELF_TEST, options.device)
-        if not failure:
-            return f"The kernels on {options.device} passed all {len(checks)} checks."
-        raise StokerError(f"the kernels on {options.device} failed{f' at {checks[-1]}' if checks else ''}: {failure}")
-    isa, supported = chosen_isa(), supported_isas()
-    checks, failure = _run_module(_SELF_TEST, str(options.threads or default_threads()))
+        kernels, target, advice = f"kernels on {options.device}", options.device, ""
+    else:
+        isa, supported = chosen_isa(), supported_isas()
+        kernels, target = f"{isa} kernels", str(options.threads or default_threads())
+        slower = supported[supported.index(isa) + 1 :]
+        attempt = f"Try STOKER_ISA={slower[0]}, or" if slower else "Try to"
+        advice = f". {attempt} install Stoker with another compiler"
+    checks, failure = _run_module("stoker.runtimes.native.self_test", target)
     if not failure:
-        return f"The {isa} kernels passed all {len(checks)} checks."
+        return f"The {kernels} passed all {len(checks)} checks."
     where = f" at {checks[-1]}" if checks else ""
-    slower = supported[supported.index(isa) + 1 :]
-    advice = f"Try STOKER_ISA={slower[0]}, or" if slower else "Try to"
-    raise StokerError(f"the {isa} kernels failed{where}: {failure}. {advice} install Stoker with another compiler")
+    raise StokerError(f"the {kernels} failed{where}: {failure}{advice}")
 
 
 def _run_module(module: str, *arguments: str) -> tuple[list[str], str]:
