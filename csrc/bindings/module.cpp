@@ -1,5 +1,6 @@
 // The Python module.
 #include "bindings.h"
+#include "cpu/trace.h"
 
 using namespace nb::literals;
 
@@ -25,6 +26,31 @@ const Kernels& kernels_named(const std::string& name) {
         if (name == (*kernels)->name) return **kernels;
     }
     throw std::invalid_argument("this processor cannot run " + name);
+}
+
+using Groups = std::vector<std::tuple<int, std::vector<int>>>;
+
+void make_device(Device* self, const std::string& isa, const Groups& given) {
+    std::vector<ThreadGroup> groups;
+    for (const auto& [threads, cpus] : given) {
+        require(threads > 0, "a group has no threads");
+        groups.push_back({threads, cpus.data(), int(cpus.size())});
+    }
+    require(!groups.empty(), "a device needs a group of threads");
+    new (self) Device{kernels_named(isa), ThreadPool(groups.data(), int(groups.size()))};
+}
+
+auto trace(Device& device, int threads, nb::callable function) {
+    require(threads > 0, "a trace needs a thread");
+    Trace trace{threads};
+    trace.events.reserve(1 << 16);  // Growing would count as a task's time.
+    auto stop = [](ThreadPool* pool) { pool->trace = nullptr; };
+    std::unique_ptr<ThreadPool, decltype(stop)> tracing(&device.threads);
+    tracing->trace = &trace;
+    record(&trace, "start");
+    function();
+    record(&trace, "end");
+    return trace.events;
 }
 
 void encode(Device& device, Array<const float, 2> weights, Array<const float, 1> importance, const std::string& name,
@@ -119,9 +145,9 @@ NB_MODULE(_kernels, module) {
     module.def("prepare_sample", prepare_sample, "request"_a);
 
     nb::class_<Device>(module, "Device")
-        .def("__init__", [](Device* self, const std::string& isa, int threads) {
-            new (self) Device{kernels_named(isa), ThreadPool(threads)};
-        }, "isa"_a, "threads"_a)
+        .def("__init__", make_device, "isa"_a, "groups"_a)
+        .def("limit", [](Device& device, int threads) { device.threads.limit(threads); }, "threads"_a)
+        .def("trace", trace, "threads"_a, "function"_a)
         .def("encode", encode, "weights"_a, "importance"_a, "format"_a, "packed"_a.noconvert())
         .def("sample", stoker::sample, "requests"_a)
         .def("compile", [](Device& device, nb::handle graph, Array<const uint8_t, 1> weights,

@@ -1,16 +1,19 @@
-// Moves the pool's threads between cores when another process competes for them. This works only on Linux.
+// Decides which cores the pool's threads run on. This works only on Linux, and does nothing where the system refuses.
 //
 // On a busy machine, the scheduler may deschedule one thread for milliseconds while the others wait for its task. It
 // may also put two threads on one core, where one spins while the other cannot run. To move a thread, these functions
-// narrow its affinity mask and then restore it at once, so no thread stays pinned.
+// narrow its affinity mask and then restore it at once. Only `confine` has a lasting effect.
 #pragma once
 
 #include <pthread.h>
+
+#include <span>
 
 #if defined(__linux__)
 #include <sched.h>
 #include <time.h>
 
+#include <algorithm>
 #include <chrono>
 #include <mutex>
 #endif
@@ -31,10 +34,30 @@ inline bool is_running(pthread_t thread) {
     return clock_gettime(clock, &after) != 0 || after.tv_nsec != before.tv_nsec;
 }
 
+// Restricts a thread to these CPUs, unless there are none.
+inline void confine(pthread_t thread, std::span<const int> cpus) {
+    cpu_set_t wanted;
+    CPU_ZERO(&wanted);
+    for (int cpu : cpus) CPU_SET(cpu, &wanted);
+    if (!cpus.empty()) pthread_setaffinity_np(thread, sizeof wanted, &wanted);
+}
+
+// Two migrations at once could take a narrowed mask for the one to restore.
+inline std::mutex migrating;
+
+// Moves the calling thread to one of these CPUs, unless there are none.
+inline void move_to(std::span<const int> cpus) {
+    if (cpus.empty() || std::ranges::count(cpus, current_core())) return;
+    std::unique_lock lock(migrating, std::try_to_lock);
+    cpu_set_t allowed;
+    if (!lock || pthread_getaffinity_np(pthread_self(), sizeof allowed, &allowed) != 0) return;
+    confine(pthread_self(), cpus);
+    pthread_setaffinity_np(pthread_self(), sizeof allowed, &allowed);
+}
+
 // Moves `thread` onto the calling thread's core if `onto` is set, and otherwise off it. Does nothing if its affinity
 // mask has fewer than `threads` cores, or if another migration is under way.
 inline void migrate(pthread_t thread, bool onto, int threads) {
-    static std::mutex migrating;
     std::unique_lock lock(migrating, std::try_to_lock);
     cpu_set_t allowed, wanted;
     int core = current_core();
@@ -63,6 +86,8 @@ inline void leave_core(int core, int threads) {
 #else
 
 inline int current_core() { return -1; }
+inline void confine(pthread_t, std::span<const int>) {}
+inline void move_to(std::span<const int>) {}
 inline bool donate_core(pthread_t, int) { return false; }
 inline void leave_core(int, int) {}
 

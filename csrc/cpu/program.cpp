@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "require.h"
+#include "trace.h"
 
 namespace stoker {
 namespace {
@@ -102,7 +103,10 @@ void Program::run(size_t section, const StepInput& input) {
               axes,
               input.pool,
               input.block_bytes};
-    for (Operation operation : sections[section].operations) kernels.run(step, operation);
+    for (Operation operation : sections[section].operations) {
+        record(threads.trace, "operation");
+        kernels.run(step, operation);
+    }
     threads.pause();
 }
 

@@ -1,21 +1,27 @@
 #include "thread_pool.h"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
 #include "affinity.h"
 #include "aligned.h"
+#include "trace.h"
 
 namespace stoker {
 namespace {
 
 // Spinning must outlast the gap between two kernels, but end soon if a descheduled thread needs the core.
 constexpr auto kSpinTime = std::chrono::microseconds(150);
+// Waking a thread takes a system call, so the threads wake each other in a tree, in which each has this many children.
+constexpr int kChildren = 4;
 
 void cpu_relax() {
 #if defined(__x86_64__)
@@ -25,7 +31,7 @@ void cpu_relax() {
 #endif
 }
 
-// A condition variable for predicates over atomics. A waiter spins for kSpinTime before it sleeps.
+// A condition variable for predicates over atomics. Its one waiter spins for kSpinTime before it sleeps.
 class alignas(64) SpinCondition {
 public:
     // Returns once ready() is true, and calls on_spin_timeout() before it sleeps. If `paused`, it sleeps at once.
@@ -41,145 +47,249 @@ public:
         }
         if (!paused) on_spin_timeout();
         std::unique_lock lock(mutex_);
-        ++sleepers_;
+        sleeping_ = true;
         changed_.wait(lock, ready);
-        --sleepers_;
+        sleeping_ = false;
     }
 
+    bool sleeping() const { return sleeping_; }
+
     void notify() {
-        if (sleepers_ == 0) return;
-        // A waiter holds the mutex from its last check until it sleeps, so taking it here prevents a lost wake-up.
+        if (!sleeping_) return;
+        // The waiter holds the mutex from its last check until it sleeps, so taking it here prevents a lost wake-up.
         { std::lock_guard lock(mutex_); }
-        changed_.notify_all();
+        changed_.notify_one();
     }
 
 private:
-    std::atomic<int> sleepers_ = 0;
+    std::atomic<bool> sleeping_ = false;
     std::mutex mutex_;
     std::condition_variable changed_;
 };
 
-// The task indices that are assigned to one thread. The owner takes from the front, and others steal from the back.
-class alignas(64) TaskRange {
-public:
-    void assign(uint64_t begin, uint64_t end) { range_ = begin << 32 | end; }
+// One call of `run`. Its tasks are divided into equal shares of consecutive tasks, whose owners are spread evenly over
+// the threads. Each task has a ticket, which counts the tasks of all jobs and so is never used again.
+struct Job {
+    uint64_t first_ticket;
+    int count, threads;
 
-    // Removes and returns one index, or returns -1 if the range is empty.
-    int take(bool owner) {
-        uint64_t range = range_;
-        while (range >> 32 < uint32_t(range)) {
-            if (range_.compare_exchange_weak(range, owner ? range + (1ull << 32) : range - 1)) {
-                return owner ? int(range >> 32) : int(uint32_t(range)) - 1;
-            }
+    int shares() const { return std::min(count, threads); }
+    uint64_t first_ticket_of(int share) const { return first_ticket + uint64_t(count) * share / shares(); }
+    int owner_of(int share) const { return share * threads / shares(); }
+    // Returns the first share of this thread or a later one, or shares() if there is none.
+    int share_from(int thread) const { return std::min((thread * shares() + threads - 1) / threads, shares()); }
+};
+
+// The next ticket of one share. A ticket of an earlier job means that the share is untouched, so starting a job does
+// not have to write to the shares.
+class alignas(64) Share {
+public:
+    // Takes the next of the tickets from `first` to `end`. Returns `end` if none is left, or if the job is over.
+    uint64_t take(uint64_t first, uint64_t end, bool owner) {
+        // Others mostly find nothing, so they read first. For the owner, that would fetch the cache line twice.
+        for (uint64_t next = owner ? first : next_.load(); next < end;) {
+            uint64_t ticket = std::max(next, first);
+            if (next_.compare_exchange_weak(next, ticket + 1)) return ticket;
         }
-        return -1;
+        return end;
     }
 
-    std::atomic<bool> owner_busy = false;  // true while the owner may be running a task
-
 private:
-    std::atomic<uint64_t> range_ = 0;  // `begin` in the high half, `end` in the low half
+    std::atomic<uint64_t> next_ = 0;
+};
+
+struct Group {
+    int first_thread, end_thread;
+    std::vector<int> cpus;
+};
+
+struct Thread {
+    SpinCondition condition;  // A worker waits here for a job to start, and the caller for it to end.
+    alignas(64) std::atomic<uint64_t> tasks_done = 0;  // in all jobs
+    alignas(64) std::atomic<bool> busy = false;        // true while it may be running a task
+    alignas(64) const Group* group = nullptr;
+    std::thread worker;
+
+    int group_size() const { return group->end_thread - group->first_thread; }
 };
 
 }  // namespace
 
-// A "job" is one call of `run`. Thread 0 is its caller, and the other threads are the workers.
+// Thread 0 is the caller of `run`, and the other threads are the workers. benchmarks/parallel.py replays their policy.
 struct ThreadPool::State {
-    explicit State(int threads) : ranges(threads) {}
+    State(const ThreadGroup* given, int count) {
+        for (const auto& [size, cpus, cpu_count] : std::span(given, count)) {
+            groups.push_back({limit, limit + size, {cpus, cpus + cpu_count}});
+            limit += size;
+        }
+        threads = std::vector<Thread>(limit);
+        shares = std::vector<Share>(limit);
+        for (const Group& group : groups) {
+            for (int i = group.first_thread; i < group.end_thread; ++i) threads[i].group = &group;
+        }
+    }
 
     ~State() {
         stopping = true;
-        job_started.notify();
-        for (auto& worker : workers) worker.join();
+        for (Thread& thread : threads) thread.condition.notify();
+        for (Thread& thread : threads) {
+            if (thread.worker.joinable()) thread.worker.join();
+        }
     }
 
-    // Runs the tasks of thread `self`, and then steals from the other threads.
+    // Runs what is left of a share.
     //
     // A job ends when its tasks are done, and does not wait for every worker to wake. So a descheduled worker delays
     // the job only if it has taken a task. `task` and `context` are read only after taking one: that job cannot have
     // ended, so they still belong to it.
-    void run_tasks(size_t self) {
-        int done = 0;
-        ranges[self].owner_busy.store(true, std::memory_order_relaxed);
-        for (size_t i = 0; i < ranges.size(); ++i) {
-            while (true) {
-                int index = ranges[(self + i) % ranges.size()].take(/*owner=*/i == 0);
-                if (index < 0) break;
-                task(context, index);
-                ++done;
-            }
+    void run_share(const Job& job, int share, Thread& thread, bool owner = false) {
+        uint64_t next = job.first_ticket_of(share), end = job.first_ticket_of(share + 1), done = 0;
+        for (; next < end && (next = shares[share].take(next, end, owner)) < end; ++next, ++done) {
+            task(context, int(next - job.first_ticket));
         }
-        ranges[self].owner_busy.store(false, std::memory_order_relaxed);
-        if (done == 0) return;
-        int left = unfinished_tasks -= done;
-        if (left == 0 && self != 0) job_finished.notify();
+        if (done > 0) thread.tasks_done += done;
     }
 
-    void worker_loop(size_t self) {
-        uint64_t last_job_id = 0;
-        auto should_wake = [&] { return job_id != last_job_id || stopping; };
-        auto donate_to_caller = [&] { donate_core(caller, int(ranges.size())); };
+    // Steals from the shares that follow `own` at distances of 1, 2, 4 and so on, in the ring from `first` to `end`.
+    void steal(const Job& job, int own, int first, int end, Thread& thread) {
+        for (int distance = 1; distance < end - first; distance *= 2) {
+            run_share(job, first + (own - first + distance) % (end - first), thread);
+        }
+    }
+
+    // If the thread has a share, it wakes its children, runs the share, and then steals, from its own group first.
+    void take_part(const Job& job, int self) {
+        int own = job.share_from(self), count = job.shares();
+        if (own == count || job.owner_of(own) != self) return;
+        for (int child = own * kChildren + 1; child <= (own + 1) * kChildren && child < count; ++child) {
+            threads[job.owner_of(child)].condition.notify();
+        }
+        Thread& thread = threads[self];
+        thread.busy.store(true, std::memory_order_relaxed);
+        run_share(job, own, thread, /*owner=*/true);
+        if (self != 0) {
+            int first = job.share_from(thread.group->first_thread), end = job.share_from(thread.group->end_thread);
+            steal(job, own, first, end, thread);
+            if (end - first < count) steal(job, own, 0, count, thread);
+        } else if (!job_is_done()) {
+            // Only the caller is sure to be awake, so it alone must visit every share.
+            for (int share = 1; share < count; ++share) run_share(job, share, thread);
+        }
+        thread.busy.store(false, std::memory_order_relaxed);
+        if (threads[0].condition.sleeping() && job_is_done()) threads[0].condition.notify();
+    }
+
+    // Each thread has its own count, since writes to a shared one would have to take turns, and these reads overlap.
+    bool job_is_done() const {
+        uint64_t done = 0;
+        for (const Thread& thread : threads) done += thread.tasks_done;
+        return done == end_ticket;
+    }
+
+    void worker_loop(int self) {
+        Thread& thread = threads[self];
+        uint64_t seen = 0;
+        auto should_wake = [&] { return end_ticket != seen || stopping; };
+        // A few workers are enough to watch the caller, and each check disturbs its core.
+        auto donate_to_caller = [&] {
+            if (self <= kChildren) donate_core(caller, thread.group_size());
+        };
         while (true) {
-            job_started.wait(paused, should_wake, donate_to_caller);
+            // A worker beyond the limit has nothing to spin for.
+            bool unused = self >= job_threads.load(std::memory_order_relaxed);
+            thread.condition.wait(unused ? kAlways : paused, should_wake, donate_to_caller);
             if (stopping) return;
-            leave_core(caller_core.load(std::memory_order_relaxed), int(ranges.size()));
-            last_job_id = job_id;
-            run_tasks(self);
+            leave_core(caller_core.load(std::memory_order_relaxed), thread.group_size());
+            // A job's fields are written between its two tickets, so they belong together if the first has not changed.
+            uint64_t first = first_ticket, end = end_ticket;
+            Job job{first, int(end - first), job_threads};
+            if (first != first_ticket || first == end) continue;
+            seen = end;
+            take_part(job, self);
         }
     }
 
-    std::vector<TaskRange> ranges;  // one per thread
-    std::vector<std::thread> workers;
+    static inline const std::atomic<bool> kAlways = true;
+    std::vector<Group> groups;
+    std::vector<Thread> threads;
+    std::vector<Share> shares;
+    int limit = 0;
     AlignedMemory scratch[kScratchAreas];
-    SpinCondition job_started, job_finished;
-    alignas(64) std::atomic<uint64_t> job_id = 0;
-    std::atomic<pthread_t> caller;
+    // The current job fills one cache line, which is all that a spinning worker reads.
+    alignas(64) std::atomic<uint64_t> first_ticket = 0;
+    std::atomic<uint64_t> end_ticket = 0;
+    std::atomic<int> job_threads = 0;
     std::atomic<int> caller_core = -1;
+    std::atomic<pthread_t> caller;
     void (*task)(const void*, int) = nullptr;
     const void* context = nullptr;
     std::atomic<bool> paused = true;
     std::atomic<bool> stopping = false;
-    alignas(64) std::atomic<int> unfinished_tasks = 0;
 };
 
-ThreadPool::ThreadPool(int threads) {
-    auto state = std::make_unique<State>(threads < 1 ? 1 : threads);
-    for (int i = 1; i < threads; ++i) state->workers.emplace_back(&State::worker_loop, state.get(), i);
+ThreadPool::ThreadPool(const ThreadGroup* groups, int group_count) {
+    auto state = std::make_unique<State>(groups, group_count);
+    for (int i = 1; i < state->limit; ++i) {
+        Thread& thread = state->threads[i];
+        thread.worker = std::thread(&State::worker_loop, state.get(), i);
+        confine(thread.worker.native_handle(), thread.group->cpus);
+    }
     state_ = state.release();
 }
 
+ThreadPool::ThreadPool(int threads) : ThreadPool(std::array{ThreadGroup{std::max(threads, 1), nullptr, 0}}.data(), 1) {}
+
 ThreadPool::~ThreadPool() { delete state_; }
+
+int ThreadPool::size() const { return trace ? trace->threads : state_->limit; }
+
+void ThreadPool::limit(int threads) { state_->limit = std::clamp(threads, 1, int(state_->threads.size())); }
+
+void ThreadPool::narrow_to_group(int strip, int& first, int& end) const {
+    int64_t strips = end;
+    for (const Group& group : state_->groups) {
+        end = int(strips * std::min(group.end_thread, state_->limit) / state_->limit);
+        if (strip < end) return;
+        first = end;
+    }
+}
 
 void ThreadPool::run(int count, void (*task)(const void*, int), const void* context) {
     State& state = *state_;
-    uint64_t threads = state.ranges.size();
-    if (count <= 1 || threads == 1) {
-        for (int index = 0; index < count; ++index) task(context, index);
+    if (count <= 1 || state.limit == 1 || trace) {
+        record(trace, "job");
+        for (int index = 0; index < count; ++index) {
+            task(context, index);
+            record(trace, "task");
+        }
         return;
     }
+    // The caller is not the pool's own thread, so it is only moved, and not confined.
+    if (state.paused.load(std::memory_order_relaxed)) move_to(state.groups[0].cpus);
+    Job job{state.end_ticket.load(std::memory_order_relaxed), count, state.limit};
+    int core = current_core();
+    state.first_ticket.store(job.first_ticket, std::memory_order_release);
+    state.job_threads.store(job.threads, std::memory_order_release);
     state.caller.store(pthread_self(), std::memory_order_relaxed);
-    state.caller_core.store(current_core(), std::memory_order_relaxed);
+    state.caller_core.store(core, std::memory_order_relaxed);
     state.task = task;
     state.context = context;
     state.paused.store(false, std::memory_order_release);
-    state.unfinished_tasks = count;
-    // Assigning a range publishes the job, because a worker that is still stealing can take from it at once.
-    auto first_task = [&](uint64_t thread) { return (count * thread + threads - 1) / threads; };
-    for (uint64_t i = 0; i < threads; ++i) state.ranges[i].assign(first_task(i), first_task(i + 1));
-    ++state.job_id;
-    state.job_started.notify();
-    state.run_tasks(0);
+    state.end_ticket = job.first_ticket + count;
+    state.take_part(job, 0);
 
-    auto all_done = [&] { return state.unfinished_tasks == 0; };
     auto donate_to_busy_worker = [&] {
-        for (size_t i = 1; i < threads; ++i) {
-            if (state.ranges[i].owner_busy && donate_core(state.workers[i - 1].native_handle(), int(threads))) return;
+        for (Thread& thread : std::span(state.threads).subspan(1)) {
+            if (thread.busy && donate_core(thread.worker.native_handle(), thread.group_size())) return;
         }
     };
-    state.job_finished.wait(state.paused, all_done, donate_to_busy_worker);
+    state.threads[0].condition.wait(state.paused, [&] { return state.job_is_done(); }, donate_to_busy_worker);
 }
 
-void ThreadPool::pause() { state_->paused = true; }
+void ThreadPool::pause() {
+    record(trace, "pause");
+    state_->paused = true;
+}
 
 void* ThreadPool::scratch(size_t bytes, int area) { return state_->scratch[area].reserve(bytes); }
 

@@ -1,6 +1,6 @@
 """The C++ kernels of the CPU backend. A device and its programs are not thread-safe. Bad arguments raise ValueError."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -29,7 +29,16 @@ def prepare_sample(request: object) -> tuple[bytes, bytes]:
 class Device:
     """The kernels of one instruction set, and their threads."""
 
-    def __init__(self, isa: str, threads: int) -> None: ...
+    def __init__(self, isa: str, groups: Sequence[tuple[int, Sequence[int]]]) -> None:
+        """Each group is a number of threads, and the logical CPUs that they stay on. With none, they run anywhere."""
+    def limit(self, threads: int) -> None:
+        """Makes later calls use only the first `threads` threads."""
+    def trace(self, threads: int, function: Callable[[], object]) -> list[tuple[str, float]]:
+        """Calls the function, whose jobs are cut for `threads` but run on one. Returns events and their seconds.
+
+        An "operation" or a "job" is recorded when it starts, and a "task" when it ends. At a "pause", the workers would
+        sleep. The first event is "start", and the last is "end".
+        """
     def encode(self, weights: _Floats, importance: _Floats, format: str, packed: _Bytes) -> None: ...
     def sample(self, requests: tuple[object, ...]) -> list[tuple[int, float, list[int], list[float], list[float]]]:
         """Takes `SampleRequest`s, and returns the fields of a `Sample` for each."""

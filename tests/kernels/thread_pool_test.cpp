@@ -2,9 +2,12 @@
 //
 // Tasks write to plain, non-atomic memory, so that ThreadSanitizer reports any ordering that the pool fails to provide.
 // A lost wake-up or a task that is never stolen makes the program hang, which the script's timeout catches.
+#include <sched.h>
+
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -105,17 +108,86 @@ void test_the_caller_may_change(int threads) {
     }
 }
 
+// Each job has its own width, so that workers who are late for one job meet another with other shares.
+void test_jobs_of_changing_size_and_limit(int threads) {
+    ThreadPool pool(threads);
+    for (int job = 0; job < 3000; ++job) {
+        if (job % 7 == 0) pool.limit(1 + job % threads);
+        if (job % 100 == 0) pool.pause();
+        std::vector<int> runs(job * 5 % (2 * threads + 1));
+        pool.run(int(runs.size()), [&](int task) { ++runs[task]; });
+        require(runs == std::vector<int>(runs.size(), 1), "a task was lost or ran twice");
+    }
+}
+
+void test_a_limit_leaves_out_the_last_threads(int threads) {
+    ThreadPool pool(threads);
+    pool.limit(2);
+    std::vector<std::thread::id> ran_on(100);
+    pool.run(100, [&](int task) {
+        ran_on[task] = std::this_thread::get_id();
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+    });
+    require(pool.size() == 2 && std::set(ran_on.begin(), ran_on.end()).size() <= 2, "too many threads ran tasks");
+    pool.limit(threads);
+    run_on_every_thread(pool, threads, [] {});
+}
+
+// The second group is confined to one CPU. The threads advance in lockstep, so that none has time to steal.
+void test_a_group_keeps_its_cpus_and_its_strips() {
+    constexpr int kThreads = 4, kPasses = 3, kStrips = 8;
+    int cpu = sched_getcpu();
+    ThreadGroup groups[] = {{1, nullptr, 0}, {kThreads - 1, &cpu, 1}};
+    ThreadPool pool(groups, 2);
+    auto caller = std::this_thread::get_id();
+    std::atomic<int> started = 0;
+    std::vector<int> runs(kPasses * kStrips);
+    pool.run(kPasses, kStrips, [&](int pass, int strip) {
+        wait_for(started, (started.fetch_add(1, std::memory_order_relaxed) / kThreads + 1) * kThreads);
+        bool in_first_group = std::this_thread::get_id() == caller;
+        require(in_first_group == (strip < kStrips / kThreads), "a strip ran in the wrong group");
+        require(in_first_group || sched_getcpu() == cpu, "a thread left its group's CPUs");
+        ++runs[pass * kStrips + strip];
+    });
+    require(runs == std::vector<int>(runs.size(), 1), "a task was lost or ran twice");
+}
+
+void test_uneven_groups_run_every_strip_once() {
+    int cpu = sched_getcpu();
+    ThreadGroup groups[] = {{2, &cpu, 1}, {1, nullptr, 0}, {4, nullptr, 0}};
+    cpu_set_t before, after;
+    sched_getaffinity(0, sizeof before, &before);
+    {
+        ThreadPool pool(groups, 3);
+        for (int job = 0; job < 1000; ++job) {
+            int passes = job % 4, strips = job % 23;
+            pool.limit(1 + job % 7);
+            std::vector<int> runs(passes * strips);
+            pool.run(passes, strips, [&](int pass, int strip) { ++runs[pass * strips + strip]; });
+            pool.pause();
+            require(runs == std::vector<int>(runs.size(), 1), "a task was lost or ran twice");
+        }
+    }
+    sched_getaffinity(0, sizeof after, &after);
+    require(CPU_EQUAL(&before, &after), "the caller stayed confined");
+}
+
 }  // namespace
 
 int main() {
     // Threads are migrated only if each could have a core of its own, so the counts span both cases.
-    for (int threads : {1, 2, 3, 8}) {
+    // With 23, the tree in which they wake each other has three levels.
+    for (int threads : {1, 2, 3, 8, 23}) {
         test_each_task_runs_once_and_sees_the_previous_job(threads);
         test_sleeping_workers_wake(threads);
         test_a_sleeping_caller_wakes(threads);
         if (threads > 1) test_tasks_are_stolen(threads);
         test_shutdown(threads);
         test_the_caller_may_change(threads);
+        test_jobs_of_changing_size_and_limit(threads);
     }
+    test_a_limit_leaves_out_the_last_threads(8);
+    test_a_group_keeps_its_cpus_and_its_strips();
+    test_uneven_groups_run_every_strip_once();
     std::puts("The thread pool's tests passed.");
 }

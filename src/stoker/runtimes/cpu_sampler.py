@@ -15,7 +15,7 @@ class CpuSampler:
 
     @classmethod
     def with_threads(cls, threads: int) -> "CpuSampler":
-        return cls(Device(chosen_isa(), threads))
+        return cls(Device(chosen_isa(), [(threads, ())]))
 
     def __call__(self, requests: Sequence[SampleRequest]) -> list[Sample]:
         return list(map(Sample._make, self._device.sample(tuple(requests))))

@@ -20,7 +20,7 @@ class CpuBackend:
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         self.isa = isa or chosen_isa()
         self.threads = threads or default_threads()
-        self.device = Device(self.isa, self.threads)
+        self.device = Device(self.isa, [(self.threads, ())])
         self.sample = CpuSampler(self.device)
 
     def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> "CpuProgram":
