@@ -7,27 +7,27 @@ namespace stoker {
 namespace {
 
 inline void run(const Step& step, const Zeros& op) {
-    for_rows(step, op.output.count, [&](int row) {
+    for_rows(step, op.output, [&](int row) {
         __builtin_memset(row_at(op.output, row), 0, op.output.width * sizeof(float));
     });
 }
 
 inline void run(const Step& step, const InputEmbeds& op) {
     for (const GivenRows& given : step.input_embeds) {
-        for_rows(step, given.count, [&](int row) {
+        for_rows(step, given.count, given.width, [&](int row) {
             copy_floats(row_at(op.x, given.first_row + row), given.data + size_t(row) * given.width, given.width);
         });
     }
 }
 
 inline void run(const Step& step, const GatherRows& op) {
-    for_rows(step, op.output.count, [&](int row) {
+    for_rows(step, op.output, [&](int row) {
         copy_floats(row_at(op.output, row), row_at(op.x, step.selected[row]), op.x.width);
     });
 }
 
 inline void run(const Step& step, const Concat& op) {
-    for_rows(step, op.output.count, [&](int row) {
+    for_rows(step, op.output, [&](int row) {
         float* to = row_at(op.output, row);
         for (const ColumnRange& part : op.parts) {
             copy_floats(to, row_at(part.x, row) + part.first, part.count);
@@ -37,7 +37,7 @@ inline void run(const Step& step, const Concat& op) {
 }
 
 inline void run(const Step& step, const PreviousRows& op) {
-    for_rows(step, op.output.count, [&](int row) {
+    for_rows(step, op.output, [&](int row) {
         const Span& span = span_of(step, row);
         int index = row - span.first_row;
         bool in_step = index > 0 && op.x.width;

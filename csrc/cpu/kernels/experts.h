@@ -24,7 +24,7 @@ inline void choose_top(const float* scores, int count, int top_k, float* chosen,
 
 inline void run(const Step& step, const Route& op) {
     int top_k = op.chosen.width;
-    for_rows(step, op.scores.count, [&](int row) {
+    for_rows(step, op.scores.count, op.scores.width * top_k, [&](int row) {
         float* chosen = row_at(op.chosen, row);
         float* weights = row_at(op.weights, row);
         choose_top(row_at(op.scores, row), op.scores.width, top_k, chosen, weights);
@@ -93,12 +93,11 @@ inline void multiply_groups(ThreadPool& threads, List<ExpertGroup> groups, const
         return group->first_row + group->count;
     };
     QuantizedInput int8_input = quantized ? quantize(threads, input, end_of) : QuantizedInput{};
-    int strips = divide_up(output.width, kStripRows);
-    threads.run(groups.count * strips, [&](int task) {
-        const ExpertGroup& group = groups[task / strips];
+    threads.run(groups.count, divide_up(output.width, kStripRows), [&](int index, int strip) {
+        const ExpertGroup& group = groups[index];
         Product products[] = {{first(group), output}, {second(group), output}};
         TokenPanel panel{input, int8_input, group.first_row / kTileTokens, group.count};
-        run_strip(products, task % strips, panel, epilogue, activation);
+        run_strip(products, strip, panel, epilogue, activation);
     });
 }
 
@@ -113,18 +112,22 @@ inline void run(const Step& step, const Experts& op) {
     };
     Rows hidden = scratch_rows(op.x.width, 2);  // the experts' inputs, and later their outputs
     Rows inner = scratch_rows(op.experts[0].gate.rows, 3);
-    auto copy_of = [&](int token, int i) { return row_at(hidden, sorted.row_of[token * top_k + i]); };
+    auto copy_at = [&](int copy) { return row_at(hidden, sorted.row_of[copy]); };
 
-    step.threads.run(op.x.count, [&](int token) {
-        for (int i = 0; i < top_k; ++i) copy_floats(copy_of(token, i), row_at(op.x, token), op.x.width);
+    for_rows(step, op.x.count * top_k, op.x.width, [&](int copy) {
+        copy_floats(copy_at(copy), row_at(op.x, copy / top_k), op.x.width);
     });
     multiply_groups(step.threads, sorted.groups, hidden, Epilogue::Gate, op.activation, inner);
     multiply_groups(step.threads, sorted.groups, inner, Epilogue::Store, Activation::Identity, hidden);
-    step.threads.run(op.x.count, [&](int token) {
+    int strips = divide_up(op.output.width, kStripRows);
+    for_rows(step, op.x.count * strips, top_k * kStripRows, [&](int index) {
+        int token = index / strips, first = index % strips * kStripRows;
         const float* weights = row_at(op.weights, token);
-        for (int column = 0; column < op.output.width; column += kLanes) {
+        for (int column = first; column < first + kStripRows; column += kLanes) {
             Floats sum{};
-            for (int i = 0; i < top_k; ++i) sum = fma(splat(weights[i]), load(copy_of(token, i) + column), sum);
+            for (int i = 0; i < top_k; ++i) {
+                sum = fma(splat(weights[i]), load(copy_at(token * top_k + i) + column), sum);
+            }
             write(row_at(op.output, token) + column, zero_padding(sum, op.output.width - column));
         }
     });

@@ -110,23 +110,19 @@ struct KvInt8 {
     }
 };
 
-// A task takes one head and kKvBlockTokens rows. It stores each run of tokens that begins in those rows, up to the end
-// of the run's KV block or span. So one thread writes all of a head's part of a block, in order.
+// The first token of a KV block or of a span stores all that follow it there. So one thread writes all of a head's part
+// of a block, in order.
 template <class Kv> void store_kv(const Step& step, const StoreKv& op) {
     int size = op.cache.head_size;
-    step.threads.run(divide_up(op.keys.count, kKvBlockTokens) * op.cache.heads, [&](int task) {
-        int head = task % op.cache.heads;
-        int first = task / op.cache.heads * kKvBlockTokens;
-        const Span* span = &span_of(step, first);
-        for (int row = first; row < scalar_min(first + kKvBlockTokens, op.keys.count); ++row) {
-            if (row == span->first_row + span->count) ++span;
-            int position = span->position + row - span->first_row;
-            int token = position % kKvBlockTokens;
-            if (token != 0 && row != span->first_row) continue;
-            Kv block(head_in_block(step, op.cache, *span, position / kKvBlockTokens, head), size);
-            for (int at = row; token < kKvBlockTokens && at < span->first_row + span->count; ++at, ++token) {
-                block.store(token, row_at(op.keys, at) + head * size, row_at(op.values, at) + head * size, size);
-            }
+    for_rows(step, op.cache.heads * op.keys.count, 4 * size, [&](int index) {
+        int head = index / op.keys.count, row = index % op.keys.count;
+        const Span& span = span_of(step, row);
+        int position = span.position + row - span.first_row;
+        int token = position % kKvBlockTokens;
+        if (token != 0 && row != span.first_row) return;
+        Kv block(head_in_block(step, op.cache, span, position / kKvBlockTokens, head), size);
+        for (; token < kKvBlockTokens && row < span.first_row + span.count; ++row, ++token) {
+            block.store(token, row_at(op.keys, row) + head * size, row_at(op.values, row) + head * size, size);
         }
     });
 }

@@ -9,12 +9,12 @@
 namespace stoker {
 namespace {
 
-constexpr int kConvolutionColumns = 512;  // per task
+constexpr int kMinConvolutionColumns = 128, kMaxConvolutionColumns = 512;  // per task
 constexpr int kStateColumns = 32;
 
 inline void convolve(const Convolution& op, const Span& span, int first, int columns) {
     // A log's rows have no padding, so the inputs from before this step are copied to rows that do.
-    alignas(64) float earlier[kMaxConvTaps - 1][kConvolutionColumns] = {};
+    alignas(64) float earlier[kMaxConvTaps - 1][kMaxConvolutionColumns] = {};
     for (int back = 1; back < op.tap_count; ++back) {
         copy_floats(earlier[back - 1], logged_row(span, op.log, span.position - back) + first, columns);
     }
@@ -37,10 +37,12 @@ inline void convolve(const Convolution& op, const Span& span, int first, int col
 }
 
 inline void run(const Step& step, const Convolution& op) {
-    int parts = divide_up(op.x.width, kConvolutionColumns);
+    int per_thread = padded(divide_up(op.x.width * step.spans.count, step.threads.size()));
+    int columns = scalar_max(kMinConvolutionColumns, scalar_min(per_thread, kMaxConvolutionColumns));
+    int parts = divide_up(op.x.width, columns);
     step.threads.run(step.spans.count * parts, [&](int task) {
-        int first = task % parts * kConvolutionColumns;
-        convolve(op, step.spans[task / parts], first, scalar_min(kConvolutionColumns, op.x.width - first));
+        int first = task % parts * columns;
+        convolve(op, step.spans[task / parts], first, scalar_min(columns, op.x.width - first));
     });
 }
 
@@ -87,33 +89,43 @@ inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head
     alignas(64) float draft_state[kMaxHeadSize * kStateColumns];
     float* state = reinterpret_cast<float*>(span.slot + op.state_offset) + size_t(output_at) * key_size;
 
-    for (int position = span.committed_len; position < span.position + span.count; ++position) {
+    int end = span.position + span.count;
+    auto row_of = [&](int position) { return span.first_row + position - span.position; };
+    auto token_at = [&](int position) {
+        return position < span.position ? logged_row(span, op.log, position) : inputs.to_log(row_of(position));
+    };
+
+    // A chain waits for each of its steps. So `key S` is computed for the next token while this one updates S.
+    Floats product[kVectors] = {};
+    const float* token = token_at(span.committed_len);
+    for (int i = 0; i < key_size; ++i) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+            product[v] = fma(load(state + i * kStateColumns + v * kLanes), splat(token[key_at + i]), product[v]);
+        }
+    }
+    for (int position = span.committed_len; position < end; ++position) {
         bool replayed = position < span.position;  // Such a token has no query and no output.
-        int row = span.first_row + position - span.position;
-        const float* token = replayed ? logged_row(span, op.log, position) : inputs.to_log(row);
+        int row = row_of(position);
         const float* key = token + key_at;
         const float* query = replayed ? key : inputs.queries(row) + key_at;
         float decay = token[inputs.decays_at() + head], beta = token[inputs.betas_at() + head];
         const float* old = state;
         if (position == span.commit_to) state = draft_state;  // From here on, the slot's state stays as it is.
 
-        Floats delta[kVectors] = {};
+        Floats delta[kVectors];
         Floats output[kVectors] = {};
-        for (int i = 0; i < key_size; ++i) {
-            UNROLL for (int v = 0; v < kVectors; ++v) {
-                delta[v] = fma(load(old + i * kStateColumns + v * kLanes), splat(key[i]), delta[v]);
-            }
-        }
         UNROLL for (int v = 0; v < kVectors; ++v) {
-            delta[v] = (load(token + inputs.key_width() + output_at + v * kLanes) - delta[v] * decay) * beta;
+            delta[v] = (load(token + inputs.key_width() + output_at + v * kLanes) - product[v] * decay) * beta;
+            product[v] = Floats{};
         }
+        token = token_at(scalar_min(position + 1, end - 1));
         for (int i = 0; i < key_size; ++i) {
-            Floats key_i = splat(key[i]);
-            Floats query_i = splat(query[i]);
+            Floats key_i = splat(key[i]), query_i = splat(query[i]), next_key_i = splat(token[key_at + i]);
             UNROLL for (int v = 0; v < kVectors; ++v) {
                 Floats updated = fma(delta[v], key_i, load(old + i * kStateColumns + v * kLanes) * decay);
                 write(state + i * kStateColumns + v * kLanes, updated);
                 output[v] = fma(updated, query_i, output[v]);
+                product[v] = fma(updated, next_key_i, product[v]);
             }
         }
         if (replayed) continue;
@@ -124,12 +136,11 @@ inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head
 inline void run(const Step& step, const DeltaRule& op) {
     size_t bytes = size_t(op.qkv.count) * (op.key_heads * op.key_size + op.log.width) * sizeof(float);
     DeltaInputs inputs{op, static_cast<float*>(step.threads.scratch(bytes))};
-    for_rows(step, op.qkv.count, [&](int row) { prepare_row(inputs, row); });
-    int heads = op.key_head_of.count;
-    step.threads.run(step.spans.count * heads, [&](int task) {
-        for (int column = 0; column < op.value_size; column += kStateColumns) {
-            run_recurrence(inputs, step.spans[task / heads], task % heads, column);
-        }
+    for_rows(step, op.qkv, [&](int row) { prepare_row(inputs, row); });
+    int parts = op.output.width / kStateColumns;
+    step.threads.run(step.spans.count * parts, [&](int task) {
+        int column = task % parts * kStateColumns;
+        run_recurrence(inputs, step.spans[task / parts], column / op.value_size, column % op.value_size);
     });
     for (const Span& span : step.spans) {
         for (int i = scalar_max(0, span.commit_to - span.position); i < span.count; ++i) {

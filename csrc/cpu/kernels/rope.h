@@ -7,8 +7,9 @@ namespace stoker {
 namespace {
 
 inline void run(const Step& step, const RopeTable& op) {
+    constexpr int kFloatsPerAngle = 64;  // A cosine and a sine take as long as a norm does for this many.
     int half = op.axes.count;
-    for_rows(step, op.output.count, [&](int row) {
+    for_rows(step, op.output.count, kFloatsPerAngle * half, [&](int row) {
         const Span& span = span_of(step, row);
         float* table = row_at(op.output, row);
         for (int i = 0; i < half; ++i) {
@@ -31,7 +32,7 @@ INLINE void rotate_head(float* __restrict head, const float* __restrict table, i
 }
 
 inline void run(const Step& step, const Rope& op) {
-    for_rows(step, op.x.count, [&](int row) {
+    for_rows(step, op.x, [&](int row) {
         for (int first = 0; first < op.x.width; first += op.head_size) {
             rotate_head(row_at(op.x, row) + first, row_at(op.table, row), op.table.width / 2);
         }

@@ -26,11 +26,20 @@ INLINE const Span& span_of(const Step& step, int row) {
     return *span;
 }
 
-template <class Body> INLINE void for_rows(const Step& step, int count, Body body) {
-    constexpr int kRowsPerTask = 8;
-    step.threads.run(divide_up(count, kRowsPerTask), [&](int task) {
-        for (int row = task * kRowsPerTask; row < scalar_min((task + 1) * kRowsPerTask, count); ++row) body(row);
+// Calls body(row) for `count` rows, each of which is about as much work as a norm of `width` floats. A task has enough
+// work to outweigh the cost of a job. Within that limit, every thread gets a task, and a task has about 8 rows at most.
+template <class Body> INLINE void for_rows(const Step& step, int count, int width, Body body) {
+    constexpr int kMinTaskFloats = 4096, kMaxTaskRows = 8;
+    int worthwhile = count / divide_up(kMinTaskFloats, width);
+    int tasks = scalar_max(1, scalar_min(worthwhile, scalar_max(step.threads.size(), count / kMaxTaskRows)));
+    step.threads.run(tasks, [&](int task) {
+        int end = int(int64_t(count) * (task + 1) / tasks);
+        for (int row = int(int64_t(count) * task / tasks); row < end; ++row) body(row);
     });
+}
+
+template <class Body> INLINE void for_rows(const Step& step, const Rows& rows, Body body) {
+    for_rows(step, rows.count, rows.stride, body);
 }
 
 }  // namespace

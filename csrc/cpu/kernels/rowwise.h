@@ -11,7 +11,9 @@ INLINE float sum_of_squares(const float* x, int count) {
 }
 
 inline void run(const Step& step, const RmsNorm& op) {
-    for_rows(step, op.x.count, [&](int row) {
+    // The matrices have pushed these weights out of the caches, and in decoding every thread waits for this kernel.
+    for (int i = 0; i < op.group_size; i += 16) __builtin_prefetch(op.weight + i);
+    for_rows(step, op.x, [&](int row) {
         for (int first = 0; first < op.x.width; first += op.group_size) {
             const float* x = row_at(op.x, row) + first;
             float* y = row_at(op.output, row) + first;
@@ -25,7 +27,7 @@ inline void run(const Step& step, const RmsNorm& op) {
 
 inline void run(const Step& step, const LayerNorm& op) {
     int width = op.x.width;
-    for_rows(step, op.x.count, [&](int row) {
+    for_rows(step, op.x, [&](int row) {
         const float* x = row_at(op.x, row);
         float* y = row_at(op.output, row);
         float mean = sum_terms(0, width, [&](Floats sums, int i) { return sums + load(x + i); }) / float(width);
@@ -38,7 +40,7 @@ inline void run(const Step& step, const LayerNorm& op) {
 }
 
 inline void run(const Step& step, const Pointwise& op) {
-    for_rows(step, op.output.count, [&](int row) {
+    for_rows(step, op.output, [&](int row) {
         const float* x = row_at(op.x, row);
         for (int i = 0; i < op.output.width; i += kLanes) {
             Floats y = op.x.width == 1 ? splat(*x) : load(x + i);
