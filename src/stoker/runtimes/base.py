@@ -39,6 +39,7 @@ class Capabilities:
     block_tokens: int  # the prefix cache's block size; the disk cache works only if it is `BLOCK_TOKENS`
     can_truncate: bool  # False with recurrent or sliding-window layers, which resume only from a snapshot
     step_tokens: int = 256  # the most tokens in a step; more would be no faster
+    logits_bytes: int = 24 << 20  # the most in a step; scoring a prompt or verifying a draft needs a row for each token
     max_span_tokens: int = 1 << 30
     max_draft_tokens: int = 32  # the most uncommitted draft tokens that a state can hold
     max_sequences: int = 1 << 30  # running at once

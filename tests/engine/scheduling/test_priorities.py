@@ -113,6 +113,13 @@ def test_the_token_budget_follows_measured_speed_and_position():
     assert budget.tokens(0, [(0, 300)], 300, alone=False) <= 0
 
 
+@pytest.mark.parametrize(("tokens_per_second", "expected"), [(5, 64), (60, 120), (300, 256), (6000, 600)])
+def test_a_lone_prompt_gets_large_steps_unless_they_take_seconds(tokens_per_second, expected):
+    budget = TokenBudget(0.1)
+    budget.observe([(0, 64)], 64 / tokens_per_second)
+    assert budget.tokens(32, [], 0, alone=True) == pytest.approx(expected, abs=1)
+
+
 @both_cache_kinds
 def test_the_token_budget_keeps_steps_within_their_time_and_changes_no_bit(can_truncate, monkeypatch):
     engine = fake_engine(can_truncate, context=1100, step_seconds=0.05)

@@ -13,8 +13,6 @@ from stoker.engine.scheduling.sequence import Sequence
 from stoker.engine.scheduling.token_budget import Chunk, TokenBudget
 from stoker.runtimes.base import Runtime, Span
 
-_MAX_LOGITS_BYTES = 24 << 20  # Scoring a prompt or verifying a draft needs a row of logits for each token.
-
 
 class Scheduled(NamedTuple):
     sequence: Sequence
@@ -48,7 +46,7 @@ class Scheduler:
         self._block = capabilities.block_tokens
         self._block_cost = runtime.cost(2 * self._block) - runtime.cost(self._block)
         self.total_blocks = capabilities.memory // self._block_cost
-        self._max_logit_rows = max(1, _MAX_LOGITS_BYTES // (4 * capabilities.vocab_size))
+        self._max_logit_rows = max(1, capabilities.logits_bytes // (4 * capabilities.vocab_size))
         self._token_budget = TokenBudget(step_seconds) if step_seconds else None
         self._clock = clock
         self._scheduled_at = 0.0

@@ -7,6 +7,9 @@ _SMOOTHING = 0.5
 # A smaller step mostly waits for the weights. So a step gets at least these, even if it then exceeds its time.
 _MIN_SHARED = 16
 _MIN_ALONE = 64
+# A lone prompt delays only a request that arrives meanwhile. So it gets full speed, unless a step would be too long.
+_FULL_SPEED_TOKENS = 256
+_MAX_SECONDS_ALONE = 2.0
 
 Chunk = tuple[int, int]  # the first position, and the number of tokens
 
@@ -22,8 +25,11 @@ class TokenBudget:
 
     def tokens(self, position: int, scheduled: list[Chunk], prefilled: int, *, alone: bool) -> int:
         """Returns how many prefill tokens from `position` on still fit. `prefilled` counts those already scheduled."""
-        affordable = (self._rate * self._seconds - _work(scheduled)) / _work([(position, 1)])
-        return max(int(affordable), (_MIN_ALONE if alone else _MIN_SHARED) - prefilled)
+        per_token = _work([(position, 1)])
+        least = _MIN_SHARED
+        if alone:
+            least = max(_MIN_ALONE, min(_FULL_SPEED_TOKENS, int(self._rate * _MAX_SECONDS_ALONE / per_token)))
+        return max(int((self._rate * self._seconds - _work(scheduled)) / per_token), least - prefilled)
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
         if seconds > 0 and sum(count for _, count in chunks) >= _MIN_SHARED:

@@ -56,7 +56,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     except ModelError as error:  # no option would fix these errors, but another runtime may accept the model
         raise UnsupportedError(str(error)) from None
     check_context(checkpoint, context, config.max_context)
-    backend, program, pool, tokens, device, step_tokens = place(plan, options, context)
+    backend, program, pool, tokens, device, step_tokens, logits_bytes = place(plan, options, context)
     usable = lower_context(checkpoint, context, tokens)  # the graph keeps `context`, so no bit depends on free memory
     model = plan.model
     vision = _load_vision(checkpoint, cpu, options, config.hidden_size)
@@ -76,6 +76,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         runtime="native",
         device=device,
         step_tokens=step_tokens,
+        logits_bytes=logits_bytes,
         exact=True,
     )
     if model.graph.slot_bytes:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from stoker._kernels import BLOCK_TOKENS
 from stoker.errors import DeviceError, ModelError
-from stoker.graph.graph import Graph
+from stoker.graph.graph import Graph, assign_memory
+from stoker.graph.operations import Experts
 from stoker.hardware import available_memory
 from stoker.models.footprint import pool_layout
 from stoker.models.hub.installed import stored_size
@@ -24,6 +25,9 @@ from stoker.runtimes.sizing import blocks_for, check_kv_memory
 
 log = logging.getLogger(__name__)
 
+_STEP_TOKENS_PER_THREAD = 32
+_MAX_CPU_STEP_TOKENS = 1024
+_CPU_ACTIVATION_BYTES = 96 << 20  # A step grows beyond the default size only within this memory.
 _GPU_STEP_TOKENS = 2048
 _GPU_RESERVE = 512 << 20  # for the sampler and CUDA graphs, which grow with use
 _MIN_GPU_CONTEXT = 4096  # With room for fewer tokens, the CPU serves better.
@@ -36,6 +40,7 @@ class Placement(NamedTuple):
     tokens: int  # the most that one sequence can have
     device: str = Capabilities.device
     step_tokens: int = Capabilities.step_tokens
+    logits_bytes: int = Capabilities.logits_bytes
 
 
 def place(plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placement:
@@ -51,7 +56,21 @@ def place(plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placem
         pool, tokens = _make_pool(plan.cpu, plan, options, memory)
     except (OSError, OverflowError):
         raise ModelError(f"kv_memory {format_size(memory)} is more than this machine has") from None
-    return Placement(plan.cpu, plan.compile(), pool, tokens)
+    step_tokens = cpu_step_tokens(plan.graph, plan.cpu.threads)
+    logits_bytes = Capabilities.logits_bytes * step_tokens // Capabilities.step_tokens
+    return Placement(plan.cpu, plan.compile(), pool, tokens, step_tokens=step_tokens, logits_bytes=logits_bytes)
+
+
+def cpu_step_tokens(graph: Graph, threads: int) -> int:
+    """More threads finish a step sooner, so it needs more tokens to outweigh its serial parts."""
+    allocations = dict(zip(assign_memory(graph.buffers), graph.buffers, strict=True))
+    floats = sum(buffer.width for buffer in allocations.values() if not buffer.gathered)
+    # Each of a token's experts has a row of inputs and a row of hidden values, in scratch memory that layers share.
+    mixtures = (operation for operation in graph.sections[0] if isinstance(operation, Experts))
+    rows = ((graph.buffers[mixture.chosen].width, mixture.experts[0].gate) for mixture in mixtures)
+    floats += max((top_k * (gate.columns + gate.rows) for top_k, gate in rows), default=0)
+    tokens = min(_STEP_TOKENS_PER_THREAD * threads, _MAX_CPU_STEP_TOKENS, _CPU_ACTIVATION_BYTES // (4 * floats))
+    return max(Capabilities.step_tokens, tokens // BLOCK_TOKENS * BLOCK_TOKENS)
 
 
 def choose_gpu(options: EngineOptions) -> Gpu | None:
