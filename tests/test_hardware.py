@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from stoker.hardware import available_memory, default_threads
+from stoker.hardware import Cores, available_memory, core_kinds, default_threads, numa_nodes
 from tests.checkpoints import write_tiny
 from tests.runtimes.forward import forward, load
 
@@ -37,6 +37,38 @@ def write_tree(root, files):
 def test_threads_respect_affinity_siblings_and_quotas(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     assert default_threads(write_tree(tmp_path, files)) == expected
+
+
+def test_numa_nodes_hold_the_allowed_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 6, 7}, raising=False)
+    files = {f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 6},{i % 6 + 6}" for i in range(12)}
+    lists = {0: "0-1,6-7\n", 1: "4-5,10-11\n", 2: "\n", 10: "2,3,8-9\n"}  # Node 2 has only memory.
+    assert numa_nodes(write_tree(tmp_path, files)) == {}
+    files = {f"sys/devices/system/node/node{node}/cpulist": cpus for node, cpus in lists.items()}
+    assert numa_nodes(write_tree(tmp_path, files)) == {0: Cores(2, (0, 1, 6, 7)), 10: Cores(1, (2,))}
+
+
+def capacities(*values):
+    return {f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity": f"{value}\n" for cpu, value in enumerate(values)}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, None),
+        (capacities(1024, 1024, 1000, 1000), None),
+        (capacities(380, 380, 870, 1024), (Cores(2, (2, 3)), Cores(2, (0, 1)))),
+        ({"sys/devices/cpu_atom/cpus": "0-7\n"}, None),
+        (
+            {"sys/devices/cpu_atom/cpus": "2-7\n"}
+            | {f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": "0-1" for i in range(2)},
+            (Cores(1, (0, 1)), Cores(2, (2, 3))),
+        ),
+    ],
+)
+def test_efficiency_cores_are_found_on_intel_and_arm(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)), raising=False)
+    assert core_kinds(write_tree(tmp_path, files)) == expected
 
 
 def test_memory_respects_the_cgroup_limit(tmp_path):

@@ -1,24 +1,54 @@
 """The cores, instruction set and memory that this process may use."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from stoker.errors import ModelError
 
 _ROOT = Path("/")
+_EFFICIENCY_CAPACITY = 0.8  # A core with less than this share of the fastest one's capacity is an efficiency core.
+
+
+class Cores(NamedTuple):
+    physical: int
+    cpus: tuple[int, ...] = ()  # the logical ones, if the system can confine a thread to them
 
 
 def default_threads(root: Path = _ROOT) -> int:
     """Returns the physical cores that affinity allows, capped by the cgroup's CPU quota."""
-    cores = _allowed_cores(root)
+    cores = _cores(root, _allowed_cpus()).physical or psutil.cpu_count(logical=False) or 1
     for folder in _cgroup_folders(root, "cpu"):
         limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(limit) == 2 and limit[0].isdigit():
             cores = min(cores, int(limit[0]) // int(limit[1]))
     return max(1, cores)
+
+
+def numa_nodes(root: Path = _ROOT) -> dict[int, Cores]:
+    """Returns the cores that affinity allows, for each node that has any."""
+    files = root.glob("sys/devices/system/node/node*/cpulist")
+    nodes = {int(file.parent.name.removeprefix("node")): _cpu_list(file) & _allowed_cpus() for file in files}
+    return {node: _cores(root, cpus) for node, cpus in sorted(nodes.items()) if cpus}
+
+
+def core_kinds(root: Path = _ROOT) -> tuple[Cores, Cores] | None:
+    """Returns the performance cores and the efficiency cores that affinity allows, if there are both."""
+    if allowed := _allowed_cpus():
+        files = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity" for cpu in allowed}
+        capacities = {cpu: int(_read(file) or 0) for cpu, file in files.items()}
+        least = _EFFICIENCY_CAPACITY * max(capacities.values())
+        slow = _cpu_list(root / "sys/devices/cpu_atom/cpus") or {cpu for cpu in allowed if capacities[cpu] < least}
+        kinds = _cores(root, allowed - slow), _cores(root, allowed & slow)
+    else:
+        fast = _sysctl("hw.perflevel0.physicalcpu")
+        kinds = Cores(fast), Cores(_sysctl("hw.physicalcpu") - fast)
+    return kinds if all(kind.physical for kind in kinds) else None
 
 
 def chosen_isa() -> str:
@@ -45,11 +75,29 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(0, available)
 
 
-def _allowed_cores(root: Path) -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
+def _allowed_cpus() -> set[int]:
+    """Returns none on a system without affinity."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+def _cores(root: Path, cpus: set[int]) -> Cores:
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({tuple(_words(root / topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    return Cores(len({tuple(_words(root / topology.format(cpu))) or cpu for cpu in cpus}), tuple(sorted(cpus)))
+
+
+def _cpu_list(file: Path) -> set[int]:
+    """Reads a list such as 0-3,8."""
+    spans = (part.split("-") for part in _read(file).replace(",", " ").split())
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _sysctl(name: str) -> int:
+    """Returns an integer setting of macOS, or 0 if there is none."""
+    value = ctypes.c_int(0)
+    if sys.platform == "darwin":
+        size = ctypes.c_size_t(ctypes.sizeof(value))
+        ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

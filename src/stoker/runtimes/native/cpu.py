@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,21 +11,33 @@ from numpy.typing import NDArray
 from stoker._kernels import CompiledGraph, Device
 from stoker.graph.graph import Graph, assign_memory
 from stoker.graph.operations import Buffer, Floats
-from stoker.hardware import chosen_isa, default_threads
+from stoker.hardware import chosen_isa, core_kinds, default_threads, numa_nodes
 from stoker.runtimes.cpu_sampler import CpuSampler
 from stoker.runtimes.native.backend import KVStorage, Slot, Step
 from stoker.runtimes.native.memory import anonymous_memory
+from stoker.runtimes.native.numa import place_weights
+from stoker.runtimes.native.thread_choice import ThreadChoice
+from stoker.runtimes.native.thread_groups import ThreadGroup, by_kind, by_node
 
 
 class CpuBackend:
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         self.isa = isa or chosen_isa()
         self.threads = threads or default_threads()
-        self.device = Device(self.isa, [(self.threads, ())])
+        self._nodes = by_node(self.threads, numa_nodes())
+        self._kinds = [] if threads or self._nodes else by_kind(self.threads, core_kinds())
+        groups = self._nodes or self._kinds or [ThreadGroup(self.threads)]
+        self.device = Device(self.isa, [(group.threads, group.cpus) for group in groups])
         self.sample = CpuSampler(self.device)
 
     def compile(self, graph: Graph, weights: NDArray[np.uint8]) -> "CpuProgram":
-        return CpuProgram(self.device.compile(graph, weights, assign_memory(graph.buffers)))
+        compiled = self.device.compile(graph, weights, assign_memory(graph.buffers))
+        if self._nodes:
+            place_weights(graph, weights, self._nodes)
+        if self._kinds:
+            choices = [ThreadChoice(self.threads, self._kinds[0].threads) for _ in graph.sections]
+            return HybridCpuProgram(compiled, self.device, choices)
+        return CpuProgram(compiled)
 
     def allocate_kv(self, blocks: int, block_bytes: int, slot_bytes: int = 0) -> "CpuKVStorage":
         return CpuKVStorage(blocks, block_bytes, slot_bytes)
@@ -46,6 +59,22 @@ class CpuProgram:
         return self._compiled.read(output)
 
     view = read
+
+
+class HybridCpuProgram(CpuProgram):
+    """Runs on a processor with performance and efficiency cores. Each section has its own choice of threads."""
+
+    def __init__(self, compiled: CompiledGraph, device: Device, choices: Sequence[ThreadChoice]) -> None:
+        super().__init__(compiled)
+        self._device = device
+        self._choices = choices
+
+    def run(self, step: Step, kv: KVStorage, section: int = 0) -> None:
+        choice = self._choices[section]
+        self._device.limit(choice.threads(len(step.tokens)))
+        started = time.perf_counter()
+        super().run(step, kv, section)
+        choice.observe(len(step.tokens), time.perf_counter() - started)
 
 
 class CpuKVStorage:
