@@ -12,21 +12,29 @@ namespace {
 constexpr int kMinConvolutionColumns = 128, kMaxConvolutionColumns = 512;  // per task
 constexpr int kStateColumns = 32;
 
-inline void convolve(const Convolution& op, const Span& span, int first, int columns) {
+// `op` is a copy, because the compiler would otherwise read its fields again after every store.
+inline void convolve(const Convolution op, const Span& span, int first, int columns) {
     // A log's rows have no padding, so the inputs from before this step are copied to rows that do.
     alignas(64) float earlier[kMaxConvTaps - 1][kMaxConvolutionColumns] = {};
     for (int back = 1; back < op.tap_count; ++back) {
         copy_floats(earlier[back - 1], logged_row(span, op.log, span.position - back) + first, columns);
     }
     auto input = [&](int i) { return i < 0 ? earlier[-i - 1] : row_at(op.x, span.first_row + i) + first; };
+    size_t tap_stride = padded(op.x.width);
     for (int index = 0; index < span.count; ++index) {
-        const float* inputs[kMaxConvTaps];
+        // A task has too little of each row for the processor's own prefetching.
+        int ahead = span.first_row + scalar_min(index + 2, span.count - 1);
+        const float *next_input = row_at(op.x, ahead) + first, *next_output = row_at(op.output, ahead) + first;
+        const float* inputs[kMaxConvTaps] = {};
         for (int tap = 0; tap < op.tap_count; ++tap) inputs[tap] = input(index + 1 - op.tap_count + tap);
         float* output = row_at(op.output, span.first_row + index) + first;
         for (int i = 0; i < columns; i += kLanes) {
+            __builtin_prefetch(next_input + i);
+            __builtin_prefetch(next_output + i, 1);
             Floats sum = op.bias ? load(op.bias + first + i) : Floats{};
-            for (int tap = 0; tap < op.tap_count; ++tap) {
-                sum = fma(load(inputs[tap] + i), load(op.taps + size_t(tap) * padded(op.x.width) + first + i), sum);
+            UNROLL for (int tap = 0; tap < kMaxConvTaps; ++tap) {
+                if (tap == op.tap_count) break;
+                sum = fma(load(inputs[tap] + i), load(op.taps + tap * tap_stride + first + i), sum);
             }
             write(output + i, zero_padding(activate(sum, op.activation), columns - i));
         }
