@@ -21,7 +21,7 @@ from stoker.workloads import WORKLOADS, Workload
 
 GPU_WORKLOADS = [
     WORKLOADS["prefill"],
-    Workload("long", 1, 8000, 1, "prompt"),
+    WORKLOADS["long"],
     Workload("decode", 1, 4, 128, "output"),
     WORKLOADS["deep"],
     Workload("batch32", 32, 8, 128, "all"),

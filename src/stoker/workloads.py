@@ -1,4 +1,4 @@
-"""The four standard benchmark workloads, for any engine that takes token ids."""
+"""The standard benchmark workloads, for any engine that takes token ids."""
 
 import random
 from collections.abc import Callable
@@ -42,6 +42,7 @@ class Workload(NamedTuple):
 
 
 _STANDARD = [
+    Workload("long", 1, 8000, 1, "prompt"),
     Workload("prefill", 1, 512, 1, "prompt"),
     Workload("decode", 1, 4, 64, "output"),
     Workload("batch16", 16, 8, 48, "all"),

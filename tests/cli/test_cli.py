@@ -120,6 +120,14 @@ def test_version():
 def test_bench_reports_each_workload_or_why_it_was_skipped(owl):
     result = run_here("bench", owl, "--repeats", 1, "--context", 100, "--threads", 1)
     lines = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
-    assert list(lines) == ["prefill", "decode", "batch16", "deep"]
+    assert list(lines) == ["long", "prefill", "decode", "batch16", "deep"]
     assert float(lines["decode"].split()[0]) > 0
     assert lines["deep"] == "skipped: it needs a context of 4129 tokens"
+    assert lines["long"] == "skipped: it needs a context of 8001 tokens"
+
+
+def test_bench_measures_a_long_prompt(owl):
+    result = run_here("bench", owl, "--workload", "long", "--repeats", 1, "--context", 8001, "--threads", 1)
+    name, rate, rest = result.stdout.split(maxsplit=2)
+    assert (name, rest) == ("long", "tokens/s   1 x (8000 in, 1 out)\n")
+    assert float(rate) > 0
