@@ -9,6 +9,8 @@ from typing import NamedTuple
 from stoker._kernels import BLOCK_TOKENS
 from stoker.graph.operations import KVCache
 from stoker.hardware import chosen_isa
+from stoker.models.families import DECODERS
+from stoker.models.families.config import KVSpec
 from stoker.models.footprint import native_kv_bits
 from stoker.options import EngineOptions
 
@@ -30,8 +32,16 @@ class Probe:
         return Limits(*map(float, subprocess.check_output(self._command).split()))
 
 
+def attended_keys(start, end, window):
+    """Counts the keys that the queries at positions `start` to `end - 1` see in all. A window of 0 is no limit."""
+    return sum(min(position + 1, window or end) for position in range(start, end))
+
+
 def ceiling(workload, checkpoint, limits):
-    """Returns the tokens/s if each step took only the longer of its matrix arithmetic and its memory reads."""
+    """Returns the tokens/s if each step took only the longer of its arithmetic and its memory reads.
+
+    The arithmetic is the products with the weights and attention's two products, all at the int8 peak.
+    """
     config, depth = checkpoint.config, checkpoint.config["num_hidden_layers"]
     prefixes = tuple(f"blk.{layer}." for layer in range(depth))  # without an MTP head
     layers = [tensor for name, tensor in checkpoint.tensors.items() if name.startswith(prefixes)]
@@ -47,24 +57,29 @@ def ceiling(workload, checkpoint, limits):
     per_output = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in [*late, head])
     per_token = 2 * sum(math.prod(tensor.shape) * share(tensor, 1) for tensor in layers if tensor not in late)
 
-    cache = KVCache(1, config["head_dim"], native_kv_bits(checkpoint, EngineOptions()))
-    token_bytes = cache.head_bytes / BLOCK_TOKENS / cache.head_size  # for one dimension of a key and of a value
+    prompt, count = workload.prompt_tokens, workload.output_tokens
+    decoder = checkpoint.parse_config(DECODERS[checkpoint.model_type].config)
+    specs = [decoder.cache_spec(layer, prompt + count) for layer in range(depth)]
+    kv_bits = native_kv_bits(checkpoint, EngineOptions())
 
-    def state_bytes(layer, length):
-        kind = config["layer_types"][layer] if "layer_types" in config else "full_attention"
-        if kind == "linear_attention":
-            return 4 * math.prod(config[f"linear_{n}"] for n in ("num_value_heads", "key_head_dim", "value_head_dim"))
-        keys = checkpoint.tensors.get(f"blk.{layer}.attn_k.weight")
-        width = keys.shape[0] if keys else config["head_dim"] * config["num_key_value_heads"]
-        return token_bytes * width * (min(length, config["sliding_window"]) if kind == "sliding_attention" else length)
+    def attention_operations(spec, start, end):
+        """A query and a key take a multiply and an add per dimension, once for the score and once for the value."""
+        return 4 * decoder.num_attention_heads * spec.head_size * attended_keys(start, end, spec.window)
+
+    def state_bytes(spec, length):
+        if not isinstance(spec, KVSpec):
+            return 4 * spec.value_heads * spec.key_size * spec.value_size
+        token_bytes = spec.heads * KVCache(spec.heads, spec.head_size, kv_bits).head_bytes / BLOCK_TOKENS
+        return token_bytes * min(length, spec.window or length)
 
     def step_seconds(tokens, length):
-        operations = workload.requests * (tokens * per_token + per_output)
+        # The graph drops the rows without logits only after the last layer's attention, so every layer counts.
+        attention = sum(attention_operations(s, length - tokens, length) for s in specs if isinstance(s, KVSpec))
+        operations = workload.requests * (tokens * per_token + per_output + attention)
         read = sum(t.row_size * math.prod(t.shape[:-1]) * share(t, workload.requests * tokens) for t in [*layers, head])
-        read += workload.requests * sum(state_bytes(layer, length) for layer in range(depth))
+        read += workload.requests * sum(state_bytes(spec, length) for spec in specs)
         return max(operations / limits.operations, read / limits.bandwidth)
 
-    prompt, count = workload.prompt_tokens, workload.output_tokens
     first = step_seconds(prompt, prompt)
     last = first + sum(step_seconds(1, prompt + made) for made in range(1, count))
     return workload.rate(first, last)
