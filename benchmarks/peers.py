@@ -1,14 +1,21 @@
 """llama.cpp and OpenVINO GenAI, each in a process of its own, driven directly and without HTTP."""
 
+import ctypes
 import json
 import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
+import psutil
 
 from stoker.workloads import Timing
+
+
+class PeerError(Exception):
+    """A peer cannot load the file or run the workload."""
 
 
 class LlamaCpp:
@@ -24,19 +31,27 @@ class LlamaCpp:
         settings = llama_cpp.llama_model_default_params()
         settings.use_extra_bufts = repack
         self._model = llama_cpp.llama_model_load_from_file(os.fsencode(file), settings)
+        if not self._model:
+            raise SystemExit(f"llama.cpp cannot load {file}")
+        self._recurrent = llama_cpp.llama_model_is_hybrid(self._model) or llama_cpp.llama_model_is_recurrent(
+            self._model
+        )
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         self._batch = llama_cpp.llama_batch_init(8192, 0, 1)
-        self._contexts, self._last_prompts = {}, {}
+        self._current = self._size = self._last_prompts = self._snapshot = None
 
     def _context(self, sequences, tokens):
-        if (sequences, tokens) not in self._contexts:
+        if (sequences, tokens) != self._size:
+            if self._current:
+                self._api.llama_free(self._current)
             settings = self._api.llama_context_default_params()
             settings.n_ctx = settings.n_batch = sequences * (tokens + -tokens % 256)
             settings.n_seq_max = sequences
             settings.n_threads = settings.n_threads_batch = self._threads
             settings.flash_attn_type = int(self._flash_attention)
-            self._contexts[sequences, tokens] = self._api.llama_init_from_model(self._model, settings)
-        return self._contexts[sequences, tokens]
+            self._current = self._api.llama_init_from_model(self._model, settings)
+            self._size, self._last_prompts = (sequences, tokens), None
+        return self._current
 
     def _decode(self, context, entries):
         """Entries are (sequence, position, token, wants logits)."""
@@ -50,15 +65,29 @@ class LlamaCpp:
         rows = sum(entry[3] for entry in entries)
         return np.ctypeslib.as_array(self._api.llama_get_logits(context), (rows, self._vocab_size))
 
+    def _reuse(self, context, prompts, count):
+        """Returns how many tokens of each prompt the context holds, after it has dropped everything else."""
+        repeated, self._last_prompts = self._last_prompts == prompts, prompts
+        memory, kept = self._api.llama_get_memory(context), len(prompts[0]) - 1
+        if repeated and all(self._api.llama_memory_seq_rm(memory, s, kept, -1) for s in range(len(prompts))):
+            return kept
+        self._api.llama_memory_clear(memory, True)
+        if not (self._recurrent and len(prompts) == 1 and count > 1 and kept):
+            return 0
+        # Recurrent layers cannot truncate, so a prompt that is not timed is kept as a snapshot.
+        if repeated:
+            if not self._api.llama_state_seq_set_data(context, self._snapshot, len(self._snapshot), 0):
+                raise SystemExit("llama.cpp cannot restore a snapshot")
+        else:
+            self._decode(context, [(0, p, prompts[0][p], p == kept - 1) for p in range(kept)])
+            self._snapshot = (ctypes.c_uint8 * self._api.llama_state_seq_get_size(context, 0))()
+            self._api.llama_state_seq_get_data(context, self._snapshot, len(self._snapshot), 0)
+        return kept
+
     def generate(self, prompts, count):
         length = len(prompts[0])
         context = self._context(len(prompts), length + count)
-        kept = length - 1 if self._last_prompts.get(context) == prompts else 0
-        self._last_prompts[context] = prompts
-        memory = self._api.llama_get_memory(context)
-        if not all(self._api.llama_memory_seq_rm(memory, sequence, kept, -1) for sequence in range(len(prompts))):
-            self._api.llama_memory_clear(memory, True)  # recurrent layers cannot truncate
-            kept = 0
+        kept = self._reuse(context, prompts, count)
 
         started = time.perf_counter()
         entries = [(s, p, prompt[p], p == length - 1) for s, prompt in enumerate(prompts) for p in range(kept, length)]
@@ -81,6 +110,7 @@ class LlamaCpp:
 class OpenVino:
     def __init__(self, file, threads):
         os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+        sys.modules["openvino_telemetry"] = None  # Without this package, OpenVINO has no means to send reports.
         import openvino
         import openvino_genai
 
@@ -114,19 +144,29 @@ PEERS = {
 
 
 class PeerProcess:
-    def __init__(self, name, file, threads):
+    def __init__(self, name, file, threads, clock=None):
         command = [sys.executable, "-m", "benchmarks.peers", name, str(file), str(threads)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        pipe, self.clock = subprocess.PIPE, clock
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=clock and clock.environment)
+        self.processes = [psutil.Process(self._process.pid)]
+
+    def measure(self, workload, vocab_size, repeat):
+        return workload.measure(self.generate, vocab_size, repeat)
 
     def generate(self, prompts, count):
-        print(json.dumps([prompts, count]), file=self._process.stdin, flush=True)
-        return Timing(*json.loads(self._process.stdout.readline()))
+        with suppress(BrokenPipeError):
+            print(json.dumps([prompts, count]), file=self._process.stdin, flush=True)
+        if not (reply := self._process.stdout.readline()):
+            raise PeerError(f"it exited with status {self._process.wait()}")
+        return Timing(*json.loads(reply))
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self._process.communicate()
+    def __exit__(self, *details):
+        self._process.kill()
+        with suppress(BrokenPipeError):
+            self._process.__exit__(*details)
 
 
 def _serve(name, file, threads):

@@ -45,14 +45,16 @@ def _relay_log(log):
 class Served:
     """The disk cache is off unless `flags` turn it on, so that no earlier run warms this one."""
 
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, clock=None):
+        """With a `clock` from `benchmarks.turns`, neither the server nor the client counts stopped time."""
+        self.clock, self._now = clock, clock.now if clock else time.perf_counter
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         command = [sys.executable, "-m", "stoker", "serve", str(model), "--port", str(self.port)]
         command += ["--disk-cache", "0", *map(str, flags)]
         self.url = f"http://127.0.0.1:{self.port}/v1"
         started = time.perf_counter()
-        self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=clock and clock.environment)
         threading.Thread(target=_relay_log, args=(self._process.stderr,)).start()
         while not self._healthy():
             if self._process.poll() is not None:
@@ -88,6 +90,9 @@ class Served:
         frontend = psutil.Process(self._process.pid)
         return [frontend, *frontend.children()]
 
+    def measure(self, workload, vocab_size, repeat):
+        return workload.measure(self.generate, vocab_size, repeat)
+
     def generate(self, prompts, count, **sampling):
         """Sends one streamed request per prompt."""
         body = {"max_tokens": count, "ignore_eos": True, "temperature": 0, "stream": True} | sampling
@@ -96,7 +101,7 @@ class Served:
         async def all_streams():
             return await asyncio.gather(*(self._stream(body | {"prompt": prompt}) for prompt in prompts))
 
-        started = time.perf_counter()
+        started = self._now()
         firsts, lasts = zip(*asyncio.run(all_streams()), strict=True)
         return Timing(min(firsts) - started, max(lasts) - started)
 
@@ -112,8 +117,8 @@ class Served:
         while data := await reader.read(1 << 16):
             received += data
             if first is None and received.count(b'"completion_tokens":') > received.count(b'"completion_tokens":0'):
-                first = time.perf_counter()
-        last = time.perf_counter()
+                first = self._now()
+        last = self._now()
         writer.close()
         if b'"completion_tokens":%d' % body["max_tokens"] not in received:
             raise SystemExit(f"a stream was cut short: {received[-500:]!r}")
