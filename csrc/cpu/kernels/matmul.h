@@ -23,8 +23,8 @@ struct TokenPanel {
 // Returns the most tokens for which tiles read the packed weights directly. With more, it is cheaper to unpack each
 // chunk once into a buffer.
 template <class F> constexpr int direct_tokens() {
-    if (F::kValues > kQuantGroup) return 1;   // super-blocks
-    return F::kBytes > kQuantGroup ? 16 : 2;  // Q8_0 needs almost no unpacking
+    if (F::kValues > kQuantGroup) return kSuperBlockTokens;
+    return F::kBytes > kQuantGroup ? 16 : kTileTokens;  // Q8_0 needs almost no unpacking
 }
 
 // Calls tile.operator()<tokens in the tile>(tile index, the tile's sums) for each tile of tokens in the panel.
@@ -40,10 +40,11 @@ INLINE void for_token_tiles(const TokenPanel& panel, float* sums, Tile tile) {
 template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& panel, float* sums) {
     int width = panel.input.width;
     int passes = divide_up(panel.tokens, kTileTokens) * (kStripRows / kLanes / tile_vectors<F>(panel.tokens));
-    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass stays a little ahead.
-    size_t distance = passes == 1 ? kPrefetchDistance : strip_bytes<F>(scalar_min(kChunkColumns, width));
-    constexpr int kStepBytes = F::kBytes * kQuantGroup / F::kValues * kStripRows;  // 32 columns of the strip
-    Prefetcher ahead{strip + distance, divide_up(kStepBytes, 64 * passes), nullptr};
+    if constexpr (!kIsFloat<F>) passes += panel.tokens > direct_tokens<F>();  // Unpacking is a pass too.
+    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass stays a little ahead of the
+    // next quantization block, whose fields it reads in any order.
+    size_t distance = kPrefetchDistance + strip_bytes<F>(passes == 1 ? F::kValues : scalar_min(kChunkColumns, width));
+    Prefetcher ahead{strip + distance, prefetch_lines<F>(passes), nullptr};
 
     for (int first = 0; first < width; first += kChunkColumns) {
         int columns = scalar_min(kChunkColumns, width - first);
@@ -60,7 +61,7 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
         } else {
             using D = DecodedFrom<Operands<F>>;
             alignas(64) uint8_t decoded[kChunkColumns / kQuantGroup * D::kBytes * kStripRows];
-            decode_chunk<Operands<F>>(chunk, columns, decoded);
+            decode_chunk<Operands<F>>(chunk, columns, decoded, ahead);
             for_token_tiles(panel, sums, [&]<int Tokens>(int tile, float* tile_sums) {
                 integer_tile<D, Tokens>(decoded, first, columns, panel.int8_input, tile, tile_sums, ahead);
             });

@@ -1,7 +1,7 @@
 // AVX2 with FMA and F16C, and optionally AVX-VNNI. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 2, kTileTokens = 4;
+constexpr int kTileVectors = 2, kTileTokens = 4, kSuperBlockTokens = 2;
 constexpr int kAttentionVectors = 2, kAttentionRows = 6;
 constexpr bool kFastFma = true;
 constexpr bool kMixedSignDot = true;

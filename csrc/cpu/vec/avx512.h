@@ -1,7 +1,7 @@
 // AVX-512 with VNNI. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 2, kTileTokens = 6;
+constexpr int kTileVectors = 2, kTileTokens = 6, kSuperBlockTokens = 6;
 constexpr int kAttentionVectors = 2, kAttentionRows = 12;
 constexpr bool kFastFma = true;
 constexpr bool kSignedDot = false, kMixedSignDot = true;

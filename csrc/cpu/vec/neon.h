@@ -1,7 +1,7 @@
 // AArch64 NEON with the dot-product extension, and optionally i8mm. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 4, kTileTokens = 4;
+constexpr int kTileVectors = 4, kTileTokens = 4, kSuperBlockTokens = 2;
 constexpr int kAttentionVectors = 4, kAttentionRows = 6;
 constexpr bool kFastFma = true;
 constexpr bool kSignedDot = true, kMixedSignDot = false;

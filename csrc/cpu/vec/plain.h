@@ -1,7 +1,7 @@
 // The portable fallback, for any little-endian processor. It uses no intrinsics. vec.h documents these names.
 #pragma once
 
-constexpr int kTileVectors = 2, kTileTokens = 2;
+constexpr int kTileVectors = 2, kTileTokens = 2, kSuperBlockTokens = 1;
 constexpr int kAttentionVectors = 2, kAttentionRows = 4;
 constexpr bool kSignedDot = true, kMixedSignDot = false;
 template <int Bits> constexpr int kNarrowSteps = 0;
