@@ -130,7 +130,8 @@ void Compiler::translate(nb::handle op) {
     } else if (kind == "StoreKV") {
         add(StoreKv{rows("keys"), rows("values"), cache_of(op)});
     } else if (kind == "Attention") {
-        add(Attention{rows("queries"), cache_of(op), real("scale"), integer("first_position"), rows("output")});
+        add(Attention{rows("queries"), cache_of(op), real("scale"), integer("first_position"),
+                      field<bool>(op, "selected_only"), rows("output")});
     } else if (kind == "Convolution") {
         add(Convolution{rows("x"), floats("taps"), floats("bias"), length("taps"), activation_of(op), log_of(op),
                         rows("output")});

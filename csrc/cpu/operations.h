@@ -41,6 +41,7 @@ struct Span {
     // For each token, the position of the last key that it attends to. The positions never decrease, and they stay
     // within the span. Null means causal attention.
     const int32_t* last_key_pos;
+    int first_selected;  // the index of the first token whose row the step selects, or else `count`
 };
 
 // Embeddings that the caller supplies, such as an image's, for consecutive tokens of one sequence.
@@ -64,6 +65,7 @@ struct Step {
     ThreadPool& threads;
     const int32_t *tokens, *selected;
     List<Span> spans;
+    const int* spans_by_prefix;  // their indices, sorted by block table, which brings common prefixes together
     List<GivenRows> input_embeds;
     const int32_t* positions;  // [token][axis], or null
     int position_axes;
@@ -192,6 +194,7 @@ struct Attention {
     KvCache cache;
     float scale;
     int first_position;
+    bool selected_only;
     const Rows& output;
 };
 

@@ -22,7 +22,7 @@ std::vector<Span> make_spans(const StepInput& input, int32_t* last_key_pos) {
     auto embeds = input.input_embeds.begin();
     int first_row = 0;
     for (const auto& [count, position, block_table, slot, slot_bytes, committed_len, commit_to] : input.sequences) {
-        Span span{first_row, count, position, block_table.data(), slot, committed_len, commit_to, nullptr};
+        Span span{first_row, count, position, block_table.data(), slot, committed_len, commit_to, nullptr, count};
         int end_row = first_row + count;
         for (; embeds != input.input_embeds.end() && embeds->first_row < end_row; ++embeds) {
             int embeds_begin = embeds->first_row - first_row;
@@ -37,7 +37,22 @@ std::vector<Span> make_spans(const StepInput& input, int32_t* last_key_pos) {
         first_row = end_row;
         last_key_pos += count;
     }
+    for (int row : input.selected) {
+        auto is_before = [&](const Span& span) { return span.first_row + span.count <= row; };
+        Span& span = *std::partition_point(spans.begin(), spans.end(), is_before);
+        span.first_selected = std::min(span.first_selected, row - span.first_row);
+    }
     return spans;
+}
+
+std::vector<int> sort_by_prefix(const std::vector<Sequence>& sequences) {
+    std::vector<int> order(sequences.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(), [&](int a, int b) {
+        std::span first = sequences[a].block_table, second = sequences[b].block_table;
+        return std::lexicographical_compare(first.begin(), first.end(), second.begin(), second.end());
+    });
+    return order;
 }
 
 }  // namespace
@@ -86,6 +101,7 @@ void Program::run(size_t section, const StepInput& input) {
     check_step(sections[section].limits, input);
     std::vector<int32_t> last_key_pos(input.tokens.size());
     std::vector<Span> spans = make_spans(input, last_key_pos.data());
+    std::vector<int> spans_by_prefix = sort_by_prefix(input.sequences);
     for (Buffer& buffer : buffers) {
         if (buffer.section != section) continue;
         int count = int(buffer.gathered ? input.selected.size() : input.tokens.size());
@@ -98,6 +114,7 @@ void Program::run(size_t section, const StepInput& input) {
               input.tokens.data(),
               input.selected.data(),
               {spans.data(), int(spans.size())},
+              spans_by_prefix.data(),
               {input.input_embeds.data(), int(input.input_embeds.size())},
               axes ? input.positions.data() : nullptr,
               axes,

@@ -1,11 +1,15 @@
 """Attention has the reference's bits, and the reference is near exact attention."""
 
+import itertools
+
 import numpy as np
 import pytest
 
+from stoker._kernels import BLOCK_TOKENS
+from stoker.runtimes.native.backend import Step, StepSequence
 from tests.devices import TARGETS
-from tests.kernels.graphs import SmallGraph, in_chunks, normal
-from tests.kernels.reference.graph import visible_keys
+from tests.kernels.graphs import SmallGraph, assert_same_bits, in_chunks, normal
+from tests.kernels.reference.graph import evaluate, visible_keys
 
 
 def rope_frequencies(pairs, theta=1e4):
@@ -26,7 +30,7 @@ def exact_attention(q, k, v, frequencies, visible):
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(q), -1)
 
 
-def attention_graph(q, k, v, frequencies, bits, window=0, first_position=0):
+def attention_graph(q, k, v, frequencies, bits, window=0, first_position=0, selected_only=False):
     graph = SmallGraph()
     size = q.shape[-1]
     graph.input_embeds(graph.zeros(1))
@@ -36,7 +40,7 @@ def attention_graph(q, k, v, frequencies, bits, window=0, first_position=0):
         queries, keys = (graph.rope(x, table, size) for x in (queries, keys))
     cache = graph.kv_cache(k.shape[1], size, bits, window)
     graph.store_kv(cache, keys, values)
-    return graph, graph.attention(cache, queries, size**-0.5, first_position)
+    return graph, graph.attention(cache, queries, size**-0.5, first_position, selected_only=selected_only)
 
 
 def random_heads(count, heads, kv_heads, size):
@@ -83,6 +87,47 @@ def test_bidirectional_attention(bits):
     found = graph.check(output, 540, in_chunks(540), in_chunks(3, 37, 212, 7, 1, 270, 10), input_embeds=embeds)
     exact = exact_attention(q, k, v, rope_frequencies(8), visible_keys(540, input_embeds=embeds))
     assert relative_error(found, exact) < ERRORS[bits]
+
+
+@pytest.mark.parametrize("bits", ERRORS)
+@pytest.mark.parametrize("heads", [2, 10])
+def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads):
+    graph, output = attention_graph(*random_heads(400, heads, 2, 16), [], bits)
+    random = np.random.default_rng(0)
+    # Each is (the earlier sequence that it branches from, the blocks that it shares, its length, its last step's).
+    tree = [(0, 0, 790, 1), (0, 0, 300, 1), (0, 24, 769, 1), (0, 9, 600, 3), (1, 8, 257, 1), (3, 17, 560, 2)]
+    tree += [(0, 7, 260, 1), (0, 16, 580, 60), (0, 24, 775, 4), (0, 8, 256 + 5, 5)]
+    tokens, tables, blocks = [[]], [[]], iter(random.permutation(100).tolist())
+    for index, (parent, shared, length, _) in enumerate(tree):
+        own = random.integers(0, 400, length - shared * BLOCK_TOKENS).tolist()
+        tokens[index:] = [tokens[parent][: shared * BLOCK_TOKENS] + own]
+        tables[index:] = [tables[parent][:shared] + [next(blocks) for _ in own[::BLOCK_TOKENS]]]
+    expected = [evaluate(graph, graph.weights, own)[output][-node[3] :] for own, node in zip(tokens, tree, strict=True)]
+
+    for target, threads in itertools.product(TARGETS, (1, 3)):
+        program, kv = graph.compile(output, target=target, threads=threads, blocks=100)
+        last_tokens, last_sequences = [], []
+        for own, table, (_, shared, length, last) in zip(tokens, map(np.int32, tables), tree, strict=True):
+            start = shared * BLOCK_TOKENS
+            if earlier := own[start:-last]:
+                program.run(Step(earlier, [StepSequence(len(earlier), start, table)]), kv)
+            last_tokens += own[-last:]
+            last_sequences.append(StepSequence(last, length - last, table))
+        program.run(Step(last_tokens, last_sequences), kv)
+        assert_same_bits(program.read(output), np.concatenate(expected), target)
+
+
+@pytest.mark.parametrize("bits", ERRORS)
+@pytest.mark.parametrize("selected", [[], [299], [599, 100], [0, 597, 598]])
+def test_attention_for_the_selected_rows_alone(bits, selected):
+    graph, attended = attention_graph(*random_heads(300, 2, 1, 16), [], bits, selected_only=True)
+    expected = np.tile(evaluate(graph, graph.weights, range(300))[attended], (2, 1))[selected]
+    output = graph.gather_rows(attended)
+    sequences = [StepSequence(300, 0, table) for table in np.arange(20, dtype=np.int32).reshape(2, 10)]
+    for target in TARGETS:
+        program, kv = graph.compile(output, target=target, blocks=20)
+        program.run(Step([*range(300)] * 2, sequences, selected), kv)
+        assert_same_bits(program.read(output), expected, target)
 
 
 def test_integer_attention_withstands_key_biases_in_the_hundreds():

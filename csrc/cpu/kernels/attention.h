@@ -2,147 +2,152 @@
 // It is causal unless a span has `last_key_pos`.
 //
 // A query gets one softmax per segment of keys, and its segments are merged in order. That arithmetic is the same
-// whether one thread walks all segments or several share them. `Method` is AttentionF16 or AttentionInt8.
+// whether one thread walks all segments or several share them.
+//
+// A `Kernel` holds the queries of one tile, and has these members:
+//
+//   kRows, kTiles               The most queries in a tile, and the most tiles in a task.
+//   prepare(a, queries, rows)   Takes the queries.
+//   attend(tile, results)       Computes their results for one segment.
+//   Results                     Their type, which can be cleared, merged with the next segment's, and consumed once.
+//   finish(output, size)        Completes a query's normalized output.
 #pragma once
 
 #include "attention_f16.h"
-#include "attention_int8.h"
+#include "attention_int8_decode.h"
+#include "attention_int8_prefill.h"
+#include "attention_plan.h"
 
 namespace stoker {
 namespace {
 
-constexpr int kTaskQueries = 4 * kAttentionRows;
+// Runs the plan's tasks for one KV head.
+class HeadAttention {
+public:
+    using Task = AttentionPlan::Task;
 
-// Adds one segment's result to the query's output, as in an online softmax. Normalizes it after the last segment.
-template <class Method>
-void merge(const Query& query, int size, int segment, Softmax& running, Softmax partial, const float* sums) {
-    float* output = query.output;
-    if (segment == query.first_segment()) {
-        running = partial;
-        for (int i = 0; i < size; i += kLanes) write(output + i, load(sums + i));
-    } else {
-        float largest = scalar_max(running.largest, partial.largest);
-        Floats old_factor = exp2(splat(running.largest - largest), kExp2Precise);
-        Floats new_factor = exp2(splat(partial.largest - largest), kExp2Precise);
-        running = {largest, running.total * old_factor[0] + partial.total * new_factor[0]};
-        for (int i = 0; i < size; i += kLanes) {
-            write(output + i, fma(load(output + i), old_factor, load(sums + i) * new_factor));
+    // A partial result in `scratch` is a weighted sum of values, followed by its Softmax.
+    static INLINE size_t partial_floats(const Attention& a) { return a.cache.head_size + 2; }
+
+    INLINE HeadAttention(KvHead head, const AttentionPlan& plan, float* scratch)
+        : head_(head), plan_(plan), scratch_(scratch), size_(head.a.cache.head_size) {}
+
+    // Returns the blocks that a task reads in a segment. Its last block stands in for any later ones.
+    INLINE SegmentBlocks blocks_of(const Task& task, int segment) const {
+        Query last = query_at(task.first_query + task.queries - 1);
+        SegmentBlocks blocks;
+        for (int i = 0; i < kSegmentBlocks; ++i) {
+            int block = scalar_min(segment * kSegmentBlocks + i, last.last_key / kKvBlockTokens);
+            blocks.starts[i] = head_in_block(head_.step, head_.a.cache, *last.span, block, head_.index);
         }
+        return blocks;
     }
-    if (segment != query.last_segment()) return;
-    float inverse = 1 / running.total;
-    for (int i = 0; i < size; i += kLanes) write(output + i, load(output + i) * inverse);
-    Method::finish(output, size);
-}
 
-// Takes `count` queries from `first` on, at most kTaskQueries, through these segments. For each segment that a query
-// attends to, it calls emit(the query's index among these, the query, segment, softmax, weighted sum of values).
-template <class Method, class Emit>
-void attend_segments(const Queries& q, int first, int count, int first_segment, int last_segment, Emit emit) {
-    Query queries[kTaskQueries];
-    typename Method::Prepared prepared[kTaskQueries];
-    for (int i = 0; i < count; ++i) {
-        queries[i] = q[first + i];
-        Method::prepare(q.a, queries[i].input, prepared[i]);
-    }
-    TileResult result;
-    for (int segment = first_segment; segment <= last_segment; ++segment) {
-        for (int i = 0; i < count; i += kAttentionRows) {
-            Tile tile(q, queries + i, scalar_min(kAttentionRows, count - i), segment);
-            if (tile.first_block >= tile.end_block) continue;
-            Method::attend(tile, prepared + i, result);
-            for (int r = 0; r < tile.rows; ++r) {
-                if (!tile.range(r).empty()) emit(i + r, queries[i + r], segment, result.softmax[r], result.sums[r]);
+    // `after` has the blocks that the thread probably reads first after this task.
+    template <class Kernel> __attribute__((noinline)) void attend(const Task& task, const SegmentBlocks& after) const {
+        Query queries[Kernel::kTiles * Kernel::kRows];
+        Kernel kernels[Kernel::kTiles];
+        typename Kernel::Results merged[Kernel::kTiles], results;
+        // Calls body(the tile's index, its first query, its number of queries).
+        auto for_tiles = [&](auto body) INLINE_LAMBDA {
+            for (int first = 0; first < task.queries; first += Kernel::kRows) {
+                body(first / Kernel::kRows, first, scalar_min(Kernel::kRows, task.queries - first));
             }
+        };
+        bool split = task.first_query < plan_.split_queries;
+        for (int i = 0; i < task.queries; ++i) queries[i] = query_at(task.first_query + i);
+        for_tiles([&](int index, int first, int rows) {
+            kernels[index].prepare(head_.a, queries + first, rows);
+            if (!split) merged[index].clear(rows, size_);
+        });
+        int end = scalar_min(task.end_segment, queries[task.queries - 1].last_segment() + 1);
+        for (int segment = task.first_segment; segment < end; ++segment) {
+            SegmentBlocks upcoming = segment + 1 < end ? blocks_of(task, segment + 1) : after;
+            for_tiles([&](int index, int first, int rows) {
+                Tile tile(head_, queries + first, rows, segment, upcoming);
+                if (tile.first_block >= tile.end_block) return;
+                kernels[index].attend(tile, results);
+                if (!split) return merged[index].merge(results, rows, size_);
+                results.consume(rows, size_, [&](int row, Partial partial) {
+                    float* kept = partial_at(task.first_query + first + row, segment);
+                    for (int i = 0; i < size_; i += kLanes) write(kept + i, partial.sums_at(i));
+                    write(kept + size_, partial.softmax);
+                });
+            });
         }
+        if (split) return;
+        for_tiles([&](int index, int first, int rows) {
+            merged[index].consume(rows, size_, [&](int row, Partial result) {
+                write_output<Kernel>(queries[first + row], result);
+            });
+        });
     }
-}
 
-// Divides the work of one span and one KV head into tasks. A task normally takes kTaskQueries queries through all their
-// segments. With few queries, as in decoding, a task takes one segment instead, and leaves a partial result for each
-// query in scratch memory.
-struct SpanWork {
-    int queries, first_segment, segments, tasks;
-    bool by_segments;
-
-    SpanWork(const Attention& a, const Span& span, int gqa_ratio)
-        : queries(span.count * gqa_ratio), first_segment(first_key_pos(a, span.position) / kSegmentKeys),
-          segments(divide_up(span.position + span.count, kSegmentKeys) - first_segment) {
-        by_segments = queries <= kTaskQueries && segments > 1;
-        tasks = by_segments ? segments : divide_up(queries, kTaskQueries);
+    // Completes a query of a split span.
+    template <class Kernel> void merge_partials(int index) const {
+        Query query = query_at(index);
+        Softmax softmax;
+        for (int i = 0; i < size_; i += kLanes) write(query.output + i, Floats{});
+        for (int segment = query.first_segment(); segment <= query.last_segment(); ++segment) {
+            const float* kept = partial_at(index, segment);
+            merge_partial(softmax, query.output, {read<Softmax>(kept + size_), kept}, size_);
+        }
+        write_output<Kernel>(query, {softmax, query.output});
     }
-    int partials() const { return by_segments ? queries * segments : 0; }
-    int partial_index(int query, int segment) const { return query * segments + segment - first_segment; }
+
+private:
+    const KvHead head_;
+    const AttentionPlan& plan_;
+    float* scratch_;
+    int size_;
+
+    INLINE Query query_at(int index) const {
+        const AttentionPlan::Token& token = plan_.tokens[index / plan_.gqa_ratio];
+        const Span& span = *token.span;
+        int position = span.position + token.index;
+        int row = span.first_row + token.index;
+        int column = (head_.index * plan_.gqa_ratio + index % plan_.gqa_ratio) * size_;
+        return {&span, first_key_pos(head_.a, position), span.last_key_pos ? span.last_key_pos[token.index] : position,
+                row_at(head_.a.queries, row) + column, row_at(head_.a.output, row) + column};
+    }
+
+    INLINE float* partial_at(int query, int segment) const {
+        const AttentionPlan::Token& token = plan_.tokens[query / plan_.gqa_ratio];
+        size_t index = token.first_partial + query % plan_.gqa_ratio * token.segments + segment - token.first_segment;
+        return scratch_ + (head_.index * plan_.partials + index) * partial_floats(head_.a);
+    }
+
+    template <class Kernel> INLINE void write_output(const Query& query, Partial result) const {
+        float inverse = 1 / result.softmax.total;
+        for (int i = 0; i < size_; i += kLanes) write(query.output + i, result.sums_at(i) * inverse);
+        Kernel::finish(query.output, size_);
+    }
 };
 
-template <class Method> void attend(const Step& step, const Attention& a) {
-    int size = a.cache.head_size;
-    int gqa_ratio = a.queries.width / (a.cache.heads * size);
-    int tasks = 0;                     // per KV head
-    size_t partial_floats = size + 2;  // a weighted sum of values, followed by its Softmax
-    size_t partials = 0;               // per KV head
-    for (const Span& span : step.spans) {
-        SpanWork work(a, span, gqa_ratio);
-        tasks += work.tasks;
-        partials += work.partials();
-    }
-    size_t scratch_bytes = a.cache.heads * partials * partial_floats * sizeof(float);
-    float* scratch = static_cast<float*>(step.threads.scratch(scratch_bytes));
-    auto partial_at = [&](int head, size_t index) { return scratch + (head * partials + index) * partial_floats; };
+// A task uses the kernel `Few` if its queries fit in that, and otherwise `Many`.
+template <class Few, class Many> void attend(const Step& step, const Attention& a) {
+    AttentionPlan plan(step, a, Many::kTiles * Many::kRows);
+    size_t bytes = a.cache.heads * plan.partials * HeadAttention::partial_floats(a) * sizeof(float);
+    float* scratch = static_cast<float*>(step.threads.scratch(bytes));
+    auto head_at = [&](int head) { return HeadAttention({step, a, head}, plan, scratch); };
 
-    step.threads.run(a.cache.heads * tasks, [&](int task) {
-        int head = task / tasks;
-        int index = task % tasks;
-        // Find the span that this task belongs to, and make `index` relative to it.
-        size_t first_partial = 0;
-        const Span* span = step.spans.data;
-        SpanWork work(a, *span, gqa_ratio);
-        while (index >= work.tasks) {
-            index -= work.tasks;
-            first_partial += work.partials();
-            ++span;
-            work = SpanWork(a, *span, gqa_ratio);
-        }
-        Queries q{step, a, *span, head, gqa_ratio};
-        if (work.by_segments) {
-            auto keep = [&](int query, const Query&, int segment, Softmax softmax, const float* sums) {
-                float* partial = partial_at(head, first_partial + work.partial_index(query, segment));
-                for (int i = 0; i < size; i += kLanes) write(partial + i, load(sums + i));
-                write(partial + size, softmax);
-            };
-            int segment = work.first_segment + index;
-            return attend_segments<Method>(q, 0, work.queries, segment, segment, keep);
-        }
-        int first = index * kTaskQueries;
-        int count = scalar_min(kTaskQueries, work.queries - first);
-        Softmax running[kTaskQueries];
-        auto add = [&](int i, const Query& query, int segment, Softmax softmax, const float* sums) {
-            merge<Method>(query, size, segment, running[i], softmax, sums);
-        };
-        attend_segments<Method>(q, first, count, q[first].first_segment(), q[first + count - 1].last_segment(), add);
+    int tasks = a.cache.heads * plan.task_count;
+    step.threads.run(tasks, [&](int index) {
+        int next = scalar_min(index + 1, tasks - 1);
+        const AttentionPlan::Task& task = plan.tasks[index % plan.task_count];
+        const AttentionPlan::Task& next_task = plan.tasks[next % plan.task_count];
+        SegmentBlocks after = head_at(next / plan.task_count).blocks_of(next_task, next_task.first_segment);
+        HeadAttention head = head_at(index / plan.task_count);
+        task.queries <= Few::kTiles * Few::kRows ? head.attend<Few>(task, after) : head.attend<Many>(task, after);
     });
-
-    // Merge the partial results, in the same order as above.
-    step.threads.run(partials > 0 ? a.cache.heads : 0, [&](int head) {
-        size_t first_partial = 0;
-        for (const Span& span : step.spans) {
-            SpanWork work(a, span, gqa_ratio);
-            Queries q{step, a, span, head, gqa_ratio};
-            for (int i = 0; work.by_segments && i < work.queries; ++i) {
-                Query query = q[i];
-                Softmax running{};
-                for (int segment = query.first_segment(); segment <= query.last_segment(); ++segment) {
-                    const float* partial = partial_at(head, first_partial + work.partial_index(i, segment));
-                    merge<Method>(query, size, segment, running, read<Softmax>(partial + size), partial);
-                }
-            }
-            first_partial += work.partials();
-        }
+    step.threads.run(a.cache.heads * plan.split_queries, [&](int index) {
+        head_at(index / plan.split_queries).template merge_partials<Many>(index % plan.split_queries);
     });
 }
 
 inline void run(const Step& step, const Attention& a) {
-    a.cache.bits == 8 ? attend<AttentionInt8>(step, a) : attend<AttentionF16>(step, a);
+    if (a.cache.bits == 8) attend<AttentionInt8Decode, AttentionInt8Prefill>(step, a);
+    else attend<AttentionF16, AttentionF16>(step, a);
 }
 
 }  // namespace

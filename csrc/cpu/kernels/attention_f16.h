@@ -45,9 +45,9 @@ __attribute__((noinline)) void multiply_f16_block(const float* factors, int coun
 // Replaces one query's scores with 2^(score - largest), or with zero where it does not attend.
 INLINE Softmax softmax_in_floats(const Tile& tile, KeyRange range, float* scores) {
     int first = tile.first_block * kKvBlockTokens;
-    Floats largest = splat(-__builtin_inff());
+    Floats largest = splat(kMaskedScore);
     for (int i = first; i < range.end; i += kLanes) {
-        largest = max(largest, range.mask(i, load(scores + i), -__builtin_inff()));
+        largest = max(largest, range.mask(i, load(scores + i), kMaskedScore));
     }
     largest = reduce_max(largest);
     float total = sum_terms(first, tile.keys, [&](Floats sums, int i) INLINE_LAMBDA {
@@ -59,29 +59,32 @@ INLINE Softmax softmax_in_floats(const Tile& tile, KeyRange range, float* scores
 }
 
 struct AttentionF16 {
-    struct Prepared {
-        alignas(64) float scaled[kLocalStride];
-    };
+    static constexpr int kRows = kAttentionRows, kTiles = 4;
+    using Results = RowResults<kRows>;
+    alignas(64) float scaled[kRows][kLocalStride];
 
-    static INLINE void prepare(const Attention& a, const float* query, Prepared& to) {
+    INLINE void prepare(const Attention& a, const Query* queries, int rows) {
         float scale = score_scale(a);
-        for (int i = 0; i < a.cache.head_size; i += kLanes) write(to.scaled + i, load(query + i) * scale);
+        for (int r = 0; r < rows; ++r) {
+            const float* input = queries[r].input;
+            for (int i = 0; i < a.cache.head_size; i += kLanes) write(scaled[r] + i, load(input + i) * scale);
+        }
     }
 
-    static void attend(const Tile& tile, const Prepared* queries, TileResult& result) {
+    void attend(const Tile& tile, Results& results) const {
         auto block_at = [&](int block) INLINE_LAMBDA { return tile.block<KvF16>(block); };
         auto multiply = [&](auto... arguments) INLINE_LAMBDA {
             with_count<kAttentionRows>(tile.rows, [&]<int Count>() INLINE_LAMBDA {
                 multiply_f16_block<Count>(arguments...);
             });
         };
-        alignas(64) float scores[kAttentionRows][kLocalStride];
+        alignas(64) float scores[kRows][kLocalStride];
         for (int block = tile.first_block; block < tile.end_block; ++block) {
             auto* next = block + 1 < tile.end_block ? block_at(block + 1).keys : block_at(tile.first_block).values;
-            multiply(queries->scaled, tile.size, block_at(block).keys, kKvBlockTokens, /*accumulate=*/false,
+            multiply(scaled[0], tile.size, block_at(block).keys, kKvBlockTokens, /*accumulate=*/false,
                      scores[0] + block * kKvBlockTokens, next);
         }
-        for (int r = 0; r < tile.rows; ++r) result.softmax[r] = softmax_in_floats(tile, tile.range(r), scores[r]);
+        for (int r = 0; r < tile.rows; ++r) results.softmax[r] = softmax_in_floats(tile, tile.range(r), scores[r]);
         for (int block = tile.first_block; block < tile.end_block; ++block) {
             auto* values = block_at(block).values;
             auto* next = block + 1 < tile.end_block   ? block_at(block + 1).values
@@ -89,7 +92,7 @@ struct AttentionF16 {
                                                       : values;
             int first = block * kKvBlockTokens;
             multiply(scores[0] + first, scalar_min(kKvBlockTokens, tile.keys - first), values, tile.size,
-                     /*accumulate=*/block > tile.first_block, result.sums[0], next);
+                     /*accumulate=*/block > tile.first_block, results.sums[0], next);
         }
     }
 

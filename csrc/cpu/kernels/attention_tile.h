@@ -19,6 +19,7 @@ INLINE int first_key_pos(const Attention& a, int position) {
 
 // One query head of one token.
 struct Query {
+    const Span* span;
     int first_key, last_key;  // the positions that it attends to
     const float* input;
     float* output;
@@ -27,22 +28,16 @@ struct Query {
     INLINE int last_segment() const { return last_key / kSegmentKeys; }
 };
 
-// The queries of one span that share one KV head. They are numbered in the order [token][query head].
-struct Queries {
+// The keys and values of one KV head.
+struct KvHead {
     const Step& step;
     const Attention& a;
-    const Span& span;
-    int head;       // the KV head
-    int gqa_ratio;  // query heads per KV head
+    int index;
+};
 
-    INLINE Query operator[](int index) const {
-        int token = index / gqa_ratio;
-        int position = span.position + token;
-        int row = span.first_row + token;
-        int column = (head * gqa_ratio + index % gqa_ratio) * a.cache.head_size;
-        return {first_key_pos(a, position), span.last_key_pos ? span.last_key_pos[token] : position,
-                row_at(a.queries, row) + column, row_at(a.output, row) + column};
-    }
+// One KV head's part of each block of a segment.
+struct SegmentBlocks {
+    const uint8_t* starts[kSegmentBlocks];
 };
 
 // The keys of a segment that one query attends to, counted from the segment's start.
@@ -57,18 +52,20 @@ struct KeyRange {
     }
 };
 
-// At most kAttentionRows consecutive queries, and one segment. Keys and blocks count from the segment's start.
+// Some queries and one segment. The queries are consecutive in one span, or else their spans share the segment's KV
+// blocks. Keys and blocks count from the segment's start.
 struct Tile {
-    const Queries& q;
+    const KvHead& head;
     const Query* queries;
+    const SegmentBlocks& upcoming;  // those that the thread reads next
     int rows, segment;
     int size;                    // of a head
     int remaining;               // the keys that the last query attends to, in this segment and later ones
     int keys;                    // those in this segment
     int first_block, end_block;  // the blocks that any query attends to
 
-    INLINE Tile(const Queries& q, const Query* queries, int rows, int segment)
-        : q(q), queries(queries), rows(rows), segment(segment), size(q.a.cache.head_size),
+    INLINE Tile(const KvHead& head, const Query* queries, int rows, int segment, const SegmentBlocks& upcoming)
+        : head(head), queries(queries), upcoming(upcoming), rows(rows), segment(segment), size(head.a.cache.head_size),
           remaining(queries[rows - 1].last_key + 1 - segment * kSegmentKeys),
           keys(scalar_max(0, scalar_min(remaining, kSegmentKeys))), first_block(range(0).begin / kKvBlockTokens),
           end_block(divide_up(keys, kKvBlockTokens)) {}
@@ -78,19 +75,55 @@ struct Tile {
         return {scalar_max(0, queries[row].first_key - start), scalar_min(queries[row].last_key + 1 - start, keys)};
     }
     template <class Kv> INLINE Kv block(int index) const {
-        return {head_in_block(q.step, q.a.cache, q.span, segment * kSegmentBlocks + index, q.head), size};
+        const Span& span = *queries[rows - 1].span;
+        return {head_in_block(head.step, head.a.cache, span, segment * kSegmentBlocks + index, head.index), size};
     }
 };
 
+// The score of a masked key. It is finite, because a query may attend to no key of a tile.
+constexpr float kMaskedScore = -__FLT_MAX__;
+
 struct Softmax {
-    float largest;  // the largest score
-    float total;    // the sum of 2^(score - largest)
+    float largest = kMaskedScore;  // the largest score
+    float total = 0;               // the sum of 2^(score - largest)
 };
 
-// What a tile computes for each of its queries.
-struct TileResult {
-    alignas(64) float sums[kAttentionRows][kLocalStride];  // the values, weighted by 2^(score - largest)
-    Softmax softmax[kAttentionRows];
+// One query's result for some of its segments.
+struct Partial {
+    Softmax softmax;
+    const float* sums;  // the values, weighted by 2^(score - largest)
+    int spacing = 1;    // from one vector of those to the next, in vectors
+
+    INLINE Floats sums_at(int i) const { return load(sums + i * spacing); }
+};
+
+// Adds the next segment's result to a query's `softmax` and `sums`, as in an online softmax.
+INLINE void merge_partial(Softmax& softmax, float* sums, Partial next, int size) {
+    float largest = scalar_max(softmax.largest, next.softmax.largest);
+    Floats factors = exp2(Floats{softmax.largest, next.softmax.largest} - largest, kExp2Precise);
+    softmax = {largest, softmax.total * factors[0] + next.softmax.total * factors[1]};
+    for (int i = 0; i < size; i += kLanes) {
+        write(sums + i, fma(load(sums + i), splat(factors[0]), next.sums_at(i) * factors[1]));
+    }
+}
+
+// The results of a kernel that keeps each query in a row.
+template <int RowCount> struct RowResults {
+    alignas(64) float sums[RowCount][kLocalStride];
+    Softmax softmax[RowCount];
+
+    INLINE void clear(int rows, int size) {
+        for (int r = 0; r < rows; ++r) {
+            softmax[r] = {};
+            for (int i = 0; i < size; i += kLanes) write(sums[r] + i, Floats{});
+        }
+    }
+    INLINE void merge(const RowResults& next, int rows, int size) {
+        for (int r = 0; r < rows; ++r) merge_partial(softmax[r], sums[r], {next.softmax[r], next.sums[r]}, size);
+    }
+    template <class Take> INLINE void consume(int rows, int, Take take) {
+        for (int r = 0; r < rows; ++r) take(r, Partial{softmax[r], sums[r]});
+    }
 };
 
 // Calls body.operator()<vectors>(first column) for register tiles that cover `width` columns.

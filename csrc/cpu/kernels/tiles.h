@@ -114,7 +114,7 @@ INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* bloc
     auto lanes = [&](int word, int v) INLINE_LAMBDA {
         return W::codes({block, row + v * kLanes}, sub / kSubsPerGroup * (kQuantGroup / 4) + word);
     };
-    add_dots<W::kBits, kWords, CodesIn::Lanes>(sums, sub % kSubsPerGroup * kWords, lanes, codes, kQuantGroup);
+    add_dots<W::kBits, kWords, CodesIn::Lanes>(sums, sub % kSubsPerGroup * kWords, lanes, {codes, kQuantGroup});
 
     UNROLL for (int v = 0; v < Vectors; ++v) {
         QuantBlock at{block, row + v * kLanes};

@@ -2,6 +2,7 @@
 // vector extensions. One small header per instruction set defines loads, stores and these names:
 //
 //   kTileVectors, kTileTokens          The shape of the matmul's register tile.
+//   kSuperBlockTokens                  The most tokens of a tile that also has registers to unpack a super-block.
 //   kAttentionVectors, kAttentionRows  The shape of attention's register tile.
 //   fma(a, b, c)                       a * b + c, rounded once.
 //   kFastFma                           Whether `fma` is an instruction, and not emulated.
@@ -149,6 +150,18 @@ private:
         else return inputs[0];
     }
 };
+
+// Exchanges lane j of vector i with lane i of vector j.
+template <int Distance = kLanes / 2> INLINE void transpose(Floats (&square)[kLanes]) {
+    Ints is_set = (lane_numbers() & Distance) != 0;
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (i & Distance) continue;
+        Floats a = square[i], b = square[i + Distance];
+        square[i] = is_set ? swap_lanes<Distance>(b) : a;
+        square[i + Distance] = is_set ? b : swap_lanes<Distance>(a);
+    }
+    if constexpr (Distance > 1) transpose<Distance / 2>(square);
+}
 
 // Turns a run-time count into a template argument: calls body.operator()<min(count, Max)>(). `count` is at least 1.
 template <int Max, class Body> INLINE void with_count(int count, Body body) {

@@ -203,10 +203,12 @@ class Graph:
         _require(fits, "the keys and values do not match the KV cache")
         self._add(ops.StoreKV(keys, values, cache))
 
-    def attention(self, cache: KVCache, queries: Buffer, scale: float, first_position: int = 0) -> Buffer:
+    def attention(
+        self, cache: KVCache, queries: Buffer, scale: float, first_position: int = 0, *, selected_only: bool = False
+    ) -> Buffer:
         width = self._token_width(queries)
         _require(width % (cache.heads * cache.head_size) == 0, "the queries do not match the KV cache")
-        self._add(ops.Attention(queries, cache, scale, first_position, output := self._new(width)))
+        self._add(ops.Attention(queries, cache, scale, first_position, selected_only, output := self._new(width)))
         return output
 
     def convolution(self, x: Buffer, taps: Floats, activation: Activation, bias: Floats | None = None) -> Buffer:

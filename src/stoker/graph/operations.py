@@ -240,6 +240,7 @@ class Attention(Operation):
     cache: KVCache
     scale: float
     first_position: int  # A key before this position is masked for every query but its own.
+    selected_only: bool  # If this is set, only the output's rows that the step selects are defined.
     output: Buffer
 
 

@@ -49,7 +49,7 @@ def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuild
         if isinstance(spec, RecurrentSpec):
             update, output = _delta_net(model, x, layer, spec)
         else:
-            update, output = _gated_attention(Attention(model, layer, index), x)
+            update, output = _gated_attention(Attention(model, layer, index, gathers_last=not has_mtp), x)
         x = model.add_output(x, update, output, last=index == layers - 1 and not has_mtp)
         x = add_mlp(model, x, layer)
     normed = model.norm(x, "model.norm")

@@ -115,11 +115,14 @@ class ModelBuilder(Generic[Config]):
 class Attention:
     """One layer's grouped-query attention, in steps that graphs combine."""
 
-    def __init__(self, model: ModelBuilder[DecoderConfig], layer: str, index: int) -> None:
+    def __init__(
+        self, model: ModelBuilder[DecoderConfig], layer: str, index: int, *, gathers_last: bool = True
+    ) -> None:
         config = model.config
         self.model = model
         self.layer = layer
-        self.is_last = index == config.num_hidden_layers - 1
+        # After the last layer's attention, a graph normally keeps only the rows that need logits.
+        self.is_last = gathers_last and index == config.num_hidden_layers - 1
         self.module = f"{layer}.self_attn"
         self.input_norm = f"{layer}.input_layernorm"
         self.kind = config.layer_type(index)
@@ -160,7 +163,10 @@ class Attention:
         """Stores the keys and values first, unless the layer shares another's and so has none."""
         if kv:
             self.store(*kv)
-        return self.model.graph.attention(self._cache, self._rotate(q), scale or rsqrt(self.head_size), first_position)
+        scale = scale or rsqrt(self.head_size)
+        return self.model.graph.attention(
+            self._cache, self._rotate(q), scale, first_position, selected_only=self.is_last
+        )
 
     def _rotate(self, heads: int) -> int:
         if not self._uses_rope:
