@@ -17,7 +17,7 @@ from stoker.models.hub.repository import find_cached
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.loading import load_runtime
-from tests.checkpoints import write_gguf
+from tests.checkpoints import write_gguf, write_tiny
 from tests.cli.commands import STOKER, error_line, run_here
 from tests.cli.hub import Hub
 from tests.servers import wait_until
@@ -177,6 +177,39 @@ def test_doctor_describes_the_machine_and_whether_a_model_fits(cache, owl, serve
     for arguments, reason in [((owl, "--kv-memory", "900T"), "is available"), (("org/owl",), "stoker pull org/owl")]:
         result = run_here("doctor", *arguments)
         assert (result.returncode, "Threads" in result.stdout, reason in result.stderr) == (1, True, True)
+
+
+@pytest.fixture
+def large_owl(owl, tmp_path):
+    vocab_size = open_checkpoint(owl).vocab_size
+    folder = write_tiny(tmp_path / "large", vocab_size=vocab_size, hidden_size=128, num_hidden_layers=16)
+    shutil.copy(owl / "tokenizer.json", folder)
+    return folder
+
+
+def test_doctor_names_a_much_smaller_model_in_the_cache_as_a_draft_model(hub, owl, large_owl, runtimes):
+    assert "Draft model" not in succeed("doctor", large_owl)
+    succeed("pull", "org/owl")
+    assert "add: --speculate draft:org/owl\n" in succeed("doctor", large_owl)
+    assert "Draft model" not in succeed("doctor", large_owl, "--speculate", "draft:org/owl")
+    assert "Draft model" not in succeed("doctor", owl)
+
+
+def test_doctor_names_a_draft_model_beside_a_gguf_file_only_if_the_vocabularies_agree(
+    cache, owl, large_owl, runtimes, tmp_path
+):
+    large = write_gguf(large_owl, tmp_path / "large.gguf")
+    (tmp_path / "damaged.gguf").write_bytes(b"GGUF")
+    write_gguf(write_tiny(tmp_path / "no tokenizer"), tmp_path / "no tokenizer.gguf")
+    other = shutil.copytree(owl, tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    write_gguf(other, tmp_path / "other.gguf")
+    assert "Draft model" not in succeed("doctor", large)
+    small = write_gguf(owl, tmp_path / "small owl.gguf")
+    assert f"--speculate 'draft:{small}'" in succeed("doctor", large)
 
 
 def test_doctor_says_what_an_unknown_architecture_needs(owl, runtimes, tmp_path):

@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import platform
+import shlex
 import signal
 import subprocess
 import sys
@@ -123,6 +124,7 @@ def describe_machine(options: EngineOptions, runtimes: Runtimes) -> Iterator[Lin
 def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Iterator[Line]:
     """Uses the server's memory estimate. Raises if the model cannot run or does not fit."""
     from stoker.hardware import available_memory
+    from stoker.models.draft_choice import find_draft_model
     from stoker.models.hub.installed import stored_size
     from stoker.models.hub.locate import locate
     from stoker.models.reader import summarize
@@ -137,7 +139,8 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     yield "Weights", f"{format_size(footprint.weights)} in memory, {format_size(summary.size)} on disk"
     if summary.task is None:
         raise ModelError(f"{located.name} is not made to generate text, to embed or to rerank")
-    yield "Runs on", _runtime(located.name, located.path, options, runtimes)
+    runtime = _runtime(located.name, located.path, options, runtimes)
+    yield "Runs on", runtime
     context = options.context or footprint.context
     if context > footprint.context:
         yield "Context", f"{context} is more than the model's maximum of {footprint.context} tokens"
@@ -152,6 +155,10 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     if tokens < (options.context or 1):
         raise ModelError(f"{located.name} does not fit: its KV memory holds {tokens} of {context} tokens")
     yield "Fits", "yes" if tokens == context else f"yes, with the context lowered to about {tokens} tokens"
+    could_use_draft = summary.task == "generate" and runtime.startswith("native") and not options.draft_model
+    if could_use_draft and (found := find_draft_model(located.path, footprint.weights)):
+        flag = f"--speculate {shlex.quote(f'draft:{found.name}')}"
+        yield "Draft model", f"a much smaller model on disk has the same vocabulary; to draft with it, add: {flag}"
 
 
 def _runtime(name: str, path: Path, options: EngineOptions, runtimes: Runtimes) -> str:

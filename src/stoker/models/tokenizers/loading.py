@@ -46,7 +46,7 @@ def read_template(file: Path) -> str:
 
 def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
     """Only ordinary tokens are compared: related models differ in their added tokens and in padding."""
-    ours, theirs = _ordinary_tokens(model), _ordinary_tokens(draft)
+    ours, theirs = ordinary_tokens(model), ordinary_tokens(draft)
     for token in sorted(ours.keys() & theirs.keys()):
         if ours[token] != theirs[token]:
             raise ModelError(
@@ -55,7 +55,7 @@ def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
             )
 
 
-def _ordinary_tokens(checkpoint: Checkpoint) -> dict[int, str]:
+def ordinary_tokens(checkpoint: Checkpoint) -> dict[int, str]:
     if checkpoint.format == "gguf":
         texts, kinds = (checkpoint.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
         return {token: text for token, text in enumerate(texts or ()) if not kinds or kinds[token] == NORMAL}
