@@ -35,7 +35,7 @@ TASKS = {
         "Describe a walk through a market in autumn.",
     ],
 }
-MAX_TOKENS = {"copy code": 400, "edit code": 400, "prose": 128}
+MAX_TOKENS = {"copy code": 200, "edit code": 200, "prose": 128}
 
 
 def chat(server, text, max_tokens, **sampling):
