@@ -1,6 +1,5 @@
 """What only the CUDA backend has to show. The kernels' own tests and the golden hashes also run on it."""
 
-import itertools
 import random
 from collections import Counter
 
@@ -17,7 +16,7 @@ from stoker.runtimes.base import Span
 from stoker.runtimes.native.cuda import driver
 from stoker.runtimes.native.self_test.checks import run_checks
 from tests.devices import backend_for
-from tests.engine.driving import request, run, run_one, wait_for_writes
+from tests.engine.driving import request, run, run_one, wait_for_writes, with_free_drafts
 from tests.kernels.graphs import assert_same_bits
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families import tiny
@@ -69,7 +68,7 @@ def test_batches_with_drafts_get_the_replies_of_the_cpu(family, tmp_path):
     on_gpu, on_cpu = on_both(path)
     drafter = MTPDrafter(on_gpu) if on_gpu.capabilities.has_mtp else ModelDrafter(load(path, **OPTIONS), tiny.VOCAB)
     speculator = Speculator(drafter, always_draft=True)
-    speculator._clock = itertools.count().__next__  # drafts cost nothing
+    with_free_drafts(speculator)
     engine = Engine(on_gpu, frozenset(), speculator)
     assert run(engine, requests, [rng.randrange(4) for _ in requests]) == run(Engine(on_cpu, frozenset()), requests)
     assert engine.state().drafted_tokens > 0

@@ -33,6 +33,14 @@ def request(rid, tokens, max_tokens=8, *, score_from=-1, top=2, **fields):
     return GenerationRequest(rid=rid, prompt_ids=list(tokens), max_tokens=max_tokens, sampler=sampler, **fields)
 
 
+def with_free_drafts(speculator):
+    """Gives a speculator a clock on which every step takes equally long, and drafting takes no time."""
+    steps, observe = [], speculator.observe
+    speculator._clock = steps.__len__
+    speculator.observe = lambda drafted: steps.append(drafted) or observe(drafted)
+    return speculator
+
+
 def wait_for_writes(disk):
     disk._writer.submit(lambda: None).result()
 

@@ -1,6 +1,5 @@
 """After any sequence of operations, every KV block is either free or held, and replies are batch-invariant."""
 
-import itertools
 import uuid
 from collections import Counter, defaultdict
 
@@ -21,7 +20,7 @@ from stoker.protocol.engine import Forget
 from stoker.protocol.request import PRIORITIES
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import write_tiny
-from tests.engine.driving import Outcome, request, run_one, wait_for_writes
+from tests.engine.driving import Outcome, request, run_one, wait_for_writes, with_free_drafts
 from tests.engine.fake_runtime import BLOCK, FakeRuntime, prompt
 from tests.runtimes.native.families.engines import hybrid_engine, write_hybrid
 
@@ -37,7 +36,7 @@ class Accounting(RuleBasedStateMachine):
         self.solo = Engine(new_runtime(), frozenset())
         self.disk = DiskCache(uuid.uuid4().hex, 1 << 30)
         drafter = MTPDrafter(self.runtime) if self.runtime.capabilities.has_mtp else LookupDrafter()
-        speculator = Speculator(drafter, always_draft=True, clock=itertools.count().__next__)
+        speculator = with_free_drafts(Speculator(drafter, always_draft=True))
         self.engine = Engine(
             self.runtime, frozenset(), speculator, max_running=3, step_tokens=2 * block, disk=self.disk
         )

@@ -220,7 +220,7 @@ class Engine(EngineBase[Sequence]):
             if sequence.grammar:
                 sequence.grammar.abandon()
             if self._speculator:
-                self._speculator.drafter.release(sequence)
+                self._speculator.release(sequence)
         return sequence.take_output()
 
     def load(self, engine_index: int) -> Load:
@@ -258,7 +258,7 @@ class Engine(EngineBase[Sequence]):
         self._encoder_cache.clear()
         self._shared = {}
         if self._speculator:
-            self._speculator.drafter.forget(what)
+            self._speculator.forget(what)
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -11,7 +11,7 @@ from stoker.engine.grammar.compiler import GrammarCompiler
 from stoker.engine.speculation.draft_model import ModelDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.models.tokenizers.gguf import gguf_tokenizer
-from tests.engine.driving import SAMPLINGS, examples, request, resumed, run, run_one
+from tests.engine.driving import SAMPLINGS, examples, request, resumed, run, run_one, with_free_drafts
 from tests.engine.fake_runtime import VOCAB, FakeRuntime, fake_engine
 
 PIECES = ["<s>", "a", "b", "c", "d", "\u0120", "\u010a", ":", "ab", "\u0120a", "\u0120b", "c:", "e", "f", "g", "h"]
@@ -116,7 +116,7 @@ def test_resuming_and_drafts_change_no_bit(engine, sampling, breakers, words):
     for cut in range(1, len(whole.tokens), 3):
         assert run_one(engine(Cycling(A, B, C)), resumed(one, whole.tokens[:cut])).scores == whole.scores[cut:]
     for draft_runtime, all_accepted in [(Cycling(A, B, C), True), (Cycling(A, B, COLON), False)]:
-        speculator = Speculator(ModelDrafter(draft_runtime, VOCAB), always_draft=True, clock=itertools.count().__next__)
+        speculator = with_free_drafts(Speculator(ModelDrafter(draft_runtime, VOCAB), always_draft=True))
         drafted = run_one(engine(Cycling(A, B, C), speculator), one)
         assert drafted == whole
         if all_accepted and whole.finish["type"] == "length":  # A drafter sees its own draft in the penalties.
@@ -133,7 +133,7 @@ def test_a_breaker_inside_a_longer_one_resumes_alike(engine):
 
 
 def test_a_step_samples_all_its_rows_in_one_call():
-    speculator = Speculator(ModelDrafter(Cycling(A, B), VOCAB), always_draft=True, clock=itertools.count().__next__)
+    speculator = with_free_drafts(Speculator(ModelDrafter(Cycling(A, B), VOCAB), always_draft=True))
     runtime, calls = Cycling(A, B), []
     sample = runtime.sample
     runtime.sample = lambda requests: calls.append(len(requests)) or sample(requests)

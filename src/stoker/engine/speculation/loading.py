@@ -5,7 +5,6 @@ from pathlib import Path
 from msgspec import structs
 
 from stoker.engine.speculation.draft_model import ModelDrafter
-from stoker.engine.speculation.drafter import BestOf
 from stoker.engine.speculation.lookup import LookupDrafter
 from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator
@@ -43,7 +42,7 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
         if not capabilities.max_draft_tokens:
             raise ModelError(f"{model.path} cannot discard rejected draft tokens on the {capabilities.runtime} runtime")
     drafter = ModelDrafter(draft_runtime, runtime.capabilities.vocab_size)
-    return runtime, Speculator(drafter, always_draft=True)
+    return runtime, Speculator(LookupDrafter(), drafter, always_draft="alone")
 
 
 def total_kv_memory(main_memory: int, options: EngineOptions) -> int:
@@ -57,5 +56,5 @@ def _without_draft_model(runtime: Runtime, mode: str) -> Speculator | None:
     if mode == "mtp":
         return Speculator(MTPDrafter(runtime), always_draft=True)
     if mode == "auto" and runtime.capabilities.has_mtp:
-        return Speculator(BestOf(LookupDrafter(), MTPDrafter(runtime)), always_draft=False)
+        return Speculator(LookupDrafter(), MTPDrafter(runtime), always_draft=False)
     return Speculator(LookupDrafter(), always_draft=mode == "lookup")

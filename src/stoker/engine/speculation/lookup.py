@@ -3,7 +3,6 @@
 import bisect
 import itertools
 from array import array
-from collections.abc import Iterator
 from collections.abc import Sequence as Tokens
 from functools import partial
 from typing import NamedTuple
@@ -12,13 +11,14 @@ import numpy as np
 from cachetools import LRUCache
 
 from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.speculation.drafter import MAX_SALTS, Draft
+from stoker.engine.speculation.hit_rate import HitRates
 from stoker.protocol.engine import Forget
 
 _ORDERS = (1, 2, 4, 8)  # n-gram lengths
 _MAX_ORDER = _ORDERS[-1]
 _MIXER = 0x9E3779B1
 _MAX_HISTORY_TOKENS = 1 << 17
-_MAX_SALTS = 8
 _SURE_MATCH = 16  # The search ends at a match of this length.
 _MAX_EDIT = 12  # A copy is picked up again after an edit of up to this many tokens.
 _BUCKET_STARTS = (2, 3, 4, 6, 8, 12, 16, 32)  # Hit rates are kept by the length of the match.
@@ -26,7 +26,9 @@ _bucket = partial(bisect.bisect, _BUCKET_STARTS)
 # A hit rate averages over about this many recent tokens.
 _SHARED_WINDOW = 400
 _OWN_WINDOW = 40
-_PRIOR_WEIGHT = 4
+_COPYING_WINDOW = 8
+_COPYING = 0.5
+_MIN_PROB = 0.005  # A draft ends once it is less likely than this to be accepted in full.
 
 
 def context_hashes(tokens: Tokens[int]) -> list[int]:
@@ -77,22 +79,6 @@ class _Match(NamedTuple):
     source: Tokens[int]
 
 
-class _HitRate:
-    """Tracks how often a match in each length bucket has predicted the next token."""
-
-    def __init__(self, window: int) -> None:
-        self._decay = 1 - 1 / window
-        self._hits = [0.0] * (len(_BUCKET_STARTS) + 1)
-        self._trials = [0.0] * (len(_BUCKET_STARTS) + 1)
-
-    def add(self, bucket: int, hit: bool) -> None:
-        self._hits[bucket] = self._hits[bucket] * self._decay + hit
-        self._trials[bucket] = self._trials[bucket] * self._decay + 1
-
-    def prob(self, bucket: int, prior: float) -> float:
-        return (self._hits[bucket] + _PRIOR_WEIGHT * prior) / (self._trials[bucket] + _PRIOR_WEIGHT)
-
-
 class _NgramMatcher:
     """Keeps the best match for the end of one sequence, at a bounded cost per token."""
 
@@ -100,10 +86,16 @@ class _NgramMatcher:
         self.index = NgramIndex(len(tokens) + 4096)
         self.index.extend(tokens)
         self.hashes = context_hashes(tokens)
-        self.hit_rate = _HitRate(_OWN_WINDOW)
+        self.hit_rate = HitRates(_OWN_WINDOW)
         self.match: _Match | None = None
         self._broken: _Match | None = None  # This is the last long match that failed.
         self._since_broken = 0
+        self._copied_share = 0.0
+
+    @property
+    def copying(self) -> bool:
+        """Whether matches have predicted most recent tokens. Then a match goes on far longer than one in prose."""
+        return self._copied_share > _COPYING
 
     def append(self, token: int) -> None:
         if match := self.match:
@@ -112,6 +104,7 @@ class _NgramMatcher:
             if not self.match and length >= _MAX_ORDER:
                 self._broken = match
                 self._since_broken = 0
+        self._copied_share += ((self.match is not None) - self._copied_share) / _COPYING_WINDOW
         self._since_broken += 1
         self.index.append(token, self.hashes)
         self.hashes = context_hashes(self.index.tokens)
@@ -144,7 +137,7 @@ class _SaltHistory:
 
     def __init__(self) -> None:
         self.replies = NgramIndex(_MAX_HISTORY_TOKENS)
-        self.hit_rate = _HitRate(_SHARED_WINDOW)
+        self.hit_rate = HitRates(_SHARED_WINDOW)
 
     def remember(self, reply: list[int]) -> None:
         if len(self.replies.tokens) + len(reply) > _MAX_HISTORY_TOKENS:
@@ -158,27 +151,30 @@ class LookupDrafter:
     """Each new token shows whether the match predicted it, so hit rates are measured even without drafting."""
 
     def __init__(self) -> None:
-        self._histories = LRUCache[str, _SaltHistory](_MAX_SALTS)
+        self._histories = LRUCache[str, _SaltHistory](MAX_SALTS)
         self._matchers: dict[Sequence, _NgramMatcher] = {}
 
-    def acceptance_probs(self, sequence: Sequence) -> Iterator[float]:
+    def start(self, sequence: Sequence, limit: int) -> Draft:
         history = self._history(sequence)
         matcher = self._update_matcher(sequence, history)
-        if matcher.match:
-            for length in itertools.count(matcher.match.length):
+        draft = Draft()
+        if match := matcher.match:
+            found = match.source[match.position : match.position + limit]
+            # A match that runs into the sequence's own end is a repetition, so the draft cycles through it.
+            tokens = itertools.cycle(found) if match.source is matcher.index.tokens else found
+            all_accepted = 1.0
+            for length, token in enumerate(itertools.islice(tokens, limit), match.length):
                 bucket = _bucket(length)
-                yield matcher.hit_rate.prob(bucket, history.hit_rate.prob(bucket, length / (length + 3)))
+                shared = history.hit_rate.prob((bucket, matcher.copying), length / (length + 3))
+                prob = matcher.hit_rate.prob(bucket, shared)
+                draft.tokens.append(token)
+                draft.probs.append(prob)
+                if (all_accepted := all_accepted * prob) < _MIN_PROB:
+                    break
+        return draft
 
-    def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        drafts = {}
-        for sequence, count in counts.items():
-            matcher = self._matchers[sequence]
-            if match := matcher.match:
-                found = match.source[match.position : match.position + count]
-                # A match that runs into the sequence's own end is a repetition, so the draft cycles through it.
-                repeats = match.source is matcher.index.tokens
-                drafts[sequence] = list(itertools.islice(itertools.cycle(found) if repeats else found, count))
-        return drafts
+    def extend(self, drafts: dict[Sequence, Draft]) -> None:
+        """Its drafts are complete from the start."""
 
     def release(self, sequence: Sequence) -> None:
         if self._matchers.pop(sequence, None):
@@ -196,10 +192,12 @@ class LookupDrafter:
     def _update_matcher(self, sequence: Sequence, history: _SaltHistory) -> _NgramMatcher:
         if (matcher := self._matchers.get(sequence)) is None:
             matcher = self._matchers[sequence] = _NgramMatcher(sequence.tokens)
+        copying = matcher.copying
         for token in sequence.tokens[len(matcher.index.tokens) :]:
             if match := matcher.match:
-                for hit_rate in (history.hit_rate, matcher.hit_rate):
-                    hit_rate.add(_bucket(match.length), match.source[match.position] == token)
+                bucket, hit = _bucket(match.length), match.source[match.position] == token
+                history.hit_rate.add((bucket, copying), hit)
+                matcher.hit_rate.add(bucket, hit)
             matcher.append(token)
         matcher.search(history.replies)
         return matcher

@@ -1,12 +1,12 @@
 """Engines over the families whose states cannot be truncated."""
 
 import functools
-import itertools
 
 from stoker.engine.engine import Engine
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
+from tests.engine.driving import with_free_drafts
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.mtp_head import write_predictable
 from tests.runtimes.native.families.tiny import write_family
@@ -30,6 +30,6 @@ def hybrid_engine(path, *, slots=40, tokens=4096, step_tokens=256, max_running=3
     memory = probe.cost(tokens) + (slots - 1) * probe.cost(0)
     runtime, speculator = load_with_speculator(checkpoint, EngineOptions(kv_memory=memory, **options))
     if speculator:
-        speculator._clock = itertools.count().__next__
+        with_free_drafts(speculator)
     disk = disk and disk(runtime.capabilities.fingerprint)
     return Engine(runtime, frozenset({2}), speculator, step_tokens=step_tokens, max_running=max_running, disk=disk)

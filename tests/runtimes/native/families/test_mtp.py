@@ -65,7 +65,7 @@ def test_a_draft_model_runs_without_its_head(tmp_path):
     options = EngineOptions(speculate=f"draft:{path}", kv_memory=1 << 24, threads=1)
     runtime, speculator = load_with_speculator(open_checkpoint(path), options)
     assert not runtime.capabilities.has_mtp
-    assert not speculator.drafter._runtime.capabilities.has_mtp
+    assert not speculator.drafters[-1]._runtime.capabilities.has_mtp
 
 
 def test_a_checkpoint_without_its_head_runs_but_refuses_mtp(tmp_path):

@@ -1,6 +1,5 @@
 """What windowed and recurrent layers cost, in recomputed tokens and in memory."""
 
-import itertools
 import random
 
 import pytest
@@ -11,7 +10,7 @@ from stoker.engine.speculation.loading import load_with_speculator
 from stoker.errors import ModelError
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
-from tests.engine.driving import request, run_one
+from tests.engine.driving import request, run_one, with_free_drafts
 from tests.fim_models import ids_of, write_fim_model
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.engines import hybrid_engine
@@ -39,7 +38,7 @@ def test_a_draft_model_that_cannot_truncate_changes_no_bit(tmp_path, family, dra
     path, smaller = write_family(family, tmp_path / "model"), write_family(drafter, tmp_path / "drafter")
     options = EngineOptions(speculate=f"draft:{smaller}", kv_memory=1 << 24, threads=1)
     runtime, speculator = load_with_speculator(open_checkpoint(path), options)
-    speculator._clock = itertools.count().__next__  # drafts cost nothing
+    with_free_drafts(speculator).drafters = speculator.drafters[-1:]  # Prompt lookup would add rejected tokens.
     one = request("a", PROMPT[:300], 100, ignore_eos=True)
     drafted = run_one(Engine(runtime, frozenset({2}), speculator), one)
     assert drafted == run_one(hybrid_engine(path), one)
