@@ -31,7 +31,8 @@ constexpr int start_plane(int offset) {
     return plane;
 }
 
-// Each array has one entry per group, in the order [tile of kTileTokens tokens][group of columns][token in the tile].
+// Each array has one entry per group, in the order [tile][group of columns][token in the tile]. A tile has up to
+// kTileTokens tokens, and its entries are contiguous however many it has.
 struct QuantizedInput {
     int8_t* codes;  // kQuantGroup per entry
     float* scales;
@@ -40,44 +41,56 @@ struct QuantizedInput {
     size_t tile_stride, plane_stride;  // in entries
 };
 
-// `half_sums` receives the sum of the first 16 codes, plus the sum of the last 16 shifted left by 16 bits.
-INLINE void quantize_group(const float* values, int8_t* codes, float& scale, int32_t& half_sums) {
+// Quantizes kLanes groups into the entries from `first` on. Taking them together makes their reductions cheap.
+INLINE void quantize_groups(const float* const (&groups)[kLanes], size_t first, const QuantizedInput out) {
     constexpr int kVectors = kQuantGroup / kLanes;
-    Floats largest = abs(load(values));
-    UNROLL for (int v = 1; v < kVectors; ++v) largest = max_magnitude(largest, abs(load(values + v * kLanes)));
-    scale = scalar_max(reduce_max_magnitude(largest), 1e-20f) * (1.f / 127);
-    Floats inverse = splat(1.f / scale);
-    Words sums{};  // A NaN rounds to any integer, so the sum must be free to wrap around.
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-        Ints rounded = round_to_ints(load(values + v * kLanes) * inverse);
-        store_i8(codes + v * kLanes, rounded);
-        sums += Words(rounded) << (v < kVectors / 2 ? 0 : 16);  // so that one reduction sums both halves
+    Floats largest[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+        largest[i] = abs(load(groups[i]));
+        UNROLL for (int v = 1; v < kVectors; ++v) {
+            largest[i] = max_magnitude(largest[i], abs(load(groups[i] + v * kLanes)));
+        }
     }
-    half_sums = int32_t(reduce_add(sums)[0]);
+    Reduced<kLanes> magnitudes(largest, [](Floats a, Floats b) INLINE_LAMBDA { return max_magnitude(a, b); });
+    Floats scales = max_magnitude(magnitudes.vectors[0], splat(1e-20f)) * (1.f / 127);
+    alignas(64) float inverses[kLanes];
+    write(inverses, 1.f / scales);
+
+    // A group's last 16 codes are summed in the upper 16 bits, so that one reduction sums both halves. A NaN rounds to
+    // any integer, so the sums must be free to wrap around.
+    Words sums[kLanes] = {};
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+            Ints rounded = round_to_ints(load(groups[i] + v * kLanes) * inverses[i]);
+            store_i8(out.codes + (first + i) * kQuantGroup + v * kLanes, rounded);
+            sums[i] += Words(rounded) << (v < kVectors / 2 ? 0 : 16);
+        }
+    }
+    Words both = Reduced<kLanes, Words>(sums, [](Words a, Words b) INLINE_LAMBDA { return a + b; }).vectors[0];
+    Ints low = Ints(both << 16) >> 16;
+    Ints high = Ints(both - Words(low)) >> 16;
+    write(out.scales + first, scales);
+    write(out.totals + first, scales * to_floats(low + high));
+    UNROLL for (int plane = 0; plane < kStartPlanes; ++plane) {
+        StartKind kind = kStartKinds[plane];
+        Ints sum = (kind.first_half ? low : Ints{}) + (kind.second_half ? high : Ints{});
+        write(out.starts + plane * out.plane_stride + first, kSumBase - kind.offset * sum);
+    }
 }
 
-inline void quantize_tile(const Rows& input, int tile, int tokens, const QuantizedInput& out) {
-    size_t first = tile * out.tile_stride;
-    for (int token = 0; token < tokens; ++token) {
-        const float* row = input.data + size_t(tile * kTileTokens + token) * input.stride;
-        for (int group = 0; group < input.width / kQuantGroup; ++group) {
-            size_t index = first + group * kTileTokens + token;
-            quantize_group(row + group * kQuantGroup, out.codes + index * kQuantGroup, out.scales[index],
-                           out.starts[index]);
+// Quantizes a tile's groups of columns from `first_group`, which is a multiple of kLanes, to `end_group`.
+inline void quantize_tile(const Rows& input, int tile, int tokens, int first_group, int end_group,
+                          const QuantizedInput& out) {
+    const float* first_row = input.data + size_t(tile) * kTileTokens * input.stride;
+    int group = first_group, token = 0;
+    for (int entry = first_group * tokens; entry < end_group * tokens; entry += kLanes) {
+        const float* groups[kLanes];
+        for (const float*& values : groups) {
+            // Spare entries at the end of the tile repeat its last group.
+            values = first_row + size_t(token) * input.stride + scalar_min(group, end_group - 1) * kQuantGroup;
+            if (++token == tokens) token = 0, ++group;
         }
-    }
-    // So far, the first plane holds the half sums. This pass derives the totals and all planes from them.
-    for (size_t index = first; index < first + out.tile_stride; index += kLanes) {
-        Ints half_sums = read<Ints>(out.starts + index);
-        Ints low = Ints(Words(half_sums) << 16) >> 16;
-        Ints high = Ints(Words(half_sums) - Words(low)) >> 16;
-        Ints in_use = (lane_numbers() + int32_t(index - first)) % kTileTokens < tokens;
-        write(out.totals + index, Floats(read<Ints>(out.scales + index) & in_use) * to_floats(low + high));
-        UNROLL for (int plane = 0; plane < kStartPlanes; ++plane) {
-            StartKind kind = kStartKinds[plane];
-            Ints sum = (kind.first_half ? low : Ints{}) + (kind.second_half ? high : Ints{});
-            write(out.starts + plane * out.plane_stride + index, kSumBase - kind.offset * sum);
-        }
+        quantize_groups(groups, tile * out.tile_stride + entry, out);
     }
 }
 
@@ -93,8 +106,15 @@ template <class End> QuantizedInput quantize(ThreadPool& threads, const Rows& in
     out.scales = reinterpret_cast<float*>(out.codes + entries * kQuantGroup);
     out.totals = out.scales + entries;
     out.starts = reinterpret_cast<int32_t*>(out.totals + entries);
-    threads.run(tiles, [&](int tile) {
-        quantize_tile(input, tile, scalar_min(kTileTokens, end_of(tile * kTileTokens) - tile * kTileTokens), out);
+    // If there are fewer tiles than threads, and enough work to outweigh the cost of a job, tiles are cut by columns.
+    constexpr size_t kMinJobValues = 8192;
+    int groups = input.width / kQuantGroup;
+    int wanted_parts = size_t(input.count) * input.width < kMinJobValues ? 1 : divide_up(threads.size(), tiles);
+    int part_groups = divide_up(groups, 16 * wanted_parts) * 16, parts = divide_up(groups, part_groups);
+    threads.run(tiles * parts, [&](int task) {
+        int tile = task / parts, first = task % parts * part_groups;
+        int tokens = scalar_min(kTileTokens, end_of(tile * kTileTokens) - tile * kTileTokens);
+        quantize_tile(input, tile, tokens, first, scalar_min(first + part_groups, groups), out);
     });
     return out;
 }

@@ -119,9 +119,7 @@ inline void run(const Step& step, const Matmul& op) {
     int tiles = divide_up(input.count, kTileTokens);
     int tile_bytes = kTileTokens * input.width * (quantized ? 1 : 4);
     int panels = divide_up(tiles, scalar_min(kMaxPanelTiles, scalar_max(8, kPanelActivationBytes / tile_bytes)));
-    step.threads.run(panels * strips, [&](int task) {
-        int index = task / strips;
-        int strip = task % strips;
+    step.threads.run(panels, strips, [&](int index, int strip) {
         int first_tile = tiles * index / panels;
         int end_tile = tiles * (index + 1) / panels;
         int tokens = scalar_min(end_tile * kTileTokens, input.count) - first_tile * kTileTokens;

@@ -156,13 +156,13 @@ __attribute__((noinline)) void integer_tile(const uint8_t* weights, int first_co
     QuantizedInput x = input;
     Prefetcher prefetcher = ahead;
     for_row_tiles<Tokens, Vectors>(sums, first_column == 0, [&](auto& totals, int row) INLINE_LAMBDA {
-        size_t index = tile * x.tile_stride + first_column / kQuantGroup * kTileTokens;
+        size_t index = tile * x.tile_stride + first_column / kQuantGroup * Tokens;
         const uint8_t* end = weights + strip_bytes<W>(columns);
         for (const uint8_t* block = weights; block < end; block += W::kBytes * kStripRows) {
             UNROLL for (int sub = 0; sub < W::kValues / W::kSubValues; ++sub) {
                 if (sub * W::kSubValues % kQuantGroup == 0) prefetcher.template step<kLines>();
                 add_sub_block<W>(totals, block, row, sub, x, index);
-                if ((sub + 1) * W::kSubValues % kQuantGroup == 0) index += kTileTokens;
+                if ((sub + 1) * W::kSubValues % kQuantGroup == 0) index += Tokens;
             }
         }
     });

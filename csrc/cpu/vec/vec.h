@@ -125,24 +125,24 @@ template <class Vector> INLINE Vector reduce_add(Vector a) {
 }
 
 // The results of `reduce` for each of `Count` vectors. Reducing them together takes fewer instructions.
-template <int Count> struct Reduced {
+template <int Count, class Vector = Floats> struct Reduced {
     static constexpr int kPerVector = scalar_min(Count, kLanes);
-    Floats vectors[Count / kPerVector];
+    Vector vectors[Count / kPerVector];
 
-    template <class Combine> INLINE Reduced(Floats (&inputs)[Count], Combine combine) {
+    template <class Combine> INLINE Reduced(Vector (&inputs)[Count], Combine combine) {
         UNROLL for (int v = 0; v < Count / kPerVector; ++v) {
             vectors[v] = fold<kLanes / 2, kPerVector>(inputs + v * kPerVector, combine);
         }
     }
-    INLINE float operator[](int i) const { return vectors[i / kPerVector][i % kPerVector * (kLanes / kPerVector)]; }
+    INLINE auto operator[](int i) const { return vectors[i / kPerVector][i % kPerVector * (kLanes / kPerVector)]; }
 
 private:
     // Takes one step of `reduce` for two inputs at a time. The first keeps the lanes whose bit `Distance` is clear, and
     // the second gets the others.
-    template <int Distance, int Inputs, class Combine> static INLINE Floats fold(Floats* inputs, Combine combine) {
+    template <int Distance, int Inputs, class Combine> static INLINE Vector fold(Vector* inputs, Combine combine) {
         Ints is_set = (lane_numbers() & Distance) != 0;
         UNROLL for (int i = 0; i < Inputs / 2; ++i) {
-            Floats a = inputs[i], b = inputs[i + Inputs / 2];
+            Vector a = inputs[i], b = inputs[i + Inputs / 2];
             inputs[i] = combine(is_set ? b : a, swap_lanes<Distance>(is_set ? a : b));
         }
         if constexpr (Inputs > 2) return fold<Distance / 2, Inputs / 2>(inputs, combine);
