@@ -1,21 +1,26 @@
 """Measures a decode step's time outside the kernels, at usual sizes and at ten times those. Linux only.
 
-The engine's part (scheduler, lookup drafter, sampler, wire) is timed in this process, around a real model's steps.
+The engine's part (scheduler, lookup drafter, runtime, sampler, wire) is timed in this process, around the steps of a
+real model on the native runtime.
 The frontend's part (wire, text, SSE) is the CPU time of a real server process.
 """
 
 import argparse
+import gc
 import random
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.served import Served, cpu_seconds
 from stoker.engine.engine import Engine
+from stoker.engine.loop import EngineLoop
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.models.hub.locate import locate
 from stoker.models.reader import open_checkpoint
@@ -28,66 +33,92 @@ from stoker.wire.handshake import Registration
 
 SAMPLER = {"temperature": 0.8, "top_p": 0.95}
 OTHER_FIELDS = {"seed": 1, "ignore_eos": True}
-SIZES = [(400, 10_000), (4000, 10_000), (400, 100_000)]  # tokens in the sequence, and in the prefix cache
-STEPS = 128
+MAX_RUNNING = 256
 
 
-class TimedRuntime:
-    def __init__(self, runtime):
-        self._runtime, self.seconds, self.skipping = runtime, 0.0, False
+class Size(NamedTuple):
+    sequences: int
+    length: int  # tokens in each sequence
+    cached: int  # tokens in the prefix cache
+    steps: int
 
-    def __getattr__(self, name):
-        setattr(self, name, value := getattr(self._runtime, name))
-        return value
 
-    def step(self, spans):
-        if self.skipping:  # these requests only fill the cache, so their KV is never read
-            for span in spans:
-                span.state.length += len(span.tokens)
-            return np.zeros((sum(span.logit_rows for span in spans), self.capabilities.vocab_size), np.float32)
+SIZES = [
+    Size(1, 400, 10_000, 256),
+    Size(1, 4000, 10_000, 256),
+    Size(1, 400, 100_000, 256),
+    Size(16, 40, 10_000, 64),
+    Size(MAX_RUNNING, 4, 10_000, 32),
+]
+
+
+class KernelTimer:
+    """Times the program's runs alone, so that the runtime's own Python counts as overhead."""
+
+    def __init__(self, program):
+        self._run, program.run = program.run, self
+        self.seconds = 0.0
+
+    def __call__(self, *arguments):
         started = time.perf_counter()
-        logits = self._runtime.step(spans)
+        self._run(*arguments)
         self.seconds += time.perf_counter() - started
-        return logits
 
 
 def random_tokens(length):
     return random.choices(range(1000, 20_000), k=length)
 
 
-def add(engine, tokens, count):
-    engine.add(GenerationRequest(rid="one", prompt_ids=tokens, max_tokens=count, sampler=SAMPLER, **OTHER_FIELDS))
+def request(rid, length, count):
+    fields = {"sampler": SAMPLER, "created_time": time.time(), **OTHER_FIELDS}
+    return GenerationRequest(rid=str(rid), prompt_ids=random_tokens(length), max_tokens=count, **fields)
 
 
-def engine_seconds(checkpoint, link, length, cached):
-    """Returns the seconds per step inside and outside the kernels."""
-    runtime, speculator = load_with_speculator(checkpoint, EngineOptions())
-    engine = Engine(runtime := TimedRuntime(runtime), checkpoint.end_tokens, speculator)
-    runtime.skipping = True
-    for _ in range(cached // 1000):
-        add(engine, random_tokens(1000), 0)
-        while not engine.idle:
-            engine.step()
-    runtime.skipping = False
-    add(engine, random_tokens(length), STEPS)
-    while not engine.step():
-        pass
-    runtime.seconds, steps, started = 0.0, 0, time.perf_counter()
-    while not engine.idle:
-        link.receive(wait_ms=0)
-        EngineAdapter(link.send).send_outputs(engine.step(), engine.load(0))
-        steps += 1
-    return runtime.seconds / steps, (time.perf_counter() - started - runtime.seconds) / steps
+def fill_cache(engine, runtime, tokens):
+    """No kernel runs, because this KV is never read."""
+
+    def skip(spans):
+        for span in spans:
+            span.state.length += len(span.tokens)
+        return np.zeros((sum(span.logit_rows for span in spans), runtime.capabilities.vocab_size), np.float32)
+
+    with patch.object(runtime, "step", skip):
+        for _ in range(tokens // 1000):
+            engine.add(request("filler", 1000, 0))
+            while not engine.idle:
+                engine.step()
 
 
-def frontend_seconds(server, length):
-    """Returns CPU seconds per token, from the difference between a long and a one-token reply."""
-    prompt, spent = random_tokens(length), []
-    for count in (1, 1, STEPS + 1):
+def engine_seconds(checkpoint, link, size):
+    """Returns the seconds per step inside and outside the kernels. The loop is that of the engine's process."""
+    runtime, speculator = load_with_speculator(checkpoint, EngineOptions(max_running=MAX_RUNNING))
+    engine = Engine(runtime, checkpoint.end_tokens, speculator, max_running=MAX_RUNNING)
+    fill_cache(engine, runtime, size.cached)
+    adapter = EngineAdapter(link.send)
+    loop = EngineLoop(engine, 0, adapter.send_outputs)
+    for rid in range(size.sequences):
+        loop.add(request(rid, size.length, None))
+    while any(len(sequence.tokens) < size.length + 2 for sequence in engine.live.values()):
+        loop.step()
+    gc.collect()
+    gc.freeze()
+    kernels, started = KernelTimer(runtime._program), time.perf_counter()
+    for _ in range(size.steps):
+        adapter.dispatch(link.receive(wait_ms=loop.wait_ms), loop)
+        loop.step()
+    outside = time.perf_counter() - started - kernels.seconds
+    gc.unfreeze()
+    return kernels.seconds / size.steps, outside / size.steps
+
+
+def frontend_seconds(server, size):
+    """Returns CPU seconds per step, from the difference between long and one-token replies."""
+    prompts, spent = [random_tokens(size.length) for _ in range(size.sequences)], []
+    for count in (1, 1, size.steps + 1):
         before = cpu_seconds(server.processes[:1])
-        server.generate([prompt], count, **SAMPLER, **OTHER_FIELDS)
+        server.generate(prompts, count, **SAMPLER, **OTHER_FIELDS)
         spent.append(cpu_seconds(server.processes[:1]) - before)
-    return (spent[2] - spent[1]) / STEPS
+    return (spent[2] - spent[1]) / size.steps
 
 
 def main():
@@ -96,19 +127,19 @@ def main():
     model = parser.parse_args().model
     checkpoint = open_checkpoint(locate(model).path)
     random.seed(0)
-    with Served(model, "--speculate", "off") as server:
-        frontend = {length: frontend_seconds(server, length) for length in dict(SIZES)}
+    with Served(model, "--speculate", "off", "--max-running", MAX_RUNNING) as server:
+        frontend = {size: frontend_seconds(server, size) for size in SIZES}
 
-    print("| Sequence | Cache | Kernels, ms | Engine, ms | Frontend, ms | Outside the kernels |")
+    print("| Sequences | Tokens in each | Cache | Kernels, ms | Engine, ms | Frontend, ms | Outside the kernels |")
     with tempfile.TemporaryDirectory() as folder, closing(FrontendLink(Path(folder))) as other_end:
         with ThreadPoolExecutor() as pool:
             pool.submit(other_end.accept, lambda: None)
             link = EngineLink(other_end.address, 0, Registration())
         with closing(link):
-            for length, cached in SIZES:
-                parts = [*engine_seconds(checkpoint, link, length, cached), frontend[length]]
-                cells = " | ".join(f"{seconds * 1e3:.2f}" for seconds in parts)
-                print(f"| {length} | {cached} | {cells} | {sum(parts[1:]) / sum(parts):.1%} |", flush=True)
+            for size in SIZES:
+                parts = [*engine_seconds(checkpoint, link, size), frontend[size]]
+                cells = " | ".join([*map(str, size[:3]), *(f"{seconds * 1e3:.2f}" for seconds in parts)])
+                print(f"| {cells} | {sum(parts[1:]) / sum(parts):.1%} |", flush=True)
 
 
 if __name__ == "__main__":
