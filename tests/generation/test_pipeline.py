@@ -1,9 +1,11 @@
 """Requests and deletions that share a model do not get in each other's way."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import astuple
 
 import stoker
 from stoker.generation import pipeline
@@ -33,6 +35,15 @@ def test_an_output_that_takes_long_to_decode_delays_no_other_request(model):
     light = submit(model).result()
     proceed.set()
     assert heavy.result().choices == light.choices
+
+
+def test_a_token_leaves_the_garbage_collector_only_two_objects(model):
+    frames = list(submit(model).frames())[1:-1]
+    parts = [*frames, *(delta for frame in frames for delta in frame.choices)]
+    reachable = [*parts, *(value for part in parts for value in astuple(part))]
+    tracked = {id(value) for value in reachable if gc.is_tracked(value)}
+    shared = 5  # the warnings, and a delta's empty lists
+    assert 0 < len(tracked) <= 2 * frames[-1].usage.completion_tokens + shared
 
 
 @pytest.mark.parametrize("kind", [ValueError, BaseException])

@@ -13,7 +13,8 @@ from stoker.request_warnings import RequestWarning
 FinishReason = Literal["stop", "length", "tool_calls", "aborted"]
 
 
-# A reply can hold millions of these. They form no cycles, and a garbage collection over them would stall every stream.
+# Replies can hold millions of logprobs, deltas and frames. They form no cycles, and a garbage collection over them
+# would stall every stream, so they have `gc=False`.
 class Logprob(Struct, frozen=True, kw_only=True, gc=False):
     """A token's log-probability, before temperature, bias and penalties."""
 
@@ -75,7 +76,7 @@ class ToolCallDelta(Struct, frozen=True, kw_only=True):
     arguments: str = ""
 
 
-class Delta(Struct, frozen=True, kw_only=True):
+class Delta(Struct, frozen=True, kw_only=True, gc=False):
     """New output of one choice, which the model wrote in the order `reasoning`, `text`, `tool_calls`.
 
     `data` lags the tokens, and `text` lags `data`, while a partial stop string or character is held back.
@@ -95,7 +96,7 @@ class Delta(Struct, frozen=True, kw_only=True):
     vector: bytes = b""  # a pooling model's output, as float32
 
 
-class Frame(Struct, frozen=True, kw_only=True):
+class Frame(Struct, frozen=True, kw_only=True, gc=False):
     """One update of a stream. The first means that the engine accepted the request. Counts are running totals."""
 
     choices: list[Delta]

@@ -77,8 +77,9 @@ class ReplyParser:
         self._cursor.data += data
         next(self._progress, None)
         events, self._events = self._events, []
-        if self._config.controls:
-            return [event._replace(data=event.data.replace(CONTROL, b"")) for event in events]
+        for index, event in enumerate(events):
+            if self._config.controls and CONTROL in event.data:
+                events[index] = event._replace(data=event.data.replace(CONTROL, b""))
         return events
 
     def _reply(self) -> Parsing[None]:

@@ -38,7 +38,7 @@ class _DeltaBuilder:
         self._arguments = Utf8Stream()
         self._earlier_ids = config.used_ids
         self._used_ids: set[str] = set()
-        self._events: list[ParserEvent] = []
+        self._runs: list[tuple[int, list[ParserEvent]]] = []  # consecutive events with one place in `_DELTA_ORDER`
 
     def add(self, events: list[ParserEvent], *, armed: bool) -> None:
         """Stop strings apply to content only, and only when `armed`, which means that `min_tokens` is reached."""
@@ -46,12 +46,22 @@ class _DeltaBuilder:
             if self.stops.match is not None:
                 break
             if event.kind == "text":
-                self._events.append(ParserEvent("text", self.stops.feed(event.data, armed=armed)))
+                self._append(ParserEvent("text", self.stops.feed(event.data, armed=armed)))
             elif event.kind in _DELTA_ORDER:
-                self._events += [ParserEvent("text", self.stops.flush()), event]
+                self._append(ParserEvent("text", self.stops.flush()))
+                self._append(event)
                 self._call_name = event.data.decode(errors="replace") if event.kind == "call" else self._call_name
             else:
                 add_warning(self.warnings, self._warning(event))
+
+    def _append(self, event: ParserEvent) -> None:
+        if not event.data:
+            return
+        order = _DELTA_ORDER[event.kind]
+        if self._runs and self._runs[-1][0] == order:
+            self._runs[-1][1].append(event)
+        else:
+            self._runs.append((order, [event]))
 
     def _warning(self, event: ParserEvent) -> RequestWarning:
         call, detail = f"The model's call of {self._call_name!r}", event.data.decode()
@@ -68,19 +78,18 @@ class _DeltaBuilder:
     def take(self, *, final: bool = False) -> list[dict[str, Any]]:
         """Returns what has been added, as the fields of one or more deltas."""
         if final:
-            self._events.append(ParserEvent("text", self.stops.flush()))
-        events = [event for event in self._events if event.data]
-        self._events = []
+            self._append(ParserEvent("text", self.stops.flush()))
+        runs, self._runs = self._runs, []
         parts: list[dict[str, Any]] = [{}]
         reached = 0
-        for order, run in groupby(events, lambda event: _DELTA_ORDER[event.kind]):
+        for order, run in runs:
             if order < reached:
                 parts.append({})
             reached = order
             if order == _DELTA_ORDER["call"]:
                 parts[-1]["tool_calls"] = self._calls(run)
                 continue
-            data = b"".join(event.data for event in run)
+            data = b"".join([event.data for event in run])
             if order == _DELTA_ORDER["text"]:
                 parts[-1] |= {"data": data, "text": self.text.feed(data)}
             else:
@@ -121,7 +130,8 @@ class OutputProcessor:
     def __init__(
         self, index: int, request: Request, prompt: Prompt, tokenizer: Tokenizer, stops: StopScanner | None = None
     ) -> None:
-        self._index = index
+        # All deltas share this one's empty lists, since lists of their own would keep the garbage collector busy.
+        self._empty = Delta(index=index)
         self._tokenizer = tokenizer
         self._echo = prompt if isinstance(request.prompt, Raw) and request.prompt.echo else None
         # A chat reply starts a new text, whereas a raw completion or a continued message extends the prompt.
@@ -173,7 +183,7 @@ class OutputProcessor:
     def _take(self, token_fields: dict[str, Any], *, final: bool = False) -> list[Delta]:
         parts = self._builder.take(final=final)
         parts[0] |= token_fields
-        return [Delta(index=self._index, **part) for part in parts]
+        return [replace(self._empty, **part) for part in parts]
 
     def _read(self, token: int, *, armed: bool, ends: bool = False) -> bytes:
         """Feeds a token to the parser. Returns its bytes, which are empty for a control or stop token."""
@@ -213,7 +223,7 @@ class OutputProcessor:
         pieces = [b""] * prompt.added + list(self._tokenizer.decode_pieces(prompt.ids[prompt.added :]))
         logprobs = list(map(self._logprob, prompt.ids, pieces, output.prompt_scores))
         data = b"".join(pieces)
-        return Delta(index=self._index, data=data, text=self._builder.text.feed(data), logprobs=logprobs)
+        return replace(self._empty, data=data, text=self._builder.text.feed(data), logprobs=logprobs)
 
     def _logprob(self, token: int, piece: bytes, score: TokenScore) -> Logprob:
         offset = self._offsets.offset_of(piece)
