@@ -1,6 +1,7 @@
 """Runs the server process. With a single model, its engine starts first, so the slow imports overlap with loading."""
 
 import ctypes
+import gc
 import ipaddress
 import logging
 import platform
@@ -68,6 +69,7 @@ def serve(
         from stoker.server.models.catalog import Catalog
         from stoker.tasks.turns.store import check_store, open_store
 
+        _freeze_imports()
         check_store()
         if keys := args.config.keys:
             log.info("Named API keys: %s", ", ".join(key.name + " (admin)" * key.admin for key in keys))
@@ -85,6 +87,12 @@ def _share_malloc_arenas() -> None:
     if platform.libc_ver()[0] == "glibc":
         m_arena_max = -8
         ctypes.CDLL(None).mallopt(m_arena_max, 4)
+
+
+def _freeze_imports() -> None:
+    """A full garbage collection stalls every stream, and would spend most of its time on the imported modules."""
+    gc.collect()  # Frozen garbage would never be freed.
+    gc.freeze()
 
 
 def _fits_easily(spec: ModelSpec) -> bool:
