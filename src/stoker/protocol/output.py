@@ -54,7 +54,7 @@ class Speculation(Struct, frozen=True, kw_only=True):
         )
 
 
-class EngineOutput(Struct, kw_only=True):
+class EngineOutput(Struct, kw_only=True, gc=False):
     """What is new about one request. The first output says that it was accepted, unless that is a refusal."""
 
     rid: str

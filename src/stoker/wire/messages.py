@@ -1,5 +1,6 @@
 """TokenSpeed's request and output messages. The order of fields is the protocol: never reorder, remove or add one."""
 
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct, structs
@@ -138,7 +139,7 @@ class OutputBatch(Struct, array_like=True, kw_only=True, tag="BatchTokenIDOutSli
     output_top_logprobs_idx: list[list[list[int]]] = []
 
 
-class Row(Struct, kw_only=True):
+class Row(Struct, kw_only=True, gc=False):
     """One request's part of a batch. The fields are in the order of the batch's columns."""
 
     rid: str
@@ -161,6 +162,7 @@ class Row(Struct, kw_only=True):
 
 
 _COLUMNS = [name for name in OutputBatch.__struct_fields__ if name not in Load.__struct_fields__]
+_columns_of = attrgetter(*_COLUMNS)
 
 
 def to_batch(rows: list[Row], load: Load) -> OutputBatch:
@@ -170,11 +172,7 @@ def to_batch(rows: list[Row], load: Load) -> OutputBatch:
 
 def to_rows(batch: OutputBatch) -> list[Row]:
     """Raises ValueError if the columns are uneven."""
-    filled = {
-        field: values
-        for field, column in zip(Row.__struct_fields__, _COLUMNS, strict=True)
-        if (values := getattr(batch, column))
-    }
+    filled = {field: values for field, values in zip(Row.__struct_fields__, _columns_of(batch), strict=True) if values}
     if filled and not batch.rids:
         raise ValueError("a batch has rows without ids")
     return [Row(**dict(zip(filled, values, strict=True))) for values in zip(*filled.values(), strict=True)]

@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 UNDECODABLE = "The engine's output could not be decoded"
 _ERROR_OTHER = 522
 _ERROR_NUMERICAL = 523
-_SAME_FIELDS = ("rid", "token_ids", "prompt_tokens", "completion_tokens", "cached_tokens", "verify_rounds")
 _TENSORS = ("vector", "token_ids_logprobs", "hidden_states")
 # smg's engines say "error". Any other reason counts as "stop".
 _REASONS: dict[str, EngineFinishReason] = {"length": "length", "abort": "abort", "error": "abort"}
@@ -37,7 +36,14 @@ _REQUEST_NAMES = {wire_name: name for name, wire_name in _WIRE_NAMES.items()}
 
 
 def to_row(output: EngineOutput) -> Row:
-    row = Row(**{name: getattr(output, name) for name in _SAME_FIELDS})
+    row = Row(
+        rid=output.rid,
+        token_ids=output.token_ids,
+        prompt_tokens=output.prompt_tokens,
+        completion_tokens=output.completion_tokens,
+        cached_tokens=output.cached_tokens,
+        verify_rounds=output.verify_rounds,
+    )
     if output.scores:
         row.logprob_ids, row.logprobs, row.top_ids, row.top_logprobs = _to_columns(output.scores)
     if output.prompt_scores:
@@ -92,7 +98,14 @@ def from_row(row: Row) -> EngineOutput:
 
 def _read_row(row: Row) -> EngineOutput:
     array("I", row.token_ids)  # This raises for an id that no block key can hold.
-    output = EngineOutput(**{name: getattr(row, name) for name in _SAME_FIELDS})
+    output = EngineOutput(
+        rid=row.rid,
+        token_ids=row.token_ids,
+        prompt_tokens=row.prompt_tokens,
+        completion_tokens=row.completion_tokens,
+        cached_tokens=row.cached_tokens,
+        verify_rounds=row.verify_rounds,
+    )
     if row.logprobs:
         if len(row.logprobs) < len(row.token_ids):
             raise ValueError("a token has no logprob")
