@@ -23,8 +23,9 @@ _UNICODE_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85,
 def json_line(data: Any) -> bytes:
     """Also escapes Unicode's line breaks. JSON allows them, but httpx, and so Ollama's SDK, would split the line."""
     line = encode(data)
-    for line_break, escape in _UNICODE_LINE_BREAKS.items():
-        line = line.replace(line_break, escape)
+    if not line.isascii():
+        for line_break, escape in _UNICODE_LINE_BREAKS.items():
+            line = line.replace(line_break, escape)
     return line + b"\n"
 
 

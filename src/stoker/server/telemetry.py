@@ -127,7 +127,9 @@ class RequestContext:
             self._first_token = self._metrics.first_token.labels(**self.fields)
             self._inter_token = self._metrics.inter_token.labels(**self.fields)
         self.frame, self.warnings = frame, frame.warnings
-        self.finish_reasons |= {delta.index: delta.finish_reason for delta in frame.choices if delta.finish_reason}
+        for delta in frame.choices:
+            if delta.finish_reason:
+                self.finish_reasons[delta.index] = delta.finish_reason
         new = frame.usage.completion_tokens - before
         if new > 0:
             now = time.perf_counter()

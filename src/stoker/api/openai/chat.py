@@ -83,18 +83,23 @@ class ChatHandler(OpenAIHandler):
         }
 
     def _chunk_choices(self, frame: Frame) -> list[dict[str, Any]]:
-        openings = range(0 if self._opened else self.request.sampling.get("n") or 1)
-        self._opened = True
-        chunks = [_chunk(index, {"role": "assistant", "content": ""}) for index in openings]
-        return chunks + [chunk for delta in frame.choices for chunk in _chunks(delta)]
+        chunks = []
+        if not self._opened:
+            self._opened = True
+            count = self.request.sampling.get("n") or 1
+            chunks = [_chunk(index, {"role": "assistant", "content": ""}) for index in range(count)]
+        for delta in frame.choices:
+            chunks += _chunks(delta)
+        return chunks
 
 
 def _chunks(delta: Delta) -> list[dict[str, Any]]:
     """Each chunk has one kind of content, because some clients read only one. Held-back text makes no chunk."""
-    changes: list[dict[str, Any]] = [{"reasoning_content": delta.reasoning}] if delta.reasoning else []
-    changes += [{"content": delta.text}] if delta.text else []
-    changes += [{"tool_calls": [_call_delta(call)]} for call in delta.tool_calls]
-    chunks = [_chunk(delta.index, item) for item in changes]
+    chunks = [_chunk(delta.index, {"reasoning_content": delta.reasoning})] if delta.reasoning else []
+    if delta.text:
+        chunks.append(_chunk(delta.index, {"content": delta.text}))
+    for call in delta.tool_calls:
+        chunks.append(_chunk(delta.index, {"tool_calls": [_call_delta(call)]}))
     if delta.logprobs or delta.finish_reason:
         chunks = chunks or [_chunk(delta.index, {})]
         chunks[-1]["logprobs"] = _logprobs(delta.logprobs) if delta.logprobs else None

@@ -166,7 +166,7 @@ class OpenAIHandler(StreamingHandler):
                 chunks.append(self._envelope(self.chunk_object, model, []) | {"usage": _usage(frame.usage)})
             chunks[-1] |= extension_fields(frame)
         fingerprint = fingerprint_field(frame)
-        return b"".join(data_event(chunk | fingerprint) for chunk in chunks) + (_DONE if frame.last else b"")
+        return b"".join([data_event(chunk | fingerprint) for chunk in chunks]) + (_DONE if frame.last else b"")
 
     def error_event(self, error: StokerError) -> bytes:
         return data_event(msgspec.Raw(error_body(error))) + _DONE
