@@ -1,6 +1,7 @@
 """How each dialect writes scripted frames, as the official SDKs read them over a socket."""
 
 import json
+from http.client import HTTPResponse
 from itertools import islice
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import openai
 import pytest
 
 from stoker.api.anthropic import messages
+from stoker.api.openai.chat import ChatHandler
 from stoker.errors import EngineError
 from stoker.generation.frames import Delta, Frame, ToolCallDelta, Usage
 from stoker.generation.input.processor import Prompt
@@ -214,6 +216,36 @@ def test_keep_alives_reach_the_sdks_callers_and_change_nothing(clients, script, 
         silent = list(islice(stream, 4))
         script.add({"text": "Ok"}, finish="stop")
         assert (len(silent), "".join(map(text_of, [*silent, *stream]))) == (4, "Ok")
+
+
+def test_a_backlog_is_sent_in_few_writes_of_bounded_size(clients, script):
+    texts = [f"{number} " for number in range(1000)]
+    script.start(*({"text": text} for text in texts), finish="stop")
+    with clients.open(prompt="Hi", stream=True) as connection, HTTPResponse(connection) as response:
+        response.begin()
+        writes = []
+        while size := int(response.fp.readline(), 16):  # Each write is one HTTP chunk.
+            writes.append(response.fp.read(size + 2)[:-2])
+    *events, done = b"".join(writes).removesuffix(b"\n\n").split(b"\n\n")
+    assert [json.loads(event.removeprefix(b"data: "))["choices"][0]["text"] for event in events] == [*texts, ""]
+    assert done == b"data: [DONE]"
+    assert len(writes) < 20
+    assert max(map(len, writes)) < endpoints._JOINED_BYTES + max(map(len, events)) + 2
+
+
+def test_a_failure_in_a_backlog_follows_the_events_before_it(clients, script, monkeypatch):
+    events = ChatHandler.events
+
+    def faulty(handler, model, frame):
+        if any(delta.text == "!" for delta in frame.choices):
+            raise EngineError("It broke")
+        return events(handler, model, frame)
+
+    monkeypatch.setattr(ChatHandler, "events", faulty)
+    script.start({"text": "O"}, {"text": "k"}, {"text": "!"}, finish="stop")
+    *chunks, failure = clients.events(CHAT, **ASK)
+    assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == ["", "O", "k"]
+    assert failure["error"]["message"] == "It broke"
 
 
 def test_a_failure_in_mid_stream_raises_in_every_sdk(clients, script):

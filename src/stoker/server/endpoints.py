@@ -17,7 +17,7 @@ from stoker.api.dialect import Call, Dialect, GenerationRoute, Handler, JsonRout
 from stoker.api.replies import public_error, warnings_field
 from stoker.errors import EngineError, ModelError, StokerError
 from stoker.generation.frames import Frame
-from stoker.generation.output.completion import Completion
+from stoker.generation.output.completion import Completion, has_backlog
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
 from stoker.request_warnings import collect_warnings, warn
 from stoker.server.idempotency import Recordings, read_idempotency
@@ -34,6 +34,7 @@ from stoker.tasks.turns.store import open_store
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10
+_JOINED_BYTES = 16 << 10  # A stream that has fallen behind catches up with writes of about this size.
 _PRIORITY_HEADER = "x-stoker-priority"
 
 
@@ -174,11 +175,12 @@ class _Responder:
         frame = await anext(frames)  # Until the first frame, an error can still set the HTTP status.
         await self._open_stream(handler)
         sent = False
+        unsent = b""
 
-        async def write(events: bytes) -> None:
-            nonlocal sent
-            if events:
-                sent = True
+        async def flush() -> None:
+            nonlocal sent, unsent
+            if unsent:
+                events, unsent, sent = unsent, b"", True
                 await self._send_body(events, more=True)
 
         async def ping() -> None:
@@ -187,7 +189,7 @@ class _Responder:
                 sent = False
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 if not sent:
-                    await write(handler.ping_event(model))
+                    await self._send_body(handler.ping_event(model), more=True)
 
         heartbeat = asyncio.create_task(ping())
         try:
@@ -196,12 +198,15 @@ class _Responder:
                 events = handler.events(model, frame)
                 if frame.last:
                     heartbeat.cancel()
+                    await flush()
                     await self._send_body(events)  # With an idempotency key, this stores the turn, and may fail.
                     return
-                await write(events)
+                unsent += events
+                if not has_backlog(frames) or len(unsent) >= _JOINED_BYTES:
+                    await flush()
                 frame = await anext(frames)
         except Exception as failure:
-            events = handler.error_event(_record_error(failure, self._context))
+            events = unsent + handler.error_event(_record_error(failure, self._context))
         finally:
             heartbeat.cancel()
         await self._send_body(events)

@@ -6,7 +6,6 @@ import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
@@ -53,9 +52,9 @@ class FrameLog:
 
     async def frame_async(self, index: int) -> Frame | None:
         if not self._ready(index):
-            arrived = asyncio.Event()
-            self._notify(index, partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set))
-            await arrived.wait()
+            arrived = asyncio.get_running_loop().create_future()
+            self._notify(index, partial(_resolve_from_any_thread, arrived))
+            await arrived
         return self._get(index)
 
     def _ready(self, index: int) -> bool:
@@ -77,8 +76,19 @@ class FrameLog:
 
     def _wake(self) -> None:
         while self._waiters:
-            with suppress(RuntimeError):  # the waiter's event loop has closed
-                self._waiters.pop()()
+            self._waiters.pop()()
+
+
+def _resolve_from_any_thread(future: asyncio.Future[None]) -> None:
+    try:
+        future.get_loop().call_soon_threadsafe(_resolve, future)
+    except RuntimeError:  # The waiter's event loop has closed.
+        return
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.cancelled():
+        future.set_result(None)
 
 
 class Stream(Generic[T]):
@@ -124,6 +134,11 @@ class Stream(Generic[T]):
             self._next_frame += 1
             self._items.extend(self._select(frame))
         return frame is not None
+
+
+def has_backlog(frames: Stream[Frame]) -> bool:
+    """Returns whether the next frame has arrived already. It is not a method, because `Stream` is public."""
+    return frames._next_frame < len(frames._log.frames)
 
 
 class Completion:
