@@ -6,6 +6,7 @@ A pack's file holds the matrices, and then a checksum of the file's name and the
 import logging
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,15 +30,18 @@ _READ_BYTES = 256 << 10  # This stays in the processor's cache between being rea
 class Pack(NamedTuple):
     file: Path
     memory: mmap.mmap
-    verified: os.stat_result
+    descriptor: int  # It stays open as long as `memory` lives.
+    verified_mtime_ns: int
 
     def check_unchanged(self) -> None:
         """A write to the file shows in `memory` at once. Deleting or replacing the file does not."""
-        with suppress(OSError):
-            status = self.file.stat()
-            if os.path.samestat(status, self.verified) and status.st_mtime_ns != self.verified.st_mtime_ns:
-                log.error("The packed weights in %s were overwritten, so the engine must start again", self.file)
-                raise EngineError(f"{self.file} was overwritten while it was in use")
+        try:
+            mtime_ns = os.fstat(self.descriptor).st_mtime_ns  # This runs at every step, so it must not walk a path.
+        except OSError:  # A network file system may have lost the file.
+            return
+        if mtime_ns != self.verified_mtime_ns:
+            log.error("The packed weights in %s were overwritten, so the engine must start again", self.file)
+            raise EngineError(f"{self.file} was overwritten while it was in use")
 
 
 def open_pack(model: str, version: str, size: int, source: Path, pieces: Callable[[], Iterable[memoryview]]) -> Pack:
@@ -70,7 +74,10 @@ def _map_verified(file: Path, size: int) -> Pack:
             raise OSError("the size is wrong")
         if os.pread(stream.fileno(), _CHECKSUM_BYTES, size) != _checksum(file.name, stream.fileno(), size):
             raise OSError("the checksum is wrong")
-        return Pack(file, mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ), status)
+        memory = mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ)
+        descriptor = os.dup(stream.fileno())
+        weakref.finalize(memory, os.close, descriptor)
+        return Pack(file, memory, descriptor, status.st_mtime_ns)
 
 
 def _checksum(name: str, descriptor: int, size: int) -> bytes:
