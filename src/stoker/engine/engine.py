@@ -144,8 +144,13 @@ class Engine(EngineBase[Sequence]):
         return self._outputs_of(late, deadline=0)
 
     def _outputs_of(self, sequences: list[Sequence], deadline: float | None) -> list[EngineOutput]:
-        self._awaiting_mask += [sequence for sequence in sequences if not sequence.await_grammar(deadline)]
-        return [self._take_output(sequence) for sequence in sequences if sequence.has_output]
+        outputs = []
+        for sequence in sequences:
+            if sequence.awaits_grammar and not sequence.await_grammar(deadline):
+                self._awaiting_mask.append(sequence)
+            if sequence.has_output:
+                outputs.append(self._take_output(sequence))
+        return outputs
 
     def _expire(self) -> list[EngineOutput]:
         now = time.time()
@@ -175,7 +180,8 @@ class Engine(EngineBase[Sequence]):
         deadline = self._mask_seconds and time.monotonic() + self._mask_seconds
         self._sample(batch, logits, deadline)
         sequences = [sequence for sequence, _ in batch]
-        return [*filter(None, map(Sequence.take_progress, sequences)), *self._outputs_of(sequences, deadline)]
+        reports = [report for one in sequences if one.request.return_progress and (report := one.take_progress())]
+        return reports + self._outputs_of(sequences, deadline)
 
     def _with_input_embeds(self, scheduled: Scheduled) -> Span:
         sequence, span = scheduled
@@ -188,15 +194,16 @@ class Engine(EngineBase[Sequence]):
 
     def _sample(self, batch: list[Scheduled], logits: Logits, deadline: float | None) -> None:
         hidden = None
-        if any(sequence.request.return_hidden_states and span.logit_rows for sequence, span in batch):
-            hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
         alone = len(self.live) == 1
         samplers = []
-        rows = slice(0)
+        rows = 0
         for scheduled in batch:
-            scheduled.sequence.alone = alone
-            rows = slice(rows.stop, rows.stop + scheduled.span.logit_rows)
-            samplers.append(SpanSampler(scheduled, logits[rows], None if hidden is None else hidden[rows], deadline))
+            sequence, span = scheduled
+            if hidden is None and sequence.request.return_hidden_states and span.logit_rows:
+                hidden = cast(SupportsHiddenStates, self._runtime).hidden_states()
+            sequence.alone = alone
+            rows += span.logit_rows
+            samplers.append(SpanSampler(scheduled, logits, hidden, rows, deadline))
         sample_spans(self._runtime, samplers)
         for (sequence, span), sampler in zip(batch, samplers, strict=True):
             if not sampler.failed:

@@ -176,10 +176,11 @@ class LatencyStats:
             self._created[request.rid] = request.created_time
 
     def observe(self, output: EngineOutput) -> None:
-        if output.rid not in self._created:
+        is_first = output.token_ids and output.rid not in self._had_token
+        if not (is_first or output.finish_reason) or output.rid not in self._created:
             return
         seconds = max(0, time.time() - self._created[output.rid])
-        if output.token_ids and output.rid not in self._had_token:
+        if is_first:
             self._had_token.add(output.rid)
             self._totals.first_tokens += 1
             self._totals.first_token_seconds += seconds

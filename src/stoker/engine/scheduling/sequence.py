@@ -94,7 +94,7 @@ class Sequence:
         self._stop_ids, self._banned = shared.once(_stop_tokens, request.stop_token_ids, own_ends)
         self._bias = shared.once(bias_arrays, request.logit_bias)
         self._processor = processor
-        self._logprobs = LogprobsCollector(request)
+        self._logprobs = LogprobsCollector(request) if request.logprobs or request.return_hidden_states else None
         self._finish_fields: dict[str, Any] = {}
         self._sent = len(self.tokens)
         self._reported = 0  # the tokens in its last progress report
@@ -129,7 +129,8 @@ class Sequence:
     @property
     def logits_start(self) -> int:
         """The first position whose logits are still needed. No position from there on can come from the cache."""
-        return self._logprobs.next_position(len(self.tokens) - 1)
+        last = len(self.tokens) - 1
+        return self._logprobs.next_position(last) if self._logprobs else last
 
     @property
     def tokens_left(self) -> int:
@@ -146,7 +147,8 @@ class Sequence:
         if self.grammar or self._processor:  # These take one token at a time.
             end = min(end, last + 1)
         # A resumed request needs no logits between its scored prompt and its next token.
-        return [at for at in range(self.logits_start, end) if at < self._logprobs.recorded_end or at >= last]
+        scored = range(self.logits_start, min(self._logprobs.recorded_end, last, end)) if self._logprobs else ()
+        return [*scored, *range(last, end)]
 
     def sample_request(self, position: int, logits: Logits, draft: list[int]) -> SampleRequest:
         """A position after the last token's assumes that `draft` is right up to there."""
@@ -157,12 +159,14 @@ class Sequence:
             if self._processor:
                 edited = self._processor(logits, self.tokens[: self.prompt_length], self.tokens[self.prompt_length :])
             draw = self.draw(edited, draft[:ahead])
-        return SampleRequest(draw, self._logprobs.scoring(position, logits, draws=draw is not None))
+        scoring = self._logprobs.scoring(position, logits, draws=draw is not None) if self._logprobs else None
+        return SampleRequest(draw, scoring)
 
     def consume(self, position: int, sample: Sample, hidden: Logits | None) -> None:
         at_end = position == len(self.tokens) - 1
         drawn = at_end and self.tokens_left > 0
-        self._logprobs.record(position, sample, hidden, drawn=drawn)
+        if self._logprobs:
+            self._logprobs.record(position, sample, hidden, drawn=drawn)
         if drawn:
             self.tokens.append(sample.token)
             self._check_stop(sample.token)
@@ -205,10 +209,10 @@ class Sequence:
         return self.finished or (due and not self.awaits_grammar)
 
     def take_progress(self) -> EngineOutput | None:
-        """Returns a report if the request asks for them and its prefill has come further than ever before."""
+        """Returns a report if the prefill has come further than ever before."""
         resumed = len(self.request.output_ids)
         processed = min(self.max_computed, self.prompt_length + resumed)
-        if not self.request.return_progress or processed == self._reported:
+        if processed == self._reported:
             return None
         self._reported = processed
         return EngineOutput(
@@ -227,7 +231,7 @@ class Sequence:
             prompt_tokens=self.prompt_length,
             completion_tokens=len(self.tokens) - self.prompt_length,
             cached_tokens=self.cached,
-            verify_rounds=self._rounds.total(),
+            verify_rounds=self._rounds.total() if self._drafted else 0,
             **self._finish_fields,
         )
         if self._prefill_seconds is None and self.admitted_at and (output.token_ids or self.finished):
@@ -242,7 +246,7 @@ class Sequence:
                 rounds=output.verify_rounds,
                 accepted_by_depth=[self._rounds[depth] for depth in range(1, max(self._rounds) + 1)],
             )
-        if self.has_output:
+        if self._logprobs and self.has_output:
             self._logprobs.move_into(output)
         self._sent = len(self.tokens)
         return output

@@ -13,7 +13,10 @@ class SpanSampler:
     It also stops at a draft token for which the grammar has no mask by `deadline`.
     """
 
-    def __init__(self, scheduled: Scheduled, logits: Logits, hidden: Logits | None, deadline: float | None) -> None:
+    def __init__(
+        self, scheduled: Scheduled, logits: Logits, hidden: Logits | None, end_row: int, deadline: float | None
+    ) -> None:
+        """`logits` and `hidden` are those of the whole step. The span's rows end before `end_row`."""
         sequence, span = scheduled
         self.accepted = 0
         self.failed = False
@@ -24,7 +27,7 @@ class SpanSampler:
         self._draft = span.tokens[len(span.tokens) - span.num_draft_tokens :]
         self._known = len(sequence.tokens)
         self._end = sequence.computed + len(span.tokens)
-        self._start = self._end - span.logit_rows
+        self._row_offset = end_row - self._end
         self._positions: list[int] = []
 
     def next_requests(self) -> list[SampleRequest]:
@@ -34,7 +37,7 @@ class SpanSampler:
         sequence, draft = self._sequence, self._draft[self.accepted :]
         self._positions = sequence.ready_positions(self._end)
         try:
-            return [sequence.sample_request(at, self._logits[at - self._start], draft) for at in self._positions]
+            return [sequence.sample_request(at, self._logits[at + self._row_offset], draft) for at in self._positions]
         except LogitProcessorError as error:
             self._fail(Failure(str(error)))
             return []
@@ -48,7 +51,7 @@ class SpanSampler:
                 self._fail(Failure("the model's logits are not finite", "numerical"))
                 return False
             position = self._positions[index]
-            hidden = None if self._hidden is None else self._hidden[position - self._start]
+            hidden = None if self._hidden is None else self._hidden[position + self._row_offset]
             self._sequence.consume(position, sample, hidden)
         return self.accepted < len(self._draft)
 
