@@ -48,7 +48,7 @@ def engine_output(folder):
 
     def check(data):
         try:
-            message = codec.decode_output(data)
+            message = codec.decode_received(data)
             rows = messages.to_rows(message) if isinstance(message, messages.OutputBatch) else []
         except ValueError:
             return

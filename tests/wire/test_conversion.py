@@ -20,6 +20,7 @@ from stoker.protocol.request import (
 )
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
 from stoker.wire import SessionParams
+from stoker.wire.codec import decode_received
 from stoker.wire.outputs import from_row, to_row
 from stoker.wire.requests import from_message, to_message
 from tests.engine.fake_runtime import VOCAB, fake_engine
@@ -81,9 +82,19 @@ def test_extra_fields_and_images_have_their_released_encoding():
         aborted("a", Failure("NaN", "numerical")),
     ],
 )
-def test_an_output_round_trips(output):
-    (row,) = wire.to_rows(wire.decode_output(wire.encode_output(wire.to_batch([to_row(output)], wire.Load()))))
+@pytest.mark.parametrize("decode", [wire.decode_output, decode_received])
+def test_an_output_round_trips(output, decode):
+    (row,) = wire.to_rows(decode(wire.encode_output(wire.to_batch([to_row(output)], wire.Load()))))
     assert from_row(row) == output
+
+
+def test_a_received_batch_has_the_wires_columns_and_bytes():
+    scores = [TokenScore(1, -1.0, [3], [-0.5])]
+    outputs = [EngineOutput(rid="a", token_ids=[1], scores=scores, prompt_scores=scores), EngineOutput(rid="b")]
+    frame = wire.encode_output(wire.to_batch(list(map(to_row, outputs)), wire.Load()))
+    received = decode_received(frame)
+    assert (received.__struct_fields__, wire.encode_output(received)) == (wire.OutputBatch.__struct_fields__, frame)
+    assert wire.to_rows(received)[1].logprobs == ()
 
 
 def test_normalized_stop_strings_replace_the_others():

@@ -7,12 +7,14 @@ from msgspec import msgpack
 
 from stoker.wire.control import ControlReply, ControlRequest
 from stoker.wire.messages import ABORT, ADD, CONTROL, GenerateRequest, OutputBatch
+from stoker.wire.received import ReceivedBatch
 from stoker.wire.tensors import Data, TensorFrames
 
 Output = OutputBatch | ControlReply
 
 _decode_control: Callable[[bytes], ControlRequest] = msgpack.Decoder(ControlRequest).decode
 _decode_output: Callable[[bytes], Output] = msgpack.Decoder(Output).decode
+_decode_received: Callable[[bytes], Output] = msgpack.Decoder(ReceivedBatch | ControlReply).decode
 _inline = TensorFrames(None).write
 
 
@@ -61,8 +63,17 @@ def encode_output(message: Output) -> bytes:
 
 def decode_output(frame: bytes) -> Output:
     """Raises UndecodableError, also for `ENGINE_DEAD`, which is not msgpack."""
+    return _decode_with(_decode_output, frame)
+
+
+def decode_received(frame: bytes) -> Output:
+    """Like `decode_output`, but a batch is a `ReceivedBatch`."""
+    return _decode_with(_decode_received, frame)
+
+
+def _decode_with(decode: Callable[[bytes], Output], frame: bytes) -> Output:
     try:
-        return _decode_output(frame)
+        return decode(frame)
     except (ValueError, OverflowError, RecursionError) as error:
         raise UndecodableError(error) from None
 

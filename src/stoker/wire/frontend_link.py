@@ -20,7 +20,7 @@ from stoker.protocol.engine import EngineSpec, EngineState, Forget
 from stoker.protocol.output import EngineOutput, aborted
 from stoker.protocol.request import EngineRequest
 from stoker.wire.choices import PreviousChoice
-from stoker.wire.codec import Abort, Input, Output, UndecodableError, decode_output, encode_input
+from stoker.wire.codec import Abort, Input, Output, UndecodableError, decode_output, decode_received, encode_input
 from stoker.wire.control import ControlRequest, GetState, SetState, StateReply
 from stoker.wire.handshake import Addresses, Greeting, Init, Registration, from_registration
 from stoker.wire.messages import ENGINE_DEAD, GenerateRequest, OutputBatch, to_rows
@@ -119,7 +119,7 @@ class EngineConnection(_Channel):
     def decode(self, frame: bytes) -> list[EngineOutput] | EngineState:
         """The requests that a malformed batch names are aborted, since they have lost tokens or their final output."""
         try:
-            message = decode_output(frame)
+            message = decode_received(frame)
             if isinstance(message, StateReply):
                 return msgspec.convert(message.internal_state, EngineState)
             return list(map(from_row, to_rows(message))) if isinstance(message, OutputBatch) else []
