@@ -84,7 +84,7 @@ class CpuKVStorage:
         self.slot_bytes = slot_bytes
         self._mapping = anonymous_memory(blocks * block_bytes)
         self.memory = np.frombuffer(self._mapping, np.uint8).reshape(blocks, block_bytes)
-        self._spare: list[NDArray[np.uint8]] = []  # the last slot freed, because fresh memory is slow to fault in
+        self._spare: list[NDArray[np.uint8]] = []  # the last slot freed, which is the next to be used
 
     def copy_block(self, source: int, target: int) -> None:
         self.memory[target] = self.memory[source]

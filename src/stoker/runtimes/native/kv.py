@@ -114,7 +114,7 @@ class BlockPool:
             return True
         if needed > self.free_blocks:
             return False
-        indices = [heapq.heappop(self._free) for _ in range(needed)]
+        indices = self._take(needed)
         if shared := self._shared_block(state):
             self.storage.copy_block(shared.index, indices[0])
             self._keep_blocks(state, state.length // BLOCK_TOKENS)
@@ -142,6 +142,9 @@ class BlockPool:
         indices = state.table[state.length // BLOCK_TOKENS : blocks_for(length)]
         self.storage.write_blocks(indices.tolist(), memoryview(data))
         state.length = length
+
+    def _take(self, count: int) -> list[int]:
+        return [heapq.heappop(self._free) for _ in range(count)]
 
     def _shared_block(self, state: SequenceState) -> _Block | None:
         """Returns the block that is written next, if it is shared and must be copied first."""
@@ -174,6 +177,12 @@ class SlottedPool(BlockPool):
     def __init__(self, storage: KVStorage) -> None:
         super().__init__(storage)
         self._slot_blocks = -(-storage.slot_bytes // storage.block_bytes)
+        # Fresh memory is slow to fault in, so unused slots are kept until the pool needs their blocks.
+        self._unused: list[_SlotMemory] = []
+
+    @property
+    def free_blocks(self) -> int:
+        return len(self._free) + len(self._unused) * self._slot_blocks
 
     def new_state(self) -> SequenceState:
         return SequenceState(slot=StateSlot())
@@ -209,7 +218,7 @@ class SlottedPool(BlockPool):
             return super().reserve(state, length)
         if self.free_blocks < self._slot_blocks + self._blocks_needed(state, length):
             return False
-        withheld = self._withhold(self._slot_blocks)
+        withheld = self._free_unused() if self._unused else self._withhold(self._slot_blocks)
         memory = _SlotMemory(self.storage.new_slot(slot.memory.data if slot.memory else None), withheld)
         if slot.memory:
             slot.memory.references -= 1
@@ -245,6 +254,18 @@ class SlottedPool(BlockPool):
             state.slot.committed_len, state.slot.min_len = committed_len, length
             self.storage.write_slot(state.slot.memory.data, snapshot[_COMMITTED_LEN.size :])
 
+    def _take(self, count: int) -> list[int]:
+        while len(self._free) < count:
+            for index in self._free_unused():
+                heapq.heappush(self._free, index)
+        return super()._take(count)
+
+    def _free_unused(self) -> list[int]:
+        """Gives an unused slot back to the storage, whose next new slot it becomes. Returns its withheld blocks."""
+        memory = self._unused.pop()
+        self.storage.free_slot(memory.data)
+        return memory.blocks
+
     def _withhold(self, count: int) -> list[int]:
         """Takes free blocks out of the pool in exchange for a slot."""
         self._free.sort()  # a sorted list is a heap, and the highest blocks are the least likely to have been touched
@@ -259,6 +280,4 @@ class SlottedPool(BlockPool):
         if memory:
             memory.references -= 1
             if not memory.references:
-                for index in memory.blocks:
-                    heapq.heappush(self._free, index)
-                self.storage.free_slot(memory.data)
+                self._unused.append(memory)

@@ -94,3 +94,24 @@ def test_a_changed_ending_resumes_near_the_end_in_little_memory_too(tmp_path):
     engine = hybrid_engine(write_family("qwen3_5", tmp_path, **sizes), slots=5, tokens=2400)
     run_one(engine, request("a", PROMPT, 80, ignore_eos=True))
     assert run_one(engine, request("b", [*PROMPT[:-30], *[3] * 30])).cached >= len(PROMPT) - 256
+
+
+def test_unused_slots_are_reused_and_give_way_to_blocks(tmp_path):
+    path = write_family("qwen3_5", tmp_path)
+    expected = forward(roomy := load(path), PROMPT[:200], roomy.new_state())
+    runtime = load(path, kv_memory=3 * roomy.cost(32), context=32)
+    pool, states = runtime.pool, [runtime.new_state() for _ in range(3)]
+    for state in states:
+        forward(runtime, PROMPT[500:510], state)
+    slots = [state.slot.memory.data for state in states]
+    for state in states:
+        runtime.free(state)
+    assert pool.free_blocks == pool.storage.blocks
+
+    assert all(runtime.reserve(state, 1) for state in states)
+    assert {id(state.slot.memory.data) for state in states} == set(map(id, slots))
+    for state in states:
+        runtime.free(state)
+    length = min(200, (pool.size - runtime.cost(0)) // pool.block_bytes * 32)
+    assert length > 3 * 32
+    assert (forward(runtime, PROMPT[:length], states[0]) == expected[:length]).all()
