@@ -12,7 +12,7 @@ namespace {
 constexpr int kChunkColumns = 512;
 constexpr int kMaxPanelTiles = 264 / kTileTokens;
 constexpr int kPanelActivationBytes = 600 << 10;
-constexpr int kPrefetchDistance = 4096;
+constexpr int kPrefetchDistance = 3072;
 
 struct TokenPanel {
     const Rows& input;
@@ -44,7 +44,8 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
     // Several passes over a chunk have time to prefetch the whole next chunk. A single pass stays a little ahead of the
     // next quantization block, whose fields it reads in any order.
     size_t distance = kPrefetchDistance + strip_bytes<F>(passes == 1 ? F::kValues : scalar_min(kChunkColumns, width));
-    Prefetcher ahead{strip + distance, prefetch_lines<F>(passes), nullptr};
+    constexpr int kStepBytes = F::kBytes * kQuantGroup / F::kValues * kStripRows;  // 32 columns of the strip
+    Prefetcher ahead{strip + distance, divide_up(kStepBytes, 64 * passes), nullptr};
 
     for (int first = 0; first < width; first += kChunkColumns) {
         int columns = scalar_min(kChunkColumns, width - first);

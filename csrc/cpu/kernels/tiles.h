@@ -24,29 +24,20 @@ struct Prefetcher {
     int lines_per_step;
     const uint8_t* end;
 
-    // The loop is unrolled for `UsualLines`, because with one token its branches would be a large part of the work.
-    template <int UsualLines = 1> INLINE void step() {
+    INLINE void step() {
         if (next >= end) return;
-        if (lines_per_step == UsualLines) {
-            UNROLL for (int line = 0; line < UsualLines; ++line) __builtin_prefetch(next + 64 * line);
-        } else {
-            for (int line = 0; line < lines_per_step; ++line) __builtin_prefetch(next + 64 * line);
-        }
+        // Unrolling this loop makes decoding up to 15% slower on Zen 5.
+        for (int line = 0; line < lines_per_step; ++line) __builtin_prefetch(next + 64 * line);
         next += 64 * lines_per_step;
     }
 };
-
-// Returns the cache lines for each step, if there are this many `passes` of a step for every 32 columns of a strip.
-template <class W> constexpr int prefetch_lines(int passes) {
-    return divide_up(W::kBytes * kQuantGroup / W::kValues * kStripRows, 64 * passes);
-}
 
 // Adapts format F to `dot`, by making 8-bit codes signed if the instruction set needs that.
 template <class F> struct Operands {
     static constexpr bool kSigned = kSignedDot && F::kBits == 8;
     static constexpr int kValues = F::kValues, kBytes = F::kBytes, kBits = F::kBits, kSubValues = F::kSubValues;
     static constexpr int kStartPlane = start_plane(kSigned ? 0 : F::kOffset);
-    static constexpr bool kHasMinimum = F::kHasMinimum, kPacked = true;
+    static constexpr bool kHasMinimum = F::kHasMinimum;
 
     static INLINE Ints codes(QuantBlock block, int word) {
         return kBits == 8 ? dot_operand(F::codes(block, word)) : F::codes(block, word);
@@ -63,7 +54,7 @@ template <int Bits, int SubValues, int StartPlane, bool HasMinimum> struct Decod
     static constexpr int kValues = kQuantGroup, kBits = Bits, kSubValues = SubValues, kStartPlane = StartPlane;
     static constexpr int kMinimumAt = kQuantGroup + kQuantGroup / SubValues * 8;
     static constexpr int kBytes = kMinimumAt + (HasMinimum ? 4 : 0);
-    static constexpr bool kHasMinimum = HasMinimum, kPacked = false;
+    static constexpr bool kHasMinimum = HasMinimum;
 
     static INLINE Ints codes(QuantBlock block, int word) { return block.word(4 * word); }
     static INLINE Floats scale(QuantBlock block, int sub) { return Floats(block.word(kQuantGroup + 8 * sub)); }
@@ -152,7 +143,6 @@ template <class W, int Tokens>
 __attribute__((noinline)) void integer_tile(const uint8_t* weights, int first_column, int columns,
                                             const QuantizedInput& input, int tile, float* sums, Prefetcher& ahead) {
     constexpr int Vectors = tile_vectors<W>(Tokens);
-    constexpr int kLines = W::kPacked ? prefetch_lines<W>(kStripRows / kLanes / Vectors) : 1;
     QuantizedInput x = input;
     Prefetcher prefetcher = ahead;
     for_row_tiles<Tokens, Vectors>(sums, first_column == 0, [&](auto& totals, int row) INLINE_LAMBDA {
@@ -160,7 +150,7 @@ __attribute__((noinline)) void integer_tile(const uint8_t* weights, int first_co
         const uint8_t* end = weights + strip_bytes<W>(columns);
         for (const uint8_t* block = weights; block < end; block += W::kBytes * kStripRows) {
             UNROLL for (int sub = 0; sub < W::kValues / W::kSubValues; ++sub) {
-                if (sub * W::kSubValues % kQuantGroup == 0) prefetcher.template step<kLines>();
+                if (sub * W::kSubValues % kQuantGroup == 0) prefetcher.step();
                 add_sub_block<W>(totals, block, row, sub, x, index);
                 if ((sub + 1) * W::kSubValues % kQuantGroup == 0) index += Tokens;
             }
