@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -195,11 +196,20 @@ def test_doctor_names_a_much_smaller_model_in_the_cache_as_a_draft_model(hub, ow
     assert "Draft model" not in succeed("doctor", owl)
 
 
+@pytest.mark.parametrize("damage", [{"added_tokens": None}, {"added_tokens": [{}]}, {"model": None}])
+def test_doctor_passes_over_a_cached_model_with_a_damaged_tokenizer(hub, cache, owl, large_owl, runtimes, damage):
+    succeed("pull", "org/owl")
+    (file,) = cache.rglob("tokenizer.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | damage))
+    assert "Draft model" not in succeed("doctor", large_owl)
+
+
 def test_doctor_names_a_draft_model_beside_a_gguf_file_only_if_the_vocabularies_agree(
     cache, owl, large_owl, runtimes, tmp_path
 ):
     large = write_gguf(large_owl, tmp_path / "large.gguf")
     (tmp_path / "damaged.gguf").write_bytes(b"GGUF")
+    os.mkfifo(tmp_path / "pipe.gguf")
     write_gguf(write_tiny(tmp_path / "no tokenizer"), tmp_path / "no tokenizer.gguf")
     other = shutil.copytree(owl, tmp_path / "other")
     tokenizer = json.loads((other / "tokenizer.json").read_text())

@@ -20,7 +20,7 @@ def find_draft_model(path: Path, weight_bytes: int) -> Installed | None:
     """
     vocabulary = None
     for model in sorted([*installed_models(), *_files_beside(path)], key=lambda model: model.size):
-        if model.size > weight_bytes:  # Even float32 weights shrink only to a quarter as they are loaded.
+        if model.size > weight_bytes:  # Loading shrinks a file at most fourfold, so the rest are too large.
             break
         with suppress(ModelError):
             if model.format != "onnx" and _is_small_generator(model.path, weight_bytes // _MIN_SIZE_RATIO):
@@ -32,7 +32,7 @@ def find_draft_model(path: Path, weight_bytes: int) -> Installed | None:
 
 def _files_beside(path: Path) -> list[Installed]:
     files = sorted(path.parent.glob("*.gguf")) if path.suffix == ".gguf" else []
-    return [Installed(str(file), file, "gguf", stored_size(file)) for file in files]
+    return [Installed(str(file), file, "gguf", stored_size(file)) for file in files if file.is_file()]
 
 
 def _is_small_generator(path: Path, max_bytes: int) -> bool:

@@ -90,7 +90,10 @@ def _share_malloc_arenas() -> None:
 
 
 def _freeze_imports() -> None:
-    """A full garbage collection stalls every stream, and would spend most of its time on the imported modules."""
+    """A full garbage collection stalls every stream, and would spend most of its time on the imported modules.
+
+    The few objects of a model that is already loading are frozen too, and outlive it.
+    """
     gc.collect()  # Frozen garbage would never be freed.
     gc.freeze()
 

@@ -3,8 +3,10 @@
 from stoker.engine.speculation.drafter import Draft, Drafter
 from stoker.engine.speculation.sizing import DraftSizer
 
-_SURE = 0.8  # A draft whose first token is less likely is worth checking with a forward pass.
-_MAX_LAG = 32  # A check is not worth catching up on more tokens.
+# If the best draft's first token is less likely than this, the other drafter is asked too, unless it would first have
+# to compute more than this many of the sequence's tokens.
+_CONFIDENT_PROB = 0.8
+_MAX_UNCOMPUTED = 32
 
 
 class Candidates:
@@ -21,10 +23,10 @@ class Candidates:
     def to_extend(self) -> Draft:
         """Returns the best draft, unless that is unsure and another drafter has yet to give its first token."""
         best = self.best()
-        if best.probs and best.probs[0] >= _SURE:
+        if best.probs and best.probs[0] >= _CONFIDENT_PROB:
             return best
-        unasked = (draft for draft in self.drafts.values() if draft.room and not draft.tokens)
-        return next((draft for draft in unasked if draft.lag <= _MAX_LAG), best)
+        not_started = (draft for draft in self.drafts.values() if draft.tokens_left and not draft.tokens)
+        return next((draft for draft in not_started if draft.uncomputed <= _MAX_UNCOMPUTED), best)
 
     def keep_agreeing(self, tokens: list[int]) -> None:
         """Drops the drafts that do not begin with these tokens."""
@@ -32,7 +34,6 @@ class Candidates:
             drafter: draft for drafter, draft in self.drafts.items() if draft.tokens[: len(tokens)] == tokens
         }
 
-    def close(self) -> None:
-        """Ends the growth of every draft."""
+    def stop_growth(self) -> None:
         for draft in self.drafts.values():
-            draft.room = 0
+            draft.tokens_left = 0

@@ -37,7 +37,7 @@ class ModelDrafter:
         capabilities = self._runtime.capabilities
         limit = min(limit, capabilities.max_draft_tokens, capabilities.context - len(sequence.tokens))
         draft = self._sampler.start(sequence, limit)
-        draft.lag = len(sequence.tokens) - own.verified
+        draft.uncomputed = len(sequence.tokens) - own.verified
         return draft
 
     def extend(self, drafts: dict[Sequence, Draft]) -> None:
@@ -88,8 +88,8 @@ class ModelDrafter:
             state, length = self._cache.acquire(cache_handle, len(tokens) - 1)
             own = self._states[sequence] = _DraftState(cache_handle, state, length, [])
         outcomes = tokens[own.verified : own.verified + len(own.drafted)]
-        hits = next((i for i, token in enumerate(outcomes) if token != own.drafted[i]), len(outcomes))
-        own.verified = self._runtime.resumable_length(own.state, min(own.verified + hits, len(tokens) - 1))
+        accepted = next((i for i, token in enumerate(outcomes) if token != own.drafted[i]), len(outcomes))
+        own.verified = self._runtime.resumable_length(own.state, min(own.verified + accepted, len(tokens) - 1))
         own.drafted = []
         self._runtime.truncate(own.state, own.verified)
         self._cache.publish(own.cache_handle, own.state, own.verified)

@@ -12,9 +12,7 @@ from stoker.runtimes.base import Runtime
 from stoker.runtimes.sampling import NOT_FINITE, Logits, SampleRequest, Scoring
 
 
-class _Drawn(NamedTuple):
-    """A sequence's last draft."""
-
+class _LastDraft(NamedTuple):
     calibration: Calibration
     position: int
     tokens: list[int]
@@ -25,9 +23,9 @@ class _Drawn(NamedTuple):
         if not self.tokens:
             self.calibration.decay()
         for depth, token in enumerate(tokens[self.position : self.position + len(self.tokens)]):
-            hit = token == self.tokens[depth]
-            self.calibration.add(depth, self.confidences[depth], hit)
-            if not hit:
+            accepted = token == self.tokens[depth]
+            self.calibration.add(depth, self.confidences[depth], accepted)
+            if not accepted:
                 break
 
 
@@ -35,17 +33,17 @@ class DraftSampler:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._calibrations = LRUCache[str, Calibration](MAX_SALTS)
-        self._drawn: dict[Sequence, _Drawn] = {}
+        self._last_drafts: dict[Sequence, _LastDraft] = {}
 
     def start(self, sequence: Sequence, limit: int) -> Draft:
         """Learns from the sequence's last draft, and returns an empty one."""
-        if drawn := self._drawn.get(sequence):
-            drawn.calibrate(sequence.tokens)
-            calibration = drawn.calibration
+        if last := self._last_drafts.get(sequence):
+            last.calibrate(sequence.tokens)
+            calibration = last.calibration
         else:
             calibration = self._calibrations.setdefault(sequence.request.cache_salt, Calibration())
-        draft = Draft(room=max(0, limit), next_prob=calibration.expected_prob(0))
-        self._drawn[sequence] = _Drawn(calibration, len(sequence.tokens), draft.tokens, [])
+        draft = Draft(tokens_left=max(0, limit), next_prob=calibration.expected_prob(0))
+        self._last_drafts[sequence] = _LastDraft(calibration, len(sequence.tokens), draft.tokens, [])
         return draft
 
     def extend(self, drafts: dict[Sequence, Draft], logits: Logits) -> None:
@@ -56,12 +54,12 @@ class DraftSampler:
         ]
         for (sequence, draft), sample in zip(drafts.items(), self._runtime.sample(requests), strict=True):
             if sample.token != NOT_FINITE:
-                drawn, depth, confidence = self._drawn[sequence], len(draft.tokens), math.exp(sample.logprob)
-                drawn.confidences.append(confidence)
+                last, depth, confidence = self._last_drafts[sequence], len(draft.tokens), math.exp(sample.logprob)
+                last.confidences.append(confidence)
                 draft.tokens.append(sample.token)
-                draft.probs.append(drawn.calibration.prob(depth, confidence))
-                draft.next_prob = drawn.calibration.expected_prob(depth + 1)
-                draft.room -= 1
+                draft.probs.append(last.calibration.prob(depth, confidence))
+                draft.next_prob = last.calibration.expected_prob(depth + 1)
+                draft.tokens_left -= 1
 
     def release(self, sequence: Sequence) -> None:
-        self._drawn.pop(sequence, None)
+        self._last_drafts.pop(sequence, None)

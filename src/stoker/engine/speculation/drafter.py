@@ -15,9 +15,9 @@ class Draft:
 
     tokens: list[int] = field(default_factory=list)
     probs: list[float] = field(default_factory=list)
-    room: int = 0  # how many more tokens `Drafter.extend` may add
-    next_prob: float = 0  # what is expected of the next of those
-    lag: int = 0  # how many of the sequence's tokens the drafter must compute first
+    tokens_left: int = 0  # how many more tokens `Drafter.extend` may add
+    next_prob: float = 0  # the next token's expected probability
+    uncomputed: int = 0  # how many of the sequence's tokens the drafter must compute first
 
 
 class Drafter(Protocol):
@@ -25,7 +25,7 @@ class Drafter(Protocol):
         """Returns this step's draft, with the tokens that need no forward pass. It may grow to `limit` tokens."""
 
     def extend(self, drafts: dict[Sequence, Draft]) -> None:
-        """Adds a token to each of these equally long drafts that it can, in one forward pass."""
+        """Adds a token to each draft where possible, in one forward pass. All drafts have the same length."""
 
     def release(self, sequence: Sequence) -> None: ...
     def forget(self, what: Forget) -> None: ...

@@ -11,8 +11,8 @@ import numpy as np
 from cachetools import LRUCache
 
 from stoker.engine.scheduling.sequence import Sequence
+from stoker.engine.speculation.acceptance import AcceptanceRates
 from stoker.engine.speculation.drafter import MAX_SALTS, Draft
-from stoker.engine.speculation.hit_rate import HitRates
 from stoker.protocol.engine import Forget
 
 _ORDERS = (1, 2, 4, 8)  # n-gram lengths
@@ -21,13 +21,14 @@ _MIXER = 0x9E3779B1
 _MAX_HISTORY_TOKENS = 1 << 17
 _SURE_MATCH = 16  # The search ends at a match of this length.
 _MAX_EDIT = 12  # A copy is picked up again after an edit of up to this many tokens.
-_BUCKET_STARTS = (2, 3, 4, 6, 8, 12, 16, 32)  # Hit rates are kept by the length of the match.
+_BUCKET_STARTS = (2, 3, 4, 6, 8, 12, 16, 32)  # Acceptance rates are kept by the length of the match.
 _bucket = partial(bisect.bisect, _BUCKET_STARTS)
-# A hit rate averages over about this many recent tokens.
+# An acceptance rate averages over about this many recent tokens.
 _SHARED_WINDOW = 400
 _OWN_WINDOW = 40
 _COPYING_WINDOW = 8
-_COPYING = 0.5
+
+_MIN_COPIED_SHARE = 0.5  # A sequence is copying while lookup predicts this share of its tokens.
 _MIN_PROB = 0.005  # A draft ends once it is less likely than this to be accepted in full.
 
 
@@ -86,7 +87,7 @@ class _NgramMatcher:
         self.index = NgramIndex(len(tokens) + 4096)
         self.index.extend(tokens)
         self.hashes = context_hashes(tokens)
-        self.hit_rate = HitRates(_OWN_WINDOW)
+        self.acceptance = AcceptanceRates(_OWN_WINDOW)
         self.match: _Match | None = None
         self._broken: _Match | None = None  # This is the last long match that failed.
         self._since_broken = 0
@@ -95,7 +96,7 @@ class _NgramMatcher:
     @property
     def copying(self) -> bool:
         """Whether matches have predicted most recent tokens. Then a match goes on far longer than one in prose."""
-        return self._copied_share > _COPYING
+        return self._copied_share > _MIN_COPIED_SHARE
 
     def append(self, token: int) -> None:
         if match := self.match:
@@ -133,11 +134,11 @@ class _NgramMatcher:
 
 
 class _SaltHistory:
-    """The recent replies and hit rates that the requests of one cache salt share."""
+    """The recent replies and acceptance rates that the requests of one cache salt share."""
 
     def __init__(self) -> None:
         self.replies = NgramIndex(_MAX_HISTORY_TOKENS)
-        self.hit_rate = HitRates(_SHARED_WINDOW)
+        self.acceptance = AcceptanceRates(_SHARED_WINDOW)
 
     def remember(self, reply: list[int]) -> None:
         if len(self.replies.tokens) + len(reply) > _MAX_HISTORY_TOKENS:
@@ -148,7 +149,7 @@ class _SaltHistory:
 
 
 class LookupDrafter:
-    """Each new token shows whether the match predicted it, so hit rates are measured even without drafting."""
+    """Each new token shows whether the match predicted it, so acceptance rates are measured even without drafting."""
 
     def __init__(self) -> None:
         self._histories = LRUCache[str, _SaltHistory](MAX_SALTS)
@@ -165,8 +166,8 @@ class LookupDrafter:
             all_accepted = 1.0
             for length, token in enumerate(itertools.islice(tokens, limit), match.length):
                 bucket = _bucket(length)
-                shared = history.hit_rate.prob((bucket, matcher.copying), length / (length + 3))
-                prob = matcher.hit_rate.prob(bucket, shared)
+                shared = history.acceptance.prob((bucket, matcher.copying), length / (length + 3))
+                prob = matcher.acceptance.prob(bucket, shared)
                 draft.tokens.append(token)
                 draft.probs.append(prob)
                 if (all_accepted := all_accepted * prob) < _MIN_PROB:
@@ -195,9 +196,9 @@ class LookupDrafter:
         copying = matcher.copying
         for token in sequence.tokens[len(matcher.index.tokens) :]:
             if match := matcher.match:
-                bucket, hit = _bucket(match.length), match.source[match.position] == token
-                history.hit_rate.add((bucket, copying), hit)
-                matcher.hit_rate.add(bucket, hit)
+                bucket, accepted = _bucket(match.length), match.source[match.position] == token
+                history.acceptance.add((bucket, copying), accepted)
+                matcher.acceptance.add(bucket, accepted)
             matcher.append(token)
         matcher.search(history.replies)
         return matcher

@@ -18,7 +18,7 @@ class Plan(NamedTuple):
 
 
 class DraftSizer(NamedTuple):
-    """The conditions of one step."""
+    """Chooses the drafts' lengths for one step."""
 
     batch_size: int
     token_cost: float
@@ -30,7 +30,7 @@ class DraftSizer(NamedTuple):
         """Returns the speed-up if all sequences had this draft at its best length, or 0 if it can have no token."""
         verifying = self.token_cost * self.batch_size
         drafted = zip(draft.probs, itertools.repeat(verifying))
-        undrafted = itertools.repeat((draft.next_prob, verifying + self.pass_cost), draft.room)
+        undrafted = itertools.repeat((draft.next_prob, verifying + self.pass_cost), draft.tokens_left)
         best = 0.0
         gain = tokens = duration = 1.0
         for prob, cost in itertools.chain(drafted, undrafted):
@@ -64,9 +64,11 @@ class DraftSizer(NamedTuple):
 
     def worth_extending(self, drafts: Mapping[Sequence, Draft], passes: int) -> dict[Sequence, Draft]:
         """Returns the drafts that should get a token in one more pass, or none if that would not pay."""
-        if not any(draft.room for draft in drafts.values()):
+        if not any(draft.tokens_left for draft in drafts.values()):
             return {}
-        longer = {s: [*draft.probs, draft.next_prob] if draft.room else draft.probs for s, draft in drafts.items()}
+        longer = {
+            s: [*draft.probs, draft.next_prob] if draft.tokens_left else draft.probs for s, draft in drafts.items()
+        }
         extended = self.plan(longer, passes + 1)
         growing = {s: drafts[s] for s, count in extended.counts.items() if count > len(drafts[s].tokens)}
         if not growing or (self.at_least_one and not passes):

@@ -1,4 +1,4 @@
-"""Has the drafters draft for a step, and chooses the tokens that it verifies."""
+"""Runs the drafters, and chooses the tokens that a step verifies."""
 
 import time
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class Speculator:
             self._extend(candidates, growing)
             passes += 1
         for own in candidates.values():
-            own.close()
+            own.stop_growth()
         drafts = forced | {sequence: own.best() for sequence, own in candidates.items()}
         plan = sizer.plan({sequence: draft.probs for sequence, draft in drafts.items()}, passes)
         chosen = {sequence: drafts[sequence].tokens[:count] for sequence, count in plan.counts.items()}
@@ -105,7 +105,7 @@ class Speculator:
             if sequence in grown:
                 own.keep_agreeing(grown[sequence].tokens)
             else:
-                own.close()
+                own.stop_growth()
 
     def _cost(self) -> DraftCost:
         scale = len(self._sequences).bit_length()

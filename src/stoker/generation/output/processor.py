@@ -130,8 +130,7 @@ class OutputProcessor:
     def __init__(
         self, index: int, request: Request, prompt: Prompt, tokenizer: Tokenizer, stops: StopScanner | None = None
     ) -> None:
-        # All deltas share this one's empty lists, since lists of their own would keep the garbage collector busy.
-        self._empty = Delta(index=index)
+        self._index = index
         self._tokenizer = tokenizer
         self._echo = prompt if isinstance(request.prompt, Raw) and request.prompt.echo else None
         # A chat reply starts a new text, whereas a raw completion or a continued message extends the prompt.
@@ -183,7 +182,7 @@ class OutputProcessor:
     def _take(self, token_fields: dict[str, Any], *, final: bool = False) -> list[Delta]:
         parts = self._builder.take(final=final)
         parts[0] |= token_fields
-        return [replace(self._empty, **part) for part in parts]
+        return [Delta(index=self._index, **part) for part in parts]
 
     def _read(self, token: int, *, armed: bool, ends: bool = False) -> bytes:
         """Feeds a token to the parser. Returns its bytes, which are empty for a control or stop token."""
@@ -223,7 +222,7 @@ class OutputProcessor:
         pieces = [b""] * prompt.added + list(self._tokenizer.decode_pieces(prompt.ids[prompt.added :]))
         logprobs = list(map(self._logprob, prompt.ids, pieces, output.prompt_scores))
         data = b"".join(pieces)
-        return replace(self._empty, data=data, text=self._builder.text.feed(data), logprobs=logprobs)
+        return Delta(index=self._index, data=data, text=self._builder.text.feed(data), logprobs=logprobs)
 
     def _logprob(self, token: int, piece: bytes, score: TokenScore) -> Logprob:
         offset = self._offsets.offset_of(piece)

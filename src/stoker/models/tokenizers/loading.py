@@ -60,6 +60,9 @@ def ordinary_tokens(checkpoint: Checkpoint) -> dict[int, str]:
         texts, kinds = (checkpoint.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
         return {token: text for token, text in enumerate(texts or ()) if not kinds or kinds[token] == NORMAL}
     tokenizer = read_json(checkpoint.path / "tokenizer.json", required=False)
-    pieces = model_pieces(tokenizer.get("model", {}).get("vocab", {}))
-    added = {entry["id"] for entry in tokenizer.get("added_tokens", ())}
+    try:
+        pieces = model_pieces(tokenizer.get("model", {}).get("vocab", {}))
+        added = {entry["id"] for entry in tokenizer.get("added_tokens", ())}
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ModelError(f"{checkpoint.path / 'tokenizer.json'} has a malformed vocabulary") from None
     return {token: text for token, text in pieces.items() if token not in added}
