@@ -73,8 +73,9 @@ def ceiling(workload, checkpoint, limits):
         return token_bytes * min(length, spec.window or length)
 
     def step_seconds(tokens, length):
-        # The graph drops the rows without logits only after the last layer's attention, so every layer counts.
-        attention = sum(attention_operations(s, length - tokens, length) for s in specs if isinstance(s, KVSpec))
+        queries = [tokens] * (depth - 1) + [1]  # The last layer attends only for the token with logits.
+        attending = [(spec, count) for spec, count in zip(specs, queries, strict=True) if isinstance(spec, KVSpec)]
+        attention = sum(attention_operations(spec, length - count, length) for spec, count in attending)
         operations = workload.requests * (tokens * per_token + per_output + attention)
         read = sum(t.row_size * math.prod(t.shape[:-1]) * share(t, workload.requests * tokens) for t in [*layers, head])
         read += workload.requests * sum(state_bytes(spec, length) for spec in specs)

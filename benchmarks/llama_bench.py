@@ -20,8 +20,7 @@ class LlamaBench:
         usage = subprocess.run([command[0], "--help"], capture_output=True, text=True)
         self._flags = set(re.findall(r"(?<!\S)--?[\w-]+", usage.stdout + usage.stderr))
         self._command = [*command, "-m", file, "-o", "json"]
-        defaults = [("-t", "--threads", threads), ("-ngl", "--n-gpu-layers", 0)]
-        defaults += [("-fa", "--flash-attn", 1), ("-rtr", "--run-time-repack", 1)]
+        defaults = [("-t", "--threads", threads), ("-ngl", "--n-gpu-layers", 0), ("-fa", "--flash-attn", 1)]
         for short, long, value in defaults:
             if short in self._flags and not {short, long} & set(command):
                 self._command += [short, value]
@@ -35,7 +34,7 @@ class LlamaBench:
             # The other engines reuse their buffers, so a short prompt runs twice and only the second run counts.
             no_warm_up = ["--no-warmup"] if "--no-warmup" in self._flags else []
             return ["-p", prompt, "-n", 0, "-r", 1 if prompt >= LONG_PROMPT else 2, *no_warm_up], prompt
-        if prompt >= LONG_PROMPT:  # It gets few runs, so each one times more tokens, around the same mean depth.
+        if prompt >= LONG_PROMPT:  # Each run computes it again, so it times more tokens, at the same mean depth.
             prompt, count = prompt - (_DEEP_TOKENS - count) // 2, _DEEP_TOKENS
         if "-gp" in self._flags:
             return ["-p", 0, "-n", 0, "-gp", f"{prompt},{count}", "-r", 1], count

@@ -1,4 +1,4 @@
-"""Measures a decode step's time outside the kernels, at usual sizes and at ten times those. Linux only.
+"""Measures a decode step's time outside the kernels, for short and long sequences and for batches. Linux only.
 
 The engine's part (scheduler, lookup drafter, runtime, sampler, wire) is timed in this process, around the steps of a
 real model on the native runtime.

@@ -1,4 +1,4 @@
-"""Models the parallel efficiency of an engine's steps on more cores than this machine has. It needs two.
+"""Models the parallel efficiency of an engine's steps on more cores than this machine has. It needs two to run.
 
 Real steps run on one thread, with their jobs cut as for N threads. The times of their tasks are then replayed through
 the policy of csrc/cpu/thread_pool.cpp. Everything between jobs counts as serial, including the engine's Python. The
@@ -13,7 +13,7 @@ import os
 import random
 import subprocess
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,10 +62,8 @@ class Recorder:
     """Runs two layers of the shape, of which the first stands for all but the last."""
 
     def __init__(self, folder, repeats):
-        config = SHAPE | {
-            "num_hidden_layers": 2,
-            "tie_word_embeddings": True,
-        }  # Tying them only makes the file smaller.
+        # Tying the embeddings only makes the file smaller.
+        config = SHAPE | {"num_hidden_layers": 2, "tie_word_embeddings": True}
         checkpoint = open_checkpoint(write_random(config, folder / "model.gguf"))
         runtime = load_native(checkpoint, EngineOptions(device="cpu", kv_memory=1 << 28))
         self._device = runtime.sample._device
@@ -94,12 +92,13 @@ class Recorder:
 
     def _record(self, threads, prepare, repeats):
         """Takes each time's minimum over the repeats, because other processes only ever add to it."""
-        durations = []
+        durations = defaultdict(list)
         for _ in range(repeats):
             prepare()
             events, times = zip(*self._device.trace(threads, self._engine.step), strict=True)
-            durations.append(np.diff(times))
-        return self._parts(events[1:], np.min(durations, axis=0).tolist())
+            durations[events].append(np.diff(times))
+        events = max(durations, key=lambda events: len(durations[events]))  # A new segment of keys adds tasks.
+        return self._parts(events[1:], np.min(durations[events], axis=0).tolist())
 
     def _parts(self, events, durations):
         names = (type(operation).__name__ for operation in self._operations)
@@ -119,7 +118,7 @@ class Recorder:
 
 
 class Pool:
-    """A job costs log2(threads) times what it does on two threads, and each stolen task costs that once more."""
+    """A job costs log2(threads) times what it does on two threads, and each stolen task adds the two-thread cost."""
 
     def __init__(self, threads, costs):
         self.now = 0.0

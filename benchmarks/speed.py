@@ -68,7 +68,9 @@ def measure_rounds(engines, workload, vocab_size, arguments):
     rates = {name: [] for name in engines}
     for index in range(max(rounds.values())):
         active = [engine for engine in names if index < rounds[engine]]
-        for engine, runs in zip(active, take_turns(active, run, arguments.turn), strict=True):
+        # A peer may have to compute the prompt first, so its output is timed only at the end of its run.
+        results = take_turns(active, run, arguments.turn, until_all=workload.timed == "output")
+        for engine, runs in zip(active, results, strict=True):
             if all(runs):
                 rates[names[engine]].append(harmonic_mean(runs))  # This is all its tokens over all its time.
             else:
@@ -150,7 +152,9 @@ def parse_arguments():
     )
     parser.add_argument("--threads", type=positive(int), default=default_threads())
     parser.add_argument("--repeats", type=positive(int), default=3, help="rounds of each workload")
-    parser.add_argument("--long-repeats", type=positive(int), default=1, help="most rounds that compute a long prompt")
+    parser.add_argument(
+        "--long-repeats", type=positive(int), default=1, help="maximum rounds that compute a long prompt"
+    )
     parser.add_argument("--turn", type=positive(float), default=2, help="seconds for which an engine runs at a time")
     parser.add_argument("--json", type=Path, help="also write the results here, for `benchmarks.chart`")
     arguments = parser.parse_args()

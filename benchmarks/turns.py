@@ -53,11 +53,12 @@ class Clock:
         os.pwrite(self._file.fileno(), struct.pack("d", sum(end - start for start, end in self._stops)), 0)
 
 
-def take_turns(engines, run, seconds):
+def take_turns(engines, run, seconds, *, until_all=False):
     """Calls `run(engine)` for each engine, and returns each one's results. An engine has `clock` and `processes`.
 
     A turn ends after `seconds`, or when the run does. The first engine starts further runs until another one has a
-    result other than None. So its runs span the same time as the run of the fastest other engine.
+    result other than None. So its runs span the same time as the run of the fastest other engine. With
+    `until_all`, it goes on until all have finished.
     """
     first, *others = engines
     results, running, queue = {engine: [] for engine in engines}, {}, deque(engines)
@@ -66,7 +67,8 @@ def take_turns(engines, run, seconds):
         while queue:
             engine = queue.popleft()
             if engine not in running:
-                if results[engine] and (not queue or any(any(results[other]) for other in others)):
+                outlasted = not until_all and any(any(results[other]) for other in others)
+                if results[engine] and (not queue or outlasted):
                     continue
                 running[engine] = threads.submit(run, engine)
             engine.clock.resume()

@@ -45,7 +45,7 @@ def test_a_query_sees_its_own_key_and_the_earlier_ones_in_its_window():
     ("shape", "changes", "full_layers"),
     [
         ("Qwen3-0.6B", {"num_hidden_layers": 3}, 3),
-        ("Gemma-3-1B", {"num_hidden_layers": 6, "sliding_window": 32}, 1),
+        ("Gemma-3-1B", {"num_hidden_layers": 12, "sliding_window": 32}, 2),
         ("Qwen3.5-0.8B", {"head_dim": 256}, 6),
     ],
 )
@@ -56,7 +56,8 @@ def test_only_full_attention_makes_the_limit_quadratic(tmp_path, shape, changes,
         return tokens / ceiling(Workload("", 1, tokens, 1, "prompt"), checkpoint, Limits(1, float("inf")))
 
     per_key = 4 * SMALL["num_attention_heads"] * (SMALL | changes)["head_dim"]
-    assert operations(102) - 2 * operations(101) + operations(100) == pytest.approx(full_layers * per_key)
+    # The last layer has full attention, but only one query.
+    assert operations(102) - 2 * operations(101) + operations(100) == pytest.approx((full_layers - 1) * per_key)
 
 
 class Busy:
@@ -140,8 +141,8 @@ def llama_bench(folder, usage, output='    "samples_ns": [ 7, 2000000000 ],'):
 @pytest.mark.parametrize(
     ("usage", "workload", "flags", "tokens"),
     [
-        ("-gp -rtr", "long", "-rtr 1 -p 8000 -n 0 -r 1", 8000),
-        ("-gp -rtr", "decode", "-rtr 1 -p 0 -n 0 -gp 4,63 -r 1", 63),
+        ("-gp -ngl", "long", "-ngl 0 -p 8000 -n 0 -r 1", 8000),
+        ("-gp -ngl", "decode", "-ngl 0 -p 0 -n 0 -gp 4,63 -r 1", 63),
         ("-d --no-warmup", "prefill", "-p 512 -n 0 -r 2 --no-warmup", 512),
         ("-d --no-warmup", "deep", "-p 0 -n 128 -d 4048 -r 1", 128),
     ],
