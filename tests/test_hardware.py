@@ -71,6 +71,13 @@ def test_efficiency_cores_are_found_on_intel_and_arm(tmp_path, monkeypatch, file
     assert core_kinds(write_tree(tmp_path, files)) == expected
 
 
+def test_incomplete_topology_files_show_no_nodes_and_no_efficiency_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(3)), raising=False)
+    files = {"sys/devices/system/node/node0/cpulist": "(null)\n", "sys/devices/cpu_atom/cpus": "\n\0"}
+    root = write_tree(tmp_path, files | capacities(1024, ""))
+    assert (numa_nodes(root), core_kinds(root)) == ({}, None)
+
+
 def test_memory_respects_the_cgroup_limit(tmp_path):
     files = {
         "proc/self/cgroup": "0::/a\n",

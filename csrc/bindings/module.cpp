@@ -146,7 +146,9 @@ NB_MODULE(_kernels, module) {
 
     nb::class_<Device>(module, "Device")
         .def("__init__", make_device, "isa"_a, "groups"_a)
-        .def("limit", [](Device& device, int threads) { device.threads.limit(threads); }, "threads"_a)
+        .def("set_active_threads", [](Device& device, int threads) {
+            device.threads.set_active_threads(threads);
+        }, "threads"_a)
         .def("trace", trace, "threads"_a, "function"_a)
         .def("encode", encode, "weights"_a, "importance"_a, "format"_a, "packed"_a.noconvert())
         .def("sample", stoker::sample, "requests"_a)

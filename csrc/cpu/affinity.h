@@ -56,26 +56,25 @@ inline void move_to(std::span<const int> cpus) {
 }
 
 // Moves `thread` onto the calling thread's core if `onto` is set, and otherwise off it. Does nothing if its affinity
-// mask has fewer than `threads` cores, or if another migration is under way.
-inline void migrate(pthread_t thread, bool onto, int threads) {
+// mask has fewer than `threads` cores, or if another migration is under way. Returns whether it moved it.
+inline bool migrate(pthread_t thread, bool onto, int threads) {
     std::unique_lock lock(migrating, std::try_to_lock);
     cpu_set_t allowed, wanted;
     int core = current_core();
-    if (!lock || core < 0 || core >= CPU_SETSIZE) return;
-    if (pthread_getaffinity_np(thread, sizeof allowed, &allowed) != 0) return;
-    if (!CPU_ISSET(core, &allowed) || CPU_COUNT(&allowed) < threads) return;
+    if (!lock || core < 0 || core >= CPU_SETSIZE) return false;
+    if (pthread_getaffinity_np(thread, sizeof allowed, &allowed) != 0) return false;
+    if (!CPU_ISSET(core, &allowed) || CPU_COUNT(&allowed) < threads) return false;
     CPU_ZERO(&wanted);
     CPU_SET(core, &wanted);
     if (!onto) CPU_XOR(&wanted, &wanted, &allowed);
     pthread_setaffinity_np(thread, sizeof wanted, &wanted);
     pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+    return true;
 }
 
 // For a caller that is about to sleep: if `thread` is not running, moves it to the caller's core and returns true.
 inline bool donate_core(pthread_t thread, int threads) {
-    if (is_running(thread)) return false;
-    migrate(thread, /*onto=*/true, threads);
-    return true;
+    return !is_running(thread) && migrate(thread, /*onto=*/true, threads);
 }
 
 // Moves the calling thread to another core if it is running on `core`.

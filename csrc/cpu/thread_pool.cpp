@@ -179,7 +179,7 @@ struct ThreadPool::State {
         if (threads[0].condition.sleeping() && job_is_done()) threads[0].condition.notify();
     }
 
-    // Each thread has its own count, since writes to a shared one would have to take turns, and these reads overlap.
+    // Each thread has its own count, because a shared one would be contended.
     bool job_is_done() const {
         uint64_t done = 0;
         for (const Thread& thread : threads) done += thread.tasks_done;
@@ -192,24 +192,24 @@ struct ThreadPool::State {
         auto should_wake = [&] { return end_ticket != seen || stopping; };
         // A few workers are enough to watch the caller, and each check disturbs its core.
         auto donate_to_caller = [&] {
-            if (self <= kChildren) donate_core(caller, thread.group_size());
+            if (self <= kChildren && thread.group == threads[0].group) donate_core(caller, thread.group_size());
         };
         while (true) {
-            // A worker beyond the limit has nothing to spin for.
+            // A worker beyond the limit sleeps at once.
             bool unused = self >= job_threads.load(std::memory_order_relaxed);
-            thread.condition.wait(unused ? kAlways : paused, should_wake, donate_to_caller);
+            thread.condition.wait(unused ? kAlwaysPaused : paused, should_wake, donate_to_caller);
             if (stopping) return;
             leave_core(caller_core.load(std::memory_order_relaxed), thread.group_size());
             // A job's fields are written between its two tickets, so they belong together if the first has not changed.
             uint64_t first = first_ticket, end = end_ticket;
             Job job{first, int(end - first), job_threads};
-            if (first != first_ticket || first == end) continue;
+            if (first != first_ticket) continue;
             seen = end;
-            take_part(job, self);
+            if (first != end) take_part(job, self);  // Otherwise that job is over, and the next is being written.
         }
     }
 
-    static inline const std::atomic<bool> kAlways = true;
+    static inline const std::atomic<bool> kAlwaysPaused = true;
     std::vector<Group> groups;
     std::vector<Thread> threads;
     std::vector<Share> shares;
@@ -243,7 +243,9 @@ ThreadPool::~ThreadPool() { delete state_; }
 
 int ThreadPool::size() const { return trace ? trace->threads : state_->limit; }
 
-void ThreadPool::limit(int threads) { state_->limit = std::clamp(threads, 1, int(state_->threads.size())); }
+void ThreadPool::set_active_threads(int threads) {
+    state_->limit = std::clamp(threads, 1, int(state_->threads.size()));
+}
 
 void ThreadPool::narrow_to_group(int strip, int& first, int& end) const {
     int64_t strips = end;

@@ -28,7 +28,7 @@ public:
     int size() const;
 
     // Makes later jobs use only the first `threads` threads.
-    void limit(int threads);
+    void set_active_threads(int threads);
 
     // Calls task(i) for every i below `count`, on any thread, and returns when all calls are done. A thread mostly gets
     // consecutive tasks, so it can prefetch across them.

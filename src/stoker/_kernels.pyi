@@ -31,7 +31,7 @@ class Device:
 
     def __init__(self, isa: str, groups: Sequence[tuple[int, Sequence[int]]]) -> None:
         """Each group is a number of threads, and the logical CPUs that they stay on. With none, they run anywhere."""
-    def limit(self, threads: int) -> None:
+    def set_active_threads(self, threads: int) -> None:
         """Makes later calls use only the first `threads` threads."""
     def trace(self, threads: int, function: Callable[[], object]) -> list[tuple[str, float]]:
         """Calls the function, whose jobs are cut for `threads` but run on one. Returns events and their seconds.

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,8 +42,8 @@ def core_kinds(root: Path = _ROOT) -> tuple[Cores, Cores] | None:
     """Returns the performance cores and the efficiency cores that affinity allows, if there are both."""
     if allowed := _allowed_cpus():
         files = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity" for cpu in allowed}
-        capacities = {cpu: int(_read(file) or 0) for cpu, file in files.items()}
-        least = _EFFICIENCY_CAPACITY * max(capacities.values())
+        capacities = {cpu: int(_read(file).strip() or 0) for cpu, file in files.items()}
+        least = _EFFICIENCY_CAPACITY * max(capacities.values()) if all(capacities.values()) else 0
         slow = _cpu_list(root / "sys/devices/cpu_atom/cpus") or {cpu for cpu in allowed if capacities[cpu] < least}
         kinds = _cores(root, allowed - slow), _cores(root, allowed & slow)
     else:
@@ -76,7 +77,7 @@ def available_memory(root: Path = _ROOT) -> int:
 
 
 def _allowed_cpus() -> set[int]:
-    """Returns none on a system without affinity."""
+    """Returns an empty set on a system without affinity."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
@@ -87,8 +88,8 @@ def _cores(root: Path, cpus: set[int]) -> Cores:
 
 def _cpu_list(file: Path) -> set[int]:
     """Reads a list such as 0-3,8."""
-    spans = (part.split("-") for part in _read(file).replace(",", " ").split())
-    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(file))
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _sysctl(name: str) -> int:

@@ -112,7 +112,7 @@ void test_the_caller_may_change(int threads) {
 void test_jobs_of_changing_size_and_limit(int threads) {
     ThreadPool pool(threads);
     for (int job = 0; job < 3000; ++job) {
-        if (job % 7 == 0) pool.limit(1 + job % threads);
+        if (job % 7 == 0) pool.set_active_threads(1 + job % threads);
         if (job % 100 == 0) pool.pause();
         std::vector<int> runs(job * 5 % (2 * threads + 1));
         pool.run(int(runs.size()), [&](int task) { ++runs[task]; });
@@ -122,14 +122,14 @@ void test_jobs_of_changing_size_and_limit(int threads) {
 
 void test_a_limit_leaves_out_the_last_threads(int threads) {
     ThreadPool pool(threads);
-    pool.limit(2);
+    pool.set_active_threads(2);
     std::vector<std::thread::id> ran_on(100);
     pool.run(100, [&](int task) {
         ran_on[task] = std::this_thread::get_id();
         std::this_thread::sleep_for(std::chrono::microseconds(100));
     });
     require(pool.size() == 2 && std::set(ran_on.begin(), ran_on.end()).size() <= 2, "too many threads ran tasks");
-    pool.limit(threads);
+    pool.set_active_threads(threads);
     run_on_every_thread(pool, threads, [] {});
 }
 
@@ -161,7 +161,7 @@ void test_uneven_groups_run_every_strip_once() {
         ThreadPool pool(groups, 3);
         for (int job = 0; job < 1000; ++job) {
             int passes = job % 4, strips = job % 23;
-            pool.limit(1 + job % 7);
+            pool.set_active_threads(1 + job % 7);
             std::vector<int> runs(passes * strips);
             pool.run(passes, strips, [&](int pass, int strip) { ++runs[pass * strips + strip]; });
             pool.pause();

@@ -32,7 +32,7 @@ public:
     INLINE HeadAttention(KvHead head, const AttentionPlan& plan, float* scratch)
         : head_(head), plan_(plan), scratch_(scratch), size_(head.a.cache.head_size) {}
 
-    // Returns the blocks that a task reads in a segment. Its last block stands in for any later ones.
+    // Returns the blocks that a task reads in a segment. Entries past its last block repeat that block.
     INLINE SegmentBlocks blocks_of(const Task& task, int segment) const {
         Query last = query_at(task.first_query + task.queries - 1);
         SegmentBlocks blocks;
@@ -43,7 +43,8 @@ public:
         return blocks;
     }
 
-    // `after` has the blocks that the thread probably reads first after this task.
+    // `after` has the blocks that the thread probably reads first after this task. The buffers here take about
+    // 250 KiB of stack, half of what macOS gives a thread.
     template <class Kernel> __attribute__((noinline)) void attend(const Task& task, const SegmentBlocks& after) const {
         Query queries[Kernel::kTiles * Kernel::kRows];
         Kernel kernels[Kernel::kTiles];

@@ -12,7 +12,7 @@ namespace {
 // nearly all 8 bits.
 constexpr int kMaxPairSum = 255;
 constexpr int kWeightOffset = kMixedSignDot ? 0 : -128;  // makes the weights signed, if the dot product needs that
-constexpr int kBlockWords = kKvBlockTokens / 4;              // of one query's weights
+constexpr int kBlockWords = kKvBlockTokens / 4;  // in one query's weights for a block
 
 struct QueryInt8 {
     alignas(64) int8_t codes[kMaxHeadSize];
@@ -44,7 +44,7 @@ INLINE Ints offset_sums(const uint8_t* values, int size, int column) {
 }
 
 // Prefetches the KV blocks that the thread reads next, at an even rate, so that memory traffic overlaps with all of a
-// tile's arithmetic. It takes a cache line from each block in turn, because several streams fetch more than one.
+// tile's arithmetic. It takes a cache line from each block in turn, since several streams get more bandwidth.
 class KvPrefetcher {
 public:
     // The tile's calls of `advance` add up to `work_per_block` for each of its own blocks.

@@ -124,8 +124,8 @@ template <bool Whole> struct SoftmaxInt8 {
         Floats largest = finish_scores(query);
         prefetch();
         Floats totals[kSumVectors] = {};
-        Floats heaviest[kSegmentBlocks];
-        for (Floats& vector : heaviest) vector = splat(1e-32f);
+        Floats largest_pair[kSegmentBlocks];
+        for (Floats& vector : largest_pair) vector = splat(1e-32f);
         for_blocks([&](int block, int first) INLINE_LAMBDA {
             UNROLL for (int v = 0; v < kBlockVectors; ++v) {
                 int i = first + v * kLanes;
@@ -134,11 +134,12 @@ template <bool Whole> struct SoftmaxInt8 {
                 weights = mask(i, weights * load(blocks[block].value_scales + v * kLanes), 0);
                 write(scores + i, weights);
                 Floats pairs = weights + swap_lanes<1>(weights);
-                heaviest[block] = Whole && v == 0 ? pairs : max_magnitude(heaviest[block], pairs);
+                largest_pair[block] = Whole && v == 0 ? pairs : max_magnitude(largest_pair[block], pairs);
             }
         });
         prefetch();
-        Reduced<kSegmentBlocks> scales(heaviest, [](Floats a, Floats b) INLINE_LAMBDA { return max_magnitude(a, b); });
+        auto larger = [](Floats a, Floats b) INLINE_LAMBDA { return max_magnitude(a, b); };
+        Reduced<kSegmentBlocks> scales(largest_pair, larger);
         for (Floats& vector : scales.vectors) vector *= 1.f / kMaxPairSum;
         Reduced<kSegmentBlocks> inverses = scales;
         for (Floats& vector : inverses.vectors) vector = 1.f / vector;

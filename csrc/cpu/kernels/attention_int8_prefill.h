@@ -81,7 +81,7 @@ public:
             masked ? score<true>(block, first) : score<false>(block, first);
         });
         for_blocks([&](const KvInt8& block, int first, bool masked) {
-            masked ? weigh<true>(block, first) : weigh<false>(block, first);
+            masked ? quantize_weights<true>(block, first) : quantize_weights<false>(block, first);
             add_values(block);
         });
         UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -182,23 +182,23 @@ private:
     }
 
     // Turns a block's scores into weights, adds those to the totals, and quantizes them times the values' scales.
-    template <bool Masked> __attribute__((noinline)) void weigh(const KvInt8 block, int first) {
+    template <bool Masked> __attribute__((noinline)) void quantize_weights(const KvInt8 block, int first) {
         const PerQuery<Floats>* scores = scores_ + first;
         UNROLL for (int v = 0; v < Vectors; ++v) {
             ahead_.advance(1);
             Floats scaled[kKvBlockTokens];
-            Floats largest = results_.largest[v], heaviest = splat(1e-32f);
+            Floats largest = results_.largest[v], largest_pair = splat(1e-32f);
             UNROLL for (int part = 0; part < kSumParts; ++part) {
                 Floats total = total_parts_[part][v];
                 UNROLL for (int i = part; i < kKvBlockTokens; i += kSumParts) {
                     Floats weights = exp2(scores[i][v] - largest, kExp2Coarse);
                     total += mask<Masked>(first + i, v, weights, 0);
                     scaled[i] = mask<Masked>(first + i, v, weights * block.value_scales[i], 0);
-                    if (i % 2) heaviest = max_magnitude(heaviest, scaled[i - 1] + scaled[i]);
+                    if (i % 2) largest_pair = max_magnitude(largest_pair, scaled[i - 1] + scaled[i]);
                 }
                 total_parts_[part][v] = total;
             }
-            weight_scales_[v] = heaviest * (1.f / kMaxPairSum);
+            weight_scales_[v] = largest_pair * (1.f / kMaxPairSum);
             Floats inverse = 1.f / weight_scales_[v];
             UNROLL for (int word = 0; word < kBlockWords; ++word) {
                 Words bytes{};

@@ -41,8 +41,8 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
     int width = panel.input.width;
     int passes = divide_up(panel.tokens, kTileTokens) * (kStripRows / kLanes / tile_vectors<F>(panel.tokens));
     if constexpr (!kIsFloat<F>) passes += panel.tokens > direct_tokens<F>();  // Unpacking is a pass too.
-    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass stays a little ahead of the
-    // next quantization block, whose fields it reads in any order.
+    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass prefetches beyond the
+    // next quantization block, because it reads a block's fields out of order.
     size_t distance = kPrefetchDistance + strip_bytes<F>(passes == 1 ? F::kValues : scalar_min(kChunkColumns, width));
     constexpr int kStepBytes = F::kBytes * kQuantGroup / F::kValues * kStripRows;  // 32 columns of the strip
     Prefetcher ahead{strip + distance, divide_up(kStepBytes, 64 * passes), nullptr};

@@ -103,7 +103,7 @@ inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head
         return position < span.position ? logged_row(span, op.log, position) : inputs.to_log(row_of(position));
     };
 
-    // A chain waits for each of its steps. So `key S` is computed for the next token while this one updates S.
+    // A chain is latency-bound, so `key S` is computed for the next token while this one updates S.
     Floats product[kVectors] = {};
     const float* token = token_at(span.committed_len);
     for (int i = 0; i < key_size; ++i) {

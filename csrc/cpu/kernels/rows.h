@@ -27,7 +27,7 @@ INLINE const Span& span_of(const Step& step, int row) {
 }
 
 // Calls body(row) for `count` rows, each of which is about as much work as a norm of `width` floats. A task has enough
-// work to outweigh the cost of a job. Within that limit, every thread gets a task, and a task has about 8 rows at most.
+// floats to outweigh the cost of a job. Subject to that, each thread gets a task, and tasks have about 8 rows.
 template <class Body> INLINE void for_rows(const Step& step, int count, int width, Body body) {
     constexpr int kMinTaskFloats = 4096, kMaxTaskRows = 8;
     int worthwhile = count / divide_up(kMinTaskFloats, width);

@@ -120,6 +120,17 @@ def test_a_lone_prompt_gets_large_steps_unless_they_take_seconds(tokens_per_seco
     assert budget.tokens(32, [], 0, alone=True) == pytest.approx(expected, abs=1)
 
 
+@pytest.mark.parametrize(
+    ("priority", "other_seed", "largest"), [("agent", 0, 256), ("background", 0, 64), ("agent", 1, 50)]
+)
+def test_prompts_that_wait_for_the_same_blocks_count_as_one(priority, other_seed, largest, monkeypatch):
+    engine = fake_engine(context=1100, step_seconds=0.05, step_tokens=256)
+    steps = engine.scheduler.runtime.steps
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(map(sum, steps)) / 1000)  # A token takes 1 ms.
+    run(engine, [prioritized(rid, priority, prompt(seed, 1000), 1) for rid, seed in [("a", 0), ("b", other_seed)]])
+    assert max(map(sum, steps[:3])) == pytest.approx(largest, abs=1)
+
+
 @both_cache_kinds
 def test_the_token_budget_keeps_steps_within_their_time_and_changes_no_bit(can_truncate, monkeypatch):
     engine = fake_engine(can_truncate, context=1100, step_seconds=0.05)

@@ -116,7 +116,9 @@ def test_steps_grow_with_the_threads_and_change_no_bit(model):
     small, large = load(model, threads=2), load(model, threads=16)
     assert (small.capabilities.step_tokens, small.capabilities.logits_bytes) == (256, 24 << 20)
     assert (large.capabilities.step_tokens, large.capabilities.logits_bytes) == (512, 48 << 20)
-    np.testing.assert_array_equal(forward(large, TOKENS), forward(small, TOKENS))
+    tokens, state = (TOKENS * 13)[:500], small.new_state()
+    in_halves = [forward(small, tokens[start : start + 250], state, start) for start in (0, 250)]
+    np.testing.assert_array_equal(forward(large, tokens), np.concatenate(in_halves))
 
 
 def test_steps_grow_only_within_the_memory_for_activations():

@@ -162,8 +162,19 @@ class Scheduler:
         if self._token_budget is None:
             return budget
         position = len(sequence.tokens) - sequence.num_uncomputed
-        alone = len(self.running) + len(self.waiting) == 1
-        return min(budget, self._token_budget.tokens(position, [one.chunk for one in batch], prefilled, alone=alone))
+        alone = not batch and self._delays_no_other(sequence, position // self._block)
+        chunks, background = [one.chunk for one in batch], sequence.request.priority == "background"
+        return min(budget, self._token_budget.tokens(position, chunks, prefilled, alone=alone, background=background))
+
+    def _delays_no_other(self, sequence: Sequence, index: int) -> bool:
+        """Returns whether all other sequences need this one's block `index` too, as the choices of a request do."""
+
+        def key(one: Sequence) -> bytes | None:
+            needed = one.computed // self._block <= index < one.logits_start // self._block
+            return self.cache.key(one.cache_handle, index) if needed else None
+
+        own = key(sequence)
+        return all(own and key(other) == own for other in (*self.running, *self.waiting) if other is not sequence)
 
     def _next_key(self, sequence: Sequence) -> bytes | None:
         """Returns the key of the sequence's next block, or None if that block must be computed for its logits."""

@@ -71,7 +71,7 @@ class HybridCpuProgram(CpuProgram):
 
     def run(self, step: Step, kv: KVStorage, section: int = 0) -> None:
         choice = self._choices[section]
-        self._device.limit(choice.threads(len(step.tokens)))
+        self._device.set_active_threads(choice.threads(len(step.tokens)))
         started = time.perf_counter()
         super().run(step, kv, section)
         choice.observe(len(step.tokens), time.perf_counter() - started)

@@ -218,7 +218,7 @@ class SlottedPool(BlockPool):
             return super().reserve(state, length)
         if self.free_blocks < self._slot_blocks + self._blocks_needed(state, length):
             return False
-        withheld = self._free_unused() if self._unused else self._withhold(self._slot_blocks)
+        withheld = self._reclaim_slot() if self._unused else self._withhold(self._slot_blocks)
         memory = _SlotMemory(self.storage.new_slot(slot.memory.data if slot.memory else None), withheld)
         if slot.memory:
             slot.memory.references -= 1
@@ -256,11 +256,11 @@ class SlottedPool(BlockPool):
 
     def _take(self, count: int) -> list[int]:
         while len(self._free) < count:
-            for index in self._free_unused():
+            for index in self._reclaim_slot():
                 heapq.heappush(self._free, index)
         return super()._take(count)
 
-    def _free_unused(self) -> list[int]:
+    def _reclaim_slot(self) -> list[int]:
         """Gives an unused slot back to the storage, whose next new slot it becomes. Returns its withheld blocks."""
         memory = self._unused.pop()
         self.storage.free_slot(memory.data)

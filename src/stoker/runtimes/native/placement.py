@@ -63,6 +63,8 @@ def place(plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placem
 
 def cpu_step_tokens(graph: Graph, threads: int) -> int:
     """More threads finish a step sooner, so it needs more tokens to outweigh its serial parts."""
+    if graph.slot_bytes:  # A slot has room for only so many new tokens.
+        return Capabilities.step_tokens
     allocations = dict(zip(assign_memory(graph.buffers), graph.buffers, strict=True))
     floats = sum(buffer.width for buffer in allocations.values() if not buffer.gathered)
     # Each of a token's experts has a row of inputs and a row of hidden values, in scratch memory that layers share.

@@ -28,7 +28,7 @@ def _add_normed(model: ModelBuilder[GemmaConfig], x: int, update: int, norm: str
 
 
 def _add_attention(model: ModelBuilder[GemmaConfig], x: int, attended: int, attention: Attention) -> int:
-    if attention.is_last:
+    if attention.gathers_rows:
         x, attended = model.graph.gather_rows(x), model.graph.gather_rows(attended)
     (update,) = model.graph.linear(attended, [attention.output()])
     return _add_normed(model, x, update, f"{attention.layer}.post_attention_layernorm")
@@ -64,7 +64,7 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
         x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
         if inputs is not None:
             layer_input = graph.concat([(inputs, index * width, width)])
-            x = _add_input(model, x, graph.gather_rows(layer_input) if attention.is_last else layer_input, layer)
+            x = _add_input(model, x, graph.gather_rows(layer_input) if attention.gathers_rows else layer_input, layer)
         x = graph.pointwise(x, float(model.params.array(f"{layer}.layer_scalar", 1)[0]))
     return _capped_logits(model, x)
 

@@ -19,7 +19,7 @@ def build(
         layer = f"model.layers.{index}"
         attention = Attention(model, layer, index)
         attended = attention.attend(*project(attention, x))
-        x = model.add_output(x, attended, attention.output(), last=attention.is_last)
+        x = model.add_output(x, attended, attention.output(), last=attention.gathers_rows)
         x = add_mlp(model, x, layer)
     return model.logits(model.norm(x, "model.norm"))
 

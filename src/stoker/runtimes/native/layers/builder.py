@@ -122,7 +122,7 @@ class Attention:
         self.model = model
         self.layer = layer
         # After the last layer's attention, a graph normally keeps only the rows that need logits.
-        self.is_last = gathers_last and index == config.num_hidden_layers - 1
+        self.gathers_rows = gathers_last and index == config.num_hidden_layers - 1
         self.module = f"{layer}.self_attn"
         self.input_norm = f"{layer}.input_layernorm"
         self.kind = config.layer_type(index)
@@ -165,7 +165,7 @@ class Attention:
             self.store(*kv)
         scale = scale or rsqrt(self.head_size)
         return self.model.graph.attention(
-            self._cache, self._rotate(q), scale, first_position, selected_only=self.is_last
+            self._cache, self._rotate(q), scale, first_position, selected_only=self.gathers_rows
         )
 
     def _rotate(self, heads: int) -> int:
