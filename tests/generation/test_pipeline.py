@@ -37,13 +37,12 @@ def test_an_output_that_takes_long_to_decode_delays_no_other_request(model):
     assert heavy.result().choices == light.choices
 
 
-def test_a_token_leaves_the_garbage_collector_only_two_objects(model):
-    frames = list(submit(model).frames())[1:-1]
-    parts = [*frames, *(delta for frame in frames for delta in frame.choices)]
-    reachable = [*parts, *(value for part in parts for value in astuple(part))]
-    tracked = {id(value) for value in reachable if gc.is_tracked(value)}
-    shared = 5  # the warnings, and a delta's empty lists
-    assert 0 < len(tracked) <= 2 * frames[-1].usage.completion_tokens + shared
+def test_frames_and_deltas_are_untracked_and_share_no_list(model):
+    frames = list(submit(model).frames())
+    deltas = [delta for frame in frames for delta in frame.choices]
+    assert not any(map(gc.is_tracked, [*frames, *deltas]))
+    lists = [value for delta in deltas for value in astuple(delta) if isinstance(value, list)]
+    assert len(set(map(id, lists))) == len(lists) > len(deltas)
 
 
 @pytest.mark.parametrize("kind", [ValueError, BaseException])
