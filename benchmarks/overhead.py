@@ -57,12 +57,12 @@ class KernelTimer:
 
     def __init__(self, program):
         self._run, program.run = program.run, self
-        self.seconds = 0.0
+        self.seconds = self.tokens = 0  # of the last run
 
-    def __call__(self, *arguments):
+    def __call__(self, step, *arguments):
         started = time.perf_counter()
-        self._run(*arguments)
-        self.seconds += time.perf_counter() - started
+        self._run(step, *arguments)
+        self.seconds, self.tokens = time.perf_counter() - started, len(step.tokens)
 
 
 def random_tokens(length):
@@ -102,13 +102,16 @@ def engine_seconds(checkpoint, link, size):
         loop.step()
     gc.collect()
     gc.freeze()
-    kernels, started = KernelTimer(runtime._program), time.perf_counter()
+    kernels, steps = KernelTimer(runtime._program), []
     for _ in range(size.steps):
+        started = time.perf_counter()
         adapter.dispatch(link.receive(wait_ms=loop.wait_ms), loop)
         loop.step()
-    outside = time.perf_counter() - started - kernels.seconds
+        steps.append((kernels.tokens, kernels.seconds, time.perf_counter() - started - kernels.seconds))
     gc.unfreeze()
-    return kernels.seconds / size.steps, outside / size.steps
+    # Draft tokens lengthen the kernels' time, which would make the share outside them look smaller.
+    fewest = min(steps)[0]
+    return np.mean([seconds for tokens, *seconds in steps if tokens == fewest], axis=0)
 
 
 def frontend_seconds(server, size):
