@@ -89,7 +89,10 @@ class Accounting(RuleBasedStateMachine):
                 page = page.previous
         slots = Counter(state.slot.memory for state in states if state.slot and state.slot.memory)
         assert all(slot.references == holders for slot, holders in slots.items())
-        taken = [page.index for page in held] + [index for slot in slots for index in slot.blocks]
+        unused = getattr(runtime.pool, "_unused", [])
+        assert not any(slot.references for slot in unused)
+        taken = [page.index for page in held] + [index for slot in [*slots, *unused] for index in slot.blocks]
+        assert runtime.pool.free_blocks == len(runtime.pool._free) + sum(len(slot.blocks) for slot in unused)
         assert sorted(taken + runtime.pool._free) == list(range(runtime.pool.storage.blocks))
 
     def teardown(self):
