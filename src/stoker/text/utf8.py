@@ -7,18 +7,17 @@ class Utf8Stream:
     """Never splits a character. The joined output equals `bytes.decode(errors="replace")` of the input."""
 
     def __init__(self) -> None:
-        self._unfinished = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._length = 0
 
     def feed(self, data: bytes, *, final: bool = False) -> str:
-        data = self._unfinished + data
-        text, consumed = codecs.utf_8_decode(data, "replace", final)
-        self._unfinished = data[consumed:]
+        text = self._decoder.decode(data, final)
         self._length += len(text)
         return text
 
     def offset_of(self, data: bytes) -> int:
         """Returns the index of the character in which `data` would begin, if it were fed next."""
-        if not self._unfinished or not data:
+        unfinished = self._decoder.getstate()[0]
+        if not unfinished or not data:
             return self._length
-        return self._length + len((self._unfinished + data[:1]).decode(errors="replace")) - 1
+        return self._length + len((unfinished + data[:1]).decode(errors="replace")) - 1
