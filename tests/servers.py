@@ -58,6 +58,17 @@ def wait_until(condition, seconds=120):
     return result
 
 
+@contextmanager
+def suspended(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
 def read_until(connection, marker):
     received = b""
     while marker not in received:
