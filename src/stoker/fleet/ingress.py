@@ -18,7 +18,7 @@ from stoker.generation.pipeline import Pipeline
 from stoker.logs import start_logging
 from stoker.models.hub.locate import locate
 from stoker.server.access import Access
-from stoker.server.app import app_for_pipeline
+from stoker.server.app import app_for_pipeline, freeze_imports
 
 
 class Ingress:
@@ -26,6 +26,7 @@ class Ingress:
 
     def __init__(self, settings: Settings, _replicas: object) -> None:
         start_logging(logging.INFO)
+        freeze_imports()
         host = cast(Any, ray.util).get_node_ip_address()
         listen = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
         self._engines = Supervisor(locate(settings.model), replace(settings.options, listen=listen))

@@ -1,6 +1,7 @@
 """The ASGI application."""
 
 import asyncio
+import gc
 
 from prometheus_client import generate_latest
 from starlette.applications import Starlette
@@ -23,6 +24,15 @@ from stoker.server.statuses import error_response
 from stoker.server.telemetry import Metrics, with_access_log
 from stoker.server.web import routes as web
 from stoker.tasks.turns.store import check_store
+
+
+def freeze_imports() -> None:
+    """A full garbage collection stalls every stream, and would spend most of its time on the imported modules.
+
+    The few objects of a model that is already loading are frozen too, and outlive it.
+    """
+    gc.collect()  # Frozen garbage would never be freed.
+    gc.freeze()
 
 
 def app_for_pipeline(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:

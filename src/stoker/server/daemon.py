@@ -1,7 +1,6 @@
 """Runs the server process. With a single model, its engine starts first, so the slow imports overlap with loading."""
 
 import ctypes
-import gc
 import ipaddress
 import logging
 import platform
@@ -64,12 +63,12 @@ def serve(
             early.callback(engine.close)
 
         from stoker.server.access import Access
-        from stoker.server.app import create_app
+        from stoker.server.app import create_app, freeze_imports
         from stoker.server.http import HttpServer
         from stoker.server.models.catalog import Catalog
         from stoker.tasks.turns.store import check_store, open_store
 
-        _freeze_imports()
+        freeze_imports()
         check_store()
         if keys := args.config.keys:
             log.info("Named API keys: %s", ", ".join(key.name + " (admin)" * key.admin for key in keys))
@@ -87,15 +86,6 @@ def _share_malloc_arenas() -> None:
     if platform.libc_ver()[0] == "glibc":
         m_arena_max = -8
         ctypes.CDLL(None).mallopt(m_arena_max, 4)
-
-
-def _freeze_imports() -> None:
-    """A full garbage collection stalls every stream, and would spend most of its time on the imported modules.
-
-    The few objects of a model that is already loading are frozen too, and outlive it.
-    """
-    gc.collect()  # Frozen garbage would never be freed.
-    gc.freeze()
 
 
 def _fits_easily(spec: ModelSpec) -> bool:
