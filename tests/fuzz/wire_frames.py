@@ -47,6 +47,8 @@ def engine_output(folder):
     ]
 
     def check(data):
+        with suppress(codec.UndecodableError):
+            codec.decode_output(data)
         try:
             message = codec.decode_received(data)
             rows = messages.to_rows(message) if isinstance(message, messages.OutputBatch) else []
