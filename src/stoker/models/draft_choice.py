@@ -7,7 +7,7 @@ from stoker.errors import ModelError
 from stoker.models.hub.installed import Installed, installed_models, stored_size
 from stoker.models.reader import open_checkpoint, summarize
 from stoker.models.runtime_choice import native_obstacle
-from stoker.models.tokenizers.loading import ordinary_tokens
+from stoker.models.tokenizers.loading import first_difference, ordinary_tokens
 from stoker.options import EngineOptions
 
 _MIN_SIZE_RATIO = 4  # A larger draft model costs about as much time as it saves.
@@ -44,5 +44,4 @@ def _is_small_generator(path: Path, max_bytes: int) -> bool:
 
 def _agree(ours: dict[int, str], theirs: dict[int, str]) -> bool:
     """The loader also accepts a model that lacks most tokens, but such a model would draft little."""
-    common = ours.keys() & theirs.keys()
-    return len(common) > len(ours) / 2 and all(ours[token] == theirs[token] for token in common)
+    return len(ours.keys() & theirs.keys()) > len(ours) / 2 and first_difference(ours, theirs) is None

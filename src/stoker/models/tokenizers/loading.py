@@ -47,12 +47,16 @@ def read_template(file: Path) -> str:
 def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
     """Only ordinary tokens are compared: related models differ in their added tokens and in padding."""
     ours, theirs = ordinary_tokens(model), ordinary_tokens(draft)
-    for token in sorted(ours.keys() & theirs.keys()):
-        if ours[token] != theirs[token]:
-            raise ModelError(
-                f"{draft.path} cannot draft for {model.path}: their vocabularies differ, "
-                f"as token {token} is {theirs[token]!r} and {ours[token]!r}"
-            )
+    if (token := first_difference(ours, theirs)) is not None:
+        raise ModelError(
+            f"{draft.path} cannot draft for {model.path}: their vocabularies differ, "
+            f"as token {token} is {theirs[token]!r} and {ours[token]!r}"
+        )
+
+
+def first_difference(ours: dict[int, str], theirs: dict[int, str]) -> int | None:
+    """Returns the lowest id to which the two vocabularies give different texts."""
+    return min((token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]), default=None)
 
 
 def ordinary_tokens(checkpoint: Checkpoint) -> dict[int, str]:

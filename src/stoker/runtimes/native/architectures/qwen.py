@@ -46,11 +46,12 @@ def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuild
     for index in range(layers):
         layer = f"model.layers.{index}"
         spec = model.config.cache_spec(index, model.context)
+        gathers_rows = index == layers - 1 and not has_mtp  # The MTP head reads every row.
         if isinstance(spec, RecurrentSpec):
             update, output = _delta_net(model, x, layer, spec)
         else:
-            update, output = _gated_attention(Attention(model, layer, index, gathers_last=not has_mtp), x)
-        x = model.add_output(x, update, output, last=index == layers - 1 and not has_mtp)
+            update, output = _gated_attention(Attention(model, layer, index, gathers_last=gathers_rows), x)
+        x = model.add_output(x, update, output, last=gathers_rows)
         x = add_mlp(model, x, layer)
     normed = model.norm(x, "model.norm")
     if not has_mtp:
