@@ -18,7 +18,7 @@ INLINE void weighted_sum(const float* factors, int count, const uint16_t* elemen
         }
     }
     for (int i = 0; i < count; ++i, elements += stride, prefetch += Vectors * kLanes) {
-        UNROLL for (int at = 0; at < Vectors * kLanes; at += 32) __builtin_prefetch(prefetch + at, 0, 2);
+        UNROLL for (int at = 0; at < Vectors * kLanes; at += 32) prefetch_l2(prefetch + at);
         Floats lanes[Vectors];
         UNROLL for (int v = 0; v < Vectors; ++v) lanes[v] = load_f16(elements + v * kLanes);
         UNROLL for (int r = 0; r < RowCount; ++r) {

@@ -54,7 +54,7 @@ public:
 
     INLINE void advance(int work) {
         for (due_ += work * rate_; offset_ * kOne < due_; offset_ += 64) {
-            UNROLL for (const uint8_t* block : upcoming_.starts) __builtin_prefetch(block + offset_);
+            UNROLL for (const uint8_t* block : upcoming_.starts) prefetch_l2(block + offset_);
         }
     }
 

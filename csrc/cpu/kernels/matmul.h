@@ -12,7 +12,6 @@ namespace {
 constexpr int kChunkColumns = 512;
 constexpr int kMaxPanelTiles = 264 / kTileTokens;
 constexpr int kPanelActivationBytes = 600 << 10;
-constexpr int kPrefetchDistance = 3072;
 
 struct TokenPanel {
     const Rows& input;
@@ -41,9 +40,10 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
     int width = panel.input.width;
     int passes = divide_up(panel.tokens, kTileTokens) * (kStripRows / kLanes / tile_vectors<F>(panel.tokens));
     if constexpr (!kIsFloat<F>) passes += panel.tokens > direct_tokens<F>();  // Unpacking is a pass too.
-    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass prefetches beyond the
-    // next quantization block, because it reads a block's fields out of order.
-    size_t distance = kPrefetchDistance + strip_bytes<F>(passes == 1 ? F::kValues : scalar_min(kChunkColumns, width));
+    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass prefetches the whole next
+    // quantization block, because it reads a block's fields out of order.
+    int lead_columns = passes == 1 ? scalar_max(F::kValues, kQuantGroup) : scalar_min(kChunkColumns, width);
+    size_t distance = strip_bytes<F>(lead_columns);
     constexpr int kStepBytes = F::kBytes * kQuantGroup / F::kValues * kStripRows;  // 32 columns of the strip
     Prefetcher ahead{strip + distance, divide_up(kStepBytes, 64 * passes), nullptr};
 

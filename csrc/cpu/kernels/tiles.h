@@ -18,16 +18,21 @@ template <class W> constexpr int tile_vectors(int tokens) {
     return scalar_min(kStripRows / kLanes, doubled ? 2 * kTileVectors : kTileVectors);
 }
 
-// Prefetches the upcoming weights at an even rate, so that memory traffic overlaps with arithmetic.
+// Prefetches the upcoming weights at an even rate, so that memory traffic overlaps with arithmetic. The L1 cache can
+// wait for too few lines at once to use the memory's bandwidth, so each line is first fetched into the L2 cache.
 struct Prefetcher {
-    const uint8_t* next;
+    static constexpr int kL2Lead = 6144;  // in bytes
+    const uint8_t* next;                  // for the L1 cache
     int lines_per_step;
     const uint8_t* end;
 
     INLINE void step() {
         if (next >= end) return;
         // Unrolling this loop makes decoding up to 15% slower on Zen 5.
-        for (int line = 0; line < lines_per_step; ++line) __builtin_prefetch(next + 64 * line);
+        for (int line = 0; line < lines_per_step; ++line) {
+            prefetch_l2(next + 64 * line + kL2Lead);
+            __builtin_prefetch(next + 64 * line);
+        }
         next += 64 * lines_per_step;
     }
 };

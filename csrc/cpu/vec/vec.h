@@ -70,6 +70,8 @@ template <class T> INLINE T read(const void* from) {
 }
 template <class T> INLINE void write(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
 
+INLINE void prefetch_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 #if defined(STOKER_avx512)
 #include "avx512.h"
 #elif defined(STOKER_avx2)
