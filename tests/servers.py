@@ -69,6 +69,27 @@ def suspended(processes):
             process.resume()
 
 
+@contextmanager
+def slow_engines():
+    """Stops the engines that the tests have started for nine tenths of the time, so that a prefill lasts."""
+    descendants = psutil.Process().children(recursive=True)
+    engines = [process for process in descendants if "stoker.engine" in (process.as_dict(["cmdline"])["cmdline"] or ())]
+    done = threading.Event()
+
+    def alternate():
+        while not done.wait(0.01):
+            with suspended(engines):
+                done.wait(0.09)
+
+    thread = threading.Thread(target=alternate)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def read_until(connection, marker):
     received = b""
     while marker not in received:

@@ -15,7 +15,7 @@ from stoker.client.chats import RemoteSession
 from stoker.client.server import Client
 from stoker.tasks.turns.store import open_store
 from tests.cli.commands import STOKER, error_line, run_here
-from tests.servers import user
+from tests.servers import slow_engines, user
 
 
 def chat(model, lines, *arguments):
@@ -75,15 +75,16 @@ def test_ctrl_c_stops_the_reply_and_the_next_turn_follows_it(server, owl, flags)
 def test_a_long_prefill_shows_its_progress_and_can_be_stopped(server, owl, flags):
     with in_terminal("chat", owl, "--system", "a" * 39_000, *flags) as press:
         press("", ">>> ")
-        press("Hello\r", r"Prefill: \d+/390\d\d tokens")
-        assert re.search(r"\r\x1b\[K(\x1b\[[?\d]+\w)*stopped, 0 tokens", press("\x03", r"stopped.*>>> "))
+        with slow_engines():
+            press("Hello\r", r"Prefill: \d+/390\d\d tokens")
+            assert re.search(r"\r\x1b\[K(\x1b\[[?\d]+\w)*stopped, 0 tokens", press("\x03", r"stopped.*>>> "))
         press("\x04", r"--resume \w+\W")
 
 
 @pytest.mark.slow
 def test_generate_erases_its_progress_before_the_reply(owl, home):
-    with in_terminal("generate", owl, "a" * 30_000, "--max-tokens", 2, "--json", "--threads", 1) as press:
-        assert re.search(r"Prefill: \d+/300\d\d tokens.*\r\x1b\[K(\x1b\[[?\d]+\w)*{", press("", "was cut"))
+    with in_terminal("generate", owl, "a" * 60_000, "--max-tokens", 2, "--json", "--threads", 1) as press:
+        assert re.search(r"Prefill: \d+/600\d\d tokens.*\r\x1b\[K(\x1b\[[?\d]+\w)*{", press("", "was cut"))
 
 
 @pytest.mark.parametrize("command", ["chat", "generate"])

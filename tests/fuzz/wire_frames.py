@@ -47,7 +47,7 @@ def engine_output(folder):
     ]
 
     def check(data):
-        with suppress(codec.UndecodableError):
+        with suppress(codec.UndecodableError):  # The public decoder has a schema of its own.
             codec.decode_output(data)
         try:
             message = codec.decode_received(data)

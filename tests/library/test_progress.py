@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import stoker
-from tests.servers import wait_until
+from tests.servers import slow_engines, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,9 @@ def test_choices_share_their_prompts_progress(model):
 
 @pytest.mark.slow
 def test_progress_does_not_go_backwards_after_a_crash(model):
-    completion = model.complete("b" * 20_000, max_tokens=3, return_progress=True)
-    next(frame for frame in completion.frames() if frame.prompt_progress and frame.prompt_progress.processed > 2000)
+    with slow_engines():
+        completion = model.complete("b" * 20_000, max_tokens=3, return_progress=True)
+        next(frame for frame in completion.frames() if frame.prompt_progress and frame.prompt_progress.processed > 2000)
     os.kill(model._pipeline.engine.pids[0], signal.SIGKILL)
     reports_before_tokens(completion.frames())
     wait_until(lambda: model._pipeline.engine.restarts == 1)

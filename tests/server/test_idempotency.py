@@ -116,9 +116,10 @@ def test_retries_join_a_reply_whose_client_has_left(root, ann):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_turn_that_cannot_be_stored_is_an_error_and_no_reply(root, ann, stream):
     body = LONG | {"session": new_session(ann), "stream": stream}
+    engines = root.engines
     with ann.open({"Idempotency-Key": f"deleted {stream}"}, **body) as connection:
         wait_until(lambda: root.metric("requests_running"))
-        with suspended(root.engines):
+        with suspended(engines):
             ann.http.delete(f"/v1/sessions/{body['session']['id']}")
         response = read_until(connection, b"was deleted or replaced")
     assert response.startswith(b"HTTP/1.1 200" if stream else b"HTTP/1.1 409")

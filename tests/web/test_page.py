@@ -4,13 +4,12 @@ import base64
 import io
 import math
 import re
-import time
 
 import pytest
 from PIL import Image
 
 from tests.api.tools import PICK
-from tests.servers import suspended, wait_until
+from tests.servers import slow_engines
 from tests.web.chromium import expect
 
 ENDLESS = {"ignore_eos": True, "regex": "[a-z ]{50000}"}
@@ -56,15 +55,9 @@ def test_the_key_is_asked_for_until_it_is_right(anonymous, server):
 def test_a_long_prefill_shows_its_progress(user, server):
     user.say("One")  # This starts the engine.
     progress = user.page.get_by_text(re.compile(r"^Prefill: \d+ of 300\d\d tokens$"))
-
-    def shown_after_a_moment_of_work():
-        with suspended(server.engines):
-            time.sleep(0.1)
-            return progress.is_visible()
-
-    # The page hides a short prefill's progress, so the engine is slowed down until the progress appears.
-    user.start("a" * 30_000)
-    wait_until(shown_after_a_moment_of_work)
+    with slow_engines():  # The page hides the progress of a short prefill.
+        user.start("a" * 30_000)
+        expect(progress).to_be_visible()
     expect(user.reply()).to_have_text("Yes", use_inner_text=True)
     expect(progress).to_have_count(0)
 
