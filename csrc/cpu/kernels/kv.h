@@ -114,7 +114,8 @@ struct KvInt8 {
 // of a block, in order.
 template <class Kv> void store_kv(const Step& step, const StoreKv& op) {
     int size = op.cache.head_size;
-    constexpr int kFloatsPerDimension = 32;  // In decoding, each head waits for memory, which dominates its cost.
+    // In decoding, a store mostly waits for memory. Each dimension takes as long as a norm does for this many floats.
+    constexpr int kFloatsPerDimension = 32;
     for_rows(step, op.cache.heads * op.keys.count, kFloatsPerDimension * size, [&](int index) {
         int head = index / op.keys.count, row = index % op.keys.count;
         const Span& span = span_of(step, row);

@@ -40,10 +40,10 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
     int width = panel.input.width;
     int passes = divide_up(panel.tokens, kTileTokens) * (kStripRows / kLanes / tile_vectors<F>(panel.tokens));
     if constexpr (!kIsFloat<F>) passes += panel.tokens > direct_tokens<F>();  // Unpacking is a pass too.
-    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass prefetches the whole next
-    // quantization block, because it reads a block's fields out of order.
-    int lead_columns = passes == 1 ? scalar_max(F::kValues, kQuantGroup) : scalar_min(kChunkColumns, width);
-    size_t distance = strip_bytes<F>(lead_columns);
+    // Several passes over a chunk have time to prefetch the whole next chunk. A single pass stays 32 columns ahead,
+    // or one quantization block if that is more, because it reads a block's fields out of order.
+    int columns_ahead = passes == 1 ? scalar_max(F::kValues, kQuantGroup) : scalar_min(kChunkColumns, width);
+    size_t distance = strip_bytes<F>(columns_ahead);
     constexpr int kStepBytes = F::kBytes * kQuantGroup / F::kValues * kStripRows;  // 32 columns of the strip
     Prefetcher ahead{strip + distance, divide_up(kStepBytes, 64 * passes), nullptr};
 

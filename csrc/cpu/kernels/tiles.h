@@ -18,8 +18,8 @@ template <class W> constexpr int tile_vectors(int tokens) {
     return scalar_min(kStripRows / kLanes, doubled ? 2 * kTileVectors : kTileVectors);
 }
 
-// Prefetches the upcoming weights at an even rate, so that memory traffic overlaps with arithmetic. The L1 cache can
-// wait for too few lines at once to use the memory's bandwidth, so each line is first fetched into the L2 cache.
+// Prefetches the upcoming weights at an even rate, so that memory traffic overlaps with arithmetic. The L1 cache allows
+// too few outstanding misses to saturate memory, so each line is first fetched into the L2 cache.
 struct Prefetcher {
     static constexpr int kL2Lead = 6144;  // in bytes
     const uint8_t* next;                  // for the L1 cache

@@ -27,9 +27,9 @@ from stoker.tasks.turns.store import check_store
 
 
 def freeze_imports() -> None:
-    """A full garbage collection stalls every stream, and would spend most of its time on the imported modules.
+    """Exempts all current objects from garbage collection. Call it before serving, while they are mostly modules.
 
-    The few objects of a model that is already loading are frozen too, and outlive it.
+    A full collection stalls every stream, and would spend most of its time on those modules.
     """
     gc.collect()  # Frozen garbage would never be freed.
     gc.freeze()
