@@ -11,15 +11,23 @@ _LOG = [F(2) / F(odd) for odd in (9, 7, 5, 3, 1)]
 
 def fma(a, b, c):
     """Returns a * b + c, rounded once."""
-    product = np.asarray(a, F).astype(np.float64) * np.asarray(b, F)  # exact
-    addend = np.asarray(c, F).astype(np.float64)
-    total = product + addend
-    with np.errstate(invalid="ignore"):
-        part = total - product
-        error = (product - (total - part)) + (addend - part)
-    # Of the two doubles around an inexact sum, the odd one rounds to the same float32 as the sum itself.
-    moves = (np.abs(error) > 0) & (np.asarray(total).view(np.int64) & 1 == 0)
-    return np.where(moves, np.nextafter(total, np.copysign(np.inf, error)), total).astype(F)
+    exact_product = np.asarray(a, F).astype(np.float64) * np.asarray(b, F)
+    product, addend = np.broadcast_arrays(exact_product, np.asarray(c, F))
+    total = np.asarray(product + addend)
+    # Rounding twice goes wrong only for a double halfway between two float32s. Such a double ends in 28 zero bits.
+    halfway = (total.view(np.int64) & (2**28 - 1) == 0) & (total != total.astype(F))
+    if halfway.any():
+        total[halfway] = _add_rounding_to_odd(product[halfway], addend[halfway])
+    return total.astype(F)
+
+
+def _add_rounding_to_odd(a, b):
+    """Of the two doubles around an inexact sum, the odd one rounds to the same float32 as the sum itself."""
+    total = a + b
+    part = total - a
+    error = (a - (total - part)) + (b - part)
+    moves = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(moves, np.nextafter(total, np.copysign(np.inf, error)), total)
 
 
 def sum_of_products(a, b=1):
