@@ -9,6 +9,7 @@ from stoker._kernels import BLOCK_TOKENS
 from stoker.runtimes.native.backend import Step, StepSequence
 from tests.devices import TARGETS
 from tests.kernels.graphs import SmallGraph, assert_same_bits, in_chunks, normal
+from tests.kernels.reference.attention import attend
 from tests.kernels.reference.graph import evaluate, visible_keys
 
 
@@ -92,7 +93,8 @@ def test_bidirectional_attention(bits):
 @pytest.mark.parametrize("bits", ERRORS)
 @pytest.mark.parametrize("heads", [2, 10])
 def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads):
-    graph, output = attention_graph(*random_heads(400, heads, 2, 16), [], bits)
+    qkv = random_heads(400, heads, 2, 16)
+    graph, output = attention_graph(*qkv, [], bits)
     random = np.random.default_rng(0)
     # Each is (the earlier sequence that it branches from, the blocks that it shares, its length, its last step's).
     tree = [(0, 0, 790, 1), (0, 0, 300, 1), (0, 24, 769, 1), (0, 9, 600, 3), (1, 8, 257, 1), (3, 17, 560, 2)]
@@ -102,7 +104,12 @@ def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads):
         own = random.integers(0, 400, length - shared * BLOCK_TOKENS).tolist()
         tokens[index:] = [tokens[parent][: shared * BLOCK_TOKENS] + own]
         tables[index:] = [tables[parent][:shared] + [next(blocks) for _ in own[::BLOCK_TOKENS]]]
-    expected = [evaluate(graph, graph.weights, own)[output][-node[3] :] for own, node in zip(tokens, tree, strict=True)]
+    expected = []
+    for own, (_, _, length, last) in zip(tokens, tree, strict=True):
+        # The reference is slow, so it gets only the last step's queries.
+        q, k, v = (x[own].swapaxes(0, 1) for x in qkv)
+        attended = attend(q[:, -last:], k, v, bits, 16**-0.5, visible_keys(length)[-last:])
+        expected.append(attended.swapaxes(0, 1).reshape(last, -1))
 
     for target, threads in itertools.product(TARGETS, (1, 3)):
         program, kv = graph.compile(output, target=target, threads=threads, blocks=100)
