@@ -71,7 +71,7 @@ def suspended(processes):
 
 @contextmanager
 def slow_engines():
-    """Stops the engines that the tests have started for nine tenths of the time, so that a prefill lasts."""
+    """Stops the engines that the tests have started for nine tenths of the time, so that requests last longer."""
     descendants = psutil.Process().children(recursive=True)
     engines = [process for process in descendants if "stoker.engine" in (process.as_dict(["cmdline"])["cmdline"] or ())]
     done = threading.Event()

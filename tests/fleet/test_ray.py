@@ -18,7 +18,7 @@ from stoker.fleet.settings import read_settings
 from tests.engine_client.frontends import prompt
 from tests.extras import need
 from tests.isolation import run_isolated
-from tests.servers import COMPLETIONS, Clients, wait_until
+from tests.servers import COMPLETIONS, Clients, slow_engines, wait_until
 
 STREAMS, TOKENS = 6, 1500
 
@@ -90,9 +90,10 @@ def kill_a_replica(model, folder):
         assert [usage.prompt_tokens_details.cached_tokens for usage in warm] == [64] * STREAMS
 
         victim, idle = engines[0], sum(engines[0].cpu_times()[:2])
-        replies = [pool.submit(stream, seed) for seed in range(STREAMS)]
-        wait_until(lambda: sum(victim.cpu_times()[:2]) > idle + 0.02)
         replica = victim.parent()
+        with slow_engines():
+            replies = [pool.submit(stream, seed) for seed in range(STREAMS)]
+            wait_until(lambda: sum(victim.cpu_times()[:2]) > idle + 0.02)
         victim.suspend()
         assert not all(reply.done() for reply in replies)
         replica.kill()

@@ -13,7 +13,7 @@ from tests.servers import (
     Clients,
     read_until,
     serving,
-    suspended,
+    slow_engines,
     team_flags,
     user,
     wait_until,
@@ -95,14 +95,10 @@ def test_a_failure_leaves_the_key_free(ann):
 
 def test_retries_join_a_reply_whose_client_has_left(root, ann):
     body = LONG | {"session": new_session(ann)}
-    (engine,) = root.engines
-    with ann.open({"Idempotency-Key": "left"}, **body) as first:
-        beginning = read_until(first, b"cmpl-")
-        engine.suspend()
-    try:
+    with slow_engines():
+        with ann.open({"Idempotency-Key": "left"}, **body) as first:
+            beginning = read_until(first, b"cmpl-")
         assert post(ann, "left", COMPLETIONS, prompt="another").status_code == 422
-    finally:
-        engine.resume()
     with ThreadPoolExecutor() as pool:  # Joining does not count against the key's max_running of 1.
         retries = list(pool.map(lambda _: post(ann, "left", COMPLETIONS, **body), range(3)))
     assert len({retry.content for retry in retries}) == 1
@@ -116,11 +112,11 @@ def test_retries_join_a_reply_whose_client_has_left(root, ann):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_turn_that_cannot_be_stored_is_an_error_and_no_reply(root, ann, stream):
     body = LONG | {"session": new_session(ann), "stream": stream}
-    engines = root.engines
-    with ann.open({"Idempotency-Key": f"deleted {stream}"}, **body) as connection:
+    with slow_engines():
+        connection = ann.open({"Idempotency-Key": f"deleted {stream}"}, **body)
         wait_until(lambda: root.metric("requests_running"))
-        with suspended(engines):
-            ann.http.delete(f"/v1/sessions/{body['session']['id']}")
+        ann.http.delete(f"/v1/sessions/{body['session']['id']}")
+    with connection:
         response = read_until(connection, b"was deleted or replaced")
     assert response.startswith(b"HTTP/1.1 200" if stream else b"HTTP/1.1 409")
     assert b'"finish_reason":"length"' not in response

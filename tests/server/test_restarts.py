@@ -11,7 +11,7 @@ import pytest
 
 import stoker
 from tests.fim_models import write_fim_model
-from tests.servers import COMPLETIONS, ENDLESS, read_until, serving, wait_until, write_long_model
+from tests.servers import COMPLETIONS, ENDLESS, read_until, serving, slow_engines, wait_until, write_long_model
 
 SEEDED = {"seed": 3, "temperature": 0.9, "logprobs": 0, "max_tokens": 6, "ignore_eos": True}
 SAVED = list(range(3, 203))
@@ -112,11 +112,13 @@ def test_a_model_whose_files_were_replaced_is_loaded_afresh_after_a_crash(home, 
 def test_a_signal_drains_and_a_second_ends_at_once(model, home, tmp_path, signals):
     with serving(tmp_path, model) as server:
         (engine,) = server.engines
-        with server.open(**ENDLESS) as endless, server.open(**ENDLESS | {"max_tokens": 600}) as short:
+        with slow_engines():  # The short reply must still be running when the signal arrives.
+            endless, short = server.open(**ENDLESS), server.open(**ENDLESS | {"max_tokens": 600})
             for connection in (endless, short):
                 read_until(connection, b"200 OK")
             server.process.terminate()
             wait_until(lambda: server.http.get("/health").json() == {"status": "draining"})
+        with endless, short:
             assert server.http.get("/health").status_code == server.post(COMPLETIONS, prompt="a").status_code == 503
             assert b'"finish_reason":"length"' in read_until(short, b"[DONE]")
             if signals == 2:
