@@ -72,6 +72,8 @@ def test_faults_in_the_engine_as_a_client_sees_them(model, home, tmp_path):
         through_faults = stream()
         (tmp_path / "third step").unlink()
         assert (through_faults, server.metric("engine_restarts_total") > 0) == (stream(), True)
+        restarts = server.metric("engine_restarts_total")
+        assert (server.log.count("\nRuntimeError\n"), server.log.count("exited with status 1")) == (restarts, restarts)
 
         with server.open(**ENDLESS) as connection:
             read_until(connection, b"data: ")

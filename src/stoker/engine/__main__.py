@@ -8,9 +8,11 @@ import sys
 import threading
 import time
 from contextlib import closing, suppress
+from typing import Any, NoReturn
 
 import msgspec
 
+from stoker.engine.base import EngineBase
 from stoker.engine.build import build_engine
 from stoker.engine.loop import EngineLoop
 from stoker.errors import DeviceError, StokerError
@@ -39,22 +41,38 @@ def serve(launch: EngineLaunch, released: threading.Event | None) -> None:
     while True:
         if not launch.supervised:
             log.info("Waiting for a frontend at %s", launch.connect)
-        with suppress(FrontendGoneError), closing(EngineLink(launch.connect, launch.index, registration)) as link:
-            adapter = EngineAdapter(link.send)
-            loop = EngineLoop(engine, launch.index, adapter.send_outputs)
-            while True:
-                may_warm_up = engine.idle and not engine.warmed_up
-                wait_ms = _WARM_UP_DELAY_MS if may_warm_up else loop.wait_ms
-                messages = link.receive(wait_ms=wait_ms, limit=_MAX_MESSAGES_PER_STEP)
-                if may_warm_up and not messages:
-                    engine.warm_up()
-                try:
-                    adapter.dispatch(messages, loop)
-                    loop.step()
-                except DeviceError as error:  # Once the link closes, the frontend may end this process at any moment.
-                    log.error("The engine stops, because %s", error)
-                    os._exit(1)
+        with closing(EngineLink(launch.connect, launch.index, registration)) as link:
+            try:
+                with suppress(FrontendGoneError):
+                    _serve_frontend(engine, link, launch.index)
+            except Exception as error:
+                _report_and_exit(error, link)
         engine.abort(list(engine.live))
+
+
+def _serve_frontend(engine: EngineBase[Any], link: EngineLink, index: int) -> NoReturn:
+    adapter = EngineAdapter(link.send)
+    loop = EngineLoop(engine, index, adapter.send_outputs)
+    while True:
+        may_warm_up = engine.idle and not engine.warmed_up
+        wait_ms = _WARM_UP_DELAY_MS if may_warm_up else loop.wait_ms
+        messages = link.receive(wait_ms=wait_ms, limit=_MAX_MESSAGES_PER_STEP)
+        if may_warm_up and not messages:
+            engine.warm_up()
+        adapter.dispatch(messages, loop)
+        loop.step()
+
+
+def _report_and_exit(error: Exception, link: EngineLink) -> NoReturn:
+    """The cause is logged first, because the frontend may end this process as soon as the link closes."""
+    try:
+        if isinstance(error, DeviceError):
+            log.error("The engine stops, because %s", error)
+        else:
+            log.error("The engine stops after an unexpected error", exc_info=error)
+        link.close()
+    finally:
+        os._exit(1)  # The frontend's SIGTERM must not turn the status into 0.
 
 
 def exit_on_signals() -> None:
