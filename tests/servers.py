@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import warnings
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -60,13 +60,11 @@ def wait_until(condition, seconds=120):
 
 @contextmanager
 def suspended(processes):
-    for process in processes:
-        process.suspend()
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
         for process in processes:
-            process.resume()
+            process.suspend()
+            stack.callback(process.resume)
+        yield
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -14,6 +14,7 @@ from tests.servers import (
     read_until,
     serving,
     slow_engines,
+    suspended,
     team_flags,
     user,
     wait_until,
@@ -95,10 +96,12 @@ def test_a_failure_leaves_the_key_free(ann):
 
 def test_retries_join_a_reply_whose_client_has_left(root, ann):
     body = LONG | {"session": new_session(ann)}
-    with slow_engines():
-        with ann.open({"Idempotency-Key": "left"}, **body) as first:
-            beginning = read_until(first, b"cmpl-")
+    engines = root.engines
+    with slow_engines(), ann.open({"Idempotency-Key": "left"}, **body) as first:
+        beginning = read_until(first, b"cmpl-")
+    with suspended(engines):
         assert post(ann, "left", COMPLETIONS, prompt="another").status_code == 422
+        assert not turns_of(ann, body["session"]), "the reply is still running"
     with ThreadPoolExecutor() as pool:  # Joining does not count against the key's max_running of 1.
         retries = list(pool.map(lambda _: post(ann, "left", COMPLETIONS, **body), range(3)))
     assert len({retry.content for retry in retries}) == 1
@@ -112,11 +115,13 @@ def test_retries_join_a_reply_whose_client_has_left(root, ann):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_turn_that_cannot_be_stored_is_an_error_and_no_reply(root, ann, stream):
     body = LONG | {"session": new_session(ann), "stream": stream}
-    with slow_engines():
-        connection = ann.open({"Idempotency-Key": f"deleted {stream}"}, **body)
-        wait_until(lambda: root.metric("requests_running"))
-        ann.http.delete(f"/v1/sessions/{body['session']['id']}")
-    with connection:
+    engines = root.engines
+    with ExitStack() as stack:
+        with slow_engines():
+            connection = stack.enter_context(ann.open({"Idempotency-Key": f"deleted {stream}"}, **body))
+            wait_until(lambda: root.metric("requests_running"))
+        with suspended(engines):
+            ann.http.delete(f"/v1/sessions/{body['session']['id']}")
         response = read_until(connection, b"was deleted or replaced")
     assert response.startswith(b"HTTP/1.1 200" if stream else b"HTTP/1.1 409")
     assert b'"finish_reason":"length"' not in response

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,7 @@ def test_faults_in_the_engine_as_a_client_sees_them(model, home, tmp_path):
         (tmp_path / "third step").unlink()
         assert (through_faults, server.metric("engine_restarts_total") > 0) == (stream(), True)
         restarts = server.metric("engine_restarts_total")
+        # Each traceback ends without the exception's message, which could hold request text.
         assert (server.log.count("\nRuntimeError\n"), server.log.count("exited with status 1")) == (restarts, restarts)
 
         with server.open(**ENDLESS) as connection:
@@ -114,13 +116,14 @@ def test_a_model_whose_files_were_replaced_is_loaded_afresh_after_a_crash(home, 
 def test_a_signal_drains_and_a_second_ends_at_once(model, home, tmp_path, signals):
     with serving(tmp_path, model) as server:
         (engine,) = server.engines
-        with slow_engines():  # The short reply must still be running when the signal arrives.
-            endless, short = server.open(**ENDLESS), server.open(**ENDLESS | {"max_tokens": 600})
-            for connection in (endless, short):
-                read_until(connection, b"200 OK")
-            server.process.terminate()
-            wait_until(lambda: server.http.get("/health").json() == {"status": "draining"})
-        with endless, short:
+        with ExitStack() as stack:
+            with slow_engines():  # The short reply must still be running when the signal arrives.
+                endless = stack.enter_context(server.open(**ENDLESS))
+                short = stack.enter_context(server.open(**ENDLESS | {"max_tokens": 600}))
+                for connection in (endless, short):
+                    read_until(connection, b"200 OK")
+                server.process.terminate()
+                wait_until(lambda: server.http.get("/health").json() == {"status": "draining"})
             assert server.http.get("/health").status_code == server.post(COMPLETIONS, prompt="a").status_code == 503
             assert b'"finish_reason":"length"' in read_until(short, b"[DONE]")
             if signals == 2:
