@@ -93,7 +93,8 @@ def test_bidirectional_attention(bits):
 @pytest.mark.parametrize("bits", ERRORS)
 @pytest.mark.parametrize("heads", [2, 10])
 def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads):
-    qkv = random_heads(400, heads, 2, 16)
+    head_size = 16
+    qkv = random_heads(400, heads, 2, head_size)
     graph, output = attention_graph(*qkv, [], bits)
     random = np.random.default_rng(0)
     # Each is (the earlier sequence that it branches from, the blocks that it shares, its length, its last step's).
@@ -108,7 +109,7 @@ def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads):
     for own, (_, _, length, last) in zip(tokens, tree, strict=True):
         # The reference is slow, so it gets only the last step's queries.
         q, k, v = (x[own].swapaxes(0, 1) for x in qkv)
-        attended = attend(q[:, -last:], k, v, bits, 16**-0.5, visible_keys(length)[-last:])
+        attended = attend(q[:, -last:], k, v, bits, head_size**-0.5, visible_keys(length)[-last:])
         expected.append(attended.swapaxes(0, 1).reshape(last, -1))
 
     for target, threads in itertools.product(TARGETS, (1, 3)):

@@ -72,7 +72,7 @@ def _report_and_exit(error: Exception, link: EngineLink) -> NoReturn:
             log.error("The engine stops after an unexpected error", exc_info=error)
         link.close()
     finally:
-        os._exit(1)  # The frontend's SIGTERM must not turn the status into 0.
+        os._exit(1)  # The frontend's SIGTERM may have raised SystemExit(0) by now.
 
 
 def exit_on_signals() -> None:

@@ -14,15 +14,16 @@ def fma(a, b, c):
     exact_product = np.asarray(a, F).astype(np.float64) * np.asarray(b, F)
     product, addend = np.broadcast_arrays(exact_product, np.asarray(c, F))
     total = np.asarray(product + addend)
-    # Rounding twice goes wrong only for a double halfway between two float32s. Such a double ends in 28 zero bits.
-    halfway = (total.view(np.int64) & (2**28 - 1) == 0) & (total != total.astype(F))
-    if halfway.any():
-        total[halfway] = _add_rounding_to_odd(product[halfway], addend[halfway])
+    # Rounding twice goes wrong only for a double halfway between two float32s. A double has 29 more bits than a
+    # float32, so such a double ends in at least 28 zeros.
+    maybe_halfway = (total.view(np.int64) & (2**28 - 1) == 0) & (total != total.astype(F))
+    if maybe_halfway.any():
+        total[maybe_halfway] = _sum_rounded_to_odd(product[maybe_halfway], addend[maybe_halfway])
     return total.astype(F)
 
 
-def _add_rounding_to_odd(a, b):
-    """Of the two doubles around an inexact sum, the odd one rounds to the same float32 as the sum itself."""
+def _sum_rounded_to_odd(a, b):
+    """Returns the odd one of the two doubles around an inexact sum. It rounds to the same float32 as the sum itself."""
     total = a + b
     part = total - a
     error = (a - (total - part)) + (b - part)
