@@ -67,11 +67,16 @@ def suspended(processes):
         yield
 
 
+def engine_processes():
+    """Returns the engines that the tests have started, directly or through other processes."""
+    descendants = psutil.Process().children(recursive=True)
+    return [process for process in descendants if "stoker.engine" in (process.as_dict(["cmdline"])["cmdline"] or ())]
+
+
 @contextmanager
 def slow_engines():
     """Stops the engines that the tests have started for nine tenths of the time, so that requests last longer."""
-    descendants = psutil.Process().children(recursive=True)
-    engines = [process for process in descendants if "stoker.engine" in (process.as_dict(["cmdline"])["cmdline"] or ())]
+    engines = engine_processes()
     done = threading.Event()
 
     def alternate():

@@ -18,7 +18,7 @@ from stoker.fleet.settings import read_settings
 from tests.engine_client.frontends import prompt
 from tests.extras import need
 from tests.isolation import run_isolated
-from tests.servers import COMPLETIONS, Clients, slow_engines, wait_until
+from tests.servers import COMPLETIONS, Clients, engine_processes, slow_engines, wait_until
 
 STREAMS, TOKENS = 6, 1500
 
@@ -47,12 +47,6 @@ def test_killing_a_replica_under_load_loses_no_request(tiny):
     need("ray", "ray")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's socket files
         run_isolated("tests.fleet.test_ray", "kill_a_replica", tiny, folder)
-
-
-def engine_processes():
-    return [
-        process for process in psutil.process_iter(["cmdline"]) if "stoker.engine" in (process.info["cmdline"] or ())
-    ]
 
 
 def kill_a_replica(model, folder):

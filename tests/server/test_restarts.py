@@ -72,8 +72,8 @@ def test_faults_in_the_engine_as_a_client_sees_them(model, home, tmp_path):
     with serving(tmp_path, model, "--speculate", "off", environment=faults, faulty=True) as server:
         through_faults = stream()
         (tmp_path / "third step").unlink()
-        assert (through_faults, server.metric("engine_restarts_total") > 0) == (stream(), True)
         restarts = server.metric("engine_restarts_total")
+        assert (through_faults, restarts > 0) == (stream(), True)
         # Each traceback ends without the exception's message, which could hold request text.
         assert (server.log.count("\nRuntimeError\n"), server.log.count("exited with status 1")) == (restarts, restarts)
 
