@@ -7,7 +7,8 @@ import gguf
 import numpy as np
 
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
-from tests.runtimes.native.families.tiny import FULL, LINEAR, Tensors
+from tests.runtimes.native.families.tiny import FULL, LINEAR
+from tests.runtimes.native.families.tiny_tensors import Tensors
 
 _COMMON = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "tie_word_embeddings": True}
 _QWEN3 = _COMMON | {"model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960, "head_dim": 128}

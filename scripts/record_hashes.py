@@ -1,9 +1,9 @@
 """Records the golden hashes of the tests and of `stoker doctor --self-test`.
 
-Run from the project's root, with the extra `test`: python -m scripts.record_hashes
+Run from the project's root, with the extra `test`: python -m scripts.record_hashes [--new]
 
-A new case is always added. A recorded hash changes only if ARITHMETIC_VERSION differs from the one in its file. To
-change hashes a second time between two releases, first restore the released files with git.
+A new case is always added, and `--new` runs only those. A recorded hash changes only if ARITHMETIC_VERSION differs from
+the one in its file. To change hashes a second time between two releases, first restore the released files with git.
 """
 
 import json
@@ -33,6 +33,10 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["STOKER_HOME"] = scratch
-        record(cases.RECORDED, {name: case(Path(tempfile.mkdtemp(dir=scratch))) for name, case in cases.CASES.items()})
+        kept = json.loads(cases.RECORDED.read_text())["hashes"] if "--new" in sys.argv else {}
+        record(
+            cases.RECORDED,
+            {name: kept.get(name) or case(Path(tempfile.mkdtemp(dir=scratch))) for name, case in cases.CASES.items()},
+        )
     backend = CpuBackend()
     record(checks.RECORDED, {name: hash_arrays(check(backend)) for name, check in checks.CHECKS.items()})

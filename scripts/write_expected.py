@@ -1,9 +1,10 @@
 """Rewrite the tests' expected values with fp32 transformers. Needs torch and transformers.
 
-Run from the project's root: python -m scripts.write_expected
+Run from the project's root: python -m scripts.write_expected [VARIANT ...]
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.checkpoints import write_tiny
 from tests.oracle import EXPECTED, SMALL_TEXT, TINY_POSITIONS, TINY_TOKENS, TINY_VARIANTS
+from tests.runtimes.native.families import encoder_oracle, tiny
 from tests.runtimes.native.families import oracle as families
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,25 +37,34 @@ def write_llama() -> None:
     np.savez_compressed(EXPECTED, **expected)
 
 
+def hidden_with_input_embeds(model: torch.nn.Module) -> torch.Tensor:
+    rows = model.get_input_embeddings()(torch.tensor([encoder_oracle.EMBEDS_TOKENS]))
+    given = torch.from_numpy(encoder_oracle.seeded_embeds(rows.shape[-1]))
+    rows[0, encoder_oracle.EMBEDS_AT : encoder_oracle.EMBEDS_AT + len(given)] = given
+    hidden = model.get_decoder()(inputs_embeds=rows).last_hidden_state
+    return hidden[0, encoder_oracle.EMBEDS_POSITIONS, : encoder_oracle.COLUMNS]
+
+
 @torch.inference_mode()
-def write_families() -> None:
-    expected, configs, tokens = {}, {}, torch.tensor([families.TOKENS])
-    for name in families.VARIANTS:
-        with tempfile.TemporaryDirectory() as folder:
-            families.write_variant(name, Path(folder))
-            model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-            if missing := [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]:
-                raise ValueError(f"{name} lacks {missing}")
-            expected[name] = model(tokens).logits[0, families.POSITIONS, : families.COLUMNS].numpy()
-            if name in families.MTP_FAMILIES:
-                expected[f"{name}.hidden"] = model.model(tokens[:, : families.MTP_PROMPT_LENGTH])[0][0].numpy()
-            saved = json.loads(AutoConfig.from_pretrained(folder).to_json_string())
-            configs[name] = {key: value for key, value in saved.items() if key != "vision_config"}
-    np.savez_compressed(families.EXPECTED, **expected)
-    lines = [f"{json.dumps(name)}: {json.dumps(config)}" for name, config in configs.items()]
-    families.REWRITTEN.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def write_variant(name: str, folder: Path) -> None:
+    families.write_variant(name, folder)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if missing := [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]:
+        raise ValueError(f"{name} lacks {missing}")
+    expected, tokens = {}, torch.tensor([families.TOKENS])
+    if name in tiny.FAMILIES and not tiny.text_config(name).get("hidden_size_per_layer_input"):
+        expected["inserts"] = hidden_with_input_embeds(model).numpy()
+    expected["logits"] = model(tokens).logits[0, families.POSITIONS, : families.COLUMNS].numpy()
+    if name in families.MTP_FAMILIES:
+        expected["hidden"] = model.model(tokens[:, : families.MTP_PROMPT_LENGTH])[0][0].numpy()
+    saved = json.loads(AutoConfig.from_pretrained(folder).to_json_string())
+    expected["config"] = np.bytes_(json.dumps({key: value for key, value in saved.items() if key != "vision_config"}))
+    np.savez_compressed(families.EXPECTED / f"{name}.npz", **expected)
 
 
 if __name__ == "__main__":
-    write_llama()
-    write_families()
+    if not sys.argv[1:]:
+        write_llama()
+    for name in sys.argv[1:] or families.VARIANTS:
+        with tempfile.TemporaryDirectory() as folder:
+            write_variant(name, Path(folder))

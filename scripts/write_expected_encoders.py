@@ -1,4 +1,4 @@
-"""Rewrite the expected values for input embeddings, images and poolers. Needs torch and sentence-transformers.
+"""Rewrite the expected values for images and poolers. Needs torch and sentence-transformers.
 
 Run from the project's root: python -m scripts.write_expected_encoders
 """
@@ -13,13 +13,12 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from transformers import (
     AutoModel,
-    AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
 )
 
 from tests.runtimes.native.families import encoder_oracle as oracle
-from tests.runtimes.native.families import pooling, tiny, vision
+from tests.runtimes.native.families import pooling, vision
 
 Values = Iterator[tuple[str, torch.Tensor]]
 
@@ -29,18 +28,6 @@ def load(kind: type, model: str | Path) -> torch.nn.Module:
     if report["missing_keys"]:
         raise ValueError(f"{model} lacks {report['missing_keys']}")
     return loaded
-
-
-def input_embeds(root: Path) -> Values:
-    for family in tiny.FAMILIES:
-        if tiny.text_config(family).get("hidden_size_per_layer_input"):
-            continue
-        model = AutoModelForCausalLM.from_pretrained(tiny.write_family(family, root / family), dtype=torch.float32)
-        rows = model.get_input_embeddings()(torch.tensor([oracle.EMBEDS_TOKENS]))
-        given = torch.from_numpy(oracle.seeded_embeds(rows.shape[-1]))
-        rows[0, oracle.EMBEDS_AT : oracle.EMBEDS_AT + len(given)] = given
-        hidden = model.get_decoder()(inputs_embeds=rows).last_hidden_state
-        yield f"inserts.{family}", hidden[0, oracle.EMBEDS_POSITIONS, : oracle.COLUMNS]
 
 
 def vision_encoders(root: Path) -> Values:
@@ -85,5 +72,5 @@ def real_poolers() -> Values:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
         root = Path(temporary)
-        found = [*input_embeds(root), *vision_encoders(root), *tiny_poolers(root), *real_poolers()]
+        found = [*vision_encoders(root), *tiny_poolers(root), *real_poolers()]
     np.savez_compressed(oracle.EXPECTED, **{name.replace("/", "--"): values.numpy() for name, values in found})

@@ -14,7 +14,7 @@ from stoker.options import EngineOptions
 from tests.checkpoints import write_tiny
 from tests.fuzz.target import Target
 from tests.runtimes.native.families import gguf_writer
-from tests.runtimes.native.families.tiny import FAMILIES, Tensors, text_config, write_family
+from tests.runtimes.native.families.tiny import FAMILIES, seeded_tensors, text_config, write_family
 
 FILE_BYTES = 2 << 30  # A real file is large, so a wrong length can be huge and still lie within it.
 GENAI = {
@@ -48,7 +48,7 @@ def check_summary(path):
 def _converted():
     for name in FAMILIES:
         config = text_config(name)
-        metadata, tensors = gguf_writer.convert(config, Tensors(config))
+        metadata, tensors = gguf_writer.convert(config, seeded_tensors(config))
         yield metadata | gguf_writer.plain_vocabulary(3) | {"general.sampling.temp": 0.5}, tensors
 
 

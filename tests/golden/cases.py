@@ -27,6 +27,7 @@ from tests.engine.driving import request, run_one
 from tests.oracle import TINY_VARIANTS
 from tests.runtimes.forward import load
 from tests.runtimes.native.families import gguf_writer, oracle, pooling, tiny, vision
+from tests.runtimes.native.families.tiny_tensors import Seeded
 
 RECORDED = Path(__file__).with_name("hashes.json")
 TOKENS = random_bytes("tokens", 600).tolist()
@@ -66,7 +67,7 @@ def _add_portable(tensors, name, shape, spread, mean=0.0):
 
 
 # The other tests' weights are normally distributed, which takes libm's `log`.
-portable_weights = mock.patch.object(tiny.Seeded, "add", _add_portable)
+portable_weights = mock.patch.object(Seeded, "add", _add_portable)
 
 
 def _logits(runtime, steps, input_embeds=()):
@@ -105,7 +106,7 @@ def from_safetensors(family, changes, steps, folder, *, dtype=np.float32, **opti
 
 def from_gguf(family, changes, steps, folder, *, format, **options):
     config = tiny.text_config(family, **changes)
-    metadata, tensors = gguf_writer.convert(config, tiny.Tensors(config))
+    metadata, tensors = gguf_writer.convert(config, tiny.seeded_tensors(config))
     for name in tensors:
         if name.endswith("ssm_a"):  # The converter computes these with numpy's `exp`.
             tensors[name] = -np.abs(random_floats(name, len(tensors[name])))

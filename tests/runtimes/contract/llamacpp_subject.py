@@ -3,7 +3,7 @@ from functools import partial
 from tests.checkpoints import write_gguf, write_tiny
 from tests.runtimes.contract.subjects import Subject
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
-from tests.runtimes.native.families.tiny import VOCAB, Tensors, text_config
+from tests.runtimes.native.families.tiny import VOCAB, seeded_tensors, text_config
 
 
 def write_plain(folder):
@@ -15,7 +15,7 @@ def write_plain(folder):
 
 def write_family(name, folder):
     config = text_config(name)
-    metadata, tensors = convert(config, Tensors(config))
+    metadata, tensors = convert(config, seeded_tensors(config))
     return write(folder / "tiny.gguf", metadata | plain_vocabulary(VOCAB), tensors)
 
 

@@ -17,7 +17,7 @@ from tests.runtimes.forward import load
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
 from tests.runtimes.native.families.oracle import VARIANTS, write_variant
 from tests.runtimes.native.families.pooling import write_pooler
-from tests.runtimes.native.families.tiny import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, Tensors, text_config
+from tests.runtimes.native.families.tiny import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, seeded_tensors, text_config
 
 
 def test_the_kv_memory_estimated_for_a_context_holds_it(model):
@@ -58,7 +58,7 @@ def test_a_decoders_kv_estimate_is_exact(tmp_path, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_gguf_files_kv_estimate_is_exact(tmp_path, name):
     config = text_config(name)
-    metadata, tensors = convert(config, Tensors(config))
+    metadata, tensors = convert(config, seeded_tensors(config))
     assert_exact(write(tmp_path / "tiny.gguf", metadata | plain_vocabulary(VOCAB), tensors))
 
 

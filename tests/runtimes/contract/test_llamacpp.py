@@ -18,7 +18,7 @@ from tests.runtimes.contract.test_engine import ask
 from tests.runtimes.contract.test_runtime import TOKENS, free_capacity, logits_alone
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
-from tests.runtimes.native.families.tiny import VOCAB, Tensors, text_config
+from tests.runtimes.native.families.tiny import VOCAB, seeded_tensors, text_config
 
 need(NEEDS, "llamacpp")
 
@@ -73,7 +73,7 @@ def test_a_prompt_that_diverges_late_resumes_within_64_tokens_after_a_restart(tm
 
 def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):
     config = text_config("qwen3", hidden_size=256, intermediate_size=256, head_dim=64)
-    metadata, tensors = convert(config, Tensors(config))
+    metadata, tensors = convert(config, seeded_tensors(config))
     metadata |= plain_vocabulary(VOCAB)
     runtime = llama(write(tmp_path / "a.gguf", metadata, tensors, "TQ2_0"), runtime="auto")
     assert runtime.capabilities.runtime == "llamacpp"

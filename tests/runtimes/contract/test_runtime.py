@@ -62,7 +62,7 @@ def test_logits_match_transformers(model, roomy):
         ours, expected = logits_alone(roomy, oracle.TINY_TOKENS)[oracle.TINY_POSITIONS], np.load(oracle.EXPECTED)[name]
     else:
         ours = logits_alone(roomy, families.TOKENS)[families.POSITIONS, : families.COLUMNS]
-        expected = np.load(families.EXPECTED)[name]
+        expected = families.recorded(name)["logits"]
     assert np.abs(ours - expected).mean() < model.subject.tolerance
 
 

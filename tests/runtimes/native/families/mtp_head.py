@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.runtimes.native.families.tiny import Tensors, text_config, write_family
+from tests.runtimes.native.families.tiny import seeded_tensors, text_config, write_family
 
 
 def write_predictable(folder, family="qwen3_5"):
@@ -33,7 +33,7 @@ def softmax(x):
 class Head:
     def __init__(self, family):
         self.config = text_config(family)
-        self.weights = {name.removesuffix(".weight"): np.float64(v) for name, v in Tensors(self.config).items()}
+        self.weights = {name.removesuffix(".weight"): np.float64(v) for name, v in seeded_tensors(self.config).items()}
 
     def draft_logits(self, states, tokens):
         """Returns the logits after each token that lies beyond the model's final hidden `states`."""

@@ -1,13 +1,14 @@
 """The family variants and inputs for which `scripts/write_expected.py` records expected values."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
 
 from tests.runtimes.native.families.tiny import FAMILIES, VOCAB, WINDOW, write_family
+from tests.runtimes.native.families.tiny_models import MODELS
 
-EXPECTED = Path(__file__).parents[3] / "data" / "families.npz"
-REWRITTEN = EXPECTED.with_name("family_configs.json")  # each variant's config as transformers saves it today
+EXPECTED = Path(__file__).parents[3] / "data" / "families"
 
 TOKENS = np.random.RandomState(5).randint(3, VOCAB, 450).tolist()  # enough for a window's ring to wrap
 POSITIONS = [0, 1, WINDOW - 1, WINDOW, 255, 256, 390, 449]
@@ -26,6 +27,13 @@ VARIANTS = {name: (name, {}) for name in FAMILIES} | {
         {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}},
     ),
 }
+VARIANTS |= {variant: (name, changes) for name, model in MODELS.items() for variant, changes in model.variants.items()}
+
+
+@functools.cache
+def recorded(variant):
+    """Returns `logits`, the `config` as transformers saves it today, and for some variants `hidden` and `inserts`."""
+    return dict(np.load(EXPECTED / f"{variant}.npz"))
 
 
 def write_variant(name, folder, *, edit=None, **changes):

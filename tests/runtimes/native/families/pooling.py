@@ -7,7 +7,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from stoker.runtimes.base import PoolInput
-from tests.runtimes.native.families.tiny import VOCAB, Seeded, write_family
+from tests.runtimes.native.families.tiny import VOCAB, write_family
+from tests.runtimes.native.families.tiny_tensors import Seeded
 
 _RANDOM = np.random.RandomState(11)
 # Token 1 is RoBERTa's padding, which takes no position.

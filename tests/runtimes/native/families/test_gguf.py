@@ -9,7 +9,15 @@ from stoker.models.reader import open_checkpoint
 from tests.extras import need
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
-from tests.runtimes.native.families.tiny import FAMILIES, FULL, SLIDING, VOCAB, Tensors, text_config, write_family
+from tests.runtimes.native.families.tiny import (
+    FAMILIES,
+    FULL,
+    SLIDING,
+    VOCAB,
+    seeded_tensors,
+    text_config,
+    write_family,
+)
 
 TOKENS = np.random.RandomState(5).randint(0, VOCAB, 150).tolist()  # longer than the windows and Phi's short context
 CONVERTIBLE = [name for name in FAMILIES if name != "mistral_window"]  # the converter drops Mistral's window
@@ -22,7 +30,7 @@ YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_posit
 
 def converted(name, *, merged=True, **changes):
     config = text_config(name, **changes)
-    metadata, tensors = convert(config, Tensors(config), merged=merged)
+    metadata, tensors = convert(config, seeded_tensors(config), merged=merged)
     return metadata | plain_vocabulary(VOCAB), tensors
 
 

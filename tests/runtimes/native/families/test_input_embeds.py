@@ -11,6 +11,7 @@ from stoker.models.hub.locate import locate
 from stoker.runtimes.base import InputEmbeds, Span, Vision
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families import encoder_oracle as oracle
+from tests.runtimes.native.families.oracle import recorded
 from tests.runtimes.native.families.test_logits import EXACT_WEIGHTS
 from tests.runtimes.native.families.tiny import FAMILIES, write_family
 from tests.runtimes.native.families.vision import WRITERS, write_gemma3, write_smolvlm
@@ -54,7 +55,7 @@ def test_input_embeds_and_hidden_states_are_those_of_transformers_in_any_chunks(
     input_embeds = [InputEmbeds(oracle.EMBEDS_AT, oracle.seeded_embeds(runtime.capabilities.hidden_size))]
     logits, hidden = run(runtime, oracle.EMBEDS_TOKENS, input_embeds, [60])
     found = hidden[oracle.EMBEDS_POSITIONS, : oracle.COLUMNS]
-    assert np.abs(found - expected[f"inserts.{family}"]).mean() < EXACT_WEIGHTS
+    assert np.abs(found - recorded(family)["inserts"]).mean() < EXACT_WEIGHTS
     chunked = run(runtime, oracle.EMBEDS_TOKENS, input_embeds, [21, 22, 34, 60], batched=True)
     assert np.array_equal(chunked[0], logits)
     assert np.array_equal(chunked[1], hidden)

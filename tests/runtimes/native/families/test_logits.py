@@ -12,16 +12,16 @@ from stoker.models.reader import open_checkpoint
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.oracle import (
     COLUMNS,
-    EXPECTED,
     POSITIONS,
-    REWRITTEN,
     TOKENS,
     VARIANTS,
+    recorded,
     write_variant,
 )
 from tests.runtimes.native.families.tiny import FAMILIES, FULL, LINEAR, SLIDING, WINDOW, text_config
+from tests.runtimes.native.families.tiny_models import MODELS
+from tests.runtimes.native.families.tiny_tensors import flatten
 
-expected = dict(np.load(EXPECTED))
 # With exact weights, only the 16-bit keys and values differ from the reference.
 EXACT_WEIGHTS = 0.005
 
@@ -34,14 +34,14 @@ def logits(path, **options):
 
 
 def error(path, variant, **options):
-    return np.abs(logits(path, **options) - expected[variant]).mean()
+    return np.abs(logits(path, **options) - recorded(variant)["logits"]).mean()
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_config_as_published_and_as_transformers_now_saves_it(tmp_path, variant):
     published = logits(write_variant(variant, tmp_path))
-    assert np.abs(published - expected[variant]).mean() < EXACT_WEIGHTS
-    (tmp_path / "config.json").write_text(json.dumps(json.loads(REWRITTEN.read_text())[variant]))
+    assert np.abs(published - recorded(variant)["logits"]).mean() < EXACT_WEIGHTS
+    (tmp_path / "config.json").write_bytes(recorded(variant)["config"].item())
     assert np.array_equal(logits(tmp_path), published)
 
 
@@ -55,16 +55,7 @@ def test_the_other_instruction_sets(tmp_path, monkeypatch, family, isa):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_default_weights(tmp_path, family):
     # Rounding may send a token to another expert, so this is the median. The logits' own spread is over 2.
-    assert np.median(np.abs(logits(write_variant(family, tmp_path), weights="q8") - expected[family])) < 0.2
-
-
-def flatten(ending, value):
-    def edit(tensors):
-        names = [name for name in tensors if name.endswith(ending)]
-        assert names
-        tensors.update({name: np.full_like(tensors[name], value) for name in names})
-
-    return {"edit": edit}
+    assert np.median(np.abs(logits(write_variant(family, tmp_path), weights="q8") - recorded(family)["logits"])) < 0.2
 
 
 def rope(family, key, **changes):
@@ -100,7 +91,7 @@ DETAILS = {
     "decay biases": ("qwen3_5", flatten("dt_bias", -1)),
     "beta": ("qwen3_5", flatten("in_proj_b.weight", 0)),
     "the shared expert's gate": ("qwen3_5_moe", flatten("shared_expert_gate.weight", 0)),
-}
+} | {f"{name}: {detail}": case for name, model in MODELS.items() for detail, case in model.details.items()}
 
 
 @pytest.mark.parametrize("detail", DETAILS)

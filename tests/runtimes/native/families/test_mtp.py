@@ -12,7 +12,7 @@ from tests.engine.driving import request, run_one
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.engines import hybrid_engine
 from tests.runtimes.native.families.mtp_head import Head, write_predictable
-from tests.runtimes.native.families.oracle import EXPECTED, MTP_FAMILIES, MTP_PROMPT_LENGTH, TOKENS
+from tests.runtimes.native.families.oracle import MTP_FAMILIES, MTP_PROMPT_LENGTH, TOKENS, recorded
 from tests.runtimes.native.families.tiny import write_family
 
 
@@ -20,7 +20,7 @@ from tests.runtimes.native.families.tiny import write_family
 @pytest.mark.parametrize("known", [1, MTP_PROMPT_LENGTH])
 def test_the_head_against_numpy(tmp_path, family, known):
     """The reference starts from the hidden states of transformers."""
-    tokens, states = TOKENS[: known + 8], np.load(EXPECTED)[f"{family}.hidden"][:known]
+    tokens, states = TOKENS[: known + 8], recorded(family)["hidden"][:known]
     runtime = load(write_family(family, tmp_path), weights="bf16", speculate="mtp", kv_memory=1 << 24)
     state = runtime.new_state()
     for start in range(0, known, 25):

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.runtimes.native.families.tiny import Seeded, Tensors, text_config
+from tests.runtimes.native.families.tiny import seeded_tensors, text_config
+from tests.runtimes.native.families.tiny_tensors import Seeded
 
 VOCAB = 320  # the 256 bytes, and then the special tokens
 _SCALING = {
@@ -142,7 +143,7 @@ def _vision_config(**sizes):
 
 
 def _with_vision_encoder(text, text_prefix, config, vision):
-    tensors = Seeded({name.replace("model.", text_prefix, 1): values for name, values in Tensors(text).items()})
+    tensors = Seeded({name.replace("model.", text_prefix, 1): values for name, values in seeded_tensors(text).items()})
     hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
     tensors.add(f"{vision}.embeddings.patch_embedding.weight", (hidden, 3, patch, patch), 1 / patch)
     tensors.add(f"{vision}.embeddings.patch_embedding.bias", hidden, 0.3)
