@@ -34,6 +34,8 @@ _STEP_SECONDS = 0.1
 
 def build_engine(launch: EngineLaunch) -> tuple[EngineBase[Any], EngineSpec]:
     checkpoint = open_checkpoint(Path(launch.path))
+    for warning in checkpoint.warnings if launch.index == 0 else ():
+        log.warning("%s: %s", launch.name, warning)
     return (_build_pooling if read_pooling(checkpoint) else _build_generation)(checkpoint, launch)
 
 

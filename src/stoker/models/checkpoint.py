@@ -32,6 +32,9 @@ class Checkpoint:
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by stored name; empty for ONNX
     metadata: dict[str, Any] = field(default_factory=dict)  # GGUF keys, or a GenAI export's session options
     unsupported: str = ""  # why `config` does not fully describe a GGUF file, if it does not
+    projector: Path | None = None  # the file with a GGUF model's vision encoder, which llama.cpp calls mmproj
+    mtp_file: Path | None = None  # a GGUF model's multi-token prediction head, if that is a file of its own
+    warnings: tuple[str, ...] = ()  # what the files hold that is not used; they are logged when the model loads
 
     @property
     def model_type(self) -> str:

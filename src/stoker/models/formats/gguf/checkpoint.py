@@ -14,6 +14,7 @@ import msgspec
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import MODEL_DEFAULT_FIELDS, Checkpoint
+from stoker.models.formats.gguf.files import companion_on_disk
 from stoker.models.formats.gguf.translation import gguf_config
 from stoker.models.tensors import MAX_HEADER_BYTES, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
@@ -38,12 +39,15 @@ _END_TEXTS = {
     "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|eot|>", "<|return|>", "<|call|>", "<|flush|>",
     "<|calls|>", "<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "[e~[",
 }  # fmt: skip
+_ENCODER_PREFIXES = ("v.", "a.", "mm.")
+_TEXT_ONLY = "it takes only text: a vision or audio encoder is read from an mmproj file, and not from the model's own"
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
-def read_gguf(file: Path) -> Checkpoint:
-    header = _read_header(file)
-    headers = [header if part == file else _read_header(part) for part in gguf_parts(file, header[0])]
+def read_gguf(file: Path, projector: Path | None = None) -> Checkpoint:
+    """Unless `projector` is given, it is looked for beside the model."""
+    header = read_header(file)
+    headers = [header if part == file else read_header(part) for part in gguf_parts(file, header[0])]
     metadata = headers[0][0]  # only the first part has all of it
     tensors = {tensor.name: tensor for _, listed in headers for tensor in listed}
     tokens = metadata.get("tokenizer.ggml.tokens")
@@ -52,6 +56,7 @@ def read_gguf(file: Path) -> Checkpoint:
     if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], str):
         raise ModelError(f"{file} holds no tokenizer, so it is not a language model")
 
+    encoders = [tensors.pop(name) for name in list(tensors) if name.startswith(_ENCODER_PREFIXES)]
     config, unsupported = gguf_config(metadata, tensors)
     end_tokens = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     # Where <|return|> or <|flush|> ends a reply, <|end|> only ends one of its messages.
@@ -69,6 +74,9 @@ def read_gguf(file: Path) -> Checkpoint:
         sampling_defaults=_sampling_defaults(file, metadata),
         weight_files=tuple(gguf_parts(file, metadata)),
         unsupported=unsupported,
+        projector=projector or companion_on_disk(file, "mmproj"),
+        mtp_file=companion_on_disk(file, "mtp"),
+        warnings=(_TEXT_ONLY,) if encoders else (),
     )
 
 
@@ -141,7 +149,8 @@ class _Cursor:
         return list(self.numbers(_SCALARS[kind], count))
 
 
-def _read_header(file: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
+def read_header(file: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
+    """Returns one file's keys and tensors, as they are stored."""
     with file.open("rb") as stream:
         if stream.read(4) != b"GGUF":
             raise ModelError(f"{file} is not a GGUF file; a model is a .gguf file or a folder with config.json")
