@@ -9,7 +9,7 @@ from stoker.graph.graph import Graph
 from stoker.graph.operations import Matrix
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.runtimes.native.backend import Step, StepSequence
-from stoker.runtimes.native.weights.packing import interleave
+from stoker.runtimes.native.weights.layouts import interleave
 from tests.devices import TARGETS, backend_for
 from tests.kernels.reference.graph import evaluate
 

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS
-from stoker.runtimes.native.weights.packing import _FIELDS
+from stoker.runtimes.native.weights.layouts import _FIELDS
 from tests.kernels.reference.arithmetic import F, chain, fma, quantize
 
 

@@ -17,7 +17,7 @@ from stoker.protocol.sampling import SAMPLER_DEFAULTS, SamplerParams
 from stoker.runtimes.native.backend import Backend, Step, StepSequence
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.self_test.data import hash_arrays, random_bytes, random_floats, random_matrix
-from stoker.runtimes.native.weights.packing import interleave
+from stoker.runtimes.native.weights.layouts import interleave
 from stoker.runtimes.sampling import Draw, SampleRequest, Scoring
 
 Results = Iterator[NDArray[Any]]

@@ -11,28 +11,11 @@ from stoker._kernels import STRIP_ROWS
 from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
 from stoker.portable_math import mean_rows
 from stoker.runtimes.native.cpu import CpuBackend
+from stoker.runtimes.native.weights.layouts import interleave
 
 Element = TypeVar("Element", bound=np.generic)
 
 _BATCH_VALUES = 1 << 21
-
-# The fields of each quantization block, as (bytes, bytes that stay together when rows are interleaved).
-_FIELDS = {
-    "F32": [(4, 4)],
-    "F16": [(2, 2)],
-    "BF16": [(2, 2)],
-    "Q8_0": [(2, 2), (32, 4)],
-    "Q4_0": [(2, 2), (16, 4)],
-    "Q4_1": [(4, 2), (16, 4)],
-    "Q5_0": [(2, 2), (20, 4)],
-    "Q5_1": [(4, 2), (20, 4)],
-    "IQ4_NL": [(2, 2), (16, 4)],
-    "IQ4_XS": [(4, 2), (132, 4)],
-    "Q4_K": [(4, 2), (140, 4)],
-    "Q5_K": [(4, 2), (172, 4)],
-    "Q6_K": [(192, 4), (16, 1), (2, 2)],
-    "MXFP4": [(1, 1), (16, 4)],
-}
 
 Role = Literal["embedding", "head", "value", "encoder_value", "down", "router", "unquantized", "other"]
 
@@ -112,34 +95,6 @@ def _read_rows(spec: PackSpec, start: int, stop: int) -> NDArray[np.uint8]:
 def split_rotary_pairs(rows: NDArray[Element], head_size: int) -> NDArray[Element]:
     """Reorders adjacent RoPE pairs for the kernels, which pair dimension i with i + head_size / 2."""
     return rows.reshape(-1, head_size // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
-
-def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
-    """Losslessly rearranges rows of GGUF blocks into strips of the same size."""
-    size = QUANT_BLOCKS[format].size
-    blocks = _recode(rows.reshape(-1, size), format).reshape(len(rows) // STRIP_ROWS, STRIP_ROWS, -1, size)
-    strips, _, count, _ = blocks.shape
-    packed = np.empty((strips, count, size * STRIP_ROWS), np.uint8)
-    start = 0
-    for length, unit in _FIELDS[format]:
-        target = packed[:, :, start * STRIP_ROWS : (start + length) * STRIP_ROWS].view(f"u{unit}")
-        source = blocks[..., start : start + length].view(f"u{unit}")
-        target.reshape(strips, count, -1, STRIP_ROWS)[:] = source.transpose(0, 2, 3, 1)
-        start += length
-    return packed.reshape(-1)
-
-
-def _recode(blocks: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
-    """Makes the two changes that `csrc/common/formats.h` expects within a block."""
-    if format == "Q8_0":
-        blocks = blocks.copy()
-        blocks[:, 2:] ^= 0x80
-    elif format in ("Q5_0", "Q5_1"):
-        blocks = blocks.copy()
-        fifth_bits = blocks[:, -20:-16]
-        by_value = np.unpackbits(fifth_bits, axis=1, bitorder="little").reshape(-1, 8, 4)
-        fifth_bits[:] = np.packbits(by_value.swapaxes(1, 2).reshape(-1, 32), axis=1, bitorder="little")
-    return blocks
 
 
 def _round_to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint8]:
