@@ -57,6 +57,7 @@ _LAYER_TENSORS = {
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{kind}_exps.weight": f"mlp.experts.{kind}_proj" for kind in ("gate", "up", "gate_up", "down")},
+    **{f"ffn_{kind}_exps.bias": f"mlp.experts.{kind}_proj_bias" for kind in ("gate", "up", "down")},
 }
 
 

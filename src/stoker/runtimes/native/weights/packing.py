@@ -12,6 +12,7 @@ from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
 from stoker.portable_math import mean_rows
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.weights.layouts import interleave
+from stoker.runtimes.native.weights.views import View
 
 Element = TypeVar("Element", bound=np.generic)
 
@@ -39,16 +40,25 @@ _RECIPES: dict[str, dict[Role, tuple[str, ...]]] = {
 class PackSpec:
     """Everything that determines a packed matrix's bytes."""
 
-    tensor: TensorInfo
+    view: View
     format: str
     paired_head_size: int = 0  # if set, the rows are heads of this size with adjacent RoPE pairs
     input_norm: TensorInfo | None = None  # its weights tell the quantizer which columns have large activations
     norm_offset: float = 0  # what the model adds to those weights
-    transposed: bool = False  # the tensor holds floats in column-major order
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape[::-1] if self.transposed else self.tensor.shape
+    def tensor(self) -> TensorInfo:
+        return self.view.tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.view.shape
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Identifies the matrix within a pack. It leaves out the paths, since one file may have several."""
+        tensors = [(one.name, one.type, one.shape, one.offset) for one in (self.tensor, self.input_norm) if one]
+        return tensors, self.view.runs, self.view.transposed, self.paired_head_size, self.norm_offset
 
     @property
     def size(self) -> int:
@@ -64,12 +74,11 @@ def packed_size(format: str, rows: int, columns: int) -> int:
 def pack(spec: PackSpec, cpu: CpuBackend) -> Iterator[NDArray[np.uint8]]:
     """Yields small pieces, so that packing needs little memory."""
     tensor = spec.tensor
-    count, columns = spec.shape
+    columns = spec.shape[1]
     unit = STRIP_ROWS * (spec.paired_head_size or 1)
     batch = max(1, _BATCH_VALUES // (columns * unit)) * unit
     importance = _importance(spec.input_norm, spec.norm_offset, columns)
-    for start in range(0, count, batch):
-        rows = _read_rows(spec, start, min(start + batch, count))
+    for rows in spec.view.batches(batch):
         if spec.paired_head_size:
             rows = split_rotary_pairs(rows, spec.paired_head_size)
         if padding := -len(rows) % STRIP_ROWS:
@@ -83,13 +92,6 @@ def pack(spec: PackSpec, cpu: CpuBackend) -> Iterator[NDArray[np.uint8]]:
             packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
             cpu.quantize(to_floats(rows, tensor.type), importance, spec.format, packed)
             yield packed
-
-
-def _read_rows(spec: PackSpec, start: int, stop: int) -> NDArray[np.uint8]:
-    if not spec.transposed:
-        return spec.tensor.rows(start, stop)
-    elements = spec.tensor.rows().view(f"u{QUANT_BLOCKS[spec.tensor.type].size}")
-    return np.ascontiguousarray(elements[:, start:stop].T).view(np.uint8)
 
 
 def split_rotary_pairs(rows: NDArray[Element], head_size: int) -> NDArray[Element]:
@@ -109,9 +111,10 @@ def _importance(norm: TensorInfo | None, offset: float, columns: int) -> NDArray
     return np.asarray(squares / (mean_rows(squares) or 1) + 0.1, np.float32)
 
 
-def choose_format(weights: str, role: Role, tensor: TensorInfo) -> str:
+def choose_format(weights: str, role: Role, view: View) -> str:
+    tensor, columns = view.tensor, view.shape[1]
     if role in ("router", "unquantized"):  # small matrices, whose errors would change routing or affect every value
         return tensor.type
     recipe = _RECIPES[weights]
-    fitting = (name for name in recipe.get(role, recipe["other"]) if tensor.shape[1] % QUANT_BLOCKS[name].values == 0)
+    fitting = (name for name in recipe.get(role, recipe["other"]) if columns % QUANT_BLOCKS[name].values == 0)
     return next(fitting, "F16" if tensor.type == "F16" else "BF16")

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,24 @@ from stoker.models.families import DECODERS
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.tensors import TensorInfo
 from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format, split_rotary_pairs
+from stoker.runtimes.native.weights.views import View
 
 Bias = NDArray[np.float32] | None
+
+
+class ExpertLayout(NamedTuple):
+    """How a family's safetensors name and arrange its experts. The default names are accepted too."""
+
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+    gate_up: str = "gate_up_proj"  # both in one tensor
+    interleaved: bool = False  # whether the rows of `gate_up` alternate, instead of being two halves
+    transposed: bool = False  # whether a stack without `.weight` in its name is [experts, columns, rows]
+    bias: bool = False
+
+
+_DEFAULT_LAYOUT = ExpertLayout()
 
 
 class Parameters:
@@ -47,45 +64,82 @@ class Parameters:
         bias = self.array(f"{module}.bias", rows) if f"{module}.bias" in self.tensors else None
         if bias is not None and paired_head_size:
             bias = split_rotary_pairs(bias, paired_head_size)
-        return self._matrix(tensor, role, norm, paired_head_size, bias)
+        return self._matrix(View.of(tensor), role, norm, paired_head_size, bias)
 
     def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Matrix:
         """Returns a patch embedding's convolution, as a matrix over a flattened patch."""
         tensor = replace(self._tensor(f"{module}.weight", rows, *kernel), shape=(rows, math.prod(kernel)))
-        return self._matrix(tensor, "unquantized", bias=self.array(f"{module}.bias", rows))
+        return self._matrix(View.of(tensor), "unquantized", bias=self.array(f"{module}.bias", rows))
 
     def transposed(self, name: str, rows: int, columns: int) -> Matrix:
         tensor = self._tensor(name, columns, rows)
-        return self._load(PackSpec(tensor, tensor.type, transposed=True))
+        return self._load(PackSpec(View.of(tensor, transposed=range(rows)), tensor.type))
 
     def fused(self, module: str, parts: Sequence[tuple[int, Role]], columns: int, *, norm: str = "") -> list[Matrix]:
         """Splits a fused module into its matrices, each given as (rows, role)."""
         *starts, total = itertools.accumulate((rows for rows, _ in parts), initial=0)
-        tensor = self._tensor(f"{module}.weight", total, columns)
-        bias = self.array(f"{module}.bias", total) if f"{module}.bias" in self.tensors else None
         return [
-            self._matrix(tensor.part(start, rows), role, norm, 0, None if bias is None else bias[start : start + rows])
+            self.select(module, (total, columns), range(start, start + rows), role=role, norm=norm)
             for start, (rows, role) in zip(starts, parts, strict=True)
         ]
 
-    def experts(self, module: str, count: int, hidden: int, inner: int, *, norm: str = "") -> list[Expert]:
+    def select(
+        self,
+        module: str,
+        shape: tuple[int, ...],
+        rows: Iterable[int],
+        *,
+        role: Role = "other",
+        norm: str = "",
+        transposed: bool = False,
+    ) -> Matrix:
+        """Returns the matrix of any `rows` of a module with their biases, or its transpose without them.
+
+        `shape` is the stored one, and rows are counted through all of its dimensions but the last.
+        """
+        view = View.of(self._tensor(f"{module}.weight", *shape), rows, range(shape[-1]) if transposed else None)
+        has_bias = not transposed and f"{module}.bias" in self.tensors
+        bias = view.select(self.array(f"{module}.bias", *shape[:-1])) if has_bias else None
+        return self._matrix(view, role, norm, bias=bias)
+
+    def experts(
+        self,
+        module: str,
+        count: int,
+        hidden: int,
+        inner: int,
+        *,
+        norm: str = "",
+        layout: ExpertLayout = _DEFAULT_LAYOUT,
+    ) -> list[Expert]:
         """Returns each expert's gate, up and down matrices, whether they are stored apart or stacked."""
 
-        def stack(name: str, rows: int, columns: int, each: int = 1) -> list[TensorInfo]:
-            if f"{module}.{name}" not in self.tensors:
-                return [self._tensor(f"{module}.{index}.{name}.weight", rows, columns) for index in range(count)]
-            tensor = self._tensor(f"{module}.{name}", count, each * rows, columns)
-            return [tensor.part(index * rows, rows) for index in range(each * count)]
+        def find(kind: str) -> str:
+            names = (getattr(layout, kind), getattr(_DEFAULT_LAYOUT, kind))
+            forms = ("{}.{}", "{}.{}.weight", "{}.0.{}.weight")
+            return next((name for name in names for form in forms if form.format(module, name) in self.tensors), "")
 
-        if f"{module}.gate_up_proj" in self.tensors:
-            both = stack("gate_up_proj", inner, hidden, each=2)
-            gates, ups = both[::2], both[1::2]
+        def load(kind: str, shape: tuple[int, int], rows: range) -> list[tuple[View, Bias]]:
+            return self._expert_views(module, find(kind) or getattr(layout, kind), (count, *shape), rows, layout)
+
+        if find("gate_up"):
+            both = range(2 * inner)
+            halves = (both[::2], both[1::2]) if layout.interleaved else (both[:inner], both[inner:])
+            gates, ups = (load("gate_up", (2 * inner, hidden), half) for half in halves)
         else:
-            gates, ups = stack("gate_proj", inner, hidden), stack("up_proj", inner, hidden)
+            gates, ups = (load(kind, (inner, hidden), range(inner)) for kind in ("gate", "up"))
+        downs = load("down", (hidden, inner), range(hidden))
         return [
-            Expert(self._matrix(gate, "other", norm), self._matrix(up, "other", norm), self._matrix(down, "down"))
-            for gate, up, down in zip(gates, ups, stack("down_proj", hidden, inner), strict=True)
+            Expert(
+                self._matrix(gate, "other", norm, bias=gate_bias),
+                self._matrix(up, "other", norm, bias=up_bias),
+                self._matrix(down, "down", bias=down_bias),
+            )
+            for (gate, gate_bias), (up, up_bias), (down, down_bias) in zip(gates, ups, downs, strict=True)
         ]
+
+    def has_module(self, module: str) -> bool:
+        return any(name.startswith(f"{module}.") for name in self.tensors)
 
     def ignore(self, suffix: str) -> None:
         self._unused = {name for name in self._unused if not name.endswith(suffix)}
@@ -99,15 +153,36 @@ class Parameters:
             tensor = self.tensors[min(self._unused)]
             raise ModelError(f"{tensor.file}: tensor {tensor.name} is not part of a supported architecture")
 
-    def _matrix(
-        self, tensor: TensorInfo, role: Role, norm: str = "", paired_head_size: int = 0, bias: Bias = None
-    ) -> Matrix:
-        if self.is_gguf:
-            spec = PackSpec(tensor, tensor.type, paired_head_size)
+    def _expert_views(
+        self, module: str, name: str, shape: tuple[int, int, int], rows: range, layout: ExpertLayout
+    ) -> list[tuple[View, Bias]]:
+        """Returns `rows` of one projection for each expert. `shape` is [experts, rows, columns]."""
+        count, height, width = shape
+        stack = f"{module}.{name}"
+        if stack in self.tensors and layout.transposed and not self.is_gguf:
+            tensor = self._tensor(stack, count, width, height)
+            views = [View.of(tensor, range(index * width, (index + 1) * width), rows) for index in range(count)]
+        elif stack in self.tensors or f"{stack}.weight" in self.tensors:
+            tensor = self._tensor(stack if stack in self.tensors else f"{stack}.weight", *shape)
+            starts = range(0, count * height, height)
+            views = [View.of(tensor, range(start + rows.start, start + rows.stop, rows.step)) for start in starts]
         else:
-            input_norm = self._tensor(f"{norm}.weight", tensor.shape[1]) if norm else None
-            format = choose_format(self._weights, role, tensor)
-            spec = PackSpec(tensor, format, paired_head_size, input_norm, self._norm_offset)
+            views = [View.of(self._tensor(f"{module}.{i}.{name}.weight", height, width), rows) for i in range(count)]
+        if not layout.bias:
+            return [(view, None) for view in views]
+        if f"{module}.0.{name}.bias" in self.tensors:
+            biases = np.stack([self.array(f"{module}.{index}.{name}.bias", height) for index in range(count)])
+        else:
+            biases = self.array(f"{stack}.bias" if f"{stack}.bias" in self.tensors else f"{stack}_bias", count, height)
+        return list(zip(views, np.ascontiguousarray(biases[:, rows.start : rows.stop : rows.step]), strict=True))
+
+    def _matrix(self, view: View, role: Role, norm: str = "", paired_head_size: int = 0, bias: Bias = None) -> Matrix:
+        if self.is_gguf:
+            spec = PackSpec(view, view.tensor.type, paired_head_size)
+        else:
+            input_norm = self._tensor(f"{norm}.weight", view.shape[1]) if norm else None
+            format = choose_format(self._weights, role, view)
+            spec = PackSpec(view, format, paired_head_size, input_norm, self._norm_offset)
         return self._load(spec, bias)
 
     def _load(self, spec: PackSpec, bias: Bias = None) -> Matrix:

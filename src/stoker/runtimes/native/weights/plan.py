@@ -18,7 +18,7 @@ from stoker.runtimes.fingerprint import ARITHMETIC_VERSION
 from stoker.runtimes.native.backend import Program
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.memory import anonymous_memory, prefer_huge_pages
-from stoker.runtimes.native.weights.packing import PackSpec, pack
+from stoker.runtimes.native.weights.packing import pack
 from stoker.runtimes.native.weights.parameters import Parameters
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class WeightPlan(Generic[Model]):
         self.weight_bytes = params.packed_bytes
         self._specs = list(params.offsets)
         sources = [file.resolve() for file in dict.fromkeys(spec.tensor.file for spec in self._specs)]
-        version = _digest(FORMAT_VERSION, ARITHMETIC_VERSION, self._source_digest, list(map(_describe, self._specs)))
+        version = _digest(FORMAT_VERSION, ARITHMETIC_VERSION, self._source_digest, [spec.key for spec in self._specs])
         self._pack_name = (_digest(sources, [spec.format for spec in self._specs]), version)
         self._pack: Pack | None = None
 
@@ -95,12 +95,6 @@ class WeightPlan(Generic[Model]):
     def _check_source(self) -> None:
         if self._digest_source() != self._source_digest:
             raise ModelError(f"{self.checkpoint.path} has changed since the model began to load")
-
-
-def _describe(spec: PackSpec) -> tuple[object, ...]:
-    """Leaves out the paths, since one file may have several."""
-    tensors = [(one.name, one.type, one.shape, one.offset) for one in (spec.tensor, spec.input_norm) if one]
-    return tensors, spec.paired_head_size, spec.norm_offset, spec.transposed
 
 
 def _digest(*values: object) -> str:

@@ -1,0 +1,68 @@
+"""Describes a matrix as a selection of a stored tensor, and reads it in pieces."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import ModelError
+from stoker.models.tensors import FLOAT_TYPES, TensorInfo
+
+_MAX_STEP = 2  # A run is read whole, with the rows that it skips.
+
+
+@dataclass(frozen=True)
+class View:
+    tensor: TensorInfo
+    runs: tuple[range, ...]  # the stored rows, which are counted through all dimensions but the last
+    transposed: range | None = None  # if set, these columns of those rows are the matrix's rows
+
+    @classmethod
+    def of(cls, tensor: TensorInfo, rows: Iterable[int] | None = None, transposed: range | None = None) -> "View":
+        if transposed is not None and tensor.type not in FLOAT_TYPES:
+            raise ModelError(f"{tensor.file}: tensor {tensor.name} must hold floats, not {tensor.type}")
+        return cls(tensor, _runs(range(math.prod(tensor.shape[:-1])) if rows is None else rows), transposed)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        count = sum(map(len, self.runs))
+        return (count, self.tensor.shape[-1]) if self.transposed is None else (len(self.transposed), count)
+
+    def select(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Given one value for each stored row, returns those of the selected rows."""
+        return np.concatenate([values.reshape(-1)[run.start : run.stop : run.step] for run in self.runs])
+
+    def batches(self, size: int) -> Iterator[NDArray[np.uint8]]:
+        """Yields `size` rows at a time, as bytes of the tensor's type."""
+        if (columns := self.transposed) is None:
+            for start in range(0, self.shape[0], size):
+                yield self._read(start, start + size)
+            return
+        stored = self._read(0, self.shape[1])
+        elements = stored.view(f"u{stored.shape[1] // self.tensor.shape[-1]}")
+        matrix = elements[:, columns.start : columns.stop : columns.step].T
+        for start in range(0, len(matrix), size):
+            yield np.ascontiguousarray(matrix[start : start + size]).view(np.uint8)
+
+    def _read(self, start: int, stop: int) -> NDArray[np.uint8]:
+        pieces = []
+        for run in self.runs:
+            if wanted := run[max(start, 0) : max(stop, 0)]:
+                pieces.append(self.tensor.rows(wanted[0], wanted[-1] + 1)[:: wanted.step])
+            start, stop = start - len(run), stop - len(run)
+        return np.concatenate(pieces) if len(pieces) > 1 else np.ascontiguousarray(pieces[0])
+
+
+def _runs(rows: Iterable[int]) -> tuple[range, ...]:
+    if isinstance(rows, range) and 0 < rows.step <= _MAX_STEP:
+        return (rows,)
+    runs: list[range] = []
+    for row in map(int, rows):
+        step = row - runs[-1][-1] if runs else 0
+        if 0 < step <= _MAX_STEP and (len(runs[-1]) == 1 or step == runs[-1].step):
+            runs[-1] = range(runs[-1].start, row + 1, step)
+        else:
+            runs.append(range(row, row + 1))
+    return tuple(runs)
