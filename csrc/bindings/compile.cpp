@@ -131,7 +131,8 @@ void Compiler::translate(nb::handle op) {
         add(StoreKv{rows("keys"), rows("values"), cache_of(op)});
     } else if (kind == "Attention") {
         add(Attention{rows("queries"), cache_of(op), real("scale"), integer("first_position"),
-                      field<bool>(op, "selected_only"), rows("output")});
+                      field<bool>(op, "selected_only"), field<bool>(op, "causal"), integer("radius"), real("softcap"),
+                      floats("sinks"), floats("position_bias"), integer("bias_distance"), rows("output")});
     } else if (kind == "Convolution") {
         add(Convolution{rows("x"), floats("taps"), floats("bias"), length("taps"), activation_of(op), log_of(op),
                         rows("output")});

@@ -13,7 +13,7 @@ constexpr int kSumParts = 16;    // A sum of floats is kept in this many parts, 
 constexpr int kKvBlockTokens = 32;
 constexpr int kSegmentKeys = 256;  // Attention takes one softmax for each segment.
 constexpr int kSegmentBlocks = kSegmentKeys / kKvBlockTokens;
-constexpr int kMaxHeadSize = 512;
+constexpr int kMaxHeadSize = 576;
 constexpr int kMaxDraftTokens = 16;
 constexpr int kMaxConvTaps = 4;
 // A log holds this many recent positions, so that a convolution can go on after any of the draft tokens.

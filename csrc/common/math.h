@@ -75,6 +75,18 @@ INLINE Floats activate(Floats x, Activation activation) {
     }
 }
 
+constexpr float kLog2E = 1.44269504f;
+
+// Limits x smoothly to +-cap.
+INLINE Floats soft_cap(Floats x, float cap) { return activate(x * (1 / cap), Activation::Tanh) * cap; }
+
+// Returns the factor that normalizes the weighted values of a softmax. A sink is one more score, with no value.
+INLINE Floats inverse_total_with_sink(Floats largest, Floats total, float sink) {
+    Floats score = splat(sink * kLog2E), top = max(largest, score);
+    Floats kept = exp2(largest - top, kExp2Precise);
+    return kept / (total * kept + exp2(score - top, kExp2Precise));
+}
+
 // Returns log(1 + e^x).
 INLINE Floats softplus(Floats x) {
     Floats small = exp(-abs(x));

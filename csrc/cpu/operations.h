@@ -194,7 +194,11 @@ struct Attention {
     KvCache cache;
     float scale;
     int first_position;
-    bool selected_only;
+    bool selected_only, causal;
+    int radius;
+    float softcap;
+    const float *sinks, *position_bias;  // Both may be null.
+    int bias_distance;                   // A row of `position_bias` has 2 * bias_distance + 1 entries.
     const Rows& output;
 };
 

@@ -3,6 +3,8 @@
 // `attend` leaves partial results, which `finish_attention` merges in order and normalizes. With many queries, one
 // thread block takes a tile through all its segments, and leaves one result for each query. With few, as in decoding,
 // each segment has a thread block and a result of its own. The arithmetic is the same.
+//
+// Soft-capping and the position bias need registers, so they are compiled in only if ADJUSTS_SCORES is 1.
 #include "attention_tile.h"
 
 namespace stoker {
@@ -19,10 +21,16 @@ struct Attention {
     float scale;
     int first_position;
     int segments;  // It is 0 if each query has one partial result.
+    int radius;
+    const float *sinks, *position_bias;  // Both may be null.
+    int bias_distance;
+    float softcap;
+    bool causal;
 
     INLINE int query_heads() const { return queries.width / kSize; }
     INLINE int first_key(int position) const {
-        return min(position, max(first_position, cache.window ? position + 1 - cache.window : 0));
+        int first = max(first_position, cache.window ? position + 1 - cache.window : 0);
+        return min(position, radius ? max(first, position - radius) : first);
     }
     INLINE Partial* partials_of(int query) const { return partials + size_t(query) * max(segments, 1); }
 };
@@ -33,7 +41,17 @@ INLINE Query query_of(const Step& step, const Attention& a, const Span& span, in
     if (token >= span.count) return {};
     int row = span.first_row + token, position = span.position + token;
     const int* last_key_pos = step.last_key_pos.in(&step);
-    return {a.first_key(position), 1 + (last_key_pos ? last_key_pos[row] : position), row * a.query_heads() + head};
+    int ahead = last_key_pos && !a.causal ? last_key_pos[row] - position : 0;
+    int last = position + (a.radius ? min(ahead, a.radius) : ahead);
+    return {a.first_key(position), last + 1, row * a.query_heads() + head, position};
+}
+
+INLINE float adjusted(const Attention& a, float score, const Query& query, int key) {
+    if (a.softcap != 0) score = soft_cap(score, a.softcap * kLog2E);
+    if (!a.position_bias) return score;
+    int limit = a.bias_distance, head = query.index % a.query_heads();
+    int distance = clamp(key - query.position, -limit, limit);
+    return fma(a.position_bias[head * (2 * limit + 1) + limit + distance], kLog2E, score);
 }
 
 // The factors of an online softmax, which adds a later segment's result to that of the earlier ones.
@@ -67,8 +85,8 @@ struct TileResult {
 };
 
 template <class Method>
-INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int index, float score_scale,
-                        TileResult& result) {
+INLINE void add_segment(const Attention& a, AttentionMemory& memory, const Segment& segment, int index,
+                        float score_scale, TileResult& result) {
     Method method;
     Scores scores = {};
     method.score(memory, segment, score_scale, scores);
@@ -80,6 +98,9 @@ INLINE void add_segment(AttentionMemory& memory, const Segment& segment, int ind
     UNROLL for (int half = 0; half < 2; ++half) {
         float largest = -infinity();
         UNROLL for (int key = 0; key < 8; ++key) {
+            if constexpr (ADJUSTS_SCORES) {
+                scores[half][key] = adjusted(a, scores[half][key], memory.queries[own_query(half)], first_key + key);
+            }
             if (!is_visible(half, key)) scores[half][key] = -infinity();
             largest = max(largest, scores[half][key]);
         }
@@ -151,7 +172,7 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
     sync_block();
     wait_for_previous_kernel();
 
-    float score_scale = a.scale * 1.44269504f;
+    float score_scale = a.scale * kLog2E;
     Head heads[2];
     UNROLL for (int half = 0; half < 2; ++half) {
         const Query& query = memory.queries[warp_index() + 8 * half];
@@ -164,7 +185,7 @@ template <class Method> INLINE void attend_tile(const Step& step, const Attentio
     sync_block();
     TileResult result;
     for (int index = first_segment; index < end_segment; ++index) {
-        add_segment<Method>(memory, segment_at(index), index, score_scale, result);
+        add_segment<Method>(a, memory, segment_at(index), index, score_scale, result);
     }
 
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -218,7 +239,7 @@ KERNEL(finish_attention, kPerPart, const Step* step, Attention a, Rows output, Q
         total = merge.total(total, next.total);
         head.each([&](int i, float& sum) { sum = merge.sum(sum, next.sums[i]); });
     }
-    float inverse = 1 / total;
+    float inverse = a.sinks ? inverse_total_with_sink(largest, total, a.sinks[own_part()]) : 1 / total;
     head.each([&](int, float& value) { value *= inverse; });
     if constexpr (kIsInt8) {
         head.hadamard();

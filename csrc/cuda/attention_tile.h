@@ -26,6 +26,7 @@ INLINE int first_own_dimension() { return (warp_index() * 4 + quad_lane()) * kOw
 struct Query {
     int begin, end;  // the positions that it attends to
     int index;       // in the step, in the order [token][query head]
+    int position;
 
     INLINE bool exists() const { return end > 0; }
     INLINE bool attends(int segment) const {

@@ -5,10 +5,10 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from stoker._kernels import MAX_HEAD_SIZE
 from stoker.hardware import default_threads
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.runtimes.native.cuda import compiler
+from stoker.runtimes.native.cuda.compiler import MAX_HEAD_SIZE
 
 CAPABILITIES = 80, 89, 90, 120
 _HEAD_SIZES = 16, 64, 80, 96, 128, 256, MAX_HEAD_SIZE  # those of published models, and both limits
@@ -16,6 +16,7 @@ MODULES = [
     *(compiler.ROWWISE, compiler.EXPERTS, compiler.SAMPLER),
     *map(compiler.matmul_module, QUANT_BLOCKS),
     *(compiler.attention_module(size, bits) for size in _HEAD_SIZES for bits in (8, 16)),
+    *(compiler.attention_module(size, bits, adjusts_scores=True) for size, bits in ((64, 16), (128, 8), (256, 8))),
     *map(compiler.delta_rule_module, (16, 128, MAX_HEAD_SIZE)),
 ]
 _REPORT = re.compile(r"entry function '(\w+)'.*?(\d+) bytes spill stores", re.DOTALL)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from stoker._kernels import BLOCK_TOKENS
+from stoker.errors import DeviceError
 from stoker.runtimes.native.backend import Step, StepSequence
-from tests.devices import TARGETS
+from tests.devices import DEVICE, TARGETS
 from tests.kernels.graphs import SmallGraph, assert_same_bits, in_chunks, normal
-from tests.kernels.reference.attention import attend
+from tests.kernels.reference.attention import attend, bias_of_each_pair
 from tests.kernels.reference.graph import evaluate, visible_keys
 
 
@@ -24,14 +25,20 @@ def rotated(x, frequencies):
     return np.concatenate([first * cosine - second * sine, second * cosine + first * sine, rest], axis=-1)
 
 
-def exact_attention(q, k, v, frequencies, visible):
+def exact_attention(q, k, v, frequencies, visible, softcap=0, position_bias=None, sinks=None):
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1).swapaxes(0, 1) for x in (rotated(k, frequencies), v))
-    scores = np.where(visible, rotated(q, frequencies).swapaxes(0, 1) @ k.mT / np.sqrt(q.shape[-1]), -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(q), -1)
+    scores = rotated(q, frequencies).swapaxes(0, 1) @ k.mT / np.sqrt(q.shape[-1])
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
+    scores = np.where(
+        visible, scores + (0 if position_bias is None else bias_of_each_pair(position_bias, len(q))), -np.inf
+    )
+    largest = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - largest)
+    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - largest))
+    return (weights / total @ v).swapaxes(0, 1).reshape(len(q), -1)
 
 
-def attention_graph(q, k, v, frequencies, bits, window=0, first_position=0, selected_only=False):
+def attention_graph(q, k, v, frequencies, bits, window=0, first_position=0, **options):
     graph = SmallGraph()
     size = q.shape[-1]
     graph.input_embeds(graph.zeros(1))
@@ -41,7 +48,7 @@ def attention_graph(q, k, v, frequencies, bits, window=0, first_position=0, sele
         queries, keys = (graph.rope(x, table, size) for x in (queries, keys))
     cache = graph.kv_cache(k.shape[1], size, bits, window)
     graph.store_kv(cache, keys, values)
-    return graph, graph.attention(cache, queries, size**-0.5, first_position, selected_only=selected_only)
+    return graph, graph.attention(cache, queries, size**-0.5, first_position, **options)
 
 
 def random_heads(count, heads, kv_heads, size):
@@ -90,12 +97,62 @@ def test_bidirectional_attention(bits):
     assert relative_error(found, exact) < ERRORS[bits]
 
 
+SINKS = np.float32([0.5, 6, -100, 100])
+OPTIONS = {
+    "sinks": {"sinks": SINKS},
+    "soft cap": {"softcap": 2.5},
+    "radius": {"radius": 20},
+    "position bias": {"position_bias": normal(0, 4, 2 * 21 + 1)},
+    "all": {"sinks": SINKS, "softcap": 50, "radius": 270, "position_bias": normal(0, 4, 7)},
+}
+
+
 @pytest.mark.parametrize("bits", ERRORS)
-@pytest.mark.parametrize("heads", [2, 10])
-def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads):
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_attention_options(options, bits):
+    embeds = [(first, np.zeros((count, 1), np.float32), True) for first, count in [(0, 3), (200, 80), (282, 2)]]
+    q, k, v = random_heads(290, 4, 2, 16)
+    q[::9] *= 3
+    graph, output = attention_graph(q, k, v, [], bits, **options)
+    found = graph.check(output, 290, in_chunks(290), in_chunks(3, 1, 196, 80, 1, 1, 2, 1, 5), input_embeds=embeds)
+    visible = visible_keys(290, input_embeds=embeds, radius=options.get("radius", 0))
+    scoring = {name: value for name, value in options.items() if name != "radius"}
+    assert relative_error(found, exact_attention(q, k, v, np.zeros(0), visible, **scoring)) < ERRORS[bits]
+
+
+def test_causal_attention_ignores_bidirectional_embeddings():
+    heads = random_heads(40, 1, 1, 16)
+    (graph, output), (plain, plain_output) = (attention_graph(*heads, [], 8, causal=flag) for flag in (True, False))
+    found = graph.check(output, 40, in_chunks(40), input_embeds=[(5, np.zeros((30, 1), np.float32), True)])
+    assert_same_bits(found, plain.run(plain_output, in_chunks(40)))
+
+
+@pytest.mark.parametrize("bits", ERRORS)
+def test_the_heads_of_latent_attention_run_only_on_the_cpu(bits):
+    q, k, v = random_heads(36, 3, 1, 576)
+    graph, output = attention_graph(q, k, v, [], bits)
+    if DEVICE == "cuda":
+        with pytest.raises(DeviceError, match="heads of up to 512"):
+            graph.compile(output)
+        return
+    found = graph.check(output, 36, in_chunks(36), in_chunks(34, 1, 1))
+    assert relative_error(found, exact_attention(q, k, v, np.zeros(0), visible_keys(36))) < ERRORS[bits]
+
+
+@pytest.mark.parametrize(
+    "options", [{"sinks": SINKS}, {"softcap": -1}, {"radius": -1}, {"position_bias": normal(0, 1, 4)}]
+)
+def test_attention_refuses_options_that_do_not_fit(options):
+    with pytest.raises(ValueError, match=r"query head|out of range"):
+        attention_graph(*random_heads(1, 1, 1, 16), [], 8, **options)
+
+
+@pytest.mark.parametrize("bits", ERRORS)
+@pytest.mark.parametrize(("heads", "radius"), [(2, 0), (10, 0), (2, 500)])
+def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads, radius):
     head_size = 16
     qkv = random_heads(400, heads, 2, head_size)
-    graph, output = attention_graph(*qkv, [], bits)
+    graph, output = attention_graph(*qkv, [], bits, radius=radius)
     random = np.random.default_rng(0)
     # Each is (the earlier sequence that it branches from, the blocks that it shares, its length, its last step's).
     tree = [(0, 0, 790, 1), (0, 0, 300, 1), (0, 24, 769, 1), (0, 9, 600, 3), (1, 8, 257, 1), (3, 17, 560, 2)]
@@ -109,7 +166,7 @@ def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads):
     for own, (_, _, length, last) in zip(tokens, tree, strict=True):
         # The reference is slow, so it gets only the last step's queries.
         q, k, v = (x[own].swapaxes(0, 1) for x in qkv)
-        attended = attend(q[:, -last:], k, v, bits, head_size**-0.5, visible_keys(length)[-last:])
+        attended = attend(q[:, -last:], k, v, bits, head_size**-0.5, visible_keys(length, radius=radius)[-last:])
         expected.append(attended.swapaxes(0, 1).reshape(last, -1))
 
     for target, threads in itertools.product(TARGETS, (1, 3)):

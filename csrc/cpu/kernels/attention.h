@@ -44,7 +44,7 @@ public:
     }
 
     // `after` has the blocks that the thread probably reads first after this task. The buffers here take about
-    // 250 KiB of stack, half of what macOS gives a thread.
+    // 280 KiB of stack, about half of what macOS gives a thread.
     template <class Kernel> __attribute__((noinline)) void attend(const Task& task, const SegmentBlocks& after) const {
         Query queries[Kernel::kTiles * Kernel::kRows];
         Kernel kernels[Kernel::kTiles];
@@ -107,9 +107,10 @@ private:
         const Span& span = *token.span;
         int position = span.position + token.index;
         int row = span.first_row + token.index;
-        int column = (head_.index * plan_.gqa_ratio + index % plan_.gqa_ratio) * size_;
-        return {&span, first_key_pos(head_.a, position), span.last_key_pos ? span.last_key_pos[token.index] : position,
-                row_at(head_.a.queries, row) + column, row_at(head_.a.output, row) + column};
+        int head = head_.index * plan_.gqa_ratio + index % plan_.gqa_ratio;
+        const Attention& a = head_.a;
+        return {&span, first_key_pos(a, position), last_key_pos(a, span, token.index),
+                row_at(a.queries, row) + head * size_, row_at(a.output, row) + head * size_, position, head};
     }
 
     INLINE float* partial_at(int query, int segment) const {
@@ -119,7 +120,9 @@ private:
     }
 
     template <class Kernel> INLINE void write_output(const Query& query, Partial result) const {
-        float inverse = 1 / result.softmax.total;
+        auto [largest, total] = result.softmax;
+        const float* sinks = head_.a.sinks;
+        float inverse = sinks ? inverse_total_with_sink(splat(largest), splat(total), sinks[query.head])[0] : 1 / total;
         for (int i = 0; i < size_; i += kLanes) write(query.output + i, result.sums_at(i) * inverse);
         Kernel::finish(query.output, size_);
     }

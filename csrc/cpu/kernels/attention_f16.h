@@ -1,7 +1,7 @@
 // Attention in floats, over a 16-bit KV cache.
 #pragma once
 
-#include "attention_tile.h"
+#include "attention_scores.h"
 
 namespace stoker {
 namespace {
@@ -84,7 +84,10 @@ struct AttentionF16 {
             multiply(scaled[0], tile.size, block_at(block).keys, kKvBlockTokens, /*accumulate=*/false,
                      scores[0] + block * kKvBlockTokens, next);
         }
-        for (int r = 0; r < tile.rows; ++r) results.softmax[r] = softmax_in_floats(tile, tile.range(r), scores[r]);
+        for (int r = 0; r < tile.rows; ++r) {
+            if (adjusts_scores(tile.head.a)) adjust_scores(tile, r, scores[r]);
+            results.softmax[r] = softmax_in_floats(tile, tile.range(r), scores[r]);
+        }
         for (int block = tile.first_block; block < tile.end_block; ++block) {
             auto* values = block_at(block).values;
             auto* next = block + 1 < tile.end_block   ? block_at(block + 1).values

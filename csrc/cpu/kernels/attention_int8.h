@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../vec/dot.h"
-#include "attention_tile.h"
+#include "attention_scores.h"
 
 namespace stoker {
 namespace {

@@ -73,7 +73,7 @@ __attribute__((noinline)) void multiply_values(const WeightsInt8* weights, int i
 template <bool Whole> struct SoftmaxInt8 {
     const Tile& tile;
     const KvInt8* blocks;
-    const float* unrounded_query;
+    int row;
     KeyRange range;
     float* scores;
     KvPrefetcher& ahead;
@@ -89,6 +89,7 @@ template <bool Whole> struct SoftmaxInt8 {
 
     // Scales the scores, adds the part that comes from each block's first key, and returns the largest score.
     INLINE Floats finish_scores(const QueryInt8& query) const {
+        const float* unrounded_query = tile.queries[row].input;
         Floats parts[kSegmentBlocks][kSumVectors] = {};
         for (int i = 0; i < tile.size; i += kSumParts) {
             UNROLL for (int v = 0; v < kSumVectors; ++v) {
@@ -122,6 +123,7 @@ template <bool Whole> struct SoftmaxInt8 {
 
     INLINE Softmax operator()(const QueryInt8& query, WeightsInt8& out) const {
         Floats largest = finish_scores(query);
+        if (adjusts_scores(tile.head.a)) largest = adjust_scores(tile, row, scores);
         prefetch();
         Floats totals[kSumVectors] = {};
         Floats largest_pair[kSegmentBlocks];
@@ -176,11 +178,10 @@ struct AttentionInt8Decode : AttentionInt8 {
         }
         for (int r = 0; r < tile.rows; ++r) {
             KeyRange range = tile.range(r);
-            const float* input = tile.queries[r].input;
             results.softmax[r] =
                 range.end - range.begin == kSegmentKeys
-                    ? SoftmaxInt8<true>{tile, blocks, input, range, scores[r], ahead}(queries[r], weights[r])
-                    : SoftmaxInt8<false>{tile, blocks, input, range, scores[r], ahead}(queries[r], weights[r]);
+                    ? SoftmaxInt8<true>{tile, blocks, r, range, scores[r], ahead}(queries[r], weights[r])
+                    : SoftmaxInt8<false>{tile, blocks, r, range, scores[r], ahead}(queries[r], weights[r]);
         }
         for (int block = tile.first_block; block < tile.end_block; ++block) {
             with_count<kRows>(tile.rows, [&]<int Count>() INLINE_LAMBDA {

@@ -80,6 +80,7 @@ public:
         for_blocks([&](const KvInt8& block, int first, bool masked) {
             masked ? score<true>(block, first) : score<false>(block, first);
         });
+        if (adjusts_scores(tile_.head.a)) adjust_scores();
         for_blocks([&](const KvInt8& block, int first, bool masked) {
             masked ? quantize_weights<true>(block, first) : quantize_weights<false>(block, first);
             add_values(block);
@@ -179,6 +180,22 @@ private:
             }
         }
         UNROLL for (int v = 0; v < Vectors; ++v) results_.largest[v] = largest[v];
+    }
+
+    // Adjusts all scores, and finds each query's largest anew.
+    __attribute__((noinline)) void adjust_scores() {
+        set_ranges();
+        for (int v = 0; v < Vectors; ++v) {
+            Floats largest = splat(kMaskedScore);
+            for (int key = tile_.first_block * kKvBlockTokens; key < tile_.keys; ++key) {
+                scores_[key][v] = adjusted(tile_.head.a, scores_[key][v], [&](int lane) INLINE_LAMBDA {
+                    int row = scalar_min(v * kLanes + lane, tile_.rows - 1);
+                    return QueryAndKey{tile_.queries[row], tile_.segment * kSegmentKeys + key};
+                });
+                largest = max(largest, mask<true>(key, v, scores_[key][v], kMaskedScore));
+            }
+            results_.largest[v] = largest;
+        }
     }
 
     // Turns a block's scores into weights, adds those to the totals, and quantizes them times the values' scales.

@@ -77,7 +77,8 @@ private:
 
     // Returns how many whole segments at the start of both spans' sequences have the same KV blocks.
     int common_segments(const Span& first, const Span& second) const {
-        if (a_.cache.window) return 0;  // Each sequence has a ring of its own.
+        // With a window, each sequence has a ring of its own. With a radius, each starts at a key of its own.
+        if (a_.cache.window || a_.radius) return 0;
         int limit = scalar_min(first.position, second.position) / kKvBlockTokens, block = 0;
         while (block < limit && first.block_table[block] == second.block_table[block]) ++block;
         return block / kSegmentBlocks;

@@ -10,11 +10,19 @@ namespace {
 constexpr int kLocalStride = scalar_max(kSegmentKeys, kMaxHeadSize) + 16;
 
 // Scores are scaled by this, so that the softmax can use powers of two.
-INLINE float score_scale(const Attention& a) { return a.scale * 1.44269504f; }
+INLINE float score_scale(const Attention& a) { return a.scale * kLog2E; }
 
 // Returns the position of the first key that the query at `position` attends to.
 INLINE int first_key_pos(const Attention& a, int position) {
-    return scalar_min(position, scalar_max(a.first_position, a.cache.window ? position + 1 - a.cache.window : 0));
+    int first = scalar_max(a.first_position, a.cache.window ? position + 1 - a.cache.window : 0);
+    return scalar_min(position, a.radius ? scalar_max(first, position - a.radius) : first);
+}
+
+// Returns the position of the last key that the span's token `index` attends to.
+INLINE int last_key_pos(const Attention& a, const Span& span, int index) {
+    int position = span.position + index;
+    int ahead = span.last_key_pos && !a.causal ? span.last_key_pos[index] - position : 0;
+    return position + (a.radius ? scalar_min(ahead, a.radius) : ahead);
 }
 
 // One query head of one token.
@@ -23,6 +31,7 @@ struct Query {
     int first_key, last_key;  // the positions that it attends to
     const float* input;
     float* output;
+    int position, head;
 
     INLINE int first_segment() const { return first_key / kSegmentKeys; }
     INLINE int last_segment() const { return last_key / kSegmentKeys; }

@@ -204,11 +204,31 @@ class Graph:
         self._add(ops.StoreKV(keys, values, cache))
 
     def attention(
-        self, cache: KVCache, queries: Buffer, scale: float, first_position: int = 0, *, selected_only: bool = False
+        self,
+        cache: KVCache,
+        queries: Buffer,
+        scale: float,
+        first_position: int = 0,
+        *,
+        selected_only: bool = False,
+        causal: bool = False,
+        radius: int = 0,
+        softcap: float = 0,
+        position_bias: Floats | None = None,
+        sinks: Floats | None = None,
     ) -> Buffer:
         width = self._token_width(queries)
         _require(width % (cache.heads * cache.head_size) == 0, "the queries do not match the KV cache")
-        self._add(ops.Attention(queries, cache, scale, first_position, selected_only, output := self._new(width)))
+        heads = width // cache.head_size
+        _require(0 <= radius < 1 << 30 and 0 <= softcap < 1e30, "attention's radius or soft cap is out of range")
+        _require(sinks is None or sinks.shape == (heads,), "attention needs one sink for each query head")
+        _require(
+            position_bias is None or (position_bias.shape[:-1] == (heads,) and position_bias.shape[-1] % 2),
+            "a position bias needs a row of odd length for each query head",
+        )
+        output = self._new(width)
+        options = causal, radius, softcap, position_bias, sinks
+        self._add(ops.Attention(queries, cache, scale, first_position, selected_only, output, *options))
         return output
 
     def convolution(self, x: Buffer, taps: Floats, activation: Activation, bias: Floats | None = None) -> Buffer:

@@ -236,12 +236,25 @@ class StoreKV(Operation):
 
 @dataclass(frozen=True)
 class Attention(Operation):
+    """A token attends to the earlier ones, and to the later ones of its bidirectional input embeddings."""
+
     queries: Buffer
     cache: KVCache
     scale: float
     first_position: int  # A key before this position is masked for every query but its own.
     selected_only: bool  # If this is set, only the output's rows that the step selects are defined.
     output: Buffer
+    causal: bool = False  # If this is set, no token attends to a later one.
+    radius: int = 0  # Unless it is 0, keys that are further from the query, on either side, are masked.
+    softcap: float = 0  # Unless it is 0, a score becomes softcap * tanh(score / softcap).
+    # [query head][2 * bias_distance + 1]. It is added to the capped score. The middle column is for the query's own
+    # key, and those after it are for later keys. The outermost columns also serve all keys beyond them.
+    position_bias: Floats | None = None
+    sinks: Floats | None = None  # for each query head, a score that joins the softmax but has no value
+
+    @property
+    def bias_distance(self) -> int:
+        return 0 if self.position_bias is None else int(self.position_bias.shape[1]) // 2
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,10 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
                 stored[op.cache] = rows[op.keys].copy(), rows[op.values].copy()
             case ops.Attention():
                 heads = (_split(x, op.cache.head_size).swapaxes(0, 1) for x in (rows[op.queries], *stored[op.cache]))
-                visible = visible_keys(count, op.cache.window, op.first_position, input_embeds)
-                rows[op.output] = attend(*heads, op.cache.bits, op.scale, visible).swapaxes(0, 1).reshape(count, -1)
+                spans = () if op.causal else input_embeds
+                visible = visible_keys(count, op.cache.window, op.first_position, spans, op.radius)
+                attended = attend(*heads, op.cache.bits, op.scale, visible, op.softcap, op.position_bias, op.sinks)
+                rows[op.output] = attended.swapaxes(0, 1).reshape(count, -1)
             case ops.Convolution():
                 inputs = np.pad(rows[op.x], [(len(op.taps) - 1, 0), (0, 0)])
                 total = F(0) if op.bias is None else op.bias
@@ -74,7 +76,7 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
     return rows
 
 
-def visible_keys(count, window=0, first_position=0, input_embeds=()):
+def visible_keys(count, window=0, first_position=0, input_embeds=(), radius=0):
     """Returns whether each query attends to each key."""
     keys = np.arange(count)
     first = np.minimum(keys, np.maximum(first_position, keys + 1 - (window or count)))
@@ -82,7 +84,7 @@ def visible_keys(count, window=0, first_position=0, input_embeds=()):
     for start, given, bidirectional in input_embeds:
         if bidirectional:
             last[start : start + len(given)] = start + len(given) - 1
-    return (first[:, None] <= keys) & (keys <= last[:, None])
+    return (first[:, None] <= keys) & (keys <= last[:, None]) & (np.abs(keys - keys[:, None]) <= (radius or count))
 
 
 def _split(x, size):

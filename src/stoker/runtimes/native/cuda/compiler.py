@@ -24,6 +24,7 @@ SOURCES = Path(str(import_module("stoker._kernels").__file__)).with_name("csrc")
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false", "--generate-line-info")
 _LIBRARY = re.compile(r"(lib)?nvrtc(-builtins)?(64_[\d_]+\.dll|\.so[\d.]+)")
 _CHECKSUM_BYTES = 16
+MAX_HEAD_SIZE = 512
 
 
 class Module(NamedTuple):
@@ -37,12 +38,19 @@ def matmul_module(format: str) -> Module:
     return Module("matmul", (f"FORMAT={format}",))
 
 
-def attention_module(head_size: int, bits: int) -> Module:
-    return Module("attention", (f"HEAD_SIZE={head_size}", f"KV_BITS={bits}"))
+def attention_module(head_size: int, bits: int, *, adjusts_scores: bool = False) -> Module:
+    _check_head_size(head_size)
+    return Module("attention", (f"HEAD_SIZE={head_size}", f"KV_BITS={bits}", f"ADJUSTS_SCORES={adjusts_scores:d}"))
 
 
 def delta_rule_module(key_size: int) -> Module:
+    _check_head_size(key_size)
     return Module("delta_rule", (f"KEY_SIZE={key_size}",))
+
+
+def _check_head_size(size: int) -> None:
+    if size > MAX_HEAD_SIZE:
+        raise DeviceError(f"the CUDA backend takes heads of up to {MAX_HEAD_SIZE} dimensions, and these have {size}")
 
 
 ROWWISE, EXPERTS, SAMPLER = Module("rowwise"), Module("experts"), Module("sampler")

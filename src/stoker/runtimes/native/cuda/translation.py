@@ -88,13 +88,17 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
 
 def _add_attention(op: ops.Attention, launches: LaunchList, quantized: bytes) -> None:
     queries, cache, size = launches.rows(op.queries), op.cache, launches.size
-    module, heads = attention_module(cache.head_size, cache.bits), queries.width // cache.head_size
+    adjusts_scores = bool(op.softcap) or op.position_bias is not None
+    module = attention_module(cache.head_size, cache.bits, adjusts_scores=adjusts_scores)
+    heads = queries.width // cache.head_size
     segments = min(size.segments, (cache.window + size.tokens) // SEGMENT_KEYS + 2) if cache.window else size.segments
     segment_bytes = size.tokens * heads * 4 * (cache.head_size + 4)
     if segments * segment_bytes > MAX_PARTIALS_BYTES:
         segments = 0
     partials = launches.reserve("partials", max(segments, 1) * segment_bytes)
-    rest = struct.pack("<Qf2i4x", partials, op.scale, op.first_position, segments)
+    rest = struct.pack("<Qf3i", partials, op.scale, op.first_position, segments, op.radius)
+    tables = map(launches.memory.constant, (op.sinks, op.position_bias))
+    rest += struct.pack("<2Qif?7x", *tables, op.bias_distance, op.softcap, op.causal)
     operands = launches.step, queries.packed() + _pack_cache(cache) + rest
     tile_queries = launches.memory.device.kernel(module, "attend").x
     tiles = size.tokens * (heads // cache.heads) // tile_queries + size.sequences

@@ -159,13 +159,16 @@ class Attention:
     def store(self, k: int, v: int) -> None:
         self.model.graph.store_kv(self._cache, self._rotate(k), v)
 
-    def attend(self, q: int, *kv: int, scale: float = 0, first_position: int = 0) -> int:
-        """Stores the keys and values first, unless the layer shares another's and so has none."""
+    def attend(self, q: int, *kv: int, scale: float = 0, first_position: int = 0, **options: Any) -> int:
+        """Stores the keys and values first, unless the layer shares another's and so has none.
+
+        The `options` are those of `Graph.attention`.
+        """
         if kv:
             self.store(*kv)
         scale = scale or rsqrt(self.head_size)
         return self.model.graph.attention(
-            self._cache, self._rotate(q), scale, first_position, selected_only=self.gathers_rows
+            self._cache, self._rotate(q), scale, first_position, selected_only=self.gathers_rows, **options
         )
 
     def _rotate(self, heads: int) -> int:
