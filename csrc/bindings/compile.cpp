@@ -14,7 +14,7 @@ STOKER_OPERATIONS(X)
 template <class T> T field(nb::handle object, const char* name) { return nb::cast<T>(object.attr(name)); }
 
 Activation activation_of(nb::handle op) {
-    constexpr const char* kNames[] = {"identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu"};
+    constexpr const char* kNames[] = {"identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu", "clamped_swiglu"};
     auto found = std::ranges::find(kNames, field<std::string>(op, "activation"));
     require(found != std::end(kNames), "unknown activation");
     return Activation(found - kNames);

@@ -39,7 +39,7 @@ struct FormatInfo {
 constexpr FormatInfo kFormats[] = {STOKER_FORMATS(X)};
 #undef X
 
-enum class Activation { Identity, Silu, Gelu, Sigmoid, Tanh, ErfGelu, Relu };
+enum class Activation { Identity, Silu, Gelu, Sigmoid, Tanh, ErfGelu, Relu, ClampedSwiglu };
 
 // Near 1.5 * 2^23, consecutive floats differ by exactly 1. Adding a small integer to the bits adds it to the value.
 constexpr float kIntegerFloat = 0x1.8p23f;

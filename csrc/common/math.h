@@ -62,6 +62,8 @@ INLINE Floats normal_cdf(Floats x) {
     return x < 0.f ? tail : 1.f - tail;
 }
 
+constexpr float kSwigluLimit = 7;
+
 INLINE Floats activate(Floats x, Activation activation) {
     switch (activation) {
         case Activation::Silu: return x / (1.f + exp(-x));
@@ -71,6 +73,7 @@ INLINE Floats activate(Floats x, Activation activation) {
         case Activation::Tanh: return 2.f / (1.f + exp(-2.f * x)) - 1.f;
         case Activation::ErfGelu: return x * normal_cdf(x);
         case Activation::Relu: return max(x, Floats{});
+        case Activation::ClampedSwiglu: x = min(splat(kSwigluLimit), x); return x / (1.f + exp(-1.702f * x));
         default: return x;
     }
 }
@@ -85,6 +88,11 @@ INLINE Floats inverse_total_with_sink(Floats largest, Floats total, float sink) 
     Floats score = splat(sink * kLog2E), top = max(largest, score);
     Floats kept = exp2(largest - top, kExp2Precise);
     return kept / (total * kept + exp2(score - top, kExp2Precise));
+}
+
+// Returns the factor by which a gated MLP multiplies its activated gate.
+INLINE Floats gated_factor(Floats up, Activation activation) {
+    return activation == Activation::ClampedSwiglu ? clamp(up, -kSwigluLimit, kSwigluLimit) + 1.f : up;
 }
 
 // Returns log(1 + e^x).

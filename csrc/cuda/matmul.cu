@@ -81,7 +81,7 @@ INLINE void finish(const Matmul& op, const Work& work, const Matrix& matrix, con
             if (token >= work.tokens) break;
             float y = memory.sums[token][in_tile] + bias;
             if (op.epilogue == Epilogue::Store) y = activate(y, op.activation);
-            else y = op.epilogue == Epilogue::Add ? old[i] + y : old[i] * y;
+            else y = op.epilogue == Epilogue::Add ? old[i] + y : old[i] * gated_factor(y, op.activation);
             if (in_matrix) output[size_t(token) * matrix.rows] = y;
             if (op.quantized_output.codes) op.quantized_output.write(work.first_token + token, row / kQuantGroup, y);
         }

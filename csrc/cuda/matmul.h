@@ -20,7 +20,7 @@ struct ExpertGroup {
 enum class Epilogue {
     Store,     // output = activation(product)
     Add,       // output += product
-    Multiply,  // output *= product
+    Multiply,  // output *= gated_factor(product)
 };
 
 constexpr int kMaxProducts = 4;

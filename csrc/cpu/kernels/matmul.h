@@ -101,7 +101,9 @@ inline void run_strip(const Product* op, int strip, const TokenPanel& panel, Epi
     }
     linear_strip(*op, strip, panel, [](Floats, Floats product) { return product; });
     if (epilogue != Epilogue::Gate) return;
-    linear_strip(op[1], strip, panel, [=](Floats gate, Floats up) { return activate(gate, activation) * up; });
+    linear_strip(op[1], strip, panel, [=](Floats gate, Floats up) {
+        return activate(gate, activation) * gated_factor(up, activation);
+    });
 }
 
 inline void run(const Step& step, const Matmul& op) {

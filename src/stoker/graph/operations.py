@@ -10,8 +10,8 @@ from stoker._kernels import BLOCK_TOKENS
 
 Floats: TypeAlias = NDArray[np.float32]
 Buffer: TypeAlias = int  # an index into `Graph.buffers`; a buffer has one row of floats for each token
-# "gelu" is the tanh approximation.
-Activation: TypeAlias = Literal["identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu"]
+# "gelu" is the tanh approximation. "clamped_swiglu" is for gated MLPs, and also changes their up projection.
+Activation: TypeAlias = Literal["identity", "silu", "gelu", "sigmoid", "tanh", "erf_gelu", "relu", "clamped_swiglu"]
 
 
 class Matrix(NamedTuple):

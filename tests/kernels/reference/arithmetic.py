@@ -111,4 +111,6 @@ def activate(x, name):
             return x * np.where(x < 0, tail, 1 - tail)
         case "relu":
             return np.where(x > 0, x, F(0))
+        case "clamped_swiglu":
+            return np.minimum(x, 7) / (1 + exp(F(-1.702) * np.minimum(x, 7)))
     return x

@@ -96,7 +96,8 @@ def _inverse_rms(x, epsilon):
 
 
 def _gated(x, mlp, activation, weights):
-    return activate(multiply(x, mlp.gate, weights), activation) * multiply(x, mlp.up, weights)
+    gate, up = (multiply(x, matrix, weights) for matrix in (mlp.gate, mlp.up))
+    return activate(gate, activation) * (np.clip(up, -7, 7) + 1 if activation == "clamped_swiglu" else up)
 
 
 def _route(op, scores, top_k):

@@ -55,7 +55,7 @@ class Matmuls:
         elif isinstance(op, ops.GatedLinear):
             self._multiply(source, [op.gate], [rows(op.output)], _STORE, op.activation)
             quantized = self.fuse_quantization(following, op.output)
-            self._multiply(source, [op.up], [rows(op.output)], _MULTIPLY, quantized=quantized)
+            self._multiply(source, [op.up], [rows(op.output)], _MULTIPLY, op.activation, quantized)
         else:
             for first in range(0, len(matrices), _MAX_PRODUCTS):
                 part = slice(first, first + _MAX_PRODUCTS)
@@ -84,7 +84,7 @@ class Matmuls:
         second = first._replace(x=inner, quantized=self._room_to_quantize(inner, downs))
         launches.add(EXPERTS, "copy_to_experts", x, x, row_of, chosen.width, hidden, first.quantized)
         self._multiply(first, gates, [inner], _STORE, op.activation)
-        self._multiply(first, ups, [inner], _MULTIPLY, quantized=second.quantized)
+        self._multiply(first, ups, [inner], _MULTIPLY, op.activation, second.quantized)
         self._multiply(second, downs, [hidden], _STORE)
         launches.add(EXPERTS, "sum_experts", x, hidden, row_of, weights, output)
 
