@@ -118,7 +118,11 @@ void Compiler::translate(nb::handle op) {
     } else if (kind == "AddLinear") {
         add(Matmul{rows("x"), list<Product>({product("matrix", "residual")}), Epilogue::Add, Activation::Identity});
     } else if (kind == "Route") {
-        add(Route{rows("scores"), floats("scales"), field<bool>(op, "normalize"), rows("chosen"), rows("weights")});
+        nb::object scoring = op.attr("scoring");
+        add(Route{rows("scores"), floats("scales"), constant(scoring.attr("bias")),
+                  field<std::string>(scoring, "function") == "sigmoid", field<bool>(scoring, "normalize"),
+                  field<float>(scoring, "epsilon"), field<int>(scoring, "groups"), field<int>(scoring, "top_groups"),
+                  rows("chosen"), rows("weights")});
     } else if (kind == "Experts") {
         std::vector<Expert> experts;
         for (nb::handle one : op.attr("experts")) experts.push_back({matrix(one[0]), matrix(one[1]), matrix(one[2])});

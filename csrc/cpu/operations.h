@@ -156,8 +156,10 @@ struct Matmul {
 
 struct Route {
     const Rows& scores;
-    const float* scales;
-    bool normalize;
+    const float *scales, *bias;  // The bias may be null.
+    bool sigmoid, normalize;
+    float epsilon;
+    int groups, top_groups;
     const Rows &chosen, &weights;
 };
 

@@ -4,32 +4,62 @@
 
 namespace stoker {
 
-KERNEL(route, kPerPart, Rows scores, const float* scales, int normalize, Rows chosen, Rows weights) {
-    int row = block_x(), lane = lane_index(), count = scores.width, top_k = chosen.width;
-    if (!begin_and_wait(row < *scores.count && own_part() == 0)) return;
-    const float* score = scores[row];
-    float largest = 0;
+// Returns the lowest of the `top_k` highest rank_at(index), for the indices below `count`.
+template <class RankAt> INLINE Rank lowest_kept(int count, int top_k, RankAt rank_at) {
     Rank last = ~Rank(0);
     for (int round = 0; round < top_k; ++round) {
         Rank next = 0;
-        for (int i = lane; i < count; i += kWarpLanes) {
-            if (Rank rank = rank_of(score[i], i); rank < last) next = max(next, rank);
+        for (int i = lane_index(); i < count; i += kWarpLanes) {
+            if (Rank rank = rank_at(i); rank < last) next = max(next, rank);
         }
         last = warp_best(next);
-        if (round == 0) largest = value_of(last);
     }
+    return last;
+}
+
+struct Scoring {
+    const float* bias;  // may be null
+    int sigmoid, normalize;
+    float epsilon;
+    int groups, top_groups;  // There is at most one group for each lane.
+};
+
+KERNEL(route, kPerPart, Rows scores, const float* scales, Scoring scoring, Rows chosen, Rows weights) {
+    int row = block_x(), lane = lane_index(), count = scores.width, top_k = chosen.width;
+    if (!begin_and_wait(row < *scores.count && own_part() == 0)) return;
+    const float* score = scores[row];
+    auto sigmoid = [&](int expert) { return activate(score[expert], Activation::Sigmoid); };
+    auto own_rank = [&](int i) {
+        return rank_of(scoring.sigmoid ? sigmoid(i) + (scoring.bias ? scoring.bias[i] : 0) : score[i], i);
+    };
+    int size = count / scoring.groups;
+    uint32_t groups = ~0u;  // a bit for each chosen group
+    if (scoring.top_groups < scoring.groups) {
+        Rank best = 0, second = 0;
+        for (int i = lane * size; i < min(count, (lane + 1) * size); ++i) {
+            Rank rank = own_rank(i);
+            second = max(second, min(best, rank));
+            best = max(best, rank);
+        }
+        Rank rank = best ? rank_of(value_of(best) + (scoring.sigmoid ? value_of(second) : 0), lane) : 0;
+        groups = ballot(rank >= lowest_kept(scoring.groups, scoring.top_groups, [&](int) { return rank; }));
+    }
+    auto rank_at = [&](int i) { return groups == ~0u || groups >> i / size & 1 ? own_rank(i) : 0; };
+    Rank last = lowest_kept(count, top_k, rank_at);
     for (int first = 0, kept = 0; first < count; first += kWarpLanes) {
         int i = first + lane;
-        bool keeps = i < count && rank_of(score[i], i) >= last;
+        bool keeps = i < count && rank_at(i) >= last;
         uint32_t lanes = ballot(keeps);
         if (keeps) chosen[row][kept + count_ones(lanes & ((1u << lane) - 1))] = float(i);
         kept += count_ones(lanes);
     }
     sync_warp();
-    auto weight_of = [&](int expert) { return exp(score[expert] - largest); };
-    float total = sum_terms(normalize ? top_k : count, [&](float sum, int i) {
-        return sum + weight_of(normalize ? int(chosen[row][i]) : i);
+    float largest = value_of(lowest_kept(count, 1, rank_at));
+    auto weight_of = [&](int expert) { return scoring.sigmoid ? sigmoid(expert) : exp(score[expert] - largest); };
+    float total = sum_terms(scoring.normalize ? top_k : count, [&](float sum, int i) {
+        return sum + weight_of(scoring.normalize ? int(chosen[row][i]) : i);
     });
+    if (scoring.sigmoid) total = scoring.normalize ? total + scoring.epsilon : 1;
     for (int i = lane; i < top_k; i += kWarpLanes) {
         int expert = int(chosen[row][i]);
         weights[row][i] = weight_of(expert) / total * scales[expert];

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stoker._kernels import BLOCK_TOKENS
-from stoker.graph.operations import Expert
+from stoker.graph.operations import Expert, Scoring
 from stoker.runtimes.native.backend import Step, StepSequence
 from tests.devices import TARGETS
 from tests.kernels.graphs import SmallGraph, assert_same_bits, normal
@@ -108,7 +108,7 @@ def test_delta_rule():
 def test_routing_breaks_ties_by_index(normalize):
     scores, scales = np.round(normal(0, 50, 37)), normal(1, 37)
     graph = SmallGraph()
-    routing = graph.route(graph.feed(scores), 18, scales, normalize=normalize)
+    routing = graph.route(graph.feed(scores), 18, scales, Scoring(normalize=normalize))
     chosen = np.sort(np.argsort(np.arange(37) / 100 - scores)[:, :18])
     np.testing.assert_array_equal(graph.check(routing.chosen, 50), chosen)
     kept = np.take_along_axis(np.exp(scores), chosen, 1)
@@ -127,7 +127,7 @@ def test_experts(activation):
         matrices, (gate, up, down) = zip(*(random_matrix(graph, *shape) for shape in shapes), strict=True)
         experts.append(Expert(*matrices))
         outputs.append(ACTIVATIONS[activation](rounded_to_int8(x) @ gate.T) * (x @ up.T) @ down.T)
-    routing = graph.route(graph.feed(scores), 3, np.ones(5, np.float32), normalize=True)
+    routing = graph.route(graph.feed(scores), 3, np.ones(5, np.float32))
     output = graph.experts(graph.feed(x), routing, experts, activation)
 
     chosen = np.exp(scores) * (scores >= np.sort(scores)[:, -3:-2])
@@ -170,7 +170,7 @@ def hybrid_decoder():
     gated = graph.gated_linear(y, matrix(9, "Q8_0", 32), matrix(10, "Q5_0", 32), "gelu")
     x = graph.gather_rows(graph.add_linear(x, gated, matrix(11, "Q8_0", 64, 32)))
 
-    routing = graph.route(graph.linear(x, [matrix(12, "F32", 4)])[0], 2, np.ones(4, np.float32), normalize=True)
+    routing = graph.route(graph.linear(x, [matrix(12, "F32", 4)])[0], 2, np.ones(4, np.float32))
     experts = [Expert(*(matrix(seed, "F32", *shape) for shape in [(24, 64), (24, 64), (64, 24)])) for seed in range(4)]
     return graph, graph.experts(x, routing, experts, "silu")
 

@@ -23,11 +23,9 @@ NO_BLOCKS = np.zeros(0, np.int32)
         lambda graph, x, square: graph.layer_norm(x, ONES, ONES[:32], 0),
         lambda graph, x, square: graph.pointwise(x, times=graph.zeros(1)),
         lambda graph, x, square: graph.pointwise(x, plus=graph.gather_rows(x)),
-        lambda graph, x, square: graph.route(x, 65, ONES, normalize=True),
-        lambda graph, x, square: graph.route(x, 0, ONES, normalize=True),
-        lambda graph, x, square: graph.experts(
-            x, graph.route(x, 2, ONES, normalize=True), [Expert(square, square, square)], "silu"
-        ),
+        lambda graph, x, square: graph.route(x, 65, ONES),
+        lambda graph, x, square: graph.route(x, 0, ONES),
+        lambda graph, x, square: graph.experts(x, graph.route(x, 2, ONES), [Expert(square, square, square)], "silu"),
         lambda graph, x, square: graph.rope(x, graph.rope_table(ONES[:9]), 16),
         lambda graph, x, square: graph.kv_cache(1, 24, 8),
         lambda graph, x, square: graph.store_kv(graph.kv_cache(1, 32, 8), x, x),

@@ -6,37 +6,69 @@
 namespace stoker {
 namespace {
 
-// Keeps the highest scores, in order of index. A tie goes to the lower index, and NaN still gives valid indices.
-inline void choose_top(const float* scores, int count, int top_k, float* chosen, float* kept) {
+constexpr int kMaxExpertGroups = 32;  // The graph checks this.
+
+// Keeps the highest of score_of(index), in order of index. A tie goes to the lower index, and NaN still gives valid
+// indices.
+template <class Score> void choose_top(Score score_of, int count, int top_k, float* chosen, float* kept) {
     int lowest = 0;  // the last of the lowest kept scores
-    for (int expert = 0; expert < count; ++expert) {
-        int place = scalar_min(expert, top_k - 1);
-        if (expert >= top_k) {
-            if (!(scores[expert] > kept[lowest])) continue;
+    for (int index = 0; index < count; ++index) {
+        int place = scalar_min(index, top_k - 1);
+        float score = score_of(index);
+        if (index >= top_k) {
+            if (!(score > kept[lowest])) continue;
             for (int i = lowest; i < place; ++i) chosen[i] = chosen[i + 1], kept[i] = kept[i + 1];
         }
-        chosen[place] = float(expert);
-        kept[place] = scores[expert];
+        chosen[place] = float(index);
+        kept[place] = score;
         lowest = 0;
         for (int i = 1; i <= place; ++i) lowest = kept[i] <= kept[lowest] ? i : lowest;
     }
 }
 
+inline float sigmoid(float x) { return activate(splat(x), Activation::Sigmoid)[0]; }
+
+// Fills `chosen` with one token's experts, and `kept` with the values by which they were ranked.
+inline void choose_experts(const Route& op, const float* scores, float* chosen, float* kept) {
+    int count = op.scores.width, size = count / op.groups;
+    auto value = [&](int expert) {
+        return op.sigmoid ? sigmoid(scores[expert]) + (op.bias ? op.bias[expert] : 0) : scores[expert];
+    };
+    if (op.groups == op.top_groups) return choose_top(value, count, op.chosen.width, chosen, kept);
+    auto group_value = [&](int group) {
+        float indices[2], best[2] = {};
+        choose_top([&](int i) { return value(group * size + i); }, size, op.sigmoid ? 2 : 1, indices, best);
+        return best[0] + best[1];
+    };
+    float groups[kMaxExpertGroups], group_values[kMaxExpertGroups];
+    choose_top(group_value, op.groups, op.top_groups, groups, group_values);
+    auto expert_at = [&](int i) { return int(groups[i / size]) * size + i % size; };
+    choose_top([&](int i) { return value(expert_at(i)); }, op.top_groups * size, op.chosen.width, chosen, kept);
+    for (int i = 0; i < op.chosen.width; ++i) chosen[i] = float(expert_at(int(chosen[i])));
+}
+
 inline void run(const Step& step, const Route& op) {
     int top_k = op.chosen.width;
     for_rows(step, op.scores.count, op.scores.width * top_k, [&](int row) {
+        const float* scores = row_at(op.scores, row);
         float* chosen = row_at(op.chosen, row);
         float* weights = row_at(op.weights, row);
-        choose_top(row_at(op.scores, row), op.scores.width, top_k, chosen, weights);
-        float largest = weights[0];
-        for (int i = 1; i < top_k; ++i) largest = scalar_max(largest, weights[i]);
-        const Rows& covered = op.normalize ? op.weights : op.scores;
-        float total = sum_terms(0, covered.width, [&](Floats sums, int i) {
-            return sums + zero_padding(exp(load(row_at(covered, row) + i) - largest), covered.width - i);
-        });
-        for (int i = 0; i < top_k; ++i) {
-            weights[i] = exp(splat(weights[i] - largest))[0] / total * op.scales[int(chosen[i])];
+        choose_experts(op, scores, chosen, weights);
+        float total = 1;
+        if (op.sigmoid) {
+            for (int i = 0; i < top_k; ++i) weights[i] = sigmoid(scores[int(chosen[i])]);
+            auto add = [&](Floats sums, int i) { return sums + load(weights + i); };
+            if (op.normalize) total = sum_terms(0, top_k, add) + op.epsilon;
+        } else {
+            float largest = weights[0];
+            for (int i = 1; i < top_k; ++i) largest = scalar_max(largest, weights[i]);
+            const Rows& covered = op.normalize ? op.weights : op.scores;
+            total = sum_terms(0, covered.width, [&](Floats sums, int i) {
+                return sums + zero_padding(exp(load(row_at(covered, row) + i) - largest), covered.width - i);
+            });
+            for (int i = 0; i < top_k; ++i) weights[i] = exp(splat(weights[i] - largest))[0];
         }
+        for (int i = 0; i < top_k; ++i) weights[i] = weights[i] / total * op.scales[int(chosen[i])];
     });
 }
 

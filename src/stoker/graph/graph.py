@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from stoker._kernels import BLOCK_TOKENS, LOGGED_TOKENS, MAX_DRAFT_TOKENS, MAX_HEAD_SIZE, MAX_WINDOWED_SPAN
 from stoker.graph import operations as ops
-from stoker.graph.operations import Activation, Buffer, DeltaState, Expert, Floats, KVCache, Matrix, RowLog
+from stoker.graph.operations import Activation, Buffer, DeltaState, Expert, Floats, KVCache, Matrix, RowLog, Scoring
 
 MAX_TAPS = LOGGED_TOKENS - MAX_DRAFT_TOKENS
+MAX_EXPERT_GROUPS = 32
 _MISMATCH = "the operands differ in shape"
 
 
@@ -153,11 +154,18 @@ class Graph:
         self._add(ops.AddLinear(x, matrix, residual))
         return residual
 
-    def route(self, scores: Buffer, top_k: int, scales: Floats, *, normalize: bool) -> Routing:
+    def route(self, scores: Buffer, top_k: int, scales: Floats, scoring: Scoring = ops.SOFTMAX) -> Routing:
         (count,), gathered = self._read(scores)
         _require(len(scales) == count >= top_k, "the experts' scales or top_k do not match the router's scores")
+        fits = scoring.bias is None or (scoring.function == "sigmoid" and len(scoring.bias) == count)
+        _require(fits, "a selection bias needs sigmoid scores, and one value for each expert")
+        if (groups := scoring.groups) != 1:
+            fits = 0 < groups <= min(MAX_EXPERT_GROUPS, count // 2) and count % groups == 0
+            _require(fits, f"the experts must form at most {MAX_EXPERT_GROUPS} equal groups of two or more")
+        fits = scoring.top_groups <= groups and top_k <= scoring.top_groups * (count // groups)
+        _require(fits, "the number of chosen groups of experts is out of range")
         chosen, weights = self._new(top_k, gathered), self._new(top_k, gathered)
-        self._add(ops.Route(scores, scales, normalize, chosen, weights))
+        self._add(ops.Route(scores, scales, scoring, chosen, weights))
         return Routing(chosen, weights, count)
 
     def experts(self, x: Buffer, routing: Routing, experts: Sequence[Expert], activation: Activation) -> Buffer:

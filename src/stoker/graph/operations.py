@@ -28,6 +28,21 @@ class Expert(NamedTuple):
     down: Matrix
 
 
+class Scoring(NamedTuple):
+    """How a router's scores choose the experts, and weight them."""
+
+    function: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # whether the chosen experts' weights are divided by their sum
+    bias: Floats | None = None  # is added to the sigmoids for the choice, but not for the weights
+    epsilon: float = 0  # is added to the sum of the sigmoids
+    # Experts are chosen only from the best groups. A group's rank is its best score, or its two best sigmoids' sum.
+    groups: int = 1
+    top_groups: int = 1
+
+
+SOFTMAX = Scoring()
+
+
 class KVCache(NamedTuple):
     """One layer's keys and values. With a sliding window they are a ring of blocks in the slot, not in the pool."""
 
@@ -183,11 +198,11 @@ class AddLinear(Operation):
 
 @dataclass(frozen=True)
 class Route(Operation):
-    """Chooses each token's top-k experts, in order of index, and weights them by softmax(scores) * scales."""
+    """Chooses each token's top-k experts, in order of index, and weights them as `scoring` says, times scales."""
 
     scores: Buffer
     scales: Floats
-    normalize: bool  # whether the softmax covers only the chosen experts
+    scoring: Scoring
     chosen: Buffer
     weights: Buffer
 

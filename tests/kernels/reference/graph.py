@@ -100,11 +100,23 @@ def _gated(x, mlp, activation, weights):
     return activate(gate, activation) * (np.clip(up, -7, 7) + 1 if activation == "clamped_swiglu" else up)
 
 
+def _top(values, count):
+    return np.sort(np.argsort(-values, kind="stable")[:, :count])
+
+
 def _route(op, scores, top_k):
-    chosen = np.sort(np.argsort(-scores, kind="stable")[:, :top_k])
-    powers = exp(scores - scores.max(1, keepdims=True))
+    function, normalize, bias, epsilon, groups, top_groups = op.scoring
+    sigmoid = function == "sigmoid"
+    powers = activate(scores, "sigmoid") if sigmoid else exp(scores - scores.max(1, keepdims=True))
+    values = _split(powers + (F(0) if bias is None else bias) if sigmoid else scores, scores.shape[1] // groups)
+    best_groups = _top(np.sort(values)[..., -1 - sigmoid :].sum(-1), top_groups)
+    allowed = (best_groups[..., None] == np.arange(groups)).any(1)
+    chosen = _top(np.where(allowed[..., None], values, -np.inf).reshape(scores.shape), top_k)
     kept = np.take_along_axis(powers, chosen, 1)
-    return chosen.astype(F), kept / sum_of_products(kept if op.normalize else powers)[:, None] * op.scales[chosen]
+    total = sum_of_products(kept if normalize else powers)[:, None]
+    if sigmoid:
+        total = total + F(epsilon) if normalize else F(1)
+    return chosen.astype(F), kept / total * op.scales[chosen]
 
 
 def _rope(heads, table):

@@ -126,7 +126,7 @@ def test_steps_grow_only_within_the_memory_for_activations():
     x = graph.zeros(4096)
     assert [cpu_step_tokens(graph, threads) for threads in (1, 8, 24, 128)] == [256, 256, 768, 1024]
     square = Matrix("F32", 4096, 4096, 0)
-    routing = graph.route(graph.zeros(8), 4, np.ones(8, np.float32), normalize=True)
+    routing = graph.route(graph.zeros(8), 4, np.ones(8, np.float32))
     graph.experts(x, routing, [Expert(square, square, square)] * 8, "silu")
     assert cpu_step_tokens(graph, 128) == 608
     graph.zeros(1 << 20)

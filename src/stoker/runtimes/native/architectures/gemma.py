@@ -90,7 +90,7 @@ def _experts(model: ModelBuilder[Gemma4Config], x: int, layer: str) -> int:
     norm = f"{layer}.pre_feedforward_layernorm_2"
     scales = params.array(f"{layer}.router.per_expert_scale", count)
     experts = params.experts(f"{layer}.experts", count, hidden, config.moe_intermediate_size, norm=norm)
-    routing = graph.route(scores, config.top_k_experts, scales, normalize=True)
+    routing = graph.route(scores, config.top_k_experts, scales)
     mixed = graph.experts(model.norm(x, norm), routing, experts, "gelu")
     return model.norm(mixed, f"{layer}.post_feedforward_layernorm_2")
 

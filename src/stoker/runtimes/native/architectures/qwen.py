@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.graph.operations import Matrix
+from stoker.graph.operations import Matrix, Scoring
 from stoker.models.families.config import RecurrentSpec
 from stoker.models.families.qwen import Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
 from stoker.portable_math import exp
 from stoker.runtimes.native.architectures import llama
 from stoker.runtimes.native.layers.builder import AddMlp, Attention, ModelBuilder
+from stoker.runtimes.native.layers.experts import mix_experts
 
 
 def build_qwen3(model: ModelBuilder[Qwen3Config]) -> int:
@@ -32,11 +33,10 @@ def _add_sparse_mlp(model: ModelBuilder[Qwen3MoeConfig], x: int, layer: str) -> 
 
 def _routed_experts(model: ModelBuilder[Any], normed: int, module: str, norm: str, normalize: bool = True) -> int:
     config = model.config
-    count, hidden = config.num_experts, config.hidden_size
-    scores = model.linear(normed, f"{module}.gate", count, hidden, "router")
-    experts = model.params.experts(f"{module}.experts", count, hidden, config.moe_intermediate_size, norm=norm)
-    routing = model.graph.route(scores, config.num_experts_per_tok, np.ones(count, np.float32), normalize=normalize)
-    return model.graph.experts(normed, routing, experts, "silu")
+    shape = config.num_experts, config.hidden_size, config.moe_intermediate_size
+    experts = model.params.experts(f"{module}.experts", *shape, norm=norm)
+    scoring = Scoring(normalize=normalize)
+    return mix_experts(model, normed, f"{module}.gate", experts, config.num_experts_per_tok, scoring)
 
 
 def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuilder.add_mlp) -> int:

@@ -54,9 +54,10 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
                 add(ROWWISE, "pointwise", rows(output), rows(x), *function, rows(times), rows(plus), rows(output))
             case ops.Linear() | ops.GatedLinear() | ops.AddLinear():
                 matmuls.add_linear(op, following)
-            case ops.Route(scores, scales, normalize, chosen, weights):
+            case ops.Route(scores, scales, (name, normalize, bias, *numbers), chosen, weights):
+                scoring = struct.pack("<Q2if2i4x", constant(bias), name == "sigmoid", normalize, *numbers)
                 outputs = rows(chosen), rows(weights)
-                add(EXPERTS, "route", (rows(scores).capacity, 1), rows(scores), constant(scales), normalize, *outputs)
+                add(EXPERTS, "route", (rows(scores).capacity, 1), rows(scores), constant(scales), scoring, *outputs)
             case ops.Experts():
                 matmuls.add_experts(op)
             case ops.RopeTable(frequencies, axes, magnitude, output):

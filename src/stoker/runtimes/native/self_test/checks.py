@@ -91,7 +91,7 @@ def _norms_and_activations(graph: _RandomGraph) -> list[Buffer]:
 
 
 def experts(graph: _RandomGraph, format: str = "Q8_0", width: int = 64) -> list[Buffer]:
-    routing = graph.route(graph.random_rows(4), 2, random_floats("scales", 4), normalize=True)
+    routing = graph.route(graph.random_rows(4), 2, random_floats("scales", 4))
     matrices = [Expert(*(graph.matrix(format, width, width) for _ in Expert._fields)) for _ in range(4)]
     return [graph.experts(graph.random_rows(width), routing, matrices, "silu")]
 
