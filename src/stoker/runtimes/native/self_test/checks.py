@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import BLOCK_TOKENS, STRIP_ROWS
+from stoker.graph import operations as ops
 from stoker.graph.graph import Graph
 from stoker.graph.operations import Activation, Buffer, Expert, Matrix
 from stoker.models.tensors import QUANT_BLOCKS
@@ -87,13 +88,21 @@ def attention(bits: int, window: int, graph: _RandomGraph, size: int = 64) -> li
 def _norms_and_activations(graph: _RandomGraph) -> list[Buffer]:
     x, (weight, bias) = graph.random_rows(72), random_floats("norm", 2, 72)
     norms = [graph.rms_norm(x, weight, 1e-6), graph.layer_norm(x, weight, bias, 1e-6)]
-    return norms + [graph.pointwise(x, 4, activation) for activation in get_args(Activation)]
+    activations = [name for name in get_args(Activation) if name != "clamped_swiglu"]  # That one needs a gated MLP.
+    return norms + [graph.pointwise(x, 4, activation) for activation in activations]
 
 
 def experts(graph: _RandomGraph, format: str = "Q8_0", width: int = 64) -> list[Buffer]:
     routing = graph.route(graph.random_rows(4), 2, random_floats("scales", 4))
     matrices = [Expert(*(graph.matrix(format, width, width) for _ in Expert._fields)) for _ in range(4)]
     return [graph.experts(graph.random_rows(width), routing, matrices, "silu")]
+
+
+def _expert_options(graph: _RandomGraph) -> list[Buffer]:
+    scales, bias = random_floats("routing", 2, 8)
+    routing = graph.route(graph.random_rows(8), 3, scales, ops.Scoring("sigmoid", True, bias, 1e-6, 4, 2))
+    matrices = [Expert(*(graph.matrix("Q8_0", 32, 32) for _ in Expert._fields)) for _ in range(8)]
+    return [graph.experts(graph.pointwise(graph.random_rows(32), 8), routing, matrices, "clamped_swiglu")]
 
 
 def delta_rule(graph: _RandomGraph, key_size: int = 32) -> list[Buffer]:
@@ -134,6 +143,7 @@ CHECKS: dict[str, Check] = {
     "matmul tiles": partial(matmul_tiles, ("Q8_0", "Q4_K", "BF16")),
     "norms and activations": partial(run_graph, _norms_and_activations),
     "experts": partial(run_graph, experts),
+    "sigmoid routing and clamped SwiGLU": partial(run_graph, _expert_options),
     "the delta rule": partial(run_graph, delta_rule),
     "quantization": _quantization,
     "sampling": _sampling,
