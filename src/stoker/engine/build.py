@@ -20,6 +20,7 @@ from stoker.models.hub.digest import weights_digest
 from stoker.models.hub.installed import weight_files
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
+from stoker.models.suppressed_tokens import suppressed_tokens
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineLaunch
 from stoker.protocol.engine import EngineInfo, EngineSpec
@@ -59,6 +60,7 @@ def _build_generation(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Eng
         runtime,
         checkpoint.end_tokens,
         speculator,
+        suppressed=suppressed_tokens(checkpoint),
         grammars=grammars,
         processors=processors,
         disagg=Disaggregation(info.fingerprint, server, launch.bootstrap_port),

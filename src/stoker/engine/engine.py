@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, cast
 
+import numpy as np
+
 from stoker.checks import require
 from stoker.engine.base import ABORTED, EngineBase
 from stoker.engine.compat.session_table import SessionTable
@@ -40,6 +42,7 @@ class Engine(EngineBase[Sequence]):
         end_tokens: frozenset[int],
         speculator: Speculator | None = None,
         *,
+        suppressed: frozenset[int] = frozenset(),
         grammars: GrammarCompiler | None = None,
         processors: LogitProcessors | None = None,
         disagg: Disaggregation | None = None,
@@ -52,6 +55,7 @@ class Engine(EngineBase[Sequence]):
         self._mask_seconds = step_seconds and step_seconds / 2
         self._runtime = runtime
         self._end_tokens = end_tokens
+        self._suppressed = np.fromiter(suppressed, np.int32) if suppressed else None
         self._speculator = speculator
         self._grammars = grammars
         self._processors = processors or LogitProcessors()
@@ -80,7 +84,9 @@ class Engine(EngineBase[Sequence]):
         if field := field_to_compile(request):
             require(self._grammars, field, "needs a tokenizer, which this engine lacks")
         processor = self._processors.find(request)
-        sequence = Sequence(request, placeholder_ranges, capabilities, self._end_tokens, shared, processor)
+        sequence = Sequence(
+            request, placeholder_ranges, capabilities, self._end_tokens, shared, processor, self._suppressed
+        )
         self.live[request.rid] = sequence
         self._sessions.open(request)
         self._disagg.open(request)

@@ -22,12 +22,21 @@ def bias_arrays(bias: dict[int, float]) -> Bias:
 
 
 class Sampler:
-    def __init__(self, request: GenerationRequest, bias: Bias, stop_ids: Ids, words: Words, max_length: int) -> None:
+    def __init__(
+        self,
+        request: GenerationRequest,
+        bias: Bias,
+        stop_ids: Ids,
+        words: Words,
+        max_length: int,
+        suppressed: Ids | None = None,
+    ) -> None:
         self._params = params = cast(SamplerParams, SAMPLER_DEFAULTS | dict(request.sampler))
         params["top_k"] = min(params["top_k"], 2**31)
         self._seed = zlib.crc32(request.rid.encode()) if request.seed is None else request.seed % 2**64
         self._bias_ids, self._bias_values = bias
-        self._stop_ids = stop_ids
+        self._suppressed = suppressed  # the model's own ban
+        self._banned_early = stop_ids if suppressed is None else np.append(stop_ids, suppressed)
         self._words = words
         self._prompt_length = len(request.prompt_ids)
         self._min_length = self._prompt_length + request.min_tokens
@@ -41,7 +50,7 @@ class Sampler:
         """Describes the draw that follows `tokens` and `draft`. It stays valid until a call with another draft."""
         position = len(tokens) + len(draft)
         output_length = position - self._prompt_length
-        banned = self._stop_ids if position < self._min_length else None
+        banned = self._banned_early if position < self._min_length else self._suppressed
         bad_words, breakers = self._words
         if bad_words:
             output = tokens[max(self._prompt_length, len(tokens) - bad_words.longest) :] + draft

@@ -56,6 +56,7 @@ class Sequence:
         end_tokens: frozenset[int],
         shared: IdentityCache,
         processor: LogitProcessor | None = None,
+        suppressed: Ids | None = None,
     ) -> None:
         self.request = request
         self.rid = request.rid
@@ -93,6 +94,7 @@ class Sequence:
         own_ends = None if request.ignore_eos else end_tokens
         self._stop_ids, self._banned = shared.once(_stop_tokens, request.stop_token_ids, own_ends)
         self._bias = shared.once(bias_arrays, request.logit_bias)
+        self._suppressed = suppressed
         self._processor = processor
         self._logprobs = LogprobsCollector(request) if request.logprobs or request.return_hidden_states else None
         self._finish_fields: dict[str, Any] = {}
@@ -112,7 +114,7 @@ class Sequence:
     @cached_property
     def _sampler(self) -> Sampler:
         """It is made on first use, since penalties take an array as long as the sequence."""
-        return Sampler(self.request, self._bias, self._banned, self.words, self._max_length)
+        return Sampler(self.request, self._bias, self._banned, self.words, self._max_length, self._suppressed)
 
     @property
     def aged_priority(self) -> int:
