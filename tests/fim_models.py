@@ -2,7 +2,7 @@
 
 import json
 
-from stoker.models.tokenizers.tokenizer import _BYTE_OF
+from stoker.models.tokenizers.byte_level import BYTE_OF
 from tests.checkpoints import write_tiny
 
 DEEPSEEK = [f"<\uff5c{name}\uff5c>" for name in ("fim▁begin", "fim▁hole", "fim▁end", "begin▁of▁sentence")]
@@ -55,7 +55,7 @@ def _numbered(pieces):
 
 
 def _byte_level(markers):
-    vocabulary = _numbered([*sorted(_BYTE_OF), "~~", *markers])
+    vocabulary = _numbered([*sorted(BYTE_OF), "~~", *markers])
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     model = {"type": "BPE", "vocab": vocabulary, "merges": [["~", "~"]]}  # GGUF needs at least one merge.
     return {"model": model, "pre_tokenizer": step, "decoder": step}

@@ -8,10 +8,13 @@ import tokenizers
 
 from stoker.errors import ModelError
 from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizers.byte_level import spell
 from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.loading import folder_tokenizer, open_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.text.template import ChatTemplate
 from tests.models.vocabularies import sentencepiece_metadata
+from tests.runtimes.native.families.gguf_writer import plain_vocabulary
 
 FRAGMENTS = ["Hello", " world", "  ", "\n\n", " don't", "12345", "🦉", "日本語", "é", "<|im_end|>", "<|im_", "a+b"]
 TEXTS = ["".join(random.Random(seed).choices(FRAGMENTS, k=6)) for seed in range(200)]
@@ -154,3 +157,56 @@ def test_a_control_token_is_found_whatever_its_flags(small_model_path, flag):
     spec["normalizer"] = {"type": "Prepend", "prepend": " "}
     spec["added_tokens"][2][flag] = True
     assert Tokenizer(spec, {}, None).encode("a<|im_end|>b").count(2) == 1
+
+
+def folder_with(source, folder, **config):
+    shutil.copy(source / "tokenizer.json", folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "bos"), [({}, []), ({"add_bos_token": True}, [1]), ({"tokenizer_class": "GemmaTokenizer"}, [1])]
+)
+def test_the_config_may_ask_for_a_bos_that_tokenizer_json_lacks(small_model_path, tmp_path, config, bos):
+    assert folder_tokenizer(folder_with(small_model_path, tmp_path, bos_token="<|im_start|>", **config)).bos_ids == bos
+
+
+@pytest.mark.parametrize("place", ["list", "files", "gguf"])
+def test_the_tool_use_template_is_taken_if_there_are_tools(small_model_path, tmp_path, place):
+    default, tool_use = "\nplain\n ", "{% macro name(tool) %}{{ tool.name }}{% endmacro %}call {{ name(tools[0]) }}\n"
+    if place == "gguf":
+        templates = {"tokenizer.chat_template": default, "tokenizer.chat_template.tool_use": tool_use}
+        tokenizer = gguf_tokenizer(sentencepiece_metadata() | templates)
+    elif place == "list":
+        listed = [{"name": "default", "template": default}, {"name": "tool_use", "template": tool_use}]
+        tokenizer = folder_tokenizer(folder_with(small_model_path, tmp_path, chat_template=listed))
+    else:
+        (tmp_path / "chat_template.jinja").write_text(default)
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(tool_use)
+        tokenizer = folder_tokenizer(folder_with(small_model_path, tmp_path))
+    template = ChatTemplate(tokenizer.chat_template, {}, tokenizer.controls)
+    assert [template.render([], tools) for tools in (None, [{"name": "add"}])] == ["\nplain\n ", "call add"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "strips"),
+    [("phi3", "Mini", True), ("llama", "Phi 3.5 Mini Instruct", True), ("llama", "Delphi 3", False)],
+)
+def test_phi_3s_control_tokens_take_the_white_space_after_them(architecture, name, strips):
+    tokenizer = gguf_tokenizer(sentencepiece_metadata() | {"general.architecture": architecture, "general.name": name})
+    assert (tokenizer.encode("</s>\na") == tokenizer.encode("</s>a")) == strips
+
+
+@pytest.mark.parametrize("pre", ["tekken", "gpt-4o"])
+def test_words_are_split_by_the_case_of_any_letter(pre):
+    metadata = plain_vocabulary(257) | {"tokenizer.ggml.pre": pre}
+    letters = [[spell(letter.encode()) for letter in word] for word in ("RÉPUBLIQUE", "étéÉtat", "État")]
+    merges = [tuple(spell(letter.encode())) for letter in "éÉ"]
+    merges += [("".join(word[:end]), word[end]) for word in letters for end in range(1, len(word))]
+    metadata["tokenizer.ggml.tokens"] += ["".join(pair) for pair in merges]
+    metadata["tokenizer.ggml.token_type"] += [1] * len(merges)
+    tokenizer = gguf_tokenizer(metadata | {"tokenizer.ggml.merges": merges})
+    assert token_pieces(tokenizer, "RÉPUBLIQUE") == ["RÉPUBLIQUE".encode()]
+    assert token_pieces(tokenizer, "étéÉtat") == ["été".encode(), "État".encode()]

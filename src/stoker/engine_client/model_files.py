@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stoker.models.hub.installed import weight_files
 
-_OTHER_FILES = ("*config.json", "tokenizer.json")  # An engine reads these too.
+_OTHER_FILES = ("*config.json", "tokenizer.json", "tekken.json")  # An engine reads these too.
 
 
 class ModelFiles:

@@ -78,7 +78,10 @@ def byte_merges():
 
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_byte_level_vocabularies(tmp_path, byte_merges, pre):
-    assert_agreement(tmp_path, vocabulary("gpt2", BYTES, byte_merges, pre=pre))
+    # Where a pattern tells the cases apart, llama.cpp does so only for ASCII. `test_tokenizer.py` tests other letters.
+    is_cased = r"\p{Lu}" in PRE_TOKENIZERS[pre].patterns[0]
+    texts = [re.sub("[ïệА-я]", "文", text) for text in TEXTS] if is_cased else TEXTS
+    assert_agreement(tmp_path, vocabulary("gpt2", BYTES, byte_merges, pre=pre), texts)
 
 
 @pytest.mark.parametrize(

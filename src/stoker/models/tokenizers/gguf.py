@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.models.formats.gguf.checkpoint import gguf_parts
-from stoker.models.tokenizers.tokenizer import SPACE_MARK, TOKEN_FLAGS, Tokenizer
+from stoker.models.tokenizers.byte_level import byte_level_spec
+from stoker.models.tokenizers.tokenizer import SPACE_MARK, TOKEN_FLAGS, Tokenizer, join_templates
 
 NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # token types
 # The first three keys are those of older files.
@@ -32,8 +33,8 @@ class _PreTokenizer(NamedTuple):
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp distinguishes case only for ASCII letters.
-_UPPER, _LOWER = r"(?:[^\P{L}a-z]|\p{M})", r"(?:[^\P{L}A-Z]|\p{M})"
+# These are the models' own classes. llama.cpp knows only the case of ASCII letters, and so splits some words otherwise.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 _PHRASE = r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]?"
@@ -103,15 +104,19 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
         for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True))
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and piece
     ]
-    # Phi-3's special tokens strip the white space after them. GGUF has no key for that, so the name decides.
-    if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
+    # Phi-3's special tokens strip the white space after them. GGUF has no key for that. Phi-4 has the same
+    # architecture with another tokenizer model, and a Phi-3 that was converted to Llama has only its name.
+    is_phi3 = (metadata.get("general.architecture"), model) == ("phi3", "llama")
+    if is_phi3 or re.search(r"\bphi[-_ ]?3", str(metadata.get("general.name")), re.IGNORECASE):
         for added in spec["added_tokens"]:
             added["rstrip"] = added["content"] not in ("<unk>", "<s>", "<|endoftext|>")
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     ids = {name: fields.get(f"{key}_token_id", -1) for key, name in names.items()}
     named_tokens = {name: pieces[token] for name, token in ids.items() if 0 <= token < len(pieces)}
     fim_ids = {role: fields[f"{key}_token_id"] for key, role in _FIM_ROLES.items() if f"{key}_token_id" in fields}
-    tokenizer = make({"version": "1.0", **spec}, named_tokens, metadata.get("tokenizer.chat_template"), fim_ids)
+    key = "tokenizer.chat_template"
+    template = join_templates({"default": metadata.get(key, ""), "tool_use": metadata.get(f"{key}.tool_use", "")})
+    tokenizer = make({"version": "1.0", **spec}, named_tokens, template, fim_ids)
     if "bos_token" in named_tokens and fields.get("add_bos_token", adds_bos):
         tokenizer.bos_ids = [ids["bos_token"]]
     return tokenizer
@@ -140,17 +145,7 @@ def _byte_level(fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     name = fields.get("pre") or "default"
     if (pre := PRE_TOKENIZERS.get(name)) is None:
         raise _UnsupportedError(f"the pre-tokenizer {name!r} is not supported")
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in pre.patterns
-    ]
-    spec = {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {"merges": fields["merges"], "ignore_merges": pre.ignore_merges},
-        "decoder": to_bytes,
-    }
-    return spec, pre.adds_bos
+    return byte_level_spec(pre.patterns, fields["merges"], ignore_merges=pre.ignore_merges), pre.adds_bos
 
 
 def _sentencepiece(fields: dict[str, Any], kinds: list[int]) -> dict[str, Any]:

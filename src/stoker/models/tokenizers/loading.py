@@ -3,9 +3,12 @@
 from pathlib import Path
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint, read_json
+from stoker.models.checkpoint import Checkpoint, JsonObject, read_json
+from stoker.models.tokenizers import tekken
 from stoker.models.tokenizers.gguf import NORMAL, gguf_tokenizer
-from stoker.models.tokenizers.tokenizer import Tokenizer, model_pieces
+from stoker.models.tokenizers.tokenizer import Tokenizer, join_templates, model_pieces
+
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -15,7 +18,7 @@ def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     except ModelError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
-        file = checkpoint.path if is_gguf else checkpoint.path / "tokenizer.json"
+        file = checkpoint.path if is_gguf else _tokenizer_file(checkpoint.path)
         reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise ModelError(f"{file} has no usable tokenizer: {reason}") from None
 
@@ -25,14 +28,36 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     config |= read_json(folder / "tokenizer_config.json", required=False)
     named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     named_tokens = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+    spec, tekken_template = _read_tokenizer(folder)
+    if is_tekken := _tokenizer_file(folder).name == tekken.FILE_NAME:
+        named_tokens = tekken.NAMED_TOKENS | named_tokens
+    tokenizer = Tokenizer(spec, named_tokens, _folder_template(folder, config) or tekken_template)
+    # Gemma needs BOS, although Gemma 4's first files do not say so.
+    needs_bos = is_tekken or config.get("add_bos_token") or str(config.get("tokenizer_class")).startswith("Gemma")
+    if needs_bos and not tokenizer.bos_ids and len(bos := tokenizer.encode(named_tokens.get("bos_token", ""))) == 1:
+        tokenizer.bos_ids = bos
+    return tokenizer
 
+
+def _tokenizer_file(folder: Path) -> Path:
+    common, mistral = folder / "tokenizer.json", folder / tekken.FILE_NAME
+    return mistral if mistral.exists() and not common.exists() else common
+
+
+def _read_tokenizer(folder: Path) -> tuple[JsonObject, str | None]:
+    """Returns the contents of a tokenizer.json, and the chat template that a tekken.json implies."""
+    file = _tokenizer_file(folder)
+    return tekken.read_tekken(file) if file.name == tekken.FILE_NAME else (read_json(file), None)
+
+
+def _folder_template(folder: Path, config: JsonObject) -> str | None:
     # Some multimodal checkpoints have the template only in their processor's file.
-    template = (read_json(folder / "chat_template.json", required=False) | config).get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = read_template(folder / "chat_template.jinja")
-    elif isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return Tokenizer(read_json(folder / "tokenizer.json"), named_tokens, template)
+    listed = (read_json(folder / "chat_template.json", required=False) | config).get("chat_template") or ""
+    named = {one["name"]: one["template"] for one in listed} if isinstance(listed, list) else {"default": listed}
+    for name, file in _TEMPLATE_FILES.items():
+        if (folder / file).exists():
+            named[name] = read_template(folder / file)
+    return join_templates(named)
 
 
 def read_template(file: Path) -> str:
@@ -63,10 +88,11 @@ def ordinary_tokens(checkpoint: Checkpoint) -> dict[int, str]:
     if checkpoint.format == "gguf":
         texts, kinds = (checkpoint.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
         return {token: text for token, text in enumerate(texts or ()) if not kinds or kinds[token] == NORMAL}
-    tokenizer = read_json(checkpoint.path / "tokenizer.json", required=False)
+    file = _tokenizer_file(checkpoint.path)
+    tokenizer = _read_tokenizer(checkpoint.path)[0] if file.exists() else {}
     try:
         pieces = model_pieces(tokenizer.get("model", {}).get("vocab", {}))
         added = {entry["id"] for entry in tokenizer.get("added_tokens", ())}
     except (AttributeError, LookupError, TypeError, ValueError):
-        raise ModelError(f"{checkpoint.path / 'tokenizer.json'} has a malformed vocabulary") from None
+        raise ModelError(f"{file} has a malformed vocabulary") from None
     return {token: text for token, text in pieces.items() if token not in added}

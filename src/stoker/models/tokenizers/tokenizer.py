@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
+from stoker.models.tokenizers.byte_level import BYTE_OF
 from stoker.models.tokenizers.fim_markers import find_fim_markers
 from stoker.models.tokenizers.windows import MIN_SHARED, WINDOW, Windows
 from stoker.semaphore import SizeClassSemaphore
@@ -24,12 +25,6 @@ SPACE_MARK = "\u2581"
 TOKEN_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)  # an added token needs these
 _LONE_CHARACTERS = "\u263a\n\0"  # these hardly ever merge with what follows
 _tokenizing = SizeClassSemaphore(small=1 << 11, slots=2)  # characters
-
-# Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
-_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
-}
 
 
 class ControlTokens:
@@ -192,12 +187,22 @@ class Tokenizer:
         if token in self.control_ids or (self._byte_level and token in self._added_ids):
             return piece.encode()
         if self._byte_level:
-            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+            return bytes(map(BYTE_OF.__getitem__, piece)) if BYTE_OF.keys() >= set(piece) else piece.encode()
         if prefix := self._subword_prefix:
             return (piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}").encode()
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE_MARK, " ").encode()
+
+
+def join_templates(named: Mapping[str, str]) -> str | None:
+    """Returns one chat template, which takes the one named `tool_use` if there are tools, and otherwise `default`."""
+    default, tool_use = named.get("default"), named.get("tool_use")
+    if not (default and tool_use):
+        return default or tool_use
+    # Jinja drops a template's last line break, and trims the white space around a tag.
+    default, tool_use = (source.removesuffix("\n") + "{{ '' }}" for source in (default, tool_use))
+    return f"{{% if tools %}}\n{tool_use}{{% else %}}\n{default}{{% endif %}}"
 
 
 def model_pieces(vocabulary: Any) -> dict[int, str]:
