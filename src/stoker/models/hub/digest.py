@@ -1,17 +1,17 @@
 """A digest of the bytes of a model's weights. It identifies them in the caches, and on another host."""
 
-import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, cast
 
 import xxhash
 
 from stoker.home import cache_folder
+from stoker.progress import with_progress
 
 _DIGITS = 32
+_READ_BYTES = 256 << 10
 
 
 def weights_digest(files: Iterable[Path]) -> str:
@@ -35,8 +35,11 @@ def _file_digest(file: Path, stamp: tuple[int, ...]) -> str:
         known = (cache_folder("digests") / entry).read_text()
         if known.startswith(prefix) and len(known) == len(prefix) + _DIGITS:
             return known.removeprefix(prefix)
-    with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()
+    hasher = xxhash.xxh3_128()
+    with file.open("rb", buffering=0) as stream:
+        for piece in with_progress(iter(partial(stream.read, _READ_BYTES), b""), "Reading the weights", stamp[0]):
+            hasher.update(piece)
+    digest = hasher.hexdigest()
     with suppress(OSError):
         (cache_folder("digests") / entry).write_text(prefix + digest)
-    return str(digest)
+    return digest
