@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 from stoker.cli.commands import sessions
 from stoker.cli.commands.bench import bench
 from stoker.cli.commands.chat import chat
+from stoker.cli.commands.compare import compare
 from stoker.cli.commands.doctor import doctor
 from stoker.cli.commands.engine import engine
 from stoker.cli.commands.generate import generate
@@ -74,6 +75,7 @@ app.command("list")(list_models)
 app.command()(remove)
 app.command()(doctor)
 app.command()(bench)
+app.command()(compare)
 app.command()(engine)
 app.add_typer(sessions.app, name="sessions")
 

@@ -48,13 +48,13 @@ def read_message(prompt: str | None, stdin: bool | None) -> str:
     raise StokerError("there is no message; give PROMPT, or pipe some text in")
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, name: str = "the piped input") -> str:
     """Uses JSON's encoding detection, which covers the byte order marks and UTF-16 that Windows tools write."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         advice = "to convert it, try: iconv -f cp1252 -t utf-8"
-        raise StokerError(f"the piped input is not UTF-8 or UTF-16 text; {advice}") from None
+        raise StokerError(f"{name} is not UTF-8 or UTF-16 text; {advice}") from None
     if "\0" in text:
         raise StokerError("the piped input is not UTF-8 or UTF-16 text: it holds NUL bytes")
     return re.sub(r"\r+\n|\r", "\n", text).rstrip("\n")
