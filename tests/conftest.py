@@ -20,6 +20,7 @@ def stoker_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_HOME", str(home))
+        patch.setenv("OLLAMA_MODELS", str(home / "ollama"))
         yield home
 
 

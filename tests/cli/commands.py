@@ -42,3 +42,13 @@ def error_line(result, status=1):
     (line,) = result.stderr.splitlines()
     assert line.startswith("stoker: ")
     return line
+
+
+def succeed(*arguments):
+    result = run_here(*arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def listed():
+    return [line.split()[0] for line in succeed("list").splitlines()]

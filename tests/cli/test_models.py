@@ -6,12 +6,10 @@ import os
 import shutil
 import signal
 import subprocess
-import threading
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
-from stoker.cli.commands import doctor
 from stoker.home import cache_folder
 from stoker.models.hub.locate import locate
 from stoker.models.hub.repository import find_cached
@@ -19,52 +17,8 @@ from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.loading import load_runtime
 from tests.checkpoints import write_gguf, write_tiny
-from tests.cli.commands import STOKER, error_line, run_here
-from tests.cli.hub import Hub
+from tests.cli.commands import STOKER, error_line, listed, run_here, succeed
 from tests.servers import wait_until
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture(scope="module")
-def gguf(owl, tmp_path_factory):
-    return write_gguf(owl, tmp_path_factory.mktemp("gguf") / "owl.gguf").read_bytes()
-
-
-@pytest.fixture
-def hub(cache, owl, gguf, monkeypatch):
-    with Hub() as hub:
-        hub.files = {file.name: file.read_bytes() for file in owl.iterdir()}
-        hub.files |= {"owl-Q8_0.gguf": gguf, "owl-Q6_K.gguf": gguf, "owl-Q4_0.gguf": gguf + bytes(32)}
-        switches = {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
-        for name, value in switches.items():
-            monkeypatch.setenv(name, str(int(value)))
-            monkeypatch.setattr(constants, name, value)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        yield hub
-        hub.released.set()
-        hub.shutdown()
-
-
-def succeed(*arguments):
-    result = run_here(*arguments)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def listed():
-    return [line.split()[0] for line in succeed("list").splitlines()]
 
 
 def test_an_interrupted_pull_resumes(hub, cache):
@@ -109,7 +63,8 @@ def test_a_commit_during_a_download_leaves_a_whole_model(hub, name):
     assert hub.starts == [0]
 
 
-def test_an_export_that_lacks_one_graph_is_not_on_disk(hub, cache):
+def test_an_export_that_lacks_one_graph_is_not_on_disk(hub, cache, monkeypatch):
+    monkeypatch.setattr("stoker.models.hub.pull.check_before_download", lambda *_: None)  # It would need the extra.
     hub.files = {f"int4/{name}": name.encode() for name in ("a.onnx", "b.onnx")} | {"int4/genai_config.json": b"{}"}
     (blobs := cache / "models--org--owl" / "blobs").mkdir(parents=True)
     (blobs / f"{hashlib.sha256(b'b.onnx').hexdigest()}.stoker.incomplete").write_bytes(b"x")
@@ -155,18 +110,6 @@ def test_a_truncated_file_can_be_pulled_again(hub, gguf):
     assert "first run: stoker remove org/owl:Q8_0" in error_line(run_here("pull", "org/owl:Q8_0"))
     succeed("remove", "org/owl:Q8_0")
     succeed("pull", "org/owl:Q8_0")
-
-
-@pytest.fixture(scope="module")
-def surveyed():
-    return doctor.survey_runtimes()
-
-
-@pytest.fixture
-def runtimes(surveyed, monkeypatch):
-    """Reuses one survey, which is slow because it imports every installed runtime."""
-    monkeypatch.setattr(doctor, "survey_runtimes", lambda device: runtimes)
-    return (runtimes := dict(surveyed))
 
 
 def test_doctor_describes_the_machine_and_whether_a_model_fits(cache, owl, server, runtimes):
@@ -224,14 +167,12 @@ def test_doctor_names_a_draft_model_beside_a_gguf_file_only_if_the_vocabularies_
 
 def test_doctor_says_what_an_unknown_architecture_needs(owl, runtimes, tmp_path):
     config = shutil.copytree(owl, tmp_path / "odd") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "odd"}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "gpt2"}))
     runtimes["mlx"] = {"installed": True}
-    assert "mlx, if it supports the architecture" in succeed("doctor", config.parent)
+    assert "'gpt2' is not supported. MLX is very slow on a CPU" in succeed("doctor", config.parent)
     runtimes["mlx"] = {"installed": False, "install": "pip install it"}
     for flags, reason in [((), "run: pip install it"), (("--runtime", "native"), "cannot run")]:
         result = run_here("doctor", config.parent, *flags)
-        assert (result.returncode, "'odd' is not supported" in result.stderr, reason in result.stderr) == (
-            1,
-            True,
-            True,
-        )
+        assert (result.returncode, "Fits" in result.stdout) == (1, False)
+        assert "'gpt2' is not supported" in result.stderr
+        assert reason in result.stderr

@@ -4,7 +4,10 @@ import huggingface_hub
 import pytest
 
 from stoker.errors import ModelError
+from stoker.models.formats.gguf.files import companion_on_disk
+from stoker.models.hub.installed import installed_models
 from stoker.models.hub.locate import locate
+from stoker.models.hub.names import parse_hub_name
 from stoker.models.tokenizers.loading import folder_tokenizer
 from tests.fim_models import write_fim_model
 
@@ -32,7 +35,7 @@ class Hub:
         self.root = cache / "models--org--name"
         self.snapshot = self.root / "snapshots" / "abc"
 
-    def list_repo_files(self, repository):
+    def list_repo_files(self, repository, revision):
         self.calls += 1
         return list(self.files)
 
@@ -53,8 +56,10 @@ class Hub:
 def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))  # LM Studio's folder is found from there.
     monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
-    monkeypatch.setattr("stoker.models.hub.download.download_files", hub.download_files)
+    monkeypatch.setattr("stoker.models.hub.pull.download_files", hub.download_files)
+    monkeypatch.setattr("stoker.models.hub.pull.check_before_download", lambda *_: None)  # These files have no headers.
     return hub
 
 
@@ -95,18 +100,108 @@ def test_a_quantization_picks_its_file_or_all_its_parts(hub):
     assert locate("org/name:F16").path.name == "m-f16.gguf"
     assert locate("org/name:q8_0") == locate("org/name:q8_0")
     assert locate("org/name:Q8_0").path.name == "m-Q8_0-00001-of-00002.gguf"
-    assert (len(hub.downloaded()), hub.calls) == (3, 2)
+    assert (len(hub.downloaded() - {"mmproj-F16.gguf"}), hub.calls) == (3, 2)
 
 
-@pytest.mark.parametrize("model", ["org/name", "org/name:Q2_K"])
-def test_a_gguf_repository_lists_its_variants(hub, model):
+def test_a_gguf_repository_lists_its_variants(hub):
     hub.files = GGUF
-    with pytest.raises(ModelError, match="BF16, Q8_0, f16"):
+    with pytest.raises(ModelError, match=r"no complete Q2_K file.* BF16, F16, Q8_0$"):
+        locate("org/name:Q2_K")
+    hub.files = {name: "" for name in GGUF if "00002-of" not in name}
+    with pytest.raises(ModelError, match=r"neither a Q4_K_M nor a Q8_0 file.* BF16, F16$"):
+        locate("org/name")
+
+
+@pytest.mark.parametrize(
+    ("files", "variant", "chosen"),
+    [
+        ("m-Q8_0 m-Q4_K_M m-Q4_K_S m-UD-Q4_K_M", "", "m-Q4_K_M"),
+        ("m-Q8_0 m-Q2_K mtp-m-Q4_K_M", "", "m-Q8_0"),
+        ("m-mxfp4 mmproj-m-Q8_0 m.imatrix imatrix", "", "m-mxfp4"),
+        (
+            "a-long-name-Q4_0 MTP/mtp-m-Q4_0 MTP/m-Q4_0 dflash-Q4_0 eagle3-Q4_0 m-dspark-Q4_0",
+            ":Q4_0",
+            "a-long-name-Q4_0",
+        ),
+        ("gemma-4-E4B_q4_0-it gemma-4-E4B-it-mmproj m-Q8_0", ":Q4_0", "gemma-4-E4B_q4_0-it"),
+        ("m-BF16-Q4_K_M a-long-name-BF16", ":bf16", "a-long-name-BF16"),
+        ("m-Q4_K_M m-UD-Q4_K_M", ":UD-Q4_K_M", "m-UD-Q4_K_M"),
+        ("m-IQ4_XS-imatrix m-Q8_0", ":iq4_xs", "m-IQ4_XS-imatrix"),
+        ("m-MTP-Q4_0 m-MTP-Q8_0", ":Q4_0", "m-MTP-Q4_0"),
+        ("Q6_K/m Q8_0/m", ":Q6_K", "Q6_K/m"),
+        ("a-Q8_0 b-Q8_0", ":b-Q8_0.gguf", "b-Q8_0"),
+    ],
+)
+def test_the_model_is_chosen_among_a_repositorys_gguf_files(hub, files, variant, chosen):
+    hub.files = {f"{name}.gguf": "" for name in files.split()}
+    assert locate(f"org/name{variant}").path == locate(f"org/name{variant}").path == hub.snapshot / f"{chosen}.gguf"
+    assert hub.calls == 1
+    assert [locate(model.name).path for model in installed_models()] == [hub.snapshot / f"{chosen}.gguf"]
+
+
+@pytest.mark.parametrize("model", ["org/name:Q4_0", "org/name:F16", "org/name:mmproj-F16.gguf", "org/name:Q4_K"])
+def test_a_tag_never_selects_a_companion_or_a_longer_tag(hub, model):
+    hub.files = dict.fromkeys(["m-Q4_K_M.gguf", "m-BF16.gguf", "MTP/mtp-m-Q4_0.gguf", "mmproj-F16.gguf"], "")
+    with pytest.raises(ModelError, match=r"no complete|is no model"):
         locate(model)
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("org/name@v1.0:Q8_0", ("org/name", "Q8_0", "v1.0")),
+        ("org/name:Q8_0@refs/pr/3", ("org/name", "Q8_0", "refs/pr/3")),
+        ("hf.co/org/name:latest", ("org/name", None, None)),
+        ("huggingface.co/org/name@main:q4", ("org/name", "q4", None)),
+        ("https://huggingface.co/org/name/", ("org/name", None, None)),
+        ("https://hf.co/org/name/tree/refs%2Fpr%2F3/Q8_0", ("org/name", "Q8_0", "refs/pr/3")),
+        ("https://huggingface.co/org/name/blob/refs/pr/3/config.json", ("org/name", None, "refs/pr/3")),
+        ("https://huggingface.co/org/name/resolve/main/a/m%20x.gguf?download=true", ("org/name", "a/m x.gguf", None)),
+        ("https://huggingface.co/org/name?show_file_info=m.gguf", ("org/name", "m.gguf", None)),
+        *((name, None) for name in ("org/name@../x", "hf.co/org/name/tree/..", "hf.co/name", "hf.co/datasets/org")),
+        ("https://example.org/org/name", None),
+    ],
+)
+def test_the_spellings_of_a_hub_name(written, meant):
+    assert parse_hub_name(written) == meant
+
+
+def test_tekken_and_the_modules_of_an_embedder_are_downloaded(hub):
+    modules = [{"path": path, "type": f"models.{path[2:]}"} for path in ("", "1_Pooling", "2_Dense", "3_Normalize")]
+    names = ["config.json", "tekken.json", "model.safetensors", "1_Pooling/config.json", "2_Dense/config.json"]
+    wanted = dict.fromkeys([*names, "2_Dense/model.safetensors"], "{}") | {"modules.json": json.dumps(modules)}
+    hub.files = wanted | {"2_Dense/pytorch_model.bin": "", "params.json": ""}
+    (locate("org/name").path / "2_Dense" / "model.safetensors").unlink()
+    assert locate("org/name") == locate("org/name")
+    assert (hub.downloaded(), hub.calls) == (set(wanted), 2)
+
+
+def test_a_stale_index_does_not_hide_the_weights(hub):
+    hub.files = {name: text for name, text in SHARDED.items() if name.endswith(".json")}
+    with pytest.raises(ModelError, match=r"has no one\.safetensors"):
+        locate("org/name")
+    hub.files |= {f"model-0000{part}-of-00002.safetensors": "" for part in (1, 2)}
+    assert locate("org/name") == locate("org/name")
+    assert (hub.downloaded(), hub.calls) == (set(hub.files), 2)
+
+
+@pytest.mark.parametrize(
+    ("others", "projector"),
+    [
+        ("mmproj-F32 mmproj-BF16 mmproj-F16 cat-Q8_0", "mmproj-F16"),
+        ("mmproj-model-f16 dog-Q8_0", None),
+        ("mmproj-dog-f16", None),
+        ("mmproj-dog-f16 mmproj-cat-Q8_0 dog-Q8_0", "mmproj-cat-Q8_0"),
+    ],
+)
+def test_a_model_never_gets_the_projector_of_another_in_its_folder(tmp_path, others, projector):
+    for name in ("cat-Q4_0", *others.split()):
+        (tmp_path / f"{name}.gguf").touch()
+    assert companion_on_disk(tmp_path / "cat-Q4_0.gguf", "mmproj") == (projector and tmp_path / f"{projector}.gguf")
+
+
 def test_a_network_failure_gives_a_one_line_error(hub, monkeypatch):
-    def fail(_repository):
+    def fail(_repository, revision):
         raise ConnectionError("no\nroute")
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)

@@ -15,6 +15,7 @@ import msgspec
 
 from stoker.errors import RequestError, StokerError
 from stoker.models.hub.installed import stored_size, weight_files
+from stoker.models.hub.names import match_name
 
 _REPLY_TIMEOUT = 10  # for requests that need no model
 _LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # wildcards cannot be connected to
@@ -54,7 +55,8 @@ class Client:
         """Returns exactly this model, if it is served. A request cannot tell: a single model accepts any name."""
         models = self.models()
         if not (files := _local_weights(model)):
-            return next((one for one in models if model in (one.id, *one.aliases)), None)
+            names = {name: one for one in models for name in (one.id, *one.aliases)}
+            return names[found] if (found := match_name(model, names)) else None
         # Many paths have the same last part, and so the same id. Ollama's list adds the size and modification time.
         size = stored_size(Path(model).expanduser())
         modified = max(file.stat().st_mtime for file in files)

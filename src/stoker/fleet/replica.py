@@ -33,7 +33,7 @@ class Replica:
         context = serve.get_replica_context()
         self._name = context.replica_tag
         self._ingress = serve.get_deployment_handle(INGRESS, context.app_name)
-        self._model = await asyncio.to_thread(locate, settings.model)
+        self._model = await asyncio.to_thread(locate, settings.model, settings.options)
         self._options = await asyncio.to_thread(with_draft_model_located, settings.options)
         self._assignment = RankAssignment("", 0, None)
         self._exit: Future[str] = Future()

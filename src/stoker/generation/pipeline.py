@@ -66,6 +66,7 @@ class Pipeline:
             wrong_task_error,
             multimodal,
             defaults or ChatDefaults(),
+            checkpoint.system_prompt,
         )
         self.close = weakref.finalize(self, engine.close)
         with _loaded_lock:

@@ -138,10 +138,10 @@ def load(
     overflow: Overflow | None = None,
     **options: Any,
 ) -> Model:
-    """Loads a folder, a GGUF file or a Hugging Face id. The options are those of `stoker serve`."""
+    """Takes the model's name and the options as `stoker serve` does: a path, a Hugging Face id, or Ollama's name."""
     checked_options = engine_options(**options)
     defaults = chat_defaults(chat_template_kwargs=chat_template_kwargs, overflow=overflow)
-    engine = Supervisor(locate(model), checked_options)
+    engine = Supervisor(locate(model, checked_options), checked_options)
     try:
         # This slow import overlaps with the engine's start.
         from stoker.generation.pipeline import Pipeline

@@ -34,6 +34,7 @@ class Checkpoint:
     unsupported: str = ""  # why `config` does not fully describe a GGUF file, if it does not
     projector: Path | None = None  # the file with a GGUF model's vision encoder, which llama.cpp calls mmproj
     mtp_file: Path | None = None  # a GGUF model's multi-token prediction head, if that is a file of its own
+    system_prompt: str = ""  # for a conversation that has none, as an Ollama model may set it
     warnings: tuple[str, ...] = ()  # what the files hold that is not used; they are logged when the model loads
 
     @property

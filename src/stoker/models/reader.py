@@ -9,17 +9,20 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.footprint import Footprint, estimate
 from stoker.models.formats.gguf.checkpoint import read_gguf
+from stoker.models.formats.ollama import read_ollama
+from stoker.models.formats.ollama_files import is_manifest
 from stoker.models.formats.onnx import holds_onnx, read_onnx
 from stoker.models.formats.safetensors import holds_safetensors, read_safetensors
 from stoker.models.pooling import read_pooling
+from stoker.models.runtime_choice import generates
 from stoker.options import EngineOptions
-
-_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Reads only the headers of a model folder, a GGUF file or an ONNX graph."""
+    """Reads only the headers of a model folder, a GGUF file, an Ollama manifest or an ONNX graph."""
     try:
+        if is_manifest(path):
+            return read_ollama(path)
         if not path.is_dir():
             return read_onnx(path) if path.suffix == ".onnx" else read_gguf(path)
         return read_onnx(path) if not holds_safetensors(path) and holds_onnx(path) else read_safetensors(path)
@@ -55,13 +58,7 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
         element_type=max(by_type, key=by_type.__getitem__, default="unknown"),
         size=checkpoint.stored_size,
         modified=max(file.stat().st_mtime for file in checkpoint.weight_files),
-        task=pooling.task if pooling else _generation_task(checkpoint),
+        task=pooling.task if pooling else "generate" if generates(checkpoint) else None,
         sampling_defaults=checkpoint.sampling_defaults,
         footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,
     )
-
-
-def _generation_task(checkpoint: Checkpoint) -> str | None:
-    classes = checkpoint.config.get("architectures")
-    generates = not isinstance(classes, list) or any(str(name).endswith(_GENERATING_CLASSES) for name in classes)
-    return "generate" if generates and not checkpoint.config.get("is_encoder_decoder") else None

@@ -3,6 +3,7 @@
 import platform
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +13,12 @@ from msgspec.structs import replace
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.extras import install_command, llamacpp_obstacle, mlx_obstacle
 from stoker.models.families import DECODERS, ENCODERS, VISION
+from stoker.models.formats.gguf.files import companion_kind
+from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.pooling import read_pooling
+from stoker.models.tensors import QUANT_BLOCKS
 from stoker.options import EngineOptions
 
 
@@ -21,6 +26,7 @@ class RuntimeSpec(NamedTuple):
     module: str  # the runtime is installed if this module is
     formats: tuple[str, ...]
     options: tuple[str, ...] = ()  # which of the `restricted_options` it supports
+    obstacle: Callable[[Checkpoint], str] = lambda checkpoint: ""  # why the headers rule it out, unless it is native
 
 
 # Without an accelerator, earlier entries are preferred. A runtime's package and its extra share its name.
@@ -28,10 +34,13 @@ RUNTIMES = {
     "native": RuntimeSpec(
         "stoker._kernels", ("gguf", "safetensors"), ("weights", "kv_bits", "device", "gpu_layers=0", "speculate=mtp")
     ),
-    "llamacpp": RuntimeSpec("llama_cpp", ("gguf",), ("kv_bits", "gpu_layers", "gpu_layers=0")),
+    "llamacpp": RuntimeSpec("llama_cpp", ("gguf",), ("kv_bits", "gpu_layers", "gpu_layers=0"), llamacpp_obstacle),
     "onnx": RuntimeSpec("onnxruntime", ("onnx",), ("providers",)),
-    "mlx": RuntimeSpec("mlx_lm", ("safetensors", "mlx")),
+    "mlx": RuntimeSpec("mlx_lm", ("safetensors", "mlx"), (), mlx_obstacle),
 }
+
+SLOW_FALLBACK = "MLX is very slow on a CPU, at about a token a second; a GGUF file of this model would be much faster"
+_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 # Returns the name of the accelerator that a runtime would use, or "" for the CPU.
 AcceleratorProbe = Callable[[str], str]
@@ -106,7 +115,34 @@ def native_obstacle(checkpoint: Checkpoint) -> str:
     """Returns why the native runtime cannot generate with this model, or "" if the headers show no reason."""
     if checkpoint.unsupported:
         return checkpoint.unsupported
-    return "" if checkpoint.model_type in DECODERS else f"the architecture {checkpoint.model_type!r} is not supported"
+    if checkpoint.model_type not in DECODERS:
+        return f"the architecture {checkpoint.model_type!r} is not supported"
+    try:
+        checkpoint.parse_config(DECODERS[checkpoint.model_type].config)
+    except ModelError as error:
+        return str(error).removeprefix(f"{checkpoint.config_file}: ")
+    if checkpoint.format != "gguf":
+        return ""
+    if types := sorted({tensor.type for tensor in checkpoint.tensors.values()} - QUANT_BLOCKS.keys()):
+        return f"its tensors of type {', '.join(types)} are not supported"
+    unknown = next((name for name in named_tensors(checkpoint) if name.startswith("blk.")), None)
+    return f"tensor {unknown} is not part of a supported architecture" if unknown else ""
+
+
+def may_fall_back(checkpoint: Checkpoint) -> bool:
+    """llama.cpp is the reference for GGUF, but mlx-lm may silently ignore a setting that the native runtime refused."""
+    return checkpoint.format != "safetensors" or checkpoint.model_type not in DECODERS
+
+
+def generates(checkpoint: Checkpoint) -> bool:
+    """Whether a model that does not pool is made to continue text."""
+    classes = checkpoint.config.get("architectures")
+    named = not isinstance(classes, list) or any(str(name).endswith(_GENERATING_CLASSES) for name in classes)
+    return named and not checkpoint.config.get("is_encoder_decoder")
+
+
+def is_draft_head(checkpoint: Checkpoint) -> bool:
+    return checkpoint.format == "gguf" and companion_kind(checkpoint.path.name) == "mtp"
 
 
 def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:
@@ -118,16 +154,66 @@ def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: st
         raise ModelError(f"{problem}; supported to {task}: {', '.join(supported)}")
 
 
-def predict_runtime(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> str:
-    """Returns the runtime that the loader will use, as far as the headers show. Raises if it would refuse."""
+def predict_runtime(
+    checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe, native_refusal: str = ""
+) -> str:
+    """Returns the runtime that the loader will use if it is installed. Raises if the headers show that all refuse.
+
+    `native_refusal` is a reason that the caller has found by building the model's graph.
+    """
     if pooling := read_pooling(checkpoint):
         check_pooling_model(checkpoint, options, pooling.task)
         return "native"
-    obstacle = native_obstacle(checkpoint)
-    for runtime in candidate_runtimes(checkpoint, options, accelerator):
-        if runtime != "native" or not obstacle:
-            return runtime
-    raise ModelError(f"{checkpoint.path} cannot run on the native runtime: {obstacle}")
+    refusals = []
+    for name in candidate_runtimes(checkpoint, options, accelerator):
+        is_native = name == "native"
+        obstacle = (native_obstacle(checkpoint) or native_refusal) if is_native else RUNTIMES[name].obstacle(checkpoint)
+        if not obstacle:
+            return name
+        refusals.append(f"on the {name} runtime: {obstacle}")
+        if is_native and not may_fall_back(checkpoint):
+            break
+    raise ModelError(f"{checkpoint.path} cannot run {'; nor '.join(refusals)}{_alternative(checkpoint)}")
+
+
+def _alternative(checkpoint: Checkpoint) -> str:
+    if checkpoint.format == "gguf":
+        return ""
+    if checkpoint.model_type in DECODERS:
+        return "; try the model's original repository, or a GGUF file of it"
+    return "; a GGUF file of it may run, with the llamacpp extra"
+
+
+def check_runnable(checkpoint: Checkpoint, options: EngineOptions | None, native_refusal: str = "") -> str:
+    """Returns the installed runtime that would run the model, or raises. Without `options`, it may need to be named."""
+    if is_draft_head(checkpoint):
+        if options:
+            raise ModelError(f"{checkpoint.path} is a draft head; name its model, and add --speculate mtp")
+        return "native"
+    if not read_pooling(checkpoint) and not generates(checkpoint) and native_obstacle(checkpoint):
+        kind = f"its architecture is {checkpoint.model_type!r}"
+        raise ModelError(
+            f"{checkpoint.path} is not made to generate text, or to embed or rerank in a known way: {kind}"
+        )
+    given = options_for_format(options or EngineOptions(), checkpoint.format)
+    try:
+        runtime = predict_runtime(checkpoint, given, built_for_accelerator, native_refusal)
+    except ModelError:
+        for name in filter(is_installed, () if options else _runtimes_for(checkpoint.format)):
+            with suppress(ModelError):
+                return predict_runtime(checkpoint, replace(given, runtime=name), built_for_accelerator, native_refusal)
+        raise
+    if not is_installed(runtime):
+        raise ModelError(missing_extra(checkpoint, runtime, install_command(runtime), native_refusal))
+    return runtime
+
+
+def missing_extra(checkpoint: Checkpoint, runtime: str, install: str, native_refusal: str = "") -> str:
+    problem = checkpoint.format in RUNTIMES["native"].formats and (native_obstacle(checkpoint) or native_refusal)
+    why = f" (on the native runtime, {problem})" if problem else ""
+    is_slow = runtime == "mlx" and (sys.platform, platform.machine()) != ("darwin", "arm64")
+    advice = "; MLX is very slow on a CPU, so prefer a GGUF file of the model" if is_slow else ""
+    return f"{checkpoint.path} needs the {runtime} extra{why}{advice}; to add the extra, run: {install}"
 
 
 def runtime_for_estimate(checkpoint: Checkpoint, options: EngineOptions) -> str:

@@ -1,14 +1,11 @@
 """Detects the installed runtimes and their accelerators. Run as a module, it prints them as JSON for `doctor`."""
 
 import json
-import shlex
 import sys
-from contextlib import suppress
-from importlib import import_module, metadata
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from importlib import import_module
 
 from stoker.errors import DeviceError
+from stoker.models.extras import install_command
 from stoker.models.runtime_choice import RUNTIMES, built_for_accelerator, is_installed
 
 
@@ -25,26 +22,6 @@ def accelerator(runtime: str) -> str:
     except (ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
         return ""
     return device
-
-
-def install_command(extra: str) -> str:
-    """Returns the command that installs the extra from the same source as Stoker itself."""
-    origin = {}
-    installer = ""
-    with suppress(metadata.PackageNotFoundError, ValueError):
-        distribution = metadata.distribution("stoker")
-        installer = (distribution.read_text("INSTALLER") or "").strip()
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    python = shlex.quote(sys.executable)
-    install = f"uv pip install --python {python}" if installer == "uv" else f"{python} -m pip install"
-    if vcs := origin.get("vcs_info"):
-        return f"{install} " + shlex.quote(f"stoker[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}")
-    url = urlsplit(origin.get("url", ""))
-    path = Path(unquote(url.path))
-    if url.scheme == "file" and path.exists():
-        editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
-        return f"{install} {editable}" + shlex.quote(f"{path}[{extra}]")
-    return f"{install} '.[{extra}]' (in a clone of Stoker)"
 
 
 def survey(device: str = "auto") -> dict[str, dict[str, object]]:

@@ -5,13 +5,20 @@ from importlib import import_module
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.extras import install_command
 from stoker.models.families import ENCODERS
 from stoker.models.hub.digest import file_stamp
 from stoker.models.pooling import read_pooling
-from stoker.models.runtime_choice import candidate_runtimes, check_pooling_model, is_installed, native_obstacle
+from stoker.models.runtime_choice import (
+    SLOW_FALLBACK,
+    candidate_runtimes,
+    check_pooling_model,
+    is_installed,
+    may_fall_back,
+)
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Pooler, Runtime, UnsupportedError
-from stoker.runtimes.installed import accelerator, install_command
+from stoker.runtimes.installed import accelerator
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +31,13 @@ def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
             runtime = _load(name, checkpoint, options)
         except ModelError as error:
             refusals.append(f"{name}: {error}" if refusals else str(error))
-            if name == "native" and not _may_fall_back(checkpoint, error):
+            if name == "native" and not (isinstance(error, UnsupportedError) and may_fall_back(checkpoint)):
                 break
         else:
             why = f"the first choice refused the model: {refusals[0]}" if refusals else reason
             log.info("Chose the %s runtime on %s, because %s", name, runtime.capabilities.device, why)
+            if (name, runtime.capabilities.device, options.runtime) == ("mlx", "cpu", "auto"):
+                log.warning("%s: %s", checkpoint.path, SLOW_FALLBACK)
             return runtime
     raise ModelError("; ".join(refusals))
 
@@ -41,13 +50,6 @@ def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
     check_pooling_model(checkpoint, options, pooling.task)
     pooler = EncoderPooler if checkpoint.model_type in ENCODERS else DecoderPooler
     return pooler(checkpoint, options, pooling)
-
-
-def _may_fall_back(checkpoint: Checkpoint, error: ModelError) -> bool:
-    """llama.cpp is the reference for GGUF, but mlx-lm may silently ignore a setting that the native runtime refused."""
-    if checkpoint.format == "gguf":
-        return isinstance(error, UnsupportedError)
-    return bool(native_obstacle(checkpoint))
 
 
 def _load(name: str, checkpoint: Checkpoint, options: EngineOptions) -> Runtime:

@@ -86,7 +86,7 @@ def test_a_format_keeps_the_options_that_the_loader_accepts_for_it(format, kept)
 WRITERS = {
     "safetensors": write_tiny,
     "vision": write_gemma3,
-    "unknown architecture": lambda folder: write_tiny(folder, model_type="odd"),
+    "unknown architecture": lambda folder: write_tiny(folder, model_type="gpt2"),
     "gguf": lambda folder: write_gguf(write_tiny(folder), folder / "a.gguf"),
     "odd gguf": lambda folder: write_gguf(
         write_tiny(folder), folder / "a.gguf", edit=lambda writer: writer.add_logit_scale(0.5)

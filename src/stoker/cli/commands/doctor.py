@@ -7,8 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,6 +16,9 @@ from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, Ap
 from stoker.cli.ui.terminal import print_columns
 from stoker.errors import ModelError, StokerError
 from stoker.options import EngineOptions, format_size
+
+if TYPE_CHECKING:
+    from stoker.models.checkpoint import Checkpoint
 
 Line = tuple[str, str]  # a label and its text
 Runtimes = dict[str, dict[str, Any]]
@@ -127,7 +129,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     from stoker.models.draft_choice import find_draft_model
     from stoker.models.hub.installed import stored_size
     from stoker.models.hub.locate import locate
-    from stoker.models.reader import summarize
+    from stoker.models.reader import open_checkpoint, summarize
     from stoker.server.models.memory import MemoryEstimate, choose_kv_memory
 
     located = locate(name, download=False)
@@ -139,8 +141,10 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     yield "Weights", f"{format_size(footprint.weights)} in memory, {format_size(summary.size)} on disk"
     if summary.task is None:
         raise ModelError(f"{located.name} is not made to generate text, to embed or to rerank")
-    runtime = _runtime(located.name, located.path, options, runtimes)
+    checkpoint = open_checkpoint(located.path)
+    runtime = _runtime(checkpoint, options, runtimes)
     yield "Runs on", runtime
+    yield from (("Warning", warning) for warning in checkpoint.warnings)
     context = options.context or footprint.context
     if context > footprint.context:
         yield "Context", f"{context} is more than the model's maximum of {footprint.context} tokens"
@@ -161,18 +165,17 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
         yield "Draft model", f"a much smaller model on disk has the same vocabulary; to draft with it, add: {flag}"
 
 
-def _runtime(name: str, path: Path, options: EngineOptions, runtimes: Runtimes) -> str:
-    from stoker.models.reader import open_checkpoint
-    from stoker.models.runtime_choice import native_obstacle, predict_runtime
+def _runtime(checkpoint: "Checkpoint", options: EngineOptions, runtimes: Runtimes) -> str:
+    from stoker.models.runtime_choice import SLOW_FALLBACK, missing_extra, native_obstacle, predict_runtime
 
-    checkpoint = open_checkpoint(path)
     runtime = predict_runtime(checkpoint, options, lambda runtime: runtimes[runtime].get("accelerator", ""))
     if install := runtimes[runtime].get("install"):
-        problem = native_obstacle(checkpoint)
-        why = f" (on the native runtime, {problem})" if problem else ""
-        raise ModelError(f"{name} needs the {runtime} extra{why}; to add it, run: {install}")
+        raise ModelError(missing_extra(checkpoint, runtime, install))
     if runtime != "native":
-        return f"{runtime}, if it supports the architecture"
+        problem = checkpoint.format != "onnx" and native_obstacle(checkpoint)
+        why = f", because on the native runtime, {problem}" if problem else ""
+        is_slow = runtime == "mlx" and not runtimes[runtime].get("accelerator")
+        return f"{runtime}{why}. {SLOW_FALLBACK}" if is_slow else f"{runtime}{why}"
     if cause := runtimes[runtime].get("problem"):
         raise ModelError(f"device {options.device} cannot be used: {cause}")
     gpu = runtimes[runtime].get("accelerator")

@@ -29,7 +29,7 @@ def engine(
     from stoker.models.hub.locate import locate, with_draft_model_located
 
     prepare_process(logging.WARNING)
-    name, path = locate(model)
+    name, path = locate(model, options)
     command = EngineLaunch(
         path=str(path),
         name=name,

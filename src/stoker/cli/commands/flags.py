@@ -21,7 +21,7 @@ def flag(name: str, metavar: str | None, description: str, **settings: Any) -> A
     return typer.Option(option, envvar=variable, metavar=metavar, help=description, **settings)
 
 
-MODEL_HELP = "A Hugging Face id (org/name, or org/name:QUANT for GGUF), a folder or a .gguf file."
+MODEL_HELP = "A Hugging Face id (org/name[@REVISION][:QUANT]) or URL, a folder, a .gguf file, or a name in stoker list."
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 TemplateFile = Annotated[
     Path | None, flag("chat_template", "FILE", "A Jinja file to use in place of the model's chat template.")

@@ -1,6 +1,7 @@
 """`stoker pull`, `list` and `remove`."""
 
 import logging
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -11,37 +12,45 @@ from stoker.errors import ModelError
 from stoker.options import format_size
 
 HubIds = Annotated[
-    list[str], typer.Argument(metavar="MODEL", help="A Hugging Face id: org/name, or org/name:QUANT for GGUF.")
+    list[str], typer.Argument(metavar="MODEL", help="A Hugging Face id (org/name[@REVISION][:QUANT]) or URL.")
 ]
 
 
 def pull(models: HubIds) -> None:
     """Download models, or finish downloading them."""
+    prepare_process(logging.WARNING)
+    for_each(models, _pull)
+
+
+def _pull(model: str) -> None:
     from stoker.models.hub.installed import stored_size
-    from stoker.models.hub.locate import locate
+    from stoker.models.hub.locate import fetch_companion, find_on_disk, locate
     from stoker.models.hub.repository import cache_root
     from stoker.models.reader import open_checkpoint
+    from stoker.models.runtime_choice import SLOW_FALLBACK, built_for_accelerator, check_runnable
 
-    def pull_one(model: str) -> None:
-        found = locate(model).path
-        try:
-            path = open_checkpoint(found).path
-        except ModelError as error:
-            if not found.is_relative_to(cache_root()):
-                raise
-            raise ModelError(f"{error}; to download it again, first run: stoker remove {model}") from None
-        print(f"{model} is on disk ({format_size(stored_size(path))}): {path}", flush=True)
-
-    prepare_process(logging.WARNING)
-    for_each(models, pull_one)
+    if found := find_on_disk(model):
+        with suppress(ModelError):  # The model is complete without its projector, so pulling it works offline.
+            fetch_companion(model, found, "mmproj")
+    found = locate(model).path
+    try:
+        checkpoint = open_checkpoint(found)
+    except ModelError as error:
+        if not found.is_relative_to(cache_root()):
+            raise
+        raise ModelError(f"{error}; to download it again, first run: stoker remove {model}") from None
+    runtime = check_runnable(checkpoint, None)
+    if runtime == "mlx" and not built_for_accelerator(runtime):
+        note(f"{model} runs only on the mlx runtime. {SLOW_FALLBACK}")
+    print(f"{model} is on disk ({format_size(stored_size(found))}): {checkpoint.path}", flush=True)
 
 
 def list_models() -> None:
-    """List the models in the Hugging Face cache."""
+    """List the models in the Hugging Face cache, and those of Ollama and LM Studio."""
     from stoker.models.hub.installed import installed_models
 
     if models := installed_models():
-        print_columns([(model.name, model.format, format_size(model.size).rjust(10)) for model in models])
+        print_columns([(one.name, one.format, f"{format_size(one.size):>10}  {one.owner}".rstrip()) for one in models])
     else:
         note("there are no models on disk; to get one, try: stoker pull HuggingFaceTB/SmolLM2-360M-Instruct")
 

@@ -16,7 +16,7 @@ from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig, Start
 from stoker.text.renderer import Renderer
 from stoker.text.schemas import Tool
-from stoker.text.template import ChatTemplate, Message
+from stoker.text.template import SYSTEM_ROLES, ChatTemplate, Message
 from stoker.text.tool_definitions import NAME_SUFFIX, NO_PARAMETERS, fit_tools, normalize_tool
 
 MAX_CHAT_VALUES = 1 << 18
@@ -26,7 +26,10 @@ _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class ChatFormat:
-    def __init__(self, template: ChatTemplate, default_variables: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, template: ChatTemplate, default_variables: dict[str, Any] | None = None, system_prompt: str = ""
+    ) -> None:
+        self._system_prompt = system_prompt
         self._default_date, self._default_variables = split_date(default_variables or {})
         template.check_variables(self._default_variables)
         self._template = template
@@ -46,6 +49,8 @@ class ChatFormat:
         if thinking is None and chat.reasoning_effort:
             thinking = chat.reasoning_effort != "none"
         messages = chat.messages[:-1] if chat.continues else chat.messages
+        if self._system_prompt and not (messages and messages[0]["role"] in SYSTEM_ROLES):
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
         variables = self._variables(thinking, chat.reasoning_effort) | (chat.template_variables or {})
         if date := chat.date or self.default_date(time.time()):
             variables[FIXED_DATE] = date

@@ -54,9 +54,11 @@ class InputProcessor:
     wrong_task_error: str | None = None  # the error message, if the model cannot generate
     multimodal: MultimodalProcessor | None = None
     chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)
+    system_prompt: str = ""  # for a conversation that begins with none
 
     def __post_init__(self) -> None:
-        self._format = ChatFormat(self.template, self.chat_defaults.chat_template_kwargs) if self.template else None
+        variables = self.chat_defaults.chat_template_kwargs
+        self._format = ChatFormat(self.template, variables, self.system_prompt) if self.template else None
 
     @property
     def features(self) -> frozenset[str]:

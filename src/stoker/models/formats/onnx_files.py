@@ -30,7 +30,7 @@ def choose(files: Collection[str], variant: str | None) -> str | None:
     if variant is None and len(found) == 1:
         return next(iter(found.values()))
     found |= {path.lower().replace("/", "."): path for path in found.values()}
-    return found.get((variant or DEFAULT_VARIANT).lower())
+    return found.get((variant or DEFAULT_VARIANT).lower().replace("/", "."))
 
 
 def parts(files: Collection[str], chosen: str) -> list[str]:

@@ -16,6 +16,8 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from stoker.errors import ModelError
+from stoker.models.hub.names import HubName
+from stoker.models.hub.repository import COMMIT, snapshots
 from stoker.options import format_size
 
 _SMALL = (".json", ".jinja")
@@ -27,24 +29,32 @@ class _NoProgress(tqdm):
         super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def download_files(repository: str, names: Sequence[str], folder: Path) -> Path:
-    """Downloads in order, and returns the snapshot. `folder` is the repository's cache. Progress goes to stderr."""
+def download_files(model: HubName, names: Sequence[str], folder: Path, commit: str | None = None) -> Path:
+    """Downloads in order, and returns the snapshot. `folder` is the repository's cache. Progress goes to stderr.
+
+    With `commit`, the files join that snapshot, wherever the model's revision points now.
+    """
+    repository, revision = model.repository, commit or model.revision or "main"
     # Large files are all fetched before any is linked, so that an interrupted download does not look complete.
     for name in names:
         if not name.endswith(_SMALL):
-            _fetch_blob(repository, name, folder)
+            _fetch_blob(repository, name, revision, folder)
+    if not commit and COMMIT.fullmatch(revision) and folder / "snapshots" / revision not in snapshots(folder, None):
+        # A snapshot that no ref names counts as an earlier state of `main`.
+        (folder / "refs").mkdir(parents=True, exist_ok=True)
+        (folder / "refs" / revision).write_text(revision)
     # snapshot_download is avoided: it lists the files by commit, and some mirrors can list only `main`.
     for name in names:
-        hf_hub_download(repository, name, cache_dir=folder.parent, tqdm_class=_NoProgress)
-    # Each file was linked into the snapshot of the commit that was `main` at that moment.
-    snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
+        hf_hub_download(repository, name, revision=revision, cache_dir=folder.parent, tqdm_class=_NoProgress)
+    # Each file was linked into the snapshot of the commit that the revision named at that moment.
+    snapshot = snapshots(folder, revision)[0]
     if not all((snapshot / name).exists() for name in names):
         raise ModelError(f"{repository} changed during the download; try again")
     return snapshot
 
 
-def _fetch_blob(repository: str, name: str, folder: Path) -> None:
-    file = get_hf_file_metadata(hf_hub_url(repository, name))
+def _fetch_blob(repository: str, name: str, revision: str, folder: Path) -> None:
+    file = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
     size, digest = file.size or 0, file.etag or ""
     blob = folder / "blobs" / digest
     if not (_SHA256.fullmatch(digest) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE) or blob.exists():

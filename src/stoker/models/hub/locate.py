@@ -1,17 +1,20 @@
 """Resolves a MODEL argument to a path on disk."""
 
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
 from stoker.errors import ModelError
-from stoker.models.hub.repository import UnknownModelError, download_model, find_cached
+from stoker.models.formats.gguf import files as gguf_files
+from stoker.models.hub.lm_studio import find_in_lm_studio
+from stoker.models.hub.names import HubName, has_hub_host, parse_hub_name
+from stoker.models.hub.ollama import find_in_ollama
+from stoker.models.hub.repository import files_in, find_cached, repository_folder, snapshots
 from stoker.options import EngineOptions
 
-HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
+_KINDS = "a folder, a .gguf file, a Hugging Face id or URL, or a model that Ollama or LM Studio holds"
 
 
 class Located(NamedTuple):
@@ -19,25 +22,75 @@ class Located(NamedTuple):
     path: Path
 
 
-def locate(model: str | os.PathLike[str], *, download: bool = True) -> Located:
-    """Resolves a folder, a GGUF file or a Hugging Face id. It downloads only what is not on disk."""
+def locate(model: str | os.PathLike[str], options: EngineOptions | None = None, *, download: bool = True) -> Located:
+    """Downloads only what is not on disk, and only if it can run with `options`. Without them, any will do."""
     name = os.fspath(model)
     # Links are not resolved: in the Hugging Face cache they lead to blobs without names or siblings.
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
     if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
         return Located(path.name, path)
-    hub_id = HUB_ID.fullmatch(name)
-    if not hub_id or not isinstance(model, str) or name.endswith(".gguf"):
-        raise ModelError(f"{name!r} is missing; a model is a folder, a .gguf file or a Hugging Face id{_hint(name)}")
-    found = find_cached(*hub_id.groups())
-    try:
-        if not found and download:
-            found = download_model(*hub_id.groups())
-    except UnknownModelError as error:
-        raise ModelError(f"{error}{_hint(model)}") from None
+    found = find_on_disk(model) if isinstance(model, str) else None
+    hub_name = parse_hub_name(model) if isinstance(model, str) else None
     if not found:
-        raise ModelError(f"{model} is not on disk; get it with: stoker pull {model}{_hint(model)}")
-    return Located(model, found)
+        if not hub_name:
+            raise ModelError(f"{name!r} is missing; a model is {_KINDS}{_hint(name)}")
+        if not download:
+            if not (found := _cached_quantization(hub_name)):
+                raise ModelError(f"{name} is not on disk; get it with: stoker pull {name}{_hint(name)}")
+        else:
+            found = _download(hub_name, options)
+    if download and options and options.speculate == "mtp" and _lacks_mtp_head(found):
+        fetch_companion(name, found, "mtp")
+    return Located(name, found)
+
+
+def find_on_disk(name: str) -> Path | None:
+    """Looks in the Hugging Face cache, then in Ollama's store, then in LM Studio's folder."""
+    hub_name = parse_hub_name(name)
+    cached = find_cached(*hub_name) if hub_name else None
+    if cached and not has_hub_host(name):  # With the host, it may be Ollama's own name for its copy.
+        return cached
+    held = find_in_ollama(name)
+    if not held and not cached and hub_name and hub_name.variant:
+        held = find_in_ollama(f"hf.co/{hub_name}")
+    return held[1] if held else cached or find_in_lm_studio(name)
+
+
+def fetch_companion(name: str, model: Path, kind: gguf_files.Companion) -> None:
+    """Downloads a GGUF model's companion, if the model is in the Hugging Face cache and lacks it."""
+    hub_name = parse_hub_name(name)
+    is_cached = hub_name and model.suffix == ".gguf" and model.is_relative_to(repository_folder(hub_name.repository))
+    if hub_name and is_cached and not gguf_files.companion_on_disk(model, kind):
+        from stoker.models.hub.pull import download_companion
+
+        download_companion(hub_name, model, kind)
+
+
+def _lacks_mtp_head(model: Path) -> bool:
+    from stoker.models.reader import open_checkpoint
+
+    return model.suffix == ".gguf" and not open_checkpoint(model).gguf_value("nextn_predict_layers")
+
+
+def _download(name: HubName, options: EngineOptions | None) -> Path:
+    from stoker.models.hub.pull import UnknownModelError, UnreachableError, download_model
+
+    try:
+        return download_model(name, options)
+    except UnknownModelError as error:
+        raise ModelError(f"{error}{_hint(str(name))}") from None
+    except UnreachableError:
+        if found := _cached_quantization(name):
+            return found
+        raise
+
+
+def _cached_quantization(name: HubName) -> Path | None:
+    """Only the Hub can say what a bare id means. Without it, a cached GGUF file is the best guess."""
+    for snapshot in snapshots(repository_folder(name.repository), name.revision) if not name.variant else ():
+        if "config.json" not in (files := files_in(snapshot)) and (parts := gguf_files.choose(files, None)):
+            return snapshot / parts[0]
+    return None
 
 
 def _hint(name: str) -> str:
@@ -47,7 +100,7 @@ def _hint(name: str) -> str:
     from stoker.models.hub.installed import installed_models
 
     names = [model.name for model in installed_models()]
-    spellings = {(one if "/" in name else one.partition("/")[2]).lower(): one for one in names}
+    spellings = {(one if "/" in name else one.rpartition("/")[2]).lower(): one for one in names}
     close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.8)
     close = close or [spelling for spelling in spellings if name and name.lower() in spelling][:3]
     return f" (did you mean {' or '.join(spellings[one] for one in close)}?)" if close else ""

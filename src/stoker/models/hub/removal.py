@@ -5,9 +5,13 @@ import os
 from pathlib import Path
 
 from stoker.errors import ModelError
-from stoker.models.hub.installed import installed_models, weight_files
-from stoker.models.hub.locate import HUB_ID
-from stoker.models.hub.repository import cache_root, find_cached, repository_folder
+from stoker.models.formats import ollama_files
+from stoker.models.formats.gguf.files import companion_on_disk
+from stoker.models.hub.installed import Installed, installed_models, weight_files
+from stoker.models.hub.locate import find_on_disk
+from stoker.models.hub.names import parse_hub_name
+from stoker.models.hub.ollama import ollama_models
+from stoker.models.hub.repository import cache_root, repository_folder
 from stoker.models.weight_cache import remove_orphaned_packs
 
 _SETTINGS = (".json", ".jinja")
@@ -15,20 +19,23 @@ _SETTINGS = (".json", ".jinja")
 
 def remove_model(name: str) -> int:
     """Returns the bytes deleted, packed weights included. A bare id also deletes an unfinished download."""
-    hub_id = HUB_ID.fullmatch(name)
-    if not hub_id or not (folder := repository_folder(hub_id["repository"])).is_dir():
+    path = find_on_disk(name)
+    if path and not path.is_relative_to(cache_root()):
+        raise ModelError(_explain_owner(name, path))
+    hub_name = parse_hub_name(name)
+    if not hub_name or not os.path.isdir(folder := repository_folder(hub_name.repository)):  # noqa: PTH112 (long names)
         raise ModelError(f"{name} is not in the Hugging Face cache; stoker list shows what is")
-    path = find_cached(hub_id["repository"], hub_id["quant"])
+    is_bare = not (hub_name.variant or hub_name.revision)
     others = [model for model in installed_models() if model.path.is_relative_to(folder) and model.path != path]
-    if not path and (others or hub_id["quant"]):
-        advice = f"name one of {', '.join(model.name for model in others)}" if others else "remove it without the colon"
+    if not path and (others or not is_bare):
+        advice = f"name one of {', '.join(model.name for model in others)}" if others else f"name {hub_name.repository}"
         raise ModelError(f"{name} is not on disk; {advice}")
 
     links = {file for file in folder.glob("snapshots/**/*") if not file.is_dir()}
-    own = {_name_in(folder, file) for file in weight_files(path)} if path else set()
-    unwanted = {file for file in links if _name_in(folder, file) in own}  # in every revision
+    own = {_name_in(folder, file) for file in _own_files(path)} if path else set()
+    unwanted = {file for file in links if _name_in(folder, file) in own} - _used_by(others)  # in every revision
     # Removing one quantization must not delete unlisted files that other programs have fetched.
-    whole = not others and (not hub_id["quant"] or all(file.suffix in _SETTINGS for file in links - unwanted))
+    whole = not others and (is_bare or all(file.suffix in _SETTINGS for file in links - unwanted))
     before = _size(folder)
     try:
         if whole:
@@ -43,6 +50,22 @@ def remove_model(name: str) -> int:
     if whole and folder.exists():  # the library only logs why
         raise ModelError(f"{name} cannot be removed: check the permissions of {folder}")
     return before - _size(folder) + remove_orphaned_packs()
+
+
+def _explain_owner(name: str, path: Path) -> str:
+    if ollama_files.is_manifest(path):
+        listed = next(listed for listed, manifest in ollama_models().items() if manifest == path)
+        return f"{name} belongs to Ollama, and Stoker only reads it; to delete it, run: ollama rm {listed}"
+    return f"{name} belongs to LM Studio, and Stoker only reads it; delete it there: it is {path}"
+
+
+def _own_files(model: Path) -> list[Path]:
+    companions = [companion_on_disk(model, "mmproj"), companion_on_disk(model, "mtp")] * (model.suffix == ".gguf")
+    return [*weight_files(model), *filter(None, companions)]
+
+
+def _used_by(models: list[Installed]) -> set[Path]:
+    return {file for model in models for file in _own_files(model.path)}
 
 
 def _delete(repos: set[Path] | None = None, blobs: set[Path] | None = None) -> None:

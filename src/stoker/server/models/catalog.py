@@ -10,6 +10,7 @@ from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Sampling, SchedulingOptions
+from stoker.models.hub.names import match_name
 from stoker.request_warnings import warn_ignored
 from stoker.server.keys import NO_KEY, Key
 from stoker.server.models.loader import Loader, ServedModel
@@ -145,8 +146,8 @@ class Lease:
 
     def _named(self, name: str | None) -> ServedModel | None:
         models = self.list_models()
-        spellings = (name, f"{name}:latest") if name else ()  # Ollama's routes strip that tag.
-        return next((model for one in spellings for model in models if one in (model.name, *model.aliases)), None)
+        names = {one: model for model in models for one in (model.name, *model.aliases)}
+        return names[found] if name and (found := match_name(name, names)) else None
 
     def _loaded(self, name: str | None, task: str) -> ServedModel:
         model = self.describe(name, task)

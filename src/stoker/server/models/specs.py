@@ -12,6 +12,7 @@ from stoker.errors import ModelError, StokerError
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.hub.installed import installed_models
 from stoker.models.hub.locate import Located, locate, with_draft_model_located
+from stoker.models.hub.names import same_model
 from stoker.options import ChatDefaults, EngineOptions
 from stoker.server.config import Config, ModelConfig
 
@@ -54,8 +55,9 @@ def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
     if args.options.listen and (len(args.models) != 1 or args.fim_model):
         raise StokerError("--listen needs exactly one model, and no --fim-model: name the one that the engines run")
     tables = list(args.config.models)
-    main = [_resolve(argument, tables) for argument in args.models] or _configured_and_installed(tables, args.options)
-    fim = _resolve(args.fim_model, tables) if args.fim_model else None
+    main = [_resolve(argument, tables, args.options) for argument in args.models]
+    main = main or _configured_and_installed(tables, args.options)
+    fim = _resolve(args.fim_model, tables, args.options) if args.fim_model else None
     chosen = [*main, fim] if fim and fim not in main else main
     if not chosen:
         raise ModelError("there are no models on disk; name one, such as HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -73,20 +75,21 @@ def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
     return specs
 
 
-def _resolve(argument: str, tables: list[ModelConfig]) -> _Selection:
+def _resolve(argument: str, tables: list[ModelConfig], options: EngineOptions) -> _Selection:
     for table in tables:
         if table.renames and argument == table.name:
-            return _locate_table(table), table
-    model = locate(argument)
+            return _locate_table(table, options), table
+    own = next((table.options for table in tables if same_model(table.source, argument)), {})
+    model = locate(argument, replace(options, **own))
     for table in tables:
-        if table.source in (model.name, str(model.path)):
+        if same_model(table.source, model.name) or table.source == str(model.path):
             return (model._replace(name=table.name) if table.renames else model), table
     return model, None
 
 
-def _locate_table(table: ModelConfig) -> Located:
+def _locate_table(table: ModelConfig, options: EngineOptions) -> Located:
     try:
-        model = locate(table.source)
+        model = locate(table.source, replace(options, **table.options))
     except ModelError as error:
         raise ModelError(f"{table.location}{'.model' if table.renames else ''}: {error}") from None
     return model._replace(name=table.name) if table.renames else model
@@ -95,7 +98,7 @@ def _locate_table(table: ModelConfig) -> Located:
 def _configured_and_installed(tables: list[ModelConfig], options: EngineOptions) -> list[_Selection]:
     from stoker.models.reader import summarize
 
-    found: list[_Selection] = [(_locate_table(table), table) for table in tables]
+    found: list[_Selection] = [(_locate_table(table, options), table) for table in tables]
     taken = {part for model, _ in found for part in model} | {alias for table in tables for alias in table.aliases}
     for name, path, *_ in installed_models():
         try:

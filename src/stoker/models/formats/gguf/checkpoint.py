@@ -103,7 +103,7 @@ def gguf_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data = data
         self.position = 4
         self._values = self._entries = 0
@@ -162,6 +162,16 @@ def read_header(file: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
             for tensor in tensors:
                 tensor.check_within(len(data))
     return metadata, tensors
+
+
+def holds_header(start: bytes) -> bool:
+    """Whether the start of a file is enough to read its header, or to find that damaged."""
+    try:
+        if start.startswith(b"GGUF"):
+            _parse(Path(), _Cursor(start))
+    except (struct.error, KeyError, OverflowError, RecursionError, ModelError) as error:
+        return not isinstance(error, struct.error)
+    return True
 
 
 def _parse(file: Path, cursor: _Cursor) -> tuple[dict[str, Any], list[TensorInfo]]:

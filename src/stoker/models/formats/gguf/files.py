@@ -49,6 +49,9 @@ def companion_kind(name: str) -> str:
 
 def choose(files: Collection[str], variant: str | None) -> list[str]:
     """Returns the parts of the model that a tag, a file's name or a folder selects. There are none if it is unclear."""
+    heads = [name for name in sorted(files) if f"/{name}".endswith(f"/{variant}") and companion_kind(name) == "mtp"]
+    if heads:  # Only its whole name selects a head, which can be given as a draft model.
+        return heads[:1]
     found = models(files)
     if variant is None:
         chosen = next(filter(None, (_select(found, tag) for tag in _DEFAULT_TAGS)), None)

@@ -3,8 +3,8 @@
 from importlib import metadata
 
 from stoker.errors import DeviceError
+from stoker.models.extras import install_command
 from stoker.options import EngineOptions
-from stoker.runtimes.installed import install_command
 from stoker.runtimes.native.cuda.compiler import NVRTC_PACKAGE
 from stoker.runtimes.native.cuda.driver import Gpu, find_gpu
 
