@@ -10,7 +10,7 @@ from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS
-from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, KVSpec, RecurrentSpec
+from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, ConvolutionSpec, KVSpec, RecurrentSpec
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.runtime_choice import runtime_for_estimate
 from stoker.models.tensors import FLOAT_TYPES
@@ -82,6 +82,8 @@ def _native_sizes(specs: list[CacheSpec], kv_bits: int, mtp_width: int = 0) -> t
         if isinstance(spec, RecurrentSpec):
             graph.row_log(spec.channels)  # the convolution's
             graph.delta_state(*spec)
+        elif isinstance(spec, ConvolutionSpec):
+            graph.row_log(spec.channels)
         elif spec.shared_from is None:
             graph.kv_cache(spec.heads, spec.head_size, kv_bits, spec.window)
     if mtp_width:
@@ -96,6 +98,8 @@ def _approximate_sizes(specs: list[CacheSpec], kv_bits: int, runtime: str) -> tu
         if isinstance(spec, RecurrentSpec):
             state = spec.value_heads * spec.key_size * spec.value_size
             sequence_bytes += 4 * (state + MAX_DRAFT_TOKENS * spec.channels)
+        elif isinstance(spec, ConvolutionSpec):
+            sequence_bytes += 4 * MAX_DRAFT_TOKENS * spec.channels
         elif spec.shared_from is None:
             size = 2 * spec.heads * spec.head_size * kv_bits // 8
             if spec.window and runtime not in ("onnx", "mlx"):  # those two keep every token

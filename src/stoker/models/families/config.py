@@ -28,7 +28,7 @@ class KVSpec(NamedTuple):
 
 
 class RecurrentSpec(NamedTuple):
-    """A gated delta net's state, which is kept in the sequence's state slot."""
+    """The state of a gated delta net or of Mamba-2, which is kept in the sequence's state slot."""
 
     key_heads: int
     key_size: int
@@ -40,7 +40,13 @@ class RecurrentSpec(NamedTuple):
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
-CacheSpec = KVSpec | RecurrentSpec
+class ConvolutionSpec(NamedTuple):
+    """A layer that keeps only a short convolution's latest inputs, in the sequence's state slot."""
+
+    channels: int
+
+
+CacheSpec = KVSpec | RecurrentSpec | ConvolutionSpec
 
 
 class DecoderConfig(Struct, kw_only=True):
