@@ -144,8 +144,8 @@ void Compiler::translate(nb::handle op) {
         nb::object state = op.attr("state");
         add(DeltaRule{rows("qkv"), rows("decays"), rows("beta"), field<int>(state, "key_heads"),
                       field<int>(state, "key_size"), field<int>(state, "value_size"), ints("key_head_of"),
-                      floats("decay_rates"), floats("decay_biases"), field<size_t>(state, "offset"), log_of(state),
-                      rows("output")});
+                      floats("decay_rates"), floats("decay_biases"), floats("skips"), field<size_t>(state, "offset"),
+                      log_of(state), rows("output")});
     } else if (kind == "PreviousRows") {
         add(PreviousRows{rows("x"), log_of(op), rows("output")});
     } else if (kind == "LogRows") {

@@ -218,6 +218,7 @@ struct DeltaRule {
     int key_heads, key_size, value_size;
     List<int> key_head_of;
     const float *decay_rates, *decay_biases;
+    const float* skips;  // null, except for Mamba-2
     size_t state_offset;
     RowLog log;
     const Rows& output;

@@ -1,4 +1,6 @@
-// The gated delta rule, for keys of KEY_SIZE. cpu/kernels/recurrent.h describes how drafts are logged and replayed.
+// The gated delta rule and its variant for Mamba-2, for keys of KEY_SIZE.
+//
+// cpu/kernels/recurrent.h describes how drafts are logged and replayed.
 #include "step.h"
 
 namespace stoker {
@@ -42,6 +44,30 @@ KERNEL(prepare_delta_rule, kPerPart, Rows qkv, Rows decays, Rows betas, const fl
     }
 }
 
+// Mamba-2's x, B and C serve as the values, keys and queries, and its time steps as the betas. The parts are as above.
+KERNEL(prepare_mamba, kPerPart, Rows xbc, Rows time_steps, const float* rates, const float* biases, DeltaInputs to) {
+    int row = block_x(), lane = lane_index(), key_heads = to.queries.width / kKeySize;
+    int value_head = own_part() - 2 * key_heads;
+    if (!begin_and_wait(row < *xbc.count && value_head <= to.value_heads)) return;
+    if (value_head < 0) {
+        const float* from = xbc[row] + to.value_heads * to.value_size + own_part() * kKeySize;
+        float* head = (own_part() < key_heads ? to.to_log[row] : to.queries[row]) + own_part() % key_heads * kKeySize;
+        for (int i = lane; i < kKeySize; i += kWarpLanes) head[i] = from[i];
+    } else if (value_head < to.value_heads) {
+        int first = value_head * to.value_size;
+        for (int i = lane; i < to.value_size; i += kWarpLanes) {
+            to.to_log[row][to.queries.width + first + i] = xbc[row][first + i];
+        }
+    } else {
+        for (int i = lane; i < to.betas_at() - to.decays_at(); i += kWarpLanes) {
+            bool used = i < to.value_heads;
+            float biased = used ? time_steps[row][i] + biases[i] : 0;
+            to.to_log[row][to.decays_at() + i] = used ? delta_decay(biased, rates[i]) : 1;
+            to.to_log[row][to.betas_at() + i] = softplus(biased);
+        }
+    }
+}
+
 struct RecurrenceMemory {
     alignas(16) float state[kKeySize][kWarpLanes];
     struct Token {
@@ -52,8 +78,9 @@ struct RecurrenceMemory {
 constexpr Shape kRecurrenceShape = {.threads = kWarpLanes, .shared_bytes = sizeof(RecurrenceMemory), .y = kWarpLanes};
 
 // It is launched over spans and the output's columns. A lane runs all tokens for one column of one head's state.
-KERNEL(delta_rule, kRecurrenceShape, const Step* step, DeltaInputs inputs, const int* key_head_of, size_t state_offset,
-       RowLog log, Rows output) {
+// Only Mamba-2 has `skips`.
+KERNEL(delta_rule, kRecurrenceShape, const Step* step, DeltaInputs inputs, const float* skips, const int* key_head_of,
+       size_t state_offset, RowLog log, Rows output) {
     if (!begin_and_wait(block_x() < step->span_count)) return;
     RecurrenceMemory& memory = shared<RecurrenceMemory>();
     Span span = step->span(block_x());
@@ -84,9 +111,11 @@ KERNEL(delta_rule, kRecurrenceShape, const Step* step, DeltaInputs inputs, const
         sync_warp();
         if (position + 1 < end) fetch(position + 1);
         const auto& token = memory.tokens[position % 2];
-        float decay = token.decay, delta = 0, sum = 0;
-        UNROLL_BY(32) for (int i = 0; i < kKeySize; ++i) delta = fma(memory.state[i][lane], token.key[i], delta);
-        delta = (token.values[lane] - delta * decay) * token.beta;
+        float decay = token.decay, value = token.values[lane], delta = 0, sum = 0;
+        if (!skips) {
+            UNROLL_BY(32) for (int i = 0; i < kKeySize; ++i) delta = fma(memory.state[i][lane], token.key[i], delta);
+        }
+        delta = (value - delta * decay) * token.beta;
         for (int first = 0; first < kKeySize; first += 16) {
             auto key = load<float, 16>(token.key + first), query = load<float, 16>(token.query + first);
             float updated[16];
@@ -96,6 +125,7 @@ KERNEL(delta_rule, kRecurrenceShape, const Step* step, DeltaInputs inputs, const
                 sum = fma(updated[i], query[i], sum);
             }
         }
+        if (skips) sum = fma(value, skips[head], sum);
         if (position >= span.position) output[span.first_row + position - span.position][first_column + lane] = sum;
         if (position + 1 != span.commit_to) continue;
         UNROLL_BY(16) for (int i = 0; i < kKeySize; ++i) stored[i * kWarpLanes] = memory.state[i][lane];

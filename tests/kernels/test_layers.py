@@ -104,6 +104,24 @@ def test_delta_rule():
     np.testing.assert_allclose(graph.check(output, count), expected, atol=1e-5)
 
 
+def test_mamba():
+    count, group_of = 300, [0, 1, 1]
+    xbc, time_steps = normal(0, count, 3 * 64 + 4 * 16), 4 * normal(1, count, 3)
+    rates, biases, skips = -np.exp(normal(2, 3) - 1), normal(3, 3), normal(4, 3)
+    graph = SmallGraph()
+    inputs = graph.feed(xbc), graph.feed(time_steps), None
+    output = graph.delta_rule(graph.delta_state(2, 16, 3, 64), *inputs, group_of, rates, biases, skips)
+
+    x, b, c = np.split(xbc.astype(np.float64), [192, 224], axis=1)
+    x, b, c = x.reshape(count, 3, 64), b.reshape(count, 2, 16)[:, group_of], c.reshape(count, 2, 16)[:, group_of]
+    dt = np.logaddexp(0, time_steps.astype(np.float64) + biases)
+    # This is the scan's dual form: causal attention without a softmax, whose weights decay with distance.
+    logs = np.cumsum(rates * dt, axis=0)
+    weights = np.exp(np.minimum(logs[:, None] - logs, 0)) * np.tri(count)[..., None] * dt
+    expected = np.einsum("tsh,shv->thv", np.einsum("thk,shk->tsh", c, b) * weights, x) + skips[:, None] * x
+    np.testing.assert_allclose(graph.check(output, count), expected.reshape(count, -1), rtol=1e-5, atol=1e-4)
+
+
 @pytest.mark.parametrize("normalize", [True, False])
 def test_routing_breaks_ties_by_index(normalize):
     scores, scales = np.round(normal(0, 50, 37)), normal(1, 37)

@@ -1,4 +1,4 @@
-// The parts of recurrent layers: the causal convolution and the gated delta rule.
+// The parts of recurrent layers: the causal convolution, and the gated delta rule with its variant for Mamba-2.
 //
 // The delta rule runs token by token, so its result does not depend on how a prefill is chunked. Draft tokens run on a
 // temporary copy of the state, and the next step replays the accepted ones from the log.
@@ -85,10 +85,27 @@ inline void prepare_row(const DeltaInputs& inputs, int row) {
     }
 }
 
+// Mamba-2's x, B and C serve as the values, keys and queries, and its time steps as the betas.
+inline void prepare_mamba_row(const DeltaInputs& inputs, int row) {
+    const DeltaRule& op = inputs.op;
+    const float* values = row_at(op.qkv, row);
+    const float* keys = values + op.output.width;
+    float* to_log = inputs.to_log(row);
+    copy_floats(inputs.queries(row), keys + inputs.key_width(), inputs.key_width());
+    copy_floats(to_log, keys, inputs.key_width());
+    copy_floats(to_log + inputs.key_width(), values, op.output.width);
+    for (int i = 0; i < inputs.betas_at() - inputs.decays_at(); i += kLanes) {
+        Floats biased = load(row_at(op.decays, row) + i) + load(op.decay_biases + i);
+        write(to_log + inputs.decays_at() + i, delta_decay(biased, load(op.decay_rates + i)));
+        write(to_log + inputs.betas_at() + i, softplus(biased));
+    }
+}
+
 // Runs the delta rule for kStateColumns columns of one value head's state S. For each token:
 //   delta = beta * (value - decay * key S);  S = decay * S + outer(key, delta);  output = query S
+// Mamba-2 leaves out `key S`, and adds `skip * value` to the output.
 // The slot holds each head's state as [group of kStateColumns columns][key dimension][column].
-inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head, int column) {
+template <bool IsMamba> void run_recurrence(const DeltaInputs& inputs, const Span& span, int head, int column) {
     constexpr int kVectors = kStateColumns / kLanes;
     const DeltaRule& op = inputs.op;
     int key_size = op.key_size;
@@ -106,7 +123,7 @@ inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head
     // A chain is latency-bound, so `key S` is computed for the next token while this one updates S.
     Floats product[kVectors] = {};
     const float* token = token_at(span.committed_len);
-    for (int i = 0; i < key_size; ++i) {
+    for (int i = 0; !IsMamba && i < key_size; ++i) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
             product[v] = fma(load(state + i * kStateColumns + v * kLanes), splat(token[key_at + i]), product[v]);
         }
@@ -115,6 +132,7 @@ inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head
         bool replayed = position < span.position;  // Such a token has no query and no output.
         int row = row_of(position);
         const float* key = token + key_at;
+        const float* values = token + inputs.key_width() + output_at;
         const float* query = replayed ? key : inputs.queries(row) + key_at;
         float decay = token[inputs.decays_at() + head], beta = token[inputs.betas_at() + head];
         const float* old = state;
@@ -123,7 +141,8 @@ inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head
         Floats delta[kVectors];
         Floats output[kVectors] = {};
         UNROLL for (int v = 0; v < kVectors; ++v) {
-            delta[v] = (load(token + inputs.key_width() + output_at + v * kLanes) - product[v] * decay) * beta;
+            Floats value = load(values + v * kLanes);
+            delta[v] = (IsMamba ? value : value - product[v] * decay) * beta;
             product[v] = Floats{};
         }
         token = token_at(scalar_min(position + 1, end - 1));
@@ -133,22 +152,26 @@ inline void run_recurrence(const DeltaInputs& inputs, const Span& span, int head
                 Floats updated = fma(delta[v], key_i, load(old + i * kStateColumns + v * kLanes) * decay);
                 write(state + i * kStateColumns + v * kLanes, updated);
                 output[v] = fma(updated, query_i, output[v]);
-                product[v] = fma(updated, next_key_i, product[v]);
+                if (!IsMamba) product[v] = fma(updated, next_key_i, product[v]);
             }
         }
         if (replayed) continue;
-        UNROLL for (int v = 0; v < kVectors; ++v) write(row_at(op.output, row) + output_at + v * kLanes, output[v]);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+            if (IsMamba) output[v] = fma(load(values + v * kLanes), splat(op.skips[head]), output[v]);
+            write(row_at(op.output, row) + output_at + v * kLanes, output[v]);
+        }
     }
 }
 
 inline void run(const Step& step, const DeltaRule& op) {
     size_t bytes = size_t(op.qkv.count) * (op.key_heads * op.key_size + op.log.width) * sizeof(float);
     DeltaInputs inputs{op, static_cast<float*>(step.threads.scratch(bytes))};
-    for_rows(step, op.qkv, [&](int row) { prepare_row(inputs, row); });
+    for_rows(step, op.qkv, [&](int row) { op.skips ? prepare_mamba_row(inputs, row) : prepare_row(inputs, row); });
+    auto recur = op.skips ? run_recurrence<true> : run_recurrence<false>;
     int parts = op.output.width / kStateColumns;
     step.threads.run(step.spans.count * parts, [&](int task) {
         int column = task % parts * kStateColumns;
-        run_recurrence(inputs, step.spans[task / parts], column / op.value_size, column % op.value_size);
+        recur(inputs, step.spans[task / parts], column / op.value_size, column % op.value_size);
     });
     for (const Span& span : step.spans) {
         for (int i = scalar_max(0, span.commit_to - span.position); i < span.count; ++i) {

@@ -262,21 +262,24 @@ class Graph:
         state: DeltaState,
         qkv: Buffer,
         decays: Buffer,
-        beta: Buffer,
+        beta: Buffer | None,
         key_head_of: Sequence[int],
         decay_rates: Floats,
         decay_biases: Floats,
+        skips: Floats | None = None,
     ) -> Buffer:
+        _require((beta is None) != (skips is None), "a recurrent layer needs either betas or skips")
         width = state.value_heads * state.value_size
-        per_head = (self._token_width(decays), self._token_width(beta), len(decay_rates), len(decay_biases))
+        per_head = [self._token_width(x) for x in (decays, beta) if x is not None]
+        per_head += [len(values) for values in (decay_rates, decay_biases, skips) if values is not None]
         _require(
             self._token_width(qkv) == 2 * state.key_heads * state.key_size + width
             and {*per_head, len(key_head_of)} == {state.value_heads}
             and all(0 <= head < state.key_heads for head in key_head_of),
-            "a delta net's inputs do not match its heads",
+            "a recurrent layer's inputs do not match its heads",
         )
         output = self._new(width)
-        self._add(ops.DeltaRule(qkv, decays, beta, state, tuple(key_head_of), decay_rates, decay_biases, output))
+        self._add(ops.DeltaRule(qkv, decays, beta, state, tuple(key_head_of), decay_rates, decay_biases, skips, output))
         return output
 
     def row_log(self, width: int) -> RowLog:

@@ -289,15 +289,20 @@ class DeltaRule(Operation):
     """The gated delta rule. A row of `qkv` holds all query heads, then the key heads, then the value heads.
 
     A head's state decays by exp(rate * softplus(decay + bias)), and its update is scaled by sigmoid(beta).
+
+    With `skips` in place of `beta`, it is Mamba-2's scan. A row of `qkv` then holds x, B and C, which serve as values,
+    keys and queries, and are not normalized. The update is the value times softplus(decay + bias), whatever the state
+    holds, and skip * value is added to the output.
     """
 
     qkv: Buffer
     decays: Buffer
-    beta: Buffer
+    beta: Buffer | None
     state: DeltaState
     key_head_of: tuple[int, ...]  # for each value head
     decay_rates: Floats
     decay_biases: Floats
+    skips: Floats | None
     output: Buffer
 
 

@@ -67,6 +67,8 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
                 for index, tap in enumerate(op.taps):
                     total = fma(inputs[index : index + count], tap, total)
                 rows[op.output] = activate(total, op.activation)
+            case ops.DeltaRule(beta=None):
+                rows[op.output] = _mamba(op, rows[op.qkv], rows[op.decays])
             case ops.DeltaRule():
                 rows[op.output] = _delta_rule(op, rows[op.qkv], rows[op.decays], rows[op.beta])
             case ops.PreviousRows():
@@ -125,6 +127,26 @@ def _rope(heads, table):
     return np.concatenate([first * cosine - second * sine, second * cosine + first * sine, rest], axis=-1)
 
 
+def _decays_and_time_steps(op, inputs):
+    x = inputs + op.decay_biases
+    small = exp(-np.abs(x))
+    softplus = np.maximum(x, 0) + (log(1 + small) + (small - ((1 + small) - 1)) / (1 + small))
+    return exp(np.maximum(op.decay_rates * softplus, -40)), softplus
+
+
+def _mamba(op, xbc, time_steps):
+    key_heads, key_size, heads, value_size, *_ = op.state
+    v, k, q = np.split(xbc, [heads * value_size, heads * value_size + key_heads * key_size], axis=1)
+    q, k = (_split(x, key_size)[:, op.key_head_of] for x in (q, k))
+    tokens = zip(q, k, _split(v, value_size), *_decays_and_time_steps(op, time_steps), strict=True)
+    state = np.zeros((key_size, heads, value_size), F)
+    outputs = []
+    for query, key, value, decay, step in tokens:
+        state = fma(value * step[:, None], key.T[..., None], state * decay[:, None])
+        outputs.append(fma(value, op.skips[:, None], chain(state, query.T[..., None])).ravel())
+    return np.stack(outputs)
+
+
 def _delta_rule(op, qkv, decays, betas):
     key_heads, key_size, heads, value_size, *_ = op.state
     q, k, v = np.split(qkv, [key_heads * key_size, 2 * key_heads * key_size], axis=1)
@@ -132,10 +154,7 @@ def _delta_rule(op, qkv, decays, betas):
         (x * (length / np.sqrt(sum_of_products(x, x)[..., None] + F(1e-6))))[:, op.key_head_of]
         for x, length in [(_split(q, key_size), 1 / np.sqrt(F(key_size))), (_split(k, key_size), F(1))]
     )
-    x = decays + op.decay_biases
-    small = exp(-np.abs(x))
-    softplus = np.maximum(x, 0) + (log(1 + small) + (small - ((1 + small) - 1)) / (1 + small))
-    decays, betas = exp(np.maximum(op.decay_rates * softplus, -40)), activate(betas, "sigmoid")
+    decays, betas = _decays_and_time_steps(op, decays)[0], activate(betas, "sigmoid")
 
     state = np.zeros((key_size, heads, value_size), F)
     outputs = []

@@ -113,10 +113,14 @@ def _add_delta_rule(op: ops.DeltaRule, launches: LaunchList) -> None:
     queries = launches.scratch_rows("queries", qkv, state.key_heads * state.key_size)
     to_log = launches.scratch_rows("to_log", qkv, state.log.width)
     inputs = queries.packed() + to_log.packed() + struct.pack("<2i", state.value_heads, state.value_size)
-    gates = rows(op.decays), rows(op.beta), constant(op.decay_rates), constant(op.decay_biases)
+    decay = constant(op.decay_rates), constant(op.decay_biases)
     parts = 2 * state.key_heads + state.value_heads + 1
-    launches.add(module, "prepare_delta_rule", (qkv.capacity, parts), qkv, *gates, inputs)
-    layout = constant(op.key_head_of, "int32"), state.offset, _pack_log(state.log)
+    if op.skips is None:
+        gates = rows(op.decays), rows(op.beta)
+        launches.add(module, "prepare_delta_rule", (qkv.capacity, parts), qkv, *gates, *decay, inputs)
+    else:
+        launches.add(module, "prepare_mamba", (qkv.capacity, parts), qkv, rows(op.decays), *decay, inputs)
+    layout = constant(op.skips), constant(op.key_head_of, "int32"), state.offset, _pack_log(state.log)
     launches.add(module, "delta_rule", (launches.size.sequences, output.width), launches.step, inputs, *layout, output)
     _log_rows(to_log, state.log, launches, only_drafts=True)
 

@@ -114,6 +114,13 @@ def delta_rule(graph: _RandomGraph, key_size: int = 32) -> list[Buffer]:
     return [graph.delta_rule(state, qkv, decays, beta, (0, 0), rates, biases)]
 
 
+def mamba(graph: _RandomGraph, key_size: int = 32) -> list[Buffer]:
+    xbc, time_steps = graph.random_rows(64 + 2 * key_size), graph.random_rows(2)
+    rates, biases, skips = -np.abs(random_floats("decays", 3, 2))
+    state = graph.delta_state(key_heads=1, key_size=key_size, value_heads=2, value_size=32)
+    return [graph.delta_rule(state, xbc, time_steps, None, (0, 0), rates, biases, skips)]
+
+
 def _quantization(backend: Backend) -> Results:
     assert isinstance(backend, CpuBackend)
     rows, importance = random_floats("rows", STRIP_ROWS, 256), np.abs(random_floats("importance", 256))
@@ -145,6 +152,7 @@ CHECKS: dict[str, Check] = {
     "experts": partial(run_graph, experts),
     "sigmoid routing and clamped SwiGLU": partial(run_graph, _expert_options),
     "the delta rule": partial(run_graph, delta_rule),
+    "Mamba-2": partial(run_graph, mamba),
     "quantization": _quantization,
     "sampling": _sampling,
 }

@@ -40,5 +40,7 @@ def _checks_for(graph: Graph) -> Iterator[tuple[str, Check]]:
                 format = expert.gate.format
                 width = max(64, QUANT_BLOCKS[format].values)
                 yield "experts", partial(checks.run_graph, partial(checks.experts, format=format, width=width))
+            case ops.DeltaRule(state=state, beta=None):
+                yield "Mamba-2", partial(checks.run_graph, partial(checks.mamba, key_size=state.key_size))
             case ops.DeltaRule(state=state):
                 yield "the delta rule", partial(checks.run_graph, partial(checks.delta_rule, key_size=state.key_size))
