@@ -10,7 +10,7 @@ from stoker.api.openai.responses.output import CustomInput
 from stoker.api.openai.responses.tools import Toolbox
 from stoker.generation.input.grammars.custom import MAX_DEPTH
 from stoker.request_warnings import collect_warnings
-from stoker.text.formats import CALL_FORMATS, Envelope, Filler, Quoted, Tags, ToolName
+from stoker.text.formats import CALL_FORMATS, Envelope, Filler, Keywords, Quoted, Tags, ToolName
 from tests.generation.matchers import allows, checker, matcher, random_replies
 from tests.text.families import FORMATS, OWN, PUT, calls, family, sampled, with_and_without_controls
 
@@ -52,6 +52,8 @@ def call(name, tool, **strings):
         arguments = f"{syntax.key}{key}{syntax.value}{syntax.pad}{text}{syntax.pad}{syntax.end}"
     elif isinstance(syntax, Quoted):
         arguments = f"{{{key}:{syntax.quote}{text}{syntax.quote}}}"
+    elif isinstance(syntax, Keywords):
+        arguments = f"{key}={json.dumps(text, ensure_ascii=False)}"
     elif isinstance(syntax, Envelope):
         arguments = f'{{"name": "{tool}", "{syntax.key}": {arguments}}}'
     filler = "0" if name == "kimi" else "abcdefghi"

@@ -123,6 +123,11 @@ OWN = {
         think=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
         answer="<|channel|>final<|message|>",
     ),
+    "granite-3": template(_ENVELOPE, "<|tool_call|>[", ", ", "]"),
+    "lfm2": template(
+        "{{ f.name }}(" + _each("{{ k }}={{ v | tojson }}{{ '' if loop.last else ', ' }}") + ")",
+        *("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+    ),
     "llama": template(_ENVELOPE.replace('arguments":', 'parameters":'), think=None),
 }
 REAL = {file.stem: file.read_text(encoding="utf-8") for file in sorted(_SHARED.glob("*.jinja"))}

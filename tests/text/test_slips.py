@@ -46,7 +46,7 @@ NOTE = {"path": "a.txt", "text": "milk"}
 REPAIRED, INVALID, AMBIGUOUS = ["repaired_tool_call"], ["invalid_tool_call"], ["ambiguous_tool_call"]
 TAGGED = [name for name, fmt in CALL_FORMATS.items() if isinstance(fmt.arguments, Tags)]
 BARE_STRINGS = [*TAGGED, "gemma"]
-IN_JSON = [name for name in OWN if name not in BARE_STRINGS]
+IN_JSON = [name for name in OWN if name not in (*BARE_STRINGS, "lfm2")]
 WITH_TRIGGER = [name for name in OWN if name not in ("harmony", "llama")]
 
 

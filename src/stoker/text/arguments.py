@@ -1,7 +1,7 @@
-"""Reads arguments in the syntaxes whose strings are bare, and writes them as JSON.
+"""Reads arguments in the syntaxes other than JSON, and writes them as JSON.
 
-A reader returns whether the arguments were complete. A string whose closing marker is missing ends where another
-argument or the call's end begins.
+A reader returns whether the arguments were complete. A bare string whose closing marker is missing ends where
+another argument or the call's end begins.
 """
 
 import re
@@ -20,6 +20,7 @@ from stoker.text.schemas import ALL_TYPES, Tool, needs_quotes, type_of, types_of
 MAX_NAME = 256
 MAX_LOOKAHEAD = 256  # bytes that are held back to decide whether something has ended
 _QUOTED_KEY = re.compile(rb'[^:,"{}<\xff]*')
+_KEYWORD = re.compile(rb"""[^\s=,()\[\]{}<>'"\xff]*""")
 _QUOTED_MEMBER = re.compile(rb",\s*\w+[:=]")
 _DAMAGED_KEY = re.compile(r'[<\n="]')
 _LAST_QUOTE = re.compile(rb"""(["'])[|>]*\s*\Z""")
@@ -273,6 +274,32 @@ class QuotedReader(JsonReader):
         if not (yield from cursor.take(*(f",{key}:{self._quote}" for key in self._listed))):
             return False
         return (yield from cursor.next_byte()) not in b",}"  # Otherwise that quote closes this string.
+
+
+def read_keywords(cursor: Cursor, out: JsonWriter, call: CallContext) -> Parsing[bool]:
+    """Reads keyword arguments up to the call's tail. A listed key may hold any character."""
+    listed = sorted(call.tool.listed_keys(), key=len, reverse=True)
+    before = b"{"
+    while True:
+        yield from cursor.skip_space()
+        if (yield from cursor.peek(call.fmt.tail)):
+            break
+        start = cursor.position
+        yield from cursor.take(*listed)
+        yield from cursor.span(_KEYWORD)
+        if not ((key := cursor.since(start)) and (yield from cursor.accept("="))):
+            return False
+        out.write(b"%s%s: " % (before, quoted(key)))
+        if not (yield from JsonReader(cursor, out).read()):
+            return False
+        out.write(out.closing)
+        before, out.closing = b", ", b""
+        yield from cursor.skip_space()
+        if not ((yield from cursor.take(",")) or (yield from cursor.peek(call.fmt.tail))):
+            return False
+    out.slips -= {"Python syntax", "a control character in a string"}  # Templates write both.
+    out.closing = b"{}" if before == b"{" else b"}"
+    return True
 
 
 @cache

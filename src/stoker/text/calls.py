@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from stoker.text.arguments import MAX_LOOKAHEAD, MAX_NAME, CallContext, QuotedReader, TagReader
+from stoker.text.arguments import MAX_LOOKAHEAD, MAX_NAME, CallContext, QuotedReader, TagReader, read_keywords
 from stoker.text.cursor import Cursor, Parsing
 from stoker.text.envelope import EnvelopeReader
-from stoker.text.formats import CallFormat, Envelope, Header, Quoted, Tags, ToolName, marker_parts
+from stoker.text.formats import CallFormat, Envelope, Header, Keywords, Quoted, Tags, ToolName, marker_parts
 from stoker.text.json_repair import JsonReader, JsonWriter, Slip
 from stoker.text.schemas import Tool
 
@@ -114,12 +114,14 @@ class CallParser:
             complete = self._open(call) and (yield from self._arguments(self._tool_named(call)))
         if self._tool is None:
             return False
-        if complete and not isinstance(syntax, Tags):
+        if complete and not isinstance(syntax, Tags | Keywords):
             yield from self._skip_extra_brackets()
             self._out.ambiguous |= yield from cursor.lookahead(self._more_json_follows())
         yield from cursor.close(fmt.tail)
         if complete and isinstance(syntax, Tags):
             self._out.ambiguous |= yield from cursor.lookahead(self._more_tags_follow(syntax))
+        elif complete and isinstance(syntax, Keywords):
+            self._out.ambiguous |= not (yield from cursor.lookahead(self._list_goes_on(fmt)))
         yield from self._close(self._tool, complete)
         return True
 
@@ -188,6 +190,8 @@ class CallParser:
 
     def _arguments_follow(self) -> Parsing[bool]:
         syntax = self._fmt.arguments
+        if isinstance(syntax, Keywords):  # The header includes their opening parenthesis.
+            return True
         openings = (syntax.key, self._fmt.tail) if isinstance(syntax, Tags) else ("{",)
         yield from self._cursor.skip_space()
         return bool((yield from self._cursor.peek(*(marker_parts(marker)[0] for marker in openings))))
@@ -214,6 +218,8 @@ class CallParser:
         call = CallContext(self._fmt, tool, self._repairs_markers and not tool.strict, self._call_ends_here)
         if isinstance(syntax, Tags):
             return (yield from TagReader(cursor, out, syntax, call).read())
+        if isinstance(syntax, Keywords):
+            return (yield from read_keywords(cursor, out, call))
         reader = QuotedReader(cursor, out, syntax, call) if isinstance(syntax, Quoted) else JsonReader(cursor, out)
         if (yield from reader.read()):
             return True
@@ -257,6 +263,15 @@ class CallParser:
             return False
         yield from cursor.until((*inner, *fmt.header_triggers), limit=MAX_LOOKAHEAD)
         return bool((yield from cursor.peek(*inner)))
+
+    def _list_goes_on(self, fmt: CallFormat) -> Parsing[bool]:
+        """Whether another call or the end of the calls follows. If not, a stray quote may have ended this one early."""
+        cursor = self._cursor
+        yield from cursor.close(fmt.separator.strip())
+        yield from cursor.skip_space()
+        if not (yield from cursor.next_byte()) or (yield from cursor.peek(*marker_parts(fmt.end))):
+            return True
+        return bool((yield from self._any_header(fmt.headers))) or (cursor.cut and not (yield from cursor.next_byte()))
 
     def _skip_extra_brackets(self) -> Parsing[None]:
         cursor = self._cursor

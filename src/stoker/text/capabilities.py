@@ -99,10 +99,11 @@ class TemplateCapabilities:
 
     @cached_property
     def described_format(self) -> CallFormat | None:
-        """The JSON call format that the template's instructions describe, if it renders no calls itself."""
+        """The call format that the template's instructions describe or imply, if it renders no calls itself."""
         text = self._try([_sample("user")], _TOOLS) if self.shows_tools and not self.shows_calls else ""
         formats = (fmt for fmt in CALL_FORMATS.values() if fmt.triggers and isinstance(fmt.arguments, Envelope))
-        return next((fmt for fmt in formats if all(marker in text for marker in fmt.markers())), None)
+        implied = next((fmt for fmt in CALL_FORMATS.values() if fmt.cue and fmt.cue in text), None)
+        return next((fmt for fmt in formats if all(marker in text for marker in fmt.markers())), implied)
 
     @cached_property
     def shows_calls(self) -> bool:

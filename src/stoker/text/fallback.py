@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, JsonObject
+from stoker.text.formats import CALL_FORMATS, CallFormat, Envelope, Filler, Keywords, Quoted, Tags
 from stoker.text.history import as_user, join, with_results, without
 from stoker.text.template import SYSTEM_ROLES, Message
 
@@ -25,7 +25,7 @@ _EXAMPLE = {"name": "func_name1", "arguments": {"argument1": "value1", "argument
 
 def can_describe(fmt: CallFormat) -> bool:
     parts = fmt.headers[0]
-    return isinstance(fmt.arguments, JsonObject | Envelope) and not any(isinstance(part, Filler) for part in parts)
+    return not isinstance(fmt.arguments, Tags | Quoted) and not any(isinstance(part, Filler) for part in parts)
 
 
 def with_instruction(messages: list[Message], tools: list[Message], fmt: CallFormat, mark: Mark) -> list[Message]:
@@ -54,9 +54,15 @@ def _write(fmt: CallFormat, functions: list[Message], mark: Mark) -> str:
     calls = []
     for function in functions:
         name, body = function["name"], function["arguments"]
+        if isinstance(fmt.arguments, Keywords) and isinstance(body, dict):
+            body = ", ".join(f"{key}={_literal(value)}" for key, value in body.items())
         body = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
         if isinstance(fmt.arguments, Envelope):
             body = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{fmt.arguments.key}": {body}}}'
         head = "".join(mark(part) if isinstance(part, str) else name for part in fmt.headers[0])
         calls.append(head + body + mark(fmt.tail))
     return mark(fmt.start) + fmt.separator.join(calls) + mark(fmt.end)
+
+
+def _literal(value: object) -> str:
+    return str(value) if value is None or isinstance(value, bool) else json.dumps(value, ensure_ascii=False)

@@ -63,6 +63,10 @@ class Quoted(Struct, frozen=True):
     quote: str
 
 
+class Keywords(Struct, frozen=True):
+    """Python's keyword arguments, as in `a=1, b='c'`. A value is a Python literal or JSON."""
+
+
 Header = tuple[str | ToolName | Filler, ...]
 
 
@@ -70,12 +74,13 @@ class CallFormat(Struct, frozen=True, dict=True):
     """Calls are `start` CALL (`separator` CALL)* `end`, and a CALL is one of `headers`, the arguments, and `tail`."""
 
     headers: tuple[Header, ...]
-    arguments: JsonObject | Envelope | Tags | Quoted = JsonObject()
+    arguments: JsonObject | Envelope | Tags | Quoted | Keywords = JsonObject()
     tail: str = ""
     start: str = ""
     separator: str = ""
     end: str = ""
     parallel: bool = True
+    cue: str = ""  # identifies the family's templates that list tools, but neither render calls nor show an example
 
     @cached_property
     def triggers(self) -> tuple[str, ...]:
@@ -206,6 +211,16 @@ CALL_FORMATS = {
             (" to=functions.", NAME, "<|channel|>", Filler("commentary json"), "<|message|>"),
         ),
         parallel=False,
+    ),
+    "granite-3": CallFormat(((),), Envelope(), start="<|tool_call|>[", separator=", ", end="]", cue="<|tool_call|>"),
+    "lfm2": CallFormat(
+        ((NAME, "("),),
+        Keywords(),
+        ")",
+        start="<|tool_call_start|>[",
+        separator=", ",
+        end="]<|tool_call_end|>",
+        cue="List of tools: ",
     ),
     "llama": CallFormat(((),), Envelope("parameters"), parallel=False),
 }

@@ -7,7 +7,7 @@ from stoker.generation.input.grammars.custom import grammar_terminal
 from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, Unenforced, extract
 from stoker.generation.input.grammars.subschemas import COMBINATIONS
 from stoker.protocol.lark import ANYTHING, SPACE, Lark, escape
-from stoker.text.formats import CallFormat, Quoted, Tags
+from stoker.text.formats import CallFormat, Keywords, Quoted, Tags
 from stoker.text.schemas import ALL_TYPES, Schema, Tool, branches, needs_quotes, required_of, resolve, types_of
 
 _IGNORED = {"$schema", "$id", "$defs", "definitions"}
@@ -16,6 +16,9 @@ _COMPOSITE_KEYWORDS = {"$ref", *COMBINATIONS}
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 _KEY = r'[^\s<>":,{}\[\]]{1,64}'
 _FREE_KEY = r'[^<>"\n]{1,128}'
+_KEYWORD = r"[a-zA-Z_][a-zA-Z0-9_.-]{0,63}"
+# These are the literals that Python writes differently from JSON.
+_PYTHON_LITERALS = {"string": r"""'([^'\\]|\\['"\\nrt])*'""", "boolean": "True|False", "null": "None"}
 _MAX_DEPTH = 6  # A deeper value is written as JSON, which also ends a recursive schema.
 _MAX_STEPS = 20_000  # References can make a small schema expand into a huge one.
 
@@ -42,9 +45,31 @@ def free_arguments(lark: Lark, fmt: CallFormat, syntax: Tags | Quoted, unless: l
     return f"{start} {between} ({opening} {string} {between})* {lark.either(*endings)}"
 
 
+def free_keywords(lark: Lark) -> str:
+    return _any_keywords(lark, lark.either(lark.json({}), *map(lark.terminal, _PYTHON_LITERALS.values())))
+
+
+def _any_keywords(lark: Lark, value: str) -> str:
+    member = f'{lark.terminal(_KEYWORD)} "=" {value}'
+    return f'({member} (", " {member})*)?'
+
+
+def _in_order(lark: Lark, members: list[tuple[str, bool]], separator: str) -> str:
+    """Matches members, each given with whether it is required, and a separator between those that are present."""
+    first = later = ""  # Both match the remaining members; `later` applies once one has been written.
+    for member, required in reversed(members):
+        member = f"{member} {later}"
+        first = lark.either(member, *[first] * (not required))
+        later = lark.either(f"{lark.text(separator)} {member}", *[later] * (not required))
+    return first
+
+
 def custom_arguments(lark: Lark, fmt: CallFormat, key: str, definition: str) -> str:
     """Allows one string argument, which follows a Lark grammar."""
     syntax = fmt.arguments
+    if isinstance(syntax, Keywords):
+        opening, closing = lark.text(f'{key}="'), lark.text('"')
+        return lark.rule(f"{opening} {grammar_terminal(lark, definition, in_json=True)} {closing}", "TEXT")
     if not isinstance(syntax, Tags | Quoted):
         opening = lark.terminal(rf'\{{{SPACE}{escape(json.dumps(key, ensure_ascii=False))}{SPACE}:{SPACE}"')
         closing = lark.terminal(rf'"{SPACE}\}}')
@@ -82,14 +107,14 @@ class _Arguments:
         schema = self._root
         if isinstance(self._syntax, Quoted):
             return self._quoted(self._syntax.quote, schema, "#", 0)
-        if not isinstance(self._syntax, Tags):
+        if not isinstance(self._syntax, Tags | Keywords):
             return self._lark.json(schema)
         target = resolve(schema.get("$ref"), schema)
         if _has_only(schema, {"type", "$ref"}) and isinstance(target, dict):
             schema = target
         for keyword in _other_keywords(schema, _OBJECT_KEYWORDS):
             self._skip(keyword, "#", "this model writes each argument on its own")
-        return self._tags(self._syntax, schema)
+        return self._tags(self._syntax, schema) if isinstance(self._syntax, Tags) else self._keywords(schema)
 
     def _skip(self, keyword: str, path: str, reason: str) -> None:
         self.unenforced.append(Unenforced(keyword, path))
@@ -178,6 +203,23 @@ class _Arguments:
             raise UnenforceableError("an argument allows no value")
         return lark.either(*values)
 
+    def _keywords(self, schema: Schema) -> str:
+        members = [
+            (f"{self._lark.text(key + '=')} {self._literal(part, f'#/properties/{key}')}", required)
+            for key, part, required in self._members(schema)
+        ]
+        if members or (extra := schema.get("additionalProperties", True)) is False:
+            return _in_order(self._lark, members, ", ")
+        return _any_keywords(self._lark, self._literal(extra, "#/additionalProperties"))
+
+    def _literal(self, schema: Any, path: str) -> str:
+        """Matches JSON, and also Python's spelling of a scalar whose schema has only a type."""
+        if not (options := self._alternatives(schema, path)):
+            raise UnenforceableError("an argument allows no value")
+        plain = (str(option.get("type")) for option in options if _has_only(option, {"type"}))
+        spellings = [self._lark.terminal(_PYTHON_LITERALS[kind]) for kind in plain if kind in _PYTHON_LITERALS]
+        return self._lark.either(*map(self._json, options), *spellings)
+
     def _quoted(self, quote: str, schema: Any, path: str, depth: int) -> str:
         key = (id(schema), depth)  # The root keeps each schema alive, so its id is unique.
         if key in self._quoted_rules:
@@ -207,9 +249,8 @@ class _Arguments:
             value = self._quoted(quote, extra, f"{path}/additionalProperties", depth)
             member = f'{lark.terminal(_KEY)} ":" {value}'
             return f'({member} ("," {member})*)?'
-        first = later = ""  # Both match the remaining members; `later` applies once one has been written.
-        for key, part, required in sorted(members, key=lambda member: member[0].lower(), reverse=True):
-            member = f"{lark.text(key + ':')} {self._quoted(quote, part, f'{path}/properties/{key}', depth)} {later}"
-            first = lark.either(member, *[first] * (not required))
-            later = lark.either(f'"," {member}', *[later] * (not required))
-        return first
+        rules = [
+            (f"{lark.text(key + ':')} {self._quoted(quote, part, f'{path}/properties/{key}', depth)}", required)
+            for key, part, required in sorted(members, key=lambda member: member[0].lower(), reverse=True)
+        ]
+        return _in_order(lark, rules[::-1], ",")

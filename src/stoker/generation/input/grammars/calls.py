@@ -5,14 +5,14 @@ from functools import cached_property
 
 from stoker.errors import RequestError
 from stoker.generation.input.grammars.adaptation import adapt_schema, warn_unenforced
-from stoker.generation.input.grammars.arguments import custom_arguments, free_arguments, schema_arguments
+from stoker.generation.input.grammars.arguments import custom_arguments, free_arguments, free_keywords, schema_arguments
 from stoker.generation.input.grammars.custom import GrammarChecker
 from stoker.generation.input.grammars.schemas import CheckedLark, UnenforceableError, extract
 from stoker.generation.request.types import GRAMMAR_KEY, Chat
 from stoker.protocol.lark import ANYTHING, SPACE, escape
 from stoker.request_warnings import warn
 from stoker.text.envelope import ARGUMENT_KEYS
-from stoker.text.formats import CallFormat, Envelope, Filler, Header, Quoted, Tags, ToolName, marker_parts
+from stoker.text.formats import CallFormat, Envelope, Filler, Header, Keywords, Quoted, Tags, ToolName, marker_parts
 from stoker.text.parser import ParserConfig
 from stoker.text.schemas import Schema, Tool, branches, types_of
 
@@ -95,6 +95,8 @@ class CallGrammar:
             return self._schema_body(name, Tool(_OBJECT))
         if isinstance(self._fmt.arguments, Tags | Quoted):
             return free_arguments(self._lark, self._fmt, self._fmt.arguments, self._strict_headers)
+        if isinstance(self._fmt.arguments, Keywords):
+            return self._enclose(name, free_keywords(self._lark))
         return self._enclose(name, self._lark.free_json_object())
 
     @cached_property
