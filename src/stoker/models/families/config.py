@@ -10,12 +10,13 @@ from stoker.models.families.rope import Rope
 
 MAX_LAYERS = 4096
 
-LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention", "conv", "attention", "mamba"]
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 
 FULL: LayerType = "full_attention"
 SLIDING: LayerType = "sliding_attention"
 LINEAR: LayerType = "linear_attention"
+CONV: LayerType = "conv"
 
 
 class KVSpec(NamedTuple):
@@ -54,6 +55,7 @@ class DecoderConfig(Struct, kw_only=True):
     supports_partial_rope: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0  # the model adds this to its stored RMS norm weights
     activation: ClassVar[Literal["silu", "gelu"]] = "silu"
+    final_norm: ClassVar[str] = "model.norm"
 
     vocab_size: Size
     hidden_size: Size

@@ -1,7 +1,7 @@
-"""Qwen2 to Qwen3.6. From Qwen3.5 on, most layers are recurrent, and there may be an MTP head."""
+"""Qwen2 to Qwen3.6. From Qwen3-Next on, most layers are recurrent, and there may be an MTP head."""
 
 from collections.abc import Container
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -72,6 +72,8 @@ class Qwen35Config(DecoderConfig, kw_only=True):
     supported_layer_types = (FULL, LINEAR)
     supports_partial_rope = True
     norm_offset = 1
+    # Whether GGUF files reorder the value heads, so that head h uses key head h % linear_num_key_heads.
+    gguf_tiles_heads: ClassVar[bool] = True
 
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
@@ -126,6 +128,21 @@ class Qwen35MoeConfig(Qwen35Config, kw_only=True):
             raise ValueError("num_experts_per_tok is more than num_experts")
 
 
+class Qwen3NextConfig(Qwen35MoeConfig, kw_only=True):
+    gguf_tiles_heads = False
+
+    num_experts: Size = 512
+    num_experts_per_tok: Size = 10
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Literal[1] = 1
+    mlp_only_layers: tuple[Count, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.norm_topk_prob or self.mlp_only_layers:
+            raise ValueError("norm_topk_prob must be true, and mlp_only_layers empty")
+
+
 def _read_qwen35_keys(gguf: GgufMetadata) -> None:
     mtp_layers = gguf.take("nextn_predict_layers", int, 0)
     gguf.layers -= mtp_layers
@@ -164,6 +181,8 @@ _TENSORS = {
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
@@ -174,10 +193,12 @@ _TENSORS = {
 }
 _GGUF = GgufNames("qwen35", _read_qwen35_keys, _TENSORS, stacked_tensors=_stacked_tensors)
 _MOE_GGUF = GgufNames("qwen35moe", _read_qwen35_moe_keys, _TENSORS, stacked_tensors=_stacked_tensors)
+_NEXT_GGUF = GgufNames("qwen3next", _read_qwen35_moe_keys, _TENSORS)
 FAMILIES = {
     "qwen2": Family(Qwen2Config, "llama:build", GgufNames("qwen2")),
     "qwen3": Family(Qwen3Config, "qwen:build_qwen3", GgufNames("qwen3")),
     "qwen3_moe": Family(Qwen3MoeConfig, "qwen:build_qwen3_moe", GgufNames("qwen3moe", _read_moe_keys)),
+    "qwen3_next": Family(Qwen3NextConfig, "qwen:build_qwen35_moe", _NEXT_GGUF),
     "qwen3_5_text": Family(Qwen35Config, "qwen:build_qwen35", _GGUF, multimodal={"qwen3_5": None}),
     "qwen3_5_moe_text": Family(Qwen35MoeConfig, "qwen:build_qwen35_moe", _MOE_GGUF, multimodal={"qwen3_5_moe": None}),
 }

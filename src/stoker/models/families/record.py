@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from stoker.models.families.config import MAX_LAYERS, DecoderConfig, MultimodalConfig
+from stoker.models.families.config import FULL, MAX_LAYERS, DecoderConfig, LayerType, MultimodalConfig
 from stoker.models.tensors import TensorInfo
 
 T = TypeVar("T")
@@ -68,6 +68,16 @@ class GgufMetadata:
             return [bool(flag) for flag in self.keys.pop(key)[: self.layers]]
         period = self.take(key, int, period)
         return [not period or (layer + 1) % period != 0 for layer in range(self.layers)]
+
+    def hybrid_layer_types(self, other: LayerType) -> list[LayerType]:
+        """Returns each layer's type, which is `other` where the file lists no KV heads."""
+        heads = self.config.get("num_key_value_heads")
+        if not isinstance(heads, list):
+            return [FULL] * self.layers
+        used = self.config["num_key_value_heads"] = next(filter(None, heads), None)
+        if len(heads) != self.layers or any(count not in (0, used) for count in heads):
+            raise ValueError("attention.head_count_kv must give each layer either 0 or the same number")
+        return [FULL if count else other for count in heads]
 
 
 def pop_renamed(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:

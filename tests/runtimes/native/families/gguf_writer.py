@@ -1,5 +1,7 @@
 """GGUF files of every family, laid out as llama.cpp's converter does it."""
 
+import re
+
 import gguf
 import numpy as np
 
@@ -23,7 +25,7 @@ def write(file, metadata, tensors, kind="F32", encode=gguf.quantize):
             adders.get(type(value), writer.add_array)(key, value)
     kinds = {}
     for name, values in tensors.items():
-        exact = values.ndim == 1 or "conv1d" in name or "gate_inp" in name
+        exact = values.ndim == 1 or re.search(r"conv1d|\.conv\.|gate_inp|norm|ssm_[ad]$", name)
         kinds[name] = gguf.GGMLQuantizationType["F32" if exact else kind]
         block, size = gguf.GGML_QUANT_SIZES[kinds[name]]
         writer.add_tensor_info(name, values.shape, np.dtype(np.float32), values.size // block * size, kinds[name])

@@ -1,4 +1,4 @@
-"""Qwen3 adds query and key norms to Llama. Qwen3.5 puts gated delta nets between layers of gated attention."""
+"""Qwen3 adds query and key norms to Llama. Qwen3-Next and Qwen3.5 mix gated delta nets with gated attention."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ import numpy as np
 from stoker.graph.operations import Matrix, Scoring
 from stoker.models.families.config import RecurrentSpec
 from stoker.models.families.qwen import Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
-from stoker.portable_math import exp
 from stoker.runtimes.native.architectures import llama
 from stoker.runtimes.native.layers.builder import AddMlp, Attention, ModelBuilder
-from stoker.runtimes.native.layers.experts import mix_experts
+from stoker.runtimes.native.layers.experts import add_shared_expert, mix_experts
+from stoker.runtimes.native.layers.recurrent import convolve, decay_rates_and_biases
+from stoker.runtimes.native.weights.packing import Role
 
 
 def build_qwen3(model: ModelBuilder[Qwen3Config]) -> int:
@@ -74,30 +75,42 @@ def _gated_attention(attention: Attention, x: int, first_position: int = 0) -> t
 def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: RecurrentSpec) -> tuple[int, Matrix]:
     config, graph, params = model.config, model.graph, model.params
     module, norm = f"{layer}.linear_attn", f"{layer}.input_layernorm"
-    hidden = config.hidden_size
     key_heads, _, heads, size = spec
-    normed = model.norm(x, norm)
-    matrices = [
-        params.linear(f"{module}.in_proj_qkv", spec.channels, hidden, role="value", norm=norm),
-        params.linear(f"{module}.in_proj_z", heads * size, hidden, norm=norm),
-        params.linear(f"{module}.in_proj_a", heads, hidden, role="router"),
-        params.linear(f"{module}.in_proj_b", heads, hidden, role="router"),
-    ]
-    qkv, gate, decays, beta = graph.linear(normed, matrices)
-    rates = params.array(f"{module}.A_log", heads)
-    key_head_of = [head * key_heads // heads for head in range(heads)]
-    if params.is_gguf:  # the converter stores -exp(A_log), and reorders the value heads
-        key_head_of = [head % key_heads for head in range(heads)]
-    else:
-        rates = np.array([-exp(a_log) for a_log in rates.tolist()], np.float32)
-    taps = params.array(f"{module}.conv1d.weight", spec.channels, 1, config.linear_conv_kernel_dim)[:, 0].T
-    dt_bias = params.array(f"{module}.dt_bias", heads)
-    convolved = graph.convolution(qkv, taps, "silu")
-    y = graph.delta_rule(graph.delta_state(*spec), convolved, decays, beta, key_head_of, rates, dt_bias)
+    qkv, gate, decays, beta = graph.linear(model.norm(x, norm), _delta_net_inputs(model, module, norm, spec))
+    is_tiled = params.is_gguf and config.gguf_tiles_heads
+    key_head_of = [head % key_heads if is_tiled else head * key_heads // heads for head in range(heads)]
+    qkv = convolve(model, qkv, f"{module}.conv1d", config.linear_conv_kernel_dim, "silu")
+    decay = decay_rates_and_biases(model, module, heads)
+    y = graph.delta_rule(graph.delta_state(*spec), qkv, decays, beta, key_head_of, *decay)
     # Unlike the model's other norms, this one adds no offset to its weight.
     normed = graph.rms_norm(y, params.array(f"{module}.norm.weight", size), config.rms_norm_eps)
-    output = params.linear(f"{module}.out_proj", hidden, heads * size)
+    output = params.linear(f"{module}.out_proj", config.hidden_size, heads * size)
     return graph.pointwise(gate, activation="silu", times=normed), output
+
+
+def _delta_net_inputs(model: ModelBuilder[Qwen35Config], module: str, norm: str, spec: RecurrentSpec) -> list[Matrix]:
+    """Returns the projections qkv, z, a and b. Qwen3-Next fuses them in pairs, whose rows are grouped by key head."""
+    params, hidden = model.params, model.config.hidden_size
+    key_heads, key_size, heads, size = spec
+
+    def project(name: str, fused: str, sizes: list[int], parts: slice, role: Role, norm: str = "") -> Matrix:
+        """`sizes` has the rows that each part of the fused module has for one key head."""
+        if f"{module}.in_proj_{fused}.weight" not in params.tensors:
+            return params.linear(
+                f"{module}.in_proj_{name}", key_heads * sum(sizes[parts]), hidden, role=role, norm=norm
+            )
+        rows = np.arange(key_heads * sum(sizes)).reshape(key_heads, -1)
+        chosen = np.concatenate(np.split(rows, np.cumsum(sizes), axis=1)[parts], axis=None).tolist()
+        return params.select(f"{module}.in_proj_{fused}", (rows.size, hidden), chosen, role=role, norm=norm)
+
+    share = heads // key_heads
+    qkvz, ba = [key_size, key_size, share * size, share * size], [share, share]
+    return [
+        project("qkv", "qkvz", qkvz, slice(0, 3), "value", norm),
+        project("z", "qkvz", qkvz, slice(3, 4), "other", norm),
+        project("a", "ba", ba, slice(1, 2), "router"),
+        project("b", "ba", ba, slice(0, 1), "router"),
+    ]
 
 
 def _mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -> int:
@@ -133,12 +146,9 @@ def build_qwen35_moe(model: ModelBuilder[Qwen35MoeConfig]) -> int:
 
 
 def _add_moe_with_shared_expert(model: ModelBuilder[Qwen35MoeConfig], x: int, layer: str) -> int:
-    config, graph = model.config, model.graph
     module, norm = f"{layer}.mlp", f"{layer}.post_attention_layernorm"
     normed = model.norm(x, norm)
     mixed = _routed_experts(model, normed, module, norm)
-
-    activated, down = model.gated_mlp(normed, f"{module}.shared_expert", config.shared_expert_intermediate_size, norm)
-    (shared,) = graph.linear(activated, [down])
-    score = model.linear(normed, f"{module}.shared_expert_gate", 1, config.hidden_size, "router")
-    return graph.pointwise(graph.pointwise(score, activation="sigmoid", times=shared, plus=mixed), plus=x)
+    shared, inner = f"{module}.shared_expert", model.config.shared_expert_intermediate_size
+    mixed = add_shared_expert(model, mixed, normed, shared, inner, norm, gate=f"{shared}_gate")
+    return model.graph.pointwise(mixed, plus=x)

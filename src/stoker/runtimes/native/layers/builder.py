@@ -109,7 +109,7 @@ class ModelBuilder(Generic[Config]):
         module = "lm_head"
         if self._tied and "model.embed_tokens.weight" in self.params.tensors:  # it may be stored under either name
             module = "model.embed_tokens"
-        return self.params.linear(module, config.vocab_size, config.hidden_size, role="head", norm="model.norm")
+        return self.params.linear(module, config.vocab_size, config.hidden_size, role="head", norm=config.final_norm)
 
 
 class Attention:
