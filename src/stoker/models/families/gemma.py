@@ -1,7 +1,7 @@
-"""Gemma 3 and Gemma 4. Most of their layers use a sliding window."""
+"""Gemma 2, 3 and 4. Half or more of their layers use a sliding window."""
 
 import math
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Struct, structs
@@ -14,6 +14,7 @@ from stoker.models.families.rope import Rope
 
 class GemmaConfig(DecoderConfig, kw_only=True):
     activation = "gelu"
+    caps_scores: ClassVar[bool] = False
 
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
@@ -27,7 +28,12 @@ class GemmaConfig(DecoderConfig, kw_only=True):
     rope_theta: Theta = 1_000_000
     rope_local_base_freq: Theta = 10_000
     final_logit_softcapping: Positive | None = None
-    attn_logit_softcapping: None = None
+    attn_logit_softcapping: Positive | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.attn_logit_softcapping and not self.caps_scores:
+            raise ValueError("attn_logit_softcapping must be null")
 
     @property
     def max_context(self) -> int:
@@ -55,6 +61,19 @@ class Gemma3Config(GemmaConfig, kw_only=True):
         super().__post_init__()
         if self.use_bidirectional_attention:
             raise ValueError("use_bidirectional_attention must be false")
+
+
+class Gemma2Config(Gemma3Config, kw_only=True):
+    caps_scores = True
+
+    max_position_embeddings: Size = 8192
+    sliding_window_pattern: Size = 2
+    rope_theta: Theta = 10_000
+    final_logit_softcapping: Positive | None = 30
+    attn_logit_softcapping: Positive | None = 50
+
+    def rope(self, kind: LayerType) -> Rope:
+        return super().rope(FULL)
 
 
 class Gemma3MultimodalConfig(MultimodalConfig, kw_only=True):
@@ -117,6 +136,28 @@ class Gemma4Config(GemmaConfig, kw_only=True):
                 raise ValueError(f"num_kv_shared_layers leaves no {kind} layer with keys of its own")
         window = super().kv_spec(index, context).window
         return KVSpec(heads.num_key_value_heads or self.kv_heads, heads.head_dim or self.head_size, window, shared_from)
+
+
+class Gemma4UnifiedConfig(Gemma4Config, kw_only=True):
+    """Gemma 4 12B's text model."""
+
+    max_position_embeddings: Size = 262_144
+    sliding_window: int | None = 1024
+    use_bidirectional_attention: Literal["vision"] | None = "vision"
+    hidden_size_per_layer_input: Count = 0
+
+
+def _read_gemma2_keys(gguf: GgufMetadata) -> None:
+    sliding = gguf.layer_flags("attention.sliding_window_pattern", 2)
+    gguf.expect("rope.freq_base_swa", gguf.rope["rope_theta"])
+    gguf.config |= {
+        "sliding_window": gguf.take("attention.sliding_window", int, 4096),
+        "layer_types": [SLIDING if slides else FULL for slides in sliding],
+        "attn_logit_softcapping": gguf.take("attn_logit_softcapping", float, 50.0),
+        "final_logit_softcapping": gguf.take("final_logit_softcapping", float, 30.0),
+        # GGUF has no key for this. It is the head size, except in the 27B model, which has 46 layers.
+        "query_pre_attn_scalar": 144 if gguf.layers == 46 else gguf.config["head_dim"],
+    }
 
 
 def _read_shared_keys(gguf: GgufMetadata) -> None:
@@ -203,8 +244,11 @@ _GEMMA4_TENSORS = _GEMMA3_TENSORS | {
 _GEMMA3_GGUF = GgufNames("gemma3", _read_gemma3_keys, _GEMMA3_TENSORS)
 _GEMMA4_GGUF = GgufNames("gemma4", _read_gemma4_keys, _GEMMA4_TENSORS)
 FAMILIES = {
+    "gemma2": Family(Gemma2Config, "gemma:build_gemma2", GgufNames("gemma2", _read_gemma2_keys, _GEMMA3_TENSORS)),
     "gemma3_text": Family(
         Gemma3Config, "gemma:build_gemma3", _GEMMA3_GGUF, multimodal={"gemma3": Gemma3MultimodalConfig}
     ),
     "gemma4_text": Family(Gemma4Config, "gemma:build_gemma4", _GEMMA4_GGUF, multimodal={"gemma4": None}),
+    # Its GGUF files have the architecture gemma4.
+    "gemma4_unified_text": Family(Gemma4UnifiedConfig, "gemma:build_gemma4", multimodal={"gemma4_unified": None}),
 }

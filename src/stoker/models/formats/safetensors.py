@@ -26,7 +26,9 @@ _INHERITED_KEYS = ("tie_word_embeddings", "quantization_config")
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 _VISION_PREFIX = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_model)(?=\.)")
 _CONNECTOR_PREFIX = re.compile(r"^(model\.)?(multi_modal_projector|connector)(?=\.)")
-_UNUSED_PREFIX = re.compile(r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
+_UNUSED_PREFIX = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)|multi_modal_projector)\."
+)
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
 

@@ -1,22 +1,30 @@
 """Gemma has norms both before and after attention and the MLP. Gemma 4 adds shared KV and per-layer embeddings."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from stoker.models.families.config import FULL
-from stoker.models.families.gemma import Gemma3Config, Gemma4Config, GemmaConfig
+from stoker.models.families.gemma import Gemma2Config, Gemma3Config, Gemma4Config, GemmaConfig
 from stoker.portable_math import rsqrt
 from stoker.runtimes.native.layers.builder import Attention, ModelBuilder
 
 
-def build_gemma3(model: ModelBuilder[Gemma3Config]) -> int:
+def build_gemma2(model: ModelBuilder[Gemma2Config]) -> int:
+    return build_gemma3(model, Attention.project)
+
+
+def build_gemma3(
+    model: ModelBuilder[Gemma3Config], project: Callable[[Attention, int], list[int]] = Attention.project_and_normalize
+) -> int:
     config = model.config
+    scale, softcap = rsqrt(config.query_pre_attn_scalar), config.attn_logit_softcapping or 0
     x = model.embedding(math.sqrt(config.hidden_size))
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
         attention = Attention(model, layer, index)
-        attended = attention.attend(*attention.project_and_normalize(x), scale=rsqrt(config.query_pre_attn_scalar))
+        attended = attention.attend(*project(attention, x), scale=scale, softcap=softcap)
         x = _add_attention(model, x, attended, attention)
         update = _mlp(model, x, layer, config.intermediate_size)
         x = _add_normed(model, x, update, f"{layer}.post_feedforward_layernorm")
@@ -70,15 +78,16 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
 
 
 def _attend(model: ModelBuilder[Gemma4Config], attention: Attention, x: int) -> int:
+    causal = attention.kind == FULL  # Only the sliding layers see an image in both directions.
     if attention.shares_kv:
         for unread in ("k_proj", "v_proj", "k_norm"):  # some checkpoints store them anyway
             model.params.ignore(f"{attention.module}.{unread}.weight")
-        return attention.attend(attention.normalize(attention.project(x, "q")[0], "q"), scale=1)
+        return attention.attend(attention.normalize(attention.project(x, "q")[0], "q"), scale=1, causal=causal)
     keys_are_values = model.config.attention_k_eq_v and attention.kind == FULL
     q, k, *v = attention.project(x, "qk" if keys_are_values else "qkv")
     ones = np.ones(attention.head_size, np.float32)
     values = model.graph.rms_norm(v[0] if v else k, ones, model.config.rms_norm_eps)
-    return attention.attend(attention.normalize(q, "q"), attention.normalize(k, "k"), values, scale=1)
+    return attention.attend(attention.normalize(q, "q"), attention.normalize(k, "k"), values, scale=1, causal=causal)
 
 
 def _experts(model: ModelBuilder[Gemma4Config], x: int, layer: str) -> int:
