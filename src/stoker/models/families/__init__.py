@@ -1,9 +1,9 @@
 """One record per model family, which the loader, the memory estimate and `doctor` all read."""
 
-from stoker.models.families import bert, gemma, granite, lfm2, llama, qwen
+from stoker.models.families import bert, gemma, gpt_oss, granite, lfm2, llama, qwen
 
 # Both are keyed by the `model_type` in config.json.
-DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | granite.FAMILIES | lfm2.FAMILIES
+DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | granite.FAMILIES | lfm2.FAMILIES
 ENCODERS = bert.FAMILIES
 # The multimodal model types whose vision encoder is supported.
 VISION_CONFIGS = {name: cls for family in DECODERS.values() for name, cls in family.multimodal.items() if cls}

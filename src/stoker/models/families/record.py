@@ -93,6 +93,9 @@ class GgufNames(Struct, frozen=True):
     # Given the config, maps each tensor that stacks two matrices to (first, second, rows of the second).
     stacked_tensors: Callable[[dict[str, Any]], dict[str, tuple[str, str, int]]] = lambda config: {}
     interleaved_rope: bool = False  # the rows of each RoPE pair are adjacent in the query and key matrices
+    aliases: dict[
+        str, dict[str, Any]
+    ] = {}  # other converters' names for the architecture, each with metadata to correct
 
 
 class Family(Struct, frozen=True):
@@ -102,3 +105,4 @@ class Family(Struct, frozen=True):
     # The multimodal model types built on this one, each with a config if its vision encoder is supported.
     multimodal: dict[str, type[MultimodalConfig] | None] = {}
     text_config_defaults: dict[str, int] = {}  # required keys that a multimodal model's text_config may omit
+    end_texts: tuple[str, ...] = ()  # tokens that end a reply, though a checkpoint's config may not say so

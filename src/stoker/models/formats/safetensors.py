@@ -124,7 +124,8 @@ def folder_checkpoint(
     else:
         sampling = validate(config_file, generation, _Generation)
 
-    end_tokens = _tokenizer_end_tokens(folder)
+    family = DECODERS.get(str(config.get("model_type")))
+    end_tokens = _tokenizer_end_tokens(folder, family.end_texts if family else ())
     for ids in (vocabulary.eos_token_id, outer.eos_token_id, sampling.eos_token_id):
         end_tokens.update([ids] if isinstance(ids, int) else ids or [])
 
@@ -144,16 +145,17 @@ def folder_checkpoint(
     )
 
 
-def _tokenizer_end_tokens(folder: Path) -> set[int]:
+def _tokenizer_end_tokens(folder: Path, family_texts: tuple[str, ...]) -> set[int]:
     """Fine-tunes often name their end-of-turn token only here."""
     config = read_json_as(folder / "tokenizer_config.json", _TokenizerConfig)
     named = config.eos_token or read_json_as(folder / "special_tokens_map.json", _TokenizerConfig).eos_token
-    if not (text := named.content if isinstance(named, _AddedToken) else named):
+    if not (texts := {*family_texts, named.content if isinstance(named, _AddedToken) else named} - {None, ""}):
         return set()
-    if listed := {token for token, added in config.added_tokens_decoder.items() if added.content == text}:
+    listed = {token for token, added in config.added_tokens_decoder.items() if added.content in texts}
+    if len(listed) >= len(texts):
         return listed
     added_tokens = read_json_as(folder / "tokenizer.json", _TokenizerFile).added_tokens  # complete, but slow to read
-    return {added.id for added in added_tokens if added.content == text}
+    return listed | {added.id for added in added_tokens if added.content in texts}
 
 
 def _weight_files(folder: Path) -> list[Path]:

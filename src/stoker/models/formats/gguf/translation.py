@@ -32,6 +32,7 @@ _NEUTRAL_VALUES = {
     "rope.scaling.yarn_ext_factor": 1,
 }
 _ARCHITECTURES = {family.gguf.architecture: (name, family.gguf) for name, family in DECODERS.items() if family.gguf}
+_ALIASES = {alias: name for name, (_, gguf) in _ARCHITECTURES.items() for alias in gguf.aliases}
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
 # Each key names a tensor, or a module with a weight and an optional bias.
@@ -67,12 +68,13 @@ def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tup
     prefix = f"{architecture}."
     # Keys under "prism" describe transforms that were applied to the weights.
     keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith((prefix, "prism."))}
-    model_type, names = _ARCHITECTURES.get(architecture, (architecture, None))
+    model_type, names = _ARCHITECTURES.get(_ALIASES.get(architecture, architecture), (architecture, None))
     config = pop_renamed(keys, _COMMON_KEYS)
     config |= {"model_type": model_type, "vocab_size": len(metadata["tokenizer.ggml.tokens"])}
     config["tie_word_embeddings"] = "output.weight" not in tensors
     if names is None:
         return config, f"the architecture {architecture!r} is not supported; supported: {', '.join(_ARCHITECTURES)}"
+    metadata |= names.aliases.get(architecture, {})
     try:
         gguf = GgufMetadata(keys, tensors, config)
         if names.read_keys:

@@ -1,0 +1,89 @@
+"""gpt-oss's files as they are published, and its Harmony format."""
+
+import json
+
+import numpy as np
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+import stoker
+from stoker.models.reader import open_checkpoint
+from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write
+from tests.runtimes.native.families.test_gguf import converted, distance, logits
+from tests.runtimes.native.families.tiny import write_family
+from tests.runtimes.native.families.tiny_models.gpt_oss import AS_PUBLISHED
+from tests.text.families import OWN, QUESTION, REAL, tool
+
+PLAIN = plain_vocabulary(258)
+PIECES, MERGES = PLAIN["tokenizer.ggml.tokens"][:-1], PLAIN["tokenizer.ggml.merges"]
+NAMES = ["startoftext", "endoftext", "return", "constrain", "channel", "start", "end", "message", "call"]
+CONTROLS = [f"<|{name}|>" for name in NAMES]
+IDS = dict(zip(NAMES, range(len(PIECES), len(PIECES) + len(NAMES)), strict=True))
+TEMPLATE = REAL.get("openai-gpt-oss-120b", OWN["harmony"])
+
+
+def test_a_file_without_the_key_for_truncating_yarn_has_the_published_frequencies(tmp_path):
+    metadata, tensors = converted("gpt_oss")
+    del metadata["gpt-oss.rope.scaling.yarn_truncate"]
+    source = logits(write_family("gpt_oss", tmp_path, **AS_PUBLISHED), weights="bf16")
+    assert distance(logits(write(tmp_path / "tiny.gguf", metadata, tensors)), source) < 0.001
+
+
+def test_ollamas_conversion(tmp_path):
+    metadata, tensors = converted("gpt_oss", **AS_PUBLISHED)
+    absent = ("scaling.type", "yarn_truncate", "expert_feed_forward_length")
+    keys = {key.replace("gpt-oss", "gptoss"): value for key, value in metadata.items() if not key.endswith(absent)}
+    keys |= {"general.architecture": "gptoss", "tokenizer.ggml.pre": "default"}
+    renamed = {
+        name.replace("attn_output", "attn_out")
+        .replace("sinks.weight", "sinks")
+        .replace("post_attention", "ffn"): values
+        for name, values in tensors.items()
+    }
+    file = write(tmp_path / "ollama.gguf", keys, renamed)
+    np.testing.assert_array_equal(logits(file), logits(write(tmp_path / "tiny.gguf", metadata, tensors)))
+    assert open_checkpoint(file).metadata["tokenizer.ggml.pre"] == "gpt-4o"
+
+
+def with_tokenizer(folder):
+    """Returns the model in both formats. As in the first published config, `<|call|>` is not listed as an end."""
+    size = len(PIECES) + len(CONTROLS)
+    write_family("gpt_oss", folder, vocab_size=size, eos_token_id=[IDS["return"], IDS["endoftext"]])
+    tokenizer = Tokenizer(
+        models.BPE({text: token for token, text in enumerate(PIECES)}, [tuple(one.split()) for one in MERGES])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in CONTROLS])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|return|>", "chat_template": TEMPLATE}))
+
+    metadata, tensors = converted("gpt_oss", vocab_size=size)
+    vocabulary = {
+        "pre": "gpt-4o",
+        "tokens": PIECES + CONTROLS,
+        "token_type": [1] * len(PIECES) + [3] * len(CONTROLS),
+        "merges": MERGES,
+        "bos_token_id": IDS["startoftext"],
+        "eos_token_id": IDS["return"],
+    }
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    return folder, write(folder / "tiny.gguf", metadata | {"tokenizer.chat_template": TEMPLATE}, tensors)
+
+
+def test_a_call_ends_a_reply_and_the_end_of_a_message_does_not(tmp_path):
+    for path in with_tokenizer(tmp_path):
+        assert open_checkpoint(path).end_tokens == {IDS["return"], IDS["call"], IDS["endoftext"]}
+
+
+@pytest.mark.slow
+def test_both_formats_make_the_same_tool_call(tmp_path):
+    replies = []
+    for path in with_tokenizer(tmp_path):
+        with stoker.load(path, threads=1, weights="bf16" if path.is_dir() else None) as model:
+            tools = [tool("switch", strict=True, on={"type": "boolean"})]
+            completion = model.chat(QUESTION, tools=tools, tool_choice="required", thinking=False, temperature=0)
+            replies.append(completion.result())
+    for reply in replies:
+        assert [(call.name, list(call.arguments)) for call in reply.tool_calls] == [("switch", ["on"])]
+        assert reply.finish_reason == "tool_calls"
+    assert replies[0].usage == replies[1].usage
