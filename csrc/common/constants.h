@@ -25,7 +25,8 @@ constexpr int kMaxWindowedSpan = 256;
 #define STOKER_FORMATS(X)                                                                                   \
     X(F32, 1, 4) X(F16, 1, 2) X(BF16, 1, 2) X(Q8_0, 32, 34) X(Q4_0, 32, 18) X(Q4_1, 32, 20) X(Q5_0, 32, 22) \
     X(Q5_1, 32, 24) X(IQ4_NL, 32, 18) X(IQ4_XS, 256, 136) X(Q4_K, 256, 144) X(Q5_K, 256, 176) X(Q6_K, 256, 210) \
-    X(MXFP4, 32, 17)
+    X(MXFP4, 32, 17) X(Q2_K, 256, 84) X(Q3_K, 256, 110) X(IQ3_S, 256, 110) X(IQ3_XXS, 256, 98) X(IQ2_S, 256, 82) \
+    X(IQ2_XS, 256, 74) X(IQ2_XXS, 256, 66) X(IQ1_M, 256, 56) X(IQ1_S, 256, 50)
 
 #define X(name, values, bytes) name,
 enum class Format { STOKER_FORMATS(X) };

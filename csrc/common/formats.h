@@ -1,4 +1,5 @@
-// One reader for each weight format. A quantized weight is scale * (code - kOffset) + minimum.
+// One reader for each weight format, except those of grid_formats.h. A quantized weight is
+// scale * (code - kOffset) + minimum.
 //
 // Here "block" always means a quantization block. A sub-block is the kSubValues consecutive values that share a scale.
 // A backend passes a block whose methods word, u16, i8 and half read a field, given its byte offset within a GGUF
@@ -28,6 +29,7 @@ INLINE Ints nibbles(auto block, int offset, int word) {
 template <Format Id> struct FormatSize {
     static constexpr int kValues = kFormats[int(Id)].values, kBytes = kFormats[int(Id)].bytes;
     static constexpr int kFirstWord = kBytes % 4;  // the offset of the first field of four bytes
+    static constexpr bool kHasGrid = false;
 };
 
 template <Format Id, int Bits, int Offset, int SubValues = 32> struct Quantized : FormatSize<Id> {
@@ -120,6 +122,33 @@ struct Q6_K : Quantized<Format::Q6_K, 6, 32, 16> {
     }
     static INLINE Floats scale(auto block, int sub) {
         return block.half(208) * to_floats(block.i8(192 + sub));
+    }
+};
+
+// Reads four of the 256 two-bit codes that start at `offset`.
+INLINE Ints two_bits(auto block, int offset, int word) {
+    return byte_bits(block.word(offset + word / 32 * 32 + word % 8 * 4), word / 8 % 4 * 2, 2);
+}
+
+struct Q2_K : Quantized<Format::Q2_K, 2, 0, 16> {
+    static INLINE Ints codes(auto block, int word) { return two_bits(block, 16, word); }
+    // Returns a sub-block's 4-bit scale if `kind` is 0, and its 4-bit minimum if `kind` is 1.
+    static INLINE Floats four_bits(auto block, int sub, int kind) {
+        return to_floats(block.word(sub / 4 * 4) >> (sub % 4 * 8 + 4 * kind) & 15);
+    }
+    static INLINE Floats scale(auto block, int sub) { return block.half(80) * four_bits(block, sub, 0); }
+    static INLINE Floats minimum(auto block, int sub) { return -block.half(82) * four_bits(block, sub, 1); }
+};
+
+struct Q3_K : Quantized<Format::Q3_K, 3, 4, 16> {
+    static constexpr int kFirstWord = 0;
+    static INLINE Ints codes(auto block, int word) {
+        return two_bits(block, 32, word) | byte_bits(block.word(word % 8 * 4), word / 8, 1, 2);
+    }
+    static INLINE Floats scale(auto block, int sub) {
+        Ints four_subs = byte_bits(block.word(96 + sub / 4 % 2 * 4), sub / 8 * 4, 4) |
+                         byte_bits(block.word(104), sub / 4 * 2, 2, 4);
+        return block.half(108) * to_floats((four_subs >> sub % 4 * 8 & 63) - 32);
     }
 };
 

@@ -5,6 +5,8 @@
 
 #include "../common/constants.h"
 
+#define INLINE_LAMBDA  // NVRTC inlines lambdas without being told to.
+
 namespace stoker {
 
 using Floats = float;
@@ -53,6 +55,9 @@ INLINE int look_up(const uint8_t (&table)[16], int nibbles) {
     uint32_t high = select_bytes(word(8), word(12), selector & 0x7777);
     return select_bytes(low, high, 0x3210 | (selector >> 1 & 0x4444));
 }
+
+// A thread reads one row of a block at a time.
+INLINE uint32_t each_row(auto block, auto body) { return body(block); }
 
 constexpr int kWarpLanes = 32;
 

@@ -10,7 +10,7 @@
 
 #include "matmul.h"
 // This needs the names of scalars.h.
-#include "../common/formats.h"
+#include "../common/grid_formats.h"
 
 namespace stoker {
 namespace {
@@ -155,6 +155,8 @@ template <int Tokens, int Columns> struct StagedFloats {
 
 struct NoScratch {};
 
+constexpr int kOnes = 0x01010101;
+
 // For up to four tokens. All warps compute integer dot products with dp4a, one row per lane. Then each token's warp
 // runs the float chains over them.
 template <class F> struct DotTile {
@@ -167,7 +169,7 @@ template <class F> struct DotTile {
     };
     struct Scratch {
         float terms[kTokens][kGroups * kHalves][kStripRows];
-        float minimums[F::kHasMinimum ? kGroups : 1][kStripRows];
+        float minimums[F::kHasMinimum ? kGroups * kHalves : 1][kStripRows];
     };
     float total = 0;
 
@@ -181,7 +183,11 @@ template <class F> struct DotTile {
             float scales[kHalves];
             UNROLL for (int word = 0; word < 8; ++word) words[word] = levels<F>(block, within * 8 + word);
             UNROLL for (int half = 0; half < kHalves; ++half) scales[half] = F::scale(block, within * kHalves + half);
-            if constexpr (F::kHasMinimum) scratch.minimums[group][lane] = F::minimum(block, within);
+            if constexpr (F::kHasMinimum) {
+                UNROLL for (int half = 0; half < kHalves; ++half) {
+                    scratch.minimums[group * kHalves + half][lane] = F::minimum(block, within * kHalves + half);
+                }
+            }
             UNROLL for (int t = 0; t < kTokens; ++t) {
                 if (t > 0 && t >= work.tokens) break;
                 auto codes = load<int, 8>(stage.x.codes[group] + t * kQuantGroup);
@@ -199,8 +205,17 @@ template <class F> struct DotTile {
         if (token >= work.tokens) return;
         UNROLL for (int sub = 0; sub < kGroups * kHalves; ++sub) {
             total = fma(scratch.terms[token][sub][lane], stage.x.scales[sub / kHalves][token], total);
-            if constexpr (F::kHasMinimum) total = fma(scratch.minimums[sub][lane], stage.x.totals[sub][token], total);
+            if constexpr (F::kHasMinimum) total = fma(scratch.minimums[sub][lane], x_total(stage, sub, token), total);
         }
+    }
+
+    // The input has totals only for whole groups.
+    static INLINE float x_total(const Stage& stage, int sub, int token) {
+        if constexpr (kHalves == 1) return stage.x.totals[sub][token];
+        auto codes = load<int, 8>(stage.x.codes[sub / 2] + token * kQuantGroup);
+        int sum = 0;
+        UNROLL for (int at = sub % 2; at < 8; at += 2) sum = dp4a(kOnes, codes[at], sum);
+        return stage.x.scales[sub / 2][token] * float(sum);
     }
 
     INLINE void store(auto& sums) const {
@@ -227,9 +242,11 @@ struct TensorTile {
 
     INLINE void accumulate(const Stage& stage, Scratch&, const Work& work, int) {
         constexpr int kBlockGroups = F::kValues / kQuantGroup, kHalves = kQuantGroup / F::kSubValues;
+        // Unrolling the look-ups of a grid would take long to compile, and spill registers.
+        [[maybe_unused]] constexpr int kUnrolled = F::kHasGrid || F::kBits < 4 ? kHalves : kColumns / F::kSubValues;
         if (first_token() >= work.tokens) return;
         int g = lane_index() >> 2, t = lane_index() & 3;
-        UNROLL for (int sub = 0; sub < kColumns / F::kSubValues; ++sub) {
+        UNROLL_BY(kUnrolled) for (int sub = 0; sub < kColumns / F::kSubValues; ++sub) {
             int group = sub / kHalves, within = group % kBlockGroups;
             int a[2][4];
             float scales[4], minimums[4];
@@ -240,7 +257,7 @@ struct TensorTile {
                     a[row / 2][2 * half + row % 2] = in_sub_block ? levels<F>(block, within * 8 + half * 4 | t) : 0;
                 }
                 scales[row] = F::scale(block, sub % (kBlockGroups * kHalves));
-                if constexpr (F::kHasMinimum) minimums[row] = F::minimum(block, within);
+                if constexpr (F::kHasMinimum) minimums[row] = F::minimum(block, sub % (kBlockGroups * kHalves));
             }
             UNROLL for (int n = 0; n < WarpTokens / 8; ++n) {
                 int token = first_token() + 8 * n;
@@ -258,6 +275,12 @@ struct TensorTile {
                 }
                 if constexpr (F::kHasMinimum) {
                     auto x_totals = load<float, 2>(&stage.x.totals[group][token + 2 * t]);
+                    if constexpr (kHalves == 2) {  // Those are of whole groups, so a row of ones sums this half.
+                        int low = sub % 2 ? 0 : kOnes, high = kOnes - low;
+                        int ones[4] = {low, low, high, high}, sums[4] = {};
+                        mma<true>(sums, ones, codes.values);
+                        x_totals = {x_scales[0] * float(sums[0]), x_scales[1] * float(sums[1])};
+                    }
                     UNROLL for (int i = 0; i < 8; ++i) {
                         totals[n][i / 4][i % 4] = fma(minimums[i % 4], x_totals[i / 4], totals[n][i / 4][i % 4]);
                     }

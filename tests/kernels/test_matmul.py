@@ -8,6 +8,7 @@ from stoker._kernels import supported_isas
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.self_test.data import SCALE_OFFSETS
+from stoker.runtimes.native.weights.grid_layouts import GRID_RECODERS
 from tests.devices import TARGETS
 from tests.kernels.graphs import SmallGraph, in_chunks, normal
 
@@ -27,6 +28,8 @@ def random_matrix(graph, format, rows, columns, fill=None):
             stored[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
         if format == "MXFP4":
             stored[..., 0] = random.integers(100, 130, shape[:2])
+        if format == "IQ1_M":
+            stored[..., -1] &= 0xBF  # the top bit of its scale's exponent
         stored = stored.reshape(rows, -1)
     return graph.matrix(stored, format), gguf.dequantize(stored, kind).astype(np.float64)
 
@@ -48,7 +51,8 @@ def check_product(format, rows, x, *chunkings, fill=None):
 @pytest.mark.parametrize("format", QUANT_BLOCKS)
 def test_weights_decode_as_the_gguf_package_does(format):
     graph = SmallGraph()
-    matrix, weights = random_matrix(graph, format, 70, 512)
+    columns = 4096 if format in GRID_RECODERS else 512  # enough to use every entry of a grid
+    matrix, weights = random_matrix(graph, format, 70, columns)
     np.testing.assert_array_equal(graph.check(graph.embed(matrix), 70, in_chunks(70)), weights.astype(np.float32))
 
 

@@ -20,25 +20,31 @@ struct StartKind {
     int offset;
     bool first_half, second_half;
 };
-constexpr StartKind kStartKinds[] = {{0, true, true},   {8, true, true},   {16, true, true},
-                                     {128, true, true}, {32, true, false}, {32, false, true}};
+constexpr StartKind kStartKinds[] = {{0, true, true},   {8, true, true},   {16, true, true},  {32, true, true},
+                                     {64, true, true},  {128, true, true}, {0, true, false},  {0, false, true},
+                                     {4, true, false},  {4, false, true},  {32, true, false}, {32, false, true},
+                                     {64, true, false}, {64, false, true}};
 constexpr int kStartPlanes = sizeof kStartKinds / sizeof *kStartKinds;
 
-// Returns the first plane for this offset.
-constexpr int start_plane(int offset) {
+// Returns the first plane for sub-blocks with this offset and size.
+constexpr int start_plane(int offset, int sub_values) {
+    bool whole = sub_values == kQuantGroup;
     int plane = 0;
-    while (kStartKinds[plane].offset != offset) ++plane;
+    while (kStartKinds[plane].offset != offset || kStartKinds[plane].second_half != whole) ++plane;
     return plane;
 }
+
+using PlaneSet = uint32_t;  // Bit i stands for plane i.
 
 // Each array has one entry per group, in the order [tile][group of columns][token in the tile]. A tile has up to
 // kTileTokens tokens, and its entries are contiguous however many it has.
 struct QuantizedInput {
     int8_t* codes;  // kQuantGroup per entry
     float* scales;
-    float* totals;    // scale * the sum of the codes, for formats with a minimum
-    int32_t* starts;  // kStartPlanes such arrays
+    float* totals;    // three planes for formats with a minimum: scale * the sum of all codes, and of each half's
+    int32_t* starts;  // kStartPlanes planes
     size_t tile_stride, plane_stride;  // in entries
+    PlaneSet planes;                   // The other planes of `starts` are not written.
 };
 
 // Quantizes kLanes groups into the entries from `first` on. Taking them together makes their reductions cheap.
@@ -71,7 +77,12 @@ INLINE void quantize_groups(const float* const (&groups)[kLanes], size_t first, 
     Ints high = Ints(both - Words(low)) >> 16;
     write(out.scales + first, scales);
     write(out.totals + first, scales * to_floats(low + high));
+    if (out.planes >> start_plane(0, kQuantGroup / 2) & 1) {
+        write(out.totals + out.plane_stride + first, scales * to_floats(low));
+        write(out.totals + 2 * out.plane_stride + first, scales * to_floats(high));
+    }
     UNROLL for (int plane = 0; plane < kStartPlanes; ++plane) {
+        if (!(out.planes >> plane & 1)) continue;
         StartKind kind = kStartKinds[plane];
         Ints sum = (kind.first_half ? low : Ints{}) + (kind.second_half ? high : Ints{});
         write(out.starts + plane * out.plane_stride + first, kSumBase - kind.offset * sum);
@@ -96,16 +107,18 @@ inline void quantize_tile(const Rows& input, int tile, int tokens, int first_gro
 
 // Quantizes `input` into the thread pool's scratch memory. The input may have padding rows at the end of a tile: given
 // a tile's first row, end_of(row) returns the end of the valid rows that start there.
-template <class End> QuantizedInput quantize(ThreadPool& threads, const Rows& input, End end_of) {
+template <class End>
+QuantizedInput quantize(ThreadPool& threads, const Rows& input, End end_of, PlaneSet planes = ~0u) {
     int tiles = divide_up(input.count, kTileTokens);
     QuantizedInput out;
+    out.planes = planes;
     out.tile_stride = divide_up(input.width / kQuantGroup * kTileTokens, 16) * 16;
     out.plane_stride = tiles * out.tile_stride;
     size_t entries = out.plane_stride;
-    out.codes = static_cast<int8_t*>(threads.scratch(entries * (kQuantGroup + 4 * (2 + kStartPlanes))));
+    out.codes = static_cast<int8_t*>(threads.scratch(entries * (kQuantGroup + 4 * (4 + kStartPlanes))));
     out.scales = reinterpret_cast<float*>(out.codes + entries * kQuantGroup);
     out.totals = out.scales + entries;
-    out.starts = reinterpret_cast<int32_t*>(out.totals + entries);
+    out.starts = reinterpret_cast<int32_t*>(out.totals + 3 * entries);
     // If there are fewer tiles than threads, and enough work to outweigh the cost of a job, tiles are cut by columns.
     constexpr size_t kMinJobValues = 8192;
     int groups = input.width / kQuantGroup;

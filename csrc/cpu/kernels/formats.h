@@ -4,7 +4,7 @@
 #include "../operations.h"
 #include "../vec/vec.h"
 // This needs the names of vec.h.
-#include "../../common/formats.h"
+#include "../../common/grid_formats.h"
 
 namespace stoker {
 namespace {
@@ -21,6 +21,21 @@ template <class Byte> struct BasicQuantBlock {
     INLINE Floats half(int offset) const { return load_f16(field(offset, 2)); }
 };
 using QuantBlock = BasicQuantBlock<const uint8_t>;
+
+// The fields of a single row, as scalars.
+struct RowBlock {
+    QuantBlock block;
+
+    INLINE uint32_t word(int offset) const { return read<uint32_t>(block.field(offset, 4)); }
+    INLINE uint32_t u16(int offset) const { return read<uint16_t>(block.field(offset, 2)); }
+};
+
+// For table look-ups, scalar loads are faster than a gather instruction on AMD's processors and on many of Intel's.
+template <class Body> INLINE Words each_row(QuantBlock block, Body body) {
+    Words results{};
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) results[lane] = body(RowBlock{{block.base, block.row + lane}});
+    return results;
+}
 
 // Calls body.operator()<F>() where F is the reader of `format`.
 template <class Body> INLINE void with_format(Format format, Body body) {

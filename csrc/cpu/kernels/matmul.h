@@ -22,7 +22,8 @@ struct TokenPanel {
 // Returns the most tokens for which tiles read the packed weights directly. With more, it is cheaper to unpack each
 // chunk once into a buffer.
 template <class F> constexpr int direct_tokens() {
-    if (F::kValues > kQuantGroup) return kSuperBlockTokens;
+    if (F::kHasGrid) return 1;
+    if (F::kValues > kQuantGroup) return scalar_min(kSuperBlockTokens, F::kBits < 4 ? 2 : kTileTokens);
     return F::kBytes > kQuantGroup ? 16 : kTileTokens;  // Q8_0 needs almost no unpacking
 }
 
@@ -91,6 +92,15 @@ template <class Merge> void linear_strip(const Product& op, int strip, const Tok
 
 constexpr bool is_quantized(const Matrix& weights) { return kFormats[int(weights.format)].values > 1; }
 
+// Returns the planes of start values that a product with these weights reads.
+inline PlaneSet start_planes(const Matrix& weights) {
+    PlaneSet planes = 0;
+    with_format(weights.format, [&]<class F>() {
+        if constexpr (!kIsFloat<F>) planes = (F::kSubValues == kQuantGroup ? 1 : 3) << Operands<F>::kStartPlane;
+    });
+    return planes;
+}
+
 // Computes one strip of the output. Epilogue::Gate takes the gate from op[0] and the up projection from op[1].
 inline void run_strip(const Product* op, int strip, const TokenPanel& panel, Epilogue epilogue, Activation activation) {
     if (epilogue == Epilogue::Add) {
@@ -111,13 +121,14 @@ inline void run(const Step& step, const Matmul& op) {
     if (input.count == 0) return;
     auto strips_of = [&](int i) { return divide_up(op.products[i].matrix.rows, kStripRows); };
     int strips = 0;
-    bool quantized = false;
+    PlaneSet planes = 0;
     for (int i = 0; i < op.products.count; ++i) {
         if (i == 0 || op.epilogue != Epilogue::Gate) strips += strips_of(i);
-        quantized |= is_quantized(op.products[i].matrix);
+        planes |= start_planes(op.products[i].matrix);
     }
+    bool quantized = planes != 0;
     auto end_of = [&](int) { return input.count; };
-    QuantizedInput int8_input = quantized ? quantize(step.threads, input, end_of) : QuantizedInput{};
+    QuantizedInput int8_input = quantized ? quantize(step.threads, input, end_of, planes) : QuantizedInput{};
 
     int tiles = divide_up(input.count, kTileTokens);
     int tile_bytes = kTileTokens * input.width * (quantized ? 1 : 4);

@@ -14,6 +14,7 @@ namespace {
 // Returns how many vectors of rows a tile covers. With few tokens there are registers for twice as many, unless a
 // super-block needs those registers for its codes and scales.
 template <class W> constexpr int tile_vectors(int tokens) {
+    if (W::kHasGrid) return 1;
     bool doubled = 2 * tokens <= kTileTokens && W::kValues <= kQuantGroup;
     return scalar_min(kStripRows / kLanes, doubled ? 2 * kTileVectors : kTileVectors);
 }
@@ -41,11 +42,13 @@ struct Prefetcher {
 template <class F> struct Operands {
     static constexpr bool kSigned = kSignedDot && F::kBits == 8;
     static constexpr int kValues = F::kValues, kBytes = F::kBytes, kBits = F::kBits, kSubValues = F::kSubValues;
-    static constexpr int kStartPlane = start_plane(kSigned ? 0 : F::kOffset);
-    static constexpr bool kHasMinimum = F::kHasMinimum;
+    static constexpr int kStartPlane = start_plane(kSigned ? 0 : F::kOffset, kSubValues);
+    static constexpr bool kHasMinimum = F::kHasMinimum, kHasGrid = F::kHasGrid;
 
-    static INLINE Ints codes(QuantBlock block, int word) {
-        return kBits == 8 ? dot_operand(F::codes(block, word)) : F::codes(block, word);
+    static INLINE Ints codes(QuantBlock block, int group, int word) {
+        if constexpr (kHasGrid) return F::group_codes(block, group, word);
+        Ints codes = F::codes(block, group * (kQuantGroup / 4) + word);
+        return kBits == 8 ? dot_operand(codes) : codes;
     }
     static INLINE Floats scale(QuantBlock block, int sub) { return F::scale(block, sub); }
     // Adding this removes kSumBase from a scaled sum.
@@ -54,19 +57,28 @@ template <class F> struct Operands {
 };
 
 // The same interface over weights that `decode_chunk` has unpacked, for reuse by many tokens. A block holds 32 one-byte
-// codes, then a float scale and unbias for each sub-block, and then a float minimum if the format has one.
+// codes, then a float scale and unbias for each sub-block, and then their float minimums if the format has them.
 template <int Bits, int SubValues, int StartPlane, bool HasMinimum> struct Decoded {
     static constexpr int kValues = kQuantGroup, kBits = Bits, kSubValues = SubValues, kStartPlane = StartPlane;
     static constexpr int kMinimumAt = kQuantGroup + kQuantGroup / SubValues * 8;
-    static constexpr int kBytes = kMinimumAt + (HasMinimum ? 4 : 0);
-    static constexpr bool kHasMinimum = HasMinimum;
+    static constexpr int kBytes = kMinimumAt + (HasMinimum ? kQuantGroup / SubValues * 4 : 0);
+    static constexpr bool kHasMinimum = HasMinimum, kHasGrid = false;
 
-    static INLINE Ints codes(QuantBlock block, int word) { return block.word(4 * word); }
+    static INLINE Ints codes(QuantBlock block, int, int word) { return block.word(4 * word); }
     static INLINE Floats scale(QuantBlock block, int sub) { return Floats(block.word(kQuantGroup + 8 * sub)); }
     static INLINE Floats unbias(QuantBlock block, int sub) { return Floats(block.word(kQuantGroup + 8 * sub + 4)); }
-    static INLINE Floats minimum(QuantBlock block, int) { return Floats(block.word(kMinimumAt)); }
+    static INLINE Floats minimum(QuantBlock block, int sub) { return Floats(block.word(kMinimumAt + 4 * sub)); }
 };
 template <class W> using DecodedFrom = Decoded<W::kBits, W::kSubValues, W::kStartPlane, W::kHasMinimum>;
+
+// Calls body(group) for each group of 32 columns in a block. Looking up a grid takes too much code to unroll.
+template <class W, class Body> INLINE void for_groups(Body body) {
+    if constexpr (W::kHasGrid) {
+        NO_UNROLL for (int group = 0; group < W::kValues / kQuantGroup; ++group) body(group);
+    } else {
+        UNROLL for (int group = 0; group < W::kValues / kQuantGroup; ++group) body(group);
+    }
+}
 
 template <class W> void decode_chunk(const uint8_t* from, int columns, uint8_t* to, Prefetcher& ahead) {
     using D = DecodedFrom<W>;
@@ -75,42 +87,45 @@ template <class W> void decode_chunk(const uint8_t* from, int columns, uint8_t* 
     for (int column = 0; column < columns; column += W::kValues) {
         for (int row = 0; row < kStripRows; row += kLanes) {
             QuantBlock in{from, row};
-            UNROLL for (int group = 0; group < kGroups; ++group) {
+            for_groups<W>([&](int group) INLINE_LAMBDA {
                 if (row == 0) ahead.step();
                 BasicQuantBlock<uint8_t> out{to + group * D::kBytes * kStripRows, row};
                 Ints words[8];
-                UNROLL for (int word = 0; word < 8; ++word) words[word] = W::codes(in, group * 8 + word);
+                UNROLL for (int word = 0; word < 8; ++word) words[word] = W::codes(in, group, word);
                 UNROLL for (int word = 0; word < 8; ++word) write(out.field(4 * word, 4), words[word]);
                 UNROLL for (int sub = 0; sub < kSubs; ++sub) {
                     Floats scale = W::scale(in, group * kSubs + sub);
                     write(out.field(kQuantGroup + 8 * sub, 4), scale);
                     write(out.field(kQuantGroup + 8 * sub + 4, 4), scale * -kIntegerFloat);
+                    if constexpr (W::kHasMinimum) {
+                        write(out.field(D::kMinimumAt + 4 * sub, 4), W::minimum(in, group * kSubs + sub));
+                    }
                 }
-                if constexpr (W::kHasMinimum) write(out.field(D::kMinimumAt, 4), W::minimum(in, group));
-            }
+            });
         }
         from += W::kBytes * kStripRows;
         to += kGroups * D::kBytes * kStripRows;
     }
 }
 
-// Adds one sub-block's product with each token to `totals`. `index` is the entry of the tile's first token in `x`.
+// Adds one sub-block's product with each token to `totals`. It is the whole of a group, or the given half. `index` is
+// the entry of the tile's first token in `x`.
 template <class W, int Tokens, int Vectors>
-INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* block, int row, int sub,
+INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* block, int row, int group, int half,
                           const QuantizedInput& x, size_t index) {
     constexpr int kWords = W::kSubValues / 4;
     constexpr int kSubsPerGroup = kQuantGroup / W::kSubValues;
-    const int32_t* starts = x.starts + (W::kStartPlane + sub % kSubsPerGroup) * x.plane_stride + index;
+    const int32_t* starts = x.starts + (W::kStartPlane + half) * x.plane_stride + index;
+    const float* x_totals = x.totals + (kSubsPerGroup - 1 + half) * x.plane_stride + index;
+    int sub = group * kSubsPerGroup + half;
     const int8_t* codes = x.codes + index * kQuantGroup;
 
     Ints sums[Tokens][Vectors];
     UNROLL for (int t = 0; t < Tokens; ++t) {
         UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = splat(starts[t]);
     }
-    auto lanes = [&](int word, int v) INLINE_LAMBDA {
-        return W::codes({block, row + v * kLanes}, sub / kSubsPerGroup * (kQuantGroup / 4) + word);
-    };
-    add_dots<W::kBits, kWords, CodesIn::Lanes>(sums, sub % kSubsPerGroup * kWords, lanes, {codes, kQuantGroup});
+    auto lanes = [&](int word, int v) INLINE_LAMBDA { return W::codes({block, row + v * kLanes}, group, word); };
+    add_dots<W::kBits, kWords, CodesIn::Lanes>(sums, half * kWords, lanes, {codes, kQuantGroup});
 
     UNROLL for (int v = 0; v < Vectors; ++v) {
         QuantBlock at{block, row + v * kLanes};
@@ -121,7 +136,7 @@ INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* bloc
             Floats scaled = kFastFma ? fma(Floats(sums[t][v]), scale, unbias) : to_floats(sums[t][v]) * scale;
             totals[t][v] = fma(scaled, splat(x.scales[index + t]), totals[t][v]);
             if constexpr (W::kHasMinimum) {
-                totals[t][v] = fma(W::minimum(at, sub), splat(x.totals[index + t]), totals[t][v]);
+                totals[t][v] = fma(W::minimum(at, sub), splat(x_totals[t]), totals[t][v]);
             }
         }
     }
@@ -154,11 +169,13 @@ __attribute__((noinline)) void integer_tile(const uint8_t* weights, int first_co
         size_t index = tile * x.tile_stride + first_column / kQuantGroup * Tokens;
         const uint8_t* end = weights + strip_bytes<W>(columns);
         for (const uint8_t* block = weights; block < end; block += W::kBytes * kStripRows) {
-            UNROLL for (int sub = 0; sub < W::kValues / W::kSubValues; ++sub) {
-                if (sub * W::kSubValues % kQuantGroup == 0) prefetcher.step();
-                add_sub_block<W>(totals, block, row, sub, x, index);
-                if ((sub + 1) * W::kSubValues % kQuantGroup == 0) index += Tokens;
-            }
+            for_groups<W>([&](int group) INLINE_LAMBDA {
+                prefetcher.step();
+                UNROLL for (int half = 0; half < kQuantGroup / W::kSubValues; ++half) {
+                    add_sub_block<W>(totals, block, row, group, half, x, index);
+                }
+                index += Tokens;
+            });
         }
     });
     ahead = prefetcher;

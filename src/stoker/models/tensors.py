@@ -35,6 +35,15 @@ QUANT_BLOCKS = {
     "Q5_K": QuantBlock(256, 176),
     "Q6_K": QuantBlock(256, 210),
     "MXFP4": QuantBlock(32, 17),
+    "Q2_K": QuantBlock(256, 84),
+    "Q3_K": QuantBlock(256, 110),
+    "IQ3_S": QuantBlock(256, 110),
+    "IQ3_XXS": QuantBlock(256, 98),
+    "IQ2_S": QuantBlock(256, 82),
+    "IQ2_XS": QuantBlock(256, 74),
+    "IQ2_XXS": QuantBlock(256, 66),
+    "IQ1_M": QuantBlock(256, 56),
+    "IQ1_S": QuantBlock(256, 50),
 }
 
 

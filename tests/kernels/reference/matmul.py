@@ -1,11 +1,13 @@
 """The matmul of docs/numerics.md. The `gguf` package decodes the weights."""
 
+from functools import cache
 from typing import NamedTuple
 
 import gguf
 import numpy as np
 
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS
+from stoker.runtimes.native.weights.grid_layouts import GRID_RECODERS
 from stoker.runtimes.native.weights.layouts import _FIELDS
 from tests.kernels.reference.arithmetic import F, chain, fma, quantize
 
@@ -13,8 +15,16 @@ from tests.kernels.reference.arithmetic import F, chain, fma, quantize
 class Layout(NamedTuple):
     codes: slice  # the bytes of a GGUF block that hold them
     full_level: int  # the level of a code whose bits are all set
-    has_minimum: bool = False  # If so, the fp16 factors of the scales and of the minimums are the first four bytes.
+    has_minimum: bool = False
     sub_block: int = 32
+    factors_at: int = 0  # With minimums, the fp16 factors of the scales and of the minimums are the four bytes here.
+
+
+class GridLayout(NamedTuple):
+    scale_bits: str  # a hexadecimal mask of a GGUF block
+    first_level: int  # every level of a block whose other bits are clear
+    sub_block: int = 32
+    has_minimum: bool = False
 
 
 _LAYOUTS = {
@@ -29,7 +39,23 @@ _LAYOUTS = {
     "Q5_K": Layout(slice(16, None), 31, has_minimum=True),
     "Q6_K": Layout(slice(192), 31, sub_block=16),
     "MXFP4": Layout(slice(1, None), -12),
+    "Q2_K": Layout(slice(16, 80), 3, has_minimum=True, sub_block=16, factors_at=80),
+    "Q3_K": Layout(slice(96), 3, sub_block=16),
+    "IQ3_S": GridLayout("ffff" + "00" * 104 + "ff" * 4, 1),
+    "IQ3_XXS": GridLayout("ffff" + "00" * 64 + "000000f0" * 8, 2),
+    "IQ2_S": GridLayout("ffff" + "00" * 72 + "ff" * 8, 8, sub_block=16),
+    "IQ2_XS": GridLayout("ffff" + "00" * 64 + "ff" * 8, 8, sub_block=16),
+    "IQ2_XXS": GridLayout("ffff" + "00000000000000f0" * 8, 8),
+    "IQ1_M": GridLayout("00" * 48 + "ff" * 8, -7, sub_block=16),
+    "IQ1_S": GridLayout("ffff" + "00" * 32 + "0070" * 8, -7),
 }
+
+
+@cache
+def _inverse_recoding(format):
+    """Recoding only moves and XORs bits, so it is a matrix modulo 2."""
+    single_bits = np.packbits(np.eye(8 * QUANT_BLOCKS[format].size, dtype=np.uint8), axis=1)
+    return np.rint(np.linalg.inv(np.unpackbits(GRID_RECODERS[format](single_bits), axis=1).astype(F)))
 
 
 def _gguf_blocks(matrix, weights):
@@ -48,6 +74,9 @@ def _gguf_blocks(matrix, weights):
     elif matrix.format in ("Q5_0", "Q5_1"):
         bits = np.unpackbits(blocks[..., -20:-16], bitorder="little").reshape(-1, 4, 8).swapaxes(1, 2)
         blocks[..., -20:-16] = np.packbits(bits, bitorder="little").reshape(*blocks.shape[:2], 4)
+    elif matrix.format in GRID_RECODERS:
+        bits = np.unpackbits(blocks).reshape(-1, 8 * size) @ _inverse_recoding(matrix.format)
+        blocks = np.packbits(bits.astype(np.int8) & 1).reshape(blocks.shape)
     return blocks
 
 
@@ -66,10 +95,17 @@ def _sub_blocks(matrix, weights):
             edited[..., where] = byte
         return _decode(edited, matrix.format).reshape(matrix.rows, -1, layout.sub_block)
 
-    no_minimum = [(slice(2, 4), 0)] if layout.has_minimum else []
-    scales = decode_with(*no_minimum, (layout.codes, 0xFF))[..., :1] / F(layout.full_level)
+    no_minimum, minimums = [], None
+    if layout.has_minimum:
+        no_minimum = [(slice(layout.factors_at + 2, layout.factors_at + 4), 0)]
+        minimums = decode_with((slice(layout.factors_at, layout.factors_at + 2), 0))[..., 0]
+    if isinstance(layout, GridLayout):
+        only_scales = blocks & np.frombuffer(bytes.fromhex(layout.scale_bits), np.uint8)
+        scales = decode_with((slice(None), only_scales))[..., :1] / F(layout.first_level)
+    else:
+        scales = decode_with(*no_minimum, (layout.codes, 0xFF))[..., :1] / F(layout.full_level)
     levels = np.rint(decode_with(*no_minimum) / np.where(scales, scales, 1))
-    return levels, scales[..., 0], decode_with((slice(2), 0))[..., 0] if layout.has_minimum else None
+    return levels, scales[..., 0], minimums
 
 
 def dequantize(matrix, weights):

@@ -17,7 +17,10 @@ def convert(config, tensors, *, merged=True):
 
 
 def write(file, metadata, tensors, kind="F32", encode=gguf.quantize):
-    """Matrices get `kind`, except the few that the converter keeps as floats. One tensor is encoded at a time."""
+    """Matrices get `kind`, or `kind[name]`, except the few that the converter keeps as floats.
+
+    One tensor is encoded at a time.
+    """
     writer = gguf.GGUFWriter(file, metadata["general.architecture"])
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in metadata.items():
@@ -26,7 +29,7 @@ def write(file, metadata, tensors, kind="F32", encode=gguf.quantize):
     kinds = {}
     for name, values in tensors.items():
         exact = values.ndim == 1 or re.search(r"conv1d|\.conv\.|gate_inp|norm|ssm_[ad]$", name)
-        kinds[name] = gguf.GGMLQuantizationType["F32" if exact else kind]
+        kinds[name] = gguf.GGMLQuantizationType["F32" if exact else kind if isinstance(kind, str) else kind[name]]
         block, size = gguf.GGML_QUANT_SIZES[kinds[name]]
         writer.add_tensor_info(name, values.shape, np.dtype(np.float32), values.size // block * size, kinds[name])
     writer.write_header_to_file()

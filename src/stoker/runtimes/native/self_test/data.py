@@ -14,7 +14,17 @@ from numpy.typing import NDArray
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS
 
 # The byte offsets of the fp16 scales in a quantization block. The other formats have one, at offset 0.
-SCALE_OFFSETS = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": []}
+SCALE_OFFSETS = {
+    "Q4_1": [0, 2],
+    "Q5_1": [0, 2],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+    "MXFP4": [],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "IQ1_M": [],
+}
 
 
 def random_bytes(name: str, *shape: int) -> NDArray[np.uint8]:
@@ -40,6 +50,8 @@ def random_matrix(name: str, format: str, rows: int, columns: int) -> NDArray[np
         blocks[:, offset : offset + 2] = scales.astype("<f2").view(np.uint8)
     if format == "MXFP4":  # Its scale is a power of two, here from 2^-12 to 2^-5.
         blocks[:, 0] = 116 + blocks[:, 0] % 8
+    if format == "IQ1_M":  # The last byte has the top nibble of its scale, here below 2^-7.
+        blocks[:, -1] &= 0x9F
     return blocks.reshape(rows, -1)
 
 

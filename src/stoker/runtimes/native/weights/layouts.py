@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from stoker._kernels import STRIP_ROWS
 from stoker.models.tensors import QUANT_BLOCKS
+from stoker.runtimes.native.weights.grid_layouts import GRID_RECODERS
 
 # The fields of each quantization block, as (bytes, bytes that stay together when rows are interleaved).
 _FIELDS = {
@@ -22,6 +23,15 @@ _FIELDS = {
     "Q5_K": [(4, 2), (172, 4)],
     "Q6_K": [(192, 4), (16, 1), (2, 2)],
     "MXFP4": [(1, 1), (16, 4)],
+    "Q2_K": [(80, 4), (4, 2)],
+    "Q3_K": [(108, 4), (2, 2)],
+    "IQ3_S": [(2, 2), (64, 4), (8, 1), (36, 4)],
+    "IQ3_XXS": [(2, 2), (96, 4)],
+    "IQ2_S": [(2, 2), (32, 4), (16, 2), (32, 4)],
+    "IQ2_XS": [(2, 2), (64, 4), (8, 1)],
+    "IQ2_XXS": [(2, 2), (64, 4)],
+    "IQ1_M": [(4, 2), (36, 4), (16, 2)],
+    "IQ1_S": [(2, 2), (32, 4), (16, 2)],
 }
 
 
@@ -41,7 +51,9 @@ def interleave(rows: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
 
 
 def _recode(blocks: NDArray[np.uint8], format: str) -> NDArray[np.uint8]:
-    """Makes the two changes that `csrc/common/formats.h` expects within a block."""
+    """Makes the changes that the readers in `csrc/common/` expect within a block."""
+    if format in GRID_RECODERS:
+        return GRID_RECODERS[format](blocks)
     if format == "Q8_0":
         blocks = blocks.copy()
         blocks[:, 2:] ^= 0x80
