@@ -31,7 +31,7 @@ class Checkpoint:
     stored_config: JsonObject = field(default_factory=dict)  # all of config.json, unchanged; empty for GGUF
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by stored name; empty for ONNX
     metadata: dict[str, Any] = field(default_factory=dict)  # GGUF keys, or a GenAI export's session options
-    unsupported: str = ""  # why `config` does not fully describe a GGUF file, if it does not
+    unsupported: str = ""  # why `config` or `tensors` do not fully describe the model, if they do not
     projector: Path | None = None  # the file with a GGUF model's vision encoder, which llama.cpp calls mmproj
     mtp_file: Path | None = None  # a GGUF model's multi-token prediction head, if that is a file of its own
     system_prompt: str = ""  # for a conversation that has none, as an Ollama model may set it

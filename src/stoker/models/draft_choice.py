@@ -37,7 +37,7 @@ def _files_beside(path: Path) -> list[Installed]:
 
 def _is_small_generator(path: Path, max_bytes: int) -> bool:
     summary = summarize(path, EngineOptions())
-    if summary.task != "generate" or summary.format == "mlx" or summary.footprint.weights > max_bytes:
+    if summary.task != "generate" or summary.footprint.weights > max_bytes:
         return False
     return not native_obstacle(open_checkpoint(path))
 

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
@@ -12,8 +11,9 @@ from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, ConvolutionSpec, KVSpec, RecurrentSpec
 from stoker.models.formats.gguf.translation import named_tensors
+from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.runtime_choice import runtime_for_estimate
-from stoker.models.tensors import FLOAT_TYPES
+from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS, TensorInfo
 from stoker.options import EngineOptions
 
 _PACKED_BITS = {"q8": 8.5, "q4": 5.5, "bf16": 16}  # q4 uses more than four bits for some matrices
@@ -61,8 +61,7 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
             encoder = checkpoint.parse_config(ENCODERS[checkpoint.model_type])
             return Footprint(weights, *_native_sizes([encoder.kv_spec], 16), encoder.max_context)
         if checkpoint.model_type in DECODERS:
-            unquantized = replace(checkpoint, config=checkpoint.config | {"quantization_config": None})
-            config = unquantized.parse_config(DECODERS[checkpoint.model_type].config)
+            config = checkpoint.parse_config(DECODERS[checkpoint.model_type].config)
             context = config.max_position_embeddings
             native = runtime == "native" and not checkpoint.unsupported
             mtp = native and config.loads_mtp(options.speculate, named_tensors(checkpoint))
@@ -139,12 +138,16 @@ def _kv_bits(checkpoint: Checkpoint, options: EngineOptions, runtime: str) -> in
 
 
 def _weight_bytes(checkpoint: Checkpoint, options: EngineOptions, runtime: str) -> int:
-    tensors = checkpoint.tensors.values()
-    packable = checkpoint.format == "safetensors" and all(tensor.type in FLOAT_TYPES for tensor in tensors)
-    if not (packable and runtime == "native"):
+    if checkpoint.format not in ("safetensors", "mlx") or checkpoint.unsupported or runtime != "native":
         return checkpoint.stored_size
-    bits = _PACKED_BITS[options.weights or "q8"]
-    return int(sum(math.prod(tensor.shape) * (bits if len(tensor.shape) > 1 else 32) for tensor in tensors)) // 8
+    weights = options.weights or "q8"
+    return int(sum(math.prod(one.shape) * _packed_bits(one, weights) for one in checkpoint.tensors.values())) // 8
+
+
+def _packed_bits(tensor: TensorInfo, weights: str) -> float:
+    if isinstance(tensor, QuantizedTensor) and (layout := tensor.kept_layout(weights)):
+        return 8 * QUANT_BLOCKS[layout].size / QUANT_BLOCKS[layout].values
+    return _PACKED_BITS[weights] if len(tensor.shape) > 1 else 32
 
 
 def _number(config: dict[str, Any], *keys: str) -> int:

@@ -32,7 +32,9 @@ class RuntimeSpec(NamedTuple):
 # Without an accelerator, earlier entries are preferred. A runtime's package and its extra share its name.
 RUNTIMES = {
     "native": RuntimeSpec(
-        "stoker._kernels", ("gguf", "safetensors"), ("weights", "kv_bits", "device", "gpu_layers=0", "speculate=mtp")
+        "stoker._kernels",
+        ("gguf", "safetensors", "mlx"),
+        ("weights", "kv_bits", "device", "gpu_layers=0", "speculate=mtp"),
     ),
     "llamacpp": RuntimeSpec("llama_cpp", ("gguf",), ("kv_bits", "gpu_layers", "gpu_layers=0"), llamacpp_obstacle),
     "onnx": RuntimeSpec("onnxruntime", ("onnx",), ("providers",)),

@@ -42,7 +42,7 @@ def ranked(format, hardware, **options):
         ("safetensors", CUDA, {}, "native mlx", "no accelerator"),
         ("safetensors", MAC, {}, "mlx native", "Apple silicon"),
         ("safetensors", MAC, {"weights": "q4"}, "native", "weights"),
-        ("mlx", CPU, {}, "mlx", "format"),
+        ("mlx", CPU, {}, "native mlx", "no accelerator"),
         ("onnx", MAC, {"providers": ("cpu",)}, "onnx", "format"),
     ],
 )
@@ -74,7 +74,12 @@ def test_the_runtime_option_accepts_every_runtime():
 
 @pytest.mark.parametrize(
     ("format", "kept"),
-    [("safetensors", "weights kv_bits gpu_layers"), ("gguf", "kv_bits gpu_layers"), ("onnx", "providers"), ("mlx", "")],
+    [
+        ("safetensors", "weights kv_bits gpu_layers"),
+        ("gguf", "kv_bits gpu_layers"),
+        ("onnx", "providers"),
+        ("mlx", "weights kv_bits gpu_layers"),
+    ],
 )
 def test_a_format_keeps_the_options_that_the_loader_accepts_for_it(format, kept):
     given = {"weights": "q4", "kv_bits": 8, "gpu_layers": 0, "providers": ("cpu",)}

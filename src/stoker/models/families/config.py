@@ -76,7 +76,6 @@ class DecoderConfig(Struct, kw_only=True):
     rotary_dim: Size | None = None
     partial_rotary_factor: Fraction = 1
     is_causal: bool = True
-    quantization_config: None = None
 
     def __post_init__(self) -> None:
         if self.head_size % 16 or not 0 < self.head_size <= 512:
@@ -155,7 +154,6 @@ class EncoderConfig(Struct, kw_only=True):
     num_attention_heads: Size = 12
     hidden_act: Activation = "gelu"
     layer_norm_eps: Positive = 1e-12
-    quantization_config: None = None
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:

@@ -1,6 +1,8 @@
 """Reads a Hugging Face model folder. Headers are parsed here because numpy lacks bfloat16."""
 
+import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +19,19 @@ from stoker.models.checkpoint import (
     validate,
 )
 from stoker.models.families import CONNECTOR, DECODERS, VISION, VISION_CONFIGS, VISION_ENCODER
+from stoker.models.formats.mlx import usual_name
+from stoker.models.formats.quantized.fields import ELEMENT_BYTES
+from stoker.models.formats.quantized.methods import join_quantized
+from stoker.models.formats.quantized.settings import is_mlx, read_settings
 from stoker.models.tensors import MAX_HEADER_BYTES, QUANT_BLOCKS, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
 
 _INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_SHARD = re.compile(r"(model.*-)(\d{1,9})(-of-(\d{1,9})\.safetensors)")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # peft's and mlx-lm's
 _TEXT_TYPES = {outer: name for name, family in DECODERS.items() for outer in family.multimodal}
-_INHERITED_KEYS = ("tie_word_embeddings", "quantization_config")
+_INHERITED_KEYS = ("tie_word_embeddings",)
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 _VISION_PREFIX = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_model)(?=\.)")
 _CONNECTOR_PREFIX = re.compile(r"^(model\.)?(multi_modal_projector|connector)(?=\.)")
@@ -70,17 +79,39 @@ class _TokenizerConfig(msgspec.Struct):
 
 
 def read_safetensors(folder: Path) -> Checkpoint:
+    names = {file.name for file in folder.iterdir() if file.exists()}
+    check_no_adapter(folder, names)
     file = folder / "config.json"
     whole = read_json(file)
-    files = _weight_files(folder)
+    files = [folder / name for name in _weight_names(folder, names)]
     config, tensors = extract_text_model(whole, [tensor for shard in files for tensor in _read_header(shard)])
-    quantization = whole.get("quantization")
-    kind = "mlx" if isinstance(quantization, dict) and "group_size" in quantization else "safetensors"
-    return folder_checkpoint(folder, file, config, whole, {}, format=kind, weight_files=tuple(files), tensors=tensors)
+    unsupported = ""
+    try:
+        tensors = join_quantized(
+            tensors, read_settings(config | {key: value for key, value in whole.items() if value is not None})
+        )
+    except ValueError as error:
+        unsupported = str(error)
+    return folder_checkpoint(
+        *(folder, file, config, whole, {}),
+        format="mlx" if is_mlx(whole) else "safetensors",
+        weight_files=tuple(files),
+        tensors={usual_name(name): tensor for name, tensor in tensors.items()},
+        unsupported=unsupported,
+    )
 
 
 def holds_safetensors(folder: Path) -> bool:
-    return (folder / _INDEX).exists() or (folder / "model.safetensors").exists()
+    return (folder / _INDEX).exists() or (folder / _SINGLE).exists() or any(folder.glob("model*-of-*.safetensors"))
+
+
+def check_no_adapter(model: object, files: Collection[str]) -> None:
+    """transformers applies an adapter that lies beside a model, so the base weights alone are another model."""
+    if name := next((name for name in _ADAPTER_FILES if name in files), None):
+        raise ModelError(
+            f"{model} holds the adapter {name}, and adapters are not supported. Merge it into the weights first "
+            "(peft's merge_and_unload, or mlx_lm.fuse), or use a folder without that file to run the base model"
+        )
 
 
 def extract_text_model(whole: JsonObject, tensors: list[TensorInfo]) -> tuple[JsonObject, dict[str, TensorInfo]]:
@@ -158,10 +189,36 @@ def _tokenizer_end_tokens(folder: Path, family_texts: tuple[str, ...]) -> set[in
     return listed | {added.id for added in added_tokens if added.content in texts}
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (index := folder / _INDEX).exists():
-        return [folder / name for name in sorted(set(read_json_as(index, _Index).weight_map.values()))]
-    return [folder / "model.safetensors"]
+def _weight_names(folder: Path, present: set[str]) -> list[str]:
+    """A converter may copy the original's index, which then names files of another checkpoint."""
+    if _INDEX in present:
+        listed = sorted(set(read_json_as(folder / _INDEX, _Index).weight_map.values()))
+        if all((folder / name).exists() for name in listed):
+            return listed
+    elif _SINGLE in present:
+        return [_SINGLE]
+    else:
+        listed = []
+    # If a set has a file of the index, the index describes it, and what is missing must be reported.
+    sets = [names for names in _weight_sets(present) if not set(names) & set(listed)]
+    complete = [names for names in sets if present.issuperset(names)]
+    if len(complete) > 1:
+        firsts = " and ".join(names[0] for names in complete[:2])
+        raise ModelError(f"{folder} holds several sets of weights, and no {_INDEX} chooses between {firsts}")
+    is_stale = not present.intersection(listed)
+    return next(iter(complete + (sets if is_stale else [])), listed or [_SINGLE])
+
+
+def _weight_sets(present: set[str]) -> list[list[str]]:
+    """Returns the files of each checkpoint that has any in the folder."""
+    sets = {_SINGLE: [_SINGLE]} if _SINGLE in present else {}
+    for shard in filter(None, map(_SHARD.fullmatch, sorted(present))):
+        if (key := shard[1] + shard[3]) not in sets:
+            first = 0 if int(shard[2]) == 0 else 1  # Some begin at 0, and of those some still end at the count.
+            count = min(int(shard[4]), len(present) + 1)
+            names = [f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in range(first, count + 1)]
+            sets[key] = names[:-1] if first == 0 and names[-1] not in present else names
+    return [names for names in sets.values() if names]
 
 
 def _read_header(file: Path) -> list[TensorInfo]:
@@ -180,6 +237,11 @@ def _read_header(file: Path) -> list[TensorInfo]:
     for tensor, entry in zip(tensors, entries.values(), strict=True):
         tensor.check_within(file_size)
         start, end = entry.data_offsets
-        if tensor.type in QUANT_BLOCKS and tensor.size != end - start:
+        size = tensor.size if tensor.type in QUANT_BLOCKS else end - start
+        if tensor.type in ELEMENT_BYTES:
+            size = ELEMENT_BYTES[tensor.type] * math.prod(tensor.shape)
+        if size != end - start:
             raise ModelError(f"{file} has a damaged header: the shape and type of {tensor.name} do not give its size")
+        if (last := data_start + end) > file_size:
+            raise ModelError(f"{file} is truncated: it has {file_size:,} bytes, but {tensor.name} ends at {last:,}")
     return tensors

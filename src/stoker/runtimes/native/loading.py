@@ -11,6 +11,7 @@ from stoker.graph.operations import RopeTable
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS, VISION
 from stoker.models.footprint import native_kv_bits
+from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
 from stoker.runtimes.fingerprint import fingerprint
@@ -55,6 +56,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         plan = WeightPlan(checkpoint, cpu, build, options.weights, config.norm_offset)
     except ModelError as error:  # no option would fix these errors, but another runtime may accept the model
         raise UnsupportedError(str(error)) from None
+    _warn_of_kept_layouts(checkpoint, options)
     check_context(checkpoint, context, config.max_context)
     backend, program, pool, tokens, device, step_tokens, logits_bytes = place(plan, options, context)
     usable = lower_context(checkpoint, context, tokens)  # the graph keeps `context`, so no bit depends on free memory
@@ -87,6 +89,13 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         *(format_size(plan.weight_bytes), usable, format_size(pool.size), kv_bits, tokens),
     )
     return NativeRuntime(model, backend, program, pool, vision, capabilities, plan.check_pack)
+
+
+def _warn_of_kept_layouts(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    if weights := options.weights:
+        kept = {one.kept_layout(weights) for one in checkpoint.tensors.values() if isinstance(one, QuantizedTensor)}
+        if names := " and ".join(sorted(kept - {"", "Q8_0"})):
+            log.warning("weights=%s does not apply to the matrices that %s holds without loss", weights, names)
 
 
 def _fingerprint(checkpoint: Checkpoint, graph: Graph, weights: str, kv_bits: int) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker._kernels import STRIP_ROWS
+from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
 from stoker.portable_math import mean_rows
 from stoker.runtimes.native.cpu import CpuBackend
@@ -58,7 +59,8 @@ class PackSpec:
     def key(self) -> tuple[object, ...]:
         """Identifies the matrix within a pack. It leaves out the paths, since one file may have several."""
         tensors = [(one.name, one.type, one.shape, one.offset) for one in (self.tensor, self.input_norm) if one]
-        return tensors, self.view.runs, self.view.transposed, self.paired_head_size, self.norm_offset
+        quantization = self.tensor.key if isinstance(self.tensor, QuantizedTensor) else ()
+        return tensors, quantization, self.view.runs, self.view.transposed, self.paired_head_size, self.norm_offset
 
     @property
     def size(self) -> int:
@@ -112,9 +114,11 @@ def _importance(norm: TensorInfo | None, offset: float, columns: int) -> NDArray
 
 
 def choose_format(weights: str, role: Role, view: View) -> str:
-    tensor, columns = view.tensor, view.shape[1]
+    tensor, columns = view.read_as("F32").tensor, view.shape[1]
     if role in ("router", "unquantized"):  # small matrices, whose errors would change routing or affect every value
         return tensor.type
+    if isinstance(tensor, QuantizedTensor) and view.transposed is None and (layout := tensor.kept_layout(weights)):
+        return layout
     recipe = _RECIPES[weights]
     fitting = (name for name in recipe.get(role, recipe["other"]) if columns % QUANT_BLOCKS[name].values == 0)
     return next(fitting, "F16" if tensor.type == "F16" else "BF16")

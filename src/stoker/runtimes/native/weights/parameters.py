@@ -14,6 +14,7 @@ from stoker.graph.operations import Expert, Matrix
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS
 from stoker.models.formats.gguf.translation import named_tensors
+from stoker.models.formats.mlx import channels_first, norms_include_offset
 from stoker.models.tensors import TensorInfo
 from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format, split_rotary_pairs
 from stoker.runtimes.native.weights.views import View
@@ -38,6 +39,8 @@ _DEFAULT_LAYOUT = ExpertLayout()
 
 class Parameters:
     def __init__(self, checkpoint: Checkpoint, weights: str, norm_offset: float) -> None:
+        if checkpoint.unsupported:
+            raise ModelError(f"{checkpoint.path}: {checkpoint.unsupported}")
         self.tensors = named_tensors(checkpoint)
         self.offsets: dict[PackSpec, int] = {}  # The matrices are packed in order of first use.
         self.packed_bytes = 0
@@ -45,6 +48,7 @@ class Parameters:
         gguf = DECODERS[checkpoint.model_type].gguf if self.is_gguf else None
         self.interleaved_rope = gguf is not None and gguf.interleaved_rope
         self._norm_offset = norm_offset
+        self._offset_included = self.is_gguf or norms_include_offset(self.tensors)
         self._weights = weights
         self._path = checkpoint.path
         self._unused = set(self.tensors)
@@ -54,7 +58,7 @@ class Parameters:
 
     def norm_weight(self, module: str, size: int) -> NDArray[np.float32]:
         weight, offset = self.array(f"{module}.weight", size), np.float32(self._norm_offset)
-        return (weight - offset if self.is_gguf else weight) + offset  # GGUF files include the offset
+        return (weight - offset if self._offset_included else weight) + offset
 
     def linear(
         self, module: str, rows: int, columns: int, *, role: Role = "other", norm: str = "", paired_head_size: int = 0
@@ -72,8 +76,8 @@ class Parameters:
         return self._matrix(View.of(tensor), "unquantized", bias=self.array(f"{module}.bias", rows))
 
     def transposed(self, name: str, rows: int, columns: int) -> Matrix:
-        tensor = self._tensor(name, columns, rows)
-        return self._load(PackSpec(View.of(tensor, transposed=range(rows)), tensor.type))
+        view = View.of(self._tensor(name, columns, rows), transposed=range(rows)).read_as("F32")
+        return self._load(PackSpec(view, view.tensor.type))
 
     def fused(self, module: str, parts: Sequence[tuple[int, Role]], columns: int, *, norm: str = "") -> list[Matrix]:
         """Splits a fused module into its matrices, each given as (rows, role)."""
@@ -168,12 +172,15 @@ class Parameters:
             views = [View.of(tensor, range(start + rows.start, start + rows.stop, rows.step)) for start in starts]
         else:
             views = [View.of(self._tensor(f"{module}.{i}.{name}.weight", height, width), rows) for i in range(count)]
-        if not layout.bias:
-            return [(view, None) for view in views]
+        biases = np.zeros((count, 0), np.float32)
         if f"{module}.0.{name}.bias" in self.tensors:
             biases = np.stack([self.array(f"{module}.{index}.{name}.bias", height) for index in range(count)])
-        else:
+        elif layout.bias:
             biases = self.array(f"{stack}.bias" if f"{stack}.bias" in self.tensors else f"{stack}_bias", count, height)
+        if not layout.bias:
+            if biases.any():  # AutoGPTQ gives every matrix a bias of zeros
+                raise ModelError(f"{self._path}: the experts of {module} have biases, but this architecture has none")
+            return [(view, None) for view in views]
         return list(zip(views, np.ascontiguousarray(biases[:, rows.start : rows.stop : rows.step]), strict=True))
 
     def _matrix(self, view: View, role: Role, norm: str = "", paired_head_size: int = 0, bias: Bias = None) -> Matrix:
@@ -182,7 +189,10 @@ class Parameters:
         else:
             input_norm = self._tensor(f"{norm}.weight", view.shape[1]) if norm else None
             format = choose_format(self._weights, role, view)
-            spec = PackSpec(view, format, paired_head_size, input_norm, self._norm_offset)
+            view = view.read_as(format)
+            spec = PackSpec(
+                view, format, paired_head_size, input_norm, 0 if self._offset_included else self._norm_offset
+            )
         return self._load(spec, bias)
 
     def _load(self, spec: PackSpec, bias: Bias = None) -> Matrix:
@@ -197,6 +207,7 @@ class Parameters:
             raise ModelError(f"{self._path}: tensor {name} is missing")
         if self.is_gguf and _squeezed(tensor.shape) == _squeezed(shape):
             tensor = replace(tensor, shape=shape)
+        tensor = channels_first(tensor, shape)
         if tensor.shape != shape:
             problem = f"has the shape {tensor.shape}, but the model needs {shape}"
             raise ModelError(f"{tensor.file}: tensor {tensor.name} {problem}")

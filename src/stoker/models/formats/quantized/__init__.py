@@ -1,0 +1,1 @@
+"""Safetensors checkpoints whose matrices are stored as codes and scales."""
