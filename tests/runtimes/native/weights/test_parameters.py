@@ -2,12 +2,18 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from stoker.models.reader import open_checkpoint
+from stoker.models.tensors import TensorInfo
+from stoker.runtimes.native.cpu import CpuBackend
+from stoker.runtimes.native.weights.layouts import interleave
+from stoker.runtimes.native.weights.packing import PackSpec, pack, stored_format
 from stoker.runtimes.native.weights.parameters import ExpertLayout, Parameters
+from stoker.runtimes.native.weights.views import View
 
 COUNT, HIDDEN, INNER = 3, 64, 32
 _random = np.random.RandomState(0)
@@ -69,3 +75,18 @@ def test_any_rows_can_be_selected_and_transposed(tmp_path, rows):
     assert np.array_equal(values(params, matrix), expected)
     assert np.array_equal(matrix.bias, UP[..., 0].reshape(-1)[list(rows)])
     assert np.array_equal(values(params, params.select("m", GATE.shape, rows, transposed=True)), expected.T)
+
+
+def test_rows_of_a_quantized_gguf_tensor_are_transposed_into_f16(tmp_path):
+    blocks = gguf.quantize(GATE, gguf.GGMLQuantizationType.Q4_1)
+    blocks.tofile(tmp_path / "file")
+    view = View.of(TensorInfo("m", "Q4_1", GATE.shape, tmp_path / "file", 0), range(40, 88), range(HIDDEN))
+    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_1).reshape(-1, HIDDEN)[40:88].T
+    packed = np.concatenate(list(pack(PackSpec(view, stored_format(view)), CpuBackend(1))))
+    assert np.array_equal(packed, interleave(np.ascontiguousarray(expected, np.float16).view(np.uint8), "F16"))
+
+
+def test_a_convolution_may_have_its_channels_last(tmp_path):
+    kernel = GATE.reshape(32, 3, 8, 8)
+    params = parameters(tmp_path, {"m.weight": np.moveaxis(kernel, 1, -1), "m.bias": UP[0, :, 0]})
+    assert np.array_equal(values(params, params.convolution("m", 32, (3, 8, 8))), kernel.reshape(32, -1))

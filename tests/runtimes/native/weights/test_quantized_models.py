@@ -77,7 +77,7 @@ def test_exact_layouts_are_used_unless_floats_are_asked_for(tmp_path, plans, fam
     assert np.array_equal(logits(folder, weights="bf16"), exact)
 
 
-@pytest.mark.parametrize(("name", "weights"), [("fp8 blocks", None), ("gptq desc_act", None), ("mlx 6 bits", "q4")])
+@pytest.mark.parametrize(("name", "weights"), [("fp8 blocks", None), ("gptq desc_act", None), ("mlx mxfp8", "q4")])
 def test_other_matrices_are_converted_as_floats_are(tmp_path, plans, name, weights):
     folder, twin = twins(tmp_path, "qwen3_moe", name)
     assert np.array_equal(logits(folder, weights=weights), logits(twin, weights=weights))

@@ -1,16 +1,19 @@
 """Quantizes a matrix and lays it out in the strips that the kernels read (see `csrc/common/constants.h`)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker._kernels import STRIP_ROWS
+from stoker._kernels import BLOCK_TOKENS, STRIP_ROWS
+from stoker.graph.graph import Graph
+from stoker.graph.operations import Matrix
 from stoker.models.formats.quantized.tensor import QuantizedTensor
-from stoker.models.tensors import QUANT_BLOCKS, TensorInfo, to_floats
+from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS, TensorInfo, to_floats
 from stoker.portable_math import mean_rows
+from stoker.runtimes.native.backend import Step, StepSequence
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.weights.layouts import interleave
 from stoker.runtimes.native.weights.views import View
@@ -77,14 +80,16 @@ def pack(spec: PackSpec, cpu: CpuBackend) -> Iterator[NDArray[np.uint8]]:
     """Yields small pieces, so that packing needs little memory."""
     tensor = spec.tensor
     columns = spec.shape[1]
+    if spec.view.transposed is not None and tensor.type not in FLOAT_TYPES:
+        yield _transpose_blocks(spec.view, spec.view.transposed, cpu)
+        return
     unit = STRIP_ROWS * (spec.paired_head_size or 1)
     batch = max(1, _BATCH_VALUES // (columns * unit)) * unit
     importance = _importance(spec.input_norm, spec.norm_offset, columns)
     for rows in spec.view.batches(batch):
         if spec.paired_head_size:
             rows = split_rotary_pairs(rows, spec.paired_head_size)
-        if padding := -len(rows) % STRIP_ROWS:
-            rows = np.pad(rows, [(0, padding), (0, 0)])
+        rows = _pad(rows)
         if spec.format == tensor.type:
             yield interleave(rows, tensor.type)
         elif spec.format == "BF16":
@@ -94,6 +99,25 @@ def pack(spec: PackSpec, cpu: CpuBackend) -> Iterator[NDArray[np.uint8]]:
             packed = np.empty(len(rows) * columns // block.values * block.size, np.uint8)
             cpu.quantize(to_floats(rows, tensor.type), importance, spec.format, packed)
             yield packed
+
+
+def _transpose_blocks(view: View, columns: range, cpu: CpuBackend) -> NDArray[np.uint8]:
+    """Returns a small part of a quantized GGUF tensor in F16. The kernels' embedding lookup decodes every type."""
+    count, type = view.shape[1], view.tensor.type
+    rows = next(replace(view, transposed=None).batches(count))
+    graph = Graph()
+    graph.mark_output(output := graph.embed(Matrix(type, count, view.tensor.shape[-1], 0)))
+    program = cpu.compile(graph, interleave(_pad(rows), type))
+    sequence = StepSequence(count, 0, np.zeros(count // BLOCK_TOKENS + 1, np.int32), None, 0, count)
+    program.run(Step(list(range(count)), [sequence]), cpu.allocate_kv(1, 4))
+    values = program.read(output)[:, columns.start : columns.stop : columns.step].T
+    halves = np.ascontiguousarray(values.clip(-65504, 65504), "<f2")
+    return interleave(_pad(halves.view(np.uint8)), "F16")
+
+
+def _pad(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    padding = -len(rows) % STRIP_ROWS
+    return np.pad(rows, [(0, padding), (0, 0)]) if padding else rows
 
 
 def split_rotary_pairs(rows: NDArray[Element], head_size: int) -> NDArray[Element]:
@@ -111,6 +135,12 @@ def _importance(norm: TensorInfo | None, offset: float, columns: int) -> NDArray
         return np.ones(columns, np.float32)
     squares = np.square(norm.floats() + offset, dtype=np.float64)
     return np.asarray(squares / (mean_rows(squares) or 1) + 0.1, np.float32)
+
+
+def stored_format(view: View) -> str:
+    """Returns the tensor's own type, unless transposing breaks up its blocks."""
+    type = view.tensor.type
+    return type if view.transposed is None or type in FLOAT_TYPES else "F16"
 
 
 def choose_format(weights: str, role: Role, view: View) -> str:

@@ -16,7 +16,7 @@ from stoker.models.families import DECODERS
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.mlx import channels_first, norms_include_offset
 from stoker.models.tensors import TensorInfo
-from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format, split_rotary_pairs
+from stoker.runtimes.native.weights.packing import PackSpec, Role, choose_format, split_rotary_pairs, stored_format
 from stoker.runtimes.native.weights.views import View
 
 Bias = NDArray[np.float32] | None
@@ -77,7 +77,7 @@ class Parameters:
 
     def transposed(self, name: str, rows: int, columns: int) -> Matrix:
         view = View.of(self._tensor(name, columns, rows), transposed=range(rows)).read_as("F32")
-        return self._load(PackSpec(view, view.tensor.type))
+        return self._load(PackSpec(view, stored_format(view)))
 
     def fused(self, module: str, parts: Sequence[tuple[int, Role]], columns: int, *, norm: str = "") -> list[Matrix]:
         """Splits a fused module into its matrices, each given as (rows, role)."""
@@ -185,7 +185,7 @@ class Parameters:
 
     def _matrix(self, view: View, role: Role, norm: str = "", paired_head_size: int = 0, bias: Bias = None) -> Matrix:
         if self.is_gguf:
-            spec = PackSpec(view, view.tensor.type, paired_head_size)
+            spec = PackSpec(view, stored_format(view), paired_head_size)
         else:
             input_norm = self._tensor(f"{norm}.weight", view.shape[1]) if norm else None
             format = choose_format(self._weights, role, view)

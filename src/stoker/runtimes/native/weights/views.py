@@ -8,9 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import ModelError
 from stoker.models.formats.quantized.tensor import QuantizedTensor
-from stoker.models.tensors import FLOAT_TYPES, TensorInfo
+from stoker.models.tensors import TensorInfo
 
 _MAX_STEP = 2  # A run is read whole, with the rows that it skips.
 
@@ -23,8 +22,6 @@ class View:
 
     @classmethod
     def of(cls, tensor: TensorInfo, rows: Iterable[int] | None = None, transposed: range | None = None) -> "View":
-        if transposed is not None and tensor.type not in FLOAT_TYPES and not isinstance(tensor, QuantizedTensor):
-            raise ModelError(f"{tensor.file}: tensor {tensor.name} must hold floats, not {tensor.type}")
         return cls(tensor, _runs(range(math.prod(tensor.shape[:-1])) if rows is None else rows), transposed)
 
     @property
@@ -44,7 +41,7 @@ class View:
         return np.concatenate([values.reshape(-1)[run.start : run.stop : run.step] for run in self.runs])
 
     def batches(self, size: int) -> Iterator[NDArray[np.uint8]]:
-        """Yields `size` rows at a time, as bytes of the tensor's type."""
+        """Yields `size` rows at a time, as bytes of the tensor's type. Only floats can be transposed."""
         read = partial(self.tensor.rows, bands={}) if isinstance(self.tensor, QuantizedTensor) else self.tensor.rows
         if (columns := self.transposed) is None:
             for start in range(0, self.shape[0], size):
