@@ -34,6 +34,7 @@ class Checkpoint:
     unsupported: str = ""  # why `config` or `tensors` do not fully describe the model, if they do not
     projector: Path | None = None  # the file with a GGUF model's vision encoder, which llama.cpp calls mmproj
     mtp_file: Path | None = None  # a GGUF model's multi-token prediction head, if that is a file of its own
+    skipped_parts: tuple[str, ...] = ()  # what a GGUF file holds besides `tensors`, such as a vision encoder
     system_prompt: str = ""  # for a conversation that has none, as an Ollama model may set it
     warnings: tuple[str, ...] = ()  # what the files hold that is not used; they are logged when the model loads
 

@@ -20,6 +20,8 @@ def llamacpp_obstacle(checkpoint: Checkpoint) -> str:
     architecture = checkpoint.metadata["general.architecture"]
     if not _in_libllama(architecture):
         return f"the installed version does not know the architecture {architecture!r}"
+    if checkpoint.skipped_parts:
+        return f"the file also holds a {checkpoint.skipped_parts[0]}"
     if checkpoint.gguf_value("attention.causal") is False:
         return "attention.causal is false, so the model cannot generate"
     for tensor in checkpoint.tensors.values():

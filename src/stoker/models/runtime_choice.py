@@ -41,7 +41,7 @@ RUNTIMES = {
     "mlx": RuntimeSpec("mlx_lm", ("safetensors", "mlx"), (), mlx_obstacle),
 }
 
-SLOW_FALLBACK = "MLX is very slow on a CPU, at about a token a second; a GGUF file of this model would be much faster"
+SLOW_FALLBACK = "MLX is very slow on a CPU; a GGUF file of this model would be much faster"
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 # Returns the name of the accelerator that a runtime would use, or "" for the CPU.

@@ -14,6 +14,7 @@ from stoker.protocol.sampling import SAMPLER_FIELDS
 
 _SAMPLING_NAMES = {"repeat_penalty" if name == "repetition_penalty" else name: name for name in MODEL_DEFAULT_FIELDS}
 _HANDLED_LAYERS = ("model", "projector", "params", "system", "template", "prompt", "license")
+_OWN_LAYOUT = "Ollama converts some models in its own way, so a GGUF file of it from Hugging Face may run"
 _CONTROL_TYPE = 3  # in tokenizer.ggml.token_type
 
 
@@ -27,12 +28,14 @@ def read_ollama(manifest: Path) -> Checkpoint:
         problem = f"{manifest}: this Ollama model has an ADAPTER, which Stoker cannot apply"
         raise ModelError(f"{problem}; to run the base model without it, name {blob}")
     checkpoint = read_gguf(blob, layers["projector"][0] if "projector" in layers else None)
+    if checkpoint.unsupported:
+        checkpoint = replace(checkpoint, unsupported=f"{checkpoint.unsupported} ({_OWN_LAYOUT})")
     warnings = [f"Ollama's {kind} layer is not used" for kind in layers if kind not in _HANDLED_LAYERS]
     if "tokenizer.chat_template" not in checkpoint.metadata:
         if not checkpoint.gguf_value("pooling_type"):
-            warnings.append("only Ollama has a chat template for it; to chat, give a Jinja one with --chat-template")
+            warnings.append("its chat template is Ollama's own; to chat, give a Jinja one with --chat-template")
     elif "template" in layers or "prompt" in layers:
-        warnings.append("the chat template in its GGUF file is used, and not Ollama's TEMPLATE")
+        warnings.append("the model's Jinja chat template is used, and not Ollama's TEMPLATE")
     if "system" in layers:
         checkpoint = replace(checkpoint, system_prompt=layers["system"][-1].read_bytes().decode(errors="replace"))
     if "params" in layers:

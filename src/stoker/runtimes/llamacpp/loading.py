@@ -9,6 +9,7 @@ from stoker.block_files import BLOCK_TOKENS
 from stoker.errors import ModelError
 from stoker.hardware import available_memory, default_threads
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.extras import llamacpp_obstacle
 from stoker.models.formats.gguf.llamacpp import accelerators, api
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities
@@ -26,8 +27,8 @@ _MIN_BLOCK_BYTES = 1 << 12  # without full-attention layers, blocks only count t
 
 def load_llamacpp(checkpoint: Checkpoint, options: EngineOptions) -> LlamaCppRuntime:
     files = checkpoint.weight_files
-    if checkpoint.gguf_value("attention.causal") is False:
-        raise ModelError(f"{checkpoint.path}: attention.causal is false, so the model cannot generate")
+    if obstacle := llamacpp_obstacle(checkpoint):
+        raise ModelError(f"{checkpoint.path}: llama.cpp cannot load it: {obstacle}")
     weight_bytes = checkpoint.stored_size
     layers, share = _place_layers(options, checkpoint.gguf_value("block_count"), weight_bytes)
     free = max(0, available_memory() - int((1 - share) * weight_bytes))

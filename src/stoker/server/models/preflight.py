@@ -52,7 +52,8 @@ def _incompatibility(spec: ModelSpec, memory: int | None) -> str | None:
     checkpoint = open_checkpoint(spec.model.path)
     footprint = estimate(checkpoint, options)
     try:
-        predict_runtime(checkpoint, options, built_for_accelerator)
+        if not is_installed(runtime := predict_runtime(checkpoint, options, built_for_accelerator)):
+            return f"it needs the {runtime} extra; stoker doctor shows how to install it"
         if memory or options.kv_memory:
             needs = MemoryEstimate(spec.model.name, footprint, options)
             choose_kv_memory(needs, [needs], memory or available_memory())

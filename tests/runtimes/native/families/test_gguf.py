@@ -6,6 +6,7 @@ import pytest
 from benchmarks.peers import LlamaCpp
 from stoker.errors import ModelError
 from stoker.models.reader import open_checkpoint
+from stoker.models.runtime_choice import native_obstacle
 from tests.extras import need
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
@@ -46,6 +47,7 @@ def distance(ours, theirs):
 @pytest.mark.parametrize("name", CONVERTIBLE)
 def test_a_gguf_file_gives_the_logits_of_its_source(tmp_path, name):
     file = write(tmp_path / "tiny.gguf", *converted(name))
+    assert native_obstacle(open_checkpoint(file)) == ""  # or it would be refused before its download
     assert distance(logits(file), logits(write_family(name, tmp_path), weights="bf16")) < 0.001
 
 

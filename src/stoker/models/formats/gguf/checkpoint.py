@@ -15,6 +15,7 @@ import msgspec
 from stoker.errors import ModelError
 from stoker.models.checkpoint import MODEL_DEFAULT_FIELDS, Checkpoint
 from stoker.models.formats.gguf.files import companion_on_disk
+from stoker.models.formats.gguf.ollama_layout import adopt_ollama_layout
 from stoker.models.formats.gguf.translation import gguf_config
 from stoker.models.tensors import MAX_HEADER_BYTES, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
@@ -39,8 +40,6 @@ _END_TEXTS = {
     "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|eot|>", "<|return|>", "<|call|>", "<|flush|>",
     "<|calls|>", "<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "[e~[",
 }  # fmt: skip
-_ENCODER_PREFIXES = ("v.", "a.", "mm.")
-_TEXT_ONLY = "it takes only text: a vision or audio encoder is read from an mmproj file, and not from the model's own"
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
@@ -49,16 +48,17 @@ def read_gguf(file: Path, projector: Path | None = None) -> Checkpoint:
     header = read_header(file)
     headers = [header if part == file else read_header(part) for part in gguf_parts(file, header[0])]
     metadata = headers[0][0]  # only the first part has all of it
-    tensors = {tensor.name: tensor for _, listed in headers for tensor in listed}
+    tensors = {tensor.name: tensor for _, stored in headers for tensor in stored}
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not isinstance(metadata.get("general.architecture"), str):
         raise ModelError(f"{file} names no architecture")
     if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], str):
         raise ModelError(f"{file} holds no tokenizer, so it is not a language model")
 
-    encoders = [tensors.pop(name) for name in list(tensors) if name.startswith(_ENCODER_PREFIXES)]
+    skipped = adopt_ollama_layout(metadata, tensors)
     config, unsupported = gguf_config(metadata, tensors)
     end_tokens = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    end_tokens += listed if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list) else []
     # Where <|return|> or <|flush|> ends a reply, <|end|> only ends one of its messages.
     texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in tokens or "<|flush|>" in tokens else _END_TEXTS
     end_tokens += [token for token, text in enumerate(tokens) if text in texts]
@@ -76,7 +76,8 @@ def read_gguf(file: Path, projector: Path | None = None) -> Checkpoint:
         unsupported=unsupported,
         projector=projector or companion_on_disk(file, "mmproj"),
         mtp_file=companion_on_disk(file, "mtp"),
-        warnings=(_TEXT_ONLY,) if encoders else (),
+        skipped_parts=tuple(skipped),
+        warnings=tuple(f"its {part} is not used, because it is in Ollama's layout" for part in skipped),
     )
 
 
