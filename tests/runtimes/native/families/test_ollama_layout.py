@@ -81,7 +81,7 @@ def test_gemma_3_gets_the_template_that_its_file_lacks(tmp_path):
     file = write(tmp_path / "a.gguf", plain_vocabulary(300) | {"general.architecture": "gemma3"}, {})
     tokenizer = open_tokenizer(open_checkpoint(file))
     texts = {"system": "Be brief.", "user": "Hi", "assistant": "Hello "}
-    chat = Chat([{"role": role, "content": texts[role]} for role in (*texts, "user")])
+    chat = Chat(messages=[{"role": role, "content": texts[role]} for role in (*texts, "user")])
     prompt, _ = ChatFormat(compile_template(tokenizer, None, file)).prepare(chat)
     turns = (
         "user\nBe brief.\n\nHi<end_of_turn>\n",
