@@ -24,7 +24,8 @@ KvCache cache_of(nb::handle op) {
     nb::object cache = op.attr("cache");
     auto integer = [&](const char* name) { return field<int>(cache, name); };
     return {integer("heads"),       integer("head_size"),           integer("bits"), integer("window"),
-            integer("ring_blocks"), field<size_t>(cache, "offset"), field<size_t>(cache, "head_bytes")};
+            integer("ring_blocks"), field<size_t>(cache, "offset"), field<size_t>(cache, "head_bytes"),
+            field<bool>(cache, "latent")};
 }
 
 RowLog log_of(nb::handle op) { return {field<int>(op.attr("log"), "width"), field<size_t>(op.attr("log"), "offset")}; }
@@ -117,6 +118,10 @@ void Compiler::translate(nb::handle op) {
         add(Matmul{rows("x"), products, Epilogue::Gate, activation_of(op)});
     } else if (kind == "AddLinear") {
         add(Matmul{rows("x"), list<Product>({product("matrix", "residual")}), Epilogue::Add, Activation::Identity});
+    } else if (kind == "HeadLinear") {
+        std::vector<Matrix> matrices;
+        for (nb::handle one : op.attr("matrices")) matrices.push_back(matrix(one));
+        add(HeadLinear{rows("x"), list(std::move(matrices)), rows("output")});
     } else if (kind == "Route") {
         nb::object scoring = op.attr("scoring");
         add(Route{rows("scores"), floats("scales"), constant(scoring.attr("bias")),
@@ -128,7 +133,8 @@ void Compiler::translate(nb::handle op) {
         for (nb::handle one : op.attr("experts")) experts.push_back({matrix(one[0]), matrix(one[1]), matrix(one[2])});
         add(Experts{rows("x"), rows("chosen"), rows("weights"), list(experts), activation_of(op), rows("output")});
     } else if (kind == "RopeTable") {
-        add(RopeTable{floats("frequencies"), ints("axes"), real("magnitude"), rows("output")});
+        add(RopeTable{floats("frequencies"), ints("axes"), real("magnitude"), real("growth"), integer("period"),
+                      rows("output")});
     } else if (kind == "Rope") {
         add(Rope{rows("x"), rows("table"), integer("head_size")});
     } else if (kind == "StoreKV") {

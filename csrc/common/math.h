@@ -105,6 +105,9 @@ INLINE Floats softplus(Floats x) {
 // Returns the factor by which a delta net's state decays. The lower bound avoids denormals, which are slow.
 INLINE Floats delta_decay(Floats x, Floats rate) { return exp(max(splat(-40.f), rate * softplus(x))); }
 
+// Returns the factor on a RoPE table after `periods` whole periods of positions.
+INLINE Floats rope_growth(float growth, int periods) { return 1.f + growth * log(splat(1.f + float(periods))); }
+
 struct CosineAndSine {
     float cosine, sine;
 };

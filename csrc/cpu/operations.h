@@ -77,6 +77,7 @@ struct KvCache {
     int heads, head_size, bits;
     int window, ring_blocks;  // Both are 0 for full attention.
     size_t offset, head_bytes;
+    bool latent;
 };
 
 struct RowLog {
@@ -154,6 +155,12 @@ struct Matmul {
     Activation activation;
 };
 
+struct HeadLinear {
+    const Rows& x;
+    List<Matrix> matrices;
+    const Rows& output;
+};
+
 struct Route {
     const Rows& scores;
     const float *scales, *bias;  // The bias may be null.
@@ -177,7 +184,8 @@ struct Experts {
 struct RopeTable {
     const float* frequencies;
     List<int> axes;
-    float magnitude;
+    float magnitude, growth;
+    int period;
     const Rows& output;
 };
 
@@ -238,7 +246,7 @@ struct LogRows {
 #define STOKER_OPERATIONS(X)                                                                                    \
     X(Embed) X(Zeros) X(InputEmbeds) X(GatherRows) X(Concat) X(RmsNorm) X(LayerNorm) X(Pointwise) X(Matmul)     \
     X(Route) X(Experts) X(RopeTable) X(Rope) X(StoreKv) X(Attention) X(Convolution) X(DeltaRule) X(PreviousRows) \
-    X(LogRows)
+    X(LogRows) X(HeadLinear)
 
 #define X(name) name,
 enum class Opcode { STOKER_OPERATIONS(X) };

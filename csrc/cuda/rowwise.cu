@@ -141,13 +141,14 @@ KERNEL(layer_norm, kPerPart, Rows x, const float* weight, const float* bias, flo
 }
 
 KERNEL(rope_table, kPerValue, const Step* step, const float* frequencies, const int* axes, float magnitude,
-       Rows output) {
+       float growth, int period, Rows output) {
     int row = block_x(), i = own_column(), half = output.width / 2;
     if (!begin_and_wait(row < *output.count && i < half)) return;
     Span span = step->span_of(row);
     const int* given = step->positions.in(step);
     int position = given ? given[size_t(row) * step->position_axes + axes[i]] : span.position + row - span.first_row;
     auto [cosine, sine] = cos_sin(float(position) * frequencies[i]);
+    if (growth) magnitude *= rope_growth(growth, position / period);
     output[row][i] = cosine * magnitude;
     output[row][half + i] = sine * magnitude;
 }

@@ -16,6 +16,7 @@
 #include "attention_f16.h"
 #include "attention_int8_decode.h"
 #include "attention_int8_prefill.h"
+#include "attention_latent.h"
 #include "attention_plan.h"
 
 namespace stoker {
@@ -151,6 +152,7 @@ template <class Few, class Many> void attend(const Step& step, const Attention& 
 
 inline void run(const Step& step, const Attention& a) {
     if (a.cache.bits == 8) attend<AttentionInt8Decode, AttentionInt8Prefill>(step, a);
+    else if (a.cache.latent) attend<AttentionLatent, AttentionLatent>(step, a);
     else attend<AttentionF16, AttentionF16>(step, a);
 }
 

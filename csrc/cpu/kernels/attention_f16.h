@@ -58,18 +58,20 @@ INLINE Softmax softmax_in_floats(const Tile& tile, KeyRange range, float* scores
     return {largest[0], total};
 }
 
+INLINE void scale_queries(const Attention& a, const Query* queries, int rows, float (*scaled)[kLocalStride]) {
+    float scale = score_scale(a);
+    for (int r = 0; r < rows; ++r) {
+        const float* input = queries[r].input;
+        for (int i = 0; i < a.cache.head_size; i += kLanes) write(scaled[r] + i, load(input + i) * scale);
+    }
+}
+
 struct AttentionF16 {
     static constexpr int kRows = kAttentionRows, kTiles = 4;
     using Results = RowResults<kRows>;
     alignas(64) float scaled[kRows][kLocalStride];
 
-    INLINE void prepare(const Attention& a, const Query* queries, int rows) {
-        float scale = score_scale(a);
-        for (int r = 0; r < rows; ++r) {
-            const float* input = queries[r].input;
-            for (int i = 0; i < a.cache.head_size; i += kLanes) write(scaled[r] + i, load(input + i) * scale);
-        }
-    }
+    INLINE void prepare(const Attention& a, const Query* queries, int rows) { scale_queries(a, queries, rows, scaled); }
 
     void attend(const Tile& tile, Results& results) const {
         auto block_at = [&](int block) INLINE_LAMBDA { return tile.block<KvF16>(block); };

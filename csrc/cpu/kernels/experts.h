@@ -1,4 +1,5 @@
 // The mixture of experts: each token is routed to its top-k experts, and each expert runs on all its tokens at once.
+// HeadLinear is the same grouped matmul, with a matrix for each head.
 #pragma once
 
 #include "matmul.h"
@@ -72,27 +73,27 @@ inline void run(const Step& step, const Route& op) {
     });
 }
 
-// Consecutive rows that go to one expert, and that form one panel of the matmul.
-struct ExpertGroup {
-    const Expert* expert;
-    int first_row, count;
+constexpr int kGroupRows = kMaxPanelTiles * kTileTokens;
+
+// Consecutive rows that go to one expert or head, and that form one panel of the matmul.
+struct RowGroup {
+    int index, first_row, count;
 };
 
 // Each of a token's experts gets a copy of its row. The copies are sorted by expert, and each expert's copies
 // begin at a tile boundary.
 struct SortedRows {
-    List<ExpertGroup> groups;
+    List<RowGroup> groups;
     const int* row_of;  // [token][chosen expert]
     int count;          // with padding
 };
 
 inline SortedRows sort_by_expert(ThreadPool& threads, const Experts& op) {
-    constexpr int kGroupRows = kMaxPanelTiles * kTileTokens;
     int top_k = op.chosen.width;
     int copies = op.x.count * top_k;
     int max_groups = op.experts.count + copies / kGroupRows;
-    size_t bytes = max_groups * sizeof(ExpertGroup) + size_t(op.experts.count + copies) * sizeof(int);
-    auto* groups = static_cast<ExpertGroup*>(threads.scratch(bytes, 1));
+    size_t bytes = max_groups * sizeof(RowGroup) + size_t(op.experts.count + copies) * sizeof(int);
+    auto* groups = static_cast<RowGroup*>(threads.scratch(bytes, 1));
     int* next = reinterpret_cast<int*>(groups + max_groups);  // first each expert's count, and then its next free row
     int* row_of = next + op.experts.count;
     auto expert_of = [&](int copy) { return int(row_at(op.chosen, copy / top_k)[copy % top_k]); };
@@ -104,7 +105,7 @@ inline SortedRows sort_by_expert(ThreadPool& threads, const Experts& op) {
         int count = next[expert];
         next[expert] = rows;
         for (int done = 0; done < count; done += kGroupRows) {
-            groups[group_count++] = {&op.experts[expert], rows + done, scalar_min(count - done, kGroupRows)};
+            groups[group_count++] = {expert, rows + done, scalar_min(count - done, kGroupRows)};
         }
         rows += divide_up(count, kTileTokens) * kTileTokens;
     }
@@ -112,24 +113,57 @@ inline SortedRows sort_by_expert(ThreadPool& threads, const Experts& op) {
     return {{groups, group_count}, row_of, rows};
 }
 
-// Multiplies each group by its expert's gate and up matrices, or with Epilogue::Store, by its down matrix.
-inline void multiply_groups(ThreadPool& threads, List<ExpertGroup> groups, const Rows& input, Epilogue epilogue,
-                            Activation activation, const Rows& output) {
-    auto first = [&](const ExpertGroup& g) { return epilogue == Epilogue::Gate ? g.expert->gate : g.expert->down; };
-    auto second = [&](const ExpertGroup& g) { return epilogue == Epilogue::Gate ? g.expert->up : g.expert->down; };
+// Multiplies each group by its matrix. matrix_of(index, 1) is the up projection of Epilogue::Gate.
+template <class MatrixOf>
+void multiply_groups(ThreadPool& threads, List<RowGroup> groups, MatrixOf matrix_of, const Rows& input,
+                     Epilogue epilogue, Activation activation, const Rows& output) {
+    auto first = [&](const RowGroup& group) { return matrix_of(group.index, 0); };
+    auto second = [&](const RowGroup& group) { return matrix_of(group.index, 1); };
     bool quantized = false;
-    for (const ExpertGroup& group : groups) quantized |= is_quantized(first(group)) || is_quantized(second(group));
+    for (const RowGroup& group : groups) quantized |= is_quantized(first(group)) || is_quantized(second(group));
     auto end_of = [&](int row) {
-        const ExpertGroup* group = groups.data;
+        const RowGroup* group = groups.data;
         while (row >= group->first_row + group->count) ++group;
         return group->first_row + group->count;
     };
     QuantizedInput int8_input = quantized ? quantize(threads, input, end_of) : QuantizedInput{};
     threads.run(groups.count, divide_up(output.width, kStripRows), [&](int index, int strip) {
-        const ExpertGroup& group = groups[index];
+        const RowGroup& group = groups[index];
         Product products[] = {{first(group), output}, {second(group), output}};
         TokenPanel panel{input, int8_input, group.first_row / kTileTokens, group.count};
         run_strip(products, strip, panel, epilogue, activation);
+    });
+}
+
+inline Rows scratch_rows(const Step& step, int count, int width, int area) {
+    int stride = padded(width) + kStripRows;
+    void* data = step.threads.scratch(size_t(count) * stride * sizeof(float), area);
+    return {static_cast<float*>(data), count, width, stride};
+}
+
+inline void run(const Step& step, const HeadLinear& op) {
+    int heads = op.matrices.count, tokens = op.x.count;
+    if (tokens == 0) return;
+    int head_rows = divide_up(tokens, kTileTokens) * kTileTokens, per_head = divide_up(tokens, kGroupRows);
+    auto* groups = static_cast<RowGroup*>(step.threads.scratch(size_t(heads) * per_head * sizeof(RowGroup), 1));
+    for (int i = 0; i < heads * per_head; ++i) {
+        int head = i / per_head, done = i % per_head * kGroupRows;
+        groups[i] = {head, head * head_rows + done, scalar_min(tokens - done, kGroupRows)};
+    }
+    Rows input = scratch_rows(step, heads * head_rows, op.matrices[0].columns, 2);
+    Rows output = scratch_rows(step, heads * head_rows, op.matrices[0].rows, 3);
+    for_rows(step, heads * tokens, input.width, [&](int i) {
+        int head = i / tokens, token = i % tokens;
+        const float* own = row_at(op.x, token) + head * (op.x.width / heads);
+        copy_floats(row_at(input, head * head_rows + token), own, input.width);
+    });
+    auto matrix_of = [&](int head, int) { return op.matrices[head]; };
+    multiply_groups(step.threads, {groups, heads * per_head}, matrix_of, input, Epilogue::Store, Activation::Identity,
+                    output);
+    for_rows(step, heads * tokens, output.width, [&](int i) {
+        int head = i / tokens, token = i % tokens;
+        float* own = row_at(op.output, token) + head * output.width;
+        copy_floats(own, row_at(output, head * head_rows + token), output.width);
     });
 }
 
@@ -137,20 +171,17 @@ inline void run(const Step& step, const Experts& op) {
     if (op.x.count == 0) return;
     int top_k = op.chosen.width;
     SortedRows sorted = sort_by_expert(step.threads, op);
-    auto scratch_rows = [&](int width, int area) {
-        int stride = padded(width) + kStripRows;
-        void* data = step.threads.scratch(size_t(sorted.count) * stride * sizeof(float), area);
-        return Rows{static_cast<float*>(data), sorted.count, width, stride};
-    };
-    Rows hidden = scratch_rows(op.x.width, 2);  // the experts' inputs, and later their outputs
-    Rows inner = scratch_rows(op.experts[0].gate.rows, 3);
+    Rows hidden = scratch_rows(step, sorted.count, op.x.width, 2);  // the experts' inputs, and later their outputs
+    Rows inner = scratch_rows(step, sorted.count, op.experts[0].gate.rows, 3);
     auto copy_at = [&](int copy) { return row_at(hidden, sorted.row_of[copy]); };
 
     for_rows(step, op.x.count * top_k, op.x.width, [&](int copy) {
         copy_floats(copy_at(copy), row_at(op.x, copy / top_k), op.x.width);
     });
-    multiply_groups(step.threads, sorted.groups, hidden, Epilogue::Gate, op.activation, inner);
-    multiply_groups(step.threads, sorted.groups, inner, Epilogue::Store, Activation::Identity, hidden);
+    auto gate_or_up = [&](int expert, int up) { return up ? op.experts[expert].up : op.experts[expert].gate; };
+    auto down = [&](int expert, int) { return op.experts[expert].down; };
+    multiply_groups(step.threads, sorted.groups, gate_or_up, hidden, Epilogue::Gate, op.activation, inner);
+    multiply_groups(step.threads, sorted.groups, down, inner, Epilogue::Store, Activation::Identity, hidden);
     int strips = divide_up(op.output.width, kStripRows);
     for_rows(step, op.x.count * strips, top_k * kStripRows, [&](int index) {
         int token = index / strips, first = index % strips * kStripRows;

@@ -1,4 +1,4 @@
-// The two formats of the KV cache, and the kernel that stores a step's keys and values.
+// The formats of the KV cache, and the kernel that stores a step's keys and values.
 #pragma once
 
 #include "rows.h"
@@ -30,6 +30,37 @@ struct KvF16 {
         store_clamped_f16(rounded, key, size);
         for (int i = 0; i < size; ++i) keys[i * kKvBlockTokens + token] = rounded[i];
         store_clamped_f16(values + token * size, value, size);
+    }
+};
+
+// One head's part of a block whose keys are also its values, as in latent attention. It stores only KvF16's values.
+struct KvLatent {
+    uint16_t* values;  // [token][dimension]
+
+    INLINE KvLatent(uint8_t* start, int) : values(reinterpret_cast<uint16_t*>(start)) {}
+
+    void store(int token, const float*, const float* value, int size) const {
+        store_clamped_f16(values + token * size, value, size);
+    }
+
+    // Writes KvF16's keys. Two tokens and two dimensions are transposed at a time, within 32-bit words.
+    __attribute__((noinline)) void transpose_to(uint16_t* keys, int size) const {
+        for (int token = 0; token < kKvBlockTokens; token += 2 * kLanes) {
+            for (int first = 0; first < size; first += 2 * kLanes) {
+                UNROLL for (int odd = 0; odd < 2; ++odd) {
+                    Floats square[kLanes];
+                    UNROLL for (int i = 0; i < kLanes; ++i) {
+                        const uint16_t* row = values + (token + 2 * i) * size + first;
+                        Words a = read<Words>(row), b = read<Words>(row + size);
+                        square[i] = as_floats(odd ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16);
+                    }
+                    transpose(square);
+                    UNROLL for (int i = 0; i < kLanes; ++i) {
+                        write(keys + (first + 2 * i + odd) * kKvBlockTokens + token, square[i]);
+                    }
+                }
+            }
+        }
     }
 };
 
@@ -130,6 +161,7 @@ template <class Kv> void store_kv(const Step& step, const StoreKv& op) {
 }
 
 inline void run(const Step& step, const StoreKv& op) {
+    if (op.cache.latent) return store_kv<KvLatent>(step, op);
     op.cache.bits == 8 ? store_kv<KvInt8>(step, op) : store_kv<KvF16>(step, op);
 }
 

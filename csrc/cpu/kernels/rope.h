@@ -16,8 +16,9 @@ inline void run(const Step& step, const RopeTable& op) {
             int position = step.positions ? step.positions[size_t(row) * step.position_axes + op.axes[i]]
                                           : span.position + row - span.first_row;
             auto [cosine, sine] = cos_sin(float(position) * op.frequencies[i]);
-            table[i] = cosine * op.magnitude;
-            table[half + i] = sine * op.magnitude;
+            float magnitude = op.magnitude * (op.growth ? rope_growth(op.growth, position / op.period)[0] : 1);
+            table[i] = cosine * magnitude;
+            table[half + i] = sine * magnitude;
         }
     });
 }

@@ -154,6 +154,15 @@ class Graph:
         self._add(ops.AddLinear(x, matrix, residual))
         return residual
 
+    def head_linear(self, x: Buffer, matrices: Sequence[Matrix]) -> Buffer:
+        (width,), gathered = self._read(x)
+        _require(matrices and width % len(matrices) == 0, "head_linear needs one matrix for each head")
+        rows, columns = matrices[0].rows, min(matrices[0].columns, width // len(matrices))
+        for matrix in matrices:
+            _check_matrix(matrix, rows, columns)
+        self._add(ops.HeadLinear(x, tuple(matrices), output := self._new(len(matrices) * rows, gathered)))
+        return output
+
     def route(self, scores: Buffer, top_k: int, scales: Floats, scoring: Scoring = ops.SOFTMAX) -> Routing:
         (count,), gathered = self._read(scores)
         _require(len(scales) == count >= top_k, "the experts' scales or top_k do not match the router's scores")
@@ -180,10 +189,14 @@ class Graph:
         self._add(ops.Experts(x, routing.chosen, routing.weights, tuple(experts), activation, output))
         return output
 
-    def rope_table(self, frequencies: Floats, magnitude: float = 1, axes: Sequence[int] = ()) -> Buffer:
+    def rope_table(
+        self, frequencies: Floats, magnitude: float = 1, axes: Sequence[int] = (), growth: float = 0, period: int = 1
+    ) -> Buffer:
         axes = tuple(axes) or (0,) * len(frequencies)
         _require(len(axes) == len(frequencies) and all(axis >= 0 for axis in axes), "each frequency needs an axis")
-        self._add(ops.RopeTable(frequencies, axes, magnitude, output := self._new(2 * len(frequencies))))
+        _require(0 < period < 1 << 31, "the period of the queries' scale is out of range")
+        output = self._new(2 * len(frequencies))
+        self._add(ops.RopeTable(frequencies, axes, magnitude, output, growth, period))
         return output
 
     def rope(self, x: Buffer, table: Buffer, head_size: int) -> Buffer:
@@ -192,13 +205,14 @@ class Graph:
         self._add(ops.Rope(x, table, head_size))
         return x
 
-    def kv_cache(self, heads: int, head_size: int, bits: int, window: int = 0) -> KVCache:
+    def kv_cache(self, heads: int, head_size: int, bits: int, window: int = 0, *, latent: bool = False) -> KVCache:
         """Makes room for one layer's keys and values."""
         _require(_is_head_size(head_size), f"the head size must be a multiple of 16, up to {MAX_HEAD_SIZE}")
         _require(bits in (8, 16), "the KV cache must have 8 or 16 bits")
+        _require(not latent or (bits, head_size % 32) == (16, 0), "a latent cache needs 16 bits and a multiple of 32")
         in_range = 0 < heads < 1 << 16 and 0 <= window < 1 << 30
         _require(in_range, "the number of KV heads or the sliding window is out of range")
-        cache = KVCache(heads, head_size, bits, window, offset=self.block_bytes)
+        cache = KVCache(heads, head_size, bits, window, offset=self.block_bytes, latent=latent)
         if not window:
             self.block_bytes += heads * cache.head_bytes
             return cache
@@ -208,7 +222,7 @@ class Graph:
 
     def store_kv(self, cache: KVCache, keys: Buffer, values: Buffer) -> None:
         fits = self._token_width(keys) == self._token_width(values) == cache.heads * cache.head_size
-        _require(fits, "the keys and values do not match the KV cache")
+        _require(fits and (keys == values or not cache.latent), "the keys and values do not match the KV cache")
         self._add(ops.StoreKV(keys, values, cache))
 
     def attention(

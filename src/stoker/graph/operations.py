@@ -52,12 +52,13 @@ class KVCache(NamedTuple):
     window: int = 0
     ring_blocks: int = 0
     offset: int = 0  # in bytes, within the slot or within a block of the pool
+    latent: bool = False  # whether the keys are also the values, and are stored only once
 
     @property
     def head_bytes(self) -> int:
         """The size of one head in one block, in the layout of `csrc/cpu/kernels/kv.h`."""
         if self.bits == 16:
-            return 2 * BLOCK_TOKENS * 2 * self.head_size
+            return (1 if self.latent else 2) * BLOCK_TOKENS * 2 * self.head_size
         # Each token has two scales and a factor in float32, and the first key is also kept in fp16.
         return BLOCK_TOKENS * (2 * self.head_size + 3 * 4) + 2 * self.head_size
 
@@ -197,6 +198,19 @@ class AddLinear(Operation):
 
 
 @dataclass(frozen=True)
+class HeadLinear(Operation):
+    """Multiplies each head of `x` by its own matrix. A matrix with fewer columns takes the start of its head."""
+
+    x: Buffer
+    matrices: tuple[Matrix, ...]
+    output: Buffer
+
+    @property
+    def weight_matrices(self) -> tuple[Matrix, ...]:
+        return self.matrices
+
+
+@dataclass(frozen=True)
 class Route(Operation):
     """Chooses each token's top-k experts, in order of index, and weights them as `scoring` says, times scales."""
 
@@ -231,6 +245,9 @@ class RopeTable(Operation):
     axes: tuple[int, ...]  # for each frequency, its column in the step's explicit positions
     magnitude: float
     output: Buffer
+    # The magnitude is multiplied by 1 + growth * log(1 + position // period), which scales queries in long contexts.
+    growth: float
+    period: int
 
 
 @dataclass(frozen=True)

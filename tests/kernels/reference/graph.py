@@ -42,6 +42,9 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
                 rows[op.output] = _gated(rows[op.x], op, op.activation, weights)
             case ops.AddLinear():
                 rows[op.residual] = rows[op.residual] + multiply(rows[op.x], op.matrix, weights)
+            case ops.HeadLinear():
+                heads = zip(np.hsplit(rows[op.x], len(op.matrices)), op.matrices, strict=True)
+                rows[op.output] = np.hstack([multiply(x[:, : one.columns], one, weights) for x, one in heads])
             case ops.Route():
                 rows[op.chosen], rows[op.weights] = _route(op, rows[op.scores], graph.buffers[op.chosen].width)
             case ops.Experts():
@@ -50,7 +53,9 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
                 rows[op.output] = chain(rows[op.weights].T[..., None], outputs)
             case ops.RopeTable():
                 where = np.arange(count)[:, None] if positions is None else positions[:, op.axes]
-                rows[op.output] = np.hstack(cos_sin(where.astype(F) * op.frequencies)) * F(op.magnitude)
+                growth = 1 + F(op.growth) * log(1 + (where // op.period).astype(F)) if op.growth else F(1)
+                parts = cos_sin(where.astype(F) * op.frequencies)
+                rows[op.output] = np.hstack([part * (F(op.magnitude) * growth) for part in parts])
             case ops.Rope():
                 rows[op.x] = _rope(_split(rows[op.x], op.head_size), rows[op.table]).reshape(count, -1)
             case ops.StoreKV():

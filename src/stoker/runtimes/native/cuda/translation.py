@@ -60,9 +60,19 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
                 add(EXPERTS, "route", (rows(scores).capacity, 1), rows(scores), constant(scales), scoring, *outputs)
             case ops.Experts():
                 matmuls.add_experts(op)
-            case ops.RopeTable(frequencies, axes, magnitude, output):
+            case ops.RopeTable(frequencies, axes, magnitude, output, growth, period):
                 angles = constant(frequencies), constant(axes, "int32")
-                add(ROWWISE, "rope_table", rows(output), step, *angles, float(magnitude), rows(output))
+                add(
+                    ROWWISE,
+                    "rope_table",
+                    rows(output),
+                    step,
+                    *angles,
+                    float(magnitude),
+                    float(growth),
+                    period,
+                    rows(output),
+                )
             case ops.Rope(x, table, head_size):
                 add(ROWWISE, "rope", (rows(x).capacity, rows(x).width // head_size), rows(x), rows(table), head_size)
             case ops.StoreKV(keys, values, cache):
@@ -130,6 +140,8 @@ def _log_rows(x: Rows, log: RowLog, launches: LaunchList, *, only_drafts: bool =
 
 
 def _pack_cache(cache: KVCache) -> bytes:
+    if cache.latent:
+        raise DeviceError("the CUDA backend has no latent attention")
     return struct.pack("<2Q3i4x", cache.offset, cache.head_bytes, cache.heads, cache.window, cache.ring_blocks)
 
 
