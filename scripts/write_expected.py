@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from tests.checkpoints import write_tiny
 from tests.oracle import EXPECTED, SMALL_TEXT, TINY_POSITIONS, TINY_TOKENS, TINY_VARIANTS
@@ -48,7 +48,9 @@ def hidden_with_input_embeds(model: torch.nn.Module) -> torch.Tensor:
 @torch.inference_mode()
 def write_variant(name: str, folder: Path) -> None:
     families.write_variant(name, folder)
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    is_mistral3 = AutoConfig.from_pretrained(folder).model_type == "mistral3"
+    auto = AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if missing := [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]:
         raise ValueError(f"{name} lacks {missing}")
     expected, tokens = {}, torch.tensor([families.TOKENS])

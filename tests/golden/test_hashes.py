@@ -12,9 +12,11 @@ from stoker.runtimes.native.self_test import checks
 from tests.devices import TARGETS
 from tests.golden.cases import CASES, RECORDED, SAMPLERS
 from tests.runtimes.native.families import pooling, tiny
+from tests.runtimes.native.families.tiny_models import MODELS
 
 BEST, *OTHERS = TARGETS
 HASHES = json.loads(RECORDED.read_text())["hashes"]
+CPU_ONLY = {one for name, model in MODELS.items() if model.cpu_only for one in (name, *model.variants)}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -22,6 +24,8 @@ HASHES = json.loads(RECORDED.read_text())["hashes"]
 def test_results_have_the_recorded_bits(target, case, tmp_path, monkeypatch):
     if target != "cuda":
         monkeypatch.setenv("STOKER_ISA", target)
+    elif case.split()[0] in CPU_ONLY:
+        pytest.skip("the CUDA backend refuses this family")
     monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))  # Each instruction set packs the weights itself.
     assert CASES[case](tmp_path) == HASHES[case]
 

@@ -38,6 +38,8 @@ def default_kv_limit(weight_bytes: int) -> int:
 
 def native_kv_bits(checkpoint: Checkpoint, options: EngineOptions) -> int:
     """Defaults to 8 for quantized weights, whose own error is far larger than integer attention's."""
+    if checkpoint.model_type in DECODERS and DECODERS[checkpoint.model_type].config.latent_attention:
+        return 16
     if checkpoint.format == "gguf":
         quantized = any(tensor.type not in FLOAT_TYPES for tensor in checkpoint.tensors.values())
     else:
@@ -84,7 +86,7 @@ def _native_sizes(specs: list[CacheSpec], kv_bits: int, mtp_width: int = 0) -> t
         elif isinstance(spec, ConvolutionSpec):
             graph.row_log(spec.channels)
         elif spec.shared_from is None:
-            graph.kv_cache(spec.heads, spec.head_size, kv_bits, spec.window)
+            graph.kv_cache(spec.heads, spec.head_size, kv_bits, spec.window, latent=spec.latent)
     if mtp_width:
         graph.row_log(mtp_width)
     block_bytes, slot_blocks = pool_layout(graph)
@@ -100,7 +102,7 @@ def _approximate_sizes(specs: list[CacheSpec], kv_bits: int, runtime: str) -> tu
         elif isinstance(spec, ConvolutionSpec):
             sequence_bytes += 4 * MAX_DRAFT_TOKENS * spec.channels
         elif spec.shared_from is None:
-            size = 2 * spec.heads * spec.head_size * kv_bits // 8
+            size = (1 if spec.latent else 2) * spec.heads * spec.head_size * kv_bits // 8
             if spec.window and runtime not in ("onnx", "mlx"):  # those two keep every token
                 sequence_bytes += size * (spec.window + MAX_WINDOWED_SPAN + 2 * BLOCK_TOKENS)
             else:

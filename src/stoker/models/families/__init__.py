@@ -1,9 +1,10 @@
 """One record per model family, which the loader, the memory estimate and `doctor` all read."""
 
-from stoker.models.families import bert, gemma, gpt_oss, granite, lfm2, llama, qwen
+from stoker.models.families import bert, deepseek, gemma, gpt_oss, granite, lfm2, llama, qwen, qwen2_moe
 
 # Both are keyed by the `model_type` in config.json.
 DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | granite.FAMILIES | lfm2.FAMILIES
+DECODERS |= deepseek.FAMILIES | qwen2_moe.FAMILIES
 ENCODERS = bert.FAMILIES
 # The multimodal model types whose vision encoder is supported.
 VISION_CONFIGS = {name: cls for family in DECODERS.values() for name, cls in family.multimodal.items() if cls}

@@ -26,6 +26,7 @@ class KVSpec(NamedTuple):
     head_size: int
     window: int = 0
     shared_from: int | None = None  # the earlier layer whose cache it reads, if it has none of its own
+    latent: bool = False  # whether the keys are also the values
 
 
 class RecurrentSpec(NamedTuple):
@@ -53,6 +54,7 @@ CacheSpec = KVSpec | RecurrentSpec | ConvolutionSpec
 class DecoderConfig(Struct, kw_only=True):
     supported_layer_types: ClassVar[tuple[LayerType, ...]] = (FULL, SLIDING)
     supports_partial_rope: ClassVar[bool] = False
+    latent_attention: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0  # the model adds this to its stored RMS norm weights
     activation: ClassVar[Literal["silu", "gelu"]] = "silu"
     final_norm: ClassVar[str] = "model.norm"
@@ -78,7 +80,7 @@ class DecoderConfig(Struct, kw_only=True):
     is_causal: bool = True
 
     def __post_init__(self) -> None:
-        if self.head_size % 16 or not 0 < self.head_size <= 512:
+        if self.head_size % 16 or not (0 < self.head_size <= 512 or self.latent_attention):
             raise ValueError(f"head_dim is {self.head_size}, but must be a multiple of 16 up to 512")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_key_value_heads must divide num_attention_heads")
@@ -126,6 +128,10 @@ class DecoderConfig(Struct, kw_only=True):
 
     def uses_rope(self, index: int) -> bool:
         return True
+
+    def query_growth(self) -> tuple[float, int] | None:
+        """Returns (beta, period) if queries are multiplied by 1 + beta * log(1 + position // period)."""
+        return None
 
     def rope(self, kind: LayerType) -> Rope:
         """Returns a layer type's RoPE settings, including those that older configs keep at the top level."""

@@ -1,4 +1,4 @@
-"""Llama 1 to 3, and the families with nearly the same layers: Mistral, SmolLM, Phi-3 and Phi-4."""
+"""Llama 1 to 3, and the families with nearly the same layers: Mistral, Mixtral, SmolLM, Phi-3 and Phi-4."""
 
 from typing import Literal
 
@@ -13,13 +13,42 @@ from stoker.models.families.rope import Rope
 class LlamaConfig(DecoderConfig, kw_only=True):
     supported_layer_types = (FULL,)
 
-    num_local_experts: Literal[0] = 0  # GGUF files call Mixtral "llama" too
+    num_local_experts: Literal[0] = 0
 
 
 class MistralConfig(DecoderConfig, kw_only=True):
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131_072
     sliding_window: int | None = 4096
+
+
+class Ministral3Config(MistralConfig, kw_only=True):
+    head_dim: Size | None = 128
+    max_position_embeddings: Size = 262_144
+    rms_norm_eps: Positive = 1e-5
+    sliding_window: int | None = None
+    rope_parameters: Rope = Rope(
+        "yarn",
+        rope_theta=1_000_000,
+        factor=16,
+        original_max_position_embeddings=16_384,
+        mscale=1,
+        mscale_all_dim=1,
+        llama_4_scaling_beta=0.1,
+    )
+
+    def query_growth(self) -> tuple[float, int] | None:
+        rope = self.rope(FULL)
+        period = rope.original_max_position_embeddings or self.max_position_embeddings
+        return (rope.llama_4_scaling_beta, period) if rope.llama_4_scaling_beta else None
+
+
+class MixtralConfig(MistralConfig, kw_only=True):
+    rms_norm_eps: Positive = 1e-5
+    rope_theta: Theta = 1_000_000
+    sliding_window: int | None = None
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
 
 
 class SmolLM3Config(DecoderConfig, kw_only=True):
@@ -74,6 +103,25 @@ class Phi3Config(DecoderConfig, kw_only=True):
         return structs.replace(rope, rope_type=rope_type, original_max_position_embeddings=original)
 
 
+def _read_llama_keys(gguf: GgufMetadata) -> None:
+    """Mixtral's files are those with experts."""
+    experts = gguf.take("expert_count", int, 0)
+    gguf.config["model_type"] = "mixtral" if experts else "llama"
+    if experts:
+        gguf.config |= {"num_local_experts": experts, "num_experts_per_tok": gguf.take("expert_used_count", int)}
+        gguf.config.setdefault("num_key_value_heads", None)
+
+
+def _read_mistral3_keys(gguf: GgufMetadata) -> None:
+    gguf.config.setdefault("num_key_value_heads", None)
+    gguf.rope |= {
+        "mscale": 1,
+        "mscale_all_dim": gguf.take("rope.scaling.yarn_log_multiplier", float, 0.0),
+        "llama_4_scaling_beta": gguf.take("attention.temperature_scale", float, 0.0),
+        "original_max_position_embeddings": gguf.scaling.get("original_max_position_embeddings"),
+    }
+
+
 def _read_phi3_keys(gguf: GgufMetadata) -> None:
     gguf.config["sliding_window"] = gguf.take("attention.sliding_window", int, 0) or None
     original = gguf.scaling.get("original_max_position_embeddings")
@@ -91,15 +139,23 @@ def _read_smollm3_keys(gguf: GgufMetadata) -> None:
 
 _DEFAULTS = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 _PHI3_TENSORS = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
+# The first files of Mixtral have tensors for each of its eight experts.
+_UNSTACKED_EXPERTS = {
+    f"ffn_{kind}.{index}": f"mlp.experts.{index}.{kind}_proj" for kind in ("gate", "up", "down") for index in range(8)
+}
+_LLAMA_GGUF = GgufNames("llama", _read_llama_keys, _UNSTACKED_EXPERTS, interleaved_rope=True)
+_MISTRAL3_GGUF = GgufNames("mistral3", _read_mistral3_keys, interleaved_rope=True)
 FAMILIES = {
     "llama": Family(
         LlamaConfig,
         "llama:build",
-        GgufNames("llama", interleaved_rope=True),
+        _LLAMA_GGUF,
         multimodal={"idefics3": Idefics3Config, "smolvlm": Idefics3Config},
         text_config_defaults=_DEFAULTS,
     ),
     "mistral": Family(MistralConfig, "llama:build", multimodal={"mistral3": None}),  # its GGUF files say "llama"
+    "ministral3": Family(Ministral3Config, "llama:build", _MISTRAL3_GGUF),
+    "mixtral": Family(MixtralConfig, "llama:build_mixtral", _LLAMA_GGUF),
     "smollm3": Family(SmolLM3Config, "llama:build", GgufNames("smollm3", _read_smollm3_keys, interleaved_rope=True)),
     "phi3": Family(Phi3Config, "llama:build_phi3", GgufNames("phi3", _read_phi3_keys, _PHI3_TENSORS)),
 }

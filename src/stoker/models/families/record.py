@@ -39,9 +39,10 @@ class GgufMetadata:
             if not isinstance(hidden, int) or not isinstance(heads, int) or not 0 < heads <= hidden:
                 raise ValueError("embedding_length and attention.head_count give no head size")
             head_size = hidden // heads
-        self.expect("attention.value_length", head_size)
+        self.value_size = self.take("attention.value_length", int, head_size)
         self.rope: dict[str, Any] = {"rope_type": "default", "rope_theta": self.take("rope.freq_base", float, 10_000.0)}
-        if (rotary := self.take("rope.dimension_count", int, head_size)) != head_size:
+        self.rotary_size = rotary = self.take("rope.dimension_count", int, head_size)
+        if rotary != head_size:
             # The product is rounded down later, and must give the same count again.
             is_exact = int(rotary / head_size * head_size) == rotary
             self.rope["partial_rotary_factor"] = (rotary if is_exact else rotary + 0.5) / head_size
@@ -96,6 +97,7 @@ class GgufNames(Struct, frozen=True):
     aliases: dict[
         str, dict[str, Any]
     ] = {}  # other converters' names for the architecture, each with metadata to correct
+    own_value_size: bool = False  # whether `read_keys` takes values of another size than the keys
 
 
 class Family(Struct, frozen=True):

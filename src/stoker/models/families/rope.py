@@ -29,6 +29,7 @@ class Rope(msgspec.Struct, frozen=True):
     beta_slow: Positive | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    llama_4_scaling_beta: float | None = None
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
@@ -94,3 +95,8 @@ class Rope(msgspec.Struct, frozen=True):
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
+
+    def score_factor(self) -> float:
+        """Returns the factor that a scaling puts on latent attention's scores."""
+        root = 1 + 0.1 * log(max(self.factor or 1, 1)) * (self.mscale_all_dim or 0)
+        return 1 if self.kind == "default" else root * root

@@ -39,6 +39,8 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     family = DECODERS[checkpoint.model_type]
     cpu = CpuBackend(options.threads)
     kv_bits = native_kv_bits(checkpoint, options)
+    if options.kv_bits not in (None, kv_bits):
+        log.warning("kv_bits %d is not used, because latent attention needs %d bits", options.kv_bits, kv_bits)
 
     def build(params: Parameters, graph: Graph) -> ModelBuilder[Any]:
         model = ModelBuilder(config, params, graph, context, options, kv_bits, headless)

@@ -125,7 +125,7 @@ def test_phi_uses_its_short_factors_in_a_short_context(tmp_path):
         ("qwen3", "qwen3.block_count", "two"),
         ("qwen3", "prism.hadamard.version", 1),
         ("qwen2", "qwen2.logit_scale", 0.5),
-        ("mistral", "llama.expert_count", 8),
+        ("mistral", "llama.expert_used_count", 2),
         ("qwen3_moe", "qwen3moe.expert_gating_func", 2),
         ("qwen3_moe", "qwen3moe.expert_shared_feed_forward_length", 32),
         ("gemma3", "gemma3.attn_logit_softcapping", 50.0),
@@ -159,3 +159,11 @@ def test_end_of_turn_tokens_are_recognized_by_their_text(tmp_path, texts, ends):
     metadata, tensors = converted("qwen3")
     metadata["tokenizer.ggml.tokens"][: len(texts)] = texts
     assert open_checkpoint(write(tmp_path / "tiny.gguf", metadata, tensors)).end_tokens == {*ends, VOCAB - 1}
+
+
+def test_the_first_files_of_mixtral_have_a_tensor_for_each_expert(tmp_path):
+    metadata, tensors = converted("mixtral")
+    expected = logits(write(tmp_path / "stacked.gguf", metadata, tensors))
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{index}"): values for index, values in enumerate(tensors.pop(name))}
+    np.testing.assert_array_equal(logits(write(tmp_path / "apart.gguf", metadata, tensors)), expected)

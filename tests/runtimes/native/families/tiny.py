@@ -132,7 +132,9 @@ _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "
 
 def text_config(name, **changes):
     config = _COMMON | _CONFIGS[name] | changes
-    return {key: value for key, value in config.items() if value is not None or key == "sliding_window"}
+    return {
+        key: value for key, value in config.items() if value is not None or key in ("sliding_window", "q_lora_rank")
+    }
 
 
 def seeded_tensors(config):
@@ -151,7 +153,7 @@ def write_family(name, folder: Path, *, edit=None, **changes) -> Path:
         tensors = {prefix + key[6:] if key.startswith("model.") else key: values for key, values in tensors.items()}
         tensors[other] = np.zeros(32, np.float32)
         config = {"model_type": whole, "tie_word_embeddings": config["tie_word_embeddings"], "text_config": config}
-        if whole == "gemma3":
+        if whole in ("gemma3", "mistral3"):
             config["vision_config"] = _VISION
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -150,6 +150,7 @@ class TinyModel:
     details: dict[str, tuple[str, dict]] = field(default_factory=dict)
     convert: Callable | None = None  # replaces `gguf_conversion.convert_common`
     multimodal: tuple[str, str, str] | None = None  # as in `tiny._MULTIMODAL`
+    cpu_only: bool = False  # whether the CUDA backend refuses it
 
 
 def flatten(ending, value):

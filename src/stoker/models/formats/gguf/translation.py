@@ -31,7 +31,8 @@ _NEUTRAL_VALUES = {
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
 }
-_ARCHITECTURES = {family.gguf.architecture: (name, family.gguf) for name, family in DECODERS.items() if family.gguf}
+# Of the families that share an architecture, the first stands for all until its `read_keys` names the model's type.
+_ARCHITECTURES = {one.gguf.architecture: (name, one.gguf) for name, one in reversed(DECODERS.items()) if one.gguf}
 _ALIASES = {alias: name for name, (_, gguf) in _ARCHITECTURES.items() for alias in gguf.aliases}
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
@@ -73,10 +74,13 @@ def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tup
     config |= {"model_type": model_type, "vocab_size": len(metadata["tokenizer.ggml.tokens"])}
     config["tie_word_embeddings"] = "output.weight" not in tensors
     if names is None:
-        return config, f"the architecture {architecture!r} is not supported; supported: {', '.join(_ARCHITECTURES)}"
+        supported = ", ".join(sorted(_ARCHITECTURES))
+        return config, f"the architecture {architecture!r} is not supported; supported: {supported}"
     metadata |= names.aliases.get(architecture, {})
     try:
         gguf = GgufMetadata(keys, tensors, config)
+        if gguf.value_size != config["head_dim"] and not names.own_value_size:
+            raise ValueError(f"attention.value_length is {gguf.value_size}, but only {config['head_dim']} is supported")
         if names.read_keys:
             names.read_keys(gguf)
         for key, value in keys.items():

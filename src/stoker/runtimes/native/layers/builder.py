@@ -33,7 +33,7 @@ class ModelBuilder(Generic[Config]):
         self.output = -1  # a step's result: the logits, or if `headless`, the hidden states
         self.hidden = -1  # the output head's input
         self.mtp_logits: int | None = None
-        self._rope_tables: dict[tuple[LayerType, int], int] = {}
+        self._rope_tables: dict[tuple[LayerType, int, tuple[float, int]], int] = {}
         self._caches: dict[int, KVCache] = {}  # by layer
         # A fine-tune may untie the head without updating its config. As in transformers, the tensors decide.
         both = self.params.tensors.keys() >= {"model.embed_tokens.weight", "lm_head.weight"}
@@ -50,8 +50,9 @@ class ModelBuilder(Generic[Config]):
         x = self.graph.embed(table)
         return self.graph.input_embeds(x if scale == 1 else self.graph.pointwise(x, scale))
 
-    def rope_table(self, kind: LayerType, head_size: int) -> int:
-        if (kind, head_size) not in self._rope_tables:
+    def rope_table(self, kind: LayerType, head_size: int, *, queries: bool = False) -> int:
+        growth, period = (queries and self.config.query_growth()) or (0, 1)
+        if (key := (kind, head_size, (growth, period))) not in self._rope_tables:
             config = self.config
             rope = config.rope(kind)
             trained = config.max_position_embeddings
@@ -61,13 +62,17 @@ class ModelBuilder(Generic[Config]):
                 frequencies /= self.params.array("rope_freqs.weight", len(frequencies))
             self.params.ignore("rotary_emb.inv_freq")
             magnitude = rope.magnitude(trained)
-            self._rope_tables[kind, head_size] = self.graph.rope_table(frequencies.astype(np.float32), magnitude)
-        return self._rope_tables[kind, head_size]
+            self._rope_tables[key] = self.graph.rope_table(
+                frequencies.astype(np.float32), magnitude, (), growth, period
+            )
+        return self._rope_tables[key]
 
     def kv_cache(self, index: int, spec: KVSpec) -> KVCache:
         if spec.shared_from is not None:
             return self._caches[spec.shared_from]
-        self._caches[index] = self.graph.kv_cache(spec.heads, spec.head_size, self.kv_bits, spec.window)
+        self._caches[index] = self.graph.kv_cache(
+            spec.heads, spec.head_size, self.kv_bits, spec.window, latent=spec.latent
+        )
         return self._caches[index]
 
     def linear(self, x: int, module: str, rows: int, columns: int, role: Role = "other") -> int:
@@ -168,13 +173,19 @@ class Attention:
             self.store(*kv)
         scale = scale or rsqrt(self.head_size)
         return self.model.graph.attention(
-            self._cache, self._rotate(q), scale, first_position, selected_only=self.gathers_rows, **options
+            self._cache,
+            self._rotate(q, queries=True),
+            scale,
+            first_position,
+            selected_only=self.gathers_rows,
+            **options,
         )
 
-    def _rotate(self, heads: int) -> int:
+    def _rotate(self, heads: int, *, queries: bool = False) -> int:
         if not self._uses_rope:
             return heads
-        return self.model.graph.rope(heads, self.model.rope_table(self.kind, self.head_size), self.head_size)
+        table = self.model.rope_table(self.kind, self.head_size, queries=queries)
+        return self.model.graph.rope(heads, table, self.head_size)
 
     def output(self) -> Matrix:
         return self.model.params.linear(f"{self.module}.o_proj", self.model.config.hidden_size, self.q_width)

@@ -1,0 +1,63 @@
+"""DeepSeek V2 and V3, and GLM-4.7-Flash: latent attention, and after a few dense layers, routed and shared experts."""
+
+from stoker.graph.operations import Scoring
+from stoker.models.families.deepseek import DeepseekConfig
+from stoker.runtimes.native.layers.builder import ModelBuilder
+from stoker.runtimes.native.layers.experts import add_shared_expert, mix_experts
+from stoker.runtimes.native.layers.latent_attention import LatentAttention
+
+
+def build(model: ModelBuilder[DeepseekConfig]) -> int:
+    config, params, layers = model.config, model.params, model.config.num_hidden_layers
+    has_mtp = config.loads_mtp(model.options.speculate, params.tensors)
+    x = model.embedding()
+    for index in range(layers):
+        layer = f"model.layers.{index}"
+        last = index == layers - 1 and not has_mtp  # The MTP head reads every row.
+        x = _add_mlp(model, LatentAttention(model, layer, index).add_to(x, last=last), layer, index)
+    normed = model.norm(x, "model.norm")
+    logits = model.logits(model.graph.gather_rows(normed) if has_mtp else normed)
+    if mtp := config.mtp_layer(params.tensors):
+        if has_mtp:
+            model.mtp_logits = _mtp_head(model, normed, mtp)
+        params.ignore_module(mtp)  # It also has copies of the embedding and the output head.
+    return logits
+
+
+def _add_mlp(model: ModelBuilder[DeepseekConfig], x: int, layer: str, index: int) -> int:
+    config, params = model.config, model.params
+    if config.is_dense(index):
+        return model.add_mlp(x, layer)
+    module, norm = f"{layer}.mlp", f"{layer}.post_attention_layernorm"
+    count, inner = config.n_routed_experts, config.moe_intermediate_size
+    experts = params.experts(f"{module}.experts", count, config.hidden_size, inner, norm=norm)
+    scoring = Scoring(normalize=config.norm_topk_prob, groups=config.n_group, top_groups=config.topk_group)
+    if config.sigmoid_scores:
+        bias = params.array(f"{module}.gate.e_score_correction_bias", count)
+        scoring = scoring._replace(function="sigmoid", bias=bias, epsilon=1e-20)
+    normed, top_k, scale = model.norm(x, norm), config.num_experts_per_tok, config.routed_scaling_factor
+    mixed = mix_experts(model, normed, f"{module}.gate", experts, top_k, scoring, scale=scale)
+    if shared := config.n_shared_experts:
+        mixed = add_shared_expert(model, mixed, normed, f"{module}.shared_experts", shared * inner, norm)
+    return model.graph.pointwise(mixed, plus=x)
+
+
+def _mtp_head(model: ModelBuilder[DeepseekConfig], normed: int, layer: str) -> int:
+    """Adds one more layer, whose input at each position is the token and the previous hidden state."""
+    graph, hidden, index = model.graph, model.config.hidden_size, model.config.num_hidden_layers
+    attention, log = LatentAttention(model, layer, index), graph.row_log(hidden)
+
+    def head_input(states: int | None) -> int:
+        token = model.norm(model.embedding(), f"{layer}.enorm")
+        state = model.norm(graph.previous_rows(log, states), f"{layer}.hnorm")
+        joined = graph.concat([(token, 0, hidden), (state, 0, hidden)])
+        return model.linear(joined, f"{layer}.eh_proj", hidden, 2 * hidden)
+
+    attention.store(head_input(normed))
+    graph.log_rows(log, normed)
+
+    model.begin_section()
+    x = attention.add_to(head_input(None), first_position=1)  # no state precedes position 0
+    normed = model.norm(_add_mlp(model, x, layer, index), f"{layer}.shared_head.norm")
+    graph.log_rows(log, normed)
+    return model.logits(normed)
