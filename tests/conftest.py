@@ -4,6 +4,7 @@ import pytest
 
 from stoker.models.hub.locate import locate
 from stoker.models.tokenizers.loading import folder_tokenizer
+from stoker.runtimes.native.dry_run import graph_refusal
 from tests.servers import serving, write_long_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,6 +45,12 @@ def server(small_model_path, tmp_path_factory):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return write_long_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def dry_run_here(monkeypatch):
+    """Builds a model's graph in this process where a command would start a child for it, which is slow."""
+    monkeypatch.setattr("stoker.models.runnable._graph_refusal", graph_refusal)
 
 
 @pytest.fixture

@@ -1,14 +1,16 @@
 """Revisions, companion files, and the check of a model's headers before its download."""
 
 import json
+import shutil
 import struct
 
 import gguf as gguf_package
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from stoker.errors import ModelError
-from stoker.models import footprint
+from stoker.models import footprint, runnable
 from stoker.models.hub.locate import locate, with_draft_model_located
 from stoker.models.reader import open_checkpoint
 from stoker.models.runtime_choice import RUNTIMES
@@ -16,6 +18,8 @@ from stoker.options import EngineOptions
 from tests.checkpoints import write_gguf
 from tests.cli.commands import error_line, listed, run_here, succeed
 from tests.extras import need
+
+IN_A_CHILD = runnable._graph_refusal
 
 
 @pytest.fixture
@@ -121,7 +125,7 @@ def test_settings_that_are_stored_as_tensors_are_read_before_the_download(hub, n
     writer.close()
     hub.files = {"a.gguf": file.read_bytes()}
 
-    def refuse(checkpoint, options):
+    def refuse(checkpoint, options, **_):
         raise ModelError(checkpoint.tensors["rope_freqs.weight"].floats())
 
     monkeypatch.setattr("stoker.models.hub.preview.check_runnable", refuse)
@@ -140,6 +144,24 @@ def test_settings_that_are_stored_as_tensors_are_read_before_the_download(hub, n
 def test_a_damaged_file_is_not_downloaded(hub, name, damage, reason):
     hub.files |= {file: damage(hub.files[file]) for file in ("owl-Q8_0.gguf", "model.safetensors")}
     assert reason in refusal(hub, name)
+
+
+def test_the_graph_is_built_before_the_download_and_by_doctor(hub, owl, tmp_path, runtimes, no_extras, monkeypatch):
+    folder = shutil.copytree(owl, tmp_path / "odd")
+    tensors = load_file(owl / "model.safetensors") | {"model.extra.weight": np.ones(2, np.float32)}
+    save_file(tensors, folder / "model.safetensors")
+    hub.files["model.safetensors"] = (folder / "model.safetensors").read_bytes()
+    reason = "on the native runtime: model.safetensors: tensor model.extra.weight is not part of a supported"
+    result = run_here("doctor", folder)
+    assert (result.returncode, "Fits" in result.stdout, reason in result.stderr) == (1, False, True)
+    monkeypatch.setattr(runnable, "_graph_refusal", IN_A_CHILD)
+    assert reason in refusal(hub, "org/owl")
+
+
+def test_base_weights_are_not_downloaded_without_their_adapter(hub):
+    hub.files["adapter_model.safetensors"] = b"lora"
+    assert "holds the adapter" in error_line(run_here("pull", "org/owl"))
+    assert hub.starts == []
 
 
 def test_an_export_needs_its_extra_before_the_download(hub, no_extras):

@@ -3,7 +3,6 @@
 import platform
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.extras import install_command, llamacpp_obstacle, mlx_obstacle
+from stoker.models.extras import llamacpp_obstacle, mlx_obstacle
 from stoker.models.families import DECODERS, ENCODERS, VISION
 from stoker.models.formats.gguf.files import companion_kind
 from stoker.models.formats.gguf.translation import named_tensors
@@ -165,6 +164,8 @@ def predict_runtime(
     """
     if pooling := read_pooling(checkpoint):
         check_pooling_model(checkpoint, options, pooling.task)
+        if native_refusal:
+            raise ModelError(f"{checkpoint.path} cannot run on the native runtime: {native_refusal}")
         return "native"
     refusals = []
     for name in candidate_runtimes(checkpoint, options, accelerator):
@@ -184,38 +185,6 @@ def _alternative(checkpoint: Checkpoint) -> str:
     if checkpoint.model_type in DECODERS:
         return "; try the model's original repository, or a GGUF file of it"
     return "; a GGUF file of it may run, with the llamacpp extra"
-
-
-def check_runnable(checkpoint: Checkpoint, options: EngineOptions | None, native_refusal: str = "") -> str:
-    """Returns the installed runtime that would run the model, or raises. Without `options`, it may need to be named."""
-    if is_draft_head(checkpoint):
-        if options:
-            raise ModelError(f"{checkpoint.path} is a draft head; name its model, and add --speculate mtp")
-        return "native"
-    if not read_pooling(checkpoint) and not generates(checkpoint) and native_obstacle(checkpoint):
-        kind = f"its architecture is {checkpoint.model_type!r}"
-        raise ModelError(
-            f"{checkpoint.path} is not made to generate text, or to embed or rerank in a known way: {kind}"
-        )
-    given = options_for_format(options or EngineOptions(), checkpoint.format)
-    try:
-        runtime = predict_runtime(checkpoint, given, built_for_accelerator, native_refusal)
-    except ModelError:
-        for name in filter(is_installed, () if options else _runtimes_for(checkpoint.format)):
-            with suppress(ModelError):
-                return predict_runtime(checkpoint, replace(given, runtime=name), built_for_accelerator, native_refusal)
-        raise
-    if not is_installed(runtime):
-        raise ModelError(missing_extra(checkpoint, runtime, install_command(runtime), native_refusal))
-    return runtime
-
-
-def missing_extra(checkpoint: Checkpoint, runtime: str, install: str, native_refusal: str = "") -> str:
-    problem = checkpoint.format in RUNTIMES["native"].formats and (native_obstacle(checkpoint) or native_refusal)
-    why = f" (on the native runtime, {problem})" if problem else ""
-    is_slow = runtime == "mlx" and (sys.platform, platform.machine()) != ("darwin", "arm64")
-    advice = "; MLX is very slow on a CPU, so prefer a GGUF file of the model" if is_slow else ""
-    return f"{checkpoint.path} needs the {runtime} extra{why}{advice}; to add the extra, run: {install}"
 
 
 def runtime_for_estimate(checkpoint: Checkpoint, options: EngineOptions) -> str:

@@ -113,6 +113,7 @@ WRITERS = {
         ("odd gguf", CPU, {}, "llamacpp"),
     ],
 )
+@pytest.mark.usefixtures("dry_run_here")
 def test_the_loader_the_estimate_and_doctor_agree(tmp_path, monkeypatch, model, hardware, options, expected):
     path = WRITERS[model](tmp_path)
     checkpoint, options = open_checkpoint(path), EngineOptions(**options)

@@ -166,14 +166,14 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
 
 
 def _runtime(checkpoint: "Checkpoint", options: EngineOptions, runtimes: Runtimes) -> str:
-    from stoker.models.runtime_choice import SLOW_FALLBACK, missing_extra, native_obstacle, predict_runtime
+    from stoker.models.runnable import missing_extra, verify_runtime
+    from stoker.models.runtime_choice import SLOW_FALLBACK
 
-    runtime = predict_runtime(checkpoint, options, lambda runtime: runtimes[runtime].get("accelerator", ""))
+    runtime, refusal = verify_runtime(checkpoint, options, lambda runtime: runtimes[runtime].get("accelerator", ""))
     if install := runtimes[runtime].get("install"):
-        raise ModelError(missing_extra(checkpoint, runtime, install))
+        raise ModelError(missing_extra(checkpoint, runtime, install, refusal))
     if runtime != "native":
-        problem = checkpoint.format != "onnx" and native_obstacle(checkpoint)
-        why = f", because on the native runtime, {problem}" if problem else ""
+        why = f", because on the native runtime, {refusal}" if refusal else ""
         is_slow = runtime == "mlx" and not runtimes[runtime].get("accelerator")
         return f"{runtime}{why}. {SLOW_FALLBACK}" if is_slow else f"{runtime}{why}"
     if cause := runtimes[runtime].get("problem"):

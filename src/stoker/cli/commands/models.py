@@ -27,7 +27,8 @@ def _pull(model: str) -> None:
     from stoker.models.hub.locate import fetch_companion, find_on_disk, locate
     from stoker.models.hub.repository import cache_root
     from stoker.models.reader import open_checkpoint
-    from stoker.models.runtime_choice import SLOW_FALLBACK, built_for_accelerator, check_runnable
+    from stoker.models.runnable import check_runnable
+    from stoker.models.runtime_choice import SLOW_FALLBACK, built_for_accelerator
 
     if found := find_on_disk(model):
         with suppress(ModelError):  # The model is complete without its projector, so pulling it works offline.

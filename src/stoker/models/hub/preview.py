@@ -13,10 +13,11 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from stoker.errors import ModelError
 from stoker.models.formats.gguf.checkpoint import holds_header, read_header
+from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.hub.names import HubName
 from stoker.models.hub.repository import files_in
 from stoker.models.reader import open_checkpoint
-from stoker.models.runtime_choice import check_runnable
+from stoker.models.runnable import check_runnable
 from stoker.models.tensors import FLOAT_TYPES, MAX_HEADER_BYTES
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineOptions
@@ -40,7 +41,9 @@ def check_before_download(
             with ThreadPoolExecutor(_CONNECTIONS) as pool:
                 list(pool.map(lambda file: _copy_header(name, file, folder), weights))
             checkpoint = open_checkpoint(folder / model)
-            check_runnable(checkpoint, options)
+            # The graph of quantized safetensors depends on a few of their values, which are zeros here.
+            is_quantized = any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
+            check_runnable(checkpoint, options, builds_graph=not is_quantized)
             if checkpoint.format == "gguf":  # Some vocabularies need the llamacpp extra.
                 open_tokenizer(checkpoint)
         except ModelError as error:

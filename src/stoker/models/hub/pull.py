@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub
@@ -10,6 +11,7 @@ from huggingface_hub import errors
 from stoker.errors import ModelError
 from stoker.models.formats import onnx_files
 from stoker.models.formats.gguf import files as gguf_files
+from stoker.models.formats.safetensors import check_no_adapter
 from stoker.models.hub.download import download_files
 from stoker.models.hub.names import HubName
 from stoker.models.hub.preview import check_before_download
@@ -29,7 +31,6 @@ _SETTINGS = (
 )  # fmt: skip
 _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json")
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
-_WEIGHT_SETTINGS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json", "adapter_config.json", INDEX)
 _OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
 
 
@@ -62,7 +63,7 @@ def download_model(name: HubName, options: EngineOptions | None) -> Path:
     with _hub_errors(name):
         repository = _Repository(name, options)
         files = repository.files
-        has_weights = not files.isdisjoint((INDEX, "model.safetensors"))
+        has_weights = INDEX in files or any(fnmatchcase(file, "model*.safetensors") for file in files)
         if not name.variant and has_weights and "config.json" in files and not files.isdisjoint(TOKENIZERS):
             return _download_safetensors(repository)
         export = onnx_files.choose(files, name.variant)
@@ -91,7 +92,8 @@ def download_companion(name: HubName, model: Path, kind: gguf_files.Companion) -
 
 
 def _download_safetensors(repository: _Repository) -> Path:
-    names = [*repository.settings, *_POOLING, *_IMAGES, *_WEIGHT_SETTINGS]
+    check_no_adapter(repository.name, repository.files)
+    names = [*repository.settings, *_POOLING, *_IMAGES, INDEX]
     snapshot = repository.download(names)
     if modules := module_files(snapshot):
         snapshot = repository.download(names := [*names, *modules])

@@ -7,6 +7,7 @@ from benchmarks.peers import LlamaCpp
 from stoker.errors import ModelError
 from stoker.models.reader import open_checkpoint
 from stoker.models.runtime_choice import native_obstacle
+from stoker.runtimes.native.dry_run import graph_refusal
 from tests.extras import need
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
@@ -44,11 +45,22 @@ def distance(ours, theirs):
     return np.abs(ours - theirs).mean(axis=1).max() / theirs.std()
 
 
+def erase_weights(path):
+    for tensor in open_checkpoint(path).tensors.values():
+        if not tensor.name.startswith("rope_"):
+            with tensor.file.open("r+b") as stream:
+                stream.seek(tensor.offset)
+                stream.write(bytes(tensor.size))
+
+
 @pytest.mark.parametrize("name", CONVERTIBLE)
 def test_a_gguf_file_gives_the_logits_of_its_source(tmp_path, name):
     file = write(tmp_path / "tiny.gguf", *converted(name))
-    assert native_obstacle(open_checkpoint(file)) == ""  # or it would be refused before its download
-    assert distance(logits(file), logits(write_family(name, tmp_path), weights="bf16")) < 0.001
+    folder = write_family(name, tmp_path)
+    assert distance(logits(file), logits(folder, weights="bf16")) < 0.001
+    for path in (file, folder):  # Before a download, a model must be accepted from its headers alone.
+        erase_weights(path)
+        assert (native_obstacle(open_checkpoint(path)), graph_refusal(path)) == ("", "")
 
 
 @pytest.mark.parametrize(

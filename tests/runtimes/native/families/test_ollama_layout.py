@@ -8,7 +8,7 @@ from stoker.generation.input.chat_format import ChatFormat
 from stoker.generation.pipeline import compile_template
 from stoker.generation.request.types import Chat
 from stoker.models.reader import open_checkpoint
-from stoker.models.runtime_choice import check_runnable
+from stoker.models.runnable import check_runnable
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineOptions
 from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write

@@ -1,0 +1,44 @@
+"""Builds a model's graph without reading its matrices. Run as a module, it prints why that fails, if it does."""
+
+import sys
+from pathlib import Path
+
+from stoker.errors import ModelError
+from stoker.graph.graph import Graph
+from stoker.models.checkpoint import Checkpoint
+from stoker.models.families import DECODERS, VISION
+from stoker.models.footprint import native_kv_bits
+from stoker.models.pooling import read_pooling
+from stoker.models.reader import open_checkpoint
+from stoker.options import EngineOptions
+from stoker.runtimes.native.architectures import find_graph
+from stoker.runtimes.native.layers.builder import ModelBuilder
+from stoker.runtimes.native.weights.parameters import Parameters
+
+_OPTIONS = EngineOptions(speculate="off")  # A model also runs without its MTP head.
+
+
+def graph_refusal(path: Path) -> str:
+    """Finds what the config alone does not show: a tensor that is missing, unknown or of another shape."""
+    try:
+        checkpoint = open_checkpoint(path)
+        if not read_pooling(checkpoint):
+            _build_decoder(checkpoint)
+    except (ModelError, ValueError) as error:
+        return str(error).removeprefix(f"{path}: ").removeprefix(f"{path}/")
+    return ""
+
+
+def _build_decoder(checkpoint: Checkpoint, *, headless: bool = False) -> None:
+    family = DECODERS[checkpoint.model_type]
+    config = checkpoint.parse_config(family.config)
+    params = Parameters(checkpoint, "q8", config.norm_offset)
+    kv_bits = native_kv_bits(checkpoint, _OPTIONS)
+    model = ModelBuilder(config, params, Graph(), config.max_position_embeddings, _OPTIONS, kv_bits, headless)
+    find_graph(family.graph)(model)
+    params.ignore_module(VISION)
+    params.check_all_used()
+
+
+if __name__ == "__main__":
+    print(graph_refusal(Path(sys.argv[1])))
