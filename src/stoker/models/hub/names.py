@@ -6,7 +6,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, unquote
 
 _HOST = r"(?i:(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co)/"
-_REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+_REPOSITORY = r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})"  # The Hub allows no longer names.
 _REVISION = r"\w[\w.+-]*(?:/\w[\w.+-]*)*"
 _ID = re.compile(
     rf"(?P<host>{_HOST})?{_REPOSITORY}(?:@(?P<revision>{_REVISION}))?"

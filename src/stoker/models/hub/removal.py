@@ -23,7 +23,7 @@ def remove_model(name: str) -> int:
     if path and not path.is_relative_to(cache_root()):
         raise ModelError(_explain_owner(name, path))
     hub_name = parse_hub_name(name)
-    if not hub_name or not os.path.isdir(folder := repository_folder(hub_name.repository)):  # noqa: PTH112 (long names)
+    if not hub_name or not (folder := repository_folder(hub_name.repository)).is_dir():
         raise ModelError(f"{name} is not in the Hugging Face cache; stoker list shows what is")
     is_bare = not (hub_name.variant or hub_name.revision)
     others = [model for model in installed_models() if model.path.is_relative_to(folder) and model.path != path]
