@@ -42,6 +42,14 @@ def qwen35(keys, tensors, metadata):
         tensors[stored] = tensors.pop(name)
 
 
+def mistral3(keys, tensors, metadata):
+    metadata["tokenizer.ggml.pre"] = "default"
+    keys |= {f"rope.scaling.{name}": keys.pop(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
+    keys |= {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": keys.pop("rope.scaling.yarn_log_multiplier")}
+    keys |= {"rope.scaling_beta": keys.pop("attention.temperature_scale"), "image_token_index": 10}
+    keys |= {"spatial_merge_size": 2, "mm.projector_bias": False}
+
+
 GEMMA3_DEFAULTS = {
     "gemma3.attention.layer_norm_rms_epsilon": 1e-6,
     "gemma3.rope.freq_base": 1e6,
@@ -51,6 +59,7 @@ CASES = {
     "gemma3": (gemma3, GEMMA3_DEFAULTS),
     "gemma4_moe": (gemma4, {"tokenizer.ggml.model": "gemma4"}),
     "qwen3_5_moe": (qwen35, {}),
+    "ministral3": (mistral3, {"tokenizer.ggml.pre": "tekken"}),
 }
 
 
