@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stoker.errors import ModelError
 from stoker.models.hub.installed import Installed, installed_models, stored_size
+from stoker.models.mtp_head import is_mtp_head
 from stoker.models.reader import open_checkpoint, summarize
 from stoker.models.runtime_choice import native_obstacle
 from stoker.models.tokenizers.loading import first_difference, ordinary_tokens
@@ -39,7 +40,8 @@ def _is_small_generator(path: Path, max_bytes: int) -> bool:
     summary = summarize(path, EngineOptions())
     if summary.task != "generate" or summary.footprint.weights > max_bytes:
         return False
-    return not native_obstacle(open_checkpoint(path))
+    checkpoint = open_checkpoint(path)
+    return not native_obstacle(checkpoint) and not is_mtp_head(checkpoint)
 
 
 def _agree(ours: dict[int, str], theirs: dict[int, str]) -> bool:

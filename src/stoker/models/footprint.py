@@ -12,6 +12,7 @@ from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, ConvolutionSpec, KVSpec, RecurrentSpec
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.quantized.tensor import QuantizedTensor
+from stoker.models.mtp_head import mtp_head_path, open_mtp_head
 from stoker.models.runtime_choice import runtime_for_estimate
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS, TensorInfo
 from stoker.options import EngineOptions
@@ -66,7 +67,11 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
             config = checkpoint.parse_config(DECODERS[checkpoint.model_type].config)
             context = config.max_position_embeddings
             native = runtime == "native" and not checkpoint.unsupported
-            mtp = native and config.loads_mtp(options.speculate, named_tensors(checkpoint))
+            head = _separate_mtp_head(checkpoint, options) if native else None
+            mtp = native and config.loads_mtp(options.speculate, head.tensors if head else named_tensors(checkpoint))
+            if head:  # A GGUF file also holds copies of the model's tensors, which are not loaded.
+                stored = sum(tensor.size for tensor in head.tensors.values() if tensor.type in QUANT_BLOCKS)
+                weights += stored if head.format == "gguf" else _weight_bytes(head, options, runtime)
             layers = min(config.num_hidden_layers, MAX_LAYERS) + mtp
             specs = [config.cache_spec(index, options.context or context) for index in range(layers)]
             if native:
@@ -74,6 +79,13 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
                 return Footprint(weights, *sizes, context)
     sizes = _approximate_sizes(specs, _kv_bits(checkpoint, options, runtime), runtime)
     return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp")
+
+
+def _separate_mtp_head(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint | None:
+    with suppress(ModelError):
+        if path := mtp_head_path(checkpoint, options.speculate):
+            return open_mtp_head(path, checkpoint)
+    return None
 
 
 def _native_sizes(specs: list[CacheSpec], kv_bits: int, mtp_width: int = 0) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from stoker.models.extras import llamacpp_obstacle, mlx_obstacle
 from stoker.models.families import DECODERS, ENCODERS, VISION
 from stoker.models.formats.gguf.files import companion_kind
 from stoker.models.formats.gguf.translation import named_tensors
+from stoker.models.mtp_head import is_mtp_head
 from stoker.models.pooling import read_pooling
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.options import EngineOptions
@@ -143,7 +144,7 @@ def generates(checkpoint: Checkpoint) -> bool:
 
 
 def is_draft_head(checkpoint: Checkpoint) -> bool:
-    return checkpoint.format == "gguf" and companion_kind(checkpoint.path.name) == "mtp"
+    return is_mtp_head(checkpoint) or (checkpoint.format == "gguf" and companion_kind(checkpoint.path.name) == "mtp")
 
 
 def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:

@@ -121,6 +121,9 @@ class Runtime(Protocol):
 class SupportsMTP(Protocol):
     """A runtime whose model has a multi-token prediction (MTP) head."""
 
+    def can_predict(self, state: State) -> bool:
+        """A head may need the step that computed the state's last token, which a state from a cache has not had."""
+
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
         """Returns the MTP head's logits after each token, which lies `ahead` positions past the end of its state.
 

@@ -10,6 +10,7 @@ from stoker.engine.speculation.mtp import MTPDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.mtp_head import is_mtp_head, naming_mtp_head
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import check_same_vocabulary
 from stoker.options import EngineOptions
@@ -23,11 +24,16 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
     if options.draft_model is None:
         runtime = load_runtime(checkpoint, options)
         if options.speculate == "mtp" and not runtime.capabilities.has_mtp:
-            raise ModelError(f"{checkpoint.path} has no multi-token prediction (MTP) head to speculate with")
+            problem = f"{checkpoint.path} has no multi-token prediction (MTP) head to speculate with"
+            raise ModelError(f"{problem}; if its head is stored elsewhere, set speculate to draft:HEAD")
         return runtime, _without_draft_model(runtime, options.speculate)
 
     draft_checkpoint = open_checkpoint(Path(options.draft_model))
     check_same_vocabulary(checkpoint, draft_checkpoint)
+    if is_mtp_head(draft_checkpoint):
+        with_head = naming_mtp_head(checkpoint, draft_checkpoint.path)
+        runtime = load_runtime(with_head, structs.replace(options, speculate="mtp"))
+        return runtime, Speculator(LookupDrafter(), MTPDrafter(runtime), always_draft="alone")
     if total := options.kv_memory:
         options = structs.replace(options, kv_memory=total - total // _DRAFT_MODEL_SHARE)
     runtime = load_runtime(checkpoint, options)
@@ -47,7 +53,9 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
 
 def total_kv_memory(main_memory: int, options: EngineOptions) -> int:
     """Returns the value of `kv_memory` that leaves `main_memory` to the main model."""
-    return main_memory + (main_memory // (_DRAFT_MODEL_SHARE - 1) if options.draft_model else 0)
+    if not options.draft_model or is_mtp_head(open_checkpoint(Path(options.draft_model))):
+        return main_memory
+    return main_memory + main_memory // (_DRAFT_MODEL_SHARE - 1)
 
 
 def _without_draft_model(runtime: Runtime, mode: str) -> Speculator | None:

@@ -1,4 +1,4 @@
-"""Drafting with the model's own multi-token prediction (MTP) head."""
+"""Drafting with the model's multi-token prediction (MTP) head."""
 
 from typing import cast
 
@@ -17,7 +17,8 @@ class MTPDrafter:
         self._sampler = DraftSampler(runtime)
 
     def start(self, sequence: Sequence, limit: int) -> Draft:
-        return self._sampler.start(sequence, min(limit, _MAX_DEPTH))
+        can_predict = cast(SupportsMTP, self._runtime).can_predict(sequence.state)
+        return self._sampler.start(sequence, min(limit, _MAX_DEPTH) if can_predict else 0)
 
     def extend(self, drafts: dict[Sequence, Draft]) -> None:
         ahead = len(next(iter(drafts.values())).tokens)

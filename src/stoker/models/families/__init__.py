@@ -6,6 +6,8 @@ from stoker.models.families import bert, deepseek, gemma, gpt_oss, granite, lfm2
 DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | granite.FAMILIES | lfm2.FAMILIES
 DECODERS |= deepseek.FAMILIES | qwen2_moe.FAMILIES
 ENCODERS = bert.FAMILIES
+# The MTP heads with an architecture of their own. Such a graph adds a section to that of the model.
+MTP_HEADS = gemma.MTP_HEADS
 # The multimodal model types whose vision encoder is supported.
 VISION_CONFIGS = {name: cls for family in DECODERS.values() for name, cls in family.multimodal.items() if cls}
 # The key under which a text model's config holds the multimodal config, and the prefixes of the image tensors.

@@ -147,6 +147,16 @@ class Gemma4UnifiedConfig(Gemma4Config, kw_only=True):
     hidden_size_per_layer_input: Count = 0
 
 
+class Gemma4AssistantConfig(Gemma4Config, kw_only=True):
+    """Gemma 4's MTP head: a few narrow layers that read the model's keys and values."""
+
+    hidden_size_per_layer_input: Count = 0
+
+    def kv_spec(self, index: int, context: int) -> KVSpec:
+        unshared = structs.replace(self, num_kv_shared_layers=0)
+        return Gemma4Config.kv_spec(unshared, index, context)._replace(shared_from=index)
+
+
 def _read_gemma2_keys(gguf: GgufMetadata) -> None:
     sliding = gguf.layer_flags("attention.sliding_window_pattern", 2)
     gguf.expect("rope.freq_base_swa", gguf.rope["rope_theta"])
@@ -214,6 +224,12 @@ def _read_gemma4_keys(gguf: GgufMetadata) -> None:
         gguf.rope |= {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
 
 
+def _read_assistant_keys(gguf: GgufMetadata) -> None:
+    gguf.expect("nextn_predict_layers", gguf.layers)
+    gguf.take("embedding_length_out", int)  # the model's hidden size, which the projections' shapes also give
+    _read_gemma4_keys(gguf)
+
+
 def _two_values(key: str, values: Any, second: list[bool]) -> tuple[Any, Any]:
     """Returns a key's values for the layers where `second` is false and true."""
     if not isinstance(values, list):
@@ -248,7 +264,23 @@ FAMILIES = {
     "gemma3_text": Family(
         Gemma3Config, "gemma:build_gemma3", _GEMMA3_GGUF, multimodal={"gemma3": Gemma3MultimodalConfig}
     ),
-    "gemma4_text": Family(Gemma4Config, "gemma:build_gemma4", _GEMMA4_GGUF, multimodal={"gemma4": None}),
+    "gemma4_text": Family(
+        Gemma4Config, "gemma:build_gemma4", _GEMMA4_GGUF, multimodal={"gemma4": None}, mtp_head_suffix="-assistant"
+    ),
     # Its GGUF files have the architecture gemma4.
-    "gemma4_unified_text": Family(Gemma4UnifiedConfig, "gemma:build_gemma4", multimodal={"gemma4_unified": None}),
+    "gemma4_unified_text": Family(
+        Gemma4UnifiedConfig, "gemma:build_gemma4", multimodal={"gemma4_unified": None}, mtp_head_suffix="-assistant"
+    ),
+}
+
+_ASSISTANT_TENSORS = _GEMMA4_TENSORS | {
+    "nextn.pre_projection": "pre_projection",
+    "nextn.post_projection": "post_projection",
+    "masked_embd_centroids": "masked_embedding.centroids",
+    "masked_embd_ordering": "masked_embedding.token_ordering",
+}
+_ASSISTANT_GGUF = GgufNames("gemma4-assistant", _read_assistant_keys, _ASSISTANT_TENSORS)
+MTP_HEADS = {
+    "gemma4_assistant": Family(Gemma4AssistantConfig, "gemma:add_assistant", _ASSISTANT_GGUF),
+    "gemma4_unified_assistant": Family(Gemma4AssistantConfig, "gemma:add_assistant"),
 }

@@ -108,3 +108,4 @@ class Family(Struct, frozen=True):
     multimodal: dict[str, type[MultimodalConfig] | None] = {}
     text_config_defaults: dict[str, int] = {}  # required keys that a multimodal model's text_config may omit
     end_texts: tuple[str, ...] = ()  # tokens that end a reply, though a checkpoint's config may not say so
+    mtp_head_suffix: str = ""  # if its MTP head is a checkpoint of its own, what that adds to the model's name

@@ -51,6 +51,7 @@ class SequenceState:
     blocks: list[_Block] = field(default_factory=list)
     table: NDArray[np.int32] = field(default_factory=lambda: _EMPTY_TABLE)
     slot: Any = None  # a `StateSlot` in a `SlottedPool`
+    hidden: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by position, for a `SharedKVHead`
 
     def list_blocks(self) -> list[_Block]:
         if self.last and not self.blocks:
@@ -104,6 +105,7 @@ class BlockPool:
         state.length = 0
         state.blocks = []
         state.table = _EMPTY_TABLE
+        state.hidden = {}
 
     def reserve(self, state: SequenceState, length: int) -> bool:
         if length <= state.length:

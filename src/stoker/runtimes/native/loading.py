@@ -1,7 +1,9 @@
 """Builds the native runtime for a checkpoint."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
@@ -9,9 +11,10 @@ from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.graph.operations import RopeTable
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS, ENCODERS, VISION
+from stoker.models.families import DECODERS, ENCODERS, MTP_HEADS, VISION
 from stoker.models.footprint import native_kv_bits
 from stoker.models.formats.quantized.tensor import QuantizedTensor
+from stoker.models.mtp_head import mtp_head_path, open_mtp_head, with_mtp_head
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
 from stoker.runtimes.fingerprint import fingerprint
@@ -42,27 +45,39 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     if options.kv_bits not in (None, kv_bits):
         log.warning("kv_bits %d is not used, because latent attention needs %d bits", options.kv_bits, kv_bits)
 
-    def build(params: Parameters, graph: Graph) -> ModelBuilder[Any]:
+    def build(head: Checkpoint | None, params: Parameters, graph: Graph) -> ModelBuilder[Any]:
         model = ModelBuilder(config, params, graph, context, options, kv_bits, headless)
         logits = find_graph(family.graph)(model)
+        if head and (head_family := MTP_HEADS.get(head.model_type)):
+            find_graph(head_family.graph)(model, head.parse_config(head_family.config))
         params.ignore_module(VISION)
         model.output = model.hidden if headless else logits
-        for output in (model.output, model.hidden, model.mtp_logits):
+        for output in (model.output, model.hidden, model.mtp_logits, model.mtp_hidden):
             if output is not None:
                 graph.mark_output(output)
         return model
 
+    def make_plan(head: Checkpoint | None) -> WeightPlan[ModelBuilder[Any]]:
+        source = with_mtp_head(checkpoint, head) if head else checkpoint
+        return WeightPlan(source, cpu, partial(build, head), options.weights, config.norm_offset)
+
     try:
         config = checkpoint.parse_config(family.config)
         context = options.context or config.max_position_embeddings
-        plan = WeightPlan(checkpoint, cpu, build, options.weights, config.norm_offset)
+        plan, head_problem = _plan(checkpoint, "off" if headless else options.speculate, make_plan)
     except ModelError as error:  # no option would fix these errors, but another runtime may accept the model
         raise UnsupportedError(str(error)) from None
     _warn_of_kept_layouts(checkpoint, options)
+    if head_problem:
+        if options.speculate == "mtp":
+            raise ModelError(head_problem)
+        log.warning("%s; the model runs without it", head_problem)
     check_context(checkpoint, context, config.max_context)
     backend, program, pool, tokens, device, step_tokens, logits_bytes = place(plan, options, context)
     usable = lower_context(checkpoint, context, tokens)  # the graph keeps `context`, so no bit depends on free memory
     model = plan.model
+    # A head with keys and values of its own is part of what the disk cache holds.
+    hashed = plan.checkpoint if model.mtp_hidden is None else checkpoint
     vision = _load_vision(checkpoint, cpu, options, config.hidden_size)
     if vision and device != "cpu":
         log.warning("The text model runs on %s, but its vision encoder can run only on the CPU", device)
@@ -76,7 +91,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         has_mtp=model.mtp_logits is not None,
         hidden_size=config.hidden_size if model.takes_input_embeds else 0,
         vision=vision.info if vision else None,
-        fingerprint=_fingerprint(checkpoint, plan.graph, plan.weights, kv_bits),
+        fingerprint=_fingerprint(hashed, plan.graph, plan.weights, kv_bits),
         runtime="native",
         device=device,
         step_tokens=step_tokens,
@@ -98,6 +113,22 @@ def _warn_of_kept_layouts(checkpoint: Checkpoint, options: EngineOptions) -> Non
         kept = {one.kept_layout(weights) for one in checkpoint.tensors.values() if isinstance(one, QuantizedTensor)}
         if names := " and ".join(sorted(kept - {"", "Q8_0"})):
             log.warning("weights=%s does not apply to the matrices that %s holds without loss", weights, names)
+
+
+def _plan(
+    checkpoint: Checkpoint, speculate: str, make_plan: Callable[[Checkpoint | None], WeightPlan[ModelBuilder[Any]]]
+) -> tuple[WeightPlan[ModelBuilder[Any]], str]:
+    """Includes the model's separate MTP head, if it has one. If that does not fit, it also returns why."""
+    if not (path := mtp_head_path(checkpoint, speculate)):
+        return make_plan(None), ""
+    try:
+        plan = make_plan(open_mtp_head(path, checkpoint))
+        if plan.model.mtp_logits is None:
+            raise ModelError("this architecture's MTP head is not supported")
+    except ModelError as error:
+        return make_plan(None), f"{path} cannot be the MTP head of {checkpoint.path}: {error}"
+    log.info("Using the MTP head %s", path)
+    return plan, ""
 
 
 def _fingerprint(checkpoint: Checkpoint, graph: Graph, weights: str, kv_bits: int) -> str:

@@ -10,6 +10,7 @@ from stoker.runtimes.base import Capabilities, Span, State
 from stoker.runtimes.native.backend import Backend, Program, Step, StepSequence
 from stoker.runtimes.native.kv import BlockPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
+from stoker.runtimes.native.shared_kv_head import SharedKVHead
 from stoker.runtimes.native.vision import VisionModel
 
 
@@ -31,6 +32,7 @@ class NativeRuntime:
         self._program = program
         self._vision = vision
         self._check_pack = check_pack
+        self._shared_kv_head = None if model.mtp_hidden is None else SharedKVHead(model, program, pool.storage)
         # The pool implements the methods that only manage states.
         self.new_state = pool.new_state
         self.resumable_length = pool.resumable_length
@@ -57,9 +59,16 @@ class NativeRuntime:
         sequences = [self.pool.advance(span) for span in spans]
         self._program.run(Step(tokens, sequences, logit_rows, input_embeds), self.pool.storage)
         self._check_pack()
+        if self._shared_kv_head:
+            self._shared_kv_head.after_step(spans)
         return self._program.view(self._model.output)
 
+    def can_predict(self, state: State) -> bool:
+        return not self._shared_kv_head or self._shared_kv_head.can_predict(state)
+
     def predict(self, states: Sequence[State], tokens: list[int], ahead: int) -> NDArray[np.float32]:
+        if self._shared_kv_head:
+            return self._shared_kv_head.predict(states, tokens, ahead)
         assert self._model.mtp_logits is not None
         sequences = []
         for state in states:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS
+from stoker.models.families import DECODERS, MTP_HEADS
 from stoker.models.families.record import GgufMetadata, pop_renamed
 from stoker.models.tensors import TensorInfo
 
@@ -31,8 +31,9 @@ _NEUTRAL_VALUES = {
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
 }
+_FAMILIES = DECODERS | MTP_HEADS
 # Of the families that share an architecture, the first stands for all until its `read_keys` names the model's type.
-_ARCHITECTURES = {one.gguf.architecture: (name, one.gguf) for name, one in reversed(DECODERS.items()) if one.gguf}
+_ARCHITECTURES = {one.gguf.architecture: (name, one.gguf) for name, one in reversed(_FAMILIES.items()) if one.gguf}
 _ALIASES = {alias: name for name, (_, gguf) in _ARCHITECTURES.items() for alias in gguf.aliases}
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
@@ -94,7 +95,7 @@ def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tup
 def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     """Returns the tensors by Hugging Face name. An unknown one keeps its stored name."""
     config = checkpoint.config
-    if checkpoint.format != "gguf" or not (gguf := DECODERS[checkpoint.model_type].gguf):
+    if checkpoint.format != "gguf" or not (gguf := _FAMILIES[checkpoint.model_type].gguf):
         return checkpoint.tensors
     layers = config["num_hidden_layers"]
     layer_names = _LAYER_TENSORS | gguf.tensors

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stoker.models.families.config import FULL
-from stoker.models.families.gemma import Gemma2Config, Gemma3Config, Gemma4Config, GemmaConfig
+from stoker.models.families.config import FULL, DecoderConfig
+from stoker.models.families.gemma import Gemma2Config, Gemma3Config, Gemma4AssistantConfig, Gemma4Config, GemmaConfig
 from stoker.portable_math import rsqrt
 from stoker.runtimes.native.layers.builder import Attention, ModelBuilder
 
@@ -73,8 +73,41 @@ def build_gemma4(model: ModelBuilder[Gemma4Config]) -> int:
         if inputs is not None:
             layer_input = graph.concat([(inputs, index * width, width)])
             x = _add_input(model, x, graph.gather_rows(layer_input) if attention.gathers_rows else layer_input, layer)
-        x = graph.pointwise(x, float(model.params.array(f"{layer}.layer_scalar", 1)[0]))
+        x = _scaled(model, x, layer)
     return _capped_logits(model, x)
+
+
+def _scaled(model: ModelBuilder[Gemma4Config], x: int, layer: str) -> int:
+    return model.graph.pointwise(x, float(model.params.array(f"{layer}.layer_scalar", 1)[0]))
+
+
+def add_assistant(model: ModelBuilder[DecoderConfig], config: Gemma4AssistantConfig) -> None:
+    """Adds Gemma 4's MTP head. From a token and the hidden state before it, it gives logits and a hidden state."""
+    if not isinstance(model.config, Gemma4Config):
+        raise ValueError("it is the MTP head of a Gemma 4 model")
+    graph, params, width, wide = model.graph, model.params, config.hidden_size, model.config.hidden_size
+    model.begin_section()
+    head = ModelBuilder(config, params, graph, model.context, model.options, model.kv_bits)
+    # Each of its layers reads the cache of the model's last layer of the same type.
+    caches = {model.config.layer_type(index): cache for index, cache in model.caches.items()}
+    token, previous = model.embed_tokens(math.sqrt(wide)), graph.input_embeds(graph.zeros(wide))
+    x = head.linear(graph.concat([(token, 0, wide), (previous, 0, wide)]), "mtp.pre_projection", width, 2 * wide)
+    for index in range(config.num_hidden_layers):
+        layer, kind = f"mtp.model.layers.{index}", config.layer_type(index)
+        if kind not in caches or caches[kind].head_size != config.kv_spec(index, model.context).head_size:
+            raise ValueError(f"the model has no {kind} layer with the same head size")
+        head.caches[index] = caches[kind]
+        attention = Attention(head, layer, index, gathers_last=False)
+        x = _add_attention(head, x, _attend(head, attention, x), attention)
+        x = _add_normed(head, x, _mlp(head, x, layer, config.intermediate_size), f"{layer}.post_feedforward_layernorm")
+        x = _scaled(head, x, layer)
+    normed = head.norm(x, "mtp.model.norm")
+    model.mtp_hidden = head.linear(normed, "mtp.post_projection", wide, width)
+    # Its centroids only say which logits are worth computing. As in llama.cpp, all are computed.
+    params.ignore_module("mtp.masked_embedding")
+    params.ignore_module("mtp.model.embed_tokens")
+    output = "mtp.lm_head" if "mtp.lm_head.weight" in params.tensors else "mtp.model.embed_tokens"
+    model.mtp_logits = head.linear(normed, output, config.vocab_size, width, "head")
 
 
 def _attend(model: ModelBuilder[Gemma4Config], attention: Attention, x: int) -> int:

@@ -33,8 +33,9 @@ class ModelBuilder(Generic[Config]):
         self.output = -1  # a step's result: the logits, or if `headless`, the hidden states
         self.hidden = -1  # the output head's input
         self.mtp_logits: int | None = None
+        self.mtp_hidden: int | None = None  # the next input of an MTP head that shares the model's keys and values
         self._rope_tables: dict[tuple[LayerType, int, tuple[float, int]], int] = {}
-        self._caches: dict[int, KVCache] = {}  # by layer
+        self.caches: dict[int, KVCache] = {}  # by layer
         # A fine-tune may untie the head without updating its config. As in transformers, the tensors decide.
         both = self.params.tensors.keys() >= {"model.embed_tokens.weight", "lm_head.weight"}
         self._tied = self.config.tie_word_embeddings and not both
@@ -45,10 +46,13 @@ class ModelBuilder(Generic[Config]):
 
     def embedding(self, scale: float = 1) -> int:
         """Embeds the tokens. A step's input embeddings then replace their rows, and are not scaled."""
+        return self.graph.input_embeds(self.embed_tokens(scale))
+
+    def embed_tokens(self, scale: float) -> int:
         shape = (self.config.vocab_size, self.config.hidden_size)
         table = self._head() if self._tied else self.params.linear("model.embed_tokens", *shape, role="embedding")
         x = self.graph.embed(table)
-        return self.graph.input_embeds(x if scale == 1 else self.graph.pointwise(x, scale))
+        return x if scale == 1 else self.graph.pointwise(x, scale)
 
     def rope_table(self, kind: LayerType, head_size: int, *, queries: bool = False) -> int:
         growth, period = (queries and self.config.query_growth()) or (0, 1)
@@ -69,11 +73,11 @@ class ModelBuilder(Generic[Config]):
 
     def kv_cache(self, index: int, spec: KVSpec) -> KVCache:
         if spec.shared_from is not None:
-            return self._caches[spec.shared_from]
-        self._caches[index] = self.graph.kv_cache(
+            return self.caches[spec.shared_from]
+        self.caches[index] = self.graph.kv_cache(
             spec.heads, spec.head_size, self.kv_bits, spec.window, latent=spec.latent
         )
-        return self._caches[index]
+        return self.caches[index]
 
     def linear(self, x: int, module: str, rows: int, columns: int, role: Role = "other") -> int:
         return self.graph.linear(x, [self.params.linear(module, rows, columns, role=role)])[0]
