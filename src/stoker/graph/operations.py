@@ -285,6 +285,10 @@ class Attention(Operation):
     sinks: Floats | None = None  # for each query head, a score that joins the softmax but has no value
 
     @property
+    def adjusts_scores(self) -> bool:
+        return bool(self.softcap) or self.position_bias is not None
+
+    @property
     def bias_distance(self) -> int:
         return 0 if self.position_bias is None else int(self.position_bias.shape[1]) // 2
 

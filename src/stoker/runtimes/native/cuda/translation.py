@@ -99,8 +99,7 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
 
 def _add_attention(op: ops.Attention, launches: LaunchList, quantized: bytes) -> None:
     queries, cache, size = launches.rows(op.queries), op.cache, launches.size
-    adjusts_scores = bool(op.softcap) or op.position_bias is not None
-    module = attention_module(cache.head_size, cache.bits, adjusts_scores=adjusts_scores)
+    module = attention_module(cache.head_size, cache.bits, adjusts_scores=op.adjusts_scores)
     heads = queries.width // cache.head_size
     segments = min(size.segments, (cache.window + size.tokens) // SEGMENT_KEYS + 2) if cache.window else size.segments
     segment_bytes = size.tokens * heads * 4 * (cache.head_size + 4)

@@ -77,12 +77,16 @@ def matmul_tiles(formats: Iterable[str], backend: Backend) -> Results:
         yield from run_graph(partial(_matmul, format, columns=768), backend, steps=(257, 65))
 
 
-def attention(bits: int, window: int, graph: _RandomGraph, size: int = 64) -> list[Buffer]:
+SINKS: dict[str, Any] = {"sinks": random_floats("sinks", 2)}
+SCORE_ADJUSTMENTS: dict[str, Any] = {"softcap": 0.5, "position_bias": random_floats("position bias", 2, 9)}
+
+
+def attention(bits: int, window: int, graph: _RandomGraph, size: int = 64, **options: Any) -> list[Buffer]:
     table = graph.rope_table(np.abs(random_floats("frequencies", size // 2)))
     queries, keys = (graph.rope(graph.random_rows(heads * size), table, size) for heads in (2, 1))
     cache = graph.kv_cache(1, size, bits, window)
     graph.store_kv(cache, keys, graph.random_rows(size))
-    return [graph.attention(cache, queries, 0.125)]
+    return [graph.attention(cache, queries, 0.125, **options)]
 
 
 def _norms_and_activations(graph: _RandomGraph) -> list[Buffer]:
@@ -147,6 +151,7 @@ CHECKS: dict[str, Check] = {
         for bits in (8, 16)
         for kind, window in (("full", 0), ("sliding-window", 40))
     },
+    "attention's options": partial(run_graph, partial(attention, 8, 0, radius=100, **SINKS, **SCORE_ADJUSTMENTS)),
     "matmul tiles": partial(matmul_tiles, ("Q8_0", "Q4_K", "BF16")),
     "norms and activations": partial(run_graph, _norms_and_activations),
     "experts": partial(run_graph, experts),

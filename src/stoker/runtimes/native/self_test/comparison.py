@@ -35,7 +35,12 @@ def _checks_for(graph: Graph) -> Iterator[tuple[str, Check]]:
         match operation:
             case ops.Attention(cache=ops.KVCache(head_size=size, bits=bits, window=window)):
                 name = f"{bits}-bit {'sliding-window' if window else 'full'} attention with heads of {size}"
-                yield name, partial(checks.run_graph, partial(checks.attention, bits, window and 40, size=size))
+                options = checks.SCORE_ADJUSTMENTS if operation.adjusts_scores else {}
+                options = options if operation.sinks is None else options | checks.SINKS
+                yield (
+                    name,
+                    partial(checks.run_graph, partial(checks.attention, bits, window and 40, size=size, **options)),
+                )
             case ops.Experts(experts=[expert, *_]):
                 format = expert.gate.format
                 width = max(64, QUANT_BLOCKS[format].values)
