@@ -45,6 +45,36 @@ def test_ollamas_conversion(tmp_path):
     assert open_checkpoint(file).metadata["tokenizer.ggml.pre"] == "gpt-4o"
 
 
+def write_mxfp4(folder, *, dequantized=False):
+    """Gives the experts random 4-bit weights, stored as OpenAI does, or as the floats that they stand for."""
+    levels = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def edit(tensors):
+        random = np.random.RandomState(0)
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            count, columns, rows = tensors.pop(name).shape
+            codes = random.randint(0, 16, (count, rows, columns // 32, 32)).astype(np.uint8)
+            powers = random.randint(-2, 1, codes.shape[:-1]) - (8 if "down" in name else 4)
+            if dequantized:
+                values = np.ldexp(np.r_[levels, -levels][codes], powers[..., None])
+                tensors[name] = values.reshape(count, rows, columns).swapaxes(1, 2).copy()
+            else:
+                tensors[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+                tensors[f"{name}_scales"] = (127 + powers).astype(np.uint8)
+
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    quantization = None if dequantized else {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    return write_family("gpt_oss", folder, edit=edit, quantization_config=quantization, num_experts_per_tok=8)
+
+
+def test_experts_in_mxfp4(tmp_path):
+    """All experts are used, so that rounding cannot turn a near tie between two."""
+    exact = logits(write_mxfp4(tmp_path / "floats", dequantized=True), weights="bf16")
+    folder = write_mxfp4(tmp_path / "mxfp4")
+    np.testing.assert_array_equal(logits(folder, weights="bf16"), exact)
+    assert 0 < distance(logits(folder), exact) < 0.1
+
+
 def with_tokenizer(folder):
     """Returns the model in both formats. As in the first published config, `<|call|>` is not listed as an end."""
     size = len(PIECES) + len(CONTROLS)

@@ -8,7 +8,7 @@ from stoker.errors import ModelError
 from stoker.models.draft_choice import find_draft_model
 from stoker.models.footprint import estimate
 from stoker.models.reader import open_checkpoint
-from stoker.models.runtime_choice import check_runnable
+from stoker.models.runnable import check_runnable
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Span
 from tests.engine.driving import request, run_one
