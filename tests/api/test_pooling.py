@@ -13,7 +13,7 @@ from stoker import checks
 from stoker.api import pooling as routes
 from stoker.engine_client.supervisor import Supervisor
 from stoker.tasks import pooling as vectors
-from tests.runtimes.native.families.encoder_oracle import EMBEDDERS, EXPECTED, PASSAGES, QUERY, RERANKER
+from tests.runtimes.native.families.encoder_oracle import EMBEDDERS, PASSAGES, POOLED, QUERY, RERANKER
 from tests.runtimes.native.families.pooling import TEXTS, write_pooler
 from tests.runtimes.native.families.tiny import VOCAB
 from tests.servers import CHAT, COMPLETIONS, MESSAGES, serving_here, user
@@ -22,7 +22,7 @@ LONG = "word " * 600
 
 
 def expected(name):
-    return np.load(EXPECTED)[name.replace("/", "--")].astype(np.float32)
+    return np.load(POOLED)[name.replace("/", "--")].astype(np.float32)
 
 
 @pytest.fixture(scope="module")

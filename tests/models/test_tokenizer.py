@@ -135,7 +135,7 @@ def test_a_sentencepiece_style_tokenizer_json(tmp_path):
     assert (tokenizer.named_tokens, tokenizer.chat_template) == ({"bos_token": "<s>"}, "new")
 
 
-@pytest.mark.parametrize(("overrides", "named"), [({"model": "bert"}, "bert"), ({"model": "gpt2", "pre": "x9"}, "x9")])
+@pytest.mark.parametrize(("overrides", "named"), [({"model": "rwkv"}, "rwkv"), ({"model": "gpt2", "pre": "x9"}, "x9")])
 def test_an_unknown_gguf_tokenizer_is_refused_by_name(small_model_path, overrides, named):
     checkpoint = replace(open_checkpoint(small_model_path), format="gguf", metadata=sentencepiece_metadata(**overrides))
     with pytest.raises(ModelError, match=f"'{named}' is not supported"):

@@ -8,7 +8,7 @@ from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
 from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS, ENCODERS
+from stoker.models.families import DECODERS, find_encoder
 from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, ConvolutionSpec, KVSpec, RecurrentSpec
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.quantized.tensor import QuantizedTensor
@@ -60,8 +60,8 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     weights = _weight_bytes(checkpoint, options, runtime)
     specs, context = _guess_layout(checkpoint, options)
     with suppress(ModelError, ValueError):
-        if checkpoint.model_type in ENCODERS:
-            encoder = checkpoint.parse_config(ENCODERS[checkpoint.model_type])
+        if family := find_encoder(checkpoint.config):
+            encoder = checkpoint.parse_config(family)
             return Footprint(weights, *_native_sizes([encoder.kv_spec], 16), encoder.max_context)
         if checkpoint.model_type in DECODERS:
             config = checkpoint.parse_config(DECODERS[checkpoint.model_type].config)

@@ -1,22 +1,29 @@
-"""Reads how a model embeds or reranks from its sentence-transformers files."""
+"""Reads how a model embeds or reranks, from its sentence-transformers files or its GGUF keys."""
 
+import re
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.checkpoint import Checkpoint, read_json, read_json_as, validate
-from stoker.models.families import ENCODERS
+from stoker.models.checkpoint import Checkpoint, read_json_as
+from stoker.models.families import DECODERS, find_encoder
 from stoker.models.families.numbers import Size
+from stoker.models.families.rerankers import RERANKERS
+from stoker.models.families.text_encoder import GGUF_MODES, Dense, HeadLayer, LogitScore, Mode, TextEncoderConfig
+from stoker.models.pooling_modules import read_modules
 
-Mode = Literal["cls", "max", "mean", "lasttoken"]
+_GGUF_RANK = 4  # a pooling type
+_GGUF_DENSE = ("dense_2", "dense_3")
 
-_PIPELINES = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
-# Older files have a flag for each mode. Their vectors are concatenated in this order.
-_MODE_FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean", "lasttoken": "lasttoken"}
+
+class ChatPair(NamedTuple):
+    """A pair is rendered by the chat template, as messages with the roles `query` and `document`."""
+
+    variables: dict[str, Any]
+    wants_parts: bool  # whether a message's content is a list
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +32,14 @@ class Pooling:
     dimensions: int  # 1 for a cross-encoder
     max_tokens: int  # with the tokenizer's special tokens
     modes: tuple[Mode, ...] = ("cls",)  # their vectors are concatenated
+    head: tuple[HeadLayer, ...] = ()  # the layers after pooling
     normalize: bool = False
     lower_case: bool = False  # whether text is lower-cased before tokenizing
-    prompt: str = ""  # a prefix for every text
-
-
-class _Module(msgspec.Struct):
-    type: str
-    path: str = ""
+    prompt: str = ""  # a prefix for every text, or a `ChatPair`'s system message
+    template: str | ChatPair = (
+        ""  # a reranker's prompt, with {query} and {document}; otherwise special tokens join them
+    )
+    warning: str = ""  # how the file's results differ from those of the model that it was made from
 
 
 class _Config(msgspec.Struct):
@@ -47,69 +54,140 @@ class _TextSettings(msgspec.Struct):
     do_lower_case: bool = False
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
-
-
-class _Modes(msgspec.Struct):
-    pooling_mode: Mode | Annotated[tuple[Mode, ...], msgspec.Meta(min_length=1)] | None = None
-    include_prompt: bool = True
+    modality_config: dict[str, dict[str, Any]] = {}
+    processing_kwargs: dict[str, dict[str, Any]] = {}
 
 
 def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     """Returns None for a model that generates text."""
+    return _from_gguf(checkpoint) if checkpoint.format == "gguf" else _from_folder(checkpoint)
+
+
+def pooled_width(checkpoint: Checkpoint, modes: tuple[Mode, ...]) -> int:
+    return len(modes) * (_encoder_config(checkpoint) or checkpoint.parse_config(_Config)).hidden_size
+
+
+def _from_folder(checkpoint: Checkpoint) -> Pooling | None:
     folder = checkpoint.path
-    if checkpoint.format == "gguf":
-        # A decoder that was trained to embed would otherwise be served for chat, and generate nonsense.
-        if checkpoint.gguf_value("pooling_type") or "bert" in checkpoint.metadata["general.architecture"]:
-            problem = f"{checkpoint.path} is made to embed or rerank, which is not supported from GGUF"
-            raise ModelError(f"{problem}; use the model's original repository, in safetensors")
+    is_classifier = "ForSequenceClassification" in str(checkpoint.config.get("architectures"))
+    is_known = find_encoder(checkpoint.config) or (is_classifier and checkpoint.model_type in DECODERS)
+    if not (is_known or (folder / "modules.json").exists() or _named_head(checkpoint)):
         return None
-    encoder = ENCODERS.get(checkpoint.model_type)
-    modules = _read_modules(folder / "modules.json")
-    if not modules and not encoder:
-        return None
-    kinds = [module.type.rpartition(".")[2] for module in modules]
-    config = checkpoint.parse_config(_Config)
-    hidden_size, positions = config.hidden_size, config.max_position_embeddings
-    if encoder:
-        with suppress(ModelError):  # loading the model reports it
-            parsed = checkpoint.parse_config(encoder)
-            hidden_size, positions = parsed.hidden_size, parsed.max_context
     texts = read_json_as(folder / "sentence_bert_config.json", _TextSettings)
     prompts = read_json_as(folder / "config_sentence_transformers.json", _TextSettings)
     tokenizer = read_json_as(folder / "tokenizer_config.json", _TextSettings)
-    common: dict[str, Any] = {
-        "max_tokens": int(min(positions, texts.max_seq_length or tokenizer.model_max_length or positions)),
-        "lower_case": texts.do_lower_case,
-        "prompt": prompts.prompts.get(prompts.default_prompt_name or "") or "",
-    }
-    if "ForSequenceClassification" in str(checkpoint.config.get("architectures")) and kinds in ([], ["Transformer"]):
-        if len(config.id2label or ()) != 1:
+    positions = _positions(checkpoint)
+    base = Pooling(
+        task="rerank",
+        dimensions=1,
+        max_tokens=int(min(positions, texts.max_seq_length or tokenizer.model_max_length or positions)),
+        lower_case=texts.do_lower_case,
+        prompt=prompts.prompts.get(prompts.default_prompt_name or "") or "",
+    )
+    template: str | ChatPair = ""
+    if (message := texts.modality_config.get("message")) is not None:
+        template = ChatPair(texts.processing_kwargs.get("chat_template", {}), message.get("format") == "structured")
+
+    modules = read_modules(folder, base.prompt, checkpoint.vocab_size)
+    if modules and modules.scores:
+        return _reranker(checkpoint, base, modules.modes, modules.head, template)
+    if modules and modules.modes:
+        return _embedder(checkpoint, replace(base, normalize=modules.normalize), modules.modes, modules.head)
+    if is_classifier:
+        if len(checkpoint.parse_config(_Config).id2label or ()) != 1:
             raise ModelError(f"{checkpoint.config_file}: id2label must have one label, which is a reranker's score")
-        return Pooling(task="rerank", dimensions=1, **common)
-    if modules and (kinds not in _PIPELINES or modules[0].path):
-        raise ModelError(
-            f"{folder / 'modules.json'}: the modules {', '.join(kinds)} are not supported; "
-            "supported: a Transformer in the model's own folder, Pooling, and optionally Normalize"
-        )
-    modes = _read_modes(folder / modules[1].path / "config.json", common["prompt"]) if modules else ("mean",)
-    dimensions = len(modes) * hidden_size
-    return Pooling(task="embed", dimensions=dimensions, modes=modes, normalize="Normalize" in kinds, **common)
+        return _reranker(checkpoint, base, *_classifier(checkpoint, Dense("score", 1)), template)
+    if head := _named_head(checkpoint):
+        return _reranker(checkpoint, base, ("lasttoken",), head, template)
+    if modules:
+        raise ModelError(f"{folder / 'modules.json'}: a Transformer alone is not supported; it needs Pooling after it")
+    return _embedder(checkpoint, base, ("mean",), ()) if is_known else None
 
 
-def _read_modes(file: Path, prompt: str) -> tuple[Mode, ...]:
-    content = read_json(file)
-    flags = {key.removeprefix("pooling_mode_") for key, on in content.items() if on and key.startswith("pooling_mode_")}
-    flagged = [mode for flag, mode in _MODE_FLAGS.items() if flag in flags] + sorted(flags - set(_MODE_FLAGS))
-    modes = validate(file, {"pooling_mode": flagged or None} | content, _Modes)
-    if prompt and not modes.include_prompt:
-        raise ModelError(f"{file}: include_prompt must be true for a model with a default prompt")
-    return (modes.pooling_mode,) if isinstance(modes.pooling_mode, str) else modes.pooling_mode or ("mean",)
+def _from_gguf(checkpoint: Checkpoint) -> Pooling | None:
+    kind, tensors = checkpoint.gguf_value("pooling_type") or 0, checkpoint.tensors
+    # An unsupported encoder must not be served for chat either, where it would generate nonsense.
+    is_encoder = find_encoder(checkpoint.config) or "bert" in checkpoint.metadata["general.architecture"]
+    has_classifier = "cls.output.weight" in tensors
+    named_head = _named_head(checkpoint)
+    if not (kind or is_encoder or has_classifier or named_head):
+        return None
+    if not isinstance(kind, int) or kind not in (0, *GGUF_MODES, _GGUF_RANK):
+        raise ModelError(f"{checkpoint.path}: pooling_type {kind} is not supported")
+    base = Pooling(task="rerank", dimensions=1, max_tokens=_positions(checkpoint))
+    template = checkpoint.metadata.get("tokenizer.chat_template.rerank", "")
+    if not isinstance(template, str) or (template and not _has_both_texts(template)):
+        raise ModelError(f"{checkpoint.path}: its rerank template must have {{query}} and then {{document}}, once each")
+    if has_classifier or (kind == _GGUF_RANK and not named_head):
+        labels = checkpoint.gguf_value("classifier.output_labels") or ["score"]
+        if labels != ["yes", "no"] and not (isinstance(labels, list) and len(labels) == 1):
+            raise ModelError(f"{checkpoint.path}: classifier.output_labels must be one label, or yes and no")
+        output = Dense("cls.output", 1) if len(labels) == 1 else LogitScore("cls.output", 2, 0, 1)
+        return _reranker(checkpoint, base, *_classifier(checkpoint, output), template)
+    if named_head:
+        return _reranker(checkpoint, base, ("lasttoken",), named_head, template)
+    shapes = {name: tensors[f"{name}.weight"].shape for name in _GGUF_DENSE if f"{name}.weight" in tensors}
+    head = tuple(Dense(name, shape[0] if len(shape) > 1 else 1) for name, shape in shapes.items())
+    encoder = _encoder_config(checkpoint)
+    if encoder and encoder.has_dense_modules and not head:
+        cause = "it was converted without --sentence-transformers-dense-modules"
+        base = replace(base, warning=f"its vectors differ from the original model's, because {cause}")
+    # GGUF has no key for this, and llama.cpp's server always normalizes.
+    return _embedder(checkpoint, replace(base, normalize=True), (GGUF_MODES.get(kind, "mean"),), head)
 
 
-def _read_modules(file: Path) -> list[_Module]:
+def _has_both_texts(template: str) -> bool:
+    return re.findall(r"\{(query|document)\}", template) == ["query", "document"]
+
+
+def _embedder(checkpoint: Checkpoint, base: Pooling, modes: tuple[Mode, ...], head: tuple[HeadLayer, ...]) -> Pooling:
+    widths = [pooled_width(checkpoint, modes), *(layer.rows for layer in head if isinstance(layer, Dense))]
+    return replace(base, task="embed", dimensions=widths[-1], modes=modes, head=head)
+
+
+def _reranker(
+    checkpoint: Checkpoint,
+    base: Pooling,
+    modes: tuple[Mode, ...],
+    head: tuple[HeadLayer, ...],
+    template: str | ChatPair,
+) -> Pooling:
+    if not template and checkpoint.model_type in DECODERS and not find_encoder(checkpoint.config):
+        if checkpoint.model_type not in RERANKERS:
+            raise ModelError(f"{checkpoint.path}: this decoder has no template for a query and a document to rerank")
+        template = RERANKERS[checkpoint.model_type].template
+    return replace(base, modes=modes, head=head, template=template)
+
+
+def _classifier(checkpoint: Checkpoint, output: HeadLayer) -> tuple[tuple[Mode, ...], tuple[HeadLayer, ...]]:
+    """Returns an encoder's own classifier. A decoder's is `output`, at the last token."""
+    if not (encoder := _encoder_config(checkpoint)):
+        return ("lasttoken",), (output,)
     try:
-        return msgspec.json.decode(file.read_bytes().decode("utf-8-sig"), type=list[_Module])
-    except FileNotFoundError:
-        return []
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"{file} cannot be read: {error}") from None
+        mode, head = encoder.classifier()
+    except ValueError as error:
+        raise ModelError(f"{checkpoint.config_file}: {error}") from None
+    return (mode,), head
+
+
+def _named_head(checkpoint: Checkpoint) -> tuple[HeadLayer, ...]:
+    """Returns the head of a reranker that only its name tells from a chat model."""
+    if not (reranker := RERANKERS.get(checkpoint.model_type)):
+        return ()
+    path = checkpoint.path.absolute()
+    own = path.parents[1] if path.parent.name == "snapshots" else path  # as in Hugging Face's cache
+    names = own.name, checkpoint.config.get("_name_or_path"), checkpoint.metadata.get("general.name")
+    score = LogitScore("lm_head", checkpoint.vocab_size, reranker.true, reranker.false)
+    return (score,) if any(re.search(reranker.name, str(name)) for name in names) else ()
+
+
+def _positions(checkpoint: Checkpoint) -> int:
+    encoder = _encoder_config(checkpoint)
+    return encoder.max_context if encoder else checkpoint.parse_config(_Config).max_position_embeddings
+
+
+def _encoder_config(checkpoint: Checkpoint) -> TextEncoderConfig | None:
+    with suppress(ModelError):  # loading the model reports it
+        if family := find_encoder(checkpoint.config):
+            return checkpoint.parse_config(family)
+    return None

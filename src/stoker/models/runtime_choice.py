@@ -148,9 +148,14 @@ def is_draft_head(checkpoint: Checkpoint) -> bool:
 
 
 def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:
-    if options.runtime not in ("auto", "native") or checkpoint.format != "safetensors":
-        raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs safetensors and the native runtime")
-    supported = [*ENCODERS, *(DECODERS if task == "embed" else ())]
+    if options.runtime not in ("auto", "native") or checkpoint.format not in RUNTIMES["native"].formats:
+        needs = "safetensors or GGUF, and the native runtime"
+        raise ModelError(f"{checkpoint.path}: a model that embeds or reranks needs {needs}")
+    if checkpoint.unsupported:
+        raise ModelError(f"{checkpoint.path}: {checkpoint.unsupported}")
+    if options.weights and checkpoint.format == "gguf":
+        raise ModelError("the weights option is for safetensors; a GGUF file runs as it is stored")
+    supported = [*ENCODERS, *DECODERS]
     if checkpoint.model_type not in supported:
         problem = f"{checkpoint.config_file}: the architecture {checkpoint.model_type!r} is not supported"
         raise ModelError(f"{problem}; supported to {task}: {', '.join(supported)}")

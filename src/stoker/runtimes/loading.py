@@ -6,7 +6,7 @@ from importlib import import_module
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.extras import install_command
-from stoker.models.families import ENCODERS
+from stoker.models.families import find_encoder
 from stoker.models.hub.digest import file_stamp
 from stoker.models.pooling import read_pooling
 from stoker.models.runtime_choice import (
@@ -48,7 +48,7 @@ def load_pooler(checkpoint: Checkpoint, options: EngineOptions) -> Pooler:
     if (pooling := read_pooling(checkpoint)) is None:
         raise ModelError(f"{checkpoint.path} generates text; it has no modules.json that says how to pool")
     check_pooling_model(checkpoint, options, pooling.task)
-    pooler = EncoderPooler if checkpoint.model_type in ENCODERS else DecoderPooler
+    pooler = EncoderPooler if find_encoder(checkpoint.config) else DecoderPooler
     return pooler(checkpoint, options, pooling)
 
 

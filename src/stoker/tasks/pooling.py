@@ -22,10 +22,12 @@ from stoker.portable_math import exp, sum_rows
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import PoolingRequest
 from stoker.request_warnings import RequestWarning, warn
+from stoker.tasks.pair_prompt import PairPrompt
 
 MAX_INPUTS = 2048  # per submission to the engine, and so per HTTP request
 _TOKENIZER_BATCH = 64
 _MIN_TOKENIZED = 1 << 12
+_JOINED_TOKENS = 16  # more than a prompt saves by being tokenized whole
 Dimensions = Annotated[int, Meta(ge=1)]
 
 
@@ -89,16 +91,15 @@ class PoolingPipeline:
         return inputs
 
     def pairs(self, query: str, documents: list[str], *, truncate: bool) -> list[_Input]:
+        if self.pooling.template:
+            return self._prompts(PairPrompt(self.pooling, self._tokenizer), query, documents, truncate)
         (before, between, after), segment_offset = self._tokenizer.special_ids_around(2)
         (query_ids,) = self._encode([query], "query")
         inputs = []
         for index, ids in enumerate(self._encode(documents, "documents", prompted=False)):
-            what = f"the query with documents[{index}]"
-            room = self._room(len(query_ids) + len(ids), len(before + between + after), what, "documents", truncate)
-            first = before + query_ids[: max(room - len(ids), room // 2)]  # truncates the longer text first
-            second = ids[: room + len(before) - len(first)]
-            whole = array("i", [*first, *between, *second, *after])
-            second_segment = 0 if segment_offset is None else len(first) + segment_offset
+            first, second = self._fit_pair(query_ids, ids, len(before + between + after), index, truncate)
+            whole = array("i", [*before, *first, *between, *second, *after])
+            second_segment = 0 if segment_offset is None else len(before + first) + segment_offset
             if second_segment >= len(whole):
                 raise RequestError(f"documents[{index}] is empty, and this model adds no end token", param="documents")
             inputs.append(_Input(whole, second_segment))
@@ -130,6 +131,32 @@ class PoolingPipeline:
             lengths = np.sqrt(sum_rows(np.square(cut.T, dtype=np.float64)))[:, None]
             cut = (cut / np.maximum(lengths, 1e-12)).astype(np.float32)
         return np.array(cut, np.float32)
+
+    def _prompts(self, prompt: PairPrompt, query: str, documents: list[str], truncate: bool) -> list[_Input]:
+        """Tokens may span the joins, so a prompt is tokenized whole, unless its texts must be truncated."""
+        encode = partial(self._tokenizer.encode_up_to, limit=self._max_tokenized, marked=True)
+        before, between, after = (encode(part, name="template") for part in prompt.parts)
+        query_ids = encode(prompt.spaces[0] + query, name="query")
+        special = len(before + between + after)
+        inputs = []
+        for index, document in enumerate(documents):
+            ids = encode(prompt.spaces[1] + document, name="documents")
+            may_fit = special + len(query_ids) + len(ids) <= self._context + _JOINED_TOKENS
+            whole = encode(prompt.fill(query, document), name="documents") if may_fit else []
+            if not 0 < len(whole) <= self._context:
+                first, second = self._fit_pair(query_ids, ids, special, index, truncate)
+                whole = [*before, *first, *between, *second, *after]
+            inputs.append(_Input(array("i", whole)))
+        return inputs
+
+    def _fit_pair(
+        self, query: list[int], document: list[int], special: int, index: int, truncate: bool
+    ) -> tuple[list[int], list[int]]:
+        """Truncates the longer text first."""
+        what = f"the query with documents[{index}]"
+        room = self._room(len(query) + len(document), special, what, "documents", truncate)
+        first = query[: max(room - len(document), room // 2)]
+        return first, document[: room - len(first)]
 
     def _encode(self, texts: list[str], name: str, *, prompted: bool = True) -> Iterator[list[int]]:
         prompt = self.pooling.prompt if prompted else ""

@@ -32,6 +32,10 @@ ENCODER_VARIANTS = {
     "distilbert": "distilbert_max",
     "roberta": "roberta_mean",
     "xlm-roberta": "xlm-roberta_rerank",
+    "mpnet": "mpnet_dense",
+    "nomic_bert": "nomic_bert_mean",
+    "modernbert": "modernbert_rerank",
+    "gemma-embedding": "gemma_dense",
 }
 
 

@@ -11,7 +11,7 @@ from stoker.models.families.rope import Rope
 MAX_LAYERS = 4096
 
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention", "conv", "attention", "mamba"]
-Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
+Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
 
 FULL: LayerType = "full_attention"
 SLIDING: LayerType = "sliding_attention"
@@ -166,10 +166,13 @@ class EncoderConfig(Struct, kw_only=True):
             raise ValueError("num_attention_heads must divide hidden_size")
 
     @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
     def kv_spec(self) -> KVSpec:
         """The one cache that all layers reuse. Heads are padded to the kernel's multiple of 16."""
-        head_size = self.hidden_size // self.num_attention_heads
-        return KVSpec(self.num_attention_heads, head_size + -head_size % 16)
+        return KVSpec(self.num_attention_heads, self.head_size + -self.head_size % 16)
 
 
 class SiglipConfig(EncoderConfig, kw_only=True):

@@ -84,7 +84,7 @@ def read_safetensors(folder: Path) -> Checkpoint:
     file = folder / "config.json"
     whole = read_json(file)
     files = [folder / name for name in _weight_names(folder, names)]
-    config, tensors = extract_text_model(whole, [tensor for shard in files for tensor in _read_header(shard)])
+    config, tensors = extract_text_model(whole, [tensor for shard in files for tensor in read_header(shard)])
     unsupported = ""
     try:
         tensors = join_quantized(
@@ -221,7 +221,7 @@ def _weight_sets(present: set[str]) -> list[list[str]]:
     return [names for names in sets.values() if names]
 
 
-def _read_header(file: Path) -> list[TensorInfo]:
+def read_header(file: Path) -> list[TensorInfo]:
     file_size = file.stat().st_size
     with file.open("rb") as stream:
         data_start = 8 + int.from_bytes(stream.read(8), "little")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from stoker.models.formats.gguf.checkpoint import gguf_parts
 from stoker.models.tokenizers.byte_level import byte_level_spec
+from stoker.models.tokenizers.gguf_encoders import special_tokens_spec, unigram_spec, word_piece_spec
 from stoker.models.tokenizers.tokenizer import SPACE_MARK, TOKEN_FLAGS, Tokenizer, join_templates
 
 NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # token types
@@ -56,6 +57,7 @@ PRE_TOKENIZERS = {
         "default": _PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
         "falcon": _PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]")),
         "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": _PreTokenizer((_GPT2,)),
+        "roberta-bpe modern-bert": _PreTokenizer((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": _PreTokenizer((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0": _PreTokenizer(
             (_words(r"\p{N}{1,3}"),), ignore_merges=True, adds_bos=True
@@ -97,7 +99,9 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
         spec, adds_bos = _metaspace_bpe(fields, [], prefix=False), False
         make = partial(LlamaCppTokenizer, vocabulary)
 
-    spec["model"] |= {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}}
+    pieces = fields["tokens"]  # WordPiece spells them differently.
+    spec["model"] = {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}} | spec["model"]
+    spec["post_processor"] = special_tokens_spec(fields, adds_bos=adds_bos)
     # The converter calls some of Gemma 4's control tokens user-defined, only so that llama.cpp prints them.
     spec["added_tokens"] = [
         {"id": token, "content": piece, "special": kind != _USER_DEFINED or model == "gemma4", **TOKEN_FLAGS}
@@ -125,9 +129,13 @@ def gguf_tokenizer(metadata: dict[str, Any], file: Path | None = None) -> Tokeni
 def _convert(fields: dict[str, Any], kinds: list[int]) -> tuple[dict[str, Any], bool]:
     """Returns the tokenizer.json, and the default for add_bos_token. Adds llama.cpp's other defaults to `fields`."""
     model = fields.get("model")
+    if model == "bert":
+        return word_piece_spec(fields, kinds), True
     for key in ("normalizer.lowercase", "normalizer.strip_accents"):
         if fields.get(key):
             raise _UnsupportedError(f"tokenizer.ggml.{key} is not supported")
+    if model == "t5":
+        return unigram_spec(fields), False
     if model != "llama" and fields.get("metaspace.prepend_scheme", "never") != "never":
         raise _UnsupportedError("tokenizer.ggml.metaspace.prepend_scheme is not supported")
     if model == "gpt2":

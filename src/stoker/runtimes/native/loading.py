@@ -37,7 +37,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     if checkpoint.model_type not in DECODERS:
         raise UnsupportedError(
             f"{checkpoint.config_file}: the architecture {checkpoint.model_type!r} is not supported; "
-            f"supported: {', '.join(DECODERS)}; from safetensors, to embed or rerank: {', '.join(ENCODERS)}"
+            f"supported: {', '.join(DECODERS)}; to embed or rerank: {', '.join(ENCODERS)}"
         )
     family = DECODERS[checkpoint.model_type]
     cpu = CpuBackend(options.threads)

@@ -5,25 +5,30 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
 from stoker._kernels import BLOCK_TOKENS
+from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import ENCODERS
-from stoker.models.pooling import Mode, Pooling
+from stoker.models.families import find_encoder
+from stoker.models.families.text_encoder import Mode, TextEncoderConfig
+from stoker.models.formats.gguf.translation import named_tensors
+from stoker.models.pooling import Pooling
 from stoker.options import EngineOptions
 from stoker.portable_math import mean_rows, sum_rows
 from stoker.runtimes.base import Capabilities, PoolInput, Span
 from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.cpu import CpuBackend
-from stoker.runtimes.native.layers.encoder import Encoder, EncoderBuilder
+from stoker.runtimes.native.layers.encoder import Encoder
+from stoker.runtimes.native.layers.text_encoder import TextEncoderBuilder
 from stoker.runtimes.native.loading import load_native
 from stoker.runtimes.native.placement import choose_gpu
+from stoker.runtimes.native.pooling_head import Head, build_head, split_head
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
 from stoker.runtimes.sizing import check_context
@@ -41,8 +46,11 @@ _POOLS: dict[Mode, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
 
 
 class _Pooler:
-    def __init__(self, pooling: Pooling, vocab_size: int, context: int) -> None:
+    def __init__(self, pooling: Pooling, vocab_size: int, context: int, head: Checkpoint, cpu: CpuBackend) -> None:
+        if pooling.warning:
+            log.warning("%s: %s", head.path, pooling.warning)
         self._pooling = pooling
+        self._head = Head(head, pooling, cpu) if pooling.head else None
         self.task = pooling.task
         self.capabilities = Capabilities(
             vocab_size=vocab_size,
@@ -62,54 +70,49 @@ class _Pooler:
         if not all(0 < len(text.tokens) <= self.capabilities.context for text in inputs):
             raise ValueError(f"an input must have 1 to {self.capabilities.context} tokens")
         vectors = np.empty((len(inputs), self._pooling.dimensions), np.float32)
-        hidden_states = itertools.chain.from_iterable(map(self._hidden_states, _batches(inputs)))
-        for vector, rows in zip(vectors, hidden_states, strict=True):
-            vector[:] = np.concatenate([_POOLS[mode](rows) for mode in self._pooling.modes])
+        for vector, row in zip(vectors, itertools.chain.from_iterable(map(self._pool, _batches(inputs))), strict=True):
+            vector[:] = row
             if self._pooling.normalize:
                 vector /= np.maximum(np.sqrt(sum_rows(np.square(vector))), 1e-12)
         return vectors
 
+    def _pool(self, batch: list[PoolInput]) -> NDArray[np.float32]:
+        pools = [_POOLS[mode] for mode in self._pooling.modes]
+        pooled = np.array([np.concatenate([pool(rows) for pool in pools]) for rows in self._hidden_states(batch)])
+        return self._head.run(pooled) if self._head else pooled
+
 
 class EncoderPooler(_Pooler):
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
-        config = checkpoint.parse_config(ENCODERS[checkpoint.model_type])
+        config, body, head = _split_encoder(checkpoint, pooling)
         context = options.context or pooling.max_tokens
         check_context(checkpoint, context, config.max_context)
-        tensors = checkpoint.tensors
-        for pattern, replacement in config.renames.items():
-            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-        self._first_only = pooling.modes == ("cls",)
-
-        def build(params: Parameters, graph: Graph) -> Any:
-            encoder = EncoderBuilder(config, params, graph)
-            return find_graph(config.graph)(encoder, first_only=self._first_only, scores=pooling.task == "rerank")
-
         if gpu := choose_gpu(options):
             log.warning("%s runs on the CPU, and not on the %s: it is an encoder", checkpoint.path, gpu.name)
         backend = CpuBackend(options.threads)
-        plan = WeightPlan(replace(checkpoint, tensors=tensors), backend, build, options.weights)
+        plan = WeightPlan(body, backend, partial(_build_encoder, config, pooling), options.weights, config.norm_offset)
+        super().__init__(pooling, config.vocab_size, context, head, backend)
         self._model = plan.model
         self._encoder = Encoder(backend, plan.graph, plan.compile())
         self._check_pack = plan.check_pack
-        super().__init__(pooling, config.vocab_size, context)
 
     def _hidden_states(self, batch: list[PoolInput]) -> Iterator[NDArray[np.float32]]:
         model = self._model
         tokens = [token for text in batch for token in text.tokens]
         starts = list(itertools.accumulate((len(text.tokens) for text in batch[:-1]), initial=0))
-        rows = self._encoder.run(model.output, tokens, [model.position_embeds(text) for text in batch], starts)
+        rows = self._encoder.run(model.output, tokens, [model.embeds_of(text) for text in batch], starts)
         self._check_pack()
-        yield from np.split(rows, len(batch) if self._first_only else starts[1:])
+        yield from np.split(rows, len(batch) if model.graph.buffers[model.output].gathered else starts[1:])
 
 
 class DecoderPooler(_Pooler):
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
-        if "embed_tokens.weight" in checkpoint.tensors:  # saved as a base model, without an output head
-            checkpoint = replace(checkpoint, tensors={f"model.{n}": t for n, t in checkpoint.tensors.items()})
-        self._runtime = load_native(checkpoint, structs.replace(options, speculate="off"), headless=True)
+        body, head = _split_decoder(checkpoint, pooling)
+        self._runtime = load_native(body, structs.replace(options, speculate="off"), headless=True)
         self._last_only = pooling.modes == ("lasttoken",)
         inner = self._runtime.capabilities
-        super().__init__(pooling, inner.vocab_size, min(inner.context, options.context or pooling.max_tokens))
+        context = min(inner.context, options.context or pooling.max_tokens)
+        super().__init__(pooling, inner.vocab_size, context, head, CpuBackend(1))
 
     def _hidden_states(self, batch: list[PoolInput]) -> Iterator[NDArray[np.float32]]:
         while batch:
@@ -139,6 +142,56 @@ class DecoderPooler(_Pooler):
         finally:
             for state in states:
                 runtime.free(state)
+
+
+def check_pooler(checkpoint: Checkpoint, options: EngineOptions, pooling: Pooling) -> None:
+    """Raises if an encoder's graph, or any model's head, cannot be built. It packs and hashes nothing."""
+    parts: list[tuple[Checkpoint, Callable[[Parameters, Graph], object]]] = []
+    if find_encoder(checkpoint.config):
+        config, body, head = _split_encoder(checkpoint, pooling)
+        parts.append((body, partial(_build_encoder, config, pooling)))
+    else:
+        _, head = _split_decoder(checkpoint, pooling)
+    parts.append((head, partial(build_head, head, pooling)))
+    for part, build in parts:
+        params = Parameters(part, options.weights or "q8", 0)
+        try:
+            build(params, Graph())
+        except ValueError as error:
+            raise ModelError(f"{checkpoint.config_file}: unsupported model configuration: {error}") from None
+        params.check_all_used()
+
+
+def decoder_body(checkpoint: Checkpoint, pooling: Pooling) -> Checkpoint:
+    """Returns what `load_native` gets of a decoder that pools."""
+    return _split_decoder(checkpoint, pooling)[0]
+
+
+def _split_decoder(checkpoint: Checkpoint, pooling: Pooling) -> tuple[Checkpoint, Checkpoint]:
+    if "embed_tokens.weight" in checkpoint.tensors:  # saved as a base model, without an output head
+        checkpoint = replace(checkpoint, tensors={f"model.{n}": t for n, t in checkpoint.tensors.items()})
+    return split_head(checkpoint, pooling)
+
+
+def _split_encoder(checkpoint: Checkpoint, pooling: Pooling) -> tuple[TextEncoderConfig, Checkpoint, Checkpoint]:
+    family = find_encoder(checkpoint.config)
+    assert family
+    config = checkpoint.parse_config(family)
+    tensors = named_tensors(checkpoint)
+    for pattern, replacement in config.renames.items():
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return config, *split_head(replace(checkpoint, tensors=tensors), pooling)
+
+
+def _build_encoder(
+    config: TextEncoderConfig, pooling: Pooling, params: Parameters, graph: Graph
+) -> TextEncoderBuilder[TextEncoderConfig]:
+    model = TextEncoderBuilder(config, params, graph, first_only=pooling.modes == ("cls",))
+    model.output = find_graph(config.graph)(model)
+    graph.mark_output(model.output)
+    for module in config.unused:
+        params.ignore_module(module)
+    return model
 
 
 def _batches(inputs: Sequence[PoolInput]) -> Iterator[list[PoolInput]]:

@@ -1,4 +1,4 @@
-"""The inputs for which `scripts/write_expected_encoders.py` records expected values."""
+"""The inputs for which `scripts/write_expected_encoders.py` and `write_expected_poolers.py` record expected values."""
 
 from pathlib import Path
 
@@ -45,6 +45,8 @@ def drawn_tile():
     return tile.astype(np.float32)
 
 
+POOLED = EXPECTED.with_name("poolers.npz")
+LARGE_EMBEDDERS = ["nomic-ai/modernbert-embed-base", "sentence-transformers/all-mpnet-base-v2"]
 EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How does a steam engine work?"

@@ -1,6 +1,7 @@
 """Tiny seeded checkpoints that embed or rerank, and their test inputs."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from stoker.runtimes.base import PoolInput
 from tests.runtimes.native.families.tiny import VOCAB, write_family
+from tests.runtimes.native.families.tiny_encoders import ENCODERS, tiny_encoder
 from tests.runtimes.native.families.tiny_tensors import Seeded
 
 _RANDOM = np.random.RandomState(11)
@@ -17,34 +19,42 @@ TEXTS = [
 ]
 
 _FLAGS = ("cls_token", "mean_tokens", "max_tokens", "mean_sqrt_len_tokens", "lasttoken")
-_BERT_LAYER = {
-    "linears": ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"],
-    "feed_forward": ["intermediate.dense", "output.dense"],
-    "norms": ["attention.output.LayerNorm", "output.LayerNorm"],
-}
-_DISTILBERT_LAYER = {
-    "linears": [f"attention.{name}_lin" for name in ("q", "k", "v", "out")],
-    "feed_forward": ["ffn.lin1", "ffn.lin2"],
-    "norms": ["sa_layer_norm", "output_layer_norm"],
-}
-# Each family's class in transformers, and the two modules of its head.
-_FAMILIES = {
-    "bert": ("Bert", "bert.pooler.dense", "classifier"),
-    "distilbert": ("DistilBert", "pre_classifier", "classifier"),
-    "roberta": ("Roberta", "classifier.dense", "classifier.out_proj"),
-    "xlm-roberta": ("XLMRoberta", "classifier.dense", "classifier.out_proj"),
-}
+_IDENTITY = "torch.nn.modules.linear.Identity"
 
-# A family and how it pools; without modes, it reranks.
+
+def _dense(columns, rows, activation=_IDENTITY, *, bias=False, **keys):
+    return "Dense", {
+        "in_features": columns,
+        "out_features": rows,
+        "bias": bias,
+        "activation_function": activation,
+    } | keys
+
+
+_SCORE = [
+    _dense(64, 64, "torch.nn.modules.activation.GELU"),
+    ("LayerNorm", {"dimension": 64}),
+    _dense(64, 1, bias=True, module_output_name="scores"),
+]
+_TANH = [_dense(128, 40, "torch.nn.modules.activation.Tanh", bias=True)]
+YES, NO = 9, 200
+
+# A family and how it pools. `modules` follow Pooling, and without either it has a classifier.
 VARIANTS = {
     "bert_mean": ("bert", {"modes": ["mean_tokens"]}),
     "bert_cls": ("bert", {"modes": ["cls_token"], "normalize": False}),
     "bert_ragged": ("bert", {"modes": ["max_tokens", "mean_tokens", "lasttoken"], "hidden": 52, "hidden_act": "relu"}),
     "roberta_mean": ("roberta", {"modes": ["mean_tokens"], "normalize": False}),
     "distilbert_max": ("distilbert", {"modes": ["max_tokens"]}),
+    "mpnet_dense": ("mpnet", {"modes": ["cls_token", "mean_tokens"], "modules": _TANH, "normalize": False}),
+    "nomic_bert_mean": ("nomic_bert", {"modes": ["mean_tokens"], "normalize": False}),
+    "modernbert_cls": ("modernbert", {"modes": ["cls_token"]}),
+    "gemma_dense": ("gemma-embedding", {"modes": ["mean_tokens"], "modules": [_dense(64, 96), _dense(96, 64)]}),
     "qwen3_last": ("qwen3", {"modes": ["lasttoken"]}),
     "mistral_window_mean": ("mistral_window", {"modes": ["mean_tokens"]}),
-    **{f"{family}_rerank": (family, {}) for family in ("bert", "distilbert", "xlm-roberta")},
+    **{f"{family}_rerank": (family, {}) for family in ("bert", "distilbert", "xlm-roberta", "modernbert", "qwen3")},
+    "modernbert_dense_rerank": ("modernbert", {"modes": ["mean_tokens"], "modules": _SCORE, "normalize": False}),
+    "qwen3_yes_rerank": ("qwen3", {"modules": [("LogitScore", {"true_token_id": YES, "false_token_id": NO})]}),
 }
 
 
@@ -56,63 +66,89 @@ def write_pooler(variant, folder: Path, **changes) -> Path:
     """Writes a checkpoint without a tokenizer."""
     family, settings = VARIANTS[variant]
     settings = settings | changes
-    modes, normalize = settings.pop("modes", None), settings.pop("normalize", True)
-    if family in _FAMILIES:
-        _write_encoder(family, folder, reranks=not modes, **settings)
+    modes, modules = settings.pop("modes", None), settings.pop("modules", [])
+    normalize, has_classifier = settings.pop("normalize", True), not (modes or modules)
+    if family in ENCODERS:
+        config, tensors = tiny_encoder(family, reranks=has_classifier, **settings)
     else:
-        tensors = load_file(file := write_family(family, folder, **settings) / "model.safetensors")
-        save_file({name[6:]: values for name, values in tensors.items() if name.startswith("model.")}, file)
+        config, tensors = _decoder(family, folder, is_base=bool(modes), has_classifier=has_classifier, **settings)
+    _write(folder, config, tensors)
     if modes:
-        write_modules(folder, ["Transformer", "Pooling", *["Normalize"] * normalize])
-        (folder / "1_Pooling").mkdir(exist_ok=True)
         flags = {f"pooling_mode_{flag}": flag in modes for flag in (*_FLAGS, *modes)}
-        (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 64, **flags}))
+        modules = [("Pooling", {"word_embedding_dimension": 64, **flags}), *modules, *[("Normalize", None)] * normalize]
+    if modules:
+        write_modules(folder, ["Transformer", *(kind for kind, _ in modules)])
+    for index, (kind, keys) in enumerate(modules, 1):
+        tensors = Seeded()
+        if kind == "Dense":
+            tensors.linear("linear", keys["out_features"], keys["in_features"], bias=keys["bias"])
+        elif kind == "LayerNorm":
+            tensors.layer_norm("norm", keys["dimension"])
+        if keys:
+            _write(folder / f"{index}_{kind}", keys, tensors)
     return folder
 
 
 def write_modules(folder, kinds):
     modules = [
-        {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
+        {
+            "idx": i,
+            "name": str(i),
+            "path": f"{i}_{kind}" if i else "",
+            "type": f"sentence_transformers.{package}.{kind}",
+        }
         for i, kind in enumerate(kinds)
+        for package in ["cross_encoder.modules" if kind == "LogitScore" else "models"]
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
 
 
-def _write_encoder(family, folder, *, reranks, hidden=64, **changes):
-    (name, dense, output), distilled, inner = _FAMILIES[family], family == "distilbert", 96
-    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    config = dict(
-        zip(("dim", "hidden_dim", "n_layers", "n_heads") if distilled else keys, (hidden, inner, 2, 2), strict=True)
-    )
-    config |= {"model_type": family, "vocab_size": changes.get("vocab_size", VOCAB), "max_position_embeddings": 300}
-    config |= {"architectures": [name + ("ForSequenceClassification" if reranks else "Model")]}
-    if "roberta" in family:
-        config |= {"type_vocab_size": 1, "pad_token_id": 1, "layer_norm_eps": 1e-5}
-
-    tensors, prefix = Seeded(), f"{family.removeprefix('xlm-')}." if reranks else ""
-    tables = {
-        "word": config["vocab_size"],
-        "position": 300,
-        "token_type": 0 if distilled else config.get("type_vocab_size", 2),
-    }
-    for table, rows in tables.items():
-        if rows:
-            tensors.add(f"{prefix}embeddings.{table}_embeddings.weight", (rows, hidden), 0.3)
-    tensors.layer_norm(f"{prefix}embeddings.LayerNorm", hidden)
-    modules = _DISTILBERT_LAYER if distilled else _BERT_LAYER
-    for index in range(2):
-        layer = f"{prefix}{'transformer' if distilled else 'encoder'}.layer.{index}"
-        shapes = [*[(hidden, hidden)] * 4, (inner, hidden), (hidden, inner)]
-        for module, shape in zip(modules["linears"] + modules["feed_forward"], shapes, strict=True):
-            tensors.linear(f"{layer}.{module}", *shape, 1.2, bias=True)
-        for module in modules["norms"]:
-            tensors.layer_norm(f"{layer}.{module}", hidden)
-    if reranks:
+def _decoder(family, folder, *, is_base, has_classifier, **changes):
+    write_family(family, folder, **changes)
+    config, tensors = json.loads((folder / "config.json").read_text()), Seeded(load_file(folder / "model.safetensors"))
+    if is_base:
+        return config, {name[6:]: values for name, values in tensors.items() if name.startswith("model.")}
+    config["architectures"] = [family.title() + ("ForSequenceClassification" if has_classifier else "ForCausalLM")]
+    if has_classifier:
         config["id2label"] = {"0": "LABEL_0"}
-        tensors.linear(dense, hidden, hidden, bias=True)
-        tensors.linear(output, 1, hidden, 2, bias=True)
-    elif not distilled:
-        tensors.linear("pooler.dense", hidden, hidden, bias=True)
+        tensors.linear("score", 1, config["hidden_size"], 2)
+    return config, tensors
+
+
+def _write(folder, config, tensors):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    save_file(dict(tensors), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    if tensors:
+        save_file(dict(tensors), folder / "model.safetensors")
+
+
+PAIR_TEMPLATE = """\
+{%- set texts = messages | map(attribute="content") | list -%}
+<|im_start|>system
+{{ texts[0] }}<|im_end|>
+<|im_start|>user
+<Query>: {{ messages | selectattr("role", "eq", "query") | map(attribute="content") | first }}
+<Document>: {{ messages | selectattr("role", "eq", "document") | map(attribute="content") | first }}<|im_end|>
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+def write_prompted_reranker(folder, tokenizer_folder):
+    """A causal reranker in the layout of sentence-transformers, with a real tokenizer that has ChatML's tokens."""
+    vocabulary = json.loads((tokenizer_folder / "tokenizer.json").read_text())["model"]["vocab"]
+    modules = [("LogitScore", {"true_token_id": vocabulary["yes"], "false_token_id": vocabulary["no"]})]
+    write_pooler("qwen3_yes_rerank", folder, vocab_size=len(vocabulary), modules=modules)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tokenizer_folder / name, folder)
+    (folder / "chat_template.jinja").write_text(PAIR_TEMPLATE)
+    text = {"method": "forward", "method_output_name": "logits"}
+    settings = {
+        "transformer_task": "text-generation",
+        "modality_config": {"text": text, "message": text | {"format": "flat"}},
+        "module_output_name": "causal_logits",
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    }
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    prompts = {"model_type": "CrossEncoder", "prompts": {"query": "Is it relevant?"}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    return folder

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from stoker.errors import ModelError
 from stoker.models.hub.locate import locate
@@ -13,12 +14,13 @@ from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.runtimes.base import PoolInput
 from stoker.runtimes.loading import load_pooler
-from tests.checkpoints import write_gguf, write_tiny
+from stoker.runtimes.native.pooling import check_pooler
 from tests.runtimes.native.families import encoder_oracle as oracle
 from tests.runtimes.native.families.pooling import TEXTS, VARIANTS, inputs_of, write_modules, write_pooler
 from tests.runtimes.native.families.tiny import write_family
+from tests.runtimes.native.families.tiny_encoders import TRANSFORMERS_KEYS
 
-expected = dict(np.load(oracle.EXPECTED))
+expected = dict(np.load(oracle.POOLED))
 
 
 def load(path, **options):
@@ -47,6 +49,15 @@ def test_a_decoder_embeds_more_inputs_than_its_memory_holds_at_once(tmp_path):
 def test_real_embedders_at_the_default_weights(name):
     encode = folder_tokenizer(path := locate(name).path).encode
     vectors = load(path).pool([PoolInput(encode(f"[CLS]{text}[SEP]")) for text in oracle.PASSAGES])
+    np.testing.assert_allclose((vectors * expected[name.replace("/", "--")]).sum(axis=1), 1, atol=0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", oracle.LARGE_EMBEDDERS)
+def test_larger_real_embedders(name):
+    tokenizer = folder_tokenizer(path := locate(name).path)
+    (before, after), _ = tokenizer.special_ids_around(1)
+    vectors = load(path).pool([PoolInput(before + ids + after) for ids in tokenizer.encode_batch(oracle.PASSAGES)])
     np.testing.assert_allclose((vectors * expected[name.replace("/", "--")]).sum(axis=1), 1, atol=0.002)
 
 
@@ -90,7 +101,15 @@ def test_the_context_is_the_checkpoints_unless_the_option_sets_it(tmp_path):
         ("bert_mean", {"is_decoder": True}, "is_decoder"),
         ("bert_mean", {"hidden_act": "swish"}, "hidden_act"),
         ("bert_mean", {"num_hidden_layers": 1}, "encoder.layer.1"),
-        ("bert_mean", {"model_type": "mpnet"}, "'mpnet' is not supported; supported to embed: bert"),
+        ("bert_mean", {"model_type": "electra"}, "'electra' is not supported; supported to embed: bert"),
+        ("nomic_bert_mean", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
+        ("nomic_bert_mean", {"prenorm": True}, "prenorm"),
+        ("nomic_bert_mean", {"rotary_emb_fraction": 0.5}, "rotary_emb_fraction"),
+        ("modernbert_cls", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("mpnet_dense", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets"),
+        ("gemma_dense", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("qwen3_yes_rerank", {"modules": [("LogitScore", {"true_token_id": 256})]}, "not all in its vocabulary"),
+        ("qwen3_yes_rerank", {"model_type": "mistral"}, "no template for a query and a document"),
         ("bert_rerank", {"id2label": {"0": "no", "1": "yes"}}, "id2label"),
     ],
 )
@@ -102,20 +121,50 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, variant, changes, 
 def test_another_module_or_runtime_is_refused_by_name(tmp_path):
     with pytest.raises(ModelError, match="native runtime"):
         load(write_pooler("bert_mean", tmp_path), runtime="onnx")
-    write_modules(tmp_path, ["Transformer", "Pooling", "Dense", "Normalize"])
-    with pytest.raises(ModelError, match="Dense"):
+    write_modules(tmp_path, ["Transformer", "Pooling", "LSTM", "Normalize"])
+    with pytest.raises(ModelError, match="LSTM"):
         load(tmp_path)
 
 
-def test_an_embedding_gguf_is_refused_instead_of_served_for_chat(tmp_path):
-    def read(kind):
-        file = tmp_path / f"{kind}.gguf"
-        write_gguf(write_tiny(tmp_path), file, edit=lambda writer: writer.add_uint32("llama.pooling_type", kind))
-        return read_pooling(open_checkpoint(file))
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"activation_function": "torch.nn.modules.activation.Mish"}, "activation_function"),
+        ({"use_residual": True}, "use_residual"),
+        ({"module_input_name": "token_embeddings"}, "module_input_name"),
+        ({"module_output_name": "scores"}, "last module"),
+        ({"out_features": 1 << 30}, "2_Dense/model.safetensors: tensor linear.weight has the shape"),
+        ({"bias": True}, "linear.bias is missing"),
+        (None, "2_Dense/model.safetensors is missing"),
+    ],
+)
+def test_an_odd_dense_module_is_refused_by_name(tmp_path, changes, named):
+    file = write_pooler("gemma_dense", tmp_path) / "2_Dense/config.json"
+    if changes:
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    else:
+        file.with_name("model.safetensors").unlink()
+    checkpoint = open_checkpoint(tmp_path)
+    with pytest.raises(ModelError, match=named):
+        load(tmp_path)
+    with pytest.raises(ModelError, match=named):
+        check_pooler(checkpoint, EngineOptions(), read_pooling(checkpoint))
 
-    assert read(0) is None
-    with pytest.raises(ModelError, match="made to embed or rerank"):
-        read(3)
+
+def test_a_changed_dense_module_is_packed_again(tmp_path):
+    path, inputs = write_pooler("gemma_dense", tmp_path), inputs_of("gemma_dense")[:2]
+    before, file = load(path).pool(inputs), path / "3_Dense/model.safetensors"
+    save_file({name: -values for name, values in load_file(file).items()}, file)
+    assert np.array_equal(load(path).pool(inputs), -before)
+
+
+def test_nomic_bert_with_the_keys_of_transformers(tmp_path):
+    path, inputs = write_pooler("nomic_bert_mean", tmp_path), inputs_of("nomic_bert_mean")
+    pooler = load(path)
+    config = {"model_type": "nomic_bert", "vocab_size": 256} | TRANSFORMERS_KEYS["nomic_bert"]
+    (path / "config.json").write_text(json.dumps(config))
+    assert np.array_equal(load(path).pool(inputs), pooler.pool(inputs))
+    assert load(path).capabilities.context == pooler.capabilities.context == 2048
 
 
 def test_the_shortest_texts_which_quantization_hurts_most():

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS, MTP_HEADS
+from stoker.models.families import GGUF_NAMES
 from stoker.models.families.record import GgufMetadata, pop_renamed
 from stoker.models.tensors import TensorInfo
 
@@ -20,7 +20,8 @@ _COMMON_KEYS = {
 _IGNORED_KEYS = (
     "vocab_size", "tensor_data_layout", "pooling_type", "rope.scaling.finetuned", "attention.layer_norm_epsilon"
 )  # fmt: skip
-_IGNORED_PREFIXES = ("vision.", "audio.", "mm.")  # these describe encoders whose tensors are in another file
+# The first three describe encoders whose tensors are in another file, and the others what follows pooling.
+_IGNORED_PREFIXES = ("vision.", "audio.", "mm.", "classifier.output_labels", "dense_2_feat_", "dense_3_feat_")
 _NEUTRAL_VALUES = {
     "attention.causal": True,
     "attention.sliding_window": 0,
@@ -31,9 +32,8 @@ _NEUTRAL_VALUES = {
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
 }
-_FAMILIES = DECODERS | MTP_HEADS
 # Of the families that share an architecture, the first stands for all until its `read_keys` names the model's type.
-_ARCHITECTURES = {one.gguf.architecture: (name, one.gguf) for name, one in reversed(_FAMILIES.items()) if one.gguf}
+_ARCHITECTURES = {gguf.architecture: (name, gguf) for name, gguf in reversed(GGUF_NAMES.items())}
 _ALIASES = {alias: name for name, (_, gguf) in _ARCHITECTURES.items() for alias in gguf.aliases}
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
@@ -95,7 +95,7 @@ def gguf_config(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> tup
 def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     """Returns the tensors by Hugging Face name. An unknown one keeps its stored name."""
     config = checkpoint.config
-    if checkpoint.format != "gguf" or not (gguf := _FAMILIES[checkpoint.model_type].gguf):
+    if checkpoint.format != "gguf" or not (gguf := GGUF_NAMES.get(checkpoint.model_type)):
         return checkpoint.tensors
     layers = config["num_hidden_layers"]
     layer_names = _LAYER_TENSORS | gguf.tensors

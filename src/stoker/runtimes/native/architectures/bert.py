@@ -1,51 +1,45 @@
-"""BERT's graph: learned positions, token types and post-norm layers, with a small head if it reranks."""
+"""BERT's graph: learned positions, token types and post-norm layers. MPNet adds a relative-position bias."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from stoker.graph.operations import Floats
 from stoker.models.families.bert import BertConfig
 from stoker.runtimes.base import PoolInput
-from stoker.runtimes.native.layers.encoder import EncoderBuilder
+from stoker.runtimes.native.layers.text_encoder import TextEncoderBuilder
 
 
-class Bert:
-    def __init__(self, encoder: EncoderBuilder[BertConfig], *, first_only: bool, scores: bool) -> None:
-        """With `first_only`, the result has only each input's first row. `scores` turns that row into a logit."""
-        config, params, graph = encoder.config, encoder.params, encoder.graph
-        hidden, layers, kinds = config.hidden_size, config.num_hidden_layers, config.type_vocab_size
-        self._config = config
-        self._positions = params.array("embeddings.position_embeddings.weight", config.max_position_embeddings, hidden)
-        self._token_types = np.zeros((1, hidden), np.float32)
-        if kinds:
-            self._token_types = params.array("embeddings.token_type_embeddings.weight", kinds, hidden)
+def build(model: TextEncoderBuilder[BertConfig]) -> int:
+    config, params, graph = model.config, model.params, model.graph
+    bias = None
+    if buckets := config.relative_buckets():
+        table = params.array("encoder.relative_attention_bias.weight", max(buckets) + 1, config.num_attention_heads)
+        bias = np.ascontiguousarray(table[buckets].T)
+    x = model.norm(_embedding(model), "embeddings.LayerNorm")
+    for index in range(config.num_hidden_layers):
+        layer = f"encoder.layer.{index}"
+        query, key, value = (f"{layer}.attention.self.{name}" for name in ("query", "key", "value"))
+        attended = model.attend(x, query, key, value, position_bias=bias)
+        if model.first_only and index == config.num_hidden_layers - 1:
+            x, attended = graph.gather_rows(x), graph.gather_rows(attended)
+        x = model.add_output(x, attended, f"{layer}.attention.output.dense")
+        x = model.norm(x, f"{layer}.attention.output.LayerNorm")
+        x = model.add_mlp(x, x, f"{layer}.intermediate.dense", f"{layer}.output.dense")
+        x = model.norm(x, f"{layer}.output.LayerNorm")
+    return x
 
-        words = params.linear("embeddings.word_embeddings", config.vocab_size, hidden, role="embedding")
-        x = graph.pointwise(graph.embed(words), plus=encoder.input_embeds(hidden))
-        x = encoder.norm(x, "embeddings.LayerNorm")
-        for index in range(layers):
-            layer = f"encoder.layer.{index}"
-            attended = encoder.attend(x, *(f"{layer}.attention.self.{name}" for name in ("query", "key", "value")))
-            if first_only and index == layers - 1:
-                x, attended = graph.gather_rows(x), graph.gather_rows(attended)
-            x = encoder.add_output(x, attended, f"{layer}.attention.output.dense")
-            x = encoder.norm(x, f"{layer}.attention.output.LayerNorm")
-            x = encoder.add_mlp(x, x, f"{layer}.intermediate.dense", f"{layer}.output.dense")
-            x = encoder.norm(x, f"{layer}.output.LayerNorm")
-        if scores:
-            dense, activation, output = config.head
-            (x,) = graph.linear(x, [params.linear(dense, hidden, hidden, role="unquantized")], activation)
-            (x,) = graph.linear(x, [params.linear(output, 1, hidden, role="unquantized")])
-        self.output = x
-        graph.mark_output(x)
 
-        for module in config.unused:
-            params.ignore_module(module)
-        params.ignore("embeddings.position_ids")
-        params.ignore("embeddings.token_type_ids")
+def _embedding(model: TextEncoderBuilder[BertConfig]) -> int:
+    config, params = model.config, model.params
+    table = params.array("embeddings.position_embeddings.weight", config.max_position_embeddings, config.hidden_size)
+    types = model.token_types(config.type_vocab_size)
+    params.ignore("embeddings.position_ids")
+    params.ignore("embeddings.token_type_ids")
 
-    def position_embeds(self, text: PoolInput) -> NDArray[np.float32]:
-        positions = self._positions[self._config.positions(text.tokens)]
-        rows: NDArray[np.float32] = positions + self._token_types[0]
-        if text.second_segment and self._config.pair_token_types and len(self._token_types) > 1:
-            rows[text.second_segment :] = positions[text.second_segment :] + self._token_types[1]
+    def positions_and_types(text: PoolInput) -> Floats:
+        positions = table[config.positions(text.tokens)]
+        rows: Floats = positions + types[0]
+        if text.second_segment and config.pair_token_types and len(types) > 1:
+            rows[text.second_segment :] = positions[text.second_segment :] + types[1]
         return rows
+
+    return model.embedding("embeddings.word_embeddings", positions_and_types)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stoker.errors import ModelError
 from stoker.graph.operations import Expert, Matrix
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS
+from stoker.models.families import GGUF_NAMES
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.mlx import channels_first, norms_include_offset
 from stoker.models.tensors import TensorInfo
@@ -45,7 +45,7 @@ class Parameters:
         self.offsets: dict[PackSpec, int] = {}  # The matrices are packed in order of first use.
         self.packed_bytes = 0
         self.is_gguf = checkpoint.format == "gguf"
-        gguf = DECODERS[checkpoint.model_type].gguf if self.is_gguf else None
+        gguf = GGUF_NAMES.get(checkpoint.model_type) if self.is_gguf else None
         self.interleaved_rope = gguf is not None and gguf.interleaved_rope
         self._norm_offset = norm_offset
         self._offset_included = self.is_gguf or norms_include_offset(self.tensors)
