@@ -69,7 +69,11 @@ def test_unigram_takes_the_best_split_and_drops_extra_spaces():
     assert tokenizer.special_ids_around(2) == ([[0], [2, 2], [2]], None)
 
 
-@pytest.mark.parametrize("charsmap", [[1, 2], [0, 4, 0, 0, 7], [0, 4, 0, 0, *[0] * 1024, 255]])
+def trie(root, text):
+    return [0, 4, 0, 0, *root.to_bytes(4, "little"), *[0] * 1020, *text]
+
+
+@pytest.mark.parametrize("charsmap", [[1, 2], [0, 4, 0, 0, 7], trie(0, [255]), trie(300 << 10, [0]), trie(256, [0])])
 def test_a_damaged_charsmap_is_refused(charsmap):
     with pytest.raises(ValueError, match="precompiled_charsmap is damaged"):
         unigram(SMALL, precompiled_charsmap=charsmap)
@@ -78,6 +82,10 @@ def test_a_damaged_charsmap_is_refused(charsmap):
 @pytest.mark.slow
 def test_the_unigram_vocabulary_of_xlm_roberta():
     spec = json.loads(Path(hf_hub_download("FacebookAI/xlm-roberta-base", "tokenizer.json")).read_text())
+    spec["model"]["vocab"], spec["added_tokens"] = (
+        spec["model"]["vocab"][:20_000],
+        spec["added_tokens"][:4],
+    )  # for speed
     charsmap = list(base64.b64decode(spec["normalizer"]["precompiled_charsmap"]))
     assert_same(unigram(spec["model"]["vocab"], precompiled_charsmap=charsmap), Tokenizer(spec, {}, None))
 

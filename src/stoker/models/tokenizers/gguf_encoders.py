@@ -3,6 +3,8 @@
 import base64
 from typing import Any
 
+import numpy as np
+
 from stoker.models.tokenizers.tokenizer import SPACE_MARK
 
 _CONTROL_KINDS = (2, 3)  # the token types "unknown" and "control"
@@ -37,7 +39,8 @@ def unigram_spec(fields: dict[str, Any]) -> dict[str, Any]:
     fields |= {"unknown_token_id": 2, "eos_token_id": 1, "add_eos_token": True, "add_sep_token": True} | fields
     normalizers: list[dict[str, Any]] = [{"type": "NFC"}] if fields.get("normalizer.nfc") else []
     if charsmap := bytes(value & 0xFF for value in fields.get("precompiled_charsmap", ())):
-        _check_charsmap(charsmap)
+        if not _is_sound(charsmap):
+            raise ValueError("tokenizer.ggml.precompiled_charsmap is damaged")
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()})
     if fields.get("remove_extra_whitespaces"):
         normalizers.append({"type": "Replace", "pattern": {"Regex": r"\A +| +(?= )| \z"}, "content": ""})
@@ -52,12 +55,19 @@ def unigram_spec(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check_charsmap(charsmap: bytes) -> None:
-    """It holds the size of a trie, the trie and then UTF-8 text. The `tokenizers` library panics on anything else."""
+def _is_sound(charsmap: bytes) -> bool:
+    """It holds a size, a double-array trie and UTF-8 text. `tokenizers` panics if the trie points outside them."""
     size = int.from_bytes(charsmap[:4], "little")
     text = charsmap[4 + size :]
     if not size or size % 1024 or not text or text.decode(errors="ignore").encode() != text:
-        raise ValueError("tokenizer.ggml.precompiled_charsmap is damaged")
+        return False
+    units = np.frombuffer(charsmap, "<u4", size // 4, 4).astype(np.int64)
+    children = np.arange(len(units)) ^ (units >> 10 << ((units & 512) >> 6))
+    is_node = units < 1 << 31
+    if not is_node[0] or children[is_node].max() >= len(units):
+        return False
+    starts = units[children[is_node & (units & 256 > 0)]] & 0x7FFFFFFF  # of the leaves' replacements
+    return all(start < len(text) and text[start] & 0xC0 != 0x80 for start in set(starts.tolist()))
 
 
 def special_tokens_spec(fields: dict[str, Any], *, adds_bos: bool) -> dict[str, Any]:
