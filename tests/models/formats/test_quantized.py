@@ -75,6 +75,10 @@ def test_the_last_blocks_of_an_fp8_matrix_may_be_smaller(tmp_path):
     assert np.array_equal(tensor.floats(), np.kron(scales, np.ones((128, 128)))[:130, :288])
 
 
+def test_static_groups_stay_in_order(tmp_path):
+    assert matrix(tmp_path, "gptq", {"desc_act": True, "static_groups": True}).layout == "Q4_0"
+
+
 def test_compressed_tensors_may_reorder_columns(tmp_path):
     config = json.loads(json.dumps(CASES["packed"].config))
     config["config_groups"]["group_0"]["weights"]["actorder"] = "group"

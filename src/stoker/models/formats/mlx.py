@@ -1,6 +1,5 @@
 """Undoes the changes that mlx-lm and mlx-vlm make to a checkpoint's tensors, whether or not they quantize it."""
 
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,11 +7,22 @@ from numpy.typing import NDArray
 
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS, TensorInfo
 
-_EXPERTS = re.compile(r"\.(switch_mlp|experts\.switch_glu)\.")
+# Parts of names that only MLX uses.
+_RENAMED = {
+    ".switch_mlp.": ".experts.",
+    ".experts.switch_glu.": ".experts.",
+    ".embed_q.": ".k_b_proj.",  # It splits latent attention's kv_b_proj, as GGUF files do.
+    ".unembed_out.": ".v_b_proj.",
+    ".feed_forward.gate_proj.": ".feed_forward.w1.",
+    ".feed_forward.up_proj.": ".feed_forward.w3.",
+    ".feed_forward.down_proj.": ".feed_forward.w2.",
+}
 
 
 def usual_name(name: str) -> str:
-    return _EXPERTS.sub(".experts.", name)
+    for part, usual in _RENAMED.items():
+        name = name.replace(part, usual)
+    return name
 
 
 def norms_include_offset(tensors: dict[str, TensorInfo]) -> bool:

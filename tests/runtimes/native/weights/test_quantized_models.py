@@ -103,6 +103,34 @@ def test_the_same_bytes_under_other_settings_are_packed_again(tmp_path):
     assert not np.array_equal(logits(folder), before)
 
 
+def test_the_mxfp4_experts_of_gpt_oss(tmp_path, plans):
+    folder, twin = (write_family("gpt_oss", tmp_path / name) for name in ("quantized", "floats"))
+    floats = stored_floats(twin)
+    stacks = {name: one.swapaxes(1, 2) for name, one in floats.items() if name.endswith("_proj")}
+    values = quantize(folder, floats | stacks, "gpt-oss", "_proj$")
+    floats |= {name: values[f"{name}.weight"].swapaxes(1, 2) for name in stacks}
+    write_tensors(twin / "model.safetensors", floats)
+    assert np.array_equal(logits(folder, weights="bf16"), logits(twin, weights="bf16"))
+    assert np.median(np.abs(logits(folder) - logits(twin))) < 0.05
+    assert formats(plans[-2], "experts") == {"MXFP4"}
+
+
+@pytest.mark.parametrize(
+    ("family", "renamed"),
+    [
+        ("lfm2_moe", {"forward.w1": "forward.gate_proj", "forward.w3": "forward.up_proj", "d.w2": "d.down_proj"}),
+        ("granitemoe", {"input_linear": "switch_mlp.gate_up_proj", "output_linear": "switch_mlp.down_proj"}),
+        ("gemma4_moe", {r"experts\.(\w+)": r"experts.switch_glu.\1.weight"}),
+    ],
+)
+def test_the_names_of_mlx(tmp_path, family, renamed):
+    expected, tensors = logits(write_family(family, tmp_path)), stored_floats(tmp_path)
+    for old, new in renamed.items():
+        tensors = {re.sub(old, new, name): values for name, values in tensors.items()}
+    write_tensors(tmp_path / "model.safetensors", tensors)
+    assert np.array_equal(logits(tmp_path), expected)
+
+
 def test_an_experts_bias_is_not_dropped(tmp_path):
     bias = {f"model.layers.0.mlp.experts.{index}.up_proj.bias": np.ones(32, np.float32) for index in range(8)}
     with pytest.raises(ModelError, match="have biases"):

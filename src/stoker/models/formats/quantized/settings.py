@@ -112,11 +112,15 @@ def _gptq(section: _Section) -> Settings:
         part.forbid("adapter")
     return Settings(
         "gptq",
-        [Scheme(part.choice("bits", (2, 4, 8)), part.group_size()) for part in parts],
+        list(dict.fromkeys(Scheme(part.choice("bits", (2, 4, 8)), part.group_size()) for part in parts)),
         symmetric=all(part.flag("sym", False) for part in parts),
-        act_order=any(part.flag("desc_act", True) and part.group_size() for part in parts),
+        act_order=any(map(_reorders_groups, parts)),
         zeros_less_one=version == "gptq",
     )
+
+
+def _reorders_groups(gptq: _Section) -> bool:
+    return gptq.flag("desc_act", True) and not gptq.flag("static_groups", False) and gptq.group_size() > 0
 
 
 def _fp8(section: _Section) -> Settings:
@@ -148,7 +152,7 @@ def _compressed(section: _Section) -> Settings:
         schemes.append(Scheme(bits, columns, rows, number))
         symmetric &= weights.flag("symmetric", True)
         act_order |= weights.values.get("actorder") in (True, "group", "dynamic")
-    return Settings("compressed-tensors", schemes, symmetric=symmetric, act_order=act_order)
+    return Settings("compressed-tensors", list(dict.fromkeys(schemes)), symmetric=symmetric, act_order=act_order)
 
 
 def _mlx(section: _Section) -> Settings:

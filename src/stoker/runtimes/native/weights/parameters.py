@@ -117,6 +117,8 @@ class Parameters:
         layout: ExpertLayout = _DEFAULT_LAYOUT,
     ) -> list[Expert]:
         """Returns each expert's gate, up and down matrices, whether they are stored apart or stacked."""
+        if f"{module}.experts.down_proj.weight" in self.tensors:  # MLX always gives them a module of their own
+            module += ".experts"
 
         def find(kind: str) -> str:
             names = (getattr(layout, kind), getattr(_DEFAULT_LAYOUT, kind))
