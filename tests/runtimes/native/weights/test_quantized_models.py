@@ -47,7 +47,7 @@ def twins(tmp_path, family, name, **changes):
 
 
 def logits(folder, **options):
-    runtime = load(folder, runtime="native", context=64, kv_memory=1 << 24, kv_bits=16, threads=1, **options)
+    runtime = load(folder, device="cpu", context=64, kv_memory=1 << 24, kv_bits=16, threads=1, **options)
     return forward(runtime, TOKENS, runtime.new_state(), 0)
 
 
