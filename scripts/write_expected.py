@@ -4,6 +4,7 @@ Run from the project's root: python -m scripts.write_expected [VARIANT ...]
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -48,10 +49,13 @@ def hidden_with_input_embeds(model: torch.nn.Module) -> torch.Tensor:
 @torch.inference_mode()
 def write_variant(name: str, folder: Path) -> None:
     families.write_variant(name, folder)
-    is_mistral3 = AutoConfig.from_pretrained(folder).model_type == "mistral3"
-    auto = AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
-    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    if missing := [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]:
+    config, options = AutoConfig.from_pretrained(folder), {}
+    if config.model_type.startswith("qwen3_vl"):  # The default encoder would take long to initialize.
+        config.vision_config.update({"depth": 1, "hidden_size": 32, "num_heads": 1, "deepstack_visual_indexes": []})
+        options = {"config": config}
+    auto = AutoModelForImageTextToText if options or config.model_type == "mistral3" else AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    if missing := [key for key in report["missing_keys"] if not re.search("vision|visual|multi_modal", key)]:
         raise ValueError(f"{name} lacks {missing}")
     expected, tokens = {}, torch.tensor([families.TOKENS])
     if name in tiny.FAMILIES and not tiny.text_config(name).get("hidden_size_per_layer_input"):

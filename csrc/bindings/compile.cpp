@@ -107,6 +107,8 @@ void Compiler::translate(nb::handle op) {
     } else if (kind == "Pointwise") {
         add(Pointwise{rows("x"), real("pre_scale"), activation_of(op), real("post_scale"), rows("times"), rows("plus"),
                       rows("output")});
+    } else if (kind == "Clamp") {
+        add(Clamp{rows("x"), real("low"), real("high"), rows("output")});
     } else if (kind == "Linear") {
         std::vector<Product> products;
         for (int i = 0; i < length("matrices"); ++i) {
@@ -166,7 +168,7 @@ void Compiler::translate(nb::handle op) {
 StepLimits limits_of(nb::handle limits) {
     return {field<size_t>(limits, "vocab_size"), field<int>(limits, "input_embeds_width"),
             field<int>(limits, "position_axes"), field<size_t>(limits, "block_bytes"),
-            field<size_t>(limits, "slot_bytes")};
+            field<size_t>(limits, "slot_bytes"), field<int>(limits, "max_span")};
 }
 
 void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights,

@@ -18,7 +18,8 @@ constexpr int kMaxDraftTokens = 16;
 constexpr int kMaxConvTaps = 4;
 // A log holds this many recent positions, so that a convolution can go on after any of the draft tokens.
 constexpr int kLoggedTokens = kMaxDraftTokens + kMaxConvTaps;
-// The most tokens that a sequence with a slot can have in one step. A sliding window's ring has this much spare room.
+// The most tokens that a sequence with a slot can have in one step, unless its graph raises that for an image. A
+// sliding window's ring has as much spare room.
 constexpr int kMaxWindowedSpan = 256;
 
 // GGUF's weight formats, each as X(name, values per quantization block, bytes per quantization block).

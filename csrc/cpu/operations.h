@@ -135,6 +135,12 @@ struct Pointwise {
     const Rows &times, &plus, &output;
 };
 
+struct Clamp {
+    const Rows& x;
+    float low, high;
+    const Rows& output;
+};
+
 // How a product is written to its output.
 enum class Epilogue {
     Store,  // output = activation(product)
@@ -246,7 +252,7 @@ struct LogRows {
 #define STOKER_OPERATIONS(X)                                                                                    \
     X(Embed) X(Zeros) X(InputEmbeds) X(GatherRows) X(Concat) X(RmsNorm) X(LayerNorm) X(Pointwise) X(Matmul)     \
     X(Route) X(Experts) X(RopeTable) X(Rope) X(StoreKv) X(Attention) X(Convolution) X(DeltaRule) X(PreviousRows) \
-    X(LogRows) X(HeadLinear)
+    X(LogRows) X(HeadLinear) X(Clamp)
 
 #define X(name) name,
 enum class Opcode { STOKER_OPERATIONS(X) };

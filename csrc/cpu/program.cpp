@@ -75,7 +75,7 @@ void check_step(const StepLimits& limits, const StepInput& input) {
                 "a sequence has no tokens, or its position is out of range");
         int end = position + count;
         if (limits.slot_bytes > 0) {
-            require(slot_bytes >= limits.slot_bytes && count <= kMaxWindowedSpan,
+            require(slot_bytes >= limits.slot_bytes && count <= limits.max_span,
                     "a sequence's slot is too small, or it has too many tokens for one step");
             require(0 <= committed_len && committed_len <= std::min(position, commit_to) && commit_to <= end &&
                         std::max(position - committed_len, end - commit_to) <= kMaxDraftTokens,

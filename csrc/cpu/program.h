@@ -36,6 +36,7 @@ struct StepLimits {
     size_t vocab_size;
     int input_embeds_width, position_axes;
     size_t block_bytes, slot_bytes;
+    int max_span;
 };
 
 // Every backend checks its steps with this. It reads neither the pool nor a slot.

@@ -66,6 +66,10 @@ KERNEL(pointwise, kPerValue, Rows x, float pre_scale, Activation activation, flo
     output[row][column] = y;
 }
 
+KERNEL(clamp_values, kPerValue, Rows x, float low, float high, Rows output) {
+    if (begin_value(output)) output[block_x()][own_column()] = clamp(x[block_x()][own_column()], low, high);
+}
+
 KERNEL(quantize, kPerValue, Rows x, QuantizedRows quantized) {
     if (begin_value(x)) quantized.write(block_x(), own_column() / kQuantGroup, x[block_x()][own_column()]);
 }

@@ -26,7 +26,7 @@ from stoker.runtimes.native.self_test.data import hash_arrays, random_bytes, ran
 from tests.engine.driving import request, run_one
 from tests.oracle import TINY_VARIANTS
 from tests.runtimes.forward import load
-from tests.runtimes.native.families import gguf_writer, oracle, pooling, tiny, vision
+from tests.runtimes.native.families import gguf_writer, oracle, pooling, tiny, vision, vision_any_size
 from tests.runtimes.native.families.tiny_tensors import Seeded
 
 RECORDED = Path(__file__).with_name("hashes.json")
@@ -139,6 +139,15 @@ def image(family, folder, **options):
     return {"tiles": hash_arrays([tiles]), "embeddings": hash_arrays([rows]), "logits": hash_arrays(logits)}
 
 
+def image_of_any_size(family, folder):
+    """The tile has 3 by 5 tokens."""
+    runtime = load(vision_any_size.WRITERS[family](folder), **_OPTIONS)
+    channels, height, width = runtime.capabilities.vision.tile_shape
+    rows = runtime.encode_tile(random_bytes("image", channels, 3 * height, 5 * width) / np.float32(255))
+    logits = _logits(runtime, SHORT, [InputEmbeds(5, rows, runtime.capabilities.vision.bidirectional)])
+    return {"embeddings": hash_arrays([rows]), "logits": hash_arrays(logits)}
+
+
 def samplers(folder):
     """The vocabulary is no multiple of a vector's width."""
     size = 1003
@@ -176,6 +185,8 @@ def _cases():
     for family in vision.WRITERS:
         for weights in ("q8", "bf16"):
             yield f"{family}_image {weights}", partial(image, family, weights=weights)
+    for family in ("qwen3_vl", "gemma4", "gemma4_unified"):
+        yield f"{family}_image q8", partial(image_of_any_size, family)
     yield "samplers", samplers
 
 

@@ -3,7 +3,7 @@ import pytest
 
 import stoker
 from tests.images.samples import EXPECTED, UNQUANTIZED
-from tests.runtimes.native.families.vision import WRITERS
+from tests.runtimes.native.families import vision, vision_any_size
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +14,8 @@ def expected():
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
-    return {family: write(tmp_path_factory.mktemp(family)) for family, write in WRITERS.items()}
+    writers = vision.WRITERS | vision_any_size.WRITERS
+    return {family: write(tmp_path_factory.mktemp(family)) for family, write in writers.items()}
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ import numpy as np
 from PIL import Image
 
 EXPECTED = Path(__file__).parents[1] / "data" / "images.npz"
+EXPECTED_ANY_SIZE = EXPECTED.with_name("images_any_size.npz")
+ANY_SIZE_PROCESSORS = ["qwen3_vl", "gemma4"]  # The other families share these two.
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 UNQUANTIZED = {"weights": "bf16", "threads": 1}
 SIZES = [(90, 60), (61, 333), (300, 300), (301, 299), (700, 9), (5, 3)]
@@ -50,6 +52,10 @@ def conversation():
         {"role": "assistant", "content": [text("Noise.")]},
         *user_message("And ", image(noise((20, 90), 2)), " or this?"),
     ]
+
+
+def some_pixels(tile):
+    return tile.ravel()[np.linspace(0, tile.size - 1, 40).astype(int)]
 
 
 def subsample(pixels):

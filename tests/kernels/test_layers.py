@@ -60,6 +60,16 @@ def test_layer_norm_of_a_linear_layer_with_an_activation(width):
     np.testing.assert_allclose(graph.check(graph.layer_norm(hidden, weight, bias, 1e-5), 19), expected, atol=2e-5)
 
 
+@pytest.mark.parametrize(("low", "high"), [(0.25, 1), (-np.inf, 0), (-np.inf, np.inf)])
+def test_clamp(low, high):
+    x, graph = normal(0, 9, 37), SmallGraph()
+    # The norm would notice a lower bound that had reached the row's padding.
+    normed = graph.rms_norm(graph.clamp(graph.feed(x), low, high), np.ones(37, np.float32), 1e-6)
+    clamped = x.clip(low, high)
+    expected = clamped / np.sqrt((clamped**2).mean(-1, keepdims=True) + 1e-6)
+    np.testing.assert_allclose(graph.check(normed, 9), expected, atol=1e-5)
+
+
 def test_pointwise_concat_and_per_head_rms_norm():
     x, y, gate, weight = normal(0, 9, 48), normal(1, 9, 37), normal(2, 9, 1), normal(3, 16)
     graph = SmallGraph()

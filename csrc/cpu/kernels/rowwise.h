@@ -52,5 +52,14 @@ inline void run(const Step& step, const Pointwise& op) {
     });
 }
 
+inline void run(const Step& step, const Clamp& op) {
+    for_rows(step, op.output, [&](int row) {
+        for (int i = 0; i < op.output.width; i += kLanes) {
+            Floats y = clamp(load(row_at(op.x, row) + i), op.low, op.high);
+            write(row_at(op.output, row) + i, zero_padding(y, op.output.width - i));
+        }
+    });
+}
+
 }  // namespace
 }  // namespace stoker

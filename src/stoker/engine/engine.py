@@ -15,7 +15,7 @@ from stoker.engine.compat.session_table import SessionTable
 from stoker.engine.disagg import Disaggregation
 from stoker.engine.grammar.compiler import Compilation, Compiled, GrammarCompiler, field_to_compile
 from stoker.engine.kv_cache.transfer import KVBlocks
-from stoker.engine.multimodal import EncoderCache
+from stoker.engine.multimodal import EncoderCache, mrope_positions
 from stoker.engine.sampling.logit_processors import LogitProcessors
 from stoker.engine.scheduling.scheduler import Scheduled, Scheduler
 from stoker.engine.scheduling.sequence import Sequence
@@ -192,11 +192,12 @@ class Engine(EngineBase[Sequence]):
     def _with_input_embeds(self, scheduled: Scheduled) -> Span:
         sequence, span = scheduled
         start = sequence.computed
-        if not sequence.placeholder_ranges or start >= sequence.prompt_length:
+        ranges = sequence.placeholder_ranges
+        if not ranges or (start >= sequence.prompt_length and not ranges[0].columns):
             return span
-        salt = sequence.request.cache_salt
-        embeds = self._encoder_cache.input_embeds(sequence.placeholder_ranges, salt, start, start + len(span.tokens))
-        return span._replace(input_embeds=embeds)
+        end = start + len(span.tokens)
+        embeds = self._encoder_cache.input_embeds(ranges, sequence.request.cache_salt, start, end)
+        return span._replace(input_embeds=embeds, positions=mrope_positions(ranges, start, end))
 
     def _sample(self, batch: list[Scheduled], logits: Logits, deadline: float | None) -> None:
         hidden = None

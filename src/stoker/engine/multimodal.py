@@ -26,6 +26,7 @@ class PlaceholderRange(NamedTuple):
     tile: int | None = None  # the tile's index in its image
     bidirectional: bool = False
     levels: NDArray[np.float32] | None = None  # those of the tile's image
+    columns: int = 0  # the tokens in each of the tile's rows, if the model has multimodal RoPE
 
 
 def placeholder_ranges(
@@ -50,6 +51,29 @@ def chunk_end(ranges: list[PlaceholderRange], start: int, end: int) -> int:
         if placeholder.bidirectional and placeholder.start <= start and end < placeholder.end:
             return placeholder.end
     return end
+
+
+def mrope_positions(ranges: list[PlaceholderRange], start: int, end: int) -> NDArray[np.int32] | None:
+    """Returns multimodal RoPE's [time, row, column] for the tokens from `start` to `end`, or None before any image.
+
+    An image's tokens count rows and columns from the position of the first. The text after it continues from the
+    longer side's end.
+    """
+    images = [one for one in ranges if one.columns and one.start < end]
+    if not images:
+        return None
+    positions = np.arange(start, end, dtype=np.int32)[:, None].repeat(3, 1)
+    shift = 0  # how far the text's positions lag behind its indices
+    for image in images:
+        count = image.end - image.start
+        saved = count - max(image.columns, count // image.columns)
+        if (first := max(start, image.start)) < image.end:
+            rows, columns = np.divmod(np.arange(first, min(end, image.end)) - image.start, image.columns)
+            own = np.stack([np.zeros_like(rows), rows, columns], 1) + image.start - shift
+            positions[first - start : first - start + len(own)] = own
+        positions[max(0, image.end - start) :] -= saved
+        shift += saved
+    return positions
 
 
 class EncoderCache:
@@ -105,15 +129,19 @@ def _embedding_ranges(given: list[list[float]], capabilities: Capabilities) -> l
 
 
 def _tile_ranges(image: ImageTiles, vision: Vision) -> list[PlaceholderRange]:
-    fitting = all(last - first + 1 == vision.tile_tokens for first, last in image.offsets)
-    require(image.offsets and fitting, "images", f"must have offsets of {vision.tile_tokens} positions each")
-    shape = (len(image.offsets), *vision.tile_shape)
+    tile_shape = image.pixels.shape[-3:] if vision.any_size else vision.tile_shape
+    tokens = vision.tokens_of(tile_shape)
+    require(tokens, "images", f"must have tiles of 1 to {vision.tile_tokens} tokens of shape {list(vision.tile_shape)}")
+    fitting = all(last - first + 1 == tokens for first, last in image.offsets)
+    require(image.offsets and fitting, "images", f"must have offsets of {tokens} positions each")
+    shape = (len(image.offsets), *tile_shape)
     shaped = image.pixels.shape[-4:] == shape and all(size == 1 for size in image.pixels.shape[:-4])
     require(shaped, "images", f"must have a feature of shape {list(shape)}")
     table = [vision.tile_shape[0], 256]
     require(image.levels is None or list(image.levels.shape) == table, "images", f"must have levels of shape {table}")
     pixels = image.pixels.reshape(shape)
+    columns = tile_shape[2] // vision.tile_shape[2] if vision.mrope else 0
     return [
-        PlaceholderRange(first, last + 1, image.hash, pixels[tile], tile, vision.bidirectional, image.levels)
+        PlaceholderRange(first, last + 1, image.hash, pixels[tile], tile, vision.bidirectional, image.levels, columns)
         for tile, (first, last) in enumerate(image.offsets)
     ]

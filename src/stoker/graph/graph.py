@@ -38,6 +38,7 @@ class StepLimits(NamedTuple):
     position_axes: int
     block_bytes: int
     slot_bytes: int
+    max_span: int
 
 
 def _require(condition: object, message: str) -> None:
@@ -57,6 +58,8 @@ class Graph:
         self.buffers: list[BufferInfo] = []
         self.block_bytes = 0  # Both sizes are for all layers together.
         self.slot_bytes = 0
+        # The most tokens in a step for a sequence with a slot. It can be raised until a ring is made.
+        self.max_span = MAX_WINDOWED_SPAN
 
     def begin_section(self) -> None:
         self.sections.append([])
@@ -73,6 +76,7 @@ class Graph:
             max((max(op.axes) + 1 for op in operations if isinstance(op, ops.RopeTable)), default=0),
             self.block_bytes,
             self.slot_bytes,
+            self.max_span,
         )
 
     def embed(self, table: Matrix) -> Buffer:
@@ -129,6 +133,12 @@ class Graph:
         _require(own in (1, width) and all(other == width for other in others), _MISMATCH)
         output = self._new(width, gathered)
         self._add(ops.Pointwise(x, pre_scale, activation, post_scale, times, plus, output))
+        return output
+
+    def clamp(self, x: Buffer, low: float, high: float) -> Buffer:
+        _require(low <= high, "a clamp's bounds are not in order")
+        (width,), gathered = self._read(x)
+        self._add(ops.Clamp(x, low, high, output := self._new(width, gathered)))
         return output
 
     def linear(self, x: Buffer, matrices: Sequence[Matrix], activation: Activation = "identity") -> list[Buffer]:
@@ -216,7 +226,7 @@ class Graph:
         if not window:
             self.block_bytes += heads * cache.head_bytes
             return cache
-        ring_blocks = -(-(window + MAX_WINDOWED_SPAN) // BLOCK_TOKENS) + 1
+        ring_blocks = -(-(window + self.max_span) // BLOCK_TOKENS) + 1
         offset = self._allocate_in_slot(ring_blocks * heads * cache.head_bytes)
         return cache._replace(ring_blocks=ring_blocks, offset=offset)
 

@@ -156,6 +156,14 @@ class Pointwise(Operation):
 
 
 @dataclass(frozen=True)
+class Clamp(Operation):
+    x: Buffer
+    low: float
+    high: float
+    output: Buffer
+
+
+@dataclass(frozen=True)
 class Linear(Operation):
     """Multiplies `x` by each matrix."""
 

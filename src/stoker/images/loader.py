@@ -19,6 +19,8 @@ from stoker.images.decoding import Decoder
 from stoker.images.input import ImageInput
 from stoker.images.limits import UnusableImageError
 from stoker.images.processors import ImageProcessor, Layout
+from stoker.protocol.request import MAX_TILE_TOKENS
+from stoker.request_warnings import warn
 from stoker.semaphore import SizeClassSemaphore
 
 MAX_CACHE_BYTES = 64 << 20
@@ -96,6 +98,10 @@ class ImageLoader:
             tile_bytes = layout.tiles * math.prod(layout.tile) * 3 * np.float32().nbytes
             cost = max(decoder.plan(layout.first_width), 4 * pixels, tile_bytes)
             budget.spend(pixels=pixels, tile_bytes=tile_bytes)
+        if not image.low_detail and self.processor.is_capped(decoder.size):
+            sizes = " by ".join(map(str, layout.tile))
+            reason = f"an image may take at most {MAX_TILE_TOKENS} tokens"
+            warn("lowered_value", image.name, f"{image.name} was scaled down to {sizes} pixels, because {reason}")
         digest = hashlib.sha256(repr((self.processor, layout)).encode())
         digest.update(data)
         return ProcessedImage(image, layout, int.from_bytes(digest.digest()[:8]), cost)

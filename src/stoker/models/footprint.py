@@ -10,11 +10,13 @@ from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, find_encoder
 from stoker.models.families.config import LINEAR, MAX_LAYERS, SLIDING, CacheSpec, ConvolutionSpec, KVSpec, RecurrentSpec
+from stoker.models.families.vision.config import MultimodalConfig
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.mtp_head import mtp_head_path, open_mtp_head
 from stoker.models.runtime_choice import runtime_for_estimate
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS, TensorInfo
+from stoker.models.vision import usable_vision
 from stoker.options import EngineOptions
 
 _PACKED_BITS = {"q8": 8.5, "q4": 5.5, "bf16": 16}  # q4 uses more than four bits for some matrices
@@ -48,6 +50,11 @@ def native_kv_bits(checkpoint: Checkpoint, options: EngineOptions) -> int:
     return options.kv_bits or (8 if quantized else 16)
 
 
+def max_span(vision: MultimodalConfig | None) -> int:
+    """Returns the most tokens that a sequence with a state slot has in a step. A bidirectional tile is never split."""
+    return max(MAX_WINDOWED_SPAN, vision.tile_tokens if vision and vision.bidirectional else 0)
+
+
 def pool_layout(graph: Graph) -> tuple[int, int]:
     """Returns a native KV block's bytes, and how many blocks a state slot counts as."""
     block_bytes = graph.block_bytes or 1 << 16  # if every layer has a window, blocks only count tokens
@@ -58,6 +65,8 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
     """KV sizes are exact for a known family on the native runtime. A bad config is left for the loader to refuse."""
     runtime = runtime_for_estimate(checkpoint, options)
     weights = _weight_bytes(checkpoint, options, runtime)
+    vision = usable_vision(checkpoint) if runtime == "native" else None
+    weights += vision.checkpoint.stored_size if vision and checkpoint.projector else 0
     specs, context = _guess_layout(checkpoint, options)
     with suppress(ModelError, ValueError):
         if family := find_encoder(checkpoint.config):
@@ -75,7 +84,12 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
             layers = min(config.num_hidden_layers, MAX_LAYERS) + mtp
             specs = [config.cache_spec(index, options.context or context) for index in range(layers)]
             if native:
-                sizes = _native_sizes(specs, native_kv_bits(checkpoint, options), mtp * config.hidden_size)
+                sizes = _native_sizes(
+                    specs,
+                    native_kv_bits(checkpoint, options),
+                    mtp * config.hidden_size,
+                    vision.config if vision else None,
+                )
                 return Footprint(weights, *sizes, context)
     sizes = _approximate_sizes(specs, _kv_bits(checkpoint, options, runtime), runtime)
     return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp")
@@ -88,9 +102,12 @@ def _separate_mtp_head(checkpoint: Checkpoint, options: EngineOptions) -> Checkp
     return None
 
 
-def _native_sizes(specs: list[CacheSpec], kv_bits: int, mtp_width: int = 0) -> tuple[int, int]:
+def _native_sizes(
+    specs: list[CacheSpec], kv_bits: int, mtp_width: int = 0, vision: MultimodalConfig | None = None
+) -> tuple[int, int]:
     """Returns the bytes per token and per sequence, by declaring the caches in a graph that is never run."""
     graph = Graph()
+    graph.max_span = max_span(vision)
     for spec in specs:
         if isinstance(spec, RecurrentSpec):
             graph.row_log(spec.channels)  # the convolution's

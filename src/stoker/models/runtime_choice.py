@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.extras import llamacpp_obstacle, mlx_obstacle
-from stoker.models.families import DECODERS, ENCODERS, VISION
+from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.formats.gguf.files import companion_kind
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.mtp_head import is_mtp_head
 from stoker.models.pooling import read_pooling
 from stoker.models.tensors import QUANT_BLOCKS
+from stoker.models.vision import usable_vision
 from stoker.options import EngineOptions
 
 
@@ -82,7 +83,7 @@ def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerat
     if len(names) == 1:
         return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
-    if devices and VISION in checkpoint.config:  # only the native runtime has vision encoders
+    if devices and usable_vision(checkpoint):  # only the native runtime has vision encoders
         faster, device = next(iter(devices.items()))
         reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
         return dict.fromkeys(names, reason)

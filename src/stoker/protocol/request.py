@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 MAX_TOP_LOGPROBS = 20
 MAX_SCORED_IDS = 4096
+# A tile is encoded in one step, whose time grows with the square of its tokens.
+MAX_TILE_TOKENS = 2048
 
 Priority = Literal["interactive", "completion", "agent", "background"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # The highest comes first.

@@ -29,6 +29,18 @@ class Vision:
     tile_shape: tuple[int, ...]  # channels, height, width
     tile_tokens: int
     bidirectional: bool  # a tile's tokens use bidirectional attention, so a span must not end inside a tile
+    # If set, a tile is any rectangle of tokens. `tile_shape` is then that of one token, and `tile_tokens` is the most.
+    any_size: bool = False
+    mrope: bool = False  # the text model has multimodal RoPE, so a span at or after an image needs `positions`
+
+    def tokens_of(self, shape: tuple[int, ...]) -> int:
+        """Returns 0 if the encoder does not take a tile of this shape."""
+        if not self.any_size or len(shape) != len(self.tile_shape):
+            return self.tile_tokens if shape == self.tile_shape else 0
+        channels, height, width = self.tile_shape
+        rows, columns = shape[1] // height, shape[2] // width
+        fits = shape == (channels, rows * height, columns * width) and rows * columns <= self.tile_tokens
+        return rows * columns if fits else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +80,8 @@ class Span(NamedTuple):
     logit_rows: int  # how many of the last tokens need logits
     num_draft_tokens: int = 0  # how many of the last tokens may be truncated later, even without `can_truncate`
     input_embeds: Sequence[InputEmbeds] = ()
+    # Multimodal RoPE's time, row and column for each token. By default, all three are the token's index.
+    positions: NDArray[np.int32] | None = None
 
 
 class Runtime(Protocol):

@@ -238,8 +238,16 @@ def _read_image(item: MediaItem) -> ImageTiles:
         pixels, levels = (feature.octets(), table.floats()) if table else (feature.floats(), None)
     except ValueError as error:
         raise RequestError(f"Invalid {_MEDIA}: {error}", param=_MEDIA) from None
-    image_hash = int.from_bytes(hashlib.sha256(feature.data).digest()[:8]) if item.hash is None else item.hash % 2**64
+    image_hash = _content_hash(feature, table) if item.hash is None else item.hash % 2**64
     return ImageTiles(image_hash, item.offsets or [], pixels, levels)
+
+
+def _content_hash(feature: Tensor, table: Tensor | None) -> int:
+    """The same bytes in another shape, or with other levels, are another image."""
+    digest = hashlib.sha256(repr(list(feature.shape[-3:])).encode())
+    digest.update(feature.data)
+    digest.update(table.data if table else b"")
+    return int.from_bytes(digest.digest()[:8])
 
 
 def _read_logprobs(message: GenerateRequest) -> protocol.LogprobParams | None:

@@ -31,6 +31,9 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
             case ops.LayerNorm():
                 centred = rows[op.x] - sum_of_products(rows[op.x])[:, None] / F(len(op.weight))
                 rows[op.output] = fma(centred * _inverse_rms(centred, op.epsilon), op.weight, op.bias)
+            case ops.Clamp(x, low, high, output):
+                raised = np.where(F(low) > rows[x], F(low), rows[x])
+                rows[output] = np.where(F(high) < raised, F(high), raised)
             case ops.Pointwise():
                 y = activate(rows[op.x] * F(op.pre_scale), op.activation) * F(op.post_scale)
                 y = y if op.times is None else y * rows[op.times]

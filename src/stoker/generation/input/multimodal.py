@@ -1,8 +1,10 @@
 """Expands a prompt's images into placeholder tokens, finds their positions, and prepares their tiles."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
@@ -15,8 +17,8 @@ from stoker.generation.request.types import Chat
 from stoker.images.allowlist import MediaAllowlist
 from stoker.images.input import NO_IMAGES, ImageInput, Parts, images_in, join_parts
 from stoker.models.checkpoint import Checkpoint, read_json
-from stoker.models.families import VISION
 from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.models.vision import usable_vision
 from stoker.protocol.request import ImageTiles
 from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig
@@ -70,7 +72,9 @@ class MultimodalProcessor:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, allowlist: MediaAllowlist) -> None:
         self._allowlist = allowlist
         self._folder = checkpoint.path
-        self._model_type = str(checkpoint.config.get(VISION, {}).get("model_type"))
+        # A GGUF model's settings come from its projector, which the engine has just read too.
+        self._config = vision.checkpoint.config if (vision := usable_vision(checkpoint)) else {}
+        self._is_gguf = checkpoint.format == "gguf"
         self._tokenizer = tokenizer
 
     def load(self, images: Sequence[ImageInput], copies: int = 1) -> "list[ProcessedImage]":
@@ -107,12 +111,13 @@ class MultimodalProcessor:
         return text, parser_config, [processed[number] for number in order]
 
     def place(self, processed: "Sequence[ProcessedImage]", ids: list[int]) -> tuple[ImagePlaceholder, ...]:
-        length = self._loader.processor.tile_tokens
+        tile_tokens = self._loader.processor.tile_tokens
         positions = [position for position, token in enumerate(ids) if token == self._token_id]
-        if len(positions) != length * sum(image.layout.tiles for image in processed):
+        lengths = [tile_tokens(image.layout) for image in processed for _ in range(image.layout.tiles)]
+        if len(positions) != sum(lengths):
             message = "The number of image tokens in the prompt does not match its images"
             raise RequestError(message, param="messages", code="template_error")
-        runs = ((first, first + length - 1) for first in positions[::length])
+        runs = ((positions[start], positions[end - 1]) for start, end in pairwise(accumulate(lengths, initial=0)))
         return tuple(ImagePlaceholder(image, [next(runs) for _ in range(image.layout.tiles)]) for image in processed)
 
     def tiles(self, images: Sequence[ImagePlaceholder], cache_salt: str) -> list[ImageTiles]:
@@ -138,9 +143,13 @@ class MultimodalProcessor:
         from stoker.images.loader import ImageLoader
         from stoker.images.processors import read_processor
 
-        files = (self._folder / f"{name}_config.json" for name in ("preprocessor", "processor"))
-        processor = read_processor(self._model_type, *(read_json(file, required=False) for file in files))
-        for token in (processor.placeholder, processor.token):
+        model_type = str(self._config.get("model_type"))
+        if self._is_gguf:
+            processor = read_processor(model_type, self._config.get("image_processor", {}), {}, gguf=True)
+        else:
+            files = (self._folder / f"{name}_config.json" for name in ("preprocessor", "processor"))
+            processor = read_processor(model_type, *(read_json(file, required=False) for file in files))
+        for token in (*re.findall("<[^<]*", processor.placeholder), processor.token):
             if token not in self._tokenizer.controls.markers:  # otherwise a client's text could contain it
                 raise ValueError(f"{token} is not a special token")
         return ImageLoader(processor, self._allowlist)

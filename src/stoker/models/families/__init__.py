@@ -12,21 +12,20 @@ from stoker.models.families import (
     llama,
     qwen,
     qwen2_moe,
+    qwen_vl,
     rotary_encoders,
 )
 from stoker.models.families.text_encoder import TextEncoderConfig
 
 # Both are keyed by the `model_type` in config.json.
 DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | granite.FAMILIES | lfm2.FAMILIES
-DECODERS |= deepseek.FAMILIES | qwen2_moe.FAMILIES
+DECODERS |= deepseek.FAMILIES | qwen2_moe.FAMILIES | qwen_vl.FAMILIES
 ENCODERS = bert.FAMILIES | rotary_encoders.FAMILIES
 # The MTP heads with an architecture of their own. Such a graph adds a section to that of the model.
 MTP_HEADS = gemma.MTP_HEADS
 GGUF_NAMES = {name: one.gguf for kind in (DECODERS, ENCODERS, MTP_HEADS) for name, one in kind.items() if one.gguf}
 # The multimodal model types whose vision encoder is supported.
 VISION_CONFIGS = {name: cls for family in DECODERS.values() for name, cls in family.multimodal.items() if cls}
-# The key under which a text model's config holds the multimodal config, and the prefixes of the image tensors.
-VISION, VISION_ENCODER, CONNECTOR = "vision", "vision.encoder", "vision.connector"
 
 
 def find_encoder(config: dict[str, Any]) -> type[TextEncoderConfig] | None:

@@ -1,15 +1,16 @@
 """Gemma 2, 3 and 4. Half or more of their layers use a sliding window."""
 
-import math
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Struct, structs
 
-from stoker.models.families.config import FULL, SLIDING, DecoderConfig, KVSpec, LayerType, MultimodalConfig
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, KVSpec, LayerType
 from stoker.models.families.numbers import Count, HeadSize, Positive, Size, Theta
 from stoker.models.families.record import Family, GgufMetadata, GgufNames, pop_renamed
 from stoker.models.families.rope import Rope
+from stoker.models.families.vision.gemma4 import Gemma4MultimodalConfig, Gemma4UnifiedMultimodalConfig
+from stoker.models.families.vision.siglip import Gemma3MultimodalConfig
 
 
 class GemmaConfig(DecoderConfig, kw_only=True):
@@ -74,17 +75,6 @@ class Gemma2Config(Gemma3Config, kw_only=True):
 
     def rope(self, kind: LayerType) -> Rope:
         return super().rope(FULL)
-
-
-class Gemma3MultimodalConfig(MultimodalConfig, kw_only=True):
-    connector = "average_pool"
-    bidirectional = True
-
-    mm_tokens_per_image: Size = 256
-
-    @property
-    def merge_size(self) -> int:
-        return self.vision_config.grid_size // math.isqrt(self.mm_tokens_per_image)
 
 
 class HeadOverrides(Struct, frozen=True, forbid_unknown_fields=True):
@@ -265,11 +255,18 @@ FAMILIES = {
         Gemma3Config, "gemma:build_gemma3", _GEMMA3_GGUF, multimodal={"gemma3": Gemma3MultimodalConfig}
     ),
     "gemma4_text": Family(
-        Gemma4Config, "gemma:build_gemma4", _GEMMA4_GGUF, multimodal={"gemma4": None}, mtp_head_suffix="-assistant"
+        Gemma4Config,
+        "gemma:build_gemma4",
+        _GEMMA4_GGUF,
+        multimodal={"gemma4": Gemma4MultimodalConfig},
+        mtp_head_suffix="-assistant",
     ),
     # Its GGUF files have the architecture gemma4.
     "gemma4_unified_text": Family(
-        Gemma4UnifiedConfig, "gemma:build_gemma4", multimodal={"gemma4_unified": None}, mtp_head_suffix="-assistant"
+        Gemma4UnifiedConfig,
+        "gemma:build_gemma4",
+        multimodal={"gemma4_unified": Gemma4UnifiedMultimodalConfig},
+        mtp_head_suffix="-assistant",
     ),
 }
 

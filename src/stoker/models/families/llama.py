@@ -4,10 +4,11 @@ from typing import Literal
 
 from msgspec import structs
 
-from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType, MultimodalConfig, SiglipConfig
+from stoker.models.families.config import FULL, SLIDING, DecoderConfig, LayerType
 from stoker.models.families.numbers import Length, Positive, Size, Theta
 from stoker.models.families.record import Family, GgufMetadata, GgufNames
 from stoker.models.families.rope import Rope
+from stoker.models.families.vision.siglip import Idefics3Config
 
 
 class LlamaConfig(DecoderConfig, kw_only=True):
@@ -70,23 +71,6 @@ class SmolLM3Config(DecoderConfig, kw_only=True):
 
     def default_layer_type(self, index: int) -> LayerType:
         return SLIDING if self.use_sliding_window and self.sliding_window and not self.uses_rope(index) else FULL
-
-
-class Idefics3VisionConfig(SiglipConfig, kw_only=True):
-    hidden_size: Size = 1152
-    num_attention_heads: Size = 16
-    patch_size: Size = 32
-
-
-class Idefics3Config(MultimodalConfig, kw_only=True):
-    connector = "pixel_shuffle"
-
-    vision_config: Idefics3VisionConfig
-    scale_factor: Size = 2
-
-    @property
-    def merge_size(self) -> int:
-        return self.scale_factor
 
 
 class Phi3Config(DecoderConfig, kw_only=True):

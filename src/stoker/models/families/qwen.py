@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from stoker.models.families.config import FULL, LINEAR, SLIDING, CacheSpec, DecoderConfig, LayerType, RecurrentSpec
 from stoker.models.families.numbers import Count, Fraction, HeadSize, Size
 from stoker.models.families.record import Family, GgufMetadata, GgufNames
+from stoker.models.families.vision.qwen import Qwen35MultimodalConfig
 
 
 class DualChunks(Struct):
@@ -59,7 +60,7 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
             raise ValueError("num_experts_per_tok is more than num_experts")
 
 
-def _read_moe_keys(gguf: GgufMetadata) -> None:
+def read_moe_keys(gguf: GgufMetadata) -> None:
     gguf.config |= {
         "num_experts": gguf.take("expert_count", int),
         "num_experts_per_tok": gguf.take("expert_used_count", int),
@@ -164,7 +165,7 @@ def _read_qwen35_keys(gguf: GgufMetadata) -> None:
 
 def _read_qwen35_moe_keys(gguf: GgufMetadata) -> None:
     _read_qwen35_keys(gguf)
-    _read_moe_keys(gguf)
+    read_moe_keys(gguf)
     gguf.config["shared_expert_intermediate_size"] = gguf.take("expert_shared_feed_forward_length", int)
 
 
@@ -197,8 +198,10 @@ _NEXT_GGUF = GgufNames("qwen3next", _read_qwen35_moe_keys, _TENSORS)
 FAMILIES = {
     "qwen2": Family(Qwen2Config, "llama:build", GgufNames("qwen2")),
     "qwen3": Family(Qwen3Config, "qwen:build_qwen3", GgufNames("qwen3")),
-    "qwen3_moe": Family(Qwen3MoeConfig, "qwen:build_qwen3_moe", GgufNames("qwen3moe", _read_moe_keys)),
+    "qwen3_moe": Family(Qwen3MoeConfig, "qwen:build_qwen3_moe", GgufNames("qwen3moe", read_moe_keys)),
     "qwen3_next": Family(Qwen3NextConfig, "qwen:build_qwen35_moe", _NEXT_GGUF),
-    "qwen3_5_text": Family(Qwen35Config, "qwen:build_qwen35", _GGUF, multimodal={"qwen3_5": None}),
-    "qwen3_5_moe_text": Family(Qwen35MoeConfig, "qwen:build_qwen35_moe", _MOE_GGUF, multimodal={"qwen3_5_moe": None}),
+    "qwen3_5_text": Family(Qwen35Config, "qwen:build_qwen35", _GGUF, multimodal={"qwen3_5": Qwen35MultimodalConfig}),
+    "qwen3_5_moe_text": Family(
+        Qwen35MoeConfig, "qwen:build_qwen35_moe", _MOE_GGUF, multimodal={"qwen3_5_moe": Qwen35MultimodalConfig}
+    ),
 }

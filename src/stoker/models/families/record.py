@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from stoker.models.families.config import FULL, MAX_LAYERS, DecoderConfig, LayerType, MultimodalConfig
+from stoker.models.families.config import FULL, MAX_LAYERS, DecoderConfig, LayerType
+from stoker.models.families.vision.config import MultimodalConfig
 from stoker.models.tensors import TensorInfo
 
 T = TypeVar("T")

@@ -18,7 +18,8 @@ from stoker.models.checkpoint import (
     read_json_as,
     validate,
 )
-from stoker.models.families import CONNECTOR, DECODERS, VISION, VISION_CONFIGS, VISION_ENCODER
+from stoker.models.families import DECODERS, VISION_CONFIGS
+from stoker.models.families.vision.config import CONNECTOR, VISION, VISION_ENCODER
 from stoker.models.formats.mlx import usual_name
 from stoker.models.formats.quantized.fields import ELEMENT_BYTES
 from stoker.models.formats.quantized.methods import join_quantized
@@ -33,8 +34,8 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.sa
 _TEXT_TYPES = {outer: name for name, family in DECODERS.items() for outer in family.multimodal}
 _INHERITED_KEYS = ("tie_word_embeddings",)
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
-_VISION_PREFIX = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_model)(?=\.)")
-_CONNECTOR_PREFIX = re.compile(r"^(model\.)?(multi_modal_projector|connector)(?=\.)")
+_VISION_PREFIX = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_model|vision_embedder|visual)(?=\.)")
+_CONNECTOR_PREFIX = re.compile(r"^(model\.)?(multi_modal_projector|connector|embed_vision)(?=\.)")
 _UNUSED_PREFIX = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)|multi_modal_projector)\."
 )
@@ -133,7 +134,7 @@ def extract_text_model(whole: JsonObject, tensors: list[TensorInfo]) -> tuple[Js
         config = {"model_type": text_type, **(family.text_config_defaults if family else {}), **inherited, **inner}
         if text_type is None:  # an unknown outer model may change what its text model does, so it must be refused
             config["model_type"] = outer_type
-        if has_vision and any(name.startswith(VISION_ENCODER) for name in named):
+        if has_vision and "vision_config" in whole and any(name.startswith(VISION_ENCODER) for name in named):
             config[VISION] = {key: value for key, value in whole.items() if key != "text_config"}
     embedding = named.get("model.embed_tokens.weight")
     if embedding and embedding.shape:

@@ -6,7 +6,8 @@ from pathlib import Path
 from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS, VISION
+from stoker.models.families import DECODERS
+from stoker.models.families.vision.config import VISION
 from stoker.models.footprint import native_kv_bits
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint

@@ -52,6 +52,7 @@ class SequenceState:
     table: NDArray[np.int32] = field(default_factory=lambda: _EMPTY_TABLE)
     slot: Any = None  # a `StateSlot` in a `SlottedPool`
     hidden: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by position, for a `SharedKVHead`
+    position_shift: int = 0  # RoPE's position less the index, for the last token of its last step
 
     def list_blocks(self) -> list[_Block]:
         if self.last and not self.blocks:

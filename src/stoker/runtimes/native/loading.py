@@ -11,10 +11,12 @@ from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.graph.operations import RopeTable
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS, ENCODERS, MTP_HEADS, VISION
-from stoker.models.footprint import native_kv_bits
+from stoker.models.families import DECODERS, ENCODERS, MTP_HEADS
+from stoker.models.families.vision.config import VISION
+from stoker.models.footprint import max_span, native_kv_bits
 from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.mtp_head import mtp_head_path, open_mtp_head, with_mtp_head
+from stoker.models.vision import read_vision
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
 from stoker.runtimes.fingerprint import fingerprint
@@ -46,7 +48,9 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         log.warning("kv_bits %d is not used, because latent attention needs %d bits", options.kv_bits, kv_bits)
 
     def build(head: Checkpoint | None, params: Parameters, graph: Graph) -> ModelBuilder[Any]:
-        model = ModelBuilder(config, params, graph, context, options, kv_bits, headless)
+        images = vision.config if vision else None
+        graph.max_span = max_span(images)
+        model = ModelBuilder(config, params, graph, context, options, kv_bits, headless, images)
         logits = find_graph(family.graph)(model)
         if head and (head_family := MTP_HEADS.get(head.model_type)):
             find_graph(head_family.graph)(model, head.parse_config(head_family.config))
@@ -64,6 +68,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     try:
         config = checkpoint.parse_config(family.config)
         context = options.context or config.max_position_embeddings
+        vision = _load_vision(checkpoint, cpu, options)
         plan, head_problem = _plan(checkpoint, "off" if headless else options.speculate, make_plan)
     except ModelError as error:  # no option would fix these errors, but another runtime may accept the model
         raise UnsupportedError(str(error)) from None
@@ -78,7 +83,6 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     model = plan.model
     # A head with keys and values of its own is part of what the disk cache holds.
     hashed = plan.checkpoint if model.mtp_hidden is None else checkpoint
-    vision = _load_vision(checkpoint, cpu, options, config.hidden_size)
     if vision and device != "cpu":
         log.warning("The text model runs on %s, but its vision encoder can run only on the CPU", device)
 
@@ -91,7 +95,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         has_mtp=model.mtp_logits is not None,
         hidden_size=config.hidden_size if model.takes_input_embeds else 0,
         vision=vision.info if vision else None,
-        fingerprint=_fingerprint(hashed, plan.graph, plan.weights, kv_bits),
+        fingerprint=_fingerprint(hashed, vision, plan.graph, plan.weights, kv_bits),
         runtime="native",
         device=device,
         step_tokens=step_tokens,
@@ -131,18 +135,19 @@ def _plan(
     return plan, ""
 
 
-def _fingerprint(checkpoint: Checkpoint, graph: Graph, weights: str, kv_bits: int) -> str:
+def _fingerprint(checkpoint: Checkpoint, vision: VisionModel | None, graph: Graph, weights: str, kv_bits: int) -> str:
     """Hashes the model's files and not the graph, which a later release may arrange differently for the same bits."""
     tables = (operation for section in graph.sections for operation in section if isinstance(operation, RopeTable))
     frequencies = sorted({tuple(table.frequencies.tolist()) for table in tables})  # They can depend on the context.
     kv_format = kv_bits, graph.block_bytes, graph.slot_bytes
     settings = checkpoint.stored_config, weights, frequencies, kv_format
-    return fingerprint("native", *settings, files=checkpoint.weight_files)
+    files = {*checkpoint.weight_files, *(vision.files if vision else ())}
+    return fingerprint("native", *settings, files=files)
 
 
-def _load_vision(checkpoint: Checkpoint, cpu: CpuBackend, options: EngineOptions, width: int) -> VisionModel | None:
+def _load_vision(checkpoint: Checkpoint, cpu: CpuBackend, options: EngineOptions) -> VisionModel | None:
     try:
-        return VisionModel(checkpoint, cpu, options.weights, width) if VISION in checkpoint.config else None
+        return VisionModel(part, cpu, options.weights) if (part := read_vision(checkpoint)) else None
     except ModelError as error:  # the text model is still useful
         log.warning("The model takes no images, because its vision encoder cannot be loaded: %s", error)
         return None

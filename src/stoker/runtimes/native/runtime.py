@@ -13,6 +13,8 @@ from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.shared_kv_head import SharedKVHead
 from stoker.runtimes.native.vision import VisionModel
 
+_AXES = 3  # of multimodal RoPE
+
 
 class NativeRuntime:
     def __init__(
@@ -31,6 +33,7 @@ class NativeRuntime:
         self._model = model
         self._program = program
         self._vision = vision
+        self._has_mrope = bool(vision and vision.info.mrope)
         self._check_pack = check_pack
         self._shared_kv_head = None if model.mtp_hidden is None else SharedKVHead(model, program, pool.storage)
         # The pool implements the methods that only manage states.
@@ -52,12 +55,16 @@ class NativeRuntime:
             for first, rows, bidirectional in span.input_embeds:
                 if not 0 <= first <= len(span.tokens) - len(rows):
                     raise ValueError("input embeddings lie outside their span")
-                input_embeds.append((len(tokens) + first, rows, bidirectional))
+                input_embeds.append((len(tokens) + first, self._widened(rows), bidirectional))
             tokens += span.tokens
             logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
         input_embeds.sort(key=lambda embeds: embeds[0])
+        if self._vision:
+            for first, rows, _ in input_embeds:
+                tokens[first : first + len(rows)] = [self._vision.config.placeholder_token] * len(rows)
+        positions = _positions(spans) if self._has_mrope else None
         sequences = [self.pool.advance(span) for span in spans]
-        self._program.run(Step(tokens, sequences, logit_rows, input_embeds), self.pool.storage)
+        self._program.run(Step(tokens, sequences, logit_rows, input_embeds, positions), self.pool.storage)
         self._check_pack()
         if self._shared_kv_head:
             self._shared_kv_head.after_step(spans)
@@ -75,7 +82,9 @@ class NativeRuntime:
             # The MTP head has no recurrent layer, so it commits nothing. It writes only beyond the state's length.
             position = state.length + ahead
             sequences.append(StepSequence(1, position, state.table, state.slot.memory.data, position, position))
-        self._program.run(Step(tokens, sequences, range(len(tokens))), self.pool.storage, section=1)
+        shifted = [[state.length + ahead + state.position_shift] * _AXES for state in states]
+        positions = np.array(shifted, np.int32) if self._has_mrope else None
+        self._program.run(Step(tokens, sequences, range(len(tokens)), (), positions), self.pool.storage, section=1)
         return self._program.view(self._model.mtp_logits)
 
     def hidden_states(self) -> NDArray[np.float32]:
@@ -84,3 +93,25 @@ class NativeRuntime:
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         assert self._vision
         return self._vision.encode_tile(tile)
+
+    def _widened(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """A client's embeddings have no deepstack embeddings, so theirs are zero."""
+        if rows.shape[1] == self._model.config.hidden_size < self._model.embeds_width:
+            return np.pad(rows, [(0, 0), (0, self._model.embeds_width - rows.shape[1])])
+        return rows
+
+
+def _positions(spans: Sequence[Span]) -> NDArray[np.int32] | None:
+    """Also notes each state's shift, which an MTP head continues from."""
+    for span in spans:
+        last = span.state.length + len(span.tokens) - 1
+        span.state.position_shift = 0 if span.positions is None else int(span.positions[-1].max()) - last
+    if all(span.positions is None for span in spans):
+        return None
+
+    def of_text(span: Span) -> NDArray[np.int32]:
+        return np.arange(span.state.length, span.state.length + len(span.tokens), dtype=np.int32)[:, None].repeat(
+            _AXES, 1
+        )
+
+    return np.vstack([of_text(span) if span.positions is None else span.positions for span in spans])

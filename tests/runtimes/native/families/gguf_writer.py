@@ -28,7 +28,9 @@ def write(file, metadata, tensors, kind="F32", encode=gguf.quantize):
             adders.get(type(value), writer.add_array)(key, value)
     kinds = {}
     for name, values in tensors.items():
-        exact = values.ndim == 1 or re.search(r"conv1d|\.conv\.|gate_inp|norm|^position|_types|ssm_[ad]$", name)
+        exact = values.ndim == 1 or re.search(
+            r"conv1d|\.conv\.|gate_inp|patch_embd|norm|^position|_types|ssm_[ad]$", name
+        )
         kinds[name] = gguf.GGMLQuantizationType["F32" if exact else kind if isinstance(kind, str) else kind[name]]
         block, size = gguf.GGML_QUANT_SIZES[kinds[name]]
         writer.add_tensor_info(name, values.shape, np.dtype(np.float32), values.size // block * size, kinds[name])

@@ -88,7 +88,7 @@ def write_smolvlm(folder: Path, *, edit=None, **changes) -> Path:
             "additional_special_tokens": SMOLVLM_SPECIALS[-3:],
         },
     }
-    return _write(folder, tensors, edit, files, _SMOLVLM_TEMPLATE, _byte_tokenizer(ids))
+    return write_files(folder, tensors, edit, files, _SMOLVLM_TEMPLATE, byte_tokenizer(ids))
 
 
 def write_gemma3(folder: Path, *, edit=None, **changes) -> Path:
@@ -132,7 +132,7 @@ def write_gemma3(folder: Path, *, edit=None, **changes) -> Path:
         | marks
         | {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>", "extra_special_tokens": marks},
     }
-    return _write(folder, tensors, edit, files, _GEMMA3_TEMPLATE, _byte_tokenizer(ids, first="<bos>"))
+    return write_files(folder, tensors, edit, files, _GEMMA3_TEMPLATE, byte_tokenizer(ids, first="<bos>"))
 
 
 WRITERS = {"smolvlm": write_smolvlm, "gemma3": write_gemma3}
@@ -160,7 +160,7 @@ def _with_vision_encoder(text, text_prefix, config, vision):
     return tensors
 
 
-def _byte_tokenizer(specials, first=None):
+def byte_tokenizer(specials, first=None):
     """Each byte's token id is its value. With special tokens, a text begins with `first`."""
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in shown]
@@ -184,7 +184,7 @@ def _byte_tokenizer(specials, first=None):
     }
 
 
-def _write(folder, tensors, edit, files, template, tokenizer):
+def write_files(folder, tensors, edit, files, template, tokenizer):
     if edit:
         edit(tensors)
     folder.mkdir(parents=True, exist_ok=True)

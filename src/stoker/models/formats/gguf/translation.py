@@ -103,7 +103,7 @@ def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     for stored, tensor in checkpoint.tensors.items():
         if not (layer := _LAYER.fullmatch(stored)):
-            tensors[_rename(stored, _MODEL_TENSORS | gguf.tensors) or stored] = tensor
+            tensors[rename(stored, _MODEL_TENSORS | gguf.tensors) or stored] = tensor
             continue
         index = int(layer[1])
         prefix = f"model.layers.{index}." if index < layers else f"mtp.layers.{index - layers}."
@@ -113,12 +113,12 @@ def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
             split = tensor.shape[0] - rows
             parts = {f"{first}.weight": tensor.part(0, split), f"{second}.weight": tensor.part(split, rows)}
         for part_name, part in parts.items():
-            in_layer = _rename(part_name, layer_names)
-            name = prefix + in_layer if in_layer else _rename(part_name, _MTP_TENSORS)
+            in_layer = rename(part_name, layer_names)
+            name = prefix + in_layer if in_layer else rename(part_name, _MTP_TENSORS)
             tensors[name if name and name not in tensors else stored] = part
     return tensors
 
 
-def _rename(name: str, names: dict[str, str]) -> str:
+def rename(name: str, names: dict[str, str]) -> str:
     module, _, parameter = name.rpartition(".")
     return names.get(name) or (f"{names[module]}.{parameter}" if module in names else "")

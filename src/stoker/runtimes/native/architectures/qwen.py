@@ -19,23 +19,26 @@ def build_qwen3(model: ModelBuilder[Qwen3Config]) -> int:
 
 
 def build_qwen3_moe(model: ModelBuilder[Qwen3MoeConfig]) -> int:
-    return llama.build(model, project=Attention.project_and_normalize, add_mlp=_add_sparse_mlp)
+    return llama.build(model, project=Attention.project_and_normalize, add_mlp=add_sparse_mlp)
 
 
-def _add_sparse_mlp(model: ModelBuilder[Qwen3MoeConfig], x: int, layer: str) -> int:
+def add_sparse_mlp(model: ModelBuilder[Qwen3MoeConfig], x: int, layer: str, **options: Any) -> int:
     config = model.config
     index = int(layer.rpartition(".")[2])
     if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
         return model.add_mlp(x, layer)
     norm = f"{layer}.post_attention_layernorm"
-    mixed = _routed_experts(model, model.norm(x, norm), f"{layer}.mlp", norm, config.norm_topk_prob)
+    mixed = _routed_experts(model, model.norm(x, norm), f"{layer}.mlp", norm, config.norm_topk_prob, **options)
     return model.graph.pointwise(mixed, plus=x)
 
 
-def _routed_experts(model: ModelBuilder[Any], normed: int, module: str, norm: str, normalize: bool = True) -> int:
+def _routed_experts(
+    model: ModelBuilder[Any], normed: int, module: str, norm: str, normalize: bool = True, **options: Any
+) -> int:
+    """The `options` are those of `Parameters.experts`."""
     config = model.config
     shape = config.num_experts, config.hidden_size, config.moe_intermediate_size
-    experts = model.params.experts(f"{module}.experts", *shape, norm=norm)
+    experts = model.params.experts(f"{module}.experts", *shape, norm=norm, **options)
     scoring = Scoring(normalize=normalize)
     return mix_experts(model, normed, f"{module}.gate", experts, config.num_experts_per_tok, scoring)
 

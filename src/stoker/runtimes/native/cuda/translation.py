@@ -52,6 +52,8 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
             case ops.Pointwise(x, pre_scale, activation, post_scale, times, plus, output):
                 function = float(pre_scale), ACTIVATIONS[activation], float(post_scale)
                 add(ROWWISE, "pointwise", rows(output), rows(x), *function, rows(times), rows(plus), rows(output))
+            case ops.Clamp(x, low, high, output):
+                add(ROWWISE, "clamp_values", rows(output), rows(x), float(low), float(high), rows(output))
             case ops.Linear() | ops.GatedLinear() | ops.AddLinear():
                 matmuls.add_linear(op, following)
             case ops.Route(scores, scales, (name, normalize, bias, *numbers), chosen, weights):

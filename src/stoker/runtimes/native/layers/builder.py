@@ -9,6 +9,7 @@ import numpy as np
 from stoker.graph.graph import Graph
 from stoker.graph.operations import KVCache, Matrix
 from stoker.models.families.config import FULL, DecoderConfig, KVSpec, LayerType
+from stoker.models.families.vision.config import MultimodalConfig
 from stoker.options import EngineOptions
 from stoker.portable_math import rsqrt
 from stoker.runtimes.native.weights.packing import Role
@@ -27,11 +28,15 @@ class ModelBuilder(Generic[Config]):
     options: EngineOptions
     kv_bits: int
     headless: bool = False  # whether the output head is left out
+    vision: MultimodalConfig | None = None  # if the model takes images
 
     def __post_init__(self) -> None:
         self.takes_input_embeds = True
         self.output = -1  # a step's result: the logits, or if `headless`, the hidden states
         self.hidden = -1  # the output head's input
+        # A row of input embeddings also holds an image's deepstack embeddings.
+        self.embeds_width = self.config.hidden_size * (1 + (self.vision.deepstack_layers if self.vision else 0))
+        self._embeds = -1
         self.mtp_logits: int | None = None
         self.mtp_hidden: int | None = None  # the next input of an MTP head that shares the model's keys and values
         self._rope_tables: dict[tuple[LayerType, int, tuple[float, int]], int] = {}
@@ -46,7 +51,19 @@ class ModelBuilder(Generic[Config]):
 
     def embedding(self, scale: float = 1) -> int:
         """Embeds the tokens. A step's input embeddings then replace their rows, and are not scaled."""
-        return self.graph.input_embeds(self.embed_tokens(scale))
+        graph, x, hidden = self.graph, self.embed_tokens(scale), self.config.hidden_size
+        if not (extra := self.embeds_width - hidden):
+            return graph.input_embeds(x)
+        self._embeds = graph.input_embeds(graph.concat([(x, 0, hidden), (graph.zeros(extra), 0, extra)]))
+        return graph.concat([(self._embeds, 0, hidden)])
+
+    def add_deepstack(self, x: int, index: int) -> int:
+        """Adds an image's further embeddings to the output of layer `index`, if it has any for that layer."""
+        graph, hidden = self.graph, self.config.hidden_size
+        if (first := (index + 1) * hidden) >= self.embeds_width:
+            return x
+        update = graph.concat([(self._embeds, first, hidden)])
+        return graph.pointwise(graph.gather_rows(update) if graph.buffers[x].gathered else update, plus=x)
 
     def embed_tokens(self, scale: float) -> int:
         shape = (self.config.vocab_size, self.config.hidden_size)
@@ -66,8 +83,9 @@ class ModelBuilder(Generic[Config]):
                 frequencies /= self.params.array("rope_freqs.weight", len(frequencies))
             self.params.ignore("rotary_emb.inv_freq")
             magnitude = rope.magnitude(trained)
+            axes = self.vision.rope_axes(len(frequencies)) if self.vision else ()
             self._rope_tables[key] = self.graph.rope_table(
-                frequencies.astype(np.float32), magnitude, (), growth, period
+                frequencies.astype(np.float32), magnitude, axes, growth, period
             )
         return self._rope_tables[key]
 

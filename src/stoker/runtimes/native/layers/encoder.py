@@ -96,7 +96,12 @@ class Encoder:
         self._kv = backend.allocate_kv(1, graph.block_bytes or 64)  # A graph without attention has no KV.
 
     def run(
-        self, output: int, tokens: Sequence[int], embeds: Sequence[NDArray[np.float32]], selected: Sequence[int] = ()
+        self,
+        output: int,
+        tokens: Sequence[int],
+        embeds: Sequence[NDArray[np.float32]],
+        selected: Sequence[int] = (),
+        positions: NDArray[np.int32] | None = None,
     ) -> NDArray[np.float32]:
         """Runs whole sequences, each with its own `embeds`. The result is valid until the next run."""
         sequences, input_embeds = [], []
@@ -110,6 +115,10 @@ class Encoder:
         if used > self._kv.blocks:
             self._kv = self._backend.allocate_kv(used, self._kv.block_bytes)
         self._program.run(
-            Step(tokens, sequences, selected, input_embeds), self._kv, self._graph.buffers[output].section
+            Step(tokens, sequences, selected, input_embeds, positions), self._kv, self._graph.buffers[output].section
         )
+        return self.read(output)
+
+    def read(self, output: int) -> NDArray[np.float32]:
+        """Returns another output of a section that has run."""
         return self._program.read(output)

@@ -73,7 +73,13 @@ class Parameters:
     def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Matrix:
         """Returns a patch embedding's convolution, as a matrix over a flattened patch."""
         tensor = replace(self._tensor(f"{module}.weight", rows, *kernel), shape=(rows, math.prod(kernel)))
-        return self._matrix(View.of(tensor), "unquantized", bias=self.array(f"{module}.bias", rows))
+        bias = self.array(f"{module}.bias", rows) if f"{module}.bias" in self.tensors else None
+        return self._matrix(View.of(tensor), "unquantized", bias=bias)
+
+    def table(self, name: str, *shape: int) -> Matrix:
+        """Returns a stack of embedding tables as one, in its stored type."""
+        tensor = replace(self._tensor(name, *shape), shape=(math.prod(shape[:-1]), shape[-1]))
+        return self._matrix(View.of(tensor), "unquantized")
 
     def transposed(self, name: str, rows: int, columns: int) -> Matrix:
         view = View.of(self._tensor(name, columns, rows), transposed=range(rows)).read_as("F32")

@@ -1,0 +1,1 @@
+"""The configs of the vision encoders. A family's record lists them under `multimodal`."""
