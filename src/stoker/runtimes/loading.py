@@ -8,6 +8,7 @@ from stoker.models.checkpoint import Checkpoint
 from stoker.models.extras import install_command
 from stoker.models.families import find_encoder
 from stoker.models.hub.digest import file_stamp
+from stoker.models.mtp_head import is_mtp_head
 from stoker.models.pooling import read_pooling
 from stoker.models.runtime_choice import (
     SLOW_FALLBACK,
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 def load_runtime(checkpoint: Checkpoint, options: EngineOptions) -> Runtime:
     """Uses the first runtime that accepts the model, in the order of `candidate_runtimes`."""
+    if is_mtp_head(checkpoint):
+        raise ModelError(f"{checkpoint.path} is a draft head; load its model, and set speculate to draft:HEAD")
     refusals: list[str] = []
     for name, reason in candidate_runtimes(checkpoint, options, accelerator).items():
         try:

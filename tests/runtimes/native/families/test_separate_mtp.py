@@ -139,6 +139,8 @@ def test_a_head_is_not_taken_for_a_model(tmp_path):
     for path in (head.rename(tmp_path / "a.gguf"), write_assistant("gemma4", tmp_path / "assistant")):
         with pytest.raises(ModelError, match="is a draft head"):
             check_runnable(open_checkpoint(path), EngineOptions())
+        with pytest.raises(ModelError, match="is a draft head"):
+            load(path)
 
 
 def _cut(model, head):
