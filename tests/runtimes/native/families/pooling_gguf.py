@@ -69,8 +69,6 @@ def _encoder(config, tensors):
     if architecture == "modern-bert":
         keys |= {"classifier.pooling_type": 1, "hidden_activation": "gelu", "rope.scaling.type": "none"}
         keys["vocab_size"] = config["vocab_size"]
-    if architecture == "gemma-embedding":
-        del keys["attention.causal"]
     if "id2label" in config:
         keys["classifier.output_labels"] = list(config["id2label"].values())
     first_position = 2 if "roberta" in config["model_type"] else 0

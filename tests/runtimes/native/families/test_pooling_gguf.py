@@ -74,6 +74,25 @@ def test_a_reranker_that_was_converted_as_a_chat_model_is_known_by_its_name(tmp_
     assert np.array_equal(found, load(converted("qwen3_yes_rerank", tmp_path)).pool(INPUTS))
 
 
+def test_ollamas_layout_of_embedding_gemma(tmp_path):
+    def edit(metadata, tensors):
+        for key in list(metadata):
+            metadata[key.replace("gemma-embedding", "gemma3")] = metadata.pop(key)
+        metadata["general.architecture"] = "gemma3"
+        for old, new in {"dense_2": "dense.0", "dense_3": "dense.1", "output_norm": "norm"}.items():
+            tensors[f"{new}.weight"] = tensors.pop(f"{old}.weight")
+
+    found = load(converted("gemma_dense", tmp_path, edit=edit)).pool(INPUTS)
+    assert np.array_equal(found, load(converted("gemma_dense", tmp_path)).pool(INPUTS))
+
+
+def test_ollamas_keys_of_bert(tmp_path):
+    key = "tokenizer.ggml.precompiled_charsmap"
+    changes = {"bert.normalize_embeddings": True, key: list("AQL/")}
+    checkpoint = open_checkpoint(converted("bert_mean", tmp_path, edit=lambda metadata, _: metadata.update(changes)))
+    assert (checkpoint.unsupported, checkpoint.metadata[key]) == ("", [1, 2, 255])
+
+
 def test_embedding_gemma_without_its_dense_layers_gets_a_warning(tmp_path, caplog):
     load(converted("gemma_dense", tmp_path))
     assert "dense-modules" not in caplog.text

@@ -3,8 +3,10 @@
 Only names and defaults change. Whatever is left over is refused by the translation.
 """
 
+import base64
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stoker.models.tensors import TensorInfo
@@ -33,6 +35,7 @@ _ASSUMED = {
     "rope.scaling.extrapolation_factor": 1,
 }
 _RENAMED_TENSORS = {"ssm_dt": "ssm_dt.bias", "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
+_CHARSMAP = "tokenizer.ggml.precompiled_charsmap"
 _LAYER = re.compile(r"(blk\.\d+\.)(.*)")
 _GEMMA3_LONG_CONTEXT = 131_072  # The models of this context scale RoPE by 8.
 # Gemma 3 has no system role: that message begins the first turn.
@@ -73,6 +76,9 @@ def _remove_tensors(tensors: Tensors, prefixes: tuple[str, ...]) -> list[TensorI
 
 
 def _adapt_gemma3(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
+    if "dense.0.weight" in tensors:
+        _adapt_embedding_gemma(metadata, keys, tensors)
+        return
     marks = "rope.local.freq_base" in keys, "tokenizer.ggml.add_padding_token" in metadata
     if "attention.layer_norm_rms_epsilon" in keys and not any(marks):
         return
@@ -86,6 +92,23 @@ def _adapt_gemma3(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
         for key in ("tokens", "scores", "token_type"):
             if isinstance(values := metadata.get(f"tokenizer.ggml.{key}"), list):
                 del values[embedding.shape[0] :]
+
+
+def _adapt_embedding_gemma(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
+    """Its attention is bidirectional and has the usual pattern, whatever these two keys say."""
+    metadata["general.architecture"] = "gemma-embedding"
+    for key in ("attention.causal", "attention.sliding_window_pattern"):
+        keys.pop(key, None)
+    for old, new in {"dense.0": "dense_2", "dense.1": "dense_3", "norm": "output_norm"}.items():
+        if f"{old}.weight" in tensors:
+            tensors[f"{new}.weight"] = tensors.pop(f"{old}.weight")
+
+
+def _adapt_bert(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
+    """The charsmap may be a list of base64 characters. Vectors from GGUF are always normalized."""
+    keys.pop("normalize_embeddings", None)
+    with suppress(KeyError, TypeError, ValueError):
+        metadata[_CHARSMAP] = list(base64.b64decode("".join(metadata[_CHARSMAP])))
 
 
 def _adapt_gemma4(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
@@ -108,6 +131,7 @@ def _adapt_delta_net(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
 
 
 _ADAPTERS: dict[str, Callable[[Keys, Keys, Tensors], None]] = {
+    **dict.fromkeys(("bert", "nomic-bert"), _adapt_bert),
     "gemma3": _adapt_gemma3,
     "gemma4": _adapt_gemma4,
     "mistral3": _adapt_mistral3,
