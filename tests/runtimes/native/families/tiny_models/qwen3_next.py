@@ -9,7 +9,9 @@ from tests.runtimes.native.families.tiny_tensors import FULL, LINEAR, Tensors, T
 class NextTensors(Tensors):
     def __init__(self, config):
         """The published config lists neither the layers' types nor the MTP head, and its experts are stored apart."""
-        implied = {"model_type": "qwen3_5_moe_text", "layer_types": [LINEAR, FULL], "mtp_num_hidden_layers": 1}
+        period = config["full_attention_interval"]
+        kinds = [LINEAR if (index + 1) % period else FULL for index in range(config["num_hidden_layers"])]
+        implied = {"model_type": "qwen3_5_moe_text", "layer_types": kinds, "mtp_num_hidden_layers": 1}
         super().__init__(config | implied)
 
     def delta_net(self, module):
@@ -24,12 +26,21 @@ class NextTensors(Tensors):
 
 def convert(config, tensors, *, split=True):
     """Without `split`, queries, keys, values and gates stay in one tensor, as in the first published files."""
-    key_heads, key_size = config["linear_num_key_heads"], config["linear_key_head_dim"]
     inner = config["linear_num_value_heads"] * config["linear_value_head_dim"]
     is_mixer = {name: ".linear_attn." in name for name in tensors}
     plain = {name: values + 1 if "norm" in name else values for name, values in tensors.items() if not is_mixer[name]}
     metadata, converted = convert_common(config | {"mtp_num_hidden_layers": 1}, plain, "qwen3next")
-    mixer = {name.partition(".linear_attn.")[2]: values for name, values in tensors.items() if is_mixer[name]}
+    for layer in dict.fromkeys(name.split(".")[2] for name in tensors if is_mixer[name]):
+        prefix = f"model.layers.{layer}.linear_attn."
+        mixer = {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
+        converted |= {f"blk.{layer}.{name}": values for name, values in _convert_mixer(config, mixer, split).items()}
+    metadata |= {"qwen3next.ssm.inner_size": inner, "qwen3next.rope.dimension_count": config["head_dim"] // 4}
+    return metadata, converted
+
+
+def _convert_mixer(config, mixer, split):
+    key_heads, key_size = config["linear_num_key_heads"], config["linear_key_head_dim"]
+    inner = config["linear_num_value_heads"] * config["linear_value_head_dim"]
     stored = {
         "ssm_a": -np.exp(mixer["A_log"]),
         "ssm_dt.bias": mixer["dt_bias"],
@@ -44,8 +55,7 @@ def convert(config, tensors, *, split=True):
         parts = np.split(groups, np.cumsum([key_size, key_size, inner // key_heads]), axis=1)
         *qkv, gate = map(np.concatenate, parts)
         stored |= {"attn_qkv.weight": np.concatenate(qkv), "attn_gate.weight": gate}
-    metadata |= {"qwen3next.ssm.inner_size": inner, "qwen3next.rope.dimension_count": config["head_dim"] // 4}
-    return metadata, converted | {f"blk.0.{name}": values for name, values in stored.items()}
+    return stored
 
 
 _CONFIG = {
