@@ -109,6 +109,13 @@ def _expert_options(graph: _RandomGraph) -> list[Buffer]:
     return [graph.experts(graph.pointwise(graph.random_rows(32), 8), routing, matrices, "clamped_swiglu")]
 
 
+def _latent_attention(graph: _RandomGraph) -> list[Buffer]:
+    cache, latent = graph.kv_cache(1, 64, 16, latent=True), graph.random_rows(64)
+    graph.store_kv(cache, latent, latent)
+    queries = graph.head_linear(graph.random_rows(64), [graph.matrix("Q8_0", 64, 32) for _ in range(2)])
+    return [graph.attention(cache, queries, 0.125)]
+
+
 def delta_rule(graph: _RandomGraph, key_size: int = 32) -> list[Buffer]:
     width = 2 * key_size + 64
     qkv = graph.convolution(graph.random_rows(width), random_floats("taps", 4, width), "silu")
@@ -156,18 +163,20 @@ CHECKS: dict[str, Check] = {
     "norms and activations": partial(run_graph, _norms_and_activations),
     "experts": partial(run_graph, experts),
     "sigmoid routing and clamped SwiGLU": partial(run_graph, _expert_options),
+    "latent attention": partial(run_graph, _latent_attention),
     "the delta rule": partial(run_graph, delta_rule),
     "Mamba-2": partial(run_graph, mamba),
     "quantization": _quantization,
     "sampling": _sampling,
 }
+_CPU_ONLY = ("latent attention", "quantization")
 
 
 def run_checks(backend: Backend) -> None:
     """Prints each check's name before it starts, so that the last line also names a check that crashes."""
     recorded = json.loads(RECORDED.read_text())["hashes"]
     for name, check in CHECKS.items():
-        if check is _quantization and not isinstance(backend, CpuBackend):  # Only the CPU packs weights.
+        if name in _CPU_ONLY and not isinstance(backend, CpuBackend):
             continue
         print(name, flush=True)
         if hash_arrays(check(backend)) != recorded[name]:

@@ -42,6 +42,7 @@ def _checks_for(graph: Graph) -> Iterator[tuple[str, Check]]:
                     partial(checks.run_graph, partial(checks.attention, bits, window and 40, size=size, **options)),
                 )
             case ops.Experts(experts=[expert, *_]):
+                yield "the experts' options", checks.CHECKS["sigmoid routing and clamped SwiGLU"]
                 format = expert.gate.format
                 width = max(64, QUANT_BLOCKS[format].values)
                 yield "experts", partial(checks.run_graph, partial(checks.experts, format=format, width=width))
