@@ -10,7 +10,10 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves org/owl, and a gated copy as org/gated. Like some mirrors, it cannot list files by `main`'s commit."""
+    """Serves org/owl, also as org/owl-assistant, and a gated copy as org/gated.
+
+    Like some mirrors, it cannot list files by `main`'s commit.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -31,7 +34,7 @@ class _Handler(BaseHTTPRequestHandler):
         revision, name = map(unquote, view.groups()[1:]) if view else ("main", "")
         others = hub.revisions | {commit: (commit, files) for commit, files in hub.revisions.values()}
         commit, files = others.get(revision, (hub.commit, hub.files))
-        if not re.search("/org/(owl|gated)(/|$)", path):
+        if not re.search("/org/(owl|owl-assistant|gated)(/|$)", path):
             self._send(401, b"{}", {"x-error-code": "RepoNotFound"})
         elif "/tree/" in path and revision not in ("main", *others):
             self._send(404, b"{}", {"x-error-code": "RevisionNotFound"})

@@ -12,12 +12,16 @@ from safetensors.numpy import load_file, save_file
 from stoker.errors import ModelError
 from stoker.models import footprint, runnable
 from stoker.models.hub.locate import locate, with_draft_model_located
+from stoker.models.mtp_head import mtp_head_path
 from stoker.models.reader import open_checkpoint
 from stoker.models.runtime_choice import RUNTIMES
 from stoker.options import EngineOptions
 from tests.checkpoints import write_gguf
 from tests.cli.commands import error_line, listed, run_here, succeed
 from tests.extras import need
+from tests.runtimes.native.families.assistant import convert_assistant, write_assistant
+from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write
+from tests.runtimes.native.families.tiny import VOCAB, write_family
 
 IN_A_CHILD = runnable._graph_refusal
 
@@ -77,10 +81,28 @@ def test_a_projector_comes_and_goes_with_the_models_and_a_head_comes_when_asked_
     succeed("remove", "org/owl:Q4_0")
     assert not list(cache.glob("models--*"))
 
+
+def test_a_head_is_downloaded_as_a_draft_model_and_never_as_the_model(hub, tmp_path):
+    metadata, tensors = convert_assistant("gemma4")
+    hub.files["MTP/mtp-owl.gguf"] = write(
+        tmp_path / "head.gguf", metadata | plain_vocabulary(VOCAB), tensors
+    ).read_bytes()
     with pytest.raises(ModelError, match="is a draft head"):
-        locate("org/owl:mtp-owl-Q4_0.gguf", EngineOptions())
-    named = with_draft_model_located(EngineOptions(speculate="draft:org/owl:mtp-owl-Q4_0.gguf"))
-    assert named.draft_model.endswith("MTP/mtp-owl-Q4_0.gguf")
+        locate("org/owl:mtp-owl.gguf", EngineOptions())
+    named = with_draft_model_located(EngineOptions(speculate="draft:org/owl:mtp-owl.gguf"))
+    assert named.draft_model.endswith("MTP/mtp-owl.gguf")
+
+
+def test_a_head_in_a_repository_of_its_own_comes_when_asked_for(hub, owl, tmp_path):
+    def files(folder):
+        return {file.name: file.read_bytes() for file in (*folder.iterdir(), owl / "tokenizer.json")}
+
+    hub.files = files(write_family("gemma4", tmp_path / "model"))
+    path = locate("org/owl").path
+    assert mtp_head_path(open_checkpoint(path), "mtp") is None
+    hub.files = files(write_assistant("gemma4", tmp_path / "head"))
+    locate("org/owl", EngineOptions(speculate="mtp"))
+    assert mtp_head_path(open_checkpoint(path), "mtp") == locate("org/owl-assistant", download=False).path
 
 
 @pytest.mark.parametrize(
@@ -120,8 +142,8 @@ def test_settings_that_are_stored_as_tensors_are_read_before_the_download(hub, n
     writer.add_token_list(["a"])
     writer.add_tensor("token_embd.weight", np.ones((1, 100_000), np.float32))
     writer.add_tensor("rope_freqs.weight", np.float32([1, 2, 3]))
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
-        write()
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+        step()
     writer.close()
     hub.files = {"a.gguf": file.read_bytes()}
 

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.extras import install_command
+from stoker.models.mtp_head import is_mtp_head
 from stoker.models.pooling import read_pooling
 from stoker.models.runtime_choice import (
     RUNTIMES,
     AcceleratorProbe,
     built_for_accelerator,
     generates,
-    is_draft_head,
     is_installed,
     native_obstacle,
     options_for_format,
@@ -28,7 +28,7 @@ from stoker.options import EngineOptions
 
 def check_runnable(checkpoint: Checkpoint, options: EngineOptions | None, *, builds_graph: bool = True) -> str:
     """Returns the runtime that would run the model, or raises. Without `options`, it may be one that must be named."""
-    if is_draft_head(checkpoint) and not options:
+    if is_mtp_head(checkpoint) and not options:
         return "native"
     given = options_for_format(options or EngineOptions(), checkpoint.format)
     try:
@@ -47,7 +47,7 @@ def verify_runtime(
     checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe, *, builds_graph: bool = True
 ) -> tuple[str, str]:
     """Like `predict_runtime`, but also builds the native graph. Also returns why the native runtime refuses, or ""."""
-    if is_draft_head(checkpoint):
+    if is_mtp_head(checkpoint):
         raise ModelError(f"{checkpoint.path} is a draft head; name its model, and add --speculate mtp")
     pools = read_pooling(checkpoint) is not None
     refusal = "" if pools or checkpoint.format == "onnx" else native_obstacle(checkpoint)

@@ -14,9 +14,7 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.extras import llamacpp_obstacle, mlx_obstacle
 from stoker.models.families import DECODERS, ENCODERS
-from stoker.models.formats.gguf.files import companion_kind
 from stoker.models.formats.gguf.translation import named_tensors
-from stoker.models.mtp_head import is_mtp_head
 from stoker.models.pooling import read_pooling
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.models.vision import usable_vision
@@ -142,10 +140,6 @@ def generates(checkpoint: Checkpoint) -> bool:
     classes = checkpoint.config.get("architectures")
     named = not isinstance(classes, list) or any(str(name).endswith(_GENERATING_CLASSES) for name in classes)
     return named and not checkpoint.config.get("is_encoder_decoder")
-
-
-def is_draft_head(checkpoint: Checkpoint) -> bool:
-    return is_mtp_head(checkpoint) or (checkpoint.format == "gguf" and companion_kind(checkpoint.path.name) == "mtp")
 
 
 def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:

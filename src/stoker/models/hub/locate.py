@@ -39,8 +39,8 @@ def locate(model: str | os.PathLike[str], options: EngineOptions | None = None, 
                 raise ModelError(f"{name} is not on disk; get it with: stoker pull {name}{_hint(name)}")
         else:
             found = _download(hub_name, options)
-    if download and options and options.speculate == "mtp" and _lacks_mtp_head(found):
-        fetch_companion(name, found, "mtp")
+    if download and options and options.speculate == "mtp" and hub_name:
+        _fetch_mtp_head(hub_name, found)
     return Located(name, found)
 
 
@@ -66,10 +66,24 @@ def fetch_companion(name: str, model: Path, kind: gguf_files.Companion) -> None:
         download_companion(hub_name, model, kind)
 
 
-def _lacks_mtp_head(model: Path) -> bool:
+def _fetch_mtp_head(name: HubName, model: Path) -> None:
+    """A GGUF model's head is a file of its repository. Some families keep theirs in a repository beside it."""
+    from stoker.models.families import DECODERS
+    from stoker.models.mtp_head import mtp_head_path
     from stoker.models.reader import open_checkpoint
 
-    return model.suffix == ".gguf" and not open_checkpoint(model).gguf_value("nextn_predict_layers")
+    if not model.is_relative_to(repository_folder(name.repository)):
+        return
+    checkpoint = open_checkpoint(model)
+    if mtp_head_path(checkpoint, "mtp") or checkpoint.gguf_value("nextn_predict_layers"):
+        return
+    try:
+        if checkpoint.format == "gguf":
+            fetch_companion(str(name), model, "mtp")
+        elif (family := DECODERS.get(checkpoint.model_type)) and family.mtp_head_suffix:
+            locate(name.repository + family.mtp_head_suffix)
+    except ModelError as error:
+        raise ModelError(f"the MTP head of {name} is not on disk: {error}") from None
 
 
 def _download(name: HubName, options: EngineOptions | None) -> Path:

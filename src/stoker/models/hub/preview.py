@@ -16,6 +16,7 @@ from stoker.models.formats.gguf.checkpoint import holds_header, read_header
 from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.hub.names import HubName
 from stoker.models.hub.repository import files_in
+from stoker.models.mtp_head import is_mtp_head
 from stoker.models.reader import open_checkpoint
 from stoker.models.runnable import check_runnable
 from stoker.models.tensors import FLOAT_TYPES, MAX_HEADER_BYTES
@@ -44,7 +45,9 @@ def check_before_download(
             # The graph of quantized safetensors depends on a few of their values, which are zeros here.
             is_quantized = any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
             check_runnable(checkpoint, options, builds_graph=not is_quantized)
-            if checkpoint.format == "gguf":  # Some vocabularies need the llamacpp extra.
+            if checkpoint.format == "gguf" and not is_mtp_head(
+                checkpoint
+            ):  # Some vocabularies need the llamacpp extra.
                 open_tokenizer(checkpoint)
         except ModelError as error:
             reason = str(error).replace(f"{folder}/", "").replace(str(folder), "it")

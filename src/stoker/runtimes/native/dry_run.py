@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
-from stoker.models.families import DECODERS
+from stoker.models.families import DECODERS, find_encoder
 from stoker.models.families.vision.config import VISION
 from stoker.models.footprint import native_kv_bits
 from stoker.models.pooling import read_pooling
@@ -14,6 +14,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.layers.builder import ModelBuilder
+from stoker.runtimes.native.pooling import check_pooler, decoder_body
 from stoker.runtimes.native.weights.parameters import Parameters
 
 _OPTIONS = EngineOptions(speculate="off")  # A model also runs without its MTP head.
@@ -23,14 +24,16 @@ def graph_refusal(path: Path) -> str:
     """Finds what the config alone does not show: a tensor that is missing, unknown or of another shape."""
     try:
         checkpoint = open_checkpoint(path)
-        if not read_pooling(checkpoint):
-            _build_decoder(checkpoint)
+        if pooling := read_pooling(checkpoint):
+            check_pooler(checkpoint, _OPTIONS, pooling)
+        if not find_encoder(checkpoint.config):
+            _build_decoder(decoder_body(checkpoint, pooling) if pooling else checkpoint, headless=bool(pooling))
     except (ModelError, ValueError) as error:
         return str(error).removeprefix(f"{path}: ").removeprefix(f"{path}/")
     return ""
 
 
-def _build_decoder(checkpoint: Checkpoint, *, headless: bool = False) -> None:
+def _build_decoder(checkpoint: Checkpoint, *, headless: bool) -> None:
     family = DECODERS[checkpoint.model_type]
     config = checkpoint.parse_config(family.config)
     params = Parameters(checkpoint, "q8", config.norm_offset)

@@ -14,6 +14,7 @@ from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.options import EngineOptions
 from stoker.runtimes.base import PoolInput
 from stoker.runtimes.loading import load_pooler
+from stoker.runtimes.native.dry_run import graph_refusal
 from stoker.runtimes.native.pooling import check_pooler
 from tests.runtimes.native.families import encoder_oracle as oracle
 from tests.runtimes.native.families.pooling import TEXTS, VARIANTS, inputs_of, write_modules, write_pooler
@@ -30,6 +31,7 @@ def load(path, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_and_mode_in_any_batch(tmp_path, variant):
     path, inputs = write_pooler(variant, tmp_path), inputs_of(variant)
+    assert graph_refusal(path) == ""
     pooler = load(path, weights="bf16")
     assert pooler.task == ("rerank" if "rerank" in variant else "embed")
     np.testing.assert_allclose(pooler.pool(inputs), expected[variant], atol=0.003 * np.abs(expected[variant]).max())

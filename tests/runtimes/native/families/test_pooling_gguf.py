@@ -7,6 +7,7 @@ from stoker.errors import ModelError
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.runtimes.base import PoolInput
+from stoker.runtimes.native.dry_run import graph_refusal
 from tests.checkpoints import write_gguf, write_tiny
 from tests.extras import need
 from tests.runtimes.native.families.gguf_writer import write
@@ -33,7 +34,8 @@ def unit(vectors):
 
 @pytest.mark.parametrize("variant", [*EMBEDDERS, *RERANKERS, "distilbert_rerank"])
 def test_a_file_gives_the_results_of_its_source(tmp_path, variant):
-    pooler, wanted = load(converted(variant, tmp_path)), expected[variant][ROWS]
+    pooler, wanted = load(file := converted(variant, tmp_path)), expected[variant][ROWS]
+    assert graph_refusal(file) == ""
     assert pooler.task == ("embed" if variant in EMBEDDERS else "rerank")
     wanted = unit(wanted) if variant in EMBEDDERS else wanted
     np.testing.assert_allclose(pooler.pool(INPUTS), wanted, atol=0.003 * np.abs(wanted).max())
