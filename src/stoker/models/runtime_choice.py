@@ -81,7 +81,8 @@ def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerat
     if len(names) == 1:
         return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
-    if devices and usable_vision(checkpoint):  # only the native runtime has vision encoders
+    # Only the native runtime has vision encoders. But whoever chose MLX's quantization wants MLX's GPU.
+    if devices and checkpoint.format != "mlx" and usable_vision(checkpoint):
         faster, device = next(iter(devices.items()))
         reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
         return dict.fromkeys(names, reason)

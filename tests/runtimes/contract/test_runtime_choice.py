@@ -24,7 +24,7 @@ GIB = 1 << 30
 
 
 def ranked(format, hardware, **options):
-    checkpoint = SimpleNamespace(format=format, config={})
+    checkpoint = SimpleNamespace(format=format, config={}, projector=None)
     return candidate_runtimes(checkpoint, EngineOptions(**options), lambda runtime: hardware.get(runtime, ""))
 
 

@@ -12,11 +12,7 @@ from stoker.models.runnable import check_runnable
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineOptions
 from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write
-from tests.runtimes.native.families.pooling import write_pooler
-from tests.runtimes.native.families.pooling_gguf import convert_pooler
 from tests.runtimes.native.families.test_gguf import TOKENS, converted, logits
-from tests.runtimes.native.families.test_pooling import load as load_pooler
-from tests.runtimes.native.families.test_pooling_gguf import INPUTS
 
 ENCODER = {name: np.ones(4, np.float32) for name in ("v.blk.0.ln1.weight", "mm.norm.weight", "a.conv1d.0.bias")}
 
@@ -90,14 +86,16 @@ def test_the_text_model_has_the_same_bits_and_vocabulary(tmp_path, name):
         check_runnable(ollama, EngineOptions(runtime="llamacpp"))
 
 
-def test_embedding_gemma_has_the_same_bits(tmp_path):
-    metadata, tensors = convert_pooler(write_pooler("gemma_dense", tmp_path / "source"))
-    usual = write(tmp_path / "usual.gguf", metadata, tensors)
-    keys = {key.replace("gemma-embedding", "gemma3"): value for key, value in metadata.items() if "_feat_" not in key}
-    for old, new in {"dense_2": "dense.0", "dense_3": "dense.1", "output_norm": "norm"}.items():
-        tensors[f"{new}.weight"] = tensors.pop(f"{old}.weight")
-    ollama = write(tmp_path / "ollama.gguf", keys | {"general.architecture": "gemma3"}, tensors)
-    np.testing.assert_array_equal(*(load_pooler(file).pool(INPUTS) for file in (usual, ollama)))
+def test_qwen3_vl_has_the_bits_of_its_text_model(tmp_path):
+    metadata, tensors = converted("qwen3")
+    keys = {key.replace("qwen3.", "qwen3vl."): value for key, value in metadata.items()}
+    keys |= {
+        "general.architecture": "qwen3vl",
+        "qwen3vl.rope.mrope_section": [6, 5, 5],
+        "qwen3vl.vision.block_count": 1,
+    }
+    files = write(tmp_path / "usual.gguf", metadata, tensors), write(tmp_path / "ollama.gguf", keys, tensors | ENCODER)
+    np.testing.assert_array_equal(*(logits(file, TOKENS[:50]) for file in files))
 
 
 def test_gemma_3_gets_the_template_that_its_file_lacks(tmp_path):
