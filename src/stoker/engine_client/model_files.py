@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stoker.models.formats.gguf.files import companion_on_disk
 from stoker.models.hub.installed import weight_files
 
 _OTHER_FILES = ("*config.json", "tokenizer.json", "tekken.json")  # An engine reads these too.
@@ -26,6 +27,7 @@ class ModelFiles:
     def _read_stamps(self) -> dict[Path, tuple[int, int, int]]:
         try:
             files = [*weight_files(self._path), *(file for name in _OTHER_FILES for file in self._path.glob(name))]
+            files += filter(None, [companion_on_disk(self._path, "mmproj") if self._path.suffix == ".gguf" else None])
             statuses = {file: file.stat() for file in files}
         except OSError:
             return {}

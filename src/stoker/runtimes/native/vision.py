@@ -34,14 +34,22 @@ class VisionModel:
 
         # A vision encoder is compute-bound, so four bits would cost accuracy and gain little.
         self._plan = WeightPlan(part.checkpoint, cpu, build, "q8" if weights == "q4" else weights)
+        self._encoder: Encoder | None = None
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._plan.cpu, self._plan.graph, self._plan.compile())
+    def _weights(self) -> NDArray[np.uint8]:
+        return self._plan.map_weights()
+
+    def _new_encoder(self) -> Encoder:
+        cpu, graph = self._plan.cpu, self._plan.graph
+        return Encoder(cpu, graph, cpu.compile(graph, self._weights))
 
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         if not self.info.tokens_of(tile.shape):
             raise ValueError(f"a tile has the shape {tile.shape}, which the model does not take")
-        embeds = self._plan.model(self._encoder, tile).copy()
+        encoder = self._encoder or self._new_encoder()
+        # A program keeps the buffers of its largest run, which for a tile of any size can be hundreds of megabytes.
+        self._encoder = None if self.info.any_size else encoder
+        embeds = self._plan.model(encoder, tile).copy()
         self._plan.check_pack()
         return embeds

@@ -1,7 +1,6 @@
-"""What vision encoders share: cutting an image into patches, and attention with RoPE over their rows and columns."""
+"""What vision encoders share: cutting an image into patches, and RoPE over their rows and columns."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,42 +35,10 @@ def add_lookup(graph: Graph, table: Matrix) -> Callable[[Encoder, NDArray[np.int
     return lambda encoder, rows: encoder.run(output, rows.tolist(), [np.zeros((len(rows), 1), np.float32)]).copy()
 
 
-class PatchAttention:
-    """Bidirectional attention whose RoPE turns the first half of the pairs by one axis, and the rest by the other."""
-
-    def __init__(self, graph: Graph, heads: int, head_size: int, theta: float, axes: tuple[int, int]) -> None:
-        if head_size % 4:
-            raise ValueError(f"the vision encoder's head size is {head_size}, but must be a multiple of 4")
-        self._graph = graph
-        self._heads = range(heads)
-        self._size = head_size
-        self._padded = head_size + -head_size % 16  # The kernels need a multiple of 16.
-        self._cache = graph.kv_cache(heads, self._padded, 16)
-        pairs = head_size // 4
-        frequencies = np.array([power(theta, -pair / pairs) for pair in range(pairs)] * 2, np.float32)
-        self._table = graph.rope_table(frequencies, axes=[axis for axis in axes for _ in range(pairs)])
-
-    def pad(self, x: int, quarters: Sequence[int] = ()) -> int:
-        """Pads each head with zeros. `quarters` reorders its dimensions first."""
-        size, padding = self._size, self._padded - self._size
-        if not padding and not quarters:
-            return x
-        runs = [(quarter * size // 4, size // 4) for quarter in quarters] or [(0, size)]
-        zeros = [(self._graph.zeros(padding), 0, padding)] if padding else []
-        heads = ([(x, head * size + first, count) for first, count in runs] + zeros for head in self._heads)
-        return self._graph.concat([part for head in heads for part in head])
-
-    def normalize(self, padded: int, weight: Floats, epsilon: float) -> int:
-        """Applies an RMS norm to each head. Its weight and epsilon make up for the zeros in the mean."""
-        share = self._size / self._padded
-        weight = np.pad(weight * np.float32(math.sqrt(share)), (0, self._padded - self._size))
-        return self._graph.rms_norm(padded, weight, epsilon * share)
-
-    def attend(self, q: int, k: int, v: int, scale: float) -> int:
-        """Takes padded heads, and returns unpadded ones."""
-        graph = self._graph
-        graph.store_kv(self._cache, graph.rope(k, self._table, self._padded), v)
-        attended = graph.attention(self._cache, graph.rope(q, self._table, self._padded), scale)
-        if self._padded == self._size:
-            return attended
-        return graph.concat([(attended, head * self._padded, self._size) for head in self._heads])
+def add_patch_rope(graph: Graph, head_size: int, theta: float, axes: tuple[int, int]) -> int:
+    """Returns a RoPE table that turns the first half of a head's pairs by one axis, and the rest by the other."""
+    pairs, rest = divmod(head_size, 4)
+    if rest:
+        raise ValueError(f"the vision encoder's head size is {head_size}, but must be a multiple of 4")
+    frequencies = np.array([power(theta, -pair / pairs) for pair in range(pairs)] * 2, np.float32)
+    return graph.rope_table(frequencies, axes=[axis for axis in axes for _ in range(pairs)])

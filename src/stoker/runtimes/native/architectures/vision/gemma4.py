@@ -1,6 +1,7 @@
 """Gemma 4's vision encoder, whose layers are like its text model's, and the projection of its unified models."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from stoker.models.families.vision.gemma4 import (
 )
 from stoker.portable_math import mean_rows
 from stoker.runtimes.native.layers.encoder import Encoder
-from stoker.runtimes.native.layers.patches import Encode, PatchAttention, add_lookup, cut_patches, patch_positions
+from stoker.runtimes.native.layers.patches import Encode, add_lookup, add_patch_rope, cut_patches, patch_positions
 from stoker.runtimes.native.weights.packing import Role
 from stoker.runtimes.native.weights.parameters import Parameters
 
 # The model's RoPE pairs dimensions within each half of a head, and the kernel pairs the two halves.
-_QUARTERS = (0, 2, 1, 3)
+_ROPE_QUARTERS = (0, 2, 1, 3)
 _LAYER_NORM_EPS = 1e-5
 
 
@@ -48,11 +49,40 @@ def build(config: Gemma4MultimodalConfig, params: Parameters, graph: Graph) -> E
     return encode
 
 
+class _Attention:
+    """Pads each head with zeros before its norm, because that kernel also needs a multiple of 16."""
+
+    def __init__(self, config: Gemma4VisionConfig, graph: Graph) -> None:
+        self._graph = graph
+        self._epsilon = config.rms_norm_eps
+        self._size = config.head_dim
+        self._padded = self._size + -self._size % 16
+        self._cache = graph.kv_cache(config.num_attention_heads, self._padded, 16)
+        theta = (config.rope_parameters or PatchRope()).rope_theta or 100
+        self._rope = add_patch_rope(graph, self._size, theta, axes=(1, 0))
+
+    def normalize(self, x: int, weight: Floats, quarters: Sequence[int] = range(4)) -> int:
+        """Returns padded heads, with their `quarters` in that order."""
+        graph, size, padding = self._graph, self._size, self._padded - self._size
+        zeros = [(graph.zeros(padding), 0, padding)] if padding else []
+        parts = []
+        for head in range(self._cache.heads):
+            parts += [(x, head * size + quarter * size // 4, size // 4) for quarter in quarters] + zeros
+        share = size / self._padded  # The weight and epsilon make up for the zeros in the mean.
+        weight = weight.reshape(4, -1).take(quarters, 0).ravel() * np.float32(math.sqrt(share))
+        return graph.rms_norm(graph.concat(parts), np.pad(weight, (0, padding)), self._epsilon * share)
+
+    def attend(self, q: int, k: int, v: int) -> int:
+        graph = self._graph
+        graph.store_kv(self._cache, graph.rope(k, self._rope, self._padded), v)
+        attended = graph.attention(self._cache, graph.rope(q, self._rope, self._padded), 1)
+        return graph.concat([(attended, head * self._padded, self._size) for head in range(self._cache.heads)])
+
+
 def _layers(config: Gemma4VisionConfig, params: Parameters, graph: Graph, x: int) -> int:
     hidden, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
     width, epsilon = config.num_attention_heads * size, config.rms_norm_eps
-    theta = (config.rope_parameters or PatchRope()).rope_theta or 100
-    attention = PatchAttention(graph, config.num_attention_heads, size, theta, axes=(1, 0))
+    attention = _Attention(config, graph)
 
     def norm(x: int, module: str) -> int:
         return graph.rms_norm(x, params.array(f"{module}.weight", hidden), epsilon)
@@ -67,15 +97,15 @@ def _layers(config: Gemma4VisionConfig, params: Parameters, graph: Graph, x: int
         return clip(graph.linear(clip(x, f"{module}.input"), [matrix])[0], f"{module}.output")
 
     def heads_to_rotate(x: int, module: str) -> int:
-        weight = params.array(f"{module}_norm.weight", size).reshape(4, -1).take(_QUARTERS, 0).ravel()
-        return attention.normalize(attention.pad(linear(x, f"{module}_proj", width), _QUARTERS), weight, epsilon)
+        weight = params.array(f"{module}_norm.weight", size)
+        return attention.normalize(linear(x, f"{module}_proj", width), weight, _ROPE_QUARTERS)
 
     for index in range(config.num_hidden_layers):
         layer = f"{VISION_ENCODER}.encoder.layers.{index}"
         normed = norm(x, f"{layer}.input_layernorm")
         q, k = (heads_to_rotate(normed, f"{layer}.self_attn.{name}") for name in "qk")
-        v = attention.pad(linear(normed, f"{layer}.self_attn.v_proj", width, "encoder_value"))
-        attended = attention.attend(q, k, attention.normalize(v, np.ones(size, np.float32), epsilon), scale=1)
+        v = linear(normed, f"{layer}.self_attn.v_proj", width, "encoder_value")
+        attended = attention.attend(q, k, attention.normalize(v, np.ones(size, np.float32)))
         update = linear(attended, f"{layer}.self_attn.o_proj", hidden)
         x = graph.pointwise(norm(update, f"{layer}.post_attention_layernorm"), plus=x)
         normed = norm(x, f"{layer}.pre_feedforward_layernorm")

@@ -9,10 +9,8 @@ from stoker.graph.graph import Graph
 from stoker.graph.operations import Floats
 from stoker.models.families.vision.config import VISION_ENCODER, PatchRope
 from stoker.models.families.vision.qwen import Qwen3VLConfig, QwenVisionConfig
-from stoker.portable_math import rsqrt
 from stoker.runtimes.native.layers.encoder import Encoder, EncoderBuilder
-from stoker.runtimes.native.layers.patches import Encode, PatchAttention, add_lookup, cut_patches, patch_positions
-from stoker.runtimes.native.weights.packing import Role
+from stoker.runtimes.native.layers.patches import Encode, add_lookup, add_patch_rope, cut_patches, patch_positions
 from stoker.runtimes.native.weights.parameters import Parameters
 
 
@@ -49,21 +47,20 @@ def _interpolated(grid: Floats, positions: NDArray[np.int32]) -> Floats:
 
 def _encoder(model: EncoderBuilder[QwenVisionConfig]) -> list[int]:
     """Returns the last layer's normalized output, and then the output of each deepstack layer."""
-    config, params, graph = model.config, model.params, model.graph
-    hidden, heads = config.hidden_size, config.num_attention_heads
+    config, graph = model.config, model.graph
     theta = (config.rope_parameters or PatchRope()).rope_theta or 10_000
-    attention = PatchAttention(graph, heads, hidden // heads, theta, axes=(0, 1))
-    parts: list[tuple[int, Role]] = [(hidden, "other"), (hidden, "other"), (hidden, "encoder_value")]
+    rope = add_patch_rope(graph, config.head_size, theta, axes=(0, 1))
     x = _embeddings(model)
     deepstack = []
     for index in range(config.num_hidden_layers):
         layer = f"{VISION_ENCODER}.blocks.{index}"
-        projected = graph.linear(model.norm(x, f"{layer}.norm1"), params.fused(f"{layer}.attn.qkv", parts, hidden))
-        q, k, v = map(attention.pad, projected)
-        x = model.add_output(x, attention.attend(q, k, v, rsqrt(hidden // heads)), f"{layer}.attn.proj")
+        q, k, v = model.project_fused(model.norm(x, f"{layer}.norm1"), f"{layer}.attn.qkv")
+        x = model.add_output(x, model.attention(q, k, v, rope=rope), f"{layer}.attn.proj")
         x = model.add_mlp(x, model.norm(x, f"{layer}.norm2"), f"{layer}.mlp.linear_fc1", f"{layer}.mlp.linear_fc2")
         if index in config.deepstack_visual_indexes:
-            graph.mark_output(copy := graph.concat([(x, 0, hidden)]))  # The next layer adds to `x` in place.
+            graph.mark_output(
+                copy := graph.concat([(x, 0, config.hidden_size)])
+            )  # The next layer adds to `x` in place.
             deepstack.append(copy)
     graph.mark_output(normed := model.norm(x, f"{VISION_ENCODER}.merger.norm"))
     return [normed, *deepstack]
