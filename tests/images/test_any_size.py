@@ -14,7 +14,7 @@ from stoker.request_warnings import collect_warnings
 from stoker.runtimes.base import InputEmbeds, Span
 from stoker.wire.requests import from_message
 from stoker.wire.tensors import Tensor
-from tests.engine.driving import request, resumed, run, run_one, with_free_drafts
+from tests.engine.driving import Outcome, request, resumed, run, run_one, with_free_drafts
 from tests.images import samples
 from tests.images.engines import engine_for, engine_request
 from tests.images.samples import image, noise, saved, user_message
@@ -51,7 +51,7 @@ def test_embeddings_and_logprobs_are_those_of_transformers(family, folders):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma4", "gemma4_unified"])
-def test_chunks_caches_neighbours_drafts_and_resuming_change_no_bit(family, folders):
+def test_chunks_caches_neighbours_drafts_preemption_and_resuming_change_no_bit(family, folders):
     # Gemma's second image has 280 tokens, which is more than a step has otherwise.
     messages = user_message(
         "See ", image(noise((90, 60)), detail="low"), " and ", image(noise((140, 200))), "Why? " * 8
@@ -63,8 +63,19 @@ def test_chunks_caches_neighbours_drafts_and_resuming_change_no_bit(family, fold
     assert (warm, warm.cached > 96) == (whole, True)
 
     engine.flush()
-    rest = run_one(engine, resumed(asked, whole.tokens[:5]))  # as after a crash or a preemption
+    rest = run_one(engine, resumed(asked, whole.tokens[:5]))  # as after a crash
     assert (rest.tokens, rest.scores) == (whole.tokens[5:], whole.scores[5:])
+
+    engine.flush()
+    outcome, outputs = Outcome(), engine.add(asked)
+    while not engine.live[asked.rid].tokens[len(asked.prompt_ids) + 3 :]:
+        outputs += engine.step()
+    engine.scheduler._preempt(engine.live[asked.rid])
+    while not engine.idle:
+        outputs += engine.step()
+    for output in outputs:
+        outcome.add(output)
+    assert outcome == whole
 
     engine = engine_for(folders[family], weights="q8", threads=2, speculate="mtp" if family == "qwen3_5" else "lookup")
     with_free_drafts(engine._speculator)
