@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from stoker.engine import multimodal
 from stoker.engine.multimodal import PlaceholderRange, mrope_positions, normalized
 from stoker.models.footprint import estimate
 from stoker.models.reader import open_checkpoint
@@ -84,6 +85,15 @@ def test_chunks_caches_neighbours_drafts_preemption_and_resuming_change_no_bit(f
     engine.scheduler.step_tokens = 13
     together = run(engine, [text, asked])
     assert (together[asked.rid], together["text"]) == (whole, alone)
+
+
+def test_a_tile_that_is_too_large_for_the_cache_is_encoded_once_for_all_its_chunks(folders, monkeypatch):
+    monkeypatch.setattr(multimodal, "_MAX_CACHED_BYTES", 1)
+    engine, input_processor = engine_for(folders["qwen3_vl"]), input_processor_of(folders["qwen3_vl"])
+    engine.scheduler.step_tokens = 8
+    run(engine, [engine_request(input_processor, user_message(image(noise(seed=n))), max_tokens=2) for n in range(2)])
+    assert engine.state().viewed_tiles == 2
+    assert not engine._encoder_cache._in_use
 
 
 def test_positions_count_rows_and_columns_and_then_continue_from_the_longer_side():

@@ -192,12 +192,13 @@ class Engine(EngineBase[Sequence]):
     def _with_input_embeds(self, scheduled: Scheduled) -> Span:
         sequence, span = scheduled
         start = sequence.computed
-        ranges = sequence.placeholder_ranges
-        if not ranges or (start >= sequence.prompt_length and not ranges[0].columns):
+        if not (ranges := sequence.placeholder_ranges):
             return span
         end = start + len(span.tokens)
-        embeds = self._encoder_cache.input_embeds(ranges, sequence.request.cache_salt, start, end)
-        return span._replace(input_embeds=embeds, positions=mrope_positions(ranges, start, end))
+        pending = ranges if start < sequence.prompt_length else []
+        sequence.input_embeds = self._encoder_cache.input_embeds(pending, sequence.request.cache_salt, start, end)
+        positions = mrope_positions(ranges, start, end) if ranges[0].columns else None
+        return span._replace(input_embeds=sequence.input_embeds, positions=positions)
 
     def _sample(self, batch: list[Scheduled], logits: Logits, deadline: float | None) -> None:
         hidden = None

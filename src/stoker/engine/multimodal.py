@@ -3,6 +3,7 @@
 import hashlib
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 from cachetools import LRUCache
@@ -82,6 +83,8 @@ class EncoderCache:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._tiles = LRUCache[tuple[str, int, int], NDArray[np.float32]](_MAX_CACHED_BYTES, lambda rows: rows.nbytes)
+        # A sequence keeps its tile alive from one prefill chunk to the next, even if the cache has no room for it.
+        self._in_use = WeakValueDictionary[tuple[str, int, int], NDArray[np.float32]]()
         self.tiles_encoded = 0
 
     def input_embeds(self, ranges: list[PlaceholderRange], salt: str, start: int, end: int) -> list[InputEmbeds]:
@@ -94,14 +97,16 @@ class EncoderCache:
 
     def clear(self) -> None:
         self._tiles.clear()
+        self._in_use.clear()
 
     def _embeddings(self, placeholder: PlaceholderRange, salt: str) -> NDArray[np.float32]:
         if placeholder.tile is None:
             return placeholder.source
         key = (salt, placeholder.content_hash, placeholder.tile)
-        if (rows := self._tiles.get(key)) is None:
+        if (rows := self._tiles.get(key, self._in_use.get(key))) is None:
             rows = cast(VisionEncoder, self._runtime).encode_tile(normalized(placeholder.source, placeholder.levels))
             self.tiles_encoded += 1
+            self._in_use[key] = rows
             with suppress(ValueError):  # The tile is larger than the whole cache.
                 self._tiles[key] = rows
         return rows

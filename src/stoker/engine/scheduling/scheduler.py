@@ -288,6 +288,7 @@ class Scheduler:
         self.cache.release(sequence.cache_handle)
         self.runtime.free(sequence.state)
         sequence.state = None
+        sequence.input_embeds = []
         sequence.computed = sequence.restore_target = 0
 
     def _reattach(self, sequence: Sequence) -> None:

@@ -20,7 +20,7 @@ from stoker.engine.sampling.words import Words
 from stoker.engine.shared import IdentityCache
 from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation
 from stoker.protocol.request import PRIORITIES, GenerationRequest
-from stoker.runtimes.base import Capabilities, State
+from stoker.runtimes.base import Capabilities, InputEmbeds, State
 from stoker.runtimes.sampling import Draw, Ids, Logits, Sample, SampleRequest
 
 AGING_SECONDS = 30  # A request rises by one priority each time it has waited this long.
@@ -63,6 +63,7 @@ class Sequence:
         self.tokens = request.prompt_ids + request.output_ids if request.output_ids else request.prompt_ids
         self.prompt_length = len(request.prompt_ids)
         self.placeholder_ranges = placeholder_ranges
+        self.input_embeds: list[InputEmbeds] = []  # those of its last step, whose tile it may be in the middle of
         self.grammar: GrammarState | None = None
         self.stop_strings: StopStrings | None = None
         self.words = Words()
