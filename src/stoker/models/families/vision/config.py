@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from stoker.models.families.config import MAX_LAYERS
-from stoker.models.families.numbers import Count, Size, Theta
+from stoker.models.families.numbers import Size, Theta
 from stoker.models.tensors import TensorInfo
 
 T = TypeVar("T")
@@ -87,19 +87,10 @@ class PatchRope(Struct, frozen=True):
     rope_theta: Theta | None = None
 
 
-class RopeSections(Struct, frozen=True):
-    mrope_section: tuple[Count, Count, Count] | None = None
-    mrope_interleaved: bool = True
-
-
 class TextConfig(Struct, frozen=True):
     """The keys of the text model that matter for images."""
 
     hidden_size: Size
-    pad_token_id: Count | None = None
-    use_bidirectional_attention: str | bool | None = None
-    rope_parameters: RopeSections | None = None
-    rope_scaling: RopeSections | None = None
 
 
 class MultimodalConfig(Struct, kw_only=True):

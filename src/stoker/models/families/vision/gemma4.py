@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stoker.models.families.numbers import Positive, Size
+from stoker.models.families.numbers import Count, Positive, Size
 from stoker.models.families.vision.config import (
     CONNECTOR,
     VISION_ENCODER,
@@ -12,12 +12,23 @@ from stoker.models.families.vision.config import (
     PatchRope,
     ProjectorMetadata,
     ProjectorNames,
+    TextConfig,
     layer_names,
 )
 from stoker.protocol.request import MAX_TILE_TOKENS
 
 _Tokens = Annotated[int, Meta(ge=1, le=MAX_TILE_TOKENS)]
 _DEFAULT_TOKENS = 280
+
+
+class Gemma4TextConfig(TextConfig, frozen=True):
+    vocab_size: Size
+    pad_token_id: Count | None = None
+    use_bidirectional_attention: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.pad_token_id or 0) >= self.vocab_size:
+            raise ValueError("pad_token_id is outside the vocabulary")
 
 
 class Patches(Struct, kw_only=True):
@@ -106,6 +117,7 @@ def _unified_tensor_names(_: ProjectorMetadata) -> dict[str, str]:
 
 
 class _Gemma4Base(MultimodalConfig, kw_only=True):
+    text_config: Gemma4TextConfig
     vision_config: Patches
 
     @property

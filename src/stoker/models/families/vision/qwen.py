@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta, field
+from msgspec import Meta, Struct, field
 
 from stoker.models.families.config import Activation, EncoderConfig
 from stoker.models.families.numbers import Count, Positive, Size
@@ -13,12 +13,22 @@ from stoker.models.families.vision.config import (
     PatchRope,
     ProjectorMetadata,
     ProjectorNames,
-    RopeSections,
+    TextConfig,
     layer_names,
 )
 from stoker.protocol.request import MAX_TILE_TOKENS
 
 _MIN_PIXELS, _MAX_PIXELS = 256**2, 4096**2  # Every published checkpoint has these, and an mmproj file may omit them.
+
+
+class RopeSections(Struct, frozen=True):
+    mrope_section: tuple[Count, Count, Count] | None = None
+    mrope_interleaved: bool = True
+
+
+class QwenTextConfig(TextConfig, frozen=True):
+    rope_parameters: RopeSections | None = None
+    rope_scaling: RopeSections | None = None
 
 
 class QwenVisionConfig(EncoderConfig, kw_only=True):
@@ -94,6 +104,7 @@ class Qwen3VLConfig(MultimodalConfig, kw_only=True):
     projector = ProjectorNames("qwen3vl_merger", "<|image_pad|>", _read_keys, _tensor_names)
     default_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)
 
+    text_config: QwenTextConfig
     vision_config: QwenVisionConfig
 
     def __post_init__(self) -> None:
