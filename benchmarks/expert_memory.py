@@ -99,8 +99,9 @@ def shapes_only(config):
 
     def add_shape(self, name, shape, *values):
         if math.prod(np.atleast_1d(shape)) < 1 << 18:
-            return add(self, name, shape, *values)
-        self[name] = np.empty(shape, _NO_BYTES)
+            add(self, name, shape, *values)
+        else:
+            self[name] = np.empty(shape, _NO_BYTES)
 
     with patch.object(Seeded, "add", add_shape):
         return seeded_tensors(config)

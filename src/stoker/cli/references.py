@@ -37,6 +37,7 @@ def _import(module: str) -> Any:
 class _LlamaCpp:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._library = _import("llama_cpp")
+        _import("stoker.models.formats.gguf.llamacpp").start()  # This keeps llama.cpp's log off the terminal.
         self._file = str(checkpoint.weight_files[0])
         self.name = f"llama.cpp (llama-cpp-python {self._library.__version__})"
 

@@ -29,7 +29,7 @@ def write(file, metadata, tensors, kind="F32", encode=gguf.quantize):
     kinds = {}
     for name, values in tensors.items():
         exact = values.ndim == 1 or re.search(
-            r"conv1d|\.conv\.|gate_inp|patch_embd|norm|^position|_types|ssm_[ad]$", name
+            r"conv1d|\.conv\.|gate_inp|patch_embd|norm|^position|_types|ssm_[ad]$|bias$", name
         )
         kinds[name] = gguf.GGMLQuantizationType["F32" if exact else kind if isinstance(kind, str) else kind[name]]
         block, size = gguf.GGML_QUANT_SIZES[kinds[name]]

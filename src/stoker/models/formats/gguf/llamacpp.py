@@ -37,7 +37,7 @@ _log_callback = api.llama_log_callback(_on_log)
 _start_backends = functools.cache(api.llama_backend_init)
 
 
-def _start() -> None:
+def start() -> None:
     api.llama_log_set(_log_callback, None)  # each time, as another user of the library may have set its own
     _start_backends()
 
@@ -51,7 +51,7 @@ def take_error() -> str:
 
 def load_model(owner: object, file: Path, **model_params: int) -> Any:
     """Returns a handle that is freed with `owner`. If it is null, `take_error` says why."""
-    _start()
+    start()
     take_error()
     settings = api.llama_model_default_params()
     # llama.cpp's AMX kernels crash if compiled with GCC 12. Without repacked weights, they never run.
@@ -69,7 +69,7 @@ def _ggml(name: str, result: Any, *arguments: Any) -> Any:
 
 
 def devices() -> list[GgmlDevice]:
-    _start()
+    start()
     found = []
     for index in range(_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
         device = ctypes.c_void_p(_ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index)))
