@@ -71,6 +71,8 @@ def compare(
 def _failures_of(reference: "Reference") -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        raise
     except Exception as error:  # These libraries raise all kinds.
         raise StokerError(f"{reference.name} cannot run this model: {error}") from None
 
