@@ -125,9 +125,9 @@ struct Q6_K : Quantized<Format::Q6_K, 6, 32, 16> {
     }
 };
 
-// Reads four of the 256 two-bit codes that start at `offset`.
-INLINE Ints two_bits(auto block, int offset, int word) {
-    return byte_bits(block.word(offset + word / 32 * 32 + word % 8 * 4), word / 8 % 4 * 2, 2);
+// Reads four of the 256 two-bit codes that start at `offset`, and shifts them to bit `to`.
+INLINE Ints two_bits(auto block, int offset, int word, int to = 0) {
+    return byte_bits(block.word(offset + word / 32 * 32 + word % 8 * 4), word / 8 % 4 * 2, 2, to);
 }
 
 struct Q2_K : Quantized<Format::Q2_K, 2, 0, 16> {
@@ -140,15 +140,16 @@ struct Q2_K : Quantized<Format::Q2_K, 2, 0, 16> {
     static INLINE Floats minimum(auto block, int sub) { return -block.half(82) * four_bits(block, sub, 1); }
 };
 
-struct Q3_K : Quantized<Format::Q3_K, 3, 4, 16> {
+// The codes are multiplied by 4 and the scales divided by it, which is exact, so that IQ1_M can share its kernels.
+struct Q3_K : Quantized<Format::Q3_K, 5, 16, 16> {
     static constexpr int kFirstWord = 0;
     static INLINE Ints codes(auto block, int word) {
-        return two_bits(block, 32, word) | byte_bits(block.word(word % 8 * 4), word / 8, 1, 2);
+        return two_bits(block, 32, word, 2) | byte_bits(block.word(word % 8 * 4), word / 8, 1, 4);
     }
     static INLINE Floats scale(auto block, int sub) {
         Ints four_subs = byte_bits(block.word(96 + sub / 4 % 2 * 4), sub / 8 * 4, 4) |
                          byte_bits(block.word(104), sub / 4 * 2, 2, 4);
-        return block.half(108) * to_floats((four_subs >> sub % 4 * 8 & 63) - 32);
+        return block.half(108) * 0.25f * to_floats((four_subs >> sub % 4 * 8 & 63) - 32);
     }
 };
 
@@ -165,6 +166,7 @@ struct MXFP4 : Quantized<Format::MXFP4, 5, 16> {
 };
 
 template <class F> constexpr bool kIsFloat = F::kValues == 1;
+template <class F> constexpr bool kUnderFourBits = 2 * F::kBytes < F::kValues;  // for each weight in the file
 
 template <class F> INLINE size_t strip_bytes(int columns) {
     return size_t(unsigned(columns) / F::kValues) * F::kBytes * kStripRows;

@@ -8,7 +8,8 @@
 //   high_bits(block, group)     If the table holds pairs, bit `at` says whether entry `at` is the second of its pair.
 //   signs(block, group)         Bit j of each nibble is for that nibble of the weights 8 * j to 8 * j + 7.
 //
-// A backend defines each_row(block, body), which gives every row of `block` the result of body(that row alone).
+// A backend defines each_row(block, body), which gives every row of `block` the result of body(that row alone), and
+// word_bits(row, offset, first, count), which reads some bits of a word of that row.
 #pragma once
 
 #include "formats.h"
@@ -55,12 +56,12 @@ INLINE Ints spare_nibble(Ints word) {
 INLINE Ints even_signs(Ints word) { return word ^ spare_nibble(word) << 28; }
 
 // Indices of one byte start at byte 2.
-INLINE uint32_t byte_index(auto row, int first, int at) { return row.word(2 + first + (at & 4)) >> at % 4 * 8 & 255; }
+INLINE uint32_t byte_index(auto row, int first, int at) { return word_bits(row, 2 + first + (at & 4), at % 4 * 8, 8); }
 
 // Indices of ten bits take the 48 bytes from `offset` on: a word for each group's first three, and then two bytes for
 // each group's last. The top bits of those two fields make a spare byte.
 INLINE uint32_t ten_bit_index(auto row, int offset, int group, int at) {
-    return (at < 3 ? row.word(offset + 4 * group) >> 10 * at : row.u16(offset + 32 + 2 * group)) & 1023;
+    return at < 3 ? word_bits(row, offset + 4 * group, 10 * at, 10) : row.u16(offset + 32 + 2 * group) & 1023;
 }
 INLINE Ints spare_byte(auto block, int offset, int group) {
     return Ints(Words(block.word(offset + 4 * group)) >> 30) << 6 | block.u16(offset + 32 + 2 * group) >> 10;
@@ -111,24 +112,22 @@ struct IQ2_XXS : GridQuant<IQ2_XXS, Iq2Quant<Format::IQ2_XXS, 32>, Iq2XxsGrid> {
 };
 
 // In the IQ1 formats, an entry chooses -1, 0 or 1, and the sign is that of an added eighth. The levels count eighths.
-template <Format Id, int Bits, int SubValues> struct Iq1Quant : Quantized<Id, Bits, 1 << (Bits - 1), SubValues> {
-    static constexpr int kZero = 1 << (Bits - 1);
+template <Format Id, int SubValues> struct Iq1Quant : Quantized<Id, 5, 16, SubValues> {
     static constexpr int kIndicesAt = FormatSize<Id>::kBytes - 48;
-    static constexpr uint8_t kCodes[16] = {kZero - 7, kZero + 1, kZero + 9, 0, 0, 0, 0, 0,
-                                           kZero - 9, kZero - 1, kZero + 7};
+    static constexpr uint8_t kCodes[16] = {16 - 7, 16 + 1, 16 + 9, 0, 0, 0, 0, 0, 16 - 9, 16 - 1, 16 + 7};
     static INLINE uint32_t index(auto row, int group, int at) { return ten_bit_index(row, kIndicesAt, group, at); }
     static INLINE Ints high_bits(auto block, int group) { return spare_byte(block, kIndicesAt, group); }
 };
 
 // The top bits of the sub-blocks' 3-bit scales are at byte 2, and their other bits at byte 4.
-struct IQ1_M : GridQuant<IQ1_M, Iq1Quant<Format::IQ1_M, 6, 16>, Iq1Grid> {
+struct IQ1_M : GridQuant<IQ1_M, Iq1Quant<Format::IQ1_M, 16>, Iq1Grid> {
     static INLINE Ints signs(auto block, int group) { return Ints(Words(high_bits(block, group) >> 4) * 0x11111111); }
     static INLINE Floats scale(auto block, int sub) {
         return odd_scale(block, (block.u16(2) << 2 >> sub & 4) | (block.word(4) >> 2 * sub & 3), 0.125f);
     }
 };
 
-struct IQ1_S : GridQuant<IQ1_S, Iq1Quant<Format::IQ1_S, 5, 32>, Iq1Grid> {
+struct IQ1_S : GridQuant<IQ1_S, Iq1Quant<Format::IQ1_S, 32>, Iq1Grid> {
     static INLINE Ints signs(auto block, int group) { return -(high_bits(block, group) >> 7); }
     static INLINE Floats scale(auto block, int sub) { return odd_scale(block, high_bits(block, sub) >> 4 & 7, 0.125f); }
 };

@@ -58,6 +58,9 @@ INLINE int look_up(const uint8_t (&table)[16], int nibbles) {
 
 // A thread reads one row of a block at a time.
 INLINE uint32_t each_row(auto block, auto body) { return body(block); }
+INLINE uint32_t word_bits(auto row, int offset, int first, int count) {
+    return row.word(offset) >> first & ((1 << count) - 1);
+}
 
 constexpr int kWarpLanes = 32;
 

@@ -242,8 +242,8 @@ struct TensorTile {
 
     INLINE void accumulate(const Stage& stage, Scratch&, const Work& work, int) {
         constexpr int kBlockGroups = F::kValues / kQuantGroup, kHalves = kQuantGroup / F::kSubValues;
-        // Unrolling the look-ups of a grid would take long to compile, and spill registers.
-        [[maybe_unused]] constexpr int kUnrolled = F::kHasGrid || F::kBits < 4 ? kHalves : kColumns / F::kSubValues;
+        // Formats under four bits are many, and unrolling each would double its time to compile.
+        [[maybe_unused]] constexpr int kUnrolled = kUnderFourBits<F> ? kHalves : kColumns / F::kSubValues;
         if (first_token() >= work.tokens) return;
         int g = lane_index() >> 2, t = lane_index() & 3;
         UNROLL_BY(kUnrolled) for (int sub = 0; sub < kColumns / F::kSubValues; ++sub) {

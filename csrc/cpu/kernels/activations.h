@@ -22,7 +22,7 @@ struct StartKind {
 };
 constexpr StartKind kStartKinds[] = {{0, true, true},   {8, true, true},   {16, true, true},  {32, true, true},
                                      {64, true, true},  {128, true, true}, {0, true, false},  {0, false, true},
-                                     {4, true, false},  {4, false, true},  {32, true, false}, {32, false, true},
+                                     {16, true, false}, {16, false, true}, {32, true, false}, {32, false, true},
                                      {64, true, false}, {64, false, true}};
 constexpr int kStartPlanes = sizeof kStartKinds / sizeof *kStartKinds;
 

@@ -22,19 +22,23 @@ template <class Byte> struct BasicQuantBlock {
 };
 using QuantBlock = BasicQuantBlock<const uint8_t>;
 
-// The fields of a single row, as scalars.
+// The fields of one lane, as scalars. Adding the lane last lets all lanes share an address register.
 struct RowBlock {
     QuantBlock block;
+    int lane;
 
-    INLINE uint32_t word(int offset) const { return read<uint32_t>(block.field(offset, 4)); }
-    INLINE uint32_t u16(int offset) const { return read<uint16_t>(block.field(offset, 2)); }
+    INLINE uint32_t u16(int offset) const { return read<uint16_t>(block.field(offset, 2) + 2 * lane); }
 };
+
+// Loads only the bytes that hold the bits. Whole words would be kept for their other bits, and so spill registers.
+INLINE uint32_t word_bits(RowBlock row, int offset, int first, int count) {
+    const uint8_t* from = row.block.field(offset, 4) + 4 * row.lane + first / 8;
+    return (first % 8 + count <= 8 ? *from : read<uint16_t>(from)) >> first % 8 & ((1 << count) - 1);
+}
 
 // For table look-ups, scalar loads are faster than a gather instruction on AMD's processors and on many of Intel's.
 template <class Body> INLINE Words each_row(QuantBlock block, Body body) {
-    Words results{};
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) results[lane] = body(RowBlock{{block.base, block.row + lane}});
-    return results;
+    return each_lane<Words>([&](int lane) INLINE_LAMBDA { return body(RowBlock{block, lane}); });
 }
 
 // Calls body.operator()<F>() where F is the reader of `format`.

@@ -22,8 +22,7 @@ struct TokenPanel {
 // Returns the most tokens for which tiles read the packed weights directly. With more, it is cheaper to unpack each
 // chunk once into a buffer.
 template <class F> constexpr int direct_tokens() {
-    if (F::kHasGrid) return 1;
-    if (F::kValues > kQuantGroup) return scalar_min(kSuperBlockTokens, F::kBits < 4 ? 2 : kTileTokens);
+    if (F::kValues > kQuantGroup) return kUnderFourBits<F> ? 1 : kSuperBlockTokens;
     return F::kBytes > kQuantGroup ? 16 : kTileTokens;  // Q8_0 needs almost no unpacking
 }
 

@@ -12,9 +12,9 @@ namespace stoker {
 namespace {
 
 // Returns how many vectors of rows a tile covers. With few tokens there are registers for twice as many, unless a
-// super-block needs those registers for its codes and scales.
+// super-block needs those registers for its codes and scales. One vector's look-ups in a grid are work enough.
 template <class W> constexpr int tile_vectors(int tokens) {
-    if (W::kHasGrid) return 1;
+    if (W::kHasGrid && tokens == 1) return 1;
     bool doubled = 2 * tokens <= kTileTokens && W::kValues <= kQuantGroup;
     return scalar_min(kStripRows / kLanes, doubled ? 2 * kTileVectors : kTileVectors);
 }

@@ -6,10 +6,6 @@ constexpr int kAttentionVectors = 2, kAttentionRows = 4;
 constexpr bool kSignedDot = true, kMixedSignDot = false;
 template <int Bits> constexpr int kNarrowSteps = 0;
 
-template <class Vector, class Lane> INLINE Vector each_lane(Lane lane) {
-    return Vector{lane(0), lane(1), lane(2), lane(3)};
-}
-
 #if defined(__FP_FAST_FMAF) || defined(__aarch64__)
 
 constexpr bool kFastFma = true;

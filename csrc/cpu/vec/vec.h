@@ -71,6 +71,22 @@ template <class T> INLINE T read(const void* from) {
 }
 template <class T> INLINE void write(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
 
+// Builds a vector from lane(0), lane(1) and so on. Assigning the lanes one by one compiles to much slower code.
+template <class Vector, class Lane, class... Known> INLINE Vector each_lane(Lane lane, Known... known) {
+    if constexpr (4 * sizeof...(Known) == sizeof(Vector)) {
+        return Vector{known...};
+#if defined(STOKER_avx512)
+    } else if constexpr (sizeof(Vector) == 64) {  // Sixteen values at once would spill registers.
+        using Half = uint32_t __attribute__((vector_size(32)));
+        __m512i low = _mm512_castsi256_si512(__m256i(each_lane<Half>(lane)));
+        Half high = each_lane<Half>([&](int i) INLINE_LAMBDA { return lane(8 + i); });
+        return Vector(_mm512_inserti64x4(low, __m256i(high), 1));
+#endif
+    } else {
+        return each_lane<Vector>(lane, known..., lane(int(sizeof...(Known))));
+    }
+}
+
 INLINE void prefetch_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 #if defined(STOKER_avx512)
