@@ -107,8 +107,7 @@ inline void quantize_tile(const Rows& input, int tile, int tokens, int first_gro
 
 // Quantizes `input` into the thread pool's scratch memory. The input may have padding rows at the end of a tile: given
 // a tile's first row, end_of(row) returns the end of the valid rows that start there.
-template <class End>
-QuantizedInput quantize(ThreadPool& threads, const Rows& input, End end_of, PlaneSet planes = ~0u) {
+template <class End> QuantizedInput quantize(ThreadPool& threads, const Rows& input, End end_of, PlaneSet planes) {
     int tiles = divide_up(input.count, kTileTokens);
     QuantizedInput out;
     out.planes = planes;

@@ -119,14 +119,14 @@ void multiply_groups(ThreadPool& threads, List<RowGroup> groups, MatrixOf matrix
                      Epilogue epilogue, Activation activation, const Rows& output) {
     auto first = [&](const RowGroup& group) { return matrix_of(group.index, 0); };
     auto second = [&](const RowGroup& group) { return matrix_of(group.index, 1); };
-    bool quantized = false;
-    for (const RowGroup& group : groups) quantized |= is_quantized(first(group)) || is_quantized(second(group));
+    PlaneSet planes = 0;
+    for (const RowGroup& group : groups) planes |= start_planes(first(group)) | start_planes(second(group));
     auto end_of = [&](int row) {
         const RowGroup* group = groups.data;
         while (row >= group->first_row + group->count) ++group;
         return group->first_row + group->count;
     };
-    QuantizedInput int8_input = quantized ? quantize(threads, input, end_of) : QuantizedInput{};
+    QuantizedInput int8_input = planes ? quantize(threads, input, end_of, planes) : QuantizedInput{};
     threads.run(groups.count, divide_up(output.width, kStripRows), [&](int index, int strip) {
         const RowGroup& group = groups[index];
         Product products[] = {{first(group), output}, {second(group), output}};

@@ -89,9 +89,7 @@ template <class Merge> void linear_strip(const Product& op, int strip, const Tok
     }
 }
 
-constexpr bool is_quantized(const Matrix& weights) { return kFormats[int(weights.format)].values > 1; }
-
-// Returns the planes of start values that a product with these weights reads.
+// Returns the planes of start values that a product with these weights reads. Float weights read none.
 inline PlaneSet start_planes(const Matrix& weights) {
     PlaneSet planes = 0;
     with_format(weights.format, [&]<class F>() {
