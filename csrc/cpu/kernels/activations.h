@@ -44,7 +44,7 @@ struct QuantizedInput {
     float* totals;    // three planes for formats with a minimum: scale * the sum of all codes, and of each half's
     int32_t* starts;  // kStartPlanes planes
     size_t tile_stride, plane_stride;  // in entries
-    PlaneSet planes;                   // The other planes of `starts` are not written.
+    PlaneSet planes;                   // Only these are written, and none whose offset is 0.
 };
 
 // Quantizes kLanes groups into the entries from `first` on. Taking them together makes their reductions cheap.
@@ -82,8 +82,8 @@ INLINE void quantize_groups(const float* const (&groups)[kLanes], size_t first, 
         write(out.totals + 2 * out.plane_stride + first, scales * to_floats(high));
     }
     UNROLL for (int plane = 0; plane < kStartPlanes; ++plane) {
-        if (!(out.planes >> plane & 1)) continue;
         StartKind kind = kStartKinds[plane];
+        if (kind.offset == 0 || !(out.planes >> plane & 1)) continue;
         Ints sum = (kind.first_half ? low : Ints{}) + (kind.second_half ? high : Ints{});
         write(out.starts + plane * out.plane_stride + first, kSumBase - kind.offset * sum);
     }

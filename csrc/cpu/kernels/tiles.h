@@ -115,6 +115,7 @@ INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* bloc
                           const QuantizedInput& x, size_t index) {
     constexpr int kWords = W::kSubValues / 4;
     constexpr int kSubsPerGroup = kQuantGroup / W::kSubValues;
+    constexpr bool kHasOffset = kStartKinds[W::kStartPlane].offset != 0;
     const int32_t* starts = x.starts + (W::kStartPlane + half) * x.plane_stride + index;
     const float* x_totals = x.totals + (kSubsPerGroup - 1 + half) * x.plane_stride + index;
     int sub = group * kSubsPerGroup + half;
@@ -122,7 +123,7 @@ INLINE void add_sub_block(Floats (&totals)[Tokens][Vectors], const uint8_t* bloc
 
     Ints sums[Tokens][Vectors];
     UNROLL for (int t = 0; t < Tokens; ++t) {
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = splat(starts[t]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = splat(kHasOffset ? starts[t] : kSumBase);
     }
     auto lanes = [&](int word, int v) INLINE_LAMBDA { return W::codes({block, row + v * kLanes}, group, word); };
     add_dots<W::kBits, kWords, CodesIn::Lanes>(sums, half * kWords, lanes, {codes, kQuantGroup});
