@@ -8,7 +8,8 @@ import pytest
 import stoker
 from stoker.generation.request.types import SchedulingOptions
 from stoker.models.pooling import read_pooling
-from stoker.models.reader import open_checkpoint
+from stoker.models.reader import open_checkpoint, summarize
+from stoker.options import EngineOptions
 from stoker.tasks.pair_prompt import PairPrompt
 from stoker.tasks.pooling import PoolingPipeline
 from tests.runtimes.native.families.encoder_oracle import PASSAGES, POOLED, QUERY
@@ -29,7 +30,7 @@ def model(folder):
 
 
 def prompt_ids(model, query, document, *, truncate=False):
-    pipeline = PoolingPipeline(model._pipeline, "rerank", SchedulingOptions(None, None))
+    pipeline = PoolingPipeline(model._pipeline, "rerank", SchedulingOptions(None, ""))
     return list(pipeline.pairs(query, [document], truncate=truncate)[0].ids)
 
 
@@ -59,13 +60,24 @@ def test_a_template_that_does_not_show_the_pair_is_refused(folder, tokenizer, mo
         PairPrompt(read_pooling(open_checkpoint(folder)), tokenizer)
 
 
-@pytest.mark.parametrize("name", ["Qwen3-Reranker-0.6B", "models--Qwen--Qwen3-Reranker-4B/snapshots/1", "Qwen3-0.6B"])
-def test_without_the_files_of_sentence_transformers_the_name_decides(folder, tmp_path, tokenizer, name):
-    shutil.copytree(folder, tmp_path / name, ignore=shutil.ignore_patterns("modules.json", "*sentence*", "1_*"))
-    pooling = read_pooling(open_checkpoint(tmp_path / name))
-    assert (pooling is not None) == ("Reranker" in name)
-    if pooling:
-        text = tokenizer.controls.unmark(PairPrompt(pooling, tokenizer).fill("Why?", "So."))
-        assert text.endswith(
-            "\n<Query>: Why?\n<Document>: So.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-        )
+def copy_as_chat_model(folder, target):
+    return shutil.copytree(folder, target, ignore=shutil.ignore_patterns("modules.json", "*sentence*", "1_*"))
+
+
+@pytest.mark.parametrize("name", ["models--Qwen--Qwen3-Reranker-4B/snapshots/1", "Qwen3-0.6B"])
+def test_without_the_files_of_sentence_transformers_the_name_decides(folder, tmp_path, name):
+    summary = summarize(copy_as_chat_model(folder, tmp_path / name), EngineOptions())
+    assert (summary.task, summary.also_reranks) == ("generate", "Reranker" in name)
+
+
+def test_a_reranker_that_only_its_name_marks_also_generates(folder, tmp_path, tokenizer):
+    answers = [tokenizer.encode(answer)[-1] for answer in ("yes", "no")]
+    with stoker.load(copy_as_chat_model(folder, tmp_path / "Qwen3-Reranker-0.6B"), context=CONTEXT, threads=1) as model:
+        assert {"generate", "rerank"} <= set(model._pipeline.engine_info.features)
+        ids = prompt_ids(model, "Why?", "So.")
+        end = "\n<Query>: Why?\n<Document>: So.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+        assert tokenizer.decode(ids).endswith(end)
+        scores = dict(model.rerank("Why?", ["word " * CONTEXT, "So."], truncate=True))
+        reply = model.complete(ids, max_tokens=1, token_ids_logprob=answers).result()
+    yes, no = np.exp(reply.choices[0].token_ids_logprobs[0])
+    assert scores[1] == pytest.approx(yes / (yes + no))

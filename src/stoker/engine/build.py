@@ -18,7 +18,7 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.hub.digest import weights_digest
 from stoker.models.hub.installed import weight_files
-from stoker.models.pooling import read_pooling
+from stoker.models.pooling import read_named_reranker, read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.suppressed_tokens import suppressed_tokens
 from stoker.models.tokenizers.loading import open_tokenizer
@@ -49,6 +49,8 @@ def _build_generation(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Eng
         lambda: open_tokenizer(open_checkpoint(Path(launch.path))), capabilities.vocab_size, checkpoint.end_tokens
     )
     info = _info(capabilities, launch, "generate")
+    if read_named_reranker(checkpoint):
+        info.features.append("rerank")
     server = None
     if launch.role == "prefill":
         if not capabilities.fingerprint:

@@ -18,7 +18,7 @@ from stoker.generation.output.generation import FrameTransform, Generation, OnCo
 from stoker.generation.output.processor import output_processors
 from stoker.generation.request.types import Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
-from stoker.models.pooling import Pooling, read_pooling
+from stoker.models.pooling import Pooling, read_named_reranker, read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer
@@ -48,13 +48,14 @@ class Pipeline:
         self.name = engine.model.name
         self.limits_reply_size = False  # A server sets it. In the library, the memory is the caller's own.
         checkpoint = open_checkpoint(engine.model.path)
-        self.pooling = read_pooling(checkpoint)
+        pooling = read_pooling(checkpoint)
+        self.pooling = pooling or read_named_reranker(checkpoint)
         tokenizer = open_tokenizer(checkpoint)
         template = compile_template(tokenizer, template_file, checkpoint.path)
         spec = engine.connect()
         self.context = spec.context
         self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
-        wrong_task_error = wrong_task_message(self.name, self.pooling, "generate") if self.pooling else None
+        wrong_task_error = wrong_task_message(self.name, pooling, "generate") if pooling else None
         takes_images = "images" in self.engine_info.features
         multimodal = MultimodalProcessor(checkpoint, tokenizer, allowlist) if takes_images else None
         self.input_processor = InputProcessor(

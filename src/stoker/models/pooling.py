@@ -36,9 +36,9 @@ class Pooling:
     normalize: bool = False
     lower_case: bool = False  # whether text is lower-cased before tokenizing
     prompt: str = ""  # a prefix for every text, or a `ChatPair`'s system message
-    template: str | ChatPair = (
-        ""  # a reranker's prompt, with {query} and {document}; otherwise special tokens join them
-    )
+    # A reranker's prompt, with {query} and {document}. Without one, special tokens join the two texts.
+    template: str | ChatPair = ""
+    answers: tuple[str, ...] = ()  # If the model generates, its logit is the first one's logprob less the second's.
     warning: str = ""  # how the file's results differ from those of the model that it was made from
 
 
@@ -63,6 +63,21 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     return _from_gguf(checkpoint) if checkpoint.format == "gguf" else _from_folder(checkpoint)
 
 
+def read_named_reranker(checkpoint: Checkpoint) -> Pooling | None:
+    """Returns how a model that generates text also reranks, if its name says that it does."""
+    if not (reranker := RERANKERS.get(checkpoint.model_type)):
+        return None
+    path = checkpoint.path.absolute()
+    own = path.parents[1] if path.parent.name == "snapshots" else path  # as in Hugging Face's cache
+    names = own.name, checkpoint.config.get("_name_or_path"), checkpoint.metadata.get("general.name")
+    if not any(re.search(reranker.name, str(name)) for name in names):
+        return None
+    positions = _positions(checkpoint)
+    return Pooling(
+        task="rerank", dimensions=1, max_tokens=positions, template=reranker.template, answers=reranker.answers
+    )
+
+
 def pooled_width(checkpoint: Checkpoint, modes: tuple[Mode, ...]) -> int:
     return len(modes) * (_encoder_config(checkpoint) or checkpoint.parse_config(_Config)).hidden_size
 
@@ -71,7 +86,7 @@ def _from_folder(checkpoint: Checkpoint) -> Pooling | None:
     folder = checkpoint.path
     is_classifier = "ForSequenceClassification" in str(checkpoint.config.get("architectures"))
     is_known = find_encoder(checkpoint.config) or (is_classifier and checkpoint.model_type in DECODERS)
-    if not (is_known or (folder / "modules.json").exists() or _named_head(checkpoint)):
+    if not (is_known or (folder / "modules.json").exists()):
         return None
     texts = read_json_as(folder / "sentence_bert_config.json", _TextSettings)
     prompts = read_json_as(folder / "config_sentence_transformers.json", _TextSettings)
@@ -97,8 +112,6 @@ def _from_folder(checkpoint: Checkpoint) -> Pooling | None:
         if len(checkpoint.parse_config(_Config).id2label or ()) != 1:
             raise ModelError(f"{checkpoint.config_file}: id2label must have one label, which is a reranker's score")
         return _reranker(checkpoint, base, *_classifier(checkpoint, Dense("score", 1)), template)
-    if head := _named_head(checkpoint):
-        return _reranker(checkpoint, base, ("lasttoken",), head, template)
     if modules:
         raise ModelError(f"{folder / 'modules.json'}: a Transformer alone is not supported; it needs Pooling after it")
     return _embedder(checkpoint, base, ("mean",), ()) if is_known else None
@@ -109,8 +122,7 @@ def _from_gguf(checkpoint: Checkpoint) -> Pooling | None:
     # An unsupported encoder must not be served for chat either, where it would generate nonsense.
     is_encoder = find_encoder(checkpoint.config) or "bert" in checkpoint.metadata["general.architecture"]
     has_classifier = "cls.output.weight" in tensors
-    named_head = _named_head(checkpoint)
-    if not (kind or is_encoder or has_classifier or named_head):
+    if not (kind or is_encoder or has_classifier):
         return None
     if not isinstance(kind, int) or kind not in (0, *GGUF_MODES, _GGUF_RANK):
         raise ModelError(f"{checkpoint.path}: pooling_type {kind} is not supported")
@@ -118,14 +130,12 @@ def _from_gguf(checkpoint: Checkpoint) -> Pooling | None:
     template = checkpoint.metadata.get("tokenizer.chat_template.rerank", "")
     if not isinstance(template, str) or (template and not _has_both_texts(template)):
         raise ModelError(f"{checkpoint.path}: its rerank template must have {{query}} and then {{document}}, once each")
-    if has_classifier or (kind == _GGUF_RANK and not named_head):
+    if has_classifier or kind == _GGUF_RANK:
         labels = checkpoint.gguf_value("classifier.output_labels") or ["score"]
         if labels != ["yes", "no"] and not (isinstance(labels, list) and len(labels) == 1):
             raise ModelError(f"{checkpoint.path}: classifier.output_labels must be one label, or yes and no")
         output = Dense("cls.output", 1) if len(labels) == 1 else LogitScore("cls.output", 2, 0, 1)
         return _reranker(checkpoint, base, *_classifier(checkpoint, output), template)
-    if named_head:
-        return _reranker(checkpoint, base, ("lasttoken",), named_head, template)
     shapes = {name: tensors[f"{name}.weight"].shape for name in _GGUF_DENSE if f"{name}.weight" in tensors}
     head = tuple(Dense(name, shape[0] if len(shape) > 1 else 1) for name, shape in shapes.items())
     encoder = _encoder_config(checkpoint)
@@ -168,17 +178,6 @@ def _classifier(checkpoint: Checkpoint, output: HeadLayer) -> tuple[tuple[Mode, 
     except ValueError as error:
         raise ModelError(f"{checkpoint.config_file}: {error}") from None
     return (mode,), head
-
-
-def _named_head(checkpoint: Checkpoint) -> tuple[HeadLayer, ...]:
-    """Returns the head of a reranker that only its name tells from a chat model."""
-    if not (reranker := RERANKERS.get(checkpoint.model_type)):
-        return ()
-    path = checkpoint.path.absolute()
-    own = path.parents[1] if path.parent.name == "snapshots" else path  # as in Hugging Face's cache
-    names = own.name, checkpoint.config.get("_name_or_path"), checkpoint.metadata.get("general.name")
-    score = LogitScore("lm_head", checkpoint.vocab_size, reranker.true, reranker.false)
-    return (score,) if any(re.search(reranker.name, str(name)) for name in names) else ()
 
 
 def _positions(checkpoint: Checkpoint) -> int:

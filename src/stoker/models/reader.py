@@ -13,7 +13,7 @@ from stoker.models.formats.ollama import read_ollama
 from stoker.models.formats.ollama_files import is_manifest
 from stoker.models.formats.onnx import holds_onnx, read_onnx
 from stoker.models.formats.safetensors import holds_safetensors, read_safetensors
-from stoker.models.pooling import read_pooling
+from stoker.models.pooling import read_named_reranker, read_pooling
 from stoker.models.runtime_choice import generates
 from stoker.options import EngineOptions
 
@@ -42,6 +42,7 @@ class Summary(NamedTuple):
     task: str | None  # generate, embed or rerank; None if the model is made for something else
     sampling_defaults: dict[str, float | int]
     footprint: Footprint
+    also_reranks: bool = False
 
 
 def summarize(path: Path, options: EngineOptions) -> Summary:
@@ -61,4 +62,5 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
         task=pooling.task if pooling else "generate" if generates(checkpoint) else None,
         sampling_defaults=checkpoint.sampling_defaults,
         footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,
+        also_reranks=not pooling and read_named_reranker(checkpoint) is not None,
     )

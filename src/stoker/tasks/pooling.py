@@ -20,7 +20,7 @@ from stoker.generation.pipeline import Pipeline, wrong_task_message
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
 from stoker.portable_math import exp, sum_rows
 from stoker.protocol.output import EngineOutput
-from stoker.protocol.request import PoolingRequest
+from stoker.protocol.request import EngineRequest, GenerationRequest, LogprobParams, PoolingRequest
 from stoker.request_warnings import RequestWarning, warn
 from stoker.tasks.pair_prompt import PairPrompt
 
@@ -61,9 +61,12 @@ class _VectorProcessor:
         self._index = index
 
     def feed(self, output: EngineOutput) -> list[Delta]:
-        if output.vector is None:
+        vector = output.vector
+        if output.token_ids_logprobs is not None:
+            vector = output.token_ids_logprobs[0, :1] - output.token_ids_logprobs[0, 1:]
+        if vector is None:
             return [Delta(index=self._index, finish_reason="aborted")] if output.finish_reason else []
-        return [Delta(index=self._index, finish_reason="stop", vector=output.vector.tobytes())]
+        return [Delta(index=self._index, finish_reason="stop", vector=vector.tobytes())]
 
 
 class PoolingPipeline:
@@ -75,9 +78,10 @@ class PoolingPipeline:
             raise RequestError(message, param="model", code="unsupported_model")
         self._pipeline = pipeline
         self.pooling = pipeline.pooling
-        self._priority = resolve_priority(scheduling.priority)  # pooling caches nothing, so it needs no salt
+        self._priority = resolve_priority(scheduling.priority)
+        self._cache_salt = scheduling.cache_salt
         self._tokenizer = pipeline.input_processor.tokenizer
-        self._context = pipeline.context
+        self._context = pipeline.context - bool(self.pooling.answers)  # An answer takes a token.
         self._max_tokenized = max(2 * self._context, _MIN_TOKENIZED)  # The rest of a text is not tokenized.
 
     def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
@@ -108,8 +112,7 @@ class PoolingPipeline:
     def submit(self, inputs: Sequence[_Input], name: str) -> Completion:
         """Starts to pool the inputs, of which there must be at least one."""
         require_at_most(sum(len(ids) for ids, _ in inputs), MAX_PROMPT_TOKENS, name, "tokens in all")
-        build = partial(PoolingRequest, priority=self._priority, created_time=time.time())
-        requests = [build(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs]
+        requests = self._requests(inputs)
         processors = {request.rid: _VectorProcessor(index) for index, request in enumerate(requests)}
         lengths = {request.rid: len(request.prompt_ids) for request in requests}
         generation = Generation(processors, lengths, {"prompt_ids": name}, self._pipeline.engine.abort)
@@ -131,6 +134,15 @@ class PoolingPipeline:
             lengths = np.sqrt(sum_rows(np.square(cut.T, dtype=np.float64)))[:, None]
             cut = (cut / np.maximum(lengths, 1e-12)).astype(np.float32)
         return np.array(cut, np.float32)
+
+    def _requests(self, inputs: Sequence[_Input]) -> Sequence[EngineRequest]:
+        shared: dict[str, Any] = {"priority": self._priority, "created_time": time.time()}
+        if not self.pooling.answers:  # Pooling caches nothing, so it needs no salt.
+            pool = partial(PoolingRequest, **shared)
+            return [pool(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs]
+        logprobs = LogprobParams(token_ids=[self._tokenizer.encode(answer)[-1] for answer in self.pooling.answers])
+        ask = partial(GenerationRequest, **shared, cache_salt=self._cache_salt, seed=0, max_tokens=1, logprobs=logprobs)
+        return [ask(rid=uuid.uuid4().hex, prompt_ids=list(ids)) for ids, _ in inputs]
 
     def _prompts(self, prompt: PairPrompt, query: str, documents: list[str], truncate: bool) -> list[_Input]:
         """Tokens may span the joins, so a prompt is tokenized whole, unless its texts must be truncated."""

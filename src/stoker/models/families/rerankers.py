@@ -6,8 +6,7 @@ from typing import NamedTuple
 class PromptedReranker(NamedTuple):
     name: str  # a regular expression; nothing else tells such a checkpoint from a chat model's
     template: str
-    true: str = "yes"
-    false: str = "no"
+    answers: tuple[str, str] = ("yes", "no")  # for a relevant document, and for any other
 
 
 _QWEN3 = (

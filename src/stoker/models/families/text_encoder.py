@@ -30,12 +30,12 @@ class LayerNorm(NamedTuple):
 
 
 class LogitScore(NamedTuple):
-    """One row's logit, less another's. A row is given by its index or by its token."""
+    """One row's logit, less another's."""
 
     module: str
     rows: int
-    true: int | str
-    false: int | str | None
+    true: int
+    false: int | None
 
 
 HeadLayer = Dense | LayerNorm | LogitScore

@@ -15,7 +15,6 @@ from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.safetensors import read_header
 from stoker.models.pooling import Pooling, pooled_width
 from stoker.models.tensors import TensorInfo
-from stoker.models.tokenizers.loading import ordinary_tokens
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.layers.encoder import ACTIVATIONS, Encoder, layer_norm_weights
 from stoker.runtimes.native.weights.parameters import Parameters
@@ -74,11 +73,9 @@ def build_head(checkpoint: Checkpoint, pooling: Pooling, params: Parameters, gra
 
 
 def _rows(checkpoint: Checkpoint, score: LogitScore) -> list[int]:
-    wanted = [row for row in (score.true, score.false) if row is not None]
-    ids = {text: token for token, text in ordinary_tokens(checkpoint).items()} if isinstance(score.true, str) else {}
-    rows = [ids.get(row, score.rows) if isinstance(row, str) else row for row in wanted]
+    rows = [row for row in (score.true, score.false) if row is not None]
     if max(rows) >= score.rows:
-        raise ModelError(f"{checkpoint.path}: the reranker's tokens {wanted} are not all in its vocabulary")
+        raise ModelError(f"{checkpoint.path}: the reranker's tokens {rows} are not all in its vocabulary")
     return rows
 
 

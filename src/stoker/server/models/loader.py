@@ -114,7 +114,8 @@ class ServedModel:
         if self._last_load:
             return self._last_load[0]
         runtime = "" if self.spec.options.runtime == "auto" else self.spec.options.runtime
-        return EngineInfo(runtime=runtime, device="", features=[self.summary.task or "generate"])
+        tasks = ["generate", "rerank"] if self.summary.also_reranks else [self.summary.task or "generate"]
+        return EngineInfo(runtime=runtime, device="", features=tasks)
 
     @property
     def context(self) -> int:

@@ -5,13 +5,14 @@ import pytest
 
 from stoker.errors import ModelError
 from stoker.models.pooling import read_pooling
-from stoker.models.reader import open_checkpoint
+from stoker.models.reader import open_checkpoint, summarize
+from stoker.options import EngineOptions
 from stoker.runtimes.base import PoolInput
 from stoker.runtimes.native.dry_run import graph_refusal
 from tests.checkpoints import write_gguf, write_tiny
 from tests.extras import need
 from tests.runtimes.native.families.gguf_writer import write
-from tests.runtimes.native.families.pooling import NO, TEXTS, YES, write_pooler
+from tests.runtimes.native.families.pooling import TEXTS, write_pooler
 from tests.runtimes.native.families.pooling_gguf import convert_pooler
 from tests.runtimes.native.families.test_pooling import expected, load
 
@@ -70,10 +71,9 @@ def test_a_reranker_that_was_converted_as_a_chat_model_is_known_by_its_name(tmp_
     def edit(metadata, tensors):
         del tensors["cls.output.weight"], metadata["qwen3.pooling_type"], metadata["tokenizer.chat_template.rerank"]
         metadata["general.name"] = "Qwen3 Reranker 0.6B"
-        metadata["tokenizer.ggml.tokens"][YES], metadata["tokenizer.ggml.tokens"][NO] = "yes", "no"
 
-    found = load(converted("qwen3_yes_rerank", tmp_path, edit=edit)).pool(INPUTS)
-    assert np.array_equal(found, load(converted("qwen3_yes_rerank", tmp_path)).pool(INPUTS))
+    summary = summarize(converted("qwen3_yes_rerank", tmp_path, edit=edit), EngineOptions())
+    assert (summary.task, summary.also_reranks) == ("generate", True)
 
 
 def test_ollamas_layout_of_embedding_gemma(tmp_path):
