@@ -58,6 +58,14 @@ def test_a_projector_from_the_first_converters_has_its_mlp_names_swapped(folders
     assert np.array_equal(*(load(file, **SMALL).encode_tile(seeded_tiles(1, 56)[0]) for file in (new, old)))
 
 
+def test_an_older_projector_of_smolvlm_still_cuts_an_image_into_tiles(folders, tmp_path):
+    file = write_gguf_pair(
+        folders["smolvlm"], tmp_path, edit=lambda keys, _: keys.pop("clip.vision.preproc_image_size")
+    )
+    (tiles,) = engine_request(input_processor_of(file), user_message(image(noise((80, 20))))).images
+    assert len(tiles.offsets) == 4 + 1
+
+
 def test_a_projector_counts_in_the_fingerprint_and_the_estimate_but_changes_no_text(folders, tmp_path):
     def facts():
         runtime = load(file, **SMALL)

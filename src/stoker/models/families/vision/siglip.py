@@ -15,6 +15,8 @@ from stoker.models.families.vision.config import (
     layer_names,
 )
 
+_TILES_A_SIDE = 4  # Every published SmolVLM has this, and older mmproj files omit it.
+
 
 class SiglipConfig(EncoderConfig, kw_only=True):
     hidden_act: Activation = "gelu_pytorch_tanh"
@@ -64,7 +66,7 @@ def _read_idefics3_keys(gguf: ProjectorMetadata) -> dict[str, Any]:
     vision, merge, tokens = _read_encoder_keys(gguf, 2)
     side = vision["image_size"]
     processor = {
-        "size": {"longest_edge": gguf.size("preproc_image_size", side)},
+        "size": {"longest_edge": gguf.size("preproc_image_size", _TILES_A_SIDE * side)},
         "max_image_size": {"longest_edge": side},
         "image_seq_len": tokens,
     }
