@@ -197,5 +197,5 @@ def _add_unified_embedder(tensors):
     return {"model_type": "gemma4_unified_vision", "model_patch_size": 3 * _PATCH, **sizes}
 
 
-WRITERS = {family: partial(write_qwen, family) for family in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5")}
+WRITERS = {family: partial(write_qwen, family) for family in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")}
 WRITERS |= {family: partial(write_gemma4, family) for family in ("gemma4", "gemma4_moe", "gemma4_unified")}
