@@ -105,7 +105,7 @@ def test_each_of_ollamas_layers_is_applied_or_named(ollama, owl, tmp_path, capfd
 def test_lm_studios_models_keep_their_names_and_are_never_removed(cache, owl, gguf, tmp_path, setting):
     (user_home := tmp_path / "user").mkdir()
     home = tmp_path / "moved" if setting == "moved home" else user_home / ".lmstudio"
-    models = tmp_path / "large disk" if setting == "chosen folder" else home / "models"
+    models = cache / "large disk" if setting == "chosen folder" else home / "models"
     home.mkdir()
     if setting == "moved home":
         (user_home / ".lmstudio-home-pointer").write_text(f"{home}\n")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 
 from stoker.errors import ModelError
@@ -9,31 +10,32 @@ from stoker.models.formats import ollama_files
 from stoker.models.formats.gguf.files import companion_on_disk
 from stoker.models.hub.installed import Installed, installed_models, weight_files
 from stoker.models.hub.locate import find_on_disk
-from stoker.models.hub.names import parse_hub_name
+from stoker.models.hub.names import HubName, parse_hub_name
 from stoker.models.hub.ollama import ollama_models
-from stoker.models.hub.repository import cache_root, repository_folder
+from stoker.models.hub.repository import cache_root, repository_folder, snapshots
 from stoker.models.weight_cache import remove_orphaned_packs
 
 _SETTINGS = (".json", ".jinja")
+_FILE_URL = re.compile(r"\.co/[^/]+/[^/]+(?:/blob/|/resolve/|.*show_file_info=)")
 
 
 def remove_model(name: str) -> int:
     """Returns the bytes deleted, packed weights included. A bare id also deletes an unfinished download."""
-    path = find_on_disk(name)
-    if path and not path.is_relative_to(cache_root()):
+    path, hub_name = find_on_disk(name), parse_hub_name(name)
+    if path and not (hub_name and path.is_relative_to(repository_folder(hub_name.repository))):
         raise ModelError(_explain_owner(name, path))
-    hub_name = parse_hub_name(name)
     if not hub_name or not (folder := repository_folder(hub_name.repository)).is_dir():
         raise ModelError(f"{name} is not in the Hugging Face cache; stoker list shows what is")
     is_bare = not (hub_name.variant or hub_name.revision)
-    others = [model for model in installed_models() if model.path.is_relative_to(folder) and model.path != path]
+    models = [model for model in installed_models() if model.path.is_relative_to(folder)]
+    _check_meant(name, hub_name, next((model.name for model in models if model.path == path), ""))
+    others = [model for model in models if model.path != path]
     if not path and (others or not is_bare):
         advice = f"name one of {', '.join(model.name for model in others)}" if others else f"name {hub_name.repository}"
         raise ModelError(f"{name} is not on disk; {advice}")
 
     links = {file for file in folder.glob("snapshots/**/*") if not file.is_dir()}
-    own = {_name_in(folder, file) for file in _own_files(path)} if path else set()
-    unwanted = {file for file in links if _name_in(folder, file) in own} - _used_by(others)  # in every revision
+    unwanted = links & _unshared_files(path, hub_name, others) if path else set()
     # Removing one quantization must not delete unlisted files that other programs have fetched.
     whole = not others and (is_bare or all(file.suffix in _SETTINGS for file in links - unwanted))
     before = _size(folder)
@@ -59,13 +61,27 @@ def _explain_owner(name: str, path: Path) -> str:
     return f"{name} belongs to LM Studio, and Stoker only reads it; delete it there: it is {path}"
 
 
-def _own_files(model: Path) -> list[Path]:
-    companions = [companion_on_disk(model, "mmproj"), companion_on_disk(model, "mtp")] * (model.suffix == ".gguf")
-    return [*weight_files(model), *filter(None, companions)]
+def _check_meant(name: str, hub_name: HubName, listed: str) -> None:
+    """Some names are good enough to run a model, but would delete more than they say."""
+    if not hub_name.variant and _FILE_URL.search(name):
+        raise ModelError(f"{name} is one file; to delete its whole model, name {hub_name}")
+    if (listed_name := parse_hub_name(listed)) and listed_name.revision != hub_name.revision:
+        raise ModelError(f"{name} is the same copy as {listed}; to delete it, name that")
 
 
-def _used_by(models: list[Installed]) -> set[Path]:
-    return {file for model in models for file in _own_files(model.path)}
+def _unshared_files(model: Path, name: HubName, others: list[Installed]) -> set[Path]:
+    """Returns the model's files in each snapshot of its revision, without the companions that other models use."""
+    folder = repository_folder(name.repository)
+    own = {_name_in(folder, file) for file in (*weight_files(model), *_companions(model))}
+    files = {snapshot.joinpath(*parts) for snapshot in snapshots(folder, name.revision) for parts in own}
+    used = {file for other in others for file in (*weight_files(other.path), *_companions(other.path))}
+    return files - (used - set(weight_files(model)))  # A head is a companion, but it can also be named.
+
+
+def _companions(model: Path) -> list[Path]:
+    if model.suffix != ".gguf":
+        return []
+    return list(filter(None, (companion_on_disk(model, "mmproj"), companion_on_disk(model, "mtp"))))
 
 
 def _delete(repos: set[Path] | None = None, blobs: set[Path] | None = None) -> None:
