@@ -1,9 +1,6 @@
 import json
 
-import pytest
-
 import stoker
-from stoker.errors import ModelError
 from stoker.models.reader import open_checkpoint
 from stoker.models.suppressed_tokens import suppressed_tokens
 from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary, write
@@ -22,10 +19,10 @@ def test_a_model_never_generates_them(tmp_path):
 
 def test_a_generation_config_lists_them_and_what_is_left_out_is_logged(tmp_path, caplog):
     file = write_family("qwen3", tmp_path) / "generation_config.json"
-    settings = {"suppress_tokens": [5, VOCAB], "bad_words_ids": [[6], [7, 8]], "begin_suppress_tokens": [9]}
-    file.write_text(json.dumps(settings))
+    settings = {"suppress_tokens": [5, VOCAB], "bad_words_ids": [[6], [7, 8], [10]], "begin_suppress_tokens": [9]}
+    file.write_text(json.dumps(settings | {"eos_token_id": 10}))
     assert suppressed_tokens(open_checkpoint(tmp_path)) == {5, 6}
     assert "begin_suppress_tokens, the bad_words_ids of several tokens" in caplog.text
     file.write_text('{"suppress_tokens": ["five"]}')
-    with pytest.raises(ModelError, match="suppress_tokens"):
-        suppressed_tokens(open_checkpoint(tmp_path))
+    assert not suppressed_tokens(open_checkpoint(tmp_path))
+    assert "`$.suppress_tokens[0]`; no token is suppressed" in caplog.text

@@ -4,6 +4,7 @@ import logging
 
 from msgspec import Struct
 
+from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, read_json, validate
 
 log = logging.getLogger(__name__)
@@ -25,12 +26,17 @@ def suppressed_tokens(checkpoint: Checkpoint) -> frozenset[int]:
         settings = read_json(file)
     else:
         file, settings = checkpoint.config_file, checkpoint.stored_config
-    bans = validate(file, settings, _Bans)
+    try:
+        bans = validate(file, settings, _Bans)
+    except ModelError as error:
+        log.warning("%s; no token is suppressed", error)
+        return frozenset()
     words = bans.bad_words_ids or []
     ignored = [key for key in _NOT_APPLIED if settings.get(key)]
     if any(len(word) > 1 for word in words):
         ignored.append("the bad_words_ids of several tokens")
     if ignored:
         log.warning("%s: Stoker does not apply %s", file, ", ".join(ignored))
-    tokens = [*(bans.suppress_tokens or ()), *(word[0] for word in words if len(word) == 1)]
+    # As in transformers, an end token is never a bad word.
+    tokens = ({word[0] for word in words if len(word) == 1} - checkpoint.end_tokens).union(bans.suppress_tokens or ())
     return frozenset(token for token in tokens if 0 <= token < checkpoint.vocab_size)
