@@ -23,7 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.commits_after = {}  # the commit that `main` moves to once a file has been downloaded
         self.starts = []  # the start offset of each download of weights
         self.peeked = 0  # the bytes that were asked for in ranges with an end
-        self.takes_ranges = True
+        self.takes_ranges, self.refuses_ranges = True, False
         self.stall_at, self.released = None, threading.Event()
 
 
@@ -56,6 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         first, _, last = self.headers.get("range", "bytes=0-").removeprefix("bytes=").partition("-")
         start, headers = int(first), {"x-repo-commit": commit, "etag": f'"{_tag(name, data)}"'}
+        if last and hub.refuses_ranges:
+            self._send(416, b"")
+            return
         if last:
             hub.peeked += int(last) + 1 - start
             self._send(*((206, data[start : int(last) + 1]) if hub.takes_ranges else (200, data)), headers)

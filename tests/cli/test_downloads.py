@@ -3,10 +3,12 @@
 import json
 import shutil
 import struct
+from pathlib import Path
 
 import gguf as gguf_package
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
 from stoker.errors import ModelError
@@ -63,6 +65,17 @@ def test_each_revision_is_a_model_of_its_own(hub, gguf):
     succeed("remove", "org/owl:Q8_0", pinned)
     assert locate("org/owl@refs/pr/1:Q8_0", download=False).path.read_bytes() == old
     assert listed() == ["org/owl:Q4_0", "org/owl@refs/pr/1:Q8_0"]
+
+
+def test_remove_deletes_no_more_than_the_name_says(hub, cache, gguf):
+    hub.revisions = {"v1": (hub.commit, hub.files), "v0": ("b" * 40, {"model.safetensors": b"another program's"})}
+    succeed("pull", "org/owl", "org/owl@v1", "org/owl:Q8_0")
+    other = Path(hf_hub_download("org/owl", "model.safetensors", revision="v0", cache_dir=cache))
+    assert "is the same copy as org/owl;" in error_line(run_here("remove", "org/owl@v1"))
+    assert "is one file" in error_line(run_here("remove", "hf.co/org/owl/blob/main/pytorch_model.bin"))
+    (head := locate("org/owl").path / "mtp-owl.gguf").write_bytes(gguf)
+    succeed("remove", "org/owl", "org/owl:mtp-owl.gguf")
+    assert (listed(), other.exists(), head.exists()) == (["org/owl:Q8_0"], True, False)
 
 
 def test_a_projector_comes_and_goes_with_the_models_and_a_head_comes_when_asked_for(hub, cache, gguf):
@@ -180,6 +193,17 @@ def test_the_graph_is_built_before_the_download_and_by_doctor(hub, owl, tmp_path
     assert reason in refusal(hub, "org/owl")
 
 
+def test_a_download_goes_on_if_the_headers_cannot_be_fetched(hub, gguf, caplog):
+    hub.refuses_ranges = True
+    assert locate("org/owl:Q8_0").path.read_bytes() == gguf
+    assert "cannot be checked before its download" in caplog.text
+
+
+def test_a_frontend_for_external_engines_needs_no_runtime(hub, no_extras):
+    change_config(hub, model_type="odd")
+    assert (locate("org/owl", EngineOptions(listen="tcp://127.0.0.1:0")).path / "model.safetensors").exists()
+
+
 def test_base_weights_are_not_downloaded_without_their_adapter(hub):
     hub.files["adapter_model.safetensors"] = b"lora"
     assert "holds the adapter" in error_line(run_here("pull", "org/owl"))
@@ -200,7 +224,10 @@ def test_the_installed_extras_are_asked_too(hub, gguf):
     assert "that of a fork" in refusal(hub, "org/owl:Q8_0")
     change_config(hub, model_type="odd")
     assert "mlx-lm does not know the architecture 'odd'" in refusal(hub, "org/owl")
-    change_config(hub, model_type="gpt2")
+    change_config(hub, model_type="gpt2", architectures=["GPT2ForSequenceClassification"])
+    hub.commit = "c" * 40
+    assert "not made to generate text" in refusal(hub, "org/owl")
+    change_config(hub, architectures=["GPT2Model"])
     hub.commit = "b" * 40
     assert "MLX is very slow on a CPU" in run_here("pull", "org/owl").stderr
     assert listed() == ["org/owl"]

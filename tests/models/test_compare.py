@@ -47,4 +47,4 @@ def test_a_folder_is_compared_with_transformers(small_model_path):
 
 def test_the_missing_extra_is_named(small_model_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "stoker[bench]" in error_line(run_here("compare", small_model_path))
+    assert "[bench]" in error_line(run_here("compare", small_model_path))

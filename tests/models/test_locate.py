@@ -128,6 +128,7 @@ def test_a_gguf_repository_lists_its_variants(hub):
         ("m-Q4_K_M m-UD-Q4_K_M", ":UD-Q4_K_M", "m-UD-Q4_K_M"),
         ("m-IQ4_XS-imatrix m-Q8_0", ":iq4_xs", "m-IQ4_XS-imatrix"),
         ("m-MTP-Q4_0 m-MTP-Q8_0", ":Q4_0", "m-MTP-Q4_0"),
+        ("m-Q4_0 m-Q4_0-mtp", ":Q4_0-mtp", "m-Q4_0-mtp"),
         ("Q6_K/m Q8_0/m", ":Q6_K", "Q6_K/m"),
         ("a-Q8_0 b-Q8_0", ":b-Q8_0.gguf", "b-Q8_0"),
     ],
@@ -158,6 +159,7 @@ def test_a_tag_never_selects_a_companion_or_a_longer_tag(hub, model):
         ("https://huggingface.co/org/name/blob/refs/pr/3/config.json", ("org/name", None, "refs/pr/3")),
         ("https://huggingface.co/org/name/resolve/main/a/m%20x.gguf?download=true", ("org/name", "a/m x.gguf", None)),
         ("https://huggingface.co/org/name?show_file_info=m.gguf", ("org/name", "m.gguf", None)),
+        ("https://huggingface.co/org/name?show_file_info=model.safetensors", ("org/name", None, None)),
         *((name, None) for name in ("org/name@../x", "hf.co/org/name/tree/..", "hf.co/name", "hf.co/datasets/org")),
         ("https://example.org/org/name", None),
     ],
@@ -231,6 +233,11 @@ def test_a_cached_graph_does_not_replace_safetensors(hub):
     hub.files = ONNX | {"model.safetensors": ""}
     assert locate("org/name:fp32").path.name == "model.onnx"
     assert (locate("org/name").path / "model.safetensors").exists()
+
+
+def test_safetensors_that_are_not_read_do_not_hide_a_graph(hub):
+    hub.files = ONNX | {"model.fp16.safetensors": ""}
+    assert locate("org/name").path.name == "model.onnx"
 
 
 @pytest.mark.parametrize(("variant", "folder"), [("fp16", "gpu/fp16"), ("cpu.int4", "cpu/int4")])

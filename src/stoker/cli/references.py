@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import StokerError
 from stoker.models.checkpoint import Checkpoint
+from stoker.models.extras import install_command
 
 
 class Reference(Protocol):
@@ -31,7 +32,7 @@ def _import(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise StokerError(f"comparing needs {module}: pip install 'stoker[bench]'") from None
+        raise StokerError(f"comparing needs {module}; to add it, run: {install_command('bench')}") from None
 
 
 class _LlamaCpp:

@@ -1,6 +1,7 @@
 """What the optional runtimes can run, judged from their installed files, since importing them is slow."""
 
 import json
+import os
 import shlex
 import sys
 from contextlib import suppress
@@ -52,9 +53,11 @@ def mlx_obstacle(checkpoint: Checkpoint) -> str:
 @cache
 def _in_libllama(text: str) -> bool:
     """The library has no function that lists its architectures, but it holds each one's name as a C string."""
-    folder = _package_folder("llama_cpp")
+    if not (package := _package_folder("llama_cpp")):
+        return True
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or package / "lib")  # as llama-cpp-python chooses it
     with suppress(OSError):
-        for library in folder.glob("lib/libllama.*") if folder else ():
+        for library in folder.glob("libllama.*"):
             return f"{text}\0".encode() in library.read_bytes()
     return True
 

@@ -34,7 +34,9 @@ def check_runnable(checkpoint: Checkpoint, options: EngineOptions | None, *, bui
     try:
         runtime, refusal = verify_runtime(checkpoint, given, built_for_accelerator, builds_graph=builds_graph)
     except ModelError:
-        for name in filter(is_installed, () if options or not generates(checkpoint) else RUNTIMES.keys() - {"native"}):
+        for name in filter(
+            is_installed, () if options or not _may_generate(checkpoint) else RUNTIMES.keys() - {"native"}
+        ):
             with suppress(ModelError):
                 return predict_runtime(checkpoint, replace(given, runtime=name), built_for_accelerator)
         raise
@@ -51,13 +53,22 @@ def verify_runtime(
         raise ModelError(f"{checkpoint.path} is a draft head; name its model, and add --speculate mtp")
     pools = read_pooling(checkpoint) is not None
     refusal = "" if pools or checkpoint.format == "onnx" else native_obstacle(checkpoint)
-    if not pools and not generates(checkpoint) and (refusal or checkpoint.format == "onnx"):
+    if not pools and (refusal or checkpoint.format == "onnx") and not _may_generate(checkpoint):
         problem = "is not made to generate text, or to embed or rerank in a known way"
         raise ModelError(f"{checkpoint.path} {problem}: its architecture is {checkpoint.model_type!r}")
     runtime = predict_runtime(checkpoint, options, accelerator)
     if runtime == "native" and builds_graph and (refusal := _graph_refusal(checkpoint.path)):
         runtime = predict_runtime(checkpoint, options, accelerator, refusal)
     return runtime, refusal
+
+
+def _may_generate(checkpoint: Checkpoint) -> bool:
+    """A class such as ChatGLMModel does not say what it is for. It may generate if an extra is there to try it."""
+    if generates(checkpoint):
+        return True
+    names_task = checkpoint.config.get("is_encoder_decoder") or "For" in str(checkpoint.config["architectures"])
+    extra = "onnx" if checkpoint.format == "onnx" else "mlx"
+    return not names_task and is_installed(extra) and not RUNTIMES[extra].obstacle(checkpoint)
 
 
 def missing_extra(checkpoint: Checkpoint, runtime: str, install: str, native_refusal: str) -> str:

@@ -1,7 +1,6 @@
 """`stoker pull`, `list` and `remove`."""
 
 import logging
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -31,8 +30,10 @@ def _pull(model: str) -> None:
     from stoker.models.runtime_choice import SLOW_FALLBACK, built_for_accelerator
 
     if found := find_on_disk(model):
-        with suppress(ModelError):  # The model is complete without its projector, so pulling it works offline.
+        try:
             fetch_companion(model, found, "mmproj")
+        except ModelError as error:  # The model is complete without its projector, so pulling it works offline.
+            note(f"no projector was added to {model}: {error}")
     found = locate(model).path
     try:
         checkpoint = open_checkpoint(found)

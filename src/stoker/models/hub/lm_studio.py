@@ -9,7 +9,7 @@ from pathlib import Path
 from stoker.errors import ModelError
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.hub.names import HubName, parse_file_name, parse_hub_name
-from stoker.models.hub.repository import files_in, weight_names
+from stoker.models.hub.repository import files_in, is_complete_folder
 
 _HOMES = ("~/.lmstudio", "~/.cache/lm-studio")
 _KEY = re.compile(r"(?P<key>[\w.-]+)(?:@(?P<variant>\w+))?", re.ASCII)
@@ -55,7 +55,7 @@ def _files(folder: Path) -> set[str]:
 
 def _holds_safetensors(folder: Path, files: set[str]) -> bool:
     try:
-        return "config.json" in files and files >= set(weight_names(folder, files))
+        return is_complete_folder(folder, files)
     except ModelError:
         return False
 

@@ -37,9 +37,10 @@ def parse_hub_name(name: str) -> HubName | None:
     """Takes `org/name@REVISION:VARIANT`, the same after `hf.co/`, or the URL of a repository, folder or file."""
     if match := _URL.fullmatch(name):
         revision, variant = unquote(match["revision"] or "main"), unquote(match["file"] or "").strip("/")
-        if match["view"] != "tree" and not variant.endswith((".gguf", ".onnx")):
+        shown = parse_qs(match["query"] or "").get("show_file_info")
+        variant = shown[0] if shown else variant
+        if (shown or match["view"] != "tree") and not variant.endswith((".gguf", ".onnx")):
             variant = variant.rpartition("/")[0]  # such as config.json, which stands for the model in its folder
-        variant = parse_qs(match["query"] or "").get("show_file_info", [variant])[0]
         if not re.fullmatch(_REVISION, revision, re.ASCII) or match["repository"].startswith(_OTHER_KINDS):
             return None
     elif (match := _ID.fullmatch(name)) and not has_hub_host(match["repository"]):

@@ -3,15 +3,18 @@
 Each file's header is fetched into a sparse file of the true size, so that the usual readers can open the model.
 """
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
 from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint
 from stoker.models.formats.gguf.checkpoint import holds_header, read_header
 from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.hub.names import HubName
@@ -22,6 +25,8 @@ from stoker.models.runnable import check_runnable
 from stoker.models.tensors import FLOAT_TYPES, MAX_HEADER_BYTES
 from stoker.models.tokenizers.loading import open_tokenizer
 from stoker.options import EngineOptions
+
+log = logging.getLogger(__name__)
 
 _FIRST_BYTES = 256 << 10
 _CONNECTIONS = 8  # A large model has over a hundred shards.
@@ -34,24 +39,37 @@ def check_before_download(
     """Raises if no installed runtime can run the model. `snapshot` has its small files, and `model` is its path."""
     with tempfile.TemporaryDirectory(prefix="stoker-") as temporary:
         folder = Path(temporary)
+        try:
+            if _copy_headers(name, weights, snapshot, folder):
+                _check(open_checkpoint(folder / model), options)
+        except ModelError as error:
+            reason = str(error).replace(f"{folder}/", "").replace(f"{folder}: ", "").replace(str(folder), "it")
+            raise ModelError(f"{name} was not downloaded: {reason}") from None
+
+
+def _check(checkpoint: Checkpoint, options: EngineOptions | None) -> None:
+    # The graph of quantized safetensors depends on a few of their values, which are zeros here.
+    is_quantized = any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
+    check_runnable(checkpoint, options, builds_graph=not is_quantized)
+    if checkpoint.format == "gguf" and not is_mtp_head(checkpoint):
+        open_tokenizer(checkpoint)  # Some vocabularies need the llamacpp extra.
+
+
+def _copy_headers(name: HubName, weights: Sequence[str], snapshot: Path | None, folder: Path) -> bool:
+    """Returns whether it worked. The download may still work: a proxy may refuse ranges, and a disk sparse files."""
+    try:
         if snapshot:
             for small in files_in(snapshot) - set(weights):
                 (folder / small).parent.mkdir(parents=True, exist_ok=True)
                 (folder / small).symlink_to(snapshot / small)
-        try:
-            with ThreadPoolExecutor(_CONNECTIONS) as pool:
-                list(pool.map(lambda file: _copy_header(name, file, folder), weights))
-            checkpoint = open_checkpoint(folder / model)
-            # The graph of quantized safetensors depends on a few of their values, which are zeros here.
-            is_quantized = any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
-            check_runnable(checkpoint, options, builds_graph=not is_quantized)
-            if checkpoint.format == "gguf" and not is_mtp_head(
-                checkpoint
-            ):  # Some vocabularies need the llamacpp extra.
-                open_tokenizer(checkpoint)
-        except ModelError as error:
-            reason = str(error).replace(f"{folder}/", "").replace(str(folder), "it")
-            raise ModelError(f"{name} was not downloaded: {reason}") from None
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            list(pool.map(lambda file: _copy_header(name, file, folder), weights))
+    except (ModelError, GatedRepoError):
+        raise
+    except Exception as error:  # huggingface_hub does not wrap its clients' errors
+        log.warning("%s cannot be checked before its download: %s", name, " ".join(str(error).split()))
+        return False
+    return True
 
 
 def _copy_header(name: HubName, file: str, folder: Path) -> None:
@@ -63,7 +81,8 @@ def _copy_header(name: HubName, file: str, folder: Path) -> None:
         copy.touch()
         return
     url = hf_hub_url(name.repository, file, revision=name.revision)
-    size = get_hf_file_metadata(url).size or 0
+    if (size := get_hf_file_metadata(url).size) is None:
+        raise ConnectionError(f"the size of {file} is not stated")
     limit = min(size, MAX_HEADER_BYTES)
     header = _fetch(url, 0, min(_FIRST_BYTES, limit))
     if file.endswith(".gguf"):

@@ -1,8 +1,8 @@
 """Downloads a model from the Hugging Face Hub, once its headers show that an installed runtime can run it."""
 
+import fnmatch
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub
@@ -31,6 +31,7 @@ _SETTINGS = (
 )  # fmt: skip
 _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json")
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
+_WEIGHTS = (INDEX, "model.safetensors", "model-*-of-*.safetensors")
 _OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
 
 
@@ -55,7 +56,8 @@ class _Repository:
         return download_files(self.name, present, repository_folder(self.name.repository))
 
     def check(self, model: str, weights: Sequence[str], snapshot: Path | None = None) -> None:
-        check_before_download(self.name, model, weights, snapshot, self._options)
+        if not (self._options and self._options.listen):  # Engines that others start have their own runtimes.
+            check_before_download(self.name, model, weights, snapshot, self._options)
 
 
 def download_model(name: HubName, options: EngineOptions | None) -> Path:
@@ -63,7 +65,7 @@ def download_model(name: HubName, options: EngineOptions | None) -> Path:
     with _hub_errors(name):
         repository = _Repository(name, options)
         files = repository.files
-        has_weights = INDEX in files or any(fnmatchcase(file, "model*.safetensors") for file in files)
+        has_weights = any(fnmatch.filter(files, pattern) for pattern in _WEIGHTS)
         if not name.variant and has_weights and "config.json" in files and not files.isdisjoint(TOKENIZERS):
             return _download_safetensors(repository)
         export = onnx_files.choose(files, name.variant)

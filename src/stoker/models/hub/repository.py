@@ -56,8 +56,7 @@ def files_in(folder: Path) -> set[str]:
 def _find_in(snapshot: Path, variant: str | None) -> Path | None:
     files = files_in(snapshot)
     if not variant:
-        has_settings = "config.json" in files and not files.isdisjoint(TOKENIZERS)
-        if has_settings and files >= {*weight_names(snapshot, files), *module_files(snapshot, "Dense")}:
+        if is_complete_folder(snapshot, files):
             return snapshot
         if not (record := default_variant_file(snapshot)).is_file():
             return None
@@ -66,6 +65,12 @@ def _find_in(snapshot: Path, variant: str | None) -> Path | None:
         return snapshot / parts[0]
     export = onnx_files.choose(files, variant)
     return snapshot / export if export else None
+
+
+def is_complete_folder(folder: Path, files: set[str]) -> bool:
+    """Whether the folder's `files` make a complete model."""
+    has_settings = "config.json" in files and not files.isdisjoint(TOKENIZERS)
+    return has_settings and files >= {*weight_names(folder, files), *module_files(folder, "Dense")}
 
 
 def default_variant_file(snapshot: Path) -> Path:

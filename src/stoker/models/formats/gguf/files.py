@@ -33,8 +33,7 @@ def models(files: Collection[str]) -> dict[str, list[str]]:
             parts = _parts(name)
             if parts and all(part in files for part in parts):
                 found[name] = parts
-    certain = {name: parts for name, parts in found.items() if not _MAYBE_HEAD.search(PurePosixPath(name).name)}
-    return certain or found
+    return found
 
 
 def companion_kind(name: str) -> str:
@@ -55,7 +54,7 @@ def choose(files: Collection[str], variant: str | None) -> list[str]:
     found = models(files)
     if variant is None:
         chosen = next(filter(None, (_select(found, tag) for tag in _DEFAULT_TAGS)), None)
-        chosen = chosen or (next(iter(found)) if len(found) == 1 else None)
+        chosen = chosen or (certain[0] if len(certain := _certain(found)) == 1 else None)
     else:
         chosen = _select(found, variant)
     return found[chosen] if chosen else []
@@ -100,14 +99,21 @@ def companion_on_disk(model: Path, kind: Companion) -> Path | None:
     own = model.relative_to(root).as_posix()
     if not snapshot:
         # A folder may hold unrelated models, and another model's projector can fit this one without an error.
-        is_alone = {_base_name(name) for name in models(files)} <= {_base_name(own)}
+        is_alone = {_base_name(name) for name in _certain(models(files))} <= {_base_name(own)}
         files = {name for name in files if _base_name(name) in (_base_name(own), *[""] * is_alone)}
     found = companion(files - {own}, own, kind)
     return root / found if found else None
 
 
+def _certain(found: Collection[str]) -> list[str]:
+    """Leaves out the files that may be heads, unless all may be."""
+    return [name for name in found if not _MAYBE_HEAD.search(PurePosixPath(name).name)] or list(found)
+
+
 def _select(found: Collection[str], variant: str) -> str | None:
     wanted = variant.lower()
+    if not re.search(_HEADS, wanted):
+        found = _certain(found)
     ending = re.compile(rf"(?:^|[-._/]){re.escape(wanted)}$")
     in_folder = [name for name in found if name.lower().startswith(f"{wanted}/")]
     for names in (
