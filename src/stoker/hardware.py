@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -74,6 +75,12 @@ def available_memory(root: Path = _ROOT) -> int:
             # The file cache is reclaimable, so only anonymous memory counts as used.
             available = min(available, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
     return max(0, available)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed memory that lies between live blocks, which is hundreds of MB after loading a tokenizer."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _allowed_cpus() -> set[int]:

@@ -11,7 +11,7 @@ from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.byte_level import spell
 from stoker.models.tokenizers.gguf import gguf_tokenizer
 from stoker.models.tokenizers.loading import folder_tokenizer, open_tokenizer
-from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.models.tokenizers.tokenizer import TOKEN_FLAGS, Tokenizer
 from stoker.text.template import ChatTemplate
 from tests.models.vocabularies import sentencepiece_metadata
 from tests.runtimes.native.families.gguf_writer import plain_vocabulary
@@ -210,3 +210,15 @@ def test_words_are_split_by_the_case_of_any_letter(pre):
     tokenizer = gguf_tokenizer(metadata | {"tokenizer.ggml.merges": merges})
     assert token_pieces(tokenizer, "RÉPUBLIQUE") == ["RÉPUBLIQUE".encode()]
     assert token_pieces(tokenizer, "étéÉtat") == ["été".encode(), "État".encode()]
+
+
+@pytest.mark.parametrize("left", ["a", " ", "#version"])
+def test_any_piece_can_be_merged(left):
+    merges = [[left[:end], left[end]] for end in range(1, len(left))] + [[left, "b"]]
+    pieces = dict.fromkeys([*left, "a", "b", "<s>", *map("".join, merges)])
+    spec = {
+        "model": {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}, "merges": merges},
+        "decoder": {"type": "Replace", "pattern": {"String": "_"}, "content": " "},
+        "added_tokens": [{"id": list(pieces).index("<s>"), "content": "<s>", "special": True, **TOKEN_FLAGS}],
+    }
+    assert Tokenizer({"version": "1.0", **spec}, {}, None).encode(f"{left}b") == [len(pieces) - 1]

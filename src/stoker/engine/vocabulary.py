@@ -7,6 +7,7 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from stoker.hardware import release_freed_memory
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.runtimes.sampling import Bitmask
 
@@ -31,6 +32,7 @@ class Vocabulary:
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=[*sorted(end_tokens), size])
         self._one_hot = np.zeros((8, 2 * (size // 8) + 1), np.uint8)
         self._one_hot[:, size // 8] = 1 << np.arange(8)
+        release_freed_memory()
 
     @cached_property
     def _joined(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

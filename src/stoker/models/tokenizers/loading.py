@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from stoker.errors import ModelError
+from stoker.hardware import release_freed_memory
 from stoker.models.checkpoint import Checkpoint, JsonObject, read_json
 from stoker.models.tokenizers import tekken
 from stoker.models.tokenizers.gguf import NORMAL, gguf_tokenizer
@@ -21,6 +22,8 @@ def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         file = checkpoint.path if is_gguf else _tokenizer_file(checkpoint.path)
         reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise ModelError(f"{file} has no usable tokenizer: {reason}") from None
+    finally:
+        release_freed_memory()
 
 
 def folder_tokenizer(folder: Path) -> Tokenizer:

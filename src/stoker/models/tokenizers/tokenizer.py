@@ -265,5 +265,14 @@ def _rename(spec: dict[str, Any], names: dict[str, str]) -> None:
         for text in renamed:
             vocabulary[names[text]] = vocabulary.pop(text)
         if "merges" in model:
-            pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-            model["merges"] = [(one, other) for one, other in pairs if renamed.isdisjoint((one, other, one + other))]
+            model["merges"] = _merges_without(model["merges"], renamed)
+
+
+def _merges_without(merges: list[Any], texts: set[str]) -> list[Any]:
+    """Returns the merges as lines if that is unambiguous, since the library parses those in far less memory."""
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+    kept = [
+        merge for merge, (one, other) in zip(merges, pairs, strict=True) if texts.isdisjoint((one, other, one + other))
+    ]
+    lines = [merge if isinstance(merge, str) else " ".join(merge) for merge in kept]
+    return lines if all(line.count(" ") == 1 and not line.startswith("#version") for line in lines) else kept
