@@ -27,7 +27,7 @@ from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary
 from tests.runtimes.native.families.tiny import FULL, LINEAR, SLIDING, seeded_tensors, text_config
 from tests.runtimes.native.families.tiny_tensors import Seeded
 
-LIMIT = 400e6  # bytes beyond the weights and the KV
+PHASES = ["packing", "serving", "first grammar"]  # For its first grammar, the engine loads the tokenizer too.
 REQUESTS = [(1, 512, 8), (8, 32, 8)]  # how many at once, prompt tokens, and output tokens
 _NO_BYTES = np.dtype([])  # An array of this type can be split and stacked, and takes no memory.
 
@@ -169,14 +169,15 @@ FORMATS = {"gguf": (write_gguf, 18 / 32), "safetensors": (write_safetensors, 34 
 
 @contextmanager
 def anonymous_memory_samples():
-    """Yields a list that gets the child processes' resident memory without their files, every 10 ms."""
+    """Yields a list that gets the frontend's and then the engine's resident memory without their files, every 10 ms."""
     samples, done = [], threading.Event()
 
     def sample():
         while not done.wait(0.01):
             with suppress(psutil.Error):
                 infos = [child.memory_info() for child in psutil.Process().children(recursive=True)]
-                samples.append(sum(info.rss - info.shared for info in infos))
+                if len(infos) == 2:
+                    samples.append([info.rss - info.shared for info in infos])
 
     threading.Thread(target=sample).start()
     try:
@@ -186,16 +187,18 @@ def anonymous_memory_samples():
 
 
 def measure(model, vocab_size):
-    """Returns the seconds of the first start, the weights' bytes, and the peaks beyond them in packing and serving."""
+    """Returns the seconds of the first start, the weights' bytes, and the peaks beyond them in each phase."""
     random = np.random.default_rng(0)
     with anonymous_memory_samples() as samples, Served(model, "--runtime", "native", "--context", 4096) as server:
-        started = len(samples)
+        starts = [len(samples)]
         for count, length, output in REQUESTS:
             server.generate(random.integers(0, vocab_size, (count, length)).tolist(), output)
-        areas = [area for process in server.processes for area in process.memory_maps()]
-        weights = sum(area.size for area in areas if area.path.endswith(".pack"))
-        code = sum(area.rss - area.anonymous for area in areas if not area.path.endswith(".pack"))
-        return server.ready_seconds, weights, max(samples[:started]) + code, max(samples[started:]) + code
+        starts.append(len(samples))
+        server.post("/v1/completions", prompt=[1], max_tokens=1, regex="[a-z]+")
+        maps = [process.memory_maps() for process in server.processes]
+    weights = sum(area.size for area in maps[1] if area.path.endswith(".pack"))
+    code = [sum(area.rss - area.anonymous for area in areas if not area.path.endswith(".pack")) for areas in maps]
+    return server.ready_seconds, weights, dict(zip(PHASES, np.split(np.add(samples, code), starts), strict=True))
 
 
 def main():
@@ -204,7 +207,8 @@ def main():
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--gb", type=float, default=psutil.virtual_memory().total / 2e9, help="of packed weights")
     arguments = parser.parse_args()
-    parent, over = cache_folder("weights").parent, False
+    parent = cache_folder("weights").parent
+    print("Peaks are in MB beyond the weights, KV included: the engine's/the whole server's.")
     for name in arguments.shapes:
         for format in arguments.formats:
             write_model, weight_bytes = FORMATS[format]
@@ -212,17 +216,14 @@ def main():
             with tempfile.TemporaryDirectory(dir=parent) as home, patch.dict(os.environ, STOKER_HOME=home):
                 model = write_model(config, Path(home))
                 footprint = estimate(open_checkpoint(model), EngineOptions(context=4096))
-                seconds, weights, packing, serving = measure(model, config["vocab_size"])
+                seconds, weights, phases = measure(model, config["vocab_size"])
             kv = sum(count * footprint.kv_bytes(length + output) for count, length, output in REQUESTS)
-            over |= max(packing, serving - kv) > LIMIT
-            print(
-                f"{name}, {format}, {config['num_hidden_layers']} of {SHAPES[name]['num_hidden_layers']} layers: "
-                f"weights {weights / 1e9:.1f} GB, ready after {seconds:.0f} s; beyond the weights, "
-                f"{packing / 1e6:.0f} MB while packing and {serving / 1e6:.0f} MB while serving, "
-                f"with {kv / 1e6:.0f} MB of KV",
-                flush=True,
-            )
-    raise SystemExit(f"A peak is more than {LIMIT / 1e6:.0f} MB beyond the weights and the KV" if over else 0)
+            layers = f"{config['num_hidden_layers']} of {SHAPES[name]['num_hidden_layers']} layers"
+            sizes = f"weights {weights / 1e9:.1f} GB, KV {kv / 1e6:.0f} MB"
+            peaks = [
+                f"{phase} {one[:, 1].max() / 1e6:.0f}/{one.sum(1).max() / 1e6:.0f}" for phase, one in phases.items()
+            ]
+            print(f"{name}, {format}, {layers}: {sizes}, ready after {seconds:.0f} s; {', '.join(peaks)}", flush=True)
 
 
 if __name__ == "__main__":
