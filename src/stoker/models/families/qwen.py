@@ -37,6 +37,31 @@ class Qwen2Config(DecoderConfig, kw_only=True):
         return SLIDING if self.sliding_window and index >= self.max_window_layers else FULL
 
 
+class Qwen2MoeConfig(Qwen2Config, kw_only=True):
+    num_key_value_heads: Size | None = 16
+    num_experts: Size = 60
+    num_experts_per_tok: Size = 4
+    moe_intermediate_size: Size = 1408
+    shared_expert_intermediate_size: Size = 5632
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[Count, ...] = ()
+
+    def default_layer_type(self, index: int) -> LayerType:
+        return SLIDING if self.sliding_window and index % 2 == 0 and index < self.max_window_layers else FULL
+
+
+def _read_qwen2_moe_keys(gguf: GgufMetadata) -> None:
+    top_k, inner = gguf.take("expert_used_count", int), gguf.config.get("intermediate_size")
+    inner = inner if isinstance(inner, int) else 0  # The first files give no other size.
+    gguf.config |= {
+        "num_experts": gguf.take("expert_count", int),
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": gguf.take("expert_feed_forward_length", int, inner // max(top_k, 1)),
+        "shared_expert_intermediate_size": gguf.take("expert_shared_feed_forward_length", int, inner),
+    }
+
+
 class Qwen3Config(Qwen2Config, kw_only=True):
     head_dim: Size | None = 128
 
@@ -177,7 +202,11 @@ def _stacked_tensors(config: dict[str, Any]) -> dict[str, tuple[str, str, int]]:
     }
 
 
-_TENSORS = {
+_SHARED_EXPERT = {
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{kind}_shexp": f"mlp.shared_expert.{kind}_proj" for kind in ("gate", "up", "down")},
+}
+_TENSORS = _SHARED_EXPERT | {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_alpha": "linear_attn.in_proj_a",
@@ -189,14 +218,14 @@ _TENSORS = {
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    **{f"ffn_{kind}_shexp": f"mlp.shared_expert.{kind}_proj" for kind in ("gate", "up", "down")},
 }
+_QWEN2_MOE_GGUF = GgufNames("qwen2moe", _read_qwen2_moe_keys, _SHARED_EXPERT)
 _GGUF = GgufNames("qwen35", _read_qwen35_keys, _TENSORS, stacked_tensors=_stacked_tensors)
 _MOE_GGUF = GgufNames("qwen35moe", _read_qwen35_moe_keys, _TENSORS, stacked_tensors=_stacked_tensors)
 _NEXT_GGUF = GgufNames("qwen3next", _read_qwen35_moe_keys, _TENSORS)
 FAMILIES = {
     "qwen2": Family(Qwen2Config, "llama:build", GgufNames("qwen2")),
+    "qwen2_moe": Family(Qwen2MoeConfig, "qwen:build_qwen2_moe", _QWEN2_MOE_GGUF),
     "qwen3": Family(Qwen3Config, "qwen:build_qwen3", GgufNames("qwen3")),
     "qwen3_moe": Family(Qwen3MoeConfig, "qwen:build_qwen3_moe", GgufNames("qwen3moe", read_moe_keys)),
     "qwen3_next": Family(Qwen3NextConfig, "qwen:build_qwen35_moe", _NEXT_GGUF),

@@ -3,7 +3,7 @@
 from stoker.graph.operations import Scoring
 from stoker.models.families.deepseek import DeepseekConfig
 from stoker.runtimes.native.layers.builder import ModelBuilder
-from stoker.runtimes.native.layers.experts import add_shared_expert, mix_experts
+from stoker.runtimes.native.layers.experts import mix_experts
 from stoker.runtimes.native.layers.latent_attention import LatentAttention
 
 
@@ -38,7 +38,9 @@ def _add_mlp(model: ModelBuilder[DeepseekConfig], x: int, layer: str, index: int
     normed, top_k, scale = model.norm(x, norm), config.num_experts_per_tok, config.routed_scaling_factor
     mixed = mix_experts(model, normed, f"{module}.gate", experts, top_k, scoring, scale=scale)
     if shared := config.n_shared_experts:
-        mixed = add_shared_expert(model, mixed, normed, f"{module}.shared_experts", shared * inner, norm)
+        mixed = model.graph.add_linear(
+            mixed, *model.gated_mlp(normed, f"{module}.shared_experts", shared * inner, norm)
+        )
     return model.graph.pointwise(mixed, plus=x)
 
 

@@ -1,17 +1,23 @@
-"""Qwen3 adds query and key norms to Llama. Qwen3-Next and Qwen3.5 mix gated delta nets with gated attention."""
+"""Qwen2-MoE adds experts to Llama, and Qwen3 query and key norms. Later ones mix delta nets with gated attention."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stoker.graph.operations import Matrix, Scoring
 from stoker.models.families.config import RecurrentSpec
-from stoker.models.families.qwen import Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
+from stoker.models.families.qwen import Qwen2MoeConfig, Qwen3Config, Qwen3MoeConfig, Qwen35Config, Qwen35MoeConfig
 from stoker.runtimes.native.architectures import llama
 from stoker.runtimes.native.layers.builder import AddMlp, Attention, ModelBuilder
-from stoker.runtimes.native.layers.experts import add_shared_expert, mix_experts
+from stoker.runtimes.native.layers.experts import mix_experts
 from stoker.runtimes.native.layers.recurrent import convolve, decay_rates_and_biases
 from stoker.runtimes.native.weights.packing import Role
+from stoker.runtimes.native.weights.parameters import DEFAULT_LAYOUT, ExpertLayout
+
+
+def build_qwen2_moe(model: ModelBuilder[Qwen2MoeConfig]) -> int:
+    return llama.build(model, add_mlp=partial(add_sparse_mlp, shared=model.config.shared_expert_intermediate_size))
 
 
 def build_qwen3(model: ModelBuilder[Qwen3Config]) -> int:
@@ -22,25 +28,35 @@ def build_qwen3_moe(model: ModelBuilder[Qwen3MoeConfig]) -> int:
     return llama.build(model, project=Attention.project_and_normalize, add_mlp=add_sparse_mlp)
 
 
-def add_sparse_mlp(model: ModelBuilder[Qwen3MoeConfig], x: int, layer: str, **options: Any) -> int:
-    config = model.config
-    index = int(layer.rpartition(".")[2])
+def add_sparse_mlp(model: ModelBuilder[Qwen2MoeConfig | Qwen3MoeConfig], x: int, layer: str, **options: Any) -> int:
+    """Adds experts, or a dense MLP where the config asks for one. The `options` are those of `_add_experts`."""
+    config, index = model.config, int(layer.rpartition(".")[2])
     if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
         return model.add_mlp(x, layer)
-    norm = f"{layer}.post_attention_layernorm"
-    mixed = _routed_experts(model, model.norm(x, norm), f"{layer}.mlp", norm, config.norm_topk_prob, **options)
-    return model.graph.pointwise(mixed, plus=x)
+    return _add_experts(model, x, layer, normalize=config.norm_topk_prob, **options)
 
 
-def _routed_experts(
-    model: ModelBuilder[Any], normed: int, module: str, norm: str, normalize: bool = True, **options: Any
+def _add_experts(
+    model: ModelBuilder[Qwen2MoeConfig | Qwen3MoeConfig | Qwen35MoeConfig],
+    x: int,
+    layer: str,
+    *,
+    normalize: bool = True,
+    shared: int = 0,
+    layout: ExpertLayout = DEFAULT_LAYOUT,
 ) -> int:
-    """The `options` are those of `Parameters.experts`."""
-    config = model.config
+    """`shared` is the width of the gated expert that every token takes, or 0."""
+    config, module, norm = model.config, f"{layer}.mlp", f"{layer}.post_attention_layernorm"
     shape = config.num_experts, config.hidden_size, config.moe_intermediate_size
-    experts = model.params.experts(f"{module}.experts", *shape, norm=norm, **options)
+    normed, experts = model.norm(x, norm), model.params.experts(f"{module}.experts", *shape, norm=norm, layout=layout)
     scoring = Scoring(normalize=normalize)
-    return mix_experts(model, normed, f"{module}.gate", experts, config.num_experts_per_tok, scoring)
+    mixed = mix_experts(model, normed, f"{module}.gate", experts, config.num_experts_per_tok, scoring)
+    if shared:
+        activated, down = model.gated_mlp(normed, f"{module}.shared_expert", shared, norm)
+        (update,) = model.graph.linear(activated, [down])
+        score = model.linear(normed, f"{module}.shared_expert_gate", 1, config.hidden_size, "router")
+        mixed = model.graph.pointwise(score, activation="sigmoid", times=update, plus=mixed)
+    return model.graph.pointwise(mixed, plus=x)
 
 
 def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuilder.add_mlp) -> int:
@@ -145,13 +161,4 @@ def _mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -
 
 
 def build_qwen35_moe(model: ModelBuilder[Qwen35MoeConfig]) -> int:
-    return build_qwen35(model, _add_moe_with_shared_expert)
-
-
-def _add_moe_with_shared_expert(model: ModelBuilder[Qwen35MoeConfig], x: int, layer: str) -> int:
-    module, norm = f"{layer}.mlp", f"{layer}.post_attention_layernorm"
-    normed = model.norm(x, norm)
-    mixed = _routed_experts(model, normed, module, norm)
-    shared, inner = f"{module}.shared_expert", model.config.shared_expert_intermediate_size
-    mixed = add_shared_expert(model, mixed, normed, shared, inner, norm, gate=f"{shared}_gate")
-    return model.graph.pointwise(mixed, plus=x)
+    return build_qwen35(model, partial(_add_experts, shared=model.config.shared_expert_intermediate_size))

@@ -34,7 +34,7 @@ class ExpertLayout(NamedTuple):
     bias: bool = False
 
 
-_DEFAULT_LAYOUT = ExpertLayout()
+DEFAULT_LAYOUT = ExpertLayout()
 
 
 class Parameters:
@@ -120,14 +120,14 @@ class Parameters:
         inner: int,
         *,
         norm: str = "",
-        layout: ExpertLayout = _DEFAULT_LAYOUT,
+        layout: ExpertLayout = DEFAULT_LAYOUT,
     ) -> list[Expert]:
         """Returns each expert's gate, up and down matrices, whether they are stored apart or stacked."""
         if f"{module}.experts.down_proj.weight" in self.tensors:  # MLX always gives them a module of their own
             module += ".experts"
 
         def find(kind: str) -> str:
-            names = (getattr(layout, kind), getattr(_DEFAULT_LAYOUT, kind))
+            names = (getattr(layout, kind), getattr(DEFAULT_LAYOUT, kind))
             forms = ("{}.{}", "{}.{}.weight", "{}.0.{}.weight")
             return next((name for name in names for form in forms if form.format(module, name) in self.tensors), "")
 
