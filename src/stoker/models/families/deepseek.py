@@ -35,8 +35,6 @@ class DeepseekConfig(DecoderConfig, kw_only=True):
         if self.head_size % 32 or self.head_size > 576:
             raise ValueError("kv_lora_rank and qk_rope_head_dim must add up to a multiple of 32, at most 576")
         super().__post_init__()
-        if self.num_experts_per_tok > self.n_routed_experts:
-            raise ValueError("num_experts_per_tok is more than n_routed_experts")
 
     @property
     def head_size(self) -> int:

@@ -23,8 +23,6 @@ class GptOssConfig(DecoderConfig, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.num_experts_per_tok > self.num_local_experts:
-            raise ValueError("num_experts_per_tok is more than num_local_experts")
         if (self.swiglu_alpha, self.swiglu_limit) != _SWIGLU:
             raise ValueError("swiglu_alpha must be {}, and swiglu_limit {}".format(*_SWIGLU))
 

@@ -27,11 +27,6 @@ class GraniteConfig(DecoderConfig, kw_only=True):
     num_experts_per_tok: Count = 2
     shared_intermediate_size: Count = 0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_local_experts and not 0 < self.num_experts_per_tok <= self.num_local_experts:
-            raise ValueError("num_experts_per_tok must be from 1 to num_local_experts")
-
     @property
     def mlp_size(self) -> int:
         """The width of the MLP that every token takes, or 0. With experts, `intermediate_size` is theirs."""

@@ -59,11 +59,6 @@ class Lfm2MoeConfig(Lfm2Config, kw_only=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: Positive = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_experts_per_tok > self.num_experts:
-            raise ValueError("num_experts_per_tok is more than num_experts")
-
     @property
     def mlp_size(self) -> int:
         return self.intermediate_size

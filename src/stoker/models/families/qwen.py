@@ -81,8 +81,6 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
         super().__post_init__()
         self.max_window_layers = 0  # this family ignores the key
         self.num_experts = self.num_local_experts or self.num_experts
-        if self.num_experts_per_tok > self.num_experts:
-            raise ValueError("num_experts_per_tok is more than num_experts")
 
 
 def read_moe_keys(gguf: GgufMetadata) -> None:
@@ -147,11 +145,6 @@ class Qwen35MoeConfig(Qwen35Config, kw_only=True):
     num_experts_per_tok: Size = 8
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_experts_per_tok > self.num_experts:
-            raise ValueError("num_experts_per_tok is more than num_experts")
 
 
 class Qwen3NextConfig(Qwen35MoeConfig, kw_only=True):

@@ -83,6 +83,7 @@ def test_qwen3_nexts_mtp_head_drafts_alike_from_both_formats(tmp_path):
         ("granitemoehybrid", {"mamba_d_head": 16}),
         ("granitemoehybrid", {"time_step_limit": [0.001, 0.1]}),
         ("lfm2", {"conv_L_cache": 5}),
+        ("lfm2_moe", {"num_experts_per_tok": 9}),
         ("qwen3_next", {"mlp_only_layers": [0]}),
         ("qwen3_next", {"norm_topk_prob": False}),
     ],
