@@ -61,9 +61,7 @@ def _feed_forward(model: ModelBuilder[GraniteConfig], x: int, layer: str) -> int
 
 def _mlp(model: ModelBuilder[GraniteConfig], normed: int, layer: str, norm: str) -> tuple[int, Matrix]:
     """Granite 4 fuses its gate and up matrices, but the converters of GGUF and MLX split them."""
-    params, hidden, inner = model.params, model.config.hidden_size, model.config.mlp_size
-    if f"{layer}.mlp.gate_proj.weight" in params.tensors or not model.config.shared_intermediate_size:
+    inner = model.config.mlp_size
+    if f"{layer}.mlp.gate_proj.weight" in model.params.tensors or not model.config.shared_intermediate_size:
         return model.gated_mlp(normed, f"{layer}.mlp", inner, norm)
-    gate, up = params.fused(f"{layer}.shared_mlp.input_linear", [(inner, "other")] * 2, hidden, norm=norm)
-    down = params.linear(f"{layer}.shared_mlp.output_linear", hidden, inner, role="down")
-    return model.graph.gated_linear(normed, gate, up, "silu"), down
+    return model.gated_mlp(normed, f"{layer}.shared_mlp", inner, norm, ("input_linear", "output_linear"))

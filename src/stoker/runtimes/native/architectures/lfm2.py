@@ -8,7 +8,7 @@ from stoker.runtimes.native.layers.experts import mix_experts
 from stoker.runtimes.native.layers.recurrent import convolve
 from stoker.runtimes.native.weights.parameters import ExpertLayout
 
-_EXPERTS = ExpertLayout(gate="w1", up="w3", down="w2")
+_MLP_NAMES = "w1", "w3", "w2"  # gate, up and down
 
 
 def build(model: ModelBuilder[Lfm2Config]) -> int:
@@ -49,17 +49,14 @@ def _attention(attention: Attention, x: int) -> tuple[int, Matrix]:
 
 
 def _add_mlp(model: ModelBuilder[Lfm2Config], x: int, layer: str) -> int:
-    linear, hidden, inner = model.params.linear, model.config.hidden_size, model.config.mlp_size
-    module, norm = f"{layer}.feed_forward", f"{layer}.ffn_norm"
-    gate, up = (linear(f"{module}.{name}", inner, hidden, norm=norm) for name in ("w1", "w3"))
-    activated = model.graph.gated_linear(model.norm(x, norm), gate, up, "silu")
-    return model.add_output(x, activated, linear(f"{module}.w2", hidden, inner, role="down"))
+    module, norm, inner = f"{layer}.feed_forward", f"{layer}.ffn_norm", model.config.mlp_size
+    return model.add_output(x, *model.gated_mlp(model.norm(x, norm), module, inner, norm, _MLP_NAMES))
 
 
 def _add_experts(model: ModelBuilder[Lfm2Config], config: Lfm2MoeConfig, x: int, layer: str) -> int:
     module, norm = f"{layer}.feed_forward", f"{layer}.ffn_norm"
     sizes = config.num_experts, config.hidden_size, config.moe_intermediate_size
-    experts = model.params.experts(f"{module}.experts", *sizes, norm=norm, layout=_EXPERTS)
+    experts = model.params.experts(f"{module}.experts", *sizes, norm=norm, layout=ExpertLayout(*_MLP_NAMES))
     bias = model.params.array(f"{module}.expert_bias", config.num_experts) if config.use_expert_bias else None
     routing = config.num_experts_per_tok, Scoring("sigmoid", config.norm_topk_prob, bias, epsilon=1e-6)
     normed = model.norm(x, norm)

@@ -51,8 +51,4 @@ def _fused_project(attention: Attention, x: int) -> list[int]:
 
 
 def _add_fused_mlp(model: ModelBuilder[Phi3Config], x: int, layer: str) -> int:
-    hidden, inner = model.config.hidden_size, model.config.intermediate_size
-    norm = f"{layer}.post_attention_layernorm"
-    gate, up = model.params.fused(f"{layer}.mlp.gate_up_proj", [(inner, "other")] * 2, hidden, norm=norm)
-    down = model.params.linear(f"{layer}.mlp.down_proj", hidden, inner, role="down")
-    return model.add_output(x, model.graph.gated_linear(model.norm(x, norm), gate, up, "silu"), down)
+    return model.add_mlp(x, layer, ("gate_up_proj", "down_proj"))

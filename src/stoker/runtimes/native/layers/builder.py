@@ -1,6 +1,6 @@
 """Adds a decoder's layers to a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +17,7 @@ from stoker.runtimes.native.weights.parameters import Parameters
 
 Config = TypeVar("Config", bound=DecoderConfig, covariant=True)
 AddMlp = Callable[["ModelBuilder[Any]", int, str], int]
+_MLP_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 @dataclass
@@ -111,17 +112,25 @@ class ModelBuilder(Generic[Config]):
             x, update = self.graph.gather_rows(x), self.graph.gather_rows(update)
         return self.graph.add_linear(x, update, output)
 
-    def gated_mlp(self, normed: int, module: str, inner: int, norm: str) -> tuple[int, Matrix]:
-        """Returns activation(gate(normed)) * up(normed), and the down projection."""
-        linear, hidden = self.params.linear, self.config.hidden_size
-        gate, up = (linear(f"{module}.{name}_proj", inner, hidden, norm=norm) for name in ("gate", "up"))
-        down = linear(f"{module}.down_proj", hidden, inner, role="down")
+    def gated_mlp(
+        self, normed: int, module: str, inner: int, norm: str, names: Sequence[str] = _MLP_NAMES
+    ) -> tuple[int, Matrix]:
+        """Returns activation(gate(normed)) * up(normed), and the down projection.
+
+        `names` are those of the gate, up and down projections. With only two, the first fuses gate and up.
+        """
+        params, hidden = self.params, self.config.hidden_size
+        *inputs, output = (f"{module}.{name}" for name in names)
+        if len(inputs) == 1:
+            gate, up = params.fused(inputs[0], [(inner, "other")] * 2, hidden, norm=norm)
+        else:
+            gate, up = (params.linear(name, inner, hidden, norm=norm) for name in inputs)
+        down = params.linear(output, hidden, inner, role="down")
         return self.graph.gated_linear(normed, gate, up, self.config.activation), down
 
-    def add_mlp(self, x: int, layer: str) -> int:
-        norm = f"{layer}.post_attention_layernorm"
-        activated, down = self.gated_mlp(self.norm(x, norm), f"{layer}.mlp", self.config.intermediate_size, norm)
-        return self.add_output(x, activated, down)
+    def add_mlp(self, x: int, layer: str, names: Sequence[str] = _MLP_NAMES) -> int:
+        norm, inner = f"{layer}.post_attention_layernorm", self.config.intermediate_size
+        return self.add_output(x, *self.gated_mlp(self.norm(x, norm), f"{layer}.mlp", inner, norm, names))
 
     def logits(self, normed: int) -> int:
         if self.hidden < 0:  # an MTP head calls this again
