@@ -5,6 +5,7 @@ from stoker.models.families.deepseek import DeepseekConfig
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.layers.experts import mix_experts
 from stoker.runtimes.native.layers.latent_attention import LatentAttention
+from stoker.runtimes.native.layers.mtp import MTPModules, add_mtp_head
 
 
 def build(model: ModelBuilder[DeepseekConfig]) -> int:
@@ -19,7 +20,7 @@ def build(model: ModelBuilder[DeepseekConfig]) -> int:
     logits = model.logits(model.graph.gather_rows(normed) if has_mtp else normed)
     if mtp := config.mtp_layer(params.tensors):
         if has_mtp:
-            model.mtp_logits = _mtp_head(model, normed, mtp)
+            _add_mtp_head(model, normed, mtp)
         params.ignore_module(mtp)  # It also has copies of the embedding and the output head.
     return logits
 
@@ -44,22 +45,12 @@ def _add_mlp(model: ModelBuilder[DeepseekConfig], x: int, layer: str, index: int
     return model.graph.pointwise(mixed, plus=x)
 
 
-def _mtp_head(model: ModelBuilder[DeepseekConfig], normed: int, layer: str) -> int:
-    """Adds one more layer, whose input at each position is the token and the previous hidden state."""
-    graph, hidden, index = model.graph, model.config.hidden_size, model.config.num_hidden_layers
-    attention, log = LatentAttention(model, layer, index), graph.row_log(hidden)
+def _add_mtp_head(model: ModelBuilder[DeepseekConfig], normed: int, layer: str) -> None:
+    index = model.config.num_hidden_layers
+    attention = LatentAttention(model, layer, index)
 
-    def head_input(states: int | None) -> int:
-        token = model.norm(model.embedding(), f"{layer}.enorm")
-        state = model.norm(graph.previous_rows(log, states), f"{layer}.hnorm")
-        joined = graph.concat([(token, 0, hidden), (state, 0, hidden)])
-        return model.linear(joined, f"{layer}.eh_proj", hidden, 2 * hidden)
+    def add_layer(x: int) -> int:
+        return _add_mlp(model, attention.add_to(x, first_position=1), layer, index)
 
-    attention.store(head_input(normed))
-    graph.log_rows(log, normed)
-
-    model.begin_section()
-    x = attention.add_to(head_input(None), first_position=1)  # no state precedes position 0
-    normed = model.norm(_add_mlp(model, x, layer, index), f"{layer}.shared_head.norm")
-    graph.log_rows(log, normed)
-    return model.logits(normed)
+    modules = MTPModules(*(f"{layer}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")))
+    add_mtp_head(model, normed, modules, attention.store, add_layer)

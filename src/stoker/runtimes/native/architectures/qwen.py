@@ -11,6 +11,7 @@ from stoker.models.families.qwen import Qwen2MoeConfig, Qwen3Config, Qwen3MoeCon
 from stoker.runtimes.native.architectures import llama
 from stoker.runtimes.native.layers.builder import AddMlp, Attention, ModelBuilder
 from stoker.runtimes.native.layers.experts import mix_experts
+from stoker.runtimes.native.layers.mtp import MTPModules, add_mtp_head
 from stoker.runtimes.native.layers.recurrent import convolve, decay_rates_and_biases
 from stoker.runtimes.native.weights.packing import Role
 from stoker.runtimes.native.weights.parameters import DEFAULT_LAYOUT, ExpertLayout
@@ -78,7 +79,7 @@ def build_qwen35(model: ModelBuilder[Qwen35Config], add_mlp: AddMlp = ModelBuild
         model.params.ignore_module("mtp")
         return model.logits(normed)
     logits = model.logits(model.graph.gather_rows(normed))
-    model.mtp_logits = _mtp_head(model, normed, add_mlp)
+    _add_mtp_head(model, normed, add_mlp)
     return logits
 
 
@@ -132,32 +133,18 @@ def _delta_net_inputs(model: ModelBuilder[Qwen35Config], module: str, norm: str,
     ]
 
 
-def _mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -> int:
-    """Adds one more layer, whose input at each position is the token and the previous hidden state.
+def _add_mtp_head(model: ModelBuilder[Qwen35Config], normed: int, add_mlp: AddMlp) -> None:
+    attention = Attention(model, "mtp.layers.0", model.config.num_hidden_layers)
 
-    Every step stores its keys and values. The rest runs only to draft, and then takes its own hidden states as input.
-    """
-    graph, hidden = model.graph, model.config.hidden_size
-    layer = "mtp.layers.0"
-    attention = Attention(model, layer, model.config.num_hidden_layers)
-    log = graph.row_log(hidden)
+    def store_kv(x: int) -> None:
+        k, v = attention.project(x, "kv")
+        attention.store(attention.normalize(k, "k"), v)
 
-    def head_input(states: int | None) -> int:
-        token = model.norm(model.embedding(), "mtp.pre_fc_norm_embedding")
-        state = model.norm(graph.previous_rows(log, states), "mtp.pre_fc_norm_hidden")
-        joined = graph.concat([(token, 0, hidden), (state, 0, hidden)])
-        return model.linear(joined, "mtp.fc", hidden, 2 * hidden)
+    def add_layer(x: int) -> int:
+        return add_mlp(model, model.add_output(x, *_gated_attention(attention, x, first_position=1)), attention.layer)
 
-    k, v = attention.project(head_input(normed), "kv")
-    attention.store(attention.normalize(k, "k"), v)
-    graph.log_rows(log, normed)
-
-    model.begin_section()
-    x = head_input(None)
-    x = model.add_output(x, *_gated_attention(attention, x, first_position=1))  # no state precedes position 0
-    normed = model.norm(add_mlp(model, x, layer), "mtp.norm")
-    graph.log_rows(log, normed)
-    return model.logits(normed)
+    modules = MTPModules("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    add_mtp_head(model, normed, modules, store_kv, add_layer)
 
 
 def build_qwen35_moe(model: ModelBuilder[Qwen35MoeConfig]) -> int:
