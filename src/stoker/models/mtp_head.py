@@ -7,6 +7,7 @@ from pathlib import Path
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, MTP_HEADS
+from stoker.models.families.config import DecoderConfig
 from stoker.models.formats.gguf.checkpoint import read_gguf
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.safetensors import holds_safetensors, read_safetensors
@@ -25,12 +26,11 @@ def is_mtp_head(checkpoint: Checkpoint) -> bool:
 
 def mtp_head_path(model: Checkpoint, speculate: str) -> Path | None:
     """Returns the separate head that this mode of speculation would use. It does not use the network."""
-    if speculate not in ("auto", "mtp") or _mtp_tensors(model):
+    family = DECODERS.get(model.model_type)
+    if speculate not in (family.config if family else DecoderConfig).mtp_modes or _mtp_tensors(model):
         return None
-    if model.mtp_file or model.format == "gguf" or model.model_type not in DECODERS:
+    if model.mtp_file or model.format == "gguf" or not family or not (suffix := family.mtp_head_suffix):
         return model.mtp_file
-    if not (suffix := DECODERS[model.model_type].mtp_head_suffix):
-        return None
     with suppress(OSError, ValueError):
         folder = Path(f"{model.path}{suffix}")
         if model.path.parent.name == "snapshots":  # In the Hugging Face cache, the two repositories lie side by side.

@@ -58,6 +58,7 @@ class DecoderConfig(Struct, kw_only=True):
     norm_offset: ClassVar[float] = 0  # the model adds this to its stored RMS norm weights
     activation: ClassVar[Literal["silu", "gelu"]] = "silu"
     final_norm: ClassVar[str] = "model.norm"
+    mtp_modes: ClassVar[tuple[str, ...]] = ("auto", "mtp")  # the values of `speculate` that load an MTP head
 
     vocab_size: Size
     hidden_size: Size

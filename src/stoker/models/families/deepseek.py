@@ -11,6 +11,7 @@ from stoker.models.families.record import Family, GgufMetadata, GgufNames
 class DeepseekConfig(DecoderConfig, kw_only=True):
     supported_layer_types = (FULL,)
     latent_attention = True
+    mtp_modes = ("mtp",)  # The head needs a state slot, with which cached prefixes resume only at snapshots.
     sigmoid_scores: ClassVar[bool] = True
 
     q_lora_rank: Size | None = 1536
@@ -53,8 +54,7 @@ class DeepseekConfig(DecoderConfig, kw_only=True):
         return next((name for name in names if f"{name}.eh_proj.weight" in tensor_names), "")
 
     def loads_mtp(self, speculate: str, tensor_names: Container[str]) -> bool:
-        """Not under "auto": the head needs a state slot, with which cached prefixes resume only at snapshots."""
-        return speculate == "mtp" and bool(self.mtp_layer(tensor_names))
+        return speculate in self.mtp_modes and bool(self.mtp_layer(tensor_names))
 
 
 class DeepseekV2Config(DeepseekConfig, kw_only=True):
@@ -106,10 +106,13 @@ def _read_keys(gguf: GgufMetadata) -> None:
     take, config, rotary = gguf.take, gguf.config, gguf.rotary_size
     gguf.rope.pop("partial_rotary_factor", None)
     rank, key_size, value_size = take("attention.kv_lora_rank", int), config.pop("head_dim"), gguf.value_size
-    if "attention.key_length_mla" in gguf.keys:  # Newer files give the cache's sizes under the common keys.
-        if (key_size, value_size) != (rank + rotary, rank):
+    if "attention.key_length_mla" in gguf.keys:
+        # Newer files also give the cache's sizes: llama.cpp's under the common keys, and Ollama's under these.
+        others = take("attention.key_length_mla", int), take("attention.value_length_mla", int)
+        if (key_size, value_size) == (rank + rotary, rank):
+            key_size, value_size = others
+        elif others != (rank + rotary, rank):
             raise ValueError("attention.key_length and attention.value_length do not match attention.kv_lora_rank")
-        key_size, value_size = take("attention.key_length_mla", int), take("attention.value_length_mla", int)
     if multiplier := take("rope.scaling.yarn_log_multiplier", float, 0.0):
         gguf.rope |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * multiplier, 6))
     # GLM's files name no function, but only sigmoid scores have a selection bias.
@@ -147,7 +150,8 @@ _TENSORS = {
     **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
     **{f"nextn.shared_head_{name}": f"shared_head.{name}" for name in ("norm", "head")},
 }
-_GGUF = GgufNames("deepseek2", _read_keys, _TENSORS, own_value_size=True)
+_OLLAMA_GLM = {"glm4moelite": {"tokenizer.ggml.pre": "glm4"}}
+_GGUF = GgufNames("deepseek2", _read_keys, _TENSORS, aliases=_OLLAMA_GLM, own_value_size=True)
 FAMILIES = {
     "deepseek_v2": Family(DeepseekV2Config, "deepseek:build", _GGUF),
     "deepseek_v3": Family(DeepseekV3Config, "deepseek:build", _GGUF),

@@ -135,7 +135,7 @@ class Qwen35Config(DecoderConfig, kw_only=True):
         )
 
     def loads_mtp(self, speculate: str, tensor_names: Container[str]) -> bool:
-        return speculate in ("auto", "mtp") and "mtp.fc.weight" in tensor_names
+        return speculate in self.mtp_modes and "mtp.fc.weight" in tensor_names
 
 
 class Qwen35MoeConfig(Qwen35Config, kw_only=True):

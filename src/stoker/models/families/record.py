@@ -95,9 +95,8 @@ class GgufNames(Struct, frozen=True):
     # Given the config, maps each tensor that stacks two matrices to (first, second, rows of the second).
     stacked_tensors: Callable[[dict[str, Any]], dict[str, tuple[str, str, int]]] = lambda config: {}
     interleaved_rope: bool = False  # the rows of each RoPE pair are adjacent in the query and key matrices
-    aliases: dict[
-        str, dict[str, Any]
-    ] = {}  # other converters' names for the architecture, each with metadata to correct
+    # Other converters' names for the architecture, each with the metadata to correct in such a file.
+    aliases: dict[str, dict[str, Any]] = {}
     own_value_size: bool = False  # whether `read_keys` takes values of another size than the keys
 
 

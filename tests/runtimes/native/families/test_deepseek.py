@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stoker.errors import ModelError
+from stoker.models.reader import open_checkpoint
 from stoker.runtimes.base import InputEmbeds, Span
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.gguf_writer import write
@@ -31,6 +32,29 @@ def test_a_file_that_names_no_scoring_function_has_sigmoid_scores_if_it_has_a_se
     expected = logits(write(tmp_path / "named.gguf", metadata, tensors))
     del metadata["deepseek2.expert_gating_func"]
     np.testing.assert_array_equal(logits(write(tmp_path / "unnamed.gguf", metadata, tensors)), expected)
+
+
+def test_ollamas_conversion_of_glm(tmp_path):
+    metadata, tensors = converted(GLM)
+    keys = {key.replace("deepseek2", "glm4moelite"): value for key, value in metadata.items()}
+    for key in ("glm4moelite.attention.key_length", "glm4moelite.attention.value_length"):
+        keys[key], keys[f"{key}_mla"] = keys[f"{key}_mla"], keys[key]
+    keys["glm4moelite.attention.head_count_kv"] = keys["glm4moelite.attention.head_count"]
+    file = write(tmp_path / "ollama.gguf", keys | {"general.architecture": "glm4moelite"}, tensors)
+    usual = write(tmp_path / "tiny.gguf", metadata, tensors)
+    np.testing.assert_array_equal(logits(file, TOKENS[:20]), logits(usual, TOKENS[:20]))
+    assert open_checkpoint(file).metadata["tokenizer.ggml.pre"] == "glm4"
+
+
+def test_a_separate_mtp_head_is_loaded_only_when_asked_for(tmp_path, caplog):
+    metadata, tensors = converted(GLM)
+    head = {name: tensors.pop(name) for name in list(tensors) if name.startswith("blk.2.")}
+    write(tmp_path / "mtp-glm-F32.gguf", metadata, head)
+    keys = {"deepseek2.block_count": 2, "deepseek2.nextn_predict_layers": 0}
+    model = write(tmp_path / "glm-F32.gguf", metadata | keys, tensors)
+    runtimes = [load(model, speculate=mode, context=64, threads=1) for mode in ("auto", "mtp")]
+    assert [runtime.capabilities.has_mtp for runtime in runtimes] == [False, True]
+    assert "cannot be the MTP head" not in caplog.text
 
 
 @pytest.mark.parametrize("format", ["safetensors", "gguf"])
