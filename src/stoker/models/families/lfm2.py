@@ -81,6 +81,7 @@ def _read_moe_keys(gguf: GgufMetadata) -> None:
         "num_experts": gguf.take("expert_count", int),
         "num_experts_per_tok": gguf.take("expert_used_count", int),
         "moe_intermediate_size": gguf.take("expert_feed_forward_length", int),
+        "routed_scaling_factor": gguf.take("expert_weights_scale", float, 0.0) or 1,
     }
 
 

@@ -8,6 +8,7 @@ import pytest
 from stoker.engine.engine import Engine
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.errors import ModelError
+from stoker.models.families.lfm2 import Lfm2MoeConfig
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions
 from tests.engine.driving import request, run_one, with_free_drafts
@@ -29,6 +30,12 @@ def test_a_granite_4_without_mamba_layers_is_stored_as_granite_3(tmp_path):
     file, folder = write(tmp_path / "tiny.gguf", metadata, tensors), write_variant("granite4_attention", tmp_path)
     assert distance(logits(file), logits(folder, weights="bf16")) < 0.001
     assert load(file).capabilities.can_truncate
+
+
+def test_the_scale_of_lfm2s_experts_is_read_from_gguf(tmp_path):
+    metadata, tensors = converted("lfm2_moe")
+    file = write(tmp_path / "tiny.gguf", metadata | {"lfm2moe.expert_weights_scale": 2.5}, tensors)
+    assert open_checkpoint(file).parse_config(Lfm2MoeConfig).routed_scaling_factor == 2.5
 
 
 def test_qwen3_next_from_an_older_converter(tmp_path):

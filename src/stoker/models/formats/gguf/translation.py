@@ -31,6 +31,7 @@ _NEUTRAL_VALUES = {
     "expert_gating_func": 1,  # softmax
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
 }
 # Of the families that share an architecture, the first stands for all until its `read_keys` names the model's type.
 _ARCHITECTURES = {gguf.architecture: (name, gguf) for name, gguf in reversed(GGUF_NAMES.items())}
