@@ -148,11 +148,10 @@ class Gemma4AssistantConfig(Gemma4Config, kw_only=True):
 
 
 def _read_gemma2_keys(gguf: GgufMetadata) -> None:
-    sliding = gguf.layer_flags("attention.sliding_window_pattern", 2)
     gguf.expect("rope.freq_base_swa", gguf.rope["rope_theta"])
     gguf.config |= {
         "sliding_window": gguf.take("attention.sliding_window", int, 4096),
-        "layer_types": [SLIDING if slides else FULL for slides in sliding],
+        "layer_types": gguf.sliding_layer_types(2),
         "attn_logit_softcapping": gguf.take("attn_logit_softcapping", float, 50.0),
         "final_logit_softcapping": gguf.take("final_logit_softcapping", float, 30.0),
         # GGUF has no key for this. It is the head size, except in the 27B model, which has 46 layers.
@@ -162,11 +161,11 @@ def _read_gemma2_keys(gguf: GgufMetadata) -> None:
 
 def _read_shared_keys(gguf: GgufMetadata) -> None:
     window = gguf.take("attention.sliding_window", int, 0)
-    sliding = gguf.layer_flags("attention.sliding_window_pattern", 6)
+    types = gguf.sliding_layer_types(6)
     local = {"rope_type": "default", "rope_theta": gguf.take("rope.freq_base_swa", float, 10_000.0)}
     gguf.config |= {
         "sliding_window": window or None,
-        "layer_types": [SLIDING if window and slides else FULL for slides in sliding],
+        "layer_types": types if window else [FULL] * len(types),
         "rope_parameters": {FULL: gguf.rope, SLIDING: local},
         "final_logit_softcapping": gguf.take("final_logit_softcapping", float, 0.0) or None,
     }

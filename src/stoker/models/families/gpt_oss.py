@@ -31,12 +31,11 @@ class GptOssConfig(DecoderConfig, kw_only=True):
 
 
 def _read_keys(gguf: GgufMetadata) -> None:
-    sliding = gguf.layer_flags("attention.sliding_window_pattern", 2)
     gguf.expect("rope.freq_base_swa", gguf.rope["rope_theta"])
     gguf.expect("expert_feed_forward_length", gguf.config.get("intermediate_size"))
     gguf.config |= {
         "sliding_window": gguf.take("attention.sliding_window", int),
-        "layer_types": [SLIDING if slides else FULL for slides in sliding],
+        "layer_types": gguf.sliding_layer_types(2),
         "num_local_experts": gguf.take("expert_count", int),
         "num_experts_per_tok": gguf.take("expert_used_count", int),
     }

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from stoker.models.families.config import FULL, MAX_LAYERS, DecoderConfig, LayerType
+from stoker.models.families.config import FULL, MAX_LAYERS, SLIDING, DecoderConfig, LayerType
 from stoker.models.families.vision.config import MultimodalConfig
 from stoker.models.tensors import TensorInfo
 
@@ -70,6 +70,10 @@ class GgufMetadata:
             return [bool(flag) for flag in self.keys.pop(key)[: self.layers]]
         period = self.take(key, int, period)
         return [not period or (layer + 1) % period != 0 for layer in range(self.layers)]
+
+    def sliding_layer_types(self, period: int) -> list[LayerType]:
+        """Returns each layer's type. Unless the file has a pattern, every `period`-th has full attention."""
+        return [SLIDING if slides else FULL for slides in self.layer_flags("attention.sliding_window_pattern", period)]
 
     def hybrid_layer_types(self, other: LayerType) -> list[LayerType]:
         """Returns each layer's type, which is `other` where the file lists no KV heads."""
