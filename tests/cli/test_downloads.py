@@ -222,7 +222,11 @@ def test_the_installed_extras_are_asked_too(hub, gguf):
     assert "nor on the llamacpp runtime: the installed version does not know" in refusal(hub, "org/owl:Q8_0")
     hub.files["owl-Q8_0.gguf"] = with_type(gguf, "blk.1.attn_v.weight", 139)
     assert "that of a fork" in refusal(hub, "org/owl:Q8_0")
+    change_config(hub, head_dim=10)
+    with pytest.raises(ModelError, match="--runtime mlx may run it"):
+        locate("org/owl", EngineOptions())
     change_config(hub, model_type="odd")
+    hub.commit = "d" * 40
     assert "mlx-lm does not know the architecture 'odd'" in refusal(hub, "org/owl")
     change_config(hub, model_type="gpt2", architectures=["GPT2ForSequenceClassification"])
     hub.commit = "c" * 40

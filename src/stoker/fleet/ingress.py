@@ -29,7 +29,8 @@ class Ingress:
         freeze_imports()
         host = cast(Any, ray.util).get_node_ip_address()
         listen = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
-        self._engines = Supervisor(locate(settings.model, settings.options), replace(settings.options, listen=listen))
+        options = replace(settings.options, listen=listen)
+        self._engines = Supervisor(locate(settings.model, options), options)
         self._ranks = RankAllocator()
         self._app = ThreadPoolExecutor(1, "stoker-load").submit(self._load, settings)
 

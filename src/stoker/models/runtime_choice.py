@@ -185,7 +185,9 @@ def _alternative(checkpoint: Checkpoint) -> str:
     if checkpoint.format == "gguf":
         return ""
     if checkpoint.model_type in DECODERS:
-        return "; try the model's original repository, or a GGUF file of it"
+        has_mlx = checkpoint.format == "safetensors" and is_installed("mlx") and not mlx_obstacle(checkpoint)
+        other = "; --runtime mlx may run it too, but may ignore a setting" if has_mlx else ""
+        return f"; try the model's original repository, or a GGUF file of it{other}"
     return "; a GGUF file of it may run, with the llamacpp extra"
 
 
