@@ -152,6 +152,13 @@ def test_a_large_image_is_scaled_down_with_a_warning_and_a_thin_one_is_refused(t
     assert refusal(input_processor, user_message(image(noise((603, 3))))).code == "invalid_image"
 
 
+def test_a_processor_that_gives_more_tokens_than_the_config_allows_is_named(tmp_path):
+    file = WRITERS["gemma4_moe"](tmp_path) / "processor_config.json"
+    file.write_text(file.read_text().replace('"max_soft_tokens": 280', '"max_soft_tokens": 560'))
+    error = refusal(input_processor_of(tmp_path), user_message(image(noise((50, 50)))))
+    assert (error.param, "529 tokens, but its config allows 280" in str(error)) == ("messages[0].content[0]", True)
+
+
 def test_the_engine_checks_a_tile_and_tells_shapes_of_the_same_bytes_apart(folders):
     engine = engine_for(folders["qwen3_vl"])
     message = sent(input_processor_of(folders["qwen3_vl"]), user_message(image(noise((32, 16)))))

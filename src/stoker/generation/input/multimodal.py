@@ -19,7 +19,7 @@ from stoker.images.input import NO_IMAGES, ImageInput, Parts, images_in, join_pa
 from stoker.models.checkpoint import Checkpoint, read_json
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.models.vision import usable_vision
-from stoker.protocol.request import ImageTiles
+from stoker.protocol.request import MAX_TILE_TOKENS, ImageTiles
 from stoker.text.image_placeholders import TextPlaceholders
 from stoker.text.parser import ParserConfig
 
@@ -74,6 +74,7 @@ class MultimodalProcessor:
         self._folder = checkpoint.path
         # A GGUF model's settings come from its projector, which the engine has just read too.
         self._config = vision.checkpoint.config if (vision := usable_vision(checkpoint)) else {}
+        self._max_tile_tokens = vision.config.tile_tokens if vision else MAX_TILE_TOKENS
         self._is_gguf = checkpoint.format == "gguf"
         self._tokenizer = tokenizer
 
@@ -83,7 +84,12 @@ class MultimodalProcessor:
         except (ModelError, ValueError) as error:
             reason = f"{NO_IMAGES}, because its processor files are missing or unusable ({error})"
             raise images[0].unsupported(reason) from None
-        return loader.load(images, copies)
+        loaded = loader.load(images, copies)
+        for image, processed in zip(images, loaded, strict=True):
+            if (tokens := loader.processor.tile_tokens(processed.layout)) > self._max_tile_tokens:
+                limit = f"but its config allows {self._max_tile_tokens}"
+                raise image.unsupported(f"the model's processor files give it {tokens} tokens, {limit}")
+        return loaded
 
     def unusable(self, images: Sequence[ImageInput], salt: str | None) -> dict[ImageInput, str]:
         try:
