@@ -62,6 +62,8 @@ def text_poolers(root: Path) -> Values:
     yield oracle.RERANKER, CrossEncoder(oracle.RERANKER).predict(pairs, convert_to_tensor=True)
     prompted = pooling.write_prompted_reranker(root / "prompted", locate(SMALL_MODEL).path)
     yield "prompted", CrossEncoder(str(prompted)).predict(pairs, convert_to_tensor=True, batch_size=1)
+    multimodal = pooling.write_multimodal_embedder(root / "multimodal")
+    yield "multimodal", SentenceTransformer(str(multimodal)).encode([oracle.QUERY], convert_to_tensor=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -19,11 +20,13 @@ _GGUF_RANK = 4  # a pooling type
 _GGUF_DENSE = ("dense_2", "dense_3")
 
 
-class ChatPair(NamedTuple):
-    """A pair is rendered by the chat template, as messages with the roles `query` and `document`."""
+class ChatPrompt(NamedTuple):
+    """The chat template renders a text as a `user` message, and a pair as a `query` and a `document` message."""
 
     variables: dict[str, Any]
     wants_parts: bool  # whether a message's content is a list
+    adds_special_tokens: bool  # whether the tokenizer's own go around a prompt that does not start with BOS
+    source: str  # a template to use instead of the default one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +38,9 @@ class Pooling:
     head: tuple[HeadLayer, ...] = ()  # the layers after pooling
     normalize: bool = False
     lower_case: bool = False  # whether text is lower-cased before tokenizing
-    prompt: str = ""  # a prefix for every text, or a `ChatPair`'s system message
-    # A reranker's prompt, with {query} and {document}. Without one, special tokens join the two texts.
-    template: str | ChatPair = ""
+    prompt: str = ""  # a prefix for every text, or a `ChatPrompt`'s system message
+    # A string is a reranker's prompt, with {query} and {document}. Without any, special tokens surround the texts.
+    template: str | ChatPrompt = ""
     answers: tuple[str, ...] = ()  # If the model generates, its logit is the first one's logprob less the second's.
     warning: str = ""  # how the file's results differ from those of the model that it was made from
 
@@ -98,23 +101,36 @@ def _from_folder(checkpoint: Checkpoint) -> Pooling | None:
         max_tokens=int(min(positions, texts.max_seq_length or tokenizer.model_max_length or positions)),
         lower_case=texts.do_lower_case,
         prompt=prompts.prompts.get(prompts.default_prompt_name or "") or "",
+        template=_chat_prompt(folder, texts),
     )
-    template: str | ChatPair = ""
-    if (message := texts.modality_config.get("message")) is not None:
-        template = ChatPair(texts.processing_kwargs.get("chat_template", {}), message.get("format") == "structured")
-
     modules = read_modules(folder, base.prompt, checkpoint.vocab_size)
     if modules and modules.scores:
-        return _reranker(checkpoint, base, modules.modes, modules.head, template)
+        return _reranker(checkpoint, base, modules.modes, modules.head)
     if modules and modules.modes:
         return _embedder(checkpoint, replace(base, normalize=modules.normalize), modules.modes, modules.head)
     if is_classifier:
         if len(checkpoint.parse_config(_Config).id2label or ()) != 1:
             raise ModelError(f"{checkpoint.config_file}: id2label must have one label, which is a reranker's score")
-        return _reranker(checkpoint, base, *_classifier(checkpoint, Dense("score", 1)), template)
+        return _reranker(checkpoint, base, *_classifier(checkpoint, Dense("score", 1)))
     if modules:
         raise ModelError(f"{folder / 'modules.json'}: a Transformer alone is not supported; it needs Pooling after it")
     return _embedder(checkpoint, base, ("mean",), ()) if is_known else None
+
+
+def _chat_prompt(folder: Path, settings: _TextSettings) -> ChatPrompt | Literal[""]:
+    if (message := settings.modality_config.get("message")) is None:
+        return ""
+    variables, source = settings.processing_kwargs.get("chat_template", {}), ""
+    if (name := variables.get("chat_template", "default")) != "default":
+        if not re.fullmatch(r"[\w-]{1,100}", str(name)):
+            raise ModelError(f"{folder / 'sentence_bert_config.json'}: chat_template must be the name of a template")
+        try:
+            source = (file := folder / f"additional_chat_templates/{name}.jinja").read_text("utf-8")
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{file} cannot be read: {error}") from None
+    # In transformers, a multimodal model's processor adds special tokens to a chat prompt, and a tokenizer does not.
+    has_processor = any((folder / f"{kind}_config.json").exists() for kind in ("preprocessor", "processor"))
+    return ChatPrompt(variables, message.get("format") == "structured", has_processor, source)
 
 
 def _from_gguf(checkpoint: Checkpoint) -> Pooling | None:
@@ -135,7 +151,7 @@ def _from_gguf(checkpoint: Checkpoint) -> Pooling | None:
         if labels != ["yes", "no"] and not (isinstance(labels, list) and len(labels) == 1):
             raise ModelError(f"{checkpoint.path}: classifier.output_labels must be one label, or yes and no")
         output = Dense("cls.output", 1) if len(labels) == 1 else LogitScore("cls.output", 2, 0, 1)
-        return _reranker(checkpoint, base, *_classifier(checkpoint, output), template)
+        return _reranker(checkpoint, replace(base, template=template), *_classifier(checkpoint, output))
     shapes = {name: tensors[f"{name}.weight"].shape for name in _GGUF_DENSE if f"{name}.weight" in tensors}
     head = tuple(Dense(name, shape[0] if len(shape) > 1 else 1) for name, shape in shapes.items())
     encoder = _encoder_config(checkpoint)
@@ -155,13 +171,8 @@ def _embedder(checkpoint: Checkpoint, base: Pooling, modes: tuple[Mode, ...], he
     return replace(base, task="embed", dimensions=widths[-1], modes=modes, head=head)
 
 
-def _reranker(
-    checkpoint: Checkpoint,
-    base: Pooling,
-    modes: tuple[Mode, ...],
-    head: tuple[HeadLayer, ...],
-    template: str | ChatPair,
-) -> Pooling:
+def _reranker(checkpoint: Checkpoint, base: Pooling, modes: tuple[Mode, ...], head: tuple[HeadLayer, ...]) -> Pooling:
+    template = base.template
     if not template and checkpoint.model_type in DECODERS and not find_encoder(checkpoint.config):
         if checkpoint.model_type not in RERANKERS:
             raise ModelError(f"{checkpoint.path}: this decoder has no template for a query and a document to rerank")

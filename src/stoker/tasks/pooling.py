@@ -22,7 +22,7 @@ from stoker.portable_math import exp, sum_rows
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import EngineRequest, GenerationRequest, LogprobParams, PoolingRequest
 from stoker.request_warnings import RequestWarning, warn
-from stoker.tasks.pair_prompt import PairPrompt
+from stoker.tasks.pooling_prompt import PoolingPrompt
 
 MAX_INPUTS = 2048  # per submission to the engine, and so per HTTP request
 _TOKENIZER_BATCH = 64
@@ -87,6 +87,8 @@ class PoolingPipeline:
     def texts(self, texts: list[str], name: str, *, truncate: bool, dimensions: int | None = None) -> list[_Input]:
         if (dimensions or 0) > self.pooling.dimensions:
             raise RequestError(f"dimensions must be at most {self.pooling.dimensions}", param="dimensions")
+        if self.pooling.template:
+            return self._prompts(None, texts, name, truncate)
         (before, after), _ = self._tokenizer.special_ids_around(1)
         inputs = []
         for index, ids in enumerate(self._encode(texts, name)):
@@ -96,7 +98,7 @@ class PoolingPipeline:
 
     def pairs(self, query: str, documents: list[str], *, truncate: bool) -> list[_Input]:
         if self.pooling.template:
-            return self._prompts(PairPrompt(self.pooling, self._tokenizer), query, documents, truncate)
+            return self._prompts(query, documents, "documents", truncate)
         (before, between, after), segment_offset = self._tokenizer.special_ids_around(2)
         (query_ids,) = self._encode([query], "query")
         inputs = []
@@ -144,20 +146,26 @@ class PoolingPipeline:
         ask = partial(GenerationRequest, **shared, cache_salt=self._cache_salt, seed=0, max_tokens=1, logprobs=logprobs)
         return [ask(rid=uuid.uuid4().hex, prompt_ids=list(ids)) for ids, _ in inputs]
 
-    def _prompts(self, prompt: PairPrompt, query: str, documents: list[str], truncate: bool) -> list[_Input]:
+    def _prompts(self, query: str | None, texts: list[str], name: str, truncate: bool) -> list[_Input]:
         """Tokens may span the joins, so a prompt is tokenized whole, unless its texts must be truncated."""
+        prompt = PoolingPrompt(self.pooling, self._tokenizer)
         encode = partial(self._tokenizer.encode_up_to, limit=self._max_tokenized, marked=True)
-        before, between, after = (encode(part, name="template") for part in prompt.parts)
-        query_ids = encode(prompt.spaces[0] + query, name="query")
-        special = len(before + between + after)
+        parts = [encode(part, name="template") for part in prompt.parts]
+        special = sum(map(len, parts))
+        queries = [] if query is None else [query]
+        query_ids = [] if query is None else encode(prompt.spaces[0] + query, name="query")
         inputs = []
-        for index, document in enumerate(documents):
-            ids = encode(prompt.spaces[1] + document, name="documents")
+        for index, text in enumerate(texts):
+            ids = encode(prompt.spaces[-1] + text, name=name)
             may_fit = special + len(query_ids) + len(ids) <= self._context + _JOINED_TOKENS
-            whole = encode(prompt.fill(query, document), name="documents") if may_fit else []
+            whole = encode(prompt.fill(*queries, text), name=name) if may_fit else []
             if not 0 < len(whole) <= self._context:
-                first, second = self._fit_pair(query_ids, ids, special, index, truncate)
-                whole = [*before, *first, *between, *second, *after]
+                if queries:
+                    first, second = self._fit_pair(query_ids, ids, special, index, truncate)
+                    whole = [*parts[0], *first, *parts[1], *second, *parts[2]]
+                else:
+                    room = self._room(len(ids), special, f"{name}[{index}]", name, truncate)
+                    whole = [*parts[0], *ids[:room], *parts[1]]
             inputs.append(_Input(array("i", whole)))
         return inputs
 

@@ -17,6 +17,7 @@ from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import find_encoder
 from stoker.models.families.text_encoder import Mode, TextEncoderConfig
+from stoker.models.families.vision.config import VISION
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.pooling import Pooling
 from stoker.options import EngineOptions
@@ -168,9 +169,11 @@ def decoder_body(checkpoint: Checkpoint, pooling: Pooling) -> Checkpoint:
 
 
 def _split_decoder(checkpoint: Checkpoint, pooling: Pooling) -> tuple[Checkpoint, Checkpoint]:
-    if "embed_tokens.weight" in checkpoint.tensors:  # saved as a base model, without an output head
-        checkpoint = replace(checkpoint, tensors={f"model.{n}": t for n, t in checkpoint.tensors.items()})
-    return split_head(checkpoint, pooling)
+    """Only texts are pooled, so this leaves out any vision encoder."""
+    prefix = "model." if "embed_tokens.weight" in checkpoint.tensors else ""  # A base model is saved without it.
+    tensors = {prefix + name: one for name, one in checkpoint.tensors.items() if not name.startswith(f"{VISION}.")}
+    config = {key: value for key, value in checkpoint.config.items() if key != VISION}
+    return split_head(replace(checkpoint, config=config, tensors=tensors, projector=None), pooling)
 
 
 def _split_encoder(checkpoint: Checkpoint, pooling: Pooling) -> tuple[TextEncoderConfig, Checkpoint, Checkpoint]:

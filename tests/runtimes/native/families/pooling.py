@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from stoker.runtimes.base import PoolInput
 from tests.runtimes.native.families.tiny import VOCAB, write_family
 from tests.runtimes.native.families.tiny_encoders import ENCODERS, tiny_encoder
 from tests.runtimes.native.families.tiny_tensors import Seeded
+from tests.runtimes.native.families.vision_any_size import write_qwen
 
 _RANDOM = np.random.RandomState(11)
 # Token 1 is RoBERTa's padding, which takes no position.
@@ -150,5 +153,32 @@ def write_prompted_reranker(folder, tokenizer_folder):
     }
     (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
     prompts = {"model_type": "CrossEncoder", "prompts": {"query": "Is it relevant?"}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    return folder
+
+
+def write_multimodal_embedder(folder):
+    """Laid out as Qwen3-VL-Embedding: it reads a chat prompt, after which its tokenizer adds an end token."""
+
+    def as_base_model(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("model.")] = tensors.pop(name)
+        tensors.pop("lm_head.weight", None)
+
+    write_qwen("qwen3_vl", folder, edit=as_base_model)
+    tokenizer = Tokenizer.from_file(str(file := folder / "tokenizer.json"))
+    tokenizer.post_processor = TemplateProcessing("$A <|endoftext|>", special_tokens=[("<|endoftext|>", 256)])
+    tokenizer.save(str(file))
+    write_modules(folder, ["Transformer", "Pooling", "Normalize"])
+    _write(folder / "1_Pooling", {"embedding_dimension": 64, "pooling_mode": "lasttoken"}, {})
+    text = {"method": "forward", "method_output_name": "last_hidden_state"}
+    settings = {
+        "transformer_task": "feature-extraction",
+        "modality_config": {"text": text, "image": text, "message": text | {"format": "structured"}},
+        "module_output_name": "token_embeddings",
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    }
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    prompts = {"prompts": {"default": "Represent it."}, "default_prompt_name": "default"}
     (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     return folder

@@ -1,5 +1,6 @@
-"""Decoders that rerank by answering a prompt."""
+"""Decoders that embed or rerank within a prompt."""
 
+import json
 import shutil
 
 import numpy as np
@@ -10,10 +11,10 @@ from stoker.generation.request.types import SchedulingOptions
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint, summarize
 from stoker.options import EngineOptions
-from stoker.tasks.pair_prompt import PairPrompt
 from stoker.tasks.pooling import PoolingPipeline
+from stoker.tasks.pooling_prompt import PoolingPrompt
 from tests.runtimes.native.families.encoder_oracle import PASSAGES, POOLED, QUERY
-from tests.runtimes.native.families.pooling import write_prompted_reranker
+from tests.runtimes.native.families.pooling import write_multimodal_embedder, write_prompted_reranker
 
 CONTEXT = 300
 
@@ -57,7 +58,31 @@ def test_truncation_keeps_the_end_of_the_prompt(model, tokenizer):
 def test_a_template_that_does_not_show_the_pair_is_refused(folder, tokenizer, monkeypatch, template):
     monkeypatch.setattr(tokenizer, "chat_template", template)
     with pytest.raises(stoker.RequestError, match="cannot render a query and a document"):
-        PairPrompt(read_pooling(open_checkpoint(folder)), tokenizer)
+        PoolingPrompt(read_pooling(open_checkpoint(folder)), tokenizer)
+
+
+def test_a_template_that_the_settings_name_replaces_the_default(folder, tmp_path, tokenizer):
+    def read(name):
+        settings = {"modality_config": {"message": {}}, "processing_kwargs": {"chat_template": {"chat_template": name}}}
+        (copy / "sentence_bert_config.json").write_text(json.dumps(settings))
+        return read_pooling(open_checkpoint(copy))
+
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "additional_chat_templates").mkdir()
+    (copy / "additional_chat_templates/reranker.jinja").write_text("{{ messages | join(' / ', 'content') }}")
+    assert PoolingPrompt(read("reranker"), tokenizer).fill("Why?", "So.") == "Is it relevant? / Why? / So."
+    for name, named in {"other": "other.jinja cannot be read", "../chat_template": "must be the name"}.items():
+        with pytest.raises(stoker.ModelError, match=named):
+            read(name)
+
+
+def test_an_embedder_with_a_message_modality_reads_a_chat_prompt(tmp_path):
+    with stoker.load(write_multimodal_embedder(tmp_path), weights="bf16", context=CONTEXT, threads=1) as model:
+        np.testing.assert_allclose(model.embed(QUERY).vectors, np.load(POOLED)["multimodal"], atol=0.002)
+        pipeline = PoolingPipeline(model._pipeline, "embed", SchedulingOptions(None, ""))
+        ((ids, _),) = pipeline.texts(["x" * CONTEXT], "texts", truncate=True)
+        end = model._pipeline.input_processor.tokenizer.encode("x<|im_end|>\n<|im_start|>assistant\n<|endoftext|>")
+    assert (len(ids), list(ids[-len(end) :])) == (CONTEXT, end)
 
 
 def copy_as_chat_model(folder, target):
