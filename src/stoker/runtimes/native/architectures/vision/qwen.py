@@ -58,9 +58,8 @@ def _encoder(model: EncoderBuilder[QwenVisionConfig]) -> list[int]:
         x = model.add_output(x, model.attention(q, k, v, rope=rope), f"{layer}.attn.proj")
         x = model.add_mlp(x, model.norm(x, f"{layer}.norm2"), f"{layer}.mlp.linear_fc1", f"{layer}.mlp.linear_fc2")
         if index in config.deepstack_visual_indexes:
-            graph.mark_output(
-                copy := graph.concat([(x, 0, config.hidden_size)])
-            )  # The next layer adds to `x` in place.
+            copy = graph.concat([(x, 0, config.hidden_size)])  # The next layer adds to `x` in place.
+            graph.mark_output(copy)
             deepstack.append(copy)
     graph.mark_output(normed := model.norm(x, f"{VISION_ENCODER}.merger.norm"))
     return [normed, *deepstack]
