@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.models.families.numbers import Fraction, Length, Positive, Theta
+from stoker.models.families.numbers import Coefficient, Fraction, Length, Positive, Theta
 from stoker.portable_math import log, power
 
 Kind = Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope", "su", "proportional"]
@@ -27,9 +27,9 @@ class Rope(msgspec.Struct, frozen=True):
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    llama_4_scaling_beta: float | None = None
+    mscale: Coefficient | None = None
+    mscale_all_dim: Coefficient | None = None
+    llama_4_scaling_beta: Coefficient | None = None
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()

@@ -91,6 +91,9 @@ def test_the_mtp_head_is_one_more_layer_over_tokens_and_hidden_states(tmp_path, 
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"n_group": 3}, "equal groups"),
         ({"moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"routed_scaling_factor": 1e308}, "routed_scaling_factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 1e-320}}, "beta_fast"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale_all_dim": float("nan")}}, "mscale_all_dim"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused(tmp_path, changes, message):
