@@ -28,9 +28,9 @@ class Ministral3Config(MistralConfig, kw_only=True):
     max_position_embeddings: Size = 262_144
     rms_norm_eps: Positive = 1e-5
     sliding_window: int | None = None
+    rope_theta: Theta = 1_000_000
     rope_parameters: Rope = Rope(
         "yarn",
-        rope_theta=1_000_000,
         factor=16,
         original_max_position_embeddings=16_384,
         mscale=1,

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from stoker._kernels import supported_isas
 from stoker.errors import ModelError
+from stoker.models.families.llama import Ministral3Config
 from stoker.models.reader import open_checkpoint
 from tests.runtimes.forward import forward, load
 from tests.runtimes.native.families.oracle import (
@@ -118,6 +119,12 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path):
     file = write_variant("qwen2", tmp_path) / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
     assert error(tmp_path, "qwen2") < EXACT_WEIGHTS
+
+
+def test_ministral_3_in_the_older_form_of_config_keeps_its_rope_theta(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 48.0}
+    folder = write_variant("ministral3", tmp_path, rope_parameters=None, rope_scaling=scaling, rope_theta=1e8)
+    assert open_checkpoint(folder).parse_config(Ministral3Config).rope("full_attention").rope_theta == 1e8
 
 
 def test_dual_chunk_attention_ends_the_context_with_its_first_chunk(tmp_path):
