@@ -42,6 +42,12 @@ def qwen35(keys, tensors, metadata):
         tensors[stored] = tensors.pop(name)
 
 
+def lfm2(keys, tensors, metadata):
+    metadata["tokenizer.ggml.pre"] = "default"
+    keys["feed_forward_length"] += 32
+    tensors["output_norm.weight"] = tensors.pop("token_embd_norm.weight")
+
+
 def mistral3(keys, tensors, metadata):
     metadata["tokenizer.ggml.pre"] = "default"
     keys |= {f"rope.scaling.{name}": keys.pop(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
@@ -59,6 +65,7 @@ CASES = {
     "gemma3": (gemma3, GEMMA3_DEFAULTS),
     "gemma4_moe": (gemma4, {"tokenizer.ggml.model": "gemma4"}),
     "qwen3_5_moe": (qwen35, {}),
+    "lfm2": (lfm2, {"tokenizer.ggml.pre": "lfm2"}),
     "ministral3": (mistral3, {"tokenizer.ggml.pre": "tekken"}),
 }
 

@@ -116,6 +116,16 @@ def _adapt_gemma4(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
         metadata["tokenizer.ggml.model"] = "gemma4"
 
 
+def _adapt_lfm2(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
+    """Ollama's first files give the MLP's width as config.json does, before the model adjusts it."""
+    if "token_embd_norm.weight" in tensors or "output_norm.weight" not in tensors:
+        return
+    tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
+    metadata["tokenizer.ggml.pre"] = "lfm2"
+    if (gate := tensors.get("blk.0.ffn_gate.weight")) and gate.shape:
+        keys["feed_forward_length"] = gate.shape[0]
+
+
 def _adapt_mistral3(metadata: Keys, keys: Keys, tensors: Tensors) -> None:
     if metadata.get("tokenizer.ggml.model") == "gpt2" and metadata.get("tokenizer.ggml.pre") in (None, "", "default"):
         metadata["tokenizer.ggml.pre"] = "tekken"
@@ -134,6 +144,7 @@ _ADAPTERS: dict[str, Callable[[Keys, Keys, Tensors], None]] = {
     **dict.fromkeys(("bert", "nomic-bert"), _adapt_bert),
     "gemma3": _adapt_gemma3,
     "gemma4": _adapt_gemma4,
+    "lfm2": _adapt_lfm2,
     "mistral3": _adapt_mistral3,
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _adapt_delta_net),
 }
