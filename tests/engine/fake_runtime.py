@@ -88,7 +88,7 @@ class FakeRuntime:
     def step(self, spans):
         self.steps.append([len(span.tokens) for span in spans])
         rows = []
-        for state, tokens, logit_rows, num_draft_tokens, _ in spans:
+        for state, tokens, logit_rows, num_draft_tokens, *_ in spans:
             assert self.resumable_length(state, len(state.tokens)) == len(state.tokens)
             assert 0 <= logit_rows <= len(tokens) > 0
             self._grow(state, tokens)

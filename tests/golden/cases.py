@@ -159,6 +159,7 @@ def samplers(folder):
 
 def _cases():
     decoders = {"llama": ("mistral", _LLAMA)} | {family: (family, {}) for family in tiny.FAMILIES}
+    del decoders["qwen3_vl"]  # Without an image, it is Qwen3.
     for name, model in decoders.items():
         # The long run is slow under emulation, and the other families attend as one of these does.
         steps = LONG if name in ("llama", "mistral_window", "gemma4_moe", "qwen3_5") else SHORT
@@ -166,7 +167,7 @@ def _cases():
         if name != "mistral_window":  # GGUF has no key for Mistral's window.
             yield f"{name} F16 kv16", partial(from_gguf, *model, steps, format="F16", kv_bits=16)
 
-    variants = {name: model for name, model in oracle.VARIANTS.items() if name not in decoders}
+    variants = {name: model for name, model in oracle.VARIANTS.items() if name not in tiny.FAMILIES}
     for name in ("wide_heads", "ragged", "linear", "dynamic", "llama3", "yarn"):
         variants[f"llama_{name}"] = ("mistral", _LLAMA | TINY_VARIANTS[name])
     for name, model in variants.items():

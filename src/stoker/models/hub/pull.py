@@ -27,7 +27,7 @@ from stoker.options import EngineOptions
 
 _SETTINGS = (
     "config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
+    "chat_template.jinja", "chat_template.json",
 )  # fmt: skip
 _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json")
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
@@ -48,7 +48,8 @@ class _Repository:
         self.name = name
         self._options = options
         self.files = set(huggingface_hub.list_repo_files(name.repository, revision=name.revision))
-        self.settings = [*_SETTINGS, *[one for one in TOKENIZERS if one in self.files][:1]]
+        templates = sorted(fnmatch.filter(self.files, "additional_chat_templates/*.jinja"))
+        self.settings = [*_SETTINGS, *templates, *[one for one in TOKENIZERS if one in self.files][:1]]
 
     def download(self, names: Sequence[str]) -> Path:
         """Skips the names that the repository lacks, and returns the snapshot."""

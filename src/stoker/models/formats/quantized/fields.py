@@ -52,12 +52,12 @@ class Field:
         if not self.packs_rows:
             stored = self._stored(start, stop, bands)
             if self.tensor.type == "I8":
-                return np.asarray((stored + np.uint8(2 ** (self.bits - 1))) & (2**self.bits - 1), np.uint8)
+                return np.asarray((stored + np.uint8(1 << (self.bits - 1))) & ((1 << self.bits) - 1), np.uint8)
             return _unpack(stored, self.bits)
         first = start - start % 32  # 32 codes always fill whole words
         words = self._stored(first * self.bits // 32, -(-stop * self.bits // 32), bands).T
         if self.less_one:  # The writer subtracts from whole words, so a zero point of 0 borrows from the next.
-            words = words + np.uint32(0xFFFFFFFF // (2**self.bits - 1))
+            words = words + np.uint32(0xFFFFFFFF // ((1 << self.bits) - 1))
         codes = _unpack(words, self.bits)
         rows = np.arange(start - first, stop - first)
         return np.asarray(codes.T[rows // 8 * 8 + np.take(_AWQ_ORDER, rows % 8) if self.awq_order else rows])
@@ -107,7 +107,7 @@ def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
         codes[..., index] = data[..., byte] >> shift
         if shift + bits > 8:
             codes[..., index] |= data[..., byte + 1] << 8 - shift
-    codes &= 2**bits - 1
+    codes &= (1 << bits) - 1
     return codes.reshape(len(codes), -1)
 
 
@@ -121,7 +121,7 @@ def _float_table(number: Number) -> NDArray[np.float32]:
         return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
     exponent_bits, mantissa_bits = (2, 1) if number == "F4_E2M1" else (4, 3)
     magnitudes = codes % (len(codes) // 2)
-    exponents, mantissas = np.divmod(magnitudes, 2**mantissa_bits)
-    shifts = np.maximum(exponents, 1) - (2 ** (exponent_bits - 1) - 1) - mantissa_bits
-    values = np.where(magnitudes == 127, np.nan, np.ldexp(mantissas + (exponents > 0) * 2.0**mantissa_bits, shifts))
+    exponents, mantissas = np.divmod(magnitudes, 1 << mantissa_bits)
+    shifts = np.maximum(exponents, 1) - ((1 << (exponent_bits - 1)) - 1) - mantissa_bits
+    values = np.where(magnitudes == 127, np.nan, np.ldexp(mantissas + (exponents > 0) * float(1 << mantissa_bits), shifts))
     return np.where(codes == magnitudes, values, -values).astype(np.float32)
