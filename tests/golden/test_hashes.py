@@ -9,18 +9,30 @@ from stoker.models.families import DECODERS, ENCODERS
 from stoker.protocol.sampling import SAMPLER_FIELDS
 from stoker.runtimes.fingerprint import ARITHMETIC_VERSION
 from stoker.runtimes.native.self_test import checks
-from tests.devices import TARGETS
+from tests.devices import CHOSEN, TARGETS
 from tests.golden.cases import CASES, RECORDED, SAMPLERS
 from tests.runtimes.native.families import pooling, tiny
 from tests.runtimes.native.families.tiny_models import MODELS
 
-BEST, *OTHERS = TARGETS
+BEST = TARGETS[0]
 HASHES = json.loads(RECORDED.read_text())["hashes"]
 CPU_ONLY = {one for name, model in MODELS.items() if model.cpu_only for one in (name, *model.variants)}
+# These models only rearrange the kernels of others, so one instruction set is enough, and they skip the CUDA emulator.
+NO_NEW_KERNELS = {
+    "deepseek_v2", "deepseek_v2_groups", "glm4_moe_lite", "gemma4_unified", "gemma4_unified_image", "gpt_oss_published",
+    "granite", "granitemoe", "granitemoeshared", "granite4_attention", "lfm2", "mixtral", "qwen2_moe",
+    "qwen2_moe_window", "qwen3_next", "qwen3_vl_moe", "nomic_bert_mean", "gemma_dense", "modernbert_rerank",
+    "modernbert_dense_rerank", "qwen3_rerank", "qwen3_yes_rerank",
+}  # fmt: skip
+RUNS = [
+    pytest.param(target, case, marks=() if target == BEST else pytest.mark.slow)
+    for target in TARGETS
+    for case in CASES
+    if case.split()[0] not in NO_NEW_KERNELS or (target == BEST and CHOSEN != "emulator")
+]
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("target", [BEST, *(pytest.param(isa, marks=pytest.mark.slow) for isa in OTHERS)])
+@pytest.mark.parametrize(("target", "case"), RUNS)
 def test_results_have_the_recorded_bits(target, case, tmp_path, monkeypatch):
     if target != "cuda":
         monkeypatch.setenv("STOKER_ISA", target)

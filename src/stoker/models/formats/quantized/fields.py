@@ -123,5 +123,7 @@ def _float_table(number: Number) -> NDArray[np.float32]:
     magnitudes = codes % (len(codes) // 2)
     exponents, mantissas = np.divmod(magnitudes, 1 << mantissa_bits)
     shifts = np.maximum(exponents, 1) - ((1 << (exponent_bits - 1)) - 1) - mantissa_bits
-    values = np.where(magnitudes == 127, np.nan, np.ldexp(mantissas + (exponents > 0) * float(1 << mantissa_bits), shifts))
+    values = np.where(
+        magnitudes == 127, np.nan, np.ldexp(mantissas + (exponents > 0) * float(1 << mantissa_bits), shifts)
+    )
     return np.where(codes == magnitudes, values, -values).astype(np.float32)
