@@ -108,7 +108,7 @@ def shapes_only(config):
 
 
 def first_layers(config, parameters):
-    """Returns the config of as many layers as have that many parameters, but of at least two."""
+    """Returns the config cut to the layers that fit in `parameters`, but to at least two."""
 
     def cut(layers):
         types = {"layer_types": [*config["layer_types"][: layers - 1], attention]} if attention else {}

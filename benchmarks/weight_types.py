@@ -1,8 +1,8 @@
 """Compares Stoker with llama.cpp on files of each GGUF weight type. Needs torch and transformers.
 
 Speed is measured on six layers of SmolLM2-1.7B's shapes, with random blocks. Error is measured on SmolLM2-135M in Q8_0,
-with eight down projections quantized to the type by llama.cpp. Its other matrices' rows are no multiple of 256, and
-the IQ types are slow to quantize.
+with eight down projections quantized to the type by llama.cpp. The other matrices' row lengths are not multiples of
+256, and the IQ types are slow to quantize.
 """
 
 import argparse

@@ -17,7 +17,7 @@ def slow_clock(monkeypatch):
 def test_the_first_start_logs_its_progress(tmp_path, home, slow_clock, caplog):
     caplog.set_level(logging.INFO, "stoker")
     load(write_family("qwen3_moe", tmp_path), threads=1)
-    assert "Reading the weights: 100% of" in caplog.text
+    assert "Reading model.safetensors: 100% of" in caplog.text
     shares = [int(share) for share in re.findall(r"Packing the weights: (\d+)%", caplog.text)]
     assert (shares == sorted(shares), shares[0] < 50, shares[-1]) == (True, True, 100)
     caplog.clear()

@@ -140,7 +140,7 @@ struct Q2_K : Quantized<Format::Q2_K, 2, 0, 16> {
     static INLINE Floats minimum(auto block, int sub) { return -block.half(82) * four_bits(block, sub, 1); }
 };
 
-// The codes are multiplied by 4 and the scales divided by it, which is exact, so that IQ1_M can share its kernels.
+// The codes are multiplied by 4 and the scales divided by it, which is exact, so that IQ1_M's tiles serve it too.
 struct Q3_K : Quantized<Format::Q3_K, 5, 16, 16> {
     static constexpr int kFirstWord = 0;
     static INLINE Ints codes(auto block, int word) {

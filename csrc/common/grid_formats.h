@@ -3,7 +3,7 @@
 // A "group" is 32 weights, and so four or eight entries. Packing keeps a block's size, but moves its bits so that one
 // scalar load gives an index. The block's scale is at byte 0. Besides `scale`, each format defines:
 //
-//   kCodes                      The code for each nibble of a sign (the top bit) and a magnitude.
+//   kCodes                      Maps a nibble (the sign in its top bit, the magnitude below) to its code.
 //   index(row, group, at)       Where entry `at` of a group is in the grid's table.
 //   high_bits(block, group)     If the table holds pairs, bit `at` says whether entry `at` is the second of its pair.
 //   signs(block, group)         Bit j of each nibble is for that nibble of the weights 8 * j to 8 * j + 7.

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -79,8 +78,8 @@ def available_memory(root: Path = _ROOT) -> int:
 
 def release_freed_memory() -> None:
     """glibc keeps freed memory that lies between live blocks, which is hundreds of MB after loading a tokenizer."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _allowed_cpus() -> set[int]:

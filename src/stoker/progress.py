@@ -19,8 +19,8 @@ _REDRAW_SECONDS, _LOG_SECONDS = 0.25, 10
 _CLEAR_LINE = "\r\x1b[K"
 
 
-def with_progress(pieces: Iterable[Piece], action: str, total_bytes: int) -> Iterator[Piece]:
-    """Yields pieces of bytes. A terminal gets one line that is redrawn and then erased, and otherwise it is logged."""
+def with_byte_progress(pieces: Iterable[Piece], action: str, total_bytes: int) -> Iterator[Piece]:
+    """Yields the pieces. The progress is one line that is redrawn on a terminal, and is logged elsewhere."""
     draws = bool(sys.stderr) and sys.stderr.isatty() and os.environ.get(FORMAT_VARIABLE) != "json"
     due = time.monotonic() + _QUIET_SECONDS
     done, drawn = 0, False
@@ -32,7 +32,8 @@ def with_progress(pieces: Iterable[Piece], action: str, total_bytes: int) -> Ite
                 continue
             due = now + (_REDRAW_SECONDS if draws else _LOG_SECONDS)
             line = f"{action}: {done / total_bytes:.0%} of {format_size(total_bytes)}"
-            if drawn := draws:
+            if draws:
+                drawn = True
                 print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
             else:
                 log.info("%s", line)

@@ -172,6 +172,11 @@ def test_the_config_may_ask_for_a_bos_that_tokenizer_json_lacks(small_model_path
     assert folder_tokenizer(folder_with(small_model_path, tmp_path, bos_token="<|im_start|>", **config)).bos_ids == bos
 
 
+def test_a_base_model_has_no_chat_template(small_model_path, tmp_path):
+    assert gguf_tokenizer(sentencepiece_metadata()).chat_template is None
+    assert folder_tokenizer(folder_with(small_model_path, tmp_path)).chat_template is None
+
+
 @pytest.mark.parametrize("place", ["list", "files", "gguf"])
 def test_the_tool_use_template_is_taken_if_there_are_tools(small_model_path, tmp_path, place):
     default, tool_use = "\nplain\n ", "{% macro name(tool) %}{{ tool.name }}{% endmacro %}call {{ name(tools[0]) }}\n"

@@ -12,7 +12,7 @@ namespace stoker {
 namespace {
 
 // Returns how many vectors of rows a tile covers. With few tokens there are registers for twice as many, unless a
-// super-block needs those registers for its codes and scales. One vector's look-ups in a grid are work enough.
+// super-block needs those registers for its codes and scales. With a grid, one vector keeps a core busy.
 template <class W> constexpr int tile_vectors(int tokens) {
     if (W::kHasGrid && tokens == 1) return 1;
     bool doubled = 2 * tokens <= kTileTokens && W::kValues <= kQuantGroup;

@@ -8,7 +8,7 @@ from pathlib import Path
 import xxhash
 
 from stoker.home import cache_folder
-from stoker.progress import with_progress
+from stoker.progress import with_byte_progress
 
 _DIGITS = 32
 _READ_BYTES = 256 << 10
@@ -16,7 +16,7 @@ _READ_BYTES = 256 << 10
 
 def weights_digest(files: Iterable[Path]) -> str:
     """Returns an empty string if there are no files."""
-    digests = "".join(sorted(_file_digest(file.resolve(), file_stamp(file)) for file in files))
+    digests = "".join(sorted(_file_digest(file.resolve(), file_stamp(file), file.name) for file in files))
     return digests and xxhash.xxh3_128_hexdigest(digests.encode())
 
 
@@ -27,7 +27,7 @@ def file_stamp(file: Path) -> tuple[int, ...]:
 
 
 @cache
-def _file_digest(file: Path, stamp: tuple[int, ...]) -> str:
+def _file_digest(file: Path, stamp: tuple[int, ...], shown_name: str) -> str:
     """The digest is also cached on disk, so a file is read again only if its stamp changes."""
     prefix = f"{stamp} "
     entry = xxhash.xxh3_128_hexdigest(bytes(file))
@@ -37,7 +37,9 @@ def _file_digest(file: Path, stamp: tuple[int, ...]) -> str:
             return known.removeprefix(prefix)
     hasher = xxhash.xxh3_128()
     with file.open("rb", buffering=0) as stream:
-        for piece in with_progress(iter(partial(stream.read, _READ_BYTES), b""), "Reading the weights", stamp[0]):
+        for piece in with_byte_progress(
+            iter(partial(stream.read, _READ_BYTES), b""), f"Reading {shown_name}", stamp[0]
+        ):
             hasher.update(piece)
     digest = hasher.hexdigest()
     with suppress(OSError):

@@ -15,7 +15,7 @@ def spell(data: bytes) -> str:
 
 
 def byte_level_spec(patterns: Iterable[str], merges: list[Any], *, ignore_merges: bool) -> dict[str, Any]:
-    """Returns a tokenizer.json without its vocabulary. With `ignore_merges`, a word in that skips the merges."""
+    """Returns a tokenizer.json without a vocabulary. With `ignore_merges`, a word that is a token skips the merges."""
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

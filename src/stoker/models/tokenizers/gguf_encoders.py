@@ -39,7 +39,7 @@ def unigram_spec(fields: dict[str, Any]) -> dict[str, Any]:
     fields |= {"unknown_token_id": 2, "eos_token_id": 1, "add_eos_token": True, "add_sep_token": True} | fields
     normalizers: list[dict[str, Any]] = [{"type": "NFC"}] if fields.get("normalizer.nfc") else []
     if charsmap := bytes(value & 0xFF for value in fields.get("precompiled_charsmap", ())):
-        if not _is_sound(charsmap):
+        if not _is_valid_charsmap(charsmap):
             raise ValueError("tokenizer.ggml.precompiled_charsmap is damaged")
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()})
     if fields.get("remove_extra_whitespaces"):
@@ -55,7 +55,7 @@ def unigram_spec(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _is_sound(charsmap: bytes) -> bool:
+def _is_valid_charsmap(charsmap: bytes) -> bool:
     """It holds a size, a double-array trie and UTF-8 text. `tokenizers` panics if the trie points outside them."""
     size = int.from_bytes(charsmap[:4], "little")
     text = charsmap[4 + size :]

@@ -12,7 +12,7 @@ from stoker.models.tokenizers.tokenizer import TOKEN_FLAGS
 FILE_NAME = "tekken.json"
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 # Older files do not list their control tokens, and have these.
-_FIRST_CONTROLS = (
+_DEFAULT_CONTROLS = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
     "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
 )
@@ -80,7 +80,7 @@ def read_tekken(file: Path) -> tuple[dict[str, Any], str | None]:
     tekken = validate(file, read_json(file), _Tekken)
     config, first = tekken.config, tekken.config.default_num_special_tokens
     listed = {one.rank: one.token_str for one in tekken.special_tokens or ()}
-    listed = listed or dict(enumerate(_FIRST_CONTROLS.split()))
+    listed = listed or dict(enumerate(_DEFAULT_CONTROLS.split()))
     controls = [listed.get(token, f"<SPECIAL_{token}>") for token in range(first)]
     pieces = [spell(one.token_bytes) for one in tekken.vocab[: config.default_vocab_size - first]]
     known = set(pieces)

@@ -199,7 +199,7 @@ def join_templates(named: Mapping[str, str]) -> str | None:
     """Returns one chat template, which takes the one named `tool_use` if there are tools, and otherwise `default`."""
     default, tool_use = named.get("default"), named.get("tool_use")
     if not (default and tool_use):
-        return default or tool_use
+        return default or tool_use or None
     # Jinja drops a template's last line break, and trims the white space around a tag.
     default, tool_use = (source.removesuffix("\n") + "{{ '' }}" for source in (default, tool_use))
     return f"{{% if tools %}}\n{tool_use}{{% else %}}\n{default}{{% endif %}}"

@@ -14,7 +14,7 @@ from stoker.graph.graph import Graph
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.hub.digest import weights_digest
 from stoker.models.weight_cache import Pack, open_pack
-from stoker.progress import with_progress
+from stoker.progress import with_byte_progress
 from stoker.runtimes.fingerprint import ARITHMETIC_VERSION
 from stoker.runtimes.native.backend import Program
 from stoker.runtimes.native.cpu import CpuBackend
@@ -83,7 +83,7 @@ class WeightPlan(Generic[Model]):
 
     def _pieces(self) -> Iterator[memoryview]:
         pieces = (piece.data for spec in self._specs for piece in pack(spec, self.cpu))
-        yield from with_progress(pieces, "Packing the weights", self.weight_bytes)
+        yield from with_byte_progress(pieces, "Packing the weights", self.weight_bytes)
         self._check_source()  # or other weights would be cached under this version
 
     def _digest_source(self) -> str:
