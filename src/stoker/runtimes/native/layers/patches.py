@@ -1,6 +1,7 @@
 """What vision encoders share: cutting an image into patches, and RoPE over their rows and columns."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from stoker.runtimes.native.layers.encoder import Encoder
 Encode = Callable[[Encoder, Floats], Floats]
 
 
-def cut_patches(tile: Floats, size: int, merge: int = 1, *, channels_last: bool = False) -> Floats:
+def cut_patches(tile: NDArray[Any], size: int, merge: int = 1, *, channels_last: bool = False) -> NDArray[Any]:
     """Returns a row for each patch. The patches of each square of `merge` by `merge` are adjacent."""
     channels, height, width = tile.shape
     pixels = tile.reshape(channels, height // (size * merge), merge, size, width // (size * merge), merge, size)
@@ -24,7 +25,7 @@ def cut_patches(tile: Floats, size: int, merge: int = 1, *, channels_last: bool 
 def patch_positions(tile: Floats, size: int, merge: int = 1) -> NDArray[np.int32]:
     """Returns each patch's row and column, in the order of `cut_patches`."""
     grid = np.indices((tile.shape[1] // size, tile.shape[2] // size), np.int32)
-    return np.ascontiguousarray(cut_patches(grid, 1, merge), np.int32)  # type: ignore[arg-type]
+    return np.ascontiguousarray(cut_patches(grid, 1, merge), np.int32)
 
 
 def add_lookup(graph: Graph, table: Matrix) -> Callable[[Encoder, NDArray[np.int32]], Floats]:
