@@ -35,7 +35,7 @@ class Lfm2Tensors(Seeded):
                 self.add(f"{layer}.conv.conv.weight", (hidden, 1, config["conv_L_cache"]), 0.5)
                 self.linear(f"{layer}.conv.out_proj", hidden, hidden, 0.5)
             if "num_experts" not in config or index < config["num_dense_layers"]:
-                self.feed_forward(f"{layer}.feed_forward", _INNER)
+                self.feed_forward(f"{layer}.feed_forward", config.get("intermediate_size", _INNER))
                 continue
             self.linear(f"{layer}.feed_forward.gate", config["num_experts"], hidden, 1.5)
             self.add(f"{layer}.feed_forward.expert_bias", config["num_experts"], 0.2)
@@ -50,7 +50,7 @@ class Lfm2Tensors(Seeded):
 def convert(config, tensors):
     architecture = config["model_type"].replace("_", "")
     keys = {
-        "feed_forward_length": _INNER,
+        "feed_forward_length": config.get("intermediate_size", _INNER),
         "attention.head_count_kv": [config["num_key_value_heads"] * attends for attends in _attends(config)],
         "attention.layer_norm_rms_epsilon": config["norm_eps"],
         "shortconv.l_cache": config["conv_L_cache"],
