@@ -1,6 +1,7 @@
 """Chooses where the tests of the kernels, the golden hashes and the runtimes' contract run.
 
 The default is the CPU. STOKER_TEST_DEVICE=cuda runs them on the first GPU, and =emulator on an emulated one.
+STOKER_TEST_ISAS lists the CPU's instruction sets to test, in place of all that it has.
 """
 
 import os
@@ -12,7 +13,8 @@ from stoker.runtimes.native.cuda.driver import find_gpu
 
 CHOSEN = os.environ.get("STOKER_TEST_DEVICE", "cpu")
 DEVICE = {"cpu": "cpu", "cuda": "cuda", "emulator": "cuda"}[CHOSEN]
-TARGETS = supported_isas() if DEVICE == "cpu" else ["cuda"]
+_ISAS = os.environ.get("STOKER_TEST_ISAS", "").split() or supported_isas()
+TARGETS = _ISAS if DEVICE == "cpu" else ["cuda"]
 
 if CHOSEN == "emulator":
     from tests.cuda.emulator import install
