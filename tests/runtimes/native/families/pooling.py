@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer
-from tokenizers.processors import TemplateProcessing
 
 from stoker.runtimes.base import PoolInput
 from tests.runtimes.native.families.tiny import VOCAB, write_family
@@ -166,9 +164,15 @@ def write_multimodal_embedder(folder):
         tensors.pop("lm_head.weight", None)
 
     write_qwen("qwen3_vl", folder, edit=as_base_model)
-    tokenizer = Tokenizer.from_file(str(file := folder / "tokenizer.json"))
-    tokenizer.post_processor = TemplateProcessing("$A <|endoftext|>", special_tokens=[("<|endoftext|>", 256)])
-    tokenizer.save(str(file))
+    end, file = "<|endoftext|>", folder / "tokenizer.json"
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    adds_end = {
+        "type": "TemplateProcessing",
+        "single": [first, {"SpecialToken": {"id": end, "type_id": 0}}],
+        "pair": [first, second],
+        "special_tokens": {end: {"id": end, "ids": [256], "tokens": [end]}},
+    }
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"post_processor": adds_end}))
     write_modules(folder, ["Transformer", "Pooling", "Normalize"])
     _write(folder / "1_Pooling", {"embedding_dimension": 64, "pooling_mode": "lasttoken"}, {})
     text = {"method": "forward", "method_output_name": "last_hidden_state"}

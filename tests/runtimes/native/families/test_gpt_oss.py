@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import stoker
 from stoker.models.reader import open_checkpoint
+from stoker.models.tokenizers.byte_level import byte_level_spec
+from stoker.models.tokenizers.gguf import PRE_TOKENIZERS
+from stoker.models.tokenizers.tokenizer import TOKEN_FLAGS
 from tests.runtimes.native.families.gguf_writer import plain_vocabulary, write
 from tests.runtimes.native.families.test_gguf import converted, distance, logits
 from tests.runtimes.native.families.tiny import write_family
@@ -79,12 +81,13 @@ def with_tokenizer(folder):
     """Returns the model in both formats. As in the first published config, `<|call|>` is not listed as an end."""
     size = len(PIECES) + len(CONTROLS)
     write_family("gpt_oss", folder, vocab_size=size, eos_token_id=[IDS["return"], IDS["endoftext"]])
-    tokenizer = Tokenizer(
-        models.BPE({text: token for token, text in enumerate(PIECES)}, [tuple(one.split()) for one in MERGES])
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in CONTROLS])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer = byte_level_spec(PRE_TOKENIZERS["gpt-4o"].patterns, MERGES, ignore_merges=False)
+    tokenizer["model"] |= {"type": "BPE", "vocab": {text: token for token, text in enumerate(PIECES)}}
+    tokenizer["added_tokens"] = [
+        {"id": token, "content": text, "special": True, **TOKEN_FLAGS}
+        for token, text in enumerate(CONTROLS, len(PIECES))
+    ]
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", **tokenizer}))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|return|>", "chat_template": TEMPLATE}))
 
     metadata, tensors = converted("gpt_oss", vocab_size=size)
