@@ -20,7 +20,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self.size = size
-        self.tokens = [tokenizer.token_bytes(token) for token in range(size)] + [b"<end>"]
+        self.tokens = [*tokenizer.all_token_bytes(size), b"<end>"]
         self.special_token_ids = sorted(token for token in tokenizer.control_ids | end_tokens | {size} if token <= size)
         self.controls = {self.tokens[token].decode(errors="replace"): token for token in self.special_token_ids[:-1]}
         self.eos_token_id = size

@@ -76,7 +76,7 @@ class Pipeline:
     @cached_property
     def vocab_hash(self) -> str:
         """A hash of each token's id and bytes. It ignores the vocabulary's padding."""
-        pieces = map(self.input_processor.tokenizer.token_bytes, range(self.input_processor.vocab_size))
+        pieces = self.input_processor.tokenizer.all_token_bytes(self.input_processor.vocab_size)
         entries = (b"%d:%d:%b" % (token, len(piece), piece) for token, piece in enumerate(pieces) if piece)
         return hashlib.sha256(b"".join(entries)).hexdigest()[:32]
 

@@ -163,7 +163,7 @@ def _convert(fields: dict[str, Any], kinds: list[int]) -> tuple[dict[str, Any], 
         return _sentencepiece(fields, kinds), True
     if model == "gemma4":
         fields["add_bos_token"] = True  # early files say false, but the model needs it
-        return _metaspace_bpe(fields, fields["merges"], prefix=False), True
+        return _metaspace_bpe(fields, list(fields["merges"]), prefix=False), True
     raise _UnsupportedError(f"the tokenizer model {model!r} is not supported")
 
 
@@ -171,7 +171,7 @@ def _byte_level(fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     name = fields.get("pre") or "default"
     if (pre := PRE_TOKENIZERS.get(name)) is None:
         raise _UnsupportedError(f"the pre-tokenizer {name!r} is not supported")
-    return byte_level_spec(pre.patterns, fields["merges"], ignore_merges=pre.ignore_merges), pre.adds_bos
+    return byte_level_spec(pre.patterns, list(fields["merges"]), ignore_merges=pre.ignore_merges), pre.adds_bos
 
 
 def _sentencepiece(fields: dict[str, Any], kinds: list[int]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
+from stoker.hardware import release_freed_memory
 from stoker.models.tokenizers.byte_level import BYTE_OF
 from stoker.models.tokenizers.fim_markers import find_fim_markers
 from stoker.models.tokenizers.windows import MIN_SHARED, WINDOW, Windows
@@ -49,7 +50,7 @@ class ControlTokens:
 
 
 class Tokenizer:
-    """Built from the contents of a tokenizer.json, which it modifies. Thread-safe."""
+    """Built from the contents of a tokenizer.json, whose vocabulary it takes out. Thread-safe."""
 
     def __init__(
         self,
@@ -62,16 +63,18 @@ class Tokenizer:
         self.chat_template = chat_template
 
         added = [token for token in spec.get("added_tokens") or [] if token["content"]]
-        self._pieces = model_pieces(spec["model"]["vocab"])
-        self._pieces |= {token["id"]: token["content"] for token in added}
-        self.fim = find_fim_markers(self._pieces, fim_ids or {})
+        pieces = model_pieces(spec["model"]["vocab"])
+        pieces |= {token["id"]: token["content"] for token in added}
+        self.fim = find_fim_markers(pieces, fim_ids or {})
         if self.fim:  # some vocabularies list these as ordinary tokens
-            added = spec["added_tokens"] = _with_controls(added, {one: self._pieces[one] for one in self.fim.ends})
-        self._added_ids = frozenset(token["id"] for token in added)
+            added = spec["added_tokens"] = _with_controls(added, {one: pieces[one] for one in self.fim.ends})
+        self._added: dict[int, str] = {token["id"]: token["content"] for token in added}
         controls = [token for token in added if token.get("special") or _CONTROL_SHAPE.fullmatch(token["content"])]
         self.control_ids = frozenset(token["id"] for token in controls)
         self.controls = ControlTokens(token["content"] for token in controls)
-        self.longest_token = max(map(len, [*self._pieces.values(), *self.controls.markers.values()]))
+        self.longest_token = max(map(len, [*pieces.values(), *self.controls.markers.values()]))
+        self._size = max(pieces) + 1
+        del pieces  # This frees its memory before the library is loaded.
         self._bytes: dict[int, bytes] = {}
 
         decoders = list(_steps(spec.get("decoder")))
@@ -89,11 +92,8 @@ class Tokenizer:
         self.adds_space = bool(self._subword_prefix) or any(map(_strips_space, decoders))
 
         _rename(spec, self.controls.markers)
-        spec["truncation"] = spec["padding"] = None
-        backend: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
-        # Version 1.0 added this step. Earlier versions stay supported because transformers requires them.
-        self._backend = backend.compile() if hasattr(backend, "compile") else backend
-        # Before that version, only the batch calls let other threads run, and the fast one skips offsets.
+        self._backend = _build_backend(spec)
+        # Before version 1.0, only the batch calls let other threads run, and the fast one skips offsets.
         self._backend_encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
         with_special: list[int] = self._backend.encode("a", add_special_tokens=True).ids
         self.bos_ids = with_special[:1] if with_special and with_special[:1] != self.encode_marked("a")[:1] else []
@@ -162,6 +162,10 @@ class Tokenizer:
             known = self._bytes[token] = self._decode_token(token)
         return known
 
+    def all_token_bytes(self, count: int) -> list[bytes]:
+        """Like `token_bytes` for the first `count` ids, without caching them."""
+        return [self._decode_token(token) for token in range(count)]
+
     def decode(self, ids: Iterable[int]) -> str:
         data = bytearray()
         for piece in self.decode_pieces(ids):  # `join` would take 80 bytes for each piece.
@@ -183,8 +187,10 @@ class Tokenizer:
         return ids
 
     def _decode_token(self, token: int) -> bytes:
-        piece = self._pieces.get(token, "")
-        if token in self.control_ids or (self._byte_level and token in self._added_ids):
+        if not 0 <= token < self._size:
+            return b""
+        piece: str = self._added.get(token) or self._backend.id_to_token(token) or ""
+        if token in self.control_ids or (self._byte_level and token in self._added):
             return piece.encode()
         if self._byte_level:
             return bytes(map(BYTE_OF.__getitem__, piece)) if BYTE_OF.keys() >= set(piece) else piece.encode()
@@ -209,6 +215,16 @@ def model_pieces(vocabulary: Any) -> dict[int, str]:
     if isinstance(vocabulary, dict):
         return {token: piece for piece, token in vocabulary.items()}
     return {token: piece for token, (piece, _score) in enumerate(vocabulary)}  # a unigram model
+
+
+def _build_backend(spec: dict[str, Any]) -> Any:
+    text = msgspec.json.encode(spec | {"truncation": None, "padding": None}).decode()
+    # A large vocabulary takes over 100 MB as Python objects, and the library needs as much again.
+    spec["model"].clear()
+    release_freed_memory()
+    backend: Any = tokenizers.Tokenizer.from_str(text)
+    # Version 1.0 added this step. Earlier versions stay supported because transformers requires them.
+    return backend.compile() if hasattr(backend, "compile") else backend
 
 
 def _first(parts: Iterable[list[int]], count: int | None = None) -> list[int]:

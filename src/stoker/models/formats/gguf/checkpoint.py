@@ -7,6 +7,7 @@ import logging
 import mmap
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,16 @@ _END_TEXTS = {
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
+class _PackedList:
+    """Keeps a list that is seldom read. Gemma 4's merges take 45 MB as Python objects, and a sixth of that here."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._data = msgspec.msgpack.encode(values)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(msgspec.msgpack.decode(self._data, type=list))
+
+
 def read_gguf(file: Path, projector: Path | None = None) -> Checkpoint:
     """Unless `projector` is given, it is looked for beside the model."""
     header = read_header(file)
@@ -56,6 +67,8 @@ def read_gguf(file: Path, projector: Path | None = None) -> Checkpoint:
         raise ModelError(f"{file} holds no tokenizer, so it is not a language model")
 
     skipped = adopt_ollama_layout(metadata, tensors)
+    if isinstance(merges := metadata.get("tokenizer.ggml.merges"), list):
+        metadata["tokenizer.ggml.merges"] = _PackedList(merges)
     config, unsupported = gguf_config(metadata, tensors)
     end_tokens = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     end_tokens += listed if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list) else []
