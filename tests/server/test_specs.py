@@ -99,7 +99,7 @@ def test_the_estimate_for_a_real_model(small_model_path):
     footprint = estimate(open_checkpoint(small_model_path), EngineOptions())
     assert footprint.weights == pytest.approx(134.5e6 * 34 / 32, rel=0.01)
     head_bytes = 2 * 64 + 3 * 4 + 2 * 64 // 32  # a key, a value, three floats and a share of the block's first key
-    assert footprint[1:] == (30 * 3 * head_bytes, 0, 8192, False)
+    assert footprint[1:] == (30 * 3 * head_bytes, 0, 8192, False, 49_152)
 
 
 def test_a_flag_for_one_format_leaves_the_other_models_alone(folder):
@@ -120,6 +120,12 @@ def test_a_runtime_that_commits_its_kv_gets_a_modest_share(others):
 
     assert share(True) == GIB < share(False) / 10
     assert share(True, context=131_072) > 4 * GIB
+
+
+def test_each_engine_is_charged_for_its_vocabulary():
+    needs = MemoryEstimate("a", Footprint(GIB, 32 << 10, 0, 4096, vocab_size=262_144), EngineOptions(engines=2))
+    with pytest.raises(EngineError, match=r"736\.0 MiB to run"):
+        choose_kv_memory(needs, [needs], GIB * 3 // 2)
 
 
 @pytest.mark.parametrize("engines", [1, 2])

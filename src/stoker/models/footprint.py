@@ -29,6 +29,7 @@ class Footprint(NamedTuple):
     sequence_bytes: int  # windows and recurrent states, which do not grow with the context
     context: int  # the model's default
     preallocates_kv: bool = False
+    vocab_size: int = 0  # of the tokenizer that the engine loads for grammars
 
     def kv_bytes(self, tokens: int) -> int:
         return tokens * self.token_bytes + self.sequence_bytes
@@ -90,9 +91,9 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
                     mtp * config.hidden_size,
                     vision.config if vision else None,
                 )
-                return Footprint(weights, *sizes, context)
+                return Footprint(weights, *sizes, context, vocab_size=checkpoint.vocab_size)
     sizes = _approximate_sizes(specs, _kv_bits(checkpoint, options, runtime), runtime)
-    return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp")
+    return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp", vocab_size=checkpoint.vocab_size)
 
 
 def _separate_mtp_head(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint | None:

@@ -11,7 +11,8 @@ from stoker.hardware import available_memory
 from stoker.models.footprint import Footprint, default_kv_limit
 from stoker.options import EngineOptions, format_size
 
-_ENGINE_BYTES = 160 << 20  # An engine's interpreter, buffers and tokenizer.
+_ENGINE_BYTES = 112 << 20  # An engine's interpreter and buffers.
+_VOCAB_ENTRY_BYTES = 1 << 10  # A token in an engine's tokenizer and in its index for grammars.
 _MIN_TOKENS = 512
 _USEFUL_TOKENS = 16_384
 _MAX_CONTEXTS = 8  # Memory beyond this many full contexts is left to other models.
@@ -24,9 +25,14 @@ class MemoryEstimate(NamedTuple):
     options: EngineOptions
 
     @property
+    def overhead(self) -> int:
+        """The bytes that the engines need apart from weights and KV."""
+        return self.options.engines * (_ENGINE_BYTES + self.footprint.vocab_size * _VOCAB_ENTRY_BYTES)
+
+    @property
     def fixed(self) -> int:
         """The bytes needed apart from KV. Engines share the mapped weights."""
-        return self.footprint.weights + self.options.engines * _ENGINE_BYTES
+        return self.footprint.weights + self.overhead
 
     def total(self, kv_memory: int) -> int:
         return self.fixed + self.options.engines * kv_memory
@@ -75,5 +81,5 @@ def shortage_message(estimate: MemoryEstimate, kv_memory: int, free: int) -> str
     return (
         f"{estimate.name} needs {format_size(estimate.total(kv_memory))} of memory "
         f"({format_size(estimate.footprint.weights)} of weights, {format_size(engines * kv_memory)} of KV and "
-        f"{format_size(engines * _ENGINE_BYTES)} to run), but {format_size(max(free, 0))} is available"
+        f"{format_size(estimate.overhead)} to run), but {format_size(max(free, 0))} is available"
     )
