@@ -1,4 +1,4 @@
-"""Measures a server's peak memory beyond its weights, while it packs and serves models of experts. Linux only.
+"""Measures a server's peak memory beyond its weights and KV, while it packs and serves models of experts. Linux only.
 
 Each file has a published model's shapes and random weights, and as many of its layers as fit in `--gb`.
 """
@@ -186,10 +186,10 @@ def anonymous_memory_samples():
         done.set()
 
 
-def measure(model, vocab_size):
-    """Returns the seconds of the first start, the weights' bytes, and the peaks beyond them in each phase."""
+def measure(model, vocab_size, kv):
+    """Returns the seconds of the first start, the weights' bytes, and each phase's samples beyond weights and KV."""
     random = np.random.default_rng(0)
-    with anonymous_memory_samples() as samples, Served(model, "--runtime", "native", "--context", 4096) as server:
+    with anonymous_memory_samples() as samples, Served(model, "--runtime", "native", "--kv-memory", kv) as server:
         starts = [len(samples)]
         for count, length, output in REQUESTS:
             server.generate(random.integers(0, vocab_size, (count, length)).tolist(), output)
@@ -198,7 +198,9 @@ def measure(model, vocab_size):
         maps = [process.memory_maps() for process in server.processes]
     weights = sum(area.size for area in maps[1] if area.path.endswith(".pack"))
     code = [sum(area.rss - area.anonymous for area in areas if not area.path.endswith(".pack")) for areas in maps]
-    return server.ready_seconds, weights, dict(zip(PHASES, np.split(np.add(samples, code), starts), strict=True))
+    packing, *later = np.split(np.add(samples, code), starts)
+    phases = [packing, *(one - [0, kv] for one in later)]
+    return server.ready_seconds, weights, dict(zip(PHASES, phases, strict=True))
 
 
 def main():
@@ -208,16 +210,17 @@ def main():
     parser.add_argument("--gb", type=float, default=psutil.virtual_memory().total / 2e9, help="of packed weights")
     arguments = parser.parse_args()
     parent = cache_folder("weights").parent
-    print("Peaks are in MB beyond the weights, KV included: the engine's/the whole server's.")
+    print("Peaks are in MB beyond the weights and KV: the engine's/the whole server's.")
     for name in arguments.shapes:
         for format in arguments.formats:
             write_model, weight_bytes = FORMATS[format]
             config = first_layers(SHAPES[name], arguments.gb * 1e9 / weight_bytes)
             with tempfile.TemporaryDirectory(dir=parent) as home, patch.dict(os.environ, STOKER_HOME=home):
                 model = write_model(config, Path(home))
-                footprint = estimate(open_checkpoint(model), EngineOptions(context=4096))
-                seconds, weights, phases = measure(model, config["vocab_size"])
-            kv = sum(count * footprint.kv_bytes(length + output) for count, length, output in REQUESTS)
+                footprint = estimate(open_checkpoint(model), EngineOptions())
+                # The requests fill this KV memory. Any more would fill with the prefix cache's snapshots.
+                kv = sum(count * footprint.kv_bytes(length + output) for count, length, output in REQUESTS)
+                seconds, weights, phases = measure(model, config["vocab_size"], kv)
             layers = f"{config['num_hidden_layers']} of {SHAPES[name]['num_hidden_layers']} layers"
             sizes = f"weights {weights / 1e9:.1f} GB, KV {kv / 1e6:.0f} MB"
             peaks = [
