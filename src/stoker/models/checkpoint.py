@@ -3,12 +3,14 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from stoker.errors import ModelError
-from stoker.models.tensors import TensorInfo
+
+if TYPE_CHECKING:  # Finding a model reads JSON files, and should not wait for numpy.
+    from stoker.models.tensors import TensorInfo
 
 MODEL_DEFAULT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # what a model's files can set
 
@@ -29,7 +31,7 @@ class Checkpoint:
     sampling_defaults: dict[str, float | int]  # any of `MODEL_DEFAULT_FIELDS`
     weight_files: tuple[Path, ...]  # an ONNX graph, or a GGUF model's first part, comes first
     stored_config: JsonObject = field(default_factory=dict)  # all of config.json, unchanged; empty for GGUF
-    tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by stored name; empty for ONNX
+    tensors: dict[str, "TensorInfo"] = field(default_factory=dict)  # by stored name; empty for ONNX
     metadata: dict[str, Any] = field(default_factory=dict)  # GGUF keys, or a GenAI export's session options
     unsupported: str = ""  # why `config` or `tensors` do not fully describe the model, if they do not
     projector: Path | None = None  # the file with a GGUF model's vision encoder, which llama.cpp calls mmproj

@@ -12,7 +12,6 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import (
     MODEL_DEFAULT_FIELDS,
     Checkpoint,
-    FileName,
     JsonObject,
     read_json,
     read_json_as,
@@ -24,12 +23,10 @@ from stoker.models.formats.mlx import usual_name
 from stoker.models.formats.quantized.fields import ELEMENT_BYTES
 from stoker.models.formats.quantized.methods import join_quantized
 from stoker.models.formats.quantized.settings import is_mlx, read_settings
+from stoker.models.formats.safetensors_files import INDEX, SINGLE, weight_choices
 from stoker.models.tensors import MAX_HEADER_BYTES, QUANT_BLOCKS, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
-_SHARD = re.compile(r"(model.*-)(\d{1,9})(-of-(\d{1,9})\.safetensors)")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # peft's and mlx-lm's
 _TEXT_TYPES = {outer: name for name, family in DECODERS.items() for outer in family.multimodal}
 _INHERITED_KEYS = ("tie_word_embeddings",)
@@ -47,10 +44,6 @@ class _Entry(msgspec.Struct):
     dtype: str
     shape: tuple[Count, ...]
     data_offsets: tuple[Count, Count]
-
-
-class _Index(msgspec.Struct):
-    weight_map: Annotated[dict[str, FileName], msgspec.Meta(min_length=1)]
 
 
 class _EndTokens(msgspec.Struct):
@@ -84,7 +77,11 @@ def read_safetensors(folder: Path) -> Checkpoint:
     check_no_adapter(folder, names)
     file = folder / "config.json"
     whole = read_json(file)
-    files = [folder / name for name in _weight_names(folder, names)]
+    chosen, *others = weight_choices(folder, names)
+    if others:
+        firsts = f"{chosen[0]} and {others[0][0]}"
+        raise ModelError(f"{folder} holds several sets of weights, and no {INDEX} chooses between {firsts}")
+    files = [folder / name for name in chosen]
     config, tensors = extract_text_model(whole, [tensor for shard in files for tensor in read_header(shard)])
     unsupported = ""
     try:
@@ -103,7 +100,7 @@ def read_safetensors(folder: Path) -> Checkpoint:
 
 
 def holds_safetensors(folder: Path) -> bool:
-    return (folder / _INDEX).exists() or (folder / _SINGLE).exists() or any(folder.glob("model*-of-*.safetensors"))
+    return (folder / INDEX).exists() or (folder / SINGLE).exists() or any(folder.glob("model*-of-*.safetensors"))
 
 
 def check_no_adapter(model: object, files: Collection[str]) -> None:
@@ -188,38 +185,6 @@ def _tokenizer_end_tokens(folder: Path, family_texts: tuple[str, ...]) -> set[in
         return listed
     added_tokens = read_json_as(folder / "tokenizer.json", _TokenizerFile).added_tokens  # complete, but slow to read
     return listed | {added.id for added in added_tokens if added.content in texts}
-
-
-def _weight_names(folder: Path, present: set[str]) -> list[str]:
-    """A converter may copy the original's index, which then names files of another checkpoint."""
-    if _INDEX in present:
-        listed = sorted(set(read_json_as(folder / _INDEX, _Index).weight_map.values()))
-        if all((folder / name).exists() for name in listed):
-            return listed
-    elif _SINGLE in present:
-        return [_SINGLE]
-    else:
-        listed = []
-    # If a set has a file of the index, the index describes it, and what is missing must be reported.
-    sets = [names for names in _weight_sets(present) if not set(names) & set(listed)]
-    complete = [names for names in sets if present.issuperset(names)]
-    if len(complete) > 1:
-        firsts = " and ".join(names[0] for names in complete[:2])
-        raise ModelError(f"{folder} holds several sets of weights, and no {_INDEX} chooses between {firsts}")
-    is_stale = not present.intersection(listed)
-    return next(iter(complete + (sets if is_stale else [])), listed or [_SINGLE])
-
-
-def _weight_sets(present: set[str]) -> list[list[str]]:
-    """Returns the files of each checkpoint that has any in the folder."""
-    sets = {_SINGLE: [_SINGLE]} if _SINGLE in present else {}
-    for shard in filter(None, map(_SHARD.fullmatch, sorted(present))):
-        if (key := shard[1] + shard[3]) not in sets:
-            first = 0 if int(shard[2]) == 0 else 1  # Some begin at 0, and of those some still end at the count.
-            count = min(int(shard[4]), len(present) + 1)
-            names = [f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in range(first, count + 1)]
-            sets[key] = names[:-1] if first == 0 and names[-1] not in present else names
-    return [names for names in sets.values() if names]
 
 
 def read_header(file: Path) -> list[TensorInfo]:

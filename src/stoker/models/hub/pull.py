@@ -12,17 +12,11 @@ from stoker.errors import ModelError
 from stoker.models.formats import onnx_files
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.formats.safetensors import check_no_adapter
+from stoker.models.formats.safetensors_files import INDEX, SINGLE, weight_choices
 from stoker.models.hub.download import download_files
 from stoker.models.hub.names import HubName
 from stoker.models.hub.preview import check_before_download
-from stoker.models.hub.repository import (
-    INDEX,
-    TOKENIZERS,
-    default_variant_file,
-    module_files,
-    repository_folder,
-    weight_names,
-)
+from stoker.models.hub.repository import TOKENIZERS, default_variant_file, module_files, repository_folder
 from stoker.options import EngineOptions
 
 _SETTINGS = (
@@ -31,7 +25,7 @@ _SETTINGS = (
 )  # fmt: skip
 _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json")
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
-_WEIGHTS = (INDEX, "model.safetensors", "model-*-of-*.safetensors")
+_WEIGHTS = (INDEX, SINGLE, "model-*-of-*.safetensors")
 _OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
 
 
@@ -100,7 +94,7 @@ def _download_safetensors(repository: _Repository) -> Path:
     snapshot = repository.download(names)
     if modules := module_files(snapshot):
         snapshot = repository.download(names := [*names, *modules])
-    weights = weight_names(snapshot, repository.files)
+    weights = weight_choices(snapshot, repository.files)[0]
     if missing := [name for name in (*weights, *module_files(snapshot, "Dense")) if name not in repository.files]:
         raise ModelError(f"{repository.name} has no {missing[0]}")
     repository.check(".", weights, snapshot)

@@ -3,18 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.errors import ModelError
 from stoker.models.formats import onnx_files
 from stoker.models.formats.gguf import files as gguf_files
+from stoker.models.formats.safetensors_files import weight_choices
 
-INDEX = "model.safetensors.index.json"
 TOKENIZERS = ("tokenizer.json", "tekken.json")  # the first that a repository has is used
 COMMIT = re.compile(r"[0-9a-f]{40}")
-_SHARD = re.compile(r"model-00001-of-(\d{5})\.safetensors")
 
 
 def cache_root() -> Path:
@@ -70,27 +67,12 @@ def _find_in(snapshot: Path, variant: str | None) -> Path | None:
 def is_complete_folder(folder: Path, files: set[str]) -> bool:
     """Whether the folder's `files` make a complete model."""
     has_settings = "config.json" in files and not files.isdisjoint(TOKENIZERS)
-    return has_settings and files >= {*weight_names(folder, files), *module_files(folder, "Dense")}
+    return has_settings and files >= {*weight_choices(folder, files)[0], *module_files(folder, "Dense")}
 
 
 def default_variant_file(snapshot: Path) -> Path:
     """This file records which GGUF file or ONNX export the bare id means, since a partial cache cannot show that."""
     return snapshot.parent.parent / ".no_exist" / snapshot.name / "stoker-default-variant"
-
-
-def weight_names(folder: Path, files: Collection[str]) -> list[str]:
-    """Returns the safetensors files. `folder` has the index, if there is one, and `files` are the names that exist."""
-    try:
-        listed = sorted(set(map(str, json.loads((folder / INDEX).read_bytes())["weight_map"].values())))
-    except FileNotFoundError:
-        listed = ["model.safetensors"]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise ModelError(f"{folder / INDEX} is damaged") from None
-    # A converted model sometimes keeps the index of its original, whose shards were cut differently.
-    counts = sorted(match[1] for match in map(_SHARD.fullmatch, files) if match)
-    sharded = [[f"model-{part:05}-of-{count}.safetensors" for part in range(1, int(count) + 1)] for count in counts]
-    complete = (names for names in (listed, ["model.safetensors"], *sharded) if all(name in files for name in names))
-    return next(complete, listed)
 
 
 def module_files(folder: Path, kind: str = "") -> list[str]:
