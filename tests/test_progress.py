@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from stoker.models.hub.digest import weights_digest
 from tests.runtimes.forward import load
 from tests.runtimes.native.families.tiny import write_family
 
@@ -23,6 +24,15 @@ def test_the_first_start_logs_its_progress(tmp_path, home, slow_clock, caplog):
     caplog.clear()
     load(tmp_path, threads=1)
     assert "%" not in caplog.text
+
+
+def test_a_file_with_two_names_is_read_once_without_a_disk_cache(tmp_path, slow_clock, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "stoker")
+    monkeypatch.setattr("stoker.models.hub.digest.cache_folder", lambda name: tmp_path / "absent")
+    (blob := tmp_path / "blob").write_bytes(b"weights")
+    (link := tmp_path / "link").symlink_to(blob)
+    assert weights_digest([link]) == weights_digest([blob])
+    assert re.findall(r"Reading (\w+)", caplog.text) == ["link"]
 
 
 def test_a_terminal_gets_one_line_that_is_erased(tmp_path, home, slow_clock, capsys, monkeypatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -13,10 +13,12 @@ from stoker.progress import with_byte_progress
 _DIGITS = 32
 _READ_BYTES = 256 << 10
 
+_digests: dict[tuple[Path, tuple[int, ...]], str] = {}
+
 
 def weights_digest(files: Iterable[Path]) -> str:
     """Returns an empty string if there are no files."""
-    digests = "".join(sorted(_file_digest(file.resolve(), file_stamp(file), file.name) for file in files))
+    digests = "".join(sorted(map(_file_digest, files)))
     return digests and xxhash.xxh3_128_hexdigest(digests.encode())
 
 
@@ -26,8 +28,15 @@ def file_stamp(file: Path) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-@cache
-def _file_digest(file: Path, stamp: tuple[int, ...], shown_name: str) -> str:
+def _file_digest(file: Path) -> str:
+    """Links to one file share a digest. Progress shows the link's name, since its target's may be a hash."""
+    key = file.resolve(), file_stamp(file)
+    if key not in _digests:
+        _digests[key] = _read_digest(*key, file.name)
+    return _digests[key]
+
+
+def _read_digest(file: Path, stamp: tuple[int, ...], shown_name: str) -> str:
     """The digest is also cached on disk, so a file is read again only if its stamp changes."""
     prefix = f"{stamp} "
     entry = xxhash.xxh3_128_hexdigest(bytes(file))
