@@ -60,16 +60,16 @@ def _deepstack_indexes(gguf: ProjectorMetadata) -> list[int]:
 
 
 def _read_keys(gguf: ProjectorMetadata) -> dict[str, Any]:
-    vision = gguf.encoder_config()
+    vision, deepstack = gguf.encoder_config(), _deepstack_indexes(gguf)
     vision |= {
         "depth": vision["num_hidden_layers"],
         "num_heads": vision["num_attention_heads"],
         "spatial_merge_size": gguf.size("spatial_merge_size", 2),
         "num_position_embeddings": gguf.rows("v.position_embd.weight"),
-        "deepstack_visual_indexes": _deepstack_indexes(gguf),
+        "deepstack_visual_indexes": deepstack,
     }
-    if (found := len(_deepstack_indexes(gguf))) != (needed := gguf.text.get("deepstack_layers", 0)):
-        raise ValueError(f"it has {found} deepstack layers, but the model takes {needed}")
+    if len(deepstack) != (needed := gguf.text.get("deepstack_layers", 0)):
+        raise ValueError(f"it has {len(deepstack)} deepstack layers, but the model takes {needed}")
     processor = {
         "patch_size": vision["patch_size"],
         "merge_size": vision["spatial_merge_size"],
