@@ -160,13 +160,8 @@ def _read_gemma2_keys(gguf: GgufMetadata) -> None:
 
 
 def _read_shared_keys(gguf: GgufMetadata) -> None:
-    window = gguf.take("attention.sliding_window", int, 0)
-    types = gguf.sliding_layer_types(6)
-    local = {"rope_type": "default", "rope_theta": gguf.take("rope.freq_base_swa", float, 10_000.0)}
     gguf.config |= {
-        "sliding_window": window or None,
-        "layer_types": types if window else [FULL] * len(types),
-        "rope_parameters": {FULL: gguf.rope, SLIDING: local},
+        "sliding_window": gguf.read_windows(gguf.layer_flags("attention.sliding_window_pattern", 6)),
         "final_logit_softcapping": gguf.take("final_logit_softcapping", float, 0.0) or None,
     }
 

@@ -75,6 +75,14 @@ class GgufMetadata:
         """Returns each layer's type. Unless the file has a pattern, every `period`-th has full attention."""
         return [SLIDING if slides else FULL for slides in self.layer_flags("attention.sliding_window_pattern", period)]
 
+    def read_windows(self, sliding: list[bool]) -> int | None:
+        """Sets the layers' types and each type's RoPE, and returns the window's size. Without one, no layer slides."""
+        window = self.take("attention.sliding_window", int, 0)
+        local = {"rope_type": "default", "rope_theta": self.take("rope.freq_base_swa", float, 10_000.0)}
+        self.config["layer_types"] = [SLIDING if window and slides else FULL for slides in sliding]
+        self.config["rope_parameters"] = {FULL: self.rope, SLIDING: local}
+        return window or None
+
     def hybrid_layer_types(self, other: LayerType) -> list[LayerType]:
         """Returns each layer's type, which is `other` where the file lists no KV heads."""
         heads = self.config.get("num_key_value_heads")

@@ -87,22 +87,13 @@ class NomicBertConfig(RotaryEncoderConfig, kw_only=True):
         return self.rotary_emb_base
 
 
-def _read_windows(gguf: GgufMetadata, sliding: list[bool], local_theta: float) -> int:
-    """Returns the window's size."""
-    window = gguf.take("attention.sliding_window", int, 0)
-    local = {"rope_type": "default", "rope_theta": gguf.take("rope.freq_base_swa", float, local_theta)}
-    gguf.config["layer_types"] = [SLIDING if window and slides else FULL for slides in sliding]
-    gguf.config["rope_parameters"] = {FULL: gguf.rope, SLIDING: local}
-    return window
-
-
 def _read_modernbert_keys(gguf: GgufMetadata) -> None:
     read_encoder_keys(gguf)
     is_listed = isinstance(gguf.keys.get("attention.sliding_window_pattern"), list)
     sliding = gguf.layer_flags("attention.sliding_window_pattern", 3)
     sliding = sliding if is_listed else [False, *sliding[:-1]]  # A period starts with its full layer.
     gguf.config |= {
-        "local_attention": _read_windows(gguf, sliding, 10_000.0) or None,
+        "local_attention": gguf.read_windows(sliding),
         "norm_eps": gguf.config.get("rms_norm_eps") or gguf.config.get("layer_norm_eps"),
         "norm_bias": "token_embd_norm.bias" in gguf.tensors,
         "hidden_activation": gguf.take("hidden_activation", str, "gelu"),
@@ -164,8 +155,8 @@ class ModernBertConfig(RotaryEncoderConfig, kw_only=True):
 
 def _read_gemma_keys(gguf: GgufMetadata) -> None:
     read_encoder_keys(gguf)
-    window = _read_windows(gguf, gguf.layer_flags("attention.sliding_window_pattern", 6), 10_000.0)
-    gguf.config |= {"sliding_window": window or None, "query_pre_attn_scalar": gguf.config["head_dim"]}
+    window = gguf.read_windows(gguf.layer_flags("attention.sliding_window_pattern", 6))
+    gguf.config |= {"sliding_window": window, "query_pre_attn_scalar": gguf.config["head_dim"]}
 
 
 _GEMMA_TENSORS = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
