@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from itertools import product
 
 import pytest
 
@@ -101,16 +102,18 @@ def test_each_of_ollamas_layers_is_applied_or_named(ollama, owl, tmp_path, capfd
         open_checkpoint(ollama("registry.ollama.ai/library/owl/tuned", model=gguf, adapter=b"lora"))
 
 
-@pytest.mark.parametrize("setting", ["default", "moved home", "chosen folder"])
-def test_lm_studios_models_keep_their_names_and_are_never_removed(cache, owl, gguf, tmp_path, setting):
+@pytest.mark.parametrize(
+    ("setting", "encoding"), [("default", None), *product(["moved home", "chosen folder"], ["utf-8", "utf-8-sig"])]
+)
+def test_lm_studios_models_keep_their_names_and_are_never_removed(cache, owl, gguf, tmp_path, setting, encoding):
     (user_home := tmp_path / "user").mkdir()
     home = tmp_path / "moved" if setting == "moved home" else user_home / ".lmstudio"
     models = cache / "large disk" if setting == "chosen folder" else home / "models"
     home.mkdir()
     if setting == "moved home":
-        (user_home / ".lmstudio-home-pointer").write_text(f"{home}\n")
+        (user_home / ".lmstudio-home-pointer").write_text(f"{home}\n", encoding)
     if setting == "chosen folder":
-        (home / "settings.json").write_text(json.dumps({"downloadsFolder": str(models)}))
+        (home / "settings.json").write_text(json.dumps({"downloadsFolder": str(models)}), encoding)
     folder = shutil.copytree(owl, models / "org" / "Owl-MLX")
     (repository := models / "org" / "Owl-1B-GGUF").mkdir()
     for name in ("Owl-Q4_K_M.gguf", "Owl-Q8_0.gguf", "mmproj-Owl-F16.gguf", "downloading_Owl-Q6_K.gguf.part"):
@@ -124,6 +127,28 @@ def test_lm_studios_models_keep_their_names_and_are_never_removed(cache, owl, gg
     assert open_checkpoint(locate("owl-1b").path).projector == repository / "mmproj-Owl-F16.gguf"
     assert "belongs to LM Studio" in error_line(run_here("remove", "org/Owl-1B-GGUF:Q8_0"))
     assert contents(models) == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ('{"downloadsFolder": "D:\\models"}', "is not valid JSON: Invalid \\escape: line 1"),
+        ("[]", "must hold a JSON object"),
+        ('{"downloadsFolder": 7}', "got `int` - at `$.downloadsFolder`"),
+        ('{"downloadsFolder": null}', None),
+        ('{"language": "en"}', None),
+        (None, None),
+    ],
+)
+def test_invalid_settings_of_lm_studio_get_one_warning(cache, gguf, tmp_path, caplog, settings, cause):
+    home = tmp_path / "user" / ".lmstudio"
+    (repository := home / "models" / "org" / "Owl-GGUF").mkdir(parents=True)
+    (repository / "Owl-Q8_0.gguf").write_bytes(gguf)
+    if settings:
+        (home / "settings.json").write_text(settings)
+    assert listed() == listed() == ["org/Owl-GGUF:Q8_0"]
+    assert len(caplog.messages) == bool(cause)
+    assert all(str(home / "settings.json") in message and cause in message for message in caplog.messages)
 
 
 def test_a_served_model_answers_to_any_spelling_of_its_name():

@@ -1,18 +1,28 @@
 """Finds the models in LM Studio's folder, which holds each as PUBLISHER/REPOSITORY. Nothing here writes to it."""
 
-import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+import msgspec
+
 from stoker.errors import ModelError
+from stoker.models.checkpoint import FileName, read_json_as
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.hub.names import HubName, parse_file_name, parse_hub_name
 from stoker.models.hub.repository import files_in, is_complete_folder
 
+log = logging.getLogger(__name__)
+
 _HOMES = ("~/.lmstudio", "~/.cache/lm-studio")
 _KEY = re.compile(r"(?P<key>[\w.-]+)(?:@(?P<variant>\w+))?", re.ASCII)
+
+
+class _Settings(msgspec.Struct, rename="camel"):
+    downloads_folder: FileName | None = None
 
 
 def lm_studio_models() -> dict[str, Path]:
@@ -70,10 +80,18 @@ def _repositories() -> Iterator[tuple[str, Path]]:
 def _models_folder() -> Path:
     homes = list(_HOMES)
     with suppress(OSError, ValueError):
-        homes.insert(0, Path("~/.lmstudio-home-pointer").expanduser().read_text().strip().strip('"'))
+        homes.insert(0, Path("~/.lmstudio-home-pointer").expanduser().read_text("utf-8-sig").strip().strip('"'))
     paths = [Path(home).expanduser().absolute() for home in homes if home]
     home = next((path for path in paths if path.is_dir()), paths[0])
-    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        if chosen := json.loads((home / "settings.json").read_bytes())["downloadsFolder"]:
+    try:
+        if chosen := read_json_as(home / "settings.json", _Settings).downloads_folder:
             return Path(chosen).expanduser().absolute()
+    except ModelError as error:
+        _warn_once(f"Looking for LM Studio's models in {home / 'models'}, because {error}")
     return home / "models"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """One command may look for models several times, and a server does so for as long as it runs."""
+    log.warning("%s", message)
