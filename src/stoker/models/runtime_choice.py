@@ -110,6 +110,8 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
             raise ModelError(f"{problem}, but this model runs on {' or '.join(names)}{why}")
         if remaining != names:
             names, reason = remaining, f"the {option} option needs it"
+            if option == "device" and options.device == "cpu":  # A restart sets this too, to stay on the CPU.
+                reason = "the engine's device is fixed to the CPU"
     return names, reason
 
 
