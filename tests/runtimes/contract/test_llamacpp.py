@@ -1,11 +1,14 @@
 """Tests specific to llama.cpp: its limited sequence ids, its options, and files that only it can run."""
 
+import os
 import random
+import signal
 
 import gguf
 import numpy as np
 import pytest
 
+import stoker
 from stoker.engine.engine import Engine
 from stoker.engine.kv_cache.disk import DiskCache
 from stoker.errors import ModelError
@@ -71,10 +74,23 @@ def test_a_prompt_that_diverges_late_resumes_within_64_tokens_after_a_restart(tm
         assert all(kept - run_one(one, asked).cached <= 64 for one in (start(), engine))
 
 
-def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):
-    config = text_config("qwen3", hidden_size=256, intermediate_size=256, head_dim=64)
+def wide_qwen3():
+    """Its rows are long enough for blocks of 256 weights."""
+    config = text_config("qwen3", hidden_size=256, intermediate_size=256, head_dim=64, vocab_size=300)
     metadata, tensors = convert(config, seeded_tensors(config))
-    metadata |= plain_vocabulary(VOCAB)
+    return metadata | plain_vocabulary(300), tensors
+
+
+def test_a_draft_model_that_only_llama_cpp_runs_is_loaded_again_after_a_restart(tmp_path):
+    main, draft = (write(tmp_path / f"{kind}.gguf", *wide_qwen3(), kind) for kind in ("Q8_0", "TQ2_0"))
+    with stoker.load(main, speculate=f"draft:{draft}", threads=1, context=512) as model:
+        before = model.complete(TOKENS[:8], max_tokens=8, temperature=0)
+        os.kill(model._pipeline.engine.pids[0], signal.SIGKILL)
+        assert model.complete(TOKENS[:8], max_tokens=8, temperature=0).text == before.text
+
+
+def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):
+    metadata, tensors = wide_qwen3()
     runtime = llama(write(tmp_path / "a.gguf", metadata, tensors, "TQ2_0"), runtime="auto")
     assert runtime.capabilities.runtime == "llamacpp"
     kind = gguf.GGMLQuantizationType.TQ2_0
