@@ -55,6 +55,17 @@ def test_text_is_encoded_as_the_models_own_tokenizer_does_and_decodes_back(token
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+@pytest.mark.parametrize("has_hole", [False, True])
+def test_ids_with_gaps_decode_as_the_file_says_and_never_as_a_marker(small_model_path, tokenizer, has_hole):
+    spec = json.loads((small_model_path / "tokenizer.json").read_bytes())
+    size = len(spec["model"]["vocab"])
+    if has_hole:
+        del spec["model"]["vocab"][spec["added_tokens"].pop()["content"]]
+    spec["added_tokens"].append({"id": size + 2, "content": "<|far|>", "special": True, **TOKEN_FLAGS})
+    decoded = map(Tokenizer(spec, {}, None).token_bytes, range(size - 1, size + 4))
+    assert list(decoded) == [tokenizer.token_bytes(size - 1), b"", b"", b"<|far|>", b""]
+
+
 def test_any_ids_decode_as_the_models_own_tokenizer_decodes_them(tokenizer, reference):
     rng = random.Random(0)
     for _ in range(300):

@@ -60,7 +60,7 @@ class LlamaCppTokenizer(Tokenizer):
         self._marker = re.compile("((?!))")
         super().__init__(*description)
         self._shared_in_word = None  # The vocabulary may be of any kind.
-        self._marked = {self.controls.markers[self._added[token]]: token for token in self.control_ids}
+        self._marked = {self.controls.markers[self._pieces[token]]: token for token in self.control_ids}
         self._marker = re.compile(f"({'|'.join(map(re.escape, self._marked)) or '(?!)'})")
         self.adds_space = b"".join(map(self.token_bytes, self.encode_marked("a"))) == b" a"
 
@@ -74,7 +74,7 @@ class LlamaCppTokenizer(Tokenizer):
         """llama.cpp finds user-defined tokens in any text, but some of them are control tokens here."""
         ids = []
         for token in self._vocabulary.encode(text):
-            if token in self.control_ids and len(piece := self._added[token]) > 1 and piece in text:
+            if token in self.control_ids and len(piece := self._pieces[token]) > 1 and piece in text:
                 ids += self._vocabulary.encode(piece[0]) + self._vocabulary.encode(piece[1:])
             else:
                 ids.append(token)
@@ -82,5 +82,5 @@ class LlamaCppTokenizer(Tokenizer):
 
     def _decode_token(self, token: int) -> bytes:
         if token in self.control_ids:
-            return self._added[token].encode()
+            return self._pieces[token].encode()
         return self._vocabulary.token_bytes(token) if 0 <= token < self._vocabulary.size else b""

@@ -50,7 +50,7 @@ class ControlTokens:
 
 
 class Tokenizer:
-    """Built from the contents of a tokenizer.json, whose vocabulary it takes out. Thread-safe."""
+    """Built from the contents of a tokenizer.json, which it modifies and partly empties to save memory. Thread-safe."""
 
     def __init__(
         self,
@@ -68,13 +68,15 @@ class Tokenizer:
         self.fim = find_fim_markers(pieces, fim_ids or {})
         if self.fim:  # some vocabularies list these as ordinary tokens
             added = spec["added_tokens"] = _with_controls(added, {one: pieces[one] for one in self.fim.ends})
-        self._added: dict[int, str] = {token["id"]: token["content"] for token in added}
+        self._added_ids = frozenset(token["id"] for token in added)
         controls = [token for token in added if token.get("special") or _CONTROL_SHAPE.fullmatch(token["content"])]
         self.control_ids = frozenset(token["id"] for token in controls)
         self.controls = ControlTokens(token["content"] for token in controls)
         self.longest_token = max(map(len, [*pieces.values(), *self.controls.markers.values()]))
-        self._size = max(pieces) + 1
-        del pieces  # This frees its memory before the library is loaded.
+        # The library renumbers added tokens from the vocabulary's size on, so only the file is right about those ids.
+        self._vocab_size = len(spec["model"]["vocab"])
+        self._pieces = {one: pieces[one] for one in pieces if one >= self._vocab_size or one in self._added_ids}
+        del pieces  # This frees the memory before the library builds its own copy.
         self._bytes: dict[int, bytes] = {}
 
         decoders = list(_steps(spec.get("decoder")))
@@ -187,10 +189,10 @@ class Tokenizer:
         return ids
 
     def _decode_token(self, token: int) -> bytes:
-        if not 0 <= token < self._size:
-            return b""
-        piece: str = self._added.get(token) or self._backend.id_to_token(token) or ""
-        if token in self.control_ids or (self._byte_level and token in self._added):
+        piece = self._pieces.get(token, "")
+        if not piece and 0 <= token < self._vocab_size:
+            piece = self._backend.id_to_token(token) or ""
+        if token in self.control_ids or (self._byte_level and token in self._added_ids):
             return piece.encode()
         if self._byte_level:
             return bytes(map(BYTE_OF.__getitem__, piece)) if BYTE_OF.keys() >= set(piece) else piece.encode()
@@ -219,7 +221,7 @@ def model_pieces(vocabulary: Any) -> dict[int, str]:
 
 def _build_backend(spec: dict[str, Any]) -> Any:
     text = msgspec.json.encode(spec | {"truncation": None, "padding": None}).decode()
-    # A large vocabulary takes over 100 MB as Python objects, and the library needs as much again.
+    # The Python objects, which can exceed 100 MB, are freed before the library builds its own copy.
     spec["model"].clear()
     release_freed_memory()
     backend: Any = tokenizers.Tokenizer.from_str(text)
