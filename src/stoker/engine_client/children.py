@@ -81,10 +81,8 @@ class ChildEngine:
         # A restart with the same memory gets the same context. Setting the context could change the layers' layout.
         # An engine on a GPU is sized anew, since it may have lost that GPU. One on the CPU stays there.
         if (info := engine.info) and not (info.runtime == "native" and info.device != "cpu"):
-            self._options = replace(self._options, kv_memory=info.kv_memory or self._options.kv_memory)
-            # Any device but auto would force the native runtime on the draft model, which may need another.
-            if info.runtime == "native" and not (self._options.draft_model and self._options.device == "auto"):
-                self._options = replace(self._options, device="cpu")
+            device = "cpu" if info.runtime == "native" else self._options.device
+            self._options = replace(self._options, kv_memory=info.kv_memory or self._options.kv_memory, device=device)
         return True
 
     def on_leave(self, engine: EngineHandle, *, hung: bool = False) -> None:

@@ -84,9 +84,11 @@ def wide_qwen3():
 def test_a_draft_model_that_only_llama_cpp_runs_is_loaded_again_after_a_restart(tmp_path):
     main, draft = (write(tmp_path / f"{kind}.gguf", *wide_qwen3(), kind) for kind in ("Q8_0", "TQ2_0"))
     with stoker.load(main, speculate=f"draft:{draft}", threads=1, context=512) as model:
-        before = model.complete(TOKENS[:8], max_tokens=8, temperature=0)
+        before = model.complete(TOKENS[:8], max_tokens=8, temperature=0, logprobs=True).result()
         os.kill(model._pipeline.engine.pids[0], signal.SIGKILL)
-        assert model.complete(TOKENS[:8], max_tokens=8, temperature=0).text == before.text
+        after = model.complete(TOKENS[:8], max_tokens=8, temperature=0, logprobs=True).result()
+        assert len(before.logprobs) == 8
+        assert after.logprobs == before.logprobs
 
 
 def test_a_tensor_type_that_native_lacks_goes_to_llama_cpp(tmp_path):

@@ -40,6 +40,8 @@ def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tupl
     memory = runtime.capabilities.memory // (_DRAFT_MODEL_SHARE - 1)
     names = "threads", "kv_bits", "runtime", "device", "gpu_layers", "providers"
     shared = {name: getattr(options, name) for name in names}
+    if options.device == "cpu" and draft_checkpoint.format == "gguf":
+        shared |= {"device": "auto", "gpu_layers": 0}  # This also means the CPU, but llama.cpp accepts it too.
     try:
         draft_runtime = load_runtime(draft_checkpoint, EngineOptions(**shared, kv_memory=memory, speculate="off"))
     except ModelError as error:
