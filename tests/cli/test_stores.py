@@ -151,6 +151,14 @@ def test_invalid_settings_of_lm_studio_get_one_warning(cache, gguf, tmp_path, ca
     assert all(str(home / "settings.json") in message and cause in message for message in caplog.messages)
 
 
+@pytest.mark.parametrize("folder", ["/unmounted/models", "~unknown-user/models"])
+def test_a_missing_folder_of_lm_studio_gets_a_warning(cache, tmp_path, caplog, folder):
+    (home := tmp_path / "user" / ".lmstudio").mkdir(parents=True)
+    (home / "settings.json").write_text(json.dumps({"downloadsFolder": folder}))
+    run_here("list")
+    assert f"{folder}, which is not a folder" in caplog.text
+
+
 def test_a_served_model_answers_to_any_spelling_of_its_name():
     served = ["org/owl:Q8_0", "org/owl", "owl:latest", "org/owl@v1"]
     spellings = ["hf.co/org/owl:q8_0", "https://huggingface.co/org/owl/tree/main", "owl", "hf.co/org/owl/tree/v1"]

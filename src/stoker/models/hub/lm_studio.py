@@ -1,6 +1,7 @@
 """Finds the models in LM Studio's folder, which holds each as PUBLISHER/REPOSITORY. Nothing here writes to it."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -85,9 +86,12 @@ def _models_folder() -> Path:
     home = next((path for path in paths if path.is_dir()), paths[0])
     try:
         if chosen := read_json_as(home / "settings.json", _Settings).downloads_folder:
-            return Path(chosen).expanduser().absolute()
+            folder = Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111  # Path raises for an unknown user.
+            if not folder.is_dir():
+                _warn_once(f"{home / 'settings.json'} puts LM Studio's models in {folder}, which is not a folder")
+            return folder
     except ModelError as error:
-        _warn_once(f"Looking for LM Studio's models in {home / 'models'}, because {error}")
+        _warn_once(f"{error}; looking for LM Studio's models in {home / 'models'} instead")
     return home / "models"
 
 
