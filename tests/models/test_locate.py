@@ -187,10 +187,12 @@ def test_a_stale_index_does_not_hide_the_weights(hub):
     assert (hub.downloaded(), hub.calls) == (set(hub.files), 2)
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_a_download_takes_the_shards_that_the_reader_would(hub, first):
-    shards = [f"model-{first + part}-of-2.safetensors" for part in range(2)]
+@pytest.mark.parametrize(("stem", "first", "has_index"), [("model", 0, True), ("model.safetensors", 1, False)])
+def test_a_download_finds_shards_that_no_index_names(hub, stem, first, has_index):
+    shards = [f"{stem}-{first + part}-of-2.safetensors" for part in range(2)]
     wanted = {name: text for name, text in SHARDED.items() if name.endswith(".json")} | dict.fromkeys(shards, "")
+    if not has_index:
+        del wanted["model.safetensors.index.json"]
     hub.files = wanted | {"model_fp32/model-1-of-1.safetensors": ""}
     assert locate("org/name") == locate("org/name")
     assert (hub.downloaded(), hub.calls) == (set(wanted), 1)

@@ -23,7 +23,7 @@ from stoker.models.formats.mlx import usual_name
 from stoker.models.formats.quantized.fields import ELEMENT_BYTES
 from stoker.models.formats.quantized.methods import join_quantized
 from stoker.models.formats.quantized.settings import is_mlx, read_settings
-from stoker.models.formats.safetensors_files import INDEX, SINGLE, weight_choices
+from stoker.models.formats.safetensors_files import INDEX, SINGLE, candidate_weight_sets
 from stoker.models.tensors import MAX_HEADER_BYTES, QUANT_BLOCKS, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
 
@@ -77,7 +77,7 @@ def read_safetensors(folder: Path) -> Checkpoint:
     check_no_adapter(folder, names)
     file = folder / "config.json"
     whole = read_json(file)
-    chosen, *others = weight_choices(folder, names)
+    chosen, *others = candidate_weight_sets(folder, names)
     if others:
         firsts = f"{chosen[0]} and {others[0][0]}"
         raise ModelError(f"{folder} holds several sets of weights, and no {INDEX} chooses between {firsts}")

@@ -19,11 +19,11 @@ class _Index(msgspec.Struct):
     weight_map: Annotated[dict[str, FileName], msgspec.Meta(min_length=1)]
 
 
-def weight_choices(folder: Path, present: Set[str]) -> list[list[str]]:
-    """Returns each complete set of files that may be the model, or else the one set that lacks a file.
+def candidate_weight_sets(folder: Path, present: Set[str]) -> list[list[str]]:
+    """Returns each complete set of files that may be the model, given the names that are `present`.
 
-    `folder` has the index, if `present` names one. A converter may copy the original's index, which then names files
-    of another checkpoint.
+    If none is complete, returns one incomplete set, so that the caller can name the missing file. The index is read
+    from `folder`. It may be stale, because a converter can copy the original's.
     """
     if INDEX in present:
         listed = sorted(set(read_json_as(folder / INDEX, _Index).weight_map.values()))
@@ -34,10 +34,12 @@ def weight_choices(folder: Path, present: Set[str]) -> list[list[str]]:
         return [[SINGLE]]
     else:
         listed = []
-    # If a set has a file of the index, the index describes it, and what is missing must be reported.
+    # An index that shares a file with a set is not stale, so its missing files are an error.
     sets = [names for names in _weight_sets(present) if not set(names) & set(listed)]
-    complete = [names for names in sets if present >= set(names)]
-    return complete or (sets[:1] if present.isdisjoint(listed) else []) or [listed or [SINGLE]]
+    if complete := [names for names in sets if present >= set(names)]:
+        return complete
+    is_stale = present.isdisjoint(listed)
+    return sets[:1] if sets and is_stale else [listed or [SINGLE]]
 
 
 def _weight_sets(present: Set[str]) -> list[list[str]]:
@@ -45,7 +47,7 @@ def _weight_sets(present: Set[str]) -> list[list[str]]:
     sets = {SINGLE: [SINGLE]} if SINGLE in present else {}
     for shard in filter(None, map(_SHARD.fullmatch, sorted(present))):
         if (key := shard[1] + shard[3]) not in sets:
-            first = 0 if int(shard[2]) == 0 else 1  # Some begin at 0, and of those some still end at the count.
+            first = 0 if int(shard[2]) == 0 else 1  # Shards are numbered 1 to N, 0 to N - 1, or 0 to N.
             count = min(int(shard[4]), len(present) + 1)
             names = [f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in range(first, count + 1)]
             sets[key] = names[:-1] if first == 0 and names[-1] not in present else names

@@ -12,7 +12,7 @@ from stoker.errors import ModelError
 from stoker.models.formats import onnx_files
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.formats.safetensors import check_no_adapter
-from stoker.models.formats.safetensors_files import INDEX, SINGLE, weight_choices
+from stoker.models.formats.safetensors_files import INDEX, SINGLE, candidate_weight_sets
 from stoker.models.hub.download import download_files
 from stoker.models.hub.names import HubName
 from stoker.models.hub.preview import check_before_download
@@ -25,7 +25,7 @@ _SETTINGS = (
 )  # fmt: skip
 _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json")
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
-_WEIGHTS = (INDEX, SINGLE, "model-*-of-*.safetensors")
+_WEIGHTS = (INDEX, SINGLE, "model*-of-*.safetensors")
 _OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
 
 
@@ -94,7 +94,7 @@ def _download_safetensors(repository: _Repository) -> Path:
     snapshot = repository.download(names)
     if modules := module_files(snapshot):
         snapshot = repository.download(names := [*names, *modules])
-    weights = weight_choices(snapshot, repository.files)[0]
+    weights = candidate_weight_sets(snapshot, repository.files)[0]
     if missing := [name for name in (*weights, *module_files(snapshot, "Dense")) if name not in repository.files]:
         raise ModelError(f"{repository.name} has no {missing[0]}")
     repository.check(".", weights, snapshot)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stoker.models.formats import onnx_files
 from stoker.models.formats.gguf import files as gguf_files
-from stoker.models.formats.safetensors_files import weight_choices
+from stoker.models.formats.safetensors_files import candidate_weight_sets
 
 TOKENIZERS = ("tokenizer.json", "tekken.json")  # the first that a repository has is used
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -67,7 +67,7 @@ def _find_in(snapshot: Path, variant: str | None) -> Path | None:
 def is_complete_folder(folder: Path, files: set[str]) -> bool:
     """Whether the folder's `files` make a complete model."""
     has_settings = "config.json" in files and not files.isdisjoint(TOKENIZERS)
-    return has_settings and files >= {*weight_choices(folder, files)[0], *module_files(folder, "Dense")}
+    return has_settings and files >= {*candidate_weight_sets(folder, files)[0], *module_files(folder, "Dense")}
 
 
 def default_variant_file(snapshot: Path) -> Path:
