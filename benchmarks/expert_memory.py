@@ -218,7 +218,7 @@ def main():
             with tempfile.TemporaryDirectory(dir=parent) as home, patch.dict(os.environ, STOKER_HOME=home):
                 model = write_model(config, Path(home))
                 footprint = estimate(open_checkpoint(model), EngineOptions())
-                # The requests fill this KV memory. Any more would fill with the prefix cache's snapshots.
+                # This is just enough for the requests. Snapshots would fill any spare, and count as overhead.
                 kv = sum(count * footprint.kv_bytes(length + output) for count, length, output in REQUESTS)
                 seconds, weights, phases = measure(model, config["vocab_size"], kv)
             layers = f"{config['num_hidden_layers']} of {SHAPES[name]['num_hidden_layers']} layers"

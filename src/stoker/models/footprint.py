@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     sequence_bytes: int  # windows and recurrent states, which do not grow with the context
     context: int  # the model's default
     preallocates_kv: bool = False
-    vocab_size: int = 0  # of the tokenizer that the engine loads for grammars
+    vocab_size: int = 0  # 0 for an encoder, whose engine loads no tokenizer
 
     def kv_bytes(self, tokens: int) -> int:
         return tokens * self.token_bytes + self.sequence_bytes

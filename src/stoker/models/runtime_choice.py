@@ -111,7 +111,7 @@ def _eligible_runtimes(format: str, options: EngineOptions) -> tuple[list[str], 
         if remaining != names:
             names, reason = remaining, f"the {option} option needs it"
             if option == "device" and options.device == "cpu":  # A restart sets this too, to stay on the CPU.
-                reason = "the engine's device is fixed to the CPU"
+                reason = "the device is set to cpu"
     return names, reason
 
 

@@ -33,7 +33,7 @@ def ranked(format, hardware, **options):
     [
         ("gguf", CPU, {}, "native llamacpp", "no accelerator"),
         ("gguf", CUDA, {}, "llamacpp native", "CUDA0"),
-        ("gguf", CUDA, {"device": "cpu"}, "native", "fixed to the CPU"),
+        ("gguf", CUDA, {"device": "cpu"}, "native", "set to cpu"),
         ("gguf", CUDA, {"device": "cuda"}, "native", "device option"),
         ("gguf", MAC, {"kv_bits": 8}, "llamacpp native", "MTL0"),
         ("gguf", CUDA, {"gpu_layers": 0}, "native llamacpp", "no accelerator"),

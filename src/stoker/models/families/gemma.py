@@ -161,7 +161,7 @@ def _read_gemma2_keys(gguf: GgufMetadata) -> None:
 
 def _read_shared_keys(gguf: GgufMetadata) -> None:
     gguf.config |= {
-        "sliding_window": gguf.read_windows(gguf.layer_flags("attention.sliding_window_pattern", 6)),
+        "sliding_window": gguf.apply_sliding_window(gguf.layer_flags("attention.sliding_window_pattern", 6)),
         "final_logit_softcapping": gguf.take("final_logit_softcapping", float, 0.0) or None,
     }
 

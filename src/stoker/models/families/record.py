@@ -75,8 +75,8 @@ class GgufMetadata:
         """Returns each layer's type. Unless the file has a pattern, every `period`-th has full attention."""
         return [SLIDING if slides else FULL for slides in self.layer_flags("attention.sliding_window_pattern", period)]
 
-    def read_windows(self, sliding: list[bool]) -> int | None:
-        """Sets the layers' types and each type's RoPE, and returns the window's size. Without one, no layer slides."""
+    def apply_sliding_window(self, sliding: list[bool]) -> int | None:
+        """Sets the layers' types and RoPE, and returns the window. If the file has none, all attention is full."""
         window = self.take("attention.sliding_window", int, 0)
         local = {"rope_type": "default", "rope_theta": self.take("rope.freq_base_swa", float, 10_000.0)}
         self.config["layer_types"] = [SLIDING if window and slides else FULL for slides in sliding]

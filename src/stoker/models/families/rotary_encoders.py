@@ -93,7 +93,7 @@ def _read_modernbert_keys(gguf: GgufMetadata) -> None:
     sliding = gguf.layer_flags("attention.sliding_window_pattern", 3)
     sliding = sliding if is_listed else [False, *sliding[:-1]]  # A period starts with its full layer.
     gguf.config |= {
-        "local_attention": gguf.read_windows(sliding),
+        "local_attention": gguf.apply_sliding_window(sliding),
         "norm_eps": gguf.config.get("rms_norm_eps") or gguf.config.get("layer_norm_eps"),
         "norm_bias": "token_embd_norm.bias" in gguf.tensors,
         "hidden_activation": gguf.take("hidden_activation", str, "gelu"),
@@ -155,7 +155,7 @@ class ModernBertConfig(RotaryEncoderConfig, kw_only=True):
 
 def _read_gemma_keys(gguf: GgufMetadata) -> None:
     read_encoder_keys(gguf)
-    window = gguf.read_windows(gguf.layer_flags("attention.sliding_window_pattern", 6))
+    window = gguf.apply_sliding_window(gguf.layer_flags("attention.sliding_window_pattern", 6))
     gguf.config |= {"sliding_window": window, "query_pre_attn_scalar": gguf.config["head_dim"]}
 
 

@@ -29,7 +29,7 @@ def file_stamp(file: Path) -> tuple[int, ...]:
 
 
 def _file_digest(file: Path) -> str:
-    """Links to one file share a digest. Progress shows the link's name, since its target's may be a hash."""
+    """Links to one file share a digest. Progress shows the link's name, as the target's name may be a hash."""
     key = file.resolve(), file_stamp(file)
     if key not in _digests:
         _digests[key] = _read_digest(*key, file.name)

@@ -12,7 +12,7 @@ from stoker.models.footprint import Footprint, default_kv_limit
 from stoker.options import EngineOptions, format_size
 
 _ENGINE_BYTES = 112 << 20  # An engine's interpreter and buffers.
-_VOCAB_ENTRY_BYTES = 1 << 10  # A token in an engine's tokenizer and in its index for grammars.
+_VOCAB_ENTRY_BYTES = 1 << 10  # For each token, in an engine's tokenizer and grammar index.
 _MIN_TOKENS = 512
 _USEFUL_TOKENS = 16_384
 _MAX_CONTEXTS = 8  # Memory beyond this many full contexts is left to other models.

@@ -45,7 +45,7 @@ _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
 class _PackedList:
-    """Keeps a list that is seldom read. Gemma 4's merges take 45 MB as Python objects, and a sixth of that here."""
+    """Stores a seldom-read list as MessagePack, which shrinks Gemma 4's merges from 45 MB to about 8 MB."""
 
     def __init__(self, values: list[Any]) -> None:
         self._data = msgspec.msgpack.encode(values)
