@@ -75,7 +75,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     """Two models fit at once."""
-    flags = "--config", folder / "stoker.toml", "--memory", "400M", "--kv-memory", "20M", "--threads", 1
+    # The memory holds two engines, and not three.
+    flags = "--config", folder / "stoker.toml", "--memory", "330M", "--kv-memory", "20M", "--threads", 1
     environment = {"HF_HUB_CACHE": folder / "hub", "HF_HUB_OFFLINE": 1}
     with serving(folder, *flags, "--weights", "q8", environment=environment) as server:
         server.at_start = server.engines, server.http.get("/v1/models").json()["data"]
@@ -141,7 +142,7 @@ def test_a_model_that_cannot_load_is_refused_and_does_not_affect_others(server):
     assert ask(server, GGUF).status_code == 200
     response = ask(server, "huge")
     assert (response.status_code, response.json()["error"]["code"]) == (507, "insufficient_memory")
-    assert all(size in response.text for size in ("needs 1.2 GiB", "1.0 GiB of KV", "400.0 MiB is available"))
+    assert all(size in response.text for size in ("needs 1.1 GiB", "1.0 GiB of KV", "330.0 MiB is available"))
     response = ask(server, "broken", stream=True)
     assert (response.status_code, response.json()["error"]["code"]) == (500, "model_load_failed")
     assert "context 1000000" in state(server, "broken")["last_error"]
