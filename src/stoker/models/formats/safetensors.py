@@ -23,7 +23,7 @@ from stoker.models.formats.mlx import usual_name
 from stoker.models.formats.quantized.fields import ELEMENT_BYTES
 from stoker.models.formats.quantized.methods import join_quantized
 from stoker.models.formats.quantized.settings import is_mlx, read_settings
-from stoker.models.formats.safetensors_files import INDEX, SINGLE, candidate_weight_sets
+from stoker.models.formats.safetensors_files import INDEX, SHARD_GLOB, SINGLE, candidate_weight_sets
 from stoker.models.tensors import MAX_HEADER_BYTES, QUANT_BLOCKS, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
 
@@ -100,7 +100,7 @@ def read_safetensors(folder: Path) -> Checkpoint:
 
 
 def holds_safetensors(folder: Path) -> bool:
-    return (folder / INDEX).exists() or (folder / SINGLE).exists() or any(folder.glob("model*-of-*.safetensors"))
+    return (folder / INDEX).exists() or (folder / SINGLE).exists() or any(folder.glob(SHARD_GLOB))
 
 
 def check_no_adapter(model: object, files: Collection[str]) -> None:

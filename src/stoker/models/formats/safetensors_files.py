@@ -12,6 +12,7 @@ from stoker.models.checkpoint import FileName, read_json_as
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+SHARD_GLOB = "model*-of-*.safetensors"
 _SHARD = re.compile(r"(model[^/]*-)(\d{1,9})(-of-(\d{1,9})\.safetensors)")
 
 

@@ -12,7 +12,7 @@ from stoker.errors import ModelError
 from stoker.models.formats import onnx_files
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.formats.safetensors import check_no_adapter
-from stoker.models.formats.safetensors_files import INDEX, SINGLE, candidate_weight_sets
+from stoker.models.formats.safetensors_files import INDEX, SHARD_GLOB, SINGLE, candidate_weight_sets
 from stoker.models.hub.download import download_files
 from stoker.models.hub.names import HubName
 from stoker.models.hub.preview import check_before_download
@@ -25,7 +25,7 @@ _SETTINGS = (
 )  # fmt: skip
 _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json")
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
-_WEIGHTS = (INDEX, SINGLE, "model*-of-*.safetensors")
+_WEIGHTS = (INDEX, SINGLE, SHARD_GLOB)
 _OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
 
 
