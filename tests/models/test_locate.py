@@ -187,7 +187,9 @@ def test_a_stale_index_does_not_hide_the_weights(hub):
     assert (hub.downloaded(), hub.calls) == (set(hub.files), 2)
 
 
-@pytest.mark.parametrize(("stem", "first", "has_index"), [("model", 0, True), ("model.safetensors", 1, False)])
+@pytest.mark.parametrize(
+    ("stem", "first", "has_index"), [("model", 0, True), ("model", 1, True), ("model.safetensors", 1, False)]
+)
 def test_a_download_finds_shards_that_no_index_names(hub, stem, first, has_index):
     shards = [f"{stem}-{first + part}-of-2.safetensors" for part in range(2)]
     wanted = {name: text for name, text in SHARDED.items() if name.endswith(".json")} | dict.fromkeys(shards, "")
