@@ -75,7 +75,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     """Two models fit at once."""
-    # The memory holds two engines, and not three.
     flags = "--config", folder / "stoker.toml", "--memory", "330M", "--kv-memory", "20M", "--threads", 1
     environment = {"HF_HUB_CACHE": folder / "hub", "HF_HUB_OFFLINE": 1}
     with serving(folder, *flags, "--weights", "q8", environment=environment) as server:
