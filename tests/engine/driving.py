@@ -133,6 +133,10 @@ def workloads(draw, *, vocab, max_prompt, max_reply, max_requests=6):
         tokens = common[:shared] + random.choices(range(vocab), k=length - shared)
         max_tokens = random.randint(0, max_reply)
         score_from = random.choice([-1, -1, 0, random.randrange(length)])
+        if requests and random.random() < 0.3:  # Continuations of one context are scored from the same position.
+            other = random.choice(requests)
+            score_from = other.logprobs.prompt_start
+            tokens = (other.prompt_ids[: score_from + 1] + tokens)[:max_prompt]
         sampling = draw(SAMPLINGS) | {"min_tokens": random.randint(0, max_tokens)}
         requests.append(request(f"r{index}", tokens, max_tokens, score_from=score_from, **sampling))
     return requests, [random.choice([0, random.randrange(12)]) for _ in requests]

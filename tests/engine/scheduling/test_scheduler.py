@@ -146,3 +146,17 @@ def test_a_request_that_misses_its_start_deadline_expires():
     late, timely = (request(f"r{at}", [1], start_by=at) for at in (1, 1e18))
     assert run_one(fake_engine(), late).finish == {"type": "length", "length": 0, "expired": True}
     assert run_one(fake_engine(), timely) == run_one(fake_engine(), request("plain", [1]))
+
+
+@both_cache_kinds
+@pytest.mark.parametrize("length", [2, BLOCK + 1, 3 * BLOCK, 3 * BLOCK + 3])
+@pytest.mark.parametrize("arrivals", [[0, 0, 0, 0], [0, 20, 40, 60]])
+@pytest.mark.parametrize("max_running", [2, 8])
+def test_continuations_share_their_context_up_to_where_scoring_starts(can_truncate, length, arrivals, max_running):
+    context = prompt(0, length)
+    requests = [request(f"r{i}", [*context, i, i + 1], 0, score_from=length - 1) for i in range(4)]
+    engine = fake_engine(can_truncate, max_running=max_running)
+    outcomes = run(engine, requests, arrivals)
+    assert outcomes == {one.rid: run_one(fake_engine(), one) for one in requests}
+    assert [outcomes[one.rid].cached for one in requests] == [0, length - 1, length - 1, length - 1]
+    assert engine.state().computed_tokens == length - 1 + 4 * 3

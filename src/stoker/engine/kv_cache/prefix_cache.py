@@ -2,6 +2,9 @@
 
 A node's key is a hash chained from its parent's, so the tree needs no child pointers, holds no token ids, and finds a
 child with one dictionary look-up however large it grows.
+
+A request that scores the end of its prompt also leaves a partial block, which ends where its scoring starts. The other
+continuations of that context resume there. A partial block is a leaf, is never pinned, and stays in memory.
 """
 
 import logging
@@ -66,6 +69,7 @@ class CacheHandle:
     salt: str
     media: Sequence[MediaRun] = ()
     prompt_length: int = 0
+    partial_end: int = 0  # the end of a partial block that it has yet to take or publish, or 0
     received: KVBlocks | None = None  # Blocks from another engine are read in place of the disk cache.
     snapshot_at: set[int] = field(default_factory=set)
     keys: list[bytes] = field(default_factory=list)
@@ -101,6 +105,14 @@ class PrefixCache:
             extend_keys(handle.keys, index + 1, handle.tokens, handle.salt, handle.media, self._block)
         return handle.keys[index]
 
+    def partial_key(self, handle: CacheHandle) -> bytes:
+        end = handle.partial_end
+        if count := end // self._block:
+            self.key(handle, count - 1)
+        keys = handle.keys[:count]
+        extend_keys(keys, count + 1, handle.tokens[:end], handle.salt, handle.media, self._block)
+        return keys[-1] + b"%d" % end
+
     def match_prefix(self, handle: CacheHandle, limit: int) -> int:
         """Returns the longest resumable prefix in memory, up to `limit`, or 0 if none is longer than the pinned one."""
         longest = matched = 0
@@ -110,6 +122,9 @@ class PrefixCache:
                 break
             matched = node.length
             longest = matched if self._resumable(node) else longest
+        else:
+            if 0 < handle.partial_end <= limit and self.partial_key(handle) in self._nodes:
+                return max(longest, handle.partial_end)
         if matched > longest:
             handle.snapshot_at.add(matched)  # Two prompts diverge here, so later ones probably will.
         return longest
@@ -121,7 +136,7 @@ class PrefixCache:
             self._pin(handle, self._nodes[key])
         if not length:
             return self._runtime.new_state(), 0
-        tip = handle.pinned[-1]
+        tip = self._nodes[self.partial_key(handle)] if length % self._block else handle.pinned[-1]
         if tip.key in self._snapshots:
             self._snapshots.move_to_end(tip.key)
             handle.snapshot_at.add(length)  # Its file then counts as used.
@@ -185,14 +200,25 @@ class PrefixCache:
             end = (index + 1) * self._block
             if (node := self._nodes.get(key)) is None:
                 parent = handle.pinned[-1] if index else None
-                node = self._nodes[key] = _Node(key, parent, end, self._runtime.share(state, end, snapshot=False))
-                if parent:
-                    parent.children += 1
+                node = self._add(key, parent, end, self._runtime.share(state, end, snapshot=False))
                 self._offload(node)
             self._pin(handle, node)
         # An accepted draft may have run past the block's end, but the state can still be truncated to it.
         if blocks and not self._resumable(handle.pinned[-1]):
             self._snapshot(handle, handle.pinned[-1], state)
+        if 0 < handle.partial_end <= length:
+            self._publish_partial(handle, state)
+
+    def _publish_partial(self, handle: CacheHandle, state: State) -> None:
+        key, end = self.partial_key(handle), handle.partial_end
+        handle.partial_end = 0
+        if key in self._nodes or self._runtime.resumable_length(state, end) != end:
+            return
+        parent = handle.pinned[end // self._block - 1] if end > self._block else None
+        node = self._idle[key] = self._add(key, parent, end, self._runtime.share(state, end))
+        if not self._runtime.capabilities.can_truncate:
+            self._snapshots[key] = node
+            self._limit_snapshots()
 
     def release(self, handle: CacheHandle) -> None:
         for node in reversed(handle.recent_snapshots):
@@ -270,6 +296,9 @@ class PrefixCache:
             recent.append(node)
         if len(recent) > self._max_recent:
             self._drop_unshared_snapshot(recent.pop(0))
+        self._limit_snapshots()
+
+    def _limit_snapshots(self) -> None:
         if len(self._snapshots) > self._max_snapshots:
             self._drop_snapshot(next(iter(self._snapshots.values())))
 
@@ -278,7 +307,9 @@ class PrefixCache:
             self._drop_snapshot(node)
 
     def _drop_snapshot(self, node: _Node) -> None:
-        if self._snapshots.pop(node.key, None):
+        if node.length % self._block:  # A partial block has no children, so it is useless without its snapshot.
+            self._remove(node)
+        elif self._snapshots.pop(node.key, None):
             self._replace(node, self._runtime.share(node.state, node.length, snapshot=False))
 
     def _offload(self, node: _Node) -> None:
@@ -294,6 +325,12 @@ class PrefixCache:
     def _replace(self, node: _Node, state: State) -> None:
         self._runtime.free(node.state)
         node.state = state
+
+    def _add(self, key: bytes, parent: _Node | None, length: int, state: State) -> _Node:
+        node = self._nodes[key] = _Node(key, parent, length, state)
+        if parent:
+            parent.children += 1
+        return node
 
     def _remove(self, node: _Node) -> None:
         del self._nodes[node.key], self._idle[node.key]

@@ -155,6 +155,8 @@ class Scheduler:
             )
             blocks = range(sequence.computed // self._block, end)
             computing.update(self.cache.key(sequence.cache_handle, index) for index in blocks)
+            if 0 < sequence.cache_handle.partial_end - sequence.computed <= len(span.tokens):
+                computing.add(self.cache.partial_key(sequence.cache_handle))
         return served
 
     def _prefill_budget(self, sequence: Sequence, batch: list[Scheduled], prefilled: int) -> int:
@@ -178,9 +180,12 @@ class Scheduler:
 
     def _next_key(self, sequence: Sequence) -> bytes | None:
         """Returns the key of the sequence's next block, or None if that block must be computed for its logits."""
-        index = sequence.computed // self._block
-        cacheable = index < sequence.logits_start // self._block
-        return self.cache.key(sequence.cache_handle, index) if cacheable else None
+        handle, index = sequence.cache_handle, sequence.computed // self._block
+        if index < sequence.logits_start // self._block:
+            return self.cache.key(handle, index)
+        return (
+            self.cache.partial_key(handle) if sequence.computed < handle.partial_end <= sequence.logits_start else None
+        )
 
     def _next_span(self, sequence: Sequence, budget: int, logit_rows: int) -> Span:
         start = sequence.computed

@@ -86,6 +86,9 @@ class Sequence:
         common = shared.once(_prompt_handle, request.prompt_ids, placeholder_ranges or None, capabilities, end_tokens)
         self.cache_handle = CacheHandle(self.tokens, request.cache_salt, common.media, self.prompt_length)
         self.cache_handle.snapshot_at = set(common.snapshot_at)
+        if request.logprobs and (scored_from := request.logprobs.prompt_start) > 0:
+            self.cache_handle.snapshot_at.add(scored_from)
+            self.cache_handle.partial_end = scored_from if scored_from % capabilities.block_tokens else 0
         if not request.output_ids:
             self.cache_handle.keys = common.keys
 
