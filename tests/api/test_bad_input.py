@@ -63,6 +63,7 @@ CASES = [(path, {name: value}, name) for path in BASE for name, value in ON_BOTH
     (CHAT, {"thinking": {"type": "enabled"}, "enable_thinking": False}, "enable_thinking"),
     (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
     (COMPLETIONS, {"suffix": "end", "echo": True}, "echo"),
+    (COMPLETIONS, {"echo": True, "logprobs": 0, "logprob_start_len": 400}, "logprob_start_len"),
     (COMPLETIONS, {"suffix": "end", "prompt": ["a", "b"]}, "prompt"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
 ]

@@ -87,3 +87,25 @@ def test_draft_counts_are_reported_only_where_something_was_drafted(server):
     assert max(reply["choices"][0]["logprobs"]["token_logprobs"]) < 0
     assert "speculation" in server.events(COMPLETIONS, **fields)[-1]["stoker"]
     assert "speculation" not in server.post(COMPLETIONS, max_tokens=1, **fields).json()["stoker"]
+
+
+def test_logprob_start_len_scores_continuations_and_prefills_their_context_once(server, tokenizer):
+    context = tokenizer.encode("Où is the ferry? " * 6 + "It leaves at")
+    prompts = [context + tokenizer.encode(text) for text in (" noon", " nine o'clock")]
+    options = {"echo": True, "logprobs": 0, "max_tokens": 0}
+    start = len(context) - 1
+    reply = server.complete(prompts, **options, extra_body={"logprob_start_len": start, "cache_salt": "ferry"})
+    assert reply.usage.prompt_tokens_details.cached_tokens == start
+    for scored, whole in zip(reply.choices, server.complete(prompts, **options).choices, strict=True):
+        assert scored.text == whole.text
+        assert scored.logprobs.token_logprobs == [None, *whole.logprobs.token_logprobs[start + 1 :]]
+        assert scored.logprobs.tokens == whole.logprobs.tokens[start:]
+        assert scored.logprobs.text_offset == whole.logprobs.text_offset[start:]
+
+
+def test_logprob_start_len_can_leave_the_prompt_unscored_and_needs_echo(server):
+    options = {"logprobs": 0, "max_tokens": 2, "temperature": 0, "extra_body": {"logprob_start_len": -1}}
+    echoed, plain = (server.complete(PROMPT, echo=echo, **options) for echo in (True, False))
+    assert echoed.choices[0].logprobs.token_logprobs == plain.choices[0].logprobs.token_logprobs
+    assert echoed.choices[0].logprobs.text_offset[0] == len(PROMPT)
+    assert [one["param"] for one in plain.stoker["warnings"]] == ["logprob_start_len"]

@@ -12,6 +12,7 @@ from stoker.generation.frames import Choice, Delta, Frame, Logprob
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import ExtraOutputs, Raw, check_raw
 from stoker.protocol.request import MAX_TOP_LOGPROBS
+from stoker.request_warnings import warn_ignored
 from stoker.tasks.infill import Infill
 from stoker.text.fim import Mode
 
@@ -22,6 +23,7 @@ class CompletionBody(OpenAIBody, total=False):
     prompt: CheckedLater[str | list[int | str | list[int]]]
     input_embeds: CheckedLater[list[list[float]]]
     echo: CheckedLater[bool]
+    logprob_start_len: Annotated[int, Meta(ge=-1)]
     suffix: str
     fim_mode: Mode
     logprobs: bool | Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]  # type: ignore[misc]
@@ -48,6 +50,10 @@ class CompletionHandler(OpenAIHandler):
             body["prompt"] = ""
         prompt = body.get("prompt") if "input_embeds" in body else required(body, "prompt")
         raw = check_raw(prompt, body.get("echo"), body.get("input_embeds"))
+        if raw.echo and (body.get("logprobs") or body.get("token_ids_logprob")):
+            raw = structs.replace(raw, logprob_start=body.get("logprob_start_len", 0))
+        elif "logprob_start_len" in body:
+            warn_ignored("logprob_start_len", "it needs echo and logprobs")
         if body.get("suffix") or "fim_mode" in body:
             conflicts = ["echo"] if raw.echo else []
             conflicts += [name for name in ("session", *ExtraOutputs.__annotations__) if name in body]

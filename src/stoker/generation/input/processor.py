@@ -87,7 +87,7 @@ class InputProcessor:
 
     def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
         """`encode` replaces the tokenizer for a chat, so that a caller can reuse stored ids."""
-        self._check_generates()
+        self.check_generates()
         source = request.prompt
         choices = request.sampling.get("n") or 1
         name = "messages" if isinstance(source, Chat) else "prompt"
@@ -100,13 +100,16 @@ class InputProcessor:
             text, parser_config, processed = self._prepare(source, request.constraint is not None, choices)
             if encode:
                 self.check_length(text, name, marked=True)
-            ids = encode(text) if encode else self._encode(text, name, marked=True)  # only the template adds BOS
+            ids = encode(text) if encode else self.encode(text, name, marked=True)  # only the template adds BOS
             images = self.multimodal.place(processed, ids) if processed and self.multimodal else ()
             prompts = [Prompt(ids, parser_config=parser_config, images=images)]
         else:
             if len(source.prompts) * choices > MAX_CHOICES:
                 raise RequestError(f"prompt and n ask for more than {MAX_CHOICES} choices", param="prompt")
             prompts = self._raw_prompts(source.prompts)
+            if source.logprob_start >= (shortest := min(len(one.ids) for one in prompts)) > 0:
+                message = f"logprob_start_len must be less than the prompt's {shortest} tokens"
+                raise RequestError(message, param="logprob_start_len")
         min_reply_tokens = 0 if request.sampling.get("max_tokens") == 0 else 1
         for ids, *_ in prompts:
             if not ids:
@@ -159,7 +162,7 @@ class InputProcessor:
             return_hidden_states=bool(extra.get("return_hidden_states")),
         )
         if sampling.get("logprobs") or scored_ids:
-            start = 0 if raw.echo else -1
+            start = raw.logprob_start if raw.echo else -1
             shared.logprobs = LogprobParams(sampling.get("top_logprobs") or 0, start, scored_ids or None)
         if (budget := sampling.get("thinking_budget")) is not None:
             shared.reasoning = self._reasoning_markers(prompt.parser_config)
@@ -190,7 +193,7 @@ class InputProcessor:
     def check_length(self, text: str, name: str, *, marked: bool = False) -> None:
         """Refuses a text that is far too long for the context, for a caller that would tokenize all of it."""
         if len(text) > _USUAL_TOKEN_LENGTH * self.context:
-            self._encode(text, name, marked=marked)
+            self.encode(text, name, marked=marked)
 
     def multimodal_for(self, images: Sequence[ImageInput]) -> MultimodalProcessor:
         if self.multimodal is None:
@@ -222,13 +225,13 @@ class InputProcessor:
     def _count_text(self, marked: str) -> int:
         return len(self.tokenizer.encode_up_to(marked, self.context, "messages", marked=True))
 
-    def _check_generates(self) -> None:
+    def check_generates(self) -> None:
         if self.wrong_task_error:
             raise RequestError(self.wrong_task_error, param="model", code="unsupported_model")
 
     @property
     def _chat_format(self) -> ChatFormat:
-        self._check_generates()
+        self.check_generates()
         if self._format is None:
             message = "This model has no chat template for messages: supply one, or send a raw prompt"
             raise RequestError(message, param="messages", code="template_error")
@@ -256,11 +259,11 @@ class InputProcessor:
     def _raw_prompt(self, prompt: str | list[int]) -> Prompt:
         if not isinstance(prompt, str):
             return Prompt(prompt)
-        written = self._encode(prompt, "prompt")
+        written = self.encode(prompt, "prompt")
         ids = self.tokenizer.with_bos(written)
         return Prompt(ids, len(ids) - len(written))
 
-    def _encode(self, text: str, name: str, *, marked: bool = False) -> list[int]:
+    def encode(self, text: str, name: str, *, marked: bool = False) -> list[int]:
         """Counts some way beyond the context, so that the error can tell a client how much to drop."""
         limit = max(2 * self.context, _MIN_COUNTED)
         if len(text) <= self.context * self.tokenizer.longest_token:

@@ -18,7 +18,7 @@ class ReplyBudget:
 
     def __init__(self, request: Request, choices: list[GenerationRequest], hidden_size: int) -> None:
         first = choices[0]
-        top, _, scored_ids = first.logprobs or (0, 0, None)
+        top, start, scored_ids = first.logprobs or (0, -1, None)
         echo = isinstance(request.prompt, Raw) and request.prompt.echo
         hidden = hidden_size if first.return_hidden_states else 0
         weights = {
@@ -29,8 +29,11 @@ class ReplyBudget:
         }
         self._param = max(weights, key=weights.__getitem__)
         self._per_token = sum(weights.values())
-        per_prompt_token = self._per_token - _TOKEN + _ECHOED_TOKEN if echo else hidden
-        self._of_prompts = per_prompt_token * sum(len(one.input_embeds or one.prompt_ids) for one in choices)
+        prompt_tokens = sum(len(one.input_embeds or one.prompt_ids) for one in choices)
+        scored = prompt_tokens - start * len(choices) if start >= 0 else 0
+        self._of_prompts = (hidden + _ECHOED_TOKEN * echo) * prompt_tokens + (
+            self._per_token - _TOKEN - hidden
+        ) * scored
         self._check(sum(one.min_tokens for one in choices))
 
     def enforced_before(self, transform: FrameTransform | None) -> FrameTransform:

@@ -220,7 +220,9 @@ class OutputProcessor:
 
     def _echo_delta(self, prompt: Prompt, output: EngineOutput) -> Delta:
         pieces = [b""] * prompt.added + list(self._tokenizer.decode_pieces(prompt.ids[prompt.added :]))
-        logprobs = list(map(self._logprob, prompt.ids, pieces, output.prompt_scores))
+        start = len(pieces) - len(output.prompt_scores)
+        self._offsets.feed(b"".join(pieces[:start]))
+        logprobs = list(map(self._logprob, prompt.ids[start:], pieces[start:], output.prompt_scores))
         data = b"".join(pieces)
         return Delta(index=self._index, data=data, text=self._builder.text.feed(data), logprobs=logprobs)
 

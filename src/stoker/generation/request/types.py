@@ -79,6 +79,7 @@ class Raw(Struct, frozen=True):
     prompts: list[str | list[int]]
     echo: bool = False
     embeds: list[list[float]] | None = None  # input embeddings; the one prompt's ids are then placeholders
+    logprob_start: int = 0  # with `echo`, the position of the prompt's first logprob entry; -1 gives it none
 
 
 class Constraint(Struct, frozen=True):
