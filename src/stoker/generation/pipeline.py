@@ -50,6 +50,7 @@ class Pipeline:
         checkpoint = open_checkpoint(engine.model.path)
         pooling = read_pooling(checkpoint)
         self.pooling = pooling or read_named_reranker(checkpoint)
+        self.end_tokens = checkpoint.end_tokens
         tokenizer = open_tokenizer(checkpoint)
         template = compile_template(tokenizer, template_file, checkpoint.path)
         spec = engine.connect()

@@ -1,0 +1,155 @@
+"""Scores whole continuations of one context, and turns the scores of labels into probabilities."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from stoker import portable_math
+from stoker.checks import checked, countable, require
+from stoker.errors import RequestError
+from stoker.generation.frames import Choice, Reply
+from stoker.generation.input.processor import InputProcessor, Prompt
+from stoker.generation.output.completion import Completion
+from stoker.generation.pipeline import Pipeline
+from stoker.generation.request.types import Chat, Raw, Request
+
+_Texts = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
+_PLACEHOLDER = "x"  # It stands for the continuation while the conversation is rendered.
+
+
+class Score(Struct, frozen=True, kw_only=True):
+    """A continuation's log-probability, which is the sum over `token_ids`."""
+
+    logprob: float
+    token_ids: list[int]
+
+
+def check_continuations(given: Any, name: str = "continuations") -> list[str]:
+    return [countable(text, name) for text in checked(given, _Texts, name)]
+
+
+def check_labels(given: Any) -> list[str]:
+    labels = check_continuations(given, "labels")
+    label, count = Counter(labels).most_common(1)[0]
+    require(count == 1, "labels", f"has {label!r} more than once")
+    return labels
+
+
+def submit_continuations(pipeline: Pipeline, context: Request, continuations: list[str]) -> Completion:
+    """Starts one choice for each continuation. `scores` reads the reply."""
+    return _submit(pipeline, context, continuations, "continuations", [])
+
+
+def submit_labels(pipeline: Pipeline, context: Request, labels: list[str]) -> Completion:
+    """Also scores the end of the reply, or a label would always beat those that begin with it.
+
+    `probabilities` reads the reply.
+    """
+    if not pipeline.end_tokens:
+        raise RequestError("This model has no token that ends a reply, so use score", param="labels")
+    return _submit(pipeline, context, labels, "labels", sorted(pipeline.end_tokens))
+
+
+def scores(reply: Reply) -> list[Score]:
+    return [
+        Score(logprob=_logprob(choice), token_ids=[entry.token_id for entry in choice.logprobs[1:]])
+        for choice in reply.choices
+    ]
+
+
+def probabilities(reply: Reply, labels: Sequence[str]) -> dict[str, float]:
+    """Returns the probability that the whole reply is each label, given that it is one of them."""
+    endings = [[_logprob(choice) + end for end in choice.token_ids_logprobs[-1]] for choice in reply.choices]
+    best = max(map(max, endings))
+    weights = [math.fsum(portable_math.exp(logprob - best) for logprob in logprobs) for logprobs in endings]
+    total = math.fsum(weights)
+    return {label: weight / total for label, weight in zip(labels, weights, strict=True)}
+
+
+def _logprob(choice: Choice) -> float:
+    return math.fsum(entry.logprob for entry in choice.logprobs if entry.logprob is not None)
+
+
+def _submit(pipeline: Pipeline, context: Request, texts: list[str], name: str, end_ids: list[int]) -> Completion:
+    inputs = pipeline.input_processor
+    inputs.check_generates()
+    prepare = _chat_context if isinstance(context.prompt, Chat) else _text_context
+    prompt, encode = prepare(inputs, context, texts, name)
+    # A token may span the boundary, so each text is tokenized with the context. All are then scored from the first
+    # token that any of them changes, which keeps their scores comparable.
+    joined = list(map(encode, texts))
+    shared = min(_common_length(prompt.ids, ids[:-1]) for ids in joined)
+    if not shared:
+        joined = [[_start_token(pipeline), *ids] for ids in joined]
+        shared = 1
+    if (longest := max(map(len, joined))) > inputs.context:
+        message = (
+            f"This model's maximum context length is {inputs.context} tokens. However, the context and the longest "
+            f"of the {name} have {longest} tokens."
+        )
+        raise RequestError(message, param=name, code="context_length_exceeded")
+    request = replace(
+        context,
+        prompt=Raw([], echo=True, logprob_start=shared - 1),
+        sampling={"max_tokens": 0, "logprobs": True},
+        extra_outputs={"token_ids_logprob": end_ids},
+    )
+    # `added` keeps the context out of the echo, which would decode it for each text.
+    return pipeline.submit(request, prompts=[Prompt(ids, added=shared, images=prompt.images) for ids in joined])
+
+
+def _text_context(
+    inputs: InputProcessor, context: Request, texts: list[str], name: str
+) -> tuple[Prompt, Callable[[str], list[int]]]:
+    """Returns the context's prompt, and a function that tokenizes the context with a continuation."""
+    assert isinstance(context.prompt, Raw)
+    (text,) = context.prompt.prompts
+    assert isinstance(text, str)
+    with_bos = inputs.tokenizer.with_bos
+    return Prompt(with_bos(inputs.encode(text, "context"))), lambda more: with_bos(inputs.encode(text + more, name))
+
+
+def _chat_context(
+    inputs: InputProcessor, context: Request, texts: list[str], name: str
+) -> tuple[Prompt, Callable[[str], list[int]]]:
+    """Like `_text_context`. The prompt ends where the reply's content begins, after any empty reasoning."""
+    chat = context.prompt
+    assert isinstance(chat, Chat)
+    *earlier, reply = chat.messages if chat.continues else [*chat.messages, {"role": "assistant", "content": ""}]
+    thinking = False if chat.thinking is None and not chat.reasoning_effort else chat.thinking
+    messages = [*earlier, reply | {"content": reply["content"] + _PLACEHOLDER}]
+    chat = replace(chat, messages=messages, continues=True, thinking=thinking)
+    text = ""
+
+    def encode(more: str, param: str = name) -> list[int]:
+        return inputs.encode(text + more, param, marked=True)
+
+    def encode_context(rendered: str) -> list[int]:
+        nonlocal text
+        text = rendered.removesuffix(_PLACEHOLDER)
+        return encode("", "messages")
+
+    room = max(len(one.encode()) for one in texts)  # A token has at least one byte.
+    (prompt,) = inputs.prompts(replace(context, prompt=chat, sampling={"max_tokens": room}), encode_context)
+    if inputs.tokenizer.adds_space and not (reply["content"] or text[-1:].isspace()):
+        text += " "  # Such a model begins its reply with a space, which `chat` leaves out of the text.
+    return prompt, encode
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(index for index in range(length) if first[index] != second[index])
+
+
+def _start_token(pipeline: Pipeline) -> int:
+    """The first token of a text needs one before it. A model without BOS saw documents separated by EOS."""
+    tokenizer = pipeline.input_processor.tokenizer
+    if text := tokenizer.named_tokens.get("bos_token") or tokenizer.named_tokens.get("eos_token"):
+        return tokenizer.encode(text)[-1]
+    raise RequestError("context must not be empty, since this model has neither BOS nor EOS", param="context")
