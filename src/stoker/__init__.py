@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stoker.errors import EngineError, ModelError, RequestError, StokerError
+from stoker.errors import EngineError, ModelError, ParseError, RequestError, StokerError
 
 __all__ = [
     "Choice",
@@ -12,9 +12,11 @@ __all__ = [
     "Embeddings",
     "EngineError",
     "Frame",
+    "ItemError",
     "Logprob",
     "Model",
     "ModelError",
+    "ParseError",
     "Ranked",
     "Reply",
     "RequestError",
@@ -31,19 +33,25 @@ __all__ = [
 if TYPE_CHECKING:
     from stoker.generation.frames import Choice, Delta, Frame, Logprob, Reply, Speculation, ToolCall, Usage
     from stoker.generation.output.completion import Completion, Stream
+    from stoker.library.mapping import ItemError
     from stoker.library.model import Model, load
     from stoker.library.session import Session
     from stoker.request_warnings import RequestWarning
     from stoker.tasks.pooling import Embeddings, Ranked
+
+    __version__: str
 else:
     # The engine process and `stoker --help` import this package too, and need none of the frontend.
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("stoker")
         if name not in __all__:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
         modules = dict.fromkeys(("Completion", "Stream"), "generation.output.completion")
         modules |= dict.fromkeys(("Model", "load"), "library.model") | {"Session": "library.session"}
         modules |= dict.fromkeys(("Embeddings", "Ranked"), "tasks.pooling") | {"RequestWarning": "request_warnings"}
+        modules |= {"ItemError": "library.mapping"}
         return getattr(import_module(f"stoker.{modules.get(name, 'generation.frames')}"), name)
 
     def __dir__() -> list[str]:
-        return list(__all__)
+        return [*__all__, "__version__"]

@@ -1,8 +1,9 @@
 """Checks on a caller's values. Each raises a RequestError that names the field."""
 
+import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -82,6 +83,15 @@ def _plain(value: Any) -> Any:
 
 def unsupported(name: str, what: str | None = None) -> RequestError:
     return RequestError(f"{what or name} is not supported", param=name, code="unsupported_parameter")
+
+
+def require_known(names: Iterable[str], known: Collection[str]) -> None:
+    """Refuses an unknown keyword, and suggests the nearest known one."""
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name.lower(), known, 1)
+            message = f"{name} is not supported" + (f"; did you mean {close[0]}?" if close else "")
+            raise RequestError(message, param=name, code="unsupported_parameter")
 
 
 def require(condition: object, name: str, rule: str) -> None:

@@ -22,6 +22,14 @@ class RequestError(StokerError, ValueError):
         self.code = code
 
 
+class ParseError(StokerError, ValueError):
+    """A reply was cut short, or does not fit its class. `text` is what the model wrote."""
+
+    def __init__(self, message: str, *, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class EngineError(StokerError):
     """The engine failed or is gone; the request was not at fault."""
 

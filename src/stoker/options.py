@@ -1,7 +1,8 @@
 """The model-loading options that the command line, the library and the engine process share."""
 
 import re
-from typing import Annotated, Any, Literal, get_args, get_origin
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 
 import msgspec
 
@@ -37,6 +38,27 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     @property
     def draft_model(self) -> str | None:
         return self.speculate.removeprefix("draft:") if self.speculate.startswith("draft:") else None
+
+
+class EngineKeywords(TypedDict, total=False):
+    """`EngineOptions` as `load` takes them. A test keeps the two in step."""
+
+    threads: int | None
+    context: int | None
+    runtime: Literal["auto", "native", "llamacpp", "onnx", "mlx"] | None
+    device: str | None
+    gpu_layers: int | None
+    providers: Sequence[str] | None
+    weights: Literal["q8", "q4", "bf16"] | None
+    kv_memory: int | str | None
+    kv_bits: Literal[16, 8] | None
+    disk_cache: int | str | None
+    max_running: int | None
+    max_queue: int | None
+    speculate: str | None
+    logit_processors: Sequence[str] | None
+    engines: int | None
+    listen: str | None
 
 
 def engine_options(**given: Any) -> EngineOptions:

@@ -1,10 +1,11 @@
-"""Shows how far a long pass over a model's weights has come."""
+"""Shows how far a long pass has come, over a model's weights or over a caller's items."""
 
 import logging
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
+from datetime import timedelta
 from typing import TypeVar
 
 from stoker.logs import FORMAT_VARIABLE
@@ -21,7 +22,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 def with_byte_progress(pieces: Iterable[Piece], action: str, total_bytes: int) -> Iterator[Piece]:
     """Yields the pieces. The progress is one line that is redrawn on a terminal, and is logged elsewhere."""
-    draws = bool(sys.stderr) and sys.stderr.isatty() and os.environ.get(FORMAT_VARIABLE) != "json"
+    draws = _draws()
     due = time.monotonic() + _QUIET_SECONDS
     done, drawn = 0, False
     try:
@@ -40,3 +41,34 @@ def with_byte_progress(pieces: Iterable[Piece], action: str, total_bytes: int) -
     finally:
         if drawn:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+class ItemProgress:
+    """A line with the count, the rate and, if the total is known, the time left. It is drawn only on a terminal."""
+
+    def __init__(self, total: int | None) -> None:
+        self._total = total
+        self._draws = _draws()
+        self._started = time.monotonic()
+        self._drawn = False
+
+    def draw(self, done: int) -> None:
+        seconds = time.monotonic() - self._started
+        if not self._draws or seconds < _QUIET_SECONDS:
+            return
+        line = f"{done:,} of {self._total:,} done" if self._total else f"{done:,} done"
+        if done and seconds:
+            line += f", {done / seconds:.1f}/s"
+            if self._total and done < self._total:
+                line += f", {timedelta(seconds=round((self._total - done) * seconds / done))} left"
+        self._drawn = True
+        print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._drawn:
+            self._drawn = False
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+def _draws() -> bool:
+    return bool(sys.stderr) and sys.stderr.isatty() and os.environ.get(FORMAT_VARIABLE) != "json"

@@ -5,6 +5,7 @@
 
 import ctypes
 import errno
+import math
 import mmap
 import os
 import re
@@ -160,10 +161,13 @@ def wait_slice_seconds() -> float | None:
     return _WAIT_SLICE_SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
-def wait_for(event: threading.Event) -> None:
+def wait_for(event: threading.Event, timeout: float | None = None) -> bool:
     """Unlike `event.wait`, this is interrupted by Ctrl-C on every system."""
-    while not event.wait(wait_slice_seconds()):
-        pass
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0:
+        if event.wait(min(left, wait_slice_seconds() or threading.TIMEOUT_MAX)):
+            return True
+    return event.is_set()
 
 
 def run_on_thread(function: Callable[[], None], stack_bytes: int) -> bool:

@@ -1,5 +1,6 @@
 """Embeddings and reranking with real models, through the library and each route."""
 
+import asyncio
 import json
 from functools import partial
 
@@ -56,6 +57,25 @@ def test_the_library_takes_any_number_of_texts(embedder, reranker, monkeypatch):
     assert (parted.vectors.tolist(), parted.usage) == (whole.vectors.tolist(), whole.usage)
     assert reranker.rerank("3", texts) == ranked
     assert embedder.server.post("/v1/embeddings", input=texts).json()["error"]["code"] == "request_too_large"
+
+
+def test_the_async_methods_give_the_same_and_leave_the_loop_free(embedder, reranker):
+    async def with_ticks(work):
+        task, ticks = asyncio.ensure_future(work), 0
+        while not task.done():
+            await asyncio.sleep(0.001)
+            ticks += 1
+        return task.result(), ticks
+
+    found, ticks = asyncio.run(with_ticks(embedder.aembed([LONG, "a"], truncate=True)))
+    blocking = embedder.embed([LONG, "a"], truncate=True)
+    assert ticks > 1
+    assert np.array_equal(found.vectors, blocking.vectors)
+    assert (found.usage, found.warnings) == (blocking.usage, blocking.warnings)
+    assert repr(found) == "Embeddings(shape=(2, 384), prompt_tokens=259, warnings=['truncated_input'])"
+    assert asyncio.run(reranker.arerank("a", ["b", "a"])) == reranker.rerank("a", ["b", "a"])
+    with pytest.raises(stoker.RequestError, match=r"texts\[0\]"):
+        asyncio.run(embedder.aembed(LONG))
 
 
 def test_a_huge_text_is_truncated_or_refused_after_its_start(embedder):

@@ -9,7 +9,7 @@ from tests.extras import need
 
 OUTPUTS = {
     "agent": r"Review\(mood='happy'\)",
-    "extract": r"\['Lisbon', 'Oslo'\]",
+    "extract": r"Place\(city='Lisbon'\)\nPlace\(city='Oslo'\)",
     "search": r"^0\.\d+ Owls hunt at night\.\n0\.\d+ Owls nest",
     "stream": r"(?s)[Oo]wls.* 32 of \d+ prompt tokens",
 }

@@ -1,14 +1,22 @@
 import asyncio
 import multiprocessing
+import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from importlib.metadata import version
+from operator import or_
+from types import UnionType
+from typing import Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 import psutil
 import pytest
 
 import stoker
+from stoker.options import EngineKeywords, EngineOptions
 from tests.checkpoints import write_gguf
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -110,6 +118,79 @@ def test_a_bad_option_is_raised_at_once_and_by_name(model, options):
     with pytest.raises(stoker.RequestError) as caught:
         model.chat(QUESTION, **options)
     assert [caught.value.param] == list(options)
+
+
+def test_a_misspelt_keyword_gets_a_suggestion(model):
+    calls = {
+        "max_tokens": lambda: model.chat("Hi", max_new_tokens=1),
+        "json_schema": lambda: model.render("Hi", json_shema=None),
+        "echo": lambda: model.complete("Hi", ecoh=True),
+        "fim_mode": lambda: model.infill("a", "b", fimmode="psm"),
+        "offset": lambda: model.session().chat("Hi", ofset=1),
+        "seed": lambda: model.session().resume(Seed=1),
+        "context": lambda: stoker.load("unused", contxt=8),
+        "chat_template": lambda: stoker.load("unused", chat_templte=None),
+    }
+    for meant, call in calls.items():
+        with pytest.raises(stoker.RequestError, match=rf"is not supported; did you mean {meant}\?"):
+            call()
+
+
+def test_the_keywords_of_load_are_the_engines_options():
+    def as_typed_by_users(hint):
+        if get_origin(hint) in (Union, UnionType):
+            return reduce(or_, map(as_typed_by_users, get_args(hint)))
+        return Sequence[get_args(hint)[0]] if get_origin(hint) is tuple else hint
+
+    keywords, options = get_type_hints(EngineKeywords), get_type_hints(EngineOptions)
+    assert keywords.keys() == options.keys()
+    for name, hint in options.items():
+        size = str if name in ("kv_memory", "disk_cache") else None
+        assert keywords[name] == as_typed_by_users(hint) | size | None, name
+
+
+def test_a_string_is_one_user_message_and_render_gives_its_prompt(model):
+    text = QUESTION[0]["content"]
+    expected = model.chat(QUESTION, max_tokens=3, seed=1).result().token_ids
+    for chat in (model.chat, model.session().chat):
+        assert chat(text, max_tokens=3, seed=1).result().token_ids == expected
+    assert model.complete(model.render(text), max_tokens=3, seed=1).result().token_ids == expected
+    begun = [*QUESTION, {"role": "assistant", "content": "It is"}]
+    assert model.render(begun, continue_final_message=True) == model.render(text) + "It is"
+    long = [{"role": "user", "content": "owl " * 9000}, {"role": "assistant", "content": "Yes"}, *QUESTION]
+    assert model.render(long, truncation="auto") == model.render(text) != model.render(long)
+
+
+def test_a_timeout_leaves_the_work_running(model):
+    with model.complete("Owls", **ENDLESS):
+        waiting = model.complete("Owls", max_tokens=1, priority="background")
+        for timeout in (0, 0.01):
+            with pytest.raises(TimeoutError):
+                waiting.result(timeout)
+    assert waiting.result(timeout=600).finish_reason == waiting.result(timeout=0).finish_reason == "length"
+
+
+def test_reprs_are_short_and_useful(model):
+    completion = model.complete("Owls " * 30, max_tokens=1, echo=True, logprobs=True)
+    reply = completion.result()
+    assert re.fullmatch(r"Reply\(text='Owls.{,80}', finish_reason='length', prompt_tokens=\d+, \w+=1\)", repr(reply))
+    assert len(repr(reply.choices)) < 130
+    assert repr(completion) == f"<Completion of {model.name}: done, 1 tokens>"
+    assert repr(model) == f"<Model {model.name}: context {model.context}>"
+    assert (session := model.session()).id in repr(session)
+
+
+def test_a_model_is_an_async_context_manager(tiny):
+    async def use():
+        async with stoker.load(tiny) as model:
+            await model.complete("a", max_tokens=1)
+        return model
+
+    assert repr(asyncio.run(use())).endswith("closed>")
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert stoker.__version__ == version("stoker")
 
 
 @pytest.mark.slow

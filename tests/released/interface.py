@@ -137,8 +137,8 @@ def _class(path, cls):
     special = {f"__{name}__" for name in _SPECIAL_METHODS}
     for name in {name for base in bases for name in vars(base) if not name.startswith("_") or name in special}:
         yield f"{path}.{name}"
-        if not name.startswith("_") and inspect.isroutine(getattr(cls, name)):
-            yield from _parameters(f"{path}.{name}", getattr(cls, name))
+        if not name.startswith("_") and inspect.isroutine(member := getattr(cls, name)) and callable(member):
+            yield from _parameters(f"{path}.{name}", member)
 
 
 def _parameters(path, function):
@@ -152,5 +152,5 @@ def _parameters(path, function):
             yield f"{path} argument {position} is {parameter.name}"
     for parameter in parameters:
         if typing.get_origin(parameter.annotation) is typing.Unpack:
-            keywords = typing.get_args(parameter.annotation)[0].__annotations__
-            yield from (f"{path} keyword {name}" for name in keywords)
+            (keywords,) = typing.get_args(parameter.annotation)
+            yield from (f"{path} keyword {name}" for name in (typing.get_origin(keywords) or keywords).__annotations__)

@@ -19,7 +19,7 @@ from msgspec import Meta, Struct
 
 from stoker.checks import MAX_COUNTED_LENGTH, checked, replace_surrogates, require_at_most, unsupported
 from stoker.errors import RequestError
-from stoker.generation.request.keywords import ChatKeywords
+from stoker.generation.request.keywords import JSON_KEYWORDS
 from stoker.generation.request.types import CacheSalt
 from stoker.json_limits import JsonBudget
 from stoker.protocol.sampling import TUNING_FIELDS
@@ -162,8 +162,8 @@ class BodyDecoder:
         self.schema = Schema(body_type)
         self._unsupported = unsupported
         self._ignored = ignored
-        for name, hint in select(body_type.__annotations__, ChatKeywords.__annotations__).items():
-            if hint == ChatKeywords.__annotations__[name]:  # The library checks its own keywords.
+        for name, hint in select(body_type.__annotations__, JSON_KEYWORDS).items():
+            if hint == JSON_KEYWORDS[name]:  # The library checks its own keywords.
                 self.schema.fields[name].checked_later = True
         for schema in (self.schema, *self.schema.fields.values()):
             for field in select(schema.fields, TUNING_FIELDS).values():  # It is refused only if its sampler is on.

@@ -1,21 +1,40 @@
 """The output types of the library and every dialect: streamed frames, and the reply that aggregates them."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Literal, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, cast
 
 import msgspec
 from msgspec import Struct
 
+from stoker.errors import ParseError
 from stoker.protocol.output import Speculation as Speculation
 from stoker.request_warnings import RequestWarning
 
+if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13 on.
+    from typing_extensions import TypeVar
+
+    Parsed = TypeVar("Parsed", default=Any)
+else:
+    from typing import TypeVar
+
+    Parsed = TypeVar("Parsed")
+
 FinishReason = Literal["stop", "length", "tool_calls", "aborted"]
+_UNFINISHED = {
+    "length": "it was cut short by max_tokens or by the end of the context",
+    "aborted": "it was cancelled",
+    "tool_calls": "it calls a tool instead",
+}
+_short = reprlib.Repr()
+_short.maxstring = 80
 
 
 # Replies can hold millions of logprobs, deltas and frames. They form no cycles, and a garbage collection over them
 # would stall every stream, so they have `gc=False`.
-class Logprob(Struct, frozen=True, kw_only=True, gc=False):
+class Logprob(Struct, frozen=True, kw_only=True, gc=False, repr_omit_defaults=True):
     """A token's log-probability, before temperature, bias and penalties."""
 
     token_id: int
@@ -76,7 +95,7 @@ class ToolCallDelta(Struct, frozen=True, kw_only=True):
     arguments: str = ""
 
 
-class Delta(Struct, frozen=True, kw_only=True, gc=False):
+class Delta(Struct, frozen=True, kw_only=True, gc=False, repr_omit_defaults=True):
     """New output of one choice, which the model wrote in the order `reasoning`, `text`, `tool_calls`.
 
     `data` lags the tokens, and `text` lags `data`, while a partial stop string or character is held back.
@@ -96,7 +115,7 @@ class Delta(Struct, frozen=True, kw_only=True, gc=False):
     vector: bytes = b""  # a pooling model's output, as float32
 
 
-class Frame(Struct, frozen=True, kw_only=True, gc=False):
+class Frame(Struct, frozen=True, kw_only=True, gc=False, repr_omit_defaults=True):
     """One update of a stream. The first means that the engine accepted the request. Counts are running totals."""
 
     choices: list[Delta]
@@ -119,7 +138,7 @@ class ToolCall(Struct, frozen=True, kw_only=True):
     raw_arguments: str
 
 
-class Choice(Struct, frozen=True, kw_only=True):
+class Choice(Struct, Generic[Parsed], frozen=True, kw_only=True, dict=True):
     """One generated sequence. A reply has `n` for each prompt."""
 
     text: str
@@ -134,12 +153,30 @@ class Choice(Struct, frozen=True, kw_only=True):
     hidden_states: list[list[float]] = []  # a row for each prompt and reply token but the last
     vector: bytes = b""
 
+    @cached_property
+    def parsed(self) -> Parsed:
+        """The text as an instance of the `json_schema` class, or else as plain JSON values. Raises ParseError."""
+        if reason := _UNFINISHED.get(self.finish_reason):
+            raise ParseError(f"The reply cannot be parsed, because {reason}", text=self.text)
+        try:
+            return cast(Parsed, vars(self).get("_parse", msgspec.json.decode)(self.text))
+        except Exception as error:  # A class's own validators may raise anything.
+            reason = " ".join(str(error).split()) or type(error).__name__
+            raise ParseError(f"The reply cannot be parsed: {reason}", text=self.text) from error
 
-class Reply(Struct, frozen=True, kw_only=True):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keeps the class through pickling, which would otherwise keep only the fields."""
+        return *super().__reduce__()[:2], vars(self) or None
+
+    def __repr__(self) -> str:
+        return f"Choice({_summary(self)})"
+
+
+class Reply(Struct, Generic[Parsed], frozen=True, kw_only=True):
     """A finished reply. Its properties are shortcuts to the first choice."""
 
     model: str
-    choices: list[Choice]
+    choices: list[Choice[Parsed]]
     usage: Usage
     speculation: Speculation | None = None
     fim: Fim | None = None
@@ -172,20 +209,39 @@ class Reply(Struct, frozen=True, kw_only=True):
     def tool_calls(self) -> list[ToolCall]:
         return self.choices[0].tool_calls
 
+    @property
+    def parsed(self) -> Parsed:
+        return self.choices[0].parsed
+
+    def __repr__(self) -> str:
+        parts = [_summary(choice) for choice in self.choices[:1]]
+        parts += [f"choices={len(self.choices)}"] if len(self.choices) != 1 else []
+        parts += [f"prompt_tokens={self.usage.prompt_tokens}", f"completion_tokens={self.usage.completion_tokens}"]
+        parts += [f"warnings={[warning.code for warning in self.warnings]}"] if self.warnings else []
+        return f"Reply({', '.join(parts)})"
+
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        return msgspec.json.decode(text, type=cls)
+        return cast(Self, msgspec.json.decode(text, type=cls))
 
 
-def aggregate(model: str, frames: Sequence[Frame]) -> Reply:
+def _summary(choice: Choice) -> str:
+    calls = f", tool_calls={_short.repr([call.name for call in choice.tool_calls])}" if choice.tool_calls else ""
+    return f"text={_short.repr(choice.text)}{calls}, finish_reason={choice.finish_reason!r}"
+
+
+def aggregate(model: str, frames: Sequence[Frame], parse: Callable[[str], Any] | None = None) -> Reply:
+    """`parse` makes each choice's `parsed`. It is not a field, so that a reply stays plain JSON."""
     by_choice: dict[int, list[Delta]] = {}
     for frame in frames:
         for delta in frame.choices:
             by_choice.setdefault(delta.index, []).append(delta)
     choices = [aggregate_choice(by_choice[index]) for index in sorted(by_choice)]
+    for choice in choices if parse else ():
+        vars(choice)["_parse"] = parse
     last = frames[-1]
     return Reply(
         model=model,

@@ -90,7 +90,7 @@ class Pipeline:
         on_complete: OnComplete | None = None,
     ) -> Completion:
         """Raises RequestError before any part of a bad request is sent. Given `prompts` are used without rendering."""
-        prompts = prompts or self.input_processor.prompts(request)
+        prompts = prompts or self.input_processor.prompts(request, limited=self.limits_reply_size)
         engine_requests = self.input_processor.engine_requests(request, *prompts)
         if self.limits_reply_size:
             budget = ReplyBudget(request, engine_requests, self.engine_info.hidden_size or 0)

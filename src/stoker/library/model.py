@@ -1,21 +1,33 @@
 """`load` and `Model`."""
 
+import asyncio
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from stoker.checks import checked, countable
+from stoker.checks import checked, require_known
 from stoker.engine_client.supervisor import Supervisor
-from stoker.generation.output.completion import Completion
-from stoker.generation.request.constraints import take_constraint
-from stoker.generation.request.keywords import ChatKeywords, InfillKeywords, RawKeywords, chat_request, raw_request
-from stoker.generation.request.types import check_sampling, check_scheduling, take_scheduling
+from stoker.generation.frames import Parsed, Reply
+from stoker.generation.output.completion import Completion, with_parser
+from stoker.generation.request.keywords import (
+    ChatKeywords,
+    InfillKeywords,
+    Messages,
+    RawKeywords,
+    chat_request,
+    parser_for,
+    raw_request,
+    take_typed_constraint,
+)
+from stoker.generation.request.types import check_sampling, take_scheduling
+from stoker.library.mapping import ItemError, check_chat_keywords, check_chats, map_items, reply_job
 from stoker.models.hub.locate import locate
-from stoker.options import Overflow, chat_defaults, engine_options
+from stoker.options import EngineKeywords, EngineOptions, Overflow, chat_defaults, engine_options
 from stoker.protocol.request import Priority
-from stoker.request_warnings import collect_warnings, collected_warnings
+from stoker.request_warnings import collect_warnings
 from stoker.tasks.infill import Infiller, check_infill
+from stoker.tasks.window import Job, window_width
 from stoker.text.fim import Mode
 
 if TYPE_CHECKING:
@@ -43,9 +55,28 @@ class Model:
         return self._pipeline.context
 
     @collect_warnings()
-    def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[ChatKeywords]) -> Completion:
-        """Starts the assistant's next turn. Nothing in the messages can become a control token."""
-        return self._pipeline.submit(chat_request(messages, **keywords))
+    def chat(self, messages: Messages, **keywords: Unpack[ChatKeywords[Parsed]]) -> Completion[Parsed]:
+        """Starts the assistant's next turn. A string is one user message. No text can become a control token."""
+        return with_parser(self._pipeline.submit(chat_request(messages, **keywords)), parser_for(keywords))
+
+    def map(
+        self, chats: Iterable[Messages], **keywords: Unpack[ChatKeywords[Parsed]]
+    ) -> Generator[Reply[Parsed] | ItemError, None, None]:
+        """Yields the reply to each chat, in order, or an `ItemError` in its place. The chats run in batches.
+
+        The iterable may be endless. Closing or dropping the generator stops the work.
+        """
+        check_chats(chats)
+        check_chat_keywords(self.chat, keywords)
+
+        def submit(messages: Messages) -> Job[Reply[Parsed]]:
+            return reply_job(self.chat(messages, **keywords), parse=keywords.get("json_schema") is not None)
+
+        return map_items(chats, submit, window_width(self._pipeline.engine))
+
+    def render(self, messages: Messages, **keywords: Unpack[ChatKeywords]) -> str:
+        """Returns the prompt that `chat` would prefill for the same arguments."""
+        return self._pipeline.input_processor.render_request(chat_request(messages, **keywords))
 
     @collect_warnings()
     def complete(
@@ -54,25 +85,26 @@ class Model:
         *,
         echo: bool = False,
         input_embeds: "ArrayLike | None" = None,
-        **keywords: Unpack[RawKeywords],
-    ) -> Completion:
+        **keywords: Unpack[RawKeywords[Parsed]],
+    ) -> Completion[Parsed]:
         """Continues a text, a list of token ids, or each of several. With `echo`, the reply starts with the prompt.
 
         `input_embeds`, a row for each position, replaces the prompt.
         """
-        return self._pipeline.submit(raw_request(prompt, echo, input_embeds, **keywords))
+        request = raw_request(prompt, echo, input_embeds, **keywords)
+        return with_parser(self._pipeline.submit(request), parser_for(keywords))
 
     @collect_warnings()
     def infill(
-        self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[InfillKeywords]
-    ) -> Completion:
+        self, prefix: str, suffix: str, *, fim_mode: Mode | None = None, **keywords: Unpack[InfillKeywords[Parsed]]
+    ) -> Completion[Parsed]:
         """Generates the text between `prefix` and `suffix`. Nothing in them can become a control token."""
+        require_known(keywords, [*InfillKeywords.__annotations__, "fim_mode"])
         fields = dict(keywords)
         scheduling = take_scheduling(fields)
-        infill = check_infill(prefix, suffix, fim_mode, take_constraint(fields))
-        return self._infiller.submit(infill, check_sampling(fields), scheduling)
+        infill = check_infill(prefix, suffix, fim_mode, take_typed_constraint(fields))
+        return with_parser(self._infiller.submit(infill, check_sampling(fields), scheduling), parser_for(keywords))
 
-    @collect_warnings()
     def embed(
         self,
         texts: str | Sequence[str],
@@ -82,24 +114,40 @@ class Model:
         priority: Priority | None = None,
     ) -> "Embeddings":
         """Returns a vector for each text. A text that is too long raises RequestError, unless `truncate` is set."""
-        from stoker.tasks.pooling import Dimensions, Embeddings, PoolingPipeline, check_texts
+        from stoker.library.pooling import embed_call
 
-        pooling = PoolingPipeline(self._pipeline, "embed", check_scheduling(priority, None))
-        dimensions = checked(dimensions, Dimensions | None, "dimensions")
-        inputs = pooling.texts(check_texts(texts, "texts"), "texts", truncate=truncate, dimensions=dimensions)
-        reply = pooling.run(inputs, "texts")
-        return Embeddings(pooling.vectors(reply, dimensions), reply.usage, collected_warnings())
+        return embed_call(self._pipeline, texts, dimensions, truncate, priority).run()
+
+    async def aembed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        priority: Priority | None = None,
+    ) -> "Embeddings":
+        """Like `embed`, without blocking the event loop. Cancelling it stops the work."""
+        from stoker.library.pooling import embed_call
+
+        call = await asyncio.to_thread(embed_call, self._pipeline, texts, dimensions, truncate, priority)
+        return await call.run_async()
 
     def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False, priority: Priority | None = None
     ) -> "list[Ranked]":
         """Returns each document's position and score, most relevant first."""
-        from stoker.tasks.pooling import PoolingPipeline, check_texts, ranking
+        from stoker.library.pooling import rerank_call
 
-        pooling = PoolingPipeline(self._pipeline, "rerank", check_scheduling(priority, None))
-        query = countable(checked(query, str, "query"), "query")
-        inputs = pooling.pairs(query, check_texts(documents, "documents"), truncate=truncate)
-        return ranking(pooling.run(inputs, "documents"))
+        return rerank_call(self._pipeline, query, documents, truncate, priority).run()
+
+    async def arerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, priority: Priority | None = None
+    ) -> "list[Ranked]":
+        """Like `rerank`, without blocking the event loop. Cancelling it stops the work."""
+        from stoker.library.pooling import rerank_call
+
+        call = await asyncio.to_thread(rerank_call, self._pipeline, query, documents, truncate, priority)
+        return await call.run_async()
 
     def session(self, id: str | None = None) -> "Session":
         """Starts a stored conversation, or opens the one with this id."""
@@ -129,6 +177,15 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {'closed' if self._pipeline.engine.closed else f'context {self.context}'}>"
+
 
 def load(
     model: str | os.PathLike[str],
@@ -136,9 +193,10 @@ def load(
     chat_template: str | os.PathLike[str] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     overflow: Overflow | None = None,
-    **options: Any,
+    **options: Unpack[EngineKeywords],
 ) -> Model:
     """Takes the model's name and the options as `stoker serve` does: a path, a Hugging Face id, or Ollama's name."""
+    require_known(options, [*EngineOptions.__struct_fields__, "chat_template", "chat_template_kwargs", "overflow"])
     checked_options = engine_options(**options)
     defaults = chat_defaults(chat_template_kwargs=chat_template_kwargs, overflow=overflow)
     engine = Supervisor(locate(model, checked_options), checked_options)

@@ -1,13 +1,22 @@
 """The library's handle on a stored session."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
-from stoker.checks import checked
-from stoker.generation.output.completion import Completion
+from stoker.checks import checked, require_known
+from stoker.generation.frames import Parsed
+from stoker.generation.output.completion import Completion, with_parser
 from stoker.generation.pipeline import Pipeline
-from stoker.generation.request.keywords import ChatKeywords, RawKeywords, SchedulingKeywords, chat_request, raw_request
+from stoker.generation.request.keywords import (
+    ChatKeywords,
+    Messages,
+    RawKeywords,
+    SchedulingKeywords,
+    chat_request,
+    parser_for,
+    raw_request,
+)
 from stoker.generation.request.types import Chat, Request, Sampling, check_sampling, take_scheduling
 from stoker.request_warnings import collect_warnings
 from stoker.sessions import views
@@ -21,11 +30,11 @@ class _TurnKeywords(TypedDict, total=False):
     replace: bool | None
 
 
-class _ChatTurn(ChatKeywords, _TurnKeywords, total=False):
+class _ChatTurn(ChatKeywords[Parsed], _TurnKeywords, total=False):
     pass
 
 
-class _RawTurn(RawKeywords, _TurnKeywords, total=False):
+class _RawTurn(RawKeywords[Parsed], _TurnKeywords, total=False):
     pass
 
 
@@ -45,16 +54,19 @@ class Session:
         self._store = open_store()
         self.id = (self._store.create() if id is None else self._store.info(checked(id, str, "id"))).id
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Unpack[_ChatTurn]) -> Completion:
+    def chat(self, messages: Messages, **keywords: Unpack[_ChatTurn[Parsed]]) -> Completion[Parsed]:
         """Like `Model.chat`, after the stored messages."""
+        require_known(keywords, _ChatTurn.__annotations__)
         return self._submit(partial(chat_request, messages), dict(keywords))
 
-    def complete(self, prompt: str | Sequence[int], **keywords: Unpack[_RawTurn]) -> Completion:
+    def complete(self, prompt: str | Sequence[int], **keywords: Unpack[_RawTurn[Parsed]]) -> Completion[Parsed]:
         """Like `Model.complete`, after the stored tokens."""
+        require_known(keywords, [*_RawTurn.__annotations__, "echo", "input_embeds"])
         return self._submit(partial(raw_request, prompt), dict(keywords))
 
     def resume(self, **keywords: Unpack[_ResumedTurn]) -> Completion:
         """Continues a reply that was cut short, or that `offset` cuts, with the tokens it would have had."""
+        require_known(keywords, _ResumedTurn.__annotations__)
         return self._submit(_resume_request, dict(keywords))
 
     def fork(self, rid: str | None = None) -> "Session":
@@ -69,11 +81,15 @@ class Session:
         """Erases the session, except for the turns that its forks share."""
         self._store.delete(self.id)
 
+    def __repr__(self) -> str:
+        return f"<Session {self.id} of {self._pipeline.name}>"
+
     @collect_warnings()
     def _submit(self, make_request: Callable[..., Request], keywords: dict[str, Any]) -> Completion:
         ref = {name: keywords.pop(name, None) for name in _TurnKeywords.__annotations__}
         request = make_request(**keywords)
-        return submit_in_session(self._pipeline, self._store, request, check_session({"id": self.id, **ref}))
+        completion = submit_in_session(self._pipeline, self._store, request, check_session({"id": self.id, **ref}))
+        return with_parser(completion, parser_for(keywords))
 
 
 def _resume_request(**keywords: Any) -> Request:

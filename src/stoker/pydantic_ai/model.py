@@ -77,7 +77,7 @@ class StokerModel(models.Model[Any]):
         turns = chat_messages(messages, instructions)
         keywords = chat_keywords(settings or {}, parameters)
         with _map_errors(self.model_name):
-            completion = await asyncio.to_thread(self._model.chat, turns, **keywords)
+            completion = await asyncio.to_thread(lambda: self._model.chat(turns, **keywords))
         with completion:
             yield _Response(parameters, completion)
 

@@ -1,5 +1,6 @@
 """Embedding and reranking. Each input's vector comes back as one choice of an ordinary reply."""
 
+import asyncio
 import time
 import uuid
 from array import array
@@ -35,6 +36,10 @@ class Embeddings(Struct, frozen=True, eq=False):
     vectors: NDArray[np.float32]  # a row for each text
     usage: Usage
     warnings: list[RequestWarning] = []
+
+    def __repr__(self) -> str:
+        warnings = f", warnings={[warning.code for warning in self.warnings]}" if self.warnings else ""
+        return f"Embeddings(shape={self.vectors.shape}, prompt_tokens={self.usage.prompt_tokens}{warnings})"
 
 
 class Ranked(NamedTuple):
@@ -122,10 +127,16 @@ class PoolingPipeline:
 
     def run(self, inputs: Sequence[_Input], name: str) -> Reply:
         """Pools any number of inputs, as many at a time as `submit` takes, and waits for them."""
-        count = min(MAX_INPUTS, MAX_PROMPT_TOKENS // max((len(ids) for ids, _ in inputs), default=1))
-        parts = (inputs[start : start + count] for start in range(0, len(inputs), count))
-        choices = [choice for part in parts for choice in self.submit(part, name).result().choices]
-        usage = Usage(prompt_tokens=sum(len(ids) for ids, _ in inputs), cached_tokens=0, completion_tokens=0)
+        return self._joined([self.submit(part, name).result() for part in _parts(inputs)])
+
+    async def run_async(self, inputs: Sequence[_Input], name: str) -> Reply:
+        """Like `run`. Cancelling it stops the work."""
+        return self._joined([await (await asyncio.to_thread(self.submit, part, name)) for part in _parts(inputs)])
+
+    def _joined(self, replies: list[Reply]) -> Reply:
+        choices = [choice for reply in replies for choice in reply.choices]
+        tokens = sum(reply.usage.prompt_tokens for reply in replies)
+        usage = Usage(prompt_tokens=tokens, cached_tokens=0, completion_tokens=0)
         return Reply(model=self._pipeline.name, choices=choices, usage=usage)
 
     def vectors(self, reply: Reply, dimensions: int | None = None, *, unit: bool = False) -> NDArray[np.float32]:
@@ -199,6 +210,11 @@ class PoolingPipeline:
             )
             raise RequestError(message, param=name, code="context_length_exceeded")
         return max(0, self._context - special)
+
+
+def _parts(inputs: Sequence[_Input]) -> Iterator[Sequence[_Input]]:
+    count = min(MAX_INPUTS, MAX_PROMPT_TOKENS // max((len(ids) for ids, _ in inputs), default=1))
+    return (inputs[start : start + count] for start in range(0, len(inputs), count))
 
 
 def ranking(reply: Reply, top_n: int | None = None) -> list[Ranked]:

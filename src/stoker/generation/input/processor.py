@@ -70,6 +70,11 @@ class InputProcessor:
     def render(self, chat: Chat) -> str:
         return self.tokenizer.controls.unmark(self._marked_text(chat))
 
+    def render_request(self, request: Request) -> str:
+        """Unlike `render`, this follows the request's truncation too, and so gives the text that `prompts` encodes."""
+        assert isinstance(request.prompt, Chat)
+        return self.tokenizer.controls.unmark(self._prepare(self._fitted(request, request.prompt))[0])
+
     def count(self, chat: Chat) -> int:
         """Counts the prompt's tokens, even if they exceed the context."""
         return sum(map(len, self.tokenizer.encode_parts(self._marked_text(chat), "messages", marked=True)))
@@ -85,8 +90,13 @@ class InputProcessor:
         room = min(request.sampling.get("max_tokens", self.context) or 0, self.context // 8)
         return self.context - max(1, room, request.sampling.get("min_tokens") or 0)
 
-    def prompts(self, request: Request, encode: Callable[[str], list[int]] | None = None) -> list[Prompt]:
-        """`encode` replaces the tokenizer for a chat, so that a caller can reuse stored ids."""
+    def prompts(
+        self, request: Request, encode: Callable[[str], list[int]] | None = None, *, limited: bool = True
+    ) -> list[Prompt]:
+        """`encode` replaces the tokenizer for a chat, so that a caller can reuse stored ids.
+
+        Unless `limited`, a request may have any number of prompts.
+        """
         self.check_generates()
         source = request.prompt
         choices = request.sampling.get("n") or 1
@@ -104,9 +114,9 @@ class InputProcessor:
             images = self.multimodal.place(processed, ids) if processed and self.multimodal else ()
             prompts = [Prompt(ids, parser_config=parser_config, images=images)]
         else:
-            if len(source.prompts) * choices > MAX_CHOICES:
+            if limited and len(source.prompts) * choices > MAX_CHOICES:
                 raise RequestError(f"prompt and n ask for more than {MAX_CHOICES} choices", param="prompt")
-            prompts = self._raw_prompts(source.prompts)
+            prompts = self._raw_prompts(source.prompts, limited)
             if source.logprob_start >= (shortest := min(len(one.ids) for one in prompts)) > 0:
                 message = f"logprob_start_len must be less than the prompt's {shortest} tokens"
                 raise RequestError(message, param="logprob_start_len")
@@ -245,7 +255,7 @@ class InputProcessor:
         closing_ids = self.tokenizer.encode_continuation(self.tokenizer.controls.mark(self._chat_format.closing))
         return ReasoningMarkers(fmt.open, fmt.close, parser_config.start == "inside", closing_ids)
 
-    def _raw_prompts(self, given: list[str | list[int]]) -> list[Prompt]:
+    def _raw_prompts(self, given: list[str | list[int]], limited: bool) -> list[Prompt]:
         prompts = []
         total = 0
         for prompt in map(self._raw_prompt, given):
@@ -253,7 +263,8 @@ class InputProcessor:
             total += len(prompt.ids)
             if len(prompt.ids) > self.context:
                 raise self._overflow("prompt", str(len(prompt.ids)))
-            require_at_most(total, MAX_PROMPT_TOKENS, "prompt", "tokens in all")
+            if limited:
+                require_at_most(total, MAX_PROMPT_TOKENS, "prompt", "tokens in all")
         return prompts
 
     def _raw_prompt(self, prompt: str | list[int]) -> Prompt:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from stoker.errors import StokerError
-from stoker.generation.frames import Frame, Reply, aggregate
+from stoker.generation.frames import Frame, Parsed, Reply, aggregate
 from stoker.system import wait_for
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class FrameLog:
         self._error: StokerError | None = None
         self._lock = threading.Lock()
         self._waiters: list[Callable[[], object]] = []
+        self._done_waiters: list[Callable[[], object]] = []
 
     def cancel(self) -> None:
         """Stops the work that feeds the log."""
@@ -58,6 +59,14 @@ class FrameLog:
             await arrived
         return self._get(index)
 
+    def on_done(self, wake: Callable[[], object]) -> None:
+        """Calls `wake` once the log is done. It runs under the log's lock on any thread, so it must only signal."""
+        with self._lock:
+            if self.done:
+                wake()
+            else:
+                self._done_waiters.append(wake)
+
     def _ready(self, index: int) -> bool:
         return index < len(self.frames) or self.done
 
@@ -78,6 +87,12 @@ class FrameLog:
     def _wake(self) -> None:
         while self._waiters:
             self._waiters.pop()()
+        while self.done and self._done_waiters:
+            self._done_waiters.pop()()
+
+    def __repr__(self) -> str:
+        state = "failed" if self._error else "done" if self.done else "running"
+        return f"{state}, {self.frames[-1].usage.completion_tokens if self.frames else 0} tokens"
 
 
 def _resolve_from_any_thread(future: asyncio.Future[None]) -> None:
@@ -130,6 +145,9 @@ class Stream(Generic[T]):
                 raise StopAsyncIteration
         return self._items.popleft()
 
+    def __repr__(self) -> str:
+        return f"<Stream: {self._log!r}>"
+
     def _take(self, frame: Frame | None) -> bool:
         if frame is not None:
             self._next_frame += 1
@@ -142,7 +160,7 @@ def has_backlog(frames: Stream[Frame]) -> bool:
     return frames._next_frame < len(frames._log.frames)
 
 
-class Completion:
+class Completion(Generic[Parsed]):
     """A reply in progress. Iterate it for token ids, or await it. Cancelling, closing or dropping it stops the work.
 
     `tokens`, `bytes` and `strings` follow the first choice; `frames` and `result` have them all.
@@ -153,6 +171,8 @@ class Completion:
         self.model = model
         self._owner = owner  # kept alive, since dropping it would end the engine
         self._tokens = Stream(log, _token_ids)
+        self._parse: Callable[[str], Any] | None = None
+        self._done: threading.Event | None = None
 
     def tokens(self) -> Stream[int]:
         """Yields every generated id, including the one that ended the reply."""
@@ -170,15 +190,35 @@ class Completion:
         """Yields every update, with all choices and the usage so far."""
         return Stream(self._log, lambda frame: (frame,), self)
 
-    def result(self) -> Reply:
-        """Waits for the whole reply, including the part already read."""
-        return aggregate(self.model, list(self.frames()))
+    def result(self, timeout: float | None = None) -> Reply[Parsed]:
+        """Waits for the whole reply, including the part already read.
 
-    def __await__(self) -> Generator[Any, None, Reply]:
+        After `timeout` seconds it raises TimeoutError. The work goes on, so it can be called again.
+        """
+        if timeout is not None:
+            self._wait(timeout)
+        return aggregate(self.model, list(self.frames()), self._parse)
+
+    def _wait(self, timeout: float) -> None:
+        if (done := self._done) is None:  # One event serves every call, so polling adds no waiters.
+            done = self._done = threading.Event()
+            self._log.on_done(done.set)
+        try:
+            finished = wait_for(done, timeout)
+        except BaseException:  # such as Ctrl-C
+            self.cancel()
+            raise
+        if not finished:
+            raise TimeoutError(f"The reply is not finished after {timeout} s")
+
+    def __await__(self) -> Generator[Any, None, Reply[Parsed]]:
         return self._result_async().__await__()
 
-    async def _result_async(self) -> Reply:
-        return aggregate(self.model, [frame async for frame in self.frames()])
+    async def _result_async(self) -> Reply[Parsed]:
+        return aggregate(self.model, [frame async for frame in self.frames()], self._parse)
+
+    def __repr__(self) -> str:
+        return f"<Completion of {self.model}: {self._log!r}>"
 
     def cancel(self) -> None:
         """Stops the work. The output so far stays readable, and finishes as `aborted`."""
@@ -212,6 +252,16 @@ class Completion:
 
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
+
+
+def on_done(completion: Completion, wake: Callable[[], object]) -> None:
+    """See `FrameLog.on_done`. Like the next function, it is not a method, because `Completion` is public."""
+    completion._log.on_done(wake)
+
+
+def with_parser(completion: Completion, parse: Callable[[str], Any] | None) -> Completion:
+    completion._parse = parse
+    return completion
 
 
 def _token_ids(frame: Frame) -> Iterable[int]:

@@ -1,12 +1,19 @@
-"""Builds requests from the library's keywords."""
+"""Builds requests from the library's keywords, which may also hold Python classes and functions."""
 
-from typing import Any, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, TypedDict
 
-from stoker.checks import checked
+from stoker.checks import checked, require_known
+from stoker.errors import RequestError
+from stoker.generation.frames import Parsed
 from stoker.generation.request import types
 from stoker.generation.request.chat import ChatOptions, check_chat
 from stoker.generation.request.constraints import Constraints, take_constraint
+from stoker.generation.request.python_types import function_tool, is_type, parse_as, type_schema
 from stoker.protocol.request import Priority
+
+Messages = str | Sequence[Mapping[str, Any]]  # A string is one user message.
 
 
 class SchedulingKeywords(TypedDict, total=False):
@@ -14,33 +21,66 @@ class SchedulingKeywords(TypedDict, total=False):
     cache_salt: str | None
 
 
-class InfillKeywords(types.Sampling, Constraints, SchedulingKeywords, total=False):
-    pass
+# `json_schema` and `tools` take more here than over HTTP, whose types these extend.
+class InfillKeywords(types.Sampling, Constraints, SchedulingKeywords, Generic[Parsed], total=False):
+    json_schema: type[Parsed] | Mapping[str, Any] | None  # type: ignore[misc]
 
 
-class RawKeywords(InfillKeywords, types.ExtraOutputs, total=False):
+class RawKeywords(InfillKeywords[Parsed], types.ExtraOutputs, total=False):
     return_progress: bool | None
 
 
-class ChatKeywords(RawKeywords, ChatOptions, total=False):
-    pass
+class ChatKeywords(RawKeywords[Parsed], ChatOptions, total=False):
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None  # type: ignore[misc]
+
+
+JSON_KEYWORDS = ChatKeywords.__annotations__ | Constraints.__annotations__ | ChatOptions.__annotations__  # as over HTTP
 
 
 def chat_request(messages: Any, **keywords: Any) -> types.Request:
+    require_known(keywords, ChatKeywords.__annotations__)
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if isinstance(tools := keywords.get("tools"), list | tuple):
+        keywords["tools"] = [
+            function_tool(one, f"tools[{at}]") if callable(one) else one for at, one in enumerate(tools)
+        ]
+    elif callable(tools):
+        raise RequestError("Invalid tools: it must be a list, even for one function", param="tools")
     scheduling = types.take_scheduling(keywords)
     chat = check_chat(messages, **{name: keywords.pop(name, None) for name in ChatOptions.__annotations__})
     return _request(chat, scheduling, keywords)
 
 
 def raw_request(prompt: Any, echo: Any = False, input_embeds: Any = None, **keywords: Any) -> types.Request:
+    require_known(keywords, [*RawKeywords.__annotations__, "echo", "input_embeds"])
+    if echo and is_type(keywords.get("json_schema")):
+        raise RequestError("echo cannot be combined with a class as json_schema", param="echo")
     scheduling = types.take_scheduling(keywords)
     return _request(types.check_raw(prompt, echo, input_embeds), scheduling, keywords)
+
+
+def take_typed_constraint(keywords: dict[str, Any]) -> types.Constraint | None:
+    """Like `take_constraint`, but `json_schema` may be a class."""
+    if is_type(schema := keywords.get("json_schema")):
+        keywords["json_schema"] = type_schema(schema, "json_schema")
+    elif not (schema is None or isinstance(schema, Mapping)):  # An instance's fields would pass for a schema.
+        message = f"Invalid json_schema: expected a dict or a class, got an instance of {type(schema).__name__}"
+        raise RequestError(message, param="json_schema")
+    if is_type(keywords.get("response_format")):
+        raise RequestError("Invalid response_format: pass a class as json_schema", param="response_format")
+    return take_constraint(keywords)
+
+
+def parser_for(keywords: Mapping[str, Any]) -> Callable[[str], Any] | None:
+    """Returns what turns a reply's text into an instance, if `json_schema` is a class."""
+    return partial(parse_as, schema) if is_type(schema := keywords.get("json_schema")) else None
 
 
 def _request(
     prompt: types.Chat | types.Raw, scheduling: types.SchedulingOptions, keywords: dict[str, Any]
 ) -> types.Request:
-    constraint = take_constraint(keywords)
+    constraint = take_typed_constraint(keywords)
     extra = types.take_extra_outputs(keywords)
     progress = bool(checked(keywords.pop("return_progress", None), bool | None, "return_progress"))
     sampling = types.check_sampling(keywords)
