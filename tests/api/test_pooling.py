@@ -17,7 +17,7 @@ from stoker.tasks import pooling as vectors
 from tests.runtimes.native.families.encoder_oracle import EMBEDDERS, PASSAGES, POOLED, QUERY, RERANKER
 from tests.runtimes.native.families.pooling import TEXTS, write_pooler
 from tests.runtimes.native.families.tiny import VOCAB
-from tests.servers import CHAT, COMPLETIONS, MESSAGES, serving_here, user
+from tests.servers import CHAT, COMPLETIONS, MESSAGES, serving_here, user, wait_until
 
 LONG = "word " * 600
 
@@ -76,6 +76,20 @@ def test_the_async_methods_give_the_same_and_leave_the_loop_free(embedder, reran
     assert asyncio.run(reranker.arerank("a", ["b", "a"])) == reranker.rerank("a", ["b", "a"])
     with pytest.raises(stoker.RequestError, match=r"texts\[0\]"):
         asyncio.run(embedder.aembed(LONG))
+
+
+def test_cancelling_aembed_stops_its_work(embedder):
+    def in_flight():
+        return sum(embedder._pipeline.engine.loads.values())
+
+    async def cancel():
+        task = asyncio.ensure_future(embedder.aembed(["word " * 200] * 2000))
+        while not in_flight():
+            await asyncio.sleep(0.001)
+        task.cancel()
+
+    asyncio.run(cancel())
+    wait_until(lambda: not in_flight(), 10)
 
 
 def test_a_huge_text_is_truncated_or_refused_after_its_start(embedder):

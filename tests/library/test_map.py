@@ -140,5 +140,16 @@ def test_progress_is_shown_only_on_a_terminal(tiny_model, capsys, monkeypatch, t
     assert ("0 of 2 done" in shown and shown.endswith("\r\x1b[K")) if terminal else shown == ""
 
 
-def test_complete_takes_more_prompts_than_a_request_over_http(tiny_model):
-    assert len(tiny_model.complete(["a"] * 1025, max_tokens=1).result().choices) == 1025
+def test_complete_takes_more_prompts_than_a_request_over_http(tiny):
+    prompts, keywords = [str(number) for number in range(7)], {"n": 3, **SHORT}
+    with stoker.load(tiny, max_running=16, max_queue=400, threads=1) as model:  # The second part must wait.
+        few, many = (model.complete(prompts * count, **keywords).result() for count in (1, 50))
+    assert many.choices == few.choices * 50
+    assert many.usage.completion_tokens == 1050 * 3
+
+
+def test_a_long_list_of_prompts_streams_at_once_and_can_be_cancelled(tiny_model):
+    with tiny_model.complete(["a"] * 1100, **ENDLESS) as completion:
+        next(completion)
+        assert in_flight(tiny_model) == 512
+    assert [choice.finish_reason for choice in completion.result().choices] == ["aborted"] * 1100

@@ -165,6 +165,7 @@ def test_a_stalled_client_is_disconnected(monkeypatch):
         (COMPLETIONS, {"stop": "x" * 4097}, 400, "stop"),
         (COMPLETIONS, {"stop": ["x"] * 257}, 400, "stop"),
         (COMPLETIONS, {"n": 1025}, 400, "n"),
+        (COMPLETIONS, {"prompt": ["a"] * 1025}, 400, "prompt"),
         (COMPLETIONS, {"json_schema": json.loads('{"items":' * 129 + "{}" + "}" * 129)}, 400, "json_schema"),
         (COMPLETIONS, {"json_schema": '{"items":' * 500 + "{}" + "}" * 500}, 400, "json_schema"),
         ("/tokenize", {"prompt": "x" * (9 << 20)}, 413, "prompt"),

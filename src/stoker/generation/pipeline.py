@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError
+from stoker.generation.feeder import Feeder
 from stoker.generation.input.multimodal import MultimodalProcessor
 from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.input.template_check import read_checked_template
@@ -16,7 +17,7 @@ from stoker.generation.output.budget import ReplyBudget
 from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import FrameTransform, Generation, OnComplete
 from stoker.generation.output.processor import output_processors
-from stoker.generation.request.types import Chat, Request
+from stoker.generation.request.types import MAX_CHOICES, Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.pooling import Pooling, read_named_reranker, read_pooling
 from stoker.models.reader import open_checkpoint
@@ -46,7 +47,8 @@ class Pipeline:
         """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
         self.engine = engine
         self.name = engine.model.name
-        self.limits_reply_size = False  # A server sets it. In the library, the memory is the caller's own.
+        # A server sets this, which also limits the number of prompts. In the library, the memory is the caller's own.
+        self.limits_reply_size = False
         checkpoint = open_checkpoint(engine.model.path)
         pooling = read_pooling(checkpoint)
         self.pooling = pooling or read_named_reranker(checkpoint)
@@ -105,7 +107,10 @@ class Pipeline:
         names |= dict.fromkeys(("json_schema", "regex", "ebnf"), constraint)
         seed = _reported_seed(request.sampling.get("seed"), engine_requests[:: len(rids) // len(prompts)])
         generation = Generation(processors, prompt_lengths, names, self.engine.abort, transform, on_complete, seed)
-        return self.start(engine_requests, generation)
+        if len(engine_requests) <= MAX_CHOICES:
+            return self.start(engine_requests, generation)
+        Feeder(self.engine, engine_requests, generation).start()
+        return Completion(generation, self.name, self)
 
     def start(self, requests: Sequence[EngineRequest], generation: Generation) -> Completion:
         self.engine.submit(requests, generation)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from stoker.errors import EngineError, RequestError, StokerError
@@ -66,7 +66,7 @@ class Generation(FrameLog):
         self._abort = abort
         self._unaccepted = set(processors)
         self._running = set(processors)
-        self._cancelled = False
+        self.cancelled = False
         self._pending: list[Delta] = []
         self._prompt_tokens = sum(prompt_lengths.values())
         self._cached = dict.fromkeys(prompt_lengths, 0)
@@ -76,17 +76,21 @@ class Generation(FrameLog):
         self._timer = Timer(len(processors))
         self._progress = ProgressCounter(processors, prompt_lengths)
 
+    def accept_after(self, rids: Iterable[str]) -> None:
+        """Lets frames go out once these choices are accepted, where the others are sent later."""
+        self._unaccepted = set(rids)
+
     def cancel(self) -> None:
         """Takes no lock, so that finalizers may call it."""
-        if not self._cancelled:
-            self._cancelled = True
+        if not self.cancelled:
+            self.cancelled = True
             self._abort(list(self._running))
 
     def on_output(self, output: EngineOutput) -> None:
         if self.done:
             return
         processor = self._processors[output.rid]
-        if output.failure and not (processor.stopped or self._cancelled):
+        if output.failure and not (processor.stopped or self.cancelled):
             self.fail(self._error_for(output.failure))
             return
 
