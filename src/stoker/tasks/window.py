@@ -9,12 +9,12 @@ from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, StokerError
 from stoker.generation.output.completion import Completion, on_done
 from stoker.options import EngineOptions
-from stoker.system import wait_slice_seconds
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_HELD = 8192  # items that have been read and not yet yielded; all but the running ones wait behind a slow one
+_WAIT_SECONDS = 0.1  # A short wait keeps a progress line current, and lets Ctrl-C through on Windows.
 _NOT_THE_ITEMS_FAULT = ("engine_unavailable", "overloaded")
 
 
@@ -90,12 +90,12 @@ class _Window(Generic[Item, Result]):
                 return
 
     def collect(self, *, wait: bool = False) -> None:
-        """Finishes the jobs that are done. With `wait`, this first waits for one completion."""
+        """Finishes the jobs that are done. With `wait`, this first waits briefly for a completion."""
         while wait or not self._done.empty():
             try:
-                index = self._done.get(timeout=wait_slice_seconds())
+                index = self._done.get(timeout=_WAIT_SECONDS)
             except Empty:
-                continue
+                return
             wait = False
             self._unfinished[index] -= 1
             if not self._unfinished[index]:
