@@ -85,10 +85,3 @@ def tokens_of(path: list[Turn]) -> list[int]:
     for turn in path:
         tokens[turn.shared :] = turn.added
     return tokens
-
-
-def common_length(one: list[int], other: list[int]) -> int:
-    shorter = min(len(one), len(other))
-    if one[:shorter] == other[:shorter]:
-        return shorter
-    return next(index for index in range(shorter) if one[index] != other[index])

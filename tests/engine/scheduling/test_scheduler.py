@@ -160,3 +160,11 @@ def test_continuations_share_their_context_up_to_where_scoring_starts(can_trunca
     assert outcomes == {one.rid: run_one(fake_engine(), one) for one in requests}
     assert [outcomes[one.rid].cached for one in requests] == [0, length - 1, length - 1, length - 1]
     assert engine.state().computed_tokens == length - 1 + 4 * 3
+
+
+def test_scored_contexts_share_an_instruction_that_ends_inside_a_block():
+    instruction = prompt(0, 2 * BLOCK + 3)
+    requests = [request(f"r{i}", instruction + [i] * 8, 0, score_from=len(instruction) + 6) for i in range(3)]
+    outcomes = run(fake_engine(), requests, [0, 5, 10])
+    assert outcomes == {one.rid: run_one(fake_engine(), one) for one in requests}
+    assert [outcomes[one.rid].cached for one in requests] == [0, len(instruction), len(instruction)]

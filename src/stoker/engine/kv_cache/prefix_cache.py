@@ -1,10 +1,12 @@
 """The prefix cache: a radix tree with one node for each KV block, backed by the disk cache.
 
-A node's key is a hash chained from its parent's, so the tree needs no child pointers, holds no token ids, and finds a
-child with one dictionary look-up however large it grows.
+A node's key is a hash chained from its parent's, so the tree finds a child with one dictionary look-up however large
+it grows.
 
-A request that scores the end of its prompt also leaves a partial block, which ends where its scoring starts. The other
-continuations of that context resume there. A partial block is a leaf, is never pinned, and stays in memory.
+Requests that score the end of their prompts compute so few tokens that they also share parts of blocks. Each leaves a
+partial block, which ends where its scoring starts, and the other continuations of its context resume there. A partial
+block is a leaf, is never pinned, and is not written to disk. If the runtime can truncate, the next context also resumes
+inside a block, where it departs from the one before.
 """
 
 import logging
@@ -16,6 +18,7 @@ from stoker.block_files import MediaRun, extend_keys
 from stoker.engine.kv_cache.disk import DiskCache
 from stoker.engine.kv_cache.transfer import KVBlocks
 from stoker.protocol.engine import Forget
+from stoker.protocol.prefixes import common_length
 from stoker.runtimes.base import Runtime, State
 
 log = logging.getLogger(__name__)
@@ -55,6 +58,8 @@ class _Node:
     state: State  # for the whole prefix
     children: int = 0
     users: int = 0
+    newest_scored_child: bytes = b""  # its key
+    tokens: list[int] | None = None  # Only such a child has its block's tokens.
 
 
 @dataclass(slots=True)
@@ -115,28 +120,44 @@ class PrefixCache:
 
     def match_prefix(self, handle: CacheHandle, limit: int) -> int:
         """Returns the longest resumable prefix in memory, up to `limit`, or 0 if none is longer than the pinned one."""
-        longest = matched = 0
+        return self._match(handle, limit)[1]
+
+    def _match(self, handle: CacheHandle, limit: int) -> tuple[_Node | None, int]:
+        """Also returns the node that holds the prefix."""
+        longest = last = None
         for index in range(len(handle.pinned), limit // self._block):
-            node = self._nodes.get(self.key(handle, index))
-            if node is None:
+            if (node := self._nodes.get(self.key(handle, index))) is None:
                 break
-            matched = node.length
-            longest = matched if self._resumable(node) else longest
-        else:
-            if 0 < handle.partial_end <= limit and self.partial_key(handle) in self._nodes:
-                return max(longest, handle.partial_end)
-        if matched > longest:
-            handle.snapshot_at.add(matched)  # Two prompts diverge here, so later ones probably will.
-        return longest
+            last = node
+            longest = node if self._resumable(node) else longest
+        if 0 < handle.partial_end <= limit:
+            if node := self._nodes.get(self.partial_key(handle)):
+                return node, node.length
+            if last and (inside := self._match_inside_block(handle, last)):
+                return inside
+        if last and last is not longest:
+            handle.snapshot_at.add(last.length)  # Two prompts diverge here, so later ones probably will.
+        return longest, longest.length if longest else 0
+
+    def _match_inside_block(self, handle: CacheHandle, parent: _Node) -> tuple[_Node, int] | None:
+        """Compares only with the newest child. Under one instruction, any child has that instruction's last tokens."""
+        child = self._nodes.get(parent.newest_scored_child)
+        if not (child and child.tokens) or handle.media:
+            return None
+        store, index = handle.received or self.disk, parent.length // self._block
+        if store and index < handle.partial_end // self._block and store.has(self.key(handle, index), resumable=True):
+            return None  # Stored blocks are loaded only after a whole block.
+        own = handle.tokens[parent.length : min(handle.partial_end, parent.length + self._block - 1)]
+        common = common_length(own, child.tokens)
+        return (child, parent.length + common) if common else None
 
     def acquire(self, handle: CacheHandle, limit: int) -> tuple[State, int]:
         """Pins the longest prefix in memory, up to `limit`. Returns a new state for it, and its length."""
-        length = self.match_prefix(handle, limit)
+        tip, length = self._match(handle, limit)
+        if tip is None:
+            return self._runtime.new_state(), 0
         for key in handle.keys[: length // self._block]:
             self._pin(handle, self._nodes[key])
-        if not length:
-            return self._runtime.new_state(), 0
-        tip = self._nodes[self.partial_key(handle)] if length % self._block else handle.pinned[-1]
         if tip.key in self._snapshots:
             self._snapshots.move_to_end(tip.key)
             handle.snapshot_at.add(length)  # Its file then counts as used.
@@ -200,7 +221,7 @@ class PrefixCache:
             end = (index + 1) * self._block
             if (node := self._nodes.get(key)) is None:
                 parent = handle.pinned[-1] if index else None
-                node = self._add(key, parent, end, self._runtime.share(state, end, snapshot=False))
+                node = self._add(handle, key, parent, end, self._runtime.share(state, end, snapshot=False))
                 self._offload(node)
             self._pin(handle, node)
         # An accepted draft may have run past the block's end, but the state can still be truncated to it.
@@ -208,14 +229,14 @@ class PrefixCache:
             self._snapshot(handle, handle.pinned[-1], state)
         if 0 < handle.partial_end <= length:
             self._publish_partial(handle, state)
+            handle.partial_end = 0
 
     def _publish_partial(self, handle: CacheHandle, state: State) -> None:
         key, end = self.partial_key(handle), handle.partial_end
-        handle.partial_end = 0
         if key in self._nodes or self._runtime.resumable_length(state, end) != end:
             return
         parent = handle.pinned[end // self._block - 1] if end > self._block else None
-        node = self._idle[key] = self._add(key, parent, end, self._runtime.share(state, end))
+        node = self._idle[key] = self._add(handle, key, parent, end, self._runtime.share(state, end))
         if not self._runtime.capabilities.can_truncate:
             self._snapshots[key] = node
             self._limit_snapshots()
@@ -326,10 +347,12 @@ class PrefixCache:
         self._runtime.free(node.state)
         node.state = state
 
-    def _add(self, key: bytes, parent: _Node | None, length: int, state: State) -> _Node:
+    def _add(self, handle: CacheHandle, key: bytes, parent: _Node | None, length: int, state: State) -> _Node:
         node = self._nodes[key] = _Node(key, parent, length, state)
         if parent:
             parent.children += 1
+            if handle.partial_end and not handle.media and self._runtime.capabilities.can_truncate:
+                parent.newest_scored_child, node.tokens = key, handle.tokens[parent.length : length]
         return node
 
     def _remove(self, node: _Node) -> None:

@@ -234,7 +234,8 @@ class Scheduler:
         sequence.start()
         self._count_hit(sequence, "memory")
         self.cache.offload_pinned(sequence.cache_handle)
-        sequence.restore_target = self.cache.match_stored(sequence.cache_handle, sequence.logits_start)
+        if sequence.computed % self._block == 0:
+            sequence.restore_target = self.cache.match_stored(sequence.cache_handle, sequence.logits_start)
         return True
 
     def _shortage(self) -> int:

@@ -15,7 +15,8 @@ from stoker.generation.input.processor import Prompt
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Chat, Count, Raw, Request, with_seed
-from stoker.sessions.records import ROOT, Content, Turn, common_length, tokens_of
+from stoker.protocol.prefixes import common_length
+from stoker.sessions.records import ROOT, Content, Turn, tokens_of
 from stoker.sessions.store import SessionStore, new_id
 from stoker.tasks.turns import history
 from stoker.tasks.turns.replay import Replayer, encode_after
