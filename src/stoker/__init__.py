@@ -21,6 +21,7 @@ __all__ = [
     "Reply",
     "RequestError",
     "RequestWarning",
+    "Score",
     "Session",
     "Speculation",
     "StokerError",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from stoker.library.session import Session
     from stoker.request_warnings import RequestWarning
     from stoker.tasks.pooling import Embeddings, Ranked
+    from stoker.tasks.scoring import Score
 
     __version__: str
 else:
@@ -50,7 +52,7 @@ else:
         modules = dict.fromkeys(("Completion", "Stream"), "generation.output.completion")
         modules |= dict.fromkeys(("Model", "load"), "library.model") | {"Session": "library.session"}
         modules |= dict.fromkeys(("Embeddings", "Ranked"), "tasks.pooling") | {"RequestWarning": "request_warnings"}
-        modules |= {"ItemError": "library.mapping"}
+        modules |= {"ItemError": "library.mapping", "Score": "tasks.scoring"}
         return getattr(import_module(f"stoker.{modules.get(name, 'generation.frames')}"), name)
 
     def __dir__() -> list[str]:

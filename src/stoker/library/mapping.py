@@ -48,12 +48,12 @@ def check_chats(chats: Any) -> None:
         raise RequestError(message, param="chats")
 
 
-def check_chat_keywords(chat: Callable[..., Completion], keywords: Mapping[str, Any]) -> None:
+def check_chat_keywords(submit: Callable[[Any], Completion], keywords: Mapping[str, Any]) -> None:
     """Starts and cancels a trivial chat, since only the engine can refuse some values, such as an invalid regex."""
     messages = [{"role": "user", "content": "Hi"}]
     messages += [{"role": "assistant", "content": "Hi"}] if keywords.get("continue_final_message") else []
     try:
-        with chat(messages, **keywords) as completion:
+        with submit(messages) as completion:
             next(completion.frames())
     except RequestError as error:
         # A template may refuse these messages and still take the caller's.

@@ -3,8 +3,9 @@
 import asyncio
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from stoker.checks import checked, require_known
 from stoker.engine_client.supervisor import Supervisor
@@ -15,6 +16,7 @@ from stoker.generation.request.keywords import (
     InfillKeywords,
     Messages,
     RawKeywords,
+    ScoreKeywords,
     chat_request,
     parser_for,
     raw_request,
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from stoker.generation.pipeline import Pipeline
     from stoker.library.session import Session
     from stoker.tasks.pooling import Embeddings, Ranked
+    from stoker.tasks.scoring import Score
 
 
 class Model:
@@ -59,17 +62,51 @@ class Model:
         """Starts the assistant's next turn. A string is one user message. No text can become a control token."""
         return with_parser(self._pipeline.submit(chat_request(messages, **keywords)), parser_for(keywords))
 
+    def score(
+        self, context: Messages, continuations: Sequence[str], **keywords: Unpack[ScoreKeywords]
+    ) -> "list[Score]":
+        """Returns the log-probability of each continuation. `context` is a text to continue, or messages to answer."""
+        from stoker.library.scoring import score
+
+        return score(self._pipeline, context, continuations, keywords)
+
+    def classify(
+        self, messages: Messages, labels: Sequence[str], **keywords: Unpack[ScoreKeywords]
+    ) -> dict[str, float]:
+        """Returns the probability that the whole reply is each label. The probabilities add up to 1."""
+        from stoker.library.scoring import Classifier
+
+        return Classifier(self._pipeline, labels, keywords).job(messages).finish()
+
+    @overload
     def map(
-        self, chats: Iterable[Messages], **keywords: Unpack[ChatKeywords[Parsed]]
-    ) -> Generator[Reply[Parsed] | ItemError, None, None]:
+        self, chats: Iterable[Messages], *, labels: None = None, **keywords: Unpack[ChatKeywords[Parsed]]
+    ) -> Generator[Reply[Parsed] | ItemError, None, None]: ...
+
+    @overload
+    def map(
+        self, chats: Iterable[Messages], *, labels: Sequence[str], **keywords: Unpack[ScoreKeywords]
+    ) -> Generator[dict[str, float] | ItemError, None, None]: ...
+
+    def map(
+        self, chats: Iterable[Messages], *, labels: Sequence[str] | None = None, **keywords: Any
+    ) -> Generator[Any, None, None]:
         """Yields the reply to each chat, in order, or an `ItemError` in its place. The chats run in batches.
 
-        The iterable may be endless. Closing or dropping the generator stops the work.
+        With `labels`, it yields what `classify` returns. The iterable may be endless. Closing or dropping the generator
+        stops the work.
         """
         check_chats(chats)
-        check_chat_keywords(self.chat, keywords)
+        if labels is not None:
+            from stoker.library.scoring import Classifier
 
-        def submit(messages: Messages) -> Job[Reply[Parsed]]:
+            classifier = Classifier(self._pipeline, labels, keywords)
+            check_chat_keywords(classifier.submit, keywords)
+            return map_items(chats, classifier.job, window_width(self._pipeline.engine, len(classifier.labels)))
+        require_known(keywords, [*ChatKeywords.__annotations__, "labels"])
+        check_chat_keywords(partial(self.chat, **keywords), keywords)
+
+        def submit(messages: Messages) -> Job[Reply[Any]]:
             return reply_job(self.chat(messages, **keywords), parse=keywords.get("json_schema") is not None)
 
         return map_items(chats, submit, window_width(self._pipeline.engine))

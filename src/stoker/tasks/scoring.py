@@ -16,6 +16,8 @@ from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Chat, Raw, Request
+from stoker.models.tokenizers.tokenizer import Tokenizer
+from stoker.protocol.prefixes import common_length
 
 _Texts = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
 _PLACEHOLDER = "x"  # It stands for the continuation while the conversation is rendered.
@@ -82,7 +84,7 @@ def _submit(pipeline: Pipeline, context: Request, texts: list[str], name: str, e
     # A token may span the boundary, so each text is tokenized with the context. All are then scored from the first
     # token that any of them changes, which keeps their scores comparable.
     joined = list(map(encode, texts))
-    shared = min(_common_length(prompt.ids, ids[:-1]) for ids in joined)
+    shared = min(common_length(prompt.ids, ids[:-1]) for ids in joined)
     if not shared:
         joined = [[_start_token(pipeline), *ids] for ids in joined]
         shared = 1
@@ -125,26 +127,25 @@ def _chat_context(
     chat = replace(chat, messages=messages, continues=True, thinking=thinking)
     text = ""
 
-    def encode(more: str, param: str = name) -> list[int]:
-        return inputs.encode(text + more, param, marked=True)
-
     def encode_context(rendered: str) -> list[int]:
         nonlocal text
         text = rendered.removesuffix(_PLACEHOLDER)
-        return encode("", "messages")
+        return inputs.encode(text, "messages", marked=True)
 
     room = max(len(one.encode()) for one in texts)  # A token has at least one byte.
     (prompt,) = inputs.prompts(replace(context, prompt=chat, sampling={"max_tokens": room}), encode_context)
+    head, tail = _split_at_last_control(inputs.tokenizer, prompt.ids, text)
     if inputs.tokenizer.adds_space and not (reply["content"] or text[-1:].isspace()):
-        text += " "  # Such a model begins its reply with a space, which `chat` leaves out of the text.
-    return prompt, encode
+        tail += " "  # Such a model begins its reply with a space, which `chat` leaves out of the text.
+    return prompt, lambda more: head + inputs.encode(tail + more, name, marked=True)
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next(index for index in range(length) if first[index] != second[index])
+def _split_at_last_control(tokenizer: Tokenizer, ids: list[int], marked: str) -> tuple[list[int], str]:
+    """Returns the ids before the last control token, and the text from there on. Only that must be tokenized again."""
+    tail = marked[tokenizer.controls.last_marker(marked) :]
+    tail_ids = tokenizer.encode_marked(tail)
+    head = ids[: len(ids) - len(tail_ids)]
+    return (head, tail) if head + tail_ids == ids else ([], marked)
 
 
 def _start_token(pipeline: Pipeline) -> int:

@@ -1,5 +1,6 @@
 """Runs a job for each item of an iterable, a bounded number at a time, and yields the results in order."""
 
+import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -25,9 +26,10 @@ class Job(NamedTuple, Generic[Result]):
     finish: Callable[[], Result]
 
 
-def window_width(engine: Supervisor) -> int:
-    """Returns twice the requests that the engines run at once, so that another is queued whenever one ends."""
-    return 2 * (engine.connect().max_running or EngineOptions().max_running) * max(1, len(engine.loads))
+def window_width(engine: Supervisor, choices: int = 1) -> int:
+    """Returns twice the jobs of that many choices that the engines run at once, so that one is always queued."""
+    running = engine.connect().max_running or EngineOptions().max_running
+    return 2 * math.ceil(running / choices) * max(1, len(engine.loads))
 
 
 def in_order(

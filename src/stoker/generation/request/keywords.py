@@ -34,6 +34,12 @@ class ChatKeywords(RawKeywords[Parsed], ChatOptions, total=False):
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None  # type: ignore[misc]
 
 
+class ScoreKeywords(SchedulingKeywords, ChatOptions, total=False):
+    """Nothing is sampled, so these only shape and schedule the prompt."""
+
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None  # type: ignore[misc]
+
+
 JSON_KEYWORDS = ChatKeywords.__annotations__ | Constraints.__annotations__ | ChatOptions.__annotations__  # as over HTTP
 
 

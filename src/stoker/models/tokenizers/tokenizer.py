@@ -45,6 +45,10 @@ class ControlTokens:
     def mark(self, text: str) -> str:
         return self._text_pattern.sub(lambda match: self.markers[match[0]], text)
 
+    def last_marker(self, marked: str) -> int:
+        """Returns where the last marker begins, or 0 if there is none."""
+        return max((match.start() for match in self._marker_pattern.finditer(marked)), default=0)
+
     def unmark(self, text: str) -> str:
         return self._marker_pattern.sub(lambda match: self._texts[int(match[1])], text)
 
