@@ -12,6 +12,7 @@ OUTPUTS = {
     "extract": r"Place\(city='Lisbon'\)\nPlace\(city='Oslo'\)",
     "search": r"^0\.\d+ Owls hunt at night\.\n0\.\d+ Owls nest",
     "stream": r"(?s)[Oo]wls.* 32 of \d+ prompt tokens",
+    "tickets": r"^refund Ticket\(order=4821\)\ndelivery Ticket\(order=1057\)\n$",
 }
 
 
