@@ -33,6 +33,9 @@ StepLimits limits_of(nb::handle limits);
 void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights,
              const std::vector<size_t>& allocations);
 
+// Takes a mapping from targets to `LowRank`s of src/stoker/graph/operations.py, and keeps their arrays alive.
+Adapter make_adapter(const Program& program, nb::dict terms);
+
 nb::list sample(Device& device, const nb::tuple& requests);
 
 nb::tuple prepare_sample(nb::handle request);

@@ -73,6 +73,17 @@ struct Compiler {
         return {weights.data() + offset, format, rows, columns, constant(given.attr("bias"))};
     }
 
+    Product product(nb::handle given, const Rows& output) {
+        Product product{matrix(given), output, field<int>(given, "target")};
+        if (product.target < 0) return product;
+        program.targets.resize(std::max(program.targets.size(), size_t(product.target) + 1));
+        Matrix& known = program.targets[product.target];
+        auto layout = [](const Matrix& one) { return std::tuple(one.format, one.rows, one.columns); };
+        require(!known.rows || layout(known) == layout(product.matrix), "different matrices have the same target");
+        known = product.matrix;
+        return product;
+    }
+
     void translate(nb::handle op);
 };
 
@@ -83,7 +94,10 @@ void Compiler::translate(nb::handle op) {
     auto integer = [&](const char* name) { return field<int>(op, name); };
     auto real = [&](const char* name) { return field<float>(op, name); };
     auto length = [&](const char* name) { return int(nb::len(nb::object(op.attr(name)))); };
-    auto product = [&](const char* name, const char* output) { return Product{matrix(op.attr(name)), rows(output)}; };
+    auto matmul = [&](std::vector<Product> products, Epilogue epilogue, Activation activation) {
+        bool gathered = program.buffers.at(field<size_t>(op, "x")).gathered;
+        add(Matmul{rows("x"), list(std::move(products)), epilogue, activation, gathered});
+    };
     std::string kind = field<std::string>(op.type(), "__name__");
 
     if (kind == "Embed") {
@@ -112,14 +126,14 @@ void Compiler::translate(nb::handle op) {
     } else if (kind == "Linear") {
         std::vector<Product> products;
         for (int i = 0; i < length("matrices"); ++i) {
-            products.push_back({matrix(op.attr("matrices")[i]), buffer(op.attr("outputs")[i])});
+            products.push_back(product(op.attr("matrices")[i], buffer(op.attr("outputs")[i])));
         }
-        add(Matmul{rows("x"), list(std::move(products)), Epilogue::Store, activation_of(op)});
+        matmul(std::move(products), Epilogue::Store, activation_of(op));
     } else if (kind == "GatedLinear") {
-        auto products = list<Product>({product("gate", "output"), product("up", "output")});
-        add(Matmul{rows("x"), products, Epilogue::Gate, activation_of(op)});
+        const Rows& output = rows("output");
+        matmul({product(op.attr("gate"), output), product(op.attr("up"), output)}, Epilogue::Gate, activation_of(op));
     } else if (kind == "AddLinear") {
-        add(Matmul{rows("x"), list<Product>({product("matrix", "residual")}), Epilogue::Add, Activation::Identity});
+        matmul({product(op.attr("matrix"), rows("residual"))}, Epilogue::Add, Activation::Identity);
     } else if (kind == "HeadLinear") {
         std::vector<Matrix> matrices;
         for (nb::handle one : op.attr("matrices")) matrices.push_back(matrix(one));
@@ -169,6 +183,24 @@ StepLimits limits_of(nb::handle limits) {
     return {field<size_t>(limits, "vocab_size"), field<int>(limits, "input_embeds_width"),
             field<int>(limits, "position_axes"), field<size_t>(limits, "block_bytes"),
             field<size_t>(limits, "slot_bytes"), field<int>(limits, "max_span")};
+}
+
+Adapter make_adapter(const Program& program, nb::dict terms) {
+    using Arrays = std::tuple<Array<const uint8_t, 1>, Array<const uint8_t, 1>, Array<const float, 1>>;
+    auto arrays = std::make_shared<std::vector<Arrays>>();
+    Adapter adapter{&program, std::vector<LowRank>(program.targets.size()), arrays};
+    for (auto [key, term] : terms) {
+        size_t target = nb::cast<size_t>(key);
+        require(target < program.targets.size() && program.targets[target].rows, "no matmul has that target");
+        const auto& [a, b, scales] = arrays->emplace_back(nb::cast<Arrays>(term));
+        const Matrix& matrix = program.targets[target];
+        bool quantized = kFormats[int(matrix.format)].values > 1;
+        size_t rank = scales.size(), bytes = quantized ? rank : 2 * rank;
+        require(rank % kRankGroup == 0 && a.size() == bytes * matrix.columns && b.size() == bytes * padded(matrix.rows),
+                "a low-rank term does not match its matrix");
+        adapter.terms[target] = {int(rank), quantized, a.data(), b.data(), scales.data()};
+    }
+    return adapter;
 }
 
 void compile(Program& program, nb::handle graph, Array<const uint8_t, 1> weights,

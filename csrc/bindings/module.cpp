@@ -74,7 +74,7 @@ template <class Slot>
 using StepTuple = std::tuple<std::vector<int32_t>,
                              std::vector<std::tuple<int, int, Array<const int32_t, 1>, std::optional<Slot>, int, int>>,
                              std::vector<int32_t>, std::vector<std::tuple<int, Array<const float, 2>, bool>>,
-                             std::optional<Array<const int32_t, 2>>>;
+                             std::optional<Array<const int32_t, 2>>, nb::sequence>;
 using HostSlot = Array<uint8_t, 1>;
 using DeviceSlot = std::tuple<uint64_t, size_t>;  // its address and its size
 
@@ -85,7 +85,7 @@ void set_slot(Sequence& sequence, const DeviceSlot& slot) { sequence.slot_bytes 
 
 template <class Slot>
 StepInput read_step(const StepTuple<Slot>& step, uint8_t* pool, size_t blocks, size_t block_bytes) {
-    const auto& [tokens, sequences, selected, input_embeds, positions] = step;
+    const auto& [tokens, sequences, selected, input_embeds, positions, adapters] = step;
     StepInput input{tokens, selected, {}, {}, {}, pool, blocks, block_bytes};
     for (const auto& [count, position, table, slot, committed_len, commit_to] : sequences) {
         input.sequences.push_back(
@@ -105,11 +105,15 @@ StepInput read_step(const StepTuple<Slot>& step, uint8_t* pool, size_t blocks, s
 
 void run(Program& program, size_t section, Array<uint8_t, 2> pool, const StepTuple<HostSlot>& step) {
     StepInput input = read_step<HostSlot>(step, pool.data(), pool.shape(0), pool.shape(1));
+    std::vector<const Adapter*> adapters;
+    for (nb::handle one : std::get<5>(step)) adapters.push_back(one.is_none() ? nullptr : nb::cast<Adapter*>(one));
+    input.adapters = adapters;
     nb::gil_scoped_release unlocked;
     program.run(section, input);
 }
 
 void check_device_step(nb::handle limits, size_t blocks, size_t block_bytes, const StepTuple<DeviceSlot>& step) {
+    require(nb::len(std::get<5>(step)) == 0, "only the CPU backend takes adapters");
     check_step(limits_of(limits), read_step<DeviceSlot>(step, nullptr, blocks, block_bytes));
 }
 
@@ -134,6 +138,7 @@ NB_MODULE(_kernels, module) {
     module.attr("MAX_DRAFT_TOKENS") = kMaxDraftTokens;
     module.attr("MAX_WINDOWED_SPAN") = kMaxWindowedSpan;
     module.attr("LOGGED_TOKENS") = kLoggedTokens;
+    module.attr("RANK_GROUP") = kRankGroup;
 
     module.def("supported_isas", [] {
         std::vector<std::string> names;
@@ -159,7 +164,10 @@ NB_MODULE(_kernels, module) {
             return program.release();
         }, "graph"_a, "weights"_a.noconvert(), "allocations"_a, nb::rv_policy::take_ownership, nb::keep_alive<0, 1>());
 
+    nb::class_<Adapter>(module, "Adapter");
+
     nb::class_<Program>(module, "CompiledGraph")
+        .def("make_adapter", make_adapter, "terms"_a, nb::keep_alive<0, 1>())
         .def("run", run, "section"_a, "pool"_a.noconvert(), "step"_a)
         .def("read", view_of);
 }

@@ -61,6 +61,29 @@ template <class T> struct List {
     __attribute__((always_inline)) const T& operator[](int i) const { return data[i]; }
 };
 
+constexpr int kRankGroup = 16;
+
+// What a LoRA adapter adds to one matrix: b * diag(scales) * a. The values are int8 with 128 added, in words of n = 4,
+// if the matrix is quantized. Otherwise they are fp16, and n is 1.
+struct LowRank {
+    int rank;  // It is a multiple of kRankGroup, and 0 if the adapter leaves the matrix alone.
+    bool quantized;
+    const uint8_t* a;  // [rank / kRankGroup][columns / n][kRankGroup][n]
+    const uint8_t* b;  // [strip][rank / n][kStripRows][n]
+    const float* scales;
+};
+
+struct AdapterRows {
+    const LowRank* terms;  // by target
+    List<int> rows;
+};
+
+// The adapters of a buffer's rows.
+struct Adapters {
+    List<AdapterRows> groups;
+    const LowRank* const* terms_of_row;  // It has null for a row without an adapter, and is empty if `groups` is.
+};
+
 struct Step {
     ThreadPool& threads;
     const int32_t *tokens, *selected;
@@ -71,6 +94,7 @@ struct Step {
     int position_axes;
     uint8_t* pool;
     size_t block_bytes;  // of the pool, for all layers together
+    Adapters adapters, selected_adapters;  // The second is for the rows that GatherRows leaves.
 };
 
 struct KvCache {
@@ -151,6 +175,7 @@ enum class Epilogue {
 struct Product {
     Matrix matrix;
     const Rows& output;
+    int target = -1;  // the index of its term in every adapter, if it can have one
 };
 
 // The graph's Linear, GatedLinear and AddLinear.
@@ -159,6 +184,7 @@ struct Matmul {
     List<Product> products;
     Epilogue epilogue;
     Activation activation;
+    bool gathered;  // whether x has only the step's selected rows
 };
 
 struct HeadLinear {

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "require.h"
@@ -54,6 +55,23 @@ std::vector<int> sort_by_prefix(const std::vector<Sequence>& sequences) {
     });
     return order;
 }
+
+// Owns the arrays of an `Adapters`.
+class AdapterGroups {
+public:
+    explicit AdapterGroups(std::vector<const LowRank*> terms_of_row) : terms_of_row_(std::move(terms_of_row)) {
+        for (size_t row = 0; row < terms_of_row_.size(); ++row) {
+            if (terms_of_row_[row]) rows_[terms_of_row_[row]].push_back(int(row));
+        }
+        for (const auto& [terms, rows] : rows_) groups_.push_back({terms, {rows.data(), int(rows.size())}});
+    }
+    Adapters view() const { return {{groups_.data(), int(groups_.size())}, terms_of_row_.data()}; }
+
+private:
+    std::vector<const LowRank*> terms_of_row_;
+    std::map<const LowRank*, std::vector<int>> rows_;
+    std::vector<AdapterRows> groups_;
+};
 
 }  // namespace
 
@@ -109,6 +127,17 @@ void Program::run(size_t section, const StepInput& input) {
         void* data = allocations[buffer.allocation].reserve(size_t(count) * stride * sizeof(float));
         buffer.rows = {static_cast<float*>(data), count, buffer.width, stride};
     }
+    std::vector<const LowRank*> of_row, of_selected;
+    if (!input.adapters.empty()) {
+        require(input.adapters.size() == spans.size(), "the adapters do not match the sequences");
+        for (size_t i = 0; i < spans.size(); ++i) {
+            const Adapter* adapter = input.adapters[i];
+            require(!adapter || adapter->program == this, "an adapter belongs to another program");
+            of_row.insert(of_row.end(), spans[i].count, adapter ? adapter->terms.data() : nullptr);
+        }
+        for (int row : input.selected) of_selected.push_back(of_row[row]);
+    }
+    AdapterGroups adapters(std::move(of_row)), selected_adapters(std::move(of_selected));
     int axes = input.positions.empty() ? 0 : int(input.positions.size() / input.tokens.size());
     Step step{threads,
               input.tokens.data(),
@@ -119,7 +148,9 @@ void Program::run(size_t section, const StepInput& input) {
               axes ? input.positions.data() : nullptr,
               axes,
               input.pool,
-              input.block_bytes};
+              input.block_bytes,
+              adapters.view(),
+              selected_adapters.view()};
     for (Operation operation : sections[section].operations) {
         record(threads.trace, "operation");
         kernels.run(step, operation);

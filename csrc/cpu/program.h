@@ -21,6 +21,15 @@ struct Sequence {
     int committed_len, commit_to;
 };
 
+struct Program;
+
+// A LoRA adapter's terms, which have been checked against the matrices of one program.
+struct Adapter {
+    const Program* program;
+    std::vector<LowRank> terms;  // by target
+    std::shared_ptr<void> memory;
+};
+
 // A step before it is checked. src/stoker/runtimes/native/backend.py documents the fields.
 struct StepInput {
     std::span<const int32_t> tokens, selected;
@@ -29,6 +38,7 @@ struct StepInput {
     std::span<const int32_t> positions;
     uint8_t* pool;
     size_t pool_blocks, block_bytes;
+    std::span<const Adapter* const> adapters{};
 };
 
 // What a section's operations need of a step. It is `StepLimits` of src/stoker/graph/graph.py.
@@ -65,6 +75,7 @@ struct Program {
     ThreadPool& threads;
     std::vector<Buffer> buffers;  // Operations refer to these, so they must not move.
     std::vector<Section> sections;
+    std::vector<Matrix> targets;  // the matrices that an adapter can have a term for
     std::vector<AlignedMemory> allocations;
     std::vector<std::shared_ptr<void>> constants;  // This owns all else that the operations point to.
 };

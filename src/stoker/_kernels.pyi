@@ -1,7 +1,7 @@
 """The C++ kernels of the CPU backend. A device and its programs are not thread-safe. Bad arguments raise ValueError."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ MAX_HEAD_SIZE: int
 MAX_DRAFT_TOKENS: int  # per step, for a sequence with a slot
 MAX_WINDOWED_SPAN: int  # the most tokens that such a sequence can have in one step
 LOGGED_TOKENS: int  # the rows of a log in the slot
+RANK_GROUP: int  # A low-rank term's rank is a multiple of this.
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Bytes: TypeAlias = NDArray[np.uint8]
@@ -45,7 +46,11 @@ class Device:
     def compile(self, graph: object, weights: _Bytes, allocations: Sequence[int]) -> CompiledGraph:
         """Compiles a `Graph`. Buffers with equal numbers in `allocations` share memory."""
 
+class Adapter: ...
+
 class CompiledGraph:
+    def make_adapter(self, terms: dict[int, Any]) -> Adapter:
+        """Takes a `LowRank` for each target that the adapter changes."""
     def run(self, section: int, pool: _Bytes, step: object) -> None:
         """Runs a `Step`."""
     def read(self, buffer: int, /) -> _Floats: ...

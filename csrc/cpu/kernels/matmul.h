@@ -2,6 +2,7 @@
 // between threads. It walks the strip in chunks of columns, and each chunk in the register tiles of tiles.h.
 #pragma once
 
+#include "lora.h"
 #include "rowwise.h"
 #include "tiles.h"
 
@@ -17,6 +18,7 @@ struct TokenPanel {
     const Rows& input;
     const QuantizedInput& int8_input;
     int first_tile, tokens;
+    const LowRankTerms* terms = nullptr;
 };
 
 // Returns the most tokens for which tiles read the packed weights directly. With more, it is cheaper to unpack each
@@ -74,9 +76,11 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
 template <class Merge> void linear_strip(const Product& op, int strip, const TokenPanel& panel, Merge merge) {
     alignas(64) float sums[kMaxPanelTiles * kTileTokens * kStripRows];
     const Matrix& weights = op.matrix;
+    if (panel.terms) panel.terms->prefetch(op, strip);
     with_format(weights.format, [&]<class F>() {
         multiply_strip<F>(weights.data + strip * strip_bytes<F>(weights.columns), panel, sums);
     });
+    if (panel.terms) panel.terms->expand(op, strip, panel.first_tile * kTileTokens, panel.tokens, sums);
     size_t stride = op.output.stride;
     float* output = op.output.data + panel.first_tile * kTileTokens * stride + strip * kStripRows;
     const float* bias = weights.bias ? weights.bias + strip * kStripRows : nullptr;
@@ -124,8 +128,11 @@ inline void run(const Step& step, const Matmul& op) {
         planes |= start_planes(op.products[i].matrix);
     }
     bool quantized = planes != 0;
+    LowRankTerms terms(step, op);
+    if (!terms.empty()) planes |= 1 << kFactorPlane;
     auto end_of = [&](int) { return input.count; };
     QuantizedInput int8_input = quantized ? quantize(step.threads, input, end_of, planes) : QuantizedInput{};
+    if (!terms.empty()) terms.shrink(step.threads, int8_input);
 
     int tiles = divide_up(input.count, kTileTokens);
     int tile_bytes = kTileTokens * input.width * (quantized ? 1 : 4);
@@ -134,7 +141,7 @@ inline void run(const Step& step, const Matmul& op) {
         int first_tile = tiles * index / panels;
         int end_tile = tiles * (index + 1) / panels;
         int tokens = scalar_min(end_tile * kTileTokens, input.count) - first_tile * kTileTokens;
-        TokenPanel panel{input, int8_input, first_tile, tokens};
+        TokenPanel panel{input, int8_input, first_tile, tokens, terms.empty() ? nullptr : &terms};
 
         // Find the product that this strip belongs to, and make `strip` relative to it.
         int i = 0;

@@ -20,6 +20,16 @@ class Matrix(NamedTuple):
     columns: int
     offset: int  # in bytes, within the packed weights
     bias: Floats | None = None
+    # In Linear, GatedLinear and AddLinear, a token's adapter adds its `LowRank` for this number to the product.
+    target: int = -1
+
+
+class LowRank(NamedTuple):
+    """A LoRA adapter's term for one matrix: b @ diag(scales) @ a. `csrc/cpu/operations.h` has the factors' layout."""
+
+    a: NDArray[np.uint8]
+    b: NDArray[np.uint8]
+    scales: Floats
 
 
 class Expert(NamedTuple):

@@ -12,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import ModelError
+from stoker.models.formats.lora import Lora
 from stoker.runtimes.sampling import Sample, SampleRequest
 
 # An opaque handle to the KV cache and recurrent state of one sequence's computed tokens.
 State = Any
+# An opaque handle to a LoRA adapter's weights, which are freed with it.
+AdapterWeights = Any
 
 
 class UnsupportedError(ModelError):
@@ -56,6 +59,7 @@ class Capabilities:
     max_draft_tokens: int = 32  # the most uncommitted draft tokens that a state can hold
     max_sequences: int = 1 << 30  # running at once
     has_mtp: bool = False  # the runtime implements `SupportsMTP`
+    has_lora: bool = False  # the runtime implements `SupportsLora`
     hidden_size: int = 0  # if not 0, the runtime takes `input_embeds` and implements `SupportsHiddenStates`
     vision: Vision | None = None  # if set, the runtime implements `VisionEncoder`
     fingerprint: str = ""  # 32 characters, equal only if exported states have equal bits; empty if it cannot export
@@ -82,6 +86,7 @@ class Span(NamedTuple):
     input_embeds: Sequence[InputEmbeds] = ()
     # Multimodal RoPE's time, row and column for each token. By default, all three are the token's index.
     positions: NDArray[np.int32] | None = None
+    adapter: AdapterWeights = None  # All of a state's tokens must have the same one.
 
 
 class Runtime(Protocol):
@@ -143,6 +148,11 @@ class SupportsMTP(Protocol):
 
         The caller counts `ahead` up from 0, within reserved memory. The states do not change.
         """
+
+
+class SupportsLora(Protocol):
+    def load_adapter(self, lora: Lora) -> AdapterWeights:
+        """ModelError says that it does not fit the model."""
 
 
 class SupportsHiddenStates(Protocol):

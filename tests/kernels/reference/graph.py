@@ -8,8 +8,8 @@ from tests.kernels.reference.attention import attend
 from tests.kernels.reference.matmul import dequantize, multiply
 
 
-def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=None):
-    """Returns the rows of each buffer of the first section."""
+def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=None, terms=None):
+    """Returns the rows of each buffer of the first section. `terms` are those of the sequence's adapter."""
     rows, stored = {}, {}
     count = len(tokens)
     for op in graph.sections[0]:
@@ -40,11 +40,11 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
                 rows[op.output] = y if op.plus is None else y + rows[op.plus]
             case ops.Linear():
                 for matrix, output in zip(op.matrices, op.outputs, strict=True):
-                    rows[output] = activate(multiply(rows[op.x], matrix, weights), op.activation)
+                    rows[output] = activate(multiply(rows[op.x], matrix, weights, terms), op.activation)
             case ops.GatedLinear():
-                rows[op.output] = _gated(rows[op.x], op, op.activation, weights)
+                rows[op.output] = _gated(rows[op.x], op, op.activation, weights, terms)
             case ops.AddLinear():
-                rows[op.residual] = rows[op.residual] + multiply(rows[op.x], op.matrix, weights)
+                rows[op.residual] = rows[op.residual] + multiply(rows[op.x], op.matrix, weights, terms)
             case ops.HeadLinear():
                 heads = zip(np.hsplit(rows[op.x], len(op.matrices)), op.matrices, strict=True)
                 rows[op.output] = np.hstack([multiply(x[:, : one.columns], one, weights) for x, one in heads])
@@ -105,8 +105,8 @@ def _inverse_rms(x, epsilon):
     return 1 / np.sqrt(sum_of_products(x, x)[..., None] / F(x.shape[-1]) + F(epsilon))
 
 
-def _gated(x, mlp, activation, weights):
-    gate, up = (multiply(x, matrix, weights) for matrix in (mlp.gate, mlp.up))
+def _gated(x, mlp, activation, weights, terms=None):
+    gate, up = (multiply(x, matrix, weights, terms) for matrix in (mlp.gate, mlp.up))
     return activate(gate, activation) * (np.clip(up, -7, 7) + 1 if activation == "clamped_swiglu" else up)
 
 

@@ -125,7 +125,27 @@ def dequantize(matrix, weights):
     return decoded + F(0)  # Adding the minimum of zero turns -0 into 0.
 
 
-def multiply(x, matrix, weights):
+def _add_low_rank(total, x, term, quantized):
+    rank, word = len(term.scales), 4 if quantized else 1
+    a, b = (factor.astype(F) - 128 if quantized else factor.view("<f2").astype(F) for factor in (term.a, term.b))
+    a = a.reshape(rank // 16, -1, 16, word).transpose(1, 3, 0, 2).reshape(-1, rank)
+    b = b.reshape(-1, rank // word, 32, word).transpose(1, 3, 0, 2).reshape(rank, -1)[:, : total.shape[1]]
+
+    def add_product(total, inputs, levels, group):
+        if not quantized:
+            for column, row in zip(inputs.T, levels, strict=True):
+                total = fma(row, column[:, None], total)
+            return total
+        codes, scales = quantize(inputs.reshape(len(inputs), -1, group), 1e-20)
+        for index, rows in enumerate(levels.reshape(-1, group, levels.shape[1])):
+            total = fma(codes[:, index] @ rows, scales[:, index], total)
+        return total
+
+    return add_product(total, add_product(F(0), x, a, 32) * term.scales, b, 16)
+
+
+def multiply(x, matrix, weights, terms=None):
+    """`terms` are an adapter's, by target."""
     if matrix.format in FLOAT_TYPES:
         total = chain(x.T[:, :, None], dequantize(matrix, weights).T)
     else:
@@ -139,4 +159,6 @@ def multiply(x, matrix, weights):
             total = fma(codes[:, sub] @ levels[:, sub].T * scales[:, sub], x_scale, total)
             if minimums is not None:
                 total = fma(minimums[:, sub], x_scale * codes[:, sub].sum(-1, keepdims=True), total)
+    if terms and matrix.target in terms:
+        total = _add_low_rank(total, x, terms[matrix.target], matrix.format not in FLOAT_TYPES)
     return total if matrix.bias is None else total + matrix.bias

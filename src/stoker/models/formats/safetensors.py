@@ -123,7 +123,7 @@ def extract_text_model(whole: JsonObject, tensors: list[TensorInfo]) -> tuple[Js
         if has_vision:
             name = _CONNECTOR_PREFIX.sub(CONNECTOR, _VISION_PREFIX.sub(VISION_ENCODER, name))
         if not _UNUSED_PREFIX.match(name):
-            named[_TEXT_PREFIX.sub("", name)] = tensor
+            named[text_model_name(name)] = tensor
     config = dict(whole)
     if isinstance(inner := whole.get("text_config"), dict):
         family = DECODERS.get(str(inner.get("model_type", text_type)))
@@ -137,6 +137,11 @@ def extract_text_model(whole: JsonObject, tensors: list[TensorInfo]) -> tuple[Js
     if embedding and embedding.shape:
         config.setdefault("vocab_size", embedding.shape[0])
     return config, named
+
+
+def text_model_name(name: str) -> str:
+    """Returns the name that a multimodal model's tensor or module has in its text model."""
+    return _TEXT_PREFIX.sub("", name)
 
 
 def folder_checkpoint(

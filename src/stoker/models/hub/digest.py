@@ -1,14 +1,20 @@
 """A digest of the bytes of a model's weights. It identifies them in the caches, and on another host."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
+from stoker.errors import ModelError
 from stoker.home import cache_folder
 from stoker.progress import with_byte_progress
+
+if TYPE_CHECKING:
+    from stoker.models.formats.lora import Lora
 
 _DIGITS = 32
 _READ_BYTES = 256 << 10
@@ -20,6 +26,16 @@ def weights_digest(files: Iterable[Path]) -> str:
     """Returns an empty string if there are no files."""
     digests = "".join(sorted(map(_file_digest, files)))
     return digests and xxhash.xxh3_128_hexdigest(digests.encode())
+
+
+def lora_digest(lora: "Lora") -> str:
+    """Covers all that decides an adapter's effect, and is the same for a copy of its files."""
+    scales = sorted((name, module.scale) for name, module in lora.modules.items())
+    try:
+        weights = weights_digest({module.a.file for module in lora.modules.values()})
+    except OSError as error:
+        raise ModelError(f"{lora.path} cannot be read: {error.strerror}") from None
+    return xxhash.xxh3_128_hexdigest(json.dumps([weights, scales]).encode())
 
 
 def file_stamp(file: Path) -> tuple[int, ...]:

@@ -34,6 +34,8 @@ class Step(NamedTuple):
     input_embeds: Sequence[tuple[int, Floats, bool]] = ()
     # RoPE's positions as [token][axis], such as an image's row and column. The default is the place in the sequence.
     positions: NDArray[np.int32] | None = None
+    # Unless this is empty, it has each sequence's result of `CpuProgram.make_adapter`, or None.
+    adapters: Sequence[Any] = ()
 
 
 class KVStorage(Protocol):

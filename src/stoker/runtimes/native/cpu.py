@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stoker._kernels import CompiledGraph, Device
+from stoker._kernels import Adapter, CompiledGraph, Device
 from stoker.graph.graph import Graph, assign_memory
-from stoker.graph.operations import Buffer, Floats
+from stoker.graph.operations import Buffer, Floats, LowRank
 from stoker.hardware import chosen_isa, core_kinds, default_threads, numa_nodes
 from stoker.runtimes.cpu_sampler import CpuSampler
 from stoker.runtimes.native.backend import KVStorage, Slot, Step
@@ -60,6 +60,10 @@ class CpuProgram:
         return self._compiled.read(output)
 
     view = read
+
+    def make_adapter(self, terms: dict[int, LowRank]) -> Adapter:
+        """Takes an adapter's terms by target, and returns what `Step.adapters` holds. Only the CPU has this."""
+        return self._compiled.make_adapter(terms)
 
 
 class HybridCpuProgram(CpuProgram):

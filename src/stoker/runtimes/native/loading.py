@@ -93,6 +93,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         block_tokens=BLOCK_TOKENS,
         can_truncate=not model.graph.slot_bytes,
         has_mtp=model.mtp_logits is not None,
+        has_lora=backend is cpu,
         hidden_size=config.hidden_size if model.takes_input_embeds else 0,
         vision=vision.info if vision else None,
         fingerprint=_fingerprint(hashed, vision, plan.graph, plan.weights, kv_bits),

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.runtimes.base import Capabilities, Span, State
+from stoker.models.formats.lora import Lora
+from stoker.runtimes.base import AdapterWeights, Capabilities, Span, State
 from stoker.runtimes.native.backend import Backend, Program, Step, StepSequence
+from stoker.runtimes.native.cpu import CpuProgram
 from stoker.runtimes.native.kv import BlockPool
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.shared_kv_head import SharedKVHead
 from stoker.runtimes.native.vision import VisionModel
+from stoker.runtimes.native.weights.lora import pack_lora
 
 _AXES = 3  # of multimodal RoPE
 
@@ -64,11 +67,16 @@ class NativeRuntime:
                 tokens[first : first + len(rows)] = [self._vision.config.placeholder_token] * len(rows)
         positions = _positions(spans) if self._has_mrope else None
         sequences = [self.pool.advance(span) for span in spans]
-        self._program.run(Step(tokens, sequences, logit_rows, input_embeds, positions), self.pool.storage)
+        adapters = [span.adapter for span in spans] if any(span.adapter for span in spans) else ()
+        self._program.run(Step(tokens, sequences, logit_rows, input_embeds, positions, adapters), self.pool.storage)
         self._check_pack()
         if self._shared_kv_head:
             self._shared_kv_head.after_step(spans)
         return self._program.view(self._model.output)
+
+    def load_adapter(self, lora: Lora) -> AdapterWeights:
+        assert isinstance(self._program, CpuProgram)
+        return self._program.make_adapter(pack_lora(lora, self._model.graph, self._model.params))
 
     def can_predict(self, state: State) -> bool:
         return not self._shared_kv_head or self._shared_kv_head.can_predict(state)

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import GGUF_NAMES
-from stoker.models.families.record import GgufMetadata, pop_renamed
+from stoker.models.families.record import GgufMetadata, GgufNames, pop_renamed
 from stoker.models.tensors import TensorInfo
 
 _COMMON_KEYS = {
@@ -118,6 +118,19 @@ def named_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
             name = prefix + in_layer if in_layer else rename(part_name, _MTP_TENSORS)
             tensors[name if name and name not in tensors else stored] = part
     return tensors
+
+
+def architecture_names(architecture: str) -> GgufNames | None:
+    return _ARCHITECTURES.get(_ALIASES.get(architecture, architecture), (architecture, None))[1]
+
+
+def module_name(stored: str, gguf: GgufNames) -> str:
+    """Returns a module's Hugging Face name. An unknown one keeps its stored name."""
+    if layer := _LAYER.fullmatch(stored):
+        prefix, name = f"model.layers.{int(layer[1])}.", rename(f"{layer[2]}.weight", _LAYER_TENSORS | gguf.tensors)
+    else:
+        prefix, name = "", rename(f"{stored}.weight", _MODEL_TENSORS | gguf.tensors)
+    return prefix + name.removesuffix(".weight") if name else stored
 
 
 def rename(name: str, names: dict[str, str]) -> str:

@@ -105,7 +105,24 @@ def _delta_net(model: ModelBuilder[Qwen35Config], x: int, layer: str, spec: Recu
     # Unlike the model's other norms, this one adds no offset to its weight.
     normed = graph.rms_norm(y, params.array(f"{module}.norm.weight", size), config.rms_norm_eps)
     output = params.linear(f"{module}.out_proj", config.hidden_size, heads * size)
+    if config.gguf_tiles_heads:
+        _note_tiled_heads(model, module, spec)
     return graph.pointwise(gate, activation="silu", times=normed), output
+
+
+def _note_tiled_heads(model: ModelBuilder[Qwen35Config], module: str, spec: RecurrentSpec) -> None:
+    """Hugging Face groups the value heads by key head. In GGUF, consecutive ones have consecutive key heads."""
+    key_heads, key_size, heads, size = spec
+    order = np.arange(heads).reshape(key_heads, -1).T.ravel()
+    values = (order[:, None] * size + np.arange(size)).ravel()
+    hidden, first_value = np.arange(model.config.hidden_size), 2 * key_heads * key_size
+    model.params.gguf_orders |= {
+        f"{module}.in_proj_qkv": (np.concatenate([np.arange(first_value), first_value + values]), hidden),
+        f"{module}.in_proj_z": (values, hidden),
+        f"{module}.in_proj_a": (order, hidden),
+        f"{module}.in_proj_b": (order, hidden),
+        f"{module}.out_proj": (hidden, values),
+    }
 
 
 def _delta_net_inputs(model: ModelBuilder[Qwen35Config], module: str, norm: str, spec: RecurrentSpec) -> list[Matrix]:

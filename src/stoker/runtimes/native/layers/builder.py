@@ -183,6 +183,7 @@ class Attention:
             )
             for name in names
         ]
+        params.rope_head_sizes |= {f"{self.module}.{name}_proj": self.head_size for name in "qk"}
         return self.model.graph.linear(self.model.norm(x, self.input_norm), matrices)
 
     def project_and_normalize(self, x: int) -> list[int]:

@@ -37,6 +37,14 @@ class ExpertLayout(NamedTuple):
 DEFAULT_LAYOUT = ExpertLayout()
 
 
+class LoraTarget(NamedTuple):
+    """The rows of a linear layer that one matrix holds."""
+
+    module: str
+    shape: tuple[int, ...]  # of the whole layer
+    runs: tuple[range, ...]
+
+
 class Parameters:
     def __init__(self, checkpoint: Checkpoint, weights: str, norm_offset: float) -> None:
         if checkpoint.unsupported:
@@ -45,8 +53,14 @@ class Parameters:
         self.offsets: dict[PackSpec, int] = {}  # The matrices are packed in order of first use.
         self.packed_bytes = 0
         self.is_gguf = checkpoint.format == "gguf"
-        gguf = GGUF_NAMES.get(checkpoint.model_type) if self.is_gguf else None
-        self.interleaved_rope = gguf is not None and gguf.interleaved_rope
+        gguf = GGUF_NAMES.get(checkpoint.model_type)
+        self.interleaved_rope = self.is_gguf and gguf is not None and gguf.interleaved_rope
+        self.gguf_architecture = gguf.architecture if gguf else ""
+        self.lora_targets: list[LoraTarget] = []  # by `Matrix.target`
+        # An adapter need not be in its model's format, so these two say by module how GGUF reorders it. The first has
+        # the queries and keys. The second has the original index of each row and of each column.
+        self.rope_head_sizes: dict[str, int] = {}
+        self.gguf_orders: dict[str, tuple[NDArray[np.intp], NDArray[np.intp]]] = {}
         self._norm_offset = norm_offset
         self._offset_included = self.is_gguf or norms_include_offset(self.tensors)
         self._weights = weights
@@ -68,7 +82,9 @@ class Parameters:
         bias = self.array(f"{module}.bias", rows) if f"{module}.bias" in self.tensors else None
         if bias is not None and paired_head_size:
             bias = split_rotary_pairs(bias, paired_head_size)
-        return self._matrix(View.of(tensor), role, norm, paired_head_size, bias)
+        view = View.of(tensor)
+        name = "lm_head" if (role, module) == ("head", "model.embed_tokens") else module  # They may be tied.
+        return self._as_target(self._matrix(view, role, norm, paired_head_size, bias), name, view)
 
     def convolution(self, module: str, rows: int, kernel: tuple[int, ...]) -> Matrix:
         """Returns a patch embedding's convolution, as a matrix over a flattened patch."""
@@ -110,7 +126,7 @@ class Parameters:
         view = View.of(self._tensor(f"{module}.weight", *shape), rows, range(shape[-1]) if transposed else None)
         has_bias = not transposed and f"{module}.bias" in self.tensors
         bias = view.select(self.array(f"{module}.bias", *shape[:-1])) if has_bias else None
-        return self._matrix(view, role, norm, bias=bias)
+        return self._as_target(self._matrix(view, role, norm, bias=bias), module, view)
 
     def experts(
         self,
@@ -202,6 +218,12 @@ class Parameters:
                 view, format, paired_head_size, input_norm, 0 if self._offset_included else self._norm_offset
             )
         return self._load(spec, bias)
+
+    def _as_target(self, matrix: Matrix, module: str, view: View) -> Matrix:
+        if view.transposed is not None:
+            return matrix
+        self.lora_targets.append(LoraTarget(module, view.tensor.shape, view.runs))
+        return matrix._replace(target=len(self.lora_targets) - 1)
 
     def _load(self, spec: PackSpec, bias: Bias = None) -> Matrix:
         rows, columns = spec.shape
