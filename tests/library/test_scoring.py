@@ -85,10 +85,11 @@ def test_a_bad_argument_is_named(model, call, param):
     assert caught.value.param == param
 
 
-def test_a_reasoning_model_is_scored_after_empty_reasoning(small_model_path, tmp_path):
+@pytest.mark.parametrize(("opening", "ending", "space"), [("<think>\n", "</think>", ""), ("Says:", "Says:", " ")])
+def test_scoring_begins_where_the_content_of_a_reply_would(small_model_path, tmp_path, opening, ending, space):
     turns = "{% for one in messages %}<|im_start|>{{ one.role }}\n{{ one.content }}<|im_end|>\n{% endfor %}"
-    (template := tmp_path / "chat.jinja").write_text(turns + "<|im_start|>assistant\n<think>\n")
+    (template := tmp_path / "chat.jinja").write_text(f"{turns}<|im_start|>assistant\n{opening}")
     with stoker.load(small_model_path, chat_template=template, context=256) as model:
         prompt = model.render(MESSAGES, thinking=False)
-        assert "</think>" in prompt
-        assert model.score(MESSAGES, LABELS) == model.score(prompt, LABELS)
+        assert prompt.rstrip().endswith(ending)
+        assert model.score(MESSAGES, LABELS) == model.score(prompt + space, LABELS)

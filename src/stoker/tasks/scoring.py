@@ -43,6 +43,7 @@ def check_labels(given: Any) -> list[str]:
 
 def submit_continuations(pipeline: Pipeline, context: Request, continuations: list[str]) -> Completion:
     """Starts one choice for each continuation. `scores` reads the reply."""
+    pipeline.input_processor.check_generates()
     return _submit(pipeline, context, continuations, "continuations", [])
 
 
@@ -51,6 +52,7 @@ def submit_labels(pipeline: Pipeline, context: Request, labels: list[str]) -> Co
 
     `probabilities` reads the reply.
     """
+    pipeline.input_processor.check_generates()
     if not pipeline.end_tokens:
         raise RequestError("This model has no token that ends a reply, so use score", param="labels")
     return _submit(pipeline, context, labels, "labels", sorted(pipeline.end_tokens))
@@ -78,7 +80,6 @@ def _logprob(choice: Choice) -> float:
 
 def _submit(pipeline: Pipeline, context: Request, texts: list[str], name: str, end_ids: list[int]) -> Completion:
     inputs = pipeline.input_processor
-    inputs.check_generates()
     prepare = _chat_context if isinstance(context.prompt, Chat) else _text_context
     prompt, encode = prepare(inputs, context, texts, name)
     # A token may span the boundary, so each text is tokenized with the context. All are then scored from the first
@@ -135,9 +136,14 @@ def _chat_context(
     room = max(len(one.encode()) for one in texts)  # A token has at least one byte.
     (prompt,) = inputs.prompts(replace(context, prompt=chat, sampling={"max_tokens": room}), encode_context)
     head, tail = _split_at_last_control(inputs.tokenizer, prompt.ids, text)
-    if inputs.tokenizer.adds_space and not (reply["content"] or text[-1:].isspace()):
-        tail += " "  # Such a model begins its reply with a space, which `chat` leaves out of the text.
-    return prompt, lambda more: head + inputs.encode(tail + more, name, marked=True)
+    # A reply begins with a space after a heading such as "Assistant:", and with a tokenizer that adds one to any text.
+    spaced = (text.endswith(":") or inputs.tokenizer.adds_space) and not (reply["content"] or text[-1:].isspace())
+
+    def encode(more: str) -> list[int]:
+        space = " " if spaced and not more[0].isspace() else ""
+        return head + inputs.encode(tail + space + more, name, marked=True)
+
+    return prompt, encode
 
 
 def _split_at_last_control(tokenizer: Tokenizer, ids: list[int], marked: str) -> tuple[list[int], str]:
