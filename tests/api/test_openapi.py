@@ -18,7 +18,8 @@ def document(server):
 
 
 def body_schema(document, path):
-    return document["paths"][path.replace(":path", "")]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    content = document["paths"][path.replace(":path", "")]["post"]["requestBody"]["content"]
+    return content["multipart/form-data" if path == "/v1/files" else "application/json"]["schema"]
 
 
 def documented_fields(document, schema, prefix=""):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from stoker.api.body import BodyDecoder, ModelBody
+from stoker.batches.store import BatchStore
 from stoker.errors import StokerError
 from stoker.generation.frames import Frame, Reply
 from stoker.generation.output.completion import Completion
@@ -126,6 +127,7 @@ class Call(NamedTuple):
     path: Mapping[str, str]
     query: Mapping[str, str]
     store: SessionStore
+    batches: BatchStore
 
 
 class JsonRoute(NamedTuple):
@@ -137,6 +139,7 @@ class JsonRoute(NamedTuple):
     handler: Callable[[Call], Any]
     body: BodyDecoder | None = None
     query: Sequence[str] = ()  # Parameter names, for OpenAPI.
+    media_type: str = "application/json"  # Another type needs a handler that returns an iterator.
 
 
 Route = GenerationRoute | JsonRoute

@@ -6,16 +6,19 @@ from stoker.api.dialect import Dialect, JsonRoute
 from stoker.api.llamacpp import completion, tokenizing
 from stoker.api.ollama import generate
 from stoker.api.ollama import models as ollama_models
-from stoker.api.openai import chat, completions, models
+from stoker.api.openai import batches, chat, completions, files, models
 from stoker.api.openai.responses import handler as responses
 from stoker.api.openapi import build_document
 from stoker.api.replies import error_body
 
 _OPENAPI = JsonRoute("GET", "/openapi.json", "This document", lambda _call: build_document(DIALECTS))
 OPENAI = Dialect(
-    [*models.ROUTES, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES, *sessions.ROUTES, _OPENAPI],
+    [
+        *models.ROUTES, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES, *sessions.ROUTES,
+        *files.ROUTES, *batches.ROUTES, _OPENAPI,
+    ],
     error_body,
-)
+)  # fmt: skip
 DIALECTS: list[Dialect] = [
     OPENAI,
     Dialect(anthropic.ROUTES, anthropic.error_body),

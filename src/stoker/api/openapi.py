@@ -9,6 +9,7 @@ import msgspec
 
 from stoker.api.body import Schema
 from stoker.api.dialect import Dialect, GenerationRoute, Route, StreamingHandler
+from stoker.api.forms import FORM_TYPE, FormDecoder
 from stoker.protocol.request import PRIORITIES
 from stoker.sessions.idempotency import IDEMPOTENCY_HEADER
 
@@ -52,12 +53,14 @@ def _describe(route: Route, components: dict[str, Any]) -> dict[str, Any]:
         if issubclass(route.handler, StreamingHandler):
             media_types.append(route.handler.stream_type.partition(";")[0])
     else:
+        media_types = [route.media_type]
         parameters += [{"name": name, "in": "query", **_STRING} for name in route.query]
     if route.method != "GET":
         parameters.append(_IDEMPOTENCY)
     operation = _operation(route.summary, media_types) | {"parameters": parameters}
     if route.body and route.method == "POST":
-        content = {_JSON: {"schema": _json_schema(route.body.schema, components)}}
+        body_type = FORM_TYPE if isinstance(route.body, FormDecoder) else _JSON
+        content = {body_type: {"schema": _json_schema(route.body.schema, components)}}
         operation["requestBody"] = {"required": True, "content": content}
     return operation
 

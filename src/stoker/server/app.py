@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from dataclasses import dataclass
 
 from prometheus_client import generate_latest
 from starlette.applications import Starlette
@@ -9,13 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.api.dialect import Dialect
 from stoker.api.dialects import DIALECTS, OPENAI
+from stoker.api.openai import batches
 from stoker.errors import RequestError
 from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access, with_access_checks
+from stoker.server.batches.service import BatchService
 from stoker.server.endpoints import Endpoint, KeyState
 from stoker.server.keys import NO_KEY
 from stoker.server.models.catalog import Catalog
@@ -24,6 +27,19 @@ from stoker.server.statuses import error_response
 from stoker.server.telemetry import Metrics, with_access_log
 from stoker.server.web import routes as web
 from stoker.tasks.turns.store import check_store
+
+
+@dataclass
+class App:
+    """Serves the routes. Any use of /v1/batches also has the key's batches run, whichever server stored them."""
+
+    routes: ASGIApp
+    batches: BatchService
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.routes(scope, receive, send)
+        if "key" in scope and scope["path"].startswith(batches.PATH):
+            self.batches.wake(scope["key"])
 
 
 def freeze_imports() -> None:
@@ -44,7 +60,7 @@ def app_for_pipeline(pipeline: Pipeline, access: Access | None = None) -> ASGIAp
     return create_app(catalog, access or Access())
 
 
-def create_app(catalog: Catalog, access: Access) -> ASGIApp:
+def create_app(catalog: Catalog, access: Access) -> App:
     metrics = Metrics(catalog)
 
     async def health(_request: Request) -> Response:
@@ -65,7 +81,8 @@ def create_app(catalog: Catalog, access: Access) -> ASGIApp:
     routes = [Route("/health", health), Route("/metrics", scrape), *routes, *web.ROUTES]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _on_unknown_route, RequestError: _on_refusal})
     checked_app = with_access_checks(app, access, lambda error, path: error_response(_nearest_dialect(path), error))
-    return with_access_log(checked_app, metrics)
+    logged_app = with_access_log(checked_app, metrics)
+    return App(logged_app, BatchService(logged_app, catalog, list(key_states)))
 
 
 async def _on_unknown_route(request: Request, failure: Exception) -> Response:

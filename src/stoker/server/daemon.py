@@ -77,7 +77,7 @@ def serve(
         early.pop_all()
         cleanup.callback(catalog.loader.close)
         app = create_app(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys))
-        HttpServer(with_tracing(app), catalog, listener, tls).run()
+        HttpServer(with_tracing(app), catalog, app.batches, listener, tls).run()
 
 
 def _fits_easily(spec: ModelSpec) -> bool:

@@ -14,7 +14,9 @@ from starlette.types import Receive, Scope, Send
 
 from stoker.api.body import parse_json
 from stoker.api.dialect import Call, Dialect, GenerationRoute, Handler, JsonRoute, Route, StreamingHandler
+from stoker.api.forms import FormDecoder
 from stoker.api.replies import public_error, warnings_field
+from stoker.batches.store import BatchStore
 from stoker.errors import EngineError, ModelError, StokerError
 from stoker.generation.frames import Frame
 from stoker.generation.output.completion import Completion, has_backlog
@@ -58,8 +60,9 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         state = self.key_states[scope["key"]]
+        max_bytes = self.route.body.max_body_bytes if isinstance(self.route.body, FormDecoder) else None
         try:
-            with closing(Upload(state.upload_memory)) as upload:
+            with closing(Upload(state.upload_memory, max_bytes)) as upload:
                 await upload.read(request)
                 idempotency = read_idempotency(request, upload.body)
                 store = open_store(scope["key"].name, idempotency)
@@ -107,14 +110,14 @@ class _Responder:
         @collect_warnings(self._context.warnings)
         def answer() -> bytes | Iterator[bytes]:
             decoded, _scheduling = self._decode(route, body)
-            call = Call(self._models, decoded, self._request.path_params, self._request.query_params, self._store)
-            value = route.handler(call)
+            path, query = self._request.path_params, self._request.query_params
+            value = route.handler(Call(self._models, decoded, path, query, self._store, BatchStore(self._key.name)))
             value = value | warnings_field() if isinstance(value, dict) else value
             return value if isinstance(value, Iterator) else msgspec.json.encode(value)
 
         if isinstance(result := await _run_when_loaded(self._workers, answer), bytes):
             return await self._send_json(result)
-        await self._send_head({"content-type": "application/json"})
+        await self._send_head({"content-type": route.media_type})
         while chunk := await self._workers.run(partial(next, result, b"")):
             await self._send_body(chunk, more=True)
         return await self._send_body(b"")
@@ -149,7 +152,10 @@ class _Responder:
 
     def _decode(self, route: Route, body: bytes | bytearray) -> tuple[Any, SchedulingOptions]:
         """Also reads the priority and cache salt, which are the same in every dialect."""
-        fields = parse_json(body)
+        if isinstance(route.body, FormDecoder):
+            fields = route.body.parse(body, self._request.headers.get("content-type"))
+        else:
+            fields = parse_json(body)
         priority = self._request.headers.get(_PRIORITY_HEADER)
         scheduling = self._key.restrict(check_scheduling(priority, fields.pop("cache_salt", None), _PRIORITY_HEADER))
         if isinstance(route, GenerationRoute) and priority not in (None, scheduling.priority):

@@ -9,6 +9,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
+from stoker.server.batches.service import BatchService
 from stoker.server.connections import IDLE_TIMEOUT, Acceptor
 from stoker.server.models.catalog import Catalog
 from stoker.system import EVENT_LOOP
@@ -20,8 +21,11 @@ _LAST_WRITE_TIMEOUT = 3
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, catalog: Catalog, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, app: ASGIApp, catalog: Catalog, batches: BatchService, listener: socket.socket, tls: ssl.SSLContext | None
+    ) -> None:
         self._catalog = catalog
+        self._batches = batches
         self._listener = listener
         self._tls = tls
         self._exit = asyncio.Event()
@@ -58,7 +62,9 @@ class HttpServer(uvicorn.Server):
         except Exception:
             if not self.should_exit:
                 raise
+        self._batches.start()
         await self._exit.wait()
+        await self._batches.stop()
         await self._drain()
 
     async def _drain(self) -> None:

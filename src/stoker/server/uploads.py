@@ -24,12 +24,13 @@ class UploadMemory:
 class Upload:
     """One request's body. It counts against `memory` until it is closed."""
 
-    def __init__(self, memory: UploadMemory) -> None:
+    def __init__(self, memory: UploadMemory, max_bytes: int | None = None) -> None:
         self.body = bytearray()
         self._memory = memory
+        self._max_bytes = max_bytes or MAX_BODY_BYTES
 
     async def read(self, request: Request) -> None:
-        _check_size(int(request.headers.get("content-length", 0)))
+        self._check_size(int(request.headers.get("content-length", 0)))
         clock = asyncio.get_running_loop().time
         started = clock()
         try:
@@ -47,7 +48,7 @@ class Upload:
 
     def _add(self, chunk: bytes) -> None:
         size = len(self.body) + len(chunk)
-        _check_size(size)
+        self._check_size(size)
         # Large bodies get only half of the memory, so that they cannot keep the usual ones out.
         limit = MAX_TOTAL_BYTES if size <= _SMALL_BODY_BYTES else MAX_TOTAL_BYTES // 2
         if chunk and self._memory.used + len(chunk) > limit:
@@ -55,7 +56,6 @@ class Upload:
         self._memory.used += len(chunk)
         self.body += chunk
 
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise RequestError(f"The request body is over {self._max_bytes >> 20} MiB", code="request_too_large")

@@ -1,0 +1,1 @@
+"""Runs the requests of batches through the routes of the server."""
