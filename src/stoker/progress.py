@@ -46,23 +46,26 @@ def with_byte_progress(pieces: Iterable[Piece], action: str, total_bytes: int) -
 class ItemProgress:
     """A line with the count, the rate and, if the total is known, the time left. It is drawn only on a terminal."""
 
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, done_before: int = 0) -> None:
         self._total = total
-        self._draws = _draws()
+        self._done_before = done_before  # An earlier run did these, so they do not count towards the rate.
+        self.draws = _draws()
         self._started = time.monotonic()
         self._drawn = False
 
     def draw(self, done: int) -> None:
-        seconds = time.monotonic() - self._started
-        if not self._draws or seconds < _QUIET_SECONDS:
-            return
+        if self.draws and time.monotonic() - self._started >= _QUIET_SECONDS:
+            self._drawn = True
+            print(_CLEAR_LINE + self.describe(done), end="", file=sys.stderr, flush=True)
+
+    def describe(self, done: int) -> str:
+        seconds, new = time.monotonic() - self._started, done - self._done_before
         line = f"{done:,} of {self._total:,} done" if self._total else f"{done:,} done"
-        if done and seconds:
-            line += f", {done / seconds:.1f}/s"
+        if new and seconds:
+            line += f", {new / seconds:.1f}/s"
             if self._total and done < self._total:
-                line += f", {timedelta(seconds=round((self._total - done) * seconds / done))} left"
-        self._drawn = True
-        print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+                line += f", {timedelta(seconds=round((self._total - done) * seconds / new))} left"
+        return line
 
     def clear(self) -> None:
         if self._drawn:

@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from stoker.cli.commands import sessions
+from stoker.cli.commands.batch import batch
 from stoker.cli.commands.bench import bench
 from stoker.cli.commands.chat import chat
 from stoker.cli.commands.compare import compare
@@ -73,6 +74,7 @@ app = typer.Typer(
 )
 app.command()(chat)
 app.command()(generate)
+app.command()(batch)
 app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(launch)
 app.command()(pull)

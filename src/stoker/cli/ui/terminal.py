@@ -56,7 +56,7 @@ def decode(data: bytes, name: str = "the piped input") -> str:
         advice = "to convert it, try: iconv -f cp1252 -t utf-8"
         raise StokerError(f"{name} is not UTF-8 or UTF-16 text; {advice}") from None
     if "\0" in text:
-        raise StokerError("the piped input is not UTF-8 or UTF-16 text: it holds NUL bytes")
+        raise StokerError(f"{name} is not UTF-8 or UTF-16 text: it holds NUL bytes")
     return re.sub(r"\r+\n|\r", "\n", text).rstrip("\n")
 
 

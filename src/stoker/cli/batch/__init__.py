@@ -1,0 +1,1 @@
+"""The jobs that `stoker batch` runs: one for each kind of input."""

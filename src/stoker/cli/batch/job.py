@@ -1,0 +1,101 @@
+"""Runs a job of `stoker batch` to its end, and tells the user how it goes."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Generic
+
+from stoker.batches.results import Result, Results
+from stoker.batches.runner import R, run_rows
+from stoker.cli.batch.output import Output
+from stoker.cli.ui.terminal import note
+from stoker.errors import StokerError
+from stoker.generation.pipeline import Pipeline
+from stoker.progress import ItemProgress
+from stoker.tasks.window import window_width
+
+_REDRAW_SECONDS, _NOTE_SECONDS = 0.25, 30
+_MAX_WARNINGS = 20
+_MAX_LISTED_LINES = 10
+
+
+class Job(ABC, Generic[R]):
+    """Making a job reads its whole input, so that a fault in the file is reported before the model loads."""
+
+    total: int
+    header = b""
+
+    def __init__(self, source: Path) -> None:
+        self.source = source
+        self._progress = ItemProgress(None)
+        self._warnings: set[str] = set()
+
+    @abstractmethod
+    def rows(self) -> Iterator[R]: ...
+
+    @abstractmethod
+    def attach(self, pipeline: Pipeline) -> None:
+        """Gives the job its model."""
+
+    @abstractmethod
+    async def answer(self, row: R) -> Result:
+        """Raises only if the job must stop. The row then has no result, so the next run does it."""
+
+    def report(self, line: int, message: str) -> None:
+        self._progress.clear()
+        note(f"{self.source}:{line}: {message}")
+
+    def warn(self, line: int, messages: Iterable[str]) -> None:
+        """Shows each warning once, since most apply to every row."""
+        for message in messages:
+            if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+                self._warnings.add(message)
+                self.report(line, f"warning: {message}")
+
+    def run(self, pipeline: Pipeline, output: Output, settings: dict[str, Any]) -> int:
+        """Returns the number of rows that have failed, in this run and in earlier ones."""
+        with closing(output.open(settings, self.total, self.header)) as results:
+            if 0 < results.done < self.total:
+                note(f"going on after {results.done:,} of {self.total:,} rows")
+            self.attach(pipeline)
+            try:
+                asyncio.run(self._run(results, window_width(pipeline.engine)))
+            except KeyboardInterrupt:
+                note(f"stopped after {results.done:,} of {self.total:,} rows; the same command goes on from there")
+                raise
+            if results.done != self.total:
+                raise StokerError(f"{self.source} changed while it was being read")
+            results.sort_and_close()
+            note(_summary(results))
+            return results.failed
+
+    async def _run(self, results: Results, concurrency: int) -> None:
+        self._progress = ItemProgress(self.total, results.done)
+        showing = asyncio.create_task(self._show_progress(results))
+        try:
+            await run_rows(self.rows(), self.answer, results, concurrency)
+        finally:
+            showing.cancel()
+            self._progress.clear()
+
+    async def _show_progress(self, results: Results) -> None:
+        due = time.monotonic() + _NOTE_SECONDS
+        while True:
+            await asyncio.sleep(_REDRAW_SECONDS)
+            self._progress.draw(results.done)
+            if not self._progress.draws and time.monotonic() >= due:
+                due += _NOTE_SECONDS
+                note(self._progress.describe(results.done))
+
+
+def _summary(results: Results) -> str:
+    summary = f"{results.done - results.failed:,} of {results.total:,} rows succeeded"
+    if not results.failed:
+        return summary
+    lines = ", ".join(map(str, results.failed_lines()[:_MAX_LISTED_LINES])) + ", ..." * (
+        results.failed > _MAX_LISTED_LINES
+    )
+    return f"{summary}; the output has the error{'s of lines' if results.failed > 1 else ' of line'} {lines}"
