@@ -51,6 +51,19 @@ def test_a_batch_goes_on_after_a_kill_and_a_shutdown_but_only_with_its_model(tin
         assert (endless.status, endless.request_counts.failed) == ("in_progress", 0)
 
 
+def test_a_batch_may_use_several_models_and_fails_if_one_is_unknown_or_cannot_load(tiny, home, tmp_path):
+    other, lost = (shutil.copytree(tiny, tmp_path / name) for name in ("other", "lost"))
+    with serving(tmp_path, tiny, other, lost, "--threads", 1, "--context", 64, faulty=True) as server:
+        (error,) = start(server, [QUICK | {"model": name} for name in ("tiny", "owl")]).errors.data
+        assert (error.line, error.code) == (2, "model_not_found")
+        batch = wait(server, start(server, [QUICK | {"model": name} for name in ("tiny", "other")]))
+        assert [one["response"]["body"]["model"] for one in results(server, batch.output_file_id)] == ["tiny", "other"]
+        server.post("/v1/models/unload", model="lost")
+        shutil.rmtree(lost)
+        batch = wait(server, start(server, [QUICK | {"model": "lost"}] * 99))
+        assert (batch.status, batch.errors.data[0].code) == ("failed", "model_load_failed")
+
+
 @pytest.fixture(scope="module")
 def pipeline(tiny):
     with stoker.load(tiny, threads=1, context=512) as model:

@@ -64,6 +64,17 @@ def test_a_changed_output_is_refused_and_kept(tmp_path, changed):
     assert (tmp_path / "out").read_bytes() == changed
 
 
+@pytest.mark.parametrize("name", ["out", "saved"])
+def test_an_output_that_is_saved_over_during_the_job_is_not_called_finished(tmp_path, name):
+    with closing(Results(tmp_path / "out", tmp_path, 1)) as results:
+        results.add(1, Result(b"{}\n"))
+        (tmp_path / name).write_bytes(b"mine")
+        (tmp_path / name).replace(tmp_path / "out")
+        with pytest.raises(StokerError, match="has been changed"):
+            results.sort_and_close()
+    assert (tmp_path / "out").read_bytes() == b"mine"
+
+
 def test_a_slow_row_holds_back_no_result_and_rows_are_read_only_as_they_start(tmp_path):
     read = []
 

@@ -96,6 +96,16 @@ def test_a_wrong_schema_stops_the_job_and_can_be_corrected(batch, folder):
     assert batch("--schema", '{"type": "boolean"}').returncode == 0
 
 
+def test_an_input_that_changes_while_the_model_loads_stops_the_job(batch, small, folder, monkeypatch):
+    def load(*_, **__):
+        (folder / "in.csv").write_text(TICKETS.replace("twice", "once"))
+        return small
+
+    monkeypatch.setattr("stoker.library.model.load", load)
+    assert error_line(batch()) == "stoker: in.csv has changed since the job started"
+    assert (folder / "out.csv").read_bytes() == b""
+
+
 def test_requests_get_the_replies_of_their_routes(batch, small, folder):
     body = {"messages": user("Hi"), "max_tokens": 3, "seed": 1, "unknown": 1}
     (folder / "in.jsonl").write_bytes(request_lines([body, {"messages": 7}], CHAT) + b"\n{")

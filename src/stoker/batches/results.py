@@ -5,7 +5,7 @@ parsed. It is valid as far as it matches the journal, and whatever follows is th
 """
 
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -73,25 +73,35 @@ class Results:
         records = self._read_journal()
         ends = records["size"].cumsum()
         for index in records["line"].argsort():
-            size = int(records["size"][index])
+            line, size, failed, checksum = records[index].item()
             self._output.seek(int(ends[index]) - size)
-            yield Result(self._output.read(size), bool(records["failed"][index]))
+            if _checksum(line, result := Result(self._output.read(size), bool(failed))) != checksum:
+                raise self._changed()
+            yield result
 
     def sort_and_close(self) -> None:
         """Replaces the output by one in the order of the input. The journal is left as it is: see `_recover`."""
         lines = self._read_journal()["line"]
         sync(self._output)
         sync(self._journal)
+        written = os.fstat(self._output.fileno())
+        if not os.path.samestat(written, self._path.stat()):  # An editor may have saved a part of it under its name.
+            raise self._changed()
         if (lines[:-1] < lines[1:]).all():
+            for _ in self.in_order():  # This checks each result.
+                pass
             self.close()
             return
         scratch = self._folder / "sorted"
         with scratch.open("wb") as file:
+            scratch.chmod(stat.S_IMODE(written.st_mode))
             file.writelines(result.data for result in self.in_order())
             sync(file)
         self.close()  # Windows cannot replace an open file.
-        shutil.copymode(self._path, scratch)
         scratch.replace(self._path)
+
+    def _changed(self) -> StokerError:
+        return StokerError(f"{self._path} has been changed since its results were written")
 
     def _append(self, line: int, result: Result) -> None:
         """Each write is at a known place, so one that follows a failed write overwrites what that left."""
@@ -116,7 +126,7 @@ class Results:
         size = 0 if valid is None else int(valid["size"].sum())
         excess = self._output.seek(0, os.SEEK_END) - size
         if valid is None or (excess and not self._may_be_torn(len(valid))):
-            raise StokerError(f"{self._path} has been changed since its results were written")
+            raise self._changed()
         scratch = self._folder / "journal.new"
         with scratch.open("wb") as file:
             file.write(valid.tobytes())
@@ -160,6 +170,10 @@ def _open_for_update(file: Path) -> IO[bytes]:
 
 
 def _write_at(file: IO[bytes], offset: int, data: bytes) -> None:
-    file.seek(offset)
-    while data:
-        data = data[file.write(data) :]
+    try:
+        file.seek(offset)
+        while data:
+            data = data[file.write(data) :]
+    except OSError as error:
+        error.filename = file.name
+        raise

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic
 
@@ -30,6 +31,7 @@ class Job(ABC, Generic[R]):
 
     def __init__(self, source: Path) -> None:
         self.source = source
+        self._stamp = self._read_stamp()
         self._progress = ItemProgress(None)
         self._warnings: set[str] = set()
 
@@ -66,8 +68,6 @@ class Job(ABC, Generic[R]):
             except KeyboardInterrupt:
                 note(f"stopped after {results.done:,} of {self.total:,} rows; the same command goes on from there")
                 raise
-            if results.done != self.total:
-                raise StokerError(f"{self.source} changed while it was being read")
             results.sort_and_close()
             note(_summary(results))
             return results.failed
@@ -76,10 +76,22 @@ class Job(ABC, Generic[R]):
         self._progress = ItemProgress(self.total, results.done)
         showing = asyncio.create_task(self._show_progress(results))
         try:
-            await run_rows(self.rows(), self.answer, results, concurrency)
+            await run_rows(self._unchanged_rows(), self.answer, results, concurrency)
         finally:
             showing.cancel()
             self._progress.clear()
+
+    def _unchanged_rows(self) -> Iterator[R]:
+        """The output must never get a row of another input than the one that it is recorded for."""
+        for row in chain(self.rows(), [None]):
+            if self._read_stamp() != self._stamp:
+                raise StokerError(f"{self.source} has changed since the job started")
+            if row is not None:
+                yield row
+
+    def _read_stamp(self) -> tuple[int, int]:
+        status = self.source.stat()
+        return status.st_size, status.st_mtime_ns
 
     async def _show_progress(self, results: Results) -> None:
         due = time.monotonic() + _NOTE_SECONDS
