@@ -1,7 +1,8 @@
 """The model-loading options that the command line, the library and the engine process share."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 
 import msgspec
@@ -10,6 +11,7 @@ from stoker.errors import RequestError
 from stoker.system import module_command
 
 BOOTSTRAP_PORT = 8998
+MAX_ADAPTERS = 64  # for each model
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Overflow = Literal["refuse", "drop-oldest"]
@@ -32,12 +34,18 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     max_queue: Annotated[int, msgspec.Meta(ge=0)] | None = None  # unlimited unless a server sets it
     speculate: Annotated[str, msgspec.Meta(pattern="^(auto|off|lookup|mtp|draft:.+)$")] = "auto"
     logit_processors: tuple[str, ...] = ()  # each as NAME=MODULE:FUNCTION
+    lora: tuple[str, ...] = ()  # each as NAME=PATH
     engines: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
     listen: str | None = None  # the address for externally started engines
 
     @property
     def draft_model(self) -> str | None:
         return self.speculate.removeprefix("draft:") if self.speculate.startswith("draft:") else None
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Maps the name of each of `lora` to its path or Hugging Face id."""
+        return {name: source for name, _, source in (entry.partition("=") for entry in self.lora)}
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -57,6 +65,7 @@ class EngineKeywords(TypedDict, total=False):
     max_queue: int | None
     speculate: str | None
     logit_processors: Sequence[str] | None
+    lora: Sequence[str] | Mapping[str, str | os.PathLike[str]] | None
     engines: int | None
     listen: str | None
 
@@ -67,6 +76,8 @@ def engine_options(**given: Any) -> EngineOptions:
     for name in ("kv_memory", "disk_cache"):
         if isinstance(size := values.get(name), str):
             values[name] = parse_size(size, name)
+    if "lora" in values:
+        values["lora"] = _lora_entries(values["lora"])
     for name, value in values.items():
         try:
             msgspec.convert({name: value}, EngineOptions)
@@ -78,6 +89,31 @@ def engine_options(**given: Any) -> EngineOptions:
             reason = f"choose from {', '.join(map(str, choices))}" if choices else str(error).partition(" - at ")[0]
             raise RequestError(f"{name}={value!r} is not a valid option: {reason}", param=name) from None
     return msgspec.convert(values, EngineOptions)
+
+
+def _lora_entries(given: Any) -> list[str]:
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    elif isinstance(given, list | tuple):
+        pairs = [entry.partition("=")[::2] if isinstance(entry, str) else ("", entry) for entry in given]
+    else:
+        raise RequestError(f"lora={given!r} is not valid: it is a list of NAME=PATH", param="lora")
+    if len(pairs) > MAX_ADAPTERS:
+        raise RequestError(f"a model has at most {MAX_ADAPTERS} adapters", param="lora")
+    entries: dict[str, str] = {}
+    for name, source in pairs:
+        if not (name and source and isinstance(source, str | os.PathLike)):
+            raise RequestError(f"write the adapter {str(name or source)!r} as NAME=PATH", param="lora")
+        if check_adapter_name(name, "lora") in entries:
+            raise RequestError(f"two adapters are named {name}", param="lora")
+        entries[name] = f"{name}={os.fspath(source)}"
+    return list(entries.values())
+
+
+def check_adapter_name(name: Any, param: str) -> str:
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.:/@+-]{1,128}", name)):
+        raise RequestError("an adapter's name has 1 to 128 letters, digits and any of ._:/@+-", param=param)
+    return name
 
 
 class ChatDefaults(msgspec.Struct, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from stoker.errors import ModelError
 from stoker.models import footprint, runnable
-from stoker.models.hub.locate import locate, with_draft_model_located
+from stoker.models.hub.locate import locate, with_paths_located
 from stoker.models.mtp_head import mtp_head_path
 from stoker.models.reader import open_checkpoint
 from stoker.models.runtime_choice import RUNTIMES
@@ -102,7 +102,7 @@ def test_a_head_is_downloaded_as_a_draft_model_and_never_as_the_model(hub, tmp_p
     ).read_bytes()
     with pytest.raises(ModelError, match="is a draft head"):
         locate("org/owl:mtp-owl.gguf", EngineOptions())
-    named = with_draft_model_located(EngineOptions(speculate="draft:org/owl:mtp-owl.gguf"))
+    named = with_paths_located(EngineOptions(speculate="draft:org/owl:mtp-owl.gguf"))
     assert named.draft_model.endswith("MTP/mtp-owl.gguf")
 
 

@@ -24,6 +24,7 @@ class ModelInfo(Protocol):
     name: str
     path: Path
     aliases: Sequence[str]
+    parent: str | None  # The base model, if this is one of its adapters.
     error: str | None  # Why the last load failed.
 
     @property
@@ -69,6 +70,12 @@ class Models(Protocol):
 
     def unload(self, name: str | None) -> ModelInfo:
         """Needs the model's id or an alias, even on a server with one model."""
+
+    def load_adapter(self, model: str | None, name: str, source: str, *, replace: bool) -> ModelInfo:
+        """Adds a LoRA adapter to a model, which then also answers to `name`. This and the next need an admin key."""
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have begun keep the adapter."""
 
 
 class Handler(ABC):

@@ -55,6 +55,9 @@ class EngineBase(ABC, Generic[Live]):
     def forget(self, what: Forget) -> None:
         """Drops these tokens from all caches."""
 
+    def drop_adapter(self, digest: str) -> None:
+        """Frees an adapter's weights, once the live requests that use it have ended."""
+
     def flush(self) -> None:
         """Clears all caches. No request may be live."""
 

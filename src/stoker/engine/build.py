@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.block_files import BLOCK_TOKENS
+from stoker.engine.adapters import AdapterCache
 from stoker.engine.base import EngineBase
 from stoker.engine.disagg import Disaggregation
 from stoker.engine.engine import Engine
@@ -66,6 +67,7 @@ def _build_generation(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Eng
         grammars=grammars,
         processors=processors,
         disagg=Disaggregation(info.fingerprint, server, launch.bootstrap_port),
+        adapters=AdapterCache(runtime, list(launch.options.adapters.values())),
         max_running=launch.options.max_running,
         step_seconds=_STEP_SECONDS,
         disk=_open_disk_cache(capabilities, launch.options.disk_cache),
@@ -99,7 +101,7 @@ def _info(capabilities: Capabilities, launch: EngineLaunch, task: str) -> Engine
     features = {task: True, "exact": capabilities.exact}
     if task == "generate":
         features |= dict.fromkeys(("input_embeds", "hidden_states"), capabilities.hidden_size > 0)
-        features |= {"images": bool(capabilities.vision), "mtp": capabilities.has_mtp}
+        features |= {"images": bool(capabilities.vision), "mtp": capabilities.has_mtp, "lora": capabilities.has_lora}
         features |= {"state_export": bool(capabilities.fingerprint)}
     # A frontend's children all read the same files, so they need no digest of the weights.
     is_child = launch.supervised and launch.connect.startswith("ipc://")

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from stoker.checks import require
+from stoker.engine.adapters import AdapterCache
 from stoker.engine.base import ABORTED, EngineBase
 from stoker.engine.compat.session_table import SessionTable
 from stoker.engine.disagg import Disaggregation
@@ -46,6 +47,7 @@ class Engine(EngineBase[Sequence]):
         grammars: GrammarCompiler | None = None,
         processors: LogitProcessors | None = None,
         disagg: Disaggregation | None = None,
+        adapters: AdapterCache | None = None,
         step_seconds: float | None = None,
         **scheduler_options: Any,
     ) -> None:
@@ -60,6 +62,7 @@ class Engine(EngineBase[Sequence]):
         self._grammars = grammars
         self._processors = processors or LogitProcessors()
         self._disagg = disagg or Disaggregation()
+        self._adapters = adapters or AdapterCache(runtime)
         self._sessions = SessionTable()
         self._encoder_cache = EncoderCache(runtime)
         # These sequences wait for another thread: first for their grammar, and then for transferred KV blocks.
@@ -87,6 +90,7 @@ class Engine(EngineBase[Sequence]):
         sequence = Sequence(
             request, placeholder_ranges, capabilities, self._end_tokens, shared, processor, self._suppressed
         )
+        sequence.adapter = self._adapters.find(request.adapter)
         self.live[request.rid] = sequence
         self._sessions.open(request)
         self._disagg.open(request)
@@ -97,7 +101,7 @@ class Engine(EngineBase[Sequence]):
 
     def _shared_by(self, request: GenerationRequest) -> IdentityCache:
         """The choices of a request arrive in a row, with an equal `created_time`."""
-        key = request.created_time, request.cache_salt
+        key = request.created_time, request.prefix_salt
         shared = self._shared.get(key) or IdentityCache()
         self._shared = {key: shared} if request.more_choices else {}
         return shared
@@ -274,6 +278,9 @@ class Engine(EngineBase[Sequence]):
         self._shared = {}
         if self._speculator:
             self._speculator.forget(what)
+
+    def drop_adapter(self, digest: str) -> None:
+        self._adapters.drop(digest)
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -76,6 +76,9 @@ class EngineLoop:
     def forget(self, what: Forget) -> None:
         self._engine.forget(what)
 
+    def drop_adapter(self, digest: str) -> None:
+        self._engine.drop_adapter(digest)
+
     def flush_cache(self) -> bool:
         """Returns False, and does nothing, while requests are live."""
         if self._engine.idle:

@@ -8,7 +8,7 @@ from stoker.checks import require, require_absent
 from stoker.engine.multimodal import PlaceholderRange, placeholder_ranges
 from stoker.engine.shared import IdentityCache
 from stoker.errors import RequestError
-from stoker.protocol.request import MAX_SCORED_IDS, GenerationRequest
+from stoker.protocol.request import ADAPTER_SALT, MAX_SCORED_IDS, GenerationRequest
 from stoker.runtimes.base import Capabilities
 
 
@@ -16,6 +16,7 @@ def validate(
     request: GenerationRequest, capabilities: Capabilities, end_tokens: frozenset[int], shared: IdentityCache
 ) -> tuple[GenerationRequest, list[PlaceholderRange]]:
     """Returns the request, with placeholder ids if it has only `input_embeds`, and its multimodal ranges."""
+    require(not request.cache_salt.startswith(ADAPTER_SALT), "cache_salt", "begins with a reserved text")
     if not capabilities.hidden_size:
         where = f" for this model on the {capabilities.runtime} runtime"
         require_absent(request, ("input_embeds", "return_hidden_states"), where=where)

@@ -23,11 +23,13 @@ class Unsupported(NamedTuple):
 def find_unsupported(request: EngineRequest, spec: EngineSpec) -> Iterator[Unsupported]:
     """Yields what an engine would ignore or get wrong.
 
-    A Stoker engine checks requests itself, except for sampler fields that are newer than it.
+    A Stoker engine checks requests itself, except for adapters and sampler fields, which may be newer than it.
     """
     if isinstance(request, GenerationRequest):
         unread = STOKER_ONLY_SAMPLER_FIELDS.difference((spec.info and spec.info.sampler_fields) or ())
         yield from (Unsupported(name) for name in sorted(unread) if any_set(request.sampler, [name]))
+        if request.adapter and not (spec.info and "lora" in spec.info.features):
+            yield Unsupported("adapter", "LoRA adapters, which need the native runtime, the CPU and a text generator")
     if spec.info:
         return
     if isinstance(request, PoolingRequest):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
+import xxhash
 from msgspec.structs import replace
 
 from stoker.engine_client.compat import infer_stop_token
@@ -162,8 +163,8 @@ class RequestTracker:
     def _record(self, inflight: InflightRequest, output: EngineOutput) -> None:
         inflight.acknowledged = True
         if inflight.engine:
-            output.fingerprint = inflight.engine.exact_fingerprint
-            inflight.fingerprint = inflight.fingerprint or output.fingerprint
+            output.fingerprint = _fingerprint_for(inflight.request, inflight.engine.exact_fingerprint)
+            inflight.fingerprint = inflight.fingerprint or inflight.engine.exact_fingerprint
         if not inflight.new_ids:  # After a crash, finding its own blocks again is not a cache hit.
             inflight.cached_tokens = output.cached_tokens
         output.cached_tokens = inflight.cached_tokens
@@ -217,3 +218,9 @@ class RequestTracker:
         queued = self._inflight.values()
         if len({one.queue_key for one in queued}) >= self.limit or sum(one.size for one in queued) >= _MAX_QUEUE_BYTES:
             raise EngineError("The server has too many requests waiting; try again shortly", code="overloaded")
+
+
+def _fingerprint_for(request: EngineRequest, of_engine: str) -> str:
+    if of_engine and isinstance(request, GenerationRequest) and request.adapter:
+        return xxhash.xxh3_128_hexdigest((of_engine + request.adapter.digest).encode())
+    return of_engine

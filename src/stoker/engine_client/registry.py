@@ -100,6 +100,11 @@ class EngineRegistry:
         for pending in self._pending_forgets.values():
             pending.append(what)
 
+    def drop_adapter(self, digest: str) -> None:
+        for engine in self.engines:
+            if engine.info:
+                engine.connection.drop_adapter(digest)
+
     def on_state(self, engine: EngineHandle, state: EngineState) -> None:
         with self._state_arrived:
             engine.state = state

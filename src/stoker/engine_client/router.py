@@ -24,7 +24,7 @@ def prefix_keys(request: EngineRequest, more_ids: Sequence[int] = ()) -> list[by
     if not isinstance(request, GenerationRequest) or request.input_embeds:
         return []
     media = [(first, last, image.hash) for image in request.images for first, last in image.offsets]
-    return block_keys([*request.prompt_ids, *request.output_ids, *more_ids], request.cache_salt, media)
+    return block_keys([*request.prompt_ids, *request.output_ids, *more_ids], request.prefix_salt, media)
 
 
 class Router:

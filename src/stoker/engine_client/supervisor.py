@@ -23,7 +23,7 @@ from stoker.engine_client.registry import EngineHandle, EngineRegistry
 from stoker.engine_client.threads import THREAD_PREFIX, ThreadGroup
 from stoker.engine_client.watchdog import CHECK_SECONDS
 from stoker.errors import EngineError, ModelError, RequestError, StokerError
-from stoker.models.hub.locate import Located, with_draft_model_located
+from stoker.models.hub.locate import Located, locate_adapter, with_paths_located
 from stoker.options import EngineOptions
 from stoker.protocol.engine import EngineSpec, EngineState, Forget
 from stoker.protocol.request import EngineRequest
@@ -55,7 +55,8 @@ class Supervisor:
     def __init__(self, model: Located, options: EngineOptions) -> None:
         descriptor_limit(_MIN_DESCRIPTORS)
         self.model = model
-        self._options = options if options.listen else with_draft_model_located(options)
+        self.adapter_paths = {name: locate_adapter(source) for name, source in options.adapters.items()}
+        self._options = options if options.listen else with_paths_located(options, model.adapter)
         self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
         routing = options.engines > 1 or bool(options.listen)
         self._tracker = RequestTracker(self._wake_sender, keep_finished=routing)
@@ -138,6 +139,10 @@ class Supervisor:
     def forget(self, what: Forget) -> None:
         """The engines drop these tokens before they serve any later request."""
         self._post(self._registry.forget, what)
+
+    def drop_adapter(self, digest: str) -> None:
+        """The engines free the adapter's weights once no request uses them."""
+        self._post(self._registry.drop_adapter, digest)
 
     def state(self, timeout: float = 1) -> EngineState:
         """Returns the sum over all engines. They answer between steps; a late one's previous answer is used."""

@@ -15,7 +15,7 @@ from stoker.errors import EngineError, ModelError
 from stoker.fleet.ranks import POLL_SECONDS, RankAssignment
 from stoker.fleet.settings import Settings
 from stoker.logs import start_logging
-from stoker.models.hub.locate import locate, with_draft_model_located
+from stoker.models.hub.locate import locate, with_paths_located
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Replica:
         self._name = context.replica_tag
         self._ingress = serve.get_deployment_handle(INGRESS, context.app_name)
         self._model = await asyncio.to_thread(locate, settings.model, settings.options)
-        self._options = await asyncio.to_thread(with_draft_model_located, settings.options)
+        self._options = await asyncio.to_thread(with_paths_located, settings.options, self._model.adapter)
         self._assignment = RankAssignment("", 0, None)
         self._exit: Future[str] = Future()
         self._connected_at = self._polled_at = math.inf

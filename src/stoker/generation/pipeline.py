@@ -1,14 +1,19 @@
 """A loaded model, which turns requests into completions for the library and the server."""
 
+import copy
 import hashlib
+import logging
 import threading
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError
+from stoker.generation.adapters import Adapters, load_adapter
 from stoker.generation.feeder import Feeder
 from stoker.generation.input.multimodal import MultimodalProcessor
 from stoker.generation.input.processor import InputProcessor, Prompt
@@ -19,6 +24,7 @@ from stoker.generation.output.generation import FrameTransform, Generation, OnCo
 from stoker.generation.output.processor import output_processors
 from stoker.generation.request.types import MAX_CHOICES, Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
+from stoker.models.formats.lora_files import chat_template_of
 from stoker.models.pooling import Pooling, read_named_reranker, read_pooling
 from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import open_tokenizer
@@ -28,6 +34,8 @@ from stoker.protocol.engine import EngineInfo, Forget
 from stoker.protocol.request import EngineRequest, GenerationRequest
 from stoker.sessions.records import Erased
 from stoker.text.template import ChatTemplate
+
+log = logging.getLogger(__name__)
 
 _LOADED: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 _loaded_lock = threading.Lock()
@@ -43,6 +51,7 @@ class Pipeline:
         template_file: Path | None = None,
         allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
         defaults: ChatDefaults | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
         self.engine = engine
@@ -54,8 +63,17 @@ class Pipeline:
         self.pooling = pooling or read_named_reranker(checkpoint)
         self.end_tokens = checkpoint.end_tokens
         tokenizer = open_tokenizer(checkpoint)
-        template = compile_template(tokenizer, template_file, checkpoint.path)
+        template = compile_template(tokenizer, template_file, checkpoint.path, engine.model.adapter)
         spec = engine.connect()
+        default = engine.model.adapter
+        self.adapter = load_adapter(engine, default) if default else None  # for requests that name none
+        self.adapters = adapters or Adapters(engine.adapter_paths)
+        self.adapters.load_all(engine)
+        self._original: Pipeline | None = None
+        self._template_source = None if template_file else _template_source(tokenizer, engine.model.adapter)
+        for name, adapter in self.adapters.by_name.items():
+            if problem := self.template_mismatch(Path(adapter.path)):
+                log.warning("%s: %s", name, problem)
         self.context = spec.context
         self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
         wrong_task_error = wrong_task_message(self.name, pooling, "generate") if pooling else None
@@ -76,9 +94,26 @@ class Pipeline:
         with _loaded_lock:
             _LOADED.add(self)
 
+    def with_adapter(self, name: str | None) -> "Pipeline":
+        """Returns a pipeline that shares everything with this one, but has the adapter's name and applies it."""
+        if name is None:
+            return self
+        adapted = copy.copy(self)
+        adapted.name, adapted.adapter = name, self.adapters.find(name)
+        adapted._original = self._original or self  # The engine is closed when the original is collected.
+        return adapted
+
+    def template_mismatch(self, adapter: Path) -> str:
+        """Returns a warning if the adapter was saved with another chat template, unless one was chosen."""
+        if self._template_source is None or (chat_template_of(adapter) or "").strip() in ("", self._template_source):
+            return ""
+        return "The adapter's own chat template differs from the model's, and is not used; chat_template can choose it"
+
     @cached_property
     def vocab_hash(self) -> str:
         """A hash of each token's id and bytes. It ignores the vocabulary's padding."""
+        if self._original:
+            return self._original.vocab_hash
         pieces = self.input_processor.tokenizer.all_token_bytes(self.input_processor.vocab_size)
         entries = (b"%d:%d:%b" % (token, len(piece), piece) for token, piece in enumerate(pieces) if piece)
         return hashlib.sha256(b"".join(entries)).hexdigest()[:32]
@@ -92,8 +127,13 @@ class Pipeline:
         on_complete: OnComplete | None = None,
     ) -> Completion:
         """Raises RequestError before any part of a bad request is sent. Given `prompts` are used without rendering."""
+        if request.adapter is not None:
+            adapted, request = self.with_adapter(request.adapter), replace(request, adapter=None)
+            return adapted.submit(request, prompts=prompts, transform=transform, on_complete=on_complete)
         prompts = prompts or self.input_processor.prompts(request, limited=self.limits_reply_size)
         engine_requests = self.input_processor.engine_requests(request, *prompts)
+        for choice in engine_requests:
+            choice.adapter = self.adapter
         if self.limits_reply_size:
             budget = ReplyBudget(request, engine_requests, self.engine_info.hidden_size or 0)
             transform = budget.enforced_before(transform)
@@ -144,14 +184,21 @@ def wrong_task_message(name: str, pooling: Pooling | None, task: str) -> str:
     return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
 
 
-def compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:
-    source = read_checked_template(file) if file else tokenizer.chat_template
+def compile_template(
+    tokenizer: Tokenizer, file: Path | None, model: Path, adapter: Path | None = None
+) -> ChatTemplate | None:
+    """`adapter` is the model's default one, whose own template goes before the model's."""
+    source = read_checked_template(file) if file else (adapter and chat_template_of(adapter)) or tokenizer.chat_template
     if source is None:
         return None
     try:
         return ChatTemplate(source, tokenizer.named_tokens, tokenizer.controls)
     except Exception as error:  # Jinja lets Python's own compile errors through
         raise ModelError(f"{file or model}: the chat template does not compile: {error}") from None
+
+
+def _template_source(tokenizer: Tokenizer, adapter: Path | None) -> str:
+    return str((adapter and chat_template_of(adapter)) or tokenizer.chat_template or "").strip()
 
 
 def _reported_seed(given: int | None, first_choices: Sequence[GenerationRequest]) -> int | None:

@@ -20,6 +20,7 @@ from stoker.generation.request.keywords import (
 from stoker.generation.request.types import Chat, Request, Sampling, check_sampling, take_scheduling
 from stoker.request_warnings import collect_warnings
 from stoker.sessions import views
+from stoker.tasks.turns import history
 from stoker.tasks.turns.new_turn import check_session, submit_in_session
 from stoker.tasks.turns.store import open_store
 
@@ -66,6 +67,10 @@ class Session:
 
     def resume(self, **keywords: Unpack[_ResumedTurn]) -> Completion:
         """Continues a reply that was cut short, or that `offset` cuts, with the tokens it would have had."""
+        if "adapter" not in keywords:
+            path = self._store.path(self.id, checked(keywords.get("rid"), str | None, "session.rid"), history.trim)
+            if path and (name := path[-1].content.model) in self._pipeline.adapters.by_name:
+                keywords["adapter"] = name
         require_known(keywords, _ResumedTurn.__annotations__)
         return self._submit(_resume_request, dict(keywords))
 

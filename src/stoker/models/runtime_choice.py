@@ -32,7 +32,7 @@ RUNTIMES = {
     "native": RuntimeSpec(
         "stoker._kernels",
         ("gguf", "safetensors", "mlx"),
-        ("weights", "kv_bits", "device", "gpu_layers=0", "speculate=mtp"),
+        ("weights", "kv_bits", "device", "gpu_layers=0", "speculate=mtp", "lora"),
     ),
     "llamacpp": RuntimeSpec("llama_cpp", ("gguf",), ("kv_bits", "gpu_layers", "gpu_layers=0"), llamacpp_obstacle),
     "onnx": RuntimeSpec("onnxruntime", ("onnx",), ("providers",)),
@@ -60,6 +60,7 @@ def restricted_options(options: EngineOptions) -> list[str]:
         "gpu_layers=0": options.gpu_layers == 0,
         "providers": options.providers,
         "speculate=mtp": options.speculate == "mtp",
+        "lora": options.lora,
     }
     return [option for option, value in is_set.items() if value]
 
@@ -67,7 +68,7 @@ def restricted_options(options: EngineOptions) -> list[str]:
 def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
     """Resets the options that only other formats support, so that one command line can serve several formats."""
     kept = {option for name in _runtimes_for(format) for option in RUNTIMES[name].options}
-    kept.add("speculate=mtp")  # a model without an MTP head is refused instead
+    kept |= {"speculate=mtp", "lora"}  # a model that cannot have these is refused instead
     if format == "gguf":
         kept.remove("weights")
     fields = [option.partition("=")[0] for option in restricted_options(options) if option not in kept]

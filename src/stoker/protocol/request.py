@@ -14,6 +14,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_SCORED_IDS = 4096
 # A tile is encoded in one step, whose time grows with the square of its tokens.
 MAX_TILE_TOKENS = 2048
+ADAPTER_SALT = "\0adapter:"  # No cache salt may begin with this.
 
 Priority = Literal["interactive", "completion", "agent", "background"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # The highest comes first.
@@ -52,6 +53,18 @@ class ImageTiles(NamedTuple):
     levels: "NDArray[np.float32] | None" = None
 
 
+class Adapter(NamedTuple):
+    """A LoRA adapter's files, and the hash that their content must have."""
+
+    path: str
+    digest: str
+
+
+def prefix_salt(cache_salt: str, adapter: Adapter | None) -> str:
+    """Returns the salt of the KV blocks, which differ between adapters."""
+    return f"{ADAPTER_SALT}{adapter.digest}:{cache_salt}" if adapter else cache_salt
+
+
 class KVTransfer(NamedTuple):
     """The address of a prefill engine, and the random number under which it serves one request's KV blocks."""
 
@@ -87,6 +100,7 @@ class GenerationRequest(_Request, kw_only=True):
     """Asks for one choice of a reply."""
 
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes and drafts.
+    adapter: Adapter | None = None
     more_choices: bool = False  # Another choice of the same reply follows, and holds many of the same objects.
     # A resumed request brings its earlier output. That counts towards limits, penalties and the grammar.
     output_ids: list[int] = []
@@ -118,11 +132,15 @@ class GenerationRequest(_Request, kw_only=True):
     stream_interval: int | None = None
     session: SessionTurn | None = None
 
+    @property
+    def prefix_salt(self) -> str:
+        return prefix_salt(self.cache_salt, self.adapter)
+
     def prefill_only(self, rid: str) -> "GenerationRequest":
         """Returns a request that computes the same KV blocks and generates nothing."""
         kept = (
             "prompt_ids", "output_ids", "images", "input_embeds", "priority", "cache_salt", "created_time", "start_by",
-            "kv_transfer", "session",
+            "kv_transfer", "session", "adapter",
         )  # fmt: skip
         return GenerationRequest(rid=rid, max_tokens=0, **{name: getattr(self, name) for name in kept})
 

@@ -133,6 +133,8 @@ def _read_model(folder: Path, name: str, fields: dict[str, Any], location: str) 
     values = {key: getattr(options, key) for key in given}
     if options.draft_model:
         values["speculate"] = f"draft:{_resolve_path(folder, options.draft_model)}"
+    if options.lora:
+        values["lora"] = tuple(f"{name}={_resolve_path(folder, source)}" for name, source in options.adapters.items())
     defaults = chat_defaults(**select(fields, _CHAT_DEFAULTS))
     template = checked(fields.get("chat_template"), str | None, "chat_template")
     if template is not None:

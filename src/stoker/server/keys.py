@@ -24,12 +24,12 @@ class Key:
 
     def restrict(self, scheduling: SchedulingOptions) -> SchedulingOptions:
         """Lowers the priority to this key's ceiling, and makes the cache salt its own."""
-        priority, salt = scheduling
+        priority, salt = scheduling.priority, scheduling.cache_salt
         if PRIORITIES.index(resolve_priority(priority, infill=True)) < PRIORITIES.index(self.max_priority):
             priority = self.max_priority
         if not self.share_cache:  # Without the secret, no other client can send a salt that equals the result.
             salt = hmac.new(self.secret.encode(), salt.encode(), "sha256").hexdigest()
-        return SchedulingOptions(priority, salt)
+        return scheduling._replace(priority=priority, cache_salt=salt)
 
 
 NO_KEY = Key("", "", admin=True, share_cache=True)

@@ -17,6 +17,7 @@ from stoker.errors import RequestError
 from stoker.generation.frames import Fim, Frame, PromptProgress
 from stoker.generation.output.completion import Completion, FrameLog
 from stoker.generation.request.types import Constraint, Raw, Request, Sampling, SchedulingOptions, resolve_priority
+from stoker.protocol.request import Adapter, prefix_salt
 from stoker.request_warnings import collected_warnings, warn
 from stoker.tasks.line_limits import LineLimiter, LineLimits
 from stoker.text.fim import ContextSnippet, FimText, Mode, build_fim_prompt, trim_prefix
@@ -86,11 +87,17 @@ class Infiller:
             message = f"Left out {omitted} of input_prefix's lines, so that the prompt's start stays in the cache"
             warn("truncated_input", "input_prefix", message)
         request = self._request(replace(infill, prefix=prefix), sampling, scheduling, start_by)
-        fim = Fim(cached=False, expired=False, served_by=self._pipeline.name, omitted_lines=omitted)
+        pipeline = self._pipeline.with_adapter(request.adapter)
+        request = replace(request, adapter=None)
+        fim = Fim(cached=False, expired=False, served_by=pipeline.name, omitted_lines=omitted)
         own_warnings = collected_warnings()
         cache = self._cache  # `transform` must not refer to `self`, or the engine's thread would keep the model alive.
 
-        key = _cache_key(request, infill.limits) if generates and self._is_deterministic(sampling) else None
+        key = (
+            _cache_key(request, infill.limits, pipeline.adapter)
+            if generates and self._is_deterministic(sampling)
+            else None
+        )
         stored = cache.get(key) if key else None
         if stored:
             return Completion(_replay(stored, fim, infill.return_progress), fim.served_by, None)
@@ -111,7 +118,7 @@ class Infiller:
                 infill.watch(frame)
             return replace(frame, fim=replace(fim, expired=expired))
 
-        return self._pipeline.submit(request, transform=transform)
+        return pipeline.submit(request, transform=transform)
 
     def _request(
         self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions, start_by: float | None
@@ -147,9 +154,10 @@ class Infiller:
         return "seed" in given or greedy or given.get("top_k") == 1 or given.get("top_p") == 0
 
 
-def _cache_key(request: Request, limits: LineLimits) -> bytes:
+def _cache_key(request: Request, limits: LineLimits, adapter: Adapter | None) -> bytes:
     """Omits the time limit, because replies that it cut are never stored."""
-    inputs = request.prompt, sorted(request.sampling.items()), request.constraint, limits.min_indent, request.cache_salt
+    salt = prefix_salt(request.cache_salt, adapter)
+    inputs = request.prompt, sorted(request.sampling.items()), request.constraint, limits.min_indent, salt
     return hashlib.sha256(msgspec.json.encode(inputs)).digest()
 
 

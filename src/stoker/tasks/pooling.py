@@ -154,7 +154,15 @@ class PoolingPipeline:
             pool = partial(PoolingRequest, **shared)
             return [pool(rid=uuid.uuid4().hex, prompt_ids=list(ids), second_segment=second) for ids, second in inputs]
         logprobs = LogprobParams(token_ids=[self._tokenizer.encode(answer)[-1] for answer in self.pooling.answers])
-        ask = partial(GenerationRequest, **shared, cache_salt=self._cache_salt, seed=0, max_tokens=1, logprobs=logprobs)
+        ask = partial(
+            GenerationRequest,
+            **shared,
+            cache_salt=self._cache_salt,
+            adapter=self._pipeline.adapter,
+            seed=0,
+            max_tokens=1,
+            logprobs=logprobs,
+        )
         return [ask(rid=uuid.uuid4().hex, prompt_ids=list(ids)) for ids, _ in inputs]
 
     def _prompts(self, query: str | None, texts: list[str], name: str, truncate: bool) -> list[_Input]:

@@ -23,7 +23,7 @@ class StateReply(Control, kw_only=True, tag="GetInternalStateReqOutput"):
 
 
 class SetState(Control, kw_only=True, tag="SetInternalStateReq"):
-    """A Stoker engine knows one key, `forget`, whose value is a `Forget` map."""
+    """A Stoker engine knows two keys: `forget`, with a `Forget` map, and `drop_adapter`, with a digest."""
 
     server_args: dict[str, Any]
 

@@ -30,6 +30,7 @@ class EngineHandler(Protocol):
     def abort(self, rids: list[str]) -> None: ...
     def state(self) -> EngineState: ...
     def forget(self, what: Forget) -> None: ...
+    def drop_adapter(self, digest: str) -> None: ...
     def flush_cache(self) -> bool: ...
     def pause(self, mode: str, done: Callable[[bool], None]) -> None: ...
     def resume(self) -> None: ...
@@ -73,7 +74,7 @@ class EngineAdapter:
             case control.GetState():
                 reply(control.StateReply(internal_state=msgspec.structs.asdict(handler.state())))
             case control.SetState():
-                reply(control.SetStateReply(updated=_forget(request.server_args, handler), server_args={}))
+                reply(control.SetStateReply(updated=_set_state(request.server_args, handler), server_args={}))
             case control.Flush():
                 reply(control.FlushReply(success=handler.flush_cache()))
             case control.Pause():
@@ -106,7 +107,10 @@ def _add(message: GenerateRequest, previous: PreviousChoice, handler: EngineHand
         handler.add(request)
 
 
-def _forget(arguments: dict[str, Any], handler: EngineHandler) -> bool:
+def _set_state(arguments: dict[str, Any], handler: EngineHandler) -> bool:
+    if isinstance(digest := arguments.get("drop_adapter"), str):
+        handler.drop_adapter(digest)
+        return True
     try:
         handler.forget(msgspec.convert(arguments.get("forget"), Forget))
     except (msgspec.ValidationError, OverflowError):

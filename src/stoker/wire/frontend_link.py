@@ -130,6 +130,9 @@ class EngineConnection(_Channel):
     def forget(self, what: Forget) -> None:
         self.send(SetState(server_args={"forget": what}))
 
+    def drop_adapter(self, digest: str) -> None:
+        self.send(SetState(server_args={"drop_adapter": digest}))
+
     def request_state(self) -> None:
         self.send(GetState())
 

@@ -25,7 +25,7 @@ _COMMON = ("rid", "created_time")
 _GENERATION_ONLY = ("input_embeds", "custom_logit_processor", "return_hidden_states")
 _IN_MESSAGE = _COMMON + _GENERATION_ONLY
 _IN_PARAMS = ("seed", "stop_token_ids", "ignore_eos", "thinking_budget", "stream_interval")
-_IN_EXTRAS = ("start_by", "priority", "cache_salt", "reasoning", "more_choices", "return_progress")
+_IN_EXTRAS = ("start_by", "priority", "cache_salt", "reasoning", "more_choices", "return_progress", "adapter")
 _POOLING_EXTRAS = ("priority", "second_segment")
 _NOT_FOR_POOLING = (*_GENERATION_ONLY, "return_logprob", "session_params", "bootstrap_room", _MEDIA)
 # TokenSpeed's ranges differ from Stoker's for these fields.
@@ -42,6 +42,7 @@ class _Extras(Struct, kw_only=True, omit_defaults=True):
     start_by: float | None = None
     priority: protocol.Priority = protocol.DEFAULT_PRIORITY
     cache_salt: str = ""
+    adapter: protocol.Adapter | None = None
     reasoning: protocol.ReasoningMarkers | None = None
     pool: bool = False
     second_segment: Annotated[int, Meta(ge=0)] = 0

@@ -56,14 +56,15 @@ def _show(call: Call) -> dict[str, Any]:
 def _entry(call: Call, model: ModelInfo) -> dict[str, Any]:
     summary = model.summary
     count = summary.parameters
+    identity = (str(model.path), summary.size, summary.modified, *([model.name] if model.parent else []))
     return {
         "name": model.name,
         "model": model.name,
         "modified_at": datetime.fromtimestamp(summary.modified, UTC),
         "size": summary.size,
-        "digest": hashlib.sha256(repr((str(model.path), summary.size, summary.modified)).encode()).hexdigest(),
+        "digest": hashlib.sha256(repr(identity).encode()).hexdigest(),
         "details": {
-            "parent_model": "",
+            "parent_model": model.parent or "",
             "format": summary.format,
             "family": summary.family,
             "families": [summary.family],

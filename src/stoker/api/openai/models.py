@@ -1,10 +1,20 @@
-"""/v1/models: lists, loads and unloads models."""
+"""/v1/models: lists, loads and unloads models. vLLM's routes do the same for LoRA adapters."""
 
-from typing import Any
+from typing import Any, Required, TypedDict
 
 from stoker.api.body import BodyDecoder, KeepAliveBody, ModelBody
 from stoker.api.dialect import Call, JsonRoute, ModelInfo
 from stoker.api.keep_alive import parse_keep_alive
+
+
+class LoadAdapterBody(ModelBody, total=False):
+    lora_name: Required[str]
+    lora_path: Required[str]
+    load_inplace: bool
+
+
+class UnloadAdapterBody(TypedDict):
+    lora_name: str
 
 
 def _list(call: Call) -> dict[str, Any]:
@@ -24,6 +34,16 @@ def _unload(call: Call) -> dict[str, Any]:
     return _model_object(call, call.models.unload(call.body.get("model")))
 
 
+def _load_adapter(call: Call) -> dict[str, Any]:
+    name, path, replace = call.body["lora_name"], call.body["lora_path"], bool(call.body.get("load_inplace"))
+    return _model_object(call, call.models.load_adapter(call.body.get("model"), name, path, replace=replace))
+
+
+def _unload_adapter(call: Call) -> dict[str, Any]:
+    call.models.unload_adapter(call.body["lora_name"])
+    return {"id": call.body["lora_name"], "object": "model", "deleted": True}
+
+
 def _model_object(call: Call, model: ModelInfo) -> dict[str, Any]:
     info = model.engine_info
     expires_at = model.expires_at
@@ -35,6 +55,7 @@ def _model_object(call: Call, model: ModelInfo) -> dict[str, Any]:
         "max_model_len": model.context,
         "context_length": model.context,  # Clients look for the context size under either name.
         "aliases": model.aliases,
+        "parent": model.parent,
         "status": model.status,
         "runtime": info.runtime or None,
         "device": info.device or None,
@@ -48,5 +69,13 @@ ROUTES = [
     JsonRoute("GET", "/v1/models", "List the models", _list),
     JsonRoute("POST", "/v1/models/load", "Load a model", _load, BodyDecoder(KeepAliveBody)),
     JsonRoute("POST", "/v1/models/unload", "Unload a model once it is idle", _unload, BodyDecoder(ModelBody)),
+    JsonRoute("POST", "/v1/load_lora_adapter", "Load a LoRA adapter", _load_adapter, BodyDecoder(LoadAdapterBody)),
+    JsonRoute(
+        "POST",
+        "/v1/unload_lora_adapter",
+        "Unload a LoRA adapter",
+        _unload_adapter,
+        BodyDecoder(UnloadAdapterBody, ignored={"lora_int_id"}),
+    ),
     JsonRoute("GET", "/v1/models/{name:path}", "Get a model", _show),
 ]

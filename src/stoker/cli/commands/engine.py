@@ -26,15 +26,15 @@ def engine(
 ) -> None:
     """Run the engine alone, behind another frontend."""
     from stoker.engine_client.processes import engine_environment
-    from stoker.models.hub.locate import locate, with_draft_model_located
+    from stoker.models.hub.locate import locate, with_paths_located
 
     prepare_process(logging.WARNING)
-    name, path = locate(model, options)
+    name, path, adapter = locate(model, options)
     command = EngineLaunch(
         path=str(path),
         name=name,
         connect=connect,
-        options=with_draft_model_located(options),
+        options=with_paths_located(options, adapter),
         index=index,
         role=role,
         bootstrap_host=bootstrap_host,

@@ -64,6 +64,7 @@ _ENGINE_FLAGS = {
     "max_queue": (int, "N", "Maximum requests waiting; more are refused. Default for serve: 256."),
     "speculate": (str, "auto|off|lookup|mtp|draft:MODEL", "Speculative decoding method. Default: auto."),
     "logit_processors": (list[str], "NAME=MODULE:FUNCTION", "A processor that requests may select. Repeatable."),
+    "lora": (list[str], "NAME=PATH", "A LoRA adapter that requests may select by NAME. Repeatable."),
 }
 _FLEET_FLAGS = {
     "engines": (int, "N", "Data-parallel engines. Default: 1."),

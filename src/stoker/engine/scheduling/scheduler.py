@@ -102,7 +102,12 @@ class Scheduler:
         draft = draft[: self.runtime.capabilities.max_draft_tokens]
         if not draft or not self.cache.reserve(span.state, len(sequence.tokens) + len(draft)):
             return scheduled
-        return Scheduled(sequence, Span(span.state, span.tokens + draft, span.logit_rows + len(draft), len(draft)))
+        return Scheduled(
+            sequence,
+            span._replace(
+                tokens=span.tokens + draft, logit_rows=span.logit_rows + len(draft), num_draft_tokens=len(draft)
+            ),
+        )
 
     def advance(self, sequence: Sequence, count: int, rejected: int) -> None:
         """Records that `count` more tokens were computed, of which the last `rejected` were wrong draft tokens."""
@@ -197,7 +202,7 @@ class Scheduler:
             end = min(stop for stop in (*sequence.cache_handle.snapshot_at, boundary, end) if stop > start)
         if sequence.placeholder_ranges:
             end = chunk_end(sequence.placeholder_ranges, start, end)
-        return Span(sequence.state, sequence.tokens[start:end], max(0, end - logits_start))
+        return Span(sequence.state, sequence.tokens[start:end], max(0, end - logits_start), adapter=sequence.adapter)
 
     # Admission and preemption
 

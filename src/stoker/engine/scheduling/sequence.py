@@ -20,7 +20,7 @@ from stoker.engine.sampling.words import Words
 from stoker.engine.shared import IdentityCache
 from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation
 from stoker.protocol.request import PRIORITIES, GenerationRequest
-from stoker.runtimes.base import Capabilities, InputEmbeds, State
+from stoker.runtimes.base import AdapterWeights, Capabilities, InputEmbeds, State
 from stoker.runtimes.sampling import Draw, Ids, Logits, Sample, SampleRequest
 
 AGING_SECONDS = 30  # A request rises by one priority each time it has waited this long.
@@ -64,6 +64,7 @@ class Sequence:
         self.prompt_length = len(request.prompt_ids)
         self.placeholder_ranges = placeholder_ranges
         self.input_embeds: list[InputEmbeds] = []  # those of its last step, whose tile it may be in the middle of
+        self.adapter: AdapterWeights = None
         self.grammar: GrammarState | None = None
         self.stop_strings: StopStrings | None = None
         self.words = Words()
@@ -84,7 +85,7 @@ class Sequence:
         self.restore_target = 0  # the length to load from disk or from a transfer
         self.cached = 0  # the prompt tokens that it did not have to compute
         common = shared.once(_prompt_handle, request.prompt_ids, placeholder_ranges or None, capabilities, end_tokens)
-        self.cache_handle = CacheHandle(self.tokens, request.cache_salt, common.media, self.prompt_length)
+        self.cache_handle = CacheHandle(self.tokens, request.prefix_salt, common.media, self.prompt_length)
         self.cache_handle.snapshot_at = set(common.snapshot_at)
         if request.logprobs and (scored_from := request.logprobs.prompt_start) > 0:
             self.cache_handle.snapshot_at.add(scored_from)

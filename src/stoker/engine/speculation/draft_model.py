@@ -84,7 +84,7 @@ class ModelDrafter:
         """Truncates the state to the last draft's accepted tokens."""
         tokens = sequence.tokens
         if (own := self._states.get(sequence)) is None:
-            cache_handle = CacheHandle(tokens, sequence.request.cache_salt)
+            cache_handle = CacheHandle(tokens, sequence.request.prefix_salt)
             state, length = self._cache.acquire(cache_handle, len(tokens) - 1)
             own = self._states[sequence] = _DraftState(cache_handle, state, length, [])
         outcomes = tokens[own.verified : own.verified + len(own.drafted)]

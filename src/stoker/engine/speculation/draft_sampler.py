@@ -41,7 +41,7 @@ class DraftSampler:
             last.calibrate(sequence.tokens)
             calibration = last.calibration
         else:
-            calibration = self._calibrations.setdefault(sequence.request.cache_salt, Calibration())
+            calibration = self._calibrations.setdefault(sequence.request.prefix_salt, Calibration())
         draft = Draft(tokens_left=max(0, limit), next_prob=calibration.expected_prob(0))
         self._last_drafts[sequence] = _LastDraft(calibration, len(sequence.tokens), draft.tokens, [])
         return draft

@@ -185,7 +185,7 @@ class LookupDrafter:
         self._histories.pop(what.cache_salt, None)
 
     def _history(self, sequence: Sequence) -> _SaltHistory:
-        salt = sequence.request.cache_salt
+        salt = sequence.request.prefix_salt
         if salt not in self._histories:
             self._histories[salt] = _SaltHistory()
         return self._histories[salt]

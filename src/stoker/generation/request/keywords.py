@@ -19,6 +19,7 @@ Messages = str | Sequence[Mapping[str, Any]]  # A string is one user message.
 class SchedulingKeywords(TypedDict, total=False):
     priority: Priority | None
     cache_salt: str | None
+    adapter: str | None
 
 
 # `json_schema` and `tools` take more here than over HTTP, whose types these extend.

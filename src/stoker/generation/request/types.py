@@ -96,6 +96,7 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling  # already checked, so no value is None
     priority: Priority
     cache_salt: str  # only requests with equal salts share cached prefixes
+    adapter: str | None = None  # None leaves it to the pipeline
     constraint: Constraint | None = None
     start_by: float | None = None  # Unix time; a request that has not started by then ends empty, as `length`
     extra_outputs: ExtraOutputs = {}
@@ -103,14 +104,22 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class SchedulingOptions(NamedTuple):
-    """The priority and cache salt that a caller gave. Neither changes the reply."""
+    """The priority, cache salt and adapter that a caller gave. Every kind of request takes them."""
 
     priority: Priority | None
     cache_salt: str
+    adapter: str | None = None
 
     def request(self, prompt: Chat | Raw, sampling: Sampling, **fields: Any) -> Request:
         priority = resolve_priority(self.priority)
-        return Request(prompt=prompt, sampling=sampling, priority=priority, cache_salt=self.cache_salt, **fields)
+        return Request(
+            prompt=prompt,
+            sampling=sampling,
+            priority=priority,
+            cache_salt=self.cache_salt,
+            adapter=self.adapter,
+            **fields,
+        )
 
 
 def resolve_priority(given: Priority | None, *, infill: bool = False) -> Priority:
@@ -124,7 +133,8 @@ def check_scheduling(priority: Any, cache_salt: Any, priority_param: str = "prio
 
 
 def take_scheduling(keywords: dict[str, Any]) -> SchedulingOptions:
-    return check_scheduling(keywords.pop("priority", None), keywords.pop("cache_salt", None))
+    scheduling = check_scheduling(keywords.pop("priority", None), keywords.pop("cache_salt", None))
+    return scheduling._replace(adapter=checked(keywords.pop("adapter", None), str | None, "adapter"))
 
 
 def check_sampling(given: Mapping[str, Any]) -> Sampling:

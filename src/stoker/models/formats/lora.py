@@ -18,7 +18,7 @@ from stoker.models.checkpoint import read_json, validate
 from stoker.models.formats import safetensors
 from stoker.models.formats.gguf import checkpoint as gguf
 from stoker.models.formats.gguf.translation import architecture_names, module_name
-from stoker.models.formats.lora_files import PEFT_CONFIG, PEFT_WEIGHTS
+from stoker.models.formats.lora_files import PEFT_CONFIG, PEFT_PICKLE, PEFT_WEIGHTS
 from stoker.models.tensors import FLOAT_TYPES, TensorInfo
 from stoker.options import format_size
 
@@ -104,8 +104,8 @@ def _read_peft(folder: Path) -> Lora:
     if "peft_type" not in settings:
         raise ModelError(f"{file} has no peft_type; an adapter must be saved by peft, or be a GGUF file")
     config = validate(file, settings, _PeftConfig)
-    if not (folder / PEFT_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
-        raise ModelError(f"{folder} holds adapter_model.bin, which is a pickle; save the adapter as {PEFT_WEIGHTS}")
+    if not (folder / PEFT_WEIGHTS).exists() and (folder / PEFT_PICKLE).exists():
+        raise ModelError(f"{folder} holds {PEFT_PICKLE}, which is a pickle; save the adapter as {PEFT_WEIGHTS}")
     _check_size(folder / PEFT_WEIGHTS)
     modules = {}
     for name, (a, b) in _pairs(safetensors.read_header(folder / PEFT_WEIGHTS), _PEFT_TENSOR).items():
@@ -128,9 +128,9 @@ def _for_module(file: Path, patterns: dict[str, Any] | None, module: str, defaul
 
 
 def _read_gguf(file: Path) -> Lora:
-    if file.suffix in (".safetensors", ".json", ".bin"):
-        raise ModelError(f"{file} is not an adapter by itself; name the folder that holds it and {PEFT_CONFIG}")
     _check_size(file)
+    if file.suffix in (".safetensors", ".json", ".bin") or not file.is_file():
+        raise ModelError(f"{file} is not an adapter; name a GGUF file, or the folder that holds {PEFT_CONFIG}")
     metadata, tensors = gguf.read_header(file)
     if (metadata.get("general.type"), metadata.get("adapter.type")) != ("adapter", "lora"):
         raise ModelError(f"{file} is not a LoRA adapter: its general.type is not adapter, or its adapter.type not lora")

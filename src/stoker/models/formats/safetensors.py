@@ -107,8 +107,8 @@ def check_no_adapter(model: object, files: Collection[str]) -> None:
     """transformers applies an adapter that lies beside a model, so the base weights alone are another model."""
     if name := next((name for name in _ADAPTER_FILES if name in files), None):
         raise ModelError(
-            f"{model} holds the adapter {name}, and adapters are not supported. Merge it into the weights first "
-            "(peft's merge_and_unload, or mlx_lm.fuse), or use a folder without that file to run the base model"
+            f"{model} holds the adapter {name}, so it is not a plain model. Use a folder without that file as the "
+            "model, and give an adapter from peft with --lora. One from mlx-lm must be merged with mlx_lm.fuse"
         )
 
 

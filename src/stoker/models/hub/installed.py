@@ -9,6 +9,7 @@ from typing import NamedTuple
 from stoker.errors import ModelError
 from stoker.models.formats import ollama_files, onnx_files
 from stoker.models.formats.gguf import files as gguf_files
+from stoker.models.formats.lora_files import is_adapter
 from stoker.models.hub.lm_studio import lm_studio_models
 from stoker.models.hub.names import HubName
 from stoker.models.hub.ollama import ollama_models
@@ -34,6 +35,7 @@ def installed_models() -> list[Installed]:
             with suppress(ModelError, OSError):
                 if (files := weight_files(path)) and files[0].exists():
                     format = "onnx" if ".onnx" in files[0].name else files[0].suffix.removeprefix(".") or "gguf"
+                    format = "lora" if is_adapter(path) else format
                     found.setdefault(name, Installed(name, path, format, stored_size(path), owner))
     return sorted(found.values())
 

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from stoker.errors import ModelError
 from stoker.models.formats.gguf import files as gguf_files
+from stoker.models.formats.lora_files import base_model_of, is_adapter
 from stoker.models.hub.lm_studio import find_in_lm_studio
 from stoker.models.hub.names import HubName, has_hub_host, parse_hub_name
 from stoker.models.hub.ollama import find_in_ollama
@@ -20,10 +21,44 @@ _KINDS = "a folder, a .gguf file, a Hugging Face id or URL, or a model that Olla
 class Located(NamedTuple):
     name: str
     path: Path
+    adapter: Path | None = None  # If the name is a LoRA adapter's, `path` is its base model.
 
 
 def locate(model: str | os.PathLike[str], options: EngineOptions | None = None, *, download: bool = True) -> Located:
     """Downloads only what is not on disk, and only if it can run with `options`. Without them, any will do."""
+    name, path, _ = found = _locate(model, options, download)
+    if not is_adapter(path):
+        return found
+    base, revision = base_model_of(path)
+    advice = f"name its base model, and add --lora NAME={os.fspath(model)}"
+    if not base:
+        raise ModelError(f"{name} is a LoRA adapter that does not say which model it is for; {advice}")
+    if revision and (hub_name := parse_hub_name(base)) and not os.path.exists(base):  # noqa: PTH110
+        base = str(hub_name._replace(revision=revision))
+    try:
+        base_path = _locate(base, options, download).path
+    except ModelError as error:
+        raise ModelError(f"{name} is a LoRA adapter, and its base model cannot be used ({error}); {advice}") from None
+    return Located(name, base_path, path)
+
+
+def locate_adapter(source: str, *, download: bool = True) -> Path:
+    """Takes a path or a Hugging Face id."""
+    path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
+    if source and os.path.exists(path):  # noqa: PTH110
+        return path
+    if not (hub_name := parse_hub_name(source)):
+        raise ModelError(f"'{source}' is missing; an adapter is a folder, a .gguf file or a Hugging Face id")
+    if found := find_cached(*hub_name):
+        return found
+    if not download:
+        raise ModelError(f"{source} is not on disk; if it is a Hugging Face id, get it with: stoker pull {source}")
+    from stoker.models.hub.pull import download_adapter
+
+    return download_adapter(hub_name)
+
+
+def _locate(model: str | os.PathLike[str], options: EngineOptions | None, download: bool) -> Located:
     name = os.fspath(model)
     # Links are not resolved: in the Hugging Face cache they lead to blobs without names or siblings.
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
@@ -39,7 +74,7 @@ def locate(model: str | os.PathLike[str], options: EngineOptions | None = None, 
                 raise ModelError(f"{name} is not on disk; get it with: stoker pull {name}{_hint(name)}")
         else:
             found = _download(hub_name, options)
-    if download and options and options.speculate == "mtp" and hub_name:
+    if download and options and options.speculate == "mtp" and hub_name and not is_adapter(found):
         _fetch_mtp_head(hub_name, found)
     return Located(name, found)
 
@@ -120,8 +155,12 @@ def _hint(name: str) -> str:
     return f" (did you mean {' or '.join(spellings[one] for one in close)}?)" if close else ""
 
 
-def with_draft_model_located(options: EngineOptions) -> EngineOptions:
-    """Replaces the draft model's name by its path, since an engine process takes only paths."""
+def with_paths_located(options: EngineOptions, default_adapter: Path | None = None) -> EngineOptions:
+    """Replaces the names of the draft model and the adapters by paths, since an engine process takes only those."""
+    lora = [f"{name}={locate_adapter(source)}" for name, source in options.adapters.items()]
+    options = structs.replace(options, lora=(*lora, f"={default_adapter}") if default_adapter else tuple(lora))
     if options.draft_model is None:
         return options
-    return structs.replace(options, speculate=f"draft:{locate(options.draft_model).path}")
+    if (draft := locate(options.draft_model)).adapter:
+        raise ModelError(f"{draft.name} is a LoRA adapter, and so cannot be the draft model")
+    return structs.replace(options, speculate=f"draft:{draft.path}")

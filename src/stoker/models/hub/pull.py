@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from stoker.errors import ModelError
-from stoker.models.formats import onnx_files
+from stoker.models.formats import lora_files, onnx_files
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.formats.safetensors import check_no_adapter
 from stoker.models.formats.safetensors_files import INDEX, SHARD_GLOB, SINGLE, candidate_weight_sets
@@ -60,6 +60,8 @@ def download_model(name: HubName, options: EngineOptions | None) -> Path:
     with _hub_errors(name):
         repository = _Repository(name, options)
         files = repository.files
+        if not name.variant and lora_files.is_peft_adapter(files):
+            return _download_peft(repository)
         has_weights = any(fnmatch.filter(files, pattern) for pattern in _WEIGHTS)
         if not name.variant and has_weights and "config.json" in files and not files.isdisjoint(TOKENIZERS):
             return _download_safetensors(repository)
@@ -73,10 +75,38 @@ def download_model(name: HubName, options: EngineOptions | None) -> Path:
         else:
             raise ModelError(_explain_absence(name, files))
         if not name.variant:
-            record = default_variant_file(snapshot)
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(chosen, "utf-8")
+            _record_default(snapshot, chosen)
         return snapshot / chosen
+
+
+def download_adapter(name: HubName) -> Path:
+    with _hub_errors(name):
+        repository = _Repository(name, None)
+        if not name.variant and lora_files.PEFT_CONFIG in repository.files:
+            return _download_peft(repository)
+        files = fnmatch.filter(repository.files, "*.gguf")
+        if not name.variant and len(files) == 1:
+            chosen = files[0]
+        elif parts := gguf_files.choose(repository.files, name.variant):
+            chosen = parts[0]
+        else:
+            raise ModelError(_explain_absence(name, files) if files else f"{name} holds no LoRA adapter")
+        snapshot = repository.download([chosen])
+        if not name.variant:
+            _record_default(snapshot, chosen)
+        return snapshot / chosen
+
+
+def _record_default(snapshot: Path, chosen: str) -> None:
+    record = default_variant_file(snapshot)
+    record.parent.mkdir(parents=True, exist_ok=True)
+    record.write_text(chosen, "utf-8")
+
+
+def _download_peft(repository: _Repository) -> Path:
+    if lora_files.PEFT_WEIGHTS not in repository.files:
+        raise ModelError(f"{repository.name} has no {lora_files.PEFT_WEIGHTS}; a pickled adapter is not read")
+    return repository.download([lora_files.PEFT_CONFIG, *lora_files.TEMPLATE_FILES, lora_files.PEFT_WEIGHTS])
 
 
 def download_companion(name: HubName, model: Path, kind: gguf_files.Companion) -> None:
@@ -148,6 +178,6 @@ def _explain_absence(name: HubName, files: Collection[str]) -> str:
     if variant:
         return f"{bare} has no GGUF or ONNX files"
     if "adapter_config.json" in files and "config.json" not in files:
-        return f"{bare} holds an adapter, and no model"
+        return f"{bare} holds an adapter's settings, but no {lora_files.PEFT_WEIGHTS}"
     missing = "tokenizer.json" if all(one not in files for one in TOKENIZERS) else "model.safetensors"
     return f"{bare} has no {missing if 'config.json' in files else 'config.json'}"

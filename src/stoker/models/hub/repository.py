@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stoker.models.formats import onnx_files
 from stoker.models.formats.gguf import files as gguf_files
+from stoker.models.formats.lora_files import PEFT_WEIGHTS, is_peft_adapter
 from stoker.models.formats.safetensors_files import candidate_weight_sets
 
 TOKENIZERS = ("tokenizer.json", "tekken.json")  # the first that a repository has is used
@@ -53,7 +54,7 @@ def files_in(folder: Path) -> set[str]:
 def _find_in(snapshot: Path, variant: str | None) -> Path | None:
     files = files_in(snapshot)
     if not variant:
-        if is_complete_folder(snapshot, files):
+        if is_complete_folder(snapshot, files) or (is_peft_adapter(files) and PEFT_WEIGHTS in files):
             return snapshot
         if not (record := default_variant_file(snapshot)).is_file():
             return None

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from stoker._kernels import BLOCK_TOKENS, MAX_DRAFT_TOKENS, MAX_WINDOWED_SPAN
 from stoker.errors import ModelError
 from stoker.graph.graph import Graph
@@ -23,7 +25,7 @@ from stoker.runtimes.fingerprint import fingerprint
 from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.layers.builder import ModelBuilder
-from stoker.runtimes.native.placement import place
+from stoker.runtimes.native.placement import choose_gpu, place
 from stoker.runtimes.native.runtime import NativeRuntime
 from stoker.runtimes.native.vision import VisionModel
 from stoker.runtimes.native.weights.parameters import Parameters
@@ -78,6 +80,9 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
             raise ModelError(head_problem)
         log.warning("%s; the model runs without it", head_problem)
     check_context(checkpoint, context, config.max_context)
+    if options.lora and (gpu := choose_gpu(options)):
+        log.warning("%s runs on the CPU, and not on the %s: adapters need the CPU", checkpoint.path, gpu.name)
+        options = structs.replace(options, device="cpu")
     backend, program, pool, tokens, device, step_tokens, logits_bytes = place(plan, options, context)
     usable = lower_context(checkpoint, context, tokens)  # the graph keeps `context`, so no bit depends on free memory
     model = plan.model

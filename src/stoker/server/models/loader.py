@@ -17,6 +17,7 @@ from stoker.api.replies import public_error
 from stoker.engine_client.model_files import ModelFiles
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError
+from stoker.generation.adapters import Adapters
 from stoker.generation.input.processor import InputProcessor
 from stoker.generation.pipeline import Pipeline, compile_template
 from stoker.models.hub.installed import stored_size
@@ -44,6 +45,8 @@ class ServedModel:
         self.name = spec.model.name
         self.path = spec.model.path
         self.aliases = spec.aliases
+        self.parent: str | None = None
+        self.adapters = Adapters(spec.options.adapters)
         self.engine: Supervisor | None = None  # Set when the engine starts, before `pipeline` is.
         self.pipeline: Pipeline | None = None
         self.infiller: Infiller | None = None
@@ -66,6 +69,7 @@ class ServedModel:
         self.error = self._text_features = None
         self.infiller = Infiller(pipeline, self.spec.fim_deadline)
         self.engine = pipeline.engine
+        self.adapters = pipeline.adapters
         self.last_used = time.monotonic()
         self.pipeline = pipeline
 
@@ -92,6 +96,8 @@ class ServedModel:
         options = self.spec.options
         if options.draft_model:
             footprint = footprint._replace(weights=footprint.weights + stored_size(Path(options.draft_model)))
+        adapters = filter(None, (self.spec.model.adapter, *map(Path, options.adapters.values())))
+        footprint = footprint._replace(weights=footprint.weights + sum(map(stored_size, adapters)))
         return MemoryEstimate(self.name, footprint, options)
 
     @property
@@ -136,7 +142,7 @@ class ServedModel:
     def _read_input_processor(self) -> InputProcessor:
         checkpoint = open_checkpoint(self.path)
         tokenizer = open_tokenizer(checkpoint)
-        template = compile_template(tokenizer, self.spec.template, self.path)
+        template = compile_template(tokenizer, self.spec.template, self.path, self.spec.model.adapter)
         return InputProcessor(tokenizer, template, checkpoint.vocab_size, self.context, {})
 
 
@@ -223,7 +229,8 @@ class Loader:
                 model.refresh()
             with self._gpu_lock if not model.engine and self._may_offload(model) else nullcontext():
                 engine = model.engine or self._start_engine(model)
-                pipeline = Pipeline(engine, model.spec.template, model.spec.allowlist, model.spec.chat_defaults)
+                spec = model.spec
+                pipeline = Pipeline(engine, spec.template, spec.allowlist, spec.chat_defaults, model.adapters)
             with self._changed:
                 model.set_loaded(pipeline)
                 model.loading = None
@@ -255,7 +262,10 @@ class Loader:
 
     def _start_engine(self, model: ServedModel) -> Supervisor:
         options = model.spec.options if model.spec.external else self._reserve_memory(model)
-        engine = Supervisor(model.spec.model, options)
+        # Adapters may have come and gone since the start, and the files of one that has loaded before may be missing.
+        paths = {name: adapter.path for name, adapter in model.adapters.by_name.items()}
+        lora = tuple(f"{name}={path}" for name, path in paths.items() if Path(path).exists())
+        engine = Supervisor(model.spec.model, replace(options, lora=lora))
         with self._changed:
             model.engine = engine
             self._check_open()

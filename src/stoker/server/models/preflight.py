@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from stoker.errors import ModelError, StokerError
 from stoker.hardware import available_memory
@@ -23,6 +24,10 @@ def check_settings(specs: Sequence[ModelSpec], memory: int | None) -> None:
     if entries := dict.fromkeys(entry for spec in unloaded for entry in spec.options.logit_processors):
         _check_processors(list(entries))
     for spec in unloaded:
+        for path in filter(None, (spec.model.adapter, *map(Path, spec.options.adapters.values()))):
+            from stoker.models.formats.lora import read_lora
+
+            read_lora(path)
         if reason := _incompatibility(spec, memory):
             log.warning("%s will not load: %s", spec.model.name, reason)
 

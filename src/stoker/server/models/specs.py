@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from stoker.errors import ModelError, StokerError
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.hub.installed import installed_models
-from stoker.models.hub.locate import Located, locate, with_draft_model_located
-from stoker.models.hub.names import same_model
+from stoker.models.hub.locate import Located, locate, with_paths_located
+from stoker.models.hub.names import match_name, same_model
 from stoker.options import ChatDefaults, EngineOptions
 from stoker.server.config import Config, ModelConfig
 
@@ -54,6 +54,8 @@ def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
     """Downloads the named models that are not on disk."""
     if args.options.listen and (len(args.models) != 1 or args.fim_model):
         raise StokerError("--listen needs exactly one model, and no --fim-model: name the one that the engines run")
+    if args.options.lora and len(args.models) != 1:
+        raise StokerError("--lora needs exactly one model; with several, set lora in their tables of the config file")
     tables = list(args.config.models)
     main = [_resolve(argument, tables, args.options) for argument in args.models]
     main = main or _configured_and_installed(tables, args.options)
@@ -71,7 +73,7 @@ def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
         at_start = len(args.models) == 1 or is_fim
         spec = ModelSpec(model, main=(model, table) in main, serves_fim=is_fim, at_start=at_start)
         specs.append(_configured(spec, args, table))
-    _check_names(chosen)
+    _check_names(chosen, specs)
     return specs
 
 
@@ -82,7 +84,7 @@ def _resolve(argument: str, tables: list[ModelConfig], options: EngineOptions) -
     own = next((table.options for table in tables if same_model(table.source, argument)), {})
     model = locate(argument, replace(options, **own))
     for table in tables:
-        if same_model(table.source, model.name) or table.source == str(model.path):
+        if same_model(table.source, model.name) or table.source == str(model.adapter or model.path):
             return (model._replace(name=table.name) if table.renames else model), table
     return model, None
 
@@ -99,10 +101,12 @@ def _configured_and_installed(tables: list[ModelConfig], options: EngineOptions)
     from stoker.models.reader import summarize
 
     found: list[_Selection] = [(_locate_table(table, options), table) for table in tables]
-    taken = {part for model, _ in found for part in model} | {alias for table in tables for alias in table.aliases}
-    for name, path, *_ in installed_models():
+    taken = {part for model, _ in found for part in (model.name, model.adapter or model.path)} | {
+        alias for table in tables for alias in table.aliases
+    }
+    for name, path, format, *_ in installed_models():
         try:
-            if name not in taken and path not in taken and summarize(path, options).task:
+            if format != "lora" and name not in taken and path not in taken and summarize(path, options).task:
                 found.append((Located(name, path), None))
         except ModelError as error:
             log.warning("%s is not offered: %s", name, error)
@@ -114,6 +118,8 @@ def _configured(spec: ModelSpec, args: ServeArgs, table: ModelConfig | None) -> 
     options = args.options
     if options.draft_model and not spec.main:  # The draft model has the main models' vocabulary.
         options = replace(options, speculate="auto")
+    if not spec.main:
+        options = replace(options, lora=())
     if not (spec.at_start and spec.main):
         options = _applicable_options(spec.model.path, options)
     spec = spec._replace(template=args.template if spec.main else None, external=bool(options.listen))
@@ -125,7 +131,7 @@ def _configured(spec: ModelSpec, args: ServeArgs, table: ModelConfig | None) -> 
         spec = spec._replace(template=table.template or spec.template, aliases=table.aliases, sampling=table.sampling)
         keep_alives.insert(0, table.keep_alive)
     keep_alive = math.inf if spec.external else next(one for one in keep_alives if one is not None)
-    return spec._replace(options=with_draft_model_located(options), chat_defaults=defaults, keep_alive=keep_alive)
+    return spec._replace(options=with_paths_located(options), chat_defaults=defaults, keep_alive=keep_alive)
 
 
 def _applicable_options(path: Path, options: EngineOptions) -> EngineOptions:
@@ -136,7 +142,7 @@ def _applicable_options(path: Path, options: EngineOptions) -> EngineOptions:
     return options_for_format(options, open_checkpoint(path).format) if restricted_options(options) else options
 
 
-def _check_names(chosen: list[_Selection]) -> None:
+def _check_names(chosen: list[_Selection], specs: list[ModelSpec]) -> None:
     names = [model.name for model, _ in chosen]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ModelError(f"two models are named {repeated[0]}")
@@ -145,3 +151,7 @@ def _check_names(chosen: list[_Selection]) -> None:
             if alias in names:
                 raise ModelError(f"{table.location}.aliases: {alias!r} already names a model")
             names.append(alias)
+    for name in (name for spec in specs for name in spec.options.adapters):
+        if match_name(name, names):
+            raise ModelError(f"the adapter's name {name!r} already names a model or another adapter")
+        names.append(name)

@@ -16,6 +16,7 @@ from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import Chat, Count, Raw, Request, with_seed
 from stoker.protocol.prefixes import common_length
+from stoker.protocol.request import prefix_salt
 from stoker.sessions.records import ROOT, Content, Turn, tokens_of
 from stoker.sessions.store import SessionStore, new_id
 from stoker.tasks.turns import history
@@ -43,6 +44,7 @@ def check_session(value: Any) -> SessionRef:
 
 
 def submit_in_session(pipeline: Pipeline, store: SessionStore, request: Request, ref: SessionRef) -> Completion:
+    pipeline, request = pipeline.with_adapter(request.adapter), replace(request, adapter=None)
     path = store.path(ref.id, ref.rid, history.trim)
     turn = NewTurn(pipeline, request, path, offset=ref.offset)
     turn_id = TurnId(id=ref.id, rid=new_id("turn"))
@@ -88,7 +90,7 @@ class NewTurn:
             constraint=asdict(request.constraint) if request.constraint else None,
             offset=self._kept if self._kept < len(self._tokens) else None,
             instructions=instructions,
-            cache_salt=request.cache_salt,
+            cache_salt=prefix_salt(request.cache_salt, pipeline.adapter),  # It finds the KV blocks to erase.
         )
         is_cut = parent and self._kept >= parent.prompt_tokens and (content.offset or parent.finish_reason in _CUT)
         if parent and is_cut and not (source.messages if isinstance(source, Chat) else source.prompts[0]):
