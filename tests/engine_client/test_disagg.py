@@ -12,6 +12,7 @@ import pytest
 import stoker
 from stoker.engine_client.disagg import disaggregate
 from stoker.protocol.engine import EngineInfo
+from tests.adapters import write_seeded
 from tests.engine.driving import request
 from tests.engine_client.frontends import SCORED, listening, model_over, pinned, prompt
 from tests.servers import wait_until
@@ -43,6 +44,18 @@ def work_for(cluster, completion_of):
     before = computed(cluster)
     reply = completion_of(cluster.model).result()
     return reply, [count - before[rank] for rank, count in sorted(computed(cluster).items())]
+
+
+def test_an_adapters_prompt_is_prefilled_with_it(cluster, tiny, single_engine, tmp_path):
+    for pipeline in (cluster.model._pipeline, single_engine._pipeline):
+        pipeline.adapters.load(pipeline.engine, "tuned", write_seeded(tmp_path, tiny), replace=False)
+
+    def complete(model):
+        return model.complete(prompt(77, LONG), adapter="tuned", max_tokens=5, **SCORED)
+
+    reply, (decode, prefill) = work_for(cluster, complete)
+    assert decode < LONG // 2 < prefill
+    assert reply.choices == complete(single_engine).result().choices
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,10 @@
 import asyncio
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from importlib.metadata import version
@@ -146,7 +147,8 @@ def test_the_keywords_of_load_are_the_engines_options():
     assert keywords.keys() == options.keys()
     for name, hint in options.items():
         size = str if name in ("kv_memory", "disk_cache") else None
-        assert keywords[name] == as_typed_by_users(hint) | size | None, name
+        mapping = Mapping[str, str | os.PathLike[str]] if name == "lora" else None
+        assert keywords[name] == as_typed_by_users(hint) | size | mapping | None, name
 
 
 def test_a_string_is_one_user_message_and_render_gives_its_prompt(model):

@@ -88,6 +88,8 @@ def test_every_kind_of_request_takes_an_adapter(model):
     assert texts(lambda **keywords: model.chat("Hello", **keywords).result().text) == 3
     assert texts(lambda **keywords: next(model.map(["Hello"], **keywords)).text) == 3
     assert texts(lambda **keywords: model.infill("a", "b", **keywords).result().text) == 3
+    assert len({model.score("Hello", ["a"], adapter=name)[0].logprob for name in NAMES}) == 3
+    assert len({model.classify("Hello", ["a", "b"], adapter=name)["a"] for name in NAMES}) == 3
     with pytest.raises(stoker.RequestError, match="adapter must be one of red, blue"):
         model.chat("Hello", adapter="green")
 

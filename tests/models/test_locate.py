@@ -66,7 +66,7 @@ def hub(tmp_path, monkeypatch):
 def test_a_local_path_is_named_after_its_last_part(tmp_path, monkeypatch):
     (tmp_path / "org" / "name").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
-    assert locate("org/name") == ("name", tmp_path / "org" / "name")
+    assert locate("org/name") == ("name", tmp_path / "org" / "name", None)
     assert locate(".").name == tmp_path.name
 
 
@@ -79,7 +79,7 @@ def test_a_missing_path_is_named_and_never_looked_up(hub, model):
 
 def test_only_needed_files_are_downloaded_and_only_once(hub):
     hub.files = SHARDED | {"onnx/model.onnx": "", "onnx/config.json": "", "consolidated.safetensors": ""}
-    assert locate("org/name") == locate("org/name") == ("org/name", hub.snapshot)
+    assert locate("org/name") == locate("org/name") == ("org/name", hub.snapshot, None)
     assert (hub.downloaded(), hub.calls) == (set(SHARDED), 1)
 
 

@@ -39,7 +39,8 @@ def specs_for(folder, text, *models, encoding="utf-8", **flags):
 def test_a_table_overrides_the_flags_for_its_model(folder, encoding):
     text = '[models."é"]\r\nmodel = "a"\r\nkv_memory = "1G"\r\nkeep_alive = "1h"\r\n[models.b]\r\ncontext = 64\r\n'
     a, b = specs_for(folder, text, "é", str(folder / "b"), encoding=encoding, context=32)
-    assert (a.model, a.options, a.keep_alive) == (("é", folder / "a"), EngineOptions(context=32, kv_memory=GIB), 3600)
+    assert a.model == ("é", folder / "a", None)
+    assert (a.options, a.keep_alive) == (EngineOptions(context=32, kv_memory=GIB), 3600)
     assert (b.model.name, b.options.context, b.keep_alive, b.at_start) == ("b", 64, 300, False)
 
 

@@ -9,6 +9,7 @@ from msgspec import structs
 from stoker import wire
 from stoker.protocol.output import EngineOutput, Failure, Speculation, TokenScore, aborted
 from stoker.protocol.request import (
+    Adapter,
     GenerationRequest,
     Grammar,
     ImageTiles,
@@ -34,7 +35,7 @@ FULL = GenerationRequest(
     thinking_budget=6, reasoning=ReasoningMarkers("<", ">", True, [7]), max_tokens=8, min_tokens=2, stop_token_ids=[9],
     ignore_eos=True, start_by=10.0, logprobs=LogprobParams(1, 0, [11]), return_hidden_states=True,
     kv_transfer=KVTransfer("h", 12, 13), stop=["s"], stream_interval=14, session=SessionTurn("s", "r", 15, True),
-    more_choices=True, return_progress=True,
+    more_choices=True, return_progress=True, adapter=Adapter("path", "digest"),
 )  # fmt: skip
 
 
@@ -58,7 +59,7 @@ def test_extra_fields_and_images_have_their_released_encoding():
     sent = to_message(FULL)
     markers = {"open": "<", "close": ">", "opened": True, "closing_ids": [7]}
     extras = {"resumed": 1, "start_by": 10.0, "priority": "background", "cache_salt": "salt", "reasoning": markers}
-    extras |= {"more_choices": True, "return_progress": True}
+    extras |= {"more_choices": True, "return_progress": True, "adapter": ("path", "digest")}
     assert list(sent.sampling_params.custom_params.items()) == [("own", 1), *extras.items()]
     assert (sent.input_ids, sent.input_ids_unpadded) == ([1, 1_000_007, 1_000_007, 2, 3], [1, 9, 9, 2, 3])
     assert to_message(GenerationRequest(rid="a", prompt_ids=[1])).sampling_params == wire.SamplingParams()

@@ -113,6 +113,11 @@ class Supervisor:
         loads = self._dispatcher.loads()
         return {engine.rank: loads[engine] for engine in self._registry.engines}
 
+    @property
+    def decode_ranks(self) -> list[int]:
+        """The ranks of the connected engines that a request can be sent to."""
+        return [engine.rank for engine in self._registry.decode_engines]
+
     def connect(self) -> EngineSpec:
         wait_for(self._started)
         if isinstance(self._start_result, StokerError):

@@ -65,9 +65,9 @@ class Adapters:
 
 
 def load_adapter(engine: Supervisor, path: Path) -> Adapter:
-    """Has every engine load the adapter, by a request for no tokens. ModelError says why one cannot."""
+    """Has every decoding engine load the adapter, by a request for no tokens. ModelError says why one cannot."""
     adapter = Adapter(str(path), lora_digest(read_lora(path)))
-    ranks: list[int | None] = [*engine.loads]
+    ranks: list[int | None] = [*engine.decode_ranks]
     for rank in ranks or [None]:
         request = GenerationRequest(
             rid=secrets.token_hex(16), prompt_ids=[0], max_tokens=0, adapter=adapter, data_parallel_rank=rank

@@ -42,7 +42,6 @@ class _Extras(Struct, kw_only=True, omit_defaults=True):
     start_by: float | None = None
     priority: protocol.Priority = protocol.DEFAULT_PRIORITY
     cache_salt: str = ""
-    adapter: protocol.Adapter | None = None
     reasoning: protocol.ReasoningMarkers | None = None
     pool: bool = False
     second_segment: Annotated[int, Meta(ge=0)] = 0
@@ -50,6 +49,7 @@ class _Extras(Struct, kw_only=True, omit_defaults=True):
     repeated_fields: Repeated | None = None
     return_progress: bool = False
     sampler_fields: dict[str, Any] = {}  # those that TokenSpeed lacks
+    adapter: protocol.Adapter | None = None
 
 
 # Only a Stoker engine reads the sampler fields that TokenSpeed lacks.

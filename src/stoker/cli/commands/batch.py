@@ -59,7 +59,7 @@ def batch(
 ) -> None:
     """Answer every row of a file. After an interruption, the same command goes on."""
     from stoker.cli.batch.output import Output
-    from stoker.library.model import load
+    from stoker.cli.commands.loading import load
 
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     with usage_errors():
@@ -111,6 +111,7 @@ def batch(
         with load(model, chat_template=chat_template, **keywords) as loaded, _input_errors(source):
             pipeline = loaded._pipeline
             settings["model, or its --weights or --kv-bits"] = pipeline.engine_info.fingerprint or pipeline.name
+            settings["model's adapter"] = pipeline.adapter.digest if pipeline.adapter else ""
             failed = job.run(pipeline, claimed, settings)
     if failed:
         raise typer.Exit(_FAILED_ROWS_STATUS)

@@ -25,7 +25,7 @@ def bench(
     options: EngineOptions,
 ) -> None:
     """Measure a model's speed on this machine."""
-    from stoker.library.model import load
+    from stoker.cli.commands.loading import load
     from stoker.models.hub.locate import locate
     from stoker.models.reader import open_checkpoint
 

@@ -55,7 +55,7 @@ def chat(
         if chats:
             where = f"on the server at {server.url}"
         else:
-            from stoker.library.model import load
+            from stoker.cli.commands.loading import load
             from stoker.tasks.turns.store import check_store
 
             check_store()

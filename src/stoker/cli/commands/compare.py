@@ -44,8 +44,8 @@ def compare(
     options: EngineOptions,
 ) -> None:
     """Compare tokens and logprobs with llama.cpp or transformers."""
+    from stoker.cli.commands.loading import load
     from stoker.cli.references import open_reference
-    from stoker.library.model import load
     from stoker.models.hub.locate import locate
     from stoker.models.reader import open_checkpoint
 

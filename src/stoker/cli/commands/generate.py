@@ -39,8 +39,8 @@ def generate(
     options: EngineOptions,
 ) -> None:
     """Answer one message and exit."""
+    from stoker.cli.commands.loading import load
     from stoker.cli.ui.reply_status import can_show_progress, show_warnings, with_progress
-    from stoker.library.model import load
 
     with usage_errors():
         defaults = chat_defaults(chat_template_kwargs)

@@ -63,6 +63,8 @@ def read_gguf(file: Path, projector: Path | None = None) -> Checkpoint:
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not isinstance(metadata.get("general.architecture"), str):
         raise ModelError(f"{file} names no architecture")
+    if metadata.get("general.type") == "adapter":
+        raise ModelError(f"{file} is a LoRA adapter; name its base model, and add it with --lora")
     if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], str):
         raise ModelError(f"{file} holds no tokenizer, so it is not a language model")
 

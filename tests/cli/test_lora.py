@@ -1,0 +1,45 @@
+"""Adapters on the command line, and from the Hub."""
+
+import json
+
+import pytest
+
+from stoker.errors import ModelError
+from stoker.models.hub.locate import locate, locate_adapter
+from tests.adapters import seeded_factors, write_seeded
+from tests.cli.commands import error_line, run_here, succeed
+from tests.runtimes.native.test_lora import write_gguf_adapter
+
+
+@pytest.fixture(scope="module")
+def adapter(owl, tmp_path_factory):
+    return write_seeded(tmp_path_factory.mktemp("adapter"), owl, base_model_name_or_path=str(owl))
+
+
+def test_a_verb_applies_its_one_adapter(owl, adapter):
+    def reply(*model):
+        return json.loads(succeed("generate", *model, "Hi", "--max-tokens", 8, "--json", "--no-stdin"))["choices"]
+
+    assert reply(adapter) == reply(owl, "--lora", f"a={adapter}") != reply(owl)
+    two = run_here("generate", owl, "Hi", "--lora", f"a={adapter}", "--lora", f"b={adapter}")
+    assert "only one adapter" in error_line(two, 2)
+
+
+def test_an_adapter_is_downloaded_and_listed(hub, owl, adapter):
+    hub.files = {file.name: file.read_bytes() for file in adapter.iterdir()} | {"optimizer.pt": b"large"}
+    _, base, found = locate("org/owl")
+    assert (base, found) == (owl, locate_adapter("org/owl", download=False))
+    assert {file.name for file in found.iterdir()} == {file.name for file in adapter.iterdir()}
+    assert succeed("list").split()[:2] == ["org/owl", "lora"]
+
+
+def test_a_gguf_adapter_is_downloaded_but_needs_a_base(hub, owl, tmp_path):
+    config, factors = {"model_type": "llama", "num_hidden_layers": 2}, seeded_factors({"lm_head": (8, 8)})
+    hub.files = {"tuned-f16.gguf": write_gguf_adapter(tmp_path / "a.gguf", config, factors).read_bytes()}
+    with pytest.raises(ModelError, match="is a LoRA adapter"):
+        locate("org/owl:F16")
+    assert locate_adapter("org/owl") == locate_adapter("org/owl", download=False)
+    with pytest.raises(ModelError, match="does not say which model it is for"):
+        locate(tmp_path / "a.gguf")
+    named = write_gguf_adapter(tmp_path / "b.gguf", config, factors, **{"general.base_model.0.repo_url": str(owl)})
+    assert locate(named) == ("b.gguf", owl, named)
