@@ -21,7 +21,7 @@ def test_a_verb_applies_its_one_adapter(owl, adapter):
         return json.loads(succeed("generate", *model, "Hi", "--max-tokens", 8, "--json", "--no-stdin"))["choices"]
 
     assert reply(adapter) == reply(owl, "--lora", f"a={adapter}") != reply(owl)
-    two = run_here("generate", owl, "Hi", "--lora", f"a={adapter}", "--lora", f"b={adapter}")
+    two = run_here("generate", owl, "Hi", "--no-stdin", "--lora", f"a={adapter}", "--lora", f"b={adapter}")
     assert "only one adapter" in error_line(two, 2)
 
 
