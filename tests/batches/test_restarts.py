@@ -10,8 +10,9 @@ import pytest
 
 import stoker
 from stoker.batches.store import VERSION
+from tests.adapters import write_seeded
 from tests.batches.clients import ENDLESS, QUICK, results, start, wait
-from tests.servers import COMPLETIONS, Clients, serving, serving_here, suspended, wait_until
+from tests.servers import COMPLETIONS, Clients, engine_processes, serving, serving_here, suspended, wait_until
 
 
 def texts(clients, batch):
@@ -68,6 +69,19 @@ def test_a_batch_may_use_several_models_and_fails_if_one_is_unknown_or_cannot_lo
 def pipeline(tiny):
     with stoker.load(tiny, threads=1, context=512) as model:
         yield model._pipeline
+
+
+def test_a_batch_waits_for_an_adapter_that_is_unloaded_while_it_runs(tiny, home, tmp_path, caplog):
+    adapter = write_seeded(tmp_path / "red", tiny)
+    with stoker.load(tiny, threads=1, lora={"red": adapter}) as model, serving_here(model._pipeline) as server:
+        with suspended(engine_processes()):
+            batch = start(server, [QUICK | {"model": "red"}] * 40)
+            wait_until(lambda: list(home.glob("data/batches/jobs/*/results")))
+            server.post("/v1/unload_lora_adapter", lora_name="red")
+        wait_until(lambda: "waits for a server of red" in caplog.text)
+        server.post("/v1/load_lora_adapter", lora_name="red", lora_path=str(adapter))
+        batch = wait(server, batch)
+        assert (batch.model, batch.request_counts.completed) == ("red", 40)
 
 
 def test_one_of_two_servers_runs_a_batch_and_the_other_takes_over(tiny, pipeline, home, tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 import stoker
+from tests.adapters import write_seeded
 from tests.batches.clients import QUICK, request_lines
 from tests.cli.commands import STOKER, error_line, run_here
 from tests.servers import CHAT, serving_here, user, wait_until
@@ -159,6 +160,15 @@ def test_a_mistake_is_reported_before_the_model_loads(folder, flags, status, cau
     (folder / "old.csv").write_text("id\né\n", encoding="cp1252")
     assert cause in error_line(run_here("batch", "./no-model", *flags, "-o", "out.csv"), status)
     assert not list(folder.glob("out*"))
+
+
+def test_an_adapter_answers_every_request_and_belongs_to_the_job(owl, folder):
+    (folder / "in.jsonl").write_bytes(request_lines([QUICK, QUICK | {"model": "gpt-4o"}, QUICK | {"model": "owl"}]))
+    command = ["batch", owl, "in.jsonl", "-o", "out.jsonl", "--threads", 1]
+    assert run_here(*command, "--lora", f"red={write_seeded(folder / 'red', owl)}").returncode == 0
+    lines = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
+    assert [line["response"]["body"]["model"] for line in lines] == ["red"] * 3
+    assert "adapter" in error_line(run_here(*command))
 
 
 def test_after_ctrl_c_and_a_kill_the_same_command_loses_and_doubles_no_row(owl, folder):

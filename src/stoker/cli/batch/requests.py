@@ -1,6 +1,7 @@
 """A job whose input is JSON Lines in OpenAI's batch format."""
 
 import asyncio
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from stoker.batches.requests import BatchRequest, read_requests
 from stoker.batches.results import Result
 from stoker.cli.batch.job import Job
 from stoker.errors import EngineError
+from stoker.generation.adapters import Adapters
 from stoker.generation.pipeline import Pipeline
 from stoker.server.app import app_for_pipeline
 from stoker.server.batches.requests import post, result_of
@@ -39,6 +41,8 @@ class RequestsJob(Job[BatchRequest]):
         return read_requests(read_lines(self.source, self._encoding))
 
     def attach(self, pipeline: Pipeline) -> None:
+        pipeline = copy.copy(pipeline)
+        pipeline.adapters = Adapters({})  # `--lora` applies to every request, whichever `model` it names.
         self._app = app_for_pipeline(pipeline)
 
     async def answer(self, row: BatchRequest) -> Result:

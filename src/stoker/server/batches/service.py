@@ -27,6 +27,10 @@ _PROGRESS_SECONDS = 0.5
 _RETRY_SECONDS = 5  # After a failure of the store, and while another server runs a batch.
 
 
+class _ModelGoneError(Exception):
+    """An adapter was unloaded, for example. The batch then waits, since all its other requests would fail."""
+
+
 class BatchService:
     """Only the event loop uses it. With no batch in progress, it does nothing until it is woken."""
 
@@ -87,7 +91,7 @@ class BatchService:
         """Returns False if there is none, or if other servers are running them all."""
         for batch in batches:
             if job := await asyncio.to_thread(Job.claim, store, batch):
-                with closing(job):
+                with closing(job), suppress(_ModelGoneError):
                     if job.batch.status == "in_progress":
                         await self._run(job, store, key)
                     await _finish(job)
@@ -100,7 +104,9 @@ class BatchService:
         self._slots = self._slots or asyncio.Semaphore(limit)
         if key.max_running:  # One is left for the key's other requests.
             limit = min(limit, max(1, key.max_running - 1))
-        running = asyncio.create_task(run_rows(job.requests(), partial(self._answer, key), job.results, limit))
+        running = asyncio.create_task(
+            run_rows(job.requests(), partial(self._answer, key, job.batch), job.results, limit)
+        )
         try:
             while not running.done() and await asyncio.to_thread(job.save_progress):
                 await self._end_cancelled(store)
@@ -134,7 +140,7 @@ class BatchService:
             limits.append(running if options.max_queue is None else min(running, (running + options.max_queue) // 2))
         return max(1, min(limits))
 
-    async def _answer(self, key: Key, request: BatchRequest) -> Result:
+    async def _answer(self, key: Key, batch: Batch, request: BatchRequest) -> Result:
         """Waits out the key's limits, a full queue and an engine's restart. Raises if the model cannot be loaded."""
         assert self._slots
         while not request.error:
@@ -142,6 +148,8 @@ class BatchService:
                 response = await post(self._app, request, key)
             if response.status >= 500 and response.error["code"] in ("model_load_failed", "insufficient_memory"):
                 raise EngineError(response.error["message"], code=response.error["code"])
+            if response.status == 404 and not await asyncio.to_thread(self._has_models, batch):
+                raise _ModelGoneError
             if response.retry_after is None:
                 return result_of(request, response)
             await asyncio.sleep(response.retry_after)
