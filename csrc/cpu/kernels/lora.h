@@ -27,6 +27,9 @@ union alignas(64) Shrunk {
 
 INLINE Ints factor_codes(const uint8_t* from) { return dot_operand(read<Ints>(from)); }
 
+INLINE size_t value_size(const LowRank& term) { return term.quantized ? 1 : 2; }
+INLINE size_t strip_size(const LowRank& term) { return term.rank * kStripRows * value_size(term); }
+
 // A factor is read once in a step, so it comes from memory.
 INLINE void prefetch_factor(const uint8_t* from, size_t bytes) {
     for (size_t line = 0; line < bytes; line += 64) prefetch_l2(from + line);
@@ -143,6 +146,7 @@ public:
     }
 
     bool empty() const { return tasks_ == 0; }
+    List<AdapterRows> groups() const { return adapters_.groups; }
 
     // This must precede `expand`. Beside quantized weights, `input` needs kFactorPlane.
     void shrink(ThreadPool& threads, const QuantizedInput& input) {
@@ -154,15 +158,6 @@ public:
                 task -= tasks_of(group, term);
             });
         });
-    }
-
-    // The strip's own product then hides the time that its factors take to arrive.
-    void prefetch(const Product& product, int strip) const {
-        if (product.target < 0) return;
-        for (const AdapterRows& group : adapters_.groups) {
-            const LowRank& term = group.terms[product.target];
-            if (term.rank) prefetch_factor(term.b + strip * strip_size(term), strip_size(term));
-        }
     }
 
     // Adds the terms to a strip's sums, which are those of `count` rows from `first_row` on.
@@ -181,8 +176,6 @@ private:
     static int tasks_of(const AdapterRows& group, const LowRank& term) {
         return term.rank / kRankGroup * divide_up(group.rows.count, kShrinkTaskTokens);
     }
-    static size_t value_size(const LowRank& term) { return term.quantized ? 1 : 2; }
-    static size_t strip_size(const LowRank& term) { return term.rank * kStripRows * value_size(term); }
 
     template <class Body> void for_terms(Body body) const {
         for (const AdapterRows& group : adapters_.groups) {
@@ -223,6 +216,31 @@ private:
     const Adapters& adapters_;
     int tasks_ = 0, rank_groups_ = 0;
     Shrunk* shrunk_ = nullptr;  // [product][row][group of ranks]
+};
+
+// Fetches every adapter's factors for one strip while the strip's own product is computed. It does so in steps, because
+// a core stalls if it has too many misses at once.
+class FactorPrefetcher {
+public:
+    FactorPrefetcher() = default;
+    FactorPrefetcher(const LowRankTerms& terms, int target, int strip, int steps)
+        : next_(terms.groups().begin()), end_(target < 0 ? next_ : terms.groups().end()), target_(target), strip_(strip),
+          per_step_(divide_up(terms.groups().count, steps)) {}
+
+    INLINE void step() {
+        if (next_ != end_) fetch();
+    }
+
+private:
+    __attribute__((noinline)) void fetch() {
+        for (int i = 0; i < per_step_ && next_ != end_; ++i, ++next_) {
+            const LowRank& term = next_->terms[target_];
+            if (term.rank) prefetch_factor(term.b + strip_ * strip_size(term), strip_size(term));
+        }
+    }
+
+    const AdapterRows *next_ = nullptr, *end_ = nullptr;
+    int target_ = 0, strip_ = 0, per_step_ = 0;
 };
 
 }  // namespace

@@ -30,15 +30,17 @@ template <class F> constexpr int direct_tokens() {
 
 // Calls tile.operator()<tokens in the tile>(tile index, the tile's sums) for each tile of tokens in the panel.
 template <int Max = kTileTokens, class Tile>
-INLINE void for_token_tiles(const TokenPanel& panel, float* sums, Tile tile) {
+INLINE void for_token_tiles(const TokenPanel& panel, float* sums, FactorPrefetcher& factors, Tile tile) {
     for (int token = 0; token < panel.tokens; token += kTileTokens) {
+        factors.step();
         with_count<scalar_min(Max, kTileTokens)>(panel.tokens - token, [&]<int Tokens>() INLINE_LAMBDA {
             tile.template operator()<Tokens>(panel.first_tile + token / kTileTokens, sums + token * kStripRows);
         });
     }
 }
 
-template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& panel, float* sums) {
+template <class F>
+void multiply_strip(const uint8_t* strip, const TokenPanel& panel, float* sums, FactorPrefetcher& factors) {
     int width = panel.input.width;
     int passes = divide_up(panel.tokens, kTileTokens) * (kStripRows / kLanes / tile_vectors<F>(panel.tokens));
     if constexpr (!kIsFloat<F>) passes += panel.tokens > direct_tokens<F>();  // Unpacking is a pass too.
@@ -54,18 +56,18 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
         const uint8_t* chunk = strip + strip_bytes<F>(first);
         ahead.end = chunk + strip_bytes<F>(columns) + distance;
         if constexpr (kIsFloat<F>) {
-            for_token_tiles(panel, sums, [&]<int Tokens>(int tile, float* tile_sums) {
+            for_token_tiles(panel, sums, factors, [&]<int Tokens>(int tile, float* tile_sums) {
                 float_tile<F, Tokens>(chunk, first, columns, panel.input, tile, tile_sums, ahead);
             });
         } else if (panel.tokens <= direct_tokens<F>()) {
-            for_token_tiles<direct_tokens<F>()>(panel, sums, [&]<int Tokens>(int tile, float* tile_sums) {
+            for_token_tiles<direct_tokens<F>()>(panel, sums, factors, [&]<int Tokens>(int tile, float* tile_sums) {
                 integer_tile<Operands<F>, Tokens>(chunk, first, columns, panel.int8_input, tile, tile_sums, ahead);
             });
         } else {
             using D = DecodedFrom<Operands<F>>;
             alignas(64) uint8_t decoded[kChunkColumns / kQuantGroup * D::kBytes * kStripRows];
             decode_chunk<Operands<F>>(chunk, columns, decoded, ahead);
-            for_token_tiles(panel, sums, [&]<int Tokens>(int tile, float* tile_sums) {
+            for_token_tiles(panel, sums, factors, [&]<int Tokens>(int tile, float* tile_sums) {
                 integer_tile<D, Tokens>(decoded, first, columns, panel.int8_input, tile, tile_sums, ahead);
             });
         }
@@ -76,9 +78,13 @@ template <class F> void multiply_strip(const uint8_t* strip, const TokenPanel& p
 template <class Merge> void linear_strip(const Product& op, int strip, const TokenPanel& panel, Merge merge) {
     alignas(64) float sums[kMaxPanelTiles * kTileTokens * kStripRows];
     const Matrix& weights = op.matrix;
-    if (panel.terms) panel.terms->prefetch(op, strip);
+    FactorPrefetcher factors;
+    if (panel.terms) {
+        int tiles = divide_up(panel.tokens, kTileTokens) * scalar_max(1, weights.columns / kChunkColumns);
+        factors = {*panel.terms, op.target, strip, tiles};
+    }
     with_format(weights.format, [&]<class F>() {
-        multiply_strip<F>(weights.data + strip * strip_bytes<F>(weights.columns), panel, sums);
+        multiply_strip<F>(weights.data + strip * strip_bytes<F>(weights.columns), panel, sums, factors);
     });
     if (panel.terms) panel.terms->expand(op, strip, panel.first_tile * kTileTokens, panel.tokens, sums);
     size_t stride = op.output.stride;
