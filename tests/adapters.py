@@ -4,10 +4,13 @@ import json
 import zlib
 from pathlib import Path
 
+import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
 from stoker.models.reader import open_checkpoint
+from tests.runtimes.native.families import gguf_conversion
+from tests.runtimes.native.families.gguf_writer import write
 
 EXPECTED = Path(__file__).parent / "data" / "expected_lora.npz"
 # `scripts/write_expected_lora.py` records peft's logprobs for the 135M model with each of these settings.
@@ -54,6 +57,23 @@ def write_peft(folder, factors, extra_tensors=None, **settings):
     }
     save_file(tensors | (extra_tensors or {}), folder / "adapter_model.safetensors")
     return folder
+
+
+def write_gguf_adapter(file, config, factors, kind="F32", **keys):
+    """The converter reorders the rows of b, or the columns of a, as it does those of the whole matrix."""
+    architecture = gguf_conversion.ARCHITECTURES.get(config["model_type"], config["model_type"])
+    (member,) = (member for member, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tensors = gguf.TensorNameMap(member, config["num_hidden_layers"]), {}
+    for name, pair in factors.items():
+        for letter, values in zip("ab", pair, strict=True):
+            reordered = (letter == "a") == name.endswith("linear_attn.out_proj")
+            stored = (
+                gguf_conversion._stored_values(architecture, config, f"{name}.weight", values) if reordered else values
+            )
+            tensors[f"{names.get_name(name)}.weight.lora_{letter}"] = np.ascontiguousarray(stored)
+    rank = len(next(iter(factors.values()))[0])
+    metadata = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
+    return write(file, metadata | {"adapter.lora.alpha": float(rank)} | keys, tensors, kind)
 
 
 def write_seeded(folder, model, seed=0, gain=0.5, **settings):

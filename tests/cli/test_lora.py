@@ -6,9 +6,8 @@ import pytest
 
 from stoker.errors import ModelError
 from stoker.models.hub.locate import locate, locate_adapter
-from tests.adapters import seeded_factors, write_seeded
+from tests.adapters import seeded_factors, write_gguf_adapter, write_seeded
 from tests.cli.commands import error_line, run_here, succeed
-from tests.runtimes.native.test_lora import write_gguf_adapter
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +22,10 @@ def test_a_verb_applies_its_one_adapter(owl, adapter):
     assert reply(adapter) == reply(owl, "--lora", f"a={adapter}") != reply(owl)
     two = run_here("generate", owl, "Hi", "--no-stdin", "--lora", f"a={adapter}", "--lora", f"b={adapter}")
     assert "only one adapter" in error_line(two, 2)
+
+
+def test_the_doctor_reads_an_adapter(adapter, dry_run_here):
+    assert f"{adapter}, for 14 layers" in succeed("doctor", adapter)
 
 
 def test_an_adapter_is_downloaded_and_listed(hub, owl, adapter):

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from stoker.engine.adapters import AdapterCache
 from stoker.engine.speculation.loading import load_with_speculator
 from stoker.errors import DeviceError, ModelError, RequestError
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions, engine_options
+from stoker.protocol.request import Adapter
 from stoker.runtimes.loading import load_pooler
 from stoker.runtimes.native.cuda import compiler, discovery, driver, matmuls
 from stoker.runtimes.native.cuda.device import open_device
@@ -97,6 +99,13 @@ def test_an_operation_that_the_backend_lacks_leaves_the_model_on_the_cpu(gpu, tm
     monkeypatch.setattr(matmuls, "_MAX_EXPERTS", 2)
     assert load(write_family("qwen3_moe", tmp_path), device="cuda").capabilities.device == "cpu"
     assert "at most 2 experts" in warnings(caplog)[0]
+
+
+def test_adapters_need_the_cpu(gpu, tiny, caplog):
+    assert load(tiny, device="cuda", lora=("name=path",)).capabilities.has_lora
+    assert "adapters need the CPU" in warnings(caplog)[0]
+    with pytest.raises(RequestError, match="on the CPU"):
+        AdapterCache(load(tiny, device="cuda")).find(Adapter("path", "digest"))
 
 
 def test_encoders_say_that_they_stay_on_the_cpu(gpu, tmp_path_factory, caplog):

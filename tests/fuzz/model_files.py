@@ -9,8 +9,11 @@ from contextlib import suppress
 import msgspec
 
 from stoker.errors import ModelError
+from stoker.models.formats.lora import read_lora
+from stoker.models.formats.lora_files import base_model_of
 from stoker.models.reader import open_checkpoint, summarize
 from stoker.options import EngineOptions
+from tests.adapters import seeded_factors, write_gguf_adapter, write_peft
 from tests.checkpoints import write_tiny
 from tests.fuzz.target import Target
 from tests.runtimes.native.families import gguf_writer
@@ -119,3 +122,19 @@ def config_files(folder):
             check_summary(file.parent)
 
     return Target(check, seeds, [b"\\ud800", b"\\u0000", b"NaN", b"Infinity", b"9" * 40], msgspec.json)
+
+
+def adapter_files(folder):
+    """The input is a peft adapter's config, and a GGUF adapter."""
+    factors = seeded_factors({"model.layers.0.mlp.up_proj": (2, 2)}, rank=1)
+    config = write_peft(folder, factors, rank_pattern={"up_proj": 1}, use_rslora=True) / "adapter_config.json"
+    file = write_gguf_adapter(folder / "adapter.gguf", {"model_type": "llama", "num_hidden_layers": 1}, factors)
+
+    def check(data):
+        for written, path in ((config, folder), (file, file)):
+            written.write_bytes(data)
+            with suppress(ModelError):
+                base_model_of(path)
+                assert all(math.isfinite(module.scale) for module in read_lora(path).modules.values())
+
+    return Target(check, [config.read_bytes(), file.read_bytes()], [b"NaN", b"9" * 40, b"alpha_pattern"], msgspec.json)

@@ -7,6 +7,7 @@ TARGETS = {
     "gguf_keys": model_files.gguf_keys,
     "safetensors": model_files.safetensors_header,
     "config": model_files.config_files,
+    "adapter": model_files.adapter_files,
     "pack": caches.packed_weights,
     "kv_block": caches.kv_block,
     "kv_transfer": caches.kv_transfer,

@@ -52,6 +52,15 @@ def test_each_adapter_has_its_own_reply_fingerprint_and_prefixes(model, expected
         assert (bits(reply), reply.usage.cached_tokens, reply.model) == (expected[name], 96, name or model.name)
 
 
+def test_the_disk_cache_knows_an_adapter_by_its_content(tiny, adapters, home, tmp_path):
+    with stoker.load(tiny, lora=adapters, threads=1) as first:
+        cold = first.complete(PROMPT, adapter="red", **SAMPLING).result()
+    renamed = {"red": adapters["blue"], "copy": shutil.copytree(adapters["red"], tmp_path / "copy")}
+    with stoker.load(tiny, lora=renamed, threads=1) as second:
+        other, warm = (second.complete(PROMPT, adapter=name, **SAMPLING).result() for name in renamed)
+    assert (other.usage.cached_tokens, warm.usage.cached_tokens, bits(warm)) == (0, 96, bits(cold))
+
+
 def test_a_cache_salt_cannot_reach_an_adapters_prefixes(model):
     with pytest.raises(stoker.RequestError, match="cache_salt"):
         model.complete(PROMPT, cache_salt="\0adapter:0:", max_tokens=1).result()

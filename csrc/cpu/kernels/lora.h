@@ -224,8 +224,8 @@ class FactorPrefetcher {
 public:
     FactorPrefetcher() = default;
     FactorPrefetcher(const LowRankTerms& terms, int target, int strip, int steps)
-        : next_(terms.groups().begin()), end_(target < 0 ? next_ : terms.groups().end()), target_(target), strip_(strip),
-          per_step_(divide_up(terms.groups().count, steps)) {}
+        : next_(terms.groups().begin()), end_(target < 0 ? next_ : terms.groups().end()), target_(target),
+          strip_(strip), per_step_(divide_up(terms.groups().count, steps)) {}
 
     INLINE void step() {
         if (next_ != end_) fetch();

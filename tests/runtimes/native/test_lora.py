@@ -4,19 +4,22 @@ import json
 import re
 import shutil
 
-import gguf
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from stoker.errors import ModelError
 from stoker.models.formats.lora import read_lora
 from stoker.models.hub.digest import lora_digest
+from stoker.protocol.request import Adapter, GenerationRequest, LogprobParams
 from stoker.runtimes.base import Span
 from tests import adapters, oracle
-from tests.adapters import linear_shapes, seeded_factors, write_peft
+from tests.adapters import linear_shapes, seeded_factors, write_gguf_adapter, write_peft
 from tests.checkpoints import write_tiny
+from tests.extras import need
 from tests.runtimes.forward import forward, load
-from tests.runtimes.native.families import gguf_conversion, tiny
+from tests.runtimes.native.families import tiny
+from tests.runtimes.native.families.engines import hybrid_engine, write_hybrid
 from tests.runtimes.native.families.gguf_writer import write
 from tests.runtimes.native.families.test_gguf import TOKENS, converted, distance
 
@@ -31,23 +34,6 @@ def adapted(runtime, adapter, tokens=TOKENS[:40]):
 
 def load_small(path, **options):
     return load(path, device="cpu", context=128, threads=1, kv_memory=32 << 20, **options)
-
-
-def write_gguf_adapter(file, config, factors, kind="F32", **keys):
-    """The converter reorders the rows of b, or the columns of a, as it does those of the whole matrix."""
-    architecture = gguf_conversion.ARCHITECTURES.get(config["model_type"], config["model_type"])
-    (member,) = (member for member, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.TensorNameMap(member, config["num_hidden_layers"]), {}
-    for name, pair in factors.items():
-        for letter, values in zip("ab", pair, strict=True):
-            reordered = (letter == "a") == name.endswith("linear_attn.out_proj")
-            stored = (
-                gguf_conversion._stored_values(architecture, config, f"{name}.weight", values) if reordered else values
-            )
-            tensors[f"{names.get_name(name)}.weight.lora_{letter}"] = np.ascontiguousarray(stored)
-    rank = len(next(iter(factors.values()))[0])
-    metadata = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
-    return write(file, metadata | {"adapter.lora.alpha": float(rank)} | keys, tensors, kind)
 
 
 def family_with_adapter(name, folder):
@@ -191,3 +177,35 @@ def test_the_digest_follows_the_weights_and_scales_but_not_the_path(tmp_path):
     assert lora_digest(read_lora(shutil.copytree(tmp_path / "first", tmp_path / "copy"))) == first
     assert digest("dropout", lora_dropout=0.1) == first
     assert len({first, digest("first", seed=1), digest("alpha", lora_alpha=5), digest("rs", use_rslora=True)}) == 4
+
+
+@pytest.mark.parametrize("alpha", [0.0, 3.0])
+def test_llama_cpp_agrees(tmp_path, alpha):
+    need("llama_cpp", "llamacpp")
+    from llama_cpp import Llama
+
+    factors = seeded_factors(linear_shapes(tiny.write_family("mistral", tmp_path)), gain=0.3)
+    config, keys = tiny.text_config("mistral"), {"adapter.lora.alpha": alpha}
+    adapter = write_gguf_adapter(tmp_path / "a.gguf", config, factors, **keys)
+    model = write(tmp_path / "m.gguf", *converted("mistral"))
+    peer = Llama(str(model), lora_path=str(adapter), n_ctx=64, n_threads=1, logits_all=True, verbose=False)
+    peer.eval(TOKENS[:40])
+    runtime = load_small(model)
+    assert distance(adapted(runtime, adapter), peer.scores[:40]) < 0.005
+    assert distance(forward(runtime, TOKENS[:40]), peer.scores[:40]) > 0.1
+
+
+def test_an_mtp_head_drafts_for_an_adapter_without_changing_its_reply(tmp_path):
+    base = write_hybrid("qwen3_5", tmp_path / "base")
+    folder = write_peft(tmp_path / "adapter", seeded_factors(linear_shapes(base), gain=0.02))
+    adapter = Adapter(str(folder), lora_digest(read_lora(folder)))
+    replies = []
+    for speculate, chosen in [("off", adapter), ("mtp", adapter), ("off", None)]:
+        engine = hybrid_engine(base, speculate=speculate)
+        asked = GenerationRequest(rid="a", prompt_ids=TOKENS[:40], max_tokens=20, seed=1, ignore_eos=True)
+        outputs = engine.add(replace(asked, adapter=chosen, logprobs=LogprobParams()))
+        while not engine.idle:
+            outputs += engine.step()
+        replies.append([score for output in outputs for score in output.scores])
+        assert bool(engine.state().drafted_tokens) == (speculate == "mtp")
+    assert replies[0] == replies[1] != replies[2]

@@ -129,8 +129,9 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     """Uses the server's memory estimate. Raises if the model cannot run or does not fit."""
     from stoker.hardware import available_memory
     from stoker.models.draft_choice import find_draft_model
+    from stoker.models.formats.lora import read_lora
     from stoker.models.hub.installed import stored_size
-    from stoker.models.hub.locate import locate
+    from stoker.models.hub.locate import locate, locate_adapter
     from stoker.models.offload import measure_offload
     from stoker.models.reader import open_checkpoint, summarize
     from stoker.server.models.memory import MemoryEstimate, choose_kv_memory
@@ -148,6 +149,9 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     runtime = _runtime(checkpoint, options, runtimes)
     yield "Runs on", runtime
     yield from (("Warning", warning) for warning in checkpoint.warnings)
+    adapters = [locate_adapter(source, download=False) for source in options.adapters.values()]
+    for path in filter(None, (located.adapter, *adapters)):
+        yield "Adapter", f"{path}, for {len(read_lora(path).modules)} layers; loading checks that they fit"
     context = options.context or footprint.context
     if context > footprint.context:
         yield "Context", f"{context} is more than the model's maximum of {footprint.context} tokens"

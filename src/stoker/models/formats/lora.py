@@ -123,7 +123,7 @@ def _for_module(file: Path, patterns: dict[str, Any] | None, module: str, defaul
     try:
         matching = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
         return next(matching, default)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ModelError(f"{file}: a key of rank_pattern or alpha_pattern is no regular expression: {error}") from None
 
 

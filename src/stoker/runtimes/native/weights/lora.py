@@ -85,7 +85,7 @@ def _check_modules(lora: Lora, params: Parameters, adaptable: set[str]) -> None:
         if name not in adaptable:
             # Training on text alone leaves the factors of a vision encoder at zero, and those change nothing.
             if read_factor(b).any():
-                others = "experts, embeddings, a vision encoder or latent attention's kv_b_proj"
+                others = "experts, embeddings, a vision encoder, kv_b_proj or a layer that only one format fuses"
                 problem = f"adapts {name}, which is not among this model's linear layers"
                 raise ModelError(f"{lora.path} {problem}; it is for another model, or for {others}")
         elif (shape := (b.shape[0], a.shape[1])) != shapes[name]:
