@@ -51,10 +51,11 @@ class Accounting(RuleBasedStateMachine):
         for output in outputs:
             self.outcomes[output.rid].add(output)
 
-    @rule(recipe=RECIPES, reply=st.floats(0, 2), priority=st.sampled_from(PRIORITIES))
-    def add(self, recipe, reply, priority):
-        rid = f"r{len(self.requests)}"
-        self.requests[rid] = request(rid, self.tokens(recipe), int(reply * self.block), priority=priority)
+    @rule(recipe=RECIPES, reply=st.floats(0, 2), priority=st.sampled_from(PRIORITIES), scores=st.booleans())
+    def add(self, recipe, reply, priority, scores):
+        rid, tokens = f"r{len(self.requests)}", self.tokens(recipe)
+        score_from = len(tokens) - 2 if scores else -1
+        self.requests[rid] = request(rid, tokens, int(reply * self.block), priority=priority, score_from=score_from)
         self.record(self.engine.add(self.requests[rid]))
 
     @rule(count=st.sampled_from([1, 2, 5, 20]))

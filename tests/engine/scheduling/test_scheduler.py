@@ -142,6 +142,16 @@ def test_forgetting_drops_only_blocks_that_are_not_shared():
     assert [run_one(engine, request("c", tokens, 0)).cached for tokens in (secret, other)] == [8, 20]
 
 
+@both_cache_kinds
+@pytest.mark.parametrize("scored_from", [BLOCK + 1, 3 * BLOCK + 1])
+def test_a_partial_block_does_not_keep_forgotten_blocks(can_truncate, scored_from):
+    engine = fake_engine(can_truncate)
+    secret = prompt(0, 3 * BLOCK + 3)
+    run_one(engine, request("scored", secret, 0, score_from=scored_from))
+    engine.forget(Forget(secret, 0))
+    assert engine.scheduler.cache.blocks == 0
+
+
 def test_a_request_that_misses_its_start_deadline_expires():
     late, timely = (request(f"r{at}", [1], start_by=at) for at in (1, 1e18))
     assert run_one(fake_engine(), late).finish == {"type": "length", "length": 0, "expired": True}

@@ -3,10 +3,10 @@
 A node's key is a hash chained from its parent's, so the tree finds a child with one dictionary look-up however large
 it grows.
 
-Requests that score the end of their prompts compute so few tokens that they also share parts of blocks. Each leaves a
-partial block, which ends where its scoring starts, and the other continuations of its context resume there. A partial
-block is a leaf, is never pinned, and is not written to disk. If the runtime can truncate, the next context also resumes
-inside a block, where it departs from the one before.
+A request that scores the end of its prompt has only a few new tokens, so sharing only whole blocks would multiply its
+work. It leaves a partial block, which ends where its scoring starts, and the other continuations of its context resume
+there. A partial block is a leaf, is never pinned, and is not written to disk. If the runtime can truncate, such a
+request also resumes inside the block in which its context departs from that of the previous one.
 """
 
 import logging
@@ -56,10 +56,11 @@ class _Node:
     parent: "_Node | None"
     length: int
     state: State  # for the whole prefix
-    children: int = 0
+    children: int = 0  # whole blocks only
+    partials: "set[_Node]" = field(default_factory=set)  # the partial blocks that follow it
     users: int = 0
-    newest_scored_child: bytes = b""  # its key
-    tokens: list[int] | None = None  # Only such a child has its block's tokens.
+    newest_scored_child: bytes = b""  # the key of the last child that a scoring request added
+    tokens: list[int] | None = None  # the block's tokens, if a scoring request added it
 
 
 @dataclass(slots=True)
@@ -140,7 +141,10 @@ class PrefixCache:
         return longest, longest.length if longest else 0
 
     def _match_inside_block(self, handle: CacheHandle, parent: _Node) -> tuple[_Node, int] | None:
-        """Compares only with the newest child. Under one instruction, any child has that instruction's last tokens."""
+        """Returns a child that begins with some of the sequence's next tokens, and the length up to their end.
+
+        Only the newest child is tried: contexts with one instruction all begin this block with that instruction's end.
+        """
         child = self._nodes.get(parent.newest_scored_child)
         if not (child and child.tokens) or handle.media:
             return None
@@ -284,7 +288,10 @@ class PrefixCache:
         return KVBlocks({node.key: (self._resumable(node), self._export(node)) for node in handle.pinned})
 
     def forget(self, what: Forget) -> None:
-        """Drops the blocks that extend past the first `keep` tokens, from the tip back to the first shared one."""
+        """Drops the blocks that extend past the first `keep` tokens, from the tip back to the first shared one.
+
+        A partial block does not make its parent shared, and is dropped with it.
+        """
         handle = CacheHandle(what.token_ids, what.cache_salt, what.media)
         erased = []
         for index in reversed(range(max(0, what.keep) // self._block, len(what.token_ids) // self._block)):
@@ -292,7 +299,8 @@ class PrefixCache:
             if node := self._nodes.get(key):
                 if node.users or node.children:
                     break
-                self._remove(node)
+                for leaf in (*node.partials, node):
+                    self._remove(leaf)
             erased.append(key)
         if self.disk:
             self.disk.erase(erased)
@@ -328,7 +336,7 @@ class PrefixCache:
             self._drop_snapshot(node)
 
     def _drop_snapshot(self, node: _Node) -> None:
-        if node.length % self._block:  # A partial block has no children, so it is useless without its snapshot.
+        if self._is_partial(node):  # It has no children, so it is useless without its snapshot.
             self._remove(node)
         elif self._snapshots.pop(node.key, None):
             self._replace(node, self._runtime.share(node.state, node.length, snapshot=False))
@@ -340,6 +348,9 @@ class PrefixCache:
     def _export(self, node: _Node) -> bytes:
         return self._runtime.export_state(node.state, node.length - self._block)
 
+    def _is_partial(self, node: _Node) -> bool:
+        return node.length % self._block != 0
+
     def _resumable(self, node: _Node) -> bool:
         return self._runtime.resumable_length(node.state, node.length) == node.length
 
@@ -350,7 +361,10 @@ class PrefixCache:
     def _add(self, handle: CacheHandle, key: bytes, parent: _Node | None, length: int, state: State) -> _Node:
         node = self._nodes[key] = _Node(key, parent, length, state)
         if parent:
-            parent.children += 1
+            if self._is_partial(node):
+                parent.partials.add(node)
+            else:
+                parent.children += 1
             if handle.partial_end and not handle.media and self._runtime.capabilities.can_truncate:
                 parent.newest_scored_child, node.tokens = key, handle.tokens[parent.length : length]
         return node
@@ -358,7 +372,9 @@ class PrefixCache:
     def _remove(self, node: _Node) -> None:
         del self._nodes[node.key], self._idle[node.key]
         self._snapshots.pop(node.key, None)
-        if node.parent:
+        if node.parent and self._is_partial(node):
+            node.parent.partials.remove(node)
+        elif node.parent:
             node.parent.children -= 1
         self._runtime.free(node.state)
 
