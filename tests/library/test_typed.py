@@ -142,7 +142,7 @@ class Unresolved:
         *({"json_schema": one} for one in (print, [Owner], asyncio.Event, Unresolved, Owner | Plain)),
         {"response_format": Pydantic},
         {"tools": print},
-        *({"tools": [one]} for one in (lambda city: city, len, 3, asyncio.Event)),
+        *({"tools": [one]} for one in (lambda city: city, len, 3, asyncio.Event, Team)),
     ],
 )
 def test_anything_else_is_refused_by_name(tiny_model, keywords):
@@ -187,6 +187,18 @@ def test_a_tool_may_be_a_method_or_a_class_and_may_use_pydantic():
     assert function["parameters"]["properties"]["stars"]["minimum"] == 1
     assert function["parameters"]["properties"]["seen"]["default"] == []
     assert function_tool(Plain, "tools")["function"]["parameters"]["required"] == ["owner", "mood"]
+
+
+def test_a_tool_needs_only_the_annotations_of_its_parameters():
+    def assign(team: "Team", **_: "Missing") -> "Missing":  # noqa: F821
+        pass
+
+    assert function_tool(assign, "tools")["function"]["parameters"]["required"] == ["team"]
+
+
+def test_an_annotation_that_does_not_resolve_is_explained(tiny_model):
+    with pytest.raises(stoker.RequestError, match=r"'Missing' is not defined; .* top level"):
+        tiny_model.chat("Hi", json_schema=Unresolved)
 
 
 def test_pydantic_is_not_imported_for_other_classes():

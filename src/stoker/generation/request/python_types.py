@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -14,7 +15,7 @@ from stoker.errors import RequestError
 _PYDANTIC_PACKAGES = ("pydantic", "pydantic_core", "annotated_types")
 
 
-class _Adapter(NamedTuple):
+class _Codec(NamedTuple):
     schema: dict[str, Any]
     parse: Callable[[str], Any]
 
@@ -27,14 +28,14 @@ def is_type(value: Any) -> bool:
 def type_schema(hint: Any, name: str) -> dict[str, Any]:
     """Returns a shared schema, which the caller must not change."""
     try:
-        return _adapter(hint).schema
+        return _codec(hint).schema
     except Exception as error:  # An annotation may not resolve, and pydantic runs the class's own hooks.
         raise _invalid(name, error) from error
 
 
 def parse_as(hint: Any, text: str) -> Any:
     """Raises whatever the type's validation raises."""
-    return _adapter(hint).parse(text)
+    return _codec(hint).parse(text)
 
 
 def function_tool(function: Callable[..., Any], name: str) -> dict[str, Any]:
@@ -42,10 +43,12 @@ def function_tool(function: Callable[..., Any], name: str) -> dict[str, Any]:
     if not getattr(function, "__name__", "").isidentifier():
         raise RequestError(f"Invalid {name}: a tool needs a name, so define it with def", param=name)
     try:
-        schema = _adapter(function).schema if isinstance(function, type) else _parameters_schema(function)
+        schema = _codec(function).schema if isinstance(function, type) else _parameters_schema(function)
     except Exception as error:
         raise _invalid(name, error) from error
     parameters = _with_root_inlined(schema)
+    if parameters.get("type") != "object":
+        raise RequestError(f"Invalid {name}: a class that is a tool needs named fields", param=name)
     description = parameters.pop("description", None)
     description = description if isinstance(function, type) else inspect.getdoc(function)
     parameters.pop("title", None)
@@ -55,24 +58,26 @@ def function_tool(function: Callable[..., Any], name: str) -> dict[str, Any]:
 
 def _invalid(name: str, error: Exception) -> RequestError:
     reason = str(error).partition("\n")[0]
+    if isinstance(error, NameError):  # `from __future__ import annotations` leaves only the module's names to look in.
+        reason += "; a type in an annotation must be defined or imported at the top level of its module"
     return RequestError(f"Invalid {name}: {reason}", param=name)
 
 
-def _adapter(hint: Any) -> _Adapter:
+def _codec(hint: Any) -> _Codec:
     # Only classes are cached: `Literal[1, 2]` equals `Literal[2, 1]`, and an annotation may be unhashable.
-    return _class_adapter(hint) if isinstance(hint, type) else _new_adapter(hint)
+    return _class_codec(hint) if isinstance(hint, type) else _new_codec(hint)
 
 
-def _new_adapter(hint: Any) -> _Adapter:
+def _new_codec(hint: Any) -> _Codec:
     if _needs_pydantic(hint, set()):
         from pydantic import TypeAdapter
 
         adapter = TypeAdapter(hint)
-        return _Adapter(adapter.json_schema(), adapter.validate_json)
-    return _Adapter(msgspec.json.schema(hint, schema_hook=_refuse_class), msgspec.json.Decoder(hint).decode)
+        return _Codec(adapter.json_schema(), adapter.validate_json)
+    return _Codec(msgspec.json.schema(hint, schema_hook=_refuse_class), msgspec.json.Decoder(hint).decode)
 
 
-_class_adapter = lru_cache(64)(_new_adapter)
+_class_codec = lru_cache(64)(_new_codec)
 
 
 def _refuse_class(cls: type) -> dict[str, Any]:
@@ -97,14 +102,20 @@ def _needs_pydantic(hint: Any, seen: set[type]) -> bool:
 
 
 def _parameters_schema(function: Callable[..., Any]) -> dict[str, Any]:
-    hints = get_type_hints(function, include_extras=True)
+    parameters = {
+        name: parameter
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+    # The other annotations, such as the return type, may name what is imported only for type checkers.
+    annotations = {name: one.annotation for name, one in parameters.items() if one.annotation is not one.empty}
+    namespace = getattr(inspect.unwrap(function), "__globals__", {})
+    hints = get_type_hints(SimpleNamespace(__annotations__=annotations), namespace, include_extras=True)
     fields: list[tuple[str, Any, Any]] = []
     notes: dict[str, dict[str, Any]] = {}
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in parameters.items():
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise TypeError(f"the parameter {name} is positional-only, and a model passes arguments by name")
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
         hint, default = hints.get(name, Any), parameter.default
         metadata = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
         description = " ".join(one for one in metadata if isinstance(one, str))
@@ -118,7 +129,7 @@ def _parameters_schema(function: Callable[..., Any]) -> dict[str, Any]:
             with suppress(TypeError):  # A default that is not JSON, such as a sentinel, is not shown.
                 notes[name]["default"] = msgspec.to_builtins(default)
         fields.append((name, hint, field))
-    schema = _with_root_inlined(_new_adapter(dataclasses.make_dataclass("Parameters", fields, kw_only=True)).schema)
+    schema = _with_root_inlined(_new_codec(dataclasses.make_dataclass("Parameters", fields, kw_only=True)).schema)
     return schema | {"properties": {name: one | notes.get(name, {}) for name, one in schema["properties"].items()}}
 
 
