@@ -70,6 +70,26 @@ def test_one_chat_is_not_taken_for_many(tiny_model, chats):
         tiny_model.map(chats)
 
 
+def test_a_table_is_not_taken_for_the_names_of_its_columns(tiny_model):
+    class DataFrame:
+        columns = ("id", "text")
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    with pytest.raises(stoker.RequestError, match="pass one of its columns"):
+        tiny_model.map(DataFrame())
+
+
+@pytest.mark.parametrize(
+    ("messages", "said"),
+    [(float("nan"), "a text or a list of messages, got float"), ({"text": "a"}, "got dict"), (["a", "b"], "use map")],
+)
+def test_what_is_not_a_chat_is_told_what_one_is(tiny_model, messages, said):
+    with pytest.raises(stoker.RequestError, match=said):
+        tiny_model.chat(messages)
+
+
 def test_an_endless_iterable_is_read_only_as_needed(tiny_model):
     numbers = itertools.count()
     assert len(list(itertools.islice(tiny_model.map(map(str, numbers), **SHORT), 20))) == 20
@@ -88,7 +108,7 @@ def test_leaving_the_loop_cancels_the_work(tiny_model):
 
     def submit(number):
         started.append(tiny_model.complete("a", **(ENDLESS if number else SHORT)))
-        return Job(started[-1:], started[-1].result)
+        return Job(started[-1], started[-1].result)
 
     for _ in in_order(itertools.count(), submit, 4):
         break
@@ -103,7 +123,7 @@ def test_a_slow_first_item_lets_others_run_up_to_a_bound(tiny_model, monkeypatch
     def submit(number):
         read.append(number)
         completion = tiny_model.complete("b", **SHORT) if number else slow
-        return Job([completion], completion.result)
+        return Job(completion, completion.result)
 
     def on_wait(finished):
         if finished == 39:
@@ -123,8 +143,9 @@ def test_an_error_of_the_iterable_follows_the_earlier_replies(tiny_model):
 
 
 def test_a_full_queue_only_slows_it_and_a_closed_model_ends_it(tiny, template):
-    with stoker.load(tiny, chat_template=template, max_running=2, max_queue=0, threads=1) as model:
+    with stoker.load(tiny, chat_template=template, max_running=1, max_queue=0, threads=1) as model:
         assert {type(one) for one in model.map(["a"] * 8, **SHORT)} == {stoker.Reply}
+        assert {type(one) for one in model.map(["a"] * 3, labels=["b", "c"])} == {dict}
         replies = model.map(itertools.repeat("a"), **SHORT)
         next(replies)
     with pytest.raises(stoker.EngineError, match="closed"):

@@ -1,5 +1,7 @@
+import enum
 import json
 import math
+from typing import Literal
 
 import pytest
 
@@ -39,6 +41,12 @@ def test_a_label_counts_only_as_a_whole_reply(model):
     assert found["Paris."] > found["Paris"]
 
 
+def test_labels_may_be_an_enum_a_literal_or_any_iterable(model):
+    expected, answer = model.classify(QUESTION, ["yes", "no"]), enum.Enum("Answer", {"YES": "yes", "NO": "no"})
+    for labels in (answer, Literal["yes", "no"], expected.keys(), iter(expected)):
+        assert list(model.map([QUESTION] * 2, labels=labels)) == [expected] * 2
+
+
 def test_a_continued_message_is_part_of_the_context(model):
     begun = [*MESSAGES, {"role": "assistant", "content": "It is"}]
     rendered = model.render(begun, continue_final_message=True)
@@ -75,6 +83,8 @@ def test_dropping_old_turns_leaves_room_for_the_labels(model):
         (lambda model: model.score("a", ["b"], thinking=False), "thinking"),
         (lambda model: model.classify("a", ["b", "c", "b"]), "labels"),
         (lambda model: model.classify("a", [1, 2]), "labels"),
+        (lambda model: model.classify("a", "bc"), "labels"),
+        (lambda model: model.classify("a", {"b": "a description"}), "labels"),
         (lambda model: model.classify("a", ["b"], temperature=0), "temperature"),
         (lambda model: model.map([], labels=["b"], max_tokens=1), "max_tokens"),
     ],

@@ -14,7 +14,7 @@ PART = 512  # choices; the next part is sent when fewer are in flight
 
 
 class Feeder:
-    """Stands between the engine and a generation, which must wait only for the first part to be accepted."""
+    """Passes outputs on to the generation, and sends the next part as choices finish."""
 
     def __init__(self, engine: Supervisor, requests: Sequence[GenerationRequest], generation: Generation) -> None:
         self._engine = engine

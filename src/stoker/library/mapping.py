@@ -1,4 +1,4 @@
-"""What `Model.map` adds to the ordered window: one check of the keywords, `ItemError` and a progress line."""
+"""What `Model.map` adds to `in_order`: checks of its arguments, `ItemError` and a progress line."""
 
 import logging
 from collections.abc import Callable, Generator, Iterable, Mapping, Sized
@@ -46,6 +46,8 @@ def check_chats(chats: Any) -> None:
     if isinstance(chats, str | bytes | Mapping) or not (isinstance(chats, Iterable) or hasattr(chats, "__getitem__")):
         message = f"Invalid chats: expected an iterable of texts or of lists of messages, got {type(chats).__name__}"
         raise RequestError(message, param="chats")
+    if hasattr(chats, "columns"):  # Iterating over a pandas DataFrame gives the names of its columns.
+        raise RequestError("Invalid chats: it is a table, so pass one of its columns", param="chats")
 
 
 def check_chat_keywords(submit: Callable[[Any], Completion], keywords: Mapping[str, Any]) -> None:
@@ -55,6 +57,7 @@ def check_chat_keywords(submit: Callable[[Any], Completion], keywords: Mapping[s
     try:
         with submit(messages) as completion:
             next(completion.frames())
+        completion.result()  # Until it has ended, it takes a place in the queue that the first item may need.
     except RequestError as error:
         # A template may refuse these messages and still take the caller's.
         if error.param != "messages":
@@ -71,7 +74,7 @@ def reply_job(completion: Completion, *, parse: bool) -> Job[Reply]:
                 _ = choice.parsed
         return reply
 
-    return Job([completion], finish)
+    return Job(completion, finish)
 
 
 def map_items(
@@ -85,7 +88,8 @@ def map_items(
                 progress.clear()  # The caller may print.
                 if isinstance(result, StokerError):
                     failures += 1
-                    first = first or f"item {index}, with {type(result).__name__}"  # A message may quote the prompt.
+                    # The log gets only the error's class, since its message may quote the prompt.
+                    first = first or f"item {index}, with {type(result).__name__}"
                     yield ItemError(index, item, result)
                 else:
                     yield result

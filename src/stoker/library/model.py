@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
@@ -71,7 +72,7 @@ class Model:
         return score(self._pipeline, context, continuations, keywords)
 
     def classify(
-        self, messages: Messages, labels: Sequence[str], **keywords: Unpack[ScoreKeywords]
+        self, messages: Messages, labels: Iterable[str] | type[Enum], **keywords: Unpack[ScoreKeywords]
     ) -> dict[str, float]:
         """Returns the probability that the whole reply is each label. The probabilities add up to 1."""
         from stoker.library.scoring import Classifier
@@ -85,11 +86,11 @@ class Model:
 
     @overload
     def map(
-        self, chats: Iterable[Messages], *, labels: Sequence[str], **keywords: Unpack[ScoreKeywords]
+        self, chats: Iterable[Messages], *, labels: Iterable[str] | type[Enum], **keywords: Unpack[ScoreKeywords]
     ) -> Generator[dict[str, float] | ItemError, None, None]: ...
 
     def map(
-        self, chats: Iterable[Messages], *, labels: Sequence[str] | None = None, **keywords: Any
+        self, chats: Iterable[Messages], *, labels: Iterable[str] | type[Enum] | None = None, **keywords: Any
     ) -> Generator[Any, None, None]:
         """Yields the reply to each chat, in order, or an `ItemError` in its place. The chats run in batches.
 

@@ -1,7 +1,7 @@
 """Checks the arguments of `Model.score` and `Model.classify`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, get_args, get_origin
 
 from stoker.checks import checked, require_known
 from stoker.generation.output.completion import Completion
@@ -29,6 +29,10 @@ class Classifier:
 
     def __init__(self, pipeline: Pipeline, labels: Any, keywords: Mapping[str, Any]) -> None:
         require_known(keywords, ScoreKeywords.__annotations__)
+        if get_origin(labels) is Literal:
+            labels = get_args(labels)
+        elif isinstance(labels, Iterable) and not isinstance(labels, str | Mapping):  # An enum is iterable too.
+            labels = list(labels)
         self.labels = scoring.check_labels(labels)
         self._pipeline = pipeline
         self._keywords = keywords
@@ -38,4 +42,4 @@ class Classifier:
 
     def job(self, messages: Messages) -> Job[dict[str, float]]:
         completion = self.submit(messages)
-        return Job([completion], lambda: scoring.probabilities(completion.result(), self.labels))
+        return Job(completion, lambda: scoring.probabilities(completion.result(), self.labels))

@@ -48,9 +48,9 @@ def submit_continuations(pipeline: Pipeline, context: Request, continuations: li
 
 
 def submit_labels(pipeline: Pipeline, context: Request, labels: list[str]) -> Completion:
-    """Also scores the end of the reply, or a label would always beat those that begin with it.
+    """Starts one choice for each label. `probabilities` reads the reply.
 
-    `probabilities` reads the reply.
+    The end of the reply is scored too. Otherwise a label would always beat the longer ones that begin with it.
     """
     pipeline.input_processor.check_generates()
     if not pipeline.end_tokens:
@@ -101,7 +101,7 @@ def _submit(pipeline: Pipeline, context: Request, texts: list[str], name: str, e
         sampling={"max_tokens": 0, "logprobs": True},
         extra_outputs={"token_ids_logprob": end_ids},
     )
-    # `added` keeps the context out of the echo, which would decode it for each text.
+    # Tokens that count as `added` are not echoed, so the context is not decoded for each text.
     return pipeline.submit(request, prompts=[Prompt(ids, added=shared, images=prompt.images) for ids in joined])
 
 

@@ -1,10 +1,10 @@
 """Runs a job for each item of an iterable, a bounded number at a time, and yields the results in order."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeGuard, TypeVar
 
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, StokerError
@@ -14,20 +14,19 @@ from stoker.options import EngineOptions
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MAX_HELD = 8192  # items that have been read and not yet yielded; all but the running ones wait behind a slow one
+MAX_HELD = 8192  # items that have been read and not yet yielded, which pile up behind a slow one
 _WAIT_SECONDS = 0.1  # A short wait keeps a progress line current, and lets Ctrl-C through on Windows.
-_NOT_THE_ITEMS_FAULT = ("engine_unavailable", "overloaded")
 
 
 class Job(NamedTuple, Generic[Result]):
-    """One item's work. `finish` is called once all the completions are done."""
+    """One item's work. `finish` is called once the completion is done."""
 
-    completions: Sequence[Completion]
+    completion: Completion
     finish: Callable[[], Result]
 
 
 def window_width(engine: Supervisor, choices: int = 1) -> int:
-    """Returns twice the jobs of that many choices that the engines run at once, so that one is always queued."""
+    """Returns how many jobs of `choices` choices to keep in flight: twice what the engines run, so none runs dry."""
     running = engine.connect().max_running or EngineOptions().max_running
     return 2 * math.ceil(running / choices) * max(1, len(engine.loads))
 
@@ -51,7 +50,7 @@ def in_order(
             window.fill()
             if window.yielded in window.results:
                 item, result = window.results.pop(window.yielded)
-                if isinstance(result, EngineError) and result.code in _NOT_THE_ITEMS_FAULT:
+                if _ends_the_loop(result):
                     raise result
                 window.yielded += 1
                 yield item, result
@@ -64,8 +63,12 @@ def in_order(
                 return
     finally:
         for _, job in window.running.values():
-            for completion in job.completions:
-                completion.cancel()
+            job.completion.cancel()
+
+
+def _ends_the_loop(result: object) -> TypeGuard[EngineError]:
+    """Such an error is not the item's own, and every later item would get it too."""
+    return isinstance(result, EngineError) and result.code in ("engine_unavailable", "overloaded")
 
 
 class _Window(Generic[Item, Result]):
@@ -79,8 +82,7 @@ class _Window(Generic[Item, Result]):
         self._width = width
         self._exhausted = False
         self._next: tuple[int, Item] | None = None  # It has been read, but the engine's queue was full.
-        self._unfinished: dict[int, int] = {}  # the number of each job's completions that are not done
-        self._done: SimpleQueue[int] = SimpleQueue()  # an item's index for each completion that is done
+        self._done: SimpleQueue[int] = SimpleQueue()  # the indices of jobs whose completions are done
 
     def fill(self) -> None:
         """Starts jobs. Once the next result is ready, this returns, so that a slow iterable does not delay it."""
@@ -99,9 +101,7 @@ class _Window(Generic[Item, Result]):
             except Empty:
                 return
             wait = False
-            self._unfinished[index] -= 1
-            if not self._unfinished[index]:
-                self._finish(index)
+            self._finish(index)
 
     def _start_next(self) -> bool:
         if not (entry := self._next or self._read()):
@@ -115,14 +115,10 @@ class _Window(Generic[Item, Result]):
                 self._next = entry
                 return False
             self.results[index] = item, error
-            self._exhausted = isinstance(error, EngineError) and error.code in _NOT_THE_ITEMS_FAULT
+            self._exhausted = _ends_the_loop(error)
             return True
         self.running[index] = item, job
-        self._unfinished[index] = len(job.completions)
-        for completion in job.completions:
-            on_done(completion, partial(self._done.put, index))
-        if not job.completions:
-            self._finish(index)
+        on_done(job.completion, partial(self._done.put, index))
         return True
 
     def _read(self) -> tuple[int, Item] | None:
@@ -136,7 +132,6 @@ class _Window(Generic[Item, Result]):
 
     def _finish(self, index: int) -> None:
         item, job = self.running.pop(index)
-        del self._unfinished[index]
         try:
             self.results[index] = item, job.finish()
         except StokerError as error:

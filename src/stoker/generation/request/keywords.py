@@ -1,6 +1,6 @@
 """Builds requests from the library's keywords, which may also hold Python classes and functions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, TypedDict
 
@@ -46,8 +46,7 @@ JSON_KEYWORDS = ChatKeywords.__annotations__ | Constraints.__annotations__ | Cha
 
 def chat_request(messages: Any, **keywords: Any) -> types.Request:
     require_known(keywords, ChatKeywords.__annotations__)
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
+    messages = _as_messages(messages)
     if isinstance(tools := keywords.get("tools"), list | tuple):
         keywords["tools"] = [
             function_tool(one, f"tools[{at}]") if callable(one) else one for at, one in enumerate(tools)
@@ -82,6 +81,17 @@ def take_typed_constraint(keywords: dict[str, Any]) -> types.Constraint | None:
 def parser_for(keywords: Mapping[str, Any]) -> Callable[[str], Any] | None:
     """Returns what turns a reply's text into an instance, if `json_schema` is a class."""
     return partial(parse_as, schema) if is_type(schema := keywords.get("json_schema")) else None
+
+
+def _as_messages(given: Any) -> Any:
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    expected = "Invalid messages: expected a text or a list of messages"
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):  # An empty cell of a table is NaN or None.
+        raise RequestError(f"{expected}, got {type(given).__name__}", param="messages")
+    if isinstance(given, list | tuple) and given and all(isinstance(one, str) for one in given):
+        raise RequestError(f"{expected}, got a list of texts; use map for many chats", param="messages")
+    return given
 
 
 def _request(
