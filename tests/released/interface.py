@@ -150,6 +150,8 @@ def _parameters(path, function):
         yield f"{path} keyword {parameter.name}"
         if parameter.kind != parameter.KEYWORD_ONLY:
             yield f"{path} argument {position} is {parameter.name}"
+    for overload in typing.get_overloads(function):
+        parameters += inspect.signature(overload).parameters.values()
     for parameter in parameters:
         if typing.get_origin(parameter.annotation) is typing.Unpack:
             (keywords,) = typing.get_args(parameter.annotation)
