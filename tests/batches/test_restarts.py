@@ -9,7 +9,8 @@ import openai
 import pytest
 
 import stoker
-from stoker.batches.store import VERSION
+from stoker.batches.store import VERSION, BatchStore
+from stoker.errors import StokerError
 from tests.adapters import write_seeded
 from tests.batches.clients import ENDLESS, QUICK, results, start, wait
 from tests.servers import COMPLETIONS, Clients, engine_processes, serving, serving_here, suspended, wait_until
@@ -47,6 +48,7 @@ def test_a_batch_goes_on_after_a_kill_and_a_shutdown_but_only_with_its_model(tin
         direct = [server.post(COMPLETIONS, **body).json()["choices"][0]["text"] for body in bodies]
         assert texts(ann, batch) == [(f"r{index}", text) for index, text in enumerate(direct)]
         assert ann.client.files.content(batch.output_file_id).content.startswith(first_line)
+        assert not hasattr(batch, "stoker")  # The weights were the same, so there is no warning.
         wait_until(lambda: not output.parent.exists())
         endless = server.client.batches.retrieve(endless.id)  # The shutdown did not fail the request in flight.
         assert (endless.status, endless.request_counts.failed) == ("in_progress", 0)
@@ -112,6 +114,29 @@ def test_a_version_1_store_opens_and_its_batch_goes_on(pipeline, home):
         assert [name for name, _ in texts(clients, wait(clients, interrupted))] == ["r0", "r1", "r2"]
         assert clients.metric("requests_total", route=COMPLETIONS) == 2
         assert len(list(clients.client.files.list())) == 5
+
+
+def test_a_server_tries_again_if_the_store_fails_when_it_starts(pipeline, home, monkeypatch):
+    shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), home / "data/batches")
+    sweep = BatchStore.sweep
+
+    def fail_once(_):
+        monkeypatch.setattr(BatchStore, "sweep", sweep)
+        raise StokerError("database is locked")
+
+    monkeypatch.setattr(BatchStore, "sweep", fail_once)
+    monkeypatch.setattr("stoker.server.batches.service._RETRY_SECONDS", 0.01)
+    with serving_here(pipeline) as clients:
+        clients.client.batches.list()  # This starts them. Any further request would start them again.
+        wait_until(lambda: not BatchStore().active_batches())
+
+
+def test_a_batch_that_other_weights_finish_has_a_warning(tiny, home):
+    shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), home / "data/batches")
+    with stoker.load(tiny, threads=1, context=64, weights="bf16") as model, serving_here(model._pipeline) as clients:
+        interrupted, completed = clients.client.batches.list()
+        (warning,) = wait(clients, interrupted).stoker["warnings"]
+        assert (warning["code"], hasattr(completed, "stoker")) == ("model_changed", False)
 
 
 def test_a_newer_store_is_refused_and_kept(pipeline, home):

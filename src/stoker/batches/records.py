@@ -1,4 +1,4 @@
-"""Files and batches as they are stored. Apart from `served_by`, their fields are those of OpenAI's objects."""
+"""Files and batches as they are stored. Most of their fields are those of OpenAI's objects."""
 
 import secrets
 import time
@@ -67,6 +67,7 @@ class Batch(Struct, kw_only=True, tag_field="object", tag="batch"):
     failed_at: int | None = None
     # The model that each name in the requests meant when the batch was made. Only a server that agrees may run it.
     served_by: dict[str, str] = {}
+    mixed_models: list[str] = []  # Their replies have more than one fingerprint.
 
     @property
     def active(self) -> bool:

@@ -113,7 +113,13 @@ def _cancel(call: Call) -> dict[str, Any]:
 
 def _view(batch: Batch) -> dict[str, Any]:
     view = dict(msgspec.to_builtins(batch))
-    del view["served_by"], view["output_expires_after"]
+    del view["served_by"], view["output_expires_after"], view["mixed_models"]
+    if batch.mixed_models:
+        message = (
+            f"The weights or settings of {', '.join(batch.mixed_models)} changed while the batch ran; "
+            "each reply's system_fingerprint tells which it had"
+        )
+        view["stoker"] = {"warnings": [{"code": "model_changed", "param": "model", "message": message}]}
     return view | dict.fromkeys(("expires_at", "expired_at", "finalizing_at"))
 
 

@@ -1,6 +1,6 @@
 """One stored batch, while this server holds its lock: its results so far, and the files that they become."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Self
@@ -37,6 +37,8 @@ class _Usage(msgspec.Struct):
 
 class _Body(msgspec.Struct):
     usage: _Usage
+    model: str = ""
+    system_fingerprint: str | None = None
 
 
 class _Response(msgspec.Struct):
@@ -47,7 +49,7 @@ class _OutputLine(msgspec.Struct):
     response: _Response
 
 
-class Job:
+class ClaimedBatch:
     """Its methods block, so the event loop calls them on threads."""
 
     def __init__(self, store: BatchStore, batch: Batch, lock: FileLock) -> None:
@@ -99,21 +101,21 @@ class Job:
     def finish(self) -> None:
         """Turns the results into an output file and an error file, each in the order of the input."""
         results = self.results
-        tokens: Counter[str] = Counter()
+        totals = _Totals()
         output = self._new_file("output") if results.done > results.failed else None
         error = self._new_file("error") if results.failed else None
 
         def end(batch: Batch) -> None:
             self._set_counts(batch)
             batch.output_file_id, batch.error_file_id = (file.id if file else None for file in (output, error))
-            batch.usage = _usage_view(tokens)
+            batch.usage, batch.mixed_models = totals.usage(), totals.mixed_models()
             if batch.status == "in_progress" and results.done < results.total and not self.errors:
                 self.errors = [BatchError("invalid_file", "The input file is missing, or has been damaged")]
             batch.end(self.errors)
 
         with ExitStack() as contents:
             if output:
-                lines = (_count_tokens(one.data, tokens) for one in results.in_order() if not one.failed)
+                lines = (totals.count(one.data) for one in results.in_order() if not one.failed)
                 contents.enter_context(self._store.new_content(output, lines))
             if error:
                 lines = (one.data for one in results.in_order() if one.failed)
@@ -133,22 +135,36 @@ class Job:
         return file
 
 
-def _count_tokens(line: bytes, tokens: Counter[str]) -> bytes:
-    usage = msgspec.json.decode(line, type=_OutputLine).response.body.usage
-    tokens["input"] += usage.prompt_tokens or usage.input_tokens
-    tokens["output"] += usage.completion_tokens or usage.output_tokens
-    tokens["cached"] += (usage.prompt_tokens_details or usage.input_tokens_details or _Details()).cached_tokens
-    tokens["reasoning"] += (
-        usage.completion_tokens_details or usage.output_tokens_details or _Details()
-    ).reasoning_tokens
-    return line
+class _Totals:
+    """What a batch reports about all of its replies."""
 
+    def __init__(self) -> None:
+        self._tokens: Counter[str] = Counter()
+        self._fingerprints: defaultdict[str, set[str]] = defaultdict(set)  # by model
 
-def _usage_view(tokens: Counter[str]) -> dict[str, Any]:
-    return {
-        "input_tokens": tokens["input"],
-        "input_tokens_details": {"cached_tokens": tokens["cached"]},
-        "output_tokens": tokens["output"],
-        "output_tokens_details": {"reasoning_tokens": tokens["reasoning"]},
-        "total_tokens": tokens["input"] + tokens["output"],
-    }
+    def count(self, line: bytes) -> bytes:
+        """Returns the line, so that it is counted on its way to the output file."""
+        body = msgspec.json.decode(line, type=_OutputLine).response.body
+        usage = body.usage
+        self._tokens.update(
+            input=usage.prompt_tokens or usage.input_tokens,
+            output=usage.completion_tokens or usage.output_tokens,
+            cached=(usage.prompt_tokens_details or usage.input_tokens_details or _Details()).cached_tokens,
+            reasoning=(usage.completion_tokens_details or usage.output_tokens_details or _Details()).reasoning_tokens,
+        )
+        if body.system_fingerprint:
+            self._fingerprints[body.model].add(body.system_fingerprint)
+        return line
+
+    def mixed_models(self) -> list[str]:
+        return [model for model, fingerprints in self._fingerprints.items() if len(fingerprints) > 1]
+
+    def usage(self) -> dict[str, Any]:
+        tokens = self._tokens
+        return {
+            "input_tokens": tokens["input"],
+            "input_tokens_details": {"cached_tokens": tokens["cached"]},
+            "output_tokens": tokens["output"],
+            "output_tokens_details": {"reasoning_tokens": tokens["reasoning"]},
+            "total_tokens": tokens["input"] + tokens["output"],
+        }

@@ -16,7 +16,7 @@ from stoker.batches.runner import run_rows
 from stoker.batches.store import BatchStore
 from stoker.errors import EngineError, RequestError
 from stoker.logs import describe_error
-from stoker.server.batches.job import Job
+from stoker.server.batches.job import ClaimedBatch
 from stoker.server.batches.requests import post, result_of
 from stoker.server.keys import Key
 from stoker.server.models.catalog import Catalog
@@ -64,7 +64,7 @@ class BatchService:
         swept = False
         while True:
             woken.clear()
-            batches: list[Batch] = []
+            retry = True
             try:
                 if not swept:
                     await asyncio.to_thread(store.sweep)
@@ -72,10 +72,11 @@ class BatchService:
                 batches = await asyncio.to_thread(self._runnable, store)
                 if await self._run_first_free(store, key, batches):
                     continue
+                retry = bool(batches)
             except Exception as error:
                 self._log_once(f"Batches cannot run: {describe_error(error)}")
             with suppress(TimeoutError):
-                await asyncio.wait_for(woken.wait(), _RETRY_SECONDS if batches else None)
+                await asyncio.wait_for(woken.wait(), _RETRY_SECONDS if retry else None)
 
     def _runnable(self, store: BatchStore) -> list[Batch]:
         return [batch for batch in store.active_batches() if batch.cancelling_at or self._has_models(batch)]
@@ -90,7 +91,7 @@ class BatchService:
     async def _run_first_free(self, store: BatchStore, key: Key, batches: list[Batch]) -> bool:
         """Returns False if there is none, or if other servers are running them all."""
         for batch in batches:
-            if job := await asyncio.to_thread(Job.claim, store, batch):
+            if job := await asyncio.to_thread(ClaimedBatch.claim, store, batch):
                 with closing(job), suppress(_ModelGoneError):
                     if job.batch.status == "in_progress":
                         await self._run(job, store, key)
@@ -99,7 +100,7 @@ class BatchService:
                 return True
         return False
 
-    async def _run(self, job: Job, store: BatchStore, key: Key) -> None:
+    async def _run(self, job: ClaimedBatch, store: BatchStore, key: Key) -> None:
         limit = self._limit()
         self._slots = self._slots or asyncio.Semaphore(limit)
         if key.max_running:  # One is left for the key's other requests.
@@ -123,7 +124,7 @@ class BatchService:
     async def _end_cancelled(self, store: BatchStore) -> None:
         """A batch that is cancelled while it waits for its turn need not wait any longer."""
         for batch in await asyncio.to_thread(store.active_batches):
-            if batch.cancelling_at and (job := await asyncio.to_thread(Job.claim, store, batch)):
+            if batch.cancelling_at and (job := await asyncio.to_thread(ClaimedBatch.claim, store, batch)):
                 with closing(job):
                     await _finish(job)
 
@@ -161,7 +162,7 @@ class BatchService:
             log.warning("%s", message)
 
 
-async def _finish(job: Job) -> None:
+async def _finish(job: ClaimedBatch) -> None:
     """A shutdown waits for this, since the job must stay open and locked while the thread uses it."""
     finishing = asyncio.create_task(asyncio.to_thread(job.finish))
     try:
