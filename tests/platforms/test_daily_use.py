@@ -3,12 +3,14 @@
 These tests run on every system, and need only pytest beside Stoker.
 """
 
+import csv
 import json
 import socket
 import subprocess
 import sys
 import threading
 import time
+import urllib.request
 
 import psutil
 import pytest
@@ -140,6 +142,53 @@ def test_piped_text_keeps_its_letters():
         port = str(closed.getsockname()[1])
         printed = succeed("chat", NAME, "--max-tokens", "4", "--port", port, text=f"{message}\r\n")
     assert message in succeed("sessions", "show", printed.split()[-1])
+
+
+def test_a_batch_resumes_after_ctrl_c(folder):
+    source, output = folder / "in.csv", folder / "Köln.csv"
+    texts = [f"Grüße\n{index}" for index in range(60)]
+    source.write_text("".join(f'"{text}"\n' for text in ["text", *texts]), encoding="utf-8-sig", newline="\r\n")
+    command = ["batch", NAME, str(source), "-o", str(output), "--prompt", "{text}", "--max-tokens", "16"]
+    with in_own_terminal([*STOKER, *command, "--max-running", "1"]) as process:
+        assert "a reply was cut" in process.stderr.readline()
+        engine = engine_of(process)
+        engine.suspend()
+        assert "another stoker batch is writing" in stoker(*command).stderr
+        press_ctrl_c(process)
+        assert "the same command to resume" in process.stderr.readline()
+        engine.resume()
+        assert process.wait(60) == 130
+    succeed(*command)
+    with output.open(encoding="utf-8-sig", newline="") as rows:
+        assert [row["text"] for row in csv.DictReader(rows)] == texts
+
+
+def test_a_server_runs_a_batch_and_deletes_its_files(folder):
+    line = json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": REQUEST})
+    part = "--x\r\nContent-Disposition: form-data; name={}\r\n\r\n{}\r\n".format
+    form = part("purpose", "batch") + part("file; filename=in.jsonl", line) + "--x--\r\n"
+    store = folder / "home/data/batches"
+    with serving(NAME) as server:
+
+        def call(path, data=None, **options):
+            request = urllib.request.Request(f"{server.url}/v1/{path}", data, **options)
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+                return json.load(response)
+
+        file = call("files", form.encode(), headers={"content-type": "multipart/form-data; boundary=x"})
+        with server.post("/v1/batches", {"input_file_id": file["id"], "endpoint": "/v1/chat/completions"}) as response:
+            batch = json.load(response)
+        deadline = time.monotonic() + 120
+        # Polling the server would fill the pipe of its log. A batch has ended when only its two files are left.
+        while [len(list(store.glob(f"{name}/*"))) for name in ("files", "jobs")] != [2, 0]:
+            assert time.monotonic() < deadline, "the batch has not ended"
+            time.sleep(0.1)
+        batch = call(f"batches/{batch['id']}")
+        check(call(f"files/{batch['output_file_id']}/content")["response"]["body"])
+        for id in (file["id"], batch["output_file_id"]):
+            call(f"files/{id}", method="DELETE")
+        server.stop()
+    assert list((store / "files").iterdir()) == []
 
 
 def test_a_model_can_be_removed_while_its_weights_are_mapped(folder):
