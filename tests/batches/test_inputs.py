@@ -86,6 +86,8 @@ def test_a_bad_row_leaves_the_others_alone(saved):
     rows = list(Table(saved('id,text\n1,"a\nb"\n2,c,d\n3,"e" f\n4\n5,g\n'), ["text"]).rows())
     assert [(row.line, bool(row.error)) for row in rows] == [(2, False), (4, True), (5, True), (6, False), (7, False)]
     assert rows[3].cells == ["4", ""]
+    (row,) = Table(saved('text\n"Hello" she said\n'), ["text"]).rows()
+    assert row.error == "The row's quotes do not match; a cell with a quote must be quoted, and that quote doubled"
 
 
 def written(cell):
@@ -101,6 +103,11 @@ def test_a_formula_becomes_text(cell):
 @pytest.mark.parametrize("cell", ["-3", "+3", "-3.5", "-3,5", "-.5", "-1e-05", "-12%", "a=1", 'a\r",=1', ""])
 def test_numbers_and_other_text_are_unchanged(cell):
     assert written(cell) == cell
+
+
+@pytest.mark.parametrize(("cell", "delimiter"), [("a;=1+1", ","), ("a\t@b", ","), ("a, =1+1", ";")])
+def test_no_other_delimiter_can_start_a_formula(cell, delimiter):
+    assert csv_line([cell], delimiter) == f'"{cell}"\r\n'.encode()
 
 
 def test_a_cell_is_never_read_as_a_template():

@@ -44,9 +44,9 @@ def batch(small, monkeypatch):
     return run
 
 
-def table(file):
-    with file.open(encoding="utf-8", newline="") as text:
-        return list(csv.reader(text))
+def table(file, delimiter=";"):
+    with file.open(encoding="utf-8-sig", newline="") as text:
+        return list(csv.reader(text, delimiter=delimiter))
 
 
 def test_each_row_gets_the_librarys_reply_and_a_bad_row_its_error(batch, small, folder):
@@ -62,7 +62,54 @@ def test_each_row_gets_the_librarys_reply_and_a_bad_row_its_error(batch, small, 
     assert "in.csv:5: The row has nothing" in result.stderr
     assert "a reply was cut" in result.stderr
     again = batch("--max-tokens", 3)
-    assert error_line(again, 3) == "stoker: 2 of 3 rows succeeded; the output has the error of line 5"
+    assert error_line(again, 3) == "stoker: 2 of 3 rows succeeded; the output says why line 5 failed"
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "encoding", "flags", "start"),
+    [
+        (",", "utf-8", [], "id,é,"),
+        (",", "utf-8", ["--encoding", "UTF8"], "id,é,"),
+        (",", "utf-8", ["--encoding", "utf-8-sig"], "\ufeffid,é,"),
+        (",", "utf-8-sig", [], "\ufeffid,é,"),
+        (";", "cp1252", ["--encoding", "cp1252"], "\ufeffid;é;"),
+        ("\t", "utf-16", [], "\ufeffid,é,"),
+    ],
+)
+def test_the_output_opens_in_the_spreadsheet_that_saved_the_input(batch, folder, delimiter, encoding, flags, start):
+    (folder / "in.csv").write_text(f"id{delimiter}é\n1{delimiter}a\n", encoding=encoding)
+    assert batch("--max-tokens", 1, *flags, prompt="{é}").returncode == 0
+    assert (folder / "out.csv").read_text(encoding="utf-8").startswith(start)
+
+
+def test_text_that_is_added_to_an_unfinished_output_is_kept_and_reported(batch, folder):
+    batch("--max-tokens", 1)
+    output, journal = folder / "out.csv", folder / "out.csv.job/journal"
+    finished = output.read_bytes()
+    journal.write_bytes(journal.read_bytes()[: journal.stat().st_size // 4])  # Only the header is left.
+    output.write_bytes(finished.splitlines(keepends=True)[0] + b"my note\r\n")
+    assert f"added text, which is now in {journal.with_name('removed')}" in batch("--max-tokens", 1).stderr
+    assert (output.read_bytes(), journal.with_name("removed").read_bytes()) == (finished, b"my note\r\n")
+
+
+def test_an_output_that_another_program_has_locked_is_named(batch, monkeypatch):
+    def refuse(_):
+        raise PermissionError(13, "Access is denied", "out.csv.job/sorted")
+
+    monkeypatch.setattr("stoker.batches.results.Results.sort_and_close", refuse)
+    assert "out.csv cannot be written (Access is denied); if another program" in batch("--max-tokens", 1).stderr
+
+
+def test_each_kind_of_warning_is_shown_once(batch, folder):
+    (folder / "in.csv").write_text(f"ticket text\n{'word ' * 40}\n{'word ' * 41}\n")
+    printed = batch("--max-tokens", 999, "--schema", '{"const": 1}', "--system", "See {ticket text}.").stderr
+    assert (printed.count("max_tokens was lowered"), printed.count("{ticket text} in --system stays")) == (1, 1)
+
+
+def test_a_model_without_a_chat_template_fails_no_row(batch, small, folder, monkeypatch):
+    monkeypatch.setattr(small._pipeline.input_processor, "_format", None)
+    assert "no chat template" in error_line(batch())
+    assert not (folder / "out.csv").exists()
 
 
 def test_labels_get_the_probabilities_of_classify(batch, small, folder):
@@ -87,7 +134,7 @@ def test_a_schemas_properties_get_columns_and_cut_json_is_an_error(batch, folder
 def test_a_row_that_outgrows_the_context_fails_alone(batch, folder):
     (folder / "in.csv").write_text(f"ticket text\n{'word ' * 300}\nHi\n")
     assert batch("--labels", "a,b").returncode == 3
-    _, long, short = table(folder / "out.csv")
+    _, long, short = table(folder / "out.csv", ",")
     assert ("maximum context length" in long[-1], short[-1]) == (True, "")
 
 
@@ -154,11 +201,16 @@ def test_the_output_of_another_job_is_refused_and_kept(batch, folder, small, mon
         (["in.csv", "--prompt", "{id}", "--encoding", "owl"], 2, "not a known encoding"),
         (["old.csv", "--prompt", "{id}"], 1, "--encoding cp1252"),
         (["none.csv"], 1, "No such file"),
+        (["in.csv", "--prompt", "{id}", "--schema", '{"age": "integer"}'], 2, "it has no type"),
+        (["in.csv", "--prompt", "{id}", "-o", "out.json"], 1, "if its name ends in .jsonl"),
+        (["in.jsonl", "--prompt", "{id}"], 1, "--prompt needs a CSV file"),
+        (["in.jsonl", "-o", "out.csv"], 1, "without --prompt the output is JSON Lines"),
     ],
 )
 def test_a_mistake_is_reported_before_the_model_loads(folder, flags, status, cause):
     (folder / "old.csv").write_text("id\né\n", encoding="cp1252")
-    assert cause in error_line(run_here("batch", "./no-model", *flags, "-o", "out.csv"), status)
+    (folder / "in.jsonl").write_bytes(request_lines([QUICK]))
+    assert cause in error_line(run_here("batch", "./no-model", "-o", "out.jsonl", *flags), status)
     assert not list(folder.glob("out*"))
 
 
@@ -184,13 +236,13 @@ def test_after_ctrl_c_and_a_kill_the_same_command_loses_and_doubles_no_row(owl, 
             assert "another stoker batch is writing" in error_line(run_here(*command))
             process.send_signal(stop)
             process.send_signal(signal.SIGCONT)
-            assert ("the same command goes on" in process.communicate()[1]) == (stop == signal.SIGINT)
+            assert ("the same command to resume" in process.communicate()[1]) == (stop == signal.SIGINT)
         assert process.returncode == status
         output.write_bytes(output.read_bytes()[:-9])
         kept = output.read_bytes().splitlines()[:-1]
 
     result = run_here(*command)
-    assert (result.returncode, f"going on after {len(kept)} of 60" in result.stderr) == (0, True)
+    assert (result.returncode, f"resuming after {len(kept)} of 60" in result.stderr) == (0, True)
     lines = output.read_bytes().splitlines()
     assert [json.loads(line)["custom_id"] for line in lines] == [f"r{index}" for index in range(60)]
     assert set(kept) < set(lines)

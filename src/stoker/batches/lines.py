@@ -20,10 +20,14 @@ class LineError(RequestError):
         self.line = line
 
 
+def detect_encoding(file: Path) -> str:
+    with open(file, "rb", opener=open_for_reading) as start:
+        return json.detect_encoding(start.read(4))
+
+
 def read_lines(file: Path, encoding: str | None = None) -> Iterator[str]:
     """Every kind of line ending becomes "\\n". Bytes that cannot be decoded are kept for `check_text` to find."""
-    with open(file, "rb", opener=open_for_reading) as start:
-        encoding = encoding or json.detect_encoding(start.read(4))
+    encoding = encoding or detect_encoding(file)
     with open(file, encoding=encoding, errors="surrogateescape", opener=open_for_reading) as text:
         number = 1
         try:

@@ -65,13 +65,16 @@ def _read_request(line: int, custom_id: str, fields: _Fields, endpoints: Collect
         body = msgspec.json.decode(_required(fields, "body"), type=_Fields)
     except msgspec.DecodeError:
         raise RequestError("body must be a JSON object", param="body") from None
-    given = {
-        name for name in ("stream", "session", "model") if bytes(body.get(name, b"null")) not in (b"null", b"false")
-    }
     # Requests run in no fixed order, and one that a crash has interrupted runs again, so none can be a session's turn.
-    if refused := min(given - {"model"}, default=None):
-        raise RequestError(f"{refused} is not supported in a batch", param=refused, code="unsupported_parameter")
-    return BatchRequest(line, custom_id, url, bytes(fields["body"]), _text(body, "model") if given else None)
+    for name in ("session", "stream"):
+        if _is_set(body, name):
+            raise RequestError(f"{name} is not supported in a batch", param=name, code="unsupported_parameter")
+    model = _text(body, "model") if _is_set(body, "model") else None
+    return BatchRequest(line, custom_id, url, bytes(fields["body"]), model)
+
+
+def _is_set(fields: _Fields, name: str) -> bool:
+    return bytes(fields.get(name, b"null")) not in (b"null", b"false")
 
 
 def _required(fields: _Fields, name: str) -> msgspec.Raw:

@@ -1,10 +1,12 @@
 """A job's output file, with a journal that lets the job go on after a crash at any point.
 
 A result is appended to the output, and then its input line, size and checksum to the journal. So the output is never
-parsed. It is valid as far as it matches the journal, and whatever follows is the remains of a crash.
+parsed. It is valid as far as it matches the journal, and whatever follows is moved aside: it is the remains of a crash,
+or something that a user has added.
 """
 
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -37,6 +39,7 @@ class Results:
         self._path, self._folder, self._header = output, folder, header
         self._journal_path = folder / JOURNAL
         self.total = total
+        self.set_aside: Path | None = None  # This file got the end of the output, which was no result.
         with ExitStack() as files:
             self._output = files.enter_context(closing(_open_for_update(output)))
             records = self._recover()
@@ -114,7 +117,8 @@ class Results:
     def _read_journal(self) -> _Records:
         data = self._journal_path.read_bytes() if self._journal_path.exists() else b""
         records = np.frombuffer(data, _RECORD, len(data) // _RECORD.itemsize)
-        return records[: np.append(records["size"], 0).argmin()]  # A power cut can leave zeros at the end.
+        empty = np.flatnonzero(records["size"] == 0)  # A power cut can leave zeros at the end.
+        return records[: empty[0]] if len(empty) else records
 
     def _recover(self) -> _Records:
         """Cuts the output and the journal to what they agree on. A finished job's output may have been sorted."""
@@ -133,6 +137,10 @@ class Results:
             sync(file)
         scratch.replace(self._journal_path)
         if excess:
+            self.set_aside = self._folder / "removed"
+            self._output.seek(size)
+            with self.set_aside.open("ab") as file:
+                shutil.copyfileobj(self._output, file)
             self._output.truncate(size)
         return valid
 

@@ -43,20 +43,20 @@ class Table:
             raise LineError(first.line, first.error or "The file is empty")
         rows.sort(key=lambda one: (one[0].line, -len(one[0].cells)))
         wanted = set(map(column_key, needed))
-        header, self._delimiter = max(rows, key=lambda one: len(wanted & set(map(column_key, one[0].cells))))
+        header, self.delimiter = max(rows, key=lambda one: len(wanted & set(map(column_key, one[0].cells))))
         self.header_line = header.line
-        self.title_lines = [row.line for row in starts[self._delimiter] if row.line < header.line]
+        self.title_lines = [row.line for row in starts[self.delimiter] if row.line < header.line]
         self.columns = [name.strip() for name in header.cells]
         self.positions = {name: self._position(name) for name in needed}
 
     def rows(self) -> Iterator[TableRow]:
         """Skips empty rows. Raises if a fault leaves it unclear where the later rows begin."""
         width = len(self.columns)
-        for line, cells, error in self._read(self._delimiter):
+        for line, cells, error in self._read(self.delimiter):
             if line <= self.header_line:
                 continue
             if any(map(str.strip, cells[width:])):
-                advice = f"a cell that holds {self._delimiter!r} needs quotes"
+                advice = f"a cell that holds {self.delimiter!r} needs quotes"
                 error = f"The row has {len(cells)} cells, but the header has {width}; {advice}"
             yield TableRow(line, cells[:width] + [""] * (width - len(cells)), error)
 
@@ -91,7 +91,11 @@ class Table:
             except StopIteration:
                 return
             except csv.Error as error:
-                message = f"The row's quotes do not match ({error}); inside a quoted cell, a quote is written twice"
+                if "field limit" in str(error):
+                    raise LineError(
+                        line, f"A cell is over {MAX_LINE_LENGTH >> 20} MiB, or lacks its closing quote"
+                    ) from None
+                message = "The row's quotes do not match; a cell with a quote must be quoted, and that quote doubled"
                 if reader.line_num > line:
                     raise LineError(line, message, code=_UNMATCHED_QUOTES) from None
                 yield TableRow(line, [], message)
@@ -101,8 +105,10 @@ class Table:
 
 
 def csv_line(cells: Iterable[str], delimiter: str = ",") -> bytes:
-    line = io.StringIO()
-    csv.writer(line, delimiter=delimiter).writerow(map(_as_text, cells))
+    line, texts = io.StringIO(), list(map(_as_text, cells))
+    # A spreadsheet may also split at the other delimiters, and a formula could then start inside an unquoted cell.
+    risky = any(_FORMULA.match(piece) for text in texts for piece in re.split(r"[,;\t]", text)[1:])
+    csv.writer(line, delimiter=delimiter, quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL).writerow(texts)
     return line.getvalue().encode()
 
 

@@ -1,6 +1,7 @@
 """Runs a job of `stoker batch` to its end, and tells the user how it goes."""
 
 import asyncio
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -40,7 +41,7 @@ class Job(ABC, Generic[R]):
 
     @abstractmethod
     def attach(self, pipeline: Pipeline) -> None:
-        """Gives the job its model."""
+        """Gives the job its model. Raises if that could answer no row."""
 
     @abstractmethod
     async def answer(self, row: R) -> Result:
@@ -51,24 +52,27 @@ class Job(ABC, Generic[R]):
         note(f"{self.source}:{line}: {message}")
 
     def warn(self, line: int, messages: Iterable[str]) -> None:
-        """Shows each warning once, since most apply to every row."""
+        """Shows each warning once, since most apply to every row, with at most their numbers changed."""
         for message in messages:
-            if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
-                self._warnings.add(message)
+            kind = re.sub(r"\d+", "", message)
+            if kind not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+                self._warnings.add(kind)
                 self.report(line, f"warning: {message}")
 
     def run(self, pipeline: Pipeline, output: Output, settings: dict[str, Any]) -> int:
         """Returns the number of rows that have failed, in this run and in earlier ones."""
+        self.attach(pipeline)
         with closing(output.open(settings, self.total, self.header)) as results:
+            if results.set_aside:
+                note(f"the output ended in a partial result or in added text, which is now in {results.set_aside}")
             if 0 < results.done < self.total:
-                note(f"going on after {results.done:,} of {self.total:,} rows")
-            self.attach(pipeline)
+                note(f"resuming after {results.done:,} of {self.total:,} rows")
             try:
                 asyncio.run(self._run(results, window_width(pipeline.engine)))
             except KeyboardInterrupt:
-                note(f"stopped after {results.done:,} of {self.total:,} rows; the same command goes on from there")
+                note(f"stopped after {results.done:,} of {self.total:,} rows; run the same command to resume")
                 raise
-            results.sort_and_close()
+            output.finish(results)
             note(_summary(results))
             return results.failed
 
@@ -107,7 +111,7 @@ def _summary(results: Results) -> str:
     summary = f"{results.done - results.failed:,} of {results.total:,} rows succeeded"
     if not results.failed:
         return summary
-    lines = ", ".join(map(str, results.failed_lines()[:_MAX_LISTED_LINES])) + ", ..." * (
-        results.failed > _MAX_LISTED_LINES
-    )
-    return f"{summary}; the output has the error{'s of lines' if results.failed > 1 else ' of line'} {lines}"
+    lines = ", ".join(map(str, results.failed_lines()[:_MAX_LISTED_LINES]))
+    if results.failed > _MAX_LISTED_LINES:
+        lines += " and others"
+    return f"{summary}; the output says why {'lines' if results.failed > 1 else 'line'} {lines} failed"

@@ -1,6 +1,7 @@
 """The output of `stoker batch`, and the folder beside it that ties it to one job and one process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,7 +32,7 @@ class Output:
 
     def __enter__(self) -> Self:
         if self._name.exists() and not self._name.is_file():
-            raise StokerError(f"{self._name} is not a regular file, so a job could not go on from it")
+            raise StokerError(f"{self._name} is not a regular file, so a job could not be resumed from it")
         if not self._path.parent.is_dir():
             raise StokerError(f"the folder {self._name.parent} does not exist")
         if self._has_results() and not self._manifest.exists():
@@ -53,7 +54,7 @@ class Output:
         try:
             manifest = msgspec.json.decode(self._manifest.read_bytes(), type=_Manifest)
         except msgspec.DecodeError:
-            raise StokerError(f"{self._manifest} is damaged, so {self._name} cannot go on; {_ADVICE}") from None
+            raise StokerError(f"{self._manifest} is damaged, so {self._name} cannot be resumed; {_ADVICE}") from None
         if manifest.version != VERSION:
             raise StokerError(f"{self._name} was written by a newer release of Stoker; upgrade, or name another output")
         if changed := [name for name, value in settings.items() if manifest.settings.get(name) != value]:
@@ -67,11 +68,23 @@ class Output:
                 sync(file)
             (self._folder / JOURNAL).unlink(missing_ok=True)
         elif not (self._folder / JOURNAL).exists():
-            raise StokerError(f"{self._folder / JOURNAL} is missing, so {self._name} cannot go on; {_ADVICE}")
-        try:
+            raise StokerError(f"{self._folder / JOURNAL} is missing, so {self._name} cannot be resumed; {_ADVICE}")
+        with self._advising():
             return Results(self._path, self._folder, total, header)
+
+    def finish(self, results: Results) -> None:
+        with self._advising():
+            results.sort_and_close()
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            yield
         except StokerError as error:
             raise StokerError(f"{error}; {_ADVICE}") from None
+        except PermissionError as error:  # Windows raises it for a file that another program has open.
+            advice = "if another program has it open, close that and run the same command again"
+            raise StokerError(f"{self._name} cannot be written ({error.strerror}); {advice}") from None
 
     def _has_results(self) -> bool:
         return self._path.exists() and self._path.stat().st_size > 0

@@ -28,6 +28,5 @@ class PromptTemplate:
             raise RequestError("it names no column; write one in single braces, as in {text}", param="prompt")
 
     def fill(self, cells: Mapping[str, str]) -> str:
-        return (
-            "".join(text + cells[name] for text, name in zip(self._texts, self.columns, strict=False)) + self._texts[-1]
-        )
+        first, *others = self._texts
+        return first + "".join(cells[name] + text for name, text in zip(self.columns, others, strict=True))

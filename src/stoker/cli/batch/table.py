@@ -1,7 +1,8 @@
 """A job whose input is a CSV file. Each row fills a prompt, and gains columns for the reply."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import codecs
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -10,21 +11,21 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stoker.api.replies import error_code, json_line
-from stoker.batches.lines import LineError, read_lines
+from stoker.batches.lines import LineError, detect_encoding, read_lines
 from stoker.batches.results import Result
 from stoker.batches.tables import Table, TableRow, column_key, csv_line
 from stoker.cli.batch.job import Job
 from stoker.cli.batch.prompts import PromptTemplate
+from stoker.cli.ui.terminal import note
 from stoker.errors import EngineError, RequestError
 from stoker.generation.frames import Reply
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.keywords import chat_request
+from stoker.generation.request.types import Request
 from stoker.request_warnings import collect_warnings
 from stoker.tasks.scoring import probabilities, submit_labels
 from stoker.text.schemas import branches, properties_of
-
-_SETTINGS = ("json_schema", "labels", "temperature", "seed")  # An error in one of these would fail every row.
 
 
 class Task(NamedTuple):
@@ -35,6 +36,11 @@ class Task(NamedTuple):
     schema: dict[str, Any] | None
     labels: list[str] | None
     sampling: dict[str, Any]
+
+    def request(self, cells: Mapping[str, str]) -> Request:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        messages.append({"role": "user", "content": self.prompt.fill(cells)})
+        return chat_request(messages, json_schema=self.schema, priority="background", **self.sampling)
 
 
 class TableJob(Job[TableRow]):
@@ -47,20 +53,31 @@ class TableJob(Job[TableRow]):
             raise LineError(self._table.header_line, "The file has a header, but no rows")
         if self._table.title_lines:
             self.report(self._table.header_line, "this line is the header, so those above it are left out")
-        self._fields = [*{key: None for one in branches(task.schema, task.schema or {}) for key in properties_of(one)}]
+        for name in self._table.columns:
+            if name and f"{{{name}}}" in (task.system or ""):
+                note(f"warning: {{{name}}} in --system stays as it is; only --prompt is filled with cells")
+        schemas = branches(task.schema, task.schema or {})
+        self._fields = list(dict.fromkeys(name for schema in schemas for name in properties_of(schema)))
         if task.labels:
             self._added = ["label", *(f"p_{label}" for label in task.labels)]
         else:
             self._added = [*self._fields, "reply"] if task.schema is not None else ["reply", "finish_reason"]
         self._names = _distinct([*self._table.columns, *self._added, "error"])
-        self._delimiter = {".jsonl": None, ".tsv": "\t"}.get(output_suffix.lower(), ",")
+        # The output should open in the spreadsheet that saved the input. Excel splits at its locale's delimiter, and
+        # reads UTF-8 only after a byte order mark.
+        delimiter = ";" if self._table.delimiter == ";" else ","
+        self._delimiter = {".jsonl": None, ".tsv": "\t"}.get(output_suffix.lower(), delimiter)
         if self._delimiter:
-            self.header = csv_line(self._names, self._delimiter)
+            plain = {codecs.lookup(one).name for one in (encoding or "utf-8", detect_encoding(source))} == {"utf-8"}
+            self.header = (b"" if plain else codecs.BOM_UTF8) + csv_line(self._names, self._delimiter)
 
     def rows(self) -> Iterator[TableRow]:
         return self._table.rows()
 
+    @collect_warnings()  # The rows report them.
     def attach(self, pipeline: Pipeline) -> None:
+        # A chat template that is missing, or that refuses a system message, would fail every row.
+        pipeline.input_processor.render_request(self._task.request({name: name for name in self._task.prompt.columns}))
         self._pipeline = pipeline
 
     async def answer(self, row: TableRow) -> Result:
@@ -68,17 +85,13 @@ class TableJob(Job[TableRow]):
             with await asyncio.to_thread(self._submit, row) as completion:
                 reply = await completion
             self.warn(row.line, (warning.message for warning in reply.warnings))
-            return Result(self._line([*row.cells, *self._values(row, reply), None]))
+            return Result(self._line([*row.cells, *self._added_cells(row, reply), None]))
         except (RequestError, EngineError) as error:
-            about_row = error_code(error) in ("context_length_exceeded", "request_too_large")
-            if error_code(error) == "engine_unavailable" or (
-                getattr(error, "param", None) in _SETTINGS and not about_row
-            ):
+            if _would_fail_every_row(error):
                 raise
             self.report(row.line, str(error))
-            return Result(
-                self._line([*row.cells, *[None] * len(self._added), f"line {row.line}: {error}"]), failed=True
-            )
+            blanks = [None] * len(self._added)
+            return Result(self._line([*row.cells, *blanks, f"line {row.line}: {error}"]), failed=True)
 
     @collect_warnings()
     def _submit(self, row: TableRow) -> Completion:
@@ -88,12 +101,10 @@ class TableJob(Job[TableRow]):
         cells = {name: row.cells[position].strip() for name, position in self._table.positions.items()}
         if not any(cells.values()):
             raise RequestError(f"The row has nothing in {' or '.join(cells)}")
-        messages = [{"role": "system", "content": task.system}] if task.system else []
-        messages.append({"role": "user", "content": task.prompt.fill(cells)})
-        request = chat_request(messages, json_schema=task.schema, priority="background", **task.sampling)
+        request = task.request(cells)
         return submit_labels(self._pipeline, request, task.labels) if task.labels else self._pipeline.submit(request)
 
-    def _values(self, row: TableRow, reply: Reply) -> list[Any]:
+    def _added_cells(self, row: TableRow, reply: Reply) -> list[Any]:
         if self._task.labels:
             chances = probabilities(reply, self._task.labels)
             return [max(chances, key=chances.__getitem__), *chances.values()]
@@ -107,9 +118,9 @@ class TableJob(Job[TableRow]):
             )
         try:  # Numbers keep the digits that the model wrote.
             fields = msgspec.json.decode(reply.text, type=dict[str, msgspec.Raw]) if self._fields else {}
-        except msgspec.DecodeError:  # The schema also allows something else than an object.
+        except msgspec.DecodeError:  # The schema also allows values other than objects.
             fields = {}
-        return [*(_value(fields[name]) if name in fields else None for name in self._fields), reply.text]
+        return [*(_field_cell(fields[name]) if name in fields else None for name in self._fields), reply.text]
 
     def _line(self, values: Sequence[Any]) -> bytes:
         if self._delimiter is None:
@@ -120,7 +131,15 @@ class TableJob(Job[TableRow]):
         return csv_line(texts, self._delimiter)
 
 
-def _value(raw: msgspec.Raw) -> str | msgspec.Raw | None:
+def _would_fail_every_row(error: RequestError | EngineError) -> bool:
+    if error_code(error) in ("context_length_exceeded", "request_too_large"):
+        return False
+    in_a_flag = getattr(error, "param", None) in ("json_schema", "labels", "temperature", "seed")
+    return in_a_flag or error_code(error) == "engine_unavailable"
+
+
+def _field_cell(raw: msgspec.Raw) -> str | msgspec.Raw | None:
+    """A string loses its quotes, and any other value stays JSON, on one line."""
     try:
         text: str | None = msgspec.json.decode(raw, type=str | None)
     except msgspec.DecodeError:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from stoker.cli.batch.job import Job
 
 _FAILED_ROWS_STATUS = 3
+_SCHEMA_KEYWORDS = {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 _INPUT_HELP = "JSON Lines in OpenAI's batch format or, with --prompt, a CSV file."
 _OUTPUT_HELP = "The results. With --prompt it is CSV, unless it ends in .tsv or .jsonl."
 
@@ -57,7 +58,7 @@ def batch(
     chat_template_kwargs: TemplateKwargs = None,
     options: EngineOptions,
 ) -> None:
-    """Answer every row of a file. After an interruption, the same command goes on."""
+    """Answer every row of a file. After an interruption, the same command resumes."""
     from stoker.cli.batch.output import Output
     from stoker.cli.commands.loading import load
 
@@ -75,6 +76,7 @@ def batch(
             _refuse({"schema": schema, **sampling}, "it cannot be combined with --labels, which generates no text")
         json_schema, label_list = _read_schema(schema), _read_labels(labels)
     _check_files(source, output)
+    _check_suffixes(source, output, has_prompt=prompt is not None)
     prepare_process(logging.WARNING)
 
     job: Job[Any]
@@ -135,12 +137,22 @@ def _check_files(source: Path, output: Path) -> None:
     if not source.is_file():
         raise StokerError(f"{source} is not a regular file, so a job could not read it again")
     if str(output) == "-":
-        raise StokerError("the output must be a file, so that the job can go on from it")
+        raise StokerError("the output must be a file, so that the job can be resumed from it")
     if output.exists() and output.samefile(source):
         raise StokerError(f"{output} is the input; name another output")
+
+
+def _check_suffixes(source: Path, output: Path, *, has_prompt: bool) -> None:
+    """A file's name must not promise another format than it has."""
     for file in (source, output):
         if file.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".parquet"):
             raise StokerError(f"{file}: {file.suffix} files are not supported; use CSV")
+    if has_prompt and source.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        raise StokerError(f"{source}: --prompt needs a CSV file; in JSON Lines, each request has its own prompt")
+    if has_prompt and output.suffix.lower() in (".json", ".ndjson"):
+        raise StokerError(f"{output}: the output is CSV, or JSON Lines if its name ends in .jsonl")
+    if not has_prompt and output.suffix.lower() in (".csv", ".tsv"):
+        raise StokerError(f"{output}: without --prompt the output is JSON Lines; a CSV file needs --prompt")
 
 
 def _read_text(file: Path) -> str:
@@ -152,9 +164,13 @@ def _read_schema(given: str | None) -> dict[str, Any] | None:
         return None
     try:
         text = given if given.lstrip().startswith("{") else _read_text(Path(given))
-        return msgspec.json.decode(text, type=dict[str, Any])
+        schema = msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError(f"it is not a JSON object: {error}", param="schema") from None
+    if not _SCHEMA_KEYWORDS & schema.keys():  # JSON Schema ignores unknown keys, so this would allow any reply.
+        example = '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}'
+        raise RequestError(f"it has no type; a JSON Schema looks like {example}", param="schema")
+    return schema
 
 
 def _read_labels(given: list[str] | None) -> list[str] | None:
@@ -184,5 +200,7 @@ def _input_errors(source: Path) -> Iterator[None]:
     try:
         yield
     except LineError as error:
-        advice = "; save it as UTF-8, or name its encoding, as in --encoding cp1252" * (error.param == "encoding")
+        advice = (
+            "; save it as UTF-8, or name its encoding, as in --encoding cp1252" if error.param == "encoding" else ""
+        )
         raise StokerError(f"{source}:{error.line}: {error}{advice}") from None
