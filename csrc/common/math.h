@@ -16,11 +16,6 @@ template <int Count> INLINE Floats polynomial(Floats x, const float (&coefficien
     return sum;
 }
 
-// Returns x * 2^n, given n + kIntegerFloat, whose low bits hold n.
-INLINE Floats times_power_of_two(Floats x, Floats shifted) {
-    return as_floats(as_words(x) + (as_words(shifted) << 23));
-}
-
 // Returns e^x to about 3 ulp. x is clamped to +-60, so that products of the result do not become slow denormals.
 INLINE Floats exp(Floats x) {
     x = clamp(x, -60.f, 60.f);

@@ -28,6 +28,12 @@ INLINE float max_magnitude(float a, float b) { return as_floats(max(as_words(a),
 // Rounds a magnitude below 2^22, with ties to even. It is faster than the conversion instruction.
 INLINE int round_to_int(float value) { return int(as_words(value + kIntegerFloat) - kIntegerFloatBits); }
 
+// Returns x * 2^n, given n + kIntegerFloat, whose low bits hold n. Adding n to the exponent, as the CPU does, would
+// make a NaN finite, because the low bits of a GPU's NaN are set.
+INLINE float times_power_of_two(float x, float shifted) {
+    return x * as_floats(as_words(1.f) + (as_words(shifted) << 23));
+}
+
 template <class T> INLINE T read(const void* from) {
     T value;
     memcpy(&value, from, sizeof value);

@@ -10,7 +10,7 @@ from stoker._kernels import BLOCK_TOKENS
 from stoker.graph.operations import Expert, Scoring
 from stoker.runtimes.native.backend import Step, StepSequence
 from tests.devices import TARGETS
-from tests.kernels.graphs import SmallGraph, assert_same_bits, normal
+from tests.kernels.graphs import SmallGraph, assert_same_bits, in_chunks, normal
 from tests.kernels.reference.graph import evaluate
 from tests.kernels.test_matmul import random_matrix, rounded_to_int8
 
@@ -36,6 +36,13 @@ def test_activation(name):
     graph = SmallGraph()
     output = graph.pointwise(graph.feed(x), activation=name)
     np.testing.assert_allclose(graph.check(output, 1), ACTIVATIONS[name](x.astype(np.float64)), atol=2e-6)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu", "sigmoid", "tanh", "erf_gelu"])
+def test_an_activation_hides_no_nan(name):
+    graph = SmallGraph()
+    output = graph.pointwise(graph.feed(np.float32([[np.nan, -np.nan]])), activation=name)
+    assert np.isnan(graph.run(output, in_chunks(1))).all()
 
 
 def test_rms_norm_and_swiglu():

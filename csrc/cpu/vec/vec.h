@@ -108,6 +108,11 @@ INLINE Words as_words(Floats a) { return Words(a); }
 INLINE Floats abs(Floats a) { return Floats(Ints(a) & 0x7fffffff); }
 INLINE Floats clamp(Floats a, float low, float high) { return min(splat(high), max(splat(low), a)); }
 
+// Returns x * 2^n, given n + kIntegerFloat, whose low bits hold n.
+INLINE Floats times_power_of_two(Floats x, Floats shifted) {
+    return as_floats(as_words(x) + (as_words(shifted) << 23));
+}
+
 INLINE Ints lane_numbers() {
     static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return read<Ints>(numbers);

@@ -131,7 +131,8 @@ inline uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 
 inline float as_floats(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-inline uint32_t as_words(float value) { return __builtin_bit_cast(uint32_t, value); }
+// Every NaN that a GPU computes has these bits, whereas a CPU keeps those of the operand.
+inline uint32_t as_words(float value) { return value != value ? 0x7fffffff : __builtin_bit_cast(uint32_t, value); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float sqrt(float value) { return __builtin_sqrtf(value); }
 inline double sqrt(double value) { return __builtin_sqrt(value); }
