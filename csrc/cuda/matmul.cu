@@ -23,49 +23,53 @@ template <class Tile> struct TileMemory {
         alignas(16) float sums[Tile::kTokens][Tile::kStrips * kStripRows + 4];
     };
     typename Tile::Scratch scratch;
+    Matrix matrix;  // It waits here for `finish`, since the largest tile has no registers to spare.
 };
 
 template <class Tile>
-constexpr Shape kShape = {Tile::kWarps * kWarpLanes, sizeof(TileMemory<Tile>), Tile::kTokens,
+constexpr Shape kShape = {(Tile::kWarps + Tile::kFetchWarps) * kWarpLanes, sizeof(TileMemory<Tile>), Tile::kTokens,
                           Tile::kStrips * kStripRows, Tile::kMinBlocksPerSm};
 
 // Leaves the tile's products in memory.sums. The first stages' weights are fetched while the previous kernel runs.
 template <class Tile> INLINE void multiply(const Matmul& op, const Work& work, TileMemory<Tile>& memory) {
-    constexpr int kStages = TileMemory<Tile>::kStages, kThreads = Tile::kWarps * kWarpLanes, kColumns = Tile::kColumns;
-    for (int i = 0; i < kStages - 1 && i * kColumns < work.columns; ++i) {
+    constexpr int kStages = TileMemory<Tile>::kStages, kColumns = Tile::kColumns;
+    constexpr int kThreads = (Tile::kFetchWarps ? Tile::kFetchWarps : Tile::kWarps) * kWarpLanes;
+    bool computes = Tile::kFetchWarps == 0 || warp_index() < Tile::kWarps;
+    bool fetches = Tile::kFetchWarps == 0 || !computes;
+    for (int i = 0; fetches && i < kStages - 1 && i * kColumns < work.columns; ++i) {
         memory.stages[i].weights.template fetch<kThreads>(work, i * kColumns);
     }
     wait_for_previous_kernel();
     for (int i = 0; i < kStages - 1; ++i) {
-        if (i * kColumns < work.columns) memory.stages[i].x.template fetch<kThreads>(op, work, i * kColumns);
+        if (fetches && i * kColumns < work.columns) memory.stages[i].x.template fetch<kThreads>(op, work, i * kColumns);
         commit_copies();
     }
     Tile tile;
     for (int column = 0, now = 0, free = kStages - 1; column < work.columns; column += kColumns) {
         wait_for_copies<kStages - 2>();
         sync_block();
-        if (int ahead = column + (kStages - 1) * kColumns; ahead < work.columns) {
+        if (int ahead = column + (kStages - 1) * kColumns; fetches && ahead < work.columns) {
             memory.stages[free].weights.template fetch<kThreads>(work, ahead);
             memory.stages[free].x.template fetch<kThreads>(op, work, ahead);
         }
         commit_copies();
-        tile.accumulate(memory.stages[now], memory.scratch, work, column);
+        if (computes) tile.accumulate(memory.stages[now], memory.scratch, work, column);
         free = now;
         now = now == kStages - 1 ? 0 : now + 1;
     }
     sync_block();
-    tile.store(memory.sums);
+    if (computes) tile.store(memory.sums);
     sync_block();
 }
 
 // Writes the products. A warp takes one token's strip at a time, which is also one group of the next matmul's input.
-template <class Tile>
-INLINE void finish(const Matmul& op, const Work& work, const Matrix& matrix, const TileMemory<Tile>& memory) {
-    constexpr int kBatch = min(4, divide_up(Tile::kTokens * Tile::kStrips, Tile::kWarps));
+template <class Tile> INLINE void finish(const Matmul& op, const Work& work, const TileMemory<Tile>& memory) {
+    Matrix matrix = memory.matrix;
+    constexpr int kBatch = min(8, divide_up(Tile::kTokens * Tile::kStrips, Tile::kWarps));
     constexpr int kTokenStep = Tile::kWarps / Tile::kStrips;
     int strip = warp_index() % Tile::kStrips, in_tile = strip * kStripRows + lane_index();
     int row = block_y() * Tile::kStrips * kStripRows + in_tile;
-    if (strip >= work.strips) return;
+    if (strip >= work.strips || warp_index() >= Tile::kWarps) return;
     bool in_matrix = row < matrix.rows;
     float bias = matrix.bias && in_matrix ? matrix.bias[row] : -0.f;
     float* output = op.outputs[block_z()] + size_t(work.first_token) * matrix.rows + row;
@@ -104,20 +108,23 @@ template <class F, class Tile> INLINE void matmul(const Matmul& op) {
     const uint8_t* weights = matrix.data + first_strip * strip_bytes<F>(matrix.columns);
     Work work = {weights, strips, matrix.columns, group.first_row, group.count};
     auto& memory = shared<TileMemory<Tile>>();
+    if (thread_index() == 0) memory.matrix = matrix;
     multiply(op, work, memory);
-    finish(op, work, matrix, memory);
+    finish(op, work, memory);
 }
 
+// The sizes for quantized weights were measured on an H100.
 template <class F, bool IsFloat = kIsFloat<F>, bool HasSuperBlocks = (F::kValues > kQuantGroup)> struct Tiles {
     using Few = DotTile<F>;
-    using Small = TensorTile<F, 1, 32, 8, 256, 84 << 10, 2>;
-    using Medium = TensorTile<F, 2, 64, 32, 128, 72 << 10, 2>;
-    using Large = TensorTile<F, 4, 128, 64, 128, 96 << 10, 1>;
+    using Small = TensorTile<F, 1, 32, 8, 256, 84 << 10, 2, 4>;
+    using Medium = TensorTile<F, 1, 64, 16, 256, 72 << 10, 3, 2>;
+    using Large = TensorTile<F, 2, 128, 64, 128, 72 << 10, 3>;
 };
 
 // Two large stages of super-blocks would not fit in shared memory.
 template <class F> struct Tiles<F, false, true> : Tiles<F, false, false> {
-    using Large = typename Tiles<F, false, false>::Medium;
+    using Medium = TensorTile<F, 1, 64, 16, 256, 72 << 10, 2, 2>;
+    using Large = TensorTile<F, 2, 64, 32, 256, 72 << 10, 2>;
 };
 
 template <class F> struct Tiles<F, true, false> {

@@ -3,6 +3,7 @@
 // A tile walks its columns in stages, which are copied to shared memory ahead of their use. Every output's float chain
 // stays in one thread, in order. A tile has these members:
 //
+//   kWarps, kFetchWarps                    The warps that compute, and any further ones that copy the stages for them.
 //   Stage, Scratch                         Its shared memory.
 //   accumulate(stage, scratch, work, at)   Adds the stage that starts at column `at`.
 //   store(sums)                            Writes the results to sums[token][row].
@@ -70,11 +71,12 @@ struct Index {
     INLINE operator int() const { return int(base) + offset; }
 };
 
-// Divides Pieces, each of Chunks, among a thread block. A thread calls body(piece, chunk) for each of its chunks.
+// Divides Pieces, each of Chunks, among consecutive Threads. Each calls body(piece, chunk) for each of its chunks.
 template <int Pieces, int Chunks, int Threads, class Body> INLINE void divide_among_threads(Body body) {
     constexpr int kPieceThreads = max(Threads / Pieces, Chunks < kWarpLanes ? Chunks : kWarpLanes);
     constexpr int kAtOnce = Threads / kPieceThreads;
-    uint32_t piece = uint32_t(thread_index()) / kPieceThreads, chunk = uint32_t(thread_index()) % kPieceThreads;
+    uint32_t thread = uint32_t(thread_index()) % Threads;
+    uint32_t piece = thread / kPieceThreads, chunk = thread % kPieceThreads;
     if (kAtOnce > Pieces && piece >= Pieces) return;
     UNROLL for (int i = 0; i < Pieces; i += kAtOnce) {
         UNROLL for (int j = 0; j < Chunks; j += kPieceThreads) {
@@ -84,9 +86,10 @@ template <int Pieces, int Chunks, int Threads, class Body> INLINE void divide_am
 }
 
 // The next four structs are the parts of a stage. They hold zeros beyond the matrix and the tokens.
+// A copy whose target is not aligned like its source reads the L2 cache up to twice, so they start on a cache line.
 
 template <class F, int Columns> struct StagedStrip {
-    alignas(16) uint8_t blocks[Columns / F::kValues][F::kBytes * kStripRows];
+    alignas(128) uint8_t blocks[Columns / F::kValues][F::kBytes * kStripRows];
 
     template <int Threads> INLINE void fetch(const Work& work, int column) {
         const uint8_t* from = work.weights + strip_bytes<F>(column);
@@ -101,7 +104,7 @@ template <class F, int Columns> struct StagedStrip {
 
 template <class F, int Strips, int Columns> struct PaddedStrips {
     static constexpr int kBlocks = Columns / F::kValues, kPackedBytes = F::kBytes * kStripRows;
-    alignas(16) uint8_t blocks[kBlocks][Strips][PaddedBlock<F>::kBytes];
+    alignas(128) uint8_t blocks[kBlocks][Strips][PaddedBlock<F>::kBytes];
 
     template <int Threads> INLINE void fetch(const Work& work, int column) {
         const uint8_t* first = work.weights + strip_bytes<F>(column);
@@ -119,7 +122,7 @@ template <class F, int Strips, int Columns> struct PaddedStrips {
 
 template <class F, int Tokens, int Columns> struct StagedCodes {
     static constexpr int kGroups = Columns / kQuantGroup;
-    alignas(16) int8_t codes[kGroups][Tokens * kQuantGroup];
+    alignas(128) int8_t codes[kGroups][Tokens * kQuantGroup];
     alignas(16) float scales[kGroups][Tokens];
     alignas(16) float totals[F::kHasMinimum ? kGroups : 1][Tokens];
 
@@ -160,8 +163,8 @@ constexpr int kOnes = 0x01010101;
 // For up to four tokens. All warps compute integer dot products with dp4a, one row per lane. Then each token's warp
 // runs the float chains over them.
 template <class F> struct DotTile {
-    static constexpr int kStrips = 1, kTokens = 4, kWarps = 8, kColumns = 512;
-    static constexpr int kStageBudget = 72 << 10, kMinBlocksPerSm = 3;
+    static constexpr int kStrips = 1, kTokens = 4, kWarps = 8, kFetchWarps = 0, kColumns = 512;
+    static constexpr int kStageBudget = 88 << 10, kMinBlocksPerSm = 2;
     static constexpr int kGroups = kColumns / kQuantGroup, kHalves = kQuantGroup / F::kSubValues;
     struct Stage {
         StagedStrip<F, kColumns> weights;
@@ -225,10 +228,11 @@ template <class F> struct DotTile {
 
 // For more tokens. Each warp multiplies one strip by WarpTokens with the tensor instruction, one sub-block at a time.
 // Lane 4 * g + t has the rows 4 * g to 4 * g + 3, and of every 8 tokens, those at 2 * t and 2 * t + 1.
-template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int StageBudget, int MinBlocksPerSm>
+template <class F, int Strips, int Tokens, int WarpTokens, int Columns, int StageBudget, int MinBlocksPerSm,
+          int FetchWarps = 0>
 struct TensorTile {
     static constexpr int kStrips = Strips, kTokens = Tokens, kWarps = Strips * Tokens / WarpTokens;
-    static constexpr int kColumns = max(Columns, F::kValues);
+    static constexpr int kFetchWarps = FetchWarps, kColumns = max(Columns, F::kValues);
     static constexpr int kStageBudget = StageBudget, kMinBlocksPerSm = MinBlocksPerSm;
     struct Stage {
         PaddedStrips<F, Strips, kColumns> weights;
@@ -300,7 +304,7 @@ struct TensorTile {
 
 // For float weights, whose product is one chain over the columns. A lane has one row, and a warp has WarpTokens.
 template <class F, int Tokens, int WarpTokens> struct FloatTile {
-    static constexpr int kStrips = 1, kTokens = Tokens, kWarps = Tokens / WarpTokens;
+    static constexpr int kStrips = 1, kTokens = Tokens, kWarps = Tokens / WarpTokens, kFetchWarps = 0;
     static constexpr int kColumns = WarpTokens == 1 ? 128 : 64, kStageBudget = 64 << 10, kMinBlocksPerSm = 2;
     struct Stage {
         StagedStrip<F, kColumns> weights;

@@ -74,8 +74,7 @@ def test_batches_with_drafts_get_the_replies_of_the_cpu(family, tmp_path):
     assert engine.state().drafted_tokens > 0
 
 
-def test_the_real_model_replies_as_on_the_cpu(emulated, small_model_path):
-    """Only the emulator runs this, because `benchmarks/gpu.py` must download nothing."""
+def test_the_real_model_replies_as_on_the_cpu(small_model_path):
     one = request("one", TOKENS[:9], 4, top_p=0.9, score_from=0)
     on_gpu, on_cpu = (run_one(Engine(runtime, frozenset()), one) for runtime in on_both(small_model_path))
     assert on_gpu == on_cpu

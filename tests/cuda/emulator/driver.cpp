@@ -96,9 +96,13 @@ Status cuDeviceGet(int* device) { return give(device, 0); }
 Status cuDeviceGetName(char* name, int size) { return strncpy(name, "Emulated GPU", size), kSuccess; }
 Status cuDeviceGetAttribute(int* value, int attribute) {
     size_t capability = setting("EMULATOR_CAPABILITY", 90);
-    return attribute == 75   ? give(value, capability / 10)
-           : attribute == 76 ? give(value, capability % 10)
-                             : kInvalidValue;
+    switch (attribute) {
+        case 16: return give(value, 1);  // multiprocessors
+        case 75: return give(value, capability / 10);
+        case 76: return give(value, capability % 10);
+        case 81: return give(value, 0);  // their shared memory: padding a launch's would hide overruns from ASan
+        default: return kInvalidValue;
+    }
 }
 Status cuDevicePrimaryCtxRetain(size_t* context) { return give(context, 1); }
 Status cuCtxSetCurrent() { return kSuccess; }

@@ -1,6 +1,7 @@
 """Calls NVIDIA's driver: a GPU with one stream, its memory, its kernels and CUDA graphs."""
 
 import ctypes
+import math
 import struct
 import sys
 import weakref
@@ -19,7 +20,7 @@ MIN_CAPABILITY = 80  # 8.0 added `mma.m16n8k32` and `cp.async`.
 _MIN_DRIVER_VERSION = 13000  # The driver must know the machine code of NVRTC 13.
 
 # These values are from cuda.h.
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SM_SHARED_BYTES = 16, 75, 76, 81
 _MAX_DYNAMIC_SHARED_BYTES, _PREFERRED_SHARED_PERCENT = 8, 9
 _STREAM_NON_BLOCKING = 1
 _CAPTURE_RELAXED = 2  # The garbage collector may free memory during a capture.
@@ -107,6 +108,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     items: tuple[int, int, int]  # Each thread block takes `kernel.x` by `kernel.y` of the first two dimensions.
     arguments: tuple[Argument, ...]
+    spread: bool = False  # whether every multiprocessor should get equally many thread blocks
 
 
 class Stream:
@@ -116,6 +118,9 @@ class Stream:
         self.gpu = gpu
         call("cuCtxSetCurrent", _get(c_uint64, "cuDevicePrimaryCtxRetain", gpu.handle))
         self._handle = _get(c_uint64, "cuStreamCreate", _STREAM_NON_BLOCKING)
+        self._overlaps_kernels = gpu.capability >= 90
+        self._sm_count = _get(c_int, "cuDeviceGetAttribute", _SM_COUNT, gpu.handle)
+        self._sm_shared_bytes = _get(c_int, "cuDeviceGetAttribute", _SM_SHARED_BYTES, gpu.handle)
 
     def free_memory(self) -> int:
         return _get(c_uint64, "cuMemGetInfo_v2", byref(c_uint64()))
@@ -150,18 +155,30 @@ class Stream:
         shape = np.empty(4, np.int32)
         self.download(_get(c_uint64, "cuModuleGetGlobal_v2", None, module, f"{name}_shape".encode()), shape)
         kernel = Kernel(name, handle, *shape.tolist())
-        call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
+        call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes_to_spread(kernel, 1))
         # Two kernels can share a multiprocessor only if they split its memory alike between L1 and shared memory.
         call("cuFuncSetAttribute", handle, _PREFERRED_SHARED_PERCENT, 100)
         return kernel
 
+    def _shared_bytes_to_spread(self, kernel: Kernel, blocks: int) -> int:
+        """Returns so much shared memory for each thread block that no multiprocessor can take more than its share.
+
+        A kernel that overlaps the previous one would otherwise crowd onto the multiprocessors that become free first.
+        """
+        if not self._overlaps_kernels:
+            return kernel.shared_bytes
+        share = -(-blocks // self._sm_count)
+        # The driver adds a little to each thread block's memory, so one more does not fit.
+        return max(kernel.shared_bytes, self._sm_shared_bytes // (share + 1))
+
     def launch(self, launch: Launch) -> None:
-        kernel, (x, y, z), arguments = launch
+        kernel, (x, y, z), arguments, spread = launch
         values = list(map(_pack, arguments))
         pointers = (c_char_p * len(values))(*values)
         grid, block = (-(-x // kernel.x), -(-y // kernel.y), z), (kernel.threads, 1, 1)
-        attributes = addressof(_PROGRAMMATIC_LAUNCH), self.gpu.capability >= 90
-        config = _LAUNCH_CONFIG.pack(*grid, *block, kernel.shared_bytes, self._handle, *attributes)
+        attributes = addressof(_PROGRAMMATIC_LAUNCH), self._overlaps_kernels
+        shared_bytes = self._shared_bytes_to_spread(kernel, math.prod(grid)) if spread else kernel.shared_bytes
+        config = _LAUNCH_CONFIG.pack(*grid, *block, shared_bytes, self._handle, *attributes)
         call("cuLaunchKernelEx", config, kernel.handle, pointers, None)
 
     def capture(self, launches: Iterable[Launch]) -> Callable[[], None]:

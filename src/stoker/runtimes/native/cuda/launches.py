@@ -91,9 +91,11 @@ class LaunchList:
     def scratch_rows(self, name: str, like: Rows, width: int) -> Rows:
         return like._replace(address=self.reserve(name, 4 * like.capacity * width), width=width)
 
-    def add(self, module: Module, name: str, over: Rows | tuple[int, ...], *arguments: Argument | Rows) -> None:
+    def add(
+        self, module: Module, name: str, over: Rows | tuple[int, ...], *arguments: Argument | Rows, spread: bool = False
+    ) -> None:
         """`over` has the items in two or three dimensions. For rows, those are the rows and the columns."""
         x, y, z = (over.capacity, over.width, 1) if isinstance(over, Rows) else (*over, 1)[:3]
         if x:
             packed = tuple(one.packed() if isinstance(one, Rows) else one for one in arguments)
-            self.launches.append(Launch(self.memory.device.kernel(module, name), (x, y, z), packed))
+            self.launches.append(Launch(self.memory.device.kernel(module, name), (x, y, z), packed, spread))

@@ -20,7 +20,7 @@ _STORE, _ADD, _MULTIPLY = range(3)  # a matmul's epilogue
 _MAX_PRODUCTS = 4
 _MAX_EXPERTS = 4096
 # The most tokens for each kernel. Larger tiles reuse more, but with few tokens they would leave most of the GPU idle.
-_KERNELS = {"matmul_few": 4, "matmul_small": 64, "matmul_medium": 256, "matmul_large": 1 << 31}
+_KERNELS = {"matmul_few": 4, "matmul_small": 32, "matmul_medium": 256, "matmul_large": 1 << 31}
 
 
 class _Input(NamedTuple):
@@ -113,7 +113,7 @@ class Matmuls:
         for format in dict.fromkeys(matrix.format for matrix in matrices):
             table = self._list.memory.matrix_table(matrices, format)
             rest = struct.pack("<6Q2i", table, source.groups, *addresses, epilogue, ACTIVATIONS[activation])
-            self._list.add(matmul_module(format), source.kernel, items, operands + rest)
+            self._list.add(matmul_module(format), source.kernel, items, operands + rest, spread=True)
 
 
 def _kernel_for(tokens: int) -> str:
