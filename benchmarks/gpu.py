@@ -34,18 +34,9 @@ _SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
 def check_bits(_):
     tests = ["tests/kernels", "tests/golden/test_hashes.py", "tests/cuda"]
     tests += ["tests/runtimes/contract/test_runtime.py", "tests/runtimes/contract/test_engine.py"]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-rf",
-        "--dist=load",
-        "-n",
-        str(min(12, default_threads())),
-        *tests,
-    ]
-    return subprocess.run(command).returncode
+    chosen = "not (real_model or llamacpp or onnx or mlx)"  # Those need a download or another runtime.
+    options = ["-q", "-rf", "--dist=load", "-n", str(min(12, default_threads())), "-k", chosen]
+    return subprocess.run([sys.executable, "-m", "pytest", *options, *tests]).returncode
 
 
 def sanitize(_):
