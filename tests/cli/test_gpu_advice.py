@@ -41,12 +41,10 @@ def test_each_maker_gets_its_build_of_llama_cpp(vendor, backend):
     assert "To use it natively" not in lines
 
 
-def test_a_gpu_that_suits_the_cuda_backend_gets_its_flag():
-    lines = advice([], native={"usable_gpu": "RTX 4090", "has_cuda_extra": False})
-    assert lines["Unused GPU"].startswith("RTX 4090")
+def test_a_gpu_that_suits_the_cuda_backend_gets_its_extra():
+    lines = advice([], native={"needs_cuda_extra": True})
+    assert lines["Unused GPU"].startswith("NVIDIA")
     assert "[cuda]" in lines["To use it natively"]
-    lines = advice([], native={"usable_gpu": "RTX 4090", "has_cuda_extra": True})
-    assert lines["To use it natively"] == "add --device cuda"
 
 
 def test_an_installed_build_is_replaced_without_its_dependencies(tmp_path, monkeypatch):

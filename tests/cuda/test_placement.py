@@ -13,6 +13,7 @@ from stoker.errors import DeviceError, ModelError, RequestError
 from stoker.models.reader import open_checkpoint
 from stoker.options import EngineOptions, engine_options
 from stoker.protocol.request import Adapter
+from stoker.runtimes.installed import survey
 from stoker.runtimes.loading import load_pooler
 from stoker.runtimes.native.cuda import compiler, discovery, driver, matmuls
 from stoker.runtimes.native.cuda.device import open_device
@@ -56,22 +57,35 @@ def test_without_a_driver_auto_is_silent_and_cuda_is_refused(tiny, monkeypatch, 
         load(tiny, device="cuda")
 
 
-@pytest.mark.parametrize(("option", "device"), [("auto", "cpu"), ("cpu", "cpu"), ("cuda", "cuda:0")])
-def test_the_gpu_is_used_only_if_it_is_asked_for(gpu, tiny, caplog, option, device):
-    assert load(tiny, context=512, device=option).capabilities.device == device
+@pytest.mark.parametrize(
+    ("options", "device"),
+    [({"device": "auto"}, "cuda:0"), ({"device": "auto", "gpu_layers": 0}, "cpu"), ({"device": "cpu"}, "cpu")],
+)
+def test_auto_takes_the_gpu_unless_it_is_turned_off(gpu, tiny, caplog, options, device):
+    assert load(tiny, context=512, **options).capabilities.device == device
     assert not warnings(caplog)
 
 
 @pytest.mark.parametrize(
     "cause", ["CUDA 12.4, but CUDA 13 is needed", r"needs the cuda extra; to add it, run: .*\[cuda\]"]
 )
-def test_an_old_driver_or_a_missing_extra_is_named(emulated, tiny, monkeypatch, cause):
+def test_an_old_driver_or_a_missing_extra_is_named(emulated, tiny, monkeypatch, caplog, cause):
     if "extra" in cause:
-        monkeypatch.setattr(discovery, "NVRTC_PACKAGE", "absent")
+        monkeypatch.setattr(discovery, "built_for_accelerator", lambda runtime: "")
     else:
         emulated(version=12040)
-    with pytest.raises(ModelError, match=cause):
+    with pytest.raises(ModelError, match=cause) as refusal:
         load(tiny, device="cuda")
+    assert load(tiny, device="auto").capabilities.device == "cpu"
+    assert warnings(caplog)[0].endswith(str(refusal.value).partition("used: ")[2])
+    assert survey()["native"]["needs_cuda_extra"] == ("extra" in cause)
+
+
+def test_a_gpu_that_is_too_old_is_not_told_to_get_the_extra(emulated, tiny, monkeypatch, caplog):
+    monkeypatch.setattr(discovery, "built_for_accelerator", lambda runtime: "")
+    emulated(capability=75)
+    assert load(tiny, device="auto").capabilities.device == "cpu"
+    assert warnings(caplog)[0].endswith("compute capability is 7.5, and 8.0 is needed")
 
 
 def test_a_gpu_that_does_not_exist_is_refused(gpu, tiny):
@@ -111,7 +125,7 @@ def test_adapters_need_the_cpu(gpu, tiny, caplog):
 def test_encoders_say_that_they_stay_on_the_cpu(gpu, tmp_path_factory, caplog):
     load(vision.write_gemma3(tmp_path_factory.mktemp("vision")))
     bert = pooling.write_pooler("bert_mean", tmp_path_factory.mktemp("bert"))
-    load_pooler(open_checkpoint(bert), EngineOptions(device="cuda"))
+    load_pooler(open_checkpoint(bert), EngineOptions())
     assert ["encoder" in warning and "CPU" in warning for warning in warnings(caplog)] == [True, True]
 
 
@@ -156,7 +170,7 @@ def test_a_reply_goes_on_with_the_same_bits_when_the_gpu_is_lost(emulated, tiny,
     """The GPU's KV memory is larger than the host's."""
     emulated(lost_while=(lost := tmp_path / "lost"), memory=1 << 42)
     fields = {"max_tokens": 300, "seed": 1, "logprobs": 1, "extra_body": {"ignore_eos": True}}
-    with serving(tmp_path, tiny, "--device", "cuda", "--max-running", 100_000) as server, ThreadPoolExecutor() as pool:
+    with serving(tmp_path, tiny, "--max-running", 100_000) as server, ThreadPoolExecutor() as pool:
         assert server.http.get("/v1/models").json()["data"][0]["device"] == "cuda:0"
         interrupted = pool.submit(server.complete, [5, 6, 7], **fields)
         wait_until(lambda: server.metric("computed_tokens_total") > 0)
@@ -168,8 +182,7 @@ def test_a_reply_goes_on_with_the_same_bits_when_the_gpu_is_lost(emulated, tiny,
 
 def test_the_doctor_names_and_tests_the_gpu(gpu, tiny):
     name = driver.find_gpu(0).name
-    assert f"installed, on {name}" in run_here("doctor", "--port", "1", "--device", "cuda").stdout
-    assert "add --device cuda" in run_here("doctor", "--port", "1").stdout
+    assert f"installed, on {name}" in run_here("doctor", "--port", "1").stdout
     assert name not in run_here("doctor", tiny, "--port", "1", "--device", "cpu").stdout
     assert "no GPU cuda:99" in run_here("doctor", tiny, "--port", "1", "--device", "cuda:99").stderr
     assert "The kernels on cuda:0 passed all" in run_here("doctor", "--self-test", "--device", "cuda:0").stdout

@@ -19,14 +19,13 @@ def describe_unused_gpu(vendors: Sequence[str], runtimes: Mapping[str, Mapping[s
     """Yields labelled lines for the first of `vendors`. `runtimes` is the survey of `runtimes/installed.py`."""
     if any(runtimes[name].get("accelerator") for name in ("native", "llamacpp", "mlx")):
         return
-    cuda = runtimes["native"].get("usable_gpu")  # Under WSL, only the driver shows it.
+    cuda = runtimes["native"].get("needs_cuda_extra")  # Under WSL, only the driver shows the GPU.
     if not cuda and not vendors:
         return
     vendor = "NVIDIA" if cuda else vendors[0]
-    yield "Unused GPU", f"{cuda or vendor}; models run on the CPU"
+    yield "Unused GPU", f"{vendor}; models run on the CPU"
     if cuda:
-        install = "" if runtimes["native"]["has_cuda_extra"] else f", after running: {install_command('cuda')}"
-        yield "To use it natively", f"add --device cuda{install}"
+        yield "To use it natively", f"run: {install_command('cuda')}"
     if vendor == "Apple":
         yield "To use it with MLX", f"run: {install_command('mlx')}"
     backend, toolkit = _LLAMACPP_BUILDS[vendor]

@@ -39,6 +39,7 @@ RUNTIMES = {
     "mlx": RuntimeSpec("mlx_lm", ("safetensors", "mlx"), (), mlx_obstacle),
 }
 
+NVRTC_PACKAGE = "nvidia-cuda-nvrtc"  # what the cuda extra installs
 SLOW_FALLBACK = "MLX is very slow on a CPU; a GGUF file of this model would be much faster"
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -82,11 +83,13 @@ def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerat
         return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
     # Only the native runtime has vision encoders. But whoever chose MLX's quantization wants MLX's GPU.
-    if devices and checkpoint.format != "mlx" and usable_vision(checkpoint):
+    if devices and "native" not in devices and checkpoint.format != "mlx" and usable_vision(checkpoint):
         faster, device = next(iter(devices.items()))
         reason = f"only it takes this model's images; for text alone, runtime {faster} would use {device}"
         return dict.fromkeys(names, reason)
     accelerated = {name: f"it can use {device}" for name, device in devices.items()}
+    if "native" in devices:  # It may yet find that the model does not fit there.
+        accelerated["native"] = f"it supports the {devices['native']}"
     return accelerated | {name: f"{reason}, and no accelerator is in use" for name in names if name not in devices}
 
 
@@ -210,6 +213,8 @@ def built_for_accelerator(runtime: str) -> str:
 
     The frontend uses it because importing a GPU build is slow, and a driver can crash the process.
     """
+    if runtime == "native" and list(metadata.distributions(name=NVRTC_PACKAGE)):
+        return "CUDA"
     if runtime == "llamacpp" and (folder := llamacpp_libraries()):
         backends = [file.name.partition("ggml-")[2] for file in folder.glob("*ggml-*")]
         if any(not backend.startswith(("base", "cpu", "blas")) for backend in backends):

@@ -8,18 +8,22 @@ from stoker.errors import DeviceError
 from stoker.models.extras import install_command
 from stoker.models.runtime_choice import RUNTIMES, built_for_accelerator, is_installed
 
+_CUDA_DISCOVERY = "stoker.runtimes.native.cuda.discovery"
+
 
 def accelerator(runtime: str) -> str:
     """An `AcceleratorProbe` that asks the runtime's library. It does not import a CPU build of llama.cpp or MLX."""
     device = built_for_accelerator(runtime)
     try:
+        if runtime == "native":
+            return str(import_module(_CUDA_DISCOVERY).gpu_name("auto"))
         if runtime == "llamacpp" and device:
             return ", ".join(gpu.name for gpu in import_module("stoker.models.formats.gguf.llamacpp").accelerators())
         if runtime == "mlx" and device == "CUDA" and not import_module("mlx.core").cuda.is_available():
             return ""
         if runtime == "onnx":
             return ", ".join(import_module("stoker.runtimes.onnx.loading").accelerators())
-    except (ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
+    except (DeviceError, ImportError, OSError, RuntimeError):  # it is not installed, or its driver is missing
         return ""
     return device
 
@@ -31,13 +35,12 @@ def survey(device: str = "auto") -> dict[str, dict[str, object]]:
         else {"installed": False, "install": install_command(name)}
         for name in RUNTIMES
     }
-    discovery = import_module("stoker.runtimes.native.cuda.discovery")
+    discovery = import_module(_CUDA_DISCOVERY)
     try:
         runtimes["native"]["accelerator"] = discovery.gpu_name(device)
     except DeviceError as error:
-        runtimes["native"]["problem"] = str(error)
-    if usable := discovery.usable_gpu():
-        runtimes["native"] |= {"usable_gpu": usable, "has_cuda_extra": discovery.has_cuda_extra()}
+        needs_extra = isinstance(error, discovery.MissingExtraError)
+        runtimes["native"] |= {"accelerator": "", "problem": str(error), "needs_cuda_extra": needs_extra}
     return runtimes
 
 

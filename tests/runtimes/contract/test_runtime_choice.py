@@ -34,6 +34,7 @@ def ranked(format, hardware, **options):
     [
         ("gguf", CPU, {}, "native llamacpp", "no accelerator"),
         ("gguf", CUDA, {}, "llamacpp native", "CUDA0"),
+        ("gguf", CUDA | {"native": "H100"}, {}, "native llamacpp", "H100"),
         ("gguf", CUDA, {"device": "cpu"}, "native", "set to cpu"),
         ("gguf", CUDA, {"device": "cuda"}, "native", "device option"),
         ("gguf", MAC, {"kv_bits": 8}, "llamacpp native", "MTL0"),

@@ -186,7 +186,7 @@ def _runtime(checkpoint: "Checkpoint", options: EngineOptions, runtimes: Runtime
         why = f", because on the native runtime, {refusal}" if refusal else ""
         is_slow = runtime == "mlx" and not runtimes[runtime].get("accelerator")
         return f"{runtime}{why}. {SLOW_FALLBACK}" if is_slow else f"{runtime}{why}"
-    if cause := runtimes[runtime].get("problem"):
+    if options.device.startswith("cuda") and (cause := runtimes[runtime].get("problem")):
         raise ModelError(f"device {options.device} cannot be used: {cause}")
     gpu = runtimes[runtime].get("accelerator")
     return f"native, on the {gpu} if it fits there; the sizes below are for main memory" if gpu else runtime

@@ -49,7 +49,7 @@ _ENGINE_FLAGS = {
     "threads": (int, "N", "Compute threads. Default: the cores this process may use."),
     "context": (int, "N", "Maximum tokens of prompt plus reply. Default: the model's own, if KV memory allows."),
     "runtime": (str, "auto|native|llamacpp|onnx|mlx", "The inference backend. Default: auto."),
-    "device": (str, "auto|cpu|cuda[:N]", "Where the native runtime runs. Default: auto, which is the CPU."),
+    "device": (str, "auto|cpu|cuda[:N]", "Where the native runtime runs. Default: auto, which prefers an NVIDIA GPU."),
     "gpu_layers": (int, "N", "Layers that llama.cpp puts on the GPU, if any. Default: as many as fit."),
     "providers": (list[str], "NAME", "An execution provider for ONNX Runtime, best first. Repeatable."),
     "weights": (str, "q8|q4|bf16", "How safetensors weights are packed. Default: q8."),

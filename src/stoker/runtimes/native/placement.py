@@ -79,7 +79,10 @@ def choose_gpu(options: EngineOptions) -> Gpu | None:
     try:
         return wanted_gpu(options)
     except DeviceError as error:
-        raise ModelError(f"device {options.device} cannot be used: {error}") from None
+        if options.device != "auto":
+            raise ModelError(f"device {options.device} cannot be used: {error}") from None
+        log.warning("The model runs on the CPU, because the GPU cannot be used: %s", error)
+        return None
 
 
 def _place_on_gpu(gpu: Gpu, plan: WeightPlan[Any], options: EngineOptions, context: int) -> Placement:

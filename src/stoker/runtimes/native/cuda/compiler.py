@@ -15,10 +15,10 @@ import xxhash
 
 from stoker.errors import DeviceError
 from stoker.home import cache_folder
+from stoker.models.runtime_choice import NVRTC_PACKAGE
 
 log = logging.getLogger(__name__)
 
-NVRTC_PACKAGE = "nvidia-cuda-nvrtc"  # what the cuda extra installs
 SOURCES = Path(str(import_module("stoker._kernels").__file__)).with_name("csrc")
 # The arithmetic allows no implicit fused multiply-add. NVRTC's defaults keep denormals and round divisions exactly.
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false", "--generate-line-info")

@@ -20,6 +20,7 @@ MIN_CAPABILITY = 80  # 8.0 added `mma.m16n8k32` and `cp.async`.
 _MIN_DRIVER_VERSION = 13000  # The driver must know the machine code of NVRTC 13.
 
 # These values are from cuda.h.
+_NO_GPU = 34, 100  # The driver is the toolkit's stub, or it finds no device.
 _SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SM_SHARED_BYTES = 16, 75, 76, 81
 _MAX_DYNAMIC_SHARED_BYTES, _PREFERRED_SHARED_PERCENT = 8, 9
 _STREAM_NON_BLOCKING = 1
@@ -28,12 +29,16 @@ _LAUNCH_CONFIG = struct.Struct("<7I4xQQI4x")
 _PROGRAMMATIC_LAUNCH = create_string_buffer(struct.pack("<i4xi60x", 6, 1))  # one launch attribute
 
 
+class NoGpuError(DeviceError):
+    """The machine has no NVIDIA driver, or the driver finds no GPU."""
+
+
 @cache
 def _function(name: str, arguments: int) -> Any:
     try:
         function = ctypes.CDLL(DRIVER)[name]
     except OSError:
-        raise DeviceError(f"NVIDIA's driver is not installed: {DRIVER} cannot be loaded") from None
+        raise NoGpuError(f"NVIDIA's driver is not installed: {DRIVER} cannot be loaded") from None
     function.argtypes = [c_void_p] * arguments  # Every argument is a pointer, or an integer that goes in a register.
     return function
 
@@ -42,7 +47,8 @@ def call(name: str, *arguments: object) -> None:
     if status := _function(name, len(arguments))(*arguments):
         text = c_char_p(b"unknown error")
         _function("cuGetErrorString", 2)(status, byref(text))
-        raise DeviceError(f"the GPU's driver reports: {(text.value or b'').decode()} (error {status} in {name})")
+        kind = NoGpuError if status in _NO_GPU else DeviceError
+        raise kind(f"the GPU's driver reports: {(text.value or b'').decode()} (error {status} in {name})")
 
 
 def _get(kind: Callable[[], Any], name: str, *arguments: object) -> int:
