@@ -4,6 +4,7 @@ It needs the extras `cuda` and `test`, PyTorch for CUDA and NVIDIA's compute-san
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -29,6 +30,7 @@ GPU_WORKLOADS = [
 _ROUNDS = 5
 _CONTEXT = 8192
 _SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
+_SANITIZED_TESTS = "self_test", *(f"batches and {family}" for family in ("qwen3_moe", "gemma4_moe", "qwen3_5"))
 
 
 def check_bits(_):
@@ -40,13 +42,16 @@ def check_bits(_):
 
 
 def sanitize(_):
-    """Runs the self-test, and batches with drafts, under each tool. The tools run side by side."""
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/cuda/test_backend.py", "-k", "self_test or batches"]
-    commands = [["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *tests] for tool in _SANITIZER_TOOLS]
-    runs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-    for tool, run in zip(_SANITIZER_TOOLS, runs, strict=True):
-        print(f"{tool}:", *run.communicate()[0].splitlines()[-30:], sep="\n")
-    return any(run.returncode for run in runs)
+    """Runs each test under each tool, all side by side, because racecheck takes a minute for one test."""
+    runs = {}
+    for tool, test in itertools.product(_SANITIZER_TOOLS, _SANITIZED_TESTS):
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        command += [sys.executable, "-m", "pytest", "-q", "tests/cuda/test_backend.py", "-k", test]
+        runs[tool, test] = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    for (tool, test), run in runs.items():
+        output = run.communicate()[0]
+        print(f"{tool}, {test}:", f"failed\n{output}" if run.returncode else "passed")
+    return any(run.returncode for run in runs.values())
 
 
 @cache
@@ -93,12 +98,12 @@ def _bytes_per_token(file, config):
 
 def measure_cpu(folder):
     name, config = next(iter(LLAMA_SHAPES.items()))
-    workloads = [Workload("prefill", 1, 256, 1, "prompt"), Workload("decode", 1, 4, 17, "output")]
+    workloads = [Workload("prefill", 1, 256, 1, "prompt"), Workload("decode", 1, 4, 33, "output")]
     print(f"| Threads | {name} Q8_0 prefill, tokens/s | Decode, tokens/s |\n|---|---|---|")
     cores = default_threads()
     for threads in sorted({1 << power for power in range(cores.bit_length())} | {cores}):
         with Served(_model_file(folder, name), "--device", "cpu", "--speculate", "off", "--threads", threads) as served:
-            rates = [statistics.median(_rates(one, [served], config["vocab_size"], 2)[0]) for one in workloads]
+            rates = [statistics.median(_rates(one, [served], config["vocab_size"], 3)[0]) for one in workloads]
         print(f"| {threads} | {rates[0]:,.0f} | {rates[1]:.1f} |")
 
 
