@@ -1,6 +1,7 @@
 """Checks the CUDA backend's bits and memory accesses on a real GPU, and measures it beside PyTorch and the host's CPU.
 
-It needs the extras `cuda` and `test`, PyTorch for CUDA and NVIDIA's compute-sanitizer, but no network and no model.
+It needs the extras `cuda` and `test`, PyTorch for CUDA, NVIDIA's compute-sanitizer and a C++ compiler, but no network
+and no model.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 from functools import cache
 from pathlib import Path
 
+from benchmarks.limits import Probe
 from benchmarks.random_gguf import LLAMA_SHAPES, write_random
 from benchmarks.served import Served
 from stoker.hardware import default_threads
@@ -99,12 +101,14 @@ def _bytes_per_token(file, config):
 def measure_cpu(folder):
     name, config = next(iter(LLAMA_SHAPES.items()))
     workloads = [Workload("prefill", 1, 256, 1, "prompt"), Workload("decode", 1, 4, 33, "output")]
-    print(f"| Threads | {name} Q8_0 prefill, tokens/s | Decode, tokens/s |\n|---|---|---|")
+    print(f"| Threads | {name} Q8_0 prefill, tokens/s | Decode, tokens/s | Int8 peak, TOPS | Bandwidth, GB/s |")
+    print("|---|---|---|---|---|")
     cores = default_threads()
     for threads in sorted({1 << power for power in range(cores.bit_length())} | {cores}):
         with Served(_model_file(folder, name), "--device", "cpu", "--speculate", "off", "--threads", threads) as served:
             rates = [statistics.median(_rates(one, [served], config["vocab_size"], 3)[0]) for one in workloads]
-        print(f"| {threads} | {rates[0]:,.0f} | {rates[1]:.1f} |")
+        peak, bandwidth = Probe(threads).measure()
+        print(f"| {threads} | {rates[0]:,.0f} | {rates[1]:.1f} | {peak / 1e12:.2f} | {bandwidth / 1e9:.0f} |")
 
 
 STAGES = {"bits": check_bits, "sanitizer": sanitize, "gpu": measure_gpu, "cpu": measure_cpu}

@@ -117,14 +117,14 @@ template <class F, class Tile> INLINE void matmul(const Matmul& op) {
 template <class F, bool IsFloat = kIsFloat<F>, bool HasSuperBlocks = (F::kValues > kQuantGroup)> struct Tiles {
     using Few = DotTile<F>;
     using Small = TensorTile<F, 1, 32, 8, 256, 84 << 10, 2, 4>;
-    using Medium = TensorTile<F, 1, 64, 16, 256, 72 << 10, 3, 2>;
+    using Medium = TensorTile<F, 2, 64, 32, 256, 96 << 10, 2, 4>;
     using Large = TensorTile<F, 2, 128, 64, 128, 72 << 10, 3>;
 };
 
-// Two large stages of super-blocks would not fit in shared memory.
+// Super-blocks need more registers, and two large stages of them would not fit in shared memory.
 template <class F> struct Tiles<F, false, true> : Tiles<F, false, false> {
-    using Medium = TensorTile<F, 1, 64, 16, 256, 72 << 10, 2, 2>;
-    using Large = TensorTile<F, 2, 64, 32, 256, 72 << 10, 2>;
+    using Medium = TensorTile<F, 2, 64, 32, 256, 96 << 10, 2, 2>;
+    using Large = TensorTile<F, 2, 64, 32, 256, 72 << 10, 3>;
 };
 
 template <class F> struct Tiles<F, true, false> {
