@@ -11,7 +11,7 @@ IDS = list(range(3, 103)) * 10
 @pytest.fixture(scope="module")
 def model(tiny):
     with stoker.load(tiny) as loaded:
-        loaded._pipeline.limits_reply_size = True
+        loaded._pipeline.bounds_requests = True
         yield loaded
 
 
@@ -42,7 +42,7 @@ def test_a_reply_that_may_fit_is_started_and_fails_only_at_the_limit(model, monk
 
 def test_only_a_server_limits_replies(model, monkeypatch):
     monkeypatch.setattr(budget, "MAX_REPLY_SIZE", 4)
-    monkeypatch.setattr(model._pipeline, "limits_reply_size", False)
+    monkeypatch.setattr(model._pipeline, "bounds_requests", False)
     assert len(model.complete([5], min_tokens=2, max_tokens=2).result().token_ids) == 2
     with serving_here(model._pipeline) as clients:
         assert clients.post(COMPLETIONS, prompt=[5], min_tokens=2).json()["error"]["code"] == "reply_too_large"

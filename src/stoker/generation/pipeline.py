@@ -56,8 +56,8 @@ class Pipeline:
         """Takes ownership of a starting engine, and loads the tokenizer while the engine loads the weights."""
         self.engine = engine
         self.name = engine.model.name
-        # A server sets this, which also limits the number of prompts. In the library, the memory is the caller's own.
-        self.limits_reply_size = False
+        # A server sets this, to limit the number of prompts and a reply's size. A program's memory is its own.
+        self.bounds_requests = False
         checkpoint = open_checkpoint(engine.model.path)
         pooling = read_pooling(checkpoint)
         self.pooling = pooling or read_named_reranker(checkpoint)
@@ -130,11 +130,11 @@ class Pipeline:
         if request.adapter is not None:
             adapted, request = self.with_adapter(request.adapter), replace(request, adapter=None)
             return adapted.submit(request, prompts=prompts, transform=transform, on_complete=on_complete)
-        prompts = prompts or self.input_processor.prompts(request, limited=self.limits_reply_size)
+        prompts = prompts or self.input_processor.prompts(request, limited=self.bounds_requests)
         engine_requests = self.input_processor.engine_requests(request, *prompts)
         for choice in engine_requests:
             choice.adapter = self.adapter
-        if self.limits_reply_size:
+        if self.bounds_requests:
             budget = ReplyBudget(request, engine_requests, self.engine_info.hidden_size or 0)
             transform = budget.enforced_before(transform)
         rids = [choice.rid for choice in engine_requests]

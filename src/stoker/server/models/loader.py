@@ -62,7 +62,7 @@ class ServedModel:
         self._text_features: frozenset[str] | None = None
 
     def set_loaded(self, pipeline: Pipeline) -> None:
-        pipeline.limits_reply_size = True
+        pipeline.bounds_requests = True
         processor = pipeline.input_processor
         processor.sampling_defaults = {**processor.sampling_defaults, **self.spec.sampling}
         self._last_load = (pipeline.engine_info, pipeline.context)
