@@ -46,3 +46,8 @@ def test_a_gguf_adapter_is_downloaded_but_needs_a_base(hub, owl, tmp_path):
         locate(tmp_path / "a.gguf")
     named = write_gguf_adapter(tmp_path / "b.gguf", config, factors, **{"general.base_model.0.repo_url": str(owl)})
     assert locate(named) == ("b.gguf", owl, named)
+
+
+def test_compare_does_not_take_the_base_as_an_adapters_reference(owl, adapter):
+    for model in ([adapter], [owl, "--lora", f"a={adapter}"], [owl, "--reference", adapter]):
+        assert "the reference applies no adapter" in error_line(run_here("compare", *model), 1)

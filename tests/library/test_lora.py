@@ -145,3 +145,21 @@ def test_a_bad_adapter_fails_the_load(tiny, adapters, tmp_path):
 def test_the_option_is_checked(tiny, lora, message):
     with pytest.raises(stoker.RequestError, match=message):
         stoker.load(tiny, lora=lora)
+
+
+def test_an_adapters_own_eos_token_ends_its_replies(tiny, adapters, model, tmp_path):
+    sampling = {"max_tokens": 40, "seed": 1}
+    ids = model.complete(PROMPT, adapter="red", **sampling).result().choices[0].token_ids
+    end = next(token for token in ids[3:] if model.tokenize(model.detokenize([token])) == [token])
+    folder = shutil.copytree(adapters["red"], tmp_path / "tuned")
+    templates = [{"name": "default", "template": "Plain{{ eos_token }}"}, {"name": "tool_use", "template": "Tools"}]
+    saved = {"eos_token": model.detokenize([end]), "chat_template": templates}
+    (folder / "tokenizer_config.json").write_text(json.dumps(saved))
+    with stoker.load(folder, lora={"same": folder, "red": adapters["red"]}, threads=1) as tuned:
+        assert tuned.render("hi") == f"Plain{saved['eos_token']}"
+
+        def generated(**keywords):
+            return tuned.complete(PROMPT, **sampling, **keywords).result().choices[0].token_ids
+
+        assert generated() == generated(adapter="same") == ids[: ids.index(end) + 1] != ids
+        assert generated(adapter="red") == generated(ignore_eos=True)[: len(ids)] == ids

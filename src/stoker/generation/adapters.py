@@ -10,6 +10,7 @@ from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError, RequestError
 from stoker.models.formats.lora import read_lora
 from stoker.models.hub.digest import lora_digest
+from stoker.models.tokenizers.loading import AdapterChat, read_adapter_chat
 from stoker.options import MAX_ADAPTERS
 from stoker.protocol.output import EngineOutput, Failure
 from stoker.protocol.request import Adapter, GenerationRequest
@@ -20,8 +21,9 @@ log = logging.getLogger(__name__)
 
 class Adapters:
     def __init__(self, paths: Mapping[str, str | Path]) -> None:
-        # It is replaced and never changed, so reading takes no lock. A digest is empty until `load_all`.
+        # This dict is replaced and never changed, so reading takes no lock. A digest is empty until `load_all`.
         self.by_name = {name: Adapter(str(path), "") for name, path in paths.items()}
+        self.chats: dict[str, AdapterChat] = {}  # by path
         self.ever_used = bool(paths)
         self._lock = threading.Lock()
 
@@ -32,11 +34,11 @@ class Adapters:
         return adapter
 
     def load_all(self, engine: Supervisor) -> None:
-        """Reads each adapter again for a model that has just loaded. One that has loaded before cannot fail it."""
+        """Loads every adapter into a new engine. If one that has loaded before fails, only a warning is logged."""
         with self._lock:
             for name, known in self.by_name.items():
                 try:
-                    self.by_name = self.by_name | {name: load_adapter(engine, Path(known.path))}
+                    self._add(engine, name, Path(known.path))
                 except ModelError as error:
                     if not known.digest:
                         raise ModelError(f"the adapter {name} cannot be loaded: {error}") from None
@@ -49,7 +51,7 @@ class Adapters:
                 raise RequestError(message, param="lora_name")
             if not old and len(self.by_name) >= MAX_ADAPTERS:
                 raise RequestError(f"A model has at most {MAX_ADAPTERS} adapters; unload one", param="lora_name")
-            self.by_name = self.by_name | {name: load_adapter(engine, path)}
+            self._add(engine, name, path)
             self.ever_used = True
             self._release(engine, old)
 
@@ -58,6 +60,11 @@ class Adapters:
             old = self.by_name.get(name)
             self.by_name = {other: adapter for other, adapter in self.by_name.items() if other != name}
             self._release(engine, old)
+
+    def _add(self, engine: Supervisor, name: str, path: Path) -> None:
+        chat, adapter = read_adapter_chat(path), load_adapter(engine, path)
+        self.chats[adapter.path] = chat
+        self.by_name = self.by_name | {name: adapter}
 
     def _release(self, engine: Supervisor | None, old: Adapter | None) -> None:
         if engine and old and all(adapter.digest != old.digest for adapter in self.by_name.values()):

@@ -24,10 +24,9 @@ from stoker.generation.output.generation import FrameTransform, Generation, OnCo
 from stoker.generation.output.processor import output_processors
 from stoker.generation.request.types import MAX_CHOICES, Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
-from stoker.models.formats.lora_files import chat_template_of
 from stoker.models.pooling import Pooling, read_named_reranker, read_pooling
 from stoker.models.reader import open_checkpoint
-from stoker.models.tokenizers.loading import open_tokenizer
+from stoker.models.tokenizers.loading import open_tuned_tokenizer, read_adapter_chat
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.options import ChatDefaults
 from stoker.protocol.engine import EngineInfo, Forget
@@ -61,18 +60,20 @@ class Pipeline:
         checkpoint = open_checkpoint(engine.model.path)
         pooling = read_pooling(checkpoint)
         self.pooling = pooling or read_named_reranker(checkpoint)
-        self.end_tokens = checkpoint.end_tokens
-        tokenizer = open_tokenizer(checkpoint)
-        template = compile_template(tokenizer, template_file, checkpoint.path, engine.model.adapter)
+        default = engine.model.adapter  # It serves the requests that name no adapter.
+        tokenizer = open_tuned_tokenizer(checkpoint, default)
+        template = compile_template(tokenizer, template_file, default or checkpoint.path)
+        self._model_ends = self.end_tokens = checkpoint.end_tokens
+        if default:
+            self.end_tokens |= read_adapter_chat(default).end_tokens(tokenizer)
         spec = engine.connect()
-        default = engine.model.adapter
-        self.adapter = load_adapter(engine, default) if default else None  # for requests that name none
+        self.adapter = load_adapter(engine, default) if default else None
         self.adapters = adapters or Adapters(engine.adapter_paths)
         self.adapters.load_all(engine)
         self._original: Pipeline | None = None
-        self._template_source = None if template_file else _template_source(tokenizer, engine.model.adapter)
-        for name, adapter in self.adapters.by_name.items():
-            if problem := self.template_mismatch(Path(adapter.path)):
+        self._template_source = None if template_file else (tokenizer.chat_template or "").strip()
+        for name in self.adapters.by_name:
+            if problem := self.template_mismatch(name):
                 log.warning("%s: %s", name, problem)
         self.context = spec.context
         self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
@@ -100,14 +101,18 @@ class Pipeline:
             return self
         adapted = copy.copy(self)
         adapted.name, adapted.adapter = name, self.adapters.find(name)
+        own_ends = self.adapters.chats[adapted.adapter.path].end_tokens(self.input_processor.tokenizer)
+        adapted.end_tokens = self._model_ends | own_ends
         adapted._original = self._original or self  # The engine is closed when the original is collected.
         return adapted
 
-    def template_mismatch(self, adapter: Path) -> str:
-        """Returns a warning if the adapter was saved with another chat template, unless one was chosen."""
-        if self._template_source is None or (chat_template_of(adapter) or "").strip() in ("", self._template_source):
+    def template_mismatch(self, name: str) -> str:
+        """Returns a warning if the adapter was saved with another chat template, unless the user chose a template."""
+        saved = self.adapters.chats[self.adapters.find(name).path].template
+        if self._template_source is None or not saved or saved.strip() == self._template_source:
             return ""
-        return "The adapter's own chat template differs from the model's, and is not used; chat_template can choose it"
+        advice = "load the adapter as the model, or name its template with the option chat_template"
+        return f"The adapter's own chat template differs from the model's, and is not used; {advice}"
 
     @cached_property
     def vocab_hash(self) -> str:
@@ -132,8 +137,7 @@ class Pipeline:
             return adapted.submit(request, prompts=prompts, transform=transform, on_complete=on_complete)
         prompts = prompts or self.input_processor.prompts(request, limited=self.bounds_requests)
         engine_requests = self.input_processor.engine_requests(request, *prompts)
-        for choice in engine_requests:
-            choice.adapter = self.adapter
+        self._apply_adapter(engine_requests)
         if self.bounds_requests:
             budget = ReplyBudget(request, engine_requests, self.engine_info.hidden_size or 0)
             transform = budget.enforced_before(transform)
@@ -151,6 +155,14 @@ class Pipeline:
             return self.start(engine_requests, generation)
         Feeder(self.engine, engine_requests, generation).start()
         return Completion(generation, self.name, self)
+
+    def _apply_adapter(self, choices: Sequence[GenerationRequest]) -> None:
+        """The engine knows only the model's end tokens, so an adapter's own become stop tokens."""
+        stop_ids = choices[0].stop_token_ids
+        if (own_ends := self.end_tokens - self._model_ends) and not choices[0].ignore_eos:
+            stop_ids = sorted(own_ends.union(stop_ids or ()))
+        for choice in choices:
+            choice.adapter, choice.stop_token_ids = self.adapter, stop_ids
 
     def start(self, requests: Sequence[EngineRequest], generation: Generation) -> Completion:
         self.engine.submit(requests, generation)
@@ -184,21 +196,14 @@ def wrong_task_message(name: str, pooling: Pooling | None, task: str) -> str:
     return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
 
 
-def compile_template(
-    tokenizer: Tokenizer, file: Path | None, model: Path, adapter: Path | None = None
-) -> ChatTemplate | None:
-    """`adapter` is the model's default one, whose own template goes before the model's."""
-    source = read_checked_template(file) if file else (adapter and chat_template_of(adapter)) or tokenizer.chat_template
+def compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:
+    source = read_checked_template(file) if file else tokenizer.chat_template
     if source is None:
         return None
     try:
         return ChatTemplate(source, tokenizer.named_tokens, tokenizer.controls)
     except Exception as error:  # Jinja lets Python's own compile errors through
         raise ModelError(f"{file or model}: the chat template does not compile: {error}") from None
-
-
-def _template_source(tokenizer: Tokenizer, adapter: Path | None) -> str:
-    return str((adapter and chat_template_of(adapter)) or tokenizer.chat_template or "").strip()
 
 
 def _reported_seed(given: int | None, first_choices: Sequence[GenerationRequest]) -> int | None:

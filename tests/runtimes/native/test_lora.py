@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stoker.errors import ModelError
 from stoker.models.formats.lora import read_lora
 from stoker.models.hub.digest import lora_digest
+from stoker.models.reader import open_checkpoint
 from stoker.protocol.request import Adapter, GenerationRequest, LogprobParams
 from stoker.runtimes.base import Span
 from tests import adapters, oracle
@@ -209,3 +210,22 @@ def test_an_mtp_head_drafts_for_an_adapter_without_changing_its_reply(tmp_path):
         replies.append([score for output in outputs for score in output.scores])
         assert bool(engine.state().drafted_tokens) == (speculate == "mtp")
     assert replies[0] == replies[1] != replies[2]
+
+
+@pytest.mark.parametrize("name", ["lm_head.base_layer", "model.embed_tokens"])
+def test_saved_whole_weights_must_be_the_models(tmp_path, name):
+    base = write_tiny(tmp_path / "base")
+    runtime, tensors = load_small(base), open_checkpoint(base).tensors
+    embeddings = tensors["model.embed_tokens.weight"]
+    own = tensors.get(f"{name.removesuffix('.base_layer')}.weight", embeddings).floats()
+    factors = seeded_factors({"lm_head": own.shape})
+
+    def logits(weights):
+        folder = write_peft(tmp_path / "saved", factors, {f"base_model.model.{name}.weight": weights})
+        return adapted(runtime, folder, [5, 6])
+
+    plain = adapted(runtime, write_peft(tmp_path / "plain", factors), [5, 6])
+    np.testing.assert_array_equal(logits(own.astype(np.float16)), plain)
+    for changed in (np.concatenate([own, own[:1]]), np.concatenate([own[:-1], own[:1]])):
+        with pytest.raises(ModelError, match="differ from this model's"):
+            logits(changed)

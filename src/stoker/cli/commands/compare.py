@@ -52,7 +52,10 @@ def compare(
     if not (text := decode(file.read_bytes(), str(file)) if file else _TEXT):
         raise StokerError(f"{file} is empty")
     prepare_process(logging.WARNING)
-    other = open_reference(open_checkpoint(locate(reference or model).path))
+    theirs = locate(reference or model)
+    if theirs.adapter or (options.lora and not reference):
+        raise StokerError("the reference applies no adapter; name a model that has it merged in with --reference")
+    other = open_reference(open_checkpoint(theirs.path))
     with _failures_of(other):
         their_prompt = other.tokenize(text)
     # The engine ends before the reference loads, so that only one of them takes memory.

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -24,10 +24,12 @@ from stoker.options import format_size
 
 MAX_RANK = 512
 MAX_ADAPTER_BYTES = 4 << 30
+MERGE_ADVICE = "merge the adapter into its model, and load the result"
 
 _PEFT_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_PEFT_COPY = re.compile(r"(?:base_model\.model\.)?(.*(?:lm_head|embed_tokens))(?:\.base_layer)?\.weight")
 _GGUF_TENSOR = re.compile(r"(.+)\.weight\.lora_([ab])")
-# The tensors show which modules are adapted, and the other settings matter only in training.
+# These matter only in training, or choose the adapted modules, which the tensors show too.
 _IGNORED_SETTINGS = frozenset({
     "auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version", "runtime_config",
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying",
@@ -67,8 +69,10 @@ class LoraModule(NamedTuple):
 class Lora:
     path: Path
     modules: dict[str, LoraModule]  # by Hugging Face name
-    architecture: str = ""  # It is set only for a GGUF file, whose rows are in the order of a GGUF model's.
+    architecture: str = ""  # Only a GGUF file has one. Its rows are then in the order of a GGUF model's.
     interleaved_rope: bool = False
+    # peft saves the whole head beside its factors, and sometimes the embeddings. They must still be the model's.
+    copies: dict[str, TensorInfo] = field(default_factory=dict)
 
 
 def read_lora(path: Path) -> Lora:
@@ -107,15 +111,20 @@ def _read_peft(folder: Path) -> Lora:
     if not (folder / PEFT_WEIGHTS).exists() and (folder / PEFT_PICKLE).exists():
         raise ModelError(f"{folder} holds {PEFT_PICKLE}, which is a pickle; save the adapter as {PEFT_WEIGHTS}")
     _check_size(folder / PEFT_WEIGHTS)
-    modules = {}
-    for name, (a, b) in _pairs(safetensors.read_header(folder / PEFT_WEIGHTS), _PEFT_TENSOR).items():
+    modules, copies, factors = {}, {}, []
+    for tensor in safetensors.read_header(folder / PEFT_WEIGHTS):
+        if match := _PEFT_COPY.fullmatch(tensor.name):
+            copies[safetensors.text_model_name(match[1])] = tensor
+        else:
+            factors.append(tensor)
+    for name, (a, b) in _pairs(factors, _PEFT_TENSOR).items():
         rank = _for_module(file, config.rank_pattern, name, config.r)
         if rank != a.shape[0]:
             raise ModelError(f"{file} gives {name} the rank {rank}, but its tensors have the rank {a.shape[0]}")
         alpha = _for_module(file, config.alpha_pattern, name, config.lora_alpha)
         scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
         modules[safetensors.text_model_name(name)] = LoraModule(a, b, scale)
-    return Lora(folder, modules)
+    return Lora(folder, modules, copies=copies)
 
 
 def _for_module(file: Path, patterns: dict[str, Any] | None, module: str, default: float) -> float:
@@ -150,7 +159,8 @@ def _read_gguf(file: Path) -> Lora:
 
 def _unsupported_setting(file: Path, name: str, value: object) -> ModelError:
     method = f" ({_METHODS[name]})" if name in _METHODS else ""
-    return ModelError(f"{file}: {name}={json.dumps(value)[:80]}{method} is not supported; merge it into the model")
+    setting = f"{name}={json.dumps(value)[:80]}{method}"
+    return ModelError(f"{file}: {setting} is not supported; {MERGE_ADVICE}")
 
 
 def _check_size(file: Path) -> None:

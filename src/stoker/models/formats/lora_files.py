@@ -5,13 +5,11 @@ import struct
 from collections.abc import Collection
 from pathlib import Path
 
-from stoker.errors import ModelError
 from stoker.models.checkpoint import read_json
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 PEFT_PICKLE = "adapter_model.bin"
-TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 
 # llama.cpp's converter writes this string value right after the architecture.
 _GGUF_MARK = b"general.type" + struct.pack("<IQ", 8, len(b"adapter")) + b"adapter"
@@ -46,17 +44,3 @@ def base_model_of(adapter: Path) -> tuple[str, str | None]:
 
         name, revision = read_header(adapter)[0].get("general.base_model.0.repo_url"), None
     return name if isinstance(name, str) else "", revision if isinstance(revision, str) else None
-
-
-def chat_template_of(adapter: Path) -> str | None:
-    """Trainers save the template that they used beside the adapter."""
-    if not adapter.is_dir():
-        return None
-    own, config = (adapter / name for name in TEMPLATE_FILES)
-    try:
-        template = (
-            own.read_text("utf-8-sig") if own.is_file() else read_json(config, required=False).get("chat_template")
-        )
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{own} cannot be read: {error}") from None
-    return template if isinstance(template, str) else None

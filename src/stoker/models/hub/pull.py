@@ -106,7 +106,8 @@ def _record_default(snapshot: Path, chosen: str) -> None:
 def _download_peft(repository: _Repository) -> Path:
     if lora_files.PEFT_WEIGHTS not in repository.files:
         raise ModelError(f"{repository.name} has no {lora_files.PEFT_WEIGHTS}; a pickled adapter is not read")
-    return repository.download([lora_files.PEFT_CONFIG, *lora_files.TEMPLATE_FILES, lora_files.PEFT_WEIGHTS])
+    settings = [name for name in repository.settings if name not in TOKENIZERS]
+    return repository.download([lora_files.PEFT_CONFIG, *settings, lora_files.PEFT_WEIGHTS])
 
 
 def download_companion(name: HubName, model: Path, kind: gguf_files.Companion) -> None:

@@ -1,6 +1,7 @@
 """Opens a checkpoint's tokenizer and chat template, and compares two checkpoints' vocabularies."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, JsonObject, read_json
@@ -10,6 +11,17 @@ from stoker.models.tokenizers.tokenizer import Tokenizer, join_templates, model_
 from stoker.system import release_freed_memory
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+
+class AdapterChat(NamedTuple):
+    """What a trainer saved of its tokenizer beside a LoRA adapter. One that tunes a base model for chat sets both."""
+
+    template: str | None = None
+    eos_token: str = ""
+
+    def end_tokens(self, tokenizer: Tokenizer) -> frozenset[int]:
+        ids = tokenizer.encode(self.eos_token)
+        return frozenset(ids if len(ids) == 1 else ())
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -26,11 +38,30 @@ def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         release_freed_memory()
 
 
+def open_tuned_tokenizer(checkpoint: Checkpoint, adapter: Path | None) -> Tokenizer:
+    """Returns the model's tokenizer, with the chat template and `eos_token` that the adapter was saved with."""
+    tokenizer = open_tokenizer(checkpoint)
+    if adapter:
+        saved = read_adapter_chat(adapter)
+        tokenizer.chat_template = saved.template or tokenizer.chat_template
+        if saved.end_tokens(tokenizer):
+            tokenizer.named_tokens["eos_token"] = saved.eos_token
+    return tokenizer
+
+
+def read_adapter_chat(adapter: Path) -> AdapterChat:
+    if not adapter.is_dir():
+        return AdapterChat()
+    config, named_tokens = _read_settings(adapter)
+    try:
+        template = _folder_template(adapter, config)
+        return AdapterChat(template if template and template.strip() else None, named_tokens.get("eos_token", ""))
+    except (AttributeError, LookupError, TypeError):
+        raise ModelError(f"{adapter}: chat_template must be a text, or a list of names and templates") from None
+
+
 def folder_tokenizer(folder: Path) -> Tokenizer:
-    config = read_json(folder / "special_tokens_map.json", required=False)
-    config |= read_json(folder / "tokenizer_config.json", required=False)
-    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-    named_tokens = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+    config, named_tokens = _read_settings(folder)
     spec, tekken_template = _read_tokenizer(folder)
     if is_tekken := _tokenizer_file(folder).name == tekken.FILE_NAME:
         named_tokens = tekken.NAMED_TOKENS | named_tokens
@@ -40,6 +71,14 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     if needs_bos and not tokenizer.bos_ids and len(bos := tokenizer.encode(named_tokens.get("bos_token", ""))) == 1:
         tokenizer.bos_ids = bos
     return tokenizer
+
+
+def _read_settings(folder: Path) -> tuple[JsonObject, dict[str, str]]:
+    """Returns the tokenizer's settings, and the named tokens among them."""
+    config = read_json(folder / "special_tokens_map.json", required=False)
+    config |= read_json(folder / "tokenizer_config.json", required=False)
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return config, {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
 
 
 def _tokenizer_file(folder: Path) -> Path:

@@ -170,12 +170,11 @@ class Lease:
                 raise RequestError(f"lora_name is taken by {named.adapter or named.model.name}", param="lora_name")
             try:
                 path = locate_adapter(source, download=False)
-                problem = base.pipeline.template_mismatch(path)
                 base.adapters.load(base.pipeline.engine, name, path, replace=replace)
             except ModelError as error:
                 raise RequestError(f"The adapter cannot be loaded: {error}", param="lora_path") from None
-        if problem:
-            warn("omitted_content", "lora_path", problem)
+            if problem := base.pipeline.template_mismatch(name):
+                warn("omitted_content", "lora_path", problem)
         log.info("Loaded the adapter %s for %s", name, base.name)
         return _info(base, name)
 

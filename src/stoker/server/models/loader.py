@@ -23,7 +23,7 @@ from stoker.generation.pipeline import Pipeline, compile_template
 from stoker.models.hub.installed import stored_size
 from stoker.models.offload import may_offload, measure_offload
 from stoker.models.reader import Summary, open_checkpoint, summarize
-from stoker.models.tokenizers.loading import open_tokenizer
+from stoker.models.tokenizers.loading import open_tuned_tokenizer
 from stoker.options import EngineOptions
 from stoker.protocol.engine import EngineInfo
 from stoker.server.models.memory import MemoryEstimate, capacity, choose_kv_memory, shortage_message
@@ -141,8 +141,8 @@ class ServedModel:
 
     def _read_input_processor(self) -> InputProcessor:
         checkpoint = open_checkpoint(self.path)
-        tokenizer = open_tokenizer(checkpoint)
-        template = compile_template(tokenizer, self.spec.template, self.path, self.spec.model.adapter)
+        tokenizer = open_tuned_tokenizer(checkpoint, self.spec.model.adapter)
+        template = compile_template(tokenizer, self.spec.template, self.path)
         return InputProcessor(tokenizer, template, checkpoint.vocab_size, self.context, {})
 
 

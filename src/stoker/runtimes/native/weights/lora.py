@@ -10,20 +10,22 @@ from stoker.errors import ModelError
 from stoker.graph.graph import Graph
 from stoker.graph.operations import AddLinear, Floats, GatedLinear, Linear, LowRank, Matrix
 from stoker.hardware import available_memory
-from stoker.models.formats.lora import Lora, read_factor
-from stoker.models.tensors import FLOAT_TYPES
+from stoker.models.formats.lora import MERGE_ADVICE, Lora, read_factor
+from stoker.models.tensors import FLOAT_TYPES, TensorInfo
 from stoker.options import format_size
 from stoker.runtimes.native.weights.packing import split_rotary_pairs
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.system import anonymous_memory
 
 _CACHE_LINE = 64
+_COMPARED_ROWS = 1024  # at a time
 
 
 def pack_lora(lora: Lora, graph: Graph, params: Parameters) -> dict[int, LowRank]:
     """Returns the terms by target. They lie in one allocation, in the order in which a step reads them."""
     matmuls = list(_matmuls(graph))
     names = {matrix.target: params.lora_targets[matrix.target].module for one in matmuls for matrix in one}
+    _check_copies(lora, params)
     _check_modules(lora, params, set(names.values()))
     matmuls = [[matrix for matrix in matrices if names[matrix.target] in lora.modules] for matrices in matmuls]
     places = {}
@@ -75,6 +77,26 @@ def _matmuls(graph: Graph) -> Iterator[list[Matrix]]:
     for operation in graph.sections[0]:
         if isinstance(operation, Linear | GatedLinear | AddLinear):
             yield [matrix for matrix in operation.weight_matrices if matrix.target >= 0]
+
+
+def _check_copies(lora: Lora, params: Parameters) -> None:
+    for name, copy in lora.copies.items():
+        own = params.tensors.get(f"{name}.weight") or params.tensors.get("model.embed_tokens.weight")  # if tied
+        where = f"{lora.path} holds all of {name}'s weights"
+        if own and own.shape == copy.shape and own.type not in FLOAT_TYPES:
+            advice = "if training left them alone, save the adapter with save_embedding_layers=False"
+            raise ModelError(f"{where}, which cannot be compared with this model's quantized ones; {advice}")
+        if not (own and _same_weights(own, copy)):
+            raise ModelError(f"{where}, and they differ from this model's, as after adding tokens; {MERGE_ADVICE}")
+
+
+def _same_weights(own: TensorInfo, copy: TensorInfo) -> bool:
+    """The tolerance allows for training in another float type."""
+    rows = own.shape[0]
+    parts = ((start, min(_COMPARED_ROWS, rows - start)) for start in range(0, rows, _COMPARED_ROWS))
+    return own.shape == copy.shape and all(
+        np.allclose(copy.part(*part).floats(), own.part(*part).floats(), rtol=2**-8, atol=2**-24) for part in parts
+    )
 
 
 def _check_modules(lora: Lora, params: Parameters, adaptable: set[str]) -> None:
