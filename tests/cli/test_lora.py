@@ -1,10 +1,12 @@
 """Adapters on the command line, and from the Hub."""
 
 import json
+import shutil
 
 import pytest
 
 from stoker.errors import ModelError
+from stoker.models.formats.lora import read_lora
 from stoker.models.hub.locate import locate, locate_adapter
 from tests.adapters import seeded_factors, write_gguf_adapter, write_seeded
 from tests.cli.commands import error_line, run_here, succeed
@@ -51,3 +53,18 @@ def test_a_gguf_adapter_is_downloaded_but_needs_a_base(hub, owl, tmp_path):
 def test_compare_does_not_take_the_base_as_an_adapters_reference(owl, adapter):
     for model in ([adapter], [owl, "--lora", f"a={adapter}"], [owl, "--reference", adapter]):
         assert "the reference applies no adapter" in error_line(run_here("compare", *model), 1)
+
+
+@pytest.mark.parametrize("find", [locate, locate_adapter])
+def test_a_path_beside_an_adapter_is_answered_with_the_right_one(adapter, tmp_path, find):
+    for step in (500, 1000):
+        shutil.copytree(adapter, tmp_path / f"checkpoint-{step}")
+    with pytest.raises(ModelError, match=r"name one, such as .*checkpoint-1000$"):
+        find(str(tmp_path))
+    with pytest.raises(ModelError, match=r"name its folder, .*checkpoint-500$"):
+        find(str(tmp_path / "checkpoint-500" / "adapter_model.safetensors"))
+
+
+def test_a_whole_model_is_no_adapter(owl):
+    with pytest.raises(ModelError, match="is a whole model"):
+        read_lora(owl)

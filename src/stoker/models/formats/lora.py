@@ -100,6 +100,8 @@ def read_factor(tensor: TensorInfo) -> NDArray[np.float32]:
 
 def _read_peft(folder: Path) -> Lora:
     file = folder / PEFT_CONFIG
+    if not file.exists() and (folder / "config.json").exists():
+        raise ModelError(f"{folder} is a whole model, with no {PEFT_CONFIG}; load a merged fine-tune as the model")
     settings = read_json(file)
     for name, value in settings.items():
         known = name in _IGNORED_SETTINGS or name in _PeftConfig.__struct_fields__
@@ -138,7 +140,7 @@ def _for_module(file: Path, patterns: dict[str, Any] | None, module: str, defaul
 
 def _read_gguf(file: Path) -> Lora:
     _check_size(file)
-    if file.suffix in (".safetensors", ".json", ".bin") or not file.is_file():
+    if file.suffix == ".safetensors" or not file.is_file():
         raise ModelError(f"{file} is not an adapter; name a GGUF file, or the folder that holds {PEFT_CONFIG}")
     metadata, tensors = gguf.read_header(file)
     if (metadata.get("general.type"), metadata.get("adapter.type")) != ("adapter", "lora"):

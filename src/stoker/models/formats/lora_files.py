@@ -5,6 +5,7 @@ import struct
 from collections.abc import Collection
 from pathlib import Path
 
+from stoker.errors import ModelError
 from stoker.models.checkpoint import read_json
 
 PEFT_CONFIG = "adapter_config.json"
@@ -32,6 +33,16 @@ def is_adapter(path: Path) -> bool:
             return _GGUF_MARK in stream.read(_GGUF_START_BYTES)
     except OSError:  # Opening it as a model reports this.
         return False
+
+
+def check_not_beside_adapter(path: Path) -> None:
+    """People name one of an adapter's files, or a Trainer's output folder, which holds only checkpoints."""
+    if path.name in (PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PICKLE):
+        raise ModelError(f"{path} is a part of a LoRA adapter; name its folder, {path.parent}")
+    checkpoints = [file.parent.name for file in path.glob(f"checkpoint-*/{PEFT_CONFIG}")]
+    if checkpoints and not any(path.glob("*config.json")) and not any(path.glob("*.gguf")):
+        last = max(checkpoints, key=lambda name: (len(name), name))
+        raise ModelError(f"{path} holds checkpoints of a LoRA adapter; name one, such as {path / last}")
 
 
 def base_model_of(adapter: Path) -> tuple[str, str | None]:

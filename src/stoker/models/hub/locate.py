@@ -8,7 +8,7 @@ from msgspec import structs
 
 from stoker.errors import ModelError
 from stoker.models.formats.gguf import files as gguf_files
-from stoker.models.formats.lora_files import base_model_of, is_adapter
+from stoker.models.formats.lora_files import base_model_of, check_not_beside_adapter, is_adapter
 from stoker.models.hub.lm_studio import find_in_lm_studio
 from stoker.models.hub.names import HubName, has_hub_host, parse_hub_name
 from stoker.models.hub.ollama import find_in_ollama
@@ -28,6 +28,7 @@ def locate(model: str | os.PathLike[str], options: EngineOptions | None = None, 
     """Downloads only what is not on disk, and only if it can run with `options`. Without them, any will do."""
     name, path, _ = found = _locate(model, options, download)
     if not is_adapter(path):
+        check_not_beside_adapter(path)
         return found
     base, revision = base_model_of(path)
     advice = f"name its base model, and add --lora NAME={os.fspath(model)}"
@@ -46,6 +47,7 @@ def locate_adapter(source: str, *, download: bool = True) -> Path:
     """Takes a path or a Hugging Face id."""
     path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
     if source and os.path.exists(path):  # noqa: PTH110
+        check_not_beside_adapter(path)
         return path
     if not (hub_name := parse_hub_name(source)):
         raise ModelError(f"'{source}' is missing; an adapter is a folder, a .gguf file or a Hugging Face id")
