@@ -111,7 +111,9 @@ def _read_peft(folder: Path) -> Lora:
         raise ModelError(f"{file} has no peft_type; an adapter must be saved by peft, or be a GGUF file")
     config = validate(file, settings, _PeftConfig)
     if not (folder / PEFT_WEIGHTS).exists() and (folder / PEFT_PICKLE).exists():
-        raise ModelError(f"{folder} holds {PEFT_PICKLE}, which is a pickle; save the adapter as {PEFT_WEIGHTS}")
+        raise ModelError(
+            f"{folder} holds {PEFT_PICKLE}, and pickled weights are not read; save the adapter as {PEFT_WEIGHTS}"
+        )
     _check_size(folder / PEFT_WEIGHTS)
     modules, copies, factors = {}, {}, []
     for tensor in safetensors.read_header(folder / PEFT_WEIGHTS):
