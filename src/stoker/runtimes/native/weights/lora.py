@@ -95,7 +95,7 @@ def _same_weights(own: TensorInfo, copy: TensorInfo) -> bool:
     rows = own.shape[0]
     parts = ((start, min(_COMPARED_ROWS, rows - start)) for start in range(0, rows, _COMPARED_ROWS))
     return own.shape == copy.shape and all(
-        np.allclose(copy.part(*part).floats(), own.part(*part).floats(), rtol=2**-8, atol=2**-24) for part in parts
+        np.allclose(copy.part(*part).floats(), own.part(*part).floats(), rtol=1 / 256, atol=6e-8) for part in parts
     )
 
 
