@@ -106,6 +106,12 @@ class Pipeline:
         adapted._original = self._original or self  # The engine is closed when the original is collected.
         return adapted
 
+    def resolve_adapter(self, request: Request) -> tuple["Pipeline", Request]:
+        """Returns the pipeline for the request's adapter, and the request without the name, which is looked up once."""
+        if request.adapter is None:
+            return self, request
+        return self.with_adapter(request.adapter), replace(request, adapter=None)
+
     def template_mismatch(self, name: str) -> str:
         """Returns a warning if the adapter was saved with another chat template, unless the user chose a template."""
         saved = self.adapters.chats[self.adapters.find(name).path].template
@@ -133,7 +139,7 @@ class Pipeline:
     ) -> Completion:
         """Raises RequestError before any part of a bad request is sent. Given `prompts` are used without rendering."""
         if request.adapter is not None:
-            adapted, request = self.with_adapter(request.adapter), replace(request, adapter=None)
+            adapted, request = self.resolve_adapter(request)
             return adapted.submit(request, prompts=prompts, transform=transform, on_complete=on_complete)
         prompts = prompts or self.input_processor.prompts(request, limited=self.bounds_requests)
         engine_requests = self.input_processor.engine_requests(request, *prompts)

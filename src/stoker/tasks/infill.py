@@ -87,8 +87,7 @@ class Infiller:
             message = f"Left out {omitted} of input_prefix's lines, so that the prompt's start stays in the cache"
             warn("truncated_input", "input_prefix", message)
         request = self._request(replace(infill, prefix=prefix), sampling, scheduling, start_by)
-        pipeline = self._pipeline.with_adapter(request.adapter)
-        request = replace(request, adapter=None)
+        pipeline, request = self._pipeline.resolve_adapter(request)
         fim = Fim(cached=False, expired=False, served_by=pipeline.name, omitted_lines=omitted)
         own_warnings = collected_warnings()
         cache = self._cache  # `transform` must not refer to `self`, or the engine's thread would keep the model alive.

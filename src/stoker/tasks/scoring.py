@@ -53,9 +53,10 @@ def submit_labels(pipeline: Pipeline, context: Request, labels: list[str]) -> Co
     The end of the reply is scored too. Otherwise a label would always beat the longer ones that begin with it.
     """
     pipeline.input_processor.check_generates()
-    if not (end_tokens := pipeline.with_adapter(context.adapter).end_tokens):
+    pipeline, context = pipeline.resolve_adapter(context)
+    if not pipeline.end_tokens:
         raise RequestError("This model has no token that ends a reply, so use score", param="labels")
-    return _submit(pipeline, context, labels, "labels", sorted(end_tokens))
+    return _submit(pipeline, context, labels, "labels", sorted(pipeline.end_tokens))
 
 
 def scores(reply: Reply) -> list[Score]:

@@ -15,6 +15,7 @@ from stoker.batches.records import Batch, BatchError, now
 from stoker.batches.requests import BatchRequest, Endpoint, read_requests
 from stoker.checks import require_at_most
 from stoker.errors import RequestError
+from stoker.request_warnings import RequestWarning
 
 PATH = "/v1/batches"
 MAX_REQUESTS = 50_000
@@ -119,7 +120,7 @@ def _view(batch: Batch) -> dict[str, Any]:
             f"The weights or settings of {', '.join(batch.mixed_models)} changed while the batch ran; "
             "each reply's system_fingerprint tells which it had"
         )
-        view["stoker"] = {"warnings": [{"code": "model_changed", "param": "model", "message": message}]}
+        view["stoker"] = {"warnings": [RequestWarning("model_changed", "model", message)]}
     return view | dict.fromkeys(("expires_at", "expired_at", "finalizing_at"))
 
 

@@ -31,9 +31,8 @@ class ReplyBudget:
         self._per_token = sum(weights.values())
         prompt_tokens = sum(len(one.input_embeds or one.prompt_ids) for one in choices)
         scored = prompt_tokens - start * len(choices) if start >= 0 else 0
-        self._of_prompts = (hidden + _ECHOED_TOKEN * echo) * prompt_tokens + (
-            self._per_token - _TOKEN - hidden
-        ) * scored
+        per_score = self._per_token - _TOKEN - hidden
+        self._of_prompts = (hidden + _ECHOED_TOKEN * echo) * prompt_tokens + per_score * scored
         self._check(sum(one.min_tokens for one in choices))
 
     def enforced_before(self, transform: FrameTransform | None) -> FrameTransform:

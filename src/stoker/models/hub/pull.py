@@ -178,7 +178,7 @@ def _explain_absence(name: HubName, files: Collection[str]) -> str:
         return f"{bare} has no complete GGUF model: its files are projectors, draft heads or parts of a model"
     if variant:
         return f"{bare} has no GGUF or ONNX files"
-    if "adapter_config.json" in files and "config.json" not in files:
+    if lora_files.PEFT_CONFIG in files and "config.json" not in files:
         return f"{bare} holds an adapter's settings, but no {lora_files.PEFT_WEIGHTS}"
     missing = "tokenizer.json" if all(one not in files for one in TOKENIZERS) else "model.safetensors"
     return f"{bare} has no {missing if 'config.json' in files else 'config.json'}"

@@ -96,8 +96,7 @@ class ServedModel:
         options = self.spec.options
         if options.draft_model:
             footprint = footprint._replace(weights=footprint.weights + stored_size(Path(options.draft_model)))
-        adapters = filter(None, (self.spec.model.adapter, *map(Path, options.adapters.values())))
-        footprint = footprint._replace(weights=footprint.weights + sum(map(stored_size, adapters)))
+        footprint = footprint._replace(weights=footprint.weights + sum(map(stored_size, self.spec.adapter_paths)))
         return MemoryEstimate(self.name, footprint, options)
 
     @property

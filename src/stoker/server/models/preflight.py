@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from stoker.errors import ModelError, StokerError
 from stoker.hardware import available_memory
@@ -24,7 +23,7 @@ def check_settings(specs: Sequence[ModelSpec], memory: int | None) -> None:
     if entries := dict.fromkeys(entry for spec in unloaded for entry in spec.options.logit_processors):
         _check_processors(list(entries))
     for spec in unloaded:
-        for path in filter(None, (spec.model.adapter, *map(Path, spec.options.adapters.values()))):
+        for path in spec.adapter_paths:
             from stoker.models.formats.lora import read_lora
 
             read_lora(path)

@@ -37,6 +37,11 @@ class ModelSpec(NamedTuple):
     at_start: bool = False  # If False, it loads on first use.
     external: bool = False  # True if others start its engines. It then reserves no memory and is never unloaded.
 
+    @property
+    def adapter_paths(self) -> list[Path]:
+        """The model's default adapter, if it has one, and its named ones."""
+        return list(filter(None, (self.model.adapter, *map(Path, self.options.adapters.values()))))
+
 
 class ServeArgs(NamedTuple):
     """The arguments of `stoker serve` that concern models."""

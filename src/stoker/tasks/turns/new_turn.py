@@ -44,7 +44,7 @@ def check_session(value: Any) -> SessionRef:
 
 
 def submit_in_session(pipeline: Pipeline, store: SessionStore, request: Request, ref: SessionRef) -> Completion:
-    pipeline, request = pipeline.with_adapter(request.adapter), replace(request, adapter=None)
+    pipeline, request = pipeline.resolve_adapter(request)
     path = store.path(ref.id, ref.rid, history.trim)
     turn = NewTurn(pipeline, request, path, offset=ref.offset)
     turn_id = TurnId(id=ref.id, rid=new_id("turn"))
