@@ -67,7 +67,7 @@ class Session:
 
     def resume(self, **keywords: Unpack[_ResumedTurn]) -> Completion:
         """Continues a reply that was cut short, or that `offset` cuts, with the tokens it would have had."""
-        if "adapter" not in keywords:
+        if "adapter" not in keywords and self._pipeline.adapters.by_name:
             path = self._store.path(self.id, checked(keywords.get("rid"), str | None, "session.rid"), history.trim)
             if path and (name := path[-1].content.model) in self._pipeline.adapters.by_name:
                 keywords["adapter"] = name
