@@ -29,6 +29,7 @@ class Job(ABC, Generic[R]):
 
     total: int
     header = b""
+    choices = 1  # the engine's requests for each row
 
     def __init__(self, source: Path) -> None:
         self.source = source
@@ -68,7 +69,7 @@ class Job(ABC, Generic[R]):
             if 0 < results.done < self.total:
                 note(f"resuming after {results.done:,} of {self.total:,} rows")
             try:
-                asyncio.run(self._run(results, window_width(pipeline.engine)))
+                asyncio.run(self._run(results, window_width(pipeline.engine, self.choices)))
             except KeyboardInterrupt:
                 note(f"stopped after {results.done:,} of {self.total:,} rows; run the same command to resume")
                 raise

@@ -59,6 +59,7 @@ class TableJob(Job[TableRow]):
         schemas = branches(task.schema, task.schema or {})
         self._fields = list(dict.fromkeys(name for schema in schemas for name in properties_of(schema)))
         if task.labels:
+            self.choices = len(task.labels)
             self._added = ["label", *(f"p_{label}" for label in task.labels)]
         else:
             self._added = [*self._fields, "reply"] if task.schema is not None else ["reply", "finish_reason"]
