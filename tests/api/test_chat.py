@@ -34,7 +34,8 @@ def test_a_question_gets_the_same_right_answer_streamed_or_not(server, small_mod
 
 
 def test_usage_comes_in_one_last_chunk_without_choices(server):
-    *chunks, last = server.events(CHAT, messages=QUESTION, max_tokens=3, stream_options={"include_usage": True})
+    options = {"include_usage": True}
+    *chunks, last = server.events(CHAT, messages=QUESTION, max_tokens=3, temperature=0, stream_options=options)
     assert all(chunk["choices"] and chunk["usage"] is None and "stoker" not in chunk for chunk in chunks)
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 3)
     assert last["stoker"]["warm"] == last["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -81,7 +81,7 @@ def test_the_seed_repeats_every_choice_of_every_prompt(pipeline, given):
 
 def test_prompts_without_a_seed_draw_their_own(pipeline):
     model = Model(pipeline)
-    several = model.complete(["a"] * 3, **RANDOM).result()
+    several = model.complete(["a"] * 3, ignore_eos=True, **RANDOM).result()
     assert len({tuple(choice.token_ids) for choice in several.choices}) == 3
     assert several.seed is None
     one = model.complete("a", n=3, **RANDOM).result()

@@ -165,7 +165,7 @@ def test_a_string_is_one_user_message_and_render_gives_its_prompt(model):
 
 def test_a_timeout_leaves_the_work_running(model):
     with model.complete("Owls", **ENDLESS):
-        waiting = model.complete("Owls", max_tokens=1, priority="background")
+        waiting = model.complete("Owls", max_tokens=1, ignore_eos=True, priority="background")
         for timeout in (0, 0.01):
             with pytest.raises(TimeoutError):
                 waiting.result(timeout)
@@ -173,7 +173,7 @@ def test_a_timeout_leaves_the_work_running(model):
 
 
 def test_reprs_are_short_and_useful(model):
-    completion = model.complete("Owls " * 30, max_tokens=1, echo=True, logprobs=True)
+    completion = model.complete("Owls " * 30, max_tokens=1, temperature=0, echo=True, logprobs=True)
     reply = completion.result()
     assert re.fullmatch(r"Reply\(text='Owls.{,80}', finish_reason='length', prompt_tokens=\d+, \w+=1\)", repr(reply))
     assert len(repr(reply.choices)) < 130
@@ -217,7 +217,8 @@ def test_closing_a_model_ends_its_engine_and_its_completions(small_model_path):
 
 def test_a_dropped_model_lasts_as_long_as_its_completion(small_model_path):
     before = set(psutil.Process().children())
-    assert stoker.load(small_model_path).complete("Owls", max_tokens=2).result().usage.completion_tokens == 2
+    reply = stoker.load(small_model_path).complete("Owls", max_tokens=2, ignore_eos=True).result()
+    assert reply.usage.completion_tokens == 2
     assert set(psutil.Process().children()) == before
 
 

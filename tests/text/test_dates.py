@@ -51,7 +51,7 @@ def stored_date(model, session_id):
 
 
 def next_date(model, session, **keywords):
-    session.chat(user("Hi"), max_tokens=1, **keywords).result()
+    session.chat(user("Hi"), max_tokens=1, ignore_eos=True, **keywords).result()
     return stored_date(model, session.id)
 
 
