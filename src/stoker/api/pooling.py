@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, Required
 import msgspec
 
 from stoker.api.body import Absent, BodyDecoder, KeepAliveBody, ModelBody
-from stoker.api.dialect import GenerationRoute, Handler, Models
+from stoker.api.dialect import GenerationRoute, Handler
 from stoker.api.keep_alive import parse_keep_alive
+from stoker.api.models import Models
 from stoker.api.ollama.request import model_name
 from stoker.api.peer_fields import ADAPTER_FIELDS
 from stoker.api.replies import warnings_field

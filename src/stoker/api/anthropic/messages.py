@@ -13,7 +13,8 @@ import msgspec
 from stoker.api.anthropic.blocks import signature
 from stoker.api.anthropic.request import IGNORED, UNSUPPORTED, CountTokensBody, MessagesBody, read_request
 from stoker.api.body import BodyDecoder
-from stoker.api.dialect import Call, GenerationRoute, JsonRoute, Models, Route, StreamingHandler
+from stoker.api.dialect import Call, GenerationRoute, JsonRoute, Route, StreamingHandler
+from stoker.api.models import Models
 from stoker.api.replies import (
     INVALID_JSON,
     Event,

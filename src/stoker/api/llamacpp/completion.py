@@ -7,7 +7,8 @@ from typing import Annotated, Any, Required
 import msgspec
 
 from stoker.api.body import Absent, Alias, BodyDecoder, CheckedLater, GenerationBody, select
-from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
+from stoker.api.dialect import GenerationRoute, StreamingHandler
+from stoker.api.models import Models
 from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import data_event, error_body, extension_fields, logprob_object, warnings_field
 from stoker.checks import checked

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from stoker.api.body import BodyDecoder
-from stoker.api.dialect import GenerationRoute, Models, StreamingHandler
+from stoker.api.dialect import GenerationRoute, StreamingHandler
 from stoker.api.keep_alive import parse_keep_alive
+from stoker.api.models import Models
 from stoker.api.ollama.context import prompt_with_context
 from stoker.api.ollama.request import (
     IGNORED,

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from stoker.api.body import BodyDecoder, CheckedLater, ModelBody
-from stoker.api.dialect import Call, JsonRoute, ModelInfo
+from stoker.api.dialect import Call, JsonRoute
+from stoker.api.models import ModelInfo
 from stoker.api.ollama.request import model_name
 from stoker.checks import checked
 

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Meta
 
 from stoker.api.body import BodyDecoder
-from stoker.api.dialect import Call, JsonRoute, Models
+from stoker.api.dialect import Call, JsonRoute
+from stoker.api.models import Models
 from stoker.api.openai.files import ExpiresAfter
 from stoker.api.replies import page, page_size
 from stoker.batches.lines import LineError, read_lines

@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, structs
 
 from stoker.api.body import BodyDecoder, CheckedLater, required
-from stoker.api.dialect import GenerationRoute, Models
+from stoker.api.dialect import GenerationRoute
+from stoker.api.models import Models
 from stoker.api.openai.handler import IGNORED, UNSUPPORTED, OpenAIBody, OpenAIHandler, finish_reason
 from stoker.errors import RequestError
 from stoker.generation.frames import Choice, Delta, Frame, Logprob

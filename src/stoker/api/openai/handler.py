@@ -9,7 +9,8 @@ from typing import Annotated, Any, ClassVar, TypedDict
 import msgspec
 
 from stoker.api.body import Absent, Alias, CheckedLater, GenerationBody, reject_unsupported, select
-from stoker.api.dialect import Models, StreamingHandler
+from stoker.api.dialect import StreamingHandler
+from stoker.api.models import Models
 from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import data_event, error_body, extension_fields, fingerprint_field
 from stoker.errors import RequestError, StokerError

@@ -3,8 +3,9 @@
 from typing import Any, Required, TypedDict
 
 from stoker.api.body import BodyDecoder, KeepAliveBody, ModelBody
-from stoker.api.dialect import Call, JsonRoute, ModelInfo
+from stoker.api.dialect import Call, JsonRoute
 from stoker.api.keep_alive import parse_keep_alive
+from stoker.api.models import ModelInfo
 
 
 class LoadAdapterBody(ModelBody, total=False):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, cast
 
-from stoker.api.dialect import ModelInfo
+from stoker.api.models import ModelInfo
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion

@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from stoker.api.body import Alias, BodyDecoder, CheckedLater, GenerationBody, Whole, select
-from stoker.api.dialect import GenerationRoute, JsonRoute, Models, Route, StreamingHandler
+from stoker.api.dialect import GenerationRoute, JsonRoute, Route, StreamingHandler
+from stoker.api.models import Models
 from stoker.api.openai.responses import stored
 from stoker.api.openai.responses.items import InputItem, Item, normalize_item, to_messages
 from stoker.api.openai.responses.output import OutputBuilder

@@ -6,8 +6,9 @@ import { ChatList } from "./chat_list.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { byId, clearWarning, warn } from "./dom.js";
+import { mayTakeImages, pickModel, refreshModels } from "./model_picker.js";
 import { openPanel, revealChat } from "./panels.js";
-import { mayTakeImages, pickModel, refreshModels, requestFields, systemMessages } from "./settings.js";
+import { requestFields, systemMessages } from "./settings.js";
 import { Transcript } from "./transcript.js";
 
 const opened = new Set(); // A reply keeps streaming while another chat is shown.

@@ -1,31 +1,7 @@
-// The model picker and the settings form. The browser saves both, and they become a request's fields.
+// The settings form. The browser saves it, and it becomes a request's fields.
 
-import { call } from "./api.js";
-import { byId, el, patch } from "./dom.js";
-
-const MODEL_KEY = "stoker.model";
-const picker = byId("model");
-let models = [];
-
-picker.onchange = () => localStorage.setItem(MODEL_KEY, picker.value);
-
-export async function refreshModels() {
-  models = (await call("GET", "v1/models")).data.filter((model) => model.capabilities.includes("generate"));
-  const wanted = picker.value || localStorage.getItem(MODEL_KEY);
-  const options = models.map(({ id }) => el("option", { value: id }, id));
-  patch(picker, options.length ? options : [el("option", { value: "" }, "No chat model is offered")]);
-  pickModel(wanted);
-}
-
-export function pickModel(id) {
-  if (models.some((model) => model.id === id)) picker.value = id;
-}
-
-/** Image support is known only once a model has loaded. Until then, the server decides. */
-export function mayTakeImages() {
-  const model = models.find(({ id }) => id === picker.value);
-  return model?.status !== "loaded" || model.capabilities.includes("images");
-}
+import { byId } from "./dom.js";
+import { pickedModel } from "./model_picker.js";
 
 const SETTINGS_KEY = "stoker.settings";
 const ALTERNATIVES = 5;
@@ -59,7 +35,7 @@ export function requestFields() {
   if (tools.value.trim()) {
     fields.tools = [parsed(tools)].flat().map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
   }
-  return { ...fields, ...(more.value.trim() && parsed(more)), model: picker.value };
+  return { ...fields, ...(more.value.trim() && parsed(more)), model: pickedModel() };
 }
 
 const labelOf = (field) => field.labels[0].firstChild.textContent.trim();

@@ -1,0 +1,72 @@
+"""What a dialect can ask of the served models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from stoker.generation.output.completion import Completion
+from stoker.generation.pipeline import Pipeline
+from stoker.generation.request.types import Sampling, SchedulingOptions
+from stoker.models.reader import Summary
+from stoker.protocol.engine import EngineInfo
+from stoker.tasks.infill import Infill
+
+
+class ModelInfo(Protocol):
+    """A served model. Until it is first loaded, `engine_info` and `context` are inferred from its files."""
+
+    name: str
+    path: Path
+    aliases: Sequence[str]
+    parent: str | None  # The base model, if this is one of its adapters.
+    error: str | None  # Why the last load failed.
+
+    @property
+    def status(self) -> str:
+        """One of unloaded, loading, loaded and unloading. An unloading model still serves requests."""
+
+    @property
+    def expires_at(self) -> float | None: ...
+    @property
+    def summary(self) -> Summary: ...
+    @property
+    def engine_info(self) -> EngineInfo: ...
+    @property
+    def context(self) -> int: ...
+    @property
+    def sampling_defaults(self) -> dict[str, Any]: ...
+    def text_features(self, *, read_files: bool) -> frozenset[str]:
+        """Returns a subset of tools, thinking and insert. `read_files` allows the slow read of the tokenizer."""
+
+
+class Models(Protocol):
+    """One request's access to the served models.
+
+    If `find`, `infill` or `load` has to load the model, the route runs again from its start, so call them first.
+    """
+
+    created: int
+    fim_model: str | None
+    keep_alive: float | None  # Set it to change the idle timeout of the model that this request finds next.
+
+    def list_models(self) -> Sequence[ModelInfo]: ...
+    def describe(self, name: str | None, task: str = "generate") -> ModelInfo:
+        """Looks a model up. If only one can do the task, any name selects it, because agents send their own names."""
+
+    def find(self, name: str | None, task: str = "generate") -> Pipeline:
+        """Like `describe`, but also loads the model and keeps it loaded until the request ends."""
+
+    def infill(self, name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
+        """Uses the FIM model if there is one, and otherwise the named model."""
+
+    def load(self, name: str | None, task: str = "generate") -> Pipeline:
+        """Like `find`, for a request that only loads the model. This and `unload` need an admin key."""
+
+    def unload(self, name: str | None) -> ModelInfo:
+        """Needs the model's id or an alias, even on a server with one model."""
+
+    def load_adapter(self, model: str | None, name: str, source: str, *, replace: bool) -> ModelInfo:
+        """Adds a LoRA adapter to a model, which then also answers to `name`. This and the next need an admin key."""
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have begun keep the adapter."""
