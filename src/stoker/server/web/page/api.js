@@ -3,7 +3,15 @@
 import { byId, onSubmit } from "./dom.js";
 
 const STORAGE_KEY = "stoker.key";
+const PROBE_MS = 1000;
+const channel = new BroadcastChannel("stoker");
 let asking = null;
+let probing = null;
+
+export const UNREACHABLE = "The server cannot be reached";
+
+/** Emits "reachable" when the server answers again after it could not be reached. */
+export const server = new EventTarget();
 
 const currentKey = () => sessionStorage.getItem(STORAGE_KEY);
 
@@ -24,6 +32,7 @@ function askForKey() {
   }));
 }
 
+/** A failure has the response's `status`, and the error's `code` if it has one. */
 export async function request(method, path, body, signal) {
   for (;;) {
     const key = currentKey();
@@ -32,32 +41,63 @@ export async function request(method, path, body, signal) {
     const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch(offline);
     if (response.ok) return response;
     const failure = await response.json().catch(() => null);
-    if (response.status !== 401) throw new Error(failure?.error?.message ?? `The server answered ${response.status}`);
+    if (response.status !== 401) throw errorOf(failure?.error ?? `The server answered ${response.status}`, response.status);
     if (key === currentKey()) await askForKey();
   }
 }
 
-export const call = async (method, path, body) => (await request(method, path, body)).json();
+export const call = async (method, path, body) => (await request(method, path, body)).json().catch(offline);
 
 export const sessionPath = (id) => `v1/sessions/${encodeURIComponent(id)}`;
 
+/** Tells every tab's listeners, this one's too, that a session was "changed" or "deleted". */
+export const announce = (type, id) => channel.postMessage({ type, id });
+
 /** Yields the chunks of a streamed reply. */
 export async function* chunksOf(response) {
+  for await (const event of piecesOf(response, "\n\n")) {
+    if (event === "data: [DONE]") return;
+    yield parsed(event.slice("data: ".length));
+  }
+  offline();
+}
+
+/** Yields the objects of an NDJSON stream, and throws the error that it may end with. */
+export async function* linesOf(response) {
+  for await (const line of piecesOf(response, "\n")) yield parsed(line);
+}
+
+async function* piecesOf(response, separator) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
     const { value, done } = await reader.read().catch(offline);
-    if (done) offline();
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+    if (done) return;
+    const pieces = (rest + value).split(separator);
+    rest = pieces.pop();
+    yield* pieces;
   }
 }
 
-function offline() {
-  throw new Error("The server cannot be reached");
+function parsed(json) {
+  const value = JSON.parse(json);
+  if (value.error) throw errorOf(value.error);
+  return value;
+}
+
+/** OpenAI's errors are objects, and Ollama's are text. */
+const errorOf = (error, status) => Object.assign(new Error(error.message ?? error), { status, code: error.code });
+
+function offline(cause) {
+  if (cause?.name === "AbortError") throw cause;
+  probing ??= probe();
+  throw new Error(UNREACHABLE);
+}
+
+async function probe() {
+  for (let status; !status || status === "draining"; ) {
+    await new Promise((resolve) => setTimeout(resolve, PROBE_MS));
+    if (!document.hidden) ({ status } = await fetch("health").then((response) => response.json()).catch(() => ({})));
+  }
+  probing = null;
+  server.dispatchEvent(new Event("reachable"));
 }
