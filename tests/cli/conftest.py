@@ -1,13 +1,12 @@
 import json
 import socket
-import threading
 
 import pytest
 from huggingface_hub import constants, hf_api
 
 from stoker.cli.commands import doctor
 from tests.checkpoints import write_gguf
-from tests.cli.hub import Hub
+from tests.hub import Hub
 from tests.servers import serving, write_long_model
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
@@ -64,7 +63,7 @@ def gguf(owl, tmp_path_factory):
 @pytest.fixture
 def hub(cache, owl, gguf, monkeypatch):
     with Hub() as hub:
-        hub.files = {file.name: file.read_bytes() for file in owl.iterdir()}
+        hub.add_folder(owl)
         hub.files |= {"owl-Q8_0.gguf": gguf, "owl-Q6_K.gguf": gguf, "owl-Q4_0.gguf": gguf + bytes(32)}
         switches = {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
         for name, value in switches.items():
@@ -76,10 +75,7 @@ def hub(cache, owl, gguf, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
-        hub.released.set()
-        hub.shutdown()
 
 
 @pytest.fixture(scope="package")

@@ -8,7 +8,6 @@ import json
 import socket
 import subprocess
 import sys
-import threading
 import time
 import urllib.request
 
@@ -16,7 +15,7 @@ import psutil
 import pytest
 
 from stoker.models.hub.locate import locate
-from tests.cli.hub import Hub
+from tests.hub import Hub
 from tests.platforms.served_chat import REQUEST, STOKER, bits_of, check, in_own_terminal, press_ctrl_c, serving
 
 pytestmark = pytest.mark.slow
@@ -55,8 +54,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("user") / "Jürgen 模型"
     (folder / "temp").mkdir(parents=True)
     with Hub() as hub, pytest.MonkeyPatch.context() as patch:
-        hub.files = {file.name: file.read_bytes() for file in source.iterdir() if file.is_file()}
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        hub.add_folder(source)
         paths = {"STOKER_HOME": folder / "home", "HF_HUB_CACHE": folder / "hub", "TMPDIR": folder / "temp"}
         for name, value in (paths | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": 0, "no_proxy": "127.0.0.1"}).items():
             patch.setenv(name, str(value))

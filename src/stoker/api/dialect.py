@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from stoker.api.body import BodyDecoder, ModelBody
+from stoker.api.downloads import Downloads
 from stoker.api.models import Models
 from stoker.batches.store import BatchStore
 from stoker.errors import StokerError
@@ -71,6 +72,8 @@ class Call(NamedTuple):
     query: Mapping[str, str]
     store: SessionStore
     batches: BatchStore
+    downloads: Downloads
+    admin: bool  # Whether the request's key is an admin's.
 
 
 class JsonRoute(NamedTuple):

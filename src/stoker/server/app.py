@@ -19,6 +19,7 @@ from stoker.errors import RequestError
 from stoker.generation.pipeline import Pipeline
 from stoker.server.access import Access, with_access_checks
 from stoker.server.batches.service import BatchService
+from stoker.server.downloads import DownloadService
 from stoker.server.endpoints import Endpoint, KeyState
 from stoker.server.keys import NO_KEY
 from stoker.server.models.catalog import Catalog
@@ -60,8 +61,9 @@ def app_for_pipeline(pipeline: Pipeline, access: Access | None = None) -> ASGIAp
     return create_app(catalog, access or Access())
 
 
-def create_app(catalog: Catalog, access: Access) -> App:
+def create_app(catalog: Catalog, access: Access, *, allow_downloads: bool = False) -> App:
     metrics = Metrics(catalog)
+    downloads = DownloadService(allow_downloads)
 
     async def health(_request: Request) -> Response:
         status = catalog.status
@@ -74,7 +76,7 @@ def create_app(catalog: Catalog, access: Access) -> App:
 
     key_states = {key: KeyState(key) for key in access.keys or [NO_KEY]}
     routes = [
-        Route(route.path, Endpoint(catalog, key_states, dialect, route), methods=[route.method])
+        Route(route.path, Endpoint(catalog, downloads, key_states, dialect, route), methods=[route.method])
         for dialect in DIALECTS
         for route in dialect.routes
     ]

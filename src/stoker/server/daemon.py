@@ -41,6 +41,7 @@ def serve(
     allowed_origins: Sequence[str] = (),
     allowlist: MediaAllowlist = EMPTY_ALLOWLIST,
     tls: "SSLContext | None" = None,
+    allow_downloads: bool = False,
 ) -> None:
     """Runs until a signal arrives. Raises if a model is missing or damaged, or cannot be loaded at the start."""
     system.limit_malloc_arenas(4)  # Each request has a thread.
@@ -76,7 +77,8 @@ def serve(
         catalog = Catalog(specs, engine=engine, memory=memory)
         early.pop_all()
         cleanup.callback(catalog.loader.close)
-        app = create_app(catalog, Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys))
+        access = Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys)
+        app = create_app(catalog, access, allow_downloads=allow_downloads)
         HttpServer(with_tracing(app), catalog, app.batches, listener, tls).run()
 
 

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from stoker.api.body import parse_json
 from stoker.api.dialect import Call, Dialect, GenerationRoute, Handler, JsonRoute, Route, StreamingHandler
+from stoker.api.downloads import Downloads
 from stoker.api.forms import FormDecoder
 from stoker.api.replies import public_error, warnings_field
 from stoker.batches.store import BatchStore
@@ -53,6 +54,7 @@ class KeyState:
 @dataclass(eq=False)
 class Endpoint:
     catalog: Catalog
+    downloads: Downloads
     key_states: Mapping[Key, KeyState]
     dialect: Dialect
     route: Route
@@ -85,7 +87,7 @@ class Endpoint:
         route, key = self.route, request.scope["key"]
         with closing(self.catalog.lease(key, needs_room=isinstance(route, GenerationRoute))) as models:
             responder = _Responder(request, upload, store, models, state, send)
-            await (responder.call(route) if isinstance(route, JsonRoute) else responder.generate(route))
+            await (responder.call(route, self.downloads) if isinstance(route, JsonRoute) else responder.generate(route))
 
 
 class _Responder:
@@ -104,14 +106,15 @@ class _Responder:
         self._workers = state.workers
         self._send = send
 
-    async def call(self, route: JsonRoute) -> None:
+    async def call(self, route: JsonRoute, downloads: Downloads) -> None:
         body = self._upload.body or b"{}"
 
         @collect_warnings(self._context.warnings)
         def answer() -> bytes | Iterator[bytes]:
             decoded, _scheduling = self._decode(route, body)
             path, query = self._request.path_params, self._request.query_params
-            value = route.handler(Call(self._models, decoded, path, query, self._store, BatchStore(self._key.name)))
+            batches, admin = BatchStore(self._key.name), self._key.admin
+            value = route.handler(Call(self._models, decoded, path, query, self._store, batches, downloads, admin))
             value = value | warnings_field() if isinstance(value, dict) else value
             return value if isinstance(value, Iterator) else msgspec.json.encode(value)
 

@@ -69,6 +69,9 @@ def serve(
     allow_image_host: Annotated[
         list[str] | None, flag("allow_image_host", "HOST", "A host to fetch clients' image URLs from. Repeatable.")
     ] = None,
+    allow_downloads: Annotated[
+        bool, flag("allow_downloads", None, "Let an admin pull and delete models over HTTP and on the web page.")
+    ] = False,
     log_format: Annotated[Literal["text", "json"], flag("log_format", None, "The format of log lines.")] = "text",
     chat_template: TemplateFile = None,
     chat_template_kwargs: TemplateKwargs = None,
@@ -104,6 +107,7 @@ def serve(
         ServeArgs(models or (), options, chat_template, fim_model, tables, idle_seconds, defaults), host, port,
         memory=memory_bytes, fim_deadline_ms=fim_deadline_ms, allowlist=allowlist, tls=tls,
         api_key=api_key, allowed_hosts=allow_host or (), allowed_origins=allow_origin or (),
+        allow_downloads=allow_downloads,
     )  # fmt: skip
 
 
