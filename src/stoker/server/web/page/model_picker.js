@@ -1,30 +1,75 @@
-// The choice of a chat model, which the browser remembers.
+// The server's models, and the choice of a chat model, which the browser remembers.
 
-import { call } from "./api.js";
+import { call, server } from "./api.js";
 import { byId, el, patch } from "./dom.js";
 
 const MODEL_KEY = "stoker.model";
 const picker = byId("model");
-let models = [];
+let listed = null; // It is null until the server has answered.
+let picked = "";
+let asked = 0;
+let answered = 0;
 
-picker.onchange = () => localStorage.setItem(MODEL_KEY, picker.value);
+/** Emits "change" when the list or the choice changes. */
+export const models = new EventTarget();
+
+export const allModels = () => listed;
+export const canChat = (model) => model.capabilities.includes("generate");
+const chatModels = () => listed?.filter(canChat) ?? [];
+
+/** Returns undefined unless the server offers this chat model. */
+export const modelNamed = (id) => chatModels().find((model) => model.id === id);
+
+/** In an open chat, this may name a model that is no longer offered. It is empty if there is none to pick. */
+export const pickedModel = () => picked;
 
 export async function refreshModels() {
-  models = (await call("GET", "v1/models")).data.filter((model) => model.capabilities.includes("generate"));
-  const wanted = picker.value || localStorage.getItem(MODEL_KEY);
-  const options = models.map(({ id }) => el("option", { value: id }, id));
-  patch(picker, options.length ? options : [el("option", { value: "" }, "No chat model is offered")]);
-  pickModel(wanted);
+  const turn = ++asked;
+  const { data } = await call("GET", "v1/models");
+  if (turn < answered) return; // A newer list has overtaken this one.
+  answered = turn;
+  const isChatOpen = Boolean(location.hash);
+  show(data, (offered) => (isChatOpen && picked) || offered);
 }
 
-export const pickedModel = () => picker.value;
-
+/** Picks a chat's model, even one that is not offered. Without an id, as for a new chat, it picks one that is. */
 export function pickModel(id) {
-  if (models.some((model) => model.id === id)) picker.value = id;
+  show(listed, (offered) => id || offered);
+}
+
+/** Picks the model that the user chose, and remembers it. */
+export function chooseModel(id) {
+  localStorage.setItem(MODEL_KEY, id);
+  pickModel(id);
 }
 
 /** Image support is known only once a model has loaded. Until then, the server decides. */
 export function mayTakeImages() {
-  const model = models.find(({ id }) => id === picker.value);
+  const model = modelNamed(picked);
   return model?.status !== "loaded" || model.capabilities.includes("images");
 }
+
+/** `choose` gets the id of the best model that is offered, and returns the one to pick. */
+function show(list, choose) {
+  const before = JSON.stringify([listed, picked]);
+  listed = list;
+  const usable = chatModels().find((model) => model.fits) ?? chatModels()[0];
+  picked = choose((modelNamed(picked) ?? modelNamed(localStorage.getItem(MODEL_KEY)) ?? usable)?.id ?? "");
+  if (!listed) return;
+  const options = chatModels().map(({ id }) => el("option", { value: id }, id));
+  if (!modelNamed(picked)) {
+    const label = picked ? `Not offered: ${picked}` : "No chat model is offered";
+    options.push(el("option", { value: picked, disabled: true }, label));
+  }
+  patch(picker, options);
+  picker.value = picked;
+  picker.classList.toggle("error", Boolean(picked) && !modelNamed(picked));
+  if (before !== JSON.stringify([listed, picked])) models.dispatchEvent(new Event("change"));
+}
+
+const refreshQuietly = () => refreshModels().catch(() => {}); // The user asked for nothing, so nothing has failed.
+
+picker.onchange = () => chooseModel(picker.value);
+picker.onfocus = picker.onpointerenter = refreshQuietly;
+addEventListener("focus", refreshQuietly);
+server.addEventListener("reachable", refreshQuietly);

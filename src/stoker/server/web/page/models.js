@@ -1,0 +1,137 @@
+// The Models dialog, and the view that stands in for a chat while there is no chat model.
+
+import { call, server } from "./api.js";
+import { button, byId, el, onSubmit, warn } from "./dom.js";
+import { allModels, chooseModel, models, refreshModels } from "./model_picker.js";
+import { ModelList } from "./models_list.js";
+import { mayPull, OffersView } from "./models_offers.js";
+import { pulls } from "./models_pull.js";
+import { revealChat } from "./panels.js";
+
+const POLL_MS = 2000;
+const dialog = byId("models");
+const opener = byId("open-models");
+let offers = null; // The reply of /v1/models/suggestions.
+let isStale = true;
+
+const list = new ModelList({ use, say });
+const [dialogOffers, welcomeOffers] = [new OffersView(), new OffersView()];
+const spoken = el("p", { class: "sr-only", role: "status" }); // The page's own is inert behind the dialog.
+const problem = el("p", { class: "error", role: "alert" });
+const note = el("p", { class: "hint" });
+const typed = el("input", {
+  placeholder: "org/name or org/name:Q4_K_M", required: true, maxlength: 1024,
+  autocomplete: "off", autocapitalize: "none", spellcheck: "false",
+});
+const form = el("form", { onsubmit: onSubmit(pullTyped), hidden: true },
+  el("label", {}, "Name or address on Hugging Face", typed), el("button", {}, "Pull"));
+
+dialog.setAttribute("aria-labelledby", "models-title");
+dialog.append(
+  el("div", { class: "row" }, el("h2", { id: "models-title" }, "Models"), button("Close", () => dialog.close())),
+  el("div", { class: "sections" }, problem,
+    el("section", { tabindex: -1, "aria-label": "On this server" }, el("h3", {}, "On this server"), note, list.node),
+    el("section", { tabindex: -1, "aria-label": "Get a model" }, el("h3", {}, "Get a model"), form, dialogOffers.node)),
+  spoken);
+
+const another = button("Pull another model", () => open(typed), { hidden: true });
+const welcome = el("section", { class: "no-model", tabindex: -1, "aria-label": "Get a model to start" },
+  el("h2", {}, "Get a model to start"), el("p", {}, "This server has no chat model yet."), welcomeOffers.node, another);
+
+/** It is always the same node, and keeps itself current. */
+export function noModelView() {
+  if (!welcome.isConnected) setTimeout(refresh);
+  return welcome;
+}
+
+function open(focused) {
+  isStale = true;
+  list.clearErrors();
+  show();
+  dialog.showModal();
+  focused?.focus();
+  refresh();
+}
+
+function use(id) {
+  chooseModel(id);
+  dialog.close();
+  revealChat();
+  byId("message").focus();
+}
+
+function say(text) {
+  (dialog.open ? spoken : byId("spoken")).textContent = text;
+}
+
+function pullTyped() {
+  const name = typed.value.trim().replace(/^(stoker|ollama) (pull|run) +/, ""); // Model pages offer the whole command.
+  if (!name) return;
+  // A name that failed before its first byte was probably misspelt, and this is its correction.
+  for (const pull of pulls.all) if (pull.error && !pull.total) pulls.dismiss(pull.name);
+  pulls.start(name);
+  typed.dataset.pulling = name;
+  typed.dataset.sent = typed.value;
+}
+
+function show() {
+  note.textContent = "";
+  if (allModels()?.length === 0) note.textContent = "None yet.";
+  else if (offers?.admin === false) note.textContent = "A model loads when you use it. Loading and unloading here need an admin key.";
+  list.show(offers ?? {});
+  if (!offers) return;
+  form.hidden = another.hidden = !mayPull(offers);
+  dialogOffers.show(offers);
+  welcomeOffers.show(offers);
+}
+
+/** Asks the server only while something is in view. Suggestions are kept, since they would vary with free memory. */
+async function refresh() {
+  if (document.hidden || !(dialog.open || welcome.isConnected)) return;
+  try {
+    await refreshModels();
+    if (isStale) {
+      isStale = false;
+      offers = await call("GET", "v1/models/suggestions");
+    }
+    problem.textContent = "";
+  } catch (error) {
+    isStale = true;
+    if (problem.textContent !== error.message) problem.textContent = error.message;
+  }
+  show();
+}
+
+/** The header's button shows the pulls' progress while the dialog is closed. */
+function showProgress() {
+  const running = pulls.all.filter((pull) => pull.running);
+  const sum = (field) => running.reduce((bytes, pull) => bytes + pull[field], 0);
+  const percent = `${Math.floor((100 * sum("completed")) / (sum("total") || 1))}%`;
+  opener.classList.toggle("pulling", running.length > 0);
+  opener.style.setProperty("--done", percent);
+  opener.title = running.length ? `Pulling: ${percent}` : "";
+}
+
+pulls.addEventListener("progress", showProgress);
+pulls.addEventListener("change", () => {
+  showProgress();
+  show();
+});
+pulls.addEventListener("ended", ({ detail: { name, error } }) => {
+  if (error) return dialog.open || welcome.isConnected ? say(error) : warn(`Pulling ${name} failed: ${error}`);
+  say(`Pulled ${name}`);
+  if (typed.dataset.pulling === name && typed.dataset.sent === typed.value) typed.value = "";
+  if (document.activeElement === document.body) byId("message").focus(); // The view that had the focus has gone.
+});
+for (const [target, type] of [[models, "change"], [server, "reachable"]]) {
+  target.addEventListener(type, () => {
+    isStale = true;
+    show();
+  });
+}
+dialog.onkeydown = (event) => event.stopPropagation(); // Esc closes the dialog, and must not stop a reply too.
+opener.onclick = () => open();
+
+(async () => {
+  for (;;) await new Promise((resolve) => setTimeout(resolve, POLL_MS)).then(refresh);
+})();

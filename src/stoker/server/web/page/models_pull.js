@@ -1,0 +1,73 @@
+// This tab's pulls. They outlast the dialog, and a reload leaves them ready to resume. It does not touch the DOM.
+
+import { linesOf, request } from "./api.js";
+import { refreshModels } from "./model_picker.js";
+
+const PULLS_KEY = "stoker.pulls";
+
+/** Each is `{name, running, status, completed, total, error}`. One that has succeeded is dropped. */
+class Pulls extends EventTarget {
+  #byName = new Map((JSON.parse(sessionStorage.getItem(PULLS_KEY)) ?? []).map((pull) => [pull.name, pull]));
+  #aborts = new Map();
+
+  get all() {
+    return [...this.#byName.values()];
+  }
+
+  named(name) {
+    return this.#byName.get(name);
+  }
+
+  /** Starts or resumes a pull, unless it is running. */
+  async start(name) {
+    if (this.#aborts.has(name)) return;
+    const abort = new AbortController();
+    const pull = { completed: 0, total: 0, ...this.named(name), name, running: true, status: "", error: null };
+    this.#byName.set(name, pull);
+    this.#aborts.set(name, abort);
+    this.#emit("change", pull);
+    try {
+      await this.#download(pull, abort.signal);
+      await refreshModels().catch(() => {}); // The pull has succeeded all the same.
+      this.#byName.delete(name);
+    } catch (error) {
+      if (!abort.signal.aborted) pull.error = error.message;
+    }
+    pull.running = false;
+    this.#aborts.delete(name);
+    this.#emit("change", pull);
+    if (pull.error || !this.named(name)) this.#emit("ended", pull);
+  }
+
+  cancel(name) {
+    this.#aborts.get(name)?.abort();
+  }
+
+  /** Forgets a pull that is not running. */
+  dismiss(name) {
+    if (!this.#aborts.has(name) && this.#byName.delete(name)) this.#emit("change");
+  }
+
+  async #download(pull, signal) {
+    const files = new Map();
+    const sum = (field) => [...files.values()].reduce((bytes, file) => bytes + (file[field] ?? 0), 0);
+    for await (const line of linesOf(await request("POST", "api/pull", { model: pull.name }, signal))) {
+      if (line.status === "success") return;
+      if (line.digest) {
+        files.set(line.digest, line);
+        Object.assign(pull, { completed: sum("completed"), total: sum("total") });
+      }
+      pull.status = line.digest ? "" : line.status;
+      this.#emit("progress", pull);
+    }
+    throw new Error("The connection ended before the pull did");
+  }
+
+  /** The types are "change", "progress", and "ended" for a pull that has succeeded or failed. */
+  #emit(type, detail) {
+    sessionStorage.setItem(PULLS_KEY, JSON.stringify(this.all.map((pull) => ({ ...pull, running: false }))));
+    this.dispatchEvent(new CustomEvent(type, { detail }));
+  }
+}
+
+export const pulls = new Pulls();
