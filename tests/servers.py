@@ -174,9 +174,9 @@ class Server(Clients):
 
 
 @contextmanager
-def serving(folder, *arguments, key=None, environment=None, faulty=False):
+def serving(folder, *arguments, key=None, environment=None, faulty=False, port=0):
     log_file = folder / "server.log"
-    command = [sys.executable, "-m", "stoker", "serve", *map(str, arguments), "--port", "0"]
+    command = [sys.executable, "-m", "stoker", "serve", *map(str, arguments), "--port", str(port)]
     command += ["--api-key", key] if key else []
     environment = os.environ | {name: str(value) for name, value in (environment or {}).items()}
     with log_file.open("w") as log, subprocess.Popen(command, stderr=log, env=environment) as process:
@@ -186,6 +186,25 @@ def serving(folder, *arguments, key=None, environment=None, faulty=False):
         finally:
             process.terminate()
     assert faulty or not re.search("Traceback|nanobind: leaked", log_file.read_text())
+
+
+class RestartableServer:
+    """A `Server` that a test can stop, and start again at the same address. It takes the arguments of `serving`."""
+
+    def __init__(self, *arguments, **options):
+        self._arguments, self._options, self._stack = arguments, options, ExitStack()
+        self.start()
+        self._options["port"] = urlsplit(self.url).port
+
+    def __getattr__(self, name):
+        return getattr(self._server, name)
+
+    def start(self):
+        self._server = self._stack.enter_context(serving(*self._arguments, **self._options))
+
+    def stop(self):
+        """Sends SIGTERM, unless the process has ended, and waits for its end."""
+        self._stack.close()
 
 
 @contextmanager

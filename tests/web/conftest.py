@@ -1,8 +1,11 @@
+from contextlib import ExitStack, closing
+
 import pytest
 
+from tests.extras import need
 from tests.runtimes.native.families.vision import write_smolvlm
-from tests.servers import serving, write_long_model
-from tests.web.chromium import TIMEOUT_MS, User, expect, launched
+from tests.servers import RestartableServer, serving, write_long_model
+from tests.web.browsers import PROGRAMS, TIMEOUT_MS, Browser, Device, expect
 
 KEY = "open-sesame"
 _TEMPLATE = (
@@ -12,50 +15,98 @@ _TEMPLATE = (
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with launched() as browser:
+def playwright():
+    """It keeps an event loop running on this thread, so it must not outlast the module."""
+    need("playwright", "browser")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=TIMEOUT_MS)
+    with sync_playwright() as playwright:
+        yield playwright
+
+
+@pytest.fixture(scope="module", params=PROGRAMS)
+def browser(playwright, request, tmp_path_factory):
+    with closing(Browser(playwright, request.param, tmp_path_factory.mktemp("downloads"))) as browser:
         yield browser
 
 
 @pytest.fixture(scope="module")
-def server(browser, tmp_path_factory):
-    """It offers `text-model` and `vision-model`, needs a key, and has its own session store."""
-    folder = tmp_path_factory.mktemp("web")
+def two_models(playwright, tmp_path_factory):
+    """The arguments of `stoker serve` that offer `text-model` and `vision-model`."""
+    folder = tmp_path_factory.mktemp("models")
     (write_long_model(folder / "text-model") / "chat_template.jinja").write_text(_TEMPLATE)
     write_smolvlm(folder / "vision-model")
     config = folder / "stoker.toml"
     names = ("text-model", "vision-model")
     config.write_text("".join(f'[models.{name}]\nmodel = "{name}"\n' for name in names))
-    arguments = [*names, "--config", config, "--threads", 1, "--kv-memory", "64M"]
-    with serving(folder, *arguments, key=KEY, environment={"STOKER_HOME": folder / "home"}) as server:
+    return [*names, "--config", config, "--threads", 1, "--kv-memory", "64M"]
+
+
+@pytest.fixture(scope="module")
+def server(two_models, tmp_path_factory):
+    """It needs a key, and has its own session store. Both browsers use it."""
+    folder = tmp_path_factory.mktemp("web")
+    with serving(folder, *two_models, key=KEY, environment={"STOKER_HOME": folder / "home"}) as server:
         yield server
 
 
 @pytest.fixture
-def anonymous(browser, server):
-    """A user without the key. Teardown checks that the page had no errors and contacted no other server."""
-    for session in server.http.get("/v1/sessions").json()["data"]:
-        server.http.delete(f"/v1/sessions/{session['id']}")
-    context = browser.new_context(
-        viewport={"width": 1280, "height": 800}, permissions=["clipboard-read", "clipboard-write"]
-    )
-    context.set_default_timeout(TIMEOUT_MS)
-    page, addresses, errors = context.new_page(), [], []
-    context.on("request", lambda request: addresses.append(request.url))
-    page.on("pageerror", errors.append)
-    page.on("console", lambda line: line.type == "error" and "a status of 4" not in line.text and errors.append(line))
-    page.goto(server.url)
-    yield User(page)
-    context.close()
-    assert errors == []
-    assert [address for address in addresses if not address.startswith(f"{server.url}/")] == []
+def start_server(tmp_path_factory):
+    """Starts a `RestartableServer` with an empty STOKER_HOME, for one test."""
+
+    def start(*arguments, environment=None, **options):
+        folder = tmp_path_factory.mktemp("web")
+        environment = {"STOKER_HOME": folder / "home"} | (environment or {})
+        server = RestartableServer(folder, *arguments, environment=environment, **options)
+        stack.callback(server.stop)
+        return server
+
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture
-def user(anonymous):
-    field = anonymous.page.get_by_label("API key", exact=True)
-    field.fill(KEY)
-    field.press("Enter")
-    expect(anonymous.page.get_by_role("combobox", name="Model")).to_have_value("text-model")
-    anonymous.script("Yes")
-    return anonymous
+def visit(browser, start_server):
+    """Opens a server's page in a new profile, and enters `key` if one is given.
+
+    It asks for `start_server` so that the pages close before those servers stop.
+    """
+
+    def visit(server, key=None, **options):
+        device = stack.enter_context(closing(Device(browser, server.url, key, **options)))
+        return device.open(server.url)
+
+    with ExitStack() as stack:
+        yield visit
+
+
+@pytest.fixture
+def no_chats(server):
+    for session in server.http.get("/v1/sessions").json()["data"]:
+        server.http.delete(f"/v1/sessions/{session['id']}")
+
+
+@pytest.fixture
+def anonymous(visit, server, no_chats):
+    """A user who has not entered the key."""
+    return visit(server)
+
+
+def _ready(user):
+    expect(user.page.get_by_role("combobox", name="Model")).to_have_value("text-model")
+    user.script("Yes")
+    return user
+
+
+@pytest.fixture
+def user(visit, server, no_chats):
+    return _ready(visit(server, KEY))
+
+
+@pytest.fixture
+def phone_user(visit, server, no_chats):
+    """A user with a small touch screen. Use `click`, because Playwright's `tap` does nothing in Firefox."""
+    user = _ready(visit(server, KEY, phone=True))
+    user.button("Settings").click()
+    return user

@@ -1,4 +1,4 @@
-"""The page in Chromium, against a real server."""
+"""The page in each browser, against a real server."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.api.tools import PICK
 from tests.servers import slow_engines
-from tests.web.chromium import expect
+from tests.web.browsers import expect
 
 ENDLESS = {"ignore_eos": True, "regex": "[a-z ]{50000}"}
 MARKDOWN = """# Title
@@ -120,7 +120,7 @@ def test_markdown(user):
     assert {selector: reply.locator(selector).all_text_contents() for selector in expected} == expected
     user.button("Copy code").click()
     expect(user.button("Copy code")).to_have_text("Copied")
-    assert user.page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass"
+    assert user.clipboard() == "if a < b:\n    pass"
 
 
 def test_any_prefix_of_a_text_and_any_nesting_can_be_shown(user):
@@ -140,9 +140,8 @@ def test_html_stays_text(user, server):
     user.button("Tokens").click()
     assert user.page.locator("main img, body script, b").count() == 0
     parse = "() => { try { document.createElement('p').innerHTML = '<b>' } catch (error) { return error.name } }"
-    other = user.page.context.new_page()
-    other.goto(server.url)
-    assert other.evaluate(parse) == "TypeError"
+    user.device.tolerate("TrustedHTML", "require-trusted-types-for")
+    assert user.page.evaluate(parse) == "TypeError"
 
 
 def test_reasoning_is_collapsed(user, server):
@@ -189,15 +188,16 @@ def test_images_are_attached_pasted_and_dropped(user, server):
     give = """(box, bytes) => {
         const data = new DataTransfer();
         data.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
-        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData: data, bubbles: true }));
+        // Firefox's ClipboardEvent constructor ignores the data.
+        box.dispatchEvent(Object.assign(new Event("paste", { bubbles: true }), { clipboardData: data }));
         box.dispatchEvent(new DragEvent("drop", { dataTransfer: data, bubbles: true }));
     }"""
     user.box.evaluate(give, list(file.getvalue()))
     user.button("Remove image 3").click()
     user.button("Remove image 2").click()
-    with page.expect_request("**/chat/completions") as sent:
-        user.say("What is it?")
-    image, text = sent.value.post_data_json["messages"][0]["content"]
+    user.say("What is it?")
+    newest = server.http.get("/v1/sessions").json()["data"][0]["id"]
+    image, text = server.http.get(f"/v1/sessions/{newest}").json()["turns"][0]["messages"][0]["content"]
     assert (base64.b64decode(image["image_url"]["url"].split(",")[1]), text["text"]) == (file.getvalue(), "What is it?")
     page.reload()
     expect(page.get_by_role("img", name="Attached image")).to_have_js_property("naturalWidth", 40)
@@ -327,10 +327,11 @@ def test_a_phone_needs_no_sideways_scrolling(user):
     expect(user.box).to_be_in_viewport()
 
 
-def test_the_theme_follows_the_system_unless_it_is_set(user):
+def test_the_theme_follows_the_system_unless_it_is_set(user, visit, server):
+    expect(user.page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+    user = visit(server, server.key, dark=True)
     body = user.page.locator("body")
-    expect(body).to_have_css("background-color", "rgb(255, 255, 255)")
-    user.page.emulate_media(color_scheme="dark")
     expect(body).not_to_have_css("background-color", "rgb(255, 255, 255)")
+    user.button("Settings").click()
     user.page.get_by_label("Theme").select_option("Light")
     expect(body).to_have_css("background-color", "rgb(255, 255, 255)")
