@@ -1,10 +1,11 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from stoker.sessions import views
 from stoker.tasks.turns.store import open_store
-from tests.servers import CHAT, COMPLETIONS, serving, user
+from tests.servers import CHAT, COMPLETIONS, serving, user, wait_until
 from tests.sessions.files import on_disk
 from tests.sessions.turns import say
 
@@ -51,6 +52,17 @@ def test_a_request_with_nothing_new_continues_the_cut_reply(server, path, start)
     assert halves == text(**start, **sampling, max_tokens=7)
     changed = server.post(path, session=place, regex="a+")
     assert (changed.status_code, changed.json()["error"]["param"]) == (400, "regex")
+
+
+@pytest.mark.parametrize(("path", "start"), [(CHAT, {"messages": user("Sing")}), (COMPLETIONS, {"prompt": "Sing"})])
+def test_the_first_chunk_names_the_turn_that_a_cut_stream_stores(server, path, start):
+    session = create(server)
+    body = {**start, "session": {"id": session}, "stream": True, "max_tokens": 400, "ignore_eos": True}
+    with server.http.stream("POST", path, json=body) as response:
+        first = json.loads(next(response.iter_lines()).removeprefix("data: "))
+    (stored,) = wait_until(lambda: turns(server, session))
+    assert first["session"] == {"id": session, "rid": stored["rid"]}
+    assert "stoker" not in first  # Clients know the last chunk by it.
 
 
 def test_writers_at_once_never_mix(server):

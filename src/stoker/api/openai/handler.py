@@ -111,6 +111,7 @@ class OpenAIHandler(StreamingHandler):
     def _read(self, body: OpenAIBody) -> None:
         self._options = body.get("stream_options", StreamOptions())
         self._session = check_session(body["session"]) if "session" in body else None
+        self._names_turn = self._session is not None
         prompt = self._read_prompt(body, in_session=self._session is not None)
         sampling = check_sampling(select(body, Sampling.__annotations__))
         constraint = _read_constraint(body)
@@ -159,6 +160,9 @@ class OpenAIHandler(StreamingHandler):
         if progress := frame.prompt_progress:
             empty = self._envelope(self.chunk_object, model, [self.empty_choice])
             chunks.insert(0, empty | {"prompt_progress": progress})
+        if self._names_turn and chunks:  # A client whose stream is cut can then find what was stored.
+            self._names_turn = False
+            chunks[0]["session"] = frame.session
         if self._options.continuous_usage_stats or self._options.include_usage:
             for chunk in chunks:
                 chunk["usage"] = _usage(frame.usage) if self._options.continuous_usage_stats else None
