@@ -20,14 +20,17 @@ def restore_version_1(home):
         db.executescript(Path(__file__).with_name("version_1.sql").read_text())
 
 
-def restore_released(home):
-    """Restores the very file that the first release's server wrote. Like what it answered, it never changes.
+def restore_released(home, version=1):
+    """Restores the very file that a server of that schema version wrote. Like what it answered, it never changes.
 
-    It has branches, forks, images, a resumed turn, a raw turn, stored responses, and turns whose session was deleted.
+    Each has branches, forks, a resumed turn, a raw turn, stored responses, and turns whose session was deleted.
+    Version 1 also has images. Version 2 has a session of the key `ada`, a saved reply and limits.
     """
     folder = home / "data" / "sessions"
     folder.mkdir(parents=True)
-    (folder / FILE_NAME).write_bytes(gzip.decompress(Path(__file__).with_name("version_1.sqlite3.gz").read_bytes()))
+    (folder / FILE_NAME).write_bytes(
+        gzip.decompress(Path(__file__).with_name(f"version_{version}.sqlite3.gz").read_bytes())
+    )
     return folder
 
 

@@ -134,7 +134,8 @@ def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_pa
     monkeypatch.setattr("secrets.token_hex", lambda size: id_rng.randbytes(size).hex())
     monkeypatch.setattr("time.time", lambda: 1.8e9 + 0.5)
     for index in range(6):
-        say(store, start(store, f"<word {index}>" * 30 * index, range(index, 80)), f"<word {index}>")
+        say(store, session := start(store, f"<word {index}>" * 30 * index, range(index, 80)), f"<word {index}>")
+        store.rename(session, f"<word {index}>" if index % 2 else None)
     expected = {session: store.turns(session) for session in sorted(ids(store))}
     data = (folder / FILE_NAME).read_bytes()
     used = [place for place in range(len(data)) if data[place]]
@@ -154,6 +155,7 @@ def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_pa
             except StokerError:
                 lost += 1
         harmless += not lost
+        assert len(opened.search("<word").entries) >= len(expected) - lost, place
         assert texts(opened.path(start(opened, "new"))) == ["new"], place
         opened.repair()
         for session in sorted(ids(opened)):

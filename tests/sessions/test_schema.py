@@ -14,15 +14,29 @@ from tests.servers import serving_here
 from tests.sessions.files import execute, flip, on_disk, restore_released
 from tests.sessions.turns import ids, start
 
-RELEASED = json.loads(gzip.decompress(Path(__file__).with_name("version_1_replies.json.gz").read_bytes()))
+
+def recorded(version):
+    return json.loads(gzip.decompress(Path(__file__).with_name(f"version_{version}_replies.json.gz").read_bytes()))
+
+
+RELEASED = recorded(1)
 SESSIONS = {one["id"] for one in RELEASED["/v1/sessions"]["data"]}
+
+
+def replies_now(paths):
+    """Leaves out the fields that sessions have gained."""
+    with serving_here(SimpleNamespace(find=None)) as server:
+        replies = {path: server.http.get(path).json() for path in paths}
+    for listed in replies["/v1/sessions"]["data"]:
+        del listed["preview"]
+        assert listed.pop("title") is replies[f"/v1/sessions/{listed['id']}"].pop("title") is None
+    return replies
 
 
 def test_a_version_1_file_gives_the_replies_that_the_release_gave(home):
     folder = restore_released(home)
     contents = execute(folder, "SELECT rowid, * FROM contents")
-    with serving_here(SimpleNamespace(find=None)) as server:
-        assert {path: server.http.get(path).json() for path in RELEASED} == RELEASED
+    assert replies_now(RELEASED) == RELEASED
     assert execute(folder, "SELECT rowid, * FROM contents") == contents
     assert execute(folder, "SELECT kind, count(*) FROM sessions GROUP BY kind") == [("response", 2), ("session", 6)]
     assert execute(folder, "SELECT count(*) FROM turns WHERE kind = 'response'") == [(3,)]
@@ -31,6 +45,29 @@ def test_a_version_1_file_gives_the_replies_that_the_release_gave(home):
     for session in SESSIONS:
         open_store().delete(session)
     assert not any(word in on_disk(folder) for word in (b"branch", b"words", b"Outlives", b"base64", b"salt"))
+
+
+def test_a_version_2_file_keeps_everything_and_takes_titles(home):
+    folder, replies = restore_released(home, 2), recorded(2)
+    tables = "turns", "contents", "idempotency_keys", "replies", "retention"
+    rows = [execute(folder, f"SELECT rowid, * FROM {table}") for table in tables]
+    assert all(rows)
+    assert replies_now(replies) == replies
+    assert [execute(folder, f"SELECT rowid, * FROM {table}") for table in tables] == rows
+    assert open_store().retention() == (36500, 2 << 30)
+    assert [entry.preview for entry in open_store("ada").entries()] == ["Private words"]
+
+    for store in (open_store(), open_store("ada")):
+        for session in ids(store):
+            store.rename(session, "Titled words")
+            assert store.turns(session)[0].title == "Titled words"
+            store.delete(session)
+    assert b"words" not in on_disk(folder)
+
+
+def test_a_version_2_file_with_a_damaged_schema_is_repaired_and_upgraded(home):
+    flip(restore_released(home, 2), b"shared INTEGER NOT NULL")
+    assert replies_now(recorded(2)) == recorded(2)
 
 
 def test_an_upgraded_store_evicts_nothing_until_a_limit_is_set(home, monkeypatch, caplog):

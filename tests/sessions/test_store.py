@@ -118,6 +118,8 @@ def test_another_owners_session_looks_like_a_missing_one(folder):
     calls = [
         *(getattr(SessionStore, name) for name in ("info", "turns", "path", "fork", "delete")),
         lambda store, name: store.recent(after=name),
+        lambda store, name: store.search("words", after=name),
+        lambda store, name: store.rename(name, "mine"),
         lambda store, name: store.turn(name, name),
         lambda store, name: store.append(name, turn([], "more", [1])),
         lambda store, name: store.append_as_fork(name, turn([], "more", [1])),
@@ -134,7 +136,7 @@ def test_another_owners_session_looks_like_a_missing_one(folder):
             assert refusal(call, other, session) == refusal(call, other, response) == refusal(call, other, "absent")
         with pytest.raises(RequestError, match="has no turn"):
             other.fork(own, response)
-        assert ids(other) == {own}
+        assert (ids(other), other.search("words").entries) == ({own}, [])
     assert ids(ada) == {session, response}
 
 

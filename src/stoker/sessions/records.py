@@ -54,6 +54,7 @@ class SessionInfo(Struct, frozen=True):
     updated: float
     newest: str | None  # a turn's rid
     forked_at: str | None
+    title: str | None = None
 
 
 class Idempotency(NamedTuple):

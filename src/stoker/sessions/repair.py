@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.sessions.schema import APPLICATION_ID, PAGE_BYTES, VERSION, migrate
+from stoker.sessions.schema import APPLICATION_ID, ERASE_ORPHAN_TITLES, PAGE_BYTES, VERSION, migrate
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +68,11 @@ def rebuild_if_damaged(db: sqlite3.Connection, file: Path) -> bool:
             tables = rebuilt.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
             lost = sum(_copy_table(db, rebuilt, table) for (table,) in tables)
             rebuilt.execute("DELETE FROM contents WHERE rid NOT IN (SELECT rid FROM turns)")
-            if version == VERSION:
+            if version >= 2:
                 rebuilt.execute("UPDATE OR IGNORE sessions SET id = CAST(id AS TEXT) WHERE typeof(id) != 'text'")
                 rebuilt.execute(_LIST_LOST_SESSIONS)
+            if version >= 3:
+                rebuilt.execute(ERASE_ORPHAN_TITLES)
             rebuilt.execute("COMMIT")
             # If several rows were lost, some may be intact behind a damaged pointer, so a copy is kept.
             if lost > 1:

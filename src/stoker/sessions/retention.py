@@ -169,6 +169,8 @@ class Eviction:
     def _usage(self, kind: Kind) -> Counter[str]:
         query = "SELECT owner, total(size) FROM turns WHERE kind = ? GROUP BY owner"
         usage = Counter({owner: int(size) for owner, size in self._db.execute(query, (kind,))})
+        query = "SELECT owner, total(title_size) FROM sessions WHERE kind = ? GROUP BY owner"
+        usage += Counter({owner: int(size) for owner, size in self._db.execute(query, (kind,))})
         if kind == "response":
             query = "SELECT owner, total(size) FROM replies GROUP BY owner"
         else:  # a session without turns takes space too

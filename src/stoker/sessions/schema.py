@@ -15,11 +15,15 @@ APPLICATION_ID = 0x53544B52  # "STKR"
 # SQLite zeroes the pages that it frees, but leaves stale copies of the rows that it moves between pages. A row that
 # starts with a page of padding keeps the rest in overflow pages, which never move, so deleting it leaves no copy.
 PAGE_BYTES = 1024
-ROW_BYTES = 3 * PAGE_BYTES  # about what a turn or a saved reply takes besides its data
+ROW_BYTES = 3 * PAGE_BYTES  # about what a turn, a title or a saved reply takes besides its data
 
 # The columns that the checksums cover. A turn's `session` can change, so its session's `turn_count` checks that.
-SESSION_COLUMNS = "id, created, updated, newest, base, owner, kind, turn_count"
+_UNTITLED_COLUMNS = "id, created, updated, newest, base, owner, kind, turn_count"
+SESSION_COLUMNS = f"{_UNTITLED_COLUMNS}, title_size"
 TURN_COLUMNS = "rid, parent, created, shared, added, content"
+
+# Only damage can part a title from its session.
+ERASE_ORPHAN_TITLES = "DELETE FROM titles WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE id = titles.session)"
 
 # Step i takes a file from version i to version i + 1. A released step is never edited.
 _STEPS = [
@@ -95,12 +99,26 @@ _STEPS = [
     CREATE INDEX replies_by_owner ON replies (owner);
     CREATE INDEX replies_by_size ON replies (size);
     """,
+    """
+    ALTER TABLE sessions ADD title_size INTEGER NOT NULL DEFAULT 0;  -- 0 if it has no title
+    CREATE TABLE titles (
+        session TEXT PRIMARY KEY REFERENCES sessions,
+        checksum BLOB NOT NULL,
+        padding BLOB NOT NULL,
+        title BLOB NOT NULL  -- UTF-8
+    );
+    """,
 ]
 VERSION = len(_STEPS)
 
 
 def checksum(values: Sequence[Any]) -> bytes:
     return xxhash.xxh3_64_digest(msgspec.msgpack.encode(values))
+
+
+def session_checksum(row: Sequence[Any]) -> bytes:
+    """Leaves out a `title_size` of 0, so that the checksums of version 2 still hold."""
+    return checksum(row[:-1] if row[-1] == 0 else row)
 
 
 def version_of(db: sqlite3.Connection) -> int | None:
@@ -130,7 +148,7 @@ def migrate(db: sqlite3.Connection, version: int, target: int = VERSION) -> None
 
 def _add_checksums(db: sqlite3.Connection) -> None:
     """A turn that cannot be decoded gets none, and so counts as damaged."""
-    for rowid, *row in db.execute(f"SELECT rowid, {SESSION_COLUMNS} FROM sessions").fetchall():
+    for rowid, *row in db.execute(f"SELECT rowid, {_UNTITLED_COLUMNS} FROM sessions").fetchall():
         db.execute("UPDATE sessions SET checksum = ? WHERE rowid = ?", (checksum(row), rowid))
     query = f"SELECT {TURN_COLUMNS} FROM turns JOIN contents USING (rid) WHERE turns.rowid = ?"
     for (rowid,) in db.execute("SELECT rowid FROM turns").fetchall():

@@ -17,6 +17,7 @@ from stoker.errors import RequestError, StokerError
 from stoker.sessions.database import Database, DiskFullError
 from stoker.sessions.erasure import Erasure
 from stoker.sessions.idempotency import IdempotencyKey, erase_expired
+from stoker.sessions.listing import Entry, Listing, Matches
 from stoker.sessions.records import ROOT, Erased, Idempotency, Kind, SavedReply, SessionInfo, Turn
 from stoker.sessions.retention import DEFAULT, EVICTION_LABELS, Eviction, Retention
 from stoker.sessions.tree import DamageError, Link, SessionRow, Tree
@@ -57,8 +58,8 @@ class SessionStore:
     """Threads and processes may share a folder. Another owner's session looks like a missing one.
 
     The limits that `retention` sets replace the store's own when something is added. `on_erased` is called after turns
-    are erased. With `idempotency`, one session, fork or turn can be added. It is written only by `save_reply`, in the
-    same transaction as the reply, so that a crash cannot leave one without the other.
+    are erased. With `idempotency`, one session, fork, title or turn can be added. It is written only by `save_reply`,
+    in the same transaction as the reply, so that a crash cannot leave one without the other.
     """
 
     def __init__(
@@ -76,12 +77,12 @@ class SessionStore:
         self._key = IdempotencyKey(owner, idempotency) if idempotency else None
         self._deferred: _Addition | None = None
 
-    def create(self) -> SessionInfo:
+    def create(self, title: str | None = None) -> SessionInfo:
         row = self._new_row(new_id("sess"), None, "session")
-        self._add(_Addition(lambda tree: tree.save(row), row.id))
-        return row.info()
+        self._add(_Addition(lambda tree: tree.save_titled(row, title), row.id))
+        return row.info(title)
 
-    def fork(self, session: str, rid: str | None = None) -> SessionInfo:
+    def fork(self, session: str, rid: str | None = None, title: str | None = None) -> SessionInfo:
         """Creates a session that continues from `rid`, or from the newest turn."""
         fork = self._new_row(new_id("sess"), self._read(session, partial(_resolve, rid=rid)), "session")
 
@@ -90,33 +91,37 @@ class SessionStore:
             _resolve(tree, row, fork.base)  # the turn may have been replaced since
             if row.kind == "response":
                 tree.count_as_session(fork.base)
-            tree.save(fork)
+            tree.save_titled(fork, title)
 
         self._add(_Addition(work, fork.id, source=session))
-        return fork.info()
+        return fork.info(title)
+
+    def rename(self, session: str, title: str | None) -> SessionInfo:
+        """Leaves `updated` alone, which orders the list and decides the session's age."""
+        row = self._read(session, lambda _tree, row: row)
+        self._add(_Addition(lambda tree: tree.save_titled(self._row(tree, session), title), session, row.kind, session))
+        return row.info(title)
 
     def info(self, session: str) -> SessionInfo:
-        return self._read(session, lambda _tree, row: row.info())
+        return self._read(session, Tree.info)
 
     def recent(self, limit: int | None = None, after: str | None = None) -> list[SessionInfo]:
         """Lists the most recently changed first. A session whose own record is damaged has only its id."""
+        return [entry.info for entry in self.entries(limit, after)]
 
-        def work(db: sqlite3.Connection) -> list[SessionInfo]:
-            tree = Tree(db)
-            condition = "owner = :owner"
-            if after:
-                self._check_owner(tree, after)
-                condition += " AND (updated, id) < (SELECT updated, id FROM sessions WHERE id = :after)"
-            query = f"SELECT id FROM sessions WHERE {condition} ORDER BY updated DESC, id DESC LIMIT :limit"
-            names = {"owner": self._owner, "after": after, "limit": -1 if limit is None else limit}
-            return [_listed(tree, str(session)) for (session,) in db.execute(query, names)]
+    def entries(self, limit: int | None = None, after: str | None = None) -> list[Entry]:
+        """Like `recent`, with previews."""
+        return Listing(self._owner, self._ids(after)).read(self._database, limit).entries
 
-        with _as_damaged_session(after):
-            return self._read_or_repair(work)
+    def search(self, query: str, limit: int | None = None, after: str | None = None) -> Matches:
+        """Finds the sessions whose title or turns contain `query`, ignoring case."""
+        return Listing(self._owner, self._ids(after), query).read(self._database, limit)
 
     def turns(self, session: str) -> tuple[SessionInfo, list[Turn]]:
         """Returns the turns of every branch, oldest first."""
-        return self._read(session, lambda tree, row: (row.info(), [tree.turn(one.rid) for one in tree.visible(row)]))
+        return self._read(
+            session, lambda tree, row: (tree.info(row), [tree.turn(one.rid) for one in tree.visible(row)])
+        )
 
     def scan(self, session: str) -> tuple[SessionInfo, Iterator[Turn]]:
         """Like `turns`, but checks them all now and reads them as they are needed, with no transaction in between."""
@@ -124,7 +129,7 @@ class SessionStore:
         def check(tree: Tree, row: SessionRow) -> tuple[SessionInfo, list[Link]]:
             for link in (links := tree.visible(row)):
                 tree.verify(link.rid)
-            return row.info(), links
+            return tree.info(row), links
 
         def read_batch(links: list[Link], tree: Tree, _row: SessionRow) -> list[Turn]:
             if not all(tree.has(link.rid) for link in links):
@@ -150,10 +155,6 @@ class SessionStore:
             return turns
 
         return self._read(session, work)
-
-    def first_turn(self, session: str) -> Turn | None:
-        """Returns the turn that the newest one descends from."""
-        return self._read(session, lambda tree, row: tree.turn(tree.path(row.newest)[0].rid) if row.newest else None)
 
     def turn(self, session: str, rid: str) -> Turn:
         return self._read(session, lambda tree, row: tree.turn(_visible(tree, row.id, row.base, rid)))
@@ -266,6 +267,18 @@ class SessionStore:
         """Returns everyone who has a session. Only the command line may show this."""
         query = "SELECT DISTINCT CAST(owner AS TEXT) FROM sessions ORDER BY owner"
         return self._database.read(lambda db: [owner for (owner,) in db.execute(query)])
+
+    def _ids(self, after: str | None) -> list[str]:
+        def work(db: sqlite3.Connection) -> list[str]:
+            condition = "owner = :owner"
+            if after:
+                self._check_owner(Tree(db), after)
+                condition += " AND (updated, id) < (SELECT updated, id FROM sessions WHERE id = :after)"
+            query = f"SELECT id FROM sessions WHERE {condition} ORDER BY updated DESC, id DESC"
+            return [str(session) for (session,) in db.execute(query, {"owner": self._owner, "after": after})]
+
+        with _as_damaged_session(after):
+            return self._read_or_repair(work)
 
     def _new_row(self, session: str, base: str | None, kind: Kind) -> SessionRow:
         now = time.time()
@@ -392,13 +405,6 @@ def _batches(links: list[Link]) -> Iterator[list[Link]]:
         if size >= _BATCH_BYTES or link is links[-1]:
             yield batch
             batch, size = [], 0
-
-
-def _listed(tree: Tree, session: str) -> SessionInfo:
-    try:
-        return tree.session(session).info()
-    except DamageError:
-        return SessionInfo(session, 0, 0, None, None)
 
 
 def _check_id(value: str, param: str) -> None:

@@ -15,7 +15,15 @@ import msgspec
 from stoker.errors import StokerError
 from stoker.sessions.erasure import Erasure
 from stoker.sessions.records import Content, Kind, SessionInfo, Turn
-from stoker.sessions.schema import PAGE_BYTES, ROW_BYTES, SESSION_COLUMNS, TURN_COLUMNS, checksum
+from stoker.sessions.schema import (
+    ERASE_ORPHAN_TITLES,
+    PAGE_BYTES,
+    ROW_BYTES,
+    SESSION_COLUMNS,
+    TURN_COLUMNS,
+    checksum,
+    session_checksum,
+)
 
 _ANCESTORS = """
     WITH RECURSIVE ancestors (rid) AS (VALUES (:tip) UNION SELECT parent FROM turns JOIN ancestors USING (rid))
@@ -54,9 +62,10 @@ class SessionRow(NamedTuple):
     owner: str
     kind: Kind
     turn_count: int = 0  # of its own turns
+    title_size: int = 0
 
-    def info(self) -> SessionInfo:
-        return SessionInfo(self.id, self.created, self.updated, self.newest, self.base)
+    def info(self, title: str | None) -> SessionInfo:
+        return SessionInfo(self.id, self.created, self.updated, self.newest, self.base, title)
 
 
 class Link(NamedTuple):
@@ -69,7 +78,7 @@ class Link(NamedTuple):
 
 
 class Tree:
-    """Erasing a damaged session or turn raises DamageError, unless SQLite's integrity check has been run.
+    """Erasing a damaged session, title or turn raises DamageError, unless SQLite's integrity check has been run.
 
     The damage could be a pointer into another turn's pages, which SQLite would then erase too.
     """
@@ -91,14 +100,37 @@ class Tree:
 
     def session(self, session: str) -> SessionRow:
         found = self.db.execute(f"SELECT checksum, {SESSION_COLUMNS} FROM sessions WHERE id = ?", (session,)).fetchone()
-        if not found or found[0] != checksum(found[1:]):
+        if not found or found[0] != session_checksum(found[1:]):
             raise DamageError(f"the record of {session} fails its checksum")
         return SessionRow(*found[1:])
 
     def save(self, row: SessionRow) -> None:
-        query = f"REPLACE INTO sessions ({SESSION_COLUMNS}, checksum) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        self.db.execute(query, (*row, checksum(row)))
+        query = f"REPLACE INTO sessions ({SESSION_COLUMNS}, checksum) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        self.db.execute(query, (*row, session_checksum(row)))
         self.session(row.id)  # SQLite can lose a row that it adds to a damaged page
+
+    def info(self, row: SessionRow) -> SessionInfo:
+        return row.info(self.title(row))
+
+    def title(self, row: SessionRow) -> str | None:
+        if not row.title_size:
+            return None
+        found = self.db.execute("SELECT checksum, title FROM titles WHERE session = ?", (row.id,)).fetchone()
+        if not found or found[0] != checksum((row.id, found[1])):
+            raise DamageError(f"the title of {row.id} fails its checksum, and renaming the session replaces it")
+        return str(found[1], "utf-8")
+
+    def save_titled(self, row: SessionRow, title: str | None) -> None:
+        """Saves the row with a new title. It erases the old one, and the saved replies that show it."""
+        if row.title_size:
+            self._erase_title(row.id)
+            self._erase_replies("session = :session AND rid IS NULL", {"session": row.id})
+        if title:
+            data = title.encode()
+            values = row.id, checksum((row.id, data)), PAGE_BYTES, data
+            self.db.execute("INSERT INTO titles VALUES (?, ?, zeroblob(?), ?)", values)
+        self.save(row := row._replace(title_size=ROW_BYTES + len(data) if title else 0))
+        self.title(row)
 
     def turn(self, rid: str) -> Turn:
         _, parent, created, shared, added, content = self.verify(rid)
@@ -158,13 +190,14 @@ class Tree:
         return row._replace(base=root if row.base in below else row.base, turn_count=row.turn_count - detached), below
 
     def detach_session(self, session: str, limit: float = math.inf) -> list[str] | None:
-        """Erases the session's saved replies and then its row, and returns the turns that may now be orphans.
+        """Erases the session's saved replies and then its title and row, and returns the turns that may now be orphans.
 
         It returns None if it reaches `limit` bytes first.
         """
         visible = [] if self._integrity_checked else self.visible(self.session(session))
         if not self._erase_replies("session = :session", {"session": session}, limit):
             return None
+        self._erase_title(session)
         self.db.execute("DELETE FROM sessions WHERE id = ?", (session,))
         return self.detached() if self._integrity_checked else [link.rid for link in reversed(visible)]
 
@@ -185,6 +218,15 @@ class Tree:
                 self.db.execute("DELETE FROM turns WHERE rid = ?", (rid,))
                 self.erased_bytes += found[0] or 0
         return []
+
+    def _erase_title(self, session: str) -> None:
+        if self._integrity_checked:
+            self.db.execute(ERASE_ORPHAN_TITLES)
+        elif self.title(row := self.session(session)):
+            self.erased_bytes += row.title_size
+        else:
+            return
+        self.db.execute("DELETE FROM titles WHERE session = ?", (session,))
 
     def _erase_replies(self, condition: str, names: dict[str, str], limit: float = math.inf) -> bool:
         for key, size in self.db.execute(_REPLIES.format(condition), names).fetchall():

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from stoker.sessions.listing import Entry
 from stoker.sessions.records import SessionInfo, Turn
 
 _PRIVATE_FIELDS = ("rendered", "attachment", "cache_salt", "media")
@@ -12,7 +13,12 @@ _PRIVATE_FIELDS = ("rendered", "attachment", "cache_salt", "media")
 
 def summary(info: SessionInfo) -> dict[str, Any]:
     times = {"created": int(info.created), "updated": int(info.updated)}
-    return {"id": info.id, "object": "session", **times, "newest": info.newest, "forked_at": info.forked_at}
+    turns = {"newest": info.newest, "forked_at": info.forked_at}
+    return {"id": info.id, "object": "session", "title": info.title, **times, **turns}
+
+
+def listed(entry: Entry) -> dict[str, Any]:
+    return summary(entry.info) | {"preview": entry.preview} | ({"snippet": entry.snippet} if entry.snippet else {})
 
 
 def export(info: SessionInfo, turns: list[Turn]) -> dict[str, Any]:

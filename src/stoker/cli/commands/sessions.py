@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, read and delete stored sessions.", rich_markup_mode=None)
 
-_MAX_TITLE_CHARS = 50
+_MAX_PREVIEW_CHARS = 50
 
 SessionId = Annotated[str, typer.Argument(metavar="ID")]
 KeyName = Annotated[str, typer.Option("--key-name", metavar="NAME", help="Use the sessions of this named key.")]
@@ -26,17 +26,19 @@ KeyName = Annotated[str, typer.Option("--key-name", metavar="NAME", help="Use th
 def list_sessions(key_name: KeyName = "") -> None:
     """List the sessions, the most recently changed first."""
     store = _store(key_name)
-    for info in store.recent():
-        with suppress(RequestError):  # it has just been deleted
-            print(sanitize(f"{info.id}  {_local(info.updated)}  {_title(store, info.id)}").rstrip())
+    for info, preview, _snippet, damaged in store.entries():
+        name = "(damaged)" if damaged else info.title or (preview or "")[:_MAX_PREVIEW_CHARS]
+        print(sanitize(f"{info.id}  {_local(info.updated)}  {' '.join(name.split())}").rstrip())
     if not key_name and (others := [owner for owner in store.owners() if owner]):
         note(f"named keys have sessions too, which --key-name lists: {', '.join(others)}")
 
 
 @app.command()
 def show(session: SessionId, key_name: KeyName = "") -> None:
-    """Print a session's turns."""
-    _info, turns = _store(key_name).scan(session)
+    """Print a session's title and turns."""
+    info, turns = _store(key_name).scan(session)
+    if info.title:
+        print(sanitize(f"title: {' '.join(info.title.split())}"), end="\n\n")
     for turn in turns:
         content = turn.content
         origin = f"{'continues' if content.resumes else 'after'} {turn.parent}" if turn.parent else "first"
@@ -99,21 +101,6 @@ def _store(owner: str = "") -> "SessionStore":
     from stoker.tasks.turns.store import open_store
 
     return open_store(owner)
-
-
-def _title(store: "SessionStore", session: str) -> str:
-    """Returns the start of the first user message or prompt."""
-    from stoker.sessions.store import DamagedSessionError
-
-    try:
-        turn = store.first_turn(session)
-    except DamagedSessionError:
-        return "(damaged)"
-    if turn is None:
-        return ""
-    asked = (text_of(message) for message in turn.content.messages if message["role"] == "user")
-    text = next(asked, turn.content.prompt if isinstance(turn.content.prompt, str) else "")
-    return " ".join(text.split(maxsplit=_MAX_TITLE_CHARS))[:_MAX_TITLE_CHARS]
 
 
 def _local(seconds: float) -> str:
