@@ -172,6 +172,16 @@ class User:
     def button(self, name, within=None):
         return (within or self.page).get_by_role("button", name=name, exact=True)
 
+    def double_click(self, target):
+        if self.device.browser.name == "chromium":
+            target.dblclick()
+            return
+        # Playwright's double click reaches Firefox as two first clicks, so the second one is a synthetic event.
+        point = self.page.evaluate_handle("() => { const p = []; onpointerdown = (e) => p.push(e.x, e.y); return p }")
+        target.click()
+        point.evaluate("""([x, y]) => document.elementFromPoint(x, y).dispatchEvent(
+            new MouseEvent("click", { detail: 2, bubbles: true, cancelable: true }))""")
+
     def set(self, label, value):
         if self.page.get_by_role("complementary", name="Settings").is_hidden():
             self.button("Settings").click()
@@ -191,5 +201,6 @@ class User:
 
     def reply(self):
         expect(self.button("Send")).to_be_visible()
-        assert self.page.locator(".failure").all_inner_texts() == []
+        expect(self.page.locator("article[aria-busy]")).to_have_count(0)
+        assert self.page.locator(".failure, #composer .error:visible").all_inner_texts() == []
         return self.last.locator(".reply")
