@@ -24,12 +24,13 @@ SESSIONS = {one["id"] for one in RELEASED["/v1/sessions"]["data"]}
 
 
 def replies_now(paths):
-    """Leaves out the fields that sessions have gained."""
+    """Leaves out the fields that sessions and turns have gained."""
     with serving_here(SimpleNamespace(find=None)) as server:
         replies = {path: server.http.get(path).json() for path in paths}
     for listed in replies["/v1/sessions"]["data"]:
         del listed["preview"]
         assert listed.pop("title") is replies[f"/v1/sessions/{listed['id']}"].pop("title") is None
+        assert all(turn.pop("warnings") == [] for turn in replies[f"/v1/sessions/{listed['id']}"]["turns"])
     return replies
 
 

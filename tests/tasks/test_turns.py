@@ -1,14 +1,20 @@
+import base64
 import threading
 
+import msgspec
 import pytest
 
 import stoker
+from stoker.generation.request.keywords import chat_request
 from stoker.models.tokenizers.loading import folder_tokenizer
+from stoker.request_warnings import collect_warnings
 from stoker.sessions.records import Content, Turn, tokens_of
 from stoker.sessions.store import SessionStore
+from stoker.tasks.turns.new_turn import SessionRef, submit_in_session
 from stoker.tasks.turns.replay import Replayer
 from stoker.tasks.turns.store import open_store
 from tests.fim_models import write_fim_model
+from tests.runtimes.native.families.vision import write_smolvlm
 from tests.servers import user
 from tests.sessions.files import restore_version_1
 
@@ -231,3 +237,47 @@ def test_only_what_is_new_is_tokenized_and_no_marker_is_split(small_model_path, 
     monkeypatch.setattr(later, "encode_marked", lambda marked: seen.append(marked) or encode(marked))
     assert Replayer(later, path).encode(later.controls.mark(text)) == earlier.encode(text)
     assert later.controls.unmark("".join(seen)) == "<|im_end|>new"
+
+
+def carry_over(model, session, messages, **place):
+    ref = SessionRef(session.id, carry_over=True, **place)
+    request = chat_request(messages, max_tokens=4, temperature=0, ignore_eos=True)
+    with collect_warnings():
+        return submit_in_session(model._pipeline, open_store(), request, ref).result()
+
+
+def test_messages_are_carried_over_to_another_tokenizer_and_back(model, tiny):
+    session, messages = model.session(), []
+    for speaker, text in zip((model, tiny, model, model), "abcd", strict=True):
+        reply = carry_over(speaker, session, user(text))
+        messages += user(text)
+        assert tokens(session) == speaker.tokenize(speaker.render(messages)) + reply.token_ids
+        messages.append({"role": "assistant", "content": reply.text})
+    turns = session.export()["turns"]
+    assert [turn["shared_tokens"] for turn in turns] == [0, 0, 0, turns[2]["total_tokens"]]
+
+    with pytest.raises(stoker.RequestError) as cut:
+        carry_over(tiny, session, user("e"), offset=turns[-1]["total_tokens"] - 1)
+    with pytest.raises(stoker.RequestError) as unasked:
+        tiny.session(session.id).chat(user("e"))
+    assert cut.value.code == unasked.value.code == "tokenizer_mismatch"
+
+
+def test_images_that_are_carried_over_leave_only_the_prompt_of_a_text_model(model, tmp_path):
+    gif = base64.b64decode("R0lGODlhAgACAIEAAP8AAAD/AAAA/////ywAAAAAAgACAAAIBwABBBAwICAAOw==")
+    question = user([{"type": "image", "image": gif}, {"type": "text", "text": "What?"}])
+    with stoker.load(write_smolvlm(tmp_path / "vision")) as vision:
+        session = vision.session()
+        session.chat(question, **SHORT).result()
+        (warning,) = carry_over(model, session, user("And?")).warnings
+        assert warning.code == "omitted_content"
+        assert session.export()["turns"][-1]["warnings"] == [msgspec.to_builtins(warning)]
+        assert "[An image was left out: this model takes no images.]\nWhat?" in decoded(model, session)
+        before = tokens(session)
+        model.session(session.id).resume(max_tokens=2).result()
+        assert tokens(session)[:-2] == before
+        with pytest.raises(stoker.RequestError, match="image"):
+            carry_over(model, session, question)
+        assert carry_over(vision, session, user("Now?")).warnings == []
+    first, *_, last = open_store().path(session.id)
+    assert last.content.media == first.content.media != []

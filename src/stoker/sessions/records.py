@@ -31,9 +31,11 @@ class Content(Struct, frozen=True, kw_only=True, omit_defaults=True):
     messages: list[Message] = []  # a chat turn's new messages, with each image as a data URL
     parent_reply: Message | None = None  # the parent's reply, truncated at `offset`
     rendered: tuple[int, str] | None = None  # the length and the digest of the prompt's text
+    omits_images: bool = False  # its prompt has a note in place of each image of the earlier turns
 
     reply: Message = {}
     finish_reason: str = ""
+    warnings: list[dict[str, Any]] = []
     attachment: Any = None  # whatever the dialect needs to show this turn again
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from stoker.sessions.listing import Entry
 from stoker.sessions.records import SessionInfo, Turn
 
-_PRIVATE_FIELDS = ("rendered", "attachment", "cache_salt", "media")
+_PRIVATE_FIELDS = ("rendered", "attachment", "cache_salt", "media", "omits_images")
 
 
 def summary(info: SessionInfo) -> dict[str, Any]:

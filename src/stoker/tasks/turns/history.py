@@ -15,9 +15,10 @@ from stoker.generation.input.processor import InputProcessor, Prompt
 from stoker.generation.output.processor import OutputProcessor
 from stoker.generation.request.chat import check_chat
 from stoker.generation.request.types import Chat, Constraint, Raw, Request, check_sampling
-from stoker.images.input import ImageInput, Parts, Stored
+from stoker.images.input import NO_IMAGES, ImageInput, Parts, Stored, join_parts
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import DEFAULT_PRIORITY
+from stoker.request_warnings import warn
 from stoker.sessions.records import Content, Message, Turn, tokens_of
 
 
@@ -42,7 +43,17 @@ def conversation(earlier: list[Turn], last: Content) -> list[Message]:
     for content, reply in rounds[:-1]:
         messages += content.messages
         messages.append(_concatenate(messages.pop(), reply) if (content.chat or {}).get("continues") else reply)
+    if last.omits_images:
+        messages = list(map(_without_images, messages))
     return list(map(_from_stored, messages + rounds[-1][0].messages))
+
+
+def _without_images(message: Message) -> Message:
+    if not stored_urls([message]):
+        return message
+    warn("omitted_content", "session", f"The images of earlier turns were left out, because {NO_IMAGES}")
+    texts = (part.get("text", f"[An image was left out: {NO_IMAGES}.]") for part in message["content"])
+    return message | {"content": join_parts(texts)}
 
 
 def _concatenate(start: Message, rest: Message) -> Message:

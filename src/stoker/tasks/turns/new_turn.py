@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from itertools import takewhile
 from typing import Any, cast
 
 from msgspec import Struct
@@ -34,6 +35,7 @@ class SessionRef(Struct, frozen=True, forbid_unknown_fields=True):
     rid: str | None = None  # None is the newest turn
     offset: Count | None = None  # how many tokens of that turn's prompt and reply to keep; None or 0 keeps all
     replace: bool | None = None  # delete the turns that already follow it
+    carry_over: bool | None = None  # take the earlier messages even from another tokenizer, or without their images
 
 
 def check_session(value: Any) -> SessionRef:
@@ -46,7 +48,7 @@ def check_session(value: Any) -> SessionRef:
 def submit_in_session(pipeline: Pipeline, store: SessionStore, request: Request, ref: SessionRef) -> Completion:
     pipeline, request = pipeline.resolve_adapter(request)
     path = store.path(ref.id, ref.rid, history.trim)
-    turn = NewTurn(pipeline, request, path, offset=ref.offset)
+    turn = NewTurn(pipeline, request, path, offset=ref.offset, carry_over=bool(ref.carry_over))
     turn_id = TurnId(id=ref.id, rid=new_id("turn"))
 
     def on_complete(frames: list[Frame]) -> None:
@@ -67,20 +69,25 @@ class NewTurn:
         *,
         offset: int | None = None,
         instructions: str | None = None,
+        carry_over: bool = False,
     ) -> None:
         self._inputs = pipeline.input_processor
         self._path = path
-        self._tokens = tokens_of(path)
+        # The ids of a turn with another tokenizer mean nothing here, so only the turns after the last such are reused.
+        self._reusable = [*takewhile(lambda turn: turn.content.tokenizer == pipeline.vocab_hash, reversed(path))][::-1]
+        self._tokens = tokens_of(self._reusable)
+        self._carry_over = carry_over
         self._parent = parent = path[-1].content if path else None
         _check_supported(request)
-        if parent and parent.tokenizer != pipeline.vocab_hash:
+        source = request.prompt
+        carries_over = carry_over and isinstance(source, Chat) and source.messages and not offset
+        if parent and not self._reusable and not carries_over:
             message = f"This session was made with {parent.model}, whose tokenizer is not that of {pipeline.name}"
             raise RequestError(message, param="session", code="tokenizer_mismatch")
         if (offset or 0) > len(self._tokens):
             raise RequestError(f"session.offset is past the turn's {len(self._tokens)} tokens", param="session.offset")
         self._kept = offset or len(self._tokens)
 
-        source = request.prompt
         seeded = with_seed(request)
         content = Content(
             model=pipeline.name,
@@ -116,6 +123,7 @@ class NewTurn:
             messages=list(map(history.to_stored, self._content.messages)),
             reply=history.as_message(whole, known_ids),
             finish_reason=reply.finish_reason,
+            warnings=list(map(asdict, frames[-1].warnings)),
             attachment=attachment,
         )
         tokens = [*self.prompt.ids, *self.prompt.resumed, *reply.token_ids]
@@ -143,9 +151,11 @@ class NewTurn:
         chat = replace(chat, date=chat.date or self._inherited_date())
         options = {name: value for name, value in asdict(chat).items() if value or name not in _STORED_IF_SET}
         del options["messages"]
-        content = replace(content, chat=options, messages=chat.messages)
+        omits = self._carry_over and self._inputs.multimodal is None
+        omits = omits and any(history.stored_urls(turn.content.messages) for turn in self._path)
+        content = replace(content, chat=options, messages=chat.messages, omits_images=omits)
         request = replace(request, prompt=replace(chat, messages=history.conversation(self._path, content)))
-        replayer = Replayer(self._inputs.tokenizer, self._path)
+        replayer = Replayer(self._inputs.tokenizer, self._reusable)
         (prompt,) = self._inputs.prompts(request, replayer.encode)
         return request, prompt, replace(content, rendered=replayer.rendered)
 
