@@ -60,7 +60,8 @@ class _Handler(BaseHTTPRequestHandler):
         view = re.search("/(tree|resolve)/([^/]+)/?(.*)", path)
         revision, name = map(unquote, view.groups()[1:]) if view else ("main", "")
         others = hub.revisions | {commit: (commit, files) for commit, files in hub.revisions.values()}
-        commit, files = others.get(revision, (hub.commit, hub.files))
+        commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else hub.commit
+        commit, files = others.get(revision, (commit, hub.files))
         if not any(f"{path}/".removeprefix("/api/models").startswith(f"/{one}/") for one in hub.repositories):
             self._send(401, b"{}", {"x-error-code": "RepoNotFound"})
         elif "/tree/" in path and revision not in ("main", *others):
@@ -76,6 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, json.dumps({"id": "org/owl", "sha": commit, "siblings": siblings}).encode())
         elif "/gated/" in path:
             self._send(401, b"{}", {"x-error-code": "GatedRepo"})
+        elif name not in files:
+            self._send(404, b"{}", {"x-error-code": "EntryNotFound"})
         else:
             self._send_file(name, files[name], commit)
 

@@ -55,11 +55,8 @@ def test_a_model_stays_on_disk_when_its_repository_gets_a_new_commit(hub):
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_a_commit_during_a_download_leaves_a_whole_model(hub, name):
     hub.commits_after = {name: "b" * 40}
-    if name == "config.json":  # The small files that follow it are linked into the new snapshot.
-        assert "changed during the download" in error_line(run_here("pull", "org/owl"))
-        assert listed() == []
     succeed("pull", "org/owl")
-    assert locate("org/owl").path.name == "b" * 40
+    assert (locate("org/owl").path.name, hub.commit) == ("a" * 40, "b" * 40)
     assert hub.starts == [0]
 
 

@@ -39,13 +39,11 @@ class Hub:
         self.calls += 1
         return list(self.files)
 
-    def download_files(self, repository, names, folder):
+    def download_files(self, repository, names, folder, commit):
         for name, content in self.files.items():
             if name in names:
                 (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.snapshot / name).write_text(content)
-        (self.root / "refs").mkdir(exist_ok=True)
-        (self.root / "refs" / "main").write_text("abc")
         return self.snapshot
 
     def downloaded(self):

@@ -1,6 +1,7 @@
 """`stoker pull`, `list` and `remove`."""
 
 import logging
+import os
 from typing import Annotated
 
 import typer
@@ -15,36 +16,26 @@ HubIds = Annotated[
 ]
 
 
-def pull(models: HubIds) -> None:
+def pull(
+    models: HubIds,
+    update: Annotated[bool, typer.Option("--update", help="Fetch a newer revision, if there is one.")] = False,
+) -> None:
     """Download models, or finish downloading them."""
     prepare_process(logging.WARNING)
-    for_each(models, _pull)
+    for_each(models, lambda model: _pull(model, update))
 
 
-def _pull(model: str) -> None:
+def _pull(model: str, update: bool) -> None:
+    from stoker.models.hub.install import install_model, update_model
     from stoker.models.hub.installed import stored_size
-    from stoker.models.hub.locate import fetch_companion, find_on_disk, locate
-    from stoker.models.hub.repository import cache_root
     from stoker.models.reader import open_checkpoint
-    from stoker.models.runnable import check_runnable
-    from stoker.models.runtime_choice import SLOW_FALLBACK, built_for_accelerator
 
-    if found := find_on_disk(model):
-        try:
-            fetch_companion(model, found, "mmproj")
-        except ModelError as error:  # The model is complete without its projector, so pulling it works offline.
-            note(f"no projector was added to {model}: {error}")
-    found = locate(model).path
-    try:
-        checkpoint = open_checkpoint(found)
-    except ModelError as error:
-        if not found.is_relative_to(cache_root()):
-            raise
-        raise ModelError(f"{error}; to download it again, first run: stoker remove {model}") from None
-    runtime = check_runnable(checkpoint, None)
-    if runtime == "mlx" and not built_for_accelerator(runtime):
-        note(f"{model} runs only on the mlx runtime. {SLOW_FALLBACK}")
-    print(f"{model} is on disk ({format_size(stored_size(found))}): {checkpoint.path}", flush=True)
+    if update and os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111 (Path raises on some names)
+        raise ModelError(f"{model} is a path; only a model from the Hugging Face Hub can be updated")
+    if update and (outcome := update_model(model)):
+        print(outcome, flush=True)
+    found = install_model(model, note).path
+    print(f"{model} is on disk ({format_size(stored_size(found))}): {open_checkpoint(found).path}", flush=True)
 
 
 def list_models() -> None:
@@ -59,6 +50,9 @@ def list_models() -> None:
 
 def remove(models: HubIds) -> None:
     """Delete models from the Hugging Face cache."""
-    from stoker.models.hub.removal import remove_model
+    from stoker.models.hub.removal import plan_removal
 
-    for_each(models, lambda model: print(f"Removed {model} ({format_size(remove_model(model))})", flush=True))
+    def remove_one(model: str) -> None:
+        print(f"Removed {model} ({format_size(plan_removal(model).execute())})", flush=True)
+
+    for_each(models, remove_one)

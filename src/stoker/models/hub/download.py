@@ -7,7 +7,10 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +21,16 @@ from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-de
 
 from stoker.errors import ModelError
 from stoker.models.hub.names import HubName
-from stoker.models.hub.repository import COMMIT, snapshots
+from stoker.models.hub.repository import COMMIT, partial_files, snapshots, unfinished_record
 from stoker.options import format_size
 
+CONNECTIONS = 8  # A large model has over a hundred shards.
 _SMALL = (".json", ".jinja")
 _SHA256 = re.compile(r"[0-9a-f]{64}")  # the ETag of an LFS file
+
+
+class DiskFullError(ModelError):
+    """The cache's disk has no room for a download."""
 
 
 class _NoProgress(tqdm):
@@ -30,72 +38,140 @@ class _NoProgress(tqdm):
         super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-class _Blob(NamedTuple):
-    file: Path
-    in_snapshot: Path
+class HubFile(NamedTuple):
+    name: str
+    size: int
+    etag: str
+    commit: str
+    folder: Path  # the repository's cache
+
+    @property
+    def blob(self) -> Path:
+        return self.folder / "blobs" / self.etag
+
+    @property
+    def in_snapshot(self) -> Path:
+        return self.folder / "snapshots" / self.commit / self.name
+
+    @property
+    def is_lfs(self) -> bool:
+        return bool(_SHA256.fullmatch(self.etag))
+
+    @property
+    def is_resumable(self) -> bool:
+        """Any other file is left to huggingface_hub."""
+        return self.is_lfs and 0 < self.size <= constants.MAX_HTTP_DOWNLOAD_SIZE and not self.name.endswith(_SMALL)
 
     def exists(self) -> bool:
-        return self.file.exists() or self.in_snapshot.exists()
+        return self.blob.exists() or self.in_snapshot.exists()
 
-    def move_to_snapshot(self) -> None:
-        if not self.in_snapshot.exists():
-            self.in_snapshot.parent.mkdir(parents=True, exist_ok=True)
-            self.file.replace(self.in_snapshot)
+    def bytes_on_disk(self) -> int:
+        """Also counts what another process has written."""
+        with suppress(FileNotFoundError):  # It has just been completed.
+            if sizes := [file.stat().st_size for file in partial_files(self.blob)]:
+                return self.size if self.exists() else min(max(sizes), self.size)
+        return self.size if self.exists() else 0
+
+
+# It is given all of a model's files, before their weights are downloaded.
+download_watcher: ContextVar[Callable[[Sequence[HubFile]], None] | None] = ContextVar("download_watcher", default=None)
 
 
 def download_files(model: HubName, names: Sequence[str], folder: Path, commit: str | None = None) -> Path:
     """Downloads in order, and returns the snapshot. `folder` is the repository's cache. Progress goes to stderr.
 
-    With `commit`, the files join that snapshot, wherever the model's revision points now.
+    All files come from one commit: `commit`, or else the one that the model's revision names now. No branch's ref moves.
     """
-    repository, revision = model.repository, commit or model.revision or "main"
+    repository = model.repository
+    first = describe_file(repository, names[0], commit or model.revision, folder)
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        files = [first, *pool.map(lambda name: describe_file(repository, name, first.commit, folder), names[1:])]
+    _check_free_disk(model, files, folder)
+    if (watch := download_watcher.get()) and not all(name.endswith(_SMALL) for name in names):
+        watch(files)
+    if missing := [file.etag for file in files if file.is_lfs and not file.exists()]:
+        (record := unfinished_record(model)).parent.mkdir(parents=True, exist_ok=True)
+        with record.open("a", encoding="utf-8") as stream:
+            print(*missing, file=stream)
     # Large files are all fetched before any is linked, so that an interrupted download does not look complete.
-    blobs = {name: _fetch_blob(repository, name, revision, folder) for name in names if not name.endswith(_SMALL)}
-    if not commit and COMMIT.fullmatch(revision) and folder / "snapshots" / revision not in snapshots(folder, None):
-        # A snapshot that no ref names counts as an earlier state of `main`.
-        (folder / "refs").mkdir(parents=True, exist_ok=True)
-        (folder / "refs" / revision).write_text(revision, "utf-8")
+    resumable = [file for file in files if file.is_resumable]
+    for file in resumable:
+        _fetch_blob(repository, file)
+    snapshot = folder / "snapshots" / first.commit
+    if not commit and model.revision == first.commit and snapshot not in snapshots(folder, None):
+        _write_ref(folder, first.commit, first.commit)  # A snapshot that no ref names counts as an earlier `main`.
     # snapshot_download is avoided: it lists the files by commit, and some mirrors can list only `main`.
-    for name in names:
+    for file in files:
         # Without links, as on most Windows machines, huggingface_hub would keep the blob and a copy of it.
-        if (blob := blobs.get(name)) and not are_symlinks_supported(folder):
-            blob.move_to_snapshot()
-        hf_hub_download(repository, name, revision=revision, cache_dir=folder.parent, tqdm_class=_NoProgress)
-    # Each file was linked into the snapshot of the commit that the revision named at that moment.
-    snapshot = snapshots(folder, revision)[0]
+        if file in resumable and not are_symlinks_supported(folder) and not file.in_snapshot.exists():
+            file.in_snapshot.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # Another process has moved it.
+                file.blob.replace(file.in_snapshot)
+        hf_hub_download(repository, file.name, revision=first.commit, cache_dir=folder.parent, tqdm_class=_NoProgress)
     if not all((snapshot / name).exists() for name in names):
         raise ModelError(f"{repository} changed during the download; try again")
     return snapshot
 
 
-def _fetch_blob(repository: str, name: str, revision: str, folder: Path) -> _Blob | None:
-    """Returns None for a file that is left to huggingface_hub."""
-    file = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
-    size, digest = file.size or 0, file.etag or ""
-    if not (_SHA256.fullmatch(digest) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE):
-        return None
-    blob = _Blob(folder / "blobs" / digest, folder / "snapshots" / str(file.commit_hash) / name)
-    if not Path(os.path.normpath(blob.in_snapshot)).is_relative_to(os.path.normpath(folder / "snapshots")):
+def finish_download(model: HubName, snapshot: Path) -> None:
+    """Points the model's revision at the snapshot. Until then, its name means the copy that it meant before."""
+    folder, revision = snapshot.parent.parent, model.revision or "main"
+    if not COMMIT.fullmatch(revision):
+        before = snapshots(folder, revision)
+        _write_ref(folder, revision, snapshot.name)
+        if model.revision and before and before[0] != snapshot and before[0] in snapshots(folder, None)[1:]:
+            _write_ref(folder, before[0].name, before[0].name)  # It must not pass for an earlier `main`.
+    unfinished_record(model).unlink(missing_ok=True)
+
+
+def describe_file(repository: str, name: str, revision: str | None, folder: Path) -> HubFile:
+    found = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+    if not COMMIT.fullmatch(found.commit_hash or ""):
+        raise ConnectionError(f"the answer for {name} names no commit, so it is not from a Hugging Face Hub")
+    file = HubFile(name, found.size or 0, found.etag or "", str(found.commit_hash), folder)
+    if not Path(os.path.normpath(file.in_snapshot)).is_relative_to(os.path.normpath(folder / "snapshots")):
         raise ModelError(f"{name} lies outside the repository")
-    if blob.exists():
-        return blob
-    blob.file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.parent / ".locks" / folder.name / f"{digest}.lock"):  # huggingface_hub's lock for this blob
-        if blob.exists():  # another process has downloaded it
-            return blob
-        partial = blob.file.with_suffix(".stoker.incomplete")
+    return file
+
+
+def _check_free_disk(model: HubName, files: Sequence[HubFile], folder: Path) -> None:
+    needed = sum(file.size - file.bytes_on_disk() for file in files)
+    free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
+    if needed > free:
+        raise DiskFullError(f"{model} needs {format_size(needed)}, but {folder.parent} has {format_size(free)} free")
+
+
+def _write_ref(folder: Path, revision: str, commit: str) -> None:
+    ref = folder / "refs" / revision
+    ref.parent.mkdir(parents=True, exist_ok=True)
+    # Readers must see a whole ref, and nothing else among the refs.
+    (written := folder / f"ref.{os.urandom(4).hex()}.tmp").write_text(commit, "utf-8")
+    written.replace(ref)
+
+
+def _fetch_blob(repository: str, file: HubFile) -> None:
+    if file.exists():
+        return
+    file.blob.parent.mkdir(parents=True, exist_ok=True)
+    # This is huggingface_hub's lock for the blob.
+    with FileLock(file.folder.parent / ".locks" / file.folder.name / f"{file.etag}.lock"):
+        if file.exists():  # Another process has downloaded it.
+            return
+        partial = file.blob.with_suffix(".stoker.incomplete")
         with partial.open("a+b") as stream:
-            done = stream.tell()
-            free = shutil.disk_usage(folder).free
-            if size - done > free:
-                raise ModelError(f"{name} needs {format_size(size - done)}, but {folder} has {format_size(free)} free")
-            if done < size:
-                url, headers = hf_hub_url(repository, name, revision=file.commit_hash), build_hf_headers()
-                http_get(url, stream, resume_size=done, headers=headers, expected_size=size, displayed_filename=name)
+            if (done := stream.tell()) < file.size:
+                url, headers = hf_hub_url(repository, file.name, revision=file.commit), build_hf_headers()
+                http_get(
+                    url,
+                    stream,
+                    resume_size=done,
+                    headers=headers,
+                    expected_size=file.size,
+                    displayed_filename=file.name,
+                )
             stream.seek(0)
-            is_intact = hashlib.file_digest(stream, "sha256").hexdigest() == digest
+            is_intact = hashlib.file_digest(stream, "sha256").hexdigest() == file.etag
         if not is_intact:
             partial.unlink()
-            raise ModelError(f"{name} of {repository} arrived damaged, and was discarded; try again")
-        partial.replace(blob.file)
-    return blob
+            raise ModelError(f"{file.name} of {repository} arrived damaged, and was discarded; try again")
+        partial.replace(file.blob)

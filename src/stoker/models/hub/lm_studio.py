@@ -73,12 +73,12 @@ def _holds_safetensors(folder: Path, files: set[str]) -> bool:
 
 def _repositories() -> Iterator[tuple[str, Path]]:
     with suppress(OSError, RuntimeError, ValueError):
-        for folder in sorted(_models_folder().glob("*/*")):
+        for folder in sorted(models_folder().glob("*/*")):
             if folder.is_dir():
                 yield f"{folder.parent.name}/{folder.name}", folder
 
 
-def _models_folder() -> Path:
+def models_folder() -> Path:
     homes = list(_HOMES)
     with suppress(OSError, ValueError):
         homes.insert(0, Path("~/.lmstudio-home-pointer").expanduser().read_text("utf-8-sig").strip().strip('"'))

@@ -24,9 +24,18 @@ class Located(NamedTuple):
     adapter: Path | None = None  # If the name is a LoRA adapter's, `path` is its base model.
 
 
-def locate(model: str | os.PathLike[str], options: EngineOptions | None = None, *, download: bool = True) -> Located:
-    """Downloads only what is not on disk, and only if it can run with `options`. Without them, any will do."""
-    name, path, _ = found = _locate(model, options, download)
+def locate(
+    model: str | os.PathLike[str],
+    options: EngineOptions | None = None,
+    *,
+    download: bool = True,
+    takes_paths: bool = True,
+) -> Located:
+    """Downloads only what is not on disk, and only if it can run with `options`. Without them, any will do.
+
+    Without `takes_paths`, neither `model` nor an adapter's base model is ever read as a path.
+    """
+    name, path, _ = found = _locate(model, options, download, takes_paths)
     if not is_adapter(path):
         check_not_beside_adapter(path)
         return found
@@ -37,7 +46,7 @@ def locate(model: str | os.PathLike[str], options: EngineOptions | None = None, 
     if revision and (hub_name := parse_hub_name(base)) and not os.path.exists(base):  # noqa: PTH110
         base = str(hub_name._replace(revision=revision))
     try:
-        base_path = _locate(base, options, download).path
+        base_path = _locate(base, options, download, takes_paths).path
     except ModelError as error:
         raise ModelError(f"{name} is a LoRA adapter, and its base model cannot be used ({error}); {advice}") from None
     return Located(name, base_path, path)
@@ -60,15 +69,17 @@ def locate_adapter(source: str, *, download: bool = True) -> Path:
     return download_adapter(hub_name)
 
 
-def _locate(model: str | os.PathLike[str], options: EngineOptions | None, download: bool) -> Located:
+def _locate(model: str | os.PathLike[str], options: EngineOptions | None, download: bool, takes_paths: bool) -> Located:
     name = os.fspath(model)
     # Links are not resolved: in the Hugging Face cache they lead to blobs without names or siblings.
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
-    if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
+    if takes_paths and name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
         return Located(path.name, path)
     found = find_on_disk(model) if isinstance(model, str) else None
     hub_name = parse_hub_name(model) if isinstance(model, str) else None
     if not found:
+        if not hub_name and not takes_paths:
+            raise ModelError(f"'{name}' is not a Hugging Face id")
         if not hub_name:
             raise ModelError(f"'{name}' is missing; a model is {_KINDS}{_hint(name)}")
         if not download:
@@ -129,7 +140,7 @@ def _download(name: HubName, options: EngineOptions | None) -> Path:
     try:
         return download_model(name, options)
     except UnknownModelError as error:
-        raise ModelError(f"{error}{_hint(str(name))}") from None
+        raise UnknownModelError(f"{error}{_hint(str(name))}") from None
     except UnreachableError:
         if found := _cached_quantization(name):
             return found

@@ -65,7 +65,7 @@ def has_hub_host(name: str) -> bool:
 
 def same_model(name: str, other: str) -> bool:
     """Whether two names are spellings of one model. It never looks at the disk."""
-    return _plain(name) == _plain(other)
+    return plain_name(name) == plain_name(other)
 
 
 def match_name(name: str, names: Collection[str]) -> str | None:
@@ -75,7 +75,8 @@ def match_name(name: str, names: Collection[str]) -> str | None:
     return next((one for one in names if same_model(name, one)), None) if len(name) <= _MAX_LENGTH else None
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
+    """Returns the same text for all spellings of a name."""
     if hub := parse_hub_name(name):
         return str(hub._replace(variant=hub.variant and hub.variant.upper()))
     return name.removesuffix(":latest")

@@ -30,9 +30,15 @@ def _short_name(model: str, tag: str) -> str:
     return f"{model.removeprefix(f'{_REGISTRY}/').removeprefix('ollama.com/').removeprefix(f'{_LIBRARY}/')}:{tag}"
 
 
-def _manifests() -> Iterator[Path]:
+def stores() -> list[Path]:
+    """Returns the folders in which Ollama may keep its models, whether or not they exist."""
     chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
-    for store in [chosen] if chosen else _DEFAULT_STORES:
-        with suppress(OSError, RuntimeError):  # It may belong to another user.
-            files = (Path(store).expanduser().absolute() / "manifests").glob("*/*/*/*")
+    # Path.expanduser would raise for an unknown user.
+    return [Path(os.path.expanduser(one)).absolute() for one in ([chosen] if chosen else _DEFAULT_STORES)]  # noqa: PTH111
+
+
+def _manifests() -> Iterator[Path]:
+    for store in stores():
+        with suppress(OSError):  # It may belong to another user.
+            files = (store / "manifests").glob("*/*/*/*")
             yield from sorted(file for file in files if file.is_file() and not file.name.startswith("."))

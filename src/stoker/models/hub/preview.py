@@ -19,6 +19,7 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.formats.gguf.checkpoint import holds_header, read_header
 from stoker.models.formats.quantized.tensor import QuantizedTensor
+from stoker.models.hub.download import CONNECTIONS
 from stoker.models.hub.names import HubName
 from stoker.models.hub.repository import files_in
 from stoker.models.mtp_head import is_mtp_head
@@ -32,7 +33,6 @@ from stoker.system import extend_with_hole
 log = logging.getLogger(__name__)
 
 _FIRST_BYTES = 256 << 10
-_CONNECTIONS = 8  # A large model has over a hundred shards.
 _SETTING_BYTES = 1 << 16
 
 
@@ -66,7 +66,7 @@ def _copy_headers(name: HubName, weights: Sequence[str], snapshot: Path | None, 
                 if (snapshot / small).stat().st_size <= MAX_HEADER_BYTES:  # Other models' weights may lie there too.
                     (folder / small).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(snapshot / small, folder / small)  # A link would need a privilege on Windows.
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
             list(pool.map(lambda file: _copy_header(name, file, folder), weights))
     except (ModelError, GatedRepoError):
         raise

@@ -1,5 +1,6 @@
 """Downloads a model from the Hugging Face Hub, once its headers show that an installed runtime can run it."""
 
+import errno
 import fnmatch
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,10 +14,11 @@ from stoker.models.formats import lora_files, onnx_files
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.formats.safetensors import check_no_adapter
 from stoker.models.formats.safetensors_files import INDEX, SHARD_GLOB, SINGLE, candidate_weight_sets
-from stoker.models.hub.download import download_files
+from stoker.models.hub.download import DiskFullError, describe_file, download_files, finish_download
+from stoker.models.hub.installed import weight_files
 from stoker.models.hub.names import HubName
 from stoker.models.hub.preview import check_before_download
-from stoker.models.hub.repository import TOKENIZERS, default_variant_file, module_files, repository_folder
+from stoker.models.hub.repository import TOKENIZERS, cache_root, default_variant_file, module_files, repository_folder
 from stoker.options import EngineOptions
 
 _SETTINGS = (
@@ -41,6 +43,7 @@ class _Repository:
     def __init__(self, name: HubName, options: EngineOptions | None) -> None:
         self.name = name
         self._options = options
+        self._commit: str | None = None  # The first download fixes it, since a branch may move meanwhile.
         self.files = set(huggingface_hub.list_repo_files(name.repository, revision=name.revision))
         templates = sorted(fnmatch.filter(self.files, "additional_chat_templates/*.jinja"))
         self.settings = [*_SETTINGS, *templates, *[one for one in TOKENIZERS if one in self.files][:1]]
@@ -48,7 +51,18 @@ class _Repository:
     def download(self, names: Sequence[str]) -> Path:
         """Skips the names that the repository lacks, and returns the snapshot."""
         present = [name for name in dict.fromkeys(names) if name in self.files]
-        return download_files(self.name, present, repository_folder(self.name.repository))
+        snapshot = download_files(self.name, present, repository_folder(self.name.repository), self._commit)
+        self._commit = snapshot.name
+        return snapshot
+
+    def finish(self, names: Sequence[str], chosen: str = "") -> Path:
+        """Downloads all of the model's files, and returns its path. `chosen` is its GGUF file or ONNX export."""
+        snapshot = self.download(names)
+        if chosen and not self.name.variant:
+            (record := default_variant_file(snapshot)).parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(chosen, "utf-8")
+        finish_download(self.name, snapshot)
+        return snapshot / chosen
 
     def check(self, model: str, weights: Sequence[str], snapshot: Path | None = None) -> None:
         if not (self._options and self._options.listen):  # Engines that others start have their own runtimes.
@@ -69,14 +83,21 @@ def download_model(name: HubName, options: EngineOptions | None) -> Path:
         if (name.variant or not export) and (parts := gguf_files.choose(files, name.variant)):
             repository.check(chosen := parts[0], parts)
             projector = None if gguf_files.companion_kind(chosen) else gguf_files.companion(files, chosen, "mmproj")
-            snapshot = repository.download([*filter(None, [projector]), *parts])
-        elif export:
-            snapshot = _download_export(repository, chosen := export)
-        else:
+            return repository.finish([*filter(None, [projector]), *parts], chosen)
+        if not export:
             raise ModelError(_explain_absence(name, files))
-        if not name.variant:
-            _record_default(snapshot, chosen)
-        return snapshot / chosen
+        return _download_export(repository, export)
+
+
+def is_newest(name: HubName, model: Path) -> bool:
+    """Whether a model in the cache is of the commit that its revision names on the Hub."""
+    folder = repository_folder(name.repository)
+    commit, *parts = weight_files(model)[0].relative_to(folder / "snapshots").parts
+    with _hub_errors(name):
+        try:
+            return describe_file(name.repository, "/".join(parts), name.revision, folder).commit == commit
+        except errors.EntryNotFoundError:
+            return False
 
 
 def download_adapter(name: HubName) -> Path:
@@ -91,23 +112,14 @@ def download_adapter(name: HubName) -> Path:
             chosen = parts[0]
         else:
             raise ModelError(_explain_absence(name, files) if files else f"{name} holds no LoRA adapter")
-        snapshot = repository.download([chosen])
-        if not name.variant:
-            _record_default(snapshot, chosen)
-        return snapshot / chosen
-
-
-def _record_default(snapshot: Path, chosen: str) -> None:
-    record = default_variant_file(snapshot)
-    record.parent.mkdir(parents=True, exist_ok=True)
-    record.write_text(chosen, "utf-8")
+        return repository.finish([chosen], chosen)
 
 
 def _download_peft(repository: _Repository) -> Path:
     if lora_files.PEFT_WEIGHTS not in repository.files:
         raise ModelError(f"{repository.name} has no {lora_files.PEFT_WEIGHTS}; a pickled adapter is not read")
     settings = [name for name in repository.settings if name not in TOKENIZERS]
-    return repository.download([lora_files.PEFT_CONFIG, *settings, lora_files.PEFT_WEIGHTS])
+    return repository.finish([lora_files.PEFT_CONFIG, *settings, lora_files.PEFT_WEIGHTS])
 
 
 def download_companion(name: HubName, model: Path, kind: gguf_files.Companion) -> None:
@@ -129,7 +141,7 @@ def _download_safetensors(repository: _Repository) -> Path:
     if missing := [name for name in (*weights, *module_files(snapshot, "Dense")) if name not in repository.files]:
         raise ModelError(f"{repository.name} has no {missing[0]}")
     repository.check(".", weights, snapshot)
-    return repository.download([*names, *weights])  # `main` may move to another snapshot while the weights arrive.
+    return repository.finish([*names, *weights])
 
 
 def _download_export(repository: _Repository, export: str) -> Path:
@@ -138,7 +150,7 @@ def _download_export(repository: _Repository, export: str) -> Path:
     graphs = [name for name in parts if name.endswith(".onnx")]
     snapshot = repository.download(settings) if repository.files.intersection(settings) else None
     repository.check(export, graphs, snapshot)
-    return repository.download([*settings, *(name for name in parts if name not in graphs), *graphs])
+    return repository.finish([*settings, *(name for name in parts if name not in graphs), *graphs], export)
 
 
 @contextmanager
@@ -157,6 +169,8 @@ def _hub_errors(name: HubName) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise ModelError(f"{repository} has no branch, tag or commit named {name.revision or 'main'}") from None
     except Exception as error:  # huggingface_hub does not wrap its clients' errors
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(f"{cache_root()} became full; free some space, and pull {name} again") from None
         reason = " ".join(str(error).split()) or type(error).__name__
         problem = f"{repository} is not a local path, and cannot be downloaded"
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):

@@ -3,59 +3,98 @@
 import dataclasses
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.errors import ModelError
-from stoker.models.formats import ollama_files
 from stoker.models.formats.gguf.files import companion_on_disk
 from stoker.models.hub.installed import Installed, installed_models, weight_files
 from stoker.models.hub.locate import find_on_disk
 from stoker.models.hub.names import HubName, parse_hub_name
 from stoker.models.hub.ollama import ollama_models
-from stoker.models.hub.repository import cache_root, repository_folder, snapshots
+from stoker.models.hub.repository import (
+    cache_root,
+    cached_copies,
+    owner_of,
+    partial_files,
+    repository_folder,
+    snapshots,
+    unfinished_record,
+)
 from stoker.models.weight_cache import remove_orphaned_packs
 
 _SETTINGS = (".json", ".jinja")
 _FILE_URL = re.compile(r"\.co/[^/]+/[^/]+(?:/blob/|/resolve/|.*show_file_info=)")
 
 
-def remove_model(name: str) -> int:
-    """Returns the bytes deleted, packed weights included. A bare id also deletes an unfinished download."""
+class NotOnDiskError(ModelError):
+    """Nothing in the cache has this name."""
+
+
+class Removal(NamedTuple):
+    """What deleting one name would delete."""
+
+    name: str
+    path: Path | None  # None if there is only an unfinished download.
+    folder: Path  # the repository's cache
+    files: set[Path]  # They are not blobs.
+    blobs: set[Path]
+    whole: bool  # If True, all of `folder` goes.
+
+    def execute(self) -> int:
+        """Returns the bytes deleted, packed weights included."""
+        before = _size(self.folder)
+        try:
+            if self.whole:
+                _delete(repos={self.folder})
+            else:
+                for file in self.files:
+                    file.unlink(missing_ok=True)
+                _delete(blobs=self.blobs)
+        except OSError as error:
+            raise ModelError(f"{self.name} cannot be removed: {error.filename}: {error.strerror}") from None
+        if self.whole and self.folder.exists():  # the library only logs why
+            raise ModelError(f"{self.name} cannot be removed: check the permissions of {self.folder}")
+        return before - _size(self.folder) + remove_orphaned_packs()
+
+
+def plan_removal(name: str) -> Removal:
+    """A name covers its model, that model's earlier revisions, and its unfinished download. It deletes nothing yet."""
     path, hub_name = find_on_disk(name), parse_hub_name(name)
     if path and not (hub_name and path.is_relative_to(repository_folder(hub_name.repository))):
         raise ModelError(_explain_owner(name, path))
     if not hub_name or not (folder := repository_folder(hub_name.repository)).is_dir():
-        raise ModelError(f"{name} is not in the Hugging Face cache; stoker list shows what is")
+        raise NotOnDiskError(f"{name} is not in the Hugging Face cache; stoker list shows what is")
     is_bare = not (hub_name.variant or hub_name.revision)
     models = [model for model in installed_models() if model.path.is_relative_to(folder)]
     _check_meant(name, hub_name, next((model.name for model in models if model.path == path), ""))
     others = [model for model in models if model.path != path]
-    if not path and (others or not is_bare):
-        advice = f"name one of {', '.join(model.name for model in others)}" if others else f"name {hub_name.repository}"
-        raise ModelError(f"{name} is not on disk; {advice}")
-
     links = {file for file in folder.glob("snapshots/**/*") if not file.is_dir()}
+    unfinished = _unfinished_blobs(hub_name) - set(map(_blob, links))
+    if not (path or unfinished) and (others or not is_bare):
+        advice = f"name one of {', '.join(model.name for model in others)}" if others else f"name {hub_name.repository}"
+        raise NotOnDiskError(f"{name} is not on disk; {advice}")
+
     unwanted = links & _unshared_files(path, hub_name, others) if path else set()
     # Removing one quantization must not delete unlisted files that other programs have fetched.
-    whole = not others and (is_bare or all(file.suffix in _SETTINGS for file in links - unwanted))
-    before = _size(folder)
-    try:
-        if whole:
-            _delete(repos={folder})
-        else:
-            blobs = set(map(_blob, unwanted)) - set(map(_blob, links - unwanted))
-            for file in unwanted:
-                file.unlink()
-            _delete(blobs={blob for blob in blobs if blob.parent == folder / "blobs"})
-    except OSError as error:
-        raise ModelError(f"{name} cannot be removed: {error.filename}: {error.strerror}") from None
-    if whole and folder.exists():  # the library only logs why
-        raise ModelError(f"{name} cannot be removed: check the permissions of {folder}")
-    return before - _size(folder) + remove_orphaned_packs()
+    rest = (links - unwanted) | (set(folder.glob("blobs/*.incomplete")) - unfinished)
+    whole = not others and (is_bare or all(file.suffix in _SETTINGS for file in rest))
+    blobs = set(map(_blob, unwanted)) - set(map(_blob, links - unwanted))
+    blobs = {blob for blob in blobs | unfinished if blob.parent == folder / "blobs"}
+    return Removal(name, path, folder, unwanted | {unfinished_record(hub_name)}, blobs, whole)
+
+
+def _unfinished_blobs(name: HubName) -> set[Path]:
+    with suppress(OSError, ValueError):
+        folder = repository_folder(name.repository) / "blobs"
+        blobs = [folder / digest for digest in unfinished_record(name).read_text("utf-8").split()]
+        return {file for blob in blobs for file in (blob, *partial_files(blob)) if file.exists()}
+    return set()
 
 
 def _explain_owner(name: str, path: Path) -> str:
-    if ollama_files.is_manifest(path):
+    if owner_of(path) == "Ollama":
         listed = next(listed for listed, manifest in ollama_models().items() if manifest == path)
         return f"{name} belongs to Ollama, and Stoker only reads it; to delete it, run: ollama rm {listed}"
     return f"{name} belongs to LM Studio, and Stoker only reads it; delete it there: it is {path}"
@@ -72,7 +111,8 @@ def _check_meant(name: str, hub_name: HubName, listed: str) -> None:
 def _unshared_files(model: Path, name: HubName, others: list[Installed]) -> set[Path]:
     """Returns the model's files in each snapshot of its revision, without the companions that other models use."""
     folder = repository_folder(name.repository)
-    own = {_name_in(folder, file) for file in (*weight_files(model), *_companions(model))}
+    copies = cached_copies(*name)  # An earlier revision may have divided the weights differently.
+    own = {_name_in(folder, file) for copy in copies for file in (*weight_files(copy), *_companions(copy))}
     files = {snapshot.joinpath(*parts) for snapshot in snapshots(folder, name.revision) for parts in own}
     used = {file for other in others for file in (*weight_files(other.path), *_companions(other.path))}
     return files - (used - set(weight_files(model)))  # A head is a companion, but it can also be named.

@@ -1,15 +1,19 @@
 """Selects a model's files in a Hugging Face repository, and finds them in the local cache."""
 
+import glob
+import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.models.formats import onnx_files
+from stoker.models.formats import ollama_files, onnx_files
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.formats.lora_files import PEFT_WEIGHTS, is_peft_adapter
 from stoker.models.formats.safetensors_files import candidate_weight_sets
+from stoker.models.hub.names import HubName, plain_name
 
 TOKENIZERS = ("tokenizer.json", "tekken.json")  # the first that a repository has is used
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -28,8 +32,24 @@ def repository_folder(repository: str) -> Path:
 
 def find_cached(repository: str, variant: str | None, revision: str | None = None) -> Path | None:
     """Returns the model's folder, or the GGUF file or ONNX export that `variant` names, if it is complete."""
-    found = (_find_in(snapshot, variant) for snapshot in snapshots(repository_folder(repository), revision))
-    return next(filter(None, found), None)
+    return next(cached_copies(repository, variant, revision), None)
+
+
+def cached_copies(repository: str, variant: str | None, revision: str | None = None) -> Iterator[Path]:
+    """Yields the model in each snapshot that holds it, best first."""
+    return filter(None, (_find_in(one, variant) for one in snapshots(repository_folder(repository), revision)))
+
+
+def commit_of(model: Path) -> str:
+    """Takes a path inside a snapshot."""
+    return model.relative_to(cache_root()).parts[2]
+
+
+def owner_of(model: Path) -> str:
+    """Returns the program that holds a model which was found by name, or "" if it is in the Hugging Face cache."""
+    if model.is_relative_to(cache_root()) and model.relative_to(cache_root()).parts[1:2] == ("snapshots",):
+        return ""
+    return "Ollama" if ollama_files.is_manifest(model) else "LM Studio"
 
 
 def snapshots(root: Path, revision: str | None) -> list[Path]:
@@ -74,6 +94,17 @@ def is_complete_folder(folder: Path, files: set[str]) -> bool:
 def default_variant_file(snapshot: Path) -> Path:
     """This file records which GGUF file or ONNX export the bare id means, since a partial cache cannot show that."""
     return snapshot.parent.parent / ".no_exist" / snapshot.name / "stoker-default-variant"
+
+
+def unfinished_record(name: HubName) -> Path:
+    """This file lists the blobs of a download until it is complete, so that its name is enough to delete them."""
+    key = hashlib.sha256(plain_name(str(name)).encode(errors="replace")).hexdigest()
+    return repository_folder(name.repository) / ".no_exist" / "stoker-unfinished" / key
+
+
+def partial_files(blob: Path) -> list[Path]:
+    """Returns the files into which Stoker and huggingface_hub download a blob."""
+    return list(blob.parent.glob(f"{glob.escape(blob.name)}*.incomplete"))
 
 
 def module_files(folder: Path, kind: str = "") -> list[str]:
