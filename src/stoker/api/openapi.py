@@ -58,7 +58,7 @@ def _describe(route: Route, components: dict[str, Any]) -> dict[str, Any]:
     if route.method != "GET":
         parameters.append(_IDEMPOTENCY)
     operation = _operation(route.summary, media_types) | {"parameters": parameters}
-    if route.body and route.method == "POST":
+    if route.body and route.method != "GET":
         body_type = FORM_TYPE if isinstance(route.body, FormDecoder) else _JSON
         content = {body_type: {"schema": _json_schema(route.body.schema, components)}}
         operation["requestBody"] = {"required": True, "content": content}

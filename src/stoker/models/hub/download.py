@@ -80,7 +80,7 @@ download_watcher: ContextVar[Callable[[Sequence[HubFile]], None] | None] = Conte
 def download_files(model: HubName, names: Sequence[str], folder: Path, commit: str | None = None) -> Path:
     """Downloads in order, and returns the snapshot. `folder` is the repository's cache. Progress goes to stderr.
 
-    All files come from one commit: `commit`, or else the one that the model's revision names now. No branch's ref moves.
+    All files come from one commit: `commit`, or else the one that the revision names now. No branch's ref moves.
     """
     repository = model.repository
     first = describe_file(repository, names[0], commit or model.revision, folder)

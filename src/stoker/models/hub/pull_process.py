@@ -1,6 +1,6 @@
 """The child process in which a server pulls a model. Killing it stops a download at once, even a stalled one.
 
-Its argument is the model's name. It writes one `Message` for each line, and ends when its standard input does.
+Its argument is the model's name. It writes a `Message` on each line, or an empty line while there is no news.
 """
 
 import logging
@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from stoker.errors import ModelError
-from stoker.logs import start_logging
+from stoker.logs import exit_after_failure, exit_if_a_thread_fails, start_logging
 
 if TYPE_CHECKING:
     from stoker.models.hub.download import HubFile
@@ -69,8 +69,11 @@ class _Reporter:
                     self._reported[file] = completed
                     digest = f"{'sha256' if file.is_lfs else 'git'}:{file.etag}"
                     progress.append(FileProgress(file.name, digest, file.size, completed))
-            sys.stdout.buffer.write(msgspec.json.Encoder().encode_lines([*progress, *messages]))
-            sys.stdout.buffer.flush()
+            try:
+                sys.stdout.buffer.write(msgspec.json.Encoder().encode_lines([*progress, *messages]) or b"\n")
+                sys.stdout.buffer.flush()
+            except OSError:  # The server has died.
+                os._exit(1)
 
     def poll(self) -> None:
         while True:
@@ -102,15 +105,17 @@ def _pull(name: str, reporter: _Reporter) -> Pulled | Failure:
     return Pulled(str(model.path), str(model.adapter) if model.adapter else None)
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+def main() -> None:
+    start_logging(logging.WARNING)
+    exit_if_a_thread_fails()
+    reporter = _Reporter()
+    threading.Thread(target=reporter.poll, daemon=True).start()
+    try:
+        reporter.send(_pull(sys.argv[1], reporter))
+    except Exception as error:
+        exit_after_failure(error)
+    os._exit(0)  # The other thread must not write while the interpreter ends.
 
 
 if __name__ == "__main__":
-    start_logging(logging.WARNING)
-    _reporter = _Reporter()
-    for _work in (_exit_with_parent, _reporter.poll):
-        threading.Thread(target=_work, daemon=True).start()
-    _reporter.send(_pull(sys.argv[1], _reporter))
-    os._exit(0)  # The other threads must not write while the interpreter ends.
+    main()
