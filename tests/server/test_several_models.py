@@ -104,7 +104,7 @@ def engine_of(server, model):
 def test_complete_models_on_disk_are_offered_and_nothing_is_loaded_at_first(server):
     engines, models = server.at_start
     assert (engines, [model["id"] for model in models]) == ([], ["owl", "org/tern", "huge", "broken", GGUF])
-    known = {"status": "unloaded", "runtime": None, "capabilities": ["generate"], "max_model_len": 128}
+    known = {"status": "unloaded", "runtime": "native", "capabilities": ["generate"], "max_model_len": 128}
     assert models[1].items() >= known.items()
     assert [model.details.format for model in server.ollama.list().models] == ["safetensors"] * 4 + ["gguf"]
     assert server.ollama.show("huge").capabilities == ["completion", "insert"]
@@ -202,7 +202,7 @@ def test_an_idle_model_leaves_the_gpu_to_one_that_needs_it_but_a_busy_one_stays(
         is_full = any(model.pipeline for model in catalog.models)
         return Offload(has_own_memory=True, shortage="it is full" * is_full)
 
-    monkeypatch.setattr(loader, "may_offload", lambda *_: True)
+    monkeypatch.setattr(loader.ServedModel, "may_offload", True)
     monkeypatch.setattr(loader, "measure_offload", measure)
     monkeypatch.setattr(loader.ServedModel, "engine_info", EngineInfo(device="CUDA0", features=["generate"]))
     with two_models(folder, 1 << 30) as (catalog, _):

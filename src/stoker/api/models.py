@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
@@ -11,6 +11,8 @@ from stoker.models.reader import Summary
 from stoker.protocol.engine import EngineInfo
 from stoker.tasks.infill import Infill
 
+Kind = Literal["model", "adapter", "preset"]
+
 
 class ModelInfo(Protocol):
     """A served model. Until it is first loaded, `engine_info` and `context` are inferred from its files."""
@@ -18,13 +20,23 @@ class ModelInfo(Protocol):
     name: str
     path: Path
     aliases: Sequence[str]
-    parent: str | None  # The base model, if this is one of its adapters.
+    kind: Kind
+    parent: str | None  # The base of an adapter or a preset.
     error: str | None  # Why the last load failed.
 
     @property
     def status(self) -> str:
         """One of unloaded, loading, loaded and unloading. An unloading model still serves requests."""
 
+    @property
+    def size(self) -> int:
+        """The bytes of its weights on disk."""
+
+    @property
+    def memory(self) -> int:
+        """The least bytes that it needs to load."""
+
+    def fits(self, limit: int) -> bool: ...
     @property
     def expires_at(self) -> float | None: ...
     @property
@@ -49,9 +61,16 @@ class Models(Protocol):
     fim_model: str | None
     keep_alive: float | None  # Set it to change the idle timeout of the model that this request finds next.
 
+    @property
+    def memory_limit(self) -> int:
+        """The bytes that all loaded models together may take."""
+
     def list_models(self) -> Sequence[ModelInfo]: ...
     def describe(self, name: str | None, task: str = "generate") -> ModelInfo:
         """Looks a model up. If only one can do the task, any name selects it, because agents send their own names."""
+
+    def describe_exactly(self, name: str, param: str = "model") -> ModelInfo:
+        """Like `describe`, but an unknown name is always refused."""
 
     def find(self, name: str | None, task: str = "generate") -> Pipeline:
         """Like `describe`, but also loads the model and keeps it loaded until the request ends."""
@@ -70,3 +89,6 @@ class Models(Protocol):
 
     def unload_adapter(self, name: str) -> None:
         """Requests that have begun keep the adapter."""
+
+    def delete_preset(self, name: str) -> bool:
+        """Needs an admin key. Returns False if the name is not a preset's."""

@@ -1,5 +1,6 @@
 """Notices that a model's files have been replaced."""
 
+from collections.abc import Hashable
 from pathlib import Path
 
 from stoker.models.formats.gguf.files import companion_on_disk
@@ -18,6 +19,10 @@ class ModelFiles:
     @property
     def size(self) -> int:
         return sum(size for _, size, _ in self._stamps.values())
+
+    @property
+    def stamp(self) -> Hashable:
+        return frozenset(self._stamps.items())
 
     def changed(self) -> bool:
         """False while no file can be seen, since the same ones may come back."""

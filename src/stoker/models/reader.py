@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from stoker.models.formats.ollama_files import is_manifest
 from stoker.models.formats.onnx import holds_onnx, read_onnx
 from stoker.models.formats.safetensors import holds_safetensors, read_safetensors
 from stoker.models.pooling import read_named_reranker, read_pooling
-from stoker.models.runtime_choice import generates
+from stoker.models.runtime_choice import built_for_accelerator, generates, predict_runtime
 from stoker.options import EngineOptions
 
 
@@ -43,6 +44,7 @@ class Summary(NamedTuple):
     sampling_defaults: dict[str, float | int]
     footprint: Footprint
     also_reranks: bool = False
+    runtime: str = ""  # the one that would be chosen; empty if the headers rule out all of them
 
 
 def summarize(path: Path, options: EngineOptions) -> Summary:
@@ -52,6 +54,9 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
     by_type: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         by_type[tensor.type] += math.prod(tensor.shape)
+    runtime = ""
+    with suppress(ModelError):
+        runtime = predict_runtime(checkpoint, options, built_for_accelerator)
     return Summary(
         format=checkpoint.format,
         family=str(checkpoint.config.get("model_type", "unknown")),
@@ -63,4 +68,5 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
         sampling_defaults=checkpoint.sampling_defaults,
         footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,
         also_reranks=not pooling and read_named_reranker(checkpoint) is not None,
+        runtime=runtime,
     )

@@ -53,8 +53,8 @@ def serve(
         listener = _bind(host, port, cleanup)
         if not (api_key or args.config.keys) and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s without --api-key: anyone who can connect can use it and read sessions", host)
-        deadline = fim_deadline_ms / 1000 or None
-        specs = [spec._replace(allowlist=allowlist, fim_deadline=deadline) for spec in resolve_specs(args)]
+        args = args._replace(allowlist=allowlist, fim_deadline=fim_deadline_ms / 1000 or None)
+        specs = resolve_specs(args)
         check_settings(specs, memory)
         engine = None
         early = cleanup.enter_context(ExitStack())  # It closes the engine until the catalog owns it.
@@ -74,7 +74,7 @@ def serve(
             log.info("Named API keys: %s", ", ".join(key.name + " (admin)" * key.admin for key in keys))
             if not api_key and open_store().recent(1):
                 log.warning("Some sessions belong to no named key; only --api-key can reach them over HTTP")
-        catalog = Catalog(specs, engine=engine, memory=memory)
+        catalog = Catalog(specs, engine=engine, memory=memory, args=args)
         early.pop_all()
         cleanup.callback(catalog.loader.close)
         access = Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import ssl
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
@@ -22,12 +23,19 @@ _LAST_WRITE_TIMEOUT = 3
 
 class HttpServer(uvicorn.Server):
     def __init__(
-        self, app: ASGIApp, catalog: Catalog, batches: BatchService, listener: socket.socket, tls: ssl.SSLContext | None
+        self,
+        app: ASGIApp,
+        catalog: Catalog,
+        batches: BatchService,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        on_signal: Callable[[], None] = lambda: None,
     ) -> None:
         self._catalog = catalog
         self._batches = batches
         self._listener = listener
         self._tls = tls
+        self._signalled = on_signal
         self._exit = asyncio.Event()
         self._skip_drain = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -84,6 +92,7 @@ class HttpServer(uvicorn.Server):
             self._loop.call_soon_threadsafe(self._on_signal)
 
     def _on_signal(self) -> None:
+        self._signalled()
         if not self._catalog.ready or self._exit.is_set():
             self._skip_drain.set()
             self._catalog.loader.interrupt()
@@ -98,3 +107,5 @@ class HttpServer(uvicorn.Server):
         for model in self._catalog.models:
             how = f"with a context of {model.context} tokens" if model.pipeline else "from its first use"
             log.info("Serving %s at %s/v1 %s", model.name, url, how)
+        if not self._catalog.models:
+            log.info("Serving no model yet at %s/v1", url)

@@ -34,7 +34,8 @@ def _list_running(call: Call) -> dict[str, Any]:
 
 def _show(call: Call) -> dict[str, Any]:
     name = model_name(call.body.get("model")) or model_name(checked(call.body.get("name"), str | None, "name"))
-    model = call.models.describe(name)
+    # Ollama's clients pull a model that this route does not find, so the only model must not stand in for it.
+    model = call.models.describe_exactly(name) if name and call.downloads.allowed else call.models.describe(name)
     summary = model.summary
     capabilities = _capabilities(call, model, read_files=True)
     entry = _entry(call, model)

@@ -56,7 +56,11 @@ def _model_object(call: Call, model: ModelInfo) -> dict[str, Any]:
         "max_model_len": model.context,
         "context_length": model.context,  # Clients look for the context size under either name.
         "aliases": model.aliases,
+        "kind": model.kind,
         "parent": model.parent,
+        "size": model.size,
+        "memory": model.memory,
+        "fits": model.fits(call.models.memory_limit),
         "status": model.status,
         "runtime": info.runtime or None,
         "device": info.device or None,

@@ -24,7 +24,7 @@ from stoker.server.models.catalog import Catalog
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 0.5
-_RETRY_SECONDS = 5  # After a failure of the store, and while another server runs a batch.
+_RETRY_SECONDS = 5  # After a failure of the store, and while a batch waits for its model or another server runs it.
 
 
 class _ModelGoneError(Exception):
@@ -69,17 +69,18 @@ class BatchService:
                 if not swept:
                     await asyncio.to_thread(store.sweep)
                     swept = True
-                batches = await asyncio.to_thread(self._runnable, store)
+                active = await asyncio.to_thread(store.active_batches)
+                batches = await asyncio.to_thread(self._runnable, active)
                 if await self._run_first_free(store, key, batches):
                     continue
-                retry = bool(batches)
+                retry = bool(active)
             except Exception as error:
                 self._log_once(f"Batches cannot run: {describe_error(error)}")
             with suppress(TimeoutError):
                 await asyncio.wait_for(woken.wait(), _RETRY_SECONDS if retry else None)
 
-    def _runnable(self, store: BatchStore) -> list[Batch]:
-        return [batch for batch in store.active_batches() if batch.cancelling_at or self._has_models(batch)]
+    def _runnable(self, batches: list[Batch]) -> list[Batch]:
+        return [batch for batch in batches if batch.cancelling_at or self._has_models(batch)]
 
     def _has_models(self, batch: Batch) -> bool:
         with closing(self._catalog.lease()) as models, suppress(RequestError):
@@ -139,7 +140,7 @@ class BatchService:
             options = model.spec.options
             running = options.max_running * options.engines
             limits.append(running if options.max_queue is None else min(running, (running + options.max_queue) // 2))
-        return max(1, min(limits))
+        return max(1, min(limits, default=1))
 
     async def _answer(self, key: Key, batch: Batch, request: BatchRequest) -> Result:
         """Waits out the key's limits, a full queue and an engine's restart. Raises if the model cannot be loaded."""

@@ -1,160 +1,59 @@
-"""The served models' state, and their loader. Each load or unload gets a thread. The lock covers only bookkeeping."""
+"""Loads and unloads models. Each load or unload gets a thread. The lock covers only bookkeeping."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from msgspec.structs import replace
 
 from stoker.api.replies import public_error
-from stoker.engine_client.model_files import ModelFiles
 from stoker.engine_client.supervisor import Supervisor
-from stoker.errors import EngineError, ModelError
-from stoker.generation.adapters import Adapters
-from stoker.generation.input.processor import InputProcessor
-from stoker.generation.pipeline import Pipeline, compile_template
-from stoker.models.hub.installed import stored_size
-from stoker.models.offload import may_offload, measure_offload
-from stoker.models.reader import Summary, open_checkpoint, summarize
-from stoker.models.tokenizers.loading import open_tuned_tokenizer
+from stoker.errors import EngineError, ModelError, RequestError
+from stoker.generation.pipeline import Pipeline
+from stoker.models.offload import measure_offload
 from stoker.options import EngineOptions
-from stoker.protocol.engine import EngineInfo
 from stoker.server.models.memory import MemoryEstimate, capacity, choose_kv_memory, shortage_message
-from stoker.server.models.specs import ModelSpec
-from stoker.tasks.infill import Infiller
+from stoker.server.models.served import ServedModel
 
 log = logging.getLogger(__name__)
 
 MEMORY_TIMEOUT = 30  # How long a load waits for memory that busy models hold.
 _MAX_SLEEP_SECONDS = 86_400
 _RETRY_SECONDS = 5
-
-
-class ServedModel:
-    """Implements `ModelInfo`. Only the `Loader` changes it, under its lock."""
-
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
-        self.name = spec.model.name
-        self.path = spec.model.path
-        self.aliases = spec.aliases
-        self.parent: str | None = None
-        self.adapters = Adapters(spec.options.adapters)
-        self.engine: Supervisor | None = None  # Set when the engine starts, before `pipeline` is.
-        self.pipeline: Pipeline | None = None
-        self.infiller: Infiller | None = None
-        self.loading: Future[None] | None = None
-        self.leases = 0  # The number of requests that hold it.
-        self.last_used = time.monotonic()
-        self.keep_alive = spec.keep_alive
-        self.reserved = 0  # In bytes.
-        self.error: str | None = None
-        self.retry_at = 0.0  # After a failed load, the loader does not try again by itself before this time.
-        self._files = ModelFiles(self.path)
-        self._last_load: tuple[EngineInfo, int] | None = None
-        self._text_features: frozenset[str] | None = None
-
-    def set_loaded(self, pipeline: Pipeline) -> None:
-        pipeline.bounds_requests = True
-        processor = pipeline.input_processor
-        processor.sampling_defaults = {**processor.sampling_defaults, **self.spec.sampling}
-        self._last_load = (pipeline.engine_info, pipeline.context)
-        self.error = self._text_features = None
-        self.infiller = Infiller(pipeline, self.spec.fim_deadline)
-        self.engine = pipeline.engine
-        self.adapters = pipeline.adapters
-        self.last_used = time.monotonic()
-        self.pipeline = pipeline
-
-    def refresh(self) -> None:
-        """Drops what was read from files that have since been replaced. Only the loading thread calls it."""
-        if self._files.changed():
-            files = ModelFiles(self.path)
-            self.summary = summarize(self.path, self.spec.options)
-            vars(self).pop("estimate", None)
-            self._files = files
-
-    @property
-    def needs_reload(self) -> bool:
-        """True if its supervisor has closed itself. Until a reload succeeds, the old pipeline reports the outage."""
-        return self.pipeline is not None and self.pipeline.engine.closed and not self.spec.external
-
-    @cached_property
-    def summary(self) -> Summary:
-        return summarize(self.path, self.spec.options)
-
-    @cached_property
-    def estimate(self) -> MemoryEstimate:
-        footprint = self.summary.footprint
-        options = self.spec.options
-        if options.draft_model:
-            footprint = footprint._replace(weights=footprint.weights + stored_size(Path(options.draft_model)))
-        footprint = footprint._replace(weights=footprint.weights + sum(map(stored_size, self.spec.adapter_paths)))
-        return MemoryEstimate(self.name, footprint, options)
-
-    @property
-    def status(self) -> str:
-        if self.pipeline and not self.needs_reload:
-            return "loaded" if self.keep_alive else "unloading"
-        return "loading" if self.loading else "unloaded"
-
-    @property
-    def idle_seconds_left(self) -> float:
-        """The idle timer does not run while the model is in use."""
-        return self.keep_alive - (0 if self.leases else time.monotonic() - self.last_used)
-
-    @property
-    def expires_at(self) -> float | None:
-        left = self.idle_seconds_left
-        return time.time() + left if self.pipeline and math.isfinite(left) else None
-
-    @property
-    def engine_info(self) -> EngineInfo:
-        if self._last_load:
-            return self._last_load[0]
-        runtime = "" if self.spec.options.runtime == "auto" else self.spec.options.runtime
-        tasks = ["generate", "rerank"] if self.summary.also_reranks else [self.summary.task or "generate"]
-        return EngineInfo(runtime=runtime, device="", features=tasks)
-
-    @property
-    def context(self) -> int:
-        return self._last_load[1] if self._last_load else self.spec.options.context or self.summary.footprint.context
-
-    @property
-    def sampling_defaults(self) -> dict[str, Any]:
-        return {**self.summary.sampling_defaults, **self.spec.sampling}
-
-    def text_features(self, *, read_files: bool) -> frozenset[str]:
-        pipeline = self.pipeline  # Another thread may unload it.
-        if self._text_features is None and (pipeline or read_files):
-            processor = pipeline.input_processor if pipeline else self._read_input_processor()
-            self._text_features = processor.features | ({"insert"} if processor.tokenizer.fim else set())
-        return self._text_features or frozenset()
-
-    def _read_input_processor(self) -> InputProcessor:
-        checkpoint = open_checkpoint(self.path)
-        tokenizer = open_tuned_tokenizer(checkpoint, self.spec.model.adapter)
-        template = compile_template(tokenizer, self.spec.template, self.path)
-        return InputProcessor(tokenizer, template, checkpoint.vocab_size, self.context, {})
+_CAPACITY_SECONDS = 2  # Measuring it reads every process's status, which is too slow for each list of the models.
 
 
 class Loader:
     def __init__(self, models: Sequence[ServedModel], memory: int | None) -> None:
-        self._models = models
+        # These two are replaced and never changed, so reading takes no lock.
+        self.offered = tuple(models)
+        self.retired: tuple[ServedModel, ...] = ()  # No longer offered, but still in use or loaded.
         self._memory = memory
         self._budget = memory or capacity()
+        self._capacity = self._budget, time.monotonic()
         self._changed = threading.Condition()
         self._gpu_lock = threading.Lock()  # Held while a model loads onto the GPUs, whose free memory it measures.
         self._unloading_bytes = 0  # Still reserved for engines that are shutting down.
         self._threads: list[threading.Thread] = []
         self._started = self._closed = False
+
+    @property
+    def models(self) -> tuple[ServedModel, ...]:
+        with self._changed:
+            return self.retired + self.offered
+
+    @property
+    def memory_limit(self) -> int:
+        """The bytes that all models together may reserve."""
+        if not self._memory and time.monotonic() > self._capacity[1] + _CAPACITY_SECONDS:
+            self._capacity = capacity(), time.monotonic()
+        return self._capacity[0]
 
     def start(self) -> None:
         """Ends start-up. Until now, loads are not logged, because the server reports their outcome itself."""
@@ -162,9 +61,34 @@ class Loader:
             self._started = True
             self._spawn(self._maintain)
 
+    def set_offered(self, models: Sequence[ServedModel]) -> None:
+        """A model that is no longer among them is unloaded once its requests have ended."""
+        with self._changed:
+            dropped = tuple(model for model in self.offered if model not in models)
+            for model in dropped:
+                model.retired = True
+            self.offered, self.retired = tuple(models), self.retired + dropped
+            self._changed.notify_all()
+
+    def withdraw(self, models: Sequence[ServedModel]) -> None:
+        """Unloads the models, and refuses requests for them until `withdrawn` is reset. Raises if one is in use."""
+        with self._changed:
+            if busy := next((model for model in models if model.leases or model.loading), None):
+                message = f"{busy.name} is in use; try again once its requests have ended"
+                raise RequestError(message, param="model", code="conflict")
+            for model in models:
+                if model.pipeline:
+                    self._evict(model, "to delete it")
+            for model in models:
+                model.withdrawn = True
+            self._changed.wait_for(lambda: not self._unloading_bytes)  # An earlier unload may still have files open.
+
     def hold(self, model: ServedModel) -> None:
         """Keeps the model from being unloaded until `release`."""
         with self._changed:
+            model.check_not_withdrawn()
+            if model.retired and model not in self.retired:  # The request found it just before it was replaced.
+                self.retired += (model,)
             model.leases += 1
 
     def release(self, model: ServedModel) -> None:
@@ -202,7 +126,7 @@ class Loader:
         """Stops every engine, even one that is loading."""
         with self._changed:
             self._closed = True
-            for model in self._models:
+            for model in self.models:
                 if model.engine:
                     model.engine.interrupt()
             self._changed.notify_all()
@@ -211,7 +135,7 @@ class Loader:
         self.interrupt()
         for thread in self._threads:
             thread.join()
-        for model in self._models:
+        for model in self.models:
             if model.pipeline:
                 model.pipeline.close()
             if model.engine:
@@ -226,7 +150,7 @@ class Loader:
                     model.reserved = 0
             if not model.engine:
                 model.refresh()
-            with self._gpu_lock if not model.engine and self._may_offload(model) else nullcontext():
+            with self._gpu_lock if not model.engine and model.may_offload else nullcontext():
                 engine = model.engine or self._start_engine(model)
                 spec = model.spec
                 pipeline = Pipeline(engine, spec.template, spec.allowlist, spec.chat_defaults, model.adapters)
@@ -254,6 +178,8 @@ class Loader:
             if self._started:
                 log.info("Loaded %s with a context of %d tokens", model.name, pipeline.context)
             future.set_result(None)
+            with suppress(ModelError, OSError):
+                _ = model.estimate  # It can then be listed even if its files go.
 
     def _wake(self, _ended: object) -> None:
         with self._changed:
@@ -272,8 +198,8 @@ class Loader:
 
     def _reserve_memory(self, model: ServedModel) -> EngineOptions:
         """Reserves the model's memory, unloading idle models if necessary. Returns options with the KV size set."""
-        estimate = self._make_room_on_gpu(model) if self._may_offload(model) else model.estimate
-        estimates = [estimate if one is model else one.estimate for one in self._models]
+        estimate = self._make_room_on_gpu(model) if model.may_offload else model.estimate
+        estimates = [estimate, *(one.estimate for one in self.offered if one.name != model.name)]
         limit = self._memory or capacity()
         # Keep the earlier budget unless free memory has changed a lot, so that a reload gets the same context.
         if abs(limit - self._budget) > self._budget // 4:
@@ -286,12 +212,13 @@ class Loader:
         needed = estimate.total(kv_memory)
         deadline = time.monotonic() + (MEMORY_TIMEOUT if self._started else 0)
         with self._changed:
-            while (missing := needed + self._unloading_bytes + sum(one.reserved for one in self._models) - limit) > 0:
+            self._count_early_engine()
+            while (missing := needed + self._unloading_bytes + sum(one.reserved for one in self.models) - limit) > 0:
                 self._check_open()
                 if self._make_room(missing - self._unloading_bytes, model):
                     self._changed.wait()
                 elif not self._changed.wait(deadline - time.monotonic()) or time.monotonic() > deadline:
-                    busy = [one for one in self._models if one.reserved and (one.leases or one.loading)]
+                    busy = [one for one in self.models if one.reserved and (one.leases or one.loading)]
                     sizes = shortage_message(estimate, kv_memory, limit - sum(one.reserved for one in busy))
                     names = ", ".join(one.name for one in busy)
                     raise EngineError(f"{sizes} while these models are in use: {names}", code="engine_unavailable")
@@ -299,8 +226,13 @@ class Loader:
             model.reserved = needed
         return replace(estimate.options, kv_memory=kv_memory)
 
-    def _may_offload(self, model: ServedModel) -> bool:
-        return not model.spec.external and may_offload(model.estimate.footprint, model.spec.options)
+    def _count_early_engine(self) -> None:
+        """A lone model's engine may have started without a reservation. It needs one once another model loads."""
+        for model in self.models:
+            if model.engine and not model.reserved and not model.spec.external:
+                with suppress(EngineError, ModelError):
+                    kv_memory = choose_kv_memory(model.estimate, [model.estimate], self._budget)
+                    model.reserved = model.estimate.total(kv_memory)
 
     def _make_room_on_gpu(self, model: ServedModel) -> MemoryEstimate:
         """Unloads idle models from the GPUs, least recently used first, until it fits there or none is left."""
@@ -341,18 +273,19 @@ class Loader:
         """Returns the seconds that the other idle models have left."""
         for model in self._idle():
             if model.idle_seconds_left <= 0:
-                self._evict(model, "because it is idle")
+                self._evict(model, "because its files have changed" if model.retired else "because it is idle")
+        self.retired = tuple(model for model in self.retired if model.pipeline or model.leases or model.loading)
         return [model.idle_seconds_left for model in self._idle()]
 
     def _reload_closed(self) -> list[float]:
         """Returns the seconds until each retry. It waits for no request, since a load balancer would send none."""
-        for model in self._models:
+        for model in self.offered:
             if model.needs_reload and time.monotonic() >= model.retry_at:
                 self.load(model)
-        return [one.retry_at - time.monotonic() for one in self._models if one.needs_reload and not one.loading]
+        return [one.retry_at - time.monotonic() for one in self.offered if one.needs_reload and not one.loading]
 
     def _idle(self) -> list[ServedModel]:
-        return [model for model in self._models if model.pipeline and not model.leases and not model.loading]
+        return [model for model in self.models if model.pipeline and not model.leases and not model.loading]
 
     def _evict(self, model: ServedModel, reason: str) -> threading.Thread:
         pipeline = model.pipeline

@@ -54,6 +54,10 @@ class MemoryEstimate(NamedTuple):
         wanted = self.options.kv_memory or self.kv_for(_USEFUL_TOKENS)
         return self.offload.has_own_memory and (bool(self.offload.shortage) or 0 < self.offload.kv_room < wanted)
 
+    @property
+    def least_kv(self) -> int:
+        return self.options.kv_memory or self.kv_for(_MIN_TOKENS)
+
     def kv_for(self, tokens: int) -> int:
         """Returns the KV bytes for the configured context, or else for `tokens`, plus a safety margin."""
         needed = self.footprint.kv_bytes(self.options.context or min(tokens, self.footprint.context))
@@ -70,9 +74,9 @@ def capacity() -> int:
 
 
 def choose_kv_memory(estimate: MemoryEstimate, all_models: Sequence[MemoryEstimate], budget: int) -> int:
-    """Returns the KV bytes per engine. They depend on which models are served, not on which are loaded."""
+    """Returns the KV bytes per engine. They depend on which models are offered, not on which are loaded."""
     options = estimate.options
-    minimum = options.kv_memory or estimate.kv_for(_MIN_TOKENS)
+    minimum = estimate.least_kv
     if estimate.total(minimum) > budget:
         raise EngineError(shortage_message(estimate, minimum, budget), code="insufficient_memory")
     if options.kv_memory:

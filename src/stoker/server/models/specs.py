@@ -4,22 +4,30 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from stoker.errors import ModelError, StokerError
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
-from stoker.models.hub.installed import installed_models
 from stoker.models.hub.locate import Located, locate, with_paths_located
 from stoker.models.hub.names import match_name, same_model
 from stoker.options import ChatDefaults, EngineOptions
 from stoker.server.config import Config, ModelConfig
+from stoker.server.models.discovery import find_usable
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_KEEP_ALIVE = 300
-_Selection = tuple[Located, ModelConfig | None]
+
+# How a model came to be offered: by an argument or the config file, by being on disk, or by a pull through the server.
+Origin = Literal["named", "disk", "pulled"]
+
+
+class _Choice(NamedTuple):
+    model: Located
+    table: ModelConfig | None = None
+    origin: Origin = "named"
 
 
 class ModelSpec(NamedTuple):
@@ -36,6 +44,8 @@ class ModelSpec(NamedTuple):
     serves_fim: bool = False  # True if it gets every fill-in-the-middle request.
     at_start: bool = False  # If False, it loads on first use.
     external: bool = False  # True if others start its engines. It then reserves no memory and is never unloaded.
+    origin: Origin = "named"
+    source: str = ""  # The name by which it is found on disk. The config file may have given it another.
 
     @property
     def adapter_paths(self) -> list[Path]:
@@ -53,10 +63,12 @@ class ServeArgs(NamedTuple):
     config: Config = Config()
     keep_alive: float | None = None
     chat_defaults: ChatDefaults = ChatDefaults()
+    allowlist: MediaAllowlist = EMPTY_ALLOWLIST
+    fim_deadline: float | None = None  # In seconds.
 
 
 def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
-    """Downloads the named models that are not on disk."""
+    """Downloads the named models that are not on disk. With none named and none on disk, the list is empty."""
     if args.options.listen and (len(args.models) != 1 or args.fim_model):
         raise StokerError("--listen needs exactly one model, and no --fim-model: name the one that the engines run")
     if args.options.lora and len(args.models) != 1:
@@ -65,33 +77,42 @@ def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
     main = [_resolve(argument, tables, args.options) for argument in args.models]
     main = main or _configured_and_installed(tables, args.options)
     fim = _resolve(args.fim_model, tables, args.options) if args.fim_model else None
+    main = [fim if fim and one.model == fim.model and one.table == fim.table else one for one in main]
     chosen = [*main, fim] if fim and fim not in main else main
-    if not chosen:
-        raise ModelError("there are no models on disk; name one, such as HuggingFaceTB/SmolLM2-360M-Instruct")
     for one in tables:
-        if all(one is not used for _, used in chosen):
+        if all(one is not choice.table for choice in chosen):
             log.warning("%s is not used: it is none of the models that were named", one.location)
 
     specs = []
-    for model, table in chosen:
-        is_fim = (model, table) == fim
+    for choice in chosen:
+        is_fim = choice == fim
         at_start = len(args.models) == 1 or is_fim
-        spec = ModelSpec(model, main=(model, table) in main, serves_fim=is_fim, at_start=at_start)
-        specs.append(_configured(spec, args, table))
+        spec = ModelSpec(choice.model, main=choice in main, serves_fim=is_fim, at_start=at_start, origin=choice.origin)
+        specs.append(_configured(spec, args, choice.table))
     _check_names(chosen, specs)
     return specs
 
 
-def _resolve(argument: str, tables: list[ModelConfig], options: EngineOptions) -> _Selection:
+def added_spec(model: Located, origin: Origin, args: ServeArgs) -> ModelSpec:
+    """Returns the spec of a model that is added while the server runs. --listen and --lora are for the named one."""
+    args = args._replace(options=replace(args.options, listen=None, lora=()))
+    model, table, _ = _with_table(model, args.config.models) if origin == "pulled" else _Choice(model)
+    return _configured(ModelSpec(model, origin=origin), args, table)
+
+
+def _resolve(argument: str, tables: list[ModelConfig], options: EngineOptions) -> _Choice:
     for table in tables:
         if table.renames and argument == table.name:
-            return _locate_table(table, options), table
+            return _Choice(_locate_table(table, options), table)
     own = next((table.options for table in tables if same_model(table.source, argument)), {})
-    model = locate(argument, replace(options, **own))
+    return _with_table(locate(argument, replace(options, **own)), tables)
+
+
+def _with_table(model: Located, tables: Sequence[ModelConfig]) -> _Choice:
     for table in tables:
         if same_model(table.source, model.name) or table.source == str(model.adapter or model.path):
-            return (model._replace(name=table.name) if table.renames else model), table
-    return model, None
+            return _Choice(model._replace(name=table.name) if table.renames else model, table)
+    return _Choice(model)
 
 
 def _locate_table(table: ModelConfig, options: EngineOptions) -> Located:
@@ -102,20 +123,11 @@ def _locate_table(table: ModelConfig, options: EngineOptions) -> Located:
     return model._replace(name=table.name) if table.renames else model
 
 
-def _configured_and_installed(tables: list[ModelConfig], options: EngineOptions) -> list[_Selection]:
-    from stoker.models.reader import summarize
-
-    found: list[_Selection] = [(_locate_table(table, options), table) for table in tables]
-    taken = {part for model, _ in found for part in (model.name, model.adapter or model.path)} | {
-        alias for table in tables for alias in table.aliases
-    }
-    for name, path, format, *_ in installed_models():
-        try:
-            if format != "lora" and name not in taken and path not in taken and summarize(path, options).task:
-                found.append((Located(name, path), None))
-        except ModelError as error:
-            log.warning("%s is not offered: %s", name, error)
-    return found
+def _configured_and_installed(tables: list[ModelConfig], options: EngineOptions) -> list[_Choice]:
+    configured = [_Choice(_locate_table(table, options), table) for table in tables]
+    aliases = [alias for table in tables for alias in table.aliases]
+    usable, _ = find_usable([choice.model for choice in configured], aliases)
+    return [*configured, *(_Choice(model, origin="disk") for model in usable)]
 
 
 def _configured(spec: ModelSpec, args: ServeArgs, table: ModelConfig | None) -> ModelSpec:
@@ -127,7 +139,13 @@ def _configured(spec: ModelSpec, args: ServeArgs, table: ModelConfig | None) -> 
         options = replace(options, lora=())
     if not (spec.at_start and spec.main):
         options = _applicable_options(spec.model.path, options)
-    spec = spec._replace(template=args.template if spec.main else None, external=bool(options.listen))
+    spec = spec._replace(
+        template=args.template if spec.main else None,
+        external=bool(options.listen),
+        allowlist=args.allowlist,
+        fim_deadline=args.fim_deadline,
+        source=table.source if table else spec.model.name,
+    )
     keep_alives = [args.keep_alive, math.inf if spec.at_start else _DEFAULT_KEEP_ALIVE]
     defaults = args.chat_defaults
     if table:
@@ -147,11 +165,11 @@ def _applicable_options(path: Path, options: EngineOptions) -> EngineOptions:
     return options_for_format(options, open_checkpoint(path).format) if restricted_options(options) else options
 
 
-def _check_names(chosen: list[_Selection], specs: list[ModelSpec]) -> None:
-    names = [model.name for model, _ in chosen]
+def _check_names(chosen: list[_Choice], specs: list[ModelSpec]) -> None:
+    names = [choice.model.name for choice in chosen]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ModelError(f"two models are named {repeated[0]}")
-    for table in filter(None, (table for _, table in chosen)):
+    for table in filter(None, (choice.table for choice in chosen)):
         for alias in table.aliases:
             if alias in names:
                 raise ModelError(f"{table.location}.aliases: {alias!r} already names a model")
