@@ -23,10 +23,12 @@ from stoker.sessions.store import SessionStore, new_id
 from stoker.sessions.tree import SessionRow, Tree
 
 TOKENS = list(range(1000, 1500))
+_WORDS = "Twenty letters, süß "  # Text outside ASCII is slower to search.
 
 
 def make_turn(parent: str | None, depth: int, characters: int) -> Turn:
-    content = Content(model="m", tokenizer="t", prompt_tokens=1, sampling={}, prompt="x" * characters)
+    text = _WORDS * (characters // len(_WORDS))
+    content = Content(model="m", tokenizer="t", prompt_tokens=1, sampling={}, prompt=text)
     return Turn(rid=new_id("turn"), parent=parent, created=0, shared=depth * len(TOKENS), added=TOKENS, content=content)
 
 
@@ -60,6 +62,16 @@ def measure(name: str, work: Callable[[], object]) -> None:
     print(f"{name:40} {times} {(peak - before) / 1e6:5.0f} MB   stalled others for {stall:.3f} s", flush=True)
 
 
+def measure_chats() -> None:
+    """Measures a store of 500 chats, each with 10 turns of 1,500 characters."""
+    with tempfile.TemporaryDirectory() as name:
+        store = SessionStore(Path(name), Retention(), lambda _erased: None)
+        store.create()
+        write_sessions(Path(name) / FILE_NAME, 500, turns=10, characters=1500)
+        measure("5,000 turns: list 100 sessions", lambda: store.entries(100))
+        measure("5,000 turns: search them all", lambda: store.search("absent"))
+
+
 def main(megabytes: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -72,6 +84,7 @@ def main(megabytes: int) -> None:
 
         measure("start", store.prepare)
         measure("list 1,000 sessions", lambda: store.recent(1000))
+        measure("search until the budget ends", lambda: store.search("absent"))
         measure("count evictions", store.evictions)
         measure("export the large session", lambda: export(store, large))
         measure("add a turn", lambda: store.append(small, make_turn(None, 0, 1500)))
@@ -89,4 +102,5 @@ def main(megabytes: int) -> None:
 
 
 if __name__ == "__main__":
+    measure_chats()
     main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)
