@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.models.hub.lm_studio import _models_folder as models_folder
-from stoker.models.hub.ollama import _DEFAULT_STORES
+from stoker.models.hub.lm_studio import models_folder
+from stoker.models.hub.ollama import stores
 from stoker.models.hub.repository import cache_root
 
 _MAX_DEPTH = 8  # Links can form a cycle.
@@ -42,11 +42,6 @@ class Watch:
                     self._add(entry.path, depth - 1)
                 elif not entry.is_symlink() or entry.is_dir():
                     self._stamps[entry.path] = _stamp(entry.path)
-
-
-def stores() -> list[Path]:
-    chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
-    return [Path(os.path.expanduser(store)) for store in ([chosen] if chosen else _DEFAULT_STORES)]  # noqa: PTH111
 
 
 def watch_stores() -> Watch:
