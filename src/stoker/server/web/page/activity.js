@@ -1,6 +1,6 @@
-// The live charts. /metrics is scraped only while they are visible, so that an idle server stays idle.
+// The live charts. They are kept current while their panel is closed too, since on a phone it is closed during a reply.
 
-import { request } from "./api.js";
+import { request, server } from "./api.js";
 import { byId, el, svg } from "./dom.js";
 import { duration } from "./reply.js";
 
@@ -22,30 +22,38 @@ class Chart {
     this.node = el("figure", { class: "chart", "aria-label": spec.title }, caption, this.#plot, this.#legend);
   }
 
+  /** Without a scrape, it adds a gap. */
   add(scrape) {
     const { series, format, dots } = this.#spec;
-    const values = Object.values(series).map((read) => read(scrape));
-    this.#points = [...this.#points.filter(({ at }) => at >= scrape.at - SPAN_MS), { at: scrape.at, values }];
-    const lines = values.map((_, index) =>
-      this.#points.map((point) => [point.at - scrape.at, point.values[index]]).filter(([, y]) => Number.isFinite(y)));
-    const top = this.#spec.top ?? roundUp(Math.max(1, ...lines.flat().map(([, y]) => y)));
+    const now = Date.now();
+    const values = Object.values(series).map((read) => (scrape ? read(scrape) : NaN));
+    this.#points = [...this.#points.filter(({ at }) => at >= now - SPAN_MS), { at: now, values }];
+    const lines = values.map((_, index) => this.#points.map((point) => [point.at - now, point.values[index]]));
+    const top = this.#spec.top ?? roundUp(Math.max(1, ...lines.flat().filter(hasValue).map(([, y]) => y)));
 
     this.#scale.textContent = `up to ${format(top)}`;
     this.#plot.replaceChildren(...lines.map((line, index) => shape(line, top, index, dots)).reverse());
     const entries = Object.keys(series).map((name, index) => {
-      const latest = lines[index].at(-1);
+      // A dot is an event, which stays true. A line's old value would pass for the present one.
+      const latest = lines[index].slice(dots ? 0 : -1).findLast(hasValue);
       return el("div", { class: `series-${index}` }, el("dt", {}, name), el("dd", {}, latest ? format(latest[1]) : "–"));
     });
     this.#legend.replaceChildren(...entries);
   }
 }
 
+const hasValue = ([, y]) => Number.isFinite(y);
+
 function shape(line, top, index, dots) {
-  const points = line.map(([x, y]) => `${Math.round(x)},${(HEIGHT * (1 - y / top)).toFixed(1)}`);
-  const group = (...paths) => svg("g", { class: `series-${index}` }, paths);
-  if (dots || !line.length) return group(svg("path", { class: "dots", d: points.map((point) => `M${point}h1`).join("") }));
-  const d = `M${points.join("L")}`;
-  return group(svg("path", { class: "area", d: `${d}V${HEIGHT}H${line[0][0]}Z` }), svg("path", { class: "line", d }));
+  const place = ([x, y]) => `${Math.round(x)},${(HEIGHT * (1 - y / top)).toFixed(1)}`;
+  const group = (paths) => svg("g", { class: `series-${index}` }, paths);
+  if (dots) return group(svg("path", { class: "dots", d: line.filter(hasValue).map((point) => `M${place(point)}h1`).join("") }));
+  const runs = [[]];
+  for (const point of line) hasValue(point) ? runs.at(-1).push(point) : runs.push([]);
+  return group(runs.filter((run) => run.length).map((run) => {
+    const d = `M${run.map(place).join("L")}`;
+    return [svg("path", { class: "area", d: `${d}V${HEIGHT}H${run[0][0]}Z` }), svg("path", { class: "line", d })];
+  }));
 }
 
 function roundUp(value) {
@@ -57,7 +65,8 @@ const SAMPLE = /^stoker_(\w+)(\{.*\})? (\S+)$/gm;
 
 /** Parses Prometheus's text format, and compares it with the scrape before. */
 class Scrape {
-  at = performance.now();
+  at = Date.now(); // Unlike performance.now(), it goes on while a phone sleeps.
+  inBackground = document.hidden;
   #samples = new Map();
   #before;
 
@@ -66,8 +75,20 @@ class Scrape {
       if (!this.#samples.has(name)) this.#samples.set(name, new Map());
       this.#samples.get(name).set(labels, Number(value));
     }
-    this.#before = (before ?? this).#samples;
-    this.seconds = before ? (this.at - before.at) / 1000 : Infinity;
+    // What happened since an older scrape may not belong to the last minute.
+    const isRecent = before && this.at - before.at <= SPAN_MS;
+    this.seconds = isRecent ? (this.at - before.at) / 1000 : Infinity;
+    this.#before = this.#samples;
+    if (isRecent) this.#before = this.#scrapes > before.#scrapes ? before.#samples : new Map();
+  }
+
+  /** Each scrape raises it, unless the server has restarted and all its counters began again. */
+  get #scrapes() {
+    return this.value("requests_total", 'route="/metrics"');
+  }
+
+  get isBusy() {
+    return this.value("requests_running") + this.value("requests_waiting") > 0;
   }
 
   /** The sum over all models. `label` is written as in the text: `kind="prompt"`. */
@@ -90,6 +111,7 @@ class Scrape {
 }
 
 const INTERVAL_MS = 1000;
+const UNSEEN_INTERVAL_MS = 5000;
 const PRIORITIES = ["interactive", "completion", "agent", "background"];
 
 const whole = (value) => String(Math.round(value));
@@ -142,10 +164,23 @@ const CHARTS = [
 export async function watchActivity() {
   const charts = CHARTS.map((spec) => new Chart(spec));
   byId("charts").append(...charts.map((chart) => chart.node));
-  for (let last = null; ; await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS))) {
-    last = document.hidden || byId("activity").hidden ? null : await scrape(last);
-    if (last) for (const chart of charts) chart.add(last);
+  let last = null;
+  let hasFailed = false; // As it always will without an admin key, so it is repeated only for someone who looks.
+  server.addEventListener("reachable", () => (hasFailed = false));
+  for (; ; await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS))) {
+    const isInView = !document.hidden && !byId("activity").hidden;
+    if (!isInView && (hasFailed || !isDue(last))) continue;
+    const now = await scrape(last);
+    for (const chart of charts) chart.add(now);
+    hasFailed = !now;
+    last = now ?? last;
   }
+}
+
+/** Decides for charts that nobody sees. A tab in the background stops once it has found the server idle. */
+function isDue(last) {
+  if (!last || last.isBusy) return true;
+  return document.hidden ? !last.inBackground : Date.now() - last.at >= UNSEEN_INTERVAL_MS;
 }
 
 async function scrape(before) {
