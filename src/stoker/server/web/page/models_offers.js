@@ -50,8 +50,13 @@ function item({ id, description, size: bytes, memory }, mayPull) {
   const start = (label) => mayPull && action(label, id, () => pulls.start(id), { slot: "pull" });
   let buttons = start("Pull") || copyButton(command, `Copy ${command}`);
   if (pull?.running) buttons = action("Cancel", id, () => pulls.cancel(id), { slot: "pull" });
-  else if (pull) buttons = [start(pull.error && !pull.total ? "Try again" : "Resume"), action("Dismiss", id, () => pulls.dismiss(id))];
+  else if (pull) buttons = [start(pull.error && !pull.total ? "Try again" : "Resume"), giveUp(pull, mayPull)];
   return el("li", {}, entry(id, lines, buttons));
+}
+
+function giveUp({ name }, mayDelete) {
+  if (!mayDelete || !pulls.hasLeftovers(name)) return action("Dismiss", name, () => pulls.dismiss(name));
+  return action("Discard", name, () => confirm(`Delete what has been downloaded of ${name}?`) && pulls.discard(name));
 }
 
 function whatIsNeeded({ admin, downloads_allowed: allowed, data }) {

@@ -1,11 +1,11 @@
 // This tab's pulls. They outlast the dialog, and a reload leaves them ready to resume. It does not touch the DOM.
 
 import { linesOf, request } from "./api.js";
-import { refreshModels } from "./model_picker.js";
+import { allModels, modelNamed, models, refreshModels } from "./model_picker.js";
 
 const PULLS_KEY = "stoker.pulls";
 
-/** Each is `{name, running, status, completed, total, error}`. One that has succeeded is dropped. */
+/** Each is `{name, isNew, running, status, completed, total, error}`. One that has succeeded is dropped. */
 class Pulls extends EventTarget {
   #byName = new Map((JSON.parse(sessionStorage.getItem(PULLS_KEY)) ?? []).map((pull) => [pull.name, pull]));
   #aborts = new Map();
@@ -22,7 +22,8 @@ class Pulls extends EventTarget {
   async start(name) {
     if (this.#aborts.has(name)) return;
     const abort = new AbortController();
-    const pull = { completed: 0, total: 0, ...this.named(name), name, running: true, status: "", error: null };
+    const pull = { name, isNew: !modelNamed(name), completed: 0, total: 0, ...this.named(name) };
+    Object.assign(pull, { running: true, status: "", error: null });
     this.#byName.set(name, pull);
     this.#aborts.set(name, abort);
     this.#emit("change", pull);
@@ -48,6 +49,26 @@ class Pulls extends EventTarget {
     if (!this.#aborts.has(name) && this.#byName.delete(name)) this.#emit("change");
   }
 
+  /** Whether a pull has left files that are safe to delete. Deleting by its name would also take a complete model. */
+  hasLeftovers(name) {
+    const repositories = allModels()?.map(({ id }) => id.split(/[:@]/)[0].toLowerCase());
+    return this.named(name).total > 0 && repositories?.every((one) => !name.toLowerCase().includes(one));
+  }
+
+  /** Deletes the partial files of a pull that is not running, and forgets it. */
+  async discard(name) {
+    const pull = this.named(name);
+    try {
+      await request("DELETE", "api/delete", { model: name });
+    } catch (error) {
+      if (error.status !== 404) {
+        pull.error = error.message;
+        return this.#emit("change", pull);
+      }
+    }
+    this.dismiss(name);
+  }
+
   async #download(pull, signal) {
     const files = new Map();
     const sum = (field) => [...files.values()].reduce((bytes, file) => bytes + (file[field] ?? 0), 0);
@@ -71,3 +92,8 @@ class Pulls extends EventTarget {
 }
 
 export const pulls = new Pulls();
+
+// A terminal or another tab may finish what this tab began.
+models.addEventListener("change", () => {
+  for (const { name, isNew } of pulls.all) if (isNew && modelNamed(name)) pulls.dismiss(name);
+});
