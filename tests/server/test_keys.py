@@ -64,6 +64,7 @@ def team(root):
 def test_each_key_opens_the_server_and_is_named_in_the_log(root, team):
     for clients in team.values():
         assert clients.client.models.list().data
+        clients.http.get("/v1/sessions").raise_for_status()
     wait_until(lambda: "key=bob" in root.log)
     for wrong in ("ann", "", "ann-secret2"):
         assert root.http.get("/v1/models", headers={"x-api-key": wrong}).status_code == 401

@@ -1,6 +1,6 @@
 """Every dialect that the server supports. If two routes match a path, the first one wins."""
 
-from stoker.api import pooling, sessions
+from stoker.api import pooling, sessions, suggestions
 from stoker.api.anthropic import messages as anthropic
 from stoker.api.dialect import Dialect, JsonRoute
 from stoker.api.llamacpp import completion, tokenizing
@@ -14,8 +14,8 @@ from stoker.api.replies import error_body
 _OPENAPI = JsonRoute("GET", "/openapi.json", "This document", lambda _call: build_document(DIALECTS))
 OPENAI = Dialect(
     [
-        *models.ROUTES, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES, *sessions.ROUTES,
-        *files.ROUTES, *batches.ROUTES, _OPENAPI,
+        suggestions.ROUTE, *models.ROUTES, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES,
+        *sessions.ROUTES, *files.ROUTES, *batches.ROUTES, _OPENAPI,
     ],
     error_body,
 )  # fmt: skip

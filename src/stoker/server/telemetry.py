@@ -157,7 +157,9 @@ class RequestContext:
         if self._cause:
             fields["cause"] = self._cause
         fields["ms"] = round(1000 * (time.perf_counter() - self._arrived))
-        level = logging.DEBUG if route in POLLED_ROUTES else logging.INFO
+        # The web page keeps asking for the models while it waits for one.
+        is_poll = route in POLLED_ROUTES or (route, self.status) == ("/v1/models", 200)
+        level = logging.DEBUG if is_poll else logging.INFO
         log.log(logging.ERROR if self.failed and self._cause else level, "request", extra={"fields": fields})
 
 
