@@ -1,27 +1,58 @@
-// The stored sessions, newest first, each named by its first message.
+// The stored sessions, newest first, or those that match the search. It follows changes from other tabs and clients.
 
-import { call, sessionPath } from "./api.js";
-import { Tree } from "./conversation.js";
-import { button, byId, el, rebuild } from "./dom.js";
-import { textOf } from "./message_view.js";
+import { announce, call, request, server } from "./api.js";
+import { ChatEntry } from "./chat_entry.js";
+import { byId, el } from "./dom.js";
 
 const PAGE = 20;
-const MAX_LIMIT = 1000; // The route accepts no larger limit.
-const DAY = { month: "short", day: "numeric" };
-const TIME = { hour: "numeric", minute: "2-digit" };
+const MAX_LIMIT = 1000; // The route accepts no larger limit, and no longer query.
+const MAX_QUERY = 200;
+const TYPING_MS = 200;
 
 export class ChatList {
-  #sessions = [];
-  #titles = new Map(); // Keyed by the rid of a session's newest turn.
-  #limit = PAGE;
+  #list = byId("chat-list");
+  #search = byId("chat-search");
+  #more = byId("more-chats");
+  #status = el("p", { id: "chat-status", class: "hint", "aria-live": "polite" });
+  #entries = new Map();
+  #shown = { query: "", sessions: [] };
+  #deleted = new Set();
+  #wanted = PAGE;
   #current = null;
+  #reading = new AbortController();
   #onDeleted;
+  #viewOf;
 
-  constructor(onDeleted) {
+  /**
+   * `onDeleted(id, isOwn)` is called once for a chat, and `isOwn` says that the user deleted it in this list.
+   * `viewOf(id)` gives the last stored turn in view, if that chat is open.
+   */
+  constructor(onDeleted, viewOf = () => null) {
     this.#onDeleted = onDeleted;
-    byId("more-chats").onclick = () => {
-      this.#limit = Math.min(2 * this.#limit, MAX_LIMIT);
-      return this.refresh();
+    this.#viewOf = viewOf;
+    this.#list.after(this.#status);
+    this.#more.onclick = () => {
+      this.#wanted *= 2;
+      this.refresh();
+    };
+    let typing;
+    this.#search.oninput = () => {
+      this.#reading.abort();
+      this.#wanted = PAGE;
+      clearTimeout(typing);
+      typing = setTimeout(() => this.refresh(), TYPING_MS);
+    };
+    this.#search.onkeydown = (event) => {
+      if (event.key !== "Escape" || event.isComposing || !this.#search.value) return;
+      event.stopPropagation(); // Escape also stops a reply.
+      this.#search.value = "";
+      this.#search.oninput();
+    };
+    addEventListener("focus", () => this.refresh());
+    server.addEventListener("reachable", () => this.refresh());
+    new BroadcastChannel("stoker").onmessage = ({ data: { type, id } }) => {
+      if (type === "deleted") this.#drop(id, false);
+      if (type === "deleted" || type === "changed") this.refresh();
     };
   }
 
@@ -31,46 +62,113 @@ export class ChatList {
     this.#render();
   }
 
+  get titles() {
+    return [...this.#entries.values()].map((entry) => entry.title);
+  }
+
+  titleOf(id) {
+    return this.#entries.get(id)?.title;
+  }
+
+  /** Cancels any earlier reading, so that an old answer cannot replace a newer one. It never rejects. */
   async refresh() {
-    const { data, has_more: hasMore } = await call("GET", `v1/sessions?limit=${this.#limit}`);
-    this.#sessions = data.filter((session) => session.newest);
-    byId("more-chats").hidden = !hasMore || this.#limit === MAX_LIMIT;
-    this.#render();
-    for (const { id, newest } of this.#sessions) {
-      if (this.#titles.has(newest)) continue;
-      const session = await call("GET", sessionPath(id)).catch(() => null); // It may have been deleted.
-      if (session) this.#titles.set(newest, titleOf(session));
-      this.#render();
+    this.#reading.abort();
+    const { signal } = (this.#reading = new AbortController());
+    const query = this.#search.value.trim();
+    try {
+      await this.#read(query, signal);
+    } catch (error) {
+      if (signal.aborted) return;
+      if (query !== this.#shown.query) this.#show(query, [], false);
+      const reason = error.status || query ? ` ${error.message}.` : "";
+      this.#status.textContent = (query ? "The search failed." : "This list may be out of date.") + reason;
     }
+    await this.#checkCurrent();
+  }
+
+  async #read(query, signal) {
+    if ([...query].length > MAX_QUERY) throw new Error(`It can have at most ${MAX_QUERY} characters`);
+    const isNewSearch = query && query !== this.#shown.query;
+    if (isNewSearch) this.#status.textContent = "Searching…";
+    const found = new Map();
+    const damaged = new Set();
+    // A page can be short, since a search stops at its budget and sessions with neither turn nor title are left out.
+    let page = { has_more: true };
+    while (page.has_more && found.size < this.#wanted) {
+      if (isNewSearch && page.data) this.#show(query, [...found.values()], false);
+      const fields = new URLSearchParams({ limit: Math.min(this.#wanted, MAX_LIMIT) });
+      if (query) fields.set("q", query);
+      if (page.last_id) fields.set("after", page.last_id);
+      page = await (await request("GET", `v1/sessions?${fields}`, undefined, signal)).json();
+      signal.throwIfAborted();
+      for (const session of page.data) if (session.newest || session.title) found.set(session.id, session);
+      for (const id of page.damaged ?? []) damaged.add(id);
+    }
+    this.#show(query, [...found.values()], page.has_more);
+    const notes = [query && !found.size && "No chat matches.", damaged.size && "Damaged parts of chats were not searched."];
+    this.#status.textContent = notes.filter(Boolean).join(" ");
+  }
+
+  /** The open chat may only be older than those listed. Listing after it tells, without downloading it. */
+  async #checkCurrent() {
+    const id = this.#current;
+    if (!id || this.#deleted.has(id) || this.#shown.sessions.some((session) => session.id === id)) return;
+    const failure = await call("GET", `v1/sessions?limit=1&after=${encodeURIComponent(id)}`).catch((error) => error);
+    if (failure.status === 404) this.#drop(id, false);
+  }
+
+  #show(query, sessions, hasMore) {
+    this.#shown = { query, sessions };
+    if (!hasMore && document.activeElement === this.#more) this.#list.querySelector("li:last-child a")?.focus();
+    this.#more.hidden = !hasMore;
+    this.#render();
+  }
+
+  #drop(id, isOwn) {
+    if (this.#deleted.has(id)) return;
+    this.#deleted.add(id);
+    this.#render();
+    this.#onDeleted(id, isOwn);
   }
 
   #render() {
-    rebuild(byId("chat-list"), this.#sessions.map((session) => this.#item(session)));
+    const { query, sessions } = this.#shown;
+    const listed = sessions.filter(({ id }) => !this.#deleted.has(id));
+    // An entry stays for as long as a title is being typed into it.
+    const kept = [...this.#entries].filter(([id, entry]) => entry.isRenaming && !listed.some((one) => one.id === id));
+    const updated = listed.map((session) => {
+      const entry = this.#entries.get(session.id) ?? this.#newEntry(session.id);
+      entry.show(session, query, session.id === this.#current);
+      return [session.id, entry];
+    });
+    this.#entries = new Map([...kept, ...updated]);
+    arrange(this.#list, [...this.#entries.values()].map((entry) => entry.node));
   }
 
-  #item({ id, newest, updated, forked_at: forkedAt }) {
-    const title = this.#titles.get(newest) ?? "…";
-    const link = el("a", { href: `#${id}`, "aria-current": id === this.#current && "page", "data-focus": id },
-      el("span", {}, title), el("span", { class: "hint" }, when(updated), forkedAt && " · fork"));
-    const names = { "aria-label": `Delete ${title}`, title: "Delete", "data-focus": `delete-${id}` };
-    return el("li", {}, link, button("×", () => this.#delete(id, title), names));
-  }
-
-  async #delete(id, title) {
-    if (!confirm(`Delete “${title}” and all its branches?`)) return;
-    await call("DELETE", sessionPath(id));
-    byId("new-chat").focus();
-    this.#onDeleted(id);
-    await this.refresh();
+  #newEntry(id) {
+    return new ChatEntry({
+      tipInView: () => this.#viewOf(id),
+      closeActions: () => this.#entries.forEach((entry) => entry.closeActions()),
+      onRenameEnded: () => this.#render(),
+      onGone: (isOwn) => {
+        this.#drop(id, isOwn);
+        announce("deleted", id);
+      },
+    });
   }
 }
 
-function titleOf({ turns, newest }) {
-  const first = new Tree(turns).path(newest)[0]?.messages.find((message) => message.role === "user");
-  return (first && textOf(first).trim().slice(0, 80)) || "Untitled";
-}
-
-function when(seconds) {
-  const date = new Date(1000 * seconds);
-  return date.toLocaleString([], date.toDateString() === new Date().toDateString() ? TIME : { ...DAY, ...TIME });
+/** Makes `nodes` the children. Moving a node would take its focus away, so the others move around that one. */
+function arrange(parent, nodes) {
+  if (nodes.length === parent.children.length && nodes.every((node, index) => node === parent.children[index])) return;
+  const hadFocus = parent.contains(document.activeElement);
+  const fixed = nodes.findIndex((node) => node.contains(document.activeElement));
+  if (fixed < 0) {
+    parent.replaceChildren(...nodes);
+    if (hadFocus) byId("new-chat").focus();
+    return;
+  }
+  for (const child of [...parent.children]) if (child !== nodes[fixed]) child.remove();
+  nodes[fixed].before(...nodes.slice(0, fixed));
+  nodes[fixed].after(...nodes.slice(fixed + 1));
 }
