@@ -63,9 +63,10 @@ export class ChatEntry {
     this.#link.href = `#${id}`;
     this.#link.title = this.title;
     this.#link.ariaCurrent = isCurrent ? "page" : null;
+    const fork = this.title.match(/\((fork \d+)\)$/)?.[1] ?? "fork"; // A long title is cut before its number.
     patch(this.#link, [
       el("span", { dir: "auto" }, this.title),
-      el("span", { class: "hint" }, when(updated), forkedAt && " · fork"),
+      el("span", { class: "hint" }, when(updated), forkedAt && ` · ${fork}`),
       ...(snippet ? [el("span", { class: "hint snippet", dir: "auto" }, marked(snippet, query))] : []),
     ]);
     this.#toggle.ariaLabel = `Rename or export ${this.title}`;
