@@ -128,5 +128,6 @@ def test_a_bad_field_is_refused_under_ollamas_name_for_it(server, name):
 
 def test_an_unknown_route_has_ollamas_error_shape(server):
     with pytest.raises(ollama.ResponseError) as caught:
-        server.ollama.pull("any")
-    assert (caught.value.status_code, caught.value.error) == (404, "Not Found: POST /api/pull")
+        server.ollama.push("any")
+    assert caught.value.status_code == 404
+    assert caught.value.error.startswith("Not Found: POST /api/push; this server never uploads a model")

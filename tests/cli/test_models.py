@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -58,6 +59,73 @@ def test_a_commit_during_a_download_leaves_a_whole_model(hub, name):
     succeed("pull", "org/owl")
     assert (locate("org/owl").path.name, hub.commit) == ("a" * 40, "b" * 40)
     assert hub.starts == [0]
+
+
+def test_the_free_disk_must_hold_all_that_is_missing_before_any_weights_are_fetched(hub, cache, gguf, monkeypatch):
+    hub.files = {"owl-Q8_0.gguf": gguf, "mmproj-F16.gguf": gguf + bytes(32)}
+    usage = shutil.disk_usage(cache.parent)._replace(free=2 * len(gguf))  # Either file would fit.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert re.fullmatch(r"stoker: org/owl needs .*, but .*cache has .* free", error_line(run_here("pull", "org/owl")))
+    assert (hub.starts, list(cache.glob("models--*"))) == ([], [])
+    (blobs := cache / "models--org--owl" / "blobs").mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(gguf).hexdigest()}.stoker.incomplete").write_bytes(gguf[:32])
+    succeed("pull", "org/owl")
+    assert hub.starts == [0, 32]
+
+
+def publish(hub, commit, weights):
+    """Makes a new commit on `main` and on the branch `dev`. The tag `v1` stays at the first."""
+    hub.revisions.setdefault("v1", (hub.commit, hub.files))
+    hub.commit, hub.files = commit, hub.files | {"owl-Q8_0.gguf": weights}
+    hub.revisions["dev"] = commit, hub.files
+
+
+def test_an_update_says_whether_there_was_a_newer_revision(hub, cache, owl, gguf):
+    assert succeed("pull", "--update", "org/owl:Q8_0", "org/owl").count("\n") == 2
+    assert "org/owl:Q8_0 is up to date, at commit aaaaaaa\n" in succeed("pull", "--update", "org/owl:Q8_0")
+    publish(hub, "b" * 40, newer := gguf + bytes(64))
+    succeed("pull", "org/owl:Q8_0")
+    assert (old := locate("org/owl:Q8_0").path).read_bytes() == gguf
+
+    safetensors, _, quantized, _ = succeed("pull", "--update", "org/owl", "org/owl:Q8_0").splitlines()
+    assert safetensors == "org/owl was updated from commit aaaaaaa to bbbbbbb; its weights are the same"
+    assert (locate("org/owl:Q8_0").path.read_bytes(), old.read_bytes(), hub.starts) == (newer, gguf, [0, 0, 0])
+    earlier = quantized.rpartition(" stay until you remove ")[2]
+    assert "names a commit" in succeed("pull", "--update", earlier)
+    succeed("remove", earlier)
+    assert (listed(), old.exists()) == (["org/owl", "org/owl:Q8_0"], False)
+    assert "is a path" in error_line(run_here("pull", "--update", owl))
+
+
+@pytest.mark.parametrize("name", ["org/owl:Q8_0", "org/owl@dev:Q8_0", "org/owl", "org/owl@dev"])
+def test_a_failed_update_leaves_the_earlier_revision_in_use(hub, cache, gguf, name):
+    hub.revisions = {"dev": (hub.commit, hub.files), "v1": (hub.commit, hub.files)}
+    succeed("pull", name, "org/owl@v1:Q4_0")
+    old = locate(name).path
+    publish(hub, "b" * 40, gguf + bytes(64))
+    hub.files["model.safetensors"] = hub.files["model.safetensors"][:-4] + bytes(4)
+    digest = hashlib.sha256(hub.files["owl-Q8_0.gguf" if ":" in name else "model.safetensors"]).hexdigest()
+    (cache / "models--org--owl" / "blobs" / f"{digest}.stoker.incomplete").write_bytes(b"wrong")
+    assert f"{name} stays as it is on disk" in error_line(run_here("pull", "--update", name))
+    assert locate(name, download=False).path == old
+    assert "was updated" in succeed("pull", "--update", name)
+    assert "b" * 40 in locate(name, download=False).path.parts
+
+
+def test_the_earlier_revision_of_a_branch_does_not_pass_for_main(hub, gguf):
+    hub.revisions = {"dev": ("c" * 40, hub.files)}
+    succeed("pull", "org/owl:Q4_0", "org/owl@dev:Q8_0")
+    hub.revisions = {"dev": ("d" * 40, {"owl-Q8_0.gguf": gguf + bytes(64)})}
+    succeed("pull", "--update", "org/owl@dev:Q8_0")
+    assert listed() == ["org/owl:Q4_0", f"org/owl@{'c' * 40}:Q8_0", "org/owl@dev:Q8_0"]
+
+
+def test_remove_also_deletes_an_earlier_revision_whose_files_had_other_names(hub, cache, gguf):
+    succeed("pull", "org/owl:Q8_0", "org/owl:Q4_0")
+    hub.commit, hub.files = "b" * 40, {"owl-v2-Q8_0.gguf": gguf + bytes(64)}
+    succeed("pull", "--update", "org/owl:Q8_0")
+    succeed("remove", "org/owl:Q8_0")
+    assert (listed(), len(list(cache.glob("*/blobs/*")))) == (["org/owl:Q4_0"], 1)
 
 
 def test_an_export_that_lacks_one_graph_is_not_on_disk(hub, cache, monkeypatch):

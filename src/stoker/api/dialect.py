@@ -1,7 +1,7 @@
 """The interfaces between the server and the dialects."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from stoker.api.body import BodyDecoder, ModelBody
@@ -76,8 +76,18 @@ class Call(NamedTuple):
     admin: bool  # Whether the request's key is an admin's.
 
 
+PROGRESS_TYPE = "application/x-ndjson"
+
+
+class Progress(NamedTuple):
+    """Long work, which runs while the event loop reads its reports, and stops if the client leaves."""
+
+    reports: AsyncGenerator[dict[str, Any]]
+    stream: bool  # If True, each report is sent as a line. Otherwise, the last one is the response.
+
+
 class JsonRoute(NamedTuple):
-    """Its handler runs on a worker thread and returns a JSON value, or an iterator over its encoded pieces."""
+    """Its handler runs on a worker thread, and returns a JSON value, an iterator over its pieces, or `Progress`."""
 
     method: str
     path: str
@@ -86,6 +96,7 @@ class JsonRoute(NamedTuple):
     body: BodyDecoder | None = None
     query: Sequence[str] = ()  # Parameter names, for OpenAPI.
     media_type: str = "application/json"  # Another type needs a handler that returns an iterator.
+    reports_progress: bool = False  # For OpenAPI.
 
 
 Route = GenerationRoute | JsonRoute
@@ -94,3 +105,4 @@ Route = GenerationRoute | JsonRoute
 class Dialect(NamedTuple):
     routes: Sequence[Route]
     error_body: Callable[[StokerError, int], bytes]  # The integer is the HTTP status.
+    absent: Mapping[str, str] = {}  # Why its clients find no route at the paths with these prefixes.

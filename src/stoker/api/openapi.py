@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from stoker.api.body import Schema
-from stoker.api.dialect import Dialect, GenerationRoute, Route, StreamingHandler
+from stoker.api.dialect import PROGRESS_TYPE, Dialect, GenerationRoute, Route, StreamingHandler
 from stoker.api.forms import FORM_TYPE, FormDecoder
 from stoker.protocol.request import PRIORITIES
 from stoker.sessions.idempotency import IDEMPOTENCY_HEADER
@@ -53,7 +53,7 @@ def _describe(route: Route, components: dict[str, Any]) -> dict[str, Any]:
         if issubclass(route.handler, StreamingHandler):
             media_types.append(route.handler.stream_type.partition(";")[0])
     else:
-        media_types = [route.media_type]
+        media_types = [route.media_type, *[PROGRESS_TYPE] * route.reports_progress]
         parameters += [{"name": name, "in": "query", **_STRING} for name in route.query]
     if route.method != "GET":
         parameters.append(_IDEMPOTENCY)

@@ -36,6 +36,7 @@ class App:
 
     routes: ASGIApp
     batches: BatchService
+    downloads: DownloadService
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.routes(scope, receive, send)
@@ -63,7 +64,7 @@ def app_for_pipeline(pipeline: Pipeline, access: Access | None = None) -> ASGIAp
 
 def create_app(catalog: Catalog, access: Access, *, allow_downloads: bool = False) -> App:
     metrics = Metrics(catalog)
-    downloads = DownloadService(allow_downloads)
+    downloads = DownloadService(catalog, allow_downloads)
 
     async def health(_request: Request) -> Response:
         status = catalog.status
@@ -84,14 +85,17 @@ def create_app(catalog: Catalog, access: Access, *, allow_downloads: bool = Fals
     app = Starlette(routes=routes, exception_handlers={HTTPException: _on_unknown_route, RequestError: _on_refusal})
     checked_app = with_access_checks(app, access, lambda error, path: error_response(_nearest_dialect(path), error))
     logged_app = with_access_log(checked_app, metrics)
-    return App(logged_app, BatchService(logged_app, catalog, list(key_states)))
+    return App(logged_app, BatchService(logged_app, catalog, list(key_states)), downloads)
 
 
 async def _on_unknown_route(request: Request, failure: Exception) -> Response:
     assert isinstance(failure, HTTPException)
-    error = RequestError(f"{failure.detail}: {request.method} {request.url.path}", code="unknown_route")
+    path = request.url.path
+    dialect = _nearest_dialect(path)
+    reasons = [reason for prefix, reason in dialect.absent.items() if path.startswith(prefix)]
+    error = RequestError("; ".join([f"{failure.detail}: {request.method} {path}", *reasons]), code="unknown_route")
     request.scope["context"].error_code = error.code
-    body = _nearest_dialect(request.url.path).error_body(error, failure.status_code)
+    body = dialect.error_body(error, failure.status_code)
     return Response(body, failure.status_code, failure.headers, "application/json")
 
 

@@ -51,8 +51,8 @@ def serve(
     with ExitStack() as cleanup:
         with_tracing = cleanup.enter_context(tracing_from_environment())
         listener = _bind(host, port, cleanup)
-        if not (api_key or args.config.keys) and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("Listening on %s without --api-key: anyone who can connect can use it and read sessions", host)
+        if not (api_key or args.config.keys):
+            _warn_of_open_access(host, listener, allowed_origins, allow_downloads)
         args = args._replace(allowlist=allowlist, fim_deadline=fim_deadline_ms / 1000 or None)
         specs = resolve_specs(args)
         check_settings(specs, memory)
@@ -79,7 +79,15 @@ def serve(
         cleanup.callback(catalog.loader.close)
         access = Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys)
         app = create_app(catalog, access, allow_downloads=allow_downloads)
-        HttpServer(with_tracing(app), catalog, app.batches, listener, tls).run()
+        HttpServer(with_tracing(app), catalog, app.batches, listener, tls, app.downloads.stop).run()
+
+
+def _warn_of_open_access(host: str, listener: socket.socket, origins: Sequence[str], allow_downloads: bool) -> None:
+    risks = "use it, read sessions, and pull and delete models" if allow_downloads else "use it and read sessions"
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("Listening on %s without --api-key: anyone who can connect can %s", host, risks)
+    if allow_downloads and not {"*", "http://*", "https://*", "null"}.isdisjoint(origins):
+        log.warning("With this --allow-origin and without --api-key, any web page can %s", risks)
 
 
 def _fits_easily(spec: ModelSpec) -> bool:

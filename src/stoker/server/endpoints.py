@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import closing
+from contextlib import aclosing, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeGuard, TypeVar
@@ -13,10 +13,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from stoker.api.body import parse_json
-from stoker.api.dialect import Call, Dialect, GenerationRoute, Handler, JsonRoute, Route, StreamingHandler
+from stoker.api.dialect import (
+    PROGRESS_TYPE,
+    Call,
+    Dialect,
+    GenerationRoute,
+    Handler,
+    JsonRoute,
+    Progress,
+    Route,
+    StreamingHandler,
+)
 from stoker.api.downloads import Downloads
 from stoker.api.forms import FormDecoder
-from stoker.api.replies import public_error, warnings_field
+from stoker.api.replies import json_line, public_error, warnings_field
 from stoker.batches.store import BatchStore
 from stoker.errors import EngineError, ModelError, StokerError
 from stoker.generation.frames import Frame
@@ -86,7 +96,7 @@ class Endpoint:
     ) -> None:
         route, key = self.route, request.scope["key"]
         with closing(self.catalog.lease(key, needs_room=isinstance(route, GenerationRoute))) as models:
-            responder = _Responder(request, upload, store, models, state, send)
+            responder = _Responder(self.dialect, request, upload, store, models, state, send)
             await (responder.call(route, self.downloads) if isinstance(route, JsonRoute) else responder.generate(route))
 
 
@@ -94,8 +104,16 @@ class _Responder:
     """Runs one request's handler, and sends the response."""
 
     def __init__(
-        self, request: Request, upload: Upload, store: SessionStore, models: Lease, state: KeyState, send: Send
+        self,
+        dialect: Dialect,
+        request: Request,
+        upload: Upload,
+        store: SessionStore,
+        models: Lease,
+        state: KeyState,
+        send: Send,
     ) -> None:
+        self._dialect = dialect
         self._request = request
         self._key: Key = request.scope["key"]
         self._context: RequestContext = request.scope["context"]
@@ -110,20 +128,39 @@ class _Responder:
         body = self._upload.body or b"{}"
 
         @collect_warnings(self._context.warnings)
-        def answer() -> bytes | Iterator[bytes]:
+        def answer() -> bytes | Iterator[bytes] | Progress:
             decoded, _scheduling = self._decode(route, body)
             path, query = self._request.path_params, self._request.query_params
             batches, admin = BatchStore(self._key.name), self._key.admin
             value = route.handler(Call(self._models, decoded, path, query, self._store, batches, downloads, admin))
             value = value | warnings_field() if isinstance(value, dict) else value
-            return value if isinstance(value, Iterator) else msgspec.json.encode(value)
+            return value if isinstance(value, Iterator | Progress) else msgspec.json.encode(value)
 
         if isinstance(result := await _run_when_loaded(self._workers, answer), bytes):
             return await self._send_json(result)
+        if isinstance(result, Progress):
+            return await self._report(result)
         await self._send_head({"content-type": route.media_type})
         while chunk := await self._workers.run(partial(next, result, b"")):
             await self._send_body(chunk, more=True)
         return await self._send_body(b"")
+
+    async def _report(self, progress: Progress) -> None:
+        async with aclosing(progress.reports) as reports:
+            last = await anext(reports)  # Until the first report, an error can still set the HTTP status.
+            if not progress.stream:
+                async for report in reports:
+                    last = report
+                return await self._send_json(msgspec.json.encode(last))
+            await self._open_stream(PROGRESS_TYPE)
+            await self._send_body(json_line(last), more=True)
+            try:
+                async for report in reports:
+                    await self._send_body(json_line(report), more=True)
+            except Exception as failure:
+                error = _record_error(failure, self._context)
+                return await self._send_body(self._dialect.error_body(error, 500) + b"\n")
+            return await self._send_body(b"")
 
     async def generate(self, route: GenerationRoute) -> None:
         handler: Handler | None = None
@@ -141,7 +178,7 @@ class _Responder:
             except StokerError as error:
                 if not (_streams(handler) and handler.streams_error(error)):
                     raise
-                await self._open_stream(handler)
+                await self._open_stream(handler.stream_type)
                 return await self._send_body(handler.error_event(_record_error(error, self._context)))
             self._upload.close()  # Free it now, because a reply can take hours.
             if isinstance(started, bytes):
@@ -182,7 +219,7 @@ class _Responder:
         model = completion.model
         frames = completion.frames()
         frame = await anext(frames)  # Until the first frame, an error can still set the HTTP status.
-        await self._open_stream(handler)
+        await self._open_stream(handler.stream_type)
         sent = False
         unsent = b""
 
@@ -220,8 +257,8 @@ class _Responder:
             heartbeat.cancel()
         await self._send_body(events)
 
-    async def _open_stream(self, handler: StreamingHandler) -> None:
-        headers = {"content-type": handler.stream_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+    async def _open_stream(self, media_type: str) -> None:
+        headers = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
         await self._send_head(headers)
 
     async def _send_json(self, body: bytes, headers: Mapping[str, str] = {}) -> None:

@@ -18,8 +18,10 @@ _STATUS_BY_CODE = {
     "idempotency_key_reused": 422,
     "overloaded": 429,
     "rate_limit_exceeded": 429,
+    "download_failed": 502,
     "engine_unavailable": 503,
     "insufficient_memory": 507,
+    "insufficient_storage": 507,
 }
 _HEADERS_BY_CODE = {
     "invalid_api_key": {"www-authenticate": "Bearer"},

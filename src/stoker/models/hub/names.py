@@ -19,7 +19,7 @@ _URL = re.compile(
     re.ASCII,
 )
 _FILE = re.compile(rf"{_REPOSITORY}/(?P<variant>[^\x00]+\.gguf)", re.ASCII)
-_MAX_LENGTH = 1024
+MAX_NAME_LENGTH = 1024
 _OTHER_KINDS = ("datasets/", "spaces/", "collections/")
 
 
@@ -72,7 +72,7 @@ def match_name(name: str, names: Collection[str]) -> str | None:
     """Returns the one of `names` that `name` spells. Any client may send `name`, so a long one is not parsed."""
     if name in names:
         return name
-    return next((one for one in names if same_model(name, one)), None) if len(name) <= _MAX_LENGTH else None
+    return next((one for one in names if same_model(name, one)), None) if len(name) <= MAX_NAME_LENGTH else None
 
 
 def plain_name(name: str) -> str:
