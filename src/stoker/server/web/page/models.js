@@ -1,10 +1,11 @@
 // The Models dialog, and the view that stands in for a chat while there is no chat model.
 
 import { call, server } from "./api.js";
-import { button, byId, el, onSubmit, warn } from "./dom.js";
+import { button, byId, clearWarning, el, onSubmit, warn } from "./dom.js";
 import { allModels, chooseModel, models, refreshModels } from "./model_picker.js";
 import { ModelList } from "./models_list.js";
 import { mayPull, OffersView } from "./models_offers.js";
+import { update } from "./models_parts.js";
 import { pulls } from "./models_pull.js";
 import { revealChat } from "./panels.js";
 
@@ -34,9 +35,10 @@ dialog.append(
     el("section", { tabindex: -1, "aria-label": "Get a model" }, el("h3", {}, "Get a model"), form, dialogOffers.node)),
   spoken);
 
-const another = button("Pull another model", () => open(typed), { hidden: true });
+const intro = el("p");
+const another = button("Pull a model by name", () => open(typed), { class: null, hidden: true });
 const welcome = el("section", { class: "no-model", tabindex: -1, "aria-label": "Get a model to start" },
-  el("h2", {}, "Get a model to start"), el("p", {}, "This server has no chat model yet."), welcomeOffers.node, another);
+  el("h2", {}, "Get a model to start"), intro, welcomeOffers.node, another);
 
 /** It is always the same node, and keeps itself current. */
 export function noModelView() {
@@ -47,6 +49,7 @@ export function noModelView() {
 function open(focused) {
   isStale = true;
   list.clearErrors();
+  clearWarning(pulls); // The dialog shows the same error.
   show();
   dialog.showModal();
   focused?.focus();
@@ -64,20 +67,22 @@ function say(text) {
   (dialog.open ? spoken : byId("spoken")).textContent = text;
 }
 
+/** A model's page offers the whole command to copy. */
+const nameIn = (text) => text.trim().replace(/^(stoker|ollama) (pull|run) +/, "");
+
 function pullTyped() {
-  const name = typed.value.trim().replace(/^(stoker|ollama) (pull|run) +/, ""); // Model pages offer the whole command.
+  const name = nameIn(typed.value);
   if (!name) return;
   // A name that failed before its first byte was probably misspelt, and this is its correction.
   for (const pull of pulls.all) if (pull.error && !pull.total) pulls.dismiss(pull.name);
   pulls.start(name);
-  typed.dataset.pulling = name;
-  typed.dataset.sent = typed.value;
 }
 
 function show() {
-  note.textContent = "";
-  if (allModels()?.length === 0) note.textContent = "None yet.";
-  else if (offers?.admin === false) note.textContent = "A model loads when you use it. Loading and unloading here need an admin key.";
+  const forGuests = offers?.admin === false ? ["A model loads when you use it. Loading and unloading here need an admin key."] : [];
+  update(note, allModels()?.length === 0 ? ["None yet."] : forGuests);
+  const noneFits = offers?.data.length === 0 ? ", and no suggested one fits its memory and disk" : "";
+  update(intro, [`This server has no chat model yet${noneFits}.`]);
   list.show(offers ?? {});
   if (!offers) return;
   form.hidden = another.hidden = !mayPull(offers);
@@ -118,17 +123,21 @@ pulls.addEventListener("change", () => {
   show();
 });
 pulls.addEventListener("ended", ({ detail: { name, error } }) => {
-  if (error) return dialog.open || welcome.isConnected ? say(error) : warn(`Pulling ${name} failed: ${error}`);
+  if (error) return dialog.open || welcome.isConnected ? say(error) : warn(`Pulling ${name} failed: ${error}`, pulls);
   say(`Pulled ${name}`);
-  if (typed.dataset.pulling === name && typed.dataset.sent === typed.value) typed.value = "";
+  if (nameIn(typed.value) === name) typed.value = "";
   if (document.activeElement === document.body) byId("message").focus(); // The view that had the focus has gone.
 });
-for (const [target, type] of [[models, "change"], [server, "reachable"]]) {
-  target.addEventListener(type, () => {
-    isStale = true;
-    show();
-  });
-}
+models.addEventListener("change", () => {
+  isStale = true;
+  show();
+  refresh();
+});
+server.addEventListener("reachable", () => {
+  isStale = true; // It may have restarted with other flags.
+  list.clearErrors();
+  refresh();
+});
 dialog.onkeydown = (event) => event.stopPropagation(); // Esc closes the dialog, and must not stop a reply too.
 opener.onclick = () => open();
 

@@ -7,9 +7,10 @@ import { pulls } from "./models_pull.js";
 export const mayPull = (offers) => offers.admin && offers.downloads_allowed;
 
 export class OffersView {
-  #list = el("ul", { class: "entries", "aria-label": "Models to pull" });
+  #typed = el("ul", { class: "entries", "aria-label": "Pulls" });
+  #suggested = el("ul", { class: "entries", "aria-label": "Suggested models" });
   #needs = el("p", { class: "hint" });
-  node = el("div", { class: "offers" }, this.#needs, this.#list);
+  node = el("div", { class: "offers" }, this.#typed, this.#needs, this.#suggested);
 
   constructor() {
     pulls.addEventListener("progress", () => this.#showProgress());
@@ -19,19 +20,21 @@ export class OffersView {
   show(offers) {
     const suggested = offers.data.map((model) => model.id);
     const typed = pulls.all.filter(({ name }) => !suggested.includes(name)).map(({ name }) => ({ id: name }));
-    this.#needs.replaceChildren(...whatIsNeeded(offers));
-    update(this.#list, [...typed, ...offers.data].map((model) => item(model, mayPull(offers))));
+    update(this.#needs, whatIsNeeded(offers));
+    update(this.#typed, typed.map((model) => item(model, mayPull(offers))));
+    update(this.#suggested, offers.data.map((model) => item(model, mayPull(offers))));
     this.#showProgress();
   }
 
   /** Only the figures change, so that a click on Cancel is not lost. */
   #showProgress() {
-    for (const node of this.#list.querySelectorAll("[data-pull]")) {
-      const { completed, total, running, status } = pulls.named(node.dataset.pull);
+    for (const node of this.node.querySelectorAll("[data-pull]")) {
+      const { completed, total, running, status, error } = pulls.named(node.dataset.pull);
       const [bar, text] = node.children;
       const bytes = total > 0 && `${size(completed)} of ${size(total)}`;
       if (total) bar.value = completed / total;
       bar.hidden = !total && !running;
+      node.hidden = !total && Boolean(error);
       text.textContent = [running ? status : "Stopped", bytes].filter(Boolean).join(" · ") || "Starting";
     }
   }
@@ -43,8 +46,7 @@ function item({ id, description, size: bytes, memory }, mayPull) {
   const lines = [
     description && [el("p", {}, description), facts(`${size(bytes)} to download`, `needs ${size(memory)} of memory`)],
     pull?.error && el("p", { class: "error" }, pull.error),
-    pull && (pull.total > 0 || !pull.error) &&
-      el("div", { "data-pull": id }, el("progress", { "aria-label": `Pulling ${id}` }), facts()),
+    pull && el("div", { "data-pull": id }, el("progress", { "aria-label": `Pulling ${id}` }), facts()),
     description && !mayPull && el("code", {}, command),
   ];
   const start = (label) => mayPull && action(label, id, () => pulls.start(id), { slot: "pull" });

@@ -24,10 +24,13 @@ export function action(label, name, act, { slot = label, busy = false, primary =
   });
 }
 
-/** Leaves the children alone if nothing differs, so that a refresh disturbs no click, selection or screen reader. */
+const lastGiven = new WeakMap();
+
+/** Leaves the children alone if it gets the same as last time, so that a refresh disturbs no click, selection or screen reader. */
 export function update(parent, nodes) {
-  const old = parent.childNodes;
-  if (old.length === nodes.length && nodes.every((node, index) => node.isEqualNode(old[index]))) return;
+  const markup = nodes.map((node) => node.outerHTML ?? node).join("");
+  if (markup === lastGiven.get(parent)) return;
+  lastGiven.set(parent, markup);
   const hadFocus = parent.contains(document.activeElement);
   rebuild(parent, nodes);
   if (hadFocus && !parent.contains(document.activeElement)) parent.closest("[tabindex]").focus({ preventScroll: true });

@@ -1,6 +1,6 @@
 // This tab's pulls. They outlast the dialog, and a reload leaves them ready to resume. It does not touch the DOM.
 
-import { linesOf, request } from "./api.js";
+import { linesOf, request, server, UNREACHABLE } from "./api.js";
 import { allModels, modelNamed, models, refreshModels } from "./model_picker.js";
 
 const PULLS_KEY = "stoker.pulls";
@@ -9,6 +9,18 @@ const PULLS_KEY = "stoker.pulls";
 class Pulls extends EventTarget {
   #byName = new Map((JSON.parse(sessionStorage.getItem(PULLS_KEY)) ?? []).map((pull) => [pull.name, pull]));
   #aborts = new Map();
+
+  constructor() {
+    super();
+    // A terminal or another tab may finish what this tab began.
+    models.addEventListener("change", () => {
+      for (const { name, isNew } of this.all) if (isNew && modelNamed(name)) this.dismiss(name);
+    });
+    server.addEventListener("reachable", () => {
+      for (const pull of this.all) if (pull.error === UNREACHABLE) pull.error = null;
+      this.#emit("change");
+    });
+  }
 
   get all() {
     return [...this.#byName.values()];
@@ -86,14 +98,10 @@ class Pulls extends EventTarget {
 
   /** The types are "change", "progress", and "ended" for a pull that has succeeded or failed. */
   #emit(type, detail) {
-    sessionStorage.setItem(PULLS_KEY, JSON.stringify(this.all.map((pull) => ({ ...pull, running: false }))));
+    // An error is not kept, because leaving the page can cause one.
+    sessionStorage.setItem(PULLS_KEY, JSON.stringify(this.all.map((pull) => ({ ...pull, running: false, error: null }))));
     this.dispatchEvent(new CustomEvent(type, { detail }));
   }
 }
 
 export const pulls = new Pulls();
-
-// A terminal or another tab may finish what this tab began.
-models.addEventListener("change", () => {
-  for (const { name, isNew } of pulls.all) if (isNew && modelNamed(name)) pulls.dismiss(name);
-});
