@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         self.commits_after = {}  # the commit that `main` moves to once a file has been downloaded
         self.starts = []  # the start offset of each download of weights
         self.peeked = 0  # the bytes that were asked for in ranges with an end
+        self.refusal = None  # a status with which every request is answered
         self.takes_ranges, self.refuses_ranges = True, False
         self.stall_at, self.released = None, threading.Event()  # Weights stop at this byte until they are released.
 
@@ -62,7 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
         others = hub.revisions | {commit: (commit, files) for commit, files in hub.revisions.values()}
         commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else hub.commit
         commit, files = others.get(revision, (commit, hub.files))
-        if not any(f"{path}/".removeprefix("/api/models").startswith(f"/{one}/") for one in hub.repositories):
+        if hub.refusal:
+            self._send(hub.refusal, b"{}")
+        elif not any(f"{path}/".removeprefix("/api/models").startswith(f"/{one}/") for one in hub.repositories):
             self._send(401, b"{}", {"x-error-code": "RepoNotFound"})
         elif "/tree/" in path and revision not in ("main", *others):
             self._send(404, b"{}", {"x-error-code": "RevisionNotFound"})

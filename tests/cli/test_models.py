@@ -1,5 +1,6 @@
 """pull, list, remove and doctor, on a temporary Hugging Face cache."""
 
+import errno
 import hashlib
 import json
 import os
@@ -9,7 +10,7 @@ import signal
 import subprocess
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from stoker.home import cache_folder
 from stoker.models.hub.locate import locate
@@ -73,6 +74,14 @@ def test_the_free_disk_must_hold_all_that_is_missing_before_any_weights_are_fetc
     assert hub.starts == [0, 32]
 
 
+def test_a_disk_that_fills_during_a_download_is_named_as_the_cause(hub, cache, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("stoker.models.hub.download.http_get", fail)
+    assert f"{cache} became full" in error_line(run_here("pull", "org/owl:Q8_0"))
+
+
 def publish(hub, commit, weights):
     """Makes a new commit on `main` and on the branch `dev`. The tag `v1` stays at the first."""
     hub.revisions.setdefault("v1", (hub.commit, hub.files))
@@ -110,6 +119,17 @@ def test_a_failed_update_leaves_the_earlier_revision_in_use(hub, cache, gguf, na
     assert locate(name, download=False).path == old
     assert "was updated" in succeed("pull", "--update", name)
     assert "b" * 40 in locate(name, download=False).path.parts
+
+
+def test_without_links_an_update_keeps_one_copy_of_each_revision(hub, cache, gguf, monkeypatch):
+    monkeypatch.setitem(file_download._are_symlinks_supported_in_dir, str(cache / "models--org--owl"), False)
+    succeed("pull", "org/owl:Q8_0")
+    publish(hub, "b" * 40, gguf + bytes(64))
+    succeed("pull", "--update", "org/owl:Q8_0")
+    large = [file for file in cache.rglob("*") if file.stat().st_size >= len(gguf)]
+    assert sorted(file.parent.name for file in large) == ["a" * 40, "b" * 40]
+    succeed("remove", "org/owl:Q8_0")
+    assert not list(cache.glob("models--*"))
 
 
 def test_the_earlier_revision_of_a_branch_does_not_pass_for_main(hub, gguf):

@@ -246,6 +246,14 @@ def test_being_exposed_without_a_key_is_a_warning(key, monkeypatch, caplog, tmp_
     assert ("without --api-key" in caplog.text) == (key is None)
 
 
+@pytest.mark.parametrize("origin", ["*", "http://localhost:*"])
+def test_downloads_for_every_web_page_are_a_warning(origin, caplog, tmp_path):
+    args = ServeArgs([str(tmp_path / "missing.gguf")], EngineOptions())
+    with pytest.raises(stoker.ModelError):
+        daemon.serve(args, "127.0.0.1", 0, allowed_origins=[origin], allow_downloads=True)
+    assert ("any web page can" in caplog.text) == (origin == "*")
+
+
 def test_a_logged_traceback_does_not_quote_the_exception():
     program = "import logging, stoker.logs as logs, sys; logs.start_logging(20)\ntry: {}[sys.argv[1]]\n"
     program += "except KeyError: logging.exception('failed')"

@@ -49,6 +49,7 @@ def shared_server(shared_hub, folder):
 @pytest.fixture
 def hub(shared_hub, files):
     shared_hub.files, shared_hub.commit, shared_hub.starts, shared_hub.stall_at = dict(files), "a" * 40, [], None
+    shared_hub.refusal = None
     shared_hub.released.clear()
     yield shared_hub
     shared_hub.released.set()
@@ -93,6 +94,7 @@ def pulling(server, name, until=STALL):
 def test_a_server_without_a_model_is_healthy_and_says_what_to_do(server):
     assert (offered(server), server.http.get("/health").json()) == ([], {"status": "ok"})
     assert "stoker pull" in server.post(COMPLETIONS, prompt="a").json()["error"]["message"]
+    wait_until(lambda: f"open {server.url} and pull one there" in server.log)
 
 
 def test_the_sdk_pulls_uses_and_deletes_a_model(server, hub, folder):
@@ -160,7 +162,11 @@ def test_a_pull_updates_and_a_cancelled_download_can_be_deleted(server, hub, fol
     assert server.ollama.list().models[0].size == before + 64
     server.ollama.delete(f"org/owl@{'a' * 40}:Q8_0")
 
-    hub.stall_at = STALL
+    hub.refusal = 418  # The hub's client would wait and retry after a status of 500 or more.
+    status, message = refusal(server.ollama.pull, Q8)
+    assert (status, "stays as it is on disk" in message, offered(server)) == (502, True, [Q8])
+
+    hub.refusal, hub.stall_at = None, STALL
     with pulling(server, Q4):
         pass
     wait_until(lambda: not pull_processes(server))
@@ -216,8 +222,18 @@ def test_uploaded_weights_are_refused_with_a_reason(server):
     assert "takes no uploaded weights" in server.http.post(path, content=b"GGUF").json()["error"]
 
 
+def test_a_model_of_another_program_is_offered_and_never_deleted(server, hub, folder):
+    (file := folder / "user/.lmstudio/models/org/owl/owl-Q8_0.gguf").parent.mkdir(parents=True)
+    file.write_bytes(hub.files[file.name])
+    assert "belongs to LM Studio" in list(server.ollama.pull(Q8, stream=True))[1].status
+    assert "belongs to LM Studio" in refusal(server.ollama.delete, Q8)[1]
+    assert (offered(server), hub.starts) == ([Q8], [])
+    file.unlink()
+
+
 def test_without_the_flag_the_refusal_names_it(hub, tmp_path):
     with serving(tmp_path, environment=hub.environment(tmp_path)) as server:
+        wait_until(lambda: "restart with --allow-downloads" in server.log)
         for action in (server.ollama.pull, server.ollama.delete):
             status, message = refusal(action, "org/owl")
             assert (status, "--allow-downloads" in message) == (403, True)

@@ -79,7 +79,7 @@ def serve(
         cleanup.callback(catalog.loader.close)
         access = Access(api_key, [host, *allowed_hosts], allowed_origins, args.config.keys)
         app = create_app(catalog, access, allow_downloads=allow_downloads)
-        HttpServer(with_tracing(app), catalog, app.batches, listener, tls, app.downloads.stop).run()
+        HttpServer(with_tracing(app), catalog, app.batches, app.downloads, listener, tls).run()
 
 
 def _warn_of_open_access(host: str, listener: socket.socket, origins: Sequence[str], allow_downloads: bool) -> None:

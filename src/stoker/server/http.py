@@ -4,14 +4,15 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from stoker.models.hub.suggestions import advice
 from stoker.server.batches.service import BatchService
 from stoker.server.connections import IDLE_TIMEOUT, Acceptor
+from stoker.server.downloads import DownloadService
 from stoker.server.models.catalog import Catalog
 from stoker.system import EVENT_LOOP
 
@@ -27,15 +28,15 @@ class HttpServer(uvicorn.Server):
         app: ASGIApp,
         catalog: Catalog,
         batches: BatchService,
+        downloads: DownloadService,
         listener: socket.socket,
         tls: ssl.SSLContext | None,
-        on_signal: Callable[[], None] = lambda: None,
     ) -> None:
         self._catalog = catalog
         self._batches = batches
+        self._downloads = downloads
         self._listener = listener
         self._tls = tls
-        self._signalled = on_signal
         self._exit = asyncio.Event()
         self._skip_drain = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -92,7 +93,7 @@ class HttpServer(uvicorn.Server):
             self._loop.call_soon_threadsafe(self._on_signal)
 
     def _on_signal(self) -> None:
-        self._signalled()
+        self._downloads.stop()
         if not self._catalog.ready or self._exit.is_set():
             self._skip_drain.set()
             self._catalog.loader.interrupt()
@@ -104,8 +105,11 @@ class HttpServer(uvicorn.Server):
         host, port = self._listener.getsockname()[:2]
         scheme = "https" if self._tls else "http"
         url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-        for model in self._catalog.models:
+        for model in (models := self._catalog.models):
             how = f"with a context of {model.context} tokens" if model.pipeline else "from its first use"
             log.info("Serving %s at %s/v1 %s", model.name, url, how)
-        if not self._catalog.models:
+        if not models:
             log.info("Serving no model yet at %s/v1", url)
+        # An operator who has named an embedding model wants no chat model.
+        if all(one.spec.origin == "disk" and "generate" not in one.engine_info.features for one in models):
+            log.info("%s", advice(url, self._catalog.loader.memory_limit, self._downloads.allowed))
