@@ -14,7 +14,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,QUJDRE
 
 
 def found(store, query):
-    return {entry.info.id: entry.snippet for entry in store.search(query).entries}
+    return {entry.info.id: entry.snippet.text for entry in store.search(query).entries}
 
 
 def test_a_preview_is_the_start_of_the_first_user_message(store):
@@ -65,12 +65,13 @@ def test_a_search_reads_what_was_said_and_nothing_else(store):
 def test_a_search_covers_all_branches_and_what_forks_share(store):
     session = store.create().id
     first = say(store, session, "shared")
-    say(store, session, "abandoned")
+    abandoned = say(store, session, "abandoned")
     say(store, session, "newest", rid=first)
     fork = store.fork(session, first).id
     say(store, fork, "forked")
     results = [set(found(store, query)) for query in ("shared", "abandoned", "forked")]
     assert results == [{session, fork}, {session}, {fork}]
+    assert store.search("abandoned").entries[0].snippet.rid == abandoned
     store.delete(session)
     assert (set(found(store, "shared")), found(store, "abandoned")) == ({fork}, {})
 

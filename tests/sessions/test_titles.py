@@ -41,13 +41,13 @@ def test_titles_over_http(http):
 
 
 def test_no_old_title_stays_in_the_files(store, folder):
-    """There are enough titles, of enough lengths, for SQLite to move rows between pages."""
-    rng, titles = random.Random(0), {}
-    for index in range(120):
+    """With this seed, SQLite moves rows between pages, and would leave copies of titles that had no padding."""
+    rng, titles = random.Random(4), {}
+    for index in range(200):
         title = f"<title {index}>" + "é" * rng.randrange(180)
-        if index < 40:
+        if index < 80:
             titles[store.create(title).id] = title
-        elif index % 4:
+        elif index % 2:
             titles[store.rename(rng.choice(list(titles)), title).id] = title
         else:
             store.delete(session := rng.choice(list(titles)))

@@ -27,10 +27,15 @@ _SESSION_BYTES = 16 << 10  # These two take about as long as reading a session's
 _LINK_BYTES = 1 << 10
 
 
+class Snippet(NamedTuple):
+    text: str
+    rid: str | None  # None for one from the title
+
+
 class Entry(NamedTuple):
     info: SessionInfo
     preview: str | None = None
-    snippet: str | None = None  # only in a search
+    snippet: Snippet | None = None  # only in a search
     damaged: bool = False  # a part that it needed could not be read
 
 
@@ -103,8 +108,10 @@ class Listing:
         title = preview = snippet = None
         with self._noting_damage(row.id):
             title = tree.title(row)
-        if self._query and not (snippet := self._search_turns(tree, row) or _snippet([title or ""], self._query)):
-            return None
+        if self._query and not (snippet := self._search_turns(tree, row)):
+            if not (text := _snippet([title or ""], self._query)):
+                return None
+            snippet = Snippet(text, None)
         with self._noting_damage(row.id):
             preview = self._preview(tree, self._counted(tree.path(row.newest))[0]) if row.newest else None
         return Entry(row.info(title), preview, snippet, row.id in self._damaged)
@@ -117,7 +124,7 @@ class Listing:
             self._previews[first.rid] = " ".join(text.split(maxsplit=_PREVIEW_CHARS))[:_PREVIEW_CHARS].rstrip() or None
         return self._previews[first.rid]
 
-    def _search_turns(self, tree: Tree, row: SessionRow) -> str | None:
+    def _search_turns(self, tree: Tree, row: SessionRow) -> Snippet | None:
         """Returns a snippet from the oldest turn that matches."""
         links: list[Link] = []
         with self._noting_damage(row.id):
@@ -130,8 +137,8 @@ class Listing:
                 with self._noting_damage(row.id):
                     self._snippets[link.rid] = _snippet(_all_texts(self._texts(tree, link)), self._query)
                     progressed = True
-            if snippet := self._snippets.get(link.rid):
-                return snippet
+            if text := self._snippets.get(link.rid):
+                return Snippet(text, link.rid)
         return None
 
     def _texts(self, tree: Tree, link: Link) -> _Texts:

@@ -18,7 +18,8 @@ def summary(info: SessionInfo) -> dict[str, Any]:
 
 
 def listed(entry: Entry) -> dict[str, Any]:
-    return summary(entry.info) | {"preview": entry.preview} | ({"snippet": entry.snippet} if entry.snippet else {})
+    match = {"snippet": entry.snippet.text, "snippet_rid": entry.snippet.rid} if entry.snippet else {}
+    return summary(entry.info) | {"preview": entry.preview} | match
 
 
 def export(info: SessionInfo, turns: list[Turn]) -> dict[str, Any]:

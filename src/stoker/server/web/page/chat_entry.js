@@ -59,8 +59,8 @@ export class ChatEntry {
 
   show(session, query, isCurrent) {
     this.#session = session;
-    const { id, updated, forked_at: forkedAt, snippet } = session;
-    this.#link.href = `#${id}`;
+    const { id, updated, forked_at: forkedAt, snippet, snippet_rid: rid } = session;
+    this.#link.href = rid ? `#${id}/${rid}` : `#${id}`; // A match opens in its own branch.
     this.#link.title = this.title;
     this.#link.ariaCurrent = isCurrent ? "page" : null;
     const fork = this.title.match(/\((fork \d+)\)$/)?.[1] ?? "fork"; // A long title is cut before its number.
