@@ -4,7 +4,7 @@ from stoker.api import pooling, sessions, suggestions
 from stoker.api.anthropic import messages as anthropic
 from stoker.api.dialect import Dialect, JsonRoute
 from stoker.api.llamacpp import completion, tokenizing
-from stoker.api.ollama import downloads, generate
+from stoker.api.ollama import downloads, generate, presets
 from stoker.api.ollama import models as ollama_models
 from stoker.api.openai import batches, chat, completions, files, models
 from stoker.api.openai.responses import handler as responses
@@ -23,7 +23,7 @@ DIALECTS: list[Dialect] = [
     OPENAI,
     Dialect(anthropic.ROUTES, anthropic.error_body),
     Dialect(
-        [*generate.ROUTES, *pooling.OLLAMA_ROUTES, *ollama_models.ROUTES, *downloads.ROUTES],
+        [*generate.ROUTES, *pooling.OLLAMA_ROUTES, *ollama_models.ROUTES, *downloads.ROUTES, *presets.ROUTES],
         generate.error_body,
         downloads.ABSENT,
     ),

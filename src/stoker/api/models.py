@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
+from stoker.generation.preset import Preset
 from stoker.generation.request.types import Sampling, SchedulingOptions
 from stoker.models.reader import Summary
 from stoker.protocol.engine import EngineInfo
@@ -22,6 +23,7 @@ class ModelInfo(Protocol):
     aliases: Sequence[str]
     kind: Kind
     parent: str | None  # The base of an adapter or a preset.
+    preset: Preset | None  # Its settings, if it is a preset.
     error: str | None  # Why the last load failed.
 
     @property
@@ -89,6 +91,9 @@ class Models(Protocol):
 
     def unload_adapter(self, name: str) -> None:
         """Requests that have begun keep the adapter."""
+
+    def save_preset(self, preset: Preset, param: str = "model") -> None:
+        """Needs an admin key. It replaces a preset of that name, but never a model. `param` is the name's field."""
 
     def delete_preset(self, name: str) -> bool:
         """Needs an admin key. Returns False if the name is not a preset's."""

@@ -25,7 +25,8 @@ AGENTS = {
 
 def choose_model(server: Client, name: str | None) -> ListedModel:
     usable = [model for model in server.models() if "generate" in model.capabilities]
-    chosen = server.find(name) if name else usable[0] if len(usable) == 1 else None
+    bases = [model for model in usable if model.kind != "preset"]
+    chosen = server.find(name) if name else bases[0] if len(bases) == 1 else None
     if chosen and "generate" in chosen.capabilities:
         return chosen
     if not usable:

@@ -33,6 +33,7 @@ class ListedModel(msgspec.Struct, frozen=True):
     max_model_len: int
     aliases: list[str]
     capabilities: list[str]
+    kind: str = "model"
 
 
 class Client:

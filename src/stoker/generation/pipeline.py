@@ -5,7 +5,7 @@ import hashlib
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from stoker.generation.output.budget import ReplyBudget
 from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import FrameTransform, Generation, OnComplete
 from stoker.generation.output.processor import output_processors
+from stoker.generation.preset import Preset
 from stoker.generation.request.types import MAX_CHOICES, Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
 from stoker.models.pooling import Pooling, read_named_reranker, read_pooling
@@ -99,12 +100,35 @@ class Pipeline:
         """Returns a pipeline that shares everything with this one, but has the adapter's name and applies it."""
         if name is None:
             return self
-        adapted = copy.copy(self)
+        adapted = self._copy()
         adapted.name, adapted.adapter = name, self.adapters.find(name)
         own_ends = self.adapters.chats[adapted.adapter.path].end_tokens(self.input_processor.tokenizer)
         adapted.end_tokens = self._model_ends | own_ends
-        adapted._original = self._original or self  # The engine is closed when the original is collected.
         return adapted
+
+    def with_preset(self, preset: Preset | None) -> "Pipeline":
+        """Returns a pipeline that shares everything with this one, but has the preset's name and defaults."""
+        if preset is None:
+            return self
+        changed, inputs = self._copy(), self.input_processor
+        changed.name = preset.name
+        changed.input_processor = inputs.configured(inputs.sampling_defaults | preset.sampling, preset.system)
+        return changed
+
+    def without_defaults(self, names: Collection[str]) -> "Pipeline":
+        """For a request that asks for no token limit or no seed, where leaving the field out would give a preset's."""
+        defaults = self.input_processor.sampling_defaults
+        if defaults.keys().isdisjoint(names):
+            return self
+        changed = self._copy()
+        kept = {name: value for name, value in defaults.items() if name not in names}
+        changed.input_processor = self.input_processor.configured(kept)
+        return changed
+
+    def _copy(self) -> "Pipeline":
+        copied = copy.copy(self)
+        copied._original = self._original or self  # The engine is closed when the original is collected.
+        return copied
 
     def resolve_adapter(self, request: Request) -> tuple["Pipeline", Request]:
         """Returns the pipeline for the request's adapter, and the request without the name, which is looked up once."""
@@ -141,6 +165,7 @@ class Pipeline:
         if request.adapter is not None:
             adapted, request = self.resolve_adapter(request)
             return adapted.submit(request, prompts=prompts, transform=transform, on_complete=on_complete)
+        request = self.input_processor.with_defaults(request)
         prompts = prompts or self.input_processor.prompts(request, limited=self.bounds_requests)
         engine_requests = self.input_processor.engine_requests(request, *prompts)
         self._apply_adapter(engine_requests)

@@ -45,6 +45,7 @@ class Summary(NamedTuple):
     footprint: Footprint
     also_reranks: bool = False
     runtime: str = ""  # the one that would be chosen; empty if the headers rule out all of them
+    system_prompt: str = ""
 
 
 def summarize(path: Path, options: EngineOptions) -> Summary:
@@ -69,4 +70,5 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
         footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,
         also_reranks=not pooling and read_named_reranker(checkpoint) is not None,
         runtime=runtime,
+        system_prompt=checkpoint.system_prompt,
     )

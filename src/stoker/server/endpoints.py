@@ -35,7 +35,8 @@ from stoker.generation.request.types import SchedulingOptions, check_scheduling
 from stoker.request_warnings import collect_warnings, warn
 from stoker.server.idempotency import Recordings, read_idempotency
 from stoker.server.keys import Key
-from stoker.server.models.catalog import Catalog, Lease, NotLoadedError
+from stoker.server.models.catalog import Catalog
+from stoker.server.models.lease import Lease, NotLoadedError
 from stoker.server.rate_limits import RateLimiter
 from stoker.server.statuses import error_response
 from stoker.server.telemetry import RequestContext

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 from cachetools import LRUCache
@@ -16,6 +16,7 @@ from stoker.checks import checked
 from stoker.errors import RequestError
 from stoker.generation.frames import Fim, Frame, PromptProgress
 from stoker.generation.output.completion import Completion, FrameLog
+from stoker.generation.preset import Preset
 from stoker.generation.request.types import Constraint, Raw, Request, Sampling, SchedulingOptions, resolve_priority
 from stoker.protocol.request import Adapter, prefix_salt
 from stoker.request_warnings import collected_warnings, warn
@@ -78,7 +79,11 @@ class Infiller:
     def supported(self) -> bool:
         return self._tokenizer.fim is not None
 
-    def submit(self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
+    def submit(
+        self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions, preset: Preset | None = None
+    ) -> Completion:
+        if preset:  # Its defaults are part of the cache's key.
+            sampling = cast(Sampling, {**preset.sampling, **sampling})
         # A request for no tokens only warms the KV cache, so it has no deadline and skips the result cache.
         generates = sampling.get("max_tokens") != 0
         start_by = time.time() + self._deadline_seconds if generates and self._deadline_seconds else None
@@ -88,6 +93,7 @@ class Infiller:
             warn("truncated_input", "input_prefix", message)
         request = self._request(replace(infill, prefix=prefix), sampling, scheduling, start_by)
         pipeline, request = self._pipeline.resolve_adapter(request)
+        pipeline = pipeline.with_preset(preset)
         fim = Fim(cached=False, expired=False, served_by=pipeline.name, omitted_lines=omitted)
         own_warnings = collected_warnings()
         cache = self._cache  # `transform` must not refer to `self`, or the engine's thread would keep the model alive.

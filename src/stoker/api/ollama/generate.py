@@ -24,6 +24,7 @@ from stoker.api.ollama.request import (
     read_chat,
     read_prompt,
     read_sampling,
+    unset_fields,
 )
 from stoker.api.replies import (
     call_arguments,
@@ -63,6 +64,7 @@ class OllamaHandler(StreamingHandler):
         self.stream = body.get("stream", True)
         self._keep_alive = parse_keep_alive(body.get("keep_alive"))
         self._num_ctx = body.get("options", {}).get("num_ctx")
+        self._unset = unset_fields(body.get("options", {}))
         sampling = read_sampling(body)
         schema = JSON_OBJECT if body.get("format") == "json" else body.get("format", "")
         constraint = None if schema == "" else Constraint("json_schema", schema, "format")
@@ -89,7 +91,7 @@ class OllamaHandler(StreamingHandler):
         if isinstance(self._num_ctx, int) and self._num_ctx > pipeline.context:
             message = f"options.num_ctx was lowered to the server's context of {pipeline.context} tokens"
             warn("lowered_value", "options.num_ctx", message)
-        return pipeline
+        return pipeline.without_defaults(self._unset) if self._unset else pipeline
 
     def observe(self, frame: Frame) -> None:
         if self._first_token is None and frame.choices:
@@ -165,6 +167,7 @@ class GenerateHandler(OllamaHandler):
             infill = Infill(self._prompt, self._suffix, constraint=request.constraint)
             return models.infill(self.model, infill, request.sampling, self.scheduling)
         pipeline = self._find(models)
+        request = pipeline.input_processor.with_defaults(request)  # Truncation leaves room for its max_tokens.
         with rename_fields({"messages": "prompt"}):
             prompt = prompt_with_context(pipeline.input_processor, request, self._context, self._truncate)
             self._prompt_ids = prompt.ids if isinstance(request.prompt, Chat) else None

@@ -3,7 +3,9 @@
 from itertools import product
 from typing import Annotated, Any, Literal, Required, TypedDict
 
-from stoker.api.body import Absent, CheckedLater, GenerationBody, KeepAliveBody, select
+from msgspec import Meta
+
+from stoker.api.body import CheckedLater, GenerationBody, KeepAliveBody, select
 from stoker.api.peer_fields import PEER_FIELDS
 from stoker.api.replies import (
     rename_fields,
@@ -45,8 +47,8 @@ UNSUPPORTED: dict[str, Any] = {
 
 
 class OllamaOptions(SamplerFields[None], total=False):
-    num_predict: Annotated[Count, Absent((-1, -2))]
-    seed: Annotated[int, Absent((-1,))]
+    num_predict: Annotated[int, Meta(ge=-2)]  # A negative one is no limit.
+    seed: int  # -1 is a random one.
     stop: str | list[str]
     repeat_penalty: CheckedLater[float]
     num_ctx: CheckedLater[int]
@@ -124,15 +126,25 @@ def read_prompt(body: OllamaGenerateBody) -> Chat | Raw | None:
 
 
 def read_sampling(body: OllamaBody) -> Sampling:
-    options = body.get("options", {})
-    given = select(options, [*SAMPLER_FIELDS, "seed", "stop"]) | select(body, ("logprobs", "top_logprobs"))
+    return read_options(body.get("options", {}), "options", **select(body, ("logprobs", "top_logprobs")))
+
+
+def read_options(options: OllamaOptions, param: str, **others: Any) -> Sampling:
+    given = select(options, [*SAMPLER_FIELDS, "seed", "stop"]) | others
     given["max_tokens"] = options.get("num_predict")
+    given |= dict.fromkeys(unset_fields(options))
     given["repetition_penalty"] = options.get("repeat_penalty", given.get("repetition_penalty"))
     if given.get("repeat_last_n") == 0:  # A penalty that is off may have any value.
         given["repetition_penalty"] = 1
-    paths = {name: f"options.{name}" for name in ("stop", *TUNING_FIELDS)}
-    with rename_fields(paths | {"repetition_penalty": "options.repeat_penalty"}):
+    paths = {name: f"{param}.{name}" for name in ("stop", *TUNING_FIELDS)}
+    with rename_fields(paths | {"repetition_penalty": f"{param}.repeat_penalty"}):
         return check_sampling(given)
+
+
+def unset_fields(options: OllamaOptions) -> list[str]:
+    """Returns the sampling fields that the options turn off, and that a preset therefore must not supply."""
+    is_off = {"max_tokens": options.get("num_predict", 0) < 0, "seed": options.get("seed") == -1}
+    return [name for name, off in is_off.items() if off]
 
 
 def _chat_options(body: OllamaBody) -> ChatOptions:

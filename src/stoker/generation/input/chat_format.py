@@ -1,5 +1,6 @@
 """Renders a conversation as a prompt, and configures the parser for the reply."""
 
+import copy
 import time
 from typing import Any
 
@@ -35,6 +36,12 @@ class ChatFormat:
         self._template = template
         self._mark = template.controls.mark
         self.capabilities = TemplateCapabilities(template)
+
+    def with_system_prompt(self, text: str) -> "ChatFormat":
+        """The copy shares what is known of the template, which is slow to probe."""
+        changed = copy.copy(self)
+        changed._system_prompt = text
+        return changed
 
     def default_date(self, unix_seconds: float) -> str | None:
         """Returns the date for a chat that has none and began at that time, or None if the template needs none."""

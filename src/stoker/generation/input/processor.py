@@ -1,8 +1,9 @@
 """Renders and tokenizes a request, runs the checks that need the model, and builds the engine's requests."""
 
+import copy
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +22,7 @@ from stoker.generation.input.multimodal import (
     without_unusable_images,
 )
 from stoker.generation.input.truncation import drop_oldest
+from stoker.generation.preset import REQUEST_FIELDS
 from stoker.generation.request.types import MAX_CHOICES, Chat, Raw, Request, Sampling, with_seed
 from stoker.images.input import ImageInput
 from stoker.images.limits import MAX_COUNT
@@ -66,6 +68,19 @@ class InputProcessor:
         if self._format is None:
             return frozenset()
         return frozenset({"tools", "thinking"} if self._format.capabilities.reasoning else {"tools"})
+
+    def configured(self, sampling_defaults: dict[str, Any], system_prompt: str = "") -> "InputProcessor":
+        """Returns a copy with these defaults in place of its own. An empty system prompt keeps its own."""
+        changed = copy.copy(self)
+        changed.sampling_defaults = sampling_defaults
+        if system_prompt and self._format:
+            changed.system_prompt, changed._format = system_prompt, self._format.with_system_prompt(system_prompt)
+        return changed
+
+    def with_defaults(self, request: Request, names: Collection[str] = REQUEST_FIELDS) -> Request:
+        """Fills in the defaults that the sampler does not read. Only a preset has such."""
+        defaults = {name: self.sampling_defaults[name] for name in names if name in self.sampling_defaults}
+        return replace(request, sampling=defaults | dict(request.sampling)) if defaults else request
 
     def render(self, chat: Chat) -> str:
         return self.tokenizer.controls.unmark(self._marked_text(chat))

@@ -10,13 +10,11 @@ from stoker.generation.pipeline import Pipeline
 from stoker.models.hub.locate import Located
 from stoker.server.keys import NO_KEY, Key
 from stoker.server.models.inventory import Inventory
-from stoker.server.models.lease import Lease, NotLoadedError
+from stoker.server.models.lease import Lease
 from stoker.server.models.loader import Loader
 from stoker.server.models.names import Names
 from stoker.server.models.served import ServedModel
 from stoker.server.models.specs import ModelSpec, ServeArgs
-
-__all__ = ["Catalog", "Lease", "NotLoadedError"]
 
 
 class Catalog:

@@ -4,10 +4,13 @@ import logging
 import threading
 from concurrent.futures import Future
 
+from msgspec import structs
+
 from stoker.api.models import ModelInfo
 from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.output.completion import Completion
 from stoker.generation.pipeline import Pipeline
+from stoker.generation.preset import Preset
 from stoker.generation.request.types import Sampling, SchedulingOptions
 from stoker.models.hub.locate import locate_adapter
 from stoker.options import check_adapter_name
@@ -15,6 +18,7 @@ from stoker.request_warnings import warn, warn_ignored
 from stoker.server.keys import Key
 from stoker.server.models.loader import Loader
 from stoker.server.models.names import Names
+from stoker.server.models.preset_store import check_preset_name, delete_preset, write_preset
 from stoker.server.models.selection import Selection
 from stoker.server.models.served import ServedModel
 from stoker.tasks.infill import Infill
@@ -70,16 +74,16 @@ class Lease:
         return self._names.require(name, param).info
 
     def find(self, name: str | None, task: str = "generate") -> Pipeline:
-        model, adapter = self._loaded(name, task)
+        model, adapter, preset = self._loaded(name, task)
         assert model.pipeline
-        return model.pipeline.with_adapter(adapter)
+        return model.pipeline.with_adapter(adapter).with_preset(preset)
 
     def infill(self, name: str | None, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions) -> Completion:
-        # The FIM model takes every request, but may itself be named by one of its adapters.
+        # The FIM model takes every request, but may itself be named by one of its adapters or presets.
         is_own = (named := self._names.find(name)) and named.model.spec.serves_fim
-        model, adapter = self._loaded(name if is_own else self.fim_model or name, "generate")
+        model, adapter, preset = self._loaded(name if is_own else self.fim_model or name, "generate")
         assert model.infiller
-        return model.infiller.submit(infill, sampling, scheduling._replace(adapter=adapter))
+        return model.infiller.submit(infill, sampling, scheduling._replace(adapter=adapter), preset)
 
     def load(self, name: str | None, task: str = "generate") -> Pipeline:
         self._key.require_admin("Loading a model")
@@ -107,8 +111,8 @@ class Lease:
         base = self._loaded(model, "generate").model
         assert base.pipeline
         with self._names.lock:
-            if (named := self._names.find(name)) and named != (base, name):
-                raise RequestError(f"lora_name is taken by {named.adapter or named.model.name}", param="lora_name")
+            if (named := self._names.find(name)) and named != Selection(base, name):
+                raise RequestError(f"lora_name is taken by {named.name}", param="lora_name")
             try:
                 path = locate_adapter(source, download=False)
                 base.adapters.load(base.pipeline.engine, name, path, replace=replace)
@@ -122,14 +126,25 @@ class Lease:
     def unload_adapter(self, name: str) -> None:
         self._key.require_admin("Unloading an adapter")
         with self._names.lock:
-            if not (named := self._names.find(name)) or named.adapter is None:
+            if not (named := self._names.find_model(name)) or named.adapter is None:
                 raise RequestError("lora_name is not a loaded adapter", param="lora_name", code="model_not_found")
             named.model.adapters.unload(named.model.engine, named.adapter)
         log.info("Unloaded the adapter %s", named.adapter)
 
+    def save_preset(self, preset: Preset, param: str = "model") -> None:
+        self._key.require_admin("Making a preset")
+        preset = structs.replace(preset, name=check_preset_name(preset.name, param))
+        with self._names.lock:
+            self._names.check_free_for_preset(preset.name, param)
+            write_preset(preset)
+        log.info("Saved the preset %s for %s", preset.name, preset.base)
+
     def delete_preset(self, name: str) -> bool:
         self._key.require_admin("Deleting a model")
-        return False
+        if self._names.find_model(name) or not delete_preset(name):
+            return False
+        log.info("Deleted the preset %s", name)
+        return True
 
     def _loaded(self, name: str | None, task: str) -> Selection:
         # A request that has waited for a load keeps its model, even if the name has moved to newer files meanwhile.

@@ -14,6 +14,7 @@ from stoker.errors import RequestError
 from stoker.generation.adapters import Adapters
 from stoker.generation.input.processor import InputProcessor
 from stoker.generation.pipeline import Pipeline, compile_template
+from stoker.generation.preset import Preset
 from stoker.models.hub.installed import stored_size
 from stoker.models.offload import may_offload
 from stoker.models.reader import Summary, open_checkpoint, summarize
@@ -34,6 +35,7 @@ class ServedModel:
         self.aliases = spec.aliases
         self.kind: Kind = "model"
         self.parent: str | None = None
+        self.preset: Preset | None = None
         self.adapters = Adapters(spec.options.adapters)
         self.engine: Supervisor | None = None  # Set when the engine starts, before `pipeline` is.
         self.pipeline: Pipeline | None = None

@@ -88,7 +88,7 @@ class NewTurn:
             raise RequestError(f"session.offset is past the turn's {len(self._tokens)} tokens", param="session.offset")
         self._kept = offset or len(self._tokens)
 
-        seeded = with_seed(request)
+        seeded = with_seed(self._inputs.with_defaults(request))
         content = Content(
             model=pipeline.name,
             tokenizer=pipeline.vocab_hash,
@@ -178,6 +178,7 @@ class NewTurn:
 
     def _resume(self, given: Request, content: Content, parent: Content) -> tuple[Request, Prompt, Content]:
         """Rebuilds the parent's request. Given sampling fields override it, and token limits count from the cut."""
+        given = self._inputs.with_defaults(given, _NOT_INHERITED)
         request, prompt = history.restore_request(self._inputs, self._path, self._kept)
         _check_unchanged(given, request)
         self._inputs.prompts(replace(given, prompt=Raw([self._tokens[: self._kept]])))  # raises if the context is full
