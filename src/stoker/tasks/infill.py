@@ -43,6 +43,7 @@ class Infill(Struct, frozen=True):
     watch: Callable[[Frame], object] | None = None  # called with each newly generated frame
     trims_prefix: bool = False  # the prefix is an editor's sliding window, whose first lines may be left out
     return_progress: bool = False
+    route_defaults: Sampling = {}  # as in `Request`
 
 
 def check_infill(prefix: Any, suffix: Any, mode: Any = None, constraint: Constraint | None = None) -> Infill:
@@ -82,8 +83,8 @@ class Infiller:
     def submit(
         self, infill: Infill, sampling: Sampling, scheduling: SchedulingOptions, preset: Preset | None = None
     ) -> Completion:
-        if preset:  # Its defaults are part of the cache's key.
-            sampling = cast(Sampling, {**preset.sampling, **sampling})
+        # The defaults are part of the cache's key.
+        sampling = cast(Sampling, {**infill.route_defaults, **(preset.sampling if preset else {}), **sampling})
         # A request for no tokens only warms the KV cache, so it has no deadline and skips the result cache.
         generates = sampling.get("max_tokens") != 0
         start_by = time.time() + self._deadline_seconds if generates and self._deadline_seconds else None

@@ -167,7 +167,6 @@ class GenerateHandler(OllamaHandler):
             infill = Infill(self._prompt, self._suffix, constraint=request.constraint)
             return models.infill(self.model, infill, request.sampling, self.scheduling)
         pipeline = self._find(models)
-        request = pipeline.input_processor.with_defaults(request)  # Truncation leaves room for its max_tokens.
         with rename_fields({"messages": "prompt"}):
             prompt = prompt_with_context(pipeline.input_processor, request, self._context, self._truncate)
             self._prompt_ids = prompt.ids if isinstance(request.prompt, Chat) else None

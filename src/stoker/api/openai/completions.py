@@ -1,6 +1,5 @@
 """POST /v1/completions"""
 
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, structs
@@ -37,23 +36,20 @@ class CompletionHandler(OpenAIHandler):
     empty_choice: ClassVar = {"index": 0, "text": "", "logprobs": None, "finish_reason": None}
     _infill: Infill | None = None
 
+    def _read(self, body: OpenAIBody) -> None:
+        super()._read(body)
+        if "max_tokens" not in body:
+            self.request = structs.replace(self.request, route_defaults={"max_tokens": _DEFAULT_MAX_TOKENS})
+
     def submit(self, models: Models) -> Completion:
-        if self._limit_is_default:
-            self._take_limit_of_preset(models)
         if self._infill is None:
             return super().submit(models)
-        infill = structs.replace(self._infill, constraint=self.request.constraint)
+        infill = structs.replace(
+            self._infill, constraint=self.request.constraint, route_defaults=self.request.route_defaults
+        )
         return models.infill(self.model, infill, self.request.sampling, self.scheduling)
 
-    def _take_limit_of_preset(self, models: Models) -> None:
-        with suppress(RequestError):  # The FIM model takes any name. Otherwise, the next lookup reports it.
-            if (preset := models.describe(self.model).preset) and "max_tokens" in preset.sampling:
-                sampling = self.request.sampling | {"max_tokens": preset.sampling["max_tokens"]}
-                self.request = structs.replace(self.request, sampling=sampling)
-
     def _read_prompt(self, body: CompletionBody, in_session: bool) -> Raw:
-        self._limit_is_default = "max_tokens" not in body
-        body.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         if not isinstance(body.get("logprobs", False), bool):
             body["top_logprobs"] = body["logprobs"]
             body["logprobs"] = True

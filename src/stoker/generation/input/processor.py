@@ -78,9 +78,11 @@ class InputProcessor:
         return changed
 
     def with_defaults(self, request: Request, names: Collection[str] = REQUEST_FIELDS) -> Request:
-        """Fills in the defaults that the sampler does not read. Only a preset has such."""
+        """Fills in the defaults that the sampler does not read: a preset's, and then the route's."""
         defaults = {name: self.sampling_defaults[name] for name in names if name in self.sampling_defaults}
-        return replace(request, sampling=defaults | dict(request.sampling)) if defaults else request
+        if not (defaults or request.route_defaults):
+            return request
+        return replace(request, sampling={**request.route_defaults, **defaults, **request.sampling}, route_defaults={})
 
     def render(self, chat: Chat) -> str:
         return self.tokenizer.controls.unmark(self._marked_text(chat))
@@ -102,7 +104,7 @@ class InputProcessor:
 
     def prompt_limit(self, request: Request) -> int:
         """Returns the length to which a prompt is truncated. It leaves up to an eighth of the context for the reply."""
-        room = min(request.sampling.get("max_tokens", self.context) or 0, self.context // 8)
+        room = min(self.with_defaults(request).sampling.get("max_tokens", self.context) or 0, self.context // 8)
         return self.context - max(1, room, request.sampling.get("min_tokens") or 0)
 
     def prompts(

@@ -94,6 +94,7 @@ class Constraint(Struct, frozen=True):
 class Request(Struct, frozen=True, kw_only=True):
     prompt: Chat | Raw
     sampling: Sampling  # already checked, so no value is None
+    route_defaults: Sampling = {}  # for the fields that neither `sampling` nor a preset gives
     priority: Priority
     cache_salt: str  # only requests with equal salts share cached prefixes
     adapter: str | None = None  # None leaves it to the pipeline
