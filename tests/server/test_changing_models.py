@@ -8,16 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
+from huggingface_hub import snapshot_download
 
+from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError, RequestError
 from stoker.models.hub.locate import locate
-from stoker.models.hub.repository import default_variant_file, repository_folder
+from stoker.models.hub.repository import cache_root, default_variant_file, repository_folder
 from stoker.options import EngineOptions
 from stoker.server.config import Config, read_config
 from stoker.server.models import discovery, watch
 from stoker.server.models.catalog import Catalog
 from stoker.server.models.specs import ServeArgs, resolve_specs
 from tests.checkpoints import write_gguf
+from tests.hub import Hub
 from tests.servers import COMPLETIONS, ENDLESS, read_until, serving_here, wait_until
 
 
@@ -100,6 +103,34 @@ def test_each_store_is_followed_and_a_removed_name_selects_no_other_model(tiny, 
         for name in ("tern", "ann/gull:q8_0"):
             assert selected(clients, name).endswith("its files were removed; model must be one of org/owl")
         assert selected(clients, "any") == "org/owl"
+
+
+def test_a_download_by_huggingface_hub_is_offered_only_once_it_has_ended(tiny, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    with ThreadPoolExecutor() as pool, Hub() as hub, opened() as (_, clients):
+        hub.add_folder(tiny)
+        hub.revisions = {"main": (hub.commit, hub.files)}  # The library lists the files by commit.
+        hub.stall_at = 100
+        download = pool.submit(snapshot_download, "org/owl", cache_dir=cache_root(), endpoint=hub.url, token=False)
+        wait_until(lambda: download.done() or (hub.starts and any(cache_root().glob("*/snapshots/*/config.json"))))
+        assert listed(clients) == []
+        hub.released.set()
+        download.result()
+        assert listed(clients) == ["org/owl"]
+
+
+def test_a_lone_engine_that_started_early_is_counted_once_another_model_loads(tiny):
+    add_snapshot(tiny, "org/owl")
+    args = ServeArgs(["org/owl"], EngineOptions(threads=1, kv_memory=20 << 20))
+    (spec,) = resolve_specs(args)
+    catalog = Catalog([spec], Supervisor(spec.model, spec.options), 200 << 20, args)  # Only one model fits.
+    with closing(catalog.loader):
+        catalog.open()
+        add_snapshot(tiny, "org/tern")
+        catalog.loader.load(catalog.offer(locate("org/tern"))).result()
+        assert [model.status for model in catalog.models] == ["unloaded", "loaded"]
 
 
 def test_a_partial_or_unusable_model_is_logged_once_and_offered_when_it_is_whole(tiny, gguf, caplog):
