@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from stoker.server.downloads import MAX_PULLS
+from tests.adapters import write_seeded
 from tests.checkpoints import write_gguf
 from tests.hub import Hub
 from tests.ollama_cli import ollama_output, run_ollama
@@ -49,7 +50,7 @@ def shared_server(shared_hub, folder):
 @pytest.fixture
 def hub(shared_hub, files):
     shared_hub.files, shared_hub.commit, shared_hub.starts, shared_hub.stall_at = dict(files), "a" * 40, [], None
-    shared_hub.refusal = None
+    shared_hub.refusal, shared_hub.revisions = None, {}
     shared_hub.released.clear()
     yield shared_hub
     shared_hub.released.set()
@@ -220,6 +221,16 @@ def test_uploaded_weights_are_refused_with_a_reason(server):
     path = f"/api/blobs/sha256:{'0' * 64}"
     assert server.http.head(path).status_code == 404
     assert "takes no uploaded weights" in server.http.post(path, content=b"GGUF").json()["error"]
+
+
+def test_an_adapter_comes_with_its_base_model_and_goes_alone(server, hub, tiny, tmp_path):
+    adapter = write_seeded(tmp_path / "tuned", tiny, base_model_name_or_path="org/owl")
+    hub.revisions = {"tuned": ("b" * 40, {file.name: file.read_bytes() for file in adapter.iterdir()})}
+    server.ollama.pull("org/owl@tuned")
+    assert sorted(offered(server)) == ["org/owl", "org/owl@tuned"]
+    assert server.post(COMPLETIONS, model="org/owl@tuned", prompt="a", max_tokens=1).json()["model"] == "org/owl@tuned"
+    server.ollama.delete("org/owl@tuned")
+    assert offered(server) == ["org/owl"]
 
 
 def test_a_model_of_another_program_is_offered_and_never_deleted(server, hub, folder):
