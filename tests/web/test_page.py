@@ -1,41 +1,14 @@
 """The page in each browser, against a real server."""
 
-import base64
-import io
 import math
 import re
 
 import pytest
-from PIL import Image
 
 from tests.api.tools import PICK
 from tests.servers import slow_engines
 from tests.web.browsers import expect
-
-ENDLESS = {"ignore_eos": True, "regex": "[a-z ]{50000}"}
-MARKDOWN = """# Title
-Some **bold *and* more**, `co*de*`, snake_case_name, 2 * 3 * 4 and [a link](https://example.com/a_(b)).
-
-3. three
-   - inner
-
-4. four
-
-| a | b |
-|---|--:|
-| 1 | x \\| y |
-
-> quoted
-
-```py
-if a < b:
-    pass
-```"""
-
-
-def stored_turns(server):
-    (session,) = server.http.get("/v1/sessions").json()["data"]
-    return server.http.get(f"/v1/sessions/{session['id']}").json()["turns"]
+from tests.web.chats import ENDLESS, stored_turns
 
 
 def test_the_key_is_asked_for_until_it_is_right(anonymous, server):
@@ -54,7 +27,7 @@ def test_the_key_is_asked_for_until_it_is_right(anonymous, server):
 @pytest.mark.slow
 def test_a_long_prefill_shows_its_progress(user, server):
     user.say("One")  # This starts the engine.
-    progress = user.page.get_by_text(re.compile(r"^Prefill: \d+ of 300\d\d tokens$"))
+    progress = user.page.get_by_role("progressbar", name=re.compile(r"^Prefill: \d+ of 300\d\d tokens$"))
     with slow_engines():  # The page hides the progress of a short prefill.
         user.start("a" * 30_000)
         expect(progress).to_be_visible()
@@ -103,33 +76,6 @@ def test_a_reply_streams_stops_and_continues(user, server):
     expect(user.button("Next branch")).to_have_count(0)
 
 
-def test_markdown(user):
-    user.script(MARKDOWN)
-    reply = user.say("Write")
-    expected = {
-        "h2": ["Title"],
-        "strong": ["bold and more"],
-        "em": ["and"],
-        "p > code": ["co*de*"],
-        "a[href='https://example.com/a_(b)'][rel~=noreferrer]": ["a link"],
-        "ol[start='3'] > li > p": ["three", "four"],
-        "ol ul li": ["inner"],
-        "td.right": ["x | y"],
-        "blockquote": ["quoted"],
-    }
-    assert {selector: reply.locator(selector).all_text_contents() for selector in expected} == expected
-    user.button("Copy code").click()
-    expect(user.button("Copy code")).to_have_text("Copied")
-    assert user.clipboard() == "if a < b:\n    pass"
-
-
-def test_any_prefix_of_a_text_and_any_nesting_can_be_shown(user):
-    texts = [MARKDOWN[:end] for end in range(1, len(MARKDOWN))]
-    texts += [piece * 3000 + "x" for piece in (">", "- ", "*a ", "**_", "[", "[a](", "`a", "|", "http://")]
-    counts = "texts => import('./web/markdown.js').then(({ markdown }) => texts.map(text => markdown(text).length))"
-    assert all(user.page.evaluate(counts, texts))
-
-
 def test_html_stays_text(user, server):
     html = f"<img src={server.url}/x onerror=alert(1)><script>alert(1)</script> [a](javascript:alert(1)) [b](/v1)"
     user.script(f"{html}\n\n![cat]({server.url}/cat.png)\n```<b>\n</pre><b>")
@@ -163,44 +109,13 @@ def test_a_tool_call_is_shown_and_answered(user, server):
     expect(result).to_be_focused()
     user.script("Done", tool_choice="none")
     result.fill("It flew away")
+    user.page.reload()
+    expect(result).to_have_value("It flew away")
     result.press("Enter")
     expect(user.reply()).to_contain_text("Done")
     called, answered = stored_turns(server)
     (call,) = called["reply"]["tool_calls"]
     assert answered["messages"] == [{"role": "tool", "tool_call_id": call["id"], "content": "It flew away"}]
-
-
-def test_images_are_attached_pasted_and_dropped(user, server):
-    page, file = user.page, io.BytesIO()
-    Image.new("RGB", (40, 30), "teal").save(file, "PNG")
-    user.say("Load the model")
-    expect(page.get_by_role("link", name="Load the model")).to_be_visible()
-    page.reload()
-    expect(user.turns).to_have_count(1)
-    user.button("Add image").click()
-    expect(page.get_by_role("alert")).to_contain_text("This model takes no images")
-
-    page.get_by_role("link", name="New chat").click()
-    page.get_by_role("combobox", name="Model").select_option("vision-model")
-    with page.expect_file_chooser() as chooser:
-        user.button("Add image").click()
-    chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()})
-    give = """(box, bytes) => {
-        const data = new DataTransfer();
-        data.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
-        // Firefox's ClipboardEvent constructor ignores the data.
-        box.dispatchEvent(Object.assign(new Event("paste", { bubbles: true }), { clipboardData: data }));
-        box.dispatchEvent(new DragEvent("drop", { dataTransfer: data, bubbles: true }));
-    }"""
-    user.box.evaluate(give, list(file.getvalue()))
-    user.button("Remove image 3").click()
-    user.button("Remove image 2").click()
-    user.say("What is it?")
-    newest = server.http.get("/v1/sessions").json()["data"][0]["id"]
-    image, text = server.http.get(f"/v1/sessions/{newest}").json()["turns"][0]["messages"][0]["content"]
-    assert (base64.b64decode(image["image_url"]["url"].split(",")[1]), text["text"]) == (file.getvalue(), "What is it?")
-    page.reload()
-    expect(page.get_by_role("img", name="Attached image")).to_have_js_property("naturalWidth", 40)
 
 
 def test_branches_forks_and_deletion(user, server):
@@ -227,29 +142,22 @@ def test_branches_forks_and_deletion(user, server):
 
     user.button("Fork", user.turns.first).click()
     expect(texts).to_have_text(["One", "Yes"])
-    page.get_by_role("link", name="One more").click()
+    page.get_by_role("link", name="One").filter(has_not_text="fork").click()
     expect(texts).to_have_text(["One more", "No"])
     page.once("dialog", lambda dialog: dialog.accept())
-    user.button("Delete One more").click()
+    user.button("Delete One").click()
     expect(page.get_by_role("navigation").get_by_role("listitem")).to_have_text([re.compile("^One.*fork")])
     expect(user.turns).to_have_count(0)
     assert len(stored_turns(server)) == 1
 
 
-def test_a_refused_message_is_kept_for_another_try(user, server):
+def test_an_invalid_setting_is_named_until_it_is_changed(user):
     user.set("Tools", "[")
     user.start("Hello")
     expect(user.page.get_by_role("alert")).to_contain_text("Tools, as JSON:")
     expect(user.box).to_have_value("Hello")
     user.set("Tools", "")
-    user.script("Yes", top_p=7)
-    user.box.press("Enter")
-    expect(user.last.get_by_role("alert")).to_contain_text("top_p")
-    assert server.http.get("/v1/sessions").json()["data"] == []
-    user.script("Yes")
-    user.button("Try again").click()
-    expect(user.reply()).to_contain_text("Yes")
-    assert stored_turns(server)[0]["messages"][0]["content"] == "Hello"
+    expect(user.page.locator("#notice")).to_be_empty()
 
 
 def test_the_token_view_shows_the_models_own_probabilities(user, server):
@@ -301,10 +209,10 @@ def test_the_page_works_with_only_the_keyboard(user):
     assert user.last.locator(".message p").text_content() == "a\nb"
     expect(page.get_by_role("link", name="a b")).to_be_visible()
     reached = []
-    for _ in range(14):
+    for _ in range(20):
         keyboard.press("Shift+Tab")
         reached.append(page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent"))
-    assert {"Fork", "Continue", "Regenerate", "Tokens", "Edit", "Delete a\nb", "New chat", "Settings"} <= set(reached)
+    assert {"Fork", "Continue", "Regenerate", "Tokens", "Edit", "Delete a b", "New chat", "Settings"} <= set(reached)
     user.button("Settings").press("Enter")
     assert not re.search(
         r"- (button|textbox|combobox|spinbutton|link)(:|$)", page.locator("body").aria_snapshot(), re.M

@@ -4,16 +4,24 @@ import { byId, onSubmit } from "./dom.js";
 
 const STORAGE_KEY = "stoker.key";
 const PROBE_MS = 1000;
-const channel = new BroadcastChannel("stoker");
 let asking = null;
 let probing = null;
+const deleting = new Set(); // The paths that this tab has asked to delete.
 
 export const UNREACHABLE = "The server cannot be reached";
 
-/** Emits "reachable" when the server answers again after it could not be reached. */
+/** Emits "reachable" when the server answers again after it could not be reached, and "key" when one was entered. */
 export const server = new EventTarget();
 
+export const otherTabs = new BroadcastChannel("stoker");
+
 const currentKey = () => sessionStorage.getItem(STORAGE_KEY);
+
+/** Tells apart API keys, and servers behind one proxy. Its 32 bits (FNV-1a) are too few to give a key away. */
+export function keyHash() {
+  const step = (hash, character) => Math.imul(hash ^ character.charCodeAt(0), 16777619);
+  return ([...`${location.pathname} ${currentKey() ?? ""}`].reduce(step, 2166136261) >>> 0).toString(36);
+}
 
 /** Resolves once the user has entered a key. Concurrent callers share one dialog. */
 function askForKey() {
@@ -26,6 +34,7 @@ function askForKey() {
       asking = null;
       dialog.close();
       resolve();
+      server.dispatchEvent(new Event("key"));
     });
     dialog.onclose = () => asking && !dialog.open && dialog.showModal(); // Nothing works without a key.
     dialog.showModal();
@@ -34,6 +43,7 @@ function askForKey() {
 
 /** A failure has the response's `status`, and the error's `code` if it has one. */
 export async function request(method, path, body, signal) {
+  if (method === "DELETE") deleting.add(path);
   for (;;) {
     const key = currentKey();
     const headers = { "x-stoker-priority": "interactive", "content-type": "application/json" };
@@ -41,6 +51,8 @@ export async function request(method, path, body, signal) {
     const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch(offline);
     if (response.ok) return response;
     const failure = await response.json().catch(() => null);
+    if (response.status >= 502 && !failure) offline(); // A proxy has answered for the server.
+    if (response.status === 503 && (await health()) === "draining") probing ??= probe();
     if (response.status !== 401) throw errorOf(failure?.error ?? `The server answered ${response.status}`, response.status);
     if (key === currentKey()) await askForKey();
   }
@@ -50,8 +62,11 @@ export const call = async (method, path, body) => (await request(method, path, b
 
 export const sessionPath = (id) => `v1/sessions/${encodeURIComponent(id)}`;
 
-/** Tells every tab's listeners, this one's too, that a session was "changed" or "deleted". */
-export const announce = (type, id) => channel.postMessage({ type, id });
+/** A read can find a session gone before the answer to its deletion has come. */
+export const isDeletedHere = (id) => deleting.has(sessionPath(id));
+
+/** Tells every tab's listeners, this one's too, that a session was "changed" or "deleted", or to "stop" its reply. */
+export const announce = (type, id) => otherTabs.postMessage({ type, id });
 
 /** Yields the chunks of a streamed reply. */
 export async function* chunksOf(response) {
@@ -93,10 +108,12 @@ function offline(cause) {
   throw new Error(UNREACHABLE);
 }
 
+const health = () => fetch("health").then((response) => response.json()).then(({ status }) => status, () => null);
+
 async function probe() {
   for (let status; !status || status === "draining"; ) {
     await new Promise((resolve) => setTimeout(resolve, PROBE_MS));
-    if (!document.hidden) ({ status } = await fetch("health").then((response) => response.json()).catch(() => ({})));
+    if (!document.hidden) status = await health();
   }
   probing = null;
   server.dispatchEvent(new Event("reachable"));

@@ -1,10 +1,10 @@
 // One chat in the list, with renaming, exporting and deleting. Its nodes last, so a refresh disturbs no typing or click.
 
 import { announce, call, sessionPath } from "./api.js";
-import { Tree } from "./conversation.js";
+import { Tree } from "./tree.js";
 import { button, el, onSubmit, patch } from "./dom.js";
 import { exportJson, exportMarkdown } from "./export.js";
-import { textOf } from "./message_view.js";
+import { textOf } from "./messages.js";
 
 const MAX_TITLE = 200;
 const MAX_QUOTED = 100;

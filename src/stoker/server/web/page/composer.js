@@ -1,91 +1,81 @@
-// The box in which a message is written, with its images.
+// The box in which a chat's next message is written.
 
-import { button, byId, el, onSubmit, submitOnEnter, warn } from "./dom.js";
-import { contentOf } from "./message_view.js";
+import { byId, el, onSubmit, patch } from "./dom.js";
+import { Editor, touch } from "./editor.js";
+import { imagesOf, isEmpty, joined } from "./messages.js";
+import { mayTakeImages, modelNamed, pickedModel } from "./model_picker.js";
+
+const DOUBLE_TAP_MS = 400;
 
 export class Composer {
   #box = byId("message");
-  #images = [];
-  #busy = false;
-  #mayTakeImages;
+  #editor = new Editor(this.#box, byId("attachments"), byId("files"));
+  #chat = null;
 
-  /** `send(content)` returns false if it did not send. `mayTakeImages()` returns false if the model takes no images. */
-  constructor({ send, stop, mayTakeImages }) {
-    this.#mayTakeImages = mayTakeImages;
-    byId("composer").onsubmit = onSubmit(() => {
-      if (this.#busy || this.isEmpty || !send(contentOf(this.#box.value.trim(), this.#images))) return;
-      this.#box.value = "";
-      this.#setImages([]);
+  constructor(send) {
+    byId("composer").onsubmit = onSubmit(send);
+    byId("stop").onclick = () => this.#chat.stop();
+    addEventListener("keydown", ({ key, target, isComposing }) => {
+      if (key === "Escape" && !isComposing && !target.closest("dialog, input, .card")) this.#chat.stop();
     });
-    this.#box.onkeydown = submitOnEnter;
-    byId("stop").onclick = stop;
-    addEventListener("keydown", (event) => event.key === "Escape" && stop());
-
-    byId("attach").onclick = () => this.#takesImages() && byId("files").click();
-    byId("files").onchange = ({ target }) => {
-      this.#attach([...target.files]);
-      target.value = "";
-    };
-    // Office programs copy an image of the text along with the text itself.
-    this.#box.onpaste = (event) =>
-      void (event.clipboardData.types.includes("text/rtf") || this.#takeFiles(event, event.clipboardData));
+    byId("attach").onclick = () => byId("files").click();
     addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
-    addEventListener("drop", (event) => this.#takeFiles(event, event.dataTransfer));
+    addEventListener("drop", (event) => this.#editor.takeFiles(event));
+    touch.onchange = showKeys;
+    showKeys();
   }
 
-  set busy(busy) {
-    if (this.#busy && !busy && document.activeElement === byId("stop")) this.focus();
-    this.#busy = byId("send").hidden = busy;
-    byId("stop").hidden = !busy;
-  }
-
-  get isEmpty() {
-    return !this.#box.value.trim() && !this.#images.length;
+  show(chat) {
+    const early = !this.#chat && this.#box.value; // It was typed before the scripts had loaded.
+    if (early) chat.draft = joined([chat.draft, { text: early, attachments: [] }]);
+    this.#chat = chat;
+    const set = (draft) => {
+      chat.draft = draft;
+      this.#showNotes();
+    };
+    this.#editor.show({ get: () => chat.draft, set });
+    this.#showButtons(chat.busy);
+    this.#showNotes();
   }
 
   focus() {
     this.#box.focus();
   }
 
-  #takeFiles(event, { files }) {
-    if (!files.length) return;
-    event.preventDefault();
-    this.#attach([...files]);
+  #showButtons(busy) {
+    const stop = byId("stop");
+    if (busy === !stop.hidden) return;
+    if (document.activeElement === stop) this.focus();
+    byId("send").hidden = busy;
+    stop.hidden = !busy;
+    // Stop takes the place of Send, and some phones report a double tap as two single clicks.
+    stop.disabled = true;
+    setTimeout(() => (stop.disabled = false), DOUBLE_TAP_MS);
   }
 
-  #takesImages() {
-    if (!this.#mayTakeImages()) warn("This model takes no images");
-    return this.#mayTakeImages();
-  }
-
-  async #attach(files) {
-    if (!this.#takesImages()) return;
-    for (const file of files) {
-      if (!file.type.startsWith("image/")) warn(`${file.name} is not an image`);
-      else await dataUrl(file).then((url) => this.#setImages([...this.#images, url]));
-    }
-    this.focus();
-  }
-
-  #setImages(images) {
-    this.#images = images;
-    const items = images.map((src, index) => {
-      const remove = () => {
-        this.#setImages(images.toSpliced(index, 1));
-        this.focus();
-      };
-      const name = `image ${index + 1}`;
-      return el("li", {}, el("img", { src, alt: name }), button("×", remove, { "aria-label": `Remove ${name}`, class: null }));
-    });
-    byId("attachments").replaceChildren(...items);
+  /** The notes are derived from the state, so each goes when its cause does. */
+  #showNotes() {
+    const { refusal, draft } = this.#chat;
+    patch(byId("composer-notes"), [
+      refusal && !isEmpty(draft) && el("p", { class: "error", role: "alert" }, refusal.message),
+      ...modelNotes(this.#chat).map((note) => el("p", { class: "hint" }, note)),
+    ].filter(Boolean));
   }
 }
 
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read`));
-    reader.readAsDataURL(file);
-  });
+function modelNotes({ path, draft, busy }) {
+  const model = pickedModel();
+  if (!modelNamed(model) || busy) return [];
+  const last = path.at(-1)?.model;
+  const hasImages = path.some((turn) => turn.messages.some((message) => imagesOf(message).length));
+  return [
+    last && ![model, modelNamed(model)?.parent].includes(last) && `${model} will read this chat and write the next reply.`,
+    hasImages && !mayTakeImages() && `${model} takes no images. It gets a note in place of each earlier one, and the chat keeps them.`,
+    draft.attachments.some(({ kind }) => kind === "image") && !mayTakeImages() &&
+      `${model} takes no images. Remove the attached ones, or choose another model.`,
+  ].filter(Boolean);
+}
+
+function showKeys() {
+  byId("keys").textContent = touch.matches ? "Enter adds a line" : "Enter sends, Shift+Enter adds a line";
 }

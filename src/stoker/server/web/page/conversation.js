@@ -1,155 +1,274 @@
-// One chat: its stored session, the branch in view, and the turn in progress. It does not touch the DOM.
+// One chat's state. It does not touch the DOM.
+//
+// The server's session is the truth for turns. Everything else is kept in the browser until the session has it or the
+// user discards it: the draft, the open forms, and the turns that were sent and are not stored. `reconcile` matches the two.
 
-import { call, chunksOf, request, sessionPath } from "./api.js";
-import { Reply } from "./reply.js";
+import { announce, call, sessionPath } from "./api.js";
+import { Kept, newId } from "./kept.js";
+import { LiveTurn } from "./live_turn.js";
+import { EMPTY_DRAFT, isEmpty, joined, textOf, titleOf } from "./messages.js";
+import { Tree } from "./tree.js";
 
-/** A session's turns as the page shows them: a continued reply replaces the unfinished one. */
-export class Tree {
-  #turns = new Map();
+const SAVE_MS = 1000; // How often a streaming reply is saved.
+const STORE_MS = 15_000; // How long the server may take to store a reply whose stream was closed.
+const NO_SESSION = ["not_found", "invalid_value"]; // A bare 404 may be a proxy's, and must erase nothing.
+const POLL_MS = { first: 40, longest: 2000 };
 
-  constructor(stored = []) {
-    for (const turn of stored) {
-      const resumed = turn.resumes && this.#turns.get(turn.parent);
-      const messages = turn.prompt == null ? turn.messages : [{ role: "user", content: String(turn.prompt) }];
-      this.#turns.set(turn.rid, { ...turn, messages: resumed ? resumed.messages : messages, parent: (resumed || turn).parent });
-    }
-    const parents = new Set([...this.#turns.values()].map((turn) => turn.parent));
-    for (const { resumes, parent, offset } of stored) {
-      if (resumes && !offset && !parents.has(parent)) this.#turns.delete(parent);
-    }
-  }
-
-  has(rid) {
-    return this.#turns.has(rid);
-  }
-
-  /** Returns the turns from the first one to this one. */
-  path(rid) {
-    const path = [];
-    for (let turn = this.#turns.get(rid); turn; turn = this.#turns.get(turn.parent)) {
-      path.unshift({ ...turn, reply: path[0]?.parent_reply ?? turn.reply });
-    }
-    return path;
-  }
-
-  /** Returns the oldest first. A `rid` of null gives the root turns. */
-  children(rid) {
-    return [...this.#turns.values()].filter((turn) => turn.parent === rid);
-  }
-
-  /** Returns the last turn of this branch, following the newest child at each step. */
-  end(rid) {
-    const child = this.children(rid).at(-1);
-    return child ? this.end(child.rid) : rid;
-  }
-}
-
-const STREAMING = {
-  stream: true,
-  stream_options: { include_usage: true, continuous_usage_stats: true },
-  return_progress: true,
-};
-const MAX_POLLS = 8;
-
-/** Emits "change", "progress" while a reply streams, and "ended". */
+/**
+ * Emits "change"; "progress" while a reply streams; "ended" with the reply, if it came whole; "reconciled" with the
+ * error, if the session could not be read; and "gone" if the session does not exist.
+ *
+ * An unstored turn has:
+ * - `id`, `sent` and `parent`, and `after`, the last turn that was in view.
+ * - `drafts`, or else `repeats`: the turn whose messages it sends again, or whose reply it `continues`.
+ * - `rid`, once the server has named it, and `known`, the turns that could otherwise be mistaken for it.
+ * - `reply`, as far as it was shown.
+ * - `until`, the time up to which the server may still store it, and `error`, if it failed.
+ */
 export class Conversation extends EventTarget {
   tree = new Tree();
   tip = null;
-  pending = null; // The turn in progress, or a failed one, which has `error`.
+  isLoaded = false;
   replies = new Map(); // The replies that streamed into this page, by rid.
-  #abort = null;
+  live = null; // The turn that this tab is streaming.
+  refusal = null; // The error with which the draft came back unsent.
+  #kept;
+  #reconciling = null;
+  #poll = { timer: null, ms: POLL_MS.first };
 
   constructor(id = null) {
     super();
     this.id = id;
+    this.isLoaded = !id;
+    this.#kept = new Kept(id);
+    this.#kept.read(false);
+  }
+
+  get draft() {
+    return this.#kept.get("draft") ?? EMPTY_DRAFT;
+  }
+
+  set draft(draft) {
+    if (draft.text || draft.attachments.length) return this.#kept.set("draft", draft);
+    this.#kept.delete("draft");
+    this.refusal = null;
+  }
+
+  /** The open forms, as `[name, form]`. A form has the `drafts` of a turn to send after `parent`. */
+  get forms() {
+    return this.#kept.entries("form/").map(([name, form]) => [name.slice("form/".length), form]);
+  }
+
+  form(name) {
+    return this.#kept.get(`form/${name}`);
+  }
+
+  /** A form of null closes it. */
+  setForm(name, form) {
+    const wasOpen = Boolean(this.form(name));
+    if (form) this.#kept.set(`form/${name}`, form);
+    else this.#kept.delete(`form/${name}`);
+    if (wasOpen !== Boolean(form)) this.#emit("change");
+  }
+
+  get unstored() {
+    return this.#kept.entries("turn/").map(([, turn]) => turn).sort((one, other) => one.sent - other.sent);
+  }
+
+  /** The unstored turn that is streaming, here or in another tab, or that the server is about to store. */
+  get pending() {
+    return this.live?.turn ?? this.unstored.find(({ until, error }) => !error && until > Date.now());
   }
 
   get busy() {
-    return this.#abort !== null;
+    return Boolean(this.pending);
   }
 
   /** The stored turns in view. The pending turn follows them. */
   get path() {
-    return this.tree.path(this.pending ? this.pending.parent : this.tip);
+    const { pending } = this;
+    return this.tree.path(pending ? pending.parent : this.tip);
   }
 
-  /** Shows the branch that ends at `tip`, or else the newest turn's. */
-  async load(tip) {
-    const session = await call("GET", sessionPath(this.id));
-    this.tree = new Tree(session.turns);
-    this.tip = this.tree.has(tip) ? tip : session.newest;
+  /** Everything that the user wrote and the server does not have, as one draft. */
+  get typed() {
+    const turns = [...this.unstored, ...this.forms.map(([, form]) => form)];
+    return joined([...turns.flatMap((turn) => turn.drafts ?? []).filter(({ role }) => role !== "system"), this.draft]);
   }
 
+  /** Shows the branch that goes through `rid`, or else the newest turn's. */
   showBranch(rid) {
-    this.tip = this.tree.end(rid);
-    this.discard();
+    this.tip = rid ?? null;
+    if (this.isLoaded) this.#findTip();
+    this.#emit("change");
   }
 
-  discard() {
-    this.pending = null;
+  discard({ id }) {
+    this.#kept.delete(`turn/${id}`);
     this.#emit("change");
   }
 
   stop() {
-    this.#abort?.abort();
+    if (this.live) this.live.stop();
+    else if (this.pending) announce("stop", this.id); // Another tab may be streaming it.
   }
 
-  /** Adds a turn after `parent`. If `resumed` is a turn, continues its unfinished reply instead. */
-  async send({ parent, messages, resumed }, fields) {
-    const reply = new Reply(resumed?.reply, this.replies.get(resumed?.rid)?.tokens);
-    const pending = { parent, messages, resumed, reply };
-    this.pending = pending;
-    const isNew = !this.id;
-    this.#abort = new AbortController();
+  /** Saves the reply so far, for a page that is closing. Closing its stream makes the server store it. */
+  suspend() {
+    if (this.live) this.#saveLive({ until: deadline(this.live.turn) });
+  }
+
+  /** Deletes what the browser kept. */
+  erase() {
+    this.live?.stop();
+    this.live = this.#reconciling = null;
+    clearTimeout(this.#poll.timer);
+    this.#kept.clear();
+  }
+
+  /** Follows another tab's write. A removal can mean that the chat was deleted, so the server is asked first. */
+  onStorage(event) {
+    if (!this.#kept.isAffectedBy(event)) return;
+    if (event.newValue === null) this.reconcile();
+    else this.#readKept();
+  }
+
+  /** Reads the session, and drops the unstored turns that it now has. The latest call wins. */
+  reconcile() {
+    const reading = this.id ? call("GET", sessionPath(this.id)) : Promise.resolve({ turns: [] });
+    const ifLatest = (step) => (outcome) => (this.#reconciling === done ? step(outcome) : this.#reconciling);
+    const done = reading.then(
+      ifLatest(({ turns }) => {
+        this.tree = new Tree(turns);
+        this.isLoaded = true;
+        this.#emit("reconciled");
+        return this.#readKept();
+      }),
+      ifLatest((error) => {
+        if (NO_SESSION.includes(error.code)) return this.#kept.readAttachments().then(() => this.#emit("gone"));
+        this.#emit("reconciled", error);
+        return this.#readKept();
+      }));
+    return (this.#reconciling = done);
+  }
+
+  async #readKept() {
+    const before = this.unstored; // Another tab may have dropped one that this tab is following.
+    this.#kept.read(Boolean(this.id) && this.isLoaded);
+    for (const turn of [...before, ...this.unstored]) {
+      const stored = turn.id !== this.live?.turn.id && this.#storedAs(turn);
+      if (!stored) continue;
+      if (!turn.error || this.tip === turn.after) this.tip = stored.rid;
+      this.#kept.delete(`turn/${turn.id}`);
+      announce("changed", this.id);
+    }
+    if (this.isLoaded) this.#findTip();
+    this.#pollWhileAwaited();
+    await this.#kept.readAttachments();
     this.#emit("change");
-    try {
-      this.id ??= (await call("POST", "v1/sessions", {})).id;
-      const rid = await this.#generate(pending, fields);
-      this.replies.set(rid, reply);
-      await this.load(rid);
-      this.pending = null;
-    } catch (error) {
-      pending.error = this.#abort.signal.aborted ? "Stopped before the reply began" : error.message;
-      if (isNew && this.id && !reply.usage) {
-        await call("DELETE", sessionPath(this.id)).catch(() => {}); // Show the original failure instead.
-        this.id = null;
-      }
+  }
+
+  /** A page that closed before the response began never learned the rid. */
+  #storedAs({ rid, parent, known, repeats, drafts }) {
+    if (rid) return this.tree.get(rid);
+    const isSame = ({ messages }) => repeats || textOf(messages.at(-1)).endsWith(drafts.at(-1).text);
+    return this.tree.children(parent).find((turn) => !known.includes(turn.rid) && isSame(turn));
+  }
+
+  #findTip() {
+    const turn = this.tree.get(this.tip) ?? this.tree.stored.at(-1);
+    this.tip = turn ? this.tree.end(turn.rid) : null;
+  }
+
+  /** The server stores a reply whose connection was closed or lost only once it has noticed. */
+  #pollWhileAwaited() {
+    const poll = this.#poll;
+    if (this.live || !this.unstored.some(({ until }) => until > Date.now())) poll.ms = POLL_MS.first;
+    else {
+      poll.timer ??= setTimeout(() => {
+        Object.assign(poll, { timer: null, ms: Math.min(2 * poll.ms, POLL_MS.longest) });
+        this.reconcile();
+      }, poll.ms);
     }
-    this.#abort = null;
+  }
+
+  /** Sends the draft, after the `system` drafts if it starts the chat. If it is refused, it becomes the draft again. */
+  sendDraft(system, fields) {
+    const { draft, tip: parent } = this;
+    this.send({ parent, drafts: [...(parent ? [] : system), draft] }, fields, draft);
+  }
+
+  /**
+   * Sends a new turn, or an unstored one again. Throws if it cannot be sent, and then changes nothing. The reply of an
+   * earlier try stays until the new one has text.
+   */
+  send({ id = newId(), parent, drafts, repeats, continues, reply }, fields, draft = null) {
+    const known = this.tree.children(parent).map(({ rid }) => rid);
+    const turn = { id, sent: Date.now(), parent, after: this.tip, drafts, repeats, continues, known, reply };
+    this.live = new LiveTurn(turn, this.tree.get(repeats), fields);
+    if (draft) this.draft = EMPTY_DRAFT;
+    this.#saveLive();
     this.#emit("change");
-    this.#emit("ended", pending);
+    this.#run(this.live, draft);
   }
 
-  async #generate({ parent, messages, resumed, reply }, fields) {
-    const { signal } = this.#abort;
-    const session = { id: this.id, rid: resumed?.rid ?? parent ?? "root" };
-    // A continued reply keeps its original tools and sampling.
-    const { model, max_tokens, logprobs, top_logprobs } = fields;
-    const body = resumed ? { model, max_tokens, logprobs, top_logprobs } : { ...fields, messages };
-    reply.started = performance.now();
-    const response = await request("POST", "v1/chat/completions", { ...body, ...STREAMING, session }, signal);
-    try {
-      for await (const chunk of chunksOf(response)) {
-        reply.add(chunk);
-        this.#emit("progress");
+  async #run(live, draft) {
+    const saving = setInterval(() => this.live === live && this.#saveLive(), SAVE_MS);
+    const error = await this.#stream(live).catch((failure) => failure);
+    clearInterval(saving);
+    if (this.live !== live) return; // The chat was deleted.
+    if (!error) this.#addStored(live);
+    else if (live.isStopped) this.suspend();
+    else if (draft && !live.reply.hasBegun && isEmpty(this.draft)) {
+      this.#kept.delete(`turn/${live.turn.id}`);
+      this.draft = draft;
+      this.refusal = error;
+    } else this.#saveLive({ until: deadline(live.turn), error: live.explain(error) });
+    this.live = null;
+    this.#emit("change");
+    this.#emit("ended", error ? null : live.reply);
+    this.reconcile();
+  }
+
+  async #stream(live) {
+    if (!this.id) await this.#create(titleOf(live.turn.drafts.at(-1)));
+    for await (const { session } of live.stream(this.id)) {
+      if (session && this.live === live) {
+        this.replies.set(session.rid, live.reply);
+        this.#saveLive({ rid: session.rid });
       }
-    } catch (error) {
-      if (!signal.aborted) throw error;
+      this.#emit("progress");
     }
-    return reply.extras?.session.rid ?? this.#stoppedTurn(resumed?.rid ?? parent);
   }
 
-  /** Polls for a stopped reply's rid, because the server stores it only after the connection has closed. */
-  async #stoppedTurn(parent) {
-    for (let poll = 0; poll < MAX_POLLS; poll++) {
-      await new Promise((resolve) => setTimeout(resolve, 40 * 2 ** poll));
-      const newest = (await call("GET", sessionPath(this.id))).turns.at(-1);
-      if (newest?.parent === parent && !this.tree.has(newest.rid)) return newest.rid;
-    }
-    throw new Error("The reply was not stored");
+  async #create(title) {
+    const { id } = await call("POST", "v1/sessions", { title });
+    this.id = id;
+    this.#kept = this.#kept.moveTo(id);
+    announce("changed", id);
+    this.#emit("change");
+  }
+
+  #saveLive(changes) {
+    const { live } = this;
+    const reply = live.reply.hasText ? live.reply.message : live.turn.reply;
+    live.turn = { ...live.turn, reply, until: Date.now() + STORE_MS, ...changes };
+    this.#kept.set(`turn/${live.turn.id}`, live.turn);
+  }
+
+  /** The server stores a turn before it ends the stream, so the turn counts even if the session cannot be read now. */
+  #addStored(live) {
+    const { id, rid } = live.turn;
+    if (!this.tree.has(rid)) this.tree = new Tree([...this.tree.stored, live.asStored()]);
+    this.tip = rid;
+    this.#kept.delete(`turn/${id}`);
+    announce("changed", this.id);
   }
 
   #emit(type, detail) {
     this.dispatchEvent(new CustomEvent(type, { detail }));
   }
 }
+
+/** A request that the server has not named has most likely not reached the model. */
+const deadline = ({ rid }) => Date.now() + (rid ? STORE_MS : SAVE_MS);

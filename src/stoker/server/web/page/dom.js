@@ -32,18 +32,39 @@ export function patch(parent, nodes) {
   while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
 }
 
-/** Replaces all children, and moves the focus to the new node with the same `data-focus`. */
-export function rebuild(parent, nodes) {
+/** Makes these nodes the children. One that already is a child stays attached, and so keeps its focus and scrolling. */
+export function arrange(parent, nodes) {
+  const wanted = new Set(nodes.filter(isPresent));
+  for (const child of [...parent.childNodes]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+/** Applies a change. If that removes the focused node, the focus moves to the one with the same `data-focus`. */
+export function keepingFocus(parent, change) {
   const name = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
-  parent.replaceChildren(...nodes);
+  change();
   if (name) parent.querySelector(`[data-focus="${CSS.escape(name)}"]`)?.focus({ preventScroll: true });
 }
 
-/** A textarea's `keydown` listener. */
-export function submitOnEnter(event) {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  event.target.form.requestSubmit();
+export const rebuild = (parent, nodes) => keepingFocus(parent, () => parent.replaceChildren(...nodes));
+
+/** Keeps what was built for a key, for as long as each drawing asks for it. */
+export class Memo {
+  #old = new Map();
+  #used = new Map();
+
+  get(key, build) {
+    if (!this.#used.has(key)) this.#used.set(key, this.#old.get(key) ?? build());
+    return this.#used.get(key);
+  }
+
+  dropUnused() {
+    [this.#old, this.#used] = [this.#used, new Map()];
+  }
 }
 
 export function onSubmit(action) {
@@ -71,8 +92,16 @@ async function copy(text) {
   return document.execCommand("copy");
 }
 
-export function warn(message) {
-  byId("notice").replaceChildren(el("span", {}, message), button("Dismiss", clearWarning));
+let notice = {};
+
+/** Shows a notice until it is dismissed or replaced, or `clearWarning` is called with its cause or its message. */
+export function warn(message, cause = message) {
+  if (message !== notice.message) byId("notice").replaceChildren(el("span", {}, message), button("Dismiss", () => clearWarning()));
+  notice = { message, cause };
 }
 
-export const clearWarning = () => byId("notice").replaceChildren();
+export function clearWarning(cause = notice.cause) {
+  if (cause !== notice.cause && cause !== notice.message) return;
+  notice = {};
+  byId("notice").replaceChildren();
+}

@@ -1,7 +1,7 @@
 // Saves a chat as a file: one branch as Markdown, or the whole session as JSON.
 
 import { call, request, sessionPath } from "./api.js";
-import { Tree } from "./conversation.js";
+import { Tree } from "./tree.js";
 import { el } from "./dom.js";
 
 const ROLES = { user: "You", assistant: "Assistant", system: "System", developer: "Developer", tool: "Tool result" };

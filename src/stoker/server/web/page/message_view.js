@@ -1,7 +1,9 @@
-// Shows messages and replies, and the forms for editing a turn and answering tool calls.
+// Shows messages and replies.
 
-import { button, el, onSubmit, patch, submitOnEnter } from "./dom.js";
-import { codeBlock, markdown } from "./markdown.js";
+import { attachmentView } from "./attachments.js";
+import { el, patch } from "./dom.js";
+import { codeBlock, showMarkdown } from "./markdown.js";
+import { ROLES } from "./messages.js";
 
 export class ReplyView {
   #summary = el("summary");
@@ -9,15 +11,13 @@ export class ReplyView {
   #details = el("details", { class: "reasoning" }, this.#summary, this.#reasoning);
   #text = el("div", { class: "prose" });
   #calls = el("div", { class: "calls" });
-  #progress = el("div", { class: "hint" });
-  node = el("div", { class: "reply" }, this.#details, this.#text, this.#calls, this.#progress);
+  node = el("div", { class: "reply" }, this.#details, this.#text, this.#calls);
 
-  show({ content, reasoning_content: reasoning, tool_calls: calls = [] }, isStreaming = false, progress = "") {
-    this.#progress.textContent = progress;
+  show({ content, reasoning_content: reasoning, tool_calls: calls = [] }, isStreaming = false) {
     this.#details.hidden = !reasoning?.trim();
     this.#summary.textContent = isStreaming && !content && !calls.length ? "Reasoning…" : "Reasoning";
-    patch(this.#reasoning, markdown(reasoning ?? ""));
-    patch(this.#text, markdown(content ?? ""));
+    showMarkdown(this.#reasoning, reasoning ?? "");
+    showMarkdown(this.#text, content ?? "");
     patch(this.#calls, calls.map(callBlock));
     return this.node;
   }
@@ -25,49 +25,15 @@ export class ReplyView {
 
 /** The arguments are an object in a stored call, and text while the call is streaming. */
 function callBlock({ function: { name, arguments: given } }) {
-  return codeBlock(typeof given === "string" ? given : JSON.stringify(given, null, 2), `Calls ${name}`);
+  return codeBlock(typeof given === "string" ? given : JSON.stringify(given, null, 2), `Calls ${name}`, "json");
 }
 
-const partsOf = ({ content }) => (Array.isArray(content) ? content : [{ text: content ?? "" }]);
+/** Shows a turn's messages, given as drafts. The button is the last child. */
+export const askedView = (drafts, editButton) => el("div", { class: "asked" }, drafts.map(messageView), editButton);
 
-export const textOf = (message) => partsOf(message).flatMap((part) => part.text ?? []).join("\n");
-
-const imagesOf = (message) => partsOf(message).flatMap((part) => part.image_url?.url ?? []);
-
-export function contentOf(text, images) {
-  if (!images.length) return text;
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  return text ? [...parts, { type: "text", text }] : parts;
-}
-
-const ROLES = { user: "You", assistant: "Assistant", system: "System", developer: "Developer", tool: "Tool result" };
-
-export function messageView(message) {
-  const images = imagesOf(message).filter((url) => url.startsWith("data:image/"));
-  return el("div", { class: "message", "data-role": message.role },
-    el("span", { class: message.role === "user" ? "sr-only" : "hint" }, ROLES[message.role]),
-    images.length > 0 && el("div", { class: "images" }, images.map((src) => el("img", { src, alt: "Attached image" }))),
-    el("p", {}, textOf(message)));
-}
-
-export function editForm(messages, send, cancel) {
-  const boxes = messages.map((message) => box(textOf(message)));
-  const edited = () =>
-    messages.map((message, index) => ({ ...message, content: contentOf(boxes[index].value, imagesOf(message)) }));
-  const onkeydown = (event) => event.key === "Escape" && cancel();
-  return el("form", { class: "card", "aria-label": "Edit", onsubmit: onSubmit(() => send(edited())), onkeydown },
-    messages.map(({ role }, index) => el("label", {}, ROLES[role], boxes[index])),
-    el("div", { class: "row" }, button("Cancel", cancel), el("button", { class: "primary" }, "Send as a new branch")));
-}
-
-export function resultsForm(calls, send) {
-  const boxes = calls.map(() => box("", { required: true }));
-  const results = () => calls.map(({ id }, index) => ({ role: "tool", tool_call_id: id, content: boxes[index].value }));
-  return el("form", { class: "card", "aria-label": "Tool results", onsubmit: onSubmit(() => send(results())) },
-    calls.map((call, index) => el("label", {}, `Result of ${call.function.name}`, boxes[index])),
-    el("div", { class: "row" }, el("button", { class: "primary" }, "Send results")));
-}
-
-function box(value, attributes) {
-  return Object.assign(el("textarea", { rows: 2, onkeydown: submitOnEnter, ...attributes }), { value });
+function messageView({ role, text, attachments }) {
+  return el("div", { class: "message", "data-role": role },
+    el("span", { class: role === "user" ? "sr-only" : "hint" }, ROLES[role]),
+    attachments.length > 0 && el("div", { class: "attached" }, attachments.map(attachmentView)),
+    el("p", {}, text));
 }

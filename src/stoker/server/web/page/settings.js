@@ -1,33 +1,40 @@
 // The settings form. The browser saves it, and it becomes a request's fields.
 
-import { byId } from "./dom.js";
-import { pickedModel } from "./model_picker.js";
+import { byId, clearWarning } from "./dom.js";
+import { save } from "./kept.js";
+import { EMPTY_DRAFT } from "./messages.js";
 
 const SETTINGS_KEY = "stoker.settings";
 const ALTERNATIVES = 5;
 const form = byId("settings-form");
 
-const saved = JSON.parse(localStorage.getItem(SETTINGS_KEY)) ?? {};
-for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? field.value;
-form.oninput = save;
-form.onreset = () => setTimeout(save); // The event fires before the values change.
-save();
+form.oninput = onChange;
+form.onreset = () => setTimeout(onChange); // The event fires before the values change.
+addEventListener("storage", ({ key }) => key === SETTINGS_KEY && restore());
+restore();
 
-function save() {
-  localStorage.setItem(SETTINGS_KEY, JSON.stringify(Object.fromEntries(new FormData(form))));
+function restore() {
+  const saved = JSON.parse(localStorage.getItem(SETTINGS_KEY)) ?? {};
+  for (const field of form.querySelectorAll("[name]")) field.value = saved[field.name] ?? field.value;
   document.documentElement.dataset.theme = form.elements.theme.value;
 }
 
-export function systemMessages() {
-  const content = form.elements.system.value.trim();
-  return content ? [{ role: "system", content }] : [];
+function onChange() {
+  save(SETTINGS_KEY, JSON.stringify(Object.fromEntries([...form.querySelectorAll("[name]")].map(({ name, value }) => [name, value]))));
+  document.documentElement.dataset.theme = form.elements.theme.value;
+  clearWarning("settings");
 }
 
-/** Throws if a setting is invalid. */
+export function systemDrafts() {
+  const text = form.elements.system.value;
+  return text.trim() ? [{ ...EMPTY_DRAFT, role: "system", text }] : [];
+}
+
+/** Throws an error whose cause is "settings" if one is invalid. */
 export function requestFields() {
   const fields = { logprobs: true, top_logprobs: ALTERNATIVES };
   for (const input of form.querySelectorAll("input")) {
-    if (!input.validity.valid) throw new Error(`${labelOf(input)}: ${input.validationMessage}`);
+    if (!input.validity.valid) throw invalid(input, input.validationMessage);
     if (input.value) fields[input.name] = input.valueAsNumber;
   }
   const { thinking, tools, more } = form.elements;
@@ -35,10 +42,10 @@ export function requestFields() {
   if (tools.value.trim()) {
     fields.tools = [parsed(tools)].flat().map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
   }
-  return { ...fields, ...(more.value.trim() && parsed(more)), model: pickedModel() };
+  return { ...fields, ...(more.value.trim() && parsed(more)) };
 }
 
-const labelOf = (field) => field.labels[0].firstChild.textContent.trim();
+const invalid = (field, why) => new Error(`${field.labels[0].firstChild.textContent.trim()}: ${why}`, { cause: "settings" });
 
 function parsed(field) {
   try {
@@ -46,6 +53,6 @@ function parsed(field) {
     if (value === null || typeof value !== "object") throw new Error("it is not an object");
     return value;
   } catch (error) {
-    throw new Error(`${labelOf(field)}: ${error.message}`);
+    throw invalid(field, error.message);
   }
 }

@@ -1,40 +1,94 @@
-// Shows the turns of the current branch, each with its action buttons.
+// Lays out a chat: the stored turns of the branch in view, the unstored turns, and the open forms.
 
-import { button, byId, copyButton, el, rebuild } from "./dom.js";
-import { editForm, messageView, ReplyView, resultsForm } from "./message_view.js";
-import { countOfTokens } from "./reply.js";
-import { tokenView } from "./tokens.js";
-
-const UNFINISHED = { length: "Reached its limit", aborted: "Stopped" };
+import { arrange, byId, el, keepingFocus, Memo } from "./dom.js";
+import { allModels, canChat } from "./model_picker.js";
+import { noModelView } from "./models.js";
+import { resultsOf, TurnForm } from "./turn_form.js";
+import { isUnfinished, TurnView } from "./turn_view.js";
+import { UnstoredView } from "./unstored_view.js";
 
 export class Transcript {
   #scroller = byId("scroller");
   #chat = null;
-  #streaming = null;
+  #views = null;
+  #pending = null; // The pending turn's view.
   #frame = null;
   #actions;
 
   /** `actions` has `send(turn)` and `fork(rid)`. */
   constructor(actions) {
-    this.#actions = actions;
+    this.#actions = { ...actions, edit: (id, form) => this.#edit(id, form), redraw: () => this.show(this.#chat) };
   }
 
   show(chat) {
-    const { path, pending } = chat;
-    const toEnd = chat !== this.#chat || (chat.busy && !this.#streaming);
-    this.#chat = chat;
-    this.#streaming = null;
-    const turns = path.map((turn, depth) => this.#turn(turn, depth, !pending && depth === path.length - 1));
-    if (pending) turns.push(this.#pending(pending));
-    this.#autoScroll(() => rebuild(byId("transcript"), turns.length ? turns : [welcome()]), toEnd);
+    const isAnother = chat !== this.#chat;
+    const toEnd = isAnother || (chat.live && !this.#pending);
+    if (isAnother) [this.#chat, this.#views, this.#pending] = [chat, new Memo(), null];
+    const root = byId("transcript");
+    this.#autoScroll(() => keepingFocus(root, () => arrange(root, this.#nodes())), toEnd);
+    this.#views.dropUnused();
   }
 
   showProgress() {
     this.#frame ??= requestAnimationFrame(() => {
       this.#frame = null;
-      const reply = this.#chat.pending?.reply;
-      this.#autoScroll(() => this.#streaming?.show(reply.message, true, reply.progressText));
+      if (this.#chat.live) this.#autoScroll(() => this.#pending?.showReply(this.#chat.live.turn));
     });
+  }
+
+  /** What belongs to a turn that is out of view comes last, so that nothing the user wrote is hidden. */
+  #nodes() {
+    const chat = this.#chat;
+    const { path, pending, tree } = chat;
+    const forms = new Map(chat.forms);
+    const failed = new Set(chat.unstored.filter(({ id }) => id !== pending?.id));
+    const placeForm = (name, blank) => (forms.delete(name) || blank ? this.#form(name, blank).show({ isInPlace: true }) : null);
+    const placeUnstored = (turn) => {
+      failed.delete(turn);
+      return this.#unstored(turn).show(turn, placeForm(`edit/${turn.id}`));
+    };
+    const failedAfter = (rid) => [...failed].filter(({ after }) => (tree.get(after)?.rid ?? null) === rid).map(placeUnstored);
+
+    const nodes = failedAfter(null);
+    path.forEach((turn, depth) => {
+      const isLast = !pending && depth === path.length - 1;
+      const edited = turn.parts.find(({ rid }) => forms.has(`edit/${rid}`));
+      const awaitsResults = isLast && !isUnfinished(turn) && turn.reply.tool_calls?.length > 0;
+      const edit = edited && placeForm(`edit/${edited.rid}`);
+      const results = awaitsResults && placeForm(`results/${turn.rid}`, resultsOf(turn));
+      nodes.push(this.#stored(turn).show(turn, { depth, isLast, edit, results }), ...failedAfter(turn.rid));
+    });
+    nodes.push(...[...failed].map(placeUnstored));
+    if (pending) nodes.push(placeUnstored(pending));
+    this.#pending = pending && this.#unstored(pending);
+    nodes.push(...[...forms.keys()].map((name) => this.#form(name).show({ isInPlace: false })));
+    if (nodes.length || !chat.isLoaded) return nodes;
+    return [allModels()?.some(canChat) === false ? noModelView() : this.#views.get("welcome", welcome)];
+  }
+
+  /** A reply that has just been stored keeps its nodes, with any selection or open reasoning. */
+  #stored({ rid }) {
+    const streamed = rid === this.#pending?.rid ? this.#pending.body : undefined;
+    return this.#views.get(rid, () => new TurnView(this.#chat, this.#actions, streamed));
+  }
+
+  #unstored({ id }) {
+    return this.#views.get(id, () => new UnstoredView(this.#chat, this.#actions));
+  }
+
+  /** An edit of an unstored turn is sent in that turn's place. */
+  #form(name, blank) {
+    const chat = this.#chat;
+    const send = (turn) => {
+      const { id, reply } = chat.unstored.find((one) => name === `edit/${one.id}`) ?? {};
+      return this.#actions.send({ ...turn, id, reply });
+    };
+    return this.#views.get(name, () => new TurnForm(chat, name, blank ?? chat.form(name), send));
+  }
+
+  #edit(id, form) {
+    this.#chat.setForm(`edit/${id}`, form);
+    this.#form(`edit/${id}`).focus();
   }
 
   /** Applies a change and keeps the end in view, unless the user has scrolled up. */
@@ -43,81 +97,6 @@ export class Transcript {
     change();
     if (toEnd || scrollHeight - scrollTop - clientHeight < 40) this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
-
-  #pending(pending) {
-    const view = new ReplyView();
-    view.show(pending.reply.message, !pending.error);
-    if (!pending.error) {
-      this.#streaming = view;
-      return el("article", { "aria-busy": "true" }, pending.messages.map(messageView), view.node);
-    }
-    const retry = button("Try again", () => this.#actions.send(pending));
-    const failure = el("div", { class: "failure" },
-      el("p", { class: "error", role: "alert" }, pending.error), retry, button("Discard", () => this.#chat.discard()));
-    return el("article", {}, this.#asked(pending, "pending"), view.node, failure);
-  }
-
-  #turn(turn, depth, isLast) {
-    const { rid, parent, messages, reply } = turn;
-    const { send, fork } = this.#actions;
-    const streamed = this.#chat.replies.get(rid);
-    const body = new ReplyView().show(reply);
-    const unfinished = UNFINISHED[turn.finish_reason];
-    const stats = streamed?.stats() ?? [countOfTokens(turn.total_tokens - turn.prompt_tokens), turn.model];
-    const calls = isLast && !unfinished && reply.tool_calls;
-    return el("article", {}, this.#asked(turn, depth), body,
-      streamed?.extras?.warnings?.map(({ message }) => el("p", { class: "hint" }, `Warning: ${message}`)),
-      el("footer", {},
-        el("div", { class: "actions" },
-          this.#switcher(turn, depth),
-          copyButton(reply.content, "Copy reply"),
-          streamed?.tokens.length > 0 && tokensToggle(body, streamed.tokens, rid),
-          this.#action("Regenerate", () => send({ parent, messages })),
-          unfinished && isLast && this.#action("Continue", () => send({ parent, messages, resumed: turn })),
-          this.#action("Fork", () => fork(rid), { title: "Continue from here in a new chat" })),
-        el("p", { class: "figures hint", title: turn.model }, [unfinished, ...stats].filter(Boolean).join(" · "))),
-      calls && resultsForm(calls, (results) => send({ parent: rid, messages: results })));
-  }
-
-  #asked({ parent, messages }, depth) {
-    const edit = this.#action("Edit", () => {
-      const form = editForm(messages, (edited) => this.#actions.send({ parent, messages: edited }), () => {
-        form.replaceWith(asked);
-        edit.focus();
-      });
-      asked.replaceWith(form);
-      [...form.querySelectorAll("textarea")].at(-1).focus();
-    }, { "data-focus": `edit-${depth}` });
-    const asked = el("div", { class: "asked" }, messages.map(messageView), edit);
-    return asked;
-  }
-
-  #switcher({ rid, parent }, depth) {
-    const branches = this.#chat.tree.children(parent);
-    const at = branches.findIndex((turn) => turn.rid === rid);
-    const step = (label, name, by) =>
-      this.#action(label, () => this.#chat.showBranch(branches.at((at + by) % branches.length).rid), {
-        "aria-label": name,
-        "data-focus": `${name}-${depth}`,
-      });
-    return branches.length > 1 && el("span", { class: "switcher", role: "group", "aria-label": "Branches" },
-      step("‹", "Previous branch", -1), `${at + 1} / ${branches.length}`, step("›", "Next branch", 1));
-  }
-
-  #action(label, onclick, attributes) {
-    return button(label, onclick, { disabled: this.#chat.busy, ...attributes });
-  }
-}
-
-function tokensToggle(body, tokens, rid) {
-  let view = null;
-  return button("Tokens", ({ target }) => {
-    view ??= tokenView(tokens, rid);
-    const shows = body.isConnected;
-    target.setAttribute("aria-pressed", shows);
-    (shows ? body : view).replaceWith(shows ? view : body);
-    if (shows) view.firstChild.focus();
-  }, { "aria-pressed": "false" });
 }
 
 function welcome() {

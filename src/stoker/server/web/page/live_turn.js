@@ -1,0 +1,76 @@
+// The request of an unstored turn, while this tab streams its reply.
+
+import { chunksOf, request, UNREACHABLE } from "./api.js";
+import { toMessage } from "./messages.js";
+import { Reply } from "./reply.js";
+
+const STREAMING = {
+  stream: true,
+  stream_options: { include_usage: true, continuous_usage_stats: true },
+  return_progress: true,
+};
+
+export class LiveTurn {
+  #abort = new AbortController();
+  #repeated;
+  #body;
+
+  /** `repeated` is the stored turn that `turn.repeats` names. Throws if the turn cannot be sent. */
+  constructor(turn, repeated, fields) {
+    if (turn.repeats && !repeated) throw new Error("The message that this repeats is no longer stored");
+    this.turn = turn;
+    this.model = fields.model;
+    this.reply = new Reply(turn.continues && repeated.reply);
+    this.#repeated = repeated;
+    // A continued reply keeps its original tools and sampling.
+    const { model, max_tokens, logprobs, top_logprobs } = fields;
+    this.#body = turn.continues
+      ? { model, max_tokens, logprobs, top_logprobs }
+      : { ...fields, messages: repeated?.messages ?? turn.drafts.map(toMessage) };
+  }
+
+  get isStopped() {
+    return this.#abort.signal.aborted;
+  }
+
+  stop() {
+    this.#abort.abort();
+  }
+
+  /** Adds each chunk to `reply`, and then yields it. */
+  async *stream(sessionId) {
+    const { parent, repeats, continues } = this.turn;
+    const session = continues ? { id: sessionId, rid: repeats } : { id: sessionId, rid: parent ?? "root", carry_over: true };
+    const response = await request("POST", "v1/chat/completions", { ...this.#body, ...STREAMING, session }, this.#abort.signal);
+    this.reply.hasBegun = true;
+    for await (const chunk of chunksOf(response)) {
+      this.reply.add(chunk);
+      yield chunk;
+    }
+  }
+
+  /** Returns the turn as the server has stored it, once its stream has ended well. */
+  asStored() {
+    const { rid, parent, repeats, continues } = this.turn;
+    const { message, finishReason, usage, extras } = this.reply;
+    const before = continues ? this.#repeated : { prompt_tokens: usage.prompt_tokens, total_tokens: usage.prompt_tokens };
+    return {
+      rid,
+      parent: continues ? repeats : parent,
+      resumes: continues,
+      model: this.model,
+      messages: this.#body.messages,
+      reply: message,
+      finish_reason: finishReason,
+      warnings: extras?.warnings,
+      prompt_tokens: before.prompt_tokens,
+      total_tokens: before.total_tokens + usage.completion_tokens,
+    };
+  }
+
+  /** The text is kept with the turn, so it has to stay true when the server is back. */
+  explain({ message, code }) {
+    if (code === "tokenizer_mismatch") return "Only the model that began this reply can continue it. Regenerate it instead.";
+    return message === UNREACHABLE ? "The connection to the server failed." : message;
+  }
+}

@@ -1,0 +1,63 @@
+// Converts between messages and drafts. A draft is a message as the user edits it, with `text` and `attachments` in
+// place of `content`. An attachment has `id`, `kind`, `name` and `data`: an image's data URL, or a file's text.
+
+import { newId } from "./kept.js";
+
+export const EMPTY_DRAFT = { role: "user", text: "", attachments: [] };
+export const ROLES = { user: "You", assistant: "Assistant", system: "System", developer: "Developer", tool: "Tool result" };
+const FILE_START = /^Attached file: (.+)\n(`{3,})\n/;
+
+export const isEmpty = ({ text, attachments }) => !text.trim() && !attachments.length;
+
+const partsOf = ({ content }) => (Array.isArray(content) ? content : [{ text: content ?? "" }]);
+
+export const textOf = (message) => partsOf(message).flatMap((part) => part.text ?? []).join("\n");
+
+export const imagesOf = (message) => partsOf(message).flatMap((part) => part.image_url?.url ?? []);
+
+/** Throws if the browser has lost an attachment. */
+export function toMessage({ text, attachments, ...fields }) {
+  const lost = attachments.find(({ data }) => data === undefined);
+  if (lost) throw new Error(`The browser has lost ${lost.name}. Remove it, or attach it again.`);
+  const ofKind = (wanted) => attachments.filter(({ kind }) => kind === wanted);
+  const whole = [...ofKind("text").map(fileBlock), text].filter(Boolean).join("\n\n");
+  const images = ofKind("image").map(({ data: url }) => ({ type: "image_url", image_url: { url } }));
+  if (!images.length) return { ...fields, content: whole };
+  return { ...fields, content: whole ? [...images, { type: "text", text: whole }] : images };
+}
+
+export function toDraft(message) {
+  const { content, ...fields } = message;
+  const attachments = imagesOf(message).map((data, index) => ({ id: newId(), kind: "image", name: `image ${index + 1}`, data }));
+  let text = textOf(message);
+  for (let found; message.role === "user" && (found = leadingFile(text)); text = found.rest) attachments.push(found.file);
+  return { ...fields, text, attachments };
+}
+
+/** The fence is longer than any run of backticks in the file, so no content can end it. */
+function fileBlock({ name, data }) {
+  const longest = (data.match(/`+/g) ?? []).reduce((most, run) => Math.max(most, run.length), 2);
+  const fence = "`".repeat(longest + 1);
+  return `Attached file: ${name}\n${fence}\n${data}\n${fence}`;
+}
+
+/** Finds only what `toMessage` would write back unchanged. */
+function leadingFile(text) {
+  const [start, name, fence] = FILE_START.exec(text) ?? [];
+  if (!start) return null;
+  const file = { id: newId(), kind: "text", name, data: text.slice(start.length, text.indexOf(`\n${fence}`, start.length)) };
+  const block = fileBlock(file);
+  const rest = text.slice(block.length + 2);
+  return text === (rest ? `${block}\n\n${rest}` : block) ? { file, rest } : null;
+}
+
+/** Joins drafts into one message of the user's. */
+export function joined(drafts) {
+  const text = drafts.map((draft) => draft.text).filter(Boolean).join("\n\n");
+  return { ...EMPTY_DRAFT, text, attachments: drafts.flatMap((draft) => draft.attachments) };
+}
+
+export function titleOf({ text, attachments }) {
+  const start = (text.trim() || attachments[0]?.name || "Untitled").slice(0, 1000).replace(/[\s\p{Cc}]+/gu, " ");
+  return [...start].slice(0, 80).join("").trim();
+}

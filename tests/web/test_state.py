@@ -1,0 +1,384 @@
+"""Nothing that a user typed or was shown is dropped unasked, and the page shows what the store holds."""
+
+import re
+from contextlib import closing
+
+import pytest
+
+from tests.servers import Clients, slow_engines, suspended, wait_until
+from tests.web.browsers import expect
+from tests.web.chats import ENDLESS, attach, choose, kept, png, sessions, start_long_reply, stored_turns, texts
+
+CODE = "    if a:\n\treturn  1 \n\n"
+
+
+def notice(user):
+    return user.page.locator("#notice")
+
+
+def edit_form(user):
+    return user.page.get_by_role("form", name="Edit")
+
+
+def test_a_refused_message_returns_to_the_box(user, server):
+    long = "word " * 13_600
+    user.start(long)
+    error = user.page.locator("#composer").get_by_role("alert")
+    expect(error).to_contain_text("context")
+    expect(user.box).to_have_value(long)
+    user.page.reload()
+    expect(user.box).to_have_value(long)
+    user.box.press("Enter")
+    expect(error).to_be_visible()
+    user.say("Shorter")
+    expect(texts(user)).to_have_text(["Shorter", "Yes"])
+    assert len(stored_turns(server)) == 1
+    assert kept(user) == []
+
+
+def test_a_failed_edit_outlasts_the_next_message_and_a_reload(user, server):
+    user.say("One")
+    user.script("Yes", top_p=7)
+    user.button("Edit").click()
+    user.page.keyboard.type(" more\n")
+    expect(user.last.get_by_role("alert")).to_contain_text("top_p")
+    user.script("No")
+    user.start("Two")
+    expect(texts(user)).to_have_text(["One", "Yes", "One more", "Two", "No"])
+    user.page.reload()
+    expect(texts(user)).to_have_text(["One", "Yes", "One more", "Two", "No"])
+    user.button("Try again").click()
+    expect(texts(user)).to_have_text(["One more", "No"])
+    user.reply()
+    assert [turn["messages"][0]["content"] for turn in stored_turns(server)] == ["One", "Two", "One more"]
+
+
+def test_a_reload_in_mid_reply_keeps_the_question_and_the_answer(user, server):
+    user.say("One")
+    shown = start_long_reply(user, "Two")
+    user.page.reload()
+    expect(user.last.locator(".figures")).to_contain_text("Stopped")
+    expect(texts(user)).to_contain_text(["One", "Yes", "Two", shown])
+    user.script("Yes")
+    user.say("Three")
+    turns = stored_turns(server)
+    assert [turn["parent"] for turn in turns] == [None, turns[0]["rid"], turns[1]["rid"]]
+    assert kept(user) == []
+
+
+def test_a_turn_whose_rid_never_reached_the_page_is_recognised(user, server):
+    user.say("One")
+    held = []
+    user.page.route("**/chat/completions", lambda route: held.append(route))
+    user.start("Two")
+    expect(user.button("Stop")).to_be_enabled()
+    body = {"model": "text-model", "messages": [{"role": "user", "content": "Two"}], "choice": ["No"]}
+    server.post("/v1/chat/completions", session={"id": sessions(server)[0]["id"]}, **body).raise_for_status()
+    user.page.reload()
+    expect(texts(user)).to_have_text(["One", "Yes", "Two", "No"])
+    user.reply()
+
+
+def test_the_server_stops_crashes_and_comes_back(start_server, two_models, visit):
+    server = start_server(*two_models, faulty=True)
+    user = visit(server)
+    user.device.tolerate_outage()
+    user.script("Yes")
+    user.say("One")
+    with slow_engines():
+        start_long_reply(user, "Two", max_tokens=1000)
+        server.process.terminate()
+        assert user.button("Stop").is_visible()
+    whole = user.reply().text_content()
+    expect(user.last.locator(".figures")).to_contain_text("1000 tokens")
+    server.stop()
+    user.start("Three")
+    expect(user.page.locator("#composer .error")).to_have_text("The server cannot be reached")
+    expect(notice(user)).to_contain_text("The server cannot be reached")
+    server.start()
+    expect(user.page.get_by_text("cannot be reached")).to_have_count(0)
+    expect(user.box).to_have_value("Three")
+    assert stored_turns(server)[1]["reply"]["content"].strip() in whole
+
+    shown = start_long_reply(user, "Three")
+    server.process.kill()
+    server.stop()
+    expect(user.last.get_by_role("alert")).to_have_text("The connection to the server failed.")
+    with user.page.expect_event("requestfailed", lambda request: request.url.endswith("/completions")):
+        user.button("Try again").click()
+    expect(user.button("Try again")).to_be_enabled()
+    expect(user.last.locator(".reply")).to_contain_text(shown)
+    server.start()
+    user.page.reload()
+    expect(user.turns).to_have_count(3)
+    expect(user.last.locator(".reply")).to_contain_text(shown)
+    user.script("Yes")
+    user.button("Try again").click()
+    expect(user.reply()).to_have_text("Yes", use_inner_text=True)
+    turns = stored_turns(server)
+    assert [turn["parent"] for turn in turns] == [None, turns[0]["rid"], turns[1]["rid"]]
+
+
+def test_a_draft_stays_with_its_chat(user):
+    page = user.page
+    user.say("One")
+    user.box.fill("For the first")
+    page.get_by_role("link", name="New chat").click()
+    expect(user.box).to_have_value("")
+    page.keyboard.type("For a new one")
+    page.reload()
+    expect(user.box).to_have_value("For a new one")
+    page.get_by_role("link", name="One").click()
+    expect(user.box).to_have_value("For the first")
+
+
+def test_an_open_edit_outlasts_branch_arrows_and_a_reload(user):
+    user.say("One")
+    user.script("No")
+    user.button("Regenerate").click()
+    user.reply()
+    user.button("Edit").click()
+    user.page.keyboard.type(" more")
+    user.page.keyboard.press("Escape")
+    box = edit_form(user).get_by_role("textbox")
+    user.button("Previous branch").click()
+    expect(texts(user)).to_have_text(["One", "Yes"])
+    expect(box).to_have_value("One more")
+    user.page.reload()
+    user.button("Next branch").click()
+    expect(texts(user)).to_have_text(["No"])
+    expect(box).to_have_value("One more")
+    user.button("Cancel").click()
+    expect(texts(user)).to_have_text(["One", "No"])
+    assert kept(user) == []
+
+
+def test_a_new_chat_has_its_entry_and_address_at_once_and_another_tab_follows_it(user, server):
+    start_long_reply(user, "One")
+    expect(user.page.get_by_role("link", name="One")).to_be_visible()
+    assert user.page.url.endswith(f"#{sessions(server)[0]['id']}")
+    other = user.new_tab()
+    expect(texts(other)).to_have_text(["One", re.compile("[a-z]")])
+    other.button("Stop").click()
+    expect(other.last.locator(".figures")).to_contain_text("Stopped")
+    expect(user.last.locator(".figures")).to_contain_text("Stopped")
+    other.reply()
+    other.box.fill("Shared")
+    expect(user.box).to_have_value("Shared")
+
+
+def test_typed_text_is_sent_unchanged(user, server):
+    user.set("System prompt", CODE)
+    user.say(CODE)
+    user.button("Edit").click()
+    edit_form(user).get_by_label("You").fill(f" {CODE}")
+    user.button("Send as a new branch").click()
+    user.reply()
+    sent = [[message["content"] for message in turn["messages"]] for turn in stored_turns(server)]
+    assert sent == [[CODE, CODE], [CODE, f" {CODE}"]]
+
+
+def test_a_continued_reply_is_described_whole(user, server):
+    start_long_reply(user, "Go on", odd=1)
+    user.button("Stop").click()
+    user.reply()
+    warnings = user.last.locator(".warning")
+    expect(warnings).to_have_text([re.compile("odd was ignored")])
+    for _ in range(2):  # After the reload, the page has no probabilities for the earlier parts.
+        user.set("Max tokens", "5")
+        user.button("Continue").click()
+        user.reply()
+        whole = stored_turns(server)[-1]
+        count = whole["total_tokens"] - whole["prompt_tokens"]
+        expect(user.last.locator(".figures")).to_contain_text(f"Reached its limit · {count} tokens")
+        expect(warnings).to_have_text([re.compile("odd was ignored")])
+        user.button("Tokens").click()
+        assert user.page.get_by_role("listbox").text_content() == whole["reply"]["content"]
+        marked = user.page.get_by_role("option", name="did not reach this page").count()
+        user.page.reload()
+    assert marked == 2
+
+
+def test_a_double_click_or_enter_acts_once(user, server):
+    page = user.page
+    user.set("More request fields", ENDLESS)
+    user.box.fill("One")
+    user.double_click(user.button("Send"))
+    expect(user.last.locator(".prose p")).to_be_visible()
+    expect(user.button("Stop")).to_be_enabled()
+    user.box.fill("Not yet")
+    user.double_click(user.button("Stop"))
+    user.reply()
+    expect(user.box).to_have_value("Not yet")
+
+    user.button("Edit").focus()
+    page.evaluate("""() => {
+        const press = () => document.activeElement.dispatchEvent(
+            new KeyboardEvent("keydown", { key: "Enter", bubbles: true, cancelable: true }));
+        press();
+        document.activeElement.click();
+        press();
+    }""")  # Real key presses could come too far apart on a busy machine.
+    user.button("Cancel").click()
+    assert len(stored_turns(server)) == 1
+
+    user.double_click(user.button("Fork"))
+    expect(user.box).to_have_value("")
+    expect(page.get_by_role("link", name="One (fork)")).to_be_visible()
+    user.button("Fork").evaluate("(fork) => { fork.click(); fork.click() }")
+    expect(page.get_by_role("link", name="One (fork 2)")).to_be_visible()
+    assert sorted(session["title"] for session in sessions(server)) == ["One", "One (fork 2)", "One (fork)"]
+
+
+def test_another_model_takes_the_chat_over(user, server):
+    notes = user.page.locator("#composer-notes")
+    choose(user, "vision-model")
+    attach(user, {"a.png": png()})
+    expect(user.button("Remove a.png")).to_be_visible()
+    user.script("Yes", max_tokens=1)
+    user.say("One")
+    choose(user, "text-model")
+    user.script("No")
+    user.button("Continue").click()
+    user.reply()
+    expect(notes).to_contain_text("text-model will read this chat")
+    user.say("Two")
+    expect(texts(user)).to_have_text(["One", "Yes", "Two", "No"])
+    expect(user.last.locator(".warning")).to_contain_text("images of earlier turns were left out")
+    expect(notes).to_contain_text("text-model takes no images")
+    attach(user, {"b.png": png()})
+    expect(notice(user)).to_contain_text("text-model takes no images")
+    choose(user, "vision-model")
+    expect(user.page.get_by_text("text-model takes no images")).to_have_count(0)
+    user.button("Regenerate", user.last).click()
+    user.reply()
+    expect(user.last.locator(".warning")).to_have_count(0)
+    turns = stored_turns(server)
+    assert [turn["model"] for turn in turns] == ["vision-model", "vision-model", "text-model", "vision-model"]
+    assert turns[1]["tokenizer"] != turns[2]["tokenizer"]
+
+    choose(user, "text-model")
+    user.button("Regenerate", user.turns.first).click()
+    expect(user.last.get_by_role("alert")).to_contain_text("takes no images")
+    user.button("Edit", user.last).click()
+    user.button("Remove image 1").click()
+    attach(user, {"a.txt": b"teal"}, edit_form(user))
+    expect(user.button("Remove a.txt")).to_be_visible()
+    user.button("Send as a new branch").click()
+    user.reply()
+    assert stored_turns(server)[-1]["messages"][0]["content"] == "Attached file: a.txt\n```\nteal\n```\n\nOne"
+
+
+def test_a_chat_deleted_in_another_tab_says_so_and_keeps_the_text(user):
+    user.say("One")
+    other = user.new_tab()
+    user.box.fill("Unsent")
+    other.page.once("dialog", lambda dialog: dialog.accept())
+    other.button("Delete One").click()
+    expect(notice(user)).to_contain_text("This chat was deleted elsewhere")
+    expect(user.turns).to_have_count(0)
+    expect(user.box).to_have_value("Unsent")
+    expect(notice(other)).to_be_empty()
+    user.say("Unsent")
+    expect(notice(user)).to_be_empty()
+
+
+def test_a_message_to_a_chat_that_a_program_deleted_is_kept(user, server):
+    user.say("One")
+    user.button("Edit").click()
+    user.page.keyboard.type(" more")
+    server.http.delete(f"/v1/sessions/{sessions(server)[0]['id']}").raise_for_status()
+    user.start("Two")
+    expect(notice(user)).to_contain_text("This chat was deleted elsewhere")
+    expect(user.box).to_have_value("One more\n\nTwo")
+
+
+@pytest.mark.parametrize("where", ["page", "server"])
+def test_deleting_a_chat_deletes_what_the_browser_kept(user, server, where):
+    user.say("One")
+    user.box.fill("Unsent")
+    attach(user, {"a.txt": b"secret"})
+    wait_until(lambda: len(kept(user)) == 2)
+    if where == "page":
+        user.page.once("dialog", lambda dialog: dialog.accept())
+        user.button("Delete One").click()
+    else:
+        user.page.get_by_role("link", name="New chat").click()
+        server.http.delete(f"/v1/sessions/{sessions(server)[0]['id']}").raise_for_status()
+        user.page.reload()
+    wait_until(lambda: kept(user) == [])
+    expect(notice(user)).to_be_empty()
+
+
+def test_an_address_that_names_no_chat_opens_a_new_one(user, server):
+    user.page.goto(f"{server.url}/#nonsense")
+    expect(notice(user)).to_contain_text("This chat was deleted, or")
+    expect(user.page.get_by_text("Start a chat")).to_be_visible()
+
+
+def test_turns_that_a_program_added_appear_on_focus(user, server):
+    user.say("One")
+    user.button("Tokens").click()
+    body = {"model": "text-model", "messages": [{"role": "user", "content": "Two"}], "choice": ["No"]}
+    server.post("/v1/chat/completions", session={"id": sessions(server)[0]["id"]}, **body).raise_for_status()
+    user.page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(texts(user)).to_have_text(["One", "Two", "No"])
+    expect(user.page.get_by_role("listbox")).to_be_focused()
+
+
+def test_one_keys_drafts_are_not_shown_to_another(start_server, two_models, visit, tmp_path):
+    config = tmp_path / "stoker.toml"
+    config.write_text('[keys.ada]\nkey = "ada-secret-0123456789"\n[keys.bob]\nkey = "bob-secret-0123456789"\n')
+    server = start_server(two_models[3].parent / "text-model", "--config", config, *two_models[4:])
+    with closing(Clients(server.url, "ada-secret-0123456789")) as client:
+        chat = client.post("/v1/sessions", title="One").json()["id"]
+    user = visit(server)
+
+    def return_as(name):
+        user.page.evaluate("sessionStorage.clear()")
+        user.page.reload()
+        user.enter_key(f"{name}-secret-0123456789")
+
+    user.enter_key("ada-secret-0123456789")
+    user.box.fill("For a new chat")
+    user.page.get_by_role("link", name="One").click()
+    expect(user.box).to_have_value("")
+    user.box.fill("For the first")
+    return_as("bob")
+    expect(notice(user)).to_contain_text("another API key")
+    expect(user.box).to_have_value("")
+    return_as("ada")
+    expect(user.box).to_have_value("For a new chat")
+    user.page.goto(f"{server.url}/#{chat}")
+    expect(user.box).to_have_value("For the first")
+
+
+def test_the_page_says_when_the_browser_has_no_room(user):
+    user.page.evaluate("""() => {
+        for (let size = 2 ** 22; size >= 1; size /= 2) try { localStorage[`filler${size}`] = "x".repeat(size) } catch {}
+    }""")
+    user.box.fill("Unsaved " * 20)
+    expect(notice(user)).to_contain_text("no room")
+    user.box.press("Enter")
+    user.reply()
+    expect(texts(user)).to_have_text(["Unsaved " * 20, "Yes"])
+    expect(notice(user)).to_be_empty()
+
+
+def test_on_a_phone_enter_adds_a_line(phone_user, server):
+    expect(phone_user.page.locator("#keys")).to_have_text("Enter adds a line")
+    phone_user.box.press_sequentially("a\n\nb")
+    phone_user.button("Send").click()
+    phone_user.reply()
+    assert stored_turns(server)[0]["messages"][0]["content"] == "a\n\nb"
+
+
+def test_loading_a_model_shows_progress(user, server):
+    server.post("/v1/models/unload", model="vision-model").raise_for_status()
+    choose(user, "vision-model")
+    progress, running = user.page.get_by_role("progressbar", name="Loading vision-model"), server.engines
+    user.start("One")
+    with suspended(wait_until(lambda: [engine for engine in server.engines if engine not in running])):
+        expect(progress).to_be_visible()
+    user.reply()
+    expect(progress).to_have_count(0)
