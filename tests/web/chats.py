@@ -55,5 +55,6 @@ def kept(user):
     return user.page.evaluate("""async () => {
         const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
         const store = (await result(indexedDB.open("stoker"))).transaction("attachments").objectStore("attachments");
-        return [...Object.keys(localStorage).filter((key) => key.startsWith("stoker.kept")), ...await result(store.getAllKeys())];
+        const items = Object.keys(localStorage).filter((key) => key.startsWith("stoker.kept"));
+        return [...items, ...await result(store.getAllKeys())];
     }""")

@@ -13,8 +13,6 @@ export function showMarkdown(parent, text) {
   update(parent, blocks(text.split("\n")));
 }
 
-export const markdown = (text) => nodesOf(blocks(text.split("\n")));
-
 export const codeBlock = (code, caption, language = "") => nodesOf([codeItem(code, caption, language)])[0];
 
 function nodesOf(items) {
