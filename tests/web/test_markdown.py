@@ -10,7 +10,8 @@ from tests.web.browsers import Device, expect
 
 ORDINARY = """# Title
 Some **bold *and* more**, `co*de*`, _this_, ~~that~~, ***both***, **A**tomic and [a link](https://example.com/a_(b)).
-这是**重点**内容, (*"Well,"* she said) **`x`**: **.gitignore**, **src/** and **https://example.com/__a__**.
+这是**重点**内容, (*"Well,"* she said) **`x`**: **.gitignore**, **src/**, **on
+two lines** and **https://example.com/__a__**.
 
 3. three
    - inner
@@ -33,7 +34,7 @@ if a < b:
 LITERALS = r"""
 __init__.py __init__ __name__ obj.__dict__ a__b__c _private snake_case_name _a_b_ __all__, ____
 *.py *.* **/*.js src/**/*.ts **/build/** *_test.go *a*.py 2*3*4 2**3**4 (a)**2 a*b x*(y)*z 长*宽*高 ***-**-1234
-COUNT(*) "*" /*a*/ f(*args) f(**kwargs)
+COUNT(*) "*" '*test*' "_value_" /*a*/ f(*args) f(**kwargs)
 C:\Users\me\.config C:\_cache\#1 C:\*.txt C:\dir\ \\server\share\$x \d+\.\d* ^\[\w+\]$ \*a\* a\_b \{x\} \\
 \(a*b*c\) $x_1*y_2$ $*a*$ \frac{a}{b}_i
 ~/x ~5 a~~b <T> Vec<Box<T>> &amp; #include #1 >=5 >>> a[i](x) [a](b.md) ![a](b.png) [x] [^1] 2024. 007. -1
@@ -111,7 +112,17 @@ def test_ordinary_markdown_in_a_reply(user):
     reply = user.say("Write")
     expected = {
         "h2": ["Title"],
-        "strong": ["bold and more", "both", "A", "重点", "x", ".gitignore", "src/", "https://example.com/__a__"],
+        "strong": [
+            "bold and more",
+            "both",
+            "A",
+            "重点",
+            "x",
+            ".gitignore",
+            "src/",
+            "on\ntwo lines",
+            "https://example.com/__a__",
+        ],
         "em": ["and", "this", "both", '"Well,"'],
         "del": ["that"],
         "p code": ["co*de*", "x"],
@@ -129,6 +140,13 @@ def test_ordinary_markdown_in_a_reply(user):
     user.button("Copy code").click()
     expect(user.button("Copy code")).to_have_text("Copied")
     assert user.clipboard() == "if a < b:\n    pass"
+
+
+def test_both_sides_show_code_as_it_was_written(user):
+    text = "Run __init__.py in C:\\Users\\me\\.config:\n    if  a:\n\t\tb"
+    user.script(text)
+    assert user.say(f"  **{text}**").locator("p").inner_text() == text
+    assert user.last.locator(".message p").inner_text() == f"  **{text}**"
 
 
 def test_names_paths_globs_and_formulas_keep_every_character(run):

@@ -2,7 +2,7 @@
 //
 // Models write code, paths and formulas without escaping them, and a stray mark misleads less than a lost character. So
 // a character is hidden only where it has the usual form of markup: a block's mark before a space at the start of a
-// line, or a pair of marks around whole words on one line. Anything else is text, even where CommonMark says otherwise.
+// line, or a pair of marks around whole words. Anything else is text, even where CommonMark says otherwise.
 // A backslash always stays, except in a table's `\|`.
 
 import { copyButton, el } from "./dom.js";

@@ -3,9 +3,9 @@
 export const item = (tag, children, attributes) => ({ tag, attributes, children });
 
 // Every span has a maximum length, so a reply full of opening marks still takes linear time.
-export const CODE_SPAN = /(?<![`\\])(?<ticks>`+)(?!`)(?<code>[^]{1,2000}?)(?<!`)\k<ticks>(?!`)/y;
+export const CODE_SPAN = /(?<![`\\])(?<ticks>`+)(?!`)(?<code>[^\n]{1,2000}?)(?<!`)\k<ticks>(?!`)/y;
 export const FORMULA =
-  /\$\$[^$`]{1,500}\$\$|(?<![\w$])\$(?!\s)[^$`]{1,500}(?<!\s)\$(?![\w{(])|\\\([^`]{1,500}?\\\)|\\\[[^`]{1,500}?\\\]/y;
+  /\$\$[^$`\n]{1,500}\$\$|(?<![\w$])\$(?!\s)[^$`\n]{1,500}(?<!\s)\$(?![\w{(])|\\\([^`\n]{1,500}?\\\)|\\\[[^`\n]{1,500}?\\\]/y;
 const LINK = /((?<!\w)!)?\[([^[\]]{0,1000})\]\(((?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})( "[^"]{0,200}")?\)/iy;
 const ADDRESS = /(?<!\w)https?:\/\/(?:[^\s<>"`()]|\([^\s<>"`()]{0,200}\)){1,2000}(?<![.,:;!?'\]*~])/y;
 
@@ -22,29 +22,20 @@ const SPANS = [
 ];
 
 export function inline(text, spans = SPANS) {
-  const items = [];
-  for (const part of text.split("\n").flatMap((line, index) => [index ? "\n" : "", ...lineItems(line, spans)])) {
-    if (typeof part === "string" && typeof items.at(-1) === "string") items[items.length - 1] += part;
-    else if (part) items.push(part);
-  }
-  return items;
-}
-
-function lineItems(line, spans) {
   const [items, openers] = [[], []];
   let done = 0;
-  for (const { 0: start, index } of line.matchAll(/\*+|_+|~+|`+|[\\$![<]|http/g)) {
+  for (const { 0: start, index } of text.matchAll(/\*+|_+|~+|`+|[\\$![<]|http/g)) {
     if (index < done) continue;
-    items.push(line.slice(done, index));
+    items.push(text.slice(done, index));
     done = index;
     if ("*_~".includes(start[0])) {
-      readMarks(line, index, start, items, openers);
+      readMarks(text, index, start, items, openers);
       done += start.length;
       continue;
     }
     for (const [pattern, build] of spans) {
       pattern.lastIndex = index;
-      const match = pattern.exec(line);
+      const match = pattern.exec(text);
       const built = match && build(match);
       if (!built) continue;
       items.push(...built);
@@ -52,7 +43,16 @@ function lineItems(line, spans) {
       break;
     }
   }
-  return [...items, line.slice(done)];
+  return joined([...items, text.slice(done)]);
+}
+
+function joined(parts) {
+  const items = [];
+  for (const part of parts) {
+    if (typeof part === "string" && typeof items.at(-1) === "string") items[items.length - 1] += part;
+    else if (part) items.push(part);
+  }
+  return items;
 }
 
 /** Backticks with a space inside only one of them are quotes, as in "`a' or `b'". */
@@ -77,8 +77,8 @@ const UNSPACED = /[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{sc=Hangul}\p{sc
 const isOperand = (character) => /[\p{L}\p{N}]/u.test(character) && !UNSPACED.test(character);
 
 /** Lets a run of `*`, `_` or `~` close emphasis, or else remembers that it may open some. Until then it is text. */
-function readMarks(line, at, run, items, openers) {
-  const [before = " ", after = " "] = [line[at - 1], line[at + run.length]];
+function readMarks(text, at, run, items, openers) {
+  const [before = " ", after = " "] = [text[at - 1], text[at + run.length]];
   const isEnclosed = before === after && /["'/]/.test(before);
   const isMarkup = (run[0] === "~" ? run.length === 2 : run.length <= 3) && before !== "\\" && !isEnclosed;
   let left = run.length;
@@ -88,10 +88,10 @@ function readMarks(line, at, run, items, openers) {
     if (depth < 0) break;
     const opener = openers[depth];
     const marks = run.slice(0, Math.min(left, opener.left));
-    if (!endsWord(marks, before, line.slice(at + run.length, at + run.length + 2), line.slice(opener.end, at))) break;
+    if (!endsWord(marks, before, text.slice(at + run.length, at + run.length + 2), text.slice(opener.end, at))) break;
     openers.length = depth;
-    if (!isPhrase(marks, line.slice(opener.end, at))) break;
-    const inside = items.splice(opener.index + 1).filter(Boolean);
+    if (!isPhrase(marks, text.slice(opener.end, at))) break;
+    const inside = joined(items.splice(opener.index + 1));
     items[opener.index] = items[opener.index].slice(marks.length);
     items.push(emphasis(marks, inside));
     left -= marks.length;
@@ -114,7 +114,8 @@ const isBold = (marks) => marks.startsWith("**");
 function startsWord(marks, before, after) {
   if (/\s/.test(after)) return false;
   if (isBold(marks)) return UNSPACED.test(after) || !(isOperand(before) || /[)\]}_]/.test(before));
-  return /[\s(["'\p{Pi}—–。，、：（「]/u.test(before) && !/[.,;:/\\)\]}=+?|^>_-]/.test(after);
+  // A straight quote starts a string, as in '*test*'.
+  return /[\s([\p{Pi}—–。，、：（「]/u.test(before) && !/[.,;:/\\)\]}=+?|^>_-]/.test(after);
 }
 
 /** `after` is the next two characters, which tell a full stop from the dot in "*a*.py". */
@@ -132,7 +133,7 @@ function isPhrase(marks, text) {
   if (/^(?!\w{1,2}\))[^(]*\)|\([^()]*$/.test(text)) return false; // A lone parenthesis may only end a label: "1)".
   if (isBold(marks)) return !(text.startsWith("/") && /\*|\/$/.test(text));
   if (marks[0] === "_" && (text.includes("_") || (marks.length > 1 && !/\s/.test(text)))) return false;
-  return !text.includes("\\");
+  return !/[\\\n]/.test(text);
 }
 
 function emphasis(marks, inside) {
