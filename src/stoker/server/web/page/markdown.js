@@ -6,19 +6,17 @@
 // A backslash always stays, except in a table's `\|`.
 
 import { copyButton, el } from "./dom.js";
-import { codeItem, blocks } from "./markdown_blocks.js";
+import { blocks, codeItem } from "./markdown_blocks.js";
 
 /** Makes `parent` show a text. It changes only what differs, so the selection and scroll positions survive. */
 export function showMarkdown(parent, text) {
   update(parent, blocks(text.split("\n")));
 }
 
-export const codeBlock = (code, caption, language = "") => nodesOf([codeItem(code, caption, language)])[0];
-
-function nodesOf(items) {
+export function codeBlock(code, caption, language = "") {
   const parent = document.createDocumentFragment();
-  update(parent, items);
-  return [...parent.childNodes];
+  update(parent, [codeItem(code, caption, language)]);
+  return parent.firstChild;
 }
 
 // An item is a string, or `{ tag, attributes, children }`. If it has a `source`, `children` is a function, which is called
