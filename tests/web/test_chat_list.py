@@ -302,3 +302,28 @@ def test_exports(user, store, server):
     name, content = user.download(lambda: choose(user, "NUL", "Export as JSON"))
     assert (name, content) == ("chat NUL.json", server.http.get(f"/v1/sessions/{session}").content)
     assert len(json.loads(content)["turns"]) == 3
+
+
+def test_a_match_opens_in_its_branch_which_is_then_exported(user, store):
+    session = store.create("Branches").id
+    first = add(store, session, "Start")
+    add(store, session, "A needle")
+    add(store, session, "After it")
+    add(store, session, "The newest", rid=first)
+    user.page.get_by_role("searchbox").fill("needle")
+    user.page.locator(".snippet").click()
+    expect(user.turns).to_contain_text(["Start", "A needle", "After it"])
+    _, content = user.download(lambda: choose(user, "Branches", "Export as Markdown"))
+    assert re.findall("```text\n(.*)", content.decode()) == ["Start", "A needle", "After it"]
+
+
+def test_a_new_chat_is_listed_before_its_reply_begins(user):
+    held = []
+    user.page.route("**/v1/chat/completions", lambda route: held.append(route))
+    user.start("A new\tchat")
+    expect(user.page.locator("#chat-list a[aria-current=page]")).to_contain_text("A new chat")
+    start_rename(user, "A new chat", "Renamed").press("Enter")
+    expect(titles(user)).to_have_text(["Renamed"])
+    wait_until(lambda: user.page.evaluate("true") and held)[0].continue_()  # Playwright hears of it only in a call.
+    expect(user.reply().get_by_role("paragraph")).to_have_text("Yes")
+    expect(titles(user)).to_have_text(["Renamed"])

@@ -1,10 +1,10 @@
 // One chat in the list, with renaming, exporting and deleting. Its nodes last, so a refresh disturbs no typing or click.
 
 import { announce, call, sessionPath } from "./api.js";
-import { Tree } from "./tree.js";
 import { button, el, onSubmit, patch } from "./dom.js";
 import { exportJson, exportMarkdown } from "./export.js";
-import { textOf } from "./messages.js";
+import { textOf, toDraft } from "./messages.js";
+import { Tree } from "./tree.js";
 
 const MAX_TITLE = 200;
 const MAX_QUOTED = 100;
@@ -162,7 +162,7 @@ export class ChatEntry {
 /** A chat and its forks may have the same title and beginning, so this says how the chat ends. */
 function deletionQuestion(title, { turns = [], newest, updated, forked_at: forkedAt }) {
   const asked = new Tree(turns).path(newest).flatMap((turn) => turn.messages).findLast(({ role }) => role === "user");
-  const last = asked ? oneLine(textOf(asked)) : "";
+  const last = asked ? oneLine(toDraft(asked).text || textOf(asked)) : "";
   const quoted = [...last.slice(0, 2 * MAX_QUOTED)].slice(0, MAX_QUOTED).join("");
   return [
     `Delete ${forkedAt ? "the fork " : ""}“${title}” and all its branches?\n`,

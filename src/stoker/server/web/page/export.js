@@ -1,10 +1,10 @@
 // Saves a chat as a file: one branch as Markdown, or the whole session as JSON.
 
 import { call, request, sessionPath } from "./api.js";
-import { Tree } from "./tree.js";
 import { el } from "./dom.js";
+import { ROLES } from "./messages.js";
+import { Tree } from "./tree.js";
 
-const ROLES = { user: "You", assistant: "Assistant", system: "System", developer: "Developer", tool: "Tool result" };
 const MAX_NAME = 50; // File systems allow 255 bytes, and a character takes up to four.
 const DOWNLOAD_MS = 60_000;
 
