@@ -245,7 +245,7 @@ def test_another_model_takes_the_chat_over(user, server):
     user.say("Two")
     expect(texts(user)).to_have_text(["One", "Yes", "Two", "No"])
     expect(user.last.locator(".warning")).to_contain_text("images of earlier turns were left out")
-    expect(notes).to_contain_text("text-model takes no images")
+    expect(notes).to_be_empty()
     attach(user, {"b.png": png()})
     expect(notice(user)).to_contain_text("text-model takes no images")
     choose(user, "vision-model")
@@ -258,8 +258,9 @@ def test_another_model_takes_the_chat_over(user, server):
     assert turns[1]["tokenizer"] != turns[2]["tokenizer"]
 
     choose(user, "text-model")
+    expect(notes).to_contain_text("it gets a note in place of each")
     user.button("Regenerate", user.turns.first).click()
-    expect(user.last.get_by_role("alert")).to_contain_text("takes no images")
+    expect(user.last.get_by_role("alert")).to_contain_text("text-model takes no images. Remove them")
     user.button("Edit", user.last).click()
     user.button("Remove image 1").click()
     attach(user, {"a.txt": b"teal"}, edit_form(user))

@@ -63,16 +63,16 @@ export class Composer {
   }
 }
 
-function modelNotes({ path, draft, busy }) {
+function modelNotes({ path, draft, busy, refusal }) {
   const model = pickedModel();
-  if (!modelNamed(model) || busy) return [];
-  const last = path.at(-1)?.model;
+  if (!modelNamed(model) || busy || refusal) return [];
+  const isAnother = path.length > 0 && path.at(-1).model !== model;
   const hasImages = path.some((turn) => turn.messages.some((message) => imagesOf(message).length));
   return [
-    last && ![model, modelNamed(model)?.parent].includes(last) && `${model} will read this chat and write the next reply.`,
-    hasImages && !mayTakeImages() && `${model} takes no images. It gets a note in place of each earlier one, and the chat keeps them.`,
+    isAnother && `${model} will read this chat and write the next reply.`,
+    isAnother && hasImages && !mayTakeImages() && "It takes no images, so it gets a note in place of each. The chat keeps them.",
     draft.attachments.some(({ kind }) => kind === "image") && !mayTakeImages() &&
-      `${model} takes no images. Remove the attached ones, or choose another model.`,
+      `${model} takes no images. Remove them, or choose another model.`,
   ].filter(Boolean);
 }
 

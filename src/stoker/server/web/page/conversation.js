@@ -3,10 +3,10 @@
 // The server's session is the truth for turns. Everything else is kept in the browser until the session has it or the
 // user discards it: the draft, the open forms, and the turns that were sent and are not stored. `reconcile` matches the two.
 
-import { announce, call, sessionPath } from "./api.js";
+import { announce, call, sessionPath, UNREACHABLE } from "./api.js";
 import { Kept, newId } from "./kept.js";
 import { LiveTurn } from "./live_turn.js";
-import { EMPTY_DRAFT, isEmpty, joined, textOf, titleOf } from "./messages.js";
+import { EMPTY_DRAFT, isEmpty, joined, outlineOf, titleOf, toDraft } from "./messages.js";
 import { Tree } from "./tree.js";
 
 const SAVE_MS = 1000; // How often a streaming reply is saved.
@@ -31,7 +31,7 @@ export class Conversation extends EventTarget {
   isLoaded = false;
   replies = new Map(); // The replies that streamed into this page, by rid.
   live = null; // The turn that this tab is streaming.
-  refusal = null; // The error with which the draft came back unsent.
+  refusal = null; // The `message` and `status` of the error with which the draft came back unsent.
   #kept;
   #reconciling = null;
   #poll = { timer: null, ms: POLL_MS.first };
@@ -171,8 +171,8 @@ export class Conversation extends EventTarget {
   /** A page that closed before the response began never learned the rid. */
   #storedAs({ rid, parent, known, repeats, drafts }) {
     if (rid) return this.tree.get(rid);
-    const isSame = ({ messages }) => repeats || textOf(messages.at(-1)).endsWith(drafts.at(-1).text);
-    return this.tree.children(parent).find((turn) => !known.includes(turn.rid) && isSame(turn));
+    const sent = outlineOf(drafts ?? this.tree.get(repeats)?.messages.map(toDraft) ?? []);
+    return this.tree.children(parent).find((turn) => !known.includes(turn.rid) && outlineOf(turn.messages.map(toDraft)) === sent);
   }
 
   #findTip() {
@@ -222,8 +222,12 @@ export class Conversation extends EventTarget {
     else if (draft && !live.reply.hasBegun && isEmpty(this.draft)) {
       this.#kept.delete(`turn/${live.turn.id}`);
       this.draft = draft;
-      this.refusal = error;
-    } else this.#saveLive({ until: deadline(live.turn), error: live.explain(error) });
+      this.refusal = { message: live.explain(error), status: error.status };
+    } else {
+      // This text is kept with the turn, so it has to stay true when the server is back.
+      const text = error.message === UNREACHABLE ? "The connection to the server failed." : live.explain(error);
+      this.#saveLive({ until: deadline(live.turn), error: text });
+    }
     this.live = null;
     this.#emit("change");
     this.#emit("ended", error ? null : live.reply);

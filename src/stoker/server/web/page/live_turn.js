@@ -1,6 +1,6 @@
 // The request of an unstored turn, while this tab streams its reply.
 
-import { chunksOf, request, UNREACHABLE } from "./api.js";
+import { chunksOf, request } from "./api.js";
 import { toMessage } from "./messages.js";
 import { Reply } from "./reply.js";
 
@@ -68,9 +68,10 @@ export class LiveTurn {
     };
   }
 
-  /** The text is kept with the turn, so it has to stay true when the server is back. */
+  /** Rewords the errors that the server writes for programs. */
   explain({ message, code }) {
     if (code === "tokenizer_mismatch") return "Only the model that began this reply can continue it. Regenerate it instead.";
-    return message === UNREACHABLE ? "The connection to the server failed." : message;
+    if (message.includes("takes no images")) return `${this.model} takes no images. Remove them, or choose another model.`;
+    return message;
   }
 }

@@ -65,10 +65,7 @@ function open(id, rid) {
   chat.showBranch(rid);
   revealChat();
   composer.focus();
-  opening = Promise.all([chat.reconcile(), listing]).then(() => {
-    const last = chat.path.at(-1)?.model;
-    if (chat === current && (!last || last !== modelNamed(pickedModel())?.parent)) pickModel(last);
-  });
+  opening = Promise.all([chat.reconcile(), listing]).then(() => chat === current && pickModel(chat.path.at(-1)?.model));
 }
 
 function openAddress() {
@@ -173,6 +170,7 @@ otherTabs.onmessage = ({ data: { type, id } }) => {
 };
 server.addEventListener("reachable", () => {
   clearWarning(UNREACHABLE);
+  // An error that blames the request still holds.
   for (const chat of opened) if (!(chat.refusal?.status < 500)) chat.refusal = null;
   current.reconcile();
 });

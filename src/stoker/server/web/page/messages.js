@@ -51,6 +51,10 @@ function leadingFile(text) {
   return text === (rest ? `${block}\n\n${rest}` : block) ? { file, rest } : null;
 }
 
+/** Tells turns apart without their attachments' data. A stored image has no name. */
+export const outlineOf = (drafts) =>
+  JSON.stringify(drafts.map(({ text, attachments }) => [text, attachments.map(({ kind, name }) => (kind === "text" ? name : "")).sort()]));
+
 /** Joins drafts into one message of the user's. */
 export function joined(drafts) {
   const text = drafts.map((draft) => draft.text).filter(Boolean).join("\n\n");

@@ -47,7 +47,7 @@ export function tokenView(tokens, name) {
     options[picked].scrollIntoView({ block: "nearest" });
   }
 
-  pick(0);
+  pick(tokens.findIndex((entry) => !entry.missing));
   const legend = BANDS.map(([, label], band) => el("span", { class: `band-${band}` }, label));
   if (tokens.some((entry) => entry.missing)) legend.push(el("span", { class: "unknown" }, "not received"));
   return el("div", { class: "tokens" }, strip,

@@ -65,9 +65,10 @@ export class UnstoredView {
       el("div", {},
         el("p", { class: "error", role: "alert" }, error),
         el("p", { class: "hint" }, "Only this browser has this turn, and the model does not see it.")),
-      turn.reply?.content && copyButton(turn.reply.content, "Copy reply"),
-      button("Try again", () => this.#actions.send(turn), { disabled: busy }),
-      button("Discard", () => this.#chat.discard(turn)));
+      el("p", { class: "actions" },
+        Boolean(turn.reply?.content) && copyButton(turn.reply.content, "Copy reply"),
+        button("Try again", () => this.#actions.send(turn), { disabled: busy }),
+        button("Discard", () => this.#chat.discard(turn))));
   }
 }
 
