@@ -16,7 +16,9 @@ def scraped(user):
 
 def test_a_reply_that_ended_behind_the_closed_panel_is_shown(phone_user):
     scraped(phone_user)
-    phone_user.say("One")
+    phone_user.box.fill("One")
+    phone_user.button("Send").click()
+    expect(phone_user.last.locator(".figures")).to_contain_text("tokens")
     phone_user.button("Activity").click()
     expect(value(phone_user, "Time to first token")).to_have_text(re.compile(r"\d m?s"))
     expect(value(phone_user, "Cache hits")).to_have_text(re.compile(r"\d%"))

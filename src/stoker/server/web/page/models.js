@@ -49,6 +49,7 @@ export function noModelView() {
 function open(focused) {
   isStale = true;
   list.clearErrors();
+  spoken.textContent = "";
   clearWarning(pulls); // The dialog shows the same error.
   show();
   dialog.showModal();
@@ -136,6 +137,7 @@ models.addEventListener("change", () => {
 server.addEventListener("reachable", () => {
   isStale = true; // It may have restarted with other flags.
   list.clearErrors();
+  spoken.textContent = "";
   refresh();
 });
 dialog.onkeydown = (event) => event.stopPropagation(); // Esc closes the dialog, and must not stop a reply too.
