@@ -78,7 +78,7 @@ def test_a_disk_that_fills_during_a_download_is_named_as_the_cause(hub, cache, m
     def fail(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("stoker.models.hub.download.http_get", fail)
+    monkeypatch.setattr("stoker.models.hub.file_download.http_get", fail)
     assert f"{cache} became full" in error_line(run_here("pull", "org/owl:Q8_0"))
 
 
@@ -149,7 +149,8 @@ def test_remove_also_deletes_an_earlier_revision_whose_files_had_other_names(hub
 
 
 def test_an_export_that_lacks_one_graph_is_not_on_disk(hub, cache, monkeypatch):
-    monkeypatch.setattr("stoker.models.hub.pull.check_before_download", lambda *_: None)  # It would need the extra.
+    # The check would need the extra.
+    monkeypatch.setattr("stoker.models.hub.model_download.check_before_download", lambda *_: None)
     hub.files = {f"int4/{name}": name.encode() for name in ("a.onnx", "b.onnx")} | {"int4/genai_config.json": b"{}"}
     (blobs := cache / "models--org--owl" / "blobs").mkdir(parents=True)
     (blobs / f"{hashlib.sha256(b'b.onnx').hexdigest()}.stoker.incomplete").write_bytes(b"x")

@@ -56,8 +56,9 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path))  # LM Studio's folder is found from there.
     monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
-    monkeypatch.setattr("stoker.models.hub.pull.download_files", hub.download_files)
-    monkeypatch.setattr("stoker.models.hub.pull.check_before_download", lambda *_: None)  # These files have no headers.
+    monkeypatch.setattr("stoker.models.hub.model_download.download_files", hub.download_files)
+    # These files have no headers.
+    monkeypatch.setattr("stoker.models.hub.model_download.check_before_download", lambda *_: None)
     return hub
 
 

@@ -26,15 +26,15 @@ def pull(
 
 
 def _pull(model: str, update: bool) -> None:
-    from stoker.models.hub.install import install_model, update_model
     from stoker.models.hub.installed import stored_size
+    from stoker.models.hub.pull import pull_model, update_model
     from stoker.models.reader import open_checkpoint
 
     if update and os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111 (Path raises on some names)
         raise ModelError(f"{model} is a path; only a model from the Hugging Face Hub can be updated")
     if update and (outcome := update_model(model)):
         print(outcome, flush=True)
-    found = install_model(model, note).path
+    found = pull_model(model, note).path
     print(f"{model} is on disk ({format_size(stored_size(found))}): {open_checkpoint(found).path}", flush=True)
 
 

@@ -64,7 +64,7 @@ def locate_adapter(source: str, *, download: bool = True) -> Path:
         return found
     if not download:
         raise ModelError(f"{source} is not on disk; if it is a Hugging Face id, get it with: stoker pull {source}")
-    from stoker.models.hub.pull import download_adapter
+    from stoker.models.hub.model_download import download_adapter
 
     return download_adapter(hub_name)
 
@@ -109,7 +109,7 @@ def fetch_companion(name: str, model: Path, kind: gguf_files.Companion) -> None:
     hub_name = parse_hub_name(name)
     is_cached = hub_name and model.suffix == ".gguf" and model.is_relative_to(repository_folder(hub_name.repository))
     if hub_name and is_cached and not gguf_files.companion_on_disk(model, kind):
-        from stoker.models.hub.pull import download_companion
+        from stoker.models.hub.model_download import download_companion
 
         download_companion(hub_name, model, kind)
 
@@ -135,7 +135,7 @@ def _fetch_mtp_head(name: HubName, model: Path) -> None:
 
 
 def _download(name: HubName, options: EngineOptions | None) -> Path:
-    from stoker.models.hub.pull import UnknownModelError, UnreachableError, download_model
+    from stoker.models.hub.model_download import UnknownModelError, UnreachableError, download_model
 
     try:
         return download_model(name, options)

@@ -19,7 +19,7 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.formats.gguf.checkpoint import holds_header, read_header
 from stoker.models.formats.quantized.tensor import QuantizedTensor
-from stoker.models.hub.download import CONNECTIONS
+from stoker.models.hub.file_download import CONNECTIONS
 from stoker.models.hub.names import HubName
 from stoker.models.hub.repository import files_in
 from stoker.models.mtp_head import is_mtp_head

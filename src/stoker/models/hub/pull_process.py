@@ -18,7 +18,7 @@ from stoker.errors import ModelError
 from stoker.logs import exit_after_failure, exit_if_a_thread_fails, start_logging
 
 if TYPE_CHECKING:
-    from stoker.models.hub.download import HubFile
+    from stoker.models.hub.file_download import HubFile
 
 _POLL_SECONDS = 0.2
 _CHUNK_BYTES = 64 << 10  # Progress moves by this much, and a cancelled download loses no more.
@@ -84,9 +84,9 @@ class _Reporter:
 def _pull(name: str, reporter: _Reporter) -> Pulled | Failure:
     from huggingface_hub import constants
 
-    from stoker.models.hub.download import DiskFullError, download_watcher
-    from stoker.models.hub.install import install_model, update_model
-    from stoker.models.hub.pull import UnknownModelError, UnreachableError
+    from stoker.models.hub.file_download import DiskFullError, download_watcher
+    from stoker.models.hub.model_download import UnknownModelError, UnreachableError
+    from stoker.models.hub.pull import pull_model, update_model
 
     constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES
     logging.getLogger("huggingface_hub").handlers.clear()  # Its lines would not be in the server's format.
@@ -94,7 +94,7 @@ def _pull(name: str, reporter: _Reporter) -> Pulled | Failure:
     try:
         if outcome := update_model(name):
             reporter.send(Note(outcome))
-        model = install_model(name, lambda text: reporter.send(Note(text)), takes_paths=False)
+        model = pull_model(name, lambda text: reporter.send(Note(text)), takes_paths=False)
     except ModelError as error:
         codes = {
             UnknownModelError: "model_not_found",

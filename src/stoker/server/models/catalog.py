@@ -9,10 +9,10 @@ from stoker.errors import EngineError, ModelError, RequestError
 from stoker.generation.pipeline import Pipeline
 from stoker.models.hub.locate import Located
 from stoker.server.keys import NO_KEY, Key
-from stoker.server.models.inventory import Inventory
 from stoker.server.models.lease import Lease
 from stoker.server.models.loader import Loader
 from stoker.server.models.names import Names
+from stoker.server.models.offered import OfferedModels
 from stoker.server.models.served import ServedModel
 from stoker.server.models.specs import ModelSpec, ServeArgs
 
@@ -35,8 +35,8 @@ class Catalog:
             self.models[0].engine = engine
         self.created = int(time.time())
         self.ready = self.draining = False
-        self._inventory = Inventory(self.loader, args)
-        self._names = Names(self._inventory, self._check_serving)
+        self._offered = OfferedModels(self.loader, args)
+        self._names = Names(self._offered, self._check_serving)
 
     def open(self) -> None:
         """Loads the start-up models and checks the file headers of the others. Raises on any failure."""
@@ -82,11 +82,11 @@ class Catalog:
 
     def rescan(self) -> None:
         """Brings the list in line with the disk. This and the next two block, so the event loop must not call them."""
-        self._inventory.rescan()
+        self._offered.rescan()
 
     def offer(self, located: Located) -> ServedModel:
         """Adds a model that was pulled through this server. Raises ModelError if it cannot be served."""
-        return self._inventory.offer(located)
+        return self._offered.offer(located)
 
     @contextmanager
     def withdrawn(self, name: str) -> Iterator[ServedModel]:
@@ -95,7 +95,7 @@ class Catalog:
         if found.name != found.model.name:
             message = f"{found.name} is not a model, but a name for {found.model.name} with an adapter or a preset"
             raise RequestError(message, param="model")
-        with self._inventory.withdrawn(found.model):
+        with self._offered.withdrawn(found.model):
             yield found.model
 
     def _check_serving(self) -> None:

@@ -36,11 +36,11 @@ def find_usable(served: Sequence[Located], other_names: Iterable[str]) -> tuple[
 
 def why_unusable(path: Path) -> str:
     """Returns an empty string for a usable model. The headers are read again only if the files have changed."""
-    return _read_obstacle(path, ModelFiles(path).stamp)
+    return _check_headers(path, ModelFiles(path).stamp)
 
 
 @lru_cache(maxsize=4096)
-def _read_obstacle(path: Path, _stamp: Hashable) -> str:
+def _check_headers(path: Path, _stamp: Hashable) -> str:
     # These imports are slow, and must not delay the start of a lone engine.
     from stoker.models.reader import open_checkpoint, summarize
     from stoker.models.runtime_choice import built_for_accelerator, predict_runtime

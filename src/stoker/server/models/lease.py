@@ -17,9 +17,8 @@ from stoker.options import check_adapter_name
 from stoker.request_warnings import warn, warn_ignored
 from stoker.server.keys import Key
 from stoker.server.models.loader import Loader
-from stoker.server.models.names import Names
+from stoker.server.models.names import Names, Selection
 from stoker.server.models.preset_store import check_preset_name, delete_preset, write_preset
-from stoker.server.models.selection import Selection
 from stoker.server.models.served import ServedModel
 from stoker.tasks.infill import Infill
 

@@ -35,8 +35,8 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     sampling: dict[str, Any] = {}
 
 
-def plain_name(name: str) -> str:
-    """As in Ollama, case is ignored, and the default tag is `latest`."""
+def preset_key(name: str) -> str:
+    """Returns the same text for all spellings of a name. As in Ollama, case and the tag `latest` are ignored."""
     return name.lower().removesuffix(":latest")
 
 
@@ -44,7 +44,7 @@ def check_preset_name(name: str, param: str) -> str:
     """Returns the name without its default tag."""
     rule = f"has up to {_MAX_NAME_LENGTH} ASCII letters, digits, '.', '-' and '_', as in name, name:tag or org/name"
     require(_is_valid(name), param, f"must be a name that {rule}")
-    return name[: len(plain_name(name))]
+    return name[: len(preset_key(name))]
 
 
 def read_preset(name: str) -> Preset | None:
@@ -107,7 +107,7 @@ def _is_valid(name: str) -> bool:
 
 def _file(name: str) -> Path:
     """The prefix keeps a name such as `con` from being a device on Windows."""
-    return data_path("presets") / f"preset-{quote(plain_name(name), safe='')}.json"
+    return data_path("presets") / f"preset-{quote(preset_key(name), safe='')}.json"
 
 
 def _read(file: Path) -> Preset | None:

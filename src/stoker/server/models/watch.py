@@ -12,7 +12,7 @@ from stoker.models.hub.repository import cache_root
 
 _MAX_DEPTH = 8  # Links can form a cycle.
 _CLOCK_TICK_NS = 50_000_000  # Two changes that are closer than this may get the same time from the file system.
-_UNLISTED = ("blobs", "datasets--", "spaces--")  # These can hold very many files, and no model's name depends on them.
+_SKIPPED = ("blobs", "datasets--", "spaces--")  # These can hold very many files, and no model's name depends on them.
 
 
 class Watch:
@@ -26,10 +26,10 @@ class Watch:
         for root in self._roots:
             self._add(str(root), _MAX_DEPTH)
         recent = range(began - _CLOCK_TICK_NS, time.time_ns() + 1)
-        self._doubtful = any(stamp and stamp[0] in recent for stamp in self._stamps.values())
+        self._too_recent = any(stamp and stamp[0] in recent for stamp in self._stamps.values())
 
     def changed(self) -> bool:
-        if self._doubtful or self._find_roots() != self._roots:
+        if self._too_recent or self._find_roots() != self._roots:
             return True
         return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
 
@@ -38,7 +38,7 @@ class Watch:
         self._stamps[path] = _stamp(path)
         with suppress(OSError), os.scandir(path) as entries:
             for entry in entries:
-                if entry.is_dir() and depth and not (entry.name.startswith(_UNLISTED) or entry.name == ".locks"):
+                if entry.is_dir() and depth and not (entry.name.startswith(_SKIPPED) or entry.name == ".locks"):
                     self._add(entry.path, depth - 1)
                 elif not entry.is_symlink() or entry.is_dir():
                     self._stamps[entry.path] = _stamp(entry.path)

@@ -1,4 +1,4 @@
-"""Keeps the list of offered models in line with the disk."""
+"""Keeps the list of offered models up to date with the disk."""
 
 import logging
 import threading
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _MAX_NAME_LENGTH = 1024  # Any client may send a name, so a longer one is not parsed.
 
 
-class Inventory:
+class OfferedModels:
     """Without `args`, the list is fixed. Any thread but the event loop may call its methods."""
 
     def __init__(self, loader: Loader, args: ServeArgs | None) -> None:
@@ -45,7 +45,7 @@ class Inventory:
         watch = self._watches.get(model)
         return not watch.changed() if watch else not self._follows_disk(model)
 
-    def absence(self, name: str) -> str | None:
+    def why_not_offered(self, name: str) -> str | None:
         """Returns why a model of this name is not offered, if it once was or is on disk."""
         reasons = self._removed | self._unusable
         found = match_name(name, reasons)
