@@ -74,6 +74,20 @@ def test_the_free_disk_must_hold_all_that_is_missing_before_any_weights_are_fetc
     assert hub.starts == [0, 32]
 
 
+def test_the_free_disk_must_also_hold_what_running_downloads_lack(hub, cache, gguf, monkeypatch):
+    hub.files, hub.stall_at = {"owl-Q8_0.gguf": gguf, "owl-Q4_0.gguf": gguf + bytes(32)}, 0
+    usage = shutil.disk_usage(cache.parent)._replace(free=2 * len(gguf))  # Either file would fit.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with subprocess.Popen([*STOKER, "pull", "org/owl:Q8_0"], stderr=subprocess.DEVNULL) as other:
+        try:
+            wait_until(lambda: hub.starts)
+            hub.stall_at = None
+            assert "free, and other downloads need" in error_line(run_here("pull", "org/owl:Q4_0"))
+        finally:
+            other.kill()
+    succeed("pull", "org/owl:Q4_0")
+
+
 def test_a_disk_that_fills_during_a_download_is_named_as_the_cause(hub, cache, monkeypatch):
     def fail(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -106,6 +120,16 @@ def test_an_update_says_whether_there_was_a_newer_revision(hub, cache, owl, gguf
     assert "is a path" in error_line(run_here("pull", "--update", owl))
 
 
+def test_updating_a_quantization_also_updates_the_bare_id_that_it_was_pulled_as(hub, cache, gguf):
+    hub.files = {"owl-Q8_0.gguf": gguf}
+    succeed("pull", "org/owl")
+    publish(hub, "b" * 40, newer := gguf + bytes(64))
+    succeed("pull", "--update", "org/owl:Q8_0")
+    assert (listed(), locate("org/owl").path.read_bytes()) == (["org/owl:Q8_0"], newer)
+    succeed("remove", "org/owl:Q8_0")
+    assert not list(cache.glob("models--*"))
+
+
 @pytest.mark.parametrize("name", ["org/owl:Q8_0", "org/owl@dev:Q8_0", "org/owl", "org/owl@dev"])
 def test_a_failed_update_leaves_the_earlier_revision_in_use(hub, cache, gguf, name):
     hub.revisions = {"dev": (hub.commit, hub.files), "v1": (hub.commit, hub.files)}
@@ -115,7 +139,7 @@ def test_a_failed_update_leaves_the_earlier_revision_in_use(hub, cache, gguf, na
     hub.files["model.safetensors"] = hub.files["model.safetensors"][:-4] + bytes(4)
     digest = hashlib.sha256(hub.files["owl-Q8_0.gguf" if ":" in name else "model.safetensors"]).hexdigest()
     (cache / "models--org--owl" / "blobs" / f"{digest}.stoker.incomplete").write_bytes(b"wrong")
-    assert f"{name} stays as it is on disk" in error_line(run_here("pull", "--update", name))
+    assert f"{name} is on disk, but could not be updated" in error_line(run_here("pull", "--update", name))
     assert locate(name, download=False).path == old
     assert "was updated" in succeed("pull", "--update", name)
     assert "b" * 40 in locate(name, download=False).path.parts

@@ -7,21 +7,21 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from stoker.errors import ModelError
 from stoker.models.hub.names import HubName
-from stoker.models.hub.repository import COMMIT, partial_files, snapshots, unfinished_record
+from stoker.models.hub.repository import COMMIT, partial_files, snapshots, unfinished_record, unfinished_records
 from stoker.options import format_size
 
 CONNECTIONS = 8  # A large model has over a hundred shards.
@@ -72,8 +72,11 @@ class HubFile(NamedTuple):
                 return self.size if self.exists() else min(max(sizes), self.size)
         return self.size if self.exists() else 0
 
+    def bytes_missing(self) -> int:
+        return self.size - self.bytes_on_disk()
 
-# It is given all of a model's files, before their weights are downloaded.
+
+# If set, it is called with all of a model's files before any weights are downloaded.
 download_watcher: ContextVar[Callable[[Sequence[HubFile]], None] | None] = ContextVar("download_watcher", default=None)
 
 
@@ -89,14 +92,11 @@ def download_files(model: HubName, names: Sequence[str], folder: Path, commit: s
     _check_free_disk(model, files, folder)
     if (watch := download_watcher.get()) and not all(name.endswith(_SMALL) for name in names):
         watch(files)
-    if missing := [file.etag for file in files if file.is_lfs and not file.exists()]:
-        (record := unfinished_record(model)).parent.mkdir(parents=True, exist_ok=True)
-        with record.open("a", encoding="utf-8") as stream:
-            print(*missing, file=stream)
     # Large files are all fetched before any is linked, so that an interrupted download does not look complete.
     resumable = [file for file in files if file.is_resumable]
-    for file in resumable:
-        _fetch_blob(repository, file)
+    with _recorded_as_running(model, files):
+        for file in resumable:
+            _fetch_blob(repository, file)
     snapshot = folder / "snapshots" / first.commit
     if not commit and model.revision == first.commit and snapshot not in snapshots(folder, None):
         _write_ref(folder, first.commit, first.commit)  # A snapshot that no ref names counts as an earlier `main`.
@@ -135,10 +135,41 @@ def describe_file(repository: str, name: str, revision: str | None, folder: Path
 
 
 def _check_free_disk(model: HubName, files: Sequence[HubFile], folder: Path) -> None:
-    needed = sum(file.size - file.bytes_on_disk() for file in files)
+    needed = sum(file.bytes_missing() for file in files)
+    others = {file.blob: file for file in _running_downloads() if all(file.blob != own.blob for own in files)}
+    reserved = sum(file.bytes_missing() for file in others.values())
     free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
-    if needed > free:
-        raise DiskFullError(f"{model} needs {format_size(needed)}, but {folder.parent} has {format_size(free)} free")
+    if needed > max(free - reserved, 0):
+        problem = f"{model} needs {format_size(needed)}, but {folder.parent} has {format_size(free)} free"
+        raise DiskFullError(f"{problem}, and other downloads need {format_size(reserved)}" if reserved else problem)
+
+
+def _recorded_as_running(model: HubName, files: Sequence[HubFile]) -> AbstractContextManager[object]:
+    """The record lets the model's name delete its partial files. Its lock shows other processes that it is running."""
+    if not (missing := [file for file in files if file.is_lfs and not file.exists()]):
+        return nullcontext()
+    (record := unfinished_record(model)).parent.mkdir(parents=True, exist_ok=True)
+    with record.open("a", encoding="utf-8") as stream:
+        stream.writelines(f"{file.etag} {file.size} {file.commit} {file.name}\n" for file in missing)
+    return _lock(missing[0].folder, record.name)
+
+
+def _running_downloads() -> Iterator[HubFile]:
+    """Yields the files that any of Stoker's processes is downloading, or will download next."""
+    for record in unfinished_records():
+        folder = record.parents[2]
+        with suppress(OSError, ValueError):  # It has just ended, or is another user's.
+            try:
+                with _lock(folder, record.name).acquire(blocking=False):
+                    continue  # It was interrupted.
+            except Timeout:
+                lines = (line.split(" ", 3) for line in record.read_text("utf-8").splitlines())
+                yield from (HubFile(name, int(size), etag, commit, folder) for etag, size, commit, name in lines)
+
+
+def _lock(folder: Path, name: str) -> BaseFileLock:
+    """For a blob's name, this is huggingface_hub's own lock."""
+    return FileLock(folder.parent / ".locks" / folder.name / f"{name}.lock")
 
 
 def _write_ref(folder: Path, revision: str, commit: str) -> None:
@@ -153,8 +184,7 @@ def _fetch_blob(repository: str, file: HubFile) -> None:
     if file.exists():
         return
     file.blob.parent.mkdir(parents=True, exist_ok=True)
-    # This is huggingface_hub's lock for the blob.
-    with FileLock(file.folder.parent / ".locks" / file.folder.name / f"{file.etag}.lock"):
+    with _lock(file.folder, file.etag):
         if file.exists():  # Another process has downloaded it.
             return
         partial = file.blob.with_suffix(".stoker.incomplete")

@@ -86,7 +86,7 @@ def _locate(model: str | os.PathLike[str], options: EngineOptions | None, downlo
             if not (found := _cached_quantization(hub_name)):
                 raise ModelError(f"{name} is not on disk; get it with: stoker pull {name}{_hint(name)}")
         else:
-            found = _download(hub_name, options)
+            found = _download(hub_name, options, takes_paths)
     if download and options and options.speculate == "mtp" and hub_name and not is_adapter(found):
         _fetch_mtp_head(hub_name, found)
     return Located(name, found)
@@ -134,17 +134,21 @@ def _fetch_mtp_head(name: HubName, model: Path) -> None:
         raise ModelError(f"the MTP head of {name} is not on disk: {error}") from None
 
 
-def _download(name: HubName, options: EngineOptions | None) -> Path:
+def _download(name: HubName, options: EngineOptions | None, may_be_path: bool) -> Path:
     from stoker.models.hub.model_download import UnknownModelError, UnreachableError, download_model
+
+    def explain(error: ModelError) -> str:
+        subject = f"{name.repository} is not a local path, and" if may_be_path else name.repository
+        return str(error).replace(name.repository, subject, 1)
 
     try:
         return download_model(name, options)
     except UnknownModelError as error:
-        raise UnknownModelError(f"{error}{_hint(str(name))}") from None
-    except UnreachableError:
+        raise UnknownModelError(explain(error) + _hint(str(name))) from None
+    except UnreachableError as error:
         if found := _cached_quantization(name):
             return found
-        raise
+        raise UnreachableError(explain(error)) from None
 
 
 def _cached_quantization(name: HubName) -> Path | None:

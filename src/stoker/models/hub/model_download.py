@@ -2,6 +2,7 @@
 
 import errno
 import fnmatch
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,7 @@ _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transf
 _IMAGES = ("preprocessor_config.json", "processor_config.json")
 _WEIGHTS = (INDEX, SINGLE, SHARD_GLOB)
 _OTHER_WEIGHTS = (".safetensors", ".gguf", ".pt", ".pth")
+_LIBRARY_ADVICE = re.compile(r"\.? (For more information|This is usually) .*")  # It is meant for programmers.
 
 
 class UnknownModelError(ModelError):
@@ -165,14 +167,14 @@ def _hub_errors(name: HubName) -> Iterator[None]:
         raise ModelError(f"{repository} is gated: {steps}") from None
     except errors.RepositoryNotFoundError:
         steps = "check its spelling, or set HF_TOKEN if it is private"
-        raise UnknownModelError(f"{repository} is neither a local path nor a Hugging Face model: {steps}") from None
+        raise UnknownModelError(f"{repository} is not a Hugging Face model: {steps}") from None
     except errors.RevisionNotFoundError:
         raise ModelError(f"{repository} has no branch, tag or commit named {name.revision or 'main'}") from None
     except Exception as error:  # huggingface_hub does not wrap its clients' errors
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise DiskFullError(f"{cache_root()} became full; free some space, and pull {name} again") from None
-        reason = " ".join(str(error).split()) or type(error).__name__
-        problem = f"{repository} is not a local path, and cannot be downloaded"
+        reason = _LIBRARY_ADVICE.sub("", " ".join(str(error).split())) or type(error).__name__
+        problem = f"{repository} cannot be downloaded"
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
             raise UnknownModelError(f"{problem}; check its spelling and HF_TOKEN: {reason}") from None
         raise UnreachableError(f"{problem}: {reason}") from None

@@ -76,7 +76,7 @@ def match_name(name: str, names: Collection[str]) -> str | None:
 
 
 def plain_name(name: str) -> str:
-    """Returns the same text for all spellings of a name."""
+    """Returns the same text for all spellings of a name. The Hub ignores the case of a repository's name."""
     if hub := parse_hub_name(name):
-        return str(hub._replace(variant=hub.variant and hub.variant.upper()))
+        return str(hub._replace(repository=hub.repository.lower(), variant=hub.variant and hub.variant.upper()))
     return name.removesuffix(":latest")

@@ -1,4 +1,4 @@
-"""The work of `stoker pull` and of a server's pull: it brings a model to the disk, or up to date, and checks it."""
+"""What `stoker pull` and /api/pull do: download or update a model, and check that it can run."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -50,14 +50,14 @@ def update_model(name: str) -> str | None:
     try:
         new = old if is_newest(hub_name, old) else download_model(hub_name, None)
     except ModelError as error:
-        raise type(error)(f"{name} stays as it is on disk, since its update failed: {error}") from None
+        raise type(error)(f"{name} is on disk, but could not be updated: {error}") from None
     if new == old:
         return f"{name} is up to date, at commit {commit_of(old)[:7]}"
     change = f"{name} was updated from commit {commit_of(old)[:7]} to {commit_of(new)[:7]}"
-    return f"{change}; {_describe_leftovers(hub_name, old, new)}"
+    return f"{change}; {_describe_earlier_weights(hub_name, old, new)}"
 
 
-def _describe_leftovers(name: HubName, old: Path, new: Path) -> str:
+def _describe_earlier_weights(name: HubName, old: Path, new: Path) -> str:
     unused = {file.resolve() for file in weight_files(old)} - {file.resolve() for file in weight_files(new)}
     if not unused:
         return "its weights are the same"

@@ -1,6 +1,6 @@
 """The child process in which a server pulls a model. Killing it stops a download at once, even a stalled one.
 
-Its argument is the model's name. It writes a `Message` on each line, or an empty line while there is no news.
+Its argument is the model's name. It writes a `Message` on each line, or an empty line as a keep-alive.
 """
 
 import logging

@@ -36,11 +36,18 @@ class Removal(NamedTuple):
     """What deleting one name would delete."""
 
     name: str
-    path: Path | None  # None if there is only an unfinished download.
     folder: Path  # the repository's cache
-    files: set[Path]  # They are not blobs.
+    files: set[Path]  # the snapshots' links, and Stoker's records
     blobs: set[Path]
     whole: bool  # If True, all of `folder` goes.
+
+    def deletes(self, model: Path) -> bool:
+        """Whether the weights of a model or an adapter are among the files."""
+        if not model.is_relative_to(self.folder):
+            return False
+        with suppress(OSError):  # Its folder may be gone already.
+            return self.whole or not self.files.isdisjoint(weight_files(model))
+        return False
 
     def execute(self) -> int:
         """Returns the bytes deleted, packed weights included."""
@@ -82,13 +89,13 @@ def plan_removal(name: str) -> Removal:
     whole = not others and (is_bare or all(file.suffix in _SETTINGS for file in rest))
     blobs = set(map(_blob, unwanted)) - set(map(_blob, links - unwanted))
     blobs = {blob for blob in blobs | unfinished if blob.parent == folder / "blobs"}
-    return Removal(name, path, folder, unwanted | {unfinished_record(hub_name)}, blobs, whole)
+    return Removal(name, folder, unwanted | {unfinished_record(hub_name)}, blobs, whole)
 
 
 def _unfinished_blobs(name: HubName) -> set[Path]:
     with suppress(OSError, ValueError):
         folder = repository_folder(name.repository) / "blobs"
-        blobs = [folder / digest for digest in unfinished_record(name).read_text("utf-8").split()]
+        blobs = [folder / line.partition(" ")[0] for line in unfinished_record(name).read_text("utf-8").splitlines()]
         return {file for blob in blobs for file in (blob, *partial_files(blob)) if file.exists()}
     return set()
 

@@ -17,6 +17,7 @@ from stoker.models.hub.names import HubName, plain_name
 
 TOKENIZERS = ("tokenizer.json", "tekken.json")  # the first that a repository has is used
 COMMIT = re.compile(r"[0-9a-f]{40}")
+_UNFINISHED = ".no_exist/stoker-unfinished"
 
 
 def cache_root() -> Path:
@@ -37,7 +38,8 @@ def find_cached(repository: str, variant: str | None, revision: str | None = Non
 
 def cached_copies(repository: str, variant: str | None, revision: str | None = None) -> Iterator[Path]:
     """Yields the model in each snapshot that holds it, best first."""
-    return filter(None, (_find_in(one, variant) for one in snapshots(repository_folder(repository), revision)))
+    best_first = snapshots(repository_folder(repository), revision)
+    return filter(None, (_find_in(one, variant, best_first[index + 1 :]) for index, one in enumerate(best_first)))
 
 
 def commit_of(model: Path) -> str:
@@ -71,12 +73,13 @@ def files_in(folder: Path) -> set[str]:
     return {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
 
 
-def _find_in(snapshot: Path, variant: str | None) -> Path | None:
+def _find_in(snapshot: Path, variant: str | None, earlier: list[Path]) -> Path | None:
     files = files_in(snapshot)
     if not variant:
         if is_complete_folder(snapshot, files) or (is_peft_adapter(files) and PEFT_WEIGHTS in files):
             return snapshot
-        if not (record := default_variant_file(snapshot)).is_file():
+        # An update that named the variant has not recorded it, and must move the bare id too.
+        if not (record := next(filter(Path.is_file, map(default_variant_file, [snapshot, *earlier])), None)):
             return None
         variant = record.read_text("utf-8")
     if parts := gguf_files.choose(files, variant):
@@ -97,9 +100,13 @@ def default_variant_file(snapshot: Path) -> Path:
 
 
 def unfinished_record(name: HubName) -> Path:
-    """This file lists the blobs of a download until it is complete, so that its name is enough to delete them."""
+    """Until a download is complete, this file has a line for each of its large files: ETag, size, commit and name."""
     key = hashlib.sha256(plain_name(str(name)).encode(errors="replace")).hexdigest()
-    return repository_folder(name.repository) / ".no_exist" / "stoker-unfinished" / key
+    return repository_folder(name.repository) / _UNFINISHED / key
+
+
+def unfinished_records() -> Iterator[Path]:
+    return cache_root().glob(f"models--*/{_UNFINISHED}/*")
 
 
 def partial_files(blob: Path) -> list[Path]:
