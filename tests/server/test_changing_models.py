@@ -13,12 +13,15 @@ from huggingface_hub import snapshot_download
 from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import ModelError, RequestError
 from stoker.models.hub.locate import locate
+from stoker.models.hub.removal import plan_removal
 from stoker.models.hub.repository import cache_root, default_variant_file, repository_folder
 from stoker.options import EngineOptions
 from stoker.server.config import Config, read_config
+from stoker.server.downloads import DownloadService
 from stoker.server.models import discovery, watch
 from stoker.server.models.catalog import Catalog
 from stoker.server.models.specs import ServeArgs, resolve_specs
+from tests.adapters import write_seeded
 from tests.checkpoints import write_gguf
 from tests.hub import Hub
 from tests.servers import COMPLETIONS, ENDLESS, read_until, serving_here, wait_until
@@ -43,6 +46,7 @@ def add_snapshot(model, repository, commit="a", **config):
         (snapshot / "tiny-Q8_0.gguf").write_bytes(model)
     else:
         shutil.copytree(model, snapshot, dirs_exist_ok=True)
+    if config:
         (snapshot / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | config))
     (root / "refs").mkdir(exist_ok=True)
     (root / "refs" / "main").write_text(snapshot.name)
@@ -50,9 +54,9 @@ def add_snapshot(model, repository, commit="a", **config):
 
 
 @contextmanager
-def opened(*models, config=None, memory=None, **options):
+def opened(*models, config=None, memory=None, template=None, **options):
     tables = read_config(config) if config else Config()
-    args = ServeArgs(models, EngineOptions(threads=1, **options), config=tables)
+    args = ServeArgs(models, EngineOptions(threads=1, **options), template, config=tables)
     catalog = Catalog(resolve_specs(args), memory=memory, args=args)
     with closing(catalog.loader):
         catalog.open()
@@ -68,6 +72,12 @@ def selected(clients, name):
     """Returns the id of the model that the name selects, or else the error's message."""
     body = clients.http.get(f"/v1/models/{name}").json()
     return body.get("id") or body["error"]["message"]
+
+
+def refusal_to_delete(catalog, name):
+    with pytest.raises(RequestError) as caught:
+        DownloadService(catalog, True).delete(name)
+    return str(caught.value)
 
 
 def test_an_empty_server_is_healthy_and_says_what_to_do_until_a_model_arrives(tiny):
@@ -166,6 +176,13 @@ def test_a_name_moves_to_its_new_snapshot_while_a_stream_ends_on_the_old(tiny, a
             read_until(stream, b"data: ")
             (old,) = catalog.models
             add_snapshot(tiny, "org/owl", "b", max_position_embeddings=256)
+            if arguments:  # Only a pull through the server moves a model that it was started with.
+                assert (listed(clients), selected(clients, "org/owl"), catalog.models) == (
+                    ["org/owl"],
+                    "org/owl",
+                    (old,),
+                )
+                catalog.offer(locate("org/owl"))
             assert clients.post("/tokenize", model="org/owl", prompt="a").json()["max_model_len"] == 256
             assert old.pipeline.engine.alive
             read_until(stream, b"data: ")
@@ -186,12 +203,45 @@ def test_named_models_are_joined_only_by_those_pulled_through_the_server(tiny, g
         assert selected(clients, "any") == "org/owl"
         with pytest.raises(ModelError, match="not a language"):
             catalog.offer(locate("org/clip"))
-        with pytest.raises(RequestError, match="arguments or config file"), catalog.withdrawn("org/owl"):
-            pass
+        assert "arguments or config file" in refusal_to_delete(catalog, "org/owl")
         shutil.rmtree(repository_folder("org/tern"))
         assert "its files were removed" in selected(clients, "bird")
         shutil.rmtree(repository_folder("org/owl"))
         assert listed(clients) == ["org/owl"]
+
+
+def test_a_pulled_model_gets_neither_the_named_ones_template_nor_its_draft_model(tiny, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
+    for name in ("org/owl", "org/gull", "org/tern"):
+        add_snapshot(tiny, name)
+    with opened("org/owl", "org/gull", template=template, speculate=f"draft:{tiny}", context=64) as (catalog, _):
+        spec = catalog.offer(locate("org/tern")).spec
+        assert (spec.template, spec.options.draft_model, spec.options.context) == (None, None, 64)
+
+
+def test_a_pulled_name_never_becomes_a_path(tiny, tmp_path, monkeypatch):
+    snapshot = add_snapshot(tiny, "org/tern")
+    shutil.copytree(tiny, tmp_path / "org" / "tern")
+    monkeypatch.chdir(tmp_path)
+    with opened(str(tiny)) as (catalog, clients):
+        catalog.offer(locate("org/tern", takes_paths=False))
+        assert (listed(clients), catalog.models[1].path) == (["tiny", "org/tern"], snapshot)
+
+
+def test_no_deletion_takes_an_earlier_revision_or_an_adapter_that_is_in_use(tiny, tmp_path):
+    add_snapshot(tiny, "org/owl")
+    add_snapshot(write_seeded(tmp_path / "tuned", tiny), "org/tuned")
+    (config := tmp_path / "stoker.toml").write_text('[models.small]\nmodel = "org/owl"')
+    with opened(config=config) as (catalog, clients):
+        add_snapshot(tiny, "org/owl", "b")
+        assert listed(clients) == ["small", "org/owl"]
+        assert "those of small" in refusal_to_delete(catalog, "org/owl")
+
+        clients.post("/v1/load_lora_adapter", model="small", lora_name="a", lora_path="org/tuned").raise_for_status()
+        assert "unload that first" in refusal_to_delete(catalog, "org/tuned")
+        clients.post("/v1/unload_lora_adapter", lora_name="a").raise_for_status()
+        DownloadService(catalog, True).delete("org/tuned")
+        assert not repository_folder("org/tuned").exists()
 
 
 def test_a_bare_id_selects_the_quantization_that_it_was_pulled_as(tiny, gguf):
@@ -201,8 +251,7 @@ def test_a_bare_id_selects_the_quantization_that_it_was_pulled_as(tiny, gguf):
         record.parent.mkdir(parents=True)
         record.write_text("Q8_0")
         assert catalog.offer(locate("org/gull")).name == selected(clients, "hf.co/org/gull") == "org/gull:Q8_0"
-        with catalog.withdrawn("org/gull"):
-            shutil.rmtree(repository_folder("org/gull"))
+        DownloadService(catalog, True).delete("org/gull")
         assert "org/gull:Q8_0 is not offered" in selected(clients, "org/gull")
 
 
@@ -212,14 +261,12 @@ def test_a_model_is_withdrawn_only_when_idle_and_comes_back_if_the_deletion_fail
         with clients.open(model="org/owl", **ENDLESS) as stream:
             read_until(stream, b"data: ")
             engine = catalog.pipelines["org/owl"].engine
-            with pytest.raises(RequestError, match="in use"), catalog.withdrawn("org/owl"):
-                pass
+            assert "in use" in refusal_to_delete(catalog, "org/owl")
         wait_until(lambda: not catalog.models[0].leases)
-        with pytest.raises(RequestError, match="must be one of"), catalog.withdrawn("any"):
-            pass
+        assert "is not in the Hugging Face cache" in refusal_to_delete(catalog, "any")
 
         def fail_to_delete():
-            with catalog.withdrawn("org/owl"):
+            with catalog.withdrawn(plan_removal("org/owl").deletes):
                 assert engine.closed
                 assert "is being deleted" in clients.post(COMPLETIONS, model="org/owl", prompt="a").text
                 raise PermissionError

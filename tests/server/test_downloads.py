@@ -165,7 +165,8 @@ def test_a_pull_updates_and_a_cancelled_download_can_be_deleted(server, hub, fol
 
     hub.refusal = 418  # The hub's client would wait and retry after a status of 500 or more.
     status, message = refusal(server.ollama.pull, Q8)
-    assert (status, "stays as it is on disk" in message, offered(server)) == (502, True, [Q8])
+    assert (status, offered(server)) == (502, [Q8])
+    assert re.fullmatch(f"{Q8} is on disk, but could not be updated: org/owl cannot be downloaded: .*418.*'", message)
 
     hub.refusal, hub.stall_at = None, STALL
     with pulling(server, Q4):
@@ -173,6 +174,23 @@ def test_a_pull_updates_and_a_cancelled_download_can_be_deleted(server, hub, fol
     wait_until(lambda: not pull_processes(server))
     server.ollama.delete(Q4)
     assert (offered(server), [file.stat().st_size for file in folder.glob("cache/*/blobs/*")]) == ([Q8], [before + 64])
+
+
+def test_the_case_of_a_name_makes_no_second_copy(server, hub, folder):
+    server.ollama.pull(Q8)
+    assert server.ollama.show("ORG/Owl:q8_0").modelfile == f"FROM {Q8}\n"
+    server.ollama.pull("ORG/Owl:q8_0")
+    assert (offered(server), hub.starts) == ([Q8], [0])
+    server.ollama.delete("ORG/Owl:q8_0")
+    assert list(folder.glob("cache/models--*")) == []
+
+
+def test_running_a_preset_whose_base_has_gone_names_the_base(server):
+    server.ollama.pull(Q8)
+    server.ollama.copy(Q8, "me/brief")
+    server.ollama.delete(Q8)
+    assert f"pull its base, {Q8}" in run_ollama(server.url, "run", "me/brief", "Hi").stderr
+    server.ollama.delete("me/brief")
 
 
 def test_only_the_hub_is_a_source(server, hub, tiny):
@@ -191,7 +209,8 @@ def test_only_the_hub_is_a_source(server, hub, tiny):
 
 
 def test_a_failure_is_the_last_line_or_the_status(server, hub):
-    assert refusal(server.ollama.pull, "org/hawk")[0] == 404
+    status, message = refusal(server.ollama.pull, "org/hawk")
+    assert (status, message.startswith("org/hawk is not a Hugging Face model")) == (404, True)
     assert "accept its terms" in refusal(list, server.ollama.pull("org/gated:Q8_0", stream=True))[1]
     assert "hawk" not in server.log
     hub.stall_at = STALL

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from stoker.models.hub.pull_process import FileProgress, Note
 
-PullEvent = FileProgress | Note | None  # None only shows that the pull is still running.
+PullEvent = FileProgress | Note | None  # None is a keep-alive.
 
 
 class Downloads(Protocol):

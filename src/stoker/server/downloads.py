@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -24,10 +24,11 @@ from stoker.models.hub import pull_process
 from stoker.models.hub.locate import Located, find_on_disk
 from stoker.models.hub.names import match_name, parse_hub_name
 from stoker.models.hub.pull_process import Failure, Message, Pulled
-from stoker.models.hub.removal import NotOnDiskError, Removal, plan_removal
+from stoker.models.hub.removal import NotOnDiskError, plan_removal
 from stoker.models.hub.repository import repository_folder
 from stoker.options import format_size
 from stoker.server.models.catalog import Catalog
+from stoker.server.models.preset_store import read_preset
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +44,22 @@ class _Pull:
     """A child process, and the thread that waits for it."""
 
     def __init__(self, name: str, folder: Path | None) -> None:
-        self.folder = folder  # The repository's cache.
+        self.folder = folder  # The repository's folder in the cache.
         self._thread = ThreadPoolExecutor(1, "stoker-pull")
         self._temporary = tempfile.mkdtemp(prefix="stoker-pull-")  # A killed child cannot delete its own files.
         environment = os.environ | {"TMPDIR": self._temporary, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         command = system.module_command(pull_process.__name__, name)
-        self.process = system.start_child(command, environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+        try:
+            self.process = system.start_child(command, environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+        except OSError:
+            shutil.rmtree(self._temporary, ignore_errors=True)
+            raise
 
     async def run(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def read(self) -> Message | None:
-        """Returns None if there is no news, and raises EOFError if the process has ended."""
+        """Returns None for a keep-alive, and raises EOFError if the process has ended."""
         assert self.process.stdout
         if not (line := self.process.stdout.readline()).endswith(b"\n"):
             raise EOFError
@@ -77,9 +82,9 @@ class DownloadService:
     def __init__(self, catalog: Catalog, allowed: bool) -> None:
         self.allowed = allowed
         self._catalog = catalog
-        self._changed = threading.Condition()  # It guards the next two.
+        self._changed = threading.Condition()  # It guards `_pulls` and `_deleting`.
         self._pulls: set[_Pull] = set()
-        self._deleting: set[Path] = set()  # Repositories' caches.
+        self._deleting: set[Path] = set()  # The folders of repositories in the cache.
         self._stopped = False
 
     def stop(self) -> None:
@@ -92,12 +97,15 @@ class DownloadService:
     def pull(self, name: str) -> AsyncGenerator[PullEvent]:
         if not self._catalog.ready:
             raise EngineError("The server is still starting", code="engine_unavailable")
-        hub_name = parse_hub_name(name)
-        if not name.isprintable() or not (hub_name or find_on_disk(name)):
+        # `ollama run` pulls a preset whose base has gone. A repository of its name would hide the preset.
+        if (preset := read_preset(name)) and not find_on_disk(name):
+            message = f"{preset.name} is a preset, which has no files of its own; pull its base, {preset.base}"
+            raise RequestError(message, param="model")
+        if not name.isprintable() or not (parse_hub_name(name) or find_on_disk(name)):
             problem = "model is not a Hugging Face id, such as org/name or org/name:Q4_K_M"
             reason = "this server pulls only from its own hub, never from Ollama's registry, another host or a path"
             raise RequestError(f"{problem}; {reason}", param="model")
-        return self._pull(name)
+        return self._pull(self._as_offered(name))
 
     async def _pull(self, name: str) -> AsyncGenerator[PullEvent]:
         hub_name = parse_hub_name(name)
@@ -144,16 +152,25 @@ class DownloadService:
             raise RequestError(f"The files are on disk, but {error}") from None
 
     def delete(self, name: str) -> None:
-        hub_name = parse_hub_name(name)
+        for model in self._catalog.models:  # The name may be an alias, which means something else in the cache.
+            if model.spec.origin == "named" and match_name(name, [model.name, *model.aliases]):
+                message = f"{model.name} cannot be deleted: the server's arguments or config file name it"
+                raise RequestError(message, code="conflict")
+        self._catalog.rescan()
+        hub_name = parse_hub_name(name := self._as_offered(name))
         with self._without_pulls(repository_folder(hub_name.repository)) if hub_name else nullcontext():
-            self._catalog.rescan()
             try:
-                removal = self._plan(name)
-                with self._out_of_use(removal):
+                removal = plan_removal(name)
+                with self._catalog.withdrawn(removal.deletes):
                     log.info("Deleted %s (%s)", hub_name, format_size(removal.execute()))
             except ModelError as error:
                 code = "model_not_found" if isinstance(error, NotOnDiskError) else "invalid_value"
                 raise RequestError(str(error), code=code) from None
+
+    def _as_offered(self, name: str) -> str:
+        """The cache has a folder for each way to capitalize a repository, so another would get a second copy."""
+        sources = [model.spec.source for model in self._catalog.models]
+        return name if find_on_disk(name) else match_name(name, sources) or name
 
     @contextmanager
     def _without_pulls(self, folder: Path) -> Iterator[None]:
@@ -173,22 +190,3 @@ class DownloadService:
             with self._changed:
                 self._deleting.remove(folder)
                 self._changed.notify_all()
-
-    def _plan(self, name: str) -> Removal:
-        """The cache may give another meaning to the name of a model that the server was started with."""
-        for model in self._catalog.models:
-            if model.spec.origin == "named" and match_name(name, [model.name, *model.aliases]):
-                message = f"{model.name} cannot be deleted: the server's arguments or config file name its files"
-                raise RequestError(message, code="conflict")
-        return plan_removal(name)
-
-    def _out_of_use(self, removal: Removal) -> AbstractContextManager[object]:
-        """The files may be an offered model's own, or those of an adapter, a base model or an earlier revision."""
-        for model in self._catalog.models:
-            if removal.path == (model.spec.model.adapter or model.path):
-                return self._catalog.withdrawn(model.name)
-        for model in self._catalog.loader.models:
-            draft = model.spec.options.draft_model
-            if removal.path in (model.path, *model.spec.adapter_paths, *([Path(draft)] if draft else [])):
-                raise RequestError(f"{removal.name} cannot be deleted while {model.name} uses it", code="conflict")
-        return nullcontext()

@@ -1,11 +1,12 @@
 """The catalog of served models, which is what the rest of the server sees of this package."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 from stoker.engine_client.supervisor import Supervisor
-from stoker.errors import EngineError, ModelError, RequestError
+from stoker.errors import EngineError, ModelError
 from stoker.generation.pipeline import Pipeline
 from stoker.models.hub.locate import Located
 from stoker.server.keys import NO_KEY, Key
@@ -81,22 +82,16 @@ class Catalog:
         return Lease(self._names, self.loader, self.created, key, needs_room)
 
     def rescan(self) -> None:
-        """Brings the list in line with the disk. This and the next two block, so the event loop must not call them."""
+        """Updates the list from the disk. This and the next two block, so the event loop must not call them."""
         self._offered.rescan()
 
     def offer(self, located: Located) -> ServedModel:
         """Adds a model that was pulled through this server. Raises ModelError if it cannot be served."""
         return self._offered.offer(located)
 
-    @contextmanager
-    def withdrawn(self, name: str) -> Iterator[ServedModel]:
-        """Unloads a model and keeps requests away while the caller deletes its files, and then drops it."""
-        found = self._names.require(name)
-        if found.name != found.model.name:
-            message = f"{found.name} is not a model, but a name for {found.model.name} with an adapter or a preset"
-            raise RequestError(message, param="model")
-        with self._offered.withdrawn(found.model):
-            yield found.model
+    def withdrawn(self, is_deleted: Callable[[Path], bool]) -> AbstractContextManager[None]:
+        """Keeps models unloaded while the caller deletes their files. Raises if one of them has to stay."""
+        return self._offered.withdrawn(is_deleted)
 
     def _check_serving(self) -> None:
         if self.draining:

@@ -273,7 +273,7 @@ class Loader:
         """Returns the seconds that the other idle models have left."""
         for model in self._idle():
             if model.idle_seconds_left <= 0:
-                self._evict(model, "because its files have changed" if model.retired else "because it is idle")
+                self._evict(model, "because it was updated or removed" if model.retired else "because it is idle")
         self.retired = tuple(model for model in self.retired if model.pipeline or model.leases or model.loading)
         return [model.idle_seconds_left for model in self._idle()]
 

@@ -2,14 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.errors import ModelError, RequestError
 from stoker.models.hub.locate import Located, locate
-from stoker.models.hub.names import match_name, parse_hub_name
-from stoker.models.hub.repository import find_cached, repository_folder
+from stoker.models.hub.names import MAX_NAME_LENGTH, match_name, parse_hub_name
+from stoker.models.hub.repository import cached_copies, repository_folder
 from stoker.server.models.discovery import find_usable, why_unusable
 from stoker.server.models.loader import Loader
 from stoker.server.models.served import ServedModel
@@ -18,20 +18,22 @@ from stoker.server.models.watch import Watch, cached_repository, watch_model, wa
 
 log = logging.getLogger(__name__)
 
-_MAX_NAME_LENGTH = 1024  # Any client may send a name, so a longer one is not parsed.
-
 
 class OfferedModels:
-    """Without `args`, the list is fixed. Any thread but the event loop may call its methods."""
+    """Any thread but the event loop may call its methods. Without `args`, the list is fixed.
+
+    A model that the arguments or the config file name keeps its files until it is pulled through the server, because
+    any program that shares the cache may download a newer revision.
+    """
 
     def __init__(self, loader: Loader, args: ServeArgs | None) -> None:
         self._loader = loader
         self._args = args
         self._lock = threading.Lock()  # Held while the list is compared with the disk, or changed.
-        self._checks = 0  # How many comparisons have begun.
+        self._comparisons = 0  # How many have begun.
         self._stores: Watch | None = None
         self._watches: dict[ServedModel, Watch] = {}
-        self._settled = args is None  # False until every model that follows the disk has a watch.
+        self._must_scan = args is not None  # True while a model that may change has no watch.
         # Why a name is not offered. These are replaced and never changed, so reading takes no lock.
         self._removed: dict[str, str] = {}
         self._unusable: dict[str, str] = {}
@@ -43,37 +45,37 @@ class OfferedModels:
     def is_current(self, model: ServedModel) -> bool:
         """False if a rescan might replace or drop the model. It looks only at that model's files."""
         watch = self._watches.get(model)
-        return not watch.changed() if watch else not self._follows_disk(model)
+        return not watch.changed() if watch else model.spec.origin == "named"
 
     def why_not_offered(self, name: str) -> str | None:
         """Returns why a model of this name is not offered, if it once was or is on disk."""
         reasons = self._removed | self._unusable
         found = match_name(name, reasons)
-        if not found and len(name) <= _MAX_NAME_LENGTH and (hub_name := parse_hub_name(name)) and not hub_name.variant:
+        if not found and len(name) <= MAX_NAME_LENGTH and (hub_name := parse_hub_name(name)) and not hub_name.variant:
             found = next((one for one in reasons if one.startswith(f"{hub_name}:")), None)  # The bare id meant it too.
         return f"{found} is not offered: {reasons[found]}" if found else None
 
     def with_files_of(self, name: str) -> ServedModel | None:
-        """Returns the model that has the files of a Hugging Face name, such as `org/name` for `org/name:Q4_K_M`."""
-        if len(name) > _MAX_NAME_LENGTH or not (hub_name := parse_hub_name(name)):
+        """Returns the model whose files a Hugging Face name means, as `org/name` may mean `org/name:Q4_K_M`."""
+        if len(name) > MAX_NAME_LENGTH or not (hub_name := parse_hub_name(name)):
             return None
         folder = repository_folder(hub_name.repository).name
         if not (related := [model for model in self.models if folder in _own_files(model).parts]):
             return None
         with suppress(ModelError, OSError):
-            path = find_cached(*hub_name)
+            copies = list(cached_copies(*hub_name))  # A named model may be on an earlier revision.
             # A model that the config file has renamed answers only to the names that it has there.
-            return next((one for one in related if _own_files(one) == path and one.name == one.spec.source), None)
+            return next((one for one in related if _own_files(one) in copies and one.name == one.spec.source), None)
         return None
 
     def rescan(self) -> None:
-        """Lists the disk again if it has changed. Callers that arrive during a check all share the next one."""
-        arrived = self._checks
+        """Lists the disk again if it has changed. Callers that arrive during a comparison all share the next one."""
+        arrived = self._comparisons
         with self._lock:
-            if self._checks == arrived:
-                self._checks += 1
+            if self._comparisons == arrived:
+                self._comparisons += 1
                 watches = [self._stores] if self._stores else self._watches.values()
-                if not self._settled or any(watch.changed() for watch in watches):
+                if self._must_scan or any(watch.changed() for watch in watches):
                     self._scan()
 
     def offer(self, located: Located) -> ServedModel:
@@ -81,6 +83,7 @@ class OfferedModels:
         if self._args is None:
             raise ModelError("this server's list of models is fixed")
         with self._lock:
+            self._set_models([_updated(model, located) for model in self.models])
             self._scan()
             for model in self.models:
                 if (model.path, model.spec.model.adapter) == (located.path, located.adapter):
@@ -93,72 +96,46 @@ class OfferedModels:
             if clash := next((name for name in _names(added) if match_name(name, taken)), None):
                 raise ModelError(f"{located.name} cannot be served: {clash} already names another model")
             self._set_models([*self.models, added])
-            self._settled = False
+            self._must_scan = True
             return added
 
     @contextmanager
-    def withdrawn(self, model: ServedModel) -> Iterator[None]:
-        """Keeps the model unloaded while the caller deletes its files, and then drops it unless the caller raises."""
-        files = _own_files(model)
+    def withdrawn(self, is_deleted: Callable[[Path], bool]) -> Iterator[None]:
+        """Keeps the models whose files the caller deletes unloaded, and then drops them unless the caller raises."""
         with self._lock:
-            users = [one for one in self._loader.models if one.name == model.name or files in _used_files(one)]
-            for one in users:
-                if one.spec.origin == "named" or one.spec.options.draft_model == str(files):
-                    message = f"{model.name} cannot be deleted: the server's arguments or config file name its files"
-                    raise RequestError(message, param="model", code="conflict")
-            if model.withdrawn:
-                raise RequestError(f"{model.name} is already being deleted", param="model", code="conflict")
-            self._loader.withdraw(users)
-        kept = users
+            for model in self._loader.models:
+                _check_deletable(model, is_deleted)
+            affected = [model for model in self._loader.models if any(map(is_deleted, _weights(model)))]
+            self._loader.withdraw(affected)
+        deleted = False
         try:
             yield
-            kept = [one for one in users if one.name != model.name]
+            deleted = True
         finally:
             with self._lock:
-                self._set_models([one for one in self.models if one not in users or one in kept])
-                for one in kept:
-                    one.withdrawn = False
+                if deleted:
+                    self._set_models([model for model in self.models if model not in affected])
+                for model in affected:
+                    model.withdrawn = deleted
                 self._scan()
-
-    def _follows_disk(self, model: ServedModel) -> bool:
-        """A named model moves to a newer snapshot, but is otherwise left alone. One with a path has no snapshots."""
-        spec = model.spec
-        if self._args is None or spec.external:
-            return False
-        return spec.origin != "named" or bool(parse_hub_name(spec.source))
 
     def _scan(self) -> None:
         if (args := self._args) is None:
             return
         stores = None if args.models else watch_stores()
-        watches = {model: watch_model(_own_files(model)) for model in self.models if self._follows_disk(model)}
-        chosen = (self._relocated(model) for model in self.models if model.spec.origin != "disk")
-        models = [model for model in chosen if model]
+        watches = {model: watch_model(_own_files(model)) for model in self.models if model.spec.origin != "named"}
+        chosen = [model for model in self.models if model.spec.origin != "disk"]
+        models = list(filter(None, (_relocated(one) if one.spec.origin == "pulled" else one for one in chosen)))
         if stores:
             models += self._on_disk(models, args)
         self._set_models(models)
         self._stores = stores
         # A new model has no watch from before its files were read, so the next lookup scans once more.
         self._watches = {model: watches[model] for model in models if model in watches}
-        self._settled = all(model in watches for model in models if self._follows_disk(model))
-
-    def _relocated(self, model: ServedModel) -> ServedModel | None:
-        """Returns a named or pulled model, its successor if its name now means other files, or None if it is gone."""
-        spec = model.spec
-        is_named = spec.origin == "named"
-        if model.withdrawn or not self._follows_disk(model) or (is_named and not cached_repository(_own_files(model))):
-            return model
-        try:
-            located = locate(spec.source, download=False)._replace(name=model.name)
-        except (ModelError, OSError):
-            return model if is_named else None
-        if located == spec.model or why_unusable(located.path):
-            return model
-        with suppress(ModelError, OSError):
-            return _read(spec._replace(model=located), model)
-        return model
+        self._must_scan = any(model not in watches for model in models if model.spec.origin != "named")
 
     def _on_disk(self, chosen: list[ServedModel], args: ServeArgs) -> list[ServedModel]:
+        """Returns the usable models on disk, apart from those that were named or pulled."""
         known = {model.name: model for model in self.models if model.spec.origin == "disk"}
         other_names = [name for model in chosen for name in _names(model)]
         other_names += [name for model in known.values() for name in model.adapters.by_name]
@@ -191,6 +168,48 @@ class OfferedModels:
                 log.info("%s has new files, which its next request loads", model.name)
 
 
+def _relocated(model: ServedModel) -> ServedModel | None:
+    """Returns the model, its successor if its name now means other files, or None if it is gone."""
+    if model.withdrawn:
+        return model
+    try:
+        takes_paths = model.spec.origin == "named"  # Any other name came from a client.
+        located = locate(model.spec.source, download=False, takes_paths=takes_paths)._replace(name=model.name)
+    except (ModelError, OSError):
+        return None
+    if located != model.spec.model and not why_unusable(located.path):
+        with suppress(ModelError, OSError):
+            return _read(model.spec._replace(model=located), model)
+    return model
+
+
+def _updated(model: ServedModel, pulled: Located) -> ServedModel:
+    """Returns a named model's successor if the pull has updated it, and otherwise the model."""
+    spec = model.spec
+    if spec.origin != "named" or spec.external or not cached_repository(_own_files(model)):
+        return model
+    successor = _relocated(model)
+    return successor if successor and _own_files(successor) == (pulled.adapter or pulled.path) else model
+
+
+def _check_deletable(model: ServedModel, is_deleted: Callable[[Path], bool]) -> None:
+    """Raises unless the deletion spares the model, or can take it away as a whole."""
+    draft = model.spec.options.draft_model
+    adapters = [Path(adapter.path) for adapter in model.adapters.by_name.values()]
+    loses_weights = any(map(is_deleted, _weights(model)))
+    if loses_weights and model.spec.origin == "named":
+        reason = f"they are those of {model.name}, which the server's arguments or config file name"
+    elif loses_weights and model.withdrawn:
+        reason = f"{model.name} is already being deleted"
+    elif draft and is_deleted(Path(draft)):
+        reason = f"{model.name} uses them as its draft model"
+    elif any(map(is_deleted, adapters)):
+        reason = f"{model.name} has them loaded as an adapter; unload that first"
+    else:
+        return
+    raise RequestError(f"The files cannot be deleted: {reason}", param="model", code="conflict")
+
+
 def _read(spec: ModelSpec, predecessor: ServedModel | None = None) -> ServedModel:
     """Reads the headers now, so that listing the model cannot fail once its files are gone."""
     model = ServedModel(spec)
@@ -209,6 +228,5 @@ def _own_files(model: ServedModel) -> Path:
     return model.spec.model.adapter or model.path
 
 
-def _used_files(model: ServedModel) -> list[Path]:
-    draft = model.spec.options.draft_model
-    return [model.path, *model.spec.adapter_paths, *([Path(draft)] if draft else [])]
+def _weights(model: ServedModel) -> set[Path]:
+    return {model.path, _own_files(model)}

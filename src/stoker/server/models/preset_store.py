@@ -127,7 +127,7 @@ def _read(file: Path) -> Preset | None:
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except (ValueError, RecursionError) as error:
-        problem = f"is damaged ({error}); mend the file, or remove it"
+        problem = f"is damaged ({error}); repair the file, or remove it"
     raise RequestError(f"The preset in {file} {problem}", param="model", code="conflict")
 
 

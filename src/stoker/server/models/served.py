@@ -47,7 +47,7 @@ class ServedModel:
         self.reserved = 0  # In bytes.
         self.error: str | None = None
         self.retry_at = 0.0  # After a failed load, the loader does not try again by itself before this time.
-        self.retired = False  # It is no longer offered, and only finishes its requests.
+        self.retired = False  # It is no longer offered, and is unloaded once its requests have ended.
         self.withdrawn = False  # Its files are being deleted, so it takes no request.
         self.files = ModelFiles(self.path)
         self._last_load: tuple[EngineInfo, int] | None = None

@@ -94,10 +94,12 @@ def resolve_specs(args: ServeArgs) -> list[ModelSpec]:
 
 
 def added_spec(model: Located, origin: Origin, args: ServeArgs) -> ModelSpec:
-    """Returns the spec of a model that is added while the server runs. --listen and --lora are for the named one."""
-    args = args._replace(options=replace(args.options, listen=None, lora=()))
-    model, table, _ = _with_table(model, args.config.models) if origin == "pulled" else _Choice(model)
-    return _configured(ModelSpec(model, origin=origin), args, table)
+    """Returns the spec of a model that is added while the server runs."""
+    if args.models:  # These flags were written for the named models, and would break another.
+        speculate = "auto" if args.options.draft_model else args.options.speculate
+        args = args._replace(template=None, options=replace(args.options, listen=None, lora=(), speculate=speculate))
+    choice = _with_table(model, args.config.models) if origin == "pulled" else _Choice(model)
+    return _configured(ModelSpec(choice.model, origin=origin), args, choice.table)._replace(source=model.name)
 
 
 def _resolve(argument: str, tables: list[ModelConfig], options: EngineOptions) -> _Choice:
