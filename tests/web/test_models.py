@@ -72,8 +72,8 @@ def test_a_new_user_pulls_a_model_and_chats(start_server, visit, hub, tmp_path):
     expect(user.button(f"Cancel {SUGGESTED}")).to_be_focused()
     user.page.reload()
     expect(welcome).to_contain_text(re.compile(f"Stopped · {PART.pattern}"))
-    hub.released.set()
     user.button(f"Resume {SUGGESTED}").click()
+    hub.released.set()
     expect(picker(user)).to_have_value(SUGGESTED)
     assert hub.starts[0] == 0 < min(hub.starts[1:], default=1)  # No byte was fetched twice.
     expect(welcome).to_be_hidden()
