@@ -55,7 +55,7 @@ def test_ollamas_models_keep_their_names_and_are_never_removed(ollama, gguf, tmp
     names = {"owl": latest, "registry.ollama.ai/library/owl:latest": latest, "ann/owl:8B-Q8_0": tagged}
     names |= {"hf.co/org/Owl-GGUF:Q8_0": from_hub, "org/Owl-GGUF:q8_0": from_hub}
     assert {name: locate(name, download=False).path for name in names} == names
-    assert "run: ollama rm owl:latest" in error_line(run_here("remove", "owl"))
+    assert "server: ollama rm owl:latest" in error_line(run_here("remove", "owl"))
     assert "no single GGUF file" in error_line(run_here("pull", "owl:cloud"))
     assert "not a valid Ollama manifest" in error_line(run_here("pull", "owl:damaged"))
     assert "did you mean owl:latest?" in error_line(run_here("pull", "owl:lates"))

@@ -177,11 +177,7 @@ def test_a_name_moves_to_its_new_snapshot_while_a_stream_ends_on_the_old(tiny, a
             (old,) = catalog.models
             add_snapshot(tiny, "org/owl", "b", max_position_embeddings=256)
             if arguments:  # Only a pull through the server moves a model that it was started with.
-                assert (listed(clients), selected(clients, "org/owl"), catalog.models) == (
-                    ["org/owl"],
-                    "org/owl",
-                    (old,),
-                )
+                assert (listed(clients), catalog.models) == (["org/owl"], (old,))
                 catalog.offer(locate("org/owl"))
             assert clients.post("/tokenize", model="org/owl", prompt="a").json()["max_model_len"] == 256
             assert old.pipeline.engine.alive

@@ -100,7 +100,7 @@ class DownloadService:
         # `ollama run` pulls a preset whose base has gone. A repository of its name would hide the preset.
         if (preset := read_preset(name)) and not find_on_disk(name):
             message = f"{preset.name} is a preset, which has no files of its own; pull its base, {preset.base}"
-            raise RequestError(message, param="model")
+            raise RequestError(message)
         if not name.isprintable() or not (parse_hub_name(name) or find_on_disk(name)):
             problem = "model is not a Hugging Face id, such as org/name or org/name:Q4_K_M"
             reason = "this server pulls only from its own hub, never from Ollama's registry, another host or a path"

@@ -103,7 +103,7 @@ def _unfinished_blobs(name: HubName) -> set[Path]:
 def _explain_owner(name: str, path: Path) -> str:
     if owner_of(path) == "Ollama":
         listed = next(listed for listed, manifest in ollama_models().items() if manifest == path)
-        return f"{name} belongs to Ollama, and Stoker only reads it; to delete it, run: ollama rm {listed}"
+        return f"{name} belongs to Ollama, and Stoker only reads it; delete it on Ollama's server: ollama rm {listed}"
     return f"{name} belongs to LM Studio, and Stoker only reads it; delete it there: it is {path}"
 
 

@@ -75,7 +75,7 @@ class Loader:
         with self._changed:
             if busy := next((model for model in models if model.leases or model.loading), None):
                 message = f"{busy.name} is in use; try again once its requests have ended"
-                raise RequestError(message, param="model", code="conflict")
+                raise RequestError(message, code="conflict")
             for model in models:
                 if model.pipeline:
                     self._evict(model, "to delete it")

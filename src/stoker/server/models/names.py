@@ -73,7 +73,7 @@ class Names:
             return found
         if not (base := self._match(preset.base)):
             reason = f"the preset {preset.name} is for {preset.base}, which is not offered"
-            raise self._not_found(f"model was not found: {reason}")
+            raise self._not_found(f"the model was not found: {reason}")
         return base._replace(preset=preset)
 
     def find_model(self, name: str | None) -> Selection | None:
@@ -88,7 +88,7 @@ class Names:
     def require(self, name: str, param: str = "model") -> Selection:
         if found := self.find(name):
             return found
-        reasons = f"{param} was not found", self._why_not_offered(name)  # `ollama rm` looks for the words "not found".
+        reasons = "the model was not found", self._why_not_offered(name)  # `ollama rm` looks for the words "not found".
         raise self._not_found(": ".join(filter(None, reasons)), param)
 
     def select(self, name: str | None, task: str) -> Selection:

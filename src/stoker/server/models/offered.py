@@ -207,7 +207,7 @@ def _check_deletable(model: ServedModel, is_deleted: Callable[[Path], bool]) -> 
         reason = f"{model.name} has them loaded as an adapter; unload that first"
     else:
         return
-    raise RequestError(f"The files cannot be deleted: {reason}", param="model", code="conflict")
+    raise RequestError(f"The files cannot be deleted: {reason}", code="conflict")
 
 
 def _read(spec: ModelSpec, predecessor: ServedModel | None = None) -> ServedModel:
