@@ -50,11 +50,11 @@ def attach(user, files, within=None):
     picker.set_input_files([{"name": name, "mimeType": types[name], "buffer": data} for name, data in files.items()])
 
 
-def kept(user):
-    """Returns the names of what the browser keeps for chats, with the ids of the attachments."""
+def saved_items(user):
+    """Returns the names of what the browser has saved for chats, with the ids of the attachments."""
     return user.page.evaluate("""async () => {
         const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
         const store = (await result(indexedDB.open("stoker"))).transaction("attachments").objectStore("attachments");
-        const items = Object.keys(localStorage).filter((key) => key.startsWith("stoker.kept"));
+        const items = Object.keys(localStorage).filter((key) => key.startsWith("stoker.chat/"));
         return [...items, ...await result(store.getAllKeys())];
     }""")

@@ -1,10 +1,11 @@
 """Images and text files in a message."""
 
 import base64
+import re
 
 from tests.servers import wait_until
 from tests.web.browsers import expect
-from tests.web.chats import attach, choose, kept, png, stored_turns, texts
+from tests.web.chats import attach, choose, png, saved_items, stored_turns, texts
 
 TEXT = "  né <b>a</b>\n```\nAttached file: x\n````\n\ufffd\n"
 _GIVE = """(box, [bytes, name, type]) => {
@@ -29,7 +30,7 @@ def test_images_are_attached_pasted_and_dropped(user, server):
     user.say("What is it?")
     image, text = stored_turns(server)[0]["messages"][0]["content"]
     assert (base64.b64decode(image["image_url"]["url"].split(",")[1]), text["text"]) == (png(), "What is it?")
-    wait_until(lambda: kept(user) == [])
+    wait_until(lambda: saved_items(user) == [])
     user.page.reload()
     expect(user.last.get_by_role("img", name="Attached image")).to_have_js_property("naturalWidth", 40)
 
@@ -54,12 +55,32 @@ def test_text_files_stay_intact_and_collapsed_however_they_were_saved(user, serv
     assert stored_turns(server)[1]["messages"][0]["content"] == f"Attached file: c.txt\n`````\n{TEXT}\n`````\n\nCompare"
 
 
-def test_other_files_are_refused_with_the_cause(user):
+def test_files_that_cannot_be_read_name_the_cause(user):
     attach(user, {"a.zip": b"PK\3\4\0\0", "b.txt": "né".encode("cp1252"), "c.log": b"x" * (2**20 + 1), "d.txt": b""})
-    for cause in ("a.zip is binary", "b.txt is binary, or its encoding is not UTF-8", "c.log is too large"):
+    for cause in ("a.zip is not an image or a text file", "c.log is too large"):
         expect(user.page.locator("#notice")).to_contain_text(cause)
-    expect(user.page.get_by_role("list", name="Attachments").get_by_role("listitem")).to_contain_text(["d.txt"])
-    assert len(kept(user)) == 2
+    attached = user.page.get_by_role("list", name="Attachments").locator("summary")
+    expect(attached).to_have_text([re.compile("^b.txt .* unreadable .* UTF-8"), "d.txt 1 line"])
+    assert len(saved_items(user)) == 3
+
+
+def test_the_page_warns_while_an_attachment_cannot_be_saved(user, server):
+    user.page.evaluate("() => { IDBObjectStore.prototype.put = () => { throw new Error('The disk is full') } }")
+    notice = user.page.locator("#notice")
+    attach(user, {"a.txt": b"teal"})
+    expect(notice).to_contain_text("a reload would lose it")
+    user.say("One")
+    expect(notice).to_be_empty()
+    assert "teal" in stored_turns(server)[0]["messages"][0]["content"]
+
+    attach(user, {"b.txt": b"teal"})
+    expect(notice).to_contain_text("a reload would lose it")
+    user.page.on("dialog", lambda dialog: dialog.accept())
+    user.page.reload()
+    expect(user.page.get_by_text("b.txt (missing)")).to_be_visible()
+    user.start("Two")
+    expect(notice).to_contain_text("The browser has lost b.txt")
+    expect(user.box).to_have_value("Two")
 
 
 def test_any_message_survives_editing_and_any_file_is_found_again(user):

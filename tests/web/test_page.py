@@ -35,13 +35,14 @@ def test_a_long_prefill_shows_its_progress(user, server):
     expect(progress).to_have_count(0)
 
 
-def test_a_warning_follows_its_reply_as_text(user):
-    user.script("Yes", **{"<b>odd</b>": 1})
-    user.say("One")
-    expect(user.last.get_by_text(re.compile("^Warning: .*<b>odd</b>"))).to_be_visible()
+def test_settings_are_checked_and_reach_the_model_and_stats_follow_the_reply(user, server):
+    user.set("Tools", "[")
+    user.start("Hello")
+    expect(user.page.get_by_role("alert")).to_contain_text("Tools, as JSON:")
+    expect(user.box).to_have_value("Hello")
+    user.set("Tools", "")
+    expect(user.page.locator("#notice")).to_be_empty()
 
-
-def test_settings_reach_the_model_and_stats_follow_the_reply(user, server):
     user.set("System prompt", "Be brief. " * 10)
     user.set("Temperature", "0.25")
     user.page.reload()
@@ -59,28 +60,12 @@ def test_settings_reach_the_model_and_stats_follow_the_reply(user, server):
     )
 
 
-def test_a_reply_streams_stops_and_continues(user, server):
-    user.set("More request fields", ENDLESS)
-    user.start("Go on")
-    expect(user.last.locator(".reply")).to_have_text(re.compile("[a-z]{3}.*[a-z]{3}"), use_inner_text=True)
-    user.button("Stop").click()
-    user.reply()
-    expect(user.last.locator(".figures")).to_contain_text("Stopped")
-    user.set("Max tokens", "5")
-    user.button("Continue").click()
-    shown = user.reply()
-    cut, whole = stored_turns(server)
-    assert (cut["finish_reason"], whole["reply"]["content"][:-5]) == ("aborted", cut["reply"]["content"])
-    expect(shown).to_have_text(whole["reply"]["content"], use_inner_text=True)
-    expect(user.turns).to_have_count(1)
-    expect(user.button("Next branch")).to_have_count(0)
-
-
 def test_html_stays_text(user, server):
     html = f"<img src={server.url}/x onerror=alert(1)><script>alert(1)</script> [a](javascript:alert(1)) [b](/v1)"
-    user.script(f"{html}\n\n![cat]({server.url}/cat.png)\n```<b>\n</pre><b>")
+    user.script(f"{html}\n\n![cat]({server.url}/cat.png)\n```<b>\n</pre><b>", **{"<b>odd</b>": 1})
     reply = user.say("<b>Hello</b>")
     expect(reply).to_contain_text(html)
+    expect(user.last.get_by_text(re.compile("^Warning: .*<b>odd</b>"))).to_be_visible()
     expect(user.page.get_by_role("link", name="<b>Hello</b>")).to_be_visible()
     assert reply.get_by_role("link").all_text_contents() == [f"{server.url}/x", "Image: cat"]
     user.button("Tokens").click()
@@ -151,21 +136,15 @@ def test_branches_forks_and_deletion(user, server):
     assert len(stored_turns(server)) == 1
 
 
-def test_an_invalid_setting_is_named_until_it_is_changed(user):
-    user.set("Tools", "[")
-    user.start("Hello")
-    expect(user.page.get_by_role("alert")).to_contain_text("Tools, as JSON:")
-    expect(user.box).to_have_value("Hello")
-    user.set("Tools", "")
-    expect(user.page.locator("#notice")).to_be_empty()
-
-
 def test_the_token_view_shows_the_models_own_probabilities(user, server):
     user.script("né!")
     user.say("Hi")
     messages = [{"role": "user", "content": "Hi"}]
     fields = {"model": "text-model", "messages": messages, "choice": ["né!"], "logprobs": True, "top_logprobs": 5}
     entry = server.post("/v1/chat/completions", **fields).json()["choices"][0]["logprobs"]["content"][3]
+    figures = user.last.locator(".figures").text_content()
+    user.page.reload()
+    expect(user.last.locator(".figures")).to_have_text(figures)
     user.button("Tokens").click()
     expect(user.page.get_by_role("listbox")).to_contain_text("né!")
     for key in ("End", "ArrowLeft", "ArrowRight"):
@@ -190,7 +169,7 @@ def test_the_charts_follow_the_server(user):
     expect(value("Queue")).to_have_text("1")
     for title in ("Tokens per second", "Time to first token", "Draft acceptance"):
         expect(value(title)).to_have_text(re.compile("[1-9]"))
-    user.button("Stop").click()
+    user.box.press("Escape")
     expect(value("Queue")).to_have_text("0")
     for title in ("Cache use", "Cache hits"):
         expect(value(title)).to_have_text(re.compile(r"\d%"))

@@ -1,13 +1,12 @@
 """Nothing that a user typed or was shown is dropped unasked, and the page shows what the store holds."""
 
 import re
+import time
 from contextlib import closing
 
-import pytest
-
-from tests.servers import Clients, slow_engines, suspended, wait_until
+from tests.servers import Clients, suspended, wait_until
 from tests.web.browsers import expect
-from tests.web.chats import ENDLESS, attach, choose, kept, png, sessions, start_long_reply, stored_turns, texts
+from tests.web.chats import ENDLESS, attach, choose, png, saved_items, sessions, start_long_reply, stored_turns, texts
 
 CODE = "    if a:\n\treturn  1 \n\n"
 
@@ -18,6 +17,10 @@ def notice(user):
 
 def edit_form(user):
     return user.page.get_by_role("form", name="Edit")
+
+
+def asks_before_closing(user):
+    return not user.page.evaluate("dispatchEvent(new Event('beforeunload', { cancelable: true }))")
 
 
 def test_a_refused_message_returns_to_the_box(user, server):
@@ -32,8 +35,19 @@ def test_a_refused_message_returns_to_the_box(user, server):
     expect(error).to_be_visible()
     user.say("Shorter")
     expect(texts(user)).to_have_text(["Shorter", "Yes"])
+    expect(user.page.locator("#chat-list a")).to_contain_text(["Shorter"])
     assert len(stored_turns(server)) == 1
-    assert kept(user) == []
+    assert saved_items(user) == []
+
+
+def test_a_refused_first_message_does_not_undo_a_renaming(user, server):
+    user.script("Yes", top_p=7)
+    user.start("One")
+    expect(user.page.locator("#composer").get_by_role("alert")).to_contain_text("top_p")
+    server.http.patch(f"/v1/sessions/{sessions(server)[0]['id']}", json={"title": "Mine"}).raise_for_status()
+    user.script("Yes")
+    user.say("Two")
+    assert sessions(server)[0]["title"] == "Mine"
 
 
 def test_a_failed_edit_outlasts_the_next_message_and_a_reload(user, server):
@@ -63,20 +77,21 @@ def test_a_reload_in_mid_reply_keeps_the_question_and_the_answer(user, server):
     user.say("Three")
     turns = stored_turns(server)
     assert [turn["parent"] for turn in turns] == [None, turns[0]["rid"], turns[1]["rid"]]
-    assert kept(user) == []
+    assert saved_items(user) == []
 
 
 def test_a_turn_whose_rid_never_reached_the_page_is_recognised(user, server):
     user.say("One")
-    held = []
-    user.page.route("**/chat/completions", lambda route: held.append(route))
+    user.page.route("**/chat/completions", lambda route: route.abort())  # A reload does this just before it unloads.
+    user.device.tolerate_outage()
     user.start("Two")
-    expect(user.button("Stop")).to_be_enabled()
+    expect(user.button("Try again")).to_be_visible()
     body = {"model": "text-model", "messages": [{"role": "user", "content": "Two"}], "choice": ["No"]}
     server.post("/v1/chat/completions", session={"id": sessions(server)[0]["id"]}, **body).raise_for_status()
     user.page.reload()
     expect(texts(user)).to_have_text(["One", "Yes", "Two", "No"])
     user.reply()
+    expect(user.box).to_have_value("")
 
 
 def test_the_server_stops_crashes_and_comes_back(start_server, two_models, visit):
@@ -85,19 +100,30 @@ def test_the_server_stops_crashes_and_comes_back(start_server, two_models, visit
     user.device.tolerate_outage()
     user.script("Yes")
     user.say("One")
-    with slow_engines():
-        start_long_reply(user, "Two", max_tokens=1000)
+    user.set("More request fields", ENDLESS | {"max_tokens": 1000})
+    (engine,) = server.engines
+    with suspended([engine]):
+        user.start("Two")
+        # The engine runs only for moments between looks at the page, so a slow browser cannot miss the reply.
+        while not user.page.locator("article[aria-busy] .prose p").is_visible():
+            assert user.page.locator("article footer, .failure").count() == 1
+            engine.resume()
+            time.sleep(0.005)
+            engine.suspend()
+            user.page.wait_for_timeout(30)
         server.process.terminate()
+        wait_until(lambda: server.http.get("/health").json()["status"] == "draining")
         assert user.button("Stop").is_visible()
     whole = user.reply().text_content()
     expect(user.last.locator(".figures")).to_contain_text("1000 tokens")
     server.stop()
     user.start("Three")
-    expect(user.page.locator("#composer .error")).to_have_text("The server cannot be reached")
+    expect(user.last.get_by_role("alert")).to_have_text("The connection to the server failed.")
     expect(notice(user)).to_contain_text("The server cannot be reached")
     server.start()
     expect(user.page.get_by_text("cannot be reached")).to_have_count(0)
-    expect(user.box).to_have_value("Three")
+    expect(user.last).to_contain_text("Three")
+    user.button("Discard").click()
     assert stored_turns(server)[1]["reply"]["content"].strip() in whole
 
     shown = start_long_reply(user, "Three")
@@ -145,12 +171,12 @@ def test_an_open_edit_outlasts_branch_arrows_and_a_reload(user):
     expect(texts(user)).to_have_text(["One", "Yes"])
     expect(box).to_have_value("One more")
     user.page.reload()
-    user.button("Next branch").click()
+    user.button("Next branch").dispatch_event("click", {"detail": 2})  # The arrows take clicks in quick succession.
     expect(texts(user)).to_have_text(["No"])
     expect(box).to_have_value("One more")
     user.button("Cancel").click()
     expect(texts(user)).to_have_text(["One", "No"])
-    assert kept(user) == []
+    assert saved_items(user) == []
 
 
 def test_a_new_chat_has_its_entry_and_address_at_once_and_another_tab_follows_it(user, server):
@@ -178,25 +204,29 @@ def test_typed_text_is_sent_unchanged(user, server):
     assert sent == [[CODE, CODE], [CODE, f" {CODE}"]]
 
 
-def test_a_continued_reply_is_described_whole(user, server):
+def test_a_stopped_reply_continues_and_is_described_whole(user, server):
     start_long_reply(user, "Go on", odd=1)
-    user.button("Stop").click()
+    user.box.press("Escape")
     user.reply()
-    warnings = user.last.locator(".warning")
-    expect(warnings).to_have_text([re.compile("odd was ignored")])
-    for _ in range(2):  # After the reload, the page has no probabilities for the earlier parts.
-        user.set("Max tokens", "5")
+    expect(user.last.locator(".figures")).to_contain_text("Stopped")
+    expect(user.last.locator(".warning")).to_have_text([re.compile("odd was ignored")])
+    user.set("Max tokens", "5")
+    for is_another_tab in (False, True):  # Another tab has no probabilities for the earlier parts.
+        user = user.new_tab() if is_another_tab else user
         user.button("Continue").click()
-        user.reply()
-        whole = stored_turns(server)[-1]
+        shown = user.reply()
+        *_, cut, whole = stored_turns(server)
+        assert cut["finish_reason"] == ("length" if is_another_tab else "aborted")
+        assert whole["reply"]["content"][:-5] == cut["reply"]["content"]
+        expect(shown).to_have_text(whole["reply"]["content"], use_inner_text=True)
+        expect(user.turns).to_have_count(1)
+        expect(user.button("Next branch")).to_have_count(0)
         count = whole["total_tokens"] - whole["prompt_tokens"]
         expect(user.last.locator(".figures")).to_contain_text(f"Reached its limit · {count} tokens")
-        expect(warnings).to_have_text([re.compile("odd was ignored")])
+        expect(user.last.locator(".warning")).to_have_text([re.compile("odd was ignored")])
         user.button("Tokens").click()
         assert user.page.get_by_role("listbox").text_content() == whole["reply"]["content"]
-        marked = user.page.get_by_role("option", name="did not reach this page").count()
-        user.page.reload()
-    assert marked == 2
+    expect(user.page.get_by_role("option", name="did not reach this page")).to_have_count(2)
 
 
 def test_a_double_click_or_enter_acts_once(user, server):
@@ -292,29 +322,32 @@ def test_a_message_to_a_chat_that_a_program_deleted_is_kept(user, server):
     user.start("Two")
     expect(notice(user)).to_contain_text("This chat was deleted elsewhere")
     expect(user.box).to_have_value("One more\n\nTwo")
-
-
-@pytest.mark.parametrize("where", ["page", "server"])
-def test_deleting_a_chat_deletes_what_the_browser_kept(user, server, where):
-    user.say("One")
-    user.box.fill("Unsent")
-    attach(user, {"a.txt": b"secret"})
-    wait_until(lambda: len(kept(user)) == 2)
-    if where == "page":
-        user.page.once("dialog", lambda dialog: dialog.accept())
-        user.button("Delete One").click()
-    else:
-        user.page.get_by_role("link", name="New chat").click()
-        server.http.delete(f"/v1/sessions/{sessions(server)[0]['id']}").raise_for_status()
-        user.page.reload()
-    wait_until(lambda: kept(user) == [])
-    expect(notice(user)).to_be_empty()
-
-
-def test_an_address_that_names_no_chat_opens_a_new_one(user, server):
     user.page.goto(f"{server.url}/#nonsense")
     expect(notice(user)).to_contain_text("This chat was deleted, or")
     expect(user.page.get_by_text("Start a chat")).to_be_visible()
+
+
+def test_a_chats_unsent_text_is_deleted_only_when_the_user_deletes_the_chat(user, server):
+    user.say("One")
+    user.box.fill("Unsent")
+    attach(user, {"a.txt": b"secret"})
+    wait_until(lambda: len(saved_items(user)) == 2)
+    user.page.get_by_role("link", name="New chat").click()
+    # To the page, this is the same as a restart with another STOKER_HOME.
+    server.http.delete(f"/v1/sessions/{sessions(server)[0]['id']}").raise_for_status()
+    user.page.reload()
+    expect(notice(user)).to_contain_text("no longer on the server")
+    expect(user.box).to_have_value("Unsent")
+    user.say("Two")
+    assert "secret" in stored_turns(server)[0]["messages"][0]["content"]
+
+    user.box.fill("Unsent")
+    attach(user, {"a.txt": b"secret"})
+    wait_until(lambda: len(saved_items(user)) == 2 and user.button("Remove a.txt").is_visible())
+    user.page.once("dialog", lambda dialog: dialog.accept())
+    user.button("Delete Two").click()
+    wait_until(lambda: saved_items(user) == [])
+    expect(notice(user)).to_be_empty()
 
 
 def test_turns_that_a_program_added_appear_on_focus(user, server):
@@ -342,6 +375,14 @@ def test_one_keys_drafts_are_not_shown_to_another(start_server, two_models, visi
 
     user.enter_key("ada-secret-0123456789")
     user.box.fill("For a new chat")
+    user.page.evaluate(
+        "sessionStorage.clear(); dispatchEvent(new Event('focus'))"
+    )  # The server asks for the key again.
+    user.page.get_by_label("API key", exact=True).fill("wrong")
+    user.button("Connect").click()
+    expect(user.page.get_by_text("The server refused that key")).to_be_visible()
+    expect(user.page.locator("#message")).to_have_value("For a new chat")
+    user.enter_key("ada-secret-0123456789")
     user.page.get_by_role("link", name="One").click()
     expect(user.box).to_have_value("")
     user.box.fill("For the first")
@@ -354,16 +395,25 @@ def test_one_keys_drafts_are_not_shown_to_another(start_server, two_models, visi
     expect(user.box).to_have_value("For the first")
 
 
-def test_the_page_says_when_the_browser_has_no_room(user):
+def test_the_page_says_when_the_browsers_storage_is_full_or_blocked(user):
     user.page.evaluate("""() => {
         for (let size = 2 ** 22; size >= 1; size /= 2) try { localStorage[`filler${size}`] = "x".repeat(size) } catch {}
     }""")
     user.box.fill("Unsaved " * 20)
-    expect(notice(user)).to_contain_text("no room")
+    expect(notice(user)).to_contain_text("storage is full")
+    assert asks_before_closing(user)
     user.box.press("Enter")
     user.reply()
     expect(texts(user)).to_have_text(["Unsaved " * 20, "Yes"])
     expect(notice(user)).to_be_empty()
+    assert not asks_before_closing(user)
+
+    user.device.tolerate("Site data is blocked")
+    user.page.add_init_script("""for (const name of ["localStorage", "sessionStorage"]) {
+        Object.defineProperty(window, name, { get() { throw new Error("Site data is blocked") } });
+    }""")
+    user.page.reload()
+    expect(notice(user)).to_contain_text("the browser blocks its storage")
 
 
 def test_on_a_phone_enter_adds_a_line(phone_user, server):

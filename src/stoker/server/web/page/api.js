@@ -17,7 +17,7 @@ export const otherTabs = new BroadcastChannel("stoker");
 
 const currentKey = () => sessionStorage.getItem(STORAGE_KEY);
 
-/** Tells apart API keys, and servers behind one proxy. Its 32 bits (FNV-1a) are too few to give a key away. */
+/** Identifies the API key, and the server if a proxy has several. The 32 bits of FNV-1a are too few to reveal a key. */
 export function keyHash() {
   const step = (hash, character) => Math.imul(hash ^ character.charCodeAt(0), 16777619);
   return ([...`${location.pathname} ${currentKey() ?? ""}`].reduce(step, 2166136261) >>> 0).toString(36);
@@ -48,24 +48,24 @@ export async function request(method, path, body, signal) {
     const key = currentKey();
     const headers = { "x-stoker-priority": "interactive", "content-type": "application/json" };
     if (key) headers.authorization = `Bearer ${key}`;
-    const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch(offline);
+    const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch(throwUnreachable);
     if (response.ok) return response;
     const failure = await response.json().catch(() => null);
-    if (response.status >= 502 && !failure) offline(); // A proxy has answered for the server.
+    if (response.status >= 502 && !failure) throwUnreachable(); // A proxy has answered for the server.
     if (response.status === 503 && (await health()) === "draining") probing ??= probe();
     if (response.status !== 401) throw errorOf(failure?.error ?? `The server answered ${response.status}`, response.status);
     if (key === currentKey()) await askForKey();
   }
 }
 
-export const call = async (method, path, body) => (await request(method, path, body)).json().catch(offline);
+export const call = async (method, path, body) => (await request(method, path, body)).json().catch(throwUnreachable);
 
 export const sessionPath = (id) => `v1/sessions/${encodeURIComponent(id)}`;
 
-/** A read can find a session gone before the answer to its deletion has come. */
+/** Whether this tab has asked to delete a session. A read can get its 404 before the deletion is answered. */
 export const isDeletedHere = (id) => deleting.has(sessionPath(id));
 
-/** Tells every tab's listeners, this one's too, that a session was "changed" or "deleted", or to "stop" its reply. */
+/** Tells the other tabs and this tab's chat list that a session was "changed" or "deleted", or to "stop" its reply. */
 export const announce = (type, id) => otherTabs.postMessage({ type, id });
 
 /** Yields the chunks of a streamed reply. */
@@ -74,7 +74,7 @@ export async function* chunksOf(response) {
     if (event === "data: [DONE]") return;
     yield parsed(event.slice("data: ".length));
   }
-  offline();
+  throwUnreachable();
 }
 
 /** Yields the objects of an NDJSON stream, and throws the error that it may end with. */
@@ -85,7 +85,7 @@ export async function* linesOf(response) {
 async function* piecesOf(response, separator) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { value, done } = await reader.read().catch(offline);
+    const { value, done } = await reader.read().catch(throwUnreachable);
     if (done) return;
     const pieces = (rest + value).split(separator);
     rest = pieces.pop();
@@ -102,7 +102,7 @@ function parsed(json) {
 /** OpenAI's errors are objects, and Ollama's are text. */
 const errorOf = (error, status) => Object.assign(new Error(error.message ?? error), { status, code: error.code });
 
-function offline(cause) {
+function throwUnreachable(cause) {
   if (cause?.name === "AbortError") throw cause;
   probing ??= probe();
   throw new Error(UNREACHABLE);

@@ -1,7 +1,7 @@
 // Reads the files that a user attaches, and shows them.
 
 import { el } from "./dom.js";
-import { newId } from "./kept.js";
+import { newId } from "./storage.js";
 
 const MAX_MIB = { image: 20, text: 1 }; // A request's body holds about 24 MiB of images.
 
@@ -17,12 +17,10 @@ export async function attachmentOf(file) {
   return { id: newId(), kind, name, data: await (kind === "image" ? read(file, "readAsDataURL") : readText(file)) };
 }
 
+/** The browser decodes UTF-8, or the encoding that a BOM names. It shows a byte that it cannot decode as U+FFFD. */
 async function readText(file) {
-  const text = await read(file, "readAsText"); // It decodes UTF-8, or the encoding that a BOM names.
-  // A byte that cannot be decoded becomes U+FFFD, which takes three. A file may also have that character itself.
-  if (text.includes("\0") || (text.includes("\ufffd") && new Blob([text]).size > file.size)) {
-    throw new Error(`${file.name} is binary, or its encoding is not UTF-8 or UTF-16 with a BOM. If it is text, save it as UTF-8.`);
-  }
+  const text = await read(file, "readAsText");
+  if (text.includes("\0")) throw new Error(`${file.name} is not an image or a text file. If it is text, save it as UTF-8.`);
   return text.replace(/\r\n?/g, "\n");
 }
 
@@ -40,6 +38,7 @@ export function attachmentView({ kind, name, data }) {
   if (kind === "image") return data.startsWith("data:image/") && el("img", { src: data, alt: "Attached image", title: name });
   const lines = data.replace(/\n$/, "").split("\n").length;
   return el("details", { class: "file" },
-    el("summary", {}, name, " ", el("span", { class: "hint" }, `${lines} line${lines === 1 ? "" : "s"}`)),
+    el("summary", {}, name, " ", el("span", { class: "hint" }, `${lines} line${lines === 1 ? "" : "s"}`), " ",
+      data.includes("\ufffd") && el("span", { class: "error" }, "Some characters are unreadable (\ufffd). Is it saved as UTF-8?")),
     el("pre", { tabindex: 0 }, data));
 }

@@ -2,7 +2,7 @@
 
 import { byId, el, onSubmit, patch } from "./dom.js";
 import { Editor, touch } from "./editor.js";
-import { imagesOf, isEmpty, joined } from "./messages.js";
+import { imagesOf, isEmpty, joined, refusesImages } from "./messages.js";
 import { mayTakeImages, modelNamed, pickedModel } from "./model_picker.js";
 
 const DOUBLE_TAP_MS = 400;
@@ -16,7 +16,7 @@ export class Composer {
     byId("composer").onsubmit = onSubmit(send);
     byId("stop").onclick = () => this.#chat.stop();
     addEventListener("keydown", ({ key, target, isComposing }) => {
-      if (key === "Escape" && !isComposing && !target.closest("dialog, input, .card")) this.#chat.stop();
+      if (key === "Escape" && !isComposing && !target.closest("dialog, input, select, .card")) this.#chat.stop();
     });
     byId("attach").onclick = () => byId("files").click();
     addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
@@ -26,8 +26,8 @@ export class Composer {
   }
 
   show(chat) {
-    const early = !this.#chat && this.#box.value; // It was typed before the scripts had loaded.
-    if (early) chat.draft = joined([chat.draft, { text: early, attachments: [] }]);
+    const typedEarly = !this.#chat && this.#box.value; // It was typed before the scripts had loaded.
+    if (typedEarly) chat.draft = joined([chat.draft, { text: typedEarly, attachments: [] }]);
     this.#chat = chat;
     const set = (draft) => {
       chat.draft = draft;
@@ -53,11 +53,11 @@ export class Composer {
     setTimeout(() => (stop.disabled = false), DOUBLE_TAP_MS);
   }
 
-  /** The notes are derived from the state, so each goes when its cause does. */
+  /** The notes are derived from the state, so each disappears with its cause. */
   #showNotes() {
     const { refusal, draft } = this.#chat;
     patch(byId("composer-notes"), [
-      refusal && !isEmpty(draft) && el("p", { class: "error", role: "alert" }, refusal.message),
+      refusal && !isEmpty(draft) && el("p", { class: "error", role: "alert" }, refusal),
       ...modelNotes(this.#chat).map((note) => el("p", { class: "hint" }, note)),
     ].filter(Boolean));
   }
@@ -70,9 +70,8 @@ function modelNotes({ path, draft, busy, refusal }) {
   const hasImages = path.some((turn) => turn.messages.some((message) => imagesOf(message).length));
   return [
     isAnother && `${model} will read this chat and write the next reply.`,
-    isAnother && hasImages && !mayTakeImages() && "It takes no images, so it gets a note in place of each. The chat keeps them.",
-    draft.attachments.some(({ kind }) => kind === "image") && !mayTakeImages() &&
-      `${model} takes no images. Remove them, or choose another model.`,
+    isAnother && hasImages && !mayTakeImages() && "It takes no images, so it gets a note in place of each. They stay in the chat.",
+    draft.attachments.some(({ kind }) => kind === "image") && !mayTakeImages() && refusesImages(model),
   ].filter(Boolean);
 }
 

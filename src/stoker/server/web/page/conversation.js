@@ -1,38 +1,41 @@
 // One chat's state. It does not touch the DOM.
 //
-// The server's session is the truth for turns. Everything else is kept in the browser until the session has it or the
-// user discards it: the draft, the open forms, and the turns that were sent and are not stored. `reconcile` matches the two.
+// The server's session holds the finished turns. The browser's storage holds the rest: the draft, the open forms, and the
+// unstored turns, which were sent but are not in the session. `reconcile` drops an unstored turn once the session has it.
 
-import { announce, call, sessionPath, UNREACHABLE } from "./api.js";
-import { Kept, newId } from "./kept.js";
+import { announce, call, sessionPath } from "./api.js";
 import { LiveTurn } from "./live_turn.js";
-import { EMPTY_DRAFT, isEmpty, joined, outlineOf, titleOf, toDraft } from "./messages.js";
+import { EMPTY_DRAFT, isEmpty, joined, fingerprintOf, titleOf, toDraft } from "./messages.js";
+import { replies } from "./reply.js";
+import { ChatStorage, newId } from "./storage.js";
 import { Tree } from "./tree.js";
 
 const SAVE_MS = 1000; // How often a streaming reply is saved.
 const STORE_MS = 15_000; // How long the server may take to store a reply whose stream was closed.
-const NO_SESSION = ["not_found", "invalid_value"]; // A bare 404 may be a proxy's, and must erase nothing.
+const UNNAMED_MS = 1000; // The same for a request without a rid, which has most likely not reached the model.
+const NO_SESSION = ["not_found", "invalid_value"]; // A 404 without these codes may be a proxy's, and must erase nothing.
 const POLL_MS = { first: 40, longest: 2000 };
 
 /**
- * Emits "change"; "progress" while a reply streams; "ended" with the reply, if it came whole; "reconciled" with the
- * error, if the session could not be read; and "gone" if the session does not exist.
+ * Its events are:
+ * - "change", when it must be drawn again, and "progress", for each chunk of a reply.
+ * - "ended", with the reply, or with null if that was stopped or failed.
+ * - "reconciled", with the error if the session could not be read, and "gone" if the session does not exist.
  *
  * An unstored turn has:
- * - `id`, `sent` and `parent`, and `after`, the last turn that was in view.
- * - `drafts`, or else `repeats`: the turn whose messages it sends again, or whose reply it `continues`.
- * - `rid`, once the server has named it, and `known`, the turns that could otherwise be mistaken for it.
- * - `reply`, as far as it was shown.
- * - `until`, the time up to which the server may still store it, and `error`, if it failed.
+ * - `id`, `parent`, the time when it was `sent`, and `after`, the rid of the turn below which it is shown if it fails.
+ * - Its messages as `drafts`, or else `resends`, the rid of the turn to regenerate, or to continue if `continues` is set.
+ * - `rid`, once the server has sent it, and `siblings`, the rids of the turns that `parent` already had.
+ * - `reply`, as far as it was shown, and `error`, if it failed.
+ * - `until`, the time up to which the chat waits for the server to store it.
  */
 export class Conversation extends EventTarget {
   tree = new Tree();
-  tip = null;
+  tip = null; // The rid of the last stored turn in view.
   isLoaded = false;
-  replies = new Map(); // The replies that streamed into this page, by rid.
   live = null; // The turn that this tab is streaming.
-  refusal = null; // The `message` and `status` of the error with which the draft came back unsent.
-  #kept;
+  refusal = null; // Why the server refused the draft, if it did.
+  #storage;
   #reconciling = null;
   #poll = { timer: null, ms: POLL_MS.first };
 
@@ -40,39 +43,39 @@ export class Conversation extends EventTarget {
     super();
     this.id = id;
     this.isLoaded = !id;
-    this.#kept = new Kept(id);
-    this.#kept.read(false);
+    this.#storage = new ChatStorage(id);
+    this.#storage.read(false);
   }
 
   get draft() {
-    return this.#kept.get("draft") ?? EMPTY_DRAFT;
+    return this.#storage.get("draft") ?? EMPTY_DRAFT;
   }
 
   set draft(draft) {
-    if (draft.text || draft.attachments.length) return this.#kept.set("draft", draft);
-    this.#kept.delete("draft");
+    if (draft.text || draft.attachments.length) return this.#storage.set("draft", draft);
+    this.#storage.delete("draft");
     this.refusal = null;
   }
 
   /** The open forms, as `[name, form]`. A form has the `drafts` of a turn to send after `parent`. */
   get forms() {
-    return this.#kept.entries("form/").map(([name, form]) => [name.slice("form/".length), form]);
+    return this.#storage.entries("form/").map(([name, form]) => [name.slice("form/".length), form]);
   }
 
   form(name) {
-    return this.#kept.get(`form/${name}`);
+    return this.#storage.get(`form/${name}`);
   }
 
-  /** A form of null closes it. */
+  /** Opens or changes a form, or closes it if `form` is null. */
   setForm(name, form) {
     const wasOpen = Boolean(this.form(name));
-    if (form) this.#kept.set(`form/${name}`, form);
-    else this.#kept.delete(`form/${name}`);
+    if (form) this.#storage.set(`form/${name}`, form);
+    else this.#storage.delete(`form/${name}`);
     if (wasOpen !== Boolean(form)) this.#emit("change");
   }
 
   get unstored() {
-    return this.#kept.entries("turn/").map(([, turn]) => turn).sort((one, other) => one.sent - other.sent);
+    return this.#storage.entries("turn/").map(([, turn]) => turn).sort((one, other) => one.sent - other.sent);
   }
 
   /** The unstored turn that is streaming, here or in another tab, or that the server is about to store. */
@@ -104,7 +107,7 @@ export class Conversation extends EventTarget {
   }
 
   discard({ id }) {
-    this.#kept.delete(`turn/${id}`);
+    this.#storage.delete(`turn/${id}`);
     this.#emit("change");
   }
 
@@ -113,27 +116,36 @@ export class Conversation extends EventTarget {
     else if (this.pending) announce("stop", this.id); // Another tab may be streaming it.
   }
 
-  /** Saves the reply so far, for a page that is closing. Closing its stream makes the server store it. */
-  suspend() {
-    if (this.live) this.#saveLive({ until: deadline(this.live.turn) });
+  /** Saves the reply so far when its stream is closed, by Stop or with the page. The server then stores it too. */
+  saveInterrupted() {
+    if (this.live) this.#saveLive({ until: Date.now() + (this.live.turn.rid ? STORE_MS : UNNAMED_MS) });
   }
 
-  /** Deletes what the browser kept. */
+  /** Moves a new chat to the API key that was just entered. Its draft joins any that was saved under that key. */
+  moveToCurrentKey() {
+    const { draft } = this;
+    this.draft = EMPTY_DRAFT;
+    this.#storage.moveTo(null);
+    this.#storage.read(false);
+    this.draft = joined([this.draft, draft]);
+  }
+
+  /** Deletes everything that the browser has for this chat. */
   erase() {
     this.live?.stop();
     this.live = this.#reconciling = null;
     clearTimeout(this.#poll.timer);
-    this.#kept.clear();
+    this.#storage.clear();
   }
 
   /** Follows another tab's write. A removal can mean that the chat was deleted, so the server is asked first. */
   onStorage(event) {
-    if (!this.#kept.isAffectedBy(event)) return;
+    if (!this.#storage.isAffectedBy(event)) return;
     if (event.newValue === null) this.reconcile();
-    else this.#readKept();
+    else this.#readStorage();
   }
 
-  /** Reads the session, and drops the unstored turns that it now has. The latest call wins. */
+  /** Reads the session, and drops the unstored turns that it now has. If calls overlap, only the last one's answer is used. */
   reconcile() {
     const reading = this.id ? call("GET", sessionPath(this.id)) : Promise.resolve({ turns: [] });
     const ifLatest = (step) => (outcome) => (this.#reconciling === done ? step(outcome) : this.#reconciling);
@@ -142,37 +154,39 @@ export class Conversation extends EventTarget {
         this.tree = new Tree(turns);
         this.isLoaded = true;
         this.#emit("reconciled");
-        return this.#readKept();
+        return this.#readStorage();
       }),
       ifLatest((error) => {
-        if (NO_SESSION.includes(error.code)) return this.#kept.readAttachments().then(() => this.#emit("gone"));
+        if (NO_SESSION.includes(error.code)) return this.#storage.readAttachments().then(() => this.#emit("gone"));
         this.#emit("reconciled", error);
-        return this.#readKept();
+        return this.#readStorage();
       }));
     return (this.#reconciling = done);
   }
 
-  async #readKept() {
+  async #readStorage() {
     const before = this.unstored; // Another tab may have dropped one that this tab is following.
-    this.#kept.read(Boolean(this.id) && this.isLoaded);
+    this.#storage.read(Boolean(this.id) && this.isLoaded);
     for (const turn of [...before, ...this.unstored]) {
       const stored = turn.id !== this.live?.turn.id && this.#storedAs(turn);
       if (!stored) continue;
       if (!turn.error || this.tip === turn.after) this.tip = stored.rid;
-      this.#kept.delete(`turn/${turn.id}`);
-      announce("changed", this.id);
+      this.#onStored(turn);
     }
     if (this.isLoaded) this.#findTip();
-    this.#pollWhileAwaited();
-    await this.#kept.readAttachments();
+    this.#pollForUnstored();
+    await this.#storage.readAttachments();
     this.#emit("change");
   }
 
-  /** A page that closed before the response began never learned the rid. */
-  #storedAs({ rid, parent, known, repeats, drafts }) {
-    if (rid) return this.tree.get(rid);
-    const sent = outlineOf(drafts ?? this.tree.get(repeats)?.messages.map(toDraft) ?? []);
-    return this.tree.children(parent).find((turn) => !known.includes(turn.rid) && outlineOf(turn.messages.map(toDraft)) === sent);
+  /**
+   * Finds the stored turn that an unstored one became. If its rid never arrived, that is a new sibling with the same
+   * messages. This is a guess, so it is not made where a wrong one would drop the reply of an earlier try.
+   */
+  #storedAs({ rid, parent, siblings, resends, drafts, reply }) {
+    if (rid || reply) return this.tree.get(rid);
+    const sent = fingerprintOf(drafts ?? this.tree.get(resends)?.messages.map(toDraft) ?? []);
+    return this.tree.children(parent).find((turn) => !siblings.includes(turn.rid) && fingerprintOf(turn.messages.map(toDraft)) === sent);
   }
 
   #findTip() {
@@ -180,10 +194,10 @@ export class Conversation extends EventTarget {
     this.tip = turn ? this.tree.end(turn.rid) : null;
   }
 
-  /** The server stores a reply whose connection was closed or lost only once it has noticed. */
-  #pollWhileAwaited() {
+  /** The server stores an interrupted reply only once it notices the closed connection, which may be after `until`. */
+  #pollForUnstored() {
     const poll = this.#poll;
-    if (this.live || !this.unstored.some(({ until }) => until > Date.now())) poll.ms = POLL_MS.first;
+    if (this.live || !this.unstored.some(({ until }) => until + STORE_MS > Date.now())) poll.ms = POLL_MS.first;
     else {
       poll.timer ??= setTimeout(() => {
         Object.assign(poll, { timer: null, ms: Math.min(2 * poll.ms, POLL_MS.longest) });
@@ -192,7 +206,7 @@ export class Conversation extends EventTarget {
     }
   }
 
-  /** Sends the draft, after the `system` drafts if it starts the chat. If it is refused, it becomes the draft again. */
+  /** Sends the draft, after the `system` drafts if it starts the chat. If the server refuses it, it becomes the draft again. */
   sendDraft(system, fields) {
     const { draft, tip: parent } = this;
     this.send({ parent, drafts: [...(parent ? [] : system), draft] }, fields, draft);
@@ -202,10 +216,10 @@ export class Conversation extends EventTarget {
    * Sends a new turn, or an unstored one again. Throws if it cannot be sent, and then changes nothing. The reply of an
    * earlier try stays until the new one has text.
    */
-  send({ id = newId(), parent, drafts, repeats, continues, reply }, fields, draft = null) {
-    const known = this.tree.children(parent).map(({ rid }) => rid);
-    const turn = { id, sent: Date.now(), parent, after: this.tip, drafts, repeats, continues, known, reply };
-    this.live = new LiveTurn(turn, this.tree.get(repeats), fields);
+  send({ id = newId(), parent, drafts, resends, continues, reply }, fields, draft = null) {
+    const siblings = this.tree.children(parent).map(({ rid }) => rid);
+    const turn = { id, sent: Date.now(), parent, after: this.tip, drafts, resends, continues, siblings, reply };
+    this.live = new LiveTurn(turn, this.tree.get(resends), fields);
     if (draft) this.draft = EMPTY_DRAFT;
     this.#saveLive();
     this.#emit("change");
@@ -218,38 +232,49 @@ export class Conversation extends EventTarget {
     clearInterval(saving);
     if (this.live !== live) return; // The chat was deleted.
     if (!error) this.#addStored(live);
-    else if (live.isStopped) this.suspend();
-    else if (draft && !live.reply.hasBegun && isEmpty(this.draft)) {
-      this.#kept.delete(`turn/${live.turn.id}`);
-      this.draft = draft;
-      this.refusal = { message: live.explain(error), status: error.status };
-    } else {
-      // This text is kept with the turn, so it has to stay true when the server is back.
-      const text = error.message === UNREACHABLE ? "The connection to the server failed." : live.explain(error);
-      this.#saveLive({ until: deadline(live.turn), error: text });
-    }
+    else if (live.isStopped) this.saveInterrupted();
+    else this.#fail(live, error, draft);
     this.live = null;
     this.#emit("change");
     this.#emit("ended", error ? null : live.reply);
     this.reconcile();
   }
 
+  /** Only a refusal returns a draft to the box. After any other failure, the server may yet store the turn. */
+  #fail(live, error, draft) {
+    const isRefused = error.status < 500;
+    if (isRefused && draft && isEmpty(this.draft)) {
+      this.#storage.delete(`turn/${live.turn.id}`);
+      this.draft = draft;
+      this.refusal = live.explain(error);
+    } else this.#saveLive({ until: isRefused ? 0 : Date.now(), error: live.explain(error) });
+  }
+
   async #stream(live) {
-    if (!this.id) await this.#create(titleOf(live.turn.drafts.at(-1)));
+    if (!this.tree.stored.length) await this.#prepareSession(titleOf(live.turn.drafts.at(-1)));
     for await (const { session } of live.stream(this.id)) {
       if (session && this.live === live) {
-        this.replies.set(session.rid, live.reply);
+        replies.set(session.rid, live.reply);
         this.#saveLive({ rid: session.rid });
       }
       this.#emit("progress");
     }
   }
 
+  /** The title comes from the first message. If that fails and another is sent, the title follows, unless it was renamed. */
+  async #prepareSession(title) {
+    const earlier = this.#storage.get("title");
+    if (!this.id) await this.#create(title);
+    else if (!earlier || earlier === title || (await call("GET", sessionPath(this.id))).title !== earlier) return;
+    else await call("PATCH", sessionPath(this.id), { title });
+    this.#storage.set("title", title);
+    announce("changed", this.id);
+  }
+
   async #create(title) {
     const { id } = await call("POST", "v1/sessions", { title });
     this.id = id;
-    this.#kept = this.#kept.moveTo(id);
-    announce("changed", id);
+    this.#storage.moveTo(id);
     this.#emit("change");
   }
 
@@ -257,15 +282,20 @@ export class Conversation extends EventTarget {
     const { live } = this;
     const reply = live.reply.hasText ? live.reply.message : live.turn.reply;
     live.turn = { ...live.turn, reply, until: Date.now() + STORE_MS, ...changes };
-    this.#kept.set(`turn/${live.turn.id}`, live.turn);
+    this.#storage.set(`turn/${live.turn.id}`, live.turn);
   }
 
   /** The server stores a turn before it ends the stream, so the turn counts even if the session cannot be read now. */
   #addStored(live) {
-    const { id, rid } = live.turn;
+    const { rid } = live.turn;
     if (!this.tree.has(rid)) this.tree = new Tree([...this.tree.stored, live.asStored()]);
     this.tip = rid;
-    this.#kept.delete(`turn/${id}`);
+    this.#onStored(live.turn);
+  }
+
+  #onStored({ id }) {
+    this.#storage.delete(`turn/${id}`);
+    this.#storage.delete("title");
     announce("changed", this.id);
   }
 
@@ -273,6 +303,3 @@ export class Conversation extends EventTarget {
     this.dispatchEvent(new CustomEvent(type, { detail }));
   }
 }
-
-/** A request that the server has not named has most likely not reached the model. */
-const deadline = ({ rid }) => Date.now() + (rid ? STORE_MS : SAVE_MS);

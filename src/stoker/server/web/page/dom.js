@@ -39,6 +39,7 @@ export function arrange(parent, nodes) {
   let next = parent.firstChild;
   for (const node of wanted) {
     if (node === next) next = next.nextSibling;
+    else if (node.parentNode === parent && node.contains(document.activeElement)) next = node.nextSibling; // A move would blur it.
     else parent.insertBefore(node, next);
   }
 }
@@ -52,7 +53,7 @@ export function keepingFocus(parent, change) {
 
 export const rebuild = (parent, nodes) => keepingFocus(parent, () => parent.replaceChildren(...nodes));
 
-/** Keeps what was built for a key, for as long as each drawing asks for it. */
+/** Caches what was built for a key. `dropUnused` forgets the keys that were not asked for since its last call. */
 export class Memo {
   #old = new Map();
   #used = new Map();

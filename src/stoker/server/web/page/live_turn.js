@@ -1,7 +1,7 @@
 // The request of an unstored turn, while this tab streams its reply.
 
-import { chunksOf, request } from "./api.js";
-import { toMessage } from "./messages.js";
+import { chunksOf, request, UNREACHABLE } from "./api.js";
+import { refusesImages, toMessage } from "./messages.js";
 import { Reply } from "./reply.js";
 
 const STREAMING = {
@@ -12,21 +12,21 @@ const STREAMING = {
 
 export class LiveTurn {
   #abort = new AbortController();
-  #repeated;
+  #original;
   #body;
 
-  /** `repeated` is the stored turn that `turn.repeats` names. Throws if the turn cannot be sent. */
-  constructor(turn, repeated, fields) {
-    if (turn.repeats && !repeated) throw new Error("The message that this repeats is no longer stored");
+  /** `original` is the stored turn that `turn.resends` names. Throws if the turn cannot be sent. */
+  constructor(turn, original, fields) {
+    if (turn.resends && !original) throw new Error("The message to send again is no longer stored");
     this.turn = turn;
     this.model = fields.model;
-    this.reply = new Reply(turn.continues && repeated.reply);
-    this.#repeated = repeated;
-    // A continued reply keeps its original tools and sampling.
+    this.reply = new Reply(turn.continues && original.reply);
+    this.#original = original;
+    // A continued reply keeps its tools and sampling.
     const { model, max_tokens, logprobs, top_logprobs } = fields;
     this.#body = turn.continues
       ? { model, max_tokens, logprobs, top_logprobs }
-      : { ...fields, messages: repeated?.messages ?? turn.drafts.map(toMessage) };
+      : { ...fields, messages: original?.messages ?? turn.drafts.map(toMessage) };
   }
 
   get isStopped() {
@@ -39,8 +39,8 @@ export class LiveTurn {
 
   /** Adds each chunk to `reply`, and then yields it. */
   async *stream(sessionId) {
-    const { parent, repeats, continues } = this.turn;
-    const session = continues ? { id: sessionId, rid: repeats } : { id: sessionId, rid: parent ?? "root", carry_over: true };
+    const { parent, resends, continues } = this.turn;
+    const session = continues ? { id: sessionId, rid: resends } : { id: sessionId, rid: parent ?? "root", carry_over: true };
     const response = await request("POST", "v1/chat/completions", { ...this.#body, ...STREAMING, session }, this.#abort.signal);
     this.reply.hasBegun = true;
     for await (const chunk of chunksOf(response)) {
@@ -49,14 +49,14 @@ export class LiveTurn {
     }
   }
 
-  /** Returns the turn as the server has stored it, once its stream has ended well. */
+  /** Returns the turn as the server has stored it, once its stream has ended without an error. */
   asStored() {
-    const { rid, parent, repeats, continues } = this.turn;
+    const { rid, parent, resends, continues } = this.turn;
     const { message, finishReason, usage, extras } = this.reply;
-    const before = continues ? this.#repeated : { prompt_tokens: usage.prompt_tokens, total_tokens: usage.prompt_tokens };
+    const before = continues ? this.#original : { prompt_tokens: usage.prompt_tokens, total_tokens: usage.prompt_tokens };
     return {
       rid,
-      parent: continues ? repeats : parent,
+      parent: continues ? resends : parent,
       resumes: continues,
       model: this.model,
       messages: this.#body.messages,
@@ -71,7 +71,9 @@ export class LiveTurn {
   /** Rewords the errors that the server writes for programs. */
   explain({ message, code }) {
     if (code === "tokenizer_mismatch") return "Only the model that began this reply can continue it. Regenerate it instead.";
-    if (message.includes("takes no images")) return `${this.model} takes no images. Remove them, or choose another model.`;
+    if (message.includes("takes no images")) return refusesImages(this.model);
+    // A failed turn keeps its error, so the text has to stay true when the server is back.
+    if (message === UNREACHABLE) return "The connection to the server failed.";
     return message;
   }
 }

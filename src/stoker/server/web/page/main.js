@@ -6,29 +6,29 @@ import { ChatList } from "./chat_list.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { byId, clearWarning, warn } from "./dom.js";
-import { keptChats } from "./kept.js";
+import "./double_press.js";
 import { isEmpty, joined } from "./messages.js";
 import { allModels, modelNamed, models, pickedModel, pickModel, refreshModels } from "./model_picker.js";
 import { openPanel, revealChat } from "./panels.js";
-import "./repeats.js";
 import { requestFields, systemDrafts } from "./settings.js";
+import { savedChatIds } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
 const PROGRESS_MS = 500;
-const opened = new Set(); // A reply keeps streaming while another chat is shown.
+const chats = new Set(); // Every chat that was opened, so that a reply keeps streaming while another is shown.
 const transcript = new Transcript({ send, fork });
 const composer = new Composer(sendDraft);
-const chatList = new ChatList((id) => onGone(conversation(id)), (id) => (id === current.id ? current.tip : null));
-const listing = refreshModels().catch((error) => warn(error.message));
+const chatList = new ChatList(onDeleted, (id) => (id === current.id ? current.tip : null));
+const modelsListed = refreshModels().catch((error) => warn(error.message));
 let current = null;
-let address = null;
-let opening = null; // It resolves once the chat in view has been read and its model chosen.
+let address = null; // The URL fragment as the page last read or wrote it.
+let chatOpened = null; // It resolves once the chat in view has been read and its model chosen.
 let lastModel = null;
 let isForking = false;
 
 /** An id of null gives the chat that has no session yet. */
 function conversation(id = null) {
-  const known = [...opened].find((chat) => chat.id === id);
+  const known = [...chats].find((chat) => chat.id === id);
   if (known) return known;
   const chat = new Conversation(id);
   const whileShown = (type, listener) => chat.addEventListener(type, ({ detail }) => chat === current && listener(detail));
@@ -41,8 +41,8 @@ function conversation(id = null) {
     if (isEmpty(chat.draft)) document.querySelector("[aria-label='Tool results'] textarea")?.focus();
   });
   chat.addEventListener("ended", () => refreshModels().catch(() => {})); // A loaded model says whether it takes images.
-  chat.addEventListener("gone", () => onGone(chat));
-  opened.add(chat);
+  chat.addEventListener("gone", () => chats.has(chat) && onGone(chat));
+  chats.add(chat);
   return chat;
 }
 
@@ -51,7 +51,7 @@ function show(chat) {
   transcript.show(chat);
   composer.show(chat);
   chatList.current = chat.id;
-  // The user may have gone to another address whose event has not come yet.
+  // The user may have gone to another address, whose hashchange event is still to come.
   if (location.hash !== address) return;
   address = chat.id ? `#${[chat.id, chat.tip].filter(Boolean).join("/")}` : "";
   if (location.hash !== address) history.replaceState(null, "", address || location.pathname);
@@ -65,7 +65,7 @@ function open(id, rid) {
   chat.showBranch(rid);
   revealChat();
   composer.focus();
-  opening = Promise.all([chat.reconcile(), listing]).then(() => chat === current && pickModel(chat.path.at(-1)?.model));
+  chatOpened = Promise.all([chat.reconcile(), modelsListed]).then(() => chat === current && pickModel(chat.path.at(-1)?.model));
 }
 
 function openAddress() {
@@ -75,19 +75,19 @@ function openAddress() {
 
 async function sendDraft() {
   const chat = current;
-  await opening;
+  await chatOpened;
   if (!chat.isLoaded || chat.unstored.length) await chat.reconcile();
-  if (chat === current && !isEmpty(chat.draft)) attempt((fields) => chat.sendDraft(systemDrafts(), fields));
+  if (chat === current && !isEmpty(chat.draft)) trySend((fields) => chat.sendDraft(systemDrafts(), fields));
 }
 
 /** A reply is continued by the model that began it, if that is still offered. */
 function send(turn) {
-  const author = turn.continues && modelNamed(current.tree.get(turn.repeats)?.model);
-  return attempt((fields) => current.send(turn, fields), author?.id);
+  const author = turn.continues && modelNamed(current.tree.get(turn.resends)?.model);
+  return trySend((fields) => current.send(turn, fields), author?.id);
 }
 
 /** Calls `action` with the request's fields, and returns whether it sent a turn. */
-function attempt(action, model = pickedModel()) {
+function trySend(action, model = pickedModel()) {
   if (current.busy || !current.isLoaded) return false;
   try {
     // A server with one model would answer any name with that model.
@@ -119,9 +119,8 @@ async function fork(rid) {
   if (isForking) return;
   isForking = true;
   try {
-    const { id: source, replies } = current;
+    const source = current.id;
     const { id } = await call("POST", `${sessionPath(source)}/fork`, { rid, title: forkTitle(source) });
-    conversation(id).replies = new Map(replies);
     announce("changed", id);
     location.hash = id;
   } catch (error) {
@@ -142,40 +141,53 @@ function forkTitle(id) {
 
 function forget(chat) {
   chat.erase();
-  opened.delete(chat);
+  chats.delete(chat);
   if (chat === current) open(null);
 }
 
-/** If the chat in view was deleted elsewhere, what was typed in it moves to a new chat. */
+/** The chat list calls this for a deletion in any tab. */
+function onDeleted(id) {
+  if (id === current.id) onGone(current);
+  else forget(conversation(id));
+}
+
+/** What was typed in a chat moves to a new one, unless this tab deleted it. The server may only have another store now. */
 function onGone(chat) {
-  if (chat !== current || isDeletedHere(chat.id)) return forget(chat);
+  if (isDeletedHere(chat.id)) return forget(chat);
   const { typed, isLoaded } = chat;
+  const wasShown = chat === current;
   const fresh = conversation();
   fresh.draft = joined([fresh.draft, typed]);
   forget(chat);
-  const cause = isLoaded ? "This chat was deleted elsewhere." : "This chat was deleted, or it belongs to another API key.";
-  warn(isEmpty(typed) ? cause : `${cause} What you typed is in the message box, ready for a new chat.`, "gone");
+  if (wasShown) {
+    const cause = isLoaded ? "This chat was deleted elsewhere." : "This chat was deleted, or it belongs to another API key.";
+    warn(isEmpty(typed) ? cause : `${cause} What you typed is in the message box, ready for a new chat.`, "gone");
+  } else if (!isEmpty(typed)) {
+    show(current);
+    warn("A chat with unsent text is no longer on the server. That text is now in the message box of New chat.", "gone");
+  }
 }
 
 addEventListener("unhandledrejection", (event) => warn(event.reason.message));
 addEventListener("hashchange", openAddress);
 addEventListener("focus", () => current.reconcile());
 document.addEventListener("visibilitychange", () => document.hidden || current.reconcile());
-addEventListener("storage", (event) => opened.forEach((chat) => chat.onStorage(event)));
-addEventListener("pagehide", () => opened.forEach((chat) => chat.suspend()));
+addEventListener("storage", (event) => chats.forEach((chat) => chat.onStorage(event)));
+addEventListener("pagehide", () => chats.forEach((chat) => chat.saveInterrupted()));
 otherTabs.onmessage = ({ data: { type, id } }) => {
-  const chat = [...opened].find((one) => one.id === id);
+  const chat = [...chats].find((one) => one.id === id);
   if (type === "stop") chat?.live?.stop();
   else chat?.reconcile();
 };
 server.addEventListener("reachable", () => {
   clearWarning(UNREACHABLE);
-  // An error that blames the request still holds.
-  for (const chat of opened) if (!(chat.refusal?.status < 500)) chat.refusal = null;
   current.reconcile();
 });
 server.addEventListener("key", () => {
-  opened.clear();
+  for (const chat of chats) {
+    if (!chat.id) chat.moveToCurrentKey();
+    else if (!chat.live) chats.delete(chat); // The new key may not be allowed to open it.
+  }
   openAddress();
 });
 models.addEventListener("change", () => {
@@ -195,5 +207,5 @@ byId("new-chat").onclick = (event) => {
 watchActivity();
 openAddress();
 chatList.refresh();
-await listing;
-for (const id of keptChats()) if (id !== current.id) conversation(id).reconcile(); // Some may have been deleted.
+await modelsListed;
+for (const id of savedChatIds()) if (id !== current.id) conversation(id).reconcile(); // Some may be gone from the server.

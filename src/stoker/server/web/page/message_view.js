@@ -29,7 +29,7 @@ function callBlock({ function: { name, arguments: given } }) {
 }
 
 /** Shows a turn's messages, given as drafts. The button is the last child. */
-export const askedView = (drafts, editButton) => el("div", { class: "asked" }, drafts.map(messageView), editButton);
+export const messagesView = (drafts, editButton) => el("div", { class: "messages" }, drafts.map(messageView), editButton);
 
 function messageView({ role, text, attachments }) {
   return el("div", { class: "message", "data-role": role },

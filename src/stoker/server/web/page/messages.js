@@ -1,13 +1,15 @@
 // Converts between messages and drafts. A draft is a message as the user edits it, with `text` and `attachments` in
 // place of `content`. An attachment has `id`, `kind`, `name` and `data`: an image's data URL, or a file's text.
 
-import { newId } from "./kept.js";
+import { newId } from "./storage.js";
 
 export const EMPTY_DRAFT = { role: "user", text: "", attachments: [] };
 export const ROLES = { user: "You", assistant: "Assistant", system: "System", developer: "Developer", tool: "Tool result" };
 const FILE_START = /^Attached file: (.+)\n(`{3,})\n/;
 
 export const isEmpty = ({ text, attachments }) => !text.trim() && !attachments.length;
+
+export const refusesImages = (model) => `${model} takes no images. Remove them, or choose another model.`;
 
 const partsOf = ({ content }) => (Array.isArray(content) ? content : [{ text: content ?? "" }]);
 
@@ -41,7 +43,7 @@ function fileBlock({ name, data }) {
   return `Attached file: ${name}\n${fence}\n${data}\n${fence}`;
 }
 
-/** Finds only what `toMessage` would write back unchanged. */
+/** Splits off an attached file that starts the text, but only if `toMessage` would write the same text back. */
 function leadingFile(text) {
   const [start, name, fence] = FILE_START.exec(text) ?? [];
   if (!start) return null;
@@ -51,14 +53,15 @@ function leadingFile(text) {
   return text === (rest ? `${block}\n\n${rest}` : block) ? { file, rest } : null;
 }
 
-/** Tells turns apart without their attachments' data. A stored image has no name. */
-export const outlineOf = (drafts) =>
+/** Identifies a turn's messages by their text and attached files. A stored image has no name, so images are only counted. */
+export const fingerprintOf = (drafts) =>
   JSON.stringify(drafts.map(({ text, attachments }) => [text, attachments.map(({ kind, name }) => (kind === "text" ? name : "")).sort()]));
 
-/** Joins drafts into one message of the user's. */
+/** Joins drafts into one user message. What several of them have, as two tabs may, appears once. */
 export function joined(drafts) {
-  const text = drafts.map((draft) => draft.text).filter(Boolean).join("\n\n");
-  return { ...EMPTY_DRAFT, text, attachments: drafts.flatMap((draft) => draft.attachments) };
+  const texts = new Set(drafts.map((draft) => draft.text).filter(Boolean));
+  const attachments = new Map(drafts.flatMap((draft) => draft.attachments).map((one) => [one.id, one]));
+  return { ...EMPTY_DRAFT, text: [...texts].join("\n\n"), attachments: [...attachments.values()] };
 }
 
 export function titleOf({ text, attachments }) {

@@ -1,6 +1,11 @@
 // A reply as it streams in, with what a session does not store: its timing and its tokens' probabilities.
 
+import { mapThatOutlastsReloads } from "./storage.js";
+
 const EMPTY = { content: "", reasoning_content: "", tool_calls: [] };
+
+/** The replies that streamed into this tab, by rid. */
+export const replies = mapThatOutlastsReloads("stoker.replies");
 
 export class Reply {
   started = performance.now();
@@ -44,8 +49,8 @@ export class Reply {
   }
 }
 
-/** Describes a whole reply, which Continue may have written in several parts. `replies` has those that streamed here. */
-export function figuresOf({ parts, total_tokens: total, prompt_tokens: prompt }, replies) {
+/** Describes a whole reply, which Continue may have written in several parts. */
+export function figuresOf({ parts, total_tokens: total, prompt_tokens: prompt }) {
   const [first, ...rest] = parts.map(({ rid }) => replies.get(rid));
   const timed = [first, ...rest].filter((reply) => reply?.firstAt);
   const sum = (read) => timed.reduce((all, reply) => all + (read(reply) ?? 0), 0);
@@ -62,10 +67,10 @@ export function figuresOf({ parts, total_tokens: total, prompt_tokens: prompt },
 }
 
 /**
- * Lists a whole reply's tokens. Those that never reached this page, as after Stop or a reload, become one entry with
+ * Lists a whole reply's tokens. Those that never reached this page, as just after Stop, become one entry with
  * their number as `missing`, and their `text`.
  */
-export function tokensOf({ parts }, replies) {
+export function tokensOf({ parts }) {
   const flat = (message) => (message?.reasoning_content ?? "") + (message?.content ?? "");
   return parts.flatMap((part, index) => {
     const before = parts[index - 1];

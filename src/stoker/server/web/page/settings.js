@@ -1,7 +1,7 @@
 // The settings form. The browser saves it, and it becomes a request's fields.
 
 import { byId, clearWarning } from "./dom.js";
-import { save } from "./kept.js";
+import { save } from "./storage.js";
 import { EMPTY_DRAFT } from "./messages.js";
 
 const SETTINGS_KEY = "stoker.settings";

@@ -36,7 +36,7 @@ export class Transcript {
     });
   }
 
-  /** What belongs to a turn that is out of view comes last, so that nothing the user wrote is hidden. */
+  /** A form or a failed turn whose place is not in view comes last, so that nothing the user wrote is hidden. */
   #nodes() {
     const chat = this.#chat;
     const { path, pending, tree } = chat;

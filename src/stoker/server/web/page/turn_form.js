@@ -1,4 +1,4 @@
-// The form for a turn's messages: an edit, or the results of tool calls. The chat keeps what is typed in it.
+// The form for a turn's messages: an edit, or the results of tool calls. What is typed in it is saved with the chat.
 
 import { button, el, onSubmit } from "./dom.js";
 import { Editor } from "./editor.js";
@@ -20,11 +20,11 @@ export class TurnForm {
   #name;
   #blank;
   #editors = [];
-  #elsewhere = el("p", { class: "hint" }, "This belongs to another place in the chat.");
+  #elsewhere = el("p", { class: "hint" }, "You began this on another branch, or earlier in the chat.");
   #cancel;
   #submit;
 
-  /** `blank` is the form until the chat keeps one. `send(turn)` returns whether it was sent. */
+  /** `blank` is shown until the chat has a form of this name. `send(turn)` returns whether it was sent. */
   constructor(chat, name, blank, send) {
     this.#chat = chat;
     this.#name = name;

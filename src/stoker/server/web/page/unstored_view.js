@@ -1,12 +1,12 @@
 // Shows a turn that the server has not stored: one in progress, or one that failed.
 
 import { arrange, button, copyButton, el, Memo } from "./dom.js";
-import { askedView, ReplyView } from "./message_view.js";
+import { messagesView, ReplyView } from "./message_view.js";
 import { toDraft } from "./messages.js";
 import { modelNamed } from "./model_picker.js";
 import { editOf } from "./turn_form.js";
 
-const QUIET_MS = 500; // A shorter wait shows no progress.
+const PROGRESS_DELAY_MS = 500; // A shorter wait shows no progress.
 
 export class UnstoredView {
   node = el("article");
@@ -29,15 +29,16 @@ export class UnstoredView {
     const { busy, pending, tree } = this.#chat;
     const isPending = turn.id === pending?.id;
     const part = (name, state, build) => this.#memo.get(JSON.stringify([name, state]), build);
-    const drafts = () => turn.drafts ?? tree.get(turn.repeats)?.messages.map(toDraft) ?? [];
+    const drafts = () => turn.drafts ?? tree.get(turn.resends)?.messages.map(toDraft) ?? [];
     const editButton = () => button("Edit", () => this.#actions.edit(turn.id, editOf(turn.parent, drafts())));
-    const loaded = turn.drafts?.map(({ attachments }) => attachments.map(({ data }) => typeof data)) ?? Boolean(tree.get(turn.repeats));
-    const asked = part("asked", [turn.sent, loaded], () => askedView(drafts(), editButton()));
-    asked.lastChild.disabled = busy;
+    // The messages are drawn again once their attachments, or the turn that they come from, have been read.
+    const loaded = turn.drafts?.map(({ attachments }) => attachments.map(({ data }) => typeof data)) ?? Boolean(tree.get(turn.resends));
+    const sent = part("messages", [turn.sent, loaded], () => messagesView(drafts(), editButton()));
+    sent.lastChild.disabled = busy;
     this.node.ariaBusy = isPending ? "true" : null;
     this.showReply(turn);
     arrange(this.node, [
-      edit ?? asked,
+      edit ?? sent,
       this.body.node,
       isPending ? this.#progress : part("failure", [turn.sent, turn.error, busy], () => this.#failure(turn)),
     ]);
@@ -49,7 +50,7 @@ export class UnstoredView {
     const { live, pending, tree } = this.#chat;
     const isPending = turn.id === pending?.id;
     this.rid = turn.rid;
-    const start = isPending && turn.continues ? tree.get(turn.repeats)?.reply : null;
+    const start = isPending && turn.continues ? tree.get(turn.resends)?.reply : null;
     this.body.show(isPending && live?.reply.hasText ? live.reply.message : (turn.reply ?? start ?? {}), isPending);
     const { text, value, max } = (isPending && progressOf(live)) || {};
     this.#progress.hidden = !text;
@@ -64,7 +65,7 @@ export class UnstoredView {
     return el("div", { class: "failure" },
       el("div", {},
         el("p", { class: "error", role: "alert" }, error),
-        el("p", { class: "hint" }, "Only this browser has this turn, and the model does not see it.")),
+        el("p", { class: "hint" }, "This is saved only in your browser, so the model does not see it.")),
       el("p", { class: "actions" },
         Boolean(turn.reply?.content) && copyButton(turn.reply.content, "Copy reply"),
         button("Try again", () => this.#actions.send(turn), { disabled: busy }),
@@ -76,7 +77,7 @@ export class UnstoredView {
 function progressOf(live) {
   if (!live) return { text: "Waiting for the server to store this reply" };
   const { reply, model } = live;
-  if (reply.hasText || performance.now() - reply.started < QUIET_MS) return null;
+  if (reply.hasText || performance.now() - reply.started < PROGRESS_DELAY_MS) return null;
   const { processed, total } = reply.progress ?? {};
   if (processed < total) return { text: `Prefill: ${processed} of ${total} tokens`, value: processed, max: total };
   return !reply.hasBegun && modelNamed(model)?.status === "loading" && { text: `Loading ${model}` };

@@ -1,4 +1,4 @@
-// What the browser keeps for a chat until the server stores it.
+// Saves in the browser what the server does not have yet, such as a chat's draft.
 //
 // An item is JSON in localStorage, which is written at once and so survives a reload right after a keystroke. Its
 // attachments' data is in IndexedDB, because one photo can fill localStorage.
@@ -6,8 +6,15 @@
 import { keyHash } from "./api.js";
 import { clearWarning, warn } from "./dom.js";
 
-const PREFIX = "stoker.kept/";
+const PREFIX = "stoker.chat/";
 const unsaved = new Set(); // The storage keys and attachment ids whose last write failed.
+
+try {
+  localStorage.getItem(PREFIX);
+} catch (error) {
+  warn("This page cannot work, because the browser blocks its storage. Allow site data for this address, and reload.");
+  throw error;
+}
 
 const database = new Promise((resolve, reject) => {
   const opening = indexedDB.open("stoker");
@@ -21,19 +28,19 @@ addEventListener("beforeunload", (event) => unsaved.size > 0 && event.preventDef
 /** `crypto.randomUUID` is missing on plain HTTP from another machine. */
 export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
-/** Returns the ids of the chats for which something is kept under this API key. */
-export function keptChats() {
+/** Returns the ids of the chats for which something is saved under this API key. */
+export function savedChatIds() {
   const keys = keysUnder(PREFIX).filter((key) => JSON.parse(localStorage.getItem(key)).owner === keyHash());
   return new Set(keys.map((key) => key.split("/")[1]).filter((id) => !id.startsWith("new-")));
 }
 
-/** One chat's items, by name. An item lists its attachments in arrays named `attachments`. */
-export class Kept {
-  #items = new Map(); // Each has `value`, and the `json` that storage had for it.
+/** One chat's items, by name. An item lists its attachments in arrays listed `attachments`. */
+export class ChatStorage {
+  #items = new Map(); // Each has its `value`, and that value's `json` as last read or written.
   #prefix;
 
   constructor(chatId) {
-    this.#prefix = `${PREFIX}${chatId ?? `new-${keyHash()}`}/`;
+    this.#prefix = prefixOf(chatId);
   }
 
   isAffectedBy({ key }) {
@@ -44,7 +51,7 @@ export class Kept {
     return this.#items.get(name)?.value;
   }
 
-  /** Returns `[name, value]` for each name that starts so. */
+  /** Returns `[name, value]` for each name that has this start. */
   entries(start = "") {
     return [...this.#items].filter(([name]) => name.startsWith(start)).map(([name, { value }]) => [name, value]);
   }
@@ -54,19 +61,19 @@ export class Kept {
     const before = localStorage.getItem(key) ?? "";
     for (const { id, data } of attachmentsIn(value)) {
       if (before.includes(id) || data === undefined) continue;
-      inDatabase("readwrite", (store) => store.put(data, id)).then(() => report(id, true), () => report(id, false));
+      inDatabase("readwrite", (store) => store.put(data, id)).then(() => noteWrite(id, true), () => noteWrite(id, false));
     }
     const json = JSON.stringify({ owner: keyHash(), value }, (field, one) => (field === "data" ? undefined : one));
     const had = attachmentsIn(this.get(name));
     this.#items.set(name, { value, json });
     save(key, json);
-    if (had.some(({ id }) => !json.includes(id))) sweep();
+    if (had.some(({ id }) => !json.includes(id))) deleteUnusedAttachments();
   }
 
   delete(name) {
     localStorage.removeItem(this.#prefix + name);
-    report(this.#prefix + name, true);
-    if (attachmentsIn(this.get(name)).length) sweep();
+    noteWrite(this.#prefix + name, true);
+    if (attachmentsIn(this.get(name)).length) deleteUnusedAttachments();
     this.#items.delete(name);
   }
 
@@ -74,19 +81,17 @@ export class Kept {
     for (const name of this.#items.keys()) this.delete(name);
   }
 
-  /** Returns the same items, kept for a chat that now has an id. */
+  /** Moves the items to a chat that now has an id, or to the new chat of the current API key. */
   moveTo(chatId) {
-    const moved = new Kept(chatId);
-    for (const [name, value] of this.entries()) {
-      this.delete(name);
-      moved.set(name, value);
-    }
-    return moved;
+    const items = this.entries();
+    this.clear();
+    this.#prefix = prefixOf(chatId);
+    for (const [name, value] of items) this.set(name, value);
   }
 
   /**
-   * Takes in what an earlier page or another tab has written. What another API key wrote is read only if the server has
-   * shown the chat to this one, as it does when a key's secret was changed.
+   * Reads what an earlier page or another tab has written. Items written under another API key are skipped, unless
+   * `isOwnChat` says that the server lets this key open the chat. That happens after a key's secret is changed.
    */
   read(isOwnChat) {
     const known = new Map(attachmentsIn(this.entries()).map((attachment) => [attachment.id, attachment]));
@@ -109,22 +114,41 @@ export class Kept {
   }
 }
 
+/** Returns a Map that is in sessionStorage only between two pages. If it does not fit, its newest entries are saved. */
+export function mapThatOutlastsReloads(key) {
+  const map = new Map(JSON.parse(sessionStorage.getItem(key)));
+  sessionStorage.removeItem(key);
+  addEventListener("pagehide", () => {
+    for (let newest = [...map]; newest.length; newest = newest.slice(Math.ceil(newest.length / 2))) {
+      try {
+        sessionStorage.setItem(key, JSON.stringify(newest));
+        return;
+      } catch {}
+    }
+  });
+  return map;
+}
+
 /** Writes to localStorage, and warns for as long as something could not be written. */
 export function save(key, json) {
   try {
     localStorage.setItem(key, json);
-    report(key, true);
+    noteWrite(key, true);
   } catch {
-    report(key, false);
+    noteWrite(key, false);
   }
 }
 
-function report(key, isSaved) {
+/** `key` is a storage key or an attachment's id. */
+function noteWrite(key, isSaved) {
   if (!isSaved) {
     unsaved.add(key);
-    warn("The browser has no room to save what you wrote. It stays in this tab, but a reload would lose it.", "storage");
+    warn("The browser's storage is full or failing. What you wrote stays in this tab, but a reload would lose it.", "storage");
   } else if (unsaved.delete(key) && !unsaved.size) clearWarning("storage");
 }
+
+/** The server checks who may open a chat. A new chat has no session yet, so each API key has its own. */
+const prefixOf = (chatId) => `${PREFIX}${chatId ?? `new-${keyHash()}`}/`;
 
 const keysUnder = (prefix) => Object.keys(localStorage).filter((key) => key.startsWith(prefix));
 
@@ -133,12 +157,12 @@ function attachmentsIn(value) {
   return value.attachments ?? Object.values(value).flatMap(attachmentsIn);
 }
 
-/** Deletes the data of the attachments that no item names any more. */
-async function sweep() {
+/** Deletes the data of the attachments that no item lists any more, and stops warning about them. */
+async function deleteUnusedAttachments() {
   const ids = await inDatabase("readonly", (store) => store.getAllKeys()).catch(() => []);
-  const named = keysUnder(PREFIX).map((key) => localStorage.getItem(key)).join();
-  for (const id of unsaved) if (!id.startsWith("stoker.") && !named.includes(id)) report(id, true);
-  for (const id of ids) if (!named.includes(id)) inDatabase("readwrite", (store) => store.delete(id));
+  const listed = keysUnder(PREFIX).map((key) => localStorage.getItem(key)).join();
+  for (const id of unsaved) if (!id.startsWith("stoker.") && !listed.includes(id)) noteWrite(id, true);
+  for (const id of ids) if (!listed.includes(id)) inDatabase("readwrite", (store) => store.delete(id));
 }
 
 async function inDatabase(mode, action) {
@@ -151,4 +175,4 @@ async function inDatabase(mode, action) {
   });
 }
 
-sweep();
+deleteUnusedAttachments();

@@ -1,8 +1,8 @@
 // Drops the second half of a double click or a double Enter. It would act again, or on whatever has taken the first
-// control's place or focus.
+// control's place or focus. A control with `data-repeatable`, such as a branch arrow, gets every press.
 
 const REPEAT_MS = 500;
-const CONTROLS = "button, a, summary";
+const CONTROLS = ":is(button, a, summary):not([data-repeatable])";
 let actedAt = -Infinity; // When a key last activated a control or submitted a form.
 let pressedAt = -Infinity;
 
