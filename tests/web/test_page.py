@@ -36,6 +36,11 @@ def test_a_long_prefill_shows_its_progress(user, server):
 
 
 def test_settings_are_checked_and_reach_the_model_and_stats_follow_the_reply(user, server):
+    def at_other_priorities():
+        name = "first_token_seconds_count"
+        return server.metric(name) - server.metric(name, priority="interactive")
+
+    before = at_other_priorities()
     user.set("Tools", "[")
     user.start("Hello")
     expect(user.page.get_by_role("alert")).to_contain_text("Tools, as JSON:")
@@ -55,9 +60,7 @@ def test_settings_are_checked_and_reach_the_model_and_stats_follow_the_reply(use
     assert second["sampling"]["min_p"] == 0.05
     figures = rf"3 tokens.* first after .* [1-9]\d* of {second['prompt_tokens']} cached"
     expect(user.last.locator(".figures")).to_have_text(re.compile(figures))
-    assert server.metric("first_token_seconds_count") == server.metric(
-        "first_token_seconds_count", priority="interactive"
-    )
+    assert at_other_priorities() == before
 
 
 def test_html_stays_text(user, server):

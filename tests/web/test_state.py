@@ -118,7 +118,7 @@ def test_the_server_stops_crashes_and_comes_back(start_server, two_models, visit
     expect(user.last.locator(".figures")).to_contain_text("1000 tokens")
     server.stop()
     user.start("Three")
-    expect(user.last.get_by_role("alert")).to_have_text("The connection to the server failed.")
+    expect(user.last.get_by_role("alert")).to_have_text("The connection to the server was lost.")
     expect(notice(user)).to_contain_text("The server cannot be reached")
     server.start()
     expect(user.page.get_by_text("cannot be reached")).to_have_count(0)
@@ -129,7 +129,7 @@ def test_the_server_stops_crashes_and_comes_back(start_server, two_models, visit
     shown = start_long_reply(user, "Three")
     server.process.kill()
     server.stop()
-    expect(user.last.get_by_role("alert")).to_have_text("The connection to the server failed.")
+    expect(user.last.get_by_role("alert")).to_have_text("The connection to the server was lost.")
     with user.page.expect_event("requestfailed", lambda request: request.url.endswith("/completions")):
         user.button("Try again").click()
     expect(user.button("Try again")).to_be_enabled()
@@ -322,8 +322,9 @@ def test_a_message_to_a_chat_that_a_program_deleted_is_kept(user, server):
     user.start("Two")
     expect(notice(user)).to_contain_text("This chat was deleted elsewhere")
     expect(user.box).to_have_value("One more\n\nTwo")
+    user.button("Dismiss").click()
     user.page.goto(f"{server.url}/#nonsense")
-    expect(notice(user)).to_contain_text("This chat was deleted, or")
+    expect(notice(user)).to_contain_text("This chat was deleted elsewhere, or")
     expect(user.page.get_by_text("Start a chat")).to_be_visible()
 
 
@@ -368,6 +369,9 @@ def test_one_keys_drafts_are_not_shown_to_another(start_server, two_models, visi
         chat = client.post("/v1/sessions", title="One").json()["id"]
     user = visit(server)
 
+    def lose_key():
+        user.page.evaluate("sessionStorage.clear(); dispatchEvent(new Event('focus'))")
+
     def return_as(name):
         user.page.evaluate("sessionStorage.clear()")
         user.page.reload()
@@ -375,9 +379,7 @@ def test_one_keys_drafts_are_not_shown_to_another(start_server, two_models, visi
 
     user.enter_key("ada-secret-0123456789")
     user.box.fill("For a new chat")
-    user.page.evaluate(
-        "sessionStorage.clear(); dispatchEvent(new Event('focus'))"
-    )  # The server asks for the key again.
+    lose_key()
     user.page.get_by_label("API key", exact=True).fill("wrong")
     user.button("Connect").click()
     expect(user.page.get_by_text("The server refused that key")).to_be_visible()
@@ -387,11 +389,15 @@ def test_one_keys_drafts_are_not_shown_to_another(start_server, two_models, visi
     expect(user.box).to_have_value("")
     user.box.fill("For the first")
     return_as("bob")
-    expect(notice(user)).to_contain_text("another API key")
+    expect(notice(user)).to_contain_text("another server or API key")
     expect(user.box).to_have_value("")
     return_as("ada")
     expect(user.box).to_have_value("For a new chat")
     user.page.goto(f"{server.url}/#{chat}")
+    expect(user.box).to_have_value("For the first")
+    lose_key()  # What is in view stays, even if the next key cannot open its chat.
+    user.enter_key("bob-secret-0123456789")
+    expect(notice(user)).to_contain_text("another server or API key")
     expect(user.box).to_have_value("For the first")
 
 

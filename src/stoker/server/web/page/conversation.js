@@ -121,8 +121,9 @@ export class Conversation extends EventTarget {
     if (this.live) this.#saveLive({ until: Date.now() + (this.live.turn.rid ? STORE_MS : UNNAMED_MS) });
   }
 
-  /** Moves a new chat to the API key that was just entered. Its draft joins any that was saved under that key. */
-  moveToCurrentKey() {
+  /** Reads what was saved under the API key that was just entered. A new chat moves to that key, with its draft. */
+  onNewKey() {
+    if (this.id) return this.#storage.read(false);
     const { draft } = this;
     this.draft = EMPTY_DRAFT;
     this.#storage.moveTo(null);

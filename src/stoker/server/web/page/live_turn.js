@@ -73,7 +73,7 @@ export class LiveTurn {
     if (code === "tokenizer_mismatch") return "Only the model that began this reply can continue it. Regenerate it instead.";
     if (message.includes("takes no images")) return refusesImages(this.model);
     // A failed turn keeps its error, so the text has to stay true when the server is back.
-    if (message === UNREACHABLE) return "The connection to the server failed.";
+    if (message === UNREACHABLE) return "The connection to the server was lost.";
     return message;
   }
 }

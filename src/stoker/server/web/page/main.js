@@ -151,16 +151,16 @@ function onDeleted(id) {
   else forget(conversation(id));
 }
 
-/** What was typed in a chat moves to a new one, unless this tab deleted it. The server may only have another store now. */
+/** What was typed in a chat moves to a new one, unless this tab deleted it. A server with another STOKER_HOME lacks it too. */
 function onGone(chat) {
   if (isDeletedHere(chat.id)) return forget(chat);
-  const { typed, isLoaded } = chat;
+  const { typed } = chat;
   const wasShown = chat === current;
   const fresh = conversation();
   fresh.draft = joined([fresh.draft, typed]);
   forget(chat);
   if (wasShown) {
-    const cause = isLoaded ? "This chat was deleted elsewhere." : "This chat was deleted, or it belongs to another API key.";
+    const cause = "This chat was deleted elsewhere, or belongs to another server or API key.";
     warn(isEmpty(typed) ? cause : `${cause} What you typed is in the message box, ready for a new chat.`, "gone");
   } else if (!isEmpty(typed)) {
     show(current);
@@ -185,8 +185,8 @@ server.addEventListener("reachable", () => {
 });
 server.addEventListener("key", () => {
   for (const chat of chats) {
-    if (!chat.id) chat.moveToCurrentKey();
-    else if (!chat.live) chats.delete(chat); // The new key may not be allowed to open it.
+    if (chat === current || chat.live) chat.onNewKey();
+    else chats.delete(chat); // It is out of view, and the new key may be another person's.
   }
   openAddress();
 });
