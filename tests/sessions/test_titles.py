@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from stoker.cli.commands.sessions import app
 from stoker.errors import RequestError
+from stoker.sessions import views
 from stoker.sessions.records import SavedReply
-from stoker.sessions.store import DamagedSessionError
 from stoker.tasks.turns.store import open_store
 from tests.servers import serving_here
 from tests.sessions.files import execute, flip, make_older, on_disk
@@ -91,8 +91,9 @@ def test_a_damaged_title_is_never_shown_and_can_be_erased(store, folder, change,
     session = store.create("pay 1000 euros").id
     say(store, session, "first")
     execute(folder, change) if change else flip(folder, b"1000 euros")
-    with pytest.raises(DamagedSessionError, match="renaming"):
-        store.scan(session)
+    exported = views.export(*store.turns(session))
+    assert (exported["title"], exported["title_damaged"], len(exported["turns"])) == (None, True, 1)
+    assert store.search("euros") == ([], [session], None)
     ((info, preview, _, damaged),) = store.entries()
     assert (info.title, preview, damaged, texts(store.path(session))) == (None, "first", True, ["first"])
     if mend == "rename":
@@ -101,6 +102,18 @@ def test_a_damaged_title_is_never_shown_and_can_be_erased(store, folder, change,
     else:
         store.delete(session)
     assert b"euros" not in on_disk(folder)
+
+
+def test_a_session_with_a_damaged_title_is_served_and_reported(http, home):
+    session = open_store().create("pay 1000 euros").id
+    say(open_store(), session, "first", reply={"role": "assistant", "content": "Yes"})
+    flip(home / "data" / "sessions", b"1000 euros")
+    assert len(http.get(f"/v1/sessions/{session}").json()["turns"]) == 1
+    shown, checked = (CliRunner().invoke(app, words) for words in (["show", session], ["check"]))
+    assert (shown.exit_code, checked.exit_code, "first" in shown.stdout) == (0, 1, True)
+    assert all(f"the title of session {session} is damaged" in one.stderr for one in (shown, checked))
+    assert "title_damaged" not in http.patch(f"/v1/sessions/{session}", json={"title": "new"}).json()
+    assert CliRunner().invoke(app, ["check"]).exit_code == 0
 
 
 def test_the_command_line_shows_titles_without_control_characters(home):

@@ -33,7 +33,7 @@ class RenameBody(TypedDict):
 
 
 def _title(call: Call) -> str | None:
-    """A blank title is none."""
+    """Returns None for a blank title."""
     return call.body.get("title", "").strip() or None
 
 

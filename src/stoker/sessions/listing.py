@@ -20,11 +20,11 @@ _PREVIEW_CHARS = 100
 _CHARS_BEFORE_MATCH = 30
 _CHARS_AFTER_MATCH = 70
 
-# Work is counted in bytes of turns. An open transaction keeps deleted text in the file, so each does only one step.
-_SEARCH_BYTES = 256 << 20
-_STEP_BYTES = 16 << 20
-_SESSION_BYTES = 16 << 10  # These two take about as long as reading a session's row, and a turn's place in the tree.
-_LINK_BYTES = 1 << 10
+# Work is counted in bytes of turns that were read.
+_SEARCH_BYTES = 256 << 20  # for one search
+_STEP_BYTES = 16 << 20  # for one transaction, since deleted text stays in the file while a transaction is open
+_SESSION_BYTES = 16 << 10  # what reading a session's row counts as
+_LINK_BYTES = 1 << 10  # what reading a turn's place in the tree counts as
 
 
 class Snippet(NamedTuple):
@@ -55,7 +55,7 @@ class _Texts(msgspec.Struct):
 
 
 class _StepEndedError(Exception):
-    """The next step takes the same session up again."""
+    """A step has used its budget within a session, which the next step continues."""
 
 
 class Listing:
@@ -105,16 +105,16 @@ class Listing:
         self._over_budget = bool(self._query) and self._spent >= _SEARCH_BYTES
 
     def _entry(self, tree: Tree, row: SessionRow) -> Entry | None:
-        title = preview = snippet = None
-        with self._noting_damage(row.id):
-            title = tree.title(row)
+        preview = snippet = None
+        if (info := tree.info(row)).title_damaged:
+            self._damaged[row.id] = None
         if self._query and not (snippet := self._search_turns(tree, row)):
-            if not (text := _snippet([title or ""], self._query)):
+            if not (text := _snippet([info.title or ""], self._query)):
                 return None
             snippet = Snippet(text, None)
         with self._noting_damage(row.id):
             preview = self._preview(tree, self._counted(tree.path(row.newest))[0]) if row.newest else None
-        return Entry(row.info(title), preview, snippet, row.id in self._damaged)
+        return Entry(info, preview, snippet, row.id in self._damaged)
 
     def _preview(self, tree: Tree, first: Link) -> str | None:
         if first.rid not in self._previews:

@@ -57,6 +57,7 @@ class SessionInfo(Struct, frozen=True):
     newest: str | None  # a turn's rid
     forked_at: str | None
     title: str | None = None
+    title_damaged: bool = False  # it has a title that cannot be read
 
 
 class Idempotency(NamedTuple):

@@ -22,7 +22,7 @@ _UNTITLED_COLUMNS = "id, created, updated, newest, base, owner, kind, turn_count
 SESSION_COLUMNS = f"{_UNTITLED_COLUMNS}, title_size"
 TURN_COLUMNS = "rid, parent, created, shared, added, content"
 
-# Only damage can part a title from its session.
+# Only damage can leave a title without its session.
 ERASE_ORPHAN_TITLES = "DELETE FROM titles WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE id = titles.session)"
 
 # Step i takes a file from version i to version i + 1. A released step is never edited.

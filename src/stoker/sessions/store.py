@@ -79,7 +79,7 @@ class SessionStore:
 
     def create(self, title: str | None = None) -> SessionInfo:
         row = self._new_row(new_id("sess"), None, "session")
-        self._add(_Addition(lambda tree: tree.save_titled(row, title), row.id))
+        self._add(_Addition(lambda tree: tree.save_with_title(row, title), row.id))
         return row.info(title)
 
     def fork(self, session: str, rid: str | None = None, title: str | None = None) -> SessionInfo:
@@ -91,7 +91,7 @@ class SessionStore:
             _resolve(tree, row, fork.base)  # the turn may have been replaced since
             if row.kind == "response":
                 tree.count_as_session(fork.base)
-            tree.save_titled(fork, title)
+            tree.save_with_title(fork, title)
 
         self._add(_Addition(work, fork.id, source=session))
         return fork.info(title)
@@ -99,7 +99,11 @@ class SessionStore:
     def rename(self, session: str, title: str | None) -> SessionInfo:
         """Leaves `updated` alone, which orders the list and decides the session's age."""
         row = self._read(session, lambda _tree, row: row)
-        self._add(_Addition(lambda tree: tree.save_titled(self._row(tree, session), title), session, row.kind, session))
+
+        def work(tree: Tree) -> None:
+            tree.save_with_title(self._row(tree, session), title)
+
+        self._add(_Addition(work, session, row.kind, source=session))
         return row.info(title)
 
     def info(self, session: str) -> SessionInfo:

@@ -110,27 +110,31 @@ class Tree:
         self.session(row.id)  # SQLite can lose a row that it adds to a damaged page
 
     def info(self, row: SessionRow) -> SessionInfo:
-        return row.info(self.title(row))
+        """Leaves a damaged title out, so that the session's turns can still be read."""
+        try:
+            return row.info(self._title(row))
+        except DamageError:
+            return msgspec.structs.replace(row.info(None), title_damaged=True)
 
-    def title(self, row: SessionRow) -> str | None:
+    def _title(self, row: SessionRow) -> str | None:
         if not row.title_size:
             return None
         found = self.db.execute("SELECT checksum, title FROM titles WHERE session = ?", (row.id,)).fetchone()
         if not found or found[0] != checksum((row.id, found[1])):
-            raise DamageError(f"the title of {row.id} fails its checksum, and renaming the session replaces it")
+            raise DamageError(f"the title of {row.id} fails its checksum")
         return str(found[1], "utf-8")
 
-    def save_titled(self, row: SessionRow, title: str | None) -> None:
+    def save_with_title(self, row: SessionRow, title: str | None) -> None:
         """Saves the row with a new title. It erases the old one, and the saved replies that show it."""
         if row.title_size:
             self._erase_title(row.id)
             self._erase_replies("session = :session AND rid IS NULL", {"session": row.id})
-        if title:
-            data = title.encode()
+        if data := (title or "").encode():
             values = row.id, checksum((row.id, data)), PAGE_BYTES, data
             self.db.execute("INSERT INTO titles VALUES (?, ?, zeroblob(?), ?)", values)
-        self.save(row := row._replace(title_size=ROW_BYTES + len(data) if title else 0))
-        self.title(row)
+        row = row._replace(title_size=ROW_BYTES + len(data) if data else 0)
+        self.save(row)
+        self._title(row)  # SQLite can lose a row that it adds to a damaged page
 
     def turn(self, rid: str) -> Turn:
         _, parent, created, shared, added, content = self.verify(rid)
@@ -222,7 +226,7 @@ class Tree:
     def _erase_title(self, session: str) -> None:
         if self._integrity_checked:
             self.db.execute(ERASE_ORPHAN_TITLES)
-        elif self.title(row := self.session(session)):
+        elif self._title(row := self.session(session)):
             self.erased_bytes += row.title_size
         else:
             return

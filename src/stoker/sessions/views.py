@@ -14,7 +14,8 @@ _PRIVATE_FIELDS = ("rendered", "attachment", "cache_salt", "media", "omits_image
 def summary(info: SessionInfo) -> dict[str, Any]:
     times = {"created": int(info.created), "updated": int(info.updated)}
     turns = {"newest": info.newest, "forked_at": info.forked_at}
-    return {"id": info.id, "object": "session", "title": info.title, **times, **turns}
+    damage = {"title_damaged": True} if info.title_damaged else {}
+    return {"id": info.id, "object": "session", "title": info.title, **damage, **times, **turns}
 
 
 def listed(entry: Entry) -> dict[str, Any]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List, read and delete stored sessions.", rich_markup_mode=None)
 
 _MAX_PREVIEW_CHARS = 50
+_TITLE_DAMAGED = "the title of session {} is damaged; rename or delete the session"
 
 SessionId = Annotated[str, typer.Argument(metavar="ID")]
 KeyName = Annotated[str, typer.Option("--key-name", metavar="NAME", help="Use the sessions of this named key.")]
@@ -37,6 +38,8 @@ def list_sessions(key_name: KeyName = "") -> None:
 def show(session: SessionId, key_name: KeyName = "") -> None:
     """Print a session's title and turns."""
     info, turns = _store(key_name).scan(session)
+    if info.title_damaged:
+        note(_TITLE_DAMAGED.format(session))
     if info.title:
         print(sanitize(f"title: {' '.join(info.title.split())}"), end="\n\n")
     for turn in turns:
@@ -86,11 +89,14 @@ def check() -> None:
     for owner in _store().owners():
         store = _store(owner)
         for info in store.recent():
+            problem = _TITLE_DAMAGED.format(info.id) if info.title_damaged else None
             try:
                 with suppress(RequestError):  # it has just been deleted
                     store.scan(info.id)
             except DamagedSessionError as error:
-                note(f"{error}, with --key-name {owner}" if owner else str(error))
+                problem = str(error)
+            if problem:
+                note(f"{problem}, with --key-name {owner}" if owner else problem)
                 damaged = True
     if damaged:
         raise typer.Exit(1)

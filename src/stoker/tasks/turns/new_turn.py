@@ -73,7 +73,7 @@ class NewTurn:
     ) -> None:
         self._inputs = pipeline.input_processor
         self._path = path
-        # The ids of a turn with another tokenizer mean nothing here, so only the turns after the last such are reused.
+        # Only the turns since the tokenizer last changed have token ids that this model can reuse.
         self._reusable = [*takewhile(lambda turn: turn.content.tokenizer == pipeline.vocab_hash, reversed(path))][::-1]
         self._tokens = tokens_of(self._reusable)
         self._carry_over = carry_over
