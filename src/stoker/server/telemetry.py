@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _CLIENT_DISCONNECTED = 499  # As in nginx.
+# The web page loads dozens of files and polls the models, which would push everything else off the terminal.
+_PAGE_ROUTES = ("/web/{name}", "/v1/models")
 POLLED_ROUTES = ("/health", "/metrics")
 
 # Maps each EngineState field to its metric's name and help text.
@@ -157,9 +159,8 @@ class RequestContext:
         if self._cause:
             fields["cause"] = self._cause
         fields["ms"] = round(1000 * (time.perf_counter() - self._arrived))
-        # The web page keeps asking for the models while it waits for one.
-        is_poll = route in POLLED_ROUTES or (route, self.status) == ("/v1/models", 200)
-        level = logging.DEBUG if is_poll else logging.INFO
+        is_routine = route in POLLED_ROUTES or (route in _PAGE_ROUTES and self.status in (200, 304))
+        level = logging.DEBUG if is_routine else logging.INFO
         log.log(logging.ERROR if self.failed and self._cause else level, "request", extra={"fields": fields})
 
 
