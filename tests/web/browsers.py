@@ -14,6 +14,10 @@ _CHROMIUM_FLAGS = [
     "--disable-sync",
     "--disable-quic",
     "--disable-gpu",
+    # The first three start processes for each test. The rest are from Playwright's own list, which this replaces.
+    "--disable-features=SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,"
+    "AimEnabled,DialMediaRouteProvider,HttpsUpgrades,MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,"
+    "Translate,AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,PaintHolding",
 ]
 _FIREFOX_PREFERENCES = {
     # Firefox makes no background requests. The tests use IP addresses, so it resolves no names either.
@@ -41,6 +45,12 @@ _FIREFOX_PREFERENCES = {
     "fission.autostart": False,
 }
 _COARSE_POINTER, _FINE_POINTER_THAT_HOVERS = 1, 6
+# Typing these in every test would take as long as many tests do.
+_FILL_STORAGE = """(url, key, settings) => {
+    if (location.origin !== url) return;
+    if (key) sessionStorage["stoker.key"] ??= key;
+    if (settings) localStorage["stoker.settings"] ??= JSON.stringify(settings);
+}"""
 
 
 def expect(actual):
@@ -109,9 +119,11 @@ class Browser:
 class Device:
     """The tabs of one browser profile on one server, and the errors and requests of them all."""
 
-    def __init__(self, browser, url, key, **options):
-        self.browser, self._url, self._key = browser, url, key
+    def __init__(self, browser, url, key, settings=None, **options):
+        """Each tab starts as if `key` had been entered, and the profile as if `settings` had been."""
+        self.browser, self._url = browser, url
         self.context = context = browser.context(**options)
+        context.add_init_script(f"({_FILL_STORAGE})(...{json.dumps([url, key, settings])})")
         self._tolerated, self._errors, self._addresses = ["a status of 4"], [], []
         context.set_default_timeout(TIMEOUT_MS)
         context.on("request", lambda request: self._addresses.append(request.url))
@@ -121,8 +133,6 @@ class Device:
     def open(self, address):
         user = User(self, self.context.new_page())
         user.page.goto(address)
-        if self._key:
-            user.enter_key(self._key)
         return user
 
     def tolerate(self, *texts):
@@ -161,6 +171,10 @@ class User:
     def new_tab(self):
         """Opens this tab's address in another tab of the same browser."""
         return self.device.open(self.page.url)
+
+    def return_to_window(self):
+        """The page then reads the chats and the models again."""
+        self.page.evaluate("dispatchEvent(new Event('focus'))")
 
     def clipboard(self):
         return self.page.evaluate("navigator.clipboard.readText()")

@@ -1,4 +1,5 @@
 from contextlib import ExitStack, closing
+from functools import cache
 
 import pytest
 
@@ -8,15 +9,16 @@ from tests.servers import RestartableServer, serving, write_long_model
 from tests.web.browsers import PROGRAMS, TIMEOUT_MS, Browser, Device, expect
 
 KEY = "open-sesame"
+_ANSWER_YES = {"more": '{"choice": ["Yes"]}'}
 _TEMPLATE = (
     "{% for m in messages %}{{ '<s>' + m.role + '\n' + (m.content or '') + '</s>' }}{% endfor %}"
     "{{ '<s>assistant\n' }}{{ '<think>\n' if enable_thinking else '' }}"
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def playwright():
-    """It keeps an event loop running on this thread, so it must not outlast the module."""
+    """It keeps an event loop running on this thread, so it must not outlast these tests."""
     need("playwright", "browser")
     from playwright.sync_api import expect, sync_playwright
 
@@ -25,13 +27,19 @@ def playwright():
         yield playwright
 
 
+@pytest.fixture(scope="package")
+def browser_named(playwright, tmp_path_factory):
+    """Starts each browser once, since Firefox takes seconds to start."""
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(closing(Browser(playwright, name, tmp_path_factory.mktemp(name)))))
+
+
 @pytest.fixture(scope="module", params=PROGRAMS)
-def browser(playwright, request, tmp_path_factory):
-    with closing(Browser(playwright, request.param, tmp_path_factory.mktemp("downloads"))) as browser:
-        yield browser
+def browser(browser_named, request):
+    return browser_named(request.param)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def two_models(playwright, tmp_path_factory):
     """The arguments of `stoker serve` that offer `text-model` and `vision-model`."""
     folder = tmp_path_factory.mktemp("models")
@@ -43,9 +51,9 @@ def two_models(playwright, tmp_path_factory):
     return [*names, "--config", config, "--threads", 1, "--kv-memory", "64M"]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(two_models, tmp_path_factory):
-    """It needs a key, and has its own session store. Both browsers use it."""
+    """It needs a key, and has its own session store. All tests and both browsers share it."""
     folder = tmp_path_factory.mktemp("web")
     with serving(folder, *two_models, key=KEY, environment={"STOKER_HOME": folder / "home"}) as server:
         yield server
@@ -68,7 +76,7 @@ def start_server(tmp_path_factory):
 
 @pytest.fixture
 def visit(browser, start_server):
-    """Opens a server's page in a new profile, and enters `key` if one is given.
+    """Opens a server's page in a new profile. It takes the arguments of `Device`.
 
     It asks for `start_server` so that the pages close before those servers stop.
     """
@@ -95,18 +103,15 @@ def anonymous(visit, server, no_chats):
 
 def _ready(user):
     expect(user.page.get_by_role("combobox", name="Model")).to_have_value("text-model")
-    user.script("Yes")
     return user
 
 
 @pytest.fixture
 def user(visit, server, no_chats):
-    return _ready(visit(server, KEY))
+    return _ready(visit(server, KEY, settings=_ANSWER_YES))
 
 
 @pytest.fixture
 def phone_user(visit, server, no_chats):
     """A user with a small touch screen. Use `click`, because Playwright's `tap` does nothing in Firefox."""
-    user = _ready(visit(server, KEY, phone=True))
-    user.button("Settings").click()
-    return user
+    return _ready(visit(server, KEY, settings=_ANSWER_YES, phone=True))
