@@ -1,9 +1,11 @@
 """Renaming, deleting, searching and exporting in the list of chats. Chats are written straight to the store."""
 
 import json
+import random
 import re
 
 import pytest
+from markdown_it import MarkdownIt
 
 from stoker.sessions.store import new_id
 from tests.servers import user as asked
@@ -30,10 +32,6 @@ def add(store, session, question, answer="Yes", **fields):
 def chat(store, title, question="Hello", **fields):
     add(store, session := store.create(title).id, question, **fields)
     return session
-
-
-def return_to_window(user):
-    user.page.evaluate("dispatchEvent(new Event('focus'))")
 
 
 def titles(user):
@@ -66,7 +64,7 @@ def test_the_list_names_chats_without_downloading_them(user, store):
     chat(store, None, "<b>First</b>\nmessage")
     addresses = []
     user.page.on("request", lambda request: addresses.append(request.url))
-    return_to_window(user)
+    user.return_to_window()
     expect(titles(user).first).to_have_text("<b>First</b> message")
     expect(titles(user)).to_have_count(20)
     user.button("Show older").click()
@@ -77,7 +75,7 @@ def test_the_list_names_chats_without_downloading_them(user, store):
 
 def test_renaming_by_enter_escape_and_leaving(user, store):
     old, new = chat(store, "Old"), chat(store, "New")
-    return_to_window(user)
+    user.return_to_window()
     keyboard = user.page.keyboard
     user.button("Rename or export Old").focus()
     for key in ("Space", "Tab", "Tab", "Enter", "A", "Enter"):
@@ -102,17 +100,17 @@ def test_renaming_by_enter_escape_and_leaving(user, store):
 
 def test_a_typed_title_survives_a_refresh_and_a_deletion(user, store):
     first, _ = chat(store, "First"), chat(store, "Second")
-    return_to_window(user)
+    user.return_to_window()
     box = start_rename(user, "First", "Half")
     add(store, first, "Moves it up")
     chat(store, "Third")
-    return_to_window(user)
+    user.return_to_window()
     expect(titles(user)).to_have_text(["Third", "First", "Second"])
     user.page.keyboard.type(" done")
     assert store.info(first).title == "First"
 
     store.delete(first)
-    return_to_window(user)
+    user.return_to_window()
     expect(titles(user)).to_have_text(["First", "Third", "Second"])
     box.press("Enter")
     expect(user.page.locator("#chat-list").get_by_text("This chat has been deleted")).to_be_visible()
@@ -130,7 +128,7 @@ def test_the_list_and_a_typed_title_outlast_the_server(start_server, two_models,
     server.stop()
     box.press("Enter")
     expect(user.page.locator("#chat-list").get_by_text("cannot be reached")).to_be_visible()
-    return_to_window(user)
+    user.return_to_window()
     expect(status := user.page.locator("#chat-status")).to_have_text("This list may be out of date.")
     chat(store, "Meanwhile")
     server.start()
@@ -145,7 +143,7 @@ def test_a_phone_can_rename_and_cancel(phone_user, store):
     user = phone_user
     chat(store, long := "w" * 200)
     user.button("Chats").click()
-    return_to_window(user)
+    user.return_to_window()
     start_rename(user, long, "Dropped")
     assert user.page.evaluate("[chats.scrollWidth - chats.clientWidth, chats.clientWidth]") == [0, 360]
     user.button("Cancel renaming").click()
@@ -160,7 +158,7 @@ def test_deleting_tells_a_fork_from_its_source_and_reaches_other_tabs(user, stor
     other = user.new_tab()
     expect(titles(other)).to_have_count(2)
     user.page.bring_to_front()
-    return_to_window(user)
+    user.return_to_window()
     buttons = user.button("Delete Same")
     expect(buttons).to_have_count(2)
     assert re.match("Delete “Same”.*“Shared”", delete(user, buttons.last, accept=False), re.S)
@@ -172,14 +170,14 @@ def test_deleting_tells_a_fork_from_its_source_and_reaches_other_tabs(user, stor
 
 def test_the_open_chat_is_closed_only_if_another_client_has_deleted_it(user, store):
     session = chat(store, "Open")
-    return_to_window(user)
+    user.return_to_window()
     titles(user).click()
     expect(user.turns).to_have_count(1)
     with user.page.expect_response(re.compile(f"after={session}")):
         user.page.get_by_role("searchbox").fill("absent")
     assert session in user.page.url
     store.delete(session)
-    return_to_window(user)
+    user.return_to_window()
     expect(user.page).not_to_have_url(re.compile(session))
 
 
@@ -274,10 +272,11 @@ Sunny
 
 ## Assistant (m)
 
+````markdown
 **So:**
 ```py
 cut
-```
+````
 
 *This reply was cut short.*
 """
@@ -293,15 +292,49 @@ def test_exports(user, store, server):
     add(store, session, "The older branch")
     result = [{"role": "tool", "tool_call_id": "1", "content": "Sunny"}]
     add(store, session, None, "**So:**\n```py\ncut", messages=result, rid=first, finish_reason="length")
-    return_to_window(user)
+    user.return_to_window()
 
     name, content = user.download(lambda: choose(user, title, "Export as Markdown"))
     assert (name, content.decode()) == ("a_b c.md", MARKDOWN)
     store.rename(session, "NUL")
-    return_to_window(user)
+    user.return_to_window()
     name, content = user.download(lambda: choose(user, "NUL", "Export as JSON"))
     assert (name, content) == ("chat NUL.json", server.http.get(f"/v1/sessions/{session}").content)
     assert len(json.loads(content)["turns"]) == 3
+
+
+def test_a_viewer_finds_no_html_or_image_in_an_export(user, store):
+    ordinary = "**Use** a < b:\n\n1. This:\n   ```html\n   <img src=a>\n\n   ```\n\n```rs\nvec![1]\n```"
+    lines = [
+        "```",
+        "```",
+        "````",
+        "~~~",
+        "```a",
+        "- a",
+        "- ```",
+        "> ```",
+        "",
+        "a",
+        "`",
+        "<img src=a>",
+        "![a](b)",
+        "<!--",
+    ]
+    pick = random.Random(0)
+    replies = [
+        "\n".join(pick.choice(["", "", "", " ", "  ", "    ", "\t"]) + line for line in pick.choices(lines, k=5))
+        for _ in range(500)
+    ]
+    messages = [{"role": "assistant", "content": text} for text in [*replies, "a\u2028```\n<b>\n```", ordinary]]
+    chat(store, title := "<b>![a](b)", messages=messages)
+    user.return_to_window()
+    exported = user.download(lambda: choose(user, title, "Export as Markdown"))[1].decode()
+    assert all(text in exported for text in replies)
+    assert f"## Assistant\n\n{ordinary}\n" in exported
+    shown = MarkdownIt().render(exported)
+    assert not re.search("<(img|!--|b>)", shown)
+    assert shown.count("<h2>Assistant</h2>") == len(messages)
 
 
 def test_a_match_opens_in_its_branch_which_is_then_exported(user, store):

@@ -9,7 +9,8 @@ import pytest
 from tests.web.browsers import Device, expect
 
 ORDINARY = """# Title
-Some **bold *and* more**, `co*de*`, _this_, ~~that~~, ***both***, **A**tomic and [a link](https://example.com/a_(b)).
+
+Some **bold *and* more**, `co*de*`, _this one_, ~~that~~, ***both***, **A**tomic and [a link](https://example.com/a_(b)).
 这是**重点**内容, (*"Well,"* she said) **`x`**: **.gitignore**, **src/**, **on
 two lines** and **https://example.com/__a__**.
 
@@ -32,7 +33,7 @@ if a < b:
 ```"""
 # Each may stand anywhere in a line, next to any other.
 LITERALS = r"""
-__init__.py __init__ __name__ obj.__dict__ a__b__c _private snake_case_name _a_b_ __all__, ____
+__init__.py __init__ __name__ obj.__dict__ a__b__c _private snake_case_name _a_b_ __all__, ____ _fields_
 *.py *.* **/*.js src/**/*.ts **/build/** *_test.go *a*.py 2*3*4 2**3**4 (a)**2 a*b x*(y)*z 长*宽*高 ***-**-1234
 COUNT(*) "*" '*test*' "_value_" /*a*/ f(*args) f(**kwargs)
 C:\Users\me\.config C:\_cache\#1 C:\*.txt C:\dir\ \\server\share\$x \d+\.\d* ^\[\w+\]$ \*a\* a\_b \{x\} \\
@@ -123,7 +124,7 @@ def test_ordinary_markdown_in_a_reply(user):
             "on\ntwo lines",
             "https://example.com/__a__",
         ],
-        "em": ["and", "this", "both", '"Well,"'],
+        "em": ["and", "this one", "both", '"Well,"'],
         "del": ["that"],
         "p code": ["co*de*", "x"],
         "a[href='https://example.com/a_(b)'][rel~=noreferrer]": ["a link"],
@@ -169,6 +170,8 @@ def test_marks_that_start_no_block_stay(run):
     }
     whole = ["* * * * * backup", ">>> 1\n>file", "f(x)\n~~~~~^^^", "Name:\n_______", "42.", "42. ", "# ", "-", ">"]
     whole += ["$$\na\n- b\n+ c\n$$", "\\[\n- a\n\\]", "`a' or `b'", "(*p) and (int*)", "a\n    # note", "*a\nb*"]
+    whole += ["# Install it\npip install a", "x = 1\n# Double it", "# a\n# b"]
+    cases["# Title\n## Part\nText"] = "TitlePartText"
     cases |= {source: source.rstrip() for source in whole}
     assert dict(zip(cases, texts_of(run, cases), strict=True)) == cases
 

@@ -1,4 +1,4 @@
-// One chat in the list, with renaming, exporting and deleting. Its nodes last, so a refresh disturbs no typing or click.
+// One chat in the list, with renaming, exporting and deleting. It keeps its nodes, so a refresh disturbs no typing or click.
 
 import { announce, call, sessionPath } from "./api.js";
 import { button, el, onSubmit, patch } from "./dom.js";

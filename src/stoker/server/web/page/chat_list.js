@@ -2,10 +2,10 @@
 
 import { announce, call, request, server } from "./api.js";
 import { ChatEntry } from "./chat_entry.js";
-import { byId, el } from "./dom.js";
+import { arrange, byId, el } from "./dom.js";
 
 const PAGE = 20;
-const MAX_LIMIT = 1000; // The route accepts no larger limit, and no longer query.
+const MAX_LIMIT = 1000; // This and the next are the route's limits.
 const MAX_QUERY = 200;
 const TYPING_MS = 200;
 
@@ -21,15 +21,15 @@ export class ChatList {
   #current = null;
   #reading = new AbortController();
   #onDeleted;
-  #viewOf;
+  #tipOf;
 
   /**
    * `onDeleted(id, isOwn)` is called once for a chat, and `isOwn` says that the user deleted it in this list.
-   * `viewOf(id)` gives the last stored turn in view, if that chat is open.
+   * `tipOf(id)` gives the last stored turn in view, if that chat is open.
    */
-  constructor(onDeleted, viewOf = () => null) {
+  constructor(onDeleted, tipOf) {
     this.#onDeleted = onDeleted;
-    this.#viewOf = viewOf;
+    this.#tipOf = tipOf;
     this.#list.after(this.#status);
     this.#more.onclick = () => {
       this.#wanted *= 2;
@@ -70,7 +70,7 @@ export class ChatList {
     return this.#entries.get(id)?.title;
   }
 
-  /** Cancels any earlier reading, so that an old answer cannot replace a newer one. It never rejects. */
+  /** Cancels any earlier request, so that an old answer cannot replace a newer one. It never rejects. */
   async refresh() {
     this.#reading.abort();
     const { signal } = (this.#reading = new AbortController());
@@ -109,7 +109,7 @@ export class ChatList {
     this.#status.textContent = notes.filter(Boolean).join(" ");
   }
 
-  /** The open chat may only be older than those listed. Listing after it tells, without downloading it. */
+  /** An open chat that is not listed may just be older. Listing from its id shows whether it exists, without downloading it. */
   async #checkCurrent() {
     const id = this.#current;
     if (!id || this.#deleted.has(id) || this.#shown.sessions.some((session) => session.id === id)) return;
@@ -142,12 +142,14 @@ export class ChatList {
       return [session.id, entry];
     });
     this.#entries = new Map([...kept, ...updated]);
+    const hadFocus = this.#list.contains(document.activeElement);
     arrange(this.#list, [...this.#entries.values()].map((entry) => entry.node));
+    if (hadFocus && !this.#list.contains(document.activeElement)) byId("new-chat").focus();
   }
 
   #newEntry(id) {
     return new ChatEntry({
-      tipInView: () => this.#viewOf(id),
+      tipInView: () => this.#tipOf(id),
       closeActions: () => this.#entries.forEach((entry) => entry.closeActions()),
       onRenameEnded: () => this.#render(),
       onGone: (isOwn) => {
@@ -156,19 +158,4 @@ export class ChatList {
       },
     });
   }
-}
-
-/** Makes `nodes` the children. Moving a node would take its focus away, so the others move around that one. */
-function arrange(parent, nodes) {
-  if (nodes.length === parent.children.length && nodes.every((node, index) => node === parent.children[index])) return;
-  const hadFocus = parent.contains(document.activeElement);
-  const fixed = nodes.findIndex((node) => node.contains(document.activeElement));
-  if (fixed < 0) {
-    parent.replaceChildren(...nodes);
-    if (hadFocus) byId("new-chat").focus();
-    return;
-  }
-  for (const child of [...parent.children]) if (child !== nodes[fixed]) child.remove();
-  nodes[fixed].before(...nodes.slice(0, fixed));
-  nodes[fixed].after(...nodes.slice(fixed + 1));
 }

@@ -32,7 +32,7 @@ function turnBlocks({ instructions, messages, reply, model, finish_reason: reaso
 
 /** A reply is Markdown already. Everything else is plain text, which only a code block keeps as it is. */
 function messageBlocks({ role, content, reasoning_content: reasoning, tool_calls: calls = [] }, model) {
-  const textBlock = role === "assistant" ? withClosedFence : (text) => fenced(text, "text");
+  const textBlock = role === "assistant" ? replyBlock : (text) => fenced(text, "text");
   const parts = Array.isArray(content) ? content : [{ text: content }];
   return [
     `## ${ROLES[role] ?? escaped(role)}${model ? ` (${escaped(model)})` : ""}`,
@@ -49,14 +49,19 @@ function fenced(text, language) {
   return `${fence}${language}\n${text}\n${fence}`;
 }
 
-/** A reply that ends inside a code block would turn the rest of the file into code. */
-function withClosedFence(text) {
-  let open = null;
-  for (const [, before, fence, after] of text.matchAll(/^([ \t]*(?:[-*+] +|\d+[.)] +)?)(`{3,}|~{3,})(.*)$/gm)) {
-    if (!open && !(fence[0] === "`" && after.includes("`"))) open = { fence, indent: before.replace(/\S/g, " ") };
-    else if (open && fence.startsWith(open.fence) && !(before + after).trim()) open = null;
-  }
-  return open ? `${text}\n${open.indent}${open.fence}` : text;
+// Every viewer reads this as code: both fences have one indentation, and no line between them has less or is a fence.
+const CODE_BLOCK = /(?<![^\n])( {0,3})(`{3,}(?![^\n]*`)|~{3,}(?!~)).*\n(?:(?:\1(?![ \t]*\2).*)?\n)*\1\2 *(?![^\n])/g;
+const HTML_OR_IMAGE = /<[a-z/!?]|!\[/i;
+
+/**
+ * A viewer would run a reply's HTML and load its images, and an open fence would turn the rest of the file into code.
+ * A reply that may have any of these is saved as its source, in a code block.
+ */
+function replyBlock(text) {
+  const prose = text.replace(CODE_BLOCK, "");
+  const hasOtherFences = /```|~~~/.test(prose);
+  const isSafe = !/^ {0,3}(```|~~~)/m.test(prose) && !HTML_OR_IMAGE.test(hasOtherFences ? text : prose);
+  return isSafe ? text : fenced(text, "markdown");
 }
 
 const escaped = (line) => line.replace(/\s+/g, " ").replace(/[\\`*_[\]<>#&~$!]/g, "\\$&");

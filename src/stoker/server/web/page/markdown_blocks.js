@@ -1,4 +1,4 @@
-// Reads Markdown's blocks into the items that markdown.js shows, by the rule that is stated there.
+// Reads Markdown's blocks into the items that markdown.js shows, by the rule at the top of that file.
 
 import { highlighted } from "./highlight.js";
 import { CODE_SPAN, FORMULA, inline, item } from "./markdown_inline.js";
@@ -104,6 +104,8 @@ function formula(lines, at) {
 
 function heading(lines, at) {
   const [start, marks] = HEADING.exec(lines[at]) ?? [];
+  // A single "#" that touches other lines may be a comment in code that has no fence.
+  if (marks === "#" && [lines[at - 1], lines[at + 1]].some((line = "") => !isBlank(line) && !line.startsWith("##"))) return null;
   return marks && [prose(`h${Math.min(marks.length + 1, 6)}`, lines[at].slice(start.length).trimEnd()), at + 1];
 }
 

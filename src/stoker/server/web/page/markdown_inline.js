@@ -1,4 +1,4 @@
-// Reads the code, links and emphasis within Markdown's blocks, by the rule that markdown.js states.
+// Reads the code, links and emphasis within Markdown's blocks, by the rule at the top of markdown.js.
 
 export const item = (tag, children, attributes) => ({ tag, attributes, children });
 
@@ -108,7 +108,7 @@ function readMarks(text, at, run, items, openers) {
   items.push(run.slice(0, left));
 }
 
-// Two stars are bold more often than they are a power, so they may touch more than the other marks may.
+// Two stars mean bold more often than a power, so the rules for them are looser.
 const isBold = (marks) => marks.startsWith("**");
 
 function startsWord(marks, before, after) {
@@ -132,7 +132,7 @@ function isPhrase(marks, text) {
   if (!/[\p{L}\p{N}\p{S}]/u.test(text)) return false;
   if (/^(?!\w{1,2}\))[^(]*\)|\([^()]*$/.test(text)) return false; // A lone parenthesis may only end a label: "1)".
   if (isBold(marks)) return !(text.startsWith("/") && /\*|\/$/.test(text));
-  if (marks[0] === "_" && (text.includes("_") || (marks.length > 1 && !/\s/.test(text)))) return false;
+  if (marks[0] === "_" && (text.includes("_") || !/\s/.test(text))) return false; // As in `_fields_` or `__init__`.
   return !/[\\\n]/.test(text);
 }
 
