@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.adapters import linear_shapes, seeded_factors, write_peft
 from tests.hub import Hub
 from tests.servers import wait_until, write_long_model
 from tests.web.browsers import expect
@@ -142,7 +143,7 @@ def test_a_typed_name_is_pulled_by_keyboard(start_server, visit, hub, tmp_path):
 
 def test_without_the_flag_a_phone_shows_the_command(start_server, visit, hub, tmp_path):
     environment = hub.environment(tmp_path)
-    user = visit(start_server(*SMALL_MACHINE, environment=environment), phone=True, dark=True)
+    user = visit(start_server(*SMALL_MACHINE, environment=environment), phone=True)
     welcome = user.page.get_by_role("region", name="Get a model to start")
     expect(welcome).to_contain_text("--allow-downloads")
     user.button(f"Copy stoker pull {SUGGESTED}").click()
@@ -165,7 +166,8 @@ def test_models_are_listed_loaded_and_unloaded(start_server, visit, model_folder
         shutil.copytree(model_folder, tmp_path / name)
     config = "".join(f'[models.{name}]\nmodel = "{name}"\n{setting}\n' for name, setting in tables.items())
     (tmp_path / "stoker.toml").write_text(f'{config}[keys.guest]\nkey = "guest-secret"\n')
-    server = start_server(*tables, "--config", tmp_path / "stoker.toml", *SMALL_MACHINE, key="admin-secret")
+    flags = "--config", tmp_path / "stoker.toml", *SMALL_MACHINE
+    server = start_server(*tables, *flags, key="admin-secret")
     user = visit(server, "admin-secret")
     user.device.tolerate("a status of 500")
     expect(picker(user)).to_have_value("owl")  # The first one does not fit.
@@ -180,10 +182,16 @@ def test_models_are_listed_loaded_and_unloaded(start_server, visit, model_folder
     expect(user.button("Unload owl")).to_be_focused()
     expect(dialog.get_by_role("status")).to_have_text("Loaded owl")
     assert offered(server)["owl"] == "loaded"
+    adapter = write_peft(tmp_path / "tuned", seeded_factors(linear_shapes(model_folder)))
+    server.post("/v1/load_lora_adapter", model="owl", lora_name="tuned", lora_path=str(adapter)).raise_for_status()
+    user.return_to_window()
+    expect(dialog.get_by_role("list", name="Based on owl")).to_have_text("tunedAdapterUse")
+    server.post("/v1/unload_lora_adapter", lora_name="tuned").raise_for_status()
     user.button("Unload owl").click()
     expect(row(dialog, "owl")).to_contain_text("Not loaded")
 
     server.ollama.create("poet", from_="owl", system="Rhyme.")
+    user.return_to_window()
     expect(dialog.get_by_role("list", name="Based on owl")).to_contain_text("poetPreset")
     guest = visit(server, "guest-secret")
     expect(open_models(guest)).to_contain_text("you need an admin key")
@@ -192,6 +200,11 @@ def test_models_are_listed_loaded_and_unloaded(start_server, visit, model_folder
     expect(picker(guest)).to_have_value("poet")
     expect(guest.box).to_be_focused()
 
+    expect(guest.page.locator("#activity-state")).to_contain_text("admin")
+    expect(guest.page.locator("#charts")).to_be_hidden()
+
     assert "Its model stays" in confirming(user, "Delete poet")
     expect(row(dialog, "poet")).to_have_count(0)
     assert list(offered(server)) == list(tables)
+    assert server.metric("requests_total", route="/metrics", status="403") == 1
+    assert "route=/web/" not in server.log

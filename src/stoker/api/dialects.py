@@ -14,7 +14,7 @@ from stoker.api.replies import error_body
 _OPENAPI = JsonRoute("GET", "/openapi.json", "This document", lambda _call: build_document(DIALECTS))
 OPENAI = Dialect(
     [
-        suggestions.ROUTE, *models.ROUTES, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES,
+        *models.ROUTES, suggestions.ROUTE, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES,
         *sessions.ROUTES, *files.ROUTES, *batches.ROUTES, _OPENAPI,
     ],
     error_body,

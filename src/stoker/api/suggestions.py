@@ -1,4 +1,4 @@
-"""/v1/models/suggestions: models that would suit the server, and whether the caller may pull them."""
+"""/v1/suggested_models: models that would suit the server, and whether the caller may pull them."""
 
 from typing import Any
 
@@ -21,4 +21,4 @@ def _list(call: Call) -> dict[str, Any]:
     }
 
 
-ROUTE = JsonRoute("GET", "/v1/models/suggestions", "Suggest models that suit this machine", _list)
+ROUTE = JsonRoute("GET", "/v1/suggested_models", "Suggest models that suit this machine", _list)

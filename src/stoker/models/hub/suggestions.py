@@ -12,7 +12,7 @@ from stoker.options import format_size
 
 _MB = 1_000_000
 _COUNT = 4
-_MEMORY_SHARE = 0.85  # The rest is for a context beyond the least one.
+_MEMORY_SHARE = 0.85  # The rest is left for a longer context than the minimum.
 _BYTES_PER_CORE = 2000 * _MB  # A core reads about 12 GB/s, so a model within this decodes about 6 tokens a second.
 
 
@@ -21,7 +21,7 @@ class Suggestion(NamedTuple):
     description: str
     size: int  # The bytes to download.
     weights: int  # The bytes of its packed weights, which take disk space too.
-    memory: int  # The least that it needs to load, by the server's estimate.
+    memory: int  # The minimum that it needs to load, by the server's estimate.
     active_share: float = 1  # The part of the weights that each token reads.
 
 
@@ -93,7 +93,7 @@ def _listing(suggestions: Sequence[Suggestion], memory: int) -> str:
         f"      {one.description}. {format_size(one.size)} to download; needs {format_size(one.memory)} of memory"
         for one in suggestions
     )
-    return "\n".join(["These fit this machine:", *entries])
+    return "\n".join(["These models fit this machine:", *entries])
 
 
 def _free_disk() -> int:

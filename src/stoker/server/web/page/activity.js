@@ -82,7 +82,7 @@ class Scrape {
     if (isRecent) this.#before = this.#scrapes > before.#scrapes ? before.#samples : new Map();
   }
 
-  /** Each scrape raises it, unless the server has restarted and all its counters began again. */
+  /** The number of scrapes so far. If it has not grown, the server has restarted and reset its counters. */
   get #scrapes() {
     return this.value("requests_total", 'route="/metrics"');
   }
@@ -111,7 +111,7 @@ class Scrape {
 }
 
 const INTERVAL_MS = 1000;
-const UNSEEN_INTERVAL_MS = 5000;
+const HIDDEN_INTERVAL_MS = 5000;
 const PRIORITIES = ["interactive", "completion", "agent", "background"];
 
 const whole = (value) => String(Math.round(value));
@@ -165,32 +165,27 @@ export async function watchActivity() {
   const charts = CHARTS.map((spec) => new Chart(spec));
   byId("charts").append(...charts.map((chart) => chart.node));
   let last = null;
-  let hasFailed = false; // As it always will without an admin key, so it is repeated only for someone who looks.
-  server.addEventListener("reachable", () => (hasFailed = false));
+  let failure = null;
+  for (const type of ["reachable", "key"]) server.addEventListener(type, () => (failure = null));
   for (; ; await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS))) {
     const isInView = !document.hidden && !byId("activity").hidden;
-    if (!isInView && (hasFailed || !isDue(last))) continue;
-    const now = await scrape(last);
+    const isRefused = failure?.status === 403; // The key is not an admin's, so asking again would not help.
+    if (isRefused || (!isInView && (failure || !isDueWhileHidden(last)))) continue;
+    failure = null;
+    const now = await scrape(last).catch((error) => void (failure = error));
+    byId("activity-state").textContent = failure?.message ?? "The last minute, for all models and clients";
+    byId("charts").hidden = failure?.status === 403;
     for (const chart of charts) chart.add(now);
-    hasFailed = !now;
     last = now ?? last;
   }
 }
 
-/** Decides for charts that nobody sees. A tab in the background stops once it has found the server idle. */
-function isDue(last) {
+/** A tab in the background stops reading once it has found the server idle. */
+function isDueWhileHidden(last) {
   if (!last || last.isBusy) return true;
-  return document.hidden ? !last.inBackground : Date.now() - last.at >= UNSEEN_INTERVAL_MS;
+  return document.hidden ? !last.inBackground : Date.now() - last.at >= HIDDEN_INTERVAL_MS;
 }
 
 async function scrape(before) {
-  const state = byId("activity-state");
-  try {
-    const text = await (await request("GET", "metrics")).text();
-    state.textContent = "The last minute, for all models and clients";
-    return new Scrape(text, before);
-  } catch (error) {
-    state.textContent = error.message;
-    return null;
-  }
+  return new Scrape(await (await request("GET", "metrics")).text(), before);
 }

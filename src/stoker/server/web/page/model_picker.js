@@ -7,8 +7,8 @@ const MODEL_KEY = "stoker.model";
 const picker = byId("model");
 let listed = null; // It is null until the server has answered.
 let picked = "";
-let asked = 0;
-let answered = 0;
+let lastSent = 0; // Requests for the list are numbered, so that a late answer cannot replace a newer one.
+let lastShown = 0;
 
 /** Emits "change" when the list or the choice changes. */
 export const models = new EventTarget();
@@ -24,10 +24,10 @@ export const modelNamed = (id) => chatModels().find((model) => model.id === id);
 export const pickedModel = () => picked;
 
 export async function refreshModels() {
-  const turn = ++asked;
+  const number = ++lastSent;
   const { data } = await call("GET", "v1/models");
-  if (turn < answered) return; // A newer list has overtaken this one.
-  answered = turn;
+  if (number < lastShown) return;
+  lastShown = number;
   const isChatOpen = Boolean(location.hash);
   show(data, (offered) => (isChatOpen && picked) || offered);
 }
@@ -39,8 +39,8 @@ export function pickModel(id) {
 
 /** Picks the model that the user chose, and remembers it. */
 export function chooseModel(id) {
-  localStorage.setItem(MODEL_KEY, id);
   pickModel(id);
+  localStorage.setItem(MODEL_KEY, id); // It comes last, because it throws if the storage is full.
 }
 
 /** Image support is known only once a model has loaded. Until then, the server decides. */
@@ -49,7 +49,7 @@ export function mayTakeImages() {
   return model?.status !== "loaded" || model.capabilities.includes("images");
 }
 
-/** `choose` gets the id of the best model that is offered, and returns the one to pick. */
+/** `choose` gets the id of the default among the offered models, and returns the id to pick. */
 function show(list, choose) {
   const before = JSON.stringify([listed, picked]);
   listed = list;
@@ -67,7 +67,7 @@ function show(list, choose) {
   if (before !== JSON.stringify([listed, picked])) models.dispatchEvent(new Event("change"));
 }
 
-const refreshQuietly = () => refreshModels().catch(() => {}); // The user asked for nothing, so nothing has failed.
+const refreshQuietly = () => refreshModels().catch(() => {}); // The user did not ask for this, so a failure is not shown.
 
 picker.onchange = () => chooseModel(picker.value);
 picker.onfocus = picker.onpointerenter = refreshQuietly;

@@ -1,23 +1,21 @@
-// The Models dialog, and the view that stands in for a chat while there is no chat model.
+// The Models dialog, and the view that replaces the chat while there is no chat model.
 
 import { call, server } from "./api.js";
 import { button, byId, clearWarning, el, onSubmit, warn } from "./dom.js";
+import { mayDownload, ModelList, PullList, redraw } from "./model_lists.js";
 import { allModels, chooseModel, models, refreshModels } from "./model_picker.js";
-import { ModelList } from "./models_list.js";
-import { mayPull, OffersView } from "./models_offers.js";
-import { update } from "./models_parts.js";
-import { pulls } from "./models_pull.js";
 import { revealChat } from "./panels.js";
+import { pulls } from "./pulls.js";
 
 const POLL_MS = 2000;
 const dialog = byId("models");
 const opener = byId("open-models");
-let offers = null; // The reply of /v1/models/suggestions.
-let isStale = true;
+let suggestions = null; // The reply of /v1/suggested_models.
+let mustReadSuggestions = true;
 
 const list = new ModelList({ use, say });
-const [dialogOffers, welcomeOffers] = [new OffersView(), new OffersView()];
-const spoken = el("p", { class: "sr-only", role: "status" }); // The page's own is inert behind the dialog.
+const [dialogPulls, welcomePulls] = [new PullList(), new PullList()];
+const spoken = el("p", { class: "sr-only", role: "status" }); // The open dialog hides the page's live region.
 const problem = el("p", { class: "error", role: "alert" });
 const note = el("p", { class: "hint" });
 const typed = el("input", {
@@ -32,22 +30,22 @@ dialog.append(
   el("div", { class: "row" }, el("h2", { id: "models-title" }, "Models"), button("Close", () => dialog.close())),
   el("div", { class: "sections" }, problem,
     el("section", { tabindex: -1, "aria-label": "On this server" }, el("h3", {}, "On this server"), note, list.node),
-    el("section", { tabindex: -1, "aria-label": "Get a model" }, el("h3", {}, "Get a model"), form, dialogOffers.node)),
+    el("section", { tabindex: -1, "aria-label": "Get a model" }, el("h3", {}, "Get a model"), form, dialogPulls.node)),
   spoken);
 
 const intro = el("p");
 const another = button("Pull a model by name", () => open(typed), { class: null, hidden: true });
 const welcome = el("section", { class: "no-model", tabindex: -1, "aria-label": "Get a model to start" },
-  el("h2", {}, "Get a model to start"), intro, welcomeOffers.node, another);
+  el("h2", {}, "Get a model to start"), intro, welcomePulls.node, another);
 
-/** It is always the same node, and keeps itself current. */
+/** Always returns the same node, which updates itself. */
 export function noModelView() {
   if (!welcome.isConnected) setTimeout(refresh);
   return welcome;
 }
 
 function open(focused) {
-  isStale = true;
+  mustReadSuggestions = true;
   list.clearErrors();
   spoken.textContent = "";
   clearWarning(pulls); // The dialog shows the same error.
@@ -68,7 +66,7 @@ function say(text) {
   (dialog.open ? spoken : byId("spoken")).textContent = text;
 }
 
-/** A model's page offers the whole command to copy. */
+/** Users may paste a whole command from a model's web page. */
 const nameIn = (text) => text.trim().replace(/^(stoker|ollama) (pull|run) +/, "");
 
 function pullTyped() {
@@ -80,29 +78,29 @@ function pullTyped() {
 }
 
 function show() {
-  const forGuests = offers?.admin === false ? ["A model loads when you use it. Loading and unloading here need an admin key."] : [];
-  update(note, allModels()?.length === 0 ? ["None yet."] : forGuests);
-  const noneFits = offers?.data.length === 0 ? ", and no suggested one fits its memory and disk" : "";
-  update(intro, [`This server has no chat model yet${noneFits}.`]);
-  list.show(offers ?? {});
-  if (!offers) return;
-  form.hidden = another.hidden = !mayPull(offers);
-  dialogOffers.show(offers);
-  welcomeOffers.show(offers);
+  const forGuests = suggestions?.admin === false ? ["A model loads when you use it. Loading and unloading here need an admin key."] : [];
+  redraw(note, allModels()?.length === 0 ? ["None yet."] : forGuests);
+  const noneFits = suggestions?.data.length === 0 ? ", and no suggested one fits its memory and disk" : "";
+  redraw(intro, [`This server has no chat model yet${noneFits}.`]);
+  list.show(suggestions ?? {});
+  if (!suggestions) return;
+  form.hidden = another.hidden = !mayDownload(suggestions);
+  dialogPulls.show(suggestions);
+  welcomePulls.show(suggestions);
 }
 
-/** Asks the server only while something is in view. Suggestions are kept, since they would vary with free memory. */
+/** Asks the server only while something is in view. Suggestions are not polled, since they would vary with free memory. */
 async function refresh() {
   if (document.hidden || !(dialog.open || welcome.isConnected)) return;
   try {
     await refreshModels();
-    if (isStale) {
-      isStale = false;
-      offers = await call("GET", "v1/models/suggestions");
+    if (mustReadSuggestions) {
+      mustReadSuggestions = false;
+      suggestions = await call("GET", "v1/suggested_models");
     }
     problem.textContent = "";
   } catch (error) {
-    isStale = true;
+    mustReadSuggestions = true;
     if (problem.textContent !== error.message) problem.textContent = error.message;
   }
   show();
@@ -130,12 +128,12 @@ pulls.addEventListener("ended", ({ detail: { name, error } }) => {
   if (document.activeElement === document.body) byId("message").focus(); // The view that had the focus has gone.
 });
 models.addEventListener("change", () => {
-  isStale = true;
+  mustReadSuggestions = true;
   show();
   refresh();
 });
 server.addEventListener("reachable", () => {
-  isStale = true; // It may have restarted with other flags.
+  mustReadSuggestions = true; // It may have restarted with other flags.
   list.clearErrors();
   spoken.textContent = "";
   refresh();

@@ -8,8 +8,8 @@ const PANELS = ["chats", "settings", "activity"];
 const SHARES_SIDE = { settings: "activity", activity: "settings" };
 
 for (const id of PANELS) toggleOf(id).onclick = () => (byId(id).hidden ? openPanel(id) : set(id, false));
-narrow.onchange = arrange;
-arrange();
+narrow.onchange = fitToWindow;
+fitToWindow();
 
 export function openPanel(id) {
   revealChat();
@@ -22,7 +22,7 @@ export function revealChat() {
   if (narrow.matches) for (const id of PANELS) set(id, false);
 }
 
-function arrange() {
+function fitToWindow() {
   set("chats", !narrow.matches);
   set("settings", false);
   set("activity", matchMedia("(min-width: 75rem)").matches);

@@ -1,11 +1,14 @@
-// This tab's pulls. They outlast the dialog, and a reload leaves them ready to resume. It does not touch the DOM.
+// This tab's pulls. They go on while the dialog is closed, and can be resumed after a reload.
 
 import { linesOf, request, server, UNREACHABLE } from "./api.js";
 import { allModels, modelNamed, models, refreshModels } from "./model_picker.js";
 
 const PULLS_KEY = "stoker.pulls";
 
-/** Each is `{name, isNew, running, status, completed, total, error}`. One that has succeeded is dropped. */
+/**
+ * A pull is `{name, isNew, running, status, completed, total, error}`, where `isNew` says that the model was not offered
+ * when the pull began. One that has succeeded is dropped.
+ */
 class Pulls extends EventTarget {
   #byName = new Map((JSON.parse(sessionStorage.getItem(PULLS_KEY)) ?? []).map((pull) => [pull.name, pull]));
   #aborts = new Map();
@@ -62,7 +65,7 @@ class Pulls extends EventTarget {
   }
 
   /** Whether a pull has left files that are safe to delete. Deleting by its name would also take a complete model. */
-  hasLeftovers(name) {
+  canDiscard(name) {
     const repositories = allModels()?.map(({ id }) => id.split(/[:@]/)[0].toLowerCase());
     return this.named(name).total > 0 && repositories?.every((one) => !name.toLowerCase().includes(one));
   }
@@ -90,7 +93,8 @@ class Pulls extends EventTarget {
         files.set(line.digest, line);
         Object.assign(pull, { completed: sum("completed"), total: sum("total") });
       }
-      pull.status = line.digest ? "" : line.status;
+      // "pulling manifest" is only Ollama's way to say that a pull has begun.
+      pull.status = line.digest || line.status === "pulling manifest" ? "" : line.status;
       this.#emit("progress", pull);
     }
     throw new Error("The connection ended before the pull did");
