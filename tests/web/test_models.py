@@ -166,7 +166,7 @@ def test_models_are_listed_loaded_and_unloaded(start_server, visit, model_folder
         shutil.copytree(model_folder, tmp_path / name)
     config = "".join(f'[models.{name}]\nmodel = "{name}"\n{setting}\n' for name, setting in tables.items())
     (tmp_path / "stoker.toml").write_text(f'{config}[keys.guest]\nkey = "guest-secret"\n')
-    flags = "--config", tmp_path / "stoker.toml", *SMALL_MACHINE
+    flags = "--config", tmp_path / "stoker.toml", "--allow-downloads", *SMALL_MACHINE
     server = start_server(*tables, *flags, key="admin-secret")
     user = visit(server, "admin-secret")
     user.device.tolerate("a status of 500")
@@ -186,6 +186,7 @@ def test_models_are_listed_loaded_and_unloaded(start_server, visit, model_folder
     server.post("/v1/load_lora_adapter", model="owl", lora_name="tuned", lora_path=str(adapter)).raise_for_status()
     user.return_to_window()
     expect(dialog.get_by_role("list", name="Based on owl")).to_have_text("tunedAdapterUse")
+    expect(row(dialog, "owl").get_by_role("button")).to_have_text(["Use", "Unload"])  # It was named at the start.
     server.post("/v1/unload_lora_adapter", lora_name="tuned").raise_for_status()
     user.button("Unload owl").click()
     expect(row(dialog, "owl")).to_contain_text("Not loaded")

@@ -38,6 +38,10 @@ class ModelInfo(Protocol):
     def memory(self) -> int:
         """The least bytes that it needs to load."""
 
+    @property
+    def deletable(self) -> bool:
+        """True for a preset, and for a model in the Hugging Face cache that the server was not started with."""
+
     def fits(self, limit: int) -> bool: ...
     @property
     def expires_at(self) -> float | None: ...

@@ -61,6 +61,7 @@ def _model_object(call: Call, model: ModelInfo) -> dict[str, Any]:
         "size": model.size,
         "memory": model.memory,
         "fits": model.fits(call.models.memory_limit),
+        "deletable": model.deletable,
         "status": model.status,
         "runtime": info.runtime or None,
         "device": info.device or None,

@@ -33,10 +33,11 @@ class Selection(NamedTuple):
         if self.adapter:
             adapter = self.model.adapters.by_name.get(self.adapter)  # Another request may unload it.
             size = stored_size(Path(adapter.path)) if adapter else 0
-            info = _derived(info, name=self.adapter, kind="adapter", size=size)
+            info = _derived(info, name=self.adapter, kind="adapter", size=size, deletable=False)
         if self.preset:
             defaults = info.sampling_defaults | self.preset.sampling
-            info = _derived(info, name=self.preset.name, kind="preset", preset=self.preset, sampling_defaults=defaults)
+            fields = {"preset": self.preset, "sampling_defaults": defaults, "deletable": True}
+            info = _derived(info, name=self.preset.name, kind="preset", **fields)
         return info
 
 

@@ -22,6 +22,7 @@ from stoker.models.tokenizers.loading import open_tuned_tokenizer
 from stoker.protocol.engine import EngineInfo
 from stoker.server.models.memory import MemoryEstimate
 from stoker.server.models.specs import ModelSpec
+from stoker.server.models.watch import cached_repository
 from stoker.tasks.infill import Infiller
 
 
@@ -102,6 +103,10 @@ class ServedModel:
     @property
     def memory(self) -> int:
         return self.estimate.total(self.estimate.least_kv)
+
+    @property
+    def deletable(self) -> bool:
+        return self.spec.origin != "named" and bool(cached_repository(self.spec.model.adapter or self.path))
 
     @property
     def may_offload(self) -> bool:

@@ -60,13 +60,13 @@ export class ModelList {
   }
 
   #buttons(model) {
-    const { id, kind, status, fits } = model;
+    const { id, kind, status, fits, deletable } = model;
     const { admin } = this.#suggestions;
     const busy = this.#doing.has(id);
     const isLoaded = status === "loaded" || status === "unloading";
     const isChanging = status === "loading" || status === "unloading";
     const toggle = (label, change) => action(label, id, () => this.#run(id, change), { slot: "load", busy: busy || isChanging });
-    const mayDelete = kind === "preset" ? admin : kind === "model" && mayDownload(this.#suggestions);
+    const mayDelete = kind === "preset" ? admin : deletable && mayDownload(this.#suggestions);
     return [
       canChat(model) && (fits || isLoaded) && action("Use", id, () => this.#actions.use(id)),
       admin && kind === "model" && (isLoaded ? toggle("Unload", UNLOAD) : fits && toggle("Load", LOAD)),
