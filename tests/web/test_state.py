@@ -229,6 +229,15 @@ def test_a_stopped_reply_continues_and_is_described_whole(user, server):
     expect(user.page.get_by_role("option", name="did not reach this page")).to_have_count(2)
 
 
+def test_a_reply_that_filled_the_context_says_why_it_cannot_continue(start_server, two_models, visit):
+    user = visit(start_server(*two_models, "--context", 64))
+    user.set("More request fields", ENDLESS)
+    shown = user.say("Go on").text_content()
+    user.button("Continue").click()
+    expect(user.last.get_by_role("alert")).to_contain_text("This chat fills the model's context")
+    expect(user.turns.first.locator(".reply")).to_have_text(shown)
+
+
 def test_a_double_click_or_enter_acts_once(user, server):
     page = user.page
     user.set("More request fields", ENDLESS)

@@ -71,6 +71,7 @@ export class LiveTurn {
   /** Rewords the errors that the server writes for programs. */
   explain({ message, code }) {
     if (code === "tokenizer_mismatch") return "Only the model that began this reply can continue it. Regenerate it instead.";
+    if (code === "context_length_exceeded" && this.turn.continues) return "This chat fills the model's context, so the reply cannot go on. Start a new chat.";
     if (message.includes("takes no images")) return refusesImages(this.model);
     // A failed turn keeps its error, so the text has to stay true when the server is back.
     if (message === UNREACHABLE) return "The connection to the server was lost.";

@@ -34,7 +34,7 @@ export function savedChatIds() {
   return new Set(keys.map((key) => key.split("/")[1]).filter((id) => !id.startsWith("new-")));
 }
 
-/** One chat's items, by name. An item lists its attachments in arrays listed `attachments`. */
+/** One chat's items, by name. An item lists its attachments in arrays named `attachments`. */
 export class ChatStorage {
   #items = new Map(); // Each has its `value`, and that value's `json` as last read or written.
   #prefix;
