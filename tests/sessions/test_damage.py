@@ -3,6 +3,7 @@ import re
 import struct
 
 import pytest
+from msgspec.structs import replace
 
 from stoker.errors import StokerError
 from stoker.sessions.database import FILE_NAME
@@ -149,11 +150,16 @@ def test_no_flipped_bit_gives_a_wrong_turn_or_stops_writes(store, folder, tmp_pa
         (copy := tmp_path / str(index)).mkdir()
         (copy / FILE_NAME).write_bytes(damaged)
         opened, lost = open_in(copy), 0
-        for session, turns in expected.items():
+        for session, (info, turns) in expected.items():
             try:
-                assert opened.turns(session) == turns, place
+                found_info, found_turns = opened.turns(session)
             except StokerError:
                 lost += 1
+                continue
+            if found_info.title_damaged:
+                assert info.title, place
+                info, lost = replace(info, title=None, title_damaged=True), lost + 1
+            assert (found_info, found_turns) == (info, turns), place
         harmless += not lost
         assert len(opened.search("<word").entries) >= len(expected) - lost, place
         assert texts(opened.path(start(opened, "new"))) == ["new"], place
