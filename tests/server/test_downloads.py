@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import ollama
 import psutil
@@ -15,6 +15,8 @@ from tests.checkpoints import write_gguf
 from tests.hub import Hub
 from tests.ollama_cli import ollama_output, run_ollama
 from tests.servers import COMPLETIONS, ENDLESS, Clients, serving, wait_until
+
+pytestmark = pytest.mark.slow  # Each pull starts a process.
 
 STALL = 256 << 10
 Q8, Q4 = "org/owl:Q8_0", "org/owl:Q4_0"
@@ -65,8 +67,11 @@ def server(shared_server, hub, folder):
 
 
 def pull_processes(server):
-    commands = {child: child.as_dict(["cmdline"])["cmdline"] or () for child in server.engines}
-    return [child for child, command in commands.items() if "stoker.models.hub.pull_process" in command]
+    found = []
+    for child in server.engines:
+        with suppress(psutil.NoSuchProcess):  # It has just ended.
+            found += [child] if "stoker.models.hub.pull_process" in child.cmdline() else []
+    return found
 
 
 def offered(server):
@@ -285,5 +290,6 @@ def test_a_download_ends_with_its_server(hub, tmp_path, tiny, ending):
             getattr(server.process, ending)()
             if ending == "terminate":
                 assert "shutting down" in list(lines)[-1]["error"]
-            wait_until(lambda: child.as_dict(["status"])["status"] == psutil.STATUS_ZOMBIE if child.is_running() else 1)
+            with suppress(psutil.NoSuchProcess):  # An orphan stays a zombie if no process reaps it.
+                wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
     assert (partial_sizes(tmp_path), tiny.exists()) == ([STALL], True)
