@@ -6,7 +6,6 @@ huggingface_hub discards partial files, so large files are fetched here, and it 
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -21,7 +20,14 @@ from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-de
 
 from stoker.errors import ModelError
 from stoker.models.hub.names import HubName
-from stoker.models.hub.repository import COMMIT, partial_files, snapshots, unfinished_record, unfinished_records
+from stoker.models.hub.repository import (
+    COMMIT,
+    free_disk,
+    partial_files,
+    snapshots,
+    unfinished_record,
+    unfinished_records,
+)
 from stoker.options import format_size
 
 CONNECTIONS = 8  # A large model has over a hundred shards.
@@ -138,7 +144,7 @@ def _check_free_disk(model: HubName, files: Sequence[HubFile], folder: Path) -> 
     needed = sum(file.bytes_missing() for file in files)
     others = {file.blob: file for file in _running_downloads() if all(file.blob != own.blob for own in files)}
     reserved = sum(file.bytes_missing() for file in others.values())
-    free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
+    free = free_disk(folder)
     if needed > max(free - reserved, 0):
         problem = f"{model} needs {format_size(needed)}, but {folder.parent} has {format_size(free)} free"
         raise DiskFullError(f"{problem}, and other downloads need {format_size(reserved)}" if reserved else problem)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +30,12 @@ def cache_root() -> Path:
 
 def repository_folder(repository: str) -> Path:
     return cache_root() / f"models--{repository.replace('/', '--')}"
+
+
+def free_disk(folder: Path) -> int:
+    """Returns the free bytes on the disk of a folder, which a first download has yet to create."""
+    existing = next(filter(os.path.exists, (folder, *folder.parents)), None)
+    return shutil.disk_usage(existing).free if existing else 0
 
 
 def find_cached(repository: str, variant: str | None, revision: str | None = None) -> Path | None:

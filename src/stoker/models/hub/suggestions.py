@@ -1,13 +1,11 @@
 """Chat models to suggest to a user who has none, and the choice of those that suit this machine."""
 
-import os
-import shutil
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from stoker.hardware import default_threads
 from stoker.models.hub.names import match_name
-from stoker.models.hub.repository import cache_root
+from stoker.models.hub.repository import cache_root, free_disk
 from stoker.options import format_size
 
 _MB = 1_000_000
@@ -60,7 +58,8 @@ SUGGESTIONS = (
 
 def suggest(memory: int, offered: Collection[str] = ()) -> list[Suggestion]:
     """Returns a few models for this machine, apart from the `offered` ones. `memory` is what models may take."""
-    return [one for one in choose(memory, _free_disk(), default_threads()) if not match_name(one.name, offered)]
+    chosen = choose(memory, free_disk(cache_root()), default_threads())
+    return [one for one in chosen if not match_name(one.name, offered)]
 
 
 def choose(memory: int, disk: int, cores: int) -> list[Suggestion]:
@@ -87,16 +86,11 @@ def advice(url: str, memory: int, downloads_allowed: bool) -> str:
 
 def _listing(suggestions: Sequence[Suggestion], memory: int) -> str:
     if not suggestions:
-        return f"No suggested model fits {format_size(memory)} of memory and {format_size(_free_disk())} of free disk."
+        disk = free_disk(cache_root())
+        return f"No suggested model fits {format_size(memory)} of memory and {format_size(disk)} of free disk."
     entries = (
         f"  stoker pull {one.name}\n"
         f"      {one.description}. {format_size(one.size)} to download; needs {format_size(one.memory)} of memory"
         for one in suggestions
     )
     return "\n".join(["These models fit this machine:", *entries])
-
-
-def _free_disk() -> int:
-    root = cache_root()
-    existing = next(filter(os.path.exists, (root, *root.parents)), None)  # The first pull creates the cache.
-    return shutil.disk_usage(existing).free if existing else 0
