@@ -23,6 +23,11 @@ class Located(NamedTuple):
     path: Path
     adapter: Path | None = None  # If the name is a LoRA adapter's, `path` is its base model.
 
+    @property
+    def own_files(self) -> Path:
+        """What the name stands for, which is the adapter if the name is an adapter's."""
+        return self.adapter or self.path
+
 
 def locate(
     model: str | os.PathLike[str],

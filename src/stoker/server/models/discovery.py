@@ -19,7 +19,7 @@ _logged: set[Path] = set()  # The reason changes while a file is being copied, s
 
 def find_usable(served: Sequence[Located], other_names: Iterable[str]) -> tuple[list[Located], dict[str, str]]:
     """Returns the usable models on disk, and why each other one is not. It skips the given models and names."""
-    taken = {*other_names, *(part for model in served for part in (model.name, model.adapter or model.path))}
+    taken = {*other_names, *(part for model in served for part in (model.name, model.own_files))}
     usable, unusable = [], {}
     for name, path, format, *_ in installed_models():
         if format == "lora" or name in taken or path in taken:

@@ -60,12 +60,12 @@ class OfferedModels:
         if len(name) > MAX_NAME_LENGTH or not (hub_name := parse_hub_name(name)):
             return None
         folder = repository_folder(hub_name.repository).name
-        if not (related := [model for model in self.models if folder in _own_files(model).parts]):
+        if not (related := [model for model in self.models if folder in model.own_files.parts]):
             return None
         with suppress(ModelError, OSError):
             copies = list(cached_copies(*hub_name))  # A named model may be on an earlier revision.
             # A model that the config file has renamed answers only to the names that it has there.
-            return next((one for one in related if _own_files(one) in copies and one.name == one.spec.source), None)
+            return next((one for one in related if one.own_files in copies and one.name == one.spec.source), None)
         return None
 
     def rescan(self) -> None:
@@ -123,7 +123,7 @@ class OfferedModels:
         if (args := self._args) is None:
             return
         stores = None if args.models else watch_stores()
-        watches = {model: watch_model(_own_files(model)) for model in self.models if model.spec.origin != "named"}
+        watches = {model: watch_model(model.own_files) for model in self.models if model.spec.origin != "named"}
         chosen = [model for model in self.models if model.spec.origin != "disk"]
         models = list(filter(None, (_relocated(one) if one.spec.origin == "pulled" else one for one in chosen)))
         if stores:
@@ -186,10 +186,10 @@ def _relocated(model: ServedModel) -> ServedModel | None:
 def _updated(model: ServedModel, pulled: Located) -> ServedModel:
     """Returns a named model's successor if the pull has updated it, and otherwise the model."""
     spec = model.spec
-    if spec.origin != "named" or spec.external or not cached_repository(_own_files(model)):
+    if spec.origin != "named" or spec.external or not cached_repository(model.own_files):
         return model
     successor = _relocated(model)
-    return successor if successor and _own_files(successor) == (pulled.adapter or pulled.path) else model
+    return successor if successor and successor.own_files == pulled.own_files else model
 
 
 def _check_deletable(model: ServedModel, is_deleted: Callable[[Path], bool]) -> None:
@@ -223,10 +223,5 @@ def _names(model: ServedModel) -> list[str]:
     return [model.name, *model.aliases, *model.adapters.by_name]
 
 
-def _own_files(model: ServedModel) -> Path:
-    """Returns what its name stands for, which is the adapter if the name is an adapter's."""
-    return model.spec.model.adapter or model.path
-
-
 def _weights(model: ServedModel) -> set[Path]:
-    return {model.path, _own_files(model)}
+    return {model.path, model.own_files}

@@ -33,6 +33,7 @@ class ServedModel:
         self.spec = spec
         self.name = spec.model.name
         self.path = spec.model.path
+        self.own_files = spec.model.own_files
         self.aliases = spec.aliases
         self.kind: Kind = "model"
         self.parent: str | None = None
@@ -106,7 +107,7 @@ class ServedModel:
 
     @property
     def deletable(self) -> bool:
-        return self.spec.origin != "named" and bool(cached_repository(self.spec.model.adapter or self.path))
+        return self.spec.origin != "named" and bool(cached_repository(self.own_files))
 
     @property
     def may_offload(self) -> bool:

@@ -112,7 +112,7 @@ def _resolve(argument: str, tables: list[ModelConfig], options: EngineOptions) -
 
 def _with_table(model: Located, tables: Sequence[ModelConfig]) -> _Choice:
     for table in tables:
-        if same_model(table.source, model.name) or table.source == str(model.adapter or model.path):
+        if same_model(table.source, model.name) or table.source == str(model.own_files):
             return _Choice(model._replace(name=table.name) if table.renames else model, table)
     return _Choice(model)
 
