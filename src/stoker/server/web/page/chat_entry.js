@@ -43,7 +43,7 @@ export class ChatEntry {
   #error = el("p", { class: "hint error", "aria-live": "assertive" });
   node = el("li", {}, this.#row, this.#form, this.#actions, this.#error);
 
-  /** `list` has `tipInView()`, `closeActions()`, `onRenameEnded()` and `onGone(isOwn)`. */
+  /** `list` has `tipInView()`, `closeActions()`, `onRenameEnded()` and `onGone()`. */
   constructor(list) {
     this.#list = list;
     this.#showActions(false);
@@ -95,7 +95,7 @@ export class ChatEntry {
       await action();
     } catch (error) {
       this.#error.textContent = error.status === 404 ? "This chat has been deleted" : error.message;
-      if (error.status === 404) this.#list.onGone(false);
+      if (error.status === 404) this.#list.onGone();
     }
     this.#isBusy = this.#input.readOnly = false;
   }
@@ -155,7 +155,7 @@ export class ChatEntry {
     });
     if (!confirm(deletionQuestion(this.title, stored ?? this.#session))) return;
     await call("DELETE", path);
-    this.#list.onGone(true);
+    this.#list.onGone();
   }
 }
 

@@ -23,10 +23,7 @@ export class ChatList {
   #onDeleted;
   #tipOf;
 
-  /**
-   * `onDeleted(id, isOwn)` is called once for a chat, and `isOwn` says that the user deleted it in this list.
-   * `tipOf(id)` gives the last stored turn in view, if that chat is open.
-   */
+  /** `onDeleted(id)` is called once for a chat. `tipOf(id)` gives the last stored turn in view, if that chat is open. */
   constructor(onDeleted, tipOf) {
     this.#onDeleted = onDeleted;
     this.#tipOf = tipOf;
@@ -51,7 +48,7 @@ export class ChatList {
     addEventListener("focus", () => this.refresh());
     server.addEventListener("reachable", () => this.refresh());
     new BroadcastChannel("stoker").onmessage = ({ data: { type, id } }) => {
-      if (type === "deleted") this.#drop(id, false);
+      if (type === "deleted") this.#drop(id);
       if (type === "deleted" || type === "changed") this.refresh();
     };
   }
@@ -114,7 +111,7 @@ export class ChatList {
     const id = this.#current;
     if (!id || this.#deleted.has(id) || this.#shown.sessions.some((session) => session.id === id)) return;
     const failure = await call("GET", `v1/sessions?limit=1&after=${encodeURIComponent(id)}`).catch((error) => error);
-    if (failure.status === 404) this.#drop(id, false);
+    if (failure.status === 404) this.#drop(id);
   }
 
   #show(query, sessions, hasMore) {
@@ -124,11 +121,11 @@ export class ChatList {
     this.#render();
   }
 
-  #drop(id, isOwn) {
+  #drop(id) {
     if (this.#deleted.has(id)) return;
     this.#deleted.add(id);
     this.#render();
-    this.#onDeleted(id, isOwn);
+    this.#onDeleted(id);
   }
 
   #render() {
@@ -152,8 +149,8 @@ export class ChatList {
       tipInView: () => this.#tipOf(id),
       closeActions: () => this.#entries.forEach((entry) => entry.closeActions()),
       onRenameEnded: () => this.#render(),
-      onGone: (isOwn) => {
-        this.#drop(id, isOwn);
+      onGone: () => {
+        this.#drop(id);
         announce("deleted", id);
       },
     });

@@ -2,7 +2,7 @@
 
 import { call, request, sessionPath } from "./api.js";
 import { el } from "./dom.js";
-import { ROLES } from "./messages.js";
+import { fenced, ROLES } from "./messages.js";
 import { Tree } from "./tree.js";
 
 const MAX_NAME = 50; // File systems allow 255 bytes, and a character takes up to four.
@@ -41,12 +41,6 @@ function messageBlocks({ role, content, reasoning_content: reasoning, tool_calls
     ...calls.map(({ function: { name, arguments: given } }) =>
       `**Calls** ${escaped(name)}\n\n${fenced(typeof given === "string" ? given : JSON.stringify(given, null, 2), "json")}`),
   ];
-}
-
-function fenced(text, language) {
-  const longest = (text.match(/`{3,}/g) ?? []).reduce((length, run) => Math.max(length, run.length), 2);
-  const fence = "`".repeat(longest + 1);
-  return `${fence}${language}\n${text}\n${fence}`;
 }
 
 // Every viewer reads this as code: both fences have one indentation, and no line between them has less or is a fence.

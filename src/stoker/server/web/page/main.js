@@ -8,7 +8,7 @@ import { Conversation } from "./conversation.js";
 import { byId, clearWarning, warn } from "./dom.js";
 import "./double_press.js";
 import { isEmpty, joined } from "./messages.js";
-import { allModels, modelNamed, models, pickedModel, pickModel, refreshModels } from "./model_picker.js";
+import { allModels, modelNamed, models, pickedModel, pickModel, refreshModels, refreshQuietly } from "./model_picker.js";
 import { openPanel, revealChat } from "./panels.js";
 import { requestFields, systemDrafts } from "./settings.js";
 import { savedChatIds } from "./storage.js";
@@ -40,7 +40,7 @@ function conversation(id = null) {
     byId("spoken").textContent = reply.message.content || "The reply has ended"; // For screen readers.
     if (isEmpty(chat.draft)) document.querySelector("[aria-label='Tool results'] textarea")?.focus();
   });
-  chat.addEventListener("ended", () => refreshModels().catch(() => {})); // A loaded model says whether it takes images.
+  chat.addEventListener("ended", refreshQuietly); // A loaded model says whether it takes images.
   chat.addEventListener("gone", () => chats.has(chat) && onGone(chat));
   chats.add(chat);
   return chat;
@@ -110,7 +110,7 @@ async function watchProgress(chat) {
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, PROGRESS_MS));
     if (chat.live !== live || live.reply.hasText) return;
-    if (!live.reply.hasBegun) await refreshModels().catch(() => {}); // The turn reports a failure.
+    if (!live.reply.hasBegun) await refreshQuietly(); // The turn reports a failure.
     transcript.showProgress();
   }
 }

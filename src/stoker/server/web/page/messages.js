@@ -36,12 +36,14 @@ export function toDraft(message) {
   return { ...fields, text, attachments };
 }
 
-/** The fence is longer than any run of backticks in the file, so no content can end it. */
-function fileBlock({ name, data }) {
-  const longest = (data.match(/`+/g) ?? []).reduce((most, run) => Math.max(most, run.length), 2);
+/** Returns a Markdown code block. Its fence is longer than any run of backticks in the text, so no content can end it. */
+export function fenced(text, language = "") {
+  const longest = (text.match(/`{3,}/g) ?? []).reduce((most, run) => Math.max(most, run.length), 2);
   const fence = "`".repeat(longest + 1);
-  return `Attached file: ${name}\n${fence}\n${data}\n${fence}`;
+  return `${fence}${language}\n${text}\n${fence}`;
 }
+
+const fileBlock = ({ name, data }) => `Attached file: ${name}\n${fenced(data)}`;
 
 /** Splits off an attached file that starts the text, but only if `toMessage` would write the same text back. */
 function leadingFile(text) {

@@ -2,7 +2,7 @@
 
 import { request } from "./api.js";
 import { button, copyButton, el, rebuild } from "./dom.js";
-import { allModels, canChat, pickedModel, refreshModels } from "./model_picker.js";
+import { allModels, canChat, pickedModel, refreshQuietly } from "./model_picker.js";
 import { pulls } from "./pulls.js";
 
 const STATES = { unloaded: "Not loaded", loading: "Loading", loaded: "Loaded", unloading: "Unloads when its requests end" };
@@ -88,7 +88,7 @@ export class ModelList {
     this.#errors.delete(id);
     this.show();
     const error = await request(change.method, change.path, { model: id }).then(() => null, (error) => error);
-    await refreshModels().catch(() => {}); // The dialog's next refresh reports it.
+    await refreshQuietly(); // The dialog's next refresh reports it.
     const model = allModels().find((model) => model.id === id);
     // The server lists a load's failure until a load succeeds, so a copy here would outlast it.
     if (error && !(change === LOAD && error.status && model?.last_error)) this.#errors.set(id, error.message);

@@ -67,7 +67,8 @@ function show(list, choose) {
   if (before !== JSON.stringify([listed, picked])) models.dispatchEvent(new Event("change"));
 }
 
-const refreshQuietly = () => refreshModels().catch(() => {}); // The user did not ask for this, so a failure is not shown.
+/** For a refresh that the user did not ask for, whose failure is therefore not shown. */
+export const refreshQuietly = () => refreshModels().catch(() => {});
 
 picker.onchange = () => chooseModel(picker.value);
 picker.onfocus = picker.onpointerenter = refreshQuietly;

@@ -1,7 +1,7 @@
 // This tab's pulls. They go on while the dialog is closed, and can be resumed after a reload.
 
 import { linesOf, request, server, UNREACHABLE } from "./api.js";
-import { allModels, modelNamed, models, refreshModels } from "./model_picker.js";
+import { allModels, modelNamed, models, refreshQuietly } from "./model_picker.js";
 
 const PULLS_KEY = "stoker.pulls";
 
@@ -44,7 +44,7 @@ class Pulls extends EventTarget {
     this.#emit("change", pull);
     try {
       await this.#download(pull, abort.signal);
-      await refreshModels().catch(() => {}); // The pull has succeeded all the same.
+      await refreshQuietly(); // The pull has succeeded all the same.
       this.#byName.delete(name);
     } catch (error) {
       if (!abort.signal.aborted) pull.error = error.message;
