@@ -16,6 +16,7 @@ from stoker.models.formats.onnx import holds_onnx, read_onnx
 from stoker.models.formats.safetensors import holds_safetensors, read_safetensors
 from stoker.models.pooling import read_named_reranker, read_pooling
 from stoker.models.runtime_choice import built_for_accelerator, generates, predict_runtime
+from stoker.models.speech import transcribes
 from stoker.options import EngineOptions
 
 
@@ -40,7 +41,7 @@ class Summary(NamedTuple):
     element_type: str  # the type of most parameters
     size: int  # bytes on disk
     modified: float
-    task: str | None  # generate, embed or rerank; None if the model is made for something else
+    task: str | None  # generate, embed, rerank or transcribe; None if the model is made for something else
     sampling_defaults: dict[str, float | int]
     footprint: Footprint
     also_reranks: bool = False
@@ -65,10 +66,14 @@ def summarize(path: Path, options: EngineOptions) -> Summary:
         element_type=max(by_type, key=by_type.__getitem__, default="unknown"),
         size=checkpoint.stored_size,
         modified=max(file.stat().st_mtime for file in checkpoint.weight_files),
-        task=pooling.task if pooling else "generate" if generates(checkpoint) else None,
+        task=pooling.task if pooling else _decoder_task(checkpoint),
         sampling_defaults=checkpoint.sampling_defaults,
         footprint=footprint._replace(context=pooling.max_tokens) if pooling else footprint,
         also_reranks=not pooling and read_named_reranker(checkpoint) is not None,
         runtime=runtime,
         system_prompt=checkpoint.system_prompt,
     )
+
+
+def _decoder_task(checkpoint: Checkpoint) -> str | None:
+    return "transcribe" if transcribes(checkpoint) else "generate" if generates(checkpoint) else None

@@ -16,8 +16,8 @@ _Unsigned = Annotated[int, Meta(ge=0)]
 class EngineInfo(Struct, kw_only=True):
     """What only a Stoker engine reports.
 
-    The features are among: generate, embed, rerank, images, input_embeds, hidden_states, mtp, lora, state_export and
-    exact.
+    The features are among: generate, embed, rerank, transcribe, images, input_embeds, hidden_states, mtp, lora,
+    state_export and exact.
     """
 
     runtime: str = ""

@@ -106,6 +106,9 @@ class GenerationRequest(_Request, kw_only=True):
     output_ids: list[int] = []
     images: list[ImageTiles] = []
     input_embeds: list[list[float]] | None = None  # With these, `prompt_ids` may be empty.
+    # One window of 16 kHz mono samples, for a speech model. `prompt_ids` then begins with a placeholder for each of
+    # the model's audio positions.
+    audio: "NDArray[np.float32] | None" = None
 
     sampler: SamplerParams = field(default_factory=SamplerParams)  # A field that is left out has its default.
     seed: int | None = None
@@ -140,7 +143,7 @@ class GenerationRequest(_Request, kw_only=True):
         """Returns a request that computes the same KV blocks and generates nothing."""
         kept = (
             "prompt_ids", "output_ids", "images", "input_embeds", "priority", "cache_salt", "created_time", "start_by",
-            "kv_transfer", "session", "adapter",
+            "kv_transfer", "session", "adapter", "audio",
         )  # fmt: skip
         return GenerationRequest(rid=rid, max_tokens=0, **{name: getattr(self, name) for name in kept})
 

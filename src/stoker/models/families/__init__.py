@@ -13,12 +13,13 @@ from stoker.models.families import (
     qwen,
     qwen_vl,
     rotary_encoders,
+    whisper,
 )
 from stoker.models.families.text_encoder import TextEncoderConfig
 
 # Both are keyed by the `model_type` in config.json.
 DECODERS = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | granite.FAMILIES | lfm2.FAMILIES
-DECODERS |= deepseek.FAMILIES | qwen_vl.FAMILIES
+DECODERS |= deepseek.FAMILIES | qwen_vl.FAMILIES | whisper.FAMILIES
 ENCODERS = bert.FAMILIES | rotary_encoders.FAMILIES
 # The MTP heads with an architecture of their own. Such a graph adds a section to that of the model.
 MTP_HEADS = gemma.MTP_HEADS

@@ -1,0 +1,92 @@
+"""The sizes and special tokens of a model that turns speech into text."""
+
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from stoker.errors import ModelError
+from stoker.models.checkpoint import Checkpoint, read_json_as
+from stoker.models.families import whisper
+
+SAMPLE_RATE = 16_000
+FRAME_SAMPLES = 160  # from one frame of the spectrogram to the next
+TIMESTAMP_SAMPLES = 2 * FRAME_SAMPLES  # from one timestamp token, or one position of the encoder, to the next
+
+
+class Speech(NamedTuple):
+    """The vocabulary holds the text tokens, `end`, `start`, the languages, six more special tokens and the timestamps."""
+
+    window_samples: int  # the most in one request
+    audio_positions: int  # A prompt begins with this many placeholders.
+    text_positions: int  # for the rest of the prompt, and the output
+    multilingual: bool  # If this is not set, a prompt names neither a language nor a task.
+    end: int  # <|endoftext|>
+    start: int  # <|startoftranscript|>
+    no_timestamps: int
+    max_initial_timestamp: int  # the latest that an output may begin with, counted from `first_timestamp`
+
+    @property
+    def languages(self) -> range:
+        """The tokenizer spells these with their codes, as in <|en|>."""
+        return range(self.start + 1, self.translate)
+
+    @property
+    def translate(self) -> int:
+        return self.no_timestamps - 5
+
+    @property
+    def transcribe(self) -> int:
+        return self.no_timestamps - 4
+
+    @property
+    def start_of_previous(self) -> int:
+        return self.no_timestamps - 2
+
+    @property
+    def no_speech(self) -> int:
+        return self.no_timestamps - 1
+
+    @property
+    def first_timestamp(self) -> int:
+        return self.no_timestamps + 1
+
+    @property
+    def timestamps(self) -> range:
+        """These mark the times from the start of a window to its end."""
+        return range(self.first_timestamp, self.first_timestamp + self.window_samples // TIMESTAMP_SAMPLES + 1)
+
+
+class _Generation(Struct):
+    is_multilingual: bool | None = None
+    no_timestamps_token_id: int | None = None
+    max_initial_timestamp_index: Annotated[int, Meta(ge=0)] | None = None
+
+
+_MULTILINGUAL_VOCABULARY = 51_865  # English-only models have one token fewer.
+_MAX_INITIAL_TIMESTAMP = SAMPLE_RATE // TIMESTAMP_SAMPLES  # one second
+
+
+def transcribes(checkpoint: Checkpoint) -> bool:
+    return checkpoint.model_type in whisper.FAMILIES
+
+
+def read_speech(checkpoint: Checkpoint) -> Speech | None:
+    """What an older fine-tune leaves out of generation_config.json follows from the size of its vocabulary."""
+    if not transcribes(checkpoint):
+        return None
+    config = checkpoint.parse_config(whisper.WhisperConfig)
+    stated = read_json_as(checkpoint.path / "generation_config.json", _Generation)
+    multilingual, initial = stated.is_multilingual, stated.max_initial_timestamp_index
+    speech = Speech(
+        window_samples=config.max_source_positions * TIMESTAMP_SAMPLES,
+        audio_positions=config.audio_positions,
+        text_positions=config.max_target_positions,
+        multilingual=config.vocab_size >= _MULTILINGUAL_VOCABULARY if multilingual is None else multilingual,
+        end=config.eos_token_id,
+        start=config.decoder_start_token_id,
+        no_timestamps=stated.no_timestamps_token_id or config.vocab_size - config.max_source_positions - 2,
+        max_initial_timestamp=_MAX_INITIAL_TIMESTAMP if initial is None else initial,
+    )
+    if not (speech.end < speech.start < speech.translate and speech.timestamps.stop <= config.vocab_size):
+        raise ModelError(f"{checkpoint.config_file}: the special tokens and timestamps do not fit the vocabulary")
+    return speech
