@@ -22,6 +22,7 @@ __all__ = [
     "RequestError",
     "RequestWarning",
     "Score",
+    "Segment",
     "Session",
     "Speculation",
     "StokerError",
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from stoker.generation.frames import Choice, Delta, Frame, Logprob, Reply, Speculation, ToolCall, Usage
+    from stoker.generation.frames import Choice, Delta, Frame, Logprob, Reply, Segment, Speculation, ToolCall, Usage
     from stoker.generation.output.completion import Completion, Stream
     from stoker.library.mapping import ItemError
     from stoker.library.model import Model, load

@@ -30,6 +30,7 @@ WarningCode = Literal[
     "repaired_tool_call",
     "ambiguous_tool_call",
     "invalid_tool_call",
+    "unreliable_transcript",
     "model_changed",
     "too_many_warnings",
 ]

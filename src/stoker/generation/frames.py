@@ -86,6 +86,28 @@ class PromptProgress(Struct, frozen=True, kw_only=True):
     time_ms: int  # since the request was submitted
 
 
+class Segment(Struct, frozen=True, kw_only=True, gc=False):
+    """A stretch of a transcript. Times are in seconds. The fields after `token_ids` are those of its whole window."""
+
+    start: float
+    end: float
+    text: str  # with its leading space, so that the texts of segments can be joined
+    token_ids: list[int]  # without timestamps
+    window_start: float
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class AudioProgress(Struct, frozen=True, kw_only=True):
+    """How far a transcription has come, in seconds. Once it has finished, both times are the audio's true length."""
+
+    processed: float
+    duration: float | None  # Until then, this is what the file's header says, if anything.
+    language: str | None  # a code such as "en"; None if none was given and no speech has been found
+
+
 class ToolCallDelta(Struct, frozen=True, kw_only=True):
     """A call's first delta has its id and whole name. Later deltas only add to the arguments' JSON."""
 
@@ -107,6 +129,7 @@ class Delta(Struct, frozen=True, kw_only=True, gc=False, repr_omit_defaults=True
     reasoning: str = ""
     text: str = ""
     tool_calls: list[ToolCallDelta] = []
+    segments: list[Segment] = []  # of a transcript; `text` has their texts
     logprobs: list[Logprob] = []
     finish_reason: FinishReason | None = None
     stopped_by: str | int | None = None  # the stop string, or the id of the token that ended the choice
@@ -125,6 +148,7 @@ class Frame(Struct, frozen=True, kw_only=True, gc=False, repr_omit_defaults=True
     session: TurnId | None = None
     timing: Timing | None = None
     prompt_progress: PromptProgress | None = None  # only if the request has `return_progress`
+    audio: AudioProgress | None = None  # only in a transcription
     warnings: list[RequestWarning] = []  # all so far
     seed: int | None = None
     system_fingerprint: str | None = None  # It becomes None if an engine with another one takes over.
@@ -148,6 +172,7 @@ class Choice(Struct, Generic[Parsed], frozen=True, kw_only=True, dict=True):
     logprobs: list[Logprob] = []
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    segments: list[Segment] = []
     # A row for each reply token (at least one) and, with `echo`, for each prompt token but the first.
     token_ids_logprobs: list[list[float]] = []
     hidden_states: list[list[float]] = []  # a row for each prompt and reply token but the last
@@ -181,6 +206,7 @@ class Reply(Struct, Generic[Parsed], frozen=True, kw_only=True):
     speculation: Speculation | None = None
     fim: Fim | None = None
     session: TurnId | None = None
+    audio: AudioProgress | None = None
     warnings: list[RequestWarning] = []  # empty if the request was served as written
     seed: int | None = None  # Sending it with the same request repeats the reply. Unseeded prompts share none.
     system_fingerprint: str | None = None  # None unless exact engines with one fingerprint computed the whole reply
@@ -208,6 +234,10 @@ class Reply(Struct, Generic[Parsed], frozen=True, kw_only=True):
     @property
     def tool_calls(self) -> list[ToolCall]:
         return self.choices[0].tool_calls
+
+    @property
+    def segments(self) -> list[Segment]:
+        return self.choices[0].segments
 
     @property
     def parsed(self) -> Parsed:
@@ -250,6 +280,7 @@ def aggregate(model: str, frames: Sequence[Frame], parse: Callable[[str], Any] |
         speculation=last.speculation,
         fim=last.fim,
         session=last.session,
+        audio=last.audio,
         warnings=last.warnings,
         seed=last.seed,
         system_fingerprint=last.system_fingerprint,
@@ -265,6 +296,7 @@ def aggregate_choice(deltas: Sequence[Delta]) -> Choice:
         stopped_by=deltas[-1].stopped_by,
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=_aggregate_calls([call for delta in deltas for call in delta.tool_calls]),
+        segments=[segment for delta in deltas for segment in delta.segments],
         token_ids_logprobs=deltas[-1].token_ids_logprobs,
         hidden_states=deltas[-1].hidden_states,
         vector=deltas[-1].vector,

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from stoker.errors import StokerError
-from stoker.generation.frames import Frame, Parsed, Reply, aggregate
+from stoker.generation.frames import Frame, Parsed, Reply, Segment, aggregate
 from stoker.system import wait_for
 
 T = TypeVar("T")
@@ -185,6 +185,10 @@ class Completion(Generic[Parsed]):
     def strings(self) -> Stream[str]:
         """Yields the text in whole characters."""
         return Stream(self._log, lambda frame: (d.text for d in frame.choices if d.text and not d.index), self)
+
+    def segments(self) -> Stream[Segment]:
+        """Yields a transcript's segments, in order."""
+        return Stream(self._log, lambda frame: (one for delta in frame.choices for one in delta.segments), self)
 
     def frames(self) -> Stream[Frame]:
         """Yields every update, with all choices and the usage so far."""
