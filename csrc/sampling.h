@@ -24,6 +24,7 @@ struct Draw {
     std::span<const int32_t> banned;
     std::span<const uint8_t> allowed, breakers;  // An empty bitmask was not given.
     int64_t since_breaker;
+    int32_t first_timestamp;
 };
 
 struct Scoring {

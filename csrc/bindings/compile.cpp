@@ -156,7 +156,7 @@ void Compiler::translate(nb::handle op) {
     } else if (kind == "StoreKV") {
         add(StoreKv{rows("keys"), rows("values"), cache_of(op)});
     } else if (kind == "Attention") {
-        add(Attention{rows("queries"), cache_of(op), real("scale"), integer("first_position"),
+        add(Attention{rows("queries"), cache_of(op), real("scale"), integer("first_position"), integer("end_position"),
                       field<bool>(op, "selected_only"), field<bool>(op, "causal"), integer("radius"), real("softcap"),
                       floats("sinks"), floats("position_bias"), integer("bias_distance"), rows("output")});
     } else if (kind == "Convolution") {
@@ -182,7 +182,7 @@ void Compiler::translate(nb::handle op) {
 StepLimits limits_of(nb::handle limits) {
     return {field<size_t>(limits, "vocab_size"), field<int>(limits, "input_embeds_width"),
             field<int>(limits, "position_axes"), field<size_t>(limits, "block_bytes"),
-            field<size_t>(limits, "slot_bytes"), field<int>(limits, "max_span")};
+            field<size_t>(limits, "slot_bytes"), field<int>(limits, "max_span"), field<int>(limits, "end_position")};
 }
 
 Adapter make_adapter(const Program& program, nb::dict terms) {

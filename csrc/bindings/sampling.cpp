@@ -46,7 +46,8 @@ std::optional<Draw> read_draw(nb::handle given, bool on_device = false) {
                 .banned = span_of<int32_t>(given[8]),
                 .allowed = span_of<uint8_t>(given[9]),
                 .breakers = span_of<uint8_t>(given[10]),
-                .since_breaker = nb::cast<int64_t>(given[11])};
+                .since_breaker = nb::cast<int64_t>(given[11]),
+                .first_timestamp = nb::cast<int32_t>(given[12])};
 }
 
 std::optional<Scoring> read_scoring(nb::handle given, bool on_device = false) {

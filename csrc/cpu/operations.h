@@ -235,7 +235,7 @@ struct Attention {
     const Rows& queries;
     KvCache cache;
     float scale;
-    int first_position;
+    int first_position, end_position;
     bool selected_only, causal;
     int radius;
     float softcap;

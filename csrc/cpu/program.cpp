@@ -107,7 +107,8 @@ void check_step(const StepLimits& limits, const StepInput& input) {
             first_free_row = embeds->first_row + embeds->count;
         }
         if (limits.block_bytes == 0) continue;
-        require(size_t(end) <= block_table.size() * kKvBlockTokens, "a sequence's block table is too short");
+        size_t positions = std::max(end, limits.end_position);
+        require(positions <= block_table.size() * kKvBlockTokens, "a sequence's block table is too short");
         require(all_below(block_table, input.pool_blocks), "a KV block is outside the pool");
     }
     require(total == input.tokens.size(), "the sequences' counts do not add up to the number of tokens");

@@ -46,7 +46,7 @@ struct StepLimits {
     size_t vocab_size;
     int input_embeds_width, position_axes;
     size_t block_bytes, slot_bytes;
-    int max_span;
+    int max_span, end_position;
 };
 
 // Every backend checks its steps with this. It reads neither the pool nor a slot.

@@ -81,6 +81,11 @@ public:
         return std::span(tokens).first(std::min(count, tokens.size()));
     }
 
+    // Returns the logarithm of the sum of exp(logit - best).
+    float log_total(const SamplingKernels& kernels) const {
+        return kernels.log(from_mass(kernels.mass(logits, {best, 1}, kAfterFinite)));
+    }
+
     Logits logits;
     float best;
 
@@ -201,9 +206,8 @@ public:
 
 private:
     Row adjusted(std::span<const int32_t> banned) {
-        if (draw_.history.empty() && draw_.bias_ids.empty() && banned.empty() && draw_.allowed.empty()) {
-            return {kernels_, buffers_, draw_.logits};
-        }
+        bool masked = !banned.empty() || !draw_.allowed.empty() || draw_.first_timestamp;
+        if (draw_.history.empty() && draw_.bias_ids.empty() && !masked) return {kernels_, buffers_, draw_.logits};
         auto& logits = buffers_.adjusted;
         logits.assign(draw_.logits.begin(), draw_.logits.end());
         for (auto [token, amount] : repetition_edits(draw_, logits.size())) {
@@ -217,7 +221,18 @@ private:
         for (size_t i = 0; i < draw_.bias_ids.size(); ++i) add(draw_.bias_ids[i], draw_.bias_values[i]);
         for (int32_t token : banned) add(token, -kInfinity);
         if (!draw_.allowed.empty()) kernels_.mask(logits.data(), int(logits.size()), draw_.allowed.data());
+        if (draw_.first_timestamp) prefer_timestamps(logits);
         return {kernels_, buffers_, logits};
+    }
+
+    // Bans the text if the timestamps together are more likely than any one of its tokens.
+    void prefer_timestamps(std::span<float> logits) const {
+        std::span text = logits.first(draw_.first_timestamp);
+        float best_text = Row(kernels_, buffers_, text).best;
+        Row timestamps(kernels_, buffers_, logits.subspan(text.size()));
+        if (std::isfinite(timestamps.best) && timestamps.best + timestamps.log_total(kernels_) > best_text) {
+            for (float& logit : text) logit -= kInfinity;
+        }
     }
 
     int32_t token_of(const Row& row) {
@@ -302,7 +317,7 @@ void score(const SamplingKernels& kernels, Buffers& buffers, const Scoring& scor
         sample.token = kNotFinite;
         return;
     }
-    float log_total = kernels.log(from_mass(kernels.mass(row.logits, {row.best, 1}, kAfterFinite)));
+    float log_total = row.log_total(kernels);
     auto logprob = [&](int32_t token) { return scoring.logits[token] - row.best - log_total; };
     sample.logprob = logprob(sample.token);
     for (int32_t token : scoring.ids) sample.id_logprobs.push_back(logprob(token));
@@ -322,6 +337,7 @@ void check_request(const SampleRequest& request) {
         check_row(draw->logits.size());
         require(draw->bias_ids.size() == draw->bias_values.size(), "a bias needs one value for each id");
         require(draw->allowed.empty() || draw->allowed.size() * 8 >= draw->logits.size(), "a bitmask is too short");
+        require(size_t(draw->first_timestamp) < draw->logits.size(), "the timestamps are outside the vocabulary");
         require(params.min_p <= 1 && params.typical_p >= 0, "a filter would leave no token");
     }
     if (const auto& scoring = request.scoring) {
@@ -344,7 +360,12 @@ std::vector<Sample> sample_rows(const SamplingKernels& kernels, ThreadPool& thre
         Sample& sample = samples[index];
         if (request.scoring) sample.token = request.scoring->token;
         if (request.draw) sample.token = Drawing(kernels, buffers, *request.draw).token();
-        if (request.scoring && sample.token != kNotFinite) score(kernels, buffers, *request.scoring, sample);
+        if (!request.scoring || sample.token == kNotFinite) return;
+        score(kernels, buffers, *request.scoring, sample);
+        if (request.draw && request.draw->first_timestamp && sample.token != kNotFinite) {
+            Row masked(kernels, buffers, buffers.adjusted);
+            sample.logprob = buffers.adjusted[sample.token] - masked.best - masked.log_total(kernels);
+        }
     });
     threads.pause();
     return samples;

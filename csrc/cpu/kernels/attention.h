@@ -1,5 +1,5 @@
 // Paged attention. It always reads keys and values from the cache, so new and cached tokens are rounded alike.
-// It is causal unless a span has `last_key_pos`.
+// It is causal unless a span has `last_key_pos`, or the operation has `end_position`.
 //
 // A query gets one softmax per segment of keys, and its segments are merged in order. That arithmetic is the same
 // whether one thread walks all segments or several share them.

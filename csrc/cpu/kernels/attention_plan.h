@@ -69,7 +69,9 @@ private:
     int first_needed(const Span& span) const { return a_.selected_only ? span.first_selected : 0; }
     int queries_of(const Span& span) const { return (span.count - first_needed(span)) * gqa_ratio; }
     int first_segment(const Span& span) const { return first_key_pos(a_, span.position) / kSegmentKeys; }
-    int end_segment(const Span& span) const { return divide_up(span.position + span.count, kSegmentKeys); }
+    int end_segment(const Span& span) const {
+        return divide_up(a_.end_position ? a_.end_position : span.position + span.count, kSegmentKeys);
+    }
     int segments_of(const Span& span) const { return end_segment(span) - first_segment(span); }
     bool is_split(const Span& span) const {
         return queries_of(span) > 0 && queries_of(span) <= task_queries_ && segments_of(span) > 1;

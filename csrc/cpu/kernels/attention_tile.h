@@ -20,6 +20,7 @@ INLINE int first_key_pos(const Attention& a, int position) {
 
 // Returns the position of the last key that the span's token `index` attends to.
 INLINE int last_key_pos(const Attention& a, const Span& span, int index) {
+    if (a.end_position) return a.end_position - 1;
     int position = span.position + index;
     int ahead = span.last_key_pos && !a.causal ? span.last_key_pos[index] - position : 0;
     return position + (a.radius ? scalar_min(ahead, a.radius) : ahead);

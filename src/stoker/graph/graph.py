@@ -22,6 +22,7 @@ class BufferInfo:
     section: int
     first_use: int  # Both are indices into the section's operations.
     last_use: int
+    memory_group: int  # Only buffers of one group share memory.
 
 
 class Routing(NamedTuple):
@@ -39,6 +40,7 @@ class StepLimits(NamedTuple):
     block_bytes: int
     slot_bytes: int
     max_span: int
+    end_position: int  # Every block table must cover this many positions.
 
 
 def _require(condition: object, message: str) -> None:
@@ -60,8 +62,12 @@ class Graph:
         self.slot_bytes = 0
         # The most tokens in a step for a sequence with a slot. It can be raised until a ring is made.
         self.max_span = MAX_WINDOWED_SPAN
+        self._memory_group = 0
 
-    def begin_section(self) -> None:
+    def begin_section(self, *, reuse_buffers: bool = False) -> None:
+        """With `reuse_buffers`, it shares memory with the previous section, so each overwrites the other's outputs."""
+        if not reuse_buffers:
+            self._memory_group += 1
         self.sections.append([])
 
     def mark_output(self, x: Buffer) -> None:
@@ -77,6 +83,7 @@ class Graph:
             self.block_bytes,
             self.slot_bytes,
             self.max_span,
+            max((op.end_position for op in operations if isinstance(op, ops.Attention)), default=0),
         )
 
     def embed(self, table: Matrix) -> Buffer:
@@ -248,8 +255,12 @@ class Graph:
         softcap: float = 0,
         position_bias: Floats | None = None,
         sinks: Floats | None = None,
+        end_position: int = 0,
     ) -> Buffer:
         width = self._token_width(queries)
+        masks = first_position or causal or radius or cache.window or position_bias is not None
+        fits = 0 <= end_position < 1 << 30 and not (end_position and masks)
+        _require(fits, "attention's end position is out of range, or is combined with an option that needs positions")
         _require(width % (cache.heads * cache.head_size) == 0, "the queries do not match the KV cache")
         heads = width // cache.head_size
         _require(0 <= radius < 1 << 30 and 0 <= softcap < 1e30, "attention's radius or soft cap is out of range")
@@ -259,7 +270,7 @@ class Graph:
             "a position bias needs a row of odd length for each query head",
         )
         output = self._new(width)
-        options = causal, radius, softcap, position_bias, sinks
+        options = causal, radius, softcap, position_bias, sinks, end_position
         self._add(ops.Attention(queries, cache, scale, first_position, selected_only, output, *options))
         return output
 
@@ -326,7 +337,7 @@ class Graph:
         """Makes a buffer for the operation that is added next."""
         _require(0 < width < 1 << 30, "a buffer's width is out of range")
         now = len(self.sections[-1])
-        self.buffers.append(BufferInfo(width, gathered, len(self.sections) - 1, now, now))
+        self.buffers.append(BufferInfo(width, gathered, len(self.sections) - 1, now, now, self._memory_group))
         return len(self.buffers) - 1
 
     def _read(self, *buffers: Buffer) -> tuple[list[int], bool]:
@@ -359,8 +370,10 @@ def assign_memory(buffers: list[BufferInfo]) -> list[int]:
     by_shape: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
     allocations = []
     for buffer in buffers:
-        alike = by_shape[buffer.section, buffer.width, buffer.gathered]
-        index = next((index for index in alike if owners[index].last_use < buffer.first_use), len(owners))
+        alike = by_shape[buffer.memory_group, buffer.width, buffer.gathered]
+        begins = buffer.section, buffer.first_use
+        free = (index for index in alike if (owners[index].section, owners[index].last_use) < begins)
+        index = next(free, len(owners))
         if index == len(owners):
             alike.append(index)
             owners.append(buffer)

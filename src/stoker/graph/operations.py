@@ -301,6 +301,8 @@ class Attention(Operation):
     # key, and those after it are for later keys. The outermost columns also serve all keys beyond them.
     position_bias: Floats | None = None
     sinks: Floats | None = None  # for each query head, a score that joins the softmax but has no value
+    # Unless it is 0, every token attends to the keys before this position and to no others, as in cross-attention.
+    end_position: int = 0
 
     @property
     def adjusts_scores(self) -> bool:

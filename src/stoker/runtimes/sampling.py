@@ -32,6 +32,9 @@ class Draw(NamedTuple):
     allowed: Bitmask | None = None
     breakers: Bitmask | None = None  # the tokens that contain one of DRY's sequence breakers
     since_breaker: int = 0  # This many of the last in `history` follow the last sequence breaker.
+    # Unless this is 0, the tokens from here on are a speech model's timestamps. One of them is drawn if together they
+    # are more likely than any other token. The drawn token's logprob then also counts only the tokens that remained.
+    first_timestamp: int = 0
 
 
 class Scoring(NamedTuple):

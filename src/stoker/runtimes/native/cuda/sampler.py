@@ -47,6 +47,7 @@ class CudaSampler:
             draw, scoring = request
             edits = [*prepare_sample(request), b"", b""]
             if draw:
+                assert not draw.first_timestamp  # A speech model runs on the CPU.
                 edits[2:] = _pack_edits(draw.bias_ids, draw.bias_values), _pack_edits(draw.banned, -np.inf)
             size = len(part.logits) if (part := draw or scoring) else 0
             token, top, ids = scoring[1:] if scoring else (0, 0, None)

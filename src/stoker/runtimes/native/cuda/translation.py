@@ -81,6 +81,8 @@ def translate(operations: Sequence[ops.Operation], launches: LaunchList) -> None
                 module, items = attention_module(cache.head_size, cache.bits), (launches.size.tokens, 2 * cache.heads)
                 add(module, "store_kv", items, step, rows(keys), rows(values), _pack_cache(cache))
             case ops.Attention(cache=cache, output=output):
+                if op.end_position:
+                    raise DeviceError("the CUDA backend has no cross-attention")
                 has_whole_groups = cache.head_size % QUANT_GROUP == 0
                 _add_attention(
                     op, launches, matmuls.fuse_quantization(following, output) if has_whole_groups else NOT_QUANTIZED
