@@ -9,6 +9,7 @@ from decimal import ROUND_HALF_EVEN, Context
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[Any]  # float32 or float64
@@ -27,6 +28,26 @@ def log(x: float) -> float:
     if x <= 0:
         raise ValueError(f"{x} has no logarithm")
     return float(_ln(_decimal(x)))
+
+
+def log_each(values: Floats) -> Floats:
+    """For many positive numbers, with the precision of float32."""
+    mantissas, exponents = np.frexp(values)
+    half_root = math.sqrt(0.5)
+    ratios = (mantissas - half_root) / (mantissas + half_root)
+    squares, series = ratios * ratios, np.full_like(values, 2 / 9)
+    for odd in (7, 5, 3, 1):
+        series = series * squares + 2 / odd
+    logs: Floats = series * ratios + (exponents.astype(values.dtype) - 0.5) * log(2)
+    return logs
+
+
+def cos_turns(turns: float) -> float:
+    """Returns the cosine of an angle that is given in whole turns, to within 1e-15."""
+    angle, series = math.tau * (turns - round(turns)), 1.0
+    for even in range(30, 0, -2):
+        series = 1 - series * angle * angle / (even * (even - 1))
+    return series
 
 
 def power(base: float, exponent: float) -> float:

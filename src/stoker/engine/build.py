@@ -49,9 +49,11 @@ def _build_generation(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Eng
     grammars = GrammarCompiler(
         lambda: open_tokenizer(open_checkpoint(Path(launch.path))), capabilities.vocab_size, checkpoint.end_tokens
     )
-    info = _info(capabilities, launch, "generate")
+    info = _info(capabilities, launch, "transcribe" if capabilities.speech else "generate")
     if read_named_reranker(checkpoint):
         info.features.append("rerank")
+    if capabilities.speech and launch.role != "both":
+        raise ModelError(f"{launch.name} is a speech model, so its engine cannot have the role {launch.role}")
     server = None
     if launch.role == "prefill":
         if not capabilities.fingerprint:
@@ -87,6 +89,8 @@ def _build_pooling(checkpoint: Checkpoint, launch: EngineLaunch) -> tuple[Poolin
 
 
 def _open_disk_cache(capabilities: Capabilities, limit: int | None) -> DiskCache | None:
+    if capabilities.speech:  # An hour of audio would push gigabytes of prompts out of the cache.
+        return None
     # With another block size, deleting a session would not find its files.
     if limit == 0 or not capabilities.fingerprint or capabilities.block_tokens != BLOCK_TOKENS:
         return None

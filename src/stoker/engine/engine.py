@@ -28,7 +28,7 @@ from stoker.errors import RequestError, StokerError
 from stoker.protocol.engine import EngineState, Forget, Load
 from stoker.protocol.output import EngineOutput, Failure
 from stoker.protocol.request import PRIORITIES, EngineRequest, GenerationRequest
-from stoker.runtimes.base import Runtime, Span, SupportsHiddenStates
+from stoker.runtimes.base import AudioEncoder, InputEmbeds, Runtime, Span, SupportsHiddenStates
 from stoker.runtimes.sampling import Logits
 
 log = logging.getLogger(__name__)
@@ -171,6 +171,8 @@ class Engine(EngineBase[Sequence]):
 
     def _compute(self) -> list[EngineOutput]:
         batch = self.scheduler.schedule()
+        if self.scheduler.scheduled_encoder:
+            self._run_encoder(*self.scheduler.scheduled_encoder)
         if not batch:
             if self._awaiting_mask and (grammar := self._awaiting_mask[0].grammar):
                 grammar.wait(time.monotonic() + _IDLE_WAIT_SECONDS)
@@ -193,12 +195,24 @@ class Engine(EngineBase[Sequence]):
         reports = [report for one in sequences if one.request.return_progress and (report := one.take_progress())]
         return reports + self._outputs_of(sequences, deadline)
 
+    def _run_encoder(self, sequence: Sequence, tokens: int) -> None:
+        if sequence.encoder_pass is None:
+            sequence.encoder_pass = cast(AudioEncoder, self._runtime).start_encoder(
+                sequence.placeholder_ranges[0].source
+            )
+        tokens, started = min(tokens, sequence.encoder_pass.tokens_left), time.perf_counter()
+        sequence.encoder_pass.advance(tokens)
+        self.scheduler.observe_encoder(tokens, time.perf_counter() - started)
+
     def _with_input_embeds(self, scheduled: Scheduled) -> Span:
         sequence, span = scheduled
         start = sequence.computed
         if not (ranges := sequence.placeholder_ranges):
             return span
         end = start + len(span.tokens)
+        if sequence.request.audio is not None:
+            encoded = sequence.encoder_pass
+            return span._replace(input_embeds=[InputEmbeds(0, encoded.output[start:end])]) if encoded else span
         pending = ranges if start < sequence.prompt_length else []
         sequence.input_embeds = self._encoder_cache.input_embeds(pending, sequence.request.cache_salt, start, end)
         positions = mrope_positions(ranges, start, end) if ranges[0].columns else None

@@ -1,4 +1,4 @@
-"""Input embeddings that replace a prompt's own: those of images, and those that a client supplies."""
+"""Input embeddings that replace a prompt's own: those of images and audio, and those that a client supplies."""
 
 import hashlib
 from contextlib import suppress
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stoker.checks import require
 from stoker.errors import RequestError
+from stoker.models.speech import Speech
 from stoker.protocol.request import ImageTiles
 from stoker.runtimes.base import Capabilities, InputEmbeds, Runtime, Vision, VisionEncoder
 
@@ -18,12 +19,12 @@ _MAX_CACHED_BYTES = 64 << 20
 
 
 class PlaceholderRange(NamedTuple):
-    """The prompt positions that one image tile, or one block of a client's embeddings, fills."""
+    """The prompt positions that one image tile, one window of audio or one block of a client's embeddings, fills."""
 
     start: int
     end: int
     content_hash: int
-    source: NDArray[Any]  # the tile's pixels, or the embeddings
+    source: NDArray[Any]  # the tile's pixels, the samples or the embeddings
     tile: int | None = None  # the tile's index in its image
     bidirectional: bool = False
     levels: NDArray[np.float32] | None = None  # those of the tile's image
@@ -42,6 +43,13 @@ def placeholder_ranges(
     if capabilities.vision is None:
         raise RequestError("This model takes no images", param="images", code="unsupported_parameter")
     return [placeholder for image in images for placeholder in _tile_ranges(image, capabilities.vision)]
+
+
+def audio_range(samples: NDArray[np.float32], speech: Speech) -> PlaceholderRange:
+    fits = samples.ndim == 1 and 0 < len(samples) <= speech.window_samples
+    require(fits, "audio", f"must be 1 to {speech.window_samples} samples of one channel")
+    require(np.isfinite(samples).all(), "audio", "must hold finite numbers")
+    return PlaceholderRange(0, speech.audio_positions, _content_hash(samples), samples)
 
 
 def chunk_end(ranges: list[PlaceholderRange], start: int, end: int) -> int:
@@ -128,9 +136,12 @@ def _embedding_ranges(given: list[list[float]], capabilities: Capabilities) -> l
     ranges = []
     for start in range(0, len(rows), capabilities.block_tokens):
         part = rows[start : start + capabilities.block_tokens]
-        content_hash = int.from_bytes(hashlib.sha256(part.tobytes()).digest()[:8])
-        ranges.append(PlaceholderRange(start, start + len(part), content_hash, part))
+        ranges.append(PlaceholderRange(start, start + len(part), _content_hash(part), part))
     return ranges
+
+
+def _content_hash(values: NDArray[np.float32]) -> int:
+    return int.from_bytes(hashlib.sha256(values.tobytes()).digest()[:8])
 
 
 def _tile_ranges(image: ImageTiles, vision: Vision) -> list[PlaceholderRange]:

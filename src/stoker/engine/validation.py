@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from stoker.checks import require, require_absent
-from stoker.engine.multimodal import PlaceholderRange, placeholder_ranges
+from stoker.engine.multimodal import PlaceholderRange, audio_range, placeholder_ranges
 from stoker.engine.shared import IdentityCache
 from stoker.errors import RequestError
 from stoker.protocol.request import ADAPTER_SALT, MAX_SCORED_IDS, GenerationRequest
@@ -31,6 +31,8 @@ def validate(
     ranges = []
     if request.images or embeds:
         ranges = shared.once(placeholder_ranges, request.images or None, embeds, capabilities)
+    if capabilities.speech or request.audio is not None:
+        ranges = [_check_audio(request, capabilities)]
     require(request.prompt_ids, "prompt_ids", "must not be empty")
     shared.once(_check_ids, request.prompt_ids, "prompt_ids", capabilities)
     _check_ids(request.output_ids, "prompt_ids", capabilities)
@@ -58,6 +60,19 @@ def check_prompt(tokens: list[int], capabilities: Capabilities) -> None:
     require(tokens, "prompt_ids", "must not be empty")
     _check_ids(tokens, "prompt_ids", capabilities)
     _check_length(len(tokens), capabilities)
+
+
+def _check_audio(request: GenerationRequest, capabilities: Capabilities) -> PlaceholderRange:
+    if (speech := capabilities.speech) is None:
+        raise RequestError("This model takes no audio", param="audio", code="unsupported_parameter")
+    if request.audio is None:
+        raise RequestError("This is a speech model, so a request needs audio", param="audio")
+    require_absent(request, ("grammar", "thinking_budget"), where=" for a speech model")
+    count = speech.audio_positions
+    require(len(request.prompt_ids) > count, "prompt_ids", f"must have {count} placeholders, and then the prompt")
+    scores_audio = request.logprobs and 0 <= request.logprobs.prompt_start < count
+    require(not scores_audio, "logprob_start_len", "must lie after the audio")
+    return audio_range(request.audio, speech)
 
 
 def _placeholder_ids(embeds: list[list[float]]) -> list[int]:

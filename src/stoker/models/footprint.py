@@ -17,12 +17,14 @@ from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.mtp_head import mtp_head_path, open_mtp_head
 from stoker.models.runtime_choice import runtime_for_estimate
+from stoker.models.speech import transcribes
 from stoker.models.tensors import FLOAT_TYPES, QUANT_BLOCKS, TensorInfo
 from stoker.models.vision import usable_vision
 from stoker.options import EngineOptions
 
 _PACKED_BITS = {"q8": 8.5, "q4": 5.5, "bf16": 16}  # q4 uses more than four bits for some matrices
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+_SPEECH_KV_BYTES = 256 << 20
 DEFAULT_CONTEXT = 8192  # for a model of unknown length
 POOL_SHARE = 0.75  # llama.cpp's part of `kv_memory`, for a model whose snapshots need the rest
 
@@ -34,6 +36,7 @@ class Footprint(NamedTuple):
     context: int  # the model's default
     preallocates_kv: bool = False
     vocab_size: int = 0  # 0 for an encoder, whose engine loads no tokenizer
+    default_kv: int = 0  # Unless it is 0, the model takes this much KV memory by default, and has a fixed context.
 
     def kv_bytes(self, tokens: int) -> int:
         return tokens * self.token_bytes + self.sequence_bytes
@@ -103,9 +106,16 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
                     mtp * config.hidden_size,
                     vision.config if vision else None,
                 )
-                return Footprint(weights, *sizes, context, vocab_size=checkpoint.vocab_size)
+                footprint = Footprint(weights, *sizes, context, vocab_size=checkpoint.vocab_size)
+                return _with_speech_kv(footprint) if transcribes(checkpoint) else footprint
     sizes = _approximate_sizes(specs, _kv_bits(checkpoint, options, runtime), runtime)
     return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp", vocab_size=checkpoint.vocab_size)
+
+
+def _with_speech_kv(footprint: Footprint) -> Footprint:
+    """Even the largest model gets room for two windows, so that they can share a batch."""
+    window = footprint.kv_bytes(footprint.context + -footprint.context % BLOCK_TOKENS)
+    return footprint._replace(default_kv=max(2, _SPEECH_KV_BYTES // window) * window)
 
 
 def _separate_mtp_head(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint | None:

@@ -15,6 +15,7 @@ from stoker.models.extras import llamacpp_libraries, llamacpp_obstacle, mlx_obst
 from stoker.models.families import DECODERS, ENCODERS
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.pooling import read_pooling
+from stoker.models.speech import transcribes
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.models.vision import usable_vision
 from stoker.options import EngineOptions
@@ -79,6 +80,11 @@ def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
 def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> dict[str, str]:
     """Maps the runtimes to try, best first, to the reason for each. Raises if there is none."""
     names, reason = _eligible_runtimes(checkpoint.format, options)
+    if transcribes(checkpoint):
+        if "native" not in names or checkpoint.format != "safetensors":
+            needs = "safetensors in the layout of transformers, and the native runtime"
+            raise ModelError(f"{checkpoint.path}: a speech model needs {needs}")
+        return {"native": "only it runs speech models"}
     if len(names) == 1:
         return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}
@@ -145,7 +151,7 @@ def generates(checkpoint: Checkpoint) -> bool:
     """Whether a model that does not pool is made to continue text."""
     classes = checkpoint.config.get("architectures")
     named = not isinstance(classes, list) or any(str(name).endswith(_GENERATING_CLASSES) for name in classes)
-    return named and not checkpoint.config.get("is_encoder_decoder")
+    return named and not checkpoint.config.get("is_encoder_decoder") and not transcribes(checkpoint)
 
 
 def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: str) -> None:
@@ -187,7 +193,7 @@ def predict_runtime(
 
 
 def _alternative(checkpoint: Checkpoint) -> str:
-    if checkpoint.format == "gguf":
+    if checkpoint.format == "gguf" or transcribes(checkpoint):
         return ""
     if checkpoint.model_type in DECODERS:
         has_mlx = checkpoint.format == "safetensors" and is_installed("mlx") and not mlx_obstacle(checkpoint)

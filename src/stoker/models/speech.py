@@ -14,7 +14,7 @@ TIMESTAMP_SAMPLES = 2 * FRAME_SAMPLES  # from one timestamp token, or one positi
 
 
 class Speech(NamedTuple):
-    """The vocabulary holds the text tokens, `end`, `start`, the languages, six more special tokens and the timestamps."""
+    """A vocabulary has the text tokens, `end`, `start`, the languages, six more special tokens, and the timestamps."""
 
     window_samples: int  # the most in one request
     audio_positions: int  # A prompt begins with this many placeholders.

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, read_json, validate
+from stoker.models.speech import transcribes
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ def suppressed_tokens(checkpoint: Checkpoint) -> frozenset[int]:
         return frozenset()
     words = bans.bad_words_ids or []
     ignored = [key for key in _NOT_APPLIED if settings.get(key)]
+    if transcribes(checkpoint):  # Its output begins with a timestamp, which rules out the tokens of this setting.
+        ignored = [key for key in ignored if key != "begin_suppress_tokens"]
     if any(len(word) > 1 for word in words):
         ignored.append("the bad_words_ids of several tokens")
     if ignored:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import ModelError
 from stoker.models.formats.lora import Lora
+from stoker.models.speech import Speech
 from stoker.runtimes.sampling import Sample, SampleRequest
 
 # An opaque handle to the KV cache and recurrent state of one sequence's computed tokens.
@@ -62,6 +63,7 @@ class Capabilities:
     has_lora: bool = False  # the runtime implements `SupportsLora`
     hidden_size: int = 0  # if not 0, the runtime takes `input_embeds` and implements `SupportsHiddenStates`
     vision: Vision | None = None  # if set, the runtime implements `VisionEncoder`
+    speech: Speech | None = None  # if set, the runtime implements `AudioEncoder`, and every sequence begins with audio
     fingerprint: str = ""  # 32 characters, equal only if exported states have equal bits; empty if it cannot export
     runtime: str = ""
     device: str = "cpu"
@@ -163,6 +165,19 @@ class SupportsHiddenStates(Protocol):
 class VisionEncoder(Protocol):
     def encode_tile(self, tile: NDArray[np.float32]) -> NDArray[np.float32]:
         """Returns the input embeddings for a tile of normalized pixels. The caller owns the array."""
+
+
+class EncoderPass(Protocol):
+    """The audio encoder's work on one window, which is spread over several steps."""
+
+    tokens_left: int  # A token stands for the work of taking one row through all layers.
+    output: NDArray[np.float32]  # Once no token is left, these are the input embeddings of the audio positions.
+
+    def advance(self, tokens: int) -> None: ...
+
+
+class AudioEncoder(Protocol):
+    def start_encoder(self, samples: NDArray[np.float32]) -> EncoderPass: ...
 
 
 class PoolInput(NamedTuple):

@@ -3,10 +3,11 @@
 import hashlib
 import math
 import sys
-from typing import Annotated, Any, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from stoker.checks import checked, require, require_absent
 from stoker.errors import RequestError
@@ -17,8 +18,13 @@ from stoker.wire.choices import PreviousChoice, Repeated
 from stoker.wire.messages import GenerateRequest, MediaItem, MultimodalInputs, SamplingParams, SessionParams
 from stoker.wire.tensors import Tensor
 
-IMAGE = 1  # a media item's modality
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+IMAGE, AUDIO = 1, 3  # a media item's modality
 _MEDIA = "multimodal_inputs"
+_UNREAD_MEDIA_FIELDS = ("feature_shm", "encoded", "encoded_deepstack", "encode_handshake")
 _MAX_STOP_BYTES = 1 << 16
 # These fields have the same name and value in a request as on the wire.
 _COMMON = ("rid", "created_time")
@@ -85,6 +91,10 @@ def to_message(
         message.session_params = SessionParams(**request.session._asdict())
     if request.images:
         _write_images(message, ids, request.images)
+    if request.audio is not None:
+        message.multimodal_inputs = MultimodalInputs(
+            mm_items=[MediaItem(modality=AUDIO, feature=Tensor.of(request.audio))]
+        )
     return message
 
 
@@ -141,13 +151,15 @@ def from_message(message: GenerateRequest, previous: PreviousChoice | None = Non
         return PoolingRequest(**fields, prompt_ids=message.input_ids or [])
 
     _check_params(params)
-    ids, images = _read_input(message, extras.resumed)
+    audio = _read_audio(message.multimodal_inputs)
+    ids, images = _read_input(message if audio is None else replace(message, multimodal_inputs=None), extras.resumed)
     prompt_length = len(ids) - extras.resumed
     request = GenerationRequest(
         **_fields_of(message, _IN_MESSAGE) | _fields_of(params, _IN_PARAMS) | _fields_of(extras, _IN_EXTRAS),
         prompt_ids=ids[:prompt_length],
         output_ids=ids[prompt_length:],
         images=images,
+        audio=audio,
         sampler=_read_sampler(params, extras),
         logit_bias={_read_token_id(key): bias for key, bias in (params.logit_bias or {}).items()},
         custom_params={key: value for key, value in custom.items() if key not in RESERVED_PARAMS},
@@ -230,10 +242,22 @@ def _read_input(message: GenerateRequest, resumed: int) -> tuple[list[int], list
     return ids, images
 
 
+def _read_audio(media: MultimodalInputs | None) -> "NDArray[np.float32] | None":
+    """A speech model's audio has no offsets, since it always fills the first positions."""
+    if not media or [item.modality for item in media.mm_items] != [AUDIO]:
+        return None
+    (item,) = media.mm_items
+    require_absent(item, ("offsets", *_UNREAD_MEDIA_FIELDS), f"{_MEDIA}.", where=" for audio")
+    try:
+        return _feature_of(item).floats()
+    except ValueError as error:
+        raise RequestError(f"Invalid {_MEDIA}: {error}", param=_MEDIA) from None
+
+
 def _read_image(item: MediaItem) -> ImageTiles:
-    require(item.modality == IMAGE, _MEDIA, "can hold images, but neither video nor audio")
-    require_absent(item, ("feature_shm", "encoded", "encoded_deepstack", "encode_handshake"), f"{_MEDIA}.")
-    feature = item.feature or Tensor("float32", [0], b"")  # The engine refuses this, and names the right shape.
+    require(item.modality == IMAGE, _MEDIA, "can hold images or one window of audio, but no video")
+    require_absent(item, _UNREAD_MEDIA_FIELDS, f"{_MEDIA}.")
+    feature = _feature_of(item)
     table = item.model_specific_data.get("levels")
     try:
         pixels, levels = (feature.octets(), table.floats()) if table else (feature.floats(), None)
@@ -241,6 +265,10 @@ def _read_image(item: MediaItem) -> ImageTiles:
         raise RequestError(f"Invalid {_MEDIA}: {error}", param=_MEDIA) from None
     image_hash = _content_hash(feature, table) if item.hash is None else item.hash % 2**64
     return ImageTiles(image_hash, item.offsets or [], pixels, levels)
+
+
+def _feature_of(item: MediaItem) -> Tensor:
+    return item.feature or Tensor("float32", [0], b"")  # The engine refuses this, and names the right shape.
 
 
 def _content_hash(feature: Tensor, table: Tensor | None) -> int:

@@ -23,6 +23,13 @@ class Scheduled(NamedTuple):
         return self.sequence.computed, len(self.span.tokens)
 
 
+class ScheduledEncoder(NamedTuple):
+    """A step's part of one sequence's `EncoderPass`."""
+
+    sequence: Sequence
+    tokens: int
+
+
 class Scheduler:
     def __init__(
         self,
@@ -41,6 +48,7 @@ class Scheduler:
         self.step_tokens = min(step_tokens or capabilities.step_tokens, capabilities.max_span_tokens)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self.scheduled_encoder: ScheduledEncoder | None = None  # `schedule` sets this, beside the batch.
         self.preemptions = 0
         self.hits = Counter(memory=0, disk=0)  # prompt tokens, by the tier that had them
         self._block = capabilities.block_tokens
@@ -48,6 +56,7 @@ class Scheduler:
         self.total_blocks = capabilities.memory // self._block_cost
         self._max_logit_rows = max(1, capabilities.logits_bytes // (4 * capabilities.vocab_size))
         self._token_budget = TokenBudget(step_seconds) if step_seconds else None
+        self._encoder_budget = TokenBudget(step_seconds) if step_seconds else None  # Its tokens have another speed.
         self._clock = clock
         self._scheduled_at = 0.0
         self._passed_over: list[Sequence] = []  # These age until the next step.
@@ -74,6 +83,7 @@ class Scheduler:
         for sequence in self._passed_over:
             sequence.waited += now - self._scheduled_at
         self._reserve_running()
+        self.scheduled_encoder = None
         # Decoding sequences go first, so a long prompt slows them but never stops them.
         decoding = [
             sequence for sequence in self.running if sequence.num_uncomputed == 1 and not sequence.awaits_grammar
@@ -90,6 +100,10 @@ class Scheduler:
         """Records a step's duration. Call this before `advance`."""
         if self._token_budget:
             self._token_budget.observe([scheduled.chunk for scheduled in batch], seconds)
+
+    def observe_encoder(self, tokens: int, seconds: float) -> None:
+        if self._encoder_budget:
+            self._encoder_budget.observe([(0, tokens)], seconds)
 
     def draft_budget(self, batch: list[Scheduled]) -> int:
         """Drafts use compute that a decode step leaves idle, so a step with prefill has none."""
@@ -113,6 +127,8 @@ class Scheduler:
         """Records that `count` more tokens were computed, of which the last `rejected` were wrong draft tokens."""
         sequence.computed += count - rejected
         sequence.max_computed = max(sequence.max_computed, sequence.computed)
+        if not sequence.in_audio:
+            sequence.encoder_pass = None
         if rejected:
             self.runtime.truncate(sequence.state, sequence.computed)
         self.cache.publish(sequence.cache_handle, sequence.state, sequence.computed)
@@ -150,6 +166,13 @@ class Scheduler:
                 break
             if self._next_key(sequence) in computing:
                 continue  # It will find that block in the cache at the next step.
+            if sequence.awaits_encoder:
+                if self.scheduled_encoder:
+                    served.remove(sequence)
+                else:
+                    self.scheduled_encoder = ScheduledEncoder(sequence, self._encoder_tokens(sequence))
+                    priority = sequence.aged_priority
+                continue
             logit_rows = self._max_logit_rows - sum(span.logit_rows for _, span in batch)
             span = self._next_span(sequence, budget, max(1, logit_rows))
             batch.append(Scheduled(sequence, span))
@@ -172,6 +195,12 @@ class Scheduler:
         alone = not batch and self._delays_no_other(sequence, position // self._block)
         chunks, background = [one.chunk for one in batch], sequence.request.priority == "background"
         return min(budget, self._token_budget.tokens(position, chunks, prefilled, alone=alone, background=background))
+
+    def _encoder_tokens(self, sequence: Sequence) -> int:
+        if self._encoder_budget is None:
+            return self.step_tokens
+        alone, background = len(self.running) + len(self.waiting) == 1, sequence.request.priority == "background"
+        return min(self.step_tokens, self._encoder_budget.tokens(0, [], 0, alone=alone, background=background))
 
     def _delays_no_other(self, sequence: Sequence, index: int) -> bool:
         """Returns whether all other sequences need this one's block `index` too, as the choices of a request do."""
@@ -300,6 +329,7 @@ class Scheduler:
         self.runtime.free(sequence.state)
         sequence.state = None
         sequence.input_embeds = []
+        sequence.encoder_pass = None
         sequence.computed = sequence.restore_target = 0
 
     def _reattach(self, sequence: Sequence) -> None:

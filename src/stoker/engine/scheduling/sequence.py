@@ -16,11 +16,12 @@ from stoker.engine.multimodal import PlaceholderRange
 from stoker.engine.sampling.logit_processors import LogitProcessor
 from stoker.engine.sampling.logprobs import LogprobsCollector
 from stoker.engine.sampling.sampler import Sampler, bias_arrays
+from stoker.engine.sampling.timestamps import allowed_tokens
 from stoker.engine.sampling.words import Words
 from stoker.engine.shared import IdentityCache
 from stoker.protocol.output import EngineFinishReason, EngineOutput, Failure, Speculation
 from stoker.protocol.request import PRIORITIES, GenerationRequest
-from stoker.runtimes.base import AdapterWeights, Capabilities, InputEmbeds, State
+from stoker.runtimes.base import AdapterWeights, Capabilities, EncoderPass, InputEmbeds, State
 from stoker.runtimes.sampling import Draw, Ids, Logits, Sample, SampleRequest
 
 AGING_SECONDS = 30  # A request rises by one priority each time it has waited this long.
@@ -64,6 +65,7 @@ class Sequence:
         self.prompt_length = len(request.prompt_ids)
         self.placeholder_ranges = placeholder_ranges
         self.input_embeds: list[InputEmbeds] = []  # those of its last step, whose tile it may be in the middle of
+        self.encoder_pass: EncoderPass | None = None  # It has one only until its audio positions are computed.
         self.adapter: AdapterWeights = None
         self.grammar: GrammarState | None = None
         self.stop_strings: StopStrings | None = None
@@ -100,6 +102,7 @@ class Sequence:
         self._stop_ids, self._banned = shared.once(_stop_tokens, request.stop_token_ids, own_ends)
         self._bias = shared.once(bias_arrays, request.logit_bias)
         self._suppressed = suppressed
+        self._speech, self._vocab_size = capabilities.speech, capabilities.vocab_size
         self._processor = processor
         self._logprobs = LogprobsCollector(request) if request.logprobs or request.return_hidden_states else None
         self._finish_fields: dict[str, Any] = {}
@@ -134,6 +137,15 @@ class Sequence:
         return len(self.tokens) - (max(self.expected_hit, self.max_computed) if self.state is None else self.computed)
 
     @property
+    def in_audio(self) -> bool:
+        """Whether its next position is computed from the audio encoder's output."""
+        return self._speech is not None and self.computed < self._speech.audio_positions
+
+    @property
+    def awaits_encoder(self) -> bool:
+        return self.in_audio and (self.encoder_pass is None or self.encoder_pass.tokens_left > 0)
+
+    @property
     def logits_start(self) -> int:
         """The first position whose logits are still needed. No position from there on can come from the cache."""
         last = len(self.tokens) - 1
@@ -145,6 +157,10 @@ class Sequence:
 
     def draw(self, logits: Logits, draft: list[int]) -> Draw:
         """Describes the draw of the token that follows `draft`. A drafter thus gets the same noise as the model."""
+        if speech := self._speech:
+            output = self.tokens[self.prompt_length :] + draft
+            mask = allowed_tokens(speech, self._vocab_size, self.tokens[self.prompt_length - 1], output)
+            return self._sampler.draw(logits, self.tokens, draft, mask)._replace(first_timestamp=speech.first_timestamp)
         allowed = self.grammar.allowed if self.grammar and not draft else None
         return self._sampler.draw(logits, self.tokens, draft, allowed)
 

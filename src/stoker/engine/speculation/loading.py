@@ -1,5 +1,6 @@
 """Loads a runtime together with the speculator that the `speculate` option asks for."""
 
+import logging
 from pathlib import Path
 
 from msgspec import structs
@@ -12,15 +13,22 @@ from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.mtp_head import is_mtp_head, naming_mtp_head
 from stoker.models.reader import open_checkpoint
+from stoker.models.speech import transcribes
 from stoker.models.tokenizers.loading import check_same_vocabulary
 from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime
 from stoker.runtimes.loading import load_runtime
 
+log = logging.getLogger(__name__)
+
 _DRAFT_MODEL_SHARE = 5  # The draft model gets a fifth of the KV memory.
 
 
 def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Runtime, Speculator | None]:
+    if transcribes(checkpoint):
+        if options.speculate not in ("auto", "off"):
+            log.warning("%s is a speech model, which runs without speculative decoding", checkpoint.path)
+        return load_runtime(checkpoint, structs.replace(options, speculate="off")), None
     if options.draft_model is None:
         runtime = load_runtime(checkpoint, options)
         if options.speculate == "mtp" and not runtime.capabilities.has_mtp:

@@ -15,9 +15,10 @@ from stoker.graph.operations import RopeTable
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.families import DECODERS, ENCODERS, MTP_HEADS
 from stoker.models.families.vision.config import VISION
-from stoker.models.footprint import max_span, native_kv_bits
+from stoker.models.footprint import estimate, max_span, native_kv_bits
 from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.mtp_head import mtp_head_path, open_mtp_head, with_mtp_head
+from stoker.models.speech import read_speech
 from stoker.models.vision import read_vision
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
@@ -27,10 +28,11 @@ from stoker.runtimes.native.cpu import CpuBackend
 from stoker.runtimes.native.layers.builder import ModelBuilder
 from stoker.runtimes.native.placement import choose_gpu, place
 from stoker.runtimes.native.runtime import NativeRuntime
+from stoker.runtimes.native.speech import SpeechRuntime
 from stoker.runtimes.native.vision import VisionModel
 from stoker.runtimes.native.weights.parameters import Parameters
 from stoker.runtimes.native.weights.plan import WeightPlan
-from stoker.runtimes.sizing import check_context, lower_context
+from stoker.runtimes.sizing import blocks_for, check_context, lower_context
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
             f"supported: {', '.join(DECODERS)}; to embed or rerank: {', '.join(ENCODERS)}"
         )
     family = DECODERS[checkpoint.model_type]
+    if speech := read_speech(checkpoint):
+        options = _speech_options(checkpoint, options)
     cpu = CpuBackend(options.threads)
     kv_bits = native_kv_bits(checkpoint, options)
     if options.kv_bits not in (None, kv_bits):
@@ -110,12 +114,36 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     )
     if model.graph.slot_bytes:
         capabilities = replace(capabilities, max_span_tokens=MAX_WINDOWED_SPAN, max_draft_tokens=MAX_DRAFT_TOKENS)
+    if speech:
+        # Preemption would lose the encoder's work, so only as many run as KV memory can hold in full.
+        windows = tokens // (blocks_for(usable) * BLOCK_TOKENS)
+        capabilities = replace(capabilities, speech=speech, max_sequences=windows, has_lora=False)
     log.info(
         "Native runtime: %s, %s of weights, context %d, up to %s of %d-bit KV for %d tokens",
         f"{cpu.isa}, {cpu.threads} threads" if backend is cpu else device,
         *(format_size(plan.weight_bytes), usable, format_size(pool.size), kv_bits, tokens),
     )
+    if speech:
+        return SpeechRuntime(plan, program, pool, capabilities)
     return NativeRuntime(model, backend, program, pool, vision, capabilities, plan.check_pack)
+
+
+def _speech_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
+    """A server gives its options to every model, so one that does not apply is only a warning."""
+    if options.lora:
+        raise ModelError(f"{checkpoint.path} is a speech model, which takes no adapter; merge it into the weights")
+    footprint = estimate(checkpoint, options)
+    if options.context not in (None, footprint.context):
+        log.warning("context %d is not used for %s, whose windows have a fixed size", options.context, checkpoint.path)
+    if options.device not in ("auto", "cpu"):
+        log.warning("%s runs on the CPU, and not on %s: speech models need the CPU", checkpoint.path, options.device)
+    window = footprint.kv_bytes(blocks_for(footprint.context) * BLOCK_TOKENS)
+    if (memory := options.kv_memory or footprint.default_kv) < window:
+        needs = f"needs {format_size(window)} of KV memory for one window of audio"
+        raise ModelError(f"{checkpoint.path} {needs}, but kv_memory is {format_size(memory)}")
+    # Audio is rarely sent twice, so more memory would only fill up with blocks that nobody needs.
+    memory = min(memory, options.max_running * window)
+    return structs.replace(options, context=footprint.context, device="cpu", kv_memory=memory)
 
 
 def _warn_of_kept_layouts(checkpoint: Checkpoint, options: EngineOptions) -> None:

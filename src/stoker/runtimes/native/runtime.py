@@ -51,6 +51,12 @@ class NativeRuntime:
         self.import_state = pool.import_state
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        self._run(spans)
+        if self._shared_kv_head:
+            self._shared_kv_head.after_step(spans)
+        return self._program.view(self._model.output)
+
+    def _run(self, spans: Sequence[Span], section: int = 0) -> None:
         tokens: list[int] = []
         logit_rows: list[int] = []
         input_embeds = []
@@ -68,11 +74,9 @@ class NativeRuntime:
         positions = _positions(spans) if self._has_mrope else None
         sequences = [self.pool.advance(span) for span in spans]
         adapters = [span.adapter for span in spans] if any(span.adapter for span in spans) else ()
-        self._program.run(Step(tokens, sequences, logit_rows, input_embeds, positions, adapters), self.pool.storage)
+        step = Step(tokens, sequences, logit_rows, input_embeds, positions, adapters)
+        self._program.run(step, self.pool.storage, section)
         self._check_pack()
-        if self._shared_kv_head:
-            self._shared_kv_head.after_step(spans)
-        return self._program.view(self._model.output)
 
     def load_adapter(self, lora: Lora) -> AdapterWeights:
         assert isinstance(self._program, CpuProgram)

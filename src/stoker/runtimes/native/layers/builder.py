@@ -12,6 +12,7 @@ from stoker.models.families.config import FULL, DecoderConfig, KVSpec, LayerType
 from stoker.models.families.vision.config import MultimodalConfig
 from stoker.options import EngineOptions
 from stoker.portable_math import rsqrt
+from stoker.runtimes.native.layers.speech import SpeechParts
 from stoker.runtimes.native.weights.packing import Role
 from stoker.runtimes.native.weights.parameters import Parameters
 
@@ -40,6 +41,7 @@ class ModelBuilder(Generic[Config]):
         self._embeds = -1
         self.mtp_logits: int | None = None
         self.mtp_hidden: int | None = None  # the next input of an MTP head that shares the model's keys and values
+        self.speech: SpeechParts | None = None
         self._rope_tables: dict[tuple[LayerType, int, tuple[float, int]], int] = {}
         self.caches: dict[int, KVCache] = {}  # by layer
         # A fine-tune may untie the head without updating its config. As in transformers, the tensors decide.

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import mmap
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -56,9 +57,13 @@ class WeightPlan(Generic[Model]):
         self._pack_name = (_digest(sources, [spec.format for spec in self._specs]), version)
         self._pack: Pack | None = None
 
-    def compile(self) -> Program:
-        """Returns a program for the CPU."""
-        return self.cpu.compile(self.graph, self.map_weights())
+    def compile(self, graph: Graph | None = None) -> Program:
+        """Returns a program for the CPU. Another `graph` must have taken its matrices from the same `Parameters`."""
+        return self.cpu.compile(graph or self.graph, self._cpu_weights)
+
+    @cached_property
+    def _cpu_weights(self) -> NDArray[np.uint8]:
+        return self.map_weights()
 
     def map_weights(self) -> NDArray[np.uint8]:
         weights = np.frombuffer(self._map_pack(), np.uint8)
