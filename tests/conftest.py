@@ -5,9 +5,11 @@ import pytest
 from stoker.models.hub.locate import locate
 from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.runtimes.native.dry_run import graph_refusal
+from tests.extras import need
 from tests.servers import serving, write_long_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPEECH_MODEL = "openai/whisper-tiny"
 
 
 def pytest_configure():
@@ -28,6 +30,19 @@ def stoker_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_model_path():
     return locate(SMALL_MODEL).path
+
+
+@pytest.fixture(scope="session")
+def speech_model_path():
+    return locate(SPEECH_MODEL).path
+
+
+@pytest.fixture(scope="session")
+def speech_server(speech_model_path, tmp_path_factory):
+    """It serves only the speech model."""
+    need("av", "audio")
+    with serving(tmp_path_factory.mktemp("speech"), speech_model_path) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,1 @@
+"""Audio files, their windows and their subtitles. PyAV is imported on first use."""
