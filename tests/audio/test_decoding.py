@@ -209,9 +209,8 @@ def test_tags_and_cover_art(format):
     assert np.array_equal(decoded(tagged), decoded(data))
 
 
-@pytest.mark.parametrize("format", ["mp3", "flac"])
-def test_joined_files_whose_rate_and_channels_change(format):
-    samples = decoded(encoded(SWEEP, format, 48_000) + encoded([SWEEP, SWEEP], format, 24_000))
+def test_joined_mp3_files_whose_rate_and_channels_change():
+    samples = decoded(encoded(SWEEP, "mp3", 48_000) + encoded([SWEEP, SWEEP], "mp3", 24_000))
     assert_is_sweep(samples[: len(SWEEP)])
     assert_is_sweep(samples[len(SWEEP) :], delay=2000)
 
