@@ -73,8 +73,11 @@ class InflightRequest:
     @cached_property
     def size(self) -> int:
         """Roughly the bytes that the request takes in this process."""
-        images = self.request.images if isinstance(self.request, GenerationRequest) else ()
-        return 4096 + 40 * len(self.request.prompt_ids) + sum(image.pixels.nbytes for image in images)
+        request = self.request
+        media = (
+            [request.audio, *(one.pixels for one in request.images)] if isinstance(request, GenerationRequest) else []
+        )
+        return 4096 + 40 * len(request.prompt_ids) + sum(array.nbytes for array in media if array is not None)
 
     def resumed_request(self) -> EngineRequest:
         """Returns the request with its output so far, from which any engine continues with the same bits."""
@@ -108,12 +111,13 @@ class RequestTracker:
         with self._lock:
             return Loads(inflight.engine for inflight in self._inflight.values())
 
-    def add(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
-        """Admits the requests together, or raises EngineError if the queue is already full."""
+    def add(self, requests: Sequence[EngineRequest], consumer: OutputConsumer, *, admitted: bool = False) -> None:
+        """Adds the requests together. Unless they are `admitted`, raises EngineError if the queue is already full."""
         with self._lock:
             if self.unavailable_reason:
                 raise EngineError(self.unavailable_reason, code="engine_unavailable")
-            self._check_room()
+            if not admitted:
+                self._check_room()
             self._inflight |= {request.rid: InflightRequest(request, consumer) for request in requests}
         self._wake_sender()
 

@@ -8,6 +8,8 @@ from bisect import bisect_left
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 
+import xxhash
+
 from stoker.block_files import BLOCK_TOKENS, block_keys
 from stoker.engine_client.registry import EngineHandle, Loads
 from stoker.protocol.request import EngineRequest, GenerationRequest
@@ -24,6 +26,8 @@ def prefix_keys(request: EngineRequest, more_ids: Sequence[int] = ()) -> list[by
     if not isinstance(request, GenerationRequest) or request.input_embeds:
         return []
     media = [(first, last, image.hash) for image in request.images for first, last in image.offsets]
+    if request.audio is not None:  # Every window has the same placeholders.
+        media.append((0, 0, xxhash.xxh3_64_intdigest(request.audio.tobytes())))
     return block_keys([*request.prompt_ids, *request.output_ids, *more_ids], request.prefix_salt, media)
 
 

@@ -128,13 +128,14 @@ class Supervisor:
         """Raises the error that `submit` would if the queue is full now, so that a caller need not tokenize first."""
         self._tracker.check_room()
 
-    def submit(self, requests: Sequence[EngineRequest], consumer: OutputConsumer) -> None:
+    def submit(self, requests: Sequence[EngineRequest], consumer: OutputConsumer, *, admitted: bool = False) -> None:
+        """With `admitted`, the requests continue work that is under way, so a full queue does not refuse them."""
         if os.getpid() != self._owner_pid:
             raise EngineError("A model cannot be used in a forked process; load it there")
         for rank in {request.data_parallel_rank for request in requests}:
             if rank is not None:
                 self._check_rank(rank)
-        self._tracker.add(requests, self._decoding.queue_for(consumer))
+        self._tracker.add(requests, self._decoding.queue_for(consumer), admitted=admitted)
 
     def abort(self, rids: list[str]) -> None:
         """Each request still gets a final output. This takes no lock, so that finalizers may call it."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stoker.engine_client.supervisor import Supervisor
-from stoker.errors import ModelError
+from stoker.errors import ModelError, RequestError
 from stoker.generation.adapters import Adapters, load_adapter
 from stoker.generation.feeder import Feeder
 from stoker.generation.input.multimodal import MultimodalProcessor
@@ -25,8 +25,9 @@ from stoker.generation.output.processor import output_processors
 from stoker.generation.preset import Preset
 from stoker.generation.request.types import MAX_CHOICES, Chat, Request
 from stoker.images.allowlist import EMPTY_ALLOWLIST, MediaAllowlist
-from stoker.models.pooling import Pooling, read_named_reranker, read_pooling
+from stoker.models.pooling import read_named_reranker, read_pooling
 from stoker.models.reader import open_checkpoint
+from stoker.models.speech import read_speech
 from stoker.models.tokenizers.loading import open_tuned_tokenizer, read_adapter_chat
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.options import ChatDefaults
@@ -39,7 +40,12 @@ log = logging.getLogger(__name__)
 
 _LOADED: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 _loaded_lock = threading.Lock()
-_KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranking model"}
+_KINDS = {
+    "generate": "a model that generates text",
+    "embed": "an embedding model",
+    "rerank": "a reranking model",
+    "transcribe": "a speech-to-text model",
+}
 
 
 class Pipeline:
@@ -61,6 +67,9 @@ class Pipeline:
         checkpoint = open_checkpoint(engine.model.path)
         pooling = read_pooling(checkpoint)
         self.pooling = pooling or read_named_reranker(checkpoint)
+        self.speech = read_speech(checkpoint)
+        # A reranker that is known only by its name can also generate.
+        self.task = "transcribe" if self.speech else self.pooling.task if self.pooling else "generate"
         default = engine.model.adapter  # It serves the requests that name no adapter.
         tokenizer = open_tuned_tokenizer(checkpoint, default)
         template = compile_template(tokenizer, template_file, default or checkpoint.path)
@@ -78,7 +87,7 @@ class Pipeline:
                 log.warning("%s: %s", name, problem)
         self.context = spec.context
         self.engine_info = spec.info or EngineInfo(features=["generate"], device="unknown")
-        wrong_task_error = wrong_task_message(self.name, pooling, "generate") if pooling else None
+        wrong_task_error = wrong_task_message(self.name, self.task, "generate") if pooling or self.speech else None
         takes_images = "images" in self.engine_info.features
         multimodal = MultimodalProcessor(checkpoint, tokenizer, allowlist) if takes_images else None
         self.input_processor = InputProcessor(
@@ -95,6 +104,11 @@ class Pipeline:
         self.close = weakref.finalize(self, engine.close)
         with _loaded_lock:
             _LOADED.add(self)
+
+    def check_task(self, task: str) -> None:
+        """Refuses to embed, rerank or transcribe with a model of another kind."""
+        if task != self.task:
+            raise RequestError(wrong_task_message(self.name, self.task, task), param="model", code="unsupported_model")
 
     def with_adapter(self, name: str | None) -> "Pipeline":
         """Returns a pipeline that shares everything with this one, but has the adapter's name and applies it."""
@@ -223,8 +237,8 @@ def forget_in_loaded_models(erased: Sequence[Erased]) -> None:
             pipeline.forget(sequence)
 
 
-def wrong_task_message(name: str, pooling: Pooling | None, task: str) -> str:
-    return f"{name} is {_KINDS[pooling.task if pooling else 'generate']}, and this request needs {_KINDS[task]}"
+def wrong_task_message(name: str, own_task: str, task: str) -> str:
+    return f"{name} is {_KINDS[own_task]}, and this request needs {_KINDS[task]}"
 
 
 def compile_template(tokenizer: Tokenizer, file: Path | None, model: Path) -> ChatTemplate | None:

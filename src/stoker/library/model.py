@@ -23,19 +23,22 @@ from stoker.generation.request.keywords import (
     raw_request,
     take_typed_constraint,
 )
-from stoker.generation.request.types import check_sampling, take_scheduling
+from stoker.generation.request.types import check_sampling, check_scheduling, take_scheduling
 from stoker.library.mapping import ItemError, check_chat_keywords, check_chats, map_items, reply_job
 from stoker.models.hub.locate import locate
 from stoker.options import EngineKeywords, EngineOptions, Overflow, chat_defaults, engine_options
 from stoker.protocol.request import Priority
 from stoker.request_warnings import collect_warnings
 from stoker.tasks.infill import Infiller, check_infill
+from stoker.tasks.transcription.options import TranscriptionOptions
 from stoker.tasks.window import Job, window_width
 from stoker.text.fim import Mode
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
 
+    from stoker.audio.decoding import AudioSource
     from stoker.generation.pipeline import Pipeline
     from stoker.library.session import Session
     from stoker.tasks.pooling import Embeddings, Ranked
@@ -186,6 +189,20 @@ class Model:
 
         call = await asyncio.to_thread(rerank_call, self._pipeline, query, documents, truncate, priority)
         return await call.run_async()
+
+    @collect_warnings()
+    def transcribe(
+        self,
+        audio: "AudioSource | NDArray[np.floating[Any]]",
+        *,
+        priority: Priority | None = None,
+        cache_salt: str | None = None,
+        **options: Unpack[TranscriptionOptions],
+    ) -> Completion:
+        """Starts to turn speech into text. `audio` is a path, a file's bytes, a binary file, or 16 kHz mono samples."""
+        from stoker.tasks.transcription.task import submit_transcription
+
+        return submit_transcription(self._pipeline, audio, options, check_scheduling(priority, cache_salt))
 
     def session(self, id: str | None = None) -> "Session":
         """Starts a stored conversation, or opens the one with this id."""

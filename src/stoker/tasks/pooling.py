@@ -17,7 +17,7 @@ from stoker.errors import RequestError
 from stoker.generation.frames import Delta, Reply, Usage
 from stoker.generation.output.completion import Completion
 from stoker.generation.output.generation import Generation
-from stoker.generation.pipeline import Pipeline, wrong_task_message
+from stoker.generation.pipeline import Pipeline
 from stoker.generation.request.types import SchedulingOptions, resolve_priority
 from stoker.portable_math import exp, sum_rows
 from stoker.protocol.output import EngineOutput
@@ -78,9 +78,8 @@ class PoolingPipeline:
     """Raises RequestError if the model cannot do `task`. Each method's `name` is the field to name in errors."""
 
     def __init__(self, pipeline: Pipeline, task: str, scheduling: SchedulingOptions) -> None:
-        if pipeline.pooling is None or pipeline.pooling.task != task:
-            message = wrong_task_message(pipeline.name, pipeline.pooling, task)
-            raise RequestError(message, param="model", code="unsupported_model")
+        pipeline.check_task(task)
+        assert pipeline.pooling
         self._pipeline = pipeline
         self.pooling = pipeline.pooling
         self._priority = resolve_priority(scheduling.priority)

@@ -27,8 +27,13 @@ class Job(NamedTuple, Generic[Result]):
 
 def window_width(engine: Supervisor, choices: int = 1) -> int:
     """Returns how many jobs of `choices` choices to keep in flight: twice what the engines run, so none runs dry."""
+    return 2 * running_capacity(engine, choices)
+
+
+def running_capacity(engine: Supervisor, choices: int = 1) -> int:
+    """Returns how many jobs of `choices` choices the engines run at once."""
     running = engine.connect().max_running or EngineOptions().max_running
-    return 2 * math.ceil(running / choices) * max(1, len(engine.loads))
+    return math.ceil(running / choices) * max(1, len(engine.loads))
 
 
 def in_order(

@@ -91,7 +91,7 @@ class Generation(FrameLog):
             return
         processor = self._processors[output.rid]
         if output.failure and not (processor.stopped or self.cancelled):
-            self.fail(self._error_for(output.failure))
+            self.fail(error_for(output.failure, self._field_names))
             return
 
         if output.fingerprint is not None:
@@ -120,12 +120,6 @@ class Generation(FrameLog):
         self._unaccepted.discard(output.rid)
         if not self._unaccepted and (self._pending or self._progress.advanced or not self.frames):
             self._publish()
-
-    def _error_for(self, failure: Failure) -> StokerError:
-        if failure.kind != "refusal":
-            return EngineError(failure.message)
-        param = self._field_names.get(failure.param or "", failure.param)
-        return RequestError(failure.message, param=param, code=failure.code or "invalid_value")
 
     def _publish(self) -> None:
         usage = Usage(
@@ -172,3 +166,11 @@ class Generation(FrameLog):
             self.fail(StokerError("The reply could not be stored"))
         else:
             self.append(last)
+
+
+def error_for(failure: Failure, field_names: Mapping[str, str]) -> StokerError:
+    """`field_names` maps the engine's field names to the caller's."""
+    if failure.kind != "refusal":
+        return EngineError(failure.message)
+    param = field_names.get(failure.param or "", failure.param)
+    return RequestError(failure.message, param=param, code=failure.code or "invalid_value")

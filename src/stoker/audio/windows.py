@@ -1,0 +1,110 @@
+"""Cuts a stream of samples into windows that can be transcribed independently, and leaves out the silence.
+
+Everything here depends only on the samples, and uses only arithmetic whose bits are the same on every machine.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from stoker.portable_math import mean_rows
+
+Samples = NDArray[np.float32]  # 16 kHz mono
+Levels = NDArray[np.float64]  # a power for each frame
+
+FRAME = 320  # samples, which is 20 ms; the lengths below are in frames
+_SYLLABLE = 7  # Anything shorter than half of this is a click.
+_STEADY = 100  # A level that lasts this long is background.
+_PAUSE = 15
+_CUT_RANGE = 250  # at the end of a window
+_MARGIN = 25  # This much is kept around a sound, since a word may begin or end below the background.
+_ABOVE_BACKGROUND = 2.0  # Steady noise stays below this ratio.
+_INAUDIBLE = 1e-10  # about the level of the rounding to 16 bits
+
+
+class Window(NamedTuple):
+    """The audio from `start` to `end`, counted in samples. What follows `samples`, which may be empty, is silence."""
+
+    start: int
+    end: int
+    samples: Samples
+
+
+def cut_windows(chunks: Iterable[Samples], limit: int, start: int = 0) -> Iterator[Window]:
+    """Yields windows that cover the audio, each with at most `limit` samples. It reads little more than one ahead."""
+    source = iter(chunks)
+    held = np.empty(0, np.float32)
+    while len(held := _filled(held, source, limit + 1)):
+        kept, length = _first_window(held[:limit], more=len(held) > limit)
+        yield Window(start, start + length, held[:kept].copy())
+        start, held = start + length, held[length:]
+
+
+def _filled(held: Samples, source: Iterator[Samples], wanted: int) -> Samples:
+    parts, count = [held], len(held)
+    while count < wanted and (chunk := next(source, None)) is not None:
+        parts.append(chunk)
+        count += len(chunk)
+    return np.concatenate(parts) if len(parts) > 1 else held
+
+
+def _first_window(samples: Samples, *, more: bool) -> tuple[int, int]:
+    """Returns how many samples to transcribe, and how many the window covers."""
+    levels = frame_levels(samples)
+    sounds = np.flatnonzero(sound_levels(levels))
+    if not len(sounds):  # A sound that begins at the very end shows only with what follows it.
+        return 0, len(samples) - (min(_STEADY, len(levels) // 2) * FRAME if more else 0)
+    if sounds[0] > 2 * _MARGIN:  # The model must begin its first segment within a second.
+        return 0, int(sounds[0] - _MARGIN) * FRAME
+    cut = len(levels)
+    if more:
+        cut = quietest(levels, max(cut - _CUT_RANGE, cut // 2), cut - _PAUSE // 2)
+    length = min(cut * FRAME, len(samples))
+    return min(int(sounds[sounds < cut].max(initial=0) + 2 * _MARGIN) * FRAME, length), length
+
+
+def speech_after(samples: Samples, end: int) -> int | None:
+    """If there may be words after `end`, returns the quietest place near it. A model's times are not exact."""
+    levels, frame = frame_levels(samples), end // FRAME
+    sounds = sound_levels(levels)
+    if frame < 2 * _PAUSE or np.count_nonzero(sounds[frame + _PAUSE :]) < _PAUSE:
+        return None
+    return quietest(levels, frame - _PAUSE, frame + _PAUSE) * FRAME
+
+
+def frame_levels(samples: Samples) -> Levels:
+    """Measures from about 500 to 3,000 Hz, where speech is strong and hum, rumble and hiss are weak."""
+    padded = np.pad(samples, (0, -len(samples) % FRAME), "edge").astype(np.float64)
+    low = (padded[0::4] + padded[1::4] + padded[2::4] + padded[3::4]) / 4
+    band = np.diff(low, prepend=low[0])
+    return mean_rows(np.square(band).reshape(-1, FRAME // 4).T)
+
+
+def sound_levels(levels: Levels) -> Levels:
+    """Returns the level of each frame that may hold speech, and 0 for the others.
+
+    Speech rises and falls with each syllable. Silence, hum and noise do not, however loud they are.
+    """
+    smooth = np.sort(_around(levels, _SYLLABLE), axis=1)[:, _SYLLABLE // 2]
+    # A frame's background is the highest level that holds through some whole stretch around it.
+    span = min(_STEADY, len(smooth))
+    lowest = sliding_window_view(smooth, span).min(axis=1)
+    background = sliding_window_view(np.pad(lowest, span - 1), span).max(axis=1)
+    return np.where(smooth > _ABOVE_BACKGROUND * background + _INAUDIBLE, smooth, 0.0)
+
+
+def quietest(levels: Levels, first: int, stop: int) -> int:
+    """Returns the frame in that range at which a cut is least likely to split a word."""
+    loudness = (mean_rows(_around(levels, _PAUSE).T) + mean_rows(_around(levels, 3).T))[first:stop]
+    # Of pauses that are about equally quiet, the last wins, because fewer windows take less time.
+    negligible = loudness.max() / 10_000 + _INAUDIBLE
+    earliness = np.arange(len(loudness), 0, -1) / len(loudness)
+    return first + int(np.argmin((loudness + negligible) * (4 + earliness)))
+
+
+def _around(levels: Levels, width: int) -> Levels:
+    """Returns a row for each frame, with the `width` levels that are centred on it."""
+    return sliding_window_view(np.pad(levels, width // 2, "reflect"), width)
