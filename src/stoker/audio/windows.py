@@ -53,29 +53,31 @@ def _filled(held: Samples, source: Iterator[Samples], wanted: int) -> Samples:
 
 def _first_window(samples: Samples, *, more: bool) -> tuple[int, int]:
     """Returns how many samples to transcribe, and how many the window covers."""
-    levels = frame_levels(samples)
-    sounds = np.flatnonzero(sound_levels(levels))
+    levels = _levels(samples)
+    sounds = np.flatnonzero(_sounds(levels))
     if not len(sounds):  # A sound that begins at the very end shows only with what follows it.
         return 0, len(samples) - (min(_STEADY, len(levels) // 2) * FRAME if more else 0)
     if sounds[0] > 2 * _MARGIN:  # The model must begin its first segment within a second.
         return 0, int(sounds[0] - _MARGIN) * FRAME
     cut = len(levels)
     if more:
-        cut = quietest(levels, max(cut - _CUT_RANGE, cut // 2), cut - _PAUSE // 2)
+        cut = _quietest(levels, max(cut - _CUT_RANGE, cut // 2), cut - _PAUSE // 2)
     length = min(cut * FRAME, len(samples))
     return min(int(sounds[sounds < cut].max(initial=0) + 2 * _MARGIN) * FRAME, length), length
 
 
-def speech_after(samples: Samples, end: int) -> int | None:
-    """If there may be words after `end`, returns the quietest place near it. A model's times are not exact."""
-    levels, frame = frame_levels(samples), end // FRAME
-    sounds = sound_levels(levels)
-    if frame < 2 * _PAUSE or np.count_nonzero(sounds[frame + _PAUSE :]) < _PAUSE:
-        return None
-    return quietest(levels, frame - _PAUSE, frame + _PAUSE) * FRAME
+def sound_after(samples: Samples, position: int) -> int:
+    """Returns how many of the samples after `position` may hold speech."""
+    return int(np.count_nonzero(_sounds(_levels(samples))[position // FRAME :])) * FRAME
 
 
-def frame_levels(samples: Samples) -> Levels:
+def pause_near(samples: Samples, position: int) -> int:
+    """Returns the quietest place near `position`, which must be within the samples."""
+    frame = position // FRAME
+    return _quietest(_levels(samples), max(0, frame - _PAUSE // 2), frame + _PAUSE) * FRAME
+
+
+def _levels(samples: Samples) -> Levels:
     """Measures from about 500 to 3,000 Hz, where speech is strong and hum, rumble and hiss are weak."""
     padded = np.pad(samples, (0, -len(samples) % FRAME), "edge").astype(np.float64)
     low = (padded[0::4] + padded[1::4] + padded[2::4] + padded[3::4]) / 4
@@ -83,8 +85,8 @@ def frame_levels(samples: Samples) -> Levels:
     return mean_rows(np.square(band).reshape(-1, FRAME // 4).T)
 
 
-def sound_levels(levels: Levels) -> Levels:
-    """Returns the level of each frame that may hold speech, and 0 for the others.
+def _sounds(levels: Levels) -> NDArray[np.bool_]:
+    """Returns whether each frame may hold speech.
 
     Speech rises and falls with each syllable. Silence, hum and noise do not, however loud they are.
     """
@@ -93,10 +95,10 @@ def sound_levels(levels: Levels) -> Levels:
     span = min(_STEADY, len(smooth))
     lowest = sliding_window_view(smooth, span).min(axis=1)
     background = sliding_window_view(np.pad(lowest, span - 1), span).max(axis=1)
-    return np.where(smooth > _ABOVE_BACKGROUND * background + _INAUDIBLE, smooth, 0.0)
+    return np.greater(smooth, _ABOVE_BACKGROUND * background + _INAUDIBLE)
 
 
-def quietest(levels: Levels, first: int, stop: int) -> int:
+def _quietest(levels: Levels, first: int, stop: int) -> int:
     """Returns the frame in that range at which a cut is least likely to split a word."""
     loudness = (mean_rows(_around(levels, _PAUSE).T) + mean_rows(_around(levels, 3).T))[first:stop]
     # Of pauses that are about equally quiet, the last wins, because fewer windows take less time.

@@ -14,9 +14,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from stoker import portable_math
-from stoker.audio.windows import Window, cut_windows, speech_after
+from stoker.audio.windows import Window, cut_windows, pause_near, sound_after
 from stoker.generation.frames import Segment
-from stoker.models.speech import SAMPLE_RATE, Speech
+from stoker.models.speech import SAMPLE_RATE, TIMESTAMP_SAMPLES, Speech
 from stoker.models.tokenizers.tokenizer import Tokenizer
 from stoker.protocol.output import EngineOutput
 from stoker.protocol.request import GenerationRequest, LogprobParams
@@ -34,6 +34,9 @@ MIN_AVG_LOGPROB = -1.0
 MAX_NO_SPEECH_PROB = 0.6
 _TEMPERATURE_STEPS = 5  # from 0 to 1
 _MAX_PARTS = 8  # Each part of a window takes a pass of the encoder.
+_WORD = SAMPLE_RATE // 5  # the least sound that is taken for a word
+# The model's times can be off by most of a second, so less sound than this after a segment may belong to it.
+_TIME_ERROR = SAMPLE_RATE
 
 
 class Doubt(NamedTuple):
@@ -53,9 +56,21 @@ class _Attempt(NamedTuple):
     tokens: list[int]
     cut: bool  # by the token limit
     temperature: float
-    avg_logprob: float
+    logprob: float  # of the tokens and the end token
     compression_ratio: float
     no_speech_prob: float
+
+    @property
+    def avg_logprob(self) -> float:
+        return self.logprob / (len(self.tokens) + 1)
+
+    def followed_by(self, more: "_Attempt") -> "_Attempt":
+        return self._replace(
+            tokens=self.tokens + more.tokens,
+            cut=more.cut,
+            logprob=self.logprob + more.logprob,
+            compression_ratio=max(self.compression_ratio, more.compression_ratio),
+        )
 
     @property
     def silent(self) -> bool:
@@ -107,10 +122,12 @@ class WindowDecoder:
         parts = split_at_timestamps(attempt.tokens, self._speech, length)
         closed = [part for part in parts if part.closed]
         rest: list[Window] = []
-        if closed and (resume := speech_after(window.samples, closed[-1].end)) is not None:
+        least = 1 if attempt.cut else _TIME_ERROR
+        if closed and closed[-1].end >= _TIME_ERROR and sound_after(window.samples, closed[-1].end) >= least:
+            resume = max(closed[-1].start, pause_near(window.samples, closed[-1].end))
             closed[-1] = closed[-1]._replace(end=min(closed[-1].end, resume))
             parts, rest = closed, _windows_in(window, resume, length)
-        elif attempt.cut and not closed and not attempt.fault and length > 4 * SAMPLE_RATE:
+        elif attempt.cut and not attempt.fault and length > 4 * SAMPLE_RATE:
             parts, rest = [], _windows_in(window, 0, length * 3 // 4)
         if parts and attempt.fault:
             transcript.doubts.append(Doubt(window.start, window.start + parts[-1].end, attempt.fault))
@@ -120,21 +137,52 @@ class WindowDecoder:
     def _best_attempt(self, window: Window, language: str) -> Steps[_Attempt]:
         """Raises the temperature until an attempt passes. If none does, the likeliest without repetition is taken."""
         prompt = self._prompts.for_text(language)
-        room = self._speech.audio_positions + self._speech.text_positions - len(prompt)
         attempts: list[_Attempt] = []
         for temperature in self._temperatures:
-            output = yield self._request(
+            request = self._request(
                 window,
                 prompt,
                 [self._speech.no_speech],
-                max_tokens=min(room, self._speech.text_positions // 2),
+                max_tokens=self._token_limit(prompt, 0),
                 sampler={"temperature": temperature},
                 seed=((self._shared.seed or 0) + window.start + len(attempts)) % 2**64,
             )
-            attempts.append(attempt := self._judge(output, temperature))
-            if attempt.silent or not attempt.fault:
+            output = yield request
+            attempts.append(attempt := self._judge(output, temperature, _no_speech(output)))
+            if attempt.silent:
                 return attempt
+            if not attempt.fault:
+                return (yield from self._continued(window, request, attempt))
         return min(attempts, key=lambda one: (max(one.compression_ratio, MAX_COMPRESSION_RATIO), -one.avg_logprob))
+
+    def _continued(self, window: Window, request: GenerationRequest, attempt: _Attempt) -> Steps[_Attempt]:
+        """Makes the model go on where it has more to say. The encoder's output is still in the prefix cache."""
+        while self._is_unfinished(window, attempt):
+            done = len(attempt.tokens)
+            if (limit := self._token_limit(request.prompt_ids, done)) <= done:
+                break
+            output = yield replace(
+                request,
+                rid=uuid.uuid4().hex,
+                output_ids=attempt.tokens,
+                min_tokens=done + (not attempt.cut),
+                max_tokens=limit,
+                logprobs=LogprobParams(),
+            )
+            if (more := self._judge(output, attempt.temperature, attempt.no_speech_prob)).fault:
+                break
+            attempt = attempt.followed_by(more)
+        return attempt
+
+    def _is_unfinished(self, window: Window, attempt: _Attempt) -> bool:
+        """The model was trained to give only the start time of a segment that it expects to run past the window."""
+        times = [token - self._speech.first_timestamp for token in attempt.tokens[-2:]]
+        opens_segment = len(times) == 2 and min(times) >= 0
+        return attempt.cut or (opens_segment and sound_after(window.samples, times[1] * TIMESTAMP_SAMPLES) >= _WORD)
+
+    def _token_limit(self, prompt: list[int], done: int) -> int:
+        speech = self._speech
+        return min(done + speech.text_positions // 2, speech.audio_positions + speech.text_positions - len(prompt))
 
     def _request(self, window: Window, prompt: list[int], scored: list[int], **fields: Any) -> GenerationRequest:
         """The `scored` tokens get the logprobs with which they would follow <|startoftranscript|>."""
@@ -148,16 +196,16 @@ class WindowDecoder:
             **fields,
         )
 
-    def _judge(self, output: EngineOutput, temperature: float) -> _Attempt:
+    def _judge(self, output: EngineOutput, temperature: float, no_speech_prob: float) -> _Attempt:
         end = self._speech.end
         tokens = [token for token in output.token_ids if token != end]
         return _Attempt(
             tokens=tokens,
             cut=output.finish_reason == "length",
             temperature=temperature,
-            avg_logprob=math.fsum(score.logprob or 0 for score in output.scores) / (len(tokens) + 1),
+            logprob=math.fsum(score.logprob or 0 for score in output.scores),
             compression_ratio=compression_ratio(self._tokenizer.decode(one for one in tokens if one < end).strip()),
-            no_speech_prob=_no_speech(output),
+            no_speech_prob=no_speech_prob,
         )
 
     def _segments(self, window: Window, parts: list[TimedTokens], attempt: _Attempt) -> list[Segment]:
