@@ -95,7 +95,8 @@ def _sounds(levels: Levels) -> NDArray[np.bool_]:
     span = min(_STEADY, len(smooth))
     lowest = sliding_window_view(smooth, span).min(axis=1)
     background = sliding_window_view(np.pad(lowest, span - 1), span).max(axis=1)
-    return np.greater(smooth, _ABOVE_BACKGROUND * background + _INAUDIBLE)
+    threshold: Levels = _ABOVE_BACKGROUND * background + _INAUDIBLE
+    return threshold < smooth
 
 
 def _quietest(levels: Levels, first: int, stop: int) -> int:

@@ -32,8 +32,10 @@ Steps = Generator[GenerationRequest, EngineOutput, T]
 MAX_COMPRESSION_RATIO = 2.4
 MIN_AVG_LOGPROB = -1.0
 MAX_NO_SPEECH_PROB = 0.6
+_CLEAR_SPEECH = 0.2  # Only a window with a lower no-speech probability is trusted to tell the language at once.
 _TEMPERATURE_STEPS = 5  # from 0 to 1
 _MAX_PARTS = 8  # Each part of a window takes a pass of the encoder.
+_LONE_WORD_SECONDS = 3  # The model doubts a real word that stands alone as much as one that it invents.
 _WORD = SAMPLE_RATE // 5  # the least sound that is taken for a word
 # The model's times can be off by most of a second, so less sound than this after a segment may belong to it.
 _TIME_ERROR = SAMPLE_RATE
@@ -73,10 +75,6 @@ class _Attempt(NamedTuple):
         )
 
     @property
-    def silent(self) -> bool:
-        return self.no_speech_prob > MAX_NO_SPEECH_PROB and self.avg_logprob < MIN_AVG_LOGPROB
-
-    @property
     def fault(self) -> str | None:
         if self.compression_ratio > MAX_COMPRESSION_RATIO:
             return "the model repeated itself"
@@ -96,11 +94,11 @@ class WindowDecoder:
         self._temperatures = [first, *(one for one in rising if one <= 1)]
 
     def detect_language(self, window: Window) -> Steps[tuple[str, bool]]:
-        """Returns the likeliest language, and whether the model hears speech at all."""
+        """Returns the likeliest language, and whether the model clearly hears speech."""
         prompt, languages = self._prompts.for_detection(), self._prompts.language_ids
         output = yield self._request(window, prompt, [self._speech.no_speech, *languages.values()], max_tokens=0)
         assert output.token_ids_logprobs is not None
-        return list(languages)[np.argmax(output.token_ids_logprobs[0, 1:])], _no_speech(output) <= MAX_NO_SPEECH_PROB
+        return list(languages)[np.argmax(output.token_ids_logprobs[0, 1:])], _no_speech(output) < _CLEAR_SPEECH
 
     def transcribe(self, window: Window, language: str) -> Steps[Transcript]:
         """What the model leaves of the window becomes a window of its own."""
@@ -108,8 +106,7 @@ class WindowDecoder:
         waiting = deque([window])
         for _ in range(_MAX_PARTS):
             part = waiting.popleft()
-            attempt = yield from self._best_attempt(part, language)
-            if not attempt.silent:
+            if attempt := (yield from self._best_attempt(part, language)):
                 waiting.extendleft(reversed(self._take(part, attempt, transcript)))
             if not waiting:
                 return transcript
@@ -134,8 +131,8 @@ class WindowDecoder:
         transcript.segments.extend(self._segments(window, parts, attempt))
         return rest
 
-    def _best_attempt(self, window: Window, language: str) -> Steps[_Attempt]:
-        """Raises the temperature until an attempt passes. If none does, the likeliest without repetition is taken."""
+    def _best_attempt(self, window: Window, language: str) -> Steps[_Attempt | None]:
+        """Raises the temperature until an attempt passes, or else takes the best. Returns None for no speech."""
         prompt = self._prompts.for_text(language)
         attempts: list[_Attempt] = []
         for temperature in self._temperatures:
@@ -149,11 +146,19 @@ class WindowDecoder:
             )
             output = yield request
             attempts.append(attempt := self._judge(output, temperature, _no_speech(output)))
-            if attempt.silent:
-                return attempt
+            if self._is_invented(window, attempt):
+                return None
             if not attempt.fault:
                 return (yield from self._continued(window, request, attempt))
         return min(attempts, key=lambda one: (max(one.compression_ratio, MAX_COMPRESSION_RATIO), -one.avg_logprob))
+
+    def _is_invented(self, window: Window, attempt: _Attempt) -> bool:
+        if attempt.no_speech_prob > MAX_NO_SPEECH_PROB and attempt.avg_logprob < MIN_AVG_LOGPROB:
+            return True
+        # That rule lets a stray "Thank you." through, for music or applause. Speech has several tokens a second.
+        tokens = sum(token < self._speech.end for token in attempt.tokens)
+        sparse = tokens < len(window.samples) / SAMPLE_RATE - _LONE_WORD_SECONDS
+        return sparse and attempt.no_speech_prob > portable_math.exp(attempt.avg_logprob)
 
     def _continued(self, window: Window, request: GenerationRequest, attempt: _Attempt) -> Steps[_Attempt]:
         """Makes the model go on where it has more to say. The encoder's output is still in the prefix cache."""

@@ -153,9 +153,11 @@ class Transcription(FrameLog):
             return Transcript([], [])
         if (language := self._language) is None:
             language, has_speech = yield from self._decoder.detect_language(window)
-            self._language = language if has_speech else None  # Music at the start must not decide it.
+            self._language = language if has_speech else None  # Noise at the start must not decide it.
         transcript = yield from self._decoder.transcribe(window, language)
-        if transcript.segments and self._progress.language is None:
+        if transcript.segments and not transcript.doubts:
+            self._language = language
+        elif transcript.segments:
             self._progress = replace(self._progress, language=language)
         return transcript
 
