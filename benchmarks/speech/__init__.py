@@ -1,0 +1,1 @@
+"""Benchmarks of speech to text, on synthetic speech."""
