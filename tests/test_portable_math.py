@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.portable_math import exp, log, mean_rows, power, sum_rows
+from stoker.portable_math import cos_turns, exp, log, log_each, mean_rows, power, sum_rows
 
 # The code whose floats reach a reply.
 EXACT_CODE = ("graph", "images", "models", "runtimes/native", "tasks", "engine/multimodal.py", "engine/pooling.py")
@@ -54,6 +54,13 @@ def test_the_functions_are_within_one_unit_of_libm():
     for x, y in np.random.default_rng(0).uniform([0, -3], [50, 3], (100, 2)).tolist():
         for ours, theirs in [(exp(x * y), math.exp(x * y)), (log(x), math.log(x)), (power(x, y), x**y)]:
             assert abs(ours - theirs) <= math.ulp(theirs)
+
+
+def test_cosines_and_the_logarithms_of_an_array_are_near_those_of_libm():
+    assert max(abs(cos_turns(turns) - math.cos(math.tau * turns)) for turns in np.linspace(-1, 1, 801)) < 2e-15
+    values = np.geomspace(1e-10, 1e10, 5000).astype(np.float32)
+    assert log_each(values).dtype == np.float32
+    np.testing.assert_allclose(log_each(values), np.log(values.astype(float)), rtol=2e-7, atol=2e-7)
 
 
 def test_exact_and_extreme_values_ignore_the_programs_decimal_settings():

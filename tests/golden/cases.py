@@ -26,7 +26,7 @@ from stoker.runtimes.native.self_test.data import hash_arrays, random_bytes, ran
 from tests.engine.driving import request, run_one
 from tests.oracle import TINY_VARIANTS
 from tests.runtimes.forward import load
-from tests.runtimes.native.families import gguf_writer, oracle, pooling, tiny, vision, vision_any_size
+from tests.runtimes.native.families import gguf_writer, oracle, pooling, tiny, vision, vision_any_size, whisper
 from tests.runtimes.native.families.tiny_tensors import Seeded
 
 RECORDED = Path(__file__).with_name("hashes.json")
@@ -148,6 +148,16 @@ def image_of_any_size(family, folder):
     return {"embeddings": hash_arrays([rows]), "logits": hash_arrays(logits)}
 
 
+def speech(folder, **options):
+    runtime, samples = load(whisper.write_whisper(folder), device="cpu", **_OPTIONS, **options), whisper.sound()
+    prompt = [0] * whisper.AUDIO_POSITIONS + whisper.PROMPT
+    outcome = run_one(Engine(runtime, frozenset()), request("a", prompt, 30, audio=samples, temperature=2))
+    return {
+        "features": hash_arrays([runtime.log_mel(samples)]),
+        "tokens": hash_arrays([np.array(outcome.tokens), *map(np.hstack, outcome.scores)]),
+    }
+
+
 def samplers(folder):
     """The vocabulary is no multiple of a vector's width."""
     size = 1003
@@ -188,6 +198,8 @@ def _cases():
             yield f"{family}_image {weights}", partial(image, family, weights=weights)
     for family in ("qwen3_vl", "gemma4", "gemma4_unified"):
         yield f"{family}_image q8", partial(image_of_any_size, family)
+    for weights in ("q8", "bf16"):
+        yield f"whisper {weights}", partial(speech, weights=weights)
     yield "samplers", samplers
 
 

@@ -16,7 +16,7 @@ from tests.runtimes.native.families.tiny_models import MODELS
 
 BEST = TARGETS[0]
 HASHES = json.loads(RECORDED.read_text())["hashes"]
-CPU_ONLY = {one for name, model in MODELS.items() if model.cpu_only for one in (name, *model.variants)}
+CPU_ONLY = {one for name, model in MODELS.items() if model.cpu_only for one in (name, *model.variants)} | {"whisper"}
 # These models only rearrange the kernels of others, so one instruction set is enough, and they skip the CUDA emulator.
 NO_NEW_KERNELS = {
     "deepseek_v2", "deepseek_v2_groups", "glm4_moe_lite", "gemma4_unified", "gemma4_unified_image", "gpt_oss_published",
@@ -43,7 +43,7 @@ def test_results_have_the_recorded_bits(target, case, tmp_path, monkeypatch):
 
 
 def test_every_family_and_sampling_field_has_a_case():
-    tested = {"llama", *(tiny.text_config(name)["model_type"] for name in tiny.FAMILIES)}
+    tested = {"llama", "whisper", *(tiny.text_config(name)["model_type"] for name in tiny.FAMILIES)}
     assert tested | {family for family, _ in pooling.VARIANTS.values()} >= DECODERS.keys() | ENCODERS.keys()
     assert {field for fields in SAMPLERS.values() for field in fields} >= SAMPLER_FIELDS.keys()
 

@@ -97,6 +97,21 @@ def test_bidirectional_attention(bits):
     assert relative_error(found, exact) < ERRORS[bits]
 
 
+@pytest.mark.parametrize("bits", ERRORS)
+def test_cross_attention(bits):
+    """Queries both before and after the end position see all keys up to it."""
+    q, k, v = random_heads(330, 2, 2, 16)
+    graph, output = attention_graph(q, k, v, [], bits, end_position=270)
+    if DEVICE != "cpu":
+        with pytest.raises(DeviceError, match="no cross-attention"):
+            graph.run(output, in_chunks(330))
+        return
+    found = graph.check(output, 330, in_chunks(330), in_chunks(270, 1, 1, 20, 38))
+    assert relative_error(found, exact_attention(q, k, v, np.zeros(0), np.arange(330) < 270)) < ERRORS[bits]
+    with pytest.raises(ValueError, match="block table is too short"):
+        graph.run(output, in_chunks(100))
+
+
 SINKS = np.float32([0.5, 6, -100, 100])
 OPTIONS = {
     "sinks": {"sinks": SINKS},

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.protocol.sampling import SAMPLER_DEFAULTS
 from stoker.runtimes.sampling import NOT_FINITE, Draw, SampleRequest, Scoring
-from tests.devices import TARGETS, backend_for
+from tests.devices import DEVICE, TARGETS, backend_for
 from tests.kernels.reference import sampling as reference
 
 CHOICES = {
@@ -89,6 +89,17 @@ def assert_fits(counts, probabilities):
 def test_tokens_and_logprobs_equal_the_reference(target, threads):
     requests, expected = cases()
     assert backend_for(target, threads).sample(requests) == expected
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="speech models run on the CPU")
+@pytest.mark.parametrize("target", TARGETS)
+def test_so_do_those_with_timestamps(target):
+    requests = [
+        SampleRequest(draw._replace(first_timestamp=len(draw.logits) * (1 + index % 9) // 10), Scoring(draw.logits))
+        for index, (draw, _) in enumerate(cases()[0][:150])
+        if draw
+    ]
+    assert backend_for(target).sample(requests) == list(map(reference.sample, requests))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -67,6 +67,8 @@ def evaluate(graph, weights, tokens, selected=(), input_embeds=(), positions=Non
                 heads = (_split(x, op.cache.head_size).swapaxes(0, 1) for x in (rows[op.queries], *stored[op.cache]))
                 spans = () if op.causal else input_embeds
                 visible = visible_keys(count, op.cache.window, op.first_position, spans, op.radius)
+                if op.end_position:
+                    visible[:] = np.arange(count) < op.end_position
                 attended = attend(*heads, op.cache.bits, op.scale, visible, op.softcap, op.position_bias, op.sinks)
                 rows[op.output] = attended.swapaxes(0, 1).reshape(count, -1)
             case ops.Convolution():

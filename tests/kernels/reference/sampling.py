@@ -86,7 +86,15 @@ def adjusted(draw):
     without_ban = x.copy()
     if draw.banned is not None:
         x[draw.banned] -= np.inf
-    return without_ban if x.max() == -np.inf else x
+    x = without_ban if x.max() == -np.inf else x
+    text, timestamps = np.split(x, [draw.first_timestamp])
+    if len(text) and np.isfinite(timestamps.max()) and timestamps.max() + log_total(timestamps) > text.max():
+        text -= np.inf
+    return x
+
+
+def log_total(x):
+    return log(F(fixed(exp(x - x.max())).sum() / UNIT))
 
 
 # Each filter takes the candidates' logits in ranked order, and returns what selects those that it keeps.
@@ -190,7 +198,8 @@ def sample(request):
     x = scoring.logits
     if not np.isfinite(x.max()):
         return Sample(NOT_FINITE, 0, [], [], [])
-    logprobs = x - x.max() - log(F(fixed(exp(x - x.max())).sum() / UNIT))
+    logprobs = x - x.max() - log_total(x)
     top = np.argsort(-x, kind="stable")[: scoring.top]
     of_ids = [] if scoring.ids is None else logprobs[scoring.ids].tolist()
-    return Sample(token, float(logprobs[token]), top.tolist(), logprobs[top].tolist(), of_ids)
+    x = adjusted(draw) if draw and draw.first_timestamp else x
+    return Sample(token, float(x[token] - x.max() - log_total(x)), top.tolist(), logprobs[top].tolist(), of_ids)

@@ -18,6 +18,7 @@ from tests.runtimes.native.families.gguf_writer import convert, plain_vocabulary
 from tests.runtimes.native.families.oracle import VARIANTS, write_variant
 from tests.runtimes.native.families.pooling import write_pooler
 from tests.runtimes.native.families.tiny import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, seeded_tensors, text_config
+from tests.runtimes.native.families.whisper import write_whisper
 
 
 def test_the_kv_memory_estimated_for_a_context_holds_it(model):
@@ -48,8 +49,12 @@ def assert_exact(path, **options):
 
 
 def test_the_tests_below_cover_every_family():
-    assert {"llama"} | {text_config(name)["model_type"] for name in FAMILIES} == set(DECODERS)
+    assert {"llama", "whisper"} | {text_config(name)["model_type"] for name in FAMILIES} == set(DECODERS)
     assert set(ENCODER_VARIANTS) == set(ENCODERS)
+
+
+def test_a_speech_models_kv_estimate_is_exact(tmp_path):
+    assert_exact(write_whisper(tmp_path), device="cpu")
 
 
 @pytest.mark.parametrize("name", ["llama", *VARIANTS])

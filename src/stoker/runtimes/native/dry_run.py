@@ -12,6 +12,7 @@ from stoker.models.families.vision.config import VISION
 from stoker.models.footprint import native_kv_bits
 from stoker.models.pooling import read_pooling
 from stoker.models.reader import open_checkpoint
+from stoker.models.speech import read_speech
 from stoker.options import EngineOptions
 from stoker.runtimes.native.architectures import find_graph
 from stoker.runtimes.native.layers.builder import ModelBuilder
@@ -27,6 +28,7 @@ def graph_refusal(path: Path) -> str:
         checkpoint = open_checkpoint(path)
         if pooling := read_pooling(checkpoint):
             check_pooler(checkpoint, _OPTIONS, pooling)
+        read_speech(checkpoint)
         if not find_encoder(checkpoint.config):
             _build_decoder(decoder_body(checkpoint, pooling) if pooling else checkpoint, headless=bool(pooling))
     except (ModelError, ValueError) as error:
