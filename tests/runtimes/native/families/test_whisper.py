@@ -59,7 +59,9 @@ def test_float_weights_give_the_features_logits_and_tokens_of_transformers(case)
     prompt = [0] * runtime.capabilities.speech.audio_positions + expected["tokens"][:3].tolist()
     outcome = run_one(engine, request("a", prompt, 40, audio=samples, temperature=0))
     assert outcome.tokens == expected["tokens"][3:].tolist()
-    np.testing.assert_allclose([score[0] for score in outcome.scores], expected["logprobs"], atol=0.01)
+    np.testing.assert_allclose(
+        [score[0] for score in outcome.scores], expected["logprobs"], atol=0.02
+    )  # KV has 16 bits.
 
 
 def test_quantized_weights_stay_close(case):
