@@ -11,6 +11,7 @@ import xxhash
 from starlette.requests import Request
 from starlette.types import Message, Send
 
+from stoker.api.forms import split_at_boundaries
 from stoker.errors import RequestError
 from stoker.server.telemetry import RequestContext
 from stoker.server.workers import Workers
@@ -35,7 +36,11 @@ def read_idempotency(request: Request, body: bytearray) -> Idempotency | None:
             f"{IDEMPOTENCY_HEADER} must have 1 to {_MAX_KEY_LENGTH} characters", param=IDEMPOTENCY_HEADER
         )
     digest = xxhash.xxh3_128(repr((request.method, request.scope["path"], request.scope["query_string"])).encode())
-    digest.update(body)
+    first, *others = split_at_boundaries(body, request.headers.get("content-type"))
+    digest.update(first)
+    for piece in others:
+        digest.update(b"%d:" % len(piece))
+        digest.update(piece)
     return Idempotency(key, digest.hexdigest())
 
 
