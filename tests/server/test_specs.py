@@ -101,7 +101,7 @@ def test_the_estimate_for_a_real_model(small_model_path):
     footprint = estimate(open_checkpoint(small_model_path), EngineOptions())
     assert footprint.weights == pytest.approx(134.5e6 * 34 / 32, rel=0.01)
     head_bytes = 2 * 64 + 3 * 4 + 2 * 64 // 32  # a key, a value, three floats and a share of the block's first key
-    assert footprint[1:] == (30 * 3 * head_bytes, 0, 8192, False, 49_152)
+    assert footprint[1:] == (30 * 3 * head_bytes, 0, 8192, False, 49_152, 0)
 
 
 def test_a_flag_for_one_format_leaves_the_other_models_alone(folder):

@@ -107,6 +107,8 @@ class HttpServer(uvicorn.Server):
         url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         for model in (models := self._catalog.models):
             how = f"with a context of {model.context} tokens" if model.pipeline else "from its first use"
+            if model.pipeline and model.pipeline.speech:
+                how = "for speech to text"
             log.info("Serving %s at %s/v1 %s", model.name, url, how)
         if not models:
             log.info("Serving no model yet at %s/v1", url)

@@ -1,4 +1,4 @@
-"""Chat models to suggest to a user who has none, and the choice of those that suit this machine."""
+"""Models to suggest to a user who has none, and the choice of those that suit this machine."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -7,7 +7,9 @@ from stoker.hardware import default_threads
 from stoker.models.hub.names import match_name
 from stoker.models.hub.repository import cache_root, free_disk
 from stoker.options import format_size
+from stoker.system import shell_quote
 
+SPEECH_MODEL = "openai/whisper-base"  # A small one, for a user who has none.
 _MB = 1_000_000
 _COUNT = 4
 _MEMORY_SHARE = 0.85  # The rest is left for a longer context than the minimum.
@@ -82,6 +84,11 @@ def advice(url: str, memory: int, downloads_allowed: bool) -> str:
     else:
         steps = f"{command}. To pull models from the web page at {url}, restart with --allow-downloads."
     return f"There is no chat model yet. To get one, {steps}\n{_listing(suggest(memory), memory)}"
+
+
+def use_transcribe(model: str) -> str:
+    """Tells a user who has given a speech model to another command what to do instead."""
+    return f"{model} is a speech model; to use it, run: stoker transcribe {shell_quote(model)} FILE"
 
 
 def _listing(suggestions: Sequence[Suggestion], memory: int) -> str:

@@ -13,7 +13,7 @@ from stoker.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
-_OTHER_TASK = "it is not a language, embedding or reranking model"
+_OTHER_TASK = "it is not a language, embedding, reranking or speech model"
 _logged: set[Path] = set()  # The reason changes while a file is being copied, so only the first is logged.
 
 

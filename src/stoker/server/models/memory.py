@@ -55,12 +55,18 @@ class MemoryEstimate(NamedTuple):
         return self.offload.has_own_memory and (bool(self.offload.shortage) or 0 < self.offload.kv_room < wanted)
 
     @property
+    def fixed_kv(self) -> int:
+        """The KV bytes beyond which it takes no free memory, or 0 if it takes a share of that."""
+        return self.options.kv_memory or self.footprint.default_kv
+
+    @property
     def least_kv(self) -> int:
         return self.options.kv_memory or self.kv_for(_MIN_TOKENS)
 
     def kv_for(self, tokens: int) -> int:
         """Returns the KV bytes for the configured context, or else for `tokens`, plus a safety margin."""
-        needed = self.footprint.kv_bytes(self.options.context or min(tokens, self.footprint.context))
+        context = self.footprint.context if self.footprint.default_kv else self.options.context
+        needed = self.footprint.kv_bytes(context or min(tokens, self.footprint.context))
         return (needed + self.footprint.kv_bytes(32)) * (3 if self.options.draft_model else 2) * 5 // 8 or 1
 
 
@@ -82,6 +88,8 @@ def choose_kv_memory(estimate: MemoryEstimate, all_models: Sequence[MemoryEstima
     if options.kv_memory:
         return options.kv_memory
     half = (budget - estimate.fixed) // (2 * options.engines)
+    if estimate.fixed_kv:
+        return max(minimum, min(half, estimate.fixed_kv))
     if room := int(estimate.offload.kv_room / estimate.pool_share):
         in_main = 1 - estimate.offload.kv_share * estimate.pool_share
         half = min(room, int(half / in_main)) if in_main else room
@@ -91,8 +99,8 @@ def choose_kv_memory(estimate: MemoryEstimate, all_models: Sequence[MemoryEstima
     if len(all_models) == 1:
         return max(minimum, half)
     useful = estimate.kv_for(_USEFUL_TOKENS)
-    left = budget - sum(one.total(one.options.kv_memory or 0) for one in all_models)
-    share = left * 3 // (4 * sum(one.options.engines for one in all_models if not one.options.kv_memory))
+    left = budget - sum(one.total(one.fixed_kv) for one in all_models)
+    share = left * 3 // (4 * sum(one.options.engines for one in all_models if not one.fixed_kv))
     if share < useful:  # The models cannot all be loaded at once.
         share = max(half // 2, useful)
     ample = max(_AMPLE_KV, _MAX_CONTEXTS * whole_context)

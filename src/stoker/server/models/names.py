@@ -10,7 +10,7 @@ from stoker.errors import RequestError
 from stoker.generation.preset import Preset
 from stoker.models.hub.installed import stored_size
 from stoker.models.hub.names import match_name
-from stoker.models.hub.suggestions import SUGGESTIONS
+from stoker.models.hub.suggestions import SPEECH_MODEL, SUGGESTIONS
 from stoker.server.models.offered import OfferedModels
 from stoker.server.models.preset_store import list_presets, preset_key, read_preset, was_deleted
 from stoker.server.models.served import ServedModel
@@ -106,7 +106,7 @@ class Names:
         # An unknown name may be that of an adapter that was misspelt or has been unloaded.
         if len(candidates) == 1 and not reason and not (name and candidates[0].adapters.ever_used):
             return Selection(candidates[0])
-        raise self._not_found(reason)
+        raise self._not_found(reason, task=task)
 
     def check_free_for_preset(self, name: str, param: str) -> None:
         taken = self.find_model(name)
@@ -120,9 +120,14 @@ class Names:
     def _why_not_offered(self, name: str) -> str | None:
         return f"the preset {name} was deleted" if was_deleted(name) else self._offered.why_not_offered(name)
 
-    def _not_found(self, reason: str | None, param: str = "model") -> RequestError:
-        if names := ", ".join(selection.name for selection in self._listed()):
+    def _not_found(self, reason: str | None, param: str = "model", task: str = "") -> RequestError:
+        listed = self._listed()
+        if task == "transcribe":
+            listed = [selection for selection in listed if task in selection.model.engine_info.features]
+        if names := ", ".join(selection.name for selection in listed):
             advice = f"{param} must be one of {names}"
+        elif task == "transcribe":
+            advice = f"this server offers no speech model; to add one, try: stoker serve MODEL {SPEECH_MODEL}"
         else:
             advice = f"this server has no model yet; to get one, try: stoker pull {SUGGESTIONS[0].name}"
         return RequestError(f"{reason}; {advice}" if reason else advice, param=param, code="model_not_found")

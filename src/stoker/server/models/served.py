@@ -143,7 +143,10 @@ class ServedModel:
 
     @property
     def context(self) -> int:
-        return self._last_load[1] if self._last_load else self.spec.options.context or self.summary.footprint.context
+        if self._last_load:
+            return self._last_load[1]
+        footprint = self.summary.footprint
+        return footprint.context if footprint.default_kv else self.spec.options.context or footprint.context
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
