@@ -19,7 +19,9 @@ def document(server):
 
 def body_schema(document, path):
     content = document["paths"][path.replace(":path", "")]["post"]["requestBody"]["content"]
-    return content["multipart/form-data" if path == "/v1/files" else "application/json"]["schema"]
+    return content["multipart/form-data" if path.startswith(("/v1/files", "/v1/audio/")) else "application/json"][
+        "schema"
+    ]
 
 
 def documented_fields(document, schema, prefix=""):

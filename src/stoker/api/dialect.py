@@ -12,11 +12,14 @@ from stoker.errors import StokerError
 from stoker.generation.frames import Frame, Reply
 from stoker.generation.output.completion import Completion
 from stoker.generation.request.types import SchedulingOptions
+from stoker.request_warnings import RequestWarning
 from stoker.sessions.store import SessionStore
 
 
 class Handler(ABC):
     """Handles one request that runs a model."""
+
+    media_types: ClassVar[Sequence[str]] = ()  # What `reply` may return besides JSON, for OpenAPI.
 
     def __init__(self, body: ModelBody, scheduling: SchedulingOptions, store: SessionStore) -> None:
         self.model = body.get("model")
@@ -37,6 +40,25 @@ class Handler(ABC):
 
     def observe(self, frame: Frame) -> None:  # noqa: B027
         """Gets each frame as it arrives, even if the reply is not streamed."""
+
+    def headers(self, warnings: list[RequestWarning]) -> dict[str, str]:
+        """Returns the headers of an unstreamed reply."""
+        return {"content-type": "application/json"}
+
+
+class LongHandler(Handler):
+    """Its work reads the request's body as it goes, and may outlast a client's timeout even if it is not streamed.
+
+    A slow reply therefore begins before it is complete. Both methods run on a worker thread.
+    """
+
+    @abstractmethod
+    def check_input(self) -> None:
+        """Raises what the work would find wrong with the rest of the input, while that can still set the status."""
+
+    @abstractmethod
+    def early_bytes(self) -> bytes:
+        """Returns the next part of the response's body, which `reply` then leaves out."""
 
 
 class StreamingHandler(Handler):

@@ -6,7 +6,7 @@ from stoker.api.dialect import Dialect, JsonRoute
 from stoker.api.llamacpp import completion, tokenizing
 from stoker.api.ollama import downloads, generate, presets
 from stoker.api.ollama import models as ollama_models
-from stoker.api.openai import batches, chat, completions, files, models
+from stoker.api.openai import audio, batches, chat, completions, files, models
 from stoker.api.openai.responses import handler as responses
 from stoker.api.openapi import build_document
 from stoker.api.replies import error_body
@@ -15,7 +15,7 @@ _OPENAPI = JsonRoute("GET", "/openapi.json", "This document", lambda _call: buil
 OPENAI = Dialect(
     [
         *models.ROUTES, suggestions.ROUTE, chat.ROUTE, completions.ROUTE, *responses.ROUTES, *pooling.ROUTES,
-        *sessions.ROUTES, *files.ROUTES, *batches.ROUTES, _OPENAPI,
+        *audio.ROUTES, *sessions.ROUTES, *files.ROUTES, *batches.ROUTES, _OPENAPI,
     ],
     error_body,
 )  # fmt: skip

@@ -50,6 +50,7 @@ def _describe(route: Route, components: dict[str, Any]) -> dict[str, Any]:
     parameters = [{"name": name, "in": "path", "required": True, **_STRING} for name in path_names]
     if isinstance(route, GenerationRoute):
         parameters.append(_PRIORITY)
+        media_types += route.handler.media_types
         if issubclass(route.handler, StreamingHandler):
             media_types.append(route.handler.stream_type.partition(";")[0])
     else:

@@ -7,15 +7,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.json import encode
 
 from stoker.errors import EngineError, RequestError, StokerError
 from stoker.generation.frames import Frame, Logprob, Reply, ToolCall
-from stoker.request_warnings import collected_warnings, rename_warning_fields
+from stoker.request_warnings import RequestWarning, collected_warnings, rename_warning_fields
 
 log = logging.getLogger(__name__)
 
 INVALID_JSON = "INVALID_JSON"  # The key under which arguments that do not parse are returned.
+WARNINGS_HEADER = "x-stoker-warnings"
+_MAX_HEADER_BYTES = 2048
 Event = dict[str, Any]  # A server-sent event whose `type` is also its name.
 _UNICODE_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
@@ -95,6 +98,14 @@ def warnings_field(reply: Reply | Frame | None = None) -> dict[str, Any]:
     """Returns `stoker.warnings` for a response that lacks the whole `stoker` object, or nothing if there are none."""
     warnings = reply.warnings if reply else collected_warnings()
     return {"stoker": {"warnings": warnings}} if warnings else {}
+
+
+def warnings_header(warnings: list[RequestWarning]) -> dict[str, str]:
+    """For a response that is not JSON. A list that is too long for a proxy's buffer is sent without its messages."""
+    objects = to_builtins(warnings)
+    if len(json.dumps(objects)) > _MAX_HEADER_BYTES:
+        objects = [{"code": code, "param": param} for code, param in {(one.code, one.param): 0 for one in warnings}]
+    return {WARNINGS_HEADER: json.dumps(objects)} if warnings else {}
 
 
 def call_arguments(call: ToolCall) -> dict[str, Any]:

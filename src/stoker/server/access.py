@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.api.replies import WARNINGS_HEADER
 from stoker.errors import RequestError
 from stoker.server.keys import NO_KEY, Key
 from stoker.server.web.routes import NAMES_BY_PATH
@@ -54,7 +55,7 @@ def with_access_checks(app: ASGIApp, access: Access, respond: Callable[[RequestE
     origins = _pattern(access.origins)
     app = guarded(app, partial(_authenticate, access.keys))
     if access.origins:  # CORS wraps the key check, because a preflight has no key and a browser must read the 401.
-        exposed = ["retry-after", "x-stoker-warm", "idempotent-replayed"]
+        exposed = ["retry-after", "x-stoker-warm", WARNINGS_HEADER, "idempotent-replayed"]
         app = CORSMiddleware(
             app, allow_origin_regex=origins.pattern, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )

@@ -20,6 +20,7 @@ from stoker.api.dialect import (
     GenerationRoute,
     Handler,
     JsonRoute,
+    LongHandler,
     Progress,
     Route,
     StreamingHandler,
@@ -29,7 +30,7 @@ from stoker.api.forms import FormDecoder
 from stoker.api.replies import json_line, public_error, warnings_field
 from stoker.batches.store import BatchStore
 from stoker.errors import EngineError, ModelError, StokerError
-from stoker.generation.frames import Frame
+from stoker.generation.frames import Frame, Reply
 from stoker.generation.output.completion import Completion, has_backlog
 from stoker.generation.request.types import SchedulingOptions, check_scheduling
 from stoker.request_warnings import collect_warnings, warn
@@ -48,8 +49,10 @@ from stoker.tasks.turns.store import open_store
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10
+EARLY_REPLY_SECONDS = 30  # A `LongHandler`'s reply begins after this time. Proxies often give up after 60 s.
 _JOINED_BYTES = 16 << 10  # A stream that has fallen behind catches up with writes of about this size.
 _PRIORITY_HEADER = "x-stoker-priority"
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class KeyState:
@@ -58,6 +61,9 @@ class KeyState:
     def __init__(self, key: Key) -> None:
         self.limiter = RateLimiter(key)
         self.upload_memory = UploadMemory()
+        self.long_upload_memory = (
+            UploadMemory()
+        )  # A `LongHandler` holds its body for long, and must not keep others out.
         self.workers = Workers()
         self.recordings = Recordings(self.workers)
 
@@ -74,8 +80,10 @@ class Endpoint:
         request = Request(scope, receive)
         state = self.key_states[scope["key"]]
         max_bytes = self.route.body.max_body_bytes if isinstance(self.route.body, FormDecoder) else None
+        is_long = isinstance(self.route, GenerationRoute) and issubclass(self.route.handler, LongHandler)
+        memory = state.long_upload_memory if is_long else state.upload_memory
         try:
-            with closing(Upload(state.upload_memory, max_bytes)) as upload:
+            with closing(Upload(memory, max_bytes)) as upload:
                 await upload.read(request)
                 idempotency = read_idempotency(request, upload.body)
                 store = open_store(scope["key"].name, idempotency)
@@ -138,7 +146,7 @@ class _Responder:
             return value if isinstance(value, Iterator | Progress) else msgspec.json.encode(value)
 
         if isinstance(result := await _run_when_loaded(self._workers, answer), bytes):
-            return await self._send_json(result)
+            return await self._send_whole(result)
         if isinstance(result, Progress):
             return await self._report(result)
         await self._send_head({"content-type": route.media_type})
@@ -152,7 +160,7 @@ class _Responder:
             if not progress.stream:
                 async for report in reports:
                     last = report
-                return await self._send_json(msgspec.json.encode(last))
+                return await self._send_whole(msgspec.json.encode(last))
             await self._open_stream(PROGRESS_TYPE)
             await self._send_body(json_line(last), more=True)
             try:
@@ -181,9 +189,10 @@ class _Responder:
                     raise
                 await self._open_stream(handler.stream_type)
                 return await self._send_body(handler.error_event(_record_error(error, self._context)))
-            self._upload.close()  # Free it now, because a reply can take hours.
+            if not isinstance(handler, LongHandler):
+                self._upload.close()  # Free it now, because a reply can take hours.
             if isinstance(started, bytes):
-                return await self._send_json(started)
+                return await self._send_whole(started)
             assert handler
             with started as completion:
                 self._limiter.charge_for(completion)
@@ -210,11 +219,37 @@ class _Responder:
         handler.observe(frame)
 
     async def _reply(self, handler: Handler, completion: Completion) -> None:
-        async for frame in completion.frames():
-            self._observe(handler, completion.model, frame)
-        reply = await completion
+        async def collect() -> Reply:
+            async for frame in completion.frames():
+                self._observe(handler, completion.model, frame)
+            return await completion
+
+        if isinstance(handler, LongHandler):
+            reply, has_begun = await self._keep_alive(handler, collect())
+        else:
+            reply, has_begun = await collect(), False
         body = await self._workers.run(partial(handler.reply, reply))  # It can hold millions of numbers.
-        await self._send_json(body, {"x-stoker-warm": str(reply.usage.cached_tokens)})
+        if has_begun:
+            return await self._send_body(body)
+        headers = handler.headers(reply.warnings) | {"x-stoker-warm": str(reply.usage.cached_tokens)}
+        return await self._send_whole(body, headers)
+
+    async def _keep_alive(self, handler: LongHandler, work: Coroutine[Any, Any, Reply]) -> tuple[Reply, bool]:
+        """Begins the response if the work is slow, and adds to it regularly. Also returns whether it has begun."""
+        working = asyncio.create_task(work)
+        try:
+            await asyncio.wait([working], timeout=EARLY_REPLY_SECONDS)
+            if not working.done():
+                await self._workers.run(handler.check_input)
+            if has_begun := not working.done():
+                await self._send_head(handler.headers(self._context.warnings) | _UNBUFFERED)
+            while not working.done():
+                if piece := await self._workers.run(handler.early_bytes):
+                    await self._send_body(piece, more=True)
+                await asyncio.wait([working], timeout=KEEP_ALIVE_SECONDS)
+            return working.result(), has_begun
+        finally:
+            working.cancel()
 
     async def _stream(self, handler: StreamingHandler, completion: Completion) -> None:
         model = completion.model
@@ -259,10 +294,9 @@ class _Responder:
         await self._send_body(events)
 
     async def _open_stream(self, media_type: str) -> None:
-        headers = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
-        await self._send_head(headers)
+        await self._send_head({"content-type": media_type, **_UNBUFFERED})
 
-    async def _send_json(self, body: bytes, headers: Mapping[str, str] = {}) -> None:
+    async def _send_whole(self, body: bytes, headers: Mapping[str, str] = {}) -> None:
         await self._send_head({"content-type": "application/json", "content-length": str(len(body)), **headers})
         await self._send_body(body)
 

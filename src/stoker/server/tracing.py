@@ -34,7 +34,14 @@ _ATTRIBUTES = {
     "key": "stoker.key",
 }
 # The first of these words that is in a route gives its operation.
-_OPERATIONS = {"embed": "embeddings", "rank": "rerank", "chat": "chat", "messages": "chat", "responses": "chat"}
+_OPERATIONS = {
+    "embed": "embeddings",
+    "rank": "rerank",
+    "chat": "chat",
+    "messages": "chat",
+    "responses": "chat",
+    "audio": "transcription",
+}
 
 
 class Tracing:

@@ -29,7 +29,7 @@ from stoker.generation.request.types import (
 from stoker.json_limits import JsonBudget
 from stoker.tasks.turns.new_turn import SessionRef, check_session, submit_in_session
 
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 _CONSTRAINT_ALIASES = {
     "guided_json": "json_schema",
@@ -171,10 +171,10 @@ class OpenAIHandler(StreamingHandler):
                 chunks.append(self._envelope(self.chunk_object, model, []) | {"usage": _usage(frame.usage)})
             chunks[-1] |= extension_fields(frame)
         fingerprint = fingerprint_field(frame)
-        return b"".join([data_event(chunk | fingerprint) for chunk in chunks]) + (_DONE if frame.last else b"")
+        return b"".join([data_event(chunk | fingerprint) for chunk in chunks]) + (DONE if frame.last else b"")
 
     def error_event(self, error: StokerError) -> bytes:
-        return data_event(msgspec.Raw(error_body(error))) + _DONE
+        return data_event(msgspec.Raw(error_body(error))) + DONE
 
     def _envelope(self, kind: str, model: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {"id": self._id, "object": kind, "created": self._created, "model": model, "choices": choices}
