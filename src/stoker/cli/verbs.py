@@ -18,6 +18,7 @@ from stoker.cli.commands.generate import generate
 from stoker.cli.commands.launch import launch
 from stoker.cli.commands.models import list_models, pull, remove
 from stoker.cli.commands.serve import serve
+from stoker.cli.commands.transcribe import transcribe
 from stoker.cli.ui.terminal import note
 from stoker.errors import StokerError
 from stoker.system import is_broken_pipe, prepare_standard_streams
@@ -75,6 +76,7 @@ app = typer.Typer(
 app.command()(chat)
 app.command()(generate)
 app.command()(batch)
+app.command()(transcribe)
 app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(launch)
 app.command()(pull)

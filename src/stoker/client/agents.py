@@ -30,5 +30,6 @@ def choose_model(server: Client, name: str | None) -> ListedModel:
     if chosen and "generate" in chosen.capabilities:
         return chosen
     if not usable:
-        raise StokerError(f"the server at {server.url} offers no model that generates text")
+        advice = "name a chat model in stoker serve"
+        raise StokerError(f"the server at {server.url} offers no model that generates text; {advice}")
     raise StokerError(f"set --model to one of the models at {server.url}: {', '.join(model.id for model in usable)}")

@@ -47,7 +47,9 @@ def compare(
     from stoker.cli.commands.loading import load
     from stoker.cli.references import open_reference
     from stoker.models.hub.locate import locate
+    from stoker.models.hub.suggestions import use_transcribe
     from stoker.models.reader import open_checkpoint
+    from stoker.models.speech import transcribes
 
     if not (text := decode(file.read_bytes(), str(file)) if file else _TEXT):
         raise StokerError(f"{file} is empty")
@@ -55,7 +57,9 @@ def compare(
     theirs = locate(reference or model)
     if theirs.adapter or (options.lora and not reference):
         raise StokerError("the reference applies no adapter; name a model that has it merged in with --reference")
-    other = open_reference(open_checkpoint(theirs.path))
+    if transcribes(checkpoint := open_checkpoint(theirs.path)):
+        raise StokerError(use_transcribe(theirs.name))
+    other = open_reference(checkpoint)
     with _failures_of(other):
         their_prompt = other.tokenize(text)
     # The engine ends before the reference loads, so that only one of them takes memory.

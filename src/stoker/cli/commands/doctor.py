@@ -127,6 +127,7 @@ def describe_machine(options: EngineOptions, runtimes: Runtimes) -> Iterator[Lin
 
 def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Iterator[Line]:
     """Uses the server's memory estimate. Raises if the model cannot run or does not fit."""
+    from stoker.audio.decoding import require_decoder
     from stoker.hardware import available_memory
     from stoker.models.draft_choice import find_draft_model
     from stoker.models.formats.lora import read_lora
@@ -144,15 +145,17 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     yield "Model", f"{located.name}: {summary.family}, {parameters}{summary.format}"
     yield "Weights", f"{format_size(footprint.weights)} in memory, {format_size(summary.size)} on disk"
     if summary.task is None:
-        raise ModelError(f"{located.name} is not made to generate text, to embed or to rerank")
+        raise ModelError(f"{located.name} is not made to generate text, to embed, to rerank or to transcribe")
     checkpoint = open_checkpoint(located.path)
     runtime = _runtime(checkpoint, options, runtimes)
     yield "Runs on", runtime
+    if summary.task == "transcribe":
+        require_decoder()
     yield from (("Warning", warning) for warning in checkpoint.warnings)
     adapters = [locate_adapter(source, download=False) for source in options.adapters.values()]
     for path in filter(None, (located.adapter, *adapters)):
         yield "Adapter", f"{path}, for {len(read_lora(path).modules)} layers; loading checks that they fit"
-    context = options.context or footprint.context
+    context = footprint.context if footprint.default_kv else options.context or footprint.context
     if context > footprint.context:
         yield "Context", f"{context} is more than the model's maximum of {footprint.context} tokens"
     if options.draft_model:
@@ -166,7 +169,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     estimate = MemoryEstimate(located.name, footprint, options, offload)
     kv_bytes = choose_kv_memory(estimate, [estimate], available_memory()) - footprint.sequence_bytes
     tokens = max(0, min(context, kv_bytes // footprint.token_bytes if footprint.token_bytes else context))
-    if tokens < (options.context or 1):
+    if tokens < (context if footprint.default_kv else options.context or 1):
         raise ModelError(f"{located.name} does not fit: its KV memory holds {tokens} of {context} tokens")
     yield "Fits", "yes" if tokens == context else f"yes, with the context lowered to about {tokens} tokens"
     could_use_draft = summary.task == "generate" and runtime.startswith("native") and not options.draft_model

@@ -1,5 +1,4 @@
 import logging
-import sys
 from typing import Annotated
 
 import typer
@@ -15,7 +14,7 @@ from stoker.cli.commands.flags import (
     TemplateKwargs,
     with_engine_flags,
 )
-from stoker.cli.ui.terminal import note, read_message, sanitize
+from stoker.cli.ui.terminal import note, read_message, write_text
 from stoker.options import EngineOptions, chat_defaults
 
 
@@ -53,16 +52,11 @@ def generate(
         )
         for frame in with_progress(completion.frames()):
             if not as_json:
-                _write("".join(delta.text for delta in frame.choices))
+                write_text("".join(delta.text for delta in frame.choices))
         reply = completion.result()
-        _write(f"{reply.to_json()}\n" if as_json else "\n")
+        write_text(f"{reply.to_json()}\n" if as_json else "\n")
         show_warnings(reply.warnings)
         if reply.finish_reason == "length":
             tokens = reply.usage.completion_tokens
             limit = "--max-tokens" if tokens == max_tokens else f"the context of {loaded.context}"
             note(f"the reply was cut after {tokens} tokens, by {limit}")
-
-
-def _write(text: str) -> None:
-    sys.stdout.buffer.write((sanitize(text) if sys.stdout.isatty() else text).encode())
-    sys.stdout.buffer.flush()

@@ -18,6 +18,7 @@ from stoker.client.chats import Chats, RemoteCompletion, messages_of
 from stoker.client.server import Client, NoServerError
 from stoker.errors import ModelError, RequestError, StokerError
 from stoker.generation.output.completion import Completion
+from stoker.models.hub.suggestions import use_transcribe
 from stoker.system import EXIT_KEYS, echo_off
 
 _PROMPT = ">>> "
@@ -33,6 +34,8 @@ def served_chats(server: Client, model: str) -> Chats | None:
         if not isinstance(error, NoServerError):
             note(f"loading the model here: {error}")
         return None
+    if served and "transcribe" in served.capabilities:
+        raise ModelError(use_transcribe(model))
     if served and "generate" not in served.capabilities:
         raise ModelError(f"{served.id} cannot chat: it can only {served.capabilities[0]}")
     return Chats.remote(server, server.load(served)) if served else None

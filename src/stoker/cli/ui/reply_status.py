@@ -1,4 +1,4 @@
-"""What `stoker chat` and `stoker generate` say about a reply on stderr: its prefill's progress, and its warnings."""
+"""What the verbs say about a reply on stderr: its progress, and its warnings."""
 
 import os
 import sys
@@ -23,17 +23,17 @@ def with_progress(frames: Iterable[Frame]) -> Iterator[Frame]:
             progress = frame.prompt_progress
             if progress and progress.processed < progress.total and progress.time_ms >= _QUIET_MS:
                 shown = True
-                _replace_line(f"Prefill: {progress.processed}/{progress.total} tokens, {progress.time_ms // 1000} s")
+                replace_line(f"Prefill: {progress.processed}/{progress.total} tokens, {progress.time_ms // 1000} s")
             elif shown and (progress or frame.usage.completion_tokens):
                 shown = False
-                _replace_line("")
+                replace_line("")
             yield frame
     finally:
         if shown:
-            _replace_line("")
+            replace_line("")
 
 
-def _replace_line(text: str) -> None:
+def replace_line(text: str) -> None:
     """Wrapping is off meanwhile, because a carriage return cannot undo it."""
     print(f"\r\x1b[K\x1b[?7l{text}\x1b[?7h", end="", file=sys.stderr, flush=True)
 

@@ -28,6 +28,12 @@ def note(message: str) -> None:
     print("stoker:", sanitize(re.sub(r"\s*\n\s*", " ", message)), file=sys.stderr)
 
 
+def write_text(text: str) -> None:
+    """Writes a model's text to standard output at once. A pipe or a file gets it unchanged, in UTF-8."""
+    sys.stdout.buffer.write((sanitize(text) if sys.stdout.isatty() else text).encode())
+    sys.stdout.buffer.flush()
+
+
 def print_columns(rows: Sequence[Sequence[str]]) -> None:
     """Never truncates or wraps, so that names can be copied or piped."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
