@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint
 from stoker.models.extras import llamacpp_libraries, llamacpp_obstacle, mlx_obstacle
-from stoker.models.families import DECODERS, ENCODERS
+from stoker.models.families import DECODERS, ENCODERS, whisper
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.pooling import read_pooling
 from stoker.models.speech import transcribes
@@ -162,7 +162,7 @@ def check_pooling_model(checkpoint: Checkpoint, options: EngineOptions, task: st
         raise ModelError(f"{checkpoint.path}: {checkpoint.unsupported}")
     if options.weights and checkpoint.format == "gguf":
         raise ModelError("the weights option is for safetensors; a GGUF file runs as it is stored")
-    supported = [*ENCODERS, *DECODERS]
+    supported = [name for name in (*ENCODERS, *DECODERS) if name not in whisper.FAMILIES]
     if checkpoint.model_type not in supported:
         problem = f"{checkpoint.config_file}: the architecture {checkpoint.model_type!r} is not supported"
         raise ModelError(f"{problem}; supported to {task}: {', '.join(supported)}")
