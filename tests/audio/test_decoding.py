@@ -286,6 +286,16 @@ def test_a_header_that_states_nine_hours_is_refused_at_once():
         AudioFile(data)
 
 
+def test_an_mp4_index_that_states_more_samples_than_the_file_can_hold():
+    data = bytearray(encoded(SWEEP, "m4a"))
+    struct.pack_into(">II", data, data.rindex(b"stsz") + 8, 1, 50_000_000)
+    assert "its index states 50,000,000" in refusal(data)
+
+
+def test_pcm_in_an_mp4():
+    assert np.array_equal(decoded(video("mov", wav())), SWEEP)
+
+
 def test_a_file_without_a_duration_is_refused_at_the_limit(monkeypatch):
     monkeypatch.setattr(limits, "MAX_SECONDS", SECONDS - 0.5)
     assert "longer than the limit" in refusal(encoded(SWEEP, "live.webm"))

@@ -8,6 +8,7 @@ import av
 from av.container import InputContainer
 
 from stoker.audio import limits
+from stoker.audio.headers import MAX_TRAILER_BYTES, TAGS, check_sizes, read_at
 from stoker.audio.limits import refusal
 
 _PCM = ["u8", "s16le", "s16be", "s24le", "s24be", "s32le", "s32be", "f32le", "f32be", "f64le", "alaw", "mulaw"]
@@ -18,12 +19,9 @@ _OPTIONS = {
     "codec_whitelist": ",".join(_CODECS),  # Opening a file would otherwise decode its video and cover art.
     "protocol_whitelist": "none",
 }
-_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICS")
 _CLOCK_TOLERANCE = 0.1  # in seconds
 _DURATION_TOLERANCE = 0.5  # for a whole container, whose duration a recorder may have taken from the wall clock
 _MAX_FRAMING_BYTES = 300  # between two packets; an Ogg page's header has up to 282
-_MAX_OGG_PAGE_BYTES = 65_307
-_MAX_TRAILER_BYTES = 4096
 _MAX_OFFSET = 1 << 40  # A file system may refuse to seek further.
 
 
@@ -32,7 +30,7 @@ class SoundTrack:
         self._size = size = file.seek(0, os.SEEK_END)
         if not size:
             raise refusal("is empty")
-        _check_wav_size(file, size)
+        check_sizes(file, size)
         self._container = container = _open(_Reader(file, size))
         try:
             self._stream = stream = _choose_stream(container)
@@ -42,8 +40,6 @@ class SoundTrack:
                 # With no size to go by, it gives only the header's.
                 with _open(_Reader(file, 1)) as sizeless:
                     self._stated = _duration(sizeless.streams.audio[0])
-            elif container.format.name == "ogg":
-                _check_last_ogg_page(file, size)
             limits.check_duration(self._stated or 0)
         except BaseException:
             container.close()
@@ -62,7 +58,7 @@ class SoundTrack:
                 try:
                     frames = decoder.decode(packet)
                 except av.InvalidDataError:
-                    if bytes(packet).startswith(_TAGS):  # MP3 files that were joined have tags between their frames.
+                    if bytes(packet).startswith(TAGS):  # MP3 files that were joined have tags between their frames.
                         continue
                     raise
                 if pause and frames:
@@ -112,7 +108,7 @@ class SoundTrack:
             raise refusal(f"is damaged or cut off: it has {reached:.1f} s of the {self._stated:.1f} s that it states")
         # A live recording states no duration, and may stop within a packet.
         unread = self._size - (offset or self._size)
-        if not self._stated and "webm" in container.format.name and unread > 2 * largest + _MAX_TRAILER_BYTES:
+        if not self._stated and "webm" in container.format.name and unread > 2 * largest + MAX_TRAILER_BYTES:
             raise refusal(f"is damaged after {reached:.1f} s")
 
 
@@ -125,7 +121,7 @@ class _Reader:
     def read(self, size: int) -> bytes:
         if self._position > _MAX_OFFSET:
             return b""
-        data = _read_at(self._file, self._position, size)
+        data = read_at(self._file, self._position, size)
         self._position += len(data)
         return data
 
@@ -138,11 +134,6 @@ class _Reader:
 
     def tell(self) -> int:
         return self._position
-
-
-def _read_at(file: IO[bytes], position: int, size: int) -> bytes:
-    file.seek(position)
-    return file.read(size)
 
 
 def _open(reader: _Reader) -> InputContainer:
@@ -179,26 +170,3 @@ def _silence(seconds: float, like: av.AudioFrame) -> Iterator[av.AudioFrame]:
         for plane in frame.planes:
             plane.update((b"\x80" if like.format.name.startswith("u8") else b"\0") * plane.buffer_size)
         yield frame
-
-
-def _check_wav_size(file: IO[bytes], size: int) -> None:
-    header = _read_at(file, 0, 28)
-    if header[:4] not in (b"RIFF", b"RF64") or header[8:12] != b"WAVE":
-        return
-    stated = 8 + int.from_bytes(header[4:8] if header[:4] == b"RIFF" else header[20:28], "little")
-    # A program that streams a WAV file states the size of an empty one, or about the largest possible.
-    if stated < 100 or any(abs(stated - largest) <= 1 << 17 for largest in (1 << 31, 1 << 32)):
-        return
-    if stated > size + 44:  # Some programs count the header twice.
-        raise refusal(f"is cut off: it has {size:,} of the {stated:,} bytes that it states")
-    rest = _read_at(file, stated, _MAX_TRAILER_BYTES).lstrip(b"\0")
-    if size - stated > _MAX_TRAILER_BYTES and rest and not rest.startswith((*_TAGS, b"id3 ", b"LIST")):
-        raise refusal(f"is damaged: it has {size:,} bytes, but states that it ends after {stated:,}")
-
-
-def _check_last_ogg_page(file: IO[bytes], size: int) -> None:
-    """An Ogg file states no length, and some recorders never mark its last page. But that page must be whole."""
-    tail = _read_at(file, max(size - _MAX_OGG_PAGE_BYTES, 0), _MAX_OGG_PAGE_BYTES)
-    page = tail[max(tail.rfind(b"OggS\0"), 0) :]
-    if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
-        raise refusal("is cut off: its last Ogg page is incomplete")
