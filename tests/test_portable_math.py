@@ -11,7 +11,16 @@ import stoker
 from stoker.portable_math import cos_turns, exp, log, log_each, mean_rows, power, sum_rows
 
 # The code whose floats reach a reply.
-EXACT_CODE = ("graph", "images", "models", "runtimes/native", "tasks", "engine/multimodal.py", "engine/pooling.py")
+EXACT_CODE = (
+    "graph",
+    "images",
+    "models",
+    "runtimes/native",
+    "tasks",
+    "audio/windows.py",
+    "engine/multimodal.py",
+    "engine/pooling.py",
+)
 FUNCTIONS = (
     r"exp\w?|expm1|log\d*|log1p|logaddexp2?|pow|(float_)?power|cbrt|hypot|a?(rc)?(sin|cos|tan)[h2]?|erfc?|interp"
 )

@@ -202,6 +202,7 @@ class Model:
         """Starts to turn speech into text. `audio` is a path, a file's bytes, a binary file, or 16 kHz mono samples."""
         from stoker.tasks.transcription.task import submit_transcription
 
+        require_known(options, [*TranscriptionOptions.__annotations__, "priority", "cache_salt"])
         return submit_transcription(self._pipeline, audio, options, check_scheduling(priority, cache_salt))
 
     def session(self, id: str | None = None) -> "Session":

@@ -32,7 +32,7 @@ Steps = Generator[GenerationRequest, EngineOutput, T]
 MAX_COMPRESSION_RATIO = 2.4
 MIN_AVG_LOGPROB = -1.0
 MAX_NO_SPEECH_PROB = 0.6
-_CLEAR_SPEECH = 0.2  # Only a window with a lower no-speech probability is trusted to tell the language at once.
+_CLEAR_SPEECH = 0.2  # Noise can have a no-speech probability under the reference's threshold, but hardly under this.
 _TEMPERATURE_STEPS = 5  # from 0 to 1
 _MAX_PARTS = 8  # Each part of a window takes a pass of the encoder.
 _LONE_WORD_SECONDS = 3  # The model doubts a real word that stands alone as much as one that it invents.
@@ -59,7 +59,7 @@ class _Attempt(NamedTuple):
     cut: bool  # by the token limit
     temperature: float
     logprob: float  # of the tokens and the end token
-    compression_ratio: float
+    compression_ratio: float  # 0 if there is no text
     no_speech_prob: float
 
     @property
@@ -75,7 +75,13 @@ class _Attempt(NamedTuple):
         )
 
     @property
+    def silent(self) -> bool:
+        return self.no_speech_prob > MAX_NO_SPEECH_PROB and self.avg_logprob < MIN_AVG_LOGPROB
+
+    @property
     def fault(self) -> str | None:
+        if not self.compression_ratio and self.no_speech_prob < _CLEAR_SPEECH:
+            return "the model heard speech and wrote nothing"
         if self.compression_ratio > MAX_COMPRESSION_RATIO:
             return "the model repeated itself"
         return "the model had low confidence" if self.avg_logprob < MIN_AVG_LOGPROB else None
@@ -126,8 +132,9 @@ class WindowDecoder:
             parts, rest = closed, _windows_in(window, resume, length)
         elif attempt.cut and not attempt.fault and length > 4 * SAMPLE_RATE:
             parts, rest = [], _windows_in(window, 0, length * 3 // 4)
-        if parts and attempt.fault:
-            transcript.doubts.append(Doubt(window.start, window.start + parts[-1].end, attempt.fault))
+        if attempt.fault:
+            end = rest[0].start if rest else window.start + length
+            transcript.doubts.append(Doubt(window.start, end, attempt.fault))
         transcript.segments.extend(self._segments(window, parts, attempt))
         return rest
 
@@ -146,19 +153,17 @@ class WindowDecoder:
             )
             output = yield request
             attempts.append(attempt := self._judge(output, temperature, _no_speech(output)))
-            if self._is_invented(window, attempt):
+            if attempt.silent or (len(attempts) == 1 and self._is_stray(window, attempt)):
                 return None
             if not attempt.fault:
                 return (yield from self._continued(window, request, attempt))
-        return min(attempts, key=lambda one: (max(one.compression_ratio, MAX_COMPRESSION_RATIO), -one.avg_logprob))
+        return min(attempts, key=_badness)
 
-    def _is_invented(self, window: Window, attempt: _Attempt) -> bool:
-        if attempt.no_speech_prob > MAX_NO_SPEECH_PROB and attempt.avg_logprob < MIN_AVG_LOGPROB:
-            return True
-        # That rule lets a stray "Thank you." through, for music or applause. Speech has several tokens a second.
+    def _is_stray(self, window: Window, attempt: _Attempt) -> bool:
+        """The reference lets a lone "Thank you." through, for music or applause. Speech has several tokens a second."""
         tokens = sum(token < self._speech.end for token in attempt.tokens)
         sparse = tokens < len(window.samples) / SAMPLE_RATE - _LONE_WORD_SECONDS
-        return sparse and attempt.no_speech_prob > portable_math.exp(attempt.avg_logprob)
+        return sparse and attempt.no_speech_prob > max(_CLEAR_SPEECH, portable_math.exp(attempt.avg_logprob))
 
     def _continued(self, window: Window, request: GenerationRequest, attempt: _Attempt) -> Steps[_Attempt]:
         """Makes the model go on where it has more to say. The encoder's output is still in the prefix cache."""
@@ -230,6 +235,12 @@ class WindowDecoder:
             for part in parts
         )
         return [segment for segment in segments if segment.text.strip()]
+
+
+def _badness(attempt: _Attempt) -> tuple[bool, float, float]:
+    """Repetition that ends by itself may be the speaker's own. A loop runs to the token limit."""
+    repeats = attempt.compression_ratio > MAX_COMPRESSION_RATIO
+    return repeats, attempt.compression_ratio if repeats and attempt.cut else 0, -attempt.avg_logprob
 
 
 def _no_speech(output: EngineOutput) -> float:

@@ -30,6 +30,7 @@ from stoker.tasks.window import running_capacity
 log = logging.getLogger(__name__)
 
 _FIELD_NAMES = {"audio": "file", "prompt_ids": "prompt"}
+_ENCODING = 2  # windows for each engine that are sent and have no token yet; the second keeps the encoder busy
 _active: "set[Transcription]" = set()
 
 
@@ -43,11 +44,12 @@ class _Job:
 
     end: int  # in samples
     steps: Steps[Transcript]
+    encoded: bool = False
     result: Transcript | None = None
 
 
 class _Collector:
-    """Joins one request's outputs on a decoding thread, so that the transcription's does not wake for each token."""
+    """Reports a request's first output, its first token, and all its outputs as one. It runs on a decoding thread."""
 
     def __init__(self, report: Callable[[EngineOutput | EngineError], None]) -> None:
         self.fail = self._report = report
@@ -57,6 +59,8 @@ class _Collector:
         self._fingerprints: set[str] = set()
 
     def on_output(self, output: EngineOutput) -> None:
+        is_news = not self._accepted or (output.token_ids and not self._token_ids)
+        self._accepted = True
         self._token_ids += output.token_ids
         self._scores += output.scores
         if output.fingerprint is not None:
@@ -64,8 +68,7 @@ class _Collector:
         if output.finish_reason:
             fingerprint = _only(self._fingerprints)
             self._report(replace(output, token_ids=self._token_ids, scores=self._scores, fingerprint=fingerprint))
-        elif not self._accepted:
-            self._accepted = True
+        elif is_news:
             self._report(output)
 
 
@@ -135,10 +138,13 @@ class Transcription(FrameLog):
     def _has_room(self) -> bool:
         """A model's transcriptions divide what its engines can run at once, so a long one does not hold up the others.
 
-        More would only wait in the engine's queue, and then evict a finished window that needs another attempt.
+        More would only wait in the engine's queue, and then evict a finished window that needs another attempt. The
+        encoder takes one window at a time, so few may wait for it.
         """
         if self._language is None or not self.frames:  # The next window waits for the language, and for admission.
             return not self._in_flight
+        if sum(not job.encoded for job in self._in_flight.values()) >= _ENCODING * max(1, len(self._engine.loads)):
+            return False
         sharing = sum(other._engine is self._engine for other in _active.copy())
         return len(self._in_flight) < math.ceil(running_capacity(self._engine) / sharing)
 
@@ -183,6 +189,7 @@ class Transcription(FrameLog):
             raise error_for(output.failure, _FIELD_NAMES)
         if not self.frames:
             self._publish()
+        self._in_flight[output.rid].encoded |= bool(output.token_ids)
         if output.finish_reason:
             self._fingerprints.add(output.fingerprint or "")
             self._usage = Usage(
