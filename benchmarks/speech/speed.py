@@ -67,7 +67,7 @@ def compare(name, engines, file, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["openai/whisper-base", "openai/whisper-small"])
-    parser.add_argument("--batch-sizes", nargs="*", type=int, default=[4, 8, 16], help="of the peer's pipeline")
+    parser.add_argument("--batch-sizes", nargs="*", type=int, default=[4, 8], help="of the peer's pipeline")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
