@@ -93,6 +93,14 @@ def test_no_word_is_lost_or_doubled_where_windows_meet(transcript, story):
     assert all(earlier <= later for earlier, later in pairwise(times))
 
 
+@pytest.mark.parametrize("seconds", [28.5, 29])
+def test_a_last_segment_that_the_model_leaves_out_takes_no_second_pass_of_the_encoder(model, seconds):
+    samples = speak(re.sub(" (and|but|so) ", lambda match: f". {match[1].title()} ", STORY))[: int(seconds * RATE)]
+    reply = model.transcribe(samples, language="en").result()
+    assert reply.segments[-1].text.startswith(" But the school does not have enough money for")
+    assert (encoder_passes(reply), reply.usage.prompt_tokens // 1500) == (1, 2)
+
+
 def test_what_the_token_limit_cuts_off_is_transcribed_too(model, story, monkeypatch):
     monkeypatch.setattr(model._pipeline, "speech", model._pipeline.speech._replace(text_positions=90))
     reply = model.transcribe(story, language="en").result()
@@ -159,6 +167,7 @@ def test_a_window_that_fails_at_every_temperature_warns_and_repeats_without_a_se
     assert (encoder_passes(first), first.usage.prompt_tokens // 1500) == (1, 7)
 
 
+@pytest.mark.slow
 def test_repetition_raises_the_temperature(model):
     reply = model.transcribe(speak("Thank you very much. " * 8), language="en").result()
     (segment,) = reply.segments
@@ -189,6 +198,7 @@ def endless(story, monkeypatch):
     return closed
 
 
+@pytest.mark.slow
 def test_an_endless_transcription_leaves_room_for_another_and_stops_when_cancelled(model, endless):
     with model.transcribe(None, language="en") as completion:
         first = next(completion.segments())
@@ -211,6 +221,7 @@ def test_an_engine_crash_changes_nothing(model, story, transcript):
     assert model._pipeline.engine.restarts == restarts + 1
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_a_new_transcription_but_not_one_under_way(model, story, transcript, monkeypatch):
     completion = model.transcribe(story)
     next(completion.frames())

@@ -4,7 +4,7 @@ Everything here depends only on the samples, and uses only arithmetic whose bits
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -61,7 +61,9 @@ def _first_window(samples: Samples, *, more: bool) -> tuple[int, int]:
         return 0, int(sounds[0] - _MARGIN) * FRAME
     cut = len(levels)
     if more:
-        cut = _quietest(levels, max(cut - _CUT_RANGE, cut // 2), cut - _PAUSE // 2)
+        # Of pauses that are about equally quiet, the last wins, because fewer windows take less time.
+        frames = np.arange(max(cut - _CUT_RANGE, cut // 2), cut - _PAUSE // 2)
+        cut = _quietest(levels, frames, 4 + (frames[-1] + 1 - frames) / len(frames))
     length = min(cut * FRAME, len(samples))
     return min(int(sounds[sounds < cut].max(initial=0) + 2 * _MARGIN) * FRAME, length), length
 
@@ -72,9 +74,10 @@ def sound_after(samples: Samples, position: int) -> int:
 
 
 def pause_near(samples: Samples, position: int) -> int:
-    """Returns the quietest place near `position`, which must be within the samples."""
-    frame = position // FRAME
-    return _quietest(_levels(samples), max(0, frame - _PAUSE // 2), frame + _PAUSE) * FRAME
+    """Returns a quiet place near `position`, which must be within the samples. Only a clear pause moves it far."""
+    levels, frame = _levels(samples), position // FRAME
+    frames = np.arange(max(0, frame - _MARGIN), min(frame + _MARGIN, len(levels)))
+    return _quietest(levels, frames, 32 + np.square(frames - frame)) * FRAME
 
 
 def _levels(samples: Samples) -> Levels:
@@ -99,13 +102,11 @@ def _sounds(levels: Levels) -> NDArray[np.bool_]:
     return threshold < smooth
 
 
-def _quietest(levels: Levels, first: int, stop: int) -> int:
-    """Returns the frame in that range at which a cut is least likely to split a word."""
-    loudness = (mean_rows(_around(levels, _PAUSE).T) + mean_rows(_around(levels, 3).T))[first:stop]
-    # Of pauses that are about equally quiet, the last wins, because fewer windows take less time.
+def _quietest(levels: Levels, frames: NDArray[np.int_], costs: NDArray[Any]) -> int:
+    """Returns the one of `frames` at which a cut is least likely to split a word. `costs` multiply their loudness."""
+    loudness = (mean_rows(_around(levels, _PAUSE).T) + mean_rows(_around(levels, 3).T))[frames]
     negligible = loudness.max() / 10_000 + _INAUDIBLE
-    earliness = np.arange(len(loudness), 0, -1) / len(loudness)
-    return first + int(np.argmin((loudness + negligible) * (4 + earliness)))
+    return int(frames[np.argmin((loudness + negligible) * costs)])
 
 
 def _around(levels: Levels, width: int) -> Levels:

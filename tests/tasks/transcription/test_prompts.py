@@ -47,7 +47,8 @@ def test_a_long_prompt_keeps_its_end(speech, tokenizer, words, codes):
 
 
 def test_languages_as_people_write_them(speech, tokenizer):
-    codes = {"de": "de", " DE": "de", "pt-BR": "pt", "en_US": "en", "German": "de", "jv": "jw", "nb": "no", "": None}
+    codes = {"de": "de", " DE": "de", "pt-BR": "pt", "en_US": "en", "German": "de", "jv": "jw", "nb": "no"}
+    codes |= {"": None, "auto": None}
     assert {given: Prompts("whisper", speech, tokenizer, {"language": given}).language for given in codes} == codes
     assert Prompts("whisper", speech, tokenizer, {}).language_ids.keys() == LANGUAGE_NAMES.keys() - {"yue"}
 

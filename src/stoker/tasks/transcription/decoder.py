@@ -33,12 +33,15 @@ MAX_COMPRESSION_RATIO = 2.4
 MIN_AVG_LOGPROB = -1.0
 MAX_NO_SPEECH_PROB = 0.6
 _CLEAR_SPEECH = 0.2  # Noise can have a no-speech probability under the reference's threshold, but hardly under this.
+_SURE_LANGUAGE = 0.8
+_SENTENCE = 8  # tokens
 _TEMPERATURE_STEPS = 5  # from 0 to 1
 _MAX_PARTS = 8  # Each part of a window takes a pass of the encoder.
 _LONE_WORD_SECONDS = 3  # The model doubts a real word that stands alone as much as one that it invents.
 _WORD = SAMPLE_RATE // 5  # the least sound that is taken for a word
 # The model's times can be off by most of a second, so less sound than this after a segment may belong to it.
 _TIME_ERROR = SAMPLE_RATE
+_SLOW_TOKEN = SAMPLE_RATE // 3  # the sound of one token in slow speech
 
 
 class Doubt(NamedTuple):
@@ -52,6 +55,10 @@ class Doubt(NamedTuple):
 class Transcript(NamedTuple):
     segments: list[Segment]
     doubts: list[Doubt]
+
+    @property
+    def confirms_language(self) -> bool:
+        return not self.doubts and sum(len(segment.token_ids) for segment in self.segments) >= _SENTENCE
 
 
 class _Attempt(NamedTuple):
@@ -100,11 +107,13 @@ class WindowDecoder:
         self._temperatures = [first, *(one for one in rising if one <= 1)]
 
     def detect_language(self, window: Window) -> Steps[tuple[str, bool]]:
-        """Returns the likeliest language, and whether the model clearly hears speech."""
+        """Returns the likeliest language, and whether the model is sure of it and clearly hears speech."""
         prompt, languages = self._prompts.for_detection(), self._prompts.language_ids
         output = yield self._request(window, prompt, [self._speech.no_speech, *languages.values()], max_tokens=0)
         assert output.token_ids_logprobs is not None
-        return list(languages)[np.argmax(output.token_ids_logprobs[0, 1:])], _no_speech(output) < _CLEAR_SPEECH
+        logprobs = output.token_ids_logprobs[0, 1:]
+        sure = portable_math.exp(float(logprobs.max())) > _SURE_LANGUAGE and _no_speech(output) < _CLEAR_SPEECH
+        return list(languages)[np.argmax(logprobs)], sure
 
     def transcribe(self, window: Window, language: str) -> Steps[Transcript]:
         """What the model leaves of the window becomes a window of its own."""
@@ -125,8 +134,10 @@ class WindowDecoder:
         parts = split_at_timestamps(attempt.tokens, self._speech, length)
         closed = [part for part in parts if part.closed]
         rest: list[Window] = []
-        least = 1 if attempt.cut else _TIME_ERROR
-        if closed and closed[-1].end >= _TIME_ERROR and sound_after(window.samples, closed[-1].end) >= least:
+        # An open segment covers as much sound as its tokens can account for, unless the token limit has cut it.
+        open_tokens = sum(len(part.token_ids) for part in parts if not part.closed)
+        covered = 0 if attempt.cut else max(_TIME_ERROR, open_tokens * _SLOW_TOKEN)
+        if closed and closed[-1].end >= _TIME_ERROR and sound_after(window.samples, closed[-1].end) > covered:
             resume = max(closed[-1].start, pause_near(window.samples, closed[-1].end))
             closed[-1] = closed[-1]._replace(end=min(closed[-1].end, resume))
             parts, rest = closed, _windows_in(window, resume, length)

@@ -16,9 +16,10 @@ _NAMES = """
 LANGUAGE_NAMES = {code: name for code, _, name in (entry.strip().partition(":") for entry in _NAMES.split(","))}
 # Whisper's code for Javanese is not the standard's, and it has one code for Norwegian and one for Filipino and Tagalog.
 _ALIASES = {"jv": "jw", "nb": "no", "fil": "tl"} | {name: code for code, name in LANGUAGE_NAMES.items()}
+_ALIASES["auto"] = ""  # whisper.cpp's clients ask for detection in this way.
 
 
 def language_code(given: str) -> str:
-    """Takes a code, a tag such as pt-BR or an English name, in any case. The result may be no language's code."""
+    """Takes a code, a tag such as pt-BR or an English name, in any case. An empty result asks for detection."""
     name = given.strip().lower().replace("_", "-").partition("-")[0]
     return _ALIASES.get(name, name)

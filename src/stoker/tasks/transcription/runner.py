@@ -158,10 +158,10 @@ class Transcription(FrameLog):
         if not len(window.samples):
             return Transcript([], [])
         if (language := self._language) is None:
-            language, has_speech = yield from self._decoder.detect_language(window)
-            self._language = language if has_speech else None  # Noise at the start must not decide it.
+            language, sure = yield from self._decoder.detect_language(window)
+            self._language = language if sure else None  # Noise at the start must not decide it.
         transcript = yield from self._decoder.transcribe(window, language)
-        if transcript.segments and not transcript.doubts:
+        if transcript.confirms_language:
             self._language = language
         elif transcript.segments:
             self._progress = replace(self._progress, language=language)
