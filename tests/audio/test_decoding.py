@@ -215,6 +215,18 @@ def test_joined_mp3_files_whose_rate_and_channels_change():
     assert_is_sweep(samples[len(SWEEP) :], delay=2000)
 
 
+@pytest.mark.parametrize("xing", ["0", "1"])
+def test_what_may_follow_an_mp3s_last_frame(xing):
+    data, cover = encoded(SWEEP, "mp3", 44_100, write_xing=xing), np.random.default_rng(0).bytes(100_000)
+    ape, samples = b"APETAGEX" + struct.pack("<IIII8x", 2000, len(cover) + 32, 1, 0), decoded(data)
+    for trailer in (b"\r\n", bytes(3000), b"LYRICSBEGIN000011LYRICS200", ape + cover + ape):
+        # After a large trailer, FFmpeg keeps the encoder's padding, which the resampler mixes into the last samples.
+        assert np.array_equal(decoded(data + trailer)[: len(samples) - 32], samples[:-32])
+    joined = decoded(data + b"TAG".ljust(128) + id3((b"APIC", cover)) + data)
+    assert len(joined) == pytest.approx(2 * len(samples), abs=RATE / 10)
+    assert "damaged" in refusal(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
 def test_a_chained_ogg():
     first = encoded(SWEEP, "opus")
     assert_is_sweep(decoded(first + encoded(SWEEP, "opus", 48_000))[len(SWEEP) :])

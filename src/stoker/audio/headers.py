@@ -6,7 +6,6 @@ from typing import IO
 
 from stoker.audio.limits import refusal
 
-TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICS")
 MAX_TRAILER_BYTES = 4096
 _MAX_OGG_PAGE_BYTES = 65_307
 _MAX_MP4_INDEX_BYTES = 64 << 20
@@ -17,6 +16,20 @@ _MP4_SAMPLE_TABLE = re.compile(rb"stsz(?=....(....[\x00-\x05]...))", re.DOTALL)
 def read_at(file: IO[bytes], position: int, size: int) -> bytes:
     file.seek(position)
     return file.read(size)
+
+
+def tags_end(file: IO[bytes], position: int) -> int:
+    """Returns the position after the ID3 and APE tags that begin at `position`."""
+    while True:
+        header = read_at(file, position, 32).ljust(32, b"\0")
+        if header.startswith(b"TAG"):
+            position += 128
+        elif header.startswith(b"ID3"):
+            position += 10 + sum((byte & 127) << 7 * place for place, byte in enumerate(header[9:5:-1]))
+        elif header.startswith(b"APETAGEX"):
+            position += 32 + int.from_bytes(header[12:16], "little")
+        else:
+            return position
 
 
 def check_sizes(file: IO[bytes], size: int) -> None:
@@ -36,7 +49,7 @@ def _check_wav(file: IO[bytes], size: int, stated: int) -> None:
     if stated > size + 44:  # Some programs count the header twice.
         raise refusal(f"is cut off: it has {size:,} of the {stated:,} bytes that it states")
     rest = read_at(file, stated, MAX_TRAILER_BYTES).lstrip(b"\0")
-    if size - stated > MAX_TRAILER_BYTES and rest and not rest.startswith((*TAGS, b"id3 ", b"LIST")):
+    if size - stated > MAX_TRAILER_BYTES and rest and not rest.startswith((b"ID3", b"APETAGEX", b"id3 ", b"LIST")):
         raise refusal(f"is damaged: it has {size:,} bytes, but states that it ends after {stated:,}")
 
 

@@ -1,9 +1,12 @@
 """Turns decoded frames of any format into chunks of 16 kHz mono."""
 
 from collections.abc import Generator, Iterable, Iterator
-from itertools import groupby
+from contextlib import suppress
+from itertools import chain, groupby
+from typing import cast
 
 import av
+import av.filter
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +17,7 @@ from stoker.models.speech import SAMPLE_RATE
 Samples = NDArray[np.float32]
 _CHUNK_SECONDS = 5
 _CHUNK_VALUES = 1 << 19  # in all channels
+_FILTER_SAMPLES = 1 << 13
 
 
 def mono_chunks(frames: Iterable[av.AudioFrame]) -> Generator[Samples, None, None]:
@@ -57,9 +61,24 @@ def _mono(frame: av.AudioFrame) -> Samples:
 
 
 def _resampled(chunks: Iterable[Samples], rate: int) -> Iterator[Samples]:
-    resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
-    for chunk in chunks:
-        frame = av.AudioFrame.from_ndarray(chunk[None], "flt", "mono")
+    """Only the garbage collector frees a filter graph, so this one has no threads and keeps its buffers small."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add("abuffer", sample_rate=str(rate), sample_fmt="flt", channel_layout="mono")
+    graph.link_nodes(source, graph.add("aresample", str(SAMPLE_RATE)), graph.add("abuffersink")).configure()
+    for chunk in chain(chunks, [None]):
+        parts = []
+        for frame in [None] if chunk is None else _short_frames(chunk, rate):
+            graph.push(frame)
+            with suppress(av.BlockingIOError, av.EOFError):
+                while True:
+                    parts.append(_mono(cast(av.AudioFrame, graph.pull())))
+        if parts:
+            yield np.concatenate(parts)
+
+
+def _short_frames(chunk: Samples, rate: int) -> Iterator[av.AudioFrame]:
+    for start in range(0, len(chunk), step := min(rate, _FILTER_SAMPLES)):
+        frame = av.AudioFrame.from_ndarray(chunk[None, start : start + step], "flt", "mono")
         frame.sample_rate = rate
-        yield from map(_mono, resampler.resample(frame))
-    yield from map(_mono, resampler.resample(None))
+        yield frame

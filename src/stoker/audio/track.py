@@ -8,7 +8,7 @@ import av
 from av.container import InputContainer
 
 from stoker.audio import limits
-from stoker.audio.headers import MAX_TRAILER_BYTES, TAGS, check_sizes, read_at
+from stoker.audio.headers import MAX_TRAILER_BYTES, check_sizes, read_at, tags_end
 from stoker.audio.limits import refusal
 
 _PCM = ["u8", "s16le", "s16be", "s24le", "s24be", "s32le", "s32be", "f32le", "f32be", "f64le", "alaw", "mulaw"]
@@ -27,6 +27,7 @@ _MAX_OFFSET = 1 << 40  # A file system may refuse to seek further.
 
 class SoundTrack:
     def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
         self._size = size = file.seek(0, os.SEEK_END)
         if not size:
             raise refusal("is empty")
@@ -52,15 +53,15 @@ class SoundTrack:
         decoder = self._stream.codec_context
         decoder.options = {"err_detect": "crccheck+explode"} if decoder.name == "flac" else {}
         decoder.thread_count = 1
-        seconds = 0.0
+        seconds, resume_at, is_mp3 = 0.0, 0, self._container.format.name == "mp3"
         try:
             for pause, packet in self._packets():
-                try:
-                    frames = decoder.decode(packet)
-                except av.InvalidDataError:
-                    if bytes(packet).startswith(TAGS):  # MP3 files that were joined have tags between their frames.
+                if is_mp3 and (position := packet.pos) is not None:
+                    if position >= resume_at and not bytes(packet).startswith(b"\xff"):  # A frame starts with that.
+                        resume_at = self._end_of_filler(position, packet.size)
+                    if position < resume_at:
                         continue
-                    raise
+                frames = decoder.decode(packet)
                 if pause and frames:
                     yield from _silence(pause, frames[0])
                     seconds += pause
@@ -72,6 +73,17 @@ class SoundTrack:
             raise refusal(f"changes at {seconds:.1f} s to an encoding that cannot be decoded; convert it") from None
         except av.FFmpegError:
             raise refusal(f"is damaged or cut off at {seconds:.1f} s") from None
+
+    def _end_of_filler(self, position: int, size: int) -> int:
+        """Returns where the sound goes on after a packet that is not a frame, or 0 if that packet may be damage.
+
+        An MP3 file may end in padding, and joined ones have tags between their frames.
+        """
+        if (end := tags_end(self._file, position)) > position:
+            return end
+        # Sound that is lost here shows against a stated duration.
+        is_trailer = position + size >= self._size and (self._stated or size <= MAX_TRAILER_BYTES)
+        return self._size if is_trailer else 0
 
     def _packets(self) -> Iterator[tuple[float, "av.Packet[av.AudioStream]"]]:
         """Yields the track's packets, each with the seconds for which the recording paused before it."""
