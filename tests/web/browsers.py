@@ -8,12 +8,15 @@ from tests.servers import wait_until
 
 TIMEOUT_MS = 60_000
 PROGRAMS = {"chromium": ["chromium", "chromium-browser", "google-chrome"], "firefox": ["firefox-esr", "firefox"]}
+INSECURE_HOST = "stoker.test"  # In Chromium it is loopback, but not a secure origin.
 _CHROMIUM_FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
     "--disable-quic",
     "--disable-gpu",
+    "--no-proxy-server",
+    f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1",
     # The first three start processes for each test. The rest are from Playwright's own list, which this replaces.
     "--disable-features=SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,"
     "AimEnabled,DialMediaRouteProvider,HttpsUpgrades,MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,"
@@ -39,6 +42,8 @@ _FIREFOX_PREFERENCES = {
     "toolkit.telemetry.unified": False,
     # Firefox has no clipboard permission to grant.
     "dom.events.testing.asyncClipboard": True,
+    "media.navigator.streams.fake": True,
+    "media.navigator.permission.disabled": True,
     # Each test would otherwise start several processes.
     "dom.ipc.processPrelaunch.enabled": False,
     "dom.ipc.keepProcessesAlive.web": 1,
@@ -66,16 +71,20 @@ class Browser:
         if self._program is None:
             lacking(f"{name} is not on PATH")
 
-    def context(self, phone=False, dark=False):
-        """Returns a browser profile with empty storage."""
+    def context(self, phone=False, dark=False, microphone=None):
+        """Returns a browser profile with empty storage.
+
+        `microphone` is a WAV file for Chromium's fake device to play. Firefox's plays only a tone.
+        """
         viewport = {"width": 360, "height": 640} if phone else {"width": 1280, "height": 800}
         if self.name == "chromium":
-            return self._launch(args=_CHROMIUM_FLAGS).new_context(
+            fake = ["--use-fake-device-for-media-stream", f"--use-file-for-fake-audio-capture={microphone}%noloop"]
+            return self._launch(args=_CHROMIUM_FLAGS + (fake if microphone else [])).new_context(
                 viewport=viewport,
                 is_mobile=phone,
                 has_touch=phone,
                 color_scheme="dark" if dark else "light",
-                permissions=["clipboard-read", "clipboard-write"],
+                permissions=["clipboard-read", "clipboard-write", *(["microphone"] if microphone else [])],
             )
         # Playwright drives a stock Firefox through WebDriver BiDi, which cannot emulate a pointer or a theme there.
         pointer = _COARSE_POINTER if phone else _FINE_POINTER_THAT_HOVERS

@@ -44,11 +44,14 @@ function askForKey() {
 /** A failure has the response's `status`, and the error's `code` if it has one. */
 export async function request(method, path, body, signal) {
   if (method === "DELETE") deleting.add(path);
+  const isForm = body instanceof FormData;
+  const content = isForm ? body : body && JSON.stringify(body);
   for (;;) {
     const key = currentKey();
-    const headers = { "x-stoker-priority": "interactive", "content-type": "application/json" };
+    const headers = { "x-stoker-priority": "interactive" };
+    if (!isForm) headers["content-type"] = "application/json";
     if (key) headers.authorization = `Bearer ${key}`;
-    const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch(throwUnreachable);
+    const response = await fetch(path, { method, headers, signal, body: content }).catch(throwUnreachable);
     if (response.ok) return response;
     const failure = await response.json().catch(() => null);
     if (response.status >= 502 && !failure) throwUnreachable(); // A proxy has answered for the server.

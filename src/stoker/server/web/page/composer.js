@@ -1,5 +1,6 @@
 // The box in which a chat's next message is written.
 
+import { Dictation } from "./dictation.js";
 import { byId, el, onSubmit, patch } from "./dom.js";
 import { Editor, touch } from "./editor.js";
 import { imagesOf, isEmpty, joined, refusesImages } from "./messages.js";
@@ -10,13 +11,15 @@ const DOUBLE_TAP_MS = 400;
 export class Composer {
   #box = byId("message");
   #editor = new Editor(this.#box, byId("attachments"), byId("files"));
+  #dictation = new Dictation(() => this.#insert.bind(this, this.#chat));
   #chat = null;
 
   constructor(send) {
     byId("composer").onsubmit = onSubmit(send);
     byId("stop").onclick = () => this.#chat.stop();
     addEventListener("keydown", ({ key, target, isComposing }) => {
-      if (key === "Escape" && !isComposing && !target.closest("dialog, input, select, .card")) this.#chat.stop();
+      if (key !== "Escape" || isComposing || target.closest("dialog, input, select, .card")) return;
+      if (!this.#dictation.cancel()) this.#chat.stop();
     });
     byId("attach").onclick = () => byId("files").click();
     addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
@@ -40,6 +43,20 @@ export class Composer {
 
   focus() {
     this.#box.focus();
+  }
+
+  /** Puts dictated text at the cursor, or at the end of the draft of a chat that is no longer in view. */
+  #insert(chat, text) {
+    if (chat !== this.#chat) {
+      chat.draft = joined([chat.draft, { text, attachments: [] }]);
+      return;
+    }
+    const { value, selectionEnd: cursor } = this.#box;
+    const before = /\S/.test(value[cursor - 1] ?? "") ? " " : "";
+    const after = /\S/.test(value[cursor] ?? "") ? " " : "";
+    this.#box.setRangeText(before + text + after, cursor, cursor, "end");
+    this.#box.dispatchEvent(new Event("input"));
+    if (document.activeElement.matches("body, #composer *")) this.focus();
   }
 
   #showButtons(busy) {

@@ -7,7 +7,7 @@ import { pulls } from "./pulls.js";
 
 const STATES = { unloaded: "Not loaded", loading: "Loading", loaded: "Loaded", unloading: "Unloads when its requests end" };
 const KINDS = { adapter: "Adapter", preset: "Preset" };
-const TASKS = { embed: "Embedding model", rerank: "Reranking model" };
+const TASKS = { embed: "Embedding model", rerank: "Reranking model", transcribe: "Speech model" };
 const LOAD = { doing: "Loading", done: "Loaded", method: "POST", path: "v1/models/load" };
 const UNLOAD = { doing: "Unloading", done: "Unloaded", method: "POST", path: "v1/models/unload" };
 const DELETE = { doing: "Deleting", done: "Deleted", method: "DELETE", path: "api/delete" };

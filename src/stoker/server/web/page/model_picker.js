@@ -20,6 +20,12 @@ const chatModels = () => listed?.filter(canChat) ?? [];
 /** Returns undefined unless the server offers this chat model. */
 export const modelNamed = (id) => chatModels().find((model) => model.id === id);
 
+/** Returns the speech model to dictate with, if there is one. A loaded one is preferred, and then one that fits in memory. */
+export function speechModel() {
+  const offered = listed?.filter((model) => model.capabilities.includes("transcribe")) ?? [];
+  return offered.find((model) => model.status === "loaded") ?? offered.find((model) => model.fits) ?? offered[0];
+}
+
 /** In an open chat, this may name a model that is no longer offered. It is empty if there is none to pick. */
 export const pickedModel = () => picked;
 

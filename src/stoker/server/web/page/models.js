@@ -3,7 +3,7 @@
 import { call, server } from "./api.js";
 import { button, byId, clearWarning, el, onSubmit, warn } from "./dom.js";
 import { mayDownload, ModelList, PullList, redraw } from "./model_lists.js";
-import { allModels, chooseModel, models, refreshModels } from "./model_picker.js";
+import { allModels, chooseModel, models, refreshModels, speechModel } from "./model_picker.js";
 import { revealChat } from "./panels.js";
 import { pulls } from "./pulls.js";
 
@@ -81,7 +81,8 @@ function show() {
   const forGuests = suggestions?.admin === false ? ["A model loads when you use it. Loading and unloading here need an admin key."] : [];
   redraw(note, allModels()?.length === 0 ? ["None yet."] : forGuests);
   const noneFits = suggestions?.data.length === 0 ? ", and no suggested one fits its memory and disk" : "";
-  redraw(intro, [`This server has no chat model yet${noneFits}.`]);
+  const canDictate = speechModel() ? " It has a speech model, so the microphone button below turns speech into text." : "";
+  redraw(intro, [`This server has no chat model yet${noneFits}.${canDictate}`]);
   list.show(suggestions ?? {});
   if (!suggestions) return;
   form.hidden = another.hidden = !mayDownload(suggestions);
