@@ -2,7 +2,7 @@
 FROM python:3.13-slim AS build
 COPY . /source
 # The image has no compiler, so the build brings one, which stays behind in this stage.
-RUN python -m venv /opt/stoker && /opt/stoker/bin/pip install --no-cache-dir /source
+RUN python -m venv /opt/stoker && /opt/stoker/bin/pip install --no-cache-dir "/source[audio]"
 
 FROM python:3.13-slim
 COPY --from=build /opt/stoker /opt/stoker

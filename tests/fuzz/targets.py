@@ -1,6 +1,6 @@
 """Each entry makes a `Target`, given an empty folder."""
 
-from tests.fuzz import caches, model_files, tool_calls, wire_frames
+from tests.fuzz import audio_files, caches, model_files, tool_calls, wire_frames
 
 TARGETS = {
     "gguf": model_files.gguf_header,
@@ -14,4 +14,5 @@ TARGETS = {
     "wire_input": wire_frames.engine_input,
     "wire_output": wire_frames.engine_output,
     "tool_calls": tool_calls.reply,
+    "audio": audio_files.audio_file,
 }
