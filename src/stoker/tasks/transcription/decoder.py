@@ -33,7 +33,7 @@ MAX_COMPRESSION_RATIO = 2.4
 MIN_AVG_LOGPROB = -1.0
 MAX_NO_SPEECH_PROB = 0.6
 _CLEAR_SPEECH = 0.2  # Noise can have a no-speech probability under the reference's threshold, but hardly under this.
-_SURE_LANGUAGE = 0.8
+_SURE_LANGUAGE = 0.8  # Under this probability, a language counts only once it has given a sentence.
 _SENTENCE = 8  # tokens
 _TEMPERATURE_STEPS = 5  # from 0 to 1
 _MAX_PARTS = 8  # Each part of a window takes a pass of the encoder.
@@ -164,11 +164,13 @@ class WindowDecoder:
             )
             output = yield request
             attempts.append(attempt := self._judge(output, temperature, _no_speech(output)))
-            if attempt.silent or (len(attempts) == 1 and self._is_stray(window, attempt)):
+            by_chance = attempt.fault and len(attempts) > 1  # A high temperature gives unlikely words for speech too.
+            if attempt.silent or (self._is_stray(window, attempt) and not by_chance):
                 return None
             if not attempt.fault:
                 return (yield from self._continued(window, request, attempt))
-        return min(attempts, key=_badness)
+        best = min(attempts, key=_badness)
+        return best._replace(tokens=[]) if self._is_stray(window, best) else best  # It keeps its fault, for a warning.
 
     def _is_stray(self, window: Window, attempt: _Attempt) -> bool:
         """The reference lets a lone "Thank you." through, for music or applause. Speech has several tokens a second."""

@@ -163,7 +163,7 @@ class Transcription(FrameLog):
         transcript = yield from self._decoder.transcribe(window, language)
         if transcript.confirms_language:
             self._language = language
-        elif transcript.segments:
+        elif transcript.segments:  # This is reported only until a language is confirmed.
             self._progress = replace(self._progress, language=language)
         return transcript
 
