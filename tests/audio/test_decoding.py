@@ -6,6 +6,7 @@ import tracemalloc
 from fractions import Fraction
 
 import numpy as np
+import psutil
 import pytest
 
 from stoker.audio import limits
@@ -173,6 +174,13 @@ def test_closing_ends_the_chunks_and_frees_the_buffer():
     file.close()
     assert list(file) == []
     data.clear()
+
+
+def test_resampling_starts_no_threads():
+    """They would last until a garbage collection."""
+    before = {thread.id for thread in psutil.Process().threads()}
+    with AudioFile(wav(PCM * 4, rate=48_000)):
+        assert {thread.id for thread in psutil.Process().threads()} <= before
 
 
 DS64 = struct.pack("<4sIQQQI", b"ds64", 28, len(PCM) + 72, len(PCM), len(SWEEP), 0)
