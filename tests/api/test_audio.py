@@ -1,9 +1,11 @@
 """OpenAI's audio routes, with the official client and a real Whisper model."""
 
+import gc
 import json
 import re
 import socket
-from contextlib import closing, contextmanager
+import weakref
+from contextlib import ExitStack, closing, contextmanager
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -125,7 +127,7 @@ def test_the_options_reach_the_task(create):
 def test_forms_as_other_clients_write_them(clients, post, wav):
     empty = dict.fromkeys(("model", "language", "prompt", "temperature", "stream", "response_format", "include[]"), "")
     assert post(**empty).json()["text"] == SENTENCE
-    verbose = post(stream="False", temperature="0", response_format="verbose_json", timestamp_granularities="segment")
+    verbose = post(stream="False", temperature=".0", response_format="verbose_json", timestamp_granularities="segment")
     assert verbose.json()["text"] == SENTENCE
     as_files = {"file": ("blob", wav), "response_format": ("response_format", "text")}
     assert clients.http.post(PATH, files=as_files).text == f"{SENTENCE}\n"
@@ -250,6 +252,36 @@ def test_a_running_upload_is_counted_apart_until_its_client_leaves(clients, load
             assert clients.post("/tokenize", content="a", user=" " * 2 * MIB).is_success
         wait_until(lambda: post(file, temperature="2").status_code == 400)
     assert completions[0].result().finish_reason == "aborted"
+
+
+@pytest.mark.parametrize("fields", [{}, {"language": "xx"}, {"temperature": "2"}, {"file": b"not audio"}])
+def test_an_upload_is_freed_without_the_garbage_collector(post, fields):
+    contents = []
+
+    def watch(body, name):
+        contents.append(weakref.ref(body[name].content))
+        return body[name]
+
+    gc.disable()
+    try:
+        with patch.object(audio, "form_file", watch):
+            post(**fields)
+        wait_until(lambda: contents[0]() is None, 20)
+    finally:
+        gc.enable()
+
+
+def test_only_so_many_transcriptions_run_at_once(clients, post):
+    with (
+        patch.object(uploads.Upload, "read", autospec=True, side_effect=uploads.Upload.read) as read,
+        ExitStack() as stack,
+    ):
+        for _ in range(endpoints.MAX_LONG_REQUESTS):
+            stack.enter_context(send_head(clients, 9))
+        wait_until(lambda: read.call_count == endpoints.MAX_LONG_REQUESTS)
+        refusal = post()
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+    wait_until(lambda: post().is_success)
 
 
 @pytest.fixture

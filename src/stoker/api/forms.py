@@ -98,8 +98,8 @@ class FormDecoder(BodyDecoder):
         if "\ufffd" in text and "\ufffd".encode() not in bytes(content):
             warn("repaired_text", name, f"{name} is not UTF-8, so some of its bytes were replaced with U+FFFD")
         if field and field.type in (bool, int, float):
-            with suppress(msgspec.ValidationError):  # `decode` refuses the text.
-                return msgspec.convert(text.strip(), field.type, strict=False)
+            with suppress(ValueError):  # `decode` refuses the text.
+                return msgspec.convert(text, bool, strict=False) if field.type is bool else field.type(text)
         return text
 
 

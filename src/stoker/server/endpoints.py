@@ -50,6 +50,7 @@ T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10
 EARLY_REPLY_SECONDS = 30  # A `LongHandler`'s reply begins after this time. Proxies often give up after 60 s.
+MAX_LONG_REQUESTS = 64  # For each API key. A transcription has a thread, a decoder and a few windows of samples.
 _JOINED_BYTES = 16 << 10  # A stream that has fallen behind catches up with writes of about this size.
 _PRIORITY_HEADER = "x-stoker-priority"
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -61,9 +62,8 @@ class KeyState:
     def __init__(self, key: Key) -> None:
         self.limiter = RateLimiter(key)
         self.upload_memory = UploadMemory()
-        self.long_upload_memory = (
-            UploadMemory()
-        )  # A `LongHandler` holds its body for long, and must not keep others out.
+        # A `LongHandler` holds its body until its reply ends, which must not keep other requests out.
+        self.long_upload_memory = UploadMemory(MAX_LONG_REQUESTS)
         self.workers = Workers()
         self.recordings = Recordings(self.workers)
 
@@ -326,7 +326,10 @@ async def _run_when_loaded(workers: Workers, work: Callable[[], T]) -> T:
 
 def _record_error(failure: Exception, context: RequestContext) -> StokerError:
     context.fail(failure)
-    return public_error(failure)
+    error = public_error(failure)
+    # These hold the request's body in a reference cycle, and large bodies would pile up before the next collection.
+    failure.__traceback__ = failure.__context__ = failure.__cause__ = None
+    return error
 
 
 async def _cancel_on_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:

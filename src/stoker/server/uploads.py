@@ -1,7 +1,7 @@
 """Reads request bodies, within limits on time and memory."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
@@ -16,9 +16,11 @@ _SMALL_BODY_BYTES = 1 << 20
 
 @dataclass
 class UploadMemory:
-    """The bytes of all the bodies that one API key has sent and that are still held. Only the event loop changes it."""
+    """The bodies that one API key has sent and that are still held. Only the event loop changes it."""
 
-    used: int = 0
+    max_count: int | None = None
+    used: int = 0  # In bytes.
+    uploads: "set[Upload]" = field(default_factory=set)
 
 
 class Upload:
@@ -31,6 +33,10 @@ class Upload:
 
     async def read(self, request: Request) -> None:
         self._check_size(int(request.headers.get("content-length", 0)))
+        if len(self._memory.uploads) == self._memory.max_count:
+            message = f"{self._memory.max_count} such requests are running, which is the limit; try again shortly"
+            raise EngineError(message, code="overloaded")
+        self._memory.uploads.add(self)
         clock = asyncio.get_running_loop().time
         started = clock()
         try:
@@ -43,6 +49,7 @@ class Upload:
             raise RequestError("The request body stopped, or arrived too slowly", code="request_timeout") from None
 
     def close(self) -> None:
+        self._memory.uploads.discard(self)
         self._memory.used -= len(self.body)
         self.body = bytearray()  # A worker thread may still be reading the old one.
 
@@ -52,7 +59,7 @@ class Upload:
         # Large bodies get only half of the memory, so that they cannot keep the usual ones out.
         limit = MAX_TOTAL_BYTES if size <= _SMALL_BODY_BYTES else MAX_TOTAL_BYTES // 2
         if chunk and self._memory.used + len(chunk) > limit:
-            raise EngineError("Too many request bodies are waiting to be read or started", code="overloaded")
+            raise EngineError("Other requests' bodies fill the memory for them; try again shortly", code="overloaded")
         self._memory.used += len(chunk)
         self.body += chunk
 
