@@ -1,9 +1,11 @@
 """OpenAI's audio routes, with the official client and a real Whisper model."""
 
+import errno
 import gc
 import json
 import re
 import socket
+import tempfile
 import weakref
 from contextlib import ExitStack, closing, contextmanager
 from unittest.mock import patch
@@ -223,7 +225,7 @@ def send_head(clients, length, content_type="multipart/form-data; boundary=b"):
 
 def test_an_upload_over_the_limit_is_refused_before_it_is_sent(clients):
     with send_head(clients, audio.MAX_FILE_BYTES + MIB) as connection:
-        assert read_until(connection, b"200 MiB").startswith(b"HTTP/1.1 413")
+        assert read_until(connection, b"1024 MiB").startswith(b"HTTP/1.1 413")
 
 
 @contextmanager
@@ -240,7 +242,7 @@ def watching_tasks():
 
 
 def test_a_running_upload_is_counted_apart_until_its_client_leaves(clients, loaded, post, monkeypatch):
-    monkeypatch.setattr(uploads, "MAX_TOTAL_BYTES", 6 * MIB)
+    monkeypatch.setattr(uploads, "MAX_TOTAL_FORM_BYTES", 6 * MIB)
     file = encoded(np.resize(speak(SENTENCE), MIB))  # 2 MiB
     request = httpx.Request("POST", clients.url, files={"file": file})
     body = request.read()
@@ -259,7 +261,7 @@ def test_an_upload_is_freed_without_the_garbage_collector(post, fields):
     contents = []
 
     def watch(body, name):
-        contents.append(weakref.ref(body[name].content))
+        contents.append(weakref.ref(body[name]))
         return body[name]
 
     gc.disable()
@@ -271,14 +273,21 @@ def test_an_upload_is_freed_without_the_garbage_collector(post, fields):
         gc.enable()
 
 
+def test_a_full_disk_is_reported(post):
+    with patch.object(tempfile, "TemporaryFile", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        assert post().is_success
+        refusal = post(bytes(2 * MIB))
+    assert (refusal.status_code, "No space left" in refusal.text) == (507, True)
+
+
 def test_only_so_many_transcriptions_run_at_once(clients, post):
     with (
         patch.object(uploads.Upload, "read", autospec=True, side_effect=uploads.Upload.read) as read,
         ExitStack() as stack,
     ):
-        for _ in range(endpoints.MAX_LONG_REQUESTS):
+        for _ in range(uploads.MAX_FORMS):
             stack.enter_context(send_head(clients, 9))
-        wait_until(lambda: read.call_count == endpoints.MAX_LONG_REQUESTS)
+        wait_until(lambda: read.call_count == uploads.MAX_FORMS)
         refusal = post()
         assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
     wait_until(lambda: post().is_success)

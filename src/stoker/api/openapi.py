@@ -9,7 +9,8 @@ import msgspec
 
 from stoker.api.body import Schema
 from stoker.api.dialect import PROGRESS_TYPE, Dialect, GenerationRoute, Route, StreamingHandler
-from stoker.api.forms import FORM_TYPE, FormDecoder
+from stoker.api.forms import FormDecoder
+from stoker.api.multipart import FORM_TYPE
 from stoker.protocol.request import PRIORITIES
 from stoker.sessions.idempotency import IDEMPOTENCY_HEADER
 

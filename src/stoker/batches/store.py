@@ -61,10 +61,10 @@ class BatchStore:
 
     # Files
 
-    def add_file(self, file: File, content: memoryview) -> None:
+    def add_file(self, file: File, size: int, pieces: Iterable[bytes]) -> None:
         with self._transaction() as db:  # A refusal need not wait for the content to be written.
-            self._check_room(db, len(content))
-        with self.new_content(file, [content]), self._transaction(write=True) as db:
+            self._check_room(db, size)
+        with self.new_content(file, pieces), self._transaction(write=True) as db:
             self._check_room(db, file.bytes)
             self._insert_file(db, file)
         self.sweep()

@@ -27,6 +27,7 @@ from stoker.api.dialect import (
 )
 from stoker.api.downloads import Downloads
 from stoker.api.forms import FormDecoder
+from stoker.api.multipart import Form
 from stoker.api.replies import json_line, public_error, warnings_field
 from stoker.batches.store import BatchStore
 from stoker.errors import EngineError, ModelError, StokerError
@@ -41,7 +42,7 @@ from stoker.server.models.lease import Lease, NotLoadedError
 from stoker.server.rate_limits import RateLimiter
 from stoker.server.statuses import error_response
 from stoker.server.telemetry import RequestContext
-from stoker.server.uploads import Upload, UploadMemory
+from stoker.server.uploads import FormUpload, Upload, UploadSpace
 from stoker.server.workers import Workers
 from stoker.sessions.store import SessionStore
 from stoker.tasks.turns.store import open_store
@@ -50,7 +51,6 @@ T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10
 EARLY_REPLY_SECONDS = 30  # A `LongHandler`'s reply begins after this time. Proxies often give up after 60 s.
-MAX_LONG_REQUESTS = 64  # For each API key. A transcription has a thread, a decoder and a few windows of samples.
 _JOINED_BYTES = 16 << 10  # A stream that has fallen behind catches up with writes of about this size.
 _PRIORITY_HEADER = "x-stoker-priority"
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -61,9 +61,8 @@ class KeyState:
 
     def __init__(self, key: Key) -> None:
         self.limiter = RateLimiter(key)
-        self.upload_memory = UploadMemory()
-        # A `LongHandler` holds its body until its reply ends, which must not keep other requests out.
-        self.long_upload_memory = UploadMemory(MAX_LONG_REQUESTS)
+        self.json_space = UploadSpace()
+        self.form_space = UploadSpace()
         self.workers = Workers()
         self.recordings = Recordings(self.workers)
 
@@ -79,11 +78,12 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         state = self.key_states[scope["key"]]
-        max_bytes = self.route.body.max_body_bytes if isinstance(self.route.body, FormDecoder) else None
-        is_long = isinstance(self.route, GenerationRoute) and issubclass(self.route.handler, LongHandler)
-        memory = state.long_upload_memory if is_long else state.upload_memory
+        if isinstance(form := self.route.body, FormDecoder):
+            upload: Upload = FormUpload(state.form_space, form.max_body_bytes, state.workers)
+        else:
+            upload = Upload(state.json_space)
         try:
-            with closing(Upload(memory, max_bytes)) as upload:
+            with closing(upload):
                 await upload.read(request)
                 idempotency = read_idempotency(request, upload.body)
                 store = open_store(scope["key"].name, idempotency)
@@ -200,10 +200,11 @@ class _Responder:
                     self._stream(handler, completion) if _streams(handler) else self._reply(handler, completion)
                 )
 
-    def _decode(self, route: Route, body: bytes | bytearray) -> tuple[Any, SchedulingOptions]:
+    def _decode(self, route: Route, body: bytes | bytearray | Form) -> tuple[Any, SchedulingOptions]:
         """Also reads the priority and cache salt, which are the same in every dialect."""
-        if isinstance(route.body, FormDecoder):
-            fields = route.body.parse(body, self._request.headers.get("content-type"))
+        if isinstance(body, Form):
+            assert isinstance(route.body, FormDecoder)
+            fields = route.body.parse(body)
         else:
             fields = parse_json(body)
         priority = self._request.headers.get(_PRIORITY_HEADER)

@@ -11,7 +11,7 @@ import xxhash
 from starlette.requests import Request
 from starlette.types import Message, Send
 
-from stoker.api.forms import split_at_boundaries
+from stoker.api.multipart import Form
 from stoker.errors import RequestError
 from stoker.server.telemetry import RequestContext
 from stoker.server.workers import Workers
@@ -27,7 +27,7 @@ _PIECE_BYTES = 1 << 20
 _REPLAYED = (b"idempotent-replayed", b"true")
 
 
-def read_idempotency(request: Request, body: bytearray) -> Idempotency | None:
+def read_idempotency(request: Request, body: bytearray | Form) -> Idempotency | None:
     key = request.headers.get(IDEMPOTENCY_HEADER)
     if key is None or request.method in ("GET", "HEAD"):
         return None
@@ -36,11 +36,7 @@ def read_idempotency(request: Request, body: bytearray) -> Idempotency | None:
             f"{IDEMPOTENCY_HEADER} must have 1 to {_MAX_KEY_LENGTH} characters", param=IDEMPOTENCY_HEADER
         )
     digest = xxhash.xxh3_128(repr((request.method, request.scope["path"], request.scope["query_string"])).encode())
-    first, *others = split_at_boundaries(body, request.headers.get("content-type"))
-    digest.update(first)
-    for piece in others:
-        digest.update(b"%d:" % len(piece))
-        digest.update(piece)
+    digest.update(body.digest() if isinstance(body, Form) else body)
     return Idempotency(key, digest.hexdigest())
 
 

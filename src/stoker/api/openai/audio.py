@@ -22,7 +22,7 @@ from stoker.tasks.transcription.languages import LANGUAGE_NAMES
 from stoker.tasks.transcription.options import check_options
 from stoker.tasks.transcription.task import submit_transcription
 
-MAX_FILE_BYTES = 200 << 20
+MAX_FILE_BYTES = 1 << 30
 
 _UNSUPPORTED = {
     **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references"), ()),
@@ -53,7 +53,7 @@ class TranscriptionHandler(StreamingHandler, LongHandler):
     media_types = ("text/plain", "text/vtt")
 
     def _read(self, body: Any) -> None:
-        self._audio = form_file(body, "file").content
+        self._audio = form_file(body, "file")
         self._format = _read_format(body)
         self._options = _read_options(body) | {"translate": self.translates}
         check_options(self._options)  # These refusals need not wait for the model to load.
@@ -64,7 +64,7 @@ class TranscriptionHandler(StreamingHandler, LongHandler):
 
     def submit(self, models: Models) -> Completion:
         pipeline = models.find(self.model, "transcribe")
-        return submit_transcription(pipeline, self._audio, self._options, self.scheduling)
+        return submit_transcription(pipeline, self._audio.open(), self._options, self.scheduling)
 
     def observe(self, frame: Frame) -> None:
         for delta in frame.choices:
@@ -77,7 +77,7 @@ class TranscriptionHandler(StreamingHandler, LongHandler):
         return super().headers(warnings)
 
     def check_input(self) -> None:
-        with AudioFile(self._audio) as file:
+        with AudioFile(self._audio.open()) as file:
             for _ in file:
                 pass
 

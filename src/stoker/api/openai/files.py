@@ -32,8 +32,8 @@ class NewFileBody(TypedDict):
 def _create(call: Call) -> dict[str, Any]:
     if call.body["purpose"] != "batch":
         raise RequestError("purpose must be batch, because only batches read files", param="purpose")
-    name, content = form_file(call.body, "file")
-    if len(name) > _MAX_NAME_LENGTH:
+    part = form_file(call.body, "file")
+    if len(name := part.filename or "") > _MAX_NAME_LENGTH:
         raise RequestError(f"The name of file is over {_MAX_NAME_LENGTH} characters", param="file")
     file = File(filename=name, purpose="batch")
     if "expires_after" in call.body:
@@ -43,7 +43,7 @@ def _create(call: Call) -> dict[str, Any]:
             )
         except msgspec.ValidationError as error:
             raise RequestError(f"Invalid expires_after: {error}", param="expires_after") from None
-    call.batches.add_file(file, content)
+    call.batches.add_file(file, part.size, part.pieces())
     return _view(file)
 
 
