@@ -6,6 +6,7 @@ import json
 import re
 import socket
 import tempfile
+import threading
 import weakref
 from contextlib import ExitStack, closing, contextmanager
 from unittest.mock import patch
@@ -27,7 +28,7 @@ from stoker.server import endpoints, uploads
 from stoker.server.access import Access
 from stoker.server.keys import Key
 from tests.extras import need
-from tests.servers import CHAT, Clients, engine_processes, read_until, serving_here, suspended, user, wait_until
+from tests.servers import CHAT, Clients, read_until, serving_here, user, wait_until
 from tests.speech import RATE, encoded, speak
 
 need("av", "audio")
@@ -38,17 +39,16 @@ MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
-def loaded(speech_model_path):
-    others = engine_processes()
+def pipeline(speech_model_path):
     pipeline = Pipeline(Supervisor(locate(str(speech_model_path)), EngineOptions()))
-    yield pipeline, [process for process in engine_processes() if process not in others]
+    yield pipeline
     pipeline.close()
 
 
 @pytest.fixture(scope="module")
-def clients(loaded):
+def clients(pipeline):
     access = Access("unused", named_keys=[Key("frugal", "frugal", tokens_per_minute=10)])
-    with serving_here(loaded[0], access) as clients:
+    with serving_here(pipeline, access) as clients:
         yield clients
 
 
@@ -229,6 +229,22 @@ def test_an_upload_over_the_limit_is_refused_before_it_is_sent(clients):
 
 
 @contextmanager
+def held_back(pipeline):
+    """No window reaches the engine before the block ends."""
+    submit, released = pipeline.engine.submit, threading.Event()
+
+    def submit_later(*arguments, **keywords):
+        released.wait()
+        submit(*arguments, **keywords)
+
+    with patch.object(pipeline.engine, "submit", submit_later):
+        try:
+            yield
+        finally:
+            released.set()
+
+
+@contextmanager
 def watching_tasks():
     """Yields a list that gets each transcription's completion."""
     submit, completions = audio.submit_transcription, []
@@ -241,12 +257,12 @@ def watching_tasks():
         yield completions
 
 
-def test_a_running_upload_is_counted_apart_until_its_client_leaves(clients, loaded, post, monkeypatch):
+def test_a_running_upload_is_counted_apart_until_its_client_leaves(clients, pipeline, post, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_TOTAL_FORM_BYTES", 6 * MIB)
     file = encoded(np.resize(speak(SENTENCE), MIB))  # 2 MiB
     request = httpx.Request("POST", clients.url, files={"file": file})
     body = request.read()
-    with watching_tasks() as completions, suspended(loaded[1]):
+    with watching_tasks() as completions, held_back(pipeline):
         with send_head(clients, len(body), request.headers["content-type"]) as connection:
             connection.sendall(body)
             wait_until(lambda: completions)
@@ -300,12 +316,12 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["json", "text", "srt", "vtt"])
-def test_a_slow_reply_begins_early_and_says_the_same(clients, loaded, post, wav, format, request):
+def test_a_slow_reply_begins_early_and_says_the_same(clients, pipeline, post, wav, format, request):
     fields = {"response_format": format, "seed": "1"}
     post(**fields)  # The cached tokens are then the same in both replies.
     whole = post(**fields)
     request.getfixturevalue("impatient")
-    with suspended(loaded[1]):
+    with held_back(pipeline):
         slow = clients.http.send(
             clients.http.build_request("POST", PATH, files={"file": wav}, data=fields), stream=True
         )
@@ -314,20 +330,35 @@ def test_a_slow_reply_begins_early_and_says_the_same(clients, loaded, post, wav,
     assert (body.lstrip(b" ") if format == "json" else body) == whole.content
 
 
+@pytest.mark.parametrize("format", ["text", "srt", "vtt"])
+def test_text_that_is_sent_after_each_window_adds_up_to_the_whole(post, format):
+    file = encoded(np.concatenate([speak(SENTENCE), np.zeros(40 * RATE), speak("Thank you very much.")]))
+    observe, pieces = audio.TranscriptionHandler.observe, []
+
+    def observe_and_send(handler, frame):
+        observe(handler, frame)
+        pieces.append(handler.early_bytes())
+
+    with patch.object(audio.TranscriptionHandler, "observe", observe_and_send):
+        rest = post(file, response_format=format).content
+    assert sum(b"John" in piece or b"Thank" in piece for piece in pieces) == 2
+    assert b"".join(pieces) + rest == post(file, response_format=format).content
+
+
 @pytest.mark.usefixtures("impatient")
-def test_late_damage_is_a_400_even_in_a_slow_reply(loaded, post):
+def test_late_damage_is_a_400_even_in_a_slow_reply(pipeline, post):
     file = bytearray(encoded(np.resize(speak(SENTENCE), 100 * RATE), "flac"))
     file[-len(file) // 10 :] = b""
-    with suspended(loaded[1]):
+    with held_back(pipeline):
         refusal = post(bytes(file))
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "file")
 
 
 @pytest.mark.usefixtures("impatient")
-def test_a_failure_after_an_early_start_is_never_a_complete_response(clients, loaded, wav):
+def test_a_failure_after_an_early_start_is_never_a_complete_response(clients, pipeline, wav):
     with (
         watching_tasks() as completions,
-        suspended(loaded[1]),
+        held_back(pipeline),
         clients.http.stream("POST", PATH, files={"file": wav}) as slow,
     ):
         completions[0]._log.fail(EngineError("It broke"))
