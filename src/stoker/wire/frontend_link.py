@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _POLL_MS = 50
 # ZeroMQ's heartbeat finds an engine whose host has gone without closing its sockets.
 _HEARTBEAT_MS = 5_000
+_COPIED_BYTES = 4 << 20  # more than a window of audio
 _HEARTBEAT_TIMEOUT_MS = 30_000
 _MAX_SOCKETS = 16_384
 _MAX_GREETING_BYTES = 1 << 16
@@ -53,6 +54,8 @@ class _Channel:
         if addresses[0].startswith("tcp://"):
             self._input.heartbeat_ivl = _HEARTBEAT_MS
             self._input.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
+        # Sending without a copy logs an error while the interpreter exits, when a transcription may still be sending.
+        self._input.copy_threshold = _COPIED_BYTES
         bound = []
         for one, address in zip((self._input, self._output), addresses, strict=True):
             # An event that nobody reads would block all sockets, so the reader is made first and closed last.
