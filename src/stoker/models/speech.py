@@ -24,6 +24,7 @@ class Speech(NamedTuple):
     start: int  # <|startoftranscript|>
     no_timestamps: int
     max_initial_timestamp: int  # the latest that an output may begin with, counted from `first_timestamp`
+    translates: bool = True  # Turbo and the distilled models, whose decoders are shorter, learnt only to transcribe.
 
     @property
     def languages(self) -> range:
@@ -86,6 +87,7 @@ def read_speech(checkpoint: Checkpoint) -> Speech | None:
         start=config.decoder_start_token_id,
         no_timestamps=stated.no_timestamps_token_id or config.vocab_size - config.max_source_positions - 2,
         max_initial_timestamp=_MAX_INITIAL_TIMESTAMP if initial is None else initial,
+        translates=config.num_hidden_layers >= config.encoder_layers,
     )
     if not (speech.end < speech.start < speech.translate and speech.timestamps.stop <= config.vocab_size):
         raise ModelError(f"{checkpoint.config_file}: the special tokens and timestamps do not fit the vocabulary")

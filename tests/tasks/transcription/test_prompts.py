@@ -7,6 +7,7 @@ from stoker.models.tokenizers.loading import folder_tokenizer
 from stoker.request_warnings import collect_warnings
 from stoker.tasks.transcription.languages import LANGUAGE_NAMES
 from stoker.tasks.transcription.prompts import Prompts
+from tests.runtimes.native.families.whisper import write_whisper
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +68,11 @@ def test_an_english_only_model_is_told_neither_language_nor_task(speech, tokeniz
     for options in ({"language": "de"}, {"translate": True}):
         with pytest.raises(RequestError, match="only English"):
             prompt_ids(english, tokenizer, **options)
+
+
+def test_translating_with_a_model_like_turbo_gives_a_warning(speech, tokenizer, tmp_path):
+    turbo = read_speech(open_checkpoint(write_whisper(tmp_path, "whisper_turbo")))
+    for model, codes in [(speech, []), (speech._replace(translates=turbo.translates), ["unreliable_transcript"])]:
+        with collect_warnings() as warnings:
+            prompt_ids(model, tokenizer, translate=True)
+        assert [warning.code for warning in warnings] == codes

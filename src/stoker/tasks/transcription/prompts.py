@@ -27,6 +27,9 @@ class Prompts:
             known = ", ".join(sorted(self.language_ids))
             message = f"Invalid language {options['language']!r}: {model} takes these ISO 639 codes: {known}"
             raise RequestError(message, param="language")
+        if options.get("translate") and not speech.translates:
+            message = f"{model} was not trained to translate, and may answer in the spoken language"
+            warn("unreliable_transcript", "model", message)
         self._task = speech.translate if options.get("translate") else speech.transcribe
         self._audio = [0] * speech.audio_positions
         self._previous = _previous_text(options.get("prompt") or "", speech, tokenizer)
