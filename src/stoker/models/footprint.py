@@ -24,7 +24,7 @@ from stoker.options import EngineOptions
 
 _PACKED_BITS = {"q8": 8.5, "q4": 5.5, "bf16": 16}  # q4 uses more than four bits for some matrices
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
-_SPEECH_KV_BYTES = 256 << 20
+_SPEECH_KV_BYTES = 160 << 20
 DEFAULT_CONTEXT = 8192  # for a model of unknown length
 POOL_SHARE = 0.75  # llama.cpp's part of `kv_memory`, for a model whose snapshots need the rest
 
@@ -36,7 +36,21 @@ class Footprint(NamedTuple):
     context: int  # the model's default
     preallocates_kv: bool = False
     vocab_size: int = 0  # 0 for an encoder, whose engine loads no tokenizer
-    default_kv: int = 0  # Unless it is 0, the model takes this much KV memory by default, and has a fixed context.
+    fixed_context: bool = False  # A speech model's is that of one window, whatever the options say.
+
+    @property
+    def default_kv(self) -> int:
+        """The KV memory that the model takes unless `kv_memory` is set, or 0 if that depends on the free memory."""
+        # Even the largest speech model gets room for two windows, so that they can share a batch.
+        return max(2, _SPEECH_KV_BYTES // self.context_bytes) * self.context_bytes if self.fixed_context else 0
+
+    @property
+    def context_bytes(self) -> int:
+        return self.kv_bytes(self.context + -self.context % BLOCK_TOKENS)
+
+    def required_context(self, options: EngineOptions) -> int | None:
+        """Returns the context that KV memory must hold, or None if the context may be lowered to fit."""
+        return self.context if self.fixed_context else options.context
 
     def kv_bytes(self, tokens: int) -> int:
         return tokens * self.token_bytes + self.sequence_bytes
@@ -107,15 +121,9 @@ def estimate(checkpoint: Checkpoint, options: EngineOptions) -> Footprint:
                     vision.config if vision else None,
                 )
                 footprint = Footprint(weights, *sizes, context, vocab_size=checkpoint.vocab_size)
-                return _with_speech_kv(footprint) if transcribes(checkpoint) else footprint
+                return footprint._replace(fixed_context=transcribes(checkpoint))
     sizes = _approximate_sizes(specs, _kv_bits(checkpoint, options, runtime), runtime)
     return Footprint(weights, *sizes, context, preallocates_kv=runtime == "llamacpp", vocab_size=checkpoint.vocab_size)
-
-
-def _with_speech_kv(footprint: Footprint) -> Footprint:
-    """Even the largest model gets room for two windows, so that they can share a batch."""
-    window = footprint.kv_bytes(footprint.context + -footprint.context % BLOCK_TOKENS)
-    return footprint._replace(default_kv=max(2, _SPEECH_KV_BYTES // window) * window)
 
 
 def _separate_mtp_head(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint | None:

@@ -155,7 +155,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     adapters = [locate_adapter(source, download=False) for source in options.adapters.values()]
     for path in filter(None, (located.adapter, *adapters)):
         yield "Adapter", f"{path}, for {len(read_lora(path).modules)} layers; loading checks that they fit"
-    context = footprint.context if footprint.default_kv else options.context or footprint.context
+    context = footprint.required_context(options) or footprint.context
     if context > footprint.context:
         yield "Context", f"{context} is more than the model's maximum of {footprint.context} tokens"
     if options.draft_model:
@@ -169,7 +169,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     estimate = MemoryEstimate(located.name, footprint, options, offload)
     kv_bytes = choose_kv_memory(estimate, [estimate], available_memory()) - footprint.sequence_bytes
     tokens = max(0, min(context, kv_bytes // footprint.token_bytes if footprint.token_bytes else context))
-    if tokens < (context if footprint.default_kv else options.context or 1):
+    if tokens < (footprint.required_context(options) or 1):
         raise ModelError(f"{located.name} does not fit: its KV memory holds {tokens} of {context} tokens")
     yield "Fits", "yes" if tokens == context else f"yes, with the context lowered to about {tokens} tokens"
     could_use_draft = summary.task == "generate" and runtime.startswith("native") and not options.draft_model

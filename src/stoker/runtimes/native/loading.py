@@ -137,7 +137,7 @@ def _speech_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
         log.warning("context %d is not used for %s, whose windows have a fixed size", options.context, checkpoint.path)
     if options.device not in ("auto", "cpu"):
         log.warning("%s runs on the CPU, and not on %s: speech models need the CPU", checkpoint.path, options.device)
-    window = footprint.kv_bytes(blocks_for(footprint.context) * BLOCK_TOKENS)
+    window = footprint.context_bytes
     if (memory := options.kv_memory or footprint.default_kv) < window:
         needs = f"needs {format_size(window)} of KV memory for one window of audio"
         raise ModelError(f"{checkpoint.path} {needs}, but kv_memory is {format_size(memory)}")

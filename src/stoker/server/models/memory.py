@@ -65,7 +65,7 @@ class MemoryEstimate(NamedTuple):
 
     def kv_for(self, tokens: int) -> int:
         """Returns the KV bytes for the configured context, or else for `tokens`, plus a safety margin."""
-        context = self.footprint.context if self.footprint.default_kv else self.options.context
+        context = self.footprint.required_context(self.options)
         needed = self.footprint.kv_bytes(context or min(tokens, self.footprint.context))
         return (needed + self.footprint.kv_bytes(32)) * (3 if self.options.draft_model else 2) * 5 // 8 or 1
 

@@ -64,7 +64,7 @@ def _incompatibility(spec: ModelSpec, memory: int | None) -> str | None:
             choose_kv_memory(needs, [needs], memory or available_memory())
     except StokerError as error:
         return str(error)
-    if read_pooling(checkpoint) or footprint.default_kv:  # The option `context` does not size its memory.
+    if read_pooling(checkpoint) or footprint.fixed_context:  # The option `context` does not size its memory.
         return None
     if (options.context or 0) > footprint.context:
         return f"context {options.context} is more than the model's {footprint.context} tokens"

@@ -146,7 +146,7 @@ class ServedModel:
         if self._last_load:
             return self._last_load[1]
         footprint = self.summary.footprint
-        return footprint.context if footprint.default_kv else self.spec.options.context or footprint.context
+        return footprint.required_context(self.spec.options) or footprint.context
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
