@@ -128,13 +128,20 @@ def test_a_chat_model_is_refused(owl):
 
 
 @pytest.mark.slow
-def test_piped_audio_and_ctrl_c(speech_model_path):
-    Path("long.wav").write_bytes(encoded(np.resize(speak(SENTENCE), 600 * RATE)))
-    command = [*STOKER, "transcribe", speech_model_path, "-", "long.wav"]
+def test_piped_audio(speech_model_path):
+    command = [*STOKER, "transcribe", speech_model_path, "-"]
+    result = subprocess.run(
+        command, input=encoded(speak(SENTENCE), "m4a"), capture_output=True, timeout=120, check=True
+    )
+    assert result.stdout == f"{SENTENCE}\n".encode()
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_the_command_and_its_engine(speech_model_path):
+    """The fifth file starts after the first has ended. It is a pipe that stays open, so the command cannot finish."""
+    command = [*STOKER, "transcribe", speech_model_path, "a.wav", "./a.wav", "my talk.flac", "./my talk.flac", "-"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdin.write(encoded(speak(SENTENCE), "m4a"))
-        process.stdin.close()
-        assert [process.stdout.readline() for _ in range(2)] == [b"==> - <==\n", f"{SENTENCE}\n".encode()]
+        assert process.stdout.readline() == b"==> a.wav <==\n"
         engines = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)
         assert (process.wait(60), process.stderr.read()) == (130, b"")
