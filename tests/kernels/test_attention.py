@@ -163,11 +163,13 @@ def test_attention_refuses_options_that_do_not_fit(options):
 
 
 @pytest.mark.parametrize("bits", ERRORS)
-@pytest.mark.parametrize(("heads", "radius"), [(2, 0), (10, 0), (2, 500)])
-def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads, radius):
+@pytest.mark.parametrize(("heads", "radius", "end"), [(2, 0, 0), (10, 0, 0), (2, 500, 0), (2, 0, 257)])
+def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads, radius, end):
+    if end and DEVICE != "cpu":
+        pytest.skip("only the CPU has cross-attention")
     head_size = 16
     qkv = random_heads(400, heads, 2, head_size)
-    graph, output = attention_graph(*qkv, [], bits, radius=radius)
+    graph, output = attention_graph(*qkv, [], bits, radius=radius, end_position=end)
     random = np.random.default_rng(0)
     # Each is (the earlier sequence that it branches from, the blocks that it shares, its length, its last step's).
     tree = [(0, 0, 790, 1), (0, 0, 300, 1), (0, 24, 769, 1), (0, 9, 600, 3), (1, 8, 257, 1), (3, 17, 560, 2)]
@@ -181,7 +183,8 @@ def test_sequences_that_share_kv_blocks_keep_their_own_bits(bits, heads, radius)
     for own, (_, _, length, last) in zip(tokens, tree, strict=True):
         # The reference is slow, so it gets only the last step's queries.
         q, k, v = (x[own].swapaxes(0, 1) for x in qkv)
-        attended = attend(q[:, -last:], k, v, bits, head_size**-0.5, visible_keys(length, radius=radius)[-last:])
+        visible = np.tile(np.arange(length) < end, (last, 1)) if end else visible_keys(length, radius=radius)[-last:]
+        attended = attend(q[:, -last:], k, v, bits, head_size**-0.5, visible)
         expected.append(attended.swapaxes(0, 1).reshape(last, -1))
 
     for target, threads in itertools.product(TARGETS, (1, 3)):

@@ -83,7 +83,7 @@ private:
         if (a_.cache.window || a_.radius) return 0;
         int limit = scalar_min(first.position, second.position) / kKvBlockTokens, block = 0;
         while (block < limit && first.block_table[block] == second.block_table[block]) ++block;
-        return block / kSegmentBlocks;
+        return scalar_min(block / kSegmentBlocks, end_segment(first));  // Cross-attention ends before the spans do.
     }
 
     void allocate(const Step& step) {
