@@ -10,6 +10,7 @@ from msgspec import structs
 
 from stoker.engine.engine import Engine
 from stoker.protocol.request import Grammar, LogprobParams
+from stoker.runtimes.native.speech import SpeechRuntime
 from stoker.wire.requests import from_message, to_message
 from tests.checkpoints import write_tiny
 from tests.engine.driving import examples, request, resumed, run, run_one
@@ -75,16 +76,42 @@ def test_the_encoder_keeps_to_the_budget_and_stalls_no_stream(path):
     assert encoded == [("a", 32)] * 9 + [("b", 32)] * 9
 
 
-def test_equal_samples_are_encoded_once_and_other_samples_share_nothing(path, monkeypatch):
+def test_equal_samples_are_encoded_once_and_other_samples_share_nothing(path, passes):
     engine = engine_for(path, step_tokens=100)
-    runtime, started = engine.scheduler.runtime, []
-    start = runtime.start_encoder
-    monkeypatch.setattr(runtime, "start_encoder", lambda samples: started.append(len(samples)) or start(samples))
     changed = sound()[:-1]
     run(engine, [window("a", sound()), window("b", sound(), seed=2)])
     assert run_one(engine, window("c", sound(), prompt=PROMPT[:1])).cached == AUDIO_POSITIONS
     assert run_one(engine, window("d", changed)).cached == 0
-    assert started == [len(sound()), len(changed)]
+    assert passes == [len(sound()), len(changed)]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Lists the number of samples for each pass of the encoder."""
+    started, start = [], SpeechRuntime.start_encoder
+    monkeypatch.setattr(SpeechRuntime, "start_encoder", lambda *given: started.append(len(given[1])) or start(*given))
+    return started
+
+
+def test_a_queue_of_windows_does_not_evict_one_between_its_language_and_its_text(path, passes):
+    engine, sounds = engine_for(path, step_tokens=32, max_running=3), [sound(0, 1000 + i) for i in range(8)]
+    for index, samples in enumerate(sounds):
+        engine.add(window(f"language {index}", samples, 1, PROMPT[:1]))
+    while not engine.idle:
+        for output in engine.step():
+            if output.finish_reason and output.rid.startswith("language"):
+                engine.add(window(f"text {output.rid[-1]}", sounds[int(output.rid[-1])], 8))
+    assert passes == list(map(len, sounds))
+
+
+def test_a_window_keeps_its_encoder_pass_when_it_takes_blocks_from_the_cache(path, passes):
+    engine = engine_for(path, step_tokens=100)
+    # The second overtakes the first, and is aborted once it has stored a part of the audio positions.
+    requests = [window("first", sound(), priority="background"), window("second", sound(), priority="interactive")]
+    outcome = run(engine, requests, [0, 1], aborts=[(5, "second")])["first"]
+    assert 0 < outcome.cached < AUDIO_POSITIONS
+    assert len(passes) == 2
+    assert outcome == run_one(engine_for(path), requests[0])
 
 
 def test_a_partly_evicted_window_and_an_aborted_one_leave_the_bits_unchanged(path):

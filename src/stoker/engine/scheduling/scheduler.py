@@ -52,6 +52,7 @@ class Scheduler:
         self.preemptions = 0
         self.hits = Counter(memory=0, disk=0)  # prompt tokens, by the tier that had them
         self._block = capabilities.block_tokens
+        self._audio_positions = capabilities.speech.audio_positions if capabilities.speech else 0
         self._block_cost = runtime.cost(2 * self._block) - runtime.cost(self._block)
         self.total_blocks = capabilities.memory // self._block_cost
         self._max_logit_rows = max(1, capabilities.logits_bytes // (4 * capabilities.vocab_size))
@@ -77,6 +78,7 @@ class Scheduler:
         else:
             self.running.remove(sequence)
             self._detach(sequence)
+            sequence.encoder_pass = None
 
     def schedule(self) -> list[Scheduled]:
         now = self._clock()
@@ -156,6 +158,8 @@ class Scheduler:
             if budget <= 0 or priority not in (None, sequence.aged_priority):
                 break
             if sequence.state is None:
+                if self.scheduled_encoder and self._match_prefix(sequence) < self._audio_positions:
+                    continue  # Its KV memory would lie idle, and might evict a window that is about to be sent again.
                 admitting = admitting and self._admit(sequence)
                 batch[:] = [one for one in batch if one.sequence.state is not None]  # Even a failure may preempt.
                 if not admitting:
@@ -329,7 +333,6 @@ class Scheduler:
         self.runtime.free(sequence.state)
         sequence.state = None
         sequence.input_embeds = []
-        sequence.encoder_pass = None
         sequence.computed = sequence.restore_target = 0
 
     def _reattach(self, sequence: Sequence) -> None:
