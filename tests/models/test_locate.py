@@ -8,6 +8,7 @@ from stoker.models.formats.gguf.files import companion_on_disk
 from stoker.models.hub.installed import installed_models
 from stoker.models.hub.locate import locate
 from stoker.models.hub.names import parse_hub_name
+from stoker.models.reader import open_checkpoint
 from stoker.models.tokenizers.loading import folder_tokenizer
 from tests.fim_models import write_fim_model
 
@@ -86,6 +87,27 @@ def test_a_template_that_only_the_processor_has_is_downloaded_and_read(hub, tmp_
     tokenizer = (write_fim_model(tmp_path / "tiny", "qwen") / "tokenizer.json").read_text()
     hub.files = SHARDED | {"tokenizer.json": tokenizer, "chat_template.json": '{"chat_template": "{{ messages }}"}'}
     assert folder_tokenizer(locate("org/name").path).chat_template == "{{ messages }}"
+
+
+def test_only_whispers_slow_tokenizer_is_downloaded(hub):
+    slow = ["config.json", "model.safetensors", "vocab.json", "merges.txt", "added_tokens.json"]
+    hub.files = dict.fromkeys(slow, "{}")
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+        locate("org/name")
+    hub.files["normalizer.json"] = "{}"
+    assert locate("org/name") == locate("org/name")
+    assert (hub.downloaded(), hub.calls) == (set(hub.files), 2)
+
+
+@pytest.mark.parametrize(
+    ("weights", "kind"), [("pytorch_model.bin", "pickled"), ("model.bin", "CTranslate2"), ("weights.npz", "MLX")]
+)
+def test_weights_of_another_format_are_named(hub, tmp_path, weights, kind):
+    hub.files = dict.fromkeys(["config.json", weights], "{}")
+    with pytest.raises(ModelError, match=f"has {weights}.*{kind}"):
+        locate("org/name")
+    with pytest.raises(ModelError, match=f"has {weights}.*{kind}"):
+        open_checkpoint(hub.download_files("org/name", hub.files, None, None))
 
 
 def test_an_interrupted_download_is_completed(hub):

@@ -19,7 +19,7 @@ _MAX_CACHED_BYTES = 64 << 20
 
 
 class PlaceholderRange(NamedTuple):
-    """The prompt positions that one image tile, one window of audio or one block of a client's embeddings, fills."""
+    """The prompt positions that are filled by one image tile, one window of audio or one block of given embeddings."""
 
     start: int
     end: int

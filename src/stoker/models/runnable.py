@@ -22,6 +22,7 @@ from stoker.models.runtime_choice import (
     options_for_format,
     predict_runtime,
 )
+from stoker.models.speech import transcribes
 from stoker.options import EngineOptions
 from stoker.system import run_module
 
@@ -64,7 +65,7 @@ def verify_runtime(
 
 def _may_generate(checkpoint: Checkpoint) -> bool:
     """A class such as ChatGLMModel does not say what it is for. It may generate if an extra is there to try it."""
-    if generates(checkpoint):
+    if generates(checkpoint) or transcribes(checkpoint):
         return True
     names_task = checkpoint.config.get("is_encoder_decoder") or "For" in str(checkpoint.config["architectures"])
     extra = "onnx" if checkpoint.format == "onnx" else "mlx"

@@ -15,7 +15,7 @@ from stoker.models.extras import llamacpp_libraries, llamacpp_obstacle, mlx_obst
 from stoker.models.families import DECODERS, ENCODERS, whisper
 from stoker.models.formats.gguf.translation import named_tensors
 from stoker.models.pooling import read_pooling
-from stoker.models.speech import transcribes
+from stoker.models.speech import check_speech_model, transcribes
 from stoker.models.tensors import QUANT_BLOCKS
 from stoker.models.vision import usable_vision
 from stoker.options import EngineOptions
@@ -79,12 +79,11 @@ def options_for_format(options: EngineOptions, format: str) -> EngineOptions:
 
 def candidate_runtimes(checkpoint: Checkpoint, options: EngineOptions, accelerator: AcceleratorProbe) -> dict[str, str]:
     """Maps the runtimes to try, best first, to the reason for each. Raises if there is none."""
-    names, reason = _eligible_runtimes(checkpoint.format, options)
     if transcribes(checkpoint):
-        if "native" not in names or checkpoint.format != "safetensors":
-            needs = "safetensors in the layout of transformers, and the native runtime"
-            raise ModelError(f"{checkpoint.path}: a speech model needs {needs}")
+        check_speech_model(checkpoint, options)
+        _eligible_runtimes(checkpoint.format, options)  # It refuses the other runtimes' options.
         return {"native": "only it runs speech models"}
+    names, reason = _eligible_runtimes(checkpoint.format, options)
     if len(names) == 1:
         return {names[0]: reason}
     devices = {name: device for name in names if options.gpu_layers != 0 and (device := accelerator(name))}

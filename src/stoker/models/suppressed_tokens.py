@@ -34,7 +34,7 @@ def suppressed_tokens(checkpoint: Checkpoint) -> frozenset[int]:
         return frozenset()
     words = bans.bad_words_ids or []
     ignored = [key for key in _NOT_APPLIED if settings.get(key)]
-    if transcribes(checkpoint):  # Its output begins with a timestamp, which rules out the tokens of this setting.
+    if transcribes(checkpoint):  # Its first token must be a timestamp, so this setting would ban nothing more.
         ignored = [key for key in ignored if key != "begin_suppress_tokens"]
     if any(len(word) > 1 for word in words):
         ignored.append("the bad_words_ids of several tokens")

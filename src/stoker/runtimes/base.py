@@ -170,7 +170,7 @@ class VisionEncoder(Protocol):
 class EncoderPass(Protocol):
     """The audio encoder's work on one window, which is spread over several steps."""
 
-    tokens_left: int  # A token stands for the work of taking one row through all layers.
+    tokens_left: int  # The unit of its budget is a token: the work of taking one row through all layers.
     output: NDArray[np.float32]  # Once no token is left, these are the input embeddings of the audio positions.
 
     def advance(self, tokens: int) -> None: ...

@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 _POLL_MS = 50
 # ZeroMQ's heartbeat finds an engine whose host has gone without closing its sockets.
 _HEARTBEAT_MS = 5_000
-_COPIED_BYTES = 4 << 20  # more than a window of audio
 _HEARTBEAT_TIMEOUT_MS = 30_000
+_COPIED_BYTES = 4 << 20  # more than a window of audio
 _MAX_SOCKETS = 16_384
 _MAX_GREETING_BYTES = 1 << 16
 

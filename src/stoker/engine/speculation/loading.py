@@ -1,6 +1,5 @@
 """Loads a runtime together with the speculator that the `speculate` option asks for."""
 
-import logging
 from pathlib import Path
 
 from msgspec import structs
@@ -19,16 +18,12 @@ from stoker.options import EngineOptions
 from stoker.runtimes.base import Runtime
 from stoker.runtimes.loading import load_runtime
 
-log = logging.getLogger(__name__)
-
 _DRAFT_MODEL_SHARE = 5  # The draft model gets a fifth of the KV memory.
 
 
 def load_with_speculator(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Runtime, Speculator | None]:
-    if transcribes(checkpoint):
-        if options.speculate not in ("auto", "off"):
-            log.warning("%s is a speech model, which runs without speculative decoding", checkpoint.path)
-        return load_runtime(checkpoint, structs.replace(options, speculate="off")), None
+    if transcribes(checkpoint):  # The runtime warns that it does not use the option.
+        return load_runtime(checkpoint, options), None
     if options.draft_model is None:
         runtime = load_runtime(checkpoint, options)
         if options.speculate == "mtp" and not runtime.capabilities.has_mtp:

@@ -23,7 +23,13 @@ from stoker.models.formats.mlx import usual_name
 from stoker.models.formats.quantized.fields import ELEMENT_BYTES
 from stoker.models.formats.quantized.methods import join_quantized
 from stoker.models.formats.quantized.settings import is_mlx, read_settings
-from stoker.models.formats.safetensors_files import INDEX, SHARD_GLOB, SINGLE, candidate_weight_sets
+from stoker.models.formats.safetensors_files import (
+    INDEX,
+    SHARD_GLOB,
+    SINGLE,
+    candidate_weight_sets,
+    explain_other_weights,
+)
 from stoker.models.tensors import MAX_HEADER_BYTES, QUANT_BLOCKS, TensorInfo
 from stoker.protocol.sampling import SAMPLER_FIELDS
 
@@ -77,6 +83,8 @@ def read_safetensors(folder: Path) -> Checkpoint:
     check_no_adapter(folder, names)
     file = folder / "config.json"
     whole = read_json(file)
+    if other := explain_other_weights(names):
+        raise ModelError(f"{folder} {other}")
     chosen, *others = candidate_weight_sets(folder, names)
     if others:
         firsts = f"{chosen[0]} and {others[0][0]}"
@@ -183,8 +191,13 @@ def _tokenizer_end_tokens(folder: Path, family_texts: tuple[str, ...]) -> set[in
     """Fine-tunes often name their end-of-turn token only here."""
     config = read_json_as(folder / "tokenizer_config.json", _TokenizerConfig)
     named = config.eos_token or read_json_as(folder / "special_tokens_map.json", _TokenizerConfig).eos_token
-    if not (texts := {*family_texts, named.content if isinstance(named, _AddedToken) else named} - {None, ""}):
-        return set()
+    eos_token = named.content if isinstance(named, _AddedToken) else named
+    return added_token_ids(folder, set(filter(None, (*family_texts, eos_token))), config)
+
+
+def added_token_ids(folder: Path, texts: set[str], config: _TokenizerConfig | None = None) -> set[int]:
+    """Returns the ids of those of the `texts` that the folder's tokenizer has as added tokens."""
+    config = config or read_json_as(folder / "tokenizer_config.json", _TokenizerConfig)
     listed = {token for token, added in config.added_tokens_decoder.items() if added.content in texts}
     if len(listed) >= len(texts):
         return listed

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Set
+from collections.abc import Collection, Set
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,14 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 SHARD_GLOB = "model*-of-*.safetensors"
 _SHARD = re.compile(r"(model[^/]*-)(\d{1,9})(-of-(\d{1,9})\.safetensors)")
+_PICKLED = "pickled PyTorch weights", "save the model again with transformers, which writes safetensors"
+_ORIGINAL = "use the model that it was converted from"
+_OTHER_WEIGHTS = {
+    "pytorch_model.bin": _PICKLED,
+    "pytorch_model.bin.index.json": _PICKLED,
+    "model.bin": ("CTranslate2's weights, which faster-whisper uses,", _ORIGINAL),
+    **dict.fromkeys(("weights.npz", "weights.safetensors"), ("weights in MLX's own layout", _ORIGINAL)),
+}
 
 
 class _Index(msgspec.Struct):
@@ -41,6 +49,15 @@ def candidate_weight_sets(folder: Path, present: Set[str]) -> list[list[str]]:
         return complete
     is_stale = present.isdisjoint(listed)
     return sets[:1] if sets and is_stale else [listed or [SINGLE]]
+
+
+def explain_other_weights(present: Collection[str]) -> str:
+    """If a model has weights only in a format that is not read, returns a sentence without its subject."""
+    if INDEX not in present and not _weight_sets(set(present)):
+        for name, (kind, advice) in _OTHER_WEIGHTS.items():
+            if name in present:
+                return f"has {name}, but no {SINGLE}, and {kind} are not read; {advice}"
+    return ""
 
 
 def _weight_sets(present: Set[str]) -> list[list[str]]:

@@ -14,12 +14,24 @@ from stoker.errors import ModelError
 from stoker.models.formats import lora_files, onnx_files
 from stoker.models.formats.gguf import files as gguf_files
 from stoker.models.formats.safetensors import check_no_adapter
-from stoker.models.formats.safetensors_files import INDEX, SHARD_GLOB, SINGLE, candidate_weight_sets
+from stoker.models.formats.safetensors_files import (
+    INDEX,
+    SHARD_GLOB,
+    SINGLE,
+    candidate_weight_sets,
+    explain_other_weights,
+)
 from stoker.models.hub.file_download import DiskFullError, describe_file, download_files, finish_download
 from stoker.models.hub.installed import weight_files
 from stoker.models.hub.names import HubName
 from stoker.models.hub.preview import check_before_download
-from stoker.models.hub.repository import TOKENIZERS, cache_root, default_variant_file, module_files, repository_folder
+from stoker.models.hub.repository import (
+    cache_root,
+    default_variant_file,
+    module_files,
+    repository_folder,
+    tokenizer_files,
+)
 from stoker.options import EngineOptions
 
 _SETTINGS = (
@@ -48,7 +60,7 @@ class _Repository:
         self._commit: str | None = None  # The first download fixes it, since a branch may move meanwhile.
         self.files = set(huggingface_hub.list_repo_files(name.repository, revision=name.revision))
         templates = sorted(fnmatch.filter(self.files, "additional_chat_templates/*.jinja"))
-        self.settings = [*_SETTINGS, *templates, *[one for one in TOKENIZERS if one in self.files][:1]]
+        self.settings = [*_SETTINGS, *templates, *tokenizer_files(self.files)]
 
     def download(self, names: Sequence[str]) -> Path:
         """Skips the names that the repository lacks, and returns the snapshot."""
@@ -79,7 +91,7 @@ def download_model(name: HubName, options: EngineOptions | None) -> Path:
         if not name.variant and lora_files.is_peft_adapter(files):
             return _download_peft(repository)
         has_weights = any(fnmatch.filter(files, pattern) for pattern in _WEIGHTS)
-        if not name.variant and has_weights and "config.json" in files and not files.isdisjoint(TOKENIZERS):
+        if not name.variant and has_weights and "config.json" in files and tokenizer_files(files):
             return _download_safetensors(repository)
         export = onnx_files.choose(files, name.variant)
         if (name.variant or not export) and (parts := gguf_files.choose(files, name.variant)):
@@ -120,7 +132,7 @@ def download_adapter(name: HubName) -> Path:
 def _download_peft(repository: _Repository) -> Path:
     if lora_files.PEFT_WEIGHTS not in repository.files:
         raise ModelError(f"{repository.name} has no {lora_files.PEFT_WEIGHTS}; a pickled adapter is not read")
-    settings = [name for name in repository.settings if name not in TOKENIZERS]
+    settings = [name for name in repository.settings if name not in tokenizer_files(repository.files)]
     return repository.finish([lora_files.PEFT_CONFIG, *settings, lora_files.PEFT_WEIGHTS])
 
 
@@ -196,5 +208,7 @@ def _explain_absence(name: HubName, files: Collection[str]) -> str:
         return f"{bare} has no GGUF or ONNX files"
     if lora_files.PEFT_CONFIG in files and "config.json" not in files:
         return f"{bare} holds an adapter's settings, but no {lora_files.PEFT_WEIGHTS}"
-    missing = "tokenizer.json" if all(one not in files for one in TOKENIZERS) else "model.safetensors"
+    if other := explain_other_weights(files):
+        return f"{bare} {other}"
+    missing = SINGLE if tokenizer_files(set(files)) else "tokenizer.json"
     return f"{bare} has no {missing if 'config.json' in files else 'config.json'}"

@@ -16,7 +16,12 @@ from stoker.models.formats.lora_files import PEFT_WEIGHTS, is_peft_adapter
 from stoker.models.formats.safetensors_files import candidate_weight_sets
 from stoker.models.hub.names import HubName, plain_name
 
-TOKENIZERS = ("tokenizer.json", "tekken.json")  # the first that a repository has is used
+# A vocab.json is read only for Whisper, whose tokenizer is the one that also saves a normalizer.json.
+_TOKENIZERS = (
+    ["tokenizer.json"],
+    ["tekken.json"],
+    ["vocab.json", "merges.txt", "added_tokens.json", "normalizer.json"],
+)
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _UNFINISHED = ".no_exist/stoker-unfinished"
 
@@ -95,9 +100,14 @@ def _find_in(snapshot: Path, variant: str | None, earlier: list[Path]) -> Path |
     return snapshot / export if export else None
 
 
+def tokenizer_files(files: set[str]) -> list[str]:
+    """Returns those of a folder's `files` that its tokenizer is read from. There are none if it has no tokenizer."""
+    return next((names for names in _TOKENIZERS if files.issuperset(names)), [])
+
+
 def is_complete_folder(folder: Path, files: set[str]) -> bool:
     """Whether the folder's `files` make a complete model."""
-    has_settings = "config.json" in files and not files.isdisjoint(TOKENIZERS)
+    has_settings = "config.json" in files and bool(tokenizer_files(files))
     return has_settings and files >= {*candidate_weight_sets(folder, files)[0], *module_files(folder, "Dense")}
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stoker.errors import ModelError
 from stoker.models.checkpoint import Checkpoint, JsonObject, read_json
-from stoker.models.tokenizers import tekken
+from stoker.models.tokenizers import tekken, whisper
 from stoker.models.tokenizers.gguf import NORMAL, gguf_tokenizer
 from stoker.models.tokenizers.tokenizer import Tokenizer, join_templates, model_pieces
 from stoker.system import release_freed_memory
@@ -83,12 +83,18 @@ def _read_settings(folder: Path) -> tuple[JsonObject, dict[str, str]]:
 
 def _tokenizer_file(folder: Path) -> Path:
     common, mistral = folder / "tokenizer.json", folder / tekken.FILE_NAME
-    return mistral if mistral.exists() and not common.exists() else common
+    if common.exists():
+        return common
+    if _read_settings(folder)[0].get("tokenizer_class") == whisper.CLASS_NAME:
+        return folder / whisper.VOCABULARY
+    return mistral if mistral.exists() else common
 
 
 def _read_tokenizer(folder: Path) -> tuple[JsonObject, str | None]:
     """Returns the contents of a tokenizer.json, and the chat template that a tekken.json implies."""
     file = _tokenizer_file(folder)
+    if file.name == whisper.VOCABULARY:
+        return whisper.read_whisper_vocabulary(folder), None
     return tekken.read_tekken(file) if file.name == tekken.FILE_NAME else (read_json(file), None)
 
 

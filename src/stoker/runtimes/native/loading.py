@@ -18,7 +18,7 @@ from stoker.models.families.vision.config import VISION
 from stoker.models.footprint import estimate, max_span, native_kv_bits
 from stoker.models.formats.quantized.tensor import QuantizedTensor
 from stoker.models.mtp_head import mtp_head_path, open_mtp_head, with_mtp_head
-from stoker.models.speech import read_speech
+from stoker.models.speech import read_speech, speech_options
 from stoker.models.vision import read_vision
 from stoker.options import EngineOptions, format_size
 from stoker.runtimes.base import Capabilities, UnsupportedError
@@ -47,7 +47,7 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         )
     family = DECODERS[checkpoint.model_type]
     if speech := read_speech(checkpoint):
-        options = _speech_options(checkpoint, options)
+        options = _sized_for_speech(checkpoint, options)
     cpu = CpuBackend(options.threads)
     kv_bits = native_kv_bits(checkpoint, options)
     if options.kv_bits not in (None, kv_bits):
@@ -118,6 +118,8 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
         # Preemption would lose the encoder's work, so only as many run as KV memory can hold in full.
         windows = tokens // (blocks_for(usable) * BLOCK_TOKENS)
         capabilities = replace(capabilities, speech=speech, max_sequences=windows, has_lora=False)
+        if extra := config.vocab_size - speech.timestamps.stop:
+            log.warning("%s never writes the %d tokens that follow its timestamps", checkpoint.path, extra)
     log.info(
         "Native runtime: %s, %s of weights, context %d, up to %s of %d-bit KV for %d tokens",
         f"{cpu.isa}, {cpu.threads} threads" if backend is cpu else device,
@@ -128,22 +130,18 @@ def load_native(checkpoint: Checkpoint, options: EngineOptions, *, headless: boo
     return NativeRuntime(model, backend, program, pool, vision, capabilities, plan.check_pack)
 
 
-def _speech_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
-    """A server gives its options to every model, so one that does not apply is only a warning."""
-    if options.lora:
-        raise ModelError(f"{checkpoint.path} is a speech model, which takes no adapter; merge it into the weights")
+def _sized_for_speech(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
+    options, warnings = speech_options(checkpoint, options)
+    for warning in warnings:
+        log.warning("%s", warning)
     footprint = estimate(checkpoint, options)
-    if options.context not in (None, footprint.context):
-        log.warning("context %d is not used for %s, whose windows have a fixed size", options.context, checkpoint.path)
-    if options.device not in ("auto", "cpu"):
-        log.warning("%s runs on the CPU, and not on %s: speech models need the CPU", checkpoint.path, options.device)
     window = footprint.context_bytes
     if (memory := options.kv_memory or footprint.default_kv) < window:
         needs = f"needs {format_size(window)} of KV memory for one window of audio"
         raise ModelError(f"{checkpoint.path} {needs}, but kv_memory is {format_size(memory)}")
     # Audio is rarely sent twice, so more memory would only fill up with blocks that nobody needs.
     memory = min(memory, options.max_running * window)
-    return structs.replace(options, context=footprint.context, device="cpu", kv_memory=memory)
+    return structs.replace(options, context=footprint.context, kv_memory=memory)
 
 
 def _warn_of_kept_layouts(checkpoint: Checkpoint, options: EngineOptions) -> None:

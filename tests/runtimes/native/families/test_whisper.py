@@ -11,13 +11,15 @@ from stoker.engine.engine import Engine
 from stoker.errors import ModelError
 from stoker.models.footprint import estimate
 from stoker.models.reader import open_checkpoint
+from stoker.models.runnable import check_runnable
 from stoker.models.speech import read_speech
 from stoker.models.suppressed_tokens import suppressed_tokens
 from stoker.options import EngineOptions
+from stoker.runtimes.loading import load_runtime
 from stoker.runtimes.native.dry_run import graph_refusal
 from tests.engine.driving import request, run_one
 from tests.runtimes.forward import load
-from tests.runtimes.native.families.whisper import EXPECTED, VARIANTS, logits_after, sound, write_whisper
+from tests.runtimes.native.families.whisper import EXPECTED, NO_TIMESTAMPS, VARIANTS, logits_after, sound, write_whisper
 
 STORED = np.load(EXPECTED)
 
@@ -59,9 +61,8 @@ def test_float_weights_give_the_features_logits_and_tokens_of_transformers(case)
     prompt = [0] * runtime.capabilities.speech.audio_positions + expected["tokens"][:3].tolist()
     outcome = run_one(engine, request("a", prompt, 40, audio=samples, temperature=0))
     assert outcome.tokens == expected["tokens"][3:].tolist()
-    np.testing.assert_allclose(
-        [score[0] for score in outcome.scores], expected["logprobs"], atol=0.02
-    )  # KV has 16 bits.
+    logprobs = [score[0] for score in outcome.scores]
+    np.testing.assert_allclose(logprobs, expected["logprobs"], atol=0.02)  # KV has 16 bits.
 
 
 def test_quantized_weights_stay_close(case):
@@ -83,6 +84,51 @@ def test_special_tokens_follow_from_the_vocabulary(tmp_path, vocab_size, start, 
     speech = read_speech(open_checkpoint(tmp_path))
     assert (len(speech.languages), speech.no_timestamps) == (languages, no_timestamps)
     assert (speech.multilingual, speech.timestamps.stop) == (vocab_size > 51864, vocab_size)
+
+
+def test_a_longer_vocabulary_takes_its_special_tokens_from_the_tokenizer(tmp_path, caplog):
+    path = write_whisper(tmp_path, vocab_size=384)
+    (path / "generation_config.json").unlink()
+    added = {"added_tokens_decoder": {NO_TIMESTAMPS: {"content": "<|notimestamps|>"}}}
+    (path / "tokenizer_config.json").write_text(json.dumps(added))
+    assert load(path).capabilities.speech.no_timestamps == NO_TIMESTAMPS
+    assert "never writes the 13 tokens that follow its timestamps" in caplog.text
+
+
+@pytest.mark.parametrize(("stated", "language"), [("hindi", "hindi"), ("<|en|>", "en"), (None, ""), (["de"], "")])
+def test_a_fine_tune_may_state_its_language(tmp_path, stated, language):
+    (write_whisper(tmp_path) / "generation_config.json").write_text(json.dumps({"language": stated}))
+    assert read_speech(open_checkpoint(tmp_path)).language == language
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("preprocessor_config.json", {"hop_length": 80}),
+        ("processor_config.json", {"feature_extractor": {"n_fft": 512}}),
+    ],
+)
+def test_other_features_are_refused(tmp_path, file, settings):
+    (write_whisper(tmp_path) / file).write_text(json.dumps(settings))
+    with pytest.raises(ModelError, match=rf"{file}: Invalid .*(hop_length|n_fft)"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"architectures": ["WhisperForCausalLM"]}, {}, "has only Whisper's decoder"),
+        ({"architectures": ["WhisperForAudioClassification"]}, {}, "has only Whisper's encoder"),
+        ({"num_mel_bins": 201}, {}, "num_mel_bins"),
+        ({}, {"lora": ("tuned=adapter",)}, "takes no adapter"),
+        ({}, {"runtime": "llamacpp"}, "and the native runtime"),
+    ],
+)
+def test_the_headers_give_the_loaders_refusal(tmp_path, changes, options, message):
+    checkpoint = open_checkpoint(write_whisper(tmp_path, **changes))
+    for attempt in (check_runnable, load_runtime):
+        with pytest.raises(ModelError, match=message):
+            attempt(checkpoint, EngineOptions(**options))
 
 
 def test_a_vocabulary_without_room_for_the_timestamps_is_refused(tmp_path):
