@@ -74,11 +74,21 @@ def test_steady_sounds_and_clicks_are_left_out_however_loud():
         "brown noise": np.cumsum(noise) / 2000,
         "noise that is switched on": 0.3 * noise * (time > 12),
         "hum": 0.5 * np.sin(2 * np.pi * 50 * time),
+        "whine": 0.5 * np.sin(2 * np.pi * 1234 * time) + 0.001 * noise,
         "buzz": time * 60 % 1,
         "clicks": noise * (time % 1 < 0.005),
     }
     for name, samples in steady.items():
         assert not any(len(window.samples) for window in cut_windows([samples.astype(np.float32)], LIMIT)), name
+
+
+@pytest.mark.parametrize("hertz", [50, 440, 1000, 3000])
+def test_speech_under_a_far_louder_tone_is_kept(hertz):
+    samples = np.pad(syllables(np.random.default_rng(0), 2) / 10, 5 * RATE)
+    samples += 0.5 * np.sin(2 * np.pi * hertz / RATE * np.arange(len(samples)))
+    (window,) = (window for window in cut_windows([samples], LIMIT) if len(window.samples))
+    assert 4 * RATE <= window.start <= 5 * RATE
+    assert window.start + len(window.samples) >= 7 * RATE
 
 
 @pytest.mark.parametrize("onset", [5, 27.9, 29.98, 30, 58.1])
