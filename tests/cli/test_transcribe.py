@@ -30,6 +30,7 @@ def recordings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("a.wav", "my talk.flac"):
         Path(name).write_bytes(encoded(speak(SENTENCE), name.rpartition(".")[2]))
+    Path("memo.txt").write_bytes(Path("a.wav").read_bytes())
     Path("bad.mp3").write_text("This is not audio.")
 
 
@@ -77,6 +78,10 @@ class TestWithOneModel:
     def test_a_wrong_language_is_reported_once(self):
         assert "--language" in error_line(run_here("transcribe", "m", "a.wav", "my talk.flac", "--language", "xx"), 2)
 
+    def test_a_model_that_cannot_translate_is_reported_once(self, loaded, monkeypatch):
+        monkeypatch.setattr(loaded._pipeline, "speech", loaded._pipeline.speech._replace(multilingual=False))
+        assert "only English" in error_line(run_here("transcribe", "m", "a.wav", "my talk.flac", "--translate"))
+
     def test_silence_is_noted(self):
         Path("quiet.wav").write_bytes(encoded(np.zeros(RATE)))
         assert "no speech" in error_line(run_here("transcribe", "m", "quiet.wav"), 0)
@@ -111,6 +116,7 @@ class TestWithOneModel:
         (["a.wav", "other/A.mp3", "-o", "out"], "would both be written"),
         (["a.wav", "-o", "a.srt", "--format", "vtt"], "--format is vtt"),
         (["a.wav", "-o", "my talk.flac"], "exists"),
+        (["memo.txt", "-o", "."], "the recording itself"),
         (["a.wav", "-o", "absent/a.txt"], "not a writable folder"),
     ],
 )

@@ -18,7 +18,14 @@ def plan_destinations(
     files: Sequence[str], output: str | None, format: Format | None
 ) -> tuple[Format, dict[str, Path | None]]:
     """Returns the format, and each input's output file. None stands for standard output."""
-    files = list(dict.fromkeys(files))
+    format, destinations = _plan(list(dict.fromkeys(files)), output, format)
+    for file, path in destinations.items():
+        if path and file != STANDARD_STREAM and path.is_file() and Path(file).exists() and path.samefile(file):
+            raise _refusal(f"{path} is the recording itself")
+    return format, destinations
+
+
+def _plan(files: Sequence[str], output: str | None, format: Format | None) -> tuple[Format, dict[str, Path | None]]:
     if output is None or output == STANDARD_STREAM:
         if len(files) > 1 and format in ("srt", "vtt"):
             raise _refusal("each input needs a subtitle file of its own; name a folder")

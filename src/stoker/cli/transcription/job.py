@@ -17,12 +17,12 @@ from stoker.checks import replace_surrogates
 from stoker.cli.transcription.destinations import STANDARD_STREAM, Format
 from stoker.cli.ui.reply_status import can_show_progress, replace_line
 from stoker.cli.ui.terminal import note, write_text
-from stoker.errors import RequestError, StokerError
+from stoker.errors import ModelError, RequestError, StokerError
 from stoker.generation.frames import AudioProgress, Segment
 from stoker.generation.output.completion import Completion
 from stoker.library.model import Model
 
-_FILES_AT_ONCE = 4  # Short files then share batches.
+_FILES_AT_ONCE = 4  # This lets short files share batches.
 
 
 def transcribe_files(
@@ -55,7 +55,7 @@ def transcribe_files(
 
 class _Job:
     def __init__(self, model: Model, file: str, settings: Mapping[str, Any]) -> None:
-        """A fault of the file waits for its turn. One of the settings is raised, since every file would have it."""
+        """A bad file is reported in its turn. A bad setting is raised at once, since it would fail every file."""
         self._file = file
         self._translates = settings["translate"]
         self._began = time.monotonic()
@@ -65,6 +65,8 @@ class _Job:
         except RequestError as error:
             if error.param in settings:
                 raise
+            if error.param == "model":
+                raise ModelError(str(error)) from None
             self._outcome = error
 
     def cancel(self) -> None:
