@@ -82,7 +82,7 @@ def test_a_sentence_in_every_form_gives_the_same_reply(model, tmp_path):
     assert reply.system_fingerprint
     assert stoker.Reply.from_json(reply.to_json()) == reply
     data = encoded(samples, file=(path := tmp_path / "a.wav"))
-    for audio in (samples.astype(np.float64), path, str(path), data, io.BytesIO(data)):
+    for audio in (samples.astype(np.float64), path, np.str_(path), data, io.BytesIO(data)):
         assert model.transcribe(audio).result().segments == reply.segments
 
 
@@ -130,7 +130,7 @@ def test_silence_gives_no_text_and_no_language(model):
 def test_noise_that_swells_gives_no_text_and_does_not_decide_the_language(model):
     waves = 0.1 * noise(20) * (1.1 + np.sin(np.arange(20 * RATE) / RATE * 2))
     reply = model.transcribe(np.concatenate([waves, silence(15), speak(GERMAN, "de")])).result()
-    assert (words(reply.text)[:2], reply.audio.language, reply.warnings) == (["guten", "morgen"], "de", [])
+    assert (words(reply.text)[:2], reply.audio.language) == (["guten", "morgen"], "de")
     assert encoder_passes(reply) == 2
 
 
@@ -139,6 +139,12 @@ def test_quiet_speech_around_a_long_gap_has_its_times(model):
     first, second = model.transcribe(np.concatenate([silence(10), quiet, silence(70), quiet])).result().segments
     assert words(first.text) == words(second.text) == words(SENTENCE)
     assert (first.start, second.start) == pytest.approx((10, 80 + len(quiet) / RATE), abs=1)
+
+
+def test_speech_under_a_louder_tone_is_transcribed(model):
+    samples = speak(SENTENCE)
+    tone = 0.5 * np.sin(2 * np.pi * 1000 / RATE * np.arange(len(samples)))
+    assert words(model.transcribe(samples / 2 + tone, language="en").result().text)[:4] == words(SENTENCE)[:4]
 
 
 def test_a_lone_word_is_kept(model):
@@ -235,6 +241,7 @@ def test_a_full_queue_refuses_a_new_transcription_but_not_one_under_way(model, s
     ("audio", "options", "param", "message"),
     [
         (np.zeros((2, 100), np.float32), {}, "audio", "one dimension"),
+        ([0.0, 0.1], {}, "audio", "or an array of 16 kHz samples, not list"),
         (np.zeros(0, np.float32), {}, "audio", "no samples"),
         (np.zeros(100, np.int16), {}, "audio", "not int16"),
         (np.float32([0, -20_000]), {}, "audio", "reaches 20000"),

@@ -34,14 +34,14 @@ MIN_AVG_LOGPROB = -1.0
 MAX_NO_SPEECH_PROB = 0.6
 _CLEAR_SPEECH = 0.2  # Noise can have a no-speech probability under the reference's threshold, but hardly under this.
 _SURE_LANGUAGE = 0.8  # Under this probability, a language counts only once it has given a sentence.
-_SENTENCE = 8  # tokens
-_TEMPERATURE_STEPS = 5  # from 0 to 1
+_SENTENCE_TOKENS = 8
+_TEMPERATURE_STEPS = 5  # The temperature rises from 0 to 1 in this many steps.
 _MAX_PARTS = 8  # Each part of a window takes a pass of the encoder.
-_LONE_WORD_SECONDS = 3  # The model doubts a real word that stands alone as much as one that it invents.
-_WORD = SAMPLE_RATE // 5  # the least sound that is taken for a word
+_LONE_WORD_SECONDS = 3  # In a window this short, the model scores a real word no better than an invented one.
+_WORD_SAMPLES = SAMPLE_RATE // 5  # the least sound that is taken for a word
 # The model's times can be off by most of a second, so less sound than this after a segment may belong to it.
-_TIME_ERROR = SAMPLE_RATE
-_SLOW_TOKEN = SAMPLE_RATE // 3  # the sound of one token in slow speech
+_TIME_ERROR_SAMPLES = SAMPLE_RATE
+_SLOW_TOKEN_SAMPLES = SAMPLE_RATE // 3  # the sound of one token in slow speech
 
 
 class Doubt(NamedTuple):
@@ -58,12 +58,12 @@ class Transcript(NamedTuple):
 
     @property
     def confirms_language(self) -> bool:
-        return not self.doubts and sum(len(segment.token_ids) for segment in self.segments) >= _SENTENCE
+        return not self.doubts and sum(len(segment.token_ids) for segment in self.segments) >= _SENTENCE_TOKENS
 
 
 class _Attempt(NamedTuple):
     tokens: list[int]
-    cut: bool  # by the token limit
+    truncated: bool  # by the token limit
     temperature: float
     logprob: float  # of the tokens and the end token
     compression_ratio: float  # 0 if there is no text
@@ -76,7 +76,7 @@ class _Attempt(NamedTuple):
     def followed_by(self, more: "_Attempt") -> "_Attempt":
         return self._replace(
             tokens=self.tokens + more.tokens,
-            cut=more.cut,
+            truncated=more.truncated,
             logprob=self.logprob + more.logprob,
             compression_ratio=max(self.compression_ratio, more.compression_ratio),
         )
@@ -116,32 +116,37 @@ class WindowDecoder:
         return list(languages)[np.argmax(logprobs)], sure
 
     def transcribe(self, window: Window, language: str) -> Steps[Transcript]:
-        """What the model leaves of the window becomes a window of its own."""
+        """If the model stops before the sound does, the rest is transcribed as a further part."""
         transcript = Transcript([], [])
         waiting = deque([window])
         for _ in range(_MAX_PARTS):
             part = waiting.popleft()
-            if attempt := (yield from self._best_attempt(part, language)):
-                waiting.extendleft(reversed(self._take(part, attempt, transcript)))
+            attempt = yield from self._best_attempt(part, language)
+            if attempt and self._is_noise(part, attempt):
+                end = part.start + len(part.samples)
+                transcript.doubts.append(Doubt(part.start, end, "the model could not tell speech from noise"))
+            elif attempt:
+                waiting.extendleft(reversed(self._add_segments(part, attempt, transcript)))
             if not waiting:
                 return transcript
         transcript.doubts.append(Doubt(waiting[0].start, waiting[-1].end, "the model kept stopping before it"))
         return transcript
 
-    def _take(self, window: Window, attempt: _Attempt, transcript: Transcript) -> list[Window]:
+    def _add_segments(self, window: Window, attempt: _Attempt, transcript: Transcript) -> list[Window]:
         """Adds the attempt's segments to the transcript, and returns the windows that are left to transcribe."""
         length = len(window.samples)
         parts = split_at_timestamps(attempt.tokens, self._speech, length)
         closed = [part for part in parts if part.closed]
         rest: list[Window] = []
-        # An open segment covers as much sound as its tokens can account for, unless the token limit has cut it.
+        # A segment without an end time covers as much sound as its tokens can account for, unless it is truncated.
         open_tokens = sum(len(part.token_ids) for part in parts if not part.closed)
-        covered = 0 if attempt.cut else max(_TIME_ERROR, open_tokens * _SLOW_TOKEN)
-        if closed and closed[-1].end >= _TIME_ERROR and sound_after(window.samples, closed[-1].end) > covered:
-            resume = max(closed[-1].start, pause_near(window.samples, closed[-1].end))
+        covered = 0 if attempt.truncated else max(_TIME_ERROR_SAMPLES, open_tokens * _SLOW_TOKEN_SAMPLES)
+        if closed and sound_after(window.samples, reached := max(closed[-1].end, _TIME_ERROR_SAMPLES)) > covered:
+            resume = max(closed[-1].start, pause_near(window.samples, reached))
             closed[-1] = closed[-1]._replace(end=min(closed[-1].end, resume))
             parts, rest = closed, _windows_in(window, resume, length)
-        elif attempt.cut and not attempt.fault and length > 4 * SAMPLE_RATE:
+        elif attempt.truncated and not attempt.fault and length > 4 * SAMPLE_RATE:
+            # The text is too long for the decoder and has no segment's end to resume at, so the window is split.
             parts, rest = [], _windows_in(window, 0, length * 3 // 4)
         if attempt.fault:
             end = rest[0].start if rest else window.start + length
@@ -150,7 +155,7 @@ class WindowDecoder:
         return rest
 
     def _best_attempt(self, window: Window, language: str) -> Steps[_Attempt | None]:
-        """Raises the temperature until an attempt passes, or else takes the best. Returns None for no speech."""
+        """Raises the temperature until an attempt passes, or else takes the best. Returns None if it is not speech."""
         prompt = self._prompts.for_text(language)
         attempts: list[_Attempt] = []
         for temperature in self._temperatures:
@@ -163,20 +168,28 @@ class WindowDecoder:
                 seed=((self._shared.seed or 0) + window.start + len(attempts)) % 2**64,
             )
             output = yield request
-            attempts.append(attempt := self._judge(output, temperature, _no_speech(output)))
-            by_chance = attempt.fault and len(attempts) > 1  # A high temperature gives unlikely words for speech too.
-            if attempt.silent or (self._is_stray(window, attempt) and not by_chance):
-                return None
-            if not attempt.fault:
-                return (yield from self._continued(window, request, attempt))
-        best = min(attempts, key=_badness)
-        return best._replace(tokens=[]) if self._is_stray(window, best) else best  # It keeps its fault, for a warning.
+            attempts.append(attempt := self._read_attempt(output, temperature, _no_speech(output)))
+            if not self._is_noise(window, attempt):
+                if not attempt.fault:
+                    return (yield from self._continued(window, request, attempt))
+            elif len(attempts) == 1:  # A later one proves less, since sampling gives unlikely words for speech too.
+                return None if attempt.no_speech_prob > MAX_NO_SPEECH_PROB else attempt
+            elif attempt.silent:
+                return attempt
+        return min(attempts, key=lambda attempt: self._badness(window, attempt))
 
-    def _is_stray(self, window: Window, attempt: _Attempt) -> bool:
-        """The reference lets a lone "Thank you." through, for music or applause. Speech has several tokens a second."""
+    def _is_noise(self, window: Window, attempt: _Attempt) -> bool:
+        """The reference's rule lets a lone "Thank you." through for music. Speech has several tokens a second."""
         tokens = sum(token < self._speech.end for token in attempt.tokens)
         sparse = tokens < len(window.samples) / SAMPLE_RATE - _LONE_WORD_SECONDS
-        return sparse and attempt.no_speech_prob > max(_CLEAR_SPEECH, portable_math.exp(attempt.avg_logprob))
+        doubted = attempt.no_speech_prob > max(_CLEAR_SPEECH, portable_math.exp(attempt.avg_logprob))
+        return attempt.silent or (sparse and doubted)
+
+    def _badness(self, window: Window, attempt: _Attempt) -> tuple[float, bool, bool, float]:
+        """A loop, which runs to the token limit, is worst. Repetition that ends by itself may be the speaker's own."""
+        repeats = attempt.compression_ratio > MAX_COMPRESSION_RATIO
+        loop = attempt.compression_ratio if repeats and attempt.truncated else 0
+        return loop, self._is_noise(window, attempt), repeats, -attempt.avg_logprob
 
     def _continued(self, window: Window, request: GenerationRequest, attempt: _Attempt) -> Steps[_Attempt]:
         """Makes the model go on where it has more to say. The encoder's output is still in the prefix cache."""
@@ -188,20 +201,22 @@ class WindowDecoder:
                 request,
                 rid=uuid.uuid4().hex,
                 output_ids=attempt.tokens,
-                min_tokens=done + (not attempt.cut),
+                min_tokens=done + (not attempt.truncated),
                 max_tokens=limit,
                 logprobs=LogprobParams(),
             )
-            if (more := self._judge(output, attempt.temperature, attempt.no_speech_prob)).fault:
+            if (more := self._read_attempt(output, attempt.temperature, attempt.no_speech_prob)).fault:
                 break
             attempt = attempt.followed_by(more)
         return attempt
 
     def _is_unfinished(self, window: Window, attempt: _Attempt) -> bool:
-        """The model was trained to give only the start time of a segment that it expects to run past the window."""
+        """The model gives only the start time of a segment that it expects to run past the window's end."""
         times = [token - self._speech.first_timestamp for token in attempt.tokens[-2:]]
         opens_segment = len(times) == 2 and min(times) >= 0
-        return attempt.cut or (opens_segment and sound_after(window.samples, times[1] * TIMESTAMP_SAMPLES) >= _WORD)
+        return attempt.truncated or (
+            opens_segment and sound_after(window.samples, times[1] * TIMESTAMP_SAMPLES) >= _WORD_SAMPLES
+        )
 
     def _token_limit(self, prompt: list[int], done: int) -> int:
         speech = self._speech
@@ -219,12 +234,12 @@ class WindowDecoder:
             **fields,
         )
 
-    def _judge(self, output: EngineOutput, temperature: float, no_speech_prob: float) -> _Attempt:
+    def _read_attempt(self, output: EngineOutput, temperature: float, no_speech_prob: float) -> _Attempt:
         end = self._speech.end
         tokens = [token for token in output.token_ids if token != end]
         return _Attempt(
             tokens=tokens,
-            cut=output.finish_reason == "length",
+            truncated=output.finish_reason == "length",
             temperature=temperature,
             logprob=math.fsum(score.logprob or 0 for score in output.scores),
             compression_ratio=compression_ratio(self._tokenizer.decode(one for one in tokens if one < end).strip()),
@@ -248,12 +263,6 @@ class WindowDecoder:
             for part in parts
         )
         return [segment for segment in segments if segment.text.strip()]
-
-
-def _badness(attempt: _Attempt) -> tuple[bool, float, float]:
-    """Repetition that ends by itself may be the speaker's own. A loop runs to the token limit."""
-    repeats = attempt.compression_ratio > MAX_COMPRESSION_RATIO
-    return repeats, attempt.compression_ratio if repeats and attempt.cut else 0, -attempt.avg_logprob
 
 
 def _no_speech(output: EngineOutput) -> float:

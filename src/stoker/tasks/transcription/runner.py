@@ -30,7 +30,7 @@ from stoker.tasks.window import running_capacity
 log = logging.getLogger(__name__)
 
 _FIELD_NAMES = {"audio": "file", "prompt_ids": "prompt"}
-_ENCODING = 2  # windows for each engine that are sent and have no token yet; the second keeps the encoder busy
+_MAX_ENCODING = 2  # Each engine is sent one window to encode, and one more so that its encoder does not idle.
 _active: "set[Transcription]" = set()
 
 
@@ -59,16 +59,16 @@ class _Collector:
         self._fingerprints: set[str] = set()
 
     def on_output(self, output: EngineOutput) -> None:
-        is_news = not self._accepted or (output.token_ids and not self._token_ids)
+        is_first = not self._accepted or (output.token_ids and not self._token_ids)
         self._accepted = True
         self._token_ids += output.token_ids
         self._scores += output.scores
         if output.fingerprint is not None:
             self._fingerprints.add(output.fingerprint)
         if output.finish_reason:
-            fingerprint = _only(self._fingerprints)
+            fingerprint = _sole_fingerprint(self._fingerprints)
             self._report(replace(output, token_ids=self._token_ids, scores=self._scores, fingerprint=fingerprint))
-        elif is_news:
+        elif is_first:
             self._report(output)
 
 
@@ -138,12 +138,11 @@ class Transcription(FrameLog):
     def _has_room(self) -> bool:
         """A model's transcriptions divide what its engines can run at once, so a long one does not hold up the others.
 
-        More would only wait in the engine's queue, and then evict a finished window that needs another attempt. The
-        encoder takes one window at a time, so few may wait for it.
+        Further windows would only wait in the engine's queue, and could evict the KV of one that needs another attempt.
         """
         if self._language is None or not self.frames:  # The next window waits for the language, and for admission.
             return not self._in_flight
-        if sum(not job.encoded for job in self._in_flight.values()) >= _ENCODING * max(1, len(self._engine.loads)):
+        if sum(not job.encoded for job in self._in_flight.values()) >= _MAX_ENCODING * max(1, len(self._engine.loads)):
             return False
         sharing = sum(other._engine is self._engine for other in _active.copy())
         return len(self._in_flight) < math.ceil(running_capacity(self._engine) / sharing)
@@ -208,7 +207,7 @@ class Transcription(FrameLog):
             for start, end, reason in transcript.doubts:
                 times = f"from {start / SAMPLE_RATE:.1f} s to {end / SAMPLE_RATE:.1f} s"
                 warn("unreliable_transcript", None, f"The text {times} may be wrong or incomplete, because {reason}")
-            if transcript.segments or self.frames:  # Leading silence says nothing of whether the engine has room.
+            if transcript.segments or self.frames:  # The first frame means that the engine has accepted the work.
                 self._publish(self._delta(transcript.segments))
 
     def _delta(self, segments: list[Segment]) -> Delta | None:
@@ -230,13 +229,13 @@ class Transcription(FrameLog):
             audio=self._progress,
             warnings=self._warnings.copy(),
             seed=self._seed,
-            system_fingerprint=_only(self._fingerprints),
+            system_fingerprint=_sole_fingerprint(self._fingerprints),
             last=last,
         )
         self.append(frame)
 
 
-def _only(fingerprints: set[str]) -> str | None:
+def _sole_fingerprint(fingerprints: set[str]) -> str | None:
     return (min(fingerprints) or None) if len(fingerprints) == 1 else None
 
 

@@ -1,5 +1,6 @@
 """Opens the audio that a caller gave: a file in any form, or an array of samples."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -43,4 +44,8 @@ class _Array:
 
 def open_audio(given: Any) -> Audio:
     """Takes a path, bytes, a binary file, or an array or tensor of 16 kHz mono samples."""
-    return _Array(given) if hasattr(given, "__array__") else AudioFile(given)
+    if isinstance(given, str | bytes | bytearray | memoryview | os.PathLike) or hasattr(given, "read"):
+        return AudioFile(given)
+    kinds = "a path, a file's bytes, a binary file or an array of 16 kHz samples"
+    require(hasattr(given, "__array__"), "audio", f"must be {kinds}, not {type(given).__name__}")
+    return _Array(given)

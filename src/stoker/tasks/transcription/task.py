@@ -39,6 +39,7 @@ def submit_transcription(
     )
     decoder = WindowDecoder(pipeline.speech, tokenizer, prompts, shared)
     pipeline.engine.check_room()
+    opened = open_audio(audio)  # This may warn, and a Transcription takes the warnings collected so far.
     transcription = Transcription(pipeline.engine, decoder, prompts.language, seed)
-    transcription.start(open_audio(audio), pipeline.speech.window_samples)
+    transcription.start(opened, pipeline.speech.window_samples)
     return Completion(transcription, pipeline.name, pipeline)
