@@ -25,7 +25,7 @@ GIB = 1 << 30
 
 
 def ranked(format, hardware, **options):
-    checkpoint = SimpleNamespace(format=format, config={}, projector=None)
+    checkpoint = SimpleNamespace(format=format, config={}, model_type="llama", projector=None)
     return candidate_runtimes(checkpoint, EngineOptions(**options), lambda runtime: hardware.get(runtime, ""))
 
 

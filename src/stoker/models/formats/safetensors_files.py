@@ -19,7 +19,7 @@ _ORIGINAL = "use the model that it was converted from"
 _OTHER_WEIGHTS = {
     "pytorch_model.bin": _PICKLED,
     "pytorch_model.bin.index.json": _PICKLED,
-    "model.bin": ("CTranslate2's weights, which faster-whisper uses,", _ORIGINAL),
+    "model.bin": ("weights for CTranslate2 or faster-whisper", _ORIGINAL),
     **dict.fromkeys(("weights.npz", "weights.safetensors"), ("weights in MLX's own layout", _ORIGINAL)),
 }
 
@@ -56,7 +56,7 @@ def explain_other_weights(present: Collection[str]) -> str:
     if INDEX not in present and not _weight_sets(set(present)):
         for name, (kind, advice) in _OTHER_WEIGHTS.items():
             if name in present:
-                return f"has {name}, but no {SINGLE}, and {kind} are not read; {advice}"
+                return f"has {name} instead of {SINGLE}, and Stoker reads no {kind}; {advice}"
     return ""
 
 
