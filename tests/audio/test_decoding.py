@@ -12,6 +12,7 @@ import pytest
 from stoker.audio import limits
 from stoker.audio.decoding import AudioFile
 from stoker.errors import RequestError
+from stoker.request_warnings import collect_warnings
 from tests.extras import need
 from tests.speech import FORMATS, RATE, encoded
 
@@ -38,6 +39,13 @@ def refusal(source):
         decoded(source)
     assert caught.value.param == "file"
     return str(caught.value)
+
+
+def decoded_with_warning(source, message):
+    with collect_warnings() as warnings:
+        samples = decoded(source)
+    assert [(one.code, message in one.message) for one in warnings] == [("unreliable_transcript", True)]
+    return samples
 
 
 def assert_is_sweep(samples, delay=0):
@@ -131,8 +139,9 @@ def test_a_video(format, sound):
     assert "no sound track" in refusal(video(format))
 
 
-def test_a_late_start_and_a_pause_become_silence():
-    samples = decoded(video("matroska", encoded(SWEEP, "flac"), lambda time: time + (1 if time < Fraction(3) else 3)))
+@pytest.mark.parametrize("format", ["matroska", "mp4"])
+def test_a_late_start_and_a_pause_become_silence(format):
+    samples = decoded(video(format, encoded(SWEEP, "flac"), lambda time: time + (1 if time < Fraction(3) else 3)))
     assert len(samples) == pytest.approx((SECONDS + 3) * RATE, abs=50)
     assert not samples[: RATE - 50].any()
     assert not samples[5 * RATE : 6 * RATE].any()
@@ -158,7 +167,7 @@ def test_each_kind_of_source(tmp_path):
 
 
 def test_a_long_file_is_neither_copied_nor_held():
-    data = bytearray(wav(PCM * 100))
+    data = wav(PCM * 100)
     decoded(wav())
     tracemalloc.start()
     try:
@@ -168,12 +177,19 @@ def test_a_long_file_is_neither_copied_nor_held():
         tracemalloc.stop()
 
 
-def test_closing_ends_the_chunks_and_frees_the_buffer():
-    file = AudioFile(data := bytearray(wav(PCM * 3)))
+def test_closing_ends_the_chunks():
+    file = AudioFile(wav(PCM * 3))
     next(file)
     file.close()
     assert list(file) == []
-    data.clear()
+
+
+def test_a_file_that_its_owner_has_closed():
+    file = AudioFile(source := io.BytesIO(wav(PCM * 9)))
+    source.close()
+    with pytest.raises(RequestError, match="was closed before"):
+        list(file)
+    assert "is closed" in refusal(source)
 
 
 def test_resampling_starts_no_threads():
@@ -232,10 +248,26 @@ def test_what_may_follow_an_mp3s_last_frame(xing):
         assert np.array_equal(decoded(data + trailer)[: len(samples) - 32], samples[:-32])
     joined = decoded(data + b"TAG".ljust(128) + id3((b"APIC", cover)) + data)
     assert len(joined) == pytest.approx(2 * len(samples), abs=RATE / 10)
-    assert "damaged" in refusal(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+def test_an_mp3_goes_on_after_bytes_that_are_not_sound():
+    data = encoded(SWEEP, "mp3", 44_100, write_xing="0", id3v2_version="0")
+    # The mark at the start of UTF-16 text looks like the start of a frame.
+    for joined in (data + id3((b"TIT2", b"\1" + "été".encode("utf-16"))) + data, data[:-50] + data[50:]):
+        assert len(decoded_with_warning(joined, "tag or damage at 6.")) == pytest.approx(2 * len(SWEEP), rel=0.02)
+
+
+def test_a_flac_that_was_trimmed_without_changing_its_header():
+    data = encoded(SWEEP, "flac")
+    with av.open(io.BytesIO(data)) as container:
+        packet = next(packet for packet in container.demux() if packet.pts >= 3 * RATE)
+    assert np.array_equal(decoded_with_warning(data[: packet.pos], "of the 6.0 s"), SWEEP[: packet.pts])
 
 
 def test_a_chained_ogg():
+    noise = np.random.default_rng(0).normal(0, 0.1, 20 * RATE)
+    parts = [encoded(noise, "ogg", serial_offset=serial) for serial in "12"]
+    assert len(decoded(b"".join(parts))) == pytest.approx(2 * len(noise), rel=0.01)
     first = encoded(SWEEP, "opus")
     assert_is_sweep(decoded(first + encoded(SWEEP, "opus", 48_000))[len(SWEEP) :])
     assert "changes at 6.0 s" in refusal(first + encoded([SWEEP, SWEEP], "opus"))
@@ -269,6 +301,18 @@ def test_a_hole_in_the_middle(format):
     start, size = len(data) * 2 // 5, len(data) // 10
     for filler in (bytes(size), np.random.default_rng(0).bytes(size)):
         assert "damaged" in refusal(data[:start] + filler + data[start + size :])
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "wav"])
+def test_an_unfinished_download_whose_rest_is_zeros(format):
+    data = encoded(SWEEP + np.random.default_rng(0).normal(0, 0.05, len(SWEEP)), format)
+    assert "damaged" in refusal(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+def test_a_fragmented_mp4_that_has_lost_a_fragments_header():
+    data = encoded(SWEEP, "fragmented.mp4")
+    at = data.index(b"moof", len(data) // 2) - 4
+    assert "damaged after" in refusal(data[:at] + bytes(8) + data[at + 8 :])
 
 
 def test_a_flipped_bit_in_a_flac():

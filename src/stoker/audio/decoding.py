@@ -4,20 +4,17 @@ import io
 import os
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, Self, cast
+from typing import IO, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.audio.limits import MAX_SECONDS, refusal
+from stoker.audio.limits import refusal
 from stoker.errors import RequestError
 from stoker.models.extras import install_command
-
-__all__ = ["MAX_SECONDS", "AudioFile", "AudioSource", "require_decoder"]
 
 AudioSource = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -34,7 +31,7 @@ class AudioFile:
     """An iterator over a file's samples, in float32 chunks. It raises RequestError when it comes to a fault.
 
     The first chunk is decoded at once, so the constructor reports most faults. An open file is read from its start,
-    and is left open. Any thread may call `close`.
+    and is left open.
     """
 
     duration: float | None  # in seconds, as the header states it or the file's size suggests
@@ -44,7 +41,6 @@ class AudioFile:
         from stoker.audio.resampling import mono_chunks
         from stoker.audio.track import SoundTrack
 
-        self._lock = threading.Lock()
         with ExitStack() as stack:
             track = stack.enter_context(closing(SoundTrack(_seekable(source, stack))))
             self.duration = track.duration
@@ -58,18 +54,16 @@ class AudioFile:
         return self
 
     def __next__(self) -> NDArray[np.float32]:
-        with self._lock:
-            first, self._first = self._first, None
-            try:
-                return next(self._chunks) if first is None else first
-            except BaseException:
-                self._stack.close()
-                raise
+        first, self._first = self._first, None
+        try:
+            return next(self._chunks) if first is None else first
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        with self._lock:
-            self._first = None
-            self._stack.close()
+        self._first = None
+        self._stack.close()
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +74,7 @@ class AudioFile:
 
 def _seekable(source: AudioSource, stack: ExitStack) -> IO[bytes]:
     if isinstance(source, bytes | bytearray | memoryview):
-        return cast(IO[bytes], stack.enter_context(_BufferFile(source)))
+        return io.BytesIO(source)  # It shares bytes, and copies a buffer that the caller could change.
     if isinstance(source, str | os.PathLike):
         try:
             source = stack.enter_context(Path(source).open("rb"))  # noqa: SIM115
@@ -88,28 +82,10 @@ def _seekable(source: AudioSource, stack: ExitStack) -> IO[bytes]:
             raise refusal(f"{str(source)[:200]!r} cannot be opened: {getattr(error, 'strerror', error)}") from None
     if isinstance(source, io.TextIOBase) or not hasattr(source, "seekable"):
         raise refusal(f"must be a path, bytes or a file opened in binary mode, not {type(source).__name__}")
+    if source.closed:
+        raise refusal("is closed")
     if source.seekable():
         return source
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     shutil.copyfileobj(source, copy)  # An MP4 file's index may come last, so a pipe cannot be decoded as it arrives.
     return copy
-
-
-class _BufferFile(io.RawIOBase):
-    """Unlike BytesIO, this does not copy a bytearray or a view."""
-
-    def __init__(self, data: bytes | bytearray | memoryview) -> None:
-        self._view, self._position = memoryview(data).cast("B"), 0
-
-    def read(self, size: int = -1) -> bytes:
-        data = bytes(self._view[self._position :][: size if size >= 0 else None])
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, len(self._view))[whence]
-        return self._position
-
-    def close(self) -> None:
-        self._view.release()
-        super().close()

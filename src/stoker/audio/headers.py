@@ -14,22 +14,12 @@ _MP4_SAMPLE_TABLE = re.compile(rb"stsz(?=....(....[\x00-\x05]...))", re.DOTALL)
 
 
 def read_at(file: IO[bytes], position: int, size: int) -> bytes:
-    file.seek(position)
-    return file.read(size)
-
-
-def tags_end(file: IO[bytes], position: int) -> int:
-    """Returns the position after the ID3 and APE tags that begin at `position`."""
-    while True:
-        header = read_at(file, position, 32).ljust(32, b"\0")
-        if header.startswith(b"TAG"):
-            position += 128
-        elif header.startswith(b"ID3"):
-            position += 10 + sum((byte & 127) << 7 * place for place, byte in enumerate(header[9:5:-1]))
-        elif header.startswith(b"APETAGEX"):
-            position += 32 + int.from_bytes(header[12:16], "little")
-        else:
-            return position
+    try:
+        file.seek(position)
+        return file.read(size)
+    except (OSError, ValueError) as error:
+        cause = "it was closed before the transcript was complete" if file.closed else error
+        raise refusal(f"cannot be read: {cause}") from None
 
 
 def check_sizes(file: IO[bytes], size: int) -> None:
@@ -57,15 +47,21 @@ def _check_ogg(file: IO[bytes], size: int) -> None:
     """An Ogg file states no length, and some recorders never mark its last page. But that page must be whole."""
     tail = read_at(file, max(size - _MAX_OGG_PAGE_BYTES, 0), _MAX_OGG_PAGE_BYTES)
     page = tail[max(tail.rfind(b"OggS\0"), 0) :]
-    if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
-        raise refusal("is cut off: its last Ogg page is incomplete")
+    if len(page) < 27 or not 0 <= len(page) - 27 - page[26] - sum(page[27 : 27 + page[26]]) <= MAX_TRAILER_BYTES:
+        raise refusal("is damaged or cut off: it does not end with a whole Ogg page")
 
 
 def _check_mp4(file: IO[bytes], size: int) -> None:
-    """FFmpeg takes about 36 bytes for each sample that the index states, so a tiny file could take gigabytes."""
-    position = stated = 0
+    """FFmpeg takes about 36 bytes for each sample that the index states, so one wrong count could take gigabytes.
+
+    A crafted file can state its samples in other ways, which this does not check.
+    """
+    position, stated, is_fragmented = 0, 0, False
     while position + 16 <= size:
         length, kind, long_length = struct.unpack(">I4sQ", read_at(file, position, 16))
+        is_fragmented |= kind == b"moof"
+        if is_fragmented and not kind.isalnum() and size - position > MAX_TRAILER_BYTES:  # FFmpeg would just stop here.
+            raise refusal(f"is damaged after {position:,} of its {size:,} bytes")
         length = min(long_length if length == 1 else length or size, size - position)
         if length < 8:
             break

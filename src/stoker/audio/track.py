@@ -1,15 +1,17 @@
-"""Reads a sound track with FFmpeg, which skips most damage without an error, and looks for what is missing."""
+"""Reads a sound track with FFmpeg. That skips most damage without an error, so this looks for missing sound."""
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, cast
 
 import av
 from av.container import InputContainer
 
 from stoker.audio import limits
-from stoker.audio.headers import MAX_TRAILER_BYTES, check_sizes, read_at, tags_end
+from stoker.audio.headers import MAX_TRAILER_BYTES, check_sizes, read_at
 from stoker.audio.limits import refusal
+from stoker.request_warnings import warn
 
 _PCM = ["u8", "s16le", "s16be", "s24le", "s24be", "s32le", "s32be", "f32le", "f32be", "f64le", "alaw", "mulaw"]
 _CODECS = ["aac", "alac", "flac", "mp3float", "opus", "vorbis", "adpcm_ima_wav", "adpcm_ms"]
@@ -27,7 +29,6 @@ _MAX_OFFSET = 1 << 40  # A file system may refuse to seek further.
 
 class SoundTrack:
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
         self._size = size = file.seek(0, os.SEEK_END)
         if not size:
             raise refusal("is empty")
@@ -36,12 +37,16 @@ class SoundTrack:
         try:
             self._stream = stream = _choose_stream(container)
             self.duration = self._stated = _duration(stream)
-            if container.format.name == "mp3":
+            self._format = container.format.name.partition(",")[0]  # as in the whitelist
+            if self._format == "mp3":
                 # FFmpeg estimates a duration from the size where no header states one, and can be far off.
                 # With no size to go by, it gives only the header's.
                 with _open(_Reader(file, 1)) as sizeless:
                     self._stated = _duration(sizeless.streams.audio[0])
-            limits.check_duration(self._stated or 0)
+            self._start = (container.start_time or 0) / av.time_base
+            limits.check_duration((self._stated or 0) - self._start)  # Some formats count from 0, not from the start.
+            if self._format == "ogg":  # It states no duration, and FFmpeg's is wrong for joined files.
+                self._stated = None
         except BaseException:
             container.close()
             raise
@@ -53,18 +58,20 @@ class SoundTrack:
         decoder = self._stream.codec_context
         decoder.options = {"err_detect": "crccheck+explode"} if decoder.name == "flac" else {}
         decoder.thread_count = 1
-        seconds, resume_at, is_mp3 = 0.0, 0, self._container.format.name == "mp3"
+        seconds, skipped = 0.0, False
         try:
-            for pause, packet in self._packets():
-                if is_mp3 and (position := packet.pos) is not None:
-                    if position >= resume_at and not bytes(packet).startswith(b"\xff"):  # A frame starts with that.
-                        resume_at = self._end_of_filler(position, packet.size)
-                    if position < resume_at:
-                        continue
-                frames = decoder.decode(packet)
-                if pause and frames:
-                    yield from _silence(pause, frames[0])
-                    seconds += pause
+            for time, packet in self._packets():
+                if (frames := self._decode(packet)) is None:
+                    skipped = True
+                    continue
+                if skipped:
+                    message = f"The audio file has a tag or damage at {seconds:.1f} s, so words may be missing there"
+                    warn("unreliable_transcript", "file", message)
+                    skipped = False
+                if frames and time - seconds > _CLOCK_TOLERANCE and self._format != "mp3":  # MP3 has no timestamps.
+                    limits.check_duration(time)
+                    yield from _silence(time - seconds, frames[0])
+                    seconds = time
                 for frame in frames:
                     seconds += frame.samples / max(frame.sample_rate, 1)
                     yield frame
@@ -74,22 +81,20 @@ class SoundTrack:
         except av.FFmpegError:
             raise refusal(f"is damaged or cut off at {seconds:.1f} s") from None
 
-    def _end_of_filler(self, position: int, size: int) -> int:
-        """Returns where the sound goes on after a packet that is not a frame, or 0 if that packet may be damage.
-
-        An MP3 file may end in padding, and joined ones have tags between their frames.
-        """
-        if (end := tags_end(self._file, position)) > position:
-            return end
-        # Sound that is lost here shows against a stated duration.
-        is_trailer = position + size >= self._size and (self._stated or size <= MAX_TRAILER_BYTES)
-        return self._size if is_trailer else 0
+    def _decode(self, packet: "av.Packet[av.AudioStream]") -> list[av.AudioFrame] | None:
+        """Returns None for other bytes between an MP3's frames, which joined files and recorded streams have."""
+        decoder = self._stream.codec_context
+        if self._format != "mp3":
+            return decoder.decode(packet)
+        with suppress(av.InvalidDataError):
+            return decoder.decode(packet) if bytes(packet).startswith(b"\xff") else None  # Every frame starts so.
+        return None
 
     def _packets(self) -> Iterator[tuple[float, "av.Packet[av.AudioStream]"]]:
-        """Yields the track's packets, each with the seconds for which the recording paused before it."""
+        """Yields the track's packets, each with its time in seconds from the start of the file."""
         container, track = self._container, self._stream
         units = [float(stream.time_base or 0) for stream in container.streams]
-        start = clock = (container.start_time or 0) / av.time_base
+        start = clock = self._start
         ends = [start] * len(units)
         offset, largest, skipped = None, 0, False
         for packet in container.demux():
@@ -106,22 +111,28 @@ class SoundTrack:
             ends[index] = max(ends[index], end)
             if index != track.index:
                 continue
-            pause = begin - clock if begin - clock > _CLOCK_TOLERANCE else 0
-            # Time and bytes are both missing where the demuxer has searched for the next sound packet.
-            if pause and skipped and clock > start:
+            # A pause leaves out only time, and damage leaves out bytes too. An MP4's index may skip both.
+            if skipped and begin - clock > _CLOCK_TOLERANCE and clock > start and self._format != "mov":
                 raise refusal(f"is damaged between {clock - start:.1f} s and {begin - start:.1f} s")
-            limits.check_duration(pause)
             # Ogg has one timestamp for each page, so the missing time shows only after the next page.
-            clock, skipped = end, skipped and container.format.name == "ogg"
-            yield pause, cast("av.Packet[av.AudioStream]", packet)
-        tolerance = _CLOCK_TOLERANCE if track.duration else _DURATION_TOLERANCE
+            clock, skipped = end, skipped and self._format == "ogg"
+            yield begin - start, cast("av.Packet[av.AudioStream]", packet)
         reached = (ends[track.index] if track.duration else max(ends)) - min(start, 0)
-        if self._stated and reached < self._stated - tolerance:
-            raise refusal(f"is damaged or cut off: it has {reached:.1f} s of the {self._stated:.1f} s that it states")
+        self._check_end(reached)
         # A live recording states no duration, and may stop within a packet.
         unread = self._size - (offset or self._size)
-        if not self._stated and "webm" in container.format.name and unread > 2 * largest + MAX_TRAILER_BYTES:
+        if not self._stated and self._format == "matroska" and unread > 2 * largest + MAX_TRAILER_BYTES:
             raise refusal(f"is damaged after {reached:.1f} s")
+
+    def _check_end(self, reached: float) -> None:
+        tolerance = _CLOCK_TOLERANCE if self._stream.duration else _DURATION_TOLERANCE
+        if not self._stated or reached >= self._stated - tolerance:
+            return
+        shortfall = f"has {reached:.1f} s of the {self._stated:.1f} s that it states"
+        if self._format != "flac":
+            raise refusal(f"is damaged or cut off: it {shortfall}")
+        # Programs that trim or pipe a FLAC file leave a wrong duration. A cut within a frame fails its checksum.
+        warn("unreliable_transcript", "file", f"The audio file {shortfall}, so its end may be missing")
 
 
 class _Reader:
@@ -152,7 +163,7 @@ def _open(reader: _Reader) -> InputContainer:
     try:
         return av.open(reader, "r", container_options=_OPTIONS, metadata_errors="replace")
     except av.FFmpegError:
-        raise refusal("is damaged or cut off, or is not WAV, MP3, M4A, MP4, FLAC, Ogg or WebM") from None
+        raise refusal("is not WAV, MP3, M4A, MP4, FLAC, Ogg or WebM, or is damaged or cut off") from None
 
 
 def _choose_stream(container: InputContainer) -> av.AudioStream:
