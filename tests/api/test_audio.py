@@ -129,7 +129,13 @@ def test_the_options_reach_the_task(create):
 def test_forms_as_other_clients_write_them(clients, post, wav):
     empty = dict.fromkeys(("model", "language", "prompt", "temperature", "stream", "response_format", "include[]"), "")
     assert post(**empty).json()["text"] == SENTENCE
-    verbose = post(stream="False", temperature=".0", response_format="verbose_json", timestamp_granularities="segment")
+    verbose = post(
+        translate="False",
+        stream="False",
+        temperature=".0",
+        response_format="verbose_json",
+        timestamp_granularities="segment",
+    )
     assert verbose.json()["text"] == SENTENCE
     as_files = {"file": ("blob", wav), "response_format": ("response_format", "text")}
     assert clients.http.post(PATH, files=as_files).text == f"{SENTENCE}\n"

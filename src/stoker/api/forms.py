@@ -45,21 +45,20 @@ class FormDecoder(BodyDecoder):
                 continue
             field = self.schema.fields.get(outer)
             if inner == "" or (field and get_origin(field.type) is list):
-                holder, key = fields.setdefault(outer, []), None
-            else:
-                holder, key = (fields.setdefault(outer, {}), inner) if inner else (fields, name)
-            if key is None and isinstance(holder, list):
-                holder.append(value)
-            elif key is not None and isinstance(holder, dict) and key not in holder:
-                holder[key] = value
-            else:
-                raise RequestError(f"The form has {name} more than once", param=name)
+                if not isinstance(items := fields.setdefault(outer, []), list):
+                    raise _repeated(name)
+                items.append(value)
+                continue
+            holder, key = (fields.setdefault(outer, {}), inner) if inner else (fields, name)
+            if not isinstance(holder, dict) or key in holder:
+                raise _repeated(name)
+            holder[key] = value
         return fields
 
     def _read_value(self, name: str, part: Part) -> Any:
-        """A text field may have a file's name too, as with curl's `-F prompt=@FILE` or with `files=` in requests."""
+        """A text field may be sent as a file, as curl's `-F prompt=@FILE` and the `files=` of requests do."""
         field = self.schema.fields.get(name)
-        if name not in self._unsupported:  # Such a field is refused for its name, and not for its size.
+        if name not in self._unsupported:  # An unsupported field is refused by name later, whatever its size.
             takes_file = field is None or field.outline == _Binary
             if takes_file and part.filename is not None:
                 require_at_most(part.size, self.max_file_bytes, name, "bytes")
@@ -72,7 +71,7 @@ class FormDecoder(BodyDecoder):
         if "\ufffd" in text and "\ufffd".encode() not in content:
             warn("repaired_text", name, f"{name} is not UTF-8, so some of its bytes were replaced with U+FFFD")
         if field and field.type in (bool, int, float):
-            with suppress(ValueError):  # `decode` refuses the text.
+            with suppress(ValueError):  # The value stays text, and `decode` then refuses it.
                 return msgspec.convert(text, bool, strict=False) if field.type is bool else field.type(text)
         return text
 
@@ -81,6 +80,10 @@ def form_file(body: dict[str, Any], name: str) -> Part:
     if not isinstance(file := body[name], Part):
         raise _not_a_file(name)
     return file
+
+
+def _repeated(name: str) -> RequestError:
+    return RequestError(f"The form has {name} more than once", param=name)
 
 
 def _not_a_file(name: str) -> RequestError:

@@ -104,7 +104,8 @@ def warnings_header(warnings: list[RequestWarning]) -> dict[str, str]:
     """For a response that is not JSON. A list that is too long for a proxy's buffer is sent without its messages."""
     objects = to_builtins(warnings)
     if len(json.dumps(objects)) > _MAX_HEADER_BYTES:
-        objects = [{"code": code, "param": param} for code, param in {(one.code, one.param): 0 for one in warnings}]
+        distinct = dict.fromkeys((one.code, one.param) for one in warnings)
+        objects = [{"code": code, "param": param} for code, param in distinct]
     return {WARNINGS_HEADER: json.dumps(objects)} if warnings else {}
 
 

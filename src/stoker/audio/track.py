@@ -37,14 +37,14 @@ class SoundTrack:
         try:
             self._stream = stream = _choose_stream(container)
             self.duration = self._stated = _duration(stream)
-            self._format = container.format.name.partition(",")[0]  # as in the whitelist
+            self._format = container.format.name.partition(",")[0]  # "mov" includes MP4, and "matroska" WebM.
             if self._format == "mp3":
                 # FFmpeg estimates a duration from the size where no header states one, and can be far off.
-                # With no size to go by, it gives only the header's.
+                # If it is told that the file has one byte, it gives only a header's duration.
                 with _open(_Reader(file, 1)) as sizeless:
                     self._stated = _duration(sizeless.streams.audio[0])
             self._start = (container.start_time or 0) / av.time_base
-            limits.check_duration((self._stated or 0) - self._start)  # Some formats count from 0, not from the start.
+            limits.check_duration((self._stated or 0) - self._start)  # Some durations include the start time.
             if self._format == "ogg":  # It states no duration, and FFmpeg's is wrong for joined files.
                 self._stated = None
         except BaseException:
@@ -82,12 +82,12 @@ class SoundTrack:
             raise refusal(f"is damaged or cut off at {seconds:.1f} s") from None
 
     def _decode(self, packet: "av.Packet[av.AudioStream]") -> list[av.AudioFrame] | None:
-        """Returns None for other bytes between an MP3's frames, which joined files and recorded streams have."""
+        """Returns None for a part of an MP3 file that is not a frame. Joined files and recorded streams have those."""
         decoder = self._stream.codec_context
         if self._format != "mp3":
             return decoder.decode(packet)
         with suppress(av.InvalidDataError):
-            return decoder.decode(packet) if bytes(packet).startswith(b"\xff") else None  # Every frame starts so.
+            return decoder.decode(packet) if bytes(packet).startswith(b"\xff") else None  # a frame's first byte
         return None
 
     def _packets(self) -> Iterator[tuple[float, "av.Packet[av.AudioStream]"]]:
@@ -111,7 +111,7 @@ class SoundTrack:
             ends[index] = max(ends[index], end)
             if index != track.index:
                 continue
-            # A pause leaves out only time, and damage leaves out bytes too. An MP4's index may skip both.
+            # A pause skips only time, while damage skips bytes too. In an MP4, an edit may skip both.
             if skipped and begin - clock > _CLOCK_TOLERANCE and clock > start and self._format != "mov":
                 raise refusal(f"is damaged between {clock - start:.1f} s and {begin - start:.1f} s")
             # Ogg has one timestamp for each page, so the missing time shows only after the next page.

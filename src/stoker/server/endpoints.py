@@ -328,7 +328,7 @@ async def _run_when_loaded(workers: Workers, work: Callable[[], T]) -> T:
 def _record_error(failure: Exception, context: RequestContext) -> StokerError:
     context.fail(failure)
     error = public_error(failure)
-    # These hold the request's body in a reference cycle, and large bodies would pile up before the next collection.
+    # Tracebacks hold the request's body in a reference cycle, so large bodies would pile up until a collection.
     failure.__traceback__ = failure.__context__ = failure.__cause__ = None
     return error
 

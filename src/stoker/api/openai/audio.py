@@ -28,7 +28,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references"), ()),
     # With these, vLLM and whisper.cpp answer in another language.
     "to_language": (),
-    "translate": ("false",),
+    "translate": ("false", "False", "0"),
 }
 _TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 

@@ -56,7 +56,7 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def fixed_kv(self) -> int:
-        """The KV bytes beyond which it takes no free memory, or 0 if it takes a share of that."""
+        """The most KV bytes that the model takes, or 0 if that depends on the free memory."""
         return self.options.kv_memory or self.footprint.default_kv
 
     @property

@@ -99,7 +99,6 @@ export class Dictation {
     let reply;
     try {
       reply = await (await request("POST", "v1/audio/transcriptions", form, signal)).json();
-      if (reply.error) throw new Error(reply.error.message); // A slow reply's status is sent before its outcome is known.
     } catch (error) {
       if (!signal.aborted) this.#fail("failed", `The recording was not transcribed: ${error.message}`);
       return;
