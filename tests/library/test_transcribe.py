@@ -174,11 +174,11 @@ def test_a_window_that_fails_at_every_temperature_warns_and_repeats_without_a_se
 
 
 @pytest.mark.slow
-def test_repetition_raises_the_temperature(model):
+def test_a_speakers_repetition_is_tried_at_every_temperature_and_kept_with_a_warning(model):
     reply = model.transcribe(speak("Thank you very much. " * 8), language="en").result()
-    (segment,) = reply.segments
-    assert segment.temperature > 0
-    assert segment.compression_ratio <= 2.4
+    assert reply.usage.prompt_tokens // 1500 == 6
+    assert reply.text.count("Thank you very much.") in range(8, 13)  # The model cannot count them.
+    assert ["repeated itself" in warning.message for warning in reply.warnings] == [True]
 
 
 def test_the_reported_seed_repeats_a_sampled_reply(model):

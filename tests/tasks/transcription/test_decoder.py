@@ -61,13 +61,18 @@ def test_a_lone_phrase_is_dropped_without_a_warning_only_if_speech_is_unlikely(t
     assert transcribe(answers, 0.1) == (" Thank you.", [])
 
 
+def test_the_first_attempt_without_repetition_is_kept(transcribe):
+    answers = [(f"<0>{REPEATED}<10>", -0.1)] * 2 + [(f"<0>{SENTENCE}<10>", -0.9)]
+    assert transcribe(answers, 0.1) == (SENTENCE, [])
+
+
 def test_a_sampled_attempt_cannot_drop_a_window_without_a_warning(transcribe):
     answers = [(f"<0>{REPEATED}<10>", -0.1), (f"<0>{SENTENCE}<10>", -1.5)]
     assert transcribe(answers, 0.7) == ("", ["the model could not tell speech from noise"])
 
 
-def test_a_speakers_repetition_is_preferred_to_no_text(transcribe):
-    answers = [(f"<0>{REPEATED}<10>", -0.1)] * 5 + [("<0> Late<10>", -2)]
+def test_a_speakers_repetition_is_preferred_to_unlikely_text_and_to_none(transcribe):
+    answers = [(f"<0>{REPEATED}<10>", -0.1)] * 4 + [(f"<0>{SENTENCE}<10>", -1.7), ("<0> Late<10>", -2)]
     assert transcribe(answers, 0.3) == (REPEATED, ["the model repeated itself"])
 
 

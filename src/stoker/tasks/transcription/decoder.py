@@ -185,11 +185,10 @@ class WindowDecoder:
         doubted = attempt.no_speech_prob > max(_CLEAR_SPEECH, portable_math.exp(attempt.avg_logprob))
         return attempt.silent or (sparse and doubted)
 
-    def _badness(self, window: Window, attempt: _Attempt) -> tuple[float, bool, bool, float]:
+    def _badness(self, window: Window, attempt: _Attempt) -> tuple[float, bool, float]:
         """A loop, which runs to the token limit, is worst. Repetition that ends by itself may be the speaker's own."""
-        repeats = attempt.compression_ratio > MAX_COMPRESSION_RATIO
-        loop = attempt.compression_ratio if repeats and attempt.truncated else 0
-        return loop, self._is_noise(window, attempt), repeats, -attempt.avg_logprob
+        loops = attempt.truncated and attempt.compression_ratio > MAX_COMPRESSION_RATIO
+        return attempt.compression_ratio if loops else 0, self._is_noise(window, attempt), -attempt.avg_logprob
 
     def _continued(self, window: Window, request: GenerationRequest, attempt: _Attempt) -> Steps[_Attempt]:
         """Makes the model go on where it has more to say. The encoder's output is still in the prefix cache."""
