@@ -161,6 +161,7 @@ def test_pull_takes_one_copy_of_the_weights(speech_model_path, hub, cache):
     succeed("pull", "org/owl")
     assert {file.name for file in cache.glob("*/snapshots/*/*") if file.suffix != ".json"} == {"model.safetensors"}
     assert listed() == ["org/owl"]
-    report = succeed("doctor", "org/owl", "--context", 4096)
+    report = succeed("doctor", "org/owl", "--context", 4096, "--device", "cuda")
+    assert "runs on the CPU" in report
     assert "whisper, 38M parameters" in report
     assert report.split()[-2:] == ["Fits", "yes"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.models.formats.gguf.files import companion_on_disk
 from stoker.models.hub.installed import weight_files
 
-_OTHER_FILES = ("*config.json", "tokenizer.json", "tekken.json")  # An engine reads these too.
+_OTHER_FILES = ("*config.json", "tokenizer.json", "tekken.json", "vocab.json")  # An engine reads these too.
 
 
 class ModelFiles:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from msgspec import structs
 
 from stoker.cli.commands import prepare_process
 from stoker.cli.commands.flags import DEFAULT_HOST, DEFAULT_PORT, MODEL_HELP, ApiKey, Host, Port, with_engine_flags
@@ -135,6 +136,7 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     from stoker.models.hub.locate import locate, locate_adapter
     from stoker.models.offload import measure_offload
     from stoker.models.reader import open_checkpoint, summarize
+    from stoker.models.speech import speech_options
     from stoker.server.models.memory import MemoryEstimate, choose_kv_memory
 
     located = locate(name, download=False)
@@ -147,11 +149,15 @@ def describe_model(name: str, options: EngineOptions, runtimes: Runtimes) -> Ite
     if summary.task is None:
         raise ModelError(f"{located.name} is not made to generate text, to embed, to rerank or to transcribe")
     checkpoint = open_checkpoint(located.path)
-    runtime = _runtime(checkpoint, options, runtimes)
-    yield "Runs on", runtime
+    warnings: list[str] = []
     if summary.task == "transcribe":
         require_decoder()
-    yield from (("Warning", warning) for warning in checkpoint.warnings)
+        options, warnings = speech_options(checkpoint, options)
+        if located.adapter:  # Loading refuses it, as it does `--lora`.
+            options = structs.replace(options, lora=(f"={located.adapter}",))
+    runtime = _runtime(checkpoint, options, runtimes)
+    yield "Runs on", runtime
+    yield from (("Warning", warning) for warning in (*checkpoint.warnings, *warnings))
     adapters = [locate_adapter(source, download=False) for source in options.adapters.values()]
     for path in filter(None, (located.adapter, *adapters)):
         yield "Adapter", f"{path}, for {len(read_lora(path).modules)} layers; loading checks that they fit"
@@ -191,5 +197,5 @@ def _runtime(checkpoint: "Checkpoint", options: EngineOptions, runtimes: Runtime
         return f"{runtime}{why}. {SLOW_FALLBACK}" if is_slow else f"{runtime}{why}"
     if options.device.startswith("cuda") and (cause := runtimes[runtime].get("problem")):
         raise ModelError(f"device {options.device} cannot be used: {cause}")
-    gpu = runtimes[runtime].get("accelerator")
+    gpu = options.device != "cpu" and runtimes[runtime].get("accelerator")
     return f"native, on the {gpu} if it fits there; the sizes below are for main memory" if gpu else runtime
