@@ -61,6 +61,14 @@ def test_a_language_that_the_model_lacks_is_refused(speech, tokenizer, language)
     assert refusal.value.param == "language"
 
 
+def test_a_fine_tunes_language_is_the_default(speech, tokenizer):
+    tuned = speech._replace(language="hindi")
+    codes = {None: "hi", "de": "de", "auto": None}
+    assert {given: Prompts("whisper", tuned, tokenizer, {"language": given}).language for given in codes} == codes
+    with pytest.raises(RequestError, match="Invalid language 'klingon'"):
+        prompt_ids(speech._replace(language="klingon"), tokenizer)
+
+
 def test_an_english_only_model_is_told_neither_language_nor_task(speech, tokenizer):
     english = speech._replace(multilingual=False)
     assert prompt_ids(english, tokenizer) == prompt_ids(english, tokenizer, language="en") == [speech.start]

@@ -15,7 +15,8 @@ class Prompts:
     def __init__(self, model: str, speech: Speech, tokenizer: Tokenizer, options: TranscriptionOptions) -> None:
         self._speech = speech
         self.language_ids = {tokenizer.decode([token]).strip("<|>"): token for token in speech.languages}
-        self.language = language_code(options.get("language") or "") or None  # None if it must be detected
+        given = options.get("language") or (speech.language if speech.multilingual else "")
+        self.language = language_code(given) or None  # None if it must be detected
         if not speech.multilingual:
             if options.get("translate"):
                 message = f"{model} knows only English, and so cannot translate"
@@ -25,7 +26,7 @@ class Prompts:
             self.language = "en"
         elif self.language and self.language not in self.language_ids:
             known = ", ".join(sorted(self.language_ids))
-            message = f"Invalid language {options['language']!r}: {model} takes these ISO 639 codes: {known}"
+            message = f"Invalid language {given!r}: {model} takes these ISO 639 codes: {known}"
             raise RequestError(message, param="language")
         if options.get("translate") and not speech.translates:
             message = f"{model} was not trained to translate, and may answer in the spoken language"
