@@ -37,6 +37,7 @@ FULL = GenerationRequest(
     kv_transfer=KVTransfer("h", 12, 13), stop=["s"], stream_interval=14, session=SessionTurn("s", "r", 15, True),
     more_choices=True, return_progress=True, adapter=Adapter("path", "digest"),
 )  # fmt: skip
+WITH_AUDIO = structs.replace(FULL, images=[], audio=PIXEL.reshape(1))  # No request has both.
 
 
 @pytest.fixture
@@ -44,14 +45,17 @@ def frontend():
     return Frontend(fake_engine(context=20))
 
 
-@pytest.mark.parametrize("sent", [FULL, PoolingRequest(rid="a", prompt_ids=[1, 2], priority="agent", second_segment=1)])
+@pytest.mark.parametrize(
+    "sent", [FULL, WITH_AUDIO, PoolingRequest(rid="a", prompt_ids=[1, 2], priority="agent", second_segment=1)]
+)
 def test_a_request_round_trips(sent):
     assert from_message(wire.decode_input(wire.encode_input(to_message(sent)))) == sent
 
 
 def test_the_full_request_sets_every_field_that_crosses_the_wire():
     plain = GenerationRequest(rid="", prompt_ids=[])
-    unset = [name for name in FULL.__struct_fields__ if getattr(FULL, name) == getattr(plain, name)]
+    fields = FULL.__struct_fields__
+    unset = [name for name in fields if getattr(FULL, name) == getattr(WITH_AUDIO, name) == getattr(plain, name)]
     assert unset == ["data_parallel_rank"]  # Only the frontend's router reads it.
 
 
