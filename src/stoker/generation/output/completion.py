@@ -40,7 +40,7 @@ class FrameLog:
         self.cancel()
         with self._lock:
             if not self.done:
-                self._error = error
+                self._error = copy.copy(error)  # The original's traceback would keep a model or its input alive.
                 self.done = True
                 self._wake()
 

@@ -1,6 +1,5 @@
 """Turns the engine's outputs for all choices of one request into frames."""
 
-import copy
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -128,7 +127,6 @@ class Generation(FrameLog):
             completion_tokens=self._completion_tokens,
             reasoning_tokens=self._reasoning_tokens,
         )
-        fingerprint = min(self._fingerprints) if len(self._fingerprints) == 1 else ""
         frame = Frame(
             choices=self._pending,
             usage=usage,
@@ -137,7 +135,7 @@ class Generation(FrameLog):
             prompt_progress=self._progress.take(self._cached_tokens),
             warnings=self._warnings,
             seed=self._seed,
-            system_fingerprint=fingerprint or None,
+            system_fingerprint=sole_fingerprint(self._fingerprints),
             last=not self._running,
         )
         self._pending = []
@@ -160,12 +158,17 @@ class Generation(FrameLog):
         try:
             on_complete([*self.frames, last])
         except StokerError as error:
-            self.fail(copy.copy(error))  # The original's traceback would keep the model alive.
+            self.fail(error)
         except BaseException:  # Whatever it is, the reader must not wait for ever.
             log.exception("Could not store a reply")
             self.fail(StokerError("The reply could not be stored"))
         else:
             self.append(last)
+
+
+def sole_fingerprint(fingerprints: set[str]) -> str | None:
+    """Returns None unless exact engines with one fingerprint did all the work. An inexact engine's is empty."""
+    return (min(fingerprints) or None) if len(fingerprints) == 1 else None
 
 
 def error_for(failure: Failure, field_names: Mapping[str, str]) -> StokerError:

@@ -1,6 +1,5 @@
 """A transcription's thread, which reads the windows, keeps some in flight and publishes their text in order."""
 
-import copy
 import logging
 import math
 import threading
@@ -19,7 +18,7 @@ from stoker.engine_client.supervisor import Supervisor
 from stoker.errors import EngineError, StokerError
 from stoker.generation.frames import AudioProgress, Delta, Frame, Segment, Timing, Usage
 from stoker.generation.output.completion import FrameLog
-from stoker.generation.output.generation import error_for
+from stoker.generation.output.generation import error_for, sole_fingerprint
 from stoker.models.speech import SAMPLE_RATE
 from stoker.protocol.output import EngineOutput, TokenScore
 from stoker.request_warnings import collect_warnings, collected_warnings, warn
@@ -66,7 +65,7 @@ class _Collector:
         if output.fingerprint is not None:
             self._fingerprints.add(output.fingerprint)
         if output.finish_reason:
-            fingerprint = _sole_fingerprint(self._fingerprints)
+            fingerprint = sole_fingerprint(self._fingerprints)
             self._report(replace(output, token_ids=self._token_ids, scores=self._scores, fingerprint=fingerprint))
         elif is_first:
             self._report(output)
@@ -119,7 +118,7 @@ class Transcription(FrameLog):
             self.cancel()  # A request may have been sent since the caller's.
             self._publish(Delta(index=0, finish_reason="aborted"))
         except StokerError as error:
-            self.fail(copy.copy(error))  # The original's traceback would keep the samples alive.
+            self.fail(error)
         except BaseException:  # Whatever it is, the reader must not wait for ever.
             log.exception("Could not transcribe")
             self.fail(StokerError("The audio could not be transcribed"))
@@ -229,14 +228,10 @@ class Transcription(FrameLog):
             audio=self._progress,
             warnings=self._warnings.copy(),
             seed=self._seed,
-            system_fingerprint=_sole_fingerprint(self._fingerprints),
+            system_fingerprint=sole_fingerprint(self._fingerprints),
             last=last,
         )
         self.append(frame)
-
-
-def _sole_fingerprint(fingerprints: set[str]) -> str | None:
-    return (min(fingerprints) or None) if len(fingerprints) == 1 else None
 
 
 def _nothing() -> None:
