@@ -34,14 +34,13 @@ def layer_norm_weights(params: Parameters, module: str, size: int, *, has_bias: 
     return weight, params.array(f"{module}.bias", size) if has_bias else np.zeros_like(weight)
 
 
-class EncoderBuilder(Generic[Config]):
+class LayerBuilder(Generic[Config]):
+    """Adds a layer's norms, output projection and MLP. It makes no KV cache."""
+
     def __init__(self, config: Config, params: Parameters, graph: Graph) -> None:
         self.config = config
         self.params = params
         self.graph = graph
-        self._head_size = config.head_size
-        self._padding = config.kv_spec.head_size - self._head_size
-        self._cache = graph.kv_cache(config.kv_spec.heads, config.kv_spec.head_size, 16)
 
     def input_embeds(self, width: int) -> int:
         return self.graph.input_embeds(self.graph.zeros(width))
@@ -49,6 +48,26 @@ class EncoderBuilder(Generic[Config]):
     def norm(self, x: int, module: str, *, has_bias: bool = True) -> int:
         weights = layer_norm_weights(self.params, module, self.config.hidden_size, has_bias=has_bias)
         return self.graph.layer_norm(x, *weights, self.config.layer_norm_eps)
+
+    def add_output(self, x: int, attended: int, module: str) -> int:
+        hidden = self.config.hidden_size
+        return self.graph.add_linear(x, attended, self.params.linear(module, hidden, hidden))
+
+    def add_mlp(self, x: int, normed: int, up: str, down: str) -> int:
+        graph, linear = self.graph, self.params.linear
+        hidden, inner = self.config.hidden_size, self.config.intermediate_size
+        (activated,) = graph.linear(normed, [linear(up, inner, hidden)], ACTIVATIONS[self.config.hidden_act])
+        return graph.add_linear(x, activated, linear(down, hidden, inner, role="down"))
+
+
+class EncoderBuilder(LayerBuilder[Config]):
+    """Also adds attention, in one KV cache that all layers reuse."""
+
+    def __init__(self, config: Config, params: Parameters, graph: Graph) -> None:
+        super().__init__(config, params, graph)
+        self._head_size = config.head_size
+        self._padding = config.kv_spec.head_size - self._head_size
+        self._cache = graph.kv_cache(config.kv_spec.heads, config.kv_spec.head_size, 16)
 
     def attend(self, x: int, query: str, key: str, value: str, **options: Any) -> int:
         linear, hidden = self.params.linear, self.config.hidden_size
@@ -74,16 +93,6 @@ class EncoderBuilder(Generic[Config]):
         graph.store_kv(self._cache, k, v)
         attended = graph.attention(self._cache, q, scale or rsqrt(size), **options)
         return graph.concat([(attended, h * (size + padding), size) for h in heads]) if padding else attended
-
-    def add_output(self, x: int, attended: int, module: str) -> int:
-        hidden = self.config.hidden_size
-        return self.graph.add_linear(x, attended, self.params.linear(module, hidden, hidden))
-
-    def add_mlp(self, x: int, normed: int, up: str, down: str) -> int:
-        graph, linear = self.graph, self.params.linear
-        hidden, inner = self.config.hidden_size, self.config.intermediate_size
-        (activated,) = graph.linear(normed, [linear(up, inner, hidden)], ACTIVATIONS[self.config.hidden_act])
-        return graph.add_linear(x, activated, linear(down, hidden, inner, role="down"))
 
 
 class Encoder:
