@@ -65,19 +65,19 @@ class _EncoderPass:
         # A table must cover its step's rows, although the first convolution stores nothing for its frames.
         self._table = np.arange(blocks_for(len(features)), dtype=np.int32) % self._kv.blocks
         self._sweeps = len(parts.encoder_outputs) - 1  # The two convolutions run together.
-        self._done = 0  # rows, counted through all sweeps
         self.tokens_left = self._rows
         self.output = np.zeros((parts.config.audio_positions, parts.config.hidden_size), np.float32)
 
     def advance(self, tokens: int) -> None:
+        done = (self._rows - self.tokens_left) * self._sweeps  # rows, counted through all sweeps
         self.tokens_left -= min(tokens, self.tokens_left)
         end = (self._rows - self.tokens_left) * self._sweeps
-        while self._done < end:
-            sweep, first = divmod(self._done, self._rows)
-            count = min(end - self._done, self._rows - first, _CHUNK_ROWS)
+        while done < end:
+            sweep, first = divmod(done, self._rows)
+            count = min(end - done, self._rows - first, _CHUNK_ROWS)
             rows = self.output[first : first + count]
             rows[:] = self._run(sweep + 1, first, rows if sweep else self._convolved(first, count))
-            self._done += count
+            done += count
 
     def _convolved(self, first: int, count: int) -> Floats:
         """Runs the first convolution for these rows, and returns the second one's input."""
