@@ -11,12 +11,14 @@ from tests.web.browsers import INSECURE_HOST, expect
 from tests.web.conftest import KEY
 
 ROUTE = "**/v1/audio/transcriptions"
+# Chromium's voice processing distorts synthetic speech enough for the model to mishear it, so this turns that off.
 _WATCH_MICROPHONE = """() => {
+    const unprocessed = { echoCancellation: false, noiseSuppression: false, autoGainControl: false };
     const ask = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
     window.tracks = [];
     navigator.mediaDevices.getUserMedia = async (wanted) => {
         await window.prompted;
-        const stream = await ask(wanted);
+        const stream = await ask({ ...wanted, audio: wanted.audio && unprocessed });
         tracks.push(...stream.getTracks());
         return stream;
     };
